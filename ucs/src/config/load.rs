@@ -1,0 +1,194 @@
+//! Gathering settings from the files and the environment.
+
+use std::env;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use super::machine::Property;
+use super::{Assignment, Config, WARN_UNUSED, file};
+use crate::{Result, error, library_folder};
+
+const FILE_NAME: &str = "ucx.conf";
+const LARGEST_FILE: u64 = 1 << 20;
+
+impl Config {
+    /// Reads `ucx.conf` in `/etc/ucx`, in `../etc/ucx` beside the library, in `$HOME`, in
+    /// `$UCX_CONFIG_DIR` and in the working directory, and then the environment. Later ones win.
+    pub fn from_env() -> Result<Self> {
+        Self::with_prefix("")
+    }
+
+    /// Like [`Config::from_env`], but with the prefix `APP`, `APP_UCX_X` overrides `UCX_X`.
+    pub fn with_prefix(prefix: &str) -> Result<Self> {
+        let named = |variable| env::var_os(variable).filter(|path| !path.is_empty());
+        let folders = [
+            Some("/etc/ucx".into()),
+            library_folder().and_then(|folder| Some(folder.parent()?.join("etc/ucx"))),
+            named("HOME").map(PathBuf::from),
+            named("UCX_CONFIG_DIR").map(PathBuf::from),
+        ];
+        let folders: Vec<_> = folders.into_iter().flatten().collect();
+        load(prefix, &folders, env::current_dir().ok().as_deref(), env::vars_os())
+    }
+}
+
+fn load(
+    prefix: &str,
+    trusted_folders: &[PathBuf],
+    working_directory: Option<&Path>,
+    environment: impl IntoIterator<Item = (OsString, OsString)>,
+) -> Result<Config> {
+    let mut loader = Loader::default();
+    for folder in trusted_folders {
+        loader.read_file(&folder.join(FILE_NAME), true)?;
+    }
+    if let Some(folder) = working_directory {
+        // The user's own file is no less theirs when they run from their home.
+        let is_same = |other| fs::canonicalize(other).is_ok_and(|other| other == folder);
+        loader.read_file(&folder.join(FILE_NAME), trusted_folders.iter().any(is_same))?;
+    }
+    for (name, value) in environment {
+        let value = value.to_string_lossy().into_owned();
+        let assignment = Assignment { value, origin: "the environment".into(), trusted: true };
+        loader.found.push((name.to_string_lossy().into_owned(), assignment));
+    }
+    let config = loader.select(prefix.trim_end_matches('_'));
+    // Checked here, because the report that uses it cannot fail.
+    WARN_UNUSED.read(&config)?;
+    Ok(config)
+}
+
+#[derive(Default)]
+struct Loader {
+    /// With their full names, weakest first.
+    found: Vec<(String, Assignment)>,
+    warnings: Vec<String>,
+}
+
+impl Loader {
+    fn read_file(&mut self, path: &Path, trusted: bool) -> Result<()> {
+        // Opening a pipe of that name would block.
+        if !path.is_file() {
+            return Ok(());
+        }
+        let shown = path.display().to_string();
+        let mut bytes = Vec::new();
+        let read =
+            File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
+        if let Err(error) = read {
+            self.warnings.push(format!("ignoring {shown}, which cannot be read: {error}"));
+            return Ok(());
+        }
+        if bytes.len() as u64 > LARGEST_FILE {
+            return Err(error!(InvalidParam, "{shown} is over 1 MiB, too large to hold settings"));
+        }
+        for line in file::parse(&shown, &file::decode(&bytes), Property::of_this_machine)? {
+            let (name, origin) = (line.name, format!("{shown}:{}", line.number));
+            if !name.starts_with("UCX_") && !name.contains("_UCX_") {
+                let rule = "the name of a setting starts with UCX_";
+                self.warnings.push(format!("ignoring {name} from {origin}: {rule}"));
+            }
+            self.found
+                .push((name.into(), Assignment { value: line.value.into(), origin, trusted }));
+        }
+        Ok(())
+    }
+
+    /// Keeps the names that start with `UCX_`, and over them those with the application's prefix.
+    fn select(self, prefix: &str) -> Config {
+        let mut config = Config { warnings: self.warnings, ..Config::default() };
+        let application = format!("{prefix}_UCX_");
+        let mut overrides = Vec::new();
+        for (full_name, mut assignment) in self.found {
+            if let Some(name) = full_name.strip_prefix(&application).filter(|_| !prefix.is_empty())
+            {
+                assignment.origin += &format!(" (as {full_name})");
+                overrides.push((name.to_owned(), assignment));
+            } else if let Some(name) = full_name.strip_prefix("UCX_") {
+                config.assignments.entry(name.to_owned()).or_default().push(assignment);
+            }
+        }
+        for (name, assignment) in overrides {
+            config.assignments.entry(name).or_default().push(assignment);
+        }
+        config
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStringExt;
+
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::config::{Setting, Source};
+
+    const PATH: Setting<String> = Setting::new("PATH", "default", "").trusted();
+
+    fn folder_with(text: &str) -> (TempDir, PathBuf) {
+        let folder = TempDir::new().unwrap();
+        fs::write(folder.path().join(FILE_NAME), text).unwrap();
+        let path = folder.path().canonicalize().unwrap();
+        (folder, path)
+    }
+
+    fn variables<const N: usize>(pairs: [(&str, &str); N]) -> [(OsString, OsString); N] {
+        pairs.map(|(name, value)| (name.into(), value.into()))
+    }
+
+    #[test]
+    fn later_places_win() {
+        let (_keep, system) = folder_with("UCX_A=system\nUCX_B=system\nUCX_C=system\nUCX_D=system");
+        let (_keep, home) = folder_with("UCX_B=home\nUCX_C=home\nUCX_D=home");
+        let (_keep, here) = folder_with("\nUCX_C=here\nUCX_D=here");
+        let folders = [system, "/no/such/folder".into(), home];
+        let config = load("", &folders, Some(&here), variables([("UCX_D", "variable")])).unwrap();
+        let entries = ["A", "B", "C", "D"].map(|name| config.lookup(name).unwrap());
+        assert_eq!(entries.map(|entry| entry.value), ["system", "home", "here", "variable"]);
+        assert_eq!(entries[2].origin, format!("{}/ucx.conf:2", here.display()));
+    }
+
+    #[test]
+    fn only_the_applications_own_prefix_overrides() {
+        let environment = variables([("APP_UCX_A", "1"), ("UCX_A", "2"), ("OTHER_UCX_A", "3")]);
+        for (prefix, value) in [("APP", "1"), ("APP_", "1"), ("", "2"), ("THIRD", "2")] {
+            let config = load(prefix, &[], None, environment.clone()).unwrap();
+            assert_eq!(config.lookup("A").unwrap().value, value);
+        }
+    }
+
+    #[test]
+    fn the_working_directory_neither_sets_nor_hides_a_trusted_setting() {
+        let (_keep, home) = folder_with("UCX_PATH=home");
+        let (_keep, here) = folder_with("UCX_PATH=here\nAPP_UCX_PATH=here");
+        let read = |trusted: &Path| {
+            PATH.read(&load("APP", &[trusted.into()], Some(&here), []).unwrap()).unwrap()
+        };
+        assert_eq!(read(Path::new("/no/such/folder")), "default");
+        assert_eq!(read(&home), "home");
+        assert_eq!(read(&here), "here");
+    }
+
+    #[test]
+    fn bytes_that_are_not_utf8_fail_only_their_own_setting() {
+        let bad = || OsString::from_vec(vec![b'a', 0xff]);
+        let config = load("", &[], None, [(bad(), bad()), ("UCX_PATH".into(), bad())]).unwrap();
+        assert!(PATH.read(&config).unwrap_err().message().contains("not UTF-8"));
+    }
+
+    #[test]
+    fn a_name_without_ucx_is_remarked_on() {
+        let (_keep, here) = folder_with("TLS=tcp\nAPP_UCX_TLS=tcp");
+        let config = load("", &[], Some(&here), []).unwrap();
+        assert!(matches!(&config.warnings[..], [only] if only.starts_with("ignoring TLS from")));
+    }
+
+    #[test]
+    fn a_huge_file_is_refused() {
+        let (_keep, here) = folder_with(&"\n".repeat(2 << 20));
+        assert!(load("", &[], Some(&here), []).unwrap_err().message().contains("over 1 MiB"));
+    }
+}

@@ -1,0 +1,93 @@
+//! Typed, self-documenting `UCX_*` settings.
+//!
+//! A [`Setting`] is a constant beside the code that uses it. It is read from a [`Source`], usually
+//! a [`Config`], which holds the text found in `ucx.conf` files and the environment.
+//!
+//! ```
+//! use ucs::config::{Config, Setting, Size};
+//!
+//! const SEGMENT: Setting<Size> =
+//!     Setting::new("POSIX_SEG_SIZE", "8K", "The size of a segment.").or_named(&["MM_SEG_SIZE"]);
+//!
+//! let mut config = Config::default();
+//! assert_eq!(SEGMENT.read(&config)?, Size(8192));
+//! config.set("UCX_MM_SEG_SIZE", "1m");
+//! assert_eq!(SEGMENT.read(&config)?, Size(1 << 20));
+//! # Ok::<(), ucs::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod file;
+mod load;
+mod machine;
+mod print;
+mod setting;
+mod units;
+mod unused;
+mod value;
+
+use std::collections::BTreeMap;
+
+pub use setting::{Description, Entry, Setting, Source};
+pub use units::Size;
+pub use value::{Auto, Keyed, PortRange, Value};
+
+#[doc(inline)]
+pub use crate::config_choices as choices;
+
+/// The settings that this module itself reads.
+pub const SETTINGS: &[Description] = &[WARN_UNUSED.description(), CONFIG_DIR.description()];
+
+const WARN_UNUSED: Setting<bool> =
+    Setting::new("WARN_UNUSED_ENV_VARS", "y", "Warn of UCX_* names that are not settings.");
+const CONFIG_DIR: Setting<String> = Setting::new(
+    "CONFIG_DIR",
+    "",
+    "One more folder in which to look for ucx.conf. Only the environment can name it.",
+);
+
+/// The text of the settings that were given. The default has none.
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    /// By name without `UCX_`, weakest first. The overridden ones are kept for settings that
+    /// ignore the working directory's file.
+    assignments: BTreeMap<String, Vec<Assignment>>,
+    /// Remarks on files, kept until the log is configured.
+    warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+struct Assignment {
+    value: String,
+    origin: String,
+    trusted: bool,
+}
+
+impl Config {
+    /// Gives a setting, named with or without `UCX_`, a value that overrides the environment and
+    /// the files. The value is checked when the setting is read.
+    pub fn set(&mut self, name: impl AsRef<str>, value: impl ToString) -> &mut Self {
+        let name = name.as_ref();
+        let assignment =
+            Assignment { value: value.to_string(), origin: "the program".into(), trusted: true };
+        self.assignments.insert(name.strip_prefix("UCX_").unwrap_or(name).into(), vec![assignment]);
+        self
+    }
+}
+
+impl Source for Config {
+    fn lookup(&self, name: &str) -> Option<Entry<'_>> {
+        self.assignments.get(name)?.last().map(Assignment::entry)
+    }
+
+    fn lookup_trusted(&self, name: &str) -> Option<Entry<'_>> {
+        self.assignments.get(name)?.iter().map(Assignment::entry).rfind(|entry| entry.trusted)
+    }
+}
+
+impl Assignment {
+    fn entry(&self) -> Entry<'_> {
+        Entry { value: &self.value, origin: &self.origin, trusted: self.trusted }
+    }
+}

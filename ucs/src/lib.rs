@@ -1,0 +1,29 @@
+//! Services shared by the layers of ucx-rs: errors, settings, logging, a clock, pools, and the
+//! events and service thread that do the work in the background.
+//!
+//! A transport plugin links its own copy of this crate, with its own statics. It reaches the
+//! host's log through [`logging::forward_to`] and the host's settings through a
+//! [`config::Source`].
+
+pub mod clock;
+pub mod config;
+mod error;
+pub mod event;
+pub mod fork;
+pub mod logging;
+pub mod mpool;
+pub mod ptr_map;
+mod suggest;
+mod system;
+
+pub use error::{Error, OsContext, Result, Status};
+pub use suggest::suggest;
+pub use system::{library_folder, random_u64};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks in spite of poisoning: no lock in this crate is held while its data is inconsistent and
+/// foreign code runs.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
