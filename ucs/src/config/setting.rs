@@ -110,12 +110,12 @@ impl Description {
             if entry.trusted || !self.trusted {
                 return Some((name, entry));
             }
-            let text = format!(
-                "ignoring UCX_{name} from {}: a file in the working directory cannot set it; \
-                 use the environment",
-                entry.origin
-            );
-            logging::write_once(Level::Warn, "ucs::config", &text, &text);
+            // A file of printed defaults asks for nothing.
+            if entry.value != self.default {
+                let rule = "a file in the working directory cannot set it; use the environment";
+                let text = format!("ignoring UCX_{name} from {}: {rule}", entry.origin);
+                logging::write_once(Level::Warn, "ucs::config", &text, &text);
+            }
             Some((name, source.lookup_trusted(name)?))
         });
         let default = Entry { value: self.default, origin: "its default", trusted: true };
