@@ -155,7 +155,8 @@ mod tests {
                     prop_assert_eq!(read(&line).unwrap(), [("A", value.as_str())]);
                 }
                 None => {
-                    prop_assert!(value.contains('\n') || value.contains('"') && value.contains('\''))
+                    let both_quotes = value.contains('"') && value.contains('\'');
+                    prop_assert!(both_quotes || value.contains('\n'));
                 }
             }
         }

@@ -39,7 +39,11 @@ macro_rules! config_choices {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         $(#[$attribute])*
         $visibility enum $name {
-            $($(#[$variant_attribute])* #[doc = concat!("Spelt" $(, " `", $word, "`")+, ".")] $variant,)+
+            $(
+                $(#[$variant_attribute])*
+                #[doc = concat!("Spelt" $(, " `", $word, "`")+, ".")]
+                $variant,
+            )+
         }
 
         impl $crate::config::Value for $name {
