@@ -1,0 +1,29 @@
+//! The transport layer of ucx-rs: what a transport is, and how one is found and driven.
+//!
+//! * To **write** a transport, implement the traits of [`transport`] and call [`export_plugin!`].
+//! * To **use** one, get a [`Plugin`] from [`loader`] and go down from there: [`Domain`],
+//!   [`Interface`], endpoints.
+//!
+//! The two sides meet at a table of C functions ([`abi`]), whether the transport was loaded from a
+//! file or linked in. The types that both sides use are at the root of this crate.
+
+pub mod abi;
+pub mod filter;
+pub mod loader;
+pub mod socket;
+pub mod transport;
+
+mod capabilities;
+mod event;
+mod memory;
+mod operation;
+mod plugin;
+
+pub use capabilities::{Capabilities, Device, Features, Reach};
+pub use event::{Event, Events, Message};
+pub use memory::{Access, Atomic, AtomicOperation, Extent, Mapping, Width, copy};
+pub use operation::{Buffer, EndpointId, Envelope, Flags, Outcome, Parcel};
+pub use plugin::{
+    Connector, Domain, Endpoint, Interface, Offer, Origin, Plugin, Registration, RemoteKey,
+};
+pub use ucs::{self, Error, Result, Status};

@@ -1,0 +1,130 @@
+//! An open device, and the memory that it shares.
+
+use std::ptr::{self, NonNull};
+
+use ucs::config::Source;
+
+use super::{Connector, Interface};
+use crate::abi::{Object, Opened, RawParcel, RawSource, Table};
+use crate::{Access, Buffer, Mapping, Parcel, Result};
+
+/// An open device. See [`MemoryDomain`](crate::transport::MemoryDomain).
+#[derive(Debug)]
+pub struct Domain {
+    pub(super) table: &'static Table,
+    pub(super) object: Object,
+}
+
+impl Domain {
+    /// Makes an interface, and the connector that makes its endpoints.
+    pub fn open_interface(
+        &self,
+        wakeup: bool,
+        settings: &dyn Source,
+    ) -> Result<(Interface, Connector)> {
+        let table = self.table;
+        let mut opened = Opened::default();
+        // SAFETY: The object is this table's domain, and the arguments outlive the call.
+        table.check(RawSource::lend(settings, |settings| unsafe {
+            (table.open_interface)(self.object.handle, wakeup, settings, &mut opened)
+        }))?;
+        let Opened { interface, connector, descriptor } = opened;
+        Ok((Interface::new(table, interface, descriptor), Connector { table, object: connector }))
+    }
+
+    /// Allocates zeroed, page-aligned memory that peers can reach, at `fixed` if that is given.
+    pub fn allocate(
+        &self,
+        length: usize,
+        access: Access,
+        fixed: Option<NonNull<u8>>,
+    ) -> Result<Registration> {
+        let (mut object, mut memory) = (Object::default(), Buffer::new(ptr::null(), 0));
+        let fixed = fixed.map_or(ptr::null_mut(), NonNull::as_ptr);
+        // SAFETY: The object is this table's domain.
+        self.table.check(unsafe {
+            (self.table.allocate)(
+                self.object.handle,
+                length,
+                access,
+                fixed,
+                &mut object,
+                &mut memory,
+            )
+        })?;
+        Ok(Registration { table: self.table, object, memory })
+    }
+
+    /// Opens `memory` to peers.
+    ///
+    /// # Safety
+    /// The memory must stay valid for `access` until the registration is dropped.
+    pub unsafe fn register(&self, mut memory: Buffer, access: Access) -> Result<Registration> {
+        let mut object = Object::default();
+        // SAFETY: The object is this table's domain, and the caller vouches for the memory.
+        self.table.check(unsafe {
+            (self.table.register)(self.object.handle, access, &mut object, &mut memory)
+        })?;
+        Ok(Registration { table: self.table, object, memory })
+    }
+
+    /// Takes in a peer's key.
+    pub fn unpack_key(&self, key: Parcel) -> Result<RemoteKey> {
+        let (mut object, mut mapping) = (Object::default(), ptr::null());
+        // SAFETY: The object is this table's domain, and the plugin takes the parcel once.
+        self.table.check(RawParcel::pass(key, |key| unsafe {
+            (self.table.unpack_key)(self.object.handle, key, &mut object, &mut mapping)
+        }))?;
+        Ok(RemoteKey { object, mapping })
+    }
+}
+
+/// Memory that peers can reach, until this is dropped.
+#[derive(Debug)]
+pub struct Registration {
+    table: &'static Table,
+    object: Object,
+    memory: Buffer,
+}
+
+// SAFETY: The buffer is only an address, and the trait requires `Sync` of the object.
+unsafe impl Sync for Registration {}
+
+impl Registration {
+    /// The memory.
+    pub fn memory(&self) -> Buffer {
+        self.memory
+    }
+
+    /// What a [`Buffer`] inside this memory carries as its local key.
+    pub fn local_key(&self) -> u64 {
+        self.memory.local_key
+    }
+
+    /// The key that lets a peer in.
+    pub fn pack_key(&self) -> Result<Parcel> {
+        // SAFETY: The object is this table's registration.
+        self.table.parcel(|to| unsafe { (self.table.pack_key)(self.object.handle, to) })
+    }
+}
+
+/// A key to a peer's memory.
+#[derive(Debug)]
+pub struct RemoteKey {
+    pub(super) object: Object,
+    mapping: *const Mapping,
+}
+
+// SAFETY: The mapping is borrowed from the object, and both are `Send` and `Sync`.
+unsafe impl Send for RemoteKey {}
+// SAFETY: As above.
+unsafe impl Sync for RemoteKey {}
+
+impl RemoteKey {
+    /// The memory, if it is mapped here.
+    #[inline]
+    pub fn mapping(&self) -> Option<&Mapping> {
+        // SAFETY: It is borrowed from the boxed key, which lives as long as `self`.
+        unsafe { self.mapping.as_ref() }
+    }
+}

@@ -1,0 +1,81 @@
+//! The interface address of a transport with [`Features::SOCKET`](crate::Features::SOCKET).
+//!
+//! Such a transport neither listens nor dials. Its address lists the IP addresses of its device.
+//! The host listens on them, dials the peer's, checks who answers, and hands each side the
+//! connected, non-blocking socket as the last descriptor of the parcel that it gives to `accept`
+//! or `complete`.
+#![forbid(unsafe_code)]
+
+use std::net::{IpAddr, Ipv6Addr};
+
+/// One IP address of a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceAddress {
+    /// The address.
+    pub ip: IpAddr,
+    /// How many of its leading bits name the subnet.
+    pub prefix: u8,
+    /// The device's index on its host, which a link-local address needs.
+    pub scope: u32,
+}
+
+const PACKED_SIZE: usize = 21;
+
+impl DeviceAddress {
+    /// Makes an interface address.
+    pub fn pack(addresses: &[Self]) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(addresses.len() * PACKED_SIZE);
+        for address in addresses {
+            bytes.extend(widen(address.ip).octets());
+            bytes.push(address.prefix);
+            bytes.extend(address.scope.to_le_bytes());
+        }
+        bytes
+    }
+
+    /// Reads an interface address.
+    pub fn unpack(bytes: &[u8]) -> impl Iterator<Item = Self> {
+        bytes.as_chunks::<PACKED_SIZE>().0.iter().map(|&[ip @ .., prefix, a, b, c, d]| Self {
+            ip: Ipv6Addr::from(ip).to_canonical(),
+            prefix,
+            scope: u32::from_le_bytes([a, b, c, d]),
+        })
+    }
+
+    /// Whether it is an IPv6 address that means something only together with a device.
+    pub fn is_link_local(&self) -> bool {
+        matches!(self.ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+    }
+
+    /// Whether `other` is in this address's subnet.
+    pub fn shares_subnet(&self, other: IpAddr) -> bool {
+        let prefix = u32::from(self.prefix) + if self.ip.is_ipv4() { 96 } else { 0 };
+        self.ip.is_ipv4() == other.is_ipv4()
+            && (widen(self.ip).to_bits() ^ widen(other).to_bits()).leading_zeros() >= prefix
+    }
+}
+
+fn widen(ip: IpAddr) -> Ipv6Addr {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_read_back_and_know_their_subnet() {
+        let v4 = DeviceAddress { ip: "10.1.2.3".parse().unwrap(), prefix: 23, scope: 2 };
+        let v6 = DeviceAddress { ip: "fe80::1".parse().unwrap(), prefix: 64, scope: 700 };
+        let packed = DeviceAddress::pack(&[v4, v6]);
+        assert_eq!(DeviceAddress::unpack(&packed).collect::<Vec<_>>(), [v4, v6]);
+
+        assert!(v4.shares_subnet("10.1.3.255".parse().unwrap()));
+        assert!(!v4.shares_subnet("10.1.4.0".parse().unwrap()));
+        assert!(v6.shares_subnet("fe80::9".parse().unwrap()));
+        assert!(!v6.shares_subnet("fe80:0:0:1::1".parse().unwrap()));
+    }
+}

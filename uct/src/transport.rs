@@ -1,0 +1,356 @@
+//! The traits that a transport implements. `docs/plugins.md` walks through them.
+//!
+//! | Trait | One for each | Called from |
+//! |---|---|---|
+//! | [`Transport`] | plugin | any thread |
+//! | [`MemoryDomain`] | device and context | any thread |
+//! | [`Interface`] | device and worker | one thread at a time |
+//! | [`Connector`] | interface | any thread, mostly the service thread |
+//!
+//! A transport offers what it does well, and answers [`Outcome::NoRoom`] instead of blocking.
+//! `ucp` queues, retries, and emulates the rest over messages.
+
+use std::convert::Infallible;
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+
+use ucs::config::{Description, Source};
+
+pub use crate::abi::host::{Background, spawn};
+use crate::{
+    Access, Atomic, Buffer, Device, EndpointId, Envelope, Error, Events, Flags, Mapping, Outcome,
+    Parcel, Result,
+};
+
+/// A kind of transport: the root of a plugin.
+pub trait Transport: 'static {
+    /// Its name in `UCX_TLS`, in its file name and in its entry symbol.
+    const NAME: &'static str;
+    /// Its `UCX_*` settings. By custom their names start with its own.
+    const SETTINGS: &'static [Description] = &[];
+
+    /// What [`Self::open`] makes.
+    type Domain: MemoryDomain;
+
+    /// The devices on this host, as they would be under `settings`. An error says why there are
+    /// none. One with [`Status::InvalidParam`](crate::Status::InvalidParam) means a bad setting,
+    /// and stops the program; after any other, the remaining transports go on.
+    fn devices(settings: &dyn Source) -> Result<Vec<Device>>;
+
+    /// Opens one of the [devices](Self::devices).
+    fn open(device: &str, settings: &dyn Source) -> Result<Self::Domain>;
+}
+
+/// An open device: it makes interfaces, and opens memory to peers.
+pub trait MemoryDomain: Send + Sync + 'static {
+    /// What [`Self::open_interface`] makes.
+    type Interface: Interface;
+
+    /// Makes an interface. With `wakeup`, its owner may sleep without a time-out, so no wake-up
+    /// may be lost. Without it, a rare one may be, if that makes the fast path faster.
+    fn open_interface(&self, wakeup: bool, settings: &dyn Source) -> Result<Self::Interface>;
+
+    /// Allocates zeroed, page-aligned memory that peers can reach, at `fixed` if that is given.
+    /// It lives as long as the registration.
+    fn allocate(
+        &self,
+        length: usize,
+        access: Access,
+        fixed: Option<NonNull<u8>>,
+    ) -> Result<Box<dyn Registration>> {
+        let _ = (length, access, fixed);
+        Err(unsupported("allocate memory"))
+    }
+
+    /// Opens `memory` to peers.
+    ///
+    /// # Safety
+    /// The memory must stay valid for `access` until the registration is dropped.
+    unsafe fn register(&self, memory: Buffer, access: Access) -> Result<Box<dyn Registration>> {
+        let _ = (memory, access);
+        Err(unsupported("register memory"))
+    }
+
+    /// Takes in a key from [`Registration::pack_key`].
+    fn unpack_key(&self, key: Parcel) -> Result<<Self::Interface as Interface>::RemoteKey> {
+        let _ = key;
+        Err(unsupported("reach remote memory"))
+    }
+}
+
+/// Memory that peers can reach. Once it is dropped, their keys to it fail.
+pub trait Registration: Send + Sync + 'static {
+    /// The memory, with its local key if the device needs one.
+    fn memory(&self) -> Buffer;
+
+    /// The key that lets a peer in.
+    fn pack_key(&self) -> Result<Parcel>;
+}
+
+/// A peer's key. A transport with no remote memory uses [`Infallible`].
+pub trait RemoteKey: Send + Sync + 'static {
+    /// The memory, if it is mapped here. The host then reaches it with no call to the transport.
+    fn mapping(&self) -> Option<&Mapping> {
+        None
+    }
+}
+
+impl RemoteKey for Infallible {}
+
+/// The part of an interface that makes endpoints.
+///
+/// It is apart from the [`Interface`] so that a worker which is busy computing can be connected to.
+/// The host carries the parcels: `offer` on one side, `accept` on the other, then `complete` on the
+/// first. A transport that connects by interface address alone leaves them empty. No step may
+/// block, and if one fails the host tries another transport.
+pub trait Connector: Send + Sync + 'static {
+    /// What the first side keeps while it waits for the answer.
+    type Offer: Send + 'static;
+    /// A connected endpoint, ready for [`Interface::attach`]. Messages may reach it before that.
+    type Endpoint: Send + 'static;
+
+    /// The interface's address, which peers learn before they connect.
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    /// Fails, with the reason, if the interface at `address` is out of reach in a way that
+    /// [`Reach`](crate::Reach) does not express.
+    fn reaches(&self, address: &[u8]) -> Result<()> {
+        let _ = address;
+        Ok(())
+    }
+
+    /// Starts to connect to the interface at `address`.
+    fn offer(&self, address: &[u8]) -> Result<(Self::Offer, Parcel)>;
+
+    /// Answers an offer from the interface at `address`.
+    fn accept(&self, address: &[u8], offer: Parcel) -> Result<(Self::Endpoint, Parcel)>;
+
+    /// Finishes what [`Self::offer`] started.
+    fn complete(&self, offer: Self::Offer, answer: Parcel) -> Result<Self::Endpoint>;
+}
+
+/// One worker's use of a device: its endpoints, and the operations on them.
+///
+/// An error from a send means that the endpoint is broken, or that a limit in the capabilities was
+/// passed. An error from `put`, `get` or `atomic` concerns that operation alone.
+pub trait Interface: Send + 'static {
+    /// What [`Self::connector`] makes.
+    type Connector: Connector;
+    /// What [`MemoryDomain::unpack_key`] makes.
+    type RemoteKey: RemoteKey;
+
+    /// The half of this interface that makes endpoints. It is asked for once.
+    fn connector(&self) -> Self::Connector;
+
+    /// Puts `endpoint` into service under `id`.
+    fn attach(
+        &mut self,
+        id: EndpointId,
+        endpoint: <Self::Connector as Connector>::Endpoint,
+    ) -> Result<()>;
+
+    /// The peer is gone: deliver what has arrived, then report
+    /// [`Event::Failed`](crate::Event::Failed), within a second or so of the last byte.
+    fn hang_up(&mut self, id: EndpointId);
+
+    /// Destroys the endpoint. On return, no buffer that it was given is in use.
+    fn close(&mut self, id: EndpointId);
+
+    /// Sends a copy of `payload`.
+    #[inline]
+    fn send_short(
+        &mut self,
+        id: EndpointId,
+        envelope: Envelope,
+        payload: &[u8],
+    ) -> Result<Outcome> {
+        self.send_packed(id, envelope, payload.len(), |room| room.copy_from_slice(payload))
+    }
+
+    /// Sends `length` bytes that `pack` writes into the transport's own memory. If the answer is
+    /// [`Outcome::NoRoom`], `pack` may or may not have run.
+    fn send_packed(
+        &mut self,
+        id: EndpointId,
+        envelope: Envelope,
+        length: usize,
+        pack: impl FnOnce(&mut [u8]),
+    ) -> Result<Outcome> {
+        let _ = (id, envelope, length, pack);
+        Err(unsupported("send messages"))
+    }
+
+    /// Sends a copy of `header`, followed by `parts` from where they are.
+    ///
+    /// # Safety
+    /// The parts must stay readable until the send completes or the endpoint is closed.
+    unsafe fn send_gathered(
+        &mut self,
+        id: EndpointId,
+        envelope: Envelope,
+        header: &[u8],
+        parts: &[Buffer],
+    ) -> Result<Outcome> {
+        let _ = (id, envelope, header, parts);
+        Err(unsupported("send gathered messages"))
+    }
+
+    /// Moves what has arrived of a message's [remaining](crate::Message::remaining) bytes to the
+    /// start of `into`, which is no longer than they are, and returns the count. If the endpoint
+    /// has broken, that is 0, and `progress` reports the failure.
+    fn read_body(&mut self, id: EndpointId, into: &mut [MaybeUninit<u8>]) -> Result<usize> {
+        let _ = (id, into);
+        Err(unsupported("deliver messages in parts"))
+    }
+
+    /// Writes `source` to the peer's `address`. A `notice` then reaches the peer as
+    /// [`Event::Notified`](crate::Event::Notified), in order with messages.
+    ///
+    /// # Safety
+    /// `source` must stay readable until the put completes or the endpoint is closed.
+    unsafe fn put(
+        &mut self,
+        id: EndpointId,
+        source: Buffer,
+        target: Target<'_, Self::RemoteKey>,
+        notice: Option<u32>,
+    ) -> Result<Outcome> {
+        let _ = (id, source, target, notice);
+        Err(unsupported("put"))
+    }
+
+    /// Fills `destination` from the peer's memory.
+    ///
+    /// # Safety
+    /// `destination` must stay writable until the get completes or the endpoint is closed.
+    unsafe fn get(
+        &mut self,
+        id: EndpointId,
+        destination: Buffer,
+        target: Target<'_, Self::RemoteKey>,
+    ) -> Result<Outcome> {
+        let _ = (id, destination, target);
+        Err(unsupported("get"))
+    }
+
+    /// Applies `atomic` to the peer's memory, and stores the word's earlier value in `fetched`.
+    ///
+    /// # Safety
+    /// `fetched` must stay writable until the operation completes or the endpoint is closed.
+    unsafe fn atomic(
+        &mut self,
+        id: EndpointId,
+        atomic: &Atomic,
+        target: Target<'_, Self::RemoteKey>,
+        fetched: Option<NonNull<u64>>,
+    ) -> Result<Outcome> {
+        let _ = (id, atomic, target, fetched);
+        Err(unsupported("do atomic operations"))
+    }
+
+    /// Makes the endpoint's earlier operations take effect before its later ones. The default
+    /// suits a transport that never reorders them.
+    fn fence(&mut self, id: EndpointId) -> Result<()> {
+        let _ = id;
+        Ok(())
+    }
+
+    /// An operation that completes once the peer's kernel, ring or adapter holds all that went
+    /// before it, so that this process may exit. The default suits a transport where that is true
+    /// of whatever it has accepted.
+    fn flush(&mut self, id: EndpointId) -> Result<Outcome> {
+        let _ = id;
+        Ok(Outcome::Done)
+    }
+
+    /// Takes back the payloads that the last call lent, does the work that is due without
+    /// blocking, and adds what has happened to `events`.
+    fn progress(&mut self, events: &mut Events);
+
+    /// What the host sleeps on, if anything can happen unasked. It never changes.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Prepares for sleep. After `true`, the descriptor turns readable when there is an event, or
+    /// room where there was none. `false` means that `progress` has work now.
+    fn arm(&mut self) -> Result<bool>;
+}
+
+/// The remote end of a put, get or atomic operation.
+#[repr(C)]
+#[derive(Debug)]
+pub struct Target<'a, K> {
+    /// The key to the memory. It may be dropped as soon as the call returns.
+    pub key: &'a K,
+    /// An address in the owner's address space.
+    pub address: u64,
+    /// How to carry the operation out.
+    pub flags: Flags,
+}
+
+/// An interface's endpoints, by id.
+#[derive(Debug)]
+pub struct Endpoints<E>(Vec<Option<Box<E>>>);
+
+impl<E> Endpoints<E> {
+    /// Adds an endpoint.
+    pub fn insert(&mut self, id: EndpointId, endpoint: E) {
+        let index = id.0 as usize;
+        if self.0.len() <= index {
+            self.0.resize_with(index + 1, || None);
+        }
+        self.0[index] = Some(Box::new(endpoint));
+    }
+
+    /// Takes an endpoint out.
+    pub fn remove(&mut self, id: EndpointId) -> Option<E> {
+        self.0.get_mut(id.0 as usize)?.take().map(|endpoint| *endpoint)
+    }
+
+    /// The endpoint with this id, if there is one.
+    #[inline]
+    pub fn find(&mut self, id: EndpointId) -> Option<&mut E> {
+        self.0.get_mut(id.0 as usize)?.as_deref_mut()
+    }
+
+    /// The endpoint with this id, or an error.
+    #[inline]
+    pub fn get(&mut self, id: EndpointId) -> Result<&mut E> {
+        self.find(id).ok_or_else(|| unknown_endpoint(id))
+    }
+
+    /// Every endpoint. This takes time in proportion to the highest id.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (EndpointId, &mut E)> {
+        (0..).map(EndpointId).zip(&mut self.0).filter_map(|(id, e)| Some((id, e.as_deref_mut()?)))
+    }
+}
+
+impl<E> Default for Endpoints<E> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+/// The error to report after [`Interface::hang_up`].
+pub fn hung_up() -> Error {
+    ucs::error!(ConnectionReset, "the peer closed the connection")
+}
+
+/// The error for a payload above the `limit` in the capabilities.
+#[cold]
+pub fn too_long(length: usize, limit: usize) -> Error {
+    ucs::error!(ExceedsLimit, "a message of {length} bytes is above the limit of {limit}")
+}
+
+#[cold]
+fn unknown_endpoint(id: EndpointId) -> Error {
+    ucs::error!(NotConnected, "the interface has no endpoint {}", id.0)
+}
+
+fn unsupported(what: &str) -> Error {
+    ucs::error!(Unsupported, "this transport cannot {what}")
+}
