@@ -1,0 +1,91 @@
+//! `process_vm_readv`, with proof that what it read was still the peer's data.
+
+use std::io;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use uct::{Buffer, Error, Mapping, Result};
+
+/// A word whose value no other place holds, for as long as this lives.
+///
+/// A reader fetches it after the data, in the same call. If it is intact, the owner had neither
+/// taken the memory back nor died and left its PID to another process.
+pub(crate) struct Witness(Box<u64>);
+
+impl Witness {
+    pub(crate) fn new() -> Self {
+        static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| AtomicU64::new(ucs::random_u64() | 1));
+        Self(Box::new(NEXT.fetch_add(2, Ordering::Relaxed)))
+    }
+
+    /// Its address and its value.
+    pub(crate) fn words(&self) -> [u64; 2] {
+        [(&raw const *self.0).expose_provenance() as u64, *self.0]
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        // SAFETY: The box is alive. The write is volatile because only another process reads it.
+        unsafe { (&raw mut *self.0).write_volatile(0) };
+        fence(Ordering::SeqCst);
+    }
+}
+
+/// A process whose memory we may read.
+pub(crate) struct Peer(libc::pid_t);
+
+impl Peer {
+    /// Checks that the process `pid` holds `witness`.
+    pub(crate) fn probe(pid: u64, witness: [u64; 2]) -> Result<Self> {
+        let peer = Self(pid as libc::pid_t);
+        // SAFETY: The buffer is empty.
+        unsafe { peer.read(Buffer::new(std::ptr::null(), 0), 0, witness) }?;
+        Ok(peer)
+    }
+
+    /// Fills `destination` from the peer's `address`, or fails: a short copy is never success.
+    ///
+    /// # Safety
+    /// `destination` must be writable.
+    pub(crate) unsafe fn read(
+        &self,
+        destination: Buffer,
+        address: u64,
+        [place, value]: [u64; 2],
+    ) -> Result<()> {
+        let span = |base: usize, iov_len| libc::iovec { iov_base: base as *mut _, iov_len };
+        let (mut done, mut seen) = (0, 0u64);
+        loop {
+            let rest = destination.length - done;
+            let to = destination.pointer.wrapping_add(done).expose_provenance();
+            let local = [span(to, rest), span((&raw mut seen).expose_provenance(), 8)];
+            let remote =
+                [span((address as usize).wrapping_add(done), rest), span(place as usize, 8)];
+            // SAFETY: The local spans are the rest of `destination`, and `seen`.
+            let count = unsafe { libc::process_vm_readv(self.0, &local[0], 2, &remote[0], 2, 0) };
+            match usize::try_from(count) {
+                Err(_) => return Err(self.refusal(io::Error::last_os_error())),
+                Ok(count) if count == rest + 8 && seen == value => return Ok(()),
+                Ok(count) if count >= rest || count == 0 => return Err(Mapping::revoked()),
+                Ok(count) => done += count,
+            }
+        }
+    }
+
+    fn refusal(&self, error: io::Error) -> Error {
+        let pid = self.0;
+        match error.raw_os_error() {
+            Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => ucs::error!(
+                Unsupported,
+                "the kernel does not let us read process {pid} ({error}); see \
+                 kernel.yama.ptrace_scope and any seccomp filter"
+            ),
+            Some(libc::ESRCH) => ucs::error!(ConnectionReset, "process {pid} is gone"),
+            Some(libc::EFAULT) => {
+                ucs::error!(InvalidAddress, "the memory of process {pid} is not accessible")
+            }
+            _ => Error::os(format_args!("read the memory of process {pid}"), error),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The handshake. Each side hands over its doorbell, and the offering side the rings too.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use ucs::OsContext;
+use ucs::event::Signal;
+use ucs::fork::Fd;
+use uct::transport::Connector;
+use uct::{Parcel, Result};
+
+use crate::doorbell::{self, Doorbell};
+use crate::endpoint::{Endpoint, Peer, Rings};
+use crate::{ring, segment};
+
+/// The version of the handshake and of everything in shared memory.
+pub(crate) const FORMAT: u64 = 1;
+
+/// What an interface shares with its connector.
+pub(crate) struct Shared {
+    pub doorbell: Doorbell,
+    doorbell_file: Fd,
+    next_bell: AtomicU32,
+    wakeup: bool,
+    ring_capacity: usize,
+}
+
+impl Shared {
+    pub(crate) fn new(wakeup: bool, ring_capacity: usize) -> Result<Self> {
+        let doorbell_file = segment::create("ucx-doorbell", doorbell::SIZE)?;
+        let doorbell = Doorbell::new(&doorbell_file, Signal::new()?)?;
+        Ok(Self { doorbell, doorbell_file, next_bell: AtomicU32::new(0), wakeup, ring_capacity })
+    }
+
+    /// Picks a bell for a new endpoint, and makes the parcel that tells the peer.
+    fn introduce(&self) -> Result<(u32, Parcel)> {
+        let bell = self.next_bell.fetch_add(1, Ordering::Relaxed) % doorbell::BELLS;
+        let words = [FORMAT, bell.into(), self.wakeup.into(), self.ring_capacity as u64];
+        let signal =
+            self.doorbell.signal.as_fd().try_clone_to_owned().or_cannot("share an eventfd")?;
+        let descriptors = vec![self.doorbell_file.try_clone()?, signal.into()];
+        Ok((bell, Parcel { descriptors, ..Parcel::from_words(&words) }))
+    }
+}
+
+pub(crate) struct ShmConnector(pub Arc<Shared>);
+
+impl Connector for ShmConnector {
+    type Offer = (Rings, u32);
+    type Endpoint = Endpoint;
+
+    fn offer(&self, _address: &[u8]) -> Result<(Self::Offer, Parcel)> {
+        let capacity = self.0.ring_capacity;
+        let file = segment::create("ucx-rings", Rings::file_size(capacity))?;
+        let rings = Rings::map(&file, capacity)?;
+        let (bell, mut parcel) = self.0.introduce()?;
+        parcel.descriptors.push(file);
+        Ok(((rings, bell), parcel))
+    }
+
+    fn accept(&self, _address: &[u8], mut offer: Parcel) -> Result<(Endpoint, Parcel)> {
+        let file = offer.descriptors.pop().ok_or_else(damaged)?;
+        let (peer, capacity) = meet(offer)?;
+        let rings = Rings::map(&file, capacity)?.reversed();
+        let (bell, answer) = self.0.introduce()?;
+        Ok((Endpoint::new(rings, bell, peer), answer))
+    }
+
+    fn complete(&self, (rings, bell): Self::Offer, answer: Parcel) -> Result<Endpoint> {
+        Ok(Endpoint::new(rings, bell, meet(answer)?.0))
+    }
+}
+
+/// Reads the peer's introduction: who it is, and the capacity of the rings that it offers.
+fn meet(parcel: Parcel) -> Result<(Peer, usize)> {
+    let [format, bell, wakeup, capacity] = parcel.words("shm handshake")?;
+    check_format(format)?;
+    let [page, signal] = <[Fd; 2]>::try_from(parcel.descriptors).map_err(|_| damaged())?;
+    if !ring::is_valid_capacity(capacity as usize) {
+        return Err(damaged());
+    }
+    let doorbell = Doorbell::new(&page, signal.into())?;
+    Ok((Peer { doorbell, bell: bell as u32, sleeps: wakeup != 0 }, capacity as usize))
+}
+
+pub(crate) fn check_format(format: u64) -> Result<()> {
+    if format == FORMAT {
+        return Ok(());
+    }
+    Err(ucs::error!(Unsupported, "the peer has shm format {format}, and this library {FORMAT}"))
+}
+
+fn damaged() -> uct::Error {
+    ucs::error!(InvalidParam, "damaged shm handshake: its descriptors or its ring size are wrong")
+}

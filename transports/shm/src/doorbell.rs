@@ -1,0 +1,89 @@
+//! One page for each interface, on which peers say that an idle ring has a record, and through
+//! which they wake its owner.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use ucs::event::Signal;
+use ucs::fork::Fd;
+use uct::Result;
+
+use crate::ring::Padded;
+use crate::segment::Segment;
+
+/// Endpoints beyond this many share bells.
+pub(crate) const BELLS: u32 = 64 * 64;
+
+/// The size of the file.
+pub(crate) const SIZE: usize = size_of::<Page>();
+
+#[repr(C)]
+struct Page {
+    /// A bit for each word of `bells` that may have one set.
+    summary: Padded<AtomicU64>,
+    asleep: Padded<AtomicU32>,
+    bells: [AtomicU64; 64],
+}
+
+/// The doorbell, as its owner or a peer holds it.
+#[derive(Debug)]
+pub(crate) struct Doorbell {
+    page: Segment,
+    /// What the owner sleeps on.
+    pub signal: Signal,
+}
+
+impl Doorbell {
+    pub(crate) fn new(page: &Fd, signal: Signal) -> Result<Self> {
+        Ok(Self { page: Segment::map(page, SIZE)?, signal })
+    }
+
+    /// For a peer: draws the owner's eye to a ring.
+    pub(crate) fn ring(&self, bell: u32) {
+        let (word, bit) = ((bell % BELLS / 64) as usize, bell % 64);
+        self.page().bells[word].fetch_or(1 << bit, Ordering::SeqCst);
+        self.page().summary.0.fetch_or(1 << word, Ordering::SeqCst);
+        self.wake();
+    }
+
+    /// For a peer: wakes the owner if it sleeps.
+    pub(crate) fn wake(&self) {
+        let asleep = &self.page().asleep.0;
+        if asleep.load(Ordering::SeqCst) != 0 && asleep.swap(0, Ordering::SeqCst) != 0 {
+            self.signal.raise();
+        }
+    }
+
+    /// For the owner: whether a bell has been rung.
+    #[inline]
+    pub(crate) fn is_rung(&self) -> bool {
+        self.page().summary.0.load(Ordering::Relaxed) != 0
+    }
+
+    /// For the owner: takes the bells that have been rung.
+    pub(crate) fn answer(&self) -> impl Iterator<Item = u32> {
+        set_bits(self.page().summary.0.swap(0, Ordering::SeqCst)).flat_map(|word| {
+            let bells = self.page().bells[word as usize].swap(0, Ordering::SeqCst);
+            set_bits(bells).map(move |bit| word * 64 + bit)
+        })
+    }
+
+    /// For the owner: asks the next peer with news to raise the signal.
+    pub(crate) fn fall_asleep(&self) {
+        self.signal.clear();
+        self.page().asleep.0.store(1, Ordering::SeqCst);
+    }
+
+    #[inline]
+    fn page(&self) -> &Page {
+        // SAFETY: The segment is aligned and long enough, and every field is atomic.
+        unsafe { &*self.page.base().cast() }
+    }
+}
+
+fn set_bits(mut word: u64) -> impl Iterator<Item = u32> {
+    std::iter::from_fn(move || {
+        let bit = (word != 0).then(|| word.trailing_zeros())?;
+        word &= word - 1;
+        Some(bit)
+    })
+}

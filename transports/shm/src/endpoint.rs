@@ -1,0 +1,196 @@
+//! One peer: a ring each way, and the rules for getting its attention.
+//!
+//! A side that stops watching says so, fences, and looks once more. A side that has news publishes
+//! it, fences, and checks whether the other is watching. With both fences no news is missed. The
+//! second fence would stall every send, so it is paid only towards a peer that may sleep without a
+//! time-out. Any other keeps polling a ring for a while after it has said that it will stop, and
+//! sweeps its idle rings slowly.
+
+use std::sync::atomic::{Ordering, compiler_fence, fence};
+
+use ucs::fork::Fd;
+use uct::{EndpointId, Error, Events, Message, Result};
+
+use crate::doorbell::Doorbell;
+use crate::ring::{Control, Corrupt, Kind, Reader, Ring, Writer};
+use crate::segment::Segment;
+
+/// A batch stops taking from a ring at this many bytes, so that space goes back to the writer while
+/// there is still more to read, and both sides copy at once.
+const BATCH_BYTES: usize = 16 << 10;
+
+/// The two rings of a pair of endpoints.
+pub(crate) struct Rings {
+    outgoing: Ring,
+    incoming: Ring,
+    memory: Segment,
+}
+
+impl Rings {
+    const CONTROLS: usize = 4096;
+
+    pub(crate) fn file_size(capacity: usize) -> usize {
+        Self::CONTROLS + 2 * capacity
+    }
+
+    /// The rings as the offering side sees them.
+    pub(crate) fn map(file: &Fd, capacity: usize) -> Result<Self> {
+        let memory = Segment::map(file, Self::file_size(capacity))?;
+        // SAFETY: Both parts are aligned and inside `memory`, which stays beside the rings.
+        let [outgoing, incoming] = [0, 1].map(|index| unsafe {
+            let control = memory.base().cast::<Control>().add(index);
+            Ring::new(control, memory.base().add(Self::CONTROLS + index * capacity), capacity)
+        });
+        Ok(Self { outgoing, incoming, memory })
+    }
+
+    /// The rings as the other side sees them.
+    pub(crate) fn reversed(self) -> Self {
+        Self { outgoing: self.incoming, incoming: self.outgoing, ..self }
+    }
+}
+
+pub(crate) struct Peer {
+    pub doorbell: Doorbell,
+    /// Our bell on its doorbell.
+    pub bell: u32,
+    /// Whether it may sleep without a time-out.
+    pub sleeps: bool,
+}
+
+/// How closely the incoming ring is watched. Each review without traffic moves it one step down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Attention {
+    /// Polled, with traffic since the last review.
+    Busy,
+    /// Polled.
+    Quiet,
+    /// Still polled, but the writer has been told to use the doorbell.
+    Fading,
+    /// Not polled.
+    Idle,
+}
+
+pub(crate) enum Health {
+    Connected,
+    /// The peer is gone, and what it wrote is still being delivered.
+    Draining,
+    Failed(Error),
+}
+
+pub(crate) struct Endpoint {
+    pub writer: Writer,
+    pub reader: Reader,
+    pub attention: Attention,
+    pub health: Health,
+    /// The peer's bell on our doorbell.
+    pub bell: u32,
+    peer: Peer,
+    _memory: Segment,
+}
+
+impl Endpoint {
+    pub(crate) fn new(rings: Rings, bell: u32, peer: Peer) -> Self {
+        Self {
+            writer: Writer::new(rings.outgoing),
+            reader: Reader::new(rings.incoming),
+            attention: Attention::Idle,
+            health: Health::Connected,
+            bell,
+            peer,
+            _memory: rings.memory,
+        }
+    }
+
+    /// Adds a record, for which there must be room, and makes sure that the peer sees it.
+    #[inline(always)]
+    pub(crate) fn send(
+        &mut self,
+        kind: Kind,
+        word: u64,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) {
+        self.writer.write(kind, word, length, fill);
+        self.order_news();
+        if self.writer.ring.control().polled.0.load(Ordering::Relaxed) == 0 {
+            self.peer.doorbell.ring(self.peer.bell);
+        }
+    }
+
+    /// Lends what has arrived to `events`, which must have room.
+    #[inline(always)]
+    pub(crate) fn receive(&mut self, id: EndpointId, events: &mut Events) {
+        let mut bytes = 0;
+        loop {
+            let record = match self.reader.read() {
+                Ok(Some(record)) => record,
+                Ok(None) if matches!(self.health, Health::Connected) => return,
+                Ok(None) => return self.fail(id, events, uct::transport::hung_up()),
+                Err(corrupt) => return self.fail(id, events, corrupt.into()),
+            };
+            let (word, payload) = (record.word, record.payload);
+            match record.kind {
+                // SAFETY: The space is returned only in the next `progress` or `arm`, and the
+                // memory lives as long as the endpoint.
+                Kind::Message(kind) => unsafe {
+                    events.message(id, Message { id: kind, word, payload, remaining: 0 });
+                },
+                Kind::Notice => events.notified(id, word as u32),
+            }
+            bytes += payload.len();
+            if self.attention != Attention::Busy {
+                self.watch();
+            }
+            if events.is_full() || bytes >= BATCH_BYTES {
+                return;
+            }
+        }
+    }
+
+    /// Gives the space of lent records back, and wakes the peer if it waits for that.
+    #[inline(always)]
+    pub(crate) fn return_space(&mut self) {
+        if self.reader.return_space() {
+            self.order_news();
+            let wants_room = &self.reader.ring.control().wants_room.0;
+            if wants_room.load(Ordering::Relaxed) != 0 {
+                wants_room.store(0, Ordering::SeqCst);
+                self.peer.doorbell.wake();
+            }
+        }
+    }
+
+    /// Tells the peer that it need not use the doorbell.
+    pub(crate) fn watch(&mut self) {
+        if matches!(self.attention, Attention::Fading | Attention::Idle) {
+            self.reader.ring.control().polled.0.store(1, Ordering::Relaxed);
+        }
+        self.attention = Attention::Busy;
+    }
+
+    /// Tells the peer to use the doorbell.
+    pub(crate) fn fade(&mut self) {
+        self.reader.ring.control().polled.0.store(0, Ordering::SeqCst);
+        self.attention = Attention::Fading;
+    }
+
+    #[inline(always)]
+    fn order_news(&self) {
+        if self.peer.sleeps { fence(Ordering::SeqCst) } else { compiler_fence(Ordering::SeqCst) }
+    }
+
+    #[cold]
+    fn fail(&mut self, id: EndpointId, events: &mut Events, error: Error) {
+        events.failed(id, &error);
+        self.writer.forget_room();
+        self.health = Health::Failed(error);
+    }
+}
+
+impl From<Corrupt> for Error {
+    #[cold]
+    fn from(Corrupt(header): Corrupt) -> Self {
+        ucs::error!(Io, "the peer damaged the shared ring (record header {header:#x})")
+    }
+}

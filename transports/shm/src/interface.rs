@@ -1,0 +1,289 @@
+//! The interface: its operations, and which rings it polls.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use uct::transport::{Endpoints, Interface, Target, hung_up, too_long};
+use uct::{Atomic, Buffer, EndpointId, Envelope, Events, Outcome, Result};
+
+use crate::connector::{Shared, ShmConnector};
+use crate::endpoint::{Attention, Endpoint, Health};
+use crate::region::MappedKey;
+use crate::ring::{Kind, MAX_PAYLOAD};
+
+/// Calls of `progress` between two reviews of which rings to poll.
+const REVIEW_PERIOD: u32 = 1024;
+
+pub(crate) struct ShmInterface {
+    endpoints: Endpoints<Endpoint>,
+    polled: Vec<EndpointId>,
+    /// The rest, in the order of the sweep.
+    idle: VecDeque<EndpointId>,
+    /// Pairs of a bell and the number of an endpoint that has it.
+    bells: BTreeSet<(u32, u32)>,
+    /// Endpoints that were refused room, and have not been told of any since.
+    refused: Vec<EndpointId>,
+    calls: u32,
+    shared: Arc<Shared>,
+}
+
+impl ShmInterface {
+    pub(crate) fn new(wakeup: bool, ring_capacity: usize) -> Result<Self> {
+        Ok(Self {
+            endpoints: Endpoints::default(),
+            polled: Vec::new(),
+            idle: VecDeque::new(),
+            bells: BTreeSet::new(),
+            refused: Vec::new(),
+            calls: 0,
+            shared: Arc::new(Shared::new(wakeup, ring_capacity)?),
+        })
+    }
+
+    /// The endpoint, if its ring has room for `length` bytes.
+    #[inline(always)]
+    fn with_room(&mut self, id: EndpointId, length: usize) -> Result<Option<&mut Endpoint>> {
+        let endpoint = self.endpoints.get(id)?;
+        let room =
+            endpoint.writer.has_room(length) || make_room(endpoint, id, length, &mut self.refused)?;
+        Ok(room.then_some(endpoint))
+    }
+
+    /// Polls the endpoint from now on.
+    fn watch(&mut self, id: EndpointId) {
+        let Some(endpoint) = self.endpoints.find(id) else { return };
+        if endpoint.attention == Attention::Idle {
+            self.idle.retain(|&other| other != id);
+            self.polled.push(id);
+        }
+        endpoint.watch();
+    }
+
+    #[cold]
+    fn answer_doorbell(&mut self) {
+        let shared = Arc::clone(&self.shared);
+        for bell in shared.doorbell.answer() {
+            let mut from = 0;
+            while let Some(&(_, id)) = self.bells.range((bell, from)..(bell + 1, 0)).next() {
+                self.watch(EndpointId(id));
+                from = id + 1;
+            }
+        }
+    }
+
+    /// Stops polling the rings that stay quiet, and looks at one of those that are not polled.
+    #[cold]
+    fn review(&mut self) {
+        // A lone ring costs no more to poll than the doorbell, and answers sooner.
+        let crowded = self.polled.len() > 1;
+        self.polled.retain(|&id| {
+            let Some(endpoint) = self.endpoints.find(id) else { return false };
+            match endpoint.attention {
+                _ if !crowded || matches!(endpoint.health, Health::Draining) => {}
+                Attention::Busy => endpoint.attention = Attention::Quiet,
+                Attention::Quiet => endpoint.fade(),
+                Attention::Fading | Attention::Idle if endpoint.reader.is_empty() => {
+                    endpoint.attention = Attention::Idle;
+                    self.idle.push_back(id);
+                }
+                Attention::Fading | Attention::Idle => {}
+            }
+            endpoint.attention != Attention::Idle
+        });
+
+        let Some(id) = self.idle.pop_front() else { return };
+        self.idle.push_back(id);
+        if self.endpoints.find(id).is_some_and(|endpoint| !endpoint.reader.is_empty()) {
+            self.watch(id);
+        }
+    }
+}
+
+#[cold]
+fn make_room(
+    endpoint: &mut Endpoint,
+    id: EndpointId,
+    length: usize,
+    refused: &mut Vec<EndpointId>,
+) -> Result<bool> {
+    match &endpoint.health {
+        Health::Failed(error) => return Err(error.clone()),
+        Health::Draining => return Err(hung_up()),
+        Health::Connected if length > MAX_PAYLOAD => return Err(too_long(length, MAX_PAYLOAD)),
+        Health::Connected => {}
+    }
+    let room = endpoint.writer.make_room(length);
+    if !room && !refused.contains(&id) {
+        refused.push(id);
+    }
+    Ok(room)
+}
+
+impl Interface for ShmInterface {
+    type Connector = ShmConnector;
+    type RemoteKey = MappedKey;
+
+    fn connector(&self) -> ShmConnector {
+        ShmConnector(Arc::clone(&self.shared))
+    }
+
+    fn attach(&mut self, id: EndpointId, endpoint: Endpoint) -> Result<()> {
+        self.bells.insert((endpoint.bell, id.0));
+        self.endpoints.insert(id, endpoint);
+        // Its bell may have been rung, and answered, already.
+        self.watch(id);
+        Ok(())
+    }
+
+    fn hang_up(&mut self, id: EndpointId) {
+        if let Some(endpoint @ Endpoint { health: Health::Connected, .. }) = self.endpoints.find(id)
+        {
+            endpoint.health = Health::Draining;
+            endpoint.writer.forget_room();
+            self.watch(id);
+        }
+    }
+
+    fn close(&mut self, id: EndpointId) {
+        if let Some(endpoint) = self.endpoints.remove(id) {
+            self.bells.remove(&(endpoint.bell, id.0));
+            self.polled.retain(|&other| other != id);
+            self.idle.retain(|&other| other != id);
+            self.refused.retain(|&other| other != id);
+        }
+    }
+
+    #[inline]
+    fn send_short(
+        &mut self,
+        id: EndpointId,
+        envelope: Envelope,
+        payload: &[u8],
+    ) -> Result<Outcome> {
+        self.send_packed(id, envelope, payload.len(), |room| {
+            // SAFETY: The room is as long as the payload.
+            unsafe { uct::copy(payload.as_ptr(), room.as_mut_ptr(), payload.len()) }
+        })
+    }
+
+    #[inline(always)]
+    fn send_packed(
+        &mut self,
+        id: EndpointId,
+        envelope: Envelope,
+        length: usize,
+        pack: impl FnOnce(&mut [u8]),
+    ) -> Result<Outcome> {
+        let Some(endpoint) = self.with_room(id, length)? else { return Ok(Outcome::NoRoom) };
+        endpoint.send(Kind::Message(envelope.id), envelope.word, length, pack);
+        Ok(Outcome::Done)
+    }
+
+    #[inline]
+    unsafe fn put(
+        &mut self,
+        id: EndpointId,
+        source: Buffer,
+        target: Target<'_, MappedKey>,
+        notice: Option<u32>,
+    ) -> Result<Outcome> {
+        // SAFETY: The caller vouches for the source.
+        let put = || unsafe { target.key.mapping.put(source, target.address) };
+        let Some(notice) = notice else { return put().map(|()| Outcome::Done) };
+        let Some(endpoint) = self.with_room(id, 0)? else { return Ok(Outcome::NoRoom) };
+        put()?;
+        endpoint.send(Kind::Notice, notice.into(), 0, |_| {});
+        Ok(Outcome::Done)
+    }
+
+    #[inline]
+    unsafe fn get(
+        &mut self,
+        _id: EndpointId,
+        destination: Buffer,
+        target: Target<'_, MappedKey>,
+    ) -> Result<Outcome> {
+        // SAFETY: The caller vouches for the destination.
+        unsafe { target.key.mapping.get(destination, target.address) }.map(|()| Outcome::Done)
+    }
+
+    unsafe fn atomic(
+        &mut self,
+        _id: EndpointId,
+        atomic: &Atomic,
+        target: Target<'_, MappedKey>,
+        fetched: Option<NonNull<u64>>,
+    ) -> Result<Outcome> {
+        let earlier = target.key.mapping.atomic(atomic, target.address)?;
+        if let Some(fetched) = fetched {
+            // SAFETY: The caller vouches for it.
+            unsafe { fetched.write(earlier) };
+        }
+        Ok(Outcome::Done)
+    }
+
+    fn fence(&mut self, _id: EndpointId) -> Result<()> {
+        fence(Ordering::SeqCst);
+        Ok(())
+    }
+
+    fn flush(&mut self, id: EndpointId) -> Result<Outcome> {
+        self.fence(id).map(|()| Outcome::Done)
+    }
+
+    #[inline]
+    fn progress(&mut self, events: &mut Events) {
+        self.calls = self.calls.wrapping_add(1);
+        if self.calls.is_multiple_of(REVIEW_PERIOD) {
+            self.review();
+        }
+        if self.shared.doorbell.is_rung() {
+            self.answer_doorbell();
+        }
+        for (index, &id) in self.polled.iter().enumerate() {
+            let Some(endpoint) = self.endpoints.find(id) else { continue };
+            if matches!(endpoint.health, Health::Failed(_)) {
+                continue;
+            }
+            endpoint.return_space();
+            endpoint.receive(id, events);
+            if events.is_full() {
+                // The rings that were passed over go first next time.
+                return self.polled.rotate_left(index + 1);
+            }
+        }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.shared.doorbell.signal.as_fd())
+    }
+
+    fn arm(&mut self) -> Result<bool> {
+        self.shared.doorbell.fall_asleep();
+        let mut busy = false;
+        for &id in &self.polled {
+            let endpoint = self.endpoints.get(id)?;
+            endpoint.return_space();
+            endpoint.fade();
+            fence(Ordering::SeqCst);
+            busy |= match endpoint.health {
+                Health::Connected => !endpoint.reader.is_empty(),
+                Health::Draining => true,
+                Health::Failed(_) => false,
+            };
+        }
+        self.refused.retain(|&id| {
+            let Some(Endpoint { writer, .. }) = self.endpoints.find(id) else { return false };
+            writer.ring.control().wants_room.0.store(1, Ordering::SeqCst);
+            fence(Ordering::SeqCst);
+            let grown = writer.room_has_grown();
+            busy |= grown;
+            !grown
+        });
+        fence(Ordering::SeqCst);
+        Ok(!busy && !self.shared.doorbell.is_rung())
+    }
+}

@@ -1,0 +1,100 @@
+//! The shared-memory transport, `shm`.
+//!
+//! Two endpoints share one sealed `memfd` with a ring for each direction. Busy rings are polled,
+//! and the writers of idle ones use the interface's doorbell, so progress does not grow with the
+//! number of peers. Memory that the domain allocates is mapped by the peer, which then puts, gets
+//! and does atomics with its own processor.
+
+mod connector;
+mod doorbell;
+mod endpoint;
+mod interface;
+mod region;
+mod ring;
+mod segment;
+
+use std::ptr::NonNull;
+
+use ucs::config::{Description, Setting, Size, Source};
+use uct::transport::{MemoryDomain, Registration, Transport};
+use uct::{Access, Capabilities, Device, Features, Parcel, Reach, Result};
+
+use crate::interface::ShmInterface;
+use crate::region::{Allocation, MappedKey};
+
+uct::export_plugin!(uct_plugin_shm, Shm);
+
+const RING_SIZE: Setting<Size> = Setting::new(
+    "SHM_RING_SIZE",
+    "256K",
+    "The most bytes in flight to one peer: a power of two from 128K to 64M. Short messages use \
+     only the first 32K while the peer keeps up.",
+);
+
+struct Shm;
+
+impl Transport for Shm {
+    const NAME: &'static str = "shm";
+    const SETTINGS: &'static [Description] = &[RING_SIZE.description()];
+
+    type Domain = Self;
+
+    fn devices(settings: &dyn Source) -> Result<Vec<Device>> {
+        ring_size(settings)?;
+        let capabilities = Capabilities {
+            features: Features::MESSAGES
+                | Features::PUT
+                | Features::PUT_NOTIFY
+                | Features::GET
+                | Features::ATOMIC32
+                | Features::ATOMIC64
+                | Features::COHERENT_ATOMICS
+                | Features::ALLOCATE,
+            reach: Reach::Host,
+            max_short: ring::MAX_PAYLOAD,
+            max_packed: ring::MAX_PAYLOAD,
+            max_transfer: usize::MAX,
+            latency: 100e-9,
+            overhead: 10e-9,
+            bandwidth: 15e9,
+            ..Capabilities::default()
+        };
+        Ok(vec![Device { name: "memory".to_owned(), capabilities: Ok(capabilities) }])
+    }
+
+    fn open(_device: &str, _settings: &dyn Source) -> Result<Self> {
+        Ok(Self)
+    }
+}
+
+impl MemoryDomain for Shm {
+    type Interface = ShmInterface;
+
+    fn open_interface(&self, wakeup: bool, settings: &dyn Source) -> Result<ShmInterface> {
+        ShmInterface::new(wakeup, ring_size(settings)?)
+    }
+
+    fn allocate(
+        &self,
+        length: usize,
+        access: Access,
+        fixed: Option<NonNull<u8>>,
+    ) -> Result<Box<dyn Registration>> {
+        Ok(Box::new(Allocation::new(length, access, fixed)?))
+    }
+
+    fn unpack_key(&self, key: Parcel) -> Result<MappedKey> {
+        MappedKey::new(&key)
+    }
+}
+
+fn ring_size(settings: &dyn Source) -> Result<usize> {
+    let size = RING_SIZE.read(settings)?;
+    if !ring::is_valid_capacity(size.0) {
+        return Err(ucs::error!(
+            InvalidParam,
+            "UCX_SHM_RING_SIZE={size} is not a power of two from 128K to 64M"
+        ));
+    }
+    Ok(size.0)
+}

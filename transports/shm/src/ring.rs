@@ -1,0 +1,282 @@
+//! A ring of records with one writer and one reader, in different processes.
+//!
+//! A record starts on a cache line with a header, then the envelope's word, then the payload. The
+//! header holds a mark made from the record's position, and is written last. So the reader polls
+//! the very line that brings a short message, and nothing else crosses cores until it returns
+//! space, which it does in steps.
+//!
+//! Positions count bytes and never wrap. The peer may scribble on all of the shared memory: that
+//! can garble messages, but never takes either side outside the ring.
+
+use std::slice;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+const LINE: u64 = 64;
+const PREFIX: usize = 16;
+
+/// Leaves room for a protocol's header beside a power of two.
+pub(crate) const MAX_PAYLOAD: usize = (32 << 10) + LINE as usize - PREFIX;
+
+/// The reader returns space once it has this much.
+const RETURN_STEP: u64 = 4 << 10;
+
+/// While the reader keeps up, records up to [`SMALL_RECORD`] go round in this first part of the
+/// ring. It stays in the cache, and the rest is never touched.
+const WINDOW: u64 = 32 << 10;
+const SMALL_RECORD: u64 = 2 << 10;
+
+/// An emptied ring must take the largest record wherever the writer stands, which needs twice that
+/// record and the space that is not yet returned.
+pub(crate) fn is_valid_capacity(capacity: usize) -> bool {
+    capacity.is_power_of_two() && (128 << 10..=64 << 20).contains(&capacity)
+}
+
+/// What the two sides share besides the records. Zero is the starting state.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub(crate) struct Control {
+    /// The position up to which the reader is done.
+    returned: Padded<AtomicU64>,
+    /// Set while the reader polls this ring, so that the writer need not use the doorbell.
+    pub polled: Padded<AtomicU32>,
+    /// Set by a writer that sleeps until space is returned.
+    pub wants_room: Padded<AtomicU32>,
+}
+
+/// Alone in a pair of cache lines, since processors fetch them in pairs.
+#[repr(C, align(128))]
+#[derive(Debug, Default)]
+pub(crate) struct Padded<T>(pub T);
+
+/// What a record holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A message with this id.
+    Message(u8),
+    /// The notice of a put, in the word.
+    Notice,
+}
+
+// A header is the mark (32 bits), the payload's length (22) and the kind (10).
+const NOTICE: u64 = 0x100;
+const WRAP: u64 = 0x200;
+const KIND_BITS: u32 = 10;
+
+#[inline(always)]
+fn mark(position: u64) -> u32 {
+    ((position / LINE) as u32).wrapping_add(1)
+}
+
+#[inline(always)]
+fn record_size(length: usize) -> u64 {
+    ((PREFIX + length) as u64).next_multiple_of(LINE)
+}
+
+/// The shared memory of one ring.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ring {
+    records: *mut u8,
+    mask: u64,
+    control: *const Control,
+}
+
+// SAFETY: The memory is made for use from another process, let alone another thread.
+unsafe impl Send for Ring {}
+
+impl Ring {
+    /// # Safety
+    /// Both pointers must be aligned to 128 bytes and stay valid while the ring or its two ends are
+    /// in use, `records` for `capacity` bytes.
+    pub(crate) unsafe fn new(control: *const Control, records: *mut u8, capacity: usize) -> Self {
+        assert!(is_valid_capacity(capacity));
+        Self { records, mask: capacity as u64 - 1, control }
+    }
+
+    #[inline(always)]
+    pub(crate) fn control(&self) -> &Control {
+        // SAFETY: The contract of `new`. Every field is atomic.
+        unsafe { &*self.control }
+    }
+
+    #[inline(always)]
+    fn at(&self, position: u64) -> *mut u8 {
+        self.records.wrapping_add((position & self.mask) as usize)
+    }
+
+    /// The header and the word of the record at `position`, which is a multiple of a line.
+    #[inline(always)]
+    fn prefix(&self, position: u64) -> &[AtomicU64; 2] {
+        // SAFETY: The line is inside the ring, and aligned.
+        unsafe { &*self.at(position).cast() }
+    }
+
+    #[inline(always)]
+    fn end_of_lap(&self, position: u64) -> u64 {
+        (position | self.mask) + 1
+    }
+}
+
+/// The writing end.
+#[derive(Debug)]
+pub(crate) struct Writer {
+    pub ring: Ring,
+    position: u64,
+    /// A record that ends here or earlier needs no other check. Never past the end of the lap.
+    limit: u64,
+    returned: u64,
+}
+
+impl Writer {
+    pub(crate) fn new(ring: Ring) -> Self {
+        Self { ring, position: 0, limit: 0, returned: 0 }
+    }
+
+    /// Whether a payload of `length` bytes is known to fit.
+    #[inline(always)]
+    pub(crate) fn has_room(&self, length: usize) -> bool {
+        length <= MAX_PAYLOAD && self.position + record_size(length) <= self.limit
+    }
+
+    /// Takes up the space that the reader has returned, and says whether the payload fits now.
+    pub(crate) fn make_room(&mut self, length: usize) -> bool {
+        let (ring, size) = (self.ring, record_size(length));
+        self.returned = ring.control().returned.0.load(Ordering::Acquire);
+        let free_until = self.returned.saturating_add(ring.mask + 1);
+        let next_lap = ring.end_of_lap(self.position);
+
+        let must_wrap = self.position + size > next_lap;
+        let may_wrap = size <= SMALL_RECORD
+            && (self.position & ring.mask) + size > WINDOW
+            && free_until >= next_lap + WINDOW / 2;
+        if (must_wrap || may_wrap) && free_until >= next_lap + size {
+            self.publish(WRAP, next_lap);
+        }
+        let next_check = (self.position + size).next_multiple_of(WINDOW);
+        self.limit = free_until.min(ring.end_of_lap(self.position)).min(next_check);
+        self.has_room(length)
+    }
+
+    /// Sends the next write through [`Self::make_room`].
+    pub(crate) fn forget_room(&mut self) {
+        self.limit = 0;
+    }
+
+    /// Whether the reader has returned space since the last [`Self::make_room`].
+    pub(crate) fn room_has_grown(&self) -> bool {
+        self.ring.control().returned.0.load(Ordering::Relaxed) != self.returned
+    }
+
+    /// Adds a record whose payload `fill` writes. Panics unless it [has room](Self::has_room).
+    #[inline(always)]
+    pub(crate) fn write(
+        &mut self,
+        kind: Kind,
+        word: u64,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) {
+        assert!(self.has_room(length));
+        // SAFETY: The record ends inside the lap, and the reader has returned its space.
+        fill(unsafe { slice::from_raw_parts_mut(self.ring.at(self.position).add(PREFIX), length) });
+        self.ring.prefix(self.position)[1].store(word, Ordering::Relaxed);
+        let kind = match kind {
+            Kind::Message(id) => id.into(),
+            Kind::Notice => NOTICE,
+        };
+        self.publish((length as u64) << KIND_BITS | kind, self.position + record_size(length));
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, description: u64, next: u64) {
+        // The reader will look at `next`, where an old payload may happen to spell the right mark.
+        // If the ring is full, that line is an unread header, whose mark is a lap older.
+        let [stale, _] = self.ring.prefix(next);
+        if (stale.load(Ordering::Relaxed) >> 32) as u32 == mark(next) {
+            stale.store(u64::from(!mark(next)) << 32, Ordering::Relaxed);
+        }
+        let header = u64::from(mark(self.position)) << 32 | description;
+        self.ring.prefix(self.position)[0].store(header, Ordering::Release);
+        self.position = next;
+    }
+}
+
+/// A record that has been read. Its payload stays put until [`Reader::return_space`].
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Record<'a> {
+    pub kind: Kind,
+    pub word: u64,
+    pub payload: &'a [u8],
+}
+
+/// A header that no writer of ours would make.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Corrupt(pub u64);
+
+/// The reading end.
+#[derive(Debug)]
+pub(crate) struct Reader {
+    pub ring: Ring,
+    position: u64,
+    returned: u64,
+}
+
+impl Reader {
+    pub(crate) fn new(ring: Ring) -> Self {
+        Self { ring, position: 0, returned: 0 }
+    }
+
+    /// Whether nothing has been written that is not read.
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.header().is_none()
+    }
+
+    /// Takes the next record.
+    #[inline(always)]
+    pub(crate) fn read(&mut self) -> Result<Option<Record<'_>>, Corrupt> {
+        loop {
+            let Some(header) = self.header() else { return Ok(None) };
+            let start = self.position;
+            let kind = match header & ((1 << KIND_BITS) - 1) {
+                id @ ..NOTICE => Kind::Message(id as u8),
+                NOTICE => Kind::Notice,
+                WRAP if start & self.ring.mask != 0 => {
+                    self.position = self.ring.end_of_lap(start);
+                    continue;
+                }
+                _ => return Err(Corrupt(header)),
+            };
+            let length = (header as u32 >> KIND_BITS) as usize;
+            let end = start + record_size(length);
+            if length > MAX_PAYLOAD || end > self.ring.end_of_lap(start) {
+                return Err(Corrupt(header));
+            }
+            self.position = end;
+            let word = self.ring.prefix(start)[1].load(Ordering::Relaxed);
+            // SAFETY: The record ends inside the lap, and the writer has published it.
+            let payload = unsafe { slice::from_raw_parts(self.ring.at(start).add(PREFIX), length) };
+            return Ok(Some(Record { kind, word, payload }));
+        }
+    }
+
+    /// Lets the writer reuse what has been read, if that is enough to be worth a cache miss of its.
+    /// Says whether it was.
+    #[inline(always)]
+    pub(crate) fn return_space(&mut self) -> bool {
+        let enough = self.position - self.returned >= RETURN_STEP;
+        if enough {
+            self.returned = self.position;
+            self.ring.control().returned.0.store(self.position, Ordering::Release);
+        }
+        enough
+    }
+
+    #[inline(always)]
+    fn header(&self) -> Option<u64> {
+        let header = self.ring.prefix(self.position)[0].load(Ordering::Acquire);
+        ((header >> 32) as u32 == mark(self.position)).then_some(header)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,115 @@
+//! The ring against a plain queue, and against a peer that scribbles on it.
+
+use std::collections::VecDeque;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use super::*;
+use crate::segment::{self, Segment};
+
+const CAPACITY: usize = 128 << 10;
+
+struct Fixture {
+    writer: Writer,
+    reader: Reader,
+    _memory: Segment,
+}
+
+impl Fixture {
+    fn new() -> Self {
+        let size = CAPACITY + size_of::<Control>();
+        let memory = Segment::map(&segment::create("test", size).unwrap(), size).unwrap();
+        // SAFETY: The fixture keeps the memory.
+        let ring =
+            unsafe { Ring::new(memory.base().add(CAPACITY).cast(), memory.base(), CAPACITY) };
+        Self { writer: Writer::new(ring), reader: Reader::new(ring), _memory: memory }
+    }
+
+    fn write(&mut self, word: u64, payload: &[u8]) -> bool {
+        let fits = self.writer.has_room(payload.len()) || self.writer.make_room(payload.len());
+        if fits {
+            let fill = |room: &mut [u8]| room.copy_from_slice(payload);
+            self.writer.write(Kind::Message(word as u8), word, payload.len(), fill);
+        }
+        fits
+    }
+
+    fn read(&mut self) -> Option<(u64, Vec<u8>)> {
+        let record = self.reader.read().unwrap().map(|record| {
+            assert_eq!(record.kind, Kind::Message(record.word as u8));
+            (record.word, record.payload.to_vec())
+        });
+        self.reader.return_space();
+        record
+    }
+}
+
+fn lengths() -> impl Strategy<Value = usize> {
+    prop_oneof![0..64usize, 0..4096usize, 0..=MAX_PAYLOAD, Just(MAX_PAYLOAD)]
+}
+
+proptest! {
+    #[test]
+    fn behaves_as_a_queue(steps in vec((lengths(), 0..40usize, 0..50usize), 1..60)) {
+        let (mut ring, mut model, mut word) = (Fixture::new(), VecDeque::new(), 0);
+        for (length, writes, reads) in steps {
+            for _ in 0..writes {
+                word += 1;
+                let payload = vec![word as u8; length];
+                if ring.write(word, &payload) {
+                    model.push_back((word, payload));
+                } else if model.is_empty() {
+                    // The reader may still have to step over a wrap.
+                    prop_assert_eq!(ring.read(), None);
+                    prop_assert!(ring.writer.make_room(length), "an empty ring refused a record");
+                }
+            }
+            for _ in 0..reads {
+                prop_assert_eq!(ring.read(), model.pop_front());
+            }
+        }
+    }
+
+    #[test]
+    fn a_scribbled_header_never_leads_outside(lines in 0..CAPACITY as u64 / LINE, low: u32) {
+        let mut ring = Fixture::new();
+        let (position, shared) = (lines * LINE, ring.reader.ring);
+        ring.reader.position = position;
+        let header = u64::from(mark(position)) << 32 | u64::from(low & 0x3ff_fdff);
+        shared.prefix(position)[0].store(header, Ordering::Relaxed);
+        if let Ok(Some(record)) = ring.reader.read() {
+            let end = record.payload.as_ptr_range().end;
+            prop_assert!(end.addr() <= shared.records.addr() + CAPACITY);
+        }
+    }
+}
+
+#[test]
+fn an_old_payload_cannot_pass_for_a_header() {
+    let mut ring = Fixture::new();
+    // Line 1 gets the header that will be due there on the second lap.
+    let mut payload = vec![0; 4096];
+    let forged = u64::from(mark(CAPACITY as u64 + LINE)) << 32;
+    payload[LINE as usize - PREFIX..][..8].copy_from_slice(&forged.to_ne_bytes());
+    assert!(ring.write(0, &payload) && ring.read().is_some());
+
+    while ring.writer.position <= CAPACITY as u64 {
+        assert!(ring.write(7, b"short"));
+        assert_eq!(ring.read(), Some((7, b"short".to_vec())));
+    }
+    assert_eq!(ring.writer.position, CAPACITY as u64 + LINE);
+    assert_eq!(ring.read(), None);
+}
+
+#[test]
+fn short_messages_stay_in_the_window_until_the_reader_lags() {
+    let mut ring = Fixture::new();
+    for word in 0..10_000 {
+        assert!(ring.write(word, b"short") && ring.read().is_some());
+        assert!(ring.writer.position % CAPACITY as u64 <= WINDOW);
+    }
+    let mut lagging = Fixture::new();
+    let accepted = (0..).take_while(|&word| lagging.write(word, b"short")).count();
+    assert_eq!(accepted, CAPACITY / LINE as usize);
+}

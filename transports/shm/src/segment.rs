@@ -1,0 +1,90 @@
+//! Sealed `memfd` files and their mappings.
+//!
+//! A `memfd` has no name, so nothing is left behind after SIGKILL, and it does not count against
+//! `/dev/shm`. The seals keep a peer from shrinking it, which would kill us with SIGBUS.
+
+use std::ptr::{self, NonNull};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use ucs::OsContext;
+use ucs::fork::Fd;
+use uct::Result;
+
+/// Makes a zeroed file of `length` bytes. The name shows in `/proc/PID/maps`.
+pub(crate) fn create(name: &str, length: usize) -> Result<Fd> {
+    let make = || {
+        let file =
+            Fd::from(fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+        fs::ftruncate(&file, length as u64)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        rustix::io::Result::Ok(file)
+    };
+    make().or_cannot(format_args!("create {length} bytes of shared memory"))
+}
+
+/// A mapping of part of such a file.
+#[derive(Debug)]
+pub(crate) struct Segment {
+    base: NonNull<u8>,
+    length: usize,
+}
+
+// SAFETY: A segment is an address range that any thread may unmap.
+unsafe impl Send for Segment {}
+// SAFETY: Sharing one gives only its address.
+unsafe impl Sync for Segment {}
+
+impl Segment {
+    /// Maps the first `length` bytes of `file`, which may be a peer's.
+    pub(crate) fn map(file: &Fd, length: usize) -> Result<Self> {
+        Self::map_at(file, 0, length, None)
+    }
+
+    /// Maps `length` bytes from `offset`, at `fixed` if that is given and free.
+    pub(crate) fn map_at(
+        file: &Fd,
+        offset: usize,
+        length: usize,
+        fixed: Option<NonNull<u8>>,
+    ) -> Result<Self> {
+        let sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        let size = fs::fstat(file).or_cannot("examine shared memory")?.st_size as usize;
+        if !sealed || offset.checked_add(length).is_none_or(|end| end > size) {
+            return Err(ucs::error!(
+                InvalidParam,
+                "the peer's shared memory is unsealed, or shorter than the {length} bytes it claims"
+            ));
+        }
+
+        let (wish, placement) = match fixed {
+            Some(address) => (address.as_ptr().cast(), MapFlags::FIXED_NOREPLACE),
+            None => (ptr::null_mut(), MapFlags::empty()),
+        };
+        let (protection, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | placement);
+        // SAFETY: With these flags no existing mapping is replaced.
+        let base = unsafe { mm::mmap(wish, length, protection, flags, file, offset as u64) }
+            .or_cannot(format_args!("map {length} bytes of shared memory"))?;
+        let base = NonNull::new(base.cast()).expect("mmap was not asked for address zero");
+        let segment = Self { base, length };
+        // Kernels before 4.17 take the flag for a hint.
+        if fixed.is_some_and(|address| address != base) {
+            return Err(ucs::error!(InvalidAddress, "the address {wish:p} is already in use"));
+        }
+        Ok(segment)
+    }
+
+    /// The first byte, which is aligned to a page.
+    #[inline]
+    pub(crate) fn base(&self) -> *mut u8 {
+        self.base.as_ptr()
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: This is the mapping's only owner. Unmapping a whole mapping cannot fail.
+        let _ = unsafe { mm::munmap(self.base().cast(), self.length) };
+    }
+}

@@ -1,0 +1,363 @@
+//! One socket: when to write, what counts as complete, and how it ends.
+
+use std::collections::VecDeque;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags};
+use ucs::event::Interest;
+use ucs::fork::Fd;
+use uct::transport::hung_up;
+use uct::{EndpointId, Error, Events, Flags, Outcome, Result};
+
+use crate::inbox::Inbox;
+use crate::outbox::Outbox;
+use crate::spill::Spill;
+
+/// A burst is written as soon as it has this many bytes.
+const BATCH_BYTES: usize = 64 << 10;
+
+/// A read of a body takes this much more, so that the next header costs no call of its own.
+const LOOKAHEAD: usize = 256;
+
+/// After a hang-up, how long a silent socket is given to deliver its last bytes and its FIN.
+const DRAIN_TIME: Duration = Duration::from_millis(500);
+
+pub(crate) struct Endpoint {
+    pub socket: Arc<Fd>,
+    inbox: Inbox,
+    outbox: Outbox,
+    spill: Option<Spill>,
+    /// The operations that answered `Later`, oldest first.
+    unfinished: VecDeque<Unfinished>,
+    /// Whether there has been a send since the last progress that found nothing to write.
+    in_burst: bool,
+    /// Whether the last write left bytes behind. Sends then only queue.
+    stalled: bool,
+    /// Whether a send was refused, and its sender has not been told of room since.
+    refused: bool,
+    /// Why nothing more can be written. What has arrived is still delivered.
+    write_error: Option<Error>,
+    /// Why nothing more can be read.
+    read_error: Option<Error>,
+    /// Set by a hang-up, and moved on by each read.
+    give_up_at: Option<Instant>,
+    has_failed: bool,
+    /// For the interface: whether to try a read at the next progress.
+    pub readable: bool,
+    /// For the interface: whether it is in the list that progress visits.
+    pub is_active: bool,
+    /// For the interface: what the event set watches for.
+    pub watched: Interest,
+}
+
+struct Unfinished {
+    /// It is complete once the stream has got this far.
+    end: u64,
+    /// Whether that must be at the peer's kernel, rather than at ours.
+    is_flush: bool,
+}
+
+/// Sending.
+impl Endpoint {
+    pub(crate) fn new(socket: Fd) -> Self {
+        Self {
+            socket: Arc::new(socket),
+            inbox: Inbox::default(),
+            outbox: Outbox::default(),
+            spill: None,
+            unfinished: VecDeque::new(),
+            in_burst: false,
+            stalled: false,
+            refused: false,
+            write_error: None,
+            read_error: None,
+            give_up_at: None,
+            has_failed: false,
+            readable: true,
+            is_active: false,
+            watched: Interest::empty(),
+        }
+    }
+
+    /// Sends the one frame that `add` puts into the outbox.
+    #[inline]
+    pub(crate) fn send(&mut self, flags: Flags, add: impl FnOnce(&mut Outbox)) -> Result<Outcome> {
+        let untracked = flags.contains(Flags::UNTRACKED);
+        let blocked =
+            |outbox: &Outbox| if untracked { !outbox.is_empty() } else { outbox.is_full() };
+        if blocked(&self.outbox) {
+            self.write();
+        }
+        if !self.may_write()? || blocked(&self.outbox) {
+            return Ok(self.refuse());
+        }
+
+        let start = self.outbox.added;
+        add(&mut self.outbox);
+        let patient =
+            flags.contains(Flags::MORE) || flags.contains(Flags::MAY_WAIT) && self.in_burst;
+        let hold = self.stalled || patient && self.outbox.len() < BATCH_BYTES;
+        if untracked || !hold {
+            self.write();
+            self.may_write()?;
+        }
+        self.in_burst = true;
+
+        if self.outbox.is_empty() {
+            self.refused = false;
+            return Ok(Outcome::Done);
+        }
+        if untracked {
+            return self.take_back_or_spill(start);
+        }
+        self.unfinished.push_back(Unfinished { end: self.outbox.added, is_flush: false });
+        Ok(Outcome::Later)
+    }
+
+    pub(crate) fn flush(&mut self) -> Result<Outcome> {
+        self.write();
+        if self.spill.take_if(|spill| spill.is_done()).is_none() && self.spill.is_some() {
+            return Ok(self.refuse());
+        }
+        // This succeeds even after the peer has left, if it took everything first.
+        if self.outbox.is_empty() && self.unacknowledged() == 0 {
+            return Ok(Outcome::Done);
+        }
+        self.may_write()?;
+        self.unfinished.push_back(Unfinished { end: self.outbox.added, is_flush: true });
+        Ok(Outcome::Later)
+    }
+
+    #[inline]
+    fn may_write(&mut self) -> Result<bool> {
+        if let Some(error) = &self.write_error {
+            return Err(error.clone());
+        }
+        self.spill.take_if(|spill| spill.is_done());
+        Ok(self.spill.is_none())
+    }
+
+    fn write(&mut self) {
+        if self.write_error.is_none() {
+            self.write_error =
+                self.outbox.write(&*self.socket).err().map(|error| broken(error.into()));
+            self.stalled = !self.outbox.is_empty();
+        }
+    }
+
+    fn refuse(&mut self) -> Outcome {
+        self.refused = true;
+        Outcome::NoRoom
+    }
+
+    /// Settles an untracked frame, added at `start`, that the kernel did not take whole.
+    #[cold]
+    fn take_back_or_spill(&mut self, start: u64) -> Result<Outcome> {
+        let untouched = self.outbox.written == start;
+        let rest = self.outbox.take_copies();
+        self.stalled = false;
+        if untouched {
+            return Ok(self.refuse());
+        }
+        let spill = Spill::start(&self.socket, rest);
+        self.spill = Some(spill.inspect_err(|error| self.write_error = Some(error.clone()))?);
+        Ok(Outcome::Done)
+    }
+
+    fn take_finished(&mut self) -> u64 {
+        let mut count = 0;
+        while self.oldest_is_finished() {
+            self.unfinished.pop_front();
+            count += 1;
+        }
+        count
+    }
+
+    fn oldest_is_finished(&self) -> bool {
+        self.unfinished.front().is_some_and(|&Unfinished { end, is_flush }| {
+            end <= self.outbox.written
+                && (!is_flush || end.saturating_add(self.unacknowledged()) <= self.outbox.written)
+        })
+    }
+
+    /// The written bytes that the peer's kernel has not confirmed.
+    fn unacknowledged(&self) -> u64 {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: This request writes one `int`.
+        match unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) } {
+            0 => bytes as u64,
+            _ => u64::MAX,
+        }
+    }
+}
+
+/// Receiving, and the end.
+impl Endpoint {
+    /// Does what is due, and reports to `events`, which must have room.
+    #[inline]
+    pub(crate) fn progress(&mut self, id: EndpointId, events: &mut Events) {
+        if self.has_failed {
+            return;
+        }
+        self.in_burst = !self.outbox.is_empty();
+        if self.in_burst {
+            self.write();
+        }
+        match self.take_finished() {
+            0 => {}
+            count => events.completed(id, count),
+        }
+
+        if self.inbox.body() == 0 && !self.inbox.has_message() && self.readable {
+            self.inbox.compact();
+            let result = net::recv(&*self.socket, self.inbox.space(), RecvFlags::DONTWAIT);
+            let count = self.count_read(result.map(|(count, _)| count));
+            self.inbox.filled(count);
+        }
+        while !events.is_full() {
+            match self.inbox.next() {
+                // SAFETY: Only `compact` disturbs it, which is in a later progress.
+                Ok(Some(message)) => unsafe { events.message(id, message) },
+                Ok(None) => return self.check_end(id, events),
+                Err(error) => return self.fail(id, events, error),
+            }
+        }
+    }
+
+    pub(crate) fn read_body(&mut self, into: &mut [MaybeUninit<u8>]) -> usize {
+        let waiting = self.inbox.take_body(into.len());
+        let (done, into) = into.split_at_mut(waiting.len());
+        done.write_copy_of_slice(waiting);
+        let wanted = into.len().min(self.inbox.body());
+        if wanted == 0 || self.read_error.is_some() {
+            return done.len();
+        }
+
+        let space = self.inbox.space();
+        let spans = [
+            libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: wanted },
+            libc::iovec {
+                iov_base: space.as_mut_ptr().cast(),
+                iov_len: space.len().min(LOOKAHEAD),
+            },
+        ];
+        // SAFETY: Both spans are inside slices that are borrowed mutably. The socket never blocks.
+        let count = unsafe { libc::readv(self.socket.as_raw_fd(), spans.as_ptr(), 2) };
+        let last_error = |_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
+        let count = self.count_read(usize::try_from(count).map_err(last_error));
+        let direct = count.min(wanted);
+        self.inbox.skip_body(direct);
+        self.inbox.filled(count - direct);
+        done.len() + direct
+    }
+
+    pub(crate) fn hang_up(&mut self) {
+        self.write_error.get_or_insert_with(hung_up);
+        self.give_up_at.get_or_insert_with(|| Instant::now() + DRAIN_TIME);
+        // A peer that is itself waiting for the end of the stream need wait no longer.
+        let _ = net::shutdown(&*self.socket, net::Shutdown::Write);
+    }
+
+    /// Whether progress must visit this endpoint even if its socket stays silent.
+    pub(crate) fn needs_visit(&self) -> bool {
+        let sending = self.in_burst || self.refused || !self.unfinished.is_empty();
+        let receiving = self.inbox.body() > 0 || self.inbox.has_message();
+        let ending = self.give_up_at.is_some() || self.read_error.is_some();
+        !self.has_failed && (sending || receiving || ending)
+    }
+
+    /// What must wake a sleeper, or `None` if there is work now.
+    pub(crate) fn arm(&mut self) -> Option<Sleep> {
+        if self.has_failed {
+            return Some(Sleep { interest: Interest::empty(), timer: false });
+        }
+        if !self.outbox.is_empty() {
+            self.write();
+        }
+        let may_write = self.may_write();
+        if self.refused && (may_write.is_err() || matches!(may_write, Ok(true)) && self.has_room())
+        {
+            self.refused = false;
+            return None;
+        }
+        let arrived = self.inbox.has_message() || self.inbox.has_body_bytes();
+        if arrived || self.read_error.is_some() || self.oldest_is_finished() {
+            return None;
+        }
+
+        let mut interest = Interest::READ;
+        let wants_room = self.refused || !self.outbox.is_empty();
+        interest.set(Interest::WRITE, wants_room && matches!(may_write, Ok(true)));
+        // No descriptor tells of an acknowledgement, or that the service thread has finished.
+        let flushing = self.unfinished.front().is_some_and(|oldest| oldest.is_flush);
+        let timer = flushing || self.give_up_at.is_some() || self.refused && self.spill.is_some();
+        Some(Sleep { interest, timer })
+    }
+
+    fn has_room(&self) -> bool {
+        let mut socket = [PollFd::new(&*self.socket, PollFlags::OUT)];
+        self.outbox.is_empty() && poll(&mut socket, Some(&Timespec::default())) == Ok(1)
+    }
+
+    fn count_read(&mut self, result: rustix::io::Result<usize>) -> usize {
+        match result {
+            Ok(0) => drop(self.read_error.get_or_insert_with(hung_up)),
+            Ok(count) => {
+                if let Some(time) = &mut self.give_up_at {
+                    *time = Instant::now() + DRAIN_TIME;
+                }
+                return count;
+            }
+            Err(Errno::AGAIN | Errno::INTR) => {
+                if self.give_up_at.is_some_and(|time| time <= Instant::now()) {
+                    self.read_error.get_or_insert_with(hung_up);
+                }
+            }
+            Err(error) => drop(self.read_error.get_or_insert_with(|| broken(error.into()))),
+        }
+        0
+    }
+
+    #[inline]
+    fn check_end(&mut self, id: EndpointId, events: &mut Events) {
+        if let Some(error) = self.read_error.clone()
+            && !self.inbox.has_body_bytes()
+        {
+            self.fail(id, events, error);
+        } else if self.write_error.is_some() && self.give_up_at.is_none() {
+            self.hang_up();
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, id: EndpointId, events: &mut Events, error: Error) {
+        events.failed(id, self.write_error.get_or_insert(error));
+        self.has_failed = true;
+    }
+
+    /// Whether the socket should be read without waiting to be told that it is readable.
+    pub(crate) fn is_draining(&self) -> bool {
+        self.give_up_at.is_some()
+    }
+}
+
+/// What wakes a sleeper on an endpoint's behalf.
+pub(crate) struct Sleep {
+    pub interest: Interest,
+    pub timer: bool,
+}
+
+#[cold]
+fn broken(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => hung_up(),
+        io::ErrorKind::TimedOut => ucs::error!(EndpointTimeout, "the peer stopped answering"),
+        _ => Error::os("use the data socket", error),
+    }
+}

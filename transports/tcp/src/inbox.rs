@@ -1,0 +1,138 @@
+//! Bytes that have been read from a socket, cut into messages. It does no I/O itself.
+#![forbid(unsafe_code)]
+
+use uct::{Message, Result};
+
+use crate::frame::{Header, MAX_COPIED};
+
+const CAPACITY: usize = 64 << 10;
+
+#[derive(Default)]
+pub(crate) struct Inbox {
+    /// Empty until the first read, and then never moved, since messages are lent from it.
+    buffer: Vec<u8>,
+    start: usize,
+    end: usize,
+    /// What the host has yet to fetch of the message that was delivered in part.
+    body: usize,
+}
+
+impl Inbox {
+    /// The bytes that remain of a message that was delivered in part.
+    pub(crate) fn body(&self) -> usize {
+        self.body
+    }
+
+    /// Whether [`Self::next`] has something to say.
+    pub(crate) fn has_message(&self) -> bool {
+        !matches!(self.peek(), Ok(None))
+    }
+
+    /// Whether bytes are waiting that belong to a message's body.
+    pub(crate) fn has_body_bytes(&self) -> bool {
+        self.body > 0 && self.start < self.end
+    }
+
+    /// Takes the next message, or the start of a large one.
+    #[inline]
+    pub(crate) fn next(&mut self) -> Result<Option<Message<'_>>> {
+        let Some((Header { length, id, word }, present)) = self.peek()? else { return Ok(None) };
+        let payload = &self.buffer[self.start + Header::SIZE..][..present];
+        self.start += Header::SIZE + present;
+        self.body = length - present;
+        Ok(Some(Message { id, word, payload, remaining: self.body }))
+    }
+
+    /// Takes up to `most` waiting bytes of a message's body.
+    pub(crate) fn take_body(&mut self, most: usize) -> &[u8] {
+        let count = most.min(self.body).min(self.end - self.start);
+        self.body -= count;
+        self.start += count;
+        &self.buffer[self.start - count..self.start]
+    }
+
+    /// Counts bytes of the body that went straight to their destination.
+    pub(crate) fn skip_body(&mut self, count: usize) {
+        self.body -= count;
+    }
+
+    /// Reclaims the space of the messages that were taken, which ends their loan.
+    pub(crate) fn compact(&mut self) {
+        if self.buffer.is_empty() {
+            self.buffer = vec![0; CAPACITY];
+        }
+        self.buffer.copy_within(self.start..self.end, 0);
+        (self.start, self.end) = (0, self.end - self.start);
+    }
+
+    /// Where to read to. Lent messages are not in it.
+    pub(crate) fn space(&mut self) -> &mut [u8] {
+        &mut self.buffer[self.end..]
+    }
+
+    /// Counts bytes that were read into [`Self::space`].
+    pub(crate) fn filled(&mut self, count: usize) {
+        self.end += count;
+    }
+
+    /// The next header, and how much of its payload is here, if that is enough to deliver.
+    #[inline]
+    fn peek(&self) -> Result<Option<(Header, usize)>> {
+        let waiting = &self.buffer[self.start..self.end];
+        let (0, Some((&header, rest))) = (self.body, waiting.split_first_chunk()) else {
+            return Ok(None);
+        };
+        let header = Header::decode(header)?;
+        let needed = if header.length > MAX_COPIED { Message::MIN_START } else { header.length };
+        Ok((rest.len() >= needed).then_some((header, rest.len().min(header.length))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Feeds `stream` in pieces of `step` bytes, and returns each message's word and payload.
+    fn parse(mut stream: &[u8], step: usize) -> Result<Vec<(u64, Vec<u8>)>> {
+        let (mut inbox, mut messages) = (Inbox::default(), Vec::<(u64, Vec<u8>)>::new());
+        while !stream.is_empty() {
+            inbox.compact();
+            let count = step.min(stream.len()).min(inbox.space().len());
+            inbox.space()[..count].copy_from_slice(stream.split_off(..count).unwrap());
+            inbox.filled(count);
+            if let Some((_, payload)) = messages.last_mut() {
+                payload.extend(inbox.take_body(usize::MAX));
+            }
+            while let Some(message) = inbox.next()? {
+                assert!(message.remaining == 0 || message.payload.len() >= Message::MIN_START);
+                messages.push((message.word, message.payload.to_vec()));
+            }
+        }
+        Ok(messages)
+    }
+
+    proptest! {
+        #[test]
+        fn frames_survive_any_cutting(
+            lengths in vec(prop_oneof![0..100usize, 8000..9000usize, 0..100_000usize], 1..8),
+            step in prop_oneof![3..40usize, 40..100_000usize],
+        ) {
+            let sent: Vec<_> = (1..).zip(lengths).map(|(word, n)| (word, vec![word as u8; n])).collect();
+            let mut stream = Vec::new();
+            for (word, payload) in &sent {
+                stream.extend(Header { length: payload.len(), id: 3, word: *word }.encode());
+                stream.extend(payload);
+            }
+            prop_assert_eq!(parse(&stream, step).unwrap(), sent);
+        }
+    }
+
+    #[test]
+    fn an_absurd_length_is_refused() {
+        let error = parse(&[0xff; 12], 12).unwrap_err();
+        assert!(error.message().contains("16777215 bytes is above the limit"), "{error}");
+    }
+}

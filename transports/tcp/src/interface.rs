@@ -1,0 +1,236 @@
+//! The interface: its operations, and which sockets each progress visits.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use ucs::OsContext;
+use ucs::event::{EventSet, Interest};
+use ucs::fork::Fd;
+use uct::transport::{Endpoints, Interface, too_long};
+use uct::{Buffer, EndpointId, Envelope, Events, Flags, Message, Outcome, Result};
+
+use crate::TcpConnector;
+use crate::endpoint::Endpoint;
+use crate::frame::{Header, MAX_COPIED, MAX_PAYLOAD};
+
+/// Up to this many sockets are simply read in turn: asking `epoll` first would put a second system
+/// call in front of each message.
+const FEW_SOCKETS: usize = 2;
+
+/// How often a sleeper looks at what no descriptor tells of.
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
+const TIMER_TOKEN: u64 = u64::MAX;
+
+pub(crate) struct TcpInterface {
+    endpoints: Endpoints<Endpoint>,
+    count: usize,
+    /// The endpoints that the next progress visits.
+    active: VecDeque<EndpointId>,
+    /// A socket joins only once that is needed, since being watched slows its deliveries.
+    sockets: EventSet,
+    timer: Fd,
+    timer_is_set: bool,
+    connector: TcpConnector,
+}
+
+impl TcpInterface {
+    pub(crate) fn new(connector: TcpConnector) -> Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let timer =
+            time::timerfd_create(TimerfdClockId::Monotonic, flags).or_cannot("create a timer")?;
+        let (sockets, timer) = (EventSet::new()?, Fd::from(timer));
+        sockets.add(&timer, TIMER_TOKEN, Interest::READ)?;
+        let (endpoints, active) = (Endpoints::default(), VecDeque::new());
+        Ok(Self { endpoints, count: 0, active, sockets, timer, timer_is_set: false, connector })
+    }
+
+    /// The endpoint, which the next progress will visit.
+    #[inline]
+    fn activate(&mut self, id: EndpointId) -> Result<&mut Endpoint> {
+        let endpoint = self.endpoints.get(id)?;
+        if !endpoint.is_active {
+            endpoint.is_active = true;
+            self.active.push_back(id);
+        }
+        Ok(endpoint)
+    }
+
+    fn find_readable(&mut self) {
+        // Waiting on a set that we own cannot fail.
+        for event in self.sockets.wait(Some(Duration::ZERO)).into_iter().flatten() {
+            if event.readable
+                && event.token != TIMER_TOKEN
+                && let Ok(endpoint) = self.activate(EndpointId(event.token as u32))
+            {
+                endpoint.readable = true;
+            }
+        }
+    }
+
+    /// Starts or stops the timer. Either also clears an earlier expiry.
+    fn set_timer(&mut self, on: bool) -> Result<()> {
+        if on || self.timer_is_set {
+            let zero = Timespec::default();
+            let setting = Itimerspec { it_interval: zero, it_value: if on { TICK } else { zero } };
+            time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting)
+                .or_cannot("set a timer")?;
+        }
+        self.timer_is_set = on;
+        Ok(())
+    }
+}
+
+fn watch(
+    set: &EventSet,
+    id: EndpointId,
+    endpoint: &mut Endpoint,
+    interest: Interest,
+) -> Result<()> {
+    let socket = &*endpoint.socket;
+    if interest == endpoint.watched {
+        return Ok(());
+    } else if interest.is_empty() {
+        set.remove(socket);
+    } else if endpoint.watched.is_empty() {
+        set.add(socket, id.0.into(), interest)?;
+    } else {
+        set.modify(socket, id.0.into(), interest)?;
+    }
+    endpoint.watched = interest;
+    Ok(())
+}
+
+impl Interface for TcpInterface {
+    type Connector = TcpConnector;
+    type RemoteKey = Infallible;
+
+    fn connector(&self) -> TcpConnector {
+        self.connector.clone()
+    }
+
+    fn attach(&mut self, id: EndpointId, mut endpoint: Endpoint) -> Result<()> {
+        if self.count >= FEW_SOCKETS {
+            for &id in &self.active {
+                let other = self.endpoints.get(id)?;
+                watch(&self.sockets, id, other, other.watched | Interest::READ)?;
+            }
+            watch(&self.sockets, id, &mut endpoint, Interest::READ)?;
+        }
+        self.endpoints.insert(id, endpoint);
+        self.count += 1;
+        self.activate(id).map(drop)
+    }
+
+    fn hang_up(&mut self, id: EndpointId) {
+        if let Ok(endpoint) = self.activate(id) {
+            endpoint.hang_up();
+        }
+    }
+
+    fn close(&mut self, id: EndpointId) {
+        let Some(endpoint) = self.endpoints.remove(id) else { return };
+        if !endpoint.watched.is_empty() {
+            self.sockets.remove(&*endpoint.socket);
+        }
+        self.active.retain(|&other| other != id);
+        self.count -= 1;
+        if self.count == FEW_SOCKETS {
+            for (id, endpoint) in self.endpoints.iter_mut().filter(|(_, other)| !other.is_active) {
+                endpoint.is_active = true;
+                self.active.push_back(id);
+            }
+        }
+    }
+
+    #[inline]
+    fn send_packed(
+        &mut self,
+        id: EndpointId,
+        envelope: Envelope,
+        length: usize,
+        pack: impl FnOnce(&mut [u8]),
+    ) -> Result<Outcome> {
+        if length > MAX_COPIED {
+            return Err(too_long(length, MAX_COPIED));
+        }
+        let header = Header { length, id: envelope.id, word: envelope.word };
+        self.activate(id)?.send(envelope.flags, |outbox| {
+            outbox.copy(Header::SIZE + length, |room| {
+                room[..Header::SIZE].copy_from_slice(&header.encode());
+                pack(&mut room[Header::SIZE..]);
+            });
+        })
+    }
+
+    unsafe fn send_gathered(
+        &mut self,
+        id: EndpointId,
+        envelope: Envelope,
+        prefix: &[u8],
+        parts: &[Buffer],
+    ) -> Result<Outcome> {
+        let length = parts.iter().fold(prefix.len(), |sum, part| sum.saturating_add(part.length));
+        if prefix.len() > Message::MIN_START {
+            return Err(too_long(prefix.len(), Message::MIN_START).context("the header"));
+        }
+        if length > MAX_PAYLOAD {
+            return Err(too_long(length, MAX_PAYLOAD));
+        }
+        let header = Header { length, id: envelope.id, word: envelope.word };
+        self.activate(id)?.send(envelope.flags - Flags::UNTRACKED, |outbox| {
+            outbox.copy(Header::SIZE + prefix.len(), |room| {
+                room[..Header::SIZE].copy_from_slice(&header.encode());
+                room[Header::SIZE..].copy_from_slice(prefix);
+            });
+            // SAFETY: The caller keeps the parts until they are written or the endpoint is gone.
+            parts.iter().for_each(|&part| unsafe { outbox.lend(part) });
+        })
+    }
+
+    fn read_body(&mut self, id: EndpointId, into: &mut [MaybeUninit<u8>]) -> Result<usize> {
+        Ok(self.activate(id)?.read_body(into))
+    }
+
+    fn flush(&mut self, id: EndpointId) -> Result<Outcome> {
+        self.activate(id)?.flush()
+    }
+
+    fn progress(&mut self, events: &mut Events) {
+        let few = self.count <= FEW_SOCKETS;
+        if !few {
+            self.find_readable();
+        }
+        for _ in 0..self.active.len() {
+            let Some(id) = self.active.pop_front_if(|_| !events.is_full()) else { return };
+            let Some(endpoint) = self.endpoints.find(id) else { continue };
+            endpoint.readable |= few || endpoint.is_draining();
+            endpoint.progress(id, events);
+            endpoint.readable = false;
+            endpoint.is_active =
+                few || endpoint.needs_visit() || endpoint.watched != Interest::READ;
+            if endpoint.is_active {
+                self.active.push_back(id);
+            }
+        }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.sockets.as_fd())
+    }
+
+    /// An endpoint that is not active is watched for reading, and waits for nothing else.
+    fn arm(&mut self) -> Result<bool> {
+        let mut timer = false;
+        for &id in &self.active {
+            let endpoint = self.endpoints.get(id)?;
+            let Some(sleep) = endpoint.arm() else { return Ok(false) };
+            watch(&self.sockets, id, endpoint, sleep.interest)?;
+            timer |= sleep.timer;
+        }
+        self.set_timer(timer).map(|()| true)
+    }
+}
