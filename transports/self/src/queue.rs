@@ -17,6 +17,8 @@ pub(crate) enum Record {
 struct Batch {
     records: Vec<Record>,
     payloads: Vec<u8>,
+    /// Where the last record's payload ends.
+    end: usize,
 }
 
 /// Sends fill one batch while the other is lent out, so that a lent payload never moves.
@@ -34,15 +36,16 @@ impl Queue {
     }
 
     pub(crate) fn has_room(&self) -> bool {
-        self.filling.payloads.len() + size_of_val(self.filling.records.as_slice()) < LIMIT
+        self.filling.end + size_of_val(self.filling.records.as_slice()) < LIMIT
     }
 
-    /// Adds a record, whose payload `pack` writes.
+    /// Adds a record, whose payload `pack` writes. If that panics, nothing is added.
     pub(crate) fn push(&mut self, record: Record, pack: impl FnOnce(&mut [u8])) {
         if let Record::Message { length, .. } = record {
-            let start = self.filling.payloads.len();
+            let start = self.filling.end;
             self.filling.payloads.resize(start + length, 0);
             pack(&mut self.filling.payloads[start..]);
+            self.filling.end += length;
         }
         self.filling.records.push(record);
     }
@@ -55,7 +58,7 @@ impl Queue {
         if self.next_record == self.lent.records.len() {
             std::mem::swap(&mut self.filling, &mut self.lent);
             self.filling.records.clear();
-            self.filling.payloads.clear();
+            self.filling.end = 0;
             (self.next_record, self.next_payload) = (0, 0);
         }
         while !events.is_full()
