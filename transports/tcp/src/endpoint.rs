@@ -272,6 +272,12 @@ impl Endpoint {
         !self.has_failed && (sending || receiving || ending)
     }
 
+    /// What the event set must watch for before progress stops visiting this endpoint. A failed
+    /// socket stays readable, and would keep a sleeper awake.
+    pub(crate) fn interest_at_rest(&self) -> Interest {
+        if self.has_failed { Interest::empty() } else { Interest::READ }
+    }
+
     /// What must wake a sleeper, or `None` if there is work now.
     pub(crate) fn arm(&mut self) -> Option<Sleep> {
         if self.has_failed {

@@ -211,7 +211,7 @@ impl Interface for TcpInterface {
             endpoint.progress(id, events);
             endpoint.readable = false;
             endpoint.is_active =
-                few || endpoint.needs_visit() || endpoint.watched != Interest::READ;
+                few || endpoint.needs_visit() || endpoint.watched != endpoint.interest_at_rest();
             if endpoint.is_active {
                 self.active.push_back(id);
             }
@@ -222,7 +222,7 @@ impl Interface for TcpInterface {
         Some(self.sockets.as_fd())
     }
 
-    /// An endpoint that is not active is watched for reading, and waits for nothing else.
+    /// An endpoint that is not active has failed, or is watched for reading and needs no more.
     fn arm(&mut self) -> Result<bool> {
         let mut timer = false;
         for &id in &self.active {
