@@ -8,6 +8,8 @@
 //! file or linked in. The types that both sides use are at the root of this crate.
 
 pub mod abi;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 pub mod filter;
 pub mod loader;
 pub mod socket;

@@ -1,0 +1,205 @@
+//! One interface, driven as a worker would drive it.
+
+use std::collections::BTreeMap;
+use std::ops::{Index, IndexMut};
+use std::slice;
+use std::time::Duration;
+
+use ucs::event::{EventSet, Interest};
+
+use super::ledger::{Item, Ledger, Local, pattern};
+use super::{PATIENCE, eventually};
+use crate::conformance::Subject;
+use crate::{
+    Buffer, Connector, Domain, Endpoint, EndpointId, Event, Events, Features, Flags, Interface,
+    Message, Outcome, Result,
+};
+
+/// A kind of send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Way {
+    Short,
+    Packed,
+    Gathered,
+}
+
+/// The fields are dropped in order: the interface lets go of the ledgers' buffers first.
+pub(crate) struct Node {
+    pub interface: Interface,
+    pub connector: Connector,
+    ledgers: BTreeMap<u32, Ledger>,
+    pub domain: Domain,
+    needs_local_key: bool,
+    events: Events,
+    /// The payloads of the last progress, each with its message's word.
+    loans: Vec<(Buffer, u64)>,
+    /// The sizes of the pieces in which bodies are fetched, in turn. With none, they are not.
+    pub pieces: &'static [usize],
+    pieces_read: usize,
+}
+
+impl Node {
+    pub(crate) const ODD_PIECES: &[usize] = &[1, 7, 4093, 255, 100_003, 13, (1 << 20) + 1];
+
+    pub(super) fn new(subject: &Subject, wakeup: bool) -> Self {
+        let settings = &subject.settings;
+        let domain = subject.plugin.open(&subject.device, settings).expect("opening the device");
+        let (interface, connector) =
+            domain.open_interface(wakeup, settings).expect("opening an interface");
+        Self {
+            interface,
+            connector,
+            ledgers: BTreeMap::new(),
+            domain,
+            needs_local_key: subject.has(Features::NEEDS_LOCAL_KEY),
+            events: Events::default(),
+            loans: Vec::new(),
+            pieces: Self::ODD_PIECES,
+            pieces_read: 0,
+        }
+    }
+
+    /// Attaches `endpoint` under the lowest free id from `first` on.
+    pub(super) fn attach(&mut self, first: u32, endpoint: Endpoint, ledger: Ledger) -> EndpointId {
+        let id = (first..).find(|id| !self.ledgers.contains_key(id)).unwrap();
+        self.interface.attach(EndpointId(id), endpoint).expect("attach");
+        self.ledgers.insert(id, ledger);
+        EndpointId(id)
+    }
+
+    /// Closes the endpoint, overwrites the buffers that it held, and gives what it had sent.
+    pub(super) fn close(&mut self, id: EndpointId) -> Vec<Item> {
+        self.end_loans();
+        self.interface.close(id).expect("close");
+        self.ledgers.remove(&id.0).expect("the endpoint is open").sent
+    }
+
+    pub(crate) fn local(&self, bytes: Vec<u8>) -> Local {
+        Local::new(bytes, self.needs_local_key.then_some(&self.domain))
+    }
+
+    /// Tries once to send the endpoint's next message.
+    pub(crate) fn send(
+        &mut self,
+        id: EndpointId,
+        way: Way,
+        length: usize,
+        flags: Flags,
+    ) -> Result<Outcome> {
+        let envelope = self[id].envelope(flags);
+        let (payload, mut memory) = (pattern(envelope.word, length), None);
+        let outcome = match way {
+            Way::Short => self.interface.send_short(id, envelope, &Local::new(payload, None).bytes),
+            Way::Packed => self
+                .interface
+                .send_packed(id, envelope, length, |room| room.copy_from_slice(&payload)),
+            Way::Gathered => {
+                let shape = envelope.word as usize;
+                let header = [0, 1, 24, Message::MIN_START][shape % 4].min(length);
+                let (header, rest) = payload.split_at(header);
+                // The parts lie in memory in the wrong order, and some of them are empty.
+                let (first, second) = rest.split_at(rest.len() * (shape / 4 % 4) / 3);
+                let memory = memory.insert(self.local([second, first].concat()));
+                let parts =
+                    [memory.buffer(second.len(), first.len()), memory.buffer(0, second.len())];
+                let header = Local::new(header.to_vec(), None);
+                // SAFETY: The ledger keeps the parts until they are complete or it is closed.
+                unsafe { self.interface.send_gathered(id, envelope, &header.bytes, &parts) }
+            }
+        }?;
+        if flags.contains(Flags::UNTRACKED) && way != Way::Gathered {
+            assert_ne!(outcome, Outcome::Later, "the answer to an untracked send");
+        }
+        self[id].record(outcome, Some(Item::Message(length)), memory);
+        Ok(outcome)
+    }
+
+    /// Tries once to start a flush, and says whether it was accepted.
+    pub(crate) fn flush(&mut self, id: EndpointId) -> bool {
+        let outcome = self.interface.flush(id).expect("flush");
+        self[id].record(outcome, None, None);
+        outcome != Outcome::NoRoom
+    }
+
+    pub(crate) fn progress(&mut self) {
+        self.end_loans();
+        self.interface.progress(&mut self.events).expect("progress");
+        for index in 0..self.events.len() {
+            // SAFETY: The payloads are used up to `end_loans`, which runs before the loans end.
+            let (id, event) = unsafe { self.events.get(index) }.unwrap();
+            if let Event::Message(Message { payload, word, .. }) = event {
+                self.loans.push((Buffer::new(payload.as_ptr(), payload.len()), word));
+            }
+            self[id].check(event);
+        }
+        if !self.pieces.is_empty() {
+            self.read_bodies();
+        }
+    }
+
+    /// Reads a few pieces of each body, so that a large one spans many calls of `progress`.
+    fn read_bodies(&mut self) {
+        for (&id, ledger) in &mut self.ledgers {
+            for _ in 0..3 {
+                let Some(body) = &mut ledger.body else { break };
+                self.pieces_read += 1;
+                let missing = body.length - body.bytes.len();
+                body.bytes.reserve(missing);
+                let piece = self.pieces[self.pieces_read % self.pieces.len()].min(missing);
+                let into = &mut body.bytes.spare_capacity_mut()[..piece];
+                let count = self.interface.read_body(EndpointId(id), into).expect("read_body");
+                // SAFETY: The transport has written that many bytes.
+                unsafe { body.bytes.set_len(body.bytes.len() + count) };
+                ledger.finish_body();
+            }
+        }
+    }
+
+    /// Checks, at the last moment at which they must be, that the lent payloads are intact.
+    fn end_loans(&mut self) {
+        for (Buffer { pointer, length, .. }, word) in self.loans.drain(..) {
+            // SAFETY: There has been no `progress`, `arm` or `close` since it was lent.
+            let payload = unsafe { slice::from_raw_parts(pointer, length) };
+            assert!(payload == pattern(word, length), "a payload changed while it was lent");
+        }
+    }
+
+    pub(crate) fn arm(&mut self) -> bool {
+        self.end_loans();
+        self.interface.arm().expect("arm")
+    }
+
+    /// Whether the descriptor is readable within `timeout`.
+    pub(crate) fn is_woken(&self, timeout: Duration) -> bool {
+        let Some(descriptor) = self.interface.descriptor() else { return false };
+        let set = EventSet::new().unwrap();
+        set.add(descriptor, 0, Interest::READ).expect("watching the interface's descriptor");
+        set.wait(Some(timeout)).unwrap().len() > 0
+    }
+
+    /// Progresses until `done`, and sleeps whenever the transport allows that.
+    #[track_caller]
+    pub(crate) fn sleep_until(&mut self, what: &str, mut done: impl FnMut(&mut Self) -> bool) {
+        eventually(what, || {
+            self.progress();
+            let done = done(self);
+            assert!(done || !self.arm() || self.is_woken(PATIENCE), "slept through {what}");
+            done
+        });
+    }
+}
+
+impl Index<EndpointId> for Node {
+    type Output = Ledger;
+
+    fn index(&self, id: EndpointId) -> &Ledger {
+        &self.ledgers[&id.0]
+    }
+}
+
+impl IndexMut<EndpointId> for Node {
+    fn index_mut(&mut self, id: EndpointId) -> &mut Ledger {
+        let ledger = self.ledgers.get_mut(&id.0);
+        ledger.unwrap_or_else(|| panic!("an event names endpoint {}, which is not open", id.0))
+    }
+}

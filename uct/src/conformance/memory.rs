@@ -1,0 +1,309 @@
+//! Rules for remote memory. Each runs on allocated and on registered memory, as the device offers.
+
+use std::ptr::{self, NonNull};
+use std::slice;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::thread;
+
+use super::Subject;
+use super::host::{Damage, Item, Region, Rig, Scene, Way, assert_fails, pattern, sizes};
+use crate::{Access, Atomic, AtomicOperation, Buffer, Features, Flags, Status, Width};
+
+const END: i64 = Region::LENGTH as i64;
+
+/// Each operation on remote memory, what it needs, and the bytes that [`Scene::touch`] touches.
+const OPERATIONS: [(Features, Access, i64); 5] = [
+    (Features::PUT, Access::WRITE, 8),
+    (Features::PUT_NOTIFY, Access::WRITE, 8),
+    (Features::GET, Access::READ, 8),
+    (Features::ATOMIC32, Access::all(), 4),
+    (Features::ATOMIC64, Access::all(), 8),
+];
+
+/// A put of any size and alignment changes its range, and nothing else.
+pub fn puts_land(subject: &Subject) {
+    for mut scene in Scene::each(subject, Features::PUT, Access::WRITE) {
+        let mut expected = Region::first_contents();
+        for (offset, length) in ranges(subject) {
+            let bytes = pattern((offset + 7 * length) as u64, length);
+            expected[offset..][..length].copy_from_slice(&bytes);
+            scene.put(offset as i64, bytes, None).expect("put");
+            let around = offset.saturating_sub(16)..(offset + length + 16).min(Region::LENGTH);
+            scene.expect(around.start, &expected[around]);
+        }
+        scene.expect(0, &expected);
+    }
+}
+
+/// A get of any size and alignment fills its destination, and nothing else.
+pub fn gets_fetch(subject: &Subject) {
+    for mut scene in Scene::each(subject, Features::GET, Access::READ) {
+        let contents = Region::first_contents();
+        for (offset, length) in ranges(subject) {
+            let bytes = scene.get(offset as i64, length).expect("get");
+            assert!(bytes == contents[offset..][..length], "{length} bytes at offset {offset}");
+        }
+    }
+}
+
+/// A put's notice comes after its data, in order with messages, also when room runs out.
+pub fn a_notice_follows_its_data(subject: &Subject) {
+    const COUNT: usize = 20_000;
+    for mut scene in Scene::each(subject, Features::PUT_NOTIFY, Access::WRITE) {
+        let (from, to) = (scene.initiator, scene.owner);
+        let mut checked = 0;
+        let mut check_notices = |scene: &Scene<'_>| {
+            for &item in &scene.rig[to].received[checked..] {
+                let Item::Notice(notice) = item else { continue };
+                let slot = !notice as usize;
+                assert_eq!(scene.region.read(slot * 8, 8), pattern(slot as u64, 8), "put {slot}");
+            }
+            checked = scene.rig[to].received.len();
+        };
+        for slot in 0..COUNT {
+            let (bytes, notice) = (pattern(slot as u64, 8), !(slot as u32));
+            scene.put(slot as i64 * 8, bytes, Some(notice)).expect("a put with a notice");
+            if slot % 3 == 0 && subject.has(Features::MESSAGES) {
+                scene.rig.send(from, Way::Packed, slot % 100, Flags::MAY_WAIT);
+            }
+            check_notices(&scene);
+        }
+        scene.put(0, Vec::new(), Some(u32::MAX)).expect("an empty put with a notice");
+        scene.rig.deliver(from, to);
+        check_notices(&scene);
+    }
+}
+
+/// Of two puts to one place with a fence between them, the second stays.
+pub fn a_fence_orders_puts(subject: &Subject) {
+    for mut scene in Scene::each(subject, Features::PUT, Access::WRITE) {
+        let (end, length) = (scene.initiator, subject.capabilities.max_transfer.min(100_000));
+        for round in 0..20 {
+            scene.put(0, pattern(round, length), None).expect("put");
+            scene.rig.node(end).interface.fence(end.id).expect("fence");
+            scene.put(length as i64 - 8, vec![round as u8; 8], None).expect("put");
+            scene.rig.flush(end);
+            scene.expect(0, &[pattern(round, length - 8), vec![round as u8; 8]].concat());
+        }
+    }
+}
+
+/// Every 32-bit operation gives the right result, and leaves the neighbouring words alone.
+pub fn atomics_of_32_bits_work(subject: &Subject) {
+    atomics_work(subject, Features::ATOMIC32, Width::U32);
+}
+
+/// Every 64-bit operation gives the right result, and leaves the neighbouring words alone.
+pub fn atomics_of_64_bits_work(subject: &Subject) {
+    atomics_work(subject, Features::ATOMIC64, Width::U64);
+}
+
+/// A key that offers a mapping shows the owner's memory there, until that is revoked.
+pub fn a_mapping_is_the_owners_memory(subject: &Subject) {
+    for mut scene in Scene::each(subject, Features::empty(), Access::all()) {
+        let address = scene.region.address(END - 100);
+        let Some(mapping) = scene.key.mapping() else { continue };
+        let bytes = pattern(5, 100);
+        // SAFETY: The source is readable.
+        unsafe { mapping.put(Buffer::new(bytes.as_ptr(), 100), address) }.expect("a direct put");
+        assert_eq!(scene.region.read(Region::LENGTH - 100, 100), bytes);
+        assert_fails(mapping.locate(address, 101, Access::READ), Status::OutOfRange, "101 bytes");
+        scene.region.registration = None;
+        let result = mapping.locate(address, 1, Access::READ);
+        assert_fails(result, Status::InvalidAddress, "a revoked mapping");
+    }
+}
+
+/// An operation that leaves the region is an error of its own, and changes nothing.
+pub fn ranges_are_checked(subject: &Subject) {
+    for (feature, _, size) in OPERATIONS {
+        for mut scene in Scene::each(subject, feature, Access::all()) {
+            for offset in [-size, -1, END - size + 1, END, END + 4096, i64::MAX - 7, i64::MIN] {
+                let what = format!("{feature:?} at offset {offset}");
+                assert_fails(scene.touch(feature, offset), Status::OutOfRange, &what);
+            }
+            scene.expect(0, &Region::first_contents());
+            scene.touch(feature, END - size).expect("an operation on the region's last bytes");
+            scene.rig.exchange(scene.initiator, scene.owner);
+        }
+    }
+}
+
+/// An operation that the owner did not permit is an error of its own, and changes nothing.
+pub fn permissions_are_checked(subject: &Subject) {
+    for (feature, needed, _) in OPERATIONS {
+        for access in [Access::READ, Access::WRITE] {
+            for mut scene in Scene::each(subject, feature, access) {
+                let (result, what) = (scene.touch(feature, 0), format!("{feature:?}, {access:?}"));
+                if access.contains(needed) {
+                    result.expect(&what);
+                } else {
+                    assert_fails(result, Status::Rejected, &what);
+                    scene.expect(0, &Region::first_contents());
+                }
+                scene.rig.exchange(scene.initiator, scene.owner);
+            }
+        }
+    }
+}
+
+/// Once the registration is dropped, its keys fail: those in use, and those still on their way.
+pub fn a_revoked_key_fails(subject: &Subject) {
+    for (feature, ..) in OPERATIONS {
+        for mut scene in Scene::each(subject, feature, Access::all()) {
+            scene.touch(feature, 0).expect("an operation on a live region");
+            scene.rig.flush(scene.initiator);
+            let on_its_way = scene.region.pack_key();
+            scene.region.registration = None;
+
+            let what = format!("{feature:?} on a revoked region");
+            assert_fails(scene.touch(feature, 0), Status::InvalidAddress, &what);
+            let late = scene.rig.node(scene.initiator).domain.unpack_key(on_its_way);
+            let result = late.and_then(|key| {
+                scene.key = key;
+                scene.touch(feature, 0)
+            });
+            assert_fails(result, Status::InvalidAddress, &what);
+            scene.rig.exchange(scene.initiator, scene.owner);
+        }
+    }
+}
+
+/// A key of the wrong shape is an error, and no key causes a panic.
+pub fn damaged_keys_are_errors(subject: &Subject) {
+    for mut scene in Scene::each(subject, Features::empty(), Access::all()) {
+        let domain = &scene.rig.node(scene.initiator).domain;
+        for damage in Damage::all_for(&scene.region.pack_key()) {
+            let mut key = scene.region.pack_key();
+            damage.apply(&mut key);
+            damage.judge(domain.unpack_key(key));
+        }
+        domain.unpack_key(scene.region.pack_key()).expect("unpacking an intact key");
+    }
+}
+
+/// Allocated memory is zeroed and page-aligned, and an impossible size is an error.
+pub fn allocations_are_zeroed_and_aligned(subject: &Subject) {
+    let rig = Rig::new(subject, false);
+    let allocate = |length| rig.nodes[0].domain.allocate(length, Access::all(), None);
+    if !subject.has(Features::ALLOCATE) {
+        return assert_fails(allocate(4096), Status::Unsupported, "an allocation");
+    }
+    // SAFETY: This has no preconditions.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    // The same size twice, in case the first is recycled.
+    for length in [0, 1, page, page, 3 * page + 1, 4 << 20] {
+        let allocation = allocate(length).expect("allocate");
+        let memory = allocation.memory();
+        assert_eq!((memory.pointer.addr() % page, memory.length), (0, length));
+        // SAFETY: The memory is alive, and no peer has a key to it.
+        let bytes = unsafe { slice::from_raw_parts_mut(memory.pointer, length) };
+        assert!(bytes == vec![0; length], "an allocation of {length} bytes is not zeroed");
+        bytes.fill(0xee);
+    }
+    for length in [usize::MAX / 4, usize::MAX] {
+        assert_fails(allocate(length), Status::NoMemory, "an impossible allocation");
+    }
+}
+
+/// Memory is allocated where the host asks, unless something is there already.
+pub fn allocation_honours_a_fixed_address(subject: &Subject) {
+    // Far from where the kernel and the allocator put things, and inside a 39-bit address space.
+    let address = (1 << 37) + (ucs::random_u64() % (1 << 15)) * (2 << 20);
+    let wish = NonNull::new(ptr::with_exposed_provenance_mut(address as usize));
+    let rig = Rig::new(subject, false);
+    let allocate = || rig.nodes[0].domain.allocate(10_000, Access::all(), wish);
+    if !subject.has(Features::ALLOCATE) {
+        return assert_fails(allocate(), Status::Unsupported, "an allocation");
+    }
+    // The second time shows that dropping the first has freed the address.
+    for _ in 0..2 {
+        let allocation = allocate().expect("allocating at a free address");
+        let first = allocation.memory().pointer;
+        assert_eq!(NonNull::new(first), wish);
+        // SAFETY: The memory is alive, and no peer has a key to it.
+        unsafe {
+            first.write_volatile(7);
+            assert!(allocate().is_err(), "it allocated at an address that is in use");
+            assert_eq!(first.read_volatile(), 7, "a refused allocation replaced the memory");
+        }
+    }
+}
+
+/// Offsets and lengths: each size at some alignment, and at the very end of the region.
+fn ranges(subject: &Subject) -> impl Iterator<Item = (usize, usize)> {
+    sizes(subject.capabilities.max_transfer.min(Region::LENGTH)).flat_map(|length| {
+        let last = Region::LENGTH - length;
+        [((length * 5 % 67).min(last), length), (last, length)]
+    })
+}
+
+fn atomics_work(subject: &Subject, feature: Features, width: Width) {
+    use AtomicOperation::*;
+    const OFFSET: usize = 8;
+
+    let size = width as usize;
+    let mask = u64::MAX >> (64 - 8 * size);
+    for mut scene in Scene::each(subject, feature, Access::all()) {
+        let mut expected = Region::first_contents()[..32].to_vec();
+        let mut word = 0x8123_4567_89ab_cdef & mask;
+        let first = Atomic { operation: Swap, width, value: word, compare: 0 };
+        scene.atomic(OFFSET as i64, first, true).expect("an atomic swap");
+
+        let operands = [mask, 0xf0f0_1234_ff00_8765 & mask, 1, mask / 2 + 1, 0];
+        let operations = [Add, Xor, And, Or, CompareSwap, Add, Swap];
+        for turn in 0..operands.len() * operations.len() * 2 {
+            let (operation, value) = (operations[turn % 7], operands[turn % 5]);
+            // Every third comparison fails, in the top bit alone.
+            let compare = if turn % 3 == 0 { word ^ (mask / 2 + 1) } else { word };
+            let (atomic, fetch) = (Atomic { operation, width, value, compare }, turn % 2 == 0);
+            let earlier = scene.atomic(OFFSET as i64, atomic, fetch).expect("an atomic operation");
+            assert!(!fetch || earlier == word, "{atomic:x?} on {word:#x} fetched {earlier:#x}");
+            word = match operation {
+                Add => word.wrapping_add(value) & mask,
+                And => word & value,
+                Or => word | value,
+                Xor => word ^ value,
+                CompareSwap if compare != word => word,
+                Swap | CompareSwap => value,
+            };
+            expected[OFFSET..][..size].copy_from_slice(&match width {
+                Width::U32 => (word as u32).to_ne_bytes().to_vec(),
+                Width::U64 => word.to_ne_bytes().to_vec(),
+            });
+            scene.expect(0, &expected);
+        }
+
+        assert_fails(scene.touch(feature, 1), Status::InvalidParam, "a misaligned atomic");
+        if subject.has(Features::COHERENT_ATOMICS) {
+            race_with_the_processor(&mut scene, width);
+        }
+    }
+}
+
+fn race_with_the_processor(scene: &mut Scene<'_>, width: Width) {
+    const COUNT: u64 = 20_000;
+    let atomic = |operation, value| Atomic { operation, width, value, compare: 0 };
+    scene.atomic(0, atomic(AtomicOperation::Swap, 0), true).expect("an atomic swap");
+    let word = scene.region.memory.pointer;
+    // SAFETY: The word is aligned, outlives the threads, and is used at only one of these widths.
+    let (narrow, wide) =
+        unsafe { (AtomicU32::from_ptr(word.cast()), AtomicU64::from_ptr(word.cast())) };
+    let mut local = 0;
+    thread::scope(|scope| {
+        let remote = scope.spawn(|| {
+            for _ in 0..COUNT {
+                scene.atomic(0, atomic(AtomicOperation::Add, 1), true).expect("an atomic add");
+            }
+        });
+        while !remote.is_finished() && local < 1 << 30 {
+            match width {
+                Width::U32 => _ = narrow.fetch_add(1, Ordering::Relaxed),
+                Width::U64 => _ = wide.fetch_add(1, Ordering::Relaxed),
+            }
+            local += 1;
+        }
+    });
+    let total = scene.atomic(0, atomic(AtomicOperation::Or, 0), true).expect("an atomic or");
+    assert_eq!(total, COUNT + local, "additions were lost in a race with the processor");
+}
