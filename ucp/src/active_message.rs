@@ -1,0 +1,95 @@
+//! An active message, as its handler sees it.
+
+use std::rc::Rc;
+use std::{fmt, mem};
+
+use crate::engine::{Announcement, ConnectionId, Delivery};
+use crate::raw::{self, Options};
+use crate::worker::Shared;
+use crate::{BufferMut, Endpoint, Request, Result};
+
+/// A message for the handler that [`Worker::on_active_message`](crate::Worker::on_active_message)
+/// has set.
+///
+/// The data of a small one is here already. A large one has only been announced: its data moves if
+/// the handler [receives](Self::receive) it, and not if the handler just returns.
+pub struct ActiveMessage<'a> {
+    pub(crate) shared: &'a Rc<Shared>,
+    pub(crate) connection: ConnectionId,
+    header: &'a [u8],
+    /// The data, or its announcement.
+    body: &'a [u8],
+    is_announced: bool,
+}
+
+impl<'a> ActiveMessage<'a> {
+    /// # Safety
+    /// The delivery's bytes must be on loan for `'a`.
+    #[inline(always)]
+    pub(crate) unsafe fn new(shared: &'a Rc<Shared>, delivery: &Delivery) -> Self {
+        let &Delivery { connection, header, body, is_announced, .. } = delivery;
+        // SAFETY: The caller's promise.
+        unsafe { Self { shared, connection, header: &*header, body: &*body, is_announced } }
+    }
+
+    /// The header, which always comes with the message.
+    #[inline]
+    pub fn header(&self) -> &'a [u8] {
+        self.header
+    }
+
+    /// The data, unless it has only been announced.
+    #[inline]
+    pub fn data(&self) -> Option<&'a [u8]> {
+        (!self.is_announced).then_some(self.body)
+    }
+
+    /// The length of the data.
+    #[inline]
+    pub fn len(&self) -> usize {
+        if self.is_announced { Announcement::checked(self.body).length } else { self.body.len() }
+    }
+
+    /// Whether there is no data.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// An endpoint to the sender. It shares the sender's connection without keeping that open, so
+    /// closing it only flushes.
+    pub fn reply_endpoint(&self) -> Result<Endpoint> {
+        self.shared.engine()?.add_handle(self.connection);
+        Ok(Endpoint { shared: Rc::clone(self.shared), id: self.connection, is_owner: false })
+    }
+
+    /// Moves the data into `buffer`, whether it is here or announced. The request learns its
+    /// length, and may outlive the handler.
+    pub fn receive<B: BufferMut>(self, mut buffer: B) -> Request<B, usize> {
+        let shared = self.shared;
+        // SAFETY: The request keeps the buffer until the operation ends.
+        let posted = unsafe { raw::am_receive(self, buffer.bytes_mut().into(), Options::new()) };
+        Request::new(shared, posted, buffer, |summary| summary.length)
+    }
+
+    /// The body and whether it is an announcement, which the caller must then answer.
+    pub(crate) fn take_body(&mut self) -> (&'a [u8], bool) {
+        (self.body, mem::take(&mut self.is_announced))
+    }
+}
+
+impl Drop for ActiveMessage<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.is_announced
+            && let Ok(mut engine) = self.shared.engine()
+        {
+            engine.decline(self.connection, self.body);
+        }
+    }
+}
+
+impl fmt::Debug for ActiveMessage<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ActiveMessage({} + {} bytes)", self.header.len(), self.len())
+    }
+}

@@ -1,0 +1,217 @@
+//! A worker's address: who it is, where it listens, and what its interfaces can do.
+#![forbid(unsafe_code)]
+
+use std::fmt;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use uct::socket::DeviceAddress;
+use uct::{Capabilities, Features, Reach};
+
+use crate::sealed::{seal, unseal};
+use crate::{Error, Result};
+
+const MAGIC: [u8; 4] = *b"UCRA";
+
+/// What a peer needs to [connect](crate::Worker::connect) to a worker.
+///
+/// It holds a secret token, and whoever has it can send to the worker.
+#[derive(Clone)]
+pub struct Address(Arc<(Identity, Box<[u8]>)>);
+
+impl Address {
+    /// Reads what [`Self::as_bytes`] gave. Padding may follow it.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let (identity, bytes): (Identity, _) =
+            unseal(MAGIC, bytes).map_err(|reason| Error::BadAddress(reason.into()))?;
+        let names = identity.ports.iter().flat_map(|port| [&port.transport, &port.device]);
+        if names.chain([&identity.name]).any(|name| name.contains(char::is_control))
+            || !identity.ports.iter().all(|port| port.profile.is_sane())
+        {
+            return Err(Error::BadAddress("its contents make no sense".into()));
+        }
+        Ok(Self(Arc::new((identity, bytes.into()))))
+    }
+
+    /// The form to send to a peer.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0.1
+    }
+
+    pub(crate) fn new(identity: Identity) -> Result<Self> {
+        let bytes = seal(MAGIC, &identity)?;
+        Ok(Self(Arc::new((identity, bytes.into()))))
+    }
+
+    pub(crate) fn identity(&self) -> &Identity {
+        &self.0.0
+    }
+}
+
+/// Shows the worker's host and process, as `host:pid`.
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.identity().name)
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Address({self})")
+    }
+}
+
+/// The contents of an address.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub worker: u64,
+    pub context: u64,
+    /// A connection must present this.
+    pub token: [u64; 2],
+    pub name: String,
+    pub place: Place,
+    /// The bits of the context's [`crate::Features`].
+    pub features: u64,
+    /// Where it listens on every address of its socket ports, if it has any.
+    pub tcp_port: u16,
+    /// One for each of its context's resources, in their order.
+    pub ports: Vec<Port>,
+}
+
+/// Where a process runs.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Place {
+    /// The kernel's boot id.
+    pub host: u128,
+    /// The inode of the network namespace.
+    pub network: u64,
+    pub user: u32,
+}
+
+impl Place {
+    /// Without `/proc`, the host name stands in. The handshake catches a wrong guess.
+    pub(crate) fn here() -> Self {
+        let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
+        let boot_id =
+            boot_id.and_then(|id| u128::from_str_radix(&id.trim().replace('-', ""), 16).ok());
+        Self {
+            host: boot_id.unwrap_or_else(|| crc32fast::hash(host_name().as_bytes()).into()),
+            network: std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino()),
+            user: rustix::process::geteuid().as_raw(),
+        }
+    }
+
+    /// Whether the two share loopback and abstract Unix sockets.
+    pub(crate) fn shares_network(&self, other: &Self) -> bool {
+        (self.host, self.network) == (other.host, other.network)
+    }
+}
+
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().replace(char::is_control, "?")
+}
+
+/// One interface of a worker.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Port {
+    pub transport: String,
+    pub device: String,
+    pub profile: Profile,
+    /// In the transport's own format.
+    pub address: Vec<u8>,
+}
+
+impl Port {
+    /// Its IP addresses, if the host dials for it.
+    pub(crate) fn socket_addresses(&self) -> impl Iterator<Item = DeviceAddress> {
+        DeviceAddress::unpack(if self.profile.has(Features::SOCKET) { &self.address } else { &[] })
+    }
+
+    pub(crate) fn is_loopback(&self) -> bool {
+        self.socket_addresses().any(|address| address.ip.is_loopback())
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.transport, self.device)
+    }
+}
+
+/// [`Capabilities`], in the form that travels.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Profile {
+    features: u64,
+    reach: u32,
+    pub priority: u32,
+    pub max_short: usize,
+    pub max_packed: usize,
+    pub max_gathered: usize,
+    pub max_transfer: usize,
+    pub max_endpoints: usize,
+    pub latency: f64,
+    pub overhead: f64,
+    pub bandwidth: f64,
+    pub registration: f64,
+}
+
+impl Profile {
+    pub(crate) fn has(&self, features: Features) -> bool {
+        Features::from_bits_retain(self.features).contains(features)
+    }
+
+    pub(crate) fn reaches(&self, reach: Reach) -> bool {
+        self.reach == reach as u32
+    }
+
+    /// Whether selection and the protocols can work with these figures.
+    pub(crate) fn is_sane(&self) -> bool {
+        let times = [self.latency, self.overhead, self.registration];
+        times.iter().all(|seconds| (0.0..1e3).contains(seconds))
+            && (1.0..1e18).contains(&self.bandwidth)
+            && (!self.has(Features::MESSAGES) || self.max_packed >= Capabilities::MIN_PACKED)
+            && (!self.has(Features::GATHER) || self.max_gathered >= Capabilities::MIN_PACKED)
+            && (!self.has(Features::PUT) && !self.has(Features::GET) || self.max_transfer > 0)
+    }
+
+    /// What a lane between the two can do: the lesser of each limit, and the mean of each time.
+    pub(crate) fn meet(&self, other: &Self) -> Self {
+        let limited =
+            [self.max_endpoints, other.max_endpoints].into_iter().filter(|&most| most > 0);
+        Self {
+            features: self.features & other.features
+                | self.features & Features::NEEDS_LOCAL_KEY.bits(),
+            reach: self.reach,
+            priority: self.priority.saturating_add(other.priority),
+            max_short: self.max_short.min(other.max_short),
+            max_packed: self.max_packed.min(other.max_packed),
+            max_gathered: self.max_gathered.min(other.max_gathered),
+            max_transfer: self.max_transfer.min(other.max_transfer),
+            max_endpoints: limited.min().unwrap_or(0),
+            latency: self.latency.midpoint(other.latency),
+            overhead: self.overhead.midpoint(other.overhead),
+            bandwidth: self.bandwidth.min(other.bandwidth),
+            registration: self.registration.midpoint(other.registration),
+        }
+    }
+}
+
+impl From<&Capabilities> for Profile {
+    fn from(device: &Capabilities) -> Self {
+        Self {
+            features: device.features.bits(),
+            reach: device.reach as u32,
+            priority: device.priority,
+            max_short: device.max_short,
+            max_packed: device.max_packed,
+            max_gathered: device.max_gathered,
+            max_transfer: device.max_transfer,
+            max_endpoints: device.max_endpoints,
+            latency: device.latency,
+            overhead: device.overhead,
+            bandwidth: device.bandwidth,
+            registration: device.registration,
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The buffers that a request can own.
+
+use std::ptr;
+use std::sync::Arc;
+
+use crate::Region;
+
+/// Bytes that a request can own and send.
+///
+/// # Safety
+/// The bytes must stay in place, and readable, for as long as the value lives: also when it is
+/// moved, and for ever if it is forgotten.
+pub unsafe trait Buffer: Send + 'static {
+    /// The bytes.
+    fn bytes(&self) -> *const [u8];
+}
+
+/// Bytes that a request can own and fill. A vector is filled up to its length, not its capacity.
+///
+/// # Safety
+/// As for [`Buffer`], and the bytes must be writable, with no reference to them elsewhere.
+pub unsafe trait BufferMut: Send + 'static {
+    /// The bytes.
+    fn bytes_mut(&mut self) -> *mut [u8];
+}
+
+macro_rules! buffers {
+    ($($type:ty),*) => {$(
+        // SAFETY: The bytes are on the heap or static, and nothing changes them while it is held.
+        unsafe impl Buffer for $type {
+            fn bytes(&self) -> *const [u8] {
+                AsRef::<[u8]>::as_ref(self)
+            }
+        }
+    )*};
+}
+
+buffers!(Vec<u8>, Box<[u8]>, Arc<[u8]>, String, &'static [u8], &'static str);
+
+// SAFETY: The bytes are static.
+unsafe impl<const N: usize> Buffer for &'static [u8; N] {
+    fn bytes(&self) -> *const [u8] {
+        self.as_slice()
+    }
+}
+
+// SAFETY: The bytes are on the heap, and this is their only owner.
+unsafe impl BufferMut for Vec<u8> {
+    fn bytes_mut(&mut self) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(self.as_mut_ptr(), self.len())
+    }
+}
+
+// SAFETY: As above.
+unsafe impl BufferMut for Box<[u8]> {
+    fn bytes_mut(&mut self) -> *mut [u8] {
+        &raw mut **self
+    }
+}
+
+macro_rules! regions {
+    ($($type:ty),*) => {$(
+        // SAFETY: A region's memory lives as long as it does, and is never lent as a reference.
+        unsafe impl Buffer for $type {
+            fn bytes(&self) -> *const [u8] {
+                ptr::slice_from_raw_parts(self.as_ptr(), self.len())
+            }
+        }
+
+        // SAFETY: As above.
+        unsafe impl BufferMut for $type {
+            fn bytes_mut(&mut self) -> *mut [u8] {
+                self.bytes().cast_mut()
+            }
+        }
+    )*};
+}
+
+regions!(Region, Arc<Region>);

@@ -1,0 +1,19 @@
+//! The transports that are linked in. This is the only file that knows their names.
+
+use uct::Plugin;
+
+const ENTRIES: &[uct::abi::Entry] = &[
+    #[cfg(feature = "cma")]
+    uct_cma::uct_plugin_cma,
+    #[cfg(feature = "self")]
+    uct_self::uct_plugin_self,
+    #[cfg(feature = "shm")]
+    uct_shm::uct_plugin_shm,
+    #[cfg(feature = "tcp")]
+    uct_tcp::uct_plugin_tcp,
+];
+
+pub(crate) fn plugins() -> ucs::Result<Vec<Plugin>> {
+    // SAFETY: Each entry comes from `export_plugin!`.
+    ENTRIES.iter().map(|&entry| unsafe { Plugin::linked(entry) }).collect()
+}

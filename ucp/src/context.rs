@@ -1,0 +1,158 @@
+//! The context: open transports, settings and memory, shared by all of its workers.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ucs::config::Config;
+use ucs::fork::Process;
+
+use crate::discovery::{Inventory, discover};
+use crate::memory::Regions;
+use crate::report::{Rejection, Resource};
+use crate::select::Layouts;
+use crate::settings::Settings;
+use crate::{Access, Error, Region, Result, Worker};
+
+bitflags::bitflags! {
+    /// What a context will be used for. Lanes are connected only for what either side asks for.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Features: u64 {
+        /// Tagged messages.
+        const TAG = 1 << 0;
+        /// Put and get.
+        const RMA = 1 << 1;
+        /// Atomic operations on remote words.
+        const ATOMIC = 1 << 2;
+        /// Waits that sleep until there is work. Without this they look every few milliseconds;
+        /// with it, each send to this context over shared memory costs a memory fence.
+        const WAKEUP = 1 << 4;
+        /// Active messages.
+        const AM = 1 << 6;
+    }
+}
+
+impl Default for Features {
+    /// Everything that costs nothing when it is not used.
+    fn default() -> Self {
+        Self::all() - Self::WAKEUP
+    }
+}
+
+/// The library's state for one program, or one part of a program.
+///
+/// Clones are handles to the same context, and may go to any thread.
+#[derive(Clone)]
+pub struct Context(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub id: u64,
+    pub features: Features,
+    pub expected_endpoints: usize,
+    pub config: Config,
+    pub settings: Settings,
+    pub inventory: Inventory,
+    pub regions: Regions,
+    pub layouts: Layouts,
+    process: Process,
+}
+
+impl Context {
+    /// A context with the default features, and the settings of the environment and `ucx.conf`.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// The way to a context with other features or settings.
+    pub fn builder() -> ContextBuilder {
+        ContextBuilder::default()
+    }
+
+    /// Makes a worker, for the calling thread.
+    pub fn worker(&self) -> Result<Worker> {
+        self.check_process()?;
+        Worker::new(self)
+    }
+
+    /// Allocates zeroed memory that peers can reach. Those on this host map it, which makes their
+    /// puts, gets and atomics plain loads and stores.
+    pub fn allocate(&self, length: usize, access: Access) -> Result<Region> {
+        self.check_process()?;
+        Region::allocate(self, length, access)
+    }
+
+    /// Opens `memory` to peers.
+    pub fn register(&self, memory: Box<[u8]>, access: Access) -> Result<Region> {
+        self.check_process()?;
+        Region::adopt(self, memory, access)
+    }
+
+    /// The devices in use.
+    pub fn resources(&self) -> &[Resource] {
+        &self.0.inventory.resources
+    }
+
+    /// The transports and devices that are not in use, and why.
+    pub fn rejections(&self) -> &[Rejection] {
+        &self.0.inventory.rejections
+    }
+
+    pub(crate) fn check_process(&self) -> Result<()> {
+        if self.0.process.is_current() { Ok(()) } else { Err(Error::Forked) }
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").field("features", &self.0.features).finish_non_exhaustive()
+    }
+}
+
+/// The choices for a new [`Context`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ContextBuilder {
+    config: Option<Config>,
+    features: Features,
+    expected_endpoints: usize,
+}
+
+impl ContextBuilder {
+    /// Takes the settings from `config` instead of [`Config::from_env`].
+    pub fn config(self, config: Config) -> Self {
+        Self { config: Some(config), ..self }
+    }
+
+    /// Says what the context is for.
+    pub fn features(self, features: Features) -> Self {
+        Self { features, ..self }
+    }
+
+    /// Says how many endpoints a worker will have, so that transports that scale are preferred.
+    pub fn expected_endpoints(self, expected_endpoints: usize) -> Self {
+        Self { expected_endpoints, ..self }
+    }
+
+    /// Loads the transports and opens their devices.
+    ///
+    /// A transport or device that the settings name but this host lacks draws a warning. It is an
+    /// error if a setting cannot be parsed, or if nothing that carries messages is left.
+    pub fn build(self) -> Result<Context> {
+        let config = self.config.map_or_else(Config::from_env, Ok)?;
+        ucs::logging::configure(&config)?;
+        let settings = Settings::read(&config)?;
+        Ok(Context(Arc::new(Shared {
+            id: ucs::random_u64(),
+            features: self.features,
+            expected_endpoints: settings
+                .expected_endpoints
+                .get()
+                .unwrap_or(self.expected_endpoints),
+            inventory: discover(&config, &settings)?,
+            config,
+            settings,
+            regions: Regions::default(),
+            layouts: Layouts::default(),
+            process: Process::current(),
+        })))
+    }
+}

@@ -1,0 +1,185 @@
+//! Finds the transports and devices that the settings allow, and opens them.
+#![forbid(unsafe_code)]
+
+use ucs::config::{Config, Description};
+use ucs::{Status, log_warn};
+use uct::filter::Devices;
+use uct::loader::{Catalog, PLUGIN_PATH};
+use uct::{Capabilities, Domain, Features, Plugin, Reach};
+
+use crate::report::{Rejection, Resource};
+use crate::settings::Settings;
+use crate::{Result, builtin};
+
+/// A worker's address describes each, and must stay within what MPI libraries allow for it.
+const MAX_RESOURCES: usize = 24;
+
+/// Every `UCX_*` setting, those of all plugins included, for [`Config::print`].
+pub fn settings(config: &Config) -> Result<Vec<Description>> {
+    let catalog = Catalog::scan(config, &builtin::plugins()?)?;
+    let plugins: Vec<_> = catalog.names().filter_map(|name| catalog.load(name).ok()).collect();
+    Ok(descriptions(&plugins))
+}
+
+fn descriptions(plugins: &[Plugin]) -> Vec<Description> {
+    let own = [ucs::logging::SETTINGS, ucs::config::SETTINGS, Settings::DESCRIPTIONS];
+    let mut all = own.concat();
+    all.push(PLUGIN_PATH.description());
+    all.extend(plugins.iter().flat_map(Plugin::settings));
+    all
+}
+
+/// What was found. `domains[i]` is the open form of `resources[i]`.
+#[derive(Debug, Default)]
+pub(crate) struct Inventory {
+    pub resources: Vec<Resource>,
+    pub domains: Vec<Domain>,
+    pub rejections: Vec<Rejection>,
+}
+
+pub(crate) fn discover(config: &Config, settings: &Settings) -> Result<Inventory> {
+    let catalog = Catalog::scan(config, &builtin::plugins()?)?;
+    let mut search = Search { config, settings, found: Inventory::default(), devices: Vec::new() };
+    let (mut plugins, mut unopened) = (Vec::new(), Vec::new());
+    for name in catalog.names() {
+        if !settings.transports.allows(name) {
+            search.reject(name, None, format!("UCX_TLS={} leaves it out", settings.transports));
+            unopened.push(format!("{}_", name.to_uppercase()));
+            continue;
+        }
+        match catalog.load(name) {
+            Ok(plugin) => {
+                search.add_plugin(&plugin)?;
+                plugins.push(plugin);
+            }
+            Err(error) => search.reject(name, None, error.to_string()),
+        }
+    }
+    config.report_unused(&descriptions(&plugins), &unopened);
+
+    let absences = search.absences(&catalog.names().collect::<Vec<_>>());
+    let mut features = search.found.resources.iter().map(|resource| resource.capabilities.features);
+    if !features.any(|features| features.contains(Features::MESSAGES)) {
+        return Err(search.nothing_usable(absences).into());
+    }
+    absences.iter().for_each(|absence| log_warn!("{absence}"));
+    Ok(search.found)
+}
+
+struct Search<'a> {
+    config: &'a Config,
+    settings: &'a Settings,
+    found: Inventory,
+    /// Every usable device of the allowed transports, whether or not it is allowed itself.
+    devices: Vec<(Reach, String)>,
+}
+
+impl Search<'_> {
+    fn add_plugin(&mut self, plugin: &Plugin) -> Result<()> {
+        let devices = match plugin.devices(self.config) {
+            Ok(devices) if devices.is_empty() => {
+                Err(ucs::error!(NoDevice, "it has no device here"))
+            }
+            other => other,
+        };
+        match devices {
+            Ok(devices) => devices.into_iter().try_for_each(|device| {
+                let added =
+                    device.capabilities.and_then(|c| self.add_device(plugin, &device.name, c));
+                added.or_else(|error| self.pass_over(plugin, Some(device.name), error))
+            }),
+            Err(error) => self.pass_over(plugin, None, error),
+        }
+    }
+
+    fn add_device(
+        &mut self,
+        plugin: &Plugin,
+        name: &str,
+        capabilities: Capabilities,
+    ) -> ucs::Result<()> {
+        self.devices.push((capabilities.reach, name.to_owned()));
+        let (variable, allowed) = self.device_setting(capabilities.reach);
+        if !allowed.allows(name) {
+            return Err(ucs::error!(NoDevice, "{variable}={allowed} leaves it out"));
+        }
+        if !crate::address::Profile::from(&capabilities).is_sane() {
+            return Err(ucs::error!(
+                Unsupported,
+                "its capabilities make no sense: {capabilities:?}"
+            ));
+        }
+        if self.found.resources.len() == MAX_RESOURCES {
+            return Err(ucs::error!(
+                ExceedsLimit,
+                "{MAX_RESOURCES} devices are open already; choose with {variable}"
+            ));
+        }
+        self.found.domains.push(plugin.open(name, self.config)?);
+        self.found.resources.push(Resource {
+            transport: plugin.name().to_owned(),
+            device: name.to_owned(),
+            origin: plugin.origin().clone(),
+            capabilities,
+        });
+        Ok(())
+    }
+
+    /// Notes why something cannot be used, unless that is a bad setting, which stops the search.
+    fn pass_over(
+        &mut self,
+        plugin: &Plugin,
+        device: Option<String>,
+        error: ucs::Error,
+    ) -> Result<()> {
+        if error.status() == Status::InvalidParam {
+            return Err(error.into());
+        }
+        self.reject(plugin.name(), device, error.to_string());
+        Ok(())
+    }
+
+    fn reject(&mut self, transport: &str, device: Option<String>, reason: String) {
+        self.found.rejections.push(Rejection { transport: transport.to_owned(), device, reason });
+    }
+
+    fn device_setting(&self, reach: Reach) -> (&'static str, &Devices) {
+        match reach {
+            Reach::Network => ("UCX_NET_DEVICES", &self.settings.network_devices),
+            Reach::Host => ("UCX_SHM_DEVICES", &self.settings.shared_memory_devices),
+            Reach::Worker => ("UCX_SELF_DEVICES", &self.settings.self_devices),
+        }
+    }
+
+    /// A sentence for each setting that names something which is not here.
+    fn absences(&self, transports: &[&str]) -> Vec<String> {
+        let absent = self.settings.transports.absent(transports).collect();
+        let mut sentences = Vec::from_iter(absence("UCX_TLS", absent, transports));
+        for reach in [Reach::Network, Reach::Host, Reach::Worker] {
+            let here = self.devices.iter().filter(|(other, _)| *other == reach);
+            let mut here: Vec<_> = here.map(|(_, name)| name.as_str()).collect();
+            here.dedup();
+            let (variable, wanted) = self.device_setting(reach);
+            if !here.is_empty() {
+                sentences.extend(absence(variable, wanted.absent(&here).collect(), &here));
+            }
+        }
+        sentences
+    }
+
+    fn nothing_usable(&self, mut reasons: Vec<String>) -> ucs::Error {
+        if reasons.is_empty() {
+            let silent = self.found.resources.iter();
+            reasons.extend(silent.map(|resource| format!("{resource} carries no messages")));
+            reasons.extend(self.found.rejections.iter().map(Rejection::to_string));
+        }
+        ucs::error!(NoDevice, "no usable transport: {}", reasons.join("; "))
+    }
+}
+
+fn absence(variable: &str, absent: Vec<&str>, present: &[&str]) -> Option<String> {
+    (!absent.is_empty()).then(|| {
+        let (absent, present) = (absent.join("', '"), present.join(", "));
+        format!("{variable} names '{absent}', which is not available here (choose from: {present})")
+    })
+}

@@ -1,0 +1,291 @@
+//! A connection's queues: what goes next, in which pieces, and what waits for room.
+
+use ucs::ptr_map::Key;
+use uct::{Buffer, EndpointId, Envelope, Flags, Outcome};
+
+use super::connection::Notice;
+use super::operation::{Operation, Work};
+use super::{ConnectionId, Engine, frame};
+use crate::raw::{Options, Posted};
+use crate::{Error, Result};
+
+/// What came of one attempt to move a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    /// Part of the operation at its head has gone.
+    Part,
+    /// The last of it has gone.
+    Last,
+    /// The transport is full, so the attempt is repeated at each progress.
+    NoRoom,
+    /// It is empty, or waits for an event that will schedule the connection again.
+    Held,
+}
+
+/// The frame in which the next of an operation's bytes go.
+#[derive(Clone, Copy)]
+pub(super) struct Piece<'a> {
+    pub lane: usize,
+    pub id: u8,
+    pub word: u64,
+    /// They go before the bytes.
+    pub numbers: &'a [u64],
+    /// Whether the transport reads the bytes from where they are.
+    pub in_place: bool,
+}
+
+impl Engine {
+    /// Queues an operation of the program's behind its earlier ones.
+    pub(super) fn post(
+        &mut self,
+        id: ConnectionId,
+        mut operation: Operation,
+        options: Options,
+    ) -> Result<Posted> {
+        self.connections[id].status()?;
+        (operation.is_own, operation.flags) = (true, options.flags);
+        let key = self.enqueue(id, operation);
+        self.hand_over(key, options)
+    }
+
+    pub(super) fn enqueue(&mut self, id: ConnectionId, operation: Operation) -> Key {
+        let key = self.add_operation(id, operation);
+        self.list_for_flush(id);
+        let posted = &mut self.connections[id].posted;
+        posted.push_back(key);
+        if posted.len() == 1 {
+            self.dispatch(id);
+        }
+        key
+    }
+
+    pub(super) fn notify_peer(&mut self, id: ConnectionId, notice: Notice) {
+        if let Some(key) = notice.holds {
+            self.operations[key].holds += 1;
+        }
+        self.connections[id].notices.push_back(notice);
+        self.schedule(id);
+    }
+
+    /// Has the connection's queues looked at before the present call, or the next progress, ends.
+    pub(super) fn schedule(&mut self, id: ConnectionId) {
+        let connection = &mut self.connections[id];
+        connection.update_gate();
+        if !connection.is_scheduled {
+            connection.is_scheduled = true;
+            self.scheduled.push(id);
+        }
+    }
+
+    /// Moves every scheduled connection, and returns the number of steps.
+    pub(super) fn dispatch_scheduled(&mut self) -> usize {
+        let (count, mut steps) = (self.scheduled.len(), 0);
+        for index in 0..count {
+            let id = self.scheduled[index];
+            self.connections[id].is_scheduled = false;
+            steps += self.dispatch(id);
+        }
+        self.scheduled.drain(..count);
+        steps
+    }
+
+    /// Sends what the connection's lanes will take, and returns the number of steps.
+    pub(super) fn dispatch(&mut self, id: ConnectionId) -> usize {
+        let mut steps = 0;
+        while self.connections[id].is_open() {
+            match self.step(id) {
+                Ok(Step::Part | Step::Last) => steps += 1,
+                Ok(Step::NoRoom) => {
+                    self.schedule(id);
+                    break;
+                }
+                Ok(Step::Held) if self.advance_close(id) => steps += 1,
+                Ok(Step::Held) => break,
+                Err(error) => self.on_lane_error(id, &error),
+            }
+        }
+        self.connections[id].update_gate();
+        steps
+    }
+
+    /// Notices go first. The other two queues take turns, so that neither a long transfer nor a
+    /// stream of new messages starves the other.
+    fn step(&mut self, id: ConnectionId) -> ucs::Result<Step> {
+        if !self.connections[id].notices.is_empty() {
+            return self.step_notices(id);
+        }
+        Ok(match (self.step_posted(id)?, self.step_transfers(id)?) {
+            (Step::Held, step) | (step, Step::Held) => step,
+            (Step::NoRoom, Step::NoRoom) => Step::NoRoom,
+            _ => Step::Part,
+        })
+    }
+
+    fn step_notices(&mut self, id: ConnectionId) -> ucs::Result<Step> {
+        let Notice { id: frame, word, numbers, holds } = self.connections[id].notices[0];
+        if !self.send_numbers(id, frame, word, &numbers)? {
+            return Ok(Step::NoRoom);
+        }
+        self.connections[id].notices.pop_front();
+        holds.into_iter().for_each(|key| self.release(key));
+        Ok(Step::Last)
+    }
+
+    fn step_posted(&mut self, id: ConnectionId) -> ucs::Result<Step> {
+        let connection = &self.connections[id];
+        let Some(&key) = connection.posted.front().filter(|_| !connection.is_barred) else {
+            return Ok(Step::Held);
+        };
+        let step = match self.operations[key].work {
+            Work::Message(_) => self.step_message(id, key)?,
+            Work::Fence => self.step_fence(id, key),
+            Work::Flush { purpose, .. } => self.step_flush(id, key, purpose)?,
+            _ => self.step_access(id, key)?,
+        };
+        if step == Step::Last {
+            self.connections[id].posted.pop_front();
+            self.release(key);
+        }
+        Ok(step)
+    }
+
+    fn step_transfers(&mut self, id: ConnectionId) -> ucs::Result<Step> {
+        let Some(&key) = self.connections[id].transfers.front() else { return Ok(Step::Held) };
+        let step = match self.operations[key].work {
+            Work::Supply { receive } => self.step_supply(id, key, receive)?,
+            Work::Reply(_) => self.step_reply(id, key)?,
+            _ => self.step_fetch(id, key),
+        };
+        if step == Step::Last {
+            self.connections[id].transfers.pop_front();
+            self.release(key);
+        }
+        Ok(step)
+    }
+
+    /// Has an operation leave its queue with an error.
+    #[cold]
+    pub(super) fn give_up(&mut self, key: Key, error: Error) -> Step {
+        self.operations[key].set_error(error);
+        Step::Last
+    }
+
+    /// Sends a frame of numbers on the message lane at once, and says whether there was room.
+    pub(super) fn send_numbers(
+        &mut self,
+        id: ConnectionId,
+        frame: u8,
+        word: u64,
+        numbers: &[u64],
+    ) -> ucs::Result<bool> {
+        let interface = &mut self.ports[self.connections[id].lanes[0].port].interface;
+        let envelope = Envelope { id: frame, word, flags: Flags::UNTRACKED };
+        let pack = |room: &mut [u8]| _ = frame::write(numbers, room);
+        Ok(interface.send_packed(EndpointId(id), envelope, 8 * numbers.len(), pack)?
+            != Outcome::NoRoom)
+    }
+
+    /// How many of an operation's bytes fit into `piece`.
+    pub(super) fn room(&self, id: ConnectionId, piece: &Piece<'_>) -> usize {
+        let profile = &self.connections[id].layout().lanes[piece.lane].profile;
+        let limit = if piece.in_place { profile.max_gathered } else { profile.max_packed };
+        limit - 8 * piece.numbers.len()
+    }
+
+    /// Whether the data of an operation, whose destination is known, should be sent in place.
+    pub(super) fn suits_zero_copy(&self, id: ConnectionId, lane: usize, key: Key) -> bool {
+        let operation = &self.operations[key];
+        operation.data.part(0, 0).is_some()
+            && operation.end >= self.connections[id].layout().zero_copy_from[lane]
+    }
+
+    /// Sends as many of an operation's remaining bytes as fit: a message's header, then its data.
+    pub(super) fn send_piece(
+        &mut self,
+        id: ConnectionId,
+        key: Key,
+        piece: Piece<'_>,
+    ) -> ucs::Result<Step> {
+        let room = self.room(id, &piece);
+        let interface = &mut self.ports[self.connections[id].lanes[piece.lane].port].interface;
+        let Operation { work, data, done, end, flags, .. } = &mut self.operations[key];
+
+        let is_last = *end - *done <= room;
+        // Whole cache lines keep the copies of the later pieces aligned.
+        let count = if is_last { *end - *done } else { room & !63 };
+        let header = if let Work::Message(message) = work { &message.header[..] } else { &[] };
+        let (offset, header) =
+            (done.saturating_sub(header.len()), &header[header.len().min(*done)..]);
+        let header = &header[..header.len().min(count)];
+        let envelope = Envelope {
+            id: piece.id,
+            word: piece.word,
+            flags: if is_last { *flags } else { Flags::MORE },
+        };
+
+        let outcome = match data.part(offset, count - header.len()).filter(|_| piece.in_place) {
+            Some(part) => {
+                let mut numbers = [0; 32];
+                let numbers = &mut numbers[..8 * piece.numbers.len()];
+                frame::write(piece.numbers, numbers);
+                let parts = [Buffer::new(header.as_ptr(), header.len()), part];
+                let parts = &parts[usize::from(header.is_empty())..];
+                // SAFETY: The operation keeps both until it ends, and a hold delays that.
+                unsafe { interface.send_gathered(EndpointId(id), envelope, numbers, parts) }
+            }
+            None => interface.send_packed(
+                EndpointId(id),
+                envelope,
+                8 * piece.numbers.len() + count,
+                |room| {
+                    let (start, rest) =
+                        frame::write(piece.numbers, room).split_at_mut(header.len());
+                    start.copy_from_slice(header);
+                    if !rest.is_empty() {
+                        data.read(offset, rest);
+                    }
+                },
+            ),
+        };
+        Ok(self.account(id, piece.lane, key, outcome?, count))
+    }
+
+    /// Records what a transport said to `count` more bytes of an operation.
+    pub(super) fn account(
+        &mut self,
+        id: ConnectionId,
+        lane: usize,
+        key: Key,
+        outcome: Outcome,
+        count: usize,
+    ) -> Step {
+        match outcome {
+            Outcome::NoRoom => return Step::NoRoom,
+            Outcome::Later => self.await_completion(id, lane, key),
+            Outcome::Done => {}
+        }
+        let operation = &mut self.operations[key];
+        operation.done += count;
+        if operation.done == operation.end { Step::Last } else { Step::Part }
+    }
+
+    pub(super) fn await_completion(&mut self, id: ConnectionId, lane: usize, key: Key) {
+        self.operations[key].holds += 1;
+        let lane = &mut self.connections[id].lanes[lane];
+        let is_news = lane.in_flight.is_empty() && !lane.carries_messages;
+        lane.in_flight.push(key);
+        if let (true, port) = (is_news, lane.port) {
+            self.listen(port, 1);
+        }
+    }
+
+    pub(super) fn on_completed(&mut self, id: ConnectionId, lane: usize, mut count: u64) {
+        while let Some(key) = self.connections[id].lanes[lane].in_flight.pop(&mut count) {
+            let lane = &self.connections[id].lanes[lane];
+            if lane.in_flight.is_empty() && !lane.carries_messages {
+                self.listen(lane.port, -1);
+            }
+            self.release(key);
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Flush and fence.
+//!
+//! A flush takes its turn in the queue, and then waits for whatever went before it: the transports'
+//! completions, and the peer's word that it has acted on the puts that went by message. Puts are
+//! acknowledged only then, never one by one. It does not wait for a rendezvous to be matched.
+
+use std::mem;
+use std::sync::atomic::{self, Ordering};
+
+use ucs::ptr_map::Key;
+use uct::{EndpointId, Outcome};
+
+use super::connection::{Connection, State};
+use super::dispatch::Step;
+use super::operation::{Notify, Operation, Work};
+use super::{ConnectionId, Data, Engine, frame};
+use crate::raw::{Options, Posted, Summary};
+use crate::{Error, Result};
+
+/// Why a flush is made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// The program asked for it.
+    Request,
+    /// For a fence. The queue waits for it.
+    Barrier,
+    /// It is the last step of an orderly close.
+    Close,
+}
+
+impl Work {
+    pub(super) fn flush(purpose: Purpose) -> Self {
+        Self::Flush { purpose, has_started: false }
+    }
+}
+
+impl Connection {
+    /// Whether a flush would have anything to wait for, or any loss to report.
+    fn needs_flush(&self) -> bool {
+        match self.state {
+            State::Connecting => self.is_owned || self.own_operations > 0,
+            State::Ended { lost_nothing, .. } => !lost_nothing && self.is_owned,
+            _ => {
+                self.own_operations > 0
+                    || self.has_unconfirmed
+                    || self.unreported.is_some()
+                    || self.lanes.iter().any(|lane| lane.needs_flush)
+            }
+        }
+    }
+}
+
+impl Engine {
+    pub(crate) fn flush_endpoint(&mut self, id: ConnectionId, options: Options) -> Result<Posted> {
+        // That is all that direct accesses need.
+        atomic::fence(Ordering::SeqCst);
+        let connection = &self.connections[id];
+        if connection.is_open() && !connection.needs_flush() {
+            return Ok(Posted::Done(Summary::default()));
+        }
+        self.post(id, Operation::new(Work::flush(Purpose::Request), Data::NONE), options)
+    }
+
+    /// Flushes the connections that have work outstanding, so idle ones cost nothing.
+    pub(crate) fn flush_worker(&mut self, options: Options) -> Result<Posted> {
+        if self.is_shut_down {
+            return Err(Error::Closed);
+        }
+        atomic::fence(Ordering::SeqCst);
+        let join = self.operations.insert(Operation::new(Work::Join, Data::NONE));
+        for id in mem::take(&mut self.unflushed) {
+            let connection = &mut self.connections[id];
+            connection.is_listed = false;
+            match connection.status() {
+                _ if !connection.needs_flush() => {}
+                Err(error) => self.operations[join].set_error(error),
+                Ok(()) => {
+                    self.operations[join].holds += 1;
+                    let mut flush = Operation::new(Work::flush(Purpose::Request), Data::NONE);
+                    (flush.is_own, flush.notify) = (true, Notify::Parent(join));
+                    self.enqueue(id, flush);
+                }
+            }
+        }
+        self.release(join);
+        self.hand_over(join, options)
+    }
+
+    pub(super) fn list_for_flush(&mut self, id: ConnectionId) {
+        if !mem::replace(&mut self.connections[id].is_listed, true) {
+            self.unflushed.push(id);
+        }
+    }
+
+    /// It may take several steps, each of which picks up where the last had no room.
+    pub(super) fn step_flush(
+        &mut self,
+        id: ConnectionId,
+        key: Key,
+        purpose: Purpose,
+    ) -> ucs::Result<Step> {
+        if let Work::Flush { has_started: has_started @ false, .. } = &mut self.operations[key].work
+        {
+            *has_started = true;
+            self.connections[id].flushes += 1;
+        }
+        if self.connections[id].has_unconfirmed {
+            match self.request(id, key, frame::FLUSH, 0, &[])? {
+                Step::Last => self.connections[id].has_unconfirmed = false,
+                stuck => return Ok(stuck),
+            }
+        }
+        for index in 0..self.connections[id].lanes.len() {
+            let lane = &mut self.connections[id].lanes[index];
+            if lane.needs_flush {
+                let outcome = self.ports[lane.port].interface.flush(EndpointId(id))?;
+                lane.needs_flush = outcome == Outcome::NoRoom;
+                match outcome {
+                    Outcome::NoRoom => return Ok(Step::NoRoom),
+                    Outcome::Later => self.await_completion(id, index, key),
+                    Outcome::Done => {}
+                }
+            }
+        }
+
+        let connection = &mut self.connections[id];
+        let waitlists = connection
+            .lanes
+            .iter_mut()
+            .map(|lane| &mut lane.in_flight)
+            .chain([&mut connection.requests]);
+        self.operations[key].holds +=
+            waitlists.map(|waitlist| u32::from(waitlist.follow(key))).sum::<u32>();
+        connection.is_barred = purpose == Purpose::Barrier;
+        Ok(Step::Last)
+    }
+
+    /// A flush has lost its last hold.
+    pub(super) fn on_flushed(&mut self, key: Key, purpose: Purpose) {
+        let operation = &mut self.operations[key];
+        let id = operation.connection.expect("a flush has a connection");
+        self.connections[id].flushes -= 1;
+        match purpose {
+            Purpose::Request => {
+                if let Some(error) = self.connections[id].unreported.take() {
+                    operation.set_error(error);
+                }
+            }
+            Purpose::Barrier => {
+                let connection = &mut self.connections[id];
+                connection.is_barred = false;
+                connection.unreported =
+                    connection.unreported.take().or(operation.take_result().err());
+                self.schedule(id);
+            }
+            Purpose::Close => self.say_bye(id),
+        }
+    }
+
+    pub(crate) fn fence(&mut self, id: ConnectionId) -> Result<()> {
+        atomic::fence(Ordering::SeqCst);
+        let connection = &self.connections[id];
+        connection.status()?;
+        if connection.needs_flush() {
+            let mut fence = Operation::internal(Work::Fence);
+            fence.is_own = true;
+            self.enqueue(id, fence);
+        }
+        Ok(())
+    }
+
+    /// Messages on one lane keep their order by themselves, so a fence after puts that went by
+    /// message costs nothing until an operation takes another way.
+    pub(super) fn step_fence(&mut self, id: ConnectionId, key: Key) -> Step {
+        let connection = &mut self.connections[id];
+        let has_native = connection.lanes.iter().any(|lane| lane.needs_flush);
+        if has_native || connection.flushes > 0 || !connection.requests.is_empty() {
+            self.operations[key].work = Work::flush(Purpose::Barrier);
+            return Step::Part;
+        }
+        connection.is_fenced |= connection.has_unconfirmed;
+        Step::Last
+    }
+
+    /// Before an access that does not go by message: puts a flush at the head of the queue if a
+    /// fence calls for one, and says whether it did.
+    pub(super) fn honour_fence(&mut self, id: ConnectionId) -> bool {
+        if !mem::take(&mut self.connections[id].is_fenced) {
+            return false;
+        }
+        let mut barrier = Operation::internal(Work::flush(Purpose::Barrier));
+        barrier.is_own = true;
+        let key = self.add_operation(id, barrier);
+        self.connections[id].posted.push_front(key);
+        self.schedule(id);
+        true
+    }
+}

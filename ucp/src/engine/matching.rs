@@ -1,0 +1,272 @@
+//! Tag matching: receives that wait for messages, and messages that wait for receives.
+//!
+//! Both are indexed by tag, so an exact match takes the same time however many are waiting.
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+
+use ucs::mpool::Pool;
+
+use crate::TagFilter;
+
+/// Posted receives. `order` says which was posted first.
+pub(super) struct Expected<T> {
+    exact: ByTag<(u64, T)>,
+    masked: VecDeque<(u64, T, TagFilter)>,
+}
+
+impl<T: Copy + PartialEq> Expected<T> {
+    pub(super) fn new() -> Self {
+        Self { exact: ByTag::new(), masked: VecDeque::new() }
+    }
+
+    /// Adds the latest receive.
+    #[inline(always)]
+    pub(super) fn push(&mut self, filter: TagFilter, order: u64, receive: T) {
+        match filter.as_exact() {
+            Some(tag) => self.exact.queue(tag).push_back((order, receive)),
+            None => self.masked.push_back((order, receive, filter)),
+        }
+    }
+
+    /// Puts a receive back in its old place.
+    pub(super) fn restore(&mut self, filter: TagFilter, order: u64, receive: T) {
+        if let Some(tag) = filter.as_exact() {
+            let queue = self.exact.queue(tag);
+            queue.insert(queue.partition_point(|other| other.0 < order), (order, receive));
+        } else {
+            let place = self.masked.partition_point(|other| other.0 < order);
+            self.masked.insert(place, (order, receive, filter));
+        }
+    }
+
+    /// Takes the earliest receive that accepts `tag`.
+    #[inline(always)]
+    pub(super) fn take(&mut self, tag: u64) -> Option<T> {
+        if self.masked.is_empty() {
+            return self.exact.edit(tag, VecDeque::pop_front).map(|(_, receive)| receive);
+        }
+        self.take_either(tag)
+    }
+
+    fn take_either(&mut self, tag: u64) -> Option<T> {
+        let rival = self.exact.front(tag).map_or(u64::MAX, |exact| exact.0);
+        let mut earlier = self.masked.iter().take_while(|masked| masked.0 < rival);
+        match earlier.position(|masked| masked.2.matches(tag)) {
+            Some(place) => self.masked.remove(place).map(|masked| masked.1),
+            None => self.exact.edit(tag, VecDeque::pop_front).map(|exact| exact.1),
+        }
+    }
+
+    pub(super) fn remove(&mut self, filter: TagFilter, order: u64) {
+        if let Some(tag) = filter.as_exact() {
+            self.exact
+                .edit(tag, |queue| queue.remove(queue.binary_search_by_key(&order, |r| r.0).ok()?));
+        } else if let Ok(place) = self.masked.binary_search_by_key(&order, |receive| receive.0) {
+            self.masked.remove(place);
+        }
+    }
+}
+
+/// Messages that no receive has matched, in their order of arrival.
+pub(super) struct Unexpected<T> {
+    nodes: Pool<Node<T>>,
+    by_tag: ByTag<Place>,
+    oldest: Place,
+    newest: Place,
+}
+
+/// Where a message is kept, until it is removed.
+pub(super) type Place = u32;
+
+const NOWHERE: Place = Place::MAX;
+
+struct Node<T> {
+    tag: u64,
+    older: Place,
+    newer: Place,
+    message: T,
+}
+
+impl<T> Unexpected<T> {
+    /// The memory that each message takes here, roughly.
+    pub(super) const OVERHEAD: usize = size_of::<Node<T>>() + size_of::<Place>();
+
+    pub(super) fn new() -> Self {
+        Self { nodes: Pool::new(), by_tag: ByTag::new(), oldest: NOWHERE, newest: NOWHERE }
+    }
+
+    pub(super) fn push(&mut self, tag: u64, message: T) -> Place {
+        let place = self.nodes.insert(Node { tag, older: self.newest, newer: NOWHERE, message });
+        *self.nodes.get_mut(self.newest).map_or(&mut self.oldest, |node| &mut node.newer) = place;
+        self.newest = place;
+        self.by_tag.queue(tag).push_back(place);
+        place
+    }
+
+    /// The earliest message that `filter` accepts.
+    #[inline(always)]
+    pub(super) fn find(&self, filter: TagFilter) -> Option<Place> {
+        if self.oldest == NOWHERE {
+            return None;
+        }
+        if let Some(tag) = filter.as_exact() {
+            return self.by_tag.front(tag).copied();
+        }
+        let next = |&place: &Place| Some(self.nodes[place].newer).filter(|&newer| newer != NOWHERE);
+        std::iter::successors(Some(self.oldest), next)
+            .find(|&place| filter.matches(self.nodes[place].tag))
+    }
+
+    pub(super) fn get(&self, place: Place) -> &T {
+        &self.nodes[place].message
+    }
+
+    /// Takes out a message, with its tag.
+    pub(super) fn remove(&mut self, place: Place) -> (u64, T) {
+        let Node { tag, older, newer, message } =
+            self.nodes.remove(place).expect("a message is there");
+        *self.nodes.get_mut(older).map_or(&mut self.oldest, |node| &mut node.newer) = newer;
+        *self.nodes.get_mut(newer).map_or(&mut self.newest, |node| &mut node.older) = older;
+        self.by_tag
+            .edit(tag, |queue| queue.remove(queue.iter().position(|&other| other == place)?));
+        (tag, message)
+    }
+}
+
+/// A queue for each tag.
+struct ByTag<T> {
+    /// Programs often use one tag at a time, so one queue is kept outside the map.
+    hot_tag: u64,
+    hot: VecDeque<T>,
+    others: foldhash::HashMap<u64, VecDeque<T>>,
+    /// Emptied queues, kept so that steady traffic allocates nothing.
+    spare: Vec<VecDeque<T>>,
+}
+
+impl<T> ByTag<T> {
+    /// A container that has grown past this gives its memory back when it empties.
+    const KEPT: usize = 4096;
+
+    fn new() -> Self {
+        Self {
+            hot_tag: 0,
+            hot: VecDeque::new(),
+            others: foldhash::HashMap::default(),
+            spare: Vec::new(),
+        }
+    }
+
+    #[inline(always)]
+    fn front(&self, tag: u64) -> Option<&T> {
+        if tag == self.hot_tag { self.hot.front() } else { self.others.get(&tag)?.front() }
+    }
+
+    /// The tag's queue, to add to.
+    #[inline(always)]
+    fn queue(&mut self, tag: u64) -> &mut VecDeque<T> {
+        if tag == self.hot_tag { &mut self.hot } else { self.other_queue(tag) }
+    }
+
+    fn other_queue(&mut self, tag: u64) -> &mut VecDeque<T> {
+        if self.hot.is_empty() && !self.others.contains_key(&tag) {
+            self.hot_tag = tag;
+            return &mut self.hot;
+        }
+        self.others.entry(tag).or_insert_with(|| self.spare.pop().unwrap_or_default())
+    }
+
+    /// Lets `take` take from the tag's queue.
+    #[inline(always)]
+    fn edit(&mut self, tag: u64, take: impl FnOnce(&mut VecDeque<T>) -> Option<T>) -> Option<T> {
+        if tag != self.hot_tag {
+            return self.edit_other(tag, take);
+        }
+        let taken = take(&mut self.hot);
+        if self.hot.capacity() > Self::KEPT && self.hot.is_empty() {
+            self.hot = VecDeque::new();
+        }
+        taken
+    }
+
+    fn edit_other(
+        &mut self,
+        tag: u64,
+        take: impl FnOnce(&mut VecDeque<T>) -> Option<T>,
+    ) -> Option<T> {
+        let Entry::Occupied(mut entry) = self.others.entry(tag) else { return None };
+        let taken = take(entry.get_mut());
+        if entry.get().is_empty() {
+            let queue = entry.remove();
+            if self.spare.len() < Self::KEPT && queue.capacity() <= 256 {
+                self.spare.push(queue);
+            }
+            if self.others.is_empty() {
+                self.others.shrink_to(Self::KEPT);
+            }
+        }
+        taken
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn filters() -> impl Strategy<Value = TagFilter> {
+        (0..6u64, prop_oneof![4 => Just(u64::MAX), 1 => 0..4u64])
+            .prop_map(|(tag, mask)| TagFilter::masked(tag, mask))
+    }
+
+    proptest! {
+        #[test]
+        fn receives_match_as_a_plain_list_does(steps in vec((0..5, filters(), 0..6u64), 0..200)) {
+            let (mut expected, mut model) = (Expected::new(), Vec::<(u64, TagFilter)>::new());
+            for (order, (action, filter, tag)) in (0..).zip(steps) {
+                let first = model.iter().position(|(_, filter)| filter.matches(tag));
+                match (action, first) {
+                    (0 | 1, _) => {
+                        expected.push(filter, order, order);
+                        model.push((order, filter));
+                    }
+                    (2, Some(place)) => {
+                        let (order, filter) = model.remove(place);
+                        expected.remove(filter, order);
+                    }
+                    (3, Some(place)) => {
+                        let (order, filter) = model[place];
+                        prop_assert_eq!(expected.take(tag), Some(order));
+                        expected.restore(filter, order, order);
+                    }
+                    _ => prop_assert_eq!(expected.take(tag), first.map(|place| model.remove(place).0)),
+                }
+            }
+        }
+
+        #[test]
+        fn messages_match_as_a_plain_list_does(steps in vec((0..5, filters(), 0..6u64), 0..200)) {
+            let (mut unexpected, mut model) = (Unexpected::new(), Vec::<(u64, u32, Place)>::new());
+            for (number, (action, filter, tag)) in (0..).zip(steps) {
+                let chosen = match action {
+                    0..3 => {
+                        model.push((tag, number, unexpected.push(tag, number)));
+                        continue;
+                    }
+                    3 => model.len().checked_sub(1 + tag as usize),
+                    _ => {
+                        let first = model.iter().position(|(tag, ..)| filter.matches(*tag));
+                        prop_assert_eq!(unexpected.find(filter), first.map(|index| model[index].2));
+                        first
+                    }
+                };
+                if let Some((tag, number, place)) = chosen.map(|index| model.remove(index)) {
+                    prop_assert_eq!(unexpected.remove(place), (tag, number));
+                }
+            }
+        }
+    }
+}

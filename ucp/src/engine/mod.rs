@@ -1,0 +1,153 @@
+//! The state of a worker, and everything that changes it.
+//!
+//! The engine never runs the program's handlers or callbacks. It hands them back to
+//! [`Worker`](crate::Worker), which lets go of the engine first, so that they may call it again.
+//!
+//! | On the way out | | On the way in | |
+//! |---|---|---|---|
+//! | [`send`] | fast path, posting | [`progress`] | polling, events |
+//! | [`dispatch`] | queues, fragments | [`receive`], [`body`] | frames, reassembly |
+//! | [`rma`] | put, get, atomics | [`responder`] | the same, for a peer |
+//! | [`flush`] | flush, fence | [`tags`], [`matching`] | receives, unexpected messages |
+//!
+//! [`rendezvous`] has both sides of that protocol, and [`lifecycle`] connects, closes and fails.
+//!
+//! # Who owns a buffer
+//!
+//! An operation has its buffer until its last *hold* is released. It starts with one, for being in
+//! a queue, and gains one for each thing that it then waits for: a transport's completion, a
+//! peer's reply. The only shortcut is the end of its connection, which closes the lanes first.
+
+mod body;
+mod connection;
+mod dispatch;
+mod flush;
+mod frame;
+mod lifecycle;
+mod matching;
+mod operation;
+mod progress;
+mod receive;
+mod rendezvous;
+mod responder;
+mod rma;
+mod send;
+mod tags;
+
+use std::collections::{HashMap, VecDeque};
+
+use ucs::mpool::{BufferPool, Pool};
+use ucs::ptr_map::PtrMap;
+use uct::{Events, Interface};
+
+use self::connection::Connection;
+pub(crate) use self::connection::ConnectionId;
+use self::operation::Operation;
+pub(crate) use self::operation::{Data, Upcall};
+use self::progress::Round;
+pub(crate) use self::receive::Delivery;
+pub(crate) use self::rendezvous::Announcement;
+use self::tags::Tags;
+use crate::memory::RegionCache;
+use crate::wireup::{Control, LinkId};
+use crate::{Address, Context, Error, Features, Result};
+
+pub(crate) struct Engine {
+    connections: Pool<Connection>,
+    operations: PtrMap<Operation>,
+    /// One for each of the context's resources.
+    ports: Vec<Port>,
+    /// The ports from which something can come.
+    polled: Vec<usize>,
+    round: Round,
+    events: Box<Events>,
+    tags: Tags,
+    features: Features,
+
+    /// Connections that have something to send, or to try again.
+    scheduled: Vec<ConnectionId>,
+    /// Lanes, as a connection and an index, on which a frame's body is arriving.
+    reading: Vec<(ConnectionId, usize)>,
+    /// Connections that have ended, and whose lanes close once no payload is on loan.
+    doomed: Vec<ConnectionId>,
+    /// Connections that a flush of the worker must look at.
+    unflushed: Vec<ConnectionId>,
+    upcalls: VecDeque<Upcall>,
+
+    buffers: BufferPool,
+    regions: RegionCache,
+    links: HashMap<LinkId, ConnectionId>,
+    /// Gone, with the ports, once the worker has been dropped.
+    control: Option<Control>,
+    is_shut_down: bool,
+    context: Context,
+}
+
+struct Port {
+    interface: Interface,
+    /// The lanes that carry messages, or wait for completions. Without any it is not polled.
+    listeners: usize,
+}
+
+impl Engine {
+    pub(crate) fn new(context: &Context) -> Result<(Self, Address)> {
+        let shared = &context.0;
+        let wakeup = shared.features.contains(Features::WAKEUP);
+        let (mut ports, mut connectors) = (Vec::new(), Vec::new());
+        for (domain, resource) in shared.inventory.domains.iter().zip(context.resources()) {
+            let opened = domain.open_interface(wakeup, &shared.config);
+            let (interface, connector) = opened.map_err(|error| error.context(resource))?;
+            ports.push(Port { interface, listeners: 0 });
+            connectors.push(connector);
+        }
+        let control = Control::start(context, connectors)?;
+        let address = control.address().clone();
+        let engine = Self {
+            connections: Pool::new(),
+            operations: PtrMap::new(),
+            ports,
+            polled: Vec::new(),
+            round: Round::default(),
+            events: Box::default(),
+            tags: Tags::new(shared.settings.unexpected_limit.0),
+            features: shared.features,
+            scheduled: Vec::new(),
+            reading: Vec::new(),
+            doomed: Vec::new(),
+            unflushed: Vec::new(),
+            upcalls: VecDeque::new(),
+            buffers: BufferPool::default(),
+            regions: RegionCache::default(),
+            links: HashMap::new(),
+            control: Some(control),
+            is_shut_down: false,
+            context: context.clone(),
+        };
+        Ok((engine, address))
+    }
+
+    #[inline(always)]
+    pub(crate) fn require(&self, feature: Features) -> Result<()> {
+        if self.features.contains(feature) { Ok(()) } else { Err(self.lacks(feature)) }
+    }
+
+    #[cold]
+    fn lacks(&self, feature: Features) -> Error {
+        if self.is_shut_down { Error::Closed } else { Error::FeatureMissing(feature) }
+    }
+
+    fn control(&self) -> &Control {
+        self.control.as_ref().expect("every connection ends before the control plane does")
+    }
+
+    /// Counts a lane in or out of those that listen to `port`.
+    fn listen(&mut self, port: usize, change: isize) {
+        let listeners = &mut self.ports[port].listeners;
+        *listeners = listeners.wrapping_add_signed(change);
+        if !self.polled.contains(&port) {
+            self.polled.push(port);
+        }
+        // A round may be walking the list, so it is pruned when the next one begins.
+        self.round.must_prune |= *listeners == 0;
+    }
+}

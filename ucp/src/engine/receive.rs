@@ -1,0 +1,217 @@
+//! Incoming frames: which protocol each belongs to, and putting fragments together.
+
+use std::mem;
+
+use ucs::ptr_map::Key;
+use uct::Message;
+
+use super::body::Destination;
+use super::frame::{self, Violation};
+use super::{ConnectionId, Engine};
+
+/// Memory is set aside for a fragmented message as it arrives, and this much on the peer's word.
+const FIRST_RESERVATION: usize = 1 << 20;
+
+/// An active message, for its handler. The bytes are on loan until the round goes on.
+pub(crate) struct Delivery {
+    pub connection: ConnectionId,
+    pub id: u16,
+    pub header: *const [u8],
+    /// The data, or its announcement.
+    pub body: *const [u8],
+    pub is_announced: bool,
+}
+
+/// Where the fragments of a message are going. One message is under way at a time.
+pub(super) enum Assembly {
+    /// Into the receive that it matched.
+    Matched(Key),
+    /// Into memory of ours. It is matched when it is whole, which keeps the order of messages.
+    Buffered { id: u8, word: u64, length: usize, bytes: Vec<u8> },
+}
+
+impl Engine {
+    #[inline(always)]
+    pub(super) fn on_message(
+        &mut self,
+        id: ConnectionId,
+        message: Message<'_>,
+    ) -> Option<Delivery> {
+        let result = match message {
+            Message { id: frame::TAG, remaining: 0, word, payload } => {
+                self.on_tagged(id, word, payload);
+                return None;
+            }
+            Message { id: frame::AM, remaining: 0, word, payload } => {
+                delivery(id, word, payload, false).map(Some)
+            }
+            _ => self.on_frame(id, message),
+        };
+        result.unwrap_or_else(|violation| {
+            self.on_violation(id, violation);
+            None
+        })
+    }
+
+    #[inline(never)]
+    fn on_frame(
+        &mut self,
+        id: ConnectionId,
+        message: Message<'_>,
+    ) -> Result<Option<Delivery>, Violation> {
+        let Message { word, payload, remaining, .. } = message;
+        let (destination, bytes) = match message.id {
+            ..frame::FIRST if remaining == 0 => {
+                return self.on_whole(id, message.id, word, payload);
+            }
+            ..frame::FIRST => {
+                (self.begin_assembly(id, message, payload.len() + remaining)?, payload)
+            }
+            frame::FIRST..frame::MORE => {
+                let ([length], bytes) = frame::split(payload)?;
+                self.begin_assembly(id, message, length as usize)?;
+                (self.continue_assembly(id, bytes.len() + remaining)?, bytes)
+            }
+            frame::MORE => (self.continue_assembly(id, payload.len() + remaining)?, payload),
+            frame::DATA => {
+                let ([offset], bytes) = frame::split(payload)?;
+                (self.on_data(id, word, offset as usize, bytes.len() + remaining)?, bytes)
+            }
+            frame::PUT => {
+                let ([region], bytes) = frame::split(payload)?;
+                (self.on_put(id, region, word, bytes.len() + remaining), bytes)
+            }
+            frame::REPLY => (self.on_reply(id, message)?, payload),
+            _ if remaining > 0 => return Err(Violation("an oversized frame")),
+            _ => return self.on_notice(id, message).map(|()| None),
+        };
+        self.receive_body(id, destination, bytes, remaining)
+    }
+
+    fn on_notice(&mut self, id: ConnectionId, message: Message<'_>) -> Result<(), Violation> {
+        let Message { word, payload, .. } = message;
+        match message.id {
+            frame::READY => self.on_ready(id, word, frame::split(payload)?.0)?,
+            frame::DONE => self.on_done(id, word, frame::split(payload)?.0 == [1]),
+            frame::WITHDRAW => self.on_withdraw(id, word, frame::split(payload)?.0 == [1]),
+            frame::GET => self.on_get(id, word, frame::split(payload)?.0)?,
+            frame::ATOMIC => self.on_atomic(id, word, frame::split(payload)?.0)?,
+            frame::FLUSH => self.on_flush(id)?,
+            frame::PAUSE | frame::RESUME => {
+                self.connections[id].is_paused = message.id == frame::PAUSE;
+                self.schedule(id);
+            }
+            frame::BYE => self.on_bye(id),
+            _ => return Err(Violation("an unknown kind of frame")),
+        }
+        Ok(())
+    }
+
+    /// A tagged or active message, or an announcement, of which every byte is here.
+    fn on_whole(
+        &mut self,
+        id: ConnectionId,
+        kind: u8,
+        word: u64,
+        bytes: &[u8],
+    ) -> Result<Option<Delivery>, Violation> {
+        let is_announced = kind & frame::RENDEZVOUS != 0;
+        if kind & frame::AM != 0 {
+            let delivery = delivery(id, word, bytes, is_announced)?;
+            if is_announced {
+                self.check_announcement(id, &bytes[delivery.header.len()..])?;
+            }
+            return Ok(Some(delivery));
+        }
+        match is_announced {
+            true => self.on_tag_announced(id, word, bytes)?,
+            false => self.on_tagged(id, word, bytes),
+        }
+        Ok(None)
+    }
+
+    fn begin_assembly(
+        &mut self,
+        id: ConnectionId,
+        first: Message<'_>,
+        length: usize,
+    ) -> Result<Destination, Violation> {
+        if self.connections[id].assembly.is_some() {
+            return Err(Violation("a message began inside another"));
+        }
+        let (kind, word) = (first.id & !frame::FIRST, first.word);
+        let receive =
+            if kind == frame::TAG { self.match_fragments(id, word, length) } else { None };
+        let assembly = receive.map(Assembly::Matched).unwrap_or_else(|| {
+            let bytes = self.buffers.take(length.min(FIRST_RESERVATION)).unwrap_or_default();
+            Assembly::Buffered { id: kind, word, length, bytes }
+        });
+        self.connections[id].assembly = Some(assembly);
+        self.continue_assembly(id, 0)
+    }
+
+    /// Where the next `count` bytes of the message go.
+    fn continue_assembly(
+        &mut self,
+        id: ConnectionId,
+        count: usize,
+    ) -> Result<Destination, Violation> {
+        let (missing, destination) = match &self.connections[id].assembly {
+            None => return Err(Violation("a fragment of no message")),
+            Some(Assembly::Buffered { length, bytes, .. }) => {
+                (length.saturating_sub(bytes.len()), Destination::Assembly)
+            }
+            &Some(Assembly::Matched(key)) => {
+                let operation = &self.operations[key];
+                (
+                    operation.end.saturating_sub(operation.done),
+                    Destination::Operation { key, offset: operation.done },
+                )
+            }
+        };
+        if count > missing {
+            Err(Violation("a message outgrew its length"))
+        } else {
+            Ok(destination)
+        }
+    }
+
+    /// Takes up a buffered message if all of it has arrived.
+    pub(super) fn end_assembly(&mut self, id: ConnectionId) -> Result<Option<Delivery>, Violation> {
+        let is_whole = |assembly: &mut Assembly| matches!(assembly, Assembly::Buffered { length, bytes, .. } if bytes.len() >= *length);
+        let Some(Assembly::Buffered { id: kind, word, bytes, .. }) =
+            self.connections[id].assembly.take_if(is_whole)
+        else {
+            return Ok(None);
+        };
+        if kind == frame::TAG {
+            self.on_tagged_buffer(id, word, bytes);
+            return Ok(None);
+        }
+        let delivery = self.on_whole(id, kind, word, &bytes);
+        self.buffers.give(mem::replace(&mut self.round.message, bytes));
+        delivery
+    }
+
+    /// Frees the memory of the active message whose handler has just run, if it was ours.
+    #[inline(always)]
+    pub(crate) fn end_delivery(&mut self) {
+        if self.round.message.capacity() > 0 {
+            self.buffers.give(mem::take(&mut self.round.message));
+        }
+    }
+}
+
+#[inline(always)]
+fn delivery(
+    connection: ConnectionId,
+    word: u64,
+    bytes: &[u8],
+    is_announced: bool,
+) -> Result<Delivery, Violation> {
+    let (id, header_length) = frame::split_am_word(word);
+    let (header, body) =
+        bytes.split_at_checked(header_length).ok_or(Violation("a header outgrew its message"))?;
+
+    Ok(Delivery { connection, id, header, body, is_announced })
+}

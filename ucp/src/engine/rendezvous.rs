@@ -1,0 +1,357 @@
+//! Rendezvous: a message is announced, and its data moves once the receiver has a place for it.
+//!
+//! ```text
+//! sent:   announcement ->          read:   announcement, with a key ->
+//!                      <- READY                                     <- gets
+//!         DATA ...     ->                                           <- DONE
+//! ```
+//!
+//! A receiver that cannot read, or fails to, falls back on `READY`. One that wants no data says
+//! `DONE` at once.
+
+use std::mem;
+
+use ucs::log_debug;
+use ucs::ptr_map::Key;
+use uct::transport::Target;
+use uct::{Access, EndpointId, Flags, Parcel};
+
+use super::body::Destination;
+use super::connection::Notice;
+use super::dispatch::{Piece, Step};
+use super::frame::{self, Violation};
+use super::matching::Place;
+use super::operation::{Notify, Operation, Work};
+use super::tags::{Receive, Stage, copy_whole};
+use super::{ConnectionId, Data, Engine};
+use crate::raw::{Options, Posted, Summary};
+use crate::select::Role;
+use crate::{Error, Result};
+
+/// What stands in for the data of a message.
+pub(crate) struct Announcement<'a> {
+    /// The sender's id for the send.
+    pub send: u64,
+    pub length: usize,
+    address: u64,
+    /// The sender's port that the key is for.
+    port: usize,
+    /// Empty if the data cannot be read.
+    key: &'a [u8],
+}
+
+impl<'a> Announcement<'a> {
+    fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let ([send, length, address, port], key) = frame::split(bytes).ok()?;
+        Some(Self { send, length: length.try_into().ok()?, address, port: port as usize, key })
+    }
+
+    /// One that was parsed when it arrived.
+    pub(crate) fn checked(bytes: &'a [u8]) -> Self {
+        Self::parse(bytes).expect("only the length of an announcement can be wrong")
+    }
+}
+
+/// What became of an announcement.
+#[derive(Clone, Copy)]
+pub(super) enum Claim {
+    Unexpected(Place),
+    Receive(Key),
+}
+
+/// A receive that reads the sender's memory.
+pub(super) struct Fetch {
+    send: u64,
+    address: u64,
+    lane: usize,
+    key: uct::RemoteKey,
+    has_failed: bool,
+}
+
+/// The sender.
+impl Engine {
+    /// Puts an announcement in the place of a message's data.
+    pub(super) fn announce(&mut self, id: ConnectionId, key: Key, with_key: bool) -> Result<()> {
+        let (connection, operation) = (&self.connections[id], &mut self.operations[key]);
+        let Work::Message(message) = &mut operation.work else { unreachable!("it is a message") };
+        let length = operation.data.len();
+        let (mut place, mut transport_key) = ([0, 0], Vec::new());
+        if let (true, Some(lane), Some(memory)) =
+            (with_key, connection.layout().lane(Role::BulkRma), operation.data.part(0, length))
+        {
+            let port = connection.lanes[lane].port;
+            // SAFETY: The operation drops the registration when it ends, at the latest.
+            let registration =
+                unsafe { self.context.0.inventory.domains[port].register(memory, Access::READ) };
+            match registration.and_then(|registration| Ok((registration.pack_key()?, registration)))
+            {
+                Ok((packed, registration)) => {
+                    (place, transport_key) =
+                        ([memory.pointer.addr() as u64, port as u64], packed.bytes);
+                    message.registration = Some(Box::new(registration));
+                }
+                Err(error) => {
+                    log_debug!("sending {length} bytes that could not be registered: {error}")
+                }
+            }
+        }
+
+        let numbers = [key.to_bits(), length as u64, place[0], place[1]];
+        let mut bytes =
+            self.buffers.take(message.header.len() + 8 * numbers.len() + transport_key.len())?;
+        bytes.extend_from_slice(&message.header);
+        bytes.extend(numbers.into_iter().flat_map(u64::to_le_bytes).chain(transport_key));
+        (operation.end, message.id) = (bytes.len(), message.id | frame::RENDEZVOUS);
+        self.buffers.give(mem::replace(&mut message.header, bytes));
+        Ok(())
+    }
+
+    /// The announcement has gone.
+    pub(super) fn on_announced(&mut self, key: Key) {
+        let operation = &mut self.operations[key];
+        let Work::Message(message) = mem::replace(&mut operation.work, Work::Join) else { return };
+        (operation.work, operation.holds) =
+            (Work::Announced { registration: message.registration }, operation.holds + 1);
+        self.buffers.give(message.header);
+    }
+
+    pub(super) fn on_ready(
+        &mut self,
+        id: ConnectionId,
+        send: u64,
+        [receive, length]: [u64; 2],
+    ) -> Result<(), Violation> {
+        // It may have been withdrawn meanwhile.
+        let Some(key) = self.announced(id, send) else { return Ok(()) };
+        let operation = &mut self.operations[key];
+        if length > operation.data.len() as u64 {
+            return Err(Violation("a request for more data than was announced"));
+        }
+        operation.work = Work::Supply { receive };
+        (operation.done, operation.end, operation.flags) = (0, length as usize, Flags::empty());
+        self.connections[id].transfers.push_back(key);
+        self.schedule(id);
+        Ok(())
+    }
+
+    pub(super) fn step_supply(
+        &mut self,
+        id: ConnectionId,
+        key: Key,
+        receive: u64,
+    ) -> ucs::Result<Step> {
+        let lane = self.connections[id].layout().bulk_lane();
+        let (numbers, in_place) =
+            (&[self.operations[key].done as u64], self.suits_zero_copy(id, lane, key));
+        self.send_piece(id, key, Piece { lane, id: frame::DATA, word: receive, numbers, in_place })
+    }
+
+    pub(super) fn on_done(&mut self, id: ConnectionId, send: u64, was_withdrawn: bool) {
+        let Some(key) = self.announced(id, send) else { return };
+        self.operations[key].work = Work::Join;
+        if was_withdrawn { self.fail(key, Error::Cancelled) } else { self.release(key) }
+    }
+
+    /// Cancels a send that has been announced. If the receiver could be reading it, only the
+    /// receiver can say whether it is too late.
+    pub(super) fn withdraw(&mut self, id: ConnectionId, key: Key) {
+        let is_final = matches!(self.operations[key].work, Work::Announced { registration: None });
+        self.notify_peer(id, Notice::new(frame::WITHDRAW, key.to_bits(), [is_final.into(), 0]));
+        if is_final {
+            self.on_done(id, key.to_bits(), true);
+        }
+        self.dispatch(id);
+    }
+
+    /// The send that the peer names, if it is this connection's and waits to be matched.
+    fn announced(&self, id: ConnectionId, send: u64) -> Option<Key> {
+        Key::from_bits(send).filter(|&key| {
+            matches!(self.operations.get(key), Some(Operation { work: Work::Announced { .. }, connection, .. })
+                if *connection == Some(id))
+        })
+    }
+}
+
+/// The receiver.
+impl Engine {
+    pub(super) fn check_announcement<'a>(
+        &self,
+        id: ConnectionId,
+        bytes: &'a [u8],
+    ) -> Result<Announcement<'a>, Violation> {
+        let announcement =
+            Announcement::parse(bytes).ok_or(Violation("a malformed announcement"))?;
+        if self.connections[id].claims.contains_key(&announcement.send) {
+            return Err(Violation("a send was announced twice"));
+        }
+        Ok(announcement)
+    }
+
+    /// Receives the data of an active message, from inside its handler.
+    ///
+    /// # Safety
+    /// The data must stay writable until the receive ends.
+    pub(crate) unsafe fn am_receive(
+        &mut self,
+        id: ConnectionId,
+        (body, is_announced): (&[u8], bool),
+        mut data: Data,
+        options: Options,
+    ) -> Result<Posted> {
+        if !is_announced {
+            return copy_whole(&mut data, 0, body).map(Posted::Done);
+        }
+        self.connections[id].status()?;
+        let (key, _) = self.add_receive(data, None, Notify::Owner);
+        self.claim(id, key, 0, &Announcement::checked(body));
+        self.hand_over(key, options)
+    }
+
+    /// Tells the sender of an active message that its data is not wanted.
+    pub(crate) fn decline(&mut self, id: ConnectionId, announcement: &[u8]) {
+        let send = Announcement::checked(announcement).send;
+        self.notify_peer(id, Notice::new(frame::DONE, send, [0; 2]));
+    }
+
+    /// Sets about getting the announced data for a receive.
+    pub(super) fn claim(
+        &mut self,
+        id: ConnectionId,
+        key: Key,
+        tag: u64,
+        announcement: &Announcement<'_>,
+    ) {
+        let &Announcement { send, length, .. } = announcement;
+        self.bind(key, id);
+        self.connections[id].claims.insert(send, Claim::Receive(key));
+        let operation = &mut self.operations[key];
+        (operation.summary, operation.end) =
+            (Summary { word: tag, length }, length.min(operation.data.len()));
+
+        if operation.end == 0 {
+            self.say_done(id, key, send);
+            self.release(key);
+        } else if let Some(fetch) = self.prepare_fetch(id, key, announcement) {
+            *self.stage(key) = Stage::Fetching(fetch);
+            self.connections[id].transfers.push_back(key);
+            self.schedule(id);
+        } else {
+            self.say_ready(id, key, send);
+        }
+    }
+
+    fn prepare_fetch(
+        &self,
+        id: ConnectionId,
+        key: Key,
+        announcement: &Announcement<'_>,
+    ) -> Option<Box<Fetch>> {
+        let &Announcement { send, address, port, key: bytes, .. } = announcement;
+        let connection = &self.connections[id];
+        self.operations[key].data.part(0, 0).filter(|_| !bytes.is_empty())?;
+        let lane = connection
+            .layout()
+            .lane(Role::BulkRma)
+            .filter(|&lane| connection.lanes[lane].remote == port)?;
+        let domain = &self.context.0.inventory.domains[connection.lanes[lane].port];
+        let key =
+            domain.unpack_key(Parcel { bytes: bytes.to_vec(), descriptors: Vec::new() }).ok()?;
+        Some(Box::new(Fetch { send, address, lane, key, has_failed: false }))
+    }
+
+    pub(super) fn step_fetch(&mut self, id: ConnectionId, key: Key) -> Step {
+        let Operation { work, data, done, end, .. } = &mut self.operations[key];
+        let Work::Receive(Receive { stage: Stage::Fetching(fetch), .. }) = work else {
+            unreachable!("it is a fetch")
+        };
+        let (index, lane) = (fetch.lane, &self.connections[id].layout().lanes[fetch.lane]);
+        let count = (*end - *done).min(lane.profile.max_transfer);
+        let part = data.part(*done, count).expect("only a contiguous buffer fetches");
+        let target = Target {
+            key: &fetch.key,
+            address: fetch.address.wrapping_add(*done as u64),
+            flags: Flags::empty(),
+        };
+        // SAFETY: The key is from this lane's domain, and a hold keeps the buffer.
+        match unsafe { self.ports[lane.port].interface.get(EndpointId(id), part, target) } {
+            Ok(outcome) => self.account(id, index, key, outcome, count),
+            Err(error) => {
+                log_debug!("asking for data that could not be read: {error}");
+                fetch.has_failed = true;
+                Step::Last
+            }
+        }
+    }
+
+    /// The last get of a fetch has ended, and with it the receive's last hold.
+    #[inline(never)]
+    pub(super) fn on_fetched(&mut self, key: Key) {
+        let id = self.operations[key].connection.expect("a fetch has a connection");
+        let Stage::Fetching(fetch) = mem::replace(self.stage(key), Stage::Filled) else { return };
+        if fetch.has_failed {
+            let operation = &mut self.operations[key];
+            (operation.done, operation.holds) = (0, 1);
+            self.say_ready(id, key, fetch.send);
+        } else {
+            self.say_done(id, key, fetch.send);
+        }
+    }
+
+    fn say_ready(&mut self, id: ConnectionId, key: Key, send: u64) {
+        *self.stage(key) = Stage::Claimed { send };
+        let length = self.operations[key].end as u64;
+        self.notify_peer(id, Notice::new(frame::READY, send, [key.to_bits(), length]));
+    }
+
+    /// The receive completes only once this has gone: the program may not progress again after it.
+    fn say_done(&mut self, id: ConnectionId, key: Key, send: u64) {
+        self.mark_filled(key);
+        self.connections[id].claims.remove(&send);
+        self.notify_peer(id, Notice { holds: Some(key), ..Notice::new(frame::DONE, send, [0; 2]) });
+    }
+
+    /// Where `count` bytes of data for the peer's `receive` go.
+    pub(super) fn on_data(
+        &mut self,
+        id: ConnectionId,
+        receive: u64,
+        offset: usize,
+        count: usize,
+    ) -> Result<Destination, Violation> {
+        let key = Key::from_bits(receive).filter(|&key| match self.operations.get(key) {
+            Some(Operation {
+                work: Work::Receive(Receive { stage: Stage::Claimed { .. }, .. }),
+                connection,
+                end,
+                ..
+            }) => *connection == Some(id) && offset <= *end && count <= end - offset,
+            _ => false,
+        });
+        key.map(|key| Destination::Operation { key, offset })
+            .ok_or(Violation("data that was not asked for"))
+    }
+
+    pub(super) fn on_withdraw(&mut self, id: ConnectionId, send: u64, is_final: bool) {
+        match self.connections[id].claims.get(&send).copied() {
+            Some(Claim::Unexpected(place)) => {
+                self.connections[id].claims.remove(&send);
+                self.take_unexpected(place, |_, _, _| {});
+                if !is_final {
+                    self.notify_peer(id, Notice::new(frame::DONE, send, [1, 0]));
+                }
+            }
+            Some(Claim::Receive(key)) if is_final && self.is_claiming(id, key, send) => {
+                self.connections[id].claims.remove(&send);
+                self.repost(key);
+            }
+            Some(Claim::Receive(_)) | None => {}
+        }
+    }
+
+    fn is_claiming(&self, id: ConnectionId, key: Key, send: u64) -> bool {
+        self.operations.get(key).is_some_and(|operation| {
+            operation.connection == Some(id)
+                && matches!(operation.work, Work::Receive(Receive { stage: Stage::Claimed { send: claimed }, .. }) if claimed == send)
+        })
+    }
+}

@@ -1,0 +1,413 @@
+//! Put, get and atomic operations, as their initiator does them: directly on mapped memory, through
+//! a transport, or by messages that the peer's [`responder`](super::responder) acts on.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use ucs::ptr_map::Key;
+use ucs::{Status, log_info};
+use uct::transport::Target;
+use uct::{Access, Atomic, Buffer, EndpointId, Envelope, Extent, Flags, Message, Outcome, Parcel};
+
+use super::body::Destination;
+use super::dispatch::{Piece, Step};
+use super::frame::{self, Violation};
+use super::operation::{Operation, Work};
+use super::{ConnectionId, Data, Engine};
+use crate::memory::{Native, PackedKey, Remote};
+use crate::raw::{Options, Posted, Summary, Transport};
+use crate::select::Role;
+use crate::{Error, Features, RemoteKey, Result};
+
+const DONE: Result<Posted> = Ok(Posted::Done(Summary { word: 0, length: 0 }));
+
+/// Keys.
+impl Engine {
+    pub(crate) fn unpack_key(&mut self, id: ConnectionId, bytes: &[u8]) -> Result<RemoteKey> {
+        let packed = PackedKey::from_bytes(bytes)?;
+        let peer = &self.connections[id].peer;
+        if packed.context != peer.identity().context {
+            return Err(Error::BadKey(
+                format!("its region does not belong to the peer, {peer}").into(),
+            ));
+        }
+        self.await_wire_up(id)?;
+
+        let connection = &self.connections[id];
+        let layout = Arc::clone(connection.layout());
+        let mut natives = Vec::<Arc<Native>>::new();
+        for lane in [Role::Rma, Role::Atomics, Role::BulkRma]
+            .into_iter()
+            .filter_map(|role| layout.lane(role))
+        {
+            if natives.iter().all(|native| native.lane != lane) {
+                natives.extend(self.unpack_part(id, lane, &packed)?.map(Arc::new));
+            }
+        }
+        let native =
+            |role| natives.iter().find(|native| Some(native.lane) == layout.lane(role)).cloned();
+        let (put, atomic) = (native(Role::Rma), native(Role::Atomics));
+        let get = put.clone().or_else(|| native(Role::BulkRma));
+        let (connection, extent) = (connection.serial, Extent::from_words(packed.extent));
+        Ok(RemoteKey(Arc::new(Remote {
+            connection,
+            region: packed.region,
+            extent,
+            put,
+            get,
+            atomic,
+            layout,
+        })))
+    }
+
+    /// The transport's key for `lane`, if it has one that works.
+    fn unpack_part(
+        &self,
+        id: ConnectionId,
+        lane: usize,
+        packed: &PackedKey,
+    ) -> Result<Option<Native>> {
+        let connection = &self.connections[id];
+        let (port, remote) = (connection.lanes[lane].port, connection.lanes[lane].remote);
+        let Some(part) = packed.parts.iter().find(|part| part.resource == remote) else {
+            return Ok(None);
+        };
+        let parcel = match &part.bytes {
+            Some(bytes) => Ok(Parcel { bytes: bytes.clone(), descriptors: Vec::new() }),
+            None => self.control().fetch_key(connection.link, packed.region, remote),
+        };
+        match parcel.and_then(|parcel| self.context.0.inventory.domains[port].unpack_key(parcel)) {
+            Ok(key) => Ok(Some(Native { lane, key })),
+            Err(error) if error.status() == Status::InvalidAddress => Err(Error::Revoked),
+            Err(error) => {
+                log_info!("emulating access to a region of {}: {error}", connection.peer);
+                Ok(None)
+            }
+        }
+    }
+
+    /// The message lane, or the lane that serves `key`, for the program to drive by itself.
+    pub(crate) fn transport<'a>(
+        &'a mut self,
+        id: ConnectionId,
+        key: Option<&'a RemoteKey>,
+    ) -> Result<Transport<'a>> {
+        self.await_wire_up(id)?;
+        let native = key.map(|key| {
+            self.check_key(id, &key.0)?;
+            key.0.get.as_deref().ok_or(Error::BadKey("no transport serves it natively".into()))
+        });
+        let native = native.transpose()?;
+        let port = self.connections[id].lanes[native.map_or(0, |native| native.lane)].port;
+        Ok(Transport {
+            interface: &mut self.ports[port].interface,
+            endpoint: EndpointId(id),
+            key: native.map(|native| &native.key),
+            capabilities: self.context.resources()[port].capabilities,
+        })
+    }
+
+    /// Whether mapped memory may be accessed at once, if the key is for this connection.
+    #[inline(always)]
+    fn check_key(&self, id: ConnectionId, key: &Remote) -> Result<bool> {
+        #[cold]
+        fn foreign() -> Error {
+            Error::BadKey("it was unpacked for another endpoint".into())
+        }
+        let connection = &self.connections[id];
+        if key.connection == connection.serial {
+            Ok(connection.gate.is_direct)
+        } else {
+            Err(foreign())
+        }
+    }
+}
+
+/// Posting. The callers of the unsafe functions vouch for the data until the operation ends.
+impl Engine {
+    #[inline(always)]
+    pub(crate) unsafe fn put(
+        &mut self,
+        id: ConnectionId,
+        data: Data,
+        key: &Arc<Remote>,
+        offset: u64,
+        options: Options,
+    ) -> Result<Posted> {
+        self.require(Features::RMA)?;
+        let address = key.locate(offset, data.len(), Access::WRITE)?;
+        if let (true, Some(mapping), &Data::Contiguous { pointer, length }) =
+            (self.check_key(id, key)?, Native::mapping(&key.put), &data)
+        {
+            // SAFETY: The caller's promise.
+            return unsafe { mapping.put(Buffer::new(pointer, length), address) }
+                .map_err(Error::from_access)
+                .and(DONE);
+        }
+        self.post_access(id, Work::Put { key: Arc::clone(key), address }, data, options)
+    }
+
+    /// Puts a copy of `bytes` now, or does nothing.
+    pub(crate) fn try_put(
+        &mut self,
+        id: ConnectionId,
+        bytes: &[u8],
+        key: &Remote,
+        offset: u64,
+    ) -> Result<bool> {
+        self.require(Features::RMA)?;
+        let address = key.locate(offset, bytes.len(), Access::WRITE)?;
+        let is_direct = self.check_key(id, key)?;
+        let connection = &mut self.connections[id];
+        connection.status()?;
+        if let Some(mapping) = Native::mapping(&key.put) {
+            if is_direct {
+                // SAFETY: The source is a slice.
+                unsafe { mapping.put(Buffer::new(bytes.as_ptr(), bytes.len()), address) }
+                    .map_err(Error::from_access)?;
+            } else {
+                self.honour_fence(id);
+            }
+            return Ok(is_direct);
+        }
+
+        // A transport's own put may keep the buffer, so this goes by message.
+        let lane = &key.layout.lanes[0];
+        if 8 + bytes.len() > lane.profile.max_packed {
+            return Err(Error::TooLargeToTry { length: bytes.len() });
+        }
+        if !connection.is_caught_up() {
+            return Ok(false);
+        }
+        let envelope = Envelope { id: frame::PUT, word: address, flags: Flags::UNTRACKED };
+        let pack = |room: &mut [u8]| frame::write(&[key.region], room).copy_from_slice(bytes);
+        match self.ports[lane.port].interface.send_packed(
+            EndpointId(id),
+            envelope,
+            8 + bytes.len(),
+            pack,
+        ) {
+            Ok(Outcome::NoRoom) => return Ok(false),
+            Ok(_) => connection.has_unconfirmed = true,
+            Err(error) => self.on_lane_error(id, &error),
+        }
+        self.list_for_flush(id);
+        self.connections[id].status().map(|()| true)
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn get(
+        &mut self,
+        id: ConnectionId,
+        data: Data,
+        key: &Arc<Remote>,
+        offset: u64,
+        options: Options,
+    ) -> Result<Posted> {
+        self.require(Features::RMA)?;
+        let address = key.locate(offset, data.len(), Access::READ)?;
+        if let (true, Some(mapping), &Data::Contiguous { pointer, length }) =
+            (self.check_key(id, key)?, Native::mapping(&key.get), &data)
+        {
+            // SAFETY: The caller's promise.
+            return unsafe { mapping.get(Buffer::new(pointer, length), address) }
+                .map_err(Error::from_access)
+                .and(DONE);
+        }
+        self.post_access(
+            id,
+            Work::Get { key: Arc::clone(key), address, by_message: false },
+            data,
+            options,
+        )
+    }
+
+    /// With `fetches`, the word's earlier value is the word of the summary.
+    pub(crate) fn atomic(
+        &mut self,
+        id: ConnectionId,
+        (atomic, fetches): (Atomic, bool),
+        key: &Arc<Remote>,
+        offset: u64,
+        options: Options,
+    ) -> Result<Posted> {
+        self.require(Features::ATOMIC)?;
+        let width = atomic.width as usize;
+        let address = key.locate(offset, width, Access::all())?;
+        if !address.is_multiple_of(width as u64) {
+            return Err(Error::Misaligned { offset, width });
+        }
+        if let (true, Some(mapping)) = (self.check_key(id, key)?, Native::mapping(&key.atomic)) {
+            let word = mapping.atomic(&atomic, address).map_err(Error::from_access)?;
+            return Ok(Posted::Done(Summary { word, length: 0 }));
+        }
+        self.post_access(
+            id,
+            Work::Atomic { key: Arc::clone(key), address, atomic, fetches },
+            Data::NONE,
+            options,
+        )
+    }
+
+    #[inline(never)]
+    fn post_access(
+        &mut self,
+        id: ConnectionId,
+        work: Work,
+        data: Data,
+        options: Options,
+    ) -> Result<Posted> {
+        self.post(id, Operation::new(work, data), options)
+    }
+}
+
+/// In the queue.
+impl Engine {
+    pub(super) fn step_access(&mut self, id: ConnectionId, key: Key) -> ucs::Result<Step> {
+        let operation = &self.operations[key];
+        let native = match &operation.work {
+            Work::Put { key, .. } => key.put.as_ref(),
+            Work::Get { key, by_message, .. } => key.get.as_ref().filter(|_| !by_message),
+            Work::Atomic { key, .. } => key.atomic.as_ref(),
+            _ => unreachable!("it is an access"),
+        };
+        match native.filter(|_| operation.data.part(0, 0).is_some()).cloned() {
+            Some(_) if self.honour_fence(id) => Ok(Step::Part),
+            Some(native) => Ok(self.step_native(id, key, &native)),
+            None => self.step_emulated(id, key),
+        }
+    }
+
+    fn step_native(&mut self, id: ConnectionId, key: Key, native: &Native) -> Step {
+        let connection = &mut self.connections[id];
+        connection.lanes[native.lane].needs_flush = true;
+        let lane = &connection.layout().lanes[native.lane];
+        let (interface, endpoint) = (&mut self.ports[lane.port].interface, EndpointId(id));
+        let Operation { work, data, done, end, flags, summary, .. } = &mut self.operations[key];
+        let count = (*end - *done).min(lane.profile.max_transfer);
+        let part = data.part(*done, count).expect("only a contiguous buffer goes natively");
+        let target = |address: u64| Target {
+            key: &native.key,
+            address: address + *done as u64,
+            flags: *flags,
+        };
+
+        // SAFETY: The key is from this lane's domain. A hold keeps the buffer, and the operation,
+        // which its pool never moves.
+        let result = unsafe {
+            match work {
+                Work::Put { address, .. } => interface.put(endpoint, part, target(*address), None),
+                Work::Get { address, .. } => interface.get(endpoint, part, target(*address)),
+                Work::Atomic { address, atomic, fetches, .. } => interface.atomic(
+                    endpoint,
+                    atomic,
+                    target(*address),
+                    fetches.then(|| NonNull::from(&mut summary.word)),
+                ),
+                _ => unreachable!("it is an access"),
+            }
+        };
+        match (result, work) {
+            (Ok(outcome), _) => self.account(id, native.lane, key, outcome, count),
+            // Reading another process can be forbidden at any time, by a seccomp filter say.
+            (Err(error), Work::Get { by_message, .. })
+                if error.status() == Status::Unsupported && *done == 0 =>
+            {
+                *by_message = true;
+                Step::Part
+            }
+            (Err(error), _) => self.give_up(key, Error::from_access(error)),
+        }
+    }
+
+    fn step_emulated(&mut self, id: ConnectionId, key: Key) -> ucs::Result<Step> {
+        let operation = &self.operations[key];
+        let (frame, address, numbers, has_reply) = match &operation.work {
+            Work::Put { key: remote, address } => {
+                let (word, numbers) = (address + operation.done as u64, &[remote.region]);
+                let piece = Piece {
+                    lane: 0,
+                    id: frame::PUT,
+                    word,
+                    numbers,
+                    in_place: self.suits_zero_copy(id, 0, key),
+                };
+                self.connections[id].has_unconfirmed = true;
+                return self.send_piece(id, key, piece);
+            }
+            Work::Get { key, address, .. } => {
+                (frame::GET, *address, [key.region, operation.end as u64, 0, 0], true)
+            }
+            Work::Atomic { key, address, atomic, fetches } => {
+                let [kind, value, compare] = frame::encode_atomic(atomic, *fetches);
+                (frame::ATOMIC, *address, [key.region, kind, value, compare], *fetches)
+            }
+            _ => unreachable!("it is an access"),
+        };
+        if has_reply {
+            return self.request(id, key, frame, address, &numbers);
+        }
+        self.connections[id].has_unconfirmed = true;
+        Ok(if self.send_numbers(id, frame, address, &numbers)? { Step::Last } else { Step::NoRoom })
+    }
+
+    /// Sends a frame for whose reply the operation then waits.
+    pub(super) fn request(
+        &mut self,
+        id: ConnectionId,
+        key: Key,
+        frame: u8,
+        word: u64,
+        numbers: &[u64],
+    ) -> ucs::Result<Step> {
+        if self.connections[id].requests.len() >= frame::MAX_REQUESTS {
+            return Ok(Step::Held);
+        }
+        if !self.send_numbers(id, frame, word, numbers)? {
+            return Ok(Step::NoRoom);
+        }
+        self.connections[id].requests.push(key);
+        self.operations[key].holds += 1;
+        Ok(Step::Last)
+    }
+
+    /// Where the bytes of a reply go.
+    pub(super) fn on_reply(
+        &mut self,
+        id: ConnectionId,
+        reply: Message<'_>,
+    ) -> Result<Destination, Violation> {
+        let key = self.connections[id].requests.front().ok_or(Violation("a reply to nothing"))?;
+        let operation = &mut self.operations[key];
+        match (reply.word, &operation.work) {
+            (0, Work::Get { .. })
+                if reply.payload.len() + reply.remaining
+                    <= operation.end.saturating_sub(operation.done) =>
+            {
+                return Ok(Destination::Operation { key, offset: operation.done });
+            }
+            (0, Work::Get { .. }) => return Err(Violation("more data than a get asked for")),
+            (0, Work::Atomic { .. }) => [operation.summary.word] = frame::split(reply.payload)?.0,
+            (0, _) => {}
+            (code, _) => {
+                let status = Status::from_code(code as i32);
+                let refusal =
+                    ucs::Error::new(status, format!("the peer refused an access: {status}"));
+                operation.set_error(Error::from_access(refusal));
+            }
+        }
+        self.on_answered(id);
+        Ok(Destination::Nowhere)
+    }
+
+    /// The oldest request has all of its reply.
+    pub(super) fn on_answered(&mut self, id: ConnectionId) {
+        if self.connections[id].requests.len() >= frame::MAX_REQUESTS {
+            self.schedule(id);
+        }
+        let mut replies = 1;
+        while let Some(key) = self.connections[id].requests.pop(&mut replies) {
+            self.release(key);
+        }
+    }
+}

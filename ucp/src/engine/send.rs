@@ -1,0 +1,208 @@
+//! Sending tagged and active messages.
+
+use std::slice;
+
+use ucs::ptr_map::Key;
+use uct::{EndpointId, Envelope, Flags, Outcome};
+
+use super::dispatch::{Piece, Step};
+use super::operation::{Notify, Operation, Work};
+use super::{ConnectionId, Data, Engine, frame};
+use crate::raw::{Options, Posted, Summary, Token};
+use crate::select::Protocol;
+use crate::{Error, Features, Result};
+
+/// A message that could not go at once.
+pub(super) struct Outgoing {
+    /// The id and the word of its first frame.
+    pub id: u8,
+    pub word: u64,
+    /// What goes before the data. For a rendezvous, all that goes.
+    pub header: Vec<u8>,
+    /// Chosen when its turn comes, since there may be no lanes yet when it is posted.
+    pub protocol: Option<Protocol>,
+    pub registration: Option<Box<uct::Registration>>,
+}
+
+/// The first frame of a message, and what goes before its data.
+#[derive(Clone, Copy)]
+pub(crate) struct Heading<'a> {
+    id: u8,
+    word: u64,
+    header: &'a [u8],
+}
+
+impl Engine {
+    #[inline(always)]
+    pub(crate) fn tag_heading(&self, tag: u64) -> Result<Heading<'static>> {
+        self.require(Features::TAG)?;
+        Ok(Heading { id: frame::TAG, word: tag, header: &[] })
+    }
+
+    #[inline(always)]
+    pub(crate) fn am_heading<'a>(&self, id: u16, header: &'a [u8]) -> Result<Heading<'a>> {
+        self.require(Features::AM)?;
+        if header.len() > frame::MAX_AM_HEADER {
+            return Err(Error::HeaderTooLong { length: header.len(), limit: frame::MAX_AM_HEADER });
+        }
+        Ok(Heading { id: frame::AM, word: frame::am_word(id, header.len()), header })
+    }
+
+    /// # Safety
+    /// The data must stay readable until the send ends.
+    #[inline(always)]
+    pub(crate) unsafe fn send(
+        &mut self,
+        id: ConnectionId,
+        heading: Heading<'_>,
+        data: Data,
+        options: Options,
+    ) -> Result<Posted> {
+        if let Data::Contiguous { pointer, length } = data {
+            // SAFETY: The caller's promise.
+            let payload = unsafe { slice::from_raw_parts(pointer, length) };
+            match self.send_at_once(id, heading, payload, options.flags) {
+                Outcome::Done => return Ok(Posted::Done(Summary::default())),
+                Outcome::Later => return Ok(self.await_batch(id, options)),
+                Outcome::NoRoom => {}
+            }
+        }
+        self.post_message(id, heading, data, options)
+    }
+
+    /// Sends a copy of `payload` now, or does nothing.
+    #[inline(always)]
+    pub(crate) fn try_send(
+        &mut self,
+        id: ConnectionId,
+        heading: Heading<'_>,
+        payload: &[u8],
+    ) -> Result<bool> {
+        if self.send_at_once(id, heading, payload, Flags::UNTRACKED) == Outcome::Done {
+            return Ok(true);
+        }
+        self.explain_refusal(id, heading.header.len() + payload.len())
+    }
+
+    /// The fast path. A failure of the lane comes back as no room, and the slow path finds it.
+    #[inline(always)]
+    fn send_at_once(
+        &mut self,
+        id: ConnectionId,
+        heading: Heading<'_>,
+        payload: &[u8],
+        flags: Flags,
+    ) -> Outcome {
+        let (gate, header) = (&self.connections[id].gate, heading.header);
+        let envelope = Envelope { id: heading.id, word: heading.word, flags };
+        let length = header.len() + payload.len();
+        let result = if header.is_empty() && length < gate.short_below {
+            self.ports[gate.port].interface.send_short(EndpointId(id), envelope, payload)
+        } else if length < gate.copied_below {
+            self.ports[gate.port].interface.send_packed(EndpointId(id), envelope, length, |room| {
+                let (start, rest) = room.split_at_mut(header.len());
+                start.copy_from_slice(header);
+                rest.copy_from_slice(payload);
+            })
+        } else {
+            return Outcome::NoRoom;
+        };
+        result.unwrap_or_else(|error| {
+            self.on_lane_error(id, &error);
+            Outcome::NoRoom
+        })
+    }
+
+    /// The transport has a copy of the message, which is not complete until it has left the batch.
+    fn await_batch(&mut self, id: ConnectionId, options: Options) -> Posted {
+        let mut operation = Operation::new(Work::Join, Data::NONE);
+        (operation.holds, operation.is_own, operation.notify) = (0, true, Notify::of(options));
+        let key = self.add_operation(id, operation);
+        self.await_completion(id, 0, key);
+        self.list_for_flush(id);
+        Posted::Pending(Token(key))
+    }
+
+    #[cold]
+    fn explain_refusal(&mut self, id: ConnectionId, length: usize) -> Result<bool> {
+        let connection = &self.connections[id];
+        connection.status()?;
+        match &connection.layout {
+            Some(layout) if length >= layout.copied_below => Err(Error::TooLargeToTry { length }),
+            _ => Ok(false),
+        }
+    }
+
+    #[inline(never)]
+    fn post_message(
+        &mut self,
+        id: ConnectionId,
+        heading: Heading<'_>,
+        data: Data,
+        options: Options,
+    ) -> Result<Posted> {
+        let mut header = Vec::new();
+        if !heading.header.is_empty() {
+            header = self.buffers.take(heading.header.len())?;
+            header.extend_from_slice(heading.header);
+        }
+        let message = Outgoing {
+            id: heading.id,
+            word: heading.word,
+            header,
+            protocol: None,
+            registration: None,
+        };
+        self.post(id, Operation::new(Work::Message(message), data), options)
+    }
+
+    /// Sends the next frame of the message at the head of the queue.
+    pub(super) fn step_message(&mut self, id: ConnectionId, key: Key) -> ucs::Result<Step> {
+        if self.connections[id].is_paused && self.operations[key].done == 0 {
+            return Ok(Step::Held);
+        }
+        let protocol = match self.choose_protocol(id, key) {
+            Ok(protocol) => protocol,
+            Err(error) => return Ok(self.give_up(key, error)),
+        };
+        let operation = &self.operations[key];
+        let Work::Message(message) = &operation.work else { unreachable!("it is a message") };
+        let piece = Piece {
+            lane: 0,
+            id: message.id,
+            word: message.word,
+            numbers: &[],
+            in_place: protocol == Protocol::ZeroCopy,
+        };
+        let total = [operation.end as u64];
+        let piece = match operation.done {
+            0 if operation.end <= self.room(id, &piece) => piece,
+            0 => Piece { id: piece.id | frame::FIRST, numbers: &total, ..piece },
+            _ => Piece { id: frame::MORE, ..piece },
+        };
+        let step = self.send_piece(id, key, piece)?;
+        if step == Step::Last && matches!(protocol, Protocol::Rendezvous | Protocol::RendezvousGet)
+        {
+            self.on_announced(key);
+        }
+        Ok(step)
+    }
+
+    fn choose_protocol(&mut self, id: ConnectionId, key: Key) -> Result<Protocol> {
+        let (layout, operation) = (self.connections[id].layout(), &mut self.operations[key]);
+        let Work::Message(message) = &mut operation.work else { unreachable!("it is a message") };
+        if let Some(protocol) = message.protocol {
+            return Ok(protocol);
+        }
+        let length = operation.data.len();
+        let is_contiguous = matches!(operation.data, Data::Contiguous { .. });
+        let protocol =
+            if is_contiguous { &layout.contiguous } else { &layout.packed }.lookup(length);
+        message.protocol = Some(protocol);
+        operation.end = message.header.len() + length;
+        if matches!(protocol, Protocol::Rendezvous | Protocol::RendezvousGet) {
+            self.announce(id, key, protocol == Protocol::RendezvousGet)?;
+        }
+        Ok(protocol)
+    }
+}

@@ -1,0 +1,385 @@
+//! Tagged receives, unexpected messages, and pausing their senders when there are too many.
+
+use std::mem;
+use std::ops::Deref;
+
+use ucs::config::Size;
+use ucs::log_warn;
+use ucs::ptr_map::Key;
+
+use super::connection::Notice;
+use super::frame::{self, Violation};
+use super::matching::{Expected, Place, Unexpected};
+use super::operation::{Notify, Operation, Work};
+use super::receive::Assembly;
+use super::rendezvous::{Claim, Fetch};
+use super::{Announcement, ConnectionId, Data, Engine};
+use crate::raw::{Options, Posted, Summary, Token};
+use crate::{Error, Features, Result, TagFilter};
+
+pub(super) struct Tags {
+    expected: Expected<Key>,
+    unexpected: Unexpected<Waiting>,
+    receives_posted: u64,
+    /// The memory that unexpected messages take, and the most that they should.
+    load: usize,
+    limit: usize,
+    /// The connections whose peers have been told to pause.
+    pub paused: Vec<ConnectionId>,
+    has_warned: bool,
+}
+
+impl Tags {
+    pub(super) fn new(limit: usize) -> Self {
+        let (expected, unexpected) = (Expected::new(), Unexpected::new());
+        Self {
+            expected,
+            unexpected,
+            receives_posted: 0,
+            load: 0,
+            limit,
+            paused: Vec::new(),
+            has_warned: false,
+        }
+    }
+}
+
+pub(super) struct Receive {
+    /// `None` for the data of an active message.
+    pub filter: Option<TagFilter>,
+    /// Its place in the order of posting.
+    pub order: u64,
+    pub stage: Stage,
+}
+
+pub(super) enum Stage {
+    /// It has matched nothing yet.
+    Posted,
+    /// The fragments of an eager message are arriving.
+    Filling,
+    /// It has asked for the data of the peer's `send`.
+    Claimed { send: u64 },
+    /// It reads the data from the sender's memory.
+    Fetching(Box<Fetch>),
+    /// It has its data, and the sender is being told.
+    Filled,
+}
+
+/// An unexpected message.
+struct Waiting {
+    bytes: Bytes,
+    /// Its sender, if the bytes are an announcement rather than the data.
+    announcer: Option<ConnectionId>,
+}
+
+enum Bytes {
+    Inline(u8, [u8; Self::INLINE]),
+    Pooled(Vec<u8>),
+}
+
+impl Bytes {
+    const INLINE: usize = 23;
+
+    fn load(&self) -> usize {
+        Unexpected::<Waiting>::OVERHEAD
+            + if let Self::Pooled(bytes) = self { bytes.capacity() } else { 0 }
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Inline(length, bytes) => &bytes[..usize::from(*length)],
+            Self::Pooled(bytes) => bytes,
+        }
+    }
+}
+
+/// The program's side.
+impl Engine {
+    /// # Safety
+    /// The data must stay writable until the receive ends.
+    #[inline(always)]
+    pub(crate) unsafe fn tag_receive(
+        &mut self,
+        data: Data,
+        filter: TagFilter,
+        options: Options,
+    ) -> Result<Posted> {
+        self.require(Features::TAG)?;
+        if let Some(place) = self.tags.unexpected.find(filter) {
+            return self.receive_unexpected(place, data, filter, options);
+        }
+        let (key, order) = self.add_receive(data, Some(filter), Notify::of(options));
+        self.tags.expected.push(filter, order, key);
+        Ok(Posted::Pending(Token(key)))
+    }
+
+    /// Takes a message whose data is here already.
+    pub(crate) fn try_tag_receive(
+        &mut self,
+        buffer: &mut [u8],
+        filter: TagFilter,
+    ) -> Result<Option<Summary>> {
+        self.require(Features::TAG)?;
+        let Some(place) = self.tags.unexpected.find(filter) else { return Ok(None) };
+        if let Waiting { bytes, announcer: Some(_) } = self.tags.unexpected.get(place) {
+            return Err(Error::TooLargeToTry { length: Announcement::checked(bytes).length });
+        }
+        let mut data = Data::Contiguous { pointer: buffer.as_mut_ptr(), length: buffer.len() };
+        self.take_unexpected(place, |_, tag, bytes| copy_whole(&mut data, tag, bytes)).map(Some)
+    }
+
+    pub(crate) fn cancel_receive(&mut self, key: Key) {
+        if let Some(Work::Receive(Receive { filter: Some(filter), order, stage: Stage::Posted })) =
+            self.operations.get(key).map(|operation| &operation.work)
+        {
+            self.tags.expected.remove(*filter, *order);
+            self.fail(key, Error::Cancelled);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn add_receive(
+        &mut self,
+        data: Data,
+        filter: Option<TagFilter>,
+        notify: Notify,
+    ) -> (Key, u64) {
+        self.tags.receives_posted += 1;
+        let order = self.tags.receives_posted;
+        let mut operation =
+            Operation::new(Work::Receive(Receive { filter, order, stage: Stage::Posted }), data);
+        operation.notify = notify;
+        (self.operations.insert(operation), order)
+    }
+
+    #[inline(never)]
+    fn receive_unexpected(
+        &mut self,
+        place: Place,
+        mut data: Data,
+        filter: TagFilter,
+        options: Options,
+    ) -> Result<Posted> {
+        let Some(id) = self.tags.unexpected.get(place).announcer else {
+            return self
+                .take_unexpected(place, |_, tag, bytes| copy_whole(&mut data, tag, bytes))
+                .map(Posted::Done);
+        };
+        let (key, _) = self.add_receive(data, Some(filter), Notify::Owner);
+        self.match_unexpected(key, place);
+        self.dispatch(id);
+        self.hand_over(key, options)
+    }
+
+    /// Lets a receive wait again, after the sender has withdrawn the message that it had matched.
+    pub(super) fn repost(&mut self, key: Key) {
+        self.unbind(key);
+        let operation = &mut self.operations[key];
+        let Work::Receive(Receive { filter: Some(filter), order, stage }) = &mut operation.work
+        else {
+            return self.fail(key, Error::Cancelled);
+        };
+        (*stage, operation.done) = (Stage::Posted, 0);
+        match self.tags.unexpected.find(*filter) {
+            Some(place) => self.match_unexpected(key, place),
+            None => self.tags.expected.restore(*filter, *order, key),
+        }
+    }
+
+    fn match_unexpected(&mut self, key: Key, place: Place) {
+        let announcer = self.tags.unexpected.get(place).announcer;
+        self.take_unexpected(place, |engine, tag, bytes| match announcer {
+            Some(id) => engine.claim(id, key, tag, &Announcement::checked(bytes)),
+            None => engine.fill(key, tag, bytes),
+        });
+    }
+}
+
+/// The peer's side.
+impl Engine {
+    /// A whole eager message.
+    #[inline(always)]
+    pub(super) fn on_tagged(&mut self, id: ConnectionId, tag: u64, bytes: &[u8]) {
+        match self.tags.expected.take(tag) {
+            Some(key) => self.fill(key, tag, bytes),
+            None => drop(self.keep_copy(id, tag, bytes, None)),
+        }
+    }
+
+    /// The same, in memory that is ours already.
+    pub(super) fn on_tagged_buffer(&mut self, id: ConnectionId, tag: u64, bytes: Vec<u8>) {
+        match self.tags.expected.take(tag) {
+            Some(key) => {
+                self.fill(key, tag, &bytes);
+                self.buffers.give(bytes);
+            }
+            None => {
+                self.keep(id, tag, Waiting { bytes: Bytes::Pooled(bytes), announcer: None });
+            }
+        }
+    }
+
+    /// The receive, if there is one, for an eager message of `length` bytes that has begun.
+    pub(super) fn match_fragments(
+        &mut self,
+        id: ConnectionId,
+        tag: u64,
+        length: usize,
+    ) -> Option<Key> {
+        let key = self.tags.expected.take(tag)?;
+        self.bind(key, id);
+        let operation = &mut self.operations[key];
+        (operation.summary, operation.end) = (Summary { word: tag, length }, length);
+        *self.stage(key) = Stage::Filling;
+        Some(key)
+    }
+
+    pub(super) fn on_tag_announced(
+        &mut self,
+        id: ConnectionId,
+        tag: u64,
+        bytes: &[u8],
+    ) -> Result<(), Violation> {
+        let announcement = self.check_announcement(id, bytes)?;
+        if let Some(key) = self.tags.expected.take(tag) {
+            self.claim(id, key, tag, &announcement);
+        } else if let Some(place) = self.keep_copy(id, tag, bytes, Some(id)) {
+            self.connections[id].claims.insert(announcement.send, Claim::Unexpected(place));
+        }
+        Ok(())
+    }
+
+    /// The last byte for a receive has arrived from `id`.
+    pub(super) fn on_filled(&mut self, id: ConnectionId, key: Key) {
+        let connection = &mut self.connections[id];
+        let Work::Receive(Receive { stage, .. }) = &mut self.operations[key].work else { return };
+        match *stage {
+            Stage::Filling => drop(
+                connection.assembly.take_if(|a| matches!(*a, Assembly::Matched(k) if k == key)),
+            ),
+            Stage::Claimed { send } => drop(connection.claims.remove(&send)),
+            Stage::Posted | Stage::Fetching(_) | Stage::Filled => return,
+        }
+        self.mark_filled(key);
+        self.release(key);
+    }
+
+    pub(super) fn mark_filled(&mut self, key: Key) {
+        *self.stage(key) = Stage::Filled;
+        let operation = &mut self.operations[key];
+        if let Err(error) = check_fit(&operation.data, operation.summary.length) {
+            operation.set_error(error);
+        }
+    }
+
+    pub(super) fn stage(&mut self, key: Key) -> &mut Stage {
+        match &mut self.operations[key].work {
+            Work::Receive(receive) => &mut receive.stage,
+            _ => unreachable!("it is a receive"),
+        }
+    }
+
+    #[inline(always)]
+    fn fill(&mut self, key: Key, tag: u64, bytes: &[u8]) {
+        let operation = &mut self.operations[key];
+        match copy_whole(&mut operation.data, tag, bytes) {
+            Ok(summary) => operation.summary = summary,
+            Err(error) => operation.set_error(error),
+        }
+        self.finish(key);
+    }
+}
+
+/// Unexpected messages.
+impl Engine {
+    #[inline(never)]
+    fn keep_copy(
+        &mut self,
+        id: ConnectionId,
+        tag: u64,
+        payload: &[u8],
+        announcer: Option<ConnectionId>,
+    ) -> Option<Place> {
+        let bytes = if payload.len() <= Bytes::INLINE {
+            let mut bytes = [0; Bytes::INLINE];
+            bytes[..payload.len()].copy_from_slice(payload);
+            Bytes::Inline(payload.len() as u8, bytes)
+        } else {
+            let taken = self.buffers.take(payload.len());
+            let mut bytes = taken.map_err(|error| self.doom(id, error.into())).ok()?;
+            bytes.extend_from_slice(payload);
+            Bytes::Pooled(bytes)
+        };
+        Some(self.keep(id, tag, Waiting { bytes, announcer }))
+    }
+
+    fn keep(&mut self, id: ConnectionId, tag: u64, waiting: Waiting) -> Place {
+        self.tags.load += waiting.bytes.load();
+        if self.tags.load > self.tags.limit && !self.connections[id].has_paused_peer {
+            self.pause_peer(id);
+        }
+        self.tags.unexpected.push(tag, waiting)
+    }
+
+    /// Removes an unexpected message, and lets `consume` see its tag and bytes.
+    pub(super) fn take_unexpected<R>(
+        &mut self,
+        place: Place,
+        consume: impl FnOnce(&mut Self, u64, &[u8]) -> R,
+    ) -> R {
+        let (tag, Waiting { bytes, .. }) = self.tags.unexpected.remove(place);
+        self.tags.load -= bytes.load();
+        let result = consume(self, tag, &bytes);
+        if let Bytes::Pooled(bytes) = bytes {
+            self.buffers.give(bytes);
+        }
+        if !self.tags.paused.is_empty() && self.tags.load <= self.tags.limit / 4 * 3 {
+            self.resume_peers();
+        }
+        result
+    }
+
+    #[cold]
+    fn pause_peer(&mut self, id: ConnectionId) {
+        if !mem::replace(&mut self.tags.has_warned, true) {
+            log_warn!(
+                "messages with no posted receive have reached UCX_MAX_UNEXPECTED={}; {} and others \
+                 will pause until some are received",
+                Size(self.tags.limit),
+                self.connections[id].peer
+            );
+        }
+        self.connections[id].has_paused_peer = true;
+        self.tags.paused.push(id);
+        self.notify_peer(id, Notice::new(frame::PAUSE, 0, [0; 2]));
+    }
+
+    #[cold]
+    fn resume_peers(&mut self) {
+        for id in mem::take(&mut self.tags.paused) {
+            self.connections[id].has_paused_peer = false;
+            self.notify_peer(id, Notice::new(frame::RESUME, 0, [0; 2]));
+            // The program may go on receiving from what it has, with no progress in between.
+            if !self.is_progressing() {
+                self.dispatch(id);
+            }
+        }
+    }
+}
+
+/// Copies a whole message into `data`, or as much of it as fits.
+#[inline(always)]
+pub(super) fn copy_whole(data: &mut Data, word: u64, bytes: &[u8]) -> Result<Summary> {
+    data.write(0, bytes);
+    check_fit(data, bytes.len()).map(|()| Summary { word, length: bytes.len() })
+}
+
+#[inline(always)]
+fn check_fit(data: &Data, length: usize) -> Result<()> {
+    let capacity = data.len();
+    if length <= capacity { Ok(()) } else { Err(Error::Truncated { length, capacity }) }
+}

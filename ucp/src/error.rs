@@ -1,0 +1,113 @@
+//! What can go wrong.
+
+use std::sync::Arc;
+
+use ucs::Status;
+
+use crate::Features;
+
+/// The result of a call or an operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call or an operation failed.
+///
+/// [`Unreachable`](Self::Unreachable), [`ConnectionLost`](Self::ConnectionLost) and
+/// [`PeerMisbehaved`](Self::PeerMisbehaved) end an endpoint. After the others it is still usable.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    /// It was cancelled, or its endpoint was aborted, or its worker dropped.
+    #[error("the operation was cancelled")]
+    Cancelled,
+    /// A blocking call reached its deadline.
+    #[error("the deadline passed before the operation could complete")]
+    DeadlinePassed,
+    /// A close took longer than `UCX_CLOSE_TIMEOUT`, and was forced.
+    #[error("the peer did not take the remaining data within UCX_CLOSE_TIMEOUT")]
+    CloseTimedOut,
+    /// The buffer holds the start of the message, and the rest is gone.
+    #[error("a message of {length} bytes was cut short to fit a buffer of {capacity}")]
+    Truncated { length: usize, capacity: usize },
+    /// A `try_*` call cannot move this much.
+    #[error("{length} bytes cannot be copied at once; use the request or the blocking form")]
+    TooLargeToTry { length: usize },
+    /// An active message's header is too long.
+    #[error("a header of {length} bytes is above the limit of {limit}")]
+    HeaderTooLong { length: usize, limit: usize },
+    /// The context was not built with a feature that the call needs.
+    #[error("the context was built without {0:?}")]
+    FeatureMissing(Features),
+    /// An access leaves its region.
+    #[error("{length} bytes at offset {offset} leave a region of {size} bytes")]
+    OutOfRange { offset: u64, length: usize, size: u64 },
+    /// An atomic word is not aligned.
+    #[error("the {width}-byte word at offset {offset} is not aligned")]
+    Misaligned { offset: u64, width: usize },
+    /// The region's permissions forbid the access.
+    #[error("the region's owner does not permit this access")]
+    AccessDenied,
+    /// The region no longer exists.
+    #[error("the region's owner has released it")]
+    Revoked,
+    /// The bytes are not a worker's address.
+    #[error("bad worker address: {0}")]
+    BadAddress(Arc<str>),
+    /// The bytes are not a key, or the key is not for this endpoint.
+    #[error("bad remote key: {0}")]
+    BadKey(Arc<str>),
+    /// No connection could be made.
+    #[error("cannot reach {0}")]
+    Unreachable(Arc<str>),
+    /// The peer died, closed by force, or can no longer be reached.
+    #[error("lost the connection to {0}")]
+    ConnectionLost(Arc<str>),
+    /// The peer sent something that the protocol forbids.
+    #[error("protocol violation by {0}")]
+    PeerMisbehaved(Arc<str>),
+    /// The endpoint or its worker has been closed.
+    #[error("the endpoint or its worker is closed")]
+    Closed,
+    /// A call that must progress was made from a handler, or any call from a pack callback.
+    #[error("this call cannot be made while the worker is running a handler or callback")]
+    Reentered,
+    /// The handle was inherited through `fork`.
+    #[error("this handle belongs to the parent process; make a new context after fork")]
+    Forked,
+    /// A bad setting, a missing transport, or a failure of the operating system.
+    #[error(transparent)]
+    System(#[from] ucs::Error),
+}
+
+impl Error {
+    /// The nearest of UCX's status codes.
+    pub fn status(&self) -> Status {
+        match self {
+            Self::Cancelled => Status::Cancelled,
+            Self::DeadlinePassed | Self::CloseTimedOut => Status::TimedOut,
+            Self::Truncated { .. } => Status::Truncated,
+            Self::TooLargeToTry { .. } | Self::HeaderTooLong { .. } => Status::ExceedsLimit,
+            Self::OutOfRange { .. } => Status::OutOfRange,
+            Self::AccessDenied => Status::Rejected,
+            Self::Revoked | Self::BadAddress(_) => Status::InvalidAddress,
+            Self::FeatureMissing(_) | Self::Misaligned { .. } | Self::BadKey(_) | Self::Forked => {
+                Status::InvalidParam
+            }
+            Self::Unreachable(_) => Status::Unreachable,
+            Self::ConnectionLost(_) | Self::PeerMisbehaved(_) => Status::ConnectionReset,
+            Self::Closed => Status::NotConnected,
+            Self::Reentered => Status::Busy,
+            Self::System(error) => error.status(),
+        }
+    }
+
+    /// The error for an access that a transport, or the region's owner, has refused.
+    #[cold]
+    pub(crate) fn from_access(error: ucs::Error) -> Self {
+        match error.status() {
+            Status::InvalidAddress => Self::Revoked,
+            Status::Rejected => Self::AccessDenied,
+            _ => Self::System(error),
+        }
+    }
+}

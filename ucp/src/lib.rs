@@ -1,0 +1,74 @@
+//! Tagged messages, active messages and remote memory, over whichever transports reach the peer.
+//!
+//! A [`Context`] opens the transports and owns memory. A [`Worker`] is one thread's share of them,
+//! and makes things happen when it [progresses](Worker::progress). An [`Endpoint`] leads to another
+//! worker, whose [`Address`] the program has passed along in its own way.
+//!
+//! ```
+//! # fn main() -> ucp::Result<()> {
+//! # let mut config = ucp::Config::default();
+//! # config.set("NET_DEVICES", "lo");
+//! # let context = ucp::Context::builder().config(config).build()?;
+//! # #[cfg(any())]
+//! let context = ucp::Context::new()?;
+//! let worker = context.worker()?;
+//! let endpoint = worker.connect(worker.address())?;
+//!
+//! let receive = worker.tag_receive(vec![0; 64], 7);
+//! endpoint.tag_send(b"hello", 7).wait()?;
+//! let message = receive.wait()?;
+//! assert_eq!(&message.buffer[..message.info.length], b"hello");
+//!
+//! endpoint.close().wait()?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # The forms of an operation
+//!
+//! A future that borrowed its buffer would not be sound, since safe code may forget it. So:
+//!
+//! | Form | Buffer | Contract |
+//! |---|---|---|
+//! | `tag_send` | owned | Posted at the call. Its [`Request`] gives the buffer back. |
+//! | `try_tag_send` | borrowed | Copies now, or does nothing. |
+//! | `tag_send_blocking` | borrowed | Returns once the transport has let go of the buffer. |
+//! | [`raw::tag_send`] | pointer | Unsafe, with callbacks. The base of the others. |
+
+pub mod raw;
+pub mod report;
+
+mod active_message;
+mod address;
+mod atomic;
+mod buffer;
+mod builtin;
+mod context;
+mod discovery;
+mod endpoint;
+mod engine;
+mod error;
+mod memory;
+mod request;
+mod sealed;
+mod select;
+mod settings;
+mod tag;
+mod wireup;
+mod worker;
+
+pub use ucs::config::Config;
+pub use uct::Access;
+
+pub use crate::active_message::ActiveMessage;
+pub use crate::address::Address;
+pub use crate::atomic::{AtomicOperation, Word};
+pub use crate::buffer::{Buffer, BufferMut};
+pub use crate::context::{Context, ContextBuilder, Features};
+pub use crate::discovery::settings;
+pub use crate::endpoint::Endpoint;
+pub use crate::error::{Error, Result};
+pub use crate::memory::{Region, RemoteKey};
+pub use crate::request::{Completed, Failure, Request};
+pub use crate::tag::{TagFilter, TagInfo};
+pub use crate::worker::Worker;

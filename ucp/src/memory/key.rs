@@ -1,0 +1,141 @@
+//! Keys to a peer's regions: the form that travels, and the form that is used.
+#![forbid(unsafe_code)]
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use uct::{Extent, Mapping};
+
+use crate::report::{Path, Protocol};
+use crate::sealed::{seal, unseal};
+use crate::select::Layout;
+use crate::{Access, Error, Result};
+
+const MAGIC: [u8; 4] = *b"UCRK";
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PackedKey {
+    pub context: u64,
+    pub region: u64,
+    pub extent: [u64; 3],
+    pub parts: Vec<Part>,
+}
+
+/// A transport's own key.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Part {
+    /// The index of the owner's resource.
+    pub resource: usize,
+    /// `None` if it has descriptors, and so must be fetched from the owner's service thread.
+    pub bytes: Option<Vec<u8>>,
+}
+
+impl PackedKey {
+    pub(super) fn to_bytes(&self) -> Result<Vec<u8>> {
+        Ok(seal(MAGIC, self)?)
+    }
+
+    pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        unseal(MAGIC, bytes).map(|(key, _)| key).map_err(|reason| Error::BadKey(reason.into()))
+    }
+}
+
+/// A key to a peer's [`Region`](crate::Region), for use with the endpoint that unpacked it.
+#[derive(Clone)]
+pub struct RemoteKey(pub(crate) Arc<Remote>);
+
+pub(crate) struct Remote {
+    /// The serial number of the connection that it is for.
+    pub connection: u64,
+    pub region: u64,
+    pub extent: Extent,
+    // How each kind of operation is done. `None` is by messages.
+    pub put: Option<Arc<Native>>,
+    pub get: Option<Arc<Native>>,
+    pub atomic: Option<Arc<Native>>,
+    pub layout: Arc<Layout>,
+}
+
+/// A lane, and its transport's key.
+pub(crate) struct Native {
+    pub lane: usize,
+    pub key: uct::RemoteKey,
+}
+
+impl RemoteKey {
+    /// The address of the region's first byte, in its owner's address space.
+    pub fn address(&self) -> u64 {
+        self.0.extent.address
+    }
+
+    /// The number of bytes in the region.
+    pub fn len(&self) -> usize {
+        self.0.extent.length as usize
+    }
+
+    /// Whether the region has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// What the region's owner permits.
+    pub fn access(&self) -> Access {
+        self.0.extent.access
+    }
+
+    /// How a put of `size` bytes travels.
+    pub fn put_path(&self, size: usize) -> Path {
+        self.path(&self.0.put, size)
+    }
+
+    /// How a get of `size` bytes travels.
+    pub fn get_path(&self, size: usize) -> Path {
+        self.path(&self.0.get, size)
+    }
+
+    fn path(&self, native: &Option<Arc<Native>>, size: usize) -> Path {
+        let layout = &self.0.layout;
+        match native.as_deref() {
+            Some(Native { lane, key }) if key.mapping().is_some() => {
+                layout.path(*lane, Protocol::Direct)
+            }
+            Some(Native { lane, .. }) => layout.path(*lane, Protocol::Native),
+            None => layout.emulation_path(size),
+        }
+    }
+}
+
+impl fmt::Debug for RemoteKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RemoteKey({:#x}, {} bytes)", self.address(), self.len())
+    }
+}
+
+impl Remote {
+    /// The owner's address of `length` bytes at `offset`, if the key allows that access.
+    #[inline]
+    pub(crate) fn locate(&self, offset: u64, length: usize, need: Access) -> Result<u64> {
+        check_range(offset, length, self.extent.length)?;
+        if !self.extent.access.contains(need) {
+            return Err(Error::AccessDenied);
+        }
+        Ok(self.extent.address.wrapping_add(offset))
+    }
+}
+
+impl Native {
+    /// The memory, if `native` maps it.
+    #[inline]
+    pub(crate) fn mapping(native: &Option<Arc<Self>>) -> Option<&Mapping> {
+        native.as_ref()?.key.mapping()
+    }
+}
+
+#[inline]
+pub(super) fn check_range(offset: u64, length: usize, size: u64) -> Result<()> {
+    match size.checked_sub(offset) {
+        Some(room) if length as u64 <= room => Ok(()),
+        _ => Err(Error::OutOfRange { offset, length, size }),
+    }
+}

@@ -1,0 +1,10 @@
+//! Memory that peers can reach: the owner's [`Region`], and a peer's [`RemoteKey`] to it.
+
+mod key;
+mod region;
+mod registry;
+
+pub use self::key::RemoteKey;
+pub(crate) use self::key::{Native, PackedKey, Remote};
+pub use self::region::Region;
+pub(crate) use self::registry::{Entry, RegionCache, Regions, Storage};

@@ -1,0 +1,190 @@
+//! The owner's handle to memory that peers can reach.
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::atomic::{Ordering, fence};
+
+use memmap2::{MmapMut, MmapRaw};
+use ucs::{OsContext, log_info};
+use uct::{Extent, Features, Registration};
+
+use super::Storage;
+use super::key::{PackedKey, Part, check_range};
+use crate::{Access, Context, Result};
+
+/// Memory that peers can reach with its [key](Self::packed_key). Dropping it revokes the key.
+///
+/// A peer may write it at any moment, so it is never lent as a slice: [`read`](Self::read) and
+/// [`write`](Self::write) copy. It can also be the buffer of a request.
+pub struct Region {
+    context: Context,
+    id: u64,
+    base: *mut u8,
+    length: usize,
+    packed_key: Vec<u8>,
+}
+
+// SAFETY: The memory belongs to the context's table, and is only ever copied from and to.
+unsafe impl Send for Region {}
+// SAFETY: As above. Other processes write it concurrently as it is.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// What a peer passes to [`Endpoint::unpack_key`](crate::Endpoint::unpack_key). Whoever has it,
+    /// and can connect, has the access that the region grants.
+    pub fn packed_key(&self) -> &[u8] {
+        &self.packed_key
+    }
+
+    /// The number of bytes.
+    pub fn len(&self) -> usize {
+        self.length
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+
+    /// The first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.base
+    }
+
+    /// Copies out the bytes from `offset`.
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        check_range(offset as u64, into.len(), self.length as u64)?;
+        // SAFETY: The range was checked.
+        unsafe { uct::copy(self.base.add(offset), into.as_mut_ptr(), into.len()) };
+        // A caller that spins on a flag must read it anew each time, and what it guards afterwards.
+        fence(Ordering::Acquire);
+        Ok(())
+    }
+
+    /// Copies `bytes` in, from `offset`.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        check_range(offset as u64, bytes.len(), self.length as u64)?;
+        fence(Ordering::Release);
+        // SAFETY: The range was checked.
+        unsafe { uct::copy(bytes.as_ptr(), self.base.add(offset), bytes.len()) };
+        Ok(())
+    }
+}
+
+impl Region {
+    pub(crate) fn allocate(context: &Context, length: usize, access: Access) -> Result<Self> {
+        let mut resources = context.resources().iter();
+        let Some(index) =
+            resources.position(|r| r.capabilities.features.contains(Features::ALLOCATE))
+        else {
+            let pages =
+                MmapMut::map_anon(length).or_cannot(format_args!("allocate {length} bytes"))?;
+            let pages = MmapRaw::from(pages);
+            let memory = uct::Buffer::new(pages.as_mut_ptr(), length);
+            // SAFETY: `pages` owns the memory.
+            return unsafe { Self::new(context, memory, access, Owner::Value(Box::new(pages))) };
+        };
+        let allocation = context.0.inventory.domains[index].allocate(length, access, None)?;
+        // SAFETY: The allocation owns the memory.
+        unsafe { Self::new(context, allocation.memory(), access, Owner::Domain(index, allocation)) }
+    }
+
+    pub(crate) fn adopt(context: &Context, bytes: Box<[u8]>, access: Access) -> Result<Self> {
+        let length = bytes.len();
+        let bytes = RawBox(NonNull::from(Box::leak(bytes)));
+        let memory = uct::Buffer::new(bytes.0.as_ptr().cast(), length);
+        // SAFETY: `bytes` owns the memory.
+        unsafe { Self::new(context, memory, access, Owner::Value(Box::new(bytes))) }
+    }
+
+    /// # Safety
+    /// The memory must stay readable and writable until the region is dropped.
+    pub(crate) unsafe fn borrow(
+        context: &Context,
+        memory: uct::Buffer,
+        access: Access,
+    ) -> Result<Self> {
+        // SAFETY: The caller's promise.
+        unsafe { Self::new(context, memory, access, Owner::Caller) }
+    }
+
+    /// # Safety
+    /// `owner` must keep the memory valid.
+    unsafe fn new(
+        context: &Context,
+        memory: uct::Buffer,
+        access: Access,
+        owner: Owner,
+    ) -> Result<Self> {
+        let inventory = &context.0.inventory;
+        let mut registrations = Vec::new();
+        for (index, resource) in inventory.resources.iter().enumerate() {
+            let is_owner = matches!(owner, Owner::Domain(domain, _) if domain == index);
+            if resource.capabilities.features.contains(Features::REGISTER) && !is_owner {
+                // SAFETY: The storage drops its registrations before their memory.
+                match unsafe { inventory.domains[index].register(memory, access) } {
+                    Ok(registration) => registrations.push((index, registration)),
+                    Err(error) => log_info!("{resource} will emulate access to a region: {error}"),
+                }
+            }
+        }
+        let is_owned = !matches!(owner, Owner::Caller);
+        let owner = match owner {
+            Owner::Caller => Box::new(()),
+            Owner::Value(value) => value,
+            Owner::Domain(index, allocation) => {
+                registrations.push((index, allocation));
+                Box::new(())
+            }
+        };
+
+        let (id, base, length) = (ucs::random_u64(), memory.pointer, memory.length);
+        let extent = Extent { address: base.addr() as u64, length: length as u64, access };
+        let parts = registrations.iter().map(|(resource, registration)| {
+            let key = registration.pack_key()?;
+            Ok(Part { resource: *resource, bytes: key.descriptors.is_empty().then_some(key.bytes) })
+        });
+        let parts = parts.collect::<Result<_>>()?;
+        let key = PackedKey { context: context.0.id, region: id, extent: extent.to_words(), parts };
+        let packed_key = key.to_bytes()?;
+        // SAFETY: The caller's promise; dropping the region revokes the entry.
+        let storage = unsafe { Storage::new(extent, base, registrations, is_owned, owner) };
+        context.0.regions.insert(id, storage);
+        Ok(Self { context: context.clone(), id, base, length, packed_key })
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.context.check_process().is_ok() {
+            self.context.0.regions.revoke(self.id);
+        }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Region({:p}, {} bytes)", self.base, self.length)
+    }
+}
+
+enum Owner {
+    Caller,
+    Value(Box<dyn Send + Sync>),
+    Domain(usize, Registration),
+}
+
+/// A box that makes no claim to be the only way to its bytes.
+struct RawBox(NonNull<[u8]>);
+
+// SAFETY: It is a `Box<[u8]>`.
+unsafe impl Send for RawBox {}
+// SAFETY: As above.
+unsafe impl Sync for RawBox {}
+
+impl Drop for RawBox {
+    fn drop(&mut self) {
+        // SAFETY: It came from `Box::leak`.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}

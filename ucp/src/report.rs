@@ -1,0 +1,131 @@
+//! What the library chose, and why, for people to read.
+#![forbid(unsafe_code)]
+
+use std::fmt::{self, Display, Formatter};
+use std::ops::RangeInclusive;
+
+use ucs::config::Size;
+
+pub use crate::select::{Protocol, Role};
+
+/// A device that a context has opened.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Resource {
+    /// The transport's name.
+    pub transport: String,
+    /// The device's name.
+    pub device: String,
+    /// Where the transport's code came from.
+    pub origin: uct::Origin,
+    /// What the device can do.
+    pub capabilities: uct::Capabilities,
+}
+
+impl Display for Resource {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.transport, self.device)
+    }
+}
+
+/// A transport or device that is not used.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rejection {
+    /// The transport's name.
+    pub transport: String,
+    /// The device's name, unless all of them are meant.
+    pub device: Option<String>,
+    /// Why.
+    pub reason: String,
+}
+
+impl Display for Rejection {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match &self.device {
+            Some(device) => write!(f, "{}/{device}: {}", self.transport, self.reason),
+            None => write!(f, "{}: {}", self.transport, self.reason),
+        }
+    }
+}
+
+/// One of an endpoint's connections through a transport.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Lane {
+    /// The transport's name.
+    pub transport: String,
+    /// The device on this side.
+    pub device: String,
+    /// The device on the peer's side.
+    pub peer_device: String,
+    /// What it is used for.
+    pub roles: Vec<Role>,
+}
+
+/// How some data travels.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Path {
+    /// The transport that carries the data.
+    pub transport: String,
+    /// Its device on this side.
+    pub device: String,
+    /// The method.
+    pub protocol: Protocol,
+}
+
+impl Display for Path {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}/{}", self.protocol, self.transport, self.device)
+    }
+}
+
+/// An endpoint's lanes and thresholds. It prints as `ucx-info -e` shows it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EndpointReport {
+    /// The peer's host and process.
+    pub peer: String,
+    /// The lanes. The first carries the messages.
+    pub lanes: Vec<Lane>,
+    /// The path of a tagged or active message, for each range of sizes from zero up.
+    pub messages: Vec<(RangeInclusive<usize>, Path)>,
+    /// The same for the data of puts and gets that no lane can do natively.
+    pub emulation: Vec<(RangeInclusive<usize>, Path)>,
+    /// What is not used for this peer.
+    pub rejections: Vec<Rejection>,
+}
+
+impl EndpointReport {
+    /// The path of a tagged or active message of `size` bytes.
+    pub fn message_path(&self, size: usize) -> Path {
+        let range = self.messages.iter().find(|(sizes, _)| sizes.contains(&size));
+        range.expect("the ranges cover every size").1.clone()
+    }
+}
+
+impl Display for EndpointReport {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "# Endpoint to {}\n#", self.peer)?;
+        for (index, Lane { transport, device, peer_device, roles }) in self.lanes.iter().enumerate()
+        {
+            let roles = roles.iter().map(Role::to_string).collect::<Vec<_>>().join(", ");
+            writeln!(f, "#   lane[{index}]: {transport}/{device} -> {peer_device}: {roles}")?;
+        }
+        for (title, table) in [
+            ("Tagged and active messages", &self.messages),
+            ("Emulated put and get", &self.emulation),
+        ] {
+            writeln!(f, "#\n# {title}")?;
+            for (sizes, path) in table {
+                let sizes = format!("{}..{}", Size(*sizes.start()), Size(*sizes.end()));
+                writeln!(f, "#   {sizes:>16}  {path}")?;
+            }
+        }
+        if !self.rejections.is_empty() {
+            writeln!(f, "#\n# Not used")?;
+        }
+        self.rejections.iter().try_for_each(|rejection| writeln!(f, "#   {rejection}"))
+    }
+}

@@ -1,0 +1,204 @@
+//! An operation that owns its buffer.
+
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+use std::{fmt, mem};
+
+use ucs::ptr_map::Key;
+
+use crate::raw::{Posted, Summary, Token};
+use crate::worker::Shared;
+use crate::{Error, Result};
+
+/// An operation that has been posted. It has the buffer `B` until it ends, and learns a `T`.
+///
+/// It is also a future. Polling one progresses its worker and asks to be polled again, so it works
+/// on any executor, and keeps that busy.
+///
+/// Dropping a request never blocks. A send goes on, and a receive that has matched nothing is
+/// withdrawn. The buffer is dropped once no transport or peer can touch it.
+#[must_use = "a request that is dropped reports nothing, and a receive is withdrawn"]
+pub struct Request<B: Send + 'static = (), T = ()> {
+    state: State,
+    /// `None` once the result has been given out.
+    buffer: Option<B>,
+    learn: fn(Summary) -> T,
+}
+
+enum State {
+    Pending(Rc<Shared>, Key),
+    Ended(Result<Summary>),
+}
+
+/// What a request gives back when it succeeds.
+#[derive(Debug)]
+pub struct Completed<B, T> {
+    /// The buffer that it was given.
+    pub buffer: B,
+    /// What it learned.
+    pub info: T,
+}
+
+/// What a request gives back when it fails. `?` turns it into an [`Error`].
+pub struct Failure<B> {
+    /// Why it failed.
+    pub error: Error,
+    /// The buffer that it was given. Only after [`Error::Reentered`] is it missing: the operation
+    /// then goes on as if its request had been dropped.
+    pub buffer: Option<B>,
+}
+
+impl<B: Send + 'static, T> Request<B, T> {
+    #[inline(always)]
+    pub(crate) fn new(
+        shared: &Rc<Shared>,
+        posted: Result<Posted>,
+        buffer: B,
+        learn: fn(Summary) -> T,
+    ) -> Self {
+        let state = match posted {
+            Ok(Posted::Pending(Token(key))) => State::Pending(Rc::clone(shared), key),
+            Ok(Posted::Done(summary)) => State::Ended(Ok(summary)),
+            Err(error) => State::Ended(Err(error)),
+        };
+        Self { state, buffer: Some(buffer), learn }
+    }
+
+    /// Whether it has ended, so that [`Self::wait`] returns at once. This does not progress.
+    #[inline]
+    pub fn test(&mut self) -> bool {
+        if let State::Pending(shared, key) = &self.state {
+            let result = match shared.engine() {
+                Ok(mut engine) => engine.collect(*key),
+                Err(Error::Reentered) => None,
+                Err(forked) => Some(Err(forked)),
+            };
+            let Some(result) = result else { return false };
+            self.state = State::Ended(result);
+        }
+        true
+    }
+
+    /// Progresses the worker until the operation ends.
+    #[inline]
+    pub fn wait(mut self) -> Result<Completed<B, T>, Failure<B>> {
+        self.wait_for(None);
+        self.take()
+    }
+
+    /// Progresses the worker until the operation ends or `deadline` passes, and says whether it has
+    /// ended. If not, it goes on.
+    pub fn wait_until(&mut self, deadline: Instant) -> bool {
+        self.wait_for(Some(deadline))
+    }
+
+    /// Asks for the operation to end with [`Error::Cancelled`].
+    ///
+    /// That is prompt for a send that is still queued, a receive that has matched nothing, and a
+    /// rendezvous whose data has not been asked for. (If the receiver can read the data by itself,
+    /// its worker must first confirm that.) Anything else runs to its end.
+    pub fn cancel(&mut self) {
+        if let State::Pending(shared, key) = &self.state
+            && let Ok(mut engine) = shared.engine()
+        {
+            engine.cancel(*key);
+        }
+    }
+
+    #[inline]
+    fn wait_for(&mut self, deadline: Option<Instant>) -> bool {
+        if let State::Pending(shared, key) = &self.state {
+            shared.wait(*key, deadline);
+        }
+        self.test()
+    }
+
+    #[inline]
+    fn take(&mut self) -> Result<Completed<B, T>, Failure<B>> {
+        let State::Ended(result) = &mut self.state else {
+            return Err(Failure { error: Error::Reentered, buffer: None });
+        };
+        match (mem::replace(result, Err(Error::Closed)), self.buffer.take()) {
+            (Ok(summary), Some(buffer)) => Ok(Completed { buffer, info: (self.learn)(summary) }),
+            (result, buffer) => {
+                Err(Failure { error: result.err().unwrap_or(Error::Closed), buffer })
+            }
+        }
+    }
+
+    #[cold]
+    fn abandon(&mut self) {
+        let State::Pending(shared, key) = &self.state else { return };
+        let buffer = self.buffer.take().map(|buffer| Box::new(buffer) as Box<dyn Send>);
+        match shared.engine() {
+            Ok(mut engine) => {
+                engine.cancel_receive(*key);
+                if !engine.has_finished(*key) {
+                    return engine.disown(*key, buffer);
+                }
+                engine.collect(*key);
+            }
+            // The operation cannot be told, and may still use the buffer.
+            Err(Error::Reentered) => mem::forget(buffer),
+            Err(_) => {}
+        }
+    }
+}
+
+impl<B: Send + 'static, T> Drop for Request<B, T> {
+    #[inline]
+    fn drop(&mut self) {
+        if matches!(self.state, State::Pending(..)) {
+            self.abandon();
+        }
+    }
+}
+
+/// The bytes that an operation uses are never inside the request.
+impl<B: Send + 'static, T> Unpin for Request<B, T> {}
+
+impl<B: Send + 'static, T> Future for Request<B, T> {
+    type Output = Result<Completed<B, T>, Failure<B>>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if let State::Pending(shared, _) = &self.state {
+            shared.progress();
+        }
+        if self.test() {
+            return Poll::Ready(self.take());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    }
+}
+
+impl<B: Send + 'static, T> fmt::Debug for Request<B, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.state {
+            State::Pending(..) => f.write_str("Request(pending)"),
+            State::Ended(result) => write!(f, "Request({result:?})"),
+        }
+    }
+}
+
+impl<B> From<Failure<B>> for Error {
+    fn from(failure: Failure<B>) -> Self {
+        failure.error
+    }
+}
+
+impl<B> fmt::Display for Failure<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<B> fmt::Debug for Failure<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<B> std::error::Error for Failure<B> {}

@@ -1,0 +1,284 @@
+//! Lane selection: a pure function from two addresses to lanes, with a reason for every device
+//! that gets none.
+
+use std::cmp::Ordering;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use uct::{Features, Reach};
+
+use crate::address::{Identity, Port, Profile};
+use crate::report::Rejection;
+
+/// What a lane is for. Several roles usually share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Role {
+    /// Every message header, and whatever is emulated.
+    Messages,
+    /// Put and get.
+    Rma,
+    /// Atomic operations.
+    Atomics,
+    /// Reads of any registered memory.
+    BulkRma,
+    /// The data of a rendezvous that the sender sends.
+    BulkMessages,
+}
+
+impl Role {
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Messages, Self::Rma, Self::Atomics, Self::BulkRma, Self::BulkMessages];
+
+    fn is_wanted(self, features: crate::Features) -> bool {
+        match self {
+            Self::Rma => features.contains(crate::Features::RMA),
+            Self::Atomics => features.contains(crate::Features::ATOMIC),
+            Self::Messages | Self::BulkRma | Self::BulkMessages => true,
+        }
+    }
+
+    fn is_served_by(self, lane: &Profile) -> bool {
+        // Buffers are not registered for single operations, so such a device gets only messages.
+        let one_sided = |features| {
+            lane.has(features)
+                && (lane.has(Features::ALLOCATE) || lane.has(Features::REGISTER))
+                && !lane.has(Features::NEEDS_LOCAL_KEY)
+        };
+        match self {
+            Self::Messages | Self::BulkMessages => lane.has(Features::MESSAGES),
+            Self::Rma => one_sided(Features::PUT | Features::GET),
+            Self::Atomics => {
+                one_sided(Features::ATOMIC32 | Features::ATOMIC64 | Features::COHERENT_ATOMICS)
+            }
+            Self::BulkRma => one_sided(Features::GET | Features::REGISTER),
+        }
+    }
+
+    /// The reciprocal of the time that the role's typical operation takes.
+    fn score(self, lane: &Profile) -> f64 {
+        let transfer = |bytes: usize| lane.latency + lane.overhead + bytes as f64 / lane.bandwidth;
+        1.0 / match self {
+            Self::Messages => transfer(0) + lane.overhead,
+            Self::Atomics => transfer(0),
+            Self::Rma => transfer(4096),
+            Self::BulkRma => transfer(256 << 10) + lane.registration,
+            Self::BulkMessages => transfer(256 << 10) + lane.overhead,
+        }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Messages => "messages",
+            Self::Rma => "put and get",
+            Self::Atomics => "atomics",
+            Self::BulkRma => "bulk get",
+            Self::BulkMessages => "bulk messages",
+        })
+    }
+}
+
+/// A port of ours and one of the peer's, by their places in the addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Pair {
+    pub local: usize,
+    pub remote: usize,
+}
+
+/// The lanes of a connection, and which has each role. The first has [`Role::Messages`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Plan {
+    pub lanes: Vec<Pair>,
+    pub roles: [Option<usize>; Role::ALL.len()],
+}
+
+impl Plan {
+    /// The same plan, as the peer sees it.
+    pub(crate) fn mirrored(&self) -> Self {
+        let lanes = self.lanes.iter().map(|pair| Pair { local: pair.remote, remote: pair.local });
+        Self { lanes: lanes.collect(), roles: self.roles }
+    }
+}
+
+/// The facts that selection works from.
+pub(crate) struct Selector<'a> {
+    pub local: &'a Identity,
+    pub remote: &'a Identity,
+    /// Whether the control connection can carry descriptors, to a process of our own user.
+    pub is_local_socket: bool,
+    pub expected_endpoints: usize,
+    /// Why a pair is out for a reason that the addresses do not show.
+    pub veto: &'a dyn Fn(Pair) -> Option<String>,
+}
+
+impl Selector<'_> {
+    /// The best lane for each role, or why no device can carry messages.
+    pub(crate) fn select(&self) -> Result<Plan, String> {
+        let pairs = (0..self.local.ports.len()).flat_map(|local| self.pairs_of(local));
+        let usable: Vec<_> = pairs.filter(|&pair| self.check(pair).is_ok()).collect();
+        let features =
+            crate::Features::from_bits_truncate(self.local.features | self.remote.features);
+
+        let mut plan = Plan::default();
+        for role in Role::ALL.into_iter().filter(|role| role.is_wanted(features)) {
+            let candidates = usable.iter().copied().filter(|&pair| {
+                role.is_served_by(&self.profile(pair))
+                    && plan.lanes.iter().all(|&lane| fit(lane, pair))
+            });
+            // Of equals the earliest wins, and a lane that is already there before that.
+            let rank = |a: &Pair, b: &Pair| {
+                self.compare(role, *a, *b).then(plan.lanes.contains(a).cmp(&plan.lanes.contains(b)))
+            };
+            let Some(best) = candidates.rev().max_by(rank) else {
+                if role == Role::Messages {
+                    let reasons: Vec<_> =
+                        self.explain(&plan).iter().map(|r| r.to_string()).collect();
+                    return Err(reasons.join("; "));
+                }
+                continue;
+            };
+            if !plan.lanes.contains(&best) {
+                plan.lanes.push(best);
+            }
+            plan.roles[role as usize] = plan.lanes.iter().position(|&lane| lane == best);
+        }
+        Ok(plan)
+    }
+
+    /// Whether a plan that the peer made holds together. Its lanes still need [`Self::check`].
+    pub(crate) fn is_coherent(&self, plan: &Plan) -> bool {
+        let exists = |lane: &Pair| {
+            lane.local < self.local.ports.len()
+                && self.pairs_of(lane.local).any(|pair| pair == *lane)
+        };
+        let is_alone = |(index, &lane): (usize, &Pair)| {
+            plan.lanes[..index].iter().all(|&earlier| earlier != lane && fit(earlier, lane))
+        };
+        let is_served = |role: &Role| {
+            plan.roles[*role as usize].is_none_or(|lane| {
+                plan.lanes.get(lane).is_some_and(|&pair| role.is_served_by(&self.profile(pair)))
+            })
+        };
+        plan.lanes.iter().all(exists)
+            && plan.lanes.iter().enumerate().all(is_alone)
+            && plan.roles[Role::Messages as usize] == Some(0)
+            && Role::ALL.iter().all(is_served)
+    }
+
+    /// Fails, with the reason, if the two ports cannot be connected.
+    pub(crate) fn check(&self, pair: Pair) -> Result<(), String> {
+        let (ours, theirs) = self.ports(pair);
+        let (here, there) = (&self.local.place, &self.remote.place);
+        let (is_for_host, is_loopback) = (ours.profile.reaches(Reach::Host), ours.is_loopback());
+        let obstacles = [
+            (
+                ours.profile.reaches(Reach::Worker) && self.local.worker != self.remote.worker,
+                "it reaches only the worker itself",
+            ),
+            (
+                (is_for_host || is_loopback) && here.host != there.host,
+                "the peer is on another host",
+            ),
+            (
+                (is_for_host || is_loopback) && !here.shares_network(there),
+                "the peer is in another network namespace",
+            ),
+            (is_for_host && here.user != there.user, "the peer runs as another user"),
+            (is_for_host && !self.is_local_socket, "no Unix socket of our user leads to the peer"),
+            (
+                is_loopback != theirs.is_loopback() && !here.shares_network(there),
+                "the peer has only loopback",
+            ),
+        ];
+        match obstacles.into_iter().find(|(applies, _)| *applies) {
+            Some((_, reason)) => Err(reason.to_owned()),
+            None => (self.veto)(pair).map_or(Ok(()), Err),
+        }
+    }
+
+    /// Why each of our ports that has no lane in `plan` has none.
+    pub(crate) fn explain(&self, plan: &Plan) -> Vec<Rejection> {
+        let ports = self.local.ports.iter().enumerate();
+        let unused = ports.filter(|(local, _)| plan.lanes.iter().all(|lane| lane.local != *local));
+        let rejection = |(local, port): (usize, &Port)| Rejection {
+            transport: port.transport.clone(),
+            device: Some(port.device.clone()),
+            reason: self.reason(local, plan),
+        };
+        unused.map(rejection).collect()
+    }
+
+    fn reason(&self, local: usize, plan: &Plan) -> String {
+        let best = |a: &Pair, b: &Pair| self.compare(Role::Messages, *a, *b);
+        let Some(pair) = self.pairs_of(local).filter(|&pair| self.check(pair).is_ok()).max_by(best)
+        else {
+            let obstacle =
+                self.pairs_of(local).max_by(best).and_then(|pair| self.check(pair).err());
+            return obstacle.unwrap_or_else(|| {
+                let mut names: Vec<_> =
+                    self.remote.ports.iter().map(|port| &*port.transport).collect();
+                names.dedup();
+                format!("the peer has only {}", names.join(", "))
+            });
+        };
+        let rival = Role::ALL.into_iter().filter(|role| role.is_served_by(&self.profile(pair)));
+        match rival.filter_map(|role| Some((role, plan.lanes[plan.roles[role as usize]?]))).next() {
+            Some((role, lane)) => format!("{} ranks higher for {role}", self.ports(lane).0),
+            None if plan.lanes.is_empty() => "it carries no messages".to_owned(),
+            None => "no role needs it".to_owned(),
+        }
+    }
+
+    /// A shared subnet comes first, then scaling to the expected endpoints, then the score.
+    fn compare(&self, role: Role, a: Pair, b: Pair) -> Ordering {
+        let (first, second) = (self.profile(a), self.profile(b));
+        let scales = |lane: &Profile| !(1..self.expected_endpoints).contains(&lane.max_endpoints);
+        let ratio = role.score(&first) / role.score(&second);
+        let by_score =
+            if (ratio - 1.0).abs() > 1e-6 { ratio.total_cmp(&1.0) } else { Ordering::Equal };
+        (self.is_adjacent(a), scales(&first))
+            .cmp(&(self.is_adjacent(b), scales(&second)))
+            .then(by_score)
+            .then(first.priority.cmp(&second.priority))
+            .then(first.bandwidth.total_cmp(&second.bandwidth))
+    }
+
+    /// Whether no router stands between them. The same address on two hosts is no neighbour: it is
+    /// a private bridge on each.
+    fn is_adjacent(&self, pair: Pair) -> bool {
+        let (ours, theirs) = self.ports(pair);
+        let is_one_network = self.local.place.shares_network(&self.remote.place);
+        !ours.profile.has(Features::SOCKET)
+            || ours.socket_addresses().filter(|ours| !ours.is_link_local()).any(|ours| {
+                theirs.socket_addresses().any(|theirs| {
+                    ours.shares_subnet(theirs.ip) && (is_one_network || ours.ip != theirs.ip)
+                })
+            })
+    }
+
+    fn pairs_of(&self, local: usize) -> impl Iterator<Item = Pair> {
+        let transport = &self.local.ports[local].transport;
+        let ports = self.remote.ports.iter().enumerate();
+        let alike = ports.filter(move |(_, port)| port.transport == *transport);
+        alike.map(move |(remote, _)| Pair { local, remote })
+    }
+
+    fn ports(&self, pair: Pair) -> (&Port, &Port) {
+        (&self.local.ports[pair.local], &self.remote.ports[pair.remote])
+    }
+
+    fn profile(&self, pair: Pair) -> Profile {
+        let (ours, theirs) = self.ports(pair);
+        ours.profile.meet(&theirs.profile)
+    }
+}
+
+/// An interface has one endpoint for each connection, so two lanes never share a port.
+fn fit(a: Pair, b: Pair) -> bool {
+    (a.local == b.local) == (a.remote == b.remote)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,157 @@
+//! Which lanes are chosen between made-up workers, and what is said of the rest.
+
+use std::sync::Arc;
+
+use uct::Capabilities;
+
+use super::*;
+use crate::select::Layouts;
+use crate::select::fixtures::*;
+
+fn selector<'a>(local: &'a Identity, remote: &'a Identity) -> Selector<'a> {
+    Selector { local, remote, is_local_socket: true, expected_endpoints: 1, veto: &|_| None }
+}
+
+/// The local and the remote device for `role`.
+fn chosen(selector: &Selector<'_>, role: Role) -> Option<String> {
+    let plan = selector.select().unwrap();
+    assert!(selector.is_coherent(&plan));
+    let (ours, theirs) = selector.ports(plan.lanes[plan.roles[role as usize]?]);
+    Some(format!("{}>{}", ours.device, theirs.device))
+}
+
+fn reasons(selector: &Selector<'_>) -> Vec<String> {
+    selector.explain(&selector.select().unwrap()).iter().map(Rejection::to_string).collect()
+}
+
+fn usual(id: u64, host: u128, ip: &str) -> Identity {
+    let ports = vec![
+        port("reader", "far", reader(9e9)),
+        port("ring", "memory", ring()),
+        socket("lo", "127.0.0.1", stream(2e-6, 4e9)),
+        socket("eth0", ip, stream(10e-6, 1e9)),
+    ];
+    worker(id, host, ports)
+}
+
+#[test]
+fn on_one_host_shared_memory_wins() {
+    let (a, b) = (usual(1, 1, "10.0.0.1"), usual(2, 1, "10.0.0.1"));
+    let selector = selector(&a, &b);
+    assert_eq!(chosen(&selector, Role::Messages).unwrap(), "memory>memory");
+    assert_eq!(chosen(&selector, Role::Rma).unwrap(), "memory>memory");
+    assert_eq!(chosen(&selector, Role::BulkRma).unwrap(), "far>far");
+    assert_eq!(chosen(&selector, Role::Atomics), None);
+    assert_eq!(selector.select().unwrap().lanes.len(), 2);
+    assert_eq!(reasons(&selector)[0], "net/lo: ring/memory ranks higher for messages");
+}
+
+#[test]
+fn between_hosts_only_the_network_is_left() {
+    let (a, b) = (usual(1, 1, "10.0.0.1"), usual(2, 2, "10.0.0.2"));
+    let selector = selector(&a, &b);
+    assert_eq!(chosen(&selector, Role::Messages).unwrap(), "eth0>eth0");
+    assert_eq!(chosen(&selector, Role::Rma), None);
+    let expected = ["reader/far", "ring/memory", "net/lo"];
+    assert_eq!(
+        reasons(&selector),
+        expected.map(|port| format!("{port}: the peer is on another host"))
+    );
+}
+
+#[test]
+fn another_user_gets_loopback() {
+    let (a, mut b) = (usual(1, 1, "10.0.0.1"), usual(2, 1, "10.0.0.1"));
+    b.place.user = 0;
+    assert_eq!(chosen(&selector(&a, &b), Role::Messages).unwrap(), "lo>lo");
+    assert!(
+        reasons(&selector(&a, &b)).contains(&"ring/memory: the peer runs as another user".into())
+    );
+}
+
+#[test]
+fn a_vetoed_lane_gives_way_and_keeps_its_reason() {
+    let (a, b) = (usual(1, 1, "10.0.0.1"), usual(2, 1, "10.0.0.1"));
+    let veto = |pair: Pair| (pair.local == 1).then(|| "no memory".to_owned());
+    let selector = Selector { veto: &veto, ..selector(&a, &b) };
+    assert_eq!(chosen(&selector, Role::Messages).unwrap(), "lo>lo");
+    assert!(reasons(&selector).contains(&"ring/memory: no memory".into()));
+}
+
+#[test]
+fn roles_take_different_devices_by_their_scores() {
+    let host = |id: u64| {
+        let quick = socket("quick", &format!("10.0.1.{id}"), stream(2e-6, 1e8));
+        worker(
+            id,
+            id.into(),
+            vec![quick, socket("wide", &format!("10.0.2.{id}"), stream(9e-6, 4e9))],
+        )
+    };
+    let (a, b) = (host(1), host(2));
+    assert_eq!(chosen(&selector(&a, &b), Role::Messages).unwrap(), "quick>quick");
+    assert_eq!(chosen(&selector(&a, &b), Role::BulkMessages).unwrap(), "wide>wide");
+}
+
+#[test]
+fn a_private_bridge_loses_to_a_shared_subnet() {
+    let host = |id: u64| {
+        let bridge = socket("bridge", "172.17.0.1", stream(1e-6, 4e9));
+        worker(
+            id,
+            id.into(),
+            vec![bridge, socket("eth0", &format!("10.0.0.{id}"), stream(9e-6, 1e8))],
+        )
+    };
+    let (a, b) = (host(1), host(2));
+    assert_eq!(selector(&a, &b).select().unwrap().lanes, [Pair { local: 1, remote: 1 }]);
+}
+
+#[test]
+fn many_endpoints_prefer_what_scales() {
+    let few = Capabilities { max_endpoints: 64, latency: 1e-9, ..ring() };
+    let host = |id| worker(id, 1, vec![port("a", "few", few), port("b", "many", ring())]);
+    let (a, b) = (host(1), host(2));
+    let expecting = |expected_endpoints| Selector { expected_endpoints, ..selector(&a, &b) };
+    assert_eq!(chosen(&expecting(64), Role::Messages).unwrap(), "few>few");
+    assert_eq!(chosen(&expecting(65), Role::Messages).unwrap(), "many>many");
+}
+
+#[test]
+fn with_nothing_in_common_each_device_is_explained() {
+    let a = worker(1, 1, vec![port("ring", "memory", ring()), port("reader", "far", reader(1e9))]);
+    let b = worker(2, 1, vec![socket("lo", "127.0.0.1", stream(2e-6, 4e9)), a.ports[1].clone()]);
+    assert_eq!(
+        selector(&a, &b).select().unwrap_err(),
+        "ring/memory: the peer has only net, reader; reader/far: it carries no messages"
+    );
+}
+
+#[test]
+fn a_peers_nonsense_is_no_plan() {
+    let (a, b) = (usual(1, 1, "10.0.0.1"), usual(2, 1, "10.0.0.1"));
+    let good = selector(&a, &b).select().unwrap();
+    let damages: [fn(&mut Plan); 6] = [
+        |plan| plan.lanes.clear(),
+        |plan| plan.lanes[0].local = 9,
+        |plan| plan.lanes[0].remote = 2,
+        |plan| plan.lanes.push(plan.lanes[0]),
+        |plan| plan.lanes.swap(0, 1),
+        |plan| plan.roles[Role::Rma as usize] = Some(7),
+    ];
+    for damage in damages {
+        let mut plan = good.clone();
+        damage(&mut plan);
+        assert!(!selector(&a, &b).is_coherent(&plan), "{plan:?}");
+    }
+}
+
+#[test]
+fn endpoints_with_the_same_lanes_share_their_tables() {
+    let (layouts, settings, a) = (Layouts::default(), settings(&[]), usual(1, 1, "10.0.0.1"));
+    let layout = |peer| layouts.get(&selector(&a, &peer).select().unwrap(), &a, &peer, &settings);
+    let (near, far) = (layout(usual(2, 1, "10.0.0.1")), layout(usual(3, 2, "10.0.0.2")));
+    assert!(Arc::ptr_eq(&near, &layout(usual(4, 1, "10.0.0.1"))));
+    assert!(Arc::ptr_eq(&far, &layout(usual(5, 3, "10.0.0.3"))));
+    assert!(!Arc::ptr_eq(&near, &far));
+}

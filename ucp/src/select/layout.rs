@@ -1,0 +1,159 @@
+//! Lanes with their protocol tables, shared by all endpoints whose lanes are alike.
+
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use super::protocols::{Model, Table};
+use super::{Plan, Protocol, Role};
+use crate::address::{Identity, Profile};
+use crate::report::{self, Path};
+use crate::settings::Settings;
+
+/// A context's layouts.
+#[derive(Default)]
+pub(crate) struct Layouts(Mutex<Vec<Weak<Layout>>>);
+
+impl Layouts {
+    pub(crate) fn get(
+        &self,
+        plan: &Plan,
+        local: &Identity,
+        remote: &Identity,
+        settings: &Settings,
+    ) -> Arc<Layout> {
+        let lanes = plan.lanes.iter().map(|pair| {
+            let port = &local.ports[pair.local];
+            Lane {
+                port: pair.local,
+                transport: port.transport.clone(),
+                device: port.device.clone(),
+                profile: port.profile.meet(&remote.ports[pair.remote].profile),
+            }
+        });
+        let (lanes, roles) = (lanes.collect::<Vec<_>>(), plan.roles);
+        let is_same_host = local.place.host == remote.place.host;
+
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        known.retain(|layout| layout.strong_count() > 0);
+        let mut alive = known.iter().filter_map(Weak::upgrade);
+        alive
+            .find(|old| (&old.lanes, old.roles, old.is_same_host) == (&lanes, roles, is_same_host))
+            .unwrap_or_else(|| {
+                let layout = Arc::new(Layout::new(lanes, roles, is_same_host, settings));
+                known.push(Arc::downgrade(&layout));
+                layout
+            })
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Lane {
+    /// The index of the context's resource, and of the worker's interface.
+    pub port: usize,
+    pub profile: Profile,
+    transport: String,
+    device: String,
+}
+
+#[derive(Debug)]
+pub(crate) struct Layout {
+    pub lanes: Vec<Lane>,
+    roles: [Option<usize>; Role::ALL.len()],
+    is_same_host: bool,
+    /// For messages whose data lies in one piece.
+    pub contiguous: Table,
+    /// For messages that a callback packs.
+    pub packed: Table,
+    /// For each lane, the size from which data with a known destination is sent in place.
+    pub zero_copy_from: Vec<usize>,
+    /// Contiguous messages below this size are short.
+    pub short_below: usize,
+    /// Contiguous messages below this size are one copied frame.
+    pub copied_below: usize,
+}
+
+impl Layout {
+    fn new(
+        lanes: Vec<Lane>,
+        roles: [Option<usize>; Role::ALL.len()],
+        is_same_host: bool,
+        settings: &Settings,
+    ) -> Self {
+        use Protocol::{Copied, Fragmented, Short};
+        let profile = |role: Role| roles[role as usize].map(|lane| &lanes[lane].profile);
+        let model = |is_contiguous| Model { settings, is_same_host, is_contiguous };
+        let messages = |is_contiguous| {
+            let first = &lanes[0].profile;
+            let bulk = profile(Role::BulkMessages).unwrap_or(first);
+            model(is_contiguous).messages(first, bulk, profile(Role::BulkRma))
+        };
+        let (contiguous, packed) = (messages(true), messages(false));
+        let transfers = lanes.iter().map(|lane| model(true).transfers(&lane.profile));
+        Self {
+            zero_copy_from: transfers
+                .map(|table| table.end_of(&[Short, Copied, Fragmented]))
+                .collect(),
+            short_below: contiguous.end_of(&[Short]),
+            copied_below: contiguous.end_of(&[Short, Copied]),
+            lanes,
+            roles,
+            is_same_host,
+            contiguous,
+            packed,
+        }
+    }
+
+    /// The lane that has `role`.
+    pub(crate) fn lane(&self, role: Role) -> Option<usize> {
+        self.roles[role as usize]
+    }
+
+    /// The lane on which the data of a rendezvous is sent.
+    pub(crate) fn bulk_lane(&self) -> usize {
+        self.lane(Role::BulkMessages).unwrap_or(0)
+    }
+}
+
+/// Reports.
+impl Layout {
+    pub(crate) fn describe_lane(&self, index: usize, peer_device: &str) -> report::Lane {
+        let Lane { transport, device, .. } = &self.lanes[index];
+        report::Lane {
+            transport: transport.clone(),
+            device: device.clone(),
+            peer_device: peer_device.to_owned(),
+            roles: Role::ALL.into_iter().filter(|&role| self.lane(role) == Some(index)).collect(),
+        }
+    }
+
+    pub(crate) fn message_paths(&self) -> Vec<(RangeInclusive<usize>, Path)> {
+        let lane_of = |protocol| match protocol {
+            Protocol::Rendezvous => self.bulk_lane(),
+            Protocol::RendezvousGet => self.lane(Role::BulkRma).unwrap_or(0),
+            _ => 0,
+        };
+        let ranges = self.contiguous.ranges();
+        ranges.map(|(sizes, protocol)| (sizes, self.path(lane_of(protocol), protocol))).collect()
+    }
+
+    pub(crate) fn emulation_paths(&self) -> Vec<(RangeInclusive<usize>, Path)> {
+        let ranges = match self.zero_copy_from[0] {
+            0 | usize::MAX => vec![0..=usize::MAX],
+            first => vec![0..=first - 1, first..=usize::MAX],
+        };
+        ranges
+            .into_iter()
+            .map(|sizes| (sizes.clone(), self.emulation_path(*sizes.start())))
+            .collect()
+    }
+
+    pub(crate) fn emulation_path(&self, size: usize) -> Path {
+        let is_copied = size < self.zero_copy_from[0];
+        self.path(0, if is_copied { Protocol::EmulatedCopy } else { Protocol::EmulatedZeroCopy })
+    }
+
+    pub(crate) fn path(&self, lane: usize, protocol: Protocol) -> Path {
+        let Lane { transport, device, .. } = &self.lanes[lane];
+        Path { transport: transport.clone(), device: device.clone(), protocol }
+    }
+}

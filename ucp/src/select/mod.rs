@@ -1,0 +1,15 @@
+//! Decisions that are made once, so that a send only looks them up: which lanes, and which protocol
+//! for each size. Nothing here does I/O or knows a transport by name.
+#![forbid(unsafe_code)]
+
+mod lanes;
+mod layout;
+mod protocols;
+
+pub use self::lanes::Role;
+pub(crate) use self::lanes::{Pair, Plan, Selector};
+pub(crate) use self::layout::{Layout, Layouts};
+pub use self::protocols::Protocol;
+
+#[cfg(test)]
+pub(crate) mod fixtures;

@@ -1,0 +1,261 @@
+//! The cost model. Each protocol costs a fixed time plus a time for each byte, and the cheapest at
+//! each size goes into a table.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use ucs::config::{Auto, Size};
+use uct::{Features, Reach};
+
+use crate::address::Profile;
+use crate::settings::{Scheme, Settings};
+
+/// Seconds to copy a byte.
+const COPY: f64 = 1.0 / 10e9;
+/// The share of eager messages that are assumed to find no receive, and so to be copied once more.
+const UNEXPECTED: f64 = 0.25;
+
+/// Whatever the costs say, a larger message is announced: the receiver may have to hold an eager one.
+const MAX_EAGER: usize = 1 << 20;
+
+// Our own processor time, in seconds.
+const PACKING: f64 = 10e-9;
+const FRAGMENT: f64 = 30e-9;
+const LENDING: f64 = 200e-9;
+const HANDSHAKE: f64 = 700e-9;
+
+/// A way to move data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// One call that copies the message into the transport.
+    Short,
+    /// Packed into one of the transport's buffers.
+    Copied,
+    /// Packed into several.
+    Fragmented,
+    /// Sent from the caller's memory.
+    ZeroCopy,
+    /// Announced, and sent once it has been matched.
+    Rendezvous,
+    /// Announced, and read by the receiver once it has been matched.
+    RendezvousGet,
+    /// Loads and stores on the peer's memory, which is mapped here.
+    Direct,
+    /// The transport's own put or get.
+    Native,
+    /// A put or get that the peer's worker carries out, from copied messages.
+    EmulatedCopy,
+    /// The same, from messages that are sent in place.
+    EmulatedZeroCopy,
+}
+
+impl Protocol {
+    /// Whether it is a put or get that needs the peer to progress.
+    pub fn is_emulated(self) -> bool {
+        matches!(self, Self::EmulatedCopy | Self::EmulatedZeroCopy)
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Short => "eager short",
+            Self::Copied => "eager copied",
+            Self::Fragmented => "eager fragmented",
+            Self::ZeroCopy => "eager zero-copy",
+            Self::Rendezvous => "rendezvous, sent",
+            Self::RendezvousGet => "rendezvous, read by the receiver",
+            Self::Direct => "direct access to mapped memory",
+            Self::Native => "native",
+            Self::EmulatedCopy => "emulated with copied messages",
+            Self::EmulatedZeroCopy => "emulated with zero-copy messages",
+        })
+    }
+}
+
+/// The protocol for every size: pairs of a last size and a protocol, ending at the maximum.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Table(Vec<(usize, Protocol)>);
+
+impl Table {
+    #[inline]
+    pub(crate) fn lookup(&self, size: usize) -> Protocol {
+        self.0.iter().find(|(last, _)| size <= *last).expect("the last range has no end").1
+    }
+
+    pub(crate) fn ranges(&self) -> impl Iterator<Item = (RangeInclusive<usize>, Protocol)> {
+        let firsts = [0].into_iter().chain(self.0.iter().map(|(last, _)| last.saturating_add(1)));
+        firsts.zip(&self.0).map(|(first, &(last, protocol))| (first..=last, protocol))
+    }
+
+    /// The first size that none of `protocols` takes.
+    pub(crate) fn end_of(&self, protocols: &[Protocol]) -> usize {
+        let other = self.ranges().find(|(_, protocol)| !protocols.contains(protocol));
+        other.map_or(usize::MAX, |(sizes, _)| *sizes.start())
+    }
+
+    /// The lower envelope of the candidates' costs. It changes only where two lines cross, or where
+    /// one starts or ends.
+    fn cheapest(candidates: &[Candidate]) -> Self {
+        let mut lasts = vec![usize::MAX];
+        for a in candidates {
+            lasts.push(a.limit);
+            lasts.extend(a.threshold.and_then(|first| first.checked_sub(1)));
+            let crossings =
+                candidates.iter().map(|b| (b.fixed - a.fixed) / (a.per_byte - b.per_byte));
+            lasts.extend(
+                crossings.filter(|size| (0.0..1e15).contains(size)).map(|size| size as usize),
+            );
+        }
+        lasts.sort_unstable();
+        lasts.dedup();
+
+        let (mut ranges, mut first) = (Vec::<(usize, Protocol)>::new(), 0);
+        for last in lasts {
+            // No message has the size that stands for `inf`.
+            let protocol = best(candidates, usize::midpoint(first, last).min(usize::MAX - 1));
+            ranges.pop_if(|(_, previous)| *previous == protocol);
+            ranges.push((last, protocol));
+            first = last.saturating_add(1);
+        }
+        Self(ranges)
+    }
+}
+
+/// A user's threshold rules its protocol out below that size, and those of a lower rank out from
+/// there on. If that leaves nothing, the thresholds are ignored.
+fn best(candidates: &[Candidate], size: usize) -> Protocol {
+    let possible = || candidates.iter().filter(move |candidate| size <= candidate.limit);
+    let forced =
+        possible().filter(|candidate| candidate.threshold.is_some_and(|first| size >= first));
+    let lowest_rank = forced.map(|candidate| candidate.rank).max().unwrap_or(0);
+    let allowed = possible().filter(|candidate| {
+        candidate.rank >= lowest_rank && candidate.threshold.is_none_or(|first| size >= first)
+    });
+    let by_cost = |a: &&Candidate, b: &&Candidate| a.cost(size).total_cmp(&b.cost(size));
+    let best = allowed.min_by(by_cost).or_else(|| possible().min_by(by_cost));
+    best.expect("fragments or a rendezvous carry any size").protocol
+}
+
+#[derive(Clone, Copy)]
+struct Candidate {
+    protocol: Protocol,
+    fixed: f64,
+    per_byte: f64,
+    /// The largest size that it can carry.
+    limit: usize,
+    threshold: Option<usize>,
+    rank: u8,
+}
+
+impl Candidate {
+    fn cost(&self, size: usize) -> f64 {
+        self.fixed + self.per_byte * size as f64
+    }
+}
+
+/// What the tables of a connection are made from.
+pub(super) struct Model<'a> {
+    pub settings: &'a Settings,
+    pub is_same_host: bool,
+    /// Whether the data lies in one piece, so that a transport can use it in place.
+    pub is_contiguous: bool,
+}
+
+impl Model<'_> {
+    /// For bytes whose destination is known already, on `lane`.
+    pub(super) fn transfers(&self, lane: &Profile) -> Table {
+        Table::cheapest(&self.eager(lane))
+    }
+
+    /// For tagged and active messages.
+    pub(super) fn messages(&self, lane: &Profile, bulk: &Profile, get: Option<&Profile>) -> Table {
+        let thresholds = &self.settings.rendezvous_threshold;
+        let threshold = bytes(if self.is_same_host { thresholds.intra } else { thresholds.inter });
+        let mut candidates = self.eager(lane);
+        for eager in &mut candidates {
+            eager.per_byte += UNEXPECTED * COPY;
+            if threshold.is_none() {
+                eager.limit = eager.limit.min(MAX_EAGER);
+            }
+        }
+
+        let unlimited = self.eager(bulk).into_iter().filter(|data| data.limit == usize::MAX);
+        let sent = Candidate {
+            protocol: Protocol::Rendezvous,
+            fixed: HANDSHAKE + 2.0 * (lane.latency + lane.overhead) + bulk.overhead,
+            per_byte: unlimited.map(|data| data.per_byte).fold(f64::INFINITY, f64::min),
+            limit: usize::MAX,
+            threshold,
+            rank: 3,
+        };
+        let read = get.filter(|_| self.is_contiguous).map(|get| Candidate {
+            protocol: Protocol::RendezvousGet,
+            fixed: sent.fixed - bulk.overhead + get.latency + get.overhead + get.registration,
+            per_byte: 1.0 / get.bandwidth,
+            ..sent
+        });
+        match (self.settings.rendezvous_scheme, read) {
+            (Scheme::Auto, Some(read)) => candidates.extend([sent, read]),
+            (Scheme::Get, Some(read)) => {
+                candidates.push(Candidate { protocol: read.protocol, ..sent })
+            }
+            (Scheme::Send, _) | (_, None) => candidates.push(sent),
+        }
+        Table::cheapest(&candidates)
+    }
+
+    fn eager(&self, lane: &Profile) -> Vec<Candidate> {
+        // Where a transport can only copy, the sender's copy is the transfer itself. A worker that
+        // sends to itself also makes the receiver's, which two processors would overlap.
+        let copies = u8::from(lane.has(Features::GATHER)) + u8::from(lane.reaches(Reach::Worker));
+        let short = Candidate {
+            protocol: Protocol::Short,
+            fixed: lane.overhead,
+            per_byte: 1.0 / lane.bandwidth + f64::from(copies) * COPY,
+            limit: lane.max_short,
+            threshold: None,
+            rank: 0,
+        };
+        let copied = Candidate {
+            protocol: Protocol::Copied,
+            fixed: short.fixed + PACKING,
+            limit: lane.max_packed,
+            threshold: bytes(self.settings.copy_threshold),
+            rank: 1,
+            ..short
+        };
+        let fragmented = Candidate {
+            protocol: Protocol::Fragmented,
+            fixed: copied.fixed + FRAGMENT,
+            per_byte: copied.per_byte + FRAGMENT / lane.max_packed as f64,
+            limit: usize::MAX,
+            ..copied
+        };
+        let zero_copy = Candidate {
+            protocol: Protocol::ZeroCopy,
+            fixed: short.fixed + LENDING,
+            per_byte: 1.0 / lane.bandwidth,
+            limit: usize::MAX,
+            threshold: bytes(self.settings.zero_copy_threshold),
+            rank: 2,
+        };
+
+        let mut candidates = vec![copied, fragmented];
+        if self.is_contiguous {
+            candidates.push(short);
+            if lane.has(Features::GATHER) && !lane.has(Features::NEEDS_LOCAL_KEY) {
+                candidates.push(zero_copy);
+            }
+        }
+        candidates
+    }
+}
+
+fn bytes(threshold: Auto<Size>) -> Option<usize> {
+    threshold.get().map(|Size(bytes)| bytes)
+}
+
+#[cfg(test)]
+mod tests;

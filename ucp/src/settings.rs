@@ -1,0 +1,67 @@
+//! The `UCX_*` settings of this layer.
+#![forbid(unsafe_code)]
+
+use std::time::Duration;
+
+use ucs::config::{Auto, Config, Description, Keyed, PortRange, Setting, Size, choices};
+use uct::filter::{Devices, Transports};
+
+choices! {
+    /// How the data of a rendezvous moves.
+    pub enum Scheme {
+        Auto = "auto",
+        Get = "get_zcopy" | "get_ppln" | "rkey_ptr",
+        Send = "am" | "put_zcopy" | "put_ppln"
+    }
+}
+
+/// Declares each setting once: as a field, as a way to read it, and as a line of the manual.
+macro_rules! settings {
+    ($($field:ident: $type:ty = $name:literal, $default:literal, $doc:literal;)*) => {
+        /// The values, read when the context is built.
+        #[derive(Debug)]
+        pub(crate) struct Settings {
+            $(pub $field: $type,)*
+        }
+
+        impl Settings {
+            pub(crate) const DESCRIPTIONS: &[Description] =
+                &[$(Setting::<$type>::new($name, $default, $doc).description()),*];
+
+            pub(crate) fn read(config: &Config) -> ucs::Result<Self> {
+                Ok(Self { $($field: Setting::new($name, $default, $doc).read(config)?,)* })
+            }
+        }
+    };
+}
+
+settings! {
+    transports: Transports = "TLS", "all",
+        "The transports to use. Aliases: sm and shm mean shm and cma; posix, sysv and mm mean shm. \
+         A backslash before a name bypasses the aliases.";
+    network_devices: Devices = "NET_DEVICES", "all", "The network devices to use.";
+    shared_memory_devices: Devices = "SHM_DEVICES", "all", "The shared-memory devices to use.";
+    self_devices: Devices = "SELF_DEVICES", "all", "The devices for a worker's traffic to itself.";
+    expected_endpoints: Auto<usize> = "NUM_EPS", "auto",
+        "How many endpoints a worker will have, in place of the program's own estimate. Transports \
+         that scale that far are preferred.";
+    copy_threshold: Auto<Size> = "BCOPY_THRESH", "auto",
+        "The size from which messages are packed instead of sent as short ones.";
+    zero_copy_threshold: Auto<Size> = "ZCOPY_THRESH", "auto",
+        "The size from which data is sent from the caller's memory, where the transport can.";
+    rendezvous_threshold: Keyed<Auto<Size>> = "RNDV_THRESH", "auto",
+        "The size from which a message is announced first, and moved once it has been matched.";
+    rendezvous_scheme: Scheme = "RNDV_SCHEME", "auto",
+        "Who moves the data of a rendezvous. With get_zcopy, get_ppln or rkey_ptr the receiver \
+         reads it, if a lane can. With am, put_zcopy or put_ppln the sender sends it.";
+    unexpected_limit: Size = "MAX_UNEXPECTED", "256M",
+        "The memory that a worker spends on messages for which no receive is posted. At this limit \
+         it tells their senders to pause.";
+    connect_timeout: Duration = "CONNECT_TIMEOUT", "30s", "How long making a connection may take.";
+    close_timeout: Duration = "CLOSE_TIMEOUT", "30s",
+        "How long closing an endpoint waits for the peer to take the remaining data.";
+    keepalive: Duration = "KEEPALIVE_INTERVAL", "20s",
+        "How long a peer's host may stay silent before its endpoints fail. A peer that is stopped \
+         or busy is not silent: its kernel answers.";
+    port_range: PortRange = "TCP_PORT_RANGE", "0", "The TCP ports on which workers may listen.";
+}

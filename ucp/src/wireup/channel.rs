@@ -1,0 +1,132 @@
+//! Frames, with their descriptors, over a non-blocking socket.
+
+use std::collections::VecDeque;
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::{self, MaybeUninit};
+use std::os::fd::AsFd;
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use ucs::fork::Fd;
+use ucs::{Error, Result};
+
+use super::message::{Frame, HEADER};
+
+/// The most descriptors that go with one frame.
+const MAX_DESCRIPTORS: usize = 32;
+
+/// A peer that lets this many frames pile up is asking without listening.
+const MAX_BACKLOG: usize = 64;
+
+pub(super) struct Channel {
+    pub socket: Fd,
+    /// The frame that is arriving.
+    input: Vec<u8>,
+    descriptors: Vec<Fd>,
+    output: VecDeque<(Vec<u8>, Vec<Fd>)>,
+}
+
+impl Channel {
+    pub(super) fn new(socket: Fd) -> Self {
+        Self { socket, input: Vec::new(), descriptors: Vec::new(), output: VecDeque::new() }
+    }
+
+    /// Whether [`Self::flush`] has more to write.
+    pub(super) fn has_backlog(&self) -> bool {
+        !self.output.is_empty()
+    }
+
+    pub(super) fn send(&mut self, frame: impl Into<Frame>) -> Result<()> {
+        let (bytes, descriptors) = frame.into().encode()?;
+        if self.output.len() == MAX_BACKLOG || descriptors.len() > MAX_DESCRIPTORS {
+            return Err(ucs::error!(ExceedsLimit, "too much is waiting on the control connection"));
+        }
+        self.output.push_back((bytes, descriptors));
+        self.flush()
+    }
+
+    pub(super) fn flush(&mut self) -> Result<()> {
+        while let Some((bytes, descriptors)) = self.output.front_mut() {
+            let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+            let mut space =
+                [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+            let mut ancillary = SendAncillaryBuffer::new(&mut space);
+            if !borrowed.is_empty() {
+                ancillary.push(SendAncillaryMessage::ScmRights(&borrowed));
+            }
+            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+            match net::sendmsg(&self.socket, &[IoSlice::new(bytes)], &mut ancillary, flags) {
+                Ok(count) if count == bytes.len() => drop(self.output.pop_front()),
+                Ok(count) => {
+                    bytes.drain(..count);
+                    descriptors.clear();
+                }
+                Err(Errno::AGAIN | Errno::INTR) => break,
+                Err(error) => return Err(broken(error)),
+            }
+        }
+        Ok(())
+    }
+
+    /// The next frame, if all of it is here. Never reads past it: a lane's socket changes hands.
+    pub(super) fn receive(&mut self) -> Result<Option<Frame>> {
+        loop {
+            let wanted = match self.input.first_chunk() {
+                Some(&header) => HEADER + Frame::body_length(header)?,
+                None => HEADER,
+            };
+            if self.input.len() == wanted {
+                let (input, descriptors) =
+                    (mem::take(&mut self.input), mem::take(&mut self.descriptors));
+                return Frame::decode(&input[HEADER..], descriptors).map(Some);
+            }
+            if !self.read(wanted - self.input.len())? {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Reads up to `most` bytes, and says whether there were any.
+    fn read(&mut self, most: usize) -> Result<bool> {
+        let mut bytes = [0; 2048];
+        let bytes = &mut bytes[..most.min(2048)];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+        let received = match net::recvmsg(
+            &self.socket,
+            &mut [IoSliceMut::new(bytes)],
+            &mut ancillary,
+            flags,
+        ) {
+            Ok(received) if received.bytes == 0 => return Err(broken(Errno::CONNRESET)),
+            Ok(received) => received,
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
+            Err(error) => return Err(broken(error)),
+        };
+        self.input.extend(&bytes[..received.bytes]);
+        for message in ancillary.drain() {
+            if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+                self.descriptors.extend(descriptors.map(Fd::from));
+            }
+        }
+        if received.flags.contains(ReturnFlags::CTRUNC) || self.descriptors.len() > MAX_DESCRIPTORS
+        {
+            return Err(Error::os("take in the peer's descriptors", Errno::MFILE));
+        }
+        Ok(true)
+    }
+}
+
+fn broken(error: Errno) -> Error {
+    match error {
+        Errno::CONNRESET | Errno::PIPE => uct::transport::hung_up(),
+        Errno::TIMEDOUT => {
+            ucs::error!(EndpointTimeout, "its host was silent for UCX_KEEPALIVE_INTERVAL")
+        }
+        _ => Error::os("use the control connection", error),
+    }
+}

@@ -1,0 +1,336 @@
+//! The life of a link, and how the two sides' endpoints come to share one.
+//!
+//! A new endpoint takes the oldest link that its peer has made and no endpoint has claimed. Failing
+//! that it calls, one call to a peer at a time. When two calls cross, the worker with the lower id
+//! holds the incoming one, and the other drops its own and answers.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::Sender;
+
+use ucs::fork::Fd;
+use ucs::{OsContext, Result, Status};
+use uct::{Features, Parcel};
+
+use super::calls::Call;
+use super::message::{Credentials, Frame, Message};
+use super::negotiation::{Negotiation, Step};
+use super::socket::{self, Target};
+use super::switchboard::{LineId, Purpose, Switchboard, Timer};
+use super::{LinkId, Mail};
+use crate::select::Pair;
+use crate::{Address, Error};
+
+pub(super) struct Link {
+    peer: Address,
+    /// Whether it is out of the running for new endpoints.
+    is_claimed: bool,
+    control: Option<LineId>,
+    pub call: Option<Call>,
+    stage: Stage,
+}
+
+enum Stage {
+    /// It waits for an earlier call to the same peer.
+    Queued,
+    Calling,
+    /// We called. The number is the peer's name for the link.
+    Offering(Negotiation, u64),
+    /// The peer called.
+    Answering(Negotiation),
+    /// With those who wait for keys, in the order of their requests.
+    Established(VecDeque<Sender<Result<Parcel>>>),
+}
+
+/// What the worker asks for.
+impl Switchboard {
+    pub(super) fn connect(&mut self, peer: &Address) -> LinkId {
+        let worker = peer.identity().worker;
+        if let Some(link) = self.find_link(worker, |link| !link.is_claimed) {
+            self.links[link].is_claimed = true;
+            return link;
+        }
+        let link = self.add_link(peer, true);
+        self.move_queue(worker);
+        link
+    }
+
+    pub(super) fn retire(&mut self, link: LinkId) {
+        self.links.get_mut(link).into_iter().for_each(|link| link.is_claimed = true);
+    }
+
+    pub(super) fn start_close_timer(&mut self, link: LinkId) {
+        if self.links.contains(link) {
+            self.set_timer(Timer::Close(link), self.local.context.0.settings.close_timeout);
+        }
+    }
+
+    /// If the link is gone, or goes, `answer` is dropped.
+    pub(super) fn request_key(
+        &mut self,
+        id: LinkId,
+        region: u64,
+        resource: usize,
+        answer: Sender<Result<Parcel>>,
+    ) {
+        if let Some(Link { stage: Stage::Established(waiting), .. }) = self.links.get_mut(id) {
+            waiting.push_back(answer);
+            if let Err(error) = self.tell(id, Message::KeyRequest { region, resource }) {
+                self.on_control_failed(id, &error);
+            }
+        }
+    }
+
+    pub(super) fn end_link(&mut self, id: LinkId, error: Error) {
+        self.end_call(id);
+        let Some(link) = self.links.remove(id) else { return };
+        link.control.and_then(|line| self.remove_line(line));
+        self.timers.cancel(Timer::WireUp(id));
+        self.timers.cancel(Timer::Close(id));
+        if link.is_claimed || matches!(link.stage, Stage::Established(_)) {
+            self.mailbox.post(Mail::Lost { link: id, error });
+        }
+        let worker = link.peer.identity().worker;
+        let others = self.links_to.entry(worker).or_default();
+        others.retain(|&other| other != id);
+        if others.is_empty() {
+            self.links_to.remove(&worker);
+        }
+        self.move_queue(worker);
+    }
+}
+
+/// What arrives.
+impl Switchboard {
+    /// The first message of a connection that we accepted.
+    pub(super) fn on_greeting(&mut self, line: LineId, message: Message) -> Result<()> {
+        let (Message::Hello { to, .. } | Message::LaneHello { to, .. }) = message else {
+            return Err(message.into_error());
+        };
+        if to != credentials(&self.local.address) {
+            return Err(ucs::error!(Rejected, "this is not the worker that the address names"));
+        }
+        let (socket, keepalive) =
+            (&self.lines[line].channel.socket, self.local.context.0.settings.keepalive);
+        let is_link = matches!(message, Message::Hello { .. });
+        socket::watch_host(socket, keepalive, is_link).or_cannot("set keepalive")?;
+        match message {
+            Message::Hello { from, .. } => {
+                let peer =
+                    Address::from_bytes(&from).map_err(|error| ucs::error!(Rejected, "{error}"))?;
+                self.on_hello(line, peer);
+                Ok(())
+            }
+            Message::LaneHello { link, port, .. } => self.on_lane_hello(line, link, port),
+            other => Err(other.into_error()),
+        }
+    }
+
+    fn on_hello(&mut self, line: LineId, peer: Address) {
+        let (ours, theirs) = (self.local.address.identity().worker, peer.identity().worker);
+        // A worker's call to itself is not a crossing: its two ends are two links.
+        let waiting =
+            |link: &Link| matches!(link.stage, Stage::Queued | Stage::Calling) && ours != theirs;
+        let has_greeted =
+            |link: &Link| waiting(link) && link.call.as_ref().is_some_and(|call| call.has_greeted);
+        if ours < theirs && self.find_link(theirs, has_greeted).is_some() {
+            self.repurpose(line, Some(Purpose::Held(peer)));
+            return self.held.push(line);
+        }
+
+        let id =
+            self.find_link(theirs, waiting).unwrap_or_else(|| self.add_link(&peer, ours == theirs));
+        self.end_call(id);
+        let negotiation = self.take_control(id, line);
+        self.links[id].stage = Stage::Answering(negotiation);
+        match self.tell(id, Message::Welcome { link: id.to_bits() }) {
+            Ok(()) => self.move_queue(theirs),
+            Err(error) => self.on_control_failed(id, &error),
+        }
+    }
+
+    fn on_lane_hello(&mut self, line: LineId, link: u64, port: usize) -> Result<()> {
+        let ports = &self.local.address.identity().ports;
+        let link = LinkId::from_bits(link).filter(|&link| {
+            matches!(self.links.get(link), Some(Link { stage: Stage::Answering(_), .. }))
+                && ports.get(port).is_some_and(|port| port.profile.has(Features::SOCKET))
+        });
+        let link = link.ok_or_else(|| ucs::error!(Rejected, "no handshake expects this lane"))?;
+        self.send(line, Message::LaneWelcome)?;
+        if let (Some(socket), Stage::Answering(negotiation)) =
+            (self.remove_line(line), &mut self.links[link].stage)
+        {
+            negotiation.add_socket(port, socket);
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_welcome(&mut self, id: LinkId, line: LineId, their_name: u64) {
+        let worker = self.links[id].peer.identity().worker;
+        let mut negotiation = self.take_control(id, line);
+        let step = negotiation.start(&self.local);
+        self.links[id].stage = Stage::Offering(negotiation, their_name);
+        self.follow(id, step);
+        self.move_queue(worker);
+    }
+
+    pub(super) fn on_lane_dialled(&mut self, id: LinkId, pair: Pair, socket: Result<Fd>) {
+        if let Stage::Offering(negotiation, _) = &mut self.links[id].stage {
+            let step = negotiation.on_dialled(&self.local, pair, socket);
+            self.follow(id, step);
+        }
+    }
+
+    pub(super) fn on_control_frame(&mut self, id: LinkId, mut frame: Frame) -> Result<()> {
+        match (&mut self.links[id].stage, &frame.message) {
+            (Stage::Offering(negotiation, _) | Stage::Answering(negotiation), _) => {
+                let step = negotiation.on_frame(&self.local, frame);
+                self.follow(id, step);
+                Ok(())
+            }
+            (Stage::Established(_), &Message::KeyRequest { region, resource }) => {
+                let entry = self.local.context.0.regions.find(region);
+                let key = entry.and_then(|entry| entry.with(|storage| storage.pack_key(resource)));
+                let status = key.as_ref().map_or_else(|error| error.status().code(), |_| 0);
+                let parcels = key.into_iter().collect();
+                self.tell(id, Frame { message: Message::KeyReply { status }, parcels })
+            }
+            (Stage::Established(waiting), &Message::KeyReply { status }) if !waiting.is_empty() => {
+                let status = Status::from_code(status);
+                let key =
+                    frame.parcels.pop().ok_or_else(|| ucs::Error::new(status, status.to_string()));
+                // Whoever asked may have given up.
+                let _ = waiting.pop_front().map(|answer| answer.send(key));
+                Ok(())
+            }
+            _ => Err(frame.message.into_error()),
+        }
+    }
+
+    pub(super) fn on_control_failed(&mut self, id: LinkId, error: &ucs::Error) {
+        let link = &mut self.links[id];
+        let worker = link.peer.identity().worker;
+        match link.stage {
+            Stage::Established(_) => {
+                let error = Error::ConnectionLost(format!("{}: {error}", link.peer).into());
+                self.end_link(id, error);
+            }
+            // The peer dropped its call, perhaps in a crossing, and our endpoint still wants a link.
+            Stage::Answering(_)
+                if link.is_claimed && worker != self.local.address.identity().worker =>
+            {
+                link.stage = Stage::Queued;
+                link.control.take().and_then(|line| self.remove_line(line));
+                self.move_queue(worker);
+            }
+            _ => self.give_up(id, error),
+        }
+    }
+
+    pub(super) fn on_wire_up_timer(&mut self, id: LinkId) {
+        let time = self.local.context.0.settings.connect_timeout;
+        let call = self.links.get(id).and_then(|link| link.call.as_ref());
+        let story = call.map_or_else(|| "the handshake stalled".to_owned(), Call::story);
+        self.give_up(id, &ucs::error!(TimedOut, "{story} (UCX_CONNECT_TIMEOUT is {time:?})"));
+    }
+}
+
+impl Switchboard {
+    /// Ends a link that never came up, and tells both the peer and the worker why.
+    pub(super) fn give_up(&mut self, id: LinkId, reason: &ucs::Error) {
+        let Some(link) = self.links.get_mut(id) else { return };
+        let error = super::unreachable(&link.peer, reason);
+        if let Some(line) = link.control.take() {
+            self.refuse(line, reason);
+        }
+        self.end_link(id, error);
+    }
+
+    /// Does what the negotiation asks for.
+    fn follow(&mut self, id: LinkId, step: Result<Step>) {
+        let result = match step {
+            Err(error) => return self.give_up(id, &error),
+            Ok(Step::Dial(pair)) => return self.call_for_lane(id, pair),
+            Ok(Step::Send(frame)) => self.tell(id, frame),
+            Ok(Step::Done { lanes, is_caller }) => {
+                // The callee has the lanes only with this, so it goes before the worker can send.
+                let told = if is_caller { self.tell(id, Message::Ready) } else { Ok(()) };
+                told.map(|()| {
+                    let link = &mut self.links[id];
+                    link.stage = Stage::Established(VecDeque::new());
+                    self.timers.cancel(Timer::WireUp(id));
+                    self.mailbox.post(Mail::Connected { link: id, peer: link.peer.clone(), lanes });
+                })
+            }
+        };
+        if let Err(error) = result {
+            self.on_control_failed(id, &error);
+        }
+    }
+
+    fn call_for_lane(&mut self, id: LinkId, pair: Pair) {
+        let Link { peer, stage: Stage::Offering(_, link), .. } = &self.links[id] else { return };
+        let (local, remote) = (self.local.address.identity(), peer.identity());
+        let targets =
+            Target::for_lane(local, remote, (&local.ports[pair.local], &remote.ports[pair.remote]));
+        let hello = Message::LaneHello { to: credentials(peer), link: *link, port: pair.remote };
+        self.start_call(id, Call::new(Some(pair), hello, targets));
+    }
+
+    /// Once no call to `worker` is under way: takes a hello that was held, or makes the next call.
+    fn move_queue(&mut self, worker: u64) {
+        if self.find_link(worker, |link| matches!(link.stage, Stage::Calling)).is_some() {
+            return;
+        }
+        let held = self.held.iter().find_map(|&line| match &self.lines[line].purpose {
+            Purpose::Held(peer) if peer.identity().worker == worker => Some((line, peer.clone())),
+            _ => None,
+        });
+        if let Some((line, peer)) = held {
+            return self.on_hello(line, peer);
+        }
+        if let Some(id) = self.find_link(worker, |link| matches!(link.stage, Stage::Queued)) {
+            let Link { peer, stage, .. } = &mut self.links[id];
+            *stage = Stage::Calling;
+            let targets = Target::for_link(self.local.address.identity(), peer.identity());
+            let from = self.local.address.as_bytes().to_vec();
+            let hello = Message::Hello { to: credentials(peer), from };
+            self.start_call(id, Call::new(None, hello, targets));
+        }
+    }
+
+    fn add_link(&mut self, peer: &Address, is_claimed: bool) -> LinkId {
+        let link = Link {
+            peer: peer.clone(),
+            is_claimed,
+            control: None,
+            call: None,
+            stage: Stage::Queued,
+        };
+        let id = self.links.insert(link);
+        self.links_to.entry(peer.identity().worker).or_default().push(id);
+        self.set_timer(Timer::WireUp(id), self.local.context.0.settings.connect_timeout);
+        id
+    }
+
+    /// Makes `line` the link's control connection.
+    fn take_control(&mut self, id: LinkId, line: LineId) -> Negotiation {
+        self.repurpose(line, Some(Purpose::Control(id)));
+        self.links[id].control = Some(line);
+        Negotiation::new(
+            self.links[id].peer.clone(),
+            socket::is_local(&self.lines[line].channel.socket),
+        )
+    }
+
+    fn find_link(&self, worker: u64, is_it: impl Fn(&Link) -> bool) -> Option<LinkId> {
+        self.links_to.get(&worker)?.iter().copied().find(|&id| is_it(&self.links[id]))
+    }
+
+    fn tell(&mut self, id: LinkId, frame: impl Into<Frame>) -> Result<()> {
+        self.send(self.links[id].control.ok_or_else(uct::transport::hung_up)?, frame)
+    }
+}
+
+fn credentials(address: &Address) -> Credentials {
+    Credentials { worker: address.identity().worker, token: address.identity().token }
+}

@@ -1,0 +1,124 @@
+//! What is said on a control connection, and its framing.
+
+use serde::{Deserialize, Serialize};
+use ucs::Result;
+use ucs::fork::Fd;
+use uct::Parcel;
+
+use crate::sealed::{VERSION, check_version};
+use crate::select::Plan;
+
+const MAGIC: [u8; 4] = *b"UCRC";
+
+/// The magic, the version, and the body's length.
+pub(super) const HEADER: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Message {
+    /// Opens a link. `from` is the caller's address.
+    Hello {
+        to: Credentials,
+        from: Vec<u8>,
+    },
+    /// Takes it. `link` is the callee's name for it.
+    Welcome {
+        link: u64,
+    },
+    /// Opens the socket of a lane that ends at the callee's `port`.
+    LaneHello {
+        to: Credentials,
+        link: u64,
+        port: usize,
+    },
+    LaneWelcome,
+    /// Comes with a parcel for each lane. The plan is as the callee sees it.
+    Offer {
+        plan: Plan,
+    },
+    /// For each lane a parcel, and the reason if it could not be connected.
+    Answer {
+        refusals: Vec<Option<String>>,
+    },
+    Ready,
+    /// The last word on a connection that will not be used.
+    Refusal {
+        reason: String,
+    },
+    KeyRequest {
+        region: u64,
+        resource: usize,
+    },
+    /// Comes with the key, or has the status code that says why not.
+    KeyReply {
+        status: i32,
+    },
+}
+
+/// Shows that the caller holds the callee's address.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Credentials {
+    pub worker: u64,
+    pub token: [u64; 2],
+}
+
+/// A message with the transports' parcels that go with it.
+#[derive(Debug)]
+pub(super) struct Frame {
+    pub message: Message,
+    pub parcels: Vec<Parcel>,
+}
+
+impl From<Message> for Frame {
+    fn from(message: Message) -> Self {
+        Self { message, parcels: Vec::new() }
+    }
+}
+
+impl Frame {
+    /// The bytes, and the descriptors to send with the first of them.
+    pub(super) fn encode(self) -> Result<(Vec<u8>, Vec<Fd>)> {
+        let labels = self.parcels.iter().map(|parcel| (&parcel.bytes, parcel.descriptors.len()));
+        let body = postcard::to_stdvec(&(&self.message, labels.collect::<Vec<_>>()))
+            .expect("plain data always serializes");
+        let length = u16::try_from(body.len())
+            .map_err(|_| ucs::error!(ExceedsLimit, "a handshake of {} bytes", body.len()))?;
+        let bytes = [&MAGIC[..], &VERSION.to_le_bytes(), &length.to_le_bytes(), &body].concat();
+        Ok((bytes, self.parcels.into_iter().flat_map(|parcel| parcel.descriptors).collect()))
+    }
+
+    /// The length of the body that follows `header`.
+    pub(super) fn body_length([magic @ .., v0, v1, l0, l1]: [u8; HEADER]) -> Result<usize> {
+        if magic != MAGIC {
+            return Err(ucs::error!(Rejected, "what is there does not speak the ucx-rs protocol"));
+        }
+        check_version(u16::from_le_bytes([v0, v1]))
+            .map_err(|text| ucs::error!(Rejected, "{text}"))?;
+        Ok(u16::from_le_bytes([l0, l1]).into())
+    }
+
+    pub(super) fn decode(body: &[u8], descriptors: Vec<Fd>) -> Result<Self> {
+        let (message, labels): (_, Vec<(Vec<u8>, usize)>) = postcard::from_bytes(body)
+            .map_err(|error| ucs::error!(Rejected, "malformed control message ({error})"))?;
+        let mut descriptors = descriptors.into_iter();
+        let parcels = labels.into_iter().map(|(bytes, count)| Parcel {
+            bytes,
+            descriptors: descriptors.by_ref().take(count).collect(),
+        });
+        Ok(Self { message, parcels: parcels.collect() })
+    }
+}
+
+impl Message {
+    /// The error for a message that is not the one that was due.
+    pub(super) fn into_error(self) -> ucs::Error {
+        match self {
+            Self::Refusal { reason } => ucs::error!(Rejected, "it refused: {}", printable(&reason)),
+            _ => ucs::error!(Rejected, "it broke the order of the handshake"),
+        }
+    }
+}
+
+/// A peer's text, made safe for an error message.
+pub(super) fn printable(text: &str) -> String {
+    text.chars().take(1000).map(|c| if c.is_control() { '?' } else { c }).collect()
+}

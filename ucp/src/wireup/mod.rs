@@ -1,0 +1,166 @@
+//! Wire-up: from a peer's address to connected lanes.
+//!
+//! All of it runs on the service thread, so neither worker need progress. Each pair of endpoints
+//! has one control connection, a *link*. It carries the handshake and requests for descriptors, and
+//! its loss is the death notice for every lane. The worker hears of results through a mailbox.
+//!
+//! ```text
+//! caller                          callee
+//!   Hello(token, address)   ->
+//!                           <-    Welcome
+//!   (a new socket for each lane that needs one: LaneHello, LaneWelcome)
+//!   Offer(plan, parcels)    ->
+//!                           <-    Answer(parcels, or why not)
+//!   (if a lane failed: select again without it, and make a new offer)
+//!   Ready                   ->
+//! ```
+#![forbid(unsafe_code)]
+
+mod calls;
+mod channel;
+mod links;
+mod listener;
+mod message;
+mod negotiation;
+mod socket;
+mod switchboard;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::Instant;
+
+use ucs::event::{self, Mailbox, Task, TaskHandle, Wait};
+use ucs::ptr_map::Key;
+use uct::{Connector, Parcel};
+
+use self::listener::Listeners;
+use self::negotiation::Local;
+use self::switchboard::Switchboard;
+use crate::address::{Identity, Place, Port, host_name};
+use crate::report::Rejection;
+use crate::select::Plan;
+use crate::{Address, Context, Error, Result};
+
+/// Names a link.
+pub(crate) type LinkId = Key;
+
+/// What the service thread tells a worker.
+pub(crate) enum Mail {
+    /// A link is up: one that the worker asked for, or one that a peer made.
+    Connected { link: LinkId, peer: Address, lanes: Lanes },
+    /// A link is gone, or could not be made.
+    Lost { link: LinkId, error: Error },
+    /// The time that [`Control::start_close_timer`] allowed is over.
+    CloseExpired { link: LinkId },
+}
+
+/// The result of a handshake.
+pub(crate) struct Lanes {
+    pub plan: Plan,
+    /// One for each lane of the plan.
+    pub endpoints: Vec<uct::Endpoint>,
+    pub rejections: Vec<Rejection>,
+}
+
+/// A worker's handle to its links.
+pub(crate) struct Control {
+    // Dropped first, so that the sockets close with this handle.
+    task: TaskHandle,
+    switchboard: Arc<Mutex<Switchboard>>,
+    local: Arc<Local>,
+    pub mailbox: Arc<Mailbox<Mail>>,
+}
+
+impl Control {
+    /// Starts to listen for a new worker, which has a connector for each of the context's resources.
+    pub(crate) fn start(context: &Context, connectors: Vec<Connector>) -> Result<Self> {
+        let ports = context.resources().iter().zip(&connectors).map(|(resource, connector)| {
+            Ok(Port {
+                transport: resource.transport.clone(),
+                device: resource.device.clone(),
+                profile: (&resource.capabilities).into(),
+                address: connector.address()?,
+            })
+        });
+        let (worker, ports) = (ucs::random_u64(), ports.collect::<Result<Vec<_>>>()?);
+        let listeners = Listeners::open(worker, &ports, context.0.settings.port_range)?;
+        let address = Address::new(Identity {
+            worker,
+            context: context.0.id,
+            token: [ucs::random_u64(), ucs::random_u64()],
+            name: format!("{}:{}", host_name(), std::process::id()),
+            place: Place::here(),
+            features: context.0.features.bits(),
+            tcp_port: listeners.tcp_port,
+            ports,
+        })?;
+
+        let local = Arc::new(Local { context: context.clone(), address, connectors });
+        let mailbox = Arc::new(Mailbox::new()?);
+        let switchboard = Switchboard::new(Arc::clone(&local), listeners, Arc::clone(&mailbox))?;
+        let switchboard = Arc::new(Mutex::new(switchboard));
+        let task = event::spawn(Operator(Arc::clone(&switchboard)))?;
+        Ok(Self { task, switchboard, local, mailbox })
+    }
+
+    pub(crate) fn address(&self) -> &Address {
+        &self.local.address
+    }
+
+    /// A link for a new endpoint to `peer`: one that the peer has made, or else a new one. Fails at
+    /// once if the addresses show that there is no way.
+    pub(crate) fn connect(&self, peer: &Address) -> Result<LinkId> {
+        self.local.foresee(peer).map_err(|error| unreachable(peer, &error))?;
+        Ok(self.with(|switchboard| switchboard.connect(peer)))
+    }
+
+    /// Keeps new endpoints off a link that the peer has finished with.
+    pub(crate) fn retire(&self, link: LinkId) {
+        lock(&self.switchboard).retire(link);
+    }
+
+    /// Closes a link.
+    pub(crate) fn release(&self, link: LinkId) {
+        self.with(|switchboard| switchboard.end_link(link, Error::Closed));
+    }
+
+    /// Asks for [`Mail::CloseExpired`] after `UCX_CLOSE_TIMEOUT`.
+    pub(crate) fn start_close_timer(&self, link: LinkId) {
+        self.with(|switchboard| switchboard.start_close_timer(link));
+    }
+
+    /// Asks the peer's service thread for a transport's key to a region, and waits for it.
+    pub(crate) fn fetch_key(
+        &self,
+        link: LinkId,
+        region: u64,
+        resource: usize,
+    ) -> ucs::Result<Parcel> {
+        let (sender, answer) = mpsc::channel();
+        self.with(|switchboard| switchboard.request_key(link, region, resource, sender));
+        let answer = answer.recv_timeout(self.local.context.0.settings.connect_timeout);
+        answer.unwrap_or_else(|_| Err(ucs::error!(TimedOut, "the region's owner did not answer")))
+    }
+
+    /// Acts on the switchboard, and has the service thread look at the new deadlines.
+    fn with<R>(&self, action: impl FnOnce(&mut Switchboard) -> R) -> R {
+        let result = action(&mut lock(&self.switchboard));
+        self.task.wake();
+        result
+    }
+}
+
+struct Operator(Arc<Mutex<Switchboard>>);
+
+impl Task for Operator {
+    fn run(&mut self, now: Instant) -> Option<Wait> {
+        Some(lock(&self.0).run(now))
+    }
+}
+
+fn lock(switchboard: &Mutex<Switchboard>) -> MutexGuard<'_, Switchboard> {
+    switchboard.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn unreachable(peer: &Address, reason: &ucs::Error) -> Error {
+    Error::Unreachable(format!("{peer}: {reason}").into())
+}

@@ -1,0 +1,255 @@
+//! Agreeing on lanes: a state machine for each side, with no I/O and no clock.
+//!
+//! The caller selects and offers. If any lane fails on either side it is struck off, and the caller
+//! selects again, so the lanes are final before the first byte of data.
+
+use std::mem;
+
+use ucs::fork::Fd;
+use ucs::{Result, log_info};
+use uct::{Connector, Features, Parcel};
+
+use super::Lanes;
+use super::message::{Frame, Message, printable};
+use crate::select::{Pair, Plan, Selector};
+use crate::{Address, Context};
+
+/// Our side of every negotiation.
+pub(super) struct Local {
+    pub context: Context,
+    pub address: Address,
+    pub connectors: Vec<Connector>,
+}
+
+impl Local {
+    /// Fails if no negotiation with `peer` could succeed.
+    pub(super) fn foresee(&self, peer: &Address) -> Result<()> {
+        Negotiation::new(peer.clone(), true).select(self).map(drop)
+    }
+}
+
+/// What a negotiation needs next.
+pub(super) enum Step {
+    /// A socket for this lane, given to [`Negotiation::on_dialled`].
+    Dial(Pair),
+    /// This sent, and the reply given to [`Negotiation::on_frame`].
+    Send(Frame),
+    /// Nothing more. The caller must still tell the callee [`Message::Ready`].
+    Done { lanes: Lanes, is_caller: bool },
+}
+
+pub(super) struct Negotiation {
+    peer: Address,
+    is_local_socket: bool,
+    /// The lanes that have failed, and why.
+    struck_off: Vec<(Pair, String)>,
+    /// The sockets for the coming offer, by our port.
+    sockets: Vec<(usize, Fd)>,
+    state: State,
+}
+
+enum State {
+    /// The callee, before an offer that it can take.
+    Listening,
+    /// The callee, which has taken the last offer.
+    Answered(Plan, Vec<uct::Endpoint>),
+    /// The caller, which is collecting sockets.
+    Dialling(Plan),
+    /// The caller, which has made an offer.
+    Offered(Plan, Vec<uct::Offer>),
+}
+
+impl Negotiation {
+    /// The callee's side, until [`Self::start`] makes it the caller's.
+    pub(super) fn new(peer: Address, is_local_socket: bool) -> Self {
+        let (struck_off, sockets) = (Vec::new(), Vec::new());
+        Self { peer, is_local_socket, struck_off, sockets, state: State::Listening }
+    }
+
+    /// For the caller: selects lanes, and sets about offering them.
+    pub(super) fn start(&mut self, local: &Local) -> Result<Step> {
+        self.sockets.clear();
+        let plan = self.select(local)?;
+        self.offer(local, plan)
+    }
+
+    /// For the caller: the outcome of a [`Step::Dial`].
+    pub(super) fn on_dialled(
+        &mut self,
+        local: &Local,
+        pair: Pair,
+        socket: Result<Fd>,
+    ) -> Result<Step> {
+        match (socket, mem::replace(&mut self.state, State::Listening)) {
+            (Ok(socket), State::Dialling(plan)) => {
+                self.add_socket(pair.local, socket);
+                self.offer(local, plan)
+            }
+            (Ok(_), _) => Err(Message::LaneWelcome.into_error()),
+            (Err(error), _) => self.retry(local, pair, error.to_string()),
+        }
+    }
+
+    /// Keeps a socket for the lane at our `port`.
+    pub(super) fn add_socket(&mut self, port: usize, socket: Fd) {
+        self.sockets.retain(|(other, _)| *other != port);
+        self.sockets.push((port, socket));
+    }
+
+    pub(super) fn on_frame(
+        &mut self,
+        local: &Local,
+        Frame { message, parcels }: Frame,
+    ) -> Result<Step> {
+        match (message, mem::replace(&mut self.state, State::Listening)) {
+            (Message::Offer { plan }, State::Listening | State::Answered(..))
+                if parcels.len() == plan.lanes.len()
+                    && self.with_selector(local, |s| s.is_coherent(&plan)) =>
+            {
+                Ok(Step::Send(self.answer(local, plan, parcels)))
+            }
+            (Message::Answer { refusals }, State::Offered(plan, offers))
+                if parcels.len() == offers.len() && refusals.len() == offers.len() =>
+            {
+                let answers = refusals.into_iter().zip(parcels);
+                self.complete(local, plan, offers.into_iter().zip(answers))
+            }
+            (Message::Ready, State::Answered(plan, endpoints)) => {
+                Ok(self.done(local, plan, endpoints, false))
+            }
+            (other, _) => Err(other.into_error()),
+        }
+    }
+
+    fn offer(&mut self, local: &Local, plan: Plan) -> Result<Step> {
+        let lacks_socket = |pair: &&Pair| {
+            needs_socket(local, **pair) && self.sockets.iter().all(|(port, _)| *port != pair.local)
+        };
+        if let Some(&pair) = plan.lanes.iter().find(lacks_socket) {
+            self.state = State::Dialling(plan);
+            return Ok(Step::Dial(pair));
+        }
+        let (mut offers, mut parcels) = (Vec::new(), Vec::new());
+        for &pair in &plan.lanes {
+            match local.connectors[pair.local].offer(self.remote_address(pair)) {
+                Ok((offer, parcel)) => {
+                    offers.push(offer);
+                    parcels.push(parcel);
+                }
+                Err(error) => return self.retry(local, pair, error.to_string()),
+            }
+        }
+        let message = Message::Offer { plan: plan.mirrored() };
+        self.state = State::Offered(plan, offers);
+        Ok(Step::Send(Frame { message, parcels }))
+    }
+
+    fn answer(&mut self, local: &Local, plan: Plan, offers: Vec<Parcel>) -> Frame {
+        let (mut endpoints, mut parcels, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
+        for (&pair, offer) in plan.lanes.iter().zip(offers) {
+            let accepted =
+                self.with_selector(local, |selector| selector.check(pair)).and_then(|()| {
+                    let offer = self.with_socket(pair, offer);
+                    let connector = &local.connectors[pair.local];
+                    connector
+                        .accept(self.remote_address(pair), offer)
+                        .map_err(|error| error.to_string())
+                });
+            match accepted {
+                Ok((endpoint, parcel)) => {
+                    endpoints.push(endpoint);
+                    parcels.push(parcel);
+                    refusals.push(None);
+                }
+                Err(reason) => {
+                    self.strike_off(local, pair, reason.clone());
+                    parcels.push(Parcel::default());
+                    refusals.push(Some(reason));
+                }
+            }
+        }
+        if endpoints.len() == plan.lanes.len() {
+            self.state = State::Answered(plan, endpoints);
+        }
+        Frame { message: Message::Answer { refusals }, parcels }
+    }
+
+    fn complete(
+        &mut self,
+        local: &Local,
+        plan: Plan,
+        answers: impl Iterator<Item = (uct::Offer, (Option<String>, Parcel))>,
+    ) -> Result<Step> {
+        let mut endpoints = Vec::new();
+        for (&pair, (offer, (refusal, answer))) in plan.lanes.iter().zip(answers) {
+            if let Some(reason) = refusal {
+                return self.retry(local, pair, format!("the peer says: {}", printable(&reason)));
+            }
+            match local.connectors[pair.local].complete(offer, self.with_socket(pair, answer)) {
+                Ok(endpoint) => endpoints.push(endpoint),
+                Err(error) => return self.retry(local, pair, error.to_string()),
+            }
+        }
+        Ok(self.done(local, plan, endpoints, true))
+    }
+
+    fn done(
+        &self,
+        local: &Local,
+        plan: Plan,
+        endpoints: Vec<uct::Endpoint>,
+        is_caller: bool,
+    ) -> Step {
+        let rejections = self.with_selector(local, |selector| selector.explain(&plan));
+        Step::Done { lanes: Lanes { plan, endpoints, rejections }, is_caller }
+    }
+
+    fn retry(&mut self, local: &Local, pair: Pair, reason: String) -> Result<Step> {
+        self.strike_off(local, pair, reason);
+        self.start(local)
+    }
+
+    fn strike_off(&mut self, local: &Local, pair: Pair, reason: String) {
+        if self.struck_off.iter().all(|(other, _)| *other != pair) {
+            let port = &local.address.identity().ports[pair.local];
+            log_info!("not using {port} for {}: {reason}", self.peer);
+            self.struck_off.push((pair, reason));
+        }
+    }
+
+    fn select(&self, local: &Local) -> Result<Plan> {
+        let plan = self.with_selector(local, |selector| selector.select());
+        plan.map_err(|reasons| ucs::error!(Unreachable, "no transport leads there ({reasons})"))
+    }
+
+    fn with_selector<R>(&self, local: &Local, action: impl FnOnce(&Selector<'_>) -> R) -> R {
+        let veto = |pair: Pair| match self.struck_off.iter().find(|(other, _)| *other == pair) {
+            Some((_, reason)) => Some(reason.clone()),
+            None => {
+                let connector = &local.connectors[pair.local];
+                connector.reaches(self.remote_address(pair)).err().map(|error| error.to_string())
+            }
+        };
+        action(&Selector {
+            local: local.address.identity(),
+            remote: self.peer.identity(),
+            is_local_socket: self.is_local_socket,
+            expected_endpoints: local.context.0.expected_endpoints,
+            veto: &veto,
+        })
+    }
+
+    fn with_socket(&mut self, pair: Pair, mut parcel: Parcel) -> Parcel {
+        let ours = self.sockets.extract_if(.., |(port, _)| *port == pair.local);
+        parcel.descriptors.extend(ours.map(|(_, socket)| socket));
+        parcel
+    }
+
+    fn remote_address(&self, pair: Pair) -> &[u8] {
+        &self.peer.identity().ports[pair.remote].address
+    }
+}
+
+fn needs_socket(local: &Local, pair: Pair) -> bool {
+    local.address.identity().ports[pair.local].profile.has(Features::SOCKET)
+}

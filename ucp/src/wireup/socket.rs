@@ -1,0 +1,155 @@
+//! Where a worker can be called, and the options of the sockets that call it.
+
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+use std::{fmt, io};
+
+use socket2::{SockAddr, SockRef, Socket, TcpKeepalive, Type};
+use ucs::fork::Fd;
+use uct::socket::DeviceAddress;
+
+use crate::address::{Identity, Port};
+
+/// A place where a worker listens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Target {
+    /// The Unix socket of this worker. Its name is abstract, so no file is ever left behind.
+    Unix(u64),
+    Tcp(SocketAddr),
+}
+
+impl Target {
+    /// Where to try for a link to `remote`, the likeliest first.
+    pub(super) fn for_link(local: &Identity, remote: &Identity) -> Vec<Self> {
+        let unix = local.place.shares_network(&remote.place).then_some(Self::Unix(remote.worker));
+        let pairs = local
+            .ports
+            .iter()
+            .flat_map(|ours| remote.ports.iter().map(move |theirs| (ours, theirs)));
+        unix.into_iter().chain(Self::between(local, remote, pairs)).collect()
+    }
+
+    /// Where to try for the socket of a lane between two ports.
+    pub(super) fn for_lane(local: &Identity, remote: &Identity, pair: (&Port, &Port)) -> Vec<Self> {
+        Self::between(local, remote, [pair].into_iter()).collect()
+    }
+
+    fn between<'a>(
+        local: &Identity,
+        remote: &Identity,
+        pairs: impl Iterator<Item = (&'a Port, &'a Port)>,
+    ) -> impl Iterator<Item = Self> {
+        let is_one_network = local.place.shares_network(&remote.place);
+        let own: Vec<_> =
+            local.ports.iter().flat_map(Port::socket_addresses).map(|a| a.ip).collect();
+        let mut ranked = Vec::new();
+        for (ours, theirs) in pairs {
+            for (from, to) in
+                ours.socket_addresses().flat_map(|a| theirs.socket_addresses().map(move |b| (a, b)))
+            {
+                // From another network, loopback and our own addresses lead back to this one.
+                let is_astray =
+                    from.ip.is_loopback() || to.ip.is_loopback() || own.contains(&to.ip);
+                let is_alike = from.ip.is_ipv4() == to.ip.is_ipv4()
+                    && (from.is_link_local() || !to.is_link_local());
+                if is_alike && (is_one_network || !is_astray) {
+                    let rank =
+                        (!to.ip.is_loopback(), to.is_link_local(), !from.shares_subnet(to.ip));
+                    let address = DeviceAddress { scope: from.scope, ..to };
+                    ranked.push((rank, Self::tcp(address, remote.tcp_port)));
+                }
+            }
+        }
+        ranked.sort_by_key(|(rank, _)| *rank);
+        let mut seen = Vec::new();
+        ranked.into_iter().map(|(_, target)| target).filter(move |target| {
+            !seen.contains(target) && {
+                seen.push(*target);
+                true
+            }
+        })
+    }
+
+    pub(super) fn tcp(address: DeviceAddress, port: u16) -> Self {
+        Self::Tcp(match address.ip {
+            IpAddr::V6(ip) if address.is_link_local() => {
+                SocketAddrV6::new(ip, port, 0, address.scope).into()
+            }
+            ip => (ip, port).into(),
+        })
+    }
+
+    /// Starts to connect. The socket turns writable when that has ended.
+    pub(super) fn dial(self) -> io::Result<Fd> {
+        let (socket, address) = self.socket()?;
+        match socket.connect(&address) {
+            Err(error)
+                if error.raw_os_error() != Some(rustix::io::Errno::INPROGRESS.raw_os_error()) =>
+            {
+                Err(error)
+            }
+            _ => Ok(OwnedFd::from(socket).into()),
+        }
+    }
+
+    pub(super) fn listen(self) -> io::Result<Fd> {
+        let (socket, address) = self.socket()?;
+        if let Self::Tcp(_) = self {
+            // Otherwise a narrow port range is used up by the connections of earlier runs.
+            socket.set_reuse_address(true)?;
+        }
+        socket.bind(&address)?;
+        // The kernel lowers this to its own limit.
+        socket.listen(i32::MAX)?;
+        Ok(OwnedFd::from(socket).into())
+    }
+
+    fn socket(self) -> io::Result<(Socket, SockAddr)> {
+        let address = match self {
+            Self::Unix(worker) => SockAddr::unix(format!("\0ucx-rs/{worker:016x}"))?,
+            Self::Tcp(address) => address.into(),
+        };
+        Ok((Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?, address))
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unix(_) => f.write_str("its Unix socket"),
+            Self::Tcp(address) => address.fmt(f),
+        }
+    }
+}
+
+/// Whether `socket` can carry descriptors, and leads to a process of our own user.
+pub(super) fn is_local(socket: &Fd) -> bool {
+    is_unix(socket)
+        && rustix::net::sockopt::socket_peercred(socket)
+            .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+}
+
+/// Makes a TCP socket notice a silent host within `keepalive`.
+///
+/// Only a link gets `TCP_USER_TIMEOUT`: on a lane it would kill a live peer that is not reading.
+pub(super) fn watch_host(socket: &Fd, keepalive: Duration, is_link: bool) -> io::Result<()> {
+    if is_unix(socket) {
+        return Ok(());
+    }
+    let socket = SockRef::from(socket);
+    socket.set_tcp_nodelay(true)?;
+    if keepalive.is_zero() || keepalive == Duration::MAX {
+        return Ok(());
+    }
+    // The kernel counts in whole seconds, up to 2^15.
+    let step = Duration::from_secs((keepalive.as_secs() / 4).clamp(1, 30_000));
+    socket.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(step).with_interval(step).with_retries(3),
+    )?;
+    socket.set_tcp_user_timeout(is_link.then_some(4 * step))
+}
+
+fn is_unix(socket: &Fd) -> bool {
+    SockRef::from(socket).domain().is_ok_and(|domain| domain == socket2::Domain::UNIX)
+}

@@ -1,0 +1,259 @@
+//! The event loop of a worker's control plane: its sockets, and what each is waiting for.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::net::{SocketFlags, accept_with};
+use ucs::event::{EventSet, Interest, Mailbox, Timers, Wait};
+use ucs::fork::Fd;
+use ucs::ptr_map::{Key, PtrMap};
+use ucs::{Error, Result, log_debug, log_warn};
+
+use super::channel::Channel;
+use super::links::Link;
+use super::listener::Listeners;
+use super::message::{Frame, Message};
+use super::negotiation::Local;
+use super::{LinkId, Mail};
+use crate::Address;
+
+/// Accepting pauses while this many connections have not said who they are.
+const MAX_STRANGERS: usize = 256;
+
+/// How long a connection has to say who it is.
+const STRANGER_TIME: Duration = Duration::from_secs(10);
+
+/// How long accepting pauses, for strangers or for want of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub(super) type LineId = Key;
+
+/// An open socket.
+pub(super) struct Line {
+    pub channel: Channel,
+    pub purpose: Purpose,
+    interest: Interest,
+}
+
+#[derive(Clone)]
+pub(super) enum Purpose {
+    /// It was accepted, and has not said who it is.
+    Stranger,
+    /// Its `Hello` crossed ours, and waits until we know what became of that.
+    Held(Address),
+    /// It is the present attempt of this link's call.
+    Call(LinkId),
+    /// It is this link's control connection.
+    Control(LinkId),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Timer {
+    ResumeAccepting,
+    Stranger(LineId),
+    /// The link's call should move on to its next target.
+    Call(LinkId),
+    WireUp(LinkId),
+    Close(LinkId),
+}
+
+pub(super) struct Switchboard {
+    pub local: Arc<Local>,
+    pub mailbox: Arc<Mailbox<Mail>>,
+    pub lines: PtrMap<Line>,
+    pub links: PtrMap<Link>,
+    /// The links to each worker, oldest first.
+    pub links_to: HashMap<u64, Vec<LinkId>>,
+    pub held: Vec<LineId>,
+    pub timers: Timers<Timer>,
+    listeners: Vec<Fd>,
+    strangers: usize,
+    is_out_of_descriptors: bool,
+    events: EventSet,
+}
+
+impl Switchboard {
+    pub(super) fn new(
+        local: Arc<Local>,
+        listeners: Listeners,
+        mailbox: Arc<Mailbox<Mail>>,
+    ) -> Result<Self> {
+        let switchboard = Self {
+            local,
+            mailbox,
+            lines: PtrMap::new(),
+            links: PtrMap::new(),
+            links_to: HashMap::new(),
+            held: Vec::new(),
+            timers: Timers::default(),
+            listeners: listeners.sockets,
+            strangers: 0,
+            is_out_of_descriptors: false,
+            events: EventSet::new()?,
+        };
+        switchboard.watch_listeners()?;
+        Ok(switchboard)
+    }
+
+    pub(super) fn run(&mut self, now: Instant) -> Wait {
+        // Waiting on a set that we own cannot fail.
+        for event in self.events.wait(Some(Duration::ZERO)).into_iter().flatten() {
+            match Key::from_bits(event.token) {
+                Some(line) => self.serve(line),
+                None => self.accept(event.token as usize),
+            }
+        }
+        while let Some(timer) = self.timers.pop_due(now) {
+            match timer {
+                Timer::ResumeAccepting if self.watch_listeners().is_err() => self.pause_accepting(),
+                Timer::ResumeAccepting => {}
+                Timer::Stranger(line) => drop(self.remove_line(line)),
+                Timer::Call(link) => self.on_call_timer(link),
+                Timer::WireUp(link) => self.on_wire_up_timer(link),
+                Timer::Close(link) => self.mailbox.post(Mail::CloseExpired { link }),
+            }
+        }
+        let descriptor = Some((self.events.as_fd().as_raw_fd(), Interest::READ));
+        Wait { descriptor, deadline: self.timers.next() }
+    }
+
+    /// Sets `timer`, unless the time is infinite.
+    pub(super) fn set_timer(&mut self, timer: Timer, time: Duration) {
+        if let Some(deadline) = Instant::now().checked_add(time) {
+            self.timers.set(timer, deadline);
+        }
+    }
+
+    pub(super) fn add_line(
+        &mut self,
+        socket: Fd,
+        purpose: Purpose,
+        interest: Interest,
+    ) -> Result<LineId> {
+        let id = self.lines.insert(Line { channel: Channel::new(socket), purpose, interest });
+        if let Err(error) = self.events.add(&self.lines[id].channel.socket, id.to_bits(), interest)
+        {
+            self.lines.remove(id);
+            return Err(error);
+        }
+        Ok(id)
+    }
+
+    pub(super) fn remove_line(&mut self, id: LineId) -> Option<Fd> {
+        self.lines.get(id)?;
+        self.repurpose(id, None);
+        let socket = self.lines.remove(id)?.channel.socket;
+        self.events.remove(&socket);
+        Some(socket)
+    }
+
+    /// Ends the line's present purpose, and gives it the next.
+    pub(super) fn repurpose(&mut self, id: LineId, next: Option<Purpose>) {
+        match self.lines[id].purpose {
+            Purpose::Stranger => {
+                self.strangers -= 1;
+                self.timers.cancel(Timer::Stranger(id));
+            }
+            Purpose::Held(_) => self.held.retain(|&other| other != id),
+            Purpose::Call(_) | Purpose::Control(_) => {}
+        }
+        if let Some(next) = next {
+            self.lines[id].purpose = next;
+        }
+    }
+
+    pub(super) fn send(&mut self, id: LineId, frame: impl Into<Frame>) -> Result<()> {
+        self.lines[id].channel.send(frame)?;
+        self.update_interest(id)
+    }
+
+    /// Says why, if the line will take that, and closes it.
+    pub(super) fn refuse(&mut self, id: LineId, reason: &Error) {
+        let _ = self.send(id, Message::Refusal { reason: reason.to_string() });
+        self.remove_line(id);
+    }
+
+    fn update_interest(&mut self, id: LineId) -> Result<()> {
+        let Some(line) = self.lines.get_mut(id) else { return Ok(()) };
+        let mut interest = Interest::READ;
+        interest.set(Interest::WRITE, line.channel.has_backlog());
+        if interest != line.interest {
+            self.events.modify(&line.channel.socket, id.to_bits(), interest)?;
+            line.interest = interest;
+        }
+        Ok(())
+    }
+
+    fn serve(&mut self, id: LineId) {
+        let Err(error) = self.converse(id) else { return };
+        match self.lines.get(id).map(|line| line.purpose.clone()) {
+            Some(Purpose::Call(link)) => self.on_attempt_failed(link, &error),
+            Some(Purpose::Control(link)) => self.on_control_failed(link, &error),
+            Some(Purpose::Stranger | Purpose::Held(_)) => {
+                log_debug!("dropped a connection: {error}");
+                self.refuse(id, &error);
+            }
+            None => {}
+        }
+    }
+
+    /// Handles one frame at most, so that no peer can keep the thread to itself.
+    fn converse(&mut self, id: LineId) -> Result<()> {
+        let Some(line) = self.lines.get_mut(id) else { return Ok(()) };
+        let purpose = line.purpose.clone();
+        if let Purpose::Call(link) = purpose
+            && self.greet(link, id)?
+        {
+            return Ok(());
+        }
+        let channel = &mut self.lines[id].channel;
+        channel.flush()?;
+        if let Some(frame) = channel.receive()? {
+            match purpose {
+                Purpose::Stranger => self.on_greeting(id, frame.message)?,
+                Purpose::Held(_) => return Err(frame.message.into_error()),
+                Purpose::Call(link) => self.on_call_answered(link, id, frame.message)?,
+                Purpose::Control(link) => self.on_control_frame(link, frame)?,
+            }
+        }
+        self.update_interest(id)
+    }
+
+    fn accept(&mut self, listener: usize) {
+        while self.strangers < MAX_STRANGERS {
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let line = match accept_with(&self.listeners[listener], flags) {
+                Ok(socket) => self.add_line(socket.into(), Purpose::Stranger, Interest::READ),
+                Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return,
+                Err(error) => Err(Error::os("accept a connection", error)),
+            };
+            let was_out = std::mem::replace(&mut self.is_out_of_descriptors, line.is_err());
+            match line {
+                Ok(line) => {
+                    self.strangers += 1;
+                    self.set_timer(Timer::Stranger(line), STRANGER_TIME);
+                }
+                Err(_) if was_out => break,
+                Err(error) => {
+                    log_warn!("{error}; trying again");
+                    break;
+                }
+            }
+        }
+        self.pause_accepting();
+    }
+
+    fn pause_accepting(&mut self) {
+        self.listeners.iter().for_each(|listener| self.events.remove(listener));
+        self.set_timer(Timer::ResumeAccepting, ACCEPT_PAUSE);
+    }
+
+    /// A listener's token is its index, which no key's bits are.
+    fn watch_listeners(&self) -> Result<()> {
+        let mut listeners = (0..).zip(&self.listeners);
+        listeners.try_for_each(|(index, listener)| self.events.add(listener, index, Interest::READ))
+    }
+}

@@ -1,0 +1,137 @@
+//! What a worker's handles share, and the one place where the program's code is called.
+
+use std::any::Any;
+use std::cell::{RefCell, RefMut};
+use std::collections::HashSet;
+use std::mem::{self, ManuallyDrop};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::rc::Rc;
+
+use ucs::fork::Process;
+use ucs::log_warn;
+
+use crate::engine::{Delivery, Engine, Upcall};
+use crate::{ActiveMessage, Error, Result};
+
+type Handler = Rc<RefCell<dyn FnMut(ActiveMessage<'_>)>>;
+type Panic = Option<Box<dyn Any + Send>>;
+
+pub(crate) struct Shared {
+    process: Process,
+    /// Leaked in a forked child, where closing anything could disturb the parent.
+    engine: ManuallyDrop<RefCell<Engine>>,
+    handlers: RefCell<Vec<Option<Handler>>>,
+    /// The ids without a handler that have been warned of.
+    unhandled: RefCell<HashSet<u16>>,
+}
+
+impl Shared {
+    pub(super) fn new(engine: Engine) -> Self {
+        let engine = ManuallyDrop::new(RefCell::new(engine));
+        Self {
+            process: Process::current(),
+            engine,
+            handlers: RefCell::default(),
+            unhandled: RefCell::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn engine(&self) -> Result<RefMut<'_, Engine>> {
+        if !self.process.is_current() {
+            return Err(Error::Forked);
+        }
+        self.engine.try_borrow_mut().map_err(|_| Error::Reentered)
+    }
+
+    /// A round always runs to its end, so that a handler's panic loses no other message.
+    #[inline(never)]
+    pub(crate) fn progress(self: &Rc<Self>) -> usize {
+        let Ok(mut engine) = self.engine() else { return 0 };
+        if engine.is_progressing() {
+            return 0;
+        }
+        let mut panic = None;
+        engine.begin_round();
+        while let Some(delivery) = engine.next_delivery() {
+            drop(engine);
+            guarded(&mut panic, || self.deliver(&delivery));
+            engine = self.engine.borrow_mut();
+            engine.end_delivery();
+        }
+        let count = engine.end_round();
+        while let Some(upcall) = engine.next_upcall() {
+            drop(engine);
+            guarded(&mut panic, || run(upcall));
+            engine = self.engine.borrow_mut();
+        }
+        engine.leave_round();
+        drop(engine);
+        panic.map_or(count, |panic| resume_unwind(panic))
+    }
+
+    pub(super) fn set_handler(&self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + 'static) {
+        let (mut handlers, index) = (self.handlers.borrow_mut(), usize::from(id));
+        if handlers.len() <= index {
+            handlers.resize(index + 1, None);
+        }
+        let earlier = handlers[index].replace(Rc::new(RefCell::new(handler)));
+        drop(handlers);
+        drop(earlier);
+    }
+
+    pub(super) fn shut_down(self: &Rc<Self>) {
+        if self.engine().map(|mut engine| engine.shut_down()).is_ok() {
+            self.progress();
+        }
+        // They may hold endpoints, which hold this.
+        let handlers = mem::take(&mut *self.handlers.borrow_mut());
+        drop(handlers);
+    }
+
+    #[inline(always)]
+    fn deliver(self: &Rc<Self>, delivery: &Delivery) {
+        // SAFETY: The round goes on only after this returns, and the handler cannot keep the message.
+        let message = unsafe { ActiveMessage::new(self, delivery) };
+        let handler = self.handlers.borrow().get(usize::from(delivery.id)).and_then(Option::clone);
+        match handler {
+            Some(handler) => (handler.borrow_mut())(message),
+            None => self.warn_unhandled(delivery.id),
+        }
+    }
+
+    #[cold]
+    fn warn_unhandled(&self, id: u16) {
+        if self.unhandled.borrow_mut().insert(id) {
+            log_warn!("dropping active messages with id {id}, which has no handler");
+        }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.process.is_current() {
+            // SAFETY: This is the last use.
+            unsafe { ManuallyDrop::drop(&mut self.engine) }
+        }
+    }
+}
+
+#[inline(always)]
+fn run(upcall: Upcall) {
+    match upcall {
+        // SAFETY: Whoever posted the operation vouched for its callback.
+        Upcall::Callback(callback, result) => unsafe {
+            (callback.function)(callback.context, result)
+        },
+        Upcall::Drop(buffer) => drop(buffer),
+    }
+}
+
+/// Runs the program's code, and keeps its first panic for later.
+#[inline(always)]
+fn guarded(first: &mut Panic, code: impl FnOnce()) {
+    if let Err(panic) = catch_unwind(AssertUnwindSafe(code)) {
+        first.get_or_insert(panic);
+    }
+}
