@@ -1,0 +1,125 @@
+//! A transport's interface, driven directly, and its puts and gets.
+
+use std::collections::VecDeque;
+
+use ucp::Result;
+use uct::transport::Target;
+use uct::{Buffer, EndpointId, Event, Events, Flags, Interface, Message, Outcome, RemoteKey};
+
+use super::Link;
+use crate::catalog::Operation;
+use crate::driver::Waiter;
+use crate::payload::Buffers;
+
+/// An endpoint that `ucp` has connected and lent, with its unfinished operations.
+pub(crate) struct Lane<'a> {
+    pub(super) interface: &'a mut Interface,
+    pub(super) endpoint: EndpointId,
+    pub(super) buffers: Buffers,
+    pub(super) flags: Flags,
+    /// The numbers of the operations that answered `Later`, oldest first.
+    unfinished: VecDeque<u64>,
+    events: Events,
+}
+
+pub(crate) struct Remote<'a, const GET: bool> {
+    pub lane: Lane<'a>,
+    pub key: &'a RemoteKey,
+    /// Where the peer's buffer starts.
+    pub address: u64,
+}
+
+impl<'a> Lane<'a> {
+    pub(crate) fn new(
+        interface: &'a mut Interface,
+        endpoint: EndpointId,
+        buffers: Buffers,
+        window: u64,
+    ) -> Self {
+        // With no other operation to follow, there is nothing to gain by waiting for one.
+        let flags = if window > 1 { Flags::MAY_WAIT } else { Flags::empty() };
+        let unfinished = VecDeque::with_capacity(window as usize + 1);
+        Self { interface, endpoint, buffers, flags, unfinished, events: Events::default() }
+    }
+
+    /// Notes what became of an operation, and says whether the transport took it.
+    #[inline(always)]
+    pub(super) fn track(&mut self, number: u64, outcome: Outcome) -> bool {
+        if outcome == Outcome::Later {
+            self.unfinished.push_back(number);
+        }
+        outcome != Outcome::NoRoom
+    }
+
+    #[inline(always)]
+    pub(super) fn is_complete(&self, number: u64) -> bool {
+        self.unfinished.front().is_none_or(|&oldest| oldest > number)
+    }
+
+    #[inline(always)]
+    pub(super) fn progress(
+        &mut self,
+        mut receive: impl FnMut(Message<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.interface.progress(&mut self.events)?;
+        let mut index = 0;
+        // SAFETY: `receive` cannot keep a payload, and the interface is not called meanwhile.
+        while let Some((_, event)) = unsafe { self.events.get(index) } {
+            match event {
+                Event::Message(message) => receive(message)?,
+                Event::Completed(count) => {
+                    self.unfinished.drain(..self.unfinished.len().min(count as usize));
+                }
+                Event::Failed(error) => return Err(error.into()),
+                _ => {}
+            }
+            index += 1;
+        }
+        Ok(())
+    }
+}
+
+impl<const GET: bool> Link for Remote<'_, GET> {
+    const OPERATION: Operation = if GET { Operation::Get } else { Operation::Put };
+
+    #[inline(always)]
+    fn start(&mut self, number: u64, waiter: &mut Waiter<'_>) -> Result<()> {
+        let slots = if GET { self.lane.buffers.incoming } else { self.lane.buffers.outgoing };
+        let local = Buffer::new(slots.pointer(number), slots.size());
+        let address = self.address.wrapping_add(slots.offset(number) as u64);
+        waiter.retry(self, |Self { lane, key, .. }| {
+            let target = Target { key: *key, address, flags: lane.flags };
+            // SAFETY: The key came with the interface, and the buffers outlive the endpoint.
+            let outcome = unsafe {
+                match GET {
+                    true => lane.interface.get(lane.endpoint, local, target),
+                    false => lane.interface.put(lane.endpoint, local, target, None),
+                }
+            };
+            Ok(lane.track(number, outcome?))
+        })
+    }
+
+    #[inline(always)]
+    fn is_complete(&self, number: u64) -> bool {
+        self.lane.is_complete(number)
+    }
+
+    #[inline(always)]
+    fn has_arrived(&self, number: u64) -> bool {
+        self.lane.buffers.incoming.has_landed(number)
+    }
+
+    fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
+        waiter.retry(self, |Self { lane, .. }| {
+            let outcome = lane.interface.flush(lane.endpoint)?;
+            Ok(lane.track(end, outcome))
+        })?;
+        waiter.until(self, |link| link.is_complete(end))
+    }
+
+    #[inline(always)]
+    fn progress(&mut self) -> Result<()> {
+        self.lane.progress(|_| Ok(()))
+    }
+}

@@ -1,0 +1,238 @@
+//! Where each message lies in a buffer, and the patterns that `-V` checks.
+//!
+//! Each side numbers its messages from 1, through the warm-up and the run. Without `-V` they all
+//! share one slot, as in UCX's benchmark: operations that overlap there only blend bytes that
+//! nobody reads. With it, a round has no more messages than there are slots.
+
+use std::ops::Range;
+use std::slice;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use ucs::{Result, error};
+
+use crate::parameters::Side;
+
+const CACHE_LINE: usize = 64;
+
+/// With `-V`, a buffer has slots beyond the window up to these limits, so that rounds are long.
+const SPARE_BYTES: usize = 8 << 20;
+const SPARE_SLOTS: usize = 1024;
+
+/// The shape of a buffer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Geometry {
+    size: usize,
+    stride: usize,
+    /// A power of two.
+    slots: usize,
+}
+
+/// A buffer, cut into slots.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slots {
+    base: *mut u8,
+    geometry: Geometry,
+}
+
+/// A side's two buffers. The peer puts into `incoming`, and gets from `outgoing`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Buffers {
+    pub outgoing: Slots,
+    pub incoming: Slots,
+}
+
+impl Geometry {
+    /// One slot, or one for each operation in `window`. `None` if the length would overflow.
+    pub(crate) fn new(size: usize, window: Option<u64>) -> Option<Self> {
+        let stride = size.max(1).checked_next_multiple_of(CACHE_LINE)?;
+        let spare = 1 << (SPARE_BYTES / stride).clamp(1, SPARE_SLOTS).ilog2();
+        let slots = match window {
+            Some(window) => usize::try_from(window).ok()?.checked_next_power_of_two()?.max(spare),
+            None => 1,
+        };
+        stride.checked_mul(slots).map(|_| Self { size, stride, slots })
+    }
+
+    pub(crate) fn length(self) -> usize {
+        self.stride * self.slots
+    }
+}
+
+impl Slots {
+    /// # Safety
+    /// `geometry.length()` bytes at `base` must be writable whenever a copy of this value is used.
+    pub(crate) unsafe fn new(base: *mut u8, geometry: Geometry) -> Self {
+        Self { base, geometry }
+    }
+
+    /// The bytes in a message.
+    #[inline(always)]
+    pub(crate) fn size(self) -> usize {
+        self.geometry.size
+    }
+
+    pub(crate) fn count(self) -> u64 {
+        self.geometry.slots as u64
+    }
+
+    /// Where a message starts, in this buffer and in the peer's.
+    #[inline(always)]
+    pub(crate) fn offset(self, number: u64) -> usize {
+        (number as usize & (self.geometry.slots - 1)) * self.geometry.stride
+    }
+
+    #[inline(always)]
+    pub(crate) fn pointer(self, number: u64) -> *mut u8 {
+        self.base.wrapping_add(self.offset(number))
+    }
+
+    /// Ends a message with its number, by which a put's target sees it arrive.
+    #[inline(always)]
+    pub(crate) fn mark(self, number: u64) {
+        self.last_byte(number).store(number as u8, Ordering::Relaxed);
+    }
+
+    /// Whether a put has replaced the mark of the message before. Any change counts, so that a
+    /// damaged mark is reported by the check, and not waited for.
+    #[inline(always)]
+    pub(crate) fn has_landed(self, number: u64) -> bool {
+        self.last_byte(number).load(Ordering::Acquire) != (number - 1) as u8
+    }
+
+    #[inline(always)]
+    fn last_byte(&self, number: u64) -> &AtomicU8 {
+        // SAFETY: A slot has at least one byte, and `new` vouches for it.
+        unsafe { AtomicU8::from_ptr(self.pointer(number).add(self.size().saturating_sub(1))) }
+    }
+
+    /// Writes `author`'s messages, with one wrong byte in the one numbered `corrupt`.
+    ///
+    /// # Safety
+    /// No operation may be using their slots.
+    pub(crate) unsafe fn fill(self, numbers: Range<u64>, author: Side, corrupt: Option<u64>) {
+        for number in numbers {
+            // SAFETY: The caller's promise.
+            let bytes = unsafe { self.bytes(number) };
+            write_pattern(bytes, number, author, 0);
+            if corrupt == Some(number) && !bytes.is_empty() {
+                bytes[bytes.len() / 2] ^= 0x80;
+            }
+        }
+    }
+
+    /// Makes every byte differ from what `author` will send, so that none can be right by chance.
+    ///
+    /// # Safety
+    /// No operation may be using the slots.
+    pub(crate) unsafe fn poison(self, numbers: Range<u64>, author: Side) {
+        for number in numbers {
+            // SAFETY: The caller's promise.
+            write_pattern(unsafe { self.bytes(number) }, number, author, u64::MAX);
+            self.last_byte(number).store((number - 1) as u8, Ordering::Relaxed);
+        }
+    }
+
+    /// Compares a message with what `author` should have sent.
+    ///
+    /// # Safety
+    /// The message must have arrived.
+    pub(crate) unsafe fn check(self, number: u64, author: Side) -> Result<()> {
+        // SAFETY: The caller's promise.
+        let Some((&last, body)) = unsafe { self.bytes(number) }.split_last() else { return Ok(()) };
+        let compare = |offset: usize, found: u8, expected: u8| match found == expected {
+            true => Ok(()),
+            false => Err(error!(
+                Io,
+                "wrong payload: byte {offset} of {} in the {author}'s message {number} is \
+                 {found:#04x}, not {expected:#04x}",
+                self.size()
+            )),
+        };
+        for (index, found) in body.chunks(8).enumerate() {
+            let expected = word(number, author, index).to_le_bytes();
+            if found != expected {
+                let mut pairs = (index * 8..).zip(found.iter().zip(expected));
+                pairs.try_for_each(|(at, (&found, expected))| compare(at, found, expected))?;
+            }
+        }
+        compare(body.len(), last, number as u8)
+    }
+
+    /// # Safety
+    /// Nothing else may touch the slot while the result is in use.
+    unsafe fn bytes<'a>(self, number: u64) -> &'a mut [u8] {
+        // SAFETY: `new` vouches for the memory, and the caller for its being ours alone.
+        unsafe { slice::from_raw_parts_mut(self.pointer(number), self.size()) }
+    }
+}
+
+fn write_pattern(bytes: &mut [u8], number: u64, author: Side, invert: u64) {
+    let Some((last, body)) = bytes.split_last_mut() else { return };
+    let (words, tail) = body.as_chunks_mut();
+    let pattern = |index| (word(number, author, index) ^ invert).to_le_bytes();
+    for (index, place) in words.iter_mut().enumerate() {
+        *place = pattern(index);
+    }
+    tail.copy_from_slice(&pattern(words.len())[..tail.len()]);
+    *last = number as u8;
+}
+
+/// Depends on all three, so that data from another message, side or offset is wrong.
+fn word(number: u64, author: Side, index: usize) -> u64 {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let mix = |value: u64| (value ^ value >> 32).wrapping_mul(ODD).rotate_left(32);
+    mix(mix(number << 1 | author as u64).wrapping_add(index as u64))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_slots(size: usize, test: impl FnOnce(Slots)) {
+        let geometry = Geometry::new(size, Some(4)).unwrap();
+        let mut memory = vec![0; geometry.length()];
+        // SAFETY: The memory outlives the test.
+        test(unsafe { Slots::new(memory.as_mut_ptr(), geometry) });
+    }
+
+    #[test]
+    fn a_change_to_any_byte_is_found_and_located() {
+        for size in [1, 8, 9, 21] {
+            // SAFETY: There are no operations, and the offset is inside the message.
+            with_slots(size, |slots| unsafe {
+                for offset in 0..size {
+                    slots.fill(7..8, Side::Client, None);
+                    assert_eq!(slots.check(7, Side::Client), Ok(()));
+                    *slots.pointer(7).add(offset) ^= 1;
+                    let error = slots.check(7, Side::Client).unwrap_err();
+                    assert!(error.message().contains(&format!("byte {offset} of")), "{error}");
+                }
+            });
+        }
+    }
+
+    #[test]
+    fn an_echo_a_stale_slot_and_a_missing_message_are_wrong() {
+        // SAFETY: There are no operations.
+        with_slots(16, |slots| unsafe {
+            slots.fill(1..2, Side::Client, None);
+            assert!(slots.has_landed(1));
+            assert!(slots.check(1, Side::Server).is_err());
+            assert!(slots.check(1 + slots.count(), Side::Client).is_err());
+
+            let sent = slots.bytes(1).to_vec();
+            slots.poison(1..2, Side::Client);
+            assert!(!slots.has_landed(1));
+            assert!(slots.bytes(1).iter().zip(sent).all(|(&poison, sent)| poison != sent));
+        });
+    }
+
+    #[test]
+    fn every_operation_in_a_window_has_a_slot() {
+        let slots = |size, window| Geometry::new(size, window).map(|geometry| geometry.slots);
+        assert_eq!(slots(8, None), Some(1));
+        assert_eq!(slots(8, Some(1)), Some(SPARE_SLOTS));
+        assert_eq!(slots(1 << 30, Some(33)), Some(64));
+        assert_eq!(slots(1 << 62, Some(32)), None);
+    }
+}

@@ -1,0 +1,102 @@
+//! What `ucx-perftest` refuses, it refuses with one message that has the cause and the choices.
+
+mod support;
+
+use support::{perftest, run, turn};
+
+#[track_caller]
+fn refuses(cases: &[(&str, &[&str])]) {
+    for (line, phrases) in cases {
+        assert_eq!(run(perftest(line)).failed(phrases).stdout, "", "{line}");
+    }
+}
+
+#[test]
+fn unknown_and_unsupported_names() {
+    refuses(&[
+        ("-t tag_lot", &["\"tag_lot\"", "did you mean tag_lat?", "put_lat, put_bw"]),
+        ("-t stream_lat", &["stream_lat is not supported", "tag_lat"]),
+        ("127.0.0.1", &["needs -t", "ucp_am_lat"]),
+        ("-t get -m cuda", &["cuda", "not supported", "host"]),
+        ("-t get -D iov", &["iov", "not supported", "short, bcopy, zcopy"]),
+        ("-t get --frobnicate", &["--frobnicate"]),
+    ]);
+    for flag in "-b -T -M -l -U -I -E -r -i -o -B -e -z -A -g -G -K -P -a --daemon-local".split(' ')
+    {
+        refuses(&[(&format!("-t get {flag} 1"), &[&format!("error: {flag} ("), "not supported"])]);
+    }
+}
+
+#[test]
+fn bad_numbers() {
+    refuses(&[
+        ("-t get -s 12abc", &["12abc", "K, M, G"]),
+        ("-t get -s -1", &["-1", "whole number"]),
+        ("-t get -s inf", &["inf", "whole number"]),
+        ("-t get -s 8,16", &["8,16", "not supported"]),
+        ("-t get -s 900T", &["989560464998400 bytes", "above the limit"]),
+        ("-t get -s 18446744073709551614", &["above the limit"]),
+        ("-t tag_bw -s 1G -O 60000 -V", &["-O 60000", "above the limit"]),
+        ("-t put_lat -s 0", &["-s 1 or more"]),
+        ("-t get -n 1.5", &["1.5", "1e6"]),
+        ("-t get -O 1e9", &["-O 1000000000", "65536"]),
+        ("-t am_bw -W 0", &["-W 0", "at least 1"]),
+        ("-t ucp_am_lat -H 1G", &["-H 1073741824", "65536"]),
+        ("-t get -R 101", &["101", "0 to 100"]),
+        ("-t get -p 70000", &["70000"]),
+        ("-t get -c 99999", &["CPU 99999", "the choices"]),
+        ("-t get -c 0,0,0", &["3 CPUs", "two"]),
+    ]);
+}
+
+#[test]
+fn transports_and_devices_that_cannot_be_had() {
+    refuses(&[
+        ("-t get -x tpc", &["\"tpc\"", "did you mean tcp?", "shm"]),
+        ("-t get -x self", &["no transport \"self\" can reach a peer", "shm"]),
+        ("-t get -x tcp -d eth77", &["\"eth77\"", "the choices: lo"]),
+        ("-t get -x tcp UCX_TLS=sm", &["UCX_TLS=sm leaves it out", "shm"]),
+        ("-t put_lat -x cma", &["cma/memory cannot run put_lat", "get"]),
+        ("-t get UCX_TLS=rc", &["no usable transport", "'rc'", "tcp"]),
+        ("-t get UCX_TLS=tcp UCX_NET_DEVICES=eth77", &["no usable transport", "eth77", "lo"]),
+        ("-t get UCX_TLS=self", &["cannot reach", "self"]),
+    ]);
+}
+
+#[test]
+fn bad_settings_stop_a_server_before_it_waits() {
+    let phrases: &[_] = &["UCX_RNDV_THRESH", "12abc", "expected"];
+    refuses(&[("UCX_RNDV_THRESH=12abc -t get", phrases), ("UCX_RNDV_THRESH=12abc -p 0", phrases)]);
+}
+
+#[test]
+fn sizes_that_a_transport_cannot_carry() {
+    let _turn = turn();
+    refuses(&[
+        ("-t am_lat -s 1M", &["shm cannot send 1048576 bytes", "carries up to", "ucp_am_lat"]),
+        ("-t am_bw -D zcopy", &["-D zcopy", "it has no zcopy"]),
+        ("-t am_lat -x tcp -D short -s 1M", &["-D short", "short carries up to"]),
+        ("-t am_lat -H 9", &["-H 9", "limit of 8"]),
+    ]);
+}
+
+#[test]
+fn each_warning_comes_once_and_the_test_runs() {
+    let _turn = turn();
+    let line = "UCX_TLS=sm,rc UCX_RNDV_TRESH=1 -t tag_lat -n 10 -w 0 -x tcp";
+    let ended = run(perftest(line)).succeeded().printed(&["Final: 10"]);
+    for warning in ["'rc'", "UCX_RNDV_TRESH", "tag_lat ignores -x"] {
+        assert_eq!(ended.stderr.matches(warning).count(), 1, "{ended:#?}");
+    }
+}
+
+#[test]
+fn quiet_keeps_the_status_and_drops_the_message() {
+    let ended = run(perftest("-t get -x tpc -q"));
+    assert_eq!((ended.status.code(), ended.stderr.as_str()), (Some(1), ""));
+}
+
+#[test]
+fn help_lists_the_tests() {
+    run(perftest("-h")).succeeded().printed(&["--listen", "put_lat", "ucp_am_bw"]);
+}

@@ -1,0 +1,208 @@
+//! Running the real programs, on loopback, with a limit on every wait.
+#![allow(dead_code, reason = "each test file uses its own share")]
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Each benchmark spins on two CPUs, so the tests that run one take turns.
+pub(crate) fn turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// `ucx-perftest`, with a line such as `UCX_TLS=tcp -t get`.
+pub(crate) fn perftest(line: &str) -> Command {
+    command(env!("CARGO_BIN_EXE_ucx-perftest"), line)
+}
+
+/// `ucx-info`, likewise.
+pub(crate) fn info(line: &str) -> Command {
+    command(env!("CARGO_BIN_EXE_ucx-info"), line)
+}
+
+fn command(program: &str, line: &str) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("UCX_")) {
+        command.env_remove(name);
+    }
+    command.env("UCX_NET_DEVICES", "lo");
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    for word in line.split_whitespace() {
+        match word.split_once('=').filter(|(name, _)| name.starts_with("UCX_")) {
+            Some((name, value)) => command.env(name, value),
+            None => command.arg(word),
+        };
+    }
+    command
+}
+
+pub(crate) fn run(command: Command) -> Ended {
+    Running::start(command).end()
+}
+
+/// A process, which is killed if the test fails first.
+pub(crate) struct Running {
+    child: Child,
+    command: String,
+    pub stdout: Lines,
+    pub stderr: Lines,
+}
+
+pub(crate) struct Lines {
+    source: Receiver<String>,
+    seen: String,
+}
+
+#[derive(Debug)]
+pub(crate) struct Ended {
+    pub command: String,
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Running {
+    pub(crate) fn start(mut command: Command) -> Self {
+        let mut child = command.spawn().unwrap();
+        let (stdout, stderr) = (Lines::new(child.stdout.take()), Lines::new(child.stderr.take()));
+        Self { child, command: format!("{command:?}"), stdout, stderr }
+    }
+
+    /// Starts a server, and returns the port on which it says that it waits.
+    pub(crate) fn server(command: Command) -> (Self, u16) {
+        let mut server = Self::start(command);
+        let line = server.stderr.find("Waiting for a client on port ");
+        (server, line.rsplit(' ').next().unwrap().parse().unwrap())
+    }
+
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// The processes that this one has started.
+    pub(crate) fn children(&self) -> Vec<u32> {
+        let names = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.file_name());
+        let processes = names.filter_map(|name| name.to_str()?.parse().ok());
+        processes.filter(|&id| status(id, "PPid") == Some(self.id().to_string())).collect()
+    }
+
+    /// Waits for the process, and for whatever shares its output, to end.
+    pub(crate) fn end(mut self) -> Ended {
+        let (stdout, stderr) = (self.stdout.rest(&self.command), self.stderr.rest(&self.command));
+        eventually("the process to exit", || self.child.try_wait().unwrap().is_some());
+        Ended { command: self.command.clone(), status: self.child.wait().unwrap(), stdout, stderr }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Lines {
+    fn new(pipe: Option<impl Read + Send + 'static>) -> Self {
+        let (sink, source) = channel();
+        if let Some(pipe) = pipe {
+            let mut lines = BufReader::new(pipe).lines().map_while(Result::ok);
+            thread::spawn(move || lines.try_for_each(|line| sink.send(line)));
+        }
+        Self { source, seen: String::new() }
+    }
+
+    /// Waits for the next line that holds `text`.
+    pub(crate) fn find(&mut self, text: &str) -> String {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            match self.next(deadline) {
+                Ok(line) if line.contains(text) => return line,
+                Ok(_) => {}
+                Err(error) => panic!("no {text:?} ({error}) in:\n{}", self.seen),
+            }
+        }
+    }
+
+    fn rest(&mut self, command: &str) -> String {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            match self.next(deadline) {
+                Ok(_) => {}
+                Err(RecvTimeoutError::Disconnected) => return self.seen.clone(),
+                Err(RecvTimeoutError::Timeout) => panic!("{command} hangs after:\n{}", self.seen),
+            }
+        }
+    }
+
+    fn next(&mut self, deadline: Instant) -> Result<String, RecvTimeoutError> {
+        let line = self.source.recv_timeout(deadline.saturating_duration_since(Instant::now()))?;
+        self.seen += &format!("{line}\n");
+        Ok(line)
+    }
+}
+
+impl Ended {
+    #[track_caller]
+    pub(crate) fn succeeded(self) -> Self {
+        assert!(self.status.success(), "{self:#?}");
+        self
+    }
+
+    /// It exited with one error message, which holds all of `phrases`.
+    #[track_caller]
+    pub(crate) fn failed(self, phrases: &[&str]) -> Self {
+        assert!(matches!(self.status.code(), Some(1 | 2)), "{self:#?}");
+        let errors = self.stderr.lines().filter(|line| line.starts_with("error: "));
+        assert_eq!(errors.count(), 1, "{self:#?}");
+        for phrase in phrases {
+            assert!(self.stderr.contains(phrase), "no {phrase:?} in {self:#?}");
+        }
+        assert!(!self.stdout.contains("Final:"), "{self:#?}");
+        self
+    }
+
+    /// Its standard output holds all of `phrases`, where any run of blanks counts as one.
+    #[track_caller]
+    pub(crate) fn printed(self, phrases: &[&str]) -> Self {
+        let text = self.stdout.split_whitespace().collect::<Vec<_>>().join(" ");
+        for phrase in phrases {
+            assert!(text.contains(phrase), "no {phrase:?} in {self:#?}");
+        }
+        self
+    }
+
+    /// A value in the last row of its CSV.
+    #[track_caller]
+    pub(crate) fn column(&self, name: &str) -> f64 {
+        let rows: Vec<_> = self.stdout.lines().collect();
+        let index = rows[0].split(',').position(|title| title == name).unwrap();
+        rows[rows.len() - 1].split(',').nth(index).unwrap().parse().unwrap()
+    }
+}
+
+/// A field of a process's status, unless the process is gone.
+pub(crate) fn status(process: u32, field: &str) -> Option<String> {
+    let text = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    text.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().into()))
+}
+
+pub(crate) fn signal(process: u32, signal: Signal) {
+    kill_process(Pid::from_raw(process as i32).unwrap(), signal).unwrap();
+}
+
+#[track_caller]
+pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
