@@ -136,6 +136,10 @@ impl Engine {
         let Some(&key) = connection.posted.front().filter(|_| !connection.is_barred) else {
             return Ok(Step::Held);
         };
+        if self.is_progressing() && connection.posted.len() == 1 {
+            // The burst ends here, and has had the progress that it was waiting for.
+            self.operations[key].flags = Flags::empty();
+        }
         let step = match self.operations[key].work {
             Work::Message(_) => self.step_message(id, key)?,
             Work::Fence => self.step_fence(id, key),

@@ -1,0 +1,214 @@
+//! What the tests share: two workers on a chosen transport, and peers in other processes.
+
+mod child;
+
+use std::time::{Duration, Instant};
+
+use ucp::{Completed, Config, Context, Endpoint, Failure, Request, Result, Worker};
+
+pub use crate::child::{Child, Parent};
+
+/// No wait in a test lasts longer. It is far above any real time, so that load cannot fail a test.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// A choice of transports and thresholds.
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    /// The transport that should carry the messages.
+    pub transport: &'static str,
+    /// The settings that make it so.
+    pub settings: &'static [(&'static str, &'static str)],
+}
+
+/// Runs each named `fn(Setup)` as a test on every setup.
+#[macro_export]
+macro_rules! on_every_transport {
+    ($($test:ident),* $(,)?) => {
+        $crate::on_transports!([loopback, shm, shm_and_cma, tcp, tcp_copying], $($test),*);
+    };
+}
+
+/// Runs each named `fn(Setup)` as a test on the listed setups.
+#[macro_export]
+macro_rules! on_transports {
+    ($setups:tt, $($test:ident),* $(,)?) => { $($crate::on_transports!(@one $test $setups);)* };
+    (@one $test:ident [$($setup:ident),*]) => {
+        mod $test {
+            $(#[test]
+            fn $setup() {
+                super::$test($crate::Setup::$setup());
+            })*
+        }
+    };
+}
+
+impl Setup {
+    /// A worker and itself.
+    pub fn loopback() -> Self {
+        Self { transport: "self", settings: &[("TLS", "self")] }
+    }
+
+    /// Shared memory, with every byte going through the ring.
+    pub fn shm() -> Self {
+        Self { transport: "shm", settings: &[("TLS", "posix")] }
+    }
+
+    /// Shared memory, with the receiver reading large messages itself.
+    pub fn shm_and_cma() -> Self {
+        Self { transport: "shm", settings: &[("TLS", "sm"), ("RNDV_SCHEME", "get_zcopy")] }
+    }
+
+    /// TCP.
+    pub fn tcp() -> Self {
+        Self { transport: "tcp", settings: &[("TLS", "tcp")] }
+    }
+
+    /// TCP with no zero-copy, and sockets that fill quickly.
+    pub fn tcp_copying() -> Self {
+        let settings = &[("TLS", "tcp"), ("ZCOPY_THRESH", "inf"), ("TCP_SNDBUF", "128K")];
+        Self { transport: "tcp", settings }
+    }
+
+    /// A context with these settings and `more`.
+    pub fn context(&self, more: &[(&str, &str)]) -> Context {
+        context(&[self.settings, more].concat()).unwrap()
+    }
+}
+
+/// A context with only these settings, whose network is loopback.
+pub fn context(settings: &[(&str, &str)]) -> Result<Context> {
+    let mut config = Config::default();
+    config.set("NET_DEVICES", "lo");
+    for (name, value) in settings {
+        config.set(name, value);
+    }
+    Context::builder().config(config).build()
+}
+
+/// Two workers that one thread progresses. On `self` they are one and the same.
+pub struct Pair {
+    /// The sender's worker.
+    pub a: Worker,
+    b: Option<Worker>,
+    /// The context of [`Self::b`].
+    pub context: Context,
+    /// From `a` to `b`.
+    pub endpoint: Endpoint,
+}
+
+impl Pair {
+    /// Connects two workers, and checks that the intended transport was chosen.
+    pub fn new(setup: Setup) -> Self {
+        Self::with(setup, &[])
+    }
+
+    /// The same, with `more` settings on both sides.
+    pub fn with(setup: Setup, more: &[(&str, &str)]) -> Self {
+        let context = setup.context(more);
+        let (a, b) = match setup.transport {
+            "self" => (context.worker().unwrap(), None),
+            _ => (setup.context(more).worker().unwrap(), Some(context.worker().unwrap())),
+        };
+        let endpoint = a.connect(b.as_ref().unwrap_or(&a).address()).unwrap();
+        assert_eq!(endpoint.report().unwrap().lanes[0].transport, setup.transport);
+        Self { a, b, context, endpoint }
+    }
+
+    /// The receiver's worker.
+    pub fn b(&self) -> &Worker {
+        self.b.as_ref().unwrap_or(&self.a)
+    }
+
+    /// Progresses both until `done`.
+    #[track_caller]
+    pub fn until(&self, done: impl FnMut() -> bool) {
+        progress_until(&[&self.a, self.b()], done);
+    }
+
+    /// Progresses both until the request ends.
+    #[track_caller]
+    pub fn finish<B: Send, T>(
+        &self,
+        request: Request<B, T>,
+    ) -> Result<Completed<B, T>, Failure<B>> {
+        finish(&[&self.a, self.b()], request)
+    }
+
+    /// Returns once `b` has handled all that `a` has sent, and the reverse. It uses the tag `!0`.
+    #[track_caller]
+    pub fn settle(&self) {
+        for _ in 0..2 {
+            let marker = self.b().tag_receive(vec![0], u64::MAX);
+            self.finish(self.endpoint.tag_send(b"!", u64::MAX)).unwrap();
+            self.finish(marker).unwrap();
+        }
+    }
+
+    /// Sizes from zero up, with those on both sides of each change of protocol.
+    pub fn sizes(&self) -> Vec<usize> {
+        let report = self.endpoint.report().unwrap();
+        let changes =
+            report.messages.iter().chain(&report.emulation).map(|(sizes, _)| *sizes.start());
+        let mut sizes = vec![0, 1, 7, 8, 23, 24, 48, 49, 1000, 100_000, 1 << 20, (9 << 20) + 1];
+        for size in changes.chain([8256, 16 << 10, 32816]).filter(|&size| size > 8) {
+            sizes.extend([size - 9, size - 8, size - 1, size, size + 1]);
+        }
+        sizes
+    }
+}
+
+/// Progresses `workers` until `done`.
+#[track_caller]
+pub fn progress_until(workers: &[&Worker], mut done: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !done() {
+        assert!(Instant::now() < deadline, "gave up waiting");
+        if workers.iter().map(|worker| worker.progress()).sum::<usize>() == 0 {
+            std::thread::yield_now();
+        }
+    }
+}
+
+/// Progresses `workers` until the request ends.
+#[track_caller]
+pub fn finish<B: Send, T>(
+    workers: &[&Worker],
+    mut request: Request<B, T>,
+) -> Result<Completed<B, T>, Failure<B>> {
+    progress_until(workers, || request.test());
+    request.wait()
+}
+
+/// Waits for the request as a program would, but not for ever.
+#[track_caller]
+pub fn wait<B: Send, T>(mut request: Request<B, T>) -> Result<Completed<B, T>, Failure<B>> {
+    assert!(request.wait_until(Instant::now() + PATIENCE), "gave up waiting");
+    request.wait()
+}
+
+/// A deadline that a passing test never reaches.
+pub fn far_off() -> Option<Instant> {
+    Some(Instant::now() + PATIENCE)
+}
+
+/// Bytes that differ with the seed and with their position.
+pub fn pattern(seed: u64, length: usize) -> Vec<u8> {
+    let word =
+        |index: u64| (index ^ seed << 40).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let mut bytes = vec![0; length.next_multiple_of(8)];
+    for (index, chunk) in (0..).zip(bytes.as_chunks_mut().0) {
+        *chunk = word(index).to_be_bytes().map(|byte| byte ^ seed as u8);
+    }
+    bytes.truncate(length);
+    bytes
+}
+
+/// Compares without printing megabytes.
+#[track_caller]
+pub fn assert_pattern(bytes: &[u8], seed: u64) {
+    let expected = pattern(seed, bytes.len());
+    if bytes != expected {
+        let place = bytes.iter().zip(&expected).position(|(a, b)| a != b);
+        panic!("message {seed} of {} bytes differs at {place:?}", bytes.len());
+    }
+}

@@ -1,0 +1,70 @@
+//! A peer that sends nonsense ends its own connection, and nothing else.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use ucp::{Access, Error, TagFilter, raw};
+use uct::{Envelope, Flags, Outcome};
+use ucx_tests::*;
+
+/// Sends frames on the message lane, behind the back of the sender's `ucp`.
+fn inject(pair: &Pair, frames: &[(u8, u64, Vec<u8>)]) {
+    let send = |lane: raw::Transport<'_>| {
+        for (id, word, payload) in frames {
+            let envelope = Envelope { id: *id, word: *word, flags: Flags::UNTRACKED };
+            assert_eq!(
+                lane.interface.send_short(lane.endpoint, envelope, payload),
+                Ok(Outcome::Done)
+            );
+        }
+    };
+    // SAFETY: Nothing is under way, and nothing is left unfinished.
+    unsafe { raw::with_transport(&pair.endpoint, None, send) }.unwrap();
+}
+
+fn quiet_pair() -> Pair {
+    Pair::with(Setup::shm(), &[("LOG_LEVEL", "error")])
+}
+
+#[test]
+fn a_violation_names_the_peer_and_the_fault() {
+    let pair = quiet_pair();
+    let back = pair.b().connect(pair.a.address()).unwrap();
+    inject(&pair, &[(200, 0, Vec::new())]);
+    pair.until(|| back.status().is_err());
+    let expected = format!("{}: an unknown kind of frame", pair.a.address());
+    assert_eq!(back.status(), Err(Error::PeerMisbehaved(expected.into())));
+}
+
+fn numbers() -> impl Strategy<Value = u64> {
+    prop_oneof![4 => 0..4u64, 2 => 0..100u64, 1 => any::<u64>(), 1 => Just(u64::MAX)]
+}
+
+fn frames() -> impl Strategy<Value = (u8, u64, Vec<u8>)> {
+    let payload = vec(numbers(), 0..7)
+        .prop_map(|numbers| numbers.iter().flat_map(|n| n.to_le_bytes()).collect());
+    (0..21u8, numbers(), payload)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(500))]
+
+    #[test]
+    fn random_frames_harm_nobody_else(frames in vec(frames(), 1..12), receives in 0..4usize) {
+        let pair = quiet_pair();
+        let region = pair.context.allocate(64, Access::all()).unwrap();
+        pair.b().on_active_message(0, |message| drop(message.receive(vec![0; 16]))).unwrap();
+        let posted: Vec<_> = (0..receives).map(|size| pair.b().tag_receive(vec![0; size * 8], TagFilter::masked(0, 4))).collect();
+        inject(&pair, &frames);
+        let mut rounds = 0..50;
+        pair.until(|| rounds.next().is_none());
+        drop((posted, pair.b().tag_receive(vec![0; 8], TagFilter::ANY)));
+
+        let honest = Setup::shm().context(&[("LOG_LEVEL", "error")]).worker().unwrap();
+        drop(honest.connect(pair.b().address()).unwrap().tag_send(b"fine", 0x5eed_0004));
+        let received = finish(&[&honest, pair.b()], pair.b().tag_receive(vec![0; 4], 0x5eed_0004));
+        prop_assert_eq!(received.unwrap().buffer, b"fine");
+        let mut bytes = [1; 64];
+        region.read(0, &mut bytes).unwrap();
+        prop_assert_eq!(bytes, [0; 64]);
+    }
+}

@@ -1,0 +1,208 @@
+//! Put, get, atomics, fence and flush on every transport.
+
+use ucp::report::Protocol;
+use ucp::{Access, AtomicOperation, Error, Region, RemoteKey};
+use ucx_tests::*;
+
+on_every_transport!(
+    every_size_is_put_and_got,
+    the_best_path_is_taken,
+    a_flush_of_the_worker_covers_every_endpoint,
+    a_fence_orders_accesses_on_different_paths,
+    atomics_act_on_both_widths,
+    many_gets_wait_their_turn,
+    an_access_outside_the_key_changes_nothing,
+    a_released_region_is_out_of_reach,
+    a_damaged_or_foreign_key_is_refused,
+);
+
+/// A region that the library allocated and one from the heap, each with its key.
+fn regions(pair: &Pair, length: usize, access: Access) -> [(Region, RemoteKey); 2] {
+    let regions = [
+        pair.context.allocate(length, access),
+        pair.context.register(vec![0; length].into(), access),
+    ];
+    regions.map(Result::unwrap).map(|region| {
+        let key = pair.endpoint.unpack_key(region.packed_key()).unwrap();
+        (region, key)
+    })
+}
+
+fn contents(region: &Region, offset: usize, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    region.read(offset, &mut bytes).unwrap();
+    bytes
+}
+
+fn every_size_is_put_and_got(setup: Setup) {
+    let pair = Pair::new(setup);
+    for (region, key) in regions(&pair, 10 << 20, Access::all()) {
+        for (seed, size) in (0..).zip(pair.sizes()) {
+            let after = contents(&region, 3 + size, 1);
+            pair.finish(pair.endpoint.put(pattern(seed, size), &key, 3)).unwrap();
+            pair.finish(pair.endpoint.flush()).unwrap();
+            assert_pattern(&contents(&region, 3, size), seed);
+            assert_eq!((contents(&region, 2, 1), contents(&region, 3 + size, 1)), (vec![0], after));
+
+            region.write(5, &pattern(seed + 1, size)).unwrap();
+            assert_pattern(
+                &pair.finish(pair.endpoint.get(vec![0; size], &key, 5)).unwrap().buffer,
+                seed + 1,
+            );
+        }
+    }
+}
+
+fn the_best_path_is_taken(setup: Setup) {
+    use Protocol::{Direct, EmulatedCopy, Native};
+    let pair = Pair::new(setup);
+    let paths = regions(&pair, 8, Access::all())
+        .map(|(_, key)| (key.put_path(8).protocol, key.get_path(8).protocol));
+    let lanes = pair.endpoint.report().unwrap().lanes;
+    let expected = match (setup.transport, lanes.len()) {
+        ("self", _) => [(Native, Native); 2],
+        ("shm", 1) => [(Direct, Direct), (EmulatedCopy, EmulatedCopy)],
+        ("shm", _) => [(Direct, Direct), (EmulatedCopy, Native)],
+        _ => [(EmulatedCopy, EmulatedCopy); 2],
+    };
+    assert_eq!(paths, expected);
+}
+
+fn a_flush_of_the_worker_covers_every_endpoint(setup: Setup) {
+    let pair = Pair::new(setup);
+    let region = pair.context.register(vec![0; 4 << 20].into(), Access::all()).unwrap();
+    let endpoints = [0, 1, 2, 3].map(|_| pair.a.connect(pair.b().address()).unwrap());
+    for (seed, endpoint) in (0..).zip(&endpoints) {
+        let key = endpoint.unpack_key(region.packed_key()).unwrap();
+        drop(endpoint.put(pattern(seed, 1 << 20), &key, seed << 20));
+        progress_until(&[&pair.a, pair.b()], || {
+            endpoint.try_put(&pattern(seed, 8), &key, seed << 20).unwrap()
+        });
+    }
+    let flush = pair.a.flush();
+    pair.finish(flush).unwrap();
+    (0..4)
+        .for_each(|seed| assert_pattern(&contents(&region, (seed as usize) << 20, 1 << 20), seed));
+    assert!(pair.a.flush().test(), "nothing is outstanding");
+}
+
+fn a_fence_orders_accesses_on_different_paths(setup: Setup) {
+    let pair = Pair::new(setup);
+    let [(flag, flag_key), (data, data_key)] = regions(&pair, 1 << 20, Access::all());
+    for seed in 1..20 {
+        // On shm the first goes by message and the second directly, and the get by cma.
+        drop(pair.endpoint.put(pattern(seed, 8), &data_key, 0));
+        pair.endpoint.fence().unwrap();
+        drop(pair.endpoint.put(vec![seed as u8], &flag_key, 0));
+        pair.until(|| contents(&flag, 0, 1) == [seed as u8]);
+        assert_pattern(&contents(&data, 0, 8), seed);
+
+        drop(pair.endpoint.put(pattern(seed, 1 << 20), &data_key, 0));
+        pair.endpoint.fence().unwrap();
+        let get = pair.endpoint.get(vec![0; 1 << 20], &data_key, 0);
+        pair.endpoint.fence().unwrap();
+        drop(pair.endpoint.put(vec![0; 8], &data_key, (1 << 20) - 8));
+        assert_pattern(&pair.finish(get).unwrap().buffer, seed);
+    }
+}
+
+fn atomics_act_on_both_widths(setup: Setup) {
+    use AtomicOperation::*;
+    let pair = Pair::new(setup);
+    for (region, key) in regions(&pair, 16, Access::all()) {
+        let steps = [
+            (Add(12u64), 0),
+            (And(6), 12),
+            (Or(3), 4),
+            (Xor(2), 7),
+            (CompareSwap { expected: 4, new: 9 }, 5),
+            (CompareSwap { expected: 5, new: 1 << 40 }, 5),
+            (Swap(1), 1 << 40),
+        ];
+        for (operation, earlier) in steps {
+            assert_eq!(
+                pair.finish(pair.endpoint.fetch_atomic(operation, &key, 0)).unwrap().info,
+                earlier
+            );
+        }
+        (0..2).for_each(|_| drop(pair.endpoint.atomic(Add(u32::MAX), &key, 8)));
+        pair.finish(pair.endpoint.flush()).unwrap();
+        assert_eq!(contents(&region, 8, 8), [(u32::MAX - 1).to_ne_bytes(), [0; 4]].concat());
+
+        let misaligned = pair.endpoint.atomic(Add(1u64), &key, 4).wait().unwrap_err().error;
+        assert_eq!(misaligned, Error::Misaligned { offset: 4, width: 8 });
+    }
+}
+
+fn many_gets_wait_their_turn(setup: Setup) {
+    let pair = Pair::new(setup);
+    let [_, (region, key)] = regions(&pair, 20_000, Access::READ);
+    let bytes = pattern(1, 20_000);
+    region.write(0, &bytes).unwrap();
+    let gets: Vec<_> = (0..20_000).map(|offset| pair.endpoint.get(vec![0], &key, offset)).collect();
+    pair.finish(pair.endpoint.flush()).unwrap();
+    for (mut get, byte) in gets.into_iter().zip(bytes) {
+        assert!(get.test(), "a get outlasted the flush");
+        assert_eq!(get.wait().unwrap().buffer, [byte]);
+    }
+}
+
+fn an_access_outside_the_key_changes_nothing(setup: Setup) {
+    let pair = Pair::new(setup);
+    for (region, key) in regions(&pair, 100, Access::all()) {
+        for offset in [97, 101, u64::MAX] {
+            let error = Error::OutOfRange { offset, length: 4, size: 100 };
+            assert_eq!(pair.endpoint.put(b"abcd", &key, offset).wait().unwrap_err().error, error);
+            assert_eq!(
+                pair.endpoint.get(vec![0; 4], &key, offset).wait().unwrap_err().error,
+                error
+            );
+        }
+        pair.finish(pair.endpoint.flush()).unwrap();
+        assert_eq!(contents(&region, 0, 100), [0; 100]);
+    }
+    for (_region, key) in regions(&pair, 100, Access::READ) {
+        assert_eq!(pair.endpoint.try_put(b"a", &key, 0), Err(Error::AccessDenied));
+        pair.finish(pair.endpoint.get(vec![0; 4], &key, 96)).unwrap();
+    }
+}
+
+fn a_released_region_is_out_of_reach(setup: Setup) {
+    let pair = Pair::new(setup);
+    for (region, key) in regions(&pair, 1 << 20, Access::all()) {
+        pair.finish(pair.endpoint.get(vec![0; 4], &key, 0)).unwrap();
+        drop(region);
+        assert_eq!(
+            pair.finish(pair.endpoint.get(vec![0; 4], &key, 0)).unwrap_err().error,
+            Error::Revoked
+        );
+        for size in [4, 1 << 20] {
+            // A put by message hears of it at the next flush, also across a fence.
+            let put = pair
+                .finish(pair.endpoint.put(vec![1; size], &key, 0))
+                .map(drop)
+                .map_err(Error::from);
+            pair.endpoint.fence().unwrap();
+            let flush = pair.finish(pair.endpoint.flush()).map(drop).map_err(Error::from);
+            assert_eq!(put.and(flush), Err(Error::Revoked));
+        }
+        pair.finish(pair.endpoint.flush()).unwrap();
+    }
+}
+
+fn a_damaged_or_foreign_key_is_refused(setup: Setup) {
+    let pair = Pair::new(setup);
+    let [(region, key), _] = regions(&pair, 8, Access::all());
+    let packed = region.packed_key();
+    let is_refused =
+        |bytes: &[u8]| matches!(pair.endpoint.unpack_key(bytes), Err(Error::BadKey(_)));
+    for index in 0..packed.len() {
+        let mut damaged = packed.to_vec();
+        damaged[index] ^= 0x10;
+        assert!(is_refused(&damaged) && is_refused(&packed[..index]), "at byte {index}");
+    }
+    assert!(is_refused(setup.context(&[]).allocate(8, Access::all()).unwrap().packed_key()));
+
+    let other = pair.a.connect(pair.b().address()).unwrap();
+    assert!(matches!(other.try_put(b"a", &key, 0), Err(Error::BadKey(_))));
+}

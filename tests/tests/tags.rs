@@ -1,0 +1,204 @@
+//! Tagged messages on every transport.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use ucp::raw::{self, Options, Pack, Posted, Sink, Source, Unpack};
+use ucp::{Error, TagFilter};
+use ucx_tests::*;
+
+on_every_transport!(
+    every_size_reaches_a_posted_receive,
+    every_size_waits_for_a_late_receive,
+    mixed_sizes_keep_their_order,
+    any_threshold_works,
+    masks_choose_among_messages,
+    truncation_harms_no_later_message,
+    a_flood_queues_and_loses_nothing,
+    senders_pause_at_the_limit_and_resume,
+    callbacks_pack_and_unpack,
+);
+
+fn every_size_reaches_a_posted_receive(setup: Setup) {
+    let pair = Pair::new(setup);
+    for (seed, size) in (0..).zip(pair.sizes()) {
+        let receive = pair.b().tag_receive(vec![0xee; size + 1], seed);
+        pair.finish(pair.endpoint.tag_send(pattern(seed, size), seed)).unwrap();
+        let received = pair.finish(receive).unwrap();
+        assert_eq!((received.info.tag, received.info.length), (seed, size));
+        assert_pattern(&received.buffer[..size], seed);
+        assert_eq!(received.buffer[size], 0xee);
+    }
+}
+
+fn every_size_waits_for_a_late_receive(setup: Setup) {
+    let pair = Pair::new(setup);
+    for (seed, size) in (0..).zip(pair.sizes()) {
+        let send = pair.endpoint.tag_send(pattern(seed, size), seed);
+        pair.settle();
+        let received = pair.finish(pair.b().tag_receive(vec![0; size], seed)).unwrap();
+        assert_eq!(received.info.length, size);
+        assert_pattern(&received.buffer, seed);
+        pair.finish(send).unwrap();
+    }
+}
+
+fn exchange_in_order(pair: &Pair, sizes: &[usize]) {
+    let sends: Vec<_> = (0..)
+        .zip(sizes)
+        .map(|(seed, &size)| pair.endpoint.tag_send(pattern(seed, size), 5))
+        .collect();
+    for (seed, &size) in (0..).zip(sizes) {
+        let received = pair.finish(pair.b().tag_receive(vec![0; size], 5)).unwrap();
+        assert_eq!(received.info.length, size);
+        assert_pattern(&received.buffer, seed);
+    }
+    sends.into_iter().for_each(|send| drop(pair.finish(send).unwrap()));
+}
+
+fn mixed_sizes_keep_their_order(setup: Setup) {
+    let pair = Pair::new(setup);
+    let sizes = pair.sizes();
+    exchange_in_order(&pair, &sizes.iter().flat_map(|&size| [size, 3]).collect::<Vec<_>>());
+}
+
+fn any_threshold_works(setup: Setup) {
+    for setting in
+        [("RNDV_THRESH", "0"), ("RNDV_THRESH", "inf"), ("BCOPY_THRESH", "0"), ("ZCOPY_THRESH", "0")]
+    {
+        exchange_in_order(
+            &Pair::with(setup, &[setting]),
+            &[0, 1, 0, 5000, 70_000, (9 << 20) + 1, 2],
+        );
+    }
+}
+
+fn masks_choose_among_messages(setup: Setup) {
+    let pair = Pair::new(setup);
+    let odd = pair.b().tag_receive(vec![0], TagFilter::masked(1, 1));
+    let three = pair.b().tag_receive(vec![0], 3);
+    for tag in [2, 3, 4, 3] {
+        pair.finish(pair.endpoint.tag_send(vec![tag as u8], tag)).unwrap();
+    }
+    assert_eq!(pair.finish(odd).unwrap().info.tag, 3);
+    assert_eq!(pair.finish(three).unwrap().buffer, [3]);
+    for tag in [2, 4] {
+        assert_eq!(
+            pair.finish(pair.b().tag_receive(vec![0], TagFilter::ANY)).unwrap().info.tag,
+            tag
+        );
+    }
+}
+
+fn truncation_harms_no_later_message(setup: Setup) {
+    let pair = Pair::new(setup);
+    for length in pair.sizes().into_iter().filter(|&size| size > 0) {
+        for (capacity, is_late) in [(length / 2, false), (length - 1, true), (0, false)] {
+            let post = || pair.b().tag_receive(vec![0; capacity], 1);
+            let early = (!is_late).then(post);
+            let send = pair.endpoint.tag_send(pattern(9, length), 1);
+            pair.settle();
+            let failure = pair.finish(early.unwrap_or_else(post)).unwrap_err();
+            assert_eq!(failure.error, Error::Truncated { length, capacity });
+            assert_pattern(&failure.buffer.unwrap(), 9);
+            pair.finish(send).unwrap();
+        }
+    }
+}
+
+fn a_flood_queues_and_loses_nothing(setup: Setup) {
+    let pair = Pair::new(setup);
+    let mut sends: Vec<_> =
+        (0..40_000).map(|seed| pair.endpoint.tag_send(pattern(seed, 500), 1)).collect();
+    assert!(!sends.last_mut().unwrap().test(), "the transport took everything");
+    for seed in 0..40_000 {
+        assert_pattern(&pair.finish(pair.b().tag_receive(vec![0; 500], 1)).unwrap().buffer, seed);
+    }
+    sends.into_iter().for_each(|send| drop(pair.finish(send).unwrap()));
+}
+
+fn senders_pause_at_the_limit_and_resume(setup: Setup) {
+    const COUNT: u64 = 60_000;
+    let pair = Pair::with(setup, &[("MAX_UNEXPECTED", "1M"), ("LOG_LEVEL", "error")]);
+    let large = pair.endpoint.tag_send(pattern(7, 2 << 20), 2);
+    let mut sends: Vec<_> =
+        (0..COUNT).map(|seed| pair.endpoint.tag_send(pattern(seed, 1000), 1)).collect();
+
+    // Unchecked, these rounds would carry every message several times over.
+    let mut rounds = 0..20_000;
+    pair.until(|| rounds.next().is_none());
+    let sent = sends.iter_mut().map(|send| send.test()).filter(|&done| done).count();
+    assert!((900..30_000).contains(&sent), "{sent} messages of 1000 bytes were sent");
+
+    // Data that has been matched passes the pause.
+    assert_pattern(&pair.finish(pair.b().tag_receive(vec![0; 2 << 20], 2)).unwrap().buffer, 7);
+    pair.finish(large).unwrap();
+    assert!(!sends.last_mut().unwrap().test());
+
+    for seed in 0..COUNT {
+        assert_pattern(&pair.finish(pair.b().tag_receive(vec![0; 1000], 1)).unwrap().buffer, seed);
+    }
+}
+
+/// Holds its bytes in reverse.
+struct Reversed(Rc<RefCell<Vec<u8>>>);
+
+impl Pack for Reversed {
+    fn size(&self) -> usize {
+        self.0.borrow().len()
+    }
+
+    fn pack(&mut self, offset: usize, room: &mut [u8]) {
+        room.iter_mut()
+            .zip(self.0.borrow().iter().rev().skip(offset))
+            .for_each(|(to, from)| *to = *from);
+    }
+}
+
+impl Unpack for Reversed {
+    fn size(&self) -> usize {
+        self.0.borrow().len()
+    }
+
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        self.0
+            .borrow_mut()
+            .iter_mut()
+            .rev()
+            .skip(offset)
+            .zip(bytes)
+            .for_each(|(to, from)| *to = *from);
+    }
+}
+
+fn callbacks_pack_and_unpack(setup: Setup) {
+    let pair = Pair::new(setup);
+    let finish = |worker, posted| {
+        if let Posted::Pending(token) = posted {
+            pair.until(|| raw::test(worker, token).map(Result::unwrap).is_some());
+        }
+    };
+    for size in pair.sizes() {
+        let reversed = Rc::new(RefCell::new(pattern(3, size).into_iter().rev().collect()));
+        let receive = pair.b().tag_receive(vec![0; size], 1);
+        // SAFETY: The source owns its bytes.
+        let sent = unsafe {
+            raw::tag_send(
+                &pair.endpoint,
+                Source::packed(Box::new(Reversed(reversed))),
+                1,
+                Options::new(),
+            )
+        };
+        finish(&pair.a, sent.unwrap());
+        assert_pattern(&pair.finish(receive).unwrap().buffer, 3);
+
+        let reversed = Rc::new(RefCell::new(vec![0; size]));
+        let sink = Sink::unpacked(Box::new(Reversed(Rc::clone(&reversed))));
+        // SAFETY: The sink owns its bytes.
+        let received = unsafe { raw::tag_receive(pair.b(), sink, 2.into(), Options::new()) };
+        pair.finish(pair.endpoint.tag_send(pattern(4, size), 2)).unwrap();
+        finish(pair.b(), received.unwrap());
+        assert_pattern(&reversed.take().into_iter().rev().collect::<Vec<_>>(), 4);
+    }
+}
