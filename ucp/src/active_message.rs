@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::{fmt, mem};
 
-use crate::engine::{Announcement, ConnectionId, Delivery};
+use crate::engine::{Announcement, Arrival, ConnectionId};
 use crate::raw::{self, Options};
 use crate::worker::Shared;
 use crate::{BufferMut, Endpoint, Request, Result};
@@ -24,10 +24,10 @@ pub struct ActiveMessage<'a> {
 
 impl<'a> ActiveMessage<'a> {
     /// # Safety
-    /// The delivery's bytes must be on loan for `'a`.
+    /// The arrival's bytes must be on loan for `'a`.
     #[inline(always)]
-    pub(crate) unsafe fn new(shared: &'a Rc<Shared>, delivery: &Delivery) -> Self {
-        let &Delivery { connection, header, body, is_announced, .. } = delivery;
+    pub(crate) unsafe fn new(shared: &'a Rc<Shared>, arrival: &Arrival) -> Self {
+        let &Arrival { connection, header, body, is_announced, .. } = arrival;
         // SAFETY: The caller's promise.
         unsafe { Self { shared, connection, header: &*header, body: &*body, is_announced } }
     }

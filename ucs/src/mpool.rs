@@ -42,13 +42,20 @@ impl<T> Pool<T> {
     /// Stores `value` and returns its index.
     #[inline]
     pub fn insert(&mut self, value: T) -> u32 {
+        self.insert_with(|| value)
+    }
+
+    /// Makes a value in its place, which saves moving a large one, and returns its index.
+    #[inline(always)]
+    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> u32 {
         let index = self.free;
         let slot = match self.slot_mut(index) {
             Some(slot) => slot,
             None => self.grow(),
         };
         let &mut Slot::Free { next } = slot else { unreachable!("a used slot is listed as free") };
-        *slot = Slot::Used(value);
+        // A free slot has nothing to drop, and a call to find that out would keep the value on the stack.
+        mem::forget(mem::replace(slot, Slot::Used(make())));
         self.free = next;
         self.len += 1;
         index
@@ -60,12 +67,28 @@ impl<T> Pool<T> {
         let next = self.free;
         let slot = self.slot_mut(index).filter(|slot| matches!(slot, Slot::Used(_)))?;
         let Slot::Used(value) = mem::replace(slot, Slot::Free { next }) else { unreachable!() };
-        self.free = index;
-        self.len -= 1;
-        if self.chunks.len() > KEPT_CHUNKS && self.len == 0 {
-            self.shrink();
-        }
+        self.on_freed(index);
         Some(value)
+    }
+
+    /// Drops a value in its place, which saves moving a large one.
+    #[inline(always)]
+    pub fn delete(&mut self, index: u32) {
+        let next = self.free;
+        if let Some(slot @ Slot::Used(_)) = self.slot_mut(index) {
+            *slot = Slot::Free { next };
+            self.on_freed(index);
+        }
+    }
+
+    /// Frees the place of a value that is known to own nothing, without the call that drops it.
+    #[inline(always)]
+    pub fn forget(&mut self, index: u32) {
+        let next = self.free;
+        if let Some(slot @ Slot::Used(_)) = self.slot_mut(index) {
+            mem::forget(mem::replace(slot, Slot::Free { next }));
+            self.on_freed(index);
+        }
     }
 
     /// The value at `index`, which may be any number.
@@ -109,6 +132,15 @@ impl<T> Pool<T> {
     #[inline]
     fn slot_mut(&mut self, index: u32) -> Option<&mut Slot<T>> {
         Some(&mut self.chunks.get_mut(index as usize / CHUNK)?[index as usize % CHUNK])
+    }
+
+    #[inline(always)]
+    fn on_freed(&mut self, index: u32) {
+        self.free = index;
+        self.len -= 1;
+        if self.chunks.len() > KEPT_CHUNKS && self.len == 0 {
+            self.shrink();
+        }
     }
 
     /// Adds a chunk and returns its first slot.

@@ -40,9 +40,21 @@ impl<T> PtrMap<T> {
     /// Stores `value` under a new key.
     #[inline]
     pub fn insert(&mut self, value: T) -> Key {
+        self.insert_with(|| value)
+    }
+
+    /// The same, for a value that is made in its place.
+    #[inline(always)]
+    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> Key {
         let generation = self.generation;
         self.generation = generation.checked_add(1).unwrap_or(NonZeroU32::MIN);
-        Key::new(generation, self.entries.insert((generation, value)))
+        Key::new(
+            generation,
+            self.entries.insert_with(
+                #[inline(always)]
+                || (generation, make()),
+            ),
+        )
     }
 
     /// The value of `key`.
@@ -64,6 +76,22 @@ impl<T> PtrMap<T> {
     pub fn remove(&mut self, key: Key) -> Option<T> {
         self.get(key)?;
         self.entries.remove(key.index()).map(|(_, value)| value)
+    }
+
+    /// Drops a value in its place, which makes its key stale.
+    #[inline(always)]
+    pub fn delete(&mut self, key: Key) {
+        if self.contains(key) {
+            self.entries.delete(key.index());
+        }
+    }
+
+    /// The same for a value that is known to own nothing, without the call that drops it.
+    #[inline(always)]
+    pub fn forget(&mut self, key: Key) {
+        if self.contains(key) {
+            self.entries.forget(key.index());
+        }
     }
 
     /// Whether `key` names a value.

@@ -151,6 +151,28 @@ impl Events {
         self.count == 0
     }
 
+    /// The event at `index` if it is a message, in fewer instructions than [`Self::get`].
+    ///
+    /// # Safety
+    /// As for [`Self::get`].
+    #[inline(always)]
+    pub unsafe fn get_message<'a>(&self, index: usize) -> Option<(EndpointId, Message<'a>)> {
+        let slot = &self.slots[index % CAPACITY];
+        (index < self.len() && slot.kind == MESSAGE).then(|| {
+            // SAFETY: The transport lent these bytes, and the caller keeps to the loan's terms.
+            let payload = unsafe { slice::from_raw_parts(slot.payload, slot.length as usize) };
+            (
+                slot.endpoint,
+                Message {
+                    id: slot.id,
+                    word: slot.word,
+                    payload,
+                    remaining: slot.remaining as usize,
+                },
+            )
+        })
+    }
+
     /// The event at `index`.
     ///
     /// # Safety
@@ -163,13 +185,8 @@ impl Events {
         }
         let slot = &self.slots[index % CAPACITY];
         let event = match slot.kind {
-            MESSAGE => Event::Message(Message {
-                id: slot.id,
-                word: slot.word,
-                // SAFETY: The transport lent these bytes, and the caller keeps to the loan's terms.
-                payload: unsafe { slice::from_raw_parts(slot.payload, slot.length as usize) },
-                remaining: slot.remaining as usize,
-            }),
+            // SAFETY: The caller's promise.
+            MESSAGE => Event::Message(unsafe { self.get_message(index) }?.1),
             COMPLETED => Event::Completed(slot.word),
             NOTIFIED => Event::Notified(slot.word as u32),
             _ => Event::Failed(self.failure(slot)),

@@ -55,10 +55,14 @@ impl<'a> Active<'a> {
     fn send(&self, id: u16, number: u64, size: usize) -> Result<()> {
         let Connection { endpoint, requests, buffers, .. } = self.connection;
         // SAFETY: The header, the buffers and the requests outlive the worker.
-        requests.sends.track(number, |options| unsafe {
-            let source = Source::new(buffers.outgoing.pointer(number), size);
-            raw::am_send(endpoint, id, &self.inbox.header, source, options)
-        })
+        requests.sends.track(
+            number,
+            #[inline(always)]
+            |options| unsafe {
+                let source = Source::new(buffers.outgoing.pointer(number), size);
+                raw::am_send(endpoint, id, &self.inbox.header, source, options)
+            },
+        )
     }
 }
 

@@ -22,15 +22,19 @@ impl<const GET: bool> Link for Remote<'_, GET> {
         let Connection { endpoint, requests, buffers, .. } = self.connection;
         let Buffers { outgoing, incoming } = buffers;
         // SAFETY: The buffers and the requests outlive the worker.
-        requests.sends.track(number, |options| unsafe {
-            if GET {
-                let sink = Sink::new(incoming.pointer(number), incoming.size());
-                raw::get(endpoint, sink, self.key, incoming.offset(number) as u64, options)
-            } else {
-                let source = Source::new(outgoing.pointer(number), outgoing.size());
-                raw::put(endpoint, source, self.key, outgoing.offset(number) as u64, options)
-            }
-        })
+        requests.sends.track(
+            number,
+            #[inline(always)]
+            |options| unsafe {
+                if GET {
+                    let sink = Sink::new(incoming.pointer(number), incoming.size());
+                    raw::get(endpoint, sink, self.key, incoming.offset(number) as u64, options)
+                } else {
+                    let source = Source::new(outgoing.pointer(number), outgoing.size());
+                    raw::put(endpoint, source, self.key, outgoing.offset(number) as u64, options)
+                }
+            },
+        )
     }
 
     #[inline(always)]

@@ -24,14 +24,18 @@ impl<'a> Tagged<'a> {
     fn send(&self, number: u64, size: usize) -> Result<()> {
         let Connection { endpoint, requests, buffers, .. } = self.connection;
         // SAFETY: The buffers and the requests outlive the worker.
-        requests.sends.track(number, |options| unsafe {
-            raw::tag_send(
-                endpoint,
-                Source::new(buffers.outgoing.pointer(number), size),
-                TAG,
-                options,
-            )
-        })
+        requests.sends.track(
+            number,
+            #[inline(always)]
+            |options| unsafe {
+                raw::tag_send(
+                    endpoint,
+                    Source::new(buffers.outgoing.pointer(number), size),
+                    TAG,
+                    options,
+                )
+            },
+        )
     }
 }
 
@@ -52,10 +56,14 @@ impl Link for Tagged<'_> {
     fn expect(&mut self, number: u64) -> Result<()> {
         let Connection { worker, requests, buffers, .. } = self.connection;
         // SAFETY: The buffers and the requests outlive the worker.
-        requests.receives.track(number, |options| unsafe {
-            let sink = Sink::new(buffers.incoming.pointer(number), buffers.incoming.size());
-            raw::tag_receive(worker, sink, self.filter, options)
-        })
+        requests.receives.track(
+            number,
+            #[inline(always)]
+            |options| unsafe {
+                let sink = Sink::new(buffers.incoming.pointer(number), buffers.incoming.size());
+                raw::tag_receive(worker, sink, self.filter, options)
+            },
+        )
     }
 
     #[inline(always)]

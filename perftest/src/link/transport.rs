@@ -62,6 +62,7 @@ impl<'a> Lane<'a> {
         mut receive: impl FnMut(Message<'_>) -> Result<()>,
     ) -> Result<()> {
         self.interface.progress(&mut self.events)?;
+
         let mut index = 0;
         // SAFETY: `receive` cannot keep a payload, and the interface is not called meanwhile.
         while let Some((_, event)) = unsafe { self.events.get(index) } {

@@ -12,7 +12,7 @@ use uct::{Atomic, Buffer, EndpointId, Envelope, Events, Outcome, Result};
 use crate::connector::{Shared, ShmConnector};
 use crate::endpoint::{Attention, Endpoint, Health};
 use crate::region::MappedKey;
-use crate::ring::{Kind, MAX_PAYLOAD};
+use crate::ring::{Kind, Lookout, MAX_PAYLOAD};
 
 /// Calls of `progress` between two reviews of which rings to poll.
 const REVIEW_PERIOD: u32 = 1024;
@@ -20,6 +20,8 @@ const REVIEW_PERIOD: u32 = 1024;
 pub(crate) struct ShmInterface {
     endpoints: Endpoints<Endpoint>,
     polled: Vec<EndpointId>,
+    /// One for each of those while nothing arrives, and none otherwise.
+    lookouts: Vec<Lookout>,
     /// The rest, in the order of the sweep.
     idle: VecDeque<EndpointId>,
     /// Pairs of a bell and the number of an endpoint that has it.
@@ -35,6 +37,7 @@ impl ShmInterface {
         Ok(Self {
             endpoints: Endpoints::default(),
             polled: Vec::new(),
+            lookouts: Vec::new(),
             idle: VecDeque::new(),
             bells: BTreeSet::new(),
             refused: Vec::new(),
@@ -52,8 +55,51 @@ impl ShmInterface {
         Ok(room.then_some(endpoint))
     }
 
+    #[cold]
+    #[inline(never)]
+    fn attend(&mut self, events: &mut Events) {
+        if self.calls.is_multiple_of(REVIEW_PERIOD) {
+            self.review();
+        }
+        self.answer_doorbell();
+        self.receive(events);
+    }
+
+    /// Visits every polled ring. If none has anything, lookouts take over.
+    #[inline(never)]
+    fn receive(&mut self, events: &mut Events) {
+        self.lookouts.clear();
+        for (index, &id) in self.polled.iter().enumerate() {
+            let Some(endpoint) = self.endpoints.find(id) else { continue };
+            if matches!(endpoint.health, Health::Failed(_)) {
+                continue;
+            }
+            endpoint.return_space();
+            endpoint.receive(id, events);
+            if events.is_full() {
+                // The rings that were passed over go first next time.
+                return self.polled.rotate_left(index + 1);
+            }
+        }
+        if events.is_empty() {
+            self.post_lookouts();
+        }
+    }
+
+    #[inline(never)]
+    fn post_lookouts(&mut self) {
+        for &id in &self.polled {
+            let endpoint = self
+                .endpoints
+                .find(id)
+                .filter(|endpoint| matches!(endpoint.health, Health::Connected));
+            self.lookouts.extend(endpoint.map(|endpoint| endpoint.reader.lookout()));
+        }
+    }
+
     /// Polls the endpoint from now on.
     fn watch(&mut self, id: EndpointId) {
+        self.lookouts.clear();
         let Some(endpoint) = self.endpoints.find(id) else { return };
         if endpoint.attention == Attention::Idle {
             self.idle.retain(|&other| other != id);
@@ -62,8 +108,10 @@ impl ShmInterface {
         endpoint.watch();
     }
 
-    #[cold]
     fn answer_doorbell(&mut self) {
+        if !self.shared.doorbell.is_rung() {
+            return;
+        }
         let shared = Arc::clone(&self.shared);
         for bell in shared.doorbell.answer() {
             let mut from = 0;
@@ -75,7 +123,6 @@ impl ShmInterface {
     }
 
     /// Stops polling the rings that stay quiet, and looks at one of those that are not polled.
-    #[cold]
     fn review(&mut self) {
         // A lone ring costs no more to poll than the doorbell, and answers sooner.
         let crowded = self.polled.len() > 1;
@@ -149,6 +196,7 @@ impl Interface for ShmInterface {
 
     fn close(&mut self, id: EndpointId) {
         if let Some(endpoint) = self.endpoints.remove(id) {
+            self.lookouts.clear();
             self.bells.remove(&(endpoint.bell, id.0));
             self.polled.retain(|&other| other != id);
             self.idle.retain(|&other| other != id);
@@ -237,23 +285,15 @@ impl Interface for ShmInterface {
     #[inline]
     fn progress(&mut self, events: &mut Events) {
         self.calls = self.calls.wrapping_add(1);
-        if self.calls.is_multiple_of(REVIEW_PERIOD) {
-            self.review();
+        let is_due = self.calls.is_multiple_of(REVIEW_PERIOD) || self.shared.doorbell.is_rung();
+        if is_due {
+            return self.attend(events);
         }
-        if self.shared.doorbell.is_rung() {
-            self.answer_doorbell();
-        }
-        for (index, &id) in self.polled.iter().enumerate() {
-            let Some(endpoint) = self.endpoints.find(id) else { continue };
-            if matches!(endpoint.health, Health::Failed(_)) {
-                continue;
-            }
-            endpoint.return_space();
-            endpoint.receive(id, events);
-            if events.is_full() {
-                // The rings that were passed over go first next time.
-                return self.polled.rotate_left(index + 1);
-            }
+        // SAFETY: Closing an endpoint clears the lookouts.
+        if self.lookouts.is_empty()
+            || self.lookouts.iter().any(|lookout| unsafe { lookout.has_news() })
+        {
+            self.receive(events);
         }
     }
 

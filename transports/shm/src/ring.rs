@@ -149,6 +149,7 @@ impl Writer {
             && (self.position & ring.mask) + size > WINDOW
             && free_until >= next_lap + WINDOW / 2;
         if (must_wrap || may_wrap) && free_until >= next_lap + size {
+            self.disarm(next_lap);
             self.publish(WRAP, next_lap);
         }
         let next_check = (self.position + size).next_multiple_of(WINDOW);
@@ -176,6 +177,8 @@ impl Writer {
         fill: impl FnOnce(&mut [u8]),
     ) {
         assert!(self.has_room(length));
+        let next = self.position + record_size(length);
+        self.disarm(next);
         // SAFETY: The record ends inside the lap, and the reader has returned its space.
         fill(unsafe { slice::from_raw_parts_mut(self.ring.at(self.position).add(PREFIX), length) });
         self.ring.prefix(self.position)[1].store(word, Ordering::Relaxed);
@@ -183,17 +186,23 @@ impl Writer {
             Kind::Message(id) => id.into(),
             Kind::Notice => NOTICE,
         };
-        self.publish((length as u64) << KIND_BITS | kind, self.position + record_size(length));
+        self.publish((length as u64) << KIND_BITS | kind, next);
     }
 
+    /// The reader will look at `next`, where an old payload may happen to spell the right mark. If
+    /// the ring is full, that line is an unread header, whose mark is a lap older.
+    ///
+    /// This comes before the record's own stores, so that they reach the polled line together.
     #[inline(always)]
-    fn publish(&mut self, description: u64, next: u64) {
-        // The reader will look at `next`, where an old payload may happen to spell the right mark.
-        // If the ring is full, that line is an unread header, whose mark is a lap older.
+    fn disarm(&self, next: u64) {
         let [stale, _] = self.ring.prefix(next);
         if (stale.load(Ordering::Relaxed) >> 32) as u32 == mark(next) {
             stale.store(u64::from(!mark(next)) << 32, Ordering::Relaxed);
         }
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, description: u64, next: u64) {
         let header = u64::from(mark(self.position)) << 32 | description;
         self.ring.prefix(self.position)[0].store(header, Ordering::Release);
         self.position = next;
@@ -212,6 +221,28 @@ pub(crate) struct Record<'a> {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Corrupt(pub u64);
 
+/// The place and the mark of a reader's next header: all that an idle poll needs.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lookout {
+    header: *const AtomicU64,
+    mark: u32,
+}
+
+// SAFETY: As for a ring.
+unsafe impl Send for Lookout {}
+
+impl Lookout {
+    /// Whether the record has come.
+    ///
+    /// # Safety
+    /// The ring's memory must still be there.
+    #[inline(always)]
+    pub(crate) unsafe fn has_news(self) -> bool {
+        // SAFETY: The caller's promise.
+        (unsafe { &*self.header }.load(Ordering::Relaxed) >> 32) as u32 == self.mark
+    }
+}
+
 /// The reading end.
 #[derive(Debug)]
 pub(crate) struct Reader {
@@ -229,6 +260,11 @@ impl Reader {
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.header().is_none()
+    }
+
+    /// What to poll for the next record. It must not outlive the ring's memory.
+    pub(crate) fn lookout(&self) -> Lookout {
+        Lookout { header: &self.ring.prefix(self.position)[0], mark: mark(self.position) }
     }
 
     /// Takes the next record.

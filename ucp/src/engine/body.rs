@@ -60,7 +60,6 @@ impl Engine {
     }
 
     /// Goes on with the round's reading of bodies, up to the next active message.
-    #[inline(never)]
     pub(super) fn read_bodies(&mut self) -> Option<Delivery> {
         while let Some(&(id, lane)) = self.reading.get(self.round.next_body) {
             let mut body =

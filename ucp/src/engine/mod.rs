@@ -45,7 +45,7 @@ pub(crate) use self::connection::ConnectionId;
 use self::operation::Operation;
 pub(crate) use self::operation::{Data, Upcall};
 use self::progress::Round;
-pub(crate) use self::receive::Delivery;
+pub(crate) use self::receive::{Arrival, Delivery};
 pub(crate) use self::rendezvous::Announcement;
 use self::tags::Tags;
 use crate::memory::RegionCache;

@@ -100,13 +100,22 @@ pub(crate) enum Data {
 impl Data {
     pub(crate) const NONE: Self = Self::Contiguous { pointer: ptr::dangling_mut(), length: 0 };
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Contiguous { length, .. } => *length,
             Self::Pack(data) => data.size(),
             Self::Unpack(data) => data.size(),
         }
+    }
+
+    /// The bytes, if they lie in one piece. Unlike `self` they have nothing to drop, so a fast path
+    /// keeps them in registers.
+    #[inline(always)]
+    pub(super) fn into_span(self) -> Result<*mut [u8], Self> {
+        let Self::Contiguous { pointer, length } = self else { return Err(self) };
+        mem::forget(self);
+        Ok(ptr::slice_from_raw_parts_mut(pointer, length))
     }
 
     /// The `length` bytes from `offset`, if they lie in one piece.
@@ -129,7 +138,7 @@ impl Data {
     }
 
     /// Stores as many of `bytes` from `offset` as fit.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(&mut self, offset: usize, bytes: &[u8]) {
         let Some(room @ 1..) = self.len().checked_sub(offset) else { return };
         let bytes = &bytes[..bytes.len().min(room)];
@@ -141,6 +150,13 @@ impl Data {
             Self::Unpack(data) => data.unpack(offset, bytes),
             Self::Pack(_) => {}
         }
+    }
+}
+
+impl From<*mut [u8]> for Data {
+    #[inline(always)]
+    fn from(span: *mut [u8]) -> Self {
+        Self::Contiguous { pointer: span.cast(), length: span.len() }
     }
 }
 
@@ -162,6 +178,11 @@ impl Operation {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn with_callback(self, callback: Option<Callback>) -> Self {
+        Self { notify: callback.map_or(Notify::Owner, Notify::Callback), ..self }
+    }
+
     /// One of the library's own, whose result nobody collects.
     pub(super) fn internal(work: Work) -> Self {
         Self { notify: Notify::Nobody(None), ..Self::new(work, Data::NONE) }
@@ -179,15 +200,9 @@ impl Operation {
     }
 }
 
-impl Notify {
-    #[inline(always)]
-    pub(super) fn of(options: Options) -> Self {
-        options.callback.map_or(Self::Owner, Self::Callback)
-    }
-}
-
 impl Engine {
     /// Adds an operation that ends with `connection`.
+    #[inline(always)]
     pub(super) fn add_operation(&mut self, connection: ConnectionId, operation: Operation) -> Key {
         let key = self.operations.insert(operation);
         self.bind(key, connection);
@@ -217,7 +232,7 @@ impl Engine {
         if let Some(result) = self.collect(key) {
             return result.map(Posted::Done);
         }
-        self.operations[key].notify = Notify::of(options);
+        self.operations[key].notify = options.callback.map_or(Notify::Owner, Notify::Callback);
         Ok(Posted::Pending(Token(key)))
     }
 
@@ -251,19 +266,20 @@ impl Engine {
     pub(super) fn finish(&mut self, key: Key) {
         self.unbind(key);
         let operation = &mut self.operations[key];
-        if let Work::Message(message) = mem::replace(&mut operation.work, Work::Finished) {
-            self.buffers.give(message.header);
+        if let Work::Message(message) = &mut operation.work {
+            self.buffers.give(mem::take(&mut message.header));
         }
+        operation.work = Work::Finished;
         operation.data = Data::NONE;
-        match mem::replace(&mut operation.notify, Notify::Owner) {
+        match &mut operation.notify {
             Notify::Owner => return,
-            Notify::Callback(callback) => {
+            &mut Notify::Callback(callback) => {
                 self.upcalls.push_back(Upcall::Callback(callback, operation.take_result()));
             }
-            Notify::Nobody(buffer) => self.upcalls.extend(buffer.map(Upcall::Drop)),
-            Notify::Parent(parent) => self.report_to(parent, key),
+            Notify::Nobody(buffer) => self.upcalls.extend(buffer.take().map(Upcall::Drop)),
+            &mut Notify::Parent(parent) => self.report_to(parent, key),
         }
-        self.operations.remove(key);
+        self.operations.delete(key);
     }
 
     #[cold]
@@ -286,7 +302,7 @@ impl Engine {
     pub(crate) fn collect(&mut self, key: Key) -> Option<Result<Summary>> {
         let operation = self.operations.get_mut(key)?;
         let result = matches!(operation.work, Work::Finished).then(|| operation.take_result())?;
-        self.operations.remove(key);
+        self.operations.delete(key);
         Some(result)
     }
 

@@ -1,5 +1,7 @@
 //! One round of progress: mail, each interface's events, arriving bodies, and the queues.
 
+use std::mem;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -8,7 +10,8 @@ use smallvec::SmallVec;
 use uct::{EndpointId, Event};
 
 use super::connection::State;
-use super::{ConnectionId, Delivery, Engine, Upcall};
+use super::receive::arrival;
+use super::{ConnectionId, Delivery, Engine, Upcall, frame};
 use crate::Features;
 
 /// How long a worker without [`Features::WAKEUP`] sleeps, since a wake-up may then be lost.
@@ -20,6 +23,7 @@ pub(super) struct Round {
     /// While this is set, payloads are on loan from a transport, and no lane may close.
     pub is_running: bool,
     pub must_prune: bool,
+
     /// The next of the polled ports.
     next_port: usize,
     /// The port whose events are being handled, and the next of them.
@@ -40,60 +44,117 @@ impl Engine {
         self.round.is_running
     }
 
+    /// Polls until something turns up, and then begins a round and says so. With nothing to do,
+    /// this is all that a progress costs.
     #[inline(always)]
-    pub(crate) fn begin_round(&mut self) {
-        let round = &mut self.round;
-        (round.is_running, round.next_port, round.next_body, round.count) = (true, 0, 0, 0);
-        if self.round.must_prune
-            || self.control.as_ref().is_some_and(|control| control.mailbox.has_mail())
-        {
-            self.catch_up();
+    pub(crate) fn begin_round(&mut self) -> bool {
+        if self.round.is_running {
+            return false;
         }
+        let has_mail = self.control.as_ref().is_some_and(|control| control.mailbox.has_mail());
+        let is_busy = (has_mail || self.round.must_prune) && self.catch_up()
+            || self.poll_ports(0)
+            || self.has_chores();
+        if is_busy {
+            self.round.is_running = true;
+        }
+        is_busy
     }
 
+    /// Says whether there was mail, which begins a round.
     #[cold]
-    fn catch_up(&mut self) {
-        self.round.count += self.read_mail();
+    fn catch_up(&mut self) -> bool {
+        (self.round.count, self.round.next_port) = (self.read_mail(), 0);
         self.round.must_prune = false;
         self.polled.retain(|&port| self.ports[port].listeners > 0);
+        self.round.count > 0
     }
 
-    /// Goes on with the round, up to its next active message.
+    /// Polls the ports from `next` on, up to the first that has events.
     #[inline(always)]
-    pub(crate) fn next_delivery(&mut self) -> Option<Delivery> {
-        loop {
-            while let Some((EndpointId(id), event)) =
-                // SAFETY: Until the round ends no lane closes, and the port is not polled again.
-                unsafe { self.events.get(self.round.next_event) }
-            {
-                self.round.next_event += 1;
-                if let Some(delivery) = self.on_event(id, event) {
-                    return Some(delivery);
-                }
-            }
-            let Some(&port) = self.polled.get(self.round.next_port) else { break };
-            self.round.next_port += 1;
-            (self.round.port, self.round.next_event) = (port, 0);
+    fn poll_ports(&mut self, mut next: usize) -> bool {
+        while let Some(&port) = self.polled.get(next) {
+            next += 1;
             if let Err(error) = self.ports[port].interface.progress(&mut self.events) {
                 self.on_port_error(port, &error);
             }
-            self.round.count += self.events.len();
+            if !self.events.is_empty() {
+                (self.round.port, self.round.next_port, self.round.next_event) = (port, next, 0);
+                self.round.count += self.events.len();
+                return true;
+            }
         }
-        if self.reading.is_empty() { None } else { self.read_bodies() }
+        self.round.next_port = next;
+        false
+    }
+
+    #[inline(always)]
+    fn has_chores(&self) -> bool {
+        self.reading.len() | self.scheduled.len() | self.doomed.len() | self.upcalls.len() != 0
+    }
+
+    /// Handles the next events for as long as they are whole, eager messages, up to one that has
+    /// something for the program.
+    #[inline(always)]
+    pub(crate) fn next_short_delivery(&mut self) -> Option<Delivery> {
+        loop {
+            // SAFETY: Until the round ends no lane closes, and the port is not polled again.
+            let (EndpointId(id), message) =
+                unsafe { self.events.get_message(self.round.next_event) }?;
+            if message.remaining > 0 || !self.doomed.is_empty() {
+                return None;
+            }
+            match message.id {
+                frame::TAG => {
+                    self.round.next_event += 1;
+                    if let Some(delivery) = self.on_tagged(id, message.word, message.payload) {
+                        return Some(delivery);
+                    }
+                }
+                frame::AM => {
+                    let arrival = arrival(id, message.word, message.payload, false).ok()?;
+                    self.round.next_event += 1;
+                    return Some(Delivery::Message(arrival));
+                }
+                _ => return None,
+            }
+        }
+    }
+
+    /// Ends the round if nothing is left of it, and returns how much has happened.
+    #[inline(always)]
+    pub(crate) fn try_leave_round(&mut self) -> Option<usize> {
+        let is_drained =
+            self.round.next_event >= self.events.len() && self.round.next_port >= self.polled.len();
+        self.round.is_running = !is_drained || self.has_chores() || self.is_shut_down;
+        (!self.round.is_running).then(|| mem::take(&mut self.round.count))
+    }
+
+    /// Takes one step that [`Self::next_short_delivery`] does not, or says that all has arrived.
+    #[inline(never)]
+    pub(crate) fn advance_round(&mut self) -> ControlFlow<(), Option<Delivery>> {
+        // SAFETY: As above.
+        if let Some((EndpointId(id), event)) = unsafe { self.events.get(self.round.next_event) } {
+            self.round.next_event += 1;
+            return Continue(self.on_event(id, event));
+        }
+        if self.poll_ports(self.round.next_port) {
+            return Continue(None);
+        }
+        self.read_bodies().map_or(Break(()), |delivery| Continue(Some(delivery)))
     }
 
     /// Sends what the events have called for, and returns how much has happened in the round.
     /// Callbacks are still to run, with [`Self::next_upcall`].
-    #[inline(always)]
     pub(crate) fn end_round(&mut self) -> usize {
+        self.round.next_body = 0;
         if !self.scheduled.is_empty() {
             self.round.count += self.dispatch_scheduled();
         }
-        self.round.count + self.doomed.len() + self.upcalls.len()
+        mem::take(&mut self.round.count) + self.doomed.len() + self.upcalls.len()
     }
 
     /// No payload is on loan any more, so this is also where doomed connections end.
-    #[inline(always)]
     pub(crate) fn next_upcall(&mut self) -> Option<Upcall> {
         if !self.doomed.is_empty() {
             self.reap();
@@ -101,7 +162,6 @@ impl Engine {
         self.upcalls.pop_front()
     }
 
-    #[inline(always)]
     pub(crate) fn leave_round(&mut self) {
         self.round.is_running = false;
         if self.is_shut_down {
@@ -109,13 +169,15 @@ impl Engine {
         }
     }
 
-    #[inline(always)]
     fn on_event(&mut self, id: ConnectionId, event: Event<'_>) -> Option<Delivery> {
-        if !self.doomed.is_empty() && matches!(self.connections[id].state, State::Doomed(_)) {
+        if matches!(self.connections[id].state, State::Doomed(_)) {
             return None;
         }
         match event {
-            Event::Message(message) => return self.on_message(id, message),
+            Event::Message(message) => match self.on_frame(id, message) {
+                Ok(delivery) => return delivery,
+                Err(violation) => self.on_violation(id, violation),
+            },
             Event::Completed(count) => self.on_completed(id, self.current_lane(id), count),
             Event::Failed(error) => self.on_lane_failed(id, self.current_lane(id), &error),
             _ => {}

@@ -8,12 +8,20 @@ use uct::Message;
 use super::body::Destination;
 use super::frame::{self, Violation};
 use super::{ConnectionId, Engine};
+use crate::raw::{Callback, Summary};
 
 /// Memory is set aside for a fragmented message as it arrives, and this much on the peer's word.
 const FIRST_RESERVATION: usize = 1 << 20;
 
+/// Something for the program, which a round stops to hand over.
+pub(crate) enum Delivery {
+    Message(Arrival),
+    /// A receive has succeeded.
+    Received(Callback, Summary),
+}
+
 /// An active message, for its handler. The bytes are on loan until the round goes on.
-pub(crate) struct Delivery {
+pub(crate) struct Arrival {
     pub connection: ConnectionId,
     pub id: u16,
     pub header: *const [u8],
@@ -31,30 +39,7 @@ pub(super) enum Assembly {
 }
 
 impl Engine {
-    #[inline(always)]
-    pub(super) fn on_message(
-        &mut self,
-        id: ConnectionId,
-        message: Message<'_>,
-    ) -> Option<Delivery> {
-        let result = match message {
-            Message { id: frame::TAG, remaining: 0, word, payload } => {
-                self.on_tagged(id, word, payload);
-                return None;
-            }
-            Message { id: frame::AM, remaining: 0, word, payload } => {
-                delivery(id, word, payload, false).map(Some)
-            }
-            _ => self.on_frame(id, message),
-        };
-        result.unwrap_or_else(|violation| {
-            self.on_violation(id, violation);
-            None
-        })
-    }
-
-    #[inline(never)]
-    fn on_frame(
+    pub(super) fn on_frame(
         &mut self,
         id: ConnectionId,
         message: Message<'_>,
@@ -117,17 +102,16 @@ impl Engine {
     ) -> Result<Option<Delivery>, Violation> {
         let is_announced = kind & frame::RENDEZVOUS != 0;
         if kind & frame::AM != 0 {
-            let delivery = delivery(id, word, bytes, is_announced)?;
+            let arrival = arrival(id, word, bytes, is_announced)?;
             if is_announced {
-                self.check_announcement(id, &bytes[delivery.header.len()..])?;
+                self.check_announcement(id, &bytes[arrival.header.len()..])?;
             }
-            return Ok(Some(delivery));
+            return Ok(Some(Delivery::Message(arrival)));
         }
         match is_announced {
-            true => self.on_tag_announced(id, word, bytes)?,
-            false => self.on_tagged(id, word, bytes),
+            true => self.on_tag_announced(id, word, bytes).map(|()| None),
+            false => Ok(self.on_tagged(id, word, bytes)),
         }
-        Ok(None)
     }
 
     fn begin_assembly(
@@ -194,7 +178,6 @@ impl Engine {
     }
 
     /// Frees the memory of the active message whose handler has just run, if it was ours.
-    #[inline(always)]
     pub(crate) fn end_delivery(&mut self) {
         if self.round.message.capacity() > 0 {
             self.buffers.give(mem::take(&mut self.round.message));
@@ -203,15 +186,15 @@ impl Engine {
 }
 
 #[inline(always)]
-fn delivery(
+pub(super) fn arrival(
     connection: ConnectionId,
     word: u64,
     bytes: &[u8],
     is_announced: bool,
-) -> Result<Delivery, Violation> {
+) -> Result<Arrival, Violation> {
     let (id, header_length) = frame::split_am_word(word);
     let (header, body) =
         bytes.split_at_checked(header_length).ok_or(Violation("a header outgrew its message"))?;
 
-    Ok(Delivery { connection, id, header, body, is_announced })
+    Ok(Arrival { connection, id, header, body, is_announced })
 }

@@ -21,7 +21,7 @@ use super::connection::Notice;
 use super::dispatch::{Piece, Step};
 use super::frame::{self, Violation};
 use super::matching::Place;
-use super::operation::{Notify, Operation, Work};
+use super::operation::{Operation, Work};
 use super::tags::{Receive, Stage, copy_whole};
 use super::{ConnectionId, Data, Engine};
 use crate::raw::{Options, Posted, Summary};
@@ -202,7 +202,7 @@ impl Engine {
             return copy_whole(&mut data, 0, body).map(Posted::Done);
         }
         self.connections[id].status()?;
-        let (key, _) = self.add_receive(data, None, Notify::Owner);
+        let (key, _) = self.add_receive(|| data, None, None);
         self.claim(id, key, 0, &Announcement::checked(body));
         self.hand_over(key, options)
     }

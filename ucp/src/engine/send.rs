@@ -1,14 +1,12 @@
 //! Sending tagged and active messages.
 
-use std::slice;
-
 use ucs::ptr_map::Key;
 use uct::{EndpointId, Envelope, Flags, Outcome};
 
 use super::dispatch::{Piece, Step};
-use super::operation::{Notify, Operation, Work};
+use super::operation::{Operation, Work};
 use super::{ConnectionId, Data, Engine, frame};
-use crate::raw::{Options, Posted, Summary, Token};
+use crate::raw::{Callback, Options, Posted, Summary, Token};
 use crate::select::Protocol;
 use crate::{Error, Features, Result};
 
@@ -58,16 +56,18 @@ impl Engine {
         data: Data,
         options: Options,
     ) -> Result<Posted> {
-        if let Data::Contiguous { pointer, length } = data {
+        let data = match data.into_span() {
             // SAFETY: The caller's promise.
-            let payload = unsafe { slice::from_raw_parts(pointer, length) };
-            match self.send_at_once(id, heading, payload, options.flags) {
+            Ok(span) => match self.send_at_once(id, heading, unsafe { &*span }, options.flags) {
                 Outcome::Done => return Ok(Posted::Done(Summary::default())),
-                Outcome::Later => return Ok(self.await_batch(id, options)),
-                Outcome::NoRoom => {}
-            }
-        }
-        self.post_message(id, heading, data, options)
+                Outcome::Later => return Ok(self.await_batch(id, options.callback)),
+                Outcome::NoRoom => span.into(),
+            },
+            Err(data) => data,
+        };
+        // Made anew, they need be in memory only on this path.
+        let (Heading { id: kind, word, header }, Options { callback, flags }) = (heading, options);
+        self.post_message(id, Heading { id: kind, word, header }, data, Options { callback, flags })
     }
 
     /// Sends a copy of `payload` now, or does nothing.
@@ -114,9 +114,9 @@ impl Engine {
     }
 
     /// The transport has a copy of the message, which is not complete until it has left the batch.
-    fn await_batch(&mut self, id: ConnectionId, options: Options) -> Posted {
-        let mut operation = Operation::new(Work::Join, Data::NONE);
-        (operation.holds, operation.is_own, operation.notify) = (0, true, Notify::of(options));
+    fn await_batch(&mut self, id: ConnectionId, callback: Option<Callback>) -> Posted {
+        let mut operation = Operation::new(Work::Join, Data::NONE).with_callback(callback);
+        (operation.holds, operation.is_own) = (0, true);
         let key = self.add_operation(id, operation);
         self.await_completion(id, 0, key);
         self.list_for_flush(id);

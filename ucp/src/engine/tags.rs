@@ -13,8 +13,8 @@ use super::matching::{Expected, Place, Unexpected};
 use super::operation::{Notify, Operation, Work};
 use super::receive::Assembly;
 use super::rendezvous::{Claim, Fetch};
-use super::{Announcement, ConnectionId, Data, Engine};
-use crate::raw::{Options, Posted, Summary, Token};
+use super::{Announcement, ConnectionId, Data, Delivery, Engine};
+use crate::raw::{Callback, Options, Posted, Summary, Token};
 use crate::{Error, Features, Result, TagFilter};
 
 pub(super) struct Tags {
@@ -108,13 +108,29 @@ impl Engine {
         filter: TagFilter,
         options: Options,
     ) -> Result<Posted> {
-        self.require(Features::TAG)?;
-        if let Some(place) = self.tags.unexpected.find(filter) {
-            return self.receive_unexpected(place, data, filter, options);
+        match data.into_span() {
+            Ok(span)
+                if self.features.contains(Features::TAG)
+                    && self.tags.unexpected.find(filter).is_none() =>
+            {
+                Ok(self.await_message(|| span.into(), filter, options.callback))
+            }
+            other => {
+                self.tag_receive_slowly(other.map_or_else(|data| data, Data::from), filter, options)
+            }
         }
-        let (key, order) = self.add_receive(data, Some(filter), Notify::of(options));
+    }
+
+    #[inline(always)]
+    fn await_message(
+        &mut self,
+        data: impl FnOnce() -> Data,
+        filter: TagFilter,
+        callback: Option<Callback>,
+    ) -> Posted {
+        let (key, order) = self.add_receive(data, Some(filter), callback);
         self.tags.expected.push(filter, order, key);
-        Ok(Posted::Pending(Token(key)))
+        Posted::Pending(Token(key))
     }
 
     /// Takes a message whose data is here already.
@@ -144,32 +160,39 @@ impl Engine {
     #[inline(always)]
     pub(super) fn add_receive(
         &mut self,
-        data: Data,
+        data: impl FnOnce() -> Data,
         filter: Option<TagFilter>,
-        notify: Notify,
+        callback: Option<Callback>,
     ) -> (Key, u64) {
         self.tags.receives_posted += 1;
         let order = self.tags.receives_posted;
-        let mut operation =
-            Operation::new(Work::Receive(Receive { filter, order, stage: Stage::Posted }), data);
-        operation.notify = notify;
-        (self.operations.insert(operation), order)
+        let key = self.operations.insert_with(
+            #[inline(always)]
+            || {
+                let work = Work::Receive(Receive { filter, order, stage: Stage::Posted });
+                Operation::new(work, data()).with_callback(callback)
+            },
+        );
+        (key, order)
     }
 
     #[inline(never)]
-    fn receive_unexpected(
+    fn tag_receive_slowly(
         &mut self,
-        place: Place,
         mut data: Data,
         filter: TagFilter,
         options: Options,
     ) -> Result<Posted> {
+        self.require(Features::TAG)?;
+        let Some(place) = self.tags.unexpected.find(filter) else {
+            return Ok(self.await_message(|| data, filter, options.callback));
+        };
         let Some(id) = self.tags.unexpected.get(place).announcer else {
             return self
                 .take_unexpected(place, |_, tag, bytes| copy_whole(&mut data, tag, bytes))
                 .map(Posted::Done);
         };
-        let (key, _) = self.add_receive(data, Some(filter), Notify::Owner);
+        let (key, _) = self.add_receive(|| data, Some(filter), None);
         self.match_unexpected(key, place);
         self.dispatch(id);
         self.hand_over(key, options)
@@ -201,13 +224,38 @@ impl Engine {
 
 /// The peer's side.
 impl Engine {
-    /// A whole eager message.
+    /// A whole eager message. If it simply fits a receive, that ends here, and its callback is due.
     #[inline(always)]
-    pub(super) fn on_tagged(&mut self, id: ConnectionId, tag: u64, bytes: &[u8]) {
-        match self.tags.expected.take(tag) {
-            Some(key) => self.fill(key, tag, bytes),
-            None => drop(self.keep_copy(id, tag, bytes, None)),
+    pub(super) fn on_tagged(
+        &mut self,
+        id: ConnectionId,
+        tag: u64,
+        bytes: &[u8],
+    ) -> Option<Delivery> {
+        let Some(key) = self.tags.expected.take(tag) else {
+            self.keep_copy(id, tag, bytes, None);
+            return None;
+        };
+        let (operation, summary) =
+            (&mut self.operations[key], Summary { word: tag, length: bytes.len() });
+        match (&operation.data, &operation.notify) {
+            // Callbacks that are queued already must go first.
+            (&Data::Contiguous { length, .. }, &Notify::Callback(callback))
+                if bytes.len() <= length && self.upcalls.is_empty() =>
+            {
+                operation.data.write(0, bytes);
+                self.operations.forget(key);
+                return Some(Delivery::Received(callback, summary));
+            }
+            (&Data::Contiguous { length, .. }, Notify::Owner) if bytes.len() <= length => {
+                operation.data.write(0, bytes);
+                operation.summary = summary;
+                // A receive that has not matched owns nothing.
+                mem::forget(mem::replace(&mut operation.work, Work::Finished));
+            }
+            _ => self.fill(key, tag, bytes),
         }
+        None
     }
 
     /// The same, in memory that is ours already.
@@ -283,7 +331,7 @@ impl Engine {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn fill(&mut self, key: Key, tag: u64, bytes: &[u8]) {
         let operation = &mut self.operations[key];
         match copy_whole(&mut operation.data, tag, bytes) {

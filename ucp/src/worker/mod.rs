@@ -51,7 +51,7 @@ impl Worker {
     /// there was nothing. Called from a handler or callback, it does nothing.
     ///
     /// If a handler panics, the panic goes on from here, and the worker is still usable.
-    #[inline]
+    #[inline(never)]
     pub fn progress(&self) -> usize {
         self.shared.progress()
     }

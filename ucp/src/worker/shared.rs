@@ -4,13 +4,14 @@ use std::any::Any;
 use std::cell::{RefCell, RefMut};
 use std::collections::HashSet;
 use std::mem::{self, ManuallyDrop};
+use std::ops::ControlFlow::{Break, Continue};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 
 use ucs::fork::Process;
 use ucs::log_warn;
 
-use crate::engine::{Delivery, Engine, Upcall};
+use crate::engine::{Arrival, Delivery, Engine, Upcall};
 use crate::{ActiveMessage, Error, Result};
 
 type Handler = Rc<RefCell<dyn FnMut(ActiveMessage<'_>)>>;
@@ -44,30 +45,66 @@ impl Shared {
         self.engine.try_borrow_mut().map_err(|_| Error::Reentered)
     }
 
-    /// A round always runs to its end, so that a handler's panic loses no other message.
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn progress(self: &Rc<Self>) -> usize {
         let Ok(mut engine) = self.engine() else { return 0 };
-        if engine.is_progressing() {
-            return 0;
-        }
+        if engine.begin_round() { self.run_round(engine) } else { 0 }
+    }
+
+    /// A round always runs to its end, so that a handler's panic loses no other message.
+    #[inline(never)]
+    fn run_round<'a>(self: &'a Rc<Self>, mut engine: RefMut<'a, Engine>) -> usize {
         let mut panic = None;
-        engine.begin_round();
-        while let Some(delivery) = engine.next_delivery() {
-            drop(engine);
-            guarded(&mut panic, || self.deliver(&delivery));
-            engine = self.engine.borrow_mut();
-            engine.end_delivery();
-        }
+        let count = loop {
+            while let Some(delivery) = engine.next_short_delivery() {
+                engine = self.outside(engine, &mut panic, || self.deliver(delivery));
+            }
+            if let Some(count) = engine.try_leave_round() {
+                break count;
+            }
+            match engine.advance_round() {
+                Continue(None) => {}
+                Continue(Some(delivery)) => {
+                    engine = self.outside(engine, &mut panic, || self.deliver(delivery));
+                    engine.end_delivery();
+                }
+                Break(()) => break self.end_round(engine, &mut panic),
+            }
+        };
+        panic.map_or(count, |panic| resume_unwind(panic))
+    }
+
+    #[inline(never)]
+    fn end_round<'a>(&'a self, mut engine: RefMut<'a, Engine>, panic: &mut Panic) -> usize {
         let count = engine.end_round();
         while let Some(upcall) = engine.next_upcall() {
-            drop(engine);
-            guarded(&mut panic, || run(upcall));
-            engine = self.engine.borrow_mut();
+            engine = self.outside(engine, panic, || run(upcall));
         }
         engine.leave_round();
+        count
+    }
+
+    /// Lets go of the engine to run the program's code, whose first panic is kept for later.
+    #[inline(always)]
+    fn outside<'a>(
+        &'a self,
+        engine: RefMut<'a, Engine>,
+        first: &mut Panic,
+        code: impl FnOnce(),
+    ) -> RefMut<'a, Engine> {
         drop(engine);
-        panic.map_or(count, |panic| resume_unwind(panic))
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(code)) {
+            first.get_or_insert(panic);
+        }
+        self.engine.borrow_mut()
+    }
+
+    #[inline(always)]
+    fn deliver(self: &Rc<Self>, delivery: Delivery) {
+        match delivery {
+            Delivery::Message(arrival) => self.handle(&arrival),
+            Delivery::Received(callback, summary) => run(Upcall::Callback(callback, Ok(summary))),
+        }
     }
 
     pub(super) fn set_handler(&self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + 'static) {
@@ -90,13 +127,13 @@ impl Shared {
     }
 
     #[inline(always)]
-    fn deliver(self: &Rc<Self>, delivery: &Delivery) {
+    fn handle(self: &Rc<Self>, arrival: &Arrival) {
         // SAFETY: The round goes on only after this returns, and the handler cannot keep the message.
-        let message = unsafe { ActiveMessage::new(self, delivery) };
-        let handler = self.handlers.borrow().get(usize::from(delivery.id)).and_then(Option::clone);
+        let message = unsafe { ActiveMessage::new(self, arrival) };
+        let handler = self.handlers.borrow().get(usize::from(arrival.id)).and_then(Option::clone);
         match handler {
             Some(handler) => (handler.borrow_mut())(message),
-            None => self.warn_unhandled(delivery.id),
+            None => self.warn_unhandled(arrival.id),
         }
     }
 
@@ -125,13 +162,5 @@ fn run(upcall: Upcall) {
             (callback.function)(callback.context, result)
         },
         Upcall::Drop(buffer) => drop(buffer),
-    }
-}
-
-/// Runs the program's code, and keeps its first panic for later.
-#[inline(always)]
-fn guarded(first: &mut Panic, code: impl FnOnce()) {
-    if let Err(panic) = catch_unwind(AssertUnwindSafe(code)) {
-        first.get_or_insert(panic);
     }
 }
