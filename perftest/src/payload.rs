@@ -78,6 +78,11 @@ impl Slots {
     /// Where a message starts, in this buffer and in the peer's.
     #[inline(always)]
     pub(crate) fn offset(self, number: u64) -> usize {
+        // A branch, which the processor guesses, keeps the arithmetic out of an unchecked ping-pong.
+        if self.geometry.slots == 1 {
+            return 0;
+        }
+        std::hint::cold_path();
         (number as usize & (self.geometry.slots - 1)) * self.geometry.stride
     }
 

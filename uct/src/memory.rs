@@ -102,17 +102,12 @@ impl Mapping {
     pub unsafe fn put(&self, source: Buffer, address: u64) -> Result<()> {
         let Buffer { pointer: from, length, .. } = source;
         let to = self.locate(address, length, Access::WRITE)?;
-        // SAFETY: `locate` vouches for `to` and the caller for `from`; alignment is checked.
+        // SAFETY: `locate` vouches for `to`, and the caller for `from`.
         unsafe {
-            // One store for the last word: two would fetch a line that the peer polls twice.
-            if length >= 8 && to.add(length).addr().is_multiple_of(8) {
-                let word = from.add(length - 8).cast::<u64>().read_unaligned();
-                copy(from, to, length - 8);
-                AtomicU64::from_ptr(to.add(length - 8).cast()).store(word, Ordering::Release);
-            } else if let Some(last) = length.checked_sub(1) {
-                let byte = from.add(last).read();
-                copy(from, to, last);
-                AtomicU8::from_ptr(to.add(last)).store(byte, Ordering::Release);
+            if length == 8 && to.addr().is_multiple_of(8) {
+                store_word(from, to)
+            } else {
+                copy_in_order(from, to, length)
             }
         }
         Ok(())
@@ -228,6 +223,31 @@ impl Atomic {
             Width::U32 => apply!(AtomicU32).into(),
             Width::U64 => apply!(AtomicU64),
         }
+    }
+}
+
+/// # Safety
+/// As for [`copy`] of 8 bytes, and `to` must be aligned.
+#[inline(always)]
+unsafe fn store_word(from: *const u8, to: *mut u8) {
+    // SAFETY: The caller's promise.
+    unsafe {
+        AtomicU64::from_ptr(to.cast()).store(from.cast::<u64>().read_unaligned(), Ordering::Release)
+    }
+}
+
+/// Copies so that the last byte lands last.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(never)]
+unsafe fn copy_in_order(from: *const u8, to: *mut u8, length: usize) {
+    let Some(last) = length.checked_sub(1) else { return };
+    // SAFETY: The caller's promise.
+    unsafe {
+        let byte = from.add(last).read();
+        copy(from, to, last);
+        AtomicU8::from_ptr(to.add(last)).store(byte, Ordering::Release);
     }
 }
 

@@ -1,10 +1,11 @@
 //! Spinning until something happens, without outliving the peer or starving it.
 
-use std::thread;
 use std::time::Duration;
+use std::{hint, thread};
 
 use ucp::Result;
 
+use crate::catalog::Operation;
 use crate::control::{Control, Message};
 use crate::link::Link;
 
@@ -46,6 +47,10 @@ impl<'a> Waiter<'a> {
             if spins == self.spins {
                 self.pause(link)?;
                 spins = 0;
+            }
+            if L::OPERATION == Operation::Put {
+                // This loop reads the very line that the peer is trying to write.
+                hint::spin_loop();
             }
             link.progress()?;
             spins += 1;

@@ -15,10 +15,6 @@ use crate::doorbell::Doorbell;
 use crate::ring::{Control, Corrupt, Kind, Reader, Ring, Writer};
 use crate::segment::Segment;
 
-/// A batch stops taking from a ring at this many bytes, so that space goes back to the writer while
-/// there is still more to read, and both sides copy at once.
-const BATCH_BYTES: usize = 16 << 10;
-
 /// The two rings of a pair of endpoints.
 pub(crate) struct Rings {
     outgoing: Ring,
@@ -118,9 +114,9 @@ impl Endpoint {
         }
     }
 
-    /// Lends what has arrived to `events`, which must have room.
+    /// Lends what has arrived to `events`, which must have room, until that is `enough` bytes.
     #[inline(always)]
-    pub(crate) fn receive(&mut self, id: EndpointId, events: &mut Events) {
+    pub(crate) fn receive(&mut self, id: EndpointId, events: &mut Events, enough: usize) {
         let mut bytes = 0;
         loop {
             let record = match self.reader.read() {
@@ -142,7 +138,7 @@ impl Endpoint {
             if self.attention != Attention::Busy {
                 self.watch();
             }
-            if events.is_full() || bytes >= BATCH_BYTES {
+            if events.is_full() || bytes >= enough {
                 return;
             }
         }

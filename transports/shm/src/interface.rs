@@ -17,11 +17,15 @@ use crate::ring::{Kind, Lookout, MAX_PAYLOAD};
 /// Calls of `progress` between two reviews of which rings to poll.
 const REVIEW_PERIOD: u32 = 1024;
 
+/// A batch stops taking from a ring at this many bytes, so that space goes back to the writer while
+/// there is still more to read, and both sides copy at once.
+const BATCH_BYTES: usize = 16 << 10;
+
 pub(crate) struct ShmInterface {
     endpoints: Endpoints<Endpoint>,
     polled: Vec<EndpointId>,
     /// One for each of those while nothing arrives, and none otherwise.
-    lookouts: Vec<Lookout>,
+    lookouts: Vec<(Lookout, EndpointId)>,
     /// The rest, in the order of the sweep.
     idle: VecDeque<EndpointId>,
     /// Pairs of a bell and the number of an endpoint that has it.
@@ -55,6 +59,19 @@ impl ShmInterface {
         Ok(room.then_some(endpoint))
     }
 
+    #[inline(never)]
+    fn notify_after(
+        &mut self,
+        put: impl FnOnce() -> Result<()>,
+        id: EndpointId,
+        notice: u32,
+    ) -> Result<Outcome> {
+        let Some(endpoint) = self.with_room(id, 0)? else { return Ok(Outcome::NoRoom) };
+        put()?;
+        endpoint.send(Kind::Notice, notice.into(), 0, |_| {});
+        Ok(Outcome::Done)
+    }
+
     #[cold]
     #[inline(never)]
     fn attend(&mut self, events: &mut Events) {
@@ -75,7 +92,7 @@ impl ShmInterface {
                 continue;
             }
             endpoint.return_space();
-            endpoint.receive(id, events);
+            endpoint.receive(id, events, BATCH_BYTES);
             if events.is_full() {
                 // The rings that were passed over go first next time.
                 return self.polled.rotate_left(index + 1);
@@ -86,6 +103,16 @@ impl ShmInterface {
         }
     }
 
+    /// Takes the one record that ends a silence. Somebody is probably waiting for just that, and
+    /// should not wait for us to look for more.
+    #[inline(never)]
+    fn receive_first(&mut self, id: EndpointId, events: &mut Events) {
+        self.lookouts.clear();
+        if let Some(endpoint) = self.endpoints.find(id) {
+            endpoint.receive(id, events, 0);
+        }
+    }
+
     #[inline(never)]
     fn post_lookouts(&mut self) {
         for &id in &self.polled {
@@ -93,7 +120,7 @@ impl ShmInterface {
                 .endpoints
                 .find(id)
                 .filter(|endpoint| matches!(endpoint.health, Health::Connected));
-            self.lookouts.extend(endpoint.map(|endpoint| endpoint.reader.lookout()));
+            self.lookouts.extend(endpoint.map(|endpoint| (endpoint.reader.lookout(), id)));
         }
     }
 
@@ -239,12 +266,11 @@ impl Interface for ShmInterface {
         notice: Option<u32>,
     ) -> Result<Outcome> {
         // SAFETY: The caller vouches for the source.
-        let put = || unsafe { target.key.mapping.put(source, target.address) };
-        let Some(notice) = notice else { return put().map(|()| Outcome::Done) };
-        let Some(endpoint) = self.with_room(id, 0)? else { return Ok(Outcome::NoRoom) };
-        put()?;
-        endpoint.send(Kind::Notice, notice.into(), 0, |_| {});
-        Ok(Outcome::Done)
+        let put = move || unsafe { target.key.mapping.put(source, target.address) };
+        match notice {
+            None => put().map(|()| Outcome::Done),
+            Some(notice) => self.notify_after(put, id, notice),
+        }
     }
 
     #[inline]
@@ -289,11 +315,14 @@ impl Interface for ShmInterface {
         if is_due {
             return self.attend(events);
         }
+        if self.lookouts.is_empty() {
+            return self.receive(events);
+        }
         // SAFETY: Closing an endpoint clears the lookouts.
-        if self.lookouts.is_empty()
-            || self.lookouts.iter().any(|lookout| unsafe { lookout.has_news() })
+        if let Some(&(_, id)) =
+            self.lookouts.iter().find(|(lookout, _)| unsafe { lookout.has_news() })
         {
-            self.receive(events);
+            self.receive_first(id, events);
         }
     }
 

@@ -106,7 +106,7 @@ impl Worker {
         handler: impl FnMut(ActiveMessage<'_>) + 'static,
     ) -> Result<()> {
         self.shared.engine()?.require(Features::AM)?;
-        self.shared.set_handler(id, handler);
+        self.shared.change_handlers(Some((id, Box::new(handler))));
         Ok(())
     }
 

@@ -14,7 +14,7 @@ use ucs::log_warn;
 use crate::engine::{Arrival, Delivery, Engine, Upcall};
 use crate::{ActiveMessage, Error, Result};
 
-type Handler = Rc<RefCell<dyn FnMut(ActiveMessage<'_>)>>;
+type Handler = Box<dyn FnMut(ActiveMessage<'_>)>;
 type Panic = Option<Box<dyn Any + Send>>;
 
 pub(crate) struct Shared {
@@ -22,6 +22,8 @@ pub(crate) struct Shared {
     /// Leaked in a forked child, where closing anything could disturb the parent.
     engine: ManuallyDrop<RefCell<Engine>>,
     handlers: RefCell<Vec<Option<Handler>>>,
+    /// Changes that a handler has asked for, to be made when it returns.
+    changes: RefCell<Vec<Option<(u16, Handler)>>>,
     /// The ids without a handler that have been warned of.
     unhandled: RefCell<HashSet<u16>>,
 }
@@ -33,6 +35,7 @@ impl Shared {
             process: Process::current(),
             engine,
             handlers: RefCell::default(),
+            changes: RefCell::default(),
             unhandled: RefCell::default(),
         }
     }
@@ -71,7 +74,10 @@ impl Shared {
                 Break(()) => break self.end_round(engine, &mut panic),
             }
         };
-        panic.map_or(count, |panic| resume_unwind(panic))
+        panic.map_or(count, |panic| {
+            self.apply_changes();
+            resume_unwind(panic)
+        })
     }
 
     #[inline(never)]
@@ -107,14 +113,20 @@ impl Shared {
         }
     }
 
-    pub(super) fn set_handler(&self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + 'static) {
-        let (mut handlers, index) = (self.handlers.borrow_mut(), usize::from(id));
-        if handlers.len() <= index {
-            handlers.resize(index + 1, None);
-        }
-        let earlier = handlers[index].replace(Rc::new(RefCell::new(handler)));
+    /// Sets a handler or, with `None`, removes them all. What they own may call back as it is dropped.
+    pub(super) fn change_handlers(&self, change: Option<(u16, Handler)>) {
+        let Ok(mut handlers) = self.handlers.try_borrow_mut() else {
+            return self.changes.borrow_mut().push(change);
+        };
+        let _earlier = match change {
+            Some((id, handler)) => {
+                let (index, length) = (usize::from(id), handlers.len());
+                handlers.resize_with(length.max(index + 1), || None);
+                vec![handlers[index].replace(handler)]
+            }
+            None => mem::take(&mut *handlers),
+        };
         drop(handlers);
-        drop(earlier);
     }
 
     pub(super) fn shut_down(self: &Rc<Self>) {
@@ -122,19 +134,25 @@ impl Shared {
             self.progress();
         }
         // They may hold endpoints, which hold this.
-        let handlers = mem::take(&mut *self.handlers.borrow_mut());
-        drop(handlers);
+        self.change_handlers(None);
     }
 
     #[inline(always)]
     fn handle(self: &Rc<Self>, arrival: &Arrival) {
         // SAFETY: The round goes on only after this returns, and the handler cannot keep the message.
         let message = unsafe { ActiveMessage::new(self, arrival) };
-        let handler = self.handlers.borrow().get(usize::from(arrival.id)).and_then(Option::clone);
-        match handler {
-            Some(handler) => (handler.borrow_mut())(message),
-            None => self.warn_unhandled(arrival.id),
+        match self.handlers.borrow_mut().get_mut(usize::from(arrival.id)) {
+            Some(Some(handler)) => handler(message),
+            _ => self.warn_unhandled(arrival.id),
         }
+        if !self.changes.borrow().is_empty() {
+            self.apply_changes();
+        }
+    }
+
+    #[cold]
+    fn apply_changes(&self) {
+        self.changes.take().into_iter().for_each(|change| self.change_handlers(change));
     }
 
     #[cold]
