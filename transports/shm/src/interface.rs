@@ -104,11 +104,13 @@ impl ShmInterface {
     }
 
     /// Takes the one record that ends a silence. Somebody is probably waiting for just that, and
-    /// should not wait for us to look for more.
+    /// should not wait for us to look for more. They will probably answer it, too, so the line for
+    /// the answer crosses over while the message goes up through the layers.
     #[inline(never)]
     fn receive_first(&mut self, id: EndpointId, events: &mut Events) {
         self.lookouts.clear();
         if let Some(endpoint) = self.endpoints.find(id) {
+            endpoint.writer.prefetch();
             endpoint.receive(id, events, 0);
         }
     }

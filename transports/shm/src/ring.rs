@@ -157,6 +157,19 @@ impl Writer {
         self.has_room(length)
     }
 
+    /// Starts to fetch the line of the next record, which the reader holds because it polls it.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self) {
+        let line = self.ring.at(self.position);
+        // SAFETY: A prefetch changes nothing that a program can see.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+    }
+
     /// Sends the next write through [`Self::make_room`].
     pub(crate) fn forget_room(&mut self) {
         self.limit = 0;
