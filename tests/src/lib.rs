@@ -212,3 +212,8 @@ pub fn assert_pattern(bytes: &[u8], seed: u64) {
         panic!("message {seed} of {} bytes differs at {place:?}", bytes.len());
     }
 }
+
+/// Compiles and runs the README's program.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

@@ -14,6 +14,7 @@ on_every_transport!(
     a_handler_can_reply,
     a_handler_can_abort_its_own_connection,
     a_handler_cannot_wait,
+    a_handler_can_replace_itself,
     a_handlers_panic_loses_no_other_message,
 );
 
@@ -130,4 +131,20 @@ fn a_handlers_panic_loses_no_other_message(setup: Setup) {
     let panic = catch_unwind(AssertUnwindSafe(|| pair.until(|| false))).unwrap_err();
     assert_eq!(panic.downcast_ref(), Some(&42));
     pair.until(|| inbox.borrow().len() == 2);
+}
+
+fn a_handler_can_replace_itself(setup: Setup) {
+    let pair = Rc::new(Pair::new(setup));
+    let calls = Rc::new(RefCell::new(Vec::new()));
+    let (weak, shared) = (Rc::downgrade(&pair), Rc::clone(&calls));
+    let first = move |_: ucp::ActiveMessage<'_>| {
+        let later = Rc::clone(&shared);
+        let second = move |_: ucp::ActiveMessage<'_>| later.borrow_mut().push("second");
+        weak.upgrade().unwrap().b().on_active_message(1, second).unwrap();
+        shared.borrow_mut().push("first");
+    };
+    pair.b().on_active_message(1, first).unwrap();
+    (0..3).for_each(|_| drop(pair.endpoint.am_send(1, &[], b"")));
+    pair.until(|| calls.borrow().len() == 3);
+    assert_eq!(*calls.borrow(), ["first", "second", "second"]);
 }

@@ -48,11 +48,11 @@ impl<'a> Waiter<'a> {
                 self.pause(link)?;
                 spins = 0;
             }
+            link.progress()?;
             if L::OPERATION == Operation::Put {
                 // This loop reads the very line that the peer is trying to write.
                 hint::spin_loop();
             }
-            link.progress()?;
             spins += 1;
         }
         Ok(())

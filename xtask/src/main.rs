@@ -1,0 +1,23 @@
+//! `cargo xtask`: the tests that need more than `cargo test` has.
+
+mod hosts;
+mod plugin;
+mod process;
+
+use clap::Parser;
+
+/// The tests that need namespaces or a build of their own. None of them skips: what cannot run fails.
+#[derive(Parser)]
+enum Task {
+    /// Build the example plugin outside the workspace, test it, and run a benchmark over it.
+    PluginTest,
+    /// Run benchmarks between two network namespaces. Needs iproute2, unshare and nsenter.
+    HostTest,
+}
+
+fn main() -> anyhow::Result<()> {
+    match Task::parse() {
+        Task::PluginTest => plugin::test(),
+        Task::HostTest => hosts::test(),
+    }
+}

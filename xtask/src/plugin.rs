@@ -1,0 +1,38 @@
+//! A third party's transport: `examples/plugin`, built by itself and found at run time.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::process::{Running, build_tools, cargo, root};
+
+const TARGET: &str = "target/example-plugin";
+
+pub(crate) fn test() -> Result<()> {
+    for verb in ["test", "build"] {
+        cargo(&[
+            verb,
+            "--locked",
+            "--manifest-path",
+            "examples/plugin/Cargo.toml",
+            "--target-dir",
+            TARGET,
+        ])?;
+    }
+    let (tools, folder) = (build_tools()?, root().join(TARGET).join("debug").canonicalize()?);
+    let run = |program: &str, arguments: &str, is_found: bool| {
+        let mut command = Command::new(tools.join(program));
+        command.args(arguments.split(' ')).env("UCX_TLS", "unix").env("UCX_NET_DEVICES", "lo");
+        command.env("UCX_PLUGIN_PATH", if is_found { folder.as_os_str() } else { "".as_ref() });
+        Running::start(command)
+    };
+
+    run("ucx-perftest", "-t tag_lat", false)?.expect(false, &["UCX_TLS names 'unix'"])?;
+    run("ucx-info", "-d", true)?
+        .expect(true, &[&folder.join("libuct_unix.so").to_string_lossy()])?;
+    for test in ["tag_lat -n 10000", "tag_bw -s 1M -n 100", "ucp_put_lat -n 1000"] {
+        run("ucx-perftest", &format!("-t {test} -V"), true)?.expect(true, &["unix", "Final:"])?;
+        println!("ok: {test} over the example plugin");
+    }
+    Ok(())
+}

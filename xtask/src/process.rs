@@ -1,0 +1,100 @@
+//! Running cargo, and running the tools under a time limit.
+
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+const TIME_LIMIT: Duration = Duration::from_secs(60);
+
+pub(crate) fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the workspace")
+}
+
+/// Runs cargo in the workspace's root.
+pub(crate) fn cargo(arguments: &[&str]) -> Result<()> {
+    let status = Command::new(env!("CARGO")).args(arguments).current_dir(root()).status()?;
+    ensure!(status.success(), "cargo {} failed", arguments.join(" "));
+    Ok(())
+}
+
+/// Builds the tools, and returns their folder, which is also this program's.
+pub(crate) fn build_tools() -> Result<PathBuf> {
+    cargo(&["build", "--locked", "--package", "ucx-perftest"])?;
+    Ok(std::env::current_exe()?.parent().context("a program has a folder")?.to_owned())
+}
+
+/// A program whose output is collected. It is killed when this is dropped.
+pub(crate) struct Running {
+    child: Child,
+    lines: Receiver<String>,
+    output: String,
+    deadline: Instant,
+}
+
+impl Running {
+    pub(crate) fn start(mut command: Command) -> Result<Self> {
+        let (reader, writer) = std::io::pipe()?;
+        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        let child = command.spawn().with_context(|| format!("cannot run {command:?}"))?;
+        Ok(Self {
+            child,
+            lines: lines_of(reader),
+            output: String::new(),
+            deadline: Instant::now() + TIME_LIMIT,
+        })
+    }
+
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Waits until it has printed `phrase`.
+    pub(crate) fn await_phrase(&mut self, phrase: &str) -> Result<()> {
+        while !self.output.contains(phrase) {
+            ensure!(self.read_line()?, "it ended without saying '{phrase}':\n{}", self.output);
+        }
+        Ok(())
+    }
+
+    /// Waits for its end, and checks its status and that it has printed each of `phrases`.
+    pub(crate) fn expect(mut self, success: bool, phrases: &[&str]) -> Result<()> {
+        while self.read_line()? {}
+        let status = self.child.wait()?;
+        ensure!(
+            status.success() == success && status.code().is_some(),
+            "{status}:\n{}",
+            self.output
+        );
+        phrases.iter().try_for_each(|phrase| self.await_phrase(phrase))
+    }
+
+    fn read_line(&mut self) -> Result<bool> {
+        match self.lines.recv_timeout(self.deadline.saturating_duration_since(Instant::now())) {
+            Ok(line) => self.output += &(line + "\n"),
+            Err(RecvTimeoutError::Disconnected) => return Ok(false),
+            Err(RecvTimeoutError::Timeout) => {
+                bail!("it is still running after {TIME_LIMIT:?}:\n{}", self.output)
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        // It has usually ended already.
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+fn lines_of(reader: impl Read + Send + 'static) -> Receiver<String> {
+    let (sender, lines) = channel();
+    std::thread::spawn(move || {
+        BufReader::new(reader).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+    });
+    lines
+}
