@@ -38,7 +38,7 @@ pub(super) fn parse<'a>(
 ) -> Result<Vec<Line<'a>>> {
     let mut lines = Vec::new();
     let mut applies = true;
-    for (number, line) in (1..).zip(text.lines().map(str::trim)) {
+    for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r')).map(str::trim)) {
         let invalid = |reason| error!(InvalidParam, "{path}:{number}: {reason} in {line:.80}");
         if is_blank_or_comment(line) {
             continue;
@@ -113,7 +113,7 @@ mod tests {
 
     #[test]
     fn what_editors_and_shells_write_is_read() {
-        let text = "# note\r\n\r\n\tA\t= 1 ; note\r\n; note\nexport B=\"x # y\" # note\nC='a'\n\
+        let text = "# note\r\n\r\n\tA\t= 1 ; note\r\n; note\nexport B=\"x # y\" # note\nC='a'\r\
                     D=a#b;c=d\nE= # nothing\nF=\\rc";
         let expected =
             [("A", "1"), ("B", "x # y"), ("C", "a"), ("D", "a#b;c=d"), ("E", ""), ("F", "\\rc")];
