@@ -321,9 +321,8 @@ impl Interface for ShmInterface {
             return self.receive(events);
         }
         // SAFETY: Closing an endpoint clears the lookouts.
-        if let Some(&(_, id)) =
-            self.lookouts.iter().find(|(lookout, _)| unsafe { lookout.has_news() })
-        {
+        let news = self.lookouts.iter().find(|(lookout, _)| unsafe { lookout.has_news() });
+        if let Some(&(_, id)) = news {
             self.receive_first(id, events);
         }
     }

@@ -7,10 +7,11 @@
 //! |---|---|---|---|
 //! | [`send`] | fast path, posting | [`progress`] | polling, events |
 //! | [`dispatch`] | queues, fragments | [`receive`], [`body`] | frames, reassembly |
-//! | [`rma`] | put, get, atomics | [`responder`] | the same, for a peer |
-//! | [`flush`] | flush, fence | [`tags`], [`matching`] | receives, unexpected messages |
+//! | [`keys`], [`rma`] | put, get, atomics | [`responder`] | the same, for a peer |
+//! | [`flush`] | flush, fence | [`tags`], [`matching`], [`unexpected`] | tag matching |
 //!
-//! [`rendezvous`] has both sides of that protocol, and [`lifecycle`] connects, closes and fails.
+//! [`rendezvous`] has both sides of that protocol. [`connect`], [`close`] and [`teardown`] are a
+//! connection's life.
 //!
 //! # Who owns a buffer
 //!
@@ -19,11 +20,13 @@
 //! peer's reply. The only shortcut is the end of its connection, which closes the lanes first.
 
 mod body;
+mod close;
+mod connect;
 mod connection;
 mod dispatch;
 mod flush;
 mod frame;
-mod lifecycle;
+mod keys;
 mod matching;
 mod operation;
 mod progress;
@@ -33,21 +36,24 @@ mod responder;
 mod rma;
 mod send;
 mod tags;
+mod teardown;
+mod unexpected;
 
 use std::collections::{HashMap, VecDeque};
 
 use ucs::mpool::{BufferPool, Pool};
-use ucs::ptr_map::PtrMap;
+use ucs::ptr_map::{Key, PtrMap};
 use uct::{Events, Interface};
 
 use self::connection::Connection;
 pub(crate) use self::connection::ConnectionId;
+use self::matching::Expected;
 use self::operation::Operation;
 pub(crate) use self::operation::{Data, Upcall};
 use self::progress::Round;
 pub(crate) use self::receive::{Arrival, Delivery};
 pub(crate) use self::rendezvous::Announcement;
-use self::tags::Tags;
+use self::unexpected::Backlog;
 use crate::memory::RegionCache;
 use crate::wireup::{Control, LinkId};
 use crate::{Address, Context, Error, Features, Result};
@@ -61,7 +67,9 @@ pub(crate) struct Engine {
     polled: Vec<usize>,
     round: Round,
     events: Box<Events>,
-    tags: Tags,
+    expected: Expected<Key>,
+    receives_posted: u64,
+    backlog: Backlog,
     features: Features,
 
     /// Connections that have something to send, or to try again.
@@ -109,7 +117,9 @@ impl Engine {
             polled: Vec::new(),
             round: Round::default(),
             events: Box::default(),
-            tags: Tags::new(shared.settings.unexpected_limit.0),
+            expected: Expected::new(),
+            receives_posted: 0,
+            backlog: Backlog::new(shared.settings.unexpected_limit.0),
             features: shared.features,
             scheduled: Vec::new(),
             reading: Vec::new(),

@@ -1,48 +1,18 @@
-//! Tagged receives, unexpected messages, and pausing their senders when there are too many.
+//! Tagged receives, and the messages that meet them.
 
 use std::mem;
-use std::ops::Deref;
 
-use ucs::config::Size;
-use ucs::log_warn;
 use ucs::ptr_map::Key;
 
-use super::connection::Notice;
-use super::frame::{self, Violation};
-use super::matching::{Expected, Place, Unexpected};
+use super::frame::Violation;
+use super::matching::Place;
 use super::operation::{Notify, Operation, Work};
 use super::receive::Assembly;
 use super::rendezvous::{Claim, Fetch};
+use super::unexpected::{Bytes, Waiting};
 use super::{Announcement, ConnectionId, Data, Delivery, Engine};
 use crate::raw::{Callback, Options, Posted, Summary, Token};
 use crate::{Error, Features, Result, TagFilter};
-
-pub(super) struct Tags {
-    expected: Expected<Key>,
-    unexpected: Unexpected<Waiting>,
-    receives_posted: u64,
-    /// The memory that unexpected messages take, and the most that they should.
-    load: usize,
-    limit: usize,
-    /// The connections whose peers have been told to pause.
-    pub paused: Vec<ConnectionId>,
-    has_warned: bool,
-}
-
-impl Tags {
-    pub(super) fn new(limit: usize) -> Self {
-        let (expected, unexpected) = (Expected::new(), Unexpected::new());
-        Self {
-            expected,
-            unexpected,
-            receives_posted: 0,
-            load: 0,
-            limit,
-            paused: Vec::new(),
-            has_warned: false,
-        }
-    }
-}
 
 pub(super) struct Receive {
     /// `None` for the data of an active message.
@@ -65,38 +35,6 @@ pub(super) enum Stage {
     Filled,
 }
 
-/// An unexpected message.
-struct Waiting {
-    bytes: Bytes,
-    /// Its sender, if the bytes are an announcement rather than the data.
-    announcer: Option<ConnectionId>,
-}
-
-enum Bytes {
-    Inline(u8, [u8; Self::INLINE]),
-    Pooled(Vec<u8>),
-}
-
-impl Bytes {
-    const INLINE: usize = 23;
-
-    fn load(&self) -> usize {
-        Unexpected::<Waiting>::OVERHEAD
-            + if let Self::Pooled(bytes) = self { bytes.capacity() } else { 0 }
-    }
-}
-
-impl Deref for Bytes {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Inline(length, bytes) => &bytes[..usize::from(*length)],
-            Self::Pooled(bytes) => bytes,
-        }
-    }
-}
-
 /// The program's side.
 impl Engine {
     /// # Safety
@@ -111,7 +49,7 @@ impl Engine {
         match data.into_span() {
             Ok(span)
                 if self.features.contains(Features::TAG)
-                    && self.tags.unexpected.find(filter).is_none() =>
+                    && self.backlog.messages.find(filter).is_none() =>
             {
                 Ok(self.await_message(|| span.into(), filter, options.callback))
             }
@@ -129,7 +67,7 @@ impl Engine {
         callback: Option<Callback>,
     ) -> Posted {
         let (key, order) = self.add_receive(data, Some(filter), callback);
-        self.tags.expected.push(filter, order, key);
+        self.expected.push(filter, order, key);
         Posted::Pending(Token(key))
     }
 
@@ -140,8 +78,8 @@ impl Engine {
         filter: TagFilter,
     ) -> Result<Option<Summary>> {
         self.require(Features::TAG)?;
-        let Some(place) = self.tags.unexpected.find(filter) else { return Ok(None) };
-        if let Waiting { bytes, announcer: Some(_) } = self.tags.unexpected.get(place) {
+        let Some(place) = self.backlog.messages.find(filter) else { return Ok(None) };
+        if let Waiting { bytes, announcer: Some(_) } = self.backlog.messages.get(place) {
             return Err(Error::TooLargeToTry { length: Announcement::checked(bytes).length });
         }
         let mut data = Data::Contiguous { pointer: buffer.as_mut_ptr(), length: buffer.len() };
@@ -152,7 +90,7 @@ impl Engine {
         if let Some(Work::Receive(Receive { filter: Some(filter), order, stage: Stage::Posted })) =
             self.operations.get(key).map(|operation| &operation.work)
         {
-            self.tags.expected.remove(*filter, *order);
+            self.expected.remove(*filter, *order);
             self.fail(key, Error::Cancelled);
         }
     }
@@ -164,8 +102,8 @@ impl Engine {
         filter: Option<TagFilter>,
         callback: Option<Callback>,
     ) -> (Key, u64) {
-        self.tags.receives_posted += 1;
-        let order = self.tags.receives_posted;
+        self.receives_posted += 1;
+        let order = self.receives_posted;
         let key = self.operations.insert_with(
             #[inline(always)]
             || {
@@ -184,10 +122,10 @@ impl Engine {
         options: Options,
     ) -> Result<Posted> {
         self.require(Features::TAG)?;
-        let Some(place) = self.tags.unexpected.find(filter) else {
+        let Some(place) = self.backlog.messages.find(filter) else {
             return Ok(self.await_message(|| data, filter, options.callback));
         };
-        let Some(id) = self.tags.unexpected.get(place).announcer else {
+        let Some(id) = self.backlog.messages.get(place).announcer else {
             return self
                 .take_unexpected(place, |_, tag, bytes| copy_whole(&mut data, tag, bytes))
                 .map(Posted::Done);
@@ -207,14 +145,14 @@ impl Engine {
             return self.fail(key, Error::Cancelled);
         };
         (*stage, operation.done) = (Stage::Posted, 0);
-        match self.tags.unexpected.find(*filter) {
+        match self.backlog.messages.find(*filter) {
             Some(place) => self.match_unexpected(key, place),
-            None => self.tags.expected.restore(*filter, *order, key),
+            None => self.expected.restore(*filter, *order, key),
         }
     }
 
     fn match_unexpected(&mut self, key: Key, place: Place) {
-        let announcer = self.tags.unexpected.get(place).announcer;
+        let announcer = self.backlog.messages.get(place).announcer;
         self.take_unexpected(place, |engine, tag, bytes| match announcer {
             Some(id) => engine.claim(id, key, tag, &Announcement::checked(bytes)),
             None => engine.fill(key, tag, bytes),
@@ -232,7 +170,7 @@ impl Engine {
         tag: u64,
         bytes: &[u8],
     ) -> Option<Delivery> {
-        let Some(key) = self.tags.expected.take(tag) else {
+        let Some(key) = self.expected.take(tag) else {
             self.keep_copy(id, tag, bytes, None);
             return None;
         };
@@ -260,7 +198,7 @@ impl Engine {
 
     /// The same, in memory that is ours already.
     pub(super) fn on_tagged_buffer(&mut self, id: ConnectionId, tag: u64, bytes: Vec<u8>) {
-        match self.tags.expected.take(tag) {
+        match self.expected.take(tag) {
             Some(key) => {
                 self.fill(key, tag, &bytes);
                 self.buffers.give(bytes);
@@ -278,7 +216,7 @@ impl Engine {
         tag: u64,
         length: usize,
     ) -> Option<Key> {
-        let key = self.tags.expected.take(tag)?;
+        let key = self.expected.take(tag)?;
         self.bind(key, id);
         let operation = &mut self.operations[key];
         (operation.summary, operation.end) = (Summary { word: tag, length }, length);
@@ -293,7 +231,7 @@ impl Engine {
         bytes: &[u8],
     ) -> Result<(), Violation> {
         let announcement = self.check_announcement(id, bytes)?;
-        if let Some(key) = self.tags.expected.take(tag) {
+        if let Some(key) = self.expected.take(tag) {
             self.claim(id, key, tag, &announcement);
         } else if let Some(place) = self.keep_copy(id, tag, bytes, Some(id)) {
             self.connections[id].claims.insert(announcement.send, Claim::Unexpected(place));
@@ -339,83 +277,6 @@ impl Engine {
             Err(error) => operation.set_error(error),
         }
         self.finish(key);
-    }
-}
-
-/// Unexpected messages.
-impl Engine {
-    #[inline(never)]
-    fn keep_copy(
-        &mut self,
-        id: ConnectionId,
-        tag: u64,
-        payload: &[u8],
-        announcer: Option<ConnectionId>,
-    ) -> Option<Place> {
-        let bytes = if payload.len() <= Bytes::INLINE {
-            let mut bytes = [0; Bytes::INLINE];
-            bytes[..payload.len()].copy_from_slice(payload);
-            Bytes::Inline(payload.len() as u8, bytes)
-        } else {
-            let taken = self.buffers.take(payload.len());
-            let mut bytes = taken.map_err(|error| self.doom(id, error.into())).ok()?;
-            bytes.extend_from_slice(payload);
-            Bytes::Pooled(bytes)
-        };
-        Some(self.keep(id, tag, Waiting { bytes, announcer }))
-    }
-
-    fn keep(&mut self, id: ConnectionId, tag: u64, waiting: Waiting) -> Place {
-        self.tags.load += waiting.bytes.load();
-        if self.tags.load > self.tags.limit && !self.connections[id].has_paused_peer {
-            self.pause_peer(id);
-        }
-        self.tags.unexpected.push(tag, waiting)
-    }
-
-    /// Removes an unexpected message, and lets `consume` see its tag and bytes.
-    pub(super) fn take_unexpected<R>(
-        &mut self,
-        place: Place,
-        consume: impl FnOnce(&mut Self, u64, &[u8]) -> R,
-    ) -> R {
-        let (tag, Waiting { bytes, .. }) = self.tags.unexpected.remove(place);
-        self.tags.load -= bytes.load();
-        let result = consume(self, tag, &bytes);
-        if let Bytes::Pooled(bytes) = bytes {
-            self.buffers.give(bytes);
-        }
-        if !self.tags.paused.is_empty() && self.tags.load <= self.tags.limit / 4 * 3 {
-            self.resume_peers();
-        }
-        result
-    }
-
-    #[cold]
-    fn pause_peer(&mut self, id: ConnectionId) {
-        if !mem::replace(&mut self.tags.has_warned, true) {
-            log_warn!(
-                "messages with no posted receive have reached UCX_MAX_UNEXPECTED={}; {} and others \
-                 will pause until some are received",
-                Size(self.tags.limit),
-                self.connections[id].peer
-            );
-        }
-        self.connections[id].has_paused_peer = true;
-        self.tags.paused.push(id);
-        self.notify_peer(id, Notice::new(frame::PAUSE, 0, [0; 2]));
-    }
-
-    #[cold]
-    fn resume_peers(&mut self) {
-        for id in mem::take(&mut self.tags.paused) {
-            self.connections[id].has_paused_peer = false;
-            self.notify_peer(id, Notice::new(frame::RESUME, 0, [0; 2]));
-            // The program may go on receiving from what it has, with no progress in between.
-            if !self.is_progressing() {
-                self.dispatch(id);
-            }
-        }
     }
 }
 

@@ -1,0 +1,80 @@
+//! The orderly end of a connection.
+//!
+//! A connection serves both sides' endpoints, so it lasts until both have said `BYE`. A side says
+//! that once it has no endpoint and has flushed; one that never had an endpoint answers by itself.
+
+use ucs::ptr_map::Key;
+
+use super::connection::{Closing, Notice, State};
+use super::flush::Purpose;
+use super::frame;
+use super::operation::{Operation, Work};
+use super::{ConnectionId, Data, Engine};
+use crate::raw::{Options, Posted, Summary};
+use crate::{Error, Result};
+
+impl Engine {
+    /// Ends the program's ownership. The close waits for the program's operations, and flushes.
+    pub(crate) fn close(
+        &mut self,
+        id: ConnectionId,
+        has_time_limit: bool,
+        options: Options,
+    ) -> Result<Posted> {
+        let connection = &mut self.connections[id];
+        connection.is_owned = false;
+        match &connection.state {
+            State::Ended { lost_nothing: true, .. } => return Ok(Posted::Done(Summary::default())),
+            State::Ended { error, .. } => return Err(error.clone()),
+            _ => {}
+        }
+        let key = self.begin_close(id, Operation::new(Work::flush(Purpose::Close), Data::NONE));
+        self.dispatch(id);
+        self.settle();
+        if has_time_limit && !self.has_finished(key) {
+            self.control().start_close_timer(self.connections[id].link);
+        }
+        self.hand_over(key, options)
+    }
+
+    pub(crate) fn drop_handle(&mut self, id: ConnectionId) {
+        self.connections[id].handles -= 1;
+        self.free_if_unused(id);
+    }
+
+    fn begin_close(&mut self, id: ConnectionId, flush: Operation) -> Key {
+        let key = self.add_operation(id, flush);
+        self.connections[id].closing = Closing::Waiting(key);
+        key
+    }
+
+    /// Takes the next step of a close, if one is due, when the queues can do no more.
+    pub(super) fn advance_close(&mut self, id: ConnectionId) -> bool {
+        let connection = &mut self.connections[id];
+        let is_idle = connection.operations == 0 && connection.assembly.is_none();
+        match connection.closing {
+            Closing::No if connection.has_heard_bye && !connection.is_owned => {
+                self.begin_close(id, Operation::internal(Work::flush(Purpose::Close)));
+            }
+            Closing::Waiting(key) if connection.own_operations == 0 => {
+                connection.lanes.iter_mut().for_each(|lane| lane.needs_flush = true);
+                connection.posted.push_back(key);
+                connection.closing = Closing::Flushing(key);
+            }
+            Closing::SaidBye if connection.has_heard_bye && is_idle => self.doom(id, Error::Closed),
+            _ => return false,
+        }
+        true
+    }
+
+    pub(super) fn say_bye(&mut self, id: ConnectionId) {
+        self.connections[id].closing = Closing::SaidBye;
+        self.notify_peer(id, Notice::new(frame::BYE, 0, [0; 2]));
+    }
+
+    pub(super) fn on_bye(&mut self, id: ConnectionId) {
+        self.connections[id].has_heard_bye = true;
+        self.control().retire(self.connections[id].link);
+        self.schedule(id);
+    }
+}

@@ -1,0 +1,194 @@
+//! Ending a connection: its lanes deliver what has arrived and are closed, and then each of its
+//! operations fails.
+
+use std::mem;
+
+use ucs::log_info;
+use uct::{EndpointId, Outcome};
+
+use super::connection::State;
+use super::flush::Purpose;
+use super::frame::Violation;
+use super::operation::Work;
+use super::rendezvous::Claim;
+use super::tags::{Receive, Stage};
+use super::{ConnectionId, Engine};
+use crate::{Error, Features};
+
+impl Engine {
+    /// Closes by force.
+    pub(crate) fn abort(&mut self, id: ConnectionId) {
+        self.doom(id, Error::Closed);
+        self.settle();
+    }
+
+    /// Ends everything, for a worker that is dropped.
+    pub(crate) fn shut_down(&mut self) {
+        (self.is_shut_down, self.features) = (true, Features::empty());
+        let connections: Vec<_> = self.connections.iter().map(|(id, _)| id).collect();
+        connections.into_iter().for_each(|id| self.doom(id, Error::Closed));
+        let operations: Vec<_> = self.operations.iter().map(|(key, _)| key).collect();
+        operations.into_iter().for_each(|key| self.cancel_receive(key));
+        self.settle();
+    }
+
+    /// A lane has refused to send.
+    #[cold]
+    pub(super) fn on_lane_error(&mut self, id: ConnectionId, error: &ucs::Error) {
+        let error = Error::ConnectionLost(format!("{}: {error}", self.connections[id].peer).into());
+        self.hang_up(id, error);
+    }
+
+    /// A lane has delivered all that it ever will.
+    #[cold]
+    pub(super) fn on_lane_failed(&mut self, id: ConnectionId, lane: usize, error: &ucs::Error) {
+        self.on_lane_error(id, error);
+        let connection = &mut self.connections[id];
+        connection.lanes[lane].has_failed = true;
+        if connection.lanes.iter().all(|lane| lane.has_failed || !lane.carries_messages)
+            && let Err(error) = connection.status()
+        {
+            self.doom(id, error);
+        }
+    }
+
+    /// A transport has panicked, and none of its endpoints can be trusted.
+    #[cold]
+    pub(super) fn on_port_error(&mut self, port: usize, error: &ucs::Error) {
+        let users =
+            self.connections.iter().filter(|(_, c)| c.lanes.iter().any(|lane| lane.port == port));
+        for id in users.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.doom(id, error.clone().into());
+        }
+    }
+
+    #[cold]
+    pub(super) fn on_violation(&mut self, id: ConnectionId, Violation(what): Violation) {
+        let error = Error::PeerMisbehaved(format!("{}: {what}", self.connections[id].peer).into());
+        ucs::log_warn!("{error}");
+        self.doom(id, error);
+    }
+
+    /// Nothing more is sent. The connection ends when its lanes have delivered what has arrived.
+    pub(super) fn hang_up(&mut self, id: ConnectionId, error: Error) {
+        let connection = &mut self.connections[id];
+        match connection.state {
+            State::Connecting => self.doom(id, error),
+            State::Open => {
+                connection.state = State::Draining(error.clone());
+                connection.update_gate();
+                let mut lanes = connection.lanes.iter().filter(|lane| lane.carries_messages);
+                if lanes
+                    .any(|lane| self.ports[lane.port].interface.hang_up(EndpointId(id)).is_err())
+                {
+                    self.doom(id, error);
+                }
+                self.control().retire(self.connections[id].link);
+            }
+            State::Draining(_) | State::Doomed(_) | State::Ended { .. } => {}
+        }
+    }
+
+    /// Ends the connection as soon as no payload is on loan.
+    #[cold]
+    pub(super) fn doom(&mut self, id: ConnectionId, error: Error) {
+        let connection = &mut self.connections[id];
+        if !matches!(connection.state, State::Doomed(_) | State::Ended { .. }) {
+            connection.state = State::Doomed(error);
+            connection.update_gate();
+            self.doomed.push(id);
+        }
+    }
+
+    /// Does what had to wait for the end of a round, unless one is running.
+    #[cold]
+    pub(super) fn settle(&mut self) {
+        if self.is_progressing() {
+            return;
+        }
+        self.reap();
+        if self.is_shut_down {
+            self.control = None;
+            self.polled.clear();
+            self.ports.clear();
+        }
+    }
+
+    #[cold]
+    pub(super) fn reap(&mut self) {
+        while let Some(id) = self.doomed.pop() {
+            let Err(error) = self.status(id) else { continue };
+            let lost_nothing = self.close_lanes(id)
+                && matches!(error, Error::ConnectionLost(_) | Error::Unreachable(_));
+            let connection = &mut self.connections[id];
+            if connection.is_owned && !connection.has_heard_bye && error != Error::Closed {
+                log_info!("{error}");
+            }
+            connection.state = State::Ended { error: error.clone(), lost_nothing };
+            self.fail_operations(id, &error, lost_nothing);
+            self.forget(id);
+        }
+    }
+
+    /// Makes the transports let go of every buffer, and says whether all that was sent had arrived.
+    fn close_lanes(&mut self, id: ConnectionId) -> bool {
+        let connection = &mut self.connections[id];
+        let mut all_arrived = connection.own_operations == 0 && !connection.has_unconfirmed;
+        for lane in mem::take(&mut connection.lanes) {
+            let interface = &mut self.ports[lane.port].interface;
+            all_arrived &= interface.flush(EndpointId(id)) == Ok(Outcome::Done);
+            if let Err(error) = interface.close(EndpointId(id)) {
+                ucs::log_error!("closing a lane: {error}");
+            }
+            if lane.carries_messages || !lane.in_flight.is_empty() {
+                self.listen(lane.port, -1);
+            }
+        }
+        all_arrived && self.connections[id].requests.is_empty()
+    }
+
+    fn fail_operations(&mut self, id: ConnectionId, error: &Error, lost_nothing: bool) {
+        let error = if *error == Error::Closed { &Error::Cancelled } else { error };
+        if self.connections[id].operations == 0 {
+            return;
+        }
+        let bound =
+            self.operations.iter().filter(|(_, operation)| operation.connection == Some(id));
+        for key in bound.map(|(key, _)| key).collect::<Vec<_>>() {
+            let operation = &mut self.operations[key];
+            match operation.work {
+                Work::Flush { purpose: Purpose::Close, .. } if lost_nothing => {}
+                Work::Receive(Receive { stage: Stage::Filled, .. }) => {}
+                _ => operation.set_error(error.clone()),
+            }
+            self.finish(key);
+        }
+    }
+
+    /// Takes a connection that has ended out of every list, and frees what it held.
+    fn forget(&mut self, id: ConnectionId) {
+        self.backlog.paused.retain(|&other| other != id);
+        let connection = &mut self.connections[id];
+        let link = connection.link;
+        (connection.posted, connection.notices, connection.transfers) = Default::default();
+        (connection.requests, connection.assembly) = Default::default();
+        for claim in mem::take(&mut connection.claims).into_values() {
+            if let Claim::Unexpected(place) = claim {
+                self.take_unexpected(place, |_, _, _| {});
+            }
+        }
+        self.reading.retain(|&(other, _)| other != id);
+        self.links.remove(&link);
+        self.control().release(link);
+        self.free_if_unused(id);
+    }
+
+    pub(super) fn free_if_unused(&mut self, id: ConnectionId) {
+        let connection = &self.connections[id];
+        if connection.handles == 0 && matches!(connection.state, State::Ended { .. }) {
+            self.scheduled.retain(|&other| other != id);
+            self.unflushed.retain(|&other| other != id);
+            self.connections.remove(id);
+        }
+    }
+}
