@@ -5,7 +5,7 @@ mod support;
 use std::fs;
 use std::path::Path;
 
-use support::{Ended, info, run};
+use support::{Ended, command, info, run};
 
 #[track_caller]
 fn show(line: &str) -> Ended {
@@ -110,4 +110,15 @@ fn a_closed_pipe_ends_it_quietly() {
     let mut command = info("-d -c");
     command.stdout(std::io::pipe().unwrap().1);
     assert_eq!(run(command).succeeded().stderr, "");
+}
+
+/// As after `cargo install`, which delivers no plugin file.
+#[test]
+fn a_program_without_its_plugin_files_has_them_linked_in() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let program = folder.path().join("ucx-info");
+    fs::hard_link(env!("CARGO_BIN_EXE_ucx-info"), &program).unwrap();
+    let shown = run(command(program.to_str().unwrap(), "-d -e -P intra")).succeeded();
+    assert!(!shown.stdout.contains(".so"), "{shown:#?}");
+    shown.printed(&["Plugin: (linked in)", "lane[0]: shm/memory"]);
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use rustix::process::Signal;
 use ucp::{Access, Error, Worker};
 use ucx_tests::*;
 
@@ -20,6 +19,8 @@ on_transports!(
     a_forked_child_neither_harms_nor_hides_its_parent,
     closed_connections_leave_no_descriptor,
 );
+
+on_transports!([shm, tcp], a_stopped_peer_cannot_be_connected_to_for_ever);
 
 /// A worker in the child, whose address goes to the parent.
 fn listen(setup: Setup, parent: &mut Parent) -> Worker {
@@ -139,11 +140,11 @@ fn a_stopped_peer_is_not_dead(setup: Setup) {
     let worker = setup.context(&[("KEEPALIVE_INTERVAL", "1s")]).worker().unwrap();
     let endpoint = worker.connect(&child.line.receive_address()).unwrap();
     endpoint.report().unwrap();
-    child.signal(Signal::STOP);
+    child.stop();
     child.line.send(b"go");
     let mut send = endpoint.tag_send(pattern(1, LARGE), 1);
     assert!(!send.wait_until(Instant::now() + Duration::from_millis(300)));
-    child.signal(Signal::CONT);
+    child.resume();
     wait(send).unwrap();
     wait(endpoint.close()).unwrap();
     child.join();
@@ -237,4 +238,19 @@ fn closed_connections_leave_no_descriptor(setup: Setup) {
         progress_until(&[], || open() == at_rest);
     })
     .join();
+}
+
+fn a_stopped_peer_cannot_be_connected_to_for_ever(setup: Setup) {
+    let mut child = Child::spawn(|parent| {
+        let _worker = listen(setup, parent);
+        parent.receive();
+    });
+    let address = child.line.receive_address();
+    child.stop();
+    let worker = setup.context(&[("CONNECT_TIMEOUT", "200ms")]).worker().unwrap();
+    let error = wait(worker.connect(&address).unwrap().tag_send(b"", 1)).unwrap_err().to_string();
+    assert!(
+        error.ends_with("its Unix socket: no answer (UCX_CONNECT_TIMEOUT is 200ms)"),
+        "{error}"
+    );
 }

@@ -28,7 +28,8 @@ pub(crate) fn info(line: &str) -> Command {
     command(env!("CARGO_BIN_EXE_ucx-info"), line)
 }
 
-fn command(program: &str, line: &str) -> Command {
+/// Any program, likewise.
+pub(crate) fn command(program: &str, line: &str) -> Command {
     let mut command = Command::new(program);
     for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("UCX_")) {
         command.env_remove(name);
