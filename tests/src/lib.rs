@@ -75,14 +75,19 @@ impl Setup {
     }
 }
 
-/// A context with only these settings, whose network is loopback.
+/// A context with that [`config`].
 pub fn context(settings: &[(&str, &str)]) -> Result<Context> {
+    Context::builder().config(config(settings)).build()
+}
+
+/// Only these settings, with loopback for the network.
+pub fn config(settings: &[(&str, &str)]) -> Config {
     let mut config = Config::default();
     config.set("NET_DEVICES", "lo");
     for (name, value) in settings {
         config.set(name, value);
     }
-    Context::builder().config(config).build()
+    config
 }
 
 /// Two workers that one thread progresses. On `self` they are one and the same.

@@ -14,6 +14,7 @@ on_every_transport!(
     a_handler_can_reply,
     a_handler_can_abort_its_own_connection,
     a_handler_cannot_wait,
+    data_can_be_kept_beyond_the_handler,
     a_handler_can_replace_itself,
     a_handlers_panic_loses_no_other_message,
 );
@@ -147,4 +148,24 @@ fn a_handler_can_replace_itself(setup: Setup) {
     (0..3).for_each(|_| drop(pair.endpoint.am_send(1, &[], b"")));
     pair.until(|| calls.borrow().len() == 3);
     assert_eq!(*calls.borrow(), ["first", "second", "second"]);
+}
+
+fn data_can_be_kept_beyond_the_handler(setup: Setup) {
+    let pair = Pair::new(setup);
+    let kept = Rc::new(RefCell::new(Vec::new()));
+    let shared = Rc::clone(&kept);
+    pair.b()
+        .on_active_message(1, move |message| shared.borrow_mut().push(message.keep().unwrap()))
+        .unwrap();
+    let sizes = pair.sizes();
+    let send = |(seed, &size)| pair.endpoint.am_send(1, b"header", pattern(seed, size));
+    let sends: Vec<_> = (0..).zip(&sizes).map(send).collect();
+    pair.until(|| kept.borrow().len() == sizes.len());
+
+    for ((seed, size), message) in (0..).zip(sizes).zip(kept.take()) {
+        assert_eq!(message.info().length, size);
+        message.data().into_iter().for_each(|data| assert_pattern(data, seed));
+        assert_pattern(&pair.finish(message.receive(vec![0; size])).unwrap().buffer, seed);
+    }
+    sends.into_iter().for_each(|send| drop(pair.finish(send).unwrap()));
 }

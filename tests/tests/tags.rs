@@ -17,6 +17,11 @@ on_every_transport!(
     a_flood_queues_and_loses_nothing,
     senders_pause_at_the_limit_and_resume,
     callbacks_pack_and_unpack,
+    a_synchronous_send_waits_for_its_match,
+    a_synchronous_send_is_cancelled_or_received,
+    a_probed_message_is_received_by_its_taker_alone,
+    a_taken_message_fails_with_its_sender,
+    many_tags_match_in_any_order,
 );
 
 fn every_size_reaches_a_posted_receive(setup: Setup) {
@@ -200,5 +205,81 @@ fn callbacks_pack_and_unpack(setup: Setup) {
         pair.finish(pair.endpoint.tag_send(pattern(4, size), 2)).unwrap();
         finish(pair.b(), received.unwrap());
         assert_pattern(&reversed.take().into_iter().rev().collect::<Vec<_>>(), 4);
+    }
+}
+
+fn a_synchronous_send_waits_for_its_match(setup: Setup) {
+    let pair = Pair::new(setup);
+    for (seed, size) in (0..).zip(pair.sizes()) {
+        let mut send = pair.endpoint.tag_send_sync(pattern(seed, size), 1);
+        pair.settle();
+        assert!(!send.test(), "{size} bytes completed unmatched");
+        let received = pair.finish(pair.b().tag_receive(vec![0; size], 1)).unwrap();
+        assert_eq!(received.info.length, size);
+        assert_pattern(&received.buffer, seed);
+        pair.finish(send).unwrap();
+    }
+}
+
+fn a_synchronous_send_is_cancelled_or_received(setup: Setup) {
+    let pair = Pair::new(setup);
+    let mut send = pair.endpoint.tag_send_sync(b"lost", 1);
+    send.cancel();
+    assert_eq!(pair.finish(send).unwrap_err().error, Error::Cancelled);
+    assert_eq!(pair.b().tag_probe(1), Ok(None));
+
+    // Its data went with it, so a receive that is there already makes the cancel too late.
+    let receive = pair.b().tag_receive(vec![0; 3], 1);
+    let mut send = pair.endpoint.tag_send_sync(b"late", 1);
+    send.cancel();
+    pair.finish(send).unwrap();
+    let failure = pair.finish(receive).unwrap_err();
+    assert_eq!(failure.error, Error::Truncated { length: 4, capacity: 3 });
+    assert_eq!(failure.buffer.unwrap(), b"lat");
+}
+
+fn a_probed_message_is_received_by_its_taker_alone(setup: Setup) {
+    let pair = Pair::new(setup);
+    for (seed, size) in (0..).zip(pair.sizes()) {
+        let sends = [seed, seed + 1].map(|seed| pair.endpoint.tag_send(pattern(seed, size), 6));
+        pair.settle();
+        let info = pair.b().tag_probe(TagFilter::ANY).unwrap().unwrap();
+        assert_eq!((info.tag, info.length), (6, size));
+
+        let [first, second] = [(); 2].map(|()| pair.b().tag_take(6).unwrap().unwrap());
+        assert_eq!((first.info(), pair.b().tag_probe(6)), (info, Ok(None)));
+        drop(first);
+        let received = pair.finish(second.receive(vec![0; size])).unwrap();
+        assert_eq!(received.info, info);
+        assert_pattern(&received.buffer, seed + 1);
+        sends.into_iter().for_each(|send| drop(pair.finish(send).unwrap()));
+    }
+}
+
+fn a_taken_message_fails_with_its_sender(setup: Setup) {
+    let pair = Pair::with(setup, &[("RNDV_THRESH", "2"), ("RNDV_SCHEME", "am")]);
+    let other = pair.a.connect(pair.b().address()).unwrap();
+    let (mut cancelled, _aborted) = (pair.endpoint.tag_send(b"one", 1), other.tag_send(b"two", 2));
+    pair.until(|| [1, 2].iter().all(|&tag| pair.b().tag_probe(tag).unwrap().is_some()));
+    let [one, two] = [1, 2].map(|tag| pair.b().tag_take(tag).unwrap().unwrap());
+    assert_eq!(one.data(), None);
+    cancelled.cancel();
+    other.abort();
+    pair.settle();
+
+    assert_eq!(pair.finish(one.receive(vec![0; 3])).unwrap_err().error, Error::Cancelled);
+    let lost = pair.finish(two.receive(vec![0; 3])).unwrap_err().error;
+    assert!(matches!(lost, Error::ConnectionLost(_)), "{lost}");
+}
+
+fn many_tags_match_in_any_order(setup: Setup) {
+    const COUNT: u64 = 100_000;
+    let pair = Pair::new(setup);
+    let receive = |tag| pair.b().tag_receive(vec![0; 8], tag);
+    let early: Vec<_> = (0..COUNT).map(receive).collect();
+    (0..2 * COUNT).rev().for_each(|tag| drop(pair.endpoint.tag_send(pattern(tag, 8), tag)));
+    pair.settle();
+    for (tag, request) in (0..).zip(early.into_iter().chain((COUNT..2 * COUNT).map(receive))) {
+        assert_pattern(&pair.finish(request).unwrap().buffer, tag);
     }
 }

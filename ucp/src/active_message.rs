@@ -6,13 +6,13 @@ use std::{fmt, mem};
 use crate::engine::{Announcement, Arrival, ConnectionId};
 use crate::raw::{self, Options};
 use crate::worker::Shared;
-use crate::{BufferMut, Endpoint, Request, Result};
+use crate::{BufferMut, Endpoint, HeldMessage, Request, Result};
 
 /// A message for the handler that [`Worker::on_active_message`](crate::Worker::on_active_message)
 /// has set.
 ///
 /// The data of a small one is here already. A large one has only been announced: its data moves if
-/// the handler [receives](Self::receive) it, and not if the handler just returns.
+/// the handler [receives](Self::receive) or [keeps](Self::keep) it, and not if the handler just returns.
 pub struct ActiveMessage<'a> {
     pub(crate) shared: &'a Rc<Shared>,
     pub(crate) connection: ConnectionId,
@@ -69,6 +69,14 @@ impl<'a> ActiveMessage<'a> {
         // SAFETY: The request keeps the buffer until the operation ends.
         let posted = unsafe { raw::am_receive(self, buffer.bytes_mut().into(), Options::new()) };
         Request::new(shared, posted, buffer, |summary| summary.length)
+    }
+
+    /// Keeps the data, or the right to receive it, beyond the handler. The header is not kept.
+    pub fn keep(mut self) -> Result<HeldMessage> {
+        let announcer = self.is_announced.then_some(self.connection);
+        let held = self.shared.engine()?.hold_active(self.body, announcer)?;
+        self.is_announced = false;
+        Ok(HeldMessage { shared: Rc::clone(self.shared), held })
     }
 
     /// The body and whether it is an announcement, which the caller must then answer.

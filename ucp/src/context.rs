@@ -23,8 +23,8 @@ bitflags::bitflags! {
         const RMA = 1 << 1;
         /// Atomic operations on remote words.
         const ATOMIC = 1 << 2;
-        /// Waits that sleep until there is work. Without this they look every few milliseconds;
-        /// with it, each send to this context over shared memory costs a memory fence.
+        /// [`Worker::sleep`] and its family. Blocking waits then also sleep without a time-out.
+        /// Each send to this context over shared memory costs a memory fence.
         const WAKEUP = 1 << 4;
         /// Active messages.
         const AM = 1 << 6;

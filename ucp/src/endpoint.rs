@@ -39,6 +39,14 @@ impl Endpoint {
         )
     }
 
+    /// Sends as [`Self::tag_send`] does, but at any size completes only once a receive has matched.
+    pub fn tag_send_sync<B: Buffer>(&self, buffer: B, tag: u64) -> Request<B> {
+        // SAFETY: The request keeps the buffer until the operation ends.
+        let posted =
+            unsafe { raw::tag_send_sync(self, buffer.bytes().into(), tag, Options::new()) };
+        self.request(posted, buffer)
+    }
+
     /// Sends a copy of `bytes` now and returns `true`, or does nothing: there is no room, or the
     /// connection is not up yet. Progress, and try again.
     #[inline]

@@ -15,7 +15,8 @@ pub use uct::{Atomic, Width};
 
 use crate::engine::Data;
 use crate::{
-    Access, ActiveMessage, Context, Endpoint, Region, RemoteKey, Result, TagFilter, Worker,
+    Access, ActiveMessage, Context, Endpoint, HeldMessage, Region, RemoteKey, Result, TagFilter,
+    Worker,
 };
 
 /// What a call did.
@@ -180,6 +181,33 @@ pub unsafe fn tag_send(
     let heading = engine.tag_heading(tag)?;
     // SAFETY: The caller's promise.
     unsafe { engine.send(endpoint.id, heading, source.0, options) }
+}
+
+/// See [`Endpoint::tag_send_sync`].
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+pub unsafe fn tag_send_sync(
+    endpoint: &Endpoint,
+    source: Source,
+    tag: u64,
+    options: Options,
+) -> Result<Posted> {
+    // SAFETY: The caller's promise.
+    unsafe { endpoint.shared.engine()?.send_synchronously(endpoint.id, tag, source.0, options) }
+}
+
+/// See [`HeldMessage::receive`].
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+pub unsafe fn held_receive(
+    mut message: HeldMessage,
+    sink: Sink,
+    options: Options,
+) -> Result<Posted> {
+    // SAFETY: The caller's promise.
+    unsafe { message.shared.engine()?.receive_held(&mut message.held, sink.0, options) }
 }
 
 /// See [`Worker::tag_receive`].

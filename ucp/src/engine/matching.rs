@@ -123,6 +123,10 @@ impl<T> Unexpected<T> {
         &self.nodes[place].message
     }
 
+    pub(super) fn tag(&self, place: Place) -> u64 {
+        self.nodes[place].tag
+    }
+
     /// Takes out a message, with its tag.
     pub(super) fn remove(&mut self, place: Place) -> (u64, T) {
         let Node { tag, older, newer, message } =

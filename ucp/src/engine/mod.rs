@@ -8,6 +8,7 @@
 //! | [`send`] | fast path, posting | [`progress`] | polling, events |
 //! | [`dispatch`] | queues, fragments | [`receive`], [`body`] | frames, reassembly |
 //! | [`keys`], [`rma`] | put, get, atomics | [`responder`] | the same, for a peer |
+//! | [`sleep`] | arming | [`held`] | messages that the program keeps |
 //! | [`flush`] | flush, fence | [`tags`], [`matching`], [`unexpected`] | tag matching |
 //!
 //! [`rendezvous`] has both sides of that protocol. [`connect`], [`close`] and [`teardown`] are a
@@ -26,6 +27,7 @@ mod connection;
 mod dispatch;
 mod flush;
 mod frame;
+mod held;
 mod keys;
 mod matching;
 mod operation;
@@ -35,6 +37,7 @@ mod rendezvous;
 mod responder;
 mod rma;
 mod send;
+mod sleep;
 mod tags;
 mod teardown;
 mod unexpected;
@@ -47,6 +50,7 @@ use uct::{Events, Interface};
 
 use self::connection::Connection;
 pub(crate) use self::connection::ConnectionId;
+pub(crate) use self::held::Held;
 use self::matching::Expected;
 use self::operation::Operation;
 pub(crate) use self::operation::{Data, Upcall};

@@ -38,9 +38,10 @@ pub(super) struct Operation {
 pub(super) enum Work {
     /// A tagged or active message, or the announcement of one.
     Message(Outgoing),
-    /// A send that waits to be matched. With a registration, the receiver may be reading it.
+    /// A send that waits to be matched, and whether the receiver cannot finish without us.
     Announced {
-        registration: Option<Box<uct::Registration>>,
+        needs_sender: bool,
+        _registration: Option<Box<uct::Registration>>,
     },
     /// A send whose data goes to the peer's `receive`.
     Supply {

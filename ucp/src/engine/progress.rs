@@ -2,20 +2,12 @@
 
 use std::mem;
 use std::ops::ControlFlow::{self, Break, Continue};
-use std::os::fd::AsFd;
-use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use smallvec::SmallVec;
 use uct::{EndpointId, Event};
 
 use super::connection::State;
 use super::receive::arrival;
 use super::{ConnectionId, Delivery, Engine, Upcall, frame};
-use crate::Features;
-
-/// How long a worker without [`Features::WAKEUP`] sleeps, since a wake-up may then be lost.
-const NAP: Duration = Duration::from_millis(5);
 
 /// Where a round has got to. It stops at each active message, so that the handler can run.
 #[derive(Default)]
@@ -189,26 +181,5 @@ impl Engine {
     pub(super) fn current_lane(&self, id: ConnectionId) -> usize {
         let mut lanes = self.connections[id].lanes.iter();
         lanes.position(|lane| lane.port == self.round.port).expect("an event has a lane")
-    }
-
-    /// Sleeps until there may be work, or `limit` has passed. The last round must have found none.
-    pub(crate) fn sleep(&mut self, mut limit: Duration) {
-        let is_idle = self.upcalls.is_empty() && self.dispatch_scheduled() == 0;
-        let mut ports = self.polled.iter();
-        if !is_idle || !ports.all(|&port| self.ports[port].interface.arm() == Ok(true)) {
-            return;
-        }
-        if !self.features.contains(Features::WAKEUP) {
-            limit = limit.min(NAP);
-        }
-        let interfaces =
-            self.polled.iter().filter_map(|&port| self.ports[port].interface.descriptor());
-        let descriptors =
-            interfaces.chain(self.control.as_ref().map(|control| control.mailbox.as_fd()));
-        let mut descriptors: SmallVec<[_; 8]> = descriptors
-            .map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN))
-            .collect();
-        // Whatever ends the sleep, the caller looks again.
-        let _ = poll(&mut descriptors, Timespec::try_from(limit).ok().as_ref());
     }
 }

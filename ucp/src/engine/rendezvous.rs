@@ -7,7 +7,7 @@
 //! ```
 //!
 //! A receiver that cannot read, or fails to, falls back on `READY`. One that wants no data says
-//! `DONE` at once.
+//! `DONE` at once. So does one that finds the data enclosed, as it is for a small synchronous send.
 
 use std::mem;
 
@@ -28,13 +28,15 @@ use crate::raw::{Options, Posted, Summary};
 use crate::select::Role;
 use crate::{Error, Result};
 
+const ENCLOSED: u64 = u32::MAX as u64;
+
 /// What stands in for the data of a message.
 pub(crate) struct Announcement<'a> {
     /// The sender's id for the send.
     pub send: u64,
     pub length: usize,
     address: u64,
-    /// The sender's port that the key is for.
+    /// The sender's port that the key is for, or [`ENCLOSED`] if the key is the data itself.
     port: usize,
     /// Empty if the data cannot be read.
     key: &'a [u8],
@@ -96,11 +98,16 @@ impl Engine {
             }
         }
 
-        let numbers = [key.to_bits(), length as u64, place[0], place[1]];
-        let mut bytes =
-            self.buffers.take(message.header.len() + 8 * numbers.len() + transport_key.len())?;
+        let (enclosed, port) = if message.is_enclosed { (length, ENCLOSED) } else { (0, place[1]) };
+        let numbers = [key.to_bits(), length as u64, place[0], port];
+        let size = message.header.len() + 8 * numbers.len() + transport_key.len();
+        let mut bytes = self.buffers.take(size + enclosed)?;
         bytes.extend_from_slice(&message.header);
         bytes.extend(numbers.into_iter().flat_map(u64::to_le_bytes).chain(transport_key));
+        if enclosed > 0 {
+            bytes.resize(size + enclosed, 0);
+            operation.data.read(0, &mut bytes[size..]);
+        }
         (operation.end, message.id) = (bytes.len(), message.id | frame::RENDEZVOUS);
         self.buffers.give(mem::replace(&mut message.header, bytes));
         Ok(())
@@ -110,8 +117,9 @@ impl Engine {
     pub(super) fn on_announced(&mut self, key: Key) {
         let operation = &mut self.operations[key];
         let Work::Message(message) = mem::replace(&mut operation.work, Work::Join) else { return };
-        (operation.work, operation.holds) =
-            (Work::Announced { registration: message.registration }, operation.holds + 1);
+        let needs_sender = message.registration.is_none() && !message.is_enclosed;
+        operation.work = Work::Announced { needs_sender, _registration: message.registration };
+        operation.holds += 1;
         self.buffers.give(message.header);
     }
 
@@ -152,10 +160,11 @@ impl Engine {
         if was_withdrawn { self.fail(key, Error::Cancelled) } else { self.release(key) }
     }
 
-    /// Cancels a send that has been announced. If the receiver could be reading it, only the
+    /// Cancels a send that has been announced. If the receiver can get the data by itself, only the
     /// receiver can say whether it is too late.
     pub(super) fn withdraw(&mut self, id: ConnectionId, key: Key) {
-        let is_final = matches!(self.operations[key].work, Work::Announced { registration: None });
+        let is_final =
+            matches!(self.operations[key].work, Work::Announced { needs_sender: true, .. });
         self.notify_peer(id, Notice::new(frame::WITHDRAW, key.to_bits(), [is_final.into(), 0]));
         if is_final {
             self.on_done(id, key.to_bits(), true);
@@ -228,7 +237,12 @@ impl Engine {
         (operation.summary, operation.end) =
             (Summary { word: tag, length }, length.min(operation.data.len()));
 
-        if operation.end == 0 {
+        let is_enclosed = announcement.port as u64 == ENCLOSED && announcement.key.len() == length;
+        if is_enclosed {
+            operation.data.write(0, announcement.key);
+        }
+
+        if is_enclosed || operation.end == 0 {
             self.say_done(id, key, send);
             self.release(key);
         } else if let Some(fetch) = self.prepare_fetch(id, key, announcement) {
@@ -351,7 +365,7 @@ impl Engine {
     fn is_claiming(&self, id: ConnectionId, key: Key, send: u64) -> bool {
         self.operations.get(key).is_some_and(|operation| {
             operation.connection == Some(id)
-                && matches!(operation.work, Work::Receive(Receive { stage: Stage::Claimed { send: claimed }, .. }) if claimed == send)
+                && matches!(operation.work, Work::Receive(Receive { stage: Stage::Claimed { send: claimed } | Stage::Held { send: claimed }, .. }) if claimed == send)
         })
     }
 }

@@ -20,6 +20,24 @@ pub(super) struct Outgoing {
     /// Chosen when its turn comes, since there may be no lanes yet when it is posted.
     pub protocol: Option<Protocol>,
     pub registration: Option<Box<uct::Registration>>,
+    /// Whether it completes only once it has been matched.
+    pub is_synchronous: bool,
+    /// Whether its announcement holds the data.
+    pub is_enclosed: bool,
+}
+
+impl Outgoing {
+    fn new(id: u8, word: u64, header: Vec<u8>) -> Self {
+        Self {
+            id,
+            word,
+            header,
+            protocol: None,
+            registration: None,
+            is_synchronous: false,
+            is_enclosed: false,
+        }
+    }
 }
 
 /// The first frame of a message, and what goes before its data.
@@ -68,6 +86,21 @@ impl Engine {
         // Made anew, they need be in memory only on this path.
         let (Heading { id: kind, word, header }, Options { callback, flags }) = (heading, options);
         self.post_message(id, Heading { id: kind, word, header }, data, Options { callback, flags })
+    }
+
+    /// # Safety
+    /// As for [`Self::send`].
+    pub(crate) unsafe fn send_synchronously(
+        &mut self,
+        id: ConnectionId,
+        tag: u64,
+        data: Data,
+        options: Options,
+    ) -> Result<Posted> {
+        self.require(Features::TAG)?;
+        let message =
+            Outgoing { is_synchronous: true, ..Outgoing::new(frame::TAG, tag, Vec::new()) };
+        self.post(id, Operation::new(Work::Message(message), data), options)
     }
 
     /// Sends a copy of `payload` now, or does nothing.
@@ -146,13 +179,7 @@ impl Engine {
             header = self.buffers.take(heading.header.len())?;
             header.extend_from_slice(heading.header);
         }
-        let message = Outgoing {
-            id: heading.id,
-            word: heading.word,
-            header,
-            protocol: None,
-            registration: None,
-        };
+        let message = Outgoing::new(heading.id, heading.word, header);
         self.post(id, Operation::new(Work::Message(message), data), options)
     }
 
@@ -196,8 +223,15 @@ impl Engine {
         }
         let length = operation.data.len();
         let is_contiguous = matches!(operation.data, Data::Contiguous { .. });
-        let protocol =
+        let mut protocol =
             if is_contiguous { &layout.contiguous } else { &layout.packed }.lookup(length);
+        if message.is_synchronous
+            && !matches!(protocol, Protocol::Rendezvous | Protocol::RendezvousGet)
+        {
+            // What would have been one copied frame saves the round trip of asking for it.
+            message.is_enclosed = matches!(protocol, Protocol::Short | Protocol::Copied);
+            protocol = Protocol::Rendezvous;
+        }
         message.protocol = Some(protocol);
         operation.end = message.header.len() + length;
         if matches!(protocol, Protocol::Rendezvous | Protocol::RendezvousGet) {

@@ -15,7 +15,7 @@ use crate::raw::{Callback, Options, Posted, Summary, Token};
 use crate::{Error, Features, Result, TagFilter};
 
 pub(super) struct Receive {
-    /// `None` for the data of an active message.
+    /// `None` if it is for one message alone.
     pub filter: Option<TagFilter>,
     /// Its place in the order of posting.
     pub order: u64,
@@ -27,6 +27,8 @@ pub(super) enum Stage {
     Posted,
     /// The fragments of an eager message are arriving.
     Filling,
+    /// It stands for the peer's `send`, and has no buffer yet.
+    Held { send: u64 },
     /// It has asked for the data of the peer's `send`.
     Claimed { send: u64 },
     /// It reads the data from the sender's memory.
@@ -248,7 +250,7 @@ impl Engine {
                 connection.assembly.take_if(|a| matches!(*a, Assembly::Matched(k) if k == key)),
             ),
             Stage::Claimed { send } => drop(connection.claims.remove(&send)),
-            Stage::Posted | Stage::Fetching(_) | Stage::Filled => return,
+            Stage::Posted | Stage::Held { .. } | Stage::Fetching(_) | Stage::Filled => return,
         }
         self.mark_filled(key);
         self.release(key);

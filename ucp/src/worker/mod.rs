@@ -1,6 +1,7 @@
 //! The worker: one thread's share of the transports.
 
 mod shared;
+mod sleep;
 mod wait;
 
 use std::fmt;
@@ -8,11 +9,13 @@ use std::rc::Rc;
 use std::time::Instant;
 
 pub(crate) use self::shared::Shared;
+pub use self::sleep::Alarm;
+use self::sleep::Bed;
 use crate::engine::Engine;
 use crate::raw::{self, Options};
 use crate::{
-    ActiveMessage, Address, BufferMut, Context, Endpoint, Features, Request, Result, TagFilter,
-    TagInfo,
+    ActiveMessage, Address, BufferMut, Context, Endpoint, Features, HeldMessage, Request, Result,
+    TagFilter, TagInfo,
 };
 
 /// Sends, receives, and serves its peers, whenever it [progresses](Self::progress).
@@ -25,12 +28,15 @@ use crate::{
 pub struct Worker {
     pub(crate) shared: Rc<Shared>,
     address: Address,
+    bed: Option<Bed>,
 }
 
 impl Worker {
     pub(crate) fn new(context: &Context) -> Result<Self> {
         let (engine, address) = Engine::new(context)?;
-        Ok(Self { shared: Rc::new(Shared::new(engine)), address })
+        let bed =
+            context.0.features.contains(Features::WAKEUP).then(|| Bed::new(&engine)).transpose()?;
+        Ok(Self { shared: Rc::new(Shared::new(engine)), address, bed })
     }
 
     /// What peers need to connect to it.
@@ -94,6 +100,19 @@ impl Worker {
         self.shared
             .block(deadline, |options| unsafe { raw::tag_receive(self, sink, filter, options) })
             .map(TagInfo::from)
+    }
+
+    /// Tells of the message that such a receive would match now, and leaves it. This does not progress.
+    pub fn tag_probe(&self, filter: impl Into<TagFilter>) -> Result<Option<TagInfo>> {
+        let filter = filter.into();
+        Ok(self.shared.engine()?.probe(filter)?.map(TagInfo::from))
+    }
+
+    /// Takes that message out of matching, so that the caller can make a buffer of its size.
+    pub fn tag_take(&self, filter: impl Into<TagFilter>) -> Result<Option<HeldMessage>> {
+        let filter = filter.into();
+        let held = self.shared.engine()?.hold_tagged(filter)?;
+        Ok(held.map(|held| HeldMessage { shared: Rc::clone(&self.shared), held }))
     }
 
     /// Has `handler` called, in [`Self::progress`], for each active message with this `id`. It

@@ -1,0 +1,53 @@
+//! A message that the program holds, to receive when it has a buffer.
+
+use std::fmt;
+use std::rc::Rc;
+
+use crate::engine::Held;
+use crate::raw::{self, Options};
+use crate::worker::Shared;
+use crate::{BufferMut, Request, TagInfo};
+
+/// A message from [`Worker::tag_take`](crate::Worker::tag_take) or
+/// [`ActiveMessage::keep`](crate::ActiveMessage::keep). No other receive can match it.
+///
+/// Dropping it discards the data, and a send that was waiting for it completes.
+pub struct HeldMessage {
+    pub(crate) shared: Rc<Shared>,
+    pub(crate) held: Held,
+}
+
+impl HeldMessage {
+    /// Its tag and its length. An active message's tag is zero.
+    pub fn info(&self) -> TagInfo {
+        self.held.summary.into()
+    }
+
+    /// The data, unless it has only been announced.
+    pub fn data(&self) -> Option<&[u8]> {
+        self.held.receive.is_none().then_some(&self.held.bytes)
+    }
+
+    /// Moves the data into `buffer`. If that was only announced, this fails when the sender has
+    /// cancelled or gone meanwhile.
+    pub fn receive<B: BufferMut>(self, mut buffer: B) -> Request<B, TagInfo> {
+        let shared = Rc::clone(&self.shared);
+        // SAFETY: The request keeps the buffer until the operation ends.
+        let posted = unsafe { raw::held_receive(self, buffer.bytes_mut().into(), Options::new()) };
+        Request::new(&shared, posted, buffer, TagInfo::from)
+    }
+}
+
+impl Drop for HeldMessage {
+    fn drop(&mut self) {
+        if let Ok(mut engine) = self.shared.engine() {
+            engine.drop_held(&mut self.held);
+        }
+    }
+}
+
+impl fmt::Debug for HeldMessage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("HeldMessage").field(&self.info()).finish()
+    }
+}
