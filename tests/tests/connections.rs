@@ -15,6 +15,8 @@ on_transports!(
     a_close_waits_for_a_rendezvous,
     a_close_gives_up_at_its_time_out,
     an_abort_cancels_ours_and_fails_the_peers,
+    a_close_is_not_blamed_on_the_peer_if_we_were_late,
+    a_new_endpoint_avoids_a_connection_that_is_over,
     many_peers_are_all_heard,
     a_worker_that_is_gone_is_unreachable,
 );
@@ -217,4 +219,29 @@ fn another_worker_at_the_port_is_not_taken_for_the_peer() {
     progress_until(&[], || context.worker().map(|worker| second = Some(worker)).is_ok());
     let error = second.unwrap().connect(&address).unwrap().report().unwrap_err().to_string();
     assert!(error.contains("this is not the worker that the address names"), "{error}");
+}
+
+fn a_close_is_not_blamed_on_the_peer_if_we_were_late(setup: Setup) {
+    let [a, b] = two_workers(setup, &[("CLOSE_TIMEOUT", "10ms"), ("RNDV_THRESH", "0")]);
+    let endpoint = a.connect(b.address()).unwrap();
+    endpoint.report().unwrap();
+    drop(endpoint.tag_send(b"", 1));
+    let close = endpoint.close();
+    wait(b.tag_receive(vec![], 1)).unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(400));
+    wait(close).unwrap();
+}
+
+fn a_new_endpoint_avoids_a_connection_that_is_over(setup: Setup) {
+    for _ in 0..50 {
+        let [a, b] = two_workers(setup, &[]);
+        let endpoint = a.connect(b.address()).unwrap();
+        drop(endpoint.tag_send(b"", 1));
+        finish(&[&a, &b], b.tag_receive(vec![], 1)).unwrap();
+        endpoint.abort();
+        let back = b.connect(a.address()).unwrap();
+        let send = back.tag_send_sync(b"", 2);
+        finish(&[&a, &b], a.tag_receive(vec![], 2)).unwrap();
+        finish(&[&a, &b], send).unwrap();
+    }
 }

@@ -22,6 +22,8 @@ on_transports!(
 
 on_transports!([shm, tcp], a_stopped_peer_cannot_be_connected_to_for_ever);
 
+on_transports!([shm], direct_access_notices_a_death_without_progress);
+
 /// A worker in the child, whose address goes to the parent.
 fn listen(setup: Setup, parent: &mut Parent) -> Worker {
     let worker = setup.context(&[]).worker().unwrap();
@@ -181,10 +183,13 @@ fn a_forked_child_neither_harms_nor_hides_its_parent(setup: Setup) {
         let worker = listen(setup, parent);
         let endpoint = worker.connect(&parent.receive_address()).unwrap();
         endpoint.tag_send_blocking(b"before", 1, far_off()).unwrap();
+        let region = setup.context(&[]).allocate(6, Access::all()).unwrap();
+        region.write(0, b"after ").unwrap();
         // SAFETY: The other threads are the test harness's and the library's, which expects this.
         if unsafe { libc::fork() } == 0 {
-            let is_inert = endpoint.try_tag_send(b"forked", 1) == Err(Error::Forked);
-            drop((endpoint, worker));
+            let is_inert = endpoint.try_tag_send(b"forked", 1) == Err(Error::Forked)
+                && region.write(0, b"x") == Err(Error::Forked);
+            drop((endpoint, worker, region));
             Pair::new(setup).settle();
             parent.send(&[is_inert.into()]);
             // It outlives the process that it was forked from, until the test lets go.
@@ -193,7 +198,7 @@ fn a_forked_child_neither_harms_nor_hides_its_parent(setup: Setup) {
             unsafe { libc::_exit(0) };
         }
         wait(worker.tag_receive(vec![], 2)).unwrap();
-        endpoint.tag_send_blocking(b"after ", 1, far_off()).unwrap();
+        wait(endpoint.tag_send(region, 1)).unwrap();
         std::thread::sleep(PATIENCE);
     });
     let worker = listen(setup, &mut child.line);
@@ -253,4 +258,22 @@ fn a_stopped_peer_cannot_be_connected_to_for_ever(setup: Setup) {
         error.ends_with("its Unix socket: no answer (UCX_CONNECT_TIMEOUT is 200ms)"),
         "{error}"
     );
+}
+
+fn direct_access_notices_a_death_without_progress(setup: Setup) {
+    let mut child = Child::spawn(|parent| {
+        let context = setup.context(&[]);
+        let (worker, region) =
+            (context.worker().unwrap(), context.allocate(8, Access::all()).unwrap());
+        parent.send(worker.address().as_bytes());
+        parent.send(region.packed_key());
+        parent.receive();
+    });
+    let (address, packed) = (child.line.receive_address(), child.line.receive());
+    let workers = [0, 1].map(|_| setup.context(&[]).worker().unwrap());
+    let [reader, flusher] = workers.each_ref().map(|worker| worker.connect(&address).unwrap());
+    let [key, _] = [&reader, &flusher].map(|endpoint| endpoint.unpack_key(&packed).unwrap());
+    child.kill();
+    progress_until(&[], || reader.get_blocking(&mut [0], &key, 0, None).is_err());
+    progress_until(&[], || flusher.flush().wait().is_err());
 }

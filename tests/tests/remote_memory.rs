@@ -16,6 +16,12 @@ on_every_transport!(
     a_damaged_or_foreign_key_is_refused,
 );
 
+on_transports!(
+    [shm, tcp],
+    a_flush_of_the_worker_covers_a_dropped_endpoint,
+    a_close_reports_a_refused_put
+);
+
 /// A region that the library allocated and one from the heap, each with its key.
 fn regions(pair: &Pair, length: usize, access: Access) -> [(Region, RemoteKey); 2] {
     let regions = [
@@ -205,4 +211,26 @@ fn a_damaged_or_foreign_key_is_refused(setup: Setup) {
 
     let other = pair.a.connect(pair.b().address()).unwrap();
     assert!(matches!(other.try_put(b"a", &key, 0), Err(Error::BadKey(_))));
+}
+
+fn a_flush_of_the_worker_covers_a_dropped_endpoint(setup: Setup) {
+    let pair = Pair::new(setup);
+    let region = pair.context.register(vec![0].into(), Access::all()).unwrap();
+    let endpoint = pair.a.connect(pair.b().address()).unwrap();
+    wait(endpoint.put(b"x", &endpoint.unpack_key(region.packed_key()).unwrap(), 0)).unwrap();
+    drop(endpoint);
+    pair.finish(pair.a.flush()).unwrap();
+    assert_eq!(contents(&region, 0, 1), b"x");
+}
+
+/// The fence's own flush is the one that hears of it.
+fn a_close_reports_a_refused_put(setup: Setup) {
+    let pair = Pair::new(setup);
+    let endpoint = pair.a.connect(pair.b().address()).unwrap();
+    let region = pair.context.register(vec![0].into(), Access::all()).unwrap();
+    let key = endpoint.unpack_key(region.packed_key()).unwrap();
+    drop(region);
+    drop((endpoint.put(b"x", &key, 0), endpoint.get(vec![0], &key, 0)));
+    endpoint.fence().unwrap();
+    assert_eq!(pair.finish(endpoint.close()).unwrap_err().error, Error::Revoked);
 }

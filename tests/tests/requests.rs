@@ -25,7 +25,12 @@ on_every_transport!(
     a_callback_runs_once,
     dropping_the_worker_ends_every_request,
 );
-on_transports!([loopback, shm, tcp], a_blocking_send_gives_up_at_its_deadline);
+on_transports!(
+    [loopback, shm, tcp],
+    a_blocking_send_gives_up_at_its_deadline,
+    a_dropped_receive_does_not_return_when_its_message_is_withdrawn
+);
+on_transports!([shm, tcp], a_small_send_to_a_full_peer_gives_up_at_its_deadline);
 on_transports!([shm, shm_and_cma, tcp, tcp_copying], blocking_forms_work_between_threads);
 
 fn try_forms_copy_now_or_do_nothing(setup: Setup) {
@@ -233,7 +238,9 @@ fn a_callback_runs_once(setup: Setup) {
 }
 
 fn dropping_the_worker_ends_every_request(setup: Setup) {
-    let Pair { a, endpoint, .. } = Pair::new(setup);
+    let pair = Pair::new(setup);
+    // The peer stays in `pair`.
+    let (a, endpoint) = (pair.a, pair.endpoint);
     let (send, receive) = (endpoint.tag_send(vec![1; LARGE], 1), a.tag_receive(vec![2], 2));
     drop(a);
     assert_eq!(receive.wait().unwrap_err().error, Error::Cancelled);
@@ -255,4 +262,25 @@ fn a_feature_that_was_not_asked_for_is_an_error() {
         Error::FeatureMissing(Features::AM)
     );
     wait(endpoint.tag_send(b"", 1)).unwrap();
+}
+
+fn a_dropped_receive_does_not_return_when_its_message_is_withdrawn(setup: Setup) {
+    let pair = Pair::with(setup, &[("RNDV_SCHEME", "am")]);
+    let mut send = pair.endpoint.tag_send(vec![0; LARGE], 1);
+    pair.settle();
+    drop(pair.b().tag_receive(vec![0; LARGE], 1));
+    send.cancel();
+    assert_eq!(send.wait().unwrap_err().error, Error::Cancelled);
+    assert_nothing_was_sent(&pair);
+}
+
+fn a_small_send_to_a_full_peer_gives_up_at_its_deadline(setup: Setup) {
+    let pair = Pair::new(setup);
+    let send = |seed| pair.endpoint.tag_send_blocking(&pattern(seed, 1000), 1, soon());
+    let (sent, refusal) = (0..).find_map(|seed| Some((seed, send(seed).err()?))).unwrap();
+    assert_eq!(refusal, Error::DeadlinePassed);
+    for seed in 0..sent {
+        assert_pattern(&pair.finish(pair.b().tag_receive(vec![0; 1000], 1)).unwrap().buffer, seed);
+    }
+    assert_nothing_was_sent(&pair);
 }

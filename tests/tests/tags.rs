@@ -145,6 +145,20 @@ fn senders_pause_at_the_limit_and_resume(setup: Setup) {
     }
 }
 
+on_transports!([shm, tcp], a_sender_that_never_waits_still_pauses);
+
+/// The receiver keeps the transport empty, so no send has any other reason to be refused.
+fn a_sender_that_never_waits_still_pauses(setup: Setup) {
+    let pair = Pair::with(setup, &[("MAX_UNEXPECTED", "1M"), ("LOG_LEVEL", "error")]);
+    let is_sent = |_: &usize| {
+        while pair.b().progress() > 0 {}
+        pair.endpoint.try_tag_send(&[0; 1000], 1).unwrap()
+    };
+    assert!((0..100_000).take_while(is_sent).count() < 10_000);
+    pair.until(|| !pair.endpoint.try_tag_send(&[], 1).unwrap() && pair.a.progress() == 0);
+    assert_eq!(pair.endpoint.try_tag_send(&[], 1), Ok(false));
+}
+
 /// Holds its bytes in reverse.
 struct Reversed(Rc<RefCell<Vec<u8>>>);
 

@@ -13,7 +13,7 @@ use crate::{AtomicOperation, Buffer, BufferMut, RemoteKey, Request, Result, Word
 /// The way from a worker to one peer.
 ///
 /// A send that has completed will arrive with no further progress here, as long as the endpoint is
-/// open. If the peer dies, each pending operation fails, and so does each later one.
+/// open. If the peer dies, each pending operation fails, and so does each later one once a progress has noticed.
 ///
 /// A blocking call gives up at its deadline if the operation can still be
 /// [cancelled](Request::cancel). Otherwise it goes on waiting, since the buffer is in use.
@@ -47,8 +47,8 @@ impl Endpoint {
         self.request(posted, buffer)
     }
 
-    /// Sends a copy of `bytes` now and returns `true`, or does nothing: there is no room, or the
-    /// connection is not up yet. Progress, and try again.
+    /// Sends a copy of `bytes` now and returns `true`, or does nothing: there is no room, the
+    /// connection is not up yet, or a progress is overdue. Progress, and try again.
     #[inline]
     pub fn try_tag_send(&self, bytes: &[u8], tag: u64) -> Result<bool> {
         let mut engine = self.shared.engine()?;

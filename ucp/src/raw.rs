@@ -73,7 +73,8 @@ impl Options {
     /// Has a send go at once, for a caller that is about to wait for it.
     #[inline]
     pub const fn write_through(self) -> Self {
-        Self { flags: Flags::empty(), ..self }
+        // A transport that is full then refuses it, and it waits where it can be cancelled.
+        Self { flags: Flags::UNTRACKED, ..self }
     }
 }
 

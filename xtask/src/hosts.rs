@@ -11,9 +11,11 @@ use crate::process::{Running, build_tools};
 const SERVER: usize = 0;
 const CLIENT: usize = 1;
 
+type Scenario = fn(&Hosts) -> Result<()>;
+
 pub(crate) fn test() -> Result<()> {
     let tools = build_tools()?;
-    let scenarios: [(&str, fn(&Hosts) -> Result<()>); 4] = [
+    let scenarios: [(&str, Scenario); 4] = [
         ("the shared link is found with no settings", finds_the_shared_link),
         ("IPv6 alone is enough", works_over_ipv6),
         ("loopback alone is refused with the reason", explains_no_route),

@@ -3,6 +3,9 @@
 //! A connection serves both sides' endpoints, so it lasts until both have said `BYE`. A side says
 //! that once it has no endpoint and has flushed; one that never had an endpoint answers by itself.
 
+use std::mem;
+use std::time::Duration;
+
 use ucs::ptr_map::Key;
 
 use super::connection::{Closing, Notice, State};
@@ -12,6 +15,9 @@ use super::operation::{Operation, Work};
 use super::{ConnectionId, Data, Engine};
 use crate::raw::{Options, Posted, Summary};
 use crate::{Error, Result};
+
+/// What a close gets after its time-out, counted from our next progress: the delay may have been ours.
+const LAST_CHANCE: Duration = Duration::from_millis(200);
 
 impl Engine {
     /// Ends the program's ownership. The close waits for the program's operations, and flushes.
@@ -32,9 +38,17 @@ impl Engine {
         self.dispatch(id);
         self.settle();
         if has_time_limit && !self.has_finished(key) {
-            self.control().start_close_timer(self.connections[id].link);
+            let timeout = self.context.0.settings.close_timeout;
+            self.control().start_close_timer(self.connections[id].link, timeout);
         }
         self.hand_over(key, options)
+    }
+
+    pub(super) fn on_close_expired(&mut self, id: ConnectionId) {
+        if mem::replace(&mut self.connections[id].is_overdue, true) {
+            return self.doom(id, Error::CloseTimedOut);
+        }
+        self.control().start_close_timer(self.connections[id].link, LAST_CHANCE);
     }
 
     pub(crate) fn drop_handle(&mut self, id: ConnectionId) {

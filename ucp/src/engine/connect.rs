@@ -67,7 +67,21 @@ impl Engine {
         self.status(id)
     }
 
+    #[inline(always)]
+    pub(super) fn has_mail(&self) -> bool {
+        self.control.as_ref().is_some_and(|control| control.mailbox.has_mail())
+    }
+
+    /// For calls that can succeed with no help from the peer, which must still notice its death.
+    #[inline(always)]
+    pub(super) fn check_mail(&mut self) {
+        if self.has_mail() {
+            self.read_mail();
+        }
+    }
+
     /// Returns the number of letters.
+    #[cold]
     pub(super) fn read_mail(&mut self) -> usize {
         let mut count = 0;
         while let Some(mail) =
@@ -85,7 +99,7 @@ impl Engine {
                     if let Some(&id) = self.links.get(&link)
                         && self.connections[id].closing != Closing::SaidBye
                     {
-                        self.doom(id, Error::CloseTimedOut);
+                        self.on_close_expired(id);
                     }
                 }
             }

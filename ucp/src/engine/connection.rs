@@ -68,6 +68,8 @@ pub(super) struct Connection {
     /// Whether one of them came from `connect`, and keeps it open.
     pub is_owned: bool,
     pub closing: Closing,
+    /// Whether the close has passed its time-out.
+    pub is_overdue: bool,
     /// Whether the peer has said that it has no endpoint here.
     pub has_heard_bye: bool,
 
@@ -172,6 +174,7 @@ impl Connection {
             handles: 0,
             is_owned: false,
             closing: Closing::No,
+            is_overdue: false,
             has_heard_bye: false,
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             link,

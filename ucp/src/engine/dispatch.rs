@@ -42,6 +42,7 @@ impl Engine {
         mut operation: Operation,
         options: Options,
     ) -> Result<Posted> {
+        self.check_mail();
         self.connections[id].status()?;
         (operation.is_own, operation.flags) = (true, options.flags);
         let key = self.enqueue(id, operation);
@@ -138,7 +139,7 @@ impl Engine {
         };
         if self.is_progressing() && connection.posted.len() == 1 {
             // The burst ends here, and has had the progress that it was waiting for.
-            self.operations[key].flags = Flags::empty();
+            self.operations[key].flags -= Flags::MAY_WAIT;
         }
         let step = match self.operations[key].work {
             Work::Message(_) => self.step_message(id, key)?,

@@ -41,7 +41,7 @@ impl Connection {
             State::Connecting => self.is_owned || self.own_operations > 0,
             State::Ended { lost_nothing, .. } => !lost_nothing && self.is_owned,
             _ => {
-                self.own_operations > 0
+                self.own_operations + self.flushes > 0
                     || self.has_unconfirmed
                     || self.unreported.is_some()
                     || self.lanes.iter().any(|lane| lane.needs_flush)
@@ -54,6 +54,7 @@ impl Engine {
     pub(crate) fn flush_endpoint(&mut self, id: ConnectionId, options: Options) -> Result<Posted> {
         // That is all that direct accesses need.
         atomic::fence(Ordering::SeqCst);
+        self.check_mail();
         let connection = &self.connections[id];
         if connection.is_open() && !connection.needs_flush() {
             return Ok(Posted::Done(Summary::default()));
@@ -67,6 +68,7 @@ impl Engine {
             return Err(Error::Closed);
         }
         atomic::fence(Ordering::SeqCst);
+        self.check_mail();
         let join = self.operations.insert(Operation::new(Work::Join, Data::NONE));
         for id in mem::take(&mut self.unflushed) {
             let connection = &mut self.connections[id];
@@ -139,18 +141,16 @@ impl Engine {
     pub(super) fn on_flushed(&mut self, key: Key, purpose: Purpose) {
         let operation = &mut self.operations[key];
         let id = operation.connection.expect("a flush has a connection");
-        self.connections[id].flushes -= 1;
+        let connection = &mut self.connections[id];
+        connection.flushes -= 1;
+        if let Some(error) = connection.unreported.take() {
+            operation.set_error(error);
+        }
         match purpose {
-            Purpose::Request => {
-                if let Some(error) = self.connections[id].unreported.take() {
-                    operation.set_error(error);
-                }
-            }
+            Purpose::Request => {}
             Purpose::Barrier => {
-                let connection = &mut self.connections[id];
-                connection.is_barred = false;
-                connection.unreported =
-                    connection.unreported.take().or(operation.take_result().err());
+                (connection.is_barred, connection.unreported) =
+                    (false, operation.take_result().err());
                 self.schedule(id);
             }
             Purpose::Close => self.say_bye(id),

@@ -98,11 +98,12 @@ impl Engine {
 
     /// Whether mapped memory may be accessed at once, if the key is for this connection.
     #[inline(always)]
-    pub(super) fn check_key(&self, id: ConnectionId, key: &Remote) -> Result<bool> {
+    pub(super) fn check_key(&mut self, id: ConnectionId, key: &Remote) -> Result<bool> {
         #[cold]
         fn foreign() -> Error {
             Error::BadKey("it was unpacked for another endpoint".into())
         }
+        self.check_mail();
         let connection = &self.connections[id];
         if key.connection == connection.serial {
             Ok(connection.gate.is_direct)

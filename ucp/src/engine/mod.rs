@@ -62,6 +62,9 @@ use crate::memory::RegionCache;
 use crate::wireup::{Control, LinkId};
 use crate::{Address, Context, Error, Features, Result};
 
+/// Far more than a ring holds, so that a sender which keeps up with its receiver rarely waits.
+const ALLOWANCE: isize = 4 << 20;
+
 pub(crate) struct Engine {
     connections: Pool<Connection>,
     operations: PtrMap<Operation>,
@@ -75,6 +78,9 @@ pub(crate) struct Engine {
     receives_posted: u64,
     backlog: Backlog,
     features: Features,
+    /// The bytes of new messages that may go before the next progress. A sender that never looked
+    /// at its lanes would never hear that it must pause.
+    allowance: isize,
 
     /// Connections that have something to send, or to try again.
     scheduled: Vec<ConnectionId>,
@@ -125,6 +131,7 @@ impl Engine {
             receives_posted: 0,
             backlog: Backlog::new(shared.settings.unexpected_limit.0),
             features: shared.features,
+            allowance: ALLOWANCE,
             scheduled: Vec::new(),
             reading: Vec::new(),
             doomed: Vec::new(),

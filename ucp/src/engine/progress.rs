@@ -7,7 +7,7 @@ use uct::{EndpointId, Event};
 
 use super::connection::State;
 use super::receive::arrival;
-use super::{ConnectionId, Delivery, Engine, Upcall, frame};
+use super::{ALLOWANCE, ConnectionId, Delivery, Engine, Upcall, frame};
 
 /// Where a round has got to. It stops at each active message, so that the handler can run.
 #[derive(Default)]
@@ -43,8 +43,8 @@ impl Engine {
         if self.round.is_running {
             return false;
         }
-        let has_mail = self.control.as_ref().is_some_and(|control| control.mailbox.has_mail());
-        let is_busy = (has_mail || self.round.must_prune) && self.catch_up()
+        self.allowance = ALLOWANCE;
+        let is_busy = (self.has_mail() || self.round.must_prune) && self.catch_up()
             || self.poll_ports(0)
             || self.has_chores();
         if is_busy {

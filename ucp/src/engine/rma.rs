@@ -185,7 +185,7 @@ impl Engine {
         let part = data.part(*done, count).expect("only a contiguous buffer goes natively");
         let target = |address: u64| Target {
             key: &native.key,
-            address: address + *done as u64,
+            address: address.wrapping_add(*done as u64),
             flags: *flags,
         };
 
@@ -221,7 +221,8 @@ impl Engine {
         let operation = &self.operations[key];
         let (frame, address, numbers, has_reply) = match &operation.work {
             Work::Put { key: remote, address } => {
-                let (word, numbers) = (address + operation.done as u64, &[remote.region]);
+                let (word, numbers) =
+                    (address.wrapping_add(operation.done as u64), &[remote.region]);
                 let piece = Piece {
                     lane: 0,
                     id: frame::PUT,

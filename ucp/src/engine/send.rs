@@ -129,7 +129,9 @@ impl Engine {
         let (gate, header) = (&self.connections[id].gate, heading.header);
         let envelope = Envelope { id: heading.id, word: heading.word, flags };
         let length = header.len() + payload.len();
-        let result = if header.is_empty() && length < gate.short_below {
+        let result = if self.allowance < 0 {
+            return Outcome::NoRoom;
+        } else if header.is_empty() && length < gate.short_below {
             self.ports[gate.port].interface.send_short(EndpointId(id), envelope, payload)
         } else if length < gate.copied_below {
             self.ports[gate.port].interface.send_packed(EndpointId(id), envelope, length, |room| {
@@ -140,6 +142,7 @@ impl Engine {
         } else {
             return Outcome::NoRoom;
         };
+        self.allowance -= cost(length);
         result.unwrap_or_else(|error| {
             self.on_lane_error(id, &error);
             Outcome::NoRoom
@@ -185,8 +188,12 @@ impl Engine {
 
     /// Sends the next frame of the message at the head of the queue.
     pub(super) fn step_message(&mut self, id: ConnectionId, key: Key) -> ucs::Result<Step> {
-        if self.connections[id].is_paused && self.operations[key].done == 0 {
+        let done = self.operations[key].done;
+        if done == 0 && self.connections[id].is_paused {
             return Ok(Step::Held);
+        }
+        if done == 0 && self.allowance < 0 {
+            return Ok(Step::NoRoom);
         }
         let protocol = match self.choose_protocol(id, key) {
             Ok(protocol) => protocol,
@@ -208,6 +215,7 @@ impl Engine {
             _ => Piece { id: frame::MORE, ..piece },
         };
         let step = self.send_piece(id, key, piece)?;
+        self.allowance -= cost(self.operations[key].done - done);
         if step == Step::Last && matches!(protocol, Protocol::Rendezvous | Protocol::RendezvousGet)
         {
             self.on_announced(key);
@@ -239,4 +247,10 @@ impl Engine {
         }
         Ok(protocol)
     }
+}
+
+/// What a frame of `length` bytes takes from the allowance: about what a receiver needs to keep it.
+#[inline(always)]
+fn cost(length: usize) -> isize {
+    length as isize + 64
 }

@@ -26,7 +26,7 @@ impl Engine {
         if self.is_progressing() || self.dispatch_scheduled() > 0 {
             return Ok(false);
         }
-        let mut is_idle = self.upcalls.is_empty() && self.doomed.is_empty();
+        let mut is_idle = self.upcalls.is_empty() && self.doomed.is_empty() && self.allowance >= 0;
         for port in &mut self.ports {
             is_idle = is_idle && port.interface.arm()?;
         }

@@ -88,11 +88,12 @@ impl Engine {
         self.take_unexpected(place, |_, tag, bytes| copy_whole(&mut data, tag, bytes)).map(Some)
     }
 
+    /// One that has matched runs on, but will not wait for another message if that one is withdrawn.
     pub(crate) fn cancel_receive(&mut self, key: Key) {
-        if let Some(Work::Receive(Receive { filter: Some(filter), order, stage: Stage::Posted })) =
-            self.operations.get(key).map(|operation| &operation.work)
+        if let Some(Operation { work: Work::Receive(receive), .. }) = self.operations.get_mut(key)
+            && let (Some(filter), Stage::Posted) = (receive.filter.take(), &receive.stage)
         {
-            self.expected.remove(*filter, *order);
+            self.expected.remove(filter, receive.order);
             self.fail(key, Error::Cancelled);
         }
     }

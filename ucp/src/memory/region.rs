@@ -53,6 +53,7 @@ impl Region {
 
     /// Copies out the bytes from `offset`.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.context.check_process()?;
         check_range(offset as u64, into.len(), self.length as u64)?;
         // SAFETY: The range was checked.
         unsafe { uct::copy(self.base.add(offset), into.as_mut_ptr(), into.len()) };
@@ -63,6 +64,7 @@ impl Region {
 
     /// Copies `bytes` in, from `offset`.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.context.check_process()?;
         check_range(offset as u64, bytes.len(), self.length as u64)?;
         fence(Ordering::Release);
         // SAFETY: The range was checked.

@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::sync::mpsc::Sender;
+use std::time::Duration;
 
 use ucs::fork::Fd;
 use ucs::{OsContext, Result, Status};
@@ -45,7 +46,11 @@ enum Stage {
 impl Switchboard {
     pub(super) fn connect(&mut self, peer: &Address) -> LinkId {
         let worker = peer.identity().worker;
-        if let Some(link) = self.find_link(worker, |link| !link.is_claimed) {
+        // The service thread may not have come to a hang-up that the program knows of.
+        let is_over = |line: LineId| socket::has_hung_up(&self.lines[line].channel.socket);
+        if let Some(link) =
+            self.find_link(worker, |link| !link.is_claimed && !link.control.is_some_and(is_over))
+        {
             self.links[link].is_claimed = true;
             return link;
         }
@@ -58,9 +63,9 @@ impl Switchboard {
         self.links.get_mut(link).into_iter().for_each(|link| link.is_claimed = true);
     }
 
-    pub(super) fn start_close_timer(&mut self, link: LinkId) {
+    pub(super) fn start_close_timer(&mut self, link: LinkId, time: Duration) {
         if self.links.contains(link) {
-            self.set_timer(Timer::Close(link), self.local.context.0.settings.close_timeout);
+            self.set_timer(Timer::Close(link), time);
         }
     }
 

@@ -26,7 +26,7 @@ mod socket;
 mod switchboard;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ucs::event::{self, Mailbox, Task, TaskHandle, Wait};
 use ucs::ptr_map::Key;
@@ -123,9 +123,9 @@ impl Control {
         self.with(|switchboard| switchboard.end_link(link, Error::Closed));
     }
 
-    /// Asks for [`Mail::CloseExpired`] after `UCX_CLOSE_TIMEOUT`.
-    pub(crate) fn start_close_timer(&self, link: LinkId) {
-        self.with(|switchboard| switchboard.start_close_timer(link));
+    /// Asks for [`Mail::CloseExpired`] after `time`.
+    pub(crate) fn start_close_timer(&self, link: LinkId, time: Duration) {
+        self.with(|switchboard| switchboard.start_close_timer(link, time));
     }
 
     /// Asks the peer's service thread for a transport's key to a region, and waits for it.

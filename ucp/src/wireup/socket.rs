@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 use std::{fmt, io};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{SockAddr, SockRef, Socket, TcpKeepalive, Type};
 use ucs::fork::Fd;
 use uct::socket::DeviceAddress;
@@ -128,6 +129,11 @@ pub(super) fn is_local(socket: &Fd) -> bool {
     is_unix(socket)
         && rustix::net::sockopt::socket_peercred(socket)
             .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+}
+
+/// Whether the peer has closed `socket`, even if what it sent first is unread.
+pub(super) fn has_hung_up(socket: &Fd) -> bool {
+    poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
 }
 
 /// Makes a TCP socket notice a silent host within `keepalive`.
