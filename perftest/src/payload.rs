@@ -5,8 +5,8 @@
 //! nobody reads. With it, a round has no more messages than there are slots.
 
 use std::ops::Range;
-use std::slice;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::{ptr, slice};
 
 use ucs::{Result, error};
 
@@ -102,6 +102,26 @@ impl Slots {
     #[inline(always)]
     pub(crate) fn has_landed(self, number: u64) -> bool {
         self.last_byte(number).load(Ordering::Acquire) != (number - 1) as u8
+    }
+
+    /// Watches for that for a moment, for a put that lands with no progress on this side.
+    ///
+    /// A few other reads go between the polls. On an EPYC, a loop that reads nothing but the line
+    /// which the peer is trying to write nearly doubles the latency, however it is paced.
+    #[inline(always)]
+    pub(crate) fn lands_soon(self, number: u64) -> bool {
+        static ELSEWHERE: &u64 = &0;
+        let (mark, earlier) = (self.last_byte(number), (number - 1) as u8);
+        for _ in 0..256 {
+            if mark.load(Ordering::Acquire) != earlier {
+                return true;
+            }
+            for _ in 0..4 {
+                // SAFETY: Both are reads of a constant.
+                unsafe { ptr::read_volatile((&raw const ELSEWHERE).read_volatile()) };
+            }
+        }
+        false
     }
 
     #[inline(always)]

@@ -1,10 +1,8 @@
 //! The timed loops. Each is compiled for one link, and neither allocates nor calls the system.
 
-use std::hint::black_box;
 use std::ops::Range;
 
 use ucp::Result;
-use ucs::clock::Clock;
 
 use super::Run;
 use crate::catalog::{Operation, Pattern};
@@ -37,14 +35,13 @@ impl<L: Link, const CHECKED: bool> Run<'_, L, CHECKED> {
         Ok(())
     }
 
-    /// The server's half of a ping-pong. It reads the clock after each send, as the client does and
-    /// as UCX's server does: the timing of the first poll shows in a put's latency.
+    /// The server's half of a ping-pong.
     #[inline(never)]
-    pub(super) fn pong(&mut self, numbers: Range<u64>, clock: &Clock) -> Result<()> {
+    pub(super) fn pong(&mut self, numbers: Range<u64>) -> Result<()> {
         for number in numbers.clone() {
             self.await_arrival(number)?;
             self.link.start(number, &mut self.waiter)?;
-            black_box(clock.now());
+
             self.expect(number + PING_PONG_DEPTH, &numbers)?;
             self.reuse_buffer(number)?;
         }

@@ -146,11 +146,11 @@ impl<L: Link, const CHECKED: bool> Run<'_, L, CHECKED> {
         if !(1..=self.longest_round()).contains(&count) {
             return Err(error!(Io, "the client asked for a round of {count} iterations").into());
         }
-        let (mut numbers, clock) = (self.prepare(count)?, Clock::new());
+        let mut numbers = self.prepare(count)?;
         self.waiter.control.send(&Message::Ready)?;
         let test = self.parameters.test;
         match (test.pattern, test.operation) {
-            (Pattern::PingPong, _) => self.pong(numbers, &clock)?,
+            (Pattern::PingPong, _) => self.pong(numbers)?,
             (_, Operation::Get) => {}
             // A put's target learns of it only from the client, which has flushed.
             (_, Operation::Put) if CHECKED => {

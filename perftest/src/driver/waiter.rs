@@ -1,11 +1,10 @@
 //! Spinning until something happens, without outliving the peer or starving it.
 
+use std::thread;
 use std::time::Duration;
-use std::{hint, thread};
 
 use ucp::Result;
 
-use crate::catalog::Operation;
 use crate::control::{Control, Message};
 use crate::link::Link;
 
@@ -49,10 +48,7 @@ impl<'a> Waiter<'a> {
                 spins = 0;
             }
             link.progress()?;
-            if L::OPERATION == Operation::Put {
-                // This loop reads the very line that the peer is trying to write.
-                hint::spin_loop();
-            }
+
             spins += 1;
         }
         Ok(())

@@ -108,7 +108,7 @@ impl<const GET: bool> Link for Remote<'_, GET> {
 
     #[inline(always)]
     fn has_arrived(&self, number: u64) -> bool {
-        self.lane.buffers.incoming.has_landed(number)
+        self.lane.buffers.incoming.lands_soon(number)
     }
 
     fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
