@@ -3,8 +3,8 @@
 //! # Safety
 //!
 //! Every operation here has one contract. Its buffer must stay valid until the operation has ended:
-//! until the call returns anything but [`Posted::Pending`], or the callback runs, or [`test`] gives
-//! a result. A [`Sink`] must not be touched meanwhile, nor a [`Source`] changed. Dropping the
+//! until the call returns anything but [`Posted::Pending`], or the callback runs, or [`test()`]
+//! gives a result. A [`Sink`] must not be touched meanwhile, nor a [`Source`] changed. Dropping the
 //! [`Worker`] ends every operation, and runs the callbacks.
 
 use std::{fmt, ptr};
@@ -25,7 +25,7 @@ use crate::{
 pub enum Posted {
     /// The operation is complete, and there is no callback.
     Done(Summary),
-    /// It ends in a later [`Worker::progress`]. Unless it has a callback, [`test`] or [`forget`]
+    /// It ends in a later [`Worker::progress`]. Unless it has a callback, [`test()`] or [`forget`]
     /// must free its token.
     Pending(Token),
 }
