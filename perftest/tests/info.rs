@@ -120,5 +120,5 @@ fn a_program_without_its_plugin_files_has_them_linked_in() {
     fs::hard_link(env!("CARGO_BIN_EXE_ucx-info"), &program).unwrap();
     let shown = run(command(program.to_str().unwrap(), "-d -e -P intra")).succeeded();
     assert!(!shown.stdout.contains(".so"), "{shown:#?}");
-    shown.printed(&["Plugin: (linked in)", "lane[0]: shm/memory"]);
+    shown.printed(&["Plugin: linked into this program", "lane[0]: shm/memory"]);
 }
