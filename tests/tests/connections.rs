@@ -17,6 +17,7 @@ on_transports!(
     an_abort_cancels_ours_and_fails_the_peers,
     a_close_is_not_blamed_on_the_peer_if_we_were_late,
     a_new_endpoint_avoids_a_connection_that_is_over,
+    an_orderly_end_is_no_lost_connection,
     many_peers_are_all_heard,
     a_worker_that_is_gone_is_unreachable,
 );
@@ -244,4 +245,23 @@ fn a_new_endpoint_avoids_a_connection_that_is_over(setup: Setup) {
         finish(&[&a, &b], a.tag_receive(vec![], 2)).unwrap();
         finish(&[&a, &b], send).unwrap();
     }
+}
+
+/// The peer withdraws an active message and leaves, and only then does our handler see it.
+fn an_orderly_end_is_no_lost_connection(setup: Setup) {
+    let [a, b] = two_workers(setup, &[("RNDV_THRESH", "0")]);
+    let (sender, fetches) = channel();
+    a.on_active_message(1, move |message| sender.send(message.receive(vec![0])).unwrap()).unwrap();
+    let ours = a.connect(b.address()).unwrap();
+    ours.report().unwrap();
+    let theirs = b.connect(a.address()).unwrap();
+    finish(&[&a, &b], ours.close()).unwrap();
+
+    theirs.report().unwrap();
+    theirs.am_send(1, &[], b"x").cancel();
+    wait(theirs.close()).unwrap();
+    drop(b);
+    let mut fetch = None;
+    progress_until(&[&a], || fetches.try_recv().map(|request| fetch = Some(request)).is_ok());
+    assert_eq!(wait(fetch.unwrap()).unwrap_err().error, Error::Cancelled);
 }

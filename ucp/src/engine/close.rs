@@ -73,17 +73,16 @@ impl Engine {
             Closing::Waiting(key) if connection.own_operations == 0 => {
                 connection.lanes.iter_mut().for_each(|lane| lane.needs_flush = true);
                 connection.posted.push_back(key);
-                connection.closing = Closing::Flushing(key);
+                connection.closing = Closing::Flushing;
+            }
+            Closing::Flushed if connection.own_operations == 0 => {
+                connection.closing = Closing::SaidBye;
+                self.notify_peer(id, Notice::new(frame::BYE, 0, [0; 2]));
             }
             Closing::SaidBye if connection.has_heard_bye && is_idle => self.doom(id, Error::Closed),
             _ => return false,
         }
         true
-    }
-
-    pub(super) fn say_bye(&mut self, id: ConnectionId) {
-        self.connections[id].closing = Closing::SaidBye;
-        self.notify_peer(id, Notice::new(frame::BYE, 0, [0; 2]));
     }
 
     pub(super) fn on_bye(&mut self, id: ConnectionId) {

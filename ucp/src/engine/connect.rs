@@ -97,7 +97,10 @@ impl Engine {
                 }
                 Mail::CloseExpired { link } => {
                     if let Some(&id) = self.links.get(&link)
-                        && self.connections[id].closing != Closing::SaidBye
+                        && !matches!(
+                            self.connections[id].closing,
+                            Closing::Flushed | Closing::SaidBye
+                        )
                     {
                         self.on_close_expired(id);
                     }

@@ -113,7 +113,9 @@ pub(super) enum Closing {
     No,
     /// This flush starts once the program's operations have ended.
     Waiting(Key),
-    Flushing(Key),
+    Flushing,
+    /// `BYE` waits for the replies and flushes that were posted meanwhile.
+    Flushed,
     SaidBye,
 }
 

@@ -10,7 +10,7 @@ use std::sync::atomic::{self, Ordering};
 use ucs::ptr_map::Key;
 use uct::{EndpointId, Outcome};
 
-use super::connection::{Connection, State};
+use super::connection::{Closing, Connection, State};
 use super::dispatch::Step;
 use super::operation::{Notify, Operation, Work};
 use super::{ConnectionId, Data, Engine, frame};
@@ -39,6 +39,9 @@ impl Connection {
     fn needs_flush(&self) -> bool {
         match self.state {
             State::Connecting => self.is_owned || self.own_operations > 0,
+            State::Draining(Error::Closed) | State::Doomed(Error::Closed) if !self.is_owned => {
+                false
+            }
             State::Ended { lost_nothing, .. } => !lost_nothing && self.is_owned,
             _ => {
                 self.own_operations + self.flushes > 0
@@ -153,7 +156,7 @@ impl Engine {
                     (false, operation.take_result().err());
                 self.schedule(id);
             }
-            Purpose::Close => self.say_bye(id),
+            Purpose::Close => connection.closing = Closing::Flushed,
         }
     }
 

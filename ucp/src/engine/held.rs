@@ -44,7 +44,6 @@ impl Engine {
         body: &[u8],
         announcer: Option<ConnectionId>,
     ) -> Result<Held> {
-        announcer.map_or(Ok(()), |id| self.status(id))?;
         let room = self.buffers.take(body.len())?;
         Ok(self.hold(0, body, announcer, room))
     }

@@ -210,7 +210,7 @@ impl Engine {
         if !is_announced {
             return copy_whole(&mut data, 0, body).map(Posted::Done);
         }
-        self.connections[id].status()?;
+        // If the connection is ending, its remaining frames or its end settle the receive.
         let (key, _) = self.add_receive(|| data, None, None);
         self.claim(id, key, 0, &Announcement::checked(body));
         self.hand_over(key, options)

@@ -6,7 +6,7 @@ use std::mem;
 use ucs::log_info;
 use uct::{EndpointId, Outcome};
 
-use super::connection::State;
+use super::connection::{Closing, State};
 use super::flush::Purpose;
 use super::frame::Violation;
 use super::operation::Work;
@@ -75,6 +75,9 @@ impl Engine {
         match connection.state {
             State::Connecting => self.doom(id, error),
             State::Open => {
+                // After our `BYE` the peer may leave, which cancels any late reply and is no failure.
+                let error =
+                    if connection.closing == Closing::SaidBye { Error::Closed } else { error };
                 connection.state = State::Draining(error.clone());
                 connection.update_gate();
                 let mut lanes = connection.lanes.iter().filter(|lane| lane.carries_messages);
