@@ -1,12 +1,16 @@
 //! What the tests share: two workers on a chosen transport, and peers in other processes.
 
 mod child;
+mod shapes;
 
+use std::cell::OnceCell;
 use std::time::{Duration, Instant};
 
-use ucp::{Completed, Config, Context, Endpoint, Failure, Request, Result, Worker};
+use ucp::mode::Mode;
+use ucp::{Completed, Config, Context, Endpoint, Failure, Features, Request, Result, Worker};
 
 pub use crate::child::{Child, Parent};
+pub use crate::shapes::{Shape, Shaped};
 
 /// No wait in a test lasts longer. It is far above any real time, so that load cannot fail a test.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -24,7 +28,7 @@ pub struct Setup {
 #[macro_export]
 macro_rules! on_every_transport {
     ($($test:ident),* $(,)?) => {
-        $crate::on_transports!([loopback, shm, shm_and_cma, tcp, tcp_copying], $($test),*);
+        $crate::on_transports!([loopback, shm, shm_and_cma, tcp, tcp_copying, named], $($test),*);
     };
 }
 
@@ -69,6 +73,21 @@ impl Setup {
         Self { transport: "tcp", settings }
     }
 
+    /// The transport that `TEST_TRANSPORT` names, on any device. Without that: whatever the default
+    /// settings choose.
+    pub fn named() -> Self {
+        let Ok(name) = std::env::var("TEST_TRANSPORT") else {
+            return Self { transport: "shm", settings: &[] };
+        };
+        let transport = &*name.leak();
+        Self { transport, settings: vec![("TLS", transport), ("NET_DEVICES", "all")].leak() }
+    }
+
+    /// A context with these settings, whose workers can sleep.
+    pub fn wakeful_context(&self) -> Context {
+        Context::builder().config(config(self.settings)).features(Features::all()).build().unwrap()
+    }
+
     /// A context with these settings and `more`.
     pub fn context(&self, more: &[(&str, &str)]) -> Context {
         context(&[self.settings, more].concat()).unwrap()
@@ -99,6 +118,7 @@ pub struct Pair {
     pub context: Context,
     /// From `a` to `b`.
     pub endpoint: Endpoint,
+    back: OnceCell<Endpoint>,
 }
 
 impl Pair {
@@ -116,7 +136,13 @@ impl Pair {
         };
         let endpoint = a.connect(b.as_ref().unwrap_or(&a).address()).unwrap();
         assert_eq!(endpoint.report().unwrap().lanes[0].transport, setup.transport);
-        Self { a, b, context, endpoint }
+        Self { a, b, context, endpoint, back: OnceCell::new() }
+    }
+
+    /// From `b` to `a`, on the same connection. On `self` that is [`Self::endpoint`] itself.
+    pub fn back(&self) -> &Endpoint {
+        let Some(b) = &self.b else { return &self.endpoint };
+        self.back.get_or_init(|| b.connect(self.a.address()).unwrap())
     }
 
     /// The receiver's worker.
@@ -186,7 +212,9 @@ pub fn finish<B: Send, T>(
 
 /// Waits for the request as a program would, but not for ever.
 #[track_caller]
-pub fn wait<B: Send, T>(mut request: Request<B, T>) -> Result<Completed<B, T>, Failure<B>> {
+pub fn wait<B: Send, T, M: Mode>(
+    mut request: Request<B, T, M>,
+) -> Result<Completed<B, T>, Failure<B>> {
     assert!(request.wait_until(Instant::now() + PATIENCE), "gave up waiting");
     request.wait()
 }

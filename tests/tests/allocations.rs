@@ -62,6 +62,8 @@ fn steady_traffic_allocates_nothing(setup: Setup) {
         pair.until(|| pair.endpoint.try_am_send(1, b"header", b"data").unwrap());
         pair.until(|| handled.get() == number + 1);
         pair.endpoint.put_blocking(&[3; 8], &key, 0, None).unwrap();
+        pair.until(|| pair.endpoint.try_stream_send(&[4; 8]).unwrap());
+        pair.until(|| pair.back().try_stream_receive(&mut [0; 8]).unwrap().is_some());
     };
     (0..2000).for_each(&mut round);
     assert_eq!(allocations_in(|| (2000..12_000).for_each(&mut round)), 0);

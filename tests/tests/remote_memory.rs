@@ -1,5 +1,9 @@
 //! Put, get, atomics, fence and flush on every transport.
 
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
 use ucp::report::Protocol;
 use ucp::{Access, AtomicOperation, Error, Region, RemoteKey};
 use ucx_tests::*;
@@ -14,6 +18,9 @@ on_every_transport!(
     an_access_outside_the_key_changes_nothing,
     a_released_region_is_out_of_reach,
     a_damaged_or_foreign_key_is_refused,
+    a_notice_follows_its_put,
+    a_refused_put_brings_no_notice,
+    only_mapped_memory_has_a_pointer,
 );
 
 on_transports!(
@@ -233,4 +240,97 @@ fn a_close_reports_a_refused_put(setup: Setup) {
     drop((endpoint.put(b"x", &key, 0), endpoint.get(vec![0], &key, 0)));
     endpoint.fence().unwrap();
     assert_eq!(pair.finish(endpoint.close()).unwrap_err().error, Error::Revoked);
+}
+
+/// The handler checks the region, and an active message after each put checks the order.
+fn a_notice_follows_its_put(setup: Setup) {
+    let pair = Pair::new(setup);
+    for (region, key) in regions(&pair, 10 << 20, Access::all()) {
+        let (region, heard) = (Arc::new(region), Rc::new(RefCell::new(Vec::new())));
+        let (target, notices, messages) =
+            (Arc::clone(&region), Rc::clone(&heard), Rc::clone(&heard));
+        let check = move |notice: ucp::Notice<'_>| {
+            assert_pattern(&contents(&target, 5, notice.value() as usize), notice.value().into());
+            assert_eq!(notice.reply_endpoint().unwrap().status(), Ok(()));
+            notices.borrow_mut().push(notice.value());
+        };
+        pair.b().on_notice(check).unwrap();
+        pair.b().on_active_message(0, move |_| messages.borrow_mut().push(!0)).unwrap();
+        for (size, shape) in pair.sizes().into_iter().zip(Shape::ALL.into_iter().cycle()) {
+            let data = shape.of(pattern(size as u64, size));
+            let put = pair.endpoint.put_notify(data, &key, 5, size as u32);
+            drop(pair.endpoint.am_send(0, &[], b""));
+            pair.until(|| heard.borrow().len() == 2);
+            assert_eq!(heard.take(), [size as u32, !0]);
+            pair.finish(put).unwrap();
+        }
+    }
+}
+
+fn a_refused_put_brings_no_notice(setup: Setup) {
+    let pair = Pair::new(setup);
+    pair.b().on_notice(|notice| panic!("{notice:?}")).unwrap();
+    let (region, key) = regions(&pair, 100, Access::all()).into_iter().next().unwrap();
+    let outside = pair.finish(pair.endpoint.put_notify(vec![1; 100], &key, 1, 1)).unwrap_err();
+    assert_eq!(outside.error, Error::OutOfRange { offset: 1, length: 100, size: 100 });
+    drop(region);
+    let put = pair.finish(pair.endpoint.put_notify(vec![1; 100], &key, 0, 2)).map(drop);
+    let flush = pair.finish(pair.endpoint.flush()).map(drop);
+    assert_eq!(put.err().map(Error::from).or(flush.err().map(Error::from)), Some(Error::Revoked));
+    pair.settle();
+}
+
+fn only_mapped_memory_has_a_pointer(setup: Setup) {
+    let pair = Pair::new(setup);
+    let [(region, key), (_heap, heap_key)] = regions(&pair, 4096, Access::all());
+    assert_eq!(heap_key.pointer(), Ok(None));
+    assert_eq!(key.pointer().unwrap().is_some(), setup.transport == "shm");
+    if let Some(pointer) = key.pointer().unwrap() {
+        region.write(4000, &[41]).unwrap();
+        // SAFETY: The byte is in the region, and the key lives.
+        unsafe { pointer.add(4095).write_volatile(pointer.add(4000).read_volatile() + 1) };
+        assert_eq!(contents(&region, 4095, 1), [42]);
+        drop(region);
+        assert_eq!(key.pointer(), Err(Error::Revoked));
+    }
+}
+
+/// Peers on shared memory, on TCP and in the owner's own worker, and its processor too.
+#[test]
+fn atomics_agree_across_transports() {
+    const ROUNDS: u64 = 2000;
+    let context = context(&[]).unwrap();
+    let (owner, region) = (context.worker().unwrap(), context.allocate(16, Access::all()).unwrap());
+    let (address, packed) = (owner.address().clone(), region.packed_key());
+    let take_tickets = |endpoint: ucp::Endpoint| {
+        let key = endpoint.unpack_key(packed).unwrap();
+        let take = |_| {
+            wait(endpoint.atomic(AtomicOperation::Add(1u32), &key, 8)).unwrap();
+            wait(endpoint.fetch_atomic(AtomicOperation::Add(1u64), &key, 0)).unwrap().info
+        };
+        let tickets: Vec<_> = (0..ROUNDS).map(take).collect();
+        wait(endpoint.close()).unwrap();
+        tickets
+    };
+    let mut tickets = std::thread::scope(|threads| {
+        let peers = [Setup::shm(), Setup::shm(), Setup::tcp(), Setup::tcp()].map(|setup| {
+            let (address, take_tickets) = (&address, &take_tickets);
+            threads.spawn(move || {
+                let worker = setup.context(&[]).worker().unwrap();
+                let endpoint = worker.connect(address).unwrap();
+                assert_eq!(endpoint.report().unwrap().lanes[0].transport, setup.transport);
+                take_tickets(endpoint)
+            })
+        });
+        let mut tickets = take_tickets(owner.connect(&address).unwrap());
+        tickets.extend((0..ROUNDS).map(|_| region.atomic(AtomicOperation::Add(1u64), 0).unwrap()));
+        progress_until(&[&owner], || peers.iter().all(|peer| peer.is_finished()));
+        tickets.extend(peers.into_iter().flat_map(|peer| peer.join().unwrap()));
+        tickets
+    });
+    tickets.sort_unstable();
+    assert!(tickets.into_iter().eq(0..6 * ROUNDS));
+    assert_eq!(region.atomic(AtomicOperation::Or(0u32), 8), Ok(5 * ROUNDS as u32));
+    let misaligned = region.atomic(AtomicOperation::Or(0u64), 4);
+    assert_eq!(misaligned, Err(Error::Misaligned { offset: 4, width: 8 }));
 }

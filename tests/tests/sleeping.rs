@@ -2,20 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use ucp::{Completed, Context, Error, Features, Request, Worker};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+use ucp::{Completed, Error, Features, Request, Worker};
 use ucx_tests::*;
 
 on_transports!(
-    [shm, shm_and_cma, tcp, tcp_copying],
+    [shm, shm_and_cma, tcp, tcp_copying, named],
     no_wake_up_is_lost,
     an_idle_worker_is_left_asleep,
     a_peers_end_wakes_it,
+    it_can_join_an_edge_triggered_set,
 );
-
-fn context(setup: Setup) -> Context {
-    Context::builder().config(config(setup.settings)).features(Features::all()).build().unwrap()
-}
 
 fn is_woken(worker: &Worker, within: Duration) -> bool {
     let mut descriptor = [PollFd::from_borrowed_fd(worker.descriptor().unwrap(), PollFlags::IN)];
@@ -41,7 +38,7 @@ fn sleep_for<B: Send, T>(worker: &Worker, mut request: Request<B, T>) -> Complet
 /// The large messages fill the ring or socket, so the sender sleeps for room too.
 fn no_wake_up_is_lost(setup: Setup) {
     let size = |round: u64| if round % 500 == 7 { 16 << 20 } else { round as usize % 3000 };
-    let context = context(setup);
+    let context = setup.wakeful_context();
     let server = context.worker().unwrap();
     let address = server.address().clone();
     std::thread::scope(|scope| {
@@ -63,7 +60,7 @@ fn no_wake_up_is_lost(setup: Setup) {
 }
 
 fn an_idle_worker_is_left_asleep(setup: Setup) {
-    let context = context(setup);
+    let context = setup.wakeful_context();
     let [a, b] = [0, 1].map(|_| context.worker().unwrap());
     let falls_asleep = || {
         progress_until(&[&a, &b], || b.arm().unwrap() && !is_woken(&b, Duration::from_millis(50)));
@@ -80,7 +77,7 @@ fn an_idle_worker_is_left_asleep(setup: Setup) {
 }
 
 fn a_peers_end_wakes_it(setup: Setup) {
-    let context = context(setup);
+    let context = setup.wakeful_context();
     let [a, b] = [0, 1].map(|_| context.worker().unwrap());
     let endpoint = a.connect(b.address()).unwrap();
     endpoint.report().unwrap();
@@ -90,9 +87,42 @@ fn a_peers_end_wakes_it(setup: Setup) {
     sleep_until(&a, || endpoint.status().is_err());
 }
 
+fn it_can_join_an_edge_triggered_set(setup: Setup) {
+    let context = setup.wakeful_context();
+    let [a, b] = [0, 1].map(|_| context.worker().unwrap());
+    let endpoint = a.connect(b.address()).unwrap();
+    let set = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+    let (data, flags) =
+        (epoll::EventData::new_u64(7), epoll::EventFlags::IN | epoll::EventFlags::ET);
+    epoll::add(&set, b.descriptor().unwrap(), data, flags).unwrap();
+    let events_within = |time| {
+        let (mut events, time) =
+            ([epoll::Event { flags, data }], Timespec::try_from(time).unwrap());
+        epoll::wait(&set, &mut events, Some(&time)).unwrap()
+    };
+    for round in 0..50 {
+        let receive = b.tag_receive(vec![0], round);
+        progress_until(&[&a, &b], || b.arm().unwrap() && events_within(Duration::ZERO) == 0);
+        finish(&[&a], endpoint.tag_send(b"!", round)).unwrap();
+        assert_eq!(events_within(PATIENCE), 1);
+        finish(&[&a, &b], receive).unwrap();
+    }
+}
+
+#[test]
+fn a_client_wakes_a_listener() {
+    let context = Setup::tcp().wakeful_context();
+    let [client, server] = [0, 1].map(|_| context.worker().unwrap());
+    let listener = server.listen("127.0.0.1:0".parse().unwrap()).unwrap();
+    assert!(server.arm().unwrap() && !is_woken(&server, Duration::ZERO));
+    let _endpoint = client.dial(listener.local_address()).unwrap();
+    assert!(is_woken(&server, PATIENCE));
+    assert!(listener.try_next().unwrap().is_some());
+}
+
 #[test]
 fn an_alarm_ends_one_sleep() {
-    let worker = context(Setup::loopback()).worker().unwrap();
+    let worker = Setup::loopback().wakeful_context().worker().unwrap();
     let alarm = worker.alarm().unwrap();
     assert_eq!(worker.arm(), Ok(true));
     std::thread::spawn(move || alarm.ring()).join().unwrap();

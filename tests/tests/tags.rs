@@ -1,9 +1,5 @@
 //! Tagged messages on every transport.
 
-use std::cell::RefCell;
-use std::rc::Rc;
-
-use ucp::raw::{self, Options, Pack, Posted, Sink, Source, Unpack};
 use ucp::{Error, TagFilter};
 use ucx_tests::*;
 
@@ -16,7 +12,6 @@ on_every_transport!(
     truncation_harms_no_later_message,
     a_flood_queues_and_loses_nothing,
     senders_pause_at_the_limit_and_resume,
-    callbacks_pack_and_unpack,
     a_synchronous_send_waits_for_its_match,
     a_synchronous_send_is_cancelled_or_received,
     a_probed_message_is_received_by_its_taker_alone,
@@ -157,69 +152,6 @@ fn a_sender_that_never_waits_still_pauses(setup: Setup) {
     assert!((0..100_000).take_while(is_sent).count() < 10_000);
     pair.until(|| !pair.endpoint.try_tag_send(&[], 1).unwrap() && pair.a.progress() == 0);
     assert_eq!(pair.endpoint.try_tag_send(&[], 1), Ok(false));
-}
-
-/// Holds its bytes in reverse.
-struct Reversed(Rc<RefCell<Vec<u8>>>);
-
-impl Pack for Reversed {
-    fn size(&self) -> usize {
-        self.0.borrow().len()
-    }
-
-    fn pack(&mut self, offset: usize, room: &mut [u8]) {
-        room.iter_mut()
-            .zip(self.0.borrow().iter().rev().skip(offset))
-            .for_each(|(to, from)| *to = *from);
-    }
-}
-
-impl Unpack for Reversed {
-    fn size(&self) -> usize {
-        self.0.borrow().len()
-    }
-
-    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
-        self.0
-            .borrow_mut()
-            .iter_mut()
-            .rev()
-            .skip(offset)
-            .zip(bytes)
-            .for_each(|(to, from)| *to = *from);
-    }
-}
-
-fn callbacks_pack_and_unpack(setup: Setup) {
-    let pair = Pair::new(setup);
-    let finish = |worker, posted| {
-        if let Posted::Pending(token) = posted {
-            pair.until(|| raw::test(worker, token).map(Result::unwrap).is_some());
-        }
-    };
-    for size in pair.sizes() {
-        let reversed = Rc::new(RefCell::new(pattern(3, size).into_iter().rev().collect()));
-        let receive = pair.b().tag_receive(vec![0; size], 1);
-        // SAFETY: The source owns its bytes.
-        let sent = unsafe {
-            raw::tag_send(
-                &pair.endpoint,
-                Source::packed(Box::new(Reversed(reversed))),
-                1,
-                Options::new(),
-            )
-        };
-        finish(&pair.a, sent.unwrap());
-        assert_pattern(&pair.finish(receive).unwrap().buffer, 3);
-
-        let reversed = Rc::new(RefCell::new(vec![0; size]));
-        let sink = Sink::unpacked(Box::new(Reversed(Rc::clone(&reversed))));
-        // SAFETY: The sink owns its bytes.
-        let received = unsafe { raw::tag_receive(pair.b(), sink, 2.into(), Options::new()) };
-        pair.finish(pair.endpoint.tag_send(pattern(4, size), 2)).unwrap();
-        finish(pair.b(), received.unwrap());
-        assert_pattern(&reversed.take().into_iter().rev().collect::<Vec<_>>(), 4);
-    }
 }
 
 fn a_synchronous_send_waits_for_its_match(setup: Setup) {

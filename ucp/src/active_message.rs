@@ -1,20 +1,30 @@
 //! An active message, as its handler sees it.
 
-use std::rc::Rc;
 use std::{fmt, mem};
 
 use crate::engine::{Announcement, Arrival, ConnectionId};
+use crate::mode::{Mode, Single};
 use crate::raw::{self, Options};
 use crate::worker::Shared;
-use crate::{BufferMut, Endpoint, HeldMessage, Request, Result};
+use crate::{DatatypeMut, Endpoint, HeldMessage, Request, Result};
 
 /// A message for the handler that [`Worker::on_active_message`](crate::Worker::on_active_message)
 /// has set.
 ///
 /// The data of a small one is here already. A large one has only been announced: its data moves if
-/// the handler [receives](Self::receive) or [keeps](Self::keep) it, and not if the handler just returns.
-pub struct ActiveMessage<'a> {
-    pub(crate) shared: &'a Rc<Shared>,
+/// the handler [receives](Self::receive) or [keeps](Self::keep) it, and is declined if the handler
+/// just returns.
+///
+/// Its bytes are the transport's, so they cannot outlive the handler:
+///
+/// ```compile_fail,E0521
+/// fn steal(worker: &ucp::Worker) {
+///     let mut headers = Vec::new();
+///     worker.on_active_message(0, move |message| headers.push(message.header()));
+/// }
+/// ```
+pub struct ActiveMessage<'a, M: Mode = Single> {
+    pub(crate) shared: &'a Shared<M>,
     pub(crate) connection: ConnectionId,
     header: &'a [u8],
     /// The data, or its announcement.
@@ -22,11 +32,11 @@ pub struct ActiveMessage<'a> {
     is_announced: bool,
 }
 
-impl<'a> ActiveMessage<'a> {
+impl<'a, M: Mode> ActiveMessage<'a, M> {
     /// # Safety
     /// The arrival's bytes must be on loan for `'a`.
     #[inline(always)]
-    pub(crate) unsafe fn new(shared: &'a Rc<Shared>, arrival: &Arrival) -> Self {
+    pub(crate) unsafe fn new(shared: &'a Shared<M>, arrival: &Arrival) -> Self {
         let &Arrival { connection, header, body, is_announced, .. } = arrival;
         // SAFETY: The caller's promise.
         unsafe { Self { shared, connection, header: &*header, body: &*body, is_announced } }
@@ -57,26 +67,25 @@ impl<'a> ActiveMessage<'a> {
 
     /// An endpoint to the sender. It shares the sender's connection without keeping that open, so
     /// closing it only flushes.
-    pub fn reply_endpoint(&self) -> Result<Endpoint> {
-        self.shared.engine()?.add_handle(self.connection);
-        Ok(Endpoint { shared: Rc::clone(self.shared), id: self.connection, is_owner: false })
+    pub fn reply_endpoint(&self) -> Result<Endpoint<M>> {
+        Endpoint::guest(self.shared, self.connection)
     }
 
     /// Moves the data into `buffer`, whether it is here or announced. The request learns its
     /// length, and may outlive the handler.
-    pub fn receive<B: BufferMut>(self, mut buffer: B) -> Request<B, usize> {
+    pub fn receive<B: DatatypeMut>(self, mut buffer: B) -> Request<B, usize, M> {
         let shared = self.shared;
         // SAFETY: The request keeps the buffer until the operation ends.
-        let posted = unsafe { raw::am_receive(self, buffer.bytes_mut().into(), Options::new()) };
+        let posted = unsafe { raw::am_receive(self, buffer.sink(), Options::new()) };
         Request::new(shared, posted, buffer, |summary| summary.length)
     }
 
     /// Keeps the data, or the right to receive it, beyond the handler. The header is not kept.
-    pub fn keep(mut self) -> Result<HeldMessage> {
+    pub fn keep(mut self) -> Result<HeldMessage<M>> {
         let announcer = self.is_announced.then_some(self.connection);
         let held = self.shared.engine()?.hold_active(self.body, announcer)?;
         self.is_announced = false;
-        Ok(HeldMessage { shared: Rc::clone(self.shared), held })
+        Ok(HeldMessage { shared: self.shared.clone(), held })
     }
 
     /// The body and whether it is an announcement, which the caller must then answer.
@@ -85,7 +94,7 @@ impl<'a> ActiveMessage<'a> {
     }
 }
 
-impl Drop for ActiveMessage<'_> {
+impl<M: Mode> Drop for ActiveMessage<'_, M> {
     #[inline]
     fn drop(&mut self) {
         if self.is_announced
@@ -96,7 +105,7 @@ impl Drop for ActiveMessage<'_> {
     }
 }
 
-impl fmt::Debug for ActiveMessage<'_> {
+impl<M: Mode> fmt::Debug for ActiveMessage<'_, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "ActiveMessage({} + {} bytes)", self.header.len(), self.len())
     }

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
@@ -39,9 +40,20 @@ impl Address {
         &self.0.1
     }
 
+    /// The random id of its worker.
+    pub fn worker_id(&self) -> u64 {
+        self.identity().worker
+    }
+
     pub(crate) fn new(identity: Identity) -> Result<Self> {
         let bytes = seal(MAGIC, &identity)?;
         Ok(Self(Arc::new((identity, bytes.into()))))
+    }
+
+    /// Stands for the worker behind a listener, until that says who it is.
+    pub(crate) fn stand_in(listener: SocketAddr) -> Self {
+        let identity = Identity { name: listener.to_string(), ..Identity::default() };
+        Self(Arc::new((identity, Box::default())))
     }
 
     pub(crate) fn identity(&self) -> &Identity {
@@ -63,7 +75,7 @@ impl fmt::Debug for Address {
 }
 
 /// The contents of an address.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub worker: u64,
     pub context: u64,
@@ -80,7 +92,7 @@ pub(crate) struct Identity {
 }
 
 /// Where a process runs.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Place {
     /// The kernel's boot id.
     pub host: u128,

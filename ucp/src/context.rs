@@ -11,7 +11,7 @@ use crate::memory::Regions;
 use crate::report::{Rejection, Resource};
 use crate::select::Layouts;
 use crate::settings::Settings;
-use crate::{Access, Error, Region, Result, Worker};
+use crate::{Access, Error, Region, Result, Worker, WorkerBuilder};
 
 bitflags::bitflags! {
     /// What a context will be used for. Lanes are connected only for what either side asks for.
@@ -26,6 +26,8 @@ bitflags::bitflags! {
         /// [`Worker::sleep`] and its family. Blocking waits then also sleep without a time-out.
         /// Each send to this context over shared memory costs a memory fence.
         const WAKEUP = 1 << 4;
+        /// Streams.
+        const STREAM = 1 << 5;
         /// Active messages.
         const AM = 1 << 6;
     }
@@ -67,10 +69,14 @@ impl Context {
         ContextBuilder::default()
     }
 
-    /// Makes a worker, for the calling thread.
+    /// Makes a worker for the calling thread alone.
     pub fn worker(&self) -> Result<Worker> {
-        self.check_process()?;
-        Worker::new(self)
+        self.worker_builder().single()
+    }
+
+    /// The way to a worker with a name, a client id, or another thread [mode](crate::mode).
+    pub fn worker_builder(&self) -> WorkerBuilder {
+        WorkerBuilder { context: self.clone(), name: None, client_id: None }
     }
 
     /// Allocates zeroed memory that peers can reach. Those on this host map it, which makes their

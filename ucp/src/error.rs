@@ -1,5 +1,6 @@
 //! What can go wrong.
 
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use ucs::Status;
@@ -11,8 +12,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call or an operation failed.
 ///
-/// [`Unreachable`](Self::Unreachable), [`ConnectionLost`](Self::ConnectionLost) and
-/// [`PeerMisbehaved`](Self::PeerMisbehaved) end an endpoint. After the others it is still usable.
+/// [`Unreachable`](Self::Unreachable), [`Rejected`](Self::Rejected),
+/// [`ConnectionLost`](Self::ConnectionLost) and [`PeerMisbehaved`](Self::PeerMisbehaved) end an
+/// endpoint, and [`CallbackPanicked`](Self::CallbackPanicked) may. After the others it is still
+/// usable.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's message explains its fields")]
@@ -59,6 +62,9 @@ pub enum Error {
     /// No connection could be made.
     #[error("cannot reach {0}")]
     Unreachable(Arc<str>),
+    /// The server's program did not accept the connection.
+    #[error("rejected by {0}")]
+    Rejected(Arc<str>),
     /// The peer died, closed by force, or can no longer be reached.
     #[error("lost the connection to {0}")]
     ConnectionLost(Arc<str>),
@@ -71,6 +77,15 @@ pub enum Error {
     /// A call that must progress was made from a handler, or any call from a pack callback.
     #[error("this call cannot be made while the worker is running a handler or callback")]
     Reentered,
+    /// A [`Pack`](crate::Pack) or [`Unpack`](crate::Unpack) panicked.
+    #[error("a callback that packs or unpacks the data panicked")]
+    CallbackPanicked,
+    /// A [parked](crate::mode::Parked) handle was shown to a worker other than its own.
+    #[error("the parked handle belongs to another worker")]
+    WrongWorker,
+    /// A worker was given a second driver.
+    #[error("the worker has a driver already")]
+    AlreadyDriven,
     /// The handle was inherited through `fork`.
     #[error("this handle belongs to the parent process; make a new context after fork")]
     Forked,
@@ -88,15 +103,18 @@ impl Error {
             Self::Truncated { .. } => Status::Truncated,
             Self::TooLargeToTry { .. } | Self::HeaderTooLong { .. } => Status::ExceedsLimit,
             Self::OutOfRange { .. } => Status::OutOfRange,
-            Self::AccessDenied => Status::Rejected,
+            Self::AccessDenied | Self::Rejected(_) => Status::Rejected,
             Self::Revoked | Self::BadAddress(_) => Status::InvalidAddress,
-            Self::FeatureMissing(_) | Self::Misaligned { .. } | Self::BadKey(_) | Self::Forked => {
-                Status::InvalidParam
-            }
+            Self::FeatureMissing(_)
+            | Self::Misaligned { .. }
+            | Self::BadKey(_)
+            | Self::WrongWorker
+            | Self::Forked => Status::InvalidParam,
             Self::Unreachable(_) => Status::Unreachable,
             Self::ConnectionLost(_) | Self::PeerMisbehaved(_) => Status::ConnectionReset,
             Self::Closed => Status::NotConnected,
-            Self::Reentered => Status::Busy,
+            Self::Reentered | Self::AlreadyDriven => Status::Busy,
+            Self::CallbackPanicked => Status::Io,
             Self::System(error) => error.status(),
         }
     }
@@ -109,5 +127,20 @@ impl Error {
             Status::Rejected => Self::AccessDenied,
             _ => Self::System(error),
         }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.status() {
+            Status::TimedOut => ErrorKind::TimedOut,
+            Status::ConnectionReset => ErrorKind::ConnectionReset,
+            Status::Unreachable => ErrorKind::HostUnreachable,
+            Status::NotConnected => ErrorKind::NotConnected,
+            Status::InvalidParam => ErrorKind::InvalidInput,
+            _ if matches!(error, Error::Rejected(_)) => ErrorKind::ConnectionRefused,
+            _ => ErrorKind::Other,
+        };
+        Self::new(kind, error)
     }
 }

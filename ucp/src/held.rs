@@ -1,23 +1,23 @@
 //! A message that the program holds, to receive when it has a buffer.
 
 use std::fmt;
-use std::rc::Rc;
 
 use crate::engine::Held;
+use crate::mode::{Mode, Single};
 use crate::raw::{self, Options};
 use crate::worker::Shared;
-use crate::{BufferMut, Request, TagInfo};
+use crate::{DatatypeMut, Request, TagInfo};
 
 /// A message from [`Worker::tag_take`](crate::Worker::tag_take) or
 /// [`ActiveMessage::keep`](crate::ActiveMessage::keep). No other receive can match it.
 ///
 /// Dropping it discards the data, and a send that was waiting for it completes.
-pub struct HeldMessage {
-    pub(crate) shared: Rc<Shared>,
+pub struct HeldMessage<M: Mode = Single> {
+    pub(crate) shared: Shared<M>,
     pub(crate) held: Held,
 }
 
-impl HeldMessage {
+impl<M: Mode> HeldMessage<M> {
     /// Its tag and its length. An active message's tag is zero.
     pub fn info(&self) -> TagInfo {
         self.held.summary.into()
@@ -30,15 +30,15 @@ impl HeldMessage {
 
     /// Moves the data into `buffer`. If that was only announced, this fails when the sender has
     /// cancelled or gone meanwhile.
-    pub fn receive<B: BufferMut>(self, mut buffer: B) -> Request<B, TagInfo> {
-        let shared = Rc::clone(&self.shared);
+    pub fn receive<B: DatatypeMut>(self, mut buffer: B) -> Request<B, TagInfo, M> {
+        let shared = self.shared.clone();
         // SAFETY: The request keeps the buffer until the operation ends.
-        let posted = unsafe { raw::held_receive(self, buffer.bytes_mut().into(), Options::new()) };
+        let posted = unsafe { raw::held_receive(self, buffer.sink(), Options::new()) };
         Request::new(&shared, posted, buffer, TagInfo::from)
     }
 }
 
-impl Drop for HeldMessage {
+impl<M: Mode> Drop for HeldMessage<M> {
     fn drop(&mut self) {
         if let Ok(mut engine) = self.shared.engine() {
             engine.drop_held(&mut self.held);
@@ -46,7 +46,7 @@ impl Drop for HeldMessage {
     }
 }
 
-impl fmt::Debug for HeldMessage {
+impl<M: Mode> fmt::Debug for HeldMessage<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("HeldMessage").field(&self.info()).finish()
     }

@@ -1,8 +1,10 @@
-//! Tagged messages, active messages and remote memory, over whichever transports reach the peer.
+//! Tagged messages, active messages, streams and remote memory, over whichever transports reach
+//! the peer.
 //!
 //! A [`Context`] opens the transports and owns memory. A [`Worker`] is one thread's share of them,
 //! and makes things happen when it [progresses](Worker::progress). An [`Endpoint`] leads to another
-//! worker, whose [`Address`] the program has passed along in its own way.
+//! worker: one whose [`Address`] the program has passed along in its own way, or one that has a
+//! [`Listener`]. How threads may share them is their [`mode`].
 //!
 //! ```
 //! # fn main() -> ucp::Result<()> {
@@ -35,8 +37,12 @@
 //! | `tag_send_blocking` | borrowed | Returns once the transport has let go of the buffer. |
 //! | [`raw::tag_send`] | pointer | Unsafe, with callbacks. The base of the others. |
 
+pub mod counters;
+pub mod mode;
 pub mod raw;
 pub mod report;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 
 mod active_message;
 mod address;
@@ -44,12 +50,15 @@ mod atomic;
 mod buffer;
 mod builtin;
 mod context;
+mod datatype;
 mod discovery;
 mod endpoint;
 mod engine;
 mod error;
 mod held;
+mod listener;
 mod memory;
+mod notice;
 mod request;
 mod sealed;
 mod select;
@@ -66,11 +75,14 @@ pub use crate::address::Address;
 pub use crate::atomic::{AtomicOperation, Word};
 pub use crate::buffer::{Buffer, BufferMut};
 pub use crate::context::{Context, ContextBuilder, Features};
+pub use crate::datatype::{Datatype, DatatypeMut, Gathered, Pack, Packed, Unpack};
 pub use crate::discovery::settings;
 pub use crate::endpoint::Endpoint;
 pub use crate::error::{Error, Result};
 pub use crate::held::HeldMessage;
+pub use crate::listener::{ConnectionRequest, Listener};
 pub use crate::memory::{Region, RemoteKey};
+pub use crate::notice::Notice;
 pub use crate::request::{Completed, Failure, Request};
 pub use crate::tag::{TagFilter, TagInfo};
-pub use crate::worker::{Alarm, Worker};
+pub use crate::worker::{Alarm, Worker, WorkerBuilder};

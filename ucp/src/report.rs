@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::fmt::{self, Display, Formatter};
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
 use ucs::config::Size;
@@ -87,6 +88,12 @@ impl Display for Path {
 pub struct EndpointReport {
     /// The peer's host and process.
     pub peer: String,
+    /// The random id of its worker.
+    pub peer_worker: u64,
+    /// If it was dialled or accepted: this side's socket address.
+    pub local_address: Option<SocketAddr>,
+    /// Likewise the peer's.
+    pub peer_address: Option<SocketAddr>,
     /// The lanes. The first carries the messages.
     pub lanes: Vec<Lane>,
     /// The path of a tagged or active message, for each range of sizes from zero up.
@@ -108,6 +115,9 @@ impl EndpointReport {
 impl Display for EndpointReport {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         writeln!(f, "# Endpoint to {}\n#", self.peer)?;
+        if let Some((local, peer)) = self.local_address.zip(self.peer_address) {
+            writeln!(f, "#   sockets: {local} -> {peer}")?;
+        }
         for (index, Lane { transport, device, peer_device, roles }) in self.lanes.iter().enumerate()
         {
             let roles = roles.iter().map(Role::to_string).collect::<Vec<_>>().join(", ");

@@ -1,34 +1,55 @@
 //! An operation that owns its buffer.
 
+use std::any::Any;
 use std::pin::Pin;
-use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 use std::{fmt, mem};
 
 use ucs::ptr_map::Key;
 
+use crate::mode::{Mode, Single};
 use crate::raw::{Posted, Summary, Token};
 use crate::worker::Shared;
 use crate::{Error, Result};
 
 /// An operation that has been posted. It has the buffer `B` until it ends, and learns a `T`.
 ///
-/// It is also a future. Polling one progresses its worker and asks to be polled again, so it works
-/// on any executor, and keeps that busy.
+/// It is also a future, on any executor. Polling one progresses its worker, and it asks to be
+/// polled again until the worker has been idle for a millisecond; then it sleeps. With many at
+/// once, give the worker a driver (the `tokio` feature), and they only wait.
 ///
 /// Dropping a request never blocks. A send goes on, and a receive that has matched nothing is
-/// withdrawn. The buffer is dropped once no transport or peer can touch it.
+/// withdrawn. The buffer is dropped once no transport or peer can touch it, and with it whatever
+/// had been received. The same goes for dropping it as a future; to keep it, poll `&mut request`.
+///
+/// Its buffer cannot be borrowed, since a request may be forgotten:
+///
+/// ```compile_fail,E0597
+/// fn lend(endpoint: &ucp::Endpoint) {
+///     let bytes = vec![0; 1 << 20];
+///     std::mem::forget(endpoint.tag_send(&bytes[..], 7));
+/// }
+/// ```
+///
+/// Nor can it be touched while the operation has it:
+///
+/// ```compile_fail,E0382
+/// fn peep(worker: &ucp::Worker, buffer: Vec<u8>) -> u8 {
+///     let _receive = worker.tag_receive(buffer, 7);
+///     buffer[0]
+/// }
+/// ```
 #[must_use = "a request that is dropped reports nothing, and a receive is withdrawn"]
-pub struct Request<B: Send + 'static = (), T = ()> {
-    state: State,
+pub struct Request<B: Send + 'static = (), T = (), M: Mode = Single> {
+    state: State<M>,
     /// `None` once the result has been given out.
     buffer: Option<B>,
     learn: fn(Summary) -> T,
 }
 
-enum State {
-    Pending(Rc<Shared>, Key),
+enum State<M: Mode> {
+    Pending(Shared<M>, Key),
     Ended(Result<Summary>),
 }
 
@@ -50,27 +71,33 @@ pub struct Failure<B> {
     pub buffer: Option<B>,
 }
 
-impl<B: Send + 'static, T> Request<B, T> {
+impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
     #[inline(always)]
     pub(crate) fn new(
-        shared: &Rc<Shared>,
+        shared: &Shared<M>,
         posted: Result<Posted>,
         buffer: B,
         learn: fn(Summary) -> T,
     ) -> Self {
         let state = match posted {
-            Ok(Posted::Pending(Token(key))) => State::Pending(Rc::clone(shared), key),
+            Ok(Posted::Pending(Token(key))) => State::Pending(shared.clone(), key),
             Ok(Posted::Done(summary)) => State::Ended(Ok(summary)),
             Err(error) => State::Ended(Err(error)),
         };
         Self { state, buffer: Some(buffer), learn }
     }
 
+    /// Its worker, while it is pending.
+    pub(crate) fn worker(&self) -> Option<&Shared<M>> {
+        let State::Pending(shared, _) = &self.state else { return None };
+        Some(shared)
+    }
+
     /// Whether it has ended, so that [`Self::wait`] returns at once. This does not progress.
     #[inline]
     pub fn test(&mut self) -> bool {
         if let State::Pending(shared, key) = &self.state {
-            let result = match shared.engine() {
+            let result = match shared.peek() {
                 Ok(mut engine) => engine.collect(*key),
                 Err(Error::Reentered) => None,
                 Err(forked) => Some(Err(forked)),
@@ -98,7 +125,8 @@ impl<B: Send + 'static, T> Request<B, T> {
     ///
     /// That is prompt for a send that is still queued, a receive that has matched nothing, and a
     /// rendezvous whose data has not been asked for. (If the receiver can read the data by itself,
-    /// its worker must first confirm that.) Anything else runs to its end.
+    /// its worker must first confirm that.) A stream's receive that has some bytes succeeds with
+    /// those. Anything else runs to its end.
     pub fn cancel(&mut self) {
         if let State::Pending(shared, key) = &self.state
             && let Ok(mut engine) = shared.engine()
@@ -131,10 +159,10 @@ impl<B: Send + 'static, T> Request<B, T> {
     #[cold]
     fn abandon(&mut self) {
         let State::Pending(shared, key) = &self.state else { return };
-        let buffer = self.buffer.take().map(|buffer| Box::new(buffer) as Box<dyn Send>);
+        let buffer = self.buffer.take().map(|buffer| Box::new(buffer) as Box<dyn Any>);
         match shared.engine() {
             Ok(mut engine) => {
-                engine.cancel_receive(*key);
+                engine.stop_waiting(*key);
                 if !engine.has_finished(*key) {
                     return engine.disown(*key, buffer);
                 }
@@ -147,7 +175,7 @@ impl<B: Send + 'static, T> Request<B, T> {
     }
 }
 
-impl<B: Send + 'static, T> Drop for Request<B, T> {
+impl<B: Send + 'static, T, M: Mode> Drop for Request<B, T, M> {
     #[inline]
     fn drop(&mut self) {
         if matches!(self.state, State::Pending(..)) {
@@ -157,24 +185,20 @@ impl<B: Send + 'static, T> Drop for Request<B, T> {
 }
 
 /// The bytes that an operation uses are never inside the request.
-impl<B: Send + 'static, T> Unpin for Request<B, T> {}
+impl<B: Send + 'static, T, M: Mode> Unpin for Request<B, T, M> {}
 
-impl<B: Send + 'static, T> Future for Request<B, T> {
+impl<B: Send + 'static, T, M: Mode> Future for Request<B, T, M> {
     type Output = Result<Completed<B, T>, Failure<B>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if let State::Pending(shared, _) = &self.state {
-            shared.progress();
+        if let State::Pending(shared, key) = &self.state {
+            shared.poll(*key, context.waker());
         }
-        if self.test() {
-            return Poll::Ready(self.take());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
+        if self.test() { Poll::Ready(self.take()) } else { Poll::Pending }
     }
 }
 
-impl<B: Send + 'static, T> fmt::Debug for Request<B, T> {
+impl<B: Send + 'static, T, M: Mode> fmt::Debug for Request<B, T, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.state {
             State::Pending(..) => f.write_str("Request(pending)"),

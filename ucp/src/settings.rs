@@ -15,6 +15,14 @@ choices! {
     }
 }
 
+choices! {
+    /// Whether the threshold tables are printed. All of them are in use, so `used` means `y`.
+    pub enum ProtocolInfo {
+        No = "n" | "no" | "0" | "off" | "auto",
+        Yes = "y" | "yes" | "1" | "on" | "used"
+    }
+}
+
 /// Declares each setting once: as a field, as a way to read it, and as a line of the manual.
 macro_rules! settings {
     ($($field:ident: $type:ty = $name:literal, $default:literal, $doc:literal;)*) => {
@@ -54,9 +62,11 @@ settings! {
     rendezvous_scheme: Scheme = "RNDV_SCHEME", "auto",
         "Who moves the data of a rendezvous. With get_zcopy, get_ppln or rkey_ptr the receiver \
          reads it, if a lane can. With am, put_zcopy or put_ppln the sender sends it.";
+    max_rails: usize = "MAX_RNDV_RAILS", "2",
+        "The most network devices over which the data of one large message is striped.";
     unexpected_limit: Size = "MAX_UNEXPECTED", "256M",
-        "The memory that a worker spends on messages for which no receive is posted. At this limit \
-         it tells their senders to pause.";
+        "The memory that a worker spends on messages and stream data for which no receive is \
+         posted. At this limit it tells their senders to pause.";
     connect_timeout: Duration = "CONNECT_TIMEOUT", "30s", "How long making a connection may take.";
     close_timeout: Duration = "CLOSE_TIMEOUT", "30s",
         "How long closing an endpoint waits for the peer to take the remaining data.";
@@ -64,4 +74,9 @@ settings! {
         "How long a peer's host may stay silent before its endpoints fail. A peer that is stopped \
          or busy is not silent: its kernel answers.";
     port_range: PortRange = "TCP_PORT_RANGE", "0", "The TCP ports on which workers may listen.";
+    protocol_info: ProtocolInfo = "PROTO_INFO", "n",
+        "Whether to print, on standard error, the lanes and thresholds of each new kind of \
+         endpoint.";
+    inspect: bool = "INSPECT", "n",
+        "Whether the same user may read this process's counters with ucx-info --pid.";
 }

@@ -263,6 +263,11 @@ impl BufferPool {
         }
     }
 
+    /// The memory of the buffers that it keeps.
+    pub fn spare_bytes(&self) -> usize {
+        self.classes.iter().map(|class| class.bytes).sum()
+    }
+
     #[inline]
     fn class(&mut self, capacity: usize) -> &mut SizeClass {
         &mut self.classes[(capacity / SMALLEST_BUFFER).ilog2() as usize]

@@ -32,6 +32,8 @@ pub(super) enum Destination {
     },
     /// The connection's buffered message.
     Assembly,
+    /// The connection's stream.
+    Stream,
     /// A put.
     Region {
         entry: Arc<Entry>,
@@ -49,7 +51,7 @@ impl Engine {
         bytes: &[u8],
         remaining: usize,
     ) -> Result<Option<Delivery>, Violation> {
-        self.store(id, &mut destination, bytes);
+        self.store(id, &mut destination, bytes, remaining);
         if remaining == 0 {
             return self.end_frame(id, destination);
         }
@@ -75,6 +77,9 @@ impl Engine {
                 }
             }
             if body.remaining > 0 {
+                if let Destination::Stream = body.destination {
+                    self.wake_reader(id);
+                }
                 self.connections[id].lanes[lane].body = Some(body);
                 self.round.next_body += 1;
                 continue;
@@ -92,12 +97,14 @@ impl Engine {
     /// Reads what has arrived, into place if it can, and returns the count.
     fn read_some(&mut self, id: ConnectionId, lane: usize, body: &mut Body) -> ucs::Result<usize> {
         let (connection, remaining) = (&mut self.connections[id], body.remaining);
-        let interface = &mut self.ports[connection.lanes[lane].port].interface;
+        let port = connection.lanes[lane].port;
+        let interface = &mut self.ports[port].interface;
         match &mut body.destination {
             Destination::Operation { key, offset } => {
                 if let Some(operation) = bound(&mut self.operations, *key, id)
-                    && let Some(room @ 1..) = operation.data.len().checked_sub(*offset)
-                    && let Some(part) = operation.data.part(*offset, room.min(remaining))
+                    && operation.data.is_coarse()
+                    && let Some(part @ Buffer { length: 1.., .. }) =
+                        operation.data.run(*offset, remaining)
                 {
                     // SAFETY: The operation's buffer is vouched for until it ends.
                     let count = unsafe { read_into(interface, id, part) }?;
@@ -115,6 +122,15 @@ impl Engine {
                     return Ok(count);
                 }
             }
+            Destination::Stream => {
+                // SAFETY: The room is a receive's buffer, or the unused part of a chunk.
+                let read = |engine: &mut Self, room| unsafe {
+                    read_into(&mut engine.ports[port].interface, id, room)
+                };
+                if let Some(count) = self.read_stream(id, remaining, read) {
+                    return count;
+                }
+            }
             // The kernel copies in any order, so the last byte is left for `store`.
             Destination::Region { entry, address } if remaining > 1 => {
                 let read = entry.with(|storage| {
@@ -130,13 +146,22 @@ impl Engine {
         }
 
         let mut scratch = [MaybeUninit::uninit(); SCRATCH];
-        let count = interface.read_body(EndpointId(id), &mut scratch[..remaining.min(SCRATCH)])?;
+        let room = &mut scratch[..remaining.min(SCRATCH)];
+        let count = self.ports[port].interface.read_body(EndpointId(id), room)?;
         // SAFETY: The transport has written that many.
-        self.store(id, &mut body.destination, unsafe { scratch[..count].assume_init_ref() });
+        let bytes = unsafe { scratch[..count].assume_init_ref() };
+        self.store(id, &mut body.destination, bytes, remaining - count);
         Ok(count)
     }
 
-    fn store(&mut self, id: ConnectionId, destination: &mut Destination, bytes: &[u8]) {
+    /// After `bytes`, the frame has `coming` more.
+    fn store(
+        &mut self,
+        id: ConnectionId,
+        destination: &mut Destination,
+        bytes: &[u8],
+        coming: usize,
+    ) {
         match destination {
             _ if bytes.is_empty() => {}
             Destination::Operation { key, offset } => {
@@ -156,6 +181,7 @@ impl Engine {
                     }
                 }
             }
+            Destination::Stream => self.store_stream(id, bytes, coming),
             Destination::Region { entry, address } => {
                 let source = Buffer::new(bytes.as_ptr(), bytes.len());
                 // SAFETY: The source is a slice.
@@ -175,6 +201,7 @@ impl Engine {
     ) -> Result<Option<Delivery>, Violation> {
         match destination {
             Destination::Assembly => return self.end_assembly(id),
+            Destination::Stream => self.wake_reader(id),
             Destination::Operation { key, .. } => match bound(&mut self.operations, key, id) {
                 Some(operation) if operation.done < operation.end => {}
                 Some(operation) if matches!(operation.work, Work::Receive(_)) => {

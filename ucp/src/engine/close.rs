@@ -1,7 +1,8 @@
 //! The orderly end of a connection.
 //!
 //! A connection serves both sides' endpoints, so it lasts until both have said `BYE`. A side says
-//! that once it has no endpoint and has flushed; one that never had an endpoint answers by itself.
+//! that once it has no endpoint and has flushed; one that never had an endpoint answers by itself,
+//! once its stream has been read.
 
 use std::mem;
 use std::time::Duration;
@@ -12,7 +13,8 @@ use super::connection::{Closing, Notice, State};
 use super::flush::Purpose;
 use super::frame;
 use super::operation::{Operation, Work};
-use super::{ConnectionId, Data, Engine};
+use super::watch::Subject;
+use super::{ConnectionId, Data, Engine, Upcall};
 use crate::raw::{Options, Posted, Summary};
 use crate::{Error, Result};
 
@@ -29,6 +31,7 @@ impl Engine {
     ) -> Result<Posted> {
         let connection = &mut self.connections[id];
         connection.is_owned = false;
+        self.upcalls.extend(connection.on_failure.take().map(Upcall::discard));
         match &connection.state {
             State::Ended { lost_nothing: true, .. } => return Ok(Posted::Done(Summary::default())),
             State::Ended { error, .. } => return Err(error.clone()),
@@ -53,6 +56,7 @@ impl Engine {
 
     pub(crate) fn drop_handle(&mut self, id: ConnectionId) {
         self.connections[id].handles -= 1;
+        self.discard_abandoned_stream(id);
         self.free_if_unused(id);
     }
 
@@ -67,7 +71,7 @@ impl Engine {
         let connection = &mut self.connections[id];
         let is_idle = connection.operations == 0 && connection.assembly.is_none();
         match connection.closing {
-            Closing::No if connection.has_heard_bye && !connection.is_owned => {
+            Closing::No if connection.has_heard_bye && !connection.is_wanted() => {
                 self.begin_close(id, Operation::internal(Work::flush(Purpose::Close)));
             }
             Closing::Waiting(key) if connection.own_operations == 0 => {
@@ -88,6 +92,8 @@ impl Engine {
     pub(super) fn on_bye(&mut self, id: ConnectionId) {
         self.connections[id].has_heard_bye = true;
         self.control().retire(self.connections[id].link);
+        self.end_stream(id);
+        self.tell_watchers(Subject::Departure(id), &Ok(()));
         self.schedule(id);
     }
 }

@@ -1,70 +1,83 @@
 //! New connections, and the mail from the service thread.
 
-use std::os::fd::AsFd;
+use std::io::Write;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use rustix::event::{PollFd, PollFlags, poll};
+use ucs::event::Mailbox;
 use uct::EndpointId;
 
-use super::connection::{Closing, Connection, Lane, State, Waitlist};
+use super::connection::{Closing, Connection, Lane, State};
 use super::{ConnectionId, Engine};
 use crate::report::EndpointReport;
-use crate::wireup::{Lanes, LinkId, Mail};
-use crate::{Address, Error, Result};
+use crate::settings::ProtocolInfo;
+use crate::wireup::{Caller, Lanes, LinkId, Mail, Origin};
+use crate::{Address, Result};
 
 impl Engine {
-    /// The connection for a new endpoint, which has one handle to it.
     pub(crate) fn connect(&mut self, peer: &Address) -> Result<ConnectionId> {
-        let link = self
-            .control
-            .as_ref()
-            .filter(|_| !self.is_shut_down)
-            .ok_or(Error::Closed)?
-            .connect(peer)?;
-        let id = self.connection_of(link, peer);
-        self.connections[id].is_owned = true;
-        self.add_handle(id);
-        self.list_for_flush(id);
-        Ok(id)
+        let control = self.live_control()?;
+        if let Some(id) = self.find_unread_stream(peer) {
+            return Ok(id);
+        }
+        let link = control.connect(peer)?;
+        Ok(self.connection_of(link, peer))
     }
 
-    pub(crate) fn add_handle(&mut self, id: ConnectionId) {
+    pub(crate) fn dial(&mut self, address: SocketAddr) -> Result<ConnectionId> {
+        let stand_in = Address::stand_in(address);
+        let link = self.live_control()?.dial(address, &stand_in);
+        Ok(self.connection_of(link, &stand_in))
+    }
+
+    pub(crate) fn accept(&mut self, caller: Caller) -> Result<ConnectionId> {
+        let peer = caller.peer.clone();
+        let link = self.live_control()?.accept(caller)?;
+        Ok(self.connection_of(link, &peer))
+    }
+
+    /// The program has an endpoint of its own here, which keeps the connection open.
+    pub(crate) fn take_ownership(&mut self, id: ConnectionId) {
+        let connection = &mut self.connections[id];
+        (connection.is_owned, connection.was_owned) = (true, true);
+        self.list_for_flush(id);
+    }
+
+    /// Returns the connection's serial number.
+    pub(crate) fn add_handle(&mut self, id: ConnectionId) -> u64 {
         self.connections[id].handles += 1;
+        self.connections[id].serial
     }
 
     pub(crate) fn status(&self, id: ConnectionId) -> Result<()> {
         self.connections[id].status()
     }
 
-    pub(crate) fn report(&mut self, id: ConnectionId) -> Result<EndpointReport> {
-        self.await_wire_up(id)?;
+    /// The connection must have come up.
+    pub(crate) fn report(&self, id: ConnectionId) -> EndpointReport {
         let connection = &self.connections[id];
         let (layout, ports) = (connection.layout(), &connection.peer.identity().ports);
         let lanes = connection.lanes.iter().enumerate();
-        Ok(EndpointReport {
+        EndpointReport {
             peer: connection.peer.to_string(),
+            peer_worker: connection.peer.worker_id(),
+            local_address: connection.origin.sockets.map(|sockets| sockets.local),
+            peer_address: connection.origin.sockets.map(|sockets| sockets.peer),
             lanes: lanes
                 .map(|(index, lane)| layout.describe_lane(index, &ports[lane.remote].device))
                 .collect(),
             messages: layout.message_paths(),
             emulation: layout.emulation_paths(),
             rejections: [&connection.rejections, self.context.rejections()].concat(),
-        })
+        }
     }
 
-    /// Blocks until the connection has lanes. That needs no progress on either side, and the
-    /// service thread ends it one way or the other within the time-out.
-    pub(super) fn await_wire_up(&mut self, id: ConnectionId) -> Result<()> {
-        while matches!(self.connections[id].state, State::Connecting) {
-            // Whatever ends the wait, the loop looks again.
-            let _ = poll(
-                &mut [PollFd::from_borrowed_fd(self.control().mailbox.as_fd(), PollFlags::IN)],
-                None,
-            );
-            self.read_mail();
-        }
+    /// Where word of the connection will come, if it has neither come up nor failed yet.
+    pub(crate) fn awaited_mailbox(&mut self, id: ConnectionId) -> Option<Arc<Mailbox<Mail>>> {
+        self.check_mail();
         self.settle();
-        self.status(id)
+        let is_connecting = matches!(self.connections[id].state, State::Connecting);
+        is_connecting.then(|| Arc::clone(&self.control().mailbox))
     }
 
     #[inline(always)]
@@ -84,12 +97,14 @@ impl Engine {
     #[cold]
     pub(super) fn read_mail(&mut self) -> usize {
         let mut count = 0;
-        while let Some(mail) =
-            self.control.as_ref().filter(|_| !self.is_shut_down).and_then(|c| c.mailbox.take())
-        {
+        while let Some(mail) = self.live_control().ok().and_then(|control| control.mailbox.take()) {
             count += 1;
             match mail {
-                Mail::Connected { link, peer, lanes } => self.on_connected(link, &peer, lanes),
+                Mail::Connected { link, peer, origin, lanes } => {
+                    self.on_connected(link, &peer, origin, lanes)
+                }
+                Mail::Caller { door, caller } => self.on_caller(door, caller),
+                Mail::Inspect { line } => self.control().answer_inspector(line, self.counters()),
                 Mail::Lost { link, error } => {
                     if let Some(&id) = self.links.get(&link) {
                         self.hang_up(id, error);
@@ -111,16 +126,17 @@ impl Engine {
     }
 
     fn connection_of(&mut self, link: LinkId, peer: &Address) -> ConnectionId {
-        *self
-            .links
-            .entry(link)
-            .or_insert_with(|| self.connections.insert(Connection::new(link, peer.clone())))
+        *self.links.entry(link).or_insert_with(|| {
+            self.totals.opened += 1;
+            self.connections.insert(Connection::new(link, peer.clone()))
+        })
     }
 
     fn on_connected(
         &mut self,
         link: LinkId,
         peer: &Address,
+        origin: Origin,
         Lanes { plan, endpoints, rejections }: Lanes,
     ) {
         let id = self.connection_of(link, peer);
@@ -128,10 +144,11 @@ impl Engine {
             return;
         }
         let (shared, local) = (&self.context.0, self.control().address().identity());
-        let layout = shared.layouts.get(&plan, local, peer.identity(), &shared.settings);
+        let (layout, is_new) = shared.layouts.get(&plan, local, peer.identity(), &shared.settings);
         let connection = &mut self.connections[id];
         (connection.state, connection.layout, connection.rejections) =
             (State::Open, Some(Arc::clone(&layout)), rejections);
+        (connection.peer, connection.origin) = (peer.clone(), origin);
 
         for ((pair, endpoint), lane) in plan.lanes.iter().zip(endpoints).zip(&layout.lanes) {
             if let Err(error) = self.ports[pair.local].interface.attach(EndpointId(id), endpoint) {
@@ -142,14 +159,15 @@ impl Engine {
                 port: pair.local,
                 remote: pair.remote,
                 carries_messages,
-                in_flight: Waitlist::default(),
-                needs_flush: false,
-                body: None,
-                has_failed: false,
+                ..Lane::default()
             });
             if carries_messages {
                 self.listen(pair.local, 1);
             }
+        }
+        if is_new && self.context.0.settings.protocol_info == ProtocolInfo::Yes {
+            // One write, so that processes do not interleave. A closed stream is no failure here.
+            let _ = std::io::stderr().write_all(self.report(id).to_string().as_bytes());
         }
         self.schedule(id);
     }

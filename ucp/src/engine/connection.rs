@@ -7,11 +7,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use ucs::ptr_map::Key;
 
 use super::body::Body;
+use super::ledger::Ledger;
+use super::operation::FailureHandler;
 use super::receive::Assembly;
 use super::rendezvous::Claim;
+use super::stream::Inbox;
+use crate::counters::Tally;
 use crate::report::Rejection;
 use crate::select::Layout;
-use crate::wireup::LinkId;
+use crate::wireup::{LinkId, Origin};
 use crate::{Address, Error, Result};
 
 /// A connection's place in the engine's pool, and its id on each of its lanes' interfaces.
@@ -19,6 +23,7 @@ pub(crate) type ConnectionId = u32;
 
 pub(super) struct Connection {
     pub gate: Gate,
+    pub ledger: Ledger,
     pub state: State,
     /// Empty until the link is up, and after the end. The first carries the messages.
     pub lanes: Vec<Lane>,
@@ -58,6 +63,7 @@ pub(super) struct Connection {
     /// The first refusal of the peer's puts since its last flush, as a status code.
     pub refusal: i32,
     pub has_paused_peer: bool,
+    pub inbox: Inbox,
 
     /// Unfinished operations that the program posted here.
     pub own_operations: usize,
@@ -65,8 +71,11 @@ pub(super) struct Connection {
     pub operations: usize,
     /// The [`Endpoint`](crate::Endpoint)s that refer to it.
     pub handles: usize,
-    /// Whether one of them came from `connect`, and keeps it open.
+    /// Whether one of them is the program's own, and keeps it open.
     pub is_owned: bool,
+    /// Whether one ever was.
+    pub was_owned: bool,
+    pub on_failure: Option<FailureHandler>,
     pub closing: Closing,
     /// Whether the close has passed its time-out.
     pub is_overdue: bool,
@@ -77,6 +86,7 @@ pub(super) struct Connection {
     pub serial: u64,
     pub link: LinkId,
     pub peer: Address,
+    pub origin: Origin,
     pub rejections: Vec<Rejection>,
 }
 
@@ -119,6 +129,7 @@ pub(super) enum Closing {
     SaidBye,
 }
 
+#[derive(Default)]
 pub(super) struct Lane {
     pub port: usize,
     /// The index of the peer's port.
@@ -130,6 +141,11 @@ pub(super) struct Lane {
     pub needs_flush: bool,
     pub body: Option<Body>,
     pub has_failed: bool,
+    /// As a rail: the seconds of work that it has been given, beyond the least of any.
+    pub load: f64,
+    /// Without what the fast paths have counted.
+    pub sent: Tally,
+    pub received: Tally,
 }
 
 pub(super) struct Notice {
@@ -151,6 +167,7 @@ impl Connection {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         Self {
             gate: Gate::default(),
+            ledger: Ledger::default(),
             state: State::Connecting,
             lanes: Vec::new(),
             layout: None,
@@ -171,16 +188,20 @@ impl Connection {
             replies: 0,
             refusal: 0,
             has_paused_peer: false,
+            inbox: Inbox::default(),
             own_operations: 0,
             operations: 0,
             handles: 0,
             is_owned: false,
+            was_owned: false,
+            on_failure: None,
             closing: Closing::No,
             is_overdue: false,
             has_heard_bye: false,
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             link,
             peer,
+            origin: Origin::default(),
             rejections: Vec::new(),
         }
     }
@@ -193,6 +214,11 @@ impl Connection {
                 Err(error.clone())
             }
         }
+    }
+
+    /// Whether the program has an endpoint here, or may yet make one to answer the stream.
+    pub(super) fn is_wanted(&self) -> bool {
+        self.is_owned || self.inbox.has_data()
     }
 
     pub(super) fn is_open(&self) -> bool {

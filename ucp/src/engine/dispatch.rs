@@ -32,6 +32,15 @@ pub(super) struct Piece<'a> {
     pub numbers: &'a [u64],
     /// Whether the transport reads the bytes from where they are.
     pub in_place: bool,
+    /// A limit on them, besides the transport's.
+    pub most: usize,
+}
+
+impl Piece<'_> {
+    /// As many bytes as fit, copied, on the message lane.
+    pub(super) fn new(id: u8, word: u64) -> Self {
+        Self { lane: 0, id, word, numbers: &[], in_place: false, most: usize::MAX }
+    }
 }
 
 impl Engine {
@@ -115,7 +124,11 @@ impl Engine {
         if !self.connections[id].notices.is_empty() {
             return self.step_notices(id);
         }
-        Ok(match (self.step_posted(id)?, self.step_transfers(id)?) {
+        let posted = self.step_posted(id)?;
+        if !self.connections[id].is_open() {
+            return Ok(posted);
+        }
+        Ok(match (posted, self.step_transfers(id)?) {
             (Step::Held, step) | (step, Step::Held) => step,
             (Step::NoRoom, Step::NoRoom) => Step::NoRoom,
             _ => Step::Part,
@@ -143,6 +156,8 @@ impl Engine {
         }
         let step = match self.operations[key].work {
             Work::Message(_) => self.step_message(id, key)?,
+            Work::StreamSend => self.step_stream(id, key)?,
+            Work::Notice { .. } => self.step_notice(id, key)?,
             Work::Fence => self.step_fence(id, key),
             Work::Flush { purpose, .. } => self.step_flush(id, key, purpose)?,
             _ => self.step_access(id, key)?,
@@ -183,24 +198,28 @@ impl Engine {
         word: u64,
         numbers: &[u64],
     ) -> ucs::Result<bool> {
-        let interface = &mut self.ports[self.connections[id].lanes[0].port].interface;
+        let lane = &mut self.connections[id].lanes[0];
+        let (interface, length) = (&mut self.ports[lane.port].interface, 8 * numbers.len());
         let envelope = Envelope { id: frame, word, flags: Flags::UNTRACKED };
         let pack = |room: &mut [u8]| _ = frame::write(numbers, room);
-        Ok(interface.send_packed(EndpointId(id), envelope, 8 * numbers.len(), pack)?
-            != Outcome::NoRoom)
+        if interface.send_packed(EndpointId(id), envelope, length, pack)? == Outcome::NoRoom {
+            return Ok(false);
+        }
+        lane.sent.count(length);
+        Ok(true)
     }
 
     /// How many of an operation's bytes fit into `piece`.
     pub(super) fn room(&self, id: ConnectionId, piece: &Piece<'_>) -> usize {
         let profile = &self.connections[id].layout().lanes[piece.lane].profile;
         let limit = if piece.in_place { profile.max_gathered } else { profile.max_packed };
-        limit - 8 * piece.numbers.len()
+        (limit - 8 * piece.numbers.len()).min(piece.most)
     }
 
     /// Whether the data of an operation, whose destination is known, should be sent in place.
     pub(super) fn suits_zero_copy(&self, id: ConnectionId, lane: usize, key: Key) -> bool {
         let operation = &self.operations[key];
-        operation.data.part(0, 0).is_some()
+        operation.data.is_coarse()
             && operation.end >= self.connections[id].layout().zero_copy_from[lane]
     }
 
@@ -215,20 +234,25 @@ impl Engine {
         let interface = &mut self.ports[self.connections[id].lanes[piece.lane].port].interface;
         let Operation { work, data, done, end, flags, .. } = &mut self.operations[key];
 
-        let is_last = *end - *done <= room;
         // Whole cache lines keep the copies of the later pieces aligned.
-        let count = if is_last { *end - *done } else { room & !63 };
+        let count = if *end - *done <= room { *end - *done } else { room & !63 };
         let header = if let Work::Message(message) = work { &message.header[..] } else { &[] };
         let (offset, header) =
             (done.saturating_sub(header.len()), &header[header.len().min(*done)..]);
         let header = &header[..header.len().min(count)];
-        let envelope = Envelope {
-            id: piece.id,
-            word: piece.word,
-            flags: if is_last { *flags } else { Flags::MORE },
+        let part = data.run(offset, count - header.len()).filter(|_| piece.in_place);
+        let count = part.map_or(count, |part| header.len() + part.length);
+        if let Err(error) = data.stage(offset, count - header.len()) {
+            return Ok(self.on_pack_failed(id, key, error));
+        }
+        let flags = match *done + count == *end {
+            true => *flags,
+            // The next piece may take another lane, or be held back.
+            false if room == piece.most => Flags::empty(),
+            false => Flags::MORE,
         };
-
-        let outcome = match data.part(offset, count - header.len()).filter(|_| piece.in_place) {
+        let envelope = Envelope { id: piece.id, word: piece.word, flags };
+        let outcome = match part {
             Some(part) => {
                 let mut numbers = [0; 32];
                 let numbers = &mut numbers[..8 * piece.numbers.len()];
@@ -246,13 +270,27 @@ impl Engine {
                     let (start, rest) =
                         frame::write(piece.numbers, room).split_at_mut(header.len());
                     start.copy_from_slice(header);
-                    if !rest.is_empty() {
-                        data.read(offset, rest);
-                    }
+                    data.read(offset, rest);
                 },
             ),
         };
-        Ok(self.account(id, piece.lane, key, outcome?, count))
+        let step = self.account(id, piece.lane, key, outcome?, count);
+        if step != Step::NoRoom {
+            self.connections[id].lanes[piece.lane].sent.bytes += 8 * piece.numbers.len() as u64;
+        }
+        Ok(step)
+    }
+
+    /// The connection ends too if the peer is expecting bytes that will now never come.
+    #[cold]
+    fn on_pack_failed(&mut self, id: ConnectionId, key: Key, error: Error) -> Step {
+        let Operation { work, done, .. } = &self.operations[key];
+        match work {
+            Work::Message(_) | Work::StreamSend if *done == 0 => {}
+            Work::Put { .. } => {}
+            _ => self.doom(id, error.clone()),
+        }
+        self.give_up(key, error)
     }
 
     /// Records what a transport said to `count` more bytes of an operation.
@@ -269,6 +307,7 @@ impl Engine {
             Outcome::Later => self.await_completion(id, lane, key),
             Outcome::Done => {}
         }
+        self.connections[id].lanes[lane].sent.count(count);
         let operation = &mut self.operations[key];
         operation.done += count;
         if operation.done == operation.end { Step::Last } else { Step::Part }

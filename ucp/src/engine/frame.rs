@@ -16,6 +16,8 @@
 //! | [`ATOMIC`] | an address | the region, the kind, the value, the value to compare |
 //! | [`FLUSH`] | | |
 //! | [`REPLY`] | 0 or a status | bytes for the oldest get, fetch or flush |
+//! | [`STREAM`] | | bytes |
+//! | [`NOTICE`] | the put's address | its region, its length, the notice |
 //! | [`PAUSE`], [`RESUME`], [`BYE`] | | |
 #![forbid(unsafe_code)]
 
@@ -40,6 +42,8 @@ pub(super) const REPLY: u8 = 17;
 pub(super) const PAUSE: u8 = 18;
 pub(super) const RESUME: u8 = 19;
 pub(super) const BYE: u8 = 20;
+pub(super) const STREAM: u8 = 21;
+pub(super) const NOTICE: u8 = 22;
 
 /// The longest header of an active message.
 pub(super) const MAX_AM_HEADER: usize = 1 << 20;

@@ -20,10 +20,10 @@ pub(crate) struct Held {
 impl Engine {
     pub(crate) fn probe(&self, filter: TagFilter) -> Result<Option<Summary>> {
         self.require(Features::TAG)?;
-        Ok(self.backlog.messages.find(filter).map(|place| {
-            let waiting = self.backlog.messages.get(place);
-            summarize(self.backlog.messages.tag(place), &waiting.bytes, waiting.announcer.is_some())
-        }))
+        let messages = &self.backlog.messages;
+        let summarize =
+            |place| Summary { word: messages.tag(place), length: messages.get(place).length() };
+        Ok(messages.find(filter).map(summarize))
     }
 
     pub(crate) fn hold_tagged(&mut self, filter: TagFilter) -> Result<Option<Held>> {
@@ -64,7 +64,8 @@ impl Engine {
             self.connections[id].claims.insert(send, Claim::Receive(key));
             key
         });
-        Held { summary: summarize(word, body, receive.is_some()), bytes, receive }
+        let length = announcer.map_or(body.len(), |_| Announcement::checked(body).length);
+        Held { summary: Summary { word, length }, bytes, receive }
     }
 
     /// # Safety
@@ -99,12 +100,5 @@ impl Engine {
             self.collect(key);
         }
         self.buffers.give(std::mem::take(&mut held.bytes));
-    }
-}
-
-fn summarize(word: u64, bytes: &[u8], is_announced: bool) -> Summary {
-    Summary {
-        word,
-        length: if is_announced { Announcement::checked(bytes).length } else { bytes.len() },
     }
 }

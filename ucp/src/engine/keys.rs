@@ -12,15 +12,13 @@ use crate::select::Role;
 use crate::{Error, RemoteKey, Result};
 
 impl Engine {
-    pub(crate) fn unpack_key(&mut self, id: ConnectionId, bytes: &[u8]) -> Result<RemoteKey> {
-        let packed = PackedKey::from_bytes(bytes)?;
+    pub(crate) fn unpack_key(&mut self, id: ConnectionId, packed: &PackedKey) -> Result<RemoteKey> {
         let peer = &self.connections[id].peer;
         if packed.context != peer.identity().context {
             return Err(Error::BadKey(
                 format!("its region does not belong to the peer, {peer}").into(),
             ));
         }
-        self.await_wire_up(id)?;
 
         let connection = &self.connections[id];
         let layout = Arc::clone(connection.layout());
@@ -30,7 +28,7 @@ impl Engine {
             .filter_map(|role| layout.lane(role))
         {
             if natives.iter().all(|native| native.lane != lane) {
-                natives.extend(self.unpack_part(id, lane, &packed)?.map(Arc::new));
+                natives.extend(self.unpack_part(id, lane, packed)?.map(Arc::new));
             }
         }
         let native =
@@ -81,7 +79,6 @@ impl Engine {
         id: ConnectionId,
         key: Option<&'a RemoteKey>,
     ) -> Result<Transport<'a>> {
-        self.await_wire_up(id)?;
         let native = key.map(|key| {
             self.check_key(id, &key.0)?;
             key.0.get.as_deref().ok_or(Error::BadKey("no transport serves it natively".into()))

@@ -97,6 +97,10 @@ impl<T> Unexpected<T> {
         Self { nodes: Pool::new(), by_tag: ByTag::new(), oldest: NOWHERE, newest: NOWHERE }
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
     pub(super) fn push(&mut self, tag: u64, message: T) -> Place {
         let place = self.nodes.insert(Node { tag, older: self.newest, newer: NOWHERE, message });
         *self.nodes.get_mut(self.newest).map_or(&mut self.oldest, |node| &mut node.newer) = place;

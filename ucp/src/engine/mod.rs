@@ -11,8 +11,9 @@
 //! | [`sleep`] | arming | [`held`] | messages that the program keeps |
 //! | [`flush`] | flush, fence | [`tags`], [`matching`], [`unexpected`] | tag matching |
 //!
-//! [`rendezvous`] has both sides of that protocol. [`connect`], [`close`] and [`teardown`] are a
-//! connection's life.
+//! [`rendezvous`], [`stream`] and [`notify`] have both sides of their protocols, and [`rails`]
+//! stripes the first. [`listen`], [`connect`], [`close`] and [`teardown`] are a connection's life,
+//! [`watch`] waits for its turns, and [`ledger`] counts.
 //!
 //! # Who owns a buffer
 //!
@@ -24,23 +25,30 @@ mod body;
 mod close;
 mod connect;
 mod connection;
+mod data;
 mod dispatch;
 mod flush;
 mod frame;
 mod held;
 mod keys;
+mod ledger;
+mod listen;
 mod matching;
+mod notify;
 mod operation;
 mod progress;
+mod rails;
 mod receive;
 mod rendezvous;
 mod responder;
 mod rma;
 mod send;
 mod sleep;
+mod stream;
 mod tags;
 mod teardown;
 mod unexpected;
+mod watch;
 
 use std::collections::{HashMap, VecDeque};
 
@@ -50,17 +58,20 @@ use uct::{Events, Interface};
 
 use self::connection::Connection;
 pub(crate) use self::connection::ConnectionId;
+pub(crate) use self::data::{Callbacks, Data};
 pub(crate) use self::held::Held;
+use self::ledger::Totals;
 use self::matching::Expected;
 use self::operation::Operation;
-pub(crate) use self::operation::{Data, Upcall};
+pub(crate) use self::operation::Upcall;
 use self::progress::Round;
 pub(crate) use self::receive::{Arrival, Delivery};
 pub(crate) use self::rendezvous::Announcement;
 use self::unexpected::Backlog;
+use self::watch::Subject;
 use crate::memory::RegionCache;
-use crate::wireup::{Control, LinkId};
-use crate::{Address, Context, Error, Features, Result};
+use crate::wireup::{Caller, Control, DoorId, LinkId};
+use crate::{Address, Context, Error, Features, Result, WorkerBuilder};
 
 /// Far more than a ring holds, so that a sender which keeps up with its receiver rarely waits.
 const ALLOWANCE: isize = 4 << 20;
@@ -90,6 +101,11 @@ pub(crate) struct Engine {
     doomed: Vec<ConnectionId>,
     /// Connections that a flush of the worker must look at.
     unflushed: Vec<ConnectionId>,
+    /// Connections whose streams may have unread bytes.
+    streams: Vec<ConnectionId>,
+    watchers: HashMap<Subject, Vec<Key>>,
+    /// The clients that wait at each listener.
+    callers: HashMap<DoorId, VecDeque<Caller>>,
     upcalls: VecDeque<Upcall>,
 
     buffers: BufferPool,
@@ -98,6 +114,7 @@ pub(crate) struct Engine {
     /// Gone, with the ports, once the worker has been dropped.
     control: Option<Control>,
     is_shut_down: bool,
+    totals: Totals,
     context: Context,
 }
 
@@ -108,7 +125,8 @@ struct Port {
 }
 
 impl Engine {
-    pub(crate) fn new(context: &Context) -> Result<(Self, Address)> {
+    pub(crate) fn new(choices: WorkerBuilder, mode: &'static str) -> Result<(Self, Address)> {
+        let WorkerBuilder { context, name, client_id } = choices;
         let shared = &context.0;
         let wakeup = shared.features.contains(Features::WAKEUP);
         let (mut ports, mut connectors) = (Vec::new(), Vec::new());
@@ -118,7 +136,7 @@ impl Engine {
             ports.push(Port { interface, listeners: 0 });
             connectors.push(connector);
         }
-        let control = Control::start(context, connectors)?;
+        let control = Control::start(&context, connectors, client_id)?;
         let address = control.address().clone();
         let engine = Self {
             connections: Pool::new(),
@@ -136,13 +154,22 @@ impl Engine {
             reading: Vec::new(),
             doomed: Vec::new(),
             unflushed: Vec::new(),
+            streams: Vec::new(),
+            watchers: HashMap::new(),
+            callers: HashMap::new(),
             upcalls: VecDeque::new(),
             buffers: BufferPool::default(),
             regions: RegionCache::default(),
             links: HashMap::new(),
             control: Some(control),
             is_shut_down: false,
-            context: context.clone(),
+            totals: Totals {
+                id: address.worker_id(),
+                name: name.unwrap_or_else(|| address.to_string()),
+                mode,
+                ..Totals::default()
+            },
+            context,
         };
         Ok((engine, address))
     }
@@ -155,6 +182,16 @@ impl Engine {
     #[cold]
     fn lacks(&self, feature: Features) -> Error {
         if self.is_shut_down { Error::Closed } else { Error::FeatureMissing(feature) }
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn is_shut_down(&self) -> bool {
+        self.is_shut_down
+    }
+
+    /// The control plane, unless the worker has been dropped.
+    fn live_control(&self) -> Result<&Control> {
+        self.control.as_ref().filter(|_| !self.is_shut_down).ok_or(Error::Closed)
     }
 
     fn control(&self) -> &Control {

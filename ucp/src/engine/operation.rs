@@ -1,7 +1,9 @@
 //! A pending operation, and how it ends.
 
+use std::any::Any;
+use std::mem;
 use std::sync::Arc;
-use std::{mem, ptr};
+use std::task::Waker;
 
 use ucs::ptr_map::Key;
 use uct::{Atomic, Flags};
@@ -11,9 +13,10 @@ use super::flush::Purpose;
 use super::responder::Reply;
 use super::send::Outgoing;
 use super::tags::{Receive, Stage};
-use super::{ConnectionId, Engine};
+use super::watch::Subject;
+use super::{ConnectionId, Data, Engine};
 use crate::memory::Remote;
-use crate::raw::{Callback, Options, Pack, Posted, Summary, Token, Unpack};
+use crate::raw::{Callback, Options, Posted, Summary, Token};
 use crate::{Error, Result};
 
 pub(super) struct Operation {
@@ -48,9 +51,20 @@ pub(super) enum Work {
         receive: u64,
     },
     Receive(Receive),
+    StreamSend,
+    StreamReceive {
+        wait_all: bool,
+    },
     Put {
         key: Arc<Remote>,
         address: u64,
+        notice: Option<u32>,
+    },
+    /// What a put with a notice becomes once its data has gone.
+    Notice {
+        region: u64,
+        address: u64,
+        value: u32,
     },
     Get {
         key: Arc<Remote>,
@@ -69,6 +83,7 @@ pub(super) enum Work {
         purpose: Purpose,
         has_started: bool,
     },
+    Watch(Subject),
     /// It completes when the operations that report to it have.
     Join,
     /// It waits for its result to be collected.
@@ -79,87 +94,29 @@ pub(super) enum Work {
 pub(super) enum Notify {
     /// Whoever holds its token, when they ask.
     Owner,
+    /// The same, once this has told them to.
+    Waker(Waker),
     Callback(Callback),
     /// Nobody. The value, if any, owns the buffer.
-    Nobody(Option<Box<dyn Send>>),
+    Nobody(Option<Box<dyn Any>>),
     Parent(Key),
 }
 
 /// The program's code, to be run once the engine is no longer borrowed.
 pub(crate) enum Upcall {
     Callback(Callback, Result<Summary>),
-    Drop(Box<dyn Send>),
+    Wake(Waker),
+    Failure(FailureHandler, Error),
+    Drop(Box<dyn Any>),
 }
 
-/// The bytes of an operation. Whoever posts it vouches for them until it ends.
-pub(crate) enum Data {
-    Contiguous { pointer: *mut u8, length: usize },
-    Pack(Box<dyn Pack>),
-    Unpack(Box<dyn Unpack>),
-}
-
-impl Data {
-    pub(crate) const NONE: Self = Self::Contiguous { pointer: ptr::dangling_mut(), length: 0 };
-
-    #[inline(always)]
-    pub(crate) fn len(&self) -> usize {
-        match self {
-            Self::Contiguous { length, .. } => *length,
-            Self::Pack(data) => data.size(),
-            Self::Unpack(data) => data.size(),
-        }
-    }
-
-    /// The bytes, if they lie in one piece. Unlike `self` they have nothing to drop, so a fast path
-    /// keeps them in registers.
-    #[inline(always)]
-    pub(super) fn into_span(self) -> Result<*mut [u8], Self> {
-        let Self::Contiguous { pointer, length } = self else { return Err(self) };
-        mem::forget(self);
-        Ok(ptr::slice_from_raw_parts_mut(pointer, length))
-    }
-
-    /// The `length` bytes from `offset`, if they lie in one piece.
-    #[inline]
-    pub(super) fn part(&self, offset: usize, length: usize) -> Option<uct::Buffer> {
-        let &Self::Contiguous { pointer, length: size } = self else { return None };
-        assert!(offset <= size && length <= size - offset);
-        Some(uct::Buffer::new(pointer.wrapping_add(offset), length))
-    }
-
-    /// Fills `room` with the bytes from `offset`.
-    #[inline]
-    pub(super) fn read(&mut self, offset: usize, room: &mut [u8]) {
-        if let Some(part) = self.part(offset, room.len()) {
-            // SAFETY: The part is inside the buffer, which is vouched for.
-            unsafe { uct::copy(part.pointer, room.as_mut_ptr(), room.len()) }
-        } else if let Self::Pack(data) = self {
-            data.pack(offset, room);
-        }
-    }
-
-    /// Stores as many of `bytes` from `offset` as fit.
-    #[inline(always)]
-    pub(super) fn write(&mut self, offset: usize, bytes: &[u8]) {
-        let Some(room @ 1..) = self.len().checked_sub(offset) else { return };
-        let bytes = &bytes[..bytes.len().min(room)];
-        match self {
-            // SAFETY: The range is inside the buffer, which is vouched for.
-            Self::Contiguous { pointer, .. } => unsafe {
-                uct::copy(bytes.as_ptr(), pointer.add(offset), bytes.len());
-            },
-            Self::Unpack(data) => data.unpack(offset, bytes),
-            Self::Pack(_) => {}
-        }
+impl Upcall {
+    pub(super) fn discard(handler: FailureHandler) -> Self {
+        Self::Drop(Box::new(handler))
     }
 }
 
-impl From<*mut [u8]> for Data {
-    #[inline(always)]
-    fn from(span: *mut [u8]) -> Self {
-        Self::Contiguous { pointer: span.cast(), length: span.len() }
-    }
-}
+pub(super) type FailureHandler = Box<dyn FnOnce(Error)>;
 
 impl Operation {
     #[inline(always)]
@@ -193,6 +150,18 @@ impl Operation {
     #[cold]
     pub(super) fn set_error(&mut self, error: Error) {
         self.error.get_or_insert_with(|| Box::new(error));
+    }
+
+    fn take_waker(&mut self) -> Option<Waker> {
+        match mem::replace(&mut self.notify, Notify::Owner) {
+            Notify::Waker(waker) => return Some(waker),
+            other => self.notify = other,
+        }
+        None
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.error.is_some()
     }
 
     #[inline(always)]
@@ -265,6 +234,13 @@ impl Engine {
     /// Ends it now. No queue, transport or peer may still have it.
     #[inline]
     pub(super) fn finish(&mut self, key: Key) {
+        let operation = &mut self.operations[key];
+        if let Err(error) = operation.data.check() {
+            operation.set_error(error);
+        }
+        if let (Some(error), Some(id)) = (&operation.error, operation.connection) {
+            self.connections[id].ledger.failures += u64::from(**error != Error::Cancelled);
+        }
         self.unbind(key);
         let operation = &mut self.operations[key];
         if let Work::Message(message) = &mut operation.work {
@@ -274,6 +250,9 @@ impl Engine {
         operation.data = Data::NONE;
         match &mut operation.notify {
             Notify::Owner => return,
+            Notify::Waker(_) => {
+                return self.upcalls.extend(operation.take_waker().map(Upcall::Wake));
+            }
             &mut Notify::Callback(callback) => {
                 self.upcalls.push_back(Upcall::Callback(callback, operation.take_result()));
             }
@@ -307,8 +286,23 @@ impl Engine {
         Some(result)
     }
 
+    /// Has `waker` woken at the end of a pending operation whose owner holds its token.
+    pub(crate) fn wake_at_end(&mut self, key: Key, waker: &Waker) {
+        match &mut self.operations[key].notify {
+            Notify::Waker(earlier) => earlier.clone_from(waker),
+            notify => *notify = Notify::Waker(waker.clone()),
+        }
+    }
+
+    /// Undoes every [`Self::wake_at_end`].
+    #[cfg(feature = "tokio")]
+    pub(crate) fn take_wakers(&mut self) -> Vec<Waker> {
+        let keys: Vec<_> = self.operations.iter().map(|(key, _)| key).collect();
+        keys.into_iter().filter_map(|key| self.operations[key].take_waker()).collect()
+    }
+
     /// Lets a pending operation go on with nobody to hear of its end, which then drops `buffer`.
-    pub(crate) fn disown(&mut self, key: Key, buffer: Option<Box<dyn Send>>) {
+    pub(crate) fn disown(&mut self, key: Key, buffer: Option<Box<dyn Any>>) {
         if self.collect(key).is_none()
             && let Some(operation) = self.operations.get_mut(key)
         {
@@ -322,7 +316,9 @@ impl Engine {
     pub(crate) fn cancel(&mut self, key: Key) {
         let Some(operation) = self.operations.get(key) else { return };
         match (&operation.work, operation.connection) {
-            (Work::Receive(_), _) => self.cancel_receive(key),
+            (Work::Receive(_) | Work::StreamReceive { .. } | Work::Watch(_), _) => {
+                self.stop_waiting(key)
+            }
             (Work::Announced { .. }, Some(id)) => self.withdraw(id, key),
             (
                 Work::Flush { purpose: Purpose::Close, .. } | Work::Flush { has_started: true, .. },
@@ -335,6 +331,19 @@ impl Engine {
                     self.fail(key, Error::Cancelled);
                     self.schedule(id);
                 }
+            }
+            _ => {}
+        }
+    }
+
+    /// Cancels an operation that only waits for what a peer may do, and leaves any other.
+    pub(crate) fn stop_waiting(&mut self, key: Key) {
+        match self.operations.get(key).map(|operation| (&operation.work, operation.connection)) {
+            Some((Work::Receive(_), _)) => self.cancel_receive(key),
+            Some((Work::StreamReceive { .. }, Some(id))) => self.cancel_stream_receive(id, key),
+            Some((&Work::Watch(subject), _)) => {
+                self.unwatch(subject, key);
+                self.fail(key, Error::Cancelled);
             }
             _ => {}
         }

@@ -99,6 +99,7 @@ impl Engine {
             match message.id {
                 frame::TAG => {
                     self.round.next_event += 1;
+                    self.connections[id].ledger.whole_tagged.count(message.payload.len());
                     if let Some(delivery) = self.on_tagged(id, message.word, message.payload) {
                         return Some(delivery);
                     }
@@ -106,7 +107,13 @@ impl Engine {
                 frame::AM => {
                     let arrival = arrival(id, message.word, message.payload, false).ok()?;
                     self.round.next_event += 1;
+                    self.connections[id].ledger.whole_active.count(message.payload.len());
                     return Some(Delivery::Message(arrival));
+                }
+                frame::STREAM => {
+                    self.round.next_event += 1;
+                    self.connections[id].ledger.whole_stream.count(message.payload.len());
+                    self.on_stream(id, message.payload);
                 }
                 _ => return None,
             }
@@ -166,10 +173,16 @@ impl Engine {
             return None;
         }
         match event {
-            Event::Message(message) => match self.on_frame(id, message) {
-                Ok(delivery) => return delivery,
-                Err(violation) => self.on_violation(id, violation),
-            },
+            Event::Message(message) => {
+                let (lane, length) =
+                    (self.current_lane(id), message.payload.len() + message.remaining);
+                self.connections[id].lanes[lane].received.count(length);
+                match self.on_frame(id, message) {
+                    Ok(delivery) => return delivery,
+                    Err(violation) => self.on_violation(id, violation),
+                }
+            }
+            Event::Notified(value) => return Some(Delivery::Notice(id, value)),
             Event::Completed(count) => self.on_completed(id, self.current_lane(id), count),
             Event::Failed(error) => self.on_lane_failed(id, self.current_lane(id), &error),
             _ => {}

@@ -16,6 +16,8 @@ const FIRST_RESERVATION: usize = 1 << 20;
 /// Something for the program, which a round stops to hand over.
 pub(crate) enum Delivery {
     Message(Arrival),
+    /// A put with this notice has landed.
+    Notice(ConnectionId, u32),
     /// A receive has succeeded.
     Received(Callback, Summary),
 }
@@ -67,13 +69,18 @@ impl Engine {
                 (self.on_put(id, region, word, bytes.len() + remaining), bytes)
             }
             frame::REPLY => (self.on_reply(id, message)?, payload),
+            frame::STREAM => {
+                self.connections[id].ledger.stream.count(payload.len() + remaining);
+                (Destination::Stream, payload)
+            }
             _ if remaining > 0 => return Err(Violation("an oversized frame")),
-            _ => return self.on_notice(id, message).map(|()| None),
+            frame::NOTICE => return self.on_put_notice(id, word, frame::split(payload)?.0),
+            _ => return self.on_signal(id, message).map(|()| None),
         };
         self.receive_body(id, destination, bytes, remaining)
     }
 
-    fn on_notice(&mut self, id: ConnectionId, message: Message<'_>) -> Result<(), Violation> {
+    fn on_signal(&mut self, id: ConnectionId, message: Message<'_>) -> Result<(), Violation> {
         let Message { word, payload, .. } = message;
         match message.id {
             frame::READY => self.on_ready(id, word, frame::split(payload)?.0)?,
@@ -103,14 +110,19 @@ impl Engine {
         let is_announced = kind & frame::RENDEZVOUS != 0;
         if kind & frame::AM != 0 {
             let arrival = arrival(id, word, bytes, is_announced)?;
+            let (header, mut length) = (arrival.header.len(), arrival.body.len());
             if is_announced {
-                self.check_announcement(id, &bytes[arrival.header.len()..])?;
+                length = self.check_announcement(id, &bytes[header..])?.length;
             }
+            self.connections[id].ledger.active.count(length.saturating_add(header));
             return Ok(Some(Delivery::Message(arrival)));
         }
         match is_announced {
             true => self.on_tag_announced(id, word, bytes).map(|()| None),
-            false => Ok(self.on_tagged(id, word, bytes)),
+            false => {
+                self.connections[id].ledger.tagged.count(bytes.len());
+                Ok(self.on_tagged(id, word, bytes))
+            }
         }
     }
 

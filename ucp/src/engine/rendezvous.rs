@@ -18,7 +18,7 @@ use uct::{Access, EndpointId, Flags, Parcel};
 
 use super::body::Destination;
 use super::connection::Notice;
-use super::dispatch::{Piece, Step};
+use super::dispatch::Step;
 use super::frame::{self, Violation};
 use super::matching::Place;
 use super::operation::{Operation, Work};
@@ -79,7 +79,7 @@ impl Engine {
         let length = operation.data.len();
         let (mut place, mut transport_key) = ([0, 0], Vec::new());
         if let (true, Some(lane), Some(memory)) =
-            (with_key, connection.layout().lane(Role::BulkRma), operation.data.part(0, length))
+            (with_key, connection.layout().lane(Role::BulkRma), operation.data.whole())
         {
             let port = connection.lanes[lane].port;
             // SAFETY: The operation drops the registration when it ends, at the latest.
@@ -101,6 +101,7 @@ impl Engine {
         let (enclosed, port) = if message.is_enclosed { (length, ENCLOSED) } else { (0, place[1]) };
         let numbers = [key.to_bits(), length as u64, place[0], port];
         let size = message.header.len() + 8 * numbers.len() + transport_key.len();
+        operation.data.stage(0, enclosed)?;
         let mut bytes = self.buffers.take(size + enclosed)?;
         bytes.extend_from_slice(&message.header);
         bytes.extend(numbers.into_iter().flat_map(u64::to_le_bytes).chain(transport_key));
@@ -140,18 +141,6 @@ impl Engine {
         self.connections[id].transfers.push_back(key);
         self.schedule(id);
         Ok(())
-    }
-
-    pub(super) fn step_supply(
-        &mut self,
-        id: ConnectionId,
-        key: Key,
-        receive: u64,
-    ) -> ucs::Result<Step> {
-        let lane = self.connections[id].layout().bulk_lane();
-        let (numbers, in_place) =
-            (&[self.operations[key].done as u64], self.suits_zero_copy(id, lane, key));
-        self.send_piece(id, key, Piece { lane, id: frame::DATA, word: receive, numbers, in_place })
     }
 
     pub(super) fn on_done(&mut self, id: ConnectionId, send: u64, was_withdrawn: bool) {
@@ -262,7 +251,9 @@ impl Engine {
     ) -> Option<Box<Fetch>> {
         let &Announcement { send, address, port, key: bytes, .. } = announcement;
         let connection = &self.connections[id];
-        self.operations[key].data.part(0, 0).filter(|_| !bytes.is_empty())?;
+        if bytes.is_empty() || !self.operations[key].data.is_coarse() {
+            return None;
+        }
         let lane = connection
             .layout()
             .lane(Role::BulkRma)
@@ -279,8 +270,8 @@ impl Engine {
             unreachable!("it is a fetch")
         };
         let (index, lane) = (fetch.lane, &self.connections[id].layout().lanes[fetch.lane]);
-        let count = (*end - *done).min(lane.profile.max_transfer);
-        let part = data.part(*done, count).expect("only a contiguous buffer fetches");
+        let most = (*end - *done).min(lane.profile.max_transfer);
+        let part = data.run(*done, most).expect("only a buffer in memory fetches");
         let target = Target {
             key: &fetch.key,
             address: fetch.address.wrapping_add(*done as u64),
@@ -288,7 +279,7 @@ impl Engine {
         };
         // SAFETY: The key is from this lane's domain, and a hold keeps the buffer.
         match unsafe { self.ports[lane.port].interface.get(EndpointId(id), part, target) } {
-            Ok(outcome) => self.account(id, index, key, outcome, count),
+            Ok(outcome) => self.account(id, index, key, outcome, part.length),
             Err(error) => {
                 log_debug!("asking for data that could not be read: {error}");
                 fetch.has_failed = true;

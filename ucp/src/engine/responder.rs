@@ -98,7 +98,7 @@ impl Engine {
             next.is_some_and(|&next| matches!(self.operations[next].work, Work::Reply(_)));
         let operation = &mut self.operations[key];
         operation.flags.set(Flags::MORE, has_company);
-        let piece = Piece { lane: 0, id: frame::REPLY, word: 0, numbers: &[], in_place: false };
+        let piece = Piece::new(frame::REPLY, 0);
 
         let step = match &operation.work {
             Work::Reply(Reply::Bytes { entry, address, .. }) => {
@@ -165,7 +165,7 @@ impl Engine {
         Ok(())
     }
 
-    fn find_range(
+    pub(super) fn find_range(
         &mut self,
         region: u64,
         address: u64,

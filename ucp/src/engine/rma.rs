@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ucs::Status;
 use ucs::ptr_map::Key;
 use uct::transport::Target;
-use uct::{Access, Atomic, Buffer, EndpointId, Envelope, Flags, Message, Outcome};
+use uct::{Access, Atomic, Buffer, EndpointId, Envelope, Flags, Mapping, Message, Outcome};
 
 use super::body::Destination;
 use super::dispatch::{Piece, Step};
@@ -16,9 +16,8 @@ use super::operation::{Operation, Work};
 use super::{ConnectionId, Data, Engine};
 use crate::memory::{Native, Remote};
 use crate::raw::{Options, Posted, Summary};
+use crate::select::Protocol;
 use crate::{Error, Features, Result};
-
-const DONE: Result<Posted> = Ok(Posted::Done(Summary { word: 0, length: 0 }));
 
 /// Posting. The callers of the unsafe functions vouch for the data until the operation ends.
 impl Engine {
@@ -33,15 +32,13 @@ impl Engine {
     ) -> Result<Posted> {
         self.require(Features::RMA)?;
         let address = key.locate(offset, data.len(), Access::WRITE)?;
-        if let (true, Some(mapping), &Data::Contiguous { pointer, length }) =
-            (self.check_key(id, key)?, Native::mapping(&key.put), &data)
-        {
+        if let Some((mapping, source)) = self.direct(id, key, &key.put)?.zip(data.whole()) {
             // SAFETY: The caller's promise.
-            return unsafe { mapping.put(Buffer::new(pointer, length), address) }
-                .map_err(Error::from_access)
-                .and(DONE);
+            unsafe { mapping.put(source, address) }.map_err(Error::from_access)?;
+            return Ok(self.done_directly(id, source.length, 0));
         }
-        self.post_access(id, Work::Put { key: Arc::clone(key), address }, data, options)
+        let work = Work::Put { key: Arc::clone(key), address, notice: None };
+        self.post_access(id, work, data, options)
     }
 
     /// Puts a copy of `bytes` now, or does nothing.
@@ -62,6 +59,7 @@ impl Engine {
                 // SAFETY: The source is a slice.
                 unsafe { mapping.put(Buffer::new(bytes.as_ptr(), bytes.len()), address) }
                     .map_err(Error::from_access)?;
+                connection.ledger.direct.count(bytes.len());
             } else {
                 self.honour_fence(id);
             }
@@ -85,7 +83,11 @@ impl Engine {
             pack,
         ) {
             Ok(Outcome::NoRoom) => return Ok(false),
-            Ok(_) => connection.has_unconfirmed = true,
+            Ok(_) => {
+                connection.has_unconfirmed = true;
+                connection.ledger.sent[Protocol::EmulatedCopy as usize].count(bytes.len());
+                connection.lanes[0].sent.count(8 + bytes.len());
+            }
             Err(error) => self.on_lane_error(id, &error),
         }
         self.list_for_flush(id);
@@ -103,13 +105,10 @@ impl Engine {
     ) -> Result<Posted> {
         self.require(Features::RMA)?;
         let address = key.locate(offset, data.len(), Access::READ)?;
-        if let (true, Some(mapping), &Data::Contiguous { pointer, length }) =
-            (self.check_key(id, key)?, Native::mapping(&key.get), &data)
-        {
+        if let Some((mapping, room)) = self.direct(id, key, &key.get)?.zip(data.whole()) {
             // SAFETY: The caller's promise.
-            return unsafe { mapping.get(Buffer::new(pointer, length), address) }
-                .map_err(Error::from_access)
-                .and(DONE);
+            unsafe { mapping.get(room, address) }.map_err(Error::from_access)?;
+            return Ok(self.done_directly(id, room.length, 0));
         }
         self.post_access(
             id,
@@ -134,9 +133,9 @@ impl Engine {
         if !address.is_multiple_of(width as u64) {
             return Err(Error::Misaligned { offset, width });
         }
-        if let (true, Some(mapping)) = (self.check_key(id, key)?, Native::mapping(&key.atomic)) {
+        if let Some(mapping) = self.direct(id, key, &key.atomic)? {
             let word = mapping.atomic(&atomic, address).map_err(Error::from_access)?;
-            return Ok(Posted::Done(Summary { word, length: 0 }));
+            return Ok(self.done_directly(id, width, word));
         }
         self.post_access(
             id,
@@ -144,6 +143,23 @@ impl Engine {
             Data::NONE,
             options,
         )
+    }
+
+    /// The memory that `native` maps, if it may be accessed at once.
+    #[inline(always)]
+    fn direct<'a>(
+        &mut self,
+        id: ConnectionId,
+        key: &Remote,
+        native: &'a Option<Arc<Native>>,
+    ) -> Result<Option<&'a Mapping>> {
+        Ok(if self.check_key(id, key)? { Native::mapping(native) } else { None })
+    }
+
+    #[inline(always)]
+    fn done_directly(&mut self, id: ConnectionId, length: usize, word: u64) -> Posted {
+        self.connections[id].ledger.direct.count(length);
+        Posted::Done(Summary { word, length: 0 })
     }
 
     #[inline(never)]
@@ -168,11 +184,23 @@ impl Engine {
             Work::Atomic { key, .. } => key.atomic.as_ref(),
             _ => unreachable!("it is an access"),
         };
-        match native.filter(|_| operation.data.part(0, 0).is_some()).cloned() {
-            Some(_) if self.honour_fence(id) => Ok(Step::Part),
-            Some(native) => Ok(self.step_native(id, key, &native)),
-            None => self.step_emulated(id, key),
+        let native = native.filter(|_| operation.data.is_addressable()).cloned();
+        let (step, protocol) = match native {
+            Some(_) if self.honour_fence(id) => return Ok(Step::Part),
+            Some(native) if native.key.mapping().is_some() => {
+                (self.step_native(id, key, &native), Protocol::Direct)
+            }
+            Some(native) => (self.step_native(id, key, &native), Protocol::Native),
+            None if self.suits_zero_copy(id, 0, key) => {
+                (self.step_emulated(id, key)?, Protocol::EmulatedZeroCopy)
+            }
+            None => (self.step_emulated(id, key)?, Protocol::EmulatedCopy),
+        };
+        if step != Step::Last {
+            return Ok(step);
         }
+        self.count_sent(id, key, protocol);
+        Ok(self.after_put(id, key, protocol == Protocol::Native))
     }
 
     fn step_native(&mut self, id: ConnectionId, key: Key, native: &Native) -> Step {
@@ -181,8 +209,12 @@ impl Engine {
         let lane = &connection.layout().lanes[native.lane];
         let (interface, endpoint) = (&mut self.ports[lane.port].interface, EndpointId(id));
         let Operation { work, data, done, end, flags, summary, .. } = &mut self.operations[key];
-        let count = (*end - *done).min(lane.profile.max_transfer);
-        let part = data.part(*done, count).expect("only a contiguous buffer goes natively");
+        let most = (*end - *done).min(lane.profile.max_transfer);
+        let part = data.run(*done, most).expect("only a buffer in memory goes natively");
+        // Only on the message lane would a transport's own notice keep its place among messages.
+        let may_notify = native.lane == 0
+            && lane.profile.has(uct::Features::PUT_NOTIFY)
+            && *done + part.length == *end;
         let target = |address: u64| Target {
             key: &native.key,
             address: address.wrapping_add(*done as u64),
@@ -193,7 +225,9 @@ impl Engine {
         // which its pool never moves.
         let result = unsafe {
             match work {
-                Work::Put { address, .. } => interface.put(endpoint, part, target(*address), None),
+                Work::Put { address, notice, .. } => {
+                    interface.put(endpoint, part, target(*address), notice.filter(|_| may_notify))
+                }
                 Work::Get { address, .. } => interface.get(endpoint, part, target(*address)),
                 Work::Atomic { address, atomic, fetches, .. } => interface.atomic(
                     endpoint,
@@ -205,7 +239,15 @@ impl Engine {
             }
         };
         match (result, work) {
-            (Ok(outcome), _) => self.account(id, native.lane, key, outcome, count),
+            (Ok(outcome), work) => {
+                if let Work::Put { notice, .. } = work
+                    && may_notify
+                    && outcome != Outcome::NoRoom
+                {
+                    *notice = None;
+                }
+                self.account(id, native.lane, key, outcome, part.length)
+            }
             // Reading another process can be forbidden at any time, by a seccomp filter say.
             (Err(error), Work::Get { by_message, .. })
                 if error.status() == Status::Unsupported && *done == 0 =>
@@ -220,16 +262,11 @@ impl Engine {
     fn step_emulated(&mut self, id: ConnectionId, key: Key) -> ucs::Result<Step> {
         let operation = &self.operations[key];
         let (frame, address, numbers, has_reply) = match &operation.work {
-            Work::Put { key: remote, address } => {
+            Work::Put { key: remote, address, .. } => {
                 let (word, numbers) =
                     (address.wrapping_add(operation.done as u64), &[remote.region]);
-                let piece = Piece {
-                    lane: 0,
-                    id: frame::PUT,
-                    word,
-                    numbers,
-                    in_place: self.suits_zero_copy(id, 0, key),
-                };
+                let in_place = self.suits_zero_copy(id, 0, key);
+                let piece = Piece { numbers, in_place, ..Piece::new(frame::PUT, word) };
                 self.connections[id].has_unconfirmed = true;
                 return self.send_piece(id, key, piece);
             }

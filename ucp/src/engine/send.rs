@@ -1,8 +1,9 @@
-//! Sending tagged and active messages.
+//! Sending tagged and active messages, and the fast path that streams share with them.
 
 use ucs::ptr_map::Key;
 use uct::{EndpointId, Envelope, Flags, Outcome};
 
+use super::connection::Connection;
 use super::dispatch::{Piece, Step};
 use super::operation::{Operation, Work};
 use super::{ConnectionId, Data, Engine, frame};
@@ -62,6 +63,12 @@ impl Engine {
             return Err(Error::HeaderTooLong { length: header.len(), limit: frame::MAX_AM_HEADER });
         }
         Ok(Heading { id: frame::AM, word: frame::am_word(id, header.len()), header })
+    }
+
+    #[inline(always)]
+    pub(crate) fn stream_heading(&self) -> Result<Heading<'static>> {
+        self.require(Features::STREAM)?;
+        Ok(Heading { id: frame::STREAM, word: 0, header: &[] })
     }
 
     /// # Safety
@@ -126,27 +133,51 @@ impl Engine {
         payload: &[u8],
         flags: Flags,
     ) -> Outcome {
-        let (gate, header) = (&self.connections[id].gate, heading.header);
+        let (Connection { gate, ledger, .. }, header) = (&mut self.connections[id], heading.header);
         let envelope = Envelope { id: heading.id, word: heading.word, flags };
         let length = header.len() + payload.len();
-        let result = if self.allowance < 0 {
+        let (result, tally) = if self.allowance < 0 {
             return Outcome::NoRoom;
         } else if header.is_empty() && length < gate.short_below {
-            self.ports[gate.port].interface.send_short(EndpointId(id), envelope, payload)
+            let interface = &mut self.ports[gate.port].interface;
+            (interface.send_short(EndpointId(id), envelope, payload), &mut ledger.short)
         } else if length < gate.copied_below {
-            self.ports[gate.port].interface.send_packed(EndpointId(id), envelope, length, |room| {
+            let pack = |room: &mut [u8]| {
                 let (start, rest) = room.split_at_mut(header.len());
                 start.copy_from_slice(header);
                 rest.copy_from_slice(payload);
-            })
+            };
+            let interface = &mut self.ports[gate.port].interface;
+            (interface.send_packed(EndpointId(id), envelope, length, pack), &mut ledger.copied)
         } else {
             return Outcome::NoRoom;
         };
-        self.allowance -= cost(length);
-        result.unwrap_or_else(|error| {
-            self.on_lane_error(id, &error);
-            Outcome::NoRoom
-        })
+        match result {
+            Ok(Outcome::NoRoom) => Outcome::NoRoom,
+            Ok(outcome) => {
+                tally.count(payload.len());
+                self.spend_allowance(length);
+                outcome
+            }
+            Err(error) => {
+                self.on_lane_error(id, &error);
+                Outcome::NoRoom
+            }
+        }
+    }
+
+    /// Takes about what a receiver needs to keep a frame of `length` bytes.
+    #[inline(always)]
+    pub(super) fn spend_allowance(&mut self, length: usize) {
+        self.allowance -= length as isize + 64;
+    }
+
+    /// Why nothing that the peer may have to keep can start now, if that is so.
+    pub(super) fn hold_back(&self, id: ConnectionId) -> Option<Step> {
+        match self.connections[id].is_paused {
+            true => Some(Step::Held),
+            false => (self.allowance < 0).then_some(Step::NoRoom),
+        }
     }
 
     /// The transport has a copy of the message, which is not complete until it has left the batch.
@@ -177,6 +208,9 @@ impl Engine {
         data: Data,
         options: Options,
     ) -> Result<Posted> {
+        if heading.id == frame::STREAM {
+            return self.post(id, Operation::new(Work::StreamSend, data), options);
+        }
         let mut header = Vec::new();
         if !heading.header.is_empty() {
             header = self.buffers.take(heading.header.len())?;
@@ -189,11 +223,10 @@ impl Engine {
     /// Sends the next frame of the message at the head of the queue.
     pub(super) fn step_message(&mut self, id: ConnectionId, key: Key) -> ucs::Result<Step> {
         let done = self.operations[key].done;
-        if done == 0 && self.connections[id].is_paused {
-            return Ok(Step::Held);
-        }
-        if done == 0 && self.allowance < 0 {
-            return Ok(Step::NoRoom);
+        if done == 0
+            && let Some(step) = self.hold_back(id)
+        {
+            return Ok(step);
         }
         let protocol = match self.choose_protocol(id, key) {
             Ok(protocol) => protocol,
@@ -201,24 +234,24 @@ impl Engine {
         };
         let operation = &self.operations[key];
         let Work::Message(message) = &operation.work else { unreachable!("it is a message") };
-        let piece = Piece {
-            lane: 0,
-            id: message.id,
-            word: message.word,
-            numbers: &[],
-            in_place: protocol == Protocol::ZeroCopy,
-        };
+        let in_place = protocol == Protocol::ZeroCopy;
+        let piece = Piece { in_place, ..Piece::new(message.id, message.word) };
+        // In place, each of several buffers takes a frame of its own.
+        let is_one_piece = operation.end <= self.room(id, &piece)
+            && (!in_place || operation.data.whole().is_some());
         let total = [operation.end as u64];
         let piece = match operation.done {
-            0 if operation.end <= self.room(id, &piece) => piece,
+            0 if is_one_piece => piece,
             0 => Piece { id: piece.id | frame::FIRST, numbers: &total, ..piece },
             _ => Piece { id: frame::MORE, ..piece },
         };
         let step = self.send_piece(id, key, piece)?;
-        self.allowance -= cost(self.operations[key].done - done);
-        if step == Step::Last && matches!(protocol, Protocol::Rendezvous | Protocol::RendezvousGet)
-        {
-            self.on_announced(key);
+        self.spend_allowance(self.operations[key].done - done);
+        if step == Step::Last {
+            self.count_sent(id, key, protocol);
+            if matches!(protocol, Protocol::Rendezvous | Protocol::RendezvousGet) {
+                self.on_announced(key);
+            }
         }
         Ok(step)
     }
@@ -230,9 +263,8 @@ impl Engine {
             return Ok(protocol);
         }
         let length = operation.data.len();
-        let is_contiguous = matches!(operation.data, Data::Contiguous { .. });
-        let mut protocol =
-            if is_contiguous { &layout.contiguous } else { &layout.packed }.lookup(length);
+        let table = if operation.data.is_coarse() { &layout.contiguous } else { &layout.packed };
+        let mut protocol = table.lookup(length);
         if message.is_synchronous
             && !matches!(protocol, Protocol::Rendezvous | Protocol::RendezvousGet)
         {
@@ -247,10 +279,4 @@ impl Engine {
         }
         Ok(protocol)
     }
-}
-
-/// What a frame of `length` bytes takes from the allowance: about what a receiver needs to keep it.
-#[inline(always)]
-fn cost(length: usize) -> isize {
-    length as isize + 64
 }

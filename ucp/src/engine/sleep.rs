@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use smallvec::SmallVec;
+use ucs::event::{EventSet, Interest};
 
 use super::Engine;
 use crate::{Features, Result};
@@ -14,9 +15,21 @@ const NAP: Duration = Duration::from_millis(5);
 
 impl Engine {
     /// What turns readable, after [`Self::arm`], when there is work.
-    pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+    fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let interfaces = self.ports.iter().filter_map(|port| port.interface.descriptor());
         interfaces.chain(self.control.as_ref().map(|control| control.mailbox.as_fd()))
+    }
+
+    /// The same, behind one descriptor.
+    pub(crate) fn event_set(&self) -> Result<EventSet> {
+        let events = EventSet::new()?;
+        self.descriptors().try_for_each(|descriptor| events.add(descriptor, 0, Interest::READ))?;
+        Ok(events)
+    }
+
+    /// How long a sleep may last with no sign from those, if there is a limit.
+    pub(crate) fn longest_sleep(&self) -> Option<Duration> {
+        (!self.features.contains(Features::WAKEUP)).then_some(NAP)
     }
 
     /// Says whether it is safe to sleep. Every port is armed, since one that is no longer polled
@@ -34,13 +47,11 @@ impl Engine {
     }
 
     /// Sleeps until there may be work, or `limit` has passed.
-    pub(crate) fn sleep(&mut self, mut limit: Duration) {
+    pub(crate) fn sleep(&mut self, limit: Duration) {
         if self.arm() != Ok(true) {
             return;
         }
-        if !self.features.contains(Features::WAKEUP) {
-            limit = limit.min(NAP);
-        }
+        let limit = self.longest_sleep().map_or(limit, |nap| nap.min(limit));
         let readable = |descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN);
         let mut descriptors: SmallVec<[_; 8]> = self.descriptors().map(readable).collect();
         // Whatever ends the sleep, the caller looks again.

@@ -89,7 +89,7 @@ impl Engine {
     }
 
     /// One that has matched runs on, but will not wait for another message if that one is withdrawn.
-    pub(crate) fn cancel_receive(&mut self, key: Key) {
+    pub(super) fn cancel_receive(&mut self, key: Key) {
         if let Some(Operation { work: Work::Receive(receive), .. }) = self.operations.get_mut(key)
             && let (Some(filter), Stage::Posted) = (receive.filter.take(), &receive.stage)
         {
@@ -201,6 +201,7 @@ impl Engine {
 
     /// The same, in memory that is ours already.
     pub(super) fn on_tagged_buffer(&mut self, id: ConnectionId, tag: u64, bytes: Vec<u8>) {
+        self.connections[id].ledger.tagged.count(bytes.len());
         match self.expected.take(tag) {
             Some(key) => {
                 self.fill(key, tag, &bytes);
@@ -220,6 +221,7 @@ impl Engine {
         length: usize,
     ) -> Option<Key> {
         let key = self.expected.take(tag)?;
+        self.connections[id].ledger.tagged.count(length);
         self.bind(key, id);
         let operation = &mut self.operations[key];
         (operation.summary, operation.end) = (Summary { word: tag, length }, length);
@@ -234,6 +236,7 @@ impl Engine {
         bytes: &[u8],
     ) -> Result<(), Violation> {
         let announcement = self.check_announcement(id, bytes)?;
+        self.connections[id].ledger.tagged.count(announcement.length);
         if let Some(key) = self.expected.take(tag) {
             self.claim(id, key, tag, &announcement);
         } else if let Some(place) = self.keep_copy(id, tag, bytes, Some(id)) {
@@ -292,6 +295,7 @@ pub(super) fn copy_whole(data: &mut Data, word: u64, bytes: &[u8]) -> Result<Sum
 
 #[inline(always)]
 fn check_fit(data: &Data, length: usize) -> Result<()> {
+    data.check()?;
     let capacity = data.len();
     if length <= capacity { Ok(()) } else { Err(Error::Truncated { length, capacity }) }
 }

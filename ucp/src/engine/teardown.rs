@@ -9,10 +9,11 @@ use uct::{EndpointId, Outcome};
 use super::connection::{Closing, State};
 use super::flush::Purpose;
 use super::frame::Violation;
-use super::operation::Work;
+use super::operation::{FailureHandler, Work};
 use super::rendezvous::Claim;
 use super::tags::{Receive, Stage};
-use super::{ConnectionId, Engine};
+use super::watch::Subject;
+use super::{ConnectionId, Engine, Upcall};
 use crate::{Error, Features};
 
 impl Engine {
@@ -28,8 +29,25 @@ impl Engine {
         let connections: Vec<_> = self.connections.iter().map(|(id, _)| id).collect();
         connections.into_iter().for_each(|id| self.doom(id, Error::Closed));
         let operations: Vec<_> = self.operations.iter().map(|(key, _)| key).collect();
-        operations.into_iter().for_each(|key| self.cancel_receive(key));
+        operations.into_iter().for_each(|key| self.stop_waiting(key));
+        self.callers.clear();
         self.settle();
+    }
+
+    pub(crate) fn set_failure_handler(&mut self, id: ConnectionId, handler: FailureHandler) {
+        let connection = &mut self.connections[id];
+        self.upcalls.extend(connection.on_failure.replace(handler).map(Upcall::discard));
+        if let State::Ended { error, .. } = &connection.state {
+            let error = error.clone();
+            self.call_failure_handler(id, error);
+        }
+    }
+
+    fn call_failure_handler(&mut self, id: ConnectionId, error: Error) {
+        self.upcalls.extend(self.connections[id].on_failure.take().map(|handler| match error {
+            Error::Closed => Upcall::discard(handler),
+            error => Upcall::Failure(handler, error),
+        }));
     }
 
     /// A lane has refused to send.
@@ -128,7 +146,13 @@ impl Engine {
                 log_info!("{error}");
             }
             connection.state = State::Ended { error: error.clone(), lost_nothing };
+            match error == Error::Closed || lost_nothing && connection.has_heard_bye {
+                true => self.totals.closed += 1,
+                false => self.totals.failed += 1,
+            }
+            self.end_stream(id);
             self.fail_operations(id, &error, lost_nothing);
+            self.call_failure_handler(id, error);
             self.forget(id);
         }
     }
@@ -152,6 +176,7 @@ impl Engine {
 
     fn fail_operations(&mut self, id: ConnectionId, error: &Error, lost_nothing: bool) {
         let error = if *error == Error::Closed { &Error::Cancelled } else { error };
+        self.tell_watchers(Subject::Departure(id), &Err(error.clone()));
         if self.connections[id].operations == 0 {
             return;
         }
@@ -188,9 +213,12 @@ impl Engine {
 
     pub(super) fn free_if_unused(&mut self, id: ConnectionId) {
         let connection = &self.connections[id];
-        if connection.handles == 0 && matches!(connection.state, State::Ended { .. }) {
-            self.scheduled.retain(|&other| other != id);
-            self.unflushed.retain(|&other| other != id);
+        let has_ended = matches!(connection.state, State::Ended { .. });
+        if has_ended && connection.handles == 0 && !connection.inbox.has_data() {
+            self.totals.past.merge(&connection.ledger.traffic());
+            for list in [&mut self.scheduled, &mut self.unflushed, &mut self.streams] {
+                list.retain(|&other| other != id);
+            }
             self.connections.remove(id);
         }
     }

@@ -9,12 +9,12 @@ use ucs::log_warn;
 use super::connection::Notice;
 use super::frame;
 use super::matching::{Place, Unexpected};
-use super::{ConnectionId, Engine};
+use super::{Announcement, ConnectionId, Engine};
 
 pub(super) struct Backlog {
     pub messages: Unexpected<Waiting>,
-    /// The memory that they take, and the most that they should.
-    load: usize,
+    /// The memory that they and unread streams take, and the most that they should.
+    pub load: usize,
     limit: usize,
     /// The connections whose peers have been told to pause.
     pub paused: Vec<ConnectionId>,
@@ -32,6 +32,13 @@ pub(super) struct Waiting {
     pub bytes: Bytes,
     /// Its sender, if the bytes are an announcement rather than the data.
     pub announcer: Option<ConnectionId>,
+}
+
+impl Waiting {
+    /// The length of the message's data.
+    pub(super) fn length(&self) -> usize {
+        self.announcer.map_or(self.bytes.len(), |_| Announcement::checked(&self.bytes).length)
+    }
 }
 
 pub(super) enum Bytes {
@@ -82,10 +89,8 @@ impl Engine {
     }
 
     pub(super) fn keep(&mut self, id: ConnectionId, tag: u64, waiting: Waiting) -> Place {
-        self.backlog.load += waiting.bytes.load();
-        if self.backlog.load > self.backlog.limit && !self.connections[id].has_paused_peer {
-            self.pause_peer(id);
-        }
+        self.charge(id, waiting.bytes.load());
+        self.connections[id].ledger.unexpected.count(waiting.length());
         self.backlog.messages.push(tag, waiting)
     }
 
@@ -96,15 +101,27 @@ impl Engine {
         consume: impl FnOnce(&mut Self, u64, &[u8]) -> R,
     ) -> R {
         let (tag, Waiting { bytes, .. }) = self.backlog.messages.remove(place);
-        self.backlog.load -= bytes.load();
-        let result = consume(self, tag, &bytes);
+        let (result, load) = (consume(self, tag, &bytes), bytes.load());
         if let Bytes::Pooled(bytes) = bytes {
             self.buffers.give(bytes);
         }
+        self.discharge(load);
+        result
+    }
+
+    /// Counts memory that is kept for what came on `id`.
+    pub(super) fn charge(&mut self, id: ConnectionId, load: usize) {
+        self.backlog.load += load;
+        if self.backlog.load > self.backlog.limit && !self.connections[id].has_paused_peer {
+            self.pause_peer(id);
+        }
+    }
+
+    pub(super) fn discharge(&mut self, load: usize) {
+        self.backlog.load -= load;
         if !self.backlog.paused.is_empty() && self.backlog.load <= self.backlog.limit / 4 * 3 {
             self.resume_peers();
         }
-        result
     }
 
     #[cold]

@@ -84,6 +84,17 @@ impl RemoteKey {
         self.0.extent.access
     }
 
+    /// The region's first byte in this process, if the region is mapped here.
+    ///
+    /// The pointer is valid for [`Self::len`] bytes while this key lives, and for writing only with
+    /// [`Access::WRITE`]. Others may write the memory at any moment. After its owner has released
+    /// it, what is read means nothing. Puts, gets and atomics are the safe way to the same bytes.
+    pub fn pointer(&self) -> Result<Option<*mut u8>> {
+        let mapping = Native::mapping(&self.0.put).or(Native::mapping(&self.0.atomic));
+        let pointer = mapping.map(|map| map.locate(self.address(), self.len(), Access::empty()));
+        pointer.transpose().map_err(Error::from_access)
+    }
+
     /// How a put of `size` bytes travels.
     pub fn put_path(&self, size: usize) -> Path {
         self.path(&self.0.put, size)

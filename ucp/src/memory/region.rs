@@ -6,11 +6,11 @@ use std::sync::atomic::{Ordering, fence};
 
 use memmap2::{MmapMut, MmapRaw};
 use ucs::{OsContext, log_info};
-use uct::{Extent, Features, Registration};
+use uct::{Atomic, Extent, Features, Registration};
 
 use super::Storage;
 use super::key::{PackedKey, Part, check_range};
-use crate::{Access, Context, Result};
+use crate::{Access, AtomicOperation, Context, Error, Result, Word};
 
 /// Memory that peers can reach with its [key](Self::packed_key). Dropping it revokes the key.
 ///
@@ -70,6 +70,20 @@ impl Region {
         // SAFETY: The range was checked.
         unsafe { uct::copy(bytes.as_ptr(), self.base.add(offset), bytes.len()) };
         Ok(())
+    }
+
+    /// Applies `operation` to the aligned word at `offset`, atomically for this process and for all
+    /// peers, and returns the word's earlier value.
+    pub fn atomic<W: Word>(&self, operation: AtomicOperation<W>, offset: usize) -> Result<W> {
+        self.context.check_process()?;
+        let width = size_of::<W>();
+        check_range(offset as u64, width, self.length as u64)?;
+        let word = self.base.wrapping_add(offset);
+        if !word.addr().is_multiple_of(width) {
+            return Err(Error::Misaligned { offset: offset as u64, width });
+        }
+        // SAFETY: The word is in range and aligned.
+        Ok(W::truncate(unsafe { Atomic::from(operation).apply(word) }))
     }
 }
 

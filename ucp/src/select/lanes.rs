@@ -10,6 +10,9 @@ use uct::{Features, Reach};
 use crate::address::{Identity, Port, Profile};
 use crate::report::Rejection;
 
+/// A device that is more than this many times slower than the best is not used as a rail.
+const SLOWEST_RAIL: f64 = 4.0;
+
 /// What a lane is for. Several roles usually share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -92,13 +95,29 @@ pub(crate) struct Pair {
 pub(crate) struct Plan {
     pub lanes: Vec<Pair>,
     pub roles: [Option<usize>; Role::ALL.len()],
+    /// The lanes that share [`Role::BulkMessages`] with the one that has it.
+    pub more_rails: Vec<usize>,
 }
 
 impl Plan {
     /// The same plan, as the peer sees it.
     pub(crate) fn mirrored(&self) -> Self {
         let lanes = self.lanes.iter().map(|pair| Pair { local: pair.remote, remote: pair.local });
-        Self { lanes: lanes.collect(), roles: self.roles }
+        Self { lanes: lanes.collect(), ..self.clone() }
+    }
+
+    /// The lanes that carry the data of a rendezvous, the best first.
+    pub(crate) fn rails(&self) -> impl Iterator<Item = usize> {
+        let first = self.roles[Role::BulkMessages as usize].unwrap_or(0);
+        [first].into_iter().chain(self.more_rails.iter().copied())
+    }
+
+    /// The lane for `pair`, which is added if it is new.
+    fn lane_for(&mut self, pair: Pair) -> usize {
+        self.lanes.iter().position(|&lane| lane == pair).unwrap_or_else(|| {
+            self.lanes.push(pair);
+            self.lanes.len() - 1
+        })
     }
 }
 
@@ -109,6 +128,7 @@ pub(crate) struct Selector<'a> {
     /// Whether the control connection can carry descriptors, to a process of our own user.
     pub is_local_socket: bool,
     pub expected_endpoints: usize,
+    pub max_rails: usize,
     /// Why a pair is out for a reason that the addresses do not show.
     pub veto: &'a dyn Fn(Pair) -> Option<String>,
 }
@@ -116,8 +136,7 @@ pub(crate) struct Selector<'a> {
 impl Selector<'_> {
     /// The best lane for each role, or why no device can carry messages.
     pub(crate) fn select(&self) -> Result<Plan, String> {
-        let pairs = (0..self.local.ports.len()).flat_map(|local| self.pairs_of(local));
-        let usable: Vec<_> = pairs.filter(|&pair| self.check(pair).is_ok()).collect();
+        let usable: Vec<_> = self.usable().collect();
         let features =
             crate::Features::from_bits_truncate(self.local.features | self.remote.features);
 
@@ -139,12 +158,40 @@ impl Selector<'_> {
                 }
                 continue;
             };
-            if !plan.lanes.contains(&best) {
-                plan.lanes.push(best);
-            }
-            plan.roles[role as usize] = plan.lanes.iter().position(|&lane| lane == best);
+            plan.roles[role as usize] = Some(plan.lane_for(best));
+        }
+        while plan.rails().count() < self.max_rails
+            && let Some(rail) = self.next_rail(&plan, &usable)
+        {
+            let lane = plan.lane_for(rail);
+            plan.more_rails.push(lane);
         }
         Ok(plan)
+    }
+
+    /// The pairs of ports that can be connected.
+    pub(crate) fn usable(&self) -> impl Iterator<Item = Pair> {
+        let pairs = (0..self.local.ports.len()).flat_map(|local| self.pairs_of(local));
+        pairs.filter(|&pair| self.check(pair).is_ok())
+    }
+
+    /// Another rail must be a wire of its own, of the same transport, and worth the trouble. Within
+    /// one network, or through a router, two devices may well be one path.
+    fn next_rail(&self, plan: &Plan, usable: &[Pair]) -> Option<Pair> {
+        let first = plan.lanes[plan.rails().next()?];
+        let is_rail = |&pair: &Pair| {
+            let profile = self.profile(pair);
+            self.ports(pair).0.transport == self.ports(first).0.transport
+                && profile.reaches(Reach::Network)
+                && !self.local.place.shares_network(&self.remote.place)
+                && self.is_adjacent(pair)
+                && Role::BulkMessages.is_served_by(&profile)
+                && profile.bandwidth * SLOWEST_RAIL >= self.profile(first).bandwidth
+                && plan.rails().all(|rail| plan.lanes[rail] != pair)
+                && plan.lanes.iter().all(|&lane| fit(lane, pair))
+        };
+        let candidates = usable.iter().copied().filter(is_rail);
+        candidates.rev().max_by(|&a, &b| self.compare(Role::BulkMessages, a, b))
     }
 
     /// Whether a plan that the peer made holds together. Its lanes still need [`Self::check`].
@@ -156,15 +203,17 @@ impl Selector<'_> {
         let is_alone = |(index, &lane): (usize, &Pair)| {
             plan.lanes[..index].iter().all(|&earlier| earlier != lane && fit(earlier, lane))
         };
-        let is_served = |role: &Role| {
-            plan.roles[*role as usize].is_none_or(|lane| {
-                plan.lanes.get(lane).is_some_and(|&pair| role.is_served_by(&self.profile(pair)))
-            })
+        let serves = |role: Role, lane: usize| {
+            plan.lanes.get(lane).is_some_and(|&pair| role.is_served_by(&self.profile(pair)))
         };
+        let is_served =
+            |&role: &Role| plan.roles[role as usize].is_none_or(|lane| serves(role, lane));
         plan.lanes.iter().all(exists)
             && plan.lanes.iter().enumerate().all(is_alone)
             && plan.roles[Role::Messages as usize] == Some(0)
             && Role::ALL.iter().all(is_served)
+            && plan.more_rails.len() < plan.lanes.len()
+            && plan.rails().all(|rail| serves(Role::BulkMessages, rail))
     }
 
     /// Fails, with the reason, if the two ports cannot be connected.

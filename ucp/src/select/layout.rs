@@ -14,13 +14,14 @@ use crate::settings::Settings;
 pub(crate) struct Layouts(Mutex<Vec<Weak<Layout>>>);
 
 impl Layouts {
+    /// Also says whether it is the first of its kind.
     pub(crate) fn get(
         &self,
         plan: &Plan,
         local: &Identity,
         remote: &Identity,
         settings: &Settings,
-    ) -> Arc<Layout> {
+    ) -> (Arc<Layout>, bool) {
         let lanes = plan.lanes.iter().map(|pair| {
             let port = &local.ports[pair.local];
             Lane {
@@ -31,18 +32,21 @@ impl Layouts {
             }
         });
         let (lanes, roles) = (lanes.collect::<Vec<_>>(), plan.roles);
+        let rails: Vec<_> = plan.rails().take(settings.max_rails.max(1)).collect();
         let is_same_host = local.place.host == remote.place.host;
 
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         known.retain(|layout| layout.strong_count() > 0);
-        let mut alive = known.iter().filter_map(Weak::upgrade);
-        alive
-            .find(|old| (&old.lanes, old.roles, old.is_same_host) == (&lanes, roles, is_same_host))
-            .unwrap_or_else(|| {
-                let layout = Arc::new(Layout::new(lanes, roles, is_same_host, settings));
-                known.push(Arc::downgrade(&layout));
-                layout
-            })
+        let same = known.iter().filter_map(Weak::upgrade).find(|old| {
+            (&old.lanes, old.roles, &old.rails, old.is_same_host)
+                == (&lanes, roles, &rails, is_same_host)
+        });
+        if let Some(layout) = same {
+            return (layout, false);
+        }
+        let layout = Arc::new(Layout::new(lanes, roles, rails, is_same_host, settings));
+        known.push(Arc::downgrade(&layout));
+        (layout, true)
     }
 }
 
@@ -59,6 +63,8 @@ pub(crate) struct Lane {
 pub(crate) struct Layout {
     pub lanes: Vec<Lane>,
     roles: [Option<usize>; Role::ALL.len()],
+    /// The lanes on which the data of a rendezvous is sent, the best first.
+    pub rails: Vec<usize>,
     is_same_host: bool,
     /// For messages whose data lies in one piece.
     pub contiguous: Table,
@@ -76,16 +82,17 @@ impl Layout {
     fn new(
         lanes: Vec<Lane>,
         roles: [Option<usize>; Role::ALL.len()],
+        rails: Vec<usize>,
         is_same_host: bool,
         settings: &Settings,
     ) -> Self {
         use Protocol::{Copied, Fragmented, Short};
         let profile = |role: Role| roles[role as usize].map(|lane| &lanes[lane].profile);
         let model = |is_contiguous| Model { settings, is_same_host, is_contiguous };
+        let mut bulk = lanes[rails[0]].profile;
+        bulk.bandwidth = rails.iter().map(|&rail| lanes[rail].profile.bandwidth).sum();
         let messages = |is_contiguous| {
-            let first = &lanes[0].profile;
-            let bulk = profile(Role::BulkMessages).unwrap_or(first);
-            model(is_contiguous).messages(first, bulk, profile(Role::BulkRma))
+            model(is_contiguous).messages(&lanes[0].profile, &bulk, profile(Role::BulkRma))
         };
         let (contiguous, packed) = (messages(true), messages(false));
         let transfers = lanes.iter().map(|lane| model(true).transfers(&lane.profile));
@@ -97,6 +104,7 @@ impl Layout {
             copied_below: contiguous.end_of(&[Short, Copied]),
             lanes,
             roles,
+            rails,
             is_same_host,
             contiguous,
             packed,
@@ -107,28 +115,27 @@ impl Layout {
     pub(crate) fn lane(&self, role: Role) -> Option<usize> {
         self.roles[role as usize]
     }
-
-    /// The lane on which the data of a rendezvous is sent.
-    pub(crate) fn bulk_lane(&self) -> usize {
-        self.lane(Role::BulkMessages).unwrap_or(0)
-    }
 }
 
 /// Reports.
 impl Layout {
     pub(crate) fn describe_lane(&self, index: usize, peer_device: &str) -> report::Lane {
         let Lane { transport, device, .. } = &self.lanes[index];
+        let has_role = |&role: &Role| match role {
+            Role::BulkMessages => self.rails.contains(&index),
+            _ => self.lane(role) == Some(index),
+        };
         report::Lane {
             transport: transport.clone(),
             device: device.clone(),
             peer_device: peer_device.to_owned(),
-            roles: Role::ALL.into_iter().filter(|&role| self.lane(role) == Some(index)).collect(),
+            roles: Role::ALL.into_iter().filter(has_role).collect(),
         }
     }
 
     pub(crate) fn message_paths(&self) -> Vec<(RangeInclusive<usize>, Path)> {
         let lane_of = |protocol| match protocol {
-            Protocol::Rendezvous => self.bulk_lane(),
+            Protocol::Rendezvous => self.rails[0],
             Protocol::RendezvousGet => self.lane(Role::BulkRma).unwrap_or(0),
             _ => 0,
         };

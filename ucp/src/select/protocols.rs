@@ -4,6 +4,7 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
 use ucs::config::{Auto, Size};
 use uct::{Features, Reach};
 
@@ -25,7 +26,8 @@ const LENDING: f64 = 200e-9;
 const HANDSHAKE: f64 = 700e-9;
 
 /// A way to move data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Protocol {
     /// One call that copies the message into the transport.
@@ -51,6 +53,23 @@ pub enum Protocol {
 }
 
 impl Protocol {
+    /// In the order of their discriminants.
+    pub(crate) const ALL: [Self; 10] = {
+        use Protocol::*;
+        [
+            Short,
+            Copied,
+            Fragmented,
+            ZeroCopy,
+            Rendezvous,
+            RendezvousGet,
+            Direct,
+            Native,
+            EmulatedCopy,
+            EmulatedZeroCopy,
+        ]
+    };
+
     /// Whether it is a put or get that needs the peer to progress.
     pub fn is_emulated(self) -> bool {
         matches!(self, Self::EmulatedCopy | Self::EmulatedZeroCopy)

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use socket2::SockRef;
 use ucs::event::Interest;
+use ucs::fork::Fd;
 use ucs::{Error, OsContext, Result};
 
 use super::LinkId;
@@ -20,9 +21,19 @@ const ATTEMPT_TIME: Duration = Duration::from_millis(2500);
 /// How long to wait when a Unix socket's queue is full, which TCP would do by itself.
 const BUSY_PAUSE: Duration = Duration::from_millis(20);
 
+/// What a call's socket is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Aim {
+    Link,
+    Lane(Pair),
+    // The three sockets of a link to a listener.
+    Spare,
+    Knock,
+    Shortcut,
+}
+
 pub(super) struct Call {
-    /// The lane that it is for, or `None` for the link itself.
-    lane: Option<Pair>,
+    aim: Aim,
     hello: Message,
     /// The first is being tried.
     targets: VecDeque<Target>,
@@ -33,9 +44,9 @@ pub(super) struct Call {
 }
 
 impl Call {
-    pub(super) fn new(lane: Option<Pair>, hello: Message, targets: Vec<Target>) -> Self {
+    pub(super) fn new(aim: Aim, hello: Message, targets: Vec<Target>) -> Self {
         Self {
-            lane,
+            aim,
             hello,
             targets: targets.into(),
             line: None,
@@ -80,7 +91,8 @@ impl Switchboard {
             .and_then(|error| error.map_or(Ok(()), Err))
             .or_cannot("connect")?;
         let keepalive = self.local.context.0.settings.keepalive;
-        socket::watch_host(socket, keepalive, call.lane.is_none()).or_cannot("set keepalive")?;
+        let is_link = matches!(call.aim, Aim::Link | Aim::Knock);
+        socket::watch_host(socket, keepalive, is_link).or_cannot("set keepalive")?;
         call.has_greeted = true;
         let hello = call.hello.clone();
         self.timers.cancel(Timer::Call(link));
@@ -94,19 +106,36 @@ impl Switchboard {
         answer: Message,
     ) -> Result<()> {
         let Some(call) = &mut self.links[link].call else { return Ok(()) };
-        match (call.lane, answer) {
-            (None, Message::Welcome { link: theirs }) => {
+        match (call.aim, answer) {
+            (Aim::Link, Message::Welcome { link: theirs }) => {
                 self.links[link].call = None;
                 self.on_welcome(link, line, theirs);
             }
-            (Some(pair), Message::LaneWelcome) => {
-                self.links[link].call = None;
-                let socket = self.remove_line(line).ok_or_else(uct::transport::hung_up);
+            (Aim::Lane(pair), Message::LaneWelcome) => {
+                let socket = self.take_socket(link, line).ok_or_else(uct::transport::hung_up);
                 self.on_lane_dialled(link, pair, socket);
+            }
+            (Aim::Spare, Message::LaneWelcome) => {
+                let spare = self.take_socket(link, line);
+                self.knock(link, spare);
+            }
+            (Aim::Knock, Message::Accepted { address, link: theirs }) => {
+                self.on_accepted(link, line, &address, theirs)?;
+            }
+            (Aim::Knock, Message::Rejection { reason }) => self.on_rejected(link, &reason),
+            (Aim::Shortcut, Message::LaneWelcome) => {
+                self.links[link].call = None;
+                self.move_control(link, line);
+                self.make_offer(link);
             }
             (_, other) => return Err(other.into_error()),
         }
         Ok(())
+    }
+
+    fn take_socket(&mut self, link: LinkId, line: LineId) -> Option<Fd> {
+        self.links[link].call = None;
+        self.remove_line(line)
     }
 
     pub(super) fn on_call_timer(&mut self, link: LinkId) {
@@ -126,13 +155,15 @@ impl Switchboard {
 
     fn attempt(&mut self, link: LinkId) {
         let Some(call) = &self.links[link].call else { return };
-        let (lane, has_others) = (call.lane, call.targets.len() > 1 || call.lane.is_some());
+        let aim = call.aim;
+        let has_others = call.targets.len() > 1 || matches!(aim, Aim::Lane(_) | Aim::Shortcut);
         let Some(target) = call.targets.front() else {
             let error = ucs::error!(Unreachable, "{}", call.story());
             self.end_call(link);
-            return match lane {
-                Some(pair) => self.on_lane_dialled(link, pair, Err(error)),
-                None => self.give_up(link, &error),
+            return match aim {
+                Aim::Lane(pair) => self.on_lane_dialled(link, pair, Err(error)),
+                Aim::Shortcut => self.make_offer(link),
+                Aim::Link | Aim::Spare | Aim::Knock => self.give_up(link, &error),
             };
         };
         let socket = match target.dial() {

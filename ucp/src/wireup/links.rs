@@ -12,28 +12,37 @@ use ucs::fork::Fd;
 use ucs::{OsContext, Result, Status};
 use uct::{Features, Parcel};
 
-use super::calls::Call;
+use super::calls::{Aim, Call};
+use super::dial::Visit;
 use super::message::{Credentials, Frame, Message};
 use super::negotiation::{Negotiation, Step};
 use super::socket::{self, Target};
 use super::switchboard::{LineId, Purpose, Switchboard, Timer};
-use super::{LinkId, Mail};
+use super::{LinkId, Mail, Origin};
 use crate::select::Pair;
 use crate::{Address, Error};
 
 pub(super) struct Link {
-    peer: Address,
+    pub peer: Address,
+    pub origin: Origin,
     /// Whether it is out of the running for new endpoints.
     is_claimed: bool,
+    /// Whether it was dialled or accepted, and so has nothing to do with the peer's other links.
+    pub is_private: bool,
     control: Option<LineId>,
+    /// An earlier control connection. The peer would take its end for the link's until it has
+    /// heard of the change, so it lasts as long as the handshake.
+    former_control: Option<Fd>,
     pub call: Option<Call>,
-    stage: Stage,
+    pub stage: Stage,
 }
 
-enum Stage {
+pub(super) enum Stage {
     /// It waits for an earlier call to the same peer.
     Queued,
     Calling,
+    /// We called a listener.
+    Visiting(Visit),
     /// We called. The number is the peer's name for the link.
     Offering(Negotiation, u64),
     /// The peer called.
@@ -106,10 +115,17 @@ impl Switchboard {
 
 /// What arrives.
 impl Switchboard {
-    /// The first message of a connection that we accepted.
+    /// The first message of a connection to one of the worker's own sockets.
     pub(super) fn on_greeting(&mut self, line: LineId, message: Message) -> Result<()> {
-        let (Message::Hello { to, .. } | Message::LaneHello { to, .. }) = message else {
-            return Err(message.into_error());
+        let to = match message {
+            Message::Hello { to, .. }
+            | Message::LaneHello { to, .. }
+            | Message::Shortcut { to, .. } => to,
+            Message::Inspect => return self.on_inspect(line),
+            Message::Spare { .. } | Message::Knock { .. } => {
+                return Err(ucs::error!(Rejected, "this is a worker's own port, not a listener"));
+            }
+            _ => return Err(message.into_error()),
         };
         if to != credentials(&self.local.address) {
             return Err(ucs::error!(Rejected, "this is not the worker that the address names"));
@@ -119,18 +135,20 @@ impl Switchboard {
         let is_link = matches!(message, Message::Hello { .. });
         socket::watch_host(socket, keepalive, is_link).or_cannot("set keepalive")?;
         match message {
-            Message::Hello { from, .. } => {
+            Message::Hello { from, link, .. } => {
                 let peer =
                     Address::from_bytes(&from).map_err(|error| ucs::error!(Rejected, "{error}"))?;
-                self.on_hello(line, peer);
+                let is_own = peer.worker_id() == self.local.address.worker_id();
+                self.on_hello(line, peer, LinkId::from_bits(link).filter(|_| is_own));
                 Ok(())
             }
             Message::LaneHello { link, port, .. } => self.on_lane_hello(line, link, port),
+            Message::Shortcut { link, .. } => self.on_shortcut(line, link),
             other => Err(other.into_error()),
         }
     }
 
-    fn on_hello(&mut self, line: LineId, peer: Address) {
+    fn on_hello(&mut self, line: LineId, peer: Address, twin: Option<LinkId>) {
         let (ours, theirs) = (self.local.address.identity().worker, peer.identity().worker);
         // A worker's call to itself is not a crossing: its two ends are two links.
         let waiting =
@@ -147,6 +165,7 @@ impl Switchboard {
         self.end_call(id);
         let negotiation = self.take_control(id, line);
         self.links[id].stage = Stage::Answering(negotiation);
+        self.links[id].origin.twin = twin;
         match self.tell(id, Message::Welcome { link: id.to_bits() }) {
             Ok(()) => self.move_queue(theirs),
             Err(error) => self.on_control_failed(id, &error),
@@ -171,11 +190,16 @@ impl Switchboard {
 
     pub(super) fn on_welcome(&mut self, id: LinkId, line: LineId, their_name: u64) {
         let worker = self.links[id].peer.identity().worker;
-        let mut negotiation = self.take_control(id, line);
-        let step = negotiation.start(&self.local);
-        self.links[id].stage = Stage::Offering(negotiation, their_name);
-        self.follow(id, step);
+        self.links[id].stage = Stage::Offering(self.take_control(id, line), their_name);
+        self.make_offer(id);
         self.move_queue(worker);
+    }
+
+    pub(super) fn make_offer(&mut self, id: LinkId) {
+        if let Stage::Offering(negotiation, _) = &mut self.links[id].stage {
+            let step = negotiation.start(&self.local);
+            self.follow(id, step);
+        }
     }
 
     pub(super) fn on_lane_dialled(&mut self, id: LinkId, pair: Pair, socket: Result<Fd>) {
@@ -221,7 +245,9 @@ impl Switchboard {
             }
             // The peer dropped its call, perhaps in a crossing, and our endpoint still wants a link.
             Stage::Answering(_)
-                if link.is_claimed && worker != self.local.address.identity().worker =>
+                if link.is_claimed
+                    && !link.is_private
+                    && worker != self.local.address.identity().worker =>
             {
                 link.stage = Stage::Queued;
                 link.control.take().and_then(|line| self.remove_line(line));
@@ -261,9 +287,10 @@ impl Switchboard {
                 let told = if is_caller { self.tell(id, Message::Ready) } else { Ok(()) };
                 told.map(|()| {
                     let link = &mut self.links[id];
-                    link.stage = Stage::Established(VecDeque::new());
+                    (link.stage, link.former_control) = (Stage::Established(VecDeque::new()), None);
                     self.timers.cancel(Timer::WireUp(id));
-                    self.mailbox.post(Mail::Connected { link: id, peer: link.peer.clone(), lanes });
+                    let (peer, origin) = (link.peer.clone(), link.origin);
+                    self.mailbox.post(Mail::Connected { link: id, peer, origin, lanes });
                 })
             }
         };
@@ -278,7 +305,7 @@ impl Switchboard {
         let targets =
             Target::for_lane(local, remote, (&local.ports[pair.local], &remote.ports[pair.remote]));
         let hello = Message::LaneHello { to: credentials(peer), link: *link, port: pair.remote };
-        self.start_call(id, Call::new(Some(pair), hello, targets));
+        self.start_call(id, Call::new(Aim::Lane(pair), hello, targets));
     }
 
     /// Once no call to `worker` is under way: takes a hello that was held, or makes the next call.
@@ -291,34 +318,53 @@ impl Switchboard {
             _ => None,
         });
         if let Some((line, peer)) = held {
-            return self.on_hello(line, peer);
+            return self.on_hello(line, peer, None);
         }
         if let Some(id) = self.find_link(worker, |link| matches!(link.stage, Stage::Queued)) {
             let Link { peer, stage, .. } = &mut self.links[id];
             *stage = Stage::Calling;
             let targets = Target::for_link(self.local.address.identity(), peer.identity());
             let from = self.local.address.as_bytes().to_vec();
-            let hello = Message::Hello { to: credentials(peer), from };
-            self.start_call(id, Call::new(None, hello, targets));
+            let hello = Message::Hello { to: credentials(peer), from, link: id.to_bits() };
+            self.start_call(id, Call::new(Aim::Link, hello, targets));
         }
     }
 
     fn add_link(&mut self, peer: &Address, is_claimed: bool) -> LinkId {
-        let link = Link {
+        let id = self.add_private_link(peer);
+        (self.links[id].is_claimed, self.links[id].is_private) = (is_claimed, false);
+        self.links_to.entry(peer.identity().worker).or_default().push(id);
+        id
+    }
+
+    pub(super) fn add_private_link(&mut self, peer: &Address) -> LinkId {
+        let id = self.links.insert(Link {
             peer: peer.clone(),
-            is_claimed,
+            origin: Origin::default(),
+            is_claimed: true,
+            is_private: true,
             control: None,
+            former_control: None,
             call: None,
             stage: Stage::Queued,
-        };
-        let id = self.links.insert(link);
-        self.links_to.entry(peer.identity().worker).or_default().push(id);
+        });
         self.set_timer(Timer::WireUp(id), self.local.context.0.settings.connect_timeout);
         id
     }
 
+    /// Makes `line` the control connection of a link that has one, before the first offer.
+    pub(super) fn move_control(&mut self, id: LinkId, line: LineId) {
+        self.repurpose(line, Some(Purpose::Control(id)));
+        let former = self.links[id].control.replace(line).and_then(|line| self.remove_line(line));
+        let link = &mut self.links[id];
+        link.former_control = former;
+        if let Stage::Offering(negotiation, _) | Stage::Answering(negotiation) = &mut link.stage {
+            negotiation.is_local_socket = socket::is_local(&self.lines[line].channel.socket);
+        }
+    }
+
     /// Makes `line` the link's control connection.
-    fn take_control(&mut self, id: LinkId, line: LineId) -> Negotiation {
+    pub(super) fn take_control(&mut self, id: LinkId, line: LineId) -> Negotiation {
         self.repurpose(line, Some(Purpose::Control(id)));
         self.links[id].control = Some(line);
         Negotiation::new(
@@ -336,6 +382,6 @@ impl Switchboard {
     }
 }
 
-fn credentials(address: &Address) -> Credentials {
+pub(super) fn credentials(address: &Address) -> Credentials {
     Credentials { worker: address.identity().worker, token: address.identity().token }
 }

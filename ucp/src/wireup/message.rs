@@ -15,10 +15,11 @@ pub(super) const HEADER: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Message {
-    /// Opens a link. `from` is the caller's address.
+    /// Opens a link. `from` is the caller's address, and `link` its name for the link.
     Hello {
         to: Credentials,
         from: Vec<u8>,
+        link: u64,
     },
     /// Takes it. `link` is the callee's name for it.
     Welcome {
@@ -52,6 +53,33 @@ pub(super) enum Message {
     KeyReply {
         status: i32,
     },
+    /// Leaves a socket at a listener, for the `Knock` with the same ticket.
+    Spare {
+        ticket: u64,
+    },
+    /// Asks a listener's program for a link. `from` is the client's address.
+    Knock {
+        from: Vec<u8>,
+        client_id: Option<u64>,
+        ticket: Option<u64>,
+    },
+    /// The address of the worker that takes it, and its name for the link.
+    Accepted {
+        address: Vec<u8>,
+        link: u64,
+    },
+    /// The program's refusal.
+    Rejection {
+        reason: String,
+    },
+    /// Opens the Unix socket that is to carry an accepted link.
+    Shortcut {
+        to: Credentials,
+        link: u64,
+    },
+    Inspect,
+    /// Comes with a file that holds the answer.
+    Inspected,
 }
 
 /// Shows that the caller holds the callee's address.

@@ -14,10 +14,16 @@
 //!   (if a lane failed: select again without it, and make a new offer)
 //!   Ready                   ->
 //! ```
+//!
+//! A link to a socket address opens differently: see [`doors`].
+
 #![forbid(unsafe_code)]
 
 mod calls;
 mod channel;
+mod dial;
+mod doors;
+mod inspection;
 mod links;
 mod listener;
 mod message;
@@ -25,6 +31,7 @@ mod negotiation;
 mod socket;
 mod switchboard;
 
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
@@ -32,10 +39,14 @@ use ucs::event::{self, Mailbox, Task, TaskHandle, Wait};
 use ucs::ptr_map::Key;
 use uct::{Connector, Parcel};
 
+pub(crate) use self::doors::Caller;
+pub use self::inspection::inspect;
 use self::listener::Listeners;
 use self::negotiation::Local;
-use self::switchboard::Switchboard;
+pub(crate) use self::socket::Sockets;
+use self::switchboard::{LineId, Switchboard};
 use crate::address::{Identity, Place, Port, host_name};
+use crate::counters::WorkerCounters;
 use crate::report::Rejection;
 use crate::select::Plan;
 use crate::{Address, Context, Error, Result};
@@ -43,14 +54,30 @@ use crate::{Address, Context, Error, Result};
 /// Names a link.
 pub(crate) type LinkId = Key;
 
+/// Names a listening socket. It is never used again.
+pub(crate) type DoorId = u32;
+
 /// What the service thread tells a worker.
 pub(crate) enum Mail {
     /// A link is up: one that the worker asked for, or one that a peer made.
-    Connected { link: LinkId, peer: Address, lanes: Lanes },
+    Connected { link: LinkId, peer: Address, origin: Origin, lanes: Lanes },
     /// A link is gone, or could not be made.
     Lost { link: LinkId, error: Error },
     /// The time that [`Control::start_close_timer`] allowed is over.
     CloseExpired { link: LinkId },
+    /// A client waits at one of the program's listeners.
+    Caller { door: DoorId, caller: Caller },
+    /// Another process waits for [`Control::answer_inspector`].
+    Inspect { line: LineId },
+}
+
+/// How a link came about.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Origin {
+    /// The addresses of its socket, if it was dialled or accepted.
+    pub sockets: Option<Sockets>,
+    /// The calling end, if this is the other end of a worker's call to itself.
+    pub twin: Option<LinkId>,
 }
 
 /// The result of a handshake.
@@ -72,7 +99,11 @@ pub(crate) struct Control {
 
 impl Control {
     /// Starts to listen for a new worker, which has a connector for each of the context's resources.
-    pub(crate) fn start(context: &Context, connectors: Vec<Connector>) -> Result<Self> {
+    pub(crate) fn start(
+        context: &Context,
+        connectors: Vec<Connector>,
+        client_id: Option<u64>,
+    ) -> Result<Self> {
         let ports = context.resources().iter().zip(&connectors).map(|(resource, connector)| {
             Ok(Port {
                 transport: resource.transport.clone(),
@@ -94,7 +125,7 @@ impl Control {
             ports,
         })?;
 
-        let local = Arc::new(Local { context: context.clone(), address, connectors });
+        let local = Arc::new(Local { context: context.clone(), address, connectors, client_id });
         let mailbox = Arc::new(Mailbox::new()?);
         let switchboard = Switchboard::new(Arc::clone(&local), listeners, Arc::clone(&mailbox))?;
         let switchboard = Arc::new(Mutex::new(switchboard));
@@ -111,6 +142,33 @@ impl Control {
     pub(crate) fn connect(&self, peer: &Address) -> Result<LinkId> {
         self.local.foresee(peer).map_err(|error| unreachable(peer, &error))?;
         Ok(self.with(|switchboard| switchboard.connect(peer)))
+    }
+
+    /// A link to the listener at `address`, for which `stand_in` stands until it answers.
+    pub(crate) fn dial(&self, address: SocketAddr, stand_in: &Address) -> LinkId {
+        self.with(|switchboard| switchboard.dial(address, stand_in))
+    }
+
+    /// A link to a client of any worker's listener. One that there is no way to is told so.
+    pub(crate) fn accept(&self, mut caller: Caller) -> Result<LinkId> {
+        if let Err(error) = self.local.foresee(&caller.peer) {
+            caller.reject(&format!("from the server, {error}"));
+            return Err(unreachable(&caller.peer, &error));
+        }
+        Ok(self.with(|switchboard| switchboard.accept_caller(caller))?)
+    }
+
+    /// Starts to listen for the program, and says where.
+    pub(crate) fn open_door(&self, address: SocketAddr) -> Result<(DoorId, SocketAddr)> {
+        Ok(self.with(|switchboard| switchboard.open_door(address))?)
+    }
+
+    pub(crate) fn close_door(&self, door: DoorId) {
+        lock(&self.switchboard).remove_door(door);
+    }
+
+    pub(crate) fn answer_inspector(&self, line: LineId, counters: WorkerCounters) {
+        lock(&self.switchboard).answer_inspector(line, Some(counters));
     }
 
     /// Keeps new endpoints off a link that the peer has finished with.

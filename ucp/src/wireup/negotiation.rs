@@ -4,13 +4,15 @@
 //! selects again, so the lanes are final before the first byte of data.
 
 use std::mem;
+use std::net::SocketAddr;
 
 use ucs::fork::Fd;
 use ucs::{Result, log_info};
 use uct::{Connector, Features, Parcel};
 
-use super::Lanes;
 use super::message::{Frame, Message, printable};
+use super::{Lanes, Sockets};
+use crate::address::Port;
 use crate::select::{Pair, Plan, Selector};
 use crate::{Address, Context};
 
@@ -19,6 +21,7 @@ pub(super) struct Local {
     pub context: Context,
     pub address: Address,
     pub connectors: Vec<Connector>,
+    pub client_id: Option<u64>,
 }
 
 impl Local {
@@ -40,7 +43,9 @@ pub(super) enum Step {
 
 pub(super) struct Negotiation {
     peer: Address,
-    is_local_socket: bool,
+    pub is_local_socket: bool,
+    /// The only socket that a lane can have, if the link was dialled or accepted.
+    spare: Option<Fd>,
     /// The lanes that have failed, and why.
     struck_off: Vec<(Pair, String)>,
     /// The sockets for the coming offer, by our port.
@@ -63,7 +68,29 @@ impl Negotiation {
     /// The callee's side, until [`Self::start`] makes it the caller's.
     pub(super) fn new(peer: Address, is_local_socket: bool) -> Self {
         let (struck_off, sockets) = (Vec::new(), Vec::new());
-        Self { peer, is_local_socket, struck_off, sockets, state: State::Listening }
+        Self { peer, is_local_socket, spare: None, struck_off, sockets, state: State::Listening }
+    }
+
+    /// For the callee: no socket will be dialled, and `spare` serves a lane that needs one.
+    pub(super) fn set_spare(&mut self, spare: Option<Fd>) {
+        self.spare = spare;
+    }
+
+    /// The same for the caller, whose link runs between `ends`. Of the lanes that need a socket it
+    /// keeps one, on the devices that have those addresses if they are allowed.
+    pub(super) fn confine(&mut self, local: &Local, spare: Option<Fd>, ends: Sockets) {
+        let has = |port: &Port, end: SocketAddr| port.socket_addresses().any(|a| a.ip == end.ip());
+        let (ours, theirs) = (&local.address.identity().ports, &self.peer.identity().ports);
+        let mut pairs: Vec<_> = self.with_selector(local, |selector| {
+            selector.usable().filter(|&pair| needs_socket(local, pair)).collect()
+        });
+        pairs.sort_by_key(|pair| {
+            (!has(&ours[pair.local], ends.local), !has(&theirs[pair.remote], ends.peer))
+        });
+        let others = pairs.into_iter().skip(usize::from(spare.is_some()));
+        let reason = format!("only {} is dialled", ends.peer);
+        self.struck_off.extend(others.map(|pair| (pair, reason.clone())));
+        self.spare = spare;
     }
 
     /// For the caller: selects lanes, and sets about offering them.
@@ -123,7 +150,9 @@ impl Negotiation {
 
     fn offer(&mut self, local: &Local, plan: Plan) -> Result<Step> {
         let lacks_socket = |pair: &&Pair| {
-            needs_socket(local, **pair) && self.sockets.iter().all(|(port, _)| *port != pair.local)
+            needs_socket(local, **pair)
+                && self.spare.is_none()
+                && self.sockets.iter().all(|(port, _)| *port != pair.local)
         };
         if let Some(&pair) = plan.lanes.iter().find(lacks_socket) {
             self.state = State::Dialling(plan);
@@ -149,10 +178,9 @@ impl Negotiation {
         for (&pair, offer) in plan.lanes.iter().zip(offers) {
             let accepted =
                 self.with_selector(local, |selector| selector.check(pair)).and_then(|()| {
-                    let offer = self.with_socket(pair, offer);
                     let connector = &local.connectors[pair.local];
-                    connector
-                        .accept(self.remote_address(pair), offer)
+                    self.with_socket(local, pair, offer)
+                        .and_then(|offer| connector.accept(self.remote_address(pair), offer))
                         .map_err(|error| error.to_string())
                 });
             match accepted {
@@ -185,7 +213,8 @@ impl Negotiation {
             if let Some(reason) = refusal {
                 return self.retry(local, pair, format!("the peer says: {}", printable(&reason)));
             }
-            match local.connectors[pair.local].complete(offer, self.with_socket(pair, answer)) {
+            let answer = self.with_socket(local, pair, answer);
+            match answer.and_then(|answer| local.connectors[pair.local].complete(offer, answer)) {
                 Ok(endpoint) => endpoints.push(endpoint),
                 Err(error) => return self.retry(local, pair, error.to_string()),
             }
@@ -235,14 +264,19 @@ impl Negotiation {
             remote: self.peer.identity(),
             is_local_socket: self.is_local_socket,
             expected_endpoints: local.context.0.expected_endpoints,
+            max_rails: local.context.0.settings.max_rails,
             veto: &veto,
         })
     }
 
-    fn with_socket(&mut self, pair: Pair, mut parcel: Parcel) -> Parcel {
+    /// The spare socket is lent as a copy, since the offer may have to be made again.
+    fn with_socket(&mut self, local: &Local, pair: Pair, mut parcel: Parcel) -> Result<Parcel> {
+        if let Some(spare) = self.spare.as_ref().filter(|_| needs_socket(local, pair)) {
+            parcel.descriptors.push(spare.try_clone()?);
+        }
         let ours = self.sockets.extract_if(.., |(port, _)| *port == pair.local);
         parcel.descriptors.extend(ours.map(|(_, socket)| socket));
-        parcel
+        Ok(parcel)
     }
 
     fn remote_address(&self, pair: Pair) -> &[u8] {

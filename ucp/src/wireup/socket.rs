@@ -7,10 +7,34 @@ use std::{fmt, io};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{SockAddr, SockRef, Socket, TcpKeepalive, Type};
+use ucs::OsContext;
 use ucs::fork::Fd;
 use uct::socket::DeviceAddress;
 
 use crate::address::{Identity, Port};
+
+const UNIX_PREFIX: &str = "ucx-rs/";
+
+/// The two ends of a TCP connection. IPv4 is shown as such, also on an IPv6 socket.
+#[derive(Clone, Copy)]
+pub(crate) struct Sockets {
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+}
+
+impl Sockets {
+    pub(super) fn of(socket: &Fd) -> ucs::Result<Self> {
+        let read = |address: io::Result<SockAddr>| -> ucs::Result<SocketAddr> {
+            let address = address.or_cannot("read a socket's address")?.as_socket();
+            let mut address =
+                address.ok_or_else(|| ucs::error!(Io, "a socket has no IP address"))?;
+            address.set_ip(address.ip().to_canonical());
+            Ok(address)
+        };
+        let socket = SockRef::from(socket);
+        Ok(Self { local: read(socket.local_addr())?, peer: read(socket.peer_addr())? })
+    }
+}
 
 /// A place where a worker listens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +105,11 @@ impl Target {
         })
     }
 
+    /// The worker whose Unix socket has this abstract name.
+    pub(super) fn worker_of(name: &str) -> Option<u64> {
+        u64::from_str_radix(name.strip_prefix(UNIX_PREFIX)?, 16).ok()
+    }
+
     /// Starts to connect. The socket turns writable when that has ended.
     pub(super) fn dial(self) -> io::Result<Fd> {
         let (socket, address) = self.socket()?;
@@ -108,7 +137,7 @@ impl Target {
 
     fn socket(self) -> io::Result<(Socket, SockAddr)> {
         let address = match self {
-            Self::Unix(worker) => SockAddr::unix(format!("\0ucx-rs/{worker:016x}"))?,
+            Self::Unix(worker) => SockAddr::unix(format!("\0{UNIX_PREFIX}{worker:016x}"))?,
             Self::Tcp(address) => address.into(),
         };
         Ok((Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?, address))

@@ -17,19 +17,26 @@ use super::links::Link;
 use super::listener::Listeners;
 use super::message::{Frame, Message};
 use super::negotiation::Local;
-use super::{LinkId, Mail};
+use super::{DoorId, LinkId, Mail};
 use crate::Address;
 
 /// Accepting pauses while this many connections have not said who they are.
 const MAX_STRANGERS: usize = 256;
 
 /// How long a connection has to say who it is.
-const STRANGER_TIME: Duration = Duration::from_secs(10);
+pub(super) const STRANGER_TIME: Duration = Duration::from_secs(10);
 
 /// How long accepting pauses, for strangers or for want of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-pub(super) type LineId = Key;
+pub(crate) type LineId = Key;
+
+/// A listening socket.
+pub(super) struct Door {
+    pub socket: Fd,
+    /// If it is one of the program's listeners: what each waiting client has a reference to.
+    pub seats: Option<Arc<()>>,
+}
 
 /// An open socket.
 pub(super) struct Line {
@@ -40,8 +47,14 @@ pub(super) struct Line {
 
 #[derive(Clone)]
 pub(super) enum Purpose {
-    /// It was accepted, and has not said who it is.
+    /// It came to one of the worker's own sockets, and has not said who it is.
     Stranger,
+    /// The same, at one of the program's listeners.
+    Visitor(DoorId),
+    /// It waits for the `Knock` that has this ticket.
+    Spare(u64),
+    /// It waits for the worker's counters.
+    Inspector,
     /// Its `Hello` crossed ours, and waits until we know what became of that.
     Held(Address),
     /// It is the present attempt of this link's call.
@@ -54,6 +67,7 @@ pub(super) enum Purpose {
 pub(super) enum Timer {
     ResumeAccepting,
     Stranger(LineId),
+    Inspector(LineId),
     /// The link's call should move on to its next target.
     Call(LinkId),
     WireUp(LinkId),
@@ -69,7 +83,10 @@ pub(super) struct Switchboard {
     pub links_to: HashMap<u64, Vec<LinkId>>,
     pub held: Vec<LineId>,
     pub timers: Timers<Timer>,
-    listeners: Vec<Fd>,
+    pub spares: HashMap<u64, LineId>,
+    pub doors: HashMap<DoorId, Door>,
+    next_door: DoorId,
+    is_accepting: bool,
     strangers: usize,
     is_out_of_descriptors: bool,
     events: EventSet,
@@ -81,7 +98,7 @@ impl Switchboard {
         listeners: Listeners,
         mailbox: Arc<Mailbox<Mail>>,
     ) -> Result<Self> {
-        let switchboard = Self {
+        let mut switchboard = Self {
             local,
             mailbox,
             lines: PtrMap::new(),
@@ -89,12 +106,17 @@ impl Switchboard {
             links_to: HashMap::new(),
             held: Vec::new(),
             timers: Timers::default(),
-            listeners: listeners.sockets,
+            spares: HashMap::new(),
+            doors: HashMap::new(),
+            next_door: 0,
+            is_accepting: true,
             strangers: 0,
             is_out_of_descriptors: false,
             events: EventSet::new()?,
         };
-        switchboard.watch_listeners()?;
+        for socket in listeners.sockets {
+            switchboard.add_door(Door { socket, seats: None })?;
+        }
         Ok(switchboard)
     }
 
@@ -103,14 +125,14 @@ impl Switchboard {
         for event in self.events.wait(Some(Duration::ZERO)).into_iter().flatten() {
             match Key::from_bits(event.token) {
                 Some(line) => self.serve(line),
-                None => self.accept(event.token as usize),
+                None => self.accept(event.token as DoorId),
             }
         }
         while let Some(timer) = self.timers.pop_due(now) {
             match timer {
-                Timer::ResumeAccepting if self.watch_listeners().is_err() => self.pause_accepting(),
-                Timer::ResumeAccepting => {}
+                Timer::ResumeAccepting => self.resume_accepting(),
                 Timer::Stranger(line) => drop(self.remove_line(line)),
+                Timer::Inspector(line) => self.answer_inspector(line, None),
                 Timer::Call(link) => self.on_call_timer(link),
                 Timer::WireUp(link) => self.on_wire_up_timer(link),
                 Timer::Close(link) => self.mailbox.post(Mail::CloseExpired { link }),
@@ -153,10 +175,15 @@ impl Switchboard {
     /// Ends the line's present purpose, and gives it the next.
     pub(super) fn repurpose(&mut self, id: LineId, next: Option<Purpose>) {
         match self.lines[id].purpose {
-            Purpose::Stranger => {
+            Purpose::Stranger | Purpose::Visitor(_) => {
                 self.strangers -= 1;
                 self.timers.cancel(Timer::Stranger(id));
             }
+            Purpose::Spare(ticket) => {
+                self.spares.remove(&ticket);
+                self.timers.cancel(Timer::Stranger(id));
+            }
+            Purpose::Inspector => self.timers.cancel(Timer::Inspector(id)),
             Purpose::Held(_) => self.held.retain(|&other| other != id),
             Purpose::Call(_) | Purpose::Control(_) => {}
         }
@@ -192,7 +219,7 @@ impl Switchboard {
         match self.lines.get(id).map(|line| line.purpose.clone()) {
             Some(Purpose::Call(link)) => self.on_attempt_failed(link, &error),
             Some(Purpose::Control(link)) => self.on_control_failed(link, &error),
-            Some(Purpose::Stranger | Purpose::Held(_)) => {
+            Some(_) => {
                 log_debug!("dropped a connection: {error}");
                 self.refuse(id, &error);
             }
@@ -214,7 +241,10 @@ impl Switchboard {
         if let Some(frame) = channel.receive()? {
             match purpose {
                 Purpose::Stranger => self.on_greeting(id, frame.message)?,
-                Purpose::Held(_) => return Err(frame.message.into_error()),
+                Purpose::Visitor(door) => self.on_visitor(id, door, frame.message)?,
+                Purpose::Held(_) | Purpose::Spare(_) | Purpose::Inspector => {
+                    return Err(frame.message.into_error());
+                }
                 Purpose::Call(link) => self.on_call_answered(link, id, frame.message)?,
                 Purpose::Control(link) => self.on_control_frame(link, frame)?,
             }
@@ -222,11 +252,29 @@ impl Switchboard {
         self.update_interest(id)
     }
 
-    fn accept(&mut self, listener: usize) {
+    /// A door's token is its id, which no key's bits are.
+    pub(super) fn add_door(&mut self, door: Door) -> Result<DoorId> {
+        let id = self.next_door;
+        if self.is_accepting {
+            self.events.add(&door.socket, id.into(), Interest::READ)?;
+        }
+        self.doors.insert(id, door);
+        self.next_door += 1;
+        Ok(id)
+    }
+
+    pub(super) fn remove_door(&mut self, id: DoorId) {
+        self.doors.remove(&id).into_iter().for_each(|door| self.events.remove(&door.socket));
+    }
+
+    fn accept(&mut self, id: DoorId) {
         while self.strangers < MAX_STRANGERS {
+            let Some(door) = self.doors.get(&id) else { return };
+            let purpose =
+                if door.seats.is_some() { Purpose::Visitor(id) } else { Purpose::Stranger };
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-            let line = match accept_with(&self.listeners[listener], flags) {
-                Ok(socket) => self.add_line(socket.into(), Purpose::Stranger, Interest::READ),
+            let line = match accept_with(&door.socket, flags) {
+                Ok(socket) => self.add_line(socket.into(), purpose, Interest::READ),
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return,
                 Err(error) => Err(Error::os("accept a connection", error)),
             };
@@ -247,13 +295,18 @@ impl Switchboard {
     }
 
     fn pause_accepting(&mut self) {
-        self.listeners.iter().for_each(|listener| self.events.remove(listener));
+        self.is_accepting = false;
+        self.doors.values().for_each(|door| self.events.remove(&door.socket));
         self.set_timer(Timer::ResumeAccepting, ACCEPT_PAUSE);
     }
 
-    /// A listener's token is its index, which no key's bits are.
-    fn watch_listeners(&self) -> Result<()> {
-        let mut listeners = (0..).zip(&self.listeners);
-        listeners.try_for_each(|(index, listener)| self.events.add(listener, index, Interest::READ))
+    fn resume_accepting(&mut self) {
+        self.is_accepting = true;
+        let watch = |(&id, door): (&DoorId, &Door)| {
+            self.events.add(&door.socket, id.into(), Interest::READ)
+        };
+        if self.doors.iter().try_for_each(watch).is_err() {
+            self.pause_accepting();
+        }
     }
 }

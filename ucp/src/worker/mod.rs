@@ -1,42 +1,57 @@
-//! The worker: one thread's share of the transports.
+//! The worker: a share of the transports that progresses as one.
 
+mod builder;
+mod cell;
+#[cfg(feature = "tokio")]
+mod driver;
+mod handlers;
+mod serialized;
 mod shared;
 mod sleep;
+mod sleepers;
 mod wait;
 
 use std::fmt;
-use std::rc::Rc;
+use std::net::SocketAddr;
 use std::time::Instant;
 
+pub use self::builder::WorkerBuilder;
+#[cfg(feature = "tokio")]
+pub(crate) use self::driver::{Driver, Next};
+pub(crate) use self::handlers::Change;
+pub use self::serialized::{Parkable, Parked, SerializedWorker};
 pub(crate) use self::shared::Shared;
 pub use self::sleep::Alarm;
 use self::sleep::Bed;
+use crate::counters::WorkerCounters;
 use crate::engine::Engine;
+use crate::mode::{Fits, Mode, Single};
 use crate::raw::{self, Options};
 use crate::{
-    ActiveMessage, Address, BufferMut, Context, Endpoint, Features, HeldMessage, Request, Result,
-    TagFilter, TagInfo,
+    ActiveMessage, Address, ConnectionRequest, DatatypeMut, Endpoint, Features, HeldMessage,
+    Listener, Notice, Request, Result, TagFilter, TagInfo,
 };
 
 /// Sends, receives, and serves its peers, whenever it [progresses](Self::progress).
 ///
-/// A worker stays on the thread that made it, and shares no lock with other workers. Peers can
-/// connect to it while it does not progress.
+/// Its [mode](crate::mode) says which threads may use it. It shares no lock with other workers.
+/// Peers can connect to it while it does not progress.
 ///
 /// Dropping it cancels its operations and closes its endpoints by force. To be sure that what was
 /// sent arrives, [close](Endpoint::close) them first.
-pub struct Worker {
-    pub(crate) shared: Rc<Shared>,
+pub struct Worker<M: Mode = Single> {
+    pub(crate) shared: Shared<M>,
     address: Address,
     bed: Option<Bed>,
 }
 
-impl Worker {
-    pub(crate) fn new(context: &Context) -> Result<Self> {
-        let (engine, address) = Engine::new(context)?;
-        let bed =
-            context.0.features.contains(Features::WAKEUP).then(|| Bed::new(&engine)).transpose()?;
-        Ok(Self { shared: Rc::new(Shared::new(engine)), address, bed })
+impl<M: Mode> Worker<M> {
+    fn new(choices: WorkerBuilder) -> Result<Self> {
+        choices.context.check_process()?;
+        let may_sleep = choices.context.0.features.contains(Features::WAKEUP);
+        let (engine, address) = Engine::new(choices, M::NAME)?;
+        let bed = may_sleep.then(|| Bed::new(&engine)).transpose()?;
+        Ok(Self { shared: Shared::new(engine), address, bed })
     }
 
     /// What peers need to connect to it.
@@ -48,9 +63,28 @@ impl Worker {
     ///
     /// It returns at once. Operations wait, in order, until the connection is up, and fail if it
     /// cannot be made. If the peer connects to this worker too, the two share one connection.
-    pub fn connect(&self, address: &Address) -> Result<Endpoint> {
-        let id = self.shared.engine()?.connect(address)?;
-        Ok(Endpoint { shared: Rc::clone(&self.shared), id, is_owner: true })
+    pub fn connect(&self, address: &Address) -> Result<Endpoint<M>> {
+        Endpoint::owner(&self.shared, |engine| engine.connect(address))
+    }
+
+    /// Listens for clients at `address`, which may be IPv4 or IPv6, unspecified, or have port 0.
+    /// Anyone who can reach it may ask to connect.
+    pub fn listen(&self, address: SocketAddr) -> Result<Listener<M>> {
+        let (door, address) = self.shared.engine()?.open_listener(address)?;
+        Ok(Listener { shared: self.shared.clone(), door, address })
+    }
+
+    /// Makes an endpoint to whichever worker the listener at `address` has accept it.
+    ///
+    /// It returns at once, as [`Self::connect`] does. No other IP address is dialled, but within
+    /// one host the data still takes shared memory.
+    pub fn dial(&self, address: SocketAddr) -> Result<Endpoint<M>> {
+        Endpoint::owner(&self.shared, |engine| engine.dial(address))
+    }
+
+    /// Makes an endpoint to the client that sent `request`, to the listener of any worker.
+    pub fn accept(&self, request: ConnectionRequest) -> Result<Endpoint<M>> {
+        Endpoint::owner(&self.shared, |engine| engine.accept(request.0))
     }
 
     /// Does what can be done without blocking, runs handlers and callbacks, and returns zero if
@@ -65,15 +99,14 @@ impl Worker {
     /// Receives the first message, from any peer, whose tag `filter` accepts. Messages from one
     /// endpoint match in the order in which they were sent, and receives in the order of posting.
     #[inline]
-    pub fn tag_receive<B: BufferMut>(
+    pub fn tag_receive<B: DatatypeMut>(
         &self,
         mut buffer: B,
         filter: impl Into<TagFilter>,
-    ) -> Request<B, TagInfo> {
+    ) -> Request<B, TagInfo, M> {
         // SAFETY: The request keeps the buffer until the operation ends.
-        let posted = unsafe {
-            raw::tag_receive(self, buffer.bytes_mut().into(), filter.into(), Options::new())
-        };
+        let posted =
+            unsafe { raw::tag_receive(self, buffer.sink(), filter.into(), Options::new()) };
         Request::new(&self.shared, posted, buffer, TagInfo::from)
     }
 
@@ -105,14 +138,14 @@ impl Worker {
     /// Tells of the message that such a receive would match now, and leaves it. This does not progress.
     pub fn tag_probe(&self, filter: impl Into<TagFilter>) -> Result<Option<TagInfo>> {
         let filter = filter.into();
-        Ok(self.shared.engine()?.probe(filter)?.map(TagInfo::from))
+        Ok(self.shared.peek()?.probe(filter)?.map(TagInfo::from))
     }
 
     /// Takes that message out of matching, so that the caller can make a buffer of its size.
-    pub fn tag_take(&self, filter: impl Into<TagFilter>) -> Result<Option<HeldMessage>> {
+    pub fn tag_take(&self, filter: impl Into<TagFilter>) -> Result<Option<HeldMessage<M>>> {
         let filter = filter.into();
         let held = self.shared.engine()?.hold_tagged(filter)?;
-        Ok(held.map(|held| HeldMessage { shared: Rc::clone(&self.shared), held }))
+        Ok(held.map(|held| HeldMessage { shared: self.shared.clone(), held }))
     }
 
     /// Has `handler` called, in [`Self::progress`], for each active message with this `id`. It
@@ -122,27 +155,47 @@ impl Worker {
     pub fn on_active_message(
         &self,
         id: u16,
-        handler: impl FnMut(ActiveMessage<'_>) + 'static,
+        handler: impl FnMut(ActiveMessage<'_, M>) + Fits<M> + 'static,
     ) -> Result<()> {
-        self.shared.engine()?.require(Features::AM)?;
-        self.shared.change_handlers(Some((id, Box::new(handler))));
-        Ok(())
+        // SAFETY: It fits the mode.
+        unsafe { raw::on_active_message(self, id, handler) }
+    }
+
+    /// Has `handler` called, like one for active messages, for each peer's
+    /// [`put_notify`](Endpoint::put_notify) that has landed.
+    pub fn on_notice(&self, handler: impl FnMut(Notice<'_, M>) + Fits<M> + 'static) -> Result<()> {
+        self.shared.peek()?.require(Features::RMA)?;
+        self.shared.change_handlers(Change::Notices(Box::new(handler)))
+    }
+
+    /// An endpoint for each stream that has unread bytes, also where the program has made none or
+    /// the peer has gone. Like reply endpoints, they do not keep their connections open. This does
+    /// not progress.
+    pub fn ready_streams(&self) -> Result<Vec<Endpoint<M>>> {
+        let _lock = self.shared.cell.lock()?;
+        let ready = self.shared.peek()?.ready_streams()?;
+        ready.into_iter().map(|id| Endpoint::guest(&self.shared, id)).collect()
+    }
+
+    /// What it and its endpoints have done so far.
+    pub fn counters(&self) -> Result<WorkerCounters> {
+        Ok(self.shared.peek()?.counters())
     }
 
     /// [Flushes](Endpoint::flush) every endpoint, and waits for those that are still connecting.
-    pub fn flush(&self) -> Request {
+    pub fn flush(&self) -> Request<(), (), M> {
         // SAFETY: There is no callback.
         Request::new(&self.shared, unsafe { raw::flush_worker(self, Options::new()) }, (), drop)
     }
 }
 
-impl Drop for Worker {
+impl<M: Mode> Drop for Worker<M> {
     fn drop(&mut self) {
         self.shared.shut_down();
     }
 }
 
-impl fmt::Debug for Worker {
+impl<M: Mode> fmt::Debug for Worker<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Worker({})", self.address)
     }

@@ -2,12 +2,15 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use ucs::event::{EventSet, Interest, Signal};
 
 use super::Worker;
+use super::sleepers::Sleeper;
 use crate::engine::Engine;
+use crate::mode::Mode;
 use crate::{Error, Features, Result};
 
 /// Wakes a sleeping [`Worker`], from any thread.
@@ -25,30 +28,46 @@ impl Alarm {
 pub(super) struct Bed {
     events: EventSet,
     alarm: Alarm,
+    /// Rings the alarm.
+    waker: Waker,
 }
 
 impl Bed {
     pub(super) fn new(engine: &Engine) -> Result<Self> {
-        let bed = Self { events: EventSet::new()?, alarm: Alarm(Arc::new(Signal::new()?)) };
-        for descriptor in engine.descriptors().chain([bed.alarm.0.as_fd()]) {
-            bed.events.add(descriptor, 0, Interest::READ)?;
-        }
-        Ok(bed)
+        let (events, alarm) = (engine.event_set()?, Alarm(Arc::new(Signal::new()?)));
+        events.add(alarm.0.as_fd(), 0, Interest::READ)?;
+        Ok(Self { events, waker: Arc::new(Ring(alarm.clone())).into(), alarm })
+    }
+}
+
+struct Ring(Alarm);
+
+impl Wake for Ring {
+    fn wake(self: Arc<Self>) {
+        self.0.ring();
     }
 }
 
 /// Sleeping, for a context with [`Features::WAKEUP`]. A peer's direct access to mapped memory wakes
 /// nobody.
-impl Worker {
+///
+/// A [`Multi`](crate::mode::Multi) worker's sleep also ends when another thread posts an operation,
+/// or finds work in a progress. One thread at a time may sleep like this; any number may be in
+/// blocking calls.
+impl<M: Mode> Worker<M> {
     /// Sleeps until [`Self::progress`] may have work, an [`Alarm`] rings, or `timeout` passes.
     pub fn sleep(&self, timeout: Option<Duration>) -> Result<()> {
         if self.arm()? {
             self.bed()?.events.wait(timeout)?;
+            if M::IS_SHARED {
+                self.shared.cell.sleepers.remove(Sleeper::EventLoop);
+            }
         }
         Ok(())
     }
 
-    /// What an event loop waits on, for reading, after [`Self::arm`]. It never changes.
+    /// What an event loop waits on, for reading, after [`Self::arm`]. It never changes. It can join
+    /// the program's own `epoll` set, level- or edge-triggered.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         Ok(self.bed()?.events.as_fd())
     }
@@ -57,8 +76,13 @@ impl Worker {
     /// alarm has rung: progress, and arm again. Any other call on the worker or its endpoints must
     /// also be followed by a new arm before the wait.
     pub fn arm(&self) -> Result<bool> {
-        let (bed, mut engine) = (self.bed()?, self.shared.engine()?);
-        Ok(!bed.alarm.0.clear() && engine.arm()?)
+        let bed = self.bed()?;
+        if !M::IS_SHARED {
+            let mut engine = self.shared.engine()?;
+            return Ok(!bed.alarm.0.clear() && engine.arm()?);
+        }
+        let mut engine = self.shared.peek()?;
+        Ok(!bed.alarm.0.clear() && engine.arm_for(Sleeper::EventLoop, &bed.waker)?)
     }
 
     /// A way for other threads to wake this worker.

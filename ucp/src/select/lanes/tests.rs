@@ -9,7 +9,14 @@ use crate::select::Layouts;
 use crate::select::fixtures::*;
 
 fn selector<'a>(local: &'a Identity, remote: &'a Identity) -> Selector<'a> {
-    Selector { local, remote, is_local_socket: true, expected_endpoints: 1, veto: &|_| None }
+    Selector {
+        local,
+        remote,
+        is_local_socket: true,
+        expected_endpoints: 1,
+        max_rails: 1,
+        veto: &|_| None,
+    }
 }
 
 /// The local and the remote device for `role`.
@@ -149,9 +156,49 @@ fn a_peers_nonsense_is_no_plan() {
 #[test]
 fn endpoints_with_the_same_lanes_share_their_tables() {
     let (layouts, settings, a) = (Layouts::default(), settings(&[]), usual(1, 1, "10.0.0.1"));
-    let layout = |peer| layouts.get(&selector(&a, &peer).select().unwrap(), &a, &peer, &settings);
+    let layout = |peer| layouts.get(&selector(&a, &peer).select().unwrap(), &a, &peer, &settings).0;
     let (near, far) = (layout(usual(2, 1, "10.0.0.1")), layout(usual(3, 2, "10.0.0.2")));
     assert!(Arc::ptr_eq(&near, &layout(usual(4, 1, "10.0.0.1"))));
     assert!(Arc::ptr_eq(&far, &layout(usual(5, 3, "10.0.0.3"))));
     assert!(!Arc::ptr_eq(&near, &far));
+}
+
+/// The local devices of the rails between two hosts that have a device for each bandwidth.
+fn rails(bandwidths: &[f64], max_rails: usize, other_host: u128, their_network: u8) -> Vec<String> {
+    let host = |id: u64, host, network| {
+        let port = |(index, &bandwidth)| {
+            let ip = format!("10.{}.{index}.{id}", if index == 0 { 0 } else { network });
+            socket(&format!("eth{index}"), &ip, stream(1e-5, bandwidth))
+        };
+        worker(id, host, bandwidths.iter().enumerate().map(port).collect())
+    };
+    let (a, b) = (host(1, 1, 0), host(2, other_host, their_network));
+    let selector = Selector { max_rails, ..selector(&a, &b) };
+    let plan = selector.select().unwrap();
+    assert!(selector.is_coherent(&plan));
+    plan.rails().map(|rail| selector.ports(plan.lanes[rail]).0.device.clone()).collect()
+}
+
+#[test]
+fn the_fastest_devices_become_rails() {
+    assert_eq!(rails(&[1e9, 3e9, 2e9], 2, 2, 0), ["eth1", "eth2"]);
+    assert_eq!(rails(&[1e9, 3e9, 2e9], 9, 2, 0), ["eth1", "eth2", "eth0"]);
+    assert_eq!(rails(&[1e9, 3e9, 2e9], 1, 2, 0), ["eth1"]);
+    assert_eq!(rails(&[1e9, 3e9, 2e9], 0, 2, 0), ["eth1"]);
+}
+
+#[test]
+fn a_rail_must_be_a_wire_of_its_own_and_worth_it() {
+    assert_eq!(rails(&[4e9, 0.9e9], 2, 2, 0), ["eth0"], "too slow");
+    assert_eq!(rails(&[1e9, 1e9], 2, 1, 0), ["eth0"], "on one host");
+    assert_eq!(rails(&[1e9, 1e9], 2, 2, 7), ["eth0"], "behind a router");
+}
+
+#[test]
+fn a_peers_rails_must_exist() {
+    let (a, b) = (usual(1, 1, "10.0.0.1"), usual(2, 1, "10.0.0.1"));
+    let plan = selector(&a, &b).select().unwrap();
+    for more_rails in [vec![plan.lanes.len()], vec![0; 100]] {
+        assert!(!selector(&a, &b).is_coherent(&Plan { more_rails, ..plan.clone() }));
+    }
 }

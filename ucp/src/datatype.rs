@@ -1,0 +1,188 @@
+//! The shapes that an operation's data can have: one buffer, several, or bytes that callbacks make
+//! and take. The two sides of a transfer need not agree.
+
+use std::fmt;
+use std::ptr::NonNull;
+
+use crate::raw::{Sink, Source};
+use crate::{Buffer, BufferMut};
+
+/// What a request can own and send: a [`Buffer`], [`Gathered`] buffers, or [`Packed`] data.
+///
+/// # Safety
+/// What the source refers to must stay valid for as long as the value lives, also when it is moved.
+pub unsafe trait Datatype: Send + 'static {
+    /// Where its bytes are.
+    fn source(&mut self) -> Source;
+}
+
+/// What a request can own and fill: a [`BufferMut`], [`Gathered`] buffers, or [`Packed`] data.
+///
+/// # Safety
+/// As for [`Datatype`].
+pub unsafe trait DatatypeMut: Send + 'static {
+    /// Where its bytes go.
+    fn sink(&mut self) -> Sink;
+}
+
+// SAFETY: A buffer makes the same promise.
+unsafe impl<B: Buffer> Datatype for B {
+    #[inline(always)]
+    fn source(&mut self) -> Source {
+        self.bytes().into()
+    }
+}
+
+// SAFETY: As above.
+unsafe impl<B: BufferMut> DatatypeMut for B {
+    #[inline(always)]
+    fn sink(&mut self) -> Sink {
+        self.bytes_mut().into()
+    }
+}
+
+/// Buffers that are sent, or filled, as if they were one. Where they are large, transports use them
+/// in place.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Gathered<B>(pub Vec<B>);
+
+// SAFETY: Each buffer makes the promise.
+unsafe impl<B: Buffer> Datatype for Gathered<B> {
+    fn source(&mut self) -> Source {
+        Source::gathered(self.0.iter().map(B::bytes))
+    }
+}
+
+// SAFETY: As above.
+unsafe impl<B: BufferMut> DatatypeMut for Gathered<B> {
+    fn sink(&mut self) -> Sink {
+        Sink::scattered(self.0.iter_mut().map(B::bytes_mut))
+    }
+}
+
+/// Data that is made piece by piece as it is sent.
+///
+/// It runs inside the worker, so its calls on that worker fail. If it panics, its operation fails
+/// with [`Error::CallbackPanicked`](crate::Error::CallbackPanicked), and so does the endpoint if
+/// the peer is already expecting the rest.
+pub trait Pack {
+    /// The number of bytes. It is asked once.
+    fn size(&self) -> usize;
+
+    /// Fills `room` with the bytes from `offset`. A piece may be asked for twice.
+    fn pack(&mut self, offset: usize, room: &mut [u8]);
+}
+
+/// A destination that takes data piece by piece.
+///
+/// It runs inside the worker, so its calls on that worker fail. If it panics, its operation fails
+/// with [`Error::CallbackPanicked`](crate::Error::CallbackPanicked).
+pub trait Unpack {
+    /// The most bytes that it takes. It is asked once.
+    fn size(&self) -> usize;
+
+    /// Takes the `bytes` at `offset`. Over several rails, pieces come in any order.
+    fn unpack(&mut self, offset: usize, bytes: &[u8]);
+}
+
+/// A value that is sent with its [`Pack`], or filled with its [`Unpack`].
+///
+/// ```
+/// /// Every other byte of a vector.
+/// struct Strided(Vec<u8>);
+///
+/// impl ucp::Pack for Strided {
+///     fn size(&self) -> usize {
+///         self.0.len() / 2
+///     }
+///
+///     fn pack(&mut self, offset: usize, room: &mut [u8]) {
+///         let bytes = self.0[2 * offset..].iter().step_by(2);
+///         room.iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
+///     }
+/// }
+///
+/// # fn main() -> ucp::Result<()> {
+/// # let mut config = ucp::Config::default();
+/// # config.set("TLS", "self");
+/// # let worker = ucp::Context::builder().config(config).build()?.worker()?;
+/// # let endpoint = worker.connect(worker.address())?;
+/// let receive = worker.tag_receive(ucp::Gathered(vec![vec![0; 1], vec![0; 2]]), 7);
+/// endpoint.tag_send(ucp::Packed::new(Strided(b"a-b-c-".to_vec())), 7).wait()?;
+/// assert_eq!(receive.wait()?.buffer.0, [&b"a"[..], b"bc"]);
+/// # Ok(())
+/// # }
+/// ```
+pub struct Packed<T>(NonNull<T>);
+
+// SAFETY: It is a `Box<T>` that makes no claim to be the only way to its value.
+unsafe impl<T: Send> Send for Packed<T> {}
+
+impl<T> Packed<T> {
+    /// Wraps `value`.
+    pub fn new(value: T) -> Self {
+        Self(Box::leak(Box::new(value)).into())
+    }
+
+    /// Gives the value back.
+    pub fn into_inner(self) -> T {
+        let this = std::mem::ManuallyDrop::new(self);
+        // SAFETY: It came from `Box::leak`, and is taken once.
+        *unsafe { Box::from_raw(this.0.as_ptr()) }
+    }
+}
+
+impl<T> Drop for Packed<T> {
+    fn drop(&mut self) {
+        // SAFETY: As above.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+impl<T> fmt::Debug for Packed<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Packed").finish_non_exhaustive()
+    }
+}
+
+// SAFETY: The value is on the heap, and nothing else uses it while an operation has this.
+unsafe impl<T: Pack + Send + 'static> Datatype for Packed<T> {
+    fn source(&mut self) -> Source {
+        Source::packed(Lent(self.0))
+    }
+}
+
+// SAFETY: As above.
+unsafe impl<T: Unpack + Send + 'static> DatatypeMut for Packed<T> {
+    fn sink(&mut self) -> Sink {
+        Sink::unpacked(Lent(self.0))
+    }
+}
+
+/// The value of a [`Packed`]. Its size is asked for as this is made. After that only an operation
+/// uses it, whose poster vouches for it.
+struct Lent<T>(NonNull<T>);
+
+impl<T: Pack> Pack for Lent<T> {
+    fn size(&self) -> usize {
+        // SAFETY: See the type.
+        unsafe { self.0.as_ref() }.size()
+    }
+
+    fn pack(&mut self, offset: usize, room: &mut [u8]) {
+        // SAFETY: See the type.
+        unsafe { self.0.as_mut() }.pack(offset, room);
+    }
+}
+
+impl<T: Unpack> Unpack for Lent<T> {
+    fn size(&self) -> usize {
+        // SAFETY: See the type.
+        unsafe { self.0.as_ref() }.size()
+    }
+
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        // SAFETY: See the type.
+        unsafe { self.0.as_mut() }.unpack(offset, bytes);
+    }
+}

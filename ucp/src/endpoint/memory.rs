@@ -1,0 +1,134 @@
+//! Put, get and atomic operations.
+
+use std::ptr;
+use std::time::Instant;
+
+use super::{Endpoint, borrowed};
+use crate::memory::PackedKey;
+use crate::mode::Mode;
+use crate::raw::{self, Options};
+use crate::{AtomicOperation, Datatype, DatatypeMut, RemoteKey, Request, Result, Word};
+
+/// Remote memory. Where no lane can do an access natively it goes by message, and the peer must
+/// progress for it to happen. Accesses may take effect in any order, unless a
+/// [fence](Self::fence) stands between them.
+impl<M: Mode> Endpoint<M> {
+    /// Takes in the [packed key](crate::Region::packed_key) of a region of the peer's.
+    ///
+    /// It waits for the connection to come up, and perhaps for the peer's service thread. The peer
+    /// need not progress.
+    pub fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {
+        let packed = PackedKey::from_bytes(packed)?;
+        self.shared.wired_up(self.id)?.unpack_key(self.id, &packed)
+    }
+
+    /// Writes `buffer` into the peer's region, from `offset`. It completes when the buffer is free;
+    /// a [flush](Self::flush) tells that it has landed. Its last byte lands last.
+    #[inline]
+    pub fn put<B: Datatype>(
+        &self,
+        mut buffer: B,
+        key: &RemoteKey,
+        offset: u64,
+    ) -> Request<B, (), M> {
+        // SAFETY: The request keeps the buffer until the operation ends.
+        self.request(
+            unsafe { raw::put(self, buffer.source(), key, offset, Options::new()) },
+            buffer,
+        )
+    }
+
+    /// Puts `buffer` and, once all of it has landed, has the peer's
+    /// [handler](crate::Worker::on_notice) called with `notice`, in order with this endpoint's
+    /// messages. A put that fails or is refused brings no notice.
+    pub fn put_notify<B: Datatype>(
+        &self,
+        mut buffer: B,
+        key: &RemoteKey,
+        offset: u64,
+        notice: u32,
+    ) -> Request<B, (), M> {
+        let source = buffer.source();
+        // SAFETY: The request keeps the buffer until the operation ends.
+        let posted = unsafe { raw::put_notify(self, source, key, offset, notice, Options::new()) };
+        self.request(posted, buffer)
+    }
+
+    /// Puts a copy of `bytes` now and returns `true`, or does nothing.
+    pub fn try_put(&self, bytes: &[u8], key: &RemoteKey, offset: u64) -> Result<bool> {
+        self.shared.engine()?.try_put(self.id, bytes, &key.0, offset)
+    }
+
+    /// Puts `bytes`, and waits for that to complete.
+    #[inline]
+    pub fn put_blocking(
+        &self,
+        bytes: &[u8],
+        key: &RemoteKey,
+        offset: u64,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        // SAFETY: `block` returns only when the operation has ended.
+        self.shared
+            .block(deadline, |options| unsafe {
+                raw::put(self, borrowed(bytes), key, offset, options)
+            })
+            .map(drop)
+    }
+
+    /// Fills `buffer` from the peer's region, from `offset`.
+    #[inline]
+    pub fn get<B: DatatypeMut>(
+        &self,
+        mut buffer: B,
+        key: &RemoteKey,
+        offset: u64,
+    ) -> Request<B, (), M> {
+        // SAFETY: The request keeps the buffer until the operation ends.
+        self.request(unsafe { raw::get(self, buffer.sink(), key, offset, Options::new()) }, buffer)
+    }
+
+    /// Fills `buffer`, and waits for that.
+    #[inline]
+    pub fn get_blocking(
+        &self,
+        buffer: &mut [u8],
+        key: &RemoteKey,
+        offset: u64,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        let sink = ptr::from_mut(buffer).into();
+        // SAFETY: `block` returns only when the operation has ended.
+        self.shared
+            .block(deadline, |options| unsafe { raw::get(self, sink, key, offset, options) })
+            .map(drop)
+    }
+
+    /// Applies `operation` to the aligned word at `offset`, atomically for all peers and for the
+    /// owner's processor. Like a put, it is known to have happened after a flush.
+    pub fn atomic<W: Word>(
+        &self,
+        operation: AtomicOperation<W>,
+        key: &RemoteKey,
+        offset: u64,
+    ) -> Request<(), (), M> {
+        // SAFETY: There is no callback.
+        self.request(
+            unsafe { raw::atomic(self, operation.into(), false, key, offset, Options::new()) },
+            (),
+        )
+    }
+
+    /// The same, and the request learns the word's earlier value.
+    pub fn fetch_atomic<W: Word>(
+        &self,
+        operation: AtomicOperation<W>,
+        key: &RemoteKey,
+        offset: u64,
+    ) -> Request<(), W, M> {
+        // SAFETY: There is no callback.
+        let posted =
+            unsafe { raw::atomic(self, operation.into(), true, key, offset, Options::new()) };
+        Request::new(&self.shared, posted, (), |summary| W::truncate(summary.word))
+    }
+}

@@ -1,0 +1,162 @@
+//! The endpoint: the way to one other worker.
+
+mod memory;
+mod messages;
+mod stream;
+
+use std::{fmt, mem, ptr};
+
+use crate::counters::EndpointCounters;
+use crate::engine::{ConnectionId, Engine};
+use crate::mode::{Fits, Mode, Single};
+use crate::raw::{self, Options, Posted, Source, Summary};
+use crate::report::EndpointReport;
+use crate::worker::Shared;
+use crate::{Error, Request, Result};
+
+/// The way from a worker to one peer.
+///
+/// A send that has completed will arrive with no further progress here, as long as the endpoint is
+/// open. If the peer dies, each pending operation fails, and so does each later one once a
+/// progress has noticed.
+///
+/// A blocking call gives up at its deadline if the operation can still be
+/// [cancelled](Request::cancel). Otherwise it goes on waiting, since the buffer is in use.
+///
+/// Dropping an endpoint never blocks: it closes in the background, once its operations have ended.
+pub struct Endpoint<M: Mode = Single> {
+    pub(crate) shared: Shared<M>,
+    pub(crate) id: ConnectionId,
+    serial: u64,
+    /// Whether the program asked for the connection with it, so that it keeps that open.
+    is_owner: bool,
+}
+
+/// Order, and the end.
+impl<M: Mode> Endpoint<M> {
+    /// Makes the accesses that were posted so far take effect before any later operation.
+    pub fn fence(&self) -> Result<()> {
+        self.shared.engine()?.fence(self.id)
+    }
+
+    /// Completes when the earlier accesses have taken effect, and the earlier messages have gone. It
+    /// fails if the peer has refused a put. A large message counts as gone once it is announced.
+    pub fn flush(&self) -> Request<(), (), M> {
+        // SAFETY: There is no callback.
+        self.request(unsafe { raw::flush_endpoint(self, Options::new()) }, ())
+    }
+
+    /// Waits for the endpoint's operations, and then until the peer's kernel, ring or adapter holds
+    /// every byte. After that this process may exit. Past `UCX_CLOSE_TIMEOUT` it closes by force.
+    ///
+    /// The peer reads the end of the stream. Its own endpoint to this worker stays usable.
+    pub fn close(mut self) -> Request<(), (), M> {
+        self.shutdown()
+    }
+
+    /// Closes as [`Self::close`] does, but leaves the handle, to read the rest of the peer's stream.
+    pub fn shutdown(&mut self) -> Request<(), (), M> {
+        let posted = self.begin_close(Options::new());
+        self.request(posted, ())
+    }
+
+    /// Closes by force: its operations are cancelled, and what was sent may not arrive. The peer's
+    /// endpoint, if it shares the connection, fails.
+    pub fn abort(self) {
+        self.shared.engine().into_iter().for_each(|mut engine| engine.abort(self.id));
+    }
+
+    /// Completes when the peer has closed its endpoint, and fails if the connection does first.
+    pub fn peer_closed(&self) -> Request<(), (), M> {
+        let posted = self.shared.engine().and_then(|mut engine| engine.watch_departure(self.id));
+        self.request(posted, ())
+    }
+
+    /// Has `handler` called once, in a progress, if the connection fails or has failed: after what
+    /// had arrived is delivered and the pending operations have ended. It replaces any earlier
+    /// handler, and is dropped uncalled when this side closes.
+    pub fn on_failure(&self, handler: impl FnOnce(Error) + Fits<M> + 'static) -> Result<()> {
+        self.shared.engine()?.set_failure_handler(self.id, Box::new(handler));
+        Ok(())
+    }
+}
+
+/// Queries.
+impl<M: Mode> Endpoint<M> {
+    /// A number for its connection, unique in the process. A reply endpoint, or one from
+    /// [`Worker::ready_streams`](crate::Worker::ready_streams), has the same as the program's own.
+    pub fn id(&self) -> u64 {
+        self.serial
+    }
+
+    /// Fails, with the reason, once a progress has found the peer to be gone.
+    pub fn status(&self) -> Result<()> {
+        self.shared.peek()?.status(self.id)
+    }
+
+    /// The peer, the lanes and thresholds, and why other transports are not used. It waits for the
+    /// connection to come up.
+    pub fn report(&self) -> Result<EndpointReport> {
+        Ok(self.shared.wired_up(self.id)?.report(self.id))
+    }
+
+    /// What it has done so far.
+    pub fn counters(&self) -> Result<EndpointCounters> {
+        Ok(self.shared.peek()?.endpoint_counters(self.id))
+    }
+}
+
+impl<M: Mode> Endpoint<M> {
+    /// The program's own endpoint, on the connection that `open` finds or makes.
+    pub(crate) fn owner(
+        shared: &Shared<M>,
+        open: impl FnOnce(&mut Engine) -> Result<ConnectionId>,
+    ) -> Result<Self> {
+        let mut engine = shared.engine()?;
+        let id = open(&mut engine)?;
+        engine.take_ownership(id);
+        Ok(Self { shared: shared.clone(), id, serial: engine.add_handle(id), is_owner: true })
+    }
+
+    /// One that shares a connection without keeping that open.
+    pub(crate) fn guest(shared: &Shared<M>, id: ConnectionId) -> Result<Self> {
+        let serial = shared.peek()?.add_handle(id);
+        Ok(Self { shared: shared.clone(), id, serial, is_owner: false })
+    }
+
+    pub(crate) fn begin_close(&mut self, options: Options) -> Result<Posted> {
+        let mut engine = self.shared.engine()?;
+        if mem::take(&mut self.is_owner) {
+            engine.close(self.id, true, options)
+        } else {
+            engine.flush_endpoint(self.id, options)
+        }
+    }
+
+    #[inline(always)]
+    fn request<B: Send>(&self, posted: Result<Posted>, buffer: B) -> Request<B, (), M> {
+        Request::new(&self.shared, posted, buffer, drop::<Summary>)
+    }
+}
+
+impl<M: Mode> Drop for Endpoint<M> {
+    fn drop(&mut self) {
+        let Ok(mut engine) = self.shared.engine() else { return };
+        if self.is_owner
+            && let Ok(Posted::Pending(token)) = engine.close(self.id, false, Options::new())
+        {
+            engine.disown(token.0, None);
+        }
+        engine.drop_handle(self.id);
+    }
+}
+
+impl<M: Mode> fmt::Debug for Endpoint<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint").field("status", &self.status()).finish_non_exhaustive()
+    }
+}
+
+fn borrowed(bytes: &[u8]) -> Source {
+    ptr::from_ref(bytes).into()
+}

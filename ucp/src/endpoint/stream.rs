@@ -1,0 +1,110 @@
+//! An endpoint's stream of bytes.
+
+use std::ptr;
+use std::time::Instant;
+
+use super::{Endpoint, borrowed};
+use crate::mode::Mode;
+use crate::raw::{self, Options, Sink};
+use crate::{Datatype, DatatypeMut, Request, Result};
+
+/// Streams. What one endpoint sends, the peer's endpoint receives, in order and with no boundaries.
+/// An endpoint to its own worker receives what it sends.
+///
+/// Receives are served in the order of posting. Once the peer has closed and all is read, they give
+/// a count of zero; if the connection has failed instead, they fail. Dropping the endpoint cancels
+/// its receives and discards what is unread.
+impl<M: Mode> Endpoint<M> {
+    /// Sends `buffer`. It does not wait for a receive.
+    #[inline]
+    pub fn stream_send<B: Datatype>(&self, mut buffer: B) -> Request<B, (), M> {
+        // SAFETY: The request keeps the buffer until the operation ends.
+        self.request(unsafe { raw::stream_send(self, buffer.source(), Options::new()) }, buffer)
+    }
+
+    /// Sends all of `bytes` or nothing, as [`Self::try_tag_send`] does.
+    #[inline]
+    pub fn try_stream_send(&self, bytes: &[u8]) -> Result<bool> {
+        let mut engine = self.shared.engine()?;
+        let heading = engine.stream_heading()?;
+        engine.try_send(self.id, heading, bytes)
+    }
+
+    /// Sends `bytes`, and waits for that to complete.
+    #[inline]
+    pub fn stream_send_blocking(&self, bytes: &[u8], deadline: Option<Instant>) -> Result<()> {
+        // SAFETY: `block` returns only when the operation has ended.
+        let post = |options| unsafe { raw::stream_send(self, borrowed(bytes), options) };
+        self.shared.block(deadline, post).map(drop)
+    }
+
+    /// Receives the bytes that are here, or else the next to come, and learns their count.
+    #[inline]
+    pub fn stream_receive<B: DatatypeMut>(&self, buffer: B) -> Request<B, usize, M> {
+        self.receive(buffer, false)
+    }
+
+    /// Fills `buffer`. The count falls short only if the stream ends, or the request is cancelled.
+    #[inline]
+    pub fn stream_receive_all<B: DatatypeMut>(&self, buffer: B) -> Request<B, usize, M> {
+        self.receive(buffer, true)
+    }
+
+    /// Copies out bytes that an earlier progress has brought, and gives their count, or `None` if
+    /// a receive would have to wait.
+    pub fn try_stream_receive(&self, buffer: &mut [u8]) -> Result<Option<usize>> {
+        self.shared.engine()?.try_stream_receive(self.id, buffer)
+    }
+
+    /// Waits for some bytes, and gives their count.
+    pub fn stream_receive_blocking(
+        &self,
+        buffer: &mut [u8],
+        deadline: Option<Instant>,
+    ) -> Result<usize> {
+        self.receive_blocking(buffer, false, deadline)
+    }
+
+    /// Waits until `buffer` is full. The count falls short if the stream ends or the deadline
+    /// passes after the first byte.
+    pub fn stream_receive_all_blocking(
+        &self,
+        buffer: &mut [u8],
+        deadline: Option<Instant>,
+    ) -> Result<usize> {
+        self.receive_blocking(buffer, true, deadline)
+    }
+
+    /// Takes the oldest bytes in the memory that they were first stored in, with no further copy.
+    /// It gives `None` if a receive would have to wait, and no bytes at the end of the stream.
+    pub fn stream_take(&self) -> Result<Option<Vec<u8>>> {
+        self.shared.engine()?.stream_take(self.id)
+    }
+
+    /// Completes when a receive would not have to wait. It takes no bytes, so dropping it loses
+    /// none.
+    pub fn stream_readable(&self) -> Request<(), (), M> {
+        let nothing = Sink::new(ptr::null_mut(), 0);
+        // SAFETY: There is no buffer.
+        self.request(unsafe { raw::stream_receive(self, nothing, false, Options::new()) }, ())
+    }
+
+    #[inline]
+    fn receive<B: DatatypeMut>(&self, mut buffer: B, wait_all: bool) -> Request<B, usize, M> {
+        // SAFETY: The request keeps the buffer until the operation ends.
+        let posted = unsafe { raw::stream_receive(self, buffer.sink(), wait_all, Options::new()) };
+        Request::new(&self.shared, posted, buffer, |summary| summary.length)
+    }
+
+    fn receive_blocking(
+        &self,
+        buffer: &mut [u8],
+        wait_all: bool,
+        deadline: Option<Instant>,
+    ) -> Result<usize> {
+        let sink = ptr::from_mut(buffer).into();
+        // SAFETY: `block` returns only when the operation has ended.
+        let post = |options| unsafe { raw::stream_receive(self, sink, wait_all, options) };
+        self.shared.block(deadline, post).map(|summary| summary.length)
+    }
+}

@@ -1,0 +1,219 @@
+//! The bytes of an operation, whatever their shape.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{mem, ptr};
+
+use smallvec::SmallVec;
+use uct::Buffer;
+
+use crate::{Error, Pack, Result, Unpack};
+
+/// Gathered pieces of this mean size are worth a frame or a transfer each.
+const COARSE: usize = 16 << 10;
+
+/// Whoever posts the operation vouches for them until it ends.
+pub(crate) enum Data {
+    Contiguous { pointer: *mut u8, length: usize },
+    Gathered(Box<Segments>),
+    Pack(Box<Callbacks<dyn Pack>>),
+    Unpack(Box<Callbacks<dyn Unpack>>),
+}
+
+/// At least two spans, none empty, each with the offset of its end.
+pub(crate) struct Segments(SmallVec<[(usize, *mut [u8]); 4]>);
+
+pub(crate) struct Callbacks<T: ?Sized> {
+    length: usize,
+    has_panicked: bool,
+    /// The bytes that were packed last, and their offset. They are packed before a transport is
+    /// asked for room, since a frame that it has begun cannot be taken back after a panic.
+    staged: (usize, Vec<u8>),
+    program: T,
+}
+
+impl<T> Callbacks<T> {
+    pub(crate) fn new(length: usize, program: T) -> Box<Self> {
+        Box::new(Self { length, has_panicked: false, staged: (0, Vec::new()), program })
+    }
+}
+
+impl Data {
+    pub(crate) const NONE: Self = Self::Contiguous { pointer: ptr::dangling_mut(), length: 0 };
+
+    pub(crate) fn gathered(spans: impl Iterator<Item = *mut [u8]>) -> Self {
+        let ends = spans.filter(|span| !span.is_empty()).scan(0usize, |end, span| {
+            *end = end.saturating_add(span.len());
+            Some((*end, span))
+        });
+        let segments: SmallVec<[_; 4]> = ends.collect();
+        match segments[..] {
+            [] => Self::NONE,
+            [(_, span)] => span.into(),
+            _ => Self::Gathered(Box::new(Segments(segments))),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Contiguous { length, .. } => *length,
+            Self::Gathered(segments) => segments.len(),
+            Self::Pack(callbacks) => callbacks.length,
+            Self::Unpack(callbacks) => callbacks.length,
+        }
+    }
+
+    /// The bytes, if they lie in one piece. Unlike `self` they have nothing to drop, so a fast path
+    /// keeps them in registers.
+    #[inline(always)]
+    pub(super) fn into_span(self) -> Result<*mut [u8], Self> {
+        let Self::Contiguous { pointer, length } = self else { return Err(self) };
+        mem::forget(self);
+        Ok(ptr::slice_from_raw_parts_mut(pointer, length))
+    }
+
+    /// The bytes, if they lie in one piece.
+    #[inline(always)]
+    pub(super) fn whole(&self) -> Option<Buffer> {
+        let &Self::Contiguous { pointer, length } = self else { return None };
+        Some(Buffer::new(pointer, length))
+    }
+
+    /// Whether the bytes lie in memory, so that [`Self::run`] finds them.
+    pub(super) fn is_addressable(&self) -> bool {
+        matches!(self, Self::Contiguous { .. } | Self::Gathered(_))
+    }
+
+    /// Whether they lie in pieces that are large enough to use in place, where a copy would do too.
+    pub(super) fn is_coarse(&self) -> bool {
+        match self {
+            Self::Contiguous { .. } => true,
+            Self::Gathered(segments) => segments.len() / segments.0.len() >= COARSE,
+            Self::Pack(_) | Self::Unpack(_) => false,
+        }
+    }
+
+    /// The bytes from `offset`, as far as they lie in one piece and up to `most` of them.
+    #[inline]
+    pub(super) fn run(&self, offset: usize, most: usize) -> Option<Buffer> {
+        let span = match self {
+            &Self::Contiguous { pointer, length } => {
+                tail(ptr::slice_from_raw_parts_mut(pointer, length), length - offset.min(length))
+            }
+            Self::Gathered(segments) => segments.from(offset).next().unwrap_or(&mut []),
+            Self::Pack(_) | Self::Unpack(_) => return None,
+        };
+        Some(Buffer::new(span.cast(), span.len().min(most)))
+    }
+
+    /// Makes `count` bytes from `offset` ready for [`Self::read`].
+    #[inline]
+    pub(super) fn stage(&mut self, offset: usize, count: usize) -> Result<()> {
+        let Self::Pack(callbacks) = self else { return Ok(()) };
+        let Callbacks { staged: (start, bytes), program, .. } = &mut **callbacks;
+        if count == 0 || (*start, bytes.len()) == (offset, count) {
+            return Ok(());
+        }
+        *start = offset;
+        bytes.resize(count, 0);
+        catch_unwind(AssertUnwindSafe(|| program.pack(offset, bytes)))
+            .map_err(|_| Error::CallbackPanicked)
+    }
+
+    /// Fills `room` with the bytes from `offset`, which have been [staged](Self::stage).
+    #[inline]
+    pub(super) fn read(&self, offset: usize, mut room: &mut [u8]) {
+        match self {
+            _ if room.is_empty() => {}
+            &Self::Contiguous { pointer, length } => {
+                assert!(offset <= length && room.len() <= length - offset);
+                // SAFETY: The range is inside the buffer, which is vouched for.
+                unsafe { uct::copy(pointer.add(offset), room.as_mut_ptr(), room.len()) }
+            }
+            Self::Gathered(segments) => {
+                for span in segments.from(offset) {
+                    let count = span.len().min(room.len());
+                    // SAFETY: As above.
+                    unsafe { uct::copy(span.cast(), room.as_mut_ptr(), count) };
+                    room = &mut room[count..];
+                    if room.is_empty() {
+                        break;
+                    }
+                }
+            }
+            Self::Pack(callbacks) => room.copy_from_slice(&callbacks.staged.1),
+            Self::Unpack(_) => unreachable!("a sink is never sent"),
+        }
+    }
+
+    /// Stores as many of `bytes` from `offset` as fit.
+    #[inline(always)]
+    pub(super) fn write(&mut self, offset: usize, bytes: &[u8]) {
+        let Some(room @ 1..) = self.len().checked_sub(offset) else { return };
+        let bytes = &bytes[..bytes.len().min(room)];
+        match self {
+            // SAFETY: The range is inside the buffer, which is vouched for.
+            Self::Contiguous { pointer, .. } => unsafe {
+                uct::copy(bytes.as_ptr(), pointer.add(offset), bytes.len());
+            },
+            _ => self.write_pieces(offset, bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn write_pieces(&mut self, offset: usize, mut bytes: &[u8]) {
+        match self {
+            _ if bytes.is_empty() => {}
+            Self::Gathered(segments) => {
+                for span in segments.from(offset) {
+                    let count = span.len().min(bytes.len());
+                    // SAFETY: The range is inside the span, which is vouched for.
+                    unsafe { uct::copy(bytes.as_ptr(), span.cast(), count) };
+                    bytes = &bytes[count..];
+                    if bytes.is_empty() {
+                        break;
+                    }
+                }
+            }
+            Self::Unpack(callbacks) if !callbacks.has_panicked => {
+                let unpack = AssertUnwindSafe(|| callbacks.program.unpack(offset, bytes));
+                callbacks.has_panicked = catch_unwind(unpack).is_err();
+            }
+            _ => {}
+        }
+    }
+
+    /// Fails if what was written has not all been taken.
+    #[inline(always)]
+    pub(super) fn check(&self) -> Result<()> {
+        match self {
+            Self::Unpack(callbacks) if callbacks.has_panicked => Err(Error::CallbackPanicked),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl From<*mut [u8]> for Data {
+    #[inline(always)]
+    fn from(span: *mut [u8]) -> Self {
+        Self::Contiguous { pointer: span.cast(), length: span.len() }
+    }
+}
+
+impl Segments {
+    fn len(&self) -> usize {
+        self.0.last().map_or(0, |&(end, _)| end)
+    }
+
+    /// The spans that hold the bytes from `offset` on.
+    fn from(&self, offset: usize) -> impl Iterator<Item = *mut [u8]> {
+        let later = &self.0[self.0.partition_point(|&(end, _)| end <= offset)..];
+        later.iter().map(move |&(end, span)| tail(span, span.len().min(end - offset)))
+    }
+}
+
+/// The last `count` bytes of `span`.
+#[inline(always)]
+fn tail(span: *mut [u8], count: usize) -> *mut [u8] {
+    ptr::slice_from_raw_parts_mut(span.cast::<u8>().wrapping_add(span.len() - count), count)
+}

@@ -1,0 +1,146 @@
+//! Counting what a worker does, and making [snapshots](crate::counters) of the counts.
+//!
+//! A fast path adds to one tally. A snapshot then books that under both its protocol and its lane.
+
+#![forbid(unsafe_code)]
+
+use ucs::ptr_map::Key;
+
+use super::connection::{Connection, State};
+use super::operation::Work;
+use super::{ConnectionId, Engine};
+use crate::counters::{EndpointCounters, LaneCounters, Pools, Tally, Traffic, WorkerCounters};
+use crate::select::{Protocol, Role};
+
+/// One connection's counts.
+#[derive(Default)]
+pub(super) struct Ledger {
+    /// What the fast paths have sent.
+    pub short: Tally,
+    pub copied: Tally,
+    pub direct: Tally,
+    /// What the fast path has received.
+    pub whole_tagged: Tally,
+    pub whole_active: Tally,
+    pub whole_stream: Tally,
+    /// The same for the other paths.
+    pub sent: [Tally; Protocol::ALL.len()],
+    pub tagged: Tally,
+    pub active: Tally,
+    pub stream: Tally,
+    /// The tagged messages, from either path, that found no receive.
+    pub unexpected: Tally,
+    pub failures: u64,
+}
+
+/// What a worker keeps of connections that are gone, and about itself.
+#[derive(Default)]
+pub(super) struct Totals {
+    pub id: u64,
+    pub name: String,
+    pub mode: &'static str,
+    pub opened: u64,
+    pub closed: u64,
+    pub failed: u64,
+    pub past: Traffic,
+}
+
+impl Ledger {
+    pub(super) fn traffic(&self) -> Traffic {
+        let mut sent = self.sent;
+        sent[Protocol::Short as usize] += self.short;
+        sent[Protocol::Copied as usize] += self.copied;
+        sent[Protocol::Direct as usize] += self.direct;
+        let sent = Protocol::ALL.into_iter().zip(sent);
+        Traffic {
+            sent: sent.filter(|(_, tally)| tally.messages > 0).collect(),
+            expected: self.whole_tagged + self.tagged - self.unexpected,
+            unexpected: self.unexpected,
+            active: self.whole_active + self.active,
+            stream: self.whole_stream + self.stream,
+            failures: self.failures,
+        }
+    }
+}
+
+impl Engine {
+    /// The last of an operation has gone.
+    pub(super) fn count_sent(&mut self, id: ConnectionId, key: Key, protocol: Protocol) {
+        let operation = &self.operations[key];
+        if !operation.has_failed() {
+            self.connections[id].ledger.sent[protocol as usize].count(operation.data.len());
+        }
+    }
+
+    pub(crate) fn counters(&self) -> WorkerCounters {
+        let endpoints: Vec<_> =
+            self.connections.iter().map(|(id, _)| self.endpoint_counters(id)).collect();
+        let mut traffic = self.totals.past.clone();
+        endpoints.iter().for_each(|endpoint| traffic.merge(&endpoint.traffic));
+        let operations = self.operations.iter().map(|(_, operation)| &operation.work);
+        WorkerCounters {
+            id: self.totals.id,
+            name: self.totals.name.clone(),
+            mode: self.totals.mode.to_owned(),
+            endpoints_opened: self.totals.opened,
+            endpoints_closed: self.totals.closed,
+            endpoints_failed: self.totals.failed,
+            traffic,
+            pending: operations.filter(|work| !matches!(work, Work::Finished)).count(),
+            pools: Pools {
+                requests: self.operations.len(),
+                spare_bytes: self.buffers.spare_bytes(),
+                unexpected_messages: self.backlog.messages.len(),
+                unexpected_bytes: self.backlog.load,
+            },
+            endpoints,
+        }
+    }
+
+    pub(crate) fn endpoint_counters(&self, id: ConnectionId) -> EndpointCounters {
+        let connection = &self.connections[id];
+        EndpointCounters {
+            id: connection.serial,
+            peer: connection.peer.to_string(),
+            state: describe(connection),
+            traffic: connection.ledger.traffic(),
+            pending: connection.operations,
+            queued: connection.posted.len() + connection.transfers.len(),
+            unread_stream_bytes: connection.inbox.unread(),
+            lanes: (0..connection.lanes.len()).map(|lane| self.lane(connection, lane)).collect(),
+        }
+    }
+
+    fn lane(&self, connection: &Connection, index: usize) -> LaneCounters {
+        let (lane, ledger) = (&connection.lanes[index], &connection.ledger);
+        let (mut sent, mut received) = (lane.sent, lane.received);
+        if index == 0 {
+            sent += ledger.short + ledger.copied;
+            received += ledger.whole_tagged + ledger.whole_active + ledger.whole_stream;
+        }
+        let layout = connection.layout();
+        if layout.lane(Role::Rma).or(layout.lane(Role::Atomics)) == Some(index) {
+            sent += ledger.direct;
+        }
+        let resource = &self.context.resources()[lane.port];
+        LaneCounters {
+            transport: resource.transport.clone(),
+            device: resource.device.clone(),
+            sent,
+            received,
+            in_flight: lane.in_flight.len(),
+        }
+    }
+}
+
+fn describe(connection: &Connection) -> String {
+    match &connection.state {
+        State::Connecting => "connecting".to_owned(),
+        State::Open if connection.is_paused => "paused by the peer".to_owned(),
+        State::Open if connection.has_heard_bye => "closed by the peer".to_owned(),
+        State::Open => "open".to_owned(),
+        State::Draining(error) | State::Doomed(error) | State::Ended { error, .. } => {
+            error.to_string()
+        }
+    }
+}

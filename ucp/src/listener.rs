@@ -1,0 +1,100 @@
+//! Taking connections on a socket address.
+
+#![forbid(unsafe_code)]
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use crate::mode::{Mode, Single};
+use crate::wireup::{Caller, DoorId};
+use crate::worker::Shared;
+use crate::{Request, Result};
+
+/// A socket address that clients can [dial](crate::Worker::dial), from
+/// [`Worker::listen`](crate::Worker::listen).
+///
+/// Up to 4,096 requests wait here for the program, and more are refused. A new one counts as work
+/// for the worker, and so ends its sleep. Dropping the listener rejects those that wait, and leaves
+/// accepted ones alone.
+pub struct Listener<M: Mode = Single> {
+    pub(crate) shared: Shared<M>,
+    pub(crate) door: DoorId,
+    pub(crate) address: SocketAddr,
+}
+
+impl<M: Mode> Listener<M> {
+    /// Where it listens, with the port that the system chose if it was asked for port 0.
+    pub fn local_address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The oldest request, if one is waiting.
+    pub fn try_next(&self) -> Result<Option<ConnectionRequest>> {
+        Ok(self.shared.engine()?.next_caller(self.door)?.map(ConnectionRequest))
+    }
+
+    /// Waits for a request. Dropping the future loses none.
+    pub async fn next(&self) -> Result<ConnectionRequest> {
+        loop {
+            if let Some(request) = self.try_next()? {
+                return Ok(request);
+            }
+            let posted = self.shared.engine()?.watch_listener(self.door);
+            Request::new(&self.shared, posted, (), drop).await?;
+        }
+    }
+
+    /// Progresses the worker until there is a request.
+    pub fn next_blocking(&self, deadline: Option<Instant>) -> Result<ConnectionRequest> {
+        loop {
+            if let Some(request) = self.try_next()? {
+                return Ok(request);
+            }
+            self.shared.block(deadline, |_| self.shared.engine()?.watch_listener(self.door))?;
+        }
+    }
+}
+
+impl<M: Mode> Drop for Listener<M> {
+    fn drop(&mut self) {
+        self.shared.engine().into_iter().for_each(|mut engine| engine.close_listener(self.door));
+    }
+}
+
+impl<M: Mode> fmt::Debug for Listener<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({})", self.address)
+    }
+}
+
+/// A client that waits for an answer, for up to its `UCX_CONNECT_TIMEOUT`.
+///
+/// It can go to any thread, and any worker can [accept](crate::Worker::accept) it. Dropping it
+/// rejects it.
+pub struct ConnectionRequest(pub(crate) Caller);
+
+impl ConnectionRequest {
+    /// Where the client calls from.
+    pub fn client_address(&self) -> SocketAddr {
+        self.0.sockets.peer
+    }
+
+    /// The [number](crate::WorkerBuilder::client_id) that the client's worker was given, if any.
+    /// It is the client's own word, and proves nothing.
+    pub fn client_id(&self) -> Option<u64> {
+        self.0.client_id
+    }
+
+    /// Fails the client's endpoint with [`Error::Rejected`](crate::Error::Rejected), which quotes
+    /// the first 1,000 characters of `reason`.
+    pub fn reject(mut self, reason: &str) {
+        self.0.reject(reason);
+    }
+}
+
+impl fmt::Debug for ConnectionRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ConnectionRequest({})", self.client_address())
+    }
+}

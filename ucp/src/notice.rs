@@ -1,0 +1,37 @@
+//! The notice of a put, as its handler sees it.
+
+#![forbid(unsafe_code)]
+
+use std::fmt;
+
+use crate::engine::ConnectionId;
+use crate::mode::{Mode, Single};
+use crate::worker::Shared;
+use crate::{Endpoint, Result};
+
+/// Word that a peer's [`put_notify`](Endpoint::put_notify) has landed, for the handler that
+/// [`Worker::on_notice`](crate::Worker::on_notice) has set.
+pub struct Notice<'a, M: Mode = Single> {
+    pub(crate) shared: &'a Shared<M>,
+    pub(crate) connection: ConnectionId,
+    pub(crate) value: u32,
+}
+
+impl<M: Mode> Notice<'_, M> {
+    /// The number that the peer gave.
+    pub fn value(&self) -> u32 {
+        self.value
+    }
+
+    /// An endpoint to the peer, as from
+    /// [`ActiveMessage::reply_endpoint`](crate::ActiveMessage::reply_endpoint).
+    pub fn reply_endpoint(&self) -> Result<Endpoint<M>> {
+        Endpoint::guest(self.shared, self.connection)
+    }
+}
+
+impl<M: Mode> fmt::Debug for Notice<'_, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Notice({})", self.value)
+    }
+}

@@ -1,0 +1,306 @@
+//! Operations on bare pointers, with completion callbacks: the base of the safe forms.
+//!
+//! # Safety
+//!
+//! Every operation here has one contract. Its buffer must stay valid until the operation has ended:
+//! until the call returns anything but [`Posted::Pending`], or the callback runs, or [`test()`]
+//! gives a result. A [`Sink`] must not be touched meanwhile, nor a [`Source`] changed. Dropping the
+//! [`Worker`] ends every operation, and runs the callbacks. Callbacks, and whatever a source or sink
+//! owns, must be safe to use on each thread that the worker's [mode](crate::mode) allows.
+
+mod arguments;
+
+pub use uct::{Atomic, Width};
+
+pub(crate) use self::arguments::Callback;
+pub use self::arguments::{Options, Posted, Sink, Source, Summary, Token};
+use crate::mode::Mode;
+use crate::worker::Change;
+use crate::{
+    Access, ActiveMessage, Context, Endpoint, Features, HeldMessage, Region, RemoteKey, Result,
+    TagFilter, Worker,
+};
+
+/// See [`Endpoint::tag_send`].
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+#[inline(always)]
+pub unsafe fn tag_send<M: Mode>(
+    endpoint: &Endpoint<M>,
+    source: Source,
+    tag: u64,
+    options: Options,
+) -> Result<Posted> {
+    let mut engine = endpoint.shared.engine()?;
+    let heading = engine.tag_heading(tag)?;
+    // SAFETY: The caller's promise.
+    unsafe { engine.send(endpoint.id, heading, source.0, options) }
+}
+
+/// See [`Endpoint::tag_send_sync`].
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+pub unsafe fn tag_send_sync<M: Mode>(
+    endpoint: &Endpoint<M>,
+    source: Source,
+    tag: u64,
+    options: Options,
+) -> Result<Posted> {
+    // SAFETY: The caller's promise.
+    unsafe { endpoint.shared.engine()?.send_synchronously(endpoint.id, tag, source.0, options) }
+}
+
+/// See [`HeldMessage::receive`].
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+pub unsafe fn held_receive<M: Mode>(
+    mut message: HeldMessage<M>,
+    sink: Sink,
+    options: Options,
+) -> Result<Posted> {
+    // SAFETY: The caller's promise.
+    unsafe { message.shared.engine()?.receive_held(&mut message.held, sink.0, options) }
+}
+
+/// See [`Worker::tag_receive`].
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+#[inline(always)]
+pub unsafe fn tag_receive<M: Mode>(
+    worker: &Worker<M>,
+    sink: Sink,
+    filter: TagFilter,
+    options: Options,
+) -> Result<Posted> {
+    // SAFETY: The caller's promise.
+    unsafe { worker.shared.engine()?.tag_receive(sink.0, filter, options) }
+}
+
+/// See [`Endpoint::am_send`].
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+#[inline(always)]
+pub unsafe fn am_send<M: Mode>(
+    endpoint: &Endpoint<M>,
+    id: u16,
+    header: &[u8],
+    source: Source,
+    options: Options,
+) -> Result<Posted> {
+    let mut engine = endpoint.shared.engine()?;
+    let heading = engine.am_heading(id, header)?;
+    // SAFETY: The caller's promise.
+    unsafe { engine.send(endpoint.id, heading, source.0, options) }
+}
+
+/// See [`Worker::on_active_message`].
+///
+/// # Safety
+/// The handler must be safe to use on each thread that the mode allows.
+pub unsafe fn on_active_message<M: Mode>(
+    worker: &Worker<M>,
+    id: u16,
+    handler: impl FnMut(ActiveMessage<'_, M>) + 'static,
+) -> Result<()> {
+    worker.shared.peek()?.require(Features::AM)?;
+    worker.shared.change_handlers(Change::Messages(id, Box::new(handler)))
+}
+
+/// See [`ActiveMessage::receive`].
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+#[inline]
+pub unsafe fn am_receive<M: Mode>(
+    mut message: ActiveMessage<'_, M>,
+    sink: Sink,
+    options: Options,
+) -> Result<Posted> {
+    let (mut engine, connection) = (message.shared.engine()?, message.connection);
+    // SAFETY: The caller's promise.
+    unsafe { engine.am_receive(connection, message.take_body(), sink.0, options) }
+}
+
+/// See [`Endpoint::stream_send`].
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+#[inline(always)]
+pub unsafe fn stream_send<M: Mode>(
+    endpoint: &Endpoint<M>,
+    source: Source,
+    options: Options,
+) -> Result<Posted> {
+    let mut engine = endpoint.shared.engine()?;
+    let heading = engine.stream_heading()?;
+    // SAFETY: The caller's promise.
+    unsafe { engine.send(endpoint.id, heading, source.0, options) }
+}
+
+/// See [`Endpoint::stream_receive`] and, with `wait_all`, [`Endpoint::stream_receive_all`].
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+#[inline]
+pub unsafe fn stream_receive<M: Mode>(
+    endpoint: &Endpoint<M>,
+    sink: Sink,
+    wait_all: bool,
+    options: Options,
+) -> Result<Posted> {
+    // SAFETY: The caller's promise.
+    unsafe { endpoint.shared.engine()?.stream_receive(endpoint.id, sink.0, wait_all, options) }
+}
+
+/// See [`Endpoint::put`].
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+#[inline(always)]
+pub unsafe fn put<M: Mode>(
+    endpoint: &Endpoint<M>,
+    source: Source,
+    key: &RemoteKey,
+    offset: u64,
+    options: Options,
+) -> Result<Posted> {
+    // SAFETY: The caller's promise.
+    unsafe { endpoint.shared.engine()?.put(endpoint.id, source.0, &key.0, offset, options) }
+}
+
+/// See [`Endpoint::put_notify`].
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+pub unsafe fn put_notify<M: Mode>(
+    endpoint: &Endpoint<M>,
+    source: Source,
+    key: &RemoteKey,
+    offset: u64,
+    notice: u32,
+    options: Options,
+) -> Result<Posted> {
+    let mut engine = endpoint.shared.engine()?;
+    engine.put_and_notify(endpoint.id, source.0, (&key.0, offset), notice, options)
+}
+
+/// See [`Endpoint::get`].
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+#[inline(always)]
+pub unsafe fn get<M: Mode>(
+    endpoint: &Endpoint<M>,
+    sink: Sink,
+    key: &RemoteKey,
+    offset: u64,
+    options: Options,
+) -> Result<Posted> {
+    // SAFETY: The caller's promise.
+    unsafe { endpoint.shared.engine()?.get(endpoint.id, sink.0, &key.0, offset, options) }
+}
+
+/// See [`Endpoint::atomic`] and, if it `fetches`, [`Endpoint::fetch_atomic`].
+///
+/// # Safety
+/// A callback must be safe to call.
+#[inline]
+pub unsafe fn atomic<M: Mode>(
+    endpoint: &Endpoint<M>,
+    atomic: Atomic,
+    fetches: bool,
+    key: &RemoteKey,
+    offset: u64,
+    options: Options,
+) -> Result<Posted> {
+    endpoint.shared.engine()?.atomic(endpoint.id, (atomic, fetches), &key.0, offset, options)
+}
+
+/// See [`Endpoint::flush`].
+///
+/// # Safety
+/// A callback must be safe to call.
+pub unsafe fn flush_endpoint<M: Mode>(endpoint: &Endpoint<M>, options: Options) -> Result<Posted> {
+    endpoint.shared.engine()?.flush_endpoint(endpoint.id, options)
+}
+
+/// See [`Worker::flush`].
+///
+/// # Safety
+/// A callback must be safe to call.
+pub unsafe fn flush_worker<M: Mode>(worker: &Worker<M>, options: Options) -> Result<Posted> {
+    worker.shared.engine()?.flush_worker(options)
+}
+
+/// See [`Endpoint::close`].
+///
+/// # Safety
+/// A callback must be safe to call.
+pub unsafe fn close<M: Mode>(mut endpoint: Endpoint<M>, options: Options) -> Result<Posted> {
+    endpoint.begin_close(options)
+}
+
+/// The result of an operation without a callback, once it has ended. That frees its token.
+#[inline]
+pub fn test<M: Mode>(worker: &Worker<M>, token: Token) -> Option<Result<Summary>> {
+    worker.shared.peek().map_or_else(|error| Some(Err(error)), |mut engine| engine.collect(token.0))
+}
+
+/// See [`Request::cancel`](crate::Request::cancel).
+pub fn cancel<M: Mode>(worker: &Worker<M>, token: Token) -> Result<()> {
+    worker.shared.engine().map(|mut engine| engine.cancel(token.0))
+}
+
+/// Lets an operation go on, with no callback and no result. Its buffer is in use until it ends.
+pub fn forget<M: Mode>(worker: &Worker<M>, token: Token) -> Result<()> {
+    worker.shared.engine().map(|mut engine| engine.disown(token.0, None))
+}
+
+/// Opens the caller's own memory to peers.
+///
+/// # Safety
+/// `length` bytes at `pointer` must stay readable and writable until the region is dropped, and no
+/// reference to them may be live while a peer can write them.
+pub unsafe fn register(
+    context: &Context,
+    pointer: *mut u8,
+    length: usize,
+    access: Access,
+) -> Result<Region> {
+    context.check_process()?;
+    // SAFETY: The caller's promise.
+    unsafe { Region::borrow(context, uct::Buffer::new(pointer, length), access) }
+}
+
+/// One of an endpoint's lanes, with nothing of this layer in the way.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Transport<'a> {
+    /// The worker's interface.
+    pub interface: &'a mut uct::Interface,
+    /// The lane's endpoint on it.
+    pub endpoint: uct::EndpointId,
+    /// The transport's form of the key, if one was given.
+    pub key: Option<&'a uct::RemoteKey>,
+    /// What the device can do.
+    pub capabilities: uct::Capabilities,
+}
+
+/// Lends `action` the endpoint's message lane or, with a key, the lane that serves that natively.
+/// It is for measuring a transport by itself.
+///
+/// # Safety
+/// The worker must have nothing under way on that interface, and the peer must be doing the same.
+/// `action` must leave no operation unfinished and no message unread, and must not attach or close.
+pub unsafe fn with_transport<M: Mode, R>(
+    endpoint: &Endpoint<M>,
+    key: Option<&RemoteKey>,
+    action: impl FnOnce(Transport<'_>) -> R,
+) -> Result<R> {
+    Ok(action(endpoint.shared.wired_up(endpoint.id)?.transport(endpoint.id, key)?))
+}

@@ -1,0 +1,136 @@
+//! Showing a live worker's counters to another process of the same user.
+//!
+//! The inspector finds the workers' Unix sockets under `/proc` and calls each. The service thread
+//! passes the question on by mail, and answers without counters if the worker does not. The answer
+//! comes in a memory file, since it can outgrow a frame.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{Read, Seek, Write};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{MemfdFlags, memfd_create};
+use ucs::{OsContext, Result};
+use uct::Parcel;
+
+use super::Mail;
+use super::channel::Channel;
+use super::message::{Frame, Message};
+use super::socket::{self, Target};
+use super::switchboard::{LineId, Purpose, Switchboard, Timer};
+use crate::counters::{Inspection, WorkerCounters};
+
+/// How long a worker has to come to the question.
+const WORKER_TIME: Duration = Duration::from_secs(1);
+/// How long its process has to answer at all.
+const PROCESS_TIME: Duration = Duration::from_secs(5);
+/// Enough for a million endpoints.
+const MAX_ANSWER: u64 = 256 << 20;
+
+/// Asks each worker of the live process `pid` for its counters.
+///
+/// That process must have been started with `UCX_INSPECT=y`, by the same user, in this network
+/// namespace. A worker answers when it next progresses, and is given a second for that.
+pub fn inspect(pid: u32) -> crate::Result<Vec<Inspection>> {
+    let deadline = Instant::now() + PROCESS_TIME;
+    let inspections = find_workers(pid).and_then(|workers| {
+        // All are asked first, so that those which do not progress wait side by side.
+        let channels = workers.into_iter().map(ask).collect::<Result<Vec<_>>>()?;
+        channels.into_iter().map(|channel| hear(channel, deadline)).collect()
+    });
+    Ok(inspections.map_err(|error| error.context(format_args!("cannot inspect process {pid}")))?)
+}
+
+fn find_workers(pid: u32) -> Result<Vec<u64>> {
+    let files = fs::read_dir(format!("/proc/{pid}/fd")).or_cannot("list its descriptors")?;
+    let files: HashSet<_> = files
+        .filter_map(|file| fs::read_link(file.ok()?.path()).ok()?.to_str().map(String::from))
+        .collect();
+    let table = fs::read(format!("/proc/{pid}/net/unix")).or_cannot("list its sockets")?;
+    let table = String::from_utf8_lossy(&table);
+    let workers = table.lines().filter_map(|line| {
+        let [.., inode, name] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        Target::worker_of(name.strip_prefix('@')?)
+            .filter(|_| files.contains(&format!("socket:[{inode}]")))
+    });
+    let mut workers: Vec<_> = workers.collect();
+    workers.sort_unstable();
+    workers.dedup();
+    if workers.is_empty() {
+        return Err(ucs::error!(NotConnected, "it has no ucx-rs worker"));
+    }
+    Ok(workers)
+}
+
+fn ask(worker: u64) -> Result<Channel> {
+    let socket = Target::Unix(worker).dial();
+    let mut channel = Channel::new(socket.or_cannot("reach it from this network namespace")?);
+    channel.send(Message::Inspect).map(|()| channel)
+}
+
+fn hear(mut channel: Channel, deadline: Instant) -> Result<Inspection> {
+    let Frame { message, parcels } = loop {
+        if let Some(frame) = channel.receive()? {
+            break frame;
+        }
+        let left = deadline.checked_duration_since(Instant::now());
+        let left =
+            left.ok_or_else(|| ucs::error!(TimedOut, "it does not answer; is it stopped?"))?;
+        // Whatever ends the wait, the loop looks again.
+        let mut readable = [PollFd::new(&channel.socket, PollFlags::IN)];
+        let _ = poll(&mut readable, Timespec::try_from(left).ok().as_ref());
+    };
+    let file = parcels.into_iter().flat_map(|parcel| parcel.descriptors).next();
+    let (Message::Inspected, Some(file)) = (&message, file) else {
+        return Err(message.into_error());
+    };
+    let (mut file, mut bytes) = (File::from(file.into_owned()), Vec::new());
+    let read = file.rewind().and_then(|()| file.take(MAX_ANSWER).read_to_end(&mut bytes));
+    read.or_cannot("read its answer")?;
+    postcard::from_bytes(&bytes).map_err(|error| ucs::error!(Rejected, "bad answer ({error})"))
+}
+
+impl Switchboard {
+    pub(super) fn on_inspect(&mut self, line: LineId) -> Result<()> {
+        if !socket::is_local(&self.lines[line].channel.socket) {
+            return Err(ucs::error!(Rejected, "only its own user may inspect it"));
+        }
+        if !self.local.context.0.settings.inspect {
+            return Err(ucs::error!(Rejected, "it was not started with UCX_INSPECT=y"));
+        }
+        self.repurpose(line, Some(Purpose::Inspector));
+        self.set_timer(Timer::Inspector(line), WORKER_TIME);
+        self.mailbox.post(Mail::Inspect { line });
+        Ok(())
+    }
+
+    pub(super) fn answer_inspector(&mut self, line: LineId, counters: Option<WorkerCounters>) {
+        if !self.lines.contains(line) {
+            return;
+        }
+        let inspection = Inspection {
+            id: self.local.address.identity().worker,
+            peers: self.links.iter().map(|(_, link)| link.peer.to_string()).collect(),
+            counters,
+        };
+        let answer = write_down(&inspection).and_then(|parcel| {
+            self.send(line, Frame { message: Message::Inspected, parcels: vec![parcel] })
+        });
+        match answer {
+            Ok(()) => drop(self.remove_line(line)),
+            Err(error) => self.refuse(line, &error),
+        }
+    }
+}
+
+fn write_down(inspection: &Inspection) -> Result<Parcel> {
+    let bytes = postcard::to_stdvec(inspection).expect("plain data always serializes");
+    let file =
+        memfd_create("ucx-rs counters", MemfdFlags::CLOEXEC).or_cannot("make a memory file")?;
+    let mut file = File::from(file);
+    file.write_all(&bytes).or_cannot("write to a memory file")?;
+    Ok(Parcel { bytes: Vec::new(), descriptors: vec![std::os::fd::OwnedFd::from(file).into()] })
+}

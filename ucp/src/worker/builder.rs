@@ -1,0 +1,43 @@
+//! The choices for a new worker.
+
+#![forbid(unsafe_code)]
+
+use super::{SerializedWorker, Worker};
+use crate::mode::Multi;
+use crate::{Context, Result};
+
+/// The choices for a new [`Worker`]. The last is its [mode](crate::mode).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct WorkerBuilder {
+    pub(crate) context: Context,
+    pub(crate) name: Option<String>,
+    pub(crate) client_id: Option<u64>,
+}
+
+impl WorkerBuilder {
+    /// Names it in its counters, in place of `host:pid`.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// Gives it a number to show to the listeners that it [dials](Worker::dial).
+    pub fn client_id(self, client_id: u64) -> Self {
+        Self { client_id: Some(client_id), ..self }
+    }
+
+    /// Makes a worker for the calling thread alone.
+    pub fn single(self) -> Result<Worker> {
+        Worker::new(self)
+    }
+
+    /// Makes a worker that threads take turns with.
+    pub fn serialized(self) -> Result<SerializedWorker> {
+        Worker::new(self).map(SerializedWorker::new)
+    }
+
+    /// Makes a worker that threads use at once.
+    pub fn multi(self) -> Result<Worker<Multi>> {
+        Worker::new(self)
+    }
+}

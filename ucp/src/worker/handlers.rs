@@ -1,0 +1,106 @@
+//! The program's handlers for active messages and notices.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::mem;
+
+use ucs::log_warn;
+
+use super::Shared;
+use crate::engine::{Arrival, ConnectionId};
+use crate::mode::Mode;
+use crate::{ActiveMessage, Notice};
+
+type MessageHandler<M> = Box<dyn FnMut(ActiveMessage<'_, M>)>;
+type NoticeHandler<M> = Box<dyn FnMut(Notice<'_, M>)>;
+
+pub(crate) enum Change<M: Mode> {
+    Messages(u16, MessageHandler<M>),
+    Notices(NoticeHandler<M>),
+    Clear,
+}
+
+pub(super) struct Handlers<M: Mode> {
+    table: RefCell<Table<M>>,
+    /// Changes that a handler has asked for, to be made when it returns.
+    changes: RefCell<Vec<Change<M>>>,
+    /// What has been warned of for having no handler: a message id, or `None` for notices.
+    unhandled: RefCell<HashSet<Option<u16>>>,
+}
+
+struct Table<M: Mode> {
+    messages: Vec<Option<MessageHandler<M>>>,
+    notices: Option<NoticeHandler<M>>,
+}
+
+impl<M: Mode> Handlers<M> {
+    pub(super) fn change(&self, change: Change<M>) {
+        let Ok(mut table) = self.table.try_borrow_mut() else {
+            return self.changes.borrow_mut().push(change);
+        };
+        let mut earlier = Table::default();
+        match change {
+            Change::Messages(id, handler) => {
+                let (index, length) = (usize::from(id), table.messages.len());
+                table.messages.resize_with(length.max(index + 1), || None);
+                earlier.messages.push(table.messages[index].replace(handler));
+            }
+            Change::Notices(handler) => earlier.notices = table.notices.replace(handler),
+            Change::Clear => mem::swap(&mut earlier, &mut table),
+        }
+        // What the earlier ones own may call back as it is dropped.
+        drop(table);
+    }
+
+    #[inline(always)]
+    pub(super) fn on_message(&self, shared: &Shared<M>, arrival: &Arrival) {
+        // SAFETY: The round goes on only after this returns, and the handler cannot keep it.
+        let message = unsafe { ActiveMessage::new(shared, arrival) };
+        match self.table.borrow_mut().messages.get_mut(usize::from(arrival.id)) {
+            Some(Some(handler)) => handler(message),
+            _ => self.warn_unhandled(Some(arrival.id)),
+        }
+        if !self.changes.borrow().is_empty() {
+            self.apply_changes();
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn on_notice(&self, shared: &Shared<M>, connection: ConnectionId, value: u32) {
+        match &mut self.table.borrow_mut().notices {
+            Some(handler) => handler(Notice { shared, connection, value }),
+            None => self.warn_unhandled(None),
+        }
+        self.apply_changes();
+    }
+
+    #[cold]
+    pub(super) fn apply_changes(&self) {
+        self.changes.take().into_iter().for_each(|change| self.change(change));
+    }
+
+    #[cold]
+    fn warn_unhandled(&self, id: Option<u16>) {
+        if self.unhandled.borrow_mut().insert(id) {
+            match id {
+                Some(id) => {
+                    log_warn!("dropping active messages with id {id}, which has no handler")
+                }
+                None => log_warn!("dropping the notices of puts, since they have no handler"),
+            }
+        }
+    }
+}
+
+impl<M: Mode> Default for Handlers<M> {
+    fn default() -> Self {
+        let (table, changes, unhandled) = Default::default();
+        Self { table, changes, unhandled }
+    }
+}
+
+impl<M: Mode> Default for Table<M> {
+    fn default() -> Self {
+        Self { messages: Vec::new(), notices: None }
+    }
+}

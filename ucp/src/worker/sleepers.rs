@@ -1,0 +1,110 @@
+//! Tasks and threads that are asleep on a worker, and who watches its descriptors for them.
+
+#![forbid(unsafe_code)]
+
+use std::collections::HashMap;
+use std::mem;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use ucs::event::{self, EventSet, Interest, Task, TaskHandle, Wait};
+use ucs::ptr_map::Key;
+
+use crate::Result;
+use crate::engine::Engine;
+
+/// Who is asleep. Each has one waker at a time.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Sleeper {
+    /// Whoever waits for this operation.
+    Owner(Key),
+    /// The program, on the worker's descriptor.
+    EventLoop,
+    #[cfg(feature = "tokio")]
+    Driver,
+}
+
+#[derive(Default)]
+pub(super) struct Sleepers(Mutex<Room>);
+
+#[derive(Default)]
+struct Room {
+    wakers: HashMap<Sleeper, Waker>,
+    /// Whether the watchman is on duty.
+    is_watched: bool,
+}
+
+impl Sleepers {
+    pub(super) fn add(&self, sleeper: Sleeper, waker: &Waker) {
+        let waker = waker.clone();
+        // A waker is the executor's code, so none is dropped or woken under the lock.
+        let _earlier = self.0.lock().wakers.insert(sleeper, waker);
+    }
+
+    pub(super) fn remove(&self, sleeper: Sleeper) {
+        let _earlier = self.0.lock().wakers.remove(&sleeper);
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.lock().wakers.is_empty()
+    }
+
+    pub(super) fn wake_all(&self) {
+        let wakers = mem::take(&mut self.0.lock().wakers);
+        wakers.into_values().for_each(Waker::wake);
+    }
+}
+
+/// Waits for the engine's descriptors on the service thread, for sleepers that cannot: futures,
+/// and threads that another thread must also be able to wake.
+pub(super) struct Watchman {
+    task: TaskHandle,
+    sleepers: Arc<Sleepers>,
+}
+
+impl Watchman {
+    pub(super) fn hire(engine: &Engine, sleepers: &Arc<Sleepers>) -> Result<Self> {
+        let rounds = Rounds {
+            events: engine.event_set()?,
+            sleepers: Arc::clone(sleepers),
+            nap: engine.longest_sleep(),
+            due: None,
+        };
+        Ok(Self { task: event::spawn(rounds)?, sleepers: Arc::clone(sleepers) })
+    }
+
+    /// Has the sleepers woken when the engine, which is armed, may have work.
+    pub(super) fn watch(&self) {
+        if !mem::replace(&mut self.sleepers.0.lock().is_watched, true) {
+            self.task.wake();
+        }
+    }
+}
+
+struct Rounds {
+    events: EventSet,
+    sleepers: Arc<Sleepers>,
+    nap: Option<Duration>,
+    due: Option<Instant>,
+}
+
+impl Task for Rounds {
+    fn run(&mut self, now: Instant) -> Option<Wait> {
+        if !self.sleepers.0.lock().is_watched {
+            return Some(Wait::default());
+        }
+        self.due = self.due.or(self.nap.map(|nap| now + nap));
+        let mut ready = self.events.wait(Some(Duration::ZERO)).into_iter().flatten();
+        if ready.next().is_none() && self.due.is_none_or(|due| now < due) {
+            let descriptor = Some((self.events.as_fd().as_raw_fd(), Interest::READ));
+            return Some(Wait { descriptor, deadline: self.due });
+        }
+        // In this order, so that whoever goes to sleep in between calls for a new watch.
+        (self.sleepers.0.lock().is_watched, self.due) = (false, None);
+        self.sleepers.wake_all();
+        Some(Wait::default())
+    }
+}
