@@ -1,5 +1,6 @@
 //! `cargo xtask`: the tests that need more than `cargo test` has.
 
+mod examples;
 mod hosts;
 mod plugin;
 mod process;
@@ -9,6 +10,8 @@ use clap::Parser;
 /// The tests that need namespaces or a build of their own. None of them skips: what cannot run fails.
 #[derive(Parser)]
 enum Task {
+    /// Run the example programs.
+    ExampleTest,
     /// Build the example plugin outside the workspace, test it, and run a benchmark over it.
     PluginTest,
     /// Run benchmarks between two network namespaces. Needs iproute2, unshare and nsenter.
@@ -17,6 +20,7 @@ enum Task {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
+        Task::ExampleTest => examples::test(),
         Task::PluginTest => plugin::test(),
         Task::HostTest => hosts::test(),
     }

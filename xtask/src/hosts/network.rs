@@ -1,0 +1,119 @@
+//! Making the two hosts and their links, and running programs there.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::process::Running;
+
+pub(super) const SERVER: usize = 0;
+pub(super) const CLIENT: usize = 1;
+
+/// Each namespace lasts as long as an idle process in it, so nothing is left behind.
+pub(super) struct Hosts {
+    keepers: [Running; 2],
+    perftest: PathBuf,
+    pub examples: PathBuf,
+}
+
+impl Hosts {
+    pub(super) fn new(tools: &Path, examples: &Path) -> Result<Self> {
+        let keeper = |mut unshare: Command| {
+            unshare.args(["--net", "sh", "-c", "echo ready; exec sleep 600"]);
+            let mut keeper = Running::start(unshare)?;
+            keeper.await_phrase("ready").map(|()| keeper)
+        };
+        // Both are in one user namespace, so this needs no privilege.
+        let mut unshare = Command::new("unshare");
+        unshare.arg("--map-root-user");
+        let first = keeper(unshare)?;
+        let second = keeper(enter(&first, "unshare"))?;
+
+        let (perftest, examples) = (tools.join("ucx-perftest"), examples.to_owned());
+        let hosts = Self { keepers: [first, second], perftest, examples };
+        [SERVER, CLIENT].into_iter().try_for_each(|host| hosts.ip(host, "link set lo up"))?;
+        hosts.add_link("link0")?;
+        Ok(hosts)
+    }
+
+    pub(super) fn add_link(&self, name: &str) -> Result<()> {
+        let other = self.keepers[CLIENT].id();
+        self.ip(SERVER, &format!("link add {name} type veth peer name {name} netns {other}"))?;
+        [SERVER, CLIENT]
+            .into_iter()
+            .try_for_each(|host| self.ip(host, &format!("link set {name} up")))
+    }
+
+    /// Makes two links, each a subnet of its own, on which the client can send at these rates.
+    pub(super) fn add_rails(&self, rates: [&str; 2]) -> Result<()> {
+        self.add_link("link1")?;
+        for (rail, rate) in rates.into_iter().enumerate() {
+            for host in [SERVER, CLIENT] {
+                self.ip(host, &format!("address add dev link{rail} 10.77.{rail}.{}/24", host + 1))?;
+            }
+            let limit =
+                format!("qdisc add dev link{rail} root tbf rate {rate} burst 256k limit 8m");
+            self.start(CLIENT, Path::new("tc"), &limit, &[])?.expect(true, &[])?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn sent_by_client(&self, link: &str) -> Result<u64> {
+        let table = std::fs::read_to_string(self.network_file(CLIENT, "dev"))?;
+        let row = table.lines().find_map(|line| line.trim().strip_prefix(link)?.strip_prefix(':'));
+        Ok(row.and_then(|row| row.split_whitespace().nth(8)).context("no such link")?.parse()?)
+    }
+
+    pub(super) fn network_file(&self, host: usize, name: &str) -> String {
+        format!("/proc/{}/net/{name}", self.keepers[host].id())
+    }
+
+    /// Gives the server the address that ends in 1, and the client the one that ends in 2.
+    pub(super) fn add_addresses(&self, start: &str, end: &str) -> Result<()> {
+        let add = |host| self.ip(host, &format!("address add dev link0 {start}{}{end}", host + 1));
+        add(SERVER).and_then(|()| add(CLIENT))
+    }
+
+    pub(super) fn ip(&self, host: usize, arguments: &str) -> Result<()> {
+        let ip = self.start(host, Path::new("ip"), arguments, &[])?;
+        ip.expect(true, &[]).with_context(|| format!("ip {arguments}"))
+    }
+
+    /// Starts a server, and then a client with `arguments`.
+    pub(super) fn benchmark(
+        &self,
+        arguments: &str,
+        settings: &[(&str, &str)],
+    ) -> Result<(Running, Running)> {
+        let mut server = self.start(SERVER, &self.perftest, "--listen", settings)?;
+        server.await_phrase("Waiting")?;
+        Ok((server, self.start(CLIENT, &self.perftest, arguments, settings)?))
+    }
+
+    pub(super) fn start(
+        &self,
+        host: usize,
+        program: &Path,
+        arguments: &str,
+        settings: &[(&str, &str)],
+    ) -> Result<Running> {
+        let mut command = enter(&self.keepers[host], program);
+        command.env_remove("UCX_TLS").env_remove("UCX_NET_DEVICES");
+        command.args(arguments.split(' ')).envs(settings.iter().copied());
+        Running::start(command)
+    }
+}
+
+fn enter(keeper: &Running, program: impl AsRef<Path>) -> Command {
+    let mut command = Command::new("nsenter");
+    command.args([
+        "--user",
+        "--preserve-credentials",
+        "--net",
+        "--target",
+        &keeper.id().to_string(),
+    ]);
+    command.arg(program.as_ref());
+    command
+}
