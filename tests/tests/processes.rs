@@ -17,7 +17,7 @@ on_transports!(
     a_stopped_peer_is_not_dead,
     memory_is_shared_across_processes,
     a_forked_child_neither_harms_nor_hides_its_parent,
-    closed_connections_leave_no_descriptor,
+    closed_connections_leave_no_descriptor_or_mapping,
 );
 
 on_transports!([shm, tcp], a_stopped_peer_cannot_be_connected_to_for_ever);
@@ -214,22 +214,28 @@ fn a_forked_child_neither_harms_nor_hides_its_parent(setup: Setup) {
 }
 
 /// In a process of its own, where no other test opens anything.
-fn closed_connections_leave_no_descriptor(setup: Setup) {
+fn closed_connections_leave_no_descriptor_or_mapping(setup: Setup) {
     let open = || -> BTreeSet<_> {
-        std::fs::read_dir("/proc/self/fd")
-            .unwrap()
-            .map(|entry| entry.unwrap().file_name())
-            .collect()
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let rings = maps.lines().filter(|line| line.contains("memfd:")).map(Into::into);
+        let descriptors = std::fs::read_dir("/proc/self/fd").unwrap();
+        descriptors.map(|entry| entry.unwrap().file_name()).chain(rings).collect()
     };
     Child::spawn(|_| {
         // The first worker makes what the process keeps for good.
         drop(Pair::new(setup));
         let at_rest = open();
         let [a, b] = [0, 1].map(|_| setup.context(&[]).worker().unwrap());
+        let listener = b.listen("127.0.0.1:0".parse().unwrap()).unwrap();
         let unconnected = open().len();
         for round in 0..30 {
-            let endpoint = a.connect(b.address()).unwrap();
-            let reverse = (round % 2 == 0).then(|| b.connect(a.address()).unwrap());
+            let (endpoint, reverse) = if round % 5 < 2 {
+                let endpoint = a.dial(listener.local_address()).unwrap();
+                (endpoint, Some(b.accept(listener.next_blocking(far_off()).unwrap()).unwrap()))
+            } else {
+                let endpoint = a.connect(b.address()).unwrap();
+                (endpoint, (round % 2 == 0).then(|| b.connect(a.address()).unwrap()))
+            };
             finish(&[&a, &b], endpoint.tag_send(b"x", 1)).unwrap();
             match round % 3 {
                 0 => drop(finish(&[&a, &b], endpoint.close()).unwrap()),

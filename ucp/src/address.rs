@@ -11,6 +11,7 @@ use uct::socket::DeviceAddress;
 use uct::{Capabilities, Features, Reach};
 
 use crate::sealed::{seal, unseal};
+use crate::select::Atomics;
 use crate::{Error, Result};
 
 const MAGIC: [u8; 4] = *b"UCRA";
@@ -85,10 +86,20 @@ pub(crate) struct Identity {
     pub place: Place,
     /// The bits of the context's [`crate::Features`].
     pub features: u64,
-    /// Where it listens on every address of its socket ports, if it has any.
+    pub atomics: Atomics,
+    /// Where it listens on each of its [IP addresses](Self::ip_addresses), if it has any.
     pub tcp_port: u16,
+    /// Packed IP addresses for control connections alone, if it has network ports without sockets.
+    pub control_addresses: Vec<u8>,
     /// One for each of its context's resources, in their order.
     pub ports: Vec<Port>,
+}
+
+impl Identity {
+    pub(crate) fn ip_addresses(&self) -> impl Iterator<Item = DeviceAddress> {
+        let of_ports = self.ports.iter().flat_map(Port::socket_addresses);
+        of_ports.chain(DeviceAddress::unpack(&self.control_addresses))
+    }
 }
 
 /// Where a process runs.

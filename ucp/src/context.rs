@@ -9,7 +9,7 @@ use ucs::fork::Process;
 use crate::discovery::{Inventory, discover};
 use crate::memory::Regions;
 use crate::report::{Rejection, Resource};
-use crate::select::Layouts;
+use crate::select::{Atomics, Layouts};
 use crate::settings::Settings;
 use crate::{Access, Error, Region, Result, Worker, WorkerBuilder};
 
@@ -53,6 +53,7 @@ pub(crate) struct Shared {
     pub config: Config,
     pub settings: Settings,
     pub inventory: Inventory,
+    pub atomics: Atomics,
     pub regions: Regions,
     pub layouts: Layouts,
     process: Process,
@@ -146,6 +147,7 @@ impl ContextBuilder {
         let config = self.config.map_or_else(Config::from_env, Ok)?;
         ucs::logging::configure(&config)?;
         let settings = Settings::read(&config)?;
+        let inventory = discover(&config, &settings)?;
         Ok(Context(Arc::new(Shared {
             id: ucs::random_u64(),
             features: self.features,
@@ -153,7 +155,8 @@ impl ContextBuilder {
                 .expected_endpoints
                 .get()
                 .unwrap_or(self.expected_endpoints),
-            inventory: discover(&config, &settings)?,
+            atomics: Atomics::choose(settings.atomic_mode, &inventory.resources)?,
+            inventory,
             config,
             settings,
             regions: Regions::default(),

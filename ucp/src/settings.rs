@@ -23,6 +23,15 @@ choices! {
     }
 }
 
+choices! {
+    /// Who carries out atomic operations on this context's memory.
+    pub enum AtomicMode {
+        Guess = "guess",
+        Cpu = "cpu",
+        Device = "device"
+    }
+}
+
 /// Declares each setting once: as a field, as a way to read it, and as a line of the manual.
 macro_rules! settings {
     ($($field:ident: $type:ty = $name:literal, $default:literal, $doc:literal;)*) => {
@@ -64,6 +73,10 @@ settings! {
          reads it, if a lane can. With am, put_zcopy or put_ppln the sender sends it.";
     max_rails: usize = "MAX_RNDV_RAILS", "2",
         "The most network devices over which the data of one large message is striped.";
+    atomic_mode: AtomicMode = "ATOMIC_MODE", "guess",
+        "Who carries out atomic operations on this process's memory. With cpu, the processor. \
+         With guess, also an adapter whose atomics agree with the processor's. With device, the \
+         first adapter that has atomics, for every peer, and never the processor.";
     unexpected_limit: Size = "MAX_UNEXPECTED", "256M",
         "The memory that a worker spends on messages and stream data for which no receive is \
          posted. At this limit it tells their senders to pause.";

@@ -8,6 +8,9 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
+use if_addrs::IfAddr;
+use ucs::{OsContext, Result};
+
 /// One IP address of a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeviceAddress {
@@ -18,6 +21,9 @@ pub struct DeviceAddress {
     /// The device's index on its host, which a link-local address needs.
     pub scope: u32,
 }
+
+/// A worker's address lists these for each device, and must stay small.
+const MAX_ADDRESSES: usize = 4;
 
 const PACKED_SIZE: usize = 21;
 
@@ -53,6 +59,44 @@ impl DeviceAddress {
         self.ip.is_ipv4() == other.is_ipv4()
             && (widen(self.ip).to_bits() ^ widen(other).to_bits()).leading_zeros() >= prefix
     }
+}
+
+/// One of the host's IP interfaces.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NetworkDevice {
+    /// Such as `eth0`.
+    pub name: String,
+    /// Its first few addresses: IPv4 first, link-local ones last.
+    pub addresses: Vec<DeviceAddress>,
+    /// Whether its link is up.
+    pub is_up: bool,
+}
+
+/// The interfaces that have an IP address.
+pub fn network_devices() -> Result<Vec<NetworkDevice>> {
+    let mut devices: Vec<NetworkDevice> = Vec::new();
+    for interface in if_addrs::get_if_addrs().or_cannot("list the network interfaces")? {
+        let prefix = match &interface.addr {
+            IfAddr::V4(address) => address.prefixlen,
+            IfAddr::V6(address) => address.prefixlen,
+        };
+        let address =
+            DeviceAddress { ip: interface.ip(), prefix, scope: interface.index.unwrap_or(0) };
+        match devices.iter_mut().find(|device| device.name == interface.name) {
+            Some(device) => device.addresses.push(address),
+            None => devices.push(NetworkDevice {
+                is_up: interface.is_oper_up(),
+                name: interface.name,
+                addresses: vec![address],
+            }),
+        }
+    }
+    for device in &mut devices {
+        device.addresses.sort_by_key(|address| (address.is_link_local(), address.ip.is_ipv6()));
+        device.addresses.truncate(MAX_ADDRESSES);
+    }
+    Ok(devices)
 }
 
 fn widen(ip: IpAddr) -> Ipv6Addr {

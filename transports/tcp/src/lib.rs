@@ -15,7 +15,7 @@ mod spill;
 use rustix::net::sockopt;
 use ucs::OsContext;
 use ucs::config::{Auto, Description, Setting, Size, Source};
-use uct::socket::DeviceAddress;
+use uct::socket::{DeviceAddress, network_devices};
 use uct::transport::{Connector, MemoryDomain, Transport};
 use uct::{Device, Parcel, Result};
 
@@ -46,11 +46,11 @@ impl Transport for Tcp {
     type Domain = TcpDomain;
 
     fn devices(_settings: &dyn Source) -> Result<Vec<Device>> {
-        Ok(devices::list()?.iter().map(devices::NetworkDevice::describe).collect())
+        Ok(network_devices()?.iter().map(devices::describe).collect())
     }
 
     fn open(name: &str, settings: &dyn Source) -> Result<TcpDomain> {
-        let device = devices::list()?.into_iter().find(|device| device.name == name);
+        let device = network_devices()?.into_iter().find(|device| device.name == name);
         let device = device.ok_or_else(|| ucs::error!(NoDevice, "{name} has no IP address"))?;
         let domain = TcpDomain { address: DeviceAddress::pack(&device.addresses) };
         domain.connector(settings).map(|_| domain)

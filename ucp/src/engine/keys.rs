@@ -33,7 +33,12 @@ impl Engine {
         }
         let native =
             |role| natives.iter().find(|native| Some(native.lane) == layout.lane(role)).cloned();
-        let (put, atomic) = (native(Role::Rma), native(Role::Atomics));
+        let atomics = connection.peer.identity().atomics;
+        let is_allowed = |Native { lane, .. }: &Native| {
+            atomics.allows(connection.lanes[*lane].remote, &layout.lanes[*lane].profile)
+        };
+        let (put, atomic) =
+            (native(Role::Rma), native(Role::Atomics).filter(|native| is_allowed(native)));
         let get = put.clone().or_else(|| native(Role::BulkRma));
         let (connection, extent) = (connection.serial, Extent::from_words(packed.extent));
         Ok(RemoteKey(Arc::new(Remote {

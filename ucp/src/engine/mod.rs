@@ -7,7 +7,7 @@
 //! |---|---|---|---|
 //! | [`send`] | fast path, posting | [`progress`] | polling, events |
 //! | [`dispatch`] | queues, fragments | [`receive`], [`body`] | frames, reassembly |
-//! | [`keys`], [`rma`] | put, get, atomics | [`responder`] | the same, for a peer |
+//! | [`keys`], [`rma`], [`pins`] | put, get, atomics | [`responder`] | the same, for a peer |
 //! | [`sleep`] | arming | [`held`] | messages that the program keeps |
 //! | [`flush`] | flush, fence | [`tags`], [`matching`], [`unexpected`] | tag matching |
 //!
@@ -36,6 +36,7 @@ mod listen;
 mod matching;
 mod notify;
 mod operation;
+mod pins;
 mod progress;
 mod rails;
 mod receive;
@@ -64,6 +65,7 @@ use self::ledger::Totals;
 use self::matching::Expected;
 use self::operation::Operation;
 pub(crate) use self::operation::Upcall;
+use self::pins::Pins;
 use self::progress::Round;
 pub(crate) use self::receive::{Arrival, Delivery};
 pub(crate) use self::rendezvous::Announcement;
@@ -110,6 +112,7 @@ pub(crate) struct Engine {
 
     buffers: BufferPool,
     regions: RegionCache,
+    pins: Pins,
     links: HashMap<LinkId, ConnectionId>,
     /// Gone, with the ports, once the worker has been dropped.
     control: Option<Control>,
@@ -160,6 +163,7 @@ impl Engine {
             upcalls: VecDeque::new(),
             buffers: BufferPool::default(),
             regions: RegionCache::default(),
+            pins: Pins::default(),
             links: HashMap::new(),
             control: Some(control),
             is_shut_down: false,

@@ -44,7 +44,6 @@ pub(super) enum Work {
     /// A send that waits to be matched, and whether the receiver cannot finish without us.
     Announced {
         needs_sender: bool,
-        _registration: Option<Box<uct::Registration>>,
     },
     /// A send whose data goes to the peer's `receive`.
     Supply {
@@ -246,6 +245,7 @@ impl Engine {
         if let Work::Message(message) = &mut operation.work {
             self.buffers.give(mem::take(&mut message.header));
         }
+        self.pins.release(key);
         operation.work = Work::Finished;
         operation.data = Data::NONE;
         match &mut operation.notify {

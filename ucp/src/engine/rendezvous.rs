@@ -14,7 +14,7 @@ use std::mem;
 use ucs::log_debug;
 use ucs::ptr_map::Key;
 use uct::transport::Target;
-use uct::{Access, EndpointId, Flags, Parcel};
+use uct::{EndpointId, Flags, Parcel};
 
 use super::body::Destination;
 use super::connection::Notice;
@@ -25,7 +25,7 @@ use super::operation::{Operation, Work};
 use super::tags::{Receive, Stage, copy_whole};
 use super::{ConnectionId, Data, Engine};
 use crate::raw::{Options, Posted, Summary};
-use crate::select::Role;
+use crate::select::{Lane, Role};
 use crate::{Error, Result};
 
 const ENCLOSED: u64 = u32::MAX as u64;
@@ -74,30 +74,12 @@ pub(super) struct Fetch {
 impl Engine {
     /// Puts an announcement in the place of a message's data.
     pub(super) fn announce(&mut self, id: ConnectionId, key: Key, with_key: bool) -> Result<()> {
-        let (connection, operation) = (&self.connections[id], &mut self.operations[key]);
+        let offer = with_key.then(|| self.offer_for_reading(id, key)).flatten();
+        let (place, transport_key) = offer.unwrap_or_default();
+        let operation = &mut self.operations[key];
         let Work::Message(message) = &mut operation.work else { unreachable!("it is a message") };
         let length = operation.data.len();
-        let (mut place, mut transport_key) = ([0, 0], Vec::new());
-        if let (true, Some(lane), Some(memory)) =
-            (with_key, connection.layout().lane(Role::BulkRma), operation.data.whole())
-        {
-            let port = connection.lanes[lane].port;
-            // SAFETY: The operation drops the registration when it ends, at the latest.
-            let registration =
-                unsafe { self.context.0.inventory.domains[port].register(memory, Access::READ) };
-            match registration.and_then(|registration| Ok((registration.pack_key()?, registration)))
-            {
-                Ok((packed, registration)) => {
-                    (place, transport_key) =
-                        ([memory.pointer.addr() as u64, port as u64], packed.bytes);
-                    message.registration = Some(Box::new(registration));
-                }
-                Err(error) => {
-                    log_debug!("sending {length} bytes that could not be registered: {error}")
-                }
-            }
-        }
-
+        message.is_readable = !transport_key.is_empty();
         let (enclosed, port) = if message.is_enclosed { (length, ENCLOSED) } else { (0, place[1]) };
         let numbers = [key.to_bits(), length as u64, place[0], port];
         let size = message.header.len() + 8 * numbers.len() + transport_key.len();
@@ -114,12 +96,21 @@ impl Engine {
         Ok(())
     }
 
+    /// The address and the port of a message's data, and the key with which the peer can read it.
+    fn offer_for_reading(&mut self, id: ConnectionId, key: Key) -> Option<([u64; 2], Vec<u8>)> {
+        let layout = self.connections[id].layout();
+        let Lane { port, profile, .. } = layout.lanes[layout.lane(Role::BulkRma)?];
+        let memory = self.operations[key].data.whole()?;
+        let packed = self.lend(key, (port, &profile), memory)?;
+        Some(([memory.pointer.addr() as u64, port as u64], packed))
+    }
+
     /// The announcement has gone.
     pub(super) fn on_announced(&mut self, key: Key) {
         let operation = &mut self.operations[key];
         let Work::Message(message) = mem::replace(&mut operation.work, Work::Join) else { return };
-        let needs_sender = message.registration.is_none() && !message.is_enclosed;
-        operation.work = Work::Announced { needs_sender, _registration: message.registration };
+        let needs_sender = !message.is_readable && !message.is_enclosed;
+        operation.work = Work::Announced { needs_sender };
         operation.holds += 1;
         self.buffers.give(message.header);
     }
@@ -152,8 +143,7 @@ impl Engine {
     /// Cancels a send that has been announced. If the receiver can get the data by itself, only the
     /// receiver can say whether it is too late.
     pub(super) fn withdraw(&mut self, id: ConnectionId, key: Key) {
-        let is_final =
-            matches!(self.operations[key].work, Work::Announced { needs_sender: true, .. });
+        let is_final = matches!(self.operations[key].work, Work::Announced { needs_sender: true });
         self.notify_peer(id, Notice::new(frame::WITHDRAW, key.to_bits(), [is_final.into(), 0]));
         if is_final {
             self.on_done(id, key.to_bits(), true);
@@ -265,20 +255,21 @@ impl Engine {
     }
 
     pub(super) fn step_fetch(&mut self, id: ConnectionId, key: Key) -> Step {
-        let Operation { work, data, done, end, .. } = &mut self.operations[key];
+        let Stage::Fetching(fetch) = self.stage(key) else { unreachable!("it is a fetch") };
+        let index = fetch.lane;
+        let Lane { port, profile, .. } = self.connections[id].layout().lanes[index];
+        let part = self.next_transfer(key, (port, &profile), profile.max_packed);
+        let Operation { work, done, .. } = &mut self.operations[key];
         let Work::Receive(Receive { stage: Stage::Fetching(fetch), .. }) = work else {
             unreachable!("it is a fetch")
         };
-        let (index, lane) = (fetch.lane, &self.connections[id].layout().lanes[fetch.lane]);
-        let most = (*end - *done).min(lane.profile.max_transfer);
-        let part = data.run(*done, most).expect("only a buffer in memory fetches");
         let target = Target {
             key: &fetch.key,
             address: fetch.address.wrapping_add(*done as u64),
             flags: Flags::empty(),
         };
         // SAFETY: The key is from this lane's domain, and a hold keeps the buffer.
-        match unsafe { self.ports[lane.port].interface.get(EndpointId(id), part, target) } {
+        match unsafe { self.ports[port].interface.get(EndpointId(id), part, target) } {
             Ok(outcome) => self.account(id, index, key, outcome, part.length),
             Err(error) => {
                 log_debug!("asking for data that could not be read: {error}");

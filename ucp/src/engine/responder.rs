@@ -15,6 +15,7 @@ use super::frame::{self, Violation};
 use super::operation::{Operation, Work};
 use super::{ConnectionId, Data, Engine};
 use crate::memory::{Entry, Storage};
+use crate::select::Atomics;
 
 pub(super) enum Reply {
     /// The operation's `end` bytes from `address`. The loan keeps them while a transport has them.
@@ -73,6 +74,9 @@ impl Engine {
         [region, rest @ ..]: [u64; 4],
     ) -> Result<(), Violation> {
         let (atomic, fetches) = frame::decode_atomic(rest)?;
+        if let Atomics::Device(_) = self.context.0.atomics {
+            return Err(Violation("an atomic operation that bypassed the device"));
+        }
         let entry = self.regions.find(&self.context.0.regions, region);
         match (
             entry.and_then(|entry| entry.with(|storage| storage.mapping.atomic(&atomic, address))),

@@ -16,7 +16,7 @@ use super::operation::{Operation, Work};
 use super::{ConnectionId, Data, Engine};
 use crate::memory::{Native, Remote};
 use crate::raw::{Options, Posted, Summary};
-use crate::select::Protocol;
+use crate::select::{Atomics, Lane, Protocol};
 use crate::{Error, Features, Result};
 
 /// Posting. The callers of the unsafe functions vouch for the data until the operation ends.
@@ -137,6 +137,11 @@ impl Engine {
             let word = mapping.atomic(&atomic, address).map_err(Error::from_access)?;
             return Ok(self.done_directly(id, width, word));
         }
+        if key.atomic.is_none()
+            && let Atomics::Device(_) = self.connections[id].peer.identity().atomics
+        {
+            return Err(Atomics::refusal().into());
+        }
         self.post_access(
             id,
             Work::Atomic { key: Arc::clone(key), address, atomic, fetches },
@@ -206,14 +211,15 @@ impl Engine {
     fn step_native(&mut self, id: ConnectionId, key: Key, native: &Native) -> Step {
         let connection = &mut self.connections[id];
         connection.lanes[native.lane].needs_flush = true;
-        let lane = &connection.layout().lanes[native.lane];
-        let (interface, endpoint) = (&mut self.ports[lane.port].interface, EndpointId(id));
-        let Operation { work, data, done, end, flags, summary, .. } = &mut self.operations[key];
-        let most = (*end - *done).min(lane.profile.max_transfer);
-        let part = data.run(*done, most).expect("only a buffer in memory goes natively");
+        let Lane { port, profile, .. } = connection.layout().lanes[native.lane];
+        let is_put = matches!(self.operations[key].work, Work::Put { .. });
+        let keyless = if is_put { profile.max_short } else { profile.max_packed };
+        let part = self.next_transfer(key, (port, &profile), keyless);
+        let (interface, endpoint) = (&mut self.ports[port].interface, EndpointId(id));
+        let Operation { work, done, end, flags, summary, .. } = &mut self.operations[key];
         // Only on the message lane would a transport's own notice keep its place among messages.
         let may_notify = native.lane == 0
-            && lane.profile.has(uct::Features::PUT_NOTIFY)
+            && profile.has(uct::Features::PUT_NOTIFY)
             && *done + part.length == *end;
         let target = |address: u64| Target {
             key: &native.key,

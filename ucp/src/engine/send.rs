@@ -20,7 +20,8 @@ pub(super) struct Outgoing {
     pub header: Vec<u8>,
     /// Chosen when its turn comes, since there may be no lanes yet when it is posted.
     pub protocol: Option<Protocol>,
-    pub registration: Option<Box<uct::Registration>>,
+    /// Whether its announcement holds a key to the data.
+    pub is_readable: bool,
     /// Whether it completes only once it has been matched.
     pub is_synchronous: bool,
     /// Whether its announcement holds the data.
@@ -34,7 +35,7 @@ impl Outgoing {
             word,
             header,
             protocol: None,
-            registration: None,
+            is_readable: false,
             is_synchronous: false,
             is_enclosed: false,
         }

@@ -6,10 +6,12 @@ use std::sync::atomic::{Ordering, fence};
 
 use memmap2::{MmapMut, MmapRaw};
 use ucs::{OsContext, log_info};
-use uct::{Atomic, Extent, Features, Registration};
+use uct::{Atomic, Capabilities, Extent, Features, Reach, Registration};
 
 use super::Storage;
 use super::key::{PackedKey, Part, check_range};
+use crate::report::Resource;
+use crate::select::Atomics;
 use crate::{Access, AtomicOperation, Context, Error, Result, Word};
 
 /// Memory that peers can reach with its [key](Self::packed_key). Dropping it revokes the key.
@@ -73,9 +75,13 @@ impl Region {
     }
 
     /// Applies `operation` to the aligned word at `offset`, atomically for this process and for all
-    /// peers, and returns the word's earlier value.
+    /// peers, and returns the word's earlier value. With `UCX_ATOMIC_MODE=device` that cannot be
+    /// had, and it fails: use an endpoint to one's own worker.
     pub fn atomic<W: Word>(&self, operation: AtomicOperation<W>, offset: usize) -> Result<W> {
         self.context.check_process()?;
+        if let Atomics::Device(_) = self.context.0.atomics {
+            return Err(Atomics::refusal().into());
+        }
         let width = size_of::<W>();
         check_range(offset as u64, width, self.length as u64)?;
         let word = self.base.wrapping_add(offset);
@@ -89,10 +95,13 @@ impl Region {
 
 impl Region {
     pub(crate) fn allocate(context: &Context, length: usize, access: Access) -> Result<Self> {
-        let mut resources = context.resources().iter();
-        let Some(index) =
-            resources.position(|r| r.capabilities.features.contains(Features::ALLOCATE))
-        else {
+        // Any other device can register the pages afterwards, but only this kind can share them.
+        let shares = |resource: &Resource| {
+            let Capabilities { features, reach, .. } = resource.capabilities;
+            features.contains(Features::ALLOCATE)
+                && (reach == Reach::Host || !features.contains(Features::REGISTER))
+        };
+        let Some(index) = context.resources().iter().position(shares) else {
             let pages =
                 MmapMut::map_anon(length).or_cannot(format_args!("allocate {length} bytes"))?;
             let pages = MmapRaw::from(pages);
@@ -173,7 +182,7 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         if self.context.check_process().is_ok() {
-            self.context.0.regions.revoke(self.id);
+            self.context.0.regions.revoke(self.id, self.base);
         }
     }
 }

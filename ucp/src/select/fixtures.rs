@@ -17,6 +17,7 @@ pub(crate) fn worker(id: u64, host: u128, ports: Vec<Port>) -> Identity {
         features: crate::Features::default().bits(),
         tcp_port: 4000,
         ports,
+        ..Identity::default()
     }
 }
 

@@ -7,6 +7,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use uct::{Features, Reach};
 
+use super::Atomics;
 use crate::address::{Identity, Port, Profile};
 use crate::report::Rejection;
 
@@ -42,18 +43,13 @@ impl Role {
     }
 
     fn is_served_by(self, lane: &Profile) -> bool {
-        // Buffers are not registered for single operations, so such a device gets only messages.
         let one_sided = |features| {
-            lane.has(features)
-                && (lane.has(Features::ALLOCATE) || lane.has(Features::REGISTER))
-                && !lane.has(Features::NEEDS_LOCAL_KEY)
+            lane.has(features) && (lane.has(Features::ALLOCATE) || lane.has(Features::REGISTER))
         };
         match self {
             Self::Messages | Self::BulkMessages => lane.has(Features::MESSAGES),
             Self::Rma => one_sided(Features::PUT | Features::GET),
-            Self::Atomics => {
-                one_sided(Features::ATOMIC32 | Features::ATOMIC64 | Features::COHERENT_ATOMICS)
-            }
+            Self::Atomics => one_sided(Features::ATOMIC32 | Features::ATOMIC64),
             Self::BulkRma => one_sided(Features::GET | Features::REGISTER),
         }
     }
@@ -143,7 +139,8 @@ impl Selector<'_> {
         let mut plan = Plan::default();
         for role in Role::ALL.into_iter().filter(|role| role.is_wanted(features)) {
             let candidates = usable.iter().copied().filter(|&pair| {
-                role.is_served_by(&self.profile(pair))
+                self.can_serve(role, pair)
+                    && self.is_worth_adding(role, pair, &plan)
                     && plan.lanes.iter().all(|&lane| fit(lane, pair))
             });
             // Of equals the earliest wins, and a lane that is already there before that.
@@ -167,6 +164,36 @@ impl Selector<'_> {
             plan.more_rails.push(lane);
         }
         Ok(plan)
+    }
+
+    fn can_serve(&self, role: Role, pair: Pair) -> bool {
+        let lane = self.profile(pair);
+        let suits_both = match (self.local.atomics, self.remote.atomics) {
+            // The other side then does not use the lane for its own memory.
+            (ours @ Atomics::Device(_), Atomics::Coherent | Atomics::Processor) => {
+                ours.allows(pair.local, &lane)
+            }
+            (Atomics::Coherent | Atomics::Processor, theirs @ Atomics::Device(_)) => {
+                theirs.allows(pair.remote, &lane)
+            }
+            (ours, theirs) => ours.allows(pair.local, &lane) && theirs.allows(pair.remote, &lane),
+        };
+        role.is_served_by(&lane) && (role != Role::Atomics || suits_both)
+    }
+
+    /// Beside a message lane within the host, or one that scales, a network lane that does not
+    /// would cost what the first was chosen to save. Only a device's atomics have no other way.
+    fn is_worth_adding(&self, role: Role, pair: Pair, plan: &Plan) -> bool {
+        let Some(first) = plan.lanes.first().map(|&first| self.profile(first)) else { return true };
+        let sides = [self.local.atomics, self.remote.atomics];
+        let lane = self.profile(pair);
+        role == Role::Atomics && sides.iter().any(|side| matches!(side, Atomics::Device(_)))
+            || !lane.reaches(Reach::Network)
+            || first.reaches(Reach::Network) && (self.scales(&lane) || !self.scales(&first))
+    }
+
+    fn scales(&self, lane: &Profile) -> bool {
+        !(1..self.expected_endpoints).contains(&lane.max_endpoints)
     }
 
     /// The pairs of ports that can be connected.
@@ -204,7 +231,7 @@ impl Selector<'_> {
             plan.lanes[..index].iter().all(|&earlier| earlier != lane && fit(earlier, lane))
         };
         let serves = |role: Role, lane: usize| {
-            plan.lanes.get(lane).is_some_and(|&pair| role.is_served_by(&self.profile(pair)))
+            plan.lanes.get(lane).is_some_and(|&pair| self.can_serve(role, pair))
         };
         let is_served =
             |&role: &Role| plan.roles[role as usize].is_none_or(|lane| serves(role, lane));
@@ -283,12 +310,11 @@ impl Selector<'_> {
     /// A shared subnet comes first, then scaling to the expected endpoints, then the score.
     fn compare(&self, role: Role, a: Pair, b: Pair) -> Ordering {
         let (first, second) = (self.profile(a), self.profile(b));
-        let scales = |lane: &Profile| !(1..self.expected_endpoints).contains(&lane.max_endpoints);
         let ratio = role.score(&first) / role.score(&second);
         let by_score =
             if (ratio - 1.0).abs() > 1e-6 { ratio.total_cmp(&1.0) } else { Ordering::Equal };
-        (self.is_adjacent(a), scales(&first))
-            .cmp(&(self.is_adjacent(b), scales(&second)))
+        (self.is_adjacent(a), self.scales(&first))
+            .cmp(&(self.is_adjacent(b), self.scales(&second)))
             .then(by_score)
             .then(first.priority.cmp(&second.priority))
             .then(first.bandwidth.total_cmp(&second.bandwidth))

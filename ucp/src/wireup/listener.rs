@@ -6,14 +6,36 @@ use socket2::SockRef;
 use ucs::config::PortRange;
 use ucs::fork::Fd;
 use ucs::{Error, OsContext, Result, log_info};
-use uct::socket::DeviceAddress;
+use uct::filter::Devices;
+use uct::socket::{DeviceAddress, network_devices};
+use uct::{Features, Reach};
 
 use super::socket::Target;
-use crate::address::Port;
+use crate::address::{Identity, Port};
 
 /// The kernel picks a port that is free on the first address. This is how often it may turn out to
 /// be taken on another.
 const ATTEMPTS: usize = 64;
+
+/// A worker's address lists these, and must stay small.
+const MAX_CONTROL_ADDRESSES: usize = 24;
+
+/// A device without sockets still needs a control connection. That takes the IP interfaces that
+/// `allowed` names or, if it names only such devices, any.
+pub(super) fn control_addresses(ports: &[Port], allowed: &Devices) -> Result<Vec<u8>> {
+    let is_socketless =
+        |port: &Port| port.profile.reaches(Reach::Network) && !port.profile.has(Features::SOCKET);
+    if !ports.iter().any(is_socketless) {
+        return Ok(Vec::new());
+    }
+    let mut devices = network_devices()?;
+    if devices.iter().any(|device| allowed.allows(&device.name)) {
+        devices.retain(|device| allowed.allows(&device.name));
+    }
+    devices.retain(|device| device.is_up && ports.iter().all(|port| port.device != device.name));
+    let addresses = devices.into_iter().flat_map(|device| device.addresses);
+    Ok(DeviceAddress::pack(&addresses.take(MAX_CONTROL_ADDRESSES).collect::<Vec<_>>()))
+}
 
 pub(super) struct Listeners {
     pub sockets: Vec<Fd>,
@@ -22,15 +44,17 @@ pub(super) struct Listeners {
 }
 
 impl Listeners {
-    pub(super) fn open(worker: u64, ports: &[Port], range: PortRange) -> Result<Self> {
+    pub(super) fn open(identity: &Identity, range: PortRange) -> Result<Self> {
         let mut addresses = Vec::<DeviceAddress>::new();
-        for address in ports.iter().flat_map(Port::socket_addresses) {
+        for address in identity.ip_addresses() {
             if addresses.iter().all(|&other| Target::tcp(other, 0) != Target::tcp(address, 0)) {
                 addresses.push(address);
             }
         }
         let mut listeners = Self::open_tcp(&addresses, range)?;
-        listeners.sockets.push(Target::Unix(worker).listen().or_cannot("listen on a Unix socket")?);
+        listeners
+            .sockets
+            .push(Target::Unix(identity.worker).listen().or_cannot("listen on a Unix socket")?);
         Ok(listeners)
     }
 

@@ -41,7 +41,7 @@ use uct::{Connector, Parcel};
 
 pub(crate) use self::doors::Caller;
 pub use self::inspection::inspect;
-use self::listener::Listeners;
+use self::listener::{Listeners, control_addresses};
 use self::negotiation::Local;
 pub(crate) use self::socket::Sockets;
 use self::switchboard::{LineId, Switchboard};
@@ -113,18 +113,21 @@ impl Control {
             })
         });
         let (worker, ports) = (ucs::random_u64(), ports.collect::<Result<Vec<_>>>()?);
-        let listeners = Listeners::open(worker, &ports, context.0.settings.port_range)?;
-        let address = Address::new(Identity {
+        let mut identity = Identity {
             worker,
             context: context.0.id,
             token: [ucs::random_u64(), ucs::random_u64()],
             name: format!("{}:{}", host_name(), std::process::id()),
             place: Place::here(),
             features: context.0.features.bits(),
-            tcp_port: listeners.tcp_port,
+            atomics: context.0.atomics,
+            tcp_port: 0,
+            control_addresses: control_addresses(&ports, &context.0.settings.network_devices)?,
             ports,
-        })?;
-
+        };
+        let listeners = Listeners::open(&identity, context.0.settings.port_range)?;
+        identity.tcp_port = listeners.tcp_port;
+        let address = Address::new(identity)?;
         let local = Arc::new(Local { context: context.clone(), address, connectors, client_id });
         let mailbox = Arc::new(Mailbox::new()?);
         let switchboard = Switchboard::new(Arc::clone(&local), listeners, Arc::clone(&mailbox))?;

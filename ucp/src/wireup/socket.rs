@@ -48,31 +48,26 @@ impl Target {
     /// Where to try for a link to `remote`, the likeliest first.
     pub(super) fn for_link(local: &Identity, remote: &Identity) -> Vec<Self> {
         let unix = local.place.shares_network(&remote.place).then_some(Self::Unix(remote.worker));
-        let pairs = local
-            .ports
-            .iter()
-            .flat_map(|ours| remote.ports.iter().map(move |theirs| (ours, theirs)));
-        unix.into_iter().chain(Self::between(local, remote, pairs)).collect()
+        let ends = (local.ip_addresses().collect(), remote.ip_addresses().collect());
+        unix.into_iter().chain(Self::between(local, remote, ends)).collect()
     }
 
     /// Where to try for the socket of a lane between two ports.
     pub(super) fn for_lane(local: &Identity, remote: &Identity, pair: (&Port, &Port)) -> Vec<Self> {
-        Self::between(local, remote, [pair].into_iter()).collect()
+        let ends = (pair.0.socket_addresses().collect(), pair.1.socket_addresses().collect());
+        Self::between(local, remote, ends).collect()
     }
 
-    fn between<'a>(
+    fn between(
         local: &Identity,
         remote: &Identity,
-        pairs: impl Iterator<Item = (&'a Port, &'a Port)>,
+        (ours, theirs): (Vec<DeviceAddress>, Vec<DeviceAddress>),
     ) -> impl Iterator<Item = Self> {
         let is_one_network = local.place.shares_network(&remote.place);
-        let own: Vec<_> =
-            local.ports.iter().flat_map(Port::socket_addresses).map(|a| a.ip).collect();
+        let own: Vec<_> = local.ip_addresses().map(|address| address.ip).collect();
         let mut ranked = Vec::new();
-        for (ours, theirs) in pairs {
-            for (from, to) in
-                ours.socket_addresses().flat_map(|a| theirs.socket_addresses().map(move |b| (a, b)))
-            {
+        for from in ours {
+            for &to in &theirs {
                 // From another network, loopback and our own addresses lead back to this one.
                 let is_astray =
                     from.ip.is_loopback() || to.ip.is_loopback() || own.contains(&to.ip);

@@ -202,3 +202,52 @@ fn a_peers_rails_must_exist() {
         assert!(!selector(&a, &b).is_coherent(&Plan { more_rails, ..plan.clone() }));
     }
 }
+
+/// A host with shared memory, and an adapter's connected and datagram transports.
+fn rdma_host(id: u64, host: u128, atomics: Atomics) -> Identity {
+    let has_atomics = Features::ATOMIC32 | Features::ATOMIC64;
+    let memory = Capabilities {
+        features: ring().features | has_atomics | Features::COHERENT_ATOMICS,
+        ..ring()
+    };
+    let datagrams = Capabilities {
+        features: Features::MESSAGES,
+        reach: Reach::Network,
+        latency: 2e-6,
+        bandwidth: 40e9,
+        ..ring()
+    };
+    let features = ring().features | has_atomics | Features::REGISTER;
+    let connected = Capabilities { features, latency: 1e-6, max_endpoints: 256, ..datagrams };
+    let ports = vec![
+        port("ring", "memory", memory),
+        port("rc", "rc", connected),
+        port("ud", "ud", datagrams),
+    ];
+    Identity { atomics, ..worker(id, host, ports) }
+}
+
+#[test]
+fn no_lane_spoils_what_the_message_lane_saves() {
+    let host = |id, host| rdma_host(id, host, Atomics::Coherent);
+    let (a, near, far) = (host(1, 1), host(2, 1), host(3, 2));
+    let only_lane = |selector: Selector<'_>| {
+        assert_eq!(selector.select().unwrap().lanes.len(), 1);
+        chosen(&selector, Role::Messages).unwrap()
+    };
+    assert_eq!(only_lane(selector(&a, &near)), "memory>memory");
+    assert_eq!(only_lane(selector(&a, &far)), "rc>rc");
+    assert_eq!(only_lane(Selector { expected_endpoints: 257, ..selector(&a, &far) }), "ud>ud");
+}
+
+#[test]
+fn atomics_take_the_way_that_the_owner_chose() {
+    let lane = |atomics, host| {
+        let (a, b) = (rdma_host(1, 1, Atomics::Coherent), rdma_host(2, host, atomics));
+        chosen(&selector(&a, &b), Role::Atomics)
+    };
+    assert_eq!(lane(Atomics::Coherent, 1).unwrap(), "memory>memory");
+    assert_eq!(lane(Atomics::Coherent, 2), None, "the adapter does not agree with the processor");
+    assert_eq!(lane(Atomics::Device(1), 1).unwrap(), "rc>rc");
+    assert_eq!(lane(Atomics::Device(1), 2).unwrap(), "rc>rc");
+}

@@ -1,0 +1,63 @@
+//! Who carries out atomic operations on a context's memory.
+//!
+//! An adapter's are not atomic against the processor's, or against another adapter's, unless it
+//! says so. So the owner of the memory chooses one way, and its address tells every peer.
+
+use serde::{Deserialize, Serialize};
+use uct::{Features, Reach};
+
+use crate::address::Profile;
+use crate::report::Resource;
+use crate::settings::AtomicMode;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Atomics {
+    /// The processor, and whatever agrees with it.
+    #[default]
+    Coherent,
+    /// The processor alone, directly or for a peer that asks by message.
+    Processor,
+    /// The device of this port alone.
+    Device(usize),
+}
+
+impl Atomics {
+    pub(crate) fn choose(mode: AtomicMode, resources: &[Resource]) -> ucs::Result<Self> {
+        let is_adapter = |resource: &Resource| {
+            let profile = Profile::from(&resource.capabilities);
+            profile.reaches(Reach::Network) && profile.has(Features::ATOMIC32 | Features::ATOMIC64)
+        };
+        match mode {
+            AtomicMode::Guess => Ok(Self::Coherent),
+            AtomicMode::Cpu => Ok(Self::Processor),
+            AtomicMode::Device => {
+                resources.iter().position(is_adapter).map(Self::Device).ok_or_else(|| {
+                    ucs::error!(
+                        NoDevice,
+                        "UCX_ATOMIC_MODE=device, but no network device in use has atomics"
+                    )
+                })
+            }
+        }
+    }
+
+    /// Whether a lane that ends at the owner's `port` may do them.
+    pub(crate) fn allows(self, port: usize, lane: &Profile) -> bool {
+        match self {
+            Self::Coherent => lane.has(Features::COHERENT_ATOMICS),
+            Self::Processor => {
+                lane.has(Features::COHERENT_ATOMICS) && !lane.reaches(Reach::Network)
+            }
+            Self::Device(device) => port == device,
+        }
+    }
+
+    /// The error for one that would have to be done by the processor of a [`Self::Device`] owner.
+    pub(crate) fn refusal() -> ucs::Error {
+        ucs::error!(
+            Unsupported,
+            "the region's owner has UCX_ATOMIC_MODE=device, and this atomic operation cannot go \
+             through that device"
+        )
+    }
+}
