@@ -165,9 +165,10 @@ impl Endpoint {
         self.attention = Attention::Busy;
     }
 
-    /// Tells the peer to use the doorbell.
+    /// Tells the peer to use the doorbell. The ring needs one more look after this.
     pub(crate) fn fade(&mut self) {
         self.reader.ring.control().polled.0.store(0, Ordering::SeqCst);
+        fence(Ordering::SeqCst);
         self.attention = Attention::Fading;
     }
 

@@ -338,7 +338,6 @@ impl Interface for ShmInterface {
             let endpoint = self.endpoints.get(id)?;
             endpoint.return_space();
             endpoint.fade();
-            fence(Ordering::SeqCst);
             busy |= match endpoint.health {
                 Health::Connected => !endpoint.reader.is_empty(),
                 Health::Draining => true,
