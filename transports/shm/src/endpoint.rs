@@ -114,6 +114,13 @@ impl Endpoint {
         }
     }
 
+    /// Has the peer look at the ring, although no record was sent.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn nudge(&self) {
+        self.peer.doorbell.ring(self.peer.bell);
+    }
+
     /// Lends what has arrived to `events`, which must have room, until that is `enough` bytes.
     #[inline(always)]
     pub(crate) fn receive(&mut self, id: EndpointId, events: &mut Events, enough: usize) {

@@ -67,7 +67,8 @@ impl ShmInterface {
         notice: u32,
     ) -> Result<Outcome> {
         let Some(endpoint) = self.with_room(id, 0)? else { return Ok(Outcome::NoRoom) };
-        put()?;
+        // Making room may have started a new lap. Space comes back only once the peer follows.
+        put().inspect_err(|_| endpoint.nudge())?;
         endpoint.send(Kind::Notice, notice.into(), 0, |_| {});
         Ok(Outcome::Done)
     }
