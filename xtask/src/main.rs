@@ -2,6 +2,7 @@
 
 mod examples;
 mod hosts;
+mod loom;
 mod plugin;
 mod process;
 
@@ -9,6 +10,7 @@ use clap::Parser;
 
 /// The tests that need namespaces or a build of their own. None of them skips: what cannot run fails.
 #[derive(Parser)]
+#[expect(clippy::enum_variant_names, reason = "they are the names of the commands")]
 enum Task {
     /// Run the example programs.
     ExampleTest,
@@ -16,6 +18,8 @@ enum Task {
     PluginTest,
     /// Run benchmarks between two network namespaces. Needs iproute2, unshare and nsenter.
     HostTest,
+    /// Check the shared-memory transport and the mailbox under loom.
+    LoomTest,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -23,5 +27,6 @@ fn main() -> anyhow::Result<()> {
         Task::ExampleTest => examples::test(),
         Task::PluginTest => plugin::test(),
         Task::HostTest => hosts::test(),
+        Task::LoomTest => loom::test(),
     }
 }

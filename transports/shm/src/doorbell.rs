@@ -1,14 +1,13 @@
 //! One page for each interface, on which peers say that an idle ring has a record, and through
 //! which they wake its owner.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-
 use ucs::event::Signal;
 use ucs::fork::Fd;
 use uct::Result;
 
 use crate::ring::Padded;
 use crate::segment::Segment;
+use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
 /// Endpoints beyond this many share bells.
 pub(crate) const BELLS: u32 = 64 * 64;

@@ -6,14 +6,13 @@
 //! time-out. Any other keeps polling a ring for a while after it has said that it will stop, and
 //! sweeps its idle rings slowly.
 
-use std::sync::atomic::{Ordering, compiler_fence, fence};
-
 use ucs::fork::Fd;
 use uct::{EndpointId, Error, Events, Message, Result};
 
 use crate::doorbell::Doorbell;
 use crate::ring::{Control, Corrupt, Kind, Reader, Ring, Writer};
 use crate::segment::Segment;
+use crate::sync::{Ordering, compiler_fence, fence};
 
 /// The two rings of a pair of endpoints.
 pub(crate) struct Rings {

@@ -4,7 +4,6 @@ use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
 
 use uct::transport::{Endpoints, Interface, Target, hung_up, too_long};
 use uct::{Atomic, Buffer, EndpointId, Envelope, Events, Outcome, Result};
@@ -12,14 +11,15 @@ use uct::{Atomic, Buffer, EndpointId, Envelope, Events, Outcome, Result};
 use crate::connector::{Shared, ShmConnector};
 use crate::endpoint::{Attention, Endpoint, Health};
 use crate::region::MappedKey;
-use crate::ring::{Kind, Lookout, MAX_PAYLOAD};
+use crate::ring::{KIB, Kind, Lookout, MAX_PAYLOAD};
+use crate::sync::{Ordering, fence};
 
 /// Calls of `progress` between two reviews of which rings to poll.
 const REVIEW_PERIOD: u32 = 1024;
 
 /// A batch stops taking from a ring at this many bytes, so that space goes back to the writer while
 /// there is still more to read, and both sides copy at once.
-const BATCH_BYTES: usize = 16 << 10;
+const BATCH_BYTES: usize = 16 * KIB as usize;
 
 pub(crate) struct ShmInterface {
     endpoints: Endpoints<Endpoint>,
@@ -357,3 +357,6 @@ impl Interface for ShmInterface {
         Ok(!busy && !self.shared.doorbell.is_rung())
     }
 }
+
+#[cfg(all(test, ucx_loom))]
+mod loom_tests;

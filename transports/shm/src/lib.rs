@@ -12,6 +12,8 @@ mod interface;
 mod region;
 mod ring;
 mod segment;
+#[cfg_attr(ucx_loom, path = "sync/loom.rs")]
+mod sync;
 
 use std::ptr::NonNull;
 

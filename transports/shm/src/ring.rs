@@ -9,26 +9,30 @@
 //! can garble messages, but never takes either side outside the ring.
 
 use std::slice;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
 const LINE: u64 = 64;
 const PREFIX: usize = 16;
 
+/// Loom follows every line of a ring, so it gets the same shape in small.
+pub(crate) const KIB: u64 = if cfg!(ucx_loom) { 32 } else { 1024 };
+
 /// Leaves room for a protocol's header beside a power of two.
-pub(crate) const MAX_PAYLOAD: usize = (32 << 10) + LINE as usize - PREFIX;
+pub(crate) const MAX_PAYLOAD: usize = (32 * KIB + LINE) as usize - PREFIX;
 
 /// The reader returns space once it has this much.
-const RETURN_STEP: u64 = 4 << 10;
+const RETURN_STEP: u64 = 4 * KIB;
 
 /// While the reader keeps up, records up to [`SMALL_RECORD`] go round in this first part of the
 /// ring. It stays in the cache, and the rest is never touched.
-const WINDOW: u64 = 32 << 10;
-const SMALL_RECORD: u64 = 2 << 10;
+const WINDOW: u64 = 32 * KIB;
+const SMALL_RECORD: u64 = 2 * KIB;
 
 /// An emptied ring must take the largest record wherever the writer stands, which needs twice that
 /// record and the space that is not yet returned.
 pub(crate) fn is_valid_capacity(capacity: usize) -> bool {
-    capacity.is_power_of_two() && (128 << 10..=64 << 20).contains(&capacity)
+    capacity.is_power_of_two() && (128 * KIB as usize..=64 << 20).contains(&capacity)
 }
 
 /// What the two sides share besides the records. Zero is the starting state.

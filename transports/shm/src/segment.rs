@@ -68,6 +68,8 @@ impl Segment {
             .or_cannot(format_args!("map {length} bytes of shared memory"))?;
         let base = NonNull::new(base.cast()).expect("mmap was not asked for address zero");
         let segment = Self { base, length };
+        #[cfg(ucx_loom)]
+        crate::sync::mapped(file, offset, segment.base(), length);
         // Kernels before 4.17 take the flag for a hint.
         if fixed.is_some_and(|address| address != base) {
             return Err(ucs::error!(InvalidAddress, "the address {wish:p} is already in use"));

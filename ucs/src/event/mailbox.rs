@@ -3,12 +3,17 @@
 use std::collections::VecDeque;
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering;
+#[cfg(not(ucx_loom))]
+use std::sync::{Mutex, atomic::AtomicBool};
+
+#[cfg(ucx_loom)]
+use loom::sync::{Mutex, atomic::AtomicBool};
 
 use super::Signal;
+use crate::Result;
 use crate::fork::Process;
-use crate::{Result, lock};
 
 /// Entries that an emptied queue keeps room for.
 const KEPT_CAPACITY: usize = 64;
@@ -40,7 +45,7 @@ impl<T> Mailbox<T> {
         if !self.process.is_current() {
             return;
         }
-        let mut queue = lock(&self.queue);
+        let mut queue = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
         queue.push_back(mail);
         if queue.len() == 1 {
             // In this order, so that whoever the signal wakes sees the flag.
@@ -61,7 +66,7 @@ impl<T> Mailbox<T> {
             self.has_mail.store(false, Ordering::Release);
             return None;
         }
-        let mut queue = lock(&self.queue);
+        let mut queue = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
         let mail = queue.pop_front()?;
         if queue.is_empty() {
             queue.shrink_to(KEPT_CAPACITY);
@@ -118,6 +123,46 @@ mod tests {
                 assert!(mailbox.has_mail());
                 assert_eq!(mailbox.take(), Some(number));
             }
+        });
+    }
+}
+
+#[cfg(all(test, ucx_loom))]
+mod loom_tests {
+    use std::sync::Arc;
+
+    use loom::thread;
+
+    use super::*;
+
+    #[test]
+    fn a_sleeper_wakes_for_all_mail_and_for_nothing_else() {
+        loom::model(|| {
+            let mailbox = Arc::new(Mailbox::new().unwrap());
+            let posters = [1, 2].map(|mail| {
+                let mailbox = Arc::clone(&mailbox);
+                thread::spawn(move || mailbox.post(mail))
+            });
+            let taken = [(); 2].map(|()| {
+                mailbox.signal.wait();
+                assert!(mailbox.has_mail());
+                mailbox.take()
+            });
+            assert!(matches!(taken, [Some(1), Some(2)] | [Some(2), Some(1)]));
+            posters.into_iter().for_each(|poster| poster.join().unwrap());
+            assert!(!mailbox.has_mail() && !mailbox.signal.clear());
+        });
+    }
+
+    #[test]
+    fn a_poller_leaves_the_signal_raised_only_for_mail_that_it_missed() {
+        loom::model(|| {
+            let mailbox = Arc::new(Mailbox::new().unwrap());
+            let shared = Arc::clone(&mailbox);
+            let poster = thread::spawn(move || shared.post(1));
+            let is_taken = mailbox.take().is_some();
+            poster.join().unwrap();
+            assert_eq!((mailbox.has_mail(), mailbox.signal.clear()), (!is_taken, !is_taken));
         });
     }
 }

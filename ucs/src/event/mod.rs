@@ -34,6 +34,7 @@
 mod mailbox;
 mod service;
 mod set;
+#[cfg_attr(ucx_loom, path = "signal/loom.rs")]
 mod signal;
 mod timers;
 
