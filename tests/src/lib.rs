@@ -200,6 +200,21 @@ pub fn progress_until(workers: &[&Worker], mut done: impl FnMut() -> bool) {
     }
 }
 
+/// An endpoint from each to the other, on one connection that is up.
+pub fn joined(a: &Worker, b: &Worker) -> (Endpoint, Endpoint) {
+    let ends = (a.connect(b.address()).unwrap(), b.connect(a.address()).unwrap());
+    ends.0.report().and(ends.1.report()).unwrap();
+    ends
+}
+
+/// Gives whatever is under way ample time to happen.
+pub fn idle(workers: &[&Worker]) {
+    for _ in 0..200 {
+        workers.iter().for_each(|worker| _ = worker.progress());
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// Progresses `workers` until the request ends.
 #[track_caller]
 pub fn finish<B: Send, T>(

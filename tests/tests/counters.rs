@@ -3,11 +3,16 @@
 use std::process::Command;
 
 use ucp::counters::{Tally, WorkerCounters, inspect};
-use ucp::{Access, Endpoint, Worker};
+use ucp::{Access, Endpoint, Error, Worker};
 use ucx_tests::*;
 
 on_every_transport!(messages_are_counted_by_protocol_and_fate, accesses_and_streams_are_counted);
-on_transports!([shm, tcp, named], closed_connections_leave_their_counts_and_nothing_else);
+on_transports!(
+    [shm, tcp, named],
+    closed_connections_leave_their_counts_and_nothing_else,
+    both_ends_of_a_lane_count_alike,
+    a_truncated_receive_counts_as_a_failure
+);
 
 fn tally(sizes: &[usize]) -> Tally {
     Tally { messages: sizes.len() as u64, bytes: sizes.iter().sum::<usize>() as u64 }
@@ -165,4 +170,24 @@ fn the_tables_are_printed_once_for_each_kind_of_endpoint() {
         assert!(output.status.success(), "{text}");
         assert_eq!(text.matches("eager short on tcp/lo").count(), count, "{text}");
     }
+}
+
+fn both_ends_of_a_lane_count_alike(setup: Setup) {
+    let pair = Pair::new(setup);
+    pair.b().on_active_message(0, |_| {}).unwrap();
+    pair.settle();
+    pair.finish(pair.endpoint.am_send(0, &[0; 100], "!")).unwrap();
+    pair.settle();
+    let lane = |endpoint: &Endpoint| endpoint.counters().unwrap().lanes.remove(0);
+    assert_eq!(lane(&pair.endpoint).sent, lane(pair.back()).received);
+}
+
+fn a_truncated_receive_counts_as_a_failure(setup: Setup) {
+    let pair = Pair::new(setup);
+    for size in [9 << 20, 9] {
+        let receive = pair.b().tag_receive(vec![0], 1);
+        pair.finish(pair.endpoint.tag_send(vec![0; size], 1)).unwrap();
+        assert!(matches!(pair.finish(receive).unwrap_err().error, Error::Truncated { .. }));
+    }
+    assert_eq!(pair.b().counters().unwrap().traffic.failures, 2);
 }

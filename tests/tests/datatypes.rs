@@ -86,7 +86,7 @@ fn truncation_fills_each_shape(setup: Setup) {
     {
         let (send, capacity) = (pair.endpoint.tag_send(pattern(4, length), 1), length / 2);
         let failure = pair.finish(pair.b().tag_receive(to.room(capacity), 1)).unwrap_err();
-        assert_eq!(failure.error, Error::Truncated { length, capacity });
+        assert_eq!(failure.error, Error::Truncated { tag: 1, length, capacity });
         assert_pattern(&failure.buffer.unwrap().to_vec(), 4);
         pair.finish(send).unwrap();
     }

@@ -19,7 +19,11 @@ on_transports!(
     an_idle_driver_sleeps,
     a_dead_peer_is_a_read_error,
 );
-on_every_transport!(spawned_tasks_share_a_driven_worker, streams_are_copied_both_ways);
+on_every_transport!(
+    spawned_tasks_share_a_driven_worker,
+    streams_are_copied_both_ways,
+    what_was_not_expected_can_be_awaited
+);
 
 struct Bell(mpsc::Sender<()>);
 
@@ -176,6 +180,26 @@ fn streams_are_copied_both_ways(setup: Setup) {
         assert_pattern(&echoed, 5);
         assert_eq!(writer.await.unwrap(), std::io::ErrorKind::NotConnected);
         assert_eq!(echo.await.unwrap(), 5 << 20);
+    });
+}
+
+fn what_was_not_expected_can_be_awaited(setup: Setup) {
+    on_tokio(async {
+        let [a, b] = two_driven(setup);
+        let endpoint = a.connect(b.address()).unwrap();
+        let server = tokio::spawn(async move {
+            let message = b.next_tagged(2).await.unwrap();
+            let room = vec![0; message.info().length];
+            let text = message.receive(room).await.unwrap().buffer;
+            (text, b.next_ready_streams().await.unwrap()[0].stream_take().unwrap().unwrap())
+        });
+        for (text, tag) in [("not this", 1), ("but this", 2)] {
+            tokio::time::sleep(QUIET).await;
+            endpoint.tag_send(text, tag).await.unwrap();
+        }
+        tokio::time::sleep(QUIET).await;
+        endpoint.stream_send("!").await.unwrap();
+        assert_eq!(server.await.unwrap(), (b"but this".to_vec(), b"!".to_vec()));
     });
 }
 

@@ -235,7 +235,7 @@ impl Game {
                     assert!(received.buffer.to_vec().starts_with(&bytes));
                 }
                 Err(failure) => {
-                    assert_eq!(failure.error, Error::Truncated { length, capacity });
+                    assert_eq!(failure.error, Error::Truncated { tag, length, capacity });
                     assert!(
                         length > capacity && bytes.starts_with(&failure.buffer.unwrap().to_vec())
                     );

@@ -22,7 +22,16 @@ on_transports!(
     a_close_is_the_end_of_the_stream,
     a_stream_outlasts_its_sender,
     a_failure_comes_after_the_data,
+    nothing_follows_the_end_of_a_stream,
+    a_death_after_our_shutdown_is_a_lost_connection,
+    a_close_after_both_shutdowns_succeeds,
+    a_ready_stream_can_be_answered_after_a_progress,
+    an_unread_stream_does_not_stop_another,
+    a_worker_without_streams_keeps_none,
+    a_stream_is_listed_if_its_sender_left_unseen,
 );
+
+on_transports!([shm], a_full_ring_does_not_lose_the_end_of_the_stream);
 
 fn unread(endpoint: &Endpoint) -> usize {
     endpoint.counters().unwrap().unread_stream_bytes
@@ -220,4 +229,102 @@ fn streams_need_their_feature() {
     assert_eq!(endpoint.stream_send("x").wait().unwrap_err().error, Error::FeatureMissing(missing));
     assert_eq!(endpoint.stream_take(), Err(Error::FeatureMissing(missing)));
     wait(endpoint.tag_send("still usable", 1)).unwrap();
+}
+
+fn nothing_follows_the_end_of_a_stream(setup: Setup) {
+    let [a, b] = workers(setup);
+    let (mut writer, reader) = joined(&a, &b);
+    finish(&[&a, &b], writer.shutdown()).unwrap();
+    assert_eq!(finish(&[&a, &b], reader.stream_receive(vec![0; 9])).unwrap().info, 0);
+    let late = finish(&[&a, &b], writer.stream_send("late")).map(drop).map_err(Error::from);
+    idle(&[&a, &b]);
+    assert_eq!((late, reader.stream_take()), (Err(Error::Closed), Ok(Some(Vec::new()))));
+}
+
+fn a_death_after_our_shutdown_is_a_lost_connection(setup: Setup) {
+    let [a, b] = workers(setup);
+    let (mut client, server) = joined(&a, &b);
+    finish(&[&a, &b], client.shutdown()).unwrap();
+    finish(&[&a, &b], server.peer_closed()).unwrap();
+    let answer = client.stream_receive(vec![0; 9]);
+    drop((b, server));
+    let (error, failed) = (wait(answer).unwrap_err().error, a.counters().unwrap().endpoints_failed);
+    assert!(matches!((&error, failed), (Error::ConnectionLost(_), 1)), "{error:?}, {failed}");
+}
+
+fn a_close_after_both_shutdowns_succeeds(setup: Setup) {
+    let [a, b] = workers(setup);
+    let (mut client, server) = joined(&a, &b);
+    finish(&[&a, &b], client.shutdown()).unwrap();
+    finish(&[&a, &b], server.close()).unwrap();
+    assert_eq!(finish(&[&a, &b], client.stream_receive(vec![0])).unwrap().info, 0);
+    finish(&[&a, &b], client.close()).unwrap();
+}
+
+fn a_ready_stream_can_be_answered_after_a_progress(setup: Setup) {
+    let [a, b] = workers(setup);
+    let mut client = a.connect(b.address()).unwrap();
+    drop(client.stream_send("why?"));
+    finish(&[&a, &b], client.shutdown()).unwrap();
+    progress_until(&[&a, &b], || !b.ready_streams().unwrap().is_empty());
+    let ready = b.ready_streams().unwrap().remove(0);
+    assert_eq!(finish(&[&a, &b], ready.stream_receive_all(vec![0; 99])).unwrap().info, 4);
+    idle(&[&a, &b]);
+    finish(&[&a, &b], ready.stream_send("because")).unwrap();
+    assert_eq!(finish(&[&a, &b], client.stream_receive_all(vec![0; 7])).unwrap().info, 7);
+}
+
+fn an_unread_stream_does_not_stop_another(setup: Setup) {
+    let limit = [("MAX_UNEXPECTED", "1M"), ("LOG_LEVEL", "error")];
+    let (server, [hog, client]) = (setup.context(&limit).worker().unwrap(), workers(setup));
+    let all = [&server, &hog, &client];
+    let ((flood, _unread), (asker, answerer)) = (joined(&hog, &server), joined(&client, &server));
+    drop(flood.stream_send(vec![0; 32 << 20]));
+    progress_until(&all, || flood.counters().unwrap().state == "paused by the peer");
+
+    // As `tokio::Stream` reads.
+    for _ in 0..3 {
+        let mut readable = answerer.stream_readable();
+        drop(asker.stream_send("?"));
+        progress_until(&all, || readable.test());
+        assert_eq!(answerer.try_stream_receive(&mut [0; 9]), Ok(Some(1)));
+    }
+}
+
+fn a_worker_without_streams_keeps_none(setup: Setup) {
+    let builder = ucp::Context::builder().config(config(setup.settings));
+    let server = builder.features(Features::AM).build().unwrap().worker().unwrap();
+    let [client] = workers(setup);
+    let endpoint = client.connect(server.address()).unwrap();
+    drop(endpoint.stream_send("hello"));
+    let _ = finish(&[&client, &server], endpoint.close());
+    drop(client);
+    progress_until(&[&server], || server.counters().unwrap().endpoints.is_empty());
+    assert_eq!(server.counters().unwrap().pools.unexpected_bytes, 0);
+}
+
+fn a_full_ring_does_not_lose_the_end_of_the_stream(setup: Setup) {
+    let [a, b] = workers(setup);
+    let (sender, receiver) = joined(&a, &b);
+    let mut count = 0;
+    while a.progress() > 0 || sender.try_stream_send(b"!").unwrap().then(|| count += 1).is_some() {}
+    let mut close = sender.close();
+    // The receiver makes room only if the close needs that.
+    progress_until(&[&a, &b], || close.test());
+    close.wait().unwrap();
+    drop(a);
+    assert_eq!(wait(receiver.stream_receive_all(vec![0; count])).unwrap().info, count);
+    assert_eq!(wait(receiver.stream_receive(vec![0])).unwrap().info, 0);
+}
+
+fn a_stream_is_listed_if_its_sender_left_unseen(setup: Setup) {
+    let [a, b] = workers(setup);
+    let endpoint = a.connect(b.address()).unwrap();
+    wait(endpoint.stream_send("hello")).unwrap();
+    wait(endpoint.close()).unwrap();
+    drop(a);
+    progress_until(&[&b], || !b.ready_streams().unwrap().is_empty());
+    let ready = b.ready_streams().unwrap().remove(0);
+    assert_eq!(wait(ready.stream_receive_all(vec![0; 99])).unwrap().info, 5);
+    assert_eq!(wait(ready.stream_receive(vec![0])).unwrap().info, 0);
 }

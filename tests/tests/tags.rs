@@ -99,7 +99,7 @@ fn truncation_harms_no_later_message(setup: Setup) {
             let send = pair.endpoint.tag_send(pattern(9, length), 1);
             pair.settle();
             let failure = pair.finish(early.unwrap_or_else(post)).unwrap_err();
-            assert_eq!(failure.error, Error::Truncated { length, capacity });
+            assert_eq!(failure.error, Error::Truncated { tag: 1, length, capacity });
             assert_pattern(&failure.buffer.unwrap(), 9);
             pair.finish(send).unwrap();
         }
@@ -180,7 +180,7 @@ fn a_synchronous_send_is_cancelled_or_received(setup: Setup) {
     send.cancel();
     pair.finish(send).unwrap();
     let failure = pair.finish(receive).unwrap_err();
-    assert_eq!(failure.error, Error::Truncated { length: 4, capacity: 3 });
+    assert_eq!(failure.error, Error::Truncated { tag: 1, length: 4, capacity: 3 });
     assert_eq!(failure.buffer.unwrap(), b"lat");
 }
 

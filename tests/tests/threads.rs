@@ -174,3 +174,22 @@ fn a_parked_handle_is_dropped_with_or_without_its_worker() {
     thread::spawn(|| drop(late)).join().unwrap();
     assert_eq!(Arc::strong_count(&buffer), 1);
 }
+
+#[test]
+fn another_threads_progress_just_before_a_sleep_ends_it() {
+    let context = Setup::shm().wakeful_context();
+    let (sender, worker) = (context.worker().unwrap(), context.worker_builder().multi().unwrap());
+    let endpoint = sender.connect(worker.address()).unwrap();
+    let mut receive = worker.tag_receive(vec![0], 1);
+    wait(endpoint.tag_send("!", 1)).unwrap();
+
+    assert!(!receive.test());
+    std::thread::scope(|threads| {
+        threads.spawn(|| {
+            progress_until(&[], || {
+                worker.progress() == 0 && worker.counters().unwrap().pending == 0
+            })
+        });
+    });
+    assert!(worker.progress() > 0 || !worker.arm().unwrap(), "it sleeps past its receive's end");
+}

@@ -29,9 +29,10 @@ pub enum Error {
     /// A close took longer than `UCX_CLOSE_TIMEOUT`, and was forced.
     #[error("the peer did not take the remaining data within UCX_CLOSE_TIMEOUT")]
     CloseTimedOut,
-    /// The buffer holds the start of the message, and the rest is gone.
+    /// The buffer holds the start of the message, and the rest is gone. An active message's tag is
+    /// zero.
     #[error("a message of {length} bytes was cut short to fit a buffer of {capacity}")]
-    Truncated { length: usize, capacity: usize },
+    Truncated { tag: u64, length: usize, capacity: usize },
     /// A `try_*` call cannot move this much.
     #[error("{length} bytes cannot be copied at once; use the request or the blocking form")]
     TooLargeToTry { length: usize },

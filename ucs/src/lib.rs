@@ -27,3 +27,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// Runs the program's `code` where a panic must not unwind, and says whether it returned.
+pub fn contain(code: impl FnOnce()) -> bool {
+    // Dropping the payload could panic again.
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(code)).map_err(std::mem::forget).is_ok()
+}

@@ -145,7 +145,8 @@ pub fn write(level: Level, target: &str, message: fmt::Arguments<'_>) {
     if let Some(host) = HOST.get() {
         (host.write)(level, target, &text);
     } else if log::max_level() != LevelFilter::Off {
-        log::log!(target: target, level, "{text}");
+        // The caller may be halfway through lending a buffer, which its owner would free.
+        crate::contain(|| log::log!(target: target, level, "{text}"));
     } else {
         write_line(level, &escape(target), &text);
     }

@@ -129,7 +129,7 @@ impl<M: Mode> Endpoint<M> {
         if mem::take(&mut self.is_owner) {
             engine.close(self.id, true, options)
         } else {
-            engine.flush_endpoint(self.id, options)
+            engine.leave(self.id, options)
         }
     }
 

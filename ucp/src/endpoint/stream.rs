@@ -14,6 +14,10 @@ use crate::{Datatype, DatatypeMut, Request, Result};
 /// Receives are served in the order of posting. Once the peer has closed and all is read, they give
 /// a count of zero; if the connection has failed instead, they fail. Dropping the endpoint cancels
 /// its receives and discards what is unread.
+///
+/// An endpoint finds what the peer sent before it was made. If the peer's worker has gone by then,
+/// that holds only once a progress has seen it go; otherwise the bytes are in
+/// [`Worker::ready_streams`](crate::Worker::ready_streams).
 impl<M: Mode> Endpoint<M> {
     /// Sends `buffer`. It does not wait for a receive.
     #[inline]
@@ -26,7 +30,7 @@ impl<M: Mode> Endpoint<M> {
     #[inline]
     pub fn try_stream_send(&self, bytes: &[u8]) -> Result<bool> {
         let mut engine = self.shared.engine()?;
-        let heading = engine.stream_heading()?;
+        let heading = engine.stream_heading(self.id)?;
         engine.try_send(self.id, heading, bytes)
     }
 

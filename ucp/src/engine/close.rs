@@ -47,6 +47,26 @@ impl Engine {
         self.hand_over(key, options)
     }
 
+    /// The same for a handle that does not own the connection, or no longer does.
+    pub(crate) fn leave(&mut self, id: ConnectionId, options: Options) -> Result<Posted> {
+        let connection = &self.connections[id];
+        match connection.status() {
+            Err(Error::Closed) if connection.has_heard_bye => Ok(Posted::Done(Summary::default())),
+            _ => self.flush_endpoint(id, options),
+        }
+    }
+
+    /// The data of a close has arrived. The program may exit once it ends, so it goes on until the
+    /// `BYE` has too: without that the peer could not tell the end of the stream from a crash.
+    pub(super) fn on_close_flushed(&mut self, key: Key) {
+        self.on_flushed(key, Purpose::Close);
+        let operation = &mut self.operations[key];
+        (operation.work, operation.holds) = (Work::flush(Purpose::Farewell), 1);
+        let id = operation.connection.expect("a flush has a connection");
+        self.connections[id].closing = Closing::Flushed(key);
+        self.schedule(id);
+    }
+
     pub(super) fn on_close_expired(&mut self, id: ConnectionId) {
         if mem::replace(&mut self.connections[id].is_overdue, true) {
             return self.doom(id, Error::CloseTimedOut);
@@ -57,6 +77,9 @@ impl Engine {
     pub(crate) fn drop_handle(&mut self, id: ConnectionId) {
         self.connections[id].handles -= 1;
         self.discard_abandoned_stream(id);
+        if self.connections[id].has_heard_bye {
+            self.schedule(id);
+        }
         self.free_if_unused(id);
     }
 
@@ -79,8 +102,9 @@ impl Engine {
                 connection.posted.push_back(key);
                 connection.closing = Closing::Flushing;
             }
-            Closing::Flushed if connection.own_operations == 0 => {
-                connection.closing = Closing::SaidBye;
+            Closing::Flushed(key) if connection.own_operations == 0 => {
+                (connection.closing, connection.lanes[0].needs_flush) = (Closing::Parting, true);
+                connection.posted.push_back(key);
                 self.notify_peer(id, Notice::new(frame::BYE, 0, [0; 2]));
             }
             Closing::SaidBye if connection.has_heard_bye && is_idle => self.doom(id, Error::Closed),

@@ -16,6 +16,7 @@ use crate::{Address, Result};
 
 impl Engine {
     pub(crate) fn connect(&mut self, peer: &Address) -> Result<ConnectionId> {
+        self.check_mail();
         let control = self.live_control()?;
         if let Some(id) = self.find_unread_stream(peer) {
             return Ok(id);
@@ -112,10 +113,7 @@ impl Engine {
                 }
                 Mail::CloseExpired { link } => {
                     if let Some(&id) = self.links.get(&link)
-                        && !matches!(
-                            self.connections[id].closing,
-                            Closing::Flushed | Closing::SaidBye
-                        )
+                        && self.connections[id].closing != Closing::SaidBye
                     {
                         self.on_close_expired(id);
                     }

@@ -12,6 +12,7 @@ use super::operation::FailureHandler;
 use super::receive::Assembly;
 use super::rendezvous::Claim;
 use super::stream::Inbox;
+use super::unexpected::Pause;
 use crate::counters::Tally;
 use crate::report::Rejection;
 use crate::select::Layout;
@@ -62,7 +63,7 @@ pub(super) struct Connection {
     pub replies: usize,
     /// The first refusal of the peer's puts since its last flush, as a status code.
     pub refusal: i32,
-    pub has_paused_peer: bool,
+    pub pause: Option<Pause>,
     pub inbox: Inbox,
 
     /// Unfinished operations that the program posted here.
@@ -125,7 +126,9 @@ pub(super) enum Closing {
     Waiting(Key),
     Flushing,
     /// `BYE` waits for the replies and flushes that were posted meanwhile.
-    Flushed,
+    Flushed(Key),
+    /// It has been said, and may not have arrived.
+    Parting,
     SaidBye,
 }
 
@@ -187,7 +190,7 @@ impl Connection {
             claims: foldhash::HashMap::default(),
             replies: 0,
             refusal: 0,
-            has_paused_peer: false,
+            pause: None,
             inbox: Inbox::default(),
             own_operations: 0,
             operations: 0,
@@ -216,9 +219,13 @@ impl Connection {
         }
     }
 
-    /// Whether the program has an endpoint here, or may yet make one to answer the stream.
+    /// Whether the program has an endpoint here, or may yet answer the stream.
     pub(super) fn is_wanted(&self) -> bool {
-        self.is_owned || self.inbox.has_data()
+        self.is_owned || self.inbox.has_data() || self.inbox.is_used && self.handles > 0
+    }
+
+    pub(super) fn has_said_bye(&self) -> bool {
+        matches!(self.closing, Closing::Parting | Closing::SaidBye)
     }
 
     pub(super) fn is_open(&self) -> bool {

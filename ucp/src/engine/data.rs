@@ -1,6 +1,5 @@
 //! The bytes of an operation, whatever their shape.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{mem, ptr};
 
 use smallvec::SmallVec;
@@ -116,8 +115,11 @@ impl Data {
         }
         *start = offset;
         bytes.resize(count, 0);
-        catch_unwind(AssertUnwindSafe(|| program.pack(offset, bytes)))
-            .map_err(|_| Error::CallbackPanicked)
+        if ucs::contain(|| program.pack(offset, bytes)) {
+            Ok(())
+        } else {
+            Err(Error::CallbackPanicked)
+        }
     }
 
     /// Fills `room` with the bytes from `offset`, which have been [staged](Self::stage).
@@ -176,8 +178,7 @@ impl Data {
                 }
             }
             Self::Unpack(callbacks) if !callbacks.has_panicked => {
-                let unpack = AssertUnwindSafe(|| callbacks.program.unpack(offset, bytes));
-                callbacks.has_panicked = catch_unwind(unpack).is_err();
+                callbacks.has_panicked = !ucs::contain(|| callbacks.program.unpack(offset, bytes));
             }
             _ => {}
         }

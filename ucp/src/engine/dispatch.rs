@@ -53,6 +53,9 @@ impl Engine {
     ) -> Result<Posted> {
         self.check_mail();
         self.connections[id].status()?;
+        if isize::try_from(operation.end).is_err() {
+            return Err(ucs::error!(ExceedsLimit, "{} bytes are too many", operation.end).into());
+        }
         (operation.is_own, operation.flags) = (true, options.flags);
         let key = self.enqueue(id, operation);
         self.hand_over(key, options)

@@ -24,8 +24,10 @@ pub(super) enum Purpose {
     Request,
     /// For a fence. The queue waits for it.
     Barrier,
-    /// It is the last step of an orderly close.
+    /// It comes before the `BYE` of an orderly close.
     Close,
+    /// What that then becomes, to see the `BYE` off too.
+    Farewell,
 }
 
 impl Work {
@@ -150,13 +152,13 @@ impl Engine {
             operation.set_error(error);
         }
         match purpose {
-            Purpose::Request => {}
+            Purpose::Request | Purpose::Close => {}
             Purpose::Barrier => {
                 (connection.is_barred, connection.unreported) =
                     (false, operation.take_result().err());
                 self.schedule(id);
             }
-            Purpose::Close => connection.closing = Closing::Flushed,
+            Purpose::Farewell => connection.closing = Closing::SaidBye,
         }
     }
 

@@ -19,6 +19,8 @@ pub(super) struct Ledger {
     pub short: Tally,
     pub copied: Tally,
     pub direct: Tally,
+    /// The bytes of active messages' headers that went with those.
+    pub headers: u64,
     /// What the fast path has received.
     pub whole_tagged: Tally,
     pub whole_active: Tally,
@@ -115,7 +117,7 @@ impl Engine {
         let (lane, ledger) = (&connection.lanes[index], &connection.ledger);
         let (mut sent, mut received) = (lane.sent, lane.received);
         if index == 0 {
-            sent += ledger.short + ledger.copied;
+            sent += ledger.short + ledger.copied + Tally { messages: 0, bytes: ledger.headers };
             received += ledger.whole_tagged + ledger.whole_active + ledger.whole_stream;
         }
         let layout = connection.layout();

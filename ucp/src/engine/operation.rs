@@ -217,6 +217,9 @@ impl Engine {
             Work::Receive(Receive { stage: Stage::Fetching(_), .. }) => {
                 return self.on_fetched(key);
             }
+            Work::Flush { purpose: Purpose::Close, has_started: true } => {
+                return self.on_close_flushed(key);
+            }
             Work::Flush { purpose, has_started: true } => self.on_flushed(key, purpose),
             _ => {}
         }
@@ -237,8 +240,11 @@ impl Engine {
         if let Err(error) = operation.data.check() {
             operation.set_error(error);
         }
-        if let (Some(error), Some(id)) = (&operation.error, operation.connection) {
-            self.connections[id].ledger.failures += u64::from(**error != Error::Cancelled);
+        if operation.error.as_deref().is_some_and(|error| *error != Error::Cancelled) {
+            match operation.connection {
+                Some(id) => self.connections[id].ledger.failures += 1,
+                None => self.totals.past.failures += 1,
+            }
         }
         self.unbind(key);
         let operation = &mut self.operations[key];
@@ -294,11 +300,19 @@ impl Engine {
         }
     }
 
-    /// Undoes every [`Self::wake_at_end`].
+    /// Undoes every [`Self::wake_at_end`], and takes the wake-ups that are due.
     #[cfg(feature = "tokio")]
     pub(crate) fn take_wakers(&mut self) -> Vec<Waker> {
         let keys: Vec<_> = self.operations.iter().map(|(key, _)| key).collect();
-        keys.into_iter().filter_map(|key| self.operations[key].take_waker()).collect()
+        let mut wakers: Vec<_> =
+            keys.into_iter().filter_map(|key| self.operations[key].take_waker()).collect();
+        for upcall in mem::take(&mut self.upcalls) {
+            match upcall {
+                Upcall::Wake(waker) => wakers.push(waker),
+                other => self.upcalls.push_back(other),
+            }
+        }
+        wakers
     }
 
     /// Lets a pending operation go on with nobody to hear of its end, which then drops `buffer`.
@@ -321,7 +335,8 @@ impl Engine {
             }
             (Work::Announced { .. }, Some(id)) => self.withdraw(id, key),
             (
-                Work::Flush { purpose: Purpose::Close, .. } | Work::Flush { has_started: true, .. },
+                Work::Flush { purpose: Purpose::Close | Purpose::Farewell, .. }
+                | Work::Flush { has_started: true, .. },
                 _,
             ) => {}
             (_, Some(id)) if operation.done == 0 => {

@@ -3,7 +3,7 @@
 use ucs::ptr_map::Key;
 use uct::{EndpointId, Envelope, Flags, Outcome};
 
-use super::connection::Connection;
+use super::connection::{Closing, Connection};
 use super::dispatch::{Piece, Step};
 use super::operation::{Operation, Work};
 use super::{ConnectionId, Data, Engine, frame};
@@ -67,8 +67,11 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub(crate) fn stream_heading(&self) -> Result<Heading<'static>> {
+    pub(crate) fn stream_heading(&self, id: ConnectionId) -> Result<Heading<'static>> {
         self.require(Features::STREAM)?;
+        if self.connections[id].closing != Closing::No {
+            return Err(Error::Closed);
+        }
         Ok(Heading { id: frame::STREAM, word: 0, header: &[] })
     }
 
@@ -157,6 +160,9 @@ impl Engine {
             Ok(Outcome::NoRoom) => Outcome::NoRoom,
             Ok(outcome) => {
                 tally.count(payload.len());
+                if !header.is_empty() {
+                    ledger.headers += header.len() as u64;
+                }
                 self.spend_allowance(length);
                 outcome
             }

@@ -12,6 +12,7 @@ use uct::Buffer;
 use super::connection::{Connection, State};
 use super::dispatch::{Piece, Step};
 use super::operation::{Operation, Work};
+use super::unexpected::Pause;
 use super::{ConnectionId, Data, Engine, frame};
 use crate::raw::{Options, Posted, Summary, Token};
 use crate::select::Protocol;
@@ -32,6 +33,8 @@ pub(super) struct Inbox {
     receives: VecDeque<Key>,
     /// Whether it is in the engine's list of streams with data.
     is_listed: bool,
+    /// Whether any byte has come.
+    pub is_used: bool,
 }
 
 impl Inbox {
@@ -193,9 +196,8 @@ impl Engine {
         let connection = &mut self.connections[id];
         let chunk = connection.inbox.chunks.pop_front()?;
         connection.inbox.start = 0;
-        if connection.has_heard_bye && !connection.inbox.has_data() {
-            // The answer to that has been waiting for this.
-            self.schedule(id);
+        if !connection.inbox.has_data() {
+            self.resume_stream(id);
         }
         self.discharge(chunk.capacity());
         Some(chunk)
@@ -214,6 +216,7 @@ impl Engine {
     /// Takes `bytes`, after which `coming` more are known to follow.
     pub(super) fn store_stream(&mut self, carrier: ConnectionId, mut bytes: &[u8], coming: usize) {
         let Some(id) = self.reader(carrier) else { return };
+        self.connections[id].inbox.is_used = true;
         while !bytes.is_empty()
             && let Some(&key) = self.connections[id].inbox.receives.front()
         {
@@ -284,7 +287,9 @@ impl Engine {
     fn reader(&self, carrier: ConnectionId) -> Option<ConnectionId> {
         let twin = self.connections[carrier].origin.twin;
         let id = twin.map_or(Some(carrier), |twin| self.links.get(&twin).copied())?;
-        (!self.connections[id].is_abandoned()).then_some(id)
+        let is_read =
+            self.features.contains(Features::STREAM) && !self.connections[id].is_abandoned();
+        is_read.then_some(id)
     }
 
     fn append(
@@ -310,7 +315,8 @@ impl Engine {
         if !mem::replace(&mut inbox.is_listed, true) {
             self.streams.push(id);
         }
-        self.charge(carrier, load);
+        self.charge(carrier, load, Pause::Stream(id));
+        self.tell_of_unexpected();
         Ok(())
     }
 

@@ -263,7 +263,7 @@ impl Engine {
     pub(super) fn mark_filled(&mut self, key: Key) {
         *self.stage(key) = Stage::Filled;
         let operation = &mut self.operations[key];
-        if let Err(error) = check_fit(&operation.data, operation.summary.length) {
+        if let Err(error) = check_fit(&operation.data, operation.summary) {
             operation.set_error(error);
         }
     }
@@ -290,12 +290,12 @@ impl Engine {
 #[inline(always)]
 pub(super) fn copy_whole(data: &mut Data, word: u64, bytes: &[u8]) -> Result<Summary> {
     data.write(0, bytes);
-    check_fit(data, bytes.len()).map(|()| Summary { word, length: bytes.len() })
+    check_fit(data, Summary { word, length: bytes.len() })
 }
 
 #[inline(always)]
-fn check_fit(data: &Data, length: usize) -> Result<()> {
+fn check_fit(data: &Data, summary: Summary) -> Result<Summary> {
     data.check()?;
-    let capacity = data.len();
-    if length <= capacity { Ok(()) } else { Err(Error::Truncated { length, capacity }) }
+    let (Summary { word: tag, length }, capacity) = (summary, data.len());
+    if length <= capacity { Ok(summary) } else { Err(Error::Truncated { tag, length, capacity }) }
 }

@@ -6,7 +6,7 @@ use std::mem;
 use ucs::log_info;
 use uct::{EndpointId, Outcome};
 
-use super::connection::{Closing, State};
+use super::connection::{Connection, State};
 use super::flush::Purpose;
 use super::frame::Violation;
 use super::operation::{FailureHandler, Work};
@@ -15,6 +15,15 @@ use super::tags::{Receive, Stage};
 use super::watch::Subject;
 use super::{ConnectionId, Engine, Upcall};
 use crate::{Error, Features};
+
+impl Connection {
+    /// After our `BYE` the peer may leave. That cancels any late reply, and is no failure unless the
+    /// program still waits for the end of its stream.
+    fn excuse(&self, error: Error) -> Error {
+        let is_expected = self.has_said_bye() && (self.has_heard_bye || self.handles == 0);
+        if is_expected && matches!(error, Error::ConnectionLost(_)) { Error::Closed } else { error }
+    }
+}
 
 impl Engine {
     /// Closes by force.
@@ -93,9 +102,7 @@ impl Engine {
         match connection.state {
             State::Connecting => self.doom(id, error),
             State::Open => {
-                // After our `BYE` the peer may leave, which cancels any late reply and is no failure.
-                let error =
-                    if connection.closing == Closing::SaidBye { Error::Closed } else { error };
+                let error = connection.excuse(error);
                 connection.state = State::Draining(error.clone());
                 connection.update_gate();
                 let mut lanes = connection.lanes.iter().filter(|lane| lane.carries_messages);
@@ -139,6 +146,8 @@ impl Engine {
     pub(super) fn reap(&mut self) {
         while let Some(id) = self.doomed.pop() {
             let Err(error) = self.status(id) else { continue };
+            // The peer's `BYE` may have been among the last frames.
+            let error = self.connections[id].excuse(error);
             let lost_nothing = self.close_lanes(id)
                 && matches!(error, Error::ConnectionLost(_) | Error::Unreachable(_));
             let connection = &mut self.connections[id];
@@ -186,6 +195,9 @@ impl Engine {
             let operation = &mut self.operations[key];
             match operation.work {
                 Work::Flush { purpose: Purpose::Close, .. } if lost_nothing => {}
+                // A peer that has gone needs no `BYE`.
+                Work::Flush { purpose: Purpose::Farewell, .. }
+                    if *error != Error::CloseTimedOut => {}
                 Work::Receive(Receive { stage: Stage::Filled, .. }) => {}
                 _ => operation.set_error(error.clone()),
             }

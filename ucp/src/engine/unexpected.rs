@@ -27,6 +27,14 @@ impl Backlog {
     }
 }
 
+/// What a peer has been told to pause for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pause {
+    Messages,
+    /// Only for bytes in this connection's inbox.
+    Stream(ConnectionId),
+}
+
 /// An unexpected message.
 pub(super) struct Waiting {
     pub bytes: Bytes,
@@ -89,7 +97,8 @@ impl Engine {
     }
 
     pub(super) fn keep(&mut self, id: ConnectionId, tag: u64, waiting: Waiting) -> Place {
-        self.charge(id, waiting.bytes.load());
+        self.charge(id, waiting.bytes.load(), Pause::Messages);
+        self.tell_of_unexpected();
         self.connections[id].ledger.unexpected.count(waiting.length());
         self.backlog.messages.push(tag, waiting)
     }
@@ -110,22 +119,36 @@ impl Engine {
     }
 
     /// Counts memory that is kept for what came on `id`.
-    pub(super) fn charge(&mut self, id: ConnectionId, load: usize) {
+    pub(super) fn charge(&mut self, id: ConnectionId, load: usize, cause: Pause) {
         self.backlog.load += load;
-        if self.backlog.load > self.backlog.limit && !self.connections[id].has_paused_peer {
-            self.pause_peer(id);
+        if self.backlog.load > self.backlog.limit {
+            match self.connections[id].pause {
+                None => self.pause_peer(id, cause),
+                Some(_) if cause == Pause::Messages => self.connections[id].pause = Some(cause),
+                Some(_) => {}
+            }
+        }
+    }
+
+    /// A stream that has been read to its end flows again, however much others have left unread.
+    pub(super) fn resume_stream(&mut self, reader: ConnectionId) {
+        let is_for_it =
+            |&id: &ConnectionId| self.connections[id].pause == Some(Pause::Stream(reader));
+        if let Some(place) = self.backlog.paused.iter().position(is_for_it) {
+            let id = self.backlog.paused.swap_remove(place);
+            self.resume_peer(id);
         }
     }
 
     pub(super) fn discharge(&mut self, load: usize) {
         self.backlog.load -= load;
         if !self.backlog.paused.is_empty() && self.backlog.load <= self.backlog.limit / 4 * 3 {
-            self.resume_peers();
+            mem::take(&mut self.backlog.paused).into_iter().for_each(|id| self.resume_peer(id));
         }
     }
 
     #[cold]
-    fn pause_peer(&mut self, id: ConnectionId) {
+    fn pause_peer(&mut self, id: ConnectionId, cause: Pause) {
         if !mem::replace(&mut self.backlog.has_warned, true) {
             log_warn!(
                 "messages with no posted receive have reached UCX_MAX_UNEXPECTED={}; {} and others \
@@ -134,20 +157,18 @@ impl Engine {
                 self.connections[id].peer
             );
         }
-        self.connections[id].has_paused_peer = true;
+        self.connections[id].pause = Some(cause);
         self.backlog.paused.push(id);
         self.notify_peer(id, Notice::new(frame::PAUSE, 0, [0; 2]));
     }
 
     #[cold]
-    fn resume_peers(&mut self) {
-        for id in mem::take(&mut self.backlog.paused) {
-            self.connections[id].has_paused_peer = false;
-            self.notify_peer(id, Notice::new(frame::RESUME, 0, [0; 2]));
-            // The program may go on receiving from what it has, with no progress in between.
-            if !self.is_progressing() {
-                self.dispatch(id);
-            }
+    fn resume_peer(&mut self, id: ConnectionId) {
+        self.connections[id].pause = None;
+        self.notify_peer(id, Notice::new(frame::RESUME, 0, [0; 2]));
+        // The program may go on receiving from what it has, with no progress in between.
+        if !self.is_progressing() {
+            self.dispatch(id);
         }
     }
 }

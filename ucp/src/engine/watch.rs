@@ -17,6 +17,8 @@ pub(super) enum Subject {
     Departure(ConnectionId),
     /// A client calls at a listener.
     Caller(DoorId),
+    /// A tagged message or stream data arrives, and finds no receive.
+    Unexpected,
 }
 
 impl Engine {
@@ -26,6 +28,17 @@ impl Engine {
             _ if connection.has_heard_bye => Ok(Posted::Done(Summary::default())),
             State::Ended { error, .. } => Err(error.clone()),
             _ => Ok(self.watch(Subject::Departure(id))),
+        }
+    }
+
+    pub(crate) fn watch_unexpected(&mut self) -> Posted {
+        self.watch(Subject::Unexpected)
+    }
+
+    #[inline]
+    pub(super) fn tell_of_unexpected(&mut self) {
+        if !self.watchers.is_empty() {
+            self.tell_watchers(Subject::Unexpected, &Ok(()));
         }
     }
 

@@ -137,7 +137,7 @@ pub unsafe fn stream_send<M: Mode>(
     options: Options,
 ) -> Result<Posted> {
     let mut engine = endpoint.shared.engine()?;
-    let heading = engine.stream_heading()?;
+    let heading = engine.stream_heading(endpoint.id)?;
     // SAFETY: The caller's promise.
     unsafe { engine.send(endpoint.id, heading, source.0, options) }
 }

@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use socket2::SockRef;
 use ucs::event::Interest;
-use ucs::fork::Fd;
+use ucs::fork::{Fd, Process};
 use ucs::{OsContext, Result};
 
 use super::channel::Channel;
@@ -40,12 +40,13 @@ pub(crate) struct Caller {
     /// `None` once it has been answered.
     control: Option<Fd>,
     spare: Option<Fd>,
+    pub process: Process,
     _seat: Arc<()>,
 }
 
 impl Caller {
     pub(crate) fn reject(&mut self, reason: &str) {
-        if let Some(socket) = self.control.take() {
+        if let Some(socket) = self.control.take().filter(|_| self.process.is_current()) {
             // A client that cannot be told sees its socket close.
             let _ = Channel::new(socket).send(Message::Rejection { reason: printable(reason) });
         }
@@ -97,7 +98,15 @@ impl Switchboard {
                     Address::from_bytes(&from).map_err(|error| ucs::error!(Rejected, "{error}"))?;
                 let spare = ticket.map(|ticket| self.take_spare(ticket)).transpose()?;
                 let control = self.remove_line(line);
-                let caller = Caller { sockets, client_id, peer, control, spare, _seat: seat };
+                let caller = Caller {
+                    sockets,
+                    client_id,
+                    peer,
+                    control,
+                    spare,
+                    process: Process::current(),
+                    _seat: seat,
+                };
                 self.mailbox.post(Mail::Caller { door, caller });
                 Ok(())
             }

@@ -154,6 +154,9 @@ impl Control {
 
     /// A link to a client of any worker's listener. One that there is no way to is told so.
     pub(crate) fn accept(&self, mut caller: Caller) -> Result<LinkId> {
+        if !caller.process.is_current() {
+            return Err(Error::Forked);
+        }
         if let Err(error) = self.local.foresee(&caller.peer) {
             caller.reject(&format!("from the server, {error}"));
             return Err(unreachable(&caller.peer, &error));

@@ -116,8 +116,12 @@ impl<L: Lock> Guard<'_, L> {
     }
 
     pub(super) fn wake_sleepers(&mut self) {
+        let sleepers = &self.cell.sleepers;
+        // A waker may drop its task, whose handles need the engine.
+        self.suspend(|| sleepers.wake_all());
+        // One that polled its task on the spot has put it to sleep again.
+        sleepers.wake_all();
         self.after = State::Free;
-        self.cell.sleepers.wake_all();
     }
 
     /// Arms the engine and, unless it has work, has `waker` woken by the next change to it.

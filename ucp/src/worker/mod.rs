@@ -148,6 +148,12 @@ impl<M: Mode> Worker<M> {
         Ok(held.map(|held| HeldMessage { shared: self.shared.clone(), held }))
     }
 
+    /// Waits until there is such a message, and takes it. Dropping the future loses none.
+    pub async fn next_tagged(&self, filter: impl Into<TagFilter>) -> Result<HeldMessage<M>> {
+        let filter = filter.into();
+        self.await_unexpected(|| self.tag_take(filter)).await
+    }
+
     /// Has `handler` called, in [`Self::progress`], for each active message with this `id`. It
     /// replaces any earlier handler. A message that has none is dropped, with a warning.
     ///
@@ -169,12 +175,33 @@ impl<M: Mode> Worker<M> {
     }
 
     /// An endpoint for each stream that has unread bytes, also where the program has made none or
-    /// the peer has gone. Like reply endpoints, they do not keep their connections open. This does
+    /// the peer has gone. They serve to read and to answer; closing one only flushes. This does
     /// not progress.
     pub fn ready_streams(&self) -> Result<Vec<Endpoint<M>>> {
         let _lock = self.shared.cell.lock()?;
         let ready = self.shared.peek()?.ready_streams()?;
         ready.into_iter().map(|id| Endpoint::guest(&self.shared, id)).collect()
+    }
+
+    /// Waits until there is such a stream, and lists them. Dropping the future loses nothing.
+    pub async fn next_ready_streams(&self) -> Result<Vec<Endpoint<M>>> {
+        self.await_unexpected(|| Ok(Some(self.ready_streams()?).filter(|all| !all.is_empty())))
+            .await
+    }
+
+    /// Looks again whenever something arrives that no receive was posted for.
+    async fn await_unexpected<T>(&self, look: impl Fn() -> Result<Option<T>>) -> Result<T> {
+        loop {
+            let posted = {
+                // No other thread may progress between the look and the watch.
+                let _lock = self.shared.cell.lock()?;
+                if let Some(found) = look()? {
+                    return Ok(found);
+                }
+                self.shared.peek()?.watch_unexpected()
+            };
+            Request::new(&self.shared, Ok(posted), (), drop).await?;
+        }
     }
 
     /// What it and its endpoints have done so far.

@@ -8,6 +8,7 @@ use std::marker::PhantomData;
 use std::mem::{self, ManuallyDrop};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, vec};
 
 use parking_lot::Mutex;
@@ -71,7 +72,9 @@ impl SerializedWorker {
 
     /// The worker, for this thread's turn.
     pub fn enter(&self) -> &Worker<Serialized<'_>> {
-        self.lot.take_abandoned().for_each(drop);
+        if self.lot.has_abandoned.load(Ordering::Relaxed) {
+            self.lot.take_abandoned().for_each(drop);
+        }
         // SAFETY: The lifetime only keeps handles from outliving this borrow. The worker holds
         // nothing that depends on it, since handlers are `'static`.
         unsafe { &*ptr::from_ref(&*self.worker).cast() }
@@ -196,7 +199,11 @@ impl Shared<Serialized<'_>> {
 
 /// Where parked handles that were dropped wait for a thread that may touch them.
 #[derive(Default)]
-pub(super) struct Lot(Mutex<Yard>);
+pub(super) struct Lot {
+    yard: Mutex<Yard>,
+    /// Spares the worker's thread the lock. It changes under that.
+    has_abandoned: AtomicBool,
+}
 
 #[derive(Default)]
 struct Yard {
@@ -212,8 +219,9 @@ unsafe impl Send for Abandoned {}
 
 impl Lot {
     fn abandon(&self, handle: Abandoned) {
-        let mut yard = self.0.lock();
+        let mut yard = self.yard.lock();
         yard.abandoned.push(handle);
+        self.has_abandoned.store(true, Ordering::Relaxed);
         if mem::take(&mut yard.is_unattended) {
             drop(yard);
             self.sweep();
@@ -221,13 +229,15 @@ impl Lot {
     }
 
     fn take_abandoned(&self) -> vec::IntoIter<Abandoned> {
-        mem::take(&mut self.0.lock().abandoned).into_iter()
+        let mut yard = self.yard.lock();
+        self.has_abandoned.store(false, Ordering::Relaxed);
+        mem::take(&mut yard.abandoned).into_iter()
     }
 
     /// Drops them outside the lock, since a request's buffer may own another.
     fn sweep(&self) {
         loop {
-            let mut yard = self.0.lock();
+            let mut yard = self.yard.lock();
             let Some(handle) = yard.abandoned.pop() else { return yard.is_unattended = true };
             drop(yard);
             drop(handle);

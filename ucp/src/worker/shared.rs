@@ -30,6 +30,9 @@ pub(crate) struct State<M: Mode> {
     pub(super) is_driven: Cell<bool>,
     /// Since when the futures that progress it have found nothing to do.
     pub(super) idle_since: Cell<Option<Instant>>,
+    /// For a shared worker: whether anything has happened since the program last armed it, which
+    /// the thread that is about to sleep may not have seen.
+    pub(super) has_news: Cell<bool>,
     pub(super) lot: OnceCell<Arc<Lot>>,
 }
 
@@ -47,13 +50,18 @@ impl<M: Mode> Shared<M> {
             watchman: OnceCell::new(),
             is_driven: Cell::new(false),
             idle_since: Cell::new(None),
+            has_news: Cell::new(false),
             lot: OnceCell::new(),
         }))
     }
 
     #[inline(always)]
     pub(crate) fn engine(&self) -> Result<Guard<'_, M::Lock>> {
-        self.cell.borrow()
+        let engine = self.cell.borrow()?;
+        if M::IS_SHARED {
+            self.has_news.set(true);
+        }
+        Ok(engine)
     }
 
     /// The engine, for a call that only looks, or that collects a result. It wakes no sleeper.
@@ -75,11 +83,20 @@ impl<M: Mode> Shared<M> {
     /// otherwise two of them would keep each other awake.
     #[cold]
     fn progress_among_sleepers(&self, mut engine: Guard<'_, M::Lock>) -> usize {
-        let is_busy = engine.begin_round();
-        if is_busy || self.cell.sleepers.is_empty() || engine.arm() != Ok(true) {
+        let _lock = self.cell.lock();
+        let count = if engine.begin_round() {
+            self.run_round(engine)
+        } else {
+            drop(engine);
+            0
+        };
+        if let Ok(mut engine) = self.peek()
+            && !engine.is_progressing()
+            && (count > 0 || self.cell.sleepers.is_empty() || engine.arm() != Ok(true))
+        {
             engine.wake_sleepers();
         }
-        if is_busy { self.run_round(engine) } else { 0 }
+        count
     }
 
     /// A round always runs to its end, so that a handler's panic loses no other message.
@@ -102,6 +119,9 @@ impl<M: Mode> Shared<M> {
                 Break(()) => break Self::end_round(&mut engine, &mut panic),
             }
         };
+        if M::IS_SHARED && count > 0 {
+            self.has_news.set(true);
+        }
         drop(engine);
         panic.map_or(count, |panic| self.pass_on(panic))
     }
@@ -119,6 +139,8 @@ impl<M: Mode> Shared<M> {
     #[cold]
     fn pass_on(&self, panic: Box<dyn Any + Send>) -> ! {
         if let Ok(_lock) = self.cell.lock() {
+            // That wakes any sleepers.
+            drop(self.engine());
             self.handlers.apply_changes();
         }
         resume_unwind(panic)

@@ -82,7 +82,8 @@ impl<M: Mode> Worker<M> {
             return Ok(!bed.alarm.0.clear() && engine.arm()?);
         }
         let mut engine = self.shared.peek()?;
-        Ok(!bed.alarm.0.clear() && engine.arm_for(Sleeper::EventLoop, &bed.waker)?)
+        let has_news = self.shared.has_news.take() | bed.alarm.0.clear();
+        Ok(!has_news && engine.arm_for(Sleeper::EventLoop, &bed.waker)?)
     }
 
     /// A way for other threads to wake this worker.

@@ -54,7 +54,7 @@ impl Sleepers {
 
     pub(super) fn wake_all(&self) {
         let wakers = mem::take(&mut self.0.lock().wakers);
-        wakers.into_values().for_each(Waker::wake);
+        wakers.into_values().for_each(|waker| _ = ucs::contain(|| waker.wake()));
     }
 }
 
