@@ -30,6 +30,7 @@ pub struct ActiveMessage<'a, M: Mode = Single> {
     /// The data, or its announcement.
     body: &'a [u8],
     is_announced: bool,
+    wants_reply: bool,
 }
 
 impl<'a, M: Mode> ActiveMessage<'a, M> {
@@ -37,9 +38,11 @@ impl<'a, M: Mode> ActiveMessage<'a, M> {
     /// The arrival's bytes must be on loan for `'a`.
     #[inline(always)]
     pub(crate) unsafe fn new(shared: &'a Shared<M>, arrival: &Arrival) -> Self {
-        let &Arrival { connection, header, body, is_announced, .. } = arrival;
+        let &Arrival { connection, header, body, is_announced, wants_reply, .. } = arrival;
         // SAFETY: The caller's promise.
-        unsafe { Self { shared, connection, header: &*header, body: &*body, is_announced } }
+        unsafe {
+            Self { shared, connection, header: &*header, body: &*body, is_announced, wants_reply }
+        }
     }
 
     /// The header, which always comes with the message.
@@ -63,6 +66,13 @@ impl<'a, M: Mode> ActiveMessage<'a, M> {
     /// Whether there is no data.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// Whether the sender [said](raw::Manner::wants_reply) that it expects a reply. Any message
+    /// can have one.
+    #[inline]
+    pub fn wants_reply(&self) -> bool {
+        self.wants_reply
     }
 
     /// An endpoint to the sender. It shares the sender's connection without keeping that open, so

@@ -1,6 +1,7 @@
 //! The context: open transports, settings and memory, shared by all of its workers.
 
 use std::fmt;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ucs::config::Config;
@@ -84,7 +85,18 @@ impl Context {
     /// puts, gets and atomics plain loads and stores.
     pub fn allocate(&self, length: usize, access: Access) -> Result<Region> {
         self.check_process()?;
-        Region::allocate(self, length, access)
+        Region::allocate(self, length, access, None)
+    }
+
+    /// The same, at a page-aligned `address` where nothing is mapped yet.
+    pub fn allocate_at(
+        &self,
+        address: NonNull<u8>,
+        length: usize,
+        access: Access,
+    ) -> Result<Region> {
+        self.check_process()?;
+        Region::allocate(self, length, access, Some(address))
     }
 
     /// Opens `memory` to peers.

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use crate::mode::{Mode, Single};
+use crate::raw::Options;
 use crate::wireup::{Caller, DoorId};
 use crate::worker::Shared;
 use crate::{Request, Result};
@@ -40,7 +41,7 @@ impl<M: Mode> Listener<M> {
             if let Some(request) = self.try_next()? {
                 return Ok(request);
             }
-            let posted = self.shared.engine()?.watch_listener(self.door);
+            let posted = self.shared.engine()?.watch_listener(self.door, Options::new());
             Request::new(&self.shared, posted, (), drop).await?;
         }
     }
@@ -51,7 +52,9 @@ impl<M: Mode> Listener<M> {
             if let Some(request) = self.try_next()? {
                 return Ok(request);
             }
-            self.shared.block(deadline, |_| self.shared.engine()?.watch_listener(self.door))?;
+            self.shared.block(deadline, |options| {
+                self.shared.engine()?.watch_listener(self.door, options)
+            })?;
         }
     }
 }

@@ -20,6 +20,16 @@ pub(crate) fn seal(magic: [u8; 4], value: &impl Serialize) -> ucs::Result<Vec<u8
     Ok([&magic[..], &VERSION.to_le_bytes(), &length.to_le_bytes(), &checksum, &body].concat())
 }
 
+/// The length of what starts with `header`, or only of that if it is not ours.
+pub(crate) fn whole_length(header: [u8; HEADER]) -> usize {
+    match header {
+        [b'U', b'C', b'R', _, _, _, l0, l1, ..] => {
+            HEADER + usize::from(u16::from_le_bytes([l0, l1]))
+        }
+        _ => HEADER,
+    }
+}
+
 /// The value, and the part of `bytes` that held it. Padding may follow that.
 pub(crate) fn unseal<T: DeserializeOwned>(
     magic: [u8; 4],

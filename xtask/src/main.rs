@@ -1,7 +1,10 @@
 //! `cargo xtask`: the tests that need more than `cargo test` has.
 
+mod clients;
 mod examples;
+mod header;
 mod hosts;
+mod install;
 mod loom;
 mod plugin;
 mod process;
@@ -10,8 +13,16 @@ use clap::Parser;
 
 /// The tests that need namespaces or a build of their own. None of them skips: what cannot run fails.
 #[derive(Parser)]
-#[expect(clippy::enum_variant_names, reason = "they are the names of the commands")]
 enum Task {
+    /// Build for release, and write the tools, the C library, the plugins and the headers.
+    Install {
+        /// The folder that gets bin/, lib/ and include/. It may be moved afterwards.
+        #[arg(long)]
+        prefix: std::path::PathBuf,
+    },
+    /// Run UCX's tools, Open MPI, MPICH and our C tests on the C library. Needs micromamba, gcc,
+    /// g++, valgrind, iproute2 and unshare.
+    ClientTest(clients::Options),
     /// Run the example programs.
     ExampleTest,
     /// Build the example plugin outside the workspace, test it, and run a benchmark over it.
@@ -24,6 +35,8 @@ enum Task {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
+        Task::Install { prefix } => install::install(&prefix),
+        Task::ClientTest(options) => clients::test(&options),
         Task::ExampleTest => examples::test(),
         Task::PluginTest => plugin::test(),
         Task::HostTest => hosts::test(),

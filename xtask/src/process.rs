@@ -27,6 +27,16 @@ pub(crate) fn build_tools() -> Result<PathBuf> {
     Ok(std::env::current_exe()?.parent().context("a program has a folder")?.to_owned())
 }
 
+/// Where cargo puts what it builds.
+pub(crate) fn target_folder() -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.ancestors().nth(2).context("cargo built this")?.to_owned())
+}
+
+/// Runs a program that must succeed, and returns what it prints.
+pub(crate) fn output(command: Command) -> Result<String> {
+    Running::start(command)?.output(true, &[])
+}
+
 /// A program whose output is collected. It is killed when this is dropped.
 pub(crate) struct Running {
     child: Child,
@@ -61,7 +71,12 @@ impl Running {
     }
 
     /// Waits for its end, and checks its status and that it has printed each of `phrases`.
-    pub(crate) fn expect(mut self, success: bool, phrases: &[&str]) -> Result<()> {
+    pub(crate) fn expect(self, success: bool, phrases: &[&str]) -> Result<()> {
+        self.output(success, phrases).map(drop)
+    }
+
+    /// The same, and returns all that it has printed.
+    pub(crate) fn output(mut self, success: bool, phrases: &[&str]) -> Result<String> {
         while self.read_line()? {}
         let status = self.child.wait()?;
         ensure!(
@@ -69,7 +84,14 @@ impl Running {
             "{status}:\n{}",
             self.output
         );
-        phrases.iter().try_for_each(|phrase| self.await_phrase(phrase))
+        phrases.iter().try_for_each(|phrase| self.await_phrase(phrase))?;
+        self.finish()
+    }
+
+    /// Waits for its end, whatever that is, and returns all that it has printed.
+    pub(crate) fn finish(mut self) -> Result<String> {
+        while self.read_line()? {}
+        Ok(std::mem::take(&mut self.output))
     }
 
     fn read_line(&mut self) -> Result<bool> {

@@ -4,6 +4,7 @@ mod memory;
 mod messages;
 mod stream;
 
+use std::net::SocketAddr;
 use std::{fmt, mem, ptr};
 
 use crate::counters::EndpointCounters;
@@ -68,8 +69,8 @@ impl<M: Mode> Endpoint<M> {
 
     /// Completes when the peer has closed its endpoint, and fails if the connection does first.
     pub fn peer_closed(&self) -> Request<(), (), M> {
-        let posted = self.shared.engine().and_then(|mut engine| engine.watch_departure(self.id));
-        self.request(posted, ())
+        // SAFETY: There is no callback.
+        self.request(unsafe { raw::peer_closed(self, Options::new()) }, ())
     }
 
     /// Has `handler` called once, in a progress, if the connection fails or has failed: after what
@@ -92,6 +93,12 @@ impl<M: Mode> Endpoint<M> {
     /// Fails, with the reason, once a progress has found the peer to be gone.
     pub fn status(&self) -> Result<()> {
         self.shared.peek()?.status(self.id)
+    }
+
+    /// This side's socket address and the peer's, if it was accepted, or was dialled and has come
+    /// up. It does not wait.
+    pub fn socket_addresses(&self) -> Result<Option<(SocketAddr, SocketAddr)>> {
+        Ok(self.shared.engine()?.socket_addresses(self.id))
     }
 
     /// The peer, the lanes and thresholds, and why other transports are not used. It waits for the

@@ -32,9 +32,11 @@ impl Engine {
     }
 
     pub(crate) fn accept(&mut self, caller: Caller) -> Result<ConnectionId> {
-        let peer = caller.peer.clone();
+        let (peer, sockets) = (caller.peer.clone(), caller.sockets);
         let link = self.live_control()?.accept(caller)?;
-        Ok(self.connection_of(link, &peer))
+        let id = self.connection_of(link, &peer);
+        self.connections[id].origin.sockets = Some(sockets);
+        Ok(id)
     }
 
     /// The program has an endpoint of its own here, which keeps the connection open.
@@ -52,6 +54,14 @@ impl Engine {
 
     pub(crate) fn status(&self, id: ConnectionId) -> Result<()> {
         self.connections[id].status()
+    }
+
+    pub(crate) fn socket_addresses(
+        &mut self,
+        id: ConnectionId,
+    ) -> Option<(SocketAddr, SocketAddr)> {
+        self.check_mail();
+        self.connections[id].origin.sockets.map(|sockets| (sockets.local, sockets.peer))
     }
 
     /// The connection must have come up.

@@ -174,6 +174,14 @@ impl Engine {
         Ok(())
     }
 
+    /// A connection that has failed has nothing left to order.
+    pub(crate) fn fence_worker(&mut self) {
+        atomic::fence(Ordering::SeqCst);
+        for index in 0..self.unflushed.len() {
+            let _ = self.fence(self.unflushed[index]);
+        }
+    }
+
     /// Messages on one lane keep their order by themselves, so a fence after puts that went by
     /// message costs nothing until an operation takes another way.
     pub(super) fn step_fence(&mut self, id: ConnectionId, key: Key) -> Step {

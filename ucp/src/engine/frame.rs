@@ -3,7 +3,7 @@
 //! | Id | Word | Payload |
 //! |---|---|---|
 //! | [`TAG`] | the tag | the data |
-//! | [`AM`] | handler id, header length | the header, the data |
+//! | [`AM`] | handler id, header length, [`WANTS_REPLY`] | the header, the data |
 //! | either, with [`RENDEZVOUS`] | the same | an announcement in place of the data |
 //! | any of these, with [`FIRST`] | the same | the whole length, the first bytes |
 //! | [`MORE`] | | the next bytes |
@@ -45,6 +45,9 @@ pub(super) const BYE: u8 = 20;
 pub(super) const STREAM: u8 = 21;
 pub(super) const NOTICE: u8 = 22;
 
+/// In the word of an active message.
+pub(super) const WANTS_REPLY: u64 = 1 << 63;
+
 /// The longest header of an active message.
 pub(super) const MAX_AM_HEADER: usize = 1 << 20;
 
@@ -62,7 +65,7 @@ pub(super) fn am_word(id: u16, header_length: usize) -> u64 {
 
 #[inline(always)]
 pub(super) fn split_am_word(word: u64) -> (u16, usize) {
-    (word as u16, (word >> 16) as usize)
+    (word as u16, ((word & !WANTS_REPLY) >> 16) as usize)
 }
 
 /// The `N` numbers at the start of `payload`, and the rest.

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 
 use super::Engine;
 use super::watch::Subject;
-use crate::raw::{Posted, Summary};
+use crate::raw::{Options, Posted, Summary};
 use crate::wireup::{Caller, DoorId};
 use crate::{Error, Result};
 
@@ -30,9 +30,9 @@ impl Engine {
         Ok(self.callers.get_mut(&door).ok_or(Error::Closed)?.pop_front())
     }
 
-    pub(crate) fn watch_listener(&mut self, door: DoorId) -> Result<Posted> {
+    pub(crate) fn watch_listener(&mut self, door: DoorId, options: Options) -> Result<Posted> {
         Ok(match self.callers.get(&door).ok_or(Error::Closed)?.is_empty() {
-            true => self.watch(Subject::Caller(door)),
+            true => self.watch(Subject::Caller(door), options),
             false => Posted::Done(Summary::default()),
         })
     }

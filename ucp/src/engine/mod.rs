@@ -69,6 +69,7 @@ use self::pins::Pins;
 use self::progress::Round;
 pub(crate) use self::receive::{Arrival, Delivery};
 pub(crate) use self::rendezvous::Announcement;
+pub(crate) use self::tags::copy_whole;
 use self::unexpected::Backlog;
 use self::watch::Subject;
 use crate::memory::RegionCache;

@@ -53,6 +53,11 @@ impl Engine {
         is_busy
     }
 
+    /// Begins a round that goes straight to its end, unless one is running.
+    pub(crate) fn begin_empty_round(&mut self) -> bool {
+        !mem::replace(&mut self.round.is_running, true)
+    }
+
     /// Says whether there was mail, which begins a round.
     #[cold]
     fn catch_up(&mut self) -> bool {

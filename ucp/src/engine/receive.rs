@@ -30,6 +30,7 @@ pub(crate) struct Arrival {
     /// The data, or its announcement.
     pub body: *const [u8],
     pub is_announced: bool,
+    pub wants_reply: bool,
 }
 
 /// Where the fragments of a message are going. One message is under way at a time.
@@ -208,5 +209,12 @@ pub(super) fn arrival(
     let (header, body) =
         bytes.split_at_checked(header_length).ok_or(Violation("a header outgrew its message"))?;
 
-    Ok(Arrival { connection, id, header, body, is_announced })
+    Ok(Arrival {
+        connection,
+        id,
+        header,
+        body,
+        is_announced,
+        wants_reply: word & frame::WANTS_REPLY != 0,
+    })
 }

@@ -7,7 +7,7 @@ use super::connection::{Closing, Connection};
 use super::dispatch::{Piece, Step};
 use super::operation::{Operation, Work};
 use super::{ConnectionId, Data, Engine, frame};
-use crate::raw::{Callback, Options, Posted, Summary, Token};
+use crate::raw::{Callback, Manner, Options, Posted, Summary, Token};
 use crate::select::Protocol;
 use crate::{Error, Features, Result};
 
@@ -24,6 +24,8 @@ pub(super) struct Outgoing {
     pub is_readable: bool,
     /// Whether it completes only once it has been matched.
     pub is_synchronous: bool,
+    /// Whether it must, or must not, be a rendezvous.
+    pub is_announced: Option<bool>,
     /// Whether its announcement holds the data.
     pub is_enclosed: bool,
 }
@@ -37,6 +39,7 @@ impl Outgoing {
             protocol: None,
             is_readable: false,
             is_synchronous: false,
+            is_announced: None,
             is_enclosed: false,
         }
     }
@@ -97,6 +100,28 @@ impl Engine {
         // Made anew, they need be in memory only on this path.
         let (Heading { id: kind, word, header }, Options { callback, flags }) = (heading, options);
         self.post_message(id, Heading { id: kind, word, header }, data, Options { callback, flags })
+    }
+
+    /// # Safety
+    /// As for [`Self::send`].
+    #[inline(always)]
+    pub(crate) unsafe fn send_active(
+        &mut self,
+        id: ConnectionId,
+        mut heading: Heading<'_>,
+        (data, manner): (Data, Manner),
+        options: Options,
+    ) -> Result<Posted> {
+        heading.word |= if manner.wants_reply { frame::WANTS_REPLY } else { 0 };
+        let is_small = || {
+            heading.header.len().saturating_add(data.len()) < self.connections[id].gate.copied_below
+        };
+        if manner.is_announced.is_none_or(|is_announced| !is_announced && is_small()) {
+            // SAFETY: The caller's promise.
+            return unsafe { self.send(id, heading, data, options) };
+        }
+        let message = Outgoing { is_announced: manner.is_announced, ..self.outgoing(heading)? };
+        self.post(id, Operation::new(Work::Message(message), data), options)
     }
 
     /// # Safety
@@ -218,13 +243,17 @@ impl Engine {
         if heading.id == frame::STREAM {
             return self.post(id, Operation::new(Work::StreamSend, data), options);
         }
+        let message = self.outgoing(heading)?;
+        self.post(id, Operation::new(Work::Message(message), data), options)
+    }
+
+    fn outgoing(&mut self, heading: Heading<'_>) -> Result<Outgoing> {
         let mut header = Vec::new();
         if !heading.header.is_empty() {
             header = self.buffers.take(heading.header.len())?;
             header.extend_from_slice(heading.header);
         }
-        let message = Outgoing::new(heading.id, heading.word, header);
-        self.post(id, Operation::new(Work::Message(message), data), options)
+        Ok(Outgoing::new(heading.id, heading.word, header))
     }
 
     /// Sends the next frame of the message at the head of the queue.
@@ -256,7 +285,7 @@ impl Engine {
         self.spend_allowance(self.operations[key].done - done);
         if step == Step::Last {
             self.count_sent(id, key, protocol);
-            if matches!(protocol, Protocol::Rendezvous | Protocol::RendezvousGet) {
+            if protocol.is_rendezvous() {
                 self.on_announced(key);
             }
         }
@@ -272,8 +301,14 @@ impl Engine {
         let length = operation.data.len();
         let table = if operation.data.is_coarse() { &layout.contiguous } else { &layout.packed };
         let mut protocol = table.lookup(length);
-        if message.is_synchronous
-            && !matches!(protocol, Protocol::Rendezvous | Protocol::RendezvousGet)
+        if protocol.is_rendezvous() && message.is_announced == Some(false) {
+            protocol = if operation.data.is_coarse() && length >= layout.zero_copy_from[0] {
+                Protocol::ZeroCopy
+            } else {
+                Protocol::Fragmented
+            };
+        } else if !protocol.is_rendezvous()
+            && (message.is_synchronous || message.is_announced == Some(true))
         {
             // What would have been one copied frame saves the round trip of asking for it.
             message.is_enclosed = matches!(protocol, Protocol::Short | Protocol::Copied);
@@ -281,7 +316,7 @@ impl Engine {
         }
         message.protocol = Some(protocol);
         operation.end = message.header.len() + length;
-        if matches!(protocol, Protocol::Rendezvous | Protocol::RendezvousGet) {
+        if protocol.is_rendezvous() {
             self.announce(id, key, protocol == Protocol::RendezvousGet)?;
         }
         Ok(protocol)

@@ -288,7 +288,7 @@ impl Engine {
 
 /// Copies a whole message into `data`, or as much of it as fits.
 #[inline(always)]
-pub(super) fn copy_whole(data: &mut Data, word: u64, bytes: &[u8]) -> Result<Summary> {
+pub(crate) fn copy_whole(data: &mut Data, word: u64, bytes: &[u8]) -> Result<Summary> {
     data.write(0, bytes);
     check_fit(data, Summary { word, length: bytes.len() })
 }

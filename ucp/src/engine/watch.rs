@@ -8,7 +8,7 @@ use super::connection::State;
 use super::operation::{Operation, Work};
 use super::{ConnectionId, Data, Engine};
 use crate::Result;
-use crate::raw::{Posted, Summary, Token};
+use crate::raw::{Options, Posted, Summary, Token};
 use crate::wireup::DoorId;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -22,17 +22,17 @@ pub(super) enum Subject {
 }
 
 impl Engine {
-    pub(crate) fn watch_departure(&mut self, id: ConnectionId) -> Result<Posted> {
+    pub(crate) fn watch_departure(&mut self, id: ConnectionId, options: Options) -> Result<Posted> {
         let connection = &self.connections[id];
         match &connection.state {
             _ if connection.has_heard_bye => Ok(Posted::Done(Summary::default())),
             State::Ended { error, .. } => Err(error.clone()),
-            _ => Ok(self.watch(Subject::Departure(id))),
+            _ => Ok(self.watch(Subject::Departure(id), options)),
         }
     }
 
     pub(crate) fn watch_unexpected(&mut self) -> Posted {
-        self.watch(Subject::Unexpected)
+        self.watch(Subject::Unexpected, Options::new())
     }
 
     #[inline]
@@ -42,8 +42,10 @@ impl Engine {
         }
     }
 
-    pub(super) fn watch(&mut self, subject: Subject) -> Posted {
-        let key = self.operations.insert(Operation::new(Work::Watch(subject), Data::NONE));
+    pub(super) fn watch(&mut self, subject: Subject, options: Options) -> Posted {
+        let key = self.operations.insert(
+            Operation::new(Work::Watch(subject), Data::NONE).with_callback(options.callback),
+        );
         self.watchers.entry(subject).or_default().push(key);
         Posted::Pending(Token(key))
     }

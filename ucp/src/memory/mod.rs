@@ -1,6 +1,7 @@
 //! Memory that peers can reach: the owner's [`Region`], and a peer's [`RemoteKey`] to it.
 
 mod key;
+mod pages;
 mod region;
 mod registry;
 

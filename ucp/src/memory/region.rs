@@ -4,12 +4,12 @@ use std::fmt;
 use std::ptr::NonNull;
 use std::sync::atomic::{Ordering, fence};
 
-use memmap2::{MmapMut, MmapRaw};
-use ucs::{OsContext, log_info};
+use ucs::log_info;
 use uct::{Atomic, Capabilities, Extent, Features, Reach, Registration};
 
 use super::Storage;
 use super::key::{PackedKey, Part, check_range};
+use super::pages::Pages;
 use crate::report::Resource;
 use crate::select::Atomics;
 use crate::{Access, AtomicOperation, Context, Error, Result, Word};
@@ -94,7 +94,12 @@ impl Region {
 }
 
 impl Region {
-    pub(crate) fn allocate(context: &Context, length: usize, access: Access) -> Result<Self> {
+    pub(crate) fn allocate(
+        context: &Context,
+        length: usize,
+        access: Access,
+        fixed: Option<NonNull<u8>>,
+    ) -> Result<Self> {
         // Any other device can register the pages afterwards, but only this kind can share them.
         let shares = |resource: &Resource| {
             let Capabilities { features, reach, .. } = resource.capabilities;
@@ -102,14 +107,12 @@ impl Region {
                 && (reach == Reach::Host || !features.contains(Features::REGISTER))
         };
         let Some(index) = context.resources().iter().position(shares) else {
-            let pages =
-                MmapMut::map_anon(length).or_cannot(format_args!("allocate {length} bytes"))?;
-            let pages = MmapRaw::from(pages);
-            let memory = uct::Buffer::new(pages.as_mut_ptr(), length);
+            let pages = Pages::new(length, fixed)?;
+            let memory = pages.0;
             // SAFETY: `pages` owns the memory.
             return unsafe { Self::new(context, memory, access, Owner::Value(Box::new(pages))) };
         };
-        let allocation = context.0.inventory.domains[index].allocate(length, access, None)?;
+        let allocation = context.0.inventory.domains[index].allocate(length, access, fixed)?;
         // SAFETY: The allocation owns the memory.
         unsafe { Self::new(context, allocation.memory(), access, Owner::Domain(index, allocation)) }
     }

@@ -5,7 +5,7 @@ use std::{fmt, ptr};
 use ucs::ptr_map::Key;
 use uct::Flags;
 
-use crate::engine::{Callbacks, Data};
+use crate::engine::{Callbacks, Data, copy_whole};
 use crate::{Pack, Result, Unpack};
 
 /// What a call did.
@@ -73,6 +73,29 @@ impl Default for Options {
     }
 }
 
+/// How an active message is to reach its handler.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Manner {
+    pub(crate) wants_reply: bool,
+    /// `None` leaves it to the size.
+    pub(crate) is_announced: Option<bool>,
+}
+
+impl Manner {
+    /// Sets what [`ActiveMessage::wants_reply`](crate::ActiveMessage::wants_reply) says.
+    #[inline]
+    pub const fn wants_reply(self, wants_reply: bool) -> Self {
+        Self { wants_reply, ..self }
+    }
+
+    /// At any size, the data is only announced (`true`), or comes with the header (`false`).
+    #[inline]
+    pub const fn announced(self, is_announced: bool) -> Self {
+        Self { is_announced: Some(is_announced), ..self }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Callback {
     pub function: unsafe fn(*mut (), Result<Summary>),
@@ -83,6 +106,18 @@ pub(crate) struct Callback {
 pub struct Source(pub(crate) Data);
 
 impl Source {
+    /// The number of bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     /// `length` bytes at `pointer`.
     #[inline]
     pub fn new(pointer: *const u8, length: usize) -> Self {
@@ -111,6 +146,18 @@ impl From<*const [u8]> for Source {
 pub struct Sink(pub(crate) Data);
 
 impl Sink {
+    /// The number of bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     /// `length` bytes at `pointer`, which may be null if there are none.
     #[inline]
     pub fn new(pointer: *mut u8, length: usize) -> Self {
@@ -128,6 +175,14 @@ impl Sink {
     /// Bytes that `data` takes.
     pub fn unpacked(data: impl Unpack + 'static) -> Self {
         Self(Data::Unpack(Callbacks::new(data.size(), data)))
+    }
+
+    /// Receives `bytes` that the caller has, as a message would be.
+    ///
+    /// # Safety
+    /// Its memory must be writable.
+    pub unsafe fn fill(mut self, bytes: &[u8]) -> Result<Summary> {
+        copy_whole(&mut self.0, 0, bytes)
     }
 }
 

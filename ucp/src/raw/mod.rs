@@ -13,12 +13,12 @@ mod arguments;
 pub use uct::{Atomic, Width};
 
 pub(crate) use self::arguments::Callback;
-pub use self::arguments::{Options, Posted, Sink, Source, Summary, Token};
+pub use self::arguments::{Manner, Options, Posted, Sink, Source, Summary, Token};
 use crate::mode::Mode;
 use crate::worker::Change;
 use crate::{
-    Access, ActiveMessage, Context, Endpoint, Features, HeldMessage, Region, RemoteKey, Result,
-    TagFilter, Worker,
+    Access, ActiveMessage, Context, Endpoint, Features, HeldMessage, Listener, Region, RemoteKey,
+    Result, TagFilter, Worker,
 };
 
 /// See [`Endpoint::tag_send`].
@@ -96,6 +96,24 @@ pub unsafe fn am_send<M: Mode>(
     let heading = engine.am_heading(id, header)?;
     // SAFETY: The caller's promise.
     unsafe { engine.send(endpoint.id, heading, source.0, options) }
+}
+
+/// The same, in a `manner` of the caller's choice.
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+#[inline(always)]
+pub unsafe fn am_send_as<M: Mode>(
+    endpoint: &Endpoint<M>,
+    (id, manner): (u16, Manner),
+    header: &[u8],
+    source: Source,
+    options: Options,
+) -> Result<Posted> {
+    let mut engine = endpoint.shared.engine()?;
+    let heading = engine.am_heading(id, header)?;
+    // SAFETY: The caller's promise.
+    unsafe { engine.send_active(endpoint.id, heading, (source.0, manner), options) }
 }
 
 /// See [`Worker::on_active_message`].
@@ -243,6 +261,43 @@ pub unsafe fn flush_worker<M: Mode>(worker: &Worker<M>, options: Options) -> Res
 /// A callback must be safe to call.
 pub unsafe fn close<M: Mode>(mut endpoint: Endpoint<M>, options: Options) -> Result<Posted> {
     endpoint.begin_close(options)
+}
+
+/// See [`Endpoint::peer_closed`].
+///
+/// # Safety
+/// A callback must be safe to call.
+pub unsafe fn peer_closed<M: Mode>(endpoint: &Endpoint<M>, options: Options) -> Result<Posted> {
+    endpoint.shared.engine()?.watch_departure(endpoint.id, options)
+}
+
+/// Completes when [`Listener::try_next`] has a request.
+///
+/// # Safety
+/// A callback must be safe to call.
+pub unsafe fn await_client<M: Mode>(listener: &Listener<M>, options: Options) -> Result<Posted> {
+    listener.shared.engine()?.watch_listener(listener.door, options)
+}
+
+/// Runs the callbacks of operations that have ended, such as by [`cancel`], and polls nothing.
+/// Called from a handler or callback, it leaves them to the progress that is under way.
+pub fn run_callbacks<M: Mode>(worker: &Worker<M>) {
+    worker.shared.run_upcalls();
+}
+
+/// The bytes of an address or a packed key that was passed without its length. If it is neither,
+/// they are enough for the error that says so.
+///
+/// # Safety
+/// `start` must point to one of those, or to any 12 bytes, which stay unchanged for `'a`.
+pub unsafe fn packed_bytes<'a>(start: *const u8) -> &'a [u8] {
+    // SAFETY: The caller's promise.
+    unsafe {
+        std::slice::from_raw_parts(
+            start,
+            crate::sealed::whole_length(start.cast::<[u8; _]>().read()),
+        )
+    }
 }
 
 /// The result of an operation without a callback, once it has ended. That frees its token.

@@ -70,6 +70,10 @@ impl Protocol {
         ]
     };
 
+    pub(crate) fn is_rendezvous(self) -> bool {
+        matches!(self, Self::Rendezvous | Self::RendezvousGet)
+    }
+
     /// Whether it is a put or get that needs the peer to progress.
     pub fn is_emulated(self) -> bool {
         matches!(self, Self::EmulatedCopy | Self::EmulatedZeroCopy)

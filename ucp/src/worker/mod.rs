@@ -209,6 +209,11 @@ impl<M: Mode> Worker<M> {
         Ok(self.shared.peek()?.counters())
     }
 
+    /// Puts a [fence](Endpoint::fence) on every endpoint.
+    pub fn fence(&self) -> Result<()> {
+        self.shared.engine().map(|mut engine| engine.fence_worker())
+    }
+
     /// [Flushes](Endpoint::flush) every endpoint, and waits for those that are still connecting.
     pub fn flush(&self) -> Request<(), (), M> {
         // SAFETY: There is no callback.

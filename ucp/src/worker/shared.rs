@@ -79,6 +79,18 @@ impl<M: Mode> Shared<M> {
         if engine.begin_round() { self.run_round(engine) } else { 0 }
     }
 
+    pub(crate) fn run_upcalls(&self) {
+        let Ok(mut engine) = self.engine() else { return };
+        if engine.begin_empty_round() {
+            let mut panic = None;
+            Self::end_round(&mut engine, &mut panic);
+            drop(engine);
+            if let Some(panic) = panic {
+                self.pass_on(panic)
+            }
+        }
+    }
+
     /// Polling undoes the arming. Unless there is news, it is done again and the sleepers sleep on:
     /// otherwise two of them would keep each other awake.
     #[cold]

@@ -1,11 +1,11 @@
 //! Waiting for any of several descriptors.
 
+use std::io;
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
@@ -83,13 +83,19 @@ impl EventSet {
     /// rounded up to a millisecond, passed.
     #[inline]
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Ready> {
-        let timeout =
-            timeout.and_then(|timeout| Timespec::try_from(timeout.min(LONGEST_WAIT)).ok());
-        let mut events = [MaybeUninit::uninit(); BATCH];
-        let count = match epoll::wait(&self.0, &mut events, timeout.as_ref()) {
-            Ok((filled, _)) => filled.len(),
-            Err(Errno::INTR) => 0,
-            Err(errno) => return Err(Error::os("wait for events", errno)),
+        let milliseconds =
+            |time: Duration| time.min(LONGEST_WAIT).as_nanos().div_ceil(1_000_000) as i32;
+        let mut events = [MaybeUninit::<epoll::Event>::uninit(); BATCH];
+        // The wrapper in `rustix` leaves an argument undefined, of which valgrind tells C programs.
+        // SAFETY: Both event types have the kernel's layout, and there is room for that many.
+        let count = unsafe {
+            let (set, room) = (self.0.as_fd().as_raw_fd(), events.as_mut_ptr().cast());
+            libc::epoll_wait(set, room, BATCH as i32, timeout.map_or(-1, milliseconds))
+        };
+        let count = match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
+            Ok(count) => count,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+            Err(error) => return Err(Error::os("wait for events", error)),
         };
         Ok(Ready { events, unread: 0..count })
     }

@@ -1,0 +1,199 @@
+//! Active messages.
+//!
+//! A handler normally sees the data where the transport has it. It gets a copy, which it may keep,
+//! if it asked to be able to keep data, or for an alignment that the data does not have.
+
+use std::ffi::{c_uint, c_void};
+use std::ptr;
+
+use ucp::raw::{self, Manner, Posted};
+use ucp::{ActiveMessage, HeldMessage, Result};
+
+use crate::api::*;
+use crate::convert::items;
+use crate::datatype::Data;
+use crate::endpoint::Endpoint;
+use crate::entry::{Bits, checked, entry, given, invalid};
+use crate::post::{Kind, is_now_or_never, post, tried};
+use crate::worker::Worker;
+
+/// What the pointer that a handler was given stands for.
+pub(crate) enum Lent {
+    /// The data, which starts at this offset.
+    Copy(Vec<u8>, usize),
+    Announcement(Box<HeldMessage>),
+}
+
+/// The arguments of a handler.
+pub(crate) struct Arrival<'a> {
+    pub header: &'a [u8],
+    pub data: *mut c_void,
+    pub length: usize,
+    pub param: ucp_am_recv_param_t,
+}
+
+/// Sets the handler for an id from 0 to 65,535, or removes it if the callback is NULL.
+///
+/// Difference: `UCP_AM_RECV_ATTR_FLAG_DATA` is set only where `UCP_AM_FLAG_PERSISTENT_DATA` or an
+/// alignment asks for a copy. A reply endpoint that the library made lasts until it is closed or
+/// its worker destroyed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
+    worker: ucp_worker_h,
+    param: *const ucp_am_handler_param_t,
+) -> ucs_status_t {
+    checked("ucp_worker_set_am_recv_handler", || {
+        let param = given(param, "param")?;
+        let mask = param.field_mask;
+        let id = mask.required(UCP_AM_HANDLER_PARAM_FIELD_ID, &param.id, "id")?;
+        let callback = mask.required(UCP_AM_HANDLER_PARAM_FIELD_CB, &param.cb, "cb")?;
+        let flags = mask.field(UCP_AM_HANDLER_PARAM_FIELD_FLAGS, &param.flags).unwrap_or(0);
+        let arg = mask.field(UCP_AM_HANDLER_PARAM_FIELD_ARG, &param.arg).unwrap_or(ptr::null_mut());
+        set_handler(worker, id, flags, move |Arrival { header, data, length, param }| {
+            let start = if header.is_empty() { ptr::null() } else { header.as_ptr().cast() };
+            callback
+                .map_or(UCS_OK, |callback| callback(arg, start, header.len(), data, length, &param))
+        })
+    })
+}
+
+pub(crate) unsafe fn set_handler(
+    worker: ucp_worker_h,
+    id: c_uint,
+    flags: u32,
+    handler: impl Fn(Arrival<'_>) -> ucs_status_t + 'static,
+) -> Result<()> {
+    let flags = flags.within(UCP_AM_FLAG_WHOLE_MSG | UCP_AM_FLAG_PERSISTENT_DATA, "flags")?;
+    let must_copy = flags.has(UCP_AM_FLAG_PERSISTENT_DATA);
+    Worker::enter(worker)?.inner.on_active_message(narrow(id)?, move |message| {
+        entry("an active message", || deliver(&*worker, message, must_copy, &handler));
+    })
+}
+
+#[inline(always)]
+fn narrow(id: c_uint) -> Result<u16> {
+    id.try_into().map_err(|_| invalid(format!("the id {id} is above {}", u16::MAX)))
+}
+
+#[inline(always)]
+fn deliver(
+    worker: &Worker,
+    message: ActiveMessage<'_>,
+    must_copy: bool,
+    handler: impl Fn(Arrival<'_>) -> ucs_status_t,
+) -> Result<()> {
+    let (header, length) = (message.header(), message.len());
+    let mut param = ucp_am_recv_param { recv_attr: 0, reply_ep: ptr::null_mut() };
+    if message.wants_reply() {
+        param.recv_attr = UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
+        param.reply_ep = Endpoint::on_connection_of(worker, message.reply_endpoint()?);
+    }
+    if let Some(bytes) = message.data()
+        && !must_copy
+        && bytes.as_ptr().addr() & (worker.am_alignment - 1) == 0
+    {
+        handler(Arrival { header, data: bytes.as_ptr().cast_mut().cast(), length, param });
+        return Ok(());
+    }
+    let (data, flag) = lend(worker, message)?;
+    param.recv_attr |= flag;
+    if handler(Arrival { header, data, length, param }) != UCS_INPROGRESS {
+        let _declined = worker.messages.borrow_mut().remove(&data);
+    }
+    Ok(())
+}
+
+/// Gives the pointer for the handler, and the flag that says what it is.
+#[inline(never)]
+fn lend(worker: &Worker, message: ActiveMessage<'_>) -> Result<(*mut c_void, u64)> {
+    let (data, lent, flag) = if let Some(bytes) = message.data() {
+        let mut copy = Vec::<u8>::with_capacity(bytes.len() + worker.am_alignment);
+        let offset = copy.as_ptr().addr().wrapping_neg() % worker.am_alignment;
+        copy.resize(offset, 0);
+        copy.extend_from_slice(bytes);
+        (
+            copy.as_mut_ptr().wrapping_add(offset).cast(),
+            Lent::Copy(copy, offset),
+            UCP_AM_RECV_ATTR_FLAG_DATA,
+        )
+    } else {
+        let mut held = Box::new(message.keep()?);
+        ((&raw mut *held).cast(), Lent::Announcement(held), UCP_AM_RECV_ATTR_FLAG_RNDV)
+    };
+    worker.messages.borrow_mut().insert(data, lent);
+    Ok((data, flag))
+}
+
+fn take_back(worker: &Worker, data: *mut c_void) -> Result<Lent> {
+    let lent = worker.messages.borrow_mut().remove(&data);
+    lent.ok_or_else(|| invalid("the pointer is not to an active message that the program holds"))
+}
+
+/// Sends a header, which is copied, and data to the peer's handler for an id.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_send_nbx(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    entry("ucp_am_send_nbx", || {
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let (id, header) = (narrow(id)?, items(header.cast(), header_length, "header")?);
+        let flags = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_FLAGS, &param.flags).unwrap_or(0);
+        let (manner, data) = (manner(flags)?, Data::new(buffer, count, param));
+        if is_now_or_never(param)
+            && !flags.has(UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_RNDV)
+            && let Some(span) = data.span()?
+        {
+            return tried(endpoint.inner.try_am_send(id, header, &*span));
+        }
+        post(&worker, param, Kind::Send, |options| {
+            raw::am_send_as(&endpoint.inner, (id, manner), header, data.source()?, options)
+        })
+    })
+}
+
+#[inline(always)]
+fn manner(flags: u32) -> Result<Manner> {
+    flags.within(2 * UCP_AM_SEND_FLAG_COPY_HEADER - 1, "flags")?;
+    let manner = Manner::default().wants_reply(flags.has(UCP_AM_SEND_FLAG_REPLY));
+    match (flags.has(UCP_AM_SEND_FLAG_EAGER), flags.has(UCP_AM_SEND_FLAG_RNDV)) {
+        (false, false) => Ok(manner),
+        (true, true) => {
+            Err(invalid("flags has both UCP_AM_SEND_FLAG_EAGER and UCP_AM_SEND_FLAG_RNDV"))
+        }
+        (_, is_announced) => Ok(manner.announced(is_announced)),
+    }
+}
+
+/// Receives the data that a handler was given with UCP_AM_RECV_ATTR_FLAG_RNDV or
+/// UCP_AM_RECV_ATTR_FLAG_DATA, and so releases that.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_recv_data_nbx(
+    worker: ucp_worker_h,
+    data_desc: *mut c_void,
+    buffer: *mut c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    entry("ucp_am_recv_data_nbx", || {
+        let (worker, param) = (Worker::enter(worker)?, given(param, "param")?);
+        post(&worker, param, Kind::ActiveData, |options| {
+            let sink = Data::new(buffer, count, param).sink()?;
+            match take_back(&worker, data_desc)? {
+                Lent::Announcement(held) => raw::held_receive(*held, sink, options),
+                Lent::Copy(copy, offset) => sink.fill(&copy[offset..]).map(Posted::Done),
+            }
+        })
+    })
+}
+
+/// Releases data that a handler has kept. If that was only announced, it is declined.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_data_release(worker: ucp_worker_h, data: *mut c_void) {
+    entry("ucp_am_data_release", || take_back(&*Worker::enter(worker)?, data).map(drop));
+}

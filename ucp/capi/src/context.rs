@@ -1,0 +1,151 @@
+//! The library, and contexts.
+
+use std::ffi::{c_char, c_uint};
+use std::fmt::Write;
+
+use libc::FILE;
+use ucp::{Features, Result};
+
+use crate::api::*;
+use crate::convert::{entity_name, print, text};
+use crate::entry::{Bits, checked, entry, give, given, invalid, take, unsupported, wanted};
+use crate::request::{self, Recipe};
+
+/// A context. Any thread may use it.
+pub struct Context {
+    pub(crate) inner: ucp::Context,
+    pub(crate) requests: Recipe,
+    name: String,
+}
+
+/// The version of UCX's interface that this library has.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get_version(
+    major_version: *mut c_uint,
+    minor_version: *mut c_uint,
+    release_number: *mut c_uint,
+) {
+    entry("ucp_get_version", || {
+        *wanted(major_version, "major_version")? = UCP_API_MAJOR;
+        *wanted(minor_version, "minor_version")? = UCP_API_MINOR;
+        *wanted(release_number, "release_number")? = 0;
+        Ok(())
+    });
+}
+
+/// The same, as text.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucp_get_version_string() -> *const c_char {
+    c"1.22.0".as_ptr()
+}
+
+/// Says which thread modes there are.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_t {
+    checked("ucp_lib_query", || {
+        let ucp_lib_attr { field_mask, max_thread_level } = wanted(attr, "attr")?;
+        field_mask.fill(
+            UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL,
+            max_thread_level,
+            UCS_THREAD_MODE_MULTI,
+        );
+        Ok(())
+    })
+}
+
+/// Makes a context. Programs call it as ucp_init. Without settings it reads the environment.
+///
+/// Difference: `UCP_FEATURE_EXPORTED_MEMH` and `UCP_FEATURE_DEVICE` are not supported.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_init_version(
+    api_major_version: c_uint,
+    api_minor_version: c_uint,
+    params: *const ucp_params_t,
+    config: *const ucp_config_t,
+    context_p: *mut ucp_context_h,
+) -> ucs_status_t {
+    checked("ucp_init", || {
+        let (params, result) = (given(params, "params")?, wanted(context_p, "context_p")?);
+        let mask = params.field_mask;
+        let features =
+            features(mask.required(UCP_PARAM_FIELD_FEATURES, &params.features, "features")?)?;
+        let endpoints = mask.field(UCP_PARAM_FIELD_ESTIMATED_NUM_EPS, &params.estimated_num_eps);
+        let builder =
+            ucp::Context::builder().features(features).expected_endpoints(endpoints.unwrap_or(1));
+        let inner = match config.as_ref() {
+            Some(config) => builder.config(config.0.clone()).build()?,
+            None => builder.build()?,
+        };
+        if (api_major_version, api_minor_version) > (UCP_API_MAJOR, UCP_API_MINOR) {
+            ucs::log_warn!(
+                "the program was built for UCX {api_major_version}.{api_minor_version}, and this \
+                 library has the interface of {UCP_API_MAJOR}.{UCP_API_MINOR}"
+            );
+        }
+        let name = mask.field(UCP_PARAM_FIELD_NAME, &params.name).map(|name| text(name, "name"));
+        let name = name.transpose()?.unwrap_or_else(|| "ucx-rs".to_owned());
+        *result = give(Context { inner, requests: Recipe::new(params)?, name });
+        Ok(())
+    })
+}
+
+fn features(bits: u64) -> Result<Features> {
+    if bits.within(2 * UCP_FEATURE_DEVICE - 1, "features")? == 0 {
+        return Err(invalid("features is empty"));
+    }
+    if bits.has(UCP_FEATURE_EXPORTED_MEMH | UCP_FEATURE_DEVICE) {
+        return Err(unsupported("UCP_FEATURE_EXPORTED_MEMH or UCP_FEATURE_DEVICE"));
+    }
+    let counterparts = [
+        (UCP_FEATURE_TAG, Features::TAG),
+        (UCP_FEATURE_RMA, Features::RMA),
+        (UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64, Features::ATOMIC),
+        (UCP_FEATURE_WAKEUP, Features::WAKEUP),
+        (UCP_FEATURE_STREAM, Features::STREAM),
+        (UCP_FEATURE_AM, Features::AM),
+    ];
+    Ok(counterparts.into_iter().filter(|&(bit, _)| bits.has(bit)).map(|(_, ours)| ours).collect())
+}
+
+/// Frees a context. Its workers and memory stay usable until they are freed themselves.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_cleanup(context_p: ucp_context_h) {
+    entry("ucp_cleanup", || take(context_p, "context_p").map(drop));
+}
+
+/// Describes a context. Its request size is what a request in the caller's memory needs.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_context_query(
+    context_p: ucp_context_h,
+    attr: *mut ucp_context_attr_t,
+) -> ucs_status_t {
+    checked("ucp_context_query", || {
+        let (context, attr) = (given(context_p, "context_p")?, wanted(attr, "attr")?);
+        let mask = attr.field_mask;
+        mask.fill(UCP_ATTR_FIELD_REQUEST_SIZE, &mut attr.request_size, request::HEADER);
+        mask.fill(UCP_ATTR_FIELD_THREAD_MODE, &mut attr.thread_mode, UCS_THREAD_MODE_MULTI);
+        mask.fill(UCP_ATTR_FIELD_MEMORY_TYPES, &mut attr.memory_types, 1 << UCS_MEMORY_TYPE_HOST);
+        mask.fill(UCP_ATTR_FIELD_NAME, &mut attr.name, entity_name(&context.name));
+        mask.fill(UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, &mut attr.device_counter_size, 0);
+        Ok(())
+    })
+}
+
+/// Prints the devices in use, in lines that Open MPI can read, and why others are not.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_context_print_info(context: ucp_context_h, stream: *mut FILE) {
+    entry("ucp_context_print_info", || {
+        let context = &given(context, "context")?.inner;
+        let mut text = format!("#\n# UCP context of ucx-rs {}\n#\n", env!("CARGO_PKG_VERSION"));
+        for (index, resource) in context.resources().iter().enumerate() {
+            let _ = writeln!(
+                text,
+                "#      resource {index:<2} :  md {index:<2} dev {index:<2} flags -- {resource}"
+            );
+        }
+        for rejection in context.rejections() {
+            let _ = writeln!(text, "#      not used    :  {rejection}");
+        }
+        print(stream, text + "#\n")
+    });
+}

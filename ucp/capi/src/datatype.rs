@@ -1,0 +1,262 @@
+//! Datatypes: contiguous elements, vectors of buffers, and generic ones with callbacks.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use ucp::raw::{Sink, Source};
+use ucp::{Pack, Result, Unpack};
+
+use crate::api::*;
+use crate::convert::items;
+use crate::entry::{Bits, checked, entry, give, given, invalid, null, take, unsupported, wanted};
+
+/// A callback may refuse to split an element. It is then given this much room for the next.
+const LARGEST_ELEMENT: usize = 4096;
+
+const BYTES: ucp_datatype_t = 1 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG;
+
+/// The data of an operation, as the program names it.
+#[derive(Clone, Copy)]
+pub(crate) struct Data {
+    buffer: *mut c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+}
+
+impl Data {
+    #[inline(always)]
+    pub(crate) fn new(buffer: *const c_void, count: usize, param: &ucp_request_param_t) -> Self {
+        let datatype = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_DATATYPE, &param.datatype);
+        Self { buffer: buffer.cast_mut(), count, datatype: datatype.unwrap_or(BYTES) }
+    }
+
+    /// The bytes, if they lie in one piece.
+    #[inline(always)]
+    pub(crate) fn span(self) -> Result<Option<*mut [u8]>> {
+        if self.datatype & UCP_DATATYPE_CLASS_MASK != UCP_DATATYPE_CONTIG {
+            return Ok(None);
+        }
+        match self.count.checked_mul((self.datatype >> UCP_DATATYPE_SHIFT) as usize) {
+            Some(0) => Ok(Some(&mut [])),
+            Some(_) if self.buffer.is_null() => Err(null("buffer")),
+            Some(length) => Ok(Some(ptr::slice_from_raw_parts_mut(self.buffer.cast(), length))),
+            None => Err(invalid("count times the element's size overflows")),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn source(self) -> Result<Source> {
+        self.span()?.map_or_else(|| self.other_source(), |span| Ok(span.cast_const().into()))
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn sink(self) -> Result<Sink> {
+        self.span()?.map_or_else(|| self.other_sink(), |span| Ok(span.into()))
+    }
+
+    #[inline(never)]
+    unsafe fn other_source(self) -> Result<Source> {
+        match self.generic() {
+            Some(generic) => Ok(Source::packed(generic.start((generic.start_pack)(
+                generic.context,
+                self.buffer,
+                self.count,
+            )))),
+            None => Ok(Source::gathered(self.spans()?.map(|span| span.cast_const()))),
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn other_sink(self) -> Result<Sink> {
+        match self.generic() {
+            Some(generic) => Ok(Sink::unpacked(generic.start((generic.start_unpack)(
+                generic.context,
+                self.buffer,
+                self.count,
+            )))),
+            None => Ok(Sink::scattered(self.spans()?)),
+        }
+    }
+
+    unsafe fn generic<'a>(self) -> Option<&'a Generic> {
+        Generic::of(self.datatype).and_then(|generic| generic.as_ref())
+    }
+
+    unsafe fn spans(self) -> Result<impl Iterator<Item = *mut [u8]>> {
+        match self.datatype & UCP_DATATYPE_CLASS_MASK {
+            UCP_DATATYPE_IOV => {}
+            UCP_DATATYPE_SGL | UCP_DATATYPE_STRIDED => {
+                return Err(unsupported("a strided or SGL datatype"));
+            }
+            _ => return Err(invalid(format!("{:#x} is not a datatype", self.datatype))),
+        }
+        let vector = items(self.buffer.cast::<ucp_dt_iov_t>(), self.count, "buffer")?;
+        if vector.iter().any(|part| part.length > 0 && part.buffer.is_null()) {
+            return Err(null("a buffer of the vector"));
+        }
+        Ok(vector.iter().map(|part| ptr::slice_from_raw_parts_mut(part.buffer.cast(), part.length)))
+    }
+}
+
+/// Its address is aligned, which leaves room for the class in a datatype's low bits.
+#[derive(Clone, Copy)]
+#[repr(align(8))]
+struct Generic {
+    context: *mut c_void,
+    start_pack: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void,
+    start_unpack: unsafe extern "C" fn(*mut c_void, *mut c_void, usize) -> *mut c_void,
+    packed_size: unsafe extern "C" fn(*mut c_void) -> usize,
+    pack: unsafe extern "C" fn(*mut c_void, usize, *mut c_void, usize) -> usize,
+    unpack: unsafe extern "C" fn(*mut c_void, usize, *const c_void, usize) -> ucs_status_t,
+    finish: unsafe extern "C" fn(*mut c_void),
+}
+
+impl Generic {
+    fn new(ops: &ucp_generic_dt_ops_t, context: *mut c_void) -> Option<Self> {
+        Some(Self {
+            context,
+            start_pack: ops.start_pack?,
+            start_unpack: ops.start_unpack?,
+            packed_size: ops.packed_size?,
+            pack: ops.pack?,
+            unpack: ops.unpack?,
+            finish: ops.finish?,
+        })
+    }
+
+    fn of(datatype: ucp_datatype_t) -> Option<*mut Self> {
+        (datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC).then(|| {
+            ptr::with_exposed_provenance_mut((datatype & !UCP_DATATYPE_CLASS_MASK) as usize)
+        })
+    }
+
+    fn start(self, state: *mut c_void) -> Transfer {
+        Transfer { generic: self, state, ahead: (0, Vec::new()) }
+    }
+}
+
+/// One use of a generic datatype. It has a copy of that, which the program may destroy meanwhile.
+struct Transfer {
+    generic: Generic,
+    state: *mut c_void,
+    /// Bytes that were packed before they were asked for, and their offset.
+    ahead: (usize, Vec<u8>),
+}
+
+impl Transfer {
+    fn size(&self) -> usize {
+        // SAFETY: The state is the one that the datatype's start gave.
+        unsafe { (self.generic.packed_size)(self.state) }
+    }
+
+    fn pack_some(&self, offset: usize, room: &mut [u8]) -> usize {
+        // SAFETY: As above.
+        unsafe { (self.generic.pack)(self.state, offset, room.as_mut_ptr().cast(), room.len()) }
+            .min(room.len())
+    }
+
+    /// Unwinding is how the library's callbacks fail. This way prints nothing.
+    fn fail(why: &str) -> ! {
+        ucs::log_error!("a generic datatype's {why}");
+        std::panic::resume_unwind(Box::new(()))
+    }
+}
+
+impl Pack for Transfer {
+    fn size(&self) -> usize {
+        Self::size(self)
+    }
+
+    fn pack(&mut self, mut offset: usize, mut room: &mut [u8]) {
+        while !room.is_empty() {
+            let (start, bytes) = &self.ahead;
+            let count = match offset.checked_sub(*start).and_then(|place| bytes.get(place..)) {
+                Some(ahead @ [_, ..]) => {
+                    let count = ahead.len().min(room.len());
+                    room[..count].copy_from_slice(&ahead[..count]);
+                    count
+                }
+                _ => self.pack_some(offset, room),
+            };
+            if count == 0 {
+                let mut bytes = vec![0; LARGEST_ELEMENT.min(Self::size(self) - offset)];
+                match self.pack_some(offset, &mut bytes) {
+                    0 => Self::fail("pack gave no bytes"),
+                    count => bytes.truncate(count),
+                }
+                self.ahead = (offset, bytes);
+            }
+            (offset, room) = (offset + count, &mut room[count..]);
+        }
+    }
+}
+
+impl Unpack for Transfer {
+    fn size(&self) -> usize {
+        Self::size(self)
+    }
+
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        // SAFETY: The state is the one that the datatype's start gave.
+        let status = unsafe {
+            (self.generic.unpack)(self.state, offset, bytes.as_ptr().cast(), bytes.len())
+        };
+        if status < UCS_OK {
+            Self::fail(&format!("unpack failed with status {status}"));
+        }
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        // SAFETY: As above, and this is its last use.
+        unsafe { (self.generic.finish)(self.state) }
+    }
+}
+
+/// Makes a datatype from callbacks. They must not use the worker.
+///
+/// Difference: If `unpack` fails, the receive ends with `UCS_ERR_IO_ERROR`, and the log has its
+/// status.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_dt_create_generic(
+    ops: *const ucp_generic_dt_ops_t,
+    context: *mut c_void,
+    datatype_p: *mut ucp_datatype_t,
+) -> ucs_status_t {
+    checked("ucp_dt_create_generic", || {
+        let result = wanted(datatype_p, "datatype_p")?;
+        let generic =
+            Generic::new(given(ops, "ops")?, context).ok_or_else(|| null("a callback of ops"))?;
+        *result = give(generic).expose_provenance() as u64 | UCP_DATATYPE_GENERIC;
+        Ok(())
+    })
+}
+
+/// Frees a generic datatype, and leaves any other alone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_dt_destroy(datatype: ucp_datatype_t) {
+    entry("ucp_dt_destroy", || {
+        Generic::of(datatype).map_or(Ok(()), |it| take(it, "datatype").map(drop))
+    });
+}
+
+/// Says how many bytes some data has.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_dt_query(
+    datatype: ucp_datatype_t,
+    attr: *mut ucp_datatype_attr_t,
+) -> ucs_status_t {
+    checked("ucp_dt_query", || {
+        let attr = wanted(attr, "attr")?;
+        let mask = attr.field_mask;
+        let buffer = match datatype & UCP_DATATYPE_CLASS_MASK {
+            UCP_DATATYPE_CONTIG => ptr::dangling(),
+            _ => mask.required(UCP_DATATYPE_ATTR_FIELD_BUFFER, &attr.buffer, "buffer")?,
+        };
+        let count = mask.field(UCP_DATATYPE_ATTR_FIELD_COUNT, &attr.count).unwrap_or(1);
+        let size = Data { buffer: buffer.cast_mut(), count, datatype }.source()?.len();
+        mask.fill(UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE, &mut attr.packed_size, size);
+        Ok(())
+    })
+}

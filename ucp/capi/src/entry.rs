@@ -1,0 +1,157 @@
+//! The way in and out of every exported function: checking arguments, and turning errors and
+//! panics into statuses.
+
+use std::ffi::{c_uint, c_void};
+use std::fmt::LowerHex;
+use std::ops::{BitAnd, Not};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+
+use ucp::{Error, Result};
+use ucs::{Status, log_debug, log_error};
+
+use crate::api::*;
+
+/// Runs the body of the exported function `name`.
+#[inline(always)]
+pub(crate) fn entry<T: Answer>(name: &str, body: impl FnOnce() -> Result<T>) -> T {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(answer)) => answer,
+        Ok(Err(error)) => T::failed(report(name, error)),
+        Err(_) => T::failed(report(name, ucs::error!(Io, "the library panicked").into())),
+    }
+}
+
+/// The same, for one that answers only whether it went well.
+#[inline(always)]
+pub(crate) fn checked(name: &str, body: impl FnOnce() -> Result<()>) -> ucs_status_t {
+    entry(name, || body().map(|()| UCS_OK))
+}
+
+/// What is part of a program's normal run is logged only for debugging.
+#[cold]
+fn report(name: &str, error: Error) -> ucs_status_t {
+    use Status::{Cancelled, ConnectionReset, NotConnected, Truncated};
+    match error.status() {
+        Cancelled | ConnectionReset | NotConnected | Truncated => log_debug!("{name}: {error}"),
+        _ => log_error!("{name}: {error}"),
+    }
+    status_of(&error)
+}
+
+pub(crate) fn status_of(error: &Error) -> ucs_status_t {
+    error.status().code() as ucs_status_t
+}
+
+#[inline(always)]
+pub(crate) fn as_pointer(status: ucs_status_t) -> ucs_status_ptr_t {
+    ptr::without_provenance_mut(status as usize)
+}
+
+/// The status in `pointer`, unless that is a request.
+#[inline(always)]
+pub(crate) fn as_status(pointer: ucs_status_ptr_t) -> Option<ucs_status_t> {
+    let number = pointer.addr() as isize;
+    (isize::from(UCS_ERR_LAST)..=0).contains(&number).then_some(number as ucs_status_t)
+}
+
+/// What an exported function returns.
+pub(crate) trait Answer {
+    fn failed(status: ucs_status_t) -> Self;
+}
+
+macro_rules! answers {
+    ($($type:ty: $status:pat => $answer:expr;)*) => {$(
+        impl Answer for $type {
+            fn failed($status: ucs_status_t) -> Self {
+                $answer
+            }
+        }
+    )*};
+}
+
+answers! {
+    (): _ => {};
+    ucs_status_t: status => status;
+    isize: status => status.into();
+    *mut c_void: status => as_pointer(status);
+    c_uint: _ => 0;
+    ucp_tag_message_h: _ => ptr::null_mut();
+}
+
+#[cold]
+pub(crate) fn invalid(why: impl Into<String>) -> Error {
+    ucs::Error::new(Status::InvalidParam, why).into()
+}
+
+#[cold]
+pub(crate) fn unsupported(what: &str) -> Error {
+    ucs::error!(Unsupported, "{what} is not supported").into()
+}
+
+#[cold]
+pub(crate) fn null(name: &str) -> Error {
+    invalid(format!("{name} is NULL"))
+}
+
+/// The argument `name`, to read.
+#[inline(always)]
+pub(crate) unsafe fn given<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
+    pointer.as_ref().ok_or_else(|| null(name))
+}
+
+/// The argument `name`, to write.
+#[inline(always)]
+pub(crate) unsafe fn wanted<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
+    pointer.as_mut().ok_or_else(|| null(name))
+}
+
+/// The handle `name`, which came from [`give`], to drop.
+pub(crate) unsafe fn take<T>(handle: *mut T, name: &str) -> Result<Box<T>> {
+    given(handle, name).map(|_| Box::from_raw(handle))
+}
+
+pub(crate) fn give<T>(value: T) -> *mut T {
+    Box::into_raw(Box::new(value))
+}
+
+/// A mask of fields, or a set of flags.
+pub(crate) trait Bits:
+    Copy + Default + PartialEq + BitAnd<Output = Self> + Not<Output = Self> + LowerHex
+{
+    /// Whether it has any of `bits`.
+    #[inline(always)]
+    fn has(self, bits: Self) -> bool {
+        self & bits != Self::default()
+    }
+
+    /// The field that `bit` stands for, if it is given.
+    #[inline(always)]
+    fn field<T: Copy>(self, bit: Self, field: &T) -> Option<T> {
+        if self.has(bit) { Some(*field) } else { None }
+    }
+
+    /// The same for one that must be.
+    fn required<T: Copy>(self, bit: Self, field: &T, name: &str) -> Result<T> {
+        self.field(bit, field).ok_or_else(|| invalid(format!("the field {name} is required")))
+    }
+
+    /// Fills the field that `bit` stands for, if it is wanted.
+    fn fill<T>(self, bit: Self, field: &mut T, value: T) {
+        if self.has(bit) {
+            *field = value;
+        }
+    }
+
+    /// Fails if the set `name` has more than the `known` flags.
+    #[inline(always)]
+    fn within(self, known: Self, name: &str) -> Result<Self> {
+        if self.has(!known) {
+            return Err(invalid(format!("{name} has the unknown flags {:#x}", self & !known)));
+        }
+        Ok(self)
+    }
+}
+
+impl Bits for u32 {}
+impl Bits for u64 {}

@@ -1,0 +1,33 @@
+//! `libucp.so.0`: the C interface of UCX 1.22's protocol layer, as a thin shell over [`ucp`].
+//!
+//! `cargo xtask install` makes the header from this source, comments included. A line of a
+//! function's comment that starts with "Difference:" also goes into `docs/compatibility.md`.
+//!
+//! # Safety
+//!
+//! Every function here, exported or not, has one contract: that of the C interface. A pointer is
+//! null, which is checked, or what the interface says that it is. A field is read only if its bit
+//! is in the mask. A worker is used as its thread mode allows.
+
+#![expect(unsafe_op_in_unsafe_fn, clippy::missing_safety_doc, reason = "see above")]
+
+pub mod api;
+
+pub mod active_message;
+pub mod config;
+pub mod context;
+pub mod datatype;
+pub mod endpoint;
+pub mod listener;
+pub mod memory;
+pub mod older;
+pub mod request;
+pub mod rma;
+pub mod stream;
+pub mod tag;
+pub mod wakeup;
+pub mod worker;
+
+mod convert;
+mod entry;
+mod post;

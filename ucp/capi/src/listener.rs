@@ -1,0 +1,169 @@
+//! Listeners, and the requests of their clients.
+
+use std::cell::RefCell;
+use std::net::SocketAddr;
+use std::rc::Rc;
+
+use ucp::Result;
+use ucp::raw::{self, Options, Posted, Summary};
+
+use crate::api::*;
+use crate::convert::{socket_address, socket_storage};
+use crate::endpoint::Endpoint;
+use crate::entry::{Bits, checked, entry, give, given, invalid, null, take, wanted};
+use crate::request;
+use crate::worker::Worker;
+
+/// A listener. The program has one count on it, and the operation that waits for clients another.
+pub struct Listener {
+    /// `None` once the program has destroyed it, which a handler may do.
+    inner: RefCell<Option<ucp::Listener>>,
+    address: SocketAddr,
+    worker: *const Worker,
+    handler: Handler,
+}
+
+/// A client that waits to be accepted or rejected.
+pub struct ConnectionRequest(pub(crate) ucp::ConnectionRequest);
+
+#[derive(Clone, Copy)]
+enum Handler {
+    Asks(ucp_listener_conn_handler_t),
+    Accepts(ucp_listener_accept_handler_t),
+}
+
+impl Listener {
+    /// Hands over each client that is here, and waits for the next.
+    unsafe fn serve(self: Rc<Self>) -> Result<()> {
+        loop {
+            let request = self.inner.borrow().as_ref().map(ucp::Listener::try_next).transpose()?;
+            match request {
+                None => return Ok(()),
+                Some(Some(request)) => self.hand_over(request),
+                Some(None) if self.await_client()? => return Ok(()),
+                Some(None) => {}
+            }
+        }
+    }
+
+    /// Says whether it now waits, or has a client already.
+    unsafe fn await_client(self: &Rc<Self>) -> Result<bool> {
+        let options = Options::new().callback(on_client, Rc::as_ptr(self).cast_mut().cast());
+        let inner = self.inner.borrow();
+        let posted = inner.as_ref().map(|inner| raw::await_client(inner, options)).transpose()?;
+        let is_waiting = matches!(posted, Some(Posted::Pending(_)));
+        if is_waiting {
+            Rc::increment_strong_count(Rc::as_ptr(self));
+        }
+        Ok(is_waiting)
+    }
+
+    unsafe fn hand_over(&self, request: ucp::ConnectionRequest) {
+        match self.handler {
+            Handler::Asks(ucp_listener_conn_handler { cb, arg }) => {
+                cb.expect("it was checked")(give(ConnectionRequest(request)), arg);
+            }
+            Handler::Accepts(ucp_listener_accept_handler { cb, arg }) => {
+                let worker = &*self.worker;
+                match worker.inner.accept(request).and_then(|it| Endpoint::adopt(worker, it, true))
+                {
+                    Ok(endpoint) => cb.expect("it was checked")(endpoint, arg),
+                    Err(error) => ucs::log_warn!("cannot accept a client: {error}"),
+                }
+            }
+        }
+    }
+}
+
+unsafe fn on_client(listener: *mut (), result: Result<Summary>) {
+    let listener = Rc::from_raw(listener.cast_const().cast::<Listener>());
+    if result.is_ok() && !request::is_silent() {
+        entry("a listener", || listener.serve());
+    }
+}
+
+/// Listens on a socket address. Its handler is called in ucp_worker_progress.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_listener_create(
+    worker: ucp_worker_h,
+    params: *const ucp_listener_params_t,
+    listener_p: *mut ucp_listener_h,
+) -> ucs_status_t {
+    checked("ucp_listener_create", || {
+        let (worker, params) = (Worker::enter(worker)?, given(params, "params")?);
+        let (result, mask) = (wanted(listener_p, "listener_p")?, params.field_mask);
+        let address =
+            mask.required(UCP_LISTENER_PARAM_FIELD_SOCK_ADDR, &params.sockaddr, "sockaddr")?;
+        let handler = match (
+            mask.field(UCP_LISTENER_PARAM_FIELD_CONN_HANDLER, &params.conn_handler),
+            mask.field(UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER, &params.accept_handler),
+        ) {
+            (Some(handler), None) if handler.cb.is_some() => Handler::Asks(handler),
+            (None, Some(handler)) if handler.cb.is_some() => Handler::Accepts(handler),
+            (Some(_), None) | (None, Some(_)) => return Err(null("the handler's cb")),
+            _ => return Err(invalid("exactly one of conn_handler and accept_handler is required")),
+        };
+        let inner = worker.inner.listen(socket_address(address)?)?;
+        let (address, inner) = (inner.local_address(), RefCell::new(Some(inner)));
+        let listener = Rc::new(Listener { inner, address, worker: &*worker, handler });
+        // The worker has not looked at its mail since, so no client is here yet.
+        listener.await_client()?;
+        *result = Rc::into_raw(listener).cast_mut();
+        Ok(())
+    })
+}
+
+/// Stops listening. Requests that the program has been given stay valid.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_listener_destroy(listener: ucp_listener_h) {
+    entry("ucp_listener_destroy", || {
+        let _worker = Worker::enter(given(listener, "listener")?.worker)?;
+        drop(Rc::from_raw(listener).inner.take());
+        Ok(())
+    });
+}
+
+/// Says where a listener listens.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_listener_query(
+    listener: ucp_listener_h,
+    attr: *mut ucp_listener_attr_t,
+) -> ucs_status_t {
+    checked("ucp_listener_query", || {
+        let ucp_listener_attr { field_mask, sockaddr } = wanted(attr, "attr")?;
+        let address = socket_storage(given(listener, "listener")?.address);
+        field_mask.fill(UCP_LISTENER_ATTR_FIELD_SOCKADDR, sockaddr, address);
+        Ok(())
+    })
+}
+
+/// Frees a request, and fails its client's endpoint with UCS_ERR_REJECTED.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_listener_reject(
+    _listener: ucp_listener_h,
+    conn_request: ucp_conn_request_h,
+) -> ucs_status_t {
+    checked("ucp_listener_reject", || take(conn_request, "conn_request").map(drop))
+}
+
+/// Says who a client is. If its worker has no client id, asking for that is UCS_ERR_UNSUPPORTED.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_conn_request_query(
+    conn_request: ucp_conn_request_h,
+    attr: *mut ucp_conn_request_attr_t,
+) -> ucs_status_t {
+    entry("ucp_conn_request_query", || {
+        let (ConnectionRequest(request), attr) =
+            (given(conn_request, "conn_request")?, wanted(attr, "attr")?);
+        let (mask, address) = (attr.field_mask, socket_storage(request.client_address()));
+        mask.fill(UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR, &mut attr.client_address, address);
+        match request.client_id() {
+            Some(id) => mask.fill(UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID, &mut attr.client_id, id),
+            None if mask.has(UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID) => {
+                return Ok(UCS_ERR_UNSUPPORTED);
+            }
+            None => {}
+        }
+        Ok(UCS_OK)
+    })
+}

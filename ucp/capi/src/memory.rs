@@ -1,0 +1,243 @@
+//! Memory that peers can reach, and keys to it.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr::NonNull;
+
+use libc::FILE;
+use ucp::{Access, Result, raw};
+use ucs::config::{Size, Value};
+
+use crate::api::*;
+use crate::convert::{duplicate, print, text};
+use crate::endpoint::Endpoint;
+use crate::entry::{Bits, checked, entry, give, given, invalid, take, unsupported, wanted};
+
+/// Mapped memory. Any thread may use it.
+pub struct Region(ucp::Region);
+
+/// A key to a peer's memory, for the endpoint that unpacked it.
+pub struct RemoteKey(pub(crate) ucp::RemoteKey);
+
+impl RemoteKey {
+    /// An address below the region gives an offset beyond it.
+    #[inline(always)]
+    pub(crate) fn offset(&self, remote_address: u64) -> u64 {
+        remote_address.wrapping_sub(self.0.address())
+    }
+}
+
+/// Allocates memory that peers can reach, or opens the program's own to them. Peers on this host
+/// map what is allocated, and reach the rest by message, when the owner progresses.
+///
+/// Difference: Only the host's memory, and no exported handles. `UCP_MEM_MAP_NONBLOCK`,
+/// `UCP_MEM_MAP_SYMMETRIC_RKEY` and `UCP_MEM_MAP_LOCK` are hints that are not used.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_map(
+    context: ucp_context_h,
+    params: *const ucp_mem_map_params_t,
+    memh_p: *mut ucp_mem_h,
+) -> ucs_status_t {
+    checked("ucp_mem_map", || {
+        let (context, result) = (given(context, "context")?, wanted(memh_p, "memh_p")?);
+        *result = give(Region(map(&context.inner, given(params, "params")?)?));
+        Ok(())
+    })
+}
+
+unsafe fn map(context: &ucp::Context, params: &ucp_mem_map_params_t) -> Result<ucp::Region> {
+    let mask = params.field_mask;
+    let memory = mask.field(UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE, &params.memory_type);
+    if !matches!(memory, None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN)) {
+        return Err(unsupported("memory other than the host's"));
+    }
+    if mask.has(UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) {
+        return Err(unsupported("exported_memh_buffer"));
+    }
+    let length = mask.required(UCP_MEM_MAP_PARAM_FIELD_LENGTH, &params.length, "length")?;
+    let address =
+        mask.field(UCP_MEM_MAP_PARAM_FIELD_ADDRESS, &params.address).and_then(NonNull::new);
+    let flags = mask.field(UCP_MEM_MAP_PARAM_FIELD_FLAGS, &params.flags).unwrap_or(0);
+    flags.within(2 * UCP_MEM_MAP_LOCK - 1, "flags")?;
+    let mut access = Access::all();
+    if let Some(protection) = mask.field(UCP_MEM_MAP_PARAM_FIELD_PROT, &params.prot) {
+        access.set(Access::READ, protection.has(UCP_MEM_MAP_PROT_REMOTE_READ));
+        access.set(Access::WRITE, protection.has(UCP_MEM_MAP_PROT_REMOTE_WRITE));
+    }
+    match (flags.has(UCP_MEM_MAP_ALLOCATE), flags.has(UCP_MEM_MAP_FIXED), address) {
+        (true, true, Some(address))
+            if address.addr().get().is_multiple_of(rustix::param::page_size()) =>
+        {
+            // The program may have reserved the range, and by this flag gives it up.
+            libc::munmap(address.as_ptr(), length);
+            context.allocate_at(address.cast(), length, access)
+        }
+        (_, true, _) => {
+            Err(invalid("UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and a page-aligned address"))
+        }
+        (true, false, _) => context.allocate(length, access),
+        (false, false, Some(address)) => {
+            raw::register(context, address.as_ptr().cast(), length, access)
+        }
+        (false, false, None) if length == 0 => context.register(Box::default(), access),
+        (false, false, None) => {
+            Err(invalid("without UCP_MEM_MAP_ALLOCATE, the field address is required"))
+        }
+    }
+}
+
+/// Revokes the keys to some memory, and frees it if it was allocated.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_unmap(_context: ucp_context_h, memh: ucp_mem_h) -> ucs_status_t {
+    checked("ucp_mem_unmap", || take(memh, "memh").map(drop))
+}
+
+/// Says where mapped memory is.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t {
+    checked("ucp_mem_query", || {
+        let (Region(region), attr) = (given(memh, "memh")?, wanted(attr, "attr")?);
+        let mask = attr.field_mask;
+        mask.fill(UCP_MEM_ATTR_FIELD_ADDRESS, &mut attr.address, region.as_ptr().cast());
+        mask.fill(UCP_MEM_ATTR_FIELD_LENGTH, &mut attr.length, region.len());
+        mask.fill(UCP_MEM_ATTR_FIELD_MEM_TYPE, &mut attr.mem_type, UCS_MEMORY_TYPE_HOST);
+        Ok(())
+    })
+}
+
+/// Takes advice on part of some mapped memory. That is all registered already, so it only checks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_advise(
+    _context: ucp_context_h,
+    memh: ucp_mem_h,
+    params: *mut ucp_mem_advise_params_t,
+) -> ucs_status_t {
+    checked("ucp_mem_advise", || {
+        let (Region(region), params) = (given(memh, "memh")?, given(params, "params")?);
+        let mask = params.field_mask;
+        let address =
+            mask.required(UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS, &params.address, "address")?;
+        let length = mask.required(UCP_MEM_ADVISE_PARAM_FIELD_LENGTH, &params.length, "length")?;
+        let advice = mask.required(UCP_MEM_ADVISE_PARAM_FIELD_ADVICE, &params.advice, "advice")?;
+        let room = region.len().checked_sub(address.addr().wrapping_sub(region.as_ptr().addr()));
+        match advice {
+            _ if room.is_none_or(|room| room < length) => Err(invalid("the range leaves memh")),
+            UCP_MADV_NORMAL | UCP_MADV_WILLNEED => Ok(()),
+            _ => Err(invalid(format!("advice is {advice}"))),
+        }
+    })
+}
+
+/// Allocates memory of a size such as "1M", prints what came of that, and frees it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_print_info(
+    mem_spec: *const c_char,
+    context: ucp_context_h,
+    stream: *mut FILE,
+) {
+    entry("ucp_mem_print_info", || {
+        let specification = text(mem_spec, "mem_spec")?;
+        let size = match specification.split_once(',') {
+            None => &specification[..],
+            Some((size, "host")) => size,
+            Some(_) => return Err(unsupported("memory other than the host's")),
+        };
+        let size = Size::parse(size).map_err(|why| invalid(format!("mem_spec: {why}")))?;
+        let region = given(context, "context")?.inner.allocate(size.0, Access::all())?;
+        let (start, key) = (region.as_ptr(), region.packed_key().len());
+        print(
+            stream,
+            format!("#\n# UCP memory: {size} at {start:p}, with a key of {key} bytes\n#\n"),
+        )
+    });
+}
+
+/// Gives the key that a peer passes to ucp_ep_rkey_unpack.
+///
+/// Difference: `UCP_MEMH_PACK_FLAG_EXPORT` is not supported.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_memh_pack(
+    memh: ucp_mem_h,
+    params: *const ucp_memh_pack_params_t,
+    buffer_p: *mut *mut c_void,
+    buffer_size_p: *mut usize,
+) -> ucs_status_t {
+    checked("ucp_memh_pack", || {
+        let (key, params) = (given(memh, "memh")?.0.packed_key(), given(params, "params")?);
+        let (buffer, size) =
+            (wanted(buffer_p, "buffer_p")?, wanted(buffer_size_p, "buffer_size_p")?);
+        let flags = params.field_mask.field(UCP_MEMH_PACK_PARAM_FIELD_FLAGS, &params.flags);
+        if flags.unwrap_or(0).within(UCP_MEMH_PACK_FLAG_EXPORT, "flags")? != 0 {
+            return Err(unsupported("UCP_MEMH_PACK_FLAG_EXPORT"));
+        }
+        (*buffer, *size) = (duplicate(key)?, key.len());
+        Ok(())
+    })
+}
+
+/// Frees a packed key.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_memh_buffer_release(
+    buffer: *mut c_void,
+    _params: *const ucp_memh_buffer_release_params_t,
+) {
+    libc::free(buffer);
+}
+
+/// Takes in a peer's packed key. It waits for the connection, but the peer need not progress.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_rkey_unpack(
+    ep: ucp_ep_h,
+    rkey_buffer: *const c_void,
+    rkey_p: *mut ucp_rkey_h,
+) -> ucs_status_t {
+    checked("ucp_ep_rkey_unpack", || {
+        let ((endpoint, _worker), result) = (Endpoint::enter(ep)?, wanted(rkey_p, "rkey_p")?);
+        given(rkey_buffer.cast::<()>(), "rkey_buffer")?;
+        let packed = raw::packed_bytes(rkey_buffer.cast());
+        *result = give(RemoteKey(endpoint.inner.unpack_key(packed)?));
+        Ok(())
+    })
+}
+
+/// Gives the local address of a peer's byte, or UCS_ERR_UNREACHABLE if it is not mapped here.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_ptr(
+    rkey: ucp_rkey_h,
+    raddr: u64,
+    addr_p: *mut *mut c_void,
+) -> ucs_status_t {
+    entry("ucp_rkey_ptr", || {
+        let (key, result) = (given(rkey, "rkey")?, wanted(addr_p, "addr_p")?);
+        let Some(start) = key.0.pointer()? else { return Ok(UCS_ERR_UNREACHABLE) };
+        if key.offset(raddr) >= key.0.len() as u64 {
+            return Ok(UCS_ERR_INVALID_ADDR);
+        }
+        *result = start.add(key.offset(raddr) as usize).cast();
+        Ok(UCS_OK)
+    })
+}
+
+/// Orders two keys.
+///
+/// Difference: A key is for one endpoint, so it equals only itself.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_compare(
+    _worker: ucp_worker_h,
+    rkey1: ucp_rkey_h,
+    rkey2: ucp_rkey_h,
+    params: *const ucp_rkey_compare_params_t,
+    result: *mut c_int,
+) -> ucs_status_t {
+    checked("ucp_rkey_compare", || {
+        given(rkey1, "rkey1").and(given(rkey2, "rkey2"))?;
+        given(params, "params")?.field_mask.within(0, "field_mask")?;
+        *wanted(result, "result")? = rkey1.cmp(&rkey2) as c_int;
+        Ok(())
+    })
+}
+
+/// Frees a key. Operations that use it go on.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_destroy(rkey: ucp_rkey_h) {
+    entry("ucp_rkey_destroy", || take(rkey, "rkey").map(drop));
+}

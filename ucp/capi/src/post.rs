@@ -1,0 +1,281 @@
+//! Posting an operation, and ending it by the interface's rules for requests and callbacks.
+
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicI8, Ordering};
+use std::{mem, ptr};
+
+use ucp::raw::{Options, Posted, Summary};
+use ucp::{Error, Result};
+
+use crate::api::*;
+use crate::entry::{Bits, as_pointer, null, status_of, unsupported};
+use crate::request::{self, Request};
+use crate::worker::Worker;
+
+/// A bit of ours in `op_attr_mask`: the callback is of the older kind, without user data.
+pub(crate) const OLDER_CALLBACK: u32 = 1 << 31;
+
+/// What an operation does with what it learns.
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    Send,
+    Tag,
+    /// With the fewest bytes that it gets unless the stream ends.
+    Stream {
+        least: usize,
+    },
+    ActiveData,
+    /// An atomic operation, with the place and the width of its result.
+    Fetch {
+        reply: *mut c_void,
+        width: u8,
+    },
+}
+
+impl Kind {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Send => "send, access or flush",
+            Self::Tag => "tagged receive",
+            Self::Stream { .. } => "stream receive",
+            Self::ActiveData => "receive of an active message",
+            Self::Fetch { .. } => "fetching atomic operation",
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn settle(self, result: &Result<Summary>) -> (ucs_status_t, ucp_tag_recv_info_t) {
+        let info = |sender_tag, length| ucp_tag_recv_info { sender_tag, length };
+        let &Summary { word, length, .. } = match result {
+            Ok(summary) => summary,
+            &Err(Error::Truncated { tag, length, .. }) => {
+                return (UCS_ERR_MESSAGE_TRUNCATED, info(tag, length));
+            }
+            Err(error) => return (status_of(error), info(0, 0)),
+        };
+        match self {
+            Self::Stream { least } if length < least => {
+                return (UCS_ERR_CONNECTION_RESET, info(0, length));
+            }
+            Self::Fetch { reply, width: 4 } => reply.cast::<u32>().write_unaligned(word as u32),
+            Self::Fetch { reply, .. } => reply.cast::<u64>().write_unaligned(word),
+            _ => {}
+        }
+        (UCS_OK, info(word, length))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Callback {
+    function: ucp_request_param_cb,
+    user_data: *mut c_void,
+    is_older: bool,
+}
+
+impl Callback {
+    pub(crate) const NONE: Self = Self {
+        function: ucp_request_param_cb { send: None },
+        user_data: ptr::null_mut(),
+        is_older: false,
+    };
+
+    #[inline(always)]
+    fn of(param: &ucp_request_param_t) -> Self {
+        let mask = param.op_attr_mask;
+        Self {
+            function: mask
+                .field(UCP_OP_ATTR_FIELD_CALLBACK, &param.cb)
+                .unwrap_or(Self::NONE.function),
+            user_data: mask
+                .field(UCP_OP_ATTR_FIELD_USER_DATA, &param.user_data)
+                .unwrap_or(ptr::null_mut()),
+            is_older: mask.has(OLDER_CALLBACK),
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn call(
+        self,
+        kind: Kind,
+        handle: *mut c_void,
+        status: ucs_status_t,
+        mut info: ucp_tag_recv_info_t,
+    ) -> Option<()> {
+        let Self { function, user_data, is_older } = self;
+        let older = Older { newer: function };
+        match (kind, is_older) {
+            (Kind::Tag, false) => function.recv?(handle, status, &info, user_data),
+            (Kind::Tag, true) => older.recv?(handle, status, &mut info),
+            (Kind::Stream { .. } | Kind::ActiveData, false) => {
+                function.recv_stream?(handle, status, info.length, user_data)
+            }
+            (Kind::Stream { .. } | Kind::ActiveData, true) => {
+                older.recv_stream?(handle, status, info.length)
+            }
+            (Kind::Send | Kind::Fetch { .. }, false) => function.send?(handle, status, user_data),
+            (Kind::Send | Kind::Fetch { .. }, true) => older.send?(handle, status),
+        }
+        Some(())
+    }
+}
+
+/// A callback of the older kind, which travels in the place of a newer one.
+#[repr(C)]
+pub(crate) union Older {
+    pub send: ucp_send_callback_t,
+    pub recv: ucp_tag_recv_callback_t,
+    pub recv_stream: ucp_stream_recv_callback_t,
+    pub newer: ucp_request_param_cb,
+}
+
+impl Request {
+    #[inline(always)]
+    pub(crate) fn new(
+        worker: &Worker,
+        status: ucs_status_t,
+        kind: Kind,
+        callback: Callback,
+    ) -> Self {
+        let (status, info) =
+            (AtomicI8::new(status), ucp_tag_recv_info { sender_tag: 0, length: 0 });
+        Self { status, is_released: false, kind, callback, info, token: None, worker }
+    }
+}
+
+/// Whether the caller wants the operation to complete now, or not to start.
+#[inline(always)]
+pub(crate) fn is_now_or_never(param: &ucp_request_param_t) -> bool {
+    param.op_attr_mask.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+}
+
+/// The answer to such a caller, from a `try_*` call.
+pub(crate) fn tried(has_gone: Result<bool>) -> Result<ucs_status_ptr_t> {
+    match has_gone {
+        Ok(true) => Ok(ptr::null_mut()),
+        Ok(false) | Err(Error::TooLargeToTry { .. }) => Ok(as_pointer(UCS_ERR_NO_RESOURCE)),
+        Err(error) => Err(error),
+    }
+}
+
+/// Posts `operation`, and gives what an `_nbx` function returns.
+#[inline(always)]
+pub(crate) unsafe fn post(
+    worker: &Worker,
+    param: &ucp_request_param_t,
+    kind: Kind,
+    operation: impl FnOnce(Options) -> Result<Posted>,
+) -> Result<ucs_status_ptr_t> {
+    let mask = param.op_attr_mask;
+    if mask.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE)
+        && let Some(refusal) = refuse(param)?
+    {
+        return Ok(refusal);
+    }
+    let is_callers = mask.has(UCP_OP_ATTR_FIELD_REQUEST);
+    let request = match is_callers {
+        true if param.request.is_null() => return Err(null("param.request")),
+        true => Request::behind(param.request),
+        false => worker.requests.take()?,
+    };
+    let options = Options::new().callback(on_end, request.cast());
+    let options =
+        if mask.has(UCP_OP_ATTR_FLAG_FAST_CMPL) { options.write_through() } else { options };
+    // No callback runs before the next progress, so the request can be written afterwards.
+    match operation(options) {
+        Ok(Posted::Pending(token)) => {
+            let pending = Request::new(worker, UCS_INPROGRESS, kind, Callback::of(param));
+            request.write(Request { token: Some(token), ..pending });
+            Ok(Request::handle(request))
+        }
+        Ok(Posted::Done(_))
+            if matches!(kind, Kind::Send)
+                && !mask.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_REQUEST) =>
+        {
+            worker.requests.give(request);
+            Ok(ptr::null_mut())
+        }
+        Ok(Posted::Done(summary)) => end_at_once(worker, param, kind, request, Ok(summary)),
+        Err(error) => end_at_once(worker, param, kind, request, Err(error)),
+    }
+}
+
+/// Whatever has a way to complete at once has tried that already.
+#[cold]
+fn refuse(param: &ucp_request_param_t) -> Result<Option<ucs_status_ptr_t>> {
+    let memory = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_MEMORY_TYPE, &param.memory_type);
+    if !matches!(memory, None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN)) {
+        return Err(unsupported("memory other than the host's"));
+    }
+    Ok(is_now_or_never(param).then(|| as_pointer(UCS_ERR_NO_RESOURCE)))
+}
+
+/// A request in the caller's memory gets the result too, since Open MPI reads only that.
+unsafe fn end_at_once(
+    worker: &Worker,
+    param: &ucp_request_param_t,
+    kind: Kind,
+    request: *mut Request,
+    result: Result<Summary>,
+) -> Result<ucs_status_ptr_t> {
+    let (mask, (status, info)) = (param.op_attr_mask, kind.settle(&result));
+    request.write(Request { info, ..Request::new(worker, status, kind, Callback::NONE) });
+    let has_started = matches!(result, Ok(_) | Err(Error::Truncated { .. }));
+    if mask.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && has_started {
+        Callback::of(param).call(kind, Request::handle(request), status, info);
+        return Ok(Request::handle(request));
+    }
+    if !mask.has(UCP_OP_ATTR_FIELD_REQUEST) {
+        worker.requests.give(request);
+    }
+    match (mask.field(UCP_OP_ATTR_FIELD_RECV_INFO, &param.recv_info), kind) {
+        (Some(place), Kind::Tag) if !place.tag_info.is_null() => place.tag_info.write(info),
+        (Some(place), Kind::Stream { .. } | Kind::ActiveData) if !place.length.is_null() => {
+            place.length.write(info.length)
+        }
+        _ => {}
+    }
+    result.map(|_| as_pointer(status))
+}
+
+/// Once the status is final the request is the program's again, so all is read before that.
+unsafe fn on_end(request: *mut (), result: Result<Summary>) {
+    if request::is_silent() {
+        return;
+    }
+    let request = request.cast::<Request>();
+    let Request { is_released, kind, callback, worker, .. } = *request;
+    let (status, info) = kind.settle(&result);
+    (*request).info = info;
+    (*request).status.store(status, Ordering::Release);
+    callback.call(kind, Request::handle(request), status, info);
+    if is_released {
+        (*worker).requests.give(request);
+    }
+}
+
+/// Options with no field given.
+pub(crate) fn no_options() -> ucp_request_param_t {
+    // SAFETY: Every field is a number, or a pointer that may be null.
+    unsafe { mem::zeroed() }
+}
+
+impl ucp_request_param {
+    /// A copy that reads only the fields which are given, since an older program's is shorter.
+    pub(crate) fn copy(&self) -> Self {
+        let (mask, mut copy) = (self.op_attr_mask, no_options());
+        macro_rules! fields {
+            ($($bit:ident: $field:ident),*) => {
+                $(copy.$field = mask.field($bit, &self.$field).unwrap_or(copy.$field);)*
+            };
+        }
+        fields!(
+            UCP_OP_ATTR_FIELD_FLAGS: flags,
+            UCP_OP_ATTR_FIELD_REQUEST: request,
+            UCP_OP_ATTR_FIELD_CALLBACK: cb,
+            UCP_OP_ATTR_FIELD_DATATYPE: datatype,
+            UCP_OP_ATTR_FIELD_USER_DATA: user_data,
+            UCP_OP_ATTR_FIELD_MEMORY_TYPE: memory_type
+        );
+        Self { op_attr_mask: mask, ..copy }
+    }
+}

@@ -1,0 +1,279 @@
+//! Requests: the state in front of the bytes that the program is given, and their pool.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicI8, AtomicUsize, Ordering};
+use std::{ptr, slice};
+
+use ucp::Result;
+use ucp::raw::{self, Token};
+
+use crate::api::*;
+use crate::convert::write_text;
+use crate::entry::{Bits, checked, entry, given, invalid, wanted};
+use crate::post::{Callback, Kind};
+use crate::worker::Worker;
+
+/// The bytes of ours in front of a request. They keep the program's aligned as `malloc` would.
+pub(crate) const HEADER: usize = size_of::<Request>().next_multiple_of(16);
+/// The longest description of a request.
+pub(crate) const MAX_TEXT: usize = 64;
+
+/// The threads that are destroying a worker. While there is none, no thread need ask whether it is.
+static SILENT_THREADS: AtomicUsize = AtomicUsize::new(0);
+thread_local!(static IS_SILENT: Cell<bool> = const { Cell::new(false) });
+
+pub(crate) struct Request {
+    /// Written last, since another thread may be polling it.
+    pub status: AtomicI8,
+    /// Whether it goes back to the pool when it ends.
+    pub is_released: bool,
+    pub kind: Kind,
+    pub callback: Callback,
+    pub info: ucp_tag_recv_info_t,
+    pub token: Option<Token>,
+    pub worker: *const Worker,
+}
+
+impl Request {
+    #[inline(always)]
+    pub(crate) fn behind(handle: *mut c_void) -> *mut Self {
+        handle.wrapping_byte_sub(HEADER).cast()
+    }
+
+    #[inline(always)]
+    pub(crate) fn handle(this: *mut Self) -> *mut c_void {
+        this.wrapping_byte_add(HEADER).cast()
+    }
+
+    /// The argument `request`.
+    #[inline(always)]
+    unsafe fn given(handle: *mut c_void) -> Result<*mut Self> {
+        given(handle.cast::<()>(), "request").map(|_| Self::behind(handle))
+    }
+
+    /// The status and, once that is final, what it has learned.
+    #[inline(always)]
+    pub(crate) unsafe fn test(
+        handle: *mut c_void,
+    ) -> Result<(ucs_status_t, Option<ucp_tag_recv_info_t>)> {
+        let request = Self::given(handle)?;
+        let status = (*request).status.load(Ordering::Acquire);
+        Ok((status, (status != UCS_INPROGRESS).then(|| (*request).info)))
+    }
+
+    /// Gives it back now, or when it ends.
+    #[inline(always)]
+    pub(crate) unsafe fn release(handle: *mut c_void, keeps_callback: bool) -> Result<()> {
+        let request = Self::given(handle)?;
+        let worker = Worker::enter((*request).worker)?;
+        if (*request).status.load(Ordering::Relaxed) != UCS_INPROGRESS {
+            worker.requests.give(request);
+            return Ok(());
+        }
+        (*request).is_released = true;
+        if !keeps_callback {
+            (*request).callback = Callback::NONE;
+        }
+        Ok(())
+    }
+}
+
+/// Runs `action`, in which operations that end leave their requests alone: those may be gone.
+pub(crate) fn silently(action: impl FnOnce()) {
+    let was_silent = IS_SILENT.replace(true);
+    SILENT_THREADS.fetch_add(1, Ordering::Relaxed);
+    action();
+    SILENT_THREADS.fetch_sub(1, Ordering::Relaxed);
+    IS_SILENT.set(was_silent);
+}
+
+#[inline(always)]
+pub(crate) fn is_silent() -> bool {
+    SILENT_THREADS.load(Ordering::Relaxed) > 0 && IS_SILENT.get()
+}
+
+/// How the program's part of a request is made.
+#[derive(Clone, Copy)]
+pub(crate) struct Recipe {
+    size: usize,
+    init: ucp_request_init_callback_t,
+    cleanup: ucp_request_cleanup_callback_t,
+}
+
+impl Recipe {
+    pub(crate) fn new(params: &ucp_params_t) -> Result<Self> {
+        let mask = params.field_mask;
+        let size = mask.field(UCP_PARAM_FIELD_REQUEST_SIZE, &params.request_size).unwrap_or(0);
+        Ok(Self {
+            size: size
+                .checked_add(HEADER)
+                .ok_or_else(|| invalid(format!("request_size is {size}")))?,
+            init: mask.field(UCP_PARAM_FIELD_REQUEST_INIT, &params.request_init).flatten(),
+            cleanup: mask.field(UCP_PARAM_FIELD_REQUEST_CLEANUP, &params.request_cleanup).flatten(),
+        })
+    }
+}
+
+/// A worker's requests. The program's bytes are made once, and never touched on reuse.
+pub(crate) struct Pool {
+    /// Each free one has the next in place of its worker.
+    free: Cell<*mut Request>,
+    all: RefCell<Vec<*mut Request>>,
+    recipe: Recipe,
+}
+
+impl Pool {
+    pub(crate) fn new(recipe: Recipe) -> Self {
+        Self { free: Cell::new(ptr::null_mut()), all: RefCell::default(), recipe }
+    }
+
+    /// One whose header is to be written.
+    #[inline(always)]
+    pub(crate) unsafe fn take(&self) -> Result<*mut Request> {
+        let request = self.free.get();
+        if request.is_null() {
+            return self.make();
+        }
+        self.free.set((*request).worker.cast_mut().cast());
+        Ok(request)
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn give(&self, request: *mut Request) {
+        (*request).worker = self.free.replace(request).cast();
+    }
+
+    #[cold]
+    unsafe fn make(&self) -> Result<*mut Request> {
+        let request = libc::calloc(1, self.recipe.size).cast::<Request>();
+        if request.is_null() {
+            return Err(ucs::error!(
+                NoMemory,
+                "no memory for a request of {} bytes",
+                self.recipe.size
+            )
+            .into());
+        }
+        self.all.borrow_mut().push(request);
+        self.recipe.init.into_iter().for_each(|init| init(Request::handle(request)));
+        Ok(request)
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        for request in self.all.take() {
+            // SAFETY: It came from `calloc`, and its operation has ended with the worker.
+            unsafe {
+                self.recipe
+                    .cleanup
+                    .into_iter()
+                    .for_each(|cleanup| cleanup(Request::handle(request)));
+                libc::free(request.cast());
+            }
+        }
+    }
+}
+
+/// UCS_INPROGRESS, or how the operation has ended. It does not progress.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> ucs_status_t {
+    entry("ucp_request_check_status", || Ok(Request::test(request)?.0))
+}
+
+/// The same for a tagged receive, with what it got.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_request_test(
+    request: *mut c_void,
+    info: *mut ucp_tag_recv_info_t,
+) -> ucs_status_t {
+    entry("ucp_tag_recv_request_test", || {
+        let (status, learned) = Request::test(request)?;
+        info.as_mut().zip(learned).into_iter().for_each(|(info, learned)| *info = learned);
+        Ok(status)
+    })
+}
+
+/// The same for a stream's receive.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_recv_request_test(
+    request: *mut c_void,
+    length_p: *mut usize,
+) -> ucs_status_t {
+    entry("ucp_stream_recv_request_test", || {
+        let (status, learned) = Request::test(request)?;
+        length_p.as_mut().zip(learned).into_iter().for_each(|(length, info)| *length = info.length);
+        Ok(status)
+    })
+}
+
+/// The older form of ucp_request_check_status.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_is_completed(request: *mut c_void) -> c_int {
+    (ucp_request_check_status(request) != UCS_INPROGRESS).into()
+}
+
+/// Describes a request.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_query(
+    request: *mut c_void,
+    attr: *mut ucp_request_attr_t,
+) -> ucs_status_t {
+    checked("ucp_request_query", || {
+        let ((status, _), attr) = (Request::test(request)?, wanted(attr, "attr")?);
+        let mask = attr.field_mask;
+        mask.fill(UCP_REQUEST_ATTR_FIELD_STATUS, &mut attr.status, status);
+        mask.fill(UCP_REQUEST_ATTR_FIELD_MEM_TYPE, &mut attr.mem_type, UCS_MEMORY_TYPE_HOST);
+        if mask.has(UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
+            let bit = UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE;
+            let size = mask.required(bit, &attr.debug_string_size, "debug_string_size")?;
+            given(attr.debug_string, "debug_string")?;
+            let text = format!("{} with status {status}", (*Request::behind(request)).kind.name());
+            write_text(&text, slice::from_raw_parts_mut(attr.debug_string, size));
+        }
+        Ok(())
+    })
+}
+
+/// Ends a tagged receive that has matched nothing with UCS_ERR_CANCELED, and calls its callback.
+/// Any other operation goes on.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void) {
+    entry("ucp_request_cancel", || {
+        let (worker, request) = (Worker::enter(worker)?, Request::given(request)?);
+        if let (UCS_INPROGRESS, Kind::Tag, Some(token)) =
+            ((*request).status.load(Ordering::Relaxed), (*request).kind, (*request).token)
+        {
+            raw::cancel(&worker.inner, token)?;
+            worker.calling_back(raw::run_callbacks);
+        }
+        Ok(())
+    });
+}
+
+/// Gives a request back. If its operation is pending, that goes on with no callback.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
+    entry("ucp_request_free", || Request::release(request, false));
+}
+
+/// The same, but a pending operation still calls its callback.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
+    entry("ucp_request_release", || Request::release(request, true));
+}
+
+/// A request to pass with UCP_OP_ATTR_FIELD_REQUEST, or NULL if there is no memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_alloc(worker: ucp_worker_h) -> *mut c_void {
+    let mut handle = ptr::null_mut();
+    entry("ucp_request_alloc", || {
+        let worker = Worker::enter(worker)?;
+        let request = worker.requests.take()?;
+        request.write(Request::new(&worker, UCS_OK, Kind::Send, Callback::NONE));
+        handle = Request::handle(request);
+        Ok(())
+    });
+    handle
+}

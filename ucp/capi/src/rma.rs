@@ -1,0 +1,131 @@
+//! Put, get and atomic operations.
+
+use std::ffi::c_void;
+
+use ucp::raw::{self, Atomic, Posted, Summary};
+use ucp::{AtomicOperation, Result, Word};
+
+use crate::api::*;
+use crate::datatype::Data;
+use crate::endpoint::Endpoint;
+use crate::entry::{Bits, entry, given, invalid, null};
+use crate::post::{Kind, is_now_or_never, post, tried};
+
+/// Writes to a peer's memory. It completes when the buffer is free; a flush tells that it has
+/// landed.
+///
+/// Difference: SGL datatypes are not supported. An access outside the key is an error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_put_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    entry("ucp_put_nbx", || {
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let data = Data::new(buffer, count, param);
+        if count == 0 {
+            return post(&worker, param, Kind::Send, |_| Ok(Posted::Done(Summary::default())));
+        }
+        let key = given(rkey, "rkey")?;
+        if is_now_or_never(param)
+            && let Some(span) = data.span()?
+        {
+            return tried(endpoint.inner.try_put(&*span, &key.0, key.offset(remote_addr)));
+        }
+        post(&worker, param, Kind::Send, |options| {
+            raw::put(&endpoint.inner, data.source()?, &key.0, key.offset(remote_addr), options)
+        })
+    })
+}
+
+/// Reads from a peer's memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get_nbx(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    entry("ucp_get_nbx", || {
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        post(&worker, param, Kind::Send, |options| {
+            if count == 0 {
+                return Ok(Posted::Done(Summary::default()));
+            }
+            let (key, sink) = (given(rkey, "rkey")?, Data::new(buffer, count, param).sink()?);
+            raw::get(&endpoint.inner, sink, &key.0, key.offset(remote_addr), options)
+        })
+    })
+}
+
+/// Applies an operation to a peer's word of 4 or 8 bytes, as the datatype says. With a reply buffer
+/// it fetches the earlier value. A compare-and-swap takes the expected value from buffer, and the
+/// new one from the reply buffer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_op_nbx(
+    ep: ucp_ep_h,
+    opcode: ucp_atomic_op_t,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    entry("ucp_atomic_op_nbx", || {
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let reply = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_REPLY_BUFFER, &param.reply_buffer);
+        if reply.is_some_and(<*mut c_void>::is_null) {
+            return Err(null("reply_buffer"));
+        }
+        let atomic = match Data::new(buffer, count, param).span()?.map(|span| (count, span.len())) {
+            Some((1, 4)) => read_operation::<u32>(opcode, buffer, reply)?,
+            Some((1, 8)) => read_operation::<u64>(opcode, buffer, reply)?,
+            _ => return Err(invalid("the operand must be one contiguous element of 4 or 8 bytes")),
+        };
+        let (key, width) = (given(rkey, "rkey")?, atomic.width as u8);
+        post(
+            &worker,
+            param,
+            reply.map_or(Kind::Send, |reply| Kind::Fetch { reply, width }),
+            |options| {
+                raw::atomic(
+                    &endpoint.inner,
+                    atomic,
+                    reply.is_some(),
+                    &key.0,
+                    key.offset(remote_addr),
+                    options,
+                )
+            },
+        )
+    })
+}
+
+unsafe fn read_operation<W: Word>(
+    opcode: ucp_atomic_op_t,
+    buffer: *const c_void,
+    reply: Option<*mut c_void>,
+) -> Result<Atomic> {
+    let value = buffer.cast::<W>().read_unaligned();
+    let operation = match (opcode, reply) {
+        (UCP_ATOMIC_OP_ADD, _) => AtomicOperation::Add(value),
+        (UCP_ATOMIC_OP_AND, _) => AtomicOperation::And(value),
+        (UCP_ATOMIC_OP_OR, _) => AtomicOperation::Or(value),
+        (UCP_ATOMIC_OP_XOR, _) => AtomicOperation::Xor(value),
+        (UCP_ATOMIC_OP_SWAP, Some(_)) => AtomicOperation::Swap(value),
+        (UCP_ATOMIC_OP_CSWAP, Some(new)) => {
+            AtomicOperation::CompareSwap { expected: value, new: new.cast::<W>().read_unaligned() }
+        }
+        (UCP_ATOMIC_OP_SWAP | UCP_ATOMIC_OP_CSWAP, None) => {
+            return Err(invalid("a swap needs reply_buffer"));
+        }
+        _ => return Err(invalid(format!("opcode is {opcode}"))),
+    };
+    Ok(operation.into())
+}

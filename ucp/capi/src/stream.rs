@@ -1,0 +1,127 @@
+//! Streams.
+
+use std::ffi::{c_uint, c_void};
+use std::ptr;
+
+use libc::ssize_t;
+use ucp::raw;
+
+use crate::api::*;
+use crate::datatype::Data;
+use crate::endpoint::Endpoint;
+use crate::entry::{Bits, as_pointer, entry, given, invalid, wanted};
+use crate::post::{Kind, is_now_or_never, post, tried};
+use crate::worker::Worker;
+
+/// Sends bytes on an endpoint's stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_send_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    entry("ucp_stream_send_nbx", || {
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let data = Data::new(buffer, count, param);
+        if is_now_or_never(param)
+            && let Some(span) = data.span()?
+        {
+            return tried(endpoint.inner.try_stream_send(&*span));
+        }
+        post(&worker, param, Kind::Send, |options| {
+            raw::stream_send(&endpoint.inner, data.source()?, options)
+        })
+    })
+}
+
+/// Receives some bytes or, with UCP_STREAM_RECV_FLAG_WAITALL, all. If it completes at once, their
+/// count is in length. The end of the stream is UCS_ERR_CONNECTION_RESET.
+///
+/// Difference: Without `UCP_STREAM_RECV_FLAG_WAITALL`, a receive of elements that are larger than
+/// a byte may end inside one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_recv_nbx(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    length: *mut usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    entry("ucp_stream_recv_nbx", || {
+        let ((endpoint, worker), mut param) = (Endpoint::enter(ep)?, given(param, "param")?.copy());
+        let flags = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_FLAGS, &param.flags).unwrap_or(0);
+        let sink = Data::new(buffer, count, &param).sink()?;
+        let wait_all = flags.within(UCP_STREAM_RECV_FLAG_WAITALL, "flags")? != 0 || sink.is_empty();
+        let least = if wait_all { sink.len() } else { 1 };
+        if is_now_or_never(&param) && endpoint.inner.counters()?.unread_stream_bytes >= least {
+            param.op_attr_mask &= !UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+        }
+        (param.op_attr_mask, param.recv_info.length) =
+            (param.op_attr_mask | UCP_OP_ATTR_FIELD_RECV_INFO, length);
+        post(&worker, &param, Kind::Stream { least }, |options| {
+            raw::stream_receive(&endpoint.inner, sink, wait_all, options)
+        })
+    })
+}
+
+/// Lends the oldest bytes of the stream until ucp_stream_data_release, or gives NULL if none are
+/// here.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_recv_data_nb(
+    ep: ucp_ep_h,
+    length: *mut usize,
+) -> ucs_status_ptr_t {
+    entry("ucp_stream_recv_data_nb", || {
+        let ((endpoint, _worker), length) = (Endpoint::enter(ep)?, wanted(length, "length")?);
+        let Some(mut chunk) = endpoint.inner.stream_take()? else { return Ok(ptr::null_mut()) };
+        if chunk.is_empty() {
+            return Ok(as_pointer(UCS_ERR_CONNECTION_RESET));
+        }
+        let data = chunk.as_mut_ptr().cast();
+        *length = chunk.len();
+        endpoint.chunks.borrow_mut().insert(data, chunk);
+        Ok(data)
+    })
+}
+
+/// Gives those bytes back.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_data_release(ep: ucp_ep_h, data: *mut c_void) {
+    entry("ucp_stream_data_release", || {
+        let (endpoint, _worker) = Endpoint::enter(ep)?;
+        let chunk = endpoint.chunks.borrow_mut().remove(&data);
+        chunk.map(drop).ok_or_else(|| invalid("data is not on loan from this endpoint"))
+    });
+}
+
+/// Lists the program's endpoints whose streams have data, and gives their count.
+///
+/// Difference: An endpoint is listed until all of its data has been received.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_worker_poll(
+    worker: ucp_worker_h,
+    poll_eps: *mut ucp_stream_poll_ep_t,
+    max_eps: usize,
+    flags: c_uint,
+) -> ssize_t {
+    entry("ucp_stream_worker_poll", || {
+        let worker = Worker::enter(worker)?;
+        flags.within(0, "flags")?;
+        let (ready, endpoints) = (worker.inner.ready_streams()?, worker.endpoints.borrow());
+        let mut count = 0;
+        for endpoint in ready.iter().filter_map(|it| endpoints.get(&it.id())?.last()).take(max_eps)
+        {
+            given(poll_eps, "poll_eps")?;
+            let (ep, user_data) = (ptr::from_ref(&**endpoint).cast_mut(), endpoint.user_data.get());
+            poll_eps.offset(count).write(ucp_stream_poll_ep {
+                ep,
+                user_data,
+                flags: 0,
+                reserved: [0; 16],
+            });
+            count += 1;
+        }
+        Ok(count)
+    })
+}

@@ -1,0 +1,142 @@
+//! Tagged messages.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use ucp::{TagFilter, TagInfo, raw};
+
+use crate::api::*;
+use crate::datatype::Data;
+use crate::endpoint::Endpoint;
+use crate::entry::{Bits, entry, give, given, invalid, take};
+use crate::post::{Kind, is_now_or_never, post, tried};
+use crate::worker::Worker;
+
+/// A message that a probe has taken out of matching.
+pub struct Message(ucp::HeldMessage);
+
+/// What a probe gives for a message that it has left in place.
+const LEFT: ucp_tag_message_h = ptr::dangling_mut();
+
+/// Sends a tagged message.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    entry("ucp_tag_send_nbx", || {
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let data = Data::new(buffer, count, param);
+        if is_now_or_never(param)
+            && let Some(span) = data.span()?
+        {
+            return tried(endpoint.inner.try_tag_send(&*span, tag));
+        }
+        post(&worker, param, Kind::Send, |options| {
+            raw::tag_send(&endpoint.inner, data.source()?, tag, options)
+        })
+    })
+}
+
+/// The same, but it completes only once a receive has matched.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    entry("ucp_tag_send_sync_nbx", || {
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let data = Data::new(buffer, count, param);
+        post(&worker, param, Kind::Send, |options| {
+            raw::tag_send_sync(&endpoint.inner, data.source()?, tag, options)
+        })
+    })
+}
+
+/// Receives the first message whose tag agrees with this one in the bits of the mask.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    entry("ucp_tag_recv_nbx", || {
+        let (worker, param) = (Worker::enter(worker)?, given(param, "param")?);
+        let (data, filter) = (Data::new(buffer, count, param), TagFilter::masked(tag, tag_mask));
+        if is_now_or_never(param)
+            && let Some(span) = data.span()?
+        {
+            let place = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_RECV_INFO, &param.recv_info);
+            let place = place.map_or(ptr::null_mut(), |place| place.tag_info);
+            return tried(
+                worker.inner.try_tag_receive(&mut *span, filter).map(|found| tell(found, place)),
+            );
+        }
+        post(&worker, param, Kind::Tag, |options| {
+            raw::tag_receive(&worker.inner, data.sink()?, filter, options)
+        })
+    })
+}
+
+/// Looks for such a message without progressing, and gives NULL if there is none. One that is
+/// removed must be received with ucp_tag_msg_recv_nbx.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_probe_nb(
+    worker: ucp_worker_h,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    remove: c_int,
+    info: *mut ucp_tag_recv_info_t,
+) -> ucp_tag_message_h {
+    entry("ucp_tag_probe_nb", || {
+        let (worker, filter) = (Worker::enter(worker)?, TagFilter::masked(tag, tag_mask));
+        if remove == 0 {
+            return Ok(if tell(worker.inner.tag_probe(filter)?, info) {
+                LEFT
+            } else {
+                ptr::null_mut()
+            });
+        }
+        let message = worker.inner.tag_take(filter)?;
+        tell(message.as_ref().map(ucp::HeldMessage::info), info);
+        Ok(message.map_or(ptr::null_mut(), |message| give(Message(message))))
+    })
+}
+
+/// Writes down what was found, and says whether anything was.
+unsafe fn tell(found: Option<TagInfo>, place: *mut ucp_tag_recv_info_t) -> bool {
+    if let Some((TagInfo { tag, length, .. }, place)) = found.zip(place.as_mut()) {
+        *place = ucp_tag_recv_info { sender_tag: tag, length };
+    }
+    found.is_some()
+}
+
+/// Receives a message that a probe has removed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    message: ucp_tag_message_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    entry("ucp_tag_msg_recv_nbx", || {
+        let (worker, param) = (Worker::enter(worker)?, given(param, "param")?);
+        if message == LEFT {
+            return Err(invalid("message was not removed by its probe"));
+        }
+        post(&worker, param, Kind::Tag, |options| {
+            let sink = Data::new(buffer, count, param).sink()?;
+            raw::held_receive(take(message, "message")?.0, sink, options)
+        })
+    })
+}

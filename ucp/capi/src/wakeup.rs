@@ -1,0 +1,93 @@
+//! Sleeping until a worker has something to do. It needs UCP_FEATURE_WAKEUP.
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, poll};
+use ucp::{Alarm, Result};
+use ucs::OsContext;
+
+use crate::api::*;
+use crate::entry::{Bits, checked, entry, given, invalid, unsupported, wanted};
+use crate::worker::Worker;
+
+pub(crate) struct Wakeup {
+    /// Any thread may ring it, without the worker's lock.
+    alarm: Result<Alarm>,
+    /// Whether the descriptor is in an epoll set of the program's, which it leaves as it closes.
+    is_external: bool,
+}
+
+impl Wakeup {
+    pub(crate) unsafe fn new(worker: &ucp::Worker, params: &ucp_worker_params_t) -> Result<Self> {
+        let mask = params.field_mask;
+        let set = mask.field(UCP_WORKER_PARAM_FIELD_EVENT_FD, &params.event_fd);
+        if let (Some(set), Ok(descriptor)) = (set, worker.descriptor()) {
+            if set < 0 {
+                return Err(invalid(format!("event_fd is {set}")));
+            }
+            let events = mask.field(UCP_WORKER_PARAM_FIELD_EVENTS, &params.events).unwrap_or(0);
+            let data = mask.field(UCP_WORKER_PARAM_FIELD_USER_DATA, &params.user_data);
+            let (data, mut flags) = (data.unwrap_or(ptr::null_mut()), EventFlags::IN);
+            flags.set(EventFlags::ET, events.has(UCP_WAKEUP_EDGE));
+            epoll::add(BorrowedFd::borrow_raw(set), descriptor, EventData::new_ptr(data), flags)
+                .or_cannot("add the worker to event_fd")?;
+        }
+        Ok(Self { alarm: worker.alarm(), is_external: set.is_some() })
+    }
+}
+
+/// Gives the descriptor that turns readable, after ucp_worker_arm, when there is work.
+///
+/// Difference: Every kind of event wakes the worker, whichever were asked for.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int) -> ucs_status_t {
+    checked("ucp_worker_get_efd", || {
+        let worker = Worker::enter(worker)?;
+        if worker.wakeup.is_external {
+            return Err(unsupported("asking a worker with event_fd for its descriptor"));
+        }
+        *wanted(fd, "fd")? = worker.inner.descriptor()?.as_raw_fd();
+        Ok(())
+    })
+}
+
+/// Prepares for a wait on the descriptor. UCS_ERR_BUSY means: progress, and arm again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
+    entry("ucp_worker_arm", || {
+        Ok(if Worker::enter(worker)?.inner.arm()? { UCS_OK } else { UCS_ERR_BUSY })
+    })
+}
+
+/// Sleeps until there may be work, or a signal.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
+    checked("ucp_worker_wait", || {
+        let turn = Worker::enter(worker)?;
+        let (descriptor, is_armed) = (turn.inner.descriptor()?.as_raw_fd(), turn.inner.arm()?);
+        drop(turn);
+        if is_armed {
+            // Whatever ends the wait, the program looks again.
+            let _ =
+                poll(&mut [PollFd::new(&BorrowedFd::borrow_raw(descriptor), PollFlags::IN)], None);
+        }
+        Ok(())
+    })
+}
+
+/// A hint that the caller is spinning on a word that a peer will write. It returns at once.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucp_worker_wait_mem(_worker: ucp_worker_h, _address: *mut c_void) {
+    std::hint::spin_loop();
+}
+
+/// Ends the worker's sleep or, if it is awake, its next one. Any thread may call it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_signal(worker: ucp_worker_h) -> ucs_status_t {
+    checked("ucp_worker_signal", || {
+        given(worker, "worker")?.wakeup.alarm.as_ref().map(Alarm::ring).map_err(Clone::clone)
+    })
+}

@@ -1,0 +1,231 @@
+//! Workers: their life, their addresses, their progress, and the lock of a multi-threaded one.
+//!
+//! The thread mode is chosen at run time, and this layer has state of its own to guard. So the
+//! worker inside is always a single-threaded one, and the lock is here.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::{c_uint, c_void};
+use std::ops::Deref;
+use std::rc::Rc;
+
+use libc::FILE;
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
+use ucp::{Result, raw};
+
+use crate::active_message::Lent;
+use crate::api::*;
+use crate::convert::{duplicate, entity_name, print, text};
+use crate::endpoint::Endpoint;
+use crate::entry::{Bits, checked, entry, give, given, invalid, take, wanted};
+use crate::post::{Kind, post};
+use crate::request::{self, Pool};
+use crate::wakeup::Wakeup;
+
+/// The longest header of an active message.
+const MAX_AM_HEADER: usize = 1 << 20;
+
+/// A worker. Its fields are dropped in order, and the first ends the operations that use the rest.
+pub struct Worker {
+    pub(crate) inner: ucp::Worker,
+    lock: Option<ReentrantMutex<()>>,
+    pub(crate) requests: Pool,
+    /// Whether a handler or a callback may be running.
+    pub(crate) is_progressing: Cell<bool>,
+    /// The endpoints of each connection. The last is the program's own, if it has one.
+    pub(crate) endpoints: RefCell<foldhash::HashMap<u64, Vec<Rc<Endpoint>>>>,
+    /// What the program holds of active messages, by the pointer that it was given.
+    pub(crate) messages: RefCell<foldhash::HashMap<*mut c_void, Lent>>,
+    pub(crate) am_alignment: usize,
+    pub(crate) wakeup: Wakeup,
+    pub(crate) context: ucp::Context,
+    thread_mode: ucs_thread_mode_t,
+    name: String,
+}
+
+/// The bytes of a worker's address.
+pub struct Address;
+
+/// A worker, for the one thread that may use it now.
+pub(crate) struct Turn<'a> {
+    worker: &'a Worker,
+    _lock: Option<ReentrantMutexGuard<'a, ()>>,
+}
+
+impl Worker {
+    #[inline(always)]
+    pub(crate) unsafe fn enter<'a>(worker: *const Self) -> Result<Turn<'a>> {
+        let worker = given(worker, "worker")?;
+        Ok(Turn { worker, _lock: worker.lock.as_ref().map(ReentrantMutex::lock) })
+    }
+
+    /// Runs `action`, which may call the program back.
+    #[inline(always)]
+    pub(crate) fn calling_back<R>(&self, action: impl FnOnce(&ucp::Worker) -> R) -> R {
+        let was_progressing = self.is_progressing.replace(true);
+        let result = action(&self.inner);
+        self.is_progressing.set(was_progressing);
+        result
+    }
+}
+
+impl Deref for Turn<'_> {
+    type Target = Worker;
+
+    #[inline(always)]
+    fn deref(&self) -> &Worker {
+        self.worker
+    }
+}
+
+/// Makes a worker.
+///
+/// Difference: The processor mask is not used.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_create(
+    context: ucp_context_h,
+    params: *const ucp_worker_params_t,
+    worker_p: *mut ucp_worker_h,
+) -> ucs_status_t {
+    checked("ucp_worker_create", || {
+        let (context, params) = (given(context, "context")?, given(params, "params")?);
+        let (result, mask) = (wanted(worker_p, "worker_p")?, params.field_mask);
+        let thread_mode = mask.field(UCP_WORKER_PARAM_FIELD_THREAD_MODE, &params.thread_mode);
+        let thread_mode = thread_mode.unwrap_or(UCS_THREAD_MODE_SINGLE);
+        if thread_mode >= UCS_THREAD_MODE_LAST {
+            return Err(invalid(format!("thread_mode is {thread_mode}")));
+        }
+        // The flags are not checked: Open MPI sets one in a field that it has not cleared.
+        let am_alignment = mask.field(UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT, &params.am_alignment);
+        let am_alignment = am_alignment.unwrap_or(1).max(1);
+        if !am_alignment.is_power_of_two() || am_alignment > MAX_AM_HEADER {
+            return Err(invalid(format!("am_alignment is {am_alignment}")));
+        }
+
+        let mut builder = context.inner.worker_builder();
+        if let Some(name) = mask.field(UCP_WORKER_PARAM_FIELD_NAME, &params.name) {
+            builder = builder.name(text(name, "name")?);
+        }
+        if let Some(client_id) = mask.field(UCP_WORKER_PARAM_FIELD_CLIENT_ID, &params.client_id) {
+            builder = builder.client_id(client_id);
+        }
+        let inner = builder.single()?;
+        *result = give(Worker {
+            wakeup: Wakeup::new(&inner, params)?,
+            name: inner.counters()?.name,
+            inner,
+            lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(ReentrantMutex::default),
+            requests: Pool::new(context.requests),
+            is_progressing: Cell::new(false),
+            endpoints: RefCell::default(),
+            messages: RefCell::default(),
+            am_alignment,
+            context: context.inner.clone(),
+            thread_mode,
+        });
+        Ok(())
+    })
+}
+
+/// Frees a worker with its endpoints and requests. Pending operations end without callbacks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
+    entry("ucp_worker_destroy", || {
+        let worker = take(worker, "worker")?;
+        request::silently(|| drop(worker));
+        Ok(())
+    });
+}
+
+/// Describes a worker.
+///
+/// Difference: A network-only address is the same as the full one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_query(
+    worker: ucp_worker_h,
+    attr: *mut ucp_worker_attr_t,
+) -> ucs_status_t {
+    checked("ucp_worker_query", || {
+        let (worker, attr) = (Worker::enter(worker)?, wanted(attr, "attr")?);
+        let mask = attr.field_mask;
+        mask.fill(UCP_WORKER_ATTR_FIELD_THREAD_MODE, &mut attr.thread_mode, worker.thread_mode);
+        mask.fill(UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER, &mut attr.max_am_header, MAX_AM_HEADER);
+        mask.fill(UCP_WORKER_ATTR_FIELD_NAME, &mut attr.name, entity_name(&worker.name));
+        mask.fill(
+            UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING,
+            &mut attr.max_debug_string,
+            request::MAX_TEXT,
+        );
+        if mask.has(UCP_WORKER_ATTR_FIELD_ADDRESS) {
+            let bytes = worker.inner.address().as_bytes();
+            (attr.address, attr.address_length) = (duplicate(bytes)?.cast(), bytes.len());
+        }
+        Ok(())
+    })
+}
+
+/// Frees an address that ucp_worker_query has given.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_release_address(
+    _worker: ucp_worker_h,
+    address: *mut ucp_address_t,
+) {
+    libc::free(address.cast());
+}
+
+/// Says which worker an address leads to.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_address_query(
+    address: *mut ucp_address_t,
+    attr: *mut ucp_worker_address_attr_t,
+) -> ucs_status_t {
+    checked("ucp_worker_address_query", || {
+        let ucp_worker_address_attr { field_mask, worker_uid } = wanted(attr, "attr")?;
+        let id = read_address(address)?.worker_id();
+        field_mask.fill(UCP_WORKER_ADDRESS_ATTR_FIELD_UID, worker_uid, id);
+        Ok(())
+    })
+}
+
+pub(crate) unsafe fn read_address(address: *const ucp_address_t) -> Result<ucp::Address> {
+    given(address, "address")?;
+    ucp::Address::from_bytes(raw::packed_bytes(address.cast()))
+}
+
+/// Prints a worker's name and counters.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mut FILE) {
+    entry("ucp_worker_print_info", || {
+        let worker = Worker::enter(worker)?;
+        let (address, counters) = (worker.inner.address(), worker.inner.counters()?.to_string());
+        let (length, counters) = (address.as_bytes().len(), counters.trim_end());
+        let text = format!("UCP worker '{}'\n\naddress: {length} bytes\n{counters}\n", worker.name);
+        print(stream, format!("#\n# {}\n", text.replace('\n', "\n# ")))
+    });
+}
+
+/// Does what can be done without blocking, calls handlers and callbacks, and returns zero if there
+/// was nothing. From a callback it does nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
+    entry("ucp_worker_progress", || {
+        Ok(Worker::enter(worker)?.calling_back(ucp::Worker::progress) as c_uint)
+    })
+}
+
+/// On each endpoint, makes earlier puts, gets and atomics take effect before later operations.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
+    checked("ucp_worker_fence", || Worker::enter(worker)?.inner.fence())
+}
+
+/// Flushes every endpoint.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_flush_nbx(
+    worker: ucp_worker_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    entry("ucp_worker_flush_nbx", || {
+        let (worker, param) = (Worker::enter(worker)?, given(param, "param")?);
+        post(&worker, param, Kind::Send, |options| raw::flush_worker(&worker.inner, options))
+    })
+}

@@ -1,0 +1,165 @@
+//! Our header and library beside UCX's own.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+use std::fs;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use super::stage::{Stage, TRANSPORTS};
+use crate::header::Header;
+use crate::process::{Running, output, root};
+
+/// Uses of the macros that take arguments.
+const EXPRESSIONS: &str = "ucp_dt_make_contig(12); ucp_dt_make_iov(); ucp_dt_make_sgl(); \
+    UCP_VERSION(3, 4); UCS_BIT(40); UCS_MASK(5); UCS_PTR_BYTE_OFFSET(100, -4); \
+    UCS_PTR_BYTE_DIFF(9, 4); UCS_IS_LINK_ERROR(-41); UCS_IS_ENDPOINT_ERROR(-41)";
+
+/// One probe prints every size, offset and constant. Against UCX's header it also repeats our
+/// prototypes, which is an error if one differs.
+pub(super) fn matches_ucx(stage: &Stage) -> Result<()> {
+    let header = Header::generate()?;
+    let mut values: Vec<_> =
+        header.constants().chain(EXPRESSIONS.split("; ")).map(String::from).collect();
+    for check in ["IS_ERR", "IS_PTR", "STATUS"] {
+        values.extend([-101, -100, -1, 0, 1].map(|it| format!("UCS_PTR_{check}((void *){it})")));
+    }
+    values.extend(header.scalars().map(|name| format!("sizeof({name})")));
+    for (name, fields) in header.structures() {
+        values.extend([format!("sizeof({name})"), format!("__alignof__({name})")]);
+        for field in fields {
+            values.extend([
+                format!("offsetof({name}, {field})"),
+                format!("sizeof((({name} *)0)->{field})"),
+            ]);
+        }
+    }
+    let mut probe = "#include <ucp/api/ucp.h>\n#ifndef __cplusplus\n".to_owned();
+    header.functions().try_for_each(|function| writeln!(probe, "{}", function.prototype))?;
+    probe += "#endif\n#define SHOW(...) printf(\"%s = %lld\\n\", #__VA_ARGS__, (long long)(__VA_ARGS__));\n";
+    probe += &format!("int main(void) {{\nSHOW({})\n}}\n", values.join(")\nSHOW("));
+    fs::write(stage.path("probe.c"), probe)?;
+
+    let run = |compiler, tree| {
+        output(Command::new(stage.compile(compiler, &stage.path("probe.c"), tree)?))
+    };
+    let (our_tree, their_tree) = (stage.path("ours"), stage.ucx(""));
+    let theirs = run("gcc", &their_tree)?;
+    ensure!(values.len() > 600 && theirs.lines().count() == values.len(), "the probe is short");
+    for compiler in ["gcc", "g++"] {
+        for (ours, theirs) in run(compiler, &our_tree)?.lines().zip(theirs.lines()) {
+            ensure!(ours == theirs, "with {compiler}, ours has {ours} and UCX's {theirs}");
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn exports_the_interface(stage: &Stage) -> Result<()> {
+    let mut preprocess = Command::new("gcc");
+    preprocess
+        .args(["-E", "-P", "-I"])
+        .args([stage.ucx("include"), stage.ucx("include/ucp/api/ucp.h")]);
+    let theirs = output(preprocess)?;
+    let is_part = |c: char| c.is_alphanumeric() || c == '_';
+    let called = theirs.split('(').filter_map(|text| text.rsplit(|c| !is_part(c)).next());
+    let mut functions: BTreeSet<_> = called.filter(|name| name.starts_with("ucp_")).collect();
+    functions.remove("ucp_init");
+    functions.insert("ucs_status_string");
+
+    let library = stage.path("ours/lib/libucp.so.0");
+    let inspect = |program, flags: &[&str]| {
+        let mut command = Command::new(program);
+        command.args(flags).arg(&library);
+        output(command)
+    };
+    let symbols = inspect("nm", &["--dynamic", "--defined-only", "--format=just-symbols"])?;
+    let exported: BTreeSet<_> =
+        symbols.lines().filter(|it| !it.starts_with("uct_plugin_")).collect();
+    let odd: Vec<_> = functions.symmetric_difference(&exported).collect();
+    ensure!(odd.is_empty(), "these are missing or extra: {odd:?}");
+
+    let header = Header::generate()?;
+    let constants: BTreeSet<_> = header.constants().collect();
+    let words = theirs.split(|c| !is_part(c)).filter(|word| word.starts_with("UCP_"));
+    let missing: Vec<_> = words.filter(|word| !constants.contains(word)).collect();
+    ensure!(missing.is_empty(), "our header lacks {missing:?}");
+
+    let links = inspect("readelf", &["--dynamic"])?;
+    ensure!(
+        links.matches("[libuc").count() == 1 && links.contains("soname: [libucp.so.0]"),
+        "{links}"
+    );
+    Ok(())
+}
+
+/// Rewrites the page's last section, and fails if that has changed it.
+pub(super) fn is_documented(_: &Stage) -> Result<()> {
+    const HEADING: &str = "## Functions\n";
+    let (header, path) = (Header::generate()?, root().join("docs/compatibility.md"));
+    let mut functions: Vec<_> = header.functions().collect();
+    functions.sort_by_key(|function| function.name);
+    let mut section =
+        "\nThis table is generated from the library's source.\n\n| Function | State |\n|---|---|\n"
+            .to_owned();
+    for function in functions {
+        writeln!(
+            section,
+            "| `{}` | {} |",
+            function.name,
+            function.difference.as_deref().unwrap_or("Supported")
+        )?;
+    }
+    let page = fs::read_to_string(&path)?;
+    let fresh = [page.split(HEADING).next().unwrap_or_default(), HEADING, &section].concat();
+    if fresh != page {
+        fs::write(&path, fresh)?;
+        anyhow::bail!("{} was out of date, and has been rewritten", path.display());
+    }
+    Ok(())
+}
+
+pub(super) fn request_rules_hold(stage: &Stage) -> Result<()> {
+    let source = Stage::source("requests.c");
+    let theirs = stage.compile("gcc", &source, &stage.ucx(""))?;
+    let ours = stage.compile("gcc", &source, &stage.path("ours"))?;
+    for transport in TRANSPORTS {
+        for (mut command, whose) in
+            [(Command::new(&theirs), "UCX"), (under_valgrind(&ours), "ours")]
+        {
+            command.env("UCX_TLS", transport).env("UCX_NET_DEVICES", "lo");
+            let checked = Running::start(command)?.expect(true, &["all rules hold"]);
+            checked.map_err(|error| error.context(format!("{whose} over {transport}")))?;
+        }
+    }
+    Ok(())
+}
+
+/// The program is given the address of a worker of the real UCX.
+pub(super) fn bad_input_is_refused(stage: &Stage) -> Result<()> {
+    let (source, address) = (Stage::source("bad_input.c"), stage.path("address"));
+    let mut theirs = Command::new(stage.compile("gcc", &source, &stage.ucx(""))?);
+    theirs.arg("write").arg(&address).env("UCX_NET_DEVICES", "lo");
+    output(theirs)?;
+    let mut ours = under_valgrind(&stage.compile("gcc", &source, &stage.path("ours"))?);
+    ours.arg("read").arg(&address).env("UCX_NET_DEVICES", "lo");
+    let phrases = [
+        "ucp_init: params is NULL",
+        "ucp_init: the field features is required",
+        "ucp_worker_create: thread_mode is 77",
+        "ucp_ep_create: flags has the unknown flags 0x4000",
+        "was not made by the same library",
+        "ucp_mem_map: memory other than the host's is not supported",
+        "ucp_tag_send_nbx: buffer is NULL",
+        "ucp_put_nbx: 2 bytes at offset 63 leave a region of 64 bytes",
+        "all were refused",
+    ];
+    Running::start(ours)?.expect(true, &phrases)
+}
+
+fn under_valgrind(program: &std::path::Path) -> Command {
+    let mut command = Command::new("valgrind");
+    command.args(["--quiet", "--error-exitcode=9", "--fair-sched=yes", "--leak-check=full"]);
+    command.args(["--show-leak-kinds=definite", "--errors-for-leak-kinds=definite"]).arg(program);
+    command
+}

@@ -1,0 +1,77 @@
+//! Programs that others have built for UCX, and C tests of ours, on the installed C library.
+//!
+//! The clients come from conda-forge. The library is installed and then moved, and everything runs
+//! in a network namespace with only loopback.
+
+mod interface;
+mod mpi;
+mod stage;
+mod tools;
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use self::stage::Stage;
+
+/// The choices for a run.
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Run only the scenarios whose names hold this text.
+    #[arg(default_value = "")]
+    only: String,
+    /// Set in the namespace, where all has been fetched and installed.
+    #[arg(long, hide = true)]
+    inside: bool,
+}
+
+type Scenario = fn(&Stage) -> Result<()>;
+
+const SCENARIOS: [(&str, Scenario); 12] = [
+    ("layouts, constants and prototypes are UCX's", interface::matches_ucx),
+    ("the exports are the interface and no more", interface::exports_the_interface),
+    ("docs/compatibility.md lists each function", interface::is_documented),
+    ("the request rules hold on both libraries", interface::request_rules_hold),
+    ("bad input is refused", interface::bad_input_is_refused),
+    ("the installed tools find their plugins", tools::ours_find_their_plugins),
+    ("UCX's examples, built on our tree", tools::examples),
+    ("ucx_perftest and ucx_info", tools::perftest_and_info),
+    ("io_demo", tools::io_demo),
+    ("Open MPI", mpi::open_mpi),
+    ("MPICH", mpi::mpich),
+    ("OpenSHMEM", mpi::open_shmem),
+];
+
+pub(crate) fn test(options: &Options) -> Result<()> {
+    let stage = Stage::new()?;
+    if !options.inside {
+        stage.prepare()?;
+        let mut inside = Command::new("unshare");
+        inside.args([
+            "--map-root-user",
+            "--net",
+            "sh",
+            "-c",
+            "ip link set lo up && exec \"$@\"",
+            "-",
+        ]);
+        inside.arg(std::env::current_exe()?).args(["client-test", "--inside", "--", &options.only]);
+        ensure!(inside.status()?.success(), "a client failed");
+        return Ok(());
+    }
+    let chosen: Vec<_> =
+        SCENARIOS.iter().filter(|(name, _)| name.contains(&options.only)).collect();
+    ensure!(!chosen.is_empty(), "no scenario's name holds '{}'", options.only);
+    let mut failures = 0;
+    for &(name, scenario) in chosen {
+        match scenario(&stage) {
+            Ok(()) => println!("ok: {name}"),
+            Err(error) => {
+                println!("FAILED: {name}: {error:#}");
+                failures += 1;
+            }
+        }
+    }
+    ensure!(failures == 0, "{failures} scenarios failed");
+    Ok(())
+}

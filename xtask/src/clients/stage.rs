@@ -1,0 +1,157 @@
+//! Where the clients and our tree are, and how a program is run on our library.
+
+use std::cell::Cell;
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::process::{Running, root, target_folder};
+
+pub(super) const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
+
+const UCX: &str = "ucx=1.22.0";
+const ENVIRONMENTS: [(&str, &[&str]); 2] =
+    [("open-mpi", &[UCX, "openmpi=5.0.11"]), ("mpich", &[UCX, "mpich=5.0.2=h*"])];
+
+pub(super) struct Stage {
+    folder: PathBuf,
+    next_port: Cell<u16>,
+}
+
+impl Stage {
+    pub(super) fn new() -> Result<Self> {
+        Ok(Self { folder: target_folder()?.join("clients"), next_port: Cell::new(14000) })
+    }
+
+    pub(super) fn prepare(&self) -> Result<()> {
+        for (name, packages) in ENVIRONMENTS {
+            let receipt = self.path(name).join("packages.txt");
+            if fs::read_to_string(&receipt).ok() != Some(packages.join(" ")) {
+                let mut create = Command::new("micromamba");
+                create.args(["create", "-q", "-y", "-c", "conda-forge", "-p"]).arg(self.path(name));
+                let status = create.args(packages).status().context("cannot run micromamba")?;
+                ensure!(status.success(), "cannot install {name}");
+                fs::write(receipt, packages.join(" "))?;
+            }
+        }
+        let _ = fs::remove_dir_all(self.path("ours"));
+        crate::install::install(&self.path("before-the-move"))?;
+        Ok(fs::rename(self.path("before-the-move"), self.path("ours"))?)
+    }
+
+    pub(super) fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    /// A file of UCX's own.
+    pub(super) fn ucx(&self, name: &str) -> PathBuf {
+        self.path("open-mpi").join(name)
+    }
+
+    pub(super) fn source(name: &str) -> PathBuf {
+        root().join("tests/c").join(name)
+    }
+
+    /// Builds a program against the headers and libraries under `tree`, and returns its path.
+    pub(super) fn compile(&self, compiler: &str, source: &Path, tree: &Path) -> Result<PathBuf> {
+        let [stem, origin] = [source.file_stem(), tree.file_name()].map(Option::unwrap_or_default);
+        let program = self.path(&format!("{}-{compiler}-{}", stem.display(), origin.display()));
+        let mut build = Command::new(compiler);
+        build.args(["-O1", "-g", "-Wall", "-Werror", "-o"]).args([&program, source]);
+        build.arg("-I").arg(tree.join("include")).arg("-L").arg(tree.join("lib"));
+        build
+            .args(["-Xlinker", "-rpath", "-Xlinker"])
+            .arg(tree.join("lib"))
+            .args(["-pthread", "-lucp"]);
+        build.args((*tree != self.path("ours")).then_some("-lucs"));
+        Running::start(build)?.expect(true, &[]).map(|()| program)
+    }
+
+    /// The settings that put a program on `transport`, and have our library say so.
+    pub(super) fn settings(&self, transport: &str) -> [(&'static str, String); 4] {
+        [
+            ("LD_PRELOAD", self.path("ours/lib/libucp.so.0").display().to_string()),
+            ("UCX_TLS", format!("{transport},self")),
+            ("UCX_NET_DEVICES", "lo".to_owned()),
+            ("UCX_PROTO_INFO", "y".to_owned()),
+        ]
+    }
+
+    pub(super) fn start(
+        &self,
+        program: impl AsRef<OsStr>,
+        arguments: &str,
+        transport: &str,
+    ) -> Result<Running> {
+        let mut command = Command::new(program);
+        command.args(arguments.split_whitespace()).envs(self.settings(transport));
+        Running::start(command)
+    }
+
+    /// Starts a server and then a client, with `PORT` in their arguments replaced.
+    pub(super) fn start_pair(
+        &self,
+        program: &Path,
+        sides: [&str; 2],
+        transport: &str,
+    ) -> Result<[Running; 2]> {
+        let port = self.next_port.replace(self.next_port.get() + 1);
+        let start =
+            |text: &str| self.start(program, &text.replace("PORT", &port.to_string()), transport);
+        let server = start(sides[0])?;
+        if let Err(error) = await_listener(port) {
+            return Err(error.context(server.finish()?));
+        }
+        Ok([server, start(sides[1])?])
+    }
+
+    /// The same, and the client must succeed and say `phrase`. The server is returned, since some
+    /// never end.
+    pub(super) fn pair(
+        &self,
+        program: &Path,
+        sides: [&str; 2],
+        transport: &str,
+        phrase: &str,
+    ) -> Result<Running> {
+        let [server, client] = self.start_pair(program, sides, transport)?;
+        let checked = client.expect(true, &[&proof(transport), phrase]);
+        checked.with_context(|| format!("{} over {transport}", sides[1])).map(|()| server)
+    }
+}
+
+/// What only our library prints, and only if `transport` carries the messages to a peer.
+pub(super) fn proof(transport: &str) -> String {
+    format!("#   lane[0]: {transport}/")
+}
+
+/// The bytes that have crossed this namespace's loopback.
+pub(super) fn loopback_bytes() -> Result<u64> {
+    let table = fs::read_to_string("/proc/self/net/dev")?;
+    let row = table.lines().find_map(|line| line.trim().strip_prefix("lo:"));
+    Ok(row
+        .and_then(|row| row.split_whitespace().next())
+        .context("there is no loopback")?
+        .parse()?)
+}
+
+fn await_listener(port: u16) -> Result<()> {
+    let (deadline, ending) = (Instant::now() + Duration::from_secs(30), format!(":{port:04X}"));
+    while Instant::now() < deadline {
+        let tables =
+            ["tcp", "tcp6"].map(|name| fs::read_to_string(format!("/proc/self/net/{name}")));
+        let is_it = |line: &str| {
+            let words: Vec<_> = line.split_whitespace().collect();
+            matches!(words[..], [_, local, _, "0A", ..] if local.ends_with(&ending))
+        };
+        if tables.iter().flatten().any(|table| table.lines().any(is_it)) {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    bail!("nothing listens on port {port}")
+}

@@ -1,0 +1,100 @@
+//! UCX's own tools and examples.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::stage::{Stage, TRANSPORTS, proof};
+use crate::process::Running;
+
+pub(super) fn ours_find_their_plugins(stage: &Stage) -> Result<()> {
+    let mut info = Command::new(stage.path("ours/bin/ucx-info"));
+    info.arg("-d");
+    Running::start(info)?.expect(true, &["lib/ucx-rs/libuct_shm.so"])?;
+    let mut flags = Command::new("pkg-config");
+    flags
+        .args(["--cflags", "--libs", "ucx >= 1.22"])
+        .env("PKG_CONFIG_PATH", stage.path("ours/lib/pkgconfig"));
+    Running::start(flags)?.expect(true, &["ours/lib/pkgconfig/../../include", "-lucp"])
+}
+
+pub(super) fn examples(stage: &Stage) -> Result<()> {
+    let build = |name: &str| {
+        stage.compile("gcc", &stage.ucx("share/ucx/examples").join(name), &stage.path("ours"))
+    };
+    let (hello, client_server) = (build("ucp_hello_world.c")?, build("ucp_client_server.c")?);
+    for transport in TRANSPORTS {
+        for mode in ["", "-w", "-f", "-b", "-s 1000000", "-e send", "-e recv", "-e keepalive"] {
+            let (server, client) =
+                (format!("-p PORT {mode}"), format!("-n 127.0.0.1 -p PORT {mode}"));
+            if mode.starts_with("-e") {
+                survive_a_death(stage, &hello, [&server, &client], transport)?;
+            } else {
+                stage
+                    .pair(&hello, [&server, &client], transport, "UCP TEST SUCCESS")?
+                    .expect(true, &[])?;
+            }
+        }
+        for mode in ["stream", "tag", "am", "stream -v 5", "tag -s 1000000", "am -s 1000000 -v 3"] {
+            let (server, client) =
+                (format!("-p PORT -c {mode}"), format!("-a 127.0.0.1 -p PORT -c {mode}"));
+            stage.pair(&client_server, [&server, &client], transport, "received FIN")?;
+        }
+    }
+    Ok(())
+}
+
+/// In these modes one side kills itself, and the other must notice and end.
+fn survive_a_death(
+    stage: &Stage,
+    hello: &std::path::Path,
+    sides: [&str; 2],
+    transport: &str,
+) -> Result<()> {
+    let [server, client] = stage.start_pair(hello, sides, transport)?;
+    let outputs = [client.finish()?, server.finish()?].concat();
+    anyhow::ensure!(outputs.contains("failure handler called"), "{sides:?}: {outputs}");
+    Ok(())
+}
+
+pub(super) fn perftest_and_info(stage: &Stage) -> Result<()> {
+    let tests = "tag_lat; tag_bw; tag_sync_lat; tag_sync_bw; ucp_put_lat; ucp_put_bw; ucp_get; ucp_add; \
+        ucp_fadd; ucp_swap; ucp_cswap; stream_lat; stream_bw; ucp_am_lat; ucp_am_bw; \
+        tag_bw -s 2000000; tag_lat -U -C; tag_bw -D iov,iov -s 100,5000; stream_lat -r recv_data; \
+        ucp_am_bw -s 2000000 -H 40; tag_lat -I -E sleep; tag_lat -M multi; ucp_fadd -s 4";
+    for transport in TRANSPORTS {
+        for test in tests.split("; ") {
+            let client = format!("127.0.0.1 -p PORT -n 200 -w 10 -t {test}");
+            stage
+                .pair(&stage.ucx("bin/ucx_perftest"), ["-p PORT", &client], transport, "Final:")?
+                .expect(true, &[])?;
+        }
+        let info = stage.start(
+            stage.ucx("bin/ucx_info"),
+            "-p -w -e -m 1M -u artms -P intra",
+            transport,
+        )?;
+        info.expect(
+            true,
+            &["UCP context of ucx-rs", "UCP worker", &proof(transport), "UCP memory"],
+        )?;
+    }
+    Ok(())
+}
+
+pub(super) fn io_demo(stage: &Stage) -> Result<()> {
+    for (transport, mode) in TRANSPORTS.into_iter().flat_map(|it| [(it, ""), (it, "-A")]) {
+        let common = format!("-q -d 16:512K -o read,write {mode}");
+        let sides = [
+            format!("{common} -p PORT"),
+            format!("{common} -i 2000 -w 8 -c 1 -t 15 127.0.0.1:PORT"),
+        ];
+        stage.pair(
+            &stage.ucx("bin/io_demo"),
+            sides.each_ref().map(String::as_str),
+            transport,
+            "Client exit with status 'OK'",
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,64 @@
+//! Installing a tree that works wherever it is moved.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::header::{Header, OTHER_NAMES};
+use crate::process::{cargo, target_folder};
+
+pub(crate) fn install(prefix: &Path) -> Result<()> {
+    cargo(&[
+        "build",
+        "--locked",
+        "--release",
+        "--package",
+        "ucp-capi",
+        "--package",
+        "ucx-perftest",
+    ])?;
+    let built = target_folder()?.join("release");
+    for tool in ["ucx-perftest", "ucx-info"] {
+        copy(&built.join(tool), &prefix.join("bin").join(tool))?;
+    }
+    copy(&built.join("libucp_capi.so"), &prefix.join("lib/libucp.so.0"))?;
+    make_way(&prefix.join("lib/libucp.so"), |path| symlink("libucp.so.0", path))?;
+    for file in fs::read_dir(built.join("deps"))? {
+        let (file, name) = file.map(|file| (file.path(), file.file_name()))?;
+        if name.to_str().is_some_and(|name| name.starts_with("libuct_") && name.ends_with(".so")) {
+            copy(&file, &prefix.join("lib/ucx-rs").join(name))?;
+        }
+    }
+
+    let write = |name: &str, text: &str| make_way(&prefix.join(name), |path| fs::write(path, text));
+    write("include/ucp/api/ucp.h", &Header::generate()?.text())?;
+    for name in OTHER_NAMES {
+        write(&format!("include/{name}"), "#include <ucp/api/ucp.h>\n")?;
+    }
+    // Build systems ask for `ucx`, and for the version of its interface.
+    write("lib/pkgconfig/ucx.pc", &package("1.22.0"))?;
+    write("lib/pkgconfig/ucx-rs.pc", &package(env!("CARGO_PKG_VERSION")))?;
+    println!("installed in {}", prefix.display());
+    Ok(())
+}
+
+fn package(version: &str) -> String {
+    format!(
+        "prefix=${{pcfiledir}}/../..\nlibdir=${{prefix}}/lib\nincludedir=${{prefix}}/include\n\n\
+         Name: ucx-rs\nDescription: The C interface of ucx-rs\nVersion: {version}\n\
+         Cflags: -I${{includedir}}\nLibs: -L${{libdir}} -lucp\n"
+    )
+}
+
+fn copy(from: &Path, to: &Path) -> Result<()> {
+    make_way(to, |to| fs::copy(from, to).map(drop))
+}
+
+/// An earlier file is removed rather than overwritten, since a process may have it mapped.
+fn make_way(path: &Path, make: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
+    let _ = fs::remove_file(path);
+    let made = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| make(path));
+    made.with_context(|| format!("cannot write {}", path.display()))
+}
