@@ -16,18 +16,23 @@ pub(super) struct Line<'a> {
     pub(super) value: &'a str,
 }
 
-/// Decodes UTF-8, or UTF-16 with a byte-order mark. What is neither becomes U+FFFD, which does no
-/// harm in a comment.
-pub(super) fn decode(bytes: &[u8]) -> String {
+/// The text of a file that someone has edited: UTF-8, or UTF-16 with a byte-order mark. Every line
+/// ending becomes `\n`, and every undecodable byte U+FFFD, which does no harm in a comment.
+///
+/// ```
+/// assert_eq!(ucs::config::decode(b"\xef\xbb\xbfa\r\nb\rc"), "a\nb\nc");
+/// ```
+pub fn decode(bytes: &[u8]) -> String {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<_> = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
         String::from_utf16_lossy(&units)
     };
-    match bytes {
+    let text = match bytes {
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    }
+    };
+    text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// The assignments of the file at `path` that apply to the machine that `machine` describes.
@@ -38,7 +43,7 @@ pub(super) fn parse<'a>(
 ) -> Result<Vec<Line<'a>>> {
     let mut lines = Vec::new();
     let mut applies = true;
-    for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r')).map(str::trim)) {
+    for (number, line) in (1..).zip(text.lines().map(str::trim)) {
         let invalid = |reason| error!(InvalidParam, "{path}:{number}: {reason} in {line:.80}");
         if is_blank_or_comment(line) {
             continue;
@@ -66,7 +71,7 @@ pub(super) fn quote(value: &str) -> Option<String> {
     ["", "\"", "'"]
         .into_iter()
         .map(|mark| format!("{mark}{value}{mark}"))
-        .find(|text| !text.contains('\n') && unquote(text) == Some(value))
+        .find(|text| !text.contains(['\n', '\r']) && unquote(text) == Some(value))
 }
 
 fn split_assignment(line: &str) -> Option<(&str, &str)> {
@@ -117,7 +122,7 @@ mod tests {
                     D=a#b;c=d\nE= # nothing\nF=\\rc";
         let expected =
             [("A", "1"), ("B", "x # y"), ("C", "a"), ("D", "a#b;c=d"), ("E", ""), ("F", "\\rc")];
-        assert_eq!(read(text).unwrap(), expected);
+        assert_eq!(read(&decode(text.as_bytes())).unwrap(), expected);
     }
 
     #[test]

@@ -6,6 +6,17 @@ use std::io::{BufRead, BufReader};
 
 const UNKNOWN: &str = "unknown";
 
+const PROPERTIES: [(&str, Property); 3] = [
+    ("CPU vendor", Property::CpuVendor),
+    ("CPU model", Property::CpuModel),
+    ("Product name", Property::ProductName),
+];
+
+/// Each property that a section of `ucx.conf` can depend on, with its value on this machine.
+pub fn machine() -> impl Iterator<Item = (&'static str, String)> {
+    PROPERTIES.into_iter().map(|(name, property)| (name, property.of_this_machine()))
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Property {
     CpuVendor,
@@ -15,12 +26,8 @@ pub(super) enum Property {
 
 impl Property {
     pub(super) fn named(name: &str) -> Option<Self> {
-        match name.to_ascii_lowercase().as_str() {
-            "cpu vendor" => Some(Self::CpuVendor),
-            "cpu model" => Some(Self::CpuModel),
-            "product name" => Some(Self::ProductName),
-            _ => None,
-        }
+        let known = PROPERTIES.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
+        known.map(|(_, property)| property)
     }
 
     pub(super) fn of_this_machine(self) -> String {

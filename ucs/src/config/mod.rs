@@ -29,6 +29,8 @@ mod value;
 
 use std::collections::BTreeMap;
 
+pub use file::decode;
+pub use machine::machine;
 pub use setting::{Description, Entry, Setting, Source};
 pub use units::Size;
 pub use value::{Auto, Keyed, PortRange, Value};
@@ -73,6 +75,11 @@ impl Config {
             Assignment { value: value.to_string(), origin: "the program".into(), trusted: true };
         self.assignments.insert(name.strip_prefix("UCX_").unwrap_or(name).into(), vec![assignment]);
         self
+    }
+
+    /// The text that `setting` has: what was given under one of its names, or else its default.
+    pub fn in_force(&self, setting: &Description) -> Entry<'_> {
+        setting.resolve(self).1
     }
 }
 
