@@ -86,7 +86,9 @@ impl Engine {
     ) -> Result<Transport<'a>> {
         let native = key.map(|key| {
             self.check_key(id, &key.0)?;
-            key.0.get.as_deref().ok_or(Error::BadKey("no transport serves it natively".into()))
+            let Remote { put, atomic, get, .. } = &*key.0;
+            let native = [put, atomic, get].into_iter().find_map(Option::as_deref);
+            native.ok_or(Error::BadKey("no transport serves it natively".into()))
         });
         let native = native.transpose()?;
         let port = self.connections[id].lanes[native.map_or(0, |native| native.lane)].port;
@@ -95,6 +97,7 @@ impl Engine {
             endpoint: EndpointId(id),
             key: native.map(|native| &native.key),
             capabilities: self.context.resources()[port].capabilities,
+            resource: port,
         })
     }
 

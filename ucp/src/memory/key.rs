@@ -105,6 +105,11 @@ impl RemoteKey {
         self.path(&self.0.get, size)
     }
 
+    /// How an atomic operation travels.
+    pub fn atomic_path(&self) -> Path {
+        self.path(&self.0.atomic, 0)
+    }
+
     fn path(&self, native: &Option<Arc<Native>>, size: usize) -> Path {
         let layout = &self.0.layout;
         match native.as_deref() {

@@ -114,6 +114,11 @@ impl Region {
         unsafe { Self::new(context, allocation.memory(), access, Owner::Domain(index, allocation)) }
     }
 
+    pub(crate) fn local_key(&self, resource: usize) -> Option<u64> {
+        let entry = self.context.0.regions.find(self.id).ok()?;
+        entry.with(|storage| Ok(storage.local_key(resource))).ok()?
+    }
+
     pub(crate) fn adopt(context: &Context, bytes: Box<[u8]>, access: Access) -> Result<Self> {
         let length = bytes.len();
         let bytes = RawBox(NonNull::from(Box::leak(bytes)));

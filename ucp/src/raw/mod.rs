@@ -289,10 +289,19 @@ pub struct Transport<'a> {
     pub key: Option<&'a uct::RemoteKey>,
     /// What the device can do.
     pub capabilities: uct::Capabilities,
+    pub(crate) resource: usize,
 }
 
-/// Lends `action` the endpoint's message lane or, with a key, the lane that serves that natively.
-/// It is for measuring a transport by itself.
+impl Transport<'_> {
+    /// The [`uct::Buffer::local_key`] for memory in `region`, which is of the endpoint's context.
+    /// `None` if the device has not registered it.
+    pub fn local_key(&self, region: &Region) -> Option<u64> {
+        region.local_key(self.resource)
+    }
+}
+
+/// Lends `action` the endpoint's message lane or, with a key, the lane that natively serves its
+/// puts, or else its atomics, or else its gets. It is for measuring a transport by itself.
 ///
 /// # Safety
 /// The worker must have nothing under way on that interface, and the peer must be doing the same.
