@@ -25,18 +25,25 @@ pub(crate) fn pin(cpus: &[usize]) -> Result<()> {
     }
 }
 
-/// A CPU for the client and one for its own peer: those `given`, and then the best that are left.
-pub(crate) fn pair(given: &[usize]) -> Result<[usize; 2]> {
-    let allowed = allowed()?;
-    match (given, &allowed[..]) {
-        (&[client, peer], _) => Ok([client, peer]),
-        (&[client], _) | ([], &[client, ..]) => Ok([client, partner(client, &allowed, core)]),
-        _ => Err(error!(
-            InvalidParam,
-            "-c names {} CPUs; with no host it takes two, one for each side",
-            given.len()
-        )),
-    }
+/// The CPUs for a client and for its own peer: halves of those `given`, or else the best that are
+/// `allowed`, one for each thread.
+pub(crate) fn divide(
+    given: &[usize],
+    allowed: &[usize],
+    threads: usize,
+) -> Result<[Vec<usize>; 2]> {
+    let cpus = match given.len() {
+        0 => spread(allowed, 2 * threads, core),
+        1 => spread(&[given, allowed].concat(), 2, core),
+        count if count.is_multiple_of(2) => given.to_vec(),
+        count => {
+            let rule = "with no host it takes two halves, one for each side";
+            return Err(error!(InvalidParam, "-c names {count} CPUs; {rule}"));
+        }
+    };
+    // The sides share a CPU only if there is no other.
+    let (client, peer) = cpus.split_at(cpus.len().div_ceil(2));
+    Ok([client, if peer.is_empty() { client } else { peer }].map(<[_]>::to_vec))
 }
 
 /// The CPUs that this thread may run on, in order.
@@ -54,10 +61,18 @@ pub(crate) fn describe(cpus: &[usize]) -> String {
     runs.collect::<Vec<_>>().join(",")
 }
 
-/// Two threads of one core share its first-level cache, which would flatter shared memory.
-fn partner<C: PartialEq>(cpu: usize, allowed: &[usize], core: impl Fn(usize) -> C) -> usize {
-    let mut others = allowed.iter().copied().filter(|&other| other != cpu);
-    others.clone().find(|&other| core(other) != core(cpu)).or(others.next()).unwrap_or(cpu)
+/// Up to `count` different ones of `cpus`, on different cores as far as they go: two threads of one
+/// core share its first-level cache, which would flatter shared memory.
+fn spread<C: PartialEq>(cpus: &[usize], count: usize, core: impl Fn(usize) -> C) -> Vec<usize> {
+    let (mut first, mut siblings, mut cores) = (Vec::new(), Vec::new(), Vec::new());
+    for &cpu in cpus {
+        if first.len() < count && !first.contains(&cpu) {
+            let core = core(cpu);
+            if cores.contains(&core) { &mut siblings } else { &mut first }.push(cpu);
+            cores.push(core);
+        }
+    }
+    first.into_iter().chain(siblings).take(count).collect()
 }
 
 fn core(cpu: usize) -> Option<String> {
@@ -72,9 +87,12 @@ mod tests {
     #[test]
     fn the_peer_gets_another_core_or_else_another_thread() {
         let core = |cpu| cpu / 2;
-        assert_eq!(partner(0, &[0, 1, 2, 3], core), 2);
-        assert_eq!(partner(0, &[0, 1], core), 1);
-        assert_eq!(partner(5, &[5], core), 5);
+        assert_eq!(spread(&[0, 1, 2, 3], 2, core), [0, 2]);
+        assert_eq!(spread(&[3, 0, 1, 2, 3], 2, core), [3, 0]);
+        assert_eq!(spread(&[0, 1, 2, 3], 3, core), [0, 2, 1]);
+        assert_eq!(spread(&[0, 1], 4, core), [0, 1]);
+        assert_eq!(divide(&[], &[5], 2), Ok([vec![5], vec![5]]));
+        assert_eq!(divide(&[4, 5, 6, 7], &[], 2), Ok([vec![4, 5], vec![6, 7]]));
     }
 
     #[test]

@@ -1,9 +1,11 @@
 //! The tests, and what each of them is made of.
 
+use std::fmt;
+
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::console;
-use {Layer::*, Operation::*, Pattern::*};
+use {Layer::*, Operation::*, Pattern::*, Update::*};
 
 /// One choice for `-t`. It crosses the control connection as its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,8 +34,20 @@ pub(crate) enum Layer {
 pub(crate) enum Operation {
     Put,
     Get,
+    Atomic(Update),
     ActiveMessage,
     Tag,
+    SynchronousTag,
+    Stream,
+}
+
+/// What an atomic test does to the peer's word. All but `Add` fetch its earlier value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Update {
+    Add,
+    FetchAdd,
+    Swap,
+    CompareSwap,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,25 +60,34 @@ pub(crate) enum Pattern {
     OneWay,
 }
 
-static TESTS: [Entry; 13] = [
+static TESTS: [Entry; 26] = [
     entry("put_lat", "put latency", Transport, Put, PingPong, 1),
     entry("put_bw", "put bandwidth and message rate", Transport, Put, OneWay, 32),
     entry("get", "get latency", Transport, Get, RoundTrip, 1),
     entry("get_bw", "get bandwidth and message rate", Transport, Get, OneWay, 32),
+    entry("add_lat", "atomic add latency", Transport, Atomic(Add), PingPong, 1),
+    entry("add_mr", "atomic add rate", Transport, Atomic(Add), OneWay, 1),
+    entry("fadd", "atomic fetch-and-add latency", Transport, Atomic(FetchAdd), RoundTrip, 1),
+    entry("swap", "atomic swap latency", Transport, Atomic(Swap), RoundTrip, 1),
+    entry("cswap", "compare-and-swap latency", Transport, Atomic(CompareSwap), RoundTrip, 1),
     entry("am_lat", "active message latency", Transport, ActiveMessage, PingPong, 1),
     entry("am_bw", "active message bandwidth and rate", Transport, ActiveMessage, OneWay, 1),
     entry("ucp_put_lat", "put latency", Protocol, Put, PingPong, 1),
     entry("ucp_put_bw", "put bandwidth and message rate", Protocol, Put, OneWay, 32),
     entry("ucp_get", "get latency", Protocol, Get, RoundTrip, 1),
+    entry("ucp_add", "atomic add rate", Protocol, Atomic(Add), OneWay, 1),
+    entry("ucp_fadd", "atomic fetch-and-add latency", Protocol, Atomic(FetchAdd), RoundTrip, 1),
+    entry("ucp_swap", "atomic swap latency", Protocol, Atomic(Swap), RoundTrip, 1),
+    entry("ucp_cswap", "compare-and-swap latency", Protocol, Atomic(CompareSwap), RoundTrip, 1),
     entry("tag_lat", "tagged message latency", Protocol, Tag, PingPong, 1),
     entry("tag_bw", "tagged message bandwidth and rate", Protocol, Tag, OneWay, 32),
+    entry("tag_sync_lat", "synchronous send latency", Protocol, SynchronousTag, PingPong, 1),
+    entry("tag_sync_bw", "synchronous send bandwidth", Protocol, SynchronousTag, OneWay, 32),
+    entry("stream_lat", "stream latency", Protocol, Stream, PingPong, 1),
+    entry("stream_bw", "stream bandwidth", Protocol, Stream, OneWay, 1),
     entry("ucp_am_lat", "active message latency", Protocol, ActiveMessage, PingPong, 1),
     entry("ucp_am_bw", "active message bandwidth and rate", Protocol, ActiveMessage, OneWay, 32),
 ];
-
-/// The tests that only UCX has.
-const UNSUPPORTED: &str = "add_lat fadd swap cswap add_mr tag_sync_lat tag_sync_bw stream_lat \
-                           stream_bw ucp_add ucp_fadd ucp_swap ucp_cswap";
 
 const fn entry(
     name: &'static str,
@@ -81,32 +104,39 @@ impl Test {
     pub(crate) fn named(name: &str) -> Result<Self, String> {
         TESTS.iter().find(|test| test.name == name).map(Self).ok_or_else(|| {
             let names: Vec<_> = TESTS.iter().map(|test| test.name).collect();
-            if UNSUPPORTED.split(' ').any(|known| known == name) {
-                format!("the test {name} is not supported; the choices: {}", names.join(", "))
-            } else {
-                format!("there is no test {name:?}; {}", console::offer(name, &names))
-            }
+            format!("there is no test {name:?}; {}", console::offer(name, &names))
         })
     }
 
     /// The list for `-h`.
     pub(crate) fn help() -> String {
-        let lines = TESTS.iter().map(|test| {
-            let layer = if test.layer == Transport { "uct" } else { "ucp" };
-            format!("\n  {:12} {layer} {}", test.name, test.title)
-        });
+        let lines = TESTS.iter().map(|it| format!("\n  {:12} {} {}", it.name, it.layer, it.title));
         format!("Tests:{}", lines.collect::<String>())
     }
 }
 
 impl Entry {
     pub(crate) fn is_one_sided(&self) -> bool {
-        matches!(self.operation, Put | Get)
+        matches!(self.operation, Put | Get | Atomic(_))
     }
 
-    /// The messages in one iteration.
-    pub(crate) fn legs(&self) -> u32 {
-        if self.pattern == PingPong { 2 } else { 1 }
+    pub(crate) fn is_atomic(&self) -> bool {
+        matches!(self.operation, Atomic(_))
+    }
+
+    pub(crate) fn is_tagged(&self) -> bool {
+        matches!(self.operation, Tag | SynchronousTag)
+    }
+
+    /// Whether the peer waits for each operation to arrive.
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.pattern == PingPong || !self.is_one_sided()
+    }
+}
+
+impl fmt::Display for Layer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(if *self == Transport { "uct" } else { "ucp" })
     }
 }
 

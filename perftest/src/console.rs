@@ -1,29 +1,13 @@
-//! What both tools do at the terminal: read flags, print, and end.
+//! What both tools do at the terminal: print, and end.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use clap::Parser;
-use clap::error::{ContextKind, ErrorKind};
 use ucs::{Error, Result, error};
 
 static QUIET: AtomicBool = AtomicBool::new(false);
-
-/// Reads the command line, or exits. `unsupported` lists flags of UCX's tool, with their purposes.
-pub(crate) fn parse<A: Parser>(unsupported: &[(&str, &str)]) -> A {
-    A::try_parse().unwrap_or_else(|error| {
-        let flag = error.get(ContextKind::InvalidArg).map(ToString::to_string);
-        match unsupported.iter().find(|(known, _)| Some(*known) == flag.as_deref()) {
-            Some((flag, purpose)) if error.kind() == ErrorKind::UnknownArgument => {
-                let text = format!("{flag} ({purpose}) is not supported; -h lists what is\n");
-                clap::Error::raw(ErrorKind::UnknownArgument, text).exit()
-            }
-            _ => error.exit(),
-        }
-    })
-}
 
 /// Writes results to standard output, at once.
 pub(crate) fn print(text: impl AsRef<[u8]>) -> Result<()> {
@@ -38,27 +22,41 @@ pub(crate) fn print(text: impl AsRef<[u8]>) -> Result<()> {
 
 /// Writes a line that is not a result to standard error.
 pub(crate) fn note(text: impl Display) {
-    if !QUIET.load(Ordering::Relaxed) {
+    if !is_quiet() {
         // One write, so that the lines of two sides on one terminal do not mix. There is nowhere
         // to report that it failed.
         let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
     }
 }
 
-/// Turns notes and error messages off.
-pub(crate) fn be_quiet() {
-    QUIET.store(true, Ordering::Relaxed);
+/// Turns notes and error messages off, or on again.
+pub(crate) fn set_quiet(is_quiet: bool) {
+    QUIET.store(is_quiet, Ordering::Relaxed);
+}
+
+pub(crate) fn is_quiet() -> bool {
+    QUIET.load(Ordering::Relaxed)
 }
 
 /// Reports how a tool ended. A reader that has seen enough, such as `head`, is no failure.
 pub(crate) fn conclude(outcome: ucp::Result<()>) -> ExitCode {
     match outcome {
-        Err(error) if error != closed_pipe().into() => {
+        Err(error) if !is_closed_pipe(&error) => {
             note(format_args!("error: {error}"));
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,
     }
+}
+
+/// Reports a bad command line, with the status that `clap` gives to those that it finds.
+pub(crate) fn refuse(error: &Error) -> ExitCode {
+    note(format_args!("error: {error}"));
+    ExitCode::from(2)
+}
+
+pub(crate) fn is_closed_pipe(error: &ucp::Error) -> bool {
+    *error == closed_pipe().into()
 }
 
 /// The end of a message about a `word` that is not among `choices`.

@@ -30,6 +30,11 @@ impl Histogram {
         self.rest.saturating_record(value);
     }
 
+    pub(crate) fn merge(&mut self, other: &Self) {
+        self.small.iter_mut().zip(other.small.iter()).for_each(|(ours, theirs)| *ours += theirs);
+        self.rest.add(&other.rest).expect("the bounds are the same");
+    }
+
     pub(crate) fn count(&self) -> u64 {
         self.small.iter().sum::<u64>() + self.rest.len()
     }
@@ -64,6 +69,15 @@ mod tests {
             let (found, exact) = (histogram.percentile(rank), sorted[position]);
             assert!(found.abs_diff(exact) <= exact / 1000, "{rank}: {found} for {exact}");
         }
+    }
+
+    #[test]
+    fn merged_histograms_rank_all_of_their_values() {
+        let (mut first, mut second) = (Histogram::new(), Histogram::new());
+        [1, 2, 1 << 20].into_iter().for_each(|value| first.record(value));
+        [3, 1 << 20].into_iter().for_each(|value| second.record(value));
+        first.merge(&second);
+        assert_eq!((first.count(), first.percentile(50.0)), (5, 3));
     }
 
     #[test]

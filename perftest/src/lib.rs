@@ -1,9 +1,10 @@
 //! The tools of ucx-rs: [`benchmark`] is `ucx-perftest`, and [`info`] is `ucx-info`.
 //! `docs/benchmark.md` is their manual.
 //!
-//! A benchmark has two sides, which agree on `parameters` over a `control` connection and then
-//! open a `session`. The `driver` runs the test's pattern of traffic over a `link`, which is one
-//! kind of operation at one layer. The client's `meter` times it, and `report` prints the result.
+//! A benchmark has two sides, a `client` and a `server`, which agree on each test's `parameters`
+//! over a `control` connection and then open a `session` on each thread. The `driver` runs the
+//! test's pattern of traffic over a `link`, which is one kind of operation at one layer. The
+//! client's `meter` times it, and `report` prints the result.
 
 pub mod benchmark;
 pub mod info;
@@ -11,14 +12,17 @@ pub mod info;
 mod affinity;
 mod arguments;
 mod catalog;
+mod client;
 mod console;
 mod control;
 mod driver;
 mod histogram;
+mod host;
 mod link;
 mod meter;
 mod parameters;
 mod payload;
 mod report;
 mod selection;
+mod server;
 mod session;

@@ -28,8 +28,6 @@ pub(crate) struct Span {
 /// What the meter shows.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Reading {
-    /// Seconds for one iteration, at the rank that was asked for.
-    pub percentile: f64,
     /// Since the previous reading.
     pub recent: Span,
     pub overall: Span,
@@ -65,7 +63,7 @@ impl Meter {
     }
 
     /// The state at the last lap or pause.
-    pub(crate) fn read(&mut self, rank: f64) -> Reading {
+    pub(crate) fn read(&mut self) -> Reading {
         let seconds = |ticks: u64| ticks as f64 * self.seconds_per_tick;
         let overall = Span {
             iterations: self.laps.count(),
@@ -75,10 +73,23 @@ impl Meter {
             0 => overall,
             iterations => Span { iterations, seconds: overall.seconds - self.previous.seconds },
         };
-        let percentile = seconds(self.laps.percentile(rank));
         self.previous = overall;
         self.postpone();
-        Reading { percentile, recent, overall }
+        Reading { recent, overall }
+    }
+
+    pub(crate) fn iterations(&self) -> u64 {
+        self.laps.count()
+    }
+
+    /// Seconds for one iteration, at `rank` among all so far.
+    pub(crate) fn percentile(&self, rank: f64) -> f64 {
+        self.laps.percentile(rank) as f64 * self.seconds_per_tick
+    }
+
+    /// Has [`Self::percentile`] take in the laps of `other` too.
+    pub(crate) fn merge(&mut self, other: &Self) {
+        self.laps.merge(&other.laps);
     }
 
     /// Lets the reading that is due go by.
@@ -102,7 +113,7 @@ mod tests {
         let start = Instant::now();
         meter.resume();
         meter.lap();
-        assert_eq!(meter.read(50.0).recent.iterations, 1);
+        assert_eq!(meter.read().recent.iterations, 1);
         meter.lap();
         meter.lap();
         sleep(nap);
@@ -110,7 +121,7 @@ mod tests {
         let running = start.elapsed().as_secs_f64();
         sleep(nap);
 
-        let Reading { recent, overall, .. } = meter.read(50.0);
+        let Reading { recent, overall, .. } = meter.read();
         assert_eq!((recent.iterations, overall.iterations), (2, 3));
         assert!((0.029..running * 1.01).contains(&overall.seconds), "{overall:?} in {running}");
     }

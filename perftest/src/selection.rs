@@ -27,7 +27,8 @@ impl Selection {
             return Ok(None);
         }
         let mut usable = context.resources().to_vec();
-        usable.retain(|resource| resource.capabilities.reach != Reach::Worker);
+        usable
+            .retain(|resource| parameters.loopback || resource.capabilities.reach != Reach::Worker);
         let mut chosen = usable.clone();
         if let Some(name) = transport {
             let present: Vec<_> = usable.iter().map(|it| it.transport.as_str()).collect();
@@ -49,10 +50,11 @@ impl Selection {
         let needed = match test.operation {
             Operation::Put => Features::PUT,
             Operation::Get => Features::GET,
-            Operation::ActiveMessage | Operation::Tag => Features::MESSAGES,
+            Operation::Atomic(_) => Features::ATOMIC32 | Features::ATOMIC64,
+            _ => Features::MESSAGES,
         };
         let (first, name) = (&chosen[0], test.name);
-        if !first.capabilities.features.contains(needed) {
+        if !first.capabilities.features.intersects(needed) {
             let offered = crate::info::features(first.capabilities.features);
             return Err(error!(Unsupported, "{first} cannot run {name}; it offers: {offered}"));
         }

@@ -15,16 +15,53 @@ fn refuses(cases: &[(&str, &[&str])]) {
 fn unknown_and_unsupported_names() {
     refuses(&[
         ("-t tag_lot", &["\"tag_lot\"", "did you mean tag_lat?", "put_lat, put_bw"]),
-        ("-t stream_lat", &["stream_lat is not supported", "tag_lat"]),
         ("127.0.0.1", &["needs -t", "ucp_am_lat"]),
-        ("-t get -m cuda", &["cuda", "not supported", "host"]),
-        ("-t get -D iov", &["iov", "not supported", "short, bcopy, zcopy"]),
+        ("-l", &["needs -t"]),
+        ("-t get -l 127.0.0.1", &["-l runs in one process"]),
+        ("-t get -m hots", &["\"hots\"", "did you mean host?"]),
+        ("-t get -D contig,short", &["shortiov", "contig and iov"]),
+        ("-t get -M many", &["many", "single, serialized, multi"]),
+        ("-t get -E nap", &["nap", "poll, sleep"]),
         ("-t get --frobnicate", &["--frobnicate"]),
     ]);
-    for flag in "-b -T -M -l -U -I -E -r -i -o -B -e -z -A -g -G -K -P -a --daemon-local".split(' ')
-    {
-        refuses(&[(&format!("-t get {flag} 1"), &[&format!("error: {flag} ("), "not supported"])]);
+}
+
+#[test]
+fn what_ucx_alone_has_is_refused_by_name_and_with_the_reason() {
+    for (flags, name, reason) in [
+        ("-A signal", "-A signal", "no signal handler"),
+        ("-e failover", "-e failover", "lanes are final"),
+        ("-efailover", "-e failover", "lanes are final"),
+        ("-g 127.0.0.1", "-g", "no daemon"),
+        ("--daemon-local 127.0.0.1:1338", "--daemon-local", "no daemon"),
+        ("-G 127.0.0.1", "-G", "no daemon"),
+        ("--daemon-remote 127.0.0.1", "--daemon-remote", "no daemon"),
+        ("-K mlx5_0:1", "-K", "meet over TCP"),
+        ("-P 1", "-P", "does not link MPI"),
+        ("-a cuda:0", "-a", "no GPU"),
+        ("-L warp", "-L", "no GPU"),
+        ("-F 4", "-F", "no GPU"),
+        ("-Y random:7", "-Y", "no GPU"),
+        ("-T 2:4", "-T with GPU blocks", "no GPU"),
+        ("-m cuda", "-m cuda", "no GPU"),
+        ("-m host,rocm-managed", "-m rocm-managed", "no GPU"),
+    ] {
+        // A server too refuses them before it waits.
+        for role in ["-t get", "--listen=127.0.0.1 -p 0"] {
+            let ended = run(perftest(&format!("{role} {flags}")));
+            assert_eq!(ended.failed(&[name, "is not supported", reason]).status.code(), Some(2));
+        }
     }
+}
+
+#[test]
+fn an_emulated_operation_needs_its_target_to_progress() {
+    let _turn = turn();
+    for line in ["-t put_lat", "-t ucp_get", "-t ucp_fadd"].map(|it| format!("{it} -o UCX_TLS=tcp"))
+    {
+        refuses(&[(&line, &["-o is not supported", "emulated on tcp", "must progress"])]);
+    }
+    refuses(&[("-t ucp_put_bw -o -D iov -s 8,8", &["-o is not supported", "emulated on shm"])]);
 }
 
 #[test]
@@ -33,7 +70,19 @@ fn bad_numbers() {
         ("-t get -s 12abc", &["12abc", "K, M, G"]),
         ("-t get -s -1", &["-1", "whole number"]),
         ("-t get -s inf", &["inf", "whole number"]),
-        ("-t get -s 8,16", &["8,16", "not supported"]),
+        ("-t get -s 8:4M", &["8:4M", "SIZE:COUNT", "--sweep"]),
+        ("-t get -s 18446744073709551614,9", &["too large"]),
+        ("-t tag_lat -D iov -s 8,16 -i 12", &["-i 12", "segment of 16"]),
+        ("-t tag_lat -D iov -s 8:3 -i 900T", &["spread by -i", "above the limit"]),
+        ("-t tag_lat -D iov -s 8:3 -i 18446744073709551614", &["-s and -i"]),
+        ("-t get --sweep 64:8", &["no power of two"]),
+        ("-t get --sweep 8:900T", &["above the limit"]),
+        ("-t get --sweep 8:16 -n 0", &["-n 0", "first size"]),
+        ("-t fadd -s 1K", &["fadd", "-s 4 or -s 8", "1024"]),
+        ("-t stream_bw -s 0", &["-s 1 or more"]),
+        ("-t get -T 0", &["-T 0", "1024"]),
+        ("-t get -T 1e6", &["-T 1000000", "1024"]),
+        ("-t get -T 1000 -s 1G", &["-T 1000", "above the limit"]),
         ("-t get -s 900T", &["989560464998400 bytes", "above the limit"]),
         ("-t get -s 18446744073709551614", &["above the limit"]),
         ("-t tag_bw -s 1G -O 60000 -V", &["-O 60000", "above the limit"]),
@@ -77,6 +126,8 @@ fn sizes_that_a_transport_cannot_carry() {
         ("-t am_bw -D zcopy", &["-D zcopy", "it has no zcopy"]),
         ("-t am_lat -x tcp -D short -s 1M", &["-D short", "short carries up to"]),
         ("-t am_lat -H 9", &["-H 9", "limit of 8"]),
+        ("-t am_lat -D shortiov -s 1M", &["-D shortiov", "short carries up to"]),
+        ("-t am_lat -x tcp -D zcopy -s 4,100 -H 5", &["-H 5", "limit of 4"]),
     ]);
 }
 
@@ -94,9 +145,4 @@ fn each_warning_comes_once_and_the_test_runs() {
 fn quiet_keeps_the_status_and_drops_the_message() {
     let ended = run(perftest("-t get -x tpc -q"));
     assert_eq!((ended.status.code(), ended.stderr.as_str()), (Some(1), ""));
-}
-
-#[test]
-fn help_lists_the_tests() {
-    run(perftest("-h")).succeeded().printed(&["--listen", "put_lat", "ucp_am_bw"]);
 }

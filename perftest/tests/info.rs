@@ -5,7 +5,7 @@ mod support;
 use std::fs;
 use std::path::Path;
 
-use support::{Ended, command, info, run};
+use support::{Ended, Folder, Running, command, eventually, info, perftest, run, turn};
 
 #[track_caller]
 fn show(line: &str) -> Ended {
@@ -96,10 +96,117 @@ fn an_endpoint_shows_lanes_thresholds_and_rejections() {
 }
 
 #[test]
+fn the_build_and_the_machine() {
+    show("-b").printed(&[std::env::consts::ARCH, "compiler: rustc 1.", "profile:"]);
+    show("-y").printed(&[&format!("uct::Buffer: {} bytes", size_of::<uct::Buffer>())]);
+    let kernel = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    show("-s").printed(&[&format!("Kernel: {}", kernel.trim()), "Timer frequency:", "Page size:"]);
+    show("-T").printed(&["NUMA nodes", "Network devices"]);
+    let copies = show("-M").printed(&["4K:", "1M:"]).stdout;
+    let figures = copies.lines().filter_map(|line| line.strip_suffix(" MB/s")?.rsplit(' ').next());
+    assert!(figures.map(|it| it.parse::<u64>().unwrap()).min() > Some(0), "{copies}");
+}
+
+#[test]
+fn a_section_of_ucx_conf_can_depend_on_what_the_system_shows() {
+    let system = show("-s").stdout;
+    let model = system.lines().find_map(|line| line.split_once("CPU model: ")).unwrap().1;
+    let text = format!("[a]\nCPU model={model}\nUCX_NUM_EPS=7\n[b]\nCPU model=z\nUCX_NUM_EPS=8\n");
+    let ended = Folder::with(&[("ucx.conf", text)]).start(info("-c -F NUM_EPS")).end();
+    assert_eq!(ended.succeeded().stdout, "UCX_NUM_EPS=7\n");
+}
+
+#[test]
+fn ucx_conf_is_read_as_editors_save_it_and_its_errors_stop_a_test() {
+    let text = "\u{feff}# mine\r\n\r\n\tUCX_NUM_EPS\t=\t7\t# why\r\n; more\r\n";
+    let ended = Folder::with(&[("ucx.conf", text)]).start(info("-c -F NUM_EPS")).end().succeeded();
+    assert_eq!((&*ended.stdout, &*ended.stderr), ("UCX_NUM_EPS=7\n", ""));
+
+    for (line, phrase) in [("UCX_TLS tcp", "expected NAME=value"), ("UCX_NUM_EPS=x", "\"x\"")] {
+        let folder = Folder::with(&[("ucx.conf", format!("{text}{line}")), ("b", "a\nb".into())]);
+        for flags in ["-t get", "-t get -b b", "--listen=127.0.0.1 -p 0"] {
+            assert_eq!(folder.run(flags).failed(&["ucx.conf:5", phrase]).stdout, "");
+        }
+    }
+}
+
+#[test]
+fn defaults_are_commented_out_and_none_is_hidden() {
+    let shown = show("-C UCX_TLS=all").stdout;
+    let active: Vec<_> = shown.lines().filter(|line| !line.starts_with("# UCX_")).collect();
+    assert_eq!(active, ["UCX_NET_DEVICES=lo"]);
+    assert_eq!(shown.replace("# UCX_", "UCX_"), show("-c").stdout);
+    assert!(show("-f -C -F UCX_TLS").stdout.ends_with("\n# UCX_TLS=all\n\n"));
+    assert_eq!(show("-c -a").stdout, show("-c").stdout);
+}
+
+#[test]
+fn a_context_a_worker_and_an_allocation() {
+    show("-p -u sw -N 1").printed(&["stream", "wakeup", "resource 0:", "tcp/lo"]);
+    show("-w -u te").printed(&["thread mode: single", "address:", "descriptors:"]);
+    show("-m 1M,host -u r").printed(&["size: 1M", "allocated by: shm/memory", "key:"]);
+    show("-m 5 UCX_TLS=tcp").printed(&["size: 5", "allocated by: the kernel"]);
+}
+
+#[test]
+fn a_kind_of_device_narrows_the_context() {
+    for (kind, lane) in [("shm", "shm/memory"), ("net", "tcp/lo"), ("self", "self/")] {
+        show(&format!("-e -D {kind}")).printed(&[&format!("lane[0]: {lane}")]);
+    }
+    assert_eq!(show("-p -D net").stdout.matches("resource").count(), 1);
+}
+
+#[test]
+fn an_endpoint_is_made_through_a_listener() {
+    show("-e -A 127.0.0.1").printed(&["sockets: 127.0.0.1:", "lane[0]:"]);
+    show("-e -A 127.0.0.1 -P inter").printed(&["sockets: 127.0.0.1:", "lane[0]: tcp/lo"]);
+    if std::net::TcpListener::bind("[::1]:0").is_ok() {
+        show("-e -A ::1 -6").printed(&["sockets: [::1]:"]);
+    }
+}
+
+#[test]
+fn a_live_process_shows_its_counters_if_it_has_opted_in() {
+    let _turn = turn();
+    let start = |line: &str| {
+        let mut process = Running::start(perftest(&format!("-t tag_lat -n 0 {line}")));
+        process.stdout.find("[thread");
+        process
+    };
+    let open = start("UCX_INSPECT=y -T 2");
+    // A worker that gets no CPU for a while has no counters to give.
+    eventually("both workers' counters", || {
+        let text = show(&format!("--pid {}", open.id())).stdout;
+        ["perftest-0", "perftest-1", "Endpoint", "shm/memory"].iter().all(|it| text.contains(it))
+    });
+    eventually("the same as JSON", || {
+        let json = show(&format!("--pid {} --json", open.id())).json();
+        assert!(json["version"] == 1 && json["pid"] == open.id(), "{json}");
+        json["workers"][1]["counters"]["traffic"]["expected"]["messages"].as_u64() > Some(0)
+    });
+    drop(open);
+
+    let closed = start("");
+    run(info(&format!("--pid {}", closed.id()))).failed(&["UCX_INSPECT"]);
+}
+
+#[test]
 fn bad_flags_are_refused() {
-    run(info("-e -u ts")).failed(&["'s' is not supported", "t, m, r, a"]);
-    run(info("-e -P moon")).failed(&["moon", "self, intra, inter"]);
-    run(info("-b")).failed(&["-b (build configuration) is not supported"]);
+    for (line, phrases) in [
+        ("-e -u tz", &["no feature 'z'", "t, m, s, r, a"][..]),
+        ("-e -u tx", &["'x' is not supported", "exports no memory handle"]),
+        ("-e -u d", &["'d' is not supported", "no GPU"]),
+        ("-m 1M,cuda", &["cuda memory is not supported", "no GPU"]),
+        ("-m lots", &["lots", "whole number"]),
+        ("-e -N 8", &["-N above 1 is not supported", "bandwidth"]),
+        ("-e -P moon", &["moon", "self, intra, inter"]),
+        ("-e -A 127.0.0.1 -6", &["127.0.0.1 is not an IPv6 address"]),
+        ("-p -D net UCX_TLS=sm", &["-D net needs a network device"]),
+        ("-v --json", &["--pid"]),
+        ("-c --pid 1 --json", &["--json", "cannot be used with"]),
+    ] {
+        run(info(line)).failed(phrases);
+    }
     run(info("-v -t shm")).failed(&["-d"]);
     let bare = run(info(""));
     assert!(!bare.status.success() && bare.stderr.contains("Usage"), "{bare:#?}");

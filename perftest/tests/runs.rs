@@ -2,16 +2,8 @@
 
 mod support;
 
-use support::{Running, perftest, run, status, turn};
-
-const REMOTE: [&str; 7] =
-    ["put_lat", "put_bw", "get", "get_bw", "ucp_put_lat", "ucp_put_bw", "ucp_get"];
-const MESSAGES: [&str; 4] = ["tag_lat", "tag_bw", "ucp_am_lat", "ucp_am_bw"];
-const TRANSPORT_MESSAGES: [&str; 2] = ["am_lat", "am_bw"];
-
-fn all_tests() -> impl Iterator<Item = &'static str> {
-    REMOTE.into_iter().chain(MESSAGES).chain(TRANSPORT_MESSAGES)
-}
+use support::{ATOMICS, Running, TRANSPORT_MESSAGES, all_tests, data_tests};
+use support::{checked, perftest, run, status, turn};
 
 /// Runs a checked test, and returns what its heading says.
 #[track_caller]
@@ -40,8 +32,9 @@ fn sizes(settings: &str) -> Vec<usize> {
 fn check_every_test(settings: &str, largest_message: usize) {
     let _turn = turn();
     for size in sizes(settings) {
-        for test in all_tests() {
-            let is_too_small = size == 0 && test.ends_with("put_lat");
+        for test in data_tests() {
+            let is_too_small =
+                size == 0 && (test.ends_with("put_lat") || test.starts_with("stream"));
             let is_too_large = size > largest_message && TRANSPORT_MESSAGES.contains(&test);
             if !is_too_small && !is_too_large {
                 check(&format!("{settings} -t {test}"), size);
@@ -61,10 +54,61 @@ fn every_test_delivers_its_payloads_over_tcp() {
 }
 
 #[test]
+fn help_lists_all_26_tests() {
+    let help = run(perftest("-h")).succeeded().stdout;
+    let lines = help.lines().skip_while(|&line| line != "Tests:").skip(1);
+    let mut listed: Vec<_> = lines.filter_map(|line| line.split_whitespace().next()).collect();
+    let mut known: Vec<_> = all_tests().collect();
+    listed.sort_unstable();
+    known.sort_unstable();
+    assert_eq!((listed.len(), listed), (26, known));
+}
+
+#[test]
+fn each_test_has_ucxs_window_and_title() {
+    let _turn = turn();
+    for test in all_tests() {
+        let is_wide = test.ends_with("_bw") && !["am_bw", "stream_bw"].contains(&test);
+        let is_overhead = test.ends_with("_bw") || ["add_mr", "ucp_add"].contains(&test);
+        run(perftest(&format!("-t {test} -n 300 -w 5"))).succeeded().printed(&[
+            if is_wide { "Window size: 32 " } else { "Window size: 1 " },
+            if is_overhead { "overhead (usec)" } else { "latency (usec)" },
+            "Final: 300 ",
+        ]);
+    }
+}
+
+#[test]
+fn atomics_of_both_widths_leave_and_fetch_the_right_values() {
+    let _turn = turn();
+    for (transport, size, window) in [("shm", 4, 1), ("shm", 8, 5), ("tcp", 4, 5), ("tcp", 8, 1)] {
+        for test in ATOMICS {
+            let window = if test == "add_lat" { 1 } else { window };
+            let line = format!("UCX_TLS={transport} -t {test} -s {size} -O {window} -n 1100");
+            let route = &checked(&line)["route"];
+            assert!(route["transport"] == transport && route["emulated"] == (transport == "tcp"));
+        }
+    }
+}
+
+#[test]
+fn one_wrong_operand_fails_every_atomic_test() {
+    let _turn = turn();
+    let wrong = |test: &str, author: &str, number: u32| {
+        let line = format!("-t {test} -n 40 -w 0 -V --corrupt-{author} {number}");
+        run(perftest(&line)).failed(&[&format!("after the {author}'s operation {number} it is")]);
+    };
+    ATOMICS.into_iter().for_each(|test| wrong(test, "client", 40));
+    wrong("add_lat", "server", 7);
+    // The next swap covers this one up, so only what it fetches can show it.
+    ["swap", "ucp_swap", "ucp_swap UCX_TLS=tcp"].into_iter().for_each(|it| wrong(it, "client", 7));
+}
+
+#[test]
 fn every_test_runs_unchecked_for_longer_than_its_marks_count() {
     let _turn = turn();
     for transport in ["shm", "tcp"] {
-        for test in all_tests() {
+        for test in data_tests() {
             let line = format!("UCX_TLS={transport} -t {test} -n 6e2 -w 10 -s 1K -f -v");
             let ended = run(perftest(&line)).succeeded();
             assert_eq!(ended.column("iterations"), 600.0);
@@ -78,7 +122,7 @@ fn every_test_runs_unchecked_for_longer_than_its_marks_count() {
 #[test]
 fn a_checked_run_reuses_its_slots() {
     let _turn = turn();
-    for test in all_tests() {
+    for test in data_tests() {
         let ended = run(perftest(&format!("-t {test} -s 20K -n 600 -w 0 -V -v"))).succeeded();
         assert_eq!(ended.column("iterations"), 600.0);
     }
@@ -88,7 +132,7 @@ fn a_checked_run_reuses_its_slots() {
 fn one_wrong_byte_fails_every_test() {
     let _turn = turn();
     for (transport, size) in [("shm", 1), ("shm", 3000), ("tcp", 70_000)] {
-        for test in all_tests() {
+        for test in data_tests() {
             let authors: &[_] = match test {
                 _ if test.ends_with("_lat") => &["client", "server"],
                 _ if test.contains("get") => &["server"],

@@ -3,7 +3,7 @@
 mod support;
 
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use socket2::{Domain, Socket, Type};
 use support::{PATIENCE, Running, eventually, perftest, run, signal, status, turn};
 
-const GREETING: &[u8] = b"ucx-rs perftest\x01";
+const GREETING: &[u8] = b"ucx-rs perftest\x02";
 
 fn local_server(settings: &str) -> (Running, u16) {
     Running::server(perftest(&format!("{settings} --listen=127.0.0.1 -p 0")))
@@ -108,13 +108,14 @@ fn strangers_are_dropped_and_the_server_keeps_waiting() {
 #[test]
 fn the_server_refuses_to_allocate_whatever_it_is_asked_for() {
     let (server, port) = local_server("");
-    // A request, then the test, size and windows, and the other parameters at their defaults.
-    let request =
-        postcard::to_stdvec(&(0u8, "tag_bw", 1u64 << 50, 32u64, 127u64, [0u8; 9])).unwrap();
+    // A request for one size with no segments; its windows and threads; and then all zeros.
+    let start = (0u8, "tag_bw", vec![1u64 << 50], [0u8; 5], 32u64, 127u64, 1u64);
+    let request = postcard::to_stdvec(&(start, [0u8; 17])).unwrap();
     let mut client = dial(port);
     client
         .write_all(&[GREETING, &(request.len() as u32).to_le_bytes(), &request].concat())
         .unwrap();
+    client.shutdown(Shutdown::Write).unwrap();
     let mut answer = Vec::new();
     client.read_to_end(&mut answer).unwrap();
     assert!(String::from_utf8_lossy(&answer).contains("above the limit"));
@@ -125,7 +126,7 @@ fn the_server_refuses_to_allocate_whatever_it_is_asked_for() {
 fn a_wrong_or_silent_server_is_an_error() {
     for (answer, reason) in [
         (&b"SSH-2.0-OpenSSH_9.2p1\r\n"[..], "it said \"SSH-2.0"),
-        (b"ucx-rs perftest\x09", "version 9 of the protocol, not 1"),
+        (b"ucx-rs perftest\x09", "version 9 of the protocol, not 2"),
         (b"", "silent for 5 seconds"),
     ] {
         let (listener, port) = listen();
@@ -167,13 +168,19 @@ fn a_failure_on_one_side_reaches_both() {
 }
 
 /// One for each way of waiting, or of never waiting.
-const ENDLESS: [&str; 6] = [
+const ENDLESS: [&str; 12] = [
     "-t put_lat",
     "-t put_bw",
     "-t am_bw",
     "-t tag_bw -s 1M",
     "-t tag_lat UCX_TLS=tcp",
     "-t ucp_get UCX_TLS=tcp",
+    "-t add_lat -o",
+    "-t ucp_fadd -o",
+    "-t tag_sync_lat -E sleep",
+    "-t ucp_put_bw -E sleep UCX_TLS=tcp",
+    "-t stream_bw -r recv_data",
+    "-t tag_lat -T 2",
 ];
 
 #[track_caller]
@@ -233,7 +240,14 @@ fn a_client_and_its_own_peer_do_not_outlive_each_other() {
 fn the_clock_runs_until_the_receiver_confirms() {
     const READY: &[u8] = &[1, 0, 0, 0, 4];
     let _turn = turn();
-    for test in ["tag_bw", "ucp_am_bw", "am_bw", "ucp_put_bw UCX_TLS=tcp"] {
+    for test in [
+        "tag_bw",
+        "ucp_am_bw",
+        "am_bw",
+        "stream_bw",
+        "ucp_put_bw UCX_TLS=tcp",
+        "ucp_add UCX_TLS=tcp",
+    ] {
         let (server, port) = local_server("");
         let (relay, relay_port) = listen();
         let id = server.id();

@@ -2,21 +2,27 @@
 //! other's end. It is apart from the library, so it works whatever happens to the transports.
 //!
 //! After the greetings of [`network`], each message is a 32-bit length and that much `postcard`.
+//!
+//! A connection carries one test after another. A test that fails leaves messages behind, so the
+//! server skips to the next `Request`, and the client to the `Begun` that answers it.
 #![forbid(unsafe_code)]
 
 pub(crate) mod network;
 pub(crate) mod own_peer;
+pub(crate) mod relay;
 
 use std::collections::VecDeque;
 use std::io::{Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
-use socket2::Socket;
+use socket2::{Domain, Socket, Type};
 use ucs::{Error, OsContext, Result, Status, error};
 
+use crate::host::Host;
 use crate::parameters::{Parameters, Side};
 
 const MAX_MESSAGE: usize = 1 << 20;
@@ -29,10 +35,10 @@ const LAST_WORDS_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
-    /// The client's first message.
-    Request(Parameters),
-    /// Each side's worker address, the key to its buffer, and where it runs.
-    Introduction { address: Vec<u8>, key: Vec<u8>, cpus: Vec<usize> },
+    /// The client's first message of a test.
+    Request(Box<Request>),
+    /// Each side's worker address, and the key to its buffer.
+    Introduction { address: Vec<u8>, key: Vec<u8> },
     /// Each side is connected, and says whether its transport has the test's operation.
     Connected { is_native: bool },
     /// The client is about to run this many iterations.
@@ -41,21 +47,84 @@ pub(crate) enum Message {
     Ready,
     /// There are no more rounds.
     Finished,
-    /// The sender's last message.
+    /// The sender's last message of a test.
     Failed(String),
+    /// The server's first message of a test.
+    Begun,
+    /// Where each side runs.
+    Place(Place),
+    /// Part of the talk between a thread and its counterpart.
+    Relayed { thread: usize, bytes: Vec<u8> },
+    /// There are no more tests.
+    Goodbye,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Request {
+    pub parameters: Parameters,
+    /// Where a client wants its own peer to run. Another server goes by its own flags.
+    pub cpus: Vec<usize>,
+}
+
+/// Its fields are part of the format of `--json`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub host: Host,
+    pub cpus: Vec<usize>,
 }
 
 pub(crate) struct Control {
     socket: Socket,
+    /// Where a side that is its own peer writes, for `socket` to read.
+    echo: Option<Socket>,
     peer: Side,
     unread: Vec<u8>,
     /// The messages that [`Self::watch`] came across.
     early: VecDeque<Message>,
+    /// The peer's failure, which is the answer to every read until the next test.
+    failure: Option<Error>,
 }
 
 impl Control {
     fn new(socket: Socket, peer: Side) -> Self {
-        Self { socket, peer, unread: Vec::new(), early: VecDeque::new() }
+        Self { socket, echo: None, peer, unread: Vec::new(), early: VecDeque::new(), failure: None }
+    }
+
+    /// For a client with no server, which hears what it says itself.
+    pub(crate) fn to_itself() -> Result<Self> {
+        let (socket, echo) = socket_pair()?;
+        Ok(Self { echo: Some(echo), ..Self::new(socket, Side::Server) })
+    }
+
+    /// Asks the server for a test. After an error here, the connection is of no more use.
+    pub(crate) fn begin(&mut self, request: Request) -> Result<()> {
+        self.send(&Message::Request(Box::new(request)))?;
+        while !matches!(self.next_test(true)?, Message::Begun) {}
+        Ok(())
+    }
+
+    /// Waits for the client's next test. `None` means that it has no more.
+    pub(crate) fn next_request(&mut self) -> Result<Option<Request>> {
+        loop {
+            match self.next_test(false)? {
+                Message::Request(request) => return self.accept(*request).map(Some),
+                Message::Goodbye => return Ok(None),
+                _ => {}
+            }
+        }
+    }
+
+    /// The next message that is not the failure of an earlier test.
+    fn next_test(&mut self, has_deadline: bool) -> Result<Message> {
+        loop {
+            self.failure = None;
+            match self.take(SET_UP_TIME) {
+                Ok(Some(message)) => return Ok(message),
+                Ok(None) if has_deadline => return Err(self.silent(SET_UP_TIME)),
+                Err(error) if self.failure.is_none() => return Err(error),
+                _ => {}
+            }
+        }
     }
 
     /// The side that this process is.
@@ -74,7 +143,7 @@ impl Control {
         let mut frame = postcard::to_extend(message, vec![0; 4]).expect("a vector has room");
         let length = frame.len() as u32 - 4;
         frame[..4].copy_from_slice(&length.to_le_bytes());
-        self.socket.write_all(&frame).map_err(|_| self.gone())
+        self.echo.as_ref().unwrap_or(&self.socket).write_all(&frame).map_err(|_| self.gone())
     }
 
     /// Sends a message and waits for the peer's, with no progress meanwhile.
@@ -84,17 +153,19 @@ impl Control {
     }
 
     /// Waits for the client's first message.
-    fn receive_request(&mut self, patience: Duration) -> Result<Parameters> {
+    fn receive_request(&mut self, patience: Duration) -> Result<Request> {
         match self.receive(patience)? {
-            Message::Request(parameters) => Ok(parameters),
+            Message::Request(request) => self.accept(*request),
             _ => Err(self.out_of_turn()),
         }
     }
 
+    fn accept(&mut self, request: Request) -> Result<Request> {
+        self.send(&Message::Begun).map(|()| request)
+    }
+
     fn receive(&mut self, patience: Duration) -> Result<Message> {
-        self.take(patience)?.ok_or_else(|| {
-            error!(TimedOut, "the {} said nothing for {} seconds", self.peer, patience.as_secs())
-        })
+        self.take(patience)?.ok_or_else(|| self.silent(patience))
     }
 
     /// The next message, if it comes within `patience`.
@@ -117,6 +188,12 @@ impl Control {
         Ok(())
     }
 
+    /// Sleeps until the peer speaks or `other` is readable, and returns whether the peer did.
+    pub(crate) fn sleep(&self, other: Option<BorrowedFd<'_>>) -> Result<bool> {
+        let descriptors = [self.socket.as_fd()].into_iter().chain(other);
+        Ok(first_with_input(descriptors, None)? == Some(0))
+    }
+
     /// Tells the peer why this side is ending, and returns the reason to show the user. An endpoint
     /// that broke because the peer failed is only the symptom.
     pub(crate) fn fail(&mut self, error: ucp::Error) -> ucp::Error {
@@ -125,8 +202,10 @@ impl Control {
         {
             return cause.into();
         }
-        // The peer may be gone already.
-        let _ = self.send(&Message::Failed(error.to_string()));
+        if self.failure.is_none() {
+            // The peer may be gone already.
+            let _ = self.send(&Message::Failed(error.to_string()));
+        }
         error
     }
 
@@ -162,24 +241,23 @@ impl Control {
 
     fn decode(&mut self) -> Result<Option<Message>> {
         let peer = self.peer;
+        self.failure.clone().map_or(Ok(()), Err)?;
         let Some((&length, rest)) = self.unread.split_first_chunk() else { return Ok(None) };
         let length = u32::from_le_bytes(length) as usize;
         if length > MAX_MESSAGE {
             return Err(error!(Io, "the {peer} sent a control message of {length} bytes"));
         }
-        match rest.get(..length).map(postcard::from_bytes) {
-            None => Ok(None),
-            Some(Err(_)) => Err(error!(Io, "the {peer} sent a damaged control message")),
-            // It stays unread, so that it is the answer from now on.
-            Some(Ok(Message::Failed(reason))) => {
-                let reason = reason.replace(|c: char| c.is_control() && c != '\n', "?");
-                Err(error!(Rejected, "the {peer} failed: {reason}"))
-            }
-            Some(Ok(message)) => {
-                self.unread.drain(..4 + length);
-                Ok(Some(message))
-            }
-        }
+        let Some(frame) = rest.get(..length) else { return Ok(None) };
+        let message = postcard::from_bytes(frame)
+            .map_err(|_| error!(Io, "the {peer} sent a damaged control message"))?;
+        self.unread.drain(..4 + length);
+        let Message::Failed(reason) = message else { return Ok(Some(message)) };
+        let reason = reason.replace(|c: char| c.is_control() && c != '\n', "?");
+        Err(self.failure.insert(error!(Rejected, "the {peer} failed: {reason}")).clone())
+    }
+
+    fn silent(&self, patience: Duration) -> Error {
+        error!(TimedOut, "the {} said nothing for {} seconds", self.peer, patience.as_secs())
     }
 
     fn gone(&self) -> Error {
@@ -187,19 +265,34 @@ impl Control {
     }
 }
 
+fn socket_pair() -> Result<(Socket, Socket)> {
+    Socket::pair(Domain::UNIX, Type::STREAM, None).or_cannot("make a socket pair")
+}
+
 /// Waits until one of `sockets` has input or has ended. `false` means that `deadline` came first.
 fn await_input<'a>(
     sockets: impl IntoIterator<Item = &'a Socket>,
     deadline: Option<Instant>,
 ) -> Result<bool> {
-    let mut watched: smallvec::SmallVec<[_; 1]> =
-        sockets.into_iter().map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
+    Ok(first_with_input(sockets.into_iter().map(Socket::as_fd), deadline)?.is_some())
+}
+
+/// The same, and tells the position of the first that has.
+fn first_with_input<'a>(
+    descriptors: impl Iterator<Item = BorrowedFd<'a>>,
+    deadline: Option<Instant>,
+) -> Result<Option<usize>> {
+    let mut watched: smallvec::SmallVec<[_; 2]> =
+        descriptors.map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN)).collect();
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let left = left.and_then(|left| Timespec::try_from(left).ok());
         match poll(&mut watched, left.as_ref()) {
             Err(Errno::INTR) => {}
-            result => return result.map(|count| count > 0).or_cannot("wait for the peer"),
+            result => {
+                result.or_cannot("wait for the peer")?;
+                return Ok(watched.iter().position(|it| !it.revents().is_empty()));
+            }
         }
     }
 }

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use ucs::{Error, OsContext, Result, error};
 
-use super::{Control, await_input};
+use super::{Control, Request, await_input};
 use crate::console;
-use crate::parameters::{Parameters, Side};
+use crate::parameters::Side;
 
 /// Each side's first bytes. The last is the version of all that follows.
-const GREETING: &[u8; 16] = b"ucx-rs perftest\x01";
+const GREETING: &[u8; 16] = b"ucx-rs perftest\x02";
 
 /// The time allowed for connecting, and again for the greeting.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -88,7 +88,7 @@ impl Listener {
 
     /// Waits for a client and its request. Whoever else connects is dropped, and a silent one
     /// holds nobody up.
-    pub(crate) fn accept(self) -> Result<(Control, Parameters)> {
+    pub(crate) fn accept(self) -> Result<(Control, Request)> {
         let mut callers = VecDeque::<Caller>::new();
         loop {
             let sockets = callers.iter().map(|caller| &caller.socket).chain([&self.0]);
@@ -177,11 +177,11 @@ impl Caller {
         reason
     }
 
-    fn into_client(mut self) -> Result<(Control, Parameters)> {
+    fn into_client(mut self) -> Result<(Control, Request)> {
         self.socket.write_all(GREETING).or_cannot("greet it")?;
         let mut control = self.into_control(Side::Client)?;
-        let parameters = control.receive_request(PATIENCE)?;
-        Ok((control, parameters))
+        let request = control.receive_request(PATIENCE)?;
+        Ok((control, request))
     }
 
     fn into_control(self, peer: Side) -> Result<Control> {

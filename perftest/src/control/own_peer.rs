@@ -6,11 +6,10 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use rustix::process::{Signal, set_parent_process_death_signal};
-use socket2::{Domain, Socket, Type};
 use ucs::{OsContext, Result};
 
-use super::{Control, SET_UP_TIME};
-use crate::parameters::{Parameters, Side};
+use super::{Control, Request, SET_UP_TIME, socket_pair};
+use crate::parameters::Side;
 
 /// How long a peer may take to exit once the test is over.
 const EXIT_TIME: Duration = Duration::from_secs(2);
@@ -22,12 +21,11 @@ pub(crate) struct OwnPeer {
 }
 
 impl OwnPeer {
-    /// Starts the peer on `cpu`. It is quiet, since its failures reach the user through us.
-    pub(crate) fn start(cpu: usize) -> Result<Self> {
-        let (ours, theirs) =
-            Socket::pair(Domain::UNIX, Type::STREAM, None).or_cannot("make a socket pair")?;
+    /// Starts the peer. It is quiet, since its failures reach the user through us.
+    pub(crate) fn start() -> Result<Self> {
+        let (ours, theirs) = socket_pair()?;
         let process = Command::new(std::env::current_exe().or_cannot("find this program")?)
-            .args(["--own-peer", "-q", "-c", &cpu.to_string()])
+            .args(["--own-peer", "-q"])
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .spawn()
@@ -46,11 +44,11 @@ impl Drop for OwnPeer {
 }
 
 /// The peer's side: waits for the request of the process that started it.
-pub(crate) fn accept() -> Result<(Control, Parameters)> {
+pub(crate) fn accept() -> Result<(Control, Request)> {
     // If the parent died before this call, the socket shows it.
     set_parent_process_death_signal(Some(Signal::KILL)).or_cannot("tie the peer to its parent")?;
     let socket = io::stdin().as_fd().try_clone_to_owned().or_cannot("take the socket")?;
     let mut control = Control::new(socket.into(), Side::Client);
-    let parameters = control.receive_request(SET_UP_TIME)?;
-    Ok((control, parameters))
+    let request = control.receive_request(SET_UP_TIME)?;
+    Ok((control, request))
 }

@@ -13,22 +13,24 @@ mod loops;
 mod waiter;
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use ucp::Result;
 use ucs::clock::Clock;
 use ucs::error;
 
-use self::loops::Timer;
-pub(crate) use self::waiter::Waiter;
-use crate::catalog::{Operation, Pattern};
+use self::loops::{Loops, Timer, Traffic};
+pub(crate) use self::waiter::{Manner, Waiter};
+use crate::catalog::Operation;
 use crate::console;
 use crate::control::Message;
 use crate::link::Link;
 use crate::meter::Meter;
-use crate::parameters::{Parameters, Side};
-use crate::payload::Buffers;
-use crate::report::{self, Report, Route, Style};
+use crate::parameters::Parameters;
+use crate::payload::Payloads;
+use crate::report::{Report, Trial};
 
 const WARM_UP_TIME: Duration = Duration::from_millis(100);
 
@@ -36,61 +38,75 @@ const WARM_UP_TIME: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Schedule {
     pub warm_up: u64,
-    pub iterations: u64,
+    /// As `-n` gives them.
+    pub iterations: Option<u64>,
+    pub sweeps: bool,
 }
 
-/// What a side does with a link.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Part {
-    Lead(Schedule, Style),
-    Follow,
+/// What the client's threads share.
+pub(crate) struct Lead<'a> {
+    schedule: Schedule,
+    report: &'a Report<'a>,
+    clock: Clock,
+    /// How often, in all, a thread has come to a meeting with the others.
+    arrivals: AtomicU64,
 }
 
-/// One side of a test, ready to run over any link.
+/// One thread's side of a test at one size, ready to run over any link.
 pub(crate) struct Driver<'a> {
     pub parameters: &'a Parameters,
-    pub buffers: Buffers,
+    pub payloads: &'a Payloads,
     pub waiter: Waiter<'a>,
-    pub part: Part,
+    pub trial: Trial,
+    pub thread: usize,
+    /// `None` on the server.
+    pub lead: Option<&'a Lead<'a>>,
 }
 
-/// The driver with its link. `CHECKED` is `-V`, so that the loops without it hold no trace of it.
-struct Run<'a, L, const CHECKED: bool> {
-    link: L,
-    waiter: Waiter<'a>,
-    buffers: Buffers,
+struct Course<'a> {
+    traffic: &'a mut dyn Traffic,
     parameters: &'a Parameters,
-    side: Side,
+    payloads: &'a Payloads,
     /// The number of the next round's first message.
     next: u64,
 }
 
-impl<'a> Driver<'a> {
-    pub(crate) fn run(self, link: impl Link, route: &Route) -> Result<()> {
-        match self.parameters.checked {
-            true => self.run_as::<_, true>(link, route),
-            false => self.run_as::<_, false>(link, route),
-        }
+impl Schedule {
+    /// `None` is no end.
+    fn iterations(self, size: usize) -> Option<u64> {
+        // About a gibibyte at each size, so that the largest do not take hours.
+        let in_a_sweep = ((1 << 30) / size.max(1) as u64).clamp(16, 100_000);
+        let count = self.iterations.unwrap_or(if self.sweeps { in_a_sweep } else { 1_000_000 });
+        (count > 0).then_some(count)
     }
+}
 
-    fn run_as<L: Link, const CHECKED: bool>(self, link: L, route: &Route) -> Result<()> {
-        let Self { parameters, buffers, waiter, part } = self;
-        let side = waiter.control.side();
-        let mut run = Run::<'a, L, CHECKED> { link, waiter, buffers, parameters, side, next: 1 };
-        match part {
-            Part::Lead(schedule, style) => run.lead(schedule, &Report { parameters, route, style }),
-            Part::Follow => {
-                console::note(format_args!("Serving {}", report::summary(parameters, route)));
-                run.follow()
-            }
+impl<'a> Lead<'a> {
+    pub(crate) fn new(schedule: Schedule, report: &'a Report<'a>) -> Self {
+        Self { schedule, report, clock: Clock::new(), arrivals: AtomicU64::new(0) }
+    }
+}
+
+impl Driver<'_> {
+    pub(crate) fn run(self, link: impl Link) -> Result<()> {
+        let Self { parameters, payloads, waiter, trial, thread, lead } = self;
+        let traffic = &mut Loops { link, waiter, buffers: payloads.buffers, payloads, parameters };
+        let mut course = Course { traffic, parameters, payloads, next: 1 };
+        match lead {
+            Some(lead) => course.lead(lead, thread, trial),
+            None => course.follow(thread, &trial),
         }
     }
 }
 
-impl<L: Link, const CHECKED: bool> Run<'_, L, CHECKED> {
-    fn lead(&mut self, schedule: Schedule, report: &Report<'_>) -> Result<()> {
-        report.print_heading()?;
-        let clock = Clock::new();
+impl Course<'_> {
+    fn lead(&mut self, lead: &Lead<'_>, thread: usize, trial: Trial) -> Result<()> {
+        let Lead { schedule, report, ref clock, .. } = *lead;
+        let iterations = schedule.iterations(trial.size);
+        self.meet_threads(lead)?;
+        if thread == 0 {
+            report.begin(trial, iterations)?;
+        }
 
         let mut timer = Timer { meter: Meter::new(clock.clone()), interim: None };
         let (start, mut done) = (Instant::now(), 0);
@@ -99,45 +115,63 @@ impl<L: Link, const CHECKED: bool> Run<'_, L, CHECKED> {
             done += self.lead_round(doubled, &mut timer)?;
         }
 
-        let interim = (!report.style.final_only).then_some(report);
-        let mut timer = Timer { meter: Meter::new(clock), interim };
-        let mut left = schedule.iterations;
+        self.meet_threads(lead)?;
+        let mut timer = Timer { meter: Meter::new(clock.clone()), interim: Some((report, thread)) };
+        let mut left = iterations.unwrap_or(u64::MAX);
         while left > 0 {
             left -= self.lead_round(left, &mut timer)?;
         }
 
         // No result is shown until the server has had its say on the last round.
-        self.waiter.control.send(&Message::Finished)?;
-        self.await_ready()?;
-        self.waiter.control.send(&Message::Ready)?;
-        Ok(report.print_row(timer.meter.read(report.style.rank), true)?)
+        if !self.parameters.loopback {
+            self.send(&Message::Finished)?;
+            self.await_ready()?;
+            self.send(&Message::Ready)?;
+        }
+        Ok(report.finish(thread, timer.meter)?)
     }
 
     /// Runs up to `wanted` iterations, and returns how many.
     fn lead_round(&mut self, wanted: u64, timer: &mut Timer<'_>) -> Result<u64> {
-        let count = wanted.min(self.longest_round());
-        self.waiter.control.send(&Message::Round(count))?;
-        let numbers = self.prepare(count)?;
-        self.await_ready()?;
-        timer.meter.resume();
-        match self.parameters.test.pattern {
-            Pattern::PingPong => self.ping(numbers, timer)?,
-            Pattern::RoundTrip | Pattern::OneWay => self.stream(numbers, timer)?,
+        let (count, has_server) = (wanted.min(self.longest_round()), !self.parameters.loopback);
+        if has_server {
+            self.send(&Message::Round(count))?;
         }
+        let numbers = self.prepare(count, self.parameters.legs() == 2 || !has_server)?;
+        if has_server {
+            self.await_ready()?;
+        }
+        timer.meter.resume();
+        self.traffic.lead(numbers.clone(), timer)?;
         timer.meter.pause();
-        self.waiter.control.send(&Message::Ready)?;
+        if has_server { self.send(&Message::Ready) } else { self.check_landed(numbers) }?;
         Ok(count)
     }
 
-    fn follow(&mut self) -> Result<()> {
+    /// Waits until all of the client's threads are here, or the test has failed.
+    fn meet_threads(&mut self, lead: &Lead<'_>) -> Result<()> {
+        let place = lead.arrivals.fetch_add(1, Ordering::AcqRel) + 1;
+        while lead.arrivals.load(Ordering::Acquire)
+            < place.next_multiple_of(self.parameters.threads)
+        {
+            self.traffic.control().watch()?;
+            thread::yield_now();
+        }
+        Ok(())
+    }
+
+    fn follow(&mut self, thread: usize, trial: &Trial) -> Result<()> {
+        if thread == 0 {
+            console::note(format_args!("Serving {trial}"));
+        }
         loop {
-            match self.waiter.message(&mut self.link)? {
+            match self.traffic.message()? {
                 Message::Round(count) => self.follow_round(count)?,
                 // The link must stay up until the client has stopped progressing it.
                 Message::Finished => {
-                    return Ok(self.waiter.control.exchange(&Message::Ready).map(drop)?);
+                    return Ok(self.traffic.control().exchange(&Message::Ready).map(drop)?);
                 }
-                _ => return Err(self.waiter.control.out_of_turn().into()),
+                _ => return Err(self.traffic.control().out_of_turn().into()),
             }
         }
     }
@@ -146,54 +180,52 @@ impl<L: Link, const CHECKED: bool> Run<'_, L, CHECKED> {
         if !(1..=self.longest_round()).contains(&count) {
             return Err(error!(Io, "the client asked for a round of {count} iterations").into());
         }
-        let mut numbers = self.prepare(count)?;
-        self.waiter.control.send(&Message::Ready)?;
-        let test = self.parameters.test;
-        match (test.pattern, test.operation) {
-            (Pattern::PingPong, _) => self.pong(numbers)?,
-            (_, Operation::Get) => {}
-            // A put's target learns of it only from the client, which has flushed.
-            (_, Operation::Put) if CHECKED => {
-                return self.await_ready().and_then(|()| numbers.try_for_each(|n| self.check(n)));
-            }
-            (_, Operation::Put) => {}
-            (_, Operation::ActiveMessage | Operation::Tag) => self.sink(numbers)?,
-        }
-        self.await_ready()
+        let numbers = self.prepare(count, true)?;
+        self.send(&Message::Ready)?;
+        self.traffic.follow(numbers.clone())?;
+        self.await_ready()?;
+        self.check_landed(numbers)
     }
 
     fn longest_round(&self) -> u64 {
-        // The margin lets the loops count a window beyond the end without overflow.
-        if CHECKED { self.buffers.incoming.count() } else { u64::MAX / 2 - self.next }
+        match self.parameters.checked {
+            true => self.payloads.buffers.incoming.count(),
+            // The margin lets the loops count a window beyond the end without overflow.
+            false => u64::MAX / 2 - self.next,
+        }
     }
 
-    /// Numbers a round's messages, writes them, and posts the first receives.
-    fn prepare(&mut self, count: u64) -> Result<Range<u64>> {
+    /// Numbers a round's messages, writes them, and posts the first receives if it `receives`.
+    fn prepare(&mut self, count: u64, receives: bool) -> Result<Range<u64>> {
         let numbers = self.next..self.next + count;
         self.next = numbers.end;
-        let Parameters { test, corrupt, .. } = *self.parameters;
-        let Buffers { outgoing, incoming } = self.buffers;
-        if CHECKED {
-            // SAFETY: The last round's operations are over on both sides, and the next round's
-            // start only after our `Ready`, or on this thread.
-            unsafe {
-                outgoing.fill(numbers.clone(), self.side, corrupt[self.side as usize]);
-                incoming.poison(numbers.clone(), self.side.other());
-            }
-        } else {
-            outgoing.mark(numbers.start);
-        }
-        if test.pattern == Pattern::PingPong || self.side == Side::Server {
-            let depth = self.receive_depth() as usize;
-            numbers.clone().take(depth).try_for_each(|number| self.link.expect(number))?;
+        // SAFETY: The last round's operations are over on both sides, and the next round's start
+        // only after our `Ready`, or on this thread.
+        unsafe { self.payloads.prepare(numbers.clone()) };
+        if receives {
+            self.traffic.expect_first(numbers.clone())?;
         }
         Ok(numbers)
     }
 
+    /// Checks the puts and atomics that nobody waited for, once the client has flushed them.
+    fn check_landed(&self, numbers: Range<u64>) -> Result<()> {
+        let Parameters { test, checked, .. } = *self.parameters;
+        if checked && !test.is_awaited() && test.operation != Operation::Get {
+            // SAFETY: The round is over.
+            unsafe { self.payloads.check_round(numbers) }?;
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, message: &Message) -> Result<()> {
+        Ok(self.traffic.control().send(message)?)
+    }
+
     fn await_ready(&mut self) -> Result<()> {
-        match self.waiter.message(&mut self.link)? {
+        match self.traffic.message()? {
             Message::Ready => Ok(()),
-            _ => Err(self.waiter.control.out_of_turn().into()),
+            _ => Err(self.traffic.control().out_of_turn().into()),
         }
     }
 }

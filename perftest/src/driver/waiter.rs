@@ -1,4 +1,4 @@
-//! Spinning until something happens, without outliving the peer or starving it.
+//! Spinning or sleeping until something happens, without outliving the peer or starving it.
 
 use std::thread;
 use std::time::Duration;
@@ -6,22 +6,44 @@ use std::time::Duration;
 use ucp::Result;
 
 use crate::control::{Control, Message};
-use crate::link::Link;
+use crate::link::{Carrier, Link};
 
 /// Spins between two pauses. A healthy wait is over long before, so it makes no system call.
 const SPINS: u32 = 4096;
 
-/// The same when both sides have one CPU between them, and the peer cannot answer until we pause.
-const SPINS_ON_A_SHARED_CPU: u32 = 4;
+/// The same when threads outnumber their CPUs, and the peer may not answer until we pause.
+const SPINS_IN_A_CROWD: u32 = 4;
 
 pub(crate) struct Waiter<'a> {
     pub control: &'a mut Control,
     spins: u32,
+    manner: Manner,
+}
+
+/// How a side passes the time while the peer acts.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Manner {
+    #[default]
+    Polling,
+    Sleeping,
+    /// It progresses only for its own operations.
+    Unattended,
+}
+
+impl Manner {
+    /// As the heading and `--json` have it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Polling => "poll",
+            Self::Sleeping => "sleep",
+            Self::Unattended => "unattended",
+        }
+    }
 }
 
 impl<'a> Waiter<'a> {
-    pub(crate) fn new(control: &'a mut Control, shares_cpu: bool) -> Self {
-        Self { control, spins: if shares_cpu { SPINS_ON_A_SHARED_CPU } else { SPINS } }
+    pub(crate) fn new(control: &'a mut Control, is_crowded: bool, manner: Manner) -> Self {
+        Self { control, spins: if is_crowded { SPINS_IN_A_CROWD } else { SPINS }, manner }
     }
 
     /// Progresses `link` until `condition` holds.
@@ -43,7 +65,10 @@ impl<'a> Waiter<'a> {
     ) -> Result<()> {
         let mut spins = 0;
         while !attempt(link)? {
-            if spins == self.spins {
+            if !L::PLAIN && self.manner == Manner::Sleeping && spins > 0 {
+                self.sleep(link)?;
+                spins = 0;
+            } else if spins == self.spins {
                 self.pause(link)?;
                 spins = 0;
             }
@@ -54,15 +79,35 @@ impl<'a> Waiter<'a> {
         Ok(())
     }
 
-    /// Progresses `link` until the peer sends a control message.
+    /// Waits for one of the peer's messages.
+    #[inline(always)]
+    pub(crate) fn arrival<L: Link>(&mut self, link: &mut L, number: u64) -> Result<()> {
+        if L::PLAIN || self.manner != Manner::Unattended {
+            return self.until(link, |link| link.has_arrived(number));
+        }
+        while !(0..self.spins).any(|_| link.has_arrived(number)) {
+            self.pause(link)?;
+        }
+        Ok(())
+    }
+
+    /// Serves the peer's one-sided operations until it sends a control message.
     pub(crate) fn message(&mut self, link: &mut impl Link) -> Result<Message> {
         loop {
             if let Some(message) = self.control.take(Duration::ZERO)? {
                 return Ok(message);
             }
-            thread::yield_now();
-            // All of an emulated put or get test is served from here.
-            (0..self.spins).try_for_each(|_| link.progress())?;
+            match self.manner {
+                Manner::Polling => {
+                    thread::yield_now();
+                    (0..self.spins).try_for_each(|_| link.progress())?;
+                }
+                Manner::Sleeping => {
+                    link.progress()?;
+                    self.sleep(link)?;
+                }
+                Manner::Unattended => drop(self.control.sleep(None)?),
+            }
         }
     }
 
@@ -71,6 +116,16 @@ impl<'a> Waiter<'a> {
         self.control.watch()?;
         link.health()?;
         thread::yield_now();
+        Ok(())
+    }
+
+    fn sleep(&mut self, link: &impl Link) -> Result<()> {
+        link.health()?;
+        if let Some(descriptor) = link.carrier().arm()?
+            && self.control.sleep(Some(descriptor))?
+        {
+            self.control.watch()?;
+        }
         Ok(())
     }
 }

@@ -78,7 +78,6 @@ fn device(resource: &Resource) -> String {
         ("endpoints", (max_endpoints > 0).then(|| format!("slows beyond {max_endpoints}"))),
         ("priority", Some(priority.to_string())),
     ];
-    let lines =
-        lines.into_iter().filter_map(|(label, value)| Some(format!("# {label:>14}: {}\n", value?)));
+    let lines = lines.into_iter().filter_map(|(label, value)| Some(super::line(label, value?, 14)));
     format!("#\n{}", lines.collect::<String>())
 }

@@ -1,113 +1,69 @@
-//! `ucx-info`: the version, the devices, the settings, and what an endpoint would use.
+//! `ucx-info`: the build, the machine, the devices, the settings, the library's objects, and what
+//! another process is doing with them.
 #![forbid(unsafe_code)]
 
+mod arguments;
+mod build;
 mod devices;
+mod objects;
+mod system;
 
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{ArgGroup, Parser, ValueEnum};
-use ucp::{Config, Context, Features, Result};
+use clap::Parser;
+use serde_json::json;
+use ucp::{Config, Context, Result};
 use ucs::{OsContext, error};
-use uct::Reach;
 
+use self::arguments::Arguments;
 pub(crate) use self::devices::features;
-use crate::{console, selection};
+use crate::console;
 
-/// The flags that only UCX's `ucx_info` has.
-const UNSUPPORTED: &[(&str, &str)] = &[
-    ("-b", "build configuration"),
-    ("-y", "sizes of types"),
-    ("-s", "system information"),
-    ("-T", "topology"),
-    ("-M", "memory copy bandwidth"),
-    ("-a", "hidden settings"),
-    ("-C", "commenting out defaults"),
-    ("-p", "context information"),
-    ("-w", "worker information"),
-    ("-m", "allocation information"),
-    ("-N", "endpoints per node"),
-    ("-D", "device types"),
-    ("-A", "endpoints by socket address"),
-    ("-6", "endpoints by socket address"),
-];
-
-/// Shows the transports, the settings, and what an endpoint would use.
-#[derive(Debug, Parser)]
-#[command(name = "ucx-info", arg_required_else_help = true, args_override_self = true)]
-#[command(group = ArgGroup::new("topic").required(true).multiple(true))]
-#[command(group = ArgGroup::new("config").args(["settings", "documented"]).multiple(true))]
-struct Arguments {
-    /// Show the version
-    #[arg(short = 'v', group = "topic")]
-    version: bool,
-    /// Show each device, its capabilities and its plugin file, and why the others are not used
-    #[arg(short = 'd', group = "topic")]
-    devices: bool,
-    /// Show the settings in force, in the form of ucx.conf
-    #[arg(short = 'c', group = "topic")]
-    settings: bool,
-    /// Show the settings with their documentation
-    #[arg(short = 'f', group = "topic")]
-    documented: bool,
-    /// Show an endpoint's lanes and thresholds, and why the other transports are not used
-    #[arg(short = 'e', group = "topic")]
-    endpoint: bool,
-
-    /// With -d, show this transport only
-    #[arg(short = 't', value_name = "NAME", requires = "devices")]
-    transport: Option<String>,
-    /// With -c, show the settings whose names hold this text
-    #[arg(short = 'F', value_name = "TEXT", requires = "config")]
-    filter: Option<String>,
-    /// With -e, where the peer is
-    #[arg(short = 'P', default_value = "self")]
-    peer: Placement,
-    /// With -e, the features: t tags, m active messages, r put and get, a atomics, w wake-up
-    #[arg(short = 'u', value_name = "LETTERS", default_value = "tmra", value_parser = letters)]
-    features: Features,
-    /// With -e, the expected number of endpoints
-    #[arg(short = 'n', value_name = "COUNT", default_value = "1")]
-    endpoints: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-enum Placement {
-    /// The worker itself
-    #[value(name = "self")]
-    Itself,
-    /// Another worker on this host
-    Intra,
-    /// A worker that only the network reaches
-    Inter,
-}
+/// That of the document of `--pid --json`. Fields may be added without changing it.
+const JSON_VERSION: u32 = 1;
 
 /// Runs `ucx-info` with this process's arguments.
 pub fn main() -> ExitCode {
-    console::conclude(run(&console::parse(UNSUPPORTED)))
+    console::conclude(run(&Arguments::parse()))
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
     if arguments.version {
-        let (version, abi) = (env!("CARGO_PKG_VERSION"), uct::abi::VERSION);
-        console::print(format!(
-            "# Library version: {version} (ucx-rs)\n# Plugin ABI version: {abi}\n"
-        ))?;
+        console::print(build::version())?;
+    }
+    if arguments.build {
+        console::print(build::configuration())?;
+    }
+    if arguments.types {
+        console::print(build::type_sizes())?;
+    }
+    if arguments.system {
+        console::print(system::describe()?)?;
+    }
+    if arguments.topology {
+        console::print(system::topology(Path::new("/sys")))?;
+    }
+    if arguments.copying {
+        system::print_copy_bandwidth()?;
     }
     if arguments.devices {
         console::print(devices::describe(Config::from_env()?, arguments.transport.as_deref())?)?;
     }
-    if arguments.settings || arguments.documented {
+    let Arguments { settings, documented, comments_defaults, all_settings, .. } = *arguments;
+    if settings || documented || comments_defaults || all_settings {
         print_settings(arguments)?;
     }
-    if arguments.endpoint {
-        print_endpoint(arguments)?;
-    }
-    Ok(())
+    objects::print(&arguments.objects)?;
+    arguments.pid.map_or(Ok(()), |pid| print_process(pid, arguments.json))
 }
 
 fn print_settings(arguments: &Arguments) -> Result<()> {
     let config = Config::from_env()?;
-    let mut settings = ucp::settings(&config)?;
+    let (mut settings, mut seen) = (ucp::settings(&config)?, HashSet::new());
+    settings.retain(|setting| seen.insert(setting.name));
     if let Some(text) = &arguments.filter {
         settings.retain(|setting| format!("UCX_{}", setting.name).contains(&text.to_uppercase()));
         if settings.is_empty() {
@@ -116,9 +72,15 @@ fn print_settings(arguments: &Arguments) -> Result<()> {
             );
         }
     }
-    let mut text = Vec::new();
-    config.print(&settings, arguments.documented, &mut text).or_cannot("print the settings")?;
-    console::print(text)?;
+    for setting in settings {
+        let mut bytes = Vec::new();
+        config.print(&[setting], arguments.documented, &mut bytes).or_cannot("print a setting")?;
+        let is_default = config.in_force(&setting).value.trim() == setting.default;
+        for line in bytes.split_inclusive(|&byte| byte == b'\n') {
+            let is_muted = arguments.comments_defaults && is_default && line.starts_with(b"UCX_");
+            console::print([if is_muted { &b"# "[..] } else { b"" }, line].concat())?;
+        }
+    }
 
     // The values are shown as they were given, which is most needed when one is wrong. Making a
     // context is what checks them.
@@ -128,42 +90,33 @@ fn print_settings(arguments: &Arguments) -> Result<()> {
     }
 }
 
-fn print_endpoint(arguments: &Arguments) -> Result<()> {
-    let mut config = Config::from_env()?;
-    let builder =
-        Context::builder().features(arguments.features).expected_endpoints(arguments.endpoints);
-    let context = builder.clone().config(config.clone()).build()?;
-    let worker = context.worker()?;
-    let peer = match arguments.peer {
-        Placement::Itself => None,
-        Placement::Intra => Some(context.worker()?),
-        Placement::Inter => {
-            let network =
-                context.resources().iter().filter(|it| it.capabilities.reach == Reach::Network);
-            if network.clone().next().is_none() {
-                let advice = "-d says why each is left out";
-                return Err(error!(NoDevice, "-P inter needs a network device; {advice}").into());
-            }
-            selection::restrict(&mut config, network);
-            Some(builder.config(config).build()?.worker()?)
-        }
+fn print_process(pid: u32, as_json: bool) -> Result<()> {
+    let workers = ucp::counters::inspect(pid)?;
+    let text = if as_json {
+        let document = json!({
+            "format": "ucx-info",
+            "version": JSON_VERSION,
+            "pid": pid,
+            "workers": workers,
+        });
+        format!("{document:#}\n")
+    } else {
+        workers.iter().map(ToString::to_string).collect()
     };
-    let endpoint = worker.connect(peer.as_ref().unwrap_or(&worker).address())?;
-    let report = endpoint.report()?;
-    endpoint.abort();
-    Ok(console::print(report.to_string())?)
+    Ok(console::print(text)?)
 }
 
-fn letters(text: &str) -> Result<Features, String> {
-    let feature = |letter| match letter {
-        't' => Ok(Features::TAG),
-        'm' => Ok(Features::AM),
-        'r' => Ok(Features::RMA),
-        'a' => Ok(Features::ATOMIC),
-        'w' => Ok(Features::WAKEUP),
-        // Error handling, which is always on.
-        'e' => Ok(Features::empty()),
-        _ => Err(format!("the feature '{letter}' is not supported; the choices: t, m, r, a, w, e")),
-    };
-    text.chars().map(feature).collect()
+/// A title, and under it a value for each label.
+fn section<L: AsRef<str>, V: Display>(
+    title: &str,
+    lines: impl IntoIterator<Item = (L, V)>,
+) -> String {
+    let lines: Vec<_> = lines.into_iter().collect();
+    let width = lines.iter().map(|(label, _)| label.as_ref().len()).max().unwrap_or(0) + 2;
+    let lines = lines.iter().map(|(label, value)| line(label.as_ref(), value, width));
+    format!("#\n# {title}\n#\n{}", lines.collect::<String>())
+}
+
+fn line(label: impl Display, value: impl Display, width: usize) -> String {
+    format!("# {label:>width$}: {value}\n")
 }

@@ -1,29 +1,33 @@
 //! Active messages through `ucp`.
 
 use std::cell::{Cell, OnceCell};
+use std::ptr;
 use std::rc::Rc;
 
-use ucp::raw::{self, Options, Posted, Sink, Source, Summary};
+use ucp::mode::Mode;
+use ucp::raw::{self, Options, Posted, Source, Summary};
 use ucp::{ActiveMessage, Error, Result};
 
-use super::Link;
-use super::requests::Connection;
-use crate::catalog::Operation;
+use super::requests::{Connection, sink};
+use super::{Carrier, Link};
 use crate::driver::Waiter;
 use crate::parameters::Parameters;
-use crate::payload::Slots;
+use crate::payload::{Payloads, Segments, Slots};
 
 const DATA: u16 = 0;
 const CONFIRMATION: u16 = 1;
 
-pub(crate) struct Active<'a> {
-    connection: Connection<'a>,
+pub(crate) struct Active<'a, M: Mode, const PLAIN: bool> {
+    connection: Connection<'a, M, PLAIN>,
     inbox: &'a Inbox,
 }
 
 /// What the handlers and their callbacks use. It must outlive the worker.
 pub(crate) struct Inbox {
     slots: Slots,
+    scattered: Option<Segments>,
+    copies: bool,
+    is_checked: bool,
     /// The same in both directions.
     header: Box<[u8]>,
     /// The number of the last message that reached the handler.
@@ -34,49 +38,41 @@ pub(crate) struct Inbox {
     failure: OnceCell<Error>,
 }
 
-impl<'a> Active<'a> {
-    pub(crate) fn new(
-        connection: Connection<'a>,
-        inbox: &'a Rc<Inbox>,
-        parameters: &Parameters,
-    ) -> Result<Self> {
-        let worker = connection.worker;
-        match (parameters.copy_out, parameters.checked) {
-            (_, true) => worker.on_active_message(DATA, Inbox::handler::<true, true>(inbox)),
-            (true, _) => worker.on_active_message(DATA, Inbox::handler::<true, false>(inbox)),
-            (false, _) => worker.on_active_message(DATA, Inbox::handler::<false, false>(inbox)),
-        }?;
-        let handlers = Rc::clone(inbox);
-        worker.on_active_message(CONFIRMATION, move |_| handlers.is_confirmed.set(true))?;
+impl<'a, M: Mode, const PLAIN: bool> Active<'a, M, PLAIN> {
+    pub(crate) fn new(connection: Connection<'a, M, PLAIN>, inbox: &'a Rc<Inbox>) -> Result<Self> {
+        let (worker, data, confirmation) = (connection.worker, Rc::clone(inbox), Rc::clone(inbox));
+        // SAFETY: In every mode, the worker stays on this thread.
+        unsafe {
+            raw::on_active_message(worker, DATA, move |message| data.receive::<PLAIN>(message))?;
+            raw::on_active_message(worker, CONFIRMATION, move |_| {
+                confirmation.is_confirmed.set(true);
+            })?;
+        }
         Ok(Self { connection, inbox })
     }
 
     #[inline(always)]
-    fn send(&self, id: u16, number: u64, size: usize) -> Result<()> {
-        let Connection { endpoint, requests, buffers, .. } = self.connection;
+    fn send(&self, id: u16, number: u64, source: Source) -> Result<()> {
+        let Connection { endpoint, requests, .. } = self.connection;
         // SAFETY: The header, the buffers and the requests outlive the worker.
         requests.sends.track(
             number,
             #[inline(always)]
-            |options| unsafe {
-                let source = Source::new(buffers.outgoing.pointer(number), size);
-                raw::am_send(endpoint, id, &self.inbox.header, source, options)
-            },
+            |options| unsafe { raw::am_send(endpoint, id, &self.inbox.header, source, options) },
         )
     }
 }
 
-impl Link for Active<'_> {
-    const OPERATION: Operation = Operation::ActiveMessage;
+impl<M: Mode, const PLAIN: bool> Link for Active<'_, M, PLAIN> {
+    const PLAIN: bool = PLAIN;
 
-    #[inline(always)]
-    fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
-        self.send(DATA, number, self.connection.buffers.outgoing.size())
+    fn carrier(&self) -> &impl Carrier {
+        &self.connection
     }
 
     #[inline(always)]
-    fn is_complete(&self, number: u64) -> bool {
-        self.connection.requests.sends.is_complete(number)
+    fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
+        self.send(DATA, number, self.connection.source(number))
     }
 
     /// Fetches may end in any order, so none counts until all have.
@@ -86,7 +82,7 @@ impl Link for Active<'_> {
     }
 
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        self.send(CONFIRMATION, end, 0)?;
+        self.send(CONFIRMATION, end, Source::new(ptr::null(), 0))?;
         waiter.until(self, |link| link.is_complete(end))
     }
 
@@ -105,10 +101,14 @@ impl Link for Active<'_> {
 }
 
 impl Inbox {
-    pub(crate) fn new(slots: Slots, header: usize) -> Self {
+    pub(crate) fn new(payloads: &Payloads, parameters: &Parameters) -> Self {
+        let slots = payloads.buffers.incoming;
         Self {
             slots,
-            header: (1..=251).cycle().take(header).collect(),
+            scattered: payloads.scattered.clone(),
+            copies: parameters.copy_out || parameters.checked,
+            is_checked: parameters.checked,
+            header: (1..=251).cycle().take(parameters.header(slots.size())).collect(),
             announced: Cell::new(0),
             fetching: Cell::new(0),
             is_confirmed: Cell::new(false),
@@ -116,23 +116,19 @@ impl Inbox {
         }
     }
 
-    fn handler<const COPY: bool, const CHECKED: bool>(
-        inbox: &Rc<Self>,
-    ) -> impl FnMut(ActiveMessage<'_>) + 'static {
-        let inbox = Rc::clone(inbox);
-        move |message| inbox.receive::<COPY, CHECKED>(message)
-    }
-
     #[inline(always)]
-    fn receive<const COPY: bool, const CHECKED: bool>(&self, message: ActiveMessage<'_>) {
+    fn receive<const PLAIN: bool>(&self, message: ActiveMessage<'_, impl Mode>) {
         let number = self.announced.get() + 1;
         self.announced.set(number);
-        if message.len() != self.slots.size() || CHECKED && *message.header() != *self.header {
+        let has_wrong_header = !PLAIN && self.is_checked && *message.header() != *self.header;
+        if message.len() != self.slots.size() || has_wrong_header {
             return self.refuse(number, message.len());
         }
         match message.data() {
+            Some(_) if PLAIN => {}
+            Some(_) if self.scattered.is_some() => self.fetch(number, message),
             // SAFETY: The slot is as long as the data, and outlives the worker.
-            Some(data) if COPY => unsafe {
+            Some(data) if self.copies => unsafe {
                 uct::copy(data.as_ptr(), self.slots.pointer(number), data.len());
             },
             Some(_) => {}
@@ -141,11 +137,11 @@ impl Inbox {
     }
 
     #[inline(never)]
-    fn fetch(&self, number: u64, message: ActiveMessage<'_>) {
-        let context = std::ptr::from_ref(self).cast_mut().cast();
+    fn fetch(&self, number: u64, message: ActiveMessage<'_, impl Mode>) {
+        let context = ptr::from_ref(self).cast_mut().cast();
+        let sink = sink(self.slots, self.scattered.as_ref(), number);
         // SAFETY: The slot and the inbox outlive the worker.
         let posted = unsafe {
-            let sink = Sink::new(self.slots.pointer(number), self.slots.size());
             raw::am_receive(message, sink, Options::new().callback(Self::fetched, context))
         };
         match posted {

@@ -1,45 +1,41 @@
 //! Puts and gets through `ucp`, native or emulated.
 
-use ucp::raw::{self, Sink, Source};
-use ucp::{RemoteKey, Result};
+use ucp::mode::Mode;
+use ucp::{RemoteKey, Result, raw};
 
-use super::Link;
-use super::requests::Connection;
-use crate::catalog::Operation;
+use super::requests::{Connection, flush};
+use super::{Carrier, Link};
 use crate::driver::Waiter;
-use crate::payload::Buffers;
 
-pub(crate) struct Remote<'a, const GET: bool> {
-    pub connection: Connection<'a>,
+pub(crate) struct Remote<'a, M: Mode, const GET: bool, const PLAIN: bool> {
+    pub connection: Connection<'a, M, PLAIN>,
     pub key: &'a RemoteKey,
 }
 
-impl<const GET: bool> Link for Remote<'_, GET> {
-    const OPERATION: Operation = if GET { Operation::Get } else { Operation::Put };
+impl<M: Mode, const GET: bool, const PLAIN: bool> Link for Remote<'_, M, GET, PLAIN> {
+    const PLAIN: bool = PLAIN;
+    const PUTS: bool = !GET;
 
-    #[inline(always)]
-    fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
-        let Connection { endpoint, requests, buffers, .. } = self.connection;
-        let Buffers { outgoing, incoming } = buffers;
-        // SAFETY: The buffers and the requests outlive the worker.
-        requests.sends.track(
-            number,
-            #[inline(always)]
-            |options| unsafe {
-                if GET {
-                    let sink = Sink::new(incoming.pointer(number), incoming.size());
-                    raw::get(endpoint, sink, self.key, incoming.offset(number) as u64, options)
-                } else {
-                    let source = Source::new(outgoing.pointer(number), outgoing.size());
-                    raw::put(endpoint, source, self.key, outgoing.offset(number) as u64, options)
-                }
-            },
-        )
+    fn carrier(&self) -> &impl Carrier {
+        &self.connection
     }
 
     #[inline(always)]
-    fn is_complete(&self, number: u64) -> bool {
-        self.connection.requests.sends.is_complete(number)
+    fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
+        let Self { connection, key } = &*self;
+        let slots = if GET { connection.buffers.incoming } else { connection.buffers.outgoing };
+        let (endpoint, offset) = (connection.endpoint, slots.offset(number) as u64);
+        // SAFETY: The buffers and the requests outlive the worker.
+        connection.requests.sends.track(
+            number,
+            #[inline(always)]
+            |options| unsafe {
+                match GET {
+                    true => raw::get(endpoint, connection.sink(number), key, offset, options),
+                    false => raw::put(endpoint, connection.source(number), key, offset, options),
+                }
+            },
+        )
     }
 
     #[inline(always)]
@@ -49,20 +45,11 @@ impl<const GET: bool> Link for Remote<'_, GET> {
 
     /// A get has nothing to confirm: its data is here once it is complete.
     fn await_confirmation(&mut self, _end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        if !GET {
-            let mut flush = self.connection.endpoint.flush();
-            waiter.retry(self, |_| Ok(flush.test()))?;
-            flush.wait()?;
-        }
-        Ok(())
+        if GET { Ok(()) } else { flush(self.connection.endpoint, self, waiter) }
     }
 
     #[inline(always)]
     fn progress(&mut self) -> Result<()> {
         self.connection.progress()
-    }
-
-    fn health(&self) -> Result<()> {
-        self.connection.health()
     }
 }

@@ -6,8 +6,7 @@ use ucp::Result;
 use uct::transport::Target;
 use uct::{Buffer, EndpointId, Event, Events, Flags, Interface, Message, Outcome, RemoteKey};
 
-use super::Link;
-use crate::catalog::Operation;
+use super::{Carrier, Link};
 use crate::driver::Waiter;
 use crate::payload::Buffers;
 
@@ -16,13 +15,15 @@ pub(crate) struct Lane<'a> {
     pub(super) interface: &'a mut Interface,
     pub(super) endpoint: EndpointId,
     pub(super) buffers: Buffers,
+    /// The device's keys to the outgoing and the incoming buffer.
+    pub(super) local_keys: [u64; 2],
     pub(super) flags: Flags,
     /// The numbers of the operations that answered `Later`, oldest first.
     unfinished: VecDeque<u64>,
     events: Events,
 }
 
-pub(crate) struct Remote<'a, const GET: bool> {
+pub(crate) struct Remote<'a, const GET: bool, const PLAIN: bool> {
     pub lane: Lane<'a>,
     pub key: &'a RemoteKey,
     /// Where the peer's buffer starts.
@@ -34,12 +35,14 @@ impl<'a> Lane<'a> {
         interface: &'a mut Interface,
         endpoint: EndpointId,
         buffers: Buffers,
+        local_keys: [u64; 2],
         window: u64,
     ) -> Self {
         // With no other operation to follow, there is nothing to gain by waiting for one.
         let flags = if window > 1 { Flags::MAY_WAIT } else { Flags::empty() };
         let unfinished = VecDeque::with_capacity(window as usize + 1);
-        Self { interface, endpoint, buffers, flags, unfinished, events: Events::default() }
+        let events = Events::default();
+        Self { interface, endpoint, buffers, local_keys, flags, unfinished, events }
     }
 
     /// Notes what became of an operation, and says whether the transport took it.
@@ -52,22 +55,17 @@ impl<'a> Lane<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn is_complete(&self, number: u64) -> bool {
-        self.unfinished.front().is_none_or(|&oldest| oldest > number)
-    }
-
-    #[inline(always)]
     pub(super) fn progress(
         &mut self,
-        mut receive: impl FnMut(Message<'_>) -> Result<()>,
+        mut receive: impl FnMut(EndpointId, Message<'_>) -> Result<()>,
     ) -> Result<()> {
         self.interface.progress(&mut self.events)?;
 
         let mut index = 0;
         // SAFETY: `receive` cannot keep a payload, and the interface is not called meanwhile.
-        while let Some((_, event)) = unsafe { self.events.get(index) } {
+        while let Some((source, event)) = unsafe { self.events.get(index) } {
             match event {
-                Event::Message(message) => receive(message)?,
+                Event::Message(message) => receive(source, message)?,
                 Event::Completed(count) => {
                     self.unfinished.drain(..self.unfinished.len().min(count as usize));
                 }
@@ -80,13 +78,41 @@ impl<'a> Lane<'a> {
     }
 }
 
-impl<const GET: bool> Link for Remote<'_, GET> {
-    const OPERATION: Operation = if GET { Operation::Get } else { Operation::Put };
+/// Waits until the operations before `end` on the `lane` of `link` have taken effect at the peer.
+pub(super) fn flush<'a, L: Link>(
+    link: &mut L,
+    lane: impl Fn(&mut L) -> &mut Lane<'a>,
+    end: u64,
+    waiter: &mut Waiter<'_>,
+) -> Result<()> {
+    waiter.retry(link, |link| {
+        let lane = lane(link);
+        let outcome = lane.interface.flush(lane.endpoint)?;
+        Ok(lane.track(end, outcome))
+    })?;
+    waiter.until(link, |link| link.is_complete(end))
+}
+
+impl Carrier for Lane<'_> {
+    #[inline(always)]
+    fn is_complete(&self, number: u64) -> bool {
+        self.unfinished.front().is_none_or(|&oldest| oldest > number)
+    }
+}
+
+impl<const GET: bool, const PLAIN: bool> Link for Remote<'_, GET, PLAIN> {
+    const PLAIN: bool = PLAIN;
+    const PUTS: bool = !GET;
+
+    fn carrier(&self) -> &impl Carrier {
+        &self.lane
+    }
 
     #[inline(always)]
     fn start(&mut self, number: u64, waiter: &mut Waiter<'_>) -> Result<()> {
         let slots = if GET { self.lane.buffers.incoming } else { self.lane.buffers.outgoing };
-        let local = Buffer::new(slots.pointer(number), slots.size());
+        let local_key = self.lane.local_keys[usize::from(GET)];
+        let local = Buffer { pointer: slots.pointer(number), length: slots.size(), local_key };
         let address = self.address.wrapping_add(slots.offset(number) as u64);
         waiter.retry(self, |Self { lane, key, .. }| {
             let target = Target { key: *key, address, flags: lane.flags };
@@ -102,25 +128,16 @@ impl<const GET: bool> Link for Remote<'_, GET> {
     }
 
     #[inline(always)]
-    fn is_complete(&self, number: u64) -> bool {
-        self.lane.is_complete(number)
-    }
-
-    #[inline(always)]
     fn has_arrived(&self, number: u64) -> bool {
         self.lane.buffers.incoming.lands_soon(number)
     }
 
     fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        waiter.retry(self, |Self { lane, .. }| {
-            let outcome = lane.interface.flush(lane.endpoint)?;
-            Ok(lane.track(end, outcome))
-        })?;
-        waiter.until(self, |link| link.is_complete(end))
+        flush(self, |link| &mut link.lane, end, waiter)
     }
 
     #[inline(always)]
     fn progress(&mut self) -> Result<()> {
-        self.lane.progress(|_| Ok(()))
+        self.lane.progress(|_, _| Ok(()))
     }
 }

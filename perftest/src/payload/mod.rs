@@ -4,12 +4,19 @@
 //! share one slot, as in UCX's benchmark: operations that overlap there only blend bytes that
 //! nobody reads. With it, a round has no more messages than there are slots.
 
+mod rounds;
+mod segments;
+mod word;
+
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::{ptr, slice};
 
 use ucs::{Result, error};
 
+pub(crate) use self::rounds::Payloads;
+pub(crate) use self::segments::Segments;
+pub(crate) use self::word::Word;
 use crate::parameters::Side;
 
 const CACHE_LINE: usize = 64;
@@ -32,6 +39,8 @@ pub(crate) struct Geometry {
 pub(crate) struct Slots {
     base: *mut u8,
     geometry: Geometry,
+    /// Where in its slot a message's last byte is.
+    last: usize,
 }
 
 /// A side's two buffers. The peer puts into `incoming`, and gets from `outgoing`.
@@ -42,9 +51,10 @@ pub(crate) struct Buffers {
 }
 
 impl Geometry {
-    /// One slot, or one for each operation in `window`. `None` if the length would overflow.
-    pub(crate) fn new(size: usize, window: Option<u64>) -> Option<Self> {
-        let stride = size.max(1).checked_next_multiple_of(CACHE_LINE)?;
+    /// One slot, or one for each operation in `window`, for messages of `size` bytes that may be
+    /// spread over `span`. `None` if the length would overflow.
+    pub(crate) fn new(size: usize, span: usize, window: Option<u64>) -> Option<Self> {
+        let stride = span.max(size).max(1).checked_next_multiple_of(CACHE_LINE)?;
         let spare = 1 << (SPARE_BYTES / stride).clamp(1, SPARE_SLOTS).ilog2();
         let slots = match window {
             Some(window) => usize::try_from(window).ok()?.checked_next_power_of_two()?.max(spare),
@@ -60,9 +70,15 @@ impl Geometry {
 
 impl Slots {
     /// # Safety
-    /// `geometry.length()` bytes at `base` must be writable whenever a copy of this value is used.
-    pub(crate) unsafe fn new(base: *mut u8, geometry: Geometry) -> Self {
-        Self { base, geometry }
+    /// `geometry.length()` bytes at `base` must be writable whenever a copy of this value is used,
+    /// and aligned for a word. The geometry must have been made for any `segments`.
+    pub(crate) unsafe fn new(
+        base: *mut u8,
+        geometry: Geometry,
+        segments: Option<&Segments>,
+    ) -> Self {
+        let last = segments.map_or(geometry.size.saturating_sub(1), Segments::last_byte);
+        Self { base, geometry, last }
     }
 
     /// The bytes in a message.
@@ -78,7 +94,7 @@ impl Slots {
     /// Where a message starts, in this buffer and in the peer's.
     #[inline(always)]
     pub(crate) fn offset(self, number: u64) -> usize {
-        // A branch, which the processor guesses, keeps the arithmetic out of an unchecked ping-pong.
+        // The processor guesses a branch, which keeps the arithmetic out of an unchecked ping-pong.
         if self.geometry.slots == 1 {
             return 0;
         }
@@ -127,7 +143,7 @@ impl Slots {
     #[inline(always)]
     fn last_byte(&self, number: u64) -> &AtomicU8 {
         // SAFETY: A slot has at least one byte, and `new` vouches for it.
-        unsafe { AtomicU8::from_ptr(self.pointer(number).add(self.size().saturating_sub(1))) }
+        unsafe { AtomicU8::from_ptr(self.pointer(number).add(self.last)) }
     }
 
     /// Writes `author`'s messages, with one wrong byte in the one numbered `corrupt`.
@@ -152,8 +168,9 @@ impl Slots {
     pub(crate) unsafe fn poison(self, numbers: Range<u64>, author: Side) {
         for number in numbers {
             // SAFETY: The caller's promise.
-            write_pattern(unsafe { self.bytes(number) }, number, author, u64::MAX);
-            self.last_byte(number).store((number - 1) as u8, Ordering::Relaxed);
+            let bytes = unsafe { self.bytes(number) };
+            write_pattern(bytes, number, author, u64::MAX);
+            bytes.last_mut().into_iter().for_each(|mark| *mark = (number - 1) as u8);
         }
     }
 
@@ -183,11 +200,20 @@ impl Slots {
         compare(body.len(), last, number as u8)
     }
 
+    /// All of a message's slot.
+    ///
+    /// # Safety
+    /// Nothing else may touch the slot while the result is in use.
+    pub(crate) unsafe fn slot<'a>(self, number: u64) -> &'a mut [u8] {
+        // SAFETY: `new` vouches for the memory, and the caller for its being ours alone.
+        unsafe { slice::from_raw_parts_mut(self.pointer(number), self.geometry.stride) }
+    }
+
     /// # Safety
     /// Nothing else may touch the slot while the result is in use.
     unsafe fn bytes<'a>(self, number: u64) -> &'a mut [u8] {
-        // SAFETY: `new` vouches for the memory, and the caller for its being ours alone.
-        unsafe { slice::from_raw_parts_mut(self.pointer(number), self.size()) }
+        // SAFETY: The caller's promise.
+        &mut (unsafe { self.slot(number) })[..self.size()]
     }
 }
 
@@ -214,10 +240,10 @@ mod tests {
     use super::*;
 
     fn with_slots(size: usize, test: impl FnOnce(Slots)) {
-        let geometry = Geometry::new(size, Some(4)).unwrap();
-        let mut memory = vec![0; geometry.length()];
+        let geometry = Geometry::new(size, size, Some(4)).unwrap();
+        let mut memory = vec![0u64; geometry.length() / 8];
         // SAFETY: The memory outlives the test.
-        test(unsafe { Slots::new(memory.as_mut_ptr(), geometry) });
+        test(unsafe { Slots::new(memory.as_mut_ptr().cast(), geometry, None) });
     }
 
     #[test]
@@ -254,7 +280,7 @@ mod tests {
 
     #[test]
     fn every_operation_in_a_window_has_a_slot() {
-        let slots = |size, window| Geometry::new(size, window).map(|geometry| geometry.slots);
+        let slots = |size, window| Geometry::new(size, size, window).map(|it| it.slots);
         assert_eq!(slots(8, None), Some(1));
         assert_eq!(slots(8, Some(1)), Some(SPARE_SLOTS));
         assert_eq!(slots(1 << 30, Some(33)), Some(64));

@@ -1,161 +1,138 @@
-//! The heading, and UCX's table and CSV with their arithmetic.
+//! The heading, and UCX's table.
 
-use ucs::Result;
+use ucs::config::Size;
 
+use super::figures::Figures;
+use super::{Case, Style, Trial};
+use crate::affinity;
 use crate::catalog::{Layer, Pattern};
-use crate::meter::{Reading, Span};
-use crate::parameters::Parameters;
-use crate::{affinity, console};
+use crate::driver::Manner;
 
-const GROUPS: &str = "+--------------+--------------+------------------------------+---------------------+-----------------------+";
-const COLUMNS: &str = "+--------------+--------------+----------+---------+---------+----------+----------+-----------+-----------+";
+/// The rules, from the end of the first column.
+const GROUPS: &str =
+    "+--------------+------------------------------+---------------------+-----------------------+";
+const COLUMNS: &str =
+    "+--------------+----------+---------+---------+----------+----------+-----------+-----------+";
 
-/// The flags that shape the output.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Style {
-    pub rank: f64,
-    pub final_only: bool,
-    pub csv: bool,
-    pub separators: bool,
-    pub with_protocol: bool,
+/// The first column's width in UCX. It grows to hold the names of a batch.
+const FIRST_COLUMN: usize = 14;
+
+pub(super) struct Table {
+    style: Style,
+    first_title: &'static str,
+    width: usize,
+    /// The titles that were printed last.
+    titles: String,
 }
 
-/// What a run turned out to use, once the sides were connected.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Route {
-    pub transport: String,
-    pub device: String,
-    pub protocol: String,
-    /// Whether a transport test runs on `ucp`, for want of the operation in the transport.
-    pub fell_back: bool,
-    /// The client's and the server's.
-    pub cpus: [Vec<usize>; 2],
-}
-
-/// The output of one run.
-pub(crate) struct Report<'a> {
-    pub parameters: &'a Parameters,
-    pub route: &'a Route,
-    pub style: Style,
-}
-
-impl Report<'_> {
-    pub(crate) fn print_heading(&self) -> Result<()> {
-        if self.style.csv {
-            console::note(summary(self.parameters, self.route));
-            return console::print(self.csv_header());
-        }
-        console::print(self.description() + &self.table_header())
-    }
-
-    pub(crate) fn print_row(&self, reading: Reading, is_final: bool) -> Result<()> {
-        console::print(self.row(reading, is_final))
-    }
-
-    fn description(&self) -> String {
-        let Self { parameters, route, .. } = *self;
-        let api = match parameters.test.layer {
-            Layer::Transport if route.fell_back => format!("protocol layer: {}", excuse(route)),
-            Layer::Transport => "transport layer".to_owned(),
-            Layer::Protocol => "protocol layer".to_owned(),
+impl Table {
+    /// No row will have a label longer than `widest_label`.
+    pub(super) fn new(style: Style, is_batch: bool, widest_label: usize) -> Self {
+        let first_title = match style.final_only {
+            true if style.sweeps && !is_batch => "Size",
+            true => "Test",
+            false => "Stage",
         };
-        let [client, server] = route.cpus.each_ref().map(|cpus| affinity::describe(cpus));
-        let lines = [
-            ("API:", api),
-            ("Test:", format!("{} ({})", parameters.test.title, parameters.test.name)),
-            ("Transport:", route.transport.clone()),
-            ("Device:", route.device.clone()),
-            ("Protocol:", route.protocol.clone()),
-            ("Message size:", parameters.size.to_string()),
-            ("Window size:", parameters.window.to_string()),
-            ("Payloads:", if parameters.checked { "checked" } else { "not checked" }.to_owned()),
-            ("CPUs:", format!("client {client}, server {server}")),
-        ];
-        let lines = lines.map(|(label, value)| format!("| {label:14}{value:90} |\n"));
-        format!("+{}+\n{}", "-".repeat(GROUPS.len() - 2), lines.concat())
+        Self { style, first_title, width: widest_label.max(FIRST_COLUMN), titles: String::new() }
     }
 
-    fn table_header(&self) -> String {
-        let is_overhead = self.parameters.test.pattern == Pattern::OneWay;
-        let times = if is_overhead { "overhead (usec)" } else { "latency (usec)" };
-        let stage = if self.style.final_only { "Test" } else { "Stage" };
-        let percentile = format!("{}%ile", self.rank());
-        format!(
-            "{GROUPS}\n\
-             |              |              |{times:^30}|   bandwidth (MB/s)  |  message rate (msg/s) |\n\
-             {COLUMNS}\n\
-             |{stage:^14}| # iterations |{percentile:^10}| average | overall |  average |  overall |  average  |  overall  |\n\
-             {COLUMNS}\n"
-        )
-    }
-
-    fn csv_header(&self) -> String {
-        format!(
-            "iterations,{}_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr{}\n",
-            self.rank(),
-            if self.style.with_protocol { ",protocol" } else { "" }
-        )
-    }
-
-    /// One decimal, as in UCX, unless that would turn 99.99 into 100.0.
-    fn rank(&self) -> String {
-        format!("{:?}", self.style.rank)
-    }
-
-    fn row(&self, reading: Reading, is_final: bool) -> String {
-        let Self { route, style, .. } = *self;
-        let mut cells = self.cells(reading);
-        let protocol = style
-            .with_protocol
-            .then(|| format!("{} on {}/{}", route.protocol, route.transport, route.device));
-        if style.csv {
-            let protocol = protocol.map(|text| format!(",{}", text.replace([',', '"'], "")));
-            return format!("{}{}\n", cells.join(","), protocol.unwrap_or_default());
+    /// What goes before a trial's rows. The titles are repeated only when they change.
+    pub(super) fn heading(&mut self, case: &Case<'_>, trial: &Trial) -> String {
+        let (mut text, is_batch) = (String::new(), !case.job.names.is_empty());
+        if !is_batch && self.titles.is_empty() {
+            text += &self.description(case, trial);
         }
-        if style.separators {
+        let titles = self.titles(case);
+        if titles != self.titles {
+            text += &titles;
+            self.titles = titles;
+        }
+        if is_batch && !self.style.final_only {
+            text += &format!("+{:-<1$}{COLUMNS}\n", case.label(trial.size), self.width);
+        }
+        text
+    }
+
+    pub(super) fn row(&self, label: &str, figures: &Figures, trial: &Trial) -> String {
+        let mut cells = figures.cells();
+        if self.style.separators {
             cells = cells.map(|cell| separate_thousands(&cell));
         }
-        let stage = match is_final {
-            _ if style.final_only => "",
-            true => "Final:",
-            false => "[thread 0]",
-        };
-        let widths = [17, 10, 9, 9, 11, 10, 11, 11];
+        // The label and the iterations share their room.
+        let first = (self.width + 13).saturating_sub(label.chars().count());
+        let widths = [first, 10, 9, 9, 11, 10, 11, 11];
         let cells = cells.iter().zip(widths).map(|(cell, width)| format!(" {cell:>width$}"));
-        let protocol = protocol.map(|text| format!("  {text}")).unwrap_or_default();
-        format!("{stage:10}{}{protocol}\n", cells.collect::<String>())
+        let protocol = self.style.with_protocol.then(|| format!("  {}", trial.route));
+        format!("{label}{}{}\n", cells.collect::<String>(), protocol.unwrap_or_default())
     }
 
-    /// A ping-pong's latency is half of its round trip, and its rates count both directions.
-    fn cells(&self, Reading { percentile, recent, overall }: Reading) -> [String; 8] {
-        let legs = f64::from(self.parameters.test.legs());
-        let rate = |span: Span| span.iterations as f64 * legs / span.seconds;
-        let latency = |span| format!("{:.3}", 1e6 / rate(span));
-        let mebibytes = self.parameters.size as f64 / f64::from(1 << 20);
-        let bandwidth = |span| format!("{:.2}", rate(span) * mebibytes);
-        [
-            overall.iterations.to_string(),
-            format!("{:.3}", percentile * 1e6 / legs),
-            latency(recent),
-            latency(overall),
-            bandwidth(recent),
-            bandwidth(overall),
-            format!("{:.0}", rate(recent)),
-            format!("{:.0}", rate(overall)),
-        ]
+    fn description(&self, case: &Case<'_>, trial: &Trial) -> String {
+        let (parameters, route) = (case.parameters, &trial.route);
+        let api = match (trial.excuse(), trial.test.layer) {
+            (Some(excuse), _) => format!("protocol layer: {excuse}"),
+            (None, Layer::Transport) => "transport layer".to_owned(),
+            (None, Layer::Protocol) => "protocol layer".to_owned(),
+        };
+        let (size, protocol) = match parameters.sizes[..] {
+            [first, .., last] => {
+                (format!("{} to {}", Size(first), Size(last)), "by size; -X shows each")
+            }
+            _ => (trial.size.to_string(), &*route.protocol),
+        };
+        let layout = |is_segmented| if is_segmented { "iov" } else { "contig" };
+        let (sent, received) = (layout(parameters.gathers), layout(parameters.scatters));
+        let segments = parameters.segments.len().max(1);
+        let [client, server] = case.places.each_ref().map(|it| affinity::describe(&it.cpus));
+        let lines = [
+            ("API:", Some(api)),
+            ("Test:", Some(format!("{} ({})", trial.test.title, trial.test.name))),
+            ("Transport:", Some(route.transport.clone())),
+            ("Device:", Some(route.device.clone())),
+            ("Protocol:", Some(protocol.to_owned())),
+            ("Message size:", Some(size)),
+            (
+                "Data layout:",
+                (parameters.gathers || parameters.scatters)
+                    .then(|| format!("{sent},{received} with {segments} segments")),
+            ),
+            ("Window size:", Some(parameters.window.to_string())),
+            ("Threads:", (parameters.threads > 1).then(|| parameters.threads.to_string())),
+            (
+                "Waiting:",
+                (parameters.sleeps || route.manner != Manner::Polling)
+                    .then(|| route.manner.name().to_owned()),
+            ),
+            ("Payloads:", Some(if parameters.checked { "checked" } else { "not checked" }.into())),
+            (
+                "CPUs:",
+                Some(match parameters.loopback {
+                    true => format!("{client}, in loopback"),
+                    false => format!("client {client}, server {server}"),
+                }),
+            ),
+        ];
+        let inside = self.width + GROUPS.len() - 1;
+        let lines = lines.into_iter().filter_map(|(label, value)| {
+            Some(format!("| {label:14}{:1$} |\n", value?, inside - 16))
+        });
+        format!("+{}+\n{}", "-".repeat(inside), lines.collect::<String>())
     }
-}
 
-/// The heading in one line, for where there is no table.
-pub(crate) fn summary(parameters: &Parameters, route: &Route) -> String {
-    let Parameters { test, size, .. } = parameters;
-    let Route { transport, device, protocol, .. } = route;
-    let excuse = if route.fell_back { format!(" ({})", excuse(route)) } else { String::new() };
-    format!("{} of {size} bytes: {protocol} on {transport}/{device}{excuse}", test.name)
-}
-
-fn excuse(route: &Route) -> String {
-    format!("{} lacks this operation, so the test runs on ucp's emulation", route.transport)
+    fn titles(&self, case: &Case<'_>) -> String {
+        let is_overhead = case.parameters.test.pattern == Pattern::OneWay;
+        let times = if is_overhead { "overhead (usec)" } else { "latency (usec)" };
+        let (first, width) = (self.first_title, self.width);
+        let (rule, blank) = ("-".repeat(width), " ".repeat(width));
+        let percentile = format!("{}%ile", case.rank());
+        format!(
+            "+{rule}{GROUPS}\n\
+             |{blank}|              |{times:^30}|   bandwidth (MB/s)  |  message rate (msg/s) |\n\
+             +{rule}{COLUMNS}\n\
+             |{first:^width$}| # iterations |{percentile:^10}| average | overall |  average |  \
+             overall |  average  |  overall  |\n\
+             +{rule}{COLUMNS}\n"
+        )
+    }
 }
 
 fn separate_thousands(number: &str) -> String {
@@ -167,64 +144,32 @@ fn separate_thousands(number: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use clap::Parser;
-
     use super::*;
-    use crate::arguments::Arguments;
     use crate::catalog::Test;
+    use crate::report::Route;
+    use crate::report::figures::Iteration;
+    use crate::report::figures::tests::READING;
 
-    const READING: Reading = Reading {
-        percentile: 3e-6,
-        recent: Span { iterations: 100_000, seconds: 0.5 },
-        overall: Span { iterations: 1_000_000, seconds: 4.0 },
-    };
-
-    fn render(test: &str, flags: &str, part: impl Fn(&Report<'_>) -> String) -> String {
-        let arguments = Arguments::parse_from(format!("ucx-perftest {flags}").split(' '));
-        let parameters = &arguments.parameters(Test::named(test).unwrap());
+    fn row(style: Style, label: &str, size: usize) -> String {
         let (transport, device, protocol) = ("shm".into(), "memory".into(), "a, b".into());
-        let route = &Route { transport, device, protocol, ..Route::default() };
-        part(&Report { parameters, route, style: arguments.style() })
+        let route = Route { transport, device, protocol, ..Route::default() };
+        let trial = Trial { test: Test::named("tag_bw").unwrap(), size, route };
+        let figures = Iteration { legs: 1, size }.figures(&[READING], 3e-6);
+        Table::new(style, false, 0).row(label, &figures, &trial)
     }
 
     #[test]
-    fn a_ping_pong_counts_both_directions() {
-        let row = |test| render(test, "-s 1K -v", |report| report.row(READING, true));
-        assert_eq!(row("tag_bw"), "1000000,3.000,5.000,4.000,195.31,244.14,200000,250000\n");
-        assert_eq!(row("ucp_get"), row("tag_bw"));
-        assert_eq!(row("tag_lat"), "1000000,1.500,2.500,2.000,390.62,488.28,400000,500000\n");
-    }
-
-    #[test]
-    fn csv_has_ucxs_header_and_a_constant_number_of_columns() {
-        let header = |flags| render("tag_bw", flags, |report| report.csv_header());
+    fn a_row_has_ucxs_layout() {
         assert_eq!(
-            header("-v"),
-            "iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr\n"
+            row(Style::default(), "Final:", 1 << 10),
+            "Final:               1000000      3.000     5.000     4.000      195.31     \
+             244.14      200000      250000\n"
         );
-        assert!(header("-R 99.99").starts_with("iterations,99.99_percentile_lat,"));
-        for (flags, is_final) in [("-v", false), ("-v -N", true), ("-v -X", false)] {
-            let row = render("tag_bw", flags, |report| report.row(READING, is_final));
-            assert_eq!(row.split(',').count(), header(flags).split(',').count(), "{row}");
-        }
-    }
-
-    #[test]
-    fn the_table_has_ucxs_layout() {
+        let style = Style { separators: true, with_protocol: true, ..Style::default() };
         assert_eq!(
-            render("tag_bw", "-s 1K", |report| report.row(READING, true)),
-            "Final:               1000000      3.000     5.000     4.000      195.31     244.14      200000      250000\n"
+            row(style, "[thread 0]", 1 << 20).split_whitespace().collect::<Vec<_>>().join(" "),
+            "[thread 0] 1,000,000 3.000 5.000 4.000 200,000.00 250,000.00 200,000 250,000 \
+             a, b on shm/memory"
         );
-        let row = render("tag_bw", "-s 1M -N -X", |report| report.row(READING, false));
-        assert_eq!(
-            row.split_whitespace().collect::<Vec<_>>().join(" "),
-            "[thread 0] 1,000,000 3.000 5.000 4.000 200,000.00 250,000.00 200,000 250,000 a, b on shm/memory"
-        );
-        for (test, title) in [("put_lat", "latency"), ("get", "latency"), ("get_bw", "overhead")] {
-            let heading =
-                render(test, "-f", |report| report.description() + &report.table_header());
-            assert!(heading.contains(&format!("{title} (usec)")), "{heading}");
-            assert!(heading.lines().all(|line| line.len() == COLUMNS.len()), "{heading}");
-        }
     }
 }

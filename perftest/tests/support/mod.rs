@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test file uses its own share")]
 
 use std::io::{BufRead, BufReader, Read};
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -9,8 +10,35 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
 
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(crate) const REMOTE: [&str; 7] =
+    ["put_lat", "put_bw", "get", "get_bw", "ucp_put_lat", "ucp_put_bw", "ucp_get"];
+pub(crate) const MESSAGES: [&str; 8] = [
+    "tag_lat",
+    "tag_bw",
+    "tag_sync_lat",
+    "tag_sync_bw",
+    "stream_lat",
+    "stream_bw",
+    "ucp_am_lat",
+    "ucp_am_bw",
+];
+pub(crate) const TRANSPORT_MESSAGES: [&str; 2] = ["am_lat", "am_bw"];
+pub(crate) const ATOMICS: [&str; 9] =
+    ["add_lat", "add_mr", "fadd", "swap", "cswap", "ucp_add", "ucp_fadd", "ucp_swap", "ucp_cswap"];
+
+/// The tests that take any size.
+pub(crate) fn data_tests() -> impl Iterator<Item = &'static str> {
+    REMOTE.into_iter().chain(MESSAGES).chain(TRANSPORT_MESSAGES)
+}
+
+pub(crate) fn all_tests() -> impl Iterator<Item = &'static str> {
+    data_tests().chain(ATOMICS)
+}
 
 /// Each benchmark spins on two CPUs, so the tests that run one take turns.
 pub(crate) fn turn() -> MutexGuard<'static, ()> {
@@ -47,6 +75,41 @@ pub(crate) fn command(program: &str, line: &str) -> Command {
 
 pub(crate) fn run(command: Command) -> Ended {
     Running::start(command).end()
+}
+
+/// Runs a test with `-V`, and returns its result from `--json`.
+#[track_caller]
+pub(crate) fn checked(line: &str) -> Value {
+    let ended = run(perftest(&format!("-n 70 -w 3 -V {line} --json"))).succeeded();
+    assert_eq!(ended.stderr, "", "{ended:#?}");
+    let [result] = &ended.results()[..] else { panic!("not one result in {ended:#?}") };
+    assert_eq!(result["status"], "completed", "{ended:#?}");
+    result.clone()
+}
+
+/// A folder of files, in which programs run.
+pub(crate) struct Folder(TempDir);
+
+impl Folder {
+    pub(crate) fn with(files: &[(&str, impl AsRef<[u8]>)]) -> Self {
+        let folder = Self(TempDir::new().unwrap());
+        files.iter().for_each(|(name, bytes)| fs::write(folder.path(name), bytes).unwrap());
+        folder
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(crate) fn start(&self, mut command: Command) -> Running {
+        command.current_dir(self.0.path());
+        Running::start(command)
+    }
+
+    /// Runs `ucx-perftest` there.
+    pub(crate) fn run(&self, line: &str) -> Ended {
+        self.start(perftest(line)).end()
+    }
 }
 
 /// A process, which is killed if the test fails first.
@@ -180,6 +243,23 @@ impl Ended {
         self
     }
 
+    /// The results in its JSON.
+    #[track_caller]
+    pub(crate) fn results(&self) -> Vec<Value> {
+        self.json()["results"].as_array().unwrap().clone()
+    }
+
+    #[track_caller]
+    pub(crate) fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error} in {self:#?}"))
+    }
+
+    /// The first `count` fields of each line of its CSV.
+    pub(crate) fn first_fields(&self, count: usize) -> Vec<String> {
+        let start = |line: &str| line.split(',').take(count).collect::<Vec<_>>().join(",");
+        self.stdout.lines().map(start).collect()
+    }
+
     /// A value in the last row of its CSV.
     #[track_caller]
     pub(crate) fn column(&self, name: &str) -> f64 {
@@ -193,6 +273,11 @@ impl Ended {
 pub(crate) fn status(process: u32, field: &str) -> Option<String> {
     let text = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     text.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().into()))
+}
+
+/// A number in a process's status, without its unit.
+pub(crate) fn status_number(process: u32, field: &str) -> u64 {
+    status(process, field).unwrap().split(' ').next().unwrap().parse().unwrap()
 }
 
 pub(crate) fn signal(process: u32, signal: Signal) {

@@ -1,0 +1,180 @@
+//! Batch files, and the tests that they and the command line make together.
+//!
+//! A line is a name and then flags, which come after the command line's and so override them. Each
+//! test takes one line from every file.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
+use std::iter;
+use std::path::{Path, PathBuf};
+
+use clap::error::{ContextKind, ErrorKind};
+use clap::{CommandFactory, Parser};
+use ucs::{OsContext, Result, error};
+
+use super::{Arguments, TestFlags, respell};
+
+const LARGEST_FILE: u64 = 1 << 20;
+
+/// The tests of one invocation. With no files, that is the command line's one.
+pub(crate) struct Batch {
+    command_line: Vec<OsString>,
+    files: Vec<BatchFile>,
+}
+
+struct BatchFile {
+    title: String,
+    /// At least one.
+    lines: Vec<Line>,
+}
+
+struct Line {
+    /// Its file and number.
+    origin: String,
+    name: String,
+    words: Vec<OsString>,
+    flags: TestFlags,
+}
+
+/// One test.
+pub(crate) struct Job {
+    /// Its index, and the number of tests.
+    pub position: (usize, usize),
+    /// One from each file.
+    pub names: Vec<String>,
+    /// The file and number of each line.
+    pub origins: Vec<String>,
+    pub flags: TestFlags,
+}
+
+#[derive(Parser)]
+#[command(no_binary_name = true, disable_help_flag = true, args_override_self = true)]
+struct LineSyntax {
+    #[command(flatten)]
+    flags: TestFlags,
+}
+
+impl Batch {
+    /// Reads the files, and fails on any error of syntax. `arguments` came from `command_line`.
+    pub(crate) fn read(arguments: &Arguments, mut command_line: Vec<OsString>) -> Result<Self> {
+        let files = arguments.batch_files.iter().map(PathBuf::as_path).map(BatchFile::read);
+        let files = files.collect::<Result<Vec<_>>>()?;
+        let lacking = files.iter().map(|file| file.lines.iter().find(|it| it.flags.test.is_none()));
+        if let (None, Some(lines)) = (arguments.flags.test, lacking.collect::<Option<Vec<_>>>()) {
+            let origins: Vec<_> = lines.iter().map(|line| line.origin.as_str()).collect();
+            let advice = "give -t in a batch line or on the command line";
+            return Err(error!(InvalidParam, "{}: no test is named; {advice}", origins.join(", ")));
+        }
+        // After it, a line's flags would be taken for hosts.
+        if let Some(end) = command_line.iter().position(|word| word == "--") {
+            command_line.truncate(end);
+        }
+        Ok(Self { command_line, files })
+    }
+
+    pub(crate) fn has_files(&self) -> bool {
+        !self.files.is_empty()
+    }
+
+    /// The files' own names, without their folders.
+    pub(crate) fn titles(&self) -> Vec<String> {
+        self.files.iter().map(|file| file.title.clone()).collect()
+    }
+
+    /// The most characters in a test's names, with one between each two.
+    pub(crate) fn widest_name(&self) -> usize {
+        let widest = |file: &BatchFile| file.lines.iter().map(|it| it.name.chars().count()).max();
+        self.files.iter().filter_map(widest).sum::<usize>() + self.files.len().saturating_sub(1)
+    }
+
+    /// Whether the flags of any line pass `test`.
+    pub(crate) fn any_line(&self, test: impl Fn(&TestFlags) -> bool) -> bool {
+        self.files.iter().flat_map(|file| &file.lines).any(|line| test(&line.flags))
+    }
+
+    /// The number of tests.
+    pub(crate) fn len(&self) -> usize {
+        self.files.iter().fold(1, |count, file| count.saturating_mul(file.lines.len()))
+    }
+
+    /// The tests in order, the last file's line changing fastest.
+    pub(crate) fn jobs(&self) -> impl Iterator<Item = Job> {
+        (0..self.len()).map(|index| {
+            let mut rest = index;
+            let pick = |file: &'_ BatchFile| {
+                let line = rest % file.lines.len();
+                rest /= file.lines.len();
+                line
+            };
+            let picks: Vec<_> = self.files.iter().rev().map(pick).collect();
+            let lines = iter::zip(&self.files, picks.iter().rev());
+            let lines = lines.map(|(file, &pick)| &file.lines[pick]);
+            let words = self.command_line.iter().chain(lines.clone().flat_map(|it| &it.words));
+            Job {
+                position: (index, self.len()),
+                names: lines.clone().map(|line| line.name.clone()).collect(),
+                origins: lines.map(|line| line.origin.clone()).collect(),
+                // Each part has been parsed alone, and no flag of a test conflicts with another.
+                flags: Arguments::parse_from(words).flags,
+            }
+        })
+    }
+}
+
+impl BatchFile {
+    fn read(path: &Path) -> Result<Self> {
+        let (shown, mut bytes) = (path.display(), Vec::new());
+        File::open(path)
+            .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+            .or_cannot(format_args!("read the batch file {shown}"))?;
+        if bytes.len() as u64 > LARGEST_FILE {
+            return Err(error!(InvalidParam, "{shown} is over 1 MiB, too large for a batch file"));
+        }
+        let text = ucs::config::decode(&bytes);
+        let lines = (1..).zip(text.lines());
+        let lines = lines.filter_map(|(at, text)| Line::parse(format!("{shown}:{at}"), text));
+        let lines = lines.collect::<Result<Vec<_>>>()?;
+        if lines.is_empty() {
+            return Err(error!(InvalidParam, "{shown} has only blank lines and comments"));
+        }
+        Ok(Self { title: path.file_name().unwrap_or_default().to_string_lossy().into(), lines })
+    }
+}
+
+impl Line {
+    /// `None` for a blank line or a comment.
+    fn parse(origin: String, text: &str) -> Option<Result<Self>> {
+        // Files that were joined end to end have a byte-order mark at each joint.
+        let words = text.trim_start_matches('\u{feff}').split_whitespace();
+        let mut words = words.take_while(|word| !word.starts_with('#'));
+        let (name, words) = (words.next()?.to_owned(), respell(words));
+        let flags = match words.iter().any(|word| word == "--") {
+            _ if name.starts_with('-') => Err(format!("expected a name before {name}")),
+            _ if name.contains(char::is_control) => Err(format!("{name:.40?} is not text")),
+            true => Err("unexpected argument '--' found".to_owned()),
+            false => LineSyntax::try_parse_from(&words).map_err(|error| explain(&error)),
+        };
+        Some(match flags {
+            Ok(LineSyntax { flags }) => Ok(Self { origin, name, words, flags }),
+            Err(reason) => Err(error!(InvalidParam, "{origin}: {reason}")),
+        })
+    }
+}
+
+/// `clap`'s message as one line, without its advice about the command line.
+fn explain(error: &clap::Error) -> String {
+    let word = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    let is_word = |flag: &clap::Arg| {
+        flag.get_short().is_some_and(|short| word == format!("-{short}"))
+            || flag.get_long().is_some_and(|long| word == format!("--{long}"))
+    };
+    if error.kind() == ErrorKind::UnknownArgument
+        && Arguments::command().get_arguments().any(is_word)
+    {
+        return format!("{word} applies to the whole run; give it on the command line");
+    }
+    let text = error.to_string();
+    let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
+    lines.map(str::trim).collect::<Vec<_>>().join(" ")
+}

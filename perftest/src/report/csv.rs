@@ -1,0 +1,67 @@
+//! UCX's CSV: one header, and the same columns in every row.
+
+use std::borrow::Cow;
+
+use ucs::{Result, error};
+
+use super::figures::Figures;
+use super::{Case, Style, Trial};
+
+pub(super) struct Csv {
+    style: Style,
+    /// One for each batch file.
+    titles: Vec<String>,
+    /// The percentile in the header, once that is printed.
+    rank: Option<String>,
+}
+
+impl Csv {
+    pub(super) fn new(style: Style, titles: Vec<String>) -> Self {
+        Self { style, titles, rank: None }
+    }
+
+    /// The header, the first time.
+    pub(super) fn heading(&mut self, case: &Case<'_>) -> Result<String> {
+        let rank = case.rank();
+        match &self.rank {
+            Some(first) if *first == rank => return Ok(String::new()),
+            Some(first) => {
+                return Err(error!(
+                    InvalidParam,
+                    "-R {rank} differs from the {first} in the CSV's header; --json takes both"
+                ));
+            }
+            None => {}
+        }
+        let columns = format!(
+            "iterations,{rank}_percentile_lat,avg_lat,overall_lat,\
+             avg_bw,overall_bw,avg_mr,overall_mr"
+        );
+        self.rank = Some(rank);
+        Ok(self.line(&self.titles, "size", &columns, "protocol"))
+    }
+
+    pub(super) fn row(&self, case: &Case<'_>, figures: &Figures, trial: &Trial) -> String {
+        let (size, cells) = (trial.size.to_string(), figures.cells().join(","));
+        // Scripts cut these rows at every comma.
+        self.line(&case.job.names, &size, &cells, &trial.route.to_string().replace(',', ""))
+    }
+
+    fn line(&self, names: &[String], size: &str, columns: &str, protocol: &str) -> String {
+        let mut fields: Vec<_> = names.iter().map(|name| field(name)).collect();
+        fields.extend(self.style.sweeps.then_some(size.into()));
+        fields.push(columns.into());
+        fields.extend(self.style.with_protocol.then(|| field(protocol)));
+        fields.join(",") + "\n"
+    }
+}
+
+/// `text` as one field, which a spreadsheet does not take for a formula.
+fn field(text: &str) -> Cow<'_, str> {
+    let is_formula = text.starts_with(['=', '+', '-', '@', '\t', '\r']);
+    let text: Cow<'_, str> = if is_formula { format!("'{text}").into() } else { text.into() };
+    match text.contains([',', '"', '\n', '\r']) {
+        true => format!("\"{}\"", text.replace('"', "\"\"")).into(),
+        false => text,
+    }
+}

@@ -1,0 +1,177 @@
+//! Gathering what a test's threads measure, and showing it.
+#![forbid(unsafe_code)]
+
+mod csv;
+mod figures;
+mod json;
+mod output;
+mod progress;
+mod table;
+
+use std::fmt::{self, Display, Formatter};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use ucs::Result;
+
+use self::figures::Iteration;
+pub(crate) use self::output::Output;
+use self::output::Style;
+use self::progress::Progress;
+use crate::arguments::batch::Job;
+use crate::catalog::{Layer, Test};
+use crate::control::Place;
+use crate::driver::Manner;
+use crate::meter::Meter;
+use crate::parameters::Parameters;
+
+/// A test whose sides have met.
+pub(crate) struct Case<'a> {
+    pub job: &'a Job,
+    pub parameters: &'a Parameters,
+    /// The client's and the server's.
+    pub places: &'a [Place; 2],
+}
+
+/// A test at one size. It prints as the heading in one line.
+pub(crate) struct Trial {
+    pub test: Test,
+    pub size: usize,
+    pub route: Route,
+}
+
+/// What a trial turned out to use, once the sides were connected.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Route {
+    pub transport: String,
+    pub device: String,
+    pub protocol: String,
+    /// Whether `ucp` does a one-sided operation by messages, for want of it in the transport.
+    pub is_emulated: bool,
+    pub manner: Manner,
+}
+
+/// The results of one test, for all of its threads to add to.
+pub(crate) struct Report<'a> {
+    case: Case<'a>,
+    output: &'a Mutex<Output>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    has_begun: bool,
+    running: Option<Running>,
+}
+
+struct Running {
+    trial: Trial,
+    progress: Progress,
+    /// Those of the threads that have finished.
+    meters: Vec<(usize, Meter)>,
+}
+
+impl<'a> Report<'a> {
+    pub(crate) fn new(case: Case<'a>, output: &'a Mutex<Output>) -> Self {
+        Self { case, output, state: Mutex::default() }
+    }
+
+    /// Starts a trial, in which each thread is to run `iterations`, or to go on for ever.
+    pub(crate) fn begin(&self, trial: Trial, iterations: Option<u64>) -> Result<()> {
+        let Case { job, parameters, .. } = self.case;
+        lock(self.output).heading(&self.case, &trial)?;
+        let title = match job.position {
+            (_, 1) => format!("{} {}", trial.test.name, self.case.label(trial.size)),
+            (index, count) => format!("{}/{count} {}", index + 1, self.case.label(trial.size)),
+        };
+        let progress = Progress::new(title.trim().into(), parameters.threads as usize, iterations);
+        let running = Some(Running { trial, progress, meters: Vec::new() });
+        *lock(&self.state) = State { has_begun: true, running };
+        Ok(())
+    }
+
+    pub(crate) fn has_begun(&self) -> bool {
+        lock(&self.state).has_begun
+    }
+
+    /// Shows how far a thread has come.
+    pub(crate) fn interim(&self, thread: usize, meter: &mut Meter) -> Result<()> {
+        let (mut state, output) = (lock(&self.state), lock(self.output));
+        let Some(Running { trial, progress, .. }) = &mut state.running else { return Ok(()) };
+        progress.advance(thread, meter.iterations());
+        if !output.wants_interim_rows(&self.case) {
+            return Ok(());
+        }
+        let percentile = meter.percentile(self.case.job.flags.rank);
+        let figures = self.case.iteration(trial.size).figures(&[meter.read()], percentile);
+        progress.above(|| output.row(&self.case, trial, Some(thread), &figures))
+    }
+
+    /// Takes a thread's last reading. With the last thread's, the trial's result is shown.
+    pub(crate) fn finish(&self, thread: usize, meter: Meter) -> Result<()> {
+        let mut state = lock(&self.state);
+        let Some(Running { trial, progress, mut meters }) = state.running.take_if(|running| {
+            running.meters.push((thread, meter));
+            running.meters.len() as u64 == self.case.parameters.threads
+        }) else {
+            return Ok(());
+        };
+        drop(progress);
+
+        meters.sort_by_key(|&(thread, _)| thread);
+        let readings: Vec<_> = meters.iter_mut().map(|(_, meter)| meter.read()).collect();
+        let (_, mut merged) = meters.swap_remove(0);
+        meters.iter().for_each(|(_, other)| merged.merge(other));
+        let percentile = merged.percentile(self.case.job.flags.rank);
+        let figures = self.case.iteration(trial.size).figures(&readings, percentile);
+        let mut output = lock(self.output);
+        if let Some(json) = &mut output.json {
+            json.completed(&self.case, &trial, &readings, &merged)?;
+        }
+        output.row(&self.case, &trial, None, &figures)
+    }
+}
+
+impl Case<'_> {
+    /// What tells a trial from the invocation's others: its batch names, and its size in a sweep.
+    fn label(&self, size: usize) -> String {
+        let size = self.job.flags.sweeps().then(|| size.to_string());
+        self.job.names.iter().cloned().chain(size).collect::<Vec<_>>().join("/")
+    }
+
+    /// One decimal, as in UCX, unless that would turn 99.99 into 100.0.
+    fn rank(&self) -> String {
+        format!("{:?}", self.job.flags.rank)
+    }
+
+    fn iteration(&self, size: usize) -> Iteration {
+        Iteration { legs: self.parameters.legs(), size }
+    }
+}
+
+impl Trial {
+    /// Why a transport test does not run on the transport, if so.
+    fn excuse(&self) -> Option<String> {
+        let Route { transport, is_emulated, .. } = &self.route;
+        (*is_emulated && self.test.layer == Layer::Transport).then(|| {
+            format!("{transport} lacks this operation, so the test runs on ucp's emulation")
+        })
+    }
+}
+
+impl Display for Trial {
+    fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} of {} bytes: {}", self.test.name, self.size, self.route)?;
+        self.excuse().map_or(Ok(()), |excuse| write!(formatter, " ({excuse})"))
+    }
+}
+
+impl Display for Route {
+    fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} on {}/{}", self.protocol, self.transport, self.device)
+    }
+}
+
+/// A thread's panic ends the program, so what it left half done is of no account.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,108 @@
+//! Where the results of all of an invocation's tests go.
+
+use ucp::Config;
+use ucs::Result;
+
+use super::csv::Csv;
+use super::figures::Figures;
+use super::json::Json;
+use super::table::Table;
+use super::{Case, Trial};
+use crate::arguments::Arguments;
+use crate::arguments::batch::{Batch, Job};
+use crate::console;
+
+/// The room for a size at the end of a label.
+const SIZE_WIDTH: usize = 11;
+
+/// The flags that shape the rows.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Style {
+    pub final_only: bool,
+    pub separators: bool,
+    pub with_protocol: bool,
+    /// Whether any test is a sweep.
+    pub sweeps: bool,
+}
+
+pub(crate) struct Output {
+    style: Style,
+    /// What standard output holds, unless that is the JSON.
+    rows: Option<Rows>,
+    pub(super) json: Option<Json>,
+}
+
+enum Rows {
+    Table(Table),
+    Csv(Csv),
+}
+
+impl Output {
+    pub(crate) fn new(arguments: &Arguments, batch: &Batch, config: &Config) -> ucp::Result<Self> {
+        let Arguments { final_only, csv, separators, with_protocol, .. } = *arguments;
+        let sweeps = arguments.flags.sweeps() || batch.any_line(|flags| flags.sweeps());
+        let style = Style { final_only: final_only || sweeps, separators, with_protocol, sweeps };
+        let json = arguments.json.as_deref().map(|path| Json::create(path, config)).transpose()?;
+        let widest_label = batch.widest_name() + if sweeps { SIZE_WIDTH } else { 0 };
+        let rows = match csv {
+            _ if json.as_ref().is_some_and(Json::is_on_standard_output) => None,
+            true => Some(Rows::Csv(Csv::new(style, batch.titles()))),
+            false => Some(Rows::Table(Table::new(style, batch.has_files(), widest_label))),
+        };
+        Ok(Self { style, rows, json })
+    }
+
+    /// Records a test that gave no figures. `status` says whether it had started.
+    pub(crate) fn missed(&mut self, job: &Job, status: &str, reason: &str) -> Result<()> {
+        self.json.as_mut().map_or(Ok(()), |json| json.missed(job, status, reason))
+    }
+
+    /// Ends the output. It `is_complete` if every test has had its turn.
+    pub(crate) fn close(self, is_complete: bool) -> Result<()> {
+        self.json.map_or(Ok(()), |json| json.close(is_complete))
+    }
+
+    pub(super) fn heading(&mut self, case: &Case<'_>, trial: &Trial) -> Result<()> {
+        let (text, needs_note) = match &mut self.rows {
+            Some(Rows::Csv(csv)) => (csv.heading(case)?, true),
+            // A batch has no description, and emulation must not pass for a transport's speed.
+            Some(Rows::Table(table)) => {
+                (table.heading(case, trial), !case.job.names.is_empty() && trial.excuse().is_some())
+            }
+            None => return Ok(()),
+        };
+        if needs_note {
+            console::note(trial);
+        }
+        console::print(text)
+    }
+
+    pub(super) fn wants_interim_rows(&self, case: &Case<'_>) -> bool {
+        match self.rows {
+            Some(Rows::Table(_)) => !self.style.final_only,
+            // It has no column for the thread.
+            Some(Rows::Csv(_)) => !self.style.final_only && case.parameters.threads == 1,
+            None => false,
+        }
+    }
+
+    /// An interim row of one `thread`, or else the final row of all.
+    pub(super) fn row(
+        &self,
+        case: &Case<'_>,
+        trial: &Trial,
+        thread: Option<usize>,
+        figures: &Figures,
+    ) -> Result<()> {
+        let label = match thread {
+            Some(thread) => format!("[thread {thread}]"),
+            None if self.style.final_only => case.label(trial.size),
+            None => "Final:".to_owned(),
+        };
+        match &self.rows {
+            Some(Rows::Table(table)) => console::print(table.row(&label, figures, trial)),
+            Some(Rows::Csv(csv)) => console::print(csv.row(case, figures, trial)),
+            None => Ok(()),
+        }
+    }
+}

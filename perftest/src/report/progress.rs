@@ -1,0 +1,42 @@
+//! The progress bar, which shows on standard error if that is a terminal.
+
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+
+use crate::console;
+
+/// One trial's bar. It moves once a second, from the threads that measure, and clears its line when
+/// it is dropped.
+pub(super) struct Progress {
+    bar: ProgressBar,
+    /// The iterations that each thread has run.
+    done: Vec<u64>,
+}
+
+impl Progress {
+    /// Each of `threads` is to run `iterations`, or to go on for ever.
+    pub(super) fn new(title: String, threads: usize, iterations: Option<u64>) -> Self {
+        let target = match console::is_quiet() {
+            true => ProgressDrawTarget::hidden(),
+            false => ProgressDrawTarget::stderr(),
+        };
+        let template = match iterations {
+            Some(_) => "{msg} [{wide_bar}] {percent:>3}% {elapsed}",
+            None => "{msg} {spinner} {human_pos} iterations {elapsed}",
+        };
+        let style = ProgressStyle::with_template(template).expect("the templates are valid");
+        let bar = ProgressBar::with_draw_target(iterations, target);
+        bar.set_style(style.progress_chars("=> "));
+        bar.set_message(title);
+        Self { bar, done: vec![0; threads] }
+    }
+
+    pub(super) fn advance(&mut self, thread: usize, iterations: u64) {
+        self.done[thread] = iterations;
+        self.bar.set_position(self.done.iter().sum::<u64>() / self.done.len() as u64);
+    }
+
+    /// Takes the bar away while `print` runs.
+    pub(super) fn above<T>(&self, print: impl FnOnce() -> T) -> T {
+        self.bar.suspend(print)
+    }
+}
