@@ -49,13 +49,14 @@ fn a_sweep_runs_fewer_iterations_as_messages_grow() {
 #[test]
 fn a_sweep_keeps_its_one_connection() {
     let _turn = turn();
-    let mut client =
-        Running::start(perftest("UCX_INSPECT=y -t tag_lat --sweep 1:1K -n 3e5 -w 0 -E sleep -v"));
-    client.stdout.find("1,300000");
-    eventually("the counters of the second size", || {
+    // The first size is soon over, and the last would take hours.
+    let line = "UCX_INSPECT=y -t ucp_put_bw --sweep 1:16M -n 1e6 -w 0 -v";
+    let mut client = Running::start(perftest(line));
+    client.stdout.find("1,1000000");
+    eventually("one endpoint that has carried more than one size", || {
         let json = run(info(&format!("--pid {} --json", client.id()))).succeeded().json();
         let counters = &json["workers"][0]["counters"];
-        counters["traffic"]["expected"]["messages"].as_u64() > Some(300_000)
+        counters["endpoints"][0]["lanes"][0]["sent"]["messages"].as_u64() > Some(1_000_000)
             && counters["endpoints_opened"] == 1
     });
 }

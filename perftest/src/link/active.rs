@@ -52,13 +52,13 @@ impl<'a, M: Mode, const PLAIN: bool> Active<'a, M, PLAIN> {
     }
 
     #[inline(always)]
-    fn send(&self, id: u16, number: u64, source: Source) -> Result<()> {
+    fn send(&self, id: u16, number: u64, source: impl FnOnce() -> Source) -> Result<()> {
         let Connection { endpoint, requests, .. } = self.connection;
         // SAFETY: The header, the buffers and the requests outlive the worker.
         requests.sends.track(
             number,
             #[inline(always)]
-            |options| unsafe { raw::am_send(endpoint, id, &self.inbox.header, source, options) },
+            |options| unsafe { raw::am_send(endpoint, id, &self.inbox.header, source(), options) },
         )
     }
 }
@@ -72,7 +72,7 @@ impl<M: Mode, const PLAIN: bool> Link for Active<'_, M, PLAIN> {
 
     #[inline(always)]
     fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
-        self.send(DATA, number, self.connection.source(number))
+        self.send(DATA, number, || self.connection.source(number))
     }
 
     /// Fetches may end in any order, so none counts until all have.
@@ -82,7 +82,7 @@ impl<M: Mode, const PLAIN: bool> Link for Active<'_, M, PLAIN> {
     }
 
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        self.send(CONFIRMATION, end, Source::new(ptr::null(), 0))?;
+        self.send(CONFIRMATION, end, || Source::new(ptr::null(), 0))?;
         waiter.until(self, |link| link.is_complete(end))
     }
 

@@ -24,12 +24,12 @@ impl<M: Mode, const GET: bool, const PLAIN: bool> Link for Remote<'_, M, GET, PL
     fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
         let Self { connection, key } = &*self;
         let slots = if GET { connection.buffers.incoming } else { connection.buffers.outgoing };
-        let (endpoint, offset) = (connection.endpoint, slots.offset(number) as u64);
         // SAFETY: The buffers and the requests outlive the worker.
         connection.requests.sends.track(
             number,
             #[inline(always)]
             |options| unsafe {
+                let (endpoint, offset) = (connection.endpoint, slots.offset(number) as u64);
                 match GET {
                     true => raw::get(endpoint, connection.sink(number), key, offset, options),
                     false => raw::put(endpoint, connection.source(number), key, offset, options),

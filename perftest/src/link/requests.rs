@@ -36,6 +36,8 @@ pub(crate) struct Window {
     entries: Box<[Entry]>,
 }
 
+/// Its size is a power of two, so that finding one takes a shift.
+#[repr(align(32))]
 struct Entry {
     is_pending: Cell<bool>,
     /// What an atomic operation fetched.
@@ -44,7 +46,7 @@ struct Entry {
 }
 
 impl<M: Mode, const PLAIN: bool> Connection<'_, M, PLAIN> {
-    /// Where an outgoing message is.
+    /// Where an outgoing message is. Made in the very call that takes it, it stays in registers.
     #[inline(always)]
     pub(super) fn source(&self, number: u64) -> Source {
         let (slot, size) = (self.buffers.outgoing.pointer(number), self.buffers.outgoing.size());

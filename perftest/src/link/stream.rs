@@ -35,24 +35,24 @@ impl<'a, M: Mode, const PLAIN: bool> Stream<'a, M, PLAIN> {
     }
 
     #[inline(always)]
-    fn send(&self, number: u64, source: Source) -> Result<()> {
+    fn send(&self, number: u64, source: impl FnOnce() -> Source) -> Result<()> {
         let Connection { endpoint, requests, .. } = self.connection;
         // SAFETY: The buffers and the requests outlive the worker.
         requests.sends.track(
             number,
             #[inline(always)]
-            |options| unsafe { raw::stream_send(endpoint, source, options) },
+            |options| unsafe { raw::stream_send(endpoint, source(), options) },
         )
     }
 
     #[inline(always)]
-    fn receive(&self, number: u64, sink: Sink) -> Result<()> {
+    fn receive(&self, number: u64, sink: impl FnOnce() -> Sink) -> Result<()> {
         let Connection { endpoint, requests, .. } = self.connection;
         // SAFETY: The buffers and the requests outlive the worker.
         requests.receives.track(
             number,
             #[inline(always)]
-            |options| unsafe { raw::stream_receive(endpoint, sink, true, options) },
+            |options| unsafe { raw::stream_receive(endpoint, sink(), true, options) },
         )
     }
 
@@ -94,14 +94,14 @@ impl<M: Mode, const PLAIN: bool> Link for Stream<'_, M, PLAIN> {
 
     #[inline(always)]
     fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
-        self.send(number, self.connection.source(number))
+        self.send(number, || self.connection.source(number))
     }
 
     #[inline(always)]
     fn expect(&mut self, number: u64) -> Result<()> {
         match &mut self.taker {
             Some(taker) if !PLAIN => taker.wanted = number,
-            _ => return self.receive(number, self.connection.sink(number)),
+            _ => return self.receive(number, || self.connection.sink(number)),
         }
         self.take()
     }
@@ -116,12 +116,12 @@ impl<M: Mode, const PLAIN: bool> Link for Stream<'_, M, PLAIN> {
 
     /// One byte, the only one that goes this way in a one-way test.
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        self.send(end, Source::new(&0, 1))?;
+        self.send(end, || Source::new(&0, 1))?;
         waiter.until(self, |link| link.is_complete(end))
     }
 
     fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        self.receive(end, Sink::new(self.connection.buffers.incoming.pointer(end), 1))?;
+        self.receive(end, || Sink::new(self.connection.buffers.incoming.pointer(end), 1))?;
         waiter.until(self, |link| link.connection.requests.receives.is_complete(end))
     }
 

@@ -36,7 +36,7 @@ impl<'a, M: Mode, const PLAIN: bool> Tagged<'a, M, PLAIN> {
     }
 
     #[inline(always)]
-    fn send(&self, number: u64, source: Source) -> Result<()> {
+    fn send(&self, number: u64, source: impl FnOnce() -> Source) -> Result<()> {
         let Connection { endpoint, requests, .. } = self.connection;
         // SAFETY: The buffers and the requests outlive the worker.
         requests.sends.track(
@@ -44,8 +44,8 @@ impl<'a, M: Mode, const PLAIN: bool> Tagged<'a, M, PLAIN> {
             #[inline(always)]
             |options| unsafe {
                 match !PLAIN && self.is_synchronous {
-                    true => raw::tag_send_sync(endpoint, source, TAG, options),
-                    false => raw::tag_send(endpoint, source, TAG, options),
+                    true => raw::tag_send_sync(endpoint, source(), TAG, options),
+                    false => raw::tag_send(endpoint, source(), TAG, options),
                 }
             },
         )
@@ -83,7 +83,7 @@ impl<M: Mode, const PLAIN: bool> Link for Tagged<'_, M, PLAIN> {
 
     #[inline(always)]
     fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
-        self.send(number, self.connection.source(number))
+        self.send(number, || self.connection.source(number))
     }
 
     #[inline(always)]
@@ -104,7 +104,7 @@ impl<M: Mode, const PLAIN: bool> Link for Tagged<'_, M, PLAIN> {
 
     /// An empty message, the only one that goes this way in a one-way test.
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        self.send(end, Source::new(ptr::null(), 0))?;
+        self.send(end, || Source::new(ptr::null(), 0))?;
         waiter.until(self, |link| link.is_complete(end))
     }
 
