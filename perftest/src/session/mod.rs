@@ -1,0 +1,129 @@
+//! One thread's side of a test: its buffers, its worker, and its connection to the peer.
+
+mod links;
+mod route;
+mod setup;
+
+use std::rc::Rc;
+
+use ucp::mode::Mode;
+use ucp::{Access, Address, Endpoint, Region, RemoteKey, Result, Worker};
+
+use self::setup::Seat;
+pub(crate) use self::setup::Setup;
+use crate::catalog::Operation;
+use crate::control::{Control, Message};
+use crate::driver::{Driver, Waiter};
+use crate::link::active::Inbox;
+use crate::link::requests::Requests;
+use crate::parameters::ThreadMode;
+use crate::payload::Payloads;
+use crate::report::Trial;
+use crate::selection::Selection;
+
+/// What a thread's operations use. It outlives the worker, whose end is also theirs.
+struct Session<'a> {
+    setup: &'a Setup,
+    seat: Seat<'a>,
+    requests: Requests,
+    /// That of the size that is running.
+    inbox: Option<Rc<Inbox>>,
+    outgoing: Region,
+    incoming: Region,
+}
+
+/// The way to the peer.
+struct Peer<'a, M: Mode> {
+    worker: &'a Worker<M>,
+    endpoint: Endpoint<M>,
+    /// For one-sided tests.
+    key: Option<RemoteKey>,
+}
+
+impl<'a> Session<'a> {
+    /// Runs the test at each of its sizes. If either side fails, both learn why.
+    fn run(setup: &'a Setup, seat: Seat<'a>, control: &mut Control) -> Result<()> {
+        let mut session = Self::open(setup, seat).map_err(|error| control.fail(error))?;
+        let builder = setup.context.worker_builder().name(format!("perftest-{}", seat.thread));
+        let outcome = match setup.parameters.thread_mode {
+            ThreadMode::Single => builder.single().map(|it| session.run_on(&it, control)),
+            ThreadMode::Serialized => {
+                builder.serialized().map(|it| session.run_on(it.enter(), control))
+            }
+            ThreadMode::Multi => builder.multi().map(|it| session.run_on(&it, control)),
+        };
+        outcome.map_err(|error| control.fail(error))?
+    }
+
+    fn open(setup: &'a Setup, seat: Seat<'a>) -> Result<Self> {
+        let Setup { parameters, context, selection, length } = setup;
+        let allocate = |access| -> Result<Region> {
+            let region = match selection.as_ref().is_some_and(Selection::needs_heap) {
+                true => context.register(vec![0; *length].into(), access),
+                false => context.allocate(*length, access),
+            }?;
+            if !parameters.on_demand {
+                // SAFETY: No peer has a key yet. Writing gives each page its own memory before the
+                // clock starts, where all untouched ones would be read from one page of zeros.
+                unsafe { region.as_ptr().write_bytes(0, region.len()) };
+            }
+            Ok(region)
+        };
+        let inward = if parameters.test.is_atomic() { Access::all() } else { Access::WRITE };
+        let (outgoing, incoming) = (allocate(Access::READ)?, allocate(inward)?);
+        let requests = Requests::new(parameters.window);
+        Ok(Self { setup, seat, requests, inbox: None, outgoing, incoming })
+    }
+
+    fn run_on(&mut self, worker: &Worker<impl Mode>, control: &mut Control) -> Result<()> {
+        let peer = self.connect(worker, control).map_err(|error| control.fail(error))?;
+        let mut sizes = self.setup.parameters.sizes.iter();
+        let outcome = sizes.try_for_each(|&size| self.drive(&peer, size, control));
+        let outcome = outcome.map_err(|error| control.fail(error));
+        // Nothing is on its way after the last round, and after a failure nothing is wanted.
+        peer.endpoint.abort();
+        outcome
+    }
+
+    fn connect<'w, M: Mode>(
+        &self,
+        worker: &'w Worker<M>,
+        control: &mut Control,
+    ) -> Result<Peer<'w, M>> {
+        let test = self.setup.parameters.test;
+        let exposed =
+            if test.operation == Operation::Get { &self.outgoing } else { &self.incoming };
+        let introduction = Message::Introduction {
+            address: worker.address().as_bytes().to_vec(),
+            key: if test.is_one_sided() { exposed.packed_key().to_vec() } else { Vec::new() },
+        };
+        let Message::Introduction { address, key } = control.exchange(&introduction)? else {
+            return Err(control.out_of_turn().into());
+        };
+        let endpoint = worker.connect(&Address::from_bytes(&address)?)?;
+        let key = test.is_one_sided().then(|| endpoint.unpack_key(&key)).transpose()?;
+        Ok(Peer { worker, endpoint, key })
+    }
+
+    fn drive(
+        &mut self,
+        peer: &Peer<'_, impl Mode>,
+        size: usize,
+        control: &mut Control,
+    ) -> Result<()> {
+        let (parameters, Seat { thread, is_crowded, lead }) = (&self.setup.parameters, self.seat);
+        let route = route::agree(self.setup, peer, size, control)?;
+        let buffers = [self.outgoing.as_ptr(), self.incoming.as_ptr()];
+        // SAFETY: The regions have that length, come from an allocator, and outlive the worker.
+        let payloads = &unsafe { Payloads::new(buffers, parameters, size, control.side()) }?;
+        let inbox = &Rc::clone(self.inbox.insert(Rc::new(Inbox::new(payloads, parameters))));
+
+        let waiter = Waiter::new(control, is_crowded, route.manner);
+        let trial = Trial { test: parameters.test, size, route };
+        let driver = Driver { parameters, payloads, waiter, trial, thread, lead };
+        match parameters.is_plain() {
+            true => links::drive::<true>(driver, peer, self, inbox),
+            false => links::drive::<false>(driver, peer, self, inbox),
+        }
+    }
+}
