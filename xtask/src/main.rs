@@ -3,6 +3,9 @@
 mod hosts;
 mod plugin;
 mod process;
+mod rdma;
+
+use std::process::ExitCode;
 
 use clap::Parser;
 
@@ -13,11 +16,15 @@ enum Task {
     PluginTest,
     /// Run benchmarks between two network namespaces. Needs iproute2, unshare and nsenter.
     HostTest,
+    /// Run a command where there is an RDMA device: on this host, or else in a Soft-RoCE guest.
+    RdmaRun(rdma::Run),
 }
 
-fn main() -> anyhow::Result<()> {
+fn main() -> anyhow::Result<ExitCode> {
     match Task::parse() {
-        Task::PluginTest => plugin::test(),
-        Task::HostTest => hosts::test(),
+        Task::PluginTest => plugin::test()?,
+        Task::HostTest => hosts::test()?,
+        Task::RdmaRun(arguments) => return rdma::run(arguments),
     }
+    Ok(ExitCode::SUCCESS)
 }

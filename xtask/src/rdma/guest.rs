@@ -1,0 +1,184 @@
+//! Emulated guests with Soft-RoCE: Debian's kernel under QEMU.
+//!
+//! A guest sees the host's `/usr` and `/etc`, the workspace and the target folder, all read-only.
+//! It has the device `rxe0` on `eth0`, whose cable leads to the other guest or nowhere.
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+
+use super::machine::{Machine, quoted};
+use super::packages::{Packages, output, target_folder};
+use crate::process::root;
+
+const KERNEL: &str = "linux-image-amd64";
+const PROGRAMS: &[&str] = &[
+    "busybox-static",
+    "ibverbs-providers",
+    "ibverbs-utils",
+    "iproute2",
+    "kmod",
+    "libibverbs1",
+    "qemu-system-common",
+    "qemu-system-data",
+    "qemu-system-x86",
+    "seabios",
+];
+
+/// Soft-RoCE asks for its checksum by name, so that module is not among its dependencies.
+const MODULES: &str = "virtio_pci virtio_net virtio_console 9pnet_virtio 9p sch_netem sch_prio \
+                       cls_u32 crc32_generic ib_uverbs rdma_ucm rdma_rxe";
+
+/// One or two running guests.
+pub(super) struct Guests {
+    pub machines: Vec<Machine>,
+    _files: TempDir,
+}
+
+impl Guests {
+    pub(super) fn boot(count: usize) -> Result<Self> {
+        ensure!(cfg!(target_arch = "x86_64"), "the guest runs this host's programs, on x86-64");
+        let image = Image::new()?;
+        // Two guests have a processor each, so that together they need no more than one does.
+        let start = |number| Machine::start(image.emulator(number, 2 / count)?);
+        let machines = (1..=count).map(start).collect::<Result<Vec<_>>>()?;
+        for (number, machine) in (1..).zip(&machines) {
+            machine.await_ready().with_context(|| {
+                let console = fs::read(image.console(number)).unwrap_or_default();
+                format!("guest {number} did not boot:\n{}", String::from_utf8_lossy(&console))
+            })?;
+        }
+        Ok(Self { machines, _files: image.files })
+    }
+}
+
+/// What a guest boots from.
+struct Image {
+    packages: Packages,
+    release: String,
+    shares: Vec<PathBuf>,
+    files: TempDir,
+}
+
+impl Image {
+    fn new() -> Result<Self> {
+        let packages = Packages::cached("rdma-guest", &[&[KERNEL], PROGRAMS].concat(), |tree| {
+            let mut names = tree.with_dependencies(PROGRAMS)?;
+            names.push(tree.resolve(KERNEL)?);
+            tree.unpack(&names)?;
+            // Newer packages keep their modules under /usr, and older tools do not look there.
+            if !tree.root().join("lib/modules").exists() {
+                fs::create_dir_all(tree.root().join("lib"))?;
+                symlink("../usr/lib/modules", tree.root().join("lib/modules"))?;
+            }
+            output(kmod(tree, "depmod")?.arg("-b").arg(tree.root()).arg(release(tree)?)).map(drop)
+        })?;
+        let mut shares = vec![PathBuf::from("/usr"), root().canonicalize()?];
+        let target = target_folder()?;
+        if !shares.iter().any(|share| target.starts_with(share)) {
+            shares.push(target);
+        }
+        shares.push("/etc".into());
+        let image =
+            Self { release: release(&packages)?, packages, shares, files: tempfile::tempdir()? };
+        image.write_initramfs().map(|()| image)
+    }
+
+    fn write_initramfs(&self) -> Result<()> {
+        let tree = self.files.path().join("initramfs");
+        fs::create_dir_all(tree.join("boot/modules"))?;
+        let busybox = self.packages.program("busybox")?;
+        fs::copy(&busybox, tree.join("boot/busybox"))?;
+
+        let mut modprobe = kmod(&self.packages, "modprobe")?;
+        modprobe.arg("-d").arg(self.packages.root()).args(["-S", &self.release]);
+        modprobe.args(["--config", "/dev/null", "--show-depends", "--all"]);
+        let steps = output(modprobe.args(MODULES.split_whitespace()))?;
+        let mut modules = Vec::new();
+        for module in steps.lines().filter_map(|step| step.trim().strip_prefix("insmod ")) {
+            if !modules.contains(&module) {
+                let name = Path::new(module).file_name().context("a module has a name")?;
+                let numbered = format!("boot/modules/{:03}-{}", modules.len(), name.display());
+                fs::copy(module, tree.join(numbered))?;
+                modules.push(module);
+            }
+        }
+
+        let shares: Vec<_> = self.shares.iter().map(quoted).collect();
+        let settings = [
+            format!("set -- {}", shares.join(" ")),
+            format!("packages={}", quoted(self.packages.root())),
+            format!("programs={}", quoted(self.packages.programs())),
+            format!("libraries={}", quoted(self.packages.libraries())),
+            format!("workspace={}", quoted(&self.shares[1])),
+        ];
+        fs::write(tree.join("boot/settings"), settings.join("\n"))?;
+        fs::write(tree.join("init"), include_str!("init.sh"))?;
+        fs::set_permissions(tree.join("init"), fs::Permissions::from_mode(0o755))?;
+
+        let mut archive = Command::new("sh");
+        archive.args(["-c", r#"find . | "$0" cpio -o -H newc >../initramfs.cpio"#]).arg(busybox);
+        output(archive.current_dir(tree)).map(drop)
+    }
+
+    /// QEMU, with the guest's shell on its standard input and output.
+    fn emulator(&self, number: usize, processors: usize) -> Result<Command> {
+        let (packages, files) = (self.packages.root(), self.files.path());
+        let mut qemu = Command::new(self.packages.program("qemu-system-x86_64")?);
+        qemu.env("LD_LIBRARY_PATH", self.packages.libraries());
+        qemu.env("QEMU_MODULE_DIR", packages.join("usr/lib/x86_64-linux-gnu/qemu"));
+        qemu.current_dir(files);
+        for firmware in ["usr/share/seabios", "usr/share/qemu"] {
+            qemu.arg("-L").arg(packages.join(firmware));
+        }
+        qemu.arg("-kernel").arg(packages.join(format!("boot/vmlinuz-{}", self.release)));
+        qemu.args([
+            "-append",
+            &format!("console=ttyS0 quiet panic=-1 mitigations=off GUEST={number}"),
+        ]);
+        let options = format!(
+            "-nodefaults -no-user-config -display none -no-reboot -initrd initramfs.cpio \
+             -accel tcg,thread=multi -cpu max -smp {processors} -m 3G -serial file:console{number} \
+             -chardev stdio,id=shell,signal=off \
+             -device virtio-serial-pci -device virtserialport,chardev=shell \
+             -netdev dgram,id=cable,local.type=unix,local.path=plug{number},\
+             remote.type=unix,remote.path=plug{other} \
+             -device virtio-net-pci,netdev=cable,romfile=,mac=52:54:00:77:00:0{number}",
+            other = 3 - number
+        );
+        qemu.args(options.split_whitespace());
+        for (index, share) in self.shares.iter().enumerate() {
+            qemu.arg("-virtfs").arg(share_option(index, share.as_os_str()));
+        }
+        Ok(qemu)
+    }
+
+    fn console(&self, number: usize) -> PathBuf {
+        self.files.path().join(format!("console{number}"))
+    }
+}
+
+fn share_option(index: usize, folder: &OsStr) -> OsString {
+    let folder = folder.to_string_lossy().replace(',', ",,");
+    let access = "security_model=none,readonly=on,multidevs=remap";
+    format!("local,mount_tag=share{index},{access},path={folder}").into()
+}
+
+/// One of the module tools, which are all one program.
+fn kmod(packages: &Packages, tool: &str) -> Result<Command> {
+    let mut command = Command::new(packages.program("kmod")?);
+    command.arg0(tool).env("LD_LIBRARY_PATH", packages.libraries());
+    Ok(command)
+}
+
+fn release(packages: &Packages) -> Result<String> {
+    let mut releases = fs::read_dir(packages.root().join("lib/modules"))?;
+    let release = releases.next().context("the kernel's package has no modules")??;
+    Ok(release.file_name().to_string_lossy().into_owned())
+}
