@@ -1,0 +1,39 @@
+//! What the RDMA transports share: a binding to libibverbs, and safe owners of its objects.
+//!
+//! The library is opened at run time, so a build needs no headers and runs on a host without it.
+//! Start from [`list`] or [`Port::open`]. Each owner keeps alive what it was made from, so they may
+//! be dropped in any order, and in a forked child they do nothing.
+
+pub mod sys;
+
+mod address;
+mod completion;
+mod device;
+mod events;
+mod memory;
+mod object;
+mod pool;
+mod port;
+mod queue_pair;
+mod receive;
+mod region;
+mod settings;
+
+pub use address::{Path, PortAddress};
+pub use completion::{CompletionChannel, CompletionQueue, completion_error};
+pub use device::{Device, ProtectionDomain};
+pub use events::{DeviceEvent, Subscription};
+pub use memory::{Memory, Registration, RemoteKey, lkey};
+pub use pool::BufferPool;
+pub use port::{Port, list};
+pub use queue_pair::{AddressHandle, Connection, Kind, QueuePair, Receives, Shape};
+pub use receive::{ReceiveQueue, SharedReceiveQueue};
+pub use region::MemoryRegion;
+pub use settings::{SETTINGS, with_settings};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks in spite of poisoning: no lock in this crate is held while foreign code may panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,222 @@
+//! A port of a device: what the transports list, open and connect through.
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use ucs::Result;
+use ucs::config::Source;
+use uct::{Capabilities, Reach};
+
+use crate::address::{Gid, Path, PortAddress};
+use crate::device::{Device, DeviceList, ProtectionDomain};
+use crate::events::{Subscription, Watcher};
+use crate::settings::Settings;
+use crate::sys;
+
+/// The bit of a partition key that lets its holder talk to every member.
+const FULL_MEMBER: u16 = 0x8000;
+
+/// Every port on this host, named like `mlx5_0:1`, with what `describe` makes of it or the reason
+/// why it is unusable. Fails, with the reason, if there is no library or no device.
+pub fn list(
+    settings: &dyn Source,
+    describe: impl Fn(&Port) -> Result<Capabilities>,
+) -> Result<Vec<uct::Device>> {
+    let settings = Settings::read(settings)?;
+    let (devices, mut ports) = (DeviceList::new()?, Vec::new());
+    for name in devices.names() {
+        match devices.open(&name).and_then(ProtectionDomain::new) {
+            Err(error) => ports.push(uct::Device { name, capabilities: Err(error) }),
+            Ok(domain) => {
+                ports.extend((1..=domain.device.attributes().phys_port_cnt).map(|port| {
+                    let opened = Port::new(domain.clone(), port, settings);
+                    let capabilities = opened.and_then(|port| describe(&port));
+                    uct::Device { name: format!("{name}:{port}"), capabilities }
+                }))
+            }
+        }
+    }
+    Ok(ports)
+}
+
+/// An active port, with a protection domain.
+pub struct Port {
+    watcher: Watcher,
+    pub(crate) domain: Arc<ProtectionDomain>,
+    pub(crate) number: u8,
+    pub(crate) partition_index: u16,
+    name: String,
+    attributes: sys::ibv_port_attr,
+    address: PortAddress,
+    settings: Settings,
+}
+
+impl Port {
+    /// Opens a port that [`list`] named.
+    pub fn open(name: &str, settings: &dyn Source) -> Result<Arc<Self>> {
+        let settings = Settings::read(settings)?;
+        let parts = name.rsplit_once(':').and_then(|(name, port)| Some((name, port.parse().ok()?)));
+        let (device, number) = parts
+            .ok_or_else(|| ucs::error!(NoDevice, "{name:?} is not a port's name, like mlx5_0:1"))?;
+        let domain = ProtectionDomain::new(DeviceList::new()?.open(device)?)?;
+        let port = Self::new(domain, number, settings).map_err(|error| error.context(name))?;
+        ucs::log_info!("{name} has an MTU of {} and the GIDs {}", port.mtu_bytes(), port.address);
+        Ok(Arc::new(port))
+    }
+
+    fn new(domain: Arc<ProtectionDomain>, number: u8, settings: Settings) -> Result<Self> {
+        let device = &*domain.device;
+        let attributes = device.query_port(number)?;
+        match attributes.state {
+            sys::IBV_PORT_ACTIVE => {}
+            sys::IBV_PORT_INIT | sys::IBV_PORT_ARMED => {
+                return Err(ucs::error!(
+                    NoDevice,
+                    "it is not active; is a subnet manager running?"
+                ));
+            }
+            _ => return Err(ucs::error!(NoDevice, "its link is down")),
+        }
+        let is_ethernet = attributes.link_layer == sys::IBV_LINK_LAYER_ETHERNET;
+        let gids = gids(device, number, &attributes, settings.gid_index)?;
+        let (partition_index, partition) = match is_ethernet {
+            true => (0, !FULL_MEMBER),
+            false => partition(device, number, &attributes, settings.partition)?,
+        };
+        let address = PortAddress {
+            lid: attributes.lid,
+            mtu: attributes.active_mtu.min(settings.mtu) as u8,
+            partition,
+            is_global: is_ethernet || attributes.flags & sys::IBV_QPF_GRH_REQUIRED != 0,
+            gids,
+        };
+        let (name, watcher) = (format!("{}:{number}", device.name()), Watcher::default());
+        Ok(Self { watcher, domain, number, partition_index, name, attributes, address, settings })
+    }
+
+    /// Its name, such as `mlx5_0:1`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The adapter that it belongs to.
+    pub fn device(&self) -> &Device {
+        &self.domain.device
+    }
+
+    /// Its state when it was opened.
+    pub fn attributes(&self) -> &sys::ibv_port_attr {
+        &self.attributes
+    }
+
+    /// What peers must know to reach it.
+    pub fn address(&self) -> &PortAddress {
+        &self.address
+    }
+
+    /// The largest payload of one packet, under `UCX_IB_PATH_MTU`.
+    pub fn mtu_bytes(&self) -> usize {
+        128 << self.address.mtu
+    }
+
+    /// The way to the port at `peer`, or why there is none.
+    pub fn path_to(&self, peer: &PortAddress) -> Result<Path> {
+        let (ours, theirs) = self.address.pair_with(peer)?;
+        let mut attributes = sys::ibv_ah_attr {
+            dlid: peer.lid,
+            sl: self.settings.service_level,
+            port_num: self.number,
+            ..Default::default()
+        };
+        if self.address.is_global || peer.is_global || ours.subnet() != theirs.subnet() {
+            attributes.is_global = 1;
+            attributes.grh = sys::ibv_global_route {
+                dgid: sys::ibv_gid { raw: theirs.bits.octets() },
+                flow_label: 0,
+                sgid_index: ours.index,
+                hop_limit: self.settings.hop_limit,
+                traffic_class: self.settings.traffic_class,
+            };
+        }
+        ucs::log_debug!("{}: the path leads from {ours} to {theirs}", self.name);
+        Ok(Path { attributes, mtu: self.address.mtu.min(peer.mtu).into() })
+    }
+
+    /// Starts to collect the events of the port, its device and their queue pairs.
+    pub fn subscribe(&self) -> Result<Subscription> {
+        self.watcher.subscribe(&self.domain.device, self.number)
+    }
+
+    /// The reach and the costs of the link, for a transport to complete. The figures are those that
+    /// are usual for an adapter of this speed, and are not measured.
+    pub fn capabilities(&self) -> Capabilities {
+        let lanes = match self.attributes.active_width {
+            2 => 4.0,
+            4 => 8.0,
+            8 => 12.0,
+            16 => 2.0,
+            _ => 1.0,
+        };
+        // What a lane carries once its line code is taken off.
+        let (gigabits, latency) = match self.attributes.active_speed {
+            1 => (2.0, 5e-6),
+            2 => (4.0, 2.5e-6),
+            4 | 8 if self.address.lid == 0 => (10.0, 1.3e-6),
+            4 => (8.0, 1.3e-6),
+            8 => (10.0, 0.7e-6),
+            16 => (13.6, 0.7e-6),
+            32 => (25.0, 0.6e-6),
+            64 => (50.0, 0.6e-6),
+            _ => (100.0, 0.6e-6),
+        };
+        Capabilities {
+            reach: Reach::Network,
+            latency,
+            overhead: 75e-9,
+            bandwidth: lanes * gigabits * 1e9 / 8.0,
+            registration: 16e-6,
+            ..Capabilities::default()
+        }
+    }
+}
+
+fn gids(
+    device: &Device,
+    port: u8,
+    attributes: &sys::ibv_port_attr,
+    chosen: Option<u8>,
+) -> Result<Vec<Gid>> {
+    let indices = match chosen {
+        Some(index) => index..=index,
+        // A path names its GID in one byte.
+        None if attributes.link_layer == sys::IBV_LINK_LAYER_ETHERNET => {
+            0..=(attributes.gid_tbl_len - 1).clamp(0, 255) as u8
+        }
+        None => 0..=0,
+    };
+    let gids = Gid::candidates(indices.filter_map(|index| device.query_gid(port, index)));
+    match chosen {
+        _ if !gids.is_empty() => Ok(gids),
+        Some(index) => Err(ucs::error!(NoDevice, "it has no GID at UCX_IB_GID_INDEX={index}")),
+        None => Err(ucs::error!(NoDevice, "it has no GID; give its interface an IP address")),
+    }
+}
+
+/// The index and the number of the partition to use.
+fn partition(
+    device: &Device,
+    port: u8,
+    attributes: &sys::ibv_port_attr,
+    chosen: Option<u16>,
+) -> Result<(u16, u16)> {
+    let found = (0..attributes.pkey_tbl_len).find_map(|index| {
+        let key = device.query_pkey(port, index)?;
+        let number = key & !FULL_MEMBER;
+        let suits = chosen.map_or(key != number, |chosen| chosen & !FULL_MEMBER == number);
+        (suits && number != 0).then_some((index, number))
+    });
+    found.ok_or_else(|| match chosen {
+        Some(key) => ucs::error!(NoDevice, "it is not in the partition UCX_IB_PKEY={key:#x}"),
+        None => ucs::error!(NoDevice, "it is a full member of no partition; see UCX_IB_PKEY"),
+    })
+}

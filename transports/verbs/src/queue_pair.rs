@@ -1,0 +1,302 @@
+//! Queue pairs of both kinds: making them, taking them through their states, and posting to them.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::{io, ptr};
+
+use ucs::{Error, OsContext, Result};
+
+use crate::object::{Object, cannot_pin, check};
+use crate::receive::{ReceiveQueue, SharedReceiveQueue};
+use crate::sys::{self, Functions};
+use crate::{CompletionQueue, Path, Port};
+
+/// The service of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A reliable connection (RC).
+    Connected,
+    /// Unreliable datagrams (UD).
+    Datagram {
+        /// The key that senders must present.
+        qkey: u32,
+    },
+}
+
+/// Where a queue pair finds its receive buffers.
+#[derive(Clone, Copy)]
+pub enum Receives<'a> {
+    /// In a queue of its own, of this depth.
+    Own(u32),
+    /// In one that it shares.
+    Shared(&'a Arc<SharedReceiveQueue>),
+}
+
+/// What to make a queue pair of.
+#[derive(Clone, Copy)]
+pub struct Shape<'a> {
+    /// Its service.
+    pub kind: Kind,
+    /// The depth of its send queue.
+    pub sends: u32,
+    /// The most parts in one send.
+    pub parts: u32,
+    /// The bytes that a send should carry inline. The device may grant fewer, or more.
+    pub inline: u32,
+    /// Its receive queue.
+    pub receives: Receives<'a>,
+    /// Where its sends complete.
+    pub send_completions: &'a Arc<CompletionQueue>,
+    /// Where its receives complete.
+    pub receive_completions: &'a Arc<CompletionQueue>,
+}
+
+/// The terms of a reliable connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Connection {
+    /// The way to the peer.
+    pub path: Path,
+    /// The number of its queue pair.
+    pub peer: u32,
+    /// The 24-bit sequence number of our first packet.
+    pub first_sent: u32,
+    /// That of the peer's.
+    pub first_received: u32,
+    /// The reads and atomics that we may have in flight.
+    pub reads_out: u8,
+    /// Those that the peer may.
+    pub reads_in: u8,
+    /// An acknowledgement is awaited for 4.096 µs times two to this power.
+    pub timeout: u8,
+    /// How often a packet is sent again, at most 7.
+    pub retries: u8,
+}
+
+/// How long a peer waits before it tries again when we had no receive buffer: 0.64 ms.
+const NOT_READY_DELAY: u8 = 12;
+/// As a count of such tries, this means "without end".
+const FOR_EVER: u8 = 7;
+
+/// A send queue and a receive queue. Only requests with `IBV_SEND_SIGNALED` complete.
+pub struct QueuePair {
+    object: Object<sys::ibv_qp>,
+    number: u32,
+    inline: usize,
+    post_send: sys::Post<sys::ibv_qp, sys::ibv_send_wr>,
+    post_recv: sys::Post<sys::ibv_qp, sys::ibv_recv_wr>,
+    _shared: Option<Arc<SharedReceiveQueue>>,
+    _completions: [Arc<CompletionQueue>; 2],
+    domain: Arc<crate::ProtectionDomain>,
+    port_number: u8,
+}
+
+impl QueuePair {
+    /// A queue pair that takes receive buffers. One for datagrams is ready to send, too.
+    pub fn new(port: &Port, shape: Shape<'_>) -> Result<Self> {
+        let device = port.device();
+        let (object, inline) = create(port, &shape)?;
+        let pair = Self {
+            // SAFETY: The object is alive.
+            number: unsafe { (*object.as_ptr()).qp_num },
+            object,
+            inline,
+            post_send: device.operation(|table| table.post_send)?,
+            post_recv: device.operation(|table| table.post_recv)?,
+            _shared: match shape.receives {
+                Receives::Shared(queue) => Some(queue.clone()),
+                Receives::Own(_) => None,
+            },
+            _completions: [shape.send_completions.clone(), shape.receive_completions.clone()],
+            domain: port.domain.clone(),
+            port_number: port.number,
+        };
+        let (pkey_index, port_num) = (port.partition_index, port.number);
+        let mut values = sys::ibv_qp_attr { pkey_index, port_num, ..Default::default() };
+        let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT;
+        if let Kind::Datagram { qkey } = shape.kind {
+            values.qkey = qkey;
+            pair.enter(sys::IBV_QPS_INIT, values, mask | sys::IBV_QP_QKEY)?;
+            pair.enter(sys::IBV_QPS_RTR, values, 0)?;
+            pair.enter(sys::IBV_QPS_RTS, values, sys::IBV_QP_SQ_PSN)?;
+        } else {
+            values.qp_access_flags = sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE;
+            if device.attributes().atomic_cap != sys::IBV_ATOMIC_NONE {
+                values.qp_access_flags |= sys::IBV_ACCESS_REMOTE_ATOMIC;
+            }
+            pair.enter(sys::IBV_QPS_INIT, values, mask | sys::IBV_QP_ACCESS_FLAGS)?;
+        }
+        Ok(pair)
+    }
+
+    /// Fails, with the reason, unless the port's device makes queue pairs of this kind.
+    pub fn probe(port: &Port, kind: Kind) -> Result<()> {
+        let queue = &CompletionQueue::new(port, 2, None)?;
+        let (send_completions, receive_completions) = (queue, queue);
+        let (sends, parts, inline, receives) = (1, 1, 0, Receives::Own(1));
+        let shape =
+            Shape { kind, sends, parts, inline, receives, send_completions, receive_completions };
+        Self::new(port, shape).map(drop)
+    }
+
+    /// Makes a [`Kind::Connected`] queue pair ready to receive and to send. A peer that has no
+    /// receive buffer is waited for without end, since it may only be busy.
+    pub fn connect(&self, terms: &Connection) -> Result<()> {
+        let values = sys::ibv_qp_attr {
+            ah_attr: terms.path.attributes,
+            path_mtu: terms.path.mtu,
+            dest_qp_num: terms.peer,
+            rq_psn: terms.first_received,
+            max_dest_rd_atomic: terms.reads_in,
+            min_rnr_timer: NOT_READY_DELAY,
+            sq_psn: terms.first_sent,
+            max_rd_atomic: terms.reads_out,
+            timeout: terms.timeout,
+            retry_cnt: terms.retries,
+            rnr_retry: FOR_EVER,
+            ..Default::default()
+        };
+        let path = sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU | sys::IBV_QP_DEST_QPN;
+        let inward =
+            sys::IBV_QP_RQ_PSN | sys::IBV_QP_MAX_DEST_RD_ATOMIC | sys::IBV_QP_MIN_RNR_TIMER;
+        self.enter(sys::IBV_QPS_RTR, values, path | inward)?;
+        let retries = sys::IBV_QP_TIMEOUT | sys::IBV_QP_RETRY_CNT | sys::IBV_QP_RNR_RETRY;
+        let outward = sys::IBV_QP_SQ_PSN | sys::IBV_QP_MAX_QP_RD_ATOMIC;
+        self.enter(sys::IBV_QPS_RTS, values, retries | outward)
+    }
+
+    /// Enters the error state, in which all that is posted completes as `IBV_WC_WR_FLUSH_ERR`.
+    pub fn stop(&self) -> Result<()> {
+        self.enter(sys::IBV_QPS_ERR, Default::default(), 0)
+    }
+
+    /// Lets a datagram queue pair send again after a failed send, which stops only its send queue.
+    pub fn resume(&self) -> Result<()> {
+        self.enter(sys::IBV_QPS_RTS, Default::default(), 0)
+    }
+
+    fn enter(&self, qp_state: u32, values: sys::ibv_qp_attr, mask: u32) -> Result<()> {
+        let (pair, modify) = (self.object.in_this_process()?, self.functions().ibv_modify_qp);
+        let mut values = sys::ibv_qp_attr { qp_state, ..values };
+        // SAFETY: The queue pair is alive.
+        check(unsafe { modify(pair, &mut values, (mask | sys::IBV_QP_STATE) as c_int) }).map_err(
+            |error| match qp_state {
+                sys::IBV_QPS_RTR => self.error("reach the peer's address", error),
+                _ => self.error(&format!("enter state {qp_state}"), error),
+            },
+        )
+    }
+
+    /// Its number, by which peers and completions name it.
+    #[inline]
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// The most bytes that a send with `IBV_SEND_INLINE` may have.
+    #[inline]
+    pub fn max_inline(&self) -> usize {
+        self.inline
+    }
+
+    /// Posts a chain of requests. After an error, some of them may have been posted.
+    ///
+    /// # Safety
+    /// The chain must be valid. Its memory and address handles must stay so until a completion
+    /// covers them or the queue pair is dropped; inline data only for the call.
+    #[inline]
+    pub unsafe fn post_send(&self, first: *mut sys::ibv_send_wr) -> Result<()> {
+        let (pair, mut refused) = (self.object.in_this_process()?, ptr::null_mut());
+        // SAFETY: The caller's promise.
+        check(unsafe { (self.post_send)(pair, first, &mut refused) })
+            .map_err(|error| self.error("post a send", error))
+    }
+
+    fn functions(&self) -> &'static Functions {
+        self.domain.device.functions
+    }
+
+    #[cold]
+    fn error(&self, what: &str, error: io::Error) -> Error {
+        let (device, port, number) = (self.domain.device.name(), self.port_number, self.number);
+        ucs::error!(Io, "{device}:{port}, queue pair {number:#x}: cannot {what}: {error}")
+    }
+}
+
+impl ReceiveQueue for QueuePair {
+    #[inline]
+    unsafe fn post_receive(&self, first: *mut sys::ibv_recv_wr) -> Result<()> {
+        let (pair, mut refused) = (self.object.in_this_process()?, ptr::null_mut());
+        // SAFETY: The caller's promise.
+        check(unsafe { (self.post_recv)(pair, first, &mut refused) })
+            .map_err(|error| self.error("post a receive", error))
+    }
+}
+
+/// Gives the object and its inline limit. No query tells that limit, so it is found by trying.
+fn create(port: &Port, shape: &Shape<'_>) -> Result<(Object<sys::ibv_qp>, usize)> {
+    let &Functions { ibv_create_qp, ibv_destroy_qp, .. } = port.device().functions;
+    let (srq, max_recv_wr, max_recv_sge) = match shape.receives {
+        Receives::Own(depth) => (ptr::null_mut(), depth, 1),
+        Receives::Shared(queue) => (queue.object.as_ptr(), 0, 0),
+    };
+    let (qp_type, service) = match shape.kind {
+        Kind::Connected => (sys::IBV_QPT_RC, "RC"),
+        Kind::Datagram { .. } => (sys::IBV_QPT_UD, "UD"),
+    };
+    let (max_send_wr, max_send_sge, mut max_inline_data) = (shape.sends, shape.parts, shape.inline);
+    loop {
+        let cap = sys::ibv_qp_cap {
+            max_send_wr,
+            max_recv_wr,
+            max_send_sge,
+            max_recv_sge,
+            max_inline_data,
+        };
+        let mut wish = sys::ibv_qp_init_attr {
+            send_cq: shape.send_completions.object.as_ptr(),
+            recv_cq: shape.receive_completions.object.as_ptr(),
+            srq,
+            cap,
+            qp_type,
+            ..Default::default()
+        };
+        let domain = port.domain.object.as_ptr();
+        // SAFETY: The caller keeps the domain and the queues for as long as the queue pair.
+        match unsafe { Object::new(ibv_create_qp(domain, &mut wish), ibv_destroy_qp) } {
+            Ok(object) => return Ok((object, wish.cap.max_inline_data as usize)),
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) && max_inline_data > 0 => {
+                max_inline_data /= 2;
+            }
+            Err(error) => {
+                let what = format_args!("create a queue pair for {service} on {}", port.name());
+                return Err(cannot_pin(what, error));
+            }
+        }
+    }
+}
+
+/// A [`Path`], in the form that a datagram's request names.
+pub struct AddressHandle {
+    object: Object<sys::ibv_ah>,
+    _domain: Arc<crate::ProtectionDomain>,
+}
+
+impl AddressHandle {
+    /// With RoCE, the kernel first looks up the peer's Ethernet address.
+    pub fn new(port: &Port, path: &Path) -> Result<Self> {
+        let &Functions { ibv_create_ah: create, ibv_destroy_ah: destroy, .. } =
+            port.device().functions;
+        let (domain, mut attributes) = (port.domain.clone(), path.attributes);
+        // SAFETY: The domain outlives the handle.
+        let object =
+            unsafe { Object::new(create(domain.object.as_ptr(), &mut attributes), destroy) }
+                .or_cannot(format_args!("reach the peer's address from {}", port.name()))?;
+        Ok(Self { object, _domain: domain })
+    }
+
+    /// For [`sys::ibv_send_wr_ud::ah`].
+    #[inline]
+    pub fn as_ptr(&self) -> *mut sys::ibv_ah {
+        self.object.as_ptr()
+    }
+}
