@@ -19,6 +19,9 @@ pub(crate) struct DeviceList {
 impl DeviceList {
     /// Fails, with the reason, if there are none.
     pub(crate) fn new() -> Result<Self> {
+        #[cfg(feature = "simulated")]
+        let functions = crate::simulated::functions().map_or_else(Functions::system, Ok)?;
+        #[cfg(not(feature = "simulated"))]
         let functions = Functions::system()?;
         let mut count = 0;
         // SAFETY: This has no preconditions.

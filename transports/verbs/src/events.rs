@@ -34,7 +34,7 @@ impl Subscription {
     /// The oldest event. With none, this costs one load.
     #[inline]
     pub fn take(&self) -> Option<DeviceEvent> {
-        self.0.take()
+        if self.0.has_mail() { self.0.take() } else { None }
     }
 }
 

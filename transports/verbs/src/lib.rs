@@ -4,6 +4,8 @@
 //! Start from [`list`] or [`Port::open`]. Each owner keeps alive what it was made from, so they may
 //! be dropped in any order, and in a forked child they do nothing.
 
+#[cfg(feature = "simulated")]
+pub mod simulated;
 pub mod sys;
 
 mod address;

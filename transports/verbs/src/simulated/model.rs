@@ -1,0 +1,119 @@
+//! What a simulated adapter is like, how it misbehaves, and what it counts.
+
+use std::net::Ipv6Addr;
+
+use crate::sys;
+
+/// The make of an adapter. The default is a RoCE adapter that has everything.
+#[derive(Clone, Debug)]
+pub struct Model {
+    /// Whether it has a LID, or else is on Ethernet.
+    pub is_infiniband: bool,
+    /// Its GID table, each entry with its `IBV_GID_TYPE_*`. With none, it gets a usual one.
+    pub gids: Option<Vec<(Ipv6Addr, u32)>>,
+    /// Its table of partition keys.
+    pub partitions: Vec<u16>,
+    /// Its active `IBV_MTU_*`.
+    pub mtu: u32,
+    /// Whether it has reliable connections.
+    pub has_rc: bool,
+    /// Whether it has datagrams.
+    pub has_ud: bool,
+    /// Whether it has shared receive queues.
+    pub has_srq: bool,
+    /// An `IBV_ATOMIC_*`.
+    pub atomics: u32,
+    /// The most inline bytes in a send, up to 256.
+    pub max_inline: u32,
+    /// The most parts in a send, up to 8.
+    pub max_parts: u32,
+    /// The most entries in a completion queue.
+    pub max_completions: u32,
+    /// The most bytes that may be registered at once.
+    pub locked_memory: usize,
+}
+
+impl Default for Model {
+    fn default() -> Self {
+        Self {
+            is_infiniband: false,
+            gids: None,
+            partitions: vec![0xffff],
+            mtu: sys::IBV_MTU_4096,
+            has_rc: true,
+            has_ud: true,
+            has_srq: true,
+            atomics: sys::IBV_ATOMIC_HCA,
+            max_inline: 220,
+            max_parts: 8,
+            max_completions: 1 << 22,
+            locked_memory: usize::MAX,
+        }
+    }
+}
+
+/// How an adapter misbehaves. By default it does all work at once, and loses nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Faults {
+    /// Sends stay in their queues.
+    pub hold_sends: bool,
+    /// Sends wait for the next poll on the network, unless somebody may be asleep. Then their
+    /// memory is read late, and a write overtakes the read before it unless it is fenced.
+    pub late_sends: bool,
+    /// Send completions stay hidden, so that the peer's answers come first.
+    pub hold_completions: bool,
+    /// A send completion stays hidden for this many polls of its queue, or until that is armed.
+    pub completion_lag: u32,
+    /// The share of its datagrams that are lost, from 0 to 1.
+    pub drop: f64,
+    /// The share that arrive twice.
+    pub duplicate: f64,
+    /// The share that arrive only after its next one.
+    pub reorder: f64,
+    /// A verb that fails.
+    pub refuse: Option<Verb>,
+}
+
+/// A verb that can be made to fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Verb {
+    Register,
+    CreateCompletionQueue,
+    CreateQueuePair,
+    ConnectQueuePair,
+    CreateAddressHandle,
+    PostSend,
+    PostReceive,
+}
+
+/// What an adapter has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Calls that posted sends: each would ring a doorbell.
+    pub posts: u64,
+    /// Requests in those calls.
+    pub sends: u64,
+    /// Those with inline data.
+    pub inline: u64,
+    /// Those that asked for a completion.
+    pub signalled: u64,
+    /// Those that were atomic operations.
+    pub atomics: u64,
+    /// Calls that posted receives.
+    pub receive_posts: u64,
+    /// Calls that registered memory.
+    pub registrations: u64,
+    /// The bytes that are registered now.
+    pub registered_bytes: usize,
+    /// Posts that found their queue full, and completions that did.
+    pub overflows: u64,
+    /// Reliable sends that found no receive buffer at first.
+    pub not_ready: u64,
+    /// Datagrams that were lost, by chance or for want of a buffer.
+    pub dropped: u64,
+    /// Queue pairs that exist now.
+    pub queue_pairs: usize,
+    /// Objects of every kind that exist now.
+    pub objects: usize,
+}
