@@ -110,22 +110,26 @@ impl QueuePair {
             domain: port.domain.clone(),
             port_number: port.number,
         };
+        pair.start(port, shape.kind).map(|()| pair)
+    }
+
+    fn start(&self, port: &Port, kind: Kind) -> Result<()> {
         let (pkey_index, port_num) = (port.partition_index, port.number);
         let mut values = sys::ibv_qp_attr { pkey_index, port_num, ..Default::default() };
         let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT;
-        if let Kind::Datagram { qkey } = shape.kind {
+        if let Kind::Datagram { qkey } = kind {
             values.qkey = qkey;
-            pair.enter(sys::IBV_QPS_INIT, values, mask | sys::IBV_QP_QKEY)?;
-            pair.enter(sys::IBV_QPS_RTR, values, 0)?;
-            pair.enter(sys::IBV_QPS_RTS, values, sys::IBV_QP_SQ_PSN)?;
+            self.enter(sys::IBV_QPS_INIT, values, mask | sys::IBV_QP_QKEY)?;
+            self.enter(sys::IBV_QPS_RTR, values, 0)?;
+            self.enter(sys::IBV_QPS_RTS, values, sys::IBV_QP_SQ_PSN)?;
         } else {
             values.qp_access_flags = sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE;
-            if device.attributes().atomic_cap != sys::IBV_ATOMIC_NONE {
+            if port.device().attributes().atomic_cap != sys::IBV_ATOMIC_NONE {
                 values.qp_access_flags |= sys::IBV_ACCESS_REMOTE_ATOMIC;
             }
-            pair.enter(sys::IBV_QPS_INIT, values, mask | sys::IBV_QP_ACCESS_FLAGS)?;
+            self.enter(sys::IBV_QPS_INIT, values, mask | sys::IBV_QP_ACCESS_FLAGS)?;
         }
-        Ok(pair)
+        Ok(())
     }
 
     /// Fails, with the reason, unless the port's device makes queue pairs of this kind.
@@ -167,6 +171,13 @@ impl QueuePair {
     /// Enters the error state, in which all that is posted completes as `IBV_WC_WR_FLUSH_ERR`.
     pub fn stop(&self) -> Result<()> {
         self.enter(sys::IBV_QPS_ERR, Default::default(), 0)
+    }
+
+    /// Makes it as it was when it was new, under the same number. What was posted never completes,
+    /// and completions that were waiting may or may not stay in their queues.
+    pub fn restart(&self, port: &Port, kind: Kind) -> Result<()> {
+        self.enter(sys::IBV_QPS_RESET, Default::default(), 0)?;
+        self.start(port, kind)
     }
 
     /// Lets a datagram queue pair send again after a failed send, which stops only its send queue.

@@ -51,6 +51,7 @@ pub(super) unsafe extern "C" fn modify_qp(
         (IBV_QPS_INIT, IBV_QPS_RTR, true) | (IBV_QPS_SQE, IBV_QPS_RTS, _) | (_, IBV_QPS_ERR, _) => {
             0
         }
+        (_, IBV_QPS_RESET, _) => 0,
         _ => return libc::EINVAL,
     };
     if mask as u32 != required | IBV_QP_STATE
@@ -73,6 +74,7 @@ pub(super) unsafe extern "C" fn modify_qp(
     }
     match new.qp_state {
         IBV_QPS_ERR => call.fabric.stop(number),
+        IBV_QPS_RESET => call.fabric.reset(number),
         state => old.qp_state = state,
     }
     call.fabric.run(false);

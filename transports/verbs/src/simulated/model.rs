@@ -70,6 +70,8 @@ pub struct Faults {
     pub duplicate: f64,
     /// The share that arrive only after its next one.
     pub reorder: f64,
+    /// A queue pair to which every datagram's send fails, as with Soft-RoCE when there is no route.
+    pub fail_datagrams_to: Option<u32>,
     /// A verb that fails.
     pub refuse: Option<Verb>,
 }

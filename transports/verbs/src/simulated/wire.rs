@@ -123,6 +123,18 @@ impl Fabric {
         }
     }
 
+    /// Empties a queue pair, and discards its completions.
+    pub(super) fn reset(&mut self, number: u32) {
+        let pair = self.pair(number);
+        (pair.values, pair.retired) = (Default::default(), pair.posted);
+        pair.sends.clear();
+        self.receives.entry(number).and_modify(|own| own.posted.clear());
+        for queue in self.completions.values_mut() {
+            queue.visible.retain(|completion| completion.entry.qp_num != number);
+            queue.hidden.retain(|completion| completion.entry.qp_num != number);
+        }
+    }
+
     pub(super) fn flush_receives(&mut self, number: u32) {
         while let Some((wr_id, _)) = self.take_receive(number) {
             let (status, queue) = (IBV_WC_WR_FLUSH_ERR, self.pair(number).receive_completions);
@@ -284,6 +296,9 @@ impl Fabric {
         let Some(path) = self.paths.get(&(request.remote.remote_addr as u32)) else {
             return IBV_WC_LOC_QP_OP_ERR;
         };
+        if hardware.faults.fail_datagrams_to == Some(to) {
+            return IBV_WC_LOC_QP_OP_ERR;
+        }
         if length > 128 << hardware.model.mtu {
             return IBV_WC_LOC_LEN_ERR;
         }
