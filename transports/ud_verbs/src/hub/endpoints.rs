@@ -1,0 +1,156 @@
+//! The life of one endpoint: how it is made, what the worker does with it, and how it ends.
+
+use std::time::{Duration, Instant};
+
+use ucs::ptr_map::Key;
+use uct::transport::{hung_up, too_long};
+use uct::{EndpointId, Envelope, Events, Flags, Outcome, Result};
+
+use super::Hub;
+use super::peers::{List, Peer, State};
+use crate::queue::Destination;
+use crate::reliability::Message;
+
+/// How long the news of a peer's end may be ahead of its last datagrams, which take another path.
+const STRAGGLERS: Duration = Duration::from_millis(20);
+
+/// The messages of one peer in each turn.
+const TURN: usize = 8;
+
+/// Nobody is left to repeat the last report, on which the peer's flush may depend.
+const FAREWELLS: usize = 3;
+
+impl Hub {
+    /// Makes an endpoint, which takes messages from now on.
+    pub(crate) fn add(&mut self, destination: Destination) -> Result<Key> {
+        match &self.outage {
+            Some(error) => Err(error.clone()),
+            None => Ok(self.peers.all.insert(Peer::new(destination))),
+        }
+    }
+
+    /// Tells it the peer's name for the connection, without which it cannot send.
+    pub(crate) fn introduce(&mut self, key: Key, remote: Key) {
+        self.peers.all[key].remote = Some(remote);
+        self.peers.review(key, Instant::now());
+    }
+
+    pub(crate) fn attach(&mut self, key: Key, id: EndpointId) {
+        self.peers.all[key].id = Some(id);
+        self.peers.review(key, Instant::now());
+    }
+
+    /// The message is [`Outcome::Done`] once it is in the channel, because the service thread sees
+    /// it through if the worker does not.
+    pub(crate) fn send(
+        &mut self,
+        key: Key,
+        Envelope { word, id, flags }: Envelope,
+        length: usize,
+        pack: impl FnOnce(&mut Vec<u8>),
+    ) -> Result<Outcome> {
+        let peer = &mut self.peers.all[key];
+        peer.check()?;
+        if length > peer.destination.route.max_payload {
+            return Err(too_long(length, peer.destination.route.max_payload));
+        }
+        let has_room = peer.channel.has_room();
+        if has_room {
+            let mut payload = self.common.spares.payload();
+            pack(&mut payload);
+            peer.channel.send(Message { id, word, payload }, &mut self.common);
+        }
+        peer.was_refused = !has_room;
+
+        let now = Instant::now();
+        if has_room && flags.contains(Flags::MORE) {
+            self.peers.review(key, now);
+        } else {
+            self.stage(key, now);
+            self.transmit(now);
+        }
+        Ok(if has_room { Outcome::Done } else { Outcome::NoRoom })
+    }
+
+    pub(crate) fn flush(&mut self, key: Key) -> Result<Outcome> {
+        let peer = &mut self.peers.all[key];
+        if peer.channel.is_flushed() {
+            return Ok(Outcome::Done);
+        }
+        peer.check()?;
+        peer.channel.flush();
+        let now = Instant::now();
+        self.stage(key, now);
+        self.post(false);
+        Ok(Outcome::Later)
+    }
+
+    /// Fills `events`, each peer in turn. `lend` adds a message, and keeps it for as long as the
+    /// loan lasts.
+    pub(super) fn deliver(
+        &mut self,
+        now: Instant,
+        events: &mut Events,
+        mut lend: impl FnMut(&mut Events, EndpointId, Message),
+    ) {
+        while !events.is_full()
+            && let Some((key, peer)) = self.peers.pop(List::Ready)
+        {
+            let id = peer.id.expect("only an attached endpoint is ready");
+            if let flushed @ 1.. = peer.channel.poll_flushed() {
+                events.completed(id, flushed);
+            }
+            for _ in 0..TURN {
+                if !events.is_full()
+                    && let Some(message) = peer.channel.poll_message(&mut self.common)
+                {
+                    lend(events, id, message);
+                }
+            }
+            if let State::Failing(error) = &peer.state
+                && !peer.channel.has_events()
+                && !events.is_full()
+            {
+                events.failed(id, error);
+                peer.state = State::Failed(error.clone());
+            }
+            self.peers.review(key, now);
+        }
+    }
+
+    /// Ends the loan of delivered messages.
+    pub(crate) fn recycle(&mut self, messages: &mut Vec<Message>) {
+        messages.drain(..).for_each(|message| self.common.spares.recycle(message));
+    }
+
+    pub(crate) fn hang_up(&mut self, key: Key) {
+        let (peer, now) = (&mut self.peers.all[key], Instant::now());
+        if let State::Open = peer.state {
+            peer.state = State::HangingUp(now + STRAGGLERS);
+            self.peers.review(key, now);
+        }
+    }
+
+    /// Destroys the endpoint. What it has not got across is lost.
+    pub(crate) fn remove(&mut self, key: Key) {
+        if self.peers.all[key].channel.has_received() {
+            let now = Instant::now();
+            for _ in 0..FAREWELLS {
+                self.peers.all[key].channel.force_report();
+                self.stage(key, now);
+            }
+            self.post(true);
+        }
+        self.peers.all.delete(key);
+    }
+}
+
+impl Peer {
+    fn check(&self) -> Result<()> {
+        match &self.state {
+            State::Open => Ok(()),
+            State::HangingUp(_) => Err(hung_up()),
+            State::Failing(error) | State::Failed(error) => Err(error.clone()),
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! What stands before the payload of each datagram, and the numbers in it.
+
+use std::ops::{Add, Sub};
+
+/// The place of a message in its channel's order. It wraps, so only distances have a meaning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sequence(u32);
+
+impl Sequence {
+    /// Close to the wrap, so that every test of some length crosses it.
+    pub(super) const FIRST: Self = Self(u32::MAX - 99);
+}
+
+impl Add<usize> for Sequence {
+    type Output = Self;
+
+    fn add(self, count: usize) -> Self {
+        Self(self.0.wrapping_add(count as u32))
+    }
+}
+
+impl Sub for Sequence {
+    type Output = isize;
+
+    fn sub(self, other: Self) -> isize {
+        self.0.wrapping_sub(other.0) as i32 as isize
+    }
+}
+
+/// Every datagram reports on the opposite direction, so traffic both ways needs few others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Header {
+    /// Every message before this one has arrived.
+    pub expected: Sequence,
+    /// There is room for this many messages, from `expected` on.
+    pub credit: u16,
+    /// The sender waits for a report, so that must not be delayed.
+    pub wants_report: bool,
+    pub body: Body,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Body {
+    /// Its payload follows the header.
+    Message { sequence: Sequence, id: u8, word: u64 },
+    /// Bit `n` says that message `expected + n` has arrived out of turn.
+    Report { early: u64 },
+}
+
+/// Why a datagram cannot have come from a correct peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Malformed(pub &'static str);
+
+const IS_MESSAGE: u8 = 1;
+const WANTS_REPORT: u8 = 2;
+
+impl Header {
+    pub(crate) const SIZE: usize = 28;
+
+    /// `channel` is the receiver's name for the channel.
+    pub(crate) fn encode(&self, channel: u64) -> [u8; Self::SIZE] {
+        let (kind, sequence, id, word) = match self.body {
+            Body::Message { sequence, id, word } => (IS_MESSAGE, sequence.0, id, word),
+            Body::Report { early } => (0, 0, 0, early),
+        };
+        let mut bytes = [0; Self::SIZE];
+        bytes[..8].copy_from_slice(&channel.to_le_bytes());
+        bytes[8..16].copy_from_slice(&word.to_le_bytes());
+        bytes[16..20].copy_from_slice(&sequence.to_le_bytes());
+        bytes[20..24].copy_from_slice(&self.expected.0.to_le_bytes());
+        bytes[24..26].copy_from_slice(&self.credit.to_le_bytes());
+        bytes[26] = id;
+        bytes[27] = kind | if self.wants_report { WANTS_REPORT } else { 0 };
+        bytes
+    }
+
+    /// Splits a datagram into its channel, header and payload.
+    pub(crate) fn decode(datagram: &[u8]) -> Result<(u64, Self, &[u8]), Malformed> {
+        let Some((bytes, payload)) = datagram.split_first_chunk::<{ Self::SIZE }>() else {
+            return Err(Malformed("it is shorter than a header"));
+        };
+        let word = u64::from_le_bytes(field(bytes, 8));
+        let sequence = |offset| Sequence(u32::from_le_bytes(field(bytes, offset)));
+        let body = match bytes[27] & !WANTS_REPORT {
+            IS_MESSAGE => Body::Message { sequence: sequence(16), id: bytes[26], word },
+            0 if payload.is_empty() => Body::Report { early: word },
+            0 => return Err(Malformed("it is a report with a payload")),
+            _ => return Err(Malformed("it is of no known kind")),
+        };
+        let header = Self {
+            expected: sequence(20),
+            credit: u16::from_le_bytes(field(bytes, 24)),
+            wants_report: bytes[27] & WANTS_REPORT != 0,
+            body,
+        };
+        Ok((u64::from_le_bytes(field(bytes, 0)), header, payload))
+    }
+}
+
+fn field<const N: usize>(bytes: &[u8; Header::SIZE], offset: usize) -> [u8; N] {
+    std::array::from_fn(|index| bytes[offset + index])
+}

@@ -1,0 +1,291 @@
+//! Messages that arrive once each and in order, over datagrams that may be lost, repeated and
+//! reordered.
+//!
+//! A [`Channel`] does no I/O and reads no clock: datagrams and time go in through `handle_*`, and
+//! datagrams and messages come out of `poll_*`. Three limits hold its sender back:
+//!
+//! | Limit | Protects | Lifted by |
+//! |---|---|---|
+//! | [`CREDIT`] | the receiver's memory | delivery to the peer's worker |
+//! | [`SPAN`] | the sender's memory | arrival of the oldest message |
+//! | The window | the network | any arrival; a loss shrinks it |
+#![forbid(unsafe_code)]
+
+mod header;
+mod pacing;
+mod receiver;
+mod sender;
+mod spares;
+#[cfg(test)]
+mod tests;
+
+use std::mem;
+use std::time::{Duration, Instant};
+
+use self::header::Body;
+pub(crate) use self::header::{Header, Malformed};
+use self::pacing::Patience;
+use self::receiver::{Debt, Receiver};
+use self::sender::Sender;
+pub(crate) use self::spares::Spares;
+
+/// The most messages that a sender keeps. A report has a bit for each.
+const SPAN: usize = u64::BITS as usize;
+
+/// The most messages that a receiver holds for a worker that does not take them.
+const CREDIT: usize = 256;
+
+/// A peer that is heard between this many time-outs, and gets none of the repeats, cannot be
+/// reached. That takes over 20 seconds.
+const UNHEEDED_LIMIT: u8 = 30;
+
+/// The silence after which the user is told of it.
+pub(crate) const LONG_SILENCE: Duration = Duration::from_secs(20);
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Message {
+    pub id: u8,
+    pub word: u64,
+    pub payload: Vec<u8>,
+}
+
+/// What the channels of one interface share.
+pub(crate) struct Common {
+    /// The least time to wait before a repeat. Reports must not be delayed for as long.
+    pub least_patience: Duration,
+    /// The silence after which a channel gives up.
+    pub timeout: Duration,
+    pub spares: Spares,
+    pub counters: Counters,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Counters {
+    /// Messages, when they were first transmitted.
+    pub sent: u64,
+    pub retransmitted: u64,
+    /// Datagrams without a message.
+    pub reports: u64,
+    /// Messages, when they first arrived.
+    pub received: u64,
+    pub duplicates: u64,
+}
+
+/// What a time-out has shown. All but the first are the end of the channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Alarm {
+    /// The silence has reached [`LONG_SILENCE`]. The peer may only be stopped.
+    LongSilence,
+    /// The silence has reached [`Common::timeout`].
+    TimedOut,
+    /// The peer runs, and our messages do not reach it.
+    Unheeded,
+}
+
+/// One end of a connection.
+#[derive(Debug)]
+pub(crate) struct Channel {
+    sender: Sender,
+    receiver: Receiver,
+    patience: Patience,
+    /// When to stop waiting for a report. Only progress moves it, so it runs from the oldest
+    /// message however many follow.
+    deadline: Option<Instant>,
+    /// The sum of the waits that have ended in silence. Unlike the time since the peer was last
+    /// heard, it does not grow while this process is stopped.
+    silence: Duration,
+    /// Time-outs since the last progress, before each of which the peer was heard.
+    unheeded: u8,
+    has_heard: bool,
+    /// Whether to ask for a report, once every message has been transmitted.
+    must_ask: bool,
+    /// Whether to ask at once.
+    must_probe: bool,
+    flushed: u64,
+}
+
+impl Channel {
+    pub(crate) fn new() -> Self {
+        Self {
+            sender: Sender::new(),
+            receiver: Receiver::new(),
+            patience: Patience::default(),
+            deadline: None,
+            silence: Duration::ZERO,
+            unheeded: 0,
+            has_heard: false,
+            must_ask: false,
+            must_probe: false,
+            flushed: 0,
+        }
+    }
+
+    pub(crate) fn has_room(&self) -> bool {
+        self.sender.has_room()
+    }
+
+    /// Takes a message, for which there must be [room](Self::has_room).
+    pub(crate) fn send(&mut self, message: Message, common: &mut Common) {
+        self.sender.push(message, &mut common.spares);
+    }
+
+    /// Whether the peer holds every message.
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.sender.is_empty()
+    }
+
+    /// Starts a flush, unless the channel [is flushed](Self::is_flushed).
+    pub(crate) fn flush(&mut self) {
+        self.must_ask |= self.sender.push_flush();
+    }
+
+    /// Takes a datagram. One that is malformed changes nothing.
+    pub(crate) fn handle_datagram(
+        &mut self,
+        now: Instant,
+        header: Header,
+        payload: &[u8],
+        common: &mut Common,
+    ) -> Result<(), Malformed> {
+        let early = match header.body {
+            Body::Message { sequence, .. } => self.receiver.check(sequence).map(|()| 0)?,
+            Body::Report { early } => early,
+        };
+        self.sender.check(header.expected, early, header.credit)?;
+        (self.has_heard, self.silence) = (true, Duration::ZERO);
+
+        if let Body::Message { sequence, id, word } = header.body {
+            let is_new = self.receiver.insert(sequence, &mut common.spares, |spares| {
+                let mut message = Message { id, word, payload: spares.payload() };
+                message.payload.extend_from_slice(payload);
+                message
+            });
+            let counters = &mut common.counters;
+            *(if is_new { &mut counters.received } else { &mut counters.duplicates }) += 1;
+        }
+        if header.wants_report {
+            self.receiver.owe(Debt::Now);
+        }
+
+        let report = (header.expected, early, header.credit);
+        let news = self.sender.on_report(now, report, &mut common.spares);
+        self.flushed += news.flushes;
+        if let Some(round_trip) = news.round_trip {
+            self.patience.measure(round_trip);
+        }
+        if news.is_progress {
+            (self.unheeded, self.has_heard, self.must_probe) = (0, false, false);
+            self.must_ask &= !self.sender.is_empty();
+            self.deadline = self.sender.awaits_report().then(|| now + self.interval(common));
+        }
+        Ok(())
+    }
+
+    /// Lets a report that has found no message to ride on go by itself, and acts on the
+    /// [deadline](Self::deadline) if that has come.
+    pub(crate) fn handle_tick(&mut self, now: Instant, common: &Common) -> Option<Alarm> {
+        if self.receiver.debt == Debt::Soon {
+            self.receiver.owe(Debt::Now);
+        }
+        self.deadline.filter(|&deadline| deadline <= now)?;
+
+        let before = self.silence;
+        if mem::take(&mut self.has_heard) {
+            // A peer that has everything, and no room, is within its rights.
+            self.unheeded += u8::from(!self.sender.is_empty());
+        } else {
+            self.silence += self.interval(common);
+        }
+        // A probe is small, so it passes where the path's MTU stops a repeat.
+        self.must_probe = true;
+        self.sender.on_timeout();
+        self.patience.on_timeout();
+        self.deadline = Some(now + self.interval(common));
+
+        if self.unheeded >= UNHEEDED_LIMIT {
+            Some(Alarm::Unheeded)
+        } else if self.silence >= common.timeout {
+            Some(Alarm::TimedOut)
+        } else {
+            (before < LONG_SILENCE && self.silence >= LONG_SILENCE).then_some(Alarm::LongSilence)
+        }
+    }
+
+    /// When [`Self::handle_tick`] is due, apart from a report that [is owed](Self::owes_report).
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    pub(crate) fn owes_report(&self) -> bool {
+        self.receiver.debt != Debt::None
+    }
+
+    /// Whether the peer has ever had a message to hear a report on.
+    pub(crate) fn has_received(&self) -> bool {
+        self.receiver.has_received
+    }
+
+    /// Makes a report due although the peer has not asked for one.
+    pub(crate) fn force_report(&mut self) {
+        self.receiver.owe(Debt::Now);
+    }
+
+    /// Whether [`Self::poll_transmit`] has a datagram.
+    pub(crate) fn can_transmit(&self) -> bool {
+        self.sender.can_transmit() || self.receiver.debt == Debt::Now || self.wants_report()
+    }
+
+    /// The next datagram to send, as its header and payload.
+    pub(crate) fn poll_transmit(
+        &mut self,
+        now: Instant,
+        common: &mut Common,
+    ) -> Option<(Header, &[u8])> {
+        if self.sender.can_transmit() {
+            if self.deadline.is_none() {
+                self.deadline = Some(now + self.interval(common));
+            }
+            let sent = self.sender.transmit(now)?;
+            let counters = &mut common.counters;
+            *(if sent.is_repeat { &mut counters.retransmitted } else { &mut counters.sent }) += 1;
+            let (expected, credit) = self.receiver.report(false);
+            let &Message { id, word, ref payload } = sent.message;
+            let body = Body::Message { sequence: sent.sequence, id, word };
+            return Some((
+                Header { expected, credit, wants_report: sent.wants_report, body },
+                payload,
+            ));
+        }
+        self.can_transmit().then(|| {
+            let wants_report = self.wants_report();
+            self.must_probe = false;
+            self.must_ask &= !self.sender.has_started_all();
+            common.counters.reports += 1;
+            let (expected, credit) = self.receiver.report(true);
+            let body = Body::Report { early: self.receiver.early() };
+            (Header { expected, credit, wants_report, body }, &[][..])
+        })
+    }
+
+    /// Whether [`Self::poll_message`] or [`Self::poll_flushed`] has something.
+    pub(crate) fn has_events(&self) -> bool {
+        self.receiver.ready() > 0 || self.flushed > 0
+    }
+
+    pub(crate) fn poll_message(&mut self, common: &mut Common) -> Option<Message> {
+        self.receiver.pop(&mut common.spares)
+    }
+
+    /// How many flushes have been completed since the last call.
+    pub(crate) fn poll_flushed(&mut self) -> u64 {
+        mem::take(&mut self.flushed)
+    }
+
+    fn wants_report(&self) -> bool {
+        self.must_probe || self.must_ask && self.sender.has_started_all()
+    }
+
+    fn interval(&self, common: &Common) -> Duration {
+        self.patience.interval(common.least_patience)
+    }
+}

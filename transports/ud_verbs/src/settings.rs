@@ -1,0 +1,67 @@
+//! The `UCX_UD_VERBS_*` settings.
+#![forbid(unsafe_code)]
+
+use std::time::Duration;
+
+use ucs::Result;
+use ucs::config::{Description, Setting, Source, Value};
+
+const TIMEOUT: Setting<Duration> = Setting::new(
+    "UD_VERBS_TIMEOUT",
+    "inf",
+    "How long a peer may leave a message unacknowledged before its endpoint fails. A stopped \
+     process is as silent as a broken path. One that has ended, or whose host is cut off, is \
+     noticed without this.",
+)
+.or_named(&["UD_TIMEOUT"]);
+
+const RECEIVES: Setting<QueueLength> = Setting::new(
+    "UD_VERBS_RX_QUEUE_LEN",
+    "512",
+    "The receive buffers of a worker, each of one MTU of locked memory. A datagram that finds none \
+     is lost, and sent again.",
+)
+.or_named(&["UD_RX_QUEUE_LEN"]);
+
+const SENDS: Setting<QueueLength> = Setting::new(
+    "UD_VERBS_TX_QUEUE_LEN",
+    "128",
+    "The send buffers of a worker, each of one MTU of locked memory.",
+)
+.or_named(&["UD_TX_QUEUE_LEN"]);
+
+pub(crate) struct Settings {
+    pub timeout: Duration,
+    pub receives: usize,
+    pub sends: usize,
+}
+
+impl Settings {
+    pub(crate) const DESCRIPTIONS: [Description; 3 + uct_verbs::SETTINGS.len()] =
+        uct_verbs::with_settings(&[
+            TIMEOUT.description(),
+            RECEIVES.description(),
+            SENDS.description(),
+        ]);
+
+    pub(crate) fn read(source: &dyn Source) -> Result<Self> {
+        Ok(Self {
+            timeout: TIMEOUT.read(source)?,
+            receives: RECEIVES.read(source)?.0,
+            sends: SENDS.read(source)?.0,
+        })
+    }
+}
+
+struct QueueLength(usize);
+
+impl Value for QueueLength {
+    const SYNTAX: &'static str = "a whole number from 8 to 65536";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        match usize::parse(text)? {
+            length @ 8..=65536 => Ok(Self(length)),
+            _ => Err("it is out of range".into()),
+        }
+    }
+}
