@@ -16,15 +16,22 @@ enum Task {
     PluginTest,
     /// Run benchmarks between two network namespaces. Needs iproute2, unshare and nsenter.
     HostTest,
+    /// Test the RDMA transports on this host's device, or else on Soft-RoCE in a guest, and then
+    /// between two guests. Fetches what it needs with Debian's apt.
+    RdmaTest(rdma::Test),
     /// Run a command where there is an RDMA device: on this host, or else in a Soft-RoCE guest.
     RdmaRun(rdma::Run),
+    /// Check every size, offset and constant of the libibverbs binding against rdma-sys.
+    VerbsLayoutTest,
 }
 
 fn main() -> anyhow::Result<ExitCode> {
     match Task::parse() {
         Task::PluginTest => plugin::test()?,
         Task::HostTest => hosts::test()?,
+        Task::RdmaTest(arguments) => rdma::test(&arguments)?,
         Task::RdmaRun(arguments) => return rdma::run(arguments),
+        Task::VerbsLayoutTest => rdma::layout::test()?,
     }
     Ok(ExitCode::SUCCESS)
 }

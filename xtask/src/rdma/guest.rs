@@ -35,14 +35,23 @@ const PROGRAMS: &[&str] = &[
 const MODULES: &str = "virtio_pci virtio_net virtio_console 9pnet_virtio 9p sch_netem sch_prio \
                        cls_u32 crc32_generic ib_uverbs rdma_ucm rdma_rxe";
 
-/// One or two running guests.
-pub(super) struct Guests {
+/// The address of the first guest. The second's ends in 2.
+pub(super) const FIRST_ADDRESS: &str = "10.77.0.1";
+
+pub(super) const DEVICE: &str = "rxe0:1";
+
+/// Where things run: on this host, or in one or two guests.
+pub(super) struct Site {
     pub machines: Vec<Machine>,
-    _files: TempDir,
+    _files: Option<TempDir>,
 }
 
-impl Guests {
-    pub(super) fn boot(count: usize) -> Result<Self> {
+impl Site {
+    pub(super) fn here() -> Result<Self> {
+        Ok(Self { machines: vec![Machine::here()?], _files: None })
+    }
+
+    pub(super) fn guests(count: usize) -> Result<Self> {
         ensure!(cfg!(target_arch = "x86_64"), "the guest runs this host's programs, on x86-64");
         let image = Image::new()?;
         // Two guests have a processor each, so that together they need no more than one does.
@@ -54,7 +63,7 @@ impl Guests {
                 format!("guest {number} did not boot:\n{}", String::from_utf8_lossy(&console))
             })?;
         }
-        Ok(Self { machines, _files: image.files })
+        Ok(Self { machines, _files: Some(image.files) })
     }
 }
 

@@ -33,7 +33,8 @@ export LD_LIBRARY_PATH="$libraries:/run/providers" PATH="$programs:/usr/sbin:/us
 $box hostname "guest$GUEST"
 $box ip link set lo up
 $box ip address add "10.77.0.$GUEST/24" dev eth0
-$box ip link set eth0 up
+# Emulation costs by the packet, so make room for RoCE's largest.
+$box ip link set eth0 mtu 4200 up
 "$packages/usr/bin/rdma" link add rxe0 type rxe netdev eth0
 ulimit -l unlimited
 cd "$workspace"

@@ -147,23 +147,36 @@ impl Job<'_> {
     /// Waits for the next line of output, unless the job has ended.
     pub(super) fn next_line(&mut self) -> Result<Option<String>> {
         while self.status.is_none() {
-            let left = self.deadline.saturating_duration_since(Instant::now());
-            let report = match self.reports.recv_timeout(left) {
-                Ok(report) => report,
-                Err(RecvTimeoutError::Timeout) => bail!(self.story("ran out of time")),
-                Err(RecvTimeoutError::Disconnected) => bail!(self.story("lost its machine")),
+            // A job that never stops printing must run out of time too.
+            let left = self.deadline.checked_duration_since(Instant::now());
+            let report = match left.map(|left| self.reports.recv_timeout(left)) {
+                Some(Ok(report)) => report,
+                Some(Err(RecvTimeoutError::Disconnected)) => bail!(self.story("lost its machine")),
+                Some(Err(RecvTimeoutError::Timeout)) | None => bail!(self.story("ran out of time")),
             };
-            match report.split_once(' ') {
-                Some(("process", id)) => self.process = Some(id.parse()?),
-                Some(("status", status)) => self.status = Some(status.parse()?),
-                Some(("line", line)) => {
-                    self.output.extend([line, "\n"]);
-                    return Ok(Some(line.to_owned()));
-                }
-                _ => bail!("the machine reports '{report}'"),
+            if let Some(line) = self.record(&report)? {
+                return Ok(Some(line.to_owned()));
             }
         }
         Ok(None)
+    }
+
+    /// Passes over what it has printed so far.
+    pub(super) fn skip_output(&mut self) -> Result<()> {
+        while let Ok(report) = self.reports.try_recv() {
+            self.record(&report)?;
+        }
+        Ok(())
+    }
+
+    /// Waits until it prints a further line with `phrase`, and gives that line.
+    pub(super) fn await_phrase(&mut self, phrase: &str) -> Result<String> {
+        while let Some(line) = self.next_line()? {
+            if line.contains(phrase) {
+                return Ok(line);
+            }
+        }
+        bail!(self.story(&format!("ended without saying '{phrase}'")))
     }
 
     /// Waits for its end. As in a shell, a status above 128 stands for a signal.
@@ -184,6 +197,26 @@ impl Job<'_> {
         Ok(std::mem::take(&mut self.output))
     }
 
+    /// Sends a signal to a job that has printed something.
+    pub(super) fn signal(&self, name: &str) -> Result<()> {
+        let process = self.process.context("the job has not started")?;
+        self.machine.shell(&format!("kill -{name} {process}")).map(drop)
+    }
+
+    /// Takes note of a report, and gives the line of output if it is one.
+    fn record<'r>(&mut self, report: &'r str) -> Result<Option<&'r str>> {
+        match report.split_once(' ') {
+            Some(("process", id)) => self.process = Some(id.parse()?),
+            Some(("status", status)) => self.status = Some(status.parse()?),
+            Some(("line", line)) => {
+                self.output.extend([line, "\n"]);
+                return Ok(Some(line));
+            }
+            _ => bail!("the machine reports '{report}'"),
+        }
+        Ok(None)
+    }
+
     fn story(&self, what: &str) -> String {
         format!("{} {what}:\n{}", self.command, self.output)
     }
@@ -191,8 +224,7 @@ impl Job<'_> {
 
 impl Drop for Job<'_> {
     fn drop(&mut self) {
-        let has_ended = self.reports.try_iter().any(|report| report.starts_with("status "));
-        if let (Some(process), None, false) = (self.process, self.status, has_ended) {
+        if let (Ok(()), Some(process), None) = (self.skip_output(), self.process, self.status) {
             let _ = self.machine.tell(&format!("kill -KILL {process} 2>/dev/null"));
         }
     }

@@ -1,16 +1,68 @@
 //! RDMA on real kernel verbs: the host's device if it has one, and Soft-RoCE in guests otherwise.
 
+mod bench;
 mod guest;
+pub(crate) mod layout;
 mod machine;
+mod one_host;
 mod packages;
+mod two_hosts;
 
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use self::guest::Guests;
-use self::machine::Machine;
+use self::bench::{Bench, Programs, Scenario};
+use self::guest::Site;
+
+/// The arguments of `rdma-test`.
+#[derive(clap::Args)]
+pub(crate) struct Test {
+    /// Use a guest even if this host has a device.
+    #[arg(long)]
+    guest: bool,
+    /// This host's port to test, such as mlx5_0:1 [default: the first that is active]
+    #[arg(long, conflicts_with = "guest")]
+    device: Option<String>,
+    /// Run only the scenarios whose names contain one of these.
+    filters: Vec<String>,
+}
+
+pub(crate) fn test(Test { guest, device, filters }: &Test) -> Result<()> {
+    let is_wanted =
+        |name: &String| filters.is_empty() || filters.iter().any(|it| name.contains(it));
+    let choose = |scenarios: &[Scenario]| {
+        let mut chosen = Vec::new();
+        for &Scenario { name, transports, run } in scenarios {
+            let named = transports.iter().map(|&it| (format!("{it}: {name}"), it, run));
+            chosen.extend(named.filter(|(name, ..)| is_wanted(name)));
+        }
+        chosen
+    };
+    let plans = [(1, choose(one_host::SCENARIOS)), (2, choose(two_hosts::SCENARIOS))];
+    ensure!(plans.iter().any(|(_, plan)| !plan.is_empty()), "no scenario has such a name");
+
+    let (programs, mut failures) = (Programs::build()?, Vec::new());
+    let device = device.clone().or_else(host_device).filter(|_| !guest);
+    for (count, plan) in plans.into_iter().filter(|(_, plan)| !plan.is_empty()) {
+        let device = device.as_deref().filter(|_| count == 1);
+        let site = if device.is_some() { Site::here() } else { Site::guests(count) }?;
+        let device = device.unwrap_or(guest::DEVICE);
+        for (name, transport, run) in plan {
+            let start = Instant::now();
+            match run(&Bench { machines: &site.machines, programs: &programs, device, transport }) {
+                Ok(()) => println!("ok: {name} ({} s)", start.elapsed().as_secs()),
+                Err(error) => {
+                    println!("FAILED: {name}: {error:#}");
+                    failures.push(name);
+                }
+            }
+        }
+    }
+    ensure!(failures.is_empty(), "these failed:\n{}", failures.join("\n"));
+    Ok(())
+}
 
 /// The arguments of `rdma-run`.
 #[derive(clap::Args)]
@@ -32,14 +84,9 @@ pub(crate) struct Run {
 }
 
 pub(crate) fn run(Run { guest, peer, timeout, command }: Run) -> Result<ExitCode> {
-    let (guests, here);
-    let machines = if guest || peer.is_some() || host_device().is_none() {
-        guests = Guests::boot(1 + usize::from(peer.is_some()))?;
-        &guests.machines[..]
-    } else {
-        here = [Machine::here()?];
-        &here[..]
-    };
+    let is_here = !guest && peer.is_none() && host_device().is_some();
+    let site = if is_here { Site::here() } else { Site::guests(1 + usize::from(peer.is_some())) }?;
+    let machines = &site.machines;
     let peer = peer.map(|line| machines[0].run(&["bash", "-c", &line])).transpose()?;
     let own = machines[machines.len() - 1].run(&command)?;
     let mut jobs: Vec<_> =

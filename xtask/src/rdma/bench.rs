@@ -1,0 +1,134 @@
+//! What a scenario works with: the machines, the programs under test, and one transport.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::guest::FIRST_ADDRESS;
+use super::machine::{Job, Machine};
+use super::packages::output;
+use crate::process::{build_tools, root};
+
+pub(super) const BOTH: &[&str] = &["rc_verbs", "ud_verbs"];
+pub(super) const UD: &[&str] = &["ud_verbs"];
+
+pub(super) struct Scenario {
+    pub name: &'static str,
+    /// It runs once for each.
+    pub transports: &'static [&'static str],
+    pub run: fn(&Bench<'_>) -> Result<()>,
+}
+
+pub(super) struct Programs {
+    tools: PathBuf,
+    /// The source file and the program of each integration test.
+    tests: Vec<(PathBuf, PathBuf)>,
+}
+
+impl Programs {
+    pub(super) fn build() -> Result<Self> {
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.args(["test", "--locked", "--workspace", "--no-run"]);
+        cargo.arg("--message-format=json-render-diagnostics");
+        let mut tests = Vec::new();
+        for message in output(cargo.current_dir(root()).stderr(Stdio::inherit()))?.lines() {
+            let message: Value = serde_json::from_str(message)?;
+            let target = &message["target"];
+            if target["kind"][0] == "test"
+                && let Some(source) = target["src_path"].as_str()
+                && let Some(program) = message["executable"].as_str()
+            {
+                tests.push((source.into(), program.into()));
+            }
+        }
+        tests.sort();
+        Ok(Self { tools: build_tools()?, tests })
+    }
+
+    /// The tests whose source is `place`, or in it. That is relative to the workspace.
+    pub(super) fn tests_in(&self, place: &str) -> Result<Vec<&Path>> {
+        let found = self.tests.iter().filter(|(source, _)| source.starts_with(root().join(place)));
+        let programs: Vec<_> = found.map(|(_, program)| program.as_path()).collect();
+        ensure!(!programs.is_empty(), "there is no test in {place}");
+        Ok(programs)
+    }
+}
+
+pub(super) struct Bench<'a> {
+    /// The first runs the server, and the last the client.
+    pub machines: &'a [Machine],
+    pub programs: &'a Programs,
+    pub device: &'a str,
+    pub transport: &'a str,
+}
+
+impl<'a> Bench<'a> {
+    /// The settings that allow only the transport and the device under test.
+    pub(super) fn only_ours(&self) -> String {
+        format!("UCX_TLS={} UCX_NET_DEVICES={}", self.transport, self.device)
+    }
+
+    /// Starts a program on the client's machine.
+    pub(super) fn run(&self, settings: &str, program: &Path, arguments: &str) -> Result<Job<'a>> {
+        start(&self.machines[self.machines.len() - 1], settings, program, arguments)
+    }
+
+    pub(super) fn tool(&self, name: &str) -> PathBuf {
+        self.programs.tools.join(name)
+    }
+
+    /// Starts a server, and then a client with `arguments`.
+    pub(super) fn benchmark(&self, settings: &str, arguments: &str) -> Result<(Job<'a>, Job<'a>)> {
+        let address = if self.machines.len() == 1 { "127.0.0.1" } else { FIRST_ADDRESS };
+        let (perftest, listen) = (self.tool("ucx-perftest"), format!("--listen={address} -p 0"));
+        let mut server = start(&self.machines[0], settings, &perftest, &listen)?;
+        let invitation = server.await_phrase("Waiting for a client on port")?;
+        let port = invitation.rsplit(' ').next().context("a line has a last word")?;
+        let client = self.run(settings, &perftest, &format!("{address} -p {port} {arguments}"))?;
+        Ok((server, client))
+    }
+
+    /// Runs a benchmark that checks its payloads, sees that it used the transport and the device
+    /// under test, and gives the client's output.
+    pub(super) fn verify(&self, settings: &str, arguments: &str) -> Result<String> {
+        let (server, client) = self.benchmark(settings, &format!("-V -w 0 {arguments}"))?;
+        let [transport, device] = self.heading();
+        let output = client.expect(true, &[&transport, &device, "checked", "Final:"])?;
+        server.expect(true, &[]).map(|_| output)
+    }
+
+    /// Starts a ping-pong without end, and waits until it is under way.
+    pub(super) fn endless(&self, settings: &str) -> Result<(Job<'a>, Job<'a>)> {
+        let (server, mut client) = self.benchmark(settings, "-t tag_lat -V -w 0 -n 0")?;
+        client.await_phrase(&self.heading()[0])?;
+        client.await_phrase(ROW)?;
+        Ok((server, client))
+    }
+
+    fn heading(&self) -> [String; 2] {
+        [format!("Transport:    {} ", self.transport), format!("Device:       {} ", self.device)]
+    }
+}
+
+/// The start of the row that a running benchmark prints every second.
+pub(super) const ROW: &str = "[thread 0]";
+
+fn start<'a>(
+    machine: &'a Machine,
+    settings: &str,
+    program: &Path,
+    arguments: &str,
+) -> Result<Job<'a>> {
+    let program = program.to_str().context("the target folder's name is not UTF-8")?;
+    let words = settings.split_whitespace().chain([program]).chain(arguments.split_whitespace());
+    machine.run(&words.collect::<Vec<_>>())
+}
+
+/// The number that stands before `noun` in a program's output.
+pub(super) fn count_of(noun: &str, output: &str) -> Result<u64> {
+    let before = output.split_once(&format!(" {noun}")).map(|(before, _)| before);
+    let number = before.and_then(|before| before.rsplit(' ').next()?.parse().ok());
+    number.with_context(|| format!("there is no count of '{noun}' in:\n{output}"))
+}

@@ -1,0 +1,114 @@
+//! The scenarios between two guests, whose link can lose packets or be cut.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::bench::{BOTH, Bench, ROW, Scenario, UD, count_of};
+
+pub(super) const SCENARIOS: &[Scenario] = &[
+    Scenario { name: "chosen with no settings", transports: &["rc_verbs"], run: is_chosen },
+    Scenario { name: "chosen for many endpoints", transports: UD, run: is_chosen_for_a_crowd },
+    Scenario { name: "5% loss with reordering", transports: UD, run: survives_loss },
+    Scenario { name: "a stopped peer", transports: BOTH, run: waits_for_a_stopped_peer },
+    Scenario { name: "RoCE alone is cut, with a time-out", transports: UD, run: times_out },
+    Scenario { name: "a path that drops long packets", transports: UD, run: notices_a_small_mtu },
+    Scenario { name: "a cut link", transports: BOTH, run: notices_a_cut_link },
+];
+
+/// The least that there is, so that no scenario waits long for a control connection's end.
+const KEEPALIVE: &str = "UCX_KEEPALIVE_INTERVAL=4s";
+
+/// A `u32` filter for RoCE v2, which is UDP to this port.
+const ROCE: &str = "match ip protocol 17 0xff match ip dport 4791 0xffff";
+
+fn is_chosen(bench: &Bench<'_>) -> Result<()> {
+    let mut tests = ["tag_lat -n 100", "ucp_put_bw -s 100K -n 10"].into_iter();
+    tests.try_for_each(|test| bench.verify("", &format!("-t {test}")).map(drop))
+}
+
+fn is_chosen_for_a_crowd(bench: &Bench<'_>) -> Result<()> {
+    bench.verify("UCX_NUM_EPS=100000", "-t tag_lat -n 100").map(drop)
+}
+
+fn survives_loss(bench: &Bench<'_>) -> Result<()> {
+    let settings = format!("{} UCX_LOG_LEVEL=info", bench.only_ours());
+    let _netem = Netem::on(bench, ROCE, "loss 5% duplicate 1% delay 5ms reorder 25%")?;
+    let output = bench.verify(&settings, "-t tag_bw -s 100K -n 100")?;
+    // A slow guest retransmits a little even without loss, so a count above zero proves nothing.
+    let (sent, again) = (count_of("messages sent", &output)?, count_of("retransmitted", &output)?);
+    ensure!(sent > 2000 && again > sent / 30, "too few retransmissions for such loss:\n{output}");
+    for test in ["tag_lat -n 200", "ucp_put_bw -s 10K -n 100", "ucp_get -s 10K -n 50"] {
+        bench.verify(&settings, &format!("-t {test}"))?;
+    }
+    Ok(())
+}
+
+fn waits_for_a_stopped_peer(bench: &Bench<'_>) -> Result<()> {
+    let (server, mut client) = bench.endless(&format!("{} {KEEPALIVE}", bench.only_ours()))?;
+    server.signal("STOP")?;
+    // Longer than every time-out on the way, and than UD's patience before it warns.
+    thread::sleep(Duration::from_secs(25));
+    client.skip_output()?;
+    server.signal("CONT")?;
+    let mut iterations = || -> Result<u64> {
+        let row = client.await_phrase(ROW)?;
+        Ok(row[ROW.len()..].split_whitespace().next().unwrap_or_default().parse()?)
+    };
+    let first = iterations()?;
+    while iterations()? == first {}
+    Ok(())
+}
+
+fn times_out(bench: &Bench<'_>) -> Result<()> {
+    let settings = format!("{} UCX_UD_VERBS_TIMEOUT=5s", bench.only_ours());
+    let (server, client) = bench.endless(&settings)?;
+    let _netem = Netem::on(bench, ROCE, "loss 100%")?;
+    // The side that gives up first takes the other with it.
+    let outputs = client.expect(false, &[])? + &server.expect(false, &[])?;
+    ensure!(outputs.contains("silent for UCX_UD_VERBS_TIMEOUT=5s"), "no reason in:\n{outputs}");
+    Ok(())
+}
+
+fn notices_a_small_mtu(bench: &Bench<'_>) -> Result<()> {
+    let long_packets = format!("{ROCE} match u16 0x1000 0xf000 at 2");
+    let _netem = Netem::on(bench, &long_packets, "loss 100%")?;
+    let (server, client) = bench.benchmark(&bench.only_ours(), "-t tag_lat -s 8K")?;
+    client.expect(false, &["gets none of our messages", "UCX_IB_PATH_MTU"])?;
+    server.expect(false, &[]).map(drop)
+}
+
+fn notices_a_cut_link(bench: &Bench<'_>) -> Result<()> {
+    let (server, client) = bench.endless(&format!("{} {KEEPALIVE}", bench.only_ours()))?;
+    bench.machines[0].shell("ip link set eth0 down")?;
+    let ends = [client, server].map(|job| job.expect(false, &["lost the connection"]));
+    bench.machines[0].shell("ip link set eth0 up")?;
+    ends.into_iter().try_for_each(|end| end.map(drop))
+}
+
+/// Faults that befall some packets in both directions, until this is dropped.
+struct Netem<'a>(&'a Bench<'a>);
+
+impl<'a> Netem<'a> {
+    fn on(bench: &'a Bench<'a>, packets: &str, faults: &str) -> Result<Self> {
+        let netem = Self(bench);
+        for machine in bench.machines {
+            machine.shell(&format!(
+                "tc qdisc add dev eth0 root handle 1: prio bands 4; \
+                 tc qdisc add dev eth0 parent 1:4 netem {faults}; \
+                 tc filter add dev eth0 parent 1: protocol ip u32 {packets} flowid 1:4"
+            ))?;
+        }
+        Ok(netem)
+    }
+}
+
+impl Drop for Netem<'_> {
+    fn drop(&mut self) {
+        for machine in self.0.machines {
+            // If this fails, so does the next scenario.
+            let _ = machine.shell("tc qdisc delete dev eth0 root");
+        }
+    }
+}
