@@ -90,9 +90,15 @@ bitflags::bitflags! {
         const ALLOCATE = 1 << 8;
         /// The domain opens existing memory to peers.
         const REGISTER = 1 << 9;
-        /// Gathered sends, puts and gets need their local buffers registered.
+        /// Gathered sends, puts and gets need their local buffers registered. The exceptions, which
+        /// the transport copies, may have a local key of 0: a put of at most `max_short` bytes, and
+        /// a get of at most `max_packed`. A registration with no [`Access`](crate::Access) is for
+        /// such local use.
         const NEEDS_LOCAL_KEY = 1 << 10;
         /// Each endpoint is given a connected TCP socket; see [`socket`](crate::socket).
         const SOCKET = 1 << 11;
+        /// Only the peer's adapter knows that a key is revoked. An operation with such a key is
+        /// accepted and changes nothing, and then both ends of the connection fail.
+        const KEY_FAULTS_ARE_FATAL = 1 << 12;
     }
 }

@@ -146,3 +146,23 @@ fn owners_destroy_their_objects_in_any_order() {
     drop(pair);
     assert_eq!((adapter.counters().objects, adapter.counters().registered_bytes), (0, 0));
 }
+
+#[test]
+fn a_forked_child_neither_moves_nor_destroys_its_parents_queues() {
+    let [a, b] = Side::connected();
+    // SAFETY: The child takes no lock that another thread uses, and ends without unwinding.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let is_refused = a.post(IBV_WR_SEND, 0, 0, Default::default()).is_err()
+            && a.queue.poll(&mut [ibv_wc::default()]).is_err()
+            && a.pair.stop().is_err();
+        let (adapter, before) = (a.adapter.clone(), a.adapter.counters());
+        drop((a, b));
+        // SAFETY: This has no preconditions.
+        unsafe { libc::_exit(i32::from(!is_refused || adapter.counters() != before)) };
+    }
+    let mut status = -1;
+    // SAFETY: The status is writable.
+    unsafe { libc::waitpid(child, &mut status, 0) };
+    assert_eq!(status, 0);
+}

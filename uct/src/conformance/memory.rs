@@ -7,7 +7,9 @@ use std::thread;
 
 use super::Subject;
 use super::host::{Damage, Item, Region, Rig, Scene, Way, assert_fails, pattern, sizes};
-use crate::{Access, Atomic, AtomicOperation, Buffer, Features, Flags, Status, Width};
+use crate::{
+    Access, Atomic, AtomicOperation, Buffer, Capabilities, Features, Flags, Status, Width,
+};
 
 const END: i64 = Region::LENGTH as i64;
 
@@ -148,6 +150,7 @@ pub fn permissions_are_checked(subject: &Subject) {
 }
 
 /// Once the registration is dropped, its keys fail: those in use, and those still on their way.
+/// With [`Features::KEY_FAULTS_ARE_FATAL`] the endpoint fails instead, and no other.
 pub fn a_revoked_key_fails(subject: &Subject) {
     for (feature, ..) in OPERATIONS {
         for mut scene in Scene::each(subject, feature, Access::all()) {
@@ -157,6 +160,10 @@ pub fn a_revoked_key_fails(subject: &Subject) {
             scene.region.registration = None;
 
             let what = format!("{feature:?} on a revoked region");
+            if subject.has(Features::KEY_FAULTS_ARE_FATAL) {
+                revoked_key_is_fatal(&mut scene, feature, &what);
+                continue;
+            }
             assert_fails(scene.touch(feature, 0), Status::InvalidAddress, &what);
             let late = scene.rig.node(scene.initiator).domain.unpack_key(on_its_way);
             let result = late.and_then(|key| {
@@ -226,6 +233,39 @@ pub fn allocation_honours_a_fixed_address(subject: &Subject) {
             first.write_volatile(7);
             assert!(allocate().is_err(), "it allocated at an address that is in use");
             assert_eq!(first.read_volatile(), 7, "a refused allocation replaced the memory");
+        }
+    }
+}
+
+fn revoked_key_is_fatal(scene: &mut Scene<'_>, feature: Features, what: &str) {
+    let (from, to, bystanders) = (scene.initiator, scene.owner, scene.rig.connect());
+    (scene.rig[from].may_fail, scene.rig[to].may_fail) = (true, true);
+    let before = scene.region.backing.clone();
+    let result = scene.touch(feature, 0).and_then(|()| {
+        // A put can be complete before it has arrived.
+        scene.rig.wait("a failure", |rig| rig[from].failure.is_some());
+        scene.rig[from].failure.clone().map_or(Ok(()), Err)
+    });
+    assert_fails(result, Status::InvalidAddress, what);
+    assert!(scene.region.backing == before, "{what} changed the memory");
+    scene.rig.exchange(bystanders.0, bystanders.1);
+}
+
+/// With [`Features::NEEDS_LOCAL_KEY`], small puts and gets work on memory that is not registered.
+pub fn small_transfers_need_no_local_key(subject: &Subject) {
+    let Capabilities { max_short, max_packed, max_transfer, .. } = subject.capabilities;
+    for (feature, limit) in [(Features::PUT, max_short), (Features::GET, max_packed)] {
+        for mut scene in Scene::each(subject, feature, Access::all()) {
+            scene.rig.node(scene.initiator).needs_local_key = false;
+            for length in sizes(limit.min(max_transfer).min(Region::LENGTH - 3)) {
+                if feature == Features::PUT {
+                    let bytes = pattern(length as u64, length);
+                    scene.put(3, bytes.clone(), None).expect("put");
+                    scene.expect(3, &bytes);
+                } else {
+                    assert!(scene.get(3, length).expect("get") == scene.region.read(3, length));
+                }
+            }
         }
     }
 }

@@ -70,7 +70,9 @@ pub fn waiting_messages_prevent_sleep(subject: &Subject) {
         rig.node(b).pieces = &[31];
         for &way in rig.ways() {
             let before = rig[b].received.len();
-            for length in (0..100).chain([70_000]) {
+            // The room that the last turn took may come back only with further progress.
+            rig.send(a, way, 0, Flags::empty());
+            for length in (1..100).chain([70_000]) {
                 rig.try_send(a, way, length, Flags::empty());
             }
             rig.linger(a, |ledger| ledger.is_settled());

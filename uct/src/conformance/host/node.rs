@@ -29,7 +29,7 @@ pub(crate) struct Node {
     pub connector: Connector,
     ledgers: BTreeMap<u32, Ledger>,
     pub domain: Domain,
-    needs_local_key: bool,
+    pub needs_local_key: bool,
     events: Events,
     /// The payloads of the last progress, each with its message's word.
     loans: Vec<(Buffer, u64)>,

@@ -18,7 +18,7 @@ pub(crate) struct Region {
     pub registration: Option<Registration>,
     pub memory: Buffer,
     /// What was registered, in words for their alignment.
-    _backing: Vec<u64>,
+    pub backing: Vec<u64>,
 }
 
 impl Region {
@@ -41,7 +41,7 @@ impl Region {
         assert_eq!(memory.length, Self::LENGTH, "the length of a registration's memory");
         // SAFETY: The memory has that length, and no peer has a key yet.
         unsafe { memory.pointer.copy_from(Self::first_contents().as_ptr(), Self::LENGTH) };
-        Ok(Self { registration: Some(registration), memory, _backing: backing })
+        Ok(Self { registration: Some(registration), memory, backing })
     }
 
     pub(crate) fn first_contents() -> Vec<u8> {
@@ -142,7 +142,7 @@ impl<'a> Scene<'a> {
         // SAFETY: The destination outlives `finish`.
         let outcome =
             self.start(offset, |interface, target| unsafe { interface.get(id, buffer, target) })?;
-        self.finish(outcome);
+        self.finish(outcome)?;
         let [0xaa, bytes @ .., 0xaa] = &destination.bytes[..] else {
             panic!("a get of {length} bytes wrote outside its destination");
         };
@@ -158,14 +158,14 @@ impl<'a> Scene<'a> {
         let outcome = self.start(offset, |interface, target| unsafe {
             interface.atomic(id, &atomic, target, fetched)
         })?;
-        self.finish(outcome);
+        self.finish(outcome)?;
         Ok(earlier)
     }
 
     /// Waits for the initiator's operations, and then for the region to hold `bytes` at `offset`.
     #[track_caller]
     pub(crate) fn expect(&mut self, offset: usize, bytes: &[u8]) {
-        self.finish(Outcome::Done);
+        self.finish(Outcome::Done).expect("the initiator's operations");
         eventually("the region to hold the right bytes", || {
             self.rig.node(self.owner).progress();
             self.region.read(offset, bytes.len()) == bytes
@@ -192,9 +192,15 @@ impl<'a> Scene<'a> {
         result
     }
 
-    fn finish(&mut self, outcome: Outcome) {
+    /// If the endpoint fails, it is closed, so that the operation's memory is free again.
+    fn finish(&mut self, outcome: Outcome) -> Result<()> {
         let end = self.initiator;
         self.rig[end].record(outcome, None, None);
-        self.rig.wait("an operation on remote memory", |rig| rig[end].is_settled());
+        self.rig.wait("an operation on remote memory", |rig| {
+            rig[end].is_settled() || rig[end].failure.is_some()
+        });
+        let Some(failure) = self.rig[end].failure.clone() else { return Ok(()) };
+        self.rig.close(end, self.owner);
+        Err(failure)
     }
 }

@@ -1,0 +1,159 @@
+//! Making connections: each side makes a queue pair, and connects it once it has the other's hello.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use foldhash::HashSet;
+use ucs::event::Mailbox;
+use uct::transport::Connector;
+use uct::{Parcel, Result};
+use uct_verbs::{
+    CompletionQueue, Kind, Port, PortAddress, QueuePair, Receives, Shape, SharedReceiveQueue,
+};
+
+use crate::connection::Connection;
+use crate::flaw::Flaw;
+use crate::flow::Flow;
+use crate::receiver::Ring;
+use crate::settings::Settings;
+use crate::wire::{self, Hello, NUMBER_MASK};
+
+/// More reads in flight than this gain nothing, and each takes memory on the adapter.
+const MAX_READS: i32 = 16;
+
+/// What an interface shares with its connector.
+pub(crate) struct Shared {
+    pub port: Arc<Port>,
+    pub settings: Settings,
+    pub send_completions: Arc<CompletionQueue>,
+    pub receive_completions: Arc<CompletionQueue>,
+    pub receives: Option<Arc<SharedReceiveQueue>>,
+    /// The queue pairs that peers can send to, and that the interface has not been given.
+    pub unattached: Mutex<HashSet<u32>>,
+    /// Those that the host dropped. They may hold buffers and completions, so the interface ends them.
+    pub abandoned: Mailbox<Box<Connection>>,
+    /// Each connection holds a clone.
+    pub census: Arc<()>,
+}
+
+impl Shared {
+    pub(crate) fn unattached(&self) -> MutexGuard<'_, HashSet<u32>> {
+        self.unattached.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The number of connections, whether attached or not.
+    pub(crate) fn connections(&self) -> usize {
+        Arc::strong_count(&self.census) - 1
+    }
+}
+
+pub(crate) struct RcConnector(pub Arc<Shared>);
+
+/// A queue pair that is not yet connected.
+pub(crate) struct Offer {
+    pair: QueuePair,
+    hello: Hello,
+    path: uct_verbs::Path,
+}
+
+/// A connection on its way to the interface.
+pub(crate) struct Endpoint {
+    connection: Option<Box<Connection>>,
+    shared: Arc<Shared>,
+}
+
+impl Endpoint {
+    /// Fails if it was made for another interface than that of `shared`.
+    pub(crate) fn into_connection(mut self, shared: &Arc<Shared>) -> Result<Box<Connection>> {
+        let connection = self.connection.take_if(|_| Arc::ptr_eq(&self.shared, shared));
+        connection.ok_or_else(|| ucs::error!(InvalidParam, "the endpoint is another interface's"))
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        if let Some(connection) = self.connection.take() {
+            // If this fails, the interface tries again.
+            let _ = connection.pair.stop();
+            self.shared.abandoned.post(connection);
+        }
+    }
+}
+
+impl Connector for RcConnector {
+    type Offer = Offer;
+    type Endpoint = Endpoint;
+
+    fn address(&self) -> Vec<u8> {
+        self.0.port.address().to_bytes()
+    }
+
+    fn reaches(&self, address: &[u8]) -> Result<()> {
+        self.0.port.path_to(&PortAddress::parse(address)?).map(drop)
+    }
+
+    fn offer(&self, address: &[u8]) -> Result<(Offer, Parcel)> {
+        let Shared { port, settings, send_completions, receive_completions, receives, .. } =
+            &*self.0;
+        let path = port.path_to(&PortAddress::parse(address)?)?;
+        let shape = Shape {
+            kind: Kind::Connected,
+            sends: (settings.sends as u32) << u32::from(Flaw::OneWindow.is_present()),
+            parts: settings.parts as u32,
+            inline: settings.inline as u32,
+            receives: receives
+                .as_ref()
+                .map_or(Receives::Own(settings.window as u32), Receives::Shared),
+            send_completions,
+            receive_completions,
+        };
+        let pair = QueuePair::new(port, shape)?;
+        let hello = Hello {
+            number: pair.number(),
+            first_packet: ucs::random_u64() as u32 & NUMBER_MASK,
+            window: settings.window,
+            segment: settings.segment,
+            reads: port.device().attributes().max_qp_rd_atom.clamp(0, MAX_READS) as u8,
+        };
+        Ok((Offer { pair, hello, path }, hello.to_parcel()))
+    }
+
+    fn accept(&self, address: &[u8], offer: Parcel) -> Result<(Endpoint, Parcel)> {
+        let (ours, answer) = self.offer(address)?;
+        Ok((self.complete(ours, offer)?, answer))
+    }
+
+    fn complete(&self, Offer { pair, hello, path }: Offer, answer: Parcel) -> Result<Endpoint> {
+        let (shared, theirs) = (&self.0, Hello::parse(&answer)?);
+        let Shared { port, settings, .. } = &**shared;
+        let census = shared.census.clone();
+        let ring = match shared.receives {
+            Some(_) => None,
+            None => {
+                shared.receive_completions.reserve(shared.connections() * settings.window)?;
+                let mut ring = Ring::new(port, settings)?;
+                ring.refill(&pair, settings.window)?;
+                Some(ring)
+            }
+        };
+        let most_reads = port.device().attributes().max_qp_init_rd_atom;
+        let terms = uct_verbs::Connection {
+            path,
+            peer: theirs.number,
+            first_sent: hello.first_packet,
+            first_received: theirs.first_packet,
+            reads_out: most_reads.clamp(0, theirs.reads.into()) as u8,
+            reads_in: hello.reads,
+            timeout: settings.timeout,
+            retries: settings.retries,
+        };
+        let flow = Flow::new(settings.sends, settings.window, theirs.window);
+        let max_payload = settings.segment.min(theirs.segment) - wire::WORD;
+        let connection = Connection::new(pair, ring, flow, max_payload, settings.sends, census);
+
+        // The first message can arrive as soon as the queue pair is connected.
+        shared.unattached().insert(hello.number);
+        let connected = connection.pair.connect(&terms);
+        let endpoint = Endpoint { connection: Some(Box::new(connection)), shared: shared.clone() };
+        connected.map(|()| endpoint)
+    }
+}

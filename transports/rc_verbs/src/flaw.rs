@@ -1,0 +1,32 @@
+//! Designs that look right and are not. The tests put each in, to show that they would catch it.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Flaw {
+    /// Credits alone guard the send queue, which is made twice as deep to be safe.
+    OneWindow,
+    /// No acknowledgement is sent while a signalled request is outstanding.
+    WithheldCredits,
+    /// Acknowledgements have slots in reserve, and are not counted against them.
+    UncountedAcknowledgements,
+    /// After both completion queues are armed, that of the sends is not polled again.
+    SendsNotPolledAgain,
+    /// The same, for the receives.
+    ReceivesNotPolledAgain,
+}
+
+#[cfg(test)]
+thread_local! {
+    pub(crate) static PRESENT: std::cell::Cell<Option<Flaw>> = const { std::cell::Cell::new(None) };
+}
+
+impl Flaw {
+    #[cfg(test)]
+    pub(crate) fn is_present(self) -> bool {
+        PRESENT.get() == Some(self)
+    }
+
+    #[cfg(not(test))]
+    pub(crate) const fn is_present(self) -> bool {
+        false
+    }
+}

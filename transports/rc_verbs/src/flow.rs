@@ -1,0 +1,146 @@
+//! Flow control for one connection: a state machine with no I/O.
+//!
+//! Three things can run out, and each comes back by its own route, so each has its own window.
+//!
+//! | Window | Spent by | Refilled by |
+//! |---|---|---|
+//! | Slots in our send queue | every operation | our polling a completion at or after it |
+//! | Credits: the peer's receive buffers | messages and notices | the peer, once it has reposted them |
+//! | Slots for acknowledgements | each acknowledgement | our polling its completion |
+//!
+//! Credits ride on messages. When more than half a window is owed and no message has taken it, an
+//! empty *acknowledgement* does. That needs no credit and no ordinary slot, and its own slots come
+//! back with no help from the peer's software. So two sides that flood each other cannot deadlock.
+//!
+//! An acknowledgement does take a receive buffer. Since each returns more than half of all
+//! credits, at most one waits unread while another is being reposted, and [`RESERVED`] covers them.
+#![forbid(unsafe_code)]
+
+use crate::flaw::Flaw;
+
+/// The entries of each send and receive queue that are kept for acknowledgements.
+pub(crate) const RESERVED: usize = 3;
+
+/// What a request spends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    /// A slot: a put, a get or an atomic.
+    OneSided,
+    /// A slot and a credit. Its immediate is the notice, so it carries no credits.
+    Notice,
+    /// A slot and a credit.
+    Message,
+    /// A reserved slot.
+    Acknowledgement,
+}
+
+/// The peer returned credits that we had not spent.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct TooManyCredits;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Flow {
+    depth: usize,
+    /// Ordinary requests, and acknowledgements, whose slots are not yet free.
+    requests: usize,
+    acknowledgements: usize,
+    /// The requests since the last signalled one.
+    unsignalled: usize,
+    peer_window: usize,
+    /// Credits that we have spent, and the peer has not returned.
+    spent: usize,
+    window: usize,
+    /// Buffers that we have reposted, and not told the peer of.
+    owed: usize,
+}
+
+impl Flow {
+    /// Takes the depths of our send queue, our receive queue and the peer's receive queue.
+    pub(crate) fn new(sends: usize, receives: usize, peer_receives: usize) -> Self {
+        Self {
+            depth: sends - RESERVED,
+            requests: 0,
+            acknowledgements: 0,
+            unsignalled: 0,
+            peer_window: peer_receives - RESERVED,
+            spent: 0,
+            window: receives - RESERVED,
+            owed: 0,
+        }
+    }
+
+    /// Whether a request may be posted now. An acknowledgement may only when one is due.
+    #[inline]
+    pub(crate) fn admits(&self, class: Class) -> bool {
+        let has_slot = self.requests < self.depth || Flaw::OneWindow.is_present();
+        match class {
+            Class::OneSided => has_slot,
+            Class::Notice | Class::Message => has_slot && self.spent < self.peer_window,
+            Class::Acknowledgement => {
+                let has_slot = self.acknowledgements < RESERVED
+                    || Flaw::UncountedAcknowledgements.is_present();
+                let is_held =
+                    Flaw::WithheldCredits.is_present() && self.requests > self.unsignalled;
+                has_slot && self.owed > self.window / 2 && !is_held
+            }
+        }
+    }
+
+    /// Counts a request that was [admitted](Self::admits), and gives the credits that it carries.
+    #[inline]
+    pub(crate) fn on_posted(&mut self, class: Class) -> u16 {
+        match class {
+            Class::Acknowledgement => self.acknowledgements += 1,
+            _ => self.requests += 1,
+        }
+        self.unsignalled += 1;
+        self.spent += usize::from(matches!(class, Class::Notice | Class::Message));
+        match class {
+            Class::Message | Class::Acknowledgement => std::mem::take(&mut self.owed) as u16,
+            Class::OneSided | Class::Notice => 0,
+        }
+    }
+
+    /// Whether the latest request must be signalled, lest the queue fill with no completion to come.
+    #[inline]
+    pub(crate) fn needs_signal(&self, class: Class) -> bool {
+        class == Class::Acknowledgement || self.unsignalled >= self.depth / 4
+    }
+
+    /// The latest request is signalled, for this reason or another.
+    #[inline]
+    pub(crate) fn on_signalled(&mut self) {
+        self.unsignalled = 0;
+    }
+
+    /// Whether a completion will come for all that is outstanding.
+    pub(crate) fn ends_in_signal(&self) -> bool {
+        self.unsignalled == 0
+    }
+
+    /// A completion has been polled that covers a request of this class.
+    #[inline]
+    pub(crate) fn on_retired(&mut self, class: Class) {
+        match class {
+            Class::Acknowledgement => self.acknowledgements -= 1,
+            _ => self.requests -= 1,
+        }
+    }
+
+    /// A message or an acknowledgement has brought `credits`.
+    #[inline]
+    pub(crate) fn on_credits(&mut self, credits: u16) -> Result<(), TooManyCredits> {
+        self.spent = self.spent.checked_sub(credits.into()).ok_or(TooManyCredits)?;
+        Ok(())
+    }
+
+    /// The buffer of a message or a notice has been posted again.
+    #[inline]
+    pub(crate) fn on_reposted(&mut self) {
+        // Only a peer that ignores its credits could be owed more.
+        self.owed = self.window.min(self.owed + 1);
+    }
+}
+
+#[cfg(test)]
+mod tests;

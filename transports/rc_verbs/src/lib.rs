@@ -1,0 +1,113 @@
+//! The RDMA transport over reliable connections, `rc_verbs`: one queue pair for each endpoint.
+//!
+//! The adapter orders, acknowledges and retransmits. What is left to us is never to overrun a
+//! queue, our own or the peer's (`flow`), and to spend few doorbells and completions (`sender`).
+//! `docs/rdma.md` describes both.
+
+mod atomic;
+mod connection;
+mod connector;
+mod flaw;
+mod flow;
+mod interface;
+mod progress;
+mod ration;
+mod receiver;
+mod sender;
+mod settings;
+mod table;
+mod teardown;
+#[cfg(test)]
+mod tests;
+mod turn;
+mod wire;
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use ucs::config::{Description, Source};
+use uct::transport::{MemoryDomain, Registration, Transport};
+use uct::{Access, Buffer, Capabilities, Device, Features, Parcel, Result};
+use uct_verbs::{Kind, Memory, Port, QueuePair, RemoteKey, sys};
+
+use crate::interface::RcInterface;
+use crate::settings::Settings;
+
+uct::export_plugin!(uct_plugin_rc_verbs, RcVerbs);
+
+struct RcVerbs;
+
+impl Transport for RcVerbs {
+    const NAME: &'static str = "rc_verbs";
+    const SETTINGS: &'static [Description] = &settings::ALL;
+
+    type Domain = RcDomain;
+
+    fn devices(source: &dyn Source) -> Result<Vec<Device>> {
+        let settings = Settings::read(source)?;
+        uct_verbs::list(source, |port| {
+            QueuePair::probe(port, Kind::Connected)?;
+            Ok(capabilities(port, &settings))
+        })
+    }
+
+    fn open(device: &str, source: &dyn Source) -> Result<RcDomain> {
+        let port = Port::open(device, source)?;
+        Ok(RcDomain { memory: Memory::new(&port), port })
+    }
+}
+
+fn capabilities(port: &Port, settings: &Settings) -> Capabilities {
+    let device = port.device().attributes();
+    let mut features = Features::MESSAGES | Features::GATHER | Features::PUT | Features::PUT_NOTIFY;
+    features |= Features::ALLOCATE | Features::REGISTER;
+    features |= Features::NEEDS_LOCAL_KEY | Features::KEY_FAULTS_ARE_FATAL;
+    if device.max_qp_rd_atom.min(device.max_qp_init_rd_atom) > 0 {
+        let atomics = Features::ATOMIC32 | Features::ATOMIC64;
+        features |= Features::GET;
+        features.set(atomics, device.atomic_cap != sys::IBV_ATOMIC_NONE);
+        features.set(Features::COHERENT_ATOMICS, device.atomic_cap == sys::IBV_ATOMIC_GLOB);
+    }
+    let payload = settings.segment - wire::WORD;
+    Capabilities {
+        features,
+        max_short: payload,
+        max_packed: payload,
+        max_gathered: payload,
+        max_transfer: port.attributes().max_msg_sz.min(1 << 30) as usize,
+        max_endpoints: settings.max_endpoints,
+        ..port.capabilities()
+    }
+}
+
+struct RcDomain {
+    port: Arc<Port>,
+    memory: Memory,
+}
+
+impl MemoryDomain for RcDomain {
+    type Interface = RcInterface;
+
+    fn open_interface(&self, _wakeup: bool, source: &dyn Source) -> Result<RcInterface> {
+        let settings = Settings::read(source)?.within(self.port.device().attributes());
+        RcInterface::new(&self.port, settings, capabilities(&self.port, &settings))
+    }
+
+    fn allocate(
+        &self,
+        length: usize,
+        access: Access,
+        fixed: Option<NonNull<u8>>,
+    ) -> Result<Box<dyn Registration>> {
+        Ok(Box::new(self.memory.allocate(length, access, fixed)?))
+    }
+
+    unsafe fn register(&self, memory: Buffer, access: Access) -> Result<Box<dyn Registration>> {
+        // SAFETY: The caller's promise.
+        Ok(Box::new(unsafe { self.memory.register(memory, access) }?))
+    }
+
+    fn unpack_key(&self, key: Parcel) -> Result<RemoteKey> {
+        RemoteKey::unpack(&key)
+    }
+}

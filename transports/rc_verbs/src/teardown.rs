@@ -1,0 +1,65 @@
+//! Ending a connection, in the order that leaves no buffer behind.
+//!
+//! 1. The queue pair enters the error state, which flushes its requests.
+//! 2. `close` waits for those that use the host's memory. That takes no help from the peer.
+//! 3. The queue pair stays until it can take no more receive buffers, and the completions of those
+//!    that it took have been polled. Destroying it sooner would discard them, and a shared receive
+//!    queue would lose their buffers for good.
+#![forbid(unsafe_code)]
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::connection::{Cause, Connection};
+use crate::interface::RcInterface;
+use crate::table::Closing;
+
+/// How long a device may take over either step. Some never give the word that ends the last.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+impl RcInterface {
+    /// Takes a connection that is no longer the host's. None of its requests is held back.
+    pub(crate) fn wind_down(&mut self, mut connection: Connection) {
+        let closed = ucs::error!(NotConnected, "the endpoint is closed");
+        connection.fail(closed, Cause::Known, &mut self.sender.agenda);
+        let (number, deadline) = (connection.pair.number(), Instant::now() + PATIENCE);
+        let will_flush = connection.will_flush;
+        self.table.closing.insert(number, Closing { connection, deadline, sweep: None });
+
+        while self.table.closing[&number].connection.awaited > 0 {
+            if !will_flush || self.fatal.is_some() || Instant::now() >= deadline {
+                return self.destroy(number);
+            }
+            thread::yield_now();
+            self.poll_sends();
+        }
+        if !will_flush {
+            self.destroy(number);
+        }
+    }
+
+    /// Destroys the closed connections that are done with their receive buffers.
+    #[cold]
+    pub(crate) fn reap(&mut self) {
+        let (now, receiver) = (Instant::now(), &self.receiver);
+        let done = self.table.closing.iter_mut().filter_map(|(&number, closing)| {
+            let Connection { ring, is_spent, .. } = &closing.connection;
+            let is_spent = ring.as_ref().map_or(*is_spent, |ring| ring.posted == 0);
+            ((is_spent || now >= closing.deadline)
+                && receiver.has_reached(*closing.sweep.get_or_insert(receiver.horizon())))
+            .then_some(number)
+        });
+        for number in done.collect::<Vec<_>>() {
+            self.destroy(number);
+        }
+    }
+
+    fn destroy(&mut self, number: u32) {
+        if let Some(Closing { mut connection, .. }) = self.table.closing.remove(&number) {
+            // Nothing takes these buffers again before the queue pair is gone.
+            while self.sender.release_oldest(&mut connection).is_some() {
+                self.has_new_room = true;
+            }
+        }
+    }
+}
