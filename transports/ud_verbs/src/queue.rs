@@ -37,8 +37,22 @@ pub(crate) struct Destination {
 /// Why the queue pair has stopped. [`Queue::restart`] gets it going again.
 pub(crate) struct Fault {
     pub error: Error,
-    /// The peer whose datagram caused it, if one did.
-    pub culprit: Option<Key>,
+    pub culprit: Culprit,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Culprit {
+    /// A datagram for this peer could not be sent.
+    Peer(Key),
+    /// One came that is longer than a buffer.
+    LongDatagram,
+    Unknown,
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self { error, culprit: Culprit::Unknown }
+    }
 }
 
 pub(crate) struct Queue {
@@ -131,12 +145,11 @@ impl Queue {
     /// Hands what is staged to the device. With `is_awaited`, [`Self::is_sending`] covers it all.
     pub(crate) fn post(&mut self, is_awaited: bool) -> Result<(), Fault> {
         while self.posted < self.staged {
-            let posted = match self.staged - self.posted {
+            match self.staged - self.posted {
                 // A lone send does not pay for setting up a long chain.
-                1 => self.post_chain::<1>(is_awaited),
-                _ => self.post_chain::<BATCH>(is_awaited),
-            };
-            posted.map_err(|error| Fault { error, culprit: None })?;
+                1 => self.post_chain::<1>(is_awaited)?,
+                _ => self.post_chain::<BATCH>(is_awaited)?,
+            }
         }
         Ok(())
     }
@@ -193,9 +206,8 @@ impl Queue {
     /// Takes one batch of completions, and shows `receive` each datagram with the number of its
     /// sender's queue pair. Says whether there may be more.
     pub(crate) fn poll(&mut self, mut receive: impl FnMut(u32, &[u8])) -> Result<bool, Fault> {
-        let innocent = |error| Fault { error, culprit: None };
         let mut batch = [sys::ibv_wc::default(); BATCH];
-        let count = self.completions.poll(&mut batch).map_err(innocent)?;
+        let count = self.completions.poll(&mut batch)?;
         for (index, completion) in batch[..count].iter().enumerate() {
             if completion.status != sys::IBV_WC_SUCCESS {
                 let cause = batch[index..count].iter().find(|other| is_a_cause(other));
@@ -213,7 +225,7 @@ impl Queue {
             }
         }
         if self.receive_buffers.available() >= BATCH.min(self.receive_buffers.capacity() / 4) {
-            self.refill().map_err(innocent)?;
+            self.refill()?;
         }
         Ok(count == BATCH)
     }
@@ -249,10 +261,14 @@ impl Queue {
 
     #[cold]
     fn fault(&self, completion: &sys::ibv_wc) -> Fault {
-        let is_a_send = completion.wr_id & SEND != 0;
-        let send = (is_a_send && is_a_cause(completion))
-            .then(|| &self.sends[self.slot((completion.wr_id & !SEND) - 1)]);
-        let culprit = send.and_then(|send| Some(send.as_ref()?.peer));
+        let culprit = match (completion.wr_id & SEND != 0, completion.status) {
+            (true, _) if is_a_cause(completion) => {
+                let send = &self.sends[self.slot((completion.wr_id & !SEND) - 1)];
+                send.as_ref().map_or(Culprit::Unknown, |send| Culprit::Peer(send.peer))
+            }
+            (false, sys::IBV_WC_LOC_LEN_ERR) => Culprit::LongDatagram,
+            _ => Culprit::Unknown,
+        };
         Fault { error: completion_error(&self.port, completion), culprit }
     }
 

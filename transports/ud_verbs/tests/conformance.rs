@@ -1,6 +1,4 @@
-//! The conformance suite, on `ud_verbs`.
-//!
-//! It runs on a simulated adapter, unless `TEST_DEVICE` names a port such as `mlx5_0:1`.
+//! The conformance suite, on simulated adapters.
 
 use uct_ud_verbs::uct_plugin_ud_verbs;
 use uct_verbs::simulated::{Adapter, Faults, Model};
@@ -12,11 +10,10 @@ fn simulated(model: Model, faults: Faults) -> String {
 
 uct::conformance_suite!(
     uct_plugin_ud_verbs,
-    device = &std::env::var("TEST_DEVICE")
-        .unwrap_or_else(|_| simulated(Model::default(), Faults::default()))
+    device = &simulated(Model::default(), Faults::default())
 );
 
-mod simulated_lossy {
+mod lossy {
     use super::*;
 
     uct::conformance_suite!(
@@ -28,7 +25,7 @@ mod simulated_lossy {
     );
 }
 
-mod simulated_modest {
+mod modest {
     use super::*;
 
     uct::conformance_suite!(

@@ -7,6 +7,7 @@ use super::bench::{BOTH, Bench, Scenario, count_of};
 pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "ucx-info lists the device", transports: BOTH, run: is_listed },
     Scenario { name: "the conformance suite", transports: BOTH, run: conforms },
+    Scenario { name: "the tests of ucp", transports: BOTH, run: passes_the_protocol_tests },
     Scenario { name: "every benchmark", transports: BOTH, run: carries_every_benchmark },
     Scenario { name: "a message of 16 MiB", transports: BOTH, run: carries_a_long_message },
     Scenario { name: "a killed peer", transports: BOTH, run: notices_a_killed_peer },
@@ -19,15 +20,25 @@ fn is_listed(bench: &Bench<'_>) -> Result<()> {
 }
 
 fn conforms(bench: &Bench<'_>) -> Result<()> {
-    let source = format!("transports/{}/tests/conformance.rs", bench.transport);
-    let suite = bench.programs.tests_in(&source)?[0];
-    let run = |device: &str, filter: &str| {
-        bench.run(&format!("TEST_DEVICE={device}"), suite, &format!("{filter} --skip simulated"))
-    };
-    // It must not quietly run on a simulated adapter.
-    run("absent:1", "capabilities")?.expect(false, &["has no device"])?;
-    let output = run(bench.device, "")?.expect(true, &[])?;
-    ensure!(count_of("passed", &output)? > 0, "no test ran");
+    let source = format!("transports/{}/tests/device.rs", bench.transport);
+    run_tests(bench, &source, &format!("RDMA_TEST_DEVICE={}", bench.device), "")
+}
+
+fn passes_the_protocol_tests(bench: &Bench<'_>) -> Result<()> {
+    run_tests(bench, "tests/tests", &format!("TEST_TRANSPORT={}", bench.transport), "::named")
+}
+
+fn run_tests(bench: &Bench<'_>, place: &str, settings: &str, filter: &str) -> Result<()> {
+    let (mut passed, mut failures) = (0, String::new());
+    for program in bench.programs.tests_in(place)? {
+        match bench.run(settings, program, filter)?.expect(true, &[]) {
+            Ok(output) => passed += count_of("passed;", &output)?,
+            Err(error) => failures += &error.to_string(),
+        }
+    }
+    ensure!(failures.is_empty(), failures);
+    ensure!(passed > 0, "no test ran");
+    println!("{passed} tests passed");
     Ok(())
 }
 
@@ -53,5 +64,9 @@ fn carries_a_long_message(bench: &Bench<'_>) -> Result<()> {
 fn notices_a_killed_peer(bench: &Bench<'_>) -> Result<()> {
     let (server, client) = bench.endless(&bench.only_ours())?;
     server.signal("KILL")?;
-    client.expect(false, &["lost the connection"]).map(drop)
+    let output = client.expect(false, &[])?;
+    // The benchmark has a connection of its own, which may tell it first.
+    let is_clear = output.contains("lost the connection") || output.contains("server went away");
+    ensure!(is_clear, "no reason in:\n{output}");
+    Ok(())
 }

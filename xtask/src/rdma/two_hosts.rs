@@ -14,6 +14,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "a stopped peer", transports: BOTH, run: waits_for_a_stopped_peer },
     Scenario { name: "RoCE alone is cut, with a time-out", transports: UD, run: times_out },
     Scenario { name: "a path that drops long packets", transports: UD, run: notices_a_small_mtu },
+    Scenario { name: "a failed completion", transports: UD, run: explains_a_failed_send },
     Scenario { name: "a cut link", transports: BOTH, run: notices_a_cut_link },
 ];
 
@@ -77,6 +78,16 @@ fn notices_a_small_mtu(bench: &Bench<'_>) -> Result<()> {
     let (server, client) = bench.benchmark(&bench.only_ours(), "-t tag_lat -s 8K")?;
     client.expect(false, &["gets none of our messages", "UCX_IB_PATH_MTU"])?;
     server.expect(false, &[]).map(drop)
+}
+
+/// Soft-RoCE fails a send for which the kernel has no route.
+fn explains_a_failed_send(bench: &Bench<'_>) -> Result<()> {
+    let (server, client) = bench.endless(&format!("{} UCX_LOG_LEVEL=info", bench.only_ours()))?;
+    let rule = |verb| bench.machines[1].shell(&format!("ip rule {verb} ipproto udp unreachable"));
+    rule("add")?;
+    let end = client.expect(false, &["restarted after a fault", "rxe0:1, queue pair", "IBV_WC_"]);
+    rule("delete")?;
+    end.and_then(|_| server.expect(false, &[])).map(drop)
 }
 
 fn notices_a_cut_link(bench: &Bench<'_>) -> Result<()> {

@@ -7,7 +7,7 @@ use ucs::{Error, error};
 use uct_verbs::DeviceEvent;
 
 use super::Hub;
-use crate::queue::Fault;
+use crate::queue::{Culprit, Fault};
 use crate::reliability::{Alarm, LONG_SILENCE};
 
 /// A queue pair that fails this often, by no peer's fault and with nothing received in between, is
@@ -46,15 +46,16 @@ impl Hub {
     #[cold]
     pub(super) fn recover(&mut self, fault: Fault) {
         let Fault { error, culprit } = match self.queue.restart() {
-            Ok(Some(cause)) if fault.culprit.is_none() => cause,
+            Ok(Some(cause)) if fault.culprit == Culprit::Unknown => cause,
             Ok(_) => fault,
             Err(error) => return self.break_down(error.context(fault.error)),
         };
         ucs::log_info!("restarted after a fault: {error}");
         match culprit {
-            Some(key) => self.peers.fail(key, error, Instant::now()),
-            None if self.restarts == MOST_RESTARTS => self.break_down(error),
-            None => self.restarts += 1,
+            Culprit::Peer(key) => self.peers.fail(key, error, Instant::now()),
+            Culprit::LongDatagram => (self.malformed, self.restarts) = (self.malformed + 1, 0),
+            Culprit::Unknown if self.restarts == MOST_RESTARTS => self.break_down(error),
+            Culprit::Unknown => self.restarts += 1,
         }
     }
 
@@ -65,7 +66,7 @@ impl Hub {
             DeviceEvent::PortActive => self.outage = None,
             DeviceEvent::Fatal(error) => self.break_down(error),
             DeviceEvent::QueuePairFailed(number, error) if number == self.queue.number() => {
-                self.recover(Fault { error, culprit: None });
+                self.recover(error.into());
             }
             DeviceEvent::QueuePairFailed(..) | DeviceEvent::LastReceive(_) => {}
         }

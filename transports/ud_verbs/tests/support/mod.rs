@@ -1,4 +1,4 @@
-//! Interfaces on simulated adapters, driven as a worker would drive them.
+//! Interfaces, mostly on simulated adapters, driven as a worker would drive them.
 #![allow(dead_code, reason = "each test file uses a part")]
 
 use std::collections::BTreeMap;
@@ -17,11 +17,11 @@ pub(crate) fn plugin() -> Plugin {
     unsafe { Plugin::linked(uct_ud_verbs::uct_plugin_ud_verbs) }.unwrap()
 }
 
-/// One interface, on an adapter of its own.
-pub(crate) struct Host {
+/// One interface, and the controls of its adapter if that is simulated.
+pub(crate) struct Host<A = Adapter> {
     pub interface: Interface,
     pub connector: Connector,
-    pub adapter: Adapter,
+    pub adapter: A,
     pub ends: BTreeMap<u32, End>,
     events: Events,
 }
@@ -43,12 +43,18 @@ impl Host {
     }
 
     pub(crate) fn with(model: Model, settings: &[(&str, &str)]) -> Result<Self> {
-        let (adapter, mut config) = (Adapter::plug_in(model), Config::default());
+        let adapter = Adapter::plug_in(model);
+        Self::open(&adapter.port(), adapter, settings)
+    }
+}
+
+impl<A> Host<A> {
+    pub(crate) fn open(port: &str, adapter: A, settings: &[(&str, &str)]) -> Result<Self> {
+        let mut config = Config::default();
         for (name, value) in settings {
             config.set(name, value);
         }
-        let (interface, connector) =
-            plugin().open(&adapter.port(), &config)?.open_interface(true, &config)?;
+        let (interface, connector) = plugin().open(port, &config)?.open_interface(true, &config)?;
         Ok(Self { interface, connector, adapter, ends: BTreeMap::new(), events: Events::default() })
     }
 
@@ -58,7 +64,12 @@ impl Host {
 
     /// Makes a connection that has the id `id` on both sides.
     pub(crate) fn connect(&mut self, peer: &mut Self, id: u32) -> Result<()> {
-        let (offer, parcel) = self.connector.offer(&peer.connector.address()?)?;
+        let address = peer.connector.address()?;
+        self.connect_at(&address, peer, id)
+    }
+
+    fn connect_at(&mut self, address: &[u8], peer: &mut Self, id: u32) -> Result<()> {
+        let (offer, parcel) = self.connector.offer(address)?;
         let [_, our_name] = parcel.words("offer")?;
         let (theirs, answer) = peer.connector.accept(&self.connector.address()?, parcel)?;
         let [_, their_name] = answer.words("answer")?;
@@ -136,6 +147,30 @@ impl Host {
         });
         self.ends[&id].failure.clone().unwrap()
     }
+}
+
+/// A datagram that is longer than the buffers may stop a queue pair, and that must harm nobody.
+pub(crate) fn long_datagrams_harm_nothing<A>(open: impl Fn(&[(&str, &str)]) -> Host<A>) {
+    const MTU_IN_ADDRESS: usize = 8;
+    let (mut victim, mut friend) = (open(&[("UCX_IB_PATH_MTU", "512")]), open(&[]));
+    let mut mistaken = open(&[]);
+    friend.connect(&mut victim, 0).unwrap();
+    let mut address = victim.connector.address().unwrap();
+    address[MTU_IN_ADDRESS] = uct_verbs::sys::IBV_MTU_1024 as u8;
+    for id in 1..=20 {
+        mistaken.connect_at(&address, &mut victim, id).unwrap();
+        assert!(mistaken.send(id, 900, Flags::empty()).unwrap());
+        mistaken.interface.close(EndpointId(id)).unwrap();
+        victim.progress();
+    }
+    friend.stream(&mut victim, 0, 1000, 400);
+    victim.stream(&mut friend, 0, 1000, 400);
+    assert!(
+        victim
+            .ends
+            .iter()
+            .all(|(&id, end)| end.failure.is_none() && (id == 0 || end.received == 0))
+    );
 }
 
 /// Two hosts, with the connection 0.
