@@ -2,6 +2,7 @@
 
 mod examples;
 mod hosts;
+mod loom;
 mod plugin;
 mod process;
 mod rdma;
@@ -12,6 +13,7 @@ use clap::Parser;
 
 /// The tests that need namespaces or a build of their own. None of them skips: what cannot run fails.
 #[derive(Parser)]
+#[expect(clippy::enum_variant_names, reason = "they are the names of the commands")]
 enum Task {
     /// Run the example programs.
     ExampleTest,
@@ -26,6 +28,8 @@ enum Task {
     RdmaRun(rdma::Run),
     /// Check every size, offset and constant of the libibverbs binding against rdma-sys.
     VerbsLayoutTest,
+    /// Check the shared-memory transport and the mailbox under loom.
+    LoomTest,
 }
 
 fn main() -> anyhow::Result<ExitCode> {
@@ -33,6 +37,7 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::ExampleTest => examples::test()?,
         Task::PluginTest => plugin::test()?,
         Task::HostTest => hosts::test()?,
+        Task::LoomTest => loom::test()?,
         Task::RdmaTest(arguments) => rdma::test(&arguments)?,
         Task::RdmaRun(arguments) => return rdma::run(arguments),
         Task::VerbsLayoutTest => rdma::layout::test()?,

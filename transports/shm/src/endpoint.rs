@@ -6,14 +6,13 @@
 //! time-out. Any other keeps polling a ring for a while after it has said that it will stop, and
 //! sweeps its idle rings slowly.
 
-use std::sync::atomic::{Ordering, compiler_fence, fence};
-
 use ucs::fork::Fd;
 use uct::{EndpointId, Error, Events, Message, Result};
 
 use crate::doorbell::Doorbell;
 use crate::ring::{Control, Corrupt, Kind, Reader, Ring, Writer};
 use crate::segment::Segment;
+use crate::sync::{Ordering, compiler_fence, fence};
 
 /// The two rings of a pair of endpoints.
 pub(crate) struct Rings {
@@ -114,6 +113,13 @@ impl Endpoint {
         }
     }
 
+    /// Has the peer look at the ring, although no record was sent.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn nudge(&self) {
+        self.peer.doorbell.ring(self.peer.bell);
+    }
+
     /// Lends what has arrived to `events`, which must have room, until that is `enough` bytes.
     #[inline(always)]
     pub(crate) fn receive(&mut self, id: EndpointId, events: &mut Events, enough: usize) {
@@ -165,9 +171,10 @@ impl Endpoint {
         self.attention = Attention::Busy;
     }
 
-    /// Tells the peer to use the doorbell.
+    /// Tells the peer to use the doorbell. The ring needs one more look after this.
     pub(crate) fn fade(&mut self) {
         self.reader.ring.control().polled.0.store(0, Ordering::SeqCst);
+        fence(Ordering::SeqCst);
         self.attention = Attention::Fading;
     }
 
