@@ -1,5 +1,6 @@
 //! `cargo xtask`: the tests that need more than `cargo test` has.
 
+mod examples;
 mod hosts;
 mod plugin;
 mod process;
@@ -12,6 +13,8 @@ use clap::Parser;
 /// The tests that need namespaces or a build of their own. None of them skips: what cannot run fails.
 #[derive(Parser)]
 enum Task {
+    /// Run the example programs.
+    ExampleTest,
     /// Build the example plugin outside the workspace, test it, and run a benchmark over it.
     PluginTest,
     /// Run benchmarks between two network namespaces. Needs iproute2, unshare and nsenter.
@@ -22,6 +25,7 @@ enum Task {
 
 fn main() -> anyhow::Result<ExitCode> {
     match Task::parse() {
+        Task::ExampleTest => examples::test()?,
         Task::PluginTest => plugin::test()?,
         Task::HostTest => hosts::test()?,
         Task::RdmaRun(arguments) => return rdma::run(arguments),
