@@ -118,6 +118,7 @@ fn a_lost_link_wakes_the_host_and_fails_its_endpoints_after_what_arrived() {
     let [mut a, mut b] = Peer::pair(&[]);
     a.flood(FIRST, 8);
     b.adapter.set_link(false);
+    assert!(b.is_woken(Duration::from_secs(20)));
     assert_says(&b.failure(FIRST), Status::Unreachable, &["sim1:1: the link went down"]);
     assert_eq!(b.tally(FIRST).received, WINDOW);
 

@@ -179,6 +179,9 @@ unsafe extern "C" fn reg_mr(
     if length == 0 || (peers_write && access & IBV_ACCESS_LOCAL_WRITE == 0) {
         return fail(libc::EINVAL);
     }
+    if access & IBV_ACCESS_LOCAL_WRITE != 0 && is_read_only(addr) {
+        return fail(libc::EFAULT);
+    }
     if is_refused || length > hardware.model.locked_memory - hardware.counters.registered_bytes {
         return fail(libc::ENOMEM);
     }
@@ -198,6 +201,13 @@ unsafe extern "C" fn reg_mr(
     let (start, length) = (addr.expose_provenance() as u64, length as u64);
     call.fabric.regions.insert(handle, Region { domain: call.handle, start, length, access });
     region
+}
+
+/// Looks at the first page only. Kernels before 5.14 cannot tell.
+unsafe fn is_read_only(start: *mut c_void) -> bool {
+    let page = start.map_addr(|address| address & !(rustix::param::page_size() - 1));
+    let allows = |advice| libc::madvise(page, 1, advice) == 0;
+    !allows(libc::MADV_POPULATE_WRITE) && allows(libc::MADV_POPULATE_READ)
 }
 
 unsafe extern "C" fn dereg_mr(region: *mut ibv_mr) -> c_int {
