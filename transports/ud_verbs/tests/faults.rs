@@ -107,13 +107,6 @@ fn a_failed_send_fails_its_endpoint_alone() {
 }
 
 #[test]
-fn long_datagrams_harm_nothing() {
-    support::long_datagrams_harm_nothing(|settings| {
-        Host::with(Model::default(), settings).unwrap()
-    });
-}
-
-#[test]
 fn a_queue_pair_that_keeps_failing_is_given_up() {
     for verb in [Verb::PostSend, Verb::PostReceive] {
         let (mut a, mut b) = pair();

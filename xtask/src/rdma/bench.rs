@@ -30,7 +30,7 @@ pub(super) struct Programs {
 impl Programs {
     pub(super) fn build() -> Result<Self> {
         let mut cargo = Command::new(env!("CARGO"));
-        cargo.args(["test", "--locked", "--workspace", "--no-run", "--test", "*"]);
+        cargo.args(["test", "--locked", "--workspace", "--no-run"]);
         cargo.arg("--message-format=json-render-diagnostics");
         let mut tests = Vec::new();
         for message in output(cargo.current_dir(root()).stderr(Stdio::inherit()))?.lines() {

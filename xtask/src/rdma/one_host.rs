@@ -20,8 +20,13 @@ fn is_listed(bench: &Bench<'_>) -> Result<()> {
 }
 
 fn conforms(bench: &Bench<'_>) -> Result<()> {
-    let source = format!("transports/{}/tests/device.rs", bench.transport);
-    run_tests(bench, &source, &format!("RDMA_TEST_DEVICE={}", bench.device), "")
+    let source = format!("transports/{}/tests/conformance.rs", bench.transport);
+    // It must not quietly run on a simulated adapter.
+    let suite = bench.programs.tests_in(&source)?[0];
+    bench
+        .run("TEST_DEVICE=absent:1", suite, "--skip simulated sane")?
+        .expect(false, &["absent:1"])?;
+    run_tests(bench, &source, &format!("TEST_DEVICE={}", bench.device), "--skip simulated")
 }
 
 fn passes_the_protocol_tests(bench: &Bench<'_>) -> Result<()> {

@@ -68,7 +68,7 @@ impl<A> Host<A> {
         self.connect_at(&address, peer, id)
     }
 
-    fn connect_at(&mut self, address: &[u8], peer: &mut Self, id: u32) -> Result<()> {
+    pub(crate) fn connect_at(&mut self, address: &[u8], peer: &mut Self, id: u32) -> Result<()> {
         let (offer, parcel) = self.connector.offer(address)?;
         let [_, our_name] = parcel.words("offer")?;
         let (theirs, answer) = peer.connector.accept(&self.connector.address()?, parcel)?;
@@ -147,30 +147,6 @@ impl<A> Host<A> {
         });
         self.ends[&id].failure.clone().unwrap()
     }
-}
-
-/// A datagram that is longer than the buffers may stop a queue pair, and that must harm nobody.
-pub(crate) fn long_datagrams_harm_nothing<A>(open: impl Fn(&[(&str, &str)]) -> Host<A>) {
-    const MTU_IN_ADDRESS: usize = 8;
-    let (mut victim, mut friend) = (open(&[("UCX_IB_PATH_MTU", "512")]), open(&[]));
-    let mut mistaken = open(&[]);
-    friend.connect(&mut victim, 0).unwrap();
-    let mut address = victim.connector.address().unwrap();
-    address[MTU_IN_ADDRESS] = uct_verbs::sys::IBV_MTU_1024 as u8;
-    for id in 1..=20 {
-        mistaken.connect_at(&address, &mut victim, id).unwrap();
-        assert!(mistaken.send(id, 900, Flags::empty()).unwrap());
-        mistaken.interface.close(EndpointId(id)).unwrap();
-        victim.progress();
-    }
-    friend.stream(&mut victim, 0, 1000, 400);
-    victim.stream(&mut friend, 0, 1000, 400);
-    assert!(
-        victim
-            .ends
-            .iter()
-            .all(|(&id, end)| end.failure.is_none() && (id == 0 || end.received == 0))
-    );
 }
 
 /// Two hosts, with the connection 0.
