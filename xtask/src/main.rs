@@ -13,7 +13,6 @@ use clap::Parser;
 
 /// The tests that need namespaces or a build of their own. None of them skips: what cannot run fails.
 #[derive(Parser)]
-#[expect(clippy::enum_variant_names, reason = "they are the names of the commands")]
 enum Task {
     /// Run the example programs.
     ExampleTest,

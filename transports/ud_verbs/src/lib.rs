@@ -9,7 +9,7 @@
 //! | `reliability` | One connection's protocol, with no I/O |
 //! | `queue` | The queue pair and its buffers |
 //! | `hub` | Joins the two for all peers, under the interface's lock |
-//! | `interface`, `connector`, `service` | Those who take that lock: the worker, wire-up, and the service thread |
+//! | `interface`, `connector`, `service` | The three that take that lock |
 
 mod connector;
 mod hub;

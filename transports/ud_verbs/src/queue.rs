@@ -44,8 +44,8 @@ pub(crate) struct Fault {
 pub(crate) enum Culprit {
     /// A datagram for this peer could not be sent.
     Peer(Key),
-    /// One came that is longer than a buffer.
-    LongDatagram,
+    /// One could not be received, as when it is too long. Devices differ in the status for that.
+    Arrival,
     Unknown,
 }
 
@@ -261,13 +261,13 @@ impl Queue {
 
     #[cold]
     fn fault(&self, completion: &sys::ibv_wc) -> Fault {
-        let culprit = match (completion.wr_id & SEND != 0, completion.status) {
-            (true, _) if is_a_cause(completion) => {
-                let send = &self.sends[self.slot((completion.wr_id & !SEND) - 1)];
-                send.as_ref().map_or(Culprit::Unknown, |send| Culprit::Peer(send.peer))
-            }
-            (false, sys::IBV_WC_LOC_LEN_ERR) => Culprit::LongDatagram,
-            _ => Culprit::Unknown,
+        let culprit = if !is_a_cause(completion) {
+            Culprit::Unknown
+        } else if completion.wr_id & SEND == 0 {
+            Culprit::Arrival
+        } else {
+            let send = &self.sends[self.slot((completion.wr_id & !SEND) - 1)];
+            send.as_ref().map_or(Culprit::Unknown, |send| Culprit::Peer(send.peer))
         };
         Fault { error: completion_error(&self.port, completion), culprit }
     }

@@ -41,6 +41,6 @@ impl Task for Service {
         self.shared.service.clear();
         self.completions.clear();
         let descriptor = Some((self.causes.as_fd().as_raw_fd(), Interest::READ));
-        Some(Wait { descriptor, deadline: self.shared.serve() })
+        Some(Wait { descriptor, deadline: self.shared.serve().continue_value()? })
     }
 }

@@ -34,16 +34,25 @@ fn passes_the_protocol_tests(bench: &Bench<'_>) -> Result<()> {
 }
 
 fn run_tests(bench: &Bench<'_>, place: &str, settings: &str, filter: &str) -> Result<()> {
-    let (mut passed, mut failures) = (0, String::new());
+    let (mut passed, mut failures) = (0, 0);
     for program in bench.programs.tests_in(place)? {
         match bench.run(settings, program, filter)?.expect(true, &[]) {
-            Ok(output) => passed += count_of("passed;", &output)?,
-            Err(error) => failures += &error.to_string(),
+            Ok(output) => {
+                let count = count_of("passed;", &output)?;
+                if count > 0 {
+                    let name = program.file_name().unwrap_or_default().display();
+                    println!("  {name}: {}", output.trim().lines().last().unwrap_or_default());
+                }
+                passed += count;
+            }
+            Err(error) => {
+                println!("{error}");
+                failures += 1;
+            }
         }
     }
-    ensure!(failures.is_empty(), failures);
+    ensure!(failures == 0, "{failures} of its programs failed");
     ensure!(passed > 0, "no test ran");
-    println!("{passed} tests passed");
     Ok(())
 }
 

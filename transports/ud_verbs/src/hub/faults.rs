@@ -34,8 +34,8 @@ impl Hub {
             ),
             Alarm::Unheeded => error!(
                 EndpointTimeout,
-                "{peer} is heard, but gets none of our messages: the path is broken one way, or its \
-                 MTU is too small; see UCX_IB_PATH_MTU"
+                "{peer} is heard, but gets none of our messages: the path is broken one way, or \
+                 its MTU is too small; see UCX_IB_PATH_MTU"
             ),
         };
         self.peers.fail(key, error, now);
@@ -53,7 +53,7 @@ impl Hub {
         ucs::log_info!("restarted after a fault: {error}");
         match culprit {
             Culprit::Peer(key) => self.peers.fail(key, error, Instant::now()),
-            Culprit::LongDatagram => (self.malformed, self.restarts) = (self.malformed + 1, 0),
+            Culprit::Arrival => (self.malformed, self.restarts) = (self.malformed + 1, 0),
             Culprit::Unknown if self.restarts == MOST_RESTARTS => self.break_down(error),
             Culprit::Unknown => self.restarts += 1,
         }

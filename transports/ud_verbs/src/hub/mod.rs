@@ -125,7 +125,7 @@ impl Hub {
             return;
         }
         for _ in 0..self.peers.count(List::Timed) {
-            let Some((key, peer)) = self.peers.pop(List::Timed) else { return };
+            let Some((key, peer)) = self.peers.pop(List::Timed) else { break };
             match peer.state {
                 State::HangingUp(end) if end <= now => peer.state = State::Failing(hung_up()),
                 State::Open | State::HangingUp(_) => {
@@ -137,6 +137,8 @@ impl Hub {
             }
             self.peers.review(key, now);
         }
+        // Each tick visits them all, so deadlines that lie close together must share one.
+        self.peers.next_tick = self.peers.next_tick.map(|next| next.max(now + TICK));
     }
 
     /// Waits a moment for the last datagrams to leave, and logs the counters.

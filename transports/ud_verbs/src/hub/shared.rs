@@ -1,10 +1,11 @@
 //! The hub's lock, and how the worker and the service thread take turns at the queue.
 //!
 //! The service thread runs the timers. While the worker is polling and there is traffic, it only
-//! looks in at each tick. Otherwise it has the device wake it for each completion, and in turn wakes
-//! a worker that sleeps, if the datagram was more than a report.
+//! looks in at each tick. Otherwise it has the device wake it for each completion, and in turn
+//! wakes a worker that sleeps, if the datagram was more than a report.
 
 use std::mem;
+use std::ops::ControlFlow;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
@@ -93,8 +94,9 @@ impl Shared {
         may_sleep
     }
 
-    /// The service thread's turn. Gives the time of its next, unless something wakes it sooner.
-    pub(crate) fn serve(&self) -> Option<Instant> {
+    /// The service thread's turn. Gives the time of its next, unless something wakes it sooner. It
+    /// has no further one if the queue is beyond use: a lost device's descriptors never fall quiet.
+    pub(crate) fn serve(&self) -> ControlFlow<(), Option<Instant>> {
         let mut guarded = self.lock();
         let is_polled = guarded.worker == Worker::Polling;
         if is_polled {
@@ -115,8 +117,9 @@ impl Shared {
         }
         hub.peers.has_earlier_tick = false;
         let next = if has_more { Some(now) } else { hub.peers.next_tick };
+        let flow = if hub.is_broken { ControlFlow::Break(()) } else { ControlFlow::Continue(next) };
         self.release(guarded);
-        next
+        flow
     }
 
     /// Only the host's `pack` may panic under the lock, and then nothing has been changed yet.

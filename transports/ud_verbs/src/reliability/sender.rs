@@ -24,7 +24,7 @@ pub(super) struct Sender {
     limit: Sequence,
     /// The number of the next transmission. Those that are repeats count too.
     transmission: u32,
-    /// The window has been shrunk for the transmissions before this, so their fate does not move it.
+    /// Transmissions before this have already shrunk the window, so their fate does not move it.
     recovery: u32,
     /// Transmissions since the last one that asked for a report.
     unasked: u8,

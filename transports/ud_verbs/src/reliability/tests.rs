@@ -4,6 +4,7 @@ mod network;
 
 use std::time::Duration;
 
+use proptest::collection::vec;
 use proptest::prelude::*;
 
 use self::network::{Faults, Network, TICK, message};
@@ -44,7 +45,7 @@ proptest! {
     fn everything_arrives_once_and_in_order(
         seed: u64,
         faults in faults(),
-        steps in prop::collection::vec(step(), 1..150),
+        steps in vec(step(), 1..150),
     ) {
         let mut network = Network::new(seed, faults);
         for step in steps {
@@ -62,7 +63,7 @@ proptest! {
     }
 
     #[test]
-    fn headers_survive_the_wire(channel: u64, word: u64, ahead: u32, credit: u16, flags: [bool; 2]) {
+    fn headers_survive(channel: u64, word: u64, ahead: u32, credit: u16, flags: [bool; 2]) {
         let sequence = Sequence::FIRST + ahead as usize;
         let (body, payload): (_, &[u8]) = match flags[0] {
             true => (Body::Message { sequence, id: word as u8 ^ 1, word }, b"payload"),
@@ -76,7 +77,7 @@ proptest! {
     /// Such headers may pass for the peer's, and ruin the order. But they must not cause a panic.
     #[test]
     fn any_header_is_taken_or_refused(
-        headers in prop::collection::vec((0..400usize, 0..400usize, 0..300u16, any::<u64>()), 1..200),
+        headers in vec((0..400usize, 0..400usize, 0..300u16, any::<u64>()), 1..200),
     ) {
         let mut network = Network::new(0, Faults::default());
         let (now, side) = (network.now, &mut network.sides[0]);
