@@ -73,14 +73,16 @@ impl Setup {
         Self { transport: "tcp", settings }
     }
 
-    /// The transport that `TEST_TRANSPORT` names, on any device. Without that: whatever the default
-    /// settings choose.
+    /// The transport that `TEST_TRANSPORT` names, on any device, with any `TEST_ATOMIC_MODE`.
+    /// Without that: whatever the default settings choose.
     pub fn named() -> Self {
         let Ok(name) = std::env::var("TEST_TRANSPORT") else {
             return Self { transport: "shm", settings: &[] };
         };
         let transport = &*name.leak();
-        Self { transport, settings: vec![("TLS", transport), ("NET_DEVICES", "all")].leak() }
+        let atomics = std::env::var("TEST_ATOMIC_MODE").map_or("guess", |mode| mode.leak());
+        let settings = vec![("TLS", transport), ("NET_DEVICES", "all"), ("ATOMIC_MODE", atomics)];
+        Self { transport, settings: settings.leak() }
     }
 
     /// A context with these settings, whose workers can sleep.

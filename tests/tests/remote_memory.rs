@@ -29,6 +29,8 @@ on_transports!(
     a_close_reports_a_refused_put
 );
 
+on_transports!([shm, tcp, named], atomics_of_several_peers_add_up);
+
 /// A region that the library allocated and one from the heap, each with its key.
 fn regions(pair: &Pair, length: usize, access: Access) -> [(Region, RemoteKey); 2] {
     let regions = [
@@ -73,7 +75,7 @@ fn the_best_path_is_taken(setup: Setup) {
         .map(|(_, key)| (key.put_path(8).protocol, key.get_path(8).protocol));
     let lanes = pair.endpoint.report().unwrap().lanes;
     let expected = match (setup.transport, lanes.len()) {
-        ("self", _) => [(Native, Native); 2],
+        ("self" | "rc_verbs", _) => [(Native, Native); 2],
         ("shm", 1) => [(Direct, Direct), (EmulatedCopy, EmulatedCopy)],
         ("shm", _) => [(Direct, Direct), (EmulatedCopy, Native)],
         _ => [(EmulatedCopy, EmulatedCopy); 2],
@@ -144,7 +146,63 @@ fn atomics_act_on_both_widths(setup: Setup) {
 
         let misaligned = pair.endpoint.atomic(Add(1u64), &key, 4).wait().unwrap_err().error;
         assert_eq!(misaligned, Error::Misaligned { offset: 4, width: 8 });
+        for (operation, earlier) in
+            [(And(0xf6u32), u32::MAX - 1), (Or(1), 0xf6), (Xor(0xf0), 0xf7), (Swap(3), 7)]
+        {
+            let fetched = pair.finish(pair.endpoint.fetch_atomic(operation, &key, 8));
+            assert_eq!(fetched.unwrap().info, earlier);
+        }
     }
+    let sent = pair.endpoint.counters().unwrap().traffic.sent;
+    if setup.settings.contains(&("ATOMIC_MODE", "device")) {
+        assert!(sent.keys().eq(&[Protocol::Native]), "{sent:?}");
+        println!("{} atomic operations went through the device", sent[&Protocol::Native].messages);
+    } else if setup.transport.ends_with("verbs") && !has(&pair, uct::Features::COHERENT_ATOMICS) {
+        assert!(sent.keys().eq(&[Protocol::EmulatedCopy]), "{sent:?}");
+    }
+}
+
+/// Whether the pair's transport has `feature`.
+fn has(pair: &Pair, feature: uct::Features) -> bool {
+    pair.context.resources().iter().any(|device| device.capabilities.features.contains(feature))
+}
+
+/// An adapter that is shown a revoked key breaks the connection.
+fn is_refusal(pair: &Pair, error: &Error) -> bool {
+    match has(pair, uct::Features::KEY_FAULTS_ARE_FATAL) {
+        true => matches!(error, Error::ConnectionLost(_)),
+        false => *error == Error::Revoked,
+    }
+}
+
+/// Peers on their own threads, through the owner's adapter if it says so.
+fn atomics_of_several_peers_add_up(setup: Setup) {
+    const ROUNDS: u32 = 100;
+    let context = setup.context(&[]);
+    let (owner, region) = (context.worker().unwrap(), context.allocate(8, Access::all()).unwrap());
+    let address = owner.address().clone();
+    let add = |bit: u32| {
+        let worker = setup.context(&[]).worker().unwrap();
+        let endpoint = worker.connect(&address).unwrap();
+        let key = endpoint.unpack_key(region.packed_key()).unwrap();
+        for _ in 0..ROUNDS {
+            wait(endpoint.fetch_atomic(AtomicOperation::Add(1u32), &key, 0)).unwrap();
+            wait(endpoint.atomic(AtomicOperation::Xor(1u32 << bit), &key, 4)).unwrap();
+        }
+        wait(endpoint.atomic(AtomicOperation::Or(1u32 << bit), &key, 4)).unwrap();
+        wait(endpoint.close()).unwrap();
+    };
+    std::thread::scope(|threads| {
+        let peers = [0, 1, 2].map(|bit| threads.spawn(move || add(bit)));
+        progress_until(&[&owner], || peers.iter().all(|peer| peer.is_finished()));
+    });
+    assert_eq!(contents(&region, 0, 8), [3 * ROUNDS, 0b111].map(u32::to_ne_bytes).concat());
+}
+
+#[test]
+fn atomics_on_a_device_need_one() {
+    let error = context(&[("ATOMIC_MODE", "device")]).unwrap_err().to_string();
+    assert_eq!(error, "UCX_ATOMIC_MODE=device, but no network device in use has atomics");
 }
 
 fn many_gets_wait_their_turn(setup: Setup) {
@@ -185,10 +243,11 @@ fn a_released_region_is_out_of_reach(setup: Setup) {
     for (region, key) in regions(&pair, 1 << 20, Access::all()) {
         pair.finish(pair.endpoint.get(vec![0; 4], &key, 0)).unwrap();
         drop(region);
-        assert_eq!(
-            pair.finish(pair.endpoint.get(vec![0; 4], &key, 0)).unwrap_err().error,
-            Error::Revoked
-        );
+        let error = pair.finish(pair.endpoint.get(vec![0; 4], &key, 0)).unwrap_err().error;
+        assert!(is_refusal(&pair, &error), "{error}");
+        if error != Error::Revoked {
+            return;
+        }
         for size in [4, 1 << 20] {
             // A put by message hears of it at the next flush, also across a fence.
             let put = pair
@@ -276,8 +335,9 @@ fn a_refused_put_brings_no_notice(setup: Setup) {
     drop(region);
     let put = pair.finish(pair.endpoint.put_notify(vec![1; 100], &key, 0, 2)).map(drop);
     let flush = pair.finish(pair.endpoint.flush()).map(drop);
-    assert_eq!(put.err().map(Error::from).or(flush.err().map(Error::from)), Some(Error::Revoked));
-    pair.settle();
+    let error = put.map_err(Error::from).and(flush.map_err(Error::from)).unwrap_err();
+    assert!(is_refusal(&pair, &error), "{error}");
+    if error == Error::Revoked { pair.settle() } else { idle(&[pair.b()]) }
 }
 
 fn only_mapped_memory_has_a_pointer(setup: Setup) {

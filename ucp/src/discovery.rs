@@ -25,7 +25,12 @@ fn descriptions(plugins: &[Plugin]) -> Vec<Description> {
     let own = [ucs::logging::SETTINGS, ucs::config::SETTINGS, Settings::DESCRIPTIONS];
     let mut all = own.concat();
     all.push(PLUGIN_PATH.description());
-    all.extend(plugins.iter().flat_map(Plugin::settings));
+    // Transports may share a setting.
+    for setting in plugins.iter().flat_map(Plugin::settings) {
+        if all.iter().all(|known| known.name != setting.name) {
+            all.push(*setting);
+        }
+    }
     all
 }
 
@@ -115,7 +120,14 @@ impl Search<'_> {
                 "{MAX_RESOURCES} devices are open already; choose with {variable}"
             ));
         }
-        self.found.domains.push(plugin.open(name, self.config)?);
+        let domain = plugin.open(name, self.config)?;
+        if capabilities.reach == Reach::Network && !capabilities.features.contains(Features::SOCKET)
+        {
+            // An adapter can open and then refuse queues or locked memory. Found now, that costs
+            // only this device, and not every worker.
+            domain.open_interface(false, self.config)?;
+        }
+        self.found.domains.push(domain);
         self.found.resources.push(Resource {
             transport: plugin.name().to_owned(),
             device: name.to_owned(),
