@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::guest::FIRST_ADDRESS;
 use super::machine::{Job, Machine};
 use super::packages::output;
-use crate::process::{build_tools, root};
+use crate::process::root;
 
 pub(super) const BOTH: &[&str] = &["rc_verbs", "ud_verbs"];
 pub(super) const UD: &[&str] = &["ud_verbs"];
@@ -44,7 +44,9 @@ impl Programs {
             }
         }
         tests.sort();
-        Ok(Self { tools: build_tools()?, tests })
+        // The tools are built for their own tests, and lie beside this program.
+        let tools = std::env::current_exe()?.parent().context("a program has a folder")?.to_owned();
+        Ok(Self { tools, tests })
     }
 
     /// The tests whose source is `place`, or in it. That is relative to the workspace.

@@ -43,12 +43,12 @@ pub(super) const DEVICE: &str = "rxe0:1";
 /// Where things run: on this host, or in one or two guests.
 pub(super) struct Site {
     pub machines: Vec<Machine>,
-    _files: Option<TempDir>,
+    files: Option<TempDir>,
 }
 
 impl Site {
     pub(super) fn here() -> Result<Self> {
-        Ok(Self { machines: vec![Machine::here()?], _files: None })
+        Ok(Self { machines: vec![Machine::here()?], files: None })
     }
 
     pub(super) fn guests(count: usize) -> Result<Self> {
@@ -57,13 +57,21 @@ impl Site {
         // Two guests have a processor each, so that together they need no more than one does.
         let start = |number| Machine::start(image.emulator(number, 2 / count)?);
         let machines = (1..=count).map(start).collect::<Result<Vec<_>>>()?;
-        for (number, machine) in (1..).zip(&machines) {
-            machine.await_ready().with_context(|| {
-                let console = fs::read(image.console(number)).unwrap_or_default();
-                format!("guest {number} did not boot:\n{}", String::from_utf8_lossy(&console))
+        let site = Self { machines, files: Some(image.files) };
+        site.check().map(|()| site)
+    }
+
+    /// Waits for each machine to answer. If a guest does not, the error has its console.
+    pub(super) fn check(&self) -> Result<()> {
+        for (number, machine) in (1..).zip(&self.machines) {
+            machine.shell("true").with_context(|| {
+                let console =
+                    self.files.as_ref().map(|it| it.path().join(format!("console{number}")));
+                let console = console.and_then(|file| fs::read(file).ok()).unwrap_or_default();
+                format!("machine {number} does not answer:\n{}", String::from_utf8_lossy(&console))
             })?;
         }
-        Ok(Self { machines, _files: Some(image.files) })
+        Ok(())
     }
 }
 
@@ -94,8 +102,12 @@ impl Image {
             shares.push(target);
         }
         shares.push("/etc".into());
-        let image =
-            Self { release: release(&packages)?, packages, shares, files: tempfile::tempdir()? };
+        let image = Self {
+            release: release(&packages)?,
+            packages,
+            shares,
+            files: tempfile::tempdir_in(target_folder()?)?,
+        };
         image.write_initramfs().map(|()| image)
     }
 
@@ -149,7 +161,7 @@ impl Image {
         qemu.arg("-kernel").arg(packages.join(format!("boot/vmlinuz-{}", self.release)));
         qemu.args([
             "-append",
-            &format!("console=ttyS0 quiet panic=-1 mitigations=off GUEST={number}"),
+            &format!("console=ttyS0 quiet panic=-1 no_timer_check mitigations=off GUEST={number}"),
         ]);
         let options = format!(
             "-nodefaults -no-user-config -display none -no-reboot -initrd initramfs.cpio \
@@ -166,10 +178,6 @@ impl Image {
             qemu.arg("-virtfs").arg(share_option(index, share.as_os_str()));
         }
         Ok(qemu)
-    }
-
-    fn console(&self, number: usize) -> PathBuf {
-        self.files.path().join(format!("console{number}"))
     }
 }
 

@@ -73,10 +73,6 @@ impl Machine {
         machine.tell(SHELL_FUNCTIONS).map(|()| machine)
     }
 
-    pub(super) fn await_ready(&self) -> Result<()> {
-        self.shell("true").map(drop)
-    }
-
     /// Starts a job. As for `env`, settings may stand before the program.
     pub(super) fn run(&self, words: &[impl AsRef<OsStr>]) -> Result<Job<'_>> {
         let number = self.jobs.replace(self.jobs.get() + 1);

@@ -56,6 +56,7 @@ pub(crate) fn test(Test { guest, device, filters }: &Test) -> Result<()> {
                 Err(error) => {
                     println!("FAILED: {name}: {error:#}");
                     failures.push(name);
+                    site.check()?;
                 }
             }
         }

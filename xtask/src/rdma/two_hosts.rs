@@ -80,13 +80,15 @@ fn notices_a_small_mtu(bench: &Bench<'_>) -> Result<()> {
     server.expect(false, &[]).map(drop)
 }
 
-/// Soft-RoCE fails a send for which the kernel has no route.
+/// Soft-RoCE fails a send whose source address has gone.
 fn explains_a_failed_send(bench: &Bench<'_>) -> Result<()> {
-    let (server, client) = bench.endless(&format!("{} UCX_LOG_LEVEL=info", bench.only_ours()))?;
-    let rule = |verb| bench.machines[1].shell(&format!("ip rule {verb} ipproto udp unreachable"));
-    rule("add")?;
+    let (server, client) =
+        bench.endless(&format!("{} {KEEPALIVE} UCX_LOG_LEVEL=info", bench.only_ours()))?;
+    let address =
+        |verb| bench.machines[1].shell(&format!("ip address {verb} 10.77.0.2/24 dev eth0"));
+    address("delete")?;
     let end = client.expect(false, &["restarted after a fault", "rxe0:1, queue pair", "IBV_WC_"]);
-    rule("delete")?;
+    address("add")?;
     end.and_then(|_| server.expect(false, &[])).map(drop)
 }
 
