@@ -112,14 +112,15 @@ fn a_section_of_ucx_conf_can_depend_on_what_the_system_shows() {
     let system = show("-s").stdout;
     let model = system.lines().find_map(|line| line.split_once("CPU model: ")).unwrap().1;
     let text = format!("[a]\nCPU model={model}\nUCX_NUM_EPS=7\n[b]\nCPU model=z\nUCX_NUM_EPS=8\n");
-    let ended = Folder::with(&[("ucx.conf", text)]).start(info("-c -F NUM_EPS")).end();
+    let ended = Folder::with(&[("ucx.conf", text)]).start(info("-c -F UCX_NUM_EPS")).end();
     assert_eq!(ended.succeeded().stdout, "UCX_NUM_EPS=7\n");
 }
 
 #[test]
 fn ucx_conf_is_read_as_editors_save_it_and_its_errors_stop_a_test() {
     let text = "\u{feff}# mine\r\n\r\n\tUCX_NUM_EPS\t=\t7\t# why\r\n; more\r\n";
-    let ended = Folder::with(&[("ucx.conf", text)]).start(info("-c -F NUM_EPS")).end().succeeded();
+    let ended =
+        Folder::with(&[("ucx.conf", text)]).start(info("-c -F UCX_NUM_EPS")).end().succeeded();
     assert_eq!((&*ended.stdout, &*ended.stderr), ("UCX_NUM_EPS=7\n", ""));
 
     for (line, phrase) in [("UCX_TLS tcp", "expected NAME=value"), ("UCX_NUM_EPS=x", "\"x\"")] {
@@ -226,6 +227,6 @@ fn a_program_without_its_plugin_files_has_them_linked_in() {
     let program = folder.path().join("ucx-info");
     fs::hard_link(env!("CARGO_BIN_EXE_ucx-info"), &program).unwrap();
     let shown = run(command(program.to_str().unwrap(), "-d -e -P intra")).succeeded();
-    assert!(!shown.stdout.contains(".so"), "{shown:#?}");
+    assert!(!shown.stdout.contains("libuct_"), "{shown:#?}");
     shown.printed(&["Plugin: linked into this program", "lane[0]: shm/memory"]);
 }

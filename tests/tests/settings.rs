@@ -38,7 +38,7 @@ fn settings_choose_with_no_rebuild() {
 fn nothing_usable_is_an_error_with_the_choices() {
     assert_eq!(
         refusal(&[("TLS", "tpc")]),
-        "no usable transport: UCX_TLS names 'tpc', which is not available here (choose from: cma, self, shm, tcp)"
+        "no usable transport: UCX_TLS names 'tpc', which is not available here (choose from: cma, rc_verbs, self, shm, tcp, ud_verbs)"
     );
     let device = refusal(&[("TLS", "tcp"), ("NET_DEVICES", "nope0")]);
     assert!(device.contains("UCX_NET_DEVICES names 'nope0'") && device.contains("lo"), "{device}");

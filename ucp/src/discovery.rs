@@ -125,7 +125,8 @@ impl Search<'_> {
         {
             // An adapter can open and then refuse queues or locked memory. Found now, that costs
             // only this device, and not every worker.
-            domain.open_interface(false, self.config)?;
+            let probe = domain.open_interface(false, self.config);
+            probe.inspect_err(|error| log_warn!("not using {}/{name}: {error}", plugin.name()))?;
         }
         self.found.domains.push(domain);
         self.found.resources.push(Resource {
@@ -167,6 +168,7 @@ impl Search<'_> {
     fn absences(&self, transports: &[&str]) -> Vec<String> {
         let absent = self.settings.transports.absent(transports).collect();
         let mut sentences = Vec::from_iter(absence("UCX_TLS", absent, transports));
+        sentences.extend(self.unusable(transports));
         for reach in [Reach::Network, Reach::Host, Reach::Worker] {
             let here = self.devices.iter().filter(|(other, _)| *other == reach);
             let mut here: Vec<_> = here.map(|(_, name)| name.as_str()).collect();
@@ -177,6 +179,20 @@ impl Search<'_> {
             }
         }
         sentences
+    }
+
+    /// A sentence on what `UCX_TLS` names that is among `transports`, but has no device in use.
+    fn unusable(&self, transports: &[&str]) -> Option<String> {
+        let wanted = &self.settings.transports;
+        let open: Vec<_> = self.found.resources.iter().map(|it| it.transport.as_str()).collect();
+        let is_known = |name: &&str| wanted.absent(transports).all(|absent| absent != *name);
+        let names: Vec<_> = wanted.absent(&open).filter(is_known).collect();
+        let rejections = self.found.rejections.iter();
+        let reasons =
+            rejections.filter(|it| wanted.allows(&it.transport) && !open.contains(&&*it.transport));
+        let reasons = reasons.map(Rejection::to_string).collect::<Vec<_>>().join("; ");
+        let names = Some(names.join("', '")).filter(|names| !names.is_empty())?;
+        Some(format!("UCX_TLS names '{names}', which cannot be used here ({reasons})"))
     }
 
     fn nothing_usable(&self, mut reasons: Vec<String>) -> ucs::Error {

@@ -12,6 +12,7 @@ use super::packages::output;
 use crate::process::root;
 
 pub(super) const BOTH: &[&str] = &["rc_verbs", "ud_verbs"];
+pub(super) const RC: &[&str] = &["rc_verbs"];
 pub(super) const UD: &[&str] = &["ud_verbs"];
 
 pub(super) struct Scenario {
@@ -133,4 +134,9 @@ pub(super) fn count_of(noun: &str, output: &str) -> Result<u64> {
     let before = output.split_once(&format!(" {noun}")).map(|(before, _)| before);
     let number = before.and_then(|before| before.rsplit(' ').next()?.parse().ok());
     number.with_context(|| format!("there is no count of '{noun}' in:\n{output}"))
+}
+
+/// What goes after a program's settings to let it lock only this many bytes, even as root.
+pub(super) fn with_lockable(bytes: usize) -> String {
+    format!("prlimit --memlock={bytes} setpriv --bounding-set=-ipc_lock")
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::bench::{BOTH, Bench, Scenario, count_of};
+use super::bench::{BOTH, Bench, RC, Scenario, count_of, with_lockable};
 
 pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "ucx-info lists the device", transports: BOTH, run: is_listed },
@@ -11,6 +11,8 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "every benchmark", transports: BOTH, run: carries_every_benchmark },
     Scenario { name: "a message of 16 MiB", transports: BOTH, run: carries_a_long_message },
     Scenario { name: "a killed peer", transports: BOTH, run: notices_a_killed_peer },
+    Scenario { name: "atomics on the device", transports: RC, run: does_atomics_itself },
+    Scenario { name: "8 MiB of lockable memory", transports: RC, run: copies_what_it_cannot_pin },
 ];
 
 fn is_listed(bench: &Bench<'_>) -> Result<()> {
@@ -31,6 +33,23 @@ fn conforms(bench: &Bench<'_>) -> Result<()> {
 
 fn passes_the_protocol_tests(bench: &Bench<'_>) -> Result<()> {
     run_tests(bench, "tests/tests", &format!("TEST_TRANSPORT={}", bench.transport), "::named")
+}
+
+fn does_atomics_itself(bench: &Bench<'_>) -> Result<()> {
+    let settings = format!("TEST_TRANSPORT={} TEST_ATOMIC_MODE=device", bench.transport);
+    let program = bench.programs.tests_in("tests/tests/remote_memory.rs")?[0];
+    let tests =
+        "--nocapture atomics_act_on_both_widths::named atomics_of_several_peers_add_up::named";
+    let phrases = ["26 atomic operations went through the device", "2 passed"];
+    bench.run(&settings, program, tests)?.expect(true, &phrases)?;
+    run_tests(bench, "tests/tests/model.rs", &settings, "::named")
+}
+
+fn copies_what_it_cannot_pin(bench: &Bench<'_>) -> Result<()> {
+    let settings = format!("TEST_TRANSPORT={} {}", bench.transport, with_lockable(8 << 20));
+    let program = bench.programs.tests_in("tests/tests/pinned_memory.rs")?[0];
+    let phrases = ["will copy what it cannot register", "ulimit -l", "1 passed"];
+    bench.run(&settings, program, "::named")?.expect(true, &phrases).map(drop)
 }
 
 fn run_tests(bench: &Bench<'_>, place: &str, settings: &str, filter: &str) -> Result<()> {

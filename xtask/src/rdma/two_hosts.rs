@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::bench::{BOTH, Bench, ROW, Scenario, UD, count_of};
+use super::bench::{BOTH, Bench, RC, ROW, Scenario, UD, count_of, with_lockable};
 
 pub(super) const SCENARIOS: &[Scenario] = &[
-    Scenario { name: "chosen with no settings", transports: &["rc_verbs"], run: is_chosen },
+    Scenario { name: "chosen with no settings", transports: RC, run: is_chosen },
     Scenario { name: "chosen for many endpoints", transports: UD, run: is_chosen_for_a_crowd },
+    Scenario { name: "gives way to tcp, and says why", transports: RC, run: gives_way },
     Scenario { name: "5% loss with reordering", transports: UD, run: survives_loss },
     Scenario { name: "a stopped peer", transports: BOTH, run: waits_for_a_stopped_peer },
     Scenario { name: "RoCE alone is cut, with a time-out", transports: UD, run: times_out },
@@ -31,6 +32,16 @@ fn is_chosen(bench: &Bench<'_>) -> Result<()> {
 
 fn is_chosen_for_a_crowd(bench: &Bench<'_>) -> Result<()> {
     bench.verify("UCX_NUM_EPS=100000", "-t tag_lat -n 100").map(drop)
+}
+
+fn gives_way(bench: &Bench<'_>) -> Result<()> {
+    let settings = with_lockable(64 << 10);
+    let (server, client) = bench.benchmark(&settings, "-t tag_lat -V -w 0 -n 100")?;
+    client.expect(true, &["tcp", "eth0", "Final:"])?;
+    server.expect(true, &[])?;
+    let reason = format!("{}/{}: ", bench.transport, bench.device);
+    let info = bench.run(&settings, &bench.tool("ucx-info"), "-e -u t")?;
+    info.expect(true, &[&reason, "ulimit -l"]).map(drop)
 }
 
 fn survives_loss(bench: &Bench<'_>) -> Result<()> {
