@@ -1,4 +1,4 @@
-//! Interfaces on simulated adapters, driven as a worker would drive them.
+//! Interfaces, mostly on simulated adapters, driven as a worker would drive them.
 #![allow(dead_code, reason = "each test file uses a part")]
 
 use std::collections::BTreeMap;
@@ -17,11 +17,11 @@ pub(crate) fn plugin() -> Plugin {
     unsafe { Plugin::linked(uct_ud_verbs::uct_plugin_ud_verbs) }.unwrap()
 }
 
-/// One interface, on an adapter of its own.
-pub(crate) struct Host {
+/// One interface, and the controls of its adapter if that is simulated.
+pub(crate) struct Host<A = Adapter> {
     pub interface: Interface,
     pub connector: Connector,
-    pub adapter: Adapter,
+    pub adapter: A,
     pub ends: BTreeMap<u32, End>,
     events: Events,
 }
@@ -43,12 +43,18 @@ impl Host {
     }
 
     pub(crate) fn with(model: Model, settings: &[(&str, &str)]) -> Result<Self> {
-        let (adapter, mut config) = (Adapter::plug_in(model), Config::default());
+        let adapter = Adapter::plug_in(model);
+        Self::open(&adapter.port(), adapter, settings)
+    }
+}
+
+impl<A> Host<A> {
+    pub(crate) fn open(port: &str, adapter: A, settings: &[(&str, &str)]) -> Result<Self> {
+        let mut config = Config::default();
         for (name, value) in settings {
             config.set(name, value);
         }
-        let (interface, connector) =
-            plugin().open(&adapter.port(), &config)?.open_interface(true, &config)?;
+        let (interface, connector) = plugin().open(port, &config)?.open_interface(true, &config)?;
         Ok(Self { interface, connector, adapter, ends: BTreeMap::new(), events: Events::default() })
     }
 
@@ -58,7 +64,12 @@ impl Host {
 
     /// Makes a connection that has the id `id` on both sides.
     pub(crate) fn connect(&mut self, peer: &mut Self, id: u32) -> Result<()> {
-        let (offer, parcel) = self.connector.offer(&peer.connector.address()?)?;
+        let address = peer.connector.address()?;
+        self.connect_at(&address, peer, id)
+    }
+
+    pub(crate) fn connect_at(&mut self, address: &[u8], peer: &mut Self, id: u32) -> Result<()> {
+        let (offer, parcel) = self.connector.offer(address)?;
         let [_, our_name] = parcel.words("offer")?;
         let (theirs, answer) = peer.connector.accept(&self.connector.address()?, parcel)?;
         let [_, their_name] = answer.words("answer")?;
