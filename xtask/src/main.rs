@@ -37,10 +37,10 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::ExampleTest => examples::test()?,
         Task::PluginTest => plugin::test()?,
         Task::HostTest => hosts::test()?,
+        Task::LoomTest => loom::test()?,
         Task::RdmaTest(arguments) => rdma::test(&arguments)?,
         Task::RdmaRun(arguments) => return rdma::run(arguments),
         Task::VerbsLayoutTest => rdma::layout::test()?,
-        Task::LoomTest => loom::test()?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -29,7 +29,7 @@ pub(crate) struct Shared {
     pub receives: Option<Arc<SharedReceiveQueue>>,
     /// The queue pairs that peers can send to, and that the interface has not been given.
     pub unattached: Mutex<HashSet<u32>>,
-    /// Those that the host dropped. They may hold buffers and completions, so the interface ends them.
+    /// Those that the host dropped. They may hold receive buffers, so the interface ends them.
     pub abandoned: Mailbox<Box<Connection>>,
     /// Each connection holds a clone.
     pub census: Arc<()>,

@@ -5,7 +5,7 @@
 //! | Window | Spent by | Refilled by |
 //! |---|---|---|
 //! | Slots in our send queue | every operation | our polling a completion at or after it |
-//! | Credits: the peer's receive buffers | messages and notices | the peer, once it has reposted them |
+//! | Credits: the peer's receive buffers | messages and notices | the peer, after reposting |
 //! | Slots for acknowledgements | each acknowledgement | our polling its completion |
 //!
 //! Credits ride on messages. When more than half a window is owed and no message has taken it, an
@@ -101,7 +101,7 @@ impl Flow {
         }
     }
 
-    /// Whether the latest request must be signalled, lest the queue fill with no completion to come.
+    /// Whether the latest request must be signalled, so that a full queue has a completion coming.
     #[inline]
     pub(crate) fn needs_signal(&self, class: Class) -> bool {
         class == Class::Acknowledgement || self.unsignalled >= self.depth / 4

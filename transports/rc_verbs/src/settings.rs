@@ -22,8 +22,9 @@ const USUAL_POOL: usize = 4096;
 
 macro_rules! settings {
     ($($constant:ident: $type:ty = $name:literal, $default:literal, $doc:literal;)*) => {
-        $(const $constant: Setting<$type> = Setting::new(concat!("RC_VERBS_", $name), $default, $doc)
-            .or_named(&[concat!("RC_", $name), concat!("IB_", $name)]);)*
+        $(const $constant: Setting<$type> =
+            Setting::new(concat!("RC_VERBS_", $name), $default, $doc)
+                .or_named(&[concat!("RC_", $name), concat!("IB_", $name)]);)*
 
         const OWN: &[Description] = &[$($constant.description()),*];
     };

@@ -43,7 +43,7 @@ const SERVICE_LEVEL: Setting<Auto<ServiceLevel>> =
 const TRAFFIC_CLASS: Setting<Auto<Byte>> = Setting::new(
     "IB_TRAFFIC_CLASS",
     "auto",
-    "The traffic class of routed packets: with RoCE v2, four times the DSCP, plus ECN. 'auto' is 0.",
+    "The traffic class of routed packets: with RoCE v2, DSCP times 4, plus ECN. 'auto' is 0.",
 );
 
 const HOP_LIMIT: Setting<Byte> =

@@ -116,7 +116,8 @@ proptest! {
             a.assert_no_credit_is_lost(&b);
             b.assert_no_credit_is_lost(&a);
         }
-        while CHORES.iter().any(|&it| a.step(&mut b, it).or_else(|| b.step(&mut a, it)).is_some()) {}
+        let mut either_does = |step| a.step(&mut b, step).or_else(|| b.step(&mut a, step));
+        while CHORES.into_iter().find_map(&mut either_does).is_some() {}
         prop_assert!(a.flow.admits(Class::Message) && b.flow.admits(Class::Message));
     }
 }

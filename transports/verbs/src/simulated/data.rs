@@ -60,7 +60,9 @@ pub(super) unsafe extern "C" fn modify_qp(
         return libc::EINVAL;
     }
     macro_rules! copy {
-        ($($bit:ident => $field:ident)*) => { $(if required & $bit != 0 { old.$field = new.$field })* };
+        ($($bit:ident => $field:ident)*) => {
+            $(if required & $bit != 0 { old.$field = new.$field })*
+        };
     }
     copy! {
         IBV_QP_QKEY => qkey
@@ -116,7 +118,8 @@ unsafe fn enqueue(call: &mut Call<'_>, request: &ibv_send_wr) -> Result<(), c_in
         || parts.len() > pair.limits.max_send_sge as usize
         // To some adapters, a part of length 0 has 2 GiB.
         || parts.iter().any(|part| part.length == 0)
-        || (is_inline && (opcode >= IBV_WR_RDMA_READ || length > pair.limits.max_inline_data.into()))
+        || (is_inline && opcode >= IBV_WR_RDMA_READ)
+        || (is_inline && length > pair.limits.max_inline_data.into())
     {
         return Err(libc::EINVAL);
     }
