@@ -31,12 +31,20 @@ impl Engine {
         options: Options,
     ) -> Result<Posted> {
         self.require(Features::RMA)?;
+        let data = match data.into_span() {
+            Ok(span) => match self.direct(id, key, &key.put)? {
+                Some(mapping) => {
+                    let address = key.locate(offset, span.len(), Access::WRITE)?;
+                    // SAFETY: The caller's promise.
+                    unsafe { mapping.put(Buffer::new(span.cast(), span.len()), address) }
+                        .map_err(Error::from_access)?;
+                    return Ok(self.done_directly(id, span.len(), 0));
+                }
+                None => span.into(),
+            },
+            Err(data) => self.check_key(id, key).map(|_| data)?,
+        };
         let address = key.locate(offset, data.len(), Access::WRITE)?;
-        if let Some((mapping, source)) = self.direct(id, key, &key.put)?.zip(data.whole()) {
-            // SAFETY: The caller's promise.
-            unsafe { mapping.put(source, address) }.map_err(Error::from_access)?;
-            return Ok(self.done_directly(id, source.length, 0));
-        }
         let work = Work::Put { key: Arc::clone(key), address, notice: None };
         self.post_access(id, work, data, options)
     }
@@ -104,12 +112,20 @@ impl Engine {
         options: Options,
     ) -> Result<Posted> {
         self.require(Features::RMA)?;
+        let data = match data.into_span() {
+            Ok(span) => match self.direct(id, key, &key.get)? {
+                Some(mapping) => {
+                    let address = key.locate(offset, span.len(), Access::READ)?;
+                    // SAFETY: The caller's promise.
+                    unsafe { mapping.get(Buffer::new(span.cast(), span.len()), address) }
+                        .map_err(Error::from_access)?;
+                    return Ok(self.done_directly(id, span.len(), 0));
+                }
+                None => span.into(),
+            },
+            Err(data) => self.check_key(id, key).map(|_| data)?,
+        };
         let address = key.locate(offset, data.len(), Access::READ)?;
-        if let Some((mapping, room)) = self.direct(id, key, &key.get)?.zip(data.whole()) {
-            // SAFETY: The caller's promise.
-            unsafe { mapping.get(room, address) }.map_err(Error::from_access)?;
-            return Ok(self.done_directly(id, room.length, 0));
-        }
         self.post_access(
             id,
             Work::Get { key: Arc::clone(key), address, by_message: false },
