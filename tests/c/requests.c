@@ -175,6 +175,20 @@ static void a_cancel_calls_back_at_once(void)
     ucp_request_free(request);
 }
 
+static void cancel_another(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *other)
+{
+    ucp_request_cancel(b, other);
+    CHECK(ucp_request_check_status(other) == UCS_ERR_CANCELED);
+    ucp_request_free(other);
+}
+
+static void a_cancel_from_a_callback_is_as_prompt(void)
+{
+    ucp_request_param_t param = calling(cancel_another, ucp_tag_recv_nbx(b, NULL, 0, 6, -1, &plain), 0);
+    void *request = ucp_tag_recv_nbx(b, NULL, 0, 13, -1, &param);
+    CHECK(finish(ucp_tag_send_nbx(ep, NULL, 0, 13, &plain)) == UCS_OK && finish(request) == UCS_OK);
+}
+
 static void free_silences_and_release_does_not(void)
 {
     unsigned char *sent = pattern(7, LARGE), *received = malloc(LARGE);
@@ -371,6 +385,7 @@ int main(void)
     a_request_can_be_on_the_stack();
     only_a_request_has_a_callback();
     a_cancel_calls_back_at_once();
+    a_cancel_from_a_callback_is_as_prompt();
     free_silences_and_release_does_not();
     active_data_can_be_kept();
     a_generic_datatype_need_not_split_elements();

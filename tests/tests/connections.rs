@@ -8,7 +8,7 @@ use ucp::{Address, Error, Worker};
 use ucx_tests::*;
 
 on_transports!(
-    [shm, tcp],
+    [shm, tcp, named],
     both_sides_connect_at_once,
     a_peer_need_not_progress_to_be_reached,
     the_peers_endpoint_outlives_ours,
@@ -19,6 +19,7 @@ on_transports!(
     a_new_endpoint_avoids_a_connection_that_is_over,
     an_orderly_end_is_no_lost_connection,
     many_peers_are_all_heard,
+    a_close_succeeds_after_the_peer_has_closed_and_left,
     a_worker_that_is_gone_is_unreachable,
 );
 
@@ -264,4 +265,17 @@ fn an_orderly_end_is_no_lost_connection(setup: Setup) {
     let mut fetch = None;
     progress_until(&[&a], || fetches.try_recv().map(|request| fetch = Some(request)).is_ok());
     assert_eq!(wait(fetch.unwrap()).unwrap_err().error, Error::Cancelled);
+}
+
+/// As the ranks of a job do, of which one is slow.
+fn a_close_succeeds_after_the_peer_has_closed_and_left(setup: Setup) {
+    let [a, b] = two_workers(setup, &[]);
+    let (ours, theirs) = joined(&a, &b);
+    let receive = b.tag_receive(vec![0], 1);
+    finish(&[&a, &b], ours.tag_send("!", 1)).unwrap();
+    finish(&[&a, &b], receive).unwrap();
+    finish(&[&a, &b], theirs.close()).unwrap();
+    drop(b);
+    progress_until(&[&a], || ours.counters().unwrap().lanes.is_empty());
+    wait(ours.close()).unwrap();
 }

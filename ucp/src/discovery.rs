@@ -121,20 +121,19 @@ impl Search<'_> {
             ));
         }
         let domain = plugin.open(name, self.config)?;
-        if capabilities.reach == Reach::Network && !capabilities.features.contains(Features::SOCKET)
+        let (transport, device) = (plugin.name().to_owned(), name.to_owned());
+        let resource =
+            Resource { transport, device, origin: plugin.origin().clone(), capabilities };
+        // One that refuses even a first interface is not worth registering memory with. Whatever
+        // its status, that is no bad setting: those were read to list the devices.
+        if resource.is_adapter()
+            && let Err(error) = domain.open_interface(false, self.config)
         {
-            // An adapter can open and then refuse queues or locked memory. Found now, that costs
-            // only this device, and not every worker.
-            let probe = domain.open_interface(false, self.config);
-            probe.inspect_err(|error| log_warn!("not using {}/{name}: {error}", plugin.name()))?;
+            log_warn!("not using {resource}: {error}");
+            return Err(ucs::error!(NoDevice, "{error}"));
         }
         self.found.domains.push(domain);
-        self.found.resources.push(Resource {
-            transport: plugin.name().to_owned(),
-            device: name.to_owned(),
-            origin: plugin.origin().clone(),
-            capabilities,
-        });
+        self.found.resources.push(resource);
         Ok(())
     }
 

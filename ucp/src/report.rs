@@ -23,6 +23,15 @@ pub struct Resource {
     pub capabilities: uct::Capabilities,
 }
 
+impl Resource {
+    /// Whether it leads to other hosts by a way of its own, without sockets. Such a device can run
+    /// out of queues or locked memory while the others still work.
+    pub(crate) fn is_adapter(&self) -> bool {
+        let uct::Capabilities { reach, features, .. } = self.capabilities;
+        reach == uct::Reach::Network && !features.contains(uct::Features::SOCKET)
+    }
+}
+
 impl Display for Resource {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.transport, self.device)

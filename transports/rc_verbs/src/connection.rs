@@ -45,6 +45,10 @@ pub(crate) struct Connection {
     pub will_flush: bool,
     /// Whether the device has said that it takes no more from the shared receive queue.
     pub is_spent: bool,
+    /// Whether an operation is known not to have arrived.
+    pub has_lost: bool,
+    /// The `wr_id` of the empty request that was posted in the error state, and is no loss.
+    pub parting_mark: Option<u64>,
     /// Whether it is on the [`Agenda`].
     is_listed: bool,
     _census: Arc<()>,
@@ -106,6 +110,8 @@ impl Connection {
             ring,
             id: None,
             failure: None,
+            has_lost: false,
+            parting_mark: None,
             flow,
             tickets: Shares::default(),
             max_payload,

@@ -174,6 +174,19 @@ impl Interface for RcInterface {
         self.post_chain();
         if let Ok(connection) = self.table.get(id) {
             connection.fail(hung_up(), Cause::Known, &mut self.sender.agenda);
+            // A request that has not arrived now fails. One more shows that the unsignalled ones
+            // before it did arrive, so that a close after the peer's own can still succeed.
+            let has_room =
+                connection.flow.admits(Class::OneSided) && self.sender.admits_operation(connection);
+            if has_room
+                && connection.will_flush
+                && !connection.records.is_empty()
+                && connection.parting_mark.is_none()
+            {
+                connection.parting_mark =
+                    Some(connection.oldest.wrapping_add(connection.records.len() as u64));
+                let _ = Turn::new(&mut self.sender, connection, Class::OneSided).mark();
+            }
         }
     }
 
@@ -326,11 +339,14 @@ impl Interface for RcInterface {
         // What is held back can still ask for the completion that the flush needs.
         self.sender.must_signal |= self.sender.owner == Some(id) && self.sender.chained > 0;
         self.post_chain();
+        if self.table.get(id)?.failure.is_some() {
+            self.poll_sends();
+        }
         let connection = self.table.get(id)?;
-        if connection.failure.is_none() && connection.emulation.is_none() {
+        if !connection.has_lost && connection.emulation.is_none() {
             match connection.records.iter_mut().rfind(|it| it.class != Class::Acknowledgement) {
                 None => return Ok(Outcome::Done),
-                Some(last) if connection.flow.ends_in_signal() => {
+                Some(last) if connection.failure.is_none() && connection.flow.ends_in_signal() => {
                     last.operations += 1;
                     connection.awaited += 1;
                     return Ok(Outcome::Later);

@@ -165,6 +165,8 @@ impl Sender {
         }
         let has_succeeded = completion.status == sys::IBV_WC_SUCCESS;
         if !has_succeeded {
+            connection.has_lost |= connection.parting_mark != Some(completion.wr_id)
+                && connection.records[place as usize].class != Class::Acknowledgement;
             self.fail(connection, completion);
         }
         for _ in 0..=place {

@@ -36,7 +36,7 @@ pub(crate) struct Arrival<'a> {
 ///
 /// Difference: `UCP_AM_RECV_ATTR_FLAG_DATA` is set only where `UCP_AM_FLAG_PERSISTENT_DATA` or an
 /// alignment asks for a copy. A reply endpoint that the library made lasts until it is closed or
-/// its worker destroyed.
+/// its worker destroyed. A declined rendezvous succeeds at the sender, whatever the handler returns.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
     worker: ucp_worker_h,
@@ -182,9 +182,10 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
 ) -> ucs_status_ptr_t {
     entry("ucp_am_recv_data_nbx", || {
         let (worker, param) = (Worker::enter(worker)?, given(param, "param")?);
+        let lent = take_back(&worker, data_desc)?;
         post(&worker, param, Kind::ActiveData, |options| {
             let sink = Data::new(buffer, count, param).sink()?;
-            match take_back(&worker, data_desc)? {
+            match lent {
                 Lent::Announcement(held) => raw::held_receive(*held, sink, options),
                 Lent::Copy(copy, offset) => sink.fill(&copy[offset..]).map(Posted::Done),
             }

@@ -214,10 +214,10 @@ impl Drop for Transfer {
     }
 }
 
-/// Makes a datatype from callbacks. They must not use the worker.
+/// Makes a datatype from callbacks.
 ///
 /// Difference: If `unpack` fails, the receive ends with `UCS_ERR_IO_ERROR`, and the log has its
-/// status.
+/// status. `pack` must be able to fill something of 4,096 bytes. No callback may use the worker.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_dt_create_generic(
     ops: *const ucp_generic_dt_ops_t,

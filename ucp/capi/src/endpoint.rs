@@ -125,7 +125,9 @@ unsafe fn tell_of_failure(endpoint: &Weak<Endpoint>, error: &Error) {
 
 /// Makes an endpoint to a worker's address, to a listener, or to the client of a request.
 ///
-/// Difference: Failures are detected in every mode. A worker's client id is always sent.
+/// Difference: Failures are detected in every mode. After the handler has told of a client's or a
+/// server's orderly close, sends still succeed for as long as that side's worker lives.
+/// A worker's client id is always sent.
 /// `UCP_ERR_HANDLING_MODE_FAILOVER`, a local socket address, and
 /// `UCP_EP_PARAMS_FLAGS_NO_LOOPBACK` to one's own worker are not supported.
 #[unsafe(no_mangle)]
@@ -185,7 +187,8 @@ unsafe fn open(worker: &ucp::Worker, params: &ucp_ep_params_t) -> Result<(ucp::E
 /// UCP_EP_CLOSE_FLAG_FORCE at once, cancelling what is pending.
 ///
 /// Difference: It waits for sends that have not been matched, for up to `UCX_CLOSE_TIMEOUT`. A
-/// forced close also fails the peer's endpoint to this worker.
+/// forced close also fails the peer's endpoint to this worker. From a callback, the requests that
+/// it cancels end after that has returned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_close_nbx(
     ep: ucp_ep_h,
@@ -197,8 +200,7 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
         flags.within(UCP_EP_CLOSE_FLAG_FORCE, "flags")?;
         let endpoint = Endpoint::remove(&worker, ep).ok_or_else(|| invalid("ep is not open"))?;
         endpoint.departure.get().map_or(Ok(()), |token| raw::cancel(&worker.inner, token))?;
-        let has_failed = endpoint.inner.status().is_err();
-        if !flags.has(UCP_EP_CLOSE_FLAG_FORCE) && !has_failed {
+        if !flags.has(UCP_EP_CLOSE_FLAG_FORCE) {
             return post(&worker, param, Kind::Send, |options| raw::close(endpoint.inner, options));
         }
         endpoint.inner.abort();

@@ -142,10 +142,16 @@ impl Request {
     }
 }
 
-/// Whether the caller wants the operation to complete now, or not to start.
+/// Whether the caller wants the operation to complete now, or not to start, and it is one on the
+/// host's memory.
 #[inline(always)]
 pub(crate) fn is_now_or_never(param: &ucp_request_param_t) -> bool {
-    param.op_attr_mask.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+    param.op_attr_mask.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && is_on_host(param)
+}
+
+fn is_on_host(param: &ucp_request_param_t) -> bool {
+    let memory = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_MEMORY_TYPE, &param.memory_type);
+    matches!(memory, None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN))
 }
 
 /// The answer to such a caller, from a `try_*` call.
@@ -202,8 +208,7 @@ pub(crate) unsafe fn post(
 /// Whatever has a way to complete at once has tried that already.
 #[cold]
 fn refuse(param: &ucp_request_param_t) -> Result<Option<ucs_status_ptr_t>> {
-    let memory = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_MEMORY_TYPE, &param.memory_type);
-    if !matches!(memory, None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN)) {
+    if !is_on_host(param) {
         return Err(unsupported("memory other than the host's"));
     }
     Ok(is_now_or_never(param).then(|| as_pointer(UCS_ERR_NO_RESOURCE)))
@@ -238,7 +243,7 @@ unsafe fn end_at_once(
 }
 
 /// Once the status is final the request is the program's again, so all is read before that.
-unsafe fn on_end(request: *mut (), result: Result<Summary>) {
+pub(crate) unsafe fn on_end(request: *mut (), result: Result<Summary>) {
     if request::is_silent() {
         return;
     }

@@ -5,13 +5,13 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicI8, AtomicUsize, Ordering};
 use std::{ptr, slice};
 
-use ucp::Result;
 use ucp::raw::{self, Token};
+use ucp::{Error, Result};
 
 use crate::api::*;
 use crate::convert::write_text;
 use crate::entry::{Bits, checked, entry, given, invalid, wanted};
-use crate::post::{Callback, Kind};
+use crate::post::{Callback, Kind, on_end};
 use crate::worker::Worker;
 
 /// The bytes of ours in front of a request. They keep the program's aligned as `malloc` would.
@@ -245,8 +245,10 @@ pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut 
         if let (UCS_INPROGRESS, Kind::Tag, Some(token)) =
             ((*request).status.load(Ordering::Relaxed), (*request).kind, (*request).token)
         {
-            raw::cancel(&worker.inner, token)?;
-            worker.calling_back(raw::run_callbacks);
+            // Also from a callback, the request has ended when this returns.
+            if raw::withdraw(&worker.inner, token)? {
+                worker.calling_back(|_| on_end(request.cast(), Err(Error::Cancelled)));
+            }
         }
         Ok(())
     });
@@ -265,6 +267,8 @@ pub unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
 }
 
 /// A request to pass with UCP_OP_ATTR_FIELD_REQUEST, or NULL if there is no memory.
+///
+/// Difference: UCX's header says that this always gives NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_alloc(worker: ucp_worker_h) -> *mut c_void {
     let mut handle = ptr::null_mut();

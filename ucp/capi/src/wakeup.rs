@@ -1,5 +1,6 @@
 //! Sleeping until a worker has something to do. It needs UCP_FEATURE_WAKEUP.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
@@ -18,6 +19,8 @@ pub(crate) struct Wakeup {
     alarm: Result<Alarm>,
     /// Whether the descriptor is in an epoll set of the program's, which it leaves as it closes.
     is_external: bool,
+    /// Whether a thread may be asleep on it.
+    is_armed: Cell<bool>,
 }
 
 impl Wakeup {
@@ -35,7 +38,23 @@ impl Wakeup {
             epoll::add(BorrowedFd::borrow_raw(set), descriptor, EventData::new_ptr(data), flags)
                 .or_cannot("add the worker to event_fd")?;
         }
-        Ok(Self { alarm: worker.alarm(), is_external: set.is_some() })
+        Ok(Self { alarm: worker.alarm(), is_external: set.is_some(), is_armed: Cell::new(false) })
+    }
+
+    /// Another thread's call may undo the arming, or end what the sleeper waits for.
+    #[inline]
+    pub(crate) fn disturb(&self) {
+        if self.is_armed.take()
+            && let Ok(alarm) = &self.alarm
+        {
+            alarm.ring();
+        }
+    }
+}
+
+impl Worker {
+    fn arm(&self) -> Result<bool> {
+        self.inner.arm().inspect(|&is_armed| self.wakeup.is_armed.set(is_armed))
     }
 }
 
@@ -58,7 +77,7 @@ pub unsafe extern "C" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
     entry("ucp_worker_arm", || {
-        Ok(if Worker::enter(worker)?.inner.arm()? { UCS_OK } else { UCS_ERR_BUSY })
+        Ok(if Worker::enter(worker)?.arm()? { UCS_OK } else { UCS_ERR_BUSY })
     })
 }
 
@@ -67,7 +86,7 @@ pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
 pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
     checked("ucp_worker_wait", || {
         let turn = Worker::enter(worker)?;
-        let (descriptor, is_armed) = (turn.inner.descriptor()?.as_raw_fd(), turn.inner.arm()?);
+        let (descriptor, is_armed) = (turn.inner.descriptor()?.as_raw_fd(), turn.arm()?);
         drop(turn);
         if is_armed {
             // Whatever ends the wait, the program looks again.

@@ -55,7 +55,10 @@ impl Worker {
     #[inline(always)]
     pub(crate) unsafe fn enter<'a>(worker: *const Self) -> Result<Turn<'a>> {
         let worker = given(worker, "worker")?;
-        Ok(Turn { worker, _lock: worker.lock.as_ref().map(ReentrantMutex::lock) })
+        let Some(lock) = &worker.lock else { return Ok(Turn { worker, _lock: None }) };
+        let lock = lock.lock();
+        worker.wakeup.disturb();
+        Ok(Turn { worker, _lock: Some(lock) })
     }
 
     /// Runs `action`, which may call the program back.
@@ -79,7 +82,7 @@ impl Deref for Turn<'_> {
 
 /// Makes a worker.
 ///
-/// Difference: The processor mask is not used.
+/// Difference: The processor mask and the flags are not used.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_create(
     context: ucp_context_h,

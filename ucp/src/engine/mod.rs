@@ -52,6 +52,7 @@ mod unexpected;
 mod watch;
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::{Deref, DerefMut};
 
 use ucs::mpool::{BufferPool, Pool};
 use ucs::ptr_map::{Key, PtrMap};
@@ -123,9 +124,28 @@ pub(crate) struct Engine {
 }
 
 struct Port {
-    interface: Interface,
+    interface: Slot,
     /// The lanes that carry messages, or wait for completions. Without any it is not polled.
     listeners: usize,
+}
+
+/// Empty for an adapter that had no room for this worker. No lane is then ever on it.
+struct Slot(Option<Interface>);
+
+impl Deref for Slot {
+    type Target = Interface;
+
+    #[inline(always)]
+    fn deref(&self) -> &Interface {
+        self.0.as_ref().expect("a lane's port is open")
+    }
+}
+
+impl DerefMut for Slot {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Interface {
+        self.0.as_mut().expect("a lane's port is open")
+    }
 }
 
 impl Engine {
@@ -135,9 +155,12 @@ impl Engine {
         let wakeup = shared.features.contains(Features::WAKEUP);
         let (mut ports, mut connectors) = (Vec::new(), Vec::new());
         for (domain, resource) in shared.inventory.domains.iter().zip(context.resources()) {
-            let opened = domain.open_interface(wakeup, &shared.config);
-            let (interface, connector) = opened.map_err(|error| error.context(resource))?;
-            ports.push(Port { interface, listeners: 0 });
+            let (interface, connector) = match domain.open_interface(wakeup, &shared.config) {
+                Ok((interface, connector)) => (Some(interface), Ok(connector)),
+                Err(error) if resource.is_adapter() => (None, Err(error)),
+                Err(error) => return Err(error.context(resource).into()),
+            };
+            ports.push(Port { interface: Slot(interface), listeners: 0 });
             connectors.push(connector);
         }
         let control = Control::start(&context, connectors, client_id)?;

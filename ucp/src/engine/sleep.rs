@@ -16,7 +16,8 @@ const NAP: Duration = Duration::from_millis(5);
 impl Engine {
     /// What turns readable, after [`Self::arm`], when there is work.
     fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let interfaces = self.ports.iter().filter_map(|port| port.interface.descriptor());
+        let interfaces =
+            self.ports.iter().filter_map(|port| port.interface.0.as_ref()?.descriptor());
         interfaces.chain(self.control.as_ref().map(|control| control.mailbox.as_fd()))
     }
 
@@ -40,8 +41,15 @@ impl Engine {
             return Ok(false);
         }
         let mut is_idle = self.upcalls.is_empty() && self.doomed.is_empty() && self.allowance >= 0;
-        for port in &mut self.ports {
-            is_idle = is_idle && port.interface.arm()?;
+        for (index, port) in self.ports.iter_mut().enumerate() {
+            let (true, Some(interface)) = (is_idle, &mut port.interface.0) else { continue };
+            is_idle = interface.arm()?;
+            // What a closed lane left behind is cleared only by polling.
+            match (port.listeners, self.polled.contains(&index)) {
+                (0, false) if !is_idle => self.polled.push(index),
+                (0, true) => self.round.must_prune |= is_idle,
+                _ => {}
+            }
         }
         Ok(is_idle)
     }

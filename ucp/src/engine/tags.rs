@@ -88,6 +88,17 @@ impl Engine {
         self.take_unexpected(place, |_, tag, bytes| copy_whole(&mut data, tag, bytes)).map(Some)
     }
 
+    pub(crate) fn withdraw_receive(&mut self, key: Key) -> bool {
+        let work = self.operations.get(key).map(|operation| &operation.work);
+        let is_unmatched =
+            matches!(work, Some(Work::Receive(Receive { stage: Stage::Posted, .. })));
+        if is_unmatched {
+            self.disown(key, None);
+            self.cancel_receive(key);
+        }
+        is_unmatched
+    }
+
     /// One that has matched runs on, but will not wait for another message if that one is withdrawn.
     pub(super) fn cancel_receive(&mut self, key: Key) {
         if let Some(Operation { work: Work::Receive(receive), .. }) = self.operations.get_mut(key)

@@ -311,6 +311,12 @@ pub fn cancel<M: Mode>(worker: &Worker<M>, token: Token) -> Result<()> {
     worker.shared.engine().map(|mut engine| engine.cancel(token.0))
 }
 
+/// Ends a tagged receive that has matched nothing, with no callback and no result, and says whether
+/// it did. Its buffer is then free.
+pub fn withdraw<M: Mode>(worker: &Worker<M>, token: Token) -> Result<bool> {
+    worker.shared.engine().map(|mut engine| engine.withdraw_receive(token.0))
+}
+
 /// Lets an operation go on, with no callback and no result. Its buffer is in use until it ends.
 pub fn forget<M: Mode>(worker: &Worker<M>, token: Token) -> Result<()> {
     worker.shared.engine().map(|mut engine| engine.disown(token.0, None))

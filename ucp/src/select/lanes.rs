@@ -136,6 +136,12 @@ impl Selector<'_> {
         let features =
             crate::Features::from_bits_truncate(self.local.features | self.remote.features);
 
+        // A device's atomics have one possible lane, which no other may stand in the way of.
+        let is_reserved =
+            |pair: &&Pair| self.has_device_atomics() && self.can_serve(Role::Atomics, **pair);
+        let reserved = usable.iter().find(is_reserved).copied();
+        let usable: Vec<_> =
+            usable.into_iter().filter(|&pair| reserved.is_none_or(|it| fit(it, pair))).collect();
         let mut plan = Plan::default();
         for role in Role::ALL.into_iter().filter(|role| role.is_wanted(features)) {
             let candidates = usable.iter().copied().filter(|&pair| {
@@ -185,11 +191,14 @@ impl Selector<'_> {
     /// would cost what the first was chosen to save. Only a device's atomics have no other way.
     fn is_worth_adding(&self, role: Role, pair: Pair, plan: &Plan) -> bool {
         let Some(first) = plan.lanes.first().map(|&first| self.profile(first)) else { return true };
-        let sides = [self.local.atomics, self.remote.atomics];
         let lane = self.profile(pair);
-        role == Role::Atomics && sides.iter().any(|side| matches!(side, Atomics::Device(_)))
+        role == Role::Atomics && self.has_device_atomics()
             || !lane.reaches(Reach::Network)
             || first.reaches(Reach::Network) && (self.scales(&lane) || !self.scales(&first))
+    }
+
+    fn has_device_atomics(&self) -> bool {
+        [self.local, self.remote].iter().any(|side| matches!(side.atomics, Atomics::Device(_)))
     }
 
     fn scales(&self, lane: &Profile) -> bool {

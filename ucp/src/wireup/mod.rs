@@ -37,7 +37,7 @@ use std::time::{Duration, Instant};
 
 use ucs::event::{self, Mailbox, Task, TaskHandle, Wait};
 use ucs::ptr_map::Key;
-use uct::{Connector, Parcel};
+use uct::{Capabilities, Connector, Features, Parcel};
 
 pub(crate) use self::doors::Caller;
 pub use self::inspection::inspect;
@@ -98,21 +98,33 @@ pub(crate) struct Control {
 }
 
 impl Control {
-    /// Starts to listen for a new worker, which has a connector for each of the context's resources.
+    /// Starts to listen for a new worker, which has a connector for each of the context's resources,
+    /// or the reason why not.
     pub(crate) fn start(
         context: &Context,
-        connectors: Vec<Connector>,
+        connectors: Vec<ucs::Result<Connector>>,
         client_id: Option<u64>,
     ) -> Result<Self> {
         let ports = context.resources().iter().zip(&connectors).map(|(resource, connector)| {
-            Ok(Port {
-                transport: resource.transport.clone(),
-                device: resource.device.clone(),
-                profile: (&resource.capabilities).into(),
-                address: connector.address()?,
-            })
+            let (capabilities, address) = match connector {
+                Ok(connector) => (resource.capabilities, connector.address()?),
+                Err(error) => {
+                    ucs::log_warn!("a worker cannot use {resource}: {error}");
+                    (
+                        Capabilities { features: Features::empty(), ..resource.capabilities },
+                        Vec::new(),
+                    )
+                }
+            };
+            let (transport, device) = (resource.transport.clone(), resource.device.clone());
+            Ok(Port { transport, device, profile: (&capabilities).into(), address })
         });
         let (worker, ports) = (ucs::random_u64(), ports.collect::<Result<Vec<_>>>()?);
+        if !ports.iter().any(|port| port.profile.has(Features::MESSAGES))
+            && let Some(Err(error)) = connectors.iter().find(|connector| connector.is_err())
+        {
+            return Err(error.clone().into());
+        }
         let mut identity = Identity {
             worker,
             context: context.0.id,

@@ -20,11 +20,15 @@ use crate::{Address, Context};
 pub(super) struct Local {
     pub context: Context,
     pub address: Address,
-    pub connectors: Vec<Connector>,
+    pub connectors: Vec<Result<Connector>>,
     pub client_id: Option<u64>,
 }
 
 impl Local {
+    fn connector(&self, pair: Pair) -> Result<&Connector> {
+        self.connectors[pair.local].as_ref().map_err(Clone::clone)
+    }
+
     /// Fails if no negotiation with `peer` could succeed.
     pub(super) fn foresee(&self, peer: &Address) -> Result<()> {
         Negotiation::new(peer.clone(), true).select(self).map(drop)
@@ -160,7 +164,7 @@ impl Negotiation {
         }
         let (mut offers, mut parcels) = (Vec::new(), Vec::new());
         for &pair in &plan.lanes {
-            match local.connectors[pair.local].offer(self.remote_address(pair)) {
+            match local.connector(pair)?.offer(self.remote_address(pair)) {
                 Ok((offer, parcel)) => {
                     offers.push(offer);
                     parcels.push(parcel);
@@ -178,9 +182,10 @@ impl Negotiation {
         for (&pair, offer) in plan.lanes.iter().zip(offers) {
             let accepted =
                 self.with_selector(local, |selector| selector.check(pair)).and_then(|()| {
-                    let connector = &local.connectors[pair.local];
                     self.with_socket(local, pair, offer)
-                        .and_then(|offer| connector.accept(self.remote_address(pair), offer))
+                        .and_then(|offer| {
+                            local.connector(pair)?.accept(self.remote_address(pair), offer)
+                        })
                         .map_err(|error| error.to_string())
                 });
             match accepted {
@@ -214,7 +219,7 @@ impl Negotiation {
                 return self.retry(local, pair, format!("the peer says: {}", printable(&reason)));
             }
             let answer = self.with_socket(local, pair, answer);
-            match answer.and_then(|answer| local.connectors[pair.local].complete(offer, answer)) {
+            match answer.and_then(|answer| local.connector(pair)?.complete(offer, answer)) {
                 Ok(endpoint) => endpoints.push(endpoint),
                 Err(error) => return self.retry(local, pair, error.to_string()),
             }
@@ -255,8 +260,11 @@ impl Negotiation {
         let veto = |pair: Pair| match self.struck_off.iter().find(|(other, _)| *other == pair) {
             Some((_, reason)) => Some(reason.clone()),
             None => {
-                let connector = &local.connectors[pair.local];
-                connector.reaches(self.remote_address(pair)).err().map(|error| error.to_string())
+                let connector = local.connector(pair);
+                connector
+                    .and_then(|it| it.reaches(self.remote_address(pair)))
+                    .err()
+                    .map(|error| error.to_string())
             }
         };
         action(&Selector {

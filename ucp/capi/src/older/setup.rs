@@ -3,7 +3,7 @@
 use std::ffi::{c_uint, c_void};
 use std::ptr;
 
-use super::block;
+use super::{block, let_go};
 use crate::api::*;
 use crate::convert::duplicate;
 use crate::endpoint::{Endpoint, ucp_ep_close_nbx};
@@ -82,8 +82,12 @@ pub unsafe extern "C" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
     ucp_ep_close_nbx(ep, &no_options())
 }
 
-/// The same, but it progresses until the close has completed.
+/// The same, but it progresses until the close has completed, unless a callback calls it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
-    block("ucp_ep_destroy", Endpoint::worker_of(ep), |param| ucp_ep_close_nbx(ep, &param));
+    if Endpoint::enter(ep).is_ok_and(|(_, worker)| worker.is_progressing.get()) {
+        let_go(ucp_ep_close_nbx(ep, &no_options()));
+    } else {
+        block("ucp_ep_destroy", Endpoint::worker_of(ep), |param| ucp_ep_close_nbx(ep, &param));
+    }
 }

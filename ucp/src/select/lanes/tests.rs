@@ -251,3 +251,12 @@ fn atomics_take_the_way_that_the_owner_chose() {
     assert_eq!(lane(Atomics::Device(1), 1).unwrap(), "rc>rc");
     assert_eq!(lane(Atomics::Device(1), 2).unwrap(), "rc>rc");
 }
+
+#[test]
+fn a_faster_adapter_does_not_displace_the_one_for_atomics() {
+    let (mut a, b) = (rdma_host(1, 1, Atomics::Device(1)), rdma_host(2, 2, Atomics::Device(1)));
+    let mut faster = Port { device: "faster".into(), ..a.ports[1].clone() };
+    faster.profile.latency /= 10.0;
+    a.ports.push(faster);
+    assert_eq!(chosen(&selector(&a, &b), Role::Atomics).unwrap(), "rc>rc");
+}
