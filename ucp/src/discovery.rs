@@ -191,7 +191,12 @@ impl Search<'_> {
             rejections.filter(|it| wanted.allows(&it.transport) && !open.contains(&&*it.transport));
         let reasons = reasons.map(Rejection::to_string).collect::<Vec<_>>().join("; ");
         let names = Some(names.join("', '")).filter(|names| !names.is_empty())?;
-        Some(format!("UCX_TLS names '{names}', which cannot be used here ({reasons})"))
+        let others: Vec<_> = transports.iter().copied().filter(|it| !wanted.allows(it)).collect();
+        let others = match others.join(", ") {
+            none if none.is_empty() => none,
+            others => format!(", and leaves out {others}"),
+        };
+        Some(format!("UCX_TLS names '{names}', which cannot be used here ({reasons}){others}"))
     }
 
     fn nothing_usable(&self, mut reasons: Vec<String>) -> ucs::Error {

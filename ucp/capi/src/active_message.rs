@@ -152,7 +152,12 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
             return tried(endpoint.inner.try_am_send(id, header, &*span));
         }
         post(&worker, param, Kind::Send, |options| {
-            raw::am_send_as(&endpoint.inner, (id, manner), header, data.source()?, options)
+            data.send(
+                #[inline(always)]
+                move |source| {
+                    raw::am_send_as(&endpoint.inner, (id, manner), header, source, options)
+                },
+            )
         })
     })
 }

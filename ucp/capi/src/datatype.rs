@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use ucp::raw::{Sink, Source};
+use ucp::raw::{Posted, Sink, Source};
 use ucp::{Pack, Result, Unpack};
 
 use crate::api::*;
@@ -54,6 +54,30 @@ impl Data {
         self.span()?.map_or_else(|| self.other_sink(), |span| Ok(span.into()))
     }
 
+    /// Gives `operation` its own copy for contiguous data, whose source then stays in registers.
+    #[inline(always)]
+    pub(crate) unsafe fn send(
+        self,
+        operation: impl FnOnce(Source) -> Result<Posted>,
+    ) -> Result<Posted> {
+        match self.span()? {
+            Some(span) => operation(span.cast_const().into()),
+            None => out_of_line(move || operation(self.other_source()?)),
+        }
+    }
+
+    /// The same for a sink.
+    #[inline(always)]
+    pub(crate) unsafe fn fill(
+        self,
+        operation: impl FnOnce(Sink) -> Result<Posted>,
+    ) -> Result<Posted> {
+        match self.span()? {
+            Some(span) => operation(span.into()),
+            None => out_of_line(move || operation(self.other_sink()?)),
+        }
+    }
+
     #[inline(never)]
     unsafe fn other_source(self) -> Result<Source> {
         match self.generic() {
@@ -96,6 +120,12 @@ impl Data {
         }
         Ok(vector.iter().map(|part| ptr::slice_from_raw_parts_mut(part.buffer.cast(), part.length)))
     }
+}
+
+#[cold]
+#[inline(never)]
+fn out_of_line(operation: impl FnOnce() -> Result<Posted>) -> Result<Posted> {
+    operation()
 }
 
 /// Its address is aligned, which leaves room for the class in a datatype's low bits.

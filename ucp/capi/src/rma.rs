@@ -37,7 +37,11 @@ pub unsafe extern "C" fn ucp_put_nbx(
             return tried(endpoint.inner.try_put(&*span, &key.0, key.offset(remote_addr)));
         }
         post(&worker, param, Kind::Send, |options| {
-            raw::put(&endpoint.inner, data.source()?, &key.0, key.offset(remote_addr), options)
+            let offset = key.offset(remote_addr);
+            data.send(
+                #[inline(always)]
+                move |source| raw::put(&endpoint.inner, source, &key.0, offset, options),
+            )
         })
     })
 }
@@ -58,8 +62,12 @@ pub unsafe extern "C" fn ucp_get_nbx(
             if count == 0 {
                 return Ok(Posted::Done(Summary::default()));
             }
-            let (key, sink) = (given(rkey, "rkey")?, Data::new(buffer, count, param).sink()?);
-            raw::get(&endpoint.inner, sink, &key.0, key.offset(remote_addr), options)
+            let (key, data) = (given(rkey, "rkey")?, Data::new(buffer, count, param));
+            let offset = key.offset(remote_addr);
+            data.fill(
+                #[inline(always)]
+                move |sink| raw::get(&endpoint.inner, sink, &key.0, offset, options),
+            )
         })
     })
 }

@@ -30,7 +30,10 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
             return tried(endpoint.inner.try_stream_send(&*span));
         }
         post(&worker, param, Kind::Send, |options| {
-            raw::stream_send(&endpoint.inner, data.source()?, options)
+            data.send(
+                #[inline(always)]
+                move |source| raw::stream_send(&endpoint.inner, source, options),
+            )
         })
     })
 }

@@ -36,7 +36,10 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
             return tried(endpoint.inner.try_tag_send(&*span, tag));
         }
         post(&worker, param, Kind::Send, |options| {
-            raw::tag_send(&endpoint.inner, data.source()?, tag, options)
+            data.send(
+                #[inline(always)]
+                move |source| raw::tag_send(&endpoint.inner, source, tag, options),
+            )
         })
     })
 }
@@ -82,7 +85,11 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
             );
         }
         post(&worker, param, Kind::Tag, |options| {
-            raw::tag_receive(&worker.inner, data.sink()?, filter, options)
+            let inner = &worker.inner;
+            data.fill(
+                #[inline(always)]
+                move |sink| raw::tag_receive(inner, sink, filter, options),
+            )
         })
     })
 }

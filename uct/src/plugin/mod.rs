@@ -7,8 +7,10 @@ mod connector;
 mod domain;
 mod interface;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 
 use ucs::config::{Description, Source};
 
@@ -80,7 +82,7 @@ impl Plugin {
                     default: raw.default.get_text(),
                     doc: raw.doc.get_text(),
                     syntax: raw.syntax.get_text(),
-                    other_names: Vec::leak(other_names.collect()),
+                    other_names: intern(other_names.collect()),
                     trusted: raw.trusted,
                 });
             }));
@@ -191,4 +193,13 @@ impl Table {
         }
         Err(ucs::error!(InvalidParam, "{self:?} was given an object of {maker:?}"))
     }
+}
+
+/// Keeps one copy of each list for the life of the process, however often a plugin is loaded.
+fn intern(names: Vec<&'static str>) -> &'static [&'static str] {
+    static LISTS: Mutex<BTreeSet<&[&str]>> = Mutex::new(BTreeSet::new());
+    let mut lists = LISTS.lock().unwrap_or_else(PoisonError::into_inner);
+    let list = lists.get(names.as_slice()).copied().unwrap_or_else(|| names.leak());
+    lists.insert(list);
+    list
 }

@@ -12,6 +12,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
+pub(crate) use self::mpi::open_mpi_on;
 use self::stage::Stage;
 
 /// The choices for a run.

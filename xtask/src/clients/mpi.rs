@@ -26,8 +26,21 @@ const ENVIRONMENT: [(&str, &str); 7] = [
 /// Each program moves more than this, and its launcher less.
 const TRAFFIC: u64 = 4 << 20;
 
+const OPEN_MPI_JOB: [&str; 4] = ["open-mpi/bin/mpicc", "mpi.c", "open-mpi/bin/mpirun", OPEN_MPI];
+
+/// Installs all that two ranks of Open MPI need, and returns what runs them on `transport` and
+/// `device`, with the phrases that show their success.
+pub(crate) fn open_mpi_on(transport: &str, device: &str) -> Result<(Vec<String>, [String; 2])> {
+    let stage = Stage::new()?;
+    stage.prepare()?;
+    let mut settings = stage.settings(transport).to_vec();
+    settings.push(("UCX_NET_DEVICES", device.to_owned()));
+    let words = Job::build(&stage, OPEN_MPI_JOB)?.words(&settings, 2, "check");
+    Ok((words, [proof(transport), "2 ranks passed".to_owned()]))
+}
+
 pub(super) fn open_mpi(stage: &Stage) -> Result<()> {
-    let job = Job::build(stage, ["open-mpi/bin/mpicc", "mpi.c", "open-mpi/bin/mpirun", OPEN_MPI])?;
+    let job = Job::build(stage, OPEN_MPI_JOB)?;
     job.check().and_then(|()| job.check_kill())
 }
 
@@ -79,20 +92,26 @@ impl<'a> Job<'a> {
     }
 
     fn check_kill(&self) -> Result<()> {
-        TRANSPORTS
-            .into_iter()
-            .try_for_each(|it| self.start(it, 2, "kill")?.expect(false, &["rank 1 dies"]))
+        TRANSPORTS.into_iter().try_for_each(|it| {
+            self.start(it, 2, "kill")?.expect(false, &[&proof(it), "rank 1 dies"])
+        })
     }
 
-    /// Only the ranks get our library.
     fn start(&self, transport: &str, ranks: usize, argument: &str) -> Result<Running> {
-        let mut launch = Command::new(self.stage.path(self.launcher));
-        launch
-            .args(self.flags.split(' '))
-            .args(["-n", &ranks.to_string(), "env"])
-            .envs(ENVIRONMENT);
-        launch.args(self.stage.settings(transport).map(|(name, value)| format!("{name}={value}")));
-        launch.arg(&self.program).arg(argument);
+        let mut launch = Command::new("env");
+        launch.args(self.words(&self.stage.settings(transport), ranks, argument));
         Running::start(launch)
+    }
+
+    /// Settings and a command, as `env` takes them. Only the ranks get our library.
+    fn words(&self, settings: &[(&str, String)], ranks: usize, argument: &str) -> Vec<String> {
+        let mut words = Vec::from(ENVIRONMENT.map(|(name, value)| format!("{name}={value}")));
+        words.push(self.stage.path(self.launcher).display().to_string());
+        words.extend(
+            self.flags.split(' ').chain(["-n", &ranks.to_string(), "env"]).map(String::from),
+        );
+        words.extend(settings.iter().map(|(name, value)| format!("{name}={value}")));
+        words.extend([self.program.display().to_string(), argument.to_owned()]);
+        words
     }
 }

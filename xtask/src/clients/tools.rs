@@ -53,7 +53,10 @@ fn survive_a_death(
 ) -> Result<()> {
     let [server, client] = stage.start_pair(hello, sides, transport)?;
     let outputs = [client.finish()?, server.finish()?].concat();
-    anyhow::ensure!(outputs.contains("failure handler called"), "{sides:?}: {outputs}");
+    anyhow::ensure!(
+        outputs.contains("failure handler called") && outputs.contains(&proof(transport)),
+        "{sides:?}: {outputs}"
+    );
     Ok(())
 }
 

@@ -13,6 +13,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "a killed peer", transports: BOTH, run: notices_a_killed_peer },
     Scenario { name: "atomics on the device", transports: RC, run: does_atomics_itself },
     Scenario { name: "8 MiB of lockable memory", transports: RC, run: copies_what_it_cannot_pin },
+    Scenario { name: "Open MPI", transports: RC, run: carries_open_mpi },
 ];
 
 fn is_listed(bench: &Bench<'_>) -> Result<()> {
@@ -50,6 +51,11 @@ fn copies_what_it_cannot_pin(bench: &Bench<'_>) -> Result<()> {
     let program = bench.programs.tests_in("tests/tests/pinned_memory.rs")?[0];
     let phrases = ["will copy what it cannot register", "ulimit -l", "1 passed"];
     bench.run(&settings, program, "::named")?.expect(true, &phrases).map(drop)
+}
+
+fn carries_open_mpi(bench: &Bench<'_>) -> Result<()> {
+    let (words, [lane, success]) = crate::clients::open_mpi_on(bench.transport, bench.device)?;
+    bench.machines[0].run(&words)?.expect(true, &[&lane, &success]).map(drop)
 }
 
 fn run_tests(bench: &Bench<'_>, place: &str, settings: &str, filter: &str) -> Result<()> {
