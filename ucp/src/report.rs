@@ -107,6 +107,8 @@ pub struct EndpointReport {
     pub lanes: Vec<Lane>,
     /// The path of a tagged or active message, for each range of sizes from zero up.
     pub messages: Vec<(RangeInclusive<usize>, Path)>,
+    /// Where that differs for data in memory that the library allocated.
+    pub allocated_messages: Vec<(RangeInclusive<usize>, Path)>,
     /// The same for the data of puts and gets that no lane can do natively.
     pub emulation: Vec<(RangeInclusive<usize>, Path)>,
     /// What is not used for this peer.
@@ -132,10 +134,12 @@ impl Display for EndpointReport {
             let roles = roles.iter().map(Role::to_string).collect::<Vec<_>>().join(", ");
             writeln!(f, "#   lane[{index}]: {transport}/{device} -> {peer_device}: {roles}")?;
         }
-        for (title, table) in [
+        let tables = [
             ("Tagged and active messages", &self.messages),
+            ("The same, from memory that the library allocated", &self.allocated_messages),
             ("Emulated put and get", &self.emulation),
-        ] {
+        ];
+        for (title, table) in tables.into_iter().filter(|(_, table)| !table.is_empty()) {
             writeln!(f, "#\n# {title}")?;
             for (sizes, path) in table {
                 let sizes = format!("{}..{}", Size(*sizes.start()), Size(*sizes.end()));

@@ -138,13 +138,16 @@ impl Mapping {
         Ok(unsafe { atomic.apply(word) })
     }
 
+    /// Whether its owner has yet to revoke it.
+    #[inline]
+    pub fn is_live(&self) -> bool {
+        // SAFETY: The contract of `new`.
+        unsafe { &*self.live }.load(Ordering::Relaxed) != 0
+    }
+
     #[inline]
     fn check_live(&self) -> Result<()> {
-        // SAFETY: The contract of `new`.
-        match unsafe { &*self.live }.load(Ordering::Relaxed) {
-            0 => Err(Self::revoked()),
-            _ => Ok(()),
-        }
+        if self.is_live() { Ok(()) } else { Err(Self::revoked()) }
     }
 
     /// The error for memory that its owner has taken back.

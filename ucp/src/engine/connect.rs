@@ -78,6 +78,7 @@ impl Engine {
                 .map(|(index, lane)| layout.describe_lane(index, &ports[lane.remote].device))
                 .collect(),
             messages: layout.message_paths(),
+            allocated_messages: layout.mapped_paths(),
             emulation: layout.emulation_paths(),
             rejections: [&connection.rejections, self.context.rejections()].concat(),
         }
@@ -116,8 +117,15 @@ impl Engine {
                 }
                 Mail::Caller { door, caller } => self.on_caller(door, caller),
                 Mail::Inspect { line } => self.control().answer_inspector(line, self.counters()),
+                Mail::Lost { link, .. } if self.has_straggler(link) => {
+                    self.review_stragglers(link, true)
+                }
+                Mail::CloseExpired { link } if self.has_straggler(link) => {
+                    self.review_stragglers(link, false)
+                }
                 Mail::Lost { link, error } => {
                     if let Some(&id) = self.links.get(&link) {
+                        self.connections[id].is_link_lost = true;
                         self.hang_up(id, error);
                     }
                 }

@@ -83,6 +83,9 @@ pub(super) struct Connection {
     /// Whether the peer has said that it has no endpoint here.
     pub has_heard_bye: bool,
 
+    /// Whether the peer's end of the link has closed.
+    pub is_link_lost: bool,
+
     /// Unique in the process, unlike the id.
     pub serial: u64,
     pub link: LinkId,
@@ -201,6 +204,7 @@ impl Connection {
             closing: Closing::No,
             is_overdue: false,
             has_heard_bye: false,
+            is_link_lost: false,
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             link,
             peer,

@@ -5,6 +5,7 @@ use uct::{Buffer, EndpointId, Envelope, Flags, Outcome};
 
 use super::connection::Notice;
 use super::operation::{Operation, Work};
+use super::tags::{Receive, Stage};
 use super::{ConnectionId, Engine, frame};
 use crate::raw::{Options, Posted};
 use crate::{Error, Result};
@@ -177,6 +178,7 @@ impl Engine {
         let step = match self.operations[key].work {
             Work::Supply { receive } => self.step_supply(id, key, receive)?,
             Work::Reply(_) => self.step_reply(id, key)?,
+            Work::Receive(Receive { stage: Stage::Copying(_), .. }) => self.step_copy(id, key),
             _ => self.step_fetch(id, key),
         };
         if step == Step::Last {

@@ -11,6 +11,8 @@
 //! | [`DATA`] | the receive | an offset, bytes |
 //! | [`DONE`] | the send | 1 if it was withdrawn |
 //! | [`WITHDRAW`] | the send | 1 if that is final, 0 if it is a request |
+//! | [`HELP`] | the send | the region and the address of the receive's buffer |
+//! | [`HELPED`] | the send | |
 //! | [`PUT`] | an address | the region, bytes |
 //! | [`GET`] | an address | the region, a length |
 //! | [`ATOMIC`] | an address | the region, the kind, the value, the value to compare |
@@ -44,6 +46,8 @@ pub(super) const RESUME: u8 = 19;
 pub(super) const BYE: u8 = 20;
 pub(super) const STREAM: u8 = 21;
 pub(super) const NOTICE: u8 = 22;
+pub(super) const HELP: u8 = 23;
+pub(super) const HELPED: u8 = 24;
 
 /// In the word of an active message.
 pub(super) const WANTS_REPLY: u64 = 1 << 63;

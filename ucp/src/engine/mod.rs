@@ -12,7 +12,8 @@
 //! | [`flush`] | flush, fence | [`tags`], [`matching`], [`unexpected`] | tag matching |
 //!
 //! [`rendezvous`], [`stream`] and [`notify`] have both sides of their protocols, and [`rails`]
-//! stripes the first. [`listen`], [`connect`], [`close`] and [`teardown`] are a connection's life,
+//! stripes the first. [`mapped`] is its form for shared memory, with [`views`], a [`ticket`] and
+//! [`stragglers`]. [`listen`], [`connect`], [`close`] and [`teardown`] are a connection's life,
 //! [`watch`] waits for its turns, and [`ledger`] counts.
 //!
 //! # Who owns a buffer
@@ -33,6 +34,7 @@ mod held;
 mod keys;
 mod ledger;
 mod listen;
+mod mapped;
 mod matching;
 mod notify;
 mod operation;
@@ -45,10 +47,13 @@ mod responder;
 mod rma;
 mod send;
 mod sleep;
+mod stragglers;
 mod stream;
 mod tags;
 mod teardown;
+mod ticket;
 mod unexpected;
+mod views;
 mod watch;
 
 use std::collections::{HashMap, VecDeque};
@@ -63,6 +68,7 @@ pub(crate) use self::connection::ConnectionId;
 pub(crate) use self::data::{Callbacks, Data};
 pub(crate) use self::held::Held;
 use self::ledger::Totals;
+use self::mapped::Board;
 use self::matching::Expected;
 use self::operation::Operation;
 pub(crate) use self::operation::Upcall;
@@ -72,6 +78,7 @@ pub(crate) use self::receive::{Arrival, Delivery};
 pub(crate) use self::rendezvous::Announcement;
 pub(crate) use self::tags::copy_whole;
 use self::unexpected::Backlog;
+use self::views::Views;
 use self::watch::Subject;
 use crate::memory::RegionCache;
 use crate::wireup::{Caller, Control, DoorId, LinkId};
@@ -115,6 +122,9 @@ pub(crate) struct Engine {
     buffers: BufferPool,
     regions: RegionCache,
     pins: Pins,
+    views: Views,
+    board: Board,
+    stragglers: Vec<(LinkId, Key)>,
     links: HashMap<LinkId, ConnectionId>,
     /// Gone, with the ports, once the worker has been dropped.
     control: Option<Control>,
@@ -188,6 +198,9 @@ impl Engine {
             buffers: BufferPool::default(),
             regions: RegionCache::default(),
             pins: Pins::default(),
+            views: Views::default(),
+            board: Board::default(),
+            stragglers: Vec::new(),
             links: HashMap::new(),
             control: Some(control),
             is_shut_down: false,

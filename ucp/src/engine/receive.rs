@@ -87,6 +87,8 @@ impl Engine {
             frame::READY => self.on_ready(id, word, frame::split(payload)?.0)?,
             frame::DONE => self.on_done(id, word, frame::split(payload)?.0 == [1]),
             frame::WITHDRAW => self.on_withdraw(id, word, frame::split(payload)?.0 == [1]),
+            frame::HELP => self.on_help(id, word, frame::split(payload)?.0),
+            frame::HELPED => self.on_helped(id, word),
             frame::GET => self.on_get(id, word, frame::split(payload)?.0)?,
             frame::ATOMIC => self.on_atomic(id, word, frame::split(payload)?.0)?,
             frame::FLUSH => self.on_flush(id)?,

@@ -11,6 +11,7 @@
 
 use std::mem;
 
+use smallvec::SmallVec;
 use ucs::log_debug;
 use ucs::ptr_map::Key;
 use uct::transport::Target;
@@ -28,7 +29,9 @@ use crate::raw::{Options, Posted, Summary};
 use crate::select::{Lane, Role};
 use crate::{Error, Result};
 
+// In the place of a port: the key is the data itself, or says how to map it.
 const ENCLOSED: u64 = u32::MAX as u64;
+const MAPPED: u64 = ENCLOSED - 1;
 
 /// What stands in for the data of a message.
 pub(crate) struct Announcement<'a> {
@@ -36,7 +39,7 @@ pub(crate) struct Announcement<'a> {
     pub send: u64,
     pub length: usize,
     address: u64,
-    /// The sender's port that the key is for, or [`ENCLOSED`] if the key is the data itself.
+    /// The sender's port that the key is for.
     port: usize,
     /// Empty if the data cannot be read.
     key: &'a [u8],
@@ -52,6 +55,15 @@ impl<'a> Announcement<'a> {
     pub(crate) fn checked(bytes: &'a [u8]) -> Self {
         Self::parse(bytes).expect("only the length of an announcement can be wrong")
     }
+}
+
+type KeyBytes = SmallVec<[u8; 24]>;
+
+/// The way to the data that an announcement gives the receiver, besides asking for it.
+pub(super) enum Offer {
+    Nothing,
+    Reading,
+    Mapping([u64; 3]),
 }
 
 /// What became of an announcement.
@@ -73,9 +85,15 @@ pub(super) struct Fetch {
 /// The sender.
 impl Engine {
     /// Puts an announcement in the place of a message's data.
-    pub(super) fn announce(&mut self, id: ConnectionId, key: Key, with_key: bool) -> Result<()> {
-        let offer = with_key.then(|| self.offer_for_reading(id, key)).flatten();
-        let (place, transport_key) = offer.unwrap_or_default();
+    pub(super) fn announce(&mut self, id: ConnectionId, key: Key, offer: Offer) -> Result<()> {
+        let (place, transport_key) = match offer {
+            Offer::Nothing => Default::default(),
+            Offer::Reading => self.offer_for_reading(id, key).unwrap_or_default(),
+            Offer::Mapping(numbers) => {
+                let address = self.operations[key].data.whole().map_or(0, |it| it.pointer.addr());
+                ([address as u64, MAPPED], numbers.map(u64::to_le_bytes).as_flattened().into())
+            }
+        };
         let operation = &mut self.operations[key];
         let Work::Message(message) = &mut operation.work else { unreachable!("it is a message") };
         let length = operation.data.len();
@@ -97,12 +115,12 @@ impl Engine {
     }
 
     /// The address and the port of a message's data, and the key with which the peer can read it.
-    fn offer_for_reading(&mut self, id: ConnectionId, key: Key) -> Option<([u64; 2], Vec<u8>)> {
+    fn offer_for_reading(&mut self, id: ConnectionId, key: Key) -> Option<([u64; 2], KeyBytes)> {
         let layout = self.connections[id].layout();
         let Lane { port, profile, .. } = layout.lanes[layout.lane(Role::BulkRma)?];
         let memory = self.operations[key].data.whole()?;
         let packed = self.lend(key, (port, &profile), memory)?;
-        Some(([memory.pointer.addr() as u64, port as u64], packed))
+        Some(([memory.pointer.addr() as u64, port as u64], packed.into()))
     }
 
     /// The announcement has gone.
@@ -152,7 +170,7 @@ impl Engine {
     }
 
     /// The send that the peer names, if it is this connection's and waits to be matched.
-    fn announced(&self, id: ConnectionId, send: u64) -> Option<Key> {
+    pub(super) fn announced(&self, id: ConnectionId, send: u64) -> Option<Key> {
         Key::from_bits(send).filter(|&key| {
             matches!(self.operations.get(key), Some(Operation { work: Work::Announced { .. }, connection, .. })
                 if *connection == Some(id))
@@ -224,6 +242,10 @@ impl Engine {
         if is_enclosed || operation.end == 0 {
             self.say_done(id, key, send);
             self.release(key);
+        } else if announcement.port as u64 == MAPPED
+            && let Ok((numbers, _)) = frame::split(announcement.key)
+        {
+            self.claim_mapped((id, key), (send, announcement.address, length), numbers);
         } else if let Some(fetch) = self.prepare_fetch(id, key, announcement) {
             *self.stage(key) = Stage::Fetching(fetch);
             self.connections[id].transfers.push_back(key);
@@ -293,14 +315,14 @@ impl Engine {
         }
     }
 
-    fn say_ready(&mut self, id: ConnectionId, key: Key, send: u64) {
+    pub(super) fn say_ready(&mut self, id: ConnectionId, key: Key, send: u64) {
         *self.stage(key) = Stage::Claimed { send };
         let length = self.operations[key].end as u64;
         self.notify_peer(id, Notice::new(frame::READY, send, [key.to_bits(), length]));
     }
 
     /// The receive completes only once this has gone: the program may not progress again after it.
-    fn say_done(&mut self, id: ConnectionId, key: Key, send: u64) {
+    pub(super) fn say_done(&mut self, id: ConnectionId, key: Key, send: u64) {
         self.mark_filled(key);
         self.connections[id].claims.remove(&send);
         self.notify_peer(id, Notice { holds: Some(key), ..Notice::new(frame::DONE, send, [0; 2]) });

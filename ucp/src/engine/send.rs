@@ -6,6 +6,7 @@ use uct::{EndpointId, Envelope, Flags, Outcome};
 use super::connection::{Closing, Connection};
 use super::dispatch::{Piece, Step};
 use super::operation::{Operation, Work};
+use super::rendezvous::Offer;
 use super::{ConnectionId, Data, Engine, frame};
 use crate::raw::{Callback, Manner, Options, Posted, Summary, Token};
 use crate::select::Protocol;
@@ -293,15 +294,23 @@ impl Engine {
     }
 
     fn choose_protocol(&mut self, id: ConnectionId, key: Key) -> Result<Protocol> {
-        let (layout, operation) = (self.connections[id].layout(), &mut self.operations[key]);
-        let Work::Message(message) = &mut operation.work else { unreachable!("it is a message") };
+        let Operation { work, data, .. } = &self.operations[key];
+        let Work::Message(message) = work else { unreachable!("it is a message") };
         if let Some(protocol) = message.protocol {
             return Ok(protocol);
         }
-        let length = operation.data.len();
+        let length = data.len();
+        let may_map = length >= self.connections[id].layout().mapped_from
+            && message.is_announced != Some(false);
+        let mapping = may_map.then(|| self.offer_for_mapping(id, key)).flatten();
+
+        let (layout, operation) = (self.connections[id].layout(), &mut self.operations[key]);
+        let Work::Message(message) = &mut operation.work else { unreachable!("it is a message") };
         let table = if operation.data.is_coarse() { &layout.contiguous } else { &layout.packed };
         let mut protocol = table.lookup(length);
-        if protocol.is_rendezvous() && message.is_announced == Some(false) {
+        if mapping.is_some() {
+            protocol = Protocol::RendezvousMapped;
+        } else if protocol.is_rendezvous() && message.is_announced == Some(false) {
             protocol = if operation.data.is_coarse() && length >= layout.zero_copy_from[0] {
                 Protocol::ZeroCopy
             } else {
@@ -317,7 +326,9 @@ impl Engine {
         message.protocol = Some(protocol);
         operation.end = message.header.len() + length;
         if protocol.is_rendezvous() {
-            self.announce(id, key, protocol == Protocol::RendezvousGet)?;
+            let other =
+                if protocol == Protocol::RendezvousGet { Offer::Reading } else { Offer::Nothing };
+            self.announce(id, key, mapping.map_or(other, Offer::Mapping))?;
         }
         Ok(protocol)
     }

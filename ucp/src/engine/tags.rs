@@ -5,6 +5,7 @@ use std::mem;
 use ucs::ptr_map::Key;
 
 use super::frame::Violation;
+use super::mapped::Copying;
 use super::matching::Place;
 use super::operation::{Notify, Operation, Work};
 use super::receive::Assembly;
@@ -33,6 +34,8 @@ pub(super) enum Stage {
     Claimed { send: u64 },
     /// It reads the data from the sender's memory.
     Fetching(Box<Fetch>),
+    /// It copies the data from the sender's memory, which is mapped here.
+    Copying(Box<Copying>),
     /// It has its data, and the sender is being told.
     Filled,
 }
@@ -265,7 +268,7 @@ impl Engine {
                 connection.assembly.take_if(|a| matches!(*a, Assembly::Matched(k) if k == key)),
             ),
             Stage::Claimed { send } => drop(connection.claims.remove(&send)),
-            Stage::Posted | Stage::Held { .. } | Stage::Fetching(_) | Stage::Filled => return,
+            _ => return,
         }
         self.mark_filled(key);
         self.release(key);

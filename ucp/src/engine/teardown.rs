@@ -12,6 +12,7 @@ use super::frame::Violation;
 use super::operation::{FailureHandler, Work};
 use super::rendezvous::Claim;
 use super::tags::{Receive, Stage};
+use super::ticket::Ticket;
 use super::watch::Subject;
 use super::{ConnectionId, Engine, Upcall};
 use crate::{Error, Features};
@@ -136,6 +137,7 @@ impl Engine {
         }
         self.reap();
         if self.is_shut_down {
+            self.abandon_stragglers();
             self.control = None;
             self.polled.clear();
             self.ports.clear();
@@ -199,9 +201,15 @@ impl Engine {
                 Work::Flush { purpose: Purpose::Farewell, .. }
                     if *error != Error::CloseTimedOut => {}
                 Work::Receive(Receive { stage: Stage::Filled, .. }) => {}
+                Work::Announced { .. } => {
+                    self.board.ticket(key).into_iter().for_each(Ticket::void);
+                    operation.set_error(error.clone())
+                }
                 _ => operation.set_error(error.clone()),
             }
-            self.finish(key);
+            if !self.set_aside_if_written(id, key) {
+                self.finish(key);
+            }
         }
     }
 
@@ -219,7 +227,10 @@ impl Engine {
         }
         self.reading.retain(|&(other, _)| other != id);
         self.links.remove(&link);
-        self.control().release(link);
+        self.views.forget(id);
+        if !self.has_straggler(link) {
+            self.control().release(link);
+        }
         self.free_if_unused(id);
     }
 

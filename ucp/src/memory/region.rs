@@ -117,6 +117,10 @@ impl Region {
         unsafe { Self::new(context, allocation.memory(), access, Owner::Domain(index, allocation)) }
     }
 
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
     pub(crate) fn local_key(&self, resource: usize) -> Option<u64> {
         let entry = self.context.0.regions.find(self.id).ok()?;
         entry.with(|storage| Ok(storage.local_key(resource))).ok()?
@@ -162,6 +166,7 @@ impl Region {
             }
         }
         let is_owned = !matches!(owner, Owner::Caller);
+        let shared_by = if let Owner::Domain(index, _) = owner { Some(index) } else { None };
         let owner = match owner {
             Owner::Caller => Box::new(()),
             Owner::Value(value) => value,
@@ -181,8 +186,10 @@ impl Region {
         let key = PackedKey { context: context.0.id, region: id, extent: extent.to_words(), parts };
         let packed_key = key.to_bytes()?;
         // SAFETY: The caller's promise; dropping the region revokes the entry.
-        let storage = unsafe { Storage::new(extent, base, registrations, is_owned, owner) };
-        context.0.regions.insert(id, storage);
+        let storage = unsafe {
+            Storage::new((id, extent), base, (registrations, shared_by), is_owned, owner)
+        };
+        context.0.regions.insert(storage);
         Ok(Self { context: context.clone(), id, base, length, packed_key })
     }
 }

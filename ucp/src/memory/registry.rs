@@ -1,14 +1,19 @@
 //! A context's regions by id and by address, for its workers and the service thread.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::ops::Range;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
 use uct::{Buffer, Extent, Mapping, Parcel, Registration};
 
 /// Memory, with its registrations and whatever keeps it allocated.
 pub(crate) struct Storage {
+    /// Random, so it is also the secret that a peer must know.
+    pub id: u64,
+    /// The resource that allocated the memory, and through which peers can map it.
+    pub shared_by: Option<usize>,
     /// Checks, and carries out, the accesses that peers ask for in messages.
     pub mapping: Mapping,
     span: Range<usize>,
@@ -24,9 +29,9 @@ impl Storage {
     /// `extent` must describe memory at `base` that stays valid until its entry is revoked, and
     /// with `is_owned`, as long as `owner` and `registrations`.
     pub(super) unsafe fn new(
-        extent: Extent,
+        (id, extent): (u64, Extent),
         base: *mut u8,
-        registrations: Vec<(usize, Registration)>,
+        (registrations, shared_by): (Vec<(usize, Registration)>, Option<usize>),
         is_owned: bool,
         owner: Box<dyn Send + Sync>,
     ) -> Self {
@@ -35,6 +40,8 @@ impl Storage {
         // SAFETY: The caller's promise.
         let mapping = unsafe { Mapping::new(extent, base, &LIVE) };
         Self {
+            id,
+            shared_by,
             mapping,
             span: base.addr()..base.addr() + extent.length as usize,
             registrations,
@@ -87,7 +94,6 @@ type Place = (usize, u64);
 
 #[derive(Default)]
 struct Table {
-    /// An id is random, so it is also the secret that a peer must know.
     by_id: foldhash::HashMap<u64, Arc<Entry>>,
     /// Of regions that overlap, only the one that starts nearest below a buffer is tried for it.
     by_address: BTreeMap<Place, Arc<Entry>>,
@@ -99,18 +105,33 @@ impl Table {
         let (&place, entry) = self.by_address.range(below).next_back()?;
         Some((place, entry, entry.storage_around(memory)?))
     }
+
+    /// From the end of the region below `address` to the start of the next, if it lies between.
+    fn gap_around(&self, address: usize) -> Option<Range<usize>> {
+        let below = self.by_address.range(..=(address, u64::MAX)).next_back();
+        let start = below.map_or(Ok(0), |(_, entry)| entry.with(|storage| Ok(storage.span.end)));
+        let above = self.by_address.range((address.saturating_add(1), 0)..).next();
+        let gap = start.ok()?..above.map_or(usize::MAX, |(place, _)| place.0);
+        gap.contains(&address).then_some(gap)
+    }
 }
 
 #[derive(Default)]
-pub(crate) struct Regions(Mutex<Table>);
+pub(crate) struct Regions {
+    table: Mutex<Table>,
+    /// Counted under the lock.
+    insertions: AtomicU64,
+}
 
 impl Regions {
     pub(crate) fn find(&self, id: u64) -> ucs::Result<Arc<Entry>> {
         self.table().by_id.get(&id).cloned().ok_or_else(Mapping::revoked)
     }
 
-    pub(super) fn insert(&self, id: u64, storage: Storage) {
-        let (place, mut table) = ((storage.span.start, id), self.table());
+    pub(super) fn insert(&self, storage: Storage) {
+        let (id, mut table) = (storage.id, self.table());
+        let place = (storage.span.start, id);
+        self.insertions.fetch_add(1, Ordering::Relaxed);
         let entry = Arc::new(Entry(RwLock::new(Some(Arc::new(storage)))));
         table.by_address.insert(place, Arc::clone(&entry));
         table.by_id.insert(id, entry);
@@ -127,19 +148,24 @@ impl Regions {
     }
 
     fn table(&self) -> MutexGuard<'_, Table> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// The entries that one worker has used, so that workers do not meet at the table's lock.
 #[derive(Default)]
-pub(crate) struct RegionCache(Table);
+pub(crate) struct RegionCache {
+    known: Table,
+    /// Addresses at which no buffer in a region starts, after this many insertions.
+    gaps: (u64, Vec<Range<usize>>),
+}
 
 impl RegionCache {
     const CAPACITY: usize = 1024;
+    const GAPS: usize = 16;
 
     pub(crate) fn find(&mut self, regions: &Regions, id: u64) -> ucs::Result<&Arc<Entry>> {
-        let known = &mut self.0.by_id;
+        let known = &mut self.known.by_id;
         if !known.contains_key(&id) {
             if known.len() == Self::CAPACITY {
                 known.clear();
@@ -151,11 +177,22 @@ impl RegionCache {
 
     /// The live region that holds all of `memory`, if there is one.
     pub(crate) fn containing(&mut self, regions: &Regions, memory: Buffer) -> Option<Arc<Storage>> {
-        if let Some((.., storage)) = self.0.around(memory) {
+        let ((seen, gaps), start) = (&mut self.gaps, memory.pointer.addr());
+        let insertions = regions.insertions.load(Ordering::Relaxed);
+        if mem::replace(seen, insertions) != insertions || gaps.len() > Self::GAPS {
+            gaps.clear();
+        }
+        if gaps.iter().any(|gap| gap.contains(&start)) {
+            return None;
+        }
+        if let Some((.., storage)) = self.known.around(memory) {
             return Some(storage);
         }
-        let (table, known) = (regions.table(), &mut self.0.by_address);
-        let (place, entry, storage) = table.around(memory)?;
+        let (table, known) = (regions.table(), &mut self.known.by_address);
+        let Some((place, entry, storage)) = table.around(memory) else {
+            gaps.extend(table.gap_around(start));
+            return None;
+        };
         if known.len() == Self::CAPACITY {
             known.clear();
         }

@@ -76,6 +76,8 @@ pub(crate) struct Layout {
     pub short_below: usize,
     /// Contiguous messages below this size are one copied frame.
     pub copied_below: usize,
+    /// From this size, messages in memory that the library allocated are mapped by the receiver.
+    pub mapped_from: usize,
 }
 
 impl Layout {
@@ -102,6 +104,7 @@ impl Layout {
                 .collect(),
             short_below: contiguous.end_of(&[Short]),
             copied_below: contiguous.end_of(&[Short, Copied]),
+            mapped_from: model(true).mapped_from(&lanes[0].profile, profile(Role::Rma)),
             lanes,
             roles,
             rails,
@@ -141,6 +144,12 @@ impl Layout {
         };
         let ranges = self.contiguous.ranges();
         ranges.map(|(sizes, protocol)| (sizes, self.path(lane_of(protocol), protocol))).collect()
+    }
+
+    pub(crate) fn mapped_paths(&self) -> Vec<(RangeInclusive<usize>, Path)> {
+        let lane = self.lane(Role::Rma).filter(|_| self.mapped_from < usize::MAX);
+        let path = lane.map(|lane| self.path(lane, Protocol::RendezvousMapped));
+        path.map(|path| (self.mapped_from..=usize::MAX, path)).into_iter().collect()
     }
 
     pub(crate) fn emulation_paths(&self) -> Vec<(RangeInclusive<usize>, Path)> {

@@ -42,6 +42,8 @@ pub enum Protocol {
     Rendezvous,
     /// Announced, and read by the receiver once it has been matched.
     RendezvousGet,
+    /// Announced, and copied once from memory that the receiver maps.
+    RendezvousMapped,
     /// Loads and stores on the peer's memory, which is mapped here.
     Direct,
     /// The transport's own put or get.
@@ -54,7 +56,7 @@ pub enum Protocol {
 
 impl Protocol {
     /// In the order of their discriminants.
-    pub(crate) const ALL: [Self; 10] = {
+    pub(crate) const ALL: [Self; 11] = {
         use Protocol::*;
         [
             Short,
@@ -63,6 +65,7 @@ impl Protocol {
             ZeroCopy,
             Rendezvous,
             RendezvousGet,
+            RendezvousMapped,
             Direct,
             Native,
             EmulatedCopy,
@@ -71,7 +74,7 @@ impl Protocol {
     };
 
     pub(crate) fn is_rendezvous(self) -> bool {
-        matches!(self, Self::Rendezvous | Self::RendezvousGet)
+        matches!(self, Self::Rendezvous | Self::RendezvousGet | Self::RendezvousMapped)
     }
 
     /// Whether it is a put or get that needs the peer to progress.
@@ -89,6 +92,7 @@ impl fmt::Display for Protocol {
             Self::ZeroCopy => "eager zero-copy",
             Self::Rendezvous => "rendezvous, sent",
             Self::RendezvousGet => "rendezvous, read by the receiver",
+            Self::RendezvousMapped => "rendezvous, copied from mapped memory",
             Self::Direct => "direct access to mapped memory",
             Self::Native => "native",
             Self::EmulatedCopy => "emulated with copied messages",
@@ -227,6 +231,16 @@ impl Model<'_> {
             (Scheme::Send, _) | (_, None) => candidates.push(sent),
         }
         Table::cheapest(&candidates)
+    }
+
+    /// The size from which a message in allocated memory is mapped through `access`. One that fits
+    /// a frame of `lane` gains too little for the wait until it is matched.
+    pub(super) fn mapped_from(&self, lane: &Profile, access: Option<&Profile>) -> usize {
+        let maps = |it: &Profile| it.has(Features::ALLOCATE) && it.reaches(Reach::Host);
+        if !access.is_some_and(maps) || self.settings.rendezvous_scheme == Scheme::Send {
+            return usize::MAX;
+        }
+        bytes(self.settings.rendezvous_threshold.intra).unwrap_or(lane.max_packed + 1)
     }
 
     fn eager(&self, lane: &Profile) -> Vec<Candidate> {

@@ -211,10 +211,21 @@ impl Control {
         region: u64,
         resource: usize,
     ) -> ucs::Result<Parcel> {
-        let (sender, answer) = mpsc::channel();
-        self.with(|switchboard| switchboard.request_key(link, region, resource, sender));
+        let answer = self.ask_for_key(link, region, resource);
         let answer = answer.recv_timeout(self.local.context.0.settings.connect_timeout);
         answer.unwrap_or_else(|_| Err(ucs::error!(TimedOut, "the region's owner did not answer")))
+    }
+
+    /// The same without waiting.
+    pub(crate) fn ask_for_key(
+        &self,
+        link: LinkId,
+        region: u64,
+        resource: usize,
+    ) -> mpsc::Receiver<ucs::Result<Parcel>> {
+        let (sender, answer) = mpsc::channel();
+        self.with(|switchboard| switchboard.request_key(link, region, resource, sender));
+        answer
     }
 
     /// Acts on the switchboard, and has the service thread look at the new deadlines.
