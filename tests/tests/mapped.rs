@@ -172,9 +172,7 @@ fn both_sides_copy_and_every_byte_arrives() {
         let before = frames();
         wait(worker.tag_receive(Arc::clone(&sink), seed)).unwrap();
         assert_pattern(&contents(&sink), seed);
-        progress_until(&[&worker], || {
-            worker.tag_probe((seed + 1) % 3).unwrap().is_some()
-        });
+        progress_until(&[&worker], || worker.tag_probe((seed + 1) % 3).unwrap().is_some());
         // `HELPED`, and the next announcement.
         helped += usize::from(frames() - before == 2);
         helped == 10

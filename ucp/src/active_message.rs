@@ -105,12 +105,14 @@ impl<'a, M: Mode> ActiveMessage<'a, M> {
 }
 
 impl<M: Mode> Drop for ActiveMessage<'_, M> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if self.is_announced
-            && let Ok(mut engine) = self.shared.engine()
-        {
-            engine.decline(self.connection, self.body);
+        #[inline(never)]
+        fn decline<M: Mode>(shared: &Shared<M>, connection: ConnectionId, body: &[u8]) {
+            shared.engine().into_iter().for_each(|mut engine| engine.decline(connection, body));
+        }
+        if self.is_announced {
+            decline(self.shared, self.connection, self.body);
         }
     }
 }

@@ -31,6 +31,11 @@ impl TagFilter {
     }
 
     #[inline]
+    pub(crate) fn tag(self) -> u64 {
+        self.tag
+    }
+
+    #[inline]
     pub(crate) fn as_exact(self) -> Option<u64> {
         (self.mask == u64::MAX).then_some(self.tag)
     }

@@ -48,17 +48,23 @@ impl<T> Pool<T> {
     /// Makes a value in its place, which saves moving a large one, and returns its index.
     #[inline(always)]
     pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> u32 {
+        if self.free as usize / CHUNK >= self.chunks.len() {
+            self.grow();
+        }
+        self.try_insert_with(make).expect("the head of the free list is free")
+    }
+
+    /// The same, unless the pool would have to grow.
+    #[inline(always)]
+    pub fn try_insert_with(&mut self, make: impl FnOnce() -> T) -> Option<u32> {
         let index = self.free;
-        let slot = match self.slot_mut(index) {
-            Some(slot) => slot,
-            None => self.grow(),
-        };
-        let &mut Slot::Free { next } = slot else { unreachable!("a used slot is listed as free") };
+        let slot = self.slot_mut(index)?;
+        let &mut Slot::Free { next } = slot else { return None };
         // A free slot has nothing to drop, and a call to find that out would keep the value on the stack.
         mem::forget(mem::replace(slot, Slot::Used(make())));
         self.free = next;
         self.len += 1;
-        index
+        Some(index)
     }
 
     /// Takes a value out. When that empties a pool of more than 4096 entries, the rest are freed.
@@ -143,16 +149,13 @@ impl<T> Pool<T> {
         }
     }
 
-    /// Adds a chunk and returns its first slot.
     #[cold]
-    fn grow(&mut self) -> &mut Slot<T> {
+    fn grow(&mut self) {
         let end = u32::try_from(self.capacity() + CHUNK).expect("a pool has under 2^32 entries");
         // Collected, because an array of large values would pass through the stack.
         let slots: Box<[_]> = (self.free + 1..=end).map(|next| Slot::Free { next }).collect();
         let Ok(chunk) = slots.try_into() else { unreachable!("the free list ends at capacity") };
-        let number = self.chunks.len();
         self.chunks.push(chunk);
-        &mut self.chunks[number][0]
     }
 
     #[cold]

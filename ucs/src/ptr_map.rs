@@ -57,6 +57,18 @@ impl<T> PtrMap<T> {
         )
     }
 
+    /// The same, unless the map would have to grow.
+    #[inline(always)]
+    pub fn try_insert_with(&mut self, make: impl FnOnce() -> T) -> Option<Key> {
+        let (generation, next) = (self.generation, self.generation.checked_add(1)?);
+        let index = self.entries.try_insert_with(
+            #[inline(always)]
+            || (generation, make()),
+        )?;
+        self.generation = next;
+        Some(Key::new(generation, index))
+    }
+
     /// The value of `key`.
     #[inline]
     pub fn get(&self, key: Key) -> Option<&T> {

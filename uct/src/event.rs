@@ -80,6 +80,17 @@ impl Slot {
     const fn new(kind: u8, endpoint: EndpointId, word: u64) -> Self {
         Self { kind, id: 0, endpoint, word, payload: ptr::null(), length: 0, remaining: 0 }
     }
+
+    #[inline(always)]
+    fn message(endpoint: EndpointId, message: Message<'_>) -> Self {
+        Self {
+            id: message.id,
+            payload: message.payload.as_ptr(),
+            length: message.payload.len() as u32,
+            remaining: message.remaining as u32,
+            ..Self::new(MESSAGE, endpoint, message.word)
+        }
+    }
 }
 
 /// For the transport. Each method that adds an event panics if the batch [is full](Self::is_full).
@@ -97,13 +108,28 @@ impl Events {
     /// or until the endpoint is closed. The host sends, and reads bodies, in the meantime.
     #[inline]
     pub unsafe fn message(&mut self, endpoint: EndpointId, message: Message<'_>) {
-        self.push(Slot {
-            id: message.id,
-            payload: message.payload.as_ptr(),
-            length: message.payload.len() as u32,
-            remaining: message.remaining as u32,
-            ..Slot::new(MESSAGE, endpoint, message.word)
-        });
+        self.push(Slot::message(endpoint, message));
+    }
+
+    /// Adds the messages that `next` gives, while there is room. That takes fewer instructions than
+    /// one at a time.
+    ///
+    /// # Safety
+    /// As for [`Self::message`].
+    #[inline(always)]
+    pub unsafe fn messages<'a>(
+        &mut self,
+        endpoint: EndpointId,
+        mut next: impl FnMut() -> Option<Message<'a>>,
+    ) {
+        let (mut count, limit) = (self.count as usize, CAPACITY.min(self.limit as usize));
+        while count < limit
+            && let Some(message) = next()
+        {
+            self.slots[count] = Slot::message(endpoint, message);
+            count += 1;
+        }
+        self.count = count as u32;
     }
 
     /// Adds an [`Event::Completed`].

@@ -260,15 +260,46 @@ unsafe fn copy_in_order(from: *const u8, to: *mut u8, length: usize) {
 /// `from` must be readable and `to` writable for `length` bytes.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: The caller's promise; the two words lie inside `length` bytes.
+    // SAFETY: The caller's promise, and each size is in the range that its type covers.
     unsafe {
-        if (8..=16).contains(&length) {
-            let first = from.cast::<u64>().read_unaligned();
-            let last = from.add(length - 8).cast::<u64>().read_unaligned();
-            to.cast::<u64>().write_unaligned(first);
-            to.add(length - 8).cast::<u64>().write_unaligned(last);
-        } else if length != 0 {
-            ptr::copy(from, to, length);
+        match length {
+            8..=16 => copy_ends::<u64>(from, to, length),
+            0 => {}
+            1 => to.write(from.read()),
+            2..4 => copy_ends::<u16>(from, to, length),
+            4..8 => copy_ends::<u32>(from, to, length),
+            17..=INLINE_COPY => copy_ends::<u128>(from, to, length),
+            _ => ptr::copy(from, to, length),
+        }
+    }
+}
+
+/// The most that [`copy`] moves without a call.
+pub const INLINE_COPY: usize = 32;
+
+/// # Safety
+/// As for [`copy`], of one to two times the size of a `T`.
+#[inline(always)]
+unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, length: usize) {
+    let last = length - size_of::<T>();
+    // SAFETY: The caller's promise.
+    unsafe {
+        let ends = (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
+        to.cast::<T>().write_unaligned(ends.0);
+        to.add(last).cast::<T>().write_unaligned(ends.1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_copy_of_any_small_size_moves_just_its_bytes() {
+        let source: Vec<u8> = (1..=80).collect();
+        for length in 0..source.len() {
+            let mut room = [0; 82];
+            // SAFETY: Both have that many bytes.
+            unsafe { super::copy(source.as_ptr(), room[1..].as_mut_ptr(), length) };
+            assert_eq!(room[..], [&[0], &source[..length], &[0; 81][length..]].concat());
         }
     }
 }

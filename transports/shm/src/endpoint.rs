@@ -109,11 +109,11 @@ impl Endpoint {
         self.writer.write(kind, word, length, fill);
         self.order_news();
         if self.writer.ring.control().polled.0.load(Ordering::Relaxed) == 0 {
-            self.peer.doorbell.ring(self.peer.bell);
+            self.nudge();
         }
     }
 
-    /// Has the peer look at the ring, although no record was sent.
+    /// Has the peer look at the ring.
     #[cold]
     #[inline(never)]
     pub(crate) fn nudge(&self) {
@@ -123,6 +123,34 @@ impl Endpoint {
     /// Lends what has arrived to `events`, which must have room, until that is `enough` bytes.
     #[inline(always)]
     pub(crate) fn receive(&mut self, id: EndpointId, events: &mut Events, enough: usize) {
+        let earlier = events.len();
+        if enough > 0 {
+            self.receive_lines(id, events);
+        } else if let Some(message) = self.reader.read_line() {
+            // SAFETY: The space is returned only in the next `progress` or `arm`, and the memory
+            // lives as long as the endpoint.
+            unsafe { events.message(id, message) };
+        }
+        // Looking again for what was not there would take the line from its writer once more.
+        if events.len() == earlier {
+            self.receive_records(id, events, enough);
+        }
+        if self.attention != Attention::Busy && events.len() > earlier {
+            self.watch();
+        }
+    }
+
+    #[inline(never)]
+    fn receive_lines(&mut self, id: EndpointId, events: &mut Events) {
+        // A copy stays in registers.
+        let mut reader = self.reader.clone();
+        // SAFETY: As above.
+        unsafe { events.messages(id, || reader.read_line()) };
+        self.reader.catch_up(&reader);
+    }
+
+    #[inline(never)]
+    fn receive_records(&mut self, id: EndpointId, events: &mut Events, enough: usize) {
         let mut bytes = 0;
         loop {
             let record = match self.reader.read() {
@@ -133,17 +161,13 @@ impl Endpoint {
             };
             let (word, payload) = (record.word, record.payload);
             match record.kind {
-                // SAFETY: The space is returned only in the next `progress` or `arm`, and the
-                // memory lives as long as the endpoint.
+                // SAFETY: As above.
                 Kind::Message(kind) => unsafe {
                     events.message(id, Message { id: kind, word, payload, remaining: 0 });
                 },
                 Kind::Notice => events.notified(id, word as u32),
             }
             bytes += payload.len();
-            if self.attention != Attention::Busy {
-                self.watch();
-            }
             if events.is_full() || bytes >= enough {
                 return;
             }

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use uct::transport::{Endpoints, Interface, Target, hung_up, too_long};
-use uct::{Atomic, Buffer, EndpointId, Envelope, Events, Outcome, Result};
+use uct::{Atomic, Buffer, EndpointId, Envelope, Events, Flags, Outcome, Result};
 
 use crate::connector::{Shared, ShmConnector};
 use crate::endpoint::{Attention, Endpoint, Health};
@@ -57,6 +57,17 @@ impl ShmInterface {
         let room =
             endpoint.writer.has_room(length) || make_room(endpoint, id, length, &mut self.refused)?;
         Ok(room.then_some(endpoint))
+    }
+
+    #[inline(never)]
+    fn send_any(
+        &mut self,
+        id: EndpointId,
+        (kind, word): (u8, u64),
+        payload: &[u8],
+    ) -> Result<Outcome> {
+        let envelope = Envelope { id: kind, word, flags: Flags::empty() };
+        self.send_packed(id, envelope, payload.len(), |room| fill(room, payload))
     }
 
     #[inline(never)]
@@ -179,6 +190,12 @@ impl ShmInterface {
     }
 }
 
+#[inline(always)]
+fn fill(room: &mut [u8], payload: &[u8]) {
+    // SAFETY: Both have that many bytes.
+    unsafe { uct::copy(payload.as_ptr(), room.as_mut_ptr(), payload.len().min(room.len())) }
+}
+
 #[cold]
 fn make_room(
     endpoint: &mut Endpoint,
@@ -241,10 +258,16 @@ impl Interface for ShmInterface {
         envelope: Envelope,
         payload: &[u8],
     ) -> Result<Outcome> {
-        self.send_packed(id, envelope, payload.len(), |room| {
-            // SAFETY: The room is as long as the payload.
-            unsafe { uct::copy(payload.as_ptr(), room.as_mut_ptr(), payload.len()) }
-        })
+        // With no call on the way, nothing is saved on the stack.
+        if payload.len() <= uct::INLINE_COPY
+            && let Some(endpoint) = self.endpoints.find(id)
+            && endpoint.writer.has_room(payload.len())
+        {
+            let kind = Kind::Message(envelope.id);
+            endpoint.send(kind, envelope.word, payload.len(), |room| fill(room, payload));
+            return Ok(Outcome::Done);
+        }
+        self.send_any(id, (envelope.id, envelope.word), payload)
     }
 
     #[inline(always)]

@@ -10,6 +10,8 @@
 
 use std::slice;
 
+use uct::Message;
+
 use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
 const LINE: u64 = 64;
@@ -73,7 +75,7 @@ fn mark(position: u64) -> u32 {
 
 #[inline(always)]
 fn record_size(length: usize) -> u64 {
-    ((PREFIX + length) as u64).next_multiple_of(LINE)
+    ((PREFIX + length) as u64 + LINE - 1) & !(LINE - 1)
 }
 
 /// The shared memory of one ring.
@@ -261,7 +263,7 @@ impl Lookout {
 }
 
 /// The reading end.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Reader {
     pub ring: Ring,
     position: u64,
@@ -310,6 +312,29 @@ impl Reader {
             let payload = unsafe { slice::from_raw_parts(self.ring.at(start).add(PREFIX), length) };
             return Ok(Some(Record { kind, word, payload }));
         }
+    }
+
+    /// The same, if it is a message of one line. Its payload lives as long as the ring.
+    #[inline(always)]
+    pub(crate) fn read_line<'a>(&mut self) -> Option<Message<'a>> {
+        const MOST: u64 = (LINE - PREFIX as u64) << KIND_BITS | u8::MAX as u64;
+        let [header, word] = self.ring.prefix(self.position);
+        let description = header.load(Ordering::Acquire) ^ u64::from(mark(self.position)) << 32;
+        if description > MOST || description & (NOTICE | WRAP) != 0 {
+            return None;
+        }
+        let (start, length) = (self.ring.at(self.position), (description >> KIND_BITS) as usize);
+        // SAFETY: The payload is inside the line, and the writer has published it.
+        let payload = unsafe { slice::from_raw_parts(start.add(PREFIX), length) };
+        let word = word.load(Ordering::Relaxed);
+        self.position += LINE;
+        Some(Message { id: description as u8, word, payload, remaining: 0 })
+    }
+
+    /// Takes the place of a `copy` that has read on.
+    #[inline(always)]
+    pub(crate) fn catch_up(&mut self, copy: &Self) {
+        self.position = copy.position;
     }
 
     /// Lets the writer reuse what has been read, if that is enough to be worth a cache miss of its.

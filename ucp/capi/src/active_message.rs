@@ -4,7 +4,7 @@
 //! if it asked to be able to keep data, or for an alignment that the data does not have.
 
 use std::ffi::{c_uint, c_void};
-use std::ptr;
+use std::{mem, ptr};
 
 use ucp::raw::{self, Manner, Posted};
 use ucp::{ActiveMessage, HeldMessage, Result};
@@ -14,6 +14,7 @@ use crate::convert::items;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::entry::{Bits, checked, entry, given, invalid};
+use crate::instant;
 use crate::post::{Kind, is_now_or_never, post, tried};
 use crate::worker::Worker;
 
@@ -65,8 +66,21 @@ pub(crate) unsafe fn set_handler(
 ) -> Result<()> {
     let flags = flags.within(UCP_AM_FLAG_WHOLE_MSG | UCP_AM_FLAG_PERSISTENT_DATA, "flags")?;
     let must_copy = flags.has(UCP_AM_FLAG_PERSISTENT_DATA);
-    Worker::enter(worker)?.inner.on_active_message(narrow(id)?, move |message| {
-        entry("an active message", || deliver(&*worker, message, must_copy, &handler));
+    let turn = Worker::enter(worker)?;
+    let misalignment = turn.am_alignment - 1;
+    turn.inner.on_active_message(narrow(id)?, move |message| {
+        if let Some(bytes) = message.data()
+            && !(must_copy || message.wants_reply())
+            && bytes.as_ptr().addr() & misalignment == 0
+        {
+            let param = ucp_am_recv_param { recv_attr: 0, reply_ep: ptr::null_mut() };
+            let (header, data) = (message.header(), bytes.as_ptr().cast_mut().cast());
+            // With its data here it has nothing to decline.
+            mem::forget(message);
+            handler(Arrival { header, data, length: bytes.len(), param });
+        } else {
+            entry("an active message", || deliver(&*worker, message, must_copy, &handler));
+        }
     })
 }
 
@@ -75,7 +89,7 @@ fn narrow(id: c_uint) -> Result<u16> {
     id.try_into().map_err(|_| invalid(format!("the id {id} is above {}", u16::MAX)))
 }
 
-#[inline(always)]
+#[inline(never)]
 fn deliver(
     worker: &Worker,
     message: ActiveMessage<'_>,
@@ -140,10 +154,29 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
+    if let (Ok(id), 0) = (id.try_into(), header_length)
+        && let Some((endpoint, bytes)) = instant::outgoing(ep, (buffer, count), param)
+        && raw::instant::am_send(endpoint, id, bytes)
+    {
+        return ptr::null_mut();
+    }
+    am_send(ep, id, header, header_length, buffer, count, param)
+}
+
+#[inline(never)]
+unsafe extern "C" fn am_send(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
     entry("ucp_am_send_nbx", || {
         let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
         let (id, header) = (narrow(id)?, items(header.cast(), header_length, "header")?);
-        let flags = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_FLAGS, &param.flags).unwrap_or(0);
+        let flags = param.flags();
         let (manner, data) = (manner(flags)?, Data::new(buffer, count, param));
         if is_now_or_never(param)
             && !flags.has(UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_RNDV)

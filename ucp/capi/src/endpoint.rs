@@ -40,6 +40,13 @@ impl Endpoint {
         Ok((endpoint, Worker::enter(endpoint.worker)?))
     }
 
+    /// The same, if the worker needs no lock.
+    #[inline(always)]
+    pub(crate) unsafe fn unlocked<'a>(ep: ucp_ep_h) -> Option<(&'a Self, &'a Worker)> {
+        let endpoint = ep.as_ref()?;
+        Some((endpoint, Worker::unlocked(endpoint.worker)?))
+    }
+
     pub(crate) unsafe fn worker_of(ep: ucp_ep_h) -> Result<*const Worker> {
         Ok(given(ep, "ep")?.worker)
     }
@@ -196,7 +203,7 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
 ) -> ucs_status_ptr_t {
     entry("ucp_ep_close_nbx", || {
         let ((_, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
-        let flags = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_FLAGS, &param.flags).unwrap_or(0);
+        let flags = param.flags();
         flags.within(UCP_EP_CLOSE_FLAG_FORCE, "flags")?;
         let endpoint = Endpoint::remove(&worker, ep).ok_or_else(|| invalid("ep is not open"))?;
         endpoint.departure.get().map_or(Ok(()), |token| raw::cancel(&worker.inner, token))?;

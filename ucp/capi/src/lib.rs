@@ -18,6 +18,7 @@ pub mod config;
 pub mod context;
 pub mod datatype;
 pub mod endpoint;
+mod instant;
 pub mod listener;
 pub mod memory;
 pub mod older;

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicI8, Ordering};
 use std::{mem, ptr};
 
-use ucp::raw::{Options, Posted, Summary};
+use ucp::raw::{Options, Posted, Summary, Token};
 use ucp::{Error, Result};
 
 use crate::api::*;
@@ -140,6 +140,20 @@ impl Request {
             (AtomicI8::new(status), ucp_tag_recv_info { sender_tag: 0, length: 0 });
         Self { status, is_released: false, kind, callback, info, token: None, worker }
     }
+
+    /// Makes `this` the request of a pending operation, and gives its handle.
+    #[inline(always)]
+    pub(crate) unsafe fn start(
+        this: *mut Self,
+        worker: &Worker,
+        kind: Kind,
+        param: &ucp_request_param_t,
+        token: Token,
+    ) -> *mut c_void {
+        let pending = Self::new(worker, UCS_INPROGRESS, kind, Callback::of(param));
+        this.write(Self { token: Some(token), ..pending });
+        Self::handle(this)
+    }
 }
 
 /// Whether the caller wants the operation to complete now, or not to start, and it is one on the
@@ -188,11 +202,7 @@ pub(crate) unsafe fn post(
         if mask.has(UCP_OP_ATTR_FLAG_FAST_CMPL) { options.write_through() } else { options };
     // No callback runs before the next progress, so the request can be written afterwards.
     match operation(options) {
-        Ok(Posted::Pending(token)) => {
-            let pending = Request::new(worker, UCS_INPROGRESS, kind, Callback::of(param));
-            request.write(Request { token: Some(token), ..pending });
-            Ok(Request::handle(request))
-        }
+        Ok(Posted::Pending(token)) => Ok(Request::start(request, worker, kind, param, token)),
         Ok(Posted::Done(_))
             if matches!(kind, Kind::Send)
                 && !mask.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_REQUEST) =>
@@ -242,20 +252,39 @@ unsafe fn end_at_once(
     result.map(|_| as_pointer(status))
 }
 
-/// Once the status is final the request is the program's again, so all is read before that.
+/// The callback of every operation. Receives that succeed have code of their own.
 pub(crate) unsafe fn on_end(request: *mut (), result: Result<Summary>) {
-    if request::is_silent() {
-        return;
+    #[inline(never)]
+    unsafe fn general(request: *mut Request, result: Result<Summary>) {
+        if request::is_silent() {
+            return;
+        }
+        let Request { is_released, kind, worker, .. } = *request;
+        end(request, kind, &result);
+        if is_released {
+            (*worker).requests.give(request);
+        }
     }
     let request = request.cast::<Request>();
-    let Request { is_released, kind, callback, worker, .. } = *request;
-    let (status, info) = kind.settle(&result);
+    match result {
+        Ok(summary) if !request::may_be_silent() && !(*request).is_released => {
+            match (*request).kind {
+                kind @ Kind::Tag => end(request, kind, &Ok(summary)),
+                kind @ Kind::Stream { .. } => end(request, kind, &Ok(summary)),
+                _ => general(request, result),
+            }
+        }
+        _ => general(request, result),
+    }
+}
+
+/// Once the status is final the request is the program's again, so all is read before that.
+#[inline(always)]
+unsafe fn end(request: *mut Request, kind: Kind, result: &Result<Summary>) {
+    let (callback, (status, info)) = ((*request).callback, kind.settle(result));
     (*request).info = info;
     (*request).status.store(status, Ordering::Release);
     callback.call(kind, Request::handle(request), status, info);
-    if is_released {
-        (*worker).requests.give(request);
-    }
 }
 
 /// Options with no field given.
@@ -265,6 +294,11 @@ pub(crate) fn no_options() -> ucp_request_param_t {
 }
 
 impl ucp_request_param {
+    #[inline(always)]
+    pub(crate) fn flags(&self) -> u32 {
+        self.op_attr_mask.field(UCP_OP_ATTR_FIELD_FLAGS, &self.flags).unwrap_or(0)
+    }
+
     /// A copy that reads only the fields which are given, since an older program's is shorter.
     pub(crate) fn copy(&self) -> Self {
         let (mask, mut copy) = (self.op_attr_mask, no_options());

@@ -62,9 +62,24 @@ impl Request {
         Ok((status, (status != UCS_INPROGRESS).then(|| (*request).info)))
     }
 
-    /// Gives it back now, or when it ends.
+    /// Gives it back now, or when it ends, for the exported function `name`.
     #[inline(always)]
-    pub(crate) unsafe fn release(handle: *mut c_void, keeps_callback: bool) -> Result<()> {
+    unsafe fn release(name: &str, handle: *mut c_void, keeps_callback: bool) {
+        #[inline(never)]
+        unsafe fn general(handle: *mut c_void, keeps_callback: bool, name: &str) {
+            entry(name, || Request::release_in_turn(handle, keeps_callback));
+        }
+        let request = Self::behind(handle);
+        if !handle.is_null()
+            && let Some(worker) = Worker::unlocked((*request).worker)
+            && (*request).status.load(Ordering::Relaxed) != UCS_INPROGRESS
+        {
+            return worker.requests.give(request);
+        }
+        general(handle, keeps_callback, name);
+    }
+
+    unsafe fn release_in_turn(handle: *mut c_void, keeps_callback: bool) -> Result<()> {
         let request = Self::given(handle)?;
         let worker = Worker::enter((*request).worker)?;
         if (*request).status.load(Ordering::Relaxed) != UCS_INPROGRESS {
@@ -89,8 +104,19 @@ pub(crate) fn silently(action: impl FnOnce()) {
 }
 
 #[inline(always)]
+pub(crate) fn may_be_silent() -> bool {
+    SILENT_THREADS.load(Ordering::Relaxed) > 0
+}
+
+#[inline(always)]
 pub(crate) fn is_silent() -> bool {
-    SILENT_THREADS.load(Ordering::Relaxed) > 0 && IS_SILENT.get()
+    /// Out of line, or the thread's storage would be looked up in any case.
+    #[cold]
+    #[inline(never)]
+    fn is_this_thread() -> bool {
+        IS_SILENT.get()
+    }
+    may_be_silent() && is_this_thread()
 }
 
 /// How the program's part of a request is made.
@@ -131,12 +157,18 @@ impl Pool {
     /// One whose header is to be written.
     #[inline(always)]
     pub(crate) unsafe fn take(&self) -> Result<*mut Request> {
-        let request = self.free.get();
-        if request.is_null() {
-            return self.make();
-        }
-        self.free.set((*request).worker.cast_mut().cast());
-        Ok(request)
+        self.next().inspect(|&request| self.remove(request)).map_or_else(|| self.make(), Ok)
+    }
+
+    /// The first that is free, which stays so until it is [removed](Self::remove).
+    #[inline(always)]
+    pub(crate) fn next(&self) -> Option<*mut Request> {
+        Some(self.free.get()).filter(|request| !request.is_null())
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn remove(&self, first: *mut Request) {
+        self.free.set((*first).worker.cast_mut().cast());
     }
 
     #[inline(always)]
@@ -257,13 +289,13 @@ pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut 
 /// Gives a request back. If its operation is pending, that goes on with no callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
-    entry("ucp_request_free", || Request::release(request, false));
+    Request::release("ucp_request_free", request, false);
 }
 
 /// The same, but a pending operation still calls its callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
-    entry("ucp_request_release", || Request::release(request, true));
+    Request::release("ucp_request_release", request, true);
 }
 
 /// A request to pass with UCP_OP_ATTR_FIELD_REQUEST, or NULL if there is no memory.

@@ -10,12 +10,28 @@ use crate::api::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::entry::{Bits, as_pointer, entry, given, invalid, wanted};
+use crate::instant;
 use crate::post::{Kind, is_now_or_never, post, tried};
 use crate::worker::Worker;
 
 /// Sends bytes on an endpoint's stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_send_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    if let Some((endpoint, bytes)) = instant::outgoing(ep, (buffer, count), param)
+        && raw::instant::stream_send(endpoint, bytes)
+    {
+        return ptr::null_mut();
+    }
+    stream_send(ep, buffer, count, param)
+}
+
+#[inline(never)]
+unsafe extern "C" fn stream_send(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -51,9 +67,37 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
     length: *mut usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
+    if let (Some((endpoint, worker)), Some(param)) = (Endpoint::unlocked(ep), param.as_ref())
+        && let flags @ (0 | UCP_STREAM_RECV_FLAG_WAITALL) = param.flags()
+        && let options = (param, UCP_OP_ATTR_FIELD_FLAGS)
+        && let Some(request) = instant::receive(
+            worker,
+            (buffer, count),
+            options,
+            #[inline(always)]
+            |span, options| {
+                let token =
+                    raw::instant::stream_receive(&endpoint.inner, span, flags != 0, options)?;
+                Some((token, Kind::Stream { least: if flags != 0 { span.len() } else { 1 } }))
+            },
+        )
+    {
+        return request;
+    }
+    stream_recv(ep, buffer, count, length, param)
+}
+
+#[inline(never)]
+unsafe extern "C" fn stream_recv(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    length: *mut usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
     entry("ucp_stream_recv_nbx", || {
         let ((endpoint, worker), mut param) = (Endpoint::enter(ep)?, given(param, "param")?.copy());
-        let flags = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_FLAGS, &param.flags).unwrap_or(0);
+        let flags = param.flags();
         let sink = Data::new(buffer, count, &param).sink()?;
         let wait_all = flags.within(UCP_STREAM_RECV_FLAG_WAITALL, "flags")? != 0 || sink.is_empty();
         let least = if wait_all { sink.len() } else { 1 };

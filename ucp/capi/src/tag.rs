@@ -9,6 +9,7 @@ use crate::api::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::entry::{Bits, entry, give, given, invalid, take};
+use crate::instant;
 use crate::post::{Kind, is_now_or_never, post, tried};
 use crate::worker::Worker;
 
@@ -21,6 +22,22 @@ const LEFT: ucp_tag_message_h = ptr::dangling_mut();
 /// Sends a tagged message.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_send_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    if let Some((endpoint, bytes)) = instant::outgoing(ep, (buffer, count), param)
+        && raw::instant::tag_send(endpoint, bytes, tag)
+    {
+        return ptr::null_mut();
+    }
+    tag_send(ep, buffer, count, tag, param)
+}
+
+#[inline(never)]
+unsafe extern "C" fn tag_send(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -65,6 +82,32 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
 /// Receives the first message whose tag agrees with this one in the bits of the mask.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    if let (Some(worker), Some(param)) = (Worker::unlocked(worker), param.as_ref())
+        && let Some(request) = instant::receive(
+            worker,
+            (buffer, count),
+            (param, 0),
+            #[inline(always)]
+            |span, options| {
+                let filter = TagFilter::masked(tag, tag_mask);
+                Some((raw::instant::tag_receive(&worker.inner, span, filter, options)?, Kind::Tag))
+            },
+        )
+    {
+        return request;
+    }
+    tag_recv(worker, buffer, count, tag, tag_mask, param)
+}
+
+#[inline(never)]
+unsafe extern "C" fn tag_recv(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,

@@ -61,6 +61,12 @@ impl Worker {
         Ok(Turn { worker, _lock: Some(lock) })
     }
 
+    /// The worker, if it needs no lock.
+    #[inline(always)]
+    pub(crate) unsafe fn unlocked<'a>(worker: *const Self) -> Option<&'a Self> {
+        worker.as_ref().filter(|worker| worker.lock.is_none())
+    }
+
     /// Runs `action`, which may call the program back.
     #[inline(always)]
     pub(crate) fn calling_back<R>(&self, action: impl FnOnce(&ucp::Worker) -> R) -> R {
@@ -210,9 +216,16 @@ pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mu
 /// was nothing. From a callback it does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
-    entry("ucp_worker_progress", || {
+    #[inline(never)]
+    unsafe fn general(worker: ucp_worker_h) -> Result<c_uint> {
         Ok(Worker::enter(worker)?.calling_back(ucp::Worker::progress) as c_uint)
-    })
+    }
+    match Worker::unlocked(worker) {
+        Some(worker) => {
+            entry("ucp_worker_progress", || Ok(worker.calling_back(raw::progress) as c_uint))
+        }
+        None => entry("ucp_worker_progress", || general(worker)),
+    }
 }
 
 /// On each endpoint, makes earlier puts, gets and atomics take effect before later operations.

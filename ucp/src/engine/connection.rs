@@ -97,6 +97,8 @@ pub(super) struct Connection {
 /// All that the fast paths look at. Whatever must hold them back shuts them here.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Gate {
+    /// A message below this size is short, and gains nothing by waiting for others.
+    pub instant_below: usize,
     /// A message below this size may go at once, as a short one.
     pub short_below: usize,
     /// A message below this size may go at once, as one packed frame.
@@ -250,10 +252,9 @@ impl Connection {
         if self.is_caught_up() {
             self.gate.is_direct = !self.is_fenced;
             if self.notices.is_empty() && !self.is_paused {
-                let layout = self.layout();
-                let (short_below, copied_below) = (layout.short_below, layout.copied_below);
-                self.gate =
-                    Gate { short_below, copied_below, port: self.lanes[0].port, ..self.gate };
+                let Layout { instant_below, short_below, copied_below, .. } = **self.layout();
+                let port = self.lanes[0].port;
+                self.gate = Gate { instant_below, short_below, copied_below, port, ..self.gate };
             }
         }
     }

@@ -57,8 +57,8 @@ impl Engine {
     ) -> Held {
         bytes.extend_from_slice(body);
         let receive = announcer.map(|id| {
-            let ((key, _), send) =
-                (self.add_receive(|| Data::NONE, None, None), Announcement::checked(body).send);
+            let (key, send) =
+                (self.add_receive(Data::NONE, None), Announcement::checked(body).send);
             *self.stage(key) = Stage::Held { send };
             self.bind(key, id);
             self.connections[id].claims.insert(send, Claim::Receive(key));

@@ -80,6 +80,7 @@ impl Engine {
         let mut traffic = self.totals.past.clone();
         endpoints.iter().for_each(|endpoint| traffic.merge(&endpoint.traffic));
         let operations = self.operations.iter().map(|(_, operation)| &operation.work);
+        let (waiting, uncollected) = self.recent.count();
         WorkerCounters {
             id: self.totals.id,
             name: self.totals.name.clone(),
@@ -88,9 +89,9 @@ impl Engine {
             endpoints_closed: self.totals.closed,
             endpoints_failed: self.totals.failed,
             traffic,
-            pending: operations.filter(|work| !matches!(work, Work::Finished)).count(),
+            pending: operations.filter(|work| !matches!(work, Work::Finished)).count() + waiting,
             pools: Pools {
-                requests: self.operations.len(),
+                requests: self.operations.len() + waiting + uncollected,
                 spare_bytes: self.buffers.spare_bytes(),
                 unexpected_messages: self.backlog.messages.len(),
                 unexpected_bytes: self.backlog.load,

@@ -14,16 +14,23 @@ use crate::TagFilter;
 pub(super) struct Expected<T> {
     exact: ByTag<(u64, T)>,
     masked: VecDeque<(u64, T, TagFilter)>,
+    count: usize,
 }
 
 impl<T: Copy + PartialEq> Expected<T> {
     pub(super) fn new() -> Self {
-        Self { exact: ByTag::new(), masked: VecDeque::new() }
+        Self { exact: ByTag::new(), masked: VecDeque::new(), count: 0 }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.count == 0
     }
 
     /// Adds the latest receive.
     #[inline(always)]
     pub(super) fn push(&mut self, filter: TagFilter, order: u64, receive: T) {
+        self.count += 1;
         match filter.as_exact() {
             Some(tag) => self.exact.queue(tag).push_back((order, receive)),
             None => self.masked.push_back((order, receive, filter)),
@@ -32,6 +39,7 @@ impl<T: Copy + PartialEq> Expected<T> {
 
     /// Puts a receive back in its old place.
     pub(super) fn restore(&mut self, filter: TagFilter, order: u64, receive: T) {
+        self.count += 1;
         if let Some(tag) = filter.as_exact() {
             let queue = self.exact.queue(tag);
             queue.insert(queue.partition_point(|other| other.0 < order), (order, receive));
@@ -44,10 +52,11 @@ impl<T: Copy + PartialEq> Expected<T> {
     /// Takes the earliest receive that accepts `tag`.
     #[inline(always)]
     pub(super) fn take(&mut self, tag: u64) -> Option<T> {
-        if self.masked.is_empty() {
-            return self.exact.edit(tag, VecDeque::pop_front).map(|(_, receive)| receive);
-        }
-        self.take_either(tag)
+        let taken = match self.masked.is_empty() {
+            true => self.exact.edit(tag, VecDeque::pop_front).map(|(_, receive)| receive),
+            false => self.take_either(tag),
+        };
+        taken.inspect(|_| self.count -= 1)
     }
 
     fn take_either(&mut self, tag: u64) -> Option<T> {
@@ -59,7 +68,9 @@ impl<T: Copy + PartialEq> Expected<T> {
         }
     }
 
+    /// It must be here.
     pub(super) fn remove(&mut self, filter: TagFilter, order: u64) {
+        self.count -= 1;
         if let Some(tag) = filter.as_exact() {
             self.exact
                 .edit(tag, |queue| queue.remove(queue.binary_search_by_key(&order, |r| r.0).ok()?));
@@ -101,6 +112,11 @@ impl<T> Unexpected<T> {
         self.nodes.len()
     }
 
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.oldest == NOWHERE
+    }
+
     pub(super) fn push(&mut self, tag: u64, message: T) -> Place {
         let place = self.nodes.insert(Node { tag, older: self.newest, newer: NOWHERE, message });
         *self.nodes.get_mut(self.newest).map_or(&mut self.oldest, |node| &mut node.newer) = place;
@@ -112,7 +128,7 @@ impl<T> Unexpected<T> {
     /// The earliest message that `filter` accepts.
     #[inline(always)]
     pub(super) fn find(&self, filter: TagFilter) -> Option<Place> {
-        if self.oldest == NOWHERE {
+        if self.is_empty() {
             return None;
         }
         if let Some(tag) = filter.as_exact() {
@@ -252,6 +268,7 @@ mod tests {
                     }
                     _ => prop_assert_eq!(expected.take(tag), first.map(|place| model.remove(place).0)),
                 }
+                prop_assert_eq!(expected.is_empty(), model.is_empty());
             }
         }
 

@@ -5,11 +5,11 @@
 //!
 //! | On the way out | | On the way in | |
 //! |---|---|---|---|
-//! | [`send`] | fast path, posting | [`progress`] | polling, events |
+//! | [`instant`], [`send`] | fast paths, posting | [`progress`] | polling, events |
 //! | [`dispatch`] | queues, fragments | [`receive`], [`body`] | frames, reassembly |
 //! | [`keys`], [`rma`], [`pins`] | put, get, atomics | [`responder`] | the same, for a peer |
 //! | [`sleep`] | arming | [`held`] | messages that the program keeps |
-//! | [`flush`] | flush, fence | [`tags`], [`matching`], [`unexpected`] | tag matching |
+//! | [`flush`] | flush, fence | [`tags`], [`recent`], [`matching`], [`unexpected`] | tag matching |
 //!
 //! [`rendezvous`], [`stream`] and [`notify`] have both sides of their protocols, and [`rails`]
 //! stripes the first. [`mapped`] is its form for shared memory, with [`views`], a [`ticket`] and
@@ -31,6 +31,7 @@ mod dispatch;
 mod flush;
 mod frame;
 mod held;
+mod instant;
 mod keys;
 mod ledger;
 mod listen;
@@ -42,6 +43,7 @@ mod pins;
 mod progress;
 mod rails;
 mod receive;
+mod recent;
 mod rendezvous;
 mod responder;
 mod rma;
@@ -75,6 +77,7 @@ pub(crate) use self::operation::Upcall;
 use self::pins::Pins;
 use self::progress::Round;
 pub(crate) use self::receive::{Arrival, Delivery};
+use self::recent::Recent;
 pub(crate) use self::rendezvous::Announcement;
 pub(crate) use self::tags::copy_whole;
 use self::unexpected::Backlog;
@@ -95,9 +98,9 @@ pub(crate) struct Engine {
     /// The ports from which something can come.
     polled: Vec<usize>,
     round: Round,
-    events: Box<Events>,
+    events: Events,
     expected: Expected<Key>,
-    receives_posted: u64,
+    recent: Recent,
     backlog: Backlog,
     features: Features,
     /// The bytes of new messages that may go before the next progress. A sender that never looked
@@ -181,9 +184,9 @@ impl Engine {
             ports,
             polled: Vec::new(),
             round: Round::default(),
-            events: Box::default(),
+            events: Events::default(),
             expected: Expected::new(),
-            receives_posted: 0,
+            recent: Recent::new(),
             backlog: Backlog::new(shared.settings.unexpected_limit.0),
             features: shared.features,
             allowance: ALLOWANCE,

@@ -10,6 +10,7 @@ use uct::{Atomic, Flags};
 
 use super::connection::Closing;
 use super::flush::Purpose;
+use super::recent::is_recent;
 use super::responder::Reply;
 use super::send::Outgoing;
 use super::tags::{Receive, Stage};
@@ -120,6 +121,11 @@ pub(super) type FailureHandler = Box<dyn FnOnce(Error)>;
 impl Operation {
     #[inline(always)]
     pub(super) fn new(work: Work, data: Data) -> Self {
+        Self::notifying(work, data, None)
+    }
+
+    #[inline(always)]
+    pub(super) fn notifying(work: Work, data: Data, callback: Option<Callback>) -> Self {
         Self {
             work,
             end: data.len(),
@@ -131,13 +137,11 @@ impl Operation {
             connection: None,
             summary: Summary::default(),
             error: None,
-            notify: Notify::Owner,
+            notify: match callback {
+                Some(callback) => Notify::Callback(callback),
+                None => Notify::Owner,
+            },
         }
-    }
-
-    #[inline(always)]
-    pub(super) fn with_callback(self, callback: Option<Callback>) -> Self {
-        Self { notify: callback.map_or(Notify::Owner, Notify::Callback), ..self }
     }
 
     /// One of the library's own, whose result nobody collects.
@@ -280,12 +284,26 @@ impl Engine {
     /// Whether the operation has ended.
     #[inline]
     pub(crate) fn has_finished(&self, key: Key) -> bool {
+        if is_recent(key) {
+            self.has_recent_finished(key)
+        } else {
+            self.has_operation_finished(key)
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_operation_finished(&self, key: Key) -> bool {
         self.operations.get(key).is_none_or(|operation| matches!(operation.work, Work::Finished))
     }
 
     /// Takes the result of an operation that has ended, which frees its token.
     #[inline]
     pub(crate) fn collect(&mut self, key: Key) -> Option<Result<Summary>> {
+        if is_recent(key) { self.collect_recent(key) } else { self.collect_operation(key) }
+    }
+
+    #[inline]
+    pub(super) fn collect_operation(&mut self, key: Key) -> Option<Result<Summary>> {
         let operation = self.operations.get_mut(key)?;
         let result = matches!(operation.work, Work::Finished).then(|| operation.take_result())?;
         self.operations.delete(key);
@@ -294,6 +312,7 @@ impl Engine {
 
     /// Has `waker` woken at the end of a pending operation whose owner holds its token.
     pub(crate) fn wake_at_end(&mut self, key: Key, waker: &Waker) {
+        let key = self.promote(key);
         match &mut self.operations[key].notify {
             Notify::Waker(earlier) => earlier.clone_from(waker),
             notify => *notify = Notify::Waker(waker.clone()),
@@ -317,6 +336,7 @@ impl Engine {
 
     /// Lets a pending operation go on with nobody to hear of its end, which then drops `buffer`.
     pub(crate) fn disown(&mut self, key: Key, buffer: Option<Box<dyn Any>>) {
+        let key = self.promote(key);
         if self.collect(key).is_none()
             && let Some(operation) = self.operations.get_mut(key)
         {
@@ -328,6 +348,7 @@ impl Engine {
 
     /// Ends the operation as cancelled, if it has had no effect yet. Anything else runs on.
     pub(crate) fn cancel(&mut self, key: Key) {
+        let key = self.promote(key);
         let Some(operation) = self.operations.get(key) else { return };
         match (&operation.work, operation.connection) {
             (Work::Receive(_) | Work::StreamReceive { .. } | Work::Watch(_), _) => {
@@ -353,6 +374,7 @@ impl Engine {
 
     /// Cancels an operation that only waits for what a peer may do, and leaves any other.
     pub(crate) fn stop_waiting(&mut self, key: Key) {
+        let key = self.promote(key);
         match self.operations.get(key).map(|operation| (&operation.work, operation.connection)) {
             Some((Work::Receive(_), _)) => self.cancel_receive(key),
             Some((Work::StreamReceive { .. }, Some(id))) => self.cancel_stream_receive(id, key),
@@ -366,6 +388,7 @@ impl Engine {
 
     /// Ends the operation now, at the price of its connection if need be.
     pub(crate) fn force(&mut self, key: Key) {
+        let key = self.promote(key);
         self.cancel(key);
         if let Some(id) = self.operations.get(key).and_then(|operation| operation.connection) {
             self.abort(id);

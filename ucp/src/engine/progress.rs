@@ -118,7 +118,9 @@ impl Engine {
                 frame::STREAM => {
                     self.round.next_event += 1;
                     self.connections[id].ledger.whole_stream.count(message.payload.len());
-                    self.on_stream(id, message.payload);
+                    if let Some(delivery) = self.on_stream(id, message.payload) {
+                        return Some(delivery);
+                    }
                 }
                 _ => return None,
             }

@@ -208,7 +208,7 @@ impl Engine {
             return copy_whole(&mut data, 0, body).map(Posted::Done);
         }
         // If the connection is ending, its remaining frames or its end settle the receive.
-        let (key, _) = self.add_receive(|| data, None, None);
+        let key = self.add_receive(data, None);
         self.claim(id, key, 0, &Announcement::checked(body));
         self.hand_over(key, options)
     }

@@ -215,7 +215,7 @@ impl Engine {
 
     /// The transport has a copy of the message, which is not complete until it has left the batch.
     fn await_batch(&mut self, id: ConnectionId, callback: Option<Callback>) -> Posted {
-        let mut operation = Operation::new(Work::Join, Data::NONE).with_callback(callback);
+        let mut operation = Operation::notifying(Work::Join, Data::NONE, callback);
         (operation.holds, operation.is_own) = (0, true);
         let key = self.add_operation(id, operation);
         self.await_completion(id, 0, key);

@@ -9,11 +9,11 @@ use std::mem;
 use ucs::ptr_map::Key;
 use uct::Buffer;
 
-use super::connection::{Connection, State};
+use super::connection::{Closing, Connection, State};
 use super::dispatch::{Piece, Step};
-use super::operation::{Operation, Work};
+use super::operation::{Notify, Operation, Work};
 use super::unexpected::Pause;
-use super::{ConnectionId, Data, Engine, frame};
+use super::{ConnectionId, Data, Delivery, Engine, frame};
 use crate::raw::{Options, Posted, Summary, Token};
 use crate::select::Protocol;
 use crate::{Address, Error, Features, Result};
@@ -30,7 +30,7 @@ pub(super) struct Inbox {
     chunks: VecDeque<Vec<u8>>,
     /// The bytes of the first chunk that have been received.
     start: usize,
-    receives: VecDeque<Key>,
+    pub receives: VecDeque<Key>,
     /// Whether it is in the engine's list of streams with data.
     is_listed: bool,
     /// Whether any byte has come.
@@ -106,8 +106,9 @@ impl Engine {
         match self.connections[id].end_of_stream() {
             Some(Err(error)) if !is_satisfied && length == 0 => Err(error),
             None if !is_satisfied => {
-                let operation = Operation::new(Work::StreamReceive { wait_all }, data);
-                let key = self.add_operation(id, operation.with_callback(options.callback));
+                let operation =
+                    Operation::notifying(Work::StreamReceive { wait_all }, data, options.callback);
+                let key = self.add_operation(id, operation);
                 self.operations[key].done = length;
                 self.connections[id].inbox.receives.push_back(key);
                 Ok(Posted::Pending(Token(key)))
@@ -206,9 +207,37 @@ impl Engine {
 
 /// The peer's side. `carrier` is the connection on which the bytes come.
 impl Engine {
-    /// A whole frame.
+    /// A whole frame. If it is just what a receive waits for, that ends here, and its callback is due.
+    #[inline(always)]
+    pub(super) fn on_stream(&mut self, carrier: ConnectionId, bytes: &[u8]) -> Option<Delivery> {
+        let connection = &mut self.connections[carrier];
+        if let Some(&key) = connection.inbox.receives.front()
+            && let Some(&mut Operation {
+                work: Work::StreamReceive { wait_all },
+                data: Data::Contiguous { pointer, length },
+                notify: Notify::Callback(callback),
+                done: 0,
+                ..
+            }) = self.operations.get_mut(key)
+            && !bytes.is_empty()
+            && (bytes.len() == length || bytes.len() < length && !wait_all)
+            && connection.origin.twin.is_none()
+            && connection.closing == Closing::No
+            && self.upcalls.is_empty()
+        {
+            connection.inbox.receives.pop_front();
+            (connection.inbox.is_used, connection.operations) = (true, connection.operations - 1);
+            self.operations.forget(key);
+            // SAFETY: The receive's buffer is vouched for until its callback.
+            unsafe { uct::copy(bytes.as_ptr(), pointer, bytes.len()) };
+            return Some(Delivery::Received(callback, Summary { word: 0, length: bytes.len() }));
+        }
+        self.take_stream(carrier, bytes);
+        None
+    }
+
     #[inline(never)]
-    pub(super) fn on_stream(&mut self, carrier: ConnectionId, bytes: &[u8]) {
+    fn take_stream(&mut self, carrier: ConnectionId, bytes: &[u8]) {
         self.store_stream(carrier, bytes, 0);
         self.wake_reader(carrier);
     }

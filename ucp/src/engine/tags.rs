@@ -9,6 +9,7 @@ use super::mapped::Copying;
 use super::matching::Place;
 use super::operation::{Notify, Operation, Work};
 use super::receive::Assembly;
+use super::recent::Arrived;
 use super::rendezvous::{Claim, Fetch};
 use super::unexpected::{Bytes, Waiting};
 use super::{Announcement, ConnectionId, Data, Delivery, Engine};
@@ -51,29 +52,16 @@ impl Engine {
         filter: TagFilter,
         options: Options,
     ) -> Result<Posted> {
-        match data.into_span() {
-            Ok(span)
-                if self.features.contains(Features::TAG)
-                    && self.backlog.messages.find(filter).is_none() =>
-            {
-                Ok(self.await_message(|| span.into(), filter, options.callback))
-            }
-            other => {
-                self.tag_receive_slowly(other.map_or_else(|data| data, Data::from), filter, options)
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn await_message(
-        &mut self,
-        data: impl FnOnce() -> Data,
-        filter: TagFilter,
-        callback: Option<Callback>,
-    ) -> Posted {
-        let (key, order) = self.add_receive(data, Some(filter), callback);
-        self.expected.push(filter, order, key);
-        Posted::Pending(Token(key))
+        let data = match data.into_span() {
+            Ok(span) => match self.tag_receive_instantly(span, filter, options.callback) {
+                Some(token) => return Ok(Posted::Pending(token)),
+                None => span.into(),
+            },
+            Err(data) => data,
+        };
+        // Made anew, they need be in memory only on this path.
+        let Options { callback, flags } = options;
+        self.tag_receive_slowly(data, filter, Options { callback, flags })
     }
 
     /// Takes a message whose data is here already.
@@ -92,6 +80,7 @@ impl Engine {
     }
 
     pub(crate) fn withdraw_receive(&mut self, key: Key) -> bool {
+        let key = self.promote(key);
         let work = self.operations.get(key).map(|operation| &operation.work);
         let is_unmatched =
             matches!(work, Some(Work::Receive(Receive { stage: Stage::Posted, .. })));
@@ -112,23 +101,12 @@ impl Engine {
         }
     }
 
-    #[inline(always)]
-    pub(super) fn add_receive(
-        &mut self,
-        data: impl FnOnce() -> Data,
-        filter: Option<TagFilter>,
-        callback: Option<Callback>,
-    ) -> (Key, u64) {
-        self.receives_posted += 1;
-        let order = self.receives_posted;
-        let key = self.operations.insert_with(
-            #[inline(always)]
-            || {
-                let work = Work::Receive(Receive { filter, order, stage: Stage::Posted });
-                Operation::new(work, data()).with_callback(callback)
-            },
-        );
-        (key, order)
+    /// Adds a receive that has its message already.
+    pub(super) fn add_receive(&mut self, data: Data, filter: Option<TagFilter>) -> Key {
+        // Only with a filter can it come to wait again, and so need a place in the order.
+        let order = if filter.is_some() { self.next_order() } else { 0 };
+        let work = Work::Receive(Receive { filter, order, stage: Stage::Posted });
+        self.operations.insert(Operation::new(work, data))
     }
 
     #[inline(never)]
@@ -140,14 +118,18 @@ impl Engine {
     ) -> Result<Posted> {
         self.require(Features::TAG)?;
         let Some(place) = self.backlog.messages.find(filter) else {
-            return Ok(self.await_message(|| data, filter, options.callback));
+            let order = self.next_order();
+            let work = Work::Receive(Receive { filter: Some(filter), order, stage: Stage::Posted });
+            let key = self.operations.insert(Operation::notifying(work, data, options.callback));
+            self.expected.push(filter, order, key);
+            return Ok(Posted::Pending(Token(key)));
         };
         let Some(id) = self.backlog.messages.get(place).announcer else {
             return self
                 .take_unexpected(place, |_, tag, bytes| copy_whole(&mut data, tag, bytes))
                 .map(Posted::Done);
         };
-        let (key, _) = self.add_receive(|| data, Some(filter), None);
+        let key = self.add_receive(data, Some(filter));
         self.match_unexpected(key, place);
         self.dispatch(id);
         self.hand_over(key, options)
@@ -187,24 +169,44 @@ impl Engine {
         tag: u64,
         bytes: &[u8],
     ) -> Option<Delivery> {
-        let Some(key) = self.expected.take(tag) else {
+        // Older receives go first, and so do callbacks that are queued already.
+        let may_be_recent = self.expected.is_empty() && self.upcalls.is_empty();
+        let arrived =
+            if may_be_recent { self.recent.offer(tag, bytes) } else { Arrived::Unmatched };
+        let callback = match arrived {
+            Arrived::Due(callback) => callback,
+            Arrived::Stored => return None,
+            Arrived::Unmatched => self.match_tagged(id, tag, bytes)?,
+        };
+        Some(Delivery::Received(callback, Summary { word: tag, length: bytes.len() }))
+    }
+
+    #[inline(never)]
+    fn match_tagged(&mut self, id: ConnectionId, tag: u64, bytes: &[u8]) -> Option<Callback> {
+        let older = self.expected.take(tag);
+        if older.is_none() && self.upcalls.is_empty() {
+            match self.recent.offer(tag, bytes) {
+                Arrived::Due(callback) => return Some(callback),
+                Arrived::Stored => return None,
+                Arrived::Unmatched => {}
+            }
+        }
+        let Some(key) = older.or_else(|| self.take_recent_receive(tag)) else {
             self.keep_copy(id, tag, bytes, None);
             return None;
         };
-        let (operation, summary) =
-            (&mut self.operations[key], Summary { word: tag, length: bytes.len() });
+        let operation = &mut self.operations[key];
         match (&operation.data, &operation.notify) {
-            // Callbacks that are queued already must go first.
             (&Data::Contiguous { length, .. }, &Notify::Callback(callback))
                 if bytes.len() <= length && self.upcalls.is_empty() =>
             {
                 operation.data.write(0, bytes);
                 self.operations.forget(key);
-                return Some(Delivery::Received(callback, summary));
+                return Some(callback);
             }
             (&Data::Contiguous { length, .. }, Notify::Owner) if bytes.len() <= length => {
                 operation.data.write(0, bytes);
-                operation.summary = summary;
+                operation.summary = Summary { word: tag, length: bytes.len() };
                 // A receive that has not matched owns nothing.
                 mem::forget(mem::replace(&mut operation.work, Work::Finished));
             }
@@ -216,7 +218,7 @@ impl Engine {
     /// The same, in memory that is ours already.
     pub(super) fn on_tagged_buffer(&mut self, id: ConnectionId, tag: u64, bytes: Vec<u8>) {
         self.connections[id].ledger.tagged.count(bytes.len());
-        match self.expected.take(tag) {
+        match self.take_receive(tag) {
             Some(key) => {
                 self.fill(key, tag, &bytes);
                 self.buffers.give(bytes);
@@ -234,7 +236,7 @@ impl Engine {
         tag: u64,
         length: usize,
     ) -> Option<Key> {
-        let key = self.expected.take(tag)?;
+        let key = self.take_receive(tag)?;
         self.connections[id].ledger.tagged.count(length);
         self.bind(key, id);
         let operation = &mut self.operations[key];
@@ -251,7 +253,7 @@ impl Engine {
     ) -> Result<(), Violation> {
         let announcement = self.check_announcement(id, bytes)?;
         self.connections[id].ledger.tagged.count(announcement.length);
-        if let Some(key) = self.expected.take(tag) {
+        if let Some(key) = self.take_receive(tag) {
             self.claim(id, key, tag, &announcement);
         } else if let Some(place) = self.keep_copy(id, tag, bytes, Some(id)) {
             self.connections[id].claims.insert(announcement.send, Claim::Unexpected(place));

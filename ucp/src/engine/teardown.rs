@@ -38,6 +38,7 @@ impl Engine {
         (self.is_shut_down, self.features) = (true, Features::empty());
         let connections: Vec<_> = self.connections.iter().map(|(id, _)| id).collect();
         connections.into_iter().for_each(|id| self.doom(id, Error::Closed));
+        while self.promote_oldest() {}
         let operations: Vec<_> = self.operations.iter().map(|(key, _)| key).collect();
         operations.into_iter().for_each(|key| self.stop_waiting(key));
         self.callers.clear();

@@ -43,9 +43,11 @@ impl Engine {
     }
 
     pub(super) fn watch(&mut self, subject: Subject, options: Options) -> Posted {
-        let key = self.operations.insert(
-            Operation::new(Work::Watch(subject), Data::NONE).with_callback(options.callback),
-        );
+        let key = self.operations.insert(Operation::notifying(
+            Work::Watch(subject),
+            Data::NONE,
+            options.callback,
+        ));
         self.watchers.entry(subject).or_default().push(key);
         Posted::Pending(Token(key))
     }

@@ -9,6 +9,7 @@
 //! owns, must be safe to use on each thread that the worker's [mode](crate::mode) allows.
 
 mod arguments;
+pub mod instant;
 
 pub use uct::{Atomic, Width};
 
@@ -277,6 +278,12 @@ pub unsafe fn peer_closed<M: Mode>(endpoint: &Endpoint<M>, options: Options) -> 
 /// A callback must be safe to call.
 pub unsafe fn await_client<M: Mode>(listener: &Listener<M>, options: Options) -> Result<Posted> {
     listener.shared.engine()?.watch_listener(listener.door, options)
+}
+
+/// [`Worker::progress`], compiled into its caller.
+#[inline(always)]
+pub fn progress<M: Mode>(worker: &Worker<M>) -> usize {
+    worker.shared.progress()
 }
 
 /// Runs the callbacks of operations that have ended, such as by [`cancel`], and polls nothing.

@@ -3,6 +3,8 @@
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use uct::Reach;
+
 use super::protocols::{Model, Table};
 use super::{Plan, Protocol, Role};
 use crate::address::{Identity, Profile};
@@ -72,6 +74,8 @@ pub(crate) struct Layout {
     pub packed: Table,
     /// For each lane, the size from which data with a known destination is sent in place.
     pub zero_copy_from: Vec<usize>,
+    /// The same as the next, unless the lane leads to a network, where a burst is sent together.
+    pub instant_below: usize,
     /// Contiguous messages below this size are short.
     pub short_below: usize,
     /// Contiguous messages below this size are one copied frame.
@@ -97,12 +101,14 @@ impl Layout {
             model(is_contiguous).messages(&lanes[0].profile, &bulk, profile(Role::BulkRma))
         };
         let (contiguous, packed) = (messages(true), messages(false));
+        let short_below = contiguous.end_of(&[Short]);
         let transfers = lanes.iter().map(|lane| model(true).transfers(&lane.profile));
         Self {
             zero_copy_from: transfers
                 .map(|table| table.end_of(&[Short, Copied, Fragmented]))
                 .collect(),
-            short_below: contiguous.end_of(&[Short]),
+            instant_below: if lanes[0].profile.reaches(Reach::Network) { 0 } else { short_below },
+            short_below,
             copied_below: contiguous.end_of(&[Short, Copied]),
             mapped_from: model(true).mapped_from(&lanes[0].profile, profile(Role::Rma)),
             lanes,

@@ -62,6 +62,17 @@ impl<L: Lock> EngineCell<L> {
         Ok(Guard { cell: self, after: State::Free, _lock: lock })
     }
 
+    /// The same, if it is free and nobody sleeps on it.
+    #[inline(always)]
+    pub(super) fn try_borrow(&self) -> Option<Guard<'_, L>> {
+        let lock = self.process.is_current().then(|| self.lock.acquire())?;
+        if self.state.get() != State::Free {
+            return None;
+        }
+        self.state.set(State::Borrowed);
+        Some(Guard { cell: self, after: State::Free, _lock: lock })
+    }
+
     /// The engine, for a call that leaves the transports alone and ends no operation, or that
     /// sees to the sleepers by itself.
     #[inline(always)]
@@ -101,18 +112,19 @@ pub(crate) struct Guard<'a, L: Lock> {
 }
 
 impl<L: Lock> Guard<'_, L> {
-    /// Lets go of the engine, but not of the lock, to run `code`, which must not unwind.
+    /// Lets go of the engine, but not of the lock, to run `code`.
     #[inline(always)]
     pub(super) fn suspend<R>(&mut self, code: impl FnOnce() -> R) -> R {
+        struct Resume<'a>(&'a Cell<State>);
+        impl Drop for Resume<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                self.0.set(State::Borrowed);
+            }
+        }
         self.cell.state.set(State::Free);
-        let result = code();
-        self.cell.state.set(State::Borrowed);
-        result
-    }
-
-    #[inline(always)]
-    pub(super) fn may_have_sleepers(&self) -> bool {
-        self.after == State::Armed
+        let _resume = Resume(&self.cell.state);
+        code()
     }
 
     pub(super) fn wake_sleepers(&mut self) {

@@ -6,6 +6,7 @@ use std::ops::ControlFlow::{Break, Continue};
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::thread;
 use std::time::Instant;
 
 use super::cell::{EngineCell, Guard};
@@ -64,6 +65,16 @@ impl<M: Mode> Shared<M> {
         Ok(engine)
     }
 
+    /// The engine, if having it takes no more than that.
+    #[inline(always)]
+    pub(crate) fn idle_engine(&self) -> Option<Guard<'_, M::Lock>> {
+        let engine = self.cell.try_borrow()?;
+        if M::IS_SHARED {
+            self.has_news.set(true);
+        }
+        Some(engine)
+    }
+
     /// The engine, for a call that only looks, or that collects a result. It wakes no sleeper.
     #[inline(always)]
     pub(crate) fn peek(&self) -> Result<Guard<'_, M::Lock>> {
@@ -72,10 +83,9 @@ impl<M: Mode> Shared<M> {
 
     #[inline(always)]
     pub(crate) fn progress(&self) -> usize {
-        let Ok(mut engine) = self.peek() else { return 0 };
-        if engine.may_have_sleepers() {
-            return self.progress_among_sleepers(engine);
-        }
+        let Some(mut engine) = self.cell.try_borrow() else {
+            return self.progress_among_sleepers();
+        };
         if engine.begin_round() { self.run_round(engine) } else { 0 }
     }
 
@@ -94,7 +104,8 @@ impl<M: Mode> Shared<M> {
     /// Polling undoes the arming. Unless there is news, it is done again and the sleepers sleep on:
     /// otherwise two of them would keep each other awake.
     #[cold]
-    fn progress_among_sleepers(&self, mut engine: Guard<'_, M::Lock>) -> usize {
+    fn progress_among_sleepers(&self) -> usize {
+        let Ok(mut engine) = self.peek() else { return 0 };
         let _lock = self.cell.lock();
         let count = if engine.begin_round() {
             self.run_round(engine)
@@ -111,10 +122,36 @@ impl<M: Mode> Shared<M> {
         count
     }
 
+    /// Most rounds have only short messages, and end here.
+    #[inline(always)]
+    fn run_round(&self, mut engine: Guard<'_, M::Lock>) -> usize {
+        if let Err(panic) = self.deliver_short(&mut engine) {
+            return self.finish_round(engine, Some(panic));
+        }
+        let Some(count) = engine.try_leave_round() else { return self.finish_round(engine, None) };
+        if M::IS_SHARED && count > 0 {
+            self.has_news.set(true);
+        }
+        count
+    }
+
+    /// Delivers short messages until another event comes, or the program's code panics.
+    #[inline(always)]
+    fn deliver_short(&self, engine: &mut Guard<'_, M::Lock>) -> thread::Result<()> {
+        let deliver_all = || {
+            while let Some(delivery) = engine.next_short_delivery() {
+                engine.suspend(
+                    #[inline(always)]
+                    || self.deliver(delivery),
+                );
+            }
+        };
+        catch_unwind(AssertUnwindSafe(deliver_all))
+    }
+
     /// A round always runs to its end, so that a handler's panic loses no other message.
     #[inline(never)]
-    fn run_round(&self, mut engine: Guard<'_, M::Lock>) -> usize {
-        let mut panic = None;
+    fn finish_round(&self, mut engine: Guard<'_, M::Lock>, mut panic: Panic) -> usize {
         let count = loop {
             while let Some(delivery) = engine.next_short_delivery() {
                 outside::<M>(&mut engine, &mut panic, || self.deliver(delivery));

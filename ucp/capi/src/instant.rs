@@ -1,0 +1,75 @@
+//! What the busiest functions try first: contiguous data, plain options and a worker without a
+//! lock. Nothing here fails or panics. Whatever is unusual, or wrong, is left to the general form.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use ucp::raw::{Options, Token};
+
+use crate::api::*;
+use crate::endpoint::Endpoint;
+use crate::entry::Bits;
+use crate::post::{Kind, OLDER_CALLBACK, on_end};
+use crate::request::Request;
+use crate::worker::Worker;
+
+/// What changes nothing for a send that completes at once, or for a receive that must wait.
+const PLAIN: u32 = UCP_OP_ATTR_FIELD_REQUEST
+    | UCP_OP_ATTR_FIELD_CALLBACK
+    | UCP_OP_ATTR_FIELD_USER_DATA
+    | UCP_OP_ATTR_FIELD_DATATYPE
+    | UCP_OP_ATTR_FIELD_RECV_INFO
+    | UCP_OP_ATTR_FIELD_MEMH
+    | UCP_OP_ATTR_FLAG_FAST_CMPL
+    | UCP_OP_ATTR_FLAG_MULTI_SEND
+    | OLDER_CALLBACK;
+
+/// The endpoint and the bytes of a send whose options are plain.
+#[inline(always)]
+pub(crate) unsafe fn outgoing<'a>(
+    ep: ucp_ep_h,
+    (buffer, count): (*const c_void, usize),
+    param: *const ucp_request_param_t,
+) -> Option<(&'a ucp::Endpoint, &'a [u8])> {
+    let bytes = span(buffer, count, param.as_ref()?, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)?;
+    Some((&Endpoint::unlocked(ep)?.0.inner, &*bytes))
+}
+
+/// Has `post` post a receive whose options are plain, but for `also`, and gives its request.
+#[inline(always)]
+pub(crate) unsafe fn receive(
+    worker: &Worker,
+    (buffer, count): (*mut c_void, usize),
+    (param, also): (&ucp_request_param_t, u32),
+    post: impl FnOnce(*mut [u8], Options) -> Option<(Token, Kind)>,
+) -> Option<ucs_status_ptr_t> {
+    let buffer = span(buffer, count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL | also)?;
+    let callers = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_REQUEST, &param.request);
+    let request = match callers {
+        Some(handle) => Request::behind(ptr::NonNull::new(handle)?.as_ptr()),
+        None => worker.requests.next()?,
+    };
+    let (token, kind) = post(buffer, Options::new().callback(on_end, request.cast()))?;
+    if callers.is_none() {
+        worker.requests.remove(request);
+    }
+    Some(Request::start(request, worker, kind, param, token))
+}
+
+#[inline(always)]
+fn span(
+    buffer: *const c_void,
+    count: usize,
+    param: &ucp_request_param_t,
+    also: u32,
+) -> Option<*mut [u8]> {
+    if param.op_attr_mask.has(!(PLAIN | also)) || buffer.is_null() {
+        return None;
+    }
+    let length = match param.op_attr_mask.field(UCP_OP_ATTR_FIELD_DATATYPE, &param.datatype) {
+        None => count,
+        Some(datatype) if datatype & UCP_DATATYPE_CLASS_MASK != UCP_DATATYPE_CONTIG => return None,
+        Some(datatype) => count.checked_mul((datatype >> UCP_DATATYPE_SHIFT) as usize)?,
+    };
+    Some(ptr::slice_from_raw_parts_mut(buffer.cast_mut().cast(), length))
+}
