@@ -5,6 +5,7 @@ mod examples;
 mod header;
 mod hosts;
 mod install;
+mod instructions;
 mod loom;
 mod plugin;
 mod process;
@@ -26,6 +27,9 @@ enum Task {
     /// Run UCX's tools, Open MPI, MPICH and our C tests on the C library. Needs micromamba, gcc,
     /// g++, valgrind, iproute2 and unshare.
     ClientTest(clients::Options),
+    /// Count the instructions of a short message, and fail on a rise of more than 5%. Needs gcc and
+    /// valgrind.
+    InstructionTest(instructions::Options),
     /// Run the example programs.
     ExampleTest,
     /// Build the example plugin outside the workspace, test it, and run a benchmark over it.
@@ -47,6 +51,7 @@ fn main() -> anyhow::Result<ExitCode> {
     match Task::parse() {
         Task::Install { prefix } => install::install(&prefix)?,
         Task::ClientTest(options) => clients::test(&options)?,
+        Task::InstructionTest(options) => instructions::test(&options)?,
         Task::ExampleTest => examples::test()?,
         Task::PluginTest => plugin::test()?,
         Task::HostTest => hosts::test()?,

@@ -13,7 +13,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 pub(crate) use self::mpi::open_mpi_on;
-use self::stage::Stage;
+pub(crate) use self::stage::Stage;
 
 /// The choices for a run.
 #[derive(clap::Args)]

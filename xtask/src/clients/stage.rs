@@ -17,14 +17,29 @@ const UCX: &str = "ucx=1.22.0";
 const ENVIRONMENTS: [(&str, &[&str]); 2] =
     [("open-mpi", &[UCX, "openmpi=5.0.11"]), ("mpich", &[UCX, "mpich=5.0.2=h*"])];
 
-pub(super) struct Stage {
+pub(crate) struct Stage {
     folder: PathBuf,
     next_port: Cell<u16>,
 }
 
 impl Stage {
     pub(super) fn new() -> Result<Self> {
-        Ok(Self { folder: target_folder()?.join("clients"), next_port: Cell::new(14000) })
+        Self::named("clients")
+    }
+
+    /// A stage with a folder of its own under `target/`.
+    pub(crate) fn named(name: &str) -> Result<Self> {
+        let folder = target_folder()?.join(name);
+        fs::create_dir_all(&folder)?;
+        Ok(Self { folder, next_port: Cell::new(14000) })
+    }
+
+    /// The tree that the user has `given`, or else one that is installed now.
+    pub(crate) fn our_tree(&self, given: Option<&Path>) -> Result<PathBuf> {
+        match given {
+            Some(prefix) => tree_at(prefix),
+            None => crate::install::install(&self.path("ours")).map(|()| self.path("ours")),
+        }
     }
 
     pub(super) fn prepare(&self) -> Result<()> {
@@ -43,7 +58,7 @@ impl Stage {
         Ok(fs::rename(self.path("before-the-move"), self.path("ours"))?)
     }
 
-    pub(super) fn path(&self, name: &str) -> PathBuf {
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.folder.join(name)
     }
 
@@ -52,12 +67,12 @@ impl Stage {
         self.path("open-mpi").join(name)
     }
 
-    pub(super) fn source(name: &str) -> PathBuf {
+    pub(crate) fn source(name: &str) -> PathBuf {
         root().join("tests/c").join(name)
     }
 
     /// Builds a program against the headers and libraries under `tree`, and returns its path.
-    pub(super) fn compile(&self, compiler: &str, source: &Path, tree: &Path) -> Result<PathBuf> {
+    pub(crate) fn compile(&self, compiler: &str, source: &Path, tree: &Path) -> Result<PathBuf> {
         let [stem, origin] = [source.file_stem(), tree.file_name()].map(Option::unwrap_or_default);
         let program = self.path(&format!("{}-{compiler}-{}", stem.display(), origin.display()));
         let mut build = Command::new(compiler);
@@ -67,7 +82,7 @@ impl Stage {
             .args(["-Xlinker", "-rpath", "-Xlinker"])
             .arg(tree.join("lib"))
             .args(["-pthread", "-lucp"]);
-        build.args((*tree != self.path("ours")).then_some("-lucs"));
+        build.args(tree.join("lib/libucs.so").exists().then_some("-lucs"));
         Running::start(build)?.expect(true, &[]).map(|()| program)
     }
 
@@ -122,6 +137,11 @@ impl Stage {
         let checked = client.expect(true, &[&proof(transport), phrase]);
         checked.with_context(|| format!("{} over {transport}", sides[1])).map(|()| server)
     }
+}
+
+fn tree_at(prefix: &Path) -> Result<PathBuf> {
+    ensure!(prefix.join("lib/libucp.so.0").exists(), "{} has no lib/libucp.so.0", prefix.display());
+    Ok(prefix.canonicalize()?)
 }
 
 /// What only our library prints, and only if `transport` carries the messages to a peer.

@@ -1,0 +1,96 @@
+//! The instructions that a short message takes through the C library, beside a recorded count.
+//!
+//! Unlike a time, the count does not depend on what else the machine is doing.
+
+use std::collections::BTreeMap;
+use std::env::consts::ARCH;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::clients::Stage;
+use crate::process::{Running, root};
+
+const BASELINE: &str = "tests/instructions.json";
+const KINDS: [&str; 2] = ["tag", "am"];
+/// Enough for what is done only now and then, such as returning a ring's space, to have its share.
+const MESSAGES: u64 = 16_384;
+const TOLERANCE: f64 = 0.05;
+
+/// For each architecture, the instructions of each kind of message.
+type Baseline = BTreeMap<String, BTreeMap<String, u64>>;
+
+/// The choices for a run.
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Write the counts to tests/instructions.json instead of checking them.
+    #[arg(long)]
+    record: bool,
+    /// Use this tree from `cargo xtask install` instead of building one.
+    #[arg(long, value_name = "PREFIX")]
+    ours: Option<PathBuf>,
+}
+
+pub(crate) fn test(options: &Options) -> Result<()> {
+    let stage = Stage::named("instructions")?;
+    let tree = stage.our_tree(options.ours.as_deref())?;
+    let program = stage.compile("gcc", &Stage::source("instructions.c"), &tree)?;
+    let path = root().join(BASELINE);
+    let baseline = fs::read_to_string(&path).map_err(anyhow::Error::from);
+    let mut baseline: Baseline = baseline
+        .and_then(|text| Ok(serde_json::from_str(&text)?))
+        .with_context(|| format!("cannot read {BASELINE}"))?;
+    let recorded = baseline.entry(ARCH.to_owned()).or_default();
+
+    let mut risen = Vec::new();
+    for kind in KINDS {
+        let profile = stage.path(&format!("callgrind.{kind}"));
+        let count = count(&program, kind, &profile)?;
+        println!("{kind}: {count} instructions; the profile is {}", profile.display());
+        if options.record {
+            recorded.insert(kind.to_owned(), count);
+            continue;
+        }
+        let &before = recorded
+            .get(kind)
+            .with_context(|| format!("{BASELINE} has no {kind} for {ARCH}: run with --record"))?;
+        let change = count as f64 / before as f64 - 1.0;
+        let advice = if change < -TOLERANCE { "; keep the gain with --record" } else { "" };
+        println!("{kind}: {:+.1}% from the recorded {before}{advice}", 100.0 * change);
+        if change > TOLERANCE {
+            risen.push(kind);
+        }
+    }
+    ensure!(
+        risen.is_empty(),
+        "a rise of more than {}% for {}. Read the profile with callgrind_annotate, or accept the \
+         rise with --record",
+        100.0 * TOLERANCE,
+        risen.join(" and ")
+    );
+    if options.record {
+        fs::write(&path, serde_json::to_string_pretty(&baseline)? + "\n")?;
+    }
+    Ok(())
+}
+
+/// The instructions for one message, sent and received.
+fn count(program: &Path, kind: &str, profile: &Path) -> Result<u64> {
+    let mut command = Command::new("valgrind");
+    // The caller's settings or libraries would change what is counted.
+    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command.env("UCX_TLS", "shm").env("UCX_NET_DEVICES", "lo");
+    command.args(["--tool=callgrind", "--collect-atstart=no", "--dump-instr=yes"]);
+    command.args(["--fair-sched=yes", &format!("--callgrind-out-file={}", profile.display())]);
+    command.arg(program).args([kind, &MESSAGES.to_string()]);
+    let proof = format!("{MESSAGES} messages arrived over shm and shm");
+    Running::start(command)?.expect(true, &[&proof])?;
+
+    let text = fs::read_to_string(profile)?;
+    let total = text.lines().find_map(|line| line.strip_prefix("totals: "));
+    let total: u64 = total.context("callgrind has written no total")?.trim().parse()?;
+    ensure!(text.contains(&format!("ucp_{kind}_send_nbx")), "callgrind has not seen the sends");
+    Ok((total + MESSAGES / 2) / MESSAGES)
+}
