@@ -10,6 +10,7 @@ mod loom;
 mod plugin;
 mod process;
 mod rdma;
+mod scale;
 
 use std::process::ExitCode;
 
@@ -45,6 +46,9 @@ enum Task {
     VerbsLayoutTest,
     /// Check the shared-memory transport and the mailbox under loom.
     LoomTest,
+    /// Measure what idle peers cost, and an all-to-all on too few processors, beside UCX. Needs
+    /// gcc, iproute2 and unshare.
+    Scale(scale::Options),
 }
 
 fn main() -> anyhow::Result<ExitCode> {
@@ -56,6 +60,7 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::PluginTest => plugin::test()?,
         Task::HostTest => hosts::test()?,
         Task::LoomTest => loom::test()?,
+        Task::Scale(options) => scale::measure(&options)?,
         Task::RdmaTest(arguments) => rdma::test(&arguments)?,
         Task::RdmaRun(arguments) => return rdma::run(arguments),
         Task::VerbsLayoutTest => rdma::layout::test()?,

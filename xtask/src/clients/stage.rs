@@ -42,20 +42,33 @@ impl Stage {
         }
     }
 
+    /// The UCX that the user has `given`, or else one from conda-forge.
+    pub(crate) fn ucx_tree(&self, given: Option<&Path>) -> Result<PathBuf> {
+        match given {
+            Some(prefix) => tree_at(prefix),
+            None => self.fetch("ucx", &[UCX]).map(|()| self.path("ucx")),
+        }
+    }
+
     pub(super) fn prepare(&self) -> Result<()> {
         for (name, packages) in ENVIRONMENTS {
-            let receipt = self.path(name).join("packages.txt");
-            if fs::read_to_string(&receipt).ok() != Some(packages.join(" ")) {
-                let mut create = Command::new("micromamba");
-                create.args(["create", "-q", "-y", "-c", "conda-forge", "-p"]).arg(self.path(name));
-                let status = create.args(packages).status().context("cannot run micromamba")?;
-                ensure!(status.success(), "cannot install {name}");
-                fs::write(receipt, packages.join(" "))?;
-            }
+            self.fetch(name, packages)?;
         }
         let _ = fs::remove_dir_all(self.path("ours"));
         crate::install::install(&self.path("before-the-move"))?;
         Ok(fs::rename(self.path("before-the-move"), self.path("ours"))?)
+    }
+
+    fn fetch(&self, name: &str, packages: &[&str]) -> Result<()> {
+        let receipt = self.path(name).join("packages.txt");
+        if fs::read_to_string(&receipt).ok() != Some(packages.join(" ")) {
+            let mut create = Command::new("micromamba");
+            create.args(["create", "-q", "-y", "-c", "conda-forge", "-p"]).arg(self.path(name));
+            let status = create.args(packages).status().context("cannot run micromamba")?;
+            ensure!(status.success(), "cannot install {name}");
+            fs::write(receipt, packages.join(" "))?;
+        }
+        Ok(())
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {

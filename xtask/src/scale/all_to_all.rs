@@ -1,0 +1,32 @@
+//! The table of an all-to-all among more processes than processors.
+
+use std::path::Path;
+
+use super::{Options, Subject};
+
+/// Prints it, and returns what has gone wrong.
+pub(super) fn table(program: &Path, subjects: &[Subject], options: &Options) -> Vec<String> {
+    println!("\n| Transport | Library | An idle process | All-to-all rounds in each second |");
+    println!("|---|---|---|---|");
+    let mut problems = Vec::new();
+    for waiting in ["yield", "spin"] {
+        for subject in subjects {
+            let name = format!("{} | {waiting}s", subject.cells());
+            let report = subject.run(program, [waiting.to_owned(), options.seconds.to_string()]);
+            match report.and_then(|report| report.numbers("rounds", options.seconds)) {
+                Ok(rounds) => {
+                    let cells: Vec<_> = rounds.iter().map(f64::to_string).collect();
+                    println!("| {name} | {} |", cells.join(", "));
+                    if subject.is_ours && rounds.contains(&0.0) {
+                        problems.push(format!("{name}: a second has passed without a round"));
+                    }
+                }
+                Err(error) => {
+                    println!("| {name} | failed |");
+                    problems.push(format!("{name}: {error:#}"));
+                }
+            }
+        }
+    }
+    problems
+}
