@@ -28,7 +28,7 @@ pub(crate) struct Options {
 
 type Scenario = fn(&Stage) -> Result<()>;
 
-const SCENARIOS: [(&str, Scenario); 12] = [
+const SCENARIOS: [(&str, Scenario); 13] = [
     ("layouts, constants and prototypes are UCX's", interface::matches_ucx),
     ("the exports are the interface and no more", interface::exports_the_interface),
     ("docs/compatibility.md lists each function", interface::is_documented),
@@ -37,6 +37,7 @@ const SCENARIOS: [(&str, Scenario); 12] = [
     ("the installed tools find their plugins", tools::ours_find_their_plugins),
     ("UCX's examples, built on our tree", tools::examples),
     ("ucx_perftest and ucx_info", tools::perftest_and_info),
+    ("the calls of ucx_perftest, with payload checks", tools::benchmark_calls),
     ("io_demo", tools::io_demo),
     ("Open MPI", mpi::open_mpi),
     ("MPICH", mpi::mpich),

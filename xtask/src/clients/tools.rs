@@ -85,6 +85,15 @@ pub(super) fn perftest_and_info(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
+/// `ucx_perftest` does not look at what a burst delivers, so a program of ours makes its calls.
+pub(super) fn benchmark_calls(stage: &Stage) -> Result<()> {
+    let program = stage.compile("gcc", &Stage::source("benchmark_calls.c"), &stage.ucx(""))?;
+    TRANSPORTS.into_iter().try_for_each(|transport| {
+        let phrases = [&proof(transport), "every payload was right"];
+        stage.start(&program, "", transport)?.expect(true, &phrases)
+    })
+}
+
 pub(super) fn io_demo(stage: &Stage) -> Result<()> {
     for (transport, mode) in TRANSPORTS.into_iter().flat_map(|it| [(it, ""), (it, "-A")]) {
         let common = format!("-q -d 16:512K -o read,write {mode}");
