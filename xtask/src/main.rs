@@ -5,10 +5,12 @@ mod examples;
 mod header;
 mod hosts;
 mod install;
+mod instructions;
 mod loom;
 mod plugin;
 mod process;
 mod rdma;
+mod scale;
 
 use std::process::ExitCode;
 
@@ -26,6 +28,9 @@ enum Task {
     /// Run UCX's tools, Open MPI, MPICH and our C tests on the C library. Needs micromamba, gcc,
     /// g++, valgrind, iproute2 and unshare.
     ClientTest(clients::Options),
+    /// Count the instructions of a short message, and fail on a rise of more than 5%. Needs gcc and
+    /// valgrind.
+    InstructionTest(instructions::Options),
     /// Run the example programs.
     ExampleTest,
     /// Build the example plugin outside the workspace, test it, and run a benchmark over it.
@@ -41,16 +46,21 @@ enum Task {
     VerbsLayoutTest,
     /// Check the shared-memory transport and the mailbox under loom.
     LoomTest,
+    /// Measure what idle peers cost, and an all-to-all on too few processors, beside UCX. Needs
+    /// gcc, iproute2 and unshare.
+    Scale(scale::Options),
 }
 
 fn main() -> anyhow::Result<ExitCode> {
     match Task::parse() {
         Task::Install { prefix } => install::install(&prefix)?,
         Task::ClientTest(options) => clients::test(&options)?,
+        Task::InstructionTest(options) => instructions::test(&options)?,
         Task::ExampleTest => examples::test()?,
         Task::PluginTest => plugin::test()?,
         Task::HostTest => hosts::test()?,
         Task::LoomTest => loom::test()?,
+        Task::Scale(options) => scale::measure(&options)?,
         Task::RdmaTest(arguments) => rdma::test(&arguments)?,
         Task::RdmaRun(arguments) => return rdma::run(arguments),
         Task::VerbsLayoutTest => rdma::layout::test()?,
