@@ -26,6 +26,7 @@ static void refuse_operations(ucp_context_h context, ucp_worker_h worker, ucp_ep
     ucp_rkey_buffer_release(packed);
 
     ucp_request_param_t plain = {0}, strange = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = 3};
+    ucp_request_param_t unknown = {.op_attr_mask = 1u << 31};
     uint64_t address = (uintptr_t)bytes;
     struct {
         void *answer;
@@ -35,6 +36,11 @@ static void refuse_operations(ucp_context_h context, ucp_worker_h worker, ucp_ep
         {ucp_tag_send_nbx(ep, NULL, 1, 1, &plain), UCS_ERR_INVALID_PARAM},
         {ucp_tag_send_nbx(ep, bytes, 1, 1, NULL), UCS_ERR_INVALID_PARAM},
         {ucp_tag_send_nbx(ep, bytes, 1, 1, &strange), UCS_ERR_INVALID_PARAM},
+        {ucp_tag_send_nbx(ep, bytes, 1, 1, &unknown), UCS_ERR_INVALID_PARAM},
+        {ucp_tag_recv_nbx(worker, bytes, 1, 1, -1, &unknown), UCS_ERR_INVALID_PARAM},
+        {ucp_put_nbx(ep, bytes, 1, address, key, &unknown), UCS_ERR_INVALID_PARAM},
+        {ucp_ep_flush_nb(ep, 1, NULL), UCS_ERR_INVALID_PARAM},
+        {ucp_worker_flush_nb(worker, 1, NULL), UCS_ERR_INVALID_PARAM},
         {ucp_stream_send_nbx(ep, bytes, 1, &plain), UCS_ERR_INVALID_PARAM},
         {ucp_am_recv_data_nbx(worker, bytes, bytes, 1, &plain), UCS_ERR_INVALID_PARAM},
         {ucp_put_nbx(ep, bytes, 2, address + 63, key, &plain), UCS_ERR_OUT_OF_RANGE},

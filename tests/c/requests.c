@@ -276,6 +276,36 @@ static void active_data_can_be_kept(void)
 
 /* Elements of 7 bytes, which it will not split. */
 static int transfers;
+static ucs_status_t refuse(void *unused, const void *header, size_t header_length, void *data, size_t length,
+                           const ucp_am_recv_param_t *param)
+{
+    return UCS_ERR_NO_MEMORY;
+}
+
+static void a_handlers_error_reaches_the_sender_of_a_rendezvous(void)
+{
+    ucp_am_handler_param_t handler = {.field_mask = 15, 4, 0, refuse, NULL};
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_AM_SEND_FLAG_RNDV};
+    CHECK(ucp_worker_set_am_recv_handler(b, &handler) == UCS_OK);
+    CHECK(finish(ucp_am_send_nbx(ep, 4, NULL, 0, "data", 4, &param)) == UCS_ERR_NO_MEMORY);
+}
+
+static void a_stream_receive_takes_whole_elements(void)
+{
+    ucp_ep_h back = connect_to(b, a);
+    ucp_request_param_t words = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = ucp_dt_make_contig(4)};
+    char received[16];
+    size_t length;
+    void *receive = ucp_stream_recv_nbx(back, received, 4, &length, &words);
+    CHECK(UCS_PTR_IS_PTR(receive) && finish(ucp_stream_send_nbx(ep, "abcdef", 6, &plain)) == UCS_OK);
+    deliver("behind the bytes", 77);
+    CHECK(finish(ucp_tag_recv_nbx(b, (char[16]){0}, 16, 77, -1, &plain)) == UCS_OK);
+    CHECK(ucp_request_check_status(receive) == UCS_INPROGRESS);
+    CHECK(finish(ucp_stream_send_nbx(ep, "gh", 2, &plain)) == UCS_OK);
+    UNTIL(ucp_stream_recv_request_test(receive, &length) != UCS_INPROGRESS);
+    CHECK(finish(receive) == UCS_OK && length == 8 && memcmp(received, "abcdefgh", 8) == 0);
+}
+
 static void *start_pack(void *context, const void *buffer, size_t count) { return transfers++, (void *)buffer; }
 static void *start_unpack(void *context, void *buffer, size_t count) { return transfers++, buffer; }
 static size_t packed_size(void *state) { return 7 * 50000; }
@@ -371,7 +401,8 @@ int main(void)
 {
     ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_REQUEST_SIZE |
                                          UCP_PARAM_FIELD_REQUEST_INIT | UCP_PARAM_FIELD_REQUEST_CLEANUP,
-                           .features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64,
+                           .features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_STREAM | UCP_FEATURE_RMA |
+                                       UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64,
                            .request_size = sizeof(struct own),
                            .request_init = init,
                            .request_cleanup = cleanup};
@@ -388,6 +419,8 @@ int main(void)
     a_cancel_from_a_callback_is_as_prompt();
     free_silences_and_release_does_not();
     active_data_can_be_kept();
+    a_handlers_error_reaches_the_sender_of_a_rendezvous();
+    a_stream_receive_takes_whole_elements();
     a_generic_datatype_need_not_split_elements();
     the_older_atomics_act_on_the_word();
     /* After this, UCX has no way back for a reply. */

@@ -109,7 +109,10 @@ impl<M: Mode> Drop for ActiveMessage<'_, M> {
     fn drop(&mut self) {
         #[inline(never)]
         fn decline<M: Mode>(shared: &Shared<M>, connection: ConnectionId, body: &[u8]) {
-            shared.engine().into_iter().for_each(|mut engine| engine.decline(connection, body));
+            shared
+                .engine()
+                .into_iter()
+                .for_each(|mut engine| engine.decline(connection, body, None));
         }
         if self.is_announced {
             decline(self.shared, self.connection, self.body);

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use ucs::Status;
+
 use crate::engine::Held;
 use crate::mode::{Mode, Single};
 use crate::raw::{self, Options};
@@ -36,12 +38,19 @@ impl<M: Mode> HeldMessage<M> {
         let posted = unsafe { raw::held_receive(self, buffer.sink(), Options::new()) };
         Request::new(&shared, posted, buffer, TagInfo::from)
     }
+
+    /// Discards the data. A send that was waiting for it fails with `status`.
+    pub fn refuse(mut self, status: Status) {
+        if let Ok(mut engine) = self.shared.engine() {
+            engine.drop_held(&mut self.held, Some(status));
+        }
+    }
 }
 
 impl<M: Mode> Drop for HeldMessage<M> {
     fn drop(&mut self) {
         if let Ok(mut engine) = self.shared.engine() {
-            engine.drop_held(&mut self.held);
+            engine.drop_held(&mut self.held, None);
         }
     }
 }

@@ -6,9 +6,9 @@ use std::{fmt, mem};
 use crate::{Result, error};
 
 /// Entries in a chunk.
-const CHUNK: usize = 64;
+const CHUNK: usize = 16;
 /// Chunks that an empty pool keeps.
-const KEPT_CHUNKS: usize = 64;
+const KEPT_CHUNKS: usize = 256;
 
 /// Values named by small numbers. It grows a chunk at a time, so entries never move, and reuses
 /// the entry freed last, which is still in the cache.

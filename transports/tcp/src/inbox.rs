@@ -5,11 +5,13 @@ use uct::{Message, Result};
 
 use crate::frame::{Header, MAX_COPIED};
 
+/// The buffer has the first size until a read fills it, so that a quiet peer costs little.
+const FIRST_CAPACITY: usize = 1 << 10;
 const CAPACITY: usize = 64 << 10;
 
 #[derive(Default)]
 pub(crate) struct Inbox {
-    /// Empty until the first read, and then never moved, since messages are lent from it.
+    /// It moves only in [`Self::compact`], since messages are lent from it.
     buffer: Vec<u8>,
     start: usize,
     end: usize,
@@ -58,8 +60,8 @@ impl Inbox {
 
     /// Reclaims the space of the messages that were taken, which ends their loan.
     pub(crate) fn compact(&mut self) {
-        if self.buffer.is_empty() {
-            self.buffer = vec![0; CAPACITY];
+        if self.end == self.buffer.len() {
+            self.buffer.resize(if self.end == 0 { FIRST_CAPACITY } else { CAPACITY }, 0);
         }
         self.buffer.copy_within(self.start..self.end, 0);
         (self.start, self.end) = (0, self.end - self.start);

@@ -21,6 +21,11 @@ use crate::frame::{Header, MAX_COPIED, MAX_PAYLOAD};
 /// call in front of each message.
 const FEW_SOCKETS: usize = 2;
 
+/// Among more, one that has had this many arrivals in a row is read in the same way, and `epoll` is
+/// asked about the rest at every so many calls.
+const STREAK: u32 = 16;
+const OTHERS_PERIOD: u32 = 16;
+
 /// How often a sleeper looks at what no descriptor tells of.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
 const TIMER_TOKEN: u64 = u64::MAX;
@@ -32,6 +37,9 @@ pub(crate) struct TcpInterface {
     active: VecDeque<EndpointId>,
     /// A socket joins only once that is needed, since being watched slows its deliveries.
     sockets: EventSet,
+    /// The endpoint that had the last arrival, and how many in a row.
+    talker: (EndpointId, u32),
+    calls: u32,
     timer: Fd,
     timer_is_set: bool,
     connector: TcpConnector,
@@ -45,7 +53,17 @@ impl TcpInterface {
         let (sockets, timer) = (EventSet::new()?, Fd::from(timer));
         sockets.add(&timer, TIMER_TOKEN, Interest::READ)?;
         let (endpoints, active) = (Endpoints::default(), VecDeque::new());
-        Ok(Self { endpoints, count: 0, active, sockets, timer, timer_is_set: false, connector })
+        Ok(Self {
+            endpoints,
+            count: 0,
+            active,
+            sockets,
+            talker: (EndpointId(0), 0),
+            calls: 0,
+            timer,
+            timer_is_set: false,
+            connector,
+        })
     }
 
     /// The endpoint, which the next progress will visit.
@@ -59,7 +77,15 @@ impl TcpInterface {
         Ok(endpoint)
     }
 
+    fn favourite(&self) -> Option<EndpointId> {
+        (self.talker.1 >= STREAK).then_some(self.talker.0)
+    }
+
     fn find_readable(&mut self) {
+        self.calls = self.calls.wrapping_add(1);
+        if self.favourite().is_some() && !self.calls.is_multiple_of(OTHERS_PERIOD) {
+            return;
+        }
         // Waiting on a set that we own cannot fail.
         for event in self.sockets.wait(Some(Duration::ZERO)).into_iter().flatten() {
             if event.readable
@@ -67,6 +93,8 @@ impl TcpInterface {
                 && let Ok(endpoint) = self.activate(EndpointId(event.token as u32))
             {
                 endpoint.readable = true;
+                let (id, (last, streak)) = (EndpointId(event.token as u32), self.talker);
+                self.talker = (id, if id == last { STREAK.min(streak + 1) } else { 0 });
             }
         }
     }
@@ -137,6 +165,7 @@ impl Interface for TcpInterface {
             self.sockets.remove(&*endpoint.socket);
         }
         self.active.retain(|&other| other != id);
+        self.talker.1 = 0;
         self.count -= 1;
         if self.count == FEW_SOCKETS {
             for (id, endpoint) in self.endpoints.iter_mut().filter(|(_, other)| !other.is_active) {
@@ -206,12 +235,22 @@ impl Interface for TcpInterface {
         }
         for _ in 0..self.active.len() {
             let Some(id) = self.active.pop_front_if(|_| !events.is_full()) else { return };
+            let is_favourite = !few && self.favourite() == Some(id);
             let Some(endpoint) = self.endpoints.find(id) else { continue };
-            endpoint.readable |= few || endpoint.is_draining();
+            // One that is not in the set, for whatever reason, is read at each progress.
+            let is_unwatched = few || !endpoint.watched.contains(Interest::READ);
+            endpoint.readable |= is_unwatched || is_favourite || endpoint.is_draining();
             endpoint.progress(id, events);
             endpoint.readable = false;
-            endpoint.is_active =
-                few || endpoint.needs_visit() || endpoint.watched != endpoint.interest_at_rest();
+            if !few {
+                let interest =
+                    if is_favourite { Interest::empty() } else { endpoint.interest_at_rest() };
+                let _ = watch(&self.sockets, id, endpoint, interest);
+            }
+            endpoint.is_active = few
+                || is_favourite
+                || endpoint.needs_visit()
+                || endpoint.watched != endpoint.interest_at_rest();
             if endpoint.is_active {
                 self.active.push_back(id);
             }
@@ -225,6 +264,7 @@ impl Interface for TcpInterface {
     /// An endpoint that is not active has failed, or is watched for reading and needs no more.
     fn arm(&mut self) -> Result<bool> {
         let mut timer = false;
+        self.talker.1 = 0;
         for &id in &self.active {
             let endpoint = self.endpoints.get(id)?;
             let Some(sleep) = endpoint.arm() else { return Ok(false) };

@@ -37,7 +37,7 @@ pub(crate) struct Arrival<'a> {
 ///
 /// Difference: `UCP_AM_RECV_ATTR_FLAG_DATA` is set only where `UCP_AM_FLAG_PERSISTENT_DATA` or an
 /// alignment asks for a copy. A reply endpoint that the library made lasts until it is closed or
-/// its worker destroyed. A declined rendezvous succeeds at the sender, whatever the handler returns.
+/// its worker destroyed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
     worker: ucp_worker_h,
@@ -111,8 +111,12 @@ fn deliver(
     }
     let (data, flag) = lend(worker, message)?;
     param.recv_attr |= flag;
-    if handler(Arrival { header, data, length, param }) != UCS_INPROGRESS {
-        let _declined = worker.messages.borrow_mut().remove(&data);
+    let status = handler(Arrival { header, data, length, param });
+    if status != UCS_INPROGRESS {
+        let declined = worker.messages.borrow_mut().remove(&data);
+        if let (Some(Lent::Announcement(held)), ..UCS_OK) = (declined, status) {
+            held.refuse(ucs::Status::from_code(status.into()));
+        }
     }
     Ok(())
 }

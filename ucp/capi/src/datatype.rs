@@ -1,6 +1,7 @@
 //! Datatypes: contiguous elements, vectors of buffers, and generic ones with callbacks.
 
 use std::ffi::c_void;
+use std::num::NonZeroUsize;
 use std::ptr;
 
 use ucp::raw::{Posted, Sink, Source};
@@ -28,6 +29,13 @@ impl Data {
     pub(crate) fn new(buffer: *const c_void, count: usize, param: &ucp_request_param_t) -> Self {
         let datatype = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_DATATYPE, &param.datatype);
         Self { buffer: buffer.cast_mut(), count, datatype: datatype.unwrap_or(BYTES) }
+    }
+
+    /// One, unless the elements are contiguous.
+    pub(crate) fn element_size(self) -> NonZeroUsize {
+        let is_contiguous = self.datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG;
+        let size = NonZeroUsize::new((self.datatype >> UCP_DATATYPE_SHIFT) as usize);
+        size.filter(|_| is_contiguous).unwrap_or(NonZeroUsize::MIN)
     }
 
     /// The bytes, if they lie in one piece.

@@ -225,6 +225,7 @@ pub unsafe extern "C" fn ucp_ep_flush_nbx(
 ) -> ucs_status_ptr_t {
     entry("ucp_ep_flush_nbx", || {
         let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        param.flags().within(0, "flags")?;
         post(&worker, param, Kind::Send, |options| raw::flush_endpoint(&endpoint.inner, options))
     })
 }

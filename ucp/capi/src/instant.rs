@@ -9,7 +9,7 @@ use ucp::raw::{Options, Token};
 use crate::api::*;
 use crate::endpoint::Endpoint;
 use crate::entry::Bits;
-use crate::post::{Kind, OLDER_CALLBACK, on_end};
+use crate::post::{Kind, on_end};
 use crate::request::Request;
 use crate::worker::Worker;
 
@@ -21,8 +21,7 @@ const PLAIN: u32 = UCP_OP_ATTR_FIELD_REQUEST
     | UCP_OP_ATTR_FIELD_RECV_INFO
     | UCP_OP_ATTR_FIELD_MEMH
     | UCP_OP_ATTR_FLAG_FAST_CMPL
-    | UCP_OP_ATTR_FLAG_MULTI_SEND
-    | OLDER_CALLBACK;
+    | UCP_OP_ATTR_FLAG_MULTI_SEND;
 
 /// The endpoint and the bytes of a send whose options are plain.
 #[inline(always)]

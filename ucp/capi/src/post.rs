@@ -12,8 +12,12 @@ use crate::entry::{Bits, as_pointer, null, status_of, unsupported};
 use crate::request::{self, Request};
 use crate::worker::Worker;
 
-/// A bit of ours in `op_attr_mask`: the callback is of the older kind, without user data.
-pub(crate) const OLDER_CALLBACK: u32 = 1 << 31;
+/// Every bit that `op_attr_mask` may have.
+const KNOWN: u32 = (2 * UCP_OP_ATTR_FIELD_REMOTE_COUNT - 1)
+    | UCP_OP_ATTR_FLAG_NO_IMM_CMPL
+    | UCP_OP_ATTR_FLAG_FAST_CMPL
+    | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL
+    | UCP_OP_ATTR_FLAG_MULTI_SEND;
 
 /// What an operation does with what it learns.
 #[derive(Clone, Copy)]
@@ -69,15 +73,11 @@ impl Kind {
 pub(crate) struct Callback {
     function: ucp_request_param_cb,
     user_data: *mut c_void,
-    is_older: bool,
 }
 
 impl Callback {
-    pub(crate) const NONE: Self = Self {
-        function: ucp_request_param_cb { send: None },
-        user_data: ptr::null_mut(),
-        is_older: false,
-    };
+    pub(crate) const NONE: Self =
+        Self { function: ucp_request_param_cb { send: None }, user_data: ptr::null_mut() };
 
     #[inline(always)]
     fn of(param: &ucp_request_param_t) -> Self {
@@ -89,7 +89,6 @@ impl Callback {
             user_data: mask
                 .field(UCP_OP_ATTR_FIELD_USER_DATA, &param.user_data)
                 .unwrap_or(ptr::null_mut()),
-            is_older: mask.has(OLDER_CALLBACK),
         }
     }
 
@@ -99,33 +98,18 @@ impl Callback {
         kind: Kind,
         handle: *mut c_void,
         status: ucs_status_t,
-        mut info: ucp_tag_recv_info_t,
+        info: ucp_tag_recv_info_t,
     ) -> Option<()> {
-        let Self { function, user_data, is_older } = self;
-        let older = Older { newer: function };
-        match (kind, is_older) {
-            (Kind::Tag, false) => function.recv?(handle, status, &info, user_data),
-            (Kind::Tag, true) => older.recv?(handle, status, &mut info),
-            (Kind::Stream { .. } | Kind::ActiveData, false) => {
+        let Self { function, user_data } = self;
+        match kind {
+            Kind::Tag => function.recv?(handle, status, &info, user_data),
+            Kind::Stream { .. } | Kind::ActiveData => {
                 function.recv_stream?(handle, status, info.length, user_data)
             }
-            (Kind::Stream { .. } | Kind::ActiveData, true) => {
-                older.recv_stream?(handle, status, info.length)
-            }
-            (Kind::Send | Kind::Fetch { .. }, false) => function.send?(handle, status, user_data),
-            (Kind::Send | Kind::Fetch { .. }, true) => older.send?(handle, status),
+            Kind::Send | Kind::Fetch { .. } => function.send?(handle, status, user_data),
         }
         Some(())
     }
-}
-
-/// A callback of the older kind, which travels in the place of a newer one.
-#[repr(C)]
-pub(crate) union Older {
-    pub send: ucp_send_callback_t,
-    pub recv: ucp_tag_recv_callback_t,
-    pub recv_stream: ucp_stream_recv_callback_t,
-    pub newer: ucp_request_param_cb,
 }
 
 impl Request {
@@ -160,7 +144,8 @@ impl Request {
 /// host's memory.
 #[inline(always)]
 pub(crate) fn is_now_or_never(param: &ucp_request_param_t) -> bool {
-    param.op_attr_mask.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && is_on_host(param)
+    let mask = param.op_attr_mask;
+    mask.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !mask.has(!KNOWN) && is_on_host(param)
 }
 
 fn is_on_host(param: &ucp_request_param_t) -> bool {
@@ -186,7 +171,7 @@ pub(crate) unsafe fn post(
     operation: impl FnOnce(Options) -> Result<Posted>,
 ) -> Result<ucs_status_ptr_t> {
     let mask = param.op_attr_mask;
-    if mask.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE)
+    if mask.has(!KNOWN | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE)
         && let Some(refusal) = refuse(param)?
     {
         return Ok(refusal);
@@ -218,6 +203,7 @@ pub(crate) unsafe fn post(
 /// Whatever has a way to complete at once has tried that already.
 #[cold]
 fn refuse(param: &ucp_request_param_t) -> Result<Option<ucs_status_ptr_t>> {
+    param.op_attr_mask.within(KNOWN, "op_attr_mask")?;
     if !is_on_host(param) {
         return Err(unsupported("memory other than the host's"));
     }

@@ -39,6 +39,7 @@ unsafe extern "C" fn stream_send(
 ) -> ucs_status_ptr_t {
     entry("ucp_stream_send_nbx", || {
         let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        param.flags().within(0, "flags")?;
         let data = Data::new(buffer, count, param);
         if is_now_or_never(param)
             && let Some(span) = data.span()?
@@ -54,11 +55,8 @@ unsafe extern "C" fn stream_send(
     })
 }
 
-/// Receives some bytes or, with UCP_STREAM_RECV_FLAG_WAITALL, all. If it completes at once, their
+/// Receives some whole elements or, with UCP_STREAM_RECV_FLAG_WAITALL, all. If it completes at once, their
 /// count is in length. The end of the stream is UCS_ERR_CONNECTION_RESET.
-///
-/// Difference: Without `UCP_STREAM_RECV_FLAG_WAITALL`, a receive of elements that are larger than
-/// a byte may end inside one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_recv_nbx(
     ep: ucp_ep_h,
@@ -76,6 +74,9 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
             options,
             #[inline(always)]
             |span, options| {
+                if flags == 0 && span.len() != count {
+                    return None;
+                }
                 let token =
                     raw::instant::stream_receive(&endpoint.inner, span, flags != 0, options)?;
                 Some((token, Kind::Stream { least: if flags != 0 { span.len() } else { 1 } }))
@@ -98,16 +99,20 @@ unsafe extern "C" fn stream_recv(
     entry("ucp_stream_recv_nbx", || {
         let ((endpoint, worker), mut param) = (Endpoint::enter(ep)?, given(param, "param")?.copy());
         let flags = param.flags();
-        let sink = Data::new(buffer, count, &param).sink()?;
+        let data = Data::new(buffer, count, &param);
+        let sink = data.sink()?;
         let wait_all = flags.within(UCP_STREAM_RECV_FLAG_WAITALL, "flags")? != 0 || sink.is_empty();
-        let least = if wait_all { sink.len() } else { 1 };
+        let least = if wait_all { sink.len() } else { data.element_size().get() };
         if is_now_or_never(&param) && endpoint.inner.counters()?.unread_stream_bytes >= least {
             param.op_attr_mask &= !UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
         }
         (param.op_attr_mask, param.recv_info.length) =
             (param.op_attr_mask | UCP_OP_ATTR_FIELD_RECV_INFO, length);
-        post(&worker, &param, Kind::Stream { least }, |options| {
-            raw::stream_receive(&endpoint.inner, sink, wait_all, options)
+        post(&worker, &param, Kind::Stream { least }, |options| match wait_all {
+            true => raw::stream_receive(&endpoint.inner, sink, true, options),
+            false => {
+                raw::stream_receive_elements(&endpoint.inner, sink, data.element_size(), options)
+            }
         })
     })
 }

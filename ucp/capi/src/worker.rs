@@ -242,6 +242,7 @@ pub unsafe extern "C" fn ucp_worker_flush_nbx(
 ) -> ucs_status_ptr_t {
     entry("ucp_worker_flush_nbx", || {
         let (worker, param) = (Worker::enter(worker)?, given(param, "param")?);
+        param.flags().within(0, "flags")?;
         post(&worker, param, Kind::Send, |options| raw::flush_worker(&worker.inner, options))
     })
 }

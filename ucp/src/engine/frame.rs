@@ -9,7 +9,7 @@
 //! | [`MORE`] | | the next bytes |
 //! | [`READY`] | the send | the receive, how many bytes it wants |
 //! | [`DATA`] | the receive | an offset, bytes |
-//! | [`DONE`] | the send | 1 if it was withdrawn |
+//! | [`DONE`] | the send | 0, or the status with which it is to fail |
 //! | [`WITHDRAW`] | the send | 1 if that is final, 0 if it is a request |
 //! | [`HELP`] | the send | the region and the address of the receive's buffer |
 //! | [`HELPED`] | the send | |

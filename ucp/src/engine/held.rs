@@ -1,5 +1,6 @@
 //! Messages that the program has taken out of matching, or kept from a handler, to receive later.
 
+use ucs::Status;
 use ucs::ptr_map::Key;
 
 use super::rendezvous::Claim;
@@ -89,11 +90,11 @@ impl Engine {
     }
 
     /// Declines the data if it has not been received, and takes the memory back.
-    pub(crate) fn drop_held(&mut self, held: &mut Held) {
+    pub(crate) fn drop_held(&mut self, held: &mut Held, failure: Option<Status>) {
         if let Some(key) = held.receive.take() {
             if let Some(id) = self.operations[key].connection {
                 self.connections[id].claims.remove(&Announcement::checked(&held.bytes).send);
-                self.decline(id, &held.bytes);
+                self.decline(id, &held.bytes, failure);
                 self.fail(key, Error::Cancelled);
                 self.dispatch(id);
             }

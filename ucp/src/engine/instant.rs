@@ -81,7 +81,7 @@ impl Engine {
         let key = self.operations.try_insert_with(
             #[inline(always)]
             || {
-                let work = Work::StreamReceive { wait_all };
+                let work = Work::StreamReceive { unit: super::stream_unit(wait_all) };
                 let mut receive = Operation::notifying(work, buffer.into(), callback);
                 receive.connection = Some(id);
                 receive

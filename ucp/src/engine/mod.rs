@@ -79,6 +79,7 @@ use self::progress::Round;
 pub(crate) use self::receive::{Arrival, Delivery};
 use self::recent::Recent;
 pub(crate) use self::rendezvous::Announcement;
+pub(crate) use self::stream::unit as stream_unit;
 pub(crate) use self::tags::copy_whole;
 use self::unexpected::Backlog;
 use self::views::Views;

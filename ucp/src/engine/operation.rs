@@ -52,8 +52,9 @@ pub(super) enum Work {
     },
     Receive(Receive),
     StreamSend,
+    /// It may end before it is full, at a multiple of `unit` bytes.
     StreamReceive {
-        wait_all: bool,
+        unit: usize,
     },
     Put {
         key: Arc<Remote>,

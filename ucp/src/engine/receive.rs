@@ -2,6 +2,7 @@
 
 use std::mem;
 
+use ucs::Status;
 use ucs::ptr_map::Key;
 use uct::Message;
 
@@ -85,7 +86,10 @@ impl Engine {
         let Message { word, payload, .. } = message;
         match message.id {
             frame::READY => self.on_ready(id, word, frame::split(payload)?.0)?,
-            frame::DONE => self.on_done(id, word, frame::split(payload)?.0 == [1]),
+            frame::DONE => {
+                let [code] = frame::split(payload)?.0;
+                self.on_done(id, word, (code != 0).then(|| Status::from_code(code as i32)))
+            }
             frame::WITHDRAW => self.on_withdraw(id, word, frame::split(payload)?.0 == [1]),
             frame::HELP => self.on_help(id, word, frame::split(payload)?.0),
             frame::HELPED => self.on_helped(id, word),

@@ -12,8 +12,8 @@
 use std::mem;
 
 use smallvec::SmallVec;
-use ucs::log_debug;
 use ucs::ptr_map::Key;
+use ucs::{Status, log_debug};
 use uct::transport::Target;
 use uct::{EndpointId, Flags, Parcel};
 
@@ -80,6 +80,10 @@ pub(super) struct Fetch {
     lane: usize,
     key: uct::RemoteKey,
     has_failed: bool,
+}
+
+fn done(send: u64, failure: Option<Status>) -> Notice {
+    Notice::new(frame::DONE, send, [failure.map_or(0, |status| status.code() as u64), 0])
 }
 
 /// The sender.
@@ -152,10 +156,17 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn on_done(&mut self, id: ConnectionId, send: u64, was_withdrawn: bool) {
+    pub(super) fn on_done(&mut self, id: ConnectionId, send: u64, failure: Option<Status>) {
         let Some(key) = self.announced(id, send) else { return };
         self.operations[key].work = Work::Join;
-        if was_withdrawn { self.fail(key, Error::Cancelled) } else { self.release(key) }
+        match failure {
+            None => self.release(key),
+            Some(Status::Cancelled) => self.fail(key, Error::Cancelled),
+            Some(status) => {
+                let why = format!("the receiver refused the message: {status}");
+                self.fail(key, ucs::Error::new(status, why).into())
+            }
+        }
     }
 
     /// Cancels a send that has been announced. If the receiver can get the data by itself, only the
@@ -164,7 +175,7 @@ impl Engine {
         let is_final = matches!(self.operations[key].work, Work::Announced { needs_sender: true });
         self.notify_peer(id, Notice::new(frame::WITHDRAW, key.to_bits(), [is_final.into(), 0]));
         if is_final {
-            self.on_done(id, key.to_bits(), true);
+            self.on_done(id, key.to_bits(), Some(Status::Cancelled));
         }
         self.dispatch(id);
     }
@@ -214,9 +225,13 @@ impl Engine {
     }
 
     /// Tells the sender of an active message that its data is not wanted.
-    pub(crate) fn decline(&mut self, id: ConnectionId, announcement: &[u8]) {
-        let send = Announcement::checked(announcement).send;
-        self.notify_peer(id, Notice::new(frame::DONE, send, [0; 2]));
+    pub(crate) fn decline(
+        &mut self,
+        id: ConnectionId,
+        announcement: &[u8],
+        failure: Option<Status>,
+    ) {
+        self.notify_peer(id, done(Announcement::checked(announcement).send, failure));
     }
 
     /// Sets about getting the announced data for a receive.
@@ -325,7 +340,7 @@ impl Engine {
     pub(super) fn say_done(&mut self, id: ConnectionId, key: Key, send: u64) {
         self.mark_filled(key);
         self.connections[id].claims.remove(&send);
-        self.notify_peer(id, Notice { holds: Some(key), ..Notice::new(frame::DONE, send, [0; 2]) });
+        self.notify_peer(id, Notice { holds: Some(key), ..done(send, None) });
     }
 
     /// Where `count` bytes of data for the peer's `receive` go.
@@ -355,7 +370,7 @@ impl Engine {
                 self.connections[id].claims.remove(&send);
                 self.take_unexpected(place, |_, _, _| {});
                 if !is_final {
-                    self.notify_peer(id, Notice::new(frame::DONE, send, [1, 0]));
+                    self.notify_peer(id, done(send, Some(Status::Cancelled)));
                 }
             }
             Some(Claim::Receive(key)) if is_final && self.is_claiming(id, key, send) => {

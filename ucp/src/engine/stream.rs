@@ -23,6 +23,14 @@ const MAX_FRAME: usize = 1 << 20;
 /// Chunks for small arrivals double up to this size, so that each holds many.
 const SHARED_CHUNK: usize = 64 << 10;
 
+/// The unit of a receive that ends only when it is full.
+const ALL: usize = usize::MAX;
+
+#[inline(always)]
+pub(crate) fn unit(wait_all: bool) -> usize {
+    if wait_all { ALL } else { 1 }
+}
+
 /// The incoming half of a connection's stream.
 #[derive(Default)]
 pub(super) struct Inbox {
@@ -87,7 +95,7 @@ impl Engine {
 
 /// The program's side.
 impl Engine {
-    /// With no room in `data` and without `wait_all`, it waits for there to be something to read.
+    /// With no room in `data` and a `unit` of one, it waits for there to be something to read.
     ///
     /// # Safety
     /// The data must stay writable until the receive ends.
@@ -96,18 +104,21 @@ impl Engine {
         &mut self,
         id: ConnectionId,
         mut data: Data,
-        wait_all: bool,
+        unit: usize,
         options: Options,
     ) -> Result<Posted> {
         self.require(Features::STREAM)?;
         let had_data = self.connections[id].inbox.has_data();
         let length = if had_data { self.drain(id, &mut data) } else { 0 };
-        let is_satisfied = if wait_all { length == data.len() } else { had_data };
+        let is_satisfied = match unit {
+            ALL => length == data.len(),
+            _ => had_data && length.is_multiple_of(unit),
+        };
         match self.connections[id].end_of_stream() {
             Some(Err(error)) if !is_satisfied && length == 0 => Err(error),
             None if !is_satisfied => {
                 let operation =
-                    Operation::notifying(Work::StreamReceive { wait_all }, data, options.callback);
+                    Operation::notifying(Work::StreamReceive { unit }, data, options.callback);
                 let key = self.add_operation(id, operation);
                 self.operations[key].done = length;
                 self.connections[id].inbox.receives.push_back(key);
@@ -213,14 +224,14 @@ impl Engine {
         let connection = &mut self.connections[carrier];
         if let Some(&key) = connection.inbox.receives.front()
             && let Some(&mut Operation {
-                work: Work::StreamReceive { wait_all },
+                work: Work::StreamReceive { unit },
                 data: Data::Contiguous { pointer, length },
                 notify: Notify::Callback(callback),
                 done: 0,
                 ..
             }) = self.operations.get_mut(key)
             && !bytes.is_empty()
-            && (bytes.len() == length || bytes.len() < length && !wait_all)
+            && (bytes.len() == length || bytes.len() < length && unit == 1)
             && connection.origin.twin.is_none()
             && connection.closing == Closing::No
             && self.upcalls.is_empty()
@@ -293,7 +304,7 @@ impl Engine {
     pub(super) fn wake_reader(&mut self, carrier: ConnectionId) {
         let is_content = |key: &mut Key| {
             let Operation { work, done, .. } = &self.operations[*key];
-            matches!(work, Work::StreamReceive { wait_all: false }) && *done > 0
+            matches!(*work, Work::StreamReceive { unit } if *done > 0 && done.is_multiple_of(unit))
         };
         if let Some(id) = self.reader(carrier)
             && let Some(key) = self.connections[id].inbox.receives.pop_front_if(is_content)

@@ -11,10 +11,13 @@
 mod arguments;
 pub mod instant;
 
+use std::num::NonZeroUsize;
+
 pub use uct::{Atomic, Width};
 
 pub(crate) use self::arguments::Callback;
 pub use self::arguments::{Manner, Options, Posted, Sink, Source, Summary, Token};
+use crate::engine::stream_unit;
 use crate::mode::Mode;
 use crate::worker::Change;
 use crate::{
@@ -172,8 +175,23 @@ pub unsafe fn stream_receive<M: Mode>(
     wait_all: bool,
     options: Options,
 ) -> Result<Posted> {
+    let mut engine = endpoint.shared.engine()?;
     // SAFETY: The caller's promise.
-    unsafe { endpoint.shared.engine()?.stream_receive(endpoint.id, sink.0, wait_all, options) }
+    unsafe { engine.stream_receive(endpoint.id, sink.0, stream_unit(wait_all), options) }
+}
+
+/// Receives some of a stream, but no part of an element of `size` bytes unless the stream ends there.
+///
+/// # Safety
+/// The [module's](self#safety) contract.
+pub unsafe fn stream_receive_elements<M: Mode>(
+    endpoint: &Endpoint<M>,
+    sink: Sink,
+    size: NonZeroUsize,
+    options: Options,
+) -> Result<Posted> {
+    // SAFETY: The caller's promise.
+    unsafe { endpoint.shared.engine()?.stream_receive(endpoint.id, sink.0, size.get(), options) }
 }
 
 /// See [`Endpoint::put`].

@@ -6,7 +6,6 @@ use std::ptr;
 use crate::active_message::{Arrival, set_handler, ucp_am_send_nbx};
 use crate::api::*;
 use crate::entry::{Bits, as_status, checked};
-use crate::post::Older;
 use crate::request::ucp_tag_recv_request_test;
 use crate::stream::{ucp_stream_recv_nbx, ucp_stream_send_nbx};
 use crate::tag::{ucp_tag_msg_recv_nbx, ucp_tag_recv_nbx, ucp_tag_send_nbx, ucp_tag_send_sync_nbx};
@@ -21,7 +20,7 @@ pub unsafe extern "C" fn ucp_tag_send_nb(
     tag: ucp_tag_t,
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
-    let param = ucp_request_param::calling(Older { send: cb }).typed(datatype);
+    let param = ucp_request_param::on_sent(cb).typed(datatype);
     ucp_tag_send_nbx(ep, buffer, count, tag, &param)
 }
 
@@ -49,7 +48,7 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nb(
     tag: ucp_tag_t,
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
-    let param = ucp_request_param::calling(Older { send: cb }).typed(datatype);
+    let param = ucp_request_param::on_sent(cb).typed(datatype);
     ucp_tag_send_sync_nbx(ep, buffer, count, tag, &param)
 }
 
@@ -64,9 +63,8 @@ pub unsafe extern "C" fn ucp_tag_recv_nb(
     tag_mask: ucp_tag_t,
     cb: ucp_tag_recv_callback_t,
 ) -> ucs_status_ptr_t {
-    let param = ucp_request_param::calling(Older { recv: cb })
-        .typed(datatype)
-        .with(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    let param =
+        ucp_request_param::on_tag_received(cb).typed(datatype).with(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
     ucp_tag_recv_nbx(worker, buffer, count, tag, tag_mask, &param)
 }
 
@@ -95,9 +93,8 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nb(
     message: ucp_tag_message_h,
     cb: ucp_tag_recv_callback_t,
 ) -> ucs_status_ptr_t {
-    let param = ucp_request_param::calling(Older { recv: cb })
-        .typed(datatype)
-        .with(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    let param =
+        ucp_request_param::on_tag_received(cb).typed(datatype).with(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
     ucp_tag_msg_recv_nbx(worker, buffer, count, message, &param)
 }
 
@@ -144,9 +141,8 @@ pub unsafe extern "C" fn ucp_am_send_nb(
     cb: ucp_send_callback_t,
     flags: c_uint,
 ) -> ucs_status_ptr_t {
-    let param = ucp_request_param::calling(Older { send: cb })
-        .typed(datatype)
-        .flagged(flags | UCP_AM_SEND_FLAG_EAGER);
+    let param =
+        ucp_request_param::on_sent(cb).typed(datatype).flagged(flags | UCP_AM_SEND_FLAG_EAGER);
     ucp_am_send_nbx(ep, id.into(), ptr::null(), 0, buffer, count, &param)
 }
 
@@ -158,9 +154,9 @@ pub unsafe extern "C" fn ucp_stream_send_nb(
     count: usize,
     datatype: ucp_datatype_t,
     cb: ucp_send_callback_t,
-    _flags: c_uint,
+    flags: c_uint,
 ) -> ucs_status_ptr_t {
-    let param = ucp_request_param::calling(Older { send: cb }).typed(datatype);
+    let param = ucp_request_param::on_sent(cb).typed(datatype).flagged(flags);
     ucp_stream_send_nbx(ep, buffer, count, &param)
 }
 
@@ -175,7 +171,6 @@ pub unsafe extern "C" fn ucp_stream_recv_nb(
     length: *mut usize,
     flags: c_uint,
 ) -> ucs_status_ptr_t {
-    let param =
-        ucp_request_param::calling(Older { recv_stream: cb }).typed(datatype).flagged(flags);
+    let param = ucp_request_param::on_stream_received(cb).typed(datatype).flagged(flags);
     ucp_stream_recv_nbx(ep, buffer, count, length, &param)
 }

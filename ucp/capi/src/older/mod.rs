@@ -1,5 +1,6 @@
 //! The older calls. Each builds the options for its `_nbx` successor.
 
+mod callbacks;
 pub mod messages;
 pub mod rma;
 pub mod setup;
@@ -10,7 +11,7 @@ use ucp::{Error, Result};
 
 use crate::api::*;
 use crate::entry::{as_status, entry};
-use crate::post::{OLDER_CALLBACK, Older, no_options};
+use crate::post::no_options;
 use crate::request::{ucp_request_check_status, ucp_request_free};
 use crate::worker::{Worker, ucp_worker_progress};
 
@@ -18,11 +19,6 @@ use crate::worker::{Worker, ucp_worker_progress};
 const SPINS: u32 = 1000;
 
 impl ucp_request_param {
-    unsafe fn calling(callback: Older) -> Self {
-        Self { cb: callback.newer, ..no_options() }
-            .with(UCP_OP_ATTR_FIELD_CALLBACK | OLDER_CALLBACK)
-    }
-
     /// For a caller that waits, with the request in its own memory.
     fn in_place(request: *mut c_void) -> Self {
         Self { request, ..no_options() }

@@ -6,7 +6,7 @@ use std::ptr;
 use super::{block, let_go};
 use crate::api::*;
 use crate::endpoint::{Endpoint, ucp_ep_flush_nbx};
-use crate::post::{Older, no_options};
+use crate::post::no_options;
 use crate::rma::{ucp_atomic_op_nbx, ucp_get_nbx, ucp_put_nbx};
 use crate::worker::ucp_worker_flush_nbx;
 
@@ -20,7 +20,7 @@ pub unsafe extern "C" fn ucp_put_nb(
     rkey: ucp_rkey_h,
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
-    let param = ucp_request_param::calling(Older { send: cb });
+    let param = ucp_request_param::on_sent(cb);
     ucp_put_nbx(ep, buffer, length, remote_addr, rkey, &param)
 }
 
@@ -60,7 +60,7 @@ pub unsafe extern "C" fn ucp_get_nb(
     rkey: ucp_rkey_h,
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
-    let param = ucp_request_param::calling(Older { send: cb });
+    let param = ucp_request_param::on_sent(cb);
     ucp_get_nbx(ep, buffer, length, remote_addr, rkey, &param)
 }
 
@@ -94,10 +94,10 @@ pub unsafe extern "C" fn ucp_get(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_flush_nb(
     ep: ucp_ep_h,
-    _flags: c_uint,
+    flags: c_uint,
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
-    let param = ucp_request_param::calling(Older { send: cb });
+    let param = ucp_request_param::on_sent(cb).flagged(flags);
     ucp_ep_flush_nbx(ep, &param)
 }
 
@@ -111,10 +111,10 @@ pub unsafe extern "C" fn ucp_ep_flush(ep: ucp_ep_h) -> ucs_status_t {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_flush_nb(
     worker: ucp_worker_h,
-    _flags: c_uint,
+    flags: c_uint,
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
-    let param = ucp_request_param::calling(Older { send: cb });
+    let param = ucp_request_param::on_sent(cb).flagged(flags);
     ucp_worker_flush_nbx(worker, &param)
 }
 
@@ -181,7 +181,7 @@ pub unsafe extern "C" fn ucp_atomic_fetch_nb(
     rkey: ucp_rkey_h,
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
-    let param = ucp_request_param::calling(Older { send: cb });
+    let param = ucp_request_param::on_sent(cb);
     // The two enumerations have the same values.
     atomic((ep, remote_addr, rkey), (opcode, value, op_size), Some(result), param)
 }

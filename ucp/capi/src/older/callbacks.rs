@@ -1,0 +1,55 @@
+//! Callbacks of the older kinds, which have no user data. Each travels as the user data of a newer
+//! one that calls it.
+
+use std::ffi::c_void;
+use std::mem::transmute;
+
+use crate::api::*;
+use crate::post::no_options;
+
+impl ucp_request_param {
+    pub(super) unsafe fn on_sent(callback: ucp_send_callback_t) -> Self {
+        unsafe extern "C" fn call(request: *mut c_void, status: ucs_status_t, older: *mut c_void) {
+            if let Some(older) = transmute::<*mut c_void, ucp_send_callback_t>(older) {
+                older(request, status);
+            }
+        }
+        let older = transmute::<ucp_send_callback_t, *mut c_void>(callback);
+        Self::calling(ucp_request_param_cb { send: Some(call) }, older)
+    }
+
+    pub(super) unsafe fn on_tag_received(callback: ucp_tag_recv_callback_t) -> Self {
+        unsafe extern "C" fn call(
+            request: *mut c_void,
+            status: ucs_status_t,
+            info: *const ucp_tag_recv_info_t,
+            older: *mut c_void,
+        ) {
+            if let Some(older) = transmute::<*mut c_void, ucp_tag_recv_callback_t>(older) {
+                older(request, status, &mut info.read());
+            }
+        }
+        let older = transmute::<ucp_tag_recv_callback_t, *mut c_void>(callback);
+        Self::calling(ucp_request_param_cb { recv: Some(call) }, older)
+    }
+
+    pub(super) unsafe fn on_stream_received(callback: ucp_stream_recv_callback_t) -> Self {
+        unsafe extern "C" fn call(
+            request: *mut c_void,
+            status: ucs_status_t,
+            length: usize,
+            older: *mut c_void,
+        ) {
+            if let Some(older) = transmute::<*mut c_void, ucp_stream_recv_callback_t>(older) {
+                older(request, status, length);
+            }
+        }
+        let older = transmute::<ucp_stream_recv_callback_t, *mut c_void>(callback);
+        Self::calling(ucp_request_param_cb { recv_stream: Some(call) }, older)
+    }
+
+    fn calling(cb: ucp_request_param_cb, user_data: *mut c_void) -> Self {
+        Self { cb, user_data, ..no_options() }
+            .with(UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA)
+    }
+}
