@@ -44,6 +44,10 @@ pub(crate) struct Parameters {
     pub unattended: bool,
     /// Whether the buffers are left untouched until the test uses them.
     pub on_demand: bool,
+    /// Whether the buffers are from the program's heap, and not allocated by the library.
+    pub user_memory: bool,
+    /// Whether tagged messages go through requests that own their buffers, and not `ucp::raw`.
+    pub safe_api: bool,
     pub wake_up: bool,
     pub sleeps: bool,
     pub wildcard: bool,

@@ -179,6 +179,49 @@ fn buffers_on_demand_are_not_touched_ahead() {
 }
 
 #[test]
+fn user_memory_carries_every_payload() {
+    let _turn = turn();
+    let tests = ["tag_lat", "tag_bw", "ucp_am_bw", "stream_bw", "ucp_put_lat", "ucp_get"];
+    for transports in ["sm", "shm", "tcp"] {
+        let base = format!("UCX_TLS={transports} --user-memory");
+        for (test, size) in tests.into_iter().flat_map(|it| [(it, "8"), (it, "300K")]) {
+            let result = checked(&format!("{base} -t {test} -s {size}"));
+            assert_eq!(result["parameters"]["user_memory"], true);
+        }
+        checked(&format!("{base} -t ucp_fadd"));
+    }
+}
+
+#[test]
+fn only_the_default_memory_is_mapped_by_the_peer() {
+    let _turn = turn();
+    // A get reads the server's buffer, so this shows where that one came from.
+    let route = |flag| checked(&format!("UCX_TLS=shm -t ucp_get {flag}"))["route"].clone();
+    assert_eq!(route("")["protocol"], "direct access to mapped memory");
+    assert_ne!(route("--user-memory")["protocol"], route("")["protocol"]);
+}
+
+#[test]
+fn the_safe_api_carries_every_payload() {
+    let _turn = turn();
+    for transport in ["shm", "tcp"] {
+        for test in ["tag_lat", "tag_bw"] {
+            let base = format!("UCX_TLS={transport} -t {test} --safe-api");
+            for flags in ["", "-s 300K", "-C -O 1 --user-memory", "-E sleep -M multi", "-l"] {
+                assert_eq!(checked(&format!("{base} {flags}"))["parameters"]["safe_api"], true);
+            }
+            run(perftest(&format!("{base} -n 1000"))).succeeded().printed(&["Final: 1000"]);
+            run(perftest(&format!("{base} -n 40 -w 0 -V --corrupt-client 40")))
+                .failed(&["in the client's message 40"]);
+        }
+    }
+    let ended = run(perftest("-t am_lat -n 9 --safe-api --user-memory")).succeeded();
+    for flag in ["--safe-api", "--user-memory"] {
+        assert!(ended.stderr.contains(&format!("am_lat ignores {flag};")), "{ended:#?}");
+    }
+}
+
+#[test]
 fn flags_for_what_is_always_so_are_taken() {
     let _turn = turn();
     checked("-t tag_lat -z -e -m host,host -D contig,contig -E poll -M single -T 1");

@@ -111,8 +111,8 @@ fn the_fields_of_version_1_are_all_there_and_documented() {
         (
             &result["parameters"],
             "checked copy_out flow_window gathered header layout loopback on_demand probe \
-             recv_data scattered segments stride thread_mode threads wake_up warm_up wildcard \
-             window",
+             recv_data safe_api scattered segments stride thread_mode threads user_memory wake_up \
+             warm_up wildcard window",
         ),
     ] {
         let mut keys: Vec<_> = object.as_object().unwrap().keys().map(String::as_str).collect();

@@ -64,7 +64,10 @@ pub(crate) struct TestFlags {
     /// Leave the buffers' pages to be faulted in on demand
     #[arg(short = 'B', help_heading = "Memory")]
     on_demand: bool,
-    /// Use registered buffers, as every test does
+    /// Take the buffers from the program's heap [default: the library allocates them]
+    #[arg(long, help_heading = "Memory")]
+    user_memory: bool,
+    /// Use registered buffers, as every test does without --user-memory
     #[arg(short = 'z', help_heading = "Memory")]
     _registered: bool,
 
@@ -107,6 +110,9 @@ pub(crate) struct TestFlags {
     /// Probe for each tagged message before receiving it, so that it arrives unexpected
     #[arg(short = 'U', help_heading = "Message tests")]
     probes: bool,
+    /// Send and receive tagged messages with the safe Rust API [default: the raw one]
+    #[arg(long, help_heading = "Message tests")]
+    safe_api: bool,
     /// Receive a stream into a buffer, or take the library's own
     #[arg(short = 'r', value_name = "MODE", default_value = "recv")]
     #[arg(help_heading = "Message tests")]
@@ -242,6 +248,9 @@ impl TestFlags {
         heed(self.window > Some(1), is_windowed, "-O", "a ping-pong has a window of 1");
         let sleeps = heed(self.wait == Wait::Sleep, is_ucp, "-E", for_ucp);
         let has_mode = heed(self.thread_mode != ThreadMode::Single, is_ucp, "-M", for_ucp);
+        let has_safe_form =
+            test.operation == Operation::Tag && !(gathers || scatters || self.probes);
+        let for_plain_tags = "it is for tag_lat and tag_bw, without -U or -D iov";
         Ok(Parameters {
             test,
             sizes: self.sweep.clone().map_or(vec![total], |Sizes(sizes)| sizes),
@@ -261,6 +270,8 @@ impl TestFlags {
             loopback: self.loopback,
             unattended: heed(self.unattended, test.is_one_sided(), "-o", "it is not one-sided"),
             on_demand: self.on_demand,
+            user_memory: heed(self.user_memory, is_ucp, "--user-memory", for_ucp),
+            safe_api: heed(self.safe_api, has_safe_form, "--safe-api", for_plain_tags),
             wake_up: heed(self.wake_up, is_ucp, "-I", for_ucp) || sleeps,
             sleeps,
             wildcard: heed(self.wildcard, test.is_tagged(), "-C", for_tags),

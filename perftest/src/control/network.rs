@@ -13,7 +13,7 @@ use crate::console;
 use crate::parameters::Side;
 
 /// Each side's first bytes. The last is the version of all that follows.
-const GREETING: &[u8; 16] = b"ucx-rs perftest\x02";
+const GREETING: &[u8; 16] = b"ucx-rs perftest\x03";
 
 /// The time allowed for connecting, and again for the greeting.
 const PATIENCE: Duration = Duration::from_secs(5);

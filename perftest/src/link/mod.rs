@@ -5,13 +5,14 @@
 //! | put and get | [`transport::Remote`] | [`remote::Remote`] |
 //! | atomics | [`atomic::Transport`] | [`atomic::Protocol`] |
 //! | active messages | [`transport_message::Messages`] | [`active::Active`] |
-//! | tagged messages | | [`tag::Tagged`] |
+//! | tagged messages | | [`tag::Tagged`], [`safe_tag::SafeTagged`] |
 //! | streams | | [`stream::Stream`] |
 
 pub(crate) mod active;
 pub(crate) mod atomic;
 pub(crate) mod remote;
 pub(crate) mod requests;
+pub(crate) mod safe_tag;
 pub(crate) mod stream;
 pub(crate) mod tag;
 pub(crate) mod transport;

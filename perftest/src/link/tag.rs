@@ -13,7 +13,11 @@ use crate::catalog::Operation;
 use crate::driver::Waiter;
 use crate::parameters::Parameters;
 
-const TAG: u64 = 0x7e57;
+pub(super) const TAG: u64 = 0x7e57;
+
+pub(super) fn filter(parameters: &Parameters) -> TagFilter {
+    if parameters.wildcard { TagFilter::ANY } else { TagFilter::exact(TAG) }
+}
 
 pub(crate) struct Tagged<'a, M: Mode, const PLAIN: bool> {
     connection: Connection<'a, M, PLAIN>,
@@ -28,7 +32,7 @@ impl<'a, M: Mode, const PLAIN: bool> Tagged<'a, M, PLAIN> {
     pub(crate) fn new(connection: Connection<'a, M, PLAIN>, parameters: &Parameters) -> Self {
         Self {
             connection,
-            filter: if parameters.wildcard { TagFilter::ANY } else { TagFilter::exact(TAG) },
+            filter: filter(parameters),
             is_synchronous: parameters.test.operation == Operation::SynchronousTag,
             probes: parameters.probes,
             sought: 0..0,

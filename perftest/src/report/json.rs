@@ -181,6 +181,8 @@ fn parameters(case: &Case<'_>, size: usize) -> Value {
         "header": it.header(size),
         "loopback": it.loopback,
         "on_demand": it.on_demand,
+        "user_memory": it.user_memory,
+        "safe_api": it.safe_api,
         "wake_up": it.wake_up,
         "wildcard": it.wildcard,
         "probe": it.probes,

@@ -14,6 +14,7 @@ use crate::link::active::{Active, Inbox};
 use crate::link::atomic::{self, Updates};
 use crate::link::remote::Remote;
 use crate::link::requests::Connection;
+use crate::link::safe_tag::SafeTagged;
 use crate::link::stream::Stream;
 use crate::link::tag::Tagged;
 use crate::link::transport::{self, Lane};
@@ -57,6 +58,7 @@ pub(super) fn drive<const PLAIN: bool>(
         (Some(key), _) => driver.run(Remote::<_, false, PLAIN> { connection, key }),
         (None, Operation::ActiveMessage) => driver.run(Active::new(connection, inbox)?),
         (None, Operation::Stream) => driver.run(Stream::new(connection, parameters)),
+        (None, _) if parameters.safe_api => driver.run(SafeTagged::new(connection, parameters)),
         (None, _) => driver.run(Tagged::new(connection, parameters)),
     }
 }
@@ -71,8 +73,8 @@ fn drive_transport<const PLAIN: bool>(
 ) -> Result<()> {
     let (parameters, payloads, size) = (driver.parameters, driver.payloads, driver.trial.size);
     // A device that needs a key says so when it is given none.
-    let local_keys =
-        [&session.outgoing, &session.incoming].map(|it| transport.local_key(it).unwrap_or(0));
+    let local_keys = [&session.outgoing, &session.incoming]
+        .map(|it| it.region().and_then(|it| transport.local_key(it)).unwrap_or(0));
     let raw::Transport { interface, endpoint, key, capabilities, .. } = transport;
     let lane = Lane::new(interface, endpoint, payloads.buffers, local_keys, parameters.window);
     let route = &mut driver.trial.route;

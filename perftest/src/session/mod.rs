@@ -1,14 +1,16 @@
 //! One thread's side of a test: its buffers, its worker, and its connection to the peer.
 
 mod links;
+mod memory;
 mod route;
 mod setup;
 
 use std::rc::Rc;
 
 use ucp::mode::Mode;
-use ucp::{Access, Address, Endpoint, Region, RemoteKey, Result, Worker};
+use ucp::{Access, Address, Endpoint, RemoteKey, Result, Worker};
 
+use self::memory::Memory;
 use self::setup::Seat;
 pub(crate) use self::setup::Setup;
 use crate::catalog::Operation;
@@ -19,7 +21,6 @@ use crate::link::requests::Requests;
 use crate::parameters::ThreadMode;
 use crate::payload::Payloads;
 use crate::report::Trial;
-use crate::selection::Selection;
 
 /// What a thread's operations use. It outlives the worker, whose end is also theirs.
 struct Session<'a> {
@@ -28,8 +29,8 @@ struct Session<'a> {
     requests: Requests,
     /// That of the size that is running.
     inbox: Option<Rc<Inbox>>,
-    outgoing: Region,
-    incoming: Region,
+    outgoing: Memory,
+    incoming: Memory,
 }
 
 /// The way to the peer.
@@ -56,21 +57,9 @@ impl<'a> Session<'a> {
     }
 
     fn open(setup: &'a Setup, seat: Seat<'a>) -> Result<Self> {
-        let Setup { parameters, context, selection, length } = setup;
-        let allocate = |access| -> Result<Region> {
-            let region = match selection.as_ref().is_some_and(Selection::needs_heap) {
-                true => context.register(vec![0; *length].into(), access),
-                false => context.allocate(*length, access),
-            }?;
-            if !parameters.on_demand {
-                // SAFETY: No peer has a key yet. Writing gives each page its own memory before the
-                // clock starts, where all untouched ones would be read from one page of zeros.
-                unsafe { region.as_ptr().write_bytes(0, region.len()) };
-            }
-            Ok(region)
-        };
+        let parameters = &setup.parameters;
         let inward = if parameters.test.is_atomic() { Access::all() } else { Access::WRITE };
-        let (outgoing, incoming) = (allocate(Access::READ)?, allocate(inward)?);
+        let (outgoing, incoming) = (Memory::new(setup, Access::READ)?, Memory::new(setup, inward)?);
         let requests = Requests::new(parameters.window);
         Ok(Self { setup, seat, requests, inbox: None, outgoing, incoming })
     }
@@ -93,9 +82,10 @@ impl<'a> Session<'a> {
         let test = self.setup.parameters.test;
         let exposed =
             if test.operation == Operation::Get { &self.outgoing } else { &self.incoming };
+        let exposed = exposed.region().filter(|_| test.is_one_sided());
         let introduction = Message::Introduction {
             address: worker.address().as_bytes().to_vec(),
-            key: if test.is_one_sided() { exposed.packed_key().to_vec() } else { Vec::new() },
+            key: exposed.map(|region| region.packed_key().to_vec()).unwrap_or_default(),
         };
         let Message::Introduction { address, key } = control.exchange(&introduction)? else {
             return Err(control.out_of_turn().into());
@@ -114,7 +104,7 @@ impl<'a> Session<'a> {
         let (parameters, Seat { thread, is_crowded, lead }) = (&self.setup.parameters, self.seat);
         let route = route::agree(self.setup, peer, size, control)?;
         let buffers = [self.outgoing.as_ptr(), self.incoming.as_ptr()];
-        // SAFETY: The regions have that length, come from an allocator, and outlive the worker.
+        // SAFETY: The buffers have that length, come from an allocator, and outlive the worker.
         let payloads = &unsafe { Payloads::new(buffers, parameters, size, control.side()) }?;
         let inbox = &Rc::clone(self.inbox.insert(Rc::new(Inbox::new(payloads, parameters))));
 
