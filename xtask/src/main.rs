@@ -1,6 +1,7 @@
 //! `cargo xtask`: the tests that need more than `cargo test` has.
 
 mod clients;
+mod compare;
 mod examples;
 mod header;
 mod hosts;
@@ -26,6 +27,9 @@ enum Task {
     /// Run UCX's tools, Open MPI, MPICH and our C tests on the C library. Needs micromamba, gcc,
     /// g++, valgrind, iproute2 and unshare.
     ClientTest(clients::Options),
+    /// Measure this library beside UCX on this machine, and print Markdown tables. Needs two idle
+    /// CPUs, iproute2 and util-linux; gcc for the MPI part; and micromamba for what is not given.
+    Compare(compare::Options),
     /// Run the example programs.
     ExampleTest,
     /// Build the example plugin outside the workspace, test it, and run a benchmark over it.
@@ -47,6 +51,7 @@ fn main() -> anyhow::Result<ExitCode> {
     match Task::parse() {
         Task::Install { prefix } => install::install(&prefix)?,
         Task::ClientTest(options) => clients::test(&options)?,
+        Task::Compare(options) => compare::run(&options)?,
         Task::ExampleTest => examples::test()?,
         Task::PluginTest => plugin::test()?,
         Task::HostTest => hosts::test()?,

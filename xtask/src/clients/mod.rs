@@ -14,6 +14,7 @@ use anyhow::{Result, ensure};
 
 pub(crate) use self::mpi::open_mpi_on;
 use self::stage::Stage;
+pub(crate) use self::stage::{await_listener, open_mpi_tree};
 
 /// The choices for a run.
 #[derive(clap::Args)]

@@ -28,19 +28,22 @@ impl Stage {
     }
 
     pub(super) fn prepare(&self) -> Result<()> {
-        for (name, packages) in ENVIRONMENTS {
-            let receipt = self.path(name).join("packages.txt");
-            if fs::read_to_string(&receipt).ok() != Some(packages.join(" ")) {
-                let mut create = Command::new("micromamba");
-                create.args(["create", "-q", "-y", "-c", "conda-forge", "-p"]).arg(self.path(name));
-                let status = create.args(packages).status().context("cannot run micromamba")?;
-                ensure!(status.success(), "cannot install {name}");
-                fs::write(receipt, packages.join(" "))?;
-            }
-        }
+        ENVIRONMENTS.into_iter().try_for_each(|it| self.fetch(it).map(drop))?;
         let _ = fs::remove_dir_all(self.path("ours"));
         crate::install::install(&self.path("before-the-move"))?;
         Ok(fs::rename(self.path("before-the-move"), self.path("ours"))?)
+    }
+
+    fn fetch(&self, (name, packages): (&str, &[&str])) -> Result<PathBuf> {
+        let receipt = self.path(name).join("packages.txt");
+        if fs::read_to_string(&receipt).ok() != Some(packages.join(" ")) {
+            let mut create = Command::new("micromamba");
+            create.args(["create", "-q", "-y", "-c", "conda-forge", "-p"]).arg(self.path(name));
+            let status = create.args(packages).status().context("cannot run micromamba")?;
+            ensure!(status.success(), "cannot install {name}");
+            fs::write(receipt, packages.join(" "))?;
+        }
+        Ok(self.path(name))
     }
 
     pub(super) fn path(&self, name: &str) -> PathBuf {
@@ -124,6 +127,11 @@ impl Stage {
     }
 }
 
+/// Installs UCX and Open MPI, unless that has been done, and returns their prefix.
+pub(crate) fn open_mpi_tree() -> Result<PathBuf> {
+    Stage::new()?.fetch(ENVIRONMENTS[0])
+}
+
 /// What only our library prints, and only if `transport` carries the messages to a peer.
 pub(super) fn proof(transport: &str) -> String {
     format!("#   lane[0]: {transport}/")
@@ -139,7 +147,7 @@ pub(super) fn loopback_bytes() -> Result<u64> {
         .parse()?)
 }
 
-fn await_listener(port: u16) -> Result<()> {
+pub(crate) fn await_listener(port: u16) -> Result<()> {
     let (deadline, ending) = (Instant::now() + Duration::from_secs(30), format!(":{port:04X}"));
     while Instant::now() < deadline {
         let tables =
