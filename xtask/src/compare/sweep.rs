@@ -39,7 +39,7 @@ const TRANSPORTS: [Transport; 2] = [
         title: "TCP",
         setting: "tcp",
         iterations: [2000, 10_000],
-        volume: 128 << 20,
+        volume: 64 << 20,
     },
 ];
 
