@@ -6,10 +6,12 @@ mod examples;
 mod header;
 mod hosts;
 mod install;
+mod instructions;
 mod loom;
 mod plugin;
 mod process;
 mod rdma;
+mod scale;
 
 use std::process::ExitCode;
 
@@ -30,6 +32,9 @@ enum Task {
     /// Measure this library beside UCX on this machine, and print Markdown tables. Needs two idle
     /// CPUs, iproute2 and util-linux; gcc for the MPI part; and micromamba for what is not given.
     Compare(compare::Options),
+    /// Count the instructions of a short message, and fail on a rise of more than 5%. Needs gcc and
+    /// valgrind.
+    InstructionTest(instructions::Options),
     /// Run the example programs.
     ExampleTest,
     /// Build the example plugin outside the workspace, test it, and run a benchmark over it.
@@ -45,6 +50,9 @@ enum Task {
     VerbsLayoutTest,
     /// Check the shared-memory transport and the mailbox under loom.
     LoomTest,
+    /// Measure what idle peers cost, and an all-to-all on too few processors, beside UCX. Needs
+    /// gcc, iproute2 and unshare.
+    Scale(scale::Options),
 }
 
 fn main() -> anyhow::Result<ExitCode> {
@@ -52,10 +60,12 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::Install { prefix } => install::install(&prefix)?,
         Task::ClientTest(options) => clients::test(&options)?,
         Task::Compare(options) => compare::run(&options)?,
+        Task::InstructionTest(options) => instructions::test(&options)?,
         Task::ExampleTest => examples::test()?,
         Task::PluginTest => plugin::test()?,
         Task::HostTest => hosts::test()?,
         Task::LoomTest => loom::test()?,
+        Task::Scale(options) => scale::measure(&options)?,
         Task::RdmaTest(arguments) => rdma::test(&arguments)?,
         Task::RdmaRun(arguments) => return rdma::run(arguments),
         Task::VerbsLayoutTest => rdma::layout::test()?,

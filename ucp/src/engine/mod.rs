@@ -5,14 +5,15 @@
 //!
 //! | On the way out | | On the way in | |
 //! |---|---|---|---|
-//! | [`send`] | fast path, posting | [`progress`] | polling, events |
+//! | [`instant`], [`send`] | fast paths, posting | [`progress`] | polling, events |
 //! | [`dispatch`] | queues, fragments | [`receive`], [`body`] | frames, reassembly |
 //! | [`keys`], [`rma`], [`pins`] | put, get, atomics | [`responder`] | the same, for a peer |
 //! | [`sleep`] | arming | [`held`] | messages that the program keeps |
-//! | [`flush`] | flush, fence | [`tags`], [`matching`], [`unexpected`] | tag matching |
+//! | [`flush`] | flush, fence | [`tags`], [`recent`], [`matching`], [`unexpected`] | tag matching |
 //!
 //! [`rendezvous`], [`stream`] and [`notify`] have both sides of their protocols, and [`rails`]
-//! stripes the first. [`listen`], [`connect`], [`close`] and [`teardown`] are a connection's life,
+//! stripes the first. [`mapped`] is its form for shared memory, with [`views`], a [`ticket`] and
+//! [`stragglers`]. [`listen`], [`connect`], [`close`] and [`teardown`] are a connection's life,
 //! [`watch`] waits for its turns, and [`ledger`] counts.
 //!
 //! # Who owns a buffer
@@ -30,9 +31,11 @@ mod dispatch;
 mod flush;
 mod frame;
 mod held;
+mod instant;
 mod keys;
 mod ledger;
 mod listen;
+mod mapped;
 mod matching;
 mod notify;
 mod operation;
@@ -40,15 +43,19 @@ mod pins;
 mod progress;
 mod rails;
 mod receive;
+mod recent;
 mod rendezvous;
 mod responder;
 mod rma;
 mod send;
 mod sleep;
+mod stragglers;
 mod stream;
 mod tags;
 mod teardown;
+mod ticket;
 mod unexpected;
+mod views;
 mod watch;
 
 use std::collections::{HashMap, VecDeque};
@@ -63,15 +70,18 @@ pub(crate) use self::connection::ConnectionId;
 pub(crate) use self::data::{Callbacks, Data};
 pub(crate) use self::held::Held;
 use self::ledger::Totals;
+use self::mapped::Board;
 use self::matching::Expected;
 use self::operation::Operation;
 pub(crate) use self::operation::Upcall;
 use self::pins::Pins;
 use self::progress::Round;
 pub(crate) use self::receive::{Arrival, Delivery};
+use self::recent::Recent;
 pub(crate) use self::rendezvous::Announcement;
 pub(crate) use self::tags::copy_whole;
 use self::unexpected::Backlog;
+use self::views::Views;
 use self::watch::Subject;
 use crate::memory::RegionCache;
 use crate::wireup::{Caller, Control, DoorId, LinkId};
@@ -88,9 +98,9 @@ pub(crate) struct Engine {
     /// The ports from which something can come.
     polled: Vec<usize>,
     round: Round,
-    events: Box<Events>,
+    events: Events,
     expected: Expected<Key>,
-    receives_posted: u64,
+    recent: Recent,
     backlog: Backlog,
     features: Features,
     /// The bytes of new messages that may go before the next progress. A sender that never looked
@@ -115,6 +125,9 @@ pub(crate) struct Engine {
     buffers: BufferPool,
     regions: RegionCache,
     pins: Pins,
+    views: Views,
+    board: Board,
+    stragglers: Vec<(LinkId, Key)>,
     links: HashMap<LinkId, ConnectionId>,
     /// Gone, with the ports, once the worker has been dropped.
     control: Option<Control>,
@@ -171,9 +184,9 @@ impl Engine {
             ports,
             polled: Vec::new(),
             round: Round::default(),
-            events: Box::default(),
+            events: Events::default(),
             expected: Expected::new(),
-            receives_posted: 0,
+            recent: Recent::new(),
             backlog: Backlog::new(shared.settings.unexpected_limit.0),
             features: shared.features,
             allowance: ALLOWANCE,
@@ -188,6 +201,9 @@ impl Engine {
             buffers: BufferPool::default(),
             regions: RegionCache::default(),
             pins: Pins::default(),
+            views: Views::default(),
+            board: Board::default(),
+            stragglers: Vec::new(),
             links: HashMap::new(),
             control: Some(control),
             is_shut_down: false,

@@ -3,6 +3,8 @@
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use uct::Reach;
+
 use super::protocols::{Model, Table};
 use super::{Plan, Protocol, Role};
 use crate::address::{Identity, Profile};
@@ -72,10 +74,14 @@ pub(crate) struct Layout {
     pub packed: Table,
     /// For each lane, the size from which data with a known destination is sent in place.
     pub zero_copy_from: Vec<usize>,
+    /// The same as the next, unless the lane leads to a network, where a burst is sent together.
+    pub instant_below: usize,
     /// Contiguous messages below this size are short.
     pub short_below: usize,
     /// Contiguous messages below this size are one copied frame.
     pub copied_below: usize,
+    /// From this size, messages in memory that the library allocated are mapped by the receiver.
+    pub mapped_from: usize,
 }
 
 impl Layout {
@@ -95,13 +101,16 @@ impl Layout {
             model(is_contiguous).messages(&lanes[0].profile, &bulk, profile(Role::BulkRma))
         };
         let (contiguous, packed) = (messages(true), messages(false));
+        let short_below = contiguous.end_of(&[Short]);
         let transfers = lanes.iter().map(|lane| model(true).transfers(&lane.profile));
         Self {
             zero_copy_from: transfers
                 .map(|table| table.end_of(&[Short, Copied, Fragmented]))
                 .collect(),
-            short_below: contiguous.end_of(&[Short]),
+            instant_below: if lanes[0].profile.reaches(Reach::Network) { 0 } else { short_below },
+            short_below,
             copied_below: contiguous.end_of(&[Short, Copied]),
+            mapped_from: model(true).mapped_from(&lanes[0].profile, profile(Role::Rma)),
             lanes,
             roles,
             rails,
@@ -141,6 +150,12 @@ impl Layout {
         };
         let ranges = self.contiguous.ranges();
         ranges.map(|(sizes, protocol)| (sizes, self.path(lane_of(protocol), protocol))).collect()
+    }
+
+    pub(crate) fn mapped_paths(&self) -> Vec<(RangeInclusive<usize>, Path)> {
+        let lane = self.lane(Role::Rma).filter(|_| self.mapped_from < usize::MAX);
+        let path = lane.map(|lane| self.path(lane, Protocol::RendezvousMapped));
+        path.map(|path| (self.mapped_from..=usize::MAX, path)).into_iter().collect()
     }
 
     pub(crate) fn emulation_paths(&self) -> Vec<(RangeInclusive<usize>, Path)> {

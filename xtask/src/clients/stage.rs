@@ -17,24 +17,49 @@ const UCX: &str = "ucx=1.22.0";
 const ENVIRONMENTS: [(&str, &[&str]); 2] =
     [("open-mpi", &[UCX, "openmpi=5.0.11"]), ("mpich", &[UCX, "mpich=5.0.2=h*"])];
 
-pub(super) struct Stage {
+pub(crate) struct Stage {
     folder: PathBuf,
     next_port: Cell<u16>,
 }
 
 impl Stage {
     pub(super) fn new() -> Result<Self> {
-        Ok(Self { folder: target_folder()?.join("clients"), next_port: Cell::new(14000) })
+        Self::named("clients")
+    }
+
+    /// A stage with a folder of its own under `target/`.
+    pub(crate) fn named(name: &str) -> Result<Self> {
+        let folder = target_folder()?.join(name);
+        fs::create_dir_all(&folder)?;
+        Ok(Self { folder, next_port: Cell::new(14000) })
+    }
+
+    /// The tree that the user has `given`, or else one that is installed now.
+    pub(crate) fn our_tree(&self, given: Option<&Path>) -> Result<PathBuf> {
+        match given {
+            Some(prefix) => tree_at(prefix),
+            None => crate::install::install(&self.path("ours")).map(|()| self.path("ours")),
+        }
+    }
+
+    /// The UCX that the user has `given`, or else one from conda-forge.
+    pub(crate) fn ucx_tree(&self, given: Option<&Path>) -> Result<PathBuf> {
+        match given {
+            Some(prefix) => tree_at(prefix),
+            None => self.fetch("ucx", &[UCX]).map(|()| self.path("ucx")),
+        }
     }
 
     pub(super) fn prepare(&self) -> Result<()> {
-        ENVIRONMENTS.into_iter().try_for_each(|it| self.fetch(it).map(drop))?;
+        for (name, packages) in ENVIRONMENTS {
+            self.fetch(name, packages)?;
+        }
         let _ = fs::remove_dir_all(self.path("ours"));
         crate::install::install(&self.path("before-the-move"))?;
         Ok(fs::rename(self.path("before-the-move"), self.path("ours"))?)
     }
 
-    fn fetch(&self, (name, packages): (&str, &[&str])) -> Result<PathBuf> {
+    fn fetch(&self, name: &str, packages: &[&str]) -> Result<()> {
         let receipt = self.path(name).join("packages.txt");
         if fs::read_to_string(&receipt).ok() != Some(packages.join(" ")) {
             let mut create = Command::new("micromamba");
@@ -43,10 +68,10 @@ impl Stage {
             ensure!(status.success(), "cannot install {name}");
             fs::write(receipt, packages.join(" "))?;
         }
-        Ok(self.path(name))
+        Ok(())
     }
 
-    pub(super) fn path(&self, name: &str) -> PathBuf {
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.folder.join(name)
     }
 
@@ -55,12 +80,12 @@ impl Stage {
         self.path("open-mpi").join(name)
     }
 
-    pub(super) fn source(name: &str) -> PathBuf {
+    pub(crate) fn source(name: &str) -> PathBuf {
         root().join("tests/c").join(name)
     }
 
     /// Builds a program against the headers and libraries under `tree`, and returns its path.
-    pub(super) fn compile(&self, compiler: &str, source: &Path, tree: &Path) -> Result<PathBuf> {
+    pub(crate) fn compile(&self, compiler: &str, source: &Path, tree: &Path) -> Result<PathBuf> {
         let [stem, origin] = [source.file_stem(), tree.file_name()].map(Option::unwrap_or_default);
         let program = self.path(&format!("{}-{compiler}-{}", stem.display(), origin.display()));
         let mut build = Command::new(compiler);
@@ -70,7 +95,7 @@ impl Stage {
             .args(["-Xlinker", "-rpath", "-Xlinker"])
             .arg(tree.join("lib"))
             .args(["-pthread", "-lucp"]);
-        build.args((*tree != self.path("ours")).then_some("-lucs"));
+        build.args(tree.join("lib/libucs.so").exists().then_some("-lucs"));
         Running::start(build)?.expect(true, &[]).map(|()| program)
     }
 
@@ -127,9 +152,15 @@ impl Stage {
     }
 }
 
+fn tree_at(prefix: &Path) -> Result<PathBuf> {
+    ensure!(prefix.join("lib/libucp.so.0").exists(), "{} has no lib/libucp.so.0", prefix.display());
+    Ok(prefix.canonicalize()?)
+}
+
 /// Installs UCX and Open MPI, unless that has been done, and returns their prefix.
 pub(crate) fn open_mpi_tree() -> Result<PathBuf> {
-    Stage::new()?.fetch(ENVIRONMENTS[0])
+    let (stage, (name, packages)) = (Stage::new()?, ENVIRONMENTS[0]);
+    stage.fetch(name, packages).map(|()| stage.path(name))
 }
 
 /// What only our library prints, and only if `transport` carries the messages to a peer.
