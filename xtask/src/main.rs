@@ -1,6 +1,7 @@
 //! `cargo xtask`: the tests that need more than `cargo test` has.
 
 mod clients;
+mod compare;
 mod examples;
 mod header;
 mod hosts;
@@ -28,6 +29,9 @@ enum Task {
     /// Run UCX's tools, Open MPI, MPICH and our C tests on the C library. Needs micromamba, gcc,
     /// g++, valgrind, iproute2 and unshare.
     ClientTest(clients::Options),
+    /// Measure this library beside UCX on this machine, and print Markdown tables. Needs two idle
+    /// CPUs, iproute2 and util-linux; gcc for the MPI part; and micromamba for what is not given.
+    Compare(compare::Options),
     /// Count the instructions of a short message, and fail on a rise of more than 5%. Needs gcc and
     /// valgrind.
     InstructionTest(instructions::Options),
@@ -55,6 +59,7 @@ fn main() -> anyhow::Result<ExitCode> {
     match Task::parse() {
         Task::Install { prefix } => install::install(&prefix)?,
         Task::ClientTest(options) => clients::test(&options)?,
+        Task::Compare(options) => compare::run(&options)?,
         Task::InstructionTest(options) => instructions::test(&options)?,
         Task::ExampleTest => examples::test()?,
         Task::PluginTest => plugin::test()?,

@@ -157,6 +157,12 @@ fn tree_at(prefix: &Path) -> Result<PathBuf> {
     Ok(prefix.canonicalize()?)
 }
 
+/// Installs UCX and Open MPI, unless that has been done, and returns their prefix.
+pub(crate) fn open_mpi_tree() -> Result<PathBuf> {
+    let (stage, (name, packages)) = (Stage::new()?, ENVIRONMENTS[0]);
+    stage.fetch(name, packages).map(|()| stage.path(name))
+}
+
 /// What only our library prints, and only if `transport` carries the messages to a peer.
 pub(super) fn proof(transport: &str) -> String {
     format!("#   lane[0]: {transport}/")
@@ -172,7 +178,7 @@ pub(super) fn loopback_bytes() -> Result<u64> {
         .parse()?)
 }
 
-fn await_listener(port: u16) -> Result<()> {
+pub(crate) fn await_listener(port: u16) -> Result<()> {
     let (deadline, ending) = (Instant::now() + Duration::from_secs(30), format!(":{port:04X}"));
     while Instant::now() < deadline {
         let tables =
