@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use ucp::report::Protocol;
-use ucp::{Access, Context, Endpoint, Error, Region, Worker};
+use ucp::{Access, Context, Endpoint, Error, Features, Region, Worker};
 use ucx_tests::*;
 
 const MIB: usize = 1 << 20;
@@ -36,7 +36,9 @@ struct Ends {
 
 impl Ends {
     fn new(settings: &[(&str, &str)]) -> Self {
-        let contexts = [(); 2].map(|()| Setup::shm().context(settings));
+        let config = || config(&[Setup::shm().settings, settings].concat());
+        let context = || Context::builder().config(config()).features(Features::TAG).build();
+        let contexts = [(); 2].map(|()| context().unwrap());
         let [a, b] = contexts.each_ref().map(|context| context.worker().unwrap());
         let endpoint = a.connect(b.address()).unwrap();
         endpoint.report().unwrap();
@@ -130,8 +132,9 @@ fn views_of_released_regions_do_not_pile_up() {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         parent.send(&[maps.matches("ucx-region").count() as u8]);
     });
-    // The board, twice by its owner and once by the peer, and the view of the last region.
-    assert_eq!(child.line.receive(), [4]);
+    // The owner's board in one piece or two, and the views of that and of the last region.
+    let mappings = child.line.receive()[0];
+    assert!((3..=4).contains(&mappings), "{mappings} mappings");
 }
 
 /// A child that sends messages of `length` bytes, with the patterns 0, 1 and 2 in turn.

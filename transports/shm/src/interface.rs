@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use uct::transport::{Endpoints, Interface, Target, hung_up, too_long};
 use uct::{Atomic, Buffer, EndpointId, Envelope, Events, Flags, Outcome, Result};
@@ -20,6 +21,9 @@ const REVIEW_PERIOD: u32 = 1024;
 /// A batch stops taking from a ring at this many bytes, so that space goes back to the writer while
 /// there is still more to read, and both sides copy at once.
 const BATCH_BYTES: usize = 16 * KIB as usize;
+
+/// How long `arm` waits for more on a busy ring: less than a sleep and a wake-up cost the two sides.
+const LINGER: Duration = Duration::from_micros(3);
 
 pub(crate) struct ShmInterface {
     endpoints: Endpoints<Endpoint>,
@@ -136,6 +140,29 @@ impl ShmInterface {
                 .filter(|endpoint| matches!(endpoint.health, Health::Connected));
             self.lookouts.extend(endpoint.map(|endpoint| (endpoint.reader.lookout(), id)));
         }
+    }
+
+    /// Watches the rings that have had traffic since the last sleep, and says whether more has come.
+    fn linger(&mut self) -> bool {
+        self.lookouts.clear();
+        for &id in &self.polled {
+            if let Some(
+                endpoint @ Endpoint {
+                    attention: Attention::Busy, health: Health::Connected, ..
+                },
+            ) = self.endpoints.find(id)
+            {
+                endpoint.return_space();
+                self.lookouts.push((endpoint.reader.lookout(), id));
+            }
+        }
+        let (start, mut has_news) = (Instant::now(), false);
+        while !has_news && !self.lookouts.is_empty() && start.elapsed() < LINGER {
+            // SAFETY: They were just made.
+            has_news = self.lookouts.iter().any(|(lookout, _)| unsafe { lookout.has_news() });
+        }
+        self.lookouts.clear();
+        has_news
     }
 
     /// Polls the endpoint from now on.
@@ -356,6 +383,10 @@ impl Interface for ShmInterface {
     }
 
     fn arm(&mut self) -> Result<bool> {
+        // A writer that waits for room has its own reason to look again.
+        if !cfg!(ucx_loom) && self.refused.is_empty() && self.linger() {
+            return Ok(false);
+        }
         self.shared.doorbell.fall_asleep();
         let mut busy = false;
         for &id in &self.polled {

@@ -21,10 +21,8 @@ pub(super) struct Ledger {
     pub direct: Tally,
     /// The bytes of active messages' headers that went with those.
     pub headers: u64,
-    /// What the fast path has received.
-    pub whole_tagged: Tally,
-    pub whole_active: Tally,
-    pub whole_stream: Tally,
+    /// What the fast path has received, unless this is the engine's last sender.
+    pub whole: Whole,
     /// The same for the other paths.
     pub sent: [Tally; Protocol::ALL.len()],
     pub tagged: Tally,
@@ -33,6 +31,13 @@ pub(super) struct Ledger {
     /// The tagged messages, from either path, that found no receive.
     pub unexpected: Tally,
     pub failures: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Whole {
+    pub tagged: Tally,
+    pub active: Tally,
+    pub stream: Tally,
 }
 
 /// What a worker keeps of connections that are gone, and about itself.
@@ -48,7 +53,7 @@ pub(super) struct Totals {
 }
 
 impl Ledger {
-    pub(super) fn traffic(&self) -> Traffic {
+    fn traffic(&self, whole: Whole) -> Traffic {
         let mut sent = self.sent;
         sent[Protocol::Short as usize] += self.short;
         sent[Protocol::Copied as usize] += self.copied;
@@ -56,16 +61,47 @@ impl Ledger {
         let sent = Protocol::ALL.into_iter().zip(sent);
         Traffic {
             sent: sent.filter(|(_, tally)| tally.messages > 0).collect(),
-            expected: self.whole_tagged + self.tagged - self.unexpected,
+            expected: whole.tagged + self.tagged - self.unexpected,
             unexpected: self.unexpected,
-            active: self.whole_active + self.active,
-            stream: self.whole_stream + self.stream,
+            active: whole.active + self.active,
+            stream: whole.stream + self.stream,
             failures: self.failures,
         }
     }
 }
 
 impl Engine {
+    /// Where to count a whole message from `id`. The last sender's counts are kept at hand, since
+    /// finding its connection would take longer than matching the message.
+    #[inline(always)]
+    pub(super) fn whole_from(&mut self, id: ConnectionId) -> &mut Whole {
+        if self.last_sender.0 != Some(id) {
+            self.change_sender(Some(id));
+        }
+        &mut self.last_sender.1
+    }
+
+    #[inline(never)]
+    fn change_sender(&mut self, id: Option<ConnectionId>) {
+        if let (Some(earlier), whole) = self.last_sender {
+            self.connections[earlier].ledger.whole = whole;
+        }
+        self.last_sender = (id, id.map(|id| self.connections[id].ledger.whole).unwrap_or_default());
+    }
+
+    fn whole(&self, id: ConnectionId) -> Whole {
+        match self.last_sender {
+            (sender, whole) if sender == Some(id) => whole,
+            _ => self.connections[id].ledger.whole,
+        }
+    }
+
+    /// Adds a connection that is about to be freed to the totals.
+    pub(super) fn close_ledger(&mut self, id: ConnectionId) {
+        self.change_sender(None);
+        self.totals.past.merge(&self.connections[id].ledger.traffic(self.whole(id)));
+    }
+
     /// The last of an operation has gone.
     pub(super) fn count_sent(&mut self, id: ConnectionId, key: Key, protocol: Protocol) {
         let operation = &self.operations[key];
@@ -106,20 +142,21 @@ impl Engine {
             id: connection.serial,
             peer: connection.peer.to_string(),
             state: describe(connection),
-            traffic: connection.ledger.traffic(),
+            traffic: connection.ledger.traffic(self.whole(id)),
             pending: connection.operations,
             queued: connection.posted.len() + connection.transfers.len(),
             unread_stream_bytes: connection.inbox.unread(),
-            lanes: (0..connection.lanes.len()).map(|lane| self.lane(connection, lane)).collect(),
+            lanes: (0..connection.lanes.len()).map(|lane| self.lane(id, lane)).collect(),
         }
     }
 
-    fn lane(&self, connection: &Connection, index: usize) -> LaneCounters {
+    fn lane(&self, id: ConnectionId, index: usize) -> LaneCounters {
+        let (connection, whole) = (&self.connections[id], self.whole(id));
         let (lane, ledger) = (&connection.lanes[index], &connection.ledger);
         let (mut sent, mut received) = (lane.sent, lane.received);
         if index == 0 {
             sent += ledger.short + ledger.copied + Tally { messages: 0, bytes: ledger.headers };
-            received += ledger.whole_tagged + ledger.whole_active + ledger.whole_stream;
+            received += whole.tagged + whole.active + whole.stream;
         }
         let layout = connection.layout();
         if layout.lane(Role::Rma).or(layout.lane(Role::Atomics)) == Some(index) {

@@ -29,7 +29,6 @@ use super::ticket::{MIN_SHARED, Ticket};
 use super::views::View;
 use super::{ConnectionId, Data, Engine, frame};
 use crate::Region;
-use crate::select::Role;
 
 /// A send whose key has a higher index goes another way.
 const TICKETS: usize = 8192;
@@ -111,8 +110,7 @@ impl Engine {
 
     /// The id of the region around `memory`, if the peer can map it and has that `access`.
     fn mappable_region(&mut self, id: ConnectionId, memory: Buffer, access: Access) -> Option<u64> {
-        let layout = self.connections[id].layout();
-        let port = layout.lanes[layout.lane(Role::Rma)?].port;
+        let port = self.connections[id].layout().lanes[0].port;
         let storage = self.regions.containing(&self.context.0.regions, memory)?;
         let address = memory.pointer.addr() as u64;
         let is_allowed = storage.mapping.locate(address, memory.length, access).is_ok();

@@ -69,7 +69,7 @@ use self::connection::Connection;
 pub(crate) use self::connection::ConnectionId;
 pub(crate) use self::data::{Callbacks, Data};
 pub(crate) use self::held::Held;
-use self::ledger::Totals;
+use self::ledger::{Totals, Whole};
 use self::mapped::Board;
 use self::matching::Expected;
 use self::operation::Operation;
@@ -134,6 +134,7 @@ pub(crate) struct Engine {
     control: Option<Control>,
     is_shut_down: bool,
     totals: Totals,
+    last_sender: (Option<ConnectionId>, Whole),
     context: Context,
 }
 
@@ -214,6 +215,7 @@ impl Engine {
                 mode,
                 ..Totals::default()
             },
+            last_sender: Default::default(),
             context,
         };
         Ok((engine, address))

@@ -104,7 +104,7 @@ impl Engine {
             match message.id {
                 frame::TAG => {
                     self.round.next_event += 1;
-                    self.connections[id].ledger.whole_tagged.count(message.payload.len());
+                    self.whole_from(id).tagged.count(message.payload.len());
                     if let Some(delivery) = self.on_tagged(id, message.word, message.payload) {
                         return Some(delivery);
                     }
@@ -112,12 +112,12 @@ impl Engine {
                 frame::AM => {
                     let arrival = arrival(id, message.word, message.payload, false).ok()?;
                     self.round.next_event += 1;
-                    self.connections[id].ledger.whole_active.count(message.payload.len());
+                    self.whole_from(id).active.count(message.payload.len());
                     return Some(Delivery::Message(arrival));
                 }
                 frame::STREAM => {
                     self.round.next_event += 1;
-                    self.connections[id].ledger.whole_stream.count(message.payload.len());
+                    self.whole_from(id).stream.count(message.payload.len());
                     if let Some(delivery) = self.on_stream(id, message.payload) {
                         return Some(delivery);
                     }

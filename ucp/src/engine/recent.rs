@@ -26,8 +26,8 @@ pub(super) struct Recent {
     ring: [Entry; CAPACITY],
     head: u64,
     tail: u64,
-    /// The operations that promoted ones have become. Some have ended.
-    promoted: foldhash::HashMap<u64, Key>,
+    /// The operations that promoted ones have become, in order. Some have ended.
+    promoted: Vec<(u64, Key)>,
 }
 
 #[derive(Clone, Copy)]
@@ -51,7 +51,7 @@ impl Recent {
     pub(super) fn new() -> Self {
         let buffer = ptr::slice_from_raw_parts_mut(ptr::null_mut(), 0);
         let entry = Entry { owed: 0, filter: TagFilter::ANY, buffer, callback: None };
-        Self { ring: [entry; _], head: FIRST, tail: FIRST, promoted: Default::default() }
+        Self { ring: [entry; _], head: FIRST, tail: FIRST, promoted: Vec::new() }
     }
 
     /// Adds a receive, unless its place is taken.
@@ -192,18 +192,20 @@ impl Engine {
     fn add_promoted(&mut self, order: u64, operation: Operation) -> Key {
         let promoted = &mut self.recent.promoted;
         if promoted.len() > 2 * self.operations.len() + CAPACITY {
-            promoted.retain(|_, key| self.operations.contains(*key));
+            promoted.retain(|(_, key)| self.operations.contains(*key));
             promoted.shrink_to(4 * (promoted.len() + CAPACITY));
         }
         let key = self.operations.insert(operation);
-        promoted.insert(order, key);
+        promoted.insert(promoted.partition_point(|other| other.0 < order), (order, key));
         key
     }
 
     /// One that was never promoted keeps its key, which names no operation.
     #[inline(never)]
     fn promoted(&self, key: Key) -> Key {
-        self.recent.promoted.get(&key.to_bits()).copied().unwrap_or(key)
+        let promoted = &self.recent.promoted;
+        let place = promoted.binary_search_by_key(&key.to_bits(), |other| other.0);
+        place.map_or(key, |place| promoted[place].1)
     }
 
     #[inline]

@@ -239,7 +239,7 @@ impl Engine {
         let connection = &self.connections[id];
         let has_ended = matches!(connection.state, State::Ended { .. });
         if has_ended && connection.handles == 0 && !connection.inbox.has_data() {
-            self.totals.past.merge(&connection.ledger.traffic());
+            self.close_ledger(id);
             for list in [&mut self.scheduled, &mut self.unflushed, &mut self.streams] {
                 list.retain(|&other| other != id);
             }

@@ -11,7 +11,6 @@ use ucs::log_debug;
 use uct::{Mapping, Parcel, RemoteKey};
 
 use super::{ConnectionId, Engine};
-use crate::select::Role;
 
 /// For each worker. The kernel allows a process about 65,000 mappings.
 const CAPACITY: usize = 4096;
@@ -62,7 +61,7 @@ impl Engine {
             return view.clone();
         }
         let connection = &self.connections[id];
-        let lane = connection.lanes.get(connection.layout().lane(Role::Rma)?)?;
+        let lane = connection.lanes.first()?;
         if self.views.make_room() {
             let answer = self.control().ask_for_key(connection.link, region, lane.remote);
             self.views.known.insert((id, region), None);
@@ -78,9 +77,8 @@ impl Engine {
                 Ok(parcel) => parcel,
                 Err(error) => return error == TryRecvError::Empty,
             };
-            let layout = self.connections[name.0].layout();
-            let Some(lane) = layout.lane(Role::Rma) else { return false };
-            let domain = &self.context.0.inventory.domains[layout.lanes[lane].port];
+            let port = self.connections[name.0].layout().lanes[0].port;
+            let domain = &self.context.0.inventory.domains[port];
             match parcel.and_then(|parcel| domain.unpack_key(parcel)) {
                 Ok(key) if key.mapping().is_some() => {
                     self.views.known.insert(*name, Some(View(Arc::new(key))));

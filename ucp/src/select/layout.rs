@@ -110,7 +110,7 @@ impl Layout {
             instant_below: if lanes[0].profile.reaches(Reach::Network) { 0 } else { short_below },
             short_below,
             copied_below: contiguous.end_of(&[Short, Copied]),
-            mapped_from: model(true).mapped_from(&lanes[0].profile, profile(Role::Rma)),
+            mapped_from: model(true).mapped_from(&lanes[0].profile),
             lanes,
             roles,
             rails,
@@ -153,8 +153,8 @@ impl Layout {
     }
 
     pub(crate) fn mapped_paths(&self) -> Vec<(RangeInclusive<usize>, Path)> {
-        let lane = self.lane(Role::Rma).filter(|_| self.mapped_from < usize::MAX);
-        let path = lane.map(|lane| self.path(lane, Protocol::RendezvousMapped));
+        let path =
+            (self.mapped_from < usize::MAX).then(|| self.path(0, Protocol::RendezvousMapped));
         path.map(|path| (self.mapped_from..=usize::MAX, path)).into_iter().collect()
     }
 

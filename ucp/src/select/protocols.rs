@@ -233,11 +233,11 @@ impl Model<'_> {
         Table::cheapest(&candidates)
     }
 
-    /// The size from which a message in allocated memory is mapped through `access`. One that fits
-    /// a frame of `lane` gains too little for the wait until it is matched.
-    pub(super) fn mapped_from(&self, lane: &Profile, access: Option<&Profile>) -> usize {
-        let maps = |it: &Profile| it.has(Features::ALLOCATE) && it.reaches(Reach::Host);
-        if !access.is_some_and(maps) || self.settings.rendezvous_scheme == Scheme::Send {
+    /// The size from which a message in allocated memory is mapped through `lane`. One that fits
+    /// a frame gains too little for the wait until it is matched.
+    pub(super) fn mapped_from(&self, lane: &Profile) -> usize {
+        let maps = lane.has(Features::ALLOCATE) && lane.reaches(Reach::Host);
+        if !maps || self.settings.rendezvous_scheme == Scheme::Send {
             return usize::MAX;
         }
         bytes(self.settings.rendezvous_threshold.intra).unwrap_or(lane.max_packed + 1)

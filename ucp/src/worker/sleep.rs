@@ -79,7 +79,7 @@ impl<M: Mode> Worker<M> {
         let bed = self.bed()?;
         if !M::IS_SHARED {
             let mut engine = self.shared.engine()?;
-            return Ok(!bed.alarm.0.clear() && engine.arm()?);
+            return Ok(engine.arm()? && !bed.alarm.0.clear());
         }
         let mut engine = self.shared.peek()?;
         let has_news = self.shared.has_news.take() | bed.alarm.0.clear();
