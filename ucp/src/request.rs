@@ -1,10 +1,11 @@
 //! An operation that owns its buffer.
 
 use std::any::Any;
+use std::fmt;
+use std::mem::{self, ManuallyDrop};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Instant;
-use std::{fmt, mem};
 
 use ucs::ptr_map::Key;
 
@@ -42,15 +43,30 @@ use crate::{Error, Result};
 /// ```
 #[must_use = "a request that is dropped reports nothing, and a receive is withdrawn"]
 pub struct Request<B: Send + 'static = (), T = (), M: Mode = Single> {
-    state: State<M>,
+    state: ManuallyDrop<State<M>>,
     /// `None` once the result has been given out.
     buffer: Option<B>,
     learn: fn(Summary) -> T,
 }
 
+/// A few words, which no call takes the address of: a request that moves must stay in registers, as
+/// copying it from memory would wait for the stores of its send.
 enum State<M: Mode> {
     Pending(Shared<M>, Key),
-    Ended(Result<Summary>),
+    Succeeded(Summary),
+    Failed(Box<Error>),
+}
+
+impl<M: Mode> State<M> {
+    const TAKEN: Self = Self::Succeeded(Summary { word: 0, length: 0 });
+
+    #[inline(always)]
+    fn ended(result: Result<Summary>) -> Self {
+        match result {
+            Ok(summary) => Self::Succeeded(summary),
+            Err(error) => Self::Failed(Box::new(error)),
+        }
+    }
 }
 
 /// What a request gives back when it succeeds.
@@ -81,35 +97,38 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
     ) -> Self {
         let state = match posted {
             Ok(Posted::Pending(Token(key))) => State::Pending(shared.clone(), key),
-            Ok(Posted::Done(summary)) => State::Ended(Ok(summary)),
-            Err(error) => State::Ended(Err(error)),
+            Ok(Posted::Done(summary)) => State::Succeeded(summary),
+            Err(error) => State::ended(Err(error)),
         };
-        Self { state, buffer: Some(buffer), learn }
+        Self { state: ManuallyDrop::new(state), buffer: Some(buffer), learn }
     }
 
     /// Its worker, while it is pending.
     pub(crate) fn worker(&self) -> Option<&Shared<M>> {
-        let State::Pending(shared, _) = &self.state else { return None };
+        let State::Pending(shared, _) = &*self.state else { return None };
         Some(shared)
     }
 
     /// Whether it has ended, so that [`Self::wait`] returns at once. This does not progress.
-    #[inline]
+    #[inline(always)]
     pub fn test(&mut self) -> bool {
-        if let State::Pending(shared, key) = &self.state {
+        if let State::Pending(shared, key) = &*self.state {
             let result = match shared.peek() {
                 Ok(mut engine) => engine.collect(*key),
                 Err(Error::Reentered) => None,
                 Err(forked) => Some(Err(forked)),
             };
             let Some(result) = result else { return false };
-            self.state = State::Ended(result);
+            if let State::Pending(shared, _) = mem::replace(&mut *self.state, State::ended(result))
+            {
+                drop(shared);
+            }
         }
         true
     }
 
     /// Progresses the worker until the operation ends.
-    #[inline]
+    #[inline(always)]
     pub fn wait(mut self) -> Result<Completed<B, T>, Failure<B>> {
         self.wait_for(None);
         self.take()
@@ -128,59 +147,61 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
     /// its worker must first confirm that.) A stream's receive that has some bytes succeeds with
     /// those. Anything else runs to its end.
     pub fn cancel(&mut self) {
-        if let State::Pending(shared, key) = &self.state
+        if let State::Pending(shared, key) = &*self.state
             && let Ok(mut engine) = shared.engine()
         {
             engine.cancel(*key);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn wait_for(&mut self, deadline: Option<Instant>) -> bool {
-        if let State::Pending(shared, key) = &self.state {
-            shared.wait(*key, deadline);
-        }
+        let State::Pending(shared, key) = &*self.state else { return true };
+        shared.clone().wait(*key, deadline);
         self.test()
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self) -> Result<Completed<B, T>, Failure<B>> {
-        let State::Ended(result) = &mut self.state else {
+        if matches!(*self.state, State::Pending(..)) {
             return Err(Failure { error: Error::Reentered, buffer: None });
-        };
-        match (mem::replace(result, Err(Error::Closed)), self.buffer.take()) {
-            (Ok(summary), Some(buffer)) => Ok(Completed { buffer, info: (self.learn)(summary) }),
-            (result, buffer) => {
-                Err(Failure { error: result.err().unwrap_or(Error::Closed), buffer })
-            }
         }
-    }
-
-    #[cold]
-    fn abandon(&mut self) {
-        let State::Pending(shared, key) = &self.state else { return };
-        let buffer = self.buffer.take().map(|buffer| Box::new(buffer) as Box<dyn Any>);
-        match shared.engine() {
-            Ok(mut engine) => {
-                engine.stop_waiting(*key);
-                if !engine.has_finished(*key) {
-                    return engine.disown(*key, buffer);
-                }
-                engine.collect(*key);
+        match (mem::replace(&mut *self.state, State::TAKEN), self.buffer.take()) {
+            (State::Succeeded(summary), Some(buffer)) => {
+                Ok(Completed { buffer, info: (self.learn)(summary) })
             }
-            // The operation cannot be told, and may still use the buffer.
-            Err(Error::Reentered) => mem::forget(buffer),
-            Err(_) => {}
+            (State::Failed(error), buffer) => Err(Failure { error: *error, buffer }),
+            (_, buffer) => Err(Failure { error: Error::Closed, buffer }),
         }
     }
 }
 
 impl<B: Send + 'static, T, M: Mode> Drop for Request<B, T, M> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if matches!(self.state, State::Pending(..)) {
-            self.abandon();
+        match mem::replace(&mut *self.state, State::TAKEN) {
+            State::Pending(shared, key) => abandon(shared, key, self.buffer.take()),
+            State::Succeeded(_) => {}
+            State::Failed(error) => drop(error),
         }
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn abandon<B: 'static, M: Mode>(shared: Shared<M>, key: Key, buffer: Option<B>) {
+    let buffer = buffer.map(|buffer| Box::new(buffer) as Box<dyn Any>);
+    match shared.engine() {
+        Ok(mut engine) => {
+            engine.stop_waiting(key);
+            if !engine.has_finished(key) {
+                return engine.disown(key, buffer);
+            }
+            engine.collect(key);
+        }
+        // The operation cannot be told, and may still use the buffer.
+        Err(Error::Reentered) => mem::forget(buffer),
+        Err(_) => {}
     }
 }
 
@@ -191,7 +212,7 @@ impl<B: Send + 'static, T, M: Mode> Future for Request<B, T, M> {
     type Output = Result<Completed<B, T>, Failure<B>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if let State::Pending(shared, key) = &self.state {
+        if let State::Pending(shared, key) = &*self.state {
             shared.poll(*key, context.waker());
         }
         if self.test() { Poll::Ready(self.take()) } else { Poll::Pending }
@@ -200,9 +221,10 @@ impl<B: Send + 'static, T, M: Mode> Future for Request<B, T, M> {
 
 impl<B: Send + 'static, T, M: Mode> fmt::Debug for Request<B, T, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.state {
+        match &*self.state {
             State::Pending(..) => f.write_str("Request(pending)"),
-            State::Ended(result) => write!(f, "Request({result:?})"),
+            State::Succeeded(summary) => write!(f, "Request(Ok({summary:?}))"),
+            State::Failed(error) => write!(f, "Request(Err({error:?}))"),
         }
     }
 }

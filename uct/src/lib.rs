@@ -23,7 +23,9 @@ mod plugin;
 
 pub use capabilities::{Capabilities, Device, Features, Reach};
 pub use event::{Event, Events, Message};
-pub use memory::{Access, Atomic, AtomicOperation, Extent, INLINE_COPY, Mapping, Width, copy};
+pub use memory::{
+    Access, Atomic, AtomicOperation, Extent, INLINE_COPY, Mapping, Width, copy, copy_out,
+};
 pub use operation::{Buffer, EndpointId, Envelope, Flags, Outcome, Parcel};
 pub use plugin::{
     Connector, Domain, Endpoint, Interface, Offer, Origin, Plugin, Registration, RemoteKey,

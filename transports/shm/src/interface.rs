@@ -126,7 +126,7 @@ impl ShmInterface {
     fn receive_first(&mut self, id: EndpointId, events: &mut Events) {
         self.lookouts.clear();
         if let Some(endpoint) = self.endpoints.find(id) {
-            endpoint.writer.prefetch();
+            endpoint.writer.prefetch(0);
             endpoint.receive(id, events, 0);
         }
     }
@@ -220,7 +220,7 @@ impl ShmInterface {
 #[inline(always)]
 fn fill(room: &mut [u8], payload: &[u8]) {
     // SAFETY: Both have that many bytes.
-    unsafe { uct::copy(payload.as_ptr(), room.as_mut_ptr(), payload.len().min(room.len())) }
+    unsafe { uct::copy_out(payload.as_ptr(), room.as_mut_ptr(), payload.len().min(room.len())) }
 }
 
 #[cold]

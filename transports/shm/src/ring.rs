@@ -163,10 +163,10 @@ impl Writer {
         self.has_room(length)
     }
 
-    /// Starts to fetch the line of the next record, which the reader holds because it polls it.
+    /// Starts to fetch a line that the reader holds, this many `lines` after that of the next record.
     #[inline(always)]
-    pub(crate) fn prefetch(&self) {
-        let line = self.ring.at(self.position);
+    pub(crate) fn prefetch(&self, lines: u64) {
+        let line = self.ring.at(self.position + lines * LINE);
         // SAFETY: A prefetch changes nothing that a program can see.
         unsafe {
             #[cfg(target_arch = "x86_64")]

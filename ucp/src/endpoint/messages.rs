@@ -11,7 +11,7 @@ use crate::{Datatype, Request, Result};
 impl<M: Mode> Endpoint<M> {
     /// Sends `buffer` to a receive at the peer's worker that accepts `tag`. A large message
     /// completes only once it has been matched.
-    #[inline]
+    #[inline(always)]
     pub fn tag_send<B: Datatype>(&self, mut buffer: B, tag: u64) -> Request<B, (), M> {
         // SAFETY: The request keeps the buffer until the operation ends.
         self.request(unsafe { raw::tag_send(self, buffer.source(), tag, Options::new()) }, buffer)
@@ -50,7 +50,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Sends a copy of `header`, of at most 1 MiB, and `buffer` to the peer's handler for `id`.
-    #[inline]
+    #[inline(always)]
     pub fn am_send<B: Datatype>(&self, id: u16, header: &[u8], mut buffer: B) -> Request<B, (), M> {
         // SAFETY: The request keeps the buffer until the operation ends.
         self.request(

@@ -298,12 +298,12 @@ impl Engine {
     }
 
     /// Takes the result of an operation that has ended, which frees its token.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn collect(&mut self, key: Key) -> Option<Result<Summary>> {
         if is_recent(key) { self.collect_recent(key) } else { self.collect_operation(key) }
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn collect_operation(&mut self, key: Key) -> Option<Result<Summary>> {
         let operation = self.operations.get_mut(key)?;
         let result = matches!(operation.work, Work::Finished).then(|| operation.take_result())?;

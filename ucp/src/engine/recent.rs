@@ -216,7 +216,7 @@ impl Engine {
                 || self.has_operation_finished(self.promoted(key)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn collect_recent(&mut self, key: Key) -> Option<Result<Summary>> {
         match self.recent.take_result(key.to_bits()) {
             Some(summary) => Some(Ok(summary)),

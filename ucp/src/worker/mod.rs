@@ -98,7 +98,7 @@ impl<M: Mode> Worker<M> {
 
     /// Receives the first message, from any peer, whose tag `filter` accepts. Messages from one
     /// endpoint match in the order in which they were sent, and receives in the order of posting.
-    #[inline]
+    #[inline(always)]
     pub fn tag_receive<B: DatatypeMut>(
         &self,
         mut buffer: B,
