@@ -107,10 +107,8 @@ impl Endpoint {
         fill: impl FnOnce(&mut [u8]),
     ) {
         self.writer.write(kind, word, length, fill);
-        if self.peer.sleeps {
-            // The fence waits for the record's line. In a burst, have that here by then.
-            self.writer.prefetch(8);
-        }
+        // Much that a program does between two sends waits for the first one's store to land.
+        self.writer.prefetch(16);
         self.order_news();
         if self.writer.ring.control().polled.0.load(Ordering::Relaxed) == 0 {
             self.nudge();

@@ -28,8 +28,10 @@ const LINGER: Duration = Duration::from_micros(3);
 pub(crate) struct ShmInterface {
     endpoints: Endpoints<Endpoint>,
     polled: Vec<EndpointId>,
-    /// One for each of those while nothing arrives, and none otherwise.
+    /// One for each of those while records come singly or not at all, and none otherwise.
     lookouts: Vec<(Lookout, EndpointId)>,
+    /// Whether the last look found nothing.
+    is_silent: bool,
     /// The rest, in the order of the sweep.
     idle: VecDeque<EndpointId>,
     /// Pairs of a bell and the number of an endpoint that has it.
@@ -46,6 +48,7 @@ impl ShmInterface {
             endpoints: Endpoints::default(),
             polled: Vec::new(),
             lookouts: Vec::new(),
+            is_silent: true,
             idle: VecDeque::new(),
             bells: BTreeSet::new(),
             refused: Vec::new(),
@@ -123,16 +126,20 @@ impl ShmInterface {
     /// should not wait for us to look for more. They will probably answer it, too, so the line for
     /// the answer crosses over while the message goes up through the layers.
     #[inline(never)]
-    fn receive_first(&mut self, id: EndpointId, events: &mut Events) {
-        self.lookouts.clear();
-        if let Some(endpoint) = self.endpoints.find(id) {
-            endpoint.writer.prefetch(0);
-            endpoint.receive(id, events, 0);
+    fn receive_first(&mut self, index: usize, events: &mut Events) {
+        let (lookout, id) = &mut self.lookouts[index];
+        let Some(endpoint) = self.endpoints.find(*id) else { return };
+        endpoint.writer.prefetch(0);
+        endpoint.receive(*id, events, 0);
+        (*lookout, self.is_silent) = (endpoint.reader.lookout(), false);
+        if endpoint.reader.owes_space() || !matches!(endpoint.health, Health::Connected) {
+            self.lookouts.clear();
         }
     }
 
     #[inline(never)]
     fn post_lookouts(&mut self) {
+        self.is_silent = true;
         for &id in &self.polled {
             let endpoint = self
                 .endpoints
@@ -372,9 +379,10 @@ impl Interface for ShmInterface {
             return self.receive(events);
         }
         // SAFETY: Closing an endpoint clears the lookouts.
-        let news = self.lookouts.iter().find(|(lookout, _)| unsafe { lookout.has_news() });
-        if let Some(&(_, id)) = news {
-            self.receive_first(id, events);
+        match self.lookouts.iter().position(|(lookout, _)| unsafe { lookout.has_news() }) {
+            None => self.is_silent = true,
+            Some(index) if self.is_silent => self.receive_first(index, events),
+            Some(_) => self.receive(events),
         }
     }
 

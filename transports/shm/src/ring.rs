@@ -282,6 +282,7 @@ impl Reader {
     }
 
     /// What to poll for the next record. It must not outlive the ring's memory.
+    #[inline(always)]
     pub(crate) fn lookout(&self) -> Lookout {
         Lookout { header: &self.ring.prefix(self.position)[0], mark: mark(self.position) }
     }
@@ -341,12 +342,17 @@ impl Reader {
     /// Says whether it was.
     #[inline(always)]
     pub(crate) fn return_space(&mut self) -> bool {
-        let enough = self.position - self.returned >= RETURN_STEP;
+        let enough = self.owes_space();
         if enough {
             self.returned = self.position;
             self.ring.control().returned.0.store(self.position, Ordering::Release);
         }
         enough
+    }
+
+    #[inline(always)]
+    pub(crate) fn owes_space(&self) -> bool {
+        self.position - self.returned >= RETURN_STEP
     }
 
     #[inline(always)]
