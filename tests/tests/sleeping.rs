@@ -139,3 +139,27 @@ fn sleeping_needs_its_feature() {
     let worker = Setup::loopback().context(&[]).worker().unwrap();
     assert_eq!(worker.sleep(None), Err(Error::FeatureMissing(Features::WAKEUP)));
 }
+
+/// Among many sockets, one that has had a run of arrivals leaves the `epoll` set.
+#[test]
+fn a_busy_peer_neither_hides_the_others_nor_fails_to_wake() {
+    let context = Setup::tcp().wakeful_context();
+    let hub = context.worker().unwrap();
+    let peers = [(); 4].map(|()| context.worker().unwrap());
+    let endpoints = peers.each_ref().map(|peer| joined(peer, &hub));
+    let send = |peer: usize| endpoints[peer].0.tag_send_blocking(b"!", 1, far_off()).unwrap();
+    let receive = || drop(finish(&[&hub], hub.tag_receive(vec![0], 1)).unwrap());
+    let talk = || (0..100).for_each(|_| (send(0), receive()).1);
+    for other in 1..4 {
+        talk();
+        send(other);
+        receive();
+    }
+
+    talk();
+    progress_until(&[&hub], || hub.arm().unwrap());
+    send(0);
+    let mut descriptor = [PollFd::from_borrowed_fd(hub.descriptor().unwrap(), PollFlags::IN)];
+    assert_eq!(poll(&mut descriptor, Some(&PATIENCE.try_into().unwrap())), Ok(1));
+    receive();
+}

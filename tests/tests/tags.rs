@@ -229,3 +229,47 @@ fn many_tags_match_in_any_order(setup: Setup) {
         assert_pattern(&pair.finish(request).unwrap().buffer, tag);
     }
 }
+
+/// Far more receives than the ring of recent ones holds, with messages mostly in order, results
+/// that are collected late, and cancellations.
+#[test]
+fn receives_keep_their_order_however_they_are_kept() {
+    let pair = Pair::new(Setup::loopback());
+    let mut dice = pattern(1, 1 << 16).into_iter().cycle().map(usize::from);
+    let mut roll = |sides: usize| dice.next().unwrap() % sides;
+    let (mut waiting, mut matched) = (Vec::new(), Vec::new());
+    for number in 0..20_000u64 {
+        // The queue grows and drains in waves, and in every other one nothing is out of order.
+        let (is_growing, is_orderly) = (number / 500 % 2 == 0, number / 2000 % 2 == 0);
+        if waiting.is_empty() || roll(4) < if is_growing { 3 } else { 1 } {
+            let mask = if roll(8) == 0 { 1 } else { u64::MAX };
+            let tag = roll(5) as u64;
+            let filter = TagFilter::masked(tag, mask);
+            waiting.push((tag, filter, pair.b().tag_receive(vec![0; 8], filter)));
+            continue;
+        }
+        let place = if is_orderly || roll(4) > 0 { 0 } else { roll(waiting.len()) };
+        if !is_orderly && roll(8) == 0 {
+            let (.., mut receive) = waiting.remove(place);
+            receive.cancel();
+            assert_eq!(pair.finish(receive).unwrap_err().error, Error::Cancelled);
+            continue;
+        }
+        let tag = waiting[place].0;
+        let first = waiting.iter().position(|(_, filter, _)| filter.matches(tag)).unwrap();
+        pair.finish(pair.endpoint.tag_send(number.to_le_bytes().to_vec(), tag)).unwrap();
+        pair.b().progress();
+        matched.push((number, tag, waiting.remove(first).2));
+        while matched.len() > 200 || roll(2) == 0 && !matched.is_empty() {
+            let (number, tag, receive) = matched.swap_remove(roll(matched.len()));
+            let message = pair.finish(receive).unwrap();
+            assert_eq!((message.info.tag, message.buffer), (tag, number.to_le_bytes().to_vec()));
+        }
+        if number % 100 == 0 {
+            assert_eq!(pair.b().counters().unwrap().pending, waiting.len());
+        }
+    }
+    assert!(waiting.iter_mut().all(|(.., receive)| !receive.test()));
+    drop((waiting, matched));
+    assert_eq!(pair.b().counters().unwrap().pools.requests, 0);
+}

@@ -16,16 +16,16 @@ pub mod socket;
 pub mod transport;
 
 mod capabilities;
+mod copy;
 mod event;
 mod memory;
 mod operation;
 mod plugin;
 
 pub use capabilities::{Capabilities, Device, Features, Reach};
+pub use copy::{INLINE_COPY, copy, copy_out};
 pub use event::{Event, Events, Message};
-pub use memory::{
-    Access, Atomic, AtomicOperation, Extent, INLINE_COPY, Mapping, Width, copy, copy_out,
-};
+pub use memory::{Access, Atomic, AtomicOperation, Extent, Mapping, Width};
 pub use operation::{Buffer, EndpointId, Envelope, Flags, Outcome, Parcel};
 pub use plugin::{
     Connector, Domain, Endpoint, Interface, Offer, Origin, Plugin, Registration, RemoteKey,

@@ -1,10 +1,8 @@
 //! Remote memory: ranges and permissions, and access to a range that is mapped here.
 
-use std::ptr;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
 
-use crate::{Buffer, Error, Result};
+use crate::{Buffer, Error, Result, copy};
 
 bitflags::bitflags! {
     /// What peers may do to a range of memory. Atomics need both.
@@ -252,88 +250,5 @@ unsafe fn copy_in_order(from: *const u8, to: *mut u8, length: usize) {
         let byte = from.add(last).read();
         copy(from, to, last);
         AtomicU8::from_ptr(to.add(last)).store(byte, Ordering::Release);
-    }
-}
-
-/// [`ptr::copy`], without the call to `memmove` for the sizes of the smallest messages.
-///
-/// # Safety
-/// `from` must be readable and `to` writable for `length` bytes.
-#[inline(always)]
-pub unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: The caller's promise, and each size is in the range that its type covers.
-    unsafe {
-        match length {
-            8..=16 => copy_ends::<u64>(from, to, length),
-            0 => {}
-            1 => to.write(from.read()),
-            2..4 => copy_ends::<u16>(from, to, length),
-            4..8 => copy_ends::<u32>(from, to, length),
-            17..=INLINE_COPY => copy_ends::<u128>(from, to, length),
-            _ => ptr::copy(from, to, length),
-        }
-    }
-}
-
-/// [`copy`] into memory that another processor has just read, such as a ring.
-///
-/// # Safety
-/// As for [`copy`], and the two must not overlap.
-#[inline(always)]
-pub unsafe fn copy_out(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: The caller's promise.
-    unsafe {
-        if length <= VECTOR_COPY { copy(from, to, length) } else { copy_out_long(from, to, length) }
-    }
-}
-
-/// Up to this size libc copies with vector stores, and above it with `rep movsb`.
-const VECTOR_COPY: usize = 2048;
-
-/// # Safety
-/// As for [`copy_out`].
-#[inline(never)]
-unsafe fn copy_out_long(from: *const u8, to: *mut u8, length: usize) {
-    // On AMD's processors that instruction takes lines from another core at half the speed.
-    static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
-        #[cfg(target_arch = "x86_64")]
-        return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
-        #[cfg(not(target_arch = "x86_64"))]
-        false
-    });
-    let piece = if *IS_AMD { VECTOR_COPY } else { length };
-    for offset in (0..length).step_by(piece) {
-        // SAFETY: The caller's promise.
-        unsafe { ptr::copy(from.add(offset), to.add(offset), piece.min(length - offset)) }
-    }
-}
-
-/// The most that [`copy`] moves without a call.
-pub const INLINE_COPY: usize = 32;
-
-/// # Safety
-/// As for [`copy`], of one to two times the size of a `T`.
-#[inline(always)]
-unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, length: usize) {
-    let last = length - size_of::<T>();
-    // SAFETY: The caller's promise.
-    unsafe {
-        let ends = (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
-        to.cast::<T>().write_unaligned(ends.0);
-        to.add(last).cast::<T>().write_unaligned(ends.1);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_copy_of_any_size_moves_just_its_bytes() {
-        let source: Vec<u8> = (1..=251).cycle().take(5000).collect();
-        for length in 0..source.len() {
-            let mut room = [0; 5002];
-            // SAFETY: Both have that many bytes.
-            unsafe { super::copy_out(source.as_ptr(), room[1..].as_mut_ptr(), length) };
-            assert_eq!(room[..], [&[0], &source[..length], &[0; 5001][length..]].concat());
-        }
     }
 }

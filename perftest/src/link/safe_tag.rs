@@ -64,7 +64,11 @@ impl<'a, M: Mode, const PLAIN: bool> SafeTagged<'a, M, PLAIN> {
 
     #[inline(always)]
     fn send(&mut self, number: u64, slot: Slot) {
-        self.sends.keep(number, self.connection.endpoint.tag_send(slot, TAG));
+        self.sends.keep(
+            number,
+            #[inline(always)]
+            || self.connection.endpoint.tag_send(slot, TAG),
+        );
     }
 }
 
@@ -84,7 +88,11 @@ impl<M: Mode, const PLAIN: bool> Link for SafeTagged<'_, M, PLAIN> {
     #[inline(always)]
     fn expect(&mut self, number: u64) -> Result<()> {
         let slot = Slot::new(self.connection.buffers.incoming, number);
-        self.receives.keep(number, self.connection.worker.tag_receive(slot, self.filter));
+        self.receives.keep(
+            number,
+            #[inline(always)]
+            || self.connection.worker.tag_receive(slot, self.filter),
+        );
         Ok(())
     }
 
@@ -132,8 +140,11 @@ impl<T, M: Mode> Pending<T, M> {
     }
 
     #[inline(always)]
-    fn keep(&mut self, number: u64, request: Request<Slot, T, M>) {
-        *self.0[self.index(number)].get_mut() = Some(request);
+    fn keep(&mut self, number: u64, post: impl FnOnce() -> Request<Slot, T, M>) {
+        // Made once its place is found and empty, the request is written there and nowhere else.
+        let entry = self.0[self.index(number)].get_mut();
+        *entry = None;
+        entry.get_or_insert_with(post);
     }
 
     /// Takes the result of a request that has ended, as a program must to get its buffer back.

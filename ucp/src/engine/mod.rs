@@ -14,7 +14,8 @@
 //! [`rendezvous`], [`stream`] and [`notify`] have both sides of their protocols, and [`rails`]
 //! stripes the first. [`mapped`] is its form for shared memory, with [`views`], a [`ticket`] and
 //! [`stragglers`]. [`listen`], [`connect`], [`close`] and [`teardown`] are a connection's life,
-//! [`watch`] waits for its turns, and [`ledger`] counts.
+//! [`watch`] waits for its turns, and [`ledger`] counts. [`operation`] and [`owner`] are the two sides
+//! of what is pending.
 //!
 //! # Who owns a buffer
 //!
@@ -39,6 +40,7 @@ mod mapped;
 mod matching;
 mod notify;
 mod operation;
+mod owner;
 mod pins;
 mod progress;
 mod rails;

@@ -36,10 +36,16 @@ impl Fixture {
     }
 
     fn read(&mut self) -> Option<(u64, Vec<u8>)> {
+        let mut quick = self.reader.clone();
+        let line = quick.read_line().map(|line| (line.id, line.word, line.payload.to_vec()));
         let record = self.reader.read().unwrap().map(|record| {
             assert_eq!(record.kind, Kind::Message(record.word as u8));
             (record.word, record.payload.to_vec())
         });
+        if let Some((id, word, payload)) = line {
+            assert_eq!((id, quick.position), (word as u8, self.reader.position));
+            assert_eq!(record, Some((word, payload)));
+        }
         self.reader.return_space();
         record
     }
@@ -78,6 +84,9 @@ proptest! {
         ring.reader.position = position;
         let header = u64::from(mark(position)) << 32 | u64::from(low & 0x3ff_fdff);
         shared.prefix(position)[0].store(header, Ordering::Relaxed);
+        if let Some(line) = ring.reader.clone().read_line() {
+            prop_assert!(PREFIX + line.payload.len() <= LINE as usize);
+        }
         if let Ok(Some(record)) = ring.reader.read() {
             let end = record.payload.as_ptr_range().end;
             prop_assert!(end.addr() <= shared.records.addr() + CAPACITY);
