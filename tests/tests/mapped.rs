@@ -1,9 +1,11 @@
 //! Messages from memory that the library allocated, which the receiver maps.
 
+use std::fs::File;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use ucp::report::Protocol;
 use ucp::{Access, Context, Endpoint, Error, Features, Region, Worker};
 use ucx_tests::*;
@@ -135,6 +137,54 @@ fn views_of_released_regions_do_not_pile_up() {
     // The owner's board in one piece or two, and the views of that and of the last region.
     let mappings = child.line.receive()[0];
     assert!((3..=4).contains(&mappings), "{mappings} mappings");
+}
+
+#[test]
+fn messages_from_many_regions_of_a_stopped_sender_do_not_break_the_link() {
+    const COUNT: u64 = 600;
+    let mut child = Child::spawn(|parent| {
+        let context = Setup::shm().context(&[]);
+        let worker = context.worker().unwrap();
+        let endpoint = worker.connect(&parent.receive_address()).unwrap();
+        endpoint.report().unwrap();
+        let send = |seed| endpoint.tag_send(filled(&context, seed, 40_000), seed);
+        let sends: Vec<_> = (0..COUNT).map(send).collect();
+        parent.send(b"sent");
+        sends.into_iter().for_each(|send| drop(wait(send).unwrap()));
+        wait(endpoint.close()).unwrap();
+    });
+    let worker = Setup::shm().context(&[]).worker().unwrap();
+    child.line.send(worker.address().as_bytes());
+    child.line.receive();
+    child.stop();
+    let receives: Vec<_> = (0..COUNT).map(|tag| worker.tag_receive(vec![0; 40_000], tag)).collect();
+    idle(&[&worker]);
+    child.resume();
+    (0..).zip(receives).for_each(|(seed, it)| assert_pattern(&wait(it).unwrap().buffer, seed));
+}
+
+#[test]
+fn a_receiver_with_no_descriptor_to_spare_is_sent_the_data() {
+    let mut child = Child::spawn(|parent| {
+        let worker = Setup::shm().context(&[]).worker().unwrap();
+        parent.send(worker.address().as_bytes());
+        wait(worker.tag_receive(vec![0], 0)).unwrap();
+        let limit = Rlimit { current: Some(256), ..getrlimit(Resource::Nofile) };
+        setrlimit(Resource::Nofile, limit).unwrap();
+        let _all: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+        parent.send(b"full");
+        for _ in 0..20 {
+            assert_pattern(&wait(worker.tag_receive(vec![0; MIB], 1)).unwrap().buffer, 1);
+            thread::sleep(Duration::from_millis(2));
+        }
+    });
+    let context = Setup::shm().context(&[]);
+    let (worker, source) = (context.worker().unwrap(), filled(&context, 1, MIB));
+    let endpoint = worker.connect(&child.line.receive_address()).unwrap();
+    wait(endpoint.tag_send(b"!", 0)).unwrap();
+    child.line.receive();
+    (0..20).for_each(|_| drop(wait(endpoint.tag_send(Arc::clone(&source), 1)).unwrap()));
+    child.join();
 }
 
 /// A child that sends messages of `length` bytes, with the patterns 0, 1 and 2 in turn.

@@ -140,26 +140,67 @@ fn sleeping_needs_its_feature() {
     assert_eq!(worker.sleep(None), Err(Error::FeatureMissing(Features::WAKEUP)));
 }
 
+/// An edge-triggered set around a worker, as an event loop has it.
+struct Edges<'a>(&'a Worker, std::os::fd::OwnedFd);
+
+impl<'a> Edges<'a> {
+    fn new(worker: &'a Worker) -> Self {
+        let set = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        epoll::add(&set, worker.descriptor().unwrap(), epoll::EventData::new_u64(0), flags)
+            .unwrap();
+        Self(worker, set)
+    }
+
+    fn take_one(&self) {
+        let (mut events, limit) = (Vec::with_capacity(1), PATIENCE.try_into().unwrap());
+        let count = epoll::wait(&self.1, rustix::buffer::spare_capacity(&mut events), Some(&limit));
+        assert_eq!(count, Ok(1), "a wake-up was lost");
+    }
+
+    /// Takes the edge of a message that has been sent, and only then progresses.
+    fn receive(&self, length: usize) {
+        let mut receive = self.0.tag_receive(vec![0; length], 1);
+        self.take_one();
+        while !receive.test() {
+            if self.0.progress() == 0 && self.0.arm().unwrap() {
+                self.take_one();
+            }
+        }
+        assert_eq!(receive.wait().unwrap().info.length, length);
+    }
+}
+
+#[test]
+fn a_frame_that_outgrows_the_first_buffer_needs_no_second_edge() {
+    let context = Setup::tcp().wakeful_context();
+    let [a, b] = [0, 1].map(|_| context.worker().unwrap());
+    let ((endpoint, _back), edges) = (joined(&a, &b), Edges::new(&b));
+    progress_until(&[&b], || b.arm().unwrap());
+    endpoint.tag_send_blocking(&[7; 4096], 1, far_off()).unwrap();
+    edges.receive(4096);
+}
+
 /// Among many sockets, one that has had a run of arrivals leaves the `epoll` set.
 #[test]
 fn a_busy_peer_neither_hides_the_others_nor_fails_to_wake() {
     let context = Setup::tcp().wakeful_context();
     let hub = context.worker().unwrap();
     let peers = [(); 4].map(|()| context.worker().unwrap());
-    let endpoints = peers.each_ref().map(|peer| joined(peer, &hub));
+    let (endpoints, edges) = (peers.each_ref().map(|peer| joined(peer, &hub)), Edges::new(&hub));
     let send = |peer: usize| endpoints[peer].0.tag_send_blocking(b"!", 1, far_off()).unwrap();
     let receive = || drop(finish(&[&hub], hub.tag_receive(vec![0], 1)).unwrap());
-    let talk = || (0..100).for_each(|_| (send(0), receive()).1);
+    let talk = || (0..101).for_each(|_| (send(0), receive()).1);
     for other in 1..4 {
         talk();
         send(other);
         receive();
+        talk();
+        send(other);
+        edges.receive(1);
     }
-
     talk();
     progress_until(&[&hub], || hub.arm().unwrap());
     send(0);
-    let mut descriptor = [PollFd::from_borrowed_fd(hub.descriptor().unwrap(), PollFlags::IN)];
-    assert_eq!(poll(&mut descriptor, Some(&PATIENCE.try_into().unwrap())), Ok(1));
-    receive();
+    edges.receive(1);
 }

@@ -214,11 +214,13 @@ impl Endpoint {
             count => events.completed(id, count),
         }
 
-        if self.inbox.body() == 0 && !self.inbox.has_message() && self.readable {
+        while self.inbox.body() == 0 && !self.inbox.has_message() && self.readable {
             self.inbox.compact();
             let result = net::recv(&*self.socket, self.inbox.space(), RecvFlags::DONTWAIT);
             let count = self.count_read(result.map(|(count, _)| count));
             self.inbox.filled(count);
+            // With no event to report, bytes left in the socket would wake nobody on an edge.
+            self.readable = count > 0 && self.inbox.space().is_empty();
         }
         while !events.is_full() {
             match self.inbox.next() {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::mem::MaybeUninit;
+use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -263,8 +263,11 @@ impl Interface for TcpInterface {
 
     /// An endpoint that is not active has failed, or is watched for reading and needs no more.
     fn arm(&mut self) -> Result<bool> {
+        // Other sockets may have turned readable unseen, and will make no new edge.
+        if mem::take(&mut self.talker.1) >= STREAK {
+            return Ok(false);
+        }
         let mut timer = false;
-        self.talker.1 = 0;
         for &id in &self.active {
             let endpoint = self.endpoints.get(id)?;
             let Some(sleep) = endpoint.arm() else { return Ok(false) };

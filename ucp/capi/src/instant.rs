@@ -9,7 +9,7 @@ use ucp::raw::{Options, Token};
 use crate::api::*;
 use crate::endpoint::Endpoint;
 use crate::entry::Bits;
-use crate::post::{Kind, on_end};
+use crate::post::{Callback, Kind, on_end};
 use crate::request::Request;
 use crate::worker::Worker;
 
@@ -30,8 +30,14 @@ pub(crate) unsafe fn outgoing<'a>(
     (buffer, count): (*const c_void, usize),
     param: *const ucp_request_param_t,
 ) -> Option<(&'a ucp::Endpoint, &'a [u8])> {
-    let bytes = span(buffer, count, param.as_ref()?, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)?;
-    Some((&Endpoint::unlocked(ep)?.0.inner, &*bytes))
+    let (param, (endpoint, worker)) = (param.as_ref()?, Endpoint::unlocked(ep)?);
+    let bytes = span(buffer, count, param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)?;
+    if let Some(handle) = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_REQUEST, &param.request) {
+        // If the send does not go now, the general form writes it anew.
+        let done = Request::new(worker, UCS_OK, Kind::Send, Callback::NONE);
+        Request::behind(ptr::NonNull::new(handle)?.as_ptr()).write(done);
+    }
+    Some((&endpoint.inner, &*bytes))
 }
 
 /// Has `post` post a receive whose options are plain, but for `also`, and gives its request.

@@ -103,7 +103,11 @@ unsafe extern "C" fn stream_recv(
         let sink = data.sink()?;
         let wait_all = flags.within(UCP_STREAM_RECV_FLAG_WAITALL, "flags")? != 0 || sink.is_empty();
         let least = if wait_all { sink.len() } else { data.element_size().get() };
-        if is_now_or_never(&param) && endpoint.inner.counters()?.unread_stream_bytes >= least {
+        if is_now_or_never(&param)
+            && let ready = endpoint.inner.counters()?.unread_stream_bytes.min(sink.len())
+            && ready >= least
+            && ready.is_multiple_of(least)
+        {
             param.op_attr_mask &= !UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
         }
         (param.op_attr_mask, param.recv_info.length) =

@@ -26,7 +26,12 @@ impl Engine {
         let Some(copying) = self.operations[key].copying() else { return false };
         copying.ticket().close();
         let (link, is_lost) = (self.connections[id].link, self.connections[id].is_link_lost);
-        if is_lost || self.await_sender(key, PATIENCE) {
+        if self.is_shut_down && !is_lost {
+            self.await_sender_for_the_last_time(key);
+            return false;
+        }
+        // A link is also lost when our end of it fails, so a lost sender is given its time too.
+        if self.await_sender(key, PATIENCE) || is_lost {
             return false;
         }
         self.unbind(key);
@@ -58,10 +63,14 @@ impl Engine {
     /// For a worker that is dropped.
     pub(super) fn abandon_stragglers(&mut self) {
         for (_, key) in std::mem::take(&mut self.stragglers) {
-            if !self.await_sender(key, LAST_PATIENCE) {
-                log_warn!("a stopped peer may yet write to the region of a cancelled receive");
-            }
+            self.await_sender_for_the_last_time(key);
             self.finish(key);
+        }
+    }
+
+    fn await_sender_for_the_last_time(&self, key: Key) {
+        if !self.await_sender(key, LAST_PATIENCE) {
+            log_warn!("a stopped peer may yet write to the region of a cancelled receive");
         }
     }
 

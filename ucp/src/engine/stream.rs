@@ -112,7 +112,7 @@ impl Engine {
         let length = if had_data { self.drain(id, &mut data) } else { 0 };
         let is_satisfied = match unit {
             ALL => length == data.len(),
-            _ => had_data && length.is_multiple_of(unit),
+            _ => had_data && (length == data.len() || length.is_multiple_of(unit)),
         };
         match self.connections[id].end_of_stream() {
             Some(Err(error)) if !is_satisfied && length == 0 => Err(error),

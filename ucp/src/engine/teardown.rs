@@ -42,6 +42,7 @@ impl Engine {
         let operations: Vec<_> = self.operations.iter().map(|(key, _)| key).collect();
         operations.into_iter().for_each(|key| self.stop_waiting(key));
         self.callers.clear();
+        self.abandon_stragglers();
         self.settle();
     }
 
@@ -138,7 +139,6 @@ impl Engine {
         }
         self.reap();
         if self.is_shut_down {
-            self.abandon_stragglers();
             self.control = None;
             self.polled.clear();
             self.ports.clear();

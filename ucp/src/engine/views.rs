@@ -15,6 +15,9 @@ use super::{ConnectionId, Engine};
 /// For each worker. The kernel allows a process about 65,000 mappings.
 const CAPACITY: usize = 4096;
 
+/// For each connection. Its control channel fails if too much waits in it.
+const MOST_AWAITED: usize = 16;
+
 /// A connection, and the id of one of its peer's regions.
 type Name = (ConnectionId, u64);
 
@@ -62,7 +65,8 @@ impl Engine {
         }
         let connection = &self.connections[id];
         let lane = connection.lanes.first()?;
-        if self.views.make_room() {
+        let awaited = self.views.awaited.iter().filter(|(name, _)| name.0 == id).count();
+        if awaited < MOST_AWAITED && self.views.make_room() {
             let answer = self.control().ask_for_key(connection.link, region, lane.remote);
             self.views.known.insert((id, region), None);
             self.views.awaited.push(((id, region), answer));

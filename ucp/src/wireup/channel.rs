@@ -13,7 +13,7 @@ use rustix::net::{
 use ucs::fork::Fd;
 use ucs::{Error, Result};
 
-use super::message::{Frame, HEADER};
+use super::message::{Frame, HEADER, Message};
 
 /// The most descriptors that go with one frame.
 const MAX_DESCRIPTORS: usize = 32;
@@ -26,12 +26,20 @@ pub(super) struct Channel {
     /// The frame that is arriving.
     input: Vec<u8>,
     descriptors: Vec<Fd>,
+    /// Whether the kernel has dropped some of those, for want of room in our table.
+    lacks_descriptors: bool,
     output: VecDeque<(Vec<u8>, Vec<Fd>)>,
 }
 
 impl Channel {
     pub(super) fn new(socket: Fd) -> Self {
-        Self { socket, input: Vec::new(), descriptors: Vec::new(), output: VecDeque::new() }
+        Self {
+            socket,
+            input: Vec::new(),
+            descriptors: Vec::new(),
+            lacks_descriptors: false,
+            output: VecDeque::new(),
+        }
     }
 
     /// Whether [`Self::flush`] has more to write.
@@ -81,7 +89,15 @@ impl Channel {
             if self.input.len() == wanted {
                 let (input, descriptors) =
                     (mem::take(&mut self.input), mem::take(&mut self.descriptors));
-                return Frame::decode(&input[HEADER..], descriptors).map(Some);
+                let frame = Frame::decode(&input[HEADER..], descriptors)?;
+                return match (mem::take(&mut self.lacks_descriptors), &frame.message) {
+                    (false, _) => Ok(Some(frame)),
+                    // The link outlives a key that cannot be had.
+                    (true, Message::KeyReply { .. }) => {
+                        Ok(Some(Message::KeyReply { status: too_many().status().code() }.into()))
+                    }
+                    (true, _) => Err(too_many()),
+                };
             }
             if !self.read(wanted - self.input.len())? {
                 return Ok(None);
@@ -113,12 +129,16 @@ impl Channel {
                 self.descriptors.extend(descriptors.map(Fd::from));
             }
         }
-        if received.flags.contains(ReturnFlags::CTRUNC) || self.descriptors.len() > MAX_DESCRIPTORS
-        {
-            return Err(Error::os("take in the peer's descriptors", Errno::MFILE));
+        self.lacks_descriptors |= received.flags.contains(ReturnFlags::CTRUNC);
+        if self.descriptors.len() > MAX_DESCRIPTORS {
+            return Err(too_many());
         }
         Ok(true)
     }
+}
+
+fn too_many() -> Error {
+    Error::os("take in the peer's descriptors", Errno::MFILE)
 }
 
 fn broken(error: Errno) -> Error {
