@@ -4,6 +4,7 @@
 //! if it asked to be able to keep data, or for an alignment that the data does not have.
 
 use std::ffi::{c_uint, c_void};
+use std::hint::cold_path;
 use std::{mem, ptr};
 
 use ucp::raw::{self, Manner, Posted};
@@ -164,6 +165,7 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     {
         return ptr::null_mut();
     }
+    cold_path();
     am_send(ep, id, header, header_length, buffer, count, param)
 }
 

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
+use std::hint::cold_path;
 use std::sync::atomic::{AtomicI8, AtomicUsize, Ordering};
 use std::{ptr, slice};
 
@@ -76,6 +77,7 @@ impl Request {
         {
             return worker.requests.give(request);
         }
+        cold_path();
         general(handle, keeps_callback, name);
     }
 

@@ -1,6 +1,7 @@
 //! Streams.
 
 use std::ffi::{c_uint, c_void};
+use std::hint::cold_path;
 use std::ptr;
 
 use libc::ssize_t;
@@ -27,6 +28,7 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     {
         return ptr::null_mut();
     }
+    cold_path();
     stream_send(ep, buffer, count, param)
 }
 
@@ -85,6 +87,7 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
     {
         return request;
     }
+    cold_path();
     stream_recv(ep, buffer, count, length, param)
 }
 

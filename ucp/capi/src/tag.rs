@@ -1,6 +1,7 @@
 //! Tagged messages.
 
 use std::ffi::{c_int, c_void};
+use std::hint::cold_path;
 use std::ptr;
 
 use ucp::{TagFilter, TagInfo, raw};
@@ -33,6 +34,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     {
         return ptr::null_mut();
     }
+    cold_path();
     tag_send(ep, buffer, count, tag, param)
 }
 
@@ -103,6 +105,7 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     {
         return request;
     }
+    cold_path();
     tag_recv(worker, buffer, count, tag, tag_mask, param)
 }
 

@@ -5,6 +5,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_uint, c_void};
+use std::hint::cold_path;
 use std::ops::Deref;
 use std::rc::Rc;
 
@@ -224,7 +225,10 @@ pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
         Some(worker) => {
             entry("ucp_worker_progress", || Ok(worker.calling_back(raw::progress) as c_uint))
         }
-        None => entry("ucp_worker_progress", || general(worker)),
+        None => {
+            cold_path();
+            entry("ucp_worker_progress", || general(worker))
+        }
     }
 }
 

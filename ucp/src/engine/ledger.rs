@@ -81,6 +81,7 @@ impl Engine {
         &mut self.last_sender.1
     }
 
+    #[cold]
     #[inline(never)]
     fn change_sender(&mut self, id: Option<ConnectionId>) {
         if let (Some(earlier), whole) = self.last_sender {

@@ -1,5 +1,6 @@
 //! One round of progress: mail, each interface's events, arriving bodies, and the queues.
 
+use std::hint::cold_path;
 use std::mem;
 use std::ops::ControlFlow::{self, Break, Continue};
 
@@ -99,6 +100,7 @@ impl Engine {
             let (EndpointId(id), message) =
                 unsafe { self.events.get_message(self.round.next_event) }?;
             if message.remaining > 0 || !self.doomed.is_empty() {
+                cold_path();
                 return None;
             }
             match message.id {

@@ -4,6 +4,7 @@
 //! unexpected data. So while a receive waits there are no chunks. The peer's `BYE` is the end.
 
 use std::collections::VecDeque;
+use std::hint::cold_path;
 use std::mem;
 
 use ucs::ptr_map::Key;
@@ -243,6 +244,7 @@ impl Engine {
             unsafe { uct::copy(bytes.as_ptr(), pointer, bytes.len()) };
             return Some(Delivery::Received(callback, Summary { word: 0, length: bytes.len() }));
         }
+        cold_path();
         self.take_stream(carrier, bytes);
         None
     }

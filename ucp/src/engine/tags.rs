@@ -1,5 +1,6 @@
 //! Tagged receives, and the messages that meet them.
 
+use std::hint::cold_path;
 use std::mem;
 
 use ucs::ptr_map::Key;
@@ -176,7 +177,10 @@ impl Engine {
         let callback = match arrived {
             Arrived::Due(callback) => callback,
             Arrived::Stored => return None,
-            Arrived::Unmatched => self.match_tagged(id, tag, bytes)?,
+            Arrived::Unmatched => {
+                cold_path();
+                self.match_tagged(id, tag, bytes)?
+            }
         };
         Some(Delivery::Received(callback, Summary { word: tag, length: bytes.len() }))
     }

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::cell::{Cell, OnceCell};
+use std::hint::cold_path;
 use std::ops::ControlFlow::{Break, Continue};
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -128,7 +129,10 @@ impl<M: Mode> Shared<M> {
         if let Err(panic) = self.deliver_short(&mut engine) {
             return self.finish_round(engine, Some(panic));
         }
-        let Some(count) = engine.try_leave_round() else { return self.finish_round(engine, None) };
+        let Some(count) = engine.try_leave_round() else {
+            cold_path();
+            return self.finish_round(engine, None);
+        };
         if M::IS_SHARED && count > 0 {
             self.has_news.set(true);
         }
