@@ -107,8 +107,7 @@ impl Endpoint {
         fill: impl FnOnce(&mut [u8]),
     ) {
         self.writer.write(kind, word, length, fill);
-        // Much that a program does between two sends waits for the first one's store to land.
-        self.writer.prefetch(16);
+        self.writer.prefetch_ahead(length);
         self.order_news();
         if self.writer.ring.control().polled.0.load(Ordering::Relaxed) == 0 {
             self.nudge();
@@ -161,6 +160,10 @@ impl Endpoint {
                 Ok(None) => return self.fail(id, events, uct::transport::hung_up()),
                 Err(corrupt) => return self.fail(id, events, corrupt.into()),
             };
+            if enough == 0 {
+                // Somebody waits for just this one. In a burst the processor looks ahead by itself.
+                record.prefetch();
+            }
             let (word, payload) = (record.word, record.payload);
             match record.kind {
                 // SAFETY: As above.

@@ -9,6 +9,7 @@ mod connector;
 mod doorbell;
 mod endpoint;
 mod interface;
+mod prefetch;
 mod region;
 mod ring;
 mod segment;

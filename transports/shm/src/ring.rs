@@ -12,6 +12,7 @@ use std::slice;
 
 use uct::Message;
 
+use crate::prefetch;
 use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
 const LINE: u64 = 64;
@@ -30,6 +31,10 @@ const RETURN_STEP: u64 = 4 * KIB;
 /// ring. It stays in the cache, and the rest is never touched.
 const WINDOW: u64 = 32 * KIB;
 const SMALL_RECORD: u64 = 2 * KIB;
+
+/// How far ahead the writer fetches lines, and the largest record for which it does.
+const AHEAD: u64 = 16 * LINE;
+const MOST_PREFETCHED: u64 = 8 * KIB + LINE;
 
 /// An emptied ring must take the largest record wherever the writer stands, which needs twice that
 /// record and the space that is not yet returned.
@@ -163,17 +168,31 @@ impl Writer {
         self.has_room(length)
     }
 
-    /// Starts to fetch a line that the reader holds, this many `lines` after that of the next record.
+    /// Starts to fetch the line of the next record, which the reader holds because it polls it.
     #[inline(always)]
-    pub(crate) fn prefetch(&self, lines: u64) {
-        let line = self.ring.at(self.position + lines * LINE);
-        // SAFETY: A prefetch changes nothing that a program can see.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-            #[cfg(target_arch = "aarch64")]
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    pub(crate) fn prefetch_next(&self) {
+        self.prefetch(self.position);
+    }
+
+    /// After a payload of `length` bytes: starts to fetch the lines that more of its kind will take.
+    /// Much that a program does between two sends waits for the first one's stores to land.
+    #[inline(always)]
+    pub(crate) fn prefetch_ahead(&self, length: usize) {
+        let size = record_size(length);
+        if size == LINE {
+            return self.prefetch(self.position + AHEAD);
         }
+        if size <= MOST_PREFETCHED {
+            let end = self.position + AHEAD.max(size + LINE);
+            let free = (end - size..end.min(self.returned.saturating_add(self.ring.mask)))
+                .step_by(LINE as usize);
+            free.for_each(|position| self.prefetch(position));
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, position: u64) {
+        prefetch::to_write(self.ring.at(position));
     }
 
     /// Sends the next write through [`Self::make_room`].
@@ -234,6 +253,15 @@ pub(crate) struct Record<'a> {
     pub kind: Kind,
     pub word: u64,
     pub payload: &'a [u8],
+}
+
+impl Record<'_> {
+    /// Starts to fetch the rest of its lines.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self) {
+        let rest = LINE as usize - PREFIX..self.payload.len().min(MOST_PREFETCHED as usize);
+        rest.step_by(LINE as usize).for_each(|at| prefetch::to_read(&raw const self.payload[at]));
+    }
 }
 
 /// A header that no writer of ours would make.

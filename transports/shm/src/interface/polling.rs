@@ -76,7 +76,7 @@ impl ShmInterface {
     fn receive_first(&mut self, index: usize, events: &mut Events) {
         let (lookout, id) = &mut self.lookouts[index];
         let Some(endpoint) = self.endpoints.find(*id) else { return };
-        endpoint.writer.prefetch(0);
+        endpoint.writer.prefetch_next();
         endpoint.receive(*id, events, 0);
         (*lookout, self.is_silent) = (endpoint.reader.lookout(), false);
         if endpoint.reader.owes_space() || !matches!(endpoint.health, Health::Connected) {
