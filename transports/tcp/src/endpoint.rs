@@ -19,8 +19,9 @@ use crate::inbox::Inbox;
 use crate::outbox::Outbox;
 use crate::spill::Spill;
 
-/// A burst is written as soon as it has this many bytes.
-const BATCH_BYTES: usize = 64 << 10;
+/// A burst is written as soon as it has this many bytes. Each write ends in a short segment, which
+/// costs almost as much as a full one of 64 KiB.
+const BATCH_BYTES: usize = 256 << 10;
 
 /// A read of a body takes this much more, so that the next header costs no call of its own.
 const LOOKAHEAD: usize = 256;
