@@ -12,9 +12,12 @@ mod interface;
 mod outbox;
 mod spill;
 
-use rustix::net::sockopt;
+use std::net::SocketAddr;
+
+use rustix::net::{getpeername, getsockname, sockopt};
 use ucs::OsContext;
 use ucs::config::{Auto, Description, Setting, Size, Source};
+use ucs::fork::Fd;
 use uct::socket::{DeviceAddress, network_devices};
 use uct::transport::{Connector, MemoryDomain, Transport};
 use uct::{Device, Parcel, Result};
@@ -27,8 +30,12 @@ uct::export_plugin!(uct_plugin_tcp, Tcp);
 const SEND_BUFFER: Setting<Auto<Size>> = Setting::new(
     "TCP_SNDBUF",
     "auto",
-    "The size of each data socket's send buffer. With 'auto' the kernel tunes it.",
+    "The size of each data socket's send buffer. With 'auto' the kernel tunes it, except within \
+     a host, where it is 512K.",
 );
+
+/// With no wire to fill, a larger one only pushes the data out of the caches.
+const LOCAL_SEND_BUFFER: Size = Size(512 << 10);
 
 const RECEIVE_BUFFER: Setting<Auto<Size>> = Setting::new(
     "TCP_RCVBUF",
@@ -102,7 +109,9 @@ impl TcpConnector {
         sockopt::set_tcp_nodelay(&socket, true).or_cannot("set TCP_NODELAY")?;
         // The kernel has a lower limit of its own, which it applies in silence.
         let capped = |Size(bytes)| bytes.min(i32::MAX as usize);
-        if let Some(size) = self.send_buffer.map(capped) {
+        if let Some(size) =
+            self.send_buffer.or(is_local(&socket).then_some(LOCAL_SEND_BUFFER)).map(capped)
+        {
             sockopt::set_socket_send_buffer_size(&socket, size)
                 .or_cannot("apply UCX_TCP_SNDBUF")?;
         }
@@ -112,6 +121,12 @@ impl TcpConnector {
         }
         Ok(Endpoint::new(socket))
     }
+}
+
+fn is_local(socket: &Fd) -> bool {
+    let host = |address| SocketAddr::try_from(address).ok().map(|address| address.ip());
+    let peer = getpeername(socket).ok().flatten().and_then(host);
+    peer.is_some() && peer == getsockname(socket).ok().and_then(host)
 }
 
 impl Connector for TcpConnector {
