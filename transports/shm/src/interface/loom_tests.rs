@@ -9,7 +9,9 @@ use loom::thread;
 use uct::transport::Connector;
 use uct::{Event, Flags};
 
+use super::polling::REVIEW_PERIOD;
 use super::*;
+use crate::ring::KIB;
 use crate::sync;
 
 const CAPACITY: usize = 128 * KIB as usize;

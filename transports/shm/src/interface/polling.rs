@@ -10,7 +10,7 @@ use crate::endpoint::{Attention, Endpoint, Health};
 use crate::ring::KIB;
 
 /// Calls of `progress` between two reviews of which rings to poll.
-const REVIEW_PERIOD: u32 = 1024;
+pub(super) const REVIEW_PERIOD: u32 = 1024;
 
 /// A batch stops taking from a ring at this many bytes, so that space goes back to the writer while
 /// there is still more to read, and both sides copy at once.
