@@ -42,19 +42,14 @@ impl<T> Pool<T> {
     /// Stores `value` and returns its index.
     #[inline]
     pub fn insert(&mut self, value: T) -> u32 {
-        self.insert_with(|| value)
-    }
-
-    /// Makes a value in its place, which saves moving a large one, and returns its index.
-    #[inline(always)]
-    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> u32 {
         if self.free as usize / CHUNK >= self.chunks.len() {
             self.grow();
         }
-        self.try_insert_with(make).expect("the head of the free list is free")
+        self.try_insert_with(|| value).expect("the head of the free list is free")
     }
 
-    /// The same, unless the pool would have to grow.
+    /// The same, unless the pool would have to grow. The value is made in its place, which saves
+    /// moving a large one.
     #[inline(always)]
     pub fn try_insert_with(&mut self, make: impl FnOnce() -> T) -> Option<u32> {
         let index = self.free;

@@ -40,24 +40,12 @@ impl<T> PtrMap<T> {
     /// Stores `value` under a new key.
     #[inline]
     pub fn insert(&mut self, value: T) -> Key {
-        self.insert_with(|| value)
-    }
-
-    /// The same, for a value that is made in its place.
-    #[inline(always)]
-    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> Key {
         let generation = self.generation;
         self.generation = generation.checked_add(1).unwrap_or(NonZeroU32::MIN);
-        Key::new(
-            generation,
-            self.entries.insert_with(
-                #[inline(always)]
-                || (generation, make()),
-            ),
-        )
+        Key::new(generation, self.entries.insert((generation, value)))
     }
 
-    /// The same, unless the map would have to grow.
+    /// The same for a value that is made in its place, unless the map would have to grow.
     #[inline(always)]
     pub fn try_insert_with(&mut self, make: impl FnOnce() -> T) -> Option<Key> {
         let (generation, next) = (self.generation, self.generation.checked_add(1)?);

@@ -151,7 +151,7 @@ impl Interface for ShmInterface {
         envelope: Envelope,
         payload: &[u8],
     ) -> Result<Outcome> {
-        // With no call on the way, nothing is saved on the stack.
+        // The smallest messages go with no further call.
         if payload.len() <= uct::INLINE_COPY
             && let Some(endpoint) = self.endpoints.find(id)
             && endpoint.writer.has_room(payload.len())

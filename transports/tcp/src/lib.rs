@@ -110,7 +110,7 @@ impl TcpConnector {
         // The kernel has a lower limit of its own, which it applies in silence.
         let capped = |Size(bytes)| bytes.min(i32::MAX as usize);
         if let Some(size) =
-            self.send_buffer.or(is_local(&socket).then_some(LOCAL_SEND_BUFFER)).map(capped)
+            self.send_buffer.or_else(|| is_local(&socket).then_some(LOCAL_SEND_BUFFER)).map(capped)
         {
             sockopt::set_socket_send_buffer_size(&socket, size)
                 .or_cannot("apply UCX_TCP_SNDBUF")?;

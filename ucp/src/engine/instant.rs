@@ -72,10 +72,7 @@ impl Engine {
     ) -> Option<Token> {
         let connection = self.connections.get_mut(id)?;
         let must_wait = connection.is_open() && !connection.has_heard_bye && !buffer.is_empty();
-        if !self.features.contains(Features::STREAM) || !must_wait {
-            return None;
-        }
-        if connection.inbox.has_data() {
+        if !self.features.contains(Features::STREAM) || !must_wait || connection.inbox.has_data() {
             return None;
         }
         let key = self.operations.try_insert_with(
