@@ -26,6 +26,15 @@ impl Connection {
     }
 }
 
+/// A worker that is dropped from inside its own engine cannot shut that down, so operations may
+/// remain. Transports and peers must lose their buffers before those are freed.
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.ports.clear();
+        self.pins = Default::default();
+    }
+}
+
 impl Engine {
     /// Closes by force.
     pub(crate) fn abort(&mut self, id: ConnectionId) {

@@ -5,8 +5,9 @@
 //! Every operation here has one contract. Its buffer must stay valid until the operation has ended:
 //! until the call returns anything but [`Posted::Pending`], or the callback runs, or [`test()`]
 //! gives a result. A [`Sink`] must not be touched meanwhile, nor a [`Source`] changed. Dropping the
-//! [`Worker`] ends every operation, and runs the callbacks. Callbacks, and whatever a source or sink
-//! owns, must be safe to use on each thread that the worker's [mode](crate::mode) allows.
+//! [`Worker`] ends every operation, and runs the callbacks, unless its own [`Pack`](crate::Pack) or
+//! [`Unpack`](crate::Unpack) drops it. Callbacks, and whatever a source or sink owns, must be safe
+//! to use on each thread that the worker's [mode](crate::mode) allows.
 
 mod arguments;
 pub mod instant;

@@ -243,7 +243,11 @@ impl<M: Mode> Deref for Shared<M> {
 #[inline(always)]
 fn outside<M: Mode>(engine: &mut Guard<'_, M::Lock>, first: &mut Panic, code: impl FnOnce()) {
     if let Err(panic) = engine.suspend(|| catch_unwind(AssertUnwindSafe(code))) {
-        first.get_or_insert(panic);
+        match first {
+            None => *first = Some(panic),
+            // Dropping a payload may panic too, and a round that never ended would reap nothing.
+            Some(_) => _ = engine.suspend(|| ucs::contain(|| drop(panic))),
+        }
     }
 }
 
