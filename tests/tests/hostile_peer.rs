@@ -3,7 +3,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use ucp::{Access, Error, TagFilter, raw};
-use uct::{Envelope, Flags, Outcome};
+use uct::{Envelope, Event, Events, Flags, Outcome};
 use ucx_tests::*;
 
 /// Sends frames on the message lane, behind the back of the sender's `ucp`.
@@ -33,6 +33,42 @@ fn a_violation_names_the_peer_and_the_fault() {
     pair.until(|| back.status().is_err());
     let expected = format!("{}: an unknown kind of frame", pair.a.address());
     assert_eq!(back.status(), Err(Error::PeerMisbehaved(expected.into())));
+}
+
+/// The payload of the next frame for `a`, taken behind the back of its `ucp`.
+fn intercept(pair: &Pair) -> Vec<u8> {
+    let take = |lane: raw::Transport<'_>| {
+        let mut events = Events::default();
+        progress_until(&[pair.b()], || {
+            lane.interface.progress(&mut events).unwrap();
+            !events.is_empty()
+        });
+        // SAFETY: The interface has not been called since.
+        let Some((_, Event::Message(message))) = (unsafe { events.get(0) }) else {
+            panic!("no frame came")
+        };
+        message.payload.to_vec()
+    };
+    // SAFETY: Nothing is under way, and the one frame is read.
+    unsafe { raw::with_transport(&pair.endpoint, None, take) }.unwrap()
+}
+
+#[test]
+fn data_that_leaves_a_hole_fails_its_receive() {
+    const ANNOUNCEMENT: u8 = 2;
+    const DATA: u8 = 10;
+    let bytes = |numbers: &[u64]| numbers.iter().flat_map(|n| n.to_le_bytes()).collect();
+    for (offsets, is_whole) in [([0, 8], true), ([0, 0], false), ([0, 4], false), ([8, 8], false)] {
+        let pair = quiet_pair();
+        let receive = pair.b().tag_receive(vec![0; 16], 1);
+        inject(&pair, &[(ANNOUNCEMENT, 1, bytes(&[1, 16, 0, 0]))]);
+        let word = u64::from_le_bytes(*intercept(&pair).first_chunk().unwrap());
+        inject(&pair, &offsets.map(|offset| (DATA, word, bytes(&[offset, u64::MAX]))));
+        match finish(&[pair.b()], receive) {
+            Ok(received) => assert_eq!(received.buffer, [0xff; 16], "{offsets:?}"),
+            Err(failure) => assert!(!is_whole && matches!(failure.error, Error::PeerMisbehaved(_))),
+        }
+    }
 }
 
 fn numbers() -> impl Strategy<Value = u64> {

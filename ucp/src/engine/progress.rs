@@ -6,7 +6,8 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use uct::{EndpointId, Event};
 
-use super::connection::State;
+use super::connection::{Lane, State};
+use super::frame::Violation;
 use super::receive::arrival;
 use super::{ALLOWANCE, ConnectionId, Delivery, Engine, Upcall, frame};
 
@@ -185,8 +186,14 @@ impl Engine {
             Event::Message(message) => {
                 let (lane, length) =
                     (self.current_lane(id), message.payload.len() + message.remaining);
-                self.connections[id].lanes[lane].received.count(length);
-                match self.on_frame(id, message) {
+                let Lane { received, carries_messages, .. } = &mut self.connections[id].lanes[lane];
+                received.count(length);
+                // The bodies of other frames are placed on the understanding that one lane has all.
+                let result = match lane == 0 || *carries_messages && message.id == frame::DATA {
+                    true => self.on_frame(id, message),
+                    false => Err(Violation("a frame on the wrong lane")),
+                };
+                match result {
                     Ok(delivery) => return delivery,
                     Err(violation) => self.on_violation(id, violation),
                 }

@@ -5,6 +5,9 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use smallvec::SmallVec;
 use ucs::ptr_map::Key;
 
@@ -16,6 +19,23 @@ const MIN_STRIPE: usize = 64 << 10;
 const MAX_STRIPE: usize = 512 << 10;
 /// A rail with this many unfinished sends is passed over.
 const WINDOW: usize = 2;
+
+/// The parts of a receive that have begun to arrive: the end of each, by its start.
+#[derive(Default)]
+pub(super) struct Stripes(BTreeMap<usize, usize>);
+
+impl Stripes {
+    /// Adds a part, unless it overlaps another, and says whether it did.
+    pub(super) fn add(&mut self, part: Range<usize>) -> bool {
+        match self.0.range_mut(..part.end).next_back() {
+            _ if part.is_empty() => {}
+            Some((_, end)) if *end > part.start => return false,
+            Some((_, end)) if *end == part.start => *end = part.end,
+            _ => _ = self.0.insert(part.start, part.end),
+        }
+        true
+    }
+}
 
 impl Engine {
     pub(super) fn step_supply(
@@ -64,5 +84,22 @@ impl Engine {
         let now = connection.lanes[rail].load;
         connection.lanes.iter_mut().for_each(|lane| lane.load = (lane.load - now).max(0.0));
         connection.lanes[rail].load = time;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stripes_come_in_any_order_but_never_overlap() {
+        let mut stripes = Stripes::default();
+        for part in [20..30, 0..5, 30..40, 10..20, 25..25] {
+            assert!(stripes.add(part));
+        }
+        for part in [0..5, 4..6, 9..11, 22..23, 39..50, 5..50] {
+            assert!(!stripes.add(part));
+        }
+        assert!(stripes.add(5..10));
     }
 }

@@ -331,7 +331,7 @@ impl Engine {
     }
 
     pub(super) fn say_ready(&mut self, id: ConnectionId, key: Key, send: u64) {
-        *self.stage(key) = Stage::Claimed { send };
+        *self.stage(key) = Stage::Claimed { send, stripes: None };
         let length = self.operations[key].end as u64;
         self.notify_peer(id, Notice::new(frame::READY, send, [key.to_bits(), length]));
     }
@@ -351,17 +351,29 @@ impl Engine {
         offset: usize,
         count: usize,
     ) -> Result<Destination, Violation> {
-        let key = Key::from_bits(receive).filter(|&key| match self.operations.get(key) {
-            Some(Operation {
-                work: Work::Receive(Receive { stage: Stage::Claimed { .. }, .. }),
-                connection,
-                end,
-                ..
-            }) => *connection == Some(id) && offset <= *end && count <= end - offset,
-            _ => false,
-        });
-        key.map(|key| Destination::Operation { key, offset })
-            .ok_or(Violation("data that was not asked for"))
+        let unasked = Violation("data that was not asked for");
+        let Some(key) = Key::from_bits(receive) else { return Err(unasked) };
+        let Some(Operation {
+            work: Work::Receive(Receive { stage: Stage::Claimed { stripes, .. }, .. }),
+            connection,
+            done,
+            end,
+            ..
+        }) = self.operations.get_mut(key)
+        else {
+            return Err(unasked);
+        };
+        if *connection != Some(id) || offset > *end || count > *end - offset {
+            return Err(unasked);
+        }
+        // A receive ends by its count of bytes, so any that came twice would leave a hole.
+        let is_new = match self.connections[id].lanes[1..].iter().any(|it| it.carries_messages) {
+            true => stripes.get_or_insert_default().add(offset..offset + count),
+            false => offset == *done,
+        };
+        is_new
+            .then_some(Destination::Operation { key, offset })
+            .ok_or(Violation("data out of place"))
     }
 
     pub(super) fn on_withdraw(&mut self, id: ConnectionId, send: u64, is_final: bool) {
@@ -381,10 +393,11 @@ impl Engine {
         }
     }
 
+    /// One whose stripes have begun cannot start again, since a lane may be in the middle of one.
     fn is_claiming(&self, id: ConnectionId, key: Key, send: u64) -> bool {
         self.operations.get(key).is_some_and(|operation| {
             operation.connection == Some(id)
-                && matches!(operation.work, Work::Receive(Receive { stage: Stage::Claimed { send: claimed } | Stage::Held { send: claimed }, .. }) if claimed == send)
+                && matches!(operation.work, Work::Receive(Receive { stage: Stage::Claimed { send: claimed, stripes: None } | Stage::Held { send: claimed }, .. }) if claimed == send)
         })
     }
 }
