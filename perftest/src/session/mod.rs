@@ -27,8 +27,8 @@ struct Session<'a> {
     setup: &'a Setup,
     seat: Seat<'a>,
     requests: Requests,
-    /// That of the size that is running.
-    inbox: Option<Rc<Inbox>>,
+    /// One for each size so far. A peer that sends too much leaves fetches that outlast their size.
+    inboxes: Vec<Rc<Inbox>>,
     outgoing: Memory,
     incoming: Memory,
 }
@@ -61,7 +61,7 @@ impl<'a> Session<'a> {
         let inward = if parameters.test.is_atomic() { Access::all() } else { Access::WRITE };
         let (outgoing, incoming) = (Memory::new(setup, Access::READ)?, Memory::new(setup, inward)?);
         let requests = Requests::new(parameters.window);
-        Ok(Self { setup, seat, requests, inbox: None, outgoing, incoming })
+        Ok(Self { setup, seat, requests, inboxes: Vec::new(), outgoing, incoming })
     }
 
     fn run_on(&mut self, worker: &Worker<impl Mode>, control: &mut Control) -> Result<()> {
@@ -106,7 +106,7 @@ impl<'a> Session<'a> {
         let buffers = [self.outgoing.as_ptr(), self.incoming.as_ptr()];
         // SAFETY: The buffers have that length, come from an allocator, and outlive the worker.
         let payloads = &unsafe { Payloads::new(buffers, parameters, size, control.side()) }?;
-        let inbox = &Rc::clone(self.inbox.insert(Rc::new(Inbox::new(payloads, parameters))));
+        let inbox = &Rc::clone(self.inboxes.push_mut(Rc::new(Inbox::new(payloads, parameters))));
 
         let waiter = Waiter::new(control, is_crowded, route.manner);
         let trial = Trial { test: parameters.test, size, route };
