@@ -18,6 +18,6 @@ const ENTRIES: &[uct::abi::Entry] = &[
 ];
 
 pub(crate) fn plugins() -> ucs::Result<Vec<Plugin>> {
-    // SAFETY: Each entry comes from `export_plugin!`.
+    // SAFETY: Each entry comes from `export_plugin!`, for a transport of our own.
     ENTRIES.iter().map(|&entry| unsafe { Plugin::linked(entry) }).collect()
 }

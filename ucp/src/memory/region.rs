@@ -135,7 +135,7 @@ impl Region {
     }
 
     /// # Safety
-    /// The memory must stay readable and writable until the region is dropped.
+    /// As for [`raw::register`](crate::raw::register).
     pub(crate) unsafe fn borrow(
         context: &Context,
         memory: uct::Buffer,

@@ -180,7 +180,7 @@ impl Sink {
     /// Receives `bytes` that the caller has, as a message would be.
     ///
     /// # Safety
-    /// Its memory must be writable.
+    /// Its memory must be writable, and the [`Packed`](crate::Packed) that made it, if any, alive.
     pub unsafe fn fill(mut self, bytes: &[u8]) -> Result<Summary> {
         copy_whole(&mut self.0, 0, bytes)
     }

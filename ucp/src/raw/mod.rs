@@ -317,7 +317,8 @@ pub fn run_callbacks<M: Mode>(worker: &Worker<M>) {
 /// they are enough for the error that says so.
 ///
 /// # Safety
-/// `start` must point to one of those, or to any 12 bytes, which stay unchanged for `'a`.
+/// `start` must point to the whole of one of those, or to 12 bytes that do not begin with `UCR`.
+/// They must stay unchanged for `'a`.
 pub unsafe fn packed_bytes<'a>(start: *const u8) -> &'a [u8] {
     // SAFETY: The caller's promise.
     unsafe {
@@ -353,7 +354,8 @@ pub fn forget<M: Mode>(worker: &Worker<M>, token: Token) -> Result<()> {
 /// Opens the caller's own memory to peers.
 ///
 /// # Safety
-/// `length` bytes at `pointer` must stay readable and writable until the region is dropped, and no
+/// `length` bytes at `pointer` must stay readable and writable until the region is dropped and each
+/// operation with a buffer inside it has ended, since that may keep all of it registered. No
 /// reference to them may be live while a peer can write them.
 pub unsafe fn register(
     context: &Context,

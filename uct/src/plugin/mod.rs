@@ -44,7 +44,8 @@ impl Plugin {
     /// A transport that is linked into the program.
     ///
     /// # Safety
-    /// `entry` must come from [`export_plugin!`](crate::export_plugin).
+    /// `entry` must come from [`export_plugin!`](crate::export_plugin), for a transport that keeps
+    /// the contracts of its [traits](crate::transport): the host trusts its counts and pointers.
     pub unsafe fn linked(entry: abi::Entry) -> Result<Self> {
         // SAFETY: The caller's promise.
         unsafe { Self::new(entry, Origin::Linked) }
