@@ -1,10 +1,11 @@
 //! A worker's address: who it is, where it listens, and what its interfaces can do.
 #![forbid(unsafe_code)]
 
-use std::fmt;
+use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
+use std::{fmt, fs};
 
 use serde::{Deserialize, Serialize};
 use uct::socket::DeviceAddress;
@@ -15,6 +16,11 @@ use crate::select::Atomics;
 use crate::{Error, Result};
 
 const MAGIC: [u8; 4] = *b"UCRA";
+
+/// An address must stay within what MPI libraries allow for it.
+pub(crate) const MAX_PORTS: usize = 24;
+/// Above what its ports and its control connections can have. Pairing them takes quadratic time.
+const MAX_IP_ADDRESSES: usize = 128;
 
 /// What a peer needs to [connect](crate::Worker::connect) to a worker.
 ///
@@ -30,6 +36,8 @@ impl Address {
         let names = identity.ports.iter().flat_map(|port| [&port.transport, &port.device]);
         if names.chain([&identity.name]).any(|name| name.contains(char::is_control))
             || !identity.ports.iter().all(|port| port.profile.is_sane())
+            || identity.ports.len() > MAX_PORTS
+            || identity.ip_addresses().count() > MAX_IP_ADDRESSES
         {
             return Err(Error::BadAddress("its contents make no sense".into()));
         }
@@ -109,20 +117,40 @@ pub(crate) struct Place {
     pub host: u128,
     /// The inode of the network namespace.
     pub network: u64,
+    /// The device and inode of `UCX_POSIX_DIR`.
+    pub folder: Option<[u64; 2]>,
+    /// The inode of the user namespace, outside of which `user` means nothing.
+    pub users: u64,
     pub user: u32,
 }
 
 impl Place {
     /// Without `/proc`, the host name stands in. The handshake catches a wrong guess.
-    pub(crate) fn here() -> Self {
-        let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
-        let boot_id =
-            boot_id.and_then(|id| u128::from_str_radix(&id.trim().replace('-', ""), 16).ok());
-        Self {
+    pub(crate) fn here() -> ucs::Result<Self> {
+        let boot_id = match fs::read_to_string("/proc/sys/kernel/random/boot_id") {
+            Ok(id) => u128::from_str_radix(&id.trim().replace('-', ""), 16).ok(),
+            Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => None,
+            Err(error) => return Err(ucs::Error::os("read the host's boot id", error)),
+        };
+        let namespace =
+            |kind| fs::metadata(format!("/proc/thread-self/ns/{kind}")).map_or(0, |it| it.ino());
+        Ok(Self {
             host: boot_id.unwrap_or_else(|| crc32fast::hash(host_name().as_bytes()).into()),
-            network: std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino()),
+            network: namespace("net"),
+            folder: None,
+            users: namespace("user"),
             user: rustix::process::geteuid().as_raw(),
-        }
+        })
+    }
+
+    pub(crate) fn shares_unix_sockets(&self, other: &Self) -> bool {
+        self.shares_network(other)
+            || self.host == other.host && self.folder.is_some() && self.folder == other.folder
+    }
+
+    /// Across user namespaces only a Unix socket can tell.
+    pub(crate) fn has_another_user(&self, other: &Self) -> bool {
+        self.users == other.users && self.user != other.user
     }
 
     /// Whether the two share loopback and abstract Unix sockets.

@@ -10,6 +10,7 @@ use std::ops::{Add, AddAssign, Sub};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Pending;
 use crate::report::Protocol;
 pub use crate::wireup::inspect;
 
@@ -129,6 +130,8 @@ pub struct Inspection {
     pub peers: Vec<String>,
     /// Only a worker can read its own counters, so one that did not progress in time has none.
     pub counters: Option<WorkerCounters>,
+    /// The 100 operations that have been pending longest, if it gave its counters.
+    pub pending: Vec<Pending>,
 }
 
 impl Tally {
@@ -254,7 +257,8 @@ impl Display for EndpointCounters {
 impl Display for Inspection {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         if let Some(counters) = &self.counters {
-            return counters.fmt(f);
+            counters.fmt(f)?;
+            return self.pending.iter().try_for_each(|pending| writeln!(f, "  Pending: {pending}"));
         }
         writeln!(f, "Worker {:016x} is not progressing, so it cannot give its counters", self.id)?;
         self.peers.iter().try_for_each(|peer| writeln!(f, "  Endpoint to {peer}"))

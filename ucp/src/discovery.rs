@@ -7,12 +7,10 @@ use uct::filter::Devices;
 use uct::loader::{Catalog, PLUGIN_PATH};
 use uct::{Capabilities, Domain, Features, Plugin, Reach};
 
+use crate::address::MAX_PORTS;
 use crate::report::{Rejection, Resource};
 use crate::settings::Settings;
 use crate::{Result, builtin};
-
-/// A worker's address describes each, and must stay within what MPI libraries allow for it.
-const MAX_RESOURCES: usize = 24;
 
 /// Every `UCX_*` setting, those of all plugins included, for [`Config::print`].
 pub fn settings(config: &Config) -> Result<Vec<Description>> {
@@ -114,10 +112,10 @@ impl Search<'_> {
                 "its capabilities make no sense: {capabilities:?}"
             ));
         }
-        if self.found.resources.len() == MAX_RESOURCES {
+        if self.found.resources.len() == MAX_PORTS {
             return Err(ucs::error!(
                 ExceedsLimit,
-                "{MAX_RESOURCES} devices are open already; choose with {variable}"
+                "{MAX_PORTS} devices are open already; choose with {variable}"
             ));
         }
         let domain = plugin.open(name, self.config)?;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ucs::config::{Auto, Config, Description, Keyed, PortRange, Setting, Size, choices};
 use uct::filter::{Devices, Transports};
+use uct::socket::Keepalive;
 
 choices! {
     /// How the data of a rendezvous moves.
@@ -39,14 +40,18 @@ macro_rules! settings {
         #[derive(Debug)]
         pub(crate) struct Settings {
             $(pub $field: $type,)*
+            pub keepalive: Option<Keepalive>,
         }
 
         impl Settings {
             pub(crate) const DESCRIPTIONS: &[Description] =
-                &[$(Setting::<$type>::new($name, $default, $doc).description()),*];
+                &[$(Setting::<$type>::new($name, $default, $doc).description(),)* Keepalive::DESCRIPTION];
 
             pub(crate) fn read(config: &Config) -> ucs::Result<Self> {
-                Ok(Self { $($field: Setting::new($name, $default, $doc).read(config)?,)* })
+                Ok(Self {
+                    $($field: Setting::new($name, $default, $doc).read(config)?,)*
+                    keepalive: Keepalive::read(config)?,
+                })
             }
         }
     };
@@ -80,12 +85,18 @@ settings! {
     unexpected_limit: Size = "MAX_UNEXPECTED", "256M",
         "The memory that a worker spends on messages and stream data for which no receive is \
          posted. At this limit it tells their senders to pause.";
+    overrun_limit: Size = "MAX_OVERRUN", "1G",
+        "The memory that one connection may make a worker spend beyond UCX_MAX_UNEXPECTED: on one \
+         eager message that no receive waits for, or on what comes after a pause. Past this it fails.";
     connect_timeout: Duration = "CONNECT_TIMEOUT", "30s", "How long making a connection may take.";
     close_timeout: Duration = "CLOSE_TIMEOUT", "30s",
         "How long closing an endpoint waits for the peer to take the remaining data.";
-    keepalive: Duration = "KEEPALIVE_INTERVAL", "20s",
-        "How long a peer's host may stay silent before its endpoints fail. A peer that is stopped \
-         or busy is not silent: its kernel answers.";
+    watchdog: Duration = "WATCHDOG", "inf",
+        "Operations that have been pending for this long are listed in a warning, with what each \
+         waits for. So is a worker that has not progressed for this long.";
+    socket_folder: String = "POSIX_DIR", "",
+        "A folder in which workers also listen, so that containers on one host which have it in \
+         common, but not their network, can share memory.";
     port_range: PortRange = "TCP_PORT_RANGE", "0", "The TCP ports on which workers may listen.";
     protocol_info: ProtocolInfo = "PROTO_INFO", "n",
         "Whether to print, on standard error, the lanes and thresholds of each new kind of \

@@ -35,6 +35,10 @@ impl TagFilter {
         self.tag
     }
 
+    pub(crate) fn mask(self) -> u64 {
+        self.mask
+    }
+
     #[inline]
     pub(crate) fn as_exact(self) -> Option<u64> {
         (self.mask == u64::MAX).then_some(self.tag)

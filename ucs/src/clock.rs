@@ -1,6 +1,37 @@
-//! A clock for timing short intervals: reading it costs one counter instruction.
+//! Clocks that are cheap to read: one for short intervals, and a coarse one for long ones.
 
 use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// A reading of the kernel's coarse clock, in four bytes. It is good to 20 ms, and wraps after a year.
+///
+/// ```
+/// use std::time::Duration;
+/// use ucs::clock::Moment;
+///
+/// let start = Moment::now();
+/// std::thread::sleep(Duration::from_millis(50));
+/// assert!(Moment::now().since(start) >= Duration::from_millis(30));
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Moment(u32);
+
+impl Moment {
+    const PER_SECOND: u32 = 100;
+
+    /// The present.
+    pub fn now() -> Self {
+        let time = clock_gettime(ClockId::MonotonicCoarse);
+        let part = time.tv_nsec as u32 / (1_000_000_000 / Self::PER_SECOND);
+        Self((time.tv_sec as u32).wrapping_mul(Self::PER_SECOND).wrapping_add(part))
+    }
+
+    /// The time from `earlier` to this.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_secs(self.0.wrapping_sub(earlier.0).into()) / Self::PER_SECOND
+    }
+}
 
 /// A reading of the [`Clock`], in units of [`Clock::nanos_per_tick`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -48,6 +48,12 @@ impl Error {
         Self::new(status_of(&error), message)
     }
 
+    /// Describes a failed allocation in the same way.
+    #[cold]
+    pub fn out_of_memory(bytes: usize) -> Self {
+        Self::os(format_args!("allocate {bytes} bytes"), rustix::io::Errno::NOMEM)
+    }
+
     /// The kind of failure.
     pub fn status(&self) -> Status {
         self.0.0
@@ -209,6 +215,7 @@ fn limit_behind(errno: i32) -> Option<String> {
         libc::EMFILE => process_limit(Resource::Nofile, "open files", "-n"),
         libc::EFBIG => process_limit(Resource::Fsize, "bytes in a file", "-f"),
         libc::ENFILE => Some(format!("the system's limit is {}", system_limit("fs.file-max"))),
+        libc::ETOOMANYREFS => process_limit(Resource::Nofile, "descriptors in transit", "-n"),
         libc::ENOMEM => process_limit(Resource::As, "bytes of address space", "-v").or_else(|| {
             let limit = system_limit("vm.max_map_count");
             Some(format!("check free memory and the limit on mappings, {limit}"))

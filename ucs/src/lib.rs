@@ -15,10 +15,11 @@ pub mod mpool;
 pub mod ptr_map;
 mod suggest;
 mod system;
+mod thread;
 
 pub use error::{Error, OsContext, Result, Status};
 pub use suggest::suggest;
-pub use system::{library_folder, random_u64};
+pub use system::{library_folder, random_u64, user_behind};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

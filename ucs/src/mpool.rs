@@ -3,7 +3,7 @@
 use std::ops::{Index, IndexMut};
 use std::{fmt, mem};
 
-use crate::{Result, error};
+use crate::{Error, Result};
 
 /// Entries in a chunk.
 const CHUNK: usize = 16;
@@ -276,7 +276,7 @@ fn allocate(capacity: usize) -> Result<Vec<u8>> {
     let mut buffer = Vec::new();
     match buffer.try_reserve_exact(capacity) {
         Ok(()) => Ok(buffer),
-        Err(_) => Err(error!(NoMemory, "cannot allocate a buffer of {capacity} bytes")),
+        Err(_) => Err(Error::out_of_memory(capacity)),
     }
 }
 

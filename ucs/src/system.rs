@@ -3,16 +3,35 @@
 use std::ffi::{CStr, CString, OsStr, c_void};
 use std::hash::{BuildHasher, RandomState};
 use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
-use std::{env, fs, process, ptr};
+use std::{env, fs, process};
 
 /// A number that nobody can guess, for tokens and keys.
 pub fn random_u64() -> u64 {
     // A forked child inherits the hasher's keys, hence the process id.
     getrandom::u64()
         .unwrap_or_else(|_| RandomState::new().hash_one((process::id(), Instant::now())))
+}
+
+/// The user at the other end of a Unix socket. `rustix` has no answer for a peer in another PID
+/// namespace, whose process id is given as zero.
+pub fn user_behind(socket: impl AsFd) -> Option<u32> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let (socket, mut size) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as _);
+    // SAFETY: It writes at most `size` bytes.
+    let code = unsafe {
+        libc::getsockopt(
+            socket,
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut size,
+        )
+    };
+    (code == 0).then_some(peer.uid)
 }
 
 /// The absolute folder of the program or shared library that holds this code.
@@ -66,28 +85,6 @@ pub(crate) fn matches_glob(pattern: &str, text: &str) -> bool {
     };
     // SAFETY: both are C strings that outlive the call.
     unsafe { libc::fnmatch(pattern.as_ptr(), text.as_ptr(), 0) == 0 }
-}
-
-/// Calls `work` with every signal blocked. A thread started there inherits the mask, so there is
-/// no moment at which it could take a signal meant for the application.
-pub(crate) fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
-    struct Restore(libc::sigset_t);
-
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            // SAFETY: the set is initialised, and the old mask is not asked for.
-            unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, ptr::null_mut()) };
-        }
-    }
-
-    let (mut all, mut previous) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
-    // SAFETY: a signal set is an array of integers, valid when zeroed.
-    let _restore = unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), previous.as_mut_ptr());
-        Restore(previous.assume_init())
-    };
-    work()
 }
 
 #[cfg(test)]

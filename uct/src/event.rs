@@ -18,6 +18,10 @@ pub enum Event<'a> {
     Completed(u64),
     /// A put with this notice has landed.
     Notified(u32),
+    /// For a second or more since the last of these, the peer has answered nothing that it should
+    /// have. The number starts at 1 in each silence. It is for a transport that cannot tell a
+    /// broken path from a stopped peer: the host finds out which it is.
+    Silent(u32),
     /// The endpoint is broken, and this is its last event. Its unfinished operations never
     /// complete; closing it frees their buffers.
     Failed(Error),
@@ -75,6 +79,7 @@ const MESSAGE: u8 = 0;
 const COMPLETED: u8 = 1;
 const NOTIFIED: u8 = 2;
 const FAILED: u8 = 3;
+const SILENT: u8 = 4;
 
 impl Slot {
     const fn new(kind: u8, endpoint: EndpointId, word: u64) -> Self {
@@ -142,6 +147,11 @@ impl Events {
     #[inline]
     pub fn notified(&mut self, endpoint: EndpointId, notice: u32) {
         self.push(Slot::new(NOTIFIED, endpoint, notice.into()));
+    }
+
+    /// Adds an [`Event::Silent`].
+    pub fn silent(&mut self, endpoint: EndpointId, number: u32) {
+        self.push(Slot::new(SILENT, endpoint, number.into()));
     }
 
     /// Adds an [`Event::Failed`]. The batch has room for one such text, so this fills it.
@@ -215,6 +225,7 @@ impl Events {
             MESSAGE => Event::Message(unsafe { self.get_message(index) }?.1),
             COMPLETED => Event::Completed(slot.word),
             NOTIFIED => Event::Notified(slot.word as u32),
+            SILENT => Event::Silent(slot.word as u32),
             _ => Event::Failed(self.failure(slot)),
         };
         Some((slot.endpoint, event))

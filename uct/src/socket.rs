@@ -7,9 +7,48 @@
 #![forbid(unsafe_code)]
 
 use std::net::{IpAddr, Ipv6Addr};
+use std::time::Duration;
 
 use if_addrs::IfAddr;
+use ucs::config::{Description, Setting, Source};
 use ucs::{OsContext, Result};
+
+/// How soon a silent host or path is reported. The host has the kernel probe idle sockets; one with
+/// bytes under way is the transport's to watch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Keepalive {
+    /// The time between two probes, in the kernel's whole seconds.
+    pub step: Duration,
+}
+
+impl Keepalive {
+    /// The steps of silence that are fatal. The setting spans one more, since the kernel's timers
+    /// run up to an eighth late, and what has arrived is delivered first.
+    pub const STEPS: u32 = 4;
+
+    const SETTING: Setting<Duration> = Setting::new(
+        "KEEPALIVE_INTERVAL",
+        "20s",
+        "The time within which a silent host or a cut link fails its endpoints: 5s or more, or inf. \
+         A peer that is stopped or busy is not silent: its kernel answers.",
+    );
+
+    /// `UCX_KEEPALIVE_INTERVAL`, for a transport's list of settings.
+    pub const DESCRIPTION: Description = Self::SETTING.description();
+
+    /// `None` if the setting turns it off.
+    pub fn read(settings: &dyn Source) -> Result<Option<Self>> {
+        let time = Self::SETTING.read(settings)?;
+        let seconds = (time.as_secs() / u64::from(Self::STEPS + 1)).clamp(1, 30_000);
+        let is_on = !time.is_zero() && time != Duration::MAX;
+        Ok(is_on.then_some(Self { step: Duration::from_secs(seconds) }))
+    }
+
+    /// The silence that is fatal.
+    pub fn patience(self) -> Duration {
+        Self::STEPS * self.step
+    }
+}
 
 /// One IP address of a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -65,7 +65,14 @@ impl Peer {
             // SAFETY: The local spans are the rest of `destination`, and `seen`.
             let count = unsafe { libc::process_vm_readv(self.0, &local[0], 2, &remote[0], 2, 0) };
             match usize::try_from(count) {
-                Err(_) => return Err(self.refusal(io::Error::last_os_error())),
+                Err(_) => {
+                    let error = self.refusal(io::Error::last_os_error());
+                    // Memory that its owner has taken back may be gone altogether.
+                    if rest > 0 {
+                        Self::probe(self.0 as u64, [place, value])?;
+                    }
+                    return Err(error);
+                }
                 Ok(count) if count == rest + 8 && seen == value => return Ok(()),
                 Ok(count) if count >= rest || count == 0 => return Err(Mapping::revoked()),
                 Ok(count) => done += count,
@@ -83,7 +90,7 @@ impl Peer {
             ),
             Some(libc::ESRCH) => ucs::error!(ConnectionReset, "process {pid} is gone"),
             Some(libc::EFAULT) => {
-                ucs::error!(InvalidAddress, "the memory of process {pid} is not accessible")
+                ucs::error!(OutOfRange, "the memory of process {pid} is not accessible")
             }
             _ => Error::os(format_args!("read the memory of process {pid}"), error),
         }

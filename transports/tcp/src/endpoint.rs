@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,6 +17,7 @@ use uct::{EndpointId, Error, Events, Flags, Outcome, Result};
 
 use crate::inbox::Inbox;
 use crate::outbox::Outbox;
+use crate::socket::Socket;
 use crate::spill::Spill;
 
 /// A burst is written as soon as it has this many bytes. Each write ends in a short segment, which
@@ -30,7 +31,7 @@ const LOOKAHEAD: usize = 256;
 const DRAIN_TIME: Duration = Duration::from_millis(500);
 
 pub(crate) struct Endpoint {
-    pub socket: Arc<Fd>,
+    pub socket: Arc<Socket>,
     inbox: Inbox,
     outbox: Outbox,
     spill: Option<Spill>,
@@ -68,7 +69,7 @@ struct Unfinished {
 impl Endpoint {
     pub(crate) fn new(socket: Fd) -> Self {
         Self {
-            socket: Arc::new(socket),
+            socket: Socket::new(socket),
             inbox: Inbox::default(),
             outbox: Outbox::default(),
             spill: None,
@@ -146,8 +147,8 @@ impl Endpoint {
 
     fn write(&mut self) {
         if self.write_error.is_none() {
-            self.write_error =
-                self.outbox.write(&*self.socket).err().map(|error| broken(error.into()));
+            let written = self.outbox.write(&*self.socket);
+            self.write_error = written.err().map(|error| self.socket.explain(error.into()));
             self.stalled = !self.outbox.is_empty();
         }
     }
@@ -191,7 +192,7 @@ impl Endpoint {
     fn unacknowledged(&self) -> u64 {
         let mut bytes: libc::c_int = 0;
         // SAFETY: This request writes one `int`.
-        match unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) } {
+        match unsafe { libc::ioctl(self.socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) } {
             0 => bytes as u64,
             _ => u64::MAX,
         }
@@ -251,7 +252,7 @@ impl Endpoint {
             },
         ];
         // SAFETY: Both spans are inside slices that are borrowed mutably. The socket never blocks.
-        let count = unsafe { libc::readv(self.socket.as_raw_fd(), spans.as_ptr(), 2) };
+        let count = unsafe { libc::readv(self.socket.as_fd().as_raw_fd(), spans.as_ptr(), 2) };
         let last_error = |_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
         let count = self.count_read(usize::try_from(count).map_err(last_error));
         let direct = count.min(wanted);
@@ -316,7 +317,7 @@ impl Endpoint {
 
     fn count_read(&mut self, result: rustix::io::Result<usize>) -> usize {
         match result {
-            Ok(0) => drop(self.read_error.get_or_insert_with(hung_up)),
+            Ok(0) => self.stop_reading(io::ErrorKind::UnexpectedEof.into()),
             Ok(count) => {
                 if let Some(time) = &mut self.give_up_at {
                     *time = Instant::now() + DRAIN_TIME;
@@ -325,12 +326,17 @@ impl Endpoint {
             }
             Err(Errno::AGAIN | Errno::INTR) => {
                 if self.give_up_at.is_some_and(|time| time <= Instant::now()) {
-                    self.read_error.get_or_insert_with(hung_up);
+                    self.stop_reading(io::ErrorKind::UnexpectedEof.into());
                 }
             }
-            Err(error) => drop(self.read_error.get_or_insert_with(|| broken(error.into()))),
+            Err(error) => self.stop_reading(error.into()),
         }
         0
+    }
+
+    #[cold]
+    fn stop_reading(&mut self, cause: io::Error) {
+        self.read_error.get_or_insert_with(|| self.socket.explain(cause));
     }
 
     #[inline]
@@ -360,13 +366,4 @@ impl Endpoint {
 pub(crate) struct Sleep {
     pub interest: Interest,
     pub timer: bool,
-}
-
-#[cold]
-fn broken(error: io::Error) -> Error {
-    match error.kind() {
-        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => hung_up(),
-        io::ErrorKind::TimedOut => ucs::error!(EndpointTimeout, "the peer stopped answering"),
-        _ => Error::os("use the data socket", error),
-    }
 }

@@ -13,9 +13,10 @@ use ucs::fork::Fd;
 use uct::transport::{Endpoints, Interface, too_long};
 use uct::{Buffer, EndpointId, Envelope, Events, Flags, Message, Outcome, Result};
 
-use crate::TcpConnector;
 use crate::endpoint::Endpoint;
 use crate::frame::{Header, MAX_COPIED, MAX_PAYLOAD};
+use crate::socket::Sentry;
+use crate::{TcpConnector, is_local};
 
 /// Up to this many sockets are simply read in turn: asking `epoll` first would put a second system
 /// call in front of each message.
@@ -42,6 +43,8 @@ pub(crate) struct TcpInterface {
     calls: u32,
     timer: Fd,
     timer_is_set: bool,
+    /// From the first socket that leaves the host.
+    sentry: Option<Sentry>,
     connector: TcpConnector,
 }
 
@@ -62,6 +65,7 @@ impl TcpInterface {
             calls: 0,
             timer,
             timer_is_set: false,
+            sentry: None,
             connector,
         })
     }
@@ -141,6 +145,10 @@ impl Interface for TcpInterface {
     }
 
     fn attach(&mut self, id: EndpointId, mut endpoint: Endpoint) -> Result<()> {
+        if let Some(keepalive) = self.connector.keepalive.filter(|_| !is_local(&endpoint.socket)) {
+            let sentry = self.sentry.take().map_or_else(|| Sentry::post(keepalive), Ok)?;
+            self.sentry.insert(sentry).watch(&endpoint.socket);
+        }
         if self.count >= FEW_SOCKETS {
             for &id in &self.active {
                 let other = self.endpoints.get(id)?;

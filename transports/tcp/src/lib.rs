@@ -10,15 +10,16 @@ mod frame;
 mod inbox;
 mod interface;
 mod outbox;
+mod socket;
 mod spill;
 
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 
 use rustix::net::{getpeername, getsockname, sockopt};
 use ucs::OsContext;
 use ucs::config::{Auto, Description, Setting, Size, Source};
-use ucs::fork::Fd;
-use uct::socket::{DeviceAddress, network_devices};
+use uct::socket::{DeviceAddress, Keepalive, network_devices};
 use uct::transport::{Connector, MemoryDomain, Transport};
 use uct::{Device, Parcel, Result};
 
@@ -48,7 +49,7 @@ struct Tcp;
 impl Transport for Tcp {
     const NAME: &'static str = "tcp";
     const SETTINGS: &'static [Description] =
-        &[SEND_BUFFER.description(), RECEIVE_BUFFER.description()];
+        &[SEND_BUFFER.description(), RECEIVE_BUFFER.description(), Keepalive::DESCRIPTION];
 
     type Domain = TcpDomain;
 
@@ -74,6 +75,7 @@ impl TcpDomain {
             address: self.address.clone(),
             send_buffer: SEND_BUFFER.read(settings)?.get(),
             receive_buffer: RECEIVE_BUFFER.read(settings)?.get(),
+            keepalive: Keepalive::read(settings)?,
         })
     }
 }
@@ -91,6 +93,7 @@ struct TcpConnector {
     address: Vec<u8>,
     send_buffer: Option<Size>,
     receive_buffer: Option<Size>,
+    keepalive: Option<Keepalive>,
 }
 
 impl TcpConnector {
@@ -123,7 +126,7 @@ impl TcpConnector {
     }
 }
 
-fn is_local(socket: &Fd) -> bool {
+fn is_local(socket: &impl AsFd) -> bool {
     let host = |address| SocketAddr::try_from(address).ok().map(|address| address.ip());
     let peer = getpeername(socket).ok().flatten().and_then(host);
     peer.is_some() && peer == getsockname(socket).ok().and_then(host)

@@ -2,7 +2,7 @@
 //! done. The sender may never progress again, so the service thread finishes the write.
 #![forbid(unsafe_code)]
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -10,9 +10,10 @@ use std::time::Instant;
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
 use ucs::event::{Interest, Task, Wait};
-use ucs::fork::Fd;
 use uct::Result;
 use uct::transport::{Background, spawn};
+
+use crate::socket::Socket;
 
 /// Until this is done, nobody else may write to the socket.
 pub(crate) struct Spill {
@@ -21,7 +22,7 @@ pub(crate) struct Spill {
 }
 
 impl Spill {
-    pub(crate) fn start(socket: &Arc<Fd>, rest: &[u8]) -> Result<Self> {
+    pub(crate) fn start(socket: &Arc<Socket>, rest: &[u8]) -> Result<Self> {
         let done = Arc::new(AtomicBool::new(false));
         let writer =
             Writer { socket: Arc::clone(socket), rest: rest.to_vec(), done: Arc::clone(&done) };
@@ -34,7 +35,7 @@ impl Spill {
 }
 
 struct Writer {
-    socket: Arc<Fd>,
+    socket: Arc<Socket>,
     rest: Vec<u8>,
     done: Arc<AtomicBool>,
 }
@@ -54,6 +55,9 @@ impl Task for Writer {
             self.done.store(true, Ordering::Release);
             return None;
         }
-        Some(Wait { descriptor: Some((self.socket.as_raw_fd(), Interest::WRITE)), deadline: None })
+        Some(Wait {
+            descriptor: Some((self.socket.as_fd().as_raw_fd(), Interest::WRITE)),
+            deadline: None,
+        })
     }
 }

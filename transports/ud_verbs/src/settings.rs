@@ -9,9 +9,8 @@ use ucs::config::{Description, Setting, Source, Value};
 const TIMEOUT: Setting<Duration> = Setting::new(
     "UD_VERBS_TIMEOUT",
     "inf",
-    "How long a peer may leave a message unacknowledged before its endpoint fails. A stopped \
-     process is as silent as a broken path. One that has ended, or whose host is cut off, is \
-     noticed without this.",
+    "How long a peer may leave a message unacknowledged before its endpoint fails, even if \
+     it is only stopped. A peer that has ended, and a broken path, are noticed without this.",
 )
 .or_named(&["UD_TIMEOUT"]);
 

@@ -89,6 +89,18 @@ fn a_peer_that_stays_silent_times_out_alone() {
 }
 
 #[test]
+fn the_host_is_told_of_a_silence() {
+    let (mut a, gone) = pair();
+    drop(gone);
+    a.ping(0);
+    eventually("two reports", || {
+        a.progress();
+        a.ends[&0].silences == [1, 2]
+    });
+    assert_eq!(a.ends[&0].failure, None);
+}
+
+#[test]
 fn a_failed_send_fails_its_endpoint_alone() {
     let (mut a, mut b) = pair();
     let mut lost = Host::new();

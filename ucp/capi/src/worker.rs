@@ -201,12 +201,14 @@ pub(crate) unsafe fn read_address(address: *const ucp_address_t) -> Result<ucp::
     ucp::Address::from_bytes(raw::packed_bytes(address.cast()))
 }
 
-/// Prints a worker's name and counters.
+/// Prints a worker's name and counters, and what each pending operation is waiting for.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mut FILE) {
     entry("ucp_worker_print_info", || {
         let worker = Worker::enter(worker)?;
-        let (address, counters) = (worker.inner.address(), worker.inner.counters()?.to_string());
+        let (address, mut counters) =
+            (worker.inner.address(), worker.inner.counters()?.to_string());
+        counters.extend(worker.inner.pending()?.iter().map(|it| format!("  Pending: {it}\n")));
         let (length, counters) = (address.as_bytes().len(), counters.trim_end());
         let text = format!("UCP worker '{}'\n\naddress: {length} bytes\n{counters}\n", worker.name);
         print(stream, format!("#\n# {}\n", text.replace('\n', "\n# ")))

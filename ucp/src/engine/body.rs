@@ -235,7 +235,5 @@ unsafe fn read_into(
 
 fn reserve(bytes: &mut Vec<u8>, more: usize) -> ucs::Result<()> {
     let size = bytes.len() + more;
-    bytes
-        .try_reserve(more)
-        .map_err(|_| ucs::error!(NoMemory, "no memory for a message of {size} bytes or more"))
+    bytes.try_reserve(more).map_err(|_| ucs::Error::out_of_memory(size))
 }

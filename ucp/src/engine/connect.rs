@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ucs::event::Mailbox;
 use uct::EndpointId;
@@ -116,7 +117,17 @@ impl Engine {
                     self.on_connected(link, &peer, origin, lanes)
                 }
                 Mail::Caller { door, caller } => self.on_caller(door, caller),
-                Mail::Inspect { line } => self.control().answer_inspector(line, self.counters()),
+                Mail::Inspect { line } => {
+                    let pending = self.pending(Duration::ZERO, 100);
+                    self.control().answer_inspector(line, (self.counters(), pending));
+                }
+                Mail::Watchdog { receipt } => {
+                    self.look_for_stalls();
+                    drop(receipt);
+                }
+                Mail::Pong { link } => {
+                    self.links.get(&link).copied().into_iter().for_each(|id| self.on_pong(id))
+                }
                 Mail::Lost { link, .. } if self.has_straggler(link) => {
                     self.review_stragglers(link, true)
                 }

@@ -11,6 +11,7 @@ use super::ledger::Ledger;
 use super::operation::FailureHandler;
 use super::receive::Assembly;
 use super::rendezvous::Claim;
+use super::silence::Silence;
 use super::stream::Inbox;
 use super::unexpected::Pause;
 use crate::counters::Tally;
@@ -64,6 +65,8 @@ pub(super) struct Connection {
     /// The first refusal of the peer's puts since its last flush, as a status code.
     pub refusal: i32,
     pub pause: Option<Pause>,
+    /// The memory for what the peer has sent since it was told to pause.
+    pub overrun: usize,
     pub inbox: Inbox,
 
     /// Unfinished operations that the program posted here.
@@ -85,6 +88,8 @@ pub(super) struct Connection {
 
     /// Whether the peer's end of the link has closed.
     pub is_link_lost: bool,
+    /// Whether the peer's service thread owes us an answer.
+    pub is_pinged: bool,
 
     /// Unique in the process, unlike the id.
     pub serial: u64,
@@ -149,6 +154,7 @@ pub(super) struct Lane {
     pub needs_flush: bool,
     pub body: Option<Body>,
     pub has_failed: bool,
+    pub silence: Silence,
     /// As a rail: the seconds of work that it has been given, beyond the least of any.
     pub load: f64,
     /// Without what the fast paths have counted.
@@ -196,6 +202,7 @@ impl Connection {
             replies: 0,
             refusal: 0,
             pause: None,
+            overrun: 0,
             inbox: Inbox::default(),
             own_operations: 0,
             operations: 0,
@@ -207,6 +214,7 @@ impl Connection {
             is_overdue: false,
             has_heard_bye: false,
             is_link_lost: false,
+            is_pinged: false,
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             link,
             peer,
@@ -260,6 +268,13 @@ impl Connection {
     }
 }
 
+/// Takes `key` out of `queue`, and says whether it was there. That is quick near either end, which
+/// is where a program that cancels many begins.
+pub(super) fn leave_queue(queue: &mut VecDeque<Key>, key: Key) -> bool {
+    let mut places = (0..queue.len().div_ceil(2)).flat_map(|step| [step, queue.len() - 1 - step]);
+    places.find(|&place| queue[place] == key).and_then(|place| queue.remove(place)).is_some()
+}
+
 /// Operations that wait for events which come in order.
 #[derive(Default)]
 pub(super) struct Waitlist {
@@ -274,6 +289,10 @@ impl Waitlist {
 
     pub(super) fn is_empty(&self) -> bool {
         self.entries.is_empty()
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = Key> {
+        self.entries.iter().map(|(key, _)| *key)
     }
 
     /// The operation that the next event is for.

@@ -4,6 +4,7 @@ use ucs::ptr_map::Key;
 use uct::{Buffer, EndpointId, Envelope, Flags, Outcome};
 
 use super::connection::Notice;
+use super::frame::Violation;
 use super::operation::{Operation, Work};
 use super::tags::{Receive, Stage};
 use super::{ConnectionId, Engine, frame};
@@ -57,6 +58,7 @@ impl Engine {
         if isize::try_from(operation.end).is_err() {
             return Err(ucs::error!(ExceedsLimit, "{} bytes are too many", operation.end).into());
         }
+        self.admit()?;
         (operation.is_own, operation.flags) = (true, options.flags);
         let key = self.enqueue(id, operation);
         self.hand_over(key, options)
@@ -77,7 +79,14 @@ impl Engine {
         if let Some(key) = notice.holds {
             self.operations[key].holds += 1;
         }
-        self.connections[id].notices.push_back(notice);
+        let notices = &mut self.connections[id].notices;
+        notices.push_back(notice);
+        if notices.len() * size_of::<Notice>() > self.backlog.overrun_limit {
+            self.on_violation(
+                id,
+                Violation("the answers that it leaves unread fill UCX_MAX_OVERRUN"),
+            );
+        }
         self.schedule(id);
     }
 

@@ -14,8 +14,9 @@
 //! [`rendezvous`], [`stream`] and [`notify`] have both sides of their protocols, and [`rails`]
 //! stripes the first. [`mapped`] is its form for shared memory, with [`views`], a [`ticket`] and
 //! [`stragglers`]. [`listen`], [`connect`], [`close`] and [`teardown`] are a connection's life,
-//! [`watch`] waits for its turns, and [`ledger`] counts. [`operation`] and [`owner`] are the two sides
-//! of what is pending.
+//! [`silence`] doubts its lanes, [`watch`] waits for its turns, and [`ledger`] counts. [`operation`]
+//! and [`owner`] are the two sides of what is pending; [`headroom`] limits that, and [`stalls`]
+//! explains it.
 //!
 //! # Who owns a buffer
 //!
@@ -31,6 +32,7 @@ mod data;
 mod dispatch;
 mod flush;
 mod frame;
+mod headroom;
 mod held;
 mod instant;
 mod keys;
@@ -50,7 +52,9 @@ mod rendezvous;
 mod responder;
 mod rma;
 mod send;
+mod silence;
 mod sleep;
+mod stalls;
 mod stragglers;
 mod stream;
 mod tags;
@@ -63,6 +67,7 @@ mod watch;
 use std::collections::{HashMap, VecDeque};
 use std::ops::{Deref, DerefMut};
 
+use ucs::clock::Moment;
 use ucs::mpool::{BufferPool, Pool};
 use ucs::ptr_map::{Key, PtrMap};
 use uct::{Events, Interface};
@@ -70,6 +75,7 @@ use uct::{Events, Interface};
 use self::connection::Connection;
 pub(crate) use self::connection::ConnectionId;
 pub(crate) use self::data::{Callbacks, Data};
+use self::headroom::Headroom;
 pub(crate) use self::held::Held;
 use self::ledger::{Totals, Whole};
 use self::mapped::Board;
@@ -125,6 +131,7 @@ pub(crate) struct Engine {
     callers: HashMap<DoorId, VecDeque<Caller>>,
     upcalls: VecDeque<Upcall>,
 
+    headroom: Headroom,
     buffers: BufferPool,
     regions: RegionCache,
     pins: Pins,
@@ -136,6 +143,8 @@ pub(crate) struct Engine {
     control: Option<Control>,
     is_shut_down: bool,
     totals: Totals,
+    /// When the watchdog last looked for stalls.
+    last_look: Moment,
     last_sender: (Option<ConnectionId>, Whole),
     context: Context,
 }
@@ -191,7 +200,7 @@ impl Engine {
             events: Events::default(),
             expected: Expected::new(),
             recent: Recent::new(),
-            backlog: Backlog::new(shared.settings.unexpected_limit.0),
+            backlog: Backlog::new(&shared.settings),
             features: shared.features,
             allowance: ALLOWANCE,
             scheduled: Vec::new(),
@@ -202,6 +211,7 @@ impl Engine {
             watchers: HashMap::new(),
             callers: HashMap::new(),
             upcalls: VecDeque::new(),
+            headroom: Headroom::default(),
             buffers: BufferPool::default(),
             regions: RegionCache::default(),
             pins: Pins::default(),
@@ -217,6 +227,7 @@ impl Engine {
                 mode,
                 ..Totals::default()
             },
+            last_look: Moment::now(),
             last_sender: Default::default(),
             context,
         };

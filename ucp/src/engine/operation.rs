@@ -5,6 +5,7 @@ use std::mem;
 use std::sync::Arc;
 use std::task::Waker;
 
+use ucs::clock::Moment;
 use ucs::ptr_map::Key;
 use uct::{Atomic, Flags};
 
@@ -34,6 +35,7 @@ pub(super) struct Operation {
     /// The connection whose end is also its end.
     pub connection: Option<ConnectionId>,
     pub summary: Summary,
+    pub posted: Moment,
     error: Option<Box<Error>>,
     pub notify: Notify,
 }
@@ -44,6 +46,8 @@ pub(super) enum Work {
     /// A send that waits to be matched, and whether the receiver cannot finish without us.
     Announced {
         needs_sender: bool,
+        /// The id and the word of its announcement.
+        frame: (u8, u64),
     },
     /// A send whose data goes to the peer's `receive`.
     Supply {
@@ -136,6 +140,7 @@ impl Operation {
             is_own: false,
             connection: None,
             summary: Summary::default(),
+            posted: Moment::now(),
             error: None,
             notify: match callback {
                 Some(callback) => Notify::Callback(callback),

@@ -6,6 +6,7 @@ use std::task::Waker;
 
 use ucs::ptr_map::Key;
 
+use super::connection::leave_queue;
 use super::flush::Purpose;
 use super::operation::{Notify, Work};
 use super::recent::is_recent;
@@ -94,9 +95,8 @@ impl Engine {
                 _,
             ) => {}
             (_, Some(id)) if operation.done == 0 => {
-                let posted = &mut self.connections[id].posted;
-                if let Some(place) = posted.iter().rposition(|&other| other == key) {
-                    posted.remove(place);
+                let was_queued = leave_queue(&mut self.connections[id].posted, key);
+                if was_queued {
                     self.fail(key, Error::Cancelled);
                     self.schedule(id);
                 }

@@ -46,6 +46,7 @@ impl Engine {
             return false;
         }
         self.allowance = ALLOWANCE;
+        self.recent.tick();
         let is_busy = (self.has_mail() || self.round.must_prune) && self.catch_up()
             || self.poll_ports(0)
             || self.has_chores();
@@ -200,6 +201,7 @@ impl Engine {
             }
             Event::Notified(value) => return Some(Delivery::Notice(id, value)),
             Event::Completed(count) => self.on_completed(id, self.current_lane(id), count),
+            Event::Silent(number) => self.on_lane_silent(id, self.current_lane(id), number),
             Event::Failed(error) => self.on_lane_failed(id, self.current_lane(id), &error),
             _ => {}
         }

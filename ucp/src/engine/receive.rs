@@ -145,6 +145,9 @@ impl Engine {
         let (kind, word) = (first.id & !frame::FIRST, first.word);
         let receive =
             if kind == frame::TAG { self.match_fragments(id, word, length) } else { None };
+        if receive.is_none() && length > self.backlog.overrun_limit {
+            return Err(Violation("an eager message with no receive is above UCX_MAX_OVERRUN"));
+        }
         let assembly = receive.map(Assembly::Matched).unwrap_or_else(|| {
             let bytes = self.buffers.take(length.min(FIRST_RESERVATION)).unwrap_or_default();
             Assembly::Buffered { id: kind, word, length, bytes }

@@ -4,8 +4,9 @@
 //! order or in pieces, a cancellation, a waker) first *promotes* it, and the older ones with it. So
 //! all that wait here are newer than all that wait in [`Expected`](super::matching::Expected).
 
-use std::{mem, ptr};
+use std::{iter, mem, ptr};
 
+use ucs::clock::Moment;
 use ucs::ptr_map::Key;
 
 use super::operation::{Operation, Work};
@@ -28,6 +29,10 @@ pub(super) struct Recent {
     tail: u64,
     /// The operations that promoted ones have become, in order. Some have ended.
     promoted: Vec<(u64, Key)>,
+    /// Posting one reads no clock. Those before `dated` have been seen waiting, at these times.
+    seen: [Moment; CAPACITY],
+    dated: u64,
+    ticks: u8,
 }
 
 #[derive(Clone, Copy)]
@@ -51,7 +56,40 @@ impl Recent {
     pub(super) fn new() -> Self {
         let buffer = ptr::slice_from_raw_parts_mut(ptr::null_mut(), 0);
         let entry = Entry { owed: 0, filter: TagFilter::ANY, buffer, callback: None };
-        Self { ring: [entry; _], head: FIRST, tail: FIRST, promoted: Vec::new() }
+        let (ring, promoted, seen) = ([entry; _], Vec::new(), [Moment::default(); _]);
+        Self { ring, head: FIRST, tail: FIRST, promoted, seen, dated: FIRST, ticks: 0 }
+    }
+
+    /// For each progress, of which every 64th dates the receives.
+    #[inline(always)]
+    pub(super) fn tick(&mut self) {
+        let is_due;
+        (self.ticks, is_due) = self.ticks.overflowing_add(4);
+        if is_due {
+            self.date();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn date(&mut self) {
+        self.dated = self.dated.max(self.head);
+        if self.dated != self.tail {
+            let now = Moment::now();
+            while self.dated != self.tail {
+                self.seen[self.dated as usize % CAPACITY] = now;
+                self.dated = after(self.dated);
+            }
+        }
+    }
+
+    /// The filter, the size and the date of each that waits, as of the last [`Self::date`].
+    pub(super) fn waiting(&self) -> impl Iterator<Item = (TagFilter, usize, Moment)> {
+        let orders = iter::successors(Some(self.head), |&order| Some(after(order)));
+        orders.take_while(|&order| order < self.dated).map(|order| {
+            let place = order as usize % CAPACITY;
+            (self.ring[place].filter, self.ring[place].buffer.len(), self.seen[place])
+        })
     }
 
     /// Adds a receive, unless its place is taken.
@@ -174,7 +212,11 @@ impl Engine {
         let Entry { filter, buffer, callback, .. } =
             mem::replace(entry, Entry { owed: 0, ..*entry });
         let work = Work::Receive(Receive { filter: Some(filter), order, stage: Stage::Posted });
-        let key = self.add_promoted(order, Operation::notifying(work, buffer.into(), callback));
+        let mut operation = Operation::notifying(work, buffer.into(), callback);
+        if order < self.recent.dated {
+            operation.posted = self.recent.seen[order as usize % CAPACITY];
+        }
+        let key = self.add_promoted(order, operation);
         self.expected.push(filter, order, key);
         true
     }

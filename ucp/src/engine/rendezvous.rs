@@ -79,7 +79,7 @@ pub(super) struct Fetch {
     address: u64,
     lane: usize,
     key: uct::RemoteKey,
-    has_failed: bool,
+    failure: Option<ucs::Error>,
 }
 
 fn done(send: u64, failure: Option<Status>) -> Notice {
@@ -132,7 +132,7 @@ impl Engine {
         let operation = &mut self.operations[key];
         let Work::Message(message) = mem::replace(&mut operation.work, Work::Join) else { return };
         let needs_sender = !message.is_readable && !message.is_enclosed;
-        operation.work = Work::Announced { needs_sender };
+        operation.work = Work::Announced { needs_sender, frame: (message.id, message.word) };
         operation.holds += 1;
         self.buffers.give(message.header);
     }
@@ -172,7 +172,8 @@ impl Engine {
     /// Cancels a send that has been announced. If the receiver can get the data by itself, only the
     /// receiver can say whether it is too late.
     pub(super) fn withdraw(&mut self, id: ConnectionId, key: Key) {
-        let is_final = matches!(self.operations[key].work, Work::Announced { needs_sender: true });
+        let is_final =
+            matches!(self.operations[key].work, Work::Announced { needs_sender: true, .. });
         self.notify_peer(id, Notice::new(frame::WITHDRAW, key.to_bits(), [is_final.into(), 0]));
         if is_final {
             self.on_done(id, key.to_bits(), Some(Status::Cancelled));
@@ -288,7 +289,7 @@ impl Engine {
         let domain = &self.context.0.inventory.domains[connection.lanes[lane].port];
         let key =
             domain.unpack_key(Parcel { bytes: bytes.to_vec(), descriptors: Vec::new() }).ok()?;
-        Some(Box::new(Fetch { send, address, lane, key, has_failed: false }))
+        Some(Box::new(Fetch { send, address, lane, key, failure: None }))
     }
 
     pub(super) fn step_fetch(&mut self, id: ConnectionId, key: Key) -> Step {
@@ -309,8 +310,7 @@ impl Engine {
         match unsafe { self.ports[port].interface.get(EndpointId(id), part, target) } {
             Ok(outcome) => self.account(id, index, key, outcome, part.length),
             Err(error) => {
-                log_debug!("asking for data that could not be read: {error}");
-                fetch.has_failed = true;
+                fetch.failure = Some(error);
                 Step::Last
             }
         }
@@ -321,12 +321,21 @@ impl Engine {
     pub(super) fn on_fetched(&mut self, key: Key) {
         let id = self.operations[key].connection.expect("a fetch has a connection");
         let Stage::Fetching(fetch) = mem::replace(self.stage(key), Stage::Filled) else { return };
-        if fetch.has_failed {
-            let operation = &mut self.operations[key];
-            (operation.done, operation.holds) = (0, 1);
-            self.say_ready(id, key, fetch.send);
-        } else {
-            self.say_done(id, key, fetch.send);
+        let operation = &mut self.operations[key];
+        match fetch.failure {
+            None => self.say_done(id, key, fetch.send),
+            // The sender would crash on the bytes that could not be read.
+            Some(error) if error.status() == Status::OutOfRange => {
+                operation.set_error(error.into());
+                self.connections[id].claims.remove(&fetch.send);
+                let refusal = done(fetch.send, Some(Status::InvalidAddress));
+                self.notify_peer(id, Notice { holds: Some(key), ..refusal });
+            }
+            Some(error) => {
+                log_debug!("asking for data that could not be read: {error}");
+                (operation.done, operation.holds) = (0, 1);
+                self.say_ready(id, key, fetch.send);
+            }
         }
     }
 

@@ -277,6 +277,13 @@ impl Engine {
                 *by_message = true;
                 Step::Part
             }
+            // The lane can be the first to find that the peer is gone.
+            (Err(error), _)
+                if matches!(error.status(), Status::ConnectionReset | Status::EndpointTimeout) =>
+            {
+                self.on_lane_error(id, &error);
+                Step::Held
+            }
             (Err(error), _) => self.give_up(key, Error::from_access(error)),
         }
     }

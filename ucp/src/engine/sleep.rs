@@ -40,6 +40,7 @@ impl Engine {
         if self.is_progressing() || self.dispatch_scheduled() > 0 {
             return Ok(false);
         }
+        self.recent.date();
         let mut is_idle = self.upcalls.is_empty() && self.doomed.is_empty() && self.allowance >= 0;
         for (index, port) in self.ports.iter_mut().enumerate() {
             let (true, Some(interface)) = (is_idle, &mut port.interface.0) else { continue };

@@ -10,7 +10,7 @@ use std::mem;
 use ucs::ptr_map::Key;
 use uct::Buffer;
 
-use super::connection::{Closing, Connection, State};
+use super::connection::{Closing, Connection, State, leave_queue};
 use super::dispatch::{Piece, Step};
 use super::operation::{Notify, Operation, Work};
 use super::unexpected::Pause;
@@ -118,6 +118,9 @@ impl Engine {
         match self.connections[id].end_of_stream() {
             Some(Err(error)) if !is_satisfied && length == 0 => Err(error),
             None if !is_satisfied => {
+                if length == 0 {
+                    self.admit()?;
+                }
                 let operation =
                     Operation::notifying(Work::StreamReceive { unit }, data, options.callback);
                 let key = self.add_operation(id, operation);
@@ -176,7 +179,7 @@ impl Engine {
 
     /// A receive that has bytes already ends with those, so that none is lost.
     pub(super) fn cancel_stream_receive(&mut self, id: ConnectionId, key: Key) {
-        self.connections[id].inbox.receives.retain(|&other| other != key);
+        leave_queue(&mut self.connections[id].inbox.receives, key);
         self.end_receive(key, Err(Error::Cancelled));
     }
 

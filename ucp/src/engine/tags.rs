@@ -121,6 +121,7 @@ impl Engine {
     ) -> Result<Posted> {
         self.require(Features::TAG)?;
         let Some(place) = self.backlog.messages.find(filter) else {
+            self.admit()?;
             let order = self.next_order();
             let work = Work::Receive(Receive { filter: Some(filter), order, stage: Stage::Posted });
             let key = self.operations.insert(Operation::notifying(work, data, options.callback));

@@ -103,9 +103,12 @@ impl Engine {
 
     #[cold]
     pub(super) fn on_violation(&mut self, id: ConnectionId, Violation(what): Violation) {
-        let error = Error::PeerMisbehaved(format!("{}: {what}", self.connections[id].peer).into());
-        ucs::log_warn!("{error}");
-        self.doom(id, error);
+        let connection = &self.connections[id];
+        if !matches!(connection.state, State::Doomed(_) | State::Ended { .. }) {
+            let error = Error::PeerMisbehaved(format!("{}: {what}", connection.peer).into());
+            ucs::log_warn!("{error}");
+            self.doom(id, error);
+        }
     }
 
     /// Nothing more is sent. The connection ends when its lanes have delivered what has arrived.

@@ -7,23 +7,50 @@ use ucs::config::Size;
 use ucs::log_warn;
 
 use super::connection::Notice;
-use super::frame;
+use super::frame::{self, Violation};
+use super::headroom::Headroom;
 use super::matching::{Place, Unexpected};
 use super::{Announcement, ConnectionId, Engine};
+use crate::settings::Settings;
 
 pub(super) struct Backlog {
     pub messages: Unexpected<Waiting>,
-    /// The memory that they and unread streams take, and the most that they should.
+    /// The memory that they and unread streams take.
     pub load: usize,
+    /// `UCX_MAX_UNEXPECTED`, or less while memory is short.
     limit: usize,
+    pub overrun_limit: usize,
+    headroom: Headroom,
     /// The connections whose peers have been told to pause.
     pub paused: Vec<ConnectionId>,
     has_warned: bool,
 }
 
 impl Backlog {
-    pub(super) fn new(limit: usize) -> Self {
-        Self { messages: Unexpected::new(), load: 0, limit, paused: Vec::new(), has_warned: false }
+    pub(super) fn new(settings: &Settings) -> Self {
+        Self {
+            messages: Unexpected::new(),
+            load: 0,
+            limit: settings.unexpected_limit.0,
+            overrun_limit: settings.overrun_limit.0,
+            headroom: Headroom::default(),
+            paused: Vec::new(),
+            has_warned: false,
+        }
+    }
+
+    /// Lowers the limit to the load if there may be no memory for what comes before a pause has
+    /// taken hold.
+    fn heed_memory(&mut self) {
+        const STEP: usize = 4 << 20;
+        if self.load <= self.limit
+            && let Err(error) = self.headroom.check(self.load, STEP, 16 * STEP + self.load)
+        {
+            self.limit = self.load - 1;
+            if !mem::replace(&mut self.has_warned, true) {
+                log_warn!("senders of messages with no posted receive will pause: {error}");
+            }
+        }
     }
 }
 
@@ -121,12 +148,18 @@ impl Engine {
     /// Counts memory that is kept for what came on `id`.
     pub(super) fn charge(&mut self, id: ConnectionId, load: usize, cause: Pause) {
         self.backlog.load += load;
-        if self.backlog.load > self.backlog.limit {
-            match self.connections[id].pause {
-                None => self.pause_peer(id, cause),
-                Some(_) if cause == Pause::Messages => self.connections[id].pause = Some(cause),
-                Some(_) => {}
-            }
+        self.backlog.heed_memory();
+        if self.backlog.load <= self.backlog.limit {
+            return;
+        }
+        let connection = &mut self.connections[id];
+        let Some(pause) = &mut connection.pause else { return self.pause_peer(id, cause) };
+        if cause == Pause::Messages {
+            *pause = cause;
+        }
+        connection.overrun += load;
+        if connection.overrun > self.backlog.overrun_limit {
+            self.on_violation(id, Violation("it sent more than UCX_MAX_OVERRUN after a pause"));
         }
     }
 
@@ -142,7 +175,8 @@ impl Engine {
 
     pub(super) fn discharge(&mut self, load: usize) {
         self.backlog.load -= load;
-        if !self.backlog.paused.is_empty() && self.backlog.load <= self.backlog.limit / 4 * 3 {
+        if self.backlog.load <= self.backlog.limit / 4 * 3 {
+            self.backlog.limit = self.context.0.settings.unexpected_limit.0;
             mem::take(&mut self.backlog.paused).into_iter().for_each(|id| self.resume_peer(id));
         }
     }
@@ -164,7 +198,7 @@ impl Engine {
 
     #[cold]
     fn resume_peer(&mut self, id: ConnectionId) {
-        self.connections[id].pause = None;
+        (self.connections[id].pause, self.connections[id].overrun) = (None, 0);
         self.notify_peer(id, Notice::new(frame::RESUME, 0, [0; 2]));
         // The program may go on receiving from what it has, with no progress in between.
         if !self.is_progressing() {

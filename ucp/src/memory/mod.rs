@@ -7,5 +7,6 @@ mod registry;
 
 pub use self::key::RemoteKey;
 pub(crate) use self::key::{Native, PackedKey, Remote};
+pub(crate) use self::pages::Pages;
 pub use self::region::Region;
 pub(crate) use self::registry::{Entry, RegionCache, Regions, Storage};

@@ -6,13 +6,13 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use ucs::{OsContext, Result};
 use uct::Buffer;
 
-pub(super) struct Pages(pub Buffer);
+pub(crate) struct Pages(pub Buffer);
 
 // SAFETY: It only owns the mapping, and never touches it.
 unsafe impl Sync for Pages {}
 
 impl Pages {
-    pub(super) fn new(length: usize, fixed: Option<NonNull<u8>>) -> Result<Self> {
+    pub(crate) fn new(length: usize, fixed: Option<NonNull<u8>>) -> Result<Self> {
         let mut flags = MapFlags::PRIVATE;
         flags.set(MapFlags::FIXED_NOREPLACE, fixed.is_some());
         let wish = fixed.map_or(ptr::null_mut(), NonNull::as_ptr).cast();

@@ -13,7 +13,7 @@ pub(crate) fn worker(id: u64, host: u128, ports: Vec<Port>) -> Identity {
         context: id,
         token: [0; 2],
         name: format!("worker{id}"),
-        place: Place { host, network: 1, user: 1000 },
+        place: Place { host, network: 1, user: 1000, ..Place::default() },
         features: crate::Features::default().bits(),
         tcp_port: 4000,
         ports,

@@ -267,10 +267,14 @@ impl Selector<'_> {
                 "the peer is on another host",
             ),
             (
-                (is_for_host || is_loopback) && !here.shares_network(there),
+                is_loopback && !here.shares_network(there),
                 "the peer is in another network namespace",
             ),
-            (is_for_host && here.user != there.user, "the peer runs as another user"),
+            (
+                is_for_host && !here.shares_unix_sockets(there),
+                "the peer is in another network namespace, with no UCX_POSIX_DIR in common",
+            ),
+            (is_for_host && here.has_another_user(there), "the peer runs as another user"),
             (is_for_host && !self.is_local_socket, "no Unix socket of our user leads to the peer"),
             (
                 is_loopback != theirs.is_loopback() && !here.shares_network(there),

@@ -170,6 +170,11 @@ impl Switchboard {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 return self.set_timer(Timer::Call(link), BUSY_PAUSE);
             }
+            Err(error) if error.kind() == ErrorKind::AddrNotAvailable => Err(ucs::error!(
+                ExceedsLimit,
+                "cannot connect: no address of ours suits it, or every port of \
+                 net.ipv4.ip_local_port_range is in use"
+            )),
             socket => socket.or_cannot("connect"),
         };
         match socket.and_then(|socket| self.add_line(socket, Purpose::Call(link), Interest::WRITE))

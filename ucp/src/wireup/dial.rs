@@ -65,11 +65,11 @@ impl Switchboard {
         negotiation.confine(&self.local, spare, sockets);
         self.links[id].stage = Stage::Offering(negotiation, their_name);
 
-        let (local, remote) = (self.local.address.identity(), peer.identity());
-        let is_for_host = local.ports.iter().any(|port| port.profile.reaches(Reach::Host));
-        if is_for_host && local.place.shares_network(&remote.place) {
+        let ports = &self.local.address.identity().ports;
+        let is_for_host = ports.iter().any(|port| port.profile.reaches(Reach::Host));
+        if let Some(target) = self.local.unix_socket_of(&peer).filter(|_| is_for_host) {
             let hello = Message::Shortcut { to: credentials(&peer), link: their_name };
-            self.start_call(id, Call::new(Aim::Shortcut, hello, vec![Target::Unix(remote.worker)]));
+            self.start_call(id, Call::new(Aim::Shortcut, hello, vec![target]));
         } else {
             self.make_offer(id);
         }

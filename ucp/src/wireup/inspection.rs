@@ -19,6 +19,7 @@ use super::channel::Channel;
 use super::message::{Frame, Message};
 use super::socket::{self, Target};
 use super::switchboard::{LineId, Purpose, Switchboard, Timer};
+use crate::Pending;
 use crate::counters::{Inspection, WorkerCounters};
 
 /// How long a worker has to come to the question.
@@ -107,14 +108,20 @@ impl Switchboard {
         Ok(())
     }
 
-    pub(super) fn answer_inspector(&mut self, line: LineId, counters: Option<WorkerCounters>) {
+    pub(super) fn answer_inspector(
+        &mut self,
+        line: LineId,
+        answer: Option<(WorkerCounters, Vec<Pending>)>,
+    ) {
         if !self.lines.contains(line) {
             return;
         }
+        let (counters, pending) = answer.unzip();
         let inspection = Inspection {
             id: self.local.address.identity().worker,
             peers: self.links.iter().map(|(_, link)| link.peer.to_string()).collect(),
             counters,
+            pending: pending.unwrap_or_default(),
         };
         let answer = write_down(&inspection).and_then(|parcel| {
             self.send(line, Frame { message: Message::Inspected, parcels: vec![parcel] })

@@ -29,6 +29,7 @@ pub(super) struct Link {
     is_claimed: bool,
     /// Whether it was dialled or accepted, and so has nothing to do with the peer's other links.
     pub is_private: bool,
+    is_pinged: bool,
     control: Option<LineId>,
     /// An earlier control connection. The peer would take its end for the link's until it has
     /// heard of the change, so it lasts as long as the handshake.
@@ -89,6 +90,15 @@ impl Switchboard {
         if let Some(Link { stage: Stage::Established(waiting), .. }) = self.links.get_mut(id) {
             waiting.push_back(answer);
             if let Err(error) = self.tell(id, Message::KeyRequest { region, resource }) {
+                self.on_control_failed(id, &error);
+            }
+        }
+    }
+
+    pub(super) fn ping(&mut self, id: LinkId) {
+        if let Some(link @ Link { stage: Stage::Established(_), .. }) = self.links.get_mut(id) {
+            link.is_pinged = true;
+            if let Err(error) = self.tell(id, Message::Ping) {
                 self.on_control_failed(id, &error);
             }
         }
@@ -210,7 +220,8 @@ impl Switchboard {
     }
 
     pub(super) fn on_control_frame(&mut self, id: LinkId, mut frame: Frame) -> Result<()> {
-        match (&mut self.links[id].stage, &frame.message) {
+        let Link { stage, is_pinged, .. } = &mut self.links[id];
+        match (stage, &frame.message) {
             (Stage::Offering(negotiation, _) | Stage::Answering(negotiation), _) => {
                 let step = negotiation.on_frame(&self.local, frame);
                 self.follow(id, step);
@@ -229,6 +240,12 @@ impl Switchboard {
                     frame.parcels.pop().ok_or_else(|| ucs::Error::new(status, status.to_string()));
                 // Whoever asked may have given up.
                 let _ = waiting.pop_front().map(|answer| answer.send(key));
+                Ok(())
+            }
+            (Stage::Established(_), Message::Ping) => self.tell(id, Message::Pong),
+            (Stage::Established(_), Message::Pong) if *is_pinged => {
+                *is_pinged = false;
+                self.mailbox.post(Mail::Pong { link: id });
                 Ok(())
             }
             _ => Err(frame.message.into_error()),
@@ -323,7 +340,8 @@ impl Switchboard {
         if let Some(id) = self.find_link(worker, |link| matches!(link.stage, Stage::Queued)) {
             let Link { peer, stage, .. } = &mut self.links[id];
             *stage = Stage::Calling;
-            let targets = Target::for_link(self.local.address.identity(), peer.identity());
+            let mut targets = Vec::from_iter(self.local.unix_socket_of(peer));
+            targets.extend(Target::for_link(self.local.address.identity(), peer.identity()));
             let from = self.local.address.as_bytes().to_vec();
             let hello = Message::Hello { to: credentials(peer), from, link: id.to_bits() };
             self.start_call(id, Call::new(Aim::Link, hello, targets));
@@ -343,6 +361,7 @@ impl Switchboard {
             origin: Origin::default(),
             is_claimed: true,
             is_private: true,
+            is_pinged: false,
             control: None,
             former_control: None,
             call: None,

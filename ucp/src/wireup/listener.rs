@@ -66,8 +66,11 @@ impl Listeners {
                 result => return result.or_cannot(format_args!("listen on TCP port {port}")),
             }
         }
-        let what = format_args!("find a free port in UCX_TCP_PORT_RANGE={first}-{last}");
-        Err(Error::os(what, ErrorKind::AddrInUse))
+        let range = match last {
+            0 => "net.ipv4.ip_local_port_range".to_owned(),
+            _ => format!("UCX_TCP_PORT_RANGE={first}-{last}"),
+        };
+        Err(Error::os(format_args!("find a free port in {range}"), ErrorKind::AddrInUse))
     }
 
     fn listen_on_all(addresses: &[DeviceAddress], wish: u16) -> io::Result<Self> {

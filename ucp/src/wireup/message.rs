@@ -80,6 +80,9 @@ pub(super) enum Message {
     Inspect,
     /// Comes with a file that holds the answer.
     Inspected,
+    /// Asks whether the process runs.
+    Ping,
+    Pong,
 }
 
 /// Shows that the caller holds the callee's address.

@@ -23,6 +23,7 @@ mod calls;
 mod channel;
 mod dial;
 mod doors;
+mod folder;
 mod inspection;
 mod links;
 mod listener;
@@ -30,6 +31,7 @@ mod message;
 mod negotiation;
 mod socket;
 mod switchboard;
+mod watchdog;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
@@ -40,6 +42,7 @@ use ucs::ptr_map::Key;
 use uct::{Capabilities, Connector, Features, Parcel};
 
 pub(crate) use self::doors::Caller;
+use self::folder::Folder;
 pub use self::inspection::inspect;
 use self::listener::{Listeners, control_addresses};
 use self::negotiation::Local;
@@ -49,7 +52,7 @@ use crate::address::{Identity, Place, Port, host_name};
 use crate::counters::WorkerCounters;
 use crate::report::Rejection;
 use crate::select::Plan;
-use crate::{Address, Context, Error, Result};
+use crate::{Address, Context, Error, Pending, Result};
 
 /// Names a link.
 pub(crate) type LinkId = Key;
@@ -67,6 +70,10 @@ pub(crate) enum Mail {
     CloseExpired { link: LinkId },
     /// A client waits at one of the program's listeners.
     Caller { door: DoorId, caller: Caller },
+    /// The answer to [`Control::ping`].
+    Pong { link: LinkId },
+    /// It is time to look for stalls. The service thread sees from `receipt` whether that was done.
+    Watchdog { receipt: Arc<()> },
     /// Another process waits for [`Control::answer_inspector`].
     Inspect { line: LineId },
 }
@@ -130,17 +137,24 @@ impl Control {
             context: context.0.id,
             token: [ucs::random_u64(), ucs::random_u64()],
             name: format!("{}:{}", host_name(), std::process::id()),
-            place: Place::here(),
+            place: Place::here()?,
             features: context.0.features.bits(),
             atomics: context.0.atomics,
             tcp_port: 0,
             control_addresses: control_addresses(&ports, &context.0.settings.network_devices)?,
             ports,
         };
-        let listeners = Listeners::open(&identity, context.0.settings.port_range)?;
+        let mut listeners = Listeners::open(&identity, context.0.settings.port_range)?;
         identity.tcp_port = listeners.tcp_port;
+        let mut folder = None;
+        if let Some(path) = Some(&context.0.settings.socket_folder).filter(|it| !it.is_empty()) {
+            let (entered, socket) = Folder::enter(path, identity.place.host, worker)?;
+            identity.place.folder = Some(folder.insert(entered).id);
+            listeners.sockets.push(socket);
+        }
         let address = Address::new(identity)?;
-        let local = Arc::new(Local { context: context.clone(), address, connectors, client_id });
+        let local =
+            Arc::new(Local { context: context.clone(), address, connectors, client_id, folder });
         let mailbox = Arc::new(Mailbox::new()?);
         let switchboard = Switchboard::new(Arc::clone(&local), listeners, Arc::clone(&mailbox))?;
         let switchboard = Arc::new(Mutex::new(switchboard));
@@ -185,8 +199,13 @@ impl Control {
         lock(&self.switchboard).remove_door(door);
     }
 
-    pub(crate) fn answer_inspector(&self, line: LineId, counters: WorkerCounters) {
-        lock(&self.switchboard).answer_inspector(line, Some(counters));
+    pub(crate) fn answer_inspector(&self, line: LineId, answer: (WorkerCounters, Vec<Pending>)) {
+        lock(&self.switchboard).answer_inspector(line, Some(answer));
+    }
+
+    /// Asks for [`Mail::Pong`], which comes once the peer's service thread runs.
+    pub(crate) fn ping(&self, link: LinkId) {
+        self.with(|switchboard| switchboard.ping(link));
     }
 
     /// Keeps new endpoints off a link that the peer has finished with.

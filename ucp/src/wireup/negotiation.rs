@@ -10,7 +10,9 @@ use ucs::fork::Fd;
 use ucs::{Result, log_info};
 use uct::{Connector, Features, Parcel};
 
+use super::folder::Folder;
 use super::message::{Frame, Message, printable};
+use super::socket::Target;
 use super::{Lanes, Sockets};
 use crate::address::Port;
 use crate::select::{Pair, Plan, Selector};
@@ -22,9 +24,20 @@ pub(super) struct Local {
     pub address: Address,
     pub connectors: Vec<Result<Connector>>,
     pub client_id: Option<u64>,
+    pub folder: Option<Folder>,
 }
 
 impl Local {
+    /// The peer's Unix socket, if one is within reach.
+    pub(super) fn unix_socket_of(&self, peer: &Address) -> Option<Target> {
+        let (here, there) = (&self.address.identity().place, &peer.identity().place);
+        if here.shares_network(there) {
+            return Some(Target::Unix(peer.worker_id()));
+        }
+        let folder = self.folder.as_ref().filter(|_| here.shares_unix_sockets(there))?;
+        Some(Target::File(folder.socket_of(peer.worker_id())))
+    }
+
     fn connector(&self, pair: Pair) -> Result<&Connector> {
         self.connectors[pair.local].as_ref().map_err(Clone::clone)
     }

@@ -2,14 +2,14 @@
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::path::PathBuf;
 use std::{fmt, io};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{SockAddr, SockRef, Socket, TcpKeepalive, Type};
 use ucs::OsContext;
 use ucs::fork::Fd;
-use uct::socket::DeviceAddress;
+use uct::socket::{DeviceAddress, Keepalive};
 
 use crate::address::{Identity, Port};
 
@@ -37,19 +37,20 @@ impl Sockets {
 }
 
 /// A place where a worker listens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Target {
     /// The Unix socket of this worker. Its name is abstract, so no file is ever left behind.
     Unix(u64),
+    /// A Unix socket in `UCX_POSIX_DIR`.
+    File(PathBuf),
     Tcp(SocketAddr),
 }
 
 impl Target {
-    /// Where to try for a link to `remote`, the likeliest first.
+    /// The IP addresses to try for a link to `remote`, the likeliest first.
     pub(super) fn for_link(local: &Identity, remote: &Identity) -> Vec<Self> {
-        let unix = local.place.shares_network(&remote.place).then_some(Self::Unix(remote.worker));
         let ends = (local.ip_addresses().collect(), remote.ip_addresses().collect());
-        unix.into_iter().chain(Self::between(local, remote, ends)).collect()
+        Self::between(local, remote, ends).collect()
     }
 
     /// Where to try for the socket of a lane between two ports.
@@ -85,7 +86,7 @@ impl Target {
         let mut seen = Vec::new();
         ranked.into_iter().map(|(_, target)| target).filter(move |target| {
             !seen.contains(target) && {
-                seen.push(*target);
+                seen.push(target.clone());
                 true
             }
         })
@@ -106,7 +107,7 @@ impl Target {
     }
 
     /// Starts to connect. The socket turns writable when that has ended.
-    pub(super) fn dial(self) -> io::Result<Fd> {
+    pub(super) fn dial(&self) -> io::Result<Fd> {
         let (socket, address) = self.socket()?;
         match socket.connect(&address) {
             Err(error)
@@ -118,7 +119,7 @@ impl Target {
         }
     }
 
-    pub(super) fn listen(self) -> io::Result<Fd> {
+    pub(super) fn listen(&self) -> io::Result<Fd> {
         let (socket, address) = self.socket()?;
         if let Self::Tcp(_) = self {
             // Otherwise a narrow port range is used up by the connections of earlier runs.
@@ -130,10 +131,11 @@ impl Target {
         Ok(OwnedFd::from(socket).into())
     }
 
-    fn socket(self) -> io::Result<(Socket, SockAddr)> {
+    fn socket(&self) -> io::Result<(Socket, SockAddr)> {
         let address = match self {
             Self::Unix(worker) => SockAddr::unix(format!("\0{UNIX_PREFIX}{worker:016x}"))?,
-            Self::Tcp(address) => address.into(),
+            Self::File(path) => SockAddr::unix(path)?,
+            Self::Tcp(address) => (*address).into(),
         };
         Ok((Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?, address))
     }
@@ -143,6 +145,7 @@ impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unix(_) => f.write_str("its Unix socket"),
+            Self::File(path) => path.display().fmt(f),
             Self::Tcp(address) => address.fmt(f),
         }
     }
@@ -150,9 +153,15 @@ impl fmt::Display for Target {
 
 /// Whether `socket` can carry descriptors, and leads to a process of our own user.
 pub(super) fn is_local(socket: &Fd) -> bool {
-    is_unix(socket)
-        && rustix::net::sockopt::socket_peercred(socket)
-            .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+    let user = rustix::process::geteuid().as_raw();
+    is_unix(socket) && ucs::user_behind(socket) == Some(user) && !could_be_anybody(user)
+}
+
+/// In a user namespace, all users who have no id there are shown as one.
+fn could_be_anybody(user: u32) -> bool {
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+    let unmapped = read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534);
+    user == unmapped && !read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
 }
 
 /// Whether the peer has closed `socket`, even if what it sent first is unread.
@@ -163,21 +172,20 @@ pub(super) fn has_hung_up(socket: &Fd) -> bool {
 /// Makes a TCP socket notice a silent host within `keepalive`.
 ///
 /// Only a link gets `TCP_USER_TIMEOUT`: on a lane it would kill a live peer that is not reading.
-pub(super) fn watch_host(socket: &Fd, keepalive: Duration, is_link: bool) -> io::Result<()> {
+pub(super) fn watch_host(
+    socket: &Fd,
+    keepalive: Option<Keepalive>,
+    is_link: bool,
+) -> io::Result<()> {
     if is_unix(socket) {
         return Ok(());
     }
     let socket = SockRef::from(socket);
     socket.set_tcp_nodelay(true)?;
-    if keepalive.is_zero() || keepalive == Duration::MAX {
-        return Ok(());
-    }
-    // The kernel counts in whole seconds, up to 2^15.
-    let step = Duration::from_secs((keepalive.as_secs() / 4).clamp(1, 30_000));
-    socket.set_tcp_keepalive(
-        &TcpKeepalive::new().with_time(step).with_interval(step).with_retries(3),
-    )?;
-    socket.set_tcp_user_timeout(is_link.then_some(4 * step))
+    let Some(keepalive @ Keepalive { step }) = keepalive else { return Ok(()) };
+    let probes = TcpKeepalive::new().with_time(step).with_interval(step);
+    socket.set_tcp_keepalive(&probes.with_retries(Keepalive::STEPS - 1))?;
+    socket.set_tcp_user_timeout(is_link.then(|| keepalive.patience()))
 }
 
 fn is_unix(socket: &Fd) -> bool {

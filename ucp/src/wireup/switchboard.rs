@@ -17,6 +17,7 @@ use super::links::Link;
 use super::listener::Listeners;
 use super::message::{Frame, Message};
 use super::negotiation::Local;
+use super::watchdog::Watchdog;
 use super::{DoorId, LinkId, Mail};
 use crate::Address;
 
@@ -72,6 +73,7 @@ pub(super) enum Timer {
     Call(LinkId),
     WireUp(LinkId),
     Close(LinkId),
+    Watchdog,
 }
 
 pub(super) struct Switchboard {
@@ -85,6 +87,7 @@ pub(super) struct Switchboard {
     pub timers: Timers<Timer>,
     pub spares: HashMap<u64, LineId>,
     pub doors: HashMap<DoorId, Door>,
+    pub watchdog: Watchdog,
     next_door: DoorId,
     is_accepting: bool,
     strangers: usize,
@@ -108,6 +111,7 @@ impl Switchboard {
             timers: Timers::default(),
             spares: HashMap::new(),
             doors: HashMap::new(),
+            watchdog: Watchdog::default(),
             next_door: 0,
             is_accepting: true,
             strangers: 0,
@@ -117,6 +121,7 @@ impl Switchboard {
         for socket in listeners.sockets {
             switchboard.add_door(Door { socket, seats: None })?;
         }
+        switchboard.wind_watchdog();
         Ok(switchboard)
     }
 
@@ -136,6 +141,7 @@ impl Switchboard {
                 Timer::Call(link) => self.on_call_timer(link),
                 Timer::WireUp(link) => self.on_wire_up_timer(link),
                 Timer::Close(link) => self.mailbox.post(Mail::CloseExpired { link }),
+                Timer::Watchdog => self.on_watchdog_timer(),
             }
         }
         let descriptor = Some((self.events.as_fd().as_raw_fd(), Interest::READ));

@@ -127,6 +127,12 @@ impl<L: Lock> Guard<'_, L> {
         code()
     }
 
+    /// Whether the code that ran while it was suspended has forked, and this is the child.
+    #[inline(always)]
+    pub(super) fn is_forked(&self) -> bool {
+        !self.cell.process.is_current()
+    }
+
     pub(super) fn wake_sleepers(&mut self) {
         let sleepers = &self.cell.sleepers;
         // A waker may drop its task, whose handles need the engine.

@@ -13,7 +13,7 @@ mod wait;
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use self::builder::WorkerBuilder;
 #[cfg(feature = "tokio")]
@@ -29,7 +29,7 @@ use crate::mode::{Fits, Mode, Single};
 use crate::raw::{self, Options};
 use crate::{
     ActiveMessage, Address, ConnectionRequest, DatatypeMut, Endpoint, Features, HeldMessage,
-    Listener, Notice, Request, Result, TagFilter, TagInfo,
+    Listener, Notice, Pending, Request, Result, TagFilter, TagInfo,
 };
 
 /// Sends, receives, and serves its peers, whenever it [progresses](Self::progress).
@@ -207,6 +207,12 @@ impl<M: Mode> Worker<M> {
     /// What it and its endpoints have done so far.
     pub fn counters(&self) -> Result<WorkerCounters> {
         Ok(self.shared.peek()?.counters())
+    }
+
+    /// Its operations that have not ended, the oldest first, with what each is waiting for.
+    /// `UCX_WATCHDOG` logs the same.
+    pub fn pending(&self) -> Result<Vec<Pending>> {
+        Ok(self.shared.peek()?.pending(Duration::ZERO, usize::MAX))
     }
 
     /// Puts a [fence](Endpoint::fence) on every endpoint.

@@ -148,17 +148,25 @@ impl<M: Mode> Shared<M> {
                     #[inline(always)]
                     || self.deliver(delivery),
                 );
+                if engine.is_forked() {
+                    break;
+                }
             }
         };
         catch_unwind(AssertUnwindSafe(deliver_all))
     }
 
-    /// A round always runs to its end, so that a handler's panic loses no other message.
+    /// A round always runs to its end, so that a handler's panic loses no other message. But a
+    /// child that a handler has forked must leave the rest, and the rings, to its parent.
     #[inline(never)]
     fn finish_round(&self, mut engine: Guard<'_, M::Lock>, mut panic: Panic) -> usize {
         let count = loop {
-            while let Some(delivery) = engine.next_short_delivery() {
+            if engine.is_forked() {
+                break 0;
+            }
+            if let Some(delivery) = engine.next_short_delivery() {
                 outside::<M>(&mut engine, &mut panic, || self.deliver(delivery));
+                continue;
             }
             if let Some(count) = engine.try_leave_round() {
                 break count;
@@ -184,6 +192,9 @@ impl<M: Mode> Shared<M> {
         let count = engine.end_round();
         while let Some(upcall) = engine.next_upcall() {
             outside::<M>(engine, panic, || run(upcall));
+            if engine.is_forked() {
+                return count;
+            }
         }
         engine.leave_round();
         count

@@ -7,15 +7,14 @@ use std::any::Any;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{fmt, mem};
+use std::{fmt, mem, thread};
 
 use super::{EventSet, Interest, Signal, Timers};
 use crate::fork::{PerProcess, Process};
 use crate::logging::{self, Level};
 use crate::ptr_map::{Key, PtrMap};
-use crate::system::with_signals_blocked;
+use crate::thread::Thread;
 use crate::{Error, Result, error, lock, log_error};
 
 /// The token of the service's own signal. No key has these bits.
@@ -118,7 +117,7 @@ struct State {
     slots: PtrMap<Slot>,
     due: Vec<Key>,
     timers: Timers<Key>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
     /// The thread is leaving, and the next task needs a new service.
     ended: bool,
 }
@@ -139,11 +138,11 @@ impl Service {
         Ok(Arc::new(Self { process: Process::current(), events, signal, state, slot_removed }))
     }
 
-    fn start_thread(self: &Arc<Self>) -> Result<JoinHandle<()>> {
+    fn start_thread(self: &Arc<Self>) -> Result<Thread> {
         let service = Arc::clone(self);
-        let builder = thread::Builder::new().name("ucx-service".to_owned());
-        with_signals_blocked(|| builder.spawn(move || service.serve())).map_err(|cause| {
-            let limits = "check the limits on threads (ulimit -u) and memory (ulimit -v)";
+        Thread::spawn(c"ucx-service", move || service.serve()).map_err(|cause| {
+            let limits = "check the limits on threads (ulimit -u), memory (ulimit -v) and \
+                          mappings (vm.max_map_count)";
             error!(ExceedsLimit, "cannot start the service thread: {cause}; {limits}")
         })
     }
@@ -238,8 +237,7 @@ impl Service {
 
     fn cancel(&self, key: Key) {
         let mut state = lock(&self.state);
-        let on_service_thread = (state.thread.as_ref())
-            .is_some_and(|thread| thread.thread().id() == thread::current().id());
+        let on_service_thread = state.thread.as_ref().is_some_and(Thread::is_current);
         let task = self.check_out(&mut state, key);
         if task.is_some() {
             state.slots.remove(key);
@@ -255,7 +253,7 @@ impl Service {
         drop(state);
         if let Some(thread) = thread {
             self.signal.raise();
-            let _ = thread.join();
+            thread.join();
         }
         drop(task);
     }

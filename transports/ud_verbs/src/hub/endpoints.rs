@@ -100,6 +100,11 @@ impl Hub {
             if let flushed @ 1.. = peer.channel.poll_flushed() {
                 events.completed(id, flushed);
             }
+            if !events.is_full()
+                && let Some(number) = peer.channel.poll_silence()
+            {
+                events.silent(id, number);
+            }
             for _ in 0..TURN {
                 if !events.is_full()
                     && let Some(message) = peer.channel.poll_message(&mut self.common)

@@ -22,8 +22,8 @@ impl Hub {
         let error = match alarm {
             Alarm::LongSilence => {
                 return ucs::log_warn!(
-                    "{peer} has been silent for {LONG_SILENCE:?}: its process is stopped, or the \
-                     path is broken; UCX_UD_VERBS_TIMEOUT limits the wait"
+                    "{peer} has been silent for {LONG_SILENCE:?}: its process seems to be \
+                     stopped; UCX_UD_VERBS_TIMEOUT limits the wait"
                 );
             }
             Alarm::TimedOut => error!(

@@ -94,6 +94,8 @@ pub(crate) struct Channel {
     /// The sum of the waits that have ended in silence. Unlike the time since the peer was last
     /// heard, it does not grow while this process is stopped.
     silence: Duration,
+    /// How often the host has been told of this silence, and whether it has grown by a second since.
+    told: (u32, bool),
     /// Time-outs since the last progress, before each of which the peer was heard.
     unheeded: u8,
     has_heard: bool,
@@ -112,6 +114,7 @@ impl Channel {
             patience: Patience::default(),
             deadline: None,
             silence: Duration::ZERO,
+            told: (0, false),
             unheeded: 0,
             has_heard: false,
             must_ask: false,
@@ -152,7 +155,7 @@ impl Channel {
             Body::Report { early } => early,
         };
         self.sender.check(header.expected, early, header.credit)?;
-        (self.has_heard, self.silence) = (true, Duration::ZERO);
+        (self.has_heard, self.silence, self.told) = (true, Duration::ZERO, (0, false));
 
         if let Body::Message { sequence, id, word } = header.body {
             let is_new = self.receiver.insert(sequence, &mut common.spares, |spares| {
@@ -195,6 +198,7 @@ impl Channel {
             self.unheeded += u8::from(!self.sender.is_empty());
         } else {
             self.silence += self.interval(common);
+            self.told.1 |= self.silence.as_secs() > before.as_secs();
         }
         // A probe is small, so it passes where the path's MTU stops a repeat.
         self.must_probe = true;
@@ -267,9 +271,9 @@ impl Channel {
         })
     }
 
-    /// Whether [`Self::poll_message`] or [`Self::poll_flushed`] has something.
+    /// Whether any of the three below has something.
     pub(crate) fn has_events(&self) -> bool {
-        self.receiver.ready() > 0 || self.flushed > 0
+        self.receiver.ready() > 0 || self.flushed > 0 || self.told.1
     }
 
     pub(crate) fn poll_message(&mut self, common: &mut Common) -> Option<Message> {
@@ -279,6 +283,14 @@ impl Channel {
     /// How many flushes have been completed since the last call.
     pub(crate) fn poll_flushed(&mut self) -> u64 {
         mem::take(&mut self.flushed)
+    }
+
+    /// The number of an [`Event::Silent`](uct::Event::Silent), if one is due.
+    pub(crate) fn poll_silence(&mut self) -> Option<u32> {
+        mem::take(&mut self.told.1).then(|| {
+            self.told.0 = self.told.0.saturating_add(1);
+            self.told.0
+        })
     }
 
     fn wants_report(&self) -> bool {

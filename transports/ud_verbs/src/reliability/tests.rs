@@ -227,6 +227,23 @@ fn a_stopped_peer_is_called_slowly_and_survives() {
 }
 
 #[test]
+fn each_silence_is_counted_from_one_however_late_the_host_looks() {
+    let mut network = Network::new(0, Faults::default());
+    for _ in 0..2 {
+        network.stop(1, 60 * SECOND);
+        network.send(0, 1);
+        network.wait(30 * SECOND);
+        for number in 1..10 {
+            let channel = &mut network.sides[0].channel;
+            assert_eq!([channel.poll_silence(), channel.poll_silence()], [Some(number), None]);
+            network.wait(2 * SECOND);
+        }
+        network.settle();
+        assert_eq!(network.sides[0].channel.poll_silence(), None);
+    }
+}
+
+#[test]
 fn the_timeout_runs_from_the_oldest_message() {
     let mut network = Network::new(0, Faults { loss: 1.0, ..Faults::default() });
     network.sides[0].common.timeout = 5 * SECOND;

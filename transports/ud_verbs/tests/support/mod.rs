@@ -32,6 +32,8 @@ pub(crate) struct End {
     pub sent: u64,
     pub received: u64,
     pub completed: u64,
+    /// The number of each report of silence.
+    pub silences: Vec<u32>,
     pub failure: Option<Error>,
     /// The name that datagrams for it carry.
     pub name: u64,
@@ -109,6 +111,7 @@ impl<A> Host<A> {
                     end.received += 1;
                 }
                 Event::Completed(count) => end.completed += count,
+                Event::Silent(number) => end.silences.push(number),
                 Event::Failed(error) => end.failure = Some(error),
                 _ => panic!("{event:?}"),
             }

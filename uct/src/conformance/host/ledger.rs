@@ -85,6 +85,7 @@ impl Ledger {
                     self.promised = self.promised.max(sent);
                 }
             }
+            Event::Silent(number) => assert!(number > 0, "a silence is counted from 1"),
             Event::Failed(error) => {
                 assert!(self.may_fail, "a healthy endpoint failed: {error}");
                 assert!(!error.message().is_empty(), "a failure must say what happened");
