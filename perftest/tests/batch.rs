@@ -30,6 +30,18 @@ fn files_nest_first_outermost_and_lines_override_the_command_line() {
 }
 
 #[test]
+fn csv_keeps_its_columns_whatever_the_threads_and_sizes() {
+    let _turn = turn();
+    let lines = "one -n 1e6 -f\ntwo -T 2 -n 100\nlarge -T 3 -s 1M -n 5\n";
+    let folder = Folder::with(&[("b", lines)]);
+    let csv = folder.run("-t tag_bw -b b -w 0 -v").succeeded().stdout;
+    let columns: Vec<_> = csv.lines().map(|line| line.split(',').count()).collect();
+    assert!(columns.len() >= 4 && columns.iter().all(|&count| count == 9), "{csv}");
+    let results = folder.run("-t tag_bw -b b -w 0 --json").succeeded().results();
+    assert_eq!([&results[0]["iterations"], &results[2]["size"]], [1_000_000, 1 << 20]);
+}
+
+#[test]
 fn the_table_names_each_test_and_stays_aligned() {
     let _turn = turn();
     let plain = nested().run("-b tests -b sizes -n 10 -w 0").succeeded();

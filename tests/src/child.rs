@@ -3,8 +3,11 @@
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::{self, Command, Stdio};
+use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{
     Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid,
 };
@@ -32,6 +35,16 @@ impl Parent {
         bytes
     }
 
+    /// Waits for one message that is text.
+    pub fn receive_text(&mut self) -> String {
+        String::from_utf8(self.receive()).unwrap()
+    }
+
+    /// Whether a message has begun to come, or the other process has ended.
+    pub fn has_message(&self) -> bool {
+        poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+
     /// Waits for a worker's address.
     pub fn receive_address(&mut self) -> ucp::Address {
         ucp::Address::from_bytes(&self.receive()).unwrap()
@@ -45,25 +58,49 @@ pub struct Child {
     pub line: Parent,
 }
 
-impl Child {
-    /// Starts a child that runs `role`. The child gets here too, runs that, and exits without
-    /// dropping anything that `role` has leaked. So this must be the first thing that a test does.
-    pub fn spawn(role: impl FnOnce(&mut Parent)) -> Self {
+/// A role, for which any number of children can be started.
+pub struct Cast {
+    test: String,
+}
+
+impl Cast {
+    /// Each child gets here too, runs `role`, and exits without dropping anything that `role` has
+    /// leaked. So this must be the first thing that a test does.
+    pub fn new(role: impl FnOnce(&mut Parent)) -> Self {
         if std::env::var_os(ROLE).is_some() {
             set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
             role(&mut Parent(std::io::stdin().as_fd().try_clone_to_owned().unwrap().into()));
             process::exit(0);
         }
+        Self { test: std::thread::current().name().expect("a test's thread has its name").into() }
+    }
+
+    /// Starts one, by way of a `wrapper` such as `unshare --net`, which may be empty.
+    pub fn start(&self, wrapper: &str) -> Child {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let test = std::thread::current().name().expect("a test's thread has its name").to_owned();
-        let process = Command::new(std::env::current_exe().unwrap())
-            .args([&test, "--exact", "--nocapture"])
+        let mut words: Vec<_> = wrapper.split_whitespace().map(PathBuf::from).collect();
+        words.push(std::env::current_exe().unwrap());
+        let process = Command::new(&words[0])
+            .args(&words[1..])
+            .args([&self.test, "--exact", "--nocapture", "--include-ignored"])
             .env(ROLE, "1")
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .spawn()
             .unwrap();
-        Self { process, line: Parent(ours) }
+        Child { process, line: Parent(ours) }
+    }
+}
+
+impl Child {
+    /// Starts the one child of a [`Cast`].
+    pub fn spawn(role: impl FnOnce(&mut Parent)) -> Self {
+        Cast::new(role).start("")
+    }
+
+    /// Its process id, or its wrapper's if that forks.
+    pub fn id(&self) -> u32 {
+        self.process.id()
     }
 
     /// Stops it, and waits until all of its threads have.
@@ -86,7 +123,10 @@ impl Child {
 
     /// Waits for it to finish its role.
     pub fn join(&mut self) {
-        crate::progress_until(&[], || self.process.try_wait().unwrap().is_some());
+        crate::progress_until(&[], || {
+            std::thread::sleep(Duration::from_millis(1));
+            self.process.try_wait().unwrap().is_some()
+        });
         assert!(self.process.wait().unwrap().success(), "the child failed");
     }
 }

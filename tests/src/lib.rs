@@ -1,6 +1,10 @@
 //! What the tests share: two workers on a chosen transport, and peers in other processes.
 
+pub mod usage;
+
+mod agent;
 mod child;
+mod hosts;
 mod shapes;
 
 use std::cell::OnceCell;
@@ -9,7 +13,9 @@ use std::time::{Duration, Instant};
 use ucp::mode::Mode;
 use ucp::{Completed, Config, Context, Endpoint, Failure, Features, Request, Result, Worker};
 
-pub use crate::child::{Child, Parent};
+pub use crate::agent::Agent;
+pub use crate::child::{Cast, Child, Parent};
+pub use crate::hosts::Host;
 pub use crate::shapes::{Shape, Shaped};
 
 /// No wait in a test lasts longer. It is far above any real time, so that load cannot fail a test.
@@ -94,6 +100,20 @@ impl Setup {
     pub fn context(&self, more: &[(&str, &str)]) -> Context {
         context(&[self.settings, more].concat()).unwrap()
     }
+}
+
+/// Sends frames on the message lane, behind the back of the sender's `ucp`, and returns how many
+/// have gone: none if the connection has failed.
+pub fn inject(endpoint: &Endpoint, frames: &[(u8, u64, Vec<u8>)]) -> usize {
+    let send = |lane: ucp::raw::Transport<'_>| {
+        let has_gone = |(id, word, payload): &&(u8, u64, Vec<u8>)| {
+            let envelope = uct::Envelope { id: *id, word: *word, flags: uct::Flags::UNTRACKED };
+            lane.interface.send_short(lane.endpoint, envelope, payload) == Ok(uct::Outcome::Done)
+        };
+        frames.iter().take_while(has_gone).count()
+    };
+    // SAFETY: Nothing is under way, and nothing is left unfinished.
+    unsafe { ucp::raw::with_transport(endpoint, None, send) }.unwrap_or(0)
 }
 
 /// A context with that [`config`].

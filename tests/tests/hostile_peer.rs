@@ -3,23 +3,8 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use ucp::{Access, Error, TagFilter, raw};
-use uct::{Envelope, Event, Events, Flags, Outcome};
+use uct::{Event, Events};
 use ucx_tests::*;
-
-/// Sends frames on the message lane, behind the back of the sender's `ucp`.
-fn inject(pair: &Pair, frames: &[(u8, u64, Vec<u8>)]) {
-    let send = |lane: raw::Transport<'_>| {
-        for (id, word, payload) in frames {
-            let envelope = Envelope { id: *id, word: *word, flags: Flags::UNTRACKED };
-            assert_eq!(
-                lane.interface.send_short(lane.endpoint, envelope, payload),
-                Ok(Outcome::Done)
-            );
-        }
-    };
-    // SAFETY: Nothing is under way, and nothing is left unfinished.
-    unsafe { raw::with_transport(&pair.endpoint, None, send) }.unwrap();
-}
 
 fn quiet_pair() -> Pair {
     Pair::with(Setup::shm(), &[("LOG_LEVEL", "error")])
@@ -29,7 +14,7 @@ fn quiet_pair() -> Pair {
 fn a_violation_names_the_peer_and_the_fault() {
     let pair = quiet_pair();
     let back = pair.b().connect(pair.a.address()).unwrap();
-    inject(&pair, &[(200, 0, Vec::new())]);
+    assert_eq!(inject(&pair.endpoint, &[(200, 0, Vec::new())]), 1);
     pair.until(|| back.status().is_err());
     let expected = format!("{}: an unknown kind of frame", pair.a.address());
     assert_eq!(back.status(), Err(Error::PeerMisbehaved(expected.into())));
@@ -61,9 +46,10 @@ fn data_that_leaves_a_hole_fails_its_receive() {
     for (offsets, is_whole) in [([0, 8], true), ([0, 0], false), ([0, 4], false), ([8, 8], false)] {
         let pair = quiet_pair();
         let receive = pair.b().tag_receive(vec![0; 16], 1);
-        inject(&pair, &[(ANNOUNCEMENT, 1, bytes(&[1, 16, 0, 0]))]);
+        assert_eq!(inject(&pair.endpoint, &[(ANNOUNCEMENT, 1, bytes(&[1, 16, 0, 0]))]), 1);
         let word = u64::from_le_bytes(*intercept(&pair).first_chunk().unwrap());
-        inject(&pair, &offsets.map(|offset| (DATA, word, bytes(&[offset, u64::MAX]))));
+        let frames = offsets.map(|offset| (DATA, word, bytes(&[offset, u64::MAX])));
+        assert_eq!(inject(&pair.endpoint, &frames), frames.len());
         match finish(&[pair.b()], receive) {
             Ok(received) => assert_eq!(received.buffer, [0xff; 16], "{offsets:?}"),
             Err(failure) => assert!(!is_whole && matches!(failure.error, Error::PeerMisbehaved(_))),
@@ -90,7 +76,7 @@ proptest! {
         let region = pair.context.allocate(64, Access::all()).unwrap();
         pair.b().on_active_message(0, |message| drop(message.receive(vec![0; 16]))).unwrap();
         let posted: Vec<_> = (0..receives).map(|size| pair.b().tag_receive(vec![0; size * 8], TagFilter::masked(0, 4))).collect();
-        inject(&pair, &frames);
+        prop_assert_eq!(inject(&pair.endpoint, &frames), frames.len());
         let mut rounds = 0..50;
         pair.until(|| rounds.next().is_none());
         drop((posted, pair.b().tag_receive(vec![0; 8], TagFilter::ANY)));

@@ -46,6 +46,28 @@ fn nothing_usable_is_an_error_with_the_choices() {
 }
 
 #[test]
+fn a_plugin_that_is_left_out_is_never_opened() {
+    Child::spawn(|_| {
+        let maps = || std::fs::read_to_string("/proc/self/maps").unwrap();
+        let _context = context(&[("TLS", "^rc_verbs,ud_verbs")]).unwrap();
+        assert!(maps().contains("libuct_tcp") && !maps().contains("verbs"));
+    })
+    .join();
+}
+
+#[test]
+fn ordinary_spellings_work_and_others_show_the_syntax() {
+    for value in ["ON", "true", "y", "0", "Off"] {
+        assert!(context(&[("INSPECT", value)]).is_ok(), "{value}");
+    }
+    for value in ["12abc", "-1", "99999999999999999999G", ""] {
+        let error = refusal(&[("MAX_OVERRUN", value)]);
+        assert!(error.contains("UCX_MAX_OVERRUN") && error.contains(value), "{error}");
+        assert!(error.contains("expected"), "{error}");
+    }
+}
+
+#[test]
 fn a_bad_value_names_its_variable_in_plugins_too() {
     for (name, value) in [
         ("RNDV_THRESH", "12abc"),

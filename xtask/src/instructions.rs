@@ -1,4 +1,5 @@
-//! The instructions that a short message takes through the C library, beside a recorded count.
+//! The instructions that a short message takes through the C library, beside a recorded count, and
+//! how those of a pile of operations grow with its size.
 //!
 //! Unlike a time, the count does not depend on what else the machine is doing.
 
@@ -18,6 +19,18 @@ const KINDS: [&str; 2] = ["tag", "am"];
 /// Enough for what is done only now and then, such as returning a ring's space, to have its share.
 const MESSAGES: u64 = 16_384;
 const TOLERANCE: f64 = 0.05;
+
+const LOADS: [&str; 6] = [
+    "expected",
+    "unexpected",
+    "announced",
+    "cancelled-receives",
+    "cancelled-sends",
+    "cancelled-reads",
+];
+/// The smaller is already more than a ring holds.
+const PILES: [u64; 2] = [10_000, 100_000];
+const MOST_GROWTH: f64 = 13.0;
 
 /// For each architecture, the instructions of each kind of message.
 type Baseline = BTreeMap<String, BTreeMap<String, u64>>;
@@ -73,24 +86,44 @@ pub(crate) fn test(options: &Options) -> Result<()> {
     if options.record {
         fs::write(&path, serde_json::to_string_pretty(&baseline)? + "\n")?;
     }
+    check_growth(&stage, &tree)
+}
+
+fn check_growth(stage: &Stage, tree: &Path) -> Result<()> {
+    let program = stage.compile("gcc", &Stage::source("load.c"), tree)?;
+    for kind in LOADS {
+        let profile = stage.path(&format!("callgrind.{kind}"));
+        let [small, large] = PILES.map(|pile| {
+            total(&program, (kind, pile), &format!("{pile} are done over shm"), &profile)
+        });
+        let growth = large? as f64 / small? as f64;
+        println!("{kind}: ten times the operations take {growth:.1} times the instructions");
+        ensure!(growth < MOST_GROWTH, "that is too much; the profile is {}", profile.display());
+    }
     Ok(())
 }
 
 /// The instructions for one message, sent and received.
 fn count(program: &Path, kind: &str, profile: &Path) -> Result<u64> {
+    let proof = format!("{MESSAGES} messages arrived over shm and shm");
+    let total = total(program, (kind, MESSAGES), &proof, profile)?;
+    let has_sends = fs::read_to_string(profile)?.contains(&format!("ucp_{kind}_send_nbx"));
+    ensure!(has_sends, "callgrind has not seen the sends");
+    Ok((total + MESSAGES / 2) / MESSAGES)
+}
+
+/// The instructions that `program` has counted, which must print `proof`.
+fn total(program: &Path, (kind, count): (&str, u64), proof: &str, profile: &Path) -> Result<u64> {
     let mut command = Command::new("valgrind");
     // The caller's settings or libraries would change what is counted.
     command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     command.env("UCX_TLS", "shm").env("UCX_NET_DEVICES", "lo");
     command.args(["--tool=callgrind", "--collect-atstart=no", "--dump-instr=yes"]);
     command.args(["--fair-sched=yes", &format!("--callgrind-out-file={}", profile.display())]);
-    command.arg(program).args([kind, &MESSAGES.to_string()]);
-    let proof = format!("{MESSAGES} messages arrived over shm and shm");
-    Running::start(command)?.expect(true, &[&proof])?;
+    command.arg(program).args([kind, &count.to_string()]);
+    Running::start(command)?.expect(true, &[proof])?;
 
     let text = fs::read_to_string(profile)?;
     let total = text.lines().find_map(|line| line.strip_prefix("totals: "));
-    let total: u64 = total.context("callgrind has written no total")?.trim().parse()?;
-    ensure!(text.contains(&format!("ucp_{kind}_send_nbx")), "callgrind has not seen the sends");
-    Ok((total + MESSAGES / 2) / MESSAGES)
+    Ok(total.context("callgrind has written no total")?.trim().parse()?)
 }

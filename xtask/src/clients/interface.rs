@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::stage::{Stage, TRANSPORTS};
+use super::stage::{Stage, TRANSPORTS, proof};
 use crate::header::Header;
 use crate::process::{Running, output, root};
 
@@ -155,6 +155,14 @@ pub(super) fn bad_input_is_refused(stage: &Stage) -> Result<()> {
         "all were refused",
     ];
     Running::start(ours)?.expect(true, &phrases)
+}
+
+pub(super) fn faults_are_survived(stage: &Stage) -> Result<()> {
+    let program = stage.compile("gcc", &Stage::source("faults.c"), &stage.ucx(""))?;
+    TRANSPORTS.into_iter().try_for_each(|transport| {
+        let phrases = [&proof(transport), "ulimit -n", "every fault was survived"];
+        stage.start(&program, "", transport)?.expect(true, &phrases)
+    })
 }
 
 fn under_valgrind(program: &std::path::Path) -> Command {

@@ -28,12 +28,13 @@ pub(crate) struct Options {
 
 type Scenario = fn(&Stage) -> Result<()>;
 
-const SCENARIOS: [(&str, Scenario); 13] = [
+const SCENARIOS: [(&str, Scenario); 14] = [
     ("layouts, constants and prototypes are UCX's", interface::matches_ucx),
     ("the exports are the interface and no more", interface::exports_the_interface),
     ("docs/compatibility.md lists each function", interface::is_documented),
     ("the request rules hold on both libraries", interface::request_rules_hold),
     ("bad input is refused", interface::bad_input_is_refused),
+    ("a C program survives faults", interface::faults_are_survived),
     ("the installed tools find their plugins", tools::ours_find_their_plugins),
     ("UCX's examples, built on our tree", tools::examples),
     ("ucx_perftest and ucx_info", tools::perftest_and_info),

@@ -12,9 +12,10 @@ type Scenario = fn(&Hosts) -> Result<()>;
 
 pub(crate) fn test() -> Result<()> {
     let (tools, examples) = (build_tools()?, crate::examples::build()?);
-    let scenarios: [(&str, Scenario); 8] = [
+    let scenarios: [(&str, Scenario); 9] = [
         ("the shared link is found with no settings", finds_the_shared_link),
         ("IPv6 alone is enough", works_over_ipv6),
+        ("so is a link-local address, or ::1", works_with_lesser_addresses),
         ("loopback alone is refused with the reason", explains_no_route),
         ("a cut link fails the endpoint", notices_a_cut_link),
         ("large messages are striped over two rails", stripes_over_two_rails),
@@ -54,6 +55,21 @@ fn works_over_ipv6(hosts: &Hosts) -> Result<()> {
     server.expect(true, &[])
 }
 
+fn works_with_lesser_addresses(hosts: &Hosts) -> Result<()> {
+    hosts.add_addresses("fe80::", "/64 nodad")?;
+    let (server, client) = hosts.benchmark("fe80::1%link0 -t tag_lat -n 1000 -V", &[])?;
+    client.expect(true, &["link0", "Final:"])?;
+    server.expect(true, &[])?;
+
+    hosts.ip(SERVER, "address delete 127.0.0.1/8 dev lo")?;
+    let settings = [("UCX_TLS", "tcp"), ("UCX_NET_DEVICES", "lo")];
+    let mut server = hosts.start(SERVER, &hosts.perftest, "--listen", &settings)?;
+    server.await_phrase("Waiting")?;
+    let client = hosts.start(SERVER, &hosts.perftest, "::1 -t tag_lat -n 1000 -V", &settings)?;
+    client.expect(true, &["tcp/lo", "Final:"])?;
+    server.expect(true, &[])
+}
+
 fn explains_no_route(hosts: &Hosts) -> Result<()> {
     hosts.add_addresses("10.77.0.", "/24")?;
     let (server, client) = hosts.benchmark("10.77.0.1 -t tag_lat", &[("UCX_NET_DEVICES", "lo")])?;
@@ -64,7 +80,7 @@ fn explains_no_route(hosts: &Hosts) -> Result<()> {
 fn notices_a_cut_link(hosts: &Hosts) -> Result<()> {
     hosts.add_addresses("10.77.0.", "/24")?;
     let (server, mut client) =
-        hosts.benchmark("10.77.0.1 -t tag_lat -n 0", &[("UCX_KEEPALIVE_INTERVAL", "4s")])?;
+        hosts.benchmark("10.77.0.1 -t tag_lat -n 0", &[("UCX_KEEPALIVE_INTERVAL", "5s")])?;
     client.await_phrase("[thread 0]")?;
     hosts.ip(SERVER, "link set link0 down")?;
     client.expect(false, &["lost the connection"])?;

@@ -13,7 +13,7 @@ pub(super) const CLIENT: usize = 1;
 /// Each namespace lasts as long as an idle process in it, so nothing is left behind.
 pub(super) struct Hosts {
     keepers: [Running; 2],
-    perftest: PathBuf,
+    pub perftest: PathBuf,
     pub examples: PathBuf,
 }
 

@@ -50,7 +50,9 @@ fn copies_what_it_cannot_pin(bench: &Bench<'_>) -> Result<()> {
     let settings = format!("TEST_TRANSPORT={} {}", bench.transport, with_lockable(8 << 20));
     let program = bench.programs.tests_in("tests/tests/pinned_memory.rs")?[0];
     let phrases = ["will copy what it cannot register", "ulimit -l", "1 passed"];
-    bench.run(&settings, program, "::named")?.expect(true, &phrases).map(drop)
+    bench.run(&settings, program, "::named")?.expect(true, &phrases)?;
+    let settings = format!("{} {}", bench.only_ours(), with_lockable(8 << 20));
+    bench.verify(&settings, "-t tag_bw -s 64M -n 1 -O 1 --user-memory").map(drop)
 }
 
 fn carries_open_mpi(bench: &Bench<'_>) -> Result<()> {

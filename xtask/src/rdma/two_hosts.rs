@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::bench::{BOTH, Bench, RC, ROW, Scenario, UD, count_of, with_lockable};
+use super::machine::Job;
 
 pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "chosen with no settings", transports: RC, run: is_chosen },
@@ -13,6 +14,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "gives way to tcp, and says why", transports: RC, run: gives_way },
     Scenario { name: "5% loss with reordering", transports: UD, run: survives_loss },
     Scenario { name: "a stopped peer", transports: BOTH, run: waits_for_a_stopped_peer },
+    Scenario { name: "RoCE alone is cut", transports: BOTH, run: notices_a_broken_path },
     Scenario { name: "RoCE alone is cut, with a time-out", transports: UD, run: times_out },
     Scenario { name: "a path that drops long packets", transports: UD, run: notices_a_small_mtu },
     Scenario { name: "a failed completion", transports: UD, run: explains_a_failed_send },
@@ -20,7 +22,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
 ];
 
 /// The least that there is, so that no scenario waits long for a control connection's end.
-const KEEPALIVE: &str = "UCX_KEEPALIVE_INTERVAL=4s";
+const KEEPALIVE: &str = "UCX_KEEPALIVE_INTERVAL=5s";
 
 /// A `u32` filter for RoCE v2, which is UDP to this port.
 const ROCE: &str = "match ip protocol 17 0xff match ip dport 4791 0xffff";
@@ -77,9 +79,21 @@ fn times_out(bench: &Bench<'_>) -> Result<()> {
     let settings = format!("{} UCX_UD_VERBS_TIMEOUT=5s", bench.only_ours());
     let (server, client) = bench.endless(&settings)?;
     let _netem = Netem::on(bench, ROCE, "loss 100%")?;
-    // The side that gives up first takes the other with it.
+    expect_reason([client, server], "silent for UCX_UD_VERBS_TIMEOUT=5s")
+}
+
+fn notices_a_broken_path(bench: &Bench<'_>) -> Result<()> {
+    let (server, client) = bench.endless(&format!("{} {KEEPALIVE}", bench.only_ours()))?;
+    let _netem = Netem::on(bench, ROCE, "loss 100%")?;
+    let is_datagram = bench.transport == UD[0];
+    let reason = if is_datagram { "the path is broken" } else { "IBV_WC_RETRY_EXC_ERR" };
+    expect_reason([client, server], reason)
+}
+
+/// The side that gives up first takes the other with it.
+fn expect_reason([client, server]: [Job<'_>; 2], reason: &str) -> Result<()> {
     let outputs = client.expect(false, &[])? + &server.expect(false, &[])?;
-    ensure!(outputs.contains("silent for UCX_UD_VERBS_TIMEOUT=5s"), "no reason in:\n{outputs}");
+    ensure!(outputs.contains(reason), "no '{reason}' in:\n{outputs}");
     Ok(())
 }
 

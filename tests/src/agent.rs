@@ -1,0 +1,157 @@
+//! A child with one worker and one endpoint, which does as it is told.
+
+use ucp::{Address, Config, Context, Endpoint, Listener, Result, Worker};
+
+use crate::{Cast, Child, Parent, assert_pattern, far_off, pattern, progress_until, wait};
+
+/// The parent's handle to it. Each command gets one line as its answer, which is an error's text
+/// if there was one.
+///
+/// | Command | Does | Answers |
+/// |---|---|---|
+/// | `listen ADDRESS`, `dial ADDRESS`, `accept` | as the API does | nothing, or the lanes |
+/// | `swap SIZE` | sends a message and checks the peer's | `intact` |
+/// | `flood`, `drain` | sends, or receives, until that fails | |
+/// | `write SIZE`, `read SIZE` | one half of a stream | `intact` |
+/// | `watch` | progresses until the endpoint fails | |
+/// | `id` | | its process id, as it sees that |
+pub struct Agent {
+    /// Its process.
+    pub child: Child,
+    /// Its worker's address.
+    pub address: Address,
+}
+
+impl Agent {
+    /// This must be the first thing that a test does.
+    pub fn cast() -> Cast {
+        Cast::new(serve)
+    }
+
+    /// Starts one whose only settings are `settings`, as `NAME=VALUE` words. `USER=` sets its user.
+    pub fn start(cast: &Cast, wrapper: &str, settings: &str) -> Self {
+        let mut child = cast.start(wrapper);
+        child.line.send(settings.as_bytes());
+        Self { address: child.line.receive_address(), child }
+    }
+
+    /// Gives a command without waiting.
+    pub fn tell(&mut self, command: &str) {
+        self.child.line.send(command.as_bytes());
+    }
+
+    /// Waits for the answer to the oldest command.
+    pub fn answer(&mut self) -> String {
+        self.child.line.receive_text()
+    }
+
+    /// Both of those.
+    pub fn ask(&mut self, command: &str) -> String {
+        self.tell(command);
+        self.answer()
+    }
+
+    /// Connects it to a worker, and returns its lanes or its error.
+    pub fn connect(&mut self, address: &Address) -> String {
+        self.tell("connect");
+        self.child.line.send(address.as_bytes());
+        self.answer()
+    }
+
+    /// Connects the two, checks that messages pass both ways, and returns the first one's lanes.
+    #[track_caller]
+    pub fn join(&mut self, other: &mut Self) -> String {
+        let lanes = self.connect(&other.address);
+        assert_eq!(lanes.split('/').count(), other.connect(&self.address).split('/').count());
+        self.converse(other);
+        lanes
+    }
+
+    /// Checks that small and large messages pass both ways.
+    #[track_caller]
+    pub fn converse(&mut self, other: &mut Self) {
+        for command in ["swap 8", "swap 1048576"] {
+            other.tell(command);
+            assert_eq!([self.ask(command), other.answer()], ["intact", "intact"]);
+        }
+    }
+}
+
+struct State {
+    worker: Worker,
+    listener: Option<Listener>,
+    endpoint: Option<Endpoint>,
+}
+
+fn serve(parent: &mut Parent) {
+    let mut config = Config::default();
+    for setting in parent.receive_text().split_whitespace() {
+        match setting.split_once('=').unwrap() {
+            // SAFETY: It has no preconditions.
+            ("USER", user) => assert_eq!(unsafe { libc::setuid(user.parse().unwrap()) }, 0),
+            (name, value) => _ = config.set(name, value),
+        }
+    }
+    let worker = Context::builder().config(config).build().unwrap().worker().unwrap();
+    parent.send(worker.address().as_bytes());
+    let mut state = State { worker, listener: None, endpoint: None };
+    loop {
+        let command = parent.receive_text();
+        let answer = state.obey(&command, parent).unwrap_or_else(|error| error.to_string());
+        parent.send(answer.as_bytes());
+    }
+}
+
+impl State {
+    fn obey(&mut self, command: &str, parent: &mut Parent) -> Result<String> {
+        let (verb, argument) = command.split_once(' ').unwrap_or((command, ""));
+        let endpoint = match verb {
+            "id" => return Ok(std::process::id().to_string()),
+            "listen" => {
+                self.listener = Some(self.worker.listen(argument.parse().unwrap())?);
+                return Ok(String::new());
+            }
+            "connect" => self.worker.connect(&parent.receive_address())?,
+            "dial" => self.worker.dial(argument.parse().unwrap())?,
+            "accept" => {
+                self.worker.accept(self.listener.as_ref().unwrap().next_blocking(far_off())?)?
+            }
+            _ => return self.move_data(verb, argument.parse().unwrap_or(8 << 20)),
+        };
+        let lanes = self.endpoint.insert(endpoint).report()?.lanes.into_iter();
+        let lanes = lanes.map(|lane| format!("{}/{}", lane.transport, lane.device));
+        Ok(lanes.collect::<Vec<_>>().join(" "))
+    }
+
+    fn move_data(&self, verb: &str, size: usize) -> Result<String> {
+        let (worker, endpoint) = (&self.worker, self.endpoint.as_ref().unwrap());
+        // A receive that has matched nothing belongs to no peer, and would outlast this one.
+        let receive = || -> Result<()> {
+            let mut receive = worker.tag_receive(vec![0; size], 1);
+            progress_until(&[worker], || receive.test() || endpoint.status().is_err());
+            if !receive.test() {
+                endpoint.status()?;
+            }
+            assert_pattern(&receive.wait()?.buffer, 1);
+            Ok(())
+        };
+        match verb {
+            "swap" => {
+                let send = endpoint.tag_send(pattern(1, size), 1);
+                receive()?;
+                wait(send)?;
+            }
+            "flood" => loop {
+                wait(endpoint.tag_send(pattern(1, size), 1))?;
+            },
+            "drain" => loop {
+                receive()?;
+            },
+            "write" => drop(wait(endpoint.stream_send(pattern(2, size)))?),
+            "read" => assert_pattern(&wait(endpoint.stream_receive_all(vec![0; size]))?.buffer, 2),
+            "watch" => _ = wait(endpoint.peer_closed())?,
+            _ => panic!("there is no command {verb}"),
+        }
+        Ok("intact".to_owned())
+    }
+}

@@ -1,0 +1,90 @@
+//! Hosts that are network namespaces. Making them needs root, iproute2, nftables and `nsenter`.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::process::Command;
+
+use rustix::thread::{UnshareFlags, unshare_unsafe};
+
+/// A network namespace, which lasts as long as this and the processes in it.
+pub struct Host(File);
+
+impl Host {
+    /// One that has only loopback.
+    pub fn new() -> Self {
+        let make = || {
+            // SAFETY: This flag concerns no descriptor table.
+            unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("this test needs root");
+            File::open("/proc/thread-self/ns/net").unwrap()
+        };
+        let host = Self(std::thread::spawn(make).join().unwrap());
+        host.run("ip link set lo up");
+        host
+    }
+
+    /// Two, with a link `linkN` in the subnet `10.77.N.0/24` for each `N` below `links`.
+    pub fn pair(links: usize) -> [Self; 2] {
+        let hosts = [Self::new(), Self::new()];
+        for link in 0..links {
+            hosts[0].link(&format!("link{link}"), &hosts[1], &format!("link{link}"));
+            for (number, host) in (1..).zip(&hosts) {
+                host.run(&format!("ip address add 10.77.{link}.{number}/24 dev link{link}"));
+            }
+        }
+        for (host, link) in hosts.iter().flat_map(|host| (0..links).map(move |link| (host, link))) {
+            host.await_link(&format!("link{link}"));
+        }
+        hosts
+    }
+
+    /// Joins it to `other` with a pair of devices.
+    pub fn link(&self, ours: &str, other: &Self, theirs: &str) {
+        let place = other.path();
+        self.run(&format!("ip link add {ours} up type veth peer name {theirs} netns {place}"));
+        other.run(&format!("ip link set {theirs} up"));
+    }
+
+    /// The kernel takes up to a second to call a link up.
+    pub fn await_link(&self, name: &str) {
+        let is_up = || self.run(&format!("ip link show {name}")).contains("state UP");
+        crate::progress_until(&[], is_up);
+    }
+
+    /// Drops, without a word, the packets that come in and match an nftables expression.
+    pub fn drop_incoming(&self, packets: &str) {
+        self.run(&format!(
+            "nft add table inet cut ; \
+             add chain inet cut in {{ type filter hook input priority 0 ; }} ; \
+             add rule inet cut in {packets} drop"
+        ));
+    }
+
+    /// Undoes that.
+    pub fn heal(&self) {
+        self.run("nft flush ruleset");
+    }
+
+    /// Runs a command there, which must succeed, and returns what it prints.
+    pub fn run(&self, command: &str) -> String {
+        let line = format!("{} {command}", self.wrapper());
+        let mut words = line.split_whitespace();
+        let output = Command::new(words.next().unwrap()).args(words).output().unwrap();
+        assert!(output.status.success(), "{command}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// What [starts a child](crate::Cast::start) there.
+    pub fn wrapper(&self) -> String {
+        format!("nsenter --net={}", self.path())
+    }
+
+    fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+}
+
+impl Default for Host {
+    fn default() -> Self {
+        Self::new()
+    }
+}

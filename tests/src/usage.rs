@@ -1,0 +1,59 @@
+//! What this process has of each resource. It means something only in a [`Child`](crate::Child),
+//! where no other test runs.
+
+use std::collections::HashSet;
+use std::fs;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::time::{ClockId, clock_gettime};
+
+/// The open descriptors.
+pub fn descriptors() -> usize {
+    // One of them reads the list.
+    fs::read_dir("/proc/self/fd").unwrap().count() - 1
+}
+
+/// The files of shared memory that are mapped.
+pub fn shared_mappings() -> usize {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let shared = maps.lines().filter(|line| line.contains("memfd:"));
+    shared.map(|line| line.split_whitespace().nth(4)).collect::<HashSet<_>>().len()
+}
+
+/// The bytes that `malloc` has handed out, to plugins too.
+pub fn heap() -> usize {
+    // SAFETY: It has no preconditions.
+    let heap = unsafe { libc::mallinfo2() };
+    heap.uordblks + heap.hblkhd
+}
+
+/// A size in `/proc/self/status`, such as `VmRSS`, in bytes.
+pub fn memory(name: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let size = status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(1));
+    size.unwrap().parse::<usize>().unwrap() << 10
+}
+
+/// The processor time of all threads so far.
+pub fn processor_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
+}
+
+/// Lowers a limit of this process until it is dropped.
+pub struct Limit(Resource, Rlimit);
+
+impl Limit {
+    /// Sets the soft limit.
+    pub fn new(resource: Resource, most: usize) -> Self {
+        let earlier = getrlimit(resource);
+        setrlimit(resource, Rlimit { current: Some(most as u64), ..earlier }).unwrap();
+        Self(resource, earlier)
+    }
+}
+
+impl Drop for Limit {
+    fn drop(&mut self) {
+        setrlimit(self.0, self.1).unwrap();
+    }
+}

@@ -1,0 +1,198 @@
+//! Peers in other namespaces, under other users, and with odd addresses.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use ucx_tests::*;
+
+const READING: &str = "RNDV_SCHEME=get_zcopy";
+
+fn files_in(folder: impl AsRef<Path>) -> usize {
+    fs::read_dir(folder).unwrap().count()
+}
+
+#[test]
+#[ignore = "needs root"]
+fn each_namespace_leaves_the_best_lanes_that_work() {
+    let (cast, host) = (Agent::cast(), Host::new());
+    let start =
+        |flags| Agent::start(&cast, &format!("{} unshare {flags}", host.wrapper()), READING);
+    for (flags, lanes) in [
+        ("--ipc --uts --mount", "shm/memory cma/memory"),
+        ("--pid --fork --kill-child --mount-proc", "shm/memory"),
+        ("--pid --fork --kill-child", "shm/memory"),
+        ("--map-root-user", "shm/memory"),
+        ("--map-user=1234", "shm/memory"),
+        // With no id of its own, it cannot tell its user from any other.
+        ("--user", "tcp/lo"),
+    ] {
+        let [mut a, mut b, mut outside] = [flags, flags, ""].map(start);
+        assert_eq!(a.join(&mut b), lanes, "{flags}");
+        if flags.contains("--pid") {
+            assert_eq!([a.ask("id"), b.ask("id")], ["1", "1"]);
+        }
+        assert_eq!(outside.join(&mut a), lanes, "{flags} and none");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_common_folder_brings_shared_memory_across_network_namespaces() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let [common, other] = [0, 1].map(|_| tempfile::tempdir().unwrap());
+    let start = |host: usize, folder: &Path, more: &str| {
+        let settings = format!("POSIX_DIR={} {more}", folder.display());
+        Agent::start(&cast, &hosts[host].wrapper(), &settings)
+    };
+    let [mut a, mut b] = [0, 1].map(|host| start(host, common.path(), "TLS=posix"));
+    assert_eq!(a.join(&mut b), "shm/memory");
+    let error = a.connect(&start(1, other.path(), "").address);
+    assert!(error.contains("with no UCX_POSIX_DIR in common"), "{error}");
+    assert_eq!(start(0, common.path(), "").join(&mut start(1, other.path(), "")), "tcp/link0");
+
+    let [mut server, mut client] = [0, 1].map(|host| start(host, common.path(), "TLS=posix,tcp"));
+    server.ask("listen 10.77.0.1:13337");
+    server.tell("accept");
+    assert_eq!([client.ask("dial 10.77.0.1:13337"), server.answer()], ["shm/memory"; 2]);
+    client.converse(&mut server);
+
+    // The next start removes the sockets of the killed, and nothing else.
+    drop((a, b, client));
+    fs::write(common.path().join("ucx-rs-notes"), "").unwrap();
+    assert_eq!(files_in(&common), 5);
+    let worker = context(&[("POSIX_DIR", common.path().to_str().unwrap())]).unwrap().worker();
+    assert_eq!(files_in(&common), 3);
+    drop(worker);
+    assert_eq!(files_in(&common), 2);
+}
+
+#[test]
+fn a_folder_that_cannot_be_used_is_an_error_that_names_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let deep = folder.path().join("x".repeat(100));
+    fs::create_dir(&deep).unwrap();
+    for path in ["/no/such/folder", "/proc/self/status", deep.to_str().unwrap()] {
+        let error = context(&[("POSIX_DIR", path)]).unwrap().worker().unwrap_err().to_string();
+        assert!(error.starts_with(&format!("cannot listen in UCX_POSIX_DIR={path}: ")), "{error}");
+    }
+}
+
+/// The second is in a user namespace, where its address does not give it away.
+#[test]
+#[ignore = "needs root"]
+fn another_user_cannot_attach_over_shared_memory() {
+    let (cast, host) = (Agent::cast(), Host::new());
+    let start = |wrapper: &str, settings: &str| {
+        Agent::start(&cast, &format!("{} {wrapper}", host.wrapper()), settings)
+    };
+    let mut owner = start("", "USER=4242");
+    for (wrapper, settings) in [("", "USER=4243"), ("unshare --map-user=4242", "")] {
+        assert_eq!(start(wrapper, settings).join(&mut owner), "tcp/lo");
+        let error = start(wrapper, &format!("{settings} TLS=sm")).connect(&owner.address);
+        assert!(error.contains("another user") || error.contains("of our user"), "{error}");
+    }
+    assert!(start("", "USER=4242").join(&mut owner).starts_with("shm/memory"));
+}
+
+/// `/dev/shm` and `/tmp` are new and tiny, and each child's mounts can be seen under `/proc`.
+#[test]
+#[ignore = "needs root"]
+fn a_full_dev_shm_does_no_harm_and_a_kill_leaves_nothing_behind() {
+    let (cast, host) = (Agent::cast(), Host::new());
+    let script = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    let text = "#!/bin/sh -e\nmount -t tmpfs -o size=1M none /dev/shm\n\
+                head -c 1M /dev/zero >/dev/shm/full\nmount -t tmpfs none /tmp\nexec \"$@\"\n";
+    fs::write(&script, text).unwrap();
+    fs::set_permissions(&script, fs::Permissions::from_mode(0o700)).unwrap();
+    let wrapper = format!("{} unshare --mount --ipc sh -e {}", host.wrapper(), script.display());
+    let keeper = Agent::start(&cast, &wrapper, "");
+    let inside = format!("nsenter --net --mount --ipc --target {}", keeper.child.id());
+    let traces = || {
+        let files = host.run(&format!("{inside} find /dev/shm /tmp"));
+        let sockets = host.run("ss -Haxt exclude time-wait").lines().count();
+        (files, host.run(&format!("{inside} ipcs")), sockets)
+    };
+    let at_rest = traces();
+
+    for is_set_up in [false, true] {
+        let [mut a, mut b] = [0, 1].map(|_| Agent::start(&cast, &inside, ""));
+        if is_set_up {
+            assert!(a.join(&mut b).starts_with("shm/memory"));
+            a.tell("flood");
+            b.tell("drain");
+        } else {
+            b.child.stop();
+            a.tell("connect");
+            a.child.line.send(b.address.as_bytes());
+        }
+        idle(&[]);
+        assert_ne!(traces(), at_rest);
+        drop((a, b));
+        progress_until(&[], || traces() == at_rest);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn every_kind_of_ipv6_host_connects() {
+    let cast = Agent::cast();
+    let lone = Host::new();
+    lone.run("ip address delete 127.0.0.1/8 dev lo");
+    let [mut a, mut b] = [0, 1].map(|_| Agent::start(&cast, &lone.wrapper(), "TLS=tcp"));
+    assert_eq!(a.join(&mut b), "tcp/lo");
+
+    for addresses in [["fe80::1/64", "fe80::2/64"], ["10.77.0.1/24 fd77::1/64", "fd77::2/64"]] {
+        let hosts = Host::pair(0);
+        // The two ends of the link get different indices.
+        hosts[0].link("spare0", &hosts[0], "spare1");
+        hosts[0].link("link0", &hosts[1], "link0");
+        for (host, addresses) in hosts.iter().zip(addresses) {
+            for address in addresses.split(' ') {
+                host.run(&format!("ip address add {address} dev link0 nodad"));
+            }
+            host.await_link("link0");
+        }
+        for order in [[0, 1], [1, 0]] {
+            let [mut a, mut b] = order.map(|host| Agent::start(&cast, &hosts[host].wrapper(), ""));
+            assert_eq!(a.join(&mut b), "tcp/link0", "{addresses:?}");
+        }
+    }
+}
+
+/// The server's host takes nothing but one port, which it forwards to the listener's.
+#[test]
+#[ignore = "needs root"]
+fn a_listener_behind_a_forwarder_needs_only_that_port() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    hosts[0].drop_incoming("iifname link0 meta l4proto tcp ct status ! dnat");
+    hosts[0].run(
+        "nft add table ip door ; add chain ip door in { type nat hook prerouting priority 0 ; } ; \
+         add rule ip door in tcp dport 80 redirect to :13337",
+    );
+    let [mut server, mut client] =
+        hosts.each_ref().map(|it| Agent::start(&cast, &it.wrapper(), ""));
+    server.ask("listen 0.0.0.0:13337");
+    server.tell("accept");
+    assert_eq!([client.ask("dial 10.77.0.1:80"), server.answer()], ["tcp/link0"; 2]);
+    client.converse(&mut server);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn running_out_of_ports_names_the_range_and_passes() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let [mut a, mut b] = hosts.each_ref().map(|host| Agent::start(&cast, &host.wrapper(), ""));
+    let set_range = |last: u16| {
+        let script = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&script, format!("40000 {last}")).unwrap();
+        let (from, to) = (script.path().display(), "/proc/sys/net/ipv4/ip_local_port_range");
+        hosts[0].run(&format!("dd status=none if={from} of={to}"));
+    };
+    // The control connection takes the one port, and the lane finds none.
+    set_range(40000);
+    let error = a.connect(&b.address);
+    assert!(error.contains("net.ipv4.ip_local_port_range"), "{error}");
+    set_range(40100);
+    assert_eq!(a.join(&mut b), "tcp/link0");
+}

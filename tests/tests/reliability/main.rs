@@ -1,0 +1,12 @@
+//! The promises of `docs/reliability.md`, under faults. `cargo xtask fault-test` runs the tests that
+//! are ignored here.
+
+mod access;
+mod containers;
+mod endings;
+mod guest;
+mod limits;
+mod odd_buffers;
+mod running_out;
+mod stalls;
+mod times;

@@ -1,0 +1,148 @@
+//! How soon a death or a cut is reported, and that a slow peer is not taken for dead.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use ucx_tests::*;
+
+const SECOND: Duration = Duration::from_secs(1);
+const SHORTEST: &str = "KEEPALIVE_INTERVAL=5s";
+
+fn agents(cast: &Cast, hosts: &[Host; 2], settings: &str) -> [Agent; 2] {
+    hosts.each_ref().map(|host| Agent::start(cast, &host.wrapper(), settings))
+}
+
+/// Each is to fail within `limit` of the fault, and one of them with `reason`.
+#[track_caller]
+fn expect_failures(agents: &mut [Agent], fault: impl FnOnce(), limit: Duration, reason: &str) {
+    fault();
+    let start = Instant::now();
+    let errors: Vec<_> = agents.iter_mut().map(Agent::answer).collect();
+    let time = start.elapsed();
+    println!("after {time:.3?}: {errors:?}");
+    assert!(errors.iter().all(|error| error.starts_with("lost the connection")), "{errors:?}");
+    assert!(errors.iter().any(|error| error.contains(reason)), "{errors:?}");
+    assert!(time < limit, "it took {time:?}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_killed_peer_is_reported_within_a_second() {
+    let (cast, host) = (Agent::cast(), Host::new());
+    for settings in ["TLS=posix", "TLS=sm RNDV_SCHEME=get_zcopy", "TLS=tcp"] {
+        for (ours, theirs) in [("watch", "watch"), ("flood", "drain"), ("drain", "flood")] {
+            let [mut a, mut b] = [0, 1].map(|_| Agent::start(&cast, &host.wrapper(), settings));
+            a.join(&mut b);
+            a.tell(ours);
+            b.tell(theirs);
+            sleep(SECOND / 10);
+            expect_failures(&mut [a], || b.child.kill(), SECOND, "");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_idle_cut_link_is_reported_within_the_default_time() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let [mut a, mut b] = agents(&cast, &hosts, "");
+    a.join(&mut b);
+    a.tell("watch");
+    b.tell("watch");
+    let cut = || hosts.iter().for_each(|host| host.drop_incoming("iifname link0"));
+    expect_failures(&mut [a, b], cut, 20 * SECOND, "silent for UCX_KEEPALIVE_INTERVAL");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_link_that_is_cut_one_way_under_load_is_reported() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let [mut a, mut b] = agents(&cast, &hosts, SHORTEST);
+    a.join(&mut b);
+    a.tell("flood");
+    b.tell("drain");
+    let cut = || hosts[0].drop_incoming("iifname link0");
+    expect_failures(&mut [a, b], cut, 5 * SECOND, "silent for UCX_KEEPALIVE_INTERVAL");
+}
+
+/// The receiver's own kernel would notice too, so only the sender has the shorter time.
+#[test]
+#[ignore = "needs root"]
+fn the_rail_without_the_control_connection_is_watched_too() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(2));
+    let mut a = Agent::start(&cast, &hosts[0].wrapper(), "");
+    let mut b = Agent::start(&cast, &hosts[1].wrapper(), "KEEPALIVE_INTERVAL=inf");
+    assert_eq!(a.join(&mut b), "tcp/link0 tcp/link1");
+    let has_one_socket = |link: &usize| {
+        hosts[0].run(&format!("ss -Htn state established src 10.77.{link}.1")).lines().count() == 1
+    };
+    let rail = (0..2).find(has_one_socket).unwrap();
+    a.tell("flood");
+    b.tell("drain");
+    let cut = || hosts.iter().for_each(|host| host.drop_incoming(&format!("iifname link{rail}")));
+    expect_failures(&mut [a, b], cut, 20 * SECOND, "its tcp lane was silent");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_lane_that_is_cut_behind_a_full_window_is_reported() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let [mut a, mut b] = agents(&cast, &hosts, SHORTEST);
+    a.join(&mut b);
+    a.tell("write 67108864");
+    let mut ports = None;
+    progress_until(&[], || {
+        let sockets = hosts[0].run("ss -Htno state established");
+        let stalled = sockets.lines().find(|line| line.contains("persist"));
+        let port = |line: &str, field| {
+            line.split_whitespace().nth(field).unwrap().rsplit(':').next().unwrap().to_owned()
+        };
+        ports =
+            stalled.map(|line| format!("tcp dport {} tcp sport {}", port(line, 2), port(line, 3)));
+        ports.is_some()
+    });
+    let cut = || hosts[0].drop_incoming(&ports.unwrap());
+    expect_failures(&mut [a], cut, 5 * SECOND, "its tcp lane was silent");
+}
+
+/// Both with a full window, for five times the keepalive time.
+#[test]
+#[ignore = "needs root"]
+fn a_peer_that_is_stopped_or_computes_is_not_taken_for_dead() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let mut pairs = [0, 1].map(|_| agents(&cast, &hosts, SHORTEST));
+    pairs.iter_mut().for_each(|[a, b]| drop(a.join(b)));
+    pairs[0][1].child.stop();
+    pairs.iter_mut().for_each(|[a, _]| a.tell("write 67108864"));
+    sleep(25 * SECOND);
+    pairs[0][1].child.resume();
+    for [a, b] in &mut pairs {
+        assert!(!a.child.line.has_message(), "the window never filled: {}", a.answer());
+        assert_eq!([b.ask("read 67108864"), a.answer()], ["intact", "intact"]);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_short_outage_harms_nothing() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let [mut a, mut b] = agents(&cast, &hosts, "");
+    a.join(&mut b);
+    hosts[1].drop_incoming("iifname link0");
+    a.tell("write 67108864");
+    b.tell("read 67108864");
+    sleep(6 * SECOND);
+    hosts[1].heal();
+    assert_eq!([a.answer(), b.answer()], ["intact", "intact"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_host_that_drops_everything_costs_the_connect_time_out() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let [mut a, b] = agents(&cast, &hosts, "CONNECT_TIMEOUT=1s");
+    hosts[1].drop_incoming("iifname link0");
+    for error in [a.connect(&b.address), a.ask("dial 10.77.0.2:13337")] {
+        assert!(error.ends_with("(UCX_CONNECT_TIMEOUT is 1s)"), "{error}");
+    }
+}
