@@ -3,6 +3,7 @@
 mod clients;
 mod compare;
 mod examples;
+mod faults;
 mod header;
 mod hosts;
 mod install;
@@ -32,8 +33,8 @@ enum Task {
     /// Measure this library beside UCX on this machine, and print Markdown tables. Needs two idle
     /// CPUs, iproute2 and util-linux; gcc for the MPI part; and micromamba for what is not given.
     Compare(compare::Options),
-    /// Count the instructions of a short message, and fail on a rise of more than 5%. Needs gcc and
-    /// valgrind.
+    /// Count the instructions of a short message, and fail on a rise of more than 5%, or if
+    /// ten times the load takes much more than ten times as many. Needs gcc and valgrind.
     InstructionTest(instructions::Options),
     /// Run the example programs.
     ExampleTest,
@@ -41,6 +42,14 @@ enum Task {
     PluginTest,
     /// Run benchmarks between two network namespaces. Needs iproute2, unshare and nsenter.
     HostTest,
+    /// Test cut links, containers, other users and sizes above 4 GiB. Needs root, iproute2,
+    /// nftables, util-linux and 9 GiB of memory.
+    FaultTest,
+    /// Run checked traffic among processes that are killed, stopped and cut off. Needs root,
+    /// iproute2, nftables and util-linux.
+    ChaosTest(faults::Chaos),
+    /// Run the tests that span processes under valgrind.
+    ValgrindTest,
     /// Test the RDMA transports on this host's device, or else on Soft-RoCE in a guest, and then
     /// between two guests. Fetches what it needs with Debian's apt.
     RdmaTest(rdma::Test),
@@ -64,6 +73,9 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::ExampleTest => examples::test()?,
         Task::PluginTest => plugin::test()?,
         Task::HostTest => hosts::test()?,
+        Task::FaultTest => faults::test()?,
+        Task::ChaosTest(options) => faults::chaos(options)?,
+        Task::ValgrindTest => faults::valgrind()?,
         Task::LoomTest => loom::test()?,
         Task::Scale(options) => scale::measure(&options)?,
         Task::RdmaTest(arguments) => rdma::test(&arguments)?,

@@ -1,0 +1,199 @@
+//! Five processes on five hosts run mixed, checked traffic while they are killed, stopped and cut off.
+//!
+//! This file is the conductor, and `cargo xtask chaos-test` runs it. The seed decides the faults and
+//! each node's operations, but not how the kernel interleaves them.
+
+mod books;
+mod node;
+mod payload;
+mod peer;
+mod receiver;
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use tempfile::TempDir;
+use ucx_tests::*;
+
+/// The nodes of one group have a `UCX_POSIX_DIR` in common, and the others use tcp.
+const GROUPS: [usize; 5] = [0, 1, 0, 0, 1];
+/// The first so many nodes are never killed, and close nothing by force.
+const SURVIVORS: usize = 2;
+const KEEPALIVE: Duration = Duration::from_secs(5);
+
+/// How much more heap and resident memory a node may have at rest than it had at its first rest.
+const HEAP_SLACK: usize = 2 << 20;
+const RESIDENT_SLACK: usize = 32 << 20;
+
+fn setting(name: &str) -> u64 {
+    std::env::var(name).expect("run this with cargo xtask chaos-test").parse().unwrap()
+}
+
+#[test]
+#[ignore = "needs root"]
+fn chaos() {
+    let cast = Cast::new(node::run);
+    let (seed, kills) = (setting("CHAOS_SEED"), setting("CHAOS_KILLS"));
+    let end = Instant::now() + Duration::from_secs(setting("CHAOS_SECONDS"));
+    let mut stage = Stage::new(cast, seed);
+    let untouched = stage.rest();
+    stage.play(|_| sleep(Duration::from_secs(2)));
+    let warm = stage.rest();
+
+    let (mut killed, mut earlier) = (0, warm.clone());
+    while killed < kills || Instant::now() < end {
+        let batch = (kills - killed).min(100);
+        match batch {
+            0 => stage.play(|_| sleep(Duration::from_secs(60).min(end - Instant::now()))),
+            _ => stage.play(|stage| stage.make_trouble(batch)),
+        }
+        killed += batch;
+        let now = stage.rest();
+        println!("after {killed} kills: {now:?}");
+        for (node, now) in now.iter().enumerate() {
+            // With its first mapped message, a worker makes one region that it keeps.
+            assert_eq!(now.handles, untouched[node].handles.map(|it| it + 1), "node {node}");
+            assert!(now.heap < warm[node].heap + HEAP_SLACK, "node {node} had {:?}", warm[node]);
+            assert!(now.resident < warm[node].resident + RESIDENT_SLACK, "{:?}", warm[node]);
+            assert!(now.received > earlier[node].received + 100, "node {node} has stalled");
+        }
+        earlier = now;
+    }
+    println!("{}", books::audit(&stage.folder.path().join("books")));
+}
+
+/// What a node has when all of its connections are closed.
+#[derive(Clone, Debug)]
+struct Rest {
+    /// Descriptors, and mappings of shared memory.
+    handles: [usize; 2],
+    heap: usize,
+    resident: usize,
+    /// The messages that it has checked so far.
+    received: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fault {
+    Stopped,
+    Cut,
+}
+
+struct Stage {
+    nodes: Vec<(Child, Vec<u8>)>,
+    /// What ails each node, and until when.
+    faults: [Option<(Fault, Instant)>; GROUPS.len()],
+    hosts: Vec<Host>,
+    _switch: Host,
+    folder: TempDir,
+    cast: Cast,
+    random: Rng,
+}
+
+impl Stage {
+    fn new(cast: Cast, seed: u64) -> Self {
+        let switch = Host::new();
+        switch.run("ip link add name switch up type bridge");
+        let plug_in = |node: usize| {
+            let host = Host::new();
+            switch.link(&format!("port{node}"), &host, "link0");
+            switch.run(&format!("ip link set port{node} master switch"));
+            host.run(&format!("ip address add 10.77.0.{}/24 dev link0", node + 1));
+            host
+        };
+        let hosts: Vec<_> = (0..GROUPS.len()).map(plug_in).collect();
+        hosts.iter().for_each(|host| host.await_link("link0"));
+        let (folder, random) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
+        let (nodes, faults) = Default::default();
+        let mut stage = Self { nodes, faults, hosts, _switch: switch, folder, cast, random };
+        stage.nodes = (0..GROUPS.len()).map(|node| stage.start(node)).collect();
+        stage
+    }
+
+    fn start(&mut self, node: usize) -> (Child, Vec<u8>) {
+        let mut child = self.cast.start(&self.hosts[node].wrapper());
+        let folder = self.folder.path().display();
+        child.line.send(format!("{node} {} {folder}", self.random.u64(..)).as_bytes());
+        let card = child.line.receive();
+        (child, card)
+    }
+
+    /// Tells `listener` how to reach `node`.
+    fn introduce(&mut self, node: usize, listener: usize) {
+        if node != listener {
+            let card = self.nodes[node].1.clone();
+            self.nodes[listener].0.line.send(&card);
+        }
+    }
+
+    fn play(&mut self, meanwhile: impl FnOnce(&mut Self)) {
+        for (node, listener) in
+            (0..GROUPS.len()).flat_map(|a| (0..GROUPS.len()).map(move |b| (a, b)))
+        {
+            self.introduce(node, listener);
+        }
+        meanwhile(self);
+    }
+
+    fn make_trouble(&mut self, mut kills: u64) {
+        while kills > 0 || self.faults.iter().any(Option::is_some) {
+            sleep(Duration::from_millis(self.random.u64(..100)));
+            for node in 0..GROUPS.len() {
+                match self.faults[node].take_if(|(_, end)| *end < Instant::now()) {
+                    Some((Fault::Stopped, _)) => self.nodes[node].0.resume(),
+                    Some((Fault::Cut, _)) => self.hosts[node].heal(),
+                    None => {}
+                }
+            }
+            // Some faults outlast the keepalive time.
+            let (node, is_long) = (self.random.usize(..GROUPS.len()), self.random.u8(..12) == 0);
+            let time =
+                self.random.u64(..500) + if is_long { KEEPALIVE.as_millis() as u64 } else { 0 };
+            let end = Instant::now() + Duration::from_millis(time);
+            match self.random.u8(..10) {
+                _ if kills == 0 => {}
+                ..2 if self.faults[node].is_some() => {}
+                0 => {
+                    self.nodes[node].0.stop();
+                    self.faults[node] = Some((Fault::Stopped, end));
+                }
+                1 => {
+                    self.hosts[node].drop_incoming("iifname link0");
+                    self.faults[node] = Some((Fault::Cut, end));
+                }
+                _ if node < SURVIVORS => {}
+                _ => {
+                    self.restart(node);
+                    kills -= 1;
+                }
+            }
+        }
+    }
+
+    fn restart(&mut self, node: usize) {
+        assert!(!self.nodes[node].0.line.has_message(), "node {node} has ended by itself");
+        self.nodes[node].0.kill();
+        self.faults[node].take_if(|(fault, _)| *fault == Fault::Stopped);
+        self.nodes[node] = self.start(node);
+        for other in 0..GROUPS.len() {
+            self.introduce(node, other);
+            self.introduce(other, node);
+        }
+    }
+
+    /// Has every node close its endpoints, and then returns what the survivors still hold.
+    fn rest(&mut self) -> Vec<Rest> {
+        let mut ask_all = |command: &[u8]| -> Vec<String> {
+            self.nodes.iter_mut().for_each(|(child, _)| child.line.send(command));
+            self.nodes.iter_mut().map(|(child, _)| child.line.receive_text()).collect()
+        };
+        ask_all(b"close");
+        let parse = |text: &String| {
+            let numbers: Vec<_> = text.split(' ').map(|it| it.parse().unwrap()).collect();
+            let [descriptors, mappings, heap, resident, received] = numbers[..] else { panic!() };
+            Rest { handles: [descriptors, mappings], heap, resident, received }
+        };
+        ask_all(b"measure")[..SURVIVORS].iter().map(parse).collect()
+    }
+}

@@ -1,0 +1,88 @@
+//! The tests of faults that `cargo test` leaves out, the chaos test, and the run under valgrind.
+
+use std::hash::{BuildHasher, RandomState};
+use std::process::{Command, Stdio};
+
+use anyhow::{Result, ensure};
+
+use crate::process::root;
+
+/// The choices for a chaos test.
+#[derive(clap::Args)]
+pub(crate) struct Chaos {
+    /// Decides the faults and the operations [default: a new one, which is printed].
+    #[arg(long)]
+    seed: Option<u64>,
+    /// How many processes are killed, among the other faults.
+    #[arg(long, default_value_t = 100)]
+    kills: u64,
+    /// After the kills, go on without faults until this many minutes have passed.
+    #[arg(long, default_value_t = 0)]
+    minutes: u64,
+}
+
+pub(crate) fn test() -> Result<()> {
+    // Those of times mostly wait, and must not be held up by the others.
+    run(tests("reliability", &["--ignored", "--nocapture", "--test-threads=8", "times::"]))?;
+    run(tests("reliability", &["--ignored", "--skip", "times::"]))
+}
+
+pub(crate) fn chaos(Chaos { seed, kills, minutes }: Chaos) -> Result<()> {
+    let seed = seed.unwrap_or_else(|| RandomState::new().hash_one(0));
+    println!("cargo xtask chaos-test --seed {seed} --kills {kills} --minutes {minutes}");
+    let mut command = tests("chaos", &["--ignored", "--nocapture"]);
+    let settings = [("CHAOS_SEED", seed), ("CHAOS_KILLS", kills), ("CHAOS_SECONDS", 60 * minutes)];
+    command.envs(settings.map(|(name, value)| (name, value.to_string())));
+    run(command)
+}
+
+/// The children run under it too, but one that is killed cannot fail its test. So each process
+/// writes a log, and all of those must be empty.
+pub(crate) fn valgrind() -> Result<()> {
+    let logs = crate::process::target_folder()?.join("valgrind");
+    let _ = std::fs::remove_dir_all(&logs);
+    std::fs::create_dir(&logs)?;
+    let runner = format!(
+        "target.'cfg(unix)'.runner=['valgrind', '--quiet', '--fair-sched=yes', \
+         '--trace-children=yes', '--log-file={}/%p']",
+        logs.display()
+    );
+    for (program, filter) in
+        [("processes", ""), ("reliability", "endings::"), ("reliability", "access::")]
+    {
+        let mut command = cargo_test(&["--config", &runner, "--test", program]);
+        command.args([filter, "--skip", "::named"]);
+        run(command)?;
+    }
+    let mut count = 0;
+    for log in std::fs::read_dir(&logs)? {
+        let text = std::fs::read_to_string(log?.path())?;
+        ensure!(text.is_empty(), "valgrind has found something:\n{text}");
+        count += 1;
+    }
+    ensure!(count > 3, "valgrind has followed no child");
+    println!("ok: valgrind found nothing in {count} processes");
+    Ok(())
+}
+
+fn tests(program: &str, arguments: &[&str]) -> Command {
+    let mut command = cargo_test(&["--test", program]);
+    command.args(arguments);
+    command
+}
+
+/// The whole workspace is named so that the build is that of `cargo test --workspace`.
+fn cargo_test(flags: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO"));
+    command.current_dir(root()).args(["test", "--locked", "--workspace"]).args(flags).arg("--");
+    command
+}
+
+/// Some tests must run, and all pass.
+fn run(mut command: Command) -> Result<()> {
+    let ended = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output()?;
+    let text = String::from_utf8_lossy(&ended.stdout);
+    print!("{text}");
+    ensure!(ended.status.success() && !text.contains("ok. 0 passed"), "{command:?} failed");
+    Ok(())
+}
