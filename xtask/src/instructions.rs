@@ -28,9 +28,9 @@ const LOADS: [&str; 6] = [
     "cancelled-sends",
     "cancelled-reads",
 ];
-/// The smaller is already more than a ring holds.
 const PILES: [u64; 2] = [10_000, 100_000];
-const MOST_GROWTH: f64 = 13.0;
+/// The ring takes much of the smaller pile at once, and only the rest pays for a queue.
+const MOST_GROWTH: f64 = 14.0;
 
 /// For each architecture, the instructions of each kind of message.
 type Baseline = BTreeMap<String, BTreeMap<String, u64>>;

@@ -113,6 +113,8 @@ impl Receiver {
             tools.books.note("got", id, session.sum);
         }
         self.streams.retain(|_, (_, seen)| !is_over(*seen));
+        self.sessions.shrink_to_fit();
+        self.streams.shrink_to_fit();
     }
 
     /// Ends every receive.

@@ -271,18 +271,21 @@ pub unsafe extern "C" fn ucp_request_query(
 }
 
 /// Ends a tagged receive that has matched nothing with UCS_ERR_CANCELED, and calls its callback.
-/// Any other operation goes on.
+/// A matched one goes on.
+///
+/// Difference: It also cancels a stream receive, an operation that is still queued, and a large or
+/// synchronous send that has not been matched.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void) {
     entry("ucp_request_cancel", || {
         let (worker, request) = (Worker::enter(worker)?, Request::given(request)?);
-        if let (UCS_INPROGRESS, Kind::Tag, Some(token)) =
-            ((*request).status.load(Ordering::Relaxed), (*request).kind, (*request).token)
-        {
+        let status = (*request).status.load(Ordering::Relaxed);
+        let (UCS_INPROGRESS, Some(token)) = (status, (*request).token) else { return Ok(()) };
+        if !matches!((*request).kind, Kind::Tag) {
+            raw::cancel(&worker.inner, token)?;
+        } else if raw::withdraw(&worker.inner, token)? {
             // Also from a callback, the request has ended when this returns.
-            if raw::withdraw(&worker.inner, token)? {
-                worker.calling_back(|_| on_end(request.cast(), Err(Error::Cancelled)));
-            }
+            worker.calling_back(|_| on_end(request.cast(), Err(Error::Cancelled)));
         }
         Ok(())
     });
