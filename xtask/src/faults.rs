@@ -44,7 +44,8 @@ pub(crate) fn valgrind() -> Result<()> {
     std::fs::create_dir(&logs)?;
     let runner = format!(
         "target.'cfg(unix)'.runner=['valgrind', '--quiet', '--fair-sched=yes', \
-         '--trace-children=yes', '--log-file={}/%p']",
+         '--trace-children=yes', '--suppressions={}', '--log-file={}/%p']",
+        root().join("tests/valgrind.supp").display(),
         logs.display()
     );
     for (program, filter) in
