@@ -44,7 +44,10 @@ pub(super) fn parse<'a>(
     let mut lines = Vec::new();
     let mut applies = true;
     for (number, line) in (1..).zip(text.lines().map(str::trim)) {
-        let invalid = |reason| error!(InvalidParam, "{path}:{number}: {reason} in {line:.80}");
+        let invalid = |reason| {
+            let line = line.replace('\t', " ").replace(char::is_control, "?");
+            error!(InvalidParam, "{path}:{number}: {reason} in {line:.80}")
+        };
         if is_blank_or_comment(line) {
             continue;
         }
@@ -149,6 +152,12 @@ mod tests {
             let error = read(&format!("# note\n\n{line}")).unwrap_err().to_string();
             assert!(error.starts_with("f:3: expected") && error.ends_with(line), "{error}");
         }
+    }
+
+    #[test]
+    fn a_syntax_error_repeats_no_control_character() {
+        let error = read("UCX_TLS\ttcp\u{1b}[2J\0").unwrap_err();
+        assert_eq!(error.message(), "f:1: expected NAME=value in UCX_TLS tcp?[2J?");
     }
 
     proptest! {
