@@ -140,11 +140,14 @@ impl List {
         let list = text.strip_prefix('^');
         let items = list.unwrap_or(text).split(',').map(str::trim).filter(|item| !item.is_empty());
         let items: Vec<_> = items.map(str::to_owned).collect();
-        if items.iter().any(|item| item == "all") {
+        if items.iter().any(|item| item.eq_ignore_ascii_case("all")) {
             return Err("'all' must stand alone".to_owned());
         }
         if items.iter().any(|item| item.starts_with('^')) {
             return Err("^ goes once, before the whole list".to_owned());
+        }
+        if let Some(item) = items.iter().find(|item| item.contains(char::is_control)) {
+            return Err(format!("{item:?} is not a name"));
         }
         Ok(Self { negated: list.is_some(), items })
     }
@@ -174,6 +177,14 @@ mod tests {
     use super::*;
 
     const HERE: [&str; 5] = ["cma", "rc_verbs", "self", "shm", "tcp"];
+
+    #[test]
+    fn an_item_is_a_name() {
+        for value in ["ALL,", "^All", "tcp\nshm", "\u{1b}[2J"] {
+            assert!(Transports::parse(value).is_err() && Devices::parse(value).is_err(), "{value}");
+        }
+        assert_eq!(Transports::parse("tcp,\n\tshm").unwrap().to_string(), "tcp,shm");
+    }
 
     #[test]
     fn transports_follow_aliases_and_negation() {
