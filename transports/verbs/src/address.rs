@@ -107,7 +107,8 @@ impl PortAddress {
         let best = pairs.filter(|(ours, theirs)| ours.can_reach(theirs)).max_by_key(|(a, b)| {
             // Addresses that start alike are the likeliest to share a subnet.
             let common = (a.bits.to_bits() ^ b.bits.to_bits()).leading_zeros();
-            (a.family(), common, a.bits.min(b.bits), a.bits.max(b.bits))
+            // The peer has `a` and `b` the other way round, and on InfiniBand their families may differ.
+            (a.family().min(b.family()), common, a.bits.min(b.bits), a.bits.max(b.bits), a.version)
         });
         best.ok_or_else(|| {
             ucs::error!(Unreachable, "none of our GIDs ({self}) suits the peer's ({peer})")
@@ -172,4 +173,16 @@ impl Display for Gid {
         };
         write!(formatter, "{version} {} at index {}", self.bits.to_canonical(), self.index)
     }
+}
+
+#[test]
+fn both_sides_pair_infiniband_gids_of_mixed_scope_alike() {
+    let port = |ips: &[&str]| {
+        let gid = |ip: &&str| Gid { bits: ip.parse().unwrap(), version: 0, index: 0 };
+        let gids = ips.iter().map(gid).collect();
+        PortAddress { lid: 1, mtu: 3, partition: 0x7fff, is_global: false, gids }
+    };
+    let (ours, theirs) = (port(&["fec0::1", "fe80::1"]), port(&["fe80::2"]));
+    let (near, far) = ours.pair_with(&theirs).unwrap();
+    assert_eq!(theirs.pair_with(&ours).unwrap(), (far, near));
 }
