@@ -11,6 +11,8 @@ use crate::host;
 use crate::payload::{Geometry, Segments};
 
 pub(crate) const MAX_SEGMENTS: usize = 1 << 16;
+/// A sweep has at most every power of two.
+const MAX_SIZES: usize = usize::BITS as usize;
 const MAX_WINDOW: u64 = 1 << 16;
 const MAX_HEADER: usize = 1 << 16;
 const MAX_THREADS: u64 = 1024;
@@ -102,6 +104,14 @@ impl Parameters {
         }
         if let Some(header) = self.header.filter(|&header| header > MAX_HEADER) {
             return Err(error!(InvalidParam, "-H {header} is above the limit of {MAX_HEADER}"));
+        }
+        let (sizes, segments) = (self.sizes.len(), self.segments.len());
+        if sizes > MAX_SIZES || segments > MAX_SEGMENTS {
+            return Err(error!(
+                InvalidParam,
+                "{sizes} sizes of {segments} segments are above the limits of {MAX_SIZES} and \
+                 {MAX_SEGMENTS}"
+            ));
         }
         if let Some(length) = self.segments.iter().find(|&&length| stride > 0 && length > stride) {
             return Err(error!(InvalidParam, "-i {stride} is less than a segment of {length}"));
@@ -223,5 +233,15 @@ impl Side {
 impl fmt::Display for Side {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.pad(if *self == Self::Client { "client" } else { "server" })
+    }
+}
+
+#[test]
+fn a_request_has_no_more_sizes_or_segments_than_flags_can_give() {
+    let valid = crate::arguments::tests::parameters("-t tag_bw -s 0");
+    for (sizes, segments) in [(MAX_SIZES + 1, 0), (1, MAX_SEGMENTS + 1)] {
+        let long =
+            Parameters { sizes: vec![0; sizes], segments: vec![0; segments], ..valid.clone() };
+        assert!(long.validate().unwrap_err().message().contains("above the limits"));
     }
 }
