@@ -86,6 +86,8 @@ fn a_syntax_error_gives_file_and_line_before_any_test_starts() {
         ("x -b inner", "-b applies to the whole run"),
         ("x -t get --", "'--'"),
         ("x\0y -t get", "is not text"),
+        ("-\u{1b}[2J", "expected a name before -?[2J"),
+        ("x -s 1\u{9b}2J", "'1?2J'"),
         ("x -s 8", "no test is named"),
     ] {
         let inner = format!("good -t get\r\n\r\n# note\r\n{line}\r\n");

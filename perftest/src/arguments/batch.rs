@@ -23,7 +23,7 @@ pub(crate) struct Batch {
     files: Vec<BatchFile>,
 }
 
-struct BatchFile {
+pub(super) struct BatchFile {
     title: String,
     /// At least one.
     lines: Vec<Line>,
@@ -57,9 +57,16 @@ struct LineSyntax {
 
 impl Batch {
     /// Reads the files, and fails on any error of syntax. `arguments` came from `command_line`.
-    pub(crate) fn read(arguments: &Arguments, mut command_line: Vec<OsString>) -> Result<Self> {
+    pub(crate) fn read(arguments: &Arguments, command_line: Vec<OsString>) -> Result<Self> {
         let files = arguments.batch_files.iter().map(PathBuf::as_path).map(BatchFile::read);
-        let files = files.collect::<Result<Vec<_>>>()?;
+        Self::new(arguments, command_line, files.collect::<Result<_>>()?)
+    }
+
+    pub(super) fn new(
+        arguments: &Arguments,
+        mut command_line: Vec<OsString>,
+        files: Vec<BatchFile>,
+    ) -> Result<Self> {
         let lacking = files.iter().map(|file| file.lines.iter().find(|it| it.flags.test.is_none()));
         if let (None, Some(lines)) = (arguments.flags.test, lacking.collect::<Option<Vec<_>>>()) {
             let origins: Vec<_> = lines.iter().map(|line| line.origin.as_str()).collect();
@@ -131,7 +138,11 @@ impl BatchFile {
         if bytes.len() as u64 > LARGEST_FILE {
             return Err(error!(InvalidParam, "{shown} is over 1 MiB, too large for a batch file"));
         }
-        let text = ucs::config::decode(&bytes);
+        Self::parse(path, &bytes)
+    }
+
+    pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
+        let (shown, text) = (path.display(), ucs::config::decode(bytes));
         let lines = (1..).zip(text.lines());
         let lines = lines.filter_map(|(at, text)| Line::parse(format!("{shown}:{at}"), text));
         let lines = lines.collect::<Result<Vec<_>>>()?;
@@ -157,7 +168,9 @@ impl Line {
         };
         Some(match flags {
             Ok(LineSyntax { flags }) => Ok(Self { origin, name, words, flags }),
-            Err(reason) => Err(error!(InvalidParam, "{origin}: {reason}")),
+            Err(reason) => {
+                Err(error!(InvalidParam, "{origin}: {}", reason.replace(char::is_control, "?")))
+            }
         })
     }
 }
