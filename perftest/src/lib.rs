@@ -26,3 +26,6 @@ mod report;
 mod selection;
 mod server;
 mod session;
+
+#[cfg(fuzzing)]
+pub use crate::{arguments::fuzz::fuzz_batch, control::fuzz::fuzz_control};

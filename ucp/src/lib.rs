@@ -55,6 +55,8 @@ mod discovery;
 mod endpoint;
 mod engine;
 mod error;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod held;
 mod listener;
 mod memory;
@@ -88,3 +90,12 @@ pub use crate::pending::{Awaited, Pending};
 pub use crate::request::{Completed, Failure, Request};
 pub use crate::tag::{TagFilter, TagInfo};
 pub use crate::worker::{Alarm, Worker, WorkerBuilder};
+
+#[cfg(fuzzing)]
+pub use crate::{
+    engine::fuzz::fuzz_frames,
+    fuzz::{
+        address::fuzz_address, keys::fuzz_keys, parcels::fuzz_parcels, settings::fuzz_settings,
+    },
+    wireup::fuzz::fuzz_wireup,
+};

@@ -23,6 +23,9 @@ pub use system::{library_folder, random_u64, user_behind};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+#[cfg(fuzzing)]
+pub use crate::config::fuzz::{fuzz_file, fuzz_values};
+
 /// Locks in spite of poisoning: no lock in this crate is held while its data is inconsistent and
 /// foreign code runs.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -18,6 +18,8 @@ pub mod transport;
 mod capabilities;
 mod copy;
 mod event;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod memory;
 mod operation;
 mod plugin;
@@ -31,3 +33,6 @@ pub use plugin::{
     Connector, Domain, Endpoint, Interface, Offer, Origin, Plugin, Registration, RemoteKey,
 };
 pub use ucs::{self, Error, Result, Status};
+
+#[cfg(fuzzing)]
+pub use crate::fuzz::fuzz_filters;

@@ -4,6 +4,7 @@ mod clients;
 mod compare;
 mod examples;
 mod faults;
+mod fuzz;
 mod header;
 mod hosts;
 mod install;
@@ -59,6 +60,8 @@ enum Task {
     VerbsLayoutTest,
     /// Check the shared-memory transport and the mailbox under loom.
     LoomTest,
+    /// Fuzz the parsers. Needs the nightly toolchain, cargo-fuzz and g++.
+    Fuzz(fuzz::Options),
     /// Measure what idle peers cost, and an all-to-all on too few processors, beside UCX. Needs
     /// gcc, iproute2 and unshare.
     Scale(scale::Options),
@@ -77,6 +80,7 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::ChaosTest(options) => faults::chaos(options)?,
         Task::ValgrindTest => faults::valgrind()?,
         Task::LoomTest => loom::test()?,
+        Task::Fuzz(options) => fuzz::run(&options)?,
         Task::Scale(options) => scale::measure(&options)?,
         Task::RdmaTest(arguments) => rdma::test(&arguments)?,
         Task::RdmaRun(arguments) => return rdma::run(arguments),

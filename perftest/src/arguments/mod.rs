@@ -2,6 +2,8 @@
 #![forbid(unsafe_code)]
 
 pub(crate) mod batch;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod test_flags;
 pub(crate) mod values;
 

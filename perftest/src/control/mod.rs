@@ -7,6 +7,8 @@
 //! server skips to the next `Request`, and the client to the `Begun` that answers it.
 #![forbid(unsafe_code)]
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 pub(crate) mod network;
 pub(crate) mod own_peer;
 pub(crate) mod relay;

@@ -13,7 +13,7 @@ use crate::console;
 use crate::parameters::Side;
 
 /// Each side's first bytes. The last is the version of all that follows.
-const GREETING: &[u8; 16] = b"ucx-rs perftest\x03";
+pub(super) const GREETING: &[u8; 16] = b"ucx-rs perftest\x03";
 
 /// The time allowed for connecting, and again for the greeting.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -127,7 +127,7 @@ impl Listener {
 }
 
 /// The other end of a connection, until it has greeted.
-struct Caller {
+pub(super) struct Caller {
     socket: Socket,
     address: SocketAddr,
     deadline: Instant,
@@ -135,13 +135,13 @@ struct Caller {
 }
 
 impl Caller {
-    fn new(socket: Socket, mut address: SocketAddr) -> Self {
+    pub(super) fn new(socket: Socket, mut address: SocketAddr) -> Self {
         address.set_ip(address.ip().to_canonical());
         Self { socket, address, deadline: Instant::now() + PATIENCE, heard: Vec::new() }
     }
 
     /// Reads what has come of the greeting, without waiting.
-    fn has_greeted(&mut self) -> Result<bool> {
+    pub(super) fn has_greeted(&mut self) -> Result<bool> {
         if await_input([&self.socket], Some(Instant::now()))? {
             let bytes = &mut [0; GREETING.len()][self.heard.len()..];
             match self.socket.read(bytes) {

@@ -9,6 +9,8 @@ mod connection;
 mod connector;
 mod flaw;
 mod flow;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod interface;
 mod progress;
 mod ration;
@@ -32,6 +34,9 @@ use uct_verbs::{Kind, Memory, Port, QueuePair, RemoteKey, sys};
 
 use crate::interface::RcInterface;
 use crate::settings::Settings;
+
+#[cfg(fuzzing)]
+pub use crate::fuzz::fuzz_wire;
 
 uct::export_plugin!(uct_plugin_rc_verbs, RcVerbs);
 

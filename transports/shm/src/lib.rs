@@ -25,6 +25,9 @@ use uct::{Access, Capabilities, Device, Features, Parcel, Reach, Result};
 use crate::interface::ShmInterface;
 use crate::region::{Allocation, MappedKey};
 
+#[cfg(fuzzing)]
+pub use crate::ring::fuzz::fuzz_ring;
+
 uct::export_plugin!(uct_plugin_shm, Shm);
 
 const RING_SIZE: Setting<Size> = Setting::new(

@@ -390,5 +390,7 @@ impl Reader {
     }
 }
 
+#[cfg(all(any(test, fuzzing), not(ucx_loom)))]
+pub(crate) mod fuzz;
 #[cfg(test)]
 mod tests;

@@ -7,6 +7,8 @@
 mod devices;
 mod endpoint;
 mod frame;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod inbox;
 mod interface;
 mod outbox;
@@ -25,6 +27,9 @@ use uct::{Device, Parcel, Result};
 
 use crate::endpoint::Endpoint;
 use crate::interface::TcpInterface;
+
+#[cfg(fuzzing)]
+pub use crate::fuzz::fuzz_frames;
 
 uct::export_plugin!(uct_plugin_tcp, Tcp);
 

@@ -32,6 +32,9 @@ use crate::reliability::Header;
 use crate::route::Routes;
 use crate::settings::Settings;
 
+#[cfg(fuzzing)]
+pub use crate::reliability::fuzz::fuzz_datagrams;
+
 uct::export_plugin!(uct_plugin_ud_verbs, Ud);
 
 /// The processor time that a message costs beyond its work request. With it, a reliable connection

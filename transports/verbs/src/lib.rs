@@ -12,6 +12,8 @@ mod address;
 mod completion;
 mod device;
 mod events;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod memory;
 mod object;
 mod pool;
@@ -34,6 +36,9 @@ pub use region::MemoryRegion;
 pub use settings::{SETTINGS, with_settings};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+#[cfg(fuzzing)]
+pub use crate::fuzz::fuzz_verbs;
 
 /// Locks in spite of poisoning: no lock in this crate is held while foreign code may panic.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -32,6 +32,8 @@ mod data;
 mod dispatch;
 mod flush;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod headroom;
 mod held;
 mod instant;

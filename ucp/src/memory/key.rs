@@ -32,7 +32,7 @@ pub(crate) struct Part {
 }
 
 impl PackedKey {
-    pub(super) fn to_bytes(&self) -> Result<Vec<u8>> {
+    pub(crate) fn to_bytes(&self) -> Result<Vec<u8>> {
         Ok(seal(MAGIC, self)?)
     }
 

@@ -24,6 +24,8 @@ mod channel;
 mod dial;
 mod doors;
 mod folder;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod inspection;
 mod links;
 mod listener;

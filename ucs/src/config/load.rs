@@ -61,7 +61,7 @@ fn load(
 }
 
 #[derive(Default)]
-struct Loader {
+pub(super) struct Loader {
     /// With their full names, weakest first.
     found: Vec<(String, Assignment)>,
     warnings: Vec<String>,
@@ -84,7 +84,11 @@ impl Loader {
         if bytes.len() as u64 > LARGEST_FILE {
             return Err(error!(InvalidParam, "{shown} is over 1 MiB, too large to hold settings"));
         }
-        for line in file::parse(&shown, &file::decode(&bytes), Property::of_this_machine)? {
+        self.read_bytes(&shown, &bytes, trusted)
+    }
+
+    pub(super) fn read_bytes(&mut self, shown: &str, bytes: &[u8], trusted: bool) -> Result<()> {
+        for line in file::parse(shown, &file::decode(bytes), Property::of_this_machine)? {
             let (name, origin) = (line.name, format!("{shown}:{}", line.number));
             if !name.starts_with("UCX_") && !name.contains("_UCX_") {
                 let rule = "the name of a setting starts with UCX_";
@@ -97,7 +101,7 @@ impl Loader {
     }
 
     /// Keeps the names that start with `UCX_`, and over them those with the application's prefix.
-    fn select(self, prefix: &str) -> Config {
+    pub(super) fn select(self, prefix: &str) -> Config {
         let mut config = Config { warnings: self.warnings, ..Config::default() };
         let application = format!("{prefix}_UCX_");
         let mut overrides = Vec::new();

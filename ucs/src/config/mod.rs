@@ -19,6 +19,8 @@
 #![forbid(unsafe_code)]
 
 mod file;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod load;
 mod machine;
 mod print;

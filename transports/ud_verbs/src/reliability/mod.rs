@@ -11,6 +11,8 @@
 //! | The window | the network | any arrival; a loss shrinks it |
 #![forbid(unsafe_code)]
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod header;
 mod pacing;
 mod receiver;

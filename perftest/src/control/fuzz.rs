@@ -1,0 +1,132 @@
+//! Fuzzing of the greeting and the control messages, and of the checks on a client's parameters.
+#![cfg_attr(not(fuzzing), expect(unreachable_pub))]
+
+use std::io::Write;
+use std::net::Shutdown;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use clap::Parser;
+use ucp::{Config, Context};
+use ucx_fuzzing::{Input, assert_printable};
+
+use super::network::{Caller, GREETING};
+use super::{Control, Message, Place, Request, socket_pair};
+use crate::affinity;
+use crate::arguments::Arguments;
+use crate::parameters::{MAX_SEGMENTS, Parameters, Side};
+use crate::selection::Selection;
+
+static TESTS: LazyLock<[Parameters; 5]> = LazyLock::new(|| {
+    [
+        "-t tag_bw --sweep 1:1K -V",
+        "-t am_bw -D zcopy -s 16,0,48 -i 64 -H 8 -x shm -d memory",
+        "-t fadd -T 2 -x cma",
+        "-t put_lat -d lo",
+        "-t stream_bw -D iov,iov -s 5:3",
+    ]
+    .map(|line| {
+        let flags = Arguments::parse_from(["name"].into_iter().chain(line.split(' '))).flags;
+        flags.parameters(flags.test.unwrap(), |_, _| {}).unwrap()
+    })
+});
+
+static CONTEXT: LazyLock<Context> = LazyLock::new(|| {
+    let mut config = Config::default();
+    config.set("TLS", "self,sm,tcp").set("NET_DEVICES", "lo").set("LOG_LEVEL", "error");
+    Context::builder().config(config).build().unwrap()
+});
+
+/// The body of the target `benchmark_control`.
+pub fn fuzz_control(bytes: &[u8]) {
+    let mut input = Input::new(bytes);
+    if input.one_in(8) {
+        return greeting(&input.mutate(GREETING));
+    }
+    let mut stream = Vec::new();
+    for _ in 0..=input.below(2) {
+        let valid = postcard::to_stdvec(&message(&mut input)).unwrap();
+        let body = input.mutate(&valid);
+        let length = if input.one_in(16) { input.number() as u32 } else { body.len() as u32 };
+        stream.extend(length.to_le_bytes().into_iter().chain(body));
+    }
+    let mut control = Control::new(socket_pair().unwrap().0, Side::Client);
+    control.unread = stream;
+    // The peer's own account of its failure may have several lines.
+    let check_error = |error: ucs::Error| assert_printable(error.message().replace('\n', ""));
+    while let Ok(Some(message)) = control.decode().map_err(check_error) {
+        let written = postcard::to_stdvec(&message).unwrap();
+        let read: Message = postcard::from_bytes(&written).unwrap();
+        assert_eq!(postcard::to_stdvec(&read).unwrap(), written);
+        match message {
+            Message::Request(request) => check_parameters(&request.parameters),
+            Message::Place(place) => assert_printable(affinity::describe(&place.cpus)),
+            _ => {}
+        }
+    }
+}
+
+fn greeting(bytes: &[u8]) {
+    let (ours, mut theirs) = socket_pair().unwrap();
+    theirs.write_all(bytes).and_then(|()| theirs.shutdown(Shutdown::Write)).unwrap();
+    ours.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
+    let mut caller = Caller::new(ours, ([127, 0, 0, 1], 1).into());
+    let verdict = (0..2).map(|_| caller.has_greeted()).find(|verdict| *verdict != Ok(false));
+    let verdict = verdict.expect("it has hung up").map_err(assert_printable);
+    assert_eq!(verdict.is_ok(), bytes.starts_with(GREETING));
+}
+
+fn message(input: &mut Input<'_>) -> Message {
+    let numbers = |input: &mut Input<'_>| -> Vec<_> {
+        (0..input.below(5)).map(|_| input.number() as usize).collect()
+    };
+    let text = |input: &mut Input<'_>| input.string(&["shm", "lo", "^", ",", "\n", "\u{1b}"], 3);
+    match input.below(8) {
+        0..5 => {
+            let mut parameters = input.pick(&*TESTS);
+            match input.below(8) {
+                0 => parameters.sizes = numbers(input),
+                1 => parameters.transport = Some(text(input)),
+                2 => parameters.device = Some(text(input)),
+                3 => {
+                    parameters.segments = numbers(input);
+                    let sum = parameters.segments.iter().fold(0, |a, &b| b.wrapping_add(a));
+                    (parameters.sizes, parameters.stride) = (vec![sum], input.number() as usize);
+                }
+                4 if input.one_in(8) => {
+                    parameters.sizes = vec![0; input.pick(&[1, 65])];
+                    parameters.segments = vec![0; input.pick(&[0, MAX_SEGMENTS + 1])];
+                }
+                _ => {}
+            }
+            Message::Request(Box::new(Request { parameters, cpus: Vec::new() }))
+        }
+        5 => Message::Place(Place { cpus: numbers(input), ..Place::default() }),
+        6 => Message::Failed(text(input)),
+        _ => Message::Relayed { thread: 1, bytes: vec![2; 3] },
+    }
+}
+
+/// What passes must fit its buffers, and cost no more than a command line can ask for.
+pub(crate) fn check_parameters(parameters: &Parameters) {
+    let Ok(length) = parameters.validate().map_err(assert_printable) else { return };
+    assert!(parameters.sizes.len() <= 64 && parameters.segments.len() <= MAX_SEGMENTS);
+    for &size in &parameters.sizes {
+        let segments = parameters.segments(size).unwrap();
+        assert!(size <= segments.span() && segments.span() <= length);
+        assert!(segments.last_byte() < length);
+        if segments.span() <= 4096 {
+            let original: Vec<_> = (0..segments.span()).map(|place| place as u8).collect();
+            let mut slot = original.clone();
+            segments.spread(&mut slot);
+            segments.compact(&mut slot);
+            assert_eq!(slot[..size], original[..size]);
+        }
+    }
+    let _ = Selection::new(&CONTEXT, parameters).map_err(assert_printable);
+}
+
+#[test]
+fn any_message_is_refused_or_within_the_limits() {
+    ucx_fuzzing::check(3000, 100, fuzz_control);
+}
