@@ -48,8 +48,9 @@ settings! {
         "The most buffers in a shared receive queue. 'auto' is as for TX_MAX_BUFS.";
     TIMEOUT: Duration = "TIMEOUT", "1s",
         "How long the adapter waits for an acknowledgement before it sends a packet again.";
-    RETRIES: usize = "RETRY_COUNT", "7",
-        "How often the adapter sends a packet again before the endpoint fails, up to 7.";
+    RETRIES: usize = "RETRY_COUNT", "6",
+        "How often the adapter sends a packet again before the endpoint fails, up to 7. To \
+         Soft-RoCE, 7 means for ever.";
     MAX_ENDPOINTS: usize = "MAX_NUM_EPS", "256",
         "When more endpoints than this are expected, transports that scale better are preferred.";
 }
