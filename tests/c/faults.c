@@ -13,6 +13,8 @@ static ucp_rkey_h key;
 static uint64_t remote;
 static int failures, endings;
 static char large[LARGE];
+/* As a Fortran program may have. Each thread's stack must have room for it. */
+__thread char thread_private[4 << 20];
 
 static void on_sent(void *request, ucs_status_t status, void *result)
 {
@@ -133,6 +135,10 @@ static void a_stall_is_explained_and_a_death_ends_everything_once(struct child p
         CHECK(UCS_PTR_IS_PTR(sends[index] = ucp_tag_send_nbx(ep, large, LARGE, 3, &param)));
     }
     ucp_request_cancel(worker, sends[0]);
+    size_t count;
+    void *read = ucp_stream_recv_nbx(ep, large, 8, &count, &plain);
+    ucp_request_cancel(worker, read);
+    CHECK(outcome(read) == UCS_ERR_CANCELED);
     char *text = NULL;
     do {
         size_t length;
@@ -162,6 +168,23 @@ static void a_close_gives_up_on_a_peer_that_never_polls(struct child peer)
     swap(peer.socket, (struct parcel){{0}});
     void *send = ucp_stream_send_nbx(ep, large, LARGE, &plain);
     CHECK(outcome(ucp_ep_close_nbx(ep, &plain)) == UCS_ERR_TIMED_OUT && outcome(send) == UCS_ERR_TIMED_OUT);
+}
+
+/* The receive has asked for the data when it is cancelled, and then the send is. */
+static void a_receive_and_its_send_are_both_cancelled(void)
+{
+    ucp_worker_h other = make_worker(context);
+    ucp_ep_h ep = connect_to(other, address_of(worker));
+    void *send = ucp_tag_send_nbx(ep, large, LARGE, 5, &plain);
+    ucp_tag_recv_info_t info;
+    while (ucp_tag_probe_nb(worker, 5, -1, 0, &info) == NULL)
+        progress_or_yield(other), progress_or_yield(worker);
+    void *receive = ucp_tag_recv_nbx(worker, large, LARGE, 5, -1, &plain);
+    ucp_request_cancel(worker, receive);
+    ucp_request_cancel(other, send);
+    CHECK(outcome(receive) == UCS_ERR_CANCELED);
+    ucp_request_free(send);
+    ucp_worker_destroy(other);
 }
 
 static void talk_to_itself(int socket, int unused)
@@ -205,6 +228,7 @@ int main(void)
     join(spawn(clean_up_and_start_again, 0));
     a_stall_is_explained_and_a_death_ends_everything_once(victim);
     a_close_gives_up_on_a_peer_that_never_polls(sleeper);
+    a_receive_and_its_send_are_both_cancelled();
     running_out_of_descriptors_is_a_status();
     talk_to_itself(-1, 0);
     for (int number = 1; number < NSIG; number++)

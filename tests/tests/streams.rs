@@ -253,12 +253,19 @@ fn a_death_after_our_shutdown_is_a_lost_connection(setup: Setup) {
 }
 
 fn a_close_after_both_shutdowns_succeeds(setup: Setup) {
-    let [a, b] = workers(setup);
-    let (mut client, server) = joined(&a, &b);
-    finish(&[&a, &b], client.shutdown()).unwrap();
-    finish(&[&a, &b], server.close()).unwrap();
-    assert_eq!(finish(&[&a, &b], client.stream_receive(vec![0])).unwrap().info, 0);
-    finish(&[&a, &b], client.close()).unwrap();
+    for is_late in [false, true] {
+        let [a, b] = workers(setup);
+        let (mut client, server) = joined(&a, &b);
+        finish(&[&a, &b], client.shutdown()).unwrap();
+        let close = server.close();
+        if is_late {
+            // The client then hears of the link's end before the stream's.
+            idle(&[&b]);
+        }
+        finish(&[&a, &b], close).unwrap();
+        assert_eq!(finish(&[&a, &b], client.stream_receive(vec![0])).unwrap().info, 0);
+        finish(&[&a, &b], client.close()).unwrap();
+    }
 }
 
 fn a_ready_stream_can_be_answered_after_a_progress(setup: Setup) {

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use ucs::config::{Config, Description};
+use ucs::event::Signal;
 use ucs::{Status, log_warn};
 use uct::filter::Devices;
 use uct::loader::{Catalog, PLUGIN_PATH};
@@ -50,6 +51,7 @@ pub(crate) fn discover(config: &Config, settings: &Settings) -> Result<Inventory
             unopened.push(format!("{}_", name.to_uppercase()));
             continue;
         }
+        check_descriptors()?;
         match catalog.load(name) {
             Ok(plugin) => {
                 search.add_plugin(&plugin)?;
@@ -67,6 +69,13 @@ pub(crate) fn discover(config: &Config, settings: &Settings) -> Result<Inventory
     }
     absences.iter().for_each(|absence| log_warn!("{absence}"));
     Ok(search.found)
+}
+
+/// With too few, a library such as libibverbs says that there is no device, and the program would
+/// go on over a slower one. A worker needs more than these in any case.
+fn check_descriptors() -> ucs::Result<()> {
+    let spares: ucs::Result<Vec<_>> = (0..6).map(|_| Signal::new()).collect();
+    spares.map(drop).map_err(|error| error.context("cannot open the transports"))
 }
 
 struct Search<'a> {

@@ -29,7 +29,10 @@ impl Thread {
         // the thread if that starts, and is taken back otherwise.
         unsafe {
             libc::pthread_attr_init(attributes.as_mut_ptr());
-            libc::pthread_attr_setstacksize(attributes.as_mut_ptr(), STACK_SIZE);
+            libc::pthread_attr_setstacksize(
+                attributes.as_mut_ptr(),
+                STACK_SIZE + overhead(attributes.as_ptr()),
+            );
             libc::sigfillset(all.as_mut_ptr());
             libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), mask.as_mut_ptr());
             let code = libc::pthread_create(&mut id, attributes.as_ptr(), run::<F>, work.cast());
@@ -53,6 +56,19 @@ impl Thread {
         // SAFETY: The thread has been neither joined nor detached.
         unsafe { libc::pthread_join(self.0, ptr::null_mut()) };
         mem::forget(self);
+    }
+}
+
+/// What glibc takes out of a stack, which includes the whole program's thread-local variables.
+///
+/// # Safety
+/// The attributes must be initialised.
+unsafe fn overhead(attributes: *const libc::pthread_attr_t) -> usize {
+    type Function = unsafe extern "C" fn(*const libc::pthread_attr_t) -> usize;
+    // SAFETY: That is the function's type where it exists.
+    unsafe {
+        let address = libc::dlsym(libc::RTLD_DEFAULT, c"__pthread_get_minstack".as_ptr());
+        mem::transmute::<*mut c_void, Option<Function>>(address).map_or(0, |it| it(attributes))
     }
 }
 

@@ -20,6 +20,7 @@ use ucx_tests::*;
 const GROUPS: [usize; 5] = [0, 1, 0, 0, 1];
 /// The first so many nodes are never killed, and close nothing by force.
 const SURVIVORS: usize = 2;
+const WARM_UP: Duration = Duration::from_secs(2);
 const KEEPALIVE: Duration = Duration::from_secs(5);
 
 /// How much more heap and resident memory a node may have at rest than it had at its first rest.
@@ -38,14 +39,15 @@ fn chaos() {
     let end = Instant::now() + Duration::from_secs(setting("CHAOS_SECONDS"));
     let mut stage = Stage::new(cast, seed);
     let untouched = stage.rest();
-    stage.play(|_| sleep(Duration::from_secs(2)));
+    stage.play(|_| sleep(WARM_UP));
     let warm = stage.rest();
 
     let (mut killed, mut earlier) = (0, warm.clone());
     while killed < kills || Instant::now() < end {
         let batch = (kills - killed).min(100);
         match batch {
-            0 => stage.play(|_| sleep(Duration::from_secs(60).min(end - Instant::now()))),
+            0 => stage
+                .play(|_| sleep(Duration::from_secs(60).min(end - Instant::now()).max(WARM_UP))),
             _ => stage.play(|stage| stage.make_trouble(batch)),
         }
         killed += batch;
@@ -112,7 +114,12 @@ impl Stage {
     }
 
     fn start(&mut self, node: usize) -> (Child, Vec<u8>) {
-        let mut child = self.cast.start(&self.hosts[node].wrapper());
+        // What `malloc` keeps in a thread's cache would count as in use.
+        let wrapper = format!(
+            "env GLIBC_TUNABLES=glibc.malloc.tcache_count=0 {}",
+            self.hosts[node].wrapper()
+        );
+        let mut child = self.cast.start(&wrapper);
         let folder = self.folder.path().display();
         child.line.send(format!("{node} {} {folder}", self.random.u64(..)).as_bytes());
         let card = child.line.receive();
@@ -137,6 +144,7 @@ impl Stage {
     }
 
     fn make_trouble(&mut self, mut kills: u64) {
+        self.ask_all(b"trouble");
         while kills > 0 || self.faults.iter().any(Option::is_some) {
             sleep(Duration::from_millis(self.random.u64(..100)));
             for node in 0..GROUPS.len() {
@@ -176,6 +184,8 @@ impl Stage {
         self.nodes[node].0.kill();
         self.faults[node].take_if(|(fault, _)| *fault == Fault::Stopped);
         self.nodes[node] = self.start(node);
+        self.nodes[node].0.line.send(b"trouble");
+        self.nodes[node].0.line.receive();
         for other in 0..GROUPS.len() {
             self.introduce(node, other);
             self.introduce(other, node);
@@ -184,16 +194,17 @@ impl Stage {
 
     /// Has every node close its endpoints, and then returns what the survivors still hold.
     fn rest(&mut self) -> Vec<Rest> {
-        let mut ask_all = |command: &[u8]| -> Vec<String> {
-            self.nodes.iter_mut().for_each(|(child, _)| child.line.send(command));
-            self.nodes.iter_mut().map(|(child, _)| child.line.receive_text()).collect()
-        };
-        ask_all(b"close");
+        self.ask_all(b"close");
         let parse = |text: &String| {
             let numbers: Vec<_> = text.split(' ').map(|it| it.parse().unwrap()).collect();
             let [descriptors, mappings, heap, resident, received] = numbers[..] else { panic!() };
             Rest { handles: [descriptors, mappings], heap, resident, received }
         };
-        ask_all(b"measure")[..SURVIVORS].iter().map(parse).collect()
+        self.ask_all(b"measure")[..SURVIVORS].iter().map(parse).collect()
+    }
+
+    fn ask_all(&mut self, command: &[u8]) -> Vec<String> {
+        self.nodes.iter_mut().for_each(|(child, _)| child.line.send(command));
+        self.nodes.iter_mut().map(|(child, _)| child.line.receive_text()).collect()
     }
 }

@@ -10,7 +10,7 @@ use ucx_tests::{PATIENCE, Parent, usage};
 use crate::books::Books;
 use crate::payload::{Counted, LARGEST, noise};
 use crate::peer::{Card, Session};
-use crate::receiver::Receiver;
+use crate::receiver::{IS_TROUBLED, Receiver};
 use crate::{GROUPS, KEEPALIVE, SURVIVORS};
 
 /// How long it rests when it has nothing to do, and between a failed session and the next.
@@ -69,7 +69,14 @@ pub(crate) fn run(parent: &mut Parent) {
                 node.step_until(|node| node.sessions.is_empty());
                 parent.send(b"closed");
             }
-            b"measure" => parent.send(node.measure().as_bytes()),
+            b"trouble" => {
+                IS_TROUBLED.set(true);
+                parent.send(b"ready");
+            }
+            b"measure" => {
+                parent.send(node.measure().as_bytes());
+                IS_TROUBLED.set(false);
+            }
             card => {
                 let (peer, address, key): (usize, &[u8], _) = postcard::from_bytes(card).unwrap();
                 node.peers[peer] =

@@ -10,7 +10,7 @@ use ucp::{Address, AtomicOperation, Buffer, Endpoint, RemoteKey, Request, Result
 use crate::books::Sum;
 use crate::node::Tools;
 use crate::payload::*;
-use crate::receiver::expect_fault;
+use crate::receiver::{IS_TROUBLED, expect_fault};
 
 const WINDOW: usize = 8;
 
@@ -97,7 +97,7 @@ impl Session {
         match tools.random.u16(..1000) {
             0..3 => self.close(),
             3 => (self.endpoint, self.is_followed) = (None, false),
-            4 if !tools.is_survivor => {
+            4 if !tools.is_survivor && IS_TROUBLED.get() => {
                 self.endpoint.take().into_iter().for_each(Endpoint::abort);
                 self.is_followed = false;
             }

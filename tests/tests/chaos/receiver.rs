@@ -1,6 +1,6 @@
 //! A node's receiving half, which checks all that comes.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -153,11 +153,15 @@ impl Receiver {
     }
 }
 
-/// No fault that the conductor makes may look like a broken protocol or a bad call.
+thread_local! {
+    /// Whether there have been faults since the last rest.
+    pub(crate) static IS_TROUBLED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// No fault may look like a broken protocol or a bad call, and without one nothing may fail.
 #[track_caller]
 pub(crate) fn expect_fault(error: &Error) {
     use Error::*;
-    let is_fault =
-        matches!(error, Cancelled | Closed | CloseTimedOut | ConnectionLost(_) | Unreachable(_));
-    assert!(is_fault, "unexpected error: {error}");
+    let is_fault = matches!(error, Closed | CloseTimedOut | ConnectionLost(_) | Unreachable(_));
+    assert!(*error == Cancelled || is_fault && IS_TROUBLED.get(), "unexpected error: {error}");
 }

@@ -104,3 +104,21 @@ fn a_peers_text_cannot_forge_a_line_or_drive_a_terminal() {
     let error = endpoint.report().unwrap_err().to_string();
     assert!(error.contains("UCX ERROR") && !error.contains(char::is_control), "{error:?}");
 }
+
+#[test]
+fn an_address_with_too_many_devices_or_ip_addresses_is_refused() {
+    // What follows the start: the place, the features, the atomics and the port.
+    type Middle = ((u128, u64, Option<[u64; 2]>, u64, u32), u64, u32, u16);
+    let worker = Setup::tcp().context(&[]).worker().unwrap();
+    let bytes = worker.address().as_bytes();
+    let (_, list) = postcard::take_from_bytes::<(Start, Middle)>(&bytes[HEADER..]).unwrap();
+    let ([0, 1, port @ ..], start) = (list, &bytes[HEADER..bytes.len() - list.len()]) else {
+        panic!("it should have no control address, and one port");
+    };
+    let is_taken = |addresses: usize, ports: u8| {
+        let counts = postcard::to_stdvec(&(vec![0u8; 21 * addresses], ports)).unwrap();
+        let body = [start, &counts, &port.repeat(ports.into())].concat();
+        Address::from_bytes(&reseal(bytes, &body)).is_ok()
+    };
+    assert_eq!([is_taken(24, 24), is_taken(0, 25), is_taken(129, 1)], [true, false, false]);
+}

@@ -167,6 +167,8 @@ fn what_was_closed_by_force_arrives_or_fails(setup: Setup) {
         match wait(receive) {
             Ok(received) => assert_pattern(&received.buffer, seed),
             Err(failure) => {
+                // An adapter drops what it has not sent yet.
+                assert!(seed > 0 || setup.transport.ends_with("verbs"), "nothing has arrived");
                 assert!(matches!(failure.error, Error::Cancelled | Error::ConnectionLost(_)));
             }
         }

@@ -191,9 +191,13 @@ fn unexpected_messages_pause_short_of_the_end_of_memory(setup: Setup) {
     const COUNT: u64 = 300_000;
     let mut child = Child::spawn(|parent| {
         let worker = setup.context(&[QUIET[0], ("MAX_UNEXPECTED", "inf")]).worker().unwrap();
-        let _shortage = Limit::new(Resource::As, usage::memory("VmSize") + (200 << 20));
+        let shortage = Limit::new(Resource::As, usage::memory("VmSize") + (200 << 20));
         parent.send(worker.address().as_bytes());
         progress_until(&[&worker], || parent.has_message());
+        // With the memory back, the rest come although none has been received.
+        drop(shortage);
+        let kept = || worker.counters().unwrap().pools.unexpected_messages as u64;
+        progress_until(&[&worker], || kept() == COUNT);
         for seed in 0..COUNT {
             assert_pattern(&wait(worker.tag_receive(vec![0; 1000], 1)).unwrap().buffer, seed);
         }
@@ -207,7 +211,7 @@ fn unexpected_messages_pause_short_of_the_end_of_memory(setup: Setup) {
             let has_gone = endpoint.try_tag_send(&bytes, 1).unwrap();
             if !has_gone && !has_paused && endpoint.counters().unwrap().state.contains("paused") {
                 has_paused = true;
-                child.line.send(b"receive them");
+                child.line.send(b"paused");
             }
             has_gone
         });

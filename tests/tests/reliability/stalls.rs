@@ -65,6 +65,23 @@ fn a_pause_and_a_close_are_explained(setup: Setup) {
 }
 
 #[test]
+fn another_process_can_ask() {
+    let mut child = Child::spawn(|parent| {
+        let worker = Setup::shm().context(&[("INSPECT", "y")]).worker().unwrap();
+        let _receives: Vec<_> = (0..150).map(|tag| worker.tag_receive(vec![], tag)).collect();
+        parent.send(b"posted");
+        progress_until(&[&worker], || parent.has_message());
+    });
+    child.line.receive();
+    let mut text = String::new();
+    progress_until(&[], || {
+        text = ucp::counters::inspect(child.id()).unwrap()[0].to_string();
+        !text.contains("is not progressing")
+    });
+    assert_eq!(text.matches("Pending: receive of up to 0 bytes").count(), 100, "{text}");
+}
+
+#[test]
 fn the_watchdog_names_the_operation_and_the_worker_that_holds_it_up() {
     Child::spawn(|_| {
         let log = tempfile::NamedTempFile::new().unwrap();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ucx_tests::*;
 
 const SECOND: Duration = Duration::from_secs(1);
-const SHORTEST: &str = "KEEPALIVE_INTERVAL=5s";
+const SHORT: &str = "KEEPALIVE_INTERVAL=10s";
 
 fn agents(cast: &Cast, hosts: &[Host; 2], settings: &str) -> [Agent; 2] {
     hosts.each_ref().map(|host| Agent::start(cast, &host.wrapper(), settings))
@@ -57,18 +57,29 @@ fn an_idle_cut_link_is_reported_within_the_default_time() {
 #[ignore = "needs root"]
 fn a_link_that_is_cut_one_way_under_load_is_reported() {
     let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let [mut a, mut b] = agents(&cast, &hosts, SHORTEST);
+    let [mut a, mut b] = agents(&cast, &hosts, SHORT);
     a.join(&mut b);
     a.tell("flood");
     b.tell("drain");
     let cut = || hosts[0].drop_incoming("iifname link0");
-    expect_failures(&mut [a, b], cut, 5 * SECOND, "silent for UCX_KEEPALIVE_INTERVAL");
+    expect_failures(&mut [a, b], cut, 10 * SECOND, "silent for UCX_KEEPALIVE_INTERVAL");
 }
 
-/// The receiver's own kernel would notice too, so only the sender has the shorter time.
 #[test]
 #[ignore = "needs root"]
-fn the_rail_without_the_control_connection_is_watched_too() {
+fn a_rail_that_drops_its_packets_is_reported() {
+    lose_the_second_rail(|host, link| host.drop_incoming(&format!("iifname {link}")));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_rail_that_loses_its_route_is_reported() {
+    lose_the_second_rail(|host, link| _ = host.run(&format!("ip link set {link} down")));
+}
+
+/// That is the one without the control connection. The receiver's own kernel would notice too, so
+/// only the sender has a keepalive time.
+fn lose_the_second_rail(cut: fn(&Host, &str)) {
     let (cast, hosts) = (Agent::cast(), Host::pair(2));
     let mut a = Agent::start(&cast, &hosts[0].wrapper(), "");
     let mut b = Agent::start(&cast, &hosts[1].wrapper(), "KEEPALIVE_INTERVAL=inf");
@@ -79,7 +90,7 @@ fn the_rail_without_the_control_connection_is_watched_too() {
     let rail = (0..2).find(has_one_socket).unwrap();
     a.tell("flood");
     b.tell("drain");
-    let cut = || hosts.iter().for_each(|host| host.drop_incoming(&format!("iifname link{rail}")));
+    let cut = || hosts.iter().for_each(|host| cut(host, &format!("link{rail}")));
     expect_failures(&mut [a, b], cut, 20 * SECOND, "its tcp lane was silent");
 }
 
@@ -87,7 +98,7 @@ fn the_rail_without_the_control_connection_is_watched_too() {
 #[ignore = "needs root"]
 fn a_lane_that_is_cut_behind_a_full_window_is_reported() {
     let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let [mut a, mut b] = agents(&cast, &hosts, SHORTEST);
+    let [mut a, mut b] = agents(&cast, &hosts, SHORT);
     a.join(&mut b);
     a.tell("write 67108864");
     let mut ports = None;
@@ -102,7 +113,7 @@ fn a_lane_that_is_cut_behind_a_full_window_is_reported() {
         ports.is_some()
     });
     let cut = || hosts[0].drop_incoming(&ports.unwrap());
-    expect_failures(&mut [a], cut, 5 * SECOND, "its tcp lane was silent");
+    expect_failures(&mut [a], cut, 10 * SECOND, "its tcp lane was silent");
 }
 
 /// Both with a full window, for five times the keepalive time.
@@ -110,7 +121,7 @@ fn a_lane_that_is_cut_behind_a_full_window_is_reported() {
 #[ignore = "needs root"]
 fn a_peer_that_is_stopped_or_computes_is_not_taken_for_dead() {
     let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let mut pairs = [0, 1].map(|_| agents(&cast, &hosts, SHORTEST));
+    let mut pairs = [0, 1].map(|_| agents(&cast, &hosts, "KEEPALIVE_INTERVAL=5s"));
     pairs.iter_mut().for_each(|[a, b]| drop(a.join(b)));
     pairs[0][1].child.stop();
     pairs.iter_mut().for_each(|[a, _]| a.tell("write 67108864"));
@@ -131,7 +142,7 @@ fn a_short_outage_harms_nothing() {
     hosts[1].drop_incoming("iifname link0");
     a.tell("write 67108864");
     b.tell("read 67108864");
-    sleep(6 * SECOND);
+    sleep(7 * SECOND);
     hosts[1].heal();
     assert_eq!([a.answer(), b.answer()], ["intact", "intact"]);
 }

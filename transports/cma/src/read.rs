@@ -4,7 +4,7 @@ use std::io;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use uct::{Buffer, Error, Mapping, Result};
+use uct::{Buffer, Error, Mapping, Result, Status};
 
 /// A word whose value no other place holds, for as long as this lives.
 ///
@@ -68,10 +68,9 @@ impl Peer {
                 Err(_) => {
                     let error = self.refusal(io::Error::last_os_error());
                     // Memory that its owner has taken back may be gone altogether.
-                    if rest > 0 {
-                        Self::probe(self.0 as u64, [place, value])?;
-                    }
-                    return Err(error);
+                    let is_taken_back = error.status() == Status::OutOfRange
+                        && (rest == 0 || Self::probe(self.0 as u64, [place, value]).is_err());
+                    return Err(if is_taken_back { Mapping::revoked() } else { error });
                 }
                 Ok(count) if count == rest + 8 && seen == value => return Ok(()),
                 Ok(count) if count >= rest || count == 0 => return Err(Mapping::revoked()),

@@ -59,9 +59,7 @@ impl Socket {
                 &mut size,
             )
         };
-        let has_repeated =
-            state.tcpi_retransmits >= 2 && state.tcpi_last_data_sent < state.tcpi_last_ack_recv;
-        (has_repeated || state.tcpi_probes >= 2)
+        state.tcpi_retransmits.max(state.tcpi_probes) >= 2
             && Duration::from_millis(state.tcpi_last_ack_recv.into()) >= patience
     }
 

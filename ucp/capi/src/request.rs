@@ -274,7 +274,8 @@ pub unsafe extern "C" fn ucp_request_query(
 /// A matched one goes on.
 ///
 /// Difference: It also cancels a stream receive, an operation that is still queued, and a large or
-/// synchronous send that has not been matched.
+/// synchronous send that has not been matched. If the receiver could read that by itself, the send
+/// ends only once the receiver has progressed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void) {
     entry("ucp_request_cancel", || {

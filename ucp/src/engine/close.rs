@@ -114,7 +114,12 @@ impl Engine {
     }
 
     pub(super) fn on_bye(&mut self, id: ConnectionId) {
-        self.connections[id].has_heard_bye = true;
+        let connection = &mut self.connections[id];
+        connection.has_heard_bye = true;
+        // The end of the link takes another way, and may have overtaken it.
+        if let State::Draining(error) = &connection.state {
+            connection.state = State::Draining(connection.excuse(error.clone()));
+        }
         self.control().retire(self.connections[id].link);
         self.end_stream(id);
         self.tell_watchers(Subject::Departure(id), &Ok(()));

@@ -126,8 +126,11 @@ impl Engine {
                     drop(receipt);
                 }
                 Mail::Pong { link } => {
-                    self.links.get(&link).copied().into_iter().for_each(|id| self.on_pong(id))
+                    if let Some(&id) = self.links.get(&link) {
+                        self.on_pong(id);
+                    }
                 }
+                Mail::MemoryTimer => self.on_memory_timer(),
                 Mail::Lost { link, .. } if self.has_straggler(link) => {
                     self.review_stragglers(link, true)
                 }

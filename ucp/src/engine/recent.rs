@@ -17,6 +17,9 @@ use crate::{Result, TagFilter};
 
 const CAPACITY: usize = 128;
 
+/// The progresses between two datings of the receives.
+const DATING_PERIOD: usize = 64;
+
 /// A receive's place in the order of posting is also its key here. This bit, which is in no index
 /// of an operation, tells the two kinds of key apart.
 const IS_RECENT: u64 = 1 << 31;
@@ -60,11 +63,11 @@ impl Recent {
         Self { ring, head: FIRST, tail: FIRST, promoted, seen, dated: FIRST, ticks: 0 }
     }
 
-    /// For each progress, of which every 64th dates the receives.
+    /// For each progress.
     #[inline(always)]
     pub(super) fn tick(&mut self) {
         let is_due;
-        (self.ticks, is_due) = self.ticks.overflowing_add(4);
+        (self.ticks, is_due) = self.ticks.overflowing_add((256 / DATING_PERIOD) as u8);
         if is_due {
             self.date();
         }

@@ -270,9 +270,11 @@ impl Engine {
                 }
                 self.account(id, native.lane, key, outcome, part.length)
             }
-            // Reading another process can be forbidden at any time, by a seccomp filter say.
+            // Reading another process can be forbidden at any time, by a seccomp filter say. And a
+            // process whose first thread has ended looks dead, which is for the link to judge.
             (Err(error), Work::Get { by_message, .. })
-                if error.status() == Status::Unsupported && *done == 0 =>
+                if matches!(error.status(), Status::Unsupported | Status::ConnectionReset)
+                    && *done == 0 =>
             {
                 *by_message = true;
                 Step::Part

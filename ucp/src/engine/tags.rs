@@ -89,8 +89,8 @@ impl Engine {
             matches!(work, Some(Work::Receive(Receive { stage: Stage::Posted, .. })));
         if is_unmatched {
             self.disown(key, None);
-            self.cancel_receive(key);
         }
+        self.cancel_receive(key);
         is_unmatched
     }
 

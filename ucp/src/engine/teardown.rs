@@ -20,7 +20,7 @@ use crate::{Error, Features};
 impl Connection {
     /// After our `BYE` the peer may leave. That cancels any late reply, and is no failure unless the
     /// program still waits for the end of its stream.
-    fn excuse(&self, error: Error) -> Error {
+    pub(super) fn excuse(&self, error: Error) -> Error {
         let is_expected = self.has_said_bye() && (self.has_heard_bye || self.handles == 0);
         if is_expected && matches!(error, Error::ConnectionLost(_)) { Error::Closed } else { error }
     }

@@ -2,6 +2,7 @@
 
 use std::mem;
 use std::ops::Deref;
+use std::time::Duration;
 
 use ucs::config::Size;
 use ucs::log_warn;
@@ -13,17 +14,22 @@ use super::matching::{Place, Unexpected};
 use super::{Announcement, ConnectionId, Engine};
 use crate::settings::Settings;
 
+/// How often a worker that is short of memory looks again.
+const SHORTAGE_PAUSE: Duration = Duration::from_millis(20);
+
 pub(super) struct Backlog {
     pub messages: Unexpected<Waiting>,
     /// The memory that they and unread streams take.
     pub load: usize,
-    /// `UCX_MAX_UNEXPECTED`, or less while memory is short.
     limit: usize,
     pub overrun_limit: usize,
     headroom: Headroom,
     /// The connections whose peers have been told to pause.
     pub paused: Vec<ConnectionId>,
     has_warned: bool,
+    /// Whether they have been for want of memory, and whether that has ever been so.
+    is_short: bool,
+    was_short: bool,
 }
 
 impl Backlog {
@@ -36,21 +42,15 @@ impl Backlog {
             headroom: Headroom::default(),
             paused: Vec::new(),
             has_warned: false,
+            is_short: false,
+            was_short: false,
         }
     }
 
-    /// Lowers the limit to the load if there may be no memory for what comes before a pause has
-    /// taken hold.
-    fn heed_memory(&mut self) {
+    /// Fails if there may be no memory for what comes before a pause has taken hold.
+    fn check_memory(&mut self) -> ucs::Result<()> {
         const STEP: usize = 4 << 20;
-        if self.load <= self.limit
-            && let Err(error) = self.headroom.check(self.load, STEP, 16 * STEP + self.load)
-        {
-            self.limit = self.load - 1;
-            if !mem::replace(&mut self.has_warned, true) {
-                log_warn!("senders of messages with no posted receive will pause: {error}");
-            }
-        }
+        self.headroom.check(self.load, STEP, 16 * STEP + self.load)
     }
 }
 
@@ -148,8 +148,12 @@ impl Engine {
     /// Counts memory that is kept for what came on `id`.
     pub(super) fn charge(&mut self, id: ConnectionId, load: usize, cause: Pause) {
         self.backlog.load += load;
-        self.backlog.heed_memory();
-        if self.backlog.load <= self.backlog.limit {
+        if !self.backlog.is_short
+            && let Err(error) = self.backlog.check_memory()
+        {
+            self.on_shortage(&error);
+        }
+        if self.backlog.load <= self.backlog.limit && !self.backlog.is_short {
             return;
         }
         let connection = &mut self.connections[id];
@@ -175,15 +179,35 @@ impl Engine {
 
     pub(super) fn discharge(&mut self, load: usize) {
         self.backlog.load -= load;
-        if self.backlog.load <= self.backlog.limit / 4 * 3 {
-            self.backlog.limit = self.context.0.settings.unexpected_limit.0;
+        let Backlog { load, limit, ref paused, is_short, .. } = self.backlog;
+        if !paused.is_empty() && load <= limit / 4 * 3 && !is_short {
             mem::take(&mut self.backlog.paused).into_iter().for_each(|id| self.resume_peer(id));
         }
     }
 
     #[cold]
+    fn on_shortage(&mut self, error: &ucs::Error) {
+        self.backlog.is_short = true;
+        if !mem::replace(&mut self.backlog.was_short, true) {
+            log_warn!("senders of messages with no posted receive will pause: {error}");
+        }
+        self.control().start_memory_timer(SHORTAGE_PAUSE);
+    }
+
+    /// The shortage is over once memory has been freed, or enough messages have been received.
+    pub(super) fn on_memory_timer(&mut self) {
+        match self.backlog.check_memory() {
+            Err(error) => self.on_shortage(&error),
+            Ok(()) => {
+                self.backlog.is_short = false;
+                self.discharge(0);
+            }
+        }
+    }
+
+    #[cold]
     fn pause_peer(&mut self, id: ConnectionId, cause: Pause) {
-        if !mem::replace(&mut self.backlog.has_warned, true) {
+        if !self.backlog.is_short && !mem::replace(&mut self.backlog.has_warned, true) {
             log_warn!(
                 "messages with no posted receive have reached UCX_MAX_UNEXPECTED={}; {} and others \
                  will pause until some are received",

@@ -49,7 +49,7 @@ pub use self::inspection::inspect;
 use self::listener::{Listeners, control_addresses};
 use self::negotiation::Local;
 pub(crate) use self::socket::Sockets;
-use self::switchboard::{LineId, Switchboard};
+use self::switchboard::{LineId, Switchboard, Timer};
 use crate::address::{Identity, Place, Port, host_name};
 use crate::counters::WorkerCounters;
 use crate::report::Rejection;
@@ -70,6 +70,8 @@ pub(crate) enum Mail {
     Lost { link: LinkId, error: Error },
     /// The time that [`Control::start_close_timer`] allowed is over.
     CloseExpired { link: LinkId },
+    /// The same for [`Control::start_memory_timer`].
+    MemoryTimer,
     /// A client waits at one of the program's listeners.
     Caller { door: DoorId, caller: Caller },
     /// The answer to [`Control::ping`].
@@ -223,6 +225,11 @@ impl Control {
     /// Asks for [`Mail::CloseExpired`] after `time`.
     pub(crate) fn start_close_timer(&self, link: LinkId, time: Duration) {
         self.with(|switchboard| switchboard.start_close_timer(link, time));
+    }
+
+    /// Asks for [`Mail::MemoryTimer`] after `time`.
+    pub(crate) fn start_memory_timer(&self, time: Duration) {
+        self.with(|switchboard| switchboard.set_timer(Timer::Memory, time));
     }
 
     /// Asks the peer's service thread for a transport's key to a region, and waits for it.

@@ -73,6 +73,7 @@ pub(super) enum Timer {
     Call(LinkId),
     WireUp(LinkId),
     Close(LinkId),
+    Memory,
     Watchdog,
 }
 
@@ -141,6 +142,7 @@ impl Switchboard {
                 Timer::Call(link) => self.on_call_timer(link),
                 Timer::WireUp(link) => self.on_wire_up_timer(link),
                 Timer::Close(link) => self.mailbox.post(Mail::CloseExpired { link }),
+                Timer::Memory => self.mailbox.post(Mail::MemoryTimer),
                 Timer::Watchdog => self.on_watchdog_timer(),
             }
         }

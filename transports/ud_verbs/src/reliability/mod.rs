@@ -97,7 +97,8 @@ pub(crate) struct Channel {
     /// heard, it does not grow while this process is stopped.
     silence: Duration,
     /// How often the host has been told of this silence, and whether it has grown by a second since.
-    told: (u32, bool),
+    times_told: u32,
+    must_tell: bool,
     /// Time-outs since the last progress, before each of which the peer was heard.
     unheeded: u8,
     has_heard: bool,
@@ -116,7 +117,8 @@ impl Channel {
             patience: Patience::default(),
             deadline: None,
             silence: Duration::ZERO,
-            told: (0, false),
+            times_told: 0,
+            must_tell: false,
             unheeded: 0,
             has_heard: false,
             must_ask: false,
@@ -157,7 +159,8 @@ impl Channel {
             Body::Report { early } => early,
         };
         self.sender.check(header.expected, early, header.credit)?;
-        (self.has_heard, self.silence, self.told) = (true, Duration::ZERO, (0, false));
+        (self.has_heard, self.silence) = (true, Duration::ZERO);
+        (self.times_told, self.must_tell) = (0, false);
 
         if let Body::Message { sequence, id, word } = header.body {
             let is_new = self.receiver.insert(sequence, &mut common.spares, |spares| {
@@ -200,7 +203,7 @@ impl Channel {
             self.unheeded += u8::from(!self.sender.is_empty());
         } else {
             self.silence += self.interval(common);
-            self.told.1 |= self.silence.as_secs() > before.as_secs();
+            self.must_tell |= self.silence.as_secs() > before.as_secs();
         }
         // A probe is small, so it passes where the path's MTU stops a repeat.
         self.must_probe = true;
@@ -275,7 +278,7 @@ impl Channel {
 
     /// Whether any of the three below has something.
     pub(crate) fn has_events(&self) -> bool {
-        self.receiver.ready() > 0 || self.flushed > 0 || self.told.1
+        self.receiver.ready() > 0 || self.flushed > 0 || self.must_tell
     }
 
     pub(crate) fn poll_message(&mut self, common: &mut Common) -> Option<Message> {
@@ -289,9 +292,9 @@ impl Channel {
 
     /// The number of an [`Event::Silent`](uct::Event::Silent), if one is due.
     pub(crate) fn poll_silence(&mut self) -> Option<u32> {
-        mem::take(&mut self.told.1).then(|| {
-            self.told.0 = self.told.0.saturating_add(1);
-            self.told.0
+        mem::take(&mut self.must_tell).then(|| {
+            self.times_told = self.times_told.saturating_add(1);
+            self.times_told
         })
     }
 
