@@ -32,7 +32,7 @@ fn files_nest_first_outermost_and_lines_override_the_command_line() {
 #[test]
 fn csv_keeps_its_columns_whatever_the_threads_and_sizes() {
     let _turn = turn();
-    let lines = "one -n 1e6 -f\ntwo -T 2 -n 100\nlarge -T 3 -s 1M -n 5\n";
+    let lines = "one -n 1e6\ntwo -T 2 -n 100\nlarge -T 3 -s 1M -n 5\n";
     let folder = Folder::with(&[("b", lines)]);
     let csv = folder.run("-t tag_bw -b b -w 0 -v").succeeded().stdout;
     let columns: Vec<_> = csv.lines().map(|line| line.split(',').count()).collect();

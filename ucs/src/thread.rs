@@ -1,7 +1,7 @@
 //! A thread of the C library's. One of Rust's maps a signal stack once it runs, and aborts the
 //! process if there is no room for that.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 use std::mem::{self, MaybeUninit};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{io, ptr};
@@ -13,7 +13,7 @@ pub(crate) struct Thread(libc::pthread_t);
 
 impl Thread {
     /// Starts it with every signal blocked, so that it never takes one meant for the application.
-    pub(crate) fn spawn<F: FnOnce() + Send + 'static>(name: &CStr, work: F) -> io::Result<Self> {
+    pub(crate) fn spawn<F: FnOnce() + Send + 'static>(work: F) -> io::Result<Self> {
         extern "C" fn run<F: FnOnce()>(work: *mut c_void) -> *mut c_void {
             // SAFETY: `spawn` made the box, and gave it to this thread.
             let work = unsafe { Box::from_raw(work.cast::<F>()) };
@@ -42,7 +42,6 @@ impl Thread {
                 drop(Box::from_raw(work));
                 return Err(io::Error::from_raw_os_error(code));
             }
-            libc::pthread_setname_np(id, name.as_ptr());
         }
         Ok(Self(id))
     }

@@ -144,12 +144,12 @@ fn the_thread_blocks_signals_and_ends_with_the_last_task() {
         let (before, our_mask) = (resources(), blocked());
         let (sender, receiver) = mpsc::channel();
         let first = spawn(move |_| {
-            sender.send((thread::current().name().map(str::to_owned), blocked())).unwrap();
+            sender.send((rustix::thread::name().unwrap(), blocked())).unwrap();
             IDLE
         });
         let second = spawn(|_| IDLE);
         let (name, mask) = receiver.recv_timeout(PATIENCE).unwrap();
-        assert_eq!(name.as_deref(), Some("ucx-service"));
+        assert_eq!(&*name, c"ucx-service");
         for signal in [libc::SIGINT, libc::SIGPIPE, libc::SIGCHLD, libc::SIGRTMAX()] {
             assert_ne!(mask & 1 << (signal - 1), 0, "signal {signal}");
         }

@@ -9,6 +9,7 @@ use ucs::ptr_map::Key;
 use super::body::Body;
 use super::ledger::Ledger;
 use super::operation::FailureHandler;
+use super::rails::Stripes;
 use super::receive::Assembly;
 use super::rendezvous::Claim;
 use super::silence::Silence;
@@ -60,6 +61,8 @@ pub(super) struct Connection {
     pub assembly: Option<Assembly>,
     /// What became of each of the peer's announcements, by its id for the send.
     pub claims: foldhash::HashMap<u64, Claim>,
+    /// What has begun to arrive for each receive, if several lanes bring it.
+    pub stripes: foldhash::HashMap<Key, Stripes>,
     /// The replies in `transfers`.
     pub replies: usize,
     /// The first refusal of the peer's puts since its last flush, as a status code.
@@ -199,6 +202,7 @@ impl Connection {
             is_listed: false,
             assembly: None,
             claims: foldhash::HashMap::default(),
+            stripes: foldhash::HashMap::default(),
             replies: 0,
             refusal: 0,
             pause: None,

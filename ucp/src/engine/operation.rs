@@ -75,12 +75,9 @@ pub(super) enum Work {
         address: u64,
         by_message: bool,
     },
-    Atomic {
-        key: Arc<Remote>,
-        address: u64,
-        atomic: Atomic,
-        fetches: bool,
-    },
+    Atomic(Update),
+    /// The same, and it learns the word's earlier value.
+    FetchAtomic(Update),
     Reply(Reply),
     Fence,
     Flush {
@@ -92,6 +89,13 @@ pub(super) enum Work {
     Join,
     /// It waits for its result to be collected.
     Finished,
+}
+
+/// An atomic operation, and its word.
+pub(super) struct Update {
+    pub key: Arc<Remote>,
+    pub address: u64,
+    pub atomic: Atomic,
 }
 
 /// Who hears of an operation's end.

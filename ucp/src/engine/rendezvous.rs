@@ -340,7 +340,7 @@ impl Engine {
     }
 
     pub(super) fn say_ready(&mut self, id: ConnectionId, key: Key, send: u64) {
-        *self.stage(key) = Stage::Claimed { send, stripes: None };
+        *self.stage(key) = Stage::Claimed { send };
         let length = self.operations[key].end as u64;
         self.notify_peer(id, Notice::new(frame::READY, send, [key.to_bits(), length]));
     }
@@ -363,7 +363,7 @@ impl Engine {
         let unasked = Violation("data that was not asked for");
         let Some(key) = Key::from_bits(receive) else { return Err(unasked) };
         let Some(Operation {
-            work: Work::Receive(Receive { stage: Stage::Claimed { stripes, .. }, .. }),
+            work: Work::Receive(Receive { stage: Stage::Claimed { .. }, .. }),
             connection,
             done,
             end,
@@ -377,7 +377,9 @@ impl Engine {
         }
         // A receive ends by its count of bytes, so any that came twice would leave a hole.
         let is_new = match self.connections[id].lanes[1..].iter().any(|it| it.carries_messages) {
-            true => stripes.get_or_insert_default().add(offset..offset + count),
+            true => {
+                self.connections[id].stripes.entry(key).or_default().add(offset..offset + count)
+            }
             false => offset == *done,
         };
         is_new
@@ -406,7 +408,8 @@ impl Engine {
     fn is_claiming(&self, id: ConnectionId, key: Key, send: u64) -> bool {
         self.operations.get(key).is_some_and(|operation| {
             operation.connection == Some(id)
-                && matches!(operation.work, Work::Receive(Receive { stage: Stage::Claimed { send: claimed, stripes: None } | Stage::Held { send: claimed }, .. }) if claimed == send)
+                && !self.connections[id].stripes.contains_key(&key)
+                && matches!(operation.work, Work::Receive(Receive { stage: Stage::Claimed { send: claimed } | Stage::Held { send: claimed }, .. }) if claimed == send)
         })
     }
 }

@@ -12,7 +12,7 @@ use uct::{Access, Atomic, Buffer, EndpointId, Envelope, Flags, Mapping, Message,
 use super::body::Destination;
 use super::dispatch::{Piece, Step};
 use super::frame::{self, Violation};
-use super::operation::{Operation, Work};
+use super::operation::{Operation, Update, Work};
 use super::{ConnectionId, Data, Engine};
 use crate::memory::{Native, Remote};
 use crate::raw::{Options, Posted, Summary};
@@ -158,12 +158,9 @@ impl Engine {
         {
             return Err(Atomics::refusal().into());
         }
-        self.post_access(
-            id,
-            Work::Atomic { key: Arc::clone(key), address, atomic, fetches },
-            Data::NONE,
-            options,
-        )
+        let update = Update { key: Arc::clone(key), address, atomic };
+        let work = if fetches { Work::FetchAtomic(update) } else { Work::Atomic(update) };
+        self.post_access(id, work, Data::NONE, options)
     }
 
     /// The memory that `native` maps, if it may be accessed at once.
@@ -202,7 +199,7 @@ impl Engine {
         let native = match &operation.work {
             Work::Put { key, .. } => key.put.as_ref(),
             Work::Get { key, by_message, .. } => key.get.as_ref().filter(|_| !by_message),
-            Work::Atomic { key, .. } => key.atomic.as_ref(),
+            Work::Atomic(update) | Work::FetchAtomic(update) => update.key.atomic.as_ref(),
             _ => unreachable!("it is an access"),
         };
         let native = native.filter(|_| operation.data.is_addressable()).cloned();
@@ -251,12 +248,13 @@ impl Engine {
                     interface.put(endpoint, part, target(*address), notice.filter(|_| may_notify))
                 }
                 Work::Get { address, .. } => interface.get(endpoint, part, target(*address)),
-                Work::Atomic { address, atomic, fetches, .. } => interface.atomic(
-                    endpoint,
-                    atomic,
-                    target(*address),
-                    fetches.then(|| NonNull::from(&mut summary.word)),
-                ),
+                Work::Atomic(Update { address, atomic, .. }) => {
+                    interface.atomic(endpoint, atomic, target(*address), None)
+                }
+                Work::FetchAtomic(Update { address, atomic, .. }) => {
+                    let word = NonNull::from(&mut summary.word);
+                    interface.atomic(endpoint, atomic, target(*address), Some(word))
+                }
                 _ => unreachable!("it is an access"),
             }
         };
@@ -304,9 +302,11 @@ impl Engine {
             Work::Get { key, address, .. } => {
                 (frame::GET, *address, [key.region, operation.end as u64, 0, 0], true)
             }
-            Work::Atomic { key, address, atomic, fetches } => {
-                let [kind, value, compare] = frame::encode_atomic(atomic, *fetches);
-                (frame::ATOMIC, *address, [key.region, kind, value, compare], *fetches)
+            Work::Atomic(Update { key, address, atomic })
+            | Work::FetchAtomic(Update { key, address, atomic }) => {
+                let fetches = matches!(operation.work, Work::FetchAtomic(_));
+                let [kind, value, compare] = frame::encode_atomic(atomic, fetches);
+                (frame::ATOMIC, *address, [key.region, kind, value, compare], fetches)
             }
             _ => unreachable!("it is an access"),
         };
@@ -353,7 +353,7 @@ impl Engine {
                 return Ok(Destination::Operation { key, offset: operation.done });
             }
             (0, Work::Get { .. }) => return Err(Violation("more data than a get asked for")),
-            (0, Work::Atomic { .. }) => [operation.summary.word] = frame::split(reply.payload)?.0,
+            (0, Work::FetchAtomic(_)) => [operation.summary.word] = frame::split(reply.payload)?.0,
             (0, _) => {}
             (code, _) => {
                 let status = Status::from_code(code as i32);

@@ -157,7 +157,7 @@ fn describe(operation: &Operation) -> String {
         Work::Put { .. } => format!("put of {length} bytes"),
         Work::Get { .. } => format!("get of {length} bytes"),
         Work::Notice { .. } => "notice of a put".to_owned(),
-        Work::Atomic { .. } => "atomic operation".to_owned(),
+        Work::Atomic(_) | Work::FetchAtomic(_) => "atomic operation".to_owned(),
         Work::Reply(_) => format!("reply of {} bytes", operation.end),
         Work::Fence | Work::Flush { purpose: Purpose::Barrier, .. } => "fence".to_owned(),
         Work::Flush { purpose: Purpose::Request, .. } => "flush".to_owned(),

@@ -9,7 +9,6 @@ use super::frame::Violation;
 use super::mapped::Copying;
 use super::matching::Place;
 use super::operation::{Notify, Operation, Work};
-use super::rails::Stripes;
 use super::receive::Assembly;
 use super::recent::Arrived;
 use super::rendezvous::{Claim, Fetch};
@@ -33,9 +32,8 @@ pub(super) enum Stage {
     Filling,
     /// It stands for the peer's `send`, and has no buffer yet.
     Held { send: u64 },
-    /// It has asked for the data of the peer's `send`. It has `stripes` once that comes on a
-    /// connection with several lanes for it.
-    Claimed { send: u64, stripes: Option<Box<Stripes>> },
+    /// It has asked for the data of the peer's `send`.
+    Claimed { send: u64 },
     /// It reads the data from the sender's memory.
     Fetching(Box<Fetch>),
     /// It copies the data from the sender's memory, which is mapped here.
@@ -276,7 +274,10 @@ impl Engine {
             Stage::Filling => drop(
                 connection.assembly.take_if(|a| matches!(*a, Assembly::Matched(k) if k == key)),
             ),
-            Stage::Claimed { send, .. } => drop(connection.claims.remove(&send)),
+            Stage::Claimed { send } => {
+                connection.claims.remove(&send);
+                connection.stripes.remove(&key);
+            }
             _ => return,
         }
         self.mark_filled(key);

@@ -232,7 +232,7 @@ impl Engine {
         let connection = &mut self.connections[id];
         let link = connection.link;
         (connection.posted, connection.notices, connection.transfers) = Default::default();
-        (connection.requests, connection.assembly) = Default::default();
+        (connection.requests, connection.assembly, connection.stripes) = Default::default();
         for claim in mem::take(&mut connection.claims).into_values() {
             if let Claim::Unexpected(place) = claim {
                 self.take_unexpected(place, |_, _, _| {});

@@ -140,7 +140,7 @@ impl Service {
 
     fn start_thread(self: &Arc<Self>) -> Result<Thread> {
         let service = Arc::clone(self);
-        Thread::spawn(c"ucx-service", move || service.serve()).map_err(|cause| {
+        Thread::spawn(move || service.serve()).map_err(|cause| {
             let limits = "check the limits on threads (ulimit -u), memory (ulimit -v) and \
                           mappings (vm.max_map_count)";
             error!(ExceedsLimit, "cannot start the service thread: {cause}; {limits}")
@@ -148,6 +148,8 @@ impl Service {
     }
 
     fn serve(&self) {
+        // The name is only for debuggers and `ps`.
+        let _ = rustix::thread::set_name(c"ucx-service");
         let mut batch = Vec::new();
         loop {
             let mut state = lock(&self.state);

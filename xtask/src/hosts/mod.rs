@@ -66,7 +66,7 @@ fn works_with_lesser_addresses(hosts: &Hosts) -> Result<()> {
     let mut server = hosts.start(SERVER, &hosts.perftest, "--listen", &settings)?;
     server.await_phrase("Waiting")?;
     let client = hosts.start(SERVER, &hosts.perftest, "::1 -t tag_lat -n 1000 -V", &settings)?;
-    client.expect(true, &["tcp/lo", "Final:"])?;
+    client.expect(true, &["Device:       lo ", "Final:"])?;
     server.expect(true, &[])
 }
 

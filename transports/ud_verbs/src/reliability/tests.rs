@@ -238,6 +238,7 @@ fn each_silence_is_counted_from_one_however_late_the_host_looks() {
             assert_eq!([channel.poll_silence(), channel.poll_silence()], [Some(number), None]);
             network.wait(2 * SECOND);
         }
+        network.sides[0].alarms.clear();
         network.settle();
         assert_eq!(network.sides[0].channel.poll_silence(), None);
     }
