@@ -75,6 +75,12 @@ impl<'a, M: Mode> ActiveMessage<'a, M> {
         self.wants_reply
     }
 
+    /// The [id](Endpoint::id) of the endpoints to the sender, without the cost of making one.
+    #[inline]
+    pub fn endpoint_id(&self) -> Result<u64> {
+        Ok(self.shared.peek()?.serial(self.connection))
+    }
+
     /// An endpoint to the sender. It shares the sender's connection without keeping that open, so
     /// closing it only flushes.
     pub fn reply_endpoint(&self) -> Result<Endpoint<M>> {

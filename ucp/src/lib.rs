@@ -84,12 +84,12 @@ pub use crate::endpoint::Endpoint;
 pub use crate::error::{Error, Result};
 pub use crate::held::HeldMessage;
 pub use crate::listener::{ConnectionRequest, Listener};
-pub use crate::memory::{Region, RemoteKey};
+pub use crate::memory::{Grant, Region, RemoteKey};
 pub use crate::notice::Notice;
 pub use crate::pending::{Awaited, Pending};
 pub use crate::request::{Completed, Failure, Request};
 pub use crate::tag::{TagFilter, TagInfo};
-pub use crate::worker::{Alarm, Worker, WorkerBuilder};
+pub use crate::worker::{Alarm, Timer, Trigger, Worker, WorkerBuilder};
 
 #[cfg(fuzzing)]
 pub use crate::{

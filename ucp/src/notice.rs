@@ -23,6 +23,12 @@ impl<M: Mode> Notice<'_, M> {
         self.value
     }
 
+    /// The [id](Endpoint::id) of the endpoints to the peer.
+    #[inline]
+    pub fn endpoint_id(&self) -> Result<u64> {
+        Ok(self.shared.peek()?.serial(self.connection))
+    }
+
     /// An endpoint to the peer, as from
     /// [`ActiveMessage::reply_endpoint`](crate::ActiveMessage::reply_endpoint).
     pub fn reply_endpoint(&self) -> Result<Endpoint<M>> {

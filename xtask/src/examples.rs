@@ -9,7 +9,8 @@ use crate::process::{Running, build_tools, cargo};
 
 /// Builds them, and returns their folder.
 pub(crate) fn build() -> Result<PathBuf> {
-    cargo(&["build", "--locked", "--package", "ucp", "--features", "tokio", "--examples"])?;
+    // The whole workspace has the features of `cargo test`, and so shares its build.
+    cargo(&["build", "--locked", "--workspace", "--features", "ucp/tokio", "--examples"])?;
     Ok(build_tools()?.join("examples"))
 }
 
@@ -17,15 +18,19 @@ pub(crate) fn test() -> Result<()> {
     let folder = build()?;
     for transport in ["shm", "tcp"] {
         let greeted = format!("client: heard \"hello, client\" over {transport}/");
-        for (name, phrase) in [
-            ("hello_world", &*greeted),
-            ("echo", "100 clients got their"),
-            ("counter", "4 processes drew 4000 tickets"),
+        let trained = format!("4 workers over {transport}/");
+        for (line, success, phrases) in [
+            ("hello_world", true, &[&*greeted][..]),
+            ("echo", true, &["100 clients got their"]),
+            ("counter", true, &["4 processes drew 4000 tickets"]),
+            ("parameter_server", true, &[&trained, "the weights equal those"]),
+            ("parameter_server --wrong-batch", false, &["differ from one process's"]),
         ] {
-            let mut example = Command::new(folder.join(name));
-            example.env("UCX_TLS", transport).env("UCX_NET_DEVICES", "lo");
-            Running::start(example)?.expect(true, &[phrase]).context(name)?;
-            println!("ok: {name} over {transport}");
+            let words: Vec<_> = line.split(' ').collect();
+            let mut example = Command::new(folder.join(words[0]));
+            example.args(&words[1..]).env("UCX_TLS", transport).env("UCX_NET_DEVICES", "lo");
+            Running::start(example)?.expect(success, phrases).context(line)?;
+            println!("ok: {line} over {transport}");
         }
     }
     Ok(())

@@ -14,6 +14,7 @@ mod plugin;
 mod process;
 mod rdma;
 mod scale;
+mod tensors;
 
 use std::process::ExitCode;
 
@@ -65,6 +66,9 @@ enum Task {
     /// Measure what idle peers cost, and an all-to-all on too few processors, beside UCX. Needs
     /// gcc, iproute2 and unshare.
     Scale(scale::Options),
+    /// Measure transfers of tensors beside puts and active messages, and fail if a target is
+    /// missed. Needs two idle CPUs.
+    TensorSpeed(tensors::Options),
 }
 
 fn main() -> anyhow::Result<ExitCode> {
@@ -82,6 +86,7 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::LoomTest => loom::test()?,
         Task::Fuzz(options) => fuzz::run(&options)?,
         Task::Scale(options) => scale::measure(&options)?,
+        Task::TensorSpeed(options) => tensors::measure(&options)?,
         Task::RdmaTest(arguments) => rdma::test(&arguments)?,
         Task::RdmaRun(arguments) => return rdma::run(arguments),
         Task::VerbsLayoutTest => rdma::layout::test()?,

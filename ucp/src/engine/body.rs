@@ -2,6 +2,7 @@
 //! the transport reads straight into place.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use super::connection::State;
 use super::frame::Violation;
 use super::operation::{Operation, Work};
 use super::receive::Assembly;
+use super::responder::no_grant;
 use super::{ConnectionId, Delivery, Engine};
 use crate::memory::Entry;
 
@@ -92,6 +94,17 @@ impl Engine {
             }
         }
         None
+    }
+
+    /// Refuses the rest of the put that is arriving on `lane`, if that is bound for `range`.
+    pub(super) fn cut_put(&mut self, id: ConnectionId, lane: usize, range: Range<u64>) {
+        let body = self.connections[id].lanes.get_mut(lane).and_then(|lane| lane.body.as_mut());
+        if let Some(Body { destination, .. }) = body
+            && matches!(destination, Destination::Region { address, .. } if range.contains(address))
+        {
+            *destination = Destination::Nowhere;
+            self.refuse_put(id, &no_grant());
+        }
     }
 
     /// Reads what has arrived, into place if it can, and returns the count.

@@ -53,6 +53,10 @@ impl Engine {
         self.connections[id].serial
     }
 
+    pub(crate) fn serial(&self, id: ConnectionId) -> u64 {
+        self.connections[id].serial
+    }
+
     pub(crate) fn status(&self, id: ConnectionId) -> Result<()> {
         self.connections[id].status()
     }
@@ -131,6 +135,7 @@ impl Engine {
                     }
                 }
                 Mail::MemoryTimer => self.on_memory_timer(),
+                Mail::ProgramTimer => self.review_timers(),
                 Mail::Lost { link, .. } if self.has_straggler(link) => {
                     self.review_stragglers(link, true)
                 }

@@ -212,15 +212,25 @@ impl Engine {
         word: u64,
         numbers: &[u64],
     ) -> ucs::Result<bool> {
+        let envelope = Envelope { id: frame, word, flags: Flags::UNTRACKED };
+        Ok(self.send_numbers_as(id, envelope, numbers)? != Outcome::NoRoom)
+    }
+
+    /// The same with the flags of `envelope`.
+    pub(super) fn send_numbers_as(
+        &mut self,
+        id: ConnectionId,
+        envelope: Envelope,
+        numbers: &[u64],
+    ) -> ucs::Result<Outcome> {
         let lane = &mut self.connections[id].lanes[0];
         let (interface, length) = (&mut self.ports[lane.port].interface, 8 * numbers.len());
-        let envelope = Envelope { id: frame, word, flags: Flags::UNTRACKED };
         let pack = |room: &mut [u8]| _ = frame::write(numbers, room);
-        if interface.send_packed(EndpointId(id), envelope, length, pack)? == Outcome::NoRoom {
-            return Ok(false);
+        let outcome = interface.send_packed(EndpointId(id), envelope, length, pack)?;
+        if outcome != Outcome::NoRoom {
+            lane.sent.count(length);
         }
-        lane.sent.count(length);
-        Ok(true)
+        Ok(outcome)
     }
 
     /// How many of an operation's bytes fit into `piece`.

@@ -16,7 +16,7 @@
 //! [`stragglers`]. [`listen`], [`connect`], [`close`] and [`teardown`] are a connection's life,
 //! [`silence`] doubts its lanes, [`watch`] waits for its turns, and [`ledger`] counts. [`operation`]
 //! and [`owner`] are the two sides of what is pending; [`headroom`] limits that, and [`stalls`]
-//! explains it.
+//! explains it. [`grants`] and [`timers`] keep those of the program.
 //!
 //! # Who owns a buffer
 //!
@@ -34,6 +34,7 @@ mod flush;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod grants;
 mod headroom;
 mod held;
 mod instant;
@@ -62,6 +63,7 @@ mod stream;
 mod tags;
 mod teardown;
 mod ticket;
+mod timers;
 mod unexpected;
 mod views;
 mod watch;
@@ -77,6 +79,8 @@ use uct::{Events, Interface};
 use self::connection::Connection;
 pub(crate) use self::connection::ConnectionId;
 pub(crate) use self::data::{Callbacks, Data};
+pub(crate) use self::grants::GrantId;
+use self::grants::Grants;
 use self::headroom::Headroom;
 pub(crate) use self::held::Held;
 use self::ledger::{Totals, Whole};
@@ -91,6 +95,8 @@ use self::recent::Recent;
 pub(crate) use self::rendezvous::Announcement;
 pub(crate) use self::stream::unit as stream_unit;
 pub(crate) use self::tags::copy_whole;
+pub(crate) use self::timers::TimerId;
+use self::timers::Timers;
 use self::unexpected::Backlog;
 use self::views::Views;
 use self::watch::Subject;
@@ -132,10 +138,12 @@ pub(crate) struct Engine {
     /// The clients that wait at each listener.
     callers: HashMap<DoorId, VecDeque<Caller>>,
     upcalls: VecDeque<Upcall>,
+    timers: Timers,
 
     headroom: Headroom,
     buffers: BufferPool,
     regions: RegionCache,
+    grants: Grants,
     pins: Pins,
     views: Views,
     board: Board,
@@ -213,9 +221,11 @@ impl Engine {
             watchers: HashMap::new(),
             callers: HashMap::new(),
             upcalls: VecDeque::new(),
+            timers: Timers::default(),
             headroom: Headroom::default(),
             buffers: BufferPool::default(),
             regions: RegionCache::default(),
+            grants: Grants::default(),
             pins: Pins::default(),
             views: Views::default(),
             board: Board::default(),

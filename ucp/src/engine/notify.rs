@@ -9,7 +9,7 @@
 use std::sync::Arc;
 
 use ucs::ptr_map::Key;
-use uct::Access;
+use uct::{Access, Envelope, Flags, Outcome};
 
 use super::dispatch::Step;
 use super::frame::{self, Violation};
@@ -60,9 +60,23 @@ impl Engine {
             unreachable!("it is a notice")
         };
         let numbers = [region, operation.end as u64, value.into()];
+        // An untracked frame could not join data that a transport holds.
+        let flags = operation.flags & Flags::UNTRACKED;
         self.connections[id].has_unconfirmed = true;
-        let has_gone = self.send_numbers(id, frame::NOTICE, address, &numbers)?;
-        Ok(if has_gone { Step::Last } else { Step::NoRoom })
+        Ok(
+            match self.send_numbers_as(
+                id,
+                Envelope { id: frame::NOTICE, word: address, flags },
+                &numbers,
+            )? {
+                Outcome::NoRoom => Step::NoRoom,
+                Outcome::Done => Step::Last,
+                Outcome::Later => {
+                    self.await_completion(id, 0, key);
+                    Step::Last
+                }
+            },
+        )
     }
 
     /// A region that would refuse the put now may have refused part of it, so that gets no notice.
@@ -74,7 +88,7 @@ impl Engine {
     ) -> Result<Option<Delivery>, Violation> {
         let value = value.try_into().map_err(|_| Violation("an oversized notice"))?;
         let length = usize::try_from(length).unwrap_or(usize::MAX);
-        if let Err(error) = self.find_range(region, address, length, Access::WRITE) {
+        if let Err(error) = self.find_range(id, region, address, length, Access::WRITE) {
             self.refuse_put(id, &error);
             return Ok(None);
         }

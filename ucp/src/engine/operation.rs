@@ -114,6 +114,7 @@ pub(super) enum Notify {
 pub(crate) enum Upcall {
     Callback(Callback, Result<Summary>),
     Wake(Waker),
+    Call(Box<dyn FnOnce()>),
     Failure(FailureHandler, Error),
     Drop(Box<dyn Any>),
 }

@@ -5,6 +5,7 @@
 
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use ucs::ptr_map::Key;
 use uct::{Access, Flags};
@@ -38,7 +39,7 @@ impl Engine {
         address: u64,
         count: usize,
     ) -> Destination {
-        match self.find_range(region, address, count, Access::WRITE) {
+        match self.find_range(id, region, address, count, Access::WRITE) {
             Ok(entry) => Destination::Region { entry, address },
             Err(error) => self.refuse_put(id, &error),
         }
@@ -61,7 +62,7 @@ impl Engine {
         [region, length]: [u64; 2],
     ) -> Result<(), Violation> {
         let length = usize::try_from(length).unwrap_or(usize::MAX);
-        match self.find_range(region, address, length, Access::READ) {
+        match self.find_range(id, region, address, length, Access::READ) {
             Ok(entry) => self.reply(id, Reply::Bytes { entry, address, loan: None }, length),
             Err(error) => self.reply(id, Reply::Status(error.status().code()), 0),
         }
@@ -77,7 +78,7 @@ impl Engine {
         if let Atomics::Device(_) = self.context.0.atomics {
             return Err(Violation("an atomic operation that bypassed the device"));
         }
-        let entry = self.regions.find(&self.context.0.regions, region);
+        let entry = self.find_range(id, region, address, atomic.width as usize, Access::all());
         match (
             entry.and_then(|entry| entry.with(|storage| storage.mapping.atomic(&atomic, address))),
             fetches,
@@ -171,13 +172,26 @@ impl Engine {
 
     pub(super) fn find_range(
         &mut self,
+        id: ConnectionId,
         region: u64,
         address: u64,
         length: usize,
         need: Access,
     ) -> ucs::Result<Arc<Entry>> {
         let entry = self.regions.find(&self.context.0.regions, region)?;
-        entry.with(|storage| storage.mapping.locate(address, length, need))?;
+        let is_guarded = entry.with(|storage| {
+            storage.mapping.locate(address, length, need)?;
+            Ok(storage.is_guarded.load(Ordering::Relaxed))
+        })?;
+        let is_granted = || self.grants.cover(self.connections[id].serial, address, length);
+        if is_guarded && !(need == Access::WRITE && is_granted()) {
+            return Err(no_grant());
+        }
         Ok(Arc::clone(entry))
     }
+}
+
+#[cold]
+pub(super) fn no_grant() -> ucs::Error {
+    ucs::error!(Rejected, "the peer has no grant for that part of the region")
 }

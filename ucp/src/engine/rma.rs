@@ -291,12 +291,15 @@ impl Engine {
     fn step_emulated(&mut self, id: ConnectionId, key: Key) -> ucs::Result<Step> {
         let operation = &self.operations[key];
         let (frame, address, numbers, has_reply) = match &operation.work {
-            Work::Put { key: remote, address, .. } => {
+            Work::Put { key: remote, address, notice } => {
+                let is_followed = notice.is_some() && !operation.flags.contains(Flags::UNTRACKED);
                 let (word, numbers) =
                     (address.wrapping_add(operation.done as u64), &[remote.region]);
                 let in_place = self.suits_zero_copy(id, 0, key);
                 let piece = Piece { numbers, in_place, ..Piece::new(frame::PUT, word) };
                 self.connections[id].has_unconfirmed = true;
+                // The data waits for its notice, so that the two share a system call.
+                self.operations[key].flags.set(Flags::MORE, is_followed);
                 return self.send_piece(id, key, piece);
             }
             Work::Get { key, address, .. } => {

@@ -165,6 +165,7 @@ fn describe(operation: &Operation) -> String {
         Work::Watch(Subject::Departure(_)) => "wait for the peer's close".to_owned(),
         Work::Watch(Subject::Caller(_)) => "wait for a client".to_owned(),
         Work::Watch(Subject::Unexpected) => "wait for any message".to_owned(),
+        Work::Watch(Subject::Trigger) => "wait for a trigger".to_owned(),
         Work::Join | Work::Finished if operation.connection.is_some() => "send".to_owned(),
         Work::Join | Work::Finished => "flush of the worker".to_owned(),
     }

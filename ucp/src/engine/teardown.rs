@@ -51,6 +51,7 @@ impl Engine {
         let operations: Vec<_> = self.operations.iter().map(|(key, _)| key).collect();
         operations.into_iter().for_each(|key| self.stop_waiting(key));
         self.callers.clear();
+        self.discard_timers();
         self.abandon_stragglers();
         self.settle();
     }

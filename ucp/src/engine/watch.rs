@@ -19,6 +19,8 @@ pub(super) enum Subject {
     Caller(DoorId),
     /// A tagged message or stream data arrives, and finds no receive.
     Unexpected,
+    /// The program drops a trigger. That knows its operation, which is therefore in no list.
+    Trigger,
 }
 
 impl Engine {
@@ -33,6 +35,17 @@ impl Engine {
 
     pub(crate) fn watch_unexpected(&mut self) -> Posted {
         self.watch(Subject::Unexpected, Options::new())
+    }
+
+    pub(crate) fn watch_trigger(&mut self) -> Result<Key> {
+        self.check_open()?;
+        Ok(self.operations.insert(Operation::new(Work::Watch(Subject::Trigger), Data::NONE)))
+    }
+
+    pub(crate) fn pull_trigger(&mut self, key: Key) {
+        if !self.has_operation_finished(key) {
+            self.release(key);
+        }
     }
 
     #[inline]

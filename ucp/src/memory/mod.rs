@@ -1,10 +1,12 @@
 //! Memory that peers can reach: the owner's [`Region`], and a peer's [`RemoteKey`] to it.
 
+mod grant;
 mod key;
 mod pages;
 mod region;
 mod registry;
 
+pub use self::grant::Grant;
 pub use self::key::RemoteKey;
 pub(crate) use self::key::{Native, PackedKey, Remote};
 pub(crate) use self::pages::Pages;

@@ -38,6 +38,17 @@ impl Region {
         &self.packed_key
     }
 
+    /// From now on, refuses the accesses that come by message, but for a put inside a
+    /// [grant](crate::Endpoint::grant) to its sender. Peers that map the region, or reach it through
+    /// an adapter, are not held to that.
+    pub fn guard(&self) -> Result<()> {
+        self.context.check_process()?;
+        Ok(self.context.0.regions.find(self.id)?.with(|storage| {
+            storage.is_guarded.store(true, Ordering::Relaxed);
+            Ok(())
+        })?)
+    }
+
     /// The number of bytes.
     pub fn len(&self) -> usize {
         self.length
@@ -119,6 +130,10 @@ impl Region {
 
     pub(crate) fn id(&self) -> u64 {
         self.id
+    }
+
+    pub(crate) fn belongs_to(&self, context: &Context) -> bool {
+        self.context.0.id == context.0.id
     }
 
     pub(crate) fn local_key(&self, resource: usize) -> Option<u64> {

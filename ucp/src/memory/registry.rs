@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::mem;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
 use uct::{Buffer, Extent, Mapping, Parcel, Registration};
@@ -21,6 +21,8 @@ pub(crate) struct Storage {
     registrations: Vec<(usize, Registration)>,
     /// Whether the memory lives as long as this does, so that a transport may borrow it.
     pub is_owned: bool,
+    /// Whether an access by message needs a grant.
+    pub is_guarded: AtomicBool,
     _owner: Box<dyn Send + Sync>,
 }
 
@@ -46,6 +48,7 @@ impl Storage {
             span: base.addr()..base.addr() + extent.length as usize,
             registrations,
             is_owned,
+            is_guarded: AtomicBool::new(false),
             _owner: owner,
         }
     }

@@ -72,6 +72,8 @@ pub(crate) enum Mail {
     CloseExpired { link: LinkId },
     /// The same for [`Control::start_memory_timer`].
     MemoryTimer,
+    /// The same for [`Control::start_program_timer`].
+    ProgramTimer,
     /// A client waits at one of the program's listeners.
     Caller { door: DoorId, caller: Caller },
     /// The answer to [`Control::ping`].
@@ -230,6 +232,11 @@ impl Control {
     /// Asks for [`Mail::MemoryTimer`] after `time`.
     pub(crate) fn start_memory_timer(&self, time: Duration) {
         self.with(|switchboard| switchboard.set_timer(Timer::Memory, time));
+    }
+
+    /// Asks for [`Mail::ProgramTimer`] at `due`, and no longer at any other time.
+    pub(crate) fn start_program_timer(&self, due: Instant) {
+        self.with(|switchboard| switchboard.timers.set(Timer::Program, due));
     }
 
     /// Asks the peer's service thread for a transport's key to a region, and waits for it.

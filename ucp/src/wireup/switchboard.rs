@@ -74,6 +74,7 @@ pub(super) enum Timer {
     WireUp(LinkId),
     Close(LinkId),
     Memory,
+    Program,
     Watchdog,
 }
 
@@ -143,6 +144,7 @@ impl Switchboard {
                 Timer::WireUp(link) => self.on_wire_up_timer(link),
                 Timer::Close(link) => self.mailbox.post(Mail::CloseExpired { link }),
                 Timer::Memory => self.mailbox.post(Mail::MemoryTimer),
+                Timer::Program => self.mailbox.post(Mail::ProgramTimer),
                 Timer::Watchdog => self.on_watchdog_timer(),
             }
         }

@@ -4,6 +4,7 @@ mod builder;
 mod cell;
 #[cfg(feature = "tokio")]
 mod driver;
+mod events;
 mod handlers;
 mod serialized;
 mod shared;
@@ -18,6 +19,7 @@ use std::time::{Duration, Instant};
 pub use self::builder::WorkerBuilder;
 #[cfg(feature = "tokio")]
 pub(crate) use self::driver::{Driver, Next};
+pub use self::events::{Timer, Trigger};
 pub(crate) use self::handlers::Change;
 pub use self::serialized::{Parkable, Parked, SerializedWorker};
 pub(crate) use self::shared::Shared;

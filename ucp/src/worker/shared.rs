@@ -270,6 +270,7 @@ fn run(upcall: Upcall) {
             (callback.function)(callback.context, result)
         },
         Upcall::Wake(waker) => waker.wake(),
+        Upcall::Call(handler) => handler(),
         Upcall::Failure(handler, error) => handler(error),
         Upcall::Drop(value) => drop(value),
     }

@@ -8,6 +8,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "ucx-info lists the device", transports: BOTH, run: is_listed },
     Scenario { name: "the conformance suite", transports: BOTH, run: conforms },
     Scenario { name: "the tests of ucp", transports: BOTH, run: passes_the_protocol_tests },
+    Scenario { name: "the tests of tensors", transports: BOTH, run: exchanges_tensors },
     Scenario { name: "every benchmark", transports: BOTH, run: carries_every_benchmark },
     Scenario { name: "a message of 16 MiB", transports: BOTH, run: carries_a_long_message },
     Scenario { name: "a killed peer", transports: BOTH, run: notices_a_killed_peer },
@@ -34,6 +35,10 @@ fn conforms(bench: &Bench<'_>) -> Result<()> {
 
 fn passes_the_protocol_tests(bench: &Bench<'_>) -> Result<()> {
     run_tests(bench, "tests/tests", &format!("TEST_TRANSPORT={}", bench.transport), "::named")
+}
+
+fn exchanges_tensors(bench: &Bench<'_>) -> Result<()> {
+    run_tests(bench, "ucp/tensor/tests", &format!("TEST_TRANSPORT={}", bench.transport), "::named")
 }
 
 fn does_atomics_itself(bench: &Bench<'_>) -> Result<()> {

@@ -1,0 +1,40 @@
+//! Lending part of a guarded region to one peer.
+#![forbid(unsafe_code)]
+
+use std::fmt;
+
+use super::key::check_range;
+use crate::engine::GrantId;
+use crate::mode::{Mode, Single};
+use crate::worker::Shared;
+use crate::{Endpoint, Region, Result};
+
+/// One peer's right to put into part of a [guarded](Region::guard) region. Once it is dropped, no
+/// more of that peer's puts by message land there, not even the rest of one that has begun.
+#[must_use = "dropping it withdraws the right"]
+pub struct Grant<M: Mode = Single> {
+    shared: Shared<M>,
+    id: GrantId,
+}
+
+impl<M: Mode> Endpoint<M> {
+    /// Lets the peer put into `length` bytes of `region`, from `offset`. A peer's grants should not
+    /// overlap, and two cannot start at the same byte.
+    pub fn grant(&self, region: &Region, offset: usize, length: usize) -> Result<Grant<M>> {
+        check_range(offset as u64, length, region.len() as u64)?;
+        let id = self.shared.peek()?.grant(self.id, region, offset..offset + length)?;
+        Ok(Grant { shared: self.shared.clone(), id })
+    }
+}
+
+impl<M: Mode> Drop for Grant<M> {
+    fn drop(&mut self) {
+        self.shared.peek().into_iter().for_each(|mut engine| engine.withdraw_grant(self.id));
+    }
+}
+
+impl<M: Mode> fmt::Debug for Grant<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Grant({:#x} to endpoint {})", self.id.1, self.id.0)
+    }
+}

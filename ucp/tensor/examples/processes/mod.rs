@@ -1,0 +1,78 @@
+//! What the examples share: copies of the running program, whose exchanges are connected to ours.
+
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use ucp::{Address, Config, Context};
+use ucp_tensor::{Exchange, Peer};
+
+pub(crate) type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// No wait lasts longer.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+/// One with the settings of the environment. All is on this host, so the default device is loopback.
+pub(crate) fn exchange() -> Result<Exchange> {
+    let mut config = Config::from_env()?;
+    if std::env::var_os("UCX_NET_DEVICES").is_none() {
+        config.set("NET_DEVICES", "lo");
+    }
+    Ok(Exchange::new(&Context::builder().config(config).build()?)?)
+}
+
+/// It is killed when this is dropped.
+pub(crate) struct Child {
+    process: Process,
+    pub peer: Peer,
+}
+
+struct Process(std::process::Child);
+
+impl Child {
+    /// With these arguments the program must call [`join_parent`].
+    pub(crate) fn start(exchange: &Exchange, arguments: &[String]) -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let program = std::env::current_exe()?;
+        let process = Command::new(program).args(arguments).stdin(OwnedFd::from(theirs)).spawn()?;
+        Ok(Self { process: Process(process), peer: meet(exchange, ours)? })
+    }
+
+    /// Waits for its end, which must be a success.
+    pub(crate) fn join(mut self) -> Result {
+        let deadline = Instant::now() + PATIENCE;
+        while Instant::now() < deadline {
+            match self.process.0.try_wait()? {
+                Some(status) if status.success() => return Ok(()),
+                Some(status) => return Err(format!("a child ended with {status}").into()),
+                None => std::thread::sleep(Duration::from_millis(1)),
+            }
+        }
+        Err("a child does not end".into())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // It has usually ended already.
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// The child's side of [`Child::start`].
+pub(crate) fn join_parent(exchange: &Exchange) -> Result<Peer> {
+    meet(exchange, std::io::stdin().as_fd().try_clone_to_owned()?.into())
+}
+
+/// Swaps addresses over `line`, and connects.
+fn meet(exchange: &Exchange, mut line: UnixStream) -> Result<Peer> {
+    line.set_read_timeout(Some(PATIENCE))?;
+    line.write_all(exchange.worker().address().as_bytes())?;
+    line.shutdown(Shutdown::Write)?;
+    let mut address = Vec::new();
+    line.read_to_end(&mut address)?;
+    Ok(exchange.connect(&Address::from_bytes(&address)?)?)
+}

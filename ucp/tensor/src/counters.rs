@@ -1,0 +1,38 @@
+//! Snapshots of an exchange and of its pool.
+#![forbid(unsafe_code)]
+
+/// From [`Exchange::counters`](crate::Exchange::counters).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Requests that this side has sent.
+    pub requests: u64,
+    /// Further rounds that those took, because the metadata was not cached or had changed.
+    pub misses: u64,
+    /// Tensors that this side has written into a consumer's buffer, or begun to.
+    pub puts: u64,
+    /// Answers and notices that named no request of ours, and were ignored.
+    pub strays: u64,
+    /// Own requests with no final answer yet, among them cancelled ones that are unconfirmed.
+    pub open_requests: usize,
+    /// Own offers whose data has not begun to go.
+    pub waiting_offers: usize,
+    /// Peers' requests that wait here.
+    pub waiting_requests: usize,
+    /// Entries in the cache of metadata.
+    pub cached: usize,
+    /// Connected peers, whichever side called.
+    pub peers: usize,
+}
+
+/// From [`Pool::usage`](crate::Pool::usage).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolUsage {
+    /// The memory that the pool holds.
+    pub registered_bytes: usize,
+    /// The part of that in tensors, or lent to producers.
+    pub used_bytes: usize,
+    /// How often it has allocated and registered memory.
+    pub registrations: u64,
+}

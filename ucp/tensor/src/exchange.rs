@@ -1,0 +1,256 @@
+//! The exchange: a worker that serves offers and makes requests.
+#![forbid(unsafe_code)]
+
+use std::cell::RefCell;
+use std::fmt;
+use std::net::SocketAddr;
+use std::rc::{Rc, Weak};
+use std::time::Instant;
+
+use ucp::{Address, ConnectionRequest, Context, Endpoint, Worker};
+
+use crate::consumer::Cache;
+use crate::producer::{Offer, Value};
+use crate::state::{Handle, State};
+use crate::ticket::Ticket;
+use crate::transfer::Subject;
+use crate::wire::clip;
+use crate::{Counters, Error, MESSAGE_ID, Peer, Pool, Result, Tensor, Transfer};
+
+/// One thread's way to offer tensors to any peer, and to request them from many.
+///
+/// It serves its peers whenever its [worker](Self::worker) progresses, which every wait for a
+/// [`Transfer`] makes it do. It stays on the thread that made it; tensors and the pool do not.
+///
+/// Dropping it ends its transfers and closes its connections by force. To be sure that what was
+/// sent arrives, [close](Self::close) it.
+pub struct Exchange {
+    state: Rc<RefCell<State>>,
+    handle: Handle,
+    pool: Pool,
+    worker: Rc<Worker>,
+}
+
+impl Exchange {
+    /// An exchange with the default limits. The context needs the features `AM` and `RMA`, which
+    /// it has by default.
+    pub fn new(context: &Context) -> Result<Self> {
+        Self::builder(context).build()
+    }
+
+    /// The way to one with other limits, or with checksums.
+    pub fn builder(context: &Context) -> ExchangeBuilder {
+        ExchangeBuilder {
+            context: context.clone(),
+            max_tensor_bytes: 1 << 30,
+            max_pool_bytes: usize::try_from(8u64 << 30).unwrap_or(usize::MAX),
+            max_cached_names: 4096,
+            checksums: false,
+        }
+    }
+
+    /// Its worker: for its address, to listen, to progress or drive it, and for other traffic.
+    ///
+    /// The exchange needs three of its handlers: that for notices, that for [`MESSAGE_ID`], and the
+    /// failure handler of each connection that carries tensors.
+    #[inline]
+    pub fn worker(&self) -> &Worker {
+        &self.worker
+    }
+
+    /// Where tensors come from.
+    #[inline]
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// What it has done, and what waits.
+    pub fn counters(&self) -> Result<Counters> {
+        self.handle.with(|state| state.counters())
+    }
+}
+
+/// Peers. Only a consumer needs one: a producer serves whoever has connected.
+impl Exchange {
+    /// As [`Worker::connect`].
+    pub fn connect(&self, address: &Address) -> Result<Peer> {
+        self.add(self.worker.connect(address)?)
+    }
+
+    /// As [`Worker::dial`].
+    pub fn dial(&self, address: SocketAddr) -> Result<Peer> {
+        self.add(self.worker.dial(address)?)
+    }
+
+    /// As [`Worker::accept`].
+    pub fn accept(&self, request: ConnectionRequest) -> Result<Peer> {
+        self.add(self.worker.accept(request)?)
+    }
+
+    /// Closes the connection by force, which fails its transfers on both sides and frees their
+    /// buffers. This is the way to be rid of a peer that lives but does not answer.
+    pub fn disconnect(&self, peer: &Peer) -> Result<()> {
+        self.handle.with(|state| state.drop_link(peer.id(), Error::Disconnected))
+    }
+
+    fn add(&self, endpoint: Endpoint) -> Result<Peer> {
+        self.handle.with(|state| state.add_link(endpoint))?
+    }
+}
+
+/// Transfers. Bad input ends the transfer at once, with its error.
+impl Exchange {
+    /// Offers `tensor` to one request for this step and name, from any peer. For several consumers,
+    /// offer clones under several names.
+    ///
+    /// The offer completes when its data has gone. Until a request comes it belongs to no peer, so
+    /// no death ends it.
+    #[inline]
+    pub fn offer(&self, step: u64, name: &str, tensor: Tensor) -> Transfer<()> {
+        self.offer_value(step, name, Value::Tensor(tensor))
+    }
+
+    /// Offers [`Error::Offered`] in place of a tensor, with the first 4,096 bytes of `message`.
+    pub fn offer_error(&self, step: u64, name: &str, code: u32, message: &str) -> Transfer<()> {
+        self.offer_value(step, name, Value::Error { code, text: clip(message).into() })
+    }
+
+    /// Asks `peer` for the tensor that it offers, or will offer, under this step and name.
+    #[inline]
+    pub fn request(&self, peer: &Peer, step: u64, name: &str) -> Transfer<Tensor> {
+        let ticket = Ticket::new();
+        let index = self.handle.with(|state| state.request(peer, (step, name), &ticket)).flatten();
+        let subject = index.map(|index| Subject::Request { peer: peer.id(), index });
+        Transfer::new(self.handle.clone(), ticket, subject)
+    }
+
+    /// Ends this side's offers and requests of `step`, and the peers' requests for it, with
+    /// [`Error::Aborted`]. So end those that come later, for the last 4,096 steps that were aborted.
+    /// An offer whose data has begun to go runs to its end, and the peers' offers stay.
+    ///
+    /// The result completes when each producer has confirmed or is gone, and so every buffer of the
+    /// step's requests is free.
+    pub fn abort_step(&self, step: u64) -> Transfer<()> {
+        let ticket = Ticket::new();
+        let aborted = self.handle.with(|state| state.abort_step(step, Rc::clone(&ticket)));
+        Transfer::new(self.handle.clone(), ticket, aborted.map(|()| Subject::None))
+    }
+
+    fn offer_value(&self, step: u64, name: &str, value: Value) -> Transfer<()> {
+        let ticket = Ticket::new();
+        let offer = Offer { ticket: Rc::clone(&ticket), value };
+        let key = self.handle.with(|state| state.offer(step, name, offer)).flatten();
+        Transfer::new(self.handle.clone(), ticket, key.map(Subject::Offer))
+    }
+}
+
+/// The end.
+impl Exchange {
+    /// Ends the transfers that wait with [`Error::Closed`], and waits until each peer holds what was
+    /// sent to it, or is gone. After that this process may exit.
+    ///
+    /// Dropping the future drops the exchange.
+    pub async fn close(self) -> Result<()> {
+        for close in self.begin_close()? {
+            excuse_departure(close.await)?;
+        }
+        Ok(())
+    }
+
+    /// The same, blocking. At the deadline it closes by force.
+    pub fn close_blocking(self, deadline: Option<Instant>) -> Result<()> {
+        for mut close in self.begin_close()? {
+            if deadline.is_some_and(|deadline| !close.wait_until(deadline)) {
+                return Err(Error::DeadlinePassed);
+            }
+            excuse_departure(close.wait())?;
+        }
+        Ok(())
+    }
+
+    fn begin_close(&self) -> Result<Vec<ucp::Request>> {
+        Ok(self.handle.with(State::close)?.into_iter().map(Endpoint::close).collect())
+    }
+}
+
+/// A peer that has what it wanted may leave before it has answered our flush.
+fn excuse_departure<T>(closed: Result<T, ucp::Failure<()>>) -> Result<()> {
+    use ucp::Error::{Cancelled, Closed, ConnectionLost, Rejected, Unreachable};
+    match closed.map_err(ucp::Error::from) {
+        Ok(_) | Err(Cancelled | Closed | ConnectionLost(_) | Rejected(_) | Unreachable(_)) => {
+            Ok(())
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        let endpoints = self.state.try_borrow_mut().map(|mut state| state.close());
+        endpoints.into_iter().flatten().for_each(Endpoint::abort);
+    }
+}
+
+impl fmt::Debug for Exchange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Exchange({})", self.worker.address())
+    }
+}
+
+/// The choices for a new [`Exchange`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ExchangeBuilder {
+    context: Context,
+    max_tensor_bytes: usize,
+    max_pool_bytes: usize,
+    max_cached_names: usize,
+    checksums: bool,
+}
+
+impl ExchangeBuilder {
+    /// The largest tensor that it makes or receives. The default is 1 GiB.
+    pub fn max_tensor_bytes(self, max_tensor_bytes: usize) -> Self {
+        Self { max_tensor_bytes, ..self }
+    }
+
+    /// The most memory that its pool holds. The default is 8 GiB.
+    pub fn max_pool_bytes(self, max_pool_bytes: usize) -> Self {
+        Self { max_pool_bytes, ..self }
+    }
+
+    /// The entries in its cache of metadata, one for each name of each peer. The least recently
+    /// used goes first. The default is 4,096.
+    pub fn max_cached_names(self, max_cached_names: usize) -> Self {
+        Self { max_cached_names, ..self }
+    }
+
+    /// Whether it asks producers for a CRC-32 of each tensor, and checks that. The default is no.
+    pub fn checksums(self, checksums: bool) -> Self {
+        Self { checksums, ..self }
+    }
+
+    /// Makes the exchange, with a worker and a pool of its own.
+    pub fn build(self) -> Result<Exchange> {
+        let worker = Rc::new(self.context.worker()?);
+        let pool = Pool::new(&self.context, self.max_tensor_bytes, self.max_pool_bytes);
+        let cache = Cache::with_hasher(self.max_cached_names, Default::default());
+        let state = Rc::new_cyclic(|state| {
+            let handle = Handle { state: Weak::clone(state), worker: Rc::downgrade(&worker) };
+            RefCell::new(State::new(handle, pool.clone(), cache, self.checksums))
+        });
+        let handle = state.borrow().this.clone();
+
+        // These fail only once the exchange is gone, or in a forked child.
+        let (for_messages, for_notices) = (handle.clone(), handle.clone());
+        worker.on_active_message(MESSAGE_ID, move |message| {
+            let _ = for_messages.with(|state| state.on_message(&message));
+        })?;
+        worker.on_notice(move |notice| {
+            if let Ok(peer) = notice.endpoint_id() {
+                let _ = for_notices.with(|state| state.on_notice(peer, notice.value()));
+            }
+        })?;
+        Ok(Exchange { state, handle, pool, worker })
+    }
+}

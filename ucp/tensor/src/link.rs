@@ -1,0 +1,143 @@
+//! What an exchange keeps for one peer, and the sending of messages to it.
+#![forbid(unsafe_code)]
+
+use std::cell::OnceCell;
+use std::collections::VecDeque;
+use std::fmt;
+use std::rc::Rc;
+
+use foldhash::HashMap;
+use ucp::{Endpoint, RemoteKey, Request};
+
+use crate::consumer::Fetch;
+use crate::producer::Key;
+use crate::wire::{Index, Message, Reason, clip};
+use crate::{Error, MAX_REQUESTS, MESSAGE_ID, Result};
+
+/// More than a peer that keeps to [`MAX_REQUESTS`] can have us queue, in both roles together.
+const MAX_UNSENT: usize = 8 * MAX_REQUESTS;
+
+/// Another exchange, or this one, that tensors can be [requested](crate::Exchange::request) from.
+///
+/// Clones name the same connection. That lasts, with or without them, until the peer goes, it is
+/// [disconnected](crate::Exchange::disconnect), or the exchange ends.
+#[derive(Clone)]
+pub struct Peer {
+    id: u64,
+    /// Why the connection has ended.
+    fate: Rc<OnceCell<Error>>,
+}
+
+impl Peer {
+    /// The [id](Endpoint::id) of its endpoint, as the worker's counters have it.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Fails, with the reason, once a progress has found the peer to be gone.
+    pub fn status(&self) -> Result<()> {
+        self.fate.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// The first reason that was given for the end.
+    pub(crate) fn seal(&self, error: Error) -> Error {
+        self.fate.get_or_init(|| error).clone()
+    }
+
+    /// The error for an exchange that has no endpoint to it.
+    pub(crate) fn absence(&self) -> Error {
+        self.status().err().unwrap_or(Error::Disconnected)
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Peer").field("id", &self.id).field("status", &self.status()).finish()
+    }
+}
+
+pub(crate) struct Link {
+    pub peer: Peer,
+    /// `None` from a forced close until the worker reports the end.
+    pub endpoint: Option<Endpoint>,
+    /// Messages for which the lane had no room.
+    unsent: VecDeque<Request<&'static [u8]>>,
+    scratch: Vec<u8>,
+
+    /// Our requests that have no final answer.
+    pub fetches: HashMap<Index, Fetch>,
+    pub next_index: Index,
+    /// By slot: the serial number of our slab whose key the peer has.
+    pub announced: Vec<u64>,
+
+    /// The peer's requests that wait here.
+    pub waiting: HashMap<Index, Key>,
+    /// By slot: the keys to the peer's slabs.
+    pub keys: HashMap<u16, Result<RemoteKey>>,
+}
+
+impl Link {
+    pub(crate) fn new(endpoint: Endpoint) -> Self {
+        Self {
+            peer: Peer { id: endpoint.id(), fate: Rc::default() },
+            endpoint: Some(endpoint),
+            unsent: VecDeque::new(),
+            scratch: Vec::new(),
+            fetches: HashMap::default(),
+            next_index: 0,
+            announced: Vec::new(),
+            waiting: HashMap::default(),
+            keys: HashMap::default(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn endpoint(&self) -> Result<&Endpoint> {
+        self.endpoint.as_ref().ok_or_else(|| self.peer.absence())
+    }
+
+    /// The message arrives, in order, or else the connection ends, which fails its transfers.
+    pub(crate) fn send(&mut self, message: &Message<'_>) {
+        let Some(endpoint) = &self.endpoint else { return };
+        message.encode(&mut self.scratch);
+        if endpoint.try_am_send(MESSAGE_ID, &[], &self.scratch) != Ok(true) {
+            self.enqueue();
+        }
+    }
+
+    pub(crate) fn fail(&mut self, index: Index, reason: Reason<'_>) {
+        self.send(&Message::Failure { index, reason });
+    }
+
+    #[cold]
+    pub(crate) fn refuse(&mut self, index: Index, why: impl fmt::Display) {
+        self.fail(index, Reason::Refused { text: clip(&why.to_string()) });
+    }
+
+    /// Closes by force.
+    pub(crate) fn cut(&mut self, error: Error) {
+        self.peer.seal(error);
+        self.endpoint.take().into_iter().for_each(Endpoint::abort);
+    }
+
+    /// Sends what is in the scratch buffer as a header, which is copied and never a rendezvous.
+    #[cold]
+    fn enqueue(&mut self) {
+        let Some(endpoint) = &self.endpoint else { return };
+        let mut send = endpoint.am_send(MESSAGE_ID, &self.scratch, &[][..]);
+        if !send.test() {
+            // Only the end of the connection fails a send that was accepted.
+            while self.unsent.pop_front_if(Request::test).is_some() {}
+            self.unsent.push_back(send);
+            if self.unsent.len() > MAX_UNSENT {
+                self.cut(Error::protocol(format!("it leaves {MAX_UNSENT} messages unread")));
+            }
+        } else if let Err(failure) = send.wait()
+            // A connection that is ending may still deliver what has arrived.
+            && endpoint.status().is_ok()
+        {
+            self.cut(failure.error.into());
+        }
+    }
+}

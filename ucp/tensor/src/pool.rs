@@ -1,0 +1,129 @@
+//! Registered memory for tensors, and the one place where it becomes a slice.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use parking_lot::Mutex;
+use ucp::{Context, Endpoint, Grant};
+
+use crate::shelves::{Block, Shelves, Slab};
+use crate::{Error, PoolUsage, Result};
+
+/// The memory of an exchange's tensors. It is registered in slabs as the need grows, and then
+/// reused.
+///
+/// Clones are handles to the same pool, and may go to any thread.
+#[derive(Clone)]
+pub struct Pool(Arc<Shared>);
+
+struct Shared {
+    context: Context,
+    max_tensor_bytes: usize,
+    shelves: Mutex<Shelves>,
+}
+
+/// A buffer that no peer may write.
+pub(crate) struct Lease {
+    pool: Pool,
+    block: ManuallyDrop<Block>,
+    length: usize,
+    is_spoiled: bool,
+}
+
+/// A buffer that one peer may write. Unless it is [redeemed](Self::redeem), that may be so for ever:
+/// a connection can end while its peer lives. So dropping it spoils the buffer.
+pub(crate) struct Loan {
+    lease: Lease,
+    grant: Grant,
+}
+
+impl Pool {
+    pub(crate) fn new(context: &Context, max_tensor_bytes: usize, max_bytes: usize) -> Self {
+        Self(Arc::new(Shared {
+            context: context.clone(),
+            max_tensor_bytes: max_tensor_bytes.min(isize::MAX as usize),
+            shelves: Mutex::new(Shelves::new(max_bytes)),
+        }))
+    }
+
+    /// What it holds.
+    pub fn usage(&self) -> PoolUsage {
+        self.0.shelves.lock().usage
+    }
+
+    /// Gives back the slabs that hold no tensor. At its limit the pool does so by itself.
+    pub fn trim(&self) {
+        self.0.shelves.lock().trim();
+    }
+
+    /// `length` bytes that hold whatever they last did. None are needed for a length of zero.
+    pub(crate) fn lease(&self, length: usize) -> Result<Option<Lease>> {
+        let Shared { context, max_tensor_bytes: limit, shelves } = &*self.0;
+        if length > *limit {
+            return Err(Error::TooLarge { length, limit: *limit });
+        }
+        if length == 0 {
+            return Ok(None);
+        }
+        let block = ManuallyDrop::new(shelves.lock().take(context, length)?);
+        Ok(Some(Lease { pool: self.clone(), block, length, is_spoiled: false }))
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Pool").field(&self.usage()).finish()
+    }
+}
+
+impl Lease {
+    pub(crate) fn bytes(&self) -> &[u8] {
+        // SAFETY: The block is ours alone, and its slab, which began as zeros, lives as long. Puts
+        // by message are refused without a grant. Peers that write directly are trusted to keep to
+        // what is on loan to them.
+        unsafe { slice::from_raw_parts(self.start(), self.length) }
+    }
+
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: As above.
+        unsafe { slice::from_raw_parts_mut(self.start(), self.length) }
+    }
+
+    pub(crate) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    pub(crate) fn lend(mut self, endpoint: &Endpoint) -> Result<Loan> {
+        let grant = endpoint.grant(&self.block.slab.region, self.block.offset, self.length)?;
+        self.is_spoiled = true;
+        Ok(Loan { lease: self, grant })
+    }
+
+    fn start(&self) -> *mut u8 {
+        self.block.slab.region.as_ptr().wrapping_add(self.block.offset)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        // SAFETY: This is the last use.
+        let block = unsafe { ManuallyDrop::take(&mut self.block) };
+        self.pool.0.shelves.lock().give(block, self.is_spoiled);
+    }
+}
+
+impl Loan {
+    /// Its slab, and its offset there.
+    pub(crate) fn place(&self) -> (&Slab, usize) {
+        (&self.lease.block.slab, self.lease.block.offset)
+    }
+
+    /// The peer has said that it will write no more.
+    pub(crate) fn redeem(self) -> Lease {
+        let Self { mut lease, grant } = self;
+        drop(grant);
+        lease.is_spoiled = false;
+        lease
+    }
+}

@@ -1,0 +1,70 @@
+//! The write of a tensor into its consumer's buffer.
+
+use std::ptr;
+use std::rc::Rc;
+
+use ucp::RemoteKey;
+use ucp::raw::{self, Options, Posted, Summary};
+
+use crate::link::Link;
+use crate::state::Handle;
+use crate::ticket::Ticket;
+use crate::wire::Index;
+use crate::{Error, Result, Tensor};
+
+/// It keeps the tensor until the transport has let go, even if the offer's deadline passes.
+pub(crate) struct Put {
+    pub state: Handle,
+    pub peer: u64,
+    pub index: Index,
+    pub tensor: Tensor,
+    pub ticket: Rc<Ticket<()>>,
+}
+
+impl Put {
+    #[inline]
+    pub(crate) fn start(self, link: &mut Link, key: &RemoteKey, offset: u64) {
+        let endpoint = match link.endpoint() {
+            Ok(endpoint) => endpoint,
+            Err(error) => return self.ticket.end(Err(error)),
+        };
+        let (source, index) = (ptr::from_ref(self.tensor.bytes()).into(), self.index);
+        let put = Box::into_raw(Box::new(self));
+        let options = Options::new().callback(on_ended, put.cast());
+        // SAFETY: The box keeps the bytes, and keeps them shared and so unchanged, until the put
+        // has ended. The worker stays on this thread.
+        let result = match unsafe { raw::put_notify(endpoint, source, key, offset, index, options) }
+        {
+            Ok(Posted::Pending(_)) => return,
+            Ok(Posted::Done(_)) => Ok(()),
+            Err(error) => Err(error.into()),
+        };
+        // SAFETY: There will be no callback.
+        unsafe { Box::from_raw(put) }.end(Some(link), result);
+    }
+
+    /// A put that fails brings no notice, so its request still needs a final answer.
+    #[inline]
+    fn end(&self, link: Option<&mut Link>, result: Result<()>) {
+        if let (Some(link), Err(error)) = (link, &result) {
+            link.refuse(self.index, error);
+        }
+        self.ticket.end(result);
+    }
+}
+
+/// # Safety
+/// `put` must come from [`Put::start`], and only once.
+unsafe fn on_ended(put: *mut (), result: ucp::Result<Summary>) {
+    // SAFETY: The caller's promise.
+    let put = unsafe { Box::from_raw(put.cast::<Put>()) };
+    let result = result.map(drop).map_err(|error| match error {
+        // Nothing but a forced close cancels it.
+        ucp::Error::Cancelled => Error::Disconnected,
+        error => error.into(),
+    });
+    let told = put.state.with(|state| put.end(state.links.get_mut(&put.peer), result.clone()));
+    if told.is_err() {
+        put.end(None, result.or(told));
+    }
+}

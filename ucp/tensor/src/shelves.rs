@@ -1,0 +1,172 @@
+//! The pool's books: registered slabs, each cut into blocks of one size.
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use ucp::{Access, Context, Region};
+
+use crate::{Error, PoolUsage, Result};
+
+/// The most slabs in a pool, and so the most keys that a producer keeps for one consumer.
+pub(crate) const MAX_SLABS: usize = 4096;
+
+/// Every block is a multiple of this, which aligns any element and shares no cache line.
+const GRAIN: usize = 64;
+/// A new slab is as large as the earlier ones of its class together, within these bounds.
+const SLAB_BYTES: (usize, usize) = (256 << 10, 64 << 20);
+const MAX_BLOCKS: usize = 1 << 16;
+
+pub(crate) struct Slab {
+    pub region: Region,
+    /// Its place among the pool's slabs, which a later one may take over.
+    pub slot: u16,
+    /// Never zero, and never used again.
+    pub serial: u64,
+}
+
+pub(crate) struct Block {
+    pub slab: Arc<Slab>,
+    pub offset: usize,
+}
+
+struct Record {
+    class: Class,
+    bytes: usize,
+    /// The blocks that are out.
+    taken: usize,
+    /// Whether a block has been given up, so that the slab should go as soon as it can.
+    is_spoiled: bool,
+}
+
+/// A size of block. There are four to each power of two, so at most a fifth of a large one is waste.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Class {
+    index: usize,
+    size: usize,
+}
+
+pub(crate) struct Shelves {
+    limit: usize,
+    /// By class. The last to come back is the first to go, since that is still in the caches.
+    free: Vec<Vec<Block>>,
+    /// By slot.
+    records: Vec<Option<Record>>,
+    pub usage: PoolUsage,
+}
+
+impl Shelves {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self { limit, free: Vec::new(), records: Vec::new(), usage: PoolUsage::default() }
+    }
+
+    /// `length` must be from 1 to `isize::MAX`.
+    pub(crate) fn take(&mut self, context: &Context, length: usize) -> Result<Block> {
+        let class = Class::of(length);
+        let block = match self.free.get_mut(class.index).and_then(Vec::pop) {
+            Some(block) => block,
+            None => self.grow(context, class, length)?,
+        };
+        self.record(&block).taken += 1;
+        self.usage.used_bytes += class.size;
+        Ok(block)
+    }
+
+    /// A block that `is_spoiled` may yet be written by a peer, and is never handed out again.
+    pub(crate) fn give(&mut self, block: Block, is_spoiled: bool) {
+        let (slot, record) = (block.slab.slot, self.record(&block));
+        record.taken -= 1;
+        record.is_spoiled |= is_spoiled;
+        let (class, must_go) = (record.class, record.is_spoiled && record.taken == 0);
+        self.usage.used_bytes -= class.size;
+        if must_go {
+            self.release(slot.into());
+        } else if !is_spoiled {
+            self.free[class.index].push(block);
+        }
+    }
+
+    /// Releases every slab of which no block is out.
+    pub(crate) fn trim(&mut self) {
+        for slot in 0..self.records.len() {
+            if self.records[slot].as_ref().is_some_and(|record| record.taken == 0) {
+                self.release(slot);
+            }
+        }
+    }
+
+    /// Adds a slab, and returns its first block.
+    #[cold]
+    fn grow(&mut self, context: &Context, class: Class, length: usize) -> Result<Block> {
+        if self.room() < class.size || self.vacant_slot().is_none() {
+            self.trim();
+        }
+        let (used, limit) = (self.usage.used_bytes, self.limit);
+        let slot = self.vacant_slot().filter(|_| class.size <= self.room());
+        let slot = slot.ok_or(Error::PoolExhausted { length, used, limit })?;
+
+        let earlier = self.records.iter().flatten().filter(|record| record.class == class);
+        let wish = earlier.map(|record| record.bytes).sum::<usize>();
+        // Half of the room stays for other classes.
+        let wish = wish.clamp(SLAB_BYTES.0, SLAB_BYTES.1).min(self.room() / 2);
+        let count = (wish / class.size).clamp(1, MAX_BLOCKS);
+        let bytes = count * class.size;
+        let region = context.allocate(bytes, Access::WRITE)?;
+        region.guard()?;
+
+        self.usage.registrations += 1;
+        self.usage.registered_bytes += bytes;
+        self.records.resize_with(self.records.len().max(slot + 1), || None);
+        self.records[slot] = Some(Record { class, bytes, taken: 0, is_spoiled: false });
+        self.free.resize_with(self.free.len().max(class.index + 1), Vec::new);
+        let slab = Arc::new(Slab { region, slot: slot as u16, serial: self.usage.registrations });
+        let block = |index| Block { slab: Arc::clone(&slab), offset: index * class.size };
+        self.free[class.index].extend((1..count).rev().map(block));
+        Ok(block(0))
+    }
+
+    #[cold]
+    fn release(&mut self, slot: usize) {
+        let Some(Record { class, bytes, .. }) = self.records[slot].take() else { return };
+        self.free[class.index].retain(|block| usize::from(block.slab.slot) != slot);
+        self.usage.registered_bytes -= bytes;
+    }
+
+    fn record(&mut self, block: &Block) -> &mut Record {
+        self.records[usize::from(block.slab.slot)].as_mut().expect("a slab outlives its blocks")
+    }
+
+    fn room(&self) -> usize {
+        self.limit - self.usage.registered_bytes
+    }
+
+    fn vacant_slot(&self) -> Option<usize> {
+        (0..MAX_SLABS).find(|&slot| self.records.get(slot).is_none_or(Option::is_none))
+    }
+}
+
+impl Class {
+    fn of(length: usize) -> Self {
+        let last = (length - 1) / GRAIN;
+        let shift = (last | 4).ilog2() - 2;
+        let quarter = last >> shift;
+        Self { index: 4 * shift as usize + quarter, size: ((quarter + 1) << shift) * GRAIN }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_length_has_the_smallest_class_that_holds_it() {
+        let (mut class, mut floor) = (Class::of(1), 0);
+        assert_eq!(class, Class { index: 0, size: GRAIN });
+        while class.size <= isize::MAX as usize {
+            assert_eq!([Class::of(floor + 1), Class::of(class.size)], [class; 2]);
+            assert!(class.size - floor <= GRAIN.max(floor / 4) && class.size % GRAIN == 0);
+            let next = Class::of(class.size + 1);
+            assert_eq!(next.index, class.index + 1);
+            (class, floor) = (next, class.size);
+        }
+    }
+}

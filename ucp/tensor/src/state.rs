@@ -1,0 +1,205 @@
+//! The state of an exchange: its peers coming and going, and what concerns both of its roles.
+#![forbid(unsafe_code)]
+
+use std::cell::RefCell;
+use std::collections::hash_map::Entry;
+use std::mem;
+use std::rc::{Rc, Weak};
+
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use hashlink::LruCache;
+use ucp::{ActiveMessage, Endpoint, Worker};
+
+use crate::consumer::Cache;
+use crate::link::Link;
+use crate::producer::{Asker, Key, Offer};
+use crate::ticket::{Confirmation, Ticket};
+use crate::wire::Message;
+use crate::{Counters, Error, Peer, Pool, Result};
+
+/// The aborted steps that are remembered, for offers and requests that come late.
+const ABORTED_STEPS: usize = 4096;
+
+/// The worker never progresses while this is borrowed, so its handlers always find it free.
+pub(crate) struct State {
+    pub this: Handle,
+    pub pool: Pool,
+    /// By the id of the endpoint.
+    pub links: HashMap<u64, Link>,
+    pub counters: Counters,
+    aborted: LruCache<u64, (), RandomState>,
+    is_closed: bool,
+
+    pub cache: Cache,
+    pub wants_checksums: bool,
+
+    /// A key is in both tables only while its consumer fetches another buffer.
+    pub offers: HashMap<Key, Offer>,
+    pub askers: HashMap<Key, Asker>,
+}
+
+/// The way to an exchange for what must not keep it alive: handlers and transfers.
+#[derive(Clone)]
+pub(crate) struct Handle {
+    pub state: Weak<RefCell<State>>,
+    pub worker: Weak<Worker>,
+}
+
+impl Handle {
+    /// Only a waker that runs its task on the spot can find the state borrowed.
+    #[inline(always)]
+    pub(crate) fn with<R>(&self, action: impl FnOnce(&mut State) -> R) -> Result<R> {
+        let Some(state) = self.state.upgrade() else { return Err(Error::Closed) };
+        let Ok(mut state) = state.try_borrow_mut() else {
+            return Err(ucp::Error::Reentered.into());
+        };
+        Ok(action(&mut state))
+    }
+
+    #[inline]
+    pub(crate) fn worker(&self) -> Result<Rc<Worker>> {
+        self.worker.upgrade().ok_or(Error::Closed)
+    }
+}
+
+/// Lives in an endpoint's failure handler, which the worker calls or drops when the connection ends.
+struct Watch {
+    state: Handle,
+    peer: u64,
+    reason: Error,
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let _ = self.state.with(|state| state.drop_link(self.peer, self.reason.clone()));
+    }
+}
+
+impl State {
+    pub(crate) fn new(this: Handle, pool: Pool, cache: Cache, wants_checksums: bool) -> Self {
+        Self {
+            this,
+            pool,
+            links: HashMap::default(),
+            counters: Counters::default(),
+            aborted: LruCache::with_hasher(ABORTED_STEPS, RandomState::default()),
+            is_closed: false,
+            cache,
+            wants_checksums,
+            offers: HashMap::default(),
+            askers: HashMap::default(),
+        }
+    }
+
+    /// An endpoint of our own may take over a connection that the peer has made.
+    pub(crate) fn add_link(&mut self, endpoint: Endpoint) -> Result<Peer> {
+        let link = match self.links.entry(endpoint.id()) {
+            Entry::Occupied(known) => {
+                let link = known.into_mut();
+                link.endpoint = Some(endpoint);
+                link
+            }
+            Entry::Vacant(place) => {
+                let (state, peer) = (self.this.clone(), endpoint.id());
+                let watch = Watch { state, peer, reason: Error::Disconnected };
+                endpoint.on_failure(move |error| {
+                    let mut watch = watch;
+                    watch.reason = error.into();
+                })?;
+                place.insert(Link::new(endpoint))
+            }
+        };
+        Ok(link.peer.clone())
+    }
+
+    /// Closes the connection by force, if it has not ended, and fails its transfers.
+    pub(crate) fn drop_link(&mut self, peer: u64, error: Error) {
+        let Some(mut link) = self.links.remove(&peer) else { return };
+        let error = link.peer.seal(error);
+        link.cut(error.clone());
+        for key in link.waiting.values() {
+            self.askers.remove(key);
+            self.offers.remove(key).into_iter().for_each(|it| it.ticket.end(Err(error.clone())));
+        }
+        link.fetches.values().for_each(|fetch| fetch.ticket.end(Err(error.clone())));
+    }
+
+    #[inline]
+    pub(crate) fn on_message(&mut self, message: &ActiveMessage<'_>) -> Result<()> {
+        let peer = message.endpoint_id()?;
+        if self.is_closed {
+            return Ok(());
+        }
+        if !self.links.contains_key(&peer) {
+            self.add_link(message.reply_endpoint()?)?;
+        }
+        let bytes = match message.header() {
+            [] => message.data().unwrap_or_default(),
+            header => header,
+        };
+        match Message::decode(bytes) {
+            Ok(Message::Request { index, step, name, wants_checksum, target }) => {
+                self.on_request((peer, index), (step, name), wants_checksum, target)
+            }
+            Ok(Message::Retry { index, target }) => self.on_retry(peer, index, target),
+            Ok(Message::Cancel { index }) => self.on_cancel(peer, index),
+            Ok(Message::Reshape { index, metadata }) => self.on_reshape(peer, index, metadata),
+            Ok(Message::Checksum { index, value }) => self.on_checksum(peer, index, value),
+            Ok(Message::Empty { index, metadata }) => self.on_empty(peer, index, metadata),
+            Ok(Message::Failure { index, reason }) => self.on_failure(peer, index, &reason),
+            // Nothing tells which transfer would wait for it for ever.
+            Err(error) => self.drop_link(peer, error),
+        }
+        Ok(())
+    }
+
+    /// Fails if no transfer may have this key.
+    #[inline]
+    pub(crate) fn admit(&self, step: u64, name: &str) -> Result<()> {
+        match name.len() {
+            length if length > crate::MAX_NAME => Err(Error::NameTooLong { length }),
+            _ if !self.aborted.is_empty() && self.aborted.contains_key(&step) => {
+                Err(Error::Aborted { step })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn abort_step(&mut self, step: u64, ticket: Rc<Ticket<()>>) {
+        self.aborted.insert(step, ());
+        self.abort_requests(step, &Rc::new(Confirmation(ticket)));
+        self.abort_offers(step);
+    }
+
+    /// Ends every transfer but the puts that are under way, and gives up the endpoints.
+    pub(crate) fn close(&mut self) -> Vec<Endpoint> {
+        self.is_closed = true;
+        self.offers.drain().for_each(|(_, offer)| offer.ticket.end(Err(Error::Closed)));
+        self.askers.clear();
+        let links = mem::take(&mut self.links).into_values();
+        let endpoints = links.filter_map(|mut link| {
+            link.peer.seal(Error::Closed);
+            for index in mem::take(&mut link.waiting).into_keys() {
+                link.refuse(index, Error::Closed);
+            }
+            for (index, fetch) in mem::take(&mut link.fetches) {
+                link.send(&Message::Cancel { index });
+                fetch.ticket.end(Err(Error::Closed));
+            }
+            link.endpoint
+        });
+        endpoints.collect()
+    }
+
+    pub(crate) fn counters(&self) -> Counters {
+        Counters {
+            open_requests: self.links.values().map(|link| link.fetches.len()).sum(),
+            waiting_offers: self.offers.len(),
+            waiting_requests: self.askers.len(),
+            cached: self.cache.len(),
+            peers: self.links.len(),
+            ..self.counters
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! A tensor: making one, and typed views of its data.
+#![forbid(unsafe_code)]
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::checked::{try_cast_slice, try_cast_slice_mut};
+use serde::{Deserialize, Serialize};
+
+use crate::metadata::Metadata;
+use crate::pool::Lease;
+use crate::{Element, ElementType, Error, Pool, Result};
+
+/// An element type, a shape, and data in row-major order, in a buffer of a [`Pool`].
+///
+/// Clones share the buffer, and may go to any thread. Writing to one first gives it a copy of its
+/// own if the buffer is shared, so a tensor that has been offered never changes.
+#[derive(Clone)]
+pub struct Tensor {
+    pub(crate) metadata: Metadata,
+    /// `None` if there are no bytes.
+    buffer: Option<Arc<Lease>>,
+}
+
+/// Making tensors.
+impl Pool {
+    /// A copy of `values`.
+    pub fn tensor<T: Element>(&self, shape: &[usize], values: &[T]) -> Result<Tensor> {
+        self.tensor_of_bytes(T::TYPE, shape, bytemuck::cast_slice(values))
+    }
+
+    /// A tensor with no dimensions, and one value.
+    pub fn scalar<T: Element>(&self, value: T) -> Result<Tensor> {
+        self.tensor(&[], &[value])
+    }
+
+    /// A tensor of zeros, to be [filled](Tensor::values_mut) in place.
+    pub fn zeros(&self, element: ElementType, shape: &[usize]) -> Result<Tensor> {
+        self.make(Metadata::new(element, shape, None)?, |room| room.fill(0))
+    }
+
+    /// A copy of `bytes`, for a type that is known only at run time, or data that the program has
+    /// [serialized](ElementType::Serialized) itself.
+    pub fn tensor_of_bytes(
+        &self,
+        element: ElementType,
+        shape: &[usize],
+        bytes: &[u8],
+    ) -> Result<Tensor> {
+        let metadata = Metadata::new(element, shape, Some(bytes.len()))?;
+        self.make(metadata, |room| room.copy_from_slice(bytes))
+    }
+
+    /// `value` in the format of [`postcard`], for [`Tensor::deserialize`].
+    pub fn serialize<T: Serialize + ?Sized>(&self, value: &T) -> Result<Tensor> {
+        let bytes = postcard::to_stdvec(value).map_err(bad_value)?;
+        self.tensor_of_bytes(ElementType::Serialized, &[], &bytes)
+    }
+
+    /// `fill` must write every byte, or an earlier tensor would show through.
+    pub(crate) fn make(&self, metadata: Metadata, fill: impl FnOnce(&mut [u8])) -> Result<Tensor> {
+        let mut lease = self.lease(metadata.length)?;
+        if let Some(lease) = &mut lease {
+            fill(lease.bytes_mut());
+        }
+        Ok(Tensor::new(metadata, lease))
+    }
+}
+
+impl Tensor {
+    pub(crate) fn new(metadata: Metadata, lease: Option<Lease>) -> Self {
+        Self { metadata, buffer: lease.map(Arc::new) }
+    }
+
+    /// What stands for the output of a branch that was not taken. It has no value, which an empty
+    /// tensor has.
+    pub fn dead() -> Self {
+        Self::new(Metadata::dead(), None)
+    }
+
+    /// Whether it is [dead](Self::dead).
+    pub fn is_dead(&self) -> bool {
+        self.metadata.is_dead
+    }
+
+    /// What its bytes hold.
+    pub fn element_type(&self) -> ElementType {
+        self.metadata.element
+    }
+
+    /// The extent of each dimension. A scalar has none.
+    pub fn shape(&self) -> &[usize] {
+        &self.metadata.shape
+    }
+
+    /// Its data, aligned to 64 bytes if there is any.
+    pub fn bytes(&self) -> &[u8] {
+        self.buffer.as_deref().map_or(&[], Lease::bytes)
+    }
+
+    /// The same, to write. It fails if the buffer is shared and the pool has no room for a copy.
+    pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        if let Some(buffer) = &self.buffer
+            && Arc::strong_count(buffer) > 1
+        {
+            let copy = |room: &mut [u8]| room.copy_from_slice(buffer.bytes());
+            *self = buffer.pool().make(self.metadata.clone(), copy)?;
+        }
+        let only = |buffer| Arc::get_mut(buffer).expect("no other handle is left to clone");
+        Ok(self.buffer.as_mut().map(only).map_or(&mut [], Lease::bytes_mut))
+    }
+
+    /// Its elements, if they are of type `T`.
+    pub fn values<T: Element>(&self) -> Result<&[T]> {
+        self.expect(T::TYPE)?;
+        match self.bytes() {
+            [] => Ok(&[]),
+            bytes => try_cast_slice(bytes).map_err(|_| no_element(T::TYPE)),
+        }
+    }
+
+    /// The same, to write, as with [`Self::bytes_mut`].
+    pub fn values_mut<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.expect(T::TYPE)?;
+        match self.bytes_mut()? {
+            [] => Ok(&mut []),
+            bytes => try_cast_slice_mut(bytes).map_err(|_| no_element(T::TYPE)),
+        }
+    }
+
+    /// Its only element.
+    pub fn scalar<T: Element>(&self) -> Result<T> {
+        match self.values()? {
+            [value] => Ok(*value),
+            _ => Err(bad_value(format_args!("shape {:?} is not that of a scalar", self.shape()))),
+        }
+    }
+
+    /// The value that [`Pool::serialize`] was given.
+    pub fn deserialize<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        self.expect(ElementType::Serialized)?;
+        match postcard::take_from_bytes(self.bytes()).map_err(bad_value)? {
+            (value, []) => Ok(value),
+            (_, rest) => Err(bad_value(format_args!("{} bytes follow its end", rest.len()))),
+        }
+    }
+
+    fn expect(&self, expected: ElementType) -> Result<()> {
+        match self.element_type() {
+            _ if self.is_dead() => Err(Error::Dead),
+            found if found != expected => Err(Error::WrongType { expected, found }),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Metadata { element, shape, length, is_dead } = &self.metadata;
+        match is_dead {
+            true => f.write_str("Tensor(dead)"),
+            false => write!(f, "Tensor({element}, {shape:?}, {length} bytes)"),
+        }
+    }
+}
+
+pub(crate) fn bad_value(why: impl fmt::Display) -> Error {
+    Error::BadValue(why.to_string().into())
+}
+
+fn no_element(element: ElementType) -> Error {
+    bad_value(format_args!("an element is no valid {element}"))
+}

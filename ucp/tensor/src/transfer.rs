@@ -1,0 +1,189 @@
+//! The handle of an offer, a request or an abort: waiting for it, and giving up.
+#![forbid(unsafe_code)]
+
+use std::fmt;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use crate::producer::Key;
+use crate::state::Handle;
+use crate::ticket::Ticket;
+use crate::wire::Index;
+use crate::{Error, Result};
+
+/// The progresses with which a blocking wait begins. Most short waits then need no trigger.
+const EAGER_ROUNDS: usize = 64;
+
+/// A request, which gives a [`Tensor`](crate::Tensor), or an offer or an abort, which give `()`.
+/// It was posted by the call that made it, and ends exactly once.
+///
+/// It is also a future, on any executor, and waits as a [`ucp::Request`] does.
+///
+/// Dropping it never blocks, as a future or otherwise. A request is then cancelled. An offer stays,
+/// with any deadline that it has.
+#[must_use = "a transfer that is dropped reports nothing, and a request is cancelled"]
+pub struct Transfer<T: 'static> {
+    ticket: Rc<Ticket<T>>,
+    state: Handle,
+    subject: Subject,
+    /// It ends when the ticket does.
+    signal: Option<ucp::Request>,
+}
+
+/// Where the exchange keeps a transfer.
+#[derive(Clone)]
+pub(crate) enum Subject {
+    Request {
+        peer: u64,
+        index: Index,
+    },
+    Offer(Key),
+    /// There is nothing to withdraw.
+    None,
+}
+
+impl<T> Transfer<T> {
+    /// One whose posting has failed has ended with that error.
+    #[inline]
+    pub(crate) fn new(state: Handle, ticket: Rc<Ticket<T>>, posted: Result<Subject>) -> Self {
+        let subject = posted.unwrap_or_else(|error| {
+            ticket.end(Err(error));
+            Subject::None
+        });
+        Self { ticket, state, subject, signal: None }
+    }
+
+    /// Has it cancelled at `deadline`, in a progress, and end with [`Error::DeadlinePassed`]. It
+    /// replaces any earlier deadline. An offer whose data has begun to go ends too, but that data
+    /// may still arrive.
+    pub fn with_deadline(self, deadline: Instant) -> Self {
+        if self.test() {
+            return self;
+        }
+        let (state, subject) = (self.state.clone(), self.subject.clone());
+        let ticket = Rc::downgrade(&self.ticket);
+        let expire = move || {
+            if let Some(ticket) = ticket.upgrade() {
+                withdraw(&state, &subject, &ticket);
+                ticket.end(Err(Error::DeadlinePassed));
+            }
+        };
+        match self.state.worker().and_then(|worker| Ok(worker.call_at(deadline, expire)?)) {
+            Ok(timer) => self.ticket.deadline.set(Some(timer)),
+            Err(error) => self.stop(error),
+        }
+        self
+    }
+
+    /// Whether it has ended, so that [`Self::wait`] returns at once. This does not progress.
+    #[inline]
+    pub fn test(&self) -> bool {
+        self.ticket.has_ended()
+    }
+
+    /// Progresses the exchange until it ends. In a handler, which cannot progress, it fails with
+    /// [`ucp::Error::Reentered`] unless it has ended.
+    pub fn wait(mut self) -> Result<T> {
+        if !self.spin() {
+            self.signal()?;
+            self.signal.take().map(ucp::Request::wait).transpose().map_err(ucp::Error::from)?;
+        }
+        self.take_result()
+    }
+
+    /// Progresses the exchange until it ends or `time` passes, and says whether it has ended. If
+    /// not, it goes on.
+    pub fn wait_until(&mut self, time: Instant) -> bool {
+        if !self.spin()
+            && let Ok(signal) = self.signal()
+        {
+            signal.wait_until(time);
+        }
+        self.test()
+    }
+
+    /// Ends it with [`Error::Cancelled`], unless it has ended or is an offer whose data has begun to
+    /// go.
+    ///
+    /// A request's buffer stays out of use until the producer has confirmed. If the tensor was on
+    /// its way it is dropped; otherwise the offer stays for a later request.
+    pub fn cancel(&mut self) {
+        self.stop(Error::Cancelled);
+    }
+
+    fn stop(&self, error: Error) {
+        if withdraw(&self.state, &self.subject, &self.ticket) {
+            self.ticket.end(Err(error));
+        }
+    }
+
+    #[inline]
+    fn spin(&self) -> bool {
+        if !self.test()
+            && let Ok(worker) = self.state.worker()
+        {
+            for _ in (0..EAGER_ROUNDS).take_while(|_| !self.test()) {
+                worker.progress();
+            }
+        }
+        self.test()
+    }
+
+    fn signal(&mut self) -> Result<&mut ucp::Request> {
+        let signal = match self.signal.take() {
+            Some(signal) => signal,
+            None => {
+                let (trigger, signal) = self.state.worker()?.trigger()?;
+                self.ticket.trigger.set(Some(trigger));
+                signal
+            }
+        };
+        Ok(self.signal.insert(signal))
+    }
+
+    fn take_result(&self) -> Result<T> {
+        self.ticket.take_result().unwrap_or(Err(Error::Closed))
+    }
+}
+
+/// Takes a pending transfer out of the exchange, and says whether it could. Its ticket must then end.
+fn withdraw<T>(state: &Handle, subject: &Subject, ticket: &Rc<Ticket<T>>) -> bool {
+    let outcome = match subject {
+        _ if ticket.has_ended() => Ok(false),
+        &Subject::Request { peer, index } => state.with(|state| state.cancel_request(peer, index)),
+        Subject::Offer(key) => state.with(|state| state.withdraw_offer(key, ticket)),
+        Subject::None => Ok(true),
+    };
+    outcome == Ok(true)
+}
+
+impl<T> Drop for Transfer<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.test() && matches!(self.subject, Subject::Request { .. }) {
+            self.cancel();
+        }
+    }
+}
+
+impl<T> Future for Transfer<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if !self.test() {
+            let signalled = ready!(Pin::new(self.signal()?).poll(context));
+            if !self.test() {
+                signalled.map_err(ucp::Error::from)?;
+            }
+        }
+        Poll::Ready(self.take_result())
+    }
+}
+
+impl<T> fmt::Debug for Transfer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.test() { "Transfer(ended)" } else { "Transfer(pending)" })
+    }
+}

@@ -1,0 +1,252 @@
+//! Deadlines, cancelling, aborts and deaths, and what becomes of the buffers.
+
+use std::time::{Duration, Instant};
+
+use ucp_tensor::{Error, Exchange, Peer, Tensor, Transfer};
+use ucx_tests::{Child, Parent, Setup, assert_pattern, far_off, on_transports, progress_until};
+
+use crate::{Duo, exchange, patterned, wait};
+
+on_transports!(
+    [shm, tcp, named],
+    a_late_put_never_lands_in_a_reused_buffer,
+    a_disconnected_producer_writes_into_nothing_that_is_used,
+    an_abort_ends_its_step_and_no_other,
+    a_dead_producer_fails_its_transfers_and_nothing_else,
+);
+on_transports!(
+    [shm, tcp],
+    deadlines_end_transfers_in_their_order,
+    a_cancelled_request_leaves_the_offer,
+    a_dead_consumer_fails_the_offer_that_it_had_matched,
+    the_end_of_an_exchange_ends_both_sides_transfers,
+    an_unreachable_peer_fails_its_requests,
+);
+on_transports!([tcp_copying], a_deadline_ends_an_offer_whose_consumer_does_not_read);
+
+const SIZE: usize = 4096;
+
+/// A request whose buffer is on loan to a producer that has the offer, but has not progressed.
+fn overdue_request(duo: &Duo) -> (Transfer<Tensor>, Transfer<()>, *const u8) {
+    let place = duo.pass("x", patterned(&duo.producer, 0, SIZE)).bytes().as_ptr();
+    (duo.request(1, "x"), duo.producer.offer(1, "x", patterned(&duo.producer, 1, SIZE)), place)
+}
+
+/// More tensors than a slab has room for, so that any free buffer is among them.
+fn fill_pool(exchange: &Exchange) -> Vec<Tensor> {
+    (0..200).map(|_| patterned(exchange, 7, SIZE)).collect()
+}
+
+fn a_late_put_never_lands_in_a_reused_buffer(setup: Setup) {
+    let endings: [fn(&Duo, Transfer<Tensor>); 4] = [
+        |_, request| drop(request),
+        |_, mut request| {
+            request.cancel();
+            assert_eq!(request.wait().unwrap_err(), Error::Cancelled);
+        },
+        |_, request| {
+            let error = request.with_deadline(Instant::now()).wait().unwrap_err();
+            assert_eq!(error, Error::DeadlinePassed);
+        },
+        |duo, request| {
+            assert!(!duo.consumer.abort_step(1).test());
+            assert_eq!(request.wait().unwrap_err(), Error::Aborted { step: 1 });
+        },
+    ];
+    for end in endings {
+        let duo = Duo::new(setup);
+        let (request, offer, place) = overdue_request(&duo);
+        end(&duo, request);
+        let tensors = fill_pool(&duo.consumer);
+
+        // The producer reads the request before the cancellation, so the put does come.
+        duo.finish(offer).unwrap();
+        duo.until(|| duo.consumer.counters().unwrap().open_requests == 0);
+        assert_eq!(duo.producer.counters().unwrap().puts, 2);
+        tensors.iter().for_each(|tensor| assert_pattern(tensor.bytes(), 7));
+        assert_eq!(patterned(&duo.consumer, 0, SIZE).bytes().as_ptr(), place);
+    }
+}
+
+/// The producer cannot confirm, and over shared memory nothing stops its write.
+fn a_disconnected_producer_writes_into_nothing_that_is_used(setup: Setup) {
+    let duo = Duo::new(setup);
+    let neighbour = patterned(&duo.consumer, 7, SIZE);
+    let (request, offer, place) = overdue_request(&duo);
+    duo.consumer.disconnect(&duo.peer).unwrap();
+    assert_eq!(request.wait().unwrap_err(), Error::Disconnected);
+    let tensors = fill_pool(&duo.consumer);
+    duo.until(|| duo.producer.counters().unwrap().peers == 0);
+    assert!(tensors.iter().all(|tensor| tensor.bytes().as_ptr() != place));
+    tensors.iter().for_each(|tensor| assert_pattern(tensor.bytes(), 7));
+
+    // The slab goes with its last tensor.
+    drop((offer, tensors));
+    let before = duo.consumer.pool().usage();
+    drop(neighbour);
+    let after = duo.consumer.pool().usage();
+    assert!(after.used_bytes == 0 && after.registered_bytes < before.registered_bytes);
+}
+
+fn an_abort_ends_its_step_and_no_other(setup: Setup) {
+    let (duo, aborted) = (Duo::new(setup), |step| Error::Aborted { step });
+    duo.pass("x", patterned(&duo.producer, 0, SIZE));
+    let [first, second, third] = [1, 2, 3].map(|step| duo.request(step, "x"));
+    let unwanted = duo.producer.offer(2, "y", patterned(&duo.producer, 0, SIZE));
+
+    let aborts = [duo.consumer.abort_step(1), duo.consumer.abort_step(1)];
+    assert_eq!(first.wait().unwrap_err(), aborted(1));
+    assert_eq!(duo.request(1, "z").wait().unwrap_err(), aborted(1));
+    duo.consumer.worker().progress();
+    assert!(!aborts.iter().any(Transfer::test));
+    assert_eq!(duo.consumer.pool().usage().used_bytes, 3 * SIZE);
+    aborts.into_iter().for_each(|abort| duo.finish(abort).unwrap());
+    assert_eq!(duo.consumer.pool().usage().used_bytes, 2 * SIZE);
+
+    duo.producer.abort_step(2).wait().unwrap();
+    assert_eq!(unwanted.wait(), Err(aborted(2)));
+    assert_eq!(duo.producer.offer(2, "z", Tensor::dead()).wait(), Err(aborted(2)));
+    assert_eq!(duo.finish(second).unwrap_err(), aborted(2));
+    assert_eq!(duo.finish(duo.request(2, "z")).unwrap_err(), aborted(2));
+    assert_eq!(duo.producer.pool().usage().used_bytes, 0);
+
+    duo.finish(duo.producer.offer(3, "x", patterned(&duo.producer, 3, SIZE))).unwrap();
+    assert_pattern(duo.finish(third).unwrap().bytes(), 3);
+    assert_eq!(duo.consumer.pool().usage().used_bytes, 0);
+}
+
+fn is_lost(error: &Error) -> bool {
+    matches!(error, Error::Ucp(ucp::Error::ConnectionLost(_)))
+}
+
+fn a_dead_producer_fails_its_transfers_and_nothing_else(setup: Setup) {
+    let mut child = Child::spawn(|parent| {
+        let exchange = exchange(setup);
+        parent.send(exchange.worker().address().as_bytes());
+        wait(exchange.offer(0, "x", patterned(&exchange, 0, SIZE))).unwrap();
+        parent.send(b"no more progress");
+        parent.receive();
+    });
+    let duo = Duo::new(setup);
+    duo.pass("x", patterned(&duo.producer, 0, SIZE));
+    let doomed = duo.consumer.connect(&child.line.receive_address()).unwrap();
+    let received = wait(duo.consumer.request(&doomed, 0, "x")).unwrap();
+    duo.until(|| child.line.has_message());
+
+    let [aborted, pending] = [1, 2].map(|step| duo.consumer.request(&doomed, step, "x"));
+    let (bystander, mut abort) = (duo.request(2, "x"), duo.consumer.abort_step(1));
+    assert!(!abort.wait_until(Instant::now() + Duration::from_millis(20)));
+    assert_eq!(duo.consumer.pool().usage().used_bytes, 4 * SIZE);
+    child.kill();
+    wait(abort).unwrap();
+    assert_eq!(duo.consumer.pool().usage().used_bytes, 2 * SIZE);
+    assert_eq!(aborted.wait().unwrap_err(), Error::Aborted { step: 1 });
+    let error = pending.wait().unwrap_err();
+    assert!(is_lost(&error), "{error}");
+    assert_eq!(duo.consumer.request(&doomed, 3, "x").wait().unwrap_err(), error);
+    assert_eq!((doomed.status(), duo.peer.status()), (Err(error), Ok(())));
+
+    duo.finish(duo.producer.offer(2, "x", patterned(&duo.producer, 2, SIZE))).unwrap();
+    assert_pattern(duo.finish(bystander).unwrap().bytes(), 2);
+    assert_pattern(received.bytes(), 0);
+}
+
+fn a_dead_consumer_fails_the_offer_that_it_had_matched(setup: Setup) {
+    let mut child = Child::spawn(|parent: &mut Parent| {
+        let exchange = exchange(setup);
+        let peer: Peer = exchange.connect(&parent.receive_address()).unwrap();
+        let _requests = ["matched", "waiting"].map(|name| exchange.request(&peer, 0, name));
+        wait(exchange.request(&peer, 0, "marker")).unwrap();
+        parent.send(b"no more progress");
+        parent.receive();
+    });
+    let duo = Duo::new(setup);
+    child.line.send(duo.producer.worker().address().as_bytes());
+    wait(duo.producer.offer(0, "marker", Tensor::dead())).unwrap();
+    duo.until(|| child.line.has_message());
+    let matched = duo.producer.offer(0, "matched", patterned(&duo.producer, 0, SIZE));
+    child.kill();
+    let error = wait(matched).unwrap_err();
+    assert!(is_lost(&error), "{error}");
+    assert_pattern(duo.pass("waiting", patterned(&duo.producer, 1, SIZE)).bytes(), 1);
+    let counters = duo.producer.counters().unwrap();
+    assert_eq!((counters.peers, counters.waiting_requests, counters.waiting_offers), (1, 0, 0));
+}
+
+fn deadlines_end_transfers_in_their_order(setup: Setup) {
+    let (duo, soon) = (Duo::new(setup), Instant::now() + Duration::from_millis(30));
+    let patient = duo.request(0, "x").with_deadline(soon).with_deadline(far_off().unwrap());
+    let hasty = duo.request(1, "x").with_deadline(soon);
+    drop(duo.producer.offer(2, "x", patterned(&duo.producer, 0, SIZE)).with_deadline(soon));
+    assert_eq!(hasty.wait().unwrap_err(), Error::DeadlinePassed);
+    assert!(Instant::now() >= soon && !patient.test());
+    duo.until(|| duo.producer.pool().usage().used_bytes == 0);
+    duo.finish(duo.producer.offer(0, "x", Tensor::dead())).unwrap();
+    assert!(duo.finish(patient).unwrap().is_dead());
+}
+
+fn a_deadline_ends_an_offer_whose_consumer_does_not_read(setup: Setup) {
+    let (duo, size) = (Duo::new(setup), 48 << 20);
+    let mut tensor = patterned(&duo.producer, 1, size);
+    duo.pass("x", tensor.clone());
+    let request = duo.request(1, "x");
+    duo.settle();
+    let mut offer = duo.producer.offer(1, "x", tensor.clone());
+    offer.cancel();
+    assert_eq!(offer.with_deadline(Instant::now()).wait(), Err(Error::DeadlinePassed));
+    tensor.bytes_mut().unwrap().fill(0);
+    assert_pattern(duo.finish(request).unwrap().bytes(), 1);
+}
+
+fn a_cancelled_request_leaves_the_offer(setup: Setup) {
+    let duo = Duo::new(setup);
+    let mut offer = duo.producer.offer(0, "x", patterned(&duo.producer, 1, SIZE));
+    // It misses, so the cancellation crosses the metadata.
+    drop(duo.request(0, "x"));
+    assert_pattern(duo.finish(duo.request(0, "x")).unwrap().bytes(), 1);
+    duo.until(|| offer.test());
+    offer.cancel();
+    assert_eq!(offer.wait(), Ok(()));
+
+    let mut offer = duo.producer.offer(0, "x", patterned(&duo.producer, 2, SIZE));
+    offer.cancel();
+    assert_eq!(offer.wait(), Err(Error::Cancelled));
+    assert_pattern(duo.pass("x", patterned(&duo.producer, 3, SIZE)).bytes(), 3);
+}
+
+fn the_end_of_an_exchange_ends_both_sides_transfers(setup: Setup) {
+    for is_orderly in [true, false] {
+        let duo = Duo::new(setup);
+        let (request, offer) = (duo.request(0, "x"), duo.producer.offer(0, "y", Tensor::dead()));
+        duo.settle();
+        let Duo { producer, consumer, peer } = duo;
+        let own_peer = producer.connect(consumer.worker().address()).unwrap();
+        let own_request = producer.request(&own_peer, 0, "z");
+        if is_orderly {
+            let mut close = std::pin::pin!(producer.close());
+            let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+            let ready = std::task::Poll::Ready(Ok(()));
+            progress_until(&[consumer.worker()], || close.as_mut().poll(&mut context) == ready);
+        } else {
+            drop(producer);
+        }
+        assert_eq!(offer.wait(), Err(Error::Closed));
+        assert_eq!(own_request.wait().unwrap_err(), Error::Closed);
+        match wait(request).unwrap_err() {
+            Error::Refused(why) => assert_eq!(&*why, "the exchange is closed"),
+            error => assert!(!is_orderly && is_lost(&error), "{error}"),
+        }
+        progress_until(&[consumer.worker()], || peer.status().is_err());
+        assert_eq!(consumer.counters().unwrap().waiting_requests, 0);
+    }
+}
+
+fn an_unreachable_peer_fails_its_requests(setup: Setup) {
+    let consumer = exchange(setup);
+    let listener = consumer.worker().listen("127.0.0.1:0".parse().unwrap()).unwrap();
+    let peer = consumer.dial(listener.local_address()).unwrap();
+    let request = consumer.request(&peer, 0, "x");
+    listener.next_blocking(far_off()).unwrap().reject("not today");
+    let error = wait(request).unwrap_err().to_string();
+    assert!(error.contains("not today"), "{error}");
+}
