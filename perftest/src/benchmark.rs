@@ -1,4 +1,4 @@
-//! `ucx-perftest`: becoming a client or a server.
+//! `ucx-perftest`: taking the role that the flags give.
 
 use std::env;
 use std::path::PathBuf;
@@ -8,7 +8,7 @@ use clap::Parser;
 
 use crate::arguments::batch::Batch;
 use crate::arguments::{Arguments, Role, respell};
-use crate::{client, console, server};
+use crate::{client, compare, console, interrupt, server, workload};
 
 /// Runs `ucx-perftest` with this process's arguments.
 pub fn main() -> ExitCode {
@@ -18,11 +18,14 @@ pub fn main() -> ExitCode {
     let program = words.first().map(PathBuf::from).unwrap_or_default();
     match arguments.role(&program) {
         Ok(Role::Client(host)) => match Batch::read(&arguments, words) {
-            Ok(batch) => console::conclude(client::run(&arguments, host, &batch)),
+            Ok(batch) => interrupt::conclude(client::run(&arguments, host, &batch)),
             Err(error) => console::refuse(&error),
         },
         Ok(Role::Server(ip)) => server::listen(&arguments, ip),
         Ok(Role::OwnPeer) => server::serve_parent(),
+        Ok(Role::Rank) => workload::main(&arguments),
+        Ok(Role::OwnRank) => workload::follow_parent(),
+        Ok(Role::Judge) => compare::main(&arguments.comparison),
         Err(error) => console::refuse(&error),
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use ucp::Features;
 
 use crate::console;
 use {Layer::*, Operation::*, Pattern::*, Update::*};
@@ -30,9 +31,11 @@ pub(crate) enum Layer {
     Protocol,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Operation {
     Put,
+    /// Only in plans.
+    PutNotify,
     Get,
     Atomic(Update),
     ActiveMessage,
@@ -42,7 +45,7 @@ pub(crate) enum Operation {
 }
 
 /// What an atomic test does to the peer's word. All but `Add` fetch its earlier value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Update {
     Add,
     FetchAdd,
@@ -131,6 +134,39 @@ impl Entry {
     /// Whether the peer waits for each operation to arrive.
     pub(crate) fn is_awaited(&self) -> bool {
         self.pattern == PingPong || !self.is_one_sided()
+    }
+}
+
+impl Operation {
+    /// As plans and reports have them.
+    pub(crate) const NAMES: [(&str, Self); 11] = [
+        ("send", ActiveMessage),
+        ("tag", Tag),
+        ("sync-tag", SynchronousTag),
+        ("stream", Stream),
+        ("put", Put),
+        ("put-notify", PutNotify),
+        ("get", Get),
+        ("add", Atomic(Add)),
+        ("fetch-add", Atomic(FetchAdd)),
+        ("swap", Atomic(Swap)),
+        ("compare-swap", Atomic(CompareSwap)),
+    ];
+
+    pub(crate) fn features(self) -> Features {
+        match self {
+            Put | PutNotify | Get => Features::RMA,
+            Atomic(_) => Features::ATOMIC,
+            ActiveMessage => Features::AM,
+            Tag | SynchronousTag => Features::TAG,
+            Stream => Features::STREAM,
+        }
+    }
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(Self::NAMES.iter().find(|it| it.1 == *self).map_or("", |it| it.0))
     }
 }
 

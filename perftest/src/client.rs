@@ -12,10 +12,11 @@ use crate::arguments::batch::{Batch, Job};
 use crate::control::own_peer::OwnPeer;
 use crate::control::{Control, Message, Request, network};
 use crate::driver::Lead;
+use crate::parameters::Parameters;
 use crate::report::{Case, Output, Report, lock};
 use crate::selection::silence_warnings;
 use crate::session::Setup;
-use crate::{affinity, console};
+use crate::{affinity, console, scenario};
 
 struct Client<'a> {
     arguments: &'a Arguments,
@@ -40,6 +41,8 @@ enum Miss {
     Skipped(Error),
     /// It started, and did not end well.
     Failed(Error),
+    /// The same, and its result says so already.
+    Reported(Error),
     /// Nor can any later one run.
     Fatal(Error),
 }
@@ -76,6 +79,7 @@ impl Client<'_> {
             console::set_quiet(job.flags.quiet);
             let (count, status, error) = match self.run_one(&job, output) {
                 Ok(()) => continue,
+                Err(Miss::Reported(error)) => return Ok(Some(error)),
                 Err(Miss::Skipped(error)) if !console::is_closed_pipe(&error) => {
                     (&mut skipped, "skipped", error)
                 }
@@ -107,6 +111,8 @@ impl Client<'_> {
     fn run_one(&mut self, job: &Job, output: &Mutex<Output>) -> Result<(), Miss> {
         let (setup, [ours, theirs]) = self.set_up(job).map_err(Miss::Skipped)?;
         let parameters = &setup.parameters;
+        let scenario = self.arguments.scenario.prepare(&job.flags, parameters);
+        let scenario = scenario.map_err(|error| Miss::Skipped(error.into()))?;
         let mut to_itself;
         let control = if parameters.loopback {
             to_itself = Control::to_itself().map_err(|error| Miss::Skipped(error.into()))?;
@@ -116,6 +122,11 @@ impl Client<'_> {
             self.ask_server(request).map_err(|error| Miss::Fatal(error.into()))?
         };
         let venue = setup.meet(control).map_err(|error| Miss::Skipped(control.fail(error)))?;
+        if let Some(scenario) = scenario {
+            let outcome =
+                scenario::lead(scenario, &setup, control, &venue, &mut lock(output).record);
+            return outcome.map_err(Miss::Failed)?.map_err(Miss::Reported);
+        }
         let report = Report::new(Case { job, parameters, places: &venue.places }, output);
         let outcome =
             setup.run(control, &venue, &ours, Some(&Lead::new(job.flags.schedule(), &report)));
@@ -126,12 +137,15 @@ impl Client<'_> {
     /// itself before it makes a context, so that its memory is near its CPU.
     fn set_up(&mut self, job: &Job) -> Result<(Setup, [Vec<usize>; 2])> {
         let test = job.flags.test.ok_or_else(|| error!(InvalidParam, "no test is named (-t)"))?;
+        let in_scenario = self.arguments.scenario.is_given();
         let parameters = job.flags.parameters(test, |flag, reason| {
             let warning = format!("warning: {} ignores {flag}; {reason}", test.name);
-            if self.warnings.insert(warning.clone()) {
+            // A scenario has a window, whatever its test.
+            if !(in_scenario && flag == "-O") && self.warnings.insert(warning.clone()) {
                 console::note(warning);
             }
         })?;
+        let parameters = Parameters { in_scenario, ..parameters };
         parameters.validate()?;
         let given = &self.arguments.cpus;
         let cpus = match self.host.is_none() && !parameters.loopback {

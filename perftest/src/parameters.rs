@@ -58,6 +58,8 @@ pub(crate) struct Parameters {
     pub takes_data: bool,
     pub copy_out: bool,
     pub checked: bool,
+    /// Whether the client runs it as a scenario.
+    pub in_scenario: bool,
     /// For the client and for the server, the number of a message to send with one wrong byte.
     pub corrupt: [Option<u64>; 2],
 }

@@ -12,7 +12,7 @@ use crate::control::network::Listener;
 use crate::control::{Control, Request, own_peer};
 use crate::selection::silence_warnings;
 use crate::session::Setup;
-use crate::{affinity, console};
+use crate::{affinity, console, scenario};
 
 /// Serves the first client to come, on `ip` or on every address.
 pub(crate) fn listen(arguments: &Arguments, ip: Option<IpAddr>) -> ExitCode {
@@ -20,7 +20,8 @@ pub(crate) fn listen(arguments: &Arguments, ip: Option<IpAddr>) -> ExitCode {
         affinity::pin(&arguments.cpus)?;
         // Bad settings show now, and not when a client has come.
         Context::builder().config(config.clone()).build()?;
-        let listener = Listener::bind(ip, arguments.port(), arguments.ipv6_only)?;
+        let listener = Listener::bind(ip, arguments.port(), arguments.ipv6_only);
+        let listener = listener.map_err(|error| error.context("-p"))?;
         console::note(format_args!("Waiting for a client on port {}", listener.port()?));
         Ok(listener.accept()?)
     };
@@ -76,5 +77,8 @@ fn follow(control: &mut Control, request: Request, config: &Config) -> Result<()
         Ok((setup.meet(control)?, setup))
     };
     let (venue, setup) = meet(control).map_err(|error| control.fail(error))?;
+    if setup.parameters.in_scenario {
+        return scenario::respond(&setup, control, &venue).map_err(|error| control.fail(error));
+    }
     setup.run(control, &venue, &cpus, None)
 }

@@ -97,13 +97,13 @@ fn json_has_its_version_the_settings_and_the_host() {
 fn the_fields_of_version_1_are_all_there_and_documented() {
     let _turn = turn();
     let json = run(perftest("-t get -n 10 --json")).succeeded().json();
-    let (result, manual) = (&json["results"][0], include_str!("../../docs/benchmark.md"));
+    let (result, manual) = (&json["results"][0], include_str!("../../docs/reports.md"));
     for (object, names) in [
         (&json, "command complete format host library_version results settings started version"),
         (&json["host"], "architecture kernel memory_bytes name processor"),
         (
             result,
-            "bytes_per_second client iterations latency_us lines messages_per_second names \
+            "bytes_per_second client iterations kind latency_us lines messages_per_second names \
              parameters percentiles_us route seconds server size status test threads",
         ),
         (&result["route"], "device emulated protocol transport waiting"),

@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use socket2::{Domain, Socket, Type};
 use support::{PATIENCE, Running, eventually, perftest, run, signal, status, turn};
 
-const GREETING: &[u8] = b"ucx-rs perftest\x03";
+const GREETING: &[u8] = b"ucx-rs perftest\x04";
 
 fn local_server(settings: &str) -> (Running, u16) {
     Running::server(perftest(&format!("{settings} --listen=127.0.0.1 -p 0")))
@@ -110,7 +110,7 @@ fn the_server_refuses_to_allocate_whatever_it_is_asked_for() {
     let (server, port) = local_server("");
     // A request for one size with no segments; its windows and threads; and then all zeros.
     let start = (0u8, "tag_bw", vec![1u64 << 50], [0u8; 5], 32u64, 127u64, 1u64);
-    let request = postcard::to_stdvec(&(start, [0u8; 19])).unwrap();
+    let request = postcard::to_stdvec(&(start, [0u8; 20])).unwrap();
     let mut client = dial(port);
     client
         .write_all(&[GREETING, &(request.len() as u32).to_le_bytes(), &request].concat())
@@ -126,7 +126,7 @@ fn the_server_refuses_to_allocate_whatever_it_is_asked_for() {
 fn a_wrong_or_silent_server_is_an_error() {
     for (answer, reason) in [
         (&b"SSH-2.0-OpenSSH_9.2p1\r\n"[..], "it said \"SSH-2.0"),
-        (b"ucx-rs perftest\x09", "version 9 of the protocol, not 3"),
+        (b"ucx-rs perftest\x09", "version 9 of the protocol, not 4"),
         (b"", "silent for 5 seconds"),
     ] {
         let (listener, port) = listen();

@@ -1,5 +1,6 @@
 //! `cargo xtask`: the tests that need more than `cargo test` has.
 
+mod browser;
 mod clients;
 mod compare;
 mod examples;
@@ -14,7 +15,7 @@ mod plugin;
 mod process;
 mod rdma;
 mod scale;
-mod tensors;
+mod speed;
 
 use std::process::ExitCode;
 
@@ -42,8 +43,11 @@ enum Task {
     ExampleTest,
     /// Build the example plugin outside the workspace, test it, and run a benchmark over it.
     PluginTest,
-    /// Run benchmarks between two network namespaces. Needs iproute2, unshare and nsenter.
+    /// Run benchmarks and plans between two network namespaces. Needs iproute2, unshare, nsenter
+    /// and micromamba.
     HostTest,
+    /// Lay the benchmark's HTML reports out in a browser. Needs chromium and unshare.
+    BrowserTest,
     /// Test cut links, containers, other users and sizes above 4 GiB. Needs root, iproute2,
     /// nftables, util-linux and 9 GiB of memory.
     FaultTest,
@@ -68,7 +72,10 @@ enum Task {
     Scale(scale::Options),
     /// Measure transfers of tensors beside puts and active messages, and fail if a target is
     /// missed. Needs two idle CPUs.
-    TensorSpeed(tensors::Options),
+    TensorSpeed(speed::tensors::Options),
+    /// Measure a plan of one flow beside the plain tests, and its memory over time, and fail if a
+    /// target is missed. Needs two idle CPUs.
+    PlanSpeed(speed::plans::Options),
 }
 
 fn main() -> anyhow::Result<ExitCode> {
@@ -80,13 +87,15 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::ExampleTest => examples::test()?,
         Task::PluginTest => plugin::test()?,
         Task::HostTest => hosts::test()?,
+        Task::BrowserTest => browser::test()?,
         Task::FaultTest => faults::test()?,
         Task::ChaosTest(options) => faults::chaos(options)?,
         Task::ValgrindTest => faults::valgrind()?,
         Task::LoomTest => loom::test()?,
         Task::Fuzz(options) => fuzz::run(&options)?,
         Task::Scale(options) => scale::measure(&options)?,
-        Task::TensorSpeed(options) => tensors::measure(&options)?,
+        Task::TensorSpeed(options) => speed::tensors::measure(&options)?,
+        Task::PlanSpeed(options) => speed::plans::measure(&options)?,
         Task::RdmaTest(arguments) => rdma::test(&arguments)?,
         Task::RdmaRun(arguments) => return rdma::run(arguments),
         Task::VerbsLayoutTest => rdma::layout::test()?,

@@ -17,12 +17,16 @@ use ucs::{Result, error};
 pub(crate) use self::test_flags::{NO_GPU, TestFlags};
 use self::values::ErrorHandling;
 use crate::catalog::Test;
+use crate::compare::CompareFlags;
+use crate::scenario::ScenarioFlags;
+use crate::workload::PlanFlags;
 
 const DEFAULT_PORT: u16 = 13337;
 
 /// Measures latency, bandwidth and message rate between two processes. With a test alone, it starts
 /// its own peer. With a host it is the client, and sends the test to the server there. With
-/// --listen, with -p and no host, or with no test, it is the server.
+/// --listen, with -p and no host, or with no test, it is the server. With --plan it runs a workload
+/// among many processes.
 #[derive(Debug, Parser)]
 #[command(name = "ucx-perftest", after_help = Test::help(), args_override_self = true)]
 pub(crate) struct Arguments {
@@ -58,12 +62,22 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
     #[arg(help_heading = "Output")]
     pub json: Option<PathBuf>,
+    /// Write the results as one self-contained page as well
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    pub html: Option<PathBuf>,
     /// Separate thousands in the table
     #[arg(short = 'N', help_heading = "Output")]
     pub separators: bool,
     /// Add the protocol to the rows
     #[arg(short = 'X', help_heading = "Output")]
     pub with_protocol: bool,
+
+    #[command(flatten)]
+    pub plan: PlanFlags,
+    #[command(flatten)]
+    pub scenario: ScenarioFlags,
+    #[command(flatten)]
+    pub comparison: CompareFlags,
 
     /// Be the peer that a client started, connected through standard input
     #[arg(long, hide = true)]
@@ -78,6 +92,12 @@ pub(crate) enum Role<'a> {
     Server(Option<IpAddr>),
     /// Serve the process that started this one.
     OwnPeer,
+    /// Take part in a plan, as its leader if the rank is 0.
+    Rank,
+    /// The same for the leader that started this process.
+    OwnRank,
+    /// Compare two reports.
+    Judge,
 }
 
 impl Arguments {
@@ -91,8 +111,12 @@ impl Arguments {
         if self.batch_files.is_empty() {
             self.flags.admit()?;
         }
+        self.plan.admit().and(self.scenario.admit())?;
         match (self.host.as_deref(), self.flags.loopback) {
             _ if self.own_peer => Ok(Role::OwnPeer),
+            _ if self.plan.own_rank => Ok(Role::OwnRank),
+            _ if self.plan.is_given() => Ok(Role::Rank),
+            _ if !self.comparison.compare.is_empty() => Ok(Role::Judge),
             (host, true) if host.is_some() || self.listen.is_some() => {
                 Err(error!(InvalidParam, "-l runs in one process; give no host and no --listen"))
             }

@@ -28,10 +28,10 @@ pub(crate) struct TestFlags {
     iterations: Option<u64>,
     /// Warm-up iterations, cut short after 100 ms
     #[arg(short = 'w', value_name = "COUNT", default_value = "10000", value_parser = count)]
-    warm_up: u64,
+    pub warm_up: u64,
     /// Operations that may be incomplete at once [default: 32 in most *_bw, else 1]
     #[arg(short = 'O', value_name = "COUNT", value_parser = count)]
-    window: Option<u64>,
+    pub window: Option<u64>,
     /// Threads on each side, each with its own worker
     #[arg(short = 'T', value_name = "COUNT", default_value = "1", value_parser = values::threads)]
     threads: Threads,
@@ -40,7 +40,7 @@ pub(crate) struct TestFlags {
     pub loopback: bool,
     /// Check every payload
     #[arg(short = 'V')]
-    checked: bool,
+    pub checked: bool,
     /// The percentile in the first column of times
     #[arg(short = 'R', default_value = "50", value_parser = values::rank)]
     pub rank: f64,
@@ -120,7 +120,7 @@ pub(crate) struct TestFlags {
 
     /// Send this message of the client's with one wrong byte, to show that -V sees it
     #[arg(long, hide = true)]
-    corrupt_client: Option<u64>,
+    pub corrupt_client: Option<u64>,
     /// The same for a message of the server's
     #[arg(long, hide = true)]
     corrupt_server: Option<u64>,
@@ -279,6 +279,7 @@ impl TestFlags {
             takes_data,
             copy_out: heed(self.copy_out, is_active, "-y", for_active),
             checked: self.checked,
+            in_scenario: false,
             corrupt: [self.corrupt_client, self.corrupt_server],
         })
     }

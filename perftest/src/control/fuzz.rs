@@ -51,7 +51,7 @@ pub fn fuzz_control(bytes: &[u8]) {
         stream.extend(length.to_le_bytes().into_iter().chain(body));
     }
     let mut control = Control::new(socket_pair().unwrap().0, Side::Client);
-    control.unread = stream;
+    control.unread.0 = stream;
     // The peer's own account of its failure may have several lines.
     let check_error = |error: ucs::Error| assert_printable(error.message().replace('\n', ""));
     while let Ok(Some(message)) = control.decode().map_err(check_error) {

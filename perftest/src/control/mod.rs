@@ -1,12 +1,13 @@
 //! The connection over which the two sides agree on a test, keep in step, and learn of each
 //! other's end. It is apart from the library, so it works whatever happens to the transports.
 //!
-//! After the greetings of [`network`], each message is a 32-bit length and that much `postcard`.
+//! After the greetings of [`network`], it carries [`frames`].
 //!
 //! A connection carries one test after another. A test that fails leaves messages behind, so the
 //! server skips to the next `Request`, and the client to the `Begun` that answers it.
 #![forbid(unsafe_code)]
 
+pub(crate) mod frames;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 pub(crate) mod network;
@@ -14,20 +15,21 @@ pub(crate) mod own_peer;
 pub(crate) mod relay;
 
 use std::collections::VecDeque;
-use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use socket2::{Domain, Socket, Type};
 use ucs::{Error, OsContext, Result, Status, error};
 
+use self::frames::Frames;
+use crate::affinity;
 use crate::host::Host;
 use crate::parameters::{Parameters, Side};
-
-const MAX_MESSAGE: usize = 1 << 20;
+use crate::traffic::{Card, Spec};
 
 /// How long a side may take to set up, which includes touching all of its buffers.
 const SET_UP_TIME: Duration = Duration::from_secs(60);
@@ -59,6 +61,10 @@ pub(crate) enum Message {
     Relayed { thread: usize, bytes: Vec<u8> },
     /// There are no more tests.
     Goodbye,
+    /// The client is about to make one run of a scenario, with this traffic.
+    Traffic(Spec),
+    /// Each side's end of that run's flow.
+    Card(Card),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -80,16 +86,23 @@ pub(crate) struct Control {
     /// Where a side that is its own peer writes, for `socket` to read.
     echo: Option<Socket>,
     peer: Side,
-    unread: Vec<u8>,
+    unread: Frames,
     /// The messages that [`Self::watch`] came across.
     early: VecDeque<Message>,
     /// The peer's failure, which is the answer to every read until the next test.
     failure: Option<Error>,
 }
 
+impl Place {
+    pub(crate) fn this() -> Result<Self> {
+        Ok(Self { host: Host::this(), cpus: affinity::allowed()? })
+    }
+}
+
 impl Control {
     fn new(socket: Socket, peer: Side) -> Self {
-        Self { socket, echo: None, peer, unread: Vec::new(), early: VecDeque::new(), failure: None }
+        let (unread, early) = Default::default();
+        Self { socket, echo: None, peer, unread, early, failure: None }
     }
 
     /// For a client with no server, which hears what it says itself.
@@ -142,15 +155,17 @@ impl Control {
     }
 
     pub(crate) fn send(&mut self, message: &Message) -> Result<()> {
-        let mut frame = postcard::to_extend(message, vec![0; 4]).expect("a vector has room");
-        let length = frame.len() as u32 - 4;
-        frame[..4].copy_from_slice(&length.to_le_bytes());
-        self.echo.as_ref().unwrap_or(&self.socket).write_all(&frame).map_err(|_| self.gone())
+        frames::send(self.echo.as_ref().unwrap_or(&self.socket), message).map_err(|_| self.gone())
     }
 
     /// Sends a message and waits for the peer's, with no progress meanwhile.
     pub(crate) fn exchange(&mut self, message: &Message) -> Result<Message> {
         self.send(message)?;
+        self.expect()
+    }
+
+    /// Waits for the peer's next message, likewise.
+    pub(crate) fn expect(&mut self) -> Result<Message> {
         self.receive(SET_UP_TIME)
     }
 
@@ -193,7 +208,7 @@ impl Control {
     /// Sleeps until the peer speaks or `other` is readable, and returns whether the peer did.
     pub(crate) fn sleep(&self, other: Option<BorrowedFd<'_>>) -> Result<bool> {
         let descriptors = [self.socket.as_fd()].into_iter().chain(other);
-        Ok(first_with_input(descriptors, None)? == Some(0))
+        Ok(with_input(descriptors, None)?[0])
     }
 
     /// Tells the peer why this side is ending, and returns the reason to show the user. An endpoint
@@ -233,10 +248,8 @@ impl Control {
             if !await_input([&self.socket], Some(deadline))? {
                 return Ok(None);
             }
-            let mut bytes = [0; 1024];
-            match self.socket.read(&mut bytes) {
-                Ok(0) | Err(_) => return Err(self.gone()),
-                Ok(count) => self.unread.extend(&bytes[..count]),
+            if !self.unread.fill(&self.socket) {
+                return Err(self.gone());
             }
         }
     }
@@ -244,16 +257,8 @@ impl Control {
     fn decode(&mut self) -> Result<Option<Message>> {
         let peer = self.peer;
         self.failure.clone().map_or(Ok(()), Err)?;
-        let Some((&length, rest)) = self.unread.split_first_chunk() else { return Ok(None) };
-        let length = u32::from_le_bytes(length) as usize;
-        if length > MAX_MESSAGE {
-            return Err(error!(Io, "the {peer} sent a control message of {length} bytes"));
-        }
-        let Some(frame) = rest.get(..length) else { return Ok(None) };
-        let message = postcard::from_bytes(frame)
-            .map_err(|_| error!(Io, "the {peer} sent a damaged control message"))?;
-        self.unread.drain(..4 + length);
-        let Message::Failed(reason) = message else { return Ok(Some(message)) };
+        let message = self.unread.next().map_err(|flaw| error!(Io, "the {peer} {flaw}"))?;
+        let Some(Message::Failed(reason)) = message else { return Ok(message) };
         let reason = reason.replace(|c: char| c.is_control() && c != '\n', "?");
         Err(self.failure.insert(error!(Rejected, "the {peer} failed: {reason}")).clone())
     }
@@ -272,19 +277,19 @@ fn socket_pair() -> Result<(Socket, Socket)> {
 }
 
 /// Waits until one of `sockets` has input or has ended. `false` means that `deadline` came first.
-fn await_input<'a>(
+pub(crate) fn await_input<'a>(
     sockets: impl IntoIterator<Item = &'a Socket>,
     deadline: Option<Instant>,
 ) -> Result<bool> {
-    Ok(first_with_input(sockets.into_iter().map(Socket::as_fd), deadline)?.is_some())
+    Ok(with_input(sockets.into_iter().map(Socket::as_fd), deadline)?.contains(&true))
 }
 
-/// The same, and tells the position of the first that has.
-fn first_with_input<'a>(
+/// The same, and tells for each whether it has.
+pub(crate) fn with_input<'a>(
     descriptors: impl Iterator<Item = BorrowedFd<'a>>,
     deadline: Option<Instant>,
-) -> Result<Option<usize>> {
-    let mut watched: smallvec::SmallVec<[_; 2]> =
+) -> Result<SmallVec<[bool; 2]>> {
+    let mut watched: SmallVec<[_; 2]> =
         descriptors.map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN)).collect();
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -293,7 +298,7 @@ fn first_with_input<'a>(
             Err(Errno::INTR) => {}
             result => {
                 result.or_cannot("wait for the peer")?;
-                return Ok(watched.iter().position(|it| !it.revents().is_empty()));
+                return Ok(watched.iter().map(|it| !it.revents().is_empty()).collect());
             }
         }
     }

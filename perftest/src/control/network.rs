@@ -9,11 +9,12 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 use ucs::{Error, OsContext, Result, error};
 
 use super::{Control, Request, await_input};
-use crate::console;
 use crate::parameters::Side;
+use crate::plan::MAX_PROCESSES;
+use crate::{console, interrupt};
 
 /// Each side's first bytes. The last is the version of all that follows.
-pub(super) const GREETING: &[u8; 16] = b"ucx-rs perftest\x03";
+pub(super) const GREETING: &[u8; 16] = b"ucx-rs perftest\x04";
 
 /// The time allowed for connecting, and again for the greeting.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -23,27 +24,59 @@ const MAX_CALLERS: usize = 64;
 
 /// Connects to the server, at the first of its addresses that answers.
 pub(crate) fn connect(host: &str, port: u16, ipv6_only: bool) -> Result<Control> {
-    let name = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
-    let addresses = (name, port).to_socket_addrs().or_cannot(format!("find the host {host:?}"))?;
+    let mut addresses = resolve(host, port)?;
+    addresses.retain(|address| address.is_ipv6() || !ipv6_only);
+    if addresses.is_empty() {
+        return Err(error!(Unreachable, "{host:?} has no IPv6 address (-6)"));
+    }
+    let advice = format!("start it there with `ucx-perftest -p {port}`");
+    let unreachable = |why| error!(Unreachable, "cannot reach the server at {why}; {advice}");
+    Ok(Control::new(greet(dial(&addresses).map_err(unreachable)?)?, Side::Server))
+}
+
+/// Connects to the leader of a plan at `HOST:PORT`, which may take `patience` to begin listening.
+pub(crate) fn await_leader(address: &str, patience: Duration) -> Result<Socket> {
+    let (host, port) = split(address)?;
+    let (addresses, deadline) = (resolve(host, port)?, Instant::now() + patience);
+    loop {
+        match dial(&addresses) {
+            Ok(leader) => return greet(leader),
+            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(100)),
+            Err(why) => return Err(error!(Unreachable, "no leader after {patience:?} at {why}")),
+        }
+        interrupt::check()?;
+    }
+}
+
+fn split(address: &str) -> Result<(&str, u16)> {
+    let parts = address.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+    parts.ok_or_else(|| error!(InvalidParam, "--leader {address:?} is not HOST:PORT"))
+}
+
+fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
+    let found = (unbracketed(host), port).to_socket_addrs();
+    Ok(found.or_cannot(format!("find the host {host:?}"))?.collect())
+}
+
+fn unbracketed(host: &str) -> &str {
+    host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host)
+}
+
+/// An error lists each address with its failure.
+fn dial(addresses: &[SocketAddr]) -> Result<Caller, String> {
     let mut failures = Vec::new();
-    for address in addresses.filter(|address| address.is_ipv6() || !ipv6_only) {
+    for &address in addresses {
         let dial =
             |socket: Socket| socket.connect_timeout(&address.into(), PATIENCE).map(|()| socket);
         match Socket::new(Domain::for_address(address), Type::STREAM, None).and_then(dial) {
-            Ok(socket) => return greet(Caller::new(socket, address)),
+            Ok(socket) => return Ok(Caller::new(socket, address)),
             Err(error) => failures.push(format!("{address}: {error}")),
         }
     }
-    Err(match failures.join("; ") {
-        none if none.is_empty() => error!(Unreachable, "{host:?} has no IPv6 address (-6)"),
-        failures => error!(
-            Unreachable,
-            "cannot reach the server at {failures}; start it there with `ucx-perftest -p {port}`"
-        ),
-    })
+    Err(failures.join("; "))
 }
 
-fn greet(mut server: Caller) -> Result<Control> {
+fn greet(mut server: Caller) -> Result<Socket> {
     let address = server.address;
     let wrong = |error: Error| {
         let advice = "both sides must be the same ucx-perftest, and neither can be UCX's";
@@ -53,11 +86,14 @@ fn greet(mut server: Caller) -> Result<Control> {
     while !server.has_greeted().map_err(wrong)? {
         await_input([&server.socket], Some(server.deadline))?;
     }
-    server.into_control(Side::Server)
+    server.into_socket()
 }
 
-/// A server that has no client yet.
-pub(crate) struct Listener(Socket);
+/// A server that has no client yet, or a leader that lacks some ranks.
+pub(crate) struct Listener {
+    socket: Socket,
+    callers: VecDeque<Caller>,
+}
 
 impl Listener {
     /// Listens on `ip`, or else on every address of the families that the host has.
@@ -71,52 +107,78 @@ impl Listener {
             socket.set_reuse_address(true)?;
             socket.set_nonblocking(true)?;
             socket.bind(&address.into())?;
-            socket.listen(MAX_CALLERS as i32).map(|()| socket)
+            socket.listen(MAX_PROCESSES as i32).map(|()| socket)
         };
         let socket = match bind(ip.unwrap_or(Ipv6Addr::UNSPECIFIED.into())) {
             Err(_) if ip.is_none() && !ipv6_only => bind(Ipv4Addr::UNSPECIFIED.into()),
             result => result,
         };
         let place = ip.map(|ip| format!(" of {ip}")).unwrap_or_default();
-        socket.map(Self).or_cannot(format!("listen on port {port}{place} (-p)"))
+        let socket = socket.or_cannot(format!("listen on port {port}{place}"))?;
+        Ok(Self { socket, callers: VecDeque::new() })
+    }
+
+    /// For a host's name it listens on every address, since the name may mean another one here
+    /// than elsewhere.
+    pub(crate) fn for_leader(address: &str) -> Result<Self> {
+        let (host, port) = split(address)?;
+        let ip = if host == "localhost" { "127.0.0.1" } else { unbracketed(host) }.parse().ok();
+        Self::bind(ip, port, false).map_err(|error| error.context("--leader"))
     }
 
     pub(crate) fn port(&self) -> Result<u16> {
-        let address = self.0.local_addr().or_cannot("read the port")?;
+        let address = self.socket.local_addr().or_cannot("read the port")?;
         Ok(address.as_socket().map_or(0, |address| address.port()))
     }
 
-    /// Waits for a client and its request. Whoever else connects is dropped, and a silent one
-    /// holds nobody up.
-    pub(crate) fn accept(self) -> Result<(Control, Request)> {
-        let mut callers = VecDeque::<Caller>::new();
+    /// Waits for a client and its request.
+    pub(crate) fn accept(mut self) -> Result<(Control, Request)> {
         loop {
-            let sockets = callers.iter().map(|caller| &caller.socket).chain([&self.0]);
-            await_input(sockets, callers.front().map(|oldest| oldest.deadline))?;
-            for mut caller in std::mem::take(&mut callers) {
-                let address = caller.address;
-                let outcome = match caller.has_greeted() {
-                    Ok(false) => {
-                        callers.push_back(caller);
-                        continue;
-                    }
-                    Ok(true) => caller.into_client(),
-                    Err(error) => Err(caller.turn_away(error)),
-                };
-                match outcome {
-                    Ok(client) => return Ok(client),
-                    Err(error) => console::note(format_args!("Dropped {address}: {error}")),
-                }
-            }
-            if let Some(caller) = self.next_caller()? {
-                callers.drain(..callers.len().saturating_sub(MAX_CALLERS - 1));
-                callers.push_back(caller);
+            let Some((socket, address)) = self.admit(None)? else { continue };
+            let mut control = Control::new(socket, Side::Client);
+            match control.receive_request(PATIENCE) {
+                Ok(request) => return Ok((control, request)),
+                Err(error) => console::note(format_args!("Dropped {address}: {error}")),
             }
         }
     }
 
+    /// Waits until someone stirs or `deadline` comes, and returns a peer that has greeted, if any.
+    /// Whoever else connects is dropped, and a silent one holds nobody up.
+    pub(crate) fn admit(
+        &mut self,
+        deadline: Option<Instant>,
+    ) -> Result<Option<(Socket, SocketAddr)>> {
+        let sockets = self.callers.iter().map(|caller| &caller.socket).chain([&self.socket]);
+        await_input(
+            sockets,
+            self.callers.front().map(|it| it.deadline).into_iter().chain(deadline).min(),
+        )?;
+        let mut greeted = None;
+        for mut caller in std::mem::take(&mut self.callers) {
+            let address = caller.address;
+            let outcome = match if greeted.is_some() { Ok(false) } else { caller.has_greeted() } {
+                Ok(false) => {
+                    self.callers.push_back(caller);
+                    continue;
+                }
+                Ok(true) => caller.answer(),
+                Err(error) => Err(caller.turn_away(error)),
+            };
+            match outcome {
+                Ok(socket) => greeted = Some((socket, address)),
+                Err(error) => console::note(format_args!("Dropped {address}: {error}")),
+            }
+        }
+        if let Some(caller) = self.next_caller()? {
+            self.callers.drain(..self.callers.len().saturating_sub(MAX_CALLERS - 1));
+            self.callers.push_back(caller);
+        }
+        Ok(greeted)
+    }
+
     fn next_caller(&self) -> Result<Option<Caller>> {
-        match self.0.accept() {
+        match self.socket.accept() {
             Ok((socket, address)) => Ok(address.as_socket().map(|from| Caller::new(socket, from))),
             Err(error) => match error.kind() {
                 ErrorKind::WouldBlock | ErrorKind::ConnectionAborted => Ok(None),
@@ -177,14 +239,12 @@ impl Caller {
         reason
     }
 
-    fn into_client(mut self) -> Result<(Control, Request)> {
+    fn answer(mut self) -> Result<Socket> {
         self.socket.write_all(GREETING).or_cannot("greet it")?;
-        let mut control = self.into_control(Side::Client)?;
-        let request = control.receive_request(PATIENCE)?;
-        Ok((control, request))
+        self.into_socket()
     }
 
-    fn into_control(self, peer: Side) -> Result<Control> {
+    fn into_socket(self) -> Result<Socket> {
         // A host that vanishes sends no FIN.
         let second = Duration::from_secs(1);
         let keepalive = TcpKeepalive::new().with_time(2 * second).with_interval(second);
@@ -192,6 +252,6 @@ impl Caller {
             .and_then(|()| self.socket.set_tcp_user_timeout(Some(2 * PATIENCE)))
             .and_then(|()| self.socket.set_tcp_nodelay(true))
             .or_cannot("set up the control connection")?;
-        Ok(Control::new(self.socket, peer))
+        Ok(self.socket)
     }
 }

@@ -1,11 +1,13 @@
-//! The server that a client starts for itself: this program again, on a socket pair.
+//! A server or a rank that is started for the user: this program again, on a socket pair.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use rustix::process::{Signal, set_parent_process_death_signal};
+use socket2::Socket;
 use ucs::{OsContext, Result};
 
 use super::{Control, Request, SET_UP_TIME, socket_pair};
@@ -21,15 +23,8 @@ pub(crate) struct OwnPeer {
 }
 
 impl OwnPeer {
-    /// Starts the peer. It is quiet, since its failures reach the user through us.
     pub(crate) fn start() -> Result<Self> {
-        let (ours, theirs) = socket_pair()?;
-        let process = Command::new(std::env::current_exe().or_cannot("find this program")?)
-            .args(["--own-peer", "-q"])
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .spawn()
-            .or_cannot("start the peer process")?;
+        let (process, ours) = spawn("--own-peer", false)?;
         Ok(Self { process, control: Control::new(ours, Side::Server) })
     }
 }
@@ -45,10 +40,26 @@ impl Drop for OwnPeer {
 
 /// The peer's side: waits for the request of the process that started it.
 pub(crate) fn accept() -> Result<(Control, Request)> {
-    // If the parent died before this call, the socket shows it.
-    set_parent_process_death_signal(Some(Signal::KILL)).or_cannot("tie the peer to its parent")?;
-    let socket = io::stdin().as_fd().try_clone_to_owned().or_cannot("take the socket")?;
-    let mut control = Control::new(socket.into(), Side::Client);
+    let mut control = Control::new(inherited_socket()?, Side::Client);
     let request = control.receive_request(SET_UP_TIME)?;
     Ok((control, request))
+}
+
+/// Starts this program with `flag`. It is quiet, since its failures reach the user through us. One
+/// that `is_sheltered` does not get the terminal's Ctrl-C, so that we can still ask it for results.
+pub(crate) fn spawn(flag: &str, is_sheltered: bool) -> Result<(Child, Socket)> {
+    let (ours, theirs) = socket_pair()?;
+    let mut command = Command::new(std::env::current_exe().or_cannot("find this program")?);
+    command.args([flag, "-q"]).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+    if is_sheltered {
+        command.process_group(0);
+    }
+    Ok((command.spawn().or_cannot("start the peer process")?, ours))
+}
+
+/// The socket to the parent, whose death is this process's from now on.
+pub(crate) fn inherited_socket() -> Result<Socket> {
+    // If the parent died before this call, the socket shows it.
+    set_parent_process_death_signal(Some(Signal::KILL)).or_cannot("tie the peer to its parent")?;
+    Ok(io::stdin().as_fd().try_clone_to_owned().or_cannot("take the socket")?.into())
 }

@@ -14,7 +14,7 @@ use socket2::Socket;
 use ucp::{Error, Result};
 use ucs::{OsContext, Status};
 
-use super::{Control, Message, first_with_input, socket_pair};
+use super::{Control, Message, socket_pair, with_input};
 
 struct Member<'scope> {
     index: usize,
@@ -65,7 +65,7 @@ fn relay(control: &mut Control, members: &mut Vec<Member<'_>>) -> Result<()> {
         }
         let sockets = members.iter().map(|member| &member.socket);
         let sockets = sockets.chain(is_listening.then_some(&control.socket));
-        let position = first_with_input(sockets.map(Socket::as_fd), None)?;
+        let position = with_input(sockets.map(Socket::as_fd), None)?.iter().position(|&has| has);
         let Some(position) = position.filter(|&it| it < members.len()) else { continue };
         let (member, mut bytes) = (&mut members[position], [0; 4096]);
         match member.socket.read(&mut bytes) {

@@ -57,7 +57,7 @@ impl Csv {
 }
 
 /// `text` as one field, which a spreadsheet does not take for a formula.
-fn field(text: &str) -> Cow<'_, str> {
+pub(crate) fn field(text: &str) -> Cow<'_, str> {
     let is_formula = text.starts_with(['=', '+', '-', '@', '\t', '\r']);
     let text: Cow<'_, str> = if is_formula { format!("'{text}").into() } else { text.into() };
     match text.contains([',', '"', '\n', '\r']) {

@@ -1,22 +1,29 @@
-//! Gathering what a test's threads measure, and showing it.
+//! Gathering what a test's threads measure, and showing the results of every kind of run.
 #![forbid(unsafe_code)]
 
 mod csv;
 mod figures;
+mod html;
 mod json;
 mod output;
+pub(crate) mod plan_text;
 mod progress;
+pub(crate) mod record;
 mod table;
+mod test_result;
+pub(crate) mod view;
 
 use std::fmt::{self, Display, Formatter};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use ucs::Result;
 
+pub(crate) use self::csv::field as csv_field;
 use self::figures::Iteration;
 pub(crate) use self::output::Output;
 use self::output::Style;
 use self::progress::Progress;
+pub(crate) use self::record::Record;
 use crate::arguments::batch::Job;
 use crate::catalog::{Layer, Test};
 use crate::control::Place;
@@ -124,9 +131,7 @@ impl<'a> Report<'a> {
         let percentile = merged.percentile(self.case.job.flags.rank);
         let figures = self.case.iteration(trial.size).figures(&readings, percentile);
         let mut output = lock(self.output);
-        if let Some(json) = &mut output.json {
-            json.completed(&self.case, &trial, &readings, &merged)?;
-        }
+        output.record.add(test_result::completed(&self.case, &trial, &readings, &merged))?;
         output.row(&self.case, &trial, None, &figures)
     }
 }

@@ -5,9 +5,8 @@ use ucs::Result;
 
 use super::csv::Csv;
 use super::figures::Figures;
-use super::json::Json;
 use super::table::Table;
-use super::{Case, Trial};
+use super::{Case, Record, Trial, test_result};
 use crate::arguments::Arguments;
 use crate::arguments::batch::{Batch, Job};
 use crate::console;
@@ -29,7 +28,7 @@ pub(crate) struct Output {
     style: Style,
     /// What standard output holds, unless that is the JSON.
     rows: Option<Rows>,
-    pub(super) json: Option<Json>,
+    pub record: Record,
 }
 
 enum Rows {
@@ -42,24 +41,24 @@ impl Output {
         let Arguments { final_only, csv, separators, with_protocol, .. } = *arguments;
         let sweeps = arguments.flags.sweeps() || batch.any_line(|flags| flags.sweeps());
         let style = Style { final_only: final_only || sweeps, separators, with_protocol, sweeps };
-        let json = arguments.json.as_deref().map(|path| Json::create(path, config)).transpose()?;
+        let record = Record::create(arguments, config)?;
         let widest_label = batch.widest_name() + if sweeps { SIZE_WIDTH } else { 0 };
         let rows = match csv {
-            _ if json.as_ref().is_some_and(Json::is_on_standard_output) => None,
+            _ if record.is_on_standard_output() => None,
             true => Some(Rows::Csv(Csv::new(style, batch.titles()))),
             false => Some(Rows::Table(Table::new(style, batch.has_files(), widest_label))),
         };
-        Ok(Self { style, rows, json })
+        Ok(Self { style, rows, record })
     }
 
     /// Records a test that gave no figures. `status` says whether it had started.
     pub(crate) fn missed(&mut self, job: &Job, status: &str, reason: &str) -> Result<()> {
-        self.json.as_mut().map_or(Ok(()), |json| json.missed(job, status, reason))
+        self.record.add(test_result::missed(job, status, reason))
     }
 
     /// Ends the output. It `is_complete` if every test has had its turn.
     pub(crate) fn close(self, is_complete: bool) -> Result<()> {
-        self.json.map_or(Ok(()), |json| json.close(is_complete))
+        self.record.close(is_complete)
     }
 
     pub(super) fn heading(&mut self, case: &Case<'_>, trial: &Trial) -> Result<()> {

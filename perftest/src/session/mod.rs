@@ -12,7 +12,7 @@ use ucp::{Access, Address, Endpoint, RemoteKey, Result, Worker};
 
 use self::memory::Memory;
 use self::setup::Seat;
-pub(crate) use self::setup::Setup;
+pub(crate) use self::setup::{Setup, Venue};
 use crate::catalog::Operation;
 use crate::control::{Control, Message};
 use crate::driver::{Driver, Waiter};

@@ -3,19 +3,17 @@
 use ucp::{Config, Context, Features, Result};
 
 use super::Session;
-use crate::affinity;
-use crate::catalog::Operation;
 use crate::control::{Control, Message, Place, relay};
 use crate::driver::Lead;
-use crate::host::Host;
 use crate::parameters::{Parameters, Side};
 use crate::selection::Selection;
+use crate::{affinity, traffic};
 
 /// A test that this host can run, as far as can be known without the peer.
 pub(crate) struct Setup {
     pub parameters: Parameters,
-    pub(super) context: Context,
-    pub(super) selection: Option<Selection>,
+    pub context: Context,
+    pub selection: Option<Selection>,
     /// The length of each of a thread's two buffers.
     pub(super) length: usize,
 }
@@ -25,7 +23,7 @@ pub(crate) struct Venue {
     /// The client's and the server's.
     pub places: [Place; 2],
     /// Whether the threads on this host outnumber their CPUs.
-    is_crowded: bool,
+    pub is_crowded: bool,
 }
 
 /// One of a side's threads.
@@ -39,13 +37,10 @@ pub(super) struct Seat<'a> {
 impl Setup {
     pub(crate) fn open(parameters: Parameters, mut config: Config) -> Result<Self> {
         let length = parameters.validate()?;
-        let mut features = match parameters.test.operation {
-            Operation::Put | Operation::Get => Features::RMA,
-            Operation::Atomic(_) => Features::ATOMIC,
-            Operation::ActiveMessage => Features::AM,
-            Operation::Tag | Operation::SynchronousTag => Features::TAG,
-            Operation::Stream => Features::STREAM,
-        };
+        let mut features = parameters.test.operation.features();
+        if parameters.in_scenario {
+            features |= traffic::FEATURES;
+        }
         features.set(Features::WAKEUP, parameters.wake_up || parameters.sleeps);
         let builder = Context::builder().features(features).expected_endpoints(1);
         let mut context = builder.clone().config(config.clone()).build()?;
@@ -59,7 +54,7 @@ impl Setup {
 
     /// Tells the peer where this side runs, and learns the same.
     pub(crate) fn meet(&self, control: &mut Control) -> Result<Venue> {
-        let ours = Place { host: Host::this(), cpus: affinity::allowed()? };
+        let ours = Place::this()?;
         let Message::Place(theirs) = control.exchange(&Message::Place(ours.clone()))? else {
             return Err(control.out_of_turn().into());
         };

@@ -106,10 +106,24 @@ impl Folder {
         Running::start(command)
     }
 
+    pub(crate) fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    pub(crate) fn json(&self, name: &str) -> Value {
+        serde_json::from_str(&self.read(name)).unwrap()
+    }
+
     /// Runs `ucx-perftest` there.
     pub(crate) fn run(&self, line: &str) -> Ended {
         self.start(perftest(line)).end()
     }
+}
+
+/// A folder with a short plan, `p.toml`, in which `text` starts on line 6.
+pub(crate) fn plan(text: &str) -> Folder {
+    let head = "version = 1\nwarm_up = 0\nduration = '60ms'\ncool_down = 0\ndrain = '50s'\n";
+    Folder::with(&[("p.toml", format!("{head}{text}"))])
 }
 
 /// A process, which is killed if the test fails first.
@@ -267,6 +281,16 @@ impl Ended {
         let index = rows[0].split(',').position(|title| title == name).unwrap();
         rows[rows.len() - 1].split(',').nth(index).unwrap().parse().unwrap()
     }
+}
+
+#[track_caller]
+pub(crate) fn items(list: &Value) -> &[Value] {
+    list.as_array().unwrap_or_else(|| panic!("{list} is not a list"))
+}
+
+#[track_caller]
+pub(crate) fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
 }
 
 /// A field of a process's status, unless the process is gone.

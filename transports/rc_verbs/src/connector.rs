@@ -147,6 +147,7 @@ impl Connector for RcConnector {
             retries: settings.retries,
         };
         let flow = Flow::new(settings.sends, settings.window, theirs.window);
+        let flow = flow.signalling_every(settings.signal_every);
         let max_payload = settings.segment.min(theirs.segment) - wire::WORD;
         let connection = Connection::new(pair, ring, flow, max_payload, settings.sends, census);
 

@@ -46,6 +46,7 @@ pub(crate) struct Flow {
     acknowledgements: usize,
     /// The requests since the last signalled one.
     unsignalled: usize,
+    signal_every: usize,
     peer_window: usize,
     /// Credits that we have spent, and the peer has not returned.
     spent: usize,
@@ -62,11 +63,17 @@ impl Flow {
             requests: 0,
             acknowledgements: 0,
             unsignalled: 0,
+            signal_every: (sends - RESERVED) / 4,
             peer_window: peer_receives - RESERVED,
             spent: 0,
             window: receives - RESERVED,
             owed: 0,
         }
+    }
+
+    /// The same, with no more than `count` requests from one signalled one to the next.
+    pub(crate) fn signalling_every(self, count: usize) -> Self {
+        Self { signal_every: self.signal_every.min(count), ..self }
     }
 
     /// Whether a request may be posted now. An acknowledgement may only when one is due.
@@ -104,7 +111,7 @@ impl Flow {
     /// Whether the latest request must be signalled, so that a full queue has a completion coming.
     #[inline]
     pub(crate) fn needs_signal(&self, class: Class) -> bool {
-        class == Class::Acknowledgement || self.unsignalled >= self.depth / 4
+        class == Class::Acknowledgement || self.unsignalled >= self.signal_every
     }
 
     /// The latest request is signalled, for this reason or another.

@@ -36,6 +36,9 @@ settings! {
     INLINE: Size = "TX_MIN_INLINE", "128",
         "The bytes that a request should carry inline, up to 256. The device may grant fewer.";
     SENDS: usize = "TX_QUEUE_LEN", "128", "The depth of each endpoint's send queue.";
+    SIGNAL_EVERY: Auto<usize> = "TX_CQ_MODERATION", "auto",
+        "Ask for a completion at least once in this many requests. 'auto', and the most, is a \
+         quarter of the send queue.";
     SEND_COMPLETIONS: usize = "TX_CQ_LEN", "8192",
         "The most requests that all endpoints of a worker may have outstanding together.";
     SEND_BUFFERS: Auto<usize> = "TX_MAX_BUFS", "auto",
@@ -64,6 +67,7 @@ pub(crate) struct Settings {
     pub inline: usize,
     pub parts: usize,
     pub sends: usize,
+    pub signal_every: usize,
     pub send_completions: usize,
     pub send_buffers: usize,
     pub window: usize,
@@ -92,6 +96,10 @@ impl Settings {
             inline: bounded(&INLINE, INLINE.read(source)?.0, 0..=MAX_INLINE)?,
             parts: MAX_PARTS,
             sends: count(&SENDS, DEPTHS)?,
+            signal_every: match SIGNAL_EVERY.read(source)? {
+                Auto::Set(count) => bounded(&SIGNAL_EVERY, count, 1..=usize::MAX)?,
+                Auto::Auto => usize::MAX,
+            },
             send_completions: count(&SEND_COMPLETIONS, many.clone())?,
             send_buffers: pool(&SEND_BUFFERS)?,
             window: count(&WINDOW, DEPTHS)?,

@@ -2,6 +2,7 @@
 //! TCP, and the right address has to be found among several.
 
 mod network;
+mod plans;
 
 use anyhow::{Context, Result, ensure};
 
@@ -12,7 +13,7 @@ type Scenario = fn(&Hosts) -> Result<()>;
 
 pub(crate) fn test() -> Result<()> {
     let (tools, examples) = (build_tools()?, crate::examples::build()?);
-    let scenarios: [(&str, Scenario); 9] = [
+    let scenarios: [(&str, Scenario); 12] = [
         ("the shared link is found with no settings", finds_the_shared_link),
         ("IPv6 alone is enough", works_over_ipv6),
         ("so is a link-local address, or ::1", works_with_lesser_addresses),
@@ -22,6 +23,9 @@ pub(crate) fn test() -> Result<()> {
         ("a slow rail takes a small share", spares_a_slow_rail),
         ("UCX_MAX_RNDV_RAILS=1 keeps to one", keeps_to_one_rail),
         ("a client uses only the address that it dials", dials_one_address),
+        ("a plan runs on both hosts", plans::runs_on_both_hosts),
+        ("a cut link ends a plan, which keeps its results", plans::notices_a_cut_link),
+        ("mpirun launches a plan", plans::runs_under_mpirun),
     ];
     for (name, scenario) in scenarios {
         scenario(&Hosts::new(&tools, &examples)?).context(name)?;

@@ -10,6 +10,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "the tests of ucp", transports: BOTH, run: passes_the_protocol_tests },
     Scenario { name: "the tests of tensors", transports: BOTH, run: exchanges_tensors },
     Scenario { name: "every benchmark", transports: BOTH, run: carries_every_benchmark },
+    Scenario { name: "a plan and a scenario", transports: BOTH, run: carries_workloads },
     Scenario { name: "a message of 16 MiB", transports: BOTH, run: carries_a_long_message },
     Scenario { name: "a killed peer", transports: BOTH, run: notices_a_killed_peer },
     Scenario { name: "atomics on the device", transports: RC, run: does_atomics_itself },
@@ -101,6 +102,18 @@ fn carries_every_benchmark(bench: &Bench<'_>) -> Result<()> {
         bench.verify(&bench.only_ours(), &format!("-t {test} -n 10"))?;
     }
     Ok(())
+}
+
+fn carries_workloads(bench: &Bench<'_>) -> Result<()> {
+    let (settings, transport) = (bench.only_ours(), bench.transport);
+    let flags = format!("--plan xtask/src/rdma/{transport}.toml");
+    let route = format!("uct send on {transport}/{}", bench.device);
+    bench.run(&settings, &bench.tool("ucx-perftest"), &flags)?.expect(true, &[&route])?;
+    let flags = "-t tag_lat -s 5K --scenario multi-stream --mode accuracy --library 50 \
+                 --log-dir /tmp/ucx-rs-scenario";
+    let (server, client) = bench.benchmark(&settings, flags)?;
+    client.expect(true, &[transport, "50 of 50 samples arrived intact"])?;
+    server.expect(true, &[]).map(drop)
 }
 
 fn carries_a_long_message(bench: &Bench<'_>) -> Result<()> {

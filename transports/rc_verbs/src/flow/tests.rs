@@ -129,3 +129,15 @@ fn a_peer_cannot_return_what_was_not_spent() {
     assert_eq!(flow.on_credits(2), Err(TooManyCredits));
     assert_eq!(flow.on_credits(1), Ok(()));
 }
+
+#[test]
+fn signals_can_be_made_more_frequent_but_not_rarer() {
+    for (asked, gap) in [(1, 1), (5, 5), (1000, 31)] {
+        let mut flow = Flow::new(128, 128, 128).signalling_every(asked);
+        let posted = (1..).find(|_| {
+            flow.on_posted(Class::OneSided);
+            flow.needs_signal(Class::OneSided)
+        });
+        assert_eq!(posted, Some(gap));
+    }
+}

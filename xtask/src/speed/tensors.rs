@@ -4,8 +4,8 @@
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use rustix::thread::{CpuSet, sched_getaffinity};
 
+use super::{spread, two_cpus};
 use crate::process::{cargo, output, target_folder};
 
 #[derive(clap::Args)]
@@ -68,9 +68,7 @@ pub(crate) fn measure(Options { runs, transports }: &Options) -> Result<()> {
     let build = ["build", "--locked", "--release", "--package"];
     cargo(&[&build[..], &["ucx-perftest", "--bin", "ucx-perftest"]].concat())?;
     cargo(&[&build[..], &["ucp-tensor", "--example", "tensor_speed"]].concat())?;
-    let allowed = sched_getaffinity(None)?;
-    let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
-    let [first, second, ..] = cpus[..] else { anyhow::bail!("it needs two CPUs") };
+    let [first, second] = two_cpus()?;
 
     println!(
         "Medians of {runs} runs on CPUs {first} and {second}. A ping-pong counts both ways.\n"
@@ -81,13 +79,8 @@ pub(crate) fn measure(Options { runs, transports }: &Options) -> Result<()> {
     for (transport, case) in transports.iter().flat_map(|it| CASES.iter().map(move |c| (it, c))) {
         let pairs = (0..*runs).map(|_| case.run(transport, [first, second]));
         let pairs = pairs.collect::<Result<Vec<_>>>()?;
-        let sorted = |figure: fn(&[f64; 2]) -> f64| {
-            let mut figures: Vec<_> = pairs.iter().map(figure).collect();
-            figures.sort_by(f64::total_cmp);
-            [0, figures.len() / 2, figures.len() - 1].map(|index| figures[index])
-        };
-        let (ours, theirs) = (sorted(|pair| pair[0])[1], sorted(|pair| pair[1])[1]);
-        let [low, ratio, high] = sorted(|[ours, theirs]| ours / theirs);
+        let [ours, theirs] = [0, 1].map(|side| spread(pairs.iter().map(|pair| pair[side]))[1]);
+        let [low, ratio, high] = spread(pairs.iter().map(|[ours, theirs]| ours / theirs));
         let (name, baseline) = (case.name, &case.baseline[3..]);
         let target = case.target.map_or(String::new(), |target| format!("{target:.2}"));
         println!(

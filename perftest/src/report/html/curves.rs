@@ -1,0 +1,83 @@
+//! Which lines a run's results make.
+
+use serde_json::Value;
+
+use super::chart::{Chart, Line, MAX_LINES, Scale};
+use crate::report::view::{self, MEBIBYTE, list, text};
+
+const LATENCY: (&str, Scale) = ("latency, µs", Scale::Logarithmic);
+const SIZE: (&str, Scale) = ("message size", Scale::Bytes);
+
+/// A chart with too many lines becomes several, and one with none is left out.
+pub(super) fn charts(results: &[Value]) -> Vec<Chart> {
+    let each = |points: fn(&Value) -> Vec<(f64, f64)>| {
+        results.iter().map(|it| (view::title(it), points(it))).collect::<Vec<Line>>()
+    };
+    let by_size = |figure: fn(&Value) -> Option<f64>| {
+        let point = |it: &Value| Some((view::name(it), (it["size"].as_f64()?, figure(it)?)));
+        let mut lines = join(results.iter().filter_map(point));
+        lines.retain(|(_, points)| points.len() > 1);
+        lines
+    };
+    let time = [("seconds", Scale::Linear), ("operations a second", Scale::Linear)];
+    let load = ("offered load, operations a second", Scale::Logarithmic);
+    let bandwidth = by_size(|it| Some(it["bytes_per_second"].as_f64()? / MEBIBYTE));
+    let all = [
+        ("Latency by size", [SIZE, LATENCY], by_size(|it| it["latency_us"].as_f64())),
+        ("Bandwidth by size", [SIZE, ("MiB/s", Scale::Linear)], bandwidth),
+        ("Latency distribution", [("percentile", Scale::Percentile), LATENCY], each(distribution)),
+        ("Throughput over time", time, each(throughput)),
+        ("Latency against load", [load, LATENCY], join(results.iter().flat_map(under_load))),
+    ];
+    let mut charts = Vec::new();
+    for (title, axes, mut lines) in all {
+        lines.retain(|(_, points)| !points.is_empty());
+        lines.iter_mut().for_each(|(_, points)| points.sort_by(|a, b| a.0.total_cmp(&b.0)));
+        charts.extend(lines.chunks(MAX_LINES).map(|it| Chart { title, axes, lines: it.to_vec() }));
+    }
+    charts
+}
+
+fn distribution(result: &Value) -> Vec<(f64, f64)> {
+    let ranks = result["percentiles_us"].as_object().into_iter().flatten();
+    ranks.filter_map(|(rank, time)| Some((rank.parse().ok()?, time.as_f64()?))).collect()
+}
+
+fn throughput(result: &Value) -> Vec<(f64, f64)> {
+    let point = |it: &Value| Some((it["second"].as_f64()?, it["messages_per_second"].as_f64()?));
+    list(&result["series"]).iter().filter_map(point).collect()
+}
+
+/// The points of a peak search, or a result's own. A closed loop offers what it achieves. A plan's
+/// runs are on one line if they differ only in their load, or in what a closed loop's is set by.
+fn under_load(result: &Value) -> Vec<(String, (f64, f64))> {
+    let is_load =
+        |label: &String| ["rate=", "window=", "processes="].iter().any(|it| label.starts_with(it));
+    let names = list(&result["names"]).iter().map(text).enumerate();
+    let names: Vec<_> = names.filter(|(at, it)| *at == 0 || !is_load(it)).map(|it| it.1).collect();
+    let runs = match list(&result["probes"]) {
+        _ if result["kind"] == "test" => &[],
+        [] => std::slice::from_ref(result),
+        probes => probes,
+    };
+    let point = |run: &Value, rank| {
+        let load = run["offered_per_second"].as_f64().or(run["messages_per_second"].as_f64())?;
+        Some((
+            format!("{}, p{rank}", names.join(" ")),
+            (load, run["percentiles_us"][rank].as_f64()?),
+        ))
+    };
+    runs.iter().flat_map(|run| [point(run, "50"), point(run, "99")]).flatten().collect()
+}
+
+/// Makes a line of the points with each name, in the order that the names first come.
+fn join(points: impl Iterator<Item = (String, (f64, f64))>) -> Vec<Line> {
+    let mut lines = Vec::<Line>::new();
+    for (name, point) in points {
+        match lines.iter_mut().find(|line| line.0 == name) {
+            Some((_, points)) => points.push(point),
+            None => lines.push((name, vec![point])),
+        }
+    }
+    lines
+}

@@ -1,0 +1,79 @@
+//! What `--json` and `--html` keep of every kind of run.
+//!
+//! It is a stored format, which `docs/reports.md` describes: fields may be added, but one that
+//! goes or changes its meaning needs a new [`VERSION`]. So the names in a result are spelt out, and
+//! not derived from the types that cross the control connection.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use serde::Serialize;
+use serde_json::Value;
+use ucp::Config;
+use ucs::Result;
+
+use super::html::Page;
+use super::json::Json;
+use crate::arguments::Arguments;
+use crate::host::Host;
+
+pub(crate) const FORMAT: &str = "ucx-perftest";
+pub(crate) const VERSION: u32 = 1;
+
+#[derive(Default)]
+pub(crate) struct Record {
+    json: Option<Json>,
+    page: Option<Page>,
+}
+
+/// What all of an invocation's results have in common.
+#[derive(Serialize)]
+pub(super) struct Head {
+    format: &'static str,
+    version: u32,
+    pub library_version: &'static str,
+    started: u64,
+    pub command: Vec<String>,
+    pub host: Host,
+    pub settings: BTreeMap<String, String>,
+}
+
+impl Record {
+    /// It makes its files now, so that no run is wasted on a bad path.
+    pub(crate) fn create(arguments: &Arguments, config: &Config) -> ucp::Result<Self> {
+        let Arguments { json, html, .. } = arguments;
+        if json.is_none() && html.is_none() {
+            return Ok(Self::default());
+        }
+        let settings = ucp::settings(config)?;
+        let value = |setting| config.in_force(setting).value.trim().to_owned();
+        let head = Head {
+            format: FORMAT,
+            version: VERSION,
+            library_version: env!("CARGO_PKG_VERSION"),
+            started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            command: std::env::args_os().map(|word| word.to_string_lossy().into()).collect(),
+            host: Host::this(),
+            settings: settings.iter().map(|it| (format!("UCX_{}", it.name), value(it))).collect(),
+        };
+        Ok(Self {
+            json: json.as_deref().map(|path| Json::create(path, &head)).transpose()?,
+            page: html.as_deref().map(|path| Page::create(path, head)).transpose()?,
+        })
+    }
+
+    pub(crate) fn is_on_standard_output(&self) -> bool {
+        self.json.as_ref().is_some_and(Json::is_on_standard_output)
+    }
+
+    pub(crate) fn add(&mut self, result: Value) -> Result<()> {
+        let written = self.json.as_mut().map_or(Ok(()), |json| json.add(&result));
+        self.page.as_mut().map_or(Ok(()), |page| page.add(result)).and(written)
+    }
+
+    /// It `is_complete` if no result is left out of it.
+    pub(crate) fn close(self, is_complete: bool) -> Result<()> {
+        let written = self.json.map_or(Ok(()), |json| json.close(is_complete));
+        self.page.map_or(Ok(()), |mut page| page.write(is_complete)).and(written)
+    }
+}

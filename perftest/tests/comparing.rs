@@ -1,0 +1,70 @@
+//! `--compare`.
+
+mod support;
+
+use serde_json::{Value, json};
+
+use self::support::{Folder, plan, turn};
+
+fn result(size: u32, rate: f64, p99: f64) -> Value {
+    json!({
+        "kind": "test", "status": "completed", "test": "tag_lat", "names": [], "size": size,
+        "messages_per_second": rate, "percentiles_us": { "50": 1.0, "99": p99 },
+    })
+}
+
+fn reports(before: &[Value], after: &[Value]) -> Folder {
+    let report = |results| json!({ "format": "ucx-perftest", "version": 1, "results": results });
+    Folder::with(&[("a", report(before).to_string()), ("b", report(after).to_string())])
+}
+
+#[test]
+fn only_a_loss_past_the_limit_fails() {
+    let folder = reports(
+        &[result(8, 1000.0, 2.0), result(16, 1000.0, 2.0)],
+        &[result(16, 2000.0, 2.4), result(8, 900.0, 1.0)],
+    );
+    let changes = ["1k 900 -10.0%", "2.00 1.00 -50.0%", "1k 2k +100.0%", "2.00 2.40 +20.0%"];
+    folder.run("--compare a b").succeeded().printed(&changes);
+    folder.run("--compare a b --max-regression 21%").succeeded();
+    let ended = folder.run("--compare a b --max-regression 15").failed(&["past 15%: 1"]);
+    ended.printed(&["+20.0% REGRESSION"]);
+    folder.run("--compare a b --max-regression 5").failed(&["past 5%: 2"]);
+    folder.run("--compare a b --max-regression 15 --figures rate").succeeded();
+}
+
+#[test]
+fn a_result_that_is_gone_or_invalid_is_a_regression() {
+    let (good, mut invalid) = (result(8, 1.0, 1.0), result(16, 1.0, 1.0));
+    let before = [good.clone(), invalid.clone()];
+    invalid["verdict"] = "INVALID".into();
+    for (after, row) in [(vec![good.clone()], "absent"), (vec![good, invalid], "INVALID")] {
+        let ended = reports(&before, &after).run("--compare a b --max-regression 50");
+        ended.failed(&["past 50%: 1"]).printed(&[&format!("completed {row} REGRESSION")]);
+    }
+}
+
+#[test]
+fn every_kind_of_run_can_be_compared() {
+    let (_turn, folder) = (turn(), plan("[[pattern]]\nkind = 'flows'"));
+    let scenario = "-t get --scenario single-stream --min-duration 10ms";
+    for run in ["-t get -n 100", scenario, "--plan p.toml"] {
+        folder.run(&format!("{run} --json a")).succeeded();
+        folder.run("--compare a a --max-regression 0").succeeded().printed(&["p99 µs", "+0.0%"]);
+    }
+}
+
+#[test]
+fn what_is_not_a_report_is_refused() {
+    let folder = reports(&[result(8, 1.0, 1.0)], &[result(16, 1.0, 1.0)]);
+    folder.run("--compare a b").failed(&["no figures in common"]);
+    folder.run("--compare a absent").failed(&["absent"]);
+    for (text, phrase) in [
+        ("{", "not a report"),
+        ("[]", "not a report"),
+        (r#"{"format": "ucx-perftest", "version": 2}"#, "has version 2"),
+    ] {
+        std::fs::write(folder.path("b"), text).unwrap();
+        folder.run("--compare a b").failed(&["b ", phrase]);
+    }
+}
