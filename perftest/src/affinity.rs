@@ -16,11 +16,9 @@ pub(crate) fn pin(cpus: &[usize]) -> Result<()> {
     // The kernel drops the CPUs that we cannot have in silence, unless that leaves none.
     let granted = if sched_setaffinity(None, &set).is_ok() { allowed()? } else { Vec::new() };
     match cpus.iter().find(|cpu| !granted.contains(cpu)) {
-        Some(cpu) => Err(error!(
-            InvalidParam,
-            "cannot run on CPU {cpu} (-c); the choices: {}",
-            describe(&before)
-        )),
+        Some(cpu) => {
+            Err(error!(InvalidParam, "cannot run on CPU {cpu}; the choices: {}", describe(&before)))
+        }
         None => Ok(()),
     }
 }

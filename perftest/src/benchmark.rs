@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::arguments::batch::Batch;
 use crate::arguments::{Arguments, Role, respell};
@@ -26,6 +26,9 @@ pub fn main() -> ExitCode {
         Ok(Role::Rank) => workload::main(&arguments),
         Ok(Role::OwnRank) => workload::follow_parent(),
         Ok(Role::Judge) => compare::main(&arguments.comparison),
+        Ok(Role::Guide) => {
+            console::conclude(arguments.manuals.print(Arguments::command()).map_err(Into::into))
+        }
         Err(error) => console::refuse(&error),
     }
 }

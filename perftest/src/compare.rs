@@ -104,9 +104,20 @@ impl CompareFlags {
                 let was_good = matches!(&*outcomes[0], "completed" | "VALID");
                 row("outcome", outcomes, String::new(), was_good);
             }
+            let traffic =
+                [old, new].map(|it| view::list(&it["operations"]).iter().map(view::operation));
+            let traffic = traffic.map(|entries| entries.collect::<Vec<_>>().join(", "));
+            if traffic[0] != traffic[1] && !new.is_null() {
+                row("traffic", traffic, String::new(), false);
+            }
             for figure in &self.figures {
-                let (Some((name, old)), Some((_, new))) = (figure.of(old), figure.of(new)) else {
-                    continue;
+                let (name, old, new) = match (figure.of(old), figure.of(new)) {
+                    (Some((name, old)), Some((_, new))) => (name, old, new),
+                    (Some((name, old)), None) if new["status"] == "completed" => {
+                        row(name, [units::brief(old), "absent".into()], String::new(), true);
+                        continue;
+                    }
+                    _ => continue,
                 };
                 let change = if old == new { 0.0 } else { 100.0 * (new - old) / old };
                 let loss = if *figure == Figure::Rate { -change } else { change };

@@ -4,11 +4,15 @@
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use ucs::{OsContext, Result, error};
 
 use crate::console;
+
+/// How often a wait looks for an interrupt.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
 
 /// The number of the signal that came, or 0.
 static SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);

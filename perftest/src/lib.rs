@@ -25,6 +25,7 @@ mod histogram;
 mod host;
 mod interrupt;
 mod link;
+mod manuals;
 mod meter;
 mod parameters;
 mod payload;

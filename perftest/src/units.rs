@@ -51,7 +51,10 @@ pub(crate) fn rate(text: &str) -> Result<Rate, String> {
     let unit = whole_unit.replace(' ', "");
     let unit =
         ["/s", "/sec", "/second"].iter().find_map(|it| unit.strip_suffix(it)).unwrap_or(&unit);
-    let prefixes = [("k", 1e3), ("K", 1e3), ("M", 1e6), ("G", 1e9), ("g", 1e9), ("", 1.0)];
+    // No one means millibits.
+    let unit = if unit == "mbps" { "Mbps" } else { unit };
+    let prefixes =
+        [("k", 1e3), ("K", 1e3), ("M", 1e6), ("G", 1e9), ("g", 1e9), ("T", 1e12), ("", 1.0)];
     let split = prefixes.iter().find_map(|&(it, factor)| Some((unit.strip_prefix(it)?, factor)));
     let (rest, factor) = split.expect("the last prefix is empty");
     let in_bytes = unit.strip_suffix("ps").unwrap_or(unit);
@@ -131,7 +134,7 @@ mod tests {
         for text in ["2000", "2e3", "2k", "2k/s", "2 kHz", "2000 ops/s", "0.002 Mops", "2k qps"] {
             assert_eq!(rate(text), Ok(Rate::Operations(2000.0)), "{text}");
         }
-        for text in ["8Gbps", "8 Gb/s", "8 Gbit/s", "8gbps", "1e9 B/s"] {
+        for text in ["8Gbps", "8 Gb/s", "8 Gbit/s", "8gbps", "8000 mbps", "0.008Tbps", "1e9 B/s"] {
             assert_eq!(rate(text), Ok(Rate::Bytes(1e9)), "{text}");
         }
         for text in ["1MB/s", "1 MiB/s", "1MBps"] {

@@ -29,6 +29,7 @@ fn a_fault_has_its_line_and_a_suggestion() {
         ("mix = [{ size = 8, wieght = 1 }]", &["p.toml:8", "weight"]),
         ("verbs.inline = 1", &["p.toml:8", "inline_size"]),
         ("sinks = 1", &["p.toml:8", "no key \"sinks\" here"]),
+        ("duration = '1s'", &["p.toml:8", "move it above"]),
         ("size = 4K", &["p.toml:8"]),
         ("threads = 256\nendpoints = 4096", &["p.toml:6", "fewer processes"]),
     ] {
@@ -40,7 +41,7 @@ fn a_fault_has_its_line_and_a_suggestion() {
 #[test]
 fn what_the_host_cannot_do_names_the_pattern() {
     for (keys, phrase) in [
-        ("transport = 'tpc'", "choose from: "),
+        ("transport = { sweep = ['shm', 'tpc'] }", "choose from: "),
         ("transport = 'tcp'\nlayer = 'uct'\noperation = 'get'", "tcp has no get of its own"),
         ("size = '500TB'", "lower the size"),
         ("cpus = 1000", "CPU"),
@@ -73,6 +74,7 @@ fn a_launch_that_cannot_work_is_refused() {
         ("--plan p.toml --leader 127.0.0.1 --rank 0", "HOST:PORT"),
         ("--plan p.toml --leader 127.0.0.1:1 --rank 2 --processes 2", "no rank 2 of 2"),
         ("--leader 127.0.0.1:0 --rank 0", "rank 0 needs --plan"),
+        ("--plan p.toml -w 5", "cannot be used with"),
         ("--processes 3", "--plan"),
     ] {
         assert_refused(&folder, line, &[phrase]);
@@ -80,4 +82,10 @@ fn a_launch_that_cannot_work_is_refused() {
     let mut launched = perftest("--plan p.toml");
     launched.envs([("OMPI_COMM_WORLD_RANK", "1"), ("OMPI_COMM_WORLD_SIZE", "4")]);
     folder.start(launched).end().failed(&["4 processes were launched", "--leader"]);
+}
+
+#[test]
+fn an_absent_device_draws_a_warning() {
+    let ended = plan("[[pattern]]\nkind = 'flows'\ndevice = 'lo,mlx5_9:1'").run("--plan p.toml");
+    assert!(ended.succeeded().stderr.contains("mlx5_9:1"));
 }

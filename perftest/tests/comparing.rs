@@ -45,6 +45,14 @@ fn a_result_that_is_gone_or_invalid_is_a_regression() {
 }
 
 #[test]
+fn so_is_a_figure_that_is_gone() {
+    let mut blank = result(8, 1.0, 1.0);
+    blank["percentiles_us"]["99"] = Value::Null;
+    let ended = reports(&[result(8, 1.0, 1.0)], &[blank]).run("--compare a b --max-regression 5");
+    ended.failed(&["past 5%: 1"]).printed(&["p99 µs 1 absent REGRESSION"]);
+}
+
+#[test]
 fn every_kind_of_run_can_be_compared() {
     let (_turn, folder) = (turn(), plan("[[pattern]]\nkind = 'flows'"));
     let scenario = "-t get --scenario single-stream --min-duration 10ms";

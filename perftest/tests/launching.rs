@@ -75,6 +75,21 @@ fn a_rank_that_does_not_fit_is_turned_away_and_the_rest_go_on() {
 }
 
 #[test]
+fn a_rank_that_has_ended_in_the_lobby_can_come_again() {
+    let _turn = turn();
+    let folder = plan("processes = 3\n[[pattern]]\nkind = 'incast'");
+    let (mut leader, address) = leader(&folder, "");
+    let start = |rank| Running::start(perftest(&format!("{address} --rank {rank}")));
+    // Whichever is turned away, the other has the rank until it is dropped.
+    let twins = [start(1), start(1)];
+    leader.stderr.find("rank 1 is taken");
+    drop(twins);
+    let ranks = [start(1), start(2)];
+    leader.end().succeeded();
+    ranks.into_iter().for_each(|rank| drop(rank.end().succeeded()));
+}
+
+#[test]
 fn a_quorum_that_does_not_come_is_named() {
     let folder = plan("processes = 4\n[[pattern]]\nkind = 'flows'");
     let (leader, _) = leader(&folder, "--join-timeout 100ms");

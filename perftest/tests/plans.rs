@@ -194,8 +194,8 @@ fn an_open_loop_keeps_to_its_seeded_schedule() {
 #[test]
 fn an_overload_shows_as_latency_and_as_unfinished_work() {
     let _turn = turn();
-    // No host keeps up, so what completes last was due at the very start.
-    let text = "version = 1\nwarm_up = 0\nduration = '500ms'\ndrain = '500ms'\n\
+    // No host gets past what is due in the warm-up, so all that is measured is still waiting.
+    let text = "version = 1\nwarm_up = '100ms'\nduration = '500ms'\ndrain = '500ms'\n\
                 [[pattern]]\nkind = 'flows'\nrate = '1e12'\nwindow = 1";
     let allowed = format!("allow_unfinished = true\n{text}");
     let folder = Folder::with(&[("p.toml", text), ("allowed.toml", &allowed)]);
@@ -203,7 +203,9 @@ fn an_overload_shows_as_latency_and_as_unfinished_work() {
     ended.printed(&["Status: failed"]);
     let result = &folder.run("--plan allowed.toml --json").succeeded().results()[0];
     assert!(number(&result["unfinished"]) > 5e11, "{}", result["unfinished"]);
-    assert!(number(&result["percentiles_us"]["100"]) > 5e5, "{}", result["percentiles_us"]);
+    assert!((number(&result["latencies"]) / 5e11 - 1.0).abs() < 0.01, "{}", result["latencies"]);
+    assert!(number(&result["percentiles_us"]["0"]) >= 6e5, "{}", result["percentiles_us"]);
+    assert_eq!(result["series"][0]["p99_us"], result["percentiles_us"]["99"]);
 }
 
 #[test]

@@ -167,6 +167,8 @@ fn flags_that_do_not_go_together_are_refused() {
         ("--scenario single-stream --qps 5", "takes no --qps"),
         ("--scenario single-stream --percentile 100", "from 1 to 99.9999"),
         ("--scenario offline --max-duration 1s", "could never be valid"),
+        ("--scenario server --qps 5", "300 queries are due in 60s"),
+        ("--scenario offline -O 1e5", "at most 65536"),
         ("--scenario offline -n 5", "cannot be used with"),
         ("--scenario offline --log-dir taken/logs", "taken/logs"),
     ] {

@@ -287,3 +287,7 @@ pub fn assert_pattern(bytes: &[u8], seed: u64) {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/first-program.md")]
+struct FirstProgram;

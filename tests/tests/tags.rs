@@ -223,7 +223,9 @@ fn many_tags_match_in_any_order(setup: Setup) {
     let pair = Pair::new(setup);
     let receive = |tag| pair.b().tag_receive(vec![0; 8], tag);
     let early: Vec<_> = (0..COUNT).map(receive).collect();
-    (0..2 * COUNT).rev().for_each(|tag| drop(pair.endpoint.tag_send(pattern(tag, 8), tag)));
+    let sends = (0..2 * COUNT).rev().map(|tag| pair.endpoint.tag_send(pattern(tag, 8), tag));
+    // A wait for each, so that the time limit finds a stall and does not measure speed.
+    sends.collect::<Vec<_>>().into_iter().for_each(|send| drop(pair.finish(send).unwrap()));
     pair.settle();
     for (tag, request) in (0..).zip(early.into_iter().chain((COUNT..2 * COUNT).map(receive))) {
         assert_pattern(&pair.finish(request).unwrap().buffer, tag);

@@ -115,7 +115,9 @@ impl Context {
         &self.0.inventory.rejections
     }
 
-    pub(crate) fn check_process(&self) -> Result<()> {
+    /// Fails with [`Error::Forked`] in a forked child, where nothing of this context works.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
         if self.0.process.is_current() { Ok(()) } else { Err(Error::Forked) }
     }
 }

@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 
 use crate::header::{Header, OTHER_NAMES};
-use crate::process::{cargo, target_folder};
+use crate::process::{cargo, output, root, target_folder};
 
 pub(crate) fn install(prefix: &Path) -> Result<()> {
     cargo(&[
@@ -20,8 +21,26 @@ pub(crate) fn install(prefix: &Path) -> Result<()> {
         "ucx-perftest",
     ])?;
     let built = target_folder()?.join("release");
+    let write = |name: &str, text: &str| make_way(&prefix.join(name), |path| fs::write(path, text));
     for tool in ["ucx-perftest", "ucx-info"] {
         copy(&built.join(tool), &prefix.join("bin").join(tool))?;
+        for (flag, place) in [
+            ("--manual", format!("man/man1/{tool}.1")),
+            ("--completions=bash", format!("bash-completion/completions/{tool}")),
+            ("--completions=zsh", format!("zsh/site-functions/_{tool}")),
+            ("--completions=fish", format!("fish/vendor_completions.d/{tool}.fish")),
+        ] {
+            let mut command = Command::new(built.join(tool));
+            command.arg(flag);
+            write(&format!("share/{place}"), &output(command)?)?;
+        }
+    }
+    for name in ["LICENSE-APACHE", "LICENSE-MIT"] {
+        copy(&root().join(name), &prefix.join("share/ucx-rs").join(name))?;
+    }
+    for plan in fs::read_dir(root().join("perftest/plans"))? {
+        let plan = plan?;
+        copy(&plan.path(), &prefix.join("share/ucx-rs/plans").join(plan.file_name()))?;
     }
     copy(&built.join("libucp_capi.so"), &prefix.join("lib/libucp.so.0"))?;
     make_way(&prefix.join("lib/libucp.so"), |path| symlink("libucp.so.0", path))?;
@@ -32,7 +51,6 @@ pub(crate) fn install(prefix: &Path) -> Result<()> {
         }
     }
 
-    let write = |name: &str, text: &str| make_way(&prefix.join(name), |path| fs::write(path, text));
     write("include/ucp/api/ucp.h", &Header::generate()?.text())?;
     for name in OTHER_NAMES {
         write(&format!("include/{name}"), "#include <ucp/api/ucp.h>\n")?;
@@ -40,8 +58,20 @@ pub(crate) fn install(prefix: &Path) -> Result<()> {
     // Build systems ask for `ucx`, and for the version of its interface.
     write("lib/pkgconfig/ucx.pc", &package("1.22.0"))?;
     write("lib/pkgconfig/ucx-rs.pc", &package(env!("CARGO_PKG_VERSION")))?;
-    println!("installed in {}", prefix.display());
     Ok(())
+}
+
+/// Writes the tree as a tarball with one folder at its top, and returns its path.
+pub(crate) fn distribute() -> Result<PathBuf> {
+    let name = format!("ucx-rs-{}-{}", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
+    let (stage, tarball) =
+        (tempfile::tempdir()?, target_folder()?.join(format!("dist/{name}.tar.gz")));
+    install(&stage.path().join(&name))?;
+    fs::create_dir_all(target_folder()?.join("dist"))?;
+    let mut tar = Command::new("tar");
+    tar.args(["--owner=0", "--group=0", "--mode=u=rwX,go=rX", "--sort=name", "-czf"]).arg(&tarball);
+    tar.arg("-C").arg(stage.path()).arg(name);
+    output(tar).map(|_| tarball)
 }
 
 fn package(version: &str) -> String {

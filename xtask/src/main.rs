@@ -16,6 +16,7 @@ mod process;
 mod rdma;
 mod scale;
 mod speed;
+mod strangers;
 
 use std::process::ExitCode;
 
@@ -30,6 +31,11 @@ enum Task {
         #[arg(long)]
         prefix: std::path::PathBuf,
     },
+    /// Pack what install writes as a tarball in target/dist.
+    Dist,
+    /// Install in each way that the manual gives, and run the result as another user with the
+    /// checkout hidden. Needs root, git, gcc, pkg-config, iproute2 and util-linux.
+    InstallTest,
     /// Run UCX's tools, Open MPI, MPICH and our C tests on the C library. Needs micromamba, gcc,
     /// g++, valgrind, iproute2 and unshare.
     ClientTest(clients::Options),
@@ -80,7 +86,12 @@ enum Task {
 
 fn main() -> anyhow::Result<ExitCode> {
     match Task::parse() {
-        Task::Install { prefix } => install::install(&prefix)?,
+        Task::Install { prefix } => {
+            install::install(&prefix)?;
+            println!("installed in {}", prefix.display());
+        }
+        Task::Dist => println!("{}", install::distribute()?.display()),
+        Task::InstallTest => strangers::test()?,
         Task::ClientTest(options) => clients::test(&options)?,
         Task::Compare(options) => compare::run(&options)?,
         Task::InstructionTest(options) => instructions::test(&options)?,

@@ -18,17 +18,29 @@ pub(crate) use self::test_flags::{NO_GPU, TestFlags};
 use self::values::ErrorHandling;
 use crate::catalog::Test;
 use crate::compare::CompareFlags;
+use crate::manuals::ManualFlags;
 use crate::scenario::ScenarioFlags;
 use crate::workload::PlanFlags;
 
 const DEFAULT_PORT: u16 = 13337;
 
-/// Measures latency, bandwidth and message rate between two processes. With a test alone, it starts
-/// its own peer. With a host it is the client, and sends the test to the server there. With
-/// --listen, with -p and no host, or with no test, it is the server. With --plan it runs a workload
-/// among many processes.
+const EXAMPLES: &str = "Examples:
+  ucx-perftest -t put_lat                         Latency, against a peer of its own
+  UCX_TLS=tcp ucx-perftest -t tag_bw --sweep 8:1M Bandwidth at each size, over TCP
+  ucx-perftest --listen                           The server, on node1
+  ucx-perftest node1 -t tag_lat --json a.json     Its client, on another host
+  ucx-perftest --plan incast.toml --html a.html   A workload among many processes
+  ucx-perftest -t tag_lat --scenario server --mode find-peak --latency-bound 1ms";
+
+/// Measure latency, bandwidth and message rate between processes
+///
+/// With a test alone, it starts its own peer. With a host it is the client, and sends the test to
+/// the server there. With --listen, with -p and no host, or with no test, it is the server. With
+/// --plan it runs a workload among many processes.
 #[derive(Debug, Parser)]
-#[command(name = "ucx-perftest", after_help = Test::help(), args_override_self = true)]
+#[command(name = "ucx-perftest", version, disable_version_flag = true, args_override_self = true)]
+#[command(arg = crate::manuals::version_flag())]
+#[command(after_help = format!("{}\n\n{EXAMPLES}", Test::help()))]
 pub(crate) struct Arguments {
     /// The server's name or address
     host: Option<String>,
@@ -78,6 +90,8 @@ pub(crate) struct Arguments {
     pub scenario: ScenarioFlags,
     #[command(flatten)]
     pub comparison: CompareFlags,
+    #[command(flatten)]
+    pub manuals: ManualFlags,
 
     /// Be the peer that a client started, connected through standard input
     #[arg(long, hide = true)]
@@ -98,6 +112,8 @@ pub(crate) enum Role<'a> {
     OwnRank,
     /// Compare two reports.
     Judge,
+    /// Print completions or the manual page.
+    Guide,
 }
 
 impl Arguments {
@@ -113,6 +129,7 @@ impl Arguments {
         }
         self.plan.admit().and(self.scenario.admit())?;
         match (self.host.as_deref(), self.flags.loopback) {
+            _ if self.manuals.is_given() => Ok(Role::Guide),
             _ if self.own_peer => Ok(Role::OwnPeer),
             _ if self.plan.own_rank => Ok(Role::OwnRank),
             _ if self.plan.is_given() => Ok(Role::Rank),

@@ -113,7 +113,12 @@ pub(super) fn sweep(text: &str) -> Result<Sizes, String> {
 pub(crate) fn count(text: &str) -> Result<u64, String> {
     // Above 2^53 a float no longer holds every whole number.
     let is_exact = |number: &f64| number.fract() == 0.0 && (0.0..=2f64.powi(53)).contains(number);
-    let scientific = || text.parse().ok().filter(is_exact).map(|number| number as u64);
+    let spelt = [("k", "e3"), ("M", "e6")]
+        .iter()
+        .find_map(|(prefix, power)| Some(text.strip_suffix(prefix)?.to_owned() + power));
+    let scientific = || {
+        spelt.as_deref().unwrap_or(text).parse().ok().filter(is_exact).map(|number| number as u64)
+    };
     let count = text.parse().ok().or_else(scientific);
     count.ok_or_else(|| "expected a whole number, such as 1000 or 1e6".into())
 }
@@ -161,7 +166,7 @@ mod tests {
     #[test]
     fn counts_may_be_scientific_but_must_be_whole() {
         assert_eq!(count("1e6"), Ok(1_000_000));
-        assert_eq!(count("2.5E3"), Ok(2500));
+        assert_eq!([count("2.5E3"), count("2.5k")], [Ok(2500), Ok(2500)]);
         assert_eq!(count("18446744073709551615"), Ok(u64::MAX));
         for text in ["", "-1", "1.5", "1e-1", "1e30", "inf", "nan", "12abc"] {
             assert!(count(text).is_err(), "{text}");

@@ -182,7 +182,14 @@ impl Control {
     }
 
     fn receive(&mut self, patience: Duration) -> Result<Message> {
-        self.take(patience)?.ok_or_else(|| self.silent(patience))
+        let deadline = Instant::now() + patience;
+        while Instant::now() < deadline {
+            if let Some(message) = self.take(crate::interrupt::TICK)? {
+                return Ok(message);
+            }
+            crate::interrupt::check()?;
+        }
+        Err(self.silent(patience))
     }
 
     /// The next message, if it comes within `patience`.

@@ -7,13 +7,24 @@ use ucp::Features;
 
 use crate::arguments::NO_GPU;
 use crate::arguments::values::{self, Memory};
+use crate::manuals::{ManualFlags, version_flag};
 
-/// Shows the transports, the settings, what an endpoint would use, and what a process is doing.
+const EXAMPLES: &str = "Examples:
+  ucx-info --check        What will hurt on this host, and the fix
+  ucx-info -d             The transports and their devices
+  ucx-info -e -P inter    What an endpoint to another host would use, and why
+  ucx-info -f -F TCP      The settings of tcp, with their documentation";
+
+/// Show the transports, the settings, what an endpoint would use, and what a process is doing
 #[derive(Debug, Parser)]
 #[command(name = "ucx-info", arg_required_else_help = true, args_override_self = true)]
-#[command(group = ArgGroup::new("topic").required(true).multiple(true))]
+#[command(version, disable_version_flag = true, arg = version_flag(), after_help = EXAMPLES)]
+#[command(group = ArgGroup::new("topic").required(true).multiple(true).args(["manual", "completions"]))]
 #[command(group = ArgGroup::new("config").multiple(true))]
 pub(super) struct Arguments {
+    /// Point out what will hurt on this host, with the fix, and fail if there is anything
+    #[arg(long, group = "topic")]
+    pub check: bool,
     /// Show the version
     #[arg(short = 'v', group = "topic")]
     pub version: bool,
@@ -64,8 +75,11 @@ pub(super) struct Arguments {
     /// With --pid alone, print JSON
     #[arg(long, requires = "pid", help_heading = "A live process")]
     #[arg(conflicts_with_all = ["version", "build", "types", "system", "topology", "copying"])]
-    #[arg(conflicts_with_all = ["devices", "config", "context", "worker", "endpoint", "memory"])]
+    #[arg(conflicts_with_all = ["check", "devices", "config", "context", "worker", "endpoint", "memory"])]
     pub json: bool,
+
+    #[command(flatten)]
+    pub manuals: ManualFlags,
 }
 
 #[derive(Debug, clap::Args)]

@@ -2,6 +2,7 @@
 //! another process is doing with them.
 #![forbid(unsafe_code)]
 
+mod advice;
 mod arguments;
 mod build;
 mod devices;
@@ -13,7 +14,7 @@ use std::fmt::Display;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use serde_json::json;
 use ucp::{Config, Context, Result};
 use ucs::{OsContext, error};
@@ -31,6 +32,9 @@ pub fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
+    if arguments.manuals.is_given() {
+        return Ok(arguments.manuals.print(Arguments::command())?);
+    }
     if arguments.version {
         console::print(build::version())?;
     }
@@ -51,13 +55,26 @@ fn run(arguments: &Arguments) -> Result<()> {
     }
     if arguments.devices {
         console::print(devices::describe(Config::from_env()?, arguments.transport.as_deref())?)?;
+        console::print(advice::describe(&advice::for_this_host()))?;
     }
     let Arguments { settings, documented, comments_defaults, all_settings, .. } = *arguments;
     if settings || documented || comments_defaults || all_settings {
         print_settings(arguments)?;
     }
     objects::print(&arguments.objects)?;
-    arguments.pid.map_or(Ok(()), |pid| print_process(pid, arguments.json))
+    arguments.pid.map_or(Ok(()), |pid| print_process(pid, arguments.json))?;
+    if arguments.check { check() } else { Ok(()) }
+}
+
+fn check() -> Result<()> {
+    Context::new()?;
+    match &advice::for_this_host()[..] {
+        [] => Ok(console::print("# Nothing was found that will hurt on this host\n")?),
+        findings => {
+            console::print(advice::describe(findings))?;
+            Err(error!(Rejected, "problems on this host: {}", findings.len()).into())
+        }
+    }
 }
 
 fn print_settings(arguments: &Arguments) -> Result<()> {

@@ -62,13 +62,13 @@ fn locate(link: &Path) -> String {
     format!("{node}; CPUs {}; {}", read(&device.join("local_cpulist")), route.join("/"))
 }
 
-fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
+pub(super) fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let folders = entries.filter(|entry| entry.path().is_dir());
     folders.map(|entry| (entry.file_name().to_string_lossy().into(), entry.path()))
 }
 
-fn read(path: &Path) -> String {
+pub(super) fn read(path: &Path) -> String {
     fs::read_to_string(path).map_or("unknown".to_owned(), |text| text.trim().to_owned())
 }
 

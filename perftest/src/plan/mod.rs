@@ -12,6 +12,8 @@ mod table;
 
 use std::time::Duration;
 
+use ucp::Config;
+
 pub(crate) use self::document::{Document, Text};
 use crate::catalog::{Layer, Operation};
 use crate::traffic::{Completion, Spacing};
@@ -114,6 +116,15 @@ impl Pattern {
     /// The processes that take part, in order.
     pub(crate) fn ranks(&self) -> Vec<u32> {
         sorted(self.flows.iter().flat_map(|flow| [flow.initiator, flow.target]))
+    }
+
+    /// `config`, with this pattern's settings.
+    pub(crate) fn apply(&self, config: &Config) -> Config {
+        let mut config = config.clone();
+        for (name, value) in &self.settings {
+            config.set(name, value);
+        }
+        config
     }
 
     pub(crate) fn sources(&self) -> usize {

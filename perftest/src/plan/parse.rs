@@ -89,6 +89,9 @@ pub(super) fn plan(
 
 fn pattern(item: Item<'_>, processes: u32) -> Result<Pattern> {
     let every_key = Kind::NAMES.iter().flat_map(|it| flows::keys(it.1)).chain(PATTERN_KEYS);
+    for key in PLAN_KEYS.iter().filter(|key| !PATTERN_KEYS.contains(key)) {
+        Table(item).forbid(key, "it is for the whole plan; move it above the first [[pattern]]")?;
+    }
     let table = item.table(&super::sorted(every_key.copied()))?;
     let kind = table.need("kind", "\"flows\"")?.choice(&Kind::NAMES)?;
     table.allow(&[flows::keys(kind), PATTERN_KEYS].concat())?;
@@ -123,7 +126,8 @@ fn pattern(item: Item<'_>, processes: u32) -> Result<Pattern> {
     }
 
     let no_cpu = |cpu| format!("there is no CPU {cpu}");
-    let cpus = table.read("cpus", |item| flows::numbers(item, CpuSet::MAX_CPU as u32, no_cpu))?;
+    let cpus = table.get("cpus").filter(|item| item.text().ok().as_deref() != Some("all"));
+    let cpus = cpus.map(|item| flows::numbers(item, CpuSet::MAX_CPU as u32, no_cpu)).transpose()?;
     let (settings, has_separate_queues) = settings(table)?;
     Ok(Pattern {
         name: table.read("name", Item::text)?.unwrap_or_else(|| kind.name().into()),

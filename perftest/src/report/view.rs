@@ -36,7 +36,7 @@ pub(crate) fn title(result: &Value) -> String {
 }
 
 /// An entry of a mix.
-pub(super) fn operation(entry: &Value) -> String {
+pub(crate) fn operation(entry: &Value) -> String {
     format!("{} {}", text(&entry["operation"]), bytes(entry["size"].as_u64().unwrap_or(0)))
 }
 

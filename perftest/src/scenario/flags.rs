@@ -10,7 +10,7 @@ use super::{Logs, Mode, Scenario, Settings, name, peak, stopping};
 use crate::arguments::TestFlags;
 use crate::arguments::values::count;
 use crate::parameters::Parameters;
-use crate::traffic::{Completion, Spec};
+use crate::traffic::{Completion, MAX_WINDOW, Spec};
 use crate::units::{self, Rate};
 
 /// What the library, the window and the warm-up each come to at most, unless flags say otherwise.
@@ -149,9 +149,29 @@ impl ScenarioFlags {
                 corrupt: flags.corrupt_client,
             },
         };
+        settings.admit()?;
         let checks = matches!(mode, Mode::Accuracy | Mode::Submission);
         let accuracy = checks.then(|| self.log_dir.as_deref().unwrap_or(Path::new(".")));
         Ok(Some((settings, Logs::create(self.log_dir.as_deref(), accuracy)?)))
+    }
+}
+
+impl Settings {
+    /// Fails on what could never run, or never be valid.
+    fn admit(&self) -> Result<()> {
+        let Self { scenario, mode, qps, min_queries, max_duration, spec, .. } = *self;
+        let is_scheduled = scenario == Scenario::Server && mode != Mode::Accuracy;
+        match qps.map(|qps| qps * max_duration.as_secs_f64()).filter(|_| is_scheduled) {
+            _ if spec.window > MAX_WINDOW => {
+                Err(error!(InvalidParam, "-O is at most {MAX_WINDOW} in a scenario"))
+            }
+            Some(count) if count < min_queries as f64 => Err(error!(
+                InvalidParam,
+                "{count:.0} queries are due in {max_duration:?}, and a valid run needs \
+                 {min_queries}; raise --qps or --max-duration"
+            )),
+            _ => Ok(()),
+        }
     }
 }
 

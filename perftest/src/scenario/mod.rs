@@ -150,8 +150,9 @@ impl Lead<'_> {
                 engine::run(subject, &Load::all_at_once(settings.warm_up, &settings)).1?;
             }
             let (measurement, outcome) = engine::run(subject, &load);
-            measured = Some(measurement);
-            outcome
+            let unfinished = measured.insert(measurement).unfinished;
+            let stuck = || error!(TimedOut, "the peer left {unfinished} queries unanswered").into();
+            outcome.and_then(|()| if unfinished > 0 { Err(stuck()) } else { Ok(()) })
         });
         let run = measured.map(|measurement| &*runs.push_mut(Run::new(settings, measurement)));
         outcome.map(|()| run.is_some_and(Run::is_valid))

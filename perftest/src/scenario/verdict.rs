@@ -133,7 +133,8 @@ impl Judge<'_> {
     fn bound(&self) -> Option<Check> {
         let (Settings { percentile, scenario, .. }, bound) =
             (*self.settings, self.settings.latency_bound?);
-        let Measurement { queries, over, .. } = *self.measurement;
+        let Measurement { queries, unfinished, over, .. } = *self.measurement;
+        let queries = queries + unfinished;
         let found = decimal(self.latencies.percentile(percentile));
         let lower = if scenario == Scenario::Server { "Lower --qps, or raise" } else { "Raise" };
         Some(Check {
@@ -150,11 +151,11 @@ impl Judge<'_> {
     fn early_stopping(&self) -> Check {
         let Settings { percentile, scenario, .. } = *self.settings;
         let queries = self.measurement.queries;
-        let over = if scenario == Scenario::Server { self.measurement.over } else { 1 };
+        let over = self.measurement.over.max(u64::from(scenario != Scenario::Server));
         let needed = stopping::needed(over, percentile);
-        let reason = match scenario {
-            Scenario::Server => format!("with {over} over the bound"),
-            _ => "for an estimate".into(),
+        let reason = match over == self.measurement.over {
+            true => format!("with {over} over the bound"),
+            false => "for an estimate".into(),
         };
         Check {
             name: "early stopping",
@@ -170,6 +171,13 @@ impl Judge<'_> {
     }
 
     fn if_cut_off(&self, advice: &str, otherwise: &str) -> String {
-        if self.measurement.is_cut_off { advice } else { otherwise }.to_owned()
+        match self.measurement {
+            Measurement { is_hopeless: true, .. } => {
+                "It was stopped for its latencies; see the bound"
+            }
+            Measurement { is_cut_off: true, unfinished: 0, .. } => advice,
+            _ => otherwise,
+        }
+        .to_owned()
     }
 }

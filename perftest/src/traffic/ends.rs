@@ -103,7 +103,14 @@ impl<'a> Target<'a> {
     #[inline]
     pub(crate) fn serve(&mut self, wire: &mut dyn Wire) -> Result<bool> {
         let (track, spec, before) = (self.track, &self.track.spec, self.taken);
-        self.taken = take(track, wire, before, before + spec.window)?;
+        // A sender that waits for no answer may be many windows ahead.
+        loop {
+            let limit = self.taken + spec.window;
+            self.taken = take(track, wire, self.taken, limit)?;
+            if self.taken < limit || spec.completion != Completion::Local {
+                break;
+            }
+        }
         if self.answered < self.taken {
             if spec.completion == Completion::Echoed {
                 self.answered = wire.post(track, self.answered..self.taken)?;

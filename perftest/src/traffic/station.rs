@@ -79,7 +79,8 @@ impl Station {
             return Err(error!(
                 ExceedsLimit,
                 "one thread's buffers would take {length} bytes, and a quarter of this host's \
-                 memory is {limit}; lower the size, or with checking the window"
+                 memory is {limit}; lower the size, a scenario's --library, or with checking the \
+                 window"
             )
             .into());
         }

@@ -5,6 +5,7 @@
 //! turn of the loop, so what is posted together shares one ticket.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::ops::Range;
 
 use fastrand::Rng;
@@ -171,6 +172,36 @@ impl<'a> Generator<'a> {
         })
     }
 
+    /// Gives each unfinished operation the latency that it has so far, since to leave the slowest
+    /// out would flatter the rest. Those that were never posted are spread evenly over their time.
+    #[cold]
+    pub(super) fn give_up(&mut self, now: u64) {
+        const STEPS: u64 = 1000;
+        let (legs, batch) = (self.pattern.legs(), self.pattern.batch);
+        for (index, queue) in self.queues.iter_mut().enumerate() {
+            let mut first = queue.retired;
+            for Ticket { due, end, .. } in &mut queue.tickets {
+                let count = *end - mem::replace(&mut first, *end);
+                self.tallies.record(index, [mem::replace(due, u64::MAX), now], count, legs);
+            }
+        }
+        for source in &mut self.sources {
+            if let Some(Burst { queue, due, count }) = source.held {
+                self.tallies.record(queue, [due, now], count, legs);
+            }
+            let Some(arrivals) = source.arrivals.take() else { continue };
+            let (first, mut before) = (arrivals.peek(), 0);
+            let stride = (self.stop.saturating_sub(first) / STEPS).max(1);
+            for due in (first..self.stop).step_by(stride as usize) {
+                let after = arrivals.expected_before(self.stop.min(due + stride));
+                let count = (after - mem::replace(&mut before, after)).saturating_mul(batch);
+                if count > 0 {
+                    self.tallies.record(source.choose(&self.weights), [due, now], count, legs);
+                }
+            }
+        }
+    }
+
     #[inline]
     fn draw(&mut self, index: usize, now: u64) -> Option<Burst> {
         let (&Pattern { window, batch, .. }, is_tracing) = (self.pattern, self.is_tracing(now));
@@ -181,17 +212,15 @@ impl<'a> Generator<'a> {
             return None;
         }
         let is_closed = source.arrivals.as_mut().map(Arrivals::take).is_none();
-        let (mut flow, mut entry, mut count) = (source.flows.start, 0, batch);
+        let (mut queue, mut count) = (source.flows.start, batch);
         if source.flows.len() * entries > 1 {
-            let point = source.random.f64() * self.weights[entries - 1];
-            entry = self.weights[..entries - 1].partition_point(|&sum| sum <= point);
-            flow = source.random.usize(source.flows.clone());
+            queue = source.choose(&self.weights);
         } else if is_closed && !is_tracing {
             // With nothing to choose, the whole window goes as one.
             count = if batch == 1 { room } else { room - room % batch };
         }
         source.outstanding += count;
-        Some(Burst { queue: flow * entries + entry, due, count })
+        Some(Burst { queue, due, count })
     }
 
     #[inline]
@@ -214,5 +243,16 @@ impl<'a> Generator<'a> {
     #[inline]
     fn is_tracing(&self, time: u64) -> bool {
         self.spans.len() < self.spans.capacity() && self.tallies.measures(time)
+    }
+}
+
+impl Source {
+    /// Draws one of its queues.
+    #[inline]
+    fn choose(&mut self, weights: &[f64]) -> usize {
+        let (entries, fraction) = (weights.len(), self.random.f64());
+        let point = fraction * weights[entries - 1];
+        let entry = weights[..entries - 1].partition_point(|&sum| sum <= point);
+        self.random.usize(self.flows.clone()) * entries + entry
     }
 }

@@ -10,12 +10,11 @@ use ucs::{Error, Result, error};
 use super::messages::{HEARTBEAT, Join, Note, Order, SeatId, SeatNote};
 use crate::control::frames::{self, Frames};
 use crate::control::{self, Place, network, own_peer};
+use crate::interrupt::TICK;
 use crate::{affinity, console, interrupt};
 
 /// A follower that says nothing for this long is lost.
 const SILENCE: Duration = Duration::from_secs(5);
-/// How often a wait looks for an interrupt.
-const TICK: Duration = Duration::from_millis(50);
 
 pub(super) struct Group {
     /// By rank.
@@ -76,6 +75,11 @@ impl Group {
         let deadline = Instant::now() + patience;
         while self.members.len() < size as usize {
             interrupt::check()?;
+            let caller = lobby.admit(Some(Instant::now() + TICK))?;
+            // Those who wait hear that we live, and one that has ended leaves its rank free.
+            self.listen(Duration::ZERO)?;
+            self.members.retain(|member| !member.is_lost);
+            (self.loss, self.failure) = (None, None);
             let is_absent = |rank: &u32| self.members.iter().all(|it| it.join.rank != *rank);
             if Instant::now() > deadline {
                 let absent: Vec<_> = (0..size).filter(is_absent).map(|it| it as usize).collect();
@@ -85,9 +89,7 @@ impl Group {
                     "after {patience:?} these ranks have not come: {absent}"
                 ));
             }
-            let Some((socket, address)) = lobby.admit(Some(Instant::now() + TICK))? else {
-                continue;
-            };
+            let Some((socket, address)) = caller else { continue };
             let refusal = match Member::meet(socket, HEARTBEAT) {
                 Err(error) => error.to_string(),
                 Ok(member) => {
@@ -147,8 +149,8 @@ impl Group {
         (0..self.members.len() as u32).for_each(|rank| self.tell(rank, order));
     }
 
-    /// Waits a moment, and returns what the seats have said, with their ranks.
-    pub(super) fn listen(&mut self) -> Result<Vec<(u32, SeatId, SeatNote)>> {
+    /// Waits up to `patience`, and returns what the seats have said, with their ranks.
+    pub(super) fn listen(&mut self, patience: Duration) -> Result<Vec<(u32, SeatId, SeatNote)>> {
         if self.spoke.elapsed() >= HEARTBEAT {
             self.spoke = Instant::now();
             self.tell_all(&Order::Beat);
@@ -156,7 +158,7 @@ impl Group {
         let live: Vec<_> = (0..self.members.len() as u32).filter(|&it| !self.is_lost(it)).collect();
         let sockets = live.iter().map(|&rank| self.members[rank as usize].socket.as_fd());
         let (now, mut notes) = (Instant::now(), Vec::new());
-        let ready = control::with_input(sockets, Some(now + TICK))?;
+        let ready = control::with_input(sockets, Some(now + patience))?;
         for (rank, is_ready) in live.into_iter().zip(ready) {
             let member = &mut self.members[rank as usize];
             let mut fate = match is_ready {
@@ -200,7 +202,7 @@ impl Group {
         let deadline = Instant::now() + 2 * HEARTBEAT;
         while self.members.iter().any(|it| !it.is_lost) && Instant::now() < deadline {
             self.spoke = Instant::now();
-            let _ = self.listen();
+            let _ = self.listen(TICK);
         }
     }
 }

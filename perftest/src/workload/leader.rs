@@ -52,6 +52,7 @@ impl Job<'_> {
         affinity::pin(&self.arguments.cpus)?;
         // Bad settings show once, and before anything starts.
         Context::builder().config(config.clone()).build()?;
+        self.try_settings(config)?;
         let mut outlet = Outlet::new(self.arguments, config)?;
         let outcome = Group::gather(flags.leader.as_deref(), processes, flags.join_timeout);
         let outcome = outcome.and_then(|mut group| {
@@ -61,6 +62,22 @@ impl Job<'_> {
         });
         let closed = outlet.close(outcome.is_ok());
         Ok(outcome?.and(closed)?)
+    }
+
+    /// Makes a context for each pattern that runs on this host, for its errors and its warnings.
+    fn try_settings(&self, config: &Config) -> ucp::Result<()> {
+        let (is_all_here, mut tried) = (self.arguments.plan.leader.is_none(), BTreeSet::new());
+        for point in 0..self.document.points() {
+            for pattern in self.document.plan(point, self.launch.processes)?.patterns {
+                let is_here = is_all_here || pattern.ranks().contains(&0);
+                if is_here && !pattern.settings.is_empty() && tried.insert(pattern.settings.clone())
+                {
+                    let context = Context::builder().config(pattern.apply(config)).build();
+                    context.map_err(|it| error!(InvalidParam, "{}: {it}", pattern.origin))?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// The outer error ends the plan. The inner one is that of a run which left work unfinished.
@@ -180,7 +197,7 @@ impl Run<'_, '_> {
                     "{name} is still busy with pattern {pattern:?} after {patience:?}"
                 ));
             }
-            for (rank, seat, note) in self.group.listen()? {
+            for (rank, seat, note) in self.group.listen(interrupt::TICK)? {
                 if self.take(rank, seat, note).is_none() {
                     self.group.fail(rank, "it spoke of traffic that is not in the plan");
                 }

@@ -55,11 +55,13 @@ pub(crate) struct PlanFlags {
     pub own_rank: bool,
 }
 
-/// The plan has its own way to say these.
+/// These shape the plain tests. A plan has its own way to say those that apply.
 #[rustfmt::skip]
-const NOT_FOR_PLANS: [&str; 15] = [
+const NOT_FOR_PLANS: [&str; 32] = [
     "host", "test", "batch_files", "listen", "port", "size", "sweep", "iterations", "window",
-    "threads", "loopback", "transport", "device", "scenario", "compare",
+    "threads", "loopback", "transport", "device", "scenario", "compare", "warm_up", "rank",
+    "unattended", "layout", "stride", "on_demand", "user_memory", "flow_window", "thread_mode",
+    "wake_up", "wait", "header", "copy_out", "wildcard", "probes", "safe_api", "stream_receive",
 ];
 
 impl PlanFlags {

@@ -129,13 +129,10 @@ impl Seat<'_> {
     }
 
     fn context(&self) -> Result<Context> {
-        let (pattern, mut config) = (self.pattern(), self.config.clone());
-        for (name, value) in &pattern.settings {
-            config.set(name, value);
-        }
+        let pattern = self.pattern();
         let features = pattern.mix.iter().map(|entry| entry.operation.features());
         let features = features.fold(traffic::FEATURES, |all, it| all | it);
-        let builder = Context::builder().features(features).config(config);
+        let builder = Context::builder().features(features).config(pattern.apply(&self.config));
         builder.expected_endpoints(self.flows().count()).build()
     }
 
@@ -199,6 +196,7 @@ impl Seat<'_> {
             if now >= stop && !has_drained && (now >= limit || generator.unfinished() == 0) {
                 has_drained = true;
                 self.mouth.say(SeatNote::Drained { unfinished: generator.unfinished() });
+                generator.give_up(now);
             }
             if idler.turn(was_busy || has_posted) {
                 station.health()?;

@@ -27,6 +27,10 @@ pub(super) struct Totals<'a> {
     /// The points that some thread has yet to pass.
     open: BTreeMap<u64, Figures>,
     series: Vec<Point>,
+    /// The latencies of the latest point, and those that ended after the measured time, which the
+    /// last point takes.
+    latest: Distribution,
+    late: Distribution,
 }
 
 #[derive(Clone, Default)]
@@ -68,6 +72,8 @@ impl<'a> Totals<'a> {
             duration,
             open: BTreeMap::new(),
             series: Vec::new(),
+            latest: Distribution::default(),
+            late: Distribution::default(),
         }
     }
 
@@ -82,7 +88,9 @@ impl<'a> Totals<'a> {
         let (track, &start) = (self.tracks.get_mut(index)?, self.seconds.get(&owner)?);
         track.completed = track.completed.saturating_add(completed);
         track.latencies.merge(latencies);
-        if !self.is_over(start) {
+        if self.is_over(start) {
+            self.late.merge(latencies);
+        } else {
             let size = self.pattern.mix[index % self.pattern.mix.len()].size;
             self.open
                 .entry((start / self.interval) as u64)
@@ -103,6 +111,10 @@ impl<'a> Totals<'a> {
     /// The series, with what a run that was cut short has left open.
     pub(super) fn series(&mut self) -> &[Point] {
         while self.close_point(self.seconds()).is_some() {}
+        self.latest.merge(&std::mem::take(&mut self.late));
+        if let Some(last) = self.series.last_mut() {
+            [last.p50_us, last.p99_us] = [50.0, 99.0].map(|rank| self.latest.percentile(rank));
+        }
         &self.series
     }
 
@@ -135,12 +147,13 @@ impl<'a> Totals<'a> {
         }
         let Figures { operations, bytes, latencies, .. } =
             self.open.remove(&index).unwrap_or_default();
+        self.latest = latencies;
         Some(*self.series.push_mut(Point {
             second,
             messages_per_second: operations / (second - start),
             bytes_per_second: bytes / (second - start),
-            p50_us: latencies.percentile(50.0),
-            p99_us: latencies.percentile(99.0),
+            p50_us: self.latest.percentile(50.0),
+            p99_us: self.latest.percentile(99.0),
         }))
     }
 

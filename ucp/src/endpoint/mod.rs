@@ -61,6 +61,13 @@ impl<M: Mode> Endpoint<M> {
         self.request(posted, ())
     }
 
+    /// Closes as [`Self::close`] does, even if this is a reply endpoint, whose own close only
+    /// flushes. It still only flushes if the program has an endpoint of its own on the connection.
+    pub fn close_connection(mut self) -> Request<(), (), M> {
+        self.is_owner |= self.shared.engine().is_ok_and(|mut engine| engine.adopt(self.id));
+        self.close()
+    }
+
     /// Closes by force: its operations are cancelled, and what was sent may not arrive. The peer's
     /// endpoint, if it shares the connection, fails.
     pub fn abort(self) {

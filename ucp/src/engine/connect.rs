@@ -47,6 +47,19 @@ impl Engine {
         self.list_for_flush(id);
     }
 
+    /// Takes ownership in order to close, unless there is an owner or a close already.
+    pub(crate) fn adopt(&mut self, id: ConnectionId) -> bool {
+        let connection = &self.connections[id];
+        let is_free = connection.is_open()
+            && !connection.is_owned
+            && matches!(connection.closing, Closing::No);
+        if is_free {
+            self.control().retire(connection.link);
+            self.take_ownership(id);
+        }
+        is_free
+    }
+
     /// Returns the connection's serial number.
     pub(crate) fn add_handle(&mut self, id: ConnectionId) -> u64 {
         self.connections[id].handles += 1;

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use ucp::{Address, ConnectionRequest, Context, Endpoint, Worker};
 
-use crate::consumer::Cache;
+use crate::consumer::{Cache, Fetch};
 use crate::producer::{Offer, Value};
 use crate::state::{Handle, State};
 use crate::ticket::Ticket;
@@ -25,7 +25,8 @@ use crate::{Counters, Error, MESSAGE_ID, Peer, Pool, Result, Tensor, Transfer};
 /// Dropping it ends its transfers and closes its connections by force. To be sure that what was
 /// sent arrives, [close](Self::close) it.
 pub struct Exchange {
-    state: Rc<RefCell<State>>,
+    /// The only strong reference.
+    _state: Rc<RefCell<State>>,
     handle: Handle,
     pool: Pool,
     worker: Rc<Worker>,
@@ -87,8 +88,8 @@ impl Exchange {
         self.add(self.worker.accept(request)?)
     }
 
-    /// Closes the connection by force, which fails its transfers on both sides and frees their
-    /// buffers. This is the way to be rid of a peer that lives but does not answer.
+    /// Closes the connection by force, which fails its transfers on both sides. Their buffers
+    /// go with their slabs. This is the way to be rid of a peer that lives but does not answer.
     pub fn disconnect(&self, peer: &Peer) -> Result<()> {
         self.handle.with(|state| state.drop_link(peer.id(), Error::Disconnected))
     }
@@ -128,8 +129,8 @@ impl Exchange {
     /// [`Error::Aborted`]. So end those that come later, for the last 4,096 steps that were aborted.
     /// An offer whose data has begun to go runs to its end, and the peers' offers stay.
     ///
-    /// The result completes when each producer has confirmed or is gone, and so every buffer of the
-    /// step's requests is free.
+    /// The result completes when each producer has confirmed, which frees the buffers of the step's
+    /// requests, or is gone, which leaves them to go with their slabs.
     pub fn abort_step(&self, step: u64) -> Transfer<()> {
         let ticket = Ticket::new();
         let aborted = self.handle.with(|state| state.abort_step(step, Rc::clone(&ticket)));
@@ -147,29 +148,33 @@ impl Exchange {
 /// The end.
 impl Exchange {
     /// Ends the transfers that wait with [`Error::Closed`], and waits until each peer holds what was
-    /// sent to it, or is gone. After that this process may exit.
+    /// sent to it, or is gone. After that this process may exit. A peer that takes longer than
+    /// `UCX_CLOSE_TIMEOUT` is cut off, which is an error.
     ///
     /// Dropping the future drops the exchange.
     pub async fn close(self) -> Result<()> {
-        for close in self.begin_close()? {
-            excuse_departure(close.await)?;
+        let ((closes, _loans), mut outcome) = (self.begin_close()?, Ok(()));
+        for close in closes {
+            outcome = outcome.and(excuse_departure(close.await));
         }
-        Ok(())
+        outcome
     }
 
     /// The same, blocking. At the deadline it closes by force.
     pub fn close_blocking(self, deadline: Option<Instant>) -> Result<()> {
-        for mut close in self.begin_close()? {
+        let ((closes, _loans), mut outcome) = (self.begin_close()?, Ok(()));
+        for mut close in closes {
             if deadline.is_some_and(|deadline| !close.wait_until(deadline)) {
                 return Err(Error::DeadlinePassed);
             }
-            excuse_departure(close.wait())?;
+            outcome = outcome.and(excuse_departure(close.wait()));
         }
-        Ok(())
+        outcome
     }
 
-    fn begin_close(&self) -> Result<Vec<ucp::Request>> {
-        Ok(self.handle.with(State::close)?.into_iter().map(Endpoint::close).collect())
+    fn begin_close(&self) -> Result<(Vec<ucp::Request>, Vec<Fetch>)> {
+        let (endpoints, loans) = self.handle.with(State::close)?;
+        Ok((endpoints.into_iter().map(Endpoint::close_connection).collect(), loans))
     }
 }
 
@@ -186,8 +191,9 @@ fn excuse_departure<T>(closed: Result<T, ucp::Failure<()>>) -> Result<()> {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        let endpoints = self.state.try_borrow_mut().map(|mut state| state.close());
-        endpoints.into_iter().flatten().for_each(Endpoint::abort);
+        if let Ok((endpoints, _loans)) = self.handle.with(State::close) {
+            endpoints.into_iter().for_each(Endpoint::abort);
+        }
     }
 }
 
@@ -251,6 +257,6 @@ impl ExchangeBuilder {
                 let _ = for_notices.with(|state| state.on_notice(peer, notice.value()));
             }
         })?;
-        Ok(Exchange { state, handle, pool, worker })
+        Ok(Exchange { _state: state, handle, pool, worker })
     }
 }

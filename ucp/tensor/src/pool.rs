@@ -57,9 +57,15 @@ impl Pool {
         self.0.shelves.lock().trim();
     }
 
+    /// A forked child may share the slabs, which are its parent's to hand out.
+    pub(crate) fn check_process(&self) -> Result<()> {
+        Ok(self.0.context.check_process()?)
+    }
+
     /// `length` bytes that hold whatever they last did. None are needed for a length of zero.
     pub(crate) fn lease(&self, length: usize) -> Result<Option<Lease>> {
         let Shared { context, max_tensor_bytes: limit, shelves } = &*self.0;
+        self.check_process()?;
         if length > *limit {
             return Err(Error::TooLarge { length, limit: *limit });
         }

@@ -8,7 +8,7 @@ use ucp::{Access, RemoteKey};
 
 use crate::link::Link;
 use crate::metadata::Metadata;
-use crate::put::Put;
+use crate::put::{self, Put};
 use crate::shelves::MAX_SLABS;
 use crate::state::State;
 use crate::ticket::Ticket;
@@ -161,12 +161,12 @@ impl State {
         let link = self.links.get_mut(&peer).expect("a peer's requests go with its link");
         match (offer.value, &asker.buffer) {
             (Value::Error { code, text }, _) => {
-                link.fail(index, Reason::Offered { code, text: &text });
-                offer.ticket.end(link.status());
+                let reason = Reason::Offered { code, text: &text };
+                put::send_instead(link, &Message::Failure { index, reason }, offer.ticket);
             }
             (Value::Tensor(tensor), _) if tensor.metadata.length == 0 => {
-                link.send(&Message::Empty { index, metadata: tensor.metadata });
-                offer.ticket.end(link.status());
+                let message = Message::Empty { index, metadata: tensor.metadata };
+                put::send_instead(link, &message, offer.ticket);
             }
             (Value::Tensor(tensor), Buffer::Lent { metadata, key, offset })
                 if *metadata == tensor.metadata =>
@@ -203,10 +203,6 @@ impl State {
 }
 
 impl Link {
-    fn status(&self) -> Result<()> {
-        Ok(self.endpoint()?.status()?)
-    }
-
     #[inline]
     fn resolve(&mut self, Target { metadata, slot, key, offset }: Target<'_>) -> Result<Buffer> {
         if let Some(packed) = key.filter(|_| usize::from(slot) < MAX_SLABS) {

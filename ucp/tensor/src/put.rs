@@ -1,4 +1,4 @@
-//! The write of a tensor into its consumer's buffer.
+//! The write of a tensor into its consumer's buffer, or the message that stands in for it.
 
 use std::ptr;
 use std::rc::Rc;
@@ -9,8 +9,8 @@ use ucp::raw::{self, Options, Posted, Summary};
 use crate::link::Link;
 use crate::state::Handle;
 use crate::ticket::Ticket;
-use crate::wire::Index;
-use crate::{Error, Result, Tensor};
+use crate::wire::{Index, Message};
+use crate::{Error, MESSAGE_ID, Result, Tensor};
 
 /// It keeps the tensor until the transport has let go, even if the offer's deadline passes.
 pub(crate) struct Put {
@@ -58,13 +58,41 @@ impl Put {
 unsafe fn on_ended(put: *mut (), result: ucp::Result<Summary>) {
     // SAFETY: The caller's promise.
     let put = unsafe { Box::from_raw(put.cast::<Put>()) };
-    let result = result.map(drop).map_err(|error| match error {
-        // Nothing but a forced close cancels it.
-        ucp::Error::Cancelled => Error::Disconnected,
-        error => error.into(),
-    });
+    let result = outcome(result);
     let told = put.state.with(|state| put.end(state.links.get_mut(&put.peer), result.clone()));
     if told.is_err() {
         put.end(None, result.or(told));
     }
+}
+
+/// Sends the answer for an offer that has no data, and ends its ticket once that has gone.
+#[cold]
+pub(crate) fn send_instead(link: &Link, message: &Message<'_>, ticket: Rc<Ticket<()>>) {
+    let (mut header, pointer) = (Vec::new(), Rc::into_raw(ticket).cast_mut().cast());
+    message.encode(&mut header);
+    let (source, options) =
+        (ptr::from_ref(&[][..]).into(), Options::new().callback(on_sent, pointer));
+    // SAFETY: A header is copied, and there is no data. The worker stays on this thread.
+    let send =
+        |endpoint| Ok(unsafe { raw::am_send(endpoint, MESSAGE_ID, &header, source, options) }?);
+    match link.endpoint().and_then(send) {
+        Ok(Posted::Pending(_)) => {}
+        // SAFETY: There will be no callback.
+        ended => unsafe { Rc::<Ticket<()>>::from_raw(pointer.cast()) }.end(ended.map(drop)),
+    }
+}
+
+/// # Safety
+/// `ticket` must come from [`send_instead`], and only once.
+unsafe fn on_sent(ticket: *mut (), result: ucp::Result<Summary>) {
+    // SAFETY: The caller's promise.
+    unsafe { Rc::<Ticket<()>>::from_raw(ticket.cast()) }.end(outcome(result));
+}
+
+fn outcome(result: ucp::Result<Summary>) -> Result<()> {
+    result.map(drop).map_err(|error| match error {
+        // Nothing but a forced close cancels it.
+        ucp::Error::Cancelled => Error::Disconnected,
+        error => error.into(),
+    })
 }

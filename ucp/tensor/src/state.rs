@@ -11,7 +11,7 @@ use foldhash::fast::RandomState;
 use hashlink::LruCache;
 use ucp::{ActiveMessage, Endpoint, Worker};
 
-use crate::consumer::Cache;
+use crate::consumer::{Cache, Fetch};
 use crate::link::Link;
 use crate::producer::{Asker, Key, Offer};
 use crate::ticket::{Confirmation, Ticket};
@@ -64,6 +64,7 @@ impl Handle {
 }
 
 /// Lives in an endpoint's failure handler, which the worker calls or drops when the connection ends.
+/// It also drops that when the program closes an endpoint of its own on the same connection.
 struct Watch {
     state: Handle,
     peer: u64,
@@ -72,7 +73,23 @@ struct Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        let _ = self.state.with(|state| state.drop_link(self.peer, self.reason.clone()));
+        let _ = self.state.with(|state| {
+            let endpoint = state.links.get(&self.peer).and_then(|link| link.endpoint.as_ref());
+            let live = endpoint.filter(|endpoint| endpoint.status().is_ok());
+            if live.is_none_or(|endpoint| Self::set(&self.state, endpoint).is_err()) {
+                state.drop_link(self.peer, self.reason.clone());
+            }
+        });
+    }
+}
+
+impl Watch {
+    fn set(state: &Handle, endpoint: &Endpoint) -> ucp::Result<()> {
+        let watch = Self { state: state.clone(), peer: endpoint.id(), reason: Error::Disconnected };
+        endpoint.on_failure(move |error| {
+            let mut watch = watch;
+            watch.reason = error.into();
+        })
     }
 }
 
@@ -101,12 +118,7 @@ impl State {
                 link
             }
             Entry::Vacant(place) => {
-                let (state, peer) = (self.this.clone(), endpoint.id());
-                let watch = Watch { state, peer, reason: Error::Disconnected };
-                endpoint.on_failure(move |error| {
-                    let mut watch = watch;
-                    watch.reason = error.into();
-                })?;
+                Watch::set(&self.this, &endpoint)?;
                 place.insert(Link::new(endpoint))
             }
         };
@@ -172,12 +184,13 @@ impl State {
         self.abort_offers(step);
     }
 
-    /// Ends every transfer but the puts that are under way, and gives up the endpoints.
-    pub(crate) fn close(&mut self) -> Vec<Endpoint> {
+    /// Ends every transfer but the puts that are under way, and gives up the endpoints. The requests'
+    /// buffers must outlast those: a write to one that is gone would fail its connection.
+    pub(crate) fn close(&mut self) -> (Vec<Endpoint>, Vec<Fetch>) {
         self.is_closed = true;
         self.offers.drain().for_each(|(_, offer)| offer.ticket.end(Err(Error::Closed)));
         self.askers.clear();
-        let links = mem::take(&mut self.links).into_values();
+        let (links, mut fetches) = (mem::take(&mut self.links).into_values(), Vec::new());
         let endpoints = links.filter_map(|mut link| {
             link.peer.seal(Error::Closed);
             for index in mem::take(&mut link.waiting).into_keys() {
@@ -186,10 +199,11 @@ impl State {
             for (index, fetch) in mem::take(&mut link.fetches) {
                 link.send(&Message::Cancel { index });
                 fetch.ticket.end(Err(Error::Closed));
+                fetches.push(fetch);
             }
             link.endpoint
         });
-        endpoints.collect()
+        (endpoints.collect(), fetches)
     }
 
     pub(crate) fn counters(&self) -> Counters {

@@ -100,6 +100,7 @@ impl Tensor {
 
     /// The same, to write. It fails if the buffer is shared and the pool has no room for a copy.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        self.buffer.iter().try_for_each(|buffer| buffer.pool().check_process())?;
         if let Some(buffer) = &self.buffer
             && Arc::strong_count(buffer) > 1
         {

@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::time::Instant;
 
 use ucp::{Timer, Trigger};
 
@@ -13,7 +14,9 @@ pub(crate) struct Ticket<T> {
     result: Cell<Option<Result<T>>>,
     /// Ends the wait of whoever has the handle.
     pub trigger: Cell<Option<Trigger>>,
-    pub deadline: Cell<Option<Timer>>,
+    pub timer: Cell<Option<Timer>>,
+    /// A timer that was already due cannot be withdrawn, and so asks whether it is still the one.
+    pub deadline: Cell<Option<Instant>>,
 }
 
 /// Completes the ticket of an abort when the last request that holds it has its answer.
@@ -21,8 +24,8 @@ pub(crate) struct Confirmation(pub Rc<Ticket<()>>);
 
 impl<T> Ticket<T> {
     pub(crate) fn new() -> Rc<Self> {
-        let (has_ended, result, trigger, deadline) = Default::default();
-        Rc::new(Self { has_ended, result, trigger, deadline })
+        let (has_ended, result, trigger, timer, deadline) = Default::default();
+        Rc::new(Self { has_ended, result, trigger, timer, deadline })
     }
 
     #[inline]
@@ -34,7 +37,7 @@ impl<T> Ticket<T> {
     pub(crate) fn end(&self, result: Result<T>) {
         if !self.has_ended.replace(true) {
             self.result.set(Some(result));
-            self.deadline.take();
+            self.timer.take();
             self.trigger.take();
         }
     }

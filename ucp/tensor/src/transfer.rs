@@ -64,14 +64,16 @@ impl<T> Transfer<T> {
         }
         let (state, subject) = (self.state.clone(), self.subject.clone());
         let ticket = Rc::downgrade(&self.ticket);
+        self.ticket.deadline.set(Some(deadline));
         let expire = move || {
-            if let Some(ticket) = ticket.upgrade() {
+            if let Some(ticket) = ticket.upgrade().filter(|it| it.deadline.get() == Some(deadline))
+            {
                 withdraw(&state, &subject, &ticket);
                 ticket.end(Err(Error::DeadlinePassed));
             }
         };
         match self.state.worker().and_then(|worker| Ok(worker.call_at(deadline, expire)?)) {
-            Ok(timer) => self.ticket.deadline.set(Some(timer)),
+            Ok(timer) => self.ticket.timer.set(Some(timer)),
             Err(error) => self.stop(error),
         }
         self

@@ -1,6 +1,6 @@
 //! The control messages: a version byte, and then a [`Message`] as `postcard` writes it.
 //!
-//! Each request gets exactly one final answer: a put's notice, [`Message::Empty`] or
+//! A request ends with its first final answer: a put's notice, [`Message::Empty`] or
 //! [`Message::Failure`]. A producer writes nothing for a request after that, nor between a
 //! [`Message::Reshape`] and its [`Message::Retry`].
 #![forbid(unsafe_code)]

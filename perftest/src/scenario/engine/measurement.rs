@@ -1,5 +1,6 @@
 //! What a run records, in memory that is set aside before it starts.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Load;
@@ -21,9 +22,9 @@ pub(crate) struct Query {
 
 pub(crate) struct Measurement {
     pub latencies: Recorder,
-    /// How late the generator itself was, for each query that had room.
+    /// How late the generator itself was for each query. A wait for room does not count.
     pub lag: Recorder,
-    /// The queries that are complete, and those of them that passed the bound.
+    /// The queries that are complete, and those, complete or not, that passed the bound.
     pub queries: u64,
     pub over: u64,
     pub unfinished: u64,
@@ -34,6 +35,8 @@ pub(crate) struct Measurement {
     pub wall_clock: Option<Duration>,
     /// Whether it stopped issuing before it had enough.
     pub is_cut_off: bool,
+    /// Whether that was because too many were over the bound already.
+    pub is_hopeless: bool,
     pub trace: Vec<Query>,
     /// Times, each with the samples that were complete by then.
     pub series: Vec<(u64, u64)>,
@@ -59,6 +62,7 @@ impl Measurement {
             elapsed: 0,
             wall_clock: None,
             is_cut_off: false,
+            is_hopeless: false,
             trace,
             series: Vec::with_capacity(POINTS[1] as usize),
             interval,
@@ -87,8 +91,10 @@ impl Measurement {
         }
     }
 
-    pub(super) fn end(&mut self, unfinished: u64, wall_clock: Option<Duration>) {
-        (self.unfinished, self.wall_clock) = (unfinished, wall_clock);
+    pub(super) fn end(&mut self, open: &VecDeque<Query>, wall_clock: Option<Duration>) {
+        (self.unfinished, self.wall_clock) = (open.len() as u64, wall_clock);
+        let ages = open.iter().map(|query| self.elapsed.saturating_sub(query.due));
+        self.over += ages.filter(|&age| age > self.bound).count() as u64;
         if self.series.is_empty() {
             self.series.push((self.elapsed, self.samples));
         }

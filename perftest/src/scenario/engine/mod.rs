@@ -67,6 +67,8 @@ struct Engine<'a> {
     started: u64,
     /// Whether a full window, and not the generator, is why queries are late.
     is_blocked: bool,
+    /// When it last looked, having had room before. What was due by then it was late for itself.
+    looked: u64,
     measurement: Measurement,
 }
 
@@ -129,13 +131,21 @@ pub(super) fn run(subject: &mut impl Subject, load: &Load) -> (Measurement, Resu
         _ => None,
     };
     let (open, measurement) = (VecDeque::with_capacity(load.window), Measurement::new(load));
-    let mut engine =
-        Engine { load, schedule, open, issued: 0, started: 0, is_blocked: false, measurement };
+    let mut engine = Engine {
+        load,
+        schedule,
+        open,
+        issued: 0,
+        started: 0,
+        is_blocked: false,
+        looked: 0,
+        measurement,
+    };
     let wall_clock = SystemTime::now();
     subject.restart();
     let outcome = engine.turn_until_done(subject);
     let Engine { mut measurement, open, .. } = engine;
-    measurement.end(open.len() as u64, wall_clock.elapsed().ok());
+    measurement.end(&open, wall_clock.elapsed().ok());
     (measurement, outcome)
 }
 
@@ -172,7 +182,8 @@ impl Engine<'_> {
     fn issue(&mut self, now: u64) -> bool {
         let load = self.load;
         if now >= load.max_duration || self.measurement.over > load.max_over {
-            self.measurement.is_cut_off = true;
+            (self.measurement.is_cut_off, self.measurement.is_hopeless) =
+                (true, now < load.max_duration);
             return false;
         }
         if load.rule == Rule::Once {
@@ -181,6 +192,7 @@ impl Engine<'_> {
             self.open.push_back(Query { end: self.issued, ..Query::default() });
             return !self.has_enough(now);
         }
+        self.looked = if self.is_blocked { self.looked } else { now };
         loop {
             let (due, room) = match &self.schedule {
                 Some(schedule) => (schedule.peek(), load.window),
@@ -190,8 +202,8 @@ impl Engine<'_> {
                 self.is_blocked = due <= now;
                 return true;
             }
-            if self.schedule.as_mut().map(Schedule::take).is_some() && !self.is_blocked {
-                self.measurement.lag.record(now - due, 1);
+            if self.schedule.as_mut().map(Schedule::take).is_some() {
+                self.measurement.lag.record(self.looked.saturating_sub(due), 1);
             }
             self.issued = (self.issued + load.width).min(load.max_samples);
             self.open.push_back(Query { due, issued: now, complete: 0, end: self.issued });

@@ -18,6 +18,8 @@ struct Model {
     now: u64,
     tick: u64,
     stall: Range<u64>,
+    /// The generator's own: a poll that starts in it lasts to its end.
+    pause: Range<u64>,
     /// When each sample that is under way will be done.
     queue: VecDeque<u64>,
     complete: u64,
@@ -36,7 +38,8 @@ impl Subject for Model {
     }
 
     fn poll(&mut self) -> Result<(u64, u64)> {
-        self.now += self.tick;
+        self.now =
+            if self.pause.contains(&self.now) { self.pause.end } else { self.now + self.tick };
         while self.queue.pop_front_if(|done| *done <= self.now).is_some() {
             self.complete += 1;
         }
@@ -102,7 +105,8 @@ fn a_stream_issues_each_query_when_the_last_is_complete() {
         assert_eq!((*samples, run.latencies.nth(0)), (width * queries, Some(width * 10 * MICRO)));
         assert!(run.is_valid());
     }
-    assert_eq!(failures(&stalled(0..0, "single-stream --latency-bound 9us")), ["latency bound"]);
+    let slow = stalled(0..0, "single-stream --latency-bound 9us");
+    assert_eq!(failures(&slow), ["latency bound", "early stopping"]);
 }
 
 #[test]
@@ -135,4 +139,11 @@ fn a_slow_generator_and_a_drifting_clock_are_warned_of() {
     measurement.wall_clock = measurement.wall_clock.map(|time| time.mul_f64(1.002));
     let warnings = Run::new(settings, measurement).warnings;
     assert!(matches!(&warnings[..], [warning] if warning.contains("clock")), "{warnings:?}");
+}
+
+#[test]
+fn one_long_pause_of_the_generator_is_warned_of_though_it_fills_the_window() {
+    let paused = Model { tick: MICRO, pause: 50 * MILLI..70 * MILLI, ..Model::default() };
+    let Run { warnings, .. } = run_on(paused, "server --qps 20k --latency-bound 1ms");
+    assert!(matches!(&warnings[..], [warning] if warning.contains("generator")), "{warnings:?}");
 }

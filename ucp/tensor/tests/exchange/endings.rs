@@ -13,6 +13,7 @@ on_transports!(
     a_disconnected_producer_writes_into_nothing_that_is_used,
     an_abort_ends_its_step_and_no_other,
     a_dead_producer_fails_its_transfers_and_nothing_else,
+    what_a_pure_producer_has_sent_outlives_its_close,
 );
 on_transports!(
     [shm, tcp],
@@ -21,8 +22,15 @@ on_transports!(
     a_dead_consumer_fails_the_offer_that_it_had_matched,
     the_end_of_an_exchange_ends_both_sides_transfers,
     an_unreachable_peer_fails_its_requests,
+    other_traffic_may_come_and_go_on_the_same_connection,
+    a_forked_child_cannot_write_to_the_pool,
 );
-on_transports!([tcp_copying], a_deadline_ends_an_offer_whose_consumer_does_not_read);
+on_transports!(
+    [tcp_copying],
+    a_deadline_ends_an_offer_whose_consumer_does_not_read,
+    an_offer_with_no_data_waits_its_turn,
+    a_producers_close_has_a_time_limit,
+);
 
 const SIZE: usize = 4096;
 
@@ -175,7 +183,8 @@ fn a_dead_consumer_fails_the_offer_that_it_had_matched(setup: Setup) {
 
 fn deadlines_end_transfers_in_their_order(setup: Setup) {
     let (duo, soon) = (Duo::new(setup), Instant::now() + Duration::from_millis(30));
-    let patient = duo.request(0, "x").with_deadline(soon).with_deadline(far_off().unwrap());
+    let patient = duo.request(0, "x").with_deadline(Instant::now());
+    let patient = patient.with_deadline(far_off().unwrap());
     let hasty = duo.request(1, "x").with_deadline(soon);
     drop(duo.producer.offer(2, "x", patterned(&duo.producer, 0, SIZE)).with_deadline(soon));
     assert_eq!(hasty.wait().unwrap_err(), Error::DeadlinePassed);
@@ -249,4 +258,97 @@ fn an_unreachable_peer_fails_its_requests(setup: Setup) {
     listener.next_blocking(far_off()).unwrap().reject("not today");
     let error = wait(request).unwrap_err().to_string();
     assert!(error.contains("not today"), "{error}");
+}
+
+fn what_a_pure_producer_has_sent_outlives_its_close(setup: Setup) {
+    let mut child = Child::spawn(|parent| {
+        let exchange = exchange(setup);
+        let listener = exchange.worker().listen("127.0.0.1:0".parse().unwrap()).unwrap();
+        parent.send(exchange.worker().address().as_bytes());
+        parent.send(listener.local_address().to_string().as_bytes());
+        if setup.transport == "tcp" {
+            exchange.accept(listener.next_blocking(far_off()).unwrap()).unwrap();
+            wait(exchange.offer(0, "dialled", Tensor::dead())).unwrap();
+        }
+        wait(exchange.offer(0, "x", patterned(&exchange, 1, SIZE))).unwrap();
+        wait(exchange.offer_error(0, "y", 7, "no")).unwrap();
+        exchange.close_blocking(far_off()).unwrap();
+    });
+    let consumer = exchange(setup);
+    let peer = consumer.connect(&child.line.receive_address()).unwrap();
+    let listener = child.line.receive_text().parse().unwrap();
+    if setup.transport == "tcp" {
+        assert!(
+            wait(consumer.request(&consumer.dial(listener).unwrap(), 0, "dialled"))
+                .unwrap()
+                .is_dead()
+        );
+    }
+    let [tensor, error] = ["x", "y"].map(|name| consumer.request(&peer, 0, name));
+    progress_until(&[consumer.worker()], || peer.status().is_err());
+    assert_pattern(tensor.wait().unwrap().bytes(), 1);
+    assert!(matches!(error.wait(), Err(Error::Offered { code: 7, .. })));
+    child.join();
+}
+
+fn other_traffic_may_come_and_go_on_the_same_connection(setup: Setup) {
+    let duo = Duo::new(setup);
+    let request = duo.request(0, "x");
+    duo.settle();
+    let own = duo.producer.worker().connect(duo.consumer.worker().address()).unwrap();
+    assert_eq!(duo.producer.worker().counters().unwrap().endpoints.len(), 1);
+    let mut close = own.close();
+    duo.until(|| close.test());
+    duo.finish(duo.producer.offer(0, "x", patterned(&duo.producer, 1, SIZE))).unwrap();
+    assert_pattern(duo.finish(request).unwrap().bytes(), 1);
+
+    // The connection is still watched.
+    duo.consumer.disconnect(&duo.peer).unwrap();
+    duo.until(|| duo.producer.counters().unwrap().peers == 0);
+}
+
+fn a_forked_child_cannot_write_to_the_pool(setup: Setup) {
+    Child::spawn(|_| {
+        let exchange = exchange(setup);
+        let (mut tensor, forked, mut status) =
+            (patterned(&exchange, 1, SIZE), Some(ucp::Error::Forked.into()), 0);
+        // SAFETY: The child only calls the library, which expects that, and exits.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                let errors = [tensor.bytes_mut().err(), exchange.pool().scalar(1u8).err()];
+                libc::_exit(errors.iter().any(|error| *error != forked).into());
+            }
+            assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+        }
+    })
+    .join();
+}
+
+/// Leaves a put under way that is larger than the sockets hold, with a request for "y" behind it.
+fn clogged(duo: &Duo) -> [Transfer<Tensor>; 2] {
+    let tensor = patterned(&duo.producer, 1, 48 << 20);
+    duo.pass("x", tensor.clone());
+    let requests = ["x", "y"].map(|name| duo.request(1, name));
+    duo.settle();
+    assert!(!duo.producer.offer(1, "x", tensor).test());
+    requests
+}
+
+fn an_offer_with_no_data_waits_its_turn(setup: Setup) {
+    let duo = Duo::new(setup);
+    let [_large, dead] = clogged(&duo);
+    let offer = duo.producer.offer(1, "y", Tensor::dead());
+    assert!(!offer.test());
+    duo.finish(offer).unwrap();
+    assert!(duo.finish(dead).unwrap().is_dead());
+}
+
+fn a_producers_close_has_a_time_limit(setup: Setup) {
+    let producer = Exchange::new(&setup.context(&[("CLOSE_TIMEOUT", "50ms")])).unwrap();
+    let consumer = exchange(setup);
+    let peer = consumer.connect(producer.worker().address()).unwrap();
+    let duo = Duo { producer, consumer, peer };
+    let _requests = clogged(&duo);
+    assert_eq!(duo.producer.close_blocking(far_off()), Err(ucp::Error::CloseTimedOut.into()));
 }

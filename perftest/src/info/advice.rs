@@ -1,0 +1,142 @@
+//! What will hurt on this host, and the fix for each.
+
+use std::path::Path;
+
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::system::{entries, read};
+
+/// Enough for a thousand peers.
+const DESCRIPTORS: u64 = 4096;
+/// Enough for rc_verbs' pools at their usual size, each of which takes at most a quarter of it.
+const LOCKABLE: u64 = 256 << 20;
+
+pub(super) struct Finding {
+    problem: String,
+    fix: String,
+}
+
+/// What this process is allowed. `None` is no limit.
+struct Allowance {
+    descriptors: Option<u64>,
+    lockable: Option<u64>,
+    may_trace: bool,
+}
+
+pub(super) fn for_this_host() -> Vec<Finding> {
+    let may = |capability| capabilities(None).is_ok_and(|it| it.effective.contains(capability));
+    let allowance = Allowance {
+        descriptors: getrlimit(Resource::Nofile).current,
+        lockable: getrlimit(Resource::Memlock).current.filter(|_| !may(CapabilitySet::IPC_LOCK)),
+        may_trace: may(CapabilitySet::SYS_PTRACE),
+    };
+    find(Path::new("/"), &allowance)
+}
+
+pub(super) fn describe(findings: &[Finding]) -> String {
+    let entry =
+        |Finding { problem, fix }: &Finding| format!("#\n# Problem: {problem}\n#     Fix: {fix}\n");
+    findings.iter().map(entry).collect()
+}
+
+/// The kernel's files are under `root`.
+fn find(root: &Path, allowance: &Allowance) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut add = |problem: String, fix: &str| findings.push(Finding { problem, fix: fix.into() });
+    let sorted = |folder: &Path| std::collections::BTreeMap::from_iter(entries(folder));
+
+    if let Some(limit) = allowance.descriptors.filter(|&limit| limit < DESCRIPTORS) {
+        let problem = format!("only {limit} files may be open, and each peer takes two or more");
+        add(problem, "ulimit -n 65536, or nofile in /etc/security/limits.conf");
+    }
+
+    let scope = read(&root.join("proc/sys/kernel/yama/ptrace_scope")).parse().unwrap_or(0);
+    if scope >= if allowance.may_trace { 3 } else { 1 } {
+        let problem = format!(
+            "kernel.yama.ptrace_scope is {scope}, which denies cross-process copies (cma), so a \
+             get from a program's own memory needs its owner's help"
+        );
+        let now = "sysctl kernel.yama.ptrace_scope=0, if a user's processes may trust each other";
+        add(problem, if scope < 3 { now } else { "set it to 0 in /etc/sysctl.conf, and restart" });
+    }
+
+    let adapters = sorted(&root.join("sys/class/infiniband"));
+    if let Some(limit) = allowance.lockable.filter(|&it| it < LOCKABLE && !adapters.is_empty()) {
+        let problem =
+            format!("only {} KiB may be locked, so RDMA copies data or is left out", limit >> 10);
+        add(problem, "ulimit -l unlimited, or memlock in /etc/security/limits.conf");
+    }
+    if !adapters.is_empty() && !root.join("dev/infiniband").exists() {
+        let problem = "there is an RDMA adapter, but no /dev/infiniband".into();
+        add(problem, "modprobe ib_uverbs; in a container, pass that folder in");
+    }
+    for (adapter, folder) in adapters {
+        for (port, folder) in sorted(&folder.join("ports")) {
+            // Such as "1: DOWN".
+            let state = read(&folder.join("state"));
+            let fix = match state.rsplit(' ').next().unwrap_or_default() {
+                "ACTIVE" => continue,
+                "INIT" => "start a subnet manager, such as opensm",
+                _ => "check its cable and its switch; for RoCE, bring its interface up",
+            };
+            add(format!("the state of RDMA port {adapter}:{port} is {state}"), fix);
+        }
+    }
+
+    for (name, folder) in sorted(&root.join("sys/class/net")) {
+        // Only an interface that has been brought up has a `carrier` to read.
+        if folder.join("device").exists() && read(&folder.join("carrier")) == "0" {
+            add(format!("{name} is up, but has no link"), "check its cable and its switch");
+        }
+    }
+    findings
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    const AMPLE: Allowance = Allowance { descriptors: None, lockable: None, may_trace: false };
+    const ADAPTER: (&str, &str) = ("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE\n");
+    const NODE: (&str, &str) = ("dev/infiniband/uverbs0", "");
+
+    fn advice(files: &[(&str, &str)], allowance: Allowance) -> String {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in files.iter().map(|(name, text)| (root.path().join(name), text)) {
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        describe(&find(root.path(), &allowance))
+    }
+
+    #[test]
+    fn each_problem_is_found_alone_and_has_its_fix() {
+        let port = |state| ("sys/class/infiniband/mlx5_0/ports/2/state", state);
+        let link = [("sys/class/net/eth1/carrier", "0\n"), ("sys/class/net/eth1/device", "")];
+        for (text, phrases) in [
+            (advice(&[], Allowance { descriptors: Some(1024), ..AMPLE }), ["1024", "ulimit -n"]),
+            (
+                advice(&[ADAPTER, NODE], Allowance { lockable: Some(65536), ..AMPLE }),
+                ["64 KiB", "ulimit -l"],
+            ),
+            (advice(&[("proc/sys/kernel/yama/ptrace_scope", "1\n")], AMPLE), ["cma", "scope=0"]),
+            (advice(&[ADAPTER], AMPLE), ["/dev/infiniband", "ib_uverbs"]),
+            (advice(&[ADAPTER, NODE, port("1: DOWN")], AMPLE), ["mlx5_0:2", "cable"]),
+            (advice(&[ADAPTER, NODE, port("2: INIT")], AMPLE), ["mlx5_0:2", "opensm"]),
+            (advice(&link, AMPLE), ["eth1", "cable"]),
+        ] {
+            assert_eq!(text.matches("Problem").count(), 1, "{text}");
+            assert!(phrases.iter().all(|phrase| text.contains(phrase)), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_does_no_harm_is_not_mentioned() {
+        let files =
+            [("proc/sys/kernel/yama/ptrace_scope", "1"), ("sys/class/net/br0/carrier", "0")];
+        assert_eq!(advice(&files, Allowance { lockable: Some(0), may_trace: true, ..AMPLE }), "");
+    }
+}
