@@ -77,6 +77,31 @@ proptest! {
         }
     }
 
+    /// Every line of a payload spells the header that is due there some laps later.
+    #[test]
+    fn no_run_of_sizes_lets_a_payload_pass_for_a_header(
+        runs in vec((prop_oneof![1..5u64, 1..80u64], 1..3000u64, 1..3u64, 1..1500u64), 1..12),
+    ) {
+        let mut ring = Fixture::new();
+        for (lines, count, laps, lag) in runs {
+            let mut payload = vec![0; (lines * LINE) as usize - PREFIX];
+            for number in 0..count / lines + 1 {
+                while !ring.writer.has_room(payload.len()) && !ring.writer.make_room(payload.len()) {
+                    ring.read();
+                }
+                for line in (LINE..lines * LINE).step_by(LINE as usize) {
+                    let forged = mark(ring.writer.position + line + laps * CAPACITY as u64);
+                    let header = (u64::from(forged) << 32).to_ne_bytes();
+                    payload[line as usize - PREFIX..][..8].copy_from_slice(&header);
+                }
+                prop_assert!(ring.write(7, &payload));
+                let next = Reader { position: ring.writer.position, ..ring.reader.clone() };
+                prop_assert!(next.is_empty(), "a payload passes for a header at {}", next.position);
+                while number % lag == 0 && ring.read().is_some() {}
+            }
+        }
+    }
+
     #[test]
     fn a_scribbled_header_never_leads_outside(lines in 0..CAPACITY as u64 / LINE, low: u32) {
         let mut ring = Fixture::new();
