@@ -57,7 +57,7 @@ fn every_test_delivers_its_payloads_over_tcp() {
 fn help_lists_all_26_tests() {
     let help = run(perftest("-h")).succeeded().stdout;
     let lines = help.lines().skip_while(|&line| line != "Tests:").skip(1);
-    let mut listed: Vec<_> = lines.filter_map(|line| line.split_whitespace().next()).collect();
+    let mut listed: Vec<_> = lines.map_while(|line| line.split_whitespace().next()).collect();
     let mut known: Vec<_> = all_tests().collect();
     listed.sort_unstable();
     known.sort_unstable();
