@@ -106,9 +106,12 @@ const fn entry(
 impl Test {
     pub(crate) fn named(name: &str) -> Result<Self, String> {
         TESTS.iter().find(|test| test.name == name).map(Self).ok_or_else(|| {
-            let names: Vec<_> = TESTS.iter().map(|test| test.name).collect();
-            format!("there is no test {name:?}; {}", console::offer(name, &names))
+            format!("there is no test {name:?}; {}", console::offer(name, &Self::names()))
         })
+    }
+
+    pub(crate) fn names() -> Vec<&'static str> {
+        TESTS.iter().map(|test| test.name).collect()
     }
 
     /// The list for `-h`.

@@ -22,6 +22,14 @@ fn each_tool_has_examples_completions_and_a_manual_page() {
 }
 
 #[test]
+fn completions_offer_the_tests_and_no_hidden_flag() {
+    for shell in ["bash", "zsh", "fish"] {
+        let ended = run(perftest(&format!("--completions {shell}"))).printed(&["ucp_put_bw"]);
+        assert!(!ended.stdout.contains("own-peer"), "{shell}");
+    }
+}
+
+#[test]
 fn a_low_limit_fails_the_check_and_shows_among_the_devices() {
     let limited = |flag| {
         let mut shell = command("sh", "-c");

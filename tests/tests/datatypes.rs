@@ -4,13 +4,14 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use ucp::report::Protocol;
-use ucp::{Access, Error, Pack, Packed, Unpack};
+use ucp::{Access, Elements, Error, Pack, Packed, Unpack};
 use ucx_tests::*;
 
 on_every_transport!(
     in_tagged_messages,
     in_active_messages,
     in_streams,
+    elements_travel_as_their_bytes,
     in_puts_and_gets,
     truncation_fills_each_shape,
     a_panic_in_pack_delivers_nothing,
@@ -38,6 +39,20 @@ fn in_tagged_messages(setup: Setup) {
         assert_eq!(received.info.length, size);
         assert_pattern(&received.buffer.to_vec(), 1);
         assert_pattern(&pair.finish(send).unwrap().buffer.to_vec(), 1);
+    }
+}
+
+fn elements_travel_as_their_bytes(setup: Setup) {
+    let pair = Pair::new(setup);
+    for count in [0, 3, 300_000] {
+        let mut values: Vec<_> = (0..count).map(f64::from).collect();
+        let send = pair.endpoint.tag_send(Elements(values.clone()), 1);
+        let room = Elements(vec![-1.0; values.len() + 1]);
+        let received = pair.finish(pair.b().tag_receive(room, 1)).unwrap();
+        assert_eq!(received.info.length, 8 * values.len());
+        values.push(-1.0);
+        assert!(received.buffer.0 == values);
+        pair.finish(send).unwrap();
     }
 }
 

@@ -1,5 +1,6 @@
 //! Streams on every transport.
 
+use std::io::{ErrorKind, Read, Write};
 use std::time::{Duration, Instant};
 
 use ucp::{Endpoint, Error, Features, Worker};
@@ -29,6 +30,7 @@ on_transports!(
     an_unread_stream_does_not_stop_another,
     a_worker_without_streams_keeps_none,
     a_stream_is_listed_if_its_sender_left_unseen,
+    a_reader_tells_a_failure_from_the_end,
 );
 
 on_transports!([shm], a_full_ring_does_not_lose_the_end_of_the_stream);
@@ -334,4 +336,16 @@ fn a_stream_is_listed_if_its_sender_left_unseen(setup: Setup) {
     let ready = b.ready_streams().unwrap().remove(0);
     assert_eq!(wait(ready.stream_receive_all(vec![0; 99])).unwrap().info, 5);
     assert_eq!(wait(ready.stream_receive(vec![0])).unwrap().info, 0);
+}
+
+fn a_reader_tells_a_failure_from_the_end(setup: Setup) {
+    let [a, b] = workers(setup);
+    let (sender, receiver) = joined(&a, &b);
+    assert_eq!((&receiver).read(&mut []).unwrap(), 0);
+    (&sender).write_all(b"last words").unwrap();
+    finish(&[&a, &b], sender.flush()).unwrap();
+    drop((a, sender));
+    let mut bytes = Vec::new();
+    let error = (&receiver).read_to_end(&mut bytes).unwrap_err();
+    assert_eq!((&bytes[..], error.kind()), (&b"last words"[..], ErrorKind::ConnectionReset));
 }

@@ -135,7 +135,7 @@ impl Place {
         let namespace =
             |kind| fs::metadata(format!("/proc/thread-self/ns/{kind}")).map_or(0, |it| it.ino());
         Ok(Self {
-            host: boot_id.unwrap_or_else(|| crc32fast::hash(host_name().as_bytes()).into()),
+            host: boot_id.unwrap_or_else(|| crc32fast::hash(ucs::host_name().as_bytes()).into()),
             network: namespace("net"),
             folder: None,
             users: namespace("user"),
@@ -157,10 +157,6 @@ impl Place {
     pub(crate) fn shares_network(&self, other: &Self) -> bool {
         (self.host, self.network) == (other.host, other.network)
     }
-}
-
-pub(crate) fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().replace(char::is_control, "?")
 }
 
 /// One interface of a worker.

@@ -3,6 +3,8 @@
 use std::ptr;
 use std::sync::Arc;
 
+use bytemuck::Pod;
+
 use crate::Region;
 
 /// Bytes that a request can own and send.
@@ -55,6 +57,28 @@ unsafe impl BufferMut for Vec<u8> {
 unsafe impl BufferMut for Box<[u8]> {
     fn bytes_mut(&mut self) -> *mut [u8] {
         &raw mut **self
+    }
+}
+
+/// A vector of numbers, or of other [plain data](Pod), as a buffer. It travels as its bytes, in
+/// this host's order, and what a request learns is a length in bytes.
+///
+/// A bare `Vec` is a buffer only of `u8`, so that `vec![0; 64]` needs no type.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Elements<T>(pub Vec<T>);
+
+// SAFETY: The bytes are on the heap, and plain data has no padding.
+unsafe impl<T: Pod + Send> Buffer for Elements<T> {
+    fn bytes(&self) -> *const [u8] {
+        ptr::slice_from_raw_parts(self.0.as_ptr().cast(), size_of_val(&self.0[..]))
+    }
+}
+
+// SAFETY: This is their only owner, and any bytes are valid plain data.
+unsafe impl<T: Pod + Send> BufferMut for Elements<T> {
+    fn bytes_mut(&mut self) -> *mut [u8] {
+        let length = size_of_val(&self.0[..]);
+        ptr::slice_from_raw_parts_mut(self.0.as_mut_ptr().cast(), length)
     }
 }
 

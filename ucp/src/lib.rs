@@ -70,21 +70,22 @@ mod tag;
 mod wireup;
 mod worker;
 
+pub use ucs::Status;
 pub use ucs::config::Config;
-pub use uct::Access;
+pub use uct::{self, Access};
 
 pub use crate::active_message::ActiveMessage;
 pub use crate::address::Address;
 pub use crate::atomic::{AtomicOperation, Word};
-pub use crate::buffer::{Buffer, BufferMut};
+pub use crate::buffer::{Buffer, BufferMut, Elements};
 pub use crate::context::{Context, ContextBuilder, Features};
 pub use crate::datatype::{Datatype, DatatypeMut, Gathered, Pack, Packed, Unpack};
 pub use crate::discovery::settings;
-pub use crate::endpoint::Endpoint;
+pub use crate::endpoint::{Endpoint, Grant};
 pub use crate::error::{Error, Result};
 pub use crate::held::HeldMessage;
 pub use crate::listener::{ConnectionRequest, Listener};
-pub use crate::memory::{Grant, Region, RemoteKey};
+pub use crate::memory::{Region, RemoteKey};
 pub use crate::notice::Notice;
 pub use crate::pending::{Awaited, Pending};
 pub use crate::request::{Completed, Failure, Request};

@@ -1,11 +1,11 @@
 //! An operation that owns its buffer.
 
 use std::any::Any;
-use std::fmt;
 use std::mem::{self, ManuallyDrop};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Instant;
+use std::{fmt, io};
 
 use ucs::ptr_map::Key;
 
@@ -232,6 +232,12 @@ impl<B: Send + 'static, T, M: Mode> fmt::Debug for Request<B, T, M> {
 impl<B> From<Failure<B>> for Error {
     fn from(failure: Failure<B>) -> Self {
         failure.error
+    }
+}
+
+impl<B> From<Failure<B>> for io::Error {
+    fn from(failure: Failure<B>) -> Self {
+        failure.error.into()
     }
 }
 

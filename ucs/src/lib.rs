@@ -12,14 +12,18 @@ pub mod event;
 pub mod fork;
 pub mod logging;
 pub mod mpool;
+mod pages;
 pub mod ptr_map;
 mod suggest;
 mod system;
 mod thread;
 
 pub use error::{Error, OsContext, Result, Status};
+pub use pages::Pages;
+#[doc(hidden)]
 pub use suggest::suggest;
-pub use system::{library_folder, random_u64, user_behind};
+#[doc(hidden)]
+pub use system::{host_name, library_folder, random_u64, user_behind};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -33,6 +37,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Runs the program's `code` where a panic must not unwind, and says whether it returned.
+#[doc(hidden)]
 pub fn contain(code: impl FnOnce()) -> bool {
     // Dropping the payload could panic again.
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(code)).map_err(std::mem::forget).is_ok()

@@ -163,7 +163,7 @@ pub(crate) fn write_once(level: Level, target: &str, subject: &str, text: &str) 
 fn write_line(level: Level, target: &str, text: &str) {
     let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let (seconds, micros) = (time.as_secs(), time.subsec_micros());
-    let (host, id) = (host_name(), process::id());
+    let (host, id) = (crate::host_name(), process::id());
     let line = format!("[{seconds}.{micros:06}] [{host}:{id}] UCX {level:<5} {target}: {text}\n");
     // One write keeps the lines of several processes apart. Its failure cannot be logged.
     let _ = match &*lock(FILE.get()) {
@@ -174,15 +174,11 @@ fn write_line(level: Level, target: &str, text: &str) {
 
 fn open(template: &str) -> Result<File> {
     let path = template.strip_prefix("file:").unwrap_or(template);
-    let path = path.replace("%p", &process::id().to_string()).replace("%h", &host_name());
+    let path = path.replace("%p", &process::id().to_string()).replace("%h", &crate::host_name());
     // Non-blocking, or a pipe that nobody reads would hang us.
     let file =
         OpenOptions::new().append(true).create(true).custom_flags(libc::O_NONBLOCK).open(&path);
     file.or_cannot(format_args!("open {path:?}, which UCX_LOG_FILE names"))
-}
-
-fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// Text from a peer must not forge a line or drive a terminal.

@@ -9,6 +9,11 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 use std::{env, fs, process};
 
+/// This host's name, without control characters.
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().replace(char::is_control, "?")
+}
+
 /// A number that nobody can guess, for tokens and keys.
 pub fn random_u64() -> u64 {
     // A forked child inherits the hasher's keys, hence the process id.

@@ -17,6 +17,7 @@ pub mod transport;
 
 mod capabilities;
 mod copy;
+mod endpoints;
 mod event;
 #[cfg(any(test, fuzzing))]
 mod fuzz;

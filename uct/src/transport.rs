@@ -18,6 +18,7 @@ use std::ptr::NonNull;
 use ucs::config::{Description, Source};
 
 pub use crate::abi::host::{Background, spawn};
+pub use crate::endpoints::Endpoints;
 use crate::{
     Access, Atomic, Buffer, Device, EndpointId, Envelope, Error, Events, Flags, Mapping, Outcome,
     Parcel, Result,
@@ -292,49 +293,6 @@ pub struct Target<'a, K> {
     pub flags: Flags,
 }
 
-/// An interface's endpoints, by id.
-#[derive(Debug)]
-pub struct Endpoints<E>(Vec<Option<Box<E>>>);
-
-impl<E> Endpoints<E> {
-    /// Adds an endpoint.
-    pub fn insert(&mut self, id: EndpointId, endpoint: E) {
-        let index = id.0 as usize;
-        if self.0.len() <= index {
-            self.0.resize_with(index + 1, || None);
-        }
-        self.0[index] = Some(Box::new(endpoint));
-    }
-
-    /// Takes an endpoint out.
-    pub fn remove(&mut self, id: EndpointId) -> Option<E> {
-        self.0.get_mut(id.0 as usize)?.take().map(|endpoint| *endpoint)
-    }
-
-    /// The endpoint with this id, if there is one.
-    #[inline]
-    pub fn find(&mut self, id: EndpointId) -> Option<&mut E> {
-        self.0.get_mut(id.0 as usize)?.as_deref_mut()
-    }
-
-    /// The endpoint with this id, or an error.
-    #[inline]
-    pub fn get(&mut self, id: EndpointId) -> Result<&mut E> {
-        self.find(id).ok_or_else(|| unknown_endpoint(id))
-    }
-
-    /// Every endpoint. This takes time in proportion to the highest id.
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = (EndpointId, &mut E)> {
-        (0..).map(EndpointId).zip(&mut self.0).filter_map(|(id, e)| Some((id, e.as_deref_mut()?)))
-    }
-}
-
-impl<E> Default for Endpoints<E> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
-
 /// The error to report after [`Interface::hang_up`].
 pub fn hung_up() -> Error {
     ucs::error!(ConnectionReset, "the peer closed the connection")
@@ -344,11 +302,6 @@ pub fn hung_up() -> Error {
 #[cold]
 pub fn too_long(length: usize, limit: usize) -> Error {
     ucs::error!(ExceedsLimit, "a message of {length} bytes is above the limit of {limit}")
-}
-
-#[cold]
-fn unknown_endpoint(id: EndpointId) -> Error {
-    ucs::error!(NotConnected, "the interface has no endpoint {}", id.0)
 }
 
 fn unsupported(what: &str) -> Error {

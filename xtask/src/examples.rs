@@ -23,6 +23,9 @@ pub(crate) fn test() -> Result<()> {
             ("hello_world", true, &[&*greeted][..]),
             ("echo", true, &["100 clients got their"]),
             ("counter", true, &["4 processes drew 4000 tickets"]),
+            ("all_reduce", true, &["4 ranks agree on 400000 sums"]),
+            ("remote_calls", true, &["3 calls were answered, and 1 timed out"]),
+            ("copy_file", true, &["bytes arrived intact"]),
             ("parameter_server", true, &[&trained, "the weights equal those"]),
             ("parameter_server --wrong-batch", false, &["differ from one process's"]),
         ] {

@@ -11,12 +11,14 @@ mod hosts;
 mod install;
 mod instructions;
 mod loom;
+mod manual;
 mod plugin;
 mod process;
 mod rdma;
 mod scale;
 mod speed;
 mod strangers;
+mod surface;
 
 use std::process::ExitCode;
 
@@ -45,6 +47,11 @@ enum Task {
     /// Count the instructions of a short message, and fail on a rise of more than 5%, or if
     /// ten times the load takes much more than ten times as many. Needs gcc and valgrind.
     InstructionTest(instructions::Options),
+    /// Check that no public item, C function, flag or setting in surface/ has gone, and that none
+    /// has come unrecorded.
+    SurfaceTest(surface::Options),
+    /// Run the shell commands in the manual. Needs iproute2, jq and unshare.
+    ManualTest,
     /// Run the example programs.
     ExampleTest,
     /// Build the example plugin outside the workspace, test it, and run a benchmark over it.
@@ -95,6 +102,8 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::ClientTest(options) => clients::test(&options)?,
         Task::Compare(options) => compare::run(&options)?,
         Task::InstructionTest(options) => instructions::test(&options)?,
+        Task::SurfaceTest(options) => surface::test(&options)?,
+        Task::ManualTest => manual::test()?,
         Task::ExampleTest => examples::test()?,
         Task::PluginTest => plugin::test()?,
         Task::HostTest => hosts::test()?,

@@ -8,10 +8,10 @@ use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use ucs::{Result, Status};
+use ucs::{Pages, Result, Status};
 use uct::{Access, Buffer, Extent, Parcel, transport};
 
-use crate::region::{MemoryRegion, Pages};
+use crate::region::MemoryRegion;
 use crate::{Port, lock, sys};
 
 /// Set in each local key, so that 0 can mean "none".
@@ -52,7 +52,7 @@ impl Memory {
     ) -> Result<Registration> {
         let pages = Arc::new(Pages::new(length, fixed)?);
         // SAFETY: The region keeps the pages.
-        unsafe { self.pin(Buffer::new(pages.start, length), access, Some(pages)) }
+        unsafe { self.pin(Buffer::new(pages.start(), length), access, Some(pages)) }
     }
 
     /// As [`MemoryDomain::register`](transport::MemoryDomain::register). With no `access`, the

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use ucs::Result;
+use ucs::{Pages, Result};
 
-use crate::region::{MemoryRegion, Pages};
+use crate::region::MemoryRegion;
 use crate::{Port, sys};
 
 const CACHE_LINE: usize = 64;
@@ -36,8 +36,8 @@ impl BufferPool {
         let length = stride.saturating_mul(count);
         let (pages, access) = (Pages::new(length, None)?, sys::IBV_ACCESS_LOCAL_WRITE);
         // SAFETY: The pages outlive the region.
-        let region = unsafe { MemoryRegion::new(&self.port, pages.start, length, access) }?;
-        let (start, first) = (pages.start.expose_provenance(), self.buffers.len());
+        let region = unsafe { MemoryRegion::new(&self.port, pages.start(), length, access) }?;
+        let (start, first) = (pages.start().expose_provenance(), self.buffers.len());
         self.buffers.extend((0..count).map(|index| sys::ibv_sge {
             addr: (start + index * stride) as u64,
             length: self.size as u32,

@@ -193,9 +193,7 @@ unsafe extern "C" fn am_send(
         post(&worker, param, Kind::Send, |options| {
             data.send(
                 #[inline(always)]
-                move |source| {
-                    raw::am_send_as(&endpoint.inner, (id, manner), header, source, options)
-                },
+                move |source| raw::am_send_as(&endpoint.inner, id, header, source, manner, options),
             )
         })
     })

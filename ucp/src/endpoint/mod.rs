@@ -1,5 +1,6 @@
 //! The endpoint: the way to one other worker.
 
+mod grant;
 mod memory;
 mod messages;
 mod stream;
@@ -7,6 +8,7 @@ mod stream;
 use std::net::SocketAddr;
 use std::{fmt, mem, ptr};
 
+pub use self::grant::Grant;
 use crate::counters::EndpointCounters;
 use crate::engine::{ConnectionId, Engine};
 use crate::mode::{Fits, Mode, Single};

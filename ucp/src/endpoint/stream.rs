@@ -1,7 +1,7 @@
 //! An endpoint's stream of bytes.
 
-use std::ptr;
 use std::time::Instant;
+use std::{io, ptr};
 
 use super::{Endpoint, borrowed};
 use crate::mode::Mode;
@@ -110,5 +110,27 @@ impl<M: Mode> Endpoint<M> {
         // SAFETY: `block` returns only when the operation has ended.
         let post = |options| unsafe { raw::stream_receive(self, sink, wait_all, options) };
         self.shared.block(deadline, post).map(|summary| summary.length)
+    }
+}
+
+/// Reads the stream, with no deadline. As for a `TcpStream`, a shared reference is enough.
+impl<M: Mode> io::Read for &Endpoint<M> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if buffer.is_empty() {
+            return Ok(0);
+        }
+        Ok(self.stream_receive_blocking(buffer, None)?)
+    }
+}
+
+/// Writes to the stream, with no deadline. Bytes may wait for a progress or a `flush`.
+impl<M: Mode> io::Write for &Endpoint<M> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.stream_send_blocking(bytes, None)?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(Endpoint::flush(self).wait().map(drop)?)
     }
 }

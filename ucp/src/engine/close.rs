@@ -13,9 +13,9 @@ use super::connection::{Closing, Notice, State};
 use super::flush::Purpose;
 use super::frame;
 use super::operation::{Operation, Work};
+use super::posting::{Options, Posted, Summary};
 use super::watch::Subject;
 use super::{ConnectionId, Data, Engine, Upcall};
-use crate::raw::{Options, Posted, Summary};
 use crate::{Error, Result};
 
 /// What a close gets after its time-out, counted from our next progress: the delay may have been ours.

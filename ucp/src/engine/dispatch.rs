@@ -6,9 +6,9 @@ use uct::{Buffer, EndpointId, Envelope, Flags, Outcome};
 use super::connection::Notice;
 use super::frame::Violation;
 use super::operation::{Operation, Work};
+use super::posting::{Options, Posted};
 use super::tags::{Receive, Stage};
 use super::{ConnectionId, Engine, frame};
-use crate::raw::{Options, Posted};
 use crate::{Error, Result};
 
 /// What came of one attempt to move a queue.

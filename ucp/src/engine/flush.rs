@@ -13,8 +13,8 @@ use uct::{EndpointId, Outcome};
 use super::connection::{Closing, Connection, State};
 use super::dispatch::Step;
 use super::operation::{Notify, Operation, Work};
+use super::posting::{Options, Posted, Summary};
 use super::{ConnectionId, Data, Engine, frame};
-use crate::raw::{Options, Posted, Summary};
 use crate::{Error, Result};
 
 /// Why a flush is made.

@@ -6,7 +6,6 @@
 
 use super::Engine;
 use crate::Result;
-use crate::memory::Pages;
 
 /// The operations between two questions.
 const OPERATIONS: usize = 4096;
@@ -23,7 +22,7 @@ impl Headroom {
     #[inline]
     pub(super) fn check(&mut self, amount: usize, step: usize, need: usize) -> ucs::Result<()> {
         if amount >= self.mark + step {
-            Pages::new(need, None)?;
+            ucs::Pages::new(need, None)?;
         } else if amount >= self.mark {
             return Ok(());
         }

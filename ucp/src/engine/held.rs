@@ -3,10 +3,10 @@
 use ucs::Status;
 use ucs::ptr_map::Key;
 
+use super::posting::{Options, Posted, Summary};
 use super::rendezvous::Claim;
 use super::tags::{Stage, copy_whole};
 use super::{Announcement, ConnectionId, Data, Engine};
-use crate::raw::{Options, Posted, Summary};
 use crate::{Error, Features, Result, TagFilter};
 
 pub(crate) struct Held {

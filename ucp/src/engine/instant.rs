@@ -7,8 +7,8 @@ use uct::{EndpointId, Envelope, Flags};
 
 use super::connection::{Closing, Connection};
 use super::operation::{Operation, Work};
+use super::posting::{Callback, Token};
 use super::{ConnectionId, Engine, Port, Slot, frame};
-use crate::raw::{Callback, Token};
 use crate::{Features, TagFilter};
 
 impl Engine {

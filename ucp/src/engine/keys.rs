@@ -5,9 +5,9 @@ use std::sync::Arc;
 use ucs::{Status, log_info};
 use uct::{EndpointId, Extent, Parcel};
 
+use super::lent_lane::Transport;
 use super::{ConnectionId, Engine};
 use crate::memory::{Native, PackedKey, Remote};
-use crate::raw::Transport;
 use crate::select::Role;
 use crate::{Error, RemoteKey, Result};
 

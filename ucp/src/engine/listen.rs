@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use super::Engine;
+use super::posting::{Options, Posted, Summary};
 use super::watch::Subject;
-use crate::raw::{Options, Posted, Summary};
 use crate::wireup::{Caller, DoorId};
 use crate::{Error, Result};
 

@@ -5,7 +5,7 @@
 //!
 //! | On the way out | | On the way in | |
 //! |---|---|---|---|
-//! | [`instant`], [`send`] | fast paths, posting | [`progress`] | polling, events |
+//! | [`posting`], [`instant`], [`send`] | options, fast paths | [`progress`] | polling, events |
 //! | [`dispatch`] | queues, fragments | [`receive`], [`body`] | frames, reassembly |
 //! | [`keys`], [`rma`], [`pins`] | put, get, atomics | [`responder`] | the same, for a peer |
 //! | [`sleep`] | arming | [`held`] | messages that the program keeps |
@@ -40,6 +40,7 @@ mod held;
 mod instant;
 mod keys;
 mod ledger;
+mod lent_lane;
 mod listen;
 mod mapped;
 mod matching;
@@ -47,6 +48,7 @@ mod notify;
 mod operation;
 mod owner;
 mod pins;
+mod posting;
 mod progress;
 mod rails;
 mod receive;
@@ -84,11 +86,13 @@ use self::grants::Grants;
 use self::headroom::Headroom;
 pub(crate) use self::held::Held;
 use self::ledger::{Totals, Whole};
+pub use self::lent_lane::Transport;
 use self::mapped::Board;
 use self::matching::Expected;
 use self::operation::Operation;
 pub(crate) use self::operation::Upcall;
 use self::pins::Pins;
+pub use self::posting::{Manner, Options, Posted, Summary, Token};
 use self::progress::Round;
 pub(crate) use self::receive::{Arrival, Delivery};
 use self::recent::Recent;

@@ -14,9 +14,9 @@ use uct::{Access, Envelope, Flags, Outcome};
 use super::dispatch::Step;
 use super::frame::{self, Violation};
 use super::operation::{Operation, Work};
+use super::posting::{Options, Posted};
 use super::{ConnectionId, Data, Delivery, Engine};
 use crate::memory::Remote;
-use crate::raw::{Options, Posted};
 use crate::{Features, Result};
 
 impl Engine {

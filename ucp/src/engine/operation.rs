@@ -11,13 +11,13 @@ use uct::{Atomic, Flags};
 
 use super::connection::Closing;
 use super::flush::Purpose;
+use super::posting::{Callback, Options, Posted, Summary, Token};
 use super::responder::Reply;
 use super::send::Outgoing;
 use super::tags::{Receive, Stage};
 use super::watch::Subject;
 use super::{ConnectionId, Data, Engine};
 use crate::memory::Remote;
-use crate::raw::{Callback, Options, Posted, Summary, Token};
 use crate::{Error, Result};
 
 pub(super) struct Operation {

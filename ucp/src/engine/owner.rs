@@ -9,9 +9,9 @@ use ucs::ptr_map::Key;
 use super::connection::leave_queue;
 use super::flush::Purpose;
 use super::operation::{Notify, Work};
+use super::posting::Summary;
 use super::recent::is_recent;
 use super::{Engine, Upcall};
-use crate::raw::Summary;
 use crate::{Error, Result};
 
 impl Engine {

@@ -8,8 +8,8 @@ use uct::Message;
 
 use super::body::Destination;
 use super::frame::{self, Violation};
+use super::posting::{Callback, Summary};
 use super::{ConnectionId, Engine};
-use crate::raw::{Callback, Summary};
 
 /// Memory is set aside for a fragmented message as it arrives, and this much on the peer's word.
 const FIRST_RESERVATION: usize = 1 << 20;

@@ -10,9 +10,9 @@ use ucs::clock::Moment;
 use ucs::ptr_map::Key;
 
 use super::operation::{Operation, Work};
+use super::posting::{Callback, Summary};
 use super::tags::{Receive, Stage};
 use super::{Data, Engine};
-use crate::raw::{Callback, Summary};
 use crate::{Result, TagFilter};
 
 const CAPACITY: usize = 128;

@@ -23,9 +23,9 @@ use super::dispatch::Step;
 use super::frame::{self, Violation};
 use super::matching::Place;
 use super::operation::{Operation, Work};
+use super::posting::{Options, Posted, Summary};
 use super::tags::{Receive, Stage, copy_whole};
 use super::{ConnectionId, Data, Engine};
-use crate::raw::{Options, Posted, Summary};
 use crate::select::{Lane, Role};
 use crate::{Error, Result};
 

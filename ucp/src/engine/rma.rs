@@ -13,9 +13,9 @@ use super::body::Destination;
 use super::dispatch::{Piece, Step};
 use super::frame::{self, Violation};
 use super::operation::{Operation, Update, Work};
+use super::posting::{Options, Posted, Summary};
 use super::{ConnectionId, Data, Engine};
 use crate::memory::{Native, Remote};
-use crate::raw::{Options, Posted, Summary};
 use crate::select::{Atomics, Lane, Protocol};
 use crate::{Error, Features, Result};
 

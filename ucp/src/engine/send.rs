@@ -6,9 +6,9 @@ use uct::{EndpointId, Envelope, Flags, Outcome};
 use super::connection::{Closing, Connection};
 use super::dispatch::{Piece, Step};
 use super::operation::{Operation, Work};
+use super::posting::{Callback, Manner, Options, Posted, Summary, Token};
 use super::rendezvous::Offer;
 use super::{ConnectionId, Data, Engine, frame};
-use crate::raw::{Callback, Manner, Options, Posted, Summary, Token};
 use crate::select::Protocol;
 use crate::{Error, Features, Result};
 

@@ -13,9 +13,9 @@ use uct::Buffer;
 use super::connection::{Closing, Connection, State, leave_queue};
 use super::dispatch::{Piece, Step};
 use super::operation::{Notify, Operation, Work};
+use super::posting::{Options, Posted, Summary, Token};
 use super::unexpected::Pause;
 use super::{ConnectionId, Data, Delivery, Engine, frame};
-use crate::raw::{Options, Posted, Summary, Token};
 use crate::select::Protocol;
 use crate::{Address, Error, Features, Result};
 

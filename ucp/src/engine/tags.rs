@@ -9,12 +9,12 @@ use super::frame::Violation;
 use super::mapped::Copying;
 use super::matching::Place;
 use super::operation::{Notify, Operation, Work};
+use super::posting::{Callback, Options, Posted, Summary, Token};
 use super::receive::Assembly;
 use super::recent::Arrived;
 use super::rendezvous::{Claim, Fetch};
 use super::unexpected::{Bytes, Waiting};
 use super::{Announcement, ConnectionId, Data, Delivery, Engine};
-use crate::raw::{Callback, Options, Posted, Summary, Token};
 use crate::{Error, Features, Result, TagFilter};
 
 pub(super) struct Receive {
@@ -188,8 +188,9 @@ impl Engine {
 
     #[inline(never)]
     fn match_tagged(&mut self, id: ConnectionId, tag: u64, bytes: &[u8]) -> Option<Callback> {
+        let was_offered = self.expected.is_empty();
         let older = self.expected.take(tag);
-        if older.is_none() && self.upcalls.is_empty() {
+        if !was_offered && older.is_none() && self.upcalls.is_empty() {
             match self.recent.offer(tag, bytes) {
                 Arrived::Due(callback) => return Some(callback),
                 Arrived::Stored => return None,

@@ -6,9 +6,9 @@ use ucs::ptr_map::Key;
 
 use super::connection::State;
 use super::operation::{Operation, Work};
+use super::posting::{Options, Posted, Summary, Token};
 use super::{ConnectionId, Data, Engine};
 use crate::Result;
-use crate::raw::{Options, Posted, Summary, Token};
 use crate::wireup::DoorId;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

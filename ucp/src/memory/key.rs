@@ -149,7 +149,7 @@ impl Native {
 }
 
 #[inline]
-pub(super) fn check_range(offset: u64, length: usize, size: u64) -> Result<()> {
+pub(crate) fn check_range(offset: u64, length: usize, size: u64) -> Result<()> {
     match size.checked_sub(offset) {
         Some(room) if length as u64 <= room => Ok(()),
         _ => Err(Error::OutOfRange { offset, length, size }),

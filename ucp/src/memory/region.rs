@@ -9,7 +9,6 @@ use uct::{Atomic, Capabilities, Extent, Features, Reach, Registration};
 
 use super::Storage;
 use super::key::{PackedKey, Part, check_range};
-use super::pages::Pages;
 use crate::report::Resource;
 use crate::select::Atomics;
 use crate::{Access, AtomicOperation, Context, Error, Result, Word};
@@ -118,8 +117,8 @@ impl Region {
                 && (reach == Reach::Host || !features.contains(Features::REGISTER))
         };
         let Some(index) = context.resources().iter().position(shares) else {
-            let pages = Pages::new(length, fixed)?;
-            let memory = pages.0;
+            let pages = ucs::Pages::new(length, fixed)?;
+            let memory = uct::Buffer::new(pages.start(), length);
             // SAFETY: `pages` owns the memory.
             return unsafe { Self::new(context, memory, access, Owner::Value(Box::new(pages))) };
         };

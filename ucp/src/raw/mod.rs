@@ -10,6 +10,7 @@
 //! to use on each thread that the worker's [mode](crate::mode) allows.
 
 mod arguments;
+#[doc(hidden)]
 pub mod instant;
 mod transport;
 
@@ -17,10 +18,10 @@ use std::num::NonZeroUsize;
 
 pub use uct::{Atomic, Width};
 
-pub(crate) use self::arguments::Callback;
-pub use self::arguments::{Manner, Options, Posted, Sink, Source, Summary, Token};
-pub use self::transport::{Transport, with_transport};
+pub use self::arguments::{Sink, Source};
+pub use self::transport::with_transport;
 use crate::engine::stream_unit;
+pub use crate::engine::{Manner, Options, Posted, Summary, Token, Transport};
 use crate::mode::Mode;
 use crate::worker::Change;
 use crate::{
@@ -112,9 +113,10 @@ pub unsafe fn am_send<M: Mode>(
 #[inline(always)]
 pub unsafe fn am_send_as<M: Mode>(
     endpoint: &Endpoint<M>,
-    (id, manner): (u16, Manner),
+    id: u16,
     header: &[u8],
     source: Source,
+    manner: Manner,
     options: Options,
 ) -> Result<Posted> {
     let mut engine = endpoint.shared.engine()?;
@@ -319,6 +321,7 @@ pub fn run_callbacks<M: Mode>(worker: &Worker<M>) {
 /// # Safety
 /// `start` must point to the whole of one of those, or to 12 bytes that do not begin with `UCR`.
 /// They must stay unchanged for `'a`.
+#[doc(hidden)]
 pub unsafe fn packed_bytes<'a>(start: *const u8) -> &'a [u8] {
     // SAFETY: The caller's promise.
     unsafe {

@@ -50,7 +50,7 @@ use self::listener::{Listeners, control_addresses};
 use self::negotiation::Local;
 pub(crate) use self::socket::Sockets;
 use self::switchboard::{LineId, Switchboard, Timer};
-use crate::address::{Identity, Place, Port, host_name};
+use crate::address::{Identity, Place, Port};
 use crate::counters::WorkerCounters;
 use crate::report::Rejection;
 use crate::select::Plan;
@@ -142,7 +142,7 @@ impl Control {
             worker,
             context: context.0.id,
             token: [ucs::random_u64(), ucs::random_u64()],
-            name: format!("{}:{}", host_name(), std::process::id()),
+            name: format!("{}:{}", ucs::host_name(), std::process::id()),
             place: Place::here()?,
             features: context.0.features.bits(),
             atomics: context.0.atomics,

@@ -8,7 +8,7 @@ use crate::{ElementType, MAX_NAME, MAX_RANK, MAX_REQUESTS};
 /// The result of a call or a transfer.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call or a transfer failed. Only [`Protocol`](Self::Protocol),
+/// Why a call or a transfer failed. Only [`PeerMisbehaved`](Self::PeerMisbehaved),
 /// [`Disconnected`](Self::Disconnected) and those [`Ucp`](Self::Ucp) errors that end an endpoint
 /// concern more than one transfer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -69,7 +69,7 @@ pub enum Error {
     /// The peer sent something that the protocol forbids. If that named no transfer, the peer has
     /// been disconnected.
     #[error("the peer broke the tensor protocol: {0}")]
-    Protocol(Arc<str>),
+    PeerMisbehaved(Arc<str>),
     /// The peer was [disconnected](crate::Exchange::disconnect), or is another exchange's.
     #[error("this exchange is not connected to the peer")]
     Disconnected,
@@ -83,6 +83,6 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn protocol(what: impl Into<Arc<str>>) -> Self {
-        Self::Protocol(what.into())
+        Self::PeerMisbehaved(what.into())
     }
 }

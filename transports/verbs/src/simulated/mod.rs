@@ -61,12 +61,6 @@ impl Adapter {
         Self { fabric, index }
     }
 
-    /// Lets the calling thread list and open this adapter, and the others on its network. What is
-    /// open already works on any thread.
-    pub fn show_to_this_thread(&self) {
-        FABRIC.set(Some(self.fabric.clone()));
-    }
-
     /// The name of its port: `sim0:1` for a thread's first adapter.
     pub fn port(&self) -> String {
         format!("sim{}:1", self.index)

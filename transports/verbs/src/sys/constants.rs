@@ -2,7 +2,6 @@
 
 // ibv_transport_type
 pub const IBV_TRANSPORT_IB: i32 = 0;
-pub const IBV_TRANSPORT_IWARP: i32 = 1;
 
 // ibv_atomic_cap
 pub const IBV_ATOMIC_NONE: u32 = 0;
@@ -41,10 +40,8 @@ pub const IBV_EVENT_DEVICE_FATAL: u32 = 8;
 pub const IBV_EVENT_PORT_ACTIVE: u32 = 9;
 pub const IBV_EVENT_PORT_ERR: u32 = 10;
 pub const IBV_EVENT_LID_CHANGE: u32 = 11;
-pub const IBV_EVENT_PKEY_CHANGE: u32 = 12;
 pub const IBV_EVENT_SRQ_ERR: u32 = 14;
 pub const IBV_EVENT_QP_LAST_WQE_REACHED: u32 = 16;
-pub const IBV_EVENT_GID_CHANGE: u32 = 18;
 
 // ibv_wc_status
 pub const IBV_WC_SUCCESS: u32 = 0;
@@ -125,5 +122,4 @@ pub const IBV_WR_ATOMIC_FETCH_AND_ADD: u32 = 6;
 // ibv_send_flags
 pub const IBV_SEND_FENCE: u32 = 1 << 0;
 pub const IBV_SEND_SIGNALED: u32 = 1 << 1;
-pub const IBV_SEND_SOLICITED: u32 = 1 << 2;
 pub const IBV_SEND_INLINE: u32 = 1 << 3;

@@ -3,8 +3,8 @@
 
 use std::fmt;
 
-use super::key::check_range;
 use crate::engine::GrantId;
+use crate::memory::check_range;
 use crate::mode::{Mode, Single};
 use crate::worker::Shared;
 use crate::{Endpoint, Region, Result};

@@ -1,0 +1,100 @@
+//! How an operation is posted, and what that gives back.
+
+use ucs::ptr_map::Key;
+use uct::Flags;
+
+use crate::Result;
+
+/// What a call did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Posted {
+    /// The operation is complete, and there is no callback.
+    Done(Summary),
+    /// It ends in a later [progress](crate::Worker::progress). Unless it has a callback,
+    /// [`test`](crate::raw::test) or [`forget`](crate::raw::forget) must free its token.
+    Pending(Token),
+}
+
+/// Names a pending operation. One that is stale names nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Token(pub(crate) Key);
+
+/// What an operation learned. A field that does not apply to it means nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The tag of a received message, or the value that an atomic operation fetched.
+    pub word: u64,
+    /// The length of a received message, or the count that a stream's receive has got.
+    pub length: usize,
+}
+
+/// How an operation is carried out, and who hears of its end.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) callback: Option<Callback>,
+    pub(crate) flags: Flags,
+}
+
+impl Options {
+    /// No callback, and a send may wait until the next progress to share a system call.
+    #[inline]
+    pub const fn new() -> Self {
+        Self { callback: None, flags: Flags::MAY_WAIT }
+    }
+
+    /// Has `function` called with `context` when a pending operation ends. It may use the worker,
+    /// but not wait.
+    #[inline]
+    pub const fn callback(
+        self,
+        function: unsafe fn(*mut (), Result<Summary>),
+        context: *mut (),
+    ) -> Self {
+        Self { callback: Some(Callback { function, context }), ..self }
+    }
+
+    /// Has a send go at once, for a caller that is about to wait for it.
+    #[inline]
+    pub const fn write_through(self) -> Self {
+        // A transport that is full then refuses it, and it waits where it can be cancelled.
+        Self { flags: Flags::UNTRACKED, ..self }
+    }
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// How an active message is to reach its handler.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Manner {
+    pub(crate) wants_reply: bool,
+    /// `None` leaves it to the size.
+    pub(crate) is_announced: Option<bool>,
+}
+
+impl Manner {
+    /// Sets what [`ActiveMessage::wants_reply`](crate::ActiveMessage::wants_reply) says.
+    #[inline]
+    pub const fn wants_reply(self, wants_reply: bool) -> Self {
+        Self { wants_reply, ..self }
+    }
+
+    /// At any size, the data is only announced (`true`), or comes with the header (`false`).
+    #[inline]
+    pub const fn announced(self, is_announced: bool) -> Self {
+        Self { is_announced: Some(is_announced), ..self }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Callback {
+    pub function: unsafe fn(*mut (), Result<Summary>),
+    pub context: *mut (),
+}

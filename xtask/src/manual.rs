@@ -1,0 +1,39 @@
+//! The shell commands in the manual, each page's in a folder and namespaces of their own.
+//!
+//! A block is run unless it is marked `sh ignore`: it then needs other hosts or an adapter, or it
+//! is a `cargo` command that another task runs.
+
+use std::env;
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::process::{Running, build_tools, root};
+
+/// What a block leaves in the background ends with it.
+const NAMESPACES: [&str; 6] =
+    ["--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"];
+
+pub(crate) fn test() -> Result<()> {
+    let path = format!("{}:{}", build_tools()?.display(), env::var("PATH")?);
+    let mut count = 0;
+    for page in fs::read_dir(root().join("docs"))? {
+        let page = page?.path();
+        let (text, folder) = (fs::read_to_string(&page)?, tempfile::tempdir()?);
+        symlink(root().join("perftest"), folder.path().join("perftest"))?;
+        for block in text.split("```").filter_map(|block| block.strip_prefix("sh\n")) {
+            let mut shell = Command::new("unshare");
+            shell.args(NAMESPACES).args(["bash", "-exo", "pipefail", "-c"]);
+            shell.arg(format!("ip link set lo up\n{block}")).current_dir(folder.path());
+            shell.env_clear().env("PATH", &path);
+            let ran = Running::start(shell)?.expect(true, &[]);
+            ran.with_context(|| format!("in {}:\n{block}", page.display()))?;
+            println!("ok: {}", block.lines().next().unwrap_or_default());
+            count += 1;
+        }
+    }
+    ensure!(count > 0, "the manual has no commands");
+    Ok(())
+}
