@@ -10,6 +10,7 @@ use ucx_tests::*;
 on_every_transport!(handlers_learn_the_id_of_the_endpoint);
 on_transports!(
     [tcp, tcp_copying],
+    a_worker_can_grant_to_itself,
     a_guarded_region_takes_only_granted_puts,
     a_withdrawn_grant_stops_a_put_half_way,
 );
@@ -93,6 +94,19 @@ fn contents(region: &Region) -> Vec<u8> {
     let mut bytes = vec![0; region.len()];
     region.read(0, &mut bytes).unwrap();
     bytes
+}
+
+fn a_worker_can_grant_to_itself(setup: Setup) {
+    let pair = Pair::new(setup);
+    let (region, _) = guarded(&pair, 16);
+    let endpoint = pair.b().connect(pair.b().address()).unwrap();
+    let key = endpoint.unpack_key(region.packed_key()).unwrap();
+    let _grant = endpoint.grant(&region, 0, 8).unwrap();
+    for (offset, expected) in [(0, Ok(())), (8, Err(Error::AccessDenied))] {
+        drop(endpoint.put(vec![1; 8], &key, offset));
+        assert_eq!(pair.finish(endpoint.flush()).map(drop).map_err(Error::from), expected);
+    }
+    assert_eq!(contents(&region), [[1; 8], [0; 8]].concat());
 }
 
 fn a_guarded_region_takes_only_granted_puts(setup: Setup) {

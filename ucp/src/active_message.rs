@@ -78,7 +78,7 @@ impl<'a, M: Mode> ActiveMessage<'a, M> {
     /// The [id](Endpoint::id) of the endpoints to the sender, without the cost of making one.
     #[inline]
     pub fn endpoint_id(&self) -> Result<u64> {
-        Ok(self.shared.peek()?.serial(self.connection))
+        Ok(self.shared.peek()?.endpoint_id(self.connection))
     }
 
     /// An endpoint to the sender. It shares the sender's connection without keeping that open, so

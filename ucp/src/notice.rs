@@ -26,7 +26,7 @@ impl<M: Mode> Notice<'_, M> {
     /// The [id](Endpoint::id) of the endpoints to the peer.
     #[inline]
     pub fn endpoint_id(&self) -> Result<u64> {
-        Ok(self.shared.peek()?.serial(self.connection))
+        Ok(self.shared.peek()?.endpoint_id(self.connection))
     }
 
     /// An endpoint to the peer, as from

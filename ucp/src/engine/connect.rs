@@ -60,14 +60,17 @@ impl Engine {
         is_free
     }
 
-    /// Returns the connection's serial number.
+    /// Returns the [id](Self::endpoint_id) for the handle.
     pub(crate) fn add_handle(&mut self, id: ConnectionId) -> u64 {
         self.connections[id].handles += 1;
-        self.connections[id].serial
+        self.endpoint_id(id)
     }
 
-    pub(crate) fn serial(&self, id: ConnectionId) -> u64 {
-        self.connections[id].serial
+    /// The connection's serial number. The far end of a worker's call to itself goes by that of
+    /// the calling end, which is the one that the program knows.
+    pub(crate) fn endpoint_id(&self, id: ConnectionId) -> u64 {
+        let caller = self.connections[id].origin.twin.and_then(|twin| self.links.get(&twin));
+        self.connections[*caller.unwrap_or(&id)].serial
     }
 
     pub(crate) fn status(&self, id: ConnectionId) -> Result<()> {

@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::{ConnectionId, Engine};
 use crate::{Region, Result};
 
-/// The serial number of a grant's connection, and its first address.
+/// The id of a grant's endpoint, and its first address.
 pub(crate) type GrantId = (u64, u64);
 
 /// The end of each grant.
@@ -36,7 +36,7 @@ impl Engine {
             return Err(ucs::error!(InvalidParam, "the region belongs to another context").into());
         }
         let base = region.as_ptr().addr() as u64;
-        let grant = (self.connections[id].serial, base + range.start as u64);
+        let grant = (self.endpoint_id(id), base + range.start as u64);
         let Entry::Vacant(place) = self.grants.0.entry(grant) else {
             let start = range.start;
             return Err(ucs::error!(InvalidParam, "the peer has a grant at offset {start}").into());
@@ -50,7 +50,7 @@ impl Engine {
         let Some(end) = self.grants.0.remove(&grant) else { return };
         for index in 0..self.reading.len() {
             let (id, lane) = self.reading[index];
-            if self.connections[id].serial == serial {
+            if self.endpoint_id(id) == serial {
                 self.cut_put(id, lane, start..end);
             }
         }

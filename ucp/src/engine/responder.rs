@@ -178,16 +178,16 @@ impl Engine {
         length: usize,
         need: Access,
     ) -> ucs::Result<Arc<Entry>> {
-        let entry = self.regions.find(&self.context.0.regions, region)?;
+        let entry = Arc::clone(self.regions.find(&self.context.0.regions, region)?);
         let is_guarded = entry.with(|storage| {
             storage.mapping.locate(address, length, need)?;
             Ok(storage.is_guarded.load(Ordering::Relaxed))
         })?;
-        let is_granted = || self.grants.cover(self.connections[id].serial, address, length);
+        let is_granted = || self.grants.cover(self.endpoint_id(id), address, length);
         if is_guarded && !(need == Access::WRITE && is_granted()) {
             return Err(no_grant());
         }
-        Ok(Arc::clone(entry))
+        Ok(entry)
     }
 }
 
