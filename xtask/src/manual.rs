@@ -1,4 +1,4 @@
-//! The shell commands in the manual, each page's in a folder and namespaces of their own.
+//! The commands, plans and settings in the manual, each page's in a folder and namespaces of their own.
 //!
 //! A block is run unless it is marked `sh ignore`: it then needs other hosts or an adapter, or it
 //! is a `cargo` command that another task runs.
@@ -23,7 +23,7 @@ pub(crate) fn test() -> Result<()> {
         let page = page?.path();
         let (text, folder) = (fs::read_to_string(&page)?, tempfile::tempdir()?);
         symlink(root().join("perftest"), folder.path().join("perftest"))?;
-        for block in text.split("```").filter_map(|block| block.strip_prefix("sh\n")) {
+        for block in text.split("```").filter_map(script) {
             let mut shell = Command::new("unshare");
             shell.args(NAMESPACES).args(["bash", "-exo", "pipefail", "-c"]);
             shell.arg(format!("ip link set lo up\n{block}")).current_dir(folder.path());
@@ -36,4 +36,16 @@ pub(crate) fn test() -> Result<()> {
     }
     ensure!(count > 0, "the manual has no commands");
     Ok(())
+}
+
+/// The commands that try a block out, if it is of a kind that can be.
+fn script(block: &str) -> Option<String> {
+    let (language, text) = block.split_once('\n')?;
+    let (file, command) = match language {
+        "sh" => return Some(text.to_owned()),
+        "toml" if text.starts_with("version") => ("plan.toml", "ucx-perftest --plan plan.toml"),
+        "ini" => ("ucx.conf", "ucx-info -c 2>&1 >/dev/null | diff - /dev/null"),
+        _ => return None,
+    };
+    Some(format!("cat > {file} <<'END'\n{text}END\n{command}\n"))
 }

@@ -59,7 +59,7 @@ pub(crate) fn test() -> Result<()> {
         ("tree/bin/ucx-info -d", "lib/ucx-rs/libuct_shm.so"),
         ("tree/bin/ucx-perftest --plan tree/share/ucx-rs/plans/incast.toml", "Fairness"),
         ("/bin/cat tree/share/man/man1/ucx-info.1", ".SH NAME"),
-        ("./requests", "all rules hold"),
+        ("UCX_TLS=tcp ./requests", "all rules hold"),
     ] {
         start(home, line)?.expect(true, &[phrase]).context(line)?;
         println!("ok: {line}");

@@ -73,3 +73,7 @@ pub const MAX_RANK: usize = 32;
 pub const MAX_REQUESTS: usize = 65_536;
 /// The id of the exchange's active messages.
 pub const MESSAGE_ID: u16 = 255;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/tensors.md")]
+struct Manual;
