@@ -6,15 +6,13 @@
 use std::env;
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::process::{Running, build_tools, root};
+use crate::process::{Running, build_tools, on_loopback, root};
 
 /// What a block leaves in the background ends with it.
-const NAMESPACES: [&str; 6] =
-    ["--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"];
+const OWN_PROCESSES: [&str; 4] = ["--pid", "--mount-proc", "--fork", "--kill-child"];
 
 pub(crate) fn test() -> Result<()> {
     let path = format!("{}:{}", build_tools()?.display(), env::var("PATH")?);
@@ -24,9 +22,8 @@ pub(crate) fn test() -> Result<()> {
         let (text, folder) = (fs::read_to_string(&page)?, tempfile::tempdir()?);
         symlink(root().join("perftest"), folder.path().join("perftest"))?;
         for block in text.split("```").filter_map(script) {
-            let mut shell = Command::new("unshare");
-            shell.args(NAMESPACES).args(["bash", "-exo", "pipefail", "-c"]);
-            shell.arg(format!("ip link set lo up\n{block}")).current_dir(folder.path());
+            let mut shell = on_loopback(&OWN_PROCESSES);
+            shell.args(["bash", "-exo", "pipefail", "-c", &block]).current_dir(folder.path());
             shell.env_clear().env("PATH", &path);
             let ran = Running::start(shell)?.expect(true, &[]);
             ran.with_context(|| format!("in {}:\n{block}", page.display()))?;

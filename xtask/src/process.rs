@@ -32,6 +32,15 @@ pub(crate) fn target_folder() -> Result<PathBuf> {
     Ok(std::env::current_exe()?.ancestors().nth(2).context("cargo built this")?.to_owned())
 }
 
+/// Runs the program and arguments that are added to it, in a network namespace with only loopback.
+/// `more` are further flags of `unshare`.
+pub(crate) fn on_loopback(more: &[&str]) -> Command {
+    let mut unshare = Command::new("unshare");
+    unshare.args(["--map-root-user", "--net"]).args(more);
+    unshare.args(["sh", "-c", "ip link set lo up && exec \"$@\"", "-"]);
+    unshare
+}
+
 /// Runs a program that must succeed, and returns what it prints.
 pub(crate) fn output(command: Command) -> Result<String> {
     Running::start(command)?.output(true, &[])

@@ -8,12 +8,11 @@ mod mpi;
 mod stage;
 mod tools;
 
-use std::process::Command;
-
 use anyhow::{Result, ensure};
 
 pub(crate) use self::mpi::open_mpi_on;
 pub(crate) use self::stage::{Stage, await_listener, open_mpi_tree};
+use crate::process::on_loopback;
 
 /// The choices for a run.
 #[derive(clap::Args)]
@@ -49,15 +48,7 @@ pub(crate) fn test(options: &Options) -> Result<()> {
     let stage = Stage::new()?;
     if !options.inside {
         stage.prepare()?;
-        let mut inside = Command::new("unshare");
-        inside.args([
-            "--map-root-user",
-            "--net",
-            "sh",
-            "-c",
-            "ip link set lo up && exec \"$@\"",
-            "-",
-        ]);
+        let mut inside = on_loopback(&[]);
         inside.arg(std::env::current_exe()?).args(["client-test", "--inside", "--", &options.only]);
         ensure!(inside.status()?.success(), "a client failed");
         return Ok(());

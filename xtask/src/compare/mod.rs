@@ -16,7 +16,6 @@ mod trees;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
@@ -24,7 +23,7 @@ use clap::value_parser;
 use self::bench::Bench;
 use self::report::Report;
 use self::trees::Trees;
-use crate::process::target_folder;
+use crate::process::{on_loopback, target_folder};
 
 /// The choices for a run.
 #[derive(clap::Args)]
@@ -121,8 +120,7 @@ fn choose(words: &[String]) -> Result<Vec<&'static str>> {
 }
 
 fn isolate(options: &Options, trees: &Trees) -> Result<()> {
-    let mut inside = Command::new("unshare");
-    inside.args(["--map-root-user", "--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "-"]);
+    let mut inside = on_loopback(&[]);
     inside.arg(std::env::current_exe()?).args(["compare", "--inside"]);
     for (flag, given, found) in [
         ("--ucx", &options.ucx, Some(&trees.ucx)),

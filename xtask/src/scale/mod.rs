@@ -7,12 +7,11 @@ mod all_to_all;
 mod idle_peers;
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::clients::Stage;
-use crate::process::Running;
+use crate::process::{Running, on_loopback};
 
 /// The choices for a run.
 #[derive(clap::Args)]
@@ -70,9 +69,8 @@ impl Subject {
     }
 
     fn run(&self, program: &Path, arguments: [String; 2]) -> Result<Report> {
-        let mut command = Command::new("unshare");
-        command.args(["--map-root-user", "--net", "--ipc", "sh", "-c"]);
-        command.args(["ip link set lo up && exec env \"$@\"", "-"]);
+        let mut command = on_loopback(&["--ipc"]);
+        command.arg("env");
         command.args(self.is_ours.then(|| format!("LD_PRELOAD={}", self.library.display())));
         command.arg(program).args(arguments);
         command.env("UCX_TLS", self.transport).env("UCX_NET_DEVICES", "lo");
