@@ -174,7 +174,7 @@ impl<M: Mode> AsyncWrite for Stream<M> {
         buffer.extend_from_slice(&bytes[..count]);
         let mut request = self.endpoint.stream_send(buffer);
         if request.test() {
-            self.spare = request.wait().map_err(Error::from)?.buffer;
+            self.spare = request.wait()?.buffer;
         } else {
             self.writing = Some(request);
         }

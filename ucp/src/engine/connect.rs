@@ -66,11 +66,16 @@ impl Engine {
         self.endpoint_id(id)
     }
 
-    /// The connection's serial number. The far end of a worker's call to itself goes by that of
-    /// the calling end, which is the one that the program knows.
+    /// The serial number that the program knows the connection by.
     pub(crate) fn endpoint_id(&self, id: ConnectionId) -> u64 {
-        let caller = self.connections[id].origin.twin.and_then(|twin| self.links.get(&twin));
-        self.connections[*caller.unwrap_or(&id)].serial
+        self.connections[self.near_end(id).unwrap_or(id)].serial
+    }
+
+    /// The connection itself, unless it is the far end of a worker's call to itself: then the
+    /// calling end, while that lasts.
+    #[inline]
+    pub(super) fn near_end(&self, id: ConnectionId) -> Option<ConnectionId> {
+        self.connections[id].origin.twin.map_or(Some(id), |twin| self.links.get(&twin).copied())
     }
 
     pub(crate) fn status(&self, id: ConnectionId) -> Result<()> {

@@ -330,8 +330,7 @@ impl Engine {
     /// The connection whose inbox takes the bytes. An endpoint to its own worker has two, and reads
     /// what it writes.
     fn reader(&self, carrier: ConnectionId) -> Option<ConnectionId> {
-        let twin = self.connections[carrier].origin.twin;
-        let id = twin.map_or(Some(carrier), |twin| self.links.get(&twin).copied())?;
+        let id = self.near_end(carrier)?;
         let is_read =
             self.features.contains(Features::STREAM) && !self.connections[id].is_abandoned();
         is_read.then_some(id)
