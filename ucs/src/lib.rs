@@ -13,6 +13,7 @@ pub mod fork;
 pub mod logging;
 pub mod mpool;
 mod pages;
+pub mod prefetch;
 pub mod ptr_map;
 mod suggest;
 mod system;

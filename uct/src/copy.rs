@@ -11,14 +11,21 @@ use std::sync::LazyLock;
 pub unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     // SAFETY: The caller's promise, and each size is in the range that its type covers.
     unsafe {
-        match length {
-            8..=16 => copy_ends::<u64>(from, to, length),
-            0 => {}
-            1 => to.write(from.read()),
-            2..4 => copy_ends::<u16>(from, to, length),
-            4..8 => copy_ends::<u32>(from, to, length),
-            17..=INLINE_COPY => copy_ends::<u128>(from, to, length),
-            _ => ptr::copy(from, to, length),
+        // A `match` would keep the arms that a caller's own check has ruled out.
+        if (8..=16).contains(&length) {
+            copy_ends::<u64>(from, to, length);
+        } else if length > 48 {
+            ptr::copy(from, to, length);
+        } else if length > 32 {
+            copy_ends::<[u128; 2]>(from, to, length);
+        } else if length > 16 {
+            copy_ends::<u128>(from, to, length);
+        } else if length >= 4 {
+            copy_ends::<u32>(from, to, length);
+        } else if length >= 2 {
+            copy_ends::<u16>(from, to, length);
+        } else if length == 1 {
+            to.write(from.read());
         }
     }
 }
@@ -55,9 +62,6 @@ unsafe fn copy_out_long(from: *const u8, to: *mut u8, length: usize) {
         unsafe { ptr::copy(from.add(offset), to.add(offset), piece.min(length - offset)) }
     }
 }
-
-/// The most that [`copy`] moves without a call.
-pub const INLINE_COPY: usize = 32;
 
 /// # Safety
 /// As for [`copy`], of one to two times the size of a `T`.

@@ -3,7 +3,9 @@
 //! Transports never call up into the host, so a handler that sends or closes cannot alias the
 //! `&mut` of a transport that is still running.
 
-use std::{ptr, slice};
+use std::{mem, ptr, slice};
+
+use ucs::prefetch;
 
 use crate::{EndpointId, Error, Status};
 
@@ -54,6 +56,8 @@ impl Message<'_> {
 pub struct Events {
     count: u32,
     limit: u32,
+    /// Null, or where an answer would be written.
+    answer: *const u8,
     slots: [Slot; CAPACITY],
     failure: [u8; 256],
 }
@@ -111,7 +115,7 @@ impl Events {
     /// # Safety
     /// The payload must stay in place and unchanged until the interface's next `progress` or `arm`,
     /// or until the endpoint is closed. The host sends, and reads bodies, in the meantime.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn message(&mut self, endpoint: EndpointId, message: Message<'_>) {
         self.push(Slot::message(endpoint, message));
     }
@@ -135,6 +139,13 @@ impl Events {
             count += 1;
         }
         self.count = count as u32;
+    }
+
+    /// Says that the program will probably answer this batch, with a store to a `line` that the peer
+    /// polls. The host fetches it once it has handled the events.
+    #[inline(always)]
+    pub fn expect_answer(&mut self, line: *const u8) {
+        self.answer = line;
     }
 
     /// Adds an [`Event::Completed`].
@@ -165,7 +176,7 @@ impl Events {
         self.limit = self.count;
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, slot: Slot) {
         assert!(!self.is_full(), "the batch of events is full");
         self.slots[self.count as usize % CAPACITY] = slot;
@@ -185,6 +196,16 @@ impl Events {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.count == 0
+    }
+
+    /// For when the events have been handled: starts to fetch the line of an
+    /// [expected answer](Self::expect_answer).
+    #[inline(always)]
+    pub fn prepare_answer(&mut self) {
+        let line = mem::replace(&mut self.answer, ptr::null());
+        if !line.is_null() {
+            prefetch::to_write(line);
+        }
     }
 
     /// The event at `index` if it is a message, in fewer instructions than [`Self::get`].
@@ -247,6 +268,6 @@ impl Events {
 impl Default for Events {
     fn default() -> Self {
         let slots = [Slot::new(COMPLETED, EndpointId(0), 0); CAPACITY];
-        Self { count: 0, limit: CAPACITY as u32, slots, failure: [0; 256] }
+        Self { count: 0, limit: CAPACITY as u32, answer: ptr::null(), slots, failure: [0; 256] }
     }
 }

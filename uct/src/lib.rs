@@ -26,7 +26,7 @@ mod operation;
 mod plugin;
 
 pub use capabilities::{Capabilities, Device, Features, Reach};
-pub use copy::{INLINE_COPY, copy, copy_out};
+pub use copy::{copy, copy_out};
 pub use event::{Event, Events, Message};
 pub use memory::{Access, Atomic, AtomicOperation, Extent, Mapping, Width};
 pub use operation::{Buffer, EndpointId, Envelope, Flags, Outcome, Parcel};

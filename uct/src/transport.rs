@@ -20,8 +20,8 @@ use ucs::config::{Description, Source};
 pub use crate::abi::host::{Background, spawn};
 pub use crate::endpoints::Endpoints;
 use crate::{
-    Access, Atomic, Buffer, Device, EndpointId, Envelope, Error, Events, Flags, Mapping, Outcome,
-    Parcel, Result,
+    Access, Atomic, Buffer, Device, EndpointId, Envelope, Error, Events, Flags, Mapping, Message,
+    Outcome, Parcel, Result,
 };
 
 /// A kind of transport: the root of a plugin.
@@ -184,7 +184,8 @@ pub trait Interface: Send + 'static {
         Err(unsupported("send messages"))
     }
 
-    /// Sends a copy of `header`, followed by `parts` from where they are.
+    /// Sends a copy of `header`, followed by `parts` from where they are. Without
+    /// [`Features::GATHER`](crate::Features::GATHER) they are copied at once, as one packed send.
     ///
     /// # Safety
     /// The parts must stay readable until the send completes or the endpoint is closed.
@@ -195,8 +196,14 @@ pub trait Interface: Send + 'static {
         header: &[u8],
         parts: &[Buffer],
     ) -> Result<Outcome> {
-        let _ = (id, envelope, header, parts);
-        Err(unsupported("send gathered messages"))
+        self.send_packed(id, envelope, gathered_length(header, parts)?, |mut room| {
+            for part in [Buffer::new(header.as_ptr(), header.len())].iter().chain(parts) {
+                let place;
+                (place, room) = room.split_at_mut(part.length);
+                // SAFETY: The caller vouches for the parts.
+                unsafe { crate::copy_out(part.pointer, place.as_mut_ptr(), part.length) };
+            }
+        })
     }
 
     /// Moves what has arrived of a message's [remaining](crate::Message::remaining) bytes to the
@@ -302,6 +309,15 @@ pub fn hung_up() -> Error {
 #[cold]
 pub fn too_long(length: usize, limit: usize) -> Error {
     ucs::error!(ExceedsLimit, "a message of {length} bytes is above the limit of {limit}")
+}
+
+/// The payload's length of a gathered send, unless its header is too long.
+#[inline]
+pub fn gathered_length(header: &[u8], parts: &[Buffer]) -> Result<usize> {
+    if header.len() > Message::MIN_START {
+        return Err(too_long(header.len(), Message::MIN_START).context("the header"));
+    }
+    Ok(parts.iter().fold(header.len(), |sum, part| sum.saturating_add(part.length)))
 }
 
 fn unsupported(what: &str) -> Error {

@@ -5,10 +5,10 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ucs::event::{EventSet, Interest, Mailbox};
-use uct::transport::{Interface, Target, hung_up, too_long};
+use uct::transport::{Interface, Target, gathered_length, hung_up, too_long};
 use uct::{
     Access, Atomic, AtomicOperation, Buffer, Capabilities, EndpointId, Envelope, Error, Events,
-    Features, Flags, Message, Outcome, Result, Width,
+    Features, Flags, Outcome, Result, Width,
 };
 use uct_verbs::sys::{ibv_send_wr_atomic, ibv_send_wr_rdma, ibv_wc};
 use uct_verbs::{
@@ -219,10 +219,7 @@ impl Interface for RcInterface {
         header: &[u8],
         parts: &[Buffer],
     ) -> Result<Outcome> {
-        if header.len() > Message::MIN_START {
-            return Err(too_long(header.len(), Message::MIN_START).context("the header"));
-        }
-        let length = parts.iter().fold(header.len(), |sum, part| sum.saturating_add(part.length));
+        let length = gathered_length(header, parts)?;
         let parts = parts.iter().filter(|part| part.length > 0);
         let keyed = parts.clone().filter_map(|part| Some((*part, lkey(part)?)));
         let count = parts.clone().count();

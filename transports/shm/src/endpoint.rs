@@ -7,11 +7,13 @@
 //! sweeps its idle rings slowly.
 
 use ucs::fork::Fd;
-use uct::{EndpointId, Error, Events, Message, Result};
+use uct::{Buffer, EndpointId, Error, Events, Message, Result};
 
+use crate::answers::Answers;
 use crate::doorbell::Doorbell;
 use crate::ring::{Control, Corrupt, Kind, Reader, Ring, Writer};
 use crate::segment::Segment;
+use crate::stores::{self, Stores};
 use crate::sync::{Ordering, compiler_fence, fence};
 
 /// The two rings of a pair of endpoints.
@@ -76,6 +78,8 @@ pub(crate) enum Health {
 pub(crate) struct Endpoint {
     pub writer: Writer,
     pub reader: Reader,
+    pub answers: Answers,
+    stores: Stores,
     pub attention: Attention,
     pub health: Health,
     /// The peer's bell on our doorbell.
@@ -89,6 +93,8 @@ impl Endpoint {
         Self {
             writer: Writer::new(rings.outgoing),
             reader: Reader::new(rings.incoming),
+            answers: Answers::new(),
+            stores: Stores::new(),
             attention: Attention::Idle,
             health: Health::Connected,
             bell,
@@ -108,6 +114,35 @@ impl Endpoint {
     ) {
         self.writer.write(kind, word, length, fill);
         self.writer.prefetch_ahead(length);
+        self.announce();
+    }
+
+    /// The same for a message that lies in `parts`, which must make up `length`.
+    ///
+    /// # Safety
+    /// They must be readable.
+    #[inline(always)]
+    pub(crate) unsafe fn send_parts(
+        &mut self,
+        (id, word): (u8, u64),
+        length: usize,
+        parts: impl Iterator<Item = Buffer>,
+    ) {
+        let (streams, timer) = self.stores.begin(length);
+        // SAFETY: The caller's promise.
+        let fill = |room: &mut [u8]| unsafe { stores::fill(room, parts, streams) };
+        self.writer.write(Kind::Message(id), word, length, fill);
+        if !streams {
+            self.writer.prefetch_ahead(length);
+        }
+        self.announce();
+        if let Some(start) = timer {
+            self.stores.end(length, start);
+        }
+    }
+
+    #[inline(always)]
+    fn announce(&self) {
         self.order_news();
         if self.writer.ring.control().polled.0.load(Ordering::Relaxed) == 0 {
             self.nudge();
@@ -121,16 +156,27 @@ impl Endpoint {
         self.peer.doorbell.ring(self.peer.bell);
     }
 
+    /// Lends the next record to `events` if it is a message of one line and the ring is busy.
+    #[inline(always)]
+    pub(crate) fn receive_line(&mut self, id: EndpointId, events: &mut Events) -> bool {
+        if self.attention == Attention::Busy
+            && !events.is_full()
+            && let Some(message) = self.reader.read_line()
+        {
+            // SAFETY: The space is returned only in the next `progress` or `arm`, and the memory
+            // lives as long as the endpoint.
+            unsafe { events.message(id, message) };
+            return true;
+        }
+        false
+    }
+
     /// Lends what has arrived to `events`, which must have room, until that is `enough` bytes.
     #[inline(always)]
     pub(crate) fn receive(&mut self, id: EndpointId, events: &mut Events, enough: usize) {
         let earlier = events.len();
         if enough > 0 {
             self.receive_lines(id, events);
-        } else if let Some(message) = self.reader.read_line() {
-            // SAFETY: The space is returned only in the next `progress` or `arm`, and the memory
-            // lives as long as the endpoint.
-            unsafe { events.message(id, message) };
         }
         // Looking again for what was not there would take the line from its writer once more.
         if events.len() == earlier {
@@ -163,6 +209,7 @@ impl Endpoint {
             if enough == 0 {
                 // Somebody waits for just this one. In a burst the processor looks ahead by itself.
                 record.prefetch();
+                self.writer.prefetch_rest(record.payload.len());
             }
             let (word, payload) = (record.word, record.payload);
             match record.kind {

@@ -3,17 +3,18 @@
 mod polling;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::iter;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use uct::transport::{Endpoints, Interface, Target, hung_up, too_long};
-use uct::{Atomic, Buffer, EndpointId, Envelope, Events, Flags, Outcome, Result};
+use uct::transport::{Endpoints, Interface, Target, gathered_length, hung_up, too_long};
+use uct::{Atomic, Buffer, EndpointId, Envelope, Events, Outcome, Result};
 
 use crate::connector::{Shared, ShmConnector};
 use crate::endpoint::{Endpoint, Health};
 use crate::region::MappedKey;
-use crate::ring::{Kind, Lookout, MAX_PAYLOAD};
+use crate::ring::{Kind, LINE_PAYLOAD, Lookout, MAX_PAYLOAD};
 use crate::sync::{Ordering, fence};
 
 pub(crate) struct ShmInterface {
@@ -64,8 +65,11 @@ impl ShmInterface {
         (kind, word): (u8, u64),
         payload: &[u8],
     ) -> Result<Outcome> {
-        let envelope = Envelope { id: kind, word, flags: Flags::empty() };
-        self.send_packed(id, envelope, payload.len(), |room| fill(room, payload))
+        let Some(endpoint) = self.with_room(id, payload.len())? else { return Ok(Outcome::NoRoom) };
+        let parts = iter::once(Buffer::new(payload.as_ptr(), payload.len()));
+        // SAFETY: The part is a slice.
+        unsafe { endpoint.send_parts((kind, word), payload.len(), parts) };
+        Ok(Outcome::Done)
     }
 
     #[inline(never)]
@@ -86,7 +90,7 @@ impl ShmInterface {
 #[inline(always)]
 fn fill(room: &mut [u8], payload: &[u8]) {
     // SAFETY: Both have that many bytes.
-    unsafe { uct::copy_out(payload.as_ptr(), room.as_mut_ptr(), payload.len().min(room.len())) }
+    unsafe { uct::copy(payload.as_ptr(), room.as_mut_ptr(), payload.len().min(room.len())) }
 }
 
 #[cold]
@@ -152,7 +156,7 @@ impl Interface for ShmInterface {
         payload: &[u8],
     ) -> Result<Outcome> {
         // The smallest messages go with no further call.
-        if payload.len() <= uct::INLINE_COPY
+        if payload.len() <= LINE_PAYLOAD
             && let Some(endpoint) = self.endpoints.find(id)
             && endpoint.writer.has_room(payload.len())
         {
@@ -173,6 +177,22 @@ impl Interface for ShmInterface {
     ) -> Result<Outcome> {
         let Some(endpoint) = self.with_room(id, length)? else { return Ok(Outcome::NoRoom) };
         endpoint.send(Kind::Message(envelope.id), envelope.word, length, pack);
+        Ok(Outcome::Done)
+    }
+
+    unsafe fn send_gathered(
+        &mut self,
+        id: EndpointId,
+        envelope: Envelope,
+        header: &[u8],
+        parts: &[Buffer],
+    ) -> Result<Outcome> {
+        let length = gathered_length(header, parts)?;
+        let Some(endpoint) = self.with_room(id, length)? else { return Ok(Outcome::NoRoom) };
+        let header = iter::once(Buffer::new(header.as_ptr(), header.len()));
+        let parts = header.chain(parts.iter().copied());
+        // SAFETY: The caller vouches for the parts.
+        unsafe { endpoint.send_parts((envelope.id, envelope.word), length, parts) };
         Ok(Outcome::Done)
     }
 

@@ -5,16 +5,18 @@
 //! number of peers. Memory that the domain allocates is mapped by the peer, which then puts, gets
 //! and does atomics with its own processor.
 
+mod answers;
 mod connector;
 mod doorbell;
 mod endpoint;
 mod interface;
-mod prefetch;
 mod region;
 mod ring;
 mod segment;
+mod stores;
 #[cfg_attr(ucx_loom, path = "sync/loom.rs")]
 mod sync;
+mod trial;
 
 use std::ptr::NonNull;
 

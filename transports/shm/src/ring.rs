@@ -10,9 +10,9 @@
 
 use std::slice;
 
+use ucs::prefetch;
 use uct::Message;
 
-use crate::prefetch;
 use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
 const LINE: u64 = 64;
@@ -23,6 +23,9 @@ pub(crate) const KIB: u64 = if cfg!(ucx_loom) { 32 } else { 1024 };
 
 /// Leaves room for a protocol's header beside a power of two.
 pub(crate) const MAX_PAYLOAD: usize = (32 * KIB + LINE) as usize - PREFIX;
+
+/// The most that a record of one line holds.
+pub(crate) const LINE_PAYLOAD: usize = LINE as usize - PREFIX;
 
 /// The reader returns space once it has this much.
 const RETURN_STEP: u64 = 4 * KIB;
@@ -80,7 +83,8 @@ fn mark(position: u64) -> u32 {
 
 #[inline(always)]
 fn record_size(length: usize) -> u64 {
-    ((PREFIX + length) as u64 + LINE - 1) & !(LINE - 1)
+    // The first case lets the compiler see a constant.
+    if length <= LINE_PAYLOAD { LINE } else { ((PREFIX + length) as u64 + LINE - 1) & !(LINE - 1) }
 }
 
 /// The shared memory of one ring.
@@ -186,10 +190,10 @@ impl Writer {
         self.has_room(length)
     }
 
-    /// Starts to fetch the line of the next record, which the reader holds because it polls it.
+    /// The line of the next record, which the reader holds because it polls it.
     #[inline(always)]
-    pub(crate) fn prefetch_next(&self) {
-        self.prefetch(self.position);
+    pub(crate) fn next_line(&self) -> *const u8 {
+        self.ring.at(self.position)
     }
 
     /// After a payload of `length` bytes: starts to fetch the lines that more of its kind will take.
@@ -206,6 +210,14 @@ impl Writer {
                 .step_by(LINE as usize);
             free.for_each(|position| self.prefetch(position));
         }
+    }
+
+    /// Starts to fetch what else an answer of `length` bytes would take. The
+    /// reader's prefetcher takes the lines behind the one that it polls.
+    #[inline(always)]
+    pub(crate) fn prefetch_rest(&self, length: usize) {
+        let rest = LINE..record_size(length).min(AHEAD + LINE);
+        rest.step_by(LINE as usize).for_each(|offset| self.prefetch(self.position + offset));
     }
 
     #[inline(always)]
@@ -283,7 +295,7 @@ impl Record<'_> {
     /// Starts to fetch the rest of its lines.
     #[inline(always)]
     pub(crate) fn prefetch(&self) {
-        let rest = LINE as usize - PREFIX..self.payload.len().min(MOST_PREFETCHED as usize);
+        let rest = LINE_PAYLOAD..self.payload.len().min(MOST_PREFETCHED as usize);
         rest.step_by(LINE as usize).for_each(|at| prefetch::to_read(&raw const self.payload[at]));
     }
 }
@@ -370,17 +382,18 @@ impl Reader {
     /// The same, if it is a message of one line. Its payload lives as long as the ring.
     #[inline(always)]
     pub(crate) fn read_line<'a>(&mut self) -> Option<Message<'a>> {
-        const MOST: u64 = (LINE - PREFIX as u64) << KIND_BITS | u8::MAX as u64;
-        let [header, word] = self.ring.prefix(self.position);
-        let description = header.load(Ordering::Acquire) ^ u64::from(mark(self.position)) << 32;
+        const MOST: u64 = (LINE_PAYLOAD as u64) << KIND_BITS | u8::MAX as u64;
+        let Self { ring, position, .. } = *self;
+        let [header, word] = ring.prefix(position);
+        let description = header.load(Ordering::Acquire) ^ u64::from(mark(position)) << 32;
         if description > MOST || description & (NOTICE | WRAP) != 0 {
             return None;
         }
-        let (start, length) = (self.ring.at(self.position), (description >> KIND_BITS) as usize);
+        let (start, length) = (ring.at(position), (description >> KIND_BITS) as usize);
         // SAFETY: The payload is inside the line, and the writer has published it.
         let payload = unsafe { slice::from_raw_parts(start.add(PREFIX), length) };
         let word = word.load(Ordering::Relaxed);
-        self.position += LINE;
+        self.position = position + LINE;
         Some(Message { id: description as u8, word, payload, remaining: 0 })
     }
 

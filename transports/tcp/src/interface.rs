@@ -10,8 +10,8 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 use ucs::OsContext;
 use ucs::event::{EventSet, Interest};
 use ucs::fork::Fd;
-use uct::transport::{Endpoints, Interface, too_long};
-use uct::{Buffer, EndpointId, Envelope, Events, Flags, Message, Outcome, Result};
+use uct::transport::{Endpoints, Interface, gathered_length, too_long};
+use uct::{Buffer, EndpointId, Envelope, Events, Flags, Outcome, Result};
 
 use crate::endpoint::Endpoint;
 use crate::frame::{Header, MAX_COPIED, MAX_PAYLOAD};
@@ -210,10 +210,7 @@ impl Interface for TcpInterface {
         prefix: &[u8],
         parts: &[Buffer],
     ) -> Result<Outcome> {
-        let length = parts.iter().fold(prefix.len(), |sum, part| sum.saturating_add(part.length));
-        if prefix.len() > Message::MIN_START {
-            return Err(too_long(prefix.len(), Message::MIN_START).context("the header"));
-        }
+        let length = gathered_length(prefix, parts)?;
         if length > MAX_PAYLOAD {
             return Err(too_long(length, MAX_PAYLOAD));
         }

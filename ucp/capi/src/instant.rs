@@ -2,6 +2,7 @@
 //! lock. Nothing here fails or panics. Whatever is unusual, or wrong, is left to the general form.
 
 use std::ffi::c_void;
+use std::hint::cold_path;
 use std::ptr;
 
 use ucp::raw::{Options, Token};
@@ -68,13 +69,17 @@ fn span(
     param: &ucp_request_param_t,
     also: u32,
 ) -> Option<*mut [u8]> {
-    if param.op_attr_mask.has(!(PLAIN | also)) || buffer.is_null() {
+    if param.op_attr_mask.has(!(PLAIN | also)) {
+        cold_path();
         return None;
     }
     let length = match param.op_attr_mask.field(UCP_OP_ATTR_FIELD_DATATYPE, &param.datatype) {
         None => count,
         Some(datatype) if datatype & UCP_DATATYPE_CLASS_MASK != UCP_DATATYPE_CONTIG => return None,
-        Some(datatype) => count.checked_mul((datatype >> UCP_DATATYPE_SHIFT) as usize)?,
+        // A check for overflow would take the register of an argument.
+        Some(datatype) if (count as u64 | datatype) > u32::MAX.into() => return None,
+        Some(datatype) => count * (datatype >> UCP_DATATYPE_SHIFT) as usize,
     };
-    Some(ptr::slice_from_raw_parts_mut(buffer.cast_mut().cast(), length))
+    let start = ptr::NonNull::new(buffer.cast_mut())?;
+    Some(ptr::slice_from_raw_parts_mut(start.as_ptr().cast(), length))
 }

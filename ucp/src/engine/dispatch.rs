@@ -1,7 +1,7 @@
 //! A connection's queues: what goes next, in which pieces, and what waits for room.
 
 use ucs::ptr_map::Key;
-use uct::{Buffer, EndpointId, Envelope, Flags, Outcome};
+use uct::{Buffer, EndpointId, Envelope, Features, Flags, Outcome};
 
 use super::connection::Notice;
 use super::frame::Violation;
@@ -255,6 +255,8 @@ impl Engine {
         piece: Piece<'_>,
     ) -> ucs::Result<Step> {
         let room = self.room(id, &piece);
+        // Such a transport knows best how to copy into its own memory.
+        let copies = !self.connections[id].layout().lanes[piece.lane].profile.has(Features::GATHER);
         let interface = &mut self.ports[self.connections[id].lanes[piece.lane].port].interface;
         let Operation { work, data, done, end, flags, .. } = &mut self.operations[key];
 
@@ -264,7 +266,9 @@ impl Engine {
         let (offset, header) =
             (done.saturating_sub(header.len()), &header[header.len().min(*done)..]);
         let header = &header[..header.len().min(count)];
-        let part = data.run(offset, count - header.len()).filter(|_| piece.in_place);
+        let is_all = |part: &Buffer| part.length > 0 && header.len() + part.length == count;
+        let part = data.run(offset, count - header.len());
+        let part = part.filter(|part| piece.in_place || copies && is_all(part));
         let count = part.map_or(count, |part| header.len() + part.length);
         if let Err(error) = data.stage(offset, count - header.len()) {
             return Ok(self.on_pack_failed(id, key, error));

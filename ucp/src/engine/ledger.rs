@@ -33,12 +33,33 @@ pub(super) struct Ledger {
     pub failures: u64,
 }
 
+/// A tally for each kind of message. With their halves apart, counting is two additions: side by
+/// side, the compiler makes six vector instructions of them.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Whole {
-    pub tagged: Tally,
-    pub active: Tally,
-    pub stream: Tally,
+    messages: [u64; 3],
+    bytes: [u64; 3],
 }
+
+impl Whole {
+    pub(super) const TAGGED: usize = 0;
+    pub(super) const ACTIVE: usize = 1;
+    pub(super) const STREAM: usize = 2;
+
+    #[inline(always)]
+    pub(super) fn count(&mut self, kind: usize, bytes: usize) {
+        self.messages[kind] += 1;
+        self.bytes[kind] += bytes as u64;
+    }
+
+    fn tallies(&self) -> [Tally; 3] {
+        [Self::TAGGED, Self::ACTIVE, Self::STREAM]
+            .map(|kind| Tally { messages: self.messages[kind], bytes: self.bytes[kind] })
+    }
+}
+
+/// The last sender, while there is none. No pool has so many connections.
+pub(super) const NOBODY: ConnectionId = ConnectionId::MAX;
 
 /// What a worker keeps of connections that are gone, and about itself.
 #[derive(Default)]
@@ -54,17 +75,17 @@ pub(super) struct Totals {
 
 impl Ledger {
     fn traffic(&self, whole: Whole) -> Traffic {
-        let mut sent = self.sent;
+        let (mut sent, [tagged, active, stream]) = (self.sent, whole.tallies());
         sent[Protocol::Short as usize] += self.short;
         sent[Protocol::Copied as usize] += self.copied;
         sent[Protocol::Direct as usize] += self.direct;
         let sent = Protocol::ALL.into_iter().zip(sent);
         Traffic {
             sent: sent.filter(|(_, tally)| tally.messages > 0).collect(),
-            expected: whole.tagged + self.tagged - self.unexpected,
+            expected: tagged + self.tagged - self.unexpected,
             unexpected: self.unexpected,
-            active: whole.active + self.active,
-            stream: whole.stream + self.stream,
+            active: active + self.active,
+            stream: stream + self.stream,
             failures: self.failures,
         }
     }
@@ -75,31 +96,32 @@ impl Engine {
     /// finding its connection would take longer than matching the message.
     #[inline(always)]
     pub(super) fn whole_from(&mut self, id: ConnectionId) -> &mut Whole {
-        if self.last_sender.0 != Some(id) {
-            self.change_sender(Some(id));
+        if self.last_sender.0 != id {
+            self.change_sender(id);
         }
         &mut self.last_sender.1
     }
 
     #[cold]
     #[inline(never)]
-    fn change_sender(&mut self, id: Option<ConnectionId>) {
-        if let (Some(earlier), whole) = self.last_sender {
-            self.connections[earlier].ledger.whole = whole;
+    fn change_sender(&mut self, id: ConnectionId) {
+        if let Some(earlier) = self.connections.get_mut(self.last_sender.0) {
+            earlier.ledger.whole = self.last_sender.1;
         }
-        self.last_sender = (id, id.map(|id| self.connections[id].ledger.whole).unwrap_or_default());
+        let whole = self.connections.get(id).map(|connection| connection.ledger.whole);
+        self.last_sender = (id, whole.unwrap_or_default());
     }
 
     fn whole(&self, id: ConnectionId) -> Whole {
         match self.last_sender {
-            (sender, whole) if sender == Some(id) => whole,
+            (sender, whole) if sender == id => whole,
             _ => self.connections[id].ledger.whole,
         }
     }
 
     /// Adds a connection that is about to be freed to the totals.
     pub(super) fn close_ledger(&mut self, id: ConnectionId) {
-        self.change_sender(None);
+        self.change_sender(NOBODY);
         self.totals.past.merge(&self.connections[id].ledger.traffic(self.whole(id)));
     }
 
@@ -157,7 +179,7 @@ impl Engine {
         let (mut sent, mut received) = (lane.sent, lane.received);
         if index == 0 {
             sent += ledger.short + ledger.copied + Tally { messages: 0, bytes: ledger.headers };
-            received += whole.tagged + whole.active + whole.stream;
+            whole.tallies().into_iter().for_each(|tally| received += tally);
         }
         let layout = connection.layout();
         if layout.lane(Role::Rma).or(layout.lane(Role::Atomics)) == Some(index) {

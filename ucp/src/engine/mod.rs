@@ -85,7 +85,7 @@ pub(crate) use self::grants::GrantId;
 use self::grants::Grants;
 use self::headroom::Headroom;
 pub(crate) use self::held::Held;
-use self::ledger::{Totals, Whole};
+use self::ledger::{NOBODY, Totals, Whole};
 pub use self::lent_lane::Transport;
 use self::mapped::Board;
 use self::matching::Expected;
@@ -159,7 +159,7 @@ pub(crate) struct Engine {
     totals: Totals,
     /// When the watchdog last looked for stalls.
     last_look: Moment,
-    last_sender: (Option<ConnectionId>, Whole),
+    last_sender: (ConnectionId, Whole),
     context: Context,
 }
 
@@ -244,7 +244,7 @@ impl Engine {
                 ..Totals::default()
             },
             last_look: Moment::now(),
-            last_sender: Default::default(),
+            last_sender: (NOBODY, Whole::default()),
             context,
         };
         Ok((engine, address))

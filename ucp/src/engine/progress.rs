@@ -8,6 +8,7 @@ use uct::{EndpointId, Event};
 
 use super::connection::{Lane, State};
 use super::frame::Violation;
+use super::ledger::Whole;
 use super::receive::arrival;
 use super::{ALLOWANCE, ConnectionId, Delivery, Engine, Upcall, frame};
 
@@ -108,7 +109,7 @@ impl Engine {
             match message.id {
                 frame::TAG => {
                     self.round.next_event += 1;
-                    self.whole_from(id).tagged.count(message.payload.len());
+                    self.whole_from(id).count(Whole::TAGGED, message.payload.len());
                     if let Some(delivery) = self.on_tagged(id, message.word, message.payload) {
                         return Some(delivery);
                     }
@@ -116,12 +117,12 @@ impl Engine {
                 frame::AM => {
                     let arrival = arrival(id, message.word, message.payload, false).ok()?;
                     self.round.next_event += 1;
-                    self.whole_from(id).active.count(message.payload.len());
+                    self.whole_from(id).count(Whole::ACTIVE, message.payload.len());
                     return Some(Delivery::Message(arrival));
                 }
                 frame::STREAM => {
                     self.round.next_event += 1;
-                    self.whole_from(id).stream.count(message.payload.len());
+                    self.whole_from(id).count(Whole::STREAM, message.payload.len());
                     if let Some(delivery) = self.on_stream(id, message.payload) {
                         return Some(delivery);
                     }
@@ -134,6 +135,7 @@ impl Engine {
     /// Ends the round if nothing is left of it, and returns how much has happened.
     #[inline(always)]
     pub(crate) fn try_leave_round(&mut self) -> Option<usize> {
+        self.events.prepare_answer();
         let is_drained =
             self.round.next_event >= self.events.len() && self.round.next_port >= self.polled.len();
         self.round.is_running = !is_drained || self.has_chores() || self.is_shut_down;

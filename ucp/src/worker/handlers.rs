@@ -6,7 +6,7 @@ use std::mem;
 
 use ucs::log_warn;
 
-use super::Shared;
+use super::shared::{Panic, Shared, caught};
 use crate::engine::{Arrival, ConnectionId};
 use crate::mode::Mode;
 use crate::{ActiveMessage, Notice};
@@ -53,25 +53,39 @@ impl<M: Mode> Handlers<M> {
     }
 
     #[inline(always)]
-    pub(super) fn on_message(&self, shared: &Shared<M>, arrival: &Arrival) {
+    pub(super) fn on_message(&self, shared: &Shared<M>, arrival: &Arrival) -> Panic {
         // SAFETY: The round goes on only after this returns, and the handler cannot keep it.
         let message = unsafe { ActiveMessage::new(shared, arrival) };
-        match self.table.borrow_mut().messages.get_mut(usize::from(arrival.id)) {
-            Some(Some(handler)) => handler(message),
-            _ => self.warn_unhandled(Some(arrival.id)),
+        let panic = match self.table.borrow_mut().messages.get_mut(usize::from(arrival.id)) {
+            Some(Some(handler)) => caught(|| handler(message)),
+            _ => caught(|| self.drop_unhandled(arrival.id, message)),
+        };
+        if panic.is_none() && !self.changes.borrow().is_empty() {
+            return caught(|| self.apply_changes());
         }
-        if !self.changes.borrow().is_empty() {
-            self.apply_changes();
-        }
+        panic
     }
 
     #[inline(never)]
-    pub(super) fn on_notice(&self, shared: &Shared<M>, connection: ConnectionId, value: u32) {
-        match &mut self.table.borrow_mut().notices {
-            Some(handler) => handler(Notice { shared, connection, value }),
-            None => self.warn_unhandled(None),
-        }
-        self.apply_changes();
+    pub(super) fn on_notice(
+        &self,
+        shared: &Shared<M>,
+        connection: ConnectionId,
+        value: u32,
+    ) -> Panic {
+        caught(|| {
+            match &mut self.table.borrow_mut().notices {
+                Some(handler) => handler(Notice { shared, connection, value }),
+                None => self.warn_unhandled(None),
+            }
+            self.apply_changes();
+        })
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn drop_unhandled(&self, id: u16, _message: ActiveMessage<'_, M>) {
+        self.warn_unhandled(Some(id));
     }
 
     #[cold]

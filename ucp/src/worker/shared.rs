@@ -7,7 +7,6 @@ use std::ops::ControlFlow::{Break, Continue};
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::thread;
 use std::time::Instant;
 
 use super::cell::{EngineCell, Guard};
@@ -18,7 +17,7 @@ use crate::Result;
 use crate::engine::{Delivery, Engine, Upcall};
 use crate::mode::{Mode, Multi};
 
-type Panic = Option<Box<dyn Any + Send>>;
+pub(super) type Panic = Option<Box<dyn Any + Send>>;
 
 /// A counted reference to a worker's state.
 pub(crate) struct Shared<M: Mode>(M::Pointer<State<M>>);
@@ -126,8 +125,15 @@ impl<M: Mode> Shared<M> {
     /// Most rounds have only short messages, and end here.
     #[inline(always)]
     fn run_round(&self, mut engine: Guard<'_, M::Lock>) -> usize {
-        if let Err(panic) = self.deliver_short(&mut engine) {
-            return self.finish_round(engine, Some(panic));
+        while let Some(delivery) = engine.next_short_delivery() {
+            let panic = engine.suspend(
+                #[inline(always)]
+                || self.deliver(delivery),
+            );
+            if panic.is_some() || engine.is_forked() {
+                cold_path();
+                return self.finish_round(engine, panic);
+            }
         }
         let Some(count) = engine.try_leave_round() else {
             cold_path();
@@ -137,23 +143,6 @@ impl<M: Mode> Shared<M> {
             self.has_news.set(true);
         }
         count
-    }
-
-    /// Delivers short messages until another event comes, or the program's code panics.
-    #[inline(always)]
-    fn deliver_short(&self, engine: &mut Guard<'_, M::Lock>) -> thread::Result<()> {
-        let deliver_all = || {
-            while let Some(delivery) = engine.next_short_delivery() {
-                engine.suspend(
-                    #[inline(always)]
-                    || self.deliver(delivery),
-                );
-                if engine.is_forked() {
-                    break;
-                }
-            }
-        };
-        catch_unwind(AssertUnwindSafe(deliver_all))
     }
 
     /// A round always runs to its end, so that a handler's panic loses no other message. But a
@@ -191,7 +180,7 @@ impl<M: Mode> Shared<M> {
     fn end_round(engine: &mut Guard<'_, M::Lock>, panic: &mut Panic) -> usize {
         let count = engine.end_round();
         while let Some(upcall) = engine.next_upcall() {
-            outside::<M>(engine, panic, || run(upcall));
+            outside::<M>(engine, panic, || caught(|| run(upcall)));
             if engine.is_forked() {
                 return count;
             }
@@ -211,11 +200,13 @@ impl<M: Mode> Shared<M> {
     }
 
     #[inline(always)]
-    fn deliver(&self, delivery: Delivery) {
+    fn deliver(&self, delivery: Delivery) -> Panic {
         match delivery {
             Delivery::Message(arrival) => self.handlers.on_message(self, &arrival),
-            Delivery::Notice(connection, value) => self.handlers.on_notice(self, connection, value),
-            Delivery::Received(callback, summary) => run(Upcall::Callback(callback, Ok(summary))),
+            Delivery::Notice(from, value) => self.handlers.on_notice(self, from, value),
+            Delivery::Received(callback, summary) => {
+                caught(|| run(Upcall::Callback(callback, Ok(summary))))
+            }
         }
     }
 
@@ -252,14 +243,24 @@ impl<M: Mode> Deref for Shared<M> {
 
 /// Lets go of the engine to run the program's code, whose first panic is kept for later.
 #[inline(always)]
-fn outside<M: Mode>(engine: &mut Guard<'_, M::Lock>, first: &mut Panic, code: impl FnOnce()) {
-    if let Err(panic) = engine.suspend(|| catch_unwind(AssertUnwindSafe(code))) {
+fn outside<M: Mode>(
+    engine: &mut Guard<'_, M::Lock>,
+    first: &mut Panic,
+    code: impl FnOnce() -> Panic,
+) {
+    if let Some(panic) = engine.suspend(code) {
         match first {
             None => *first = Some(panic),
             // Dropping a payload may panic too, and a round that never ended would reap nothing.
             Some(_) => _ = engine.suspend(|| ucs::contain(|| drop(panic))),
         }
     }
+}
+
+/// The compiler inlines this only around a small closure, so each holds just one call.
+#[inline(always)]
+pub(super) fn caught(code: impl FnOnce()) -> Panic {
+    catch_unwind(AssertUnwindSafe(code)).err()
 }
 
 #[inline(always)]

@@ -128,7 +128,7 @@ mod tests {
         assert_eq!(size_of::<Buffer>(), 24);
         assert_eq!(size_of::<Atomic>(), 24);
         assert_eq!(size_of::<Mapping>(), 40);
-        assert_eq!(size_of::<Events>(), 1288);
+        assert_eq!(size_of::<Events>(), 1296);
         assert_eq!(size_of::<crate::Capabilities>(), 152);
         assert_eq!(std::mem::offset_of!(Table, arm), 256);
     }

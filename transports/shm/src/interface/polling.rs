@@ -70,15 +70,29 @@ impl ShmInterface {
     }
 
     /// Takes the one record that ends a silence. Somebody is probably waiting for just that, and
-    /// should not wait for us to look for more. They will probably answer it, too, so the line for
-    /// the answer crosses over while the message goes up through the layers.
-    #[inline(never)]
+    /// should not wait for us to look for more. They will probably answer it, too.
+    #[inline(always)]
     fn receive_first(&mut self, index: usize, events: &mut Events) {
         let (lookout, id) = &mut self.lookouts[index];
         let Some(endpoint) = self.endpoints.find(*id) else { return };
-        endpoint.writer.prefetch_next();
+        endpoint.answers.expect(endpoint.writer.next_line(), events);
+        self.is_silent = false;
+        if !endpoint.receive_line(*id, events) {
+            return self.receive_first_record(index, events);
+        }
+        *lookout = endpoint.reader.lookout();
+        if endpoint.reader.owes_space() {
+            self.lookouts.clear();
+        }
+    }
+
+    /// The same for any kind of record.
+    #[inline(never)]
+    fn receive_first_record(&mut self, index: usize, events: &mut Events) {
+        let (lookout, id) = &mut self.lookouts[index];
+        let Some(endpoint) = self.endpoints.find(*id) else { return };
         endpoint.receive(*id, events, 0);
-        (*lookout, self.is_silent) = (endpoint.reader.lookout(), false);
+        *lookout = endpoint.reader.lookout();
         if endpoint.reader.owes_space() || !matches!(endpoint.health, Health::Connected) {
             self.lookouts.clear();
         }
@@ -88,11 +102,12 @@ impl ShmInterface {
     fn post_lookouts(&mut self) {
         self.is_silent = true;
         for &id in &self.polled {
-            let endpoint = self
-                .endpoints
-                .find(id)
-                .filter(|endpoint| matches!(endpoint.health, Health::Connected));
-            self.lookouts.extend(endpoint.map(|endpoint| (endpoint.reader.lookout(), id)));
+            if let Some(endpoint @ Endpoint { health: Health::Connected, .. }) =
+                self.endpoints.find(id)
+            {
+                endpoint.answers.review();
+                self.lookouts.push((endpoint.reader.lookout(), id));
+            }
         }
     }
 

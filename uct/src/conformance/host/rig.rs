@@ -112,10 +112,9 @@ impl<'a> Rig<'a> {
 impl Rig<'_> {
     /// The kinds of send that the device has.
     pub(crate) fn ways(&self) -> &'static [Way] {
-        match (self.subject.has(Features::MESSAGES), self.subject.has(Features::GATHER)) {
-            (false, _) => &[],
-            (true, false) => &[Way::Short, Way::Packed],
-            (true, true) => &[Way::Short, Way::Packed, Way::Gathered],
+        match self.subject.has(Features::MESSAGES) {
+            false => &[],
+            true => &[Way::Short, Way::Packed, Way::Gathered],
         }
     }
 
@@ -123,8 +122,8 @@ impl Rig<'_> {
         let capabilities = &self.subject.capabilities;
         match way {
             Way::Short => capabilities.max_short,
-            Way::Packed => capabilities.max_packed,
-            Way::Gathered => capabilities.max_gathered,
+            Way::Gathered if self.subject.has(Features::GATHER) => capabilities.max_gathered,
+            Way::Packed | Way::Gathered => capabilities.max_packed,
         }
     }
 

@@ -1,7 +1,8 @@
 //! Asking the processor for a cache line before it is needed. Any address will do.
 
+/// Starts to fetch a copy of the line.
 #[inline(always)]
-pub(crate) fn to_read(line: *const u8) {
+pub fn to_read(line: *const u8) {
     // SAFETY: A prefetch changes nothing that a program can see.
     unsafe {
         #[cfg(target_arch = "x86_64")]
@@ -11,8 +12,9 @@ pub(crate) fn to_read(line: *const u8) {
     }
 }
 
+/// Starts to take the line from every other processor.
 #[inline(always)]
-pub(crate) fn to_write(line: *const u8) {
+pub fn to_write(line: *const u8) {
     // SAFETY: As above.
     unsafe {
         #[cfg(target_arch = "x86_64")]

@@ -1,0 +1,80 @@
+//! Finding the cheaper of two ways to do a thing, where that depends on how far apart two processors
+//! are. The scheduler and the hypervisor change that at any time, so the loser is tried now and then.
+
+/// The most samples between two tries of the loser.
+const LONGEST_REIGN: u8 = 64;
+
+/// Whether to take the second way.
+#[derive(Debug)]
+pub(crate) struct Trial {
+    choice: bool,
+    /// The samples left before the loser's try, or zero during it.
+    left: u8,
+    /// It doubles with each win, so a mistake is soon undone and a clear loser seldom tried.
+    reign: u8,
+    /// The winner's last two costs. An interrupt may have spoilt one.
+    costs: [f32; 2],
+}
+
+impl Trial {
+    pub(crate) const fn new() -> Self {
+        Self { choice: false, left: 2, reign: 2, costs: [f32::INFINITY; 2] }
+    }
+
+    #[inline(always)]
+    pub(crate) fn choice(&self) -> bool {
+        self.choice
+    }
+
+    /// Whether the next sample counts. One that does not may have any cost.
+    #[inline(always)]
+    pub(crate) fn is_deciding(&self) -> bool {
+        usize::from(self.left) <= self.costs.len()
+    }
+
+    /// Takes a sample of what the present choice costs, which may change it.
+    pub(crate) fn record(&mut self, cost: f32) {
+        if self.left > 0 {
+            (self.costs, self.left) = ([self.costs[1], cost], self.left - 1);
+            self.choice ^= self.left == 0;
+        } else if cost < self.costs[0].min(self.costs[1]) {
+            *self = Self { choice: self.choice, ..Self::new() };
+        } else {
+            self.reign = LONGEST_REIGN.min(2 * self.reign);
+            (self.choice, self.left) = (!self.choice, self.reign);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of the samples take the second way. Each `spoilt`th costs a hundred times too much.
+    fn run(trial: &mut Trial, costs: [f32; 2], samples: usize, spoilt: usize) -> usize {
+        let mut seconds = 0;
+        for sample in 1..=samples {
+            let way = usize::from(trial.choice());
+            let cost = costs[way] * if sample % spoilt == 0 { 100.0 } else { 1.0 };
+            trial.record(if trial.is_deciding() { cost } else { 0.0 });
+            seconds += way;
+        }
+        seconds
+    }
+
+    #[test]
+    fn the_dearer_way_is_seldom_taken_whatever_spoils_single_samples() {
+        for spoilt in (3..40).chain([usize::MAX]) {
+            assert!(run(&mut Trial::new(), [1.0, 1.1], 1000, spoilt) < 25, "{spoilt}");
+            assert!(run(&mut Trial::new(), [1.1, 1.0], 1000, spoilt) > 965, "{spoilt}");
+        }
+    }
+
+    #[test]
+    fn a_change_is_followed_within_one_reign() {
+        let mut trial = Trial::new();
+        run(&mut trial, [1.0, 2.0], 1000, usize::MAX);
+        run(&mut trial, [6.0, 2.0], usize::from(LONGEST_REIGN) + 1, usize::MAX);
+        assert!(run(&mut trial, [6.0, 2.0], 100, usize::MAX) >= 95);
+    }
+}
