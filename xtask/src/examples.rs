@@ -5,12 +5,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::process::{Running, build_tools, cargo};
+use crate::process::{Running, build_tools};
 
 /// Builds them, and returns their folder.
 pub(crate) fn build() -> Result<PathBuf> {
-    // The whole workspace has the features of `cargo test`, and so shares its build.
-    cargo(&["build", "--locked", "--workspace", "--features", "ucp/tokio", "--examples"])?;
     Ok(build_tools()?.join("examples"))
 }
 

@@ -11,15 +11,7 @@ use crate::header::{Header, OTHER_NAMES};
 use crate::process::{cargo, output, root, target_folder};
 
 pub(crate) fn install(prefix: &Path) -> Result<()> {
-    cargo(&[
-        "build",
-        "--locked",
-        "--release",
-        "--package",
-        "ucp-capi",
-        "--package",
-        "ucx-perftest",
-    ])?;
+    cargo(&["build", "--locked", "--release"])?;
     let built = target_folder()?.join("release");
     let write = |name: &str, text: &str| make_way(&prefix.join(name), |path| fs::write(path, text));
     for tool in ["ucx-perftest", "ucx-info"] {

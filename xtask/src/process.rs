@@ -21,9 +21,11 @@ pub(crate) fn cargo(arguments: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// Builds the tools, and returns their folder, which is also this program's.
+/// Builds the tools and the examples, and returns the tools' folder, which is also this program's.
 pub(crate) fn build_tools() -> Result<PathBuf> {
-    cargo(&["build", "--locked", "--package", "ucx-perftest"])?;
+    // The examples bring in the features of `cargo test`, so that the two share one build.
+    let targets = ["--bin=ucx-perftest", "--bin=ucx-info", "--examples"];
+    cargo(&[&["build", "--locked", "--workspace"][..], &targets].concat())?;
     Ok(std::env::current_exe()?.parent().context("a program has a folder")?.to_owned())
 }
 
