@@ -1,6 +1,7 @@
 //! An operation that owns its buffer.
 
 use std::any::Any;
+use std::hint::cold_path;
 use std::mem::{self, ManuallyDrop};
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -9,6 +10,7 @@ use std::{fmt, io};
 
 use ucs::ptr_map::Key;
 
+use crate::engine::Glance;
 use crate::mode::{Mode, Single};
 use crate::raw::{Posted, Summary, Token};
 use crate::worker::Shared;
@@ -59,6 +61,25 @@ enum State<M: Mode> {
 
 impl<M: Mode> State<M> {
     const TAKEN: Self = Self::Succeeded(Summary { word: 0, length: 0 });
+
+    /// The state of a pending operation that has ended.
+    #[inline(never)]
+    fn collect(shared: &Shared<M>, key: Key) -> Option<Self> {
+        match shared.peek() {
+            Ok(mut engine) => engine.collect(key).map(Self::ended),
+            Err(Error::Reentered) => None,
+            Err(forked) => Some(Self::ended(Err(forked))),
+        }
+    }
+
+    /// `None` while it is pending.
+    #[inline(always)]
+    fn take_error(&mut self) -> Option<Box<Error>> {
+        cold_path();
+        let Self::Failed(_) = self else { return None };
+        let Self::Failed(error) = mem::replace(self, Self::TAKEN) else { return None };
+        Some(error)
+    }
 
     #[inline(always)]
     fn ended(result: Result<Summary>) -> Self {
@@ -112,19 +133,42 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
     /// Whether it has ended, so that [`Self::wait`] returns at once. This does not progress.
     #[inline(always)]
     pub fn test(&mut self) -> bool {
-        if let State::Pending(shared, key) = &*self.state {
-            let result = match shared.peek() {
-                Ok(mut engine) => engine.collect(*key),
-                Err(Error::Reentered) => None,
-                Err(forked) => Some(Err(forked)),
-            };
-            let Some(result) = result else { return false };
-            if let State::Pending(shared, _) = mem::replace(&mut *self.state, State::ended(result))
-            {
-                drop(shared);
-            }
+        let State::Pending(shared, key) = &*self.state else { return true };
+        let ended = match shared.glance(*key) {
+            Glance::Waiting => return false,
+            Glance::Collected(summary) => State::Succeeded(summary),
+            Glance::Unknown => match State::collect(shared, *key) {
+                Some(ended) => ended,
+                None => return false,
+            },
+        };
+        if let State::Pending(shared, _) = mem::replace(&mut *self.state, ended) {
+            drop(shared);
         }
         true
+    }
+
+    /// Takes its result if it has ended, and leaves the request where it is. This does not progress.
+    /// A result is given out once: after that there is only [`Error::Closed`].
+    ///
+    /// ```
+    /// # let mut config = ucp::Config::default();
+    /// # config.set("NET_DEVICES", "lo");
+    /// # let worker = ucp::Context::builder().config(config).build()?.worker()?;
+    /// # let endpoint = worker.connect(worker.address())?;
+    /// let mut receive = worker.tag_receive(vec![0u8; 2], 7);
+    /// assert!(receive.take_result().is_none());
+    /// endpoint.tag_send_blocking(b"hi", 7, None)?;
+    /// while !receive.test() {
+    ///     worker.progress();
+    /// }
+    /// assert_eq!(receive.take_result().unwrap()?.buffer, b"hi");
+    /// assert_eq!(receive.take_result().unwrap().unwrap_err().error, ucp::Error::Closed);
+    /// # Ok::<(), ucp::Error>(())
+    /// ```
+    #[inline(always)]
+    pub fn take_result(&mut self) -> Option<Result<Completed<B, T>, Failure<B>>> {
+        if self.test() { Some(self.take()) } else { None }
     }
 
     /// Progresses the worker until the operation ends.
@@ -163,15 +207,15 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
 
     #[inline(always)]
     fn take(&mut self) -> Result<Completed<B, T>, Failure<B>> {
-        if matches!(*self.state, State::Pending(..)) {
-            return Err(Failure { error: Error::Reentered, buffer: None });
-        }
-        match (mem::replace(&mut *self.state, State::TAKEN), self.buffer.take()) {
-            (State::Succeeded(summary), Some(buffer)) => {
-                Ok(Completed { buffer, info: (self.learn)(summary) })
-            }
-            (State::Failed(error), buffer) => Err(Failure { error: *error, buffer }),
-            (_, buffer) => Err(Failure { error: Error::Closed, buffer }),
+        let State::Succeeded(Summary { word, length }) = *self.state else {
+            let error = self.state.take_error();
+            let buffer = if error.is_some() { self.buffer.take() } else { None };
+            return Err(Failure { error: error.map_or(Error::Reentered, |error| *error), buffer });
+        };
+        let info = (self.learn)(Summary { word, length });
+        match self.buffer.take() {
+            Some(buffer) => Ok(Completed { buffer, info }),
+            None => Err(Failure { error: Error::Closed, buffer: None }),
         }
     }
 }
@@ -179,6 +223,9 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
 impl<B: Send + 'static, T, M: Mode> Drop for Request<B, T, M> {
     #[inline(always)]
     fn drop(&mut self) {
+        if let State::Succeeded(_) = *self.state {
+            return;
+        }
         match mem::replace(&mut *self.state, State::TAKEN) {
             State::Pending(shared, key) => abandon(shared, key, self.buffer.take()),
             State::Succeeded(_) => {}
@@ -215,7 +262,7 @@ impl<B: Send + 'static, T, M: Mode> Future for Request<B, T, M> {
         if let State::Pending(shared, key) = &*self.state {
             shared.poll(*key, context.waker());
         }
-        if self.test() { Poll::Ready(self.take()) } else { Poll::Pending }
+        self.take_result().map_or(Poll::Pending, Poll::Ready)
     }
 }
 

@@ -194,7 +194,11 @@ impl<L: Link> Loops<'_, L> {
 
     #[inline(always)]
     fn await_completion(&mut self, number: u64) -> Result<()> {
-        self.waiter.until(&mut self.link, |link| link.is_complete(number))?;
+        self.waiter.until(
+            &mut self.link,
+            #[inline(always)]
+            |link| link.is_complete(number),
+        )?;
         if self.is_checked() { self.check_answer(number) } else { Ok(()) }
     }
 

@@ -53,7 +53,11 @@ impl<'a> Waiter<'a> {
         link: &mut L,
         mut condition: impl FnMut(&L) -> bool,
     ) -> Result<()> {
-        self.retry(link, |link| Ok(condition(link)))
+        self.retry(
+            link,
+            #[inline(always)]
+            |link| Ok(condition(link)),
+        )
     }
 
     /// Progresses `link` until `attempt` says that it has succeeded.
@@ -83,7 +87,11 @@ impl<'a> Waiter<'a> {
     #[inline(always)]
     pub(crate) fn arrival<L: Link>(&mut self, link: &mut L, number: u64) -> Result<()> {
         if L::PLAIN || self.manner != Manner::Unattended {
-            return self.until(link, |link| link.has_arrived(number));
+            return self.until(
+                link,
+                #[inline(always)]
+                |link| link.has_arrived(number),
+            );
         }
         while !(0..self.spins).any(|_| link.has_arrived(number)) {
             self.pause(link)?;

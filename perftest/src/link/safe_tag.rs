@@ -4,7 +4,7 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::os::fd::BorrowedFd;
-use std::ptr;
+use std::{mem, ptr};
 
 use ucp::mode::Mode;
 use ucp::{Buffer, BufferMut, Error, Request, Result, TagFilter, TagInfo};
@@ -141,24 +141,22 @@ impl<T, M: Mode> Pending<T, M> {
 
     #[inline(always)]
     fn keep(&mut self, number: u64, post: impl FnOnce() -> Request<Slot, T, M>) {
-        // Made once its place is found and empty, the request is written there and nowhere else.
+        // With nothing left to drop, the request is written to its place and nowhere else.
         let entry = self.0[self.index(number)].get_mut();
         *entry = None;
-        entry.get_or_insert_with(post);
+        mem::forget(entry.replace(post()));
     }
 
     /// Takes the result of a request that has ended, as a program must to get its buffer back.
     #[inline(always)]
     fn has_succeeded(&self, number: u64, failure: &OnceCell<Error>) -> bool {
         let mut entry = self.0[self.index(number)].borrow_mut();
-        match entry.take_if(Request::test).map(Request::wait) {
-            Some(Ok(_)) => true,
-            Some(Err(failed)) => {
-                failure.get_or_init(|| failed.error);
-                false
-            }
-            None => entry.is_none() && failure.get().is_none(),
-        }
+        let Some(request) = &mut *entry else { return failure.get().is_none() };
+        let Some(result) = request.take_result() else { return false };
+        *entry = None;
+        let Err(failed) = result else { return true };
+        failure.get_or_init(|| failed.error);
+        false
     }
 
     #[inline(always)]

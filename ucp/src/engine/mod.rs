@@ -95,6 +95,7 @@ use self::pins::Pins;
 pub use self::posting::{Manner, Options, Posted, Summary, Token};
 use self::progress::Round;
 pub(crate) use self::receive::{Arrival, Delivery};
+pub(crate) use self::recent::Glance;
 use self::recent::Recent;
 pub(crate) use self::rendezvous::Announcement;
 pub(crate) use self::stream::unit as stream_unit;

@@ -55,6 +55,13 @@ pub(super) enum Arrived {
     Due(Callback),
 }
 
+/// What the ring alone can tell of an operation.
+pub(crate) enum Glance {
+    Waiting,
+    Collected(Summary),
+    Unknown,
+}
+
 impl Recent {
     pub(super) fn new() -> Self {
         let buffer = ptr::slice_from_raw_parts_mut(ptr::null_mut(), 0);
@@ -262,11 +269,23 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub(super) fn collect_recent(&mut self, key: Key) -> Option<Result<Summary>> {
+    pub(crate) fn glance(&mut self, key: Key) -> Glance {
+        if !is_recent(key) {
+            return Glance::Unknown;
+        }
         match self.recent.take_result(key.to_bits()) {
-            Some(summary) => Some(Ok(summary)),
-            None if self.recent.is_waiting(key.to_bits()) => None,
-            None => self.collect_operation(self.promoted(key)),
+            Some(summary) => Glance::Collected(summary),
+            None if self.recent.is_waiting(key.to_bits()) => Glance::Waiting,
+            None => Glance::Unknown,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn collect_recent(&mut self, key: Key) -> Option<Result<Summary>> {
+        match self.glance(key) {
+            Glance::Collected(summary) => Some(Ok(summary)),
+            Glance::Waiting => None,
+            Glance::Unknown => self.collect_operation(self.promoted(key)),
         }
     }
 }

@@ -9,12 +9,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
+use ucs::ptr_map::Key;
+
 use super::cell::{EngineCell, Guard};
 use super::handlers::{Change, Handlers};
 use super::serialized::Lot;
 use super::sleepers::Watchman;
 use crate::Result;
-use crate::engine::{Delivery, Engine, Upcall};
+use crate::engine::{Delivery, Engine, Glance, Upcall};
 use crate::mode::{Mode, Multi};
 
 pub(super) type Panic = Option<Box<dyn Any + Send>>;
@@ -79,6 +81,14 @@ impl<M: Mode> Shared<M> {
     #[inline(always)]
     pub(crate) fn peek(&self) -> Result<Guard<'_, M::Lock>> {
         self.cell.borrow_quietly()
+    }
+
+    #[inline(always)]
+    pub(crate) fn glance(&self, key: Key) -> Glance {
+        match self.cell.try_borrow() {
+            Some(mut engine) => engine.glance(key),
+            None => Glance::Unknown,
+        }
     }
 
     #[inline(always)]
