@@ -65,7 +65,7 @@ impl Data {
     /// The bytes, if they lie in one piece. Unlike `self` they have nothing to drop, so a fast path
     /// keeps them in registers.
     #[inline(always)]
-    pub(super) fn into_span(self) -> Result<*mut [u8], Self> {
+    pub(crate) fn into_span(self) -> Result<*mut [u8], Self> {
         let Self::Contiguous { pointer, length } = self else { return Err(self) };
         mem::forget(self);
         Ok(ptr::slice_from_raw_parts_mut(pointer, length))
