@@ -15,6 +15,7 @@ on_every_transport!(
     a_handler_can_abort_its_own_connection,
     a_handler_cannot_wait,
     data_can_be_kept_beyond_the_handler,
+    a_change_takes_effect_even_if_its_handler_then_panics,
     a_handler_can_replace_itself,
     a_handlers_panic_loses_no_other_message,
 );
@@ -132,6 +133,25 @@ fn a_handlers_panic_loses_no_other_message(setup: Setup) {
     let panic = catch_unwind(AssertUnwindSafe(|| pair.until(|| false))).unwrap_err();
     assert_eq!(panic.downcast_ref(), Some(&42));
     pair.until(|| inbox.borrow().len() == 2);
+}
+
+fn a_change_takes_effect_even_if_its_handler_then_panics(setup: Setup) {
+    let (pair, calls) = (Rc::new(Pair::new(setup)), Rc::new(RefCell::new(0)));
+    let (weak, shared) = (Rc::downgrade(&pair), Rc::clone(&calls));
+    let first = move |_: ucp::ActiveMessage<'_>| {
+        let later = Rc::clone(&shared);
+        weak.upgrade()
+            .unwrap()
+            .b()
+            .on_active_message(2, move |_| *later.borrow_mut() += 1)
+            .unwrap();
+        std::panic::resume_unwind(Box::new(42))
+    };
+    pair.b().on_active_message(1, first).unwrap();
+    [3, 1, 2, 2].into_iter().for_each(|id| drop(pair.endpoint.am_send(id, &[], b"x")));
+
+    catch_unwind(AssertUnwindSafe(|| pair.until(|| false))).unwrap_err();
+    pair.until(|| *calls.borrow() == 2);
 }
 
 fn a_handler_can_replace_itself(setup: Setup) {

@@ -103,8 +103,8 @@ pub struct Completed<B, T> {
 pub struct Failure<B> {
     /// Why it failed.
     pub error: Error,
-    /// The buffer that it was given. Only after [`Error::Reentered`] is it missing: the operation
-    /// then goes on as if its request had been dropped.
+    /// The buffer that it was given. It is missing if it has been given out already, and after
+    /// [`Error::Reentered`]: the operation then goes on as if its request had been dropped.
     pub buffer: Option<B>,
 }
 

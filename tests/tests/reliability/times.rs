@@ -100,20 +100,40 @@ fn a_lane_that_is_cut_behind_a_full_window_is_reported() {
     let (cast, hosts) = (Agent::cast(), Host::pair(1));
     let [mut a, mut b] = agents(&cast, &hosts, SHORT);
     a.join(&mut b);
-    a.tell("write 67108864");
+    let [ours, theirs] = fill_the_window(&mut a, &hosts[0]);
+    let cut = || hosts[0].drop_incoming(&format!("tcp dport {ours} tcp sport {theirs}"));
+    expect_failures(&mut [a], cut, 10 * SECOND, "its tcp lane was silent");
+}
+
+/// A control connection that times out with bytes under way sends no reset, so only the lane can.
+#[test]
+#[ignore = "needs root"]
+fn a_peer_that_hears_only_the_lane_learns_that_we_have_given_up() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let mut a = Agent::start(&cast, &hosts[0].wrapper(), SHORT);
+    let mut b = Agent::start(&cast, &hosts[1].wrapper(), "KEEPALIVE_INTERVAL=inf");
+    a.join(&mut b);
+    let [ours, theirs] = fill_the_window(&mut a, &hosts[0]);
+    hosts[0].drop_incoming("iifname link0 meta l4proto tcp");
+    hosts[1].drop_incoming(&format!("tcp sport . tcp dport != {{ {ours} . {theirs} }}"));
+    b.tell("watch");
+    expect_failures(&mut [a, b], || {}, 10 * SECOND, "silent for UCX_KEEPALIVE_INTERVAL");
+}
+
+/// Has `writer` write until its peer takes no more, and gives the two ports of that lane.
+fn fill_the_window(writer: &mut Agent, host: &Host) -> [String; 2] {
+    writer.tell("write 67108864");
     let mut ports = None;
     progress_until(&[], || {
-        let sockets = hosts[0].run("ss -Htno state established");
+        let sockets = host.run("ss -Htno state established");
         let stalled = sockets.lines().find(|line| line.contains("persist"));
         let port = |line: &str, field| {
             line.split_whitespace().nth(field).unwrap().rsplit(':').next().unwrap().to_owned()
         };
-        ports =
-            stalled.map(|line| format!("tcp dport {} tcp sport {}", port(line, 2), port(line, 3)));
+        ports = stalled.map(|line| [port(line, 2), port(line, 3)]);
         ports.is_some()
     });
-    let cut = || hosts[0].drop_incoming(&ports.unwrap());
-    expect_failures(&mut [a], cut, 10 * SECOND, "its tcp lane was silent");
+    ports.unwrap()
 }
 
 /// Both with a full window, for five times the keepalive time.
@@ -141,7 +161,7 @@ fn a_short_outage_harms_nothing() {
     a.join(&mut b);
     hosts[1].drop_incoming("iifname link0");
     a.tell("write 67108864");
-    b.tell("read 67108864");
+    b.tell("watch");
     sleep(7 * SECOND);
     hosts[1].heal();
     assert_eq!([a.answer(), b.answer()], ["intact", "intact"]);

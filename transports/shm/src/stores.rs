@@ -10,8 +10,6 @@ use uct::Buffer;
 use crate::sync::{Ordering, fence};
 use crate::trial::Trial;
 
-const LINE: usize = 64;
-
 /// A shorter payload cannot make up for the fence after streaming stores.
 const LONG: usize = 2048;
 
@@ -105,6 +103,7 @@ fn can_stream() -> bool {
 unsafe fn stream(from: *const u8, to: &mut [u8]) {
     use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
 
+    const LINE: usize = 64;
     let head = to.as_ptr().align_offset(LINE).min(to.len());
     let (tail, length, to) = (to.len() - (to.len() - head) % LINE, to.len(), to.as_mut_ptr());
     // SAFETY: The three ranges make up both buffers, the middle one is aligned in `to`, and the fence

@@ -265,7 +265,7 @@ impl Endpoint {
         self.write_error.get_or_insert_with(hung_up);
         self.give_up_at.get_or_insert_with(|| Instant::now() + DRAIN_TIME);
         // A peer that is itself waiting for the end of the stream need wait no longer.
-        let _ = net::shutdown(&*self.socket, net::Shutdown::Write);
+        self.socket.finish();
     }
 
     /// Whether progress must visit this endpoint even if its socket stays silent.

@@ -11,6 +11,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use rustix::net::sockopt::set_socket_linger;
 use rustix::net::{Shutdown, shutdown};
 use ucs::event::{Task, Wait};
 use ucs::fork::Fd;
@@ -42,6 +43,15 @@ impl Socket {
             BrokenPipe | ConnectionReset | UnexpectedEof => hung_up(),
             _ => Error::os("use the data socket", error),
         }
+    }
+
+    /// Ends the outgoing stream. Behind bytes that go unanswered that end would never leave, so the
+    /// close is then a reset: a peer that can still hear us learns of it.
+    pub(crate) fn finish(&self) {
+        if self.is_unanswered(Duration::ZERO) {
+            let _ = set_socket_linger(self, Some(Duration::ZERO));
+        }
+        let _ = shutdown(self, Shutdown::Write);
     }
 
     /// Whether the kernel has asked again and again, and had no answer for `patience`.

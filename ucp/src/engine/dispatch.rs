@@ -255,9 +255,12 @@ impl Engine {
         piece: Piece<'_>,
     ) -> ucs::Result<Step> {
         let room = self.room(id, &piece);
-        // Such a transport knows best how to copy into its own memory.
-        let copies = !self.connections[id].layout().lanes[piece.lane].profile.has(Features::GATHER);
-        let interface = &mut self.ports[self.connections[id].lanes[piece.lane].port].interface;
+        let port = self.connections[id].lanes[piece.lane].port;
+        // Such a transport knows best how to copy into its own memory. The lane's profile cannot
+        // tell, since it lacks whatever the peer has denied.
+        let copies =
+            !self.context.resources()[port].capabilities.features.contains(Features::GATHER);
+        let interface = &mut self.ports[port].interface;
         let Operation { work, data, done, end, flags, .. } = &mut self.operations[key];
 
         // Whole cache lines keep the copies of the later pieces aligned.

@@ -60,10 +60,7 @@ impl<M: Mode> Handlers<M> {
             Some(Some(handler)) => caught(|| handler(message)),
             _ => caught(|| self.drop_unhandled(arrival.id, message)),
         };
-        if panic.is_none() && !self.changes.borrow().is_empty() {
-            return caught(|| self.apply_changes());
-        }
-        panic
+        if self.changes.borrow().is_empty() { panic } else { self.apply_changes_after(panic) }
     }
 
     #[inline(never)]
@@ -73,13 +70,20 @@ impl<M: Mode> Handlers<M> {
         connection: ConnectionId,
         value: u32,
     ) -> Panic {
-        caught(|| {
-            match &mut self.table.borrow_mut().notices {
-                Some(handler) => handler(Notice { shared, connection, value }),
-                None => self.warn_unhandled(None),
-            }
-            self.apply_changes();
-        })
+        self.apply_changes_after(caught(|| match &mut self.table.borrow_mut().notices {
+            Some(handler) => handler(Notice { shared, connection, value }),
+            None => self.warn_unhandled(None),
+        }))
+    }
+
+    /// Dropping a handler that is replaced may panic too. The first panic is the one to pass on.
+    #[cold]
+    fn apply_changes_after(&self, panic: Panic) -> Panic {
+        if panic.is_none() {
+            return caught(|| self.apply_changes());
+        }
+        ucs::contain(|| self.apply_changes());
+        panic
     }
 
     #[cold]
@@ -88,8 +92,7 @@ impl<M: Mode> Handlers<M> {
         self.warn_unhandled(Some(id));
     }
 
-    #[cold]
-    pub(super) fn apply_changes(&self) {
+    fn apply_changes(&self) {
         self.changes.take().into_iter().for_each(|change| self.change(change));
     }
 

@@ -201,11 +201,8 @@ impl<M: Mode> Shared<M> {
 
     #[cold]
     fn pass_on(&self, panic: Box<dyn Any + Send>) -> ! {
-        if let Ok(_lock) = self.cell.lock() {
-            // That wakes any sleepers.
-            drop(self.engine());
-            self.handlers.apply_changes();
-        }
+        // That wakes any sleepers.
+        drop(self.engine());
         resume_unwind(panic)
     }
 

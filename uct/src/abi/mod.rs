@@ -26,7 +26,7 @@ use crate::{Access, Atomic, Buffer, EndpointId, Envelope, Events, Mapping};
 pub const MAGIC: u64 = u64::from_be_bytes(*b"ucx-rs\0T");
 
 /// The version of the ABI that this build speaks.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The type of a plugin's entry symbol, `uct_plugin_NAME`.
 pub type Entry = extern "C" fn() -> *const Table;

@@ -82,7 +82,8 @@ impl Interface {
         self.table.outcome(call!(self.send_packed(id, envelope, length, &Callback::new(&mut pack))))
     }
 
-    /// Sends a copy of `header`, followed by `parts` from where they are.
+    /// Sends a copy of `header`, followed by `parts` from where they are. Without
+    /// [`Features::GATHER`](crate::Features::GATHER) they are copied at once, as one packed send.
     ///
     /// # Safety
     /// The parts must stay readable until the send completes or the endpoint is closed.
