@@ -161,7 +161,7 @@ fn a_short_outage_harms_nothing() {
     a.join(&mut b);
     hosts[1].drop_incoming("iifname link0");
     a.tell("write 67108864");
-    b.tell("watch");
+    b.tell("read 67108864");
     sleep(7 * SECOND);
     hosts[1].heal();
     assert_eq!([a.answer(), b.answer()], ["intact", "intact"]);
