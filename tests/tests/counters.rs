@@ -1,12 +1,18 @@
 //! Counters, and reading them from another process.
 
+use std::cell::OnceCell;
 use std::process::Command;
+use std::rc::Rc;
 
 use ucp::counters::{Tally, WorkerCounters, inspect};
 use ucp::{Access, Endpoint, Error, Worker};
 use ucx_tests::*;
 
-on_every_transport!(messages_are_counted_by_protocol_and_fate, accesses_and_streams_are_counted);
+on_every_transport!(
+    messages_are_counted_by_protocol_and_fate,
+    accesses_and_streams_are_counted,
+    both_ends_of_a_connection_to_oneself_have_the_id_of_its_endpoint,
+);
 on_transports!(
     [shm, tcp, named],
     closed_connections_leave_their_counts_and_nothing_else,
@@ -71,6 +77,21 @@ fn accesses_and_streams_are_counted(setup: Setup) {
         (on_the_lane.bytes, pair.b().counters().unwrap().traffic.stream),
         (300_005, on_the_lane)
     );
+}
+
+fn both_ends_of_a_connection_to_oneself_have_the_id_of_its_endpoint(setup: Setup) {
+    let worker = setup.context(&[]).worker().unwrap();
+    let (endpoint, reply) = (worker.connect(worker.address()).unwrap(), Rc::new(OnceCell::new()));
+    let kept = Rc::clone(&reply);
+    worker.on_active_message(0, move |it| drop(kept.set(it.reply_endpoint().unwrap()))).unwrap();
+    drop(endpoint.am_send(0, &[], b""));
+    progress_until(&[&worker], || reply.get().is_some());
+
+    let _unmatched = [&endpoint, reply.get().unwrap()].map(|end| end.tag_send_sync(b"", 1));
+    let counted = worker.counters().unwrap().endpoints.into_iter().map(|it| it.id);
+    let pending = worker.pending().unwrap().into_iter().map(|it| it.endpoint.unwrap());
+    assert_eq!(counted.chain(pending).collect::<Vec<_>>(), [endpoint.id(); 4]);
+    worker.on_active_message(0, |_| {}).unwrap();
 }
 
 fn closed_connections_leave_their_counts_and_nothing_else(setup: Setup) {

@@ -64,7 +64,7 @@ pub struct WorkerCounters {
     pub pending: usize,
     /// Its memory.
     pub pools: Pools,
-    /// Its present connections.
+    /// Its present connections. One to the worker itself has an entry for each end, with one id.
     pub endpoints: Vec<EndpointCounters>,
 }
 

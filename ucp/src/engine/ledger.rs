@@ -162,7 +162,7 @@ impl Engine {
     pub(crate) fn endpoint_counters(&self, id: ConnectionId) -> EndpointCounters {
         let connection = &self.connections[id];
         EndpointCounters {
-            id: connection.serial,
+            id: self.endpoint_id(id),
             peer: connection.peer.to_string(),
             state: describe(connection),
             traffic: connection.ledger.traffic(self.whole(id)),

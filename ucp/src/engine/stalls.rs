@@ -87,7 +87,7 @@ impl Engine {
             operation: describe(operation),
             awaits,
             peer: connection.map(|connection| connection.peer.to_string()),
-            endpoint: connection.map(|connection| connection.serial),
+            endpoint: id.map(|id| self.endpoint_id(id)),
             lane: lane.map(|lane| self.context.resources()[lane.port].to_string()),
             age,
         }
