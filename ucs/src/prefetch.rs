@@ -1,4 +1,6 @@
-//! Asking the processor for a cache line before it is needed. Any address will do.
+//! Asking the processor for a cache line before it is needed. A fetch may be of any address.
+
+use std::sync::atomic::{AtomicU64, Ordering};
 
 /// Starts to fetch a copy of the line.
 #[inline(always)]
@@ -22,4 +24,17 @@ pub fn to_write(line: *const u8) {
         #[cfg(target_arch = "aarch64")]
         std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
     }
+}
+
+/// The same by storing to a `word` what it holds. Later stores wait for that, but no processor can
+/// pass over it, as an EPYC seems to over the prefetch of a line that it shares.
+///
+/// # Safety
+/// The word must be aligned and writable, with no reference to it but an atomic one. Nobody else may
+/// store to it meanwhile. One who reads it through another mapping sees no change.
+#[inline(always)]
+pub unsafe fn claim(word: *mut u64) {
+    // SAFETY: The caller's promise.
+    let word = unsafe { AtomicU64::from_ptr(word) };
+    word.store(word.load(Ordering::Relaxed), Ordering::Relaxed);
 }

@@ -56,13 +56,13 @@ impl Message<'_> {
 pub struct Events {
     count: u32,
     limit: u32,
-    /// Null, or where an answer would be written.
-    answer: *const u8,
+    /// Null, or a word of the line to which an answer would be written.
+    answer: *mut u64,
     slots: [Slot; CAPACITY],
     failure: [u8; 256],
 }
 
-// SAFETY: The pointers inside are followed only by `get`, whose caller vouches for them.
+// SAFETY: The pointers inside are followed only by methods whose callers vouch for them.
 unsafe impl Send for Events {}
 
 const CAPACITY: usize = 32;
@@ -141,11 +141,14 @@ impl Events {
         self.count = count as u32;
     }
 
-    /// Says that the program will probably answer this batch, with a store to a `line` that the peer
-    /// polls. The host fetches it once it has handled the events.
+    /// Says that the program will probably answer this batch, with stores to a line that the peer
+    /// polls. Once the host has handled the events, it [claims](prefetch::claim) a `word` of that line.
+    ///
+    /// # Safety
+    /// That must be allowed between any two calls of the interface, until it closes an endpoint.
     #[inline(always)]
-    pub fn expect_answer(&mut self, line: *const u8) {
-        self.answer = line;
+    pub unsafe fn expect_answer(&mut self, word: *mut u64) {
+        self.answer = word;
     }
 
     /// Adds an [`Event::Completed`].
@@ -198,14 +201,24 @@ impl Events {
         self.count == 0
     }
 
-    /// For when the events have been handled: starts to fetch the line of an
+    /// For when the events have been handled: takes the line of an
     /// [expected answer](Self::expect_answer).
+    ///
+    /// # Safety
+    /// No call of the interface that expects it may be running. If that has closed an endpoint or been
+    /// dropped since, [`Self::forget_answer`] must come first.
     #[inline(always)]
-    pub fn prepare_answer(&mut self) {
-        let line = mem::replace(&mut self.answer, ptr::null());
-        if !line.is_null() {
-            prefetch::to_write(line);
+    pub unsafe fn prepare_answer(&mut self) {
+        let word = mem::replace(&mut self.answer, ptr::null_mut());
+        if !word.is_null() {
+            // SAFETY: The transport's promise, which the caller's keeps in force.
+            unsafe { prefetch::claim(word) };
         }
+    }
+
+    /// Expects no answer any more.
+    pub fn forget_answer(&mut self) {
+        self.answer = ptr::null_mut();
     }
 
     /// The event at `index` if it is a message, in fewer instructions than [`Self::get`].
@@ -268,6 +281,6 @@ impl Events {
 impl Default for Events {
     fn default() -> Self {
         let slots = [Slot::new(COMPLETED, EndpointId(0), 0); CAPACITY];
-        Self { count: 0, limit: CAPACITY as u32, answer: ptr::null(), slots, failure: [0; 256] }
+        Self { count: 0, limit: CAPACITY as u32, answer: ptr::null_mut(), slots, failure: [0; 256] }
     }
 }

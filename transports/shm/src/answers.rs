@@ -1,4 +1,4 @@
-//! When to fetch the line for an answer.
+//! When to take the line for an answer.
 //!
 //! The peer polls that line, so it takes it back soon after we have it. The line should therefore
 //! arrive just as the answer is written. From a distant processor that means asking as soon as the
@@ -9,6 +9,7 @@ use std::time::Instant;
 use ucs::prefetch;
 use uct::Events;
 
+use crate::ring::Writer;
 use crate::trial::Trial;
 
 /// The fewest questions in one sample.
@@ -25,13 +26,18 @@ impl Answers {
         Self { is_early: Trial::new(), questions: 0, since: Instant::now() }
     }
 
-    /// A lone record has come, whose answer would go to `line`.
+    /// A lone record of one line has come, whose answer would go to `writer`.
     #[inline(always)]
-    pub(crate) fn expect(&mut self, line: *const u8, events: &mut Events) {
-        if self.is_early.choice() {
-            prefetch::to_write(line);
+    pub(crate) fn expect(&mut self, writer: &Writer, events: &mut Events) {
+        let word = writer.next_word();
+        // SAFETY: Only this end stores to the word, whatever record comes to lie there. The peer has
+        // its own mapping, and ours lives as long as the endpoint.
+        unsafe {
+            if self.is_early.choice() {
+                prefetch::claim(word);
+            }
+            events.expect_answer(word);
         }
-        events.expect_answer(line);
         self.questions = self.questions.wrapping_add(1);
     }
 

@@ -15,7 +15,7 @@ use crate::endpoint::{Endpoint, Peer, Rings};
 use crate::{ring, segment};
 
 /// The version of the handshake and of everything in shared memory.
-pub(crate) const FORMAT: u64 = 1;
+pub(crate) const FORMAT: u64 = 2;
 
 /// What an interface shares with its connector.
 pub(crate) struct Shared {

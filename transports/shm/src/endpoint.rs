@@ -10,6 +10,7 @@ use ucs::fork::Fd;
 use uct::{Buffer, EndpointId, Error, Events, Message, Result};
 
 use crate::answers::Answers;
+use crate::claims::Claims;
 use crate::doorbell::Doorbell;
 use crate::ring::{Control, Corrupt, Kind, Reader, Ring, Writer};
 use crate::segment::Segment;
@@ -79,6 +80,7 @@ pub(crate) struct Endpoint {
     pub writer: Writer,
     pub reader: Reader,
     pub answers: Answers,
+    claims: Claims,
     stores: Stores,
     pub attention: Attention,
     pub health: Health,
@@ -94,6 +96,7 @@ impl Endpoint {
             writer: Writer::new(rings.outgoing),
             reader: Reader::new(rings.incoming),
             answers: Answers::new(),
+            claims: Claims::default(),
             stores: Stores::new(),
             attention: Attention::Idle,
             health: Health::Connected,
@@ -112,8 +115,11 @@ impl Endpoint {
         length: usize,
         fill: impl FnOnce(&mut [u8]),
     ) {
+        let is_claimed = self.claims.redeem(length);
         self.writer.write(kind, word, length, fill);
-        self.writer.prefetch_ahead(length);
+        if !is_claimed {
+            self.writer.prefetch_ahead(length);
+        }
         self.announce();
     }
 
@@ -128,17 +134,25 @@ impl Endpoint {
         length: usize,
         parts: impl Iterator<Item = Buffer>,
     ) {
-        let (streams, timer) = self.stores.begin(length);
+        let is_claimed = self.claims.redeem(length);
+        let (streams, timer) = if is_claimed { (false, None) } else { self.stores.begin(length) };
         // SAFETY: The caller's promise.
         let fill = |room: &mut [u8]| unsafe { stores::fill(room, parts, streams) };
         self.writer.write(Kind::Message(id), word, length, fill);
-        if !streams {
+        if !is_claimed && !streams {
             self.writer.prefetch_ahead(length);
         }
         self.announce();
         if let Some(start) = timer {
             self.stores.end(length, start);
         }
+    }
+
+    /// Nothing has arrived from any peer, so nobody waits for this work.
+    #[inline(always)]
+    pub(crate) fn pause(&mut self) {
+        self.answers.review();
+        self.claims.pause(&mut self.writer);
     }
 
     #[inline(always)]
@@ -209,7 +223,6 @@ impl Endpoint {
             if enough == 0 {
                 // Somebody waits for just this one. In a burst the processor looks ahead by itself.
                 record.prefetch();
-                self.writer.prefetch_rest(record.payload.len());
             }
             let (word, payload) = (record.word, record.payload);
             match record.kind {

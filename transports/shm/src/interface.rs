@@ -52,6 +52,10 @@ impl ShmInterface {
     /// The endpoint, if its ring has room for `length` bytes.
     #[inline(always)]
     fn with_room(&mut self, id: EndpointId, length: usize) -> Result<Option<&mut Endpoint>> {
+        if length > LINE_PAYLOAD {
+            // Posting them again tells the endpoint of the next pause.
+            self.lookouts.clear();
+        }
         let endpoint = self.endpoints.get(id)?;
         let room =
             endpoint.writer.has_room(length) || make_room(endpoint, id, length, &mut self.refused)?;

@@ -6,6 +6,7 @@
 //! and does atomics with its own processor.
 
 mod answers;
+mod claims;
 mod connector;
 mod doorbell;
 mod endpoint;

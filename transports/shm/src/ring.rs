@@ -8,6 +8,7 @@
 //! Positions count bytes and never wrap. The peer may scribble on all of the shared memory: that
 //! can garble messages, but never takes either side outside the ring.
 
+use std::ops::RangeInclusive;
 use std::slice;
 
 use ucs::prefetch;
@@ -18,7 +19,7 @@ use crate::sync::{AtomicU32, AtomicU64, Ordering};
 const LINE: u64 = 64;
 const PREFIX: usize = 16;
 
-/// Loom follows every line of a ring, so it gets the same shape in small.
+/// Loom follows every line of a ring, so it gets the same shape in small, with no gaps.
 pub(crate) const KIB: u64 = if cfg!(ucx_loom) { 32 } else { 1024 };
 
 /// Leaves room for a protocol's header beside a power of two.
@@ -30,7 +31,7 @@ pub(crate) const LINE_PAYLOAD: usize = LINE as usize - PREFIX;
 /// The reader returns space once it has this much.
 const RETURN_STEP: u64 = 4 * KIB;
 
-/// While the reader keeps up, records up to [`SMALL_RECORD`] go round in this first part of the
+/// While the reader keeps up, strides up to [`SMALL_RECORD`] go round in this first part of the
 /// ring. It stays in the cache, and the rest is never touched.
 const WINDOW: u64 = 32 * KIB;
 const SMALL_RECORD: u64 = 2 * KIB;
@@ -38,6 +39,13 @@ const SMALL_RECORD: u64 = 2 * KIB;
 /// How far ahead the writer fetches lines, and the largest record for which it does.
 const AHEAD: u64 = 16 * LINE;
 const MOST_PREFETCHED: u64 = 8 * KIB + LINE;
+pub(crate) const MOST_FETCHED_PAYLOAD: usize = MOST_PREFETCHED as usize - PREFIX;
+
+/// Records of these sizes leave a gap behind them. A reader's prefetcher runs about that far ahead,
+/// and would share the next record's lines while they are written: on an EPYC that halves the rate.
+/// Shorter records gain more from lying close, and longer ones outrun it.
+const SPACED: RangeInclusive<u64> = 5 * LINE..=2 * KIB + LINE;
+const GAP: u64 = 16 * LINE;
 
 /// An emptied ring must take the largest record wherever the writer stands, which needs twice that
 /// record and the space that is not yet returned.
@@ -85,6 +93,13 @@ fn mark(position: u64) -> u32 {
 fn record_size(length: usize) -> u64 {
     // The first case lets the compiler see a constant.
     if length <= LINE_PAYLOAD { LINE } else { ((PREFIX + length) as u64 + LINE - 1) & !(LINE - 1) }
+}
+
+/// From the start of a record to that of the next.
+#[inline(always)]
+fn stride(length: usize) -> u64 {
+    let size = record_size(length);
+    if SPACED.contains(&size) { size + GAP } else { size }
 }
 
 /// The shared memory of one ring.
@@ -142,15 +157,15 @@ pub(crate) struct Writer {
     rhythm: Rhythm,
 }
 
-/// While records keep one size, each starts where one did a lap ago, and so on no old payload. That
+/// While records keep one stride, each starts where one did a lap ago, and so on no old payload. That
 /// spares the writer a look at the next line, which the reader's prefetcher has often taken: on a
 /// Xeon the miss costs a quarter of the latency and half of the rate.
 #[derive(Debug, Default)]
 struct Rhythm {
-    size: u64,
-    /// Up to this position, the last lap had a header after each record of that size.
+    stride: u64,
+    /// Up to this position, the last lap had a header after each such stride.
     known: u64,
-    /// Where this lap starts, and whether it has had another size.
+    /// Where this lap starts, and whether it has had another stride.
     lap: u64,
     is_broken: bool,
 }
@@ -163,37 +178,64 @@ impl Writer {
     /// Whether a payload of `length` bytes is known to fit.
     #[inline(always)]
     pub(crate) fn has_room(&self, length: usize) -> bool {
-        length <= MAX_PAYLOAD && self.position + record_size(length) <= self.limit
+        length <= MAX_PAYLOAD && self.position + stride(length) <= self.limit
     }
 
     /// Takes up the space that the reader has returned, and says whether the payload fits now.
     pub(crate) fn make_room(&mut self, length: usize) -> bool {
-        let (ring, size) = (self.ring, record_size(length));
+        let ring = self.ring;
         self.returned = ring.control().returned.0.load(Ordering::Acquire);
         let free_until = self.returned.saturating_add(ring.mask + 1);
-        let (next_lap, written) = (ring.end_of_lap(self.position), self.position - self.rhythm.lap);
-
-        let must_wrap = self.position + size > next_lap;
-        let may_wrap = size <= SMALL_RECORD
-            && (self.position & ring.mask) + size > WINDOW
-            && free_until >= next_lap + WINDOW / 2;
-        if (must_wrap || may_wrap) && free_until >= next_lap + size {
-            self.disarm(next_lap);
-            self.publish(WRAP, next_lap);
+        let (start, written) = (self.start_of(length, free_until), self.position - self.rhythm.lap);
+        if start != self.position {
+            self.disarm(start);
+            self.publish(WRAP, start);
         }
         if self.position > self.rhythm.lap + ring.mask {
             let known = if self.rhythm.is_broken { 0 } else { self.position + written };
             self.rhythm = Rhythm { known, lap: self.position, is_broken: false, ..self.rhythm };
         }
-        let next_check = (self.position + size).next_multiple_of(WINDOW);
+        let next_check = (self.position + stride(length)).next_multiple_of(WINDOW);
         self.limit = free_until.min(ring.end_of_lap(self.position)).min(next_check);
         self.has_room(length)
     }
 
-    /// The line of the next record, which the reader holds because it polls it.
+    /// Where the record of `length` bytes should start: here, or in the next lap if that has room.
+    fn start_of(&self, length: usize, free_until: u64) -> u64 {
+        let (next_lap, size) = (self.ring.end_of_lap(self.position), stride(length));
+        let must_wrap = self.position + size > next_lap;
+        let may_wrap = size <= SMALL_RECORD
+            && (self.position & self.ring.mask) + size > WINDOW
+            && free_until >= next_lap + WINDOW / 2;
+        let wraps = (must_wrap || may_wrap) && free_until >= next_lap + size;
+        if wraps { next_lap } else { self.position }
+    }
+
+    /// Takes from the reader the lines that a payload of `length` bytes would fill, and says whether
+    /// they were free. It stores to them, since on an EPYC prefetching them gains next to nothing.
+    #[inline(never)]
+    pub(crate) fn claim(&mut self, length: usize) -> bool {
+        let (ring, size, mut start) = (self.ring, record_size(length), self.position);
+        if !self.has_room(length) {
+            // Taking this space up would hide it from `room_has_grown`.
+            let returned = ring.control().returned.0.load(Ordering::Acquire);
+            let free_until = returned.saturating_add(ring.mask + 1);
+            start = self.start_of(length, free_until);
+            if start + size > free_until.min(ring.end_of_lap(start)) {
+                return false;
+            }
+        }
+        for line in (start..start + size).step_by(LINE as usize) {
+            // SAFETY: The reader has returned the line, and looks at no more than its header.
+            unsafe { ring.at(line).add(LINE as usize - 1).write_volatile(0) };
+        }
+        true
+    }
+
+    /// The word of the next record, whose line the reader holds because it polls it.
     #[inline(always)]
-    pub(crate) fn next_line(&self) -> *const u8 {
-        self.ring.at(self.position)
+    pub(crate) fn next_word(&self) -> *mut u64 {
+        self.ring.at(self.position).cast::<u64>().wrapping_add(1)
     }
 
     /// After a payload of `length` bytes: starts to fetch the lines that more of its kind will take.
@@ -205,19 +247,12 @@ impl Writer {
             return self.prefetch(self.position + AHEAD);
         }
         if size <= MOST_PREFETCHED {
-            let end = self.position + AHEAD.max(size + LINE);
+            let end =
+                self.position + if SPACED.contains(&size) { size } else { AHEAD.max(size + LINE) };
             let free = (end - size..end.min(self.returned.saturating_add(self.ring.mask)))
                 .step_by(LINE as usize);
             free.for_each(|position| self.prefetch(position));
         }
-    }
-
-    /// Starts to fetch what else an answer of `length` bytes would take. The
-    /// reader's prefetcher takes the lines behind the one that it polls.
-    #[inline(always)]
-    pub(crate) fn prefetch_rest(&self, length: usize) {
-        let rest = LINE..record_size(length).min(AHEAD + LINE);
-        rest.step_by(LINE as usize).for_each(|offset| self.prefetch(self.position + offset));
     }
 
     #[inline(always)]
@@ -245,9 +280,10 @@ impl Writer {
         fill: impl FnOnce(&mut [u8]),
     ) {
         assert!(self.has_room(length));
-        let (size, rhythm) = (record_size(length), &mut self.rhythm);
-        if size != rhythm.size {
-            (rhythm.size, rhythm.known, rhythm.is_broken) = (size, 0, self.position != rhythm.lap);
+        let (size, rhythm) = (stride(length), &mut self.rhythm);
+        if size != rhythm.stride {
+            (rhythm.stride, rhythm.known, rhythm.is_broken) =
+                (size, 0, self.position != rhythm.lap);
         }
         let next = self.position + size;
         if next > rhythm.known {
@@ -367,7 +403,7 @@ impl Reader {
                 _ => return Err(Corrupt(header)),
             };
             let length = (header as u32 >> KIND_BITS) as usize;
-            let end = start + record_size(length);
+            let end = start + stride(length);
             if length > MAX_PAYLOAD || end > self.ring.end_of_lap(start) {
                 return Err(Corrupt(header));
             }

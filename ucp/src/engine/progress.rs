@@ -135,7 +135,8 @@ impl Engine {
     /// Ends the round if nothing is left of it, and returns how much has happened.
     #[inline(always)]
     pub(crate) fn try_leave_round(&mut self) -> Option<usize> {
-        self.events.prepare_answer();
+        // SAFETY: The interfaces are ours alone, and teardown forgets the answer.
+        unsafe { self.events.prepare_answer() };
         let is_drained =
             self.round.next_event >= self.events.len() && self.round.next_port >= self.polled.len();
         self.round.is_running = !is_drained || self.has_chores() || self.is_shut_down;

@@ -154,6 +154,7 @@ impl Engine {
         if self.is_shut_down {
             self.control = None;
             self.polled.clear();
+            self.events.forget_answer();
             self.ports.clear();
         }
     }
@@ -184,6 +185,7 @@ impl Engine {
 
     /// Makes the transports let go of every buffer, and says whether all that was sent had arrived.
     fn close_lanes(&mut self, id: ConnectionId) -> bool {
+        self.events.forget_answer();
         let connection = &mut self.connections[id];
         let mut all_arrived = connection.own_operations == 0 && !connection.has_unconfirmed;
         for lane in mem::take(&mut connection.lanes) {

@@ -75,18 +75,19 @@ impl ShmInterface {
     fn receive_first(&mut self, index: usize, events: &mut Events) {
         let (lookout, id) = &mut self.lookouts[index];
         let Some(endpoint) = self.endpoints.find(*id) else { return };
-        endpoint.answers.expect(endpoint.writer.next_line(), events);
         self.is_silent = false;
         if !endpoint.receive_line(*id, events) {
             return self.receive_first_record(index, events);
         }
+        endpoint.answers.expect(&endpoint.writer, events);
         *lookout = endpoint.reader.lookout();
         if endpoint.reader.owes_space() {
             self.lookouts.clear();
         }
     }
 
-    /// The same for any kind of record.
+    /// The same for any kind of record. An answer of several lines would lose its first one again
+    /// while the others are written, so none is expected.
     #[inline(never)]
     fn receive_first_record(&mut self, index: usize, events: &mut Events) {
         let (lookout, id) = &mut self.lookouts[index];
@@ -105,7 +106,7 @@ impl ShmInterface {
             if let Some(endpoint @ Endpoint { health: Health::Connected, .. }) =
                 self.endpoints.find(id)
             {
-                endpoint.answers.review();
+                endpoint.pause();
                 self.lookouts.push((endpoint.reader.lookout(), id));
             }
         }

@@ -43,7 +43,8 @@ pub fn fuzz_ring(bytes: &[u8]) {
                 (0..times).for_each(|_| ends.write(kind, word, length));
             }
             3..6 => (0..times).for_each(|_| ends.read()),
-            6 => ends.writer.forget_room(),
+            6 if input.one_in(2) => ends.writer.forget_room(),
+            6 => drop(ends.writer.claim(input.below(MOST_FETCHED_PAYLOAD + 1))),
             _ => ends.scribble(&mut input),
         }
     }

@@ -57,12 +57,14 @@ fn lengths() -> impl Strategy<Value = usize> {
 
 proptest! {
     #[test]
-    fn behaves_as_a_queue(steps in vec((lengths(), 0..40usize, 0..50usize), 1..60)) {
+    fn behaves_as_a_queue(steps in vec((lengths(), lengths(), 0..40usize, 0..50usize), 1..60)) {
         let (mut ring, mut model, mut word) = (Fixture::new(), VecDeque::new(), 0);
-        for (length, writes, reads) in steps {
+        for (length, claimed, writes, reads) in steps {
             for _ in 0..writes {
                 word += 1;
                 let payload = vec![word as u8; length];
+                // Whatever is unread must survive this.
+                ring.writer.claim(claimed);
                 if ring.write(word, &payload) {
                     model.push_back((word, payload));
                 } else if model.is_empty() {
@@ -134,6 +136,22 @@ fn an_old_payload_cannot_pass_for_a_header() {
     }
     assert_eq!(ring.writer.position, CAPACITY as u64 + LINE);
     assert_eq!(ring.read(), None);
+}
+
+#[test]
+fn a_claim_takes_the_lines_that_the_next_record_fills() {
+    for length in [5 * LINE as usize - PREFIX, MOST_FETCHED_PAYLOAD] {
+        let mut ring = Fixture::new();
+        for word in 0..1000 {
+            assert!(ring.writer.claim(length));
+            assert!(ring.writer.has_room(length) || ring.writer.make_room(length));
+            ring.writer.write(Kind::Message(word as u8), word, length, |room| {
+                assert!(room.iter().rev().step_by(LINE as usize).all(|&last| last == 0));
+                room.fill(1);
+            });
+            assert_eq!(ring.read(), Some((word, vec![1; length])));
+        }
+    }
 }
 
 #[test]
