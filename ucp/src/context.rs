@@ -51,6 +51,8 @@ pub(crate) struct Shared {
     pub id: u64,
     pub features: Features,
     pub expected_endpoints: usize,
+    /// Whether it serves the C library, which behaves as UCX does.
+    pub is_drop_in: bool,
     pub config: Config,
     pub settings: Settings,
     pub inventory: Inventory,
@@ -135,6 +137,7 @@ pub struct ContextBuilder {
     config: Option<Config>,
     features: Features,
     expected_endpoints: usize,
+    is_drop_in: bool,
 }
 
 impl ContextBuilder {
@@ -153,6 +156,12 @@ impl ContextBuilder {
         Self { expected_endpoints, ..self }
     }
 
+    /// Makes the context for the C library: see [`raw::drop_in`](crate::raw::drop_in).
+    #[doc(hidden)]
+    pub fn drop_in(self) -> Self {
+        Self { is_drop_in: true, ..self }
+    }
+
     /// Loads the transports and opens their devices.
     ///
     /// A transport or device that the settings name but this host lacks draws a warning. It is an
@@ -165,6 +174,7 @@ impl ContextBuilder {
         Ok(Context(Arc::new(Shared {
             id: ucs::random_u64(),
             features: self.features,
+            is_drop_in: self.is_drop_in,
             expected_endpoints: settings
                 .expected_endpoints
                 .get()

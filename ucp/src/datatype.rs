@@ -71,6 +71,15 @@ pub trait Pack {
 
     /// Fills `room` with the bytes from `offset`. A piece may be asked for twice.
     fn pack(&mut self, offset: usize, room: &mut [u8]);
+
+    /// Packs at most what fits into `room`, and returns the count. A type that cannot split its
+    /// elements implements this, and [`Unpack::unpack`] then gets only whole pieces of those that it
+    /// made, unless they are a stream's or one is longer than a transport's frame. After a count of
+    /// zero it is given more room.
+    fn pack_some(&mut self, offset: usize, room: &mut [u8]) -> usize {
+        self.pack(offset, room);
+        room.len()
+    }
 }
 
 /// A destination that takes data piece by piece.
@@ -83,6 +92,13 @@ pub trait Unpack {
 
     /// Takes the `bytes` at `offset`. Over several rails, pieces come in any order.
     fn unpack(&mut self, offset: usize, bytes: &[u8]);
+
+    /// Unpacks, or gives the error with which the operation is to fail.
+    #[doc(hidden)]
+    fn try_unpack(&mut self, offset: usize, bytes: &[u8]) -> crate::Result<()> {
+        self.unpack(offset, bytes);
+        Ok(())
+    }
 }
 
 /// A value that is sent with its [`Pack`], or filled with its [`Unpack`].
@@ -172,6 +188,11 @@ impl<T: Pack> Pack for Lent<T> {
     fn pack(&mut self, offset: usize, room: &mut [u8]) {
         // SAFETY: See the type.
         unsafe { self.0.as_mut() }.pack(offset, room);
+    }
+
+    fn pack_some(&mut self, offset: usize, room: &mut [u8]) -> usize {
+        // SAFETY: See the type.
+        unsafe { self.0.as_mut() }.pack_some(offset, room)
     }
 }
 

@@ -71,7 +71,7 @@ impl<M: Mode> fmt::Debug for Listener<M> {
     }
 }
 
-/// A client that waits for an answer, for up to its `UCX_CONNECT_TIMEOUT`.
+/// A client that waits for an answer, without limit unless it has set `UCX_CONNECT_TIMEOUT`.
 ///
 /// It can go to any thread, and any worker can [accept](crate::Worker::accept) it. Dropping it
 /// rejects it.

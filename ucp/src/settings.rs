@@ -82,15 +82,20 @@ settings! {
         "Who carries out atomic operations on this process's memory. With cpu, the processor. \
          With guess, also an adapter whose atomics agree with the processor's. With device, the \
          first adapter that has atomics, for every peer, and never the processor.";
-    unexpected_limit: Size = "MAX_UNEXPECTED", "256M",
+    unexpected_limit: Auto<Size> = "MAX_UNEXPECTED", "auto",
         "The memory that a worker spends on messages and stream data for which no receive is \
-         posted. At this limit it tells their senders to pause.";
+         posted. Past it, the peers that hold more than their share send only headers until \
+         their messages are matched, and their streams pause. 'auto' is 256M, or inf under the \
+         C library.";
     overrun_limit: Size = "MAX_OVERRUN", "1G",
-        "The memory that one connection may make a worker spend beyond UCX_MAX_UNEXPECTED: on one \
-         eager message that no receive waits for, or on what comes after a pause. Past this it fails.";
-    connect_timeout: Duration = "CONNECT_TIMEOUT", "30s", "How long making a connection may take.";
-    close_timeout: Duration = "CLOSE_TIMEOUT", "30s",
-        "How long closing an endpoint waits for the peer to take the remaining data.";
+        "The memory that one connection may make a worker spend beyond UCX_MAX_UNEXPECTED: on \
+         headers, on what was under way, or on one eager message. At half of it the sender \
+         pauses altogether, and past it the connection fails.";
+    connect_timeout: Auto<Duration> = "CONNECT_TIMEOUT", "auto",
+        "How long making a connection may take. With 'auto', the peer's host has 30s to answer \
+         (10m in C without error handling), and a peer that is stopped or busy is waited for.";
+    close_timeout: Duration = "CLOSE_TIMEOUT", "inf",
+        "How long closing an endpoint waits for a live peer to take the remaining data.";
     watchdog: Duration = "WATCHDOG", "inf",
         "Operations that have been pending for this long are listed in a warning, with what each \
          waits for. So is a worker that has not progressed for this long.";

@@ -22,18 +22,34 @@ impl Pages {
     /// Maps `length` bytes, at `fixed` if that is given and free.
     pub fn new(length: usize, fixed: Option<NonNull<u8>>) -> Result<Self> {
         let wish = fixed.map_or(ptr::null_mut(), NonNull::as_ptr);
-        let mut flags = MapFlags::PRIVATE;
-        flags.set(MapFlags::FIXED_NOREPLACE, fixed.is_some());
-        let (protection, length) = (ProtFlags::READ | ProtFlags::WRITE, length.max(1));
+        let placement = fixed.map_or(MapFlags::empty(), |_| MapFlags::FIXED_NOREPLACE);
         // SAFETY: With these flags no existing mapping is replaced.
-        let start = unsafe { mm::mmap_anonymous(wish.cast(), length, protection, flags) }
-            .or_cannot(format_args!("allocate {length} bytes"))?;
-        let pages = Self { start: start.cast(), length };
+        let pages = unsafe { Self::map(wish, length, placement) }?;
         // Kernels before 4.17 take the flag for a hint.
         match fixed.is_some() && pages.start != wish {
             true => Err(crate::error!(InvalidAddress, "the address {wish:p} is already in use")),
             false => Ok(pages),
         }
+    }
+
+    /// Maps `length` bytes in place of whatever is mapped at `address`.
+    ///
+    /// # Safety
+    /// Nothing may still use what is mapped in that range.
+    pub unsafe fn over(length: usize, address: NonNull<u8>) -> Result<Self> {
+        // SAFETY: The caller's promise.
+        unsafe { Self::map(address.as_ptr(), length, MapFlags::FIXED) }
+    }
+
+    /// # Safety
+    /// Nothing may still use a mapping that `placement` replaces.
+    unsafe fn map(wish: *mut u8, length: usize, placement: MapFlags) -> Result<Self> {
+        let (protection, length) = (ProtFlags::READ | ProtFlags::WRITE, length.max(1));
+        // SAFETY: The caller's promise.
+        let start = unsafe {
+            mm::mmap_anonymous(wish.cast(), length, protection, MapFlags::PRIVATE | placement)
+        };
+        Ok(Self { start: start.or_cannot(format_args!("allocate {length} bytes"))?.cast(), length })
     }
 
     /// Their first byte.

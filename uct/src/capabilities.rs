@@ -100,5 +100,9 @@ bitflags::bitflags! {
         /// Only the peer's adapter knows that a key is revoked. An operation with such a key is
         /// accepted and changes nothing, and then both ends of the connection fail.
         const KEY_FAULTS_ARE_FATAL = 1 << 12;
+/// A put may wait in a queue at the target, whose service thread applies it. It lands sooner if
+/// the target's interface is polled. A put is done with its source when the call returns, and
+/// one that fails has brought no harm to the endpoint, so the host may send it by message.
+const QUEUED_PUT = 1 << 13;
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ptr;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 /// [`ptr::copy`], without the call to `memmove` for the sizes of the smallest messages.
 ///
@@ -27,6 +28,47 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
         } else if length == 1 {
             to.write(from.read());
         }
+    }
+}
+
+/// [`copy`] for a reader that polls the end of the destination. The last aligned word of 8, 4 or 2
+/// bytes, or else the last byte, lands after the rest, with one store.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(always)]
+pub unsafe fn copy_in_order(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: The caller's promise, and the alignment is checked.
+    unsafe {
+        if length == 8 && to.addr().is_multiple_of(8) {
+            AtomicU64::from_ptr(to.cast())
+                .store(from.cast::<u64>().read_unaligned(), Ordering::Release);
+        } else if length > 0 {
+            copy_with_last_word(from, to, length);
+        }
+    }
+}
+
+/// # Safety
+/// As for [`copy`], of at least one byte.
+#[inline(never)]
+unsafe fn copy_with_last_word(from: *const u8, to: *mut u8, length: usize) {
+    macro_rules! end_with {
+        ($atomic:ty, $word:ty) => {{
+            let last = length - size_of::<$word>();
+            // SAFETY: The caller's promise. The word is aligned, and no longer than the copy.
+            unsafe {
+                let word = from.add(last).cast::<$word>().read_unaligned();
+                copy(from, to, last);
+                <$atomic>::from_ptr(to.add(last).cast()).store(word, Ordering::Release);
+            }
+        }};
+    }
+    match (to.addr() + length).trailing_zeros().min(length.ilog2()) {
+        0 => end_with!(AtomicU8, u8),
+        1 => end_with!(AtomicU16, u16),
+        2 => end_with!(AtomicU32, u32),
+        _ => end_with!(AtomicU64, u64),
     }
 }
 

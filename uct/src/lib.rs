@@ -11,6 +11,8 @@ pub mod abi;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 pub mod filter;
+#[doc(hidden)]
+pub mod keepalive;
 pub mod loader;
 pub mod socket;
 pub mod transport;
@@ -26,7 +28,7 @@ mod operation;
 mod plugin;
 
 pub use capabilities::{Capabilities, Device, Features, Reach};
-pub use copy::{copy, copy_out};
+pub use copy::{copy, copy_in_order, copy_out};
 pub use event::{Event, Events, Message};
 pub use memory::{Access, Atomic, AtomicOperation, Extent, Mapping, Width};
 pub use operation::{Buffer, EndpointId, Envelope, Flags, Outcome, Parcel};

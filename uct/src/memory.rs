@@ -1,8 +1,8 @@
 //! Remote memory: ranges and permissions, and access to a range that is mapped here.
 
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
-use crate::{Buffer, Error, Result, copy};
+use crate::{Buffer, Error, Result, copy, copy_in_order};
 
 bitflags::bitflags! {
     /// What peers may do to a range of memory. Atomics need both.
@@ -93,7 +93,7 @@ impl Mapping {
         Ok(self.base.wrapping_add(offset))
     }
 
-    /// Writes `source` to `address`. The last byte lands last, since programs spin on it.
+    /// Writes `source` to `address`, as [`copy_in_order`] does.
     ///
     /// # Safety
     /// `source` must be readable.
@@ -102,13 +102,7 @@ impl Mapping {
         let Buffer { pointer: from, length, .. } = source;
         let to = self.locate(address, length, Access::WRITE)?;
         // SAFETY: `locate` vouches for `to`, and the caller for `from`.
-        unsafe {
-            if length == 8 && to.addr().is_multiple_of(8) {
-                store_word(from, to)
-            } else {
-                copy_in_order(from, to, length)
-            }
-        }
+        unsafe { copy_in_order(from, to, length) };
         Ok(())
     }
 
@@ -225,30 +219,5 @@ impl Atomic {
             Width::U32 => apply!(AtomicU32).into(),
             Width::U64 => apply!(AtomicU64),
         }
-    }
-}
-
-/// # Safety
-/// As for [`copy`] of 8 bytes, and `to` must be aligned.
-#[inline(always)]
-unsafe fn store_word(from: *const u8, to: *mut u8) {
-    // SAFETY: The caller's promise.
-    unsafe {
-        AtomicU64::from_ptr(to.cast()).store(from.cast::<u64>().read_unaligned(), Ordering::Release)
-    }
-}
-
-/// Copies so that the last byte lands last.
-///
-/// # Safety
-/// As for [`copy`].
-#[inline(never)]
-unsafe fn copy_in_order(from: *const u8, to: *mut u8, length: usize) {
-    let Some(last) = length.checked_sub(1) else { return };
-    // SAFETY: The caller's promise.
-    unsafe {
-        let byte = from.add(last).read();
-        copy(from, to, last);
-        AtomicU8::from_ptr(to.add(last)).store(byte, Ordering::Release);
     }
 }

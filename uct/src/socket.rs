@@ -13,11 +13,11 @@ use if_addrs::IfAddr;
 use ucs::config::{Description, Setting, Source};
 use ucs::{OsContext, Result};
 
-/// How soon a silent host or path is reported. The host has the kernel probe idle sockets; one with
-/// bytes under way is the transport's to watch.
+/// How soon a silent host or path is reported. The host has the kernel probe each idle socket, and
+/// the transport decides when its silence has lasted too long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Keepalive {
-    /// The time between two probes, in the kernel's whole seconds.
+    /// A fifth of the setting, in the kernel's whole seconds.
     pub step: Duration,
 }
 

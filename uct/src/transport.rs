@@ -64,6 +64,21 @@ pub trait MemoryDomain: Send + Sync + 'static {
         Err(unsupported("allocate memory"))
     }
 
+    /// Allocates as [`Self::allocate`] does, in place of whatever is mapped at `address`. The range
+    /// must be mapped at every moment, or another thread's `mmap` could take it.
+    ///
+    /// # Safety
+    /// Nothing may still use what is mapped in that range.
+    unsafe fn allocate_over(
+        &self,
+        length: usize,
+        access: Access,
+        address: NonNull<u8>,
+    ) -> Result<Box<dyn Registration>> {
+        let _ = (length, access, address);
+        Err(unsupported("replace a mapping"))
+    }
+
     /// Opens `memory` to peers.
     ///
     /// # Safety
@@ -320,6 +335,7 @@ pub fn gathered_length(header: &[u8], parts: &[Buffer]) -> Result<usize> {
     Ok(parts.iter().fold(header.len(), |sum, part| sum.saturating_add(part.length)))
 }
 
-fn unsupported(what: &str) -> Error {
+/// The error for an operation that a transport lacks: "this transport cannot `what`".
+pub fn unsupported(what: &str) -> Error {
     ucs::error!(Unsupported, "this transport cannot {what}")
 }

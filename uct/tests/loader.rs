@@ -110,7 +110,7 @@ fn a_table_that_is_not_ours_is_skipped() {
 
 #[test]
 fn another_abi_is_skipped() {
-    let (ours, our_size) = (abi::VERSION, size_of::<abi::Table>());
+    let (ours, our_size) = (abi::VERSION, abi::MIN_TABLE_SIZE);
     for (version, size) in [(ours + 1, our_size), (ours, 16)] {
         let reason = format!(
             "it has plugin ABI version {version} ({size} bytes), and this library needs version \

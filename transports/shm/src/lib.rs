@@ -27,6 +27,7 @@ use uct::{Access, Capabilities, Device, Features, Parcel, Reach, Result};
 
 use crate::interface::ShmInterface;
 use crate::region::{Allocation, MappedKey};
+use crate::segment::Placement;
 
 #[cfg(fuzzing)]
 pub use crate::ring::fuzz::fuzz_ring;
@@ -89,7 +90,20 @@ impl MemoryDomain for Shm {
         access: Access,
         fixed: Option<NonNull<u8>>,
     ) -> Result<Box<dyn Registration>> {
-        Ok(Box::new(Allocation::new(length, access, fixed)?))
+        Ok(Box::new(Allocation::new(
+            length,
+            access,
+            fixed.map_or(Placement::Anywhere, Placement::At),
+        )?))
+    }
+
+    unsafe fn allocate_over(
+        &self,
+        length: usize,
+        access: Access,
+        address: NonNull<u8>,
+    ) -> Result<Box<dyn Registration>> {
+        Ok(Box::new(Allocation::new(length, access, Placement::Over(address))?))
     }
 
     fn unpack_key(&self, key: Parcel) -> Result<MappedKey> {

@@ -1,6 +1,5 @@
 //! Memory that peers map: a file with a first page that says whether it is live, then the data.
 
-use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::fs::{FallocateFlags, fallocate};
@@ -10,7 +9,7 @@ use uct::transport::{Registration, RemoteKey};
 use uct::{Access, Buffer, Extent, Mapping, Parcel, Result};
 
 use crate::connector::{FORMAT, check_format};
-use crate::segment::{self, Segment};
+use crate::segment::{self, Placement, Segment};
 
 /// The owner's side.
 pub(crate) struct Allocation {
@@ -22,11 +21,11 @@ pub(crate) struct Allocation {
 }
 
 impl Allocation {
-    pub(crate) fn new(length: usize, access: Access, fixed: Option<NonNull<u8>>) -> Result<Self> {
+    pub(crate) fn new(length: usize, access: Access, placement: Placement) -> Result<Self> {
         let size = file_size(length as u64)?;
         check_plausible(length)?;
         let file = segment::create("ucx-region", size)?;
-        let data = Segment::map_at(&file, page_size(), size - page_size(), fixed)?;
+        let data = Segment::map_at(&file, page_size(), size - page_size(), placement)?;
         let first_page = Segment::map(&file, page_size())?;
         let extent = Extent { address: data.base().addr() as u64, length: length as u64, access };
         let allocation = Self { file, first_page, data, extent, owner: Process::current() };

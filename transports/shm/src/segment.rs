@@ -23,6 +23,16 @@ pub(crate) fn create(name: &str, length: usize) -> Result<Fd> {
     make().or_cannot(format_args!("create {length} bytes of shared memory"))
 }
 
+/// Where a segment is mapped.
+#[derive(Clone, Copy)]
+pub(crate) enum Placement {
+    Anywhere,
+    /// At this address, if it is free.
+    At(NonNull<u8>),
+    /// In place of whatever is mapped at this address. Whoever makes this value has given that up.
+    Over(NonNull<u8>),
+}
+
 /// A mapping of part of such a file.
 #[derive(Debug)]
 pub(crate) struct Segment {
@@ -38,15 +48,15 @@ unsafe impl Sync for Segment {}
 impl Segment {
     /// Maps the first `length` bytes of `file`, which may be a peer's.
     pub(crate) fn map(file: &Fd, length: usize) -> Result<Self> {
-        Self::map_at(file, 0, length, None)
+        Self::map_at(file, 0, length, Placement::Anywhere)
     }
 
-    /// Maps `length` bytes from `offset`, at `fixed` if that is given and free.
+    /// Maps `length` bytes from `offset`.
     pub(crate) fn map_at(
         file: &Fd,
         offset: usize,
         length: usize,
-        fixed: Option<NonNull<u8>>,
+        placement: Placement,
     ) -> Result<Self> {
         let sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         let size = fs::fstat(file).or_cannot("examine shared memory")?.st_size as usize;
@@ -57,13 +67,14 @@ impl Segment {
             ));
         }
 
-        let (wish, placement) = match fixed {
-            Some(address) => (address.as_ptr().cast(), MapFlags::FIXED_NOREPLACE),
-            None => (ptr::null_mut(), MapFlags::empty()),
+        let (wish, placement) = match placement {
+            Placement::Anywhere => (ptr::null_mut(), MapFlags::empty()),
+            Placement::At(address) => (address.as_ptr().cast(), MapFlags::FIXED_NOREPLACE),
+            Placement::Over(address) => (address.as_ptr().cast(), MapFlags::FIXED),
         };
         let (protection, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | placement);
-        // SAFETY: With these flags no existing mapping is replaced.
+        // SAFETY: Only a mapping that has been given up is replaced.
         let base = unsafe { mm::mmap(wish, length, protection, flags, file, offset as u64) }
             .or_cannot(format_args!("map {length} bytes of shared memory"))?;
         let base = NonNull::new(base.cast()).expect("mmap was not asked for address zero");
@@ -71,7 +82,7 @@ impl Segment {
         #[cfg(ucx_loom)]
         crate::sync::mapped(file, offset, segment.base(), length);
         // Kernels before 4.17 take the flag for a hint.
-        if fixed.is_some_and(|address| address != base) {
+        if !wish.is_null() && wish != segment.base().cast() {
             return Err(ucs::error!(InvalidAddress, "the address {wish:p} is already in use"));
         }
         Ok(segment)

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ use ucs::fork::Fd;
 use uct::transport::hung_up;
 use uct::{EndpointId, Error, Events, Flags, Outcome, Result};
 
+use crate::frame::ACK_REQUEST;
 use crate::inbox::Inbox;
 use crate::outbox::Outbox;
 use crate::socket::Socket;
@@ -37,6 +39,8 @@ pub(crate) struct Endpoint {
     spill: Option<Spill>,
     /// The operations that answered `Later`, oldest first.
     unfinished: VecDeque<Unfinished>,
+    /// The last [`ACK_REQUEST`], as a range of the outgoing stream.
+    ack_request: Range<u64>,
     /// Whether there has been a send since the last progress that found nothing to write.
     in_burst: bool,
     /// Whether the last write left bytes behind. Sends then only queue.
@@ -74,6 +78,7 @@ impl Endpoint {
             outbox: Outbox::default(),
             spill: None,
             unfinished: VecDeque::new(),
+            ack_request: 0..0,
             in_burst: false,
             stalled: false,
             refused: false,
@@ -127,13 +132,28 @@ impl Endpoint {
         if self.spill.take_if(|spill| spill.is_done()).is_none() && self.spill.is_some() {
             return Ok(self.refuse());
         }
+        let has_asked = self.ack_request.end == self.outbox.added;
+        let end = if has_asked { self.ack_request.start } else { self.outbox.added };
         // This succeeds even after the peer has left, if it took everything first.
-        if self.outbox.is_empty() && self.unacknowledged() == 0 {
+        if self.is_acknowledged(end) {
             return Ok(Outcome::Done);
         }
         self.may_write()?;
-        self.unfinished.push_back(Unfinished { end: self.outbox.added, is_flush: true });
+        if !has_asked {
+            self.request_ack();
+        }
+        self.unfinished.push_back(Unfinished { end, is_flush: true });
         Ok(Outcome::Later)
+    }
+
+    /// The peer's kernel delays an acknowledgement for 40 ms. A peer that progresses ends that delay
+    /// when it reads the request. For one that does not, the request is a second unacknowledged segment,
+    /// so our kernel sends a tail loss probe after two round trips, which is answered at once.
+    fn request_ack(&mut self) {
+        let start = self.outbox.added;
+        self.outbox.copy(ACK_REQUEST.len(), |room| room.copy_from_slice(&ACK_REQUEST));
+        self.ack_request = start..self.outbox.added;
+        self.write();
     }
 
     #[inline]
@@ -183,9 +203,14 @@ impl Endpoint {
 
     fn oldest_is_finished(&self) -> bool {
         self.unfinished.front().is_some_and(|&Unfinished { end, is_flush }| {
-            end <= self.outbox.written
-                && (!is_flush || end.saturating_add(self.unacknowledged()) <= self.outbox.written)
+            if is_flush { self.is_acknowledged(end) } else { end <= self.outbox.written }
         })
+    }
+
+    /// Whether the peer's kernel holds the stream up to `end`.
+    fn is_acknowledged(&self, end: u64) -> bool {
+        end <= self.outbox.written
+            && end.saturating_add(self.unacknowledged()) <= self.outbox.written
     }
 
     /// The written bytes that the peer's kernel has not confirmed.
@@ -225,6 +250,11 @@ impl Endpoint {
             self.readable = count > 0 && self.inbox.space().is_empty();
         }
         while !events.is_full() {
+            if self.inbox.take_ack_request() {
+                // If this fails, the acknowledgement only comes later.
+                let _ = net::sockopt::set_tcp_quickack(&*self.socket, true);
+                continue;
+            }
             match self.inbox.next() {
                 // SAFETY: Only `compact` disturbs it, which is in a later progress.
                 Ok(Some(message)) => unsafe { events.message(id, message) },

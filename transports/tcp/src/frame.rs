@@ -4,7 +4,11 @@
 use uct::Result;
 
 /// The version of this format.
-pub(crate) const FORMAT: u64 = 1;
+pub(crate) const FORMAT: u64 = 2;
+
+/// In place of a header: asks the receiver to acknowledge at once what has arrived. No frame has
+/// the length that it starts with.
+pub(crate) const ACK_REQUEST: [u8; Header::SIZE] = *b"\xfe\xff\xffack-now!\0";
 
 /// The largest payload of a frame. Replies wait behind a frame, so it should not take long.
 pub(crate) const MAX_PAYLOAD: usize = (4 << 20) + 64;

@@ -3,7 +3,7 @@
 
 use uct::{Message, Result};
 
-use crate::frame::{Header, MAX_COPIED};
+use crate::frame::{ACK_REQUEST, Header, MAX_COPIED};
 
 /// The buffer has the first size until a read fills it, so that a quiet peer costs little.
 const FIRST_CAPACITY: usize = 1 << 10;
@@ -33,6 +33,14 @@ impl Inbox {
     /// Whether bytes are waiting that belong to a message's body.
     pub(crate) fn has_body_bytes(&self) -> bool {
         self.body > 0 && self.start < self.end
+    }
+
+    /// Takes an [`ACK_REQUEST`] if one is next, and says whether it did.
+    #[inline]
+    pub(crate) fn take_ack_request(&mut self) -> bool {
+        let is_next = self.body == 0 && self.buffer[self.start..self.end].starts_with(&ACK_REQUEST);
+        self.start += if is_next { ACK_REQUEST.len() } else { 0 };
+        is_next
     }
 
     /// Takes the next message, or the start of a large one.

@@ -6,12 +6,9 @@ use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
-use ucs::OsContext;
-use ucs::event::{EventSet, Interest};
-use ucs::fork::Fd;
+use ucs::event::{EventSet, Interest, Ticker};
 use uct::transport::{Endpoints, Interface, gathered_length, too_long};
-use uct::{Buffer, EndpointId, Envelope, Events, Flags, Outcome, Result};
+use uct::{Buffer, EndpointId, Envelope, Events, Flags, Outcome, Result, keepalive};
 
 use crate::endpoint::Endpoint;
 use crate::frame::{Header, MAX_COPIED, MAX_PAYLOAD};
@@ -28,7 +25,7 @@ const STREAK: u32 = 16;
 const OTHERS_PERIOD: u32 = 16;
 
 /// How often a sleeper looks at what no descriptor tells of.
-const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
+const TICK: Duration = Duration::from_millis(2);
 const TIMER_TOKEN: u64 = u64::MAX;
 
 pub(crate) struct TcpInterface {
@@ -41,8 +38,7 @@ pub(crate) struct TcpInterface {
     /// The endpoint that had the last arrival, and how many in a row.
     talker: (EndpointId, u32),
     calls: u32,
-    timer: Fd,
-    timer_is_set: bool,
+    timer: Ticker,
     /// From the first socket that leaves the host.
     sentry: Option<Sentry>,
     connector: TcpConnector,
@@ -50,10 +46,7 @@ pub(crate) struct TcpInterface {
 
 impl TcpInterface {
     pub(crate) fn new(connector: TcpConnector) -> Result<Self> {
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer =
-            time::timerfd_create(TimerfdClockId::Monotonic, flags).or_cannot("create a timer")?;
-        let (sockets, timer) = (EventSet::new()?, Fd::from(timer));
+        let (sockets, timer) = (EventSet::new()?, Ticker::new()?);
         sockets.add(&timer, TIMER_TOKEN, Interest::READ)?;
         let (endpoints, active) = (Endpoints::default(), VecDeque::new());
         Ok(Self {
@@ -64,7 +57,6 @@ impl TcpInterface {
             talker: (EndpointId(0), 0),
             calls: 0,
             timer,
-            timer_is_set: false,
             sentry: None,
             connector,
         })
@@ -102,18 +94,6 @@ impl TcpInterface {
             }
         }
     }
-
-    /// Starts or stops the timer. Either also clears an earlier expiry.
-    fn set_timer(&mut self, on: bool) -> Result<()> {
-        if on || self.timer_is_set {
-            let zero = Timespec::default();
-            let setting = Itimerspec { it_interval: zero, it_value: if on { TICK } else { zero } };
-            time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting)
-                .or_cannot("set a timer")?;
-        }
-        self.timer_is_set = on;
-        Ok(())
-    }
 }
 
 fn watch(
@@ -145,7 +125,8 @@ impl Interface for TcpInterface {
     }
 
     fn attach(&mut self, id: EndpointId, mut endpoint: Endpoint) -> Result<()> {
-        if let Some(keepalive) = self.connector.keepalive.filter(|_| !is_local(&endpoint.socket)) {
+        let is_watched = || !is_local(&endpoint.socket) && keepalive::is_watched(&*endpoint.socket);
+        if let Some(keepalive) = self.connector.keepalive.filter(|_| is_watched()) {
             let sentry = self.sentry.take().map_or_else(|| Sentry::post(keepalive), Ok)?;
             self.sentry.insert(sentry).watch(&endpoint.socket);
         }
@@ -279,6 +260,6 @@ impl Interface for TcpInterface {
             watch(&self.sockets, id, endpoint, sleep.interest)?;
             timer |= sleep.timer;
         }
-        self.set_timer(timer).map(|()| true)
+        self.timer.set(timer.then_some(TICK)).map(|()| true)
     }
 }

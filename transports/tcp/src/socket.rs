@@ -1,11 +1,10 @@
 //! A lane's socket, and the task that notices when its path has been cut.
 //!
-//! The kernel probes only idle sockets, and repeats unacknowledged bytes for a quarter of an hour.
-//! `TCP_USER_TIMEOUT` would shorten that, but also kills a live peer that is not reading. So the
-//! service thread reads each socket's state, and shuts down one on which nothing is answered.
+//! The service thread reads the state of each socket that the host wants [watched](uct::keepalive),
+//! and shuts down one that has been silent for too long.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Weak};
@@ -15,12 +14,10 @@ use rustix::net::sockopt::set_socket_linger;
 use rustix::net::{Shutdown, shutdown};
 use ucs::event::{Task, Wait};
 use ucs::fork::Fd;
+use uct::keepalive::{self, Watch};
 use uct::socket::Keepalive;
 use uct::transport::{Background, hung_up, spawn};
 use uct::{Error, Result};
-
-/// From Linux 6.15. Without it, a full window is probed as rarely as every two minutes.
-const TCP_RTO_MAX_MS: libc::c_int = 44;
 
 pub(crate) struct Socket {
     descriptor: Fd,
@@ -48,44 +45,10 @@ impl Socket {
     /// Ends the outgoing stream. Behind bytes that go unanswered that end would never leave, so the
     /// close is then a reset: a peer that can still hear us learns of it.
     pub(crate) fn finish(&self) {
-        if self.is_unanswered(Duration::ZERO) {
+        if keepalive::is_unanswered(self) {
             let _ = set_socket_linger(self, Some(Duration::ZERO));
         }
         let _ = shutdown(self, Shutdown::Write);
-    }
-
-    /// Whether the kernel has asked again and again, and had no answer for `patience`.
-    fn is_unanswered(&self, patience: Duration) -> bool {
-        // SAFETY: It has only integers.
-        let mut state: libc::tcp_info = unsafe { std::mem::zeroed() };
-        let (socket, mut size) = (self.descriptor.as_raw_fd(), size_of_val(&state) as _);
-        // SAFETY: It writes at most `size` bytes. If it fails, the zeros say that all is well.
-        unsafe {
-            libc::getsockopt(
-                socket,
-                libc::SOL_TCP,
-                libc::TCP_INFO,
-                (&raw mut state).cast(),
-                &mut size,
-            )
-        };
-        state.tcpi_retransmits.max(state.tcpi_probes) >= 2
-            && Duration::from_millis(state.tcpi_last_ack_recv.into()) >= patience
-    }
-
-    fn ask_at_least_every(&self, time: Duration) {
-        let millis = time.as_millis().clamp(1000, 120_000) as libc::c_int;
-        let (socket, size) = (self.descriptor.as_raw_fd(), size_of_val(&millis) as _);
-        // SAFETY: It reads `size` bytes. An older kernel refuses, and keeps its own limit.
-        unsafe {
-            libc::setsockopt(
-                socket,
-                libc::SOL_TCP,
-                TCP_RTO_MAX_MS,
-                (&raw const millis).cast(),
-                size,
-            )
-        };
     }
 }
 
@@ -98,7 +61,6 @@ impl AsFd for Socket {
 
 /// Has the service thread watch sockets, for as long as each of them lives.
 pub(crate) struct Sentry {
-    keepalive: Keepalive,
     newcomers: Sender<Weak<Socket>>,
     _task: Background,
 }
@@ -107,11 +69,10 @@ impl Sentry {
     pub(crate) fn post(keepalive: Keepalive) -> Result<Self> {
         let (sender, newcomers) = mpsc::channel();
         let task = spawn(Patrol { keepalive, newcomers, sockets: Vec::new() })?;
-        Ok(Self { keepalive, newcomers: sender, _task: task })
+        Ok(Self { newcomers: sender, _task: task })
     }
 
     pub(crate) fn watch(&self, socket: &Arc<Socket>) {
-        socket.ask_at_least_every(self.keepalive.step / 2);
         // The task lasts as long as this does.
         let _ = self.newcomers.send(Arc::downgrade(socket));
     }
@@ -120,15 +81,15 @@ impl Sentry {
 struct Patrol {
     keepalive: Keepalive,
     newcomers: Receiver<Weak<Socket>>,
-    sockets: Vec<Weak<Socket>>,
+    sockets: Vec<(Weak<Socket>, Watch)>,
 }
 
 impl Task for Patrol {
     fn run(&mut self, now: Instant) -> Option<Wait> {
-        self.sockets.extend(self.newcomers.try_iter());
-        self.sockets.retain(|socket| {
+        self.sockets.extend(self.newcomers.try_iter().map(|socket| (socket, Watch::default())));
+        self.sockets.retain_mut(|(socket, watch)| {
             let Some(socket) = socket.upgrade() else { return false };
-            let is_cut = socket.is_unanswered(self.keepalive.patience());
+            let is_cut = watch.is_silent(&*socket, self.keepalive, now);
             if is_cut {
                 socket.is_cut.store(true, Ordering::Release);
                 // That wakes the worker, which reads what has arrived and then finds the end.
@@ -136,6 +97,6 @@ impl Task for Patrol {
             }
             !is_cut
         });
-        Some(Wait { descriptor: None, deadline: Some(now + self.keepalive.step / 4) })
+        Some(Wait { descriptor: None, deadline: Some(now + keepalive::period(self.keepalive)) })
     }
 }

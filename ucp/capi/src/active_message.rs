@@ -65,7 +65,6 @@ pub(crate) unsafe fn set_handler(
     flags: u32,
     handler: impl Fn(Arrival<'_>) -> ucs_status_t + 'static,
 ) -> Result<()> {
-    let flags = flags.within(UCP_AM_FLAG_WHOLE_MSG | UCP_AM_FLAG_PERSISTENT_DATA, "flags")?;
     let must_copy = flags.has(UCP_AM_FLAG_PERSISTENT_DATA);
     let turn = Worker::enter(worker)?;
     let misalignment = turn.am_alignment - 1;
@@ -126,7 +125,8 @@ fn deliver(
 #[inline(never)]
 fn lend(worker: &Worker, message: ActiveMessage<'_>) -> Result<(*mut c_void, u64)> {
     let (data, lent, flag) = if let Some(bytes) = message.data() {
-        let mut copy = Vec::<u8>::with_capacity(bytes.len() + worker.am_alignment);
+        let (mut copy, size) = (Vec::<u8>::new(), bytes.len() + worker.am_alignment);
+        copy.try_reserve_exact(size).map_err(|_| ucs::Error::out_of_memory(size))?;
         let offset = copy.as_ptr().addr().wrapping_neg() % worker.am_alignment;
         copy.resize(offset, 0);
         copy.extend_from_slice(bytes);
@@ -201,7 +201,6 @@ unsafe extern "C" fn am_send(
 
 #[inline(always)]
 fn manner(flags: u32) -> Result<Manner> {
-    flags.within(2 * UCP_AM_SEND_FLAG_COPY_HEADER - 1, "flags")?;
     let manner = Manner::default().wants_reply(flags.has(UCP_AM_SEND_FLAG_REPLY));
     match (flags.has(UCP_AM_SEND_FLAG_EAGER), flags.has(UCP_AM_SEND_FLAG_RNDV)) {
         (false, false) => Ok(manner),

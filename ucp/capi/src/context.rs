@@ -70,8 +70,10 @@ pub unsafe extern "C" fn ucp_init_version(
         let features =
             features(mask.required(UCP_PARAM_FIELD_FEATURES, &params.features, "features")?)?;
         let endpoints = mask.field(UCP_PARAM_FIELD_ESTIMATED_NUM_EPS, &params.estimated_num_eps);
-        let builder =
-            ucp::Context::builder().features(features).expected_endpoints(endpoints.unwrap_or(1));
+        let builder = ucp::Context::builder()
+            .drop_in()
+            .features(features)
+            .expected_endpoints(endpoints.unwrap_or(1));
         let inner = match config.as_ref() {
             Some(config) => builder.config(config.0.clone()).build()?,
             None => builder.build()?,

@@ -11,9 +11,6 @@ use crate::api::*;
 use crate::convert::items;
 use crate::entry::{Bits, checked, entry, give, given, invalid, null, take, unsupported, wanted};
 
-/// A callback may refuse to split an element. It is then given this much room for the next.
-const LARGEST_ELEMENT: usize = 4096;
-
 const BYTES: ucp_datatype_t = 1 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG;
 
 /// The data of an operation, as the program names it.
@@ -169,7 +166,7 @@ impl Generic {
     }
 
     fn start(self, state: *mut c_void) -> Transfer {
-        Transfer { generic: self, state, ahead: (0, Vec::new()) }
+        Transfer { generic: self, state }
     }
 }
 
@@ -177,8 +174,6 @@ impl Generic {
 struct Transfer {
     generic: Generic,
     state: *mut c_void,
-    /// Bytes that were packed before they were asked for, and their offset.
-    ahead: (usize, Vec<u8>),
 }
 
 impl Transfer {
@@ -186,46 +181,21 @@ impl Transfer {
         // SAFETY: The state is the one that the datatype's start gave.
         unsafe { (self.generic.packed_size)(self.state) }
     }
-
-    fn pack_some(&self, offset: usize, room: &mut [u8]) -> usize {
-        // SAFETY: As above.
-        unsafe { (self.generic.pack)(self.state, offset, room.as_mut_ptr().cast(), room.len()) }
-            .min(room.len())
-    }
-
-    /// Unwinding is how the library's callbacks fail. This way prints nothing.
-    fn fail(why: &str) -> ! {
-        ucs::log_error!("a generic datatype's {why}");
-        std::panic::resume_unwind(Box::new(()))
-    }
 }
 
+/// The library calls only the methods that can stop short, or fail.
 impl Pack for Transfer {
     fn size(&self) -> usize {
         Self::size(self)
     }
 
-    fn pack(&mut self, mut offset: usize, mut room: &mut [u8]) {
-        while !room.is_empty() {
-            let (start, bytes) = &self.ahead;
-            let count = match offset.checked_sub(*start).and_then(|place| bytes.get(place..)) {
-                Some(ahead @ [_, ..]) => {
-                    let count = ahead.len().min(room.len());
-                    room[..count].copy_from_slice(&ahead[..count]);
-                    count
-                }
-                _ => self.pack_some(offset, room),
-            };
-            if count == 0 {
-                let mut bytes = vec![0; LARGEST_ELEMENT.min(Self::size(self) - offset)];
-                match self.pack_some(offset, &mut bytes) {
-                    0 => Self::fail("pack gave no bytes"),
-                    count => bytes.truncate(count),
-                }
-                self.ahead = (offset, bytes);
-            }
-            (offset, room) = (offset + count, &mut room[count..]);
-        }
+    fn pack(&mut self, _offset: usize, _room: &mut [u8]) {
+        unreachable!("the library calls pack_some");
+    }
+
+    fn pack_some(&mut self, offset: usize, room: &mut [u8]) -> usize {
+        // SAFETY: The state is the one that the datatype's start gave.
+        unsafe { (self.generic.pack)(self.state, offset, room.as_mut_ptr().cast(), room.len()) }
     }
 }
 
@@ -234,28 +204,33 @@ impl Unpack for Transfer {
         Self::size(self)
     }
 
-    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+    fn unpack(&mut self, _offset: usize, _bytes: &[u8]) {
+        unreachable!("the library calls try_unpack");
+    }
+
+    fn try_unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         // SAFETY: The state is the one that the datatype's start gave.
         let status = unsafe {
             (self.generic.unpack)(self.state, offset, bytes.as_ptr().cast(), bytes.len())
         };
         if status < UCS_OK {
-            Self::fail(&format!("unpack failed with status {status}"));
+            let why = format!("a generic datatype's unpack failed with status {status}");
+            return Err(ucs::Error::new(ucs::Status::from_code(status.into()), why).into());
         }
+        Ok(())
     }
 }
 
 impl Drop for Transfer {
     fn drop(&mut self) {
-        // SAFETY: As above, and this is its last use.
+        // SAFETY: The state is the one that the datatype's start gave, and this is its last use.
         unsafe { (self.generic.finish)(self.state) }
     }
 }
 
-/// Makes a datatype from callbacks.
+/// Makes a datatype from callbacks. Its unpack gets whole pieces of those that pack made.
 ///
-/// Difference: If `unpack` fails, the receive ends with `UCS_ERR_IO_ERROR`, and the log has its
-/// status. `pack` must be able to fill something of 4,096 bytes. No callback may use the worker.
+/// Difference: No callback may use the worker.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_dt_create_generic(
     ops: *const ucp_generic_dt_ops_t,

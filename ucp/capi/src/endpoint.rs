@@ -1,20 +1,31 @@
 //! Endpoints: making, describing, flushing and closing them, and telling of their failures.
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeSet;
 use std::ffi::{CString, c_uint, c_void};
 use std::ptr;
 use std::rc::{Rc, Weak};
 
 use libc::FILE;
-use ucp::raw::{self, Options, Posted, Summary, Token};
+use ucp::raw::drop_in::{self, EndpointOptions};
+use ucp::raw::{self, Posted, Summary};
 use ucp::{Error, Result};
 
 use crate::api::*;
 use crate::convert::{entity_name, print, socket_address, socket_storage, text};
-use crate::entry::{Bits, checked, entry, given, invalid, status_of, take, unsupported, wanted};
+use crate::entry::{Bits, checked, entry, given, invalid, status_of, take, wanted};
 use crate::post::{Kind, post};
 use crate::request;
 use crate::worker::{Turn, Worker, read_address};
+
+/// The options of a client's or a server's endpoint without error handling.
+pub(crate) const BY_SOCKET: EndpointOptions = EndpointOptions {
+    rides_out_outages: true,
+    ends_with_peer: true,
+    is_paired: false,
+    local_address: None,
+    hides_client_id: true,
+};
 
 /// An endpoint. Its worker's table owns it.
 pub struct Endpoint {
@@ -23,12 +34,10 @@ pub struct Endpoint {
     /// As in UCX, it is also the handler's argument, and overrides the one given with that.
     pub(crate) user_data: Cell<*mut c_void>,
     handler: Cell<ucp_err_handler_cb_t>,
-    /// The operation that waits for a client or a server to leave.
-    departure: Cell<Option<Token>>,
     /// The stream's chunks that the program holds, by their first byte.
     pub(crate) chunks: RefCell<foldhash::HashMap<*mut c_void, Vec<u8>>>,
-    /// The transport and the device of each lane, once the program has asked.
-    lanes: OnceCell<Vec<[CString; 2]>>,
+    /// The names of transports and devices that the program has been given.
+    lane_names: RefCell<BTreeSet<CString>>,
     name: OnceCell<String>,
 }
 
@@ -60,9 +69,9 @@ impl Endpoint {
 
     fn add(worker: &Worker, inner: ucp::Endpoint) -> Rc<Self> {
         let (id, user_data) = (inner.id(), Cell::new(ptr::null_mut()));
-        let (handler, departure, chunks, lanes, name) = Default::default();
+        let (handler, chunks, lane_names, name) = Default::default();
         let endpoint =
-            Rc::new(Self { inner, worker, user_data, handler, departure, chunks, lanes, name });
+            Rc::new(Self { inner, worker, user_data, handler, chunks, lane_names, name });
         worker.endpoints.borrow_mut().entry(id).or_default().push(Rc::clone(&endpoint));
         endpoint
     }
@@ -78,23 +87,10 @@ impl Endpoint {
         Rc::into_inner(endpoint)
     }
 
-    /// Between a client and a server, the peer's close is a failure too.
-    pub(crate) unsafe fn adopt(
-        worker: &Worker,
-        inner: ucp::Endpoint,
-        is_by_socket: bool,
-    ) -> Result<ucp_ep_h> {
+    pub(crate) unsafe fn adopt(worker: &Worker, inner: ucp::Endpoint) -> Result<ucp_ep_h> {
         let endpoint = Self::add(worker, inner);
         let weak = Rc::downgrade(&endpoint);
-        if is_by_socket {
-            let options = Options::new().callback(on_departure, weak.into_raw().cast_mut().cast());
-            let Posted::Pending(token) = raw::peer_closed(&endpoint.inner, options)? else {
-                unreachable!("a new connection has heard nothing")
-            };
-            endpoint.departure.set(Some(token));
-        } else {
-            endpoint.inner.on_failure(move |error| tell_of_failure(&weak, &error))?;
-        }
+        endpoint.inner.on_failure(move |error| tell_of_failure(&weak, &error))?;
         Ok(Rc::as_ptr(&endpoint).cast_mut())
     }
 
@@ -108,11 +104,6 @@ impl Endpoint {
             self.user_data.set(user_data);
         }
     }
-}
-
-unsafe fn on_departure(endpoint: *mut (), result: Result<Summary>) {
-    let error = result.err().unwrap_or_else(|| Error::ConnectionLost("a peer that closed".into()));
-    tell_of_failure(&Weak::from_raw(endpoint.cast_const().cast()), &error);
 }
 
 /// The handler may close the endpoint, so no count on that is held meanwhile.
@@ -130,13 +121,11 @@ unsafe fn tell_of_failure(endpoint: &Weak<Endpoint>, error: &Error) {
     }
 }
 
-/// Makes an endpoint to a worker's address, to a listener, or to the client of a request.
+/// Makes an endpoint to a worker's address, to a listener, or to the client of a request. Between a
+/// client and a server, the peer's close fails it.
 ///
-/// Difference: Failures are detected in every mode. After the handler has told of a client's or a
-/// server's orderly close, sends still succeed for as long as that side's worker lives.
-/// A worker's client id is always sent.
-/// `UCP_ERR_HANDLING_MODE_FAILOVER`, a local socket address, and
-/// `UCP_EP_PARAMS_FLAGS_NO_LOOPBACK` to one's own worker are not supported.
+/// Difference: A peer's death is reported in every mode. `UCP_ERR_HANDLING_MODE_FAILOVER` is taken
+/// for `UCP_ERR_HANDLING_MODE_PEER`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_create(
     worker: ucp_worker_h,
@@ -150,52 +139,45 @@ pub unsafe extern "C" fn ucp_ep_create(
             .field(UCP_EP_PARAM_FIELD_NAME, &params.name)
             .map(|name| text(name, "name"))
             .transpose()?;
-        let (inner, is_by_socket) = open(&worker.inner, params)?;
-        *result = Endpoint::adopt(&worker, inner, is_by_socket)?;
+        *result = Endpoint::adopt(&worker, open(&worker.inner, params)?)?;
         (**result).configure(params);
         name.into_iter().for_each(|name| _ = (**result).name.set(name));
         Ok(())
     })
 }
 
-unsafe fn open(worker: &ucp::Worker, params: &ucp_ep_params_t) -> Result<(ucp::Endpoint, bool)> {
+unsafe fn open(worker: &ucp::Worker, params: &ucp_ep_params_t) -> Result<ucp::Endpoint> {
     let mask = params.field_mask;
     let flags = mask.field(UCP_EP_PARAM_FIELD_FLAGS, &params.flags).unwrap_or(0);
-    flags.within(2 * UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID - 1, "flags")?;
-    match mask.field(UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, &params.err_mode) {
-        None | Some(UCP_ERR_HANDLING_MODE_NONE | UCP_ERR_HANDLING_MODE_PEER) => {}
-        Some(UCP_ERR_HANDLING_MODE_FAILOVER) => return Err(unsupported("failover")),
+    let rides_out_outages = match mask.field(UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, &params.err_mode)
+    {
+        None | Some(UCP_ERR_HANDLING_MODE_NONE) => true,
+        Some(UCP_ERR_HANDLING_MODE_PEER | UCP_ERR_HANDLING_MODE_FAILOVER) => false,
         Some(mode) => return Err(invalid(format!("err_mode is {mode}"))),
-    }
-    if mask.has(UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR) {
-        return Err(unsupported("local_sockaddr"));
-    }
+    };
+    let mut options = EndpointOptions { rides_out_outages, ..BY_SOCKET };
     if flags.has(UCP_EP_PARAMS_FLAGS_CLIENT_SERVER) {
         let address = mask.required(UCP_EP_PARAM_FIELD_SOCK_ADDR, &params.sockaddr, "sockaddr")?;
-        return Ok((worker.dial(socket_address(address)?)?, true));
+        let local = mask.field(UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR, &params.local_sockaddr);
+        options.local_address = local.map(|local| socket_address(local)).transpose()?;
+        options.hides_client_id = !flags.has(UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID);
+        return drop_in::dial(worker, socket_address(address)?, options);
     }
     if let Some(request) = mask.field(UCP_EP_PARAM_FIELD_CONN_REQUEST, &params.conn_request) {
-        return Ok((worker.accept(take(request, "conn_request")?.0)?, true));
+        return drop_in::accept(worker, take(request, "conn_request")?.0, options);
     }
-    let address = read_address(mask.required(
-        UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
-        &params.address,
-        "address",
-    )?)?;
-    if flags.has(UCP_EP_PARAMS_FLAGS_NO_LOOPBACK)
-        && address.worker_id() == worker.address().worker_id()
-    {
-        return Err(unsupported("UCP_EP_PARAMS_FLAGS_NO_LOOPBACK to one's own worker"));
-    }
-    Ok((worker.connect(&address)?, false))
+    let address = mask.required(UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, &params.address, "address")?;
+    (options.ends_with_peer, options.is_paired) =
+        (false, flags.has(UCP_EP_PARAMS_FLAGS_NO_LOOPBACK));
+    drop_in::connect(worker, &read_address(address)?, options)
 }
 
 /// Frees an endpoint. It completes when the peer holds every byte, or with
-/// UCP_EP_CLOSE_FLAG_FORCE at once, cancelling what is pending.
+/// UCP_EP_CLOSE_FLAG_FORCE at once, cancelling what is pending. Without that flag it does not wait for
+/// a send to be matched, and the peer can still receive one.
 ///
-/// Difference: It waits for sends that have not been matched, for up to `UCX_CLOSE_TIMEOUT`. A
-/// forced close also fails the peer's endpoint to this worker. From a callback, the requests that
-/// it cancels end after that has returned.
+/// Difference: A forced close works in every error mode, and also fails the peer's endpoint to this
+/// worker. From a callback, the requests that it cancels end after that has returned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_close_nbx(
     ep: ucp_ep_h,
@@ -203,12 +185,11 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
 ) -> ucs_status_ptr_t {
     entry("ucp_ep_close_nbx", || {
         let ((_, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
-        let flags = param.flags();
-        flags.within(UCP_EP_CLOSE_FLAG_FORCE, "flags")?;
         let endpoint = Endpoint::remove(&worker, ep).ok_or_else(|| invalid("ep is not open"))?;
-        endpoint.departure.get().map_or(Ok(()), |token| raw::cancel(&worker.inner, token))?;
-        if !flags.has(UCP_EP_CLOSE_FLAG_FORCE) {
-            return post(&worker, param, Kind::Send, |options| raw::close(endpoint.inner, options));
+        if !param.flags().has(UCP_EP_CLOSE_FLAG_FORCE) {
+            return post(&worker, param, Kind::Send, |options| {
+                drop_in::close(endpoint.inner, options)
+            });
         }
         endpoint.inner.abort();
         worker.calling_back(raw::run_callbacks);
@@ -216,8 +197,8 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
     })
 }
 
-/// Completes when the earlier puts, gets and atomics have taken effect, and the earlier messages
-/// have gone.
+/// Completes when the earlier puts, gets and atomics have taken effect, and the peer's side holds
+/// the earlier messages. It fails if one of those operations has.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_flush_nbx(
     ep: ucp_ep_h,
@@ -225,12 +206,11 @@ pub unsafe extern "C" fn ucp_ep_flush_nbx(
 ) -> ucs_status_ptr_t {
     entry("ucp_ep_flush_nbx", || {
         let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
-        param.flags().within(0, "flags")?;
         post(&worker, param, Kind::Send, |options| raw::flush_endpoint(&endpoint.inner, options))
     })
 }
 
-/// Describes an endpoint. Its socket addresses and lanes are known once it has connected.
+/// Describes an endpoint. A client's socket addresses and lanes are known once it is accepted.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
     checked("ucp_ep_query", || {
@@ -259,21 +239,19 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
 }
 
 unsafe fn list_lanes(endpoint: &Endpoint, room: &mut ucp_transports_t) -> Result<()> {
-    // The server's program may be this thread, so a client does not wait for its answer.
-    if endpoint.departure.get().is_some() && endpoint.inner.socket_addresses()?.is_none() {
-        room.num_entries = 0;
-        return Ok(());
-    }
-    let names =
-        endpoint.inner.report()?.lanes.into_iter().map(|lane| [lane.transport, lane.device]);
-    let names = names.map(|names| names.map(|name| CString::new(name).unwrap_or_default()));
-    let lanes = endpoint.lanes.get_or_init(|| names.collect());
+    let lanes = drop_in::report(&endpoint.inner)?.map(|report| report.lanes).unwrap_or_default();
+    let mut names = endpoint.lane_names.borrow_mut();
+    let mut keep = |name: &str| {
+        let name = CString::new(name).unwrap_or_default();
+        names.insert(name.clone());
+        names.get(&name).map_or(ptr::null(), |kept| kept.as_ptr())
+    };
     room.num_entries = room.num_entries.min(lanes.len() as c_uint);
-    for (index, [transport, device]) in lanes.iter().enumerate().take(room.num_entries as usize) {
+    for (index, lane) in lanes.iter().enumerate().take(room.num_entries as usize) {
         given(room.entries, "transports.entries")?;
         let entry = ucp_transport_entry {
-            transport_name: transport.as_ptr(),
-            device_name: device.as_ptr(),
+            transport_name: keep(&lane.transport),
+            device_name: keep(&lane.device),
         };
         let (place, size) = (room.entries.byte_add(index * room.entry_size), size_of_val(&entry));
         ptr::copy_nonoverlapping::<u8>(
@@ -285,12 +263,15 @@ unsafe fn list_lanes(endpoint: &Endpoint, room: &mut ucp_transports_t) -> Result
     Ok(())
 }
 
-/// Prints an endpoint's lanes and thresholds, once it has connected.
+/// Prints an endpoint's lanes and thresholds or, until it has connected, those that it will ask for.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE) {
     entry("ucp_ep_print_info", || {
         let (endpoint, _worker) = Endpoint::enter(ep)?;
-        print(stream, format!("#\n{}#\n", endpoint.inner.report()?))
+        match drop_in::report(&endpoint.inner)? {
+            Some(report) => print(stream, format!("#\n{report}#\n")),
+            None => print(stream, "#\n# UCP endpoint, which its server has yet to accept\n#\n"),
+        }
     });
 }
 
@@ -309,11 +290,15 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
             &param.message_size,
             "message_size",
         )?;
-        let path = endpoint.inner.report()?.message_path(size);
-        let mut resources = worker.context.resources().iter();
-        let resource =
-            resources.find(|it| (&it.transport, &it.device) == (&path.transport, &path.device));
-        let device = resource.expect("a lane is on one of the context's devices").capabilities;
+        let path = drop_in::report(&endpoint.inner)?.map(|report| report.message_path(size));
+        // A client that has yet to be accepted is reckoned to use the slowest device.
+        let resources = worker.context.resources().iter().filter(|it| {
+            path.as_ref()
+                .is_none_or(|path| (&it.transport, &it.device) == (&path.transport, &path.device))
+        });
+        let device =
+            resources.map(|it| it.capabilities).max_by(|a, b| a.latency.total_cmp(&b.latency));
+        let device = device.expect("a lane is on one of the context's devices");
         let time = device.latency + device.overhead + size as f64 / device.bandwidth;
         field_mask.fill(UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME, estimated_time, time);
         Ok(())

@@ -10,7 +10,7 @@ use ucp::raw::{Options, Token};
 use crate::api::*;
 use crate::endpoint::Endpoint;
 use crate::entry::Bits;
-use crate::post::{Callback, Kind, on_end};
+use crate::post::{Callback, Kind, MAY_CALL_BACK_AT_ONCE, on_end};
 use crate::request::Request;
 use crate::worker::Worker;
 
@@ -49,7 +49,8 @@ pub(crate) unsafe fn receive(
     (param, also): (&ucp_request_param_t, u32),
     post: impl FnOnce(*mut [u8], Options) -> Option<(Token, Kind)>,
 ) -> Option<ucs_status_ptr_t> {
-    let buffer = span(buffer, count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL | also)?;
+    let buffer =
+        span(buffer, count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL | MAY_CALL_BACK_AT_ONCE | also)?;
     let callers = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_REQUEST, &param.request);
     let request = match callers {
         Some(handle) => Request::behind(ptr::NonNull::new(handle)?.as_ptr()),
@@ -59,7 +60,7 @@ pub(crate) unsafe fn receive(
     if callers.is_none() {
         worker.requests.remove(request);
     }
-    Some(Request::start(request, worker, kind, param, token))
+    Some(Request::start(request, worker, kind, param, Some(token)))
 }
 
 #[inline(always)]

@@ -32,3 +32,4 @@ pub mod worker;
 mod convert;
 mod entry;
 mod post;
+mod yama;

@@ -9,7 +9,7 @@ use ucp::raw::{self, Options, Posted, Summary};
 
 use crate::api::*;
 use crate::convert::{socket_address, socket_storage};
-use crate::endpoint::Endpoint;
+use crate::endpoint::{BY_SOCKET, Endpoint};
 use crate::entry::{Bits, checked, entry, give, given, invalid, null, take, wanted};
 use crate::request;
 use crate::worker::Worker;
@@ -65,7 +65,8 @@ impl Listener {
             }
             Handler::Accepts(ucp_listener_accept_handler { cb, arg }) => {
                 let worker = &*self.worker;
-                match worker.inner.accept(request).and_then(|it| Endpoint::adopt(worker, it, true))
+                match raw::drop_in::accept(&worker.inner, request, BY_SOCKET)
+                    .and_then(|it| Endpoint::adopt(worker, it))
                 {
                     Ok(endpoint) => cb.expect("it was checked")(endpoint, arg),
                     Err(error) => ucs::log_warn!("cannot accept a client: {error}"),
@@ -146,24 +147,22 @@ pub unsafe extern "C" fn ucp_listener_reject(
     checked("ucp_listener_reject", || take(conn_request, "conn_request").map(drop))
 }
 
-/// Says who a client is. If its worker has no client id, asking for that is UCS_ERR_UNSUPPORTED.
+/// Says who a client is. The id of one that sent none is zero.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_conn_request_query(
     conn_request: ucp_conn_request_h,
     attr: *mut ucp_conn_request_attr_t,
 ) -> ucs_status_t {
-    entry("ucp_conn_request_query", || {
+    checked("ucp_conn_request_query", || {
         let (ConnectionRequest(request), attr) =
             (given(conn_request, "conn_request")?, wanted(attr, "attr")?);
         let (mask, address) = (attr.field_mask, socket_storage(request.client_address()));
         mask.fill(UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR, &mut attr.client_address, address);
-        match request.client_id() {
-            Some(id) => mask.fill(UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID, &mut attr.client_id, id),
-            None if mask.has(UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID) => {
-                return Ok(UCS_ERR_UNSUPPORTED);
-            }
-            None => {}
-        }
-        Ok(UCS_OK)
+        mask.fill(
+            UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID,
+            &mut attr.client_id,
+            request.client_id().unwrap_or(0),
+        );
+        Ok(())
     })
 }

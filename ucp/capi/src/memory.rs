@@ -1,10 +1,11 @@
 //! Memory that peers can reach, and keys to it.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
 use libc::FILE;
-use ucp::{Access, Result, raw};
+use ucp::raw::{self, drop_in};
+use ucp::{Access, Result};
 use ucs::config::{Size, Value};
 
 use crate::api::*;
@@ -16,7 +17,7 @@ use crate::entry::{Bits, checked, entry, give, given, invalid, take, unsupported
 pub struct Region(ucp::Region);
 
 /// A key to a peer's memory, for the endpoint that unpacked it.
-pub struct RemoteKey(pub(crate) ucp::RemoteKey);
+pub struct RemoteKey(pub(crate) ucp::RemoteKey, ucp_ep_h);
 
 impl RemoteKey {
     /// An address below the region gives an offset beyond it.
@@ -27,7 +28,7 @@ impl RemoteKey {
 }
 
 /// Allocates memory that peers can reach, or opens the program's own to them. Peers on this host
-/// map what is allocated, and reach the rest by message, when the owner progresses.
+/// map what is allocated, and put to and get from the rest while the owner does not progress.
 ///
 /// Difference: Only the host's memory, and no exported handles. `UCP_MEM_MAP_NONBLOCK`,
 /// `UCP_MEM_MAP_SYMMETRIC_RKEY` and `UCP_MEM_MAP_LOCK` are hints that are not used.
@@ -57,19 +58,18 @@ unsafe fn map(context: &ucp::Context, params: &ucp_mem_map_params_t) -> Result<u
     let address =
         mask.field(UCP_MEM_MAP_PARAM_FIELD_ADDRESS, &params.address).and_then(NonNull::new);
     let flags = mask.field(UCP_MEM_MAP_PARAM_FIELD_FLAGS, &params.flags).unwrap_or(0);
-    flags.within(2 * UCP_MEM_MAP_LOCK - 1, "flags")?;
     let mut access = Access::all();
     if let Some(protection) = mask.field(UCP_MEM_MAP_PARAM_FIELD_PROT, &params.prot) {
         access.set(Access::READ, protection.has(UCP_MEM_MAP_PROT_REMOTE_READ));
         access.set(Access::WRITE, protection.has(UCP_MEM_MAP_PROT_REMOTE_WRITE));
     }
     match (flags.has(UCP_MEM_MAP_ALLOCATE), flags.has(UCP_MEM_MAP_FIXED), address) {
+        _ if length == 0 => context.register(Box::default(), access),
         (true, true, Some(address))
             if address.addr().get().is_multiple_of(rustix::param::page_size()) =>
         {
             // The program may have reserved the range, and by this flag gives it up.
-            libc::munmap(address.as_ptr(), length);
-            context.allocate_at(address.cast(), length, access)
+            drop_in::allocate_over(context, address.cast(), length, access)
         }
         (_, true, _) => {
             Err(invalid("UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and a page-aligned address"))
@@ -78,7 +78,6 @@ unsafe fn map(context: &ucp::Context, params: &ucp_mem_map_params_t) -> Result<u
         (false, false, Some(address)) => {
             raw::register(context, address.as_ptr().cast(), length, access)
         }
-        (false, false, None) if length == 0 => context.register(Box::default(), access),
         (false, false, None) => {
             Err(invalid("without UCP_MEM_MAP_ALLOCATE, the field address is required"))
         }
@@ -97,7 +96,9 @@ pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_
     checked("ucp_mem_query", || {
         let (Region(region), attr) = (given(memh, "memh")?, wanted(attr, "attr")?);
         let mask = attr.field_mask;
-        mask.fill(UCP_MEM_ATTR_FIELD_ADDRESS, &mut attr.address, region.as_ptr().cast());
+        // Both MPIs pass the address of an empty mapping to `free`.
+        let address = if region.is_empty() { ptr::null_mut() } else { region.as_ptr().cast() };
+        mask.fill(UCP_MEM_ATTR_FIELD_ADDRESS, &mut attr.address, address);
         mask.fill(UCP_MEM_ATTR_FIELD_LENGTH, &mut attr.length, region.len());
         mask.fill(UCP_MEM_ATTR_FIELD_MEM_TYPE, &mut attr.mem_type, UCS_MEMORY_TYPE_HOST);
         Ok(())
@@ -120,7 +121,9 @@ pub unsafe extern "C" fn ucp_mem_advise(
         let advice = mask.required(UCP_MEM_ADVISE_PARAM_FIELD_ADVICE, &params.advice, "advice")?;
         let room = region.len().checked_sub(address.addr().wrapping_sub(region.as_ptr().addr()));
         match advice {
-            _ if room.is_none_or(|room| room < length) => Err(invalid("the range leaves memh")),
+            _ if length > 0 && room.is_none_or(|room| room < length) => {
+                Err(invalid("the range leaves memh"))
+            }
             UCP_MADV_NORMAL | UCP_MADV_WILLNEED => Ok(()),
             _ => Err(invalid(format!("advice is {advice}"))),
         }
@@ -166,7 +169,7 @@ pub unsafe extern "C" fn ucp_memh_pack(
         let (buffer, size) =
             (wanted(buffer_p, "buffer_p")?, wanted(buffer_size_p, "buffer_size_p")?);
         let flags = params.field_mask.field(UCP_MEMH_PACK_PARAM_FIELD_FLAGS, &params.flags);
-        if flags.unwrap_or(0).within(UCP_MEMH_PACK_FLAG_EXPORT, "flags")? != 0 {
+        if flags.unwrap_or(0).has(UCP_MEMH_PACK_FLAG_EXPORT) {
             return Err(unsupported("UCP_MEMH_PACK_FLAG_EXPORT"));
         }
         (*buffer, *size) = (duplicate(key)?, key.len());
@@ -183,7 +186,7 @@ pub unsafe extern "C" fn ucp_memh_buffer_release(
     libc::free(buffer);
 }
 
-/// Takes in a peer's packed key. It waits for the connection, but the peer need not progress.
+/// Takes in a peer's packed key. If the peer has yet to answer, operations with the key wait for that.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_rkey_unpack(
     ep: ucp_ep_h,
@@ -194,7 +197,7 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
         let ((endpoint, _worker), result) = (Endpoint::enter(ep)?, wanted(rkey_p, "rkey_p")?);
         given(rkey_buffer.cast::<()>(), "rkey_buffer")?;
         let packed = raw::packed_bytes(rkey_buffer.cast());
-        *result = give(RemoteKey(endpoint.inner.unpack_key(packed)?));
+        *result = give(RemoteKey(drop_in::unpack_key(&endpoint.inner, packed)?, ep));
         Ok(())
     })
 }
@@ -208,6 +211,11 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
 ) -> ucs_status_t {
     entry("ucp_rkey_ptr", || {
         let (key, result) = (given(rkey, "rkey")?, wanted(addr_p, "addr_p")?);
+        if !drop_in::is_resolved(&key.0) {
+            // As in UCX, a key is destroyed before its endpoint is.
+            let (endpoint, _worker) = Endpoint::enter(key.1)?;
+            drop_in::resolve(&endpoint.inner, &key.0)?;
+        }
         let Some(start) = key.0.pointer()? else { return Ok(UCS_ERR_UNREACHABLE) };
         if key.offset(raddr) >= key.0.len() as u64 {
             return Ok(UCS_ERR_INVALID_ADDR);
@@ -219,7 +227,7 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
 
 /// Orders two keys.
 ///
-/// Difference: A key is for one endpoint, so it equals only itself.
+/// Difference: A key is for one endpoint, so it never equals one of another endpoint.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_rkey_compare(
     _worker: ucp_worker_h,
@@ -229,9 +237,10 @@ pub unsafe extern "C" fn ucp_rkey_compare(
     result: *mut c_int,
 ) -> ucs_status_t {
     checked("ucp_rkey_compare", || {
-        given(rkey1, "rkey1").and(given(rkey2, "rkey2"))?;
+        let [first, second] =
+            [given(rkey1, "rkey1")?, given(rkey2, "rkey2")?].map(|key| drop_in::identity(&key.0));
         given(params, "params")?.field_mask.within(0, "field_mask")?;
-        *wanted(result, "result")? = rkey1.cmp(&rkey2) as c_int;
+        *wanted(result, "result")? = first.cmp(&second) as c_int;
         Ok(())
     })
 }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicI8, Ordering};
 use std::{mem, ptr};
 
-use ucp::raw::{Options, Posted, Summary, Token};
+use ucp::raw::{Options, Posted, Summary, Token, drop_in};
 use ucp::{Error, Result};
 
 use crate::api::*;
@@ -12,12 +12,11 @@ use crate::entry::{Bits, as_pointer, null, status_of, unsupported};
 use crate::request::{self, Request};
 use crate::worker::Worker;
 
-/// Every bit that `op_attr_mask` may have.
-const KNOWN: u32 = (2 * UCP_OP_ATTR_FIELD_REMOTE_COUNT - 1)
-    | UCP_OP_ATTR_FLAG_NO_IMM_CMPL
-    | UCP_OP_ATTR_FLAG_FAST_CMPL
-    | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL
-    | UCP_OP_ATTR_FLAG_MULTI_SEND;
+/// A bit of `op_attr_mask` that UCX does not use. The older receives set it: as in UCX, they call back
+/// before they return if a short message is waiting.
+pub(crate) const MAY_CALL_BACK_AT_ONCE: u32 = 1 << 31;
+/// UCX sends a message of up to this size eagerly on every transport.
+const SHORT: usize = 1024;
 
 /// What an operation does with what it learns.
 #[derive(Clone, Copy)]
@@ -72,7 +71,7 @@ impl Kind {
 #[derive(Clone, Copy)]
 pub(crate) struct Callback {
     function: ucp_request_param_cb,
-    user_data: *mut c_void,
+    pub user_data: *mut c_void,
 }
 
 impl Callback {
@@ -132,10 +131,10 @@ impl Request {
         worker: &Worker,
         kind: Kind,
         param: &ucp_request_param_t,
-        token: Token,
+        token: Option<Token>,
     ) -> *mut c_void {
         let pending = Self::new(worker, UCS_INPROGRESS, kind, Callback::of(param));
-        this.write(Self { token: Some(token), ..pending });
+        this.write(Self { token, ..pending });
         Self::handle(this)
     }
 }
@@ -145,7 +144,7 @@ impl Request {
 #[inline(always)]
 pub(crate) fn is_now_or_never(param: &ucp_request_param_t) -> bool {
     let mask = param.op_attr_mask;
-    mask.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !mask.has(!KNOWN) && is_on_host(param)
+    mask.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && is_on_host(param)
 }
 
 fn is_on_host(param: &ucp_request_param_t) -> bool {
@@ -171,7 +170,7 @@ pub(crate) unsafe fn post(
     operation: impl FnOnce(Options) -> Result<Posted>,
 ) -> Result<ucs_status_ptr_t> {
     let mask = param.op_attr_mask;
-    if mask.has(!KNOWN | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE)
+    if mask.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE)
         && let Some(refusal) = refuse(param)?
     {
         return Ok(refusal);
@@ -187,7 +186,7 @@ pub(crate) unsafe fn post(
         if mask.has(UCP_OP_ATTR_FLAG_FAST_CMPL) { options.write_through() } else { options };
     // No callback runs before the next progress, so the request can be written afterwards.
     match operation(options) {
-        Ok(Posted::Pending(token)) => Ok(Request::start(request, worker, kind, param, token)),
+        Ok(Posted::Pending(token)) => Ok(Request::start(request, worker, kind, param, Some(token))),
         Ok(Posted::Done(_))
             if matches!(kind, Kind::Send)
                 && !mask.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_REQUEST) =>
@@ -203,7 +202,6 @@ pub(crate) unsafe fn post(
 /// Whatever has a way to complete at once has tried that already.
 #[cold]
 fn refuse(param: &ucp_request_param_t) -> Result<Option<ucs_status_ptr_t>> {
-    param.op_attr_mask.within(KNOWN, "op_attr_mask")?;
     if !is_on_host(param) {
         return Err(unsupported("memory other than the host's"));
     }
@@ -219,8 +217,21 @@ unsafe fn end_at_once(
     result: Result<Summary>,
 ) -> Result<ucs_status_ptr_t> {
     let (mask, (status, info)) = (param.op_attr_mask, kind.settle(&result));
-    request.write(Request { info, ..Request::new(worker, status, kind, Callback::NONE) });
     let has_started = matches!(result, Ok(_) | Err(Error::Truncated { .. }));
+    // MPICH and ucxx ask for a request, and then hang if its callback comes before they have it.
+    if mask.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+        && has_started
+        && Callback::of(param).function.send.is_some()
+        && !(mask.has(MAY_CALL_BACK_AT_ONCE) && info.length <= SHORT)
+    {
+        drop_in::complete_later(
+            &worker.inner,
+            result,
+            Options::new().callback(on_end, request.cast()),
+        )?;
+        return Ok(Request::start(request, worker, kind, param, None));
+    }
+    request.write(Request { info, ..Request::new(worker, status, kind, Callback::NONE) });
     if mask.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && has_started {
         Callback::of(param).call(kind, Request::handle(request), status, info);
         return Ok(Request::handle(request));

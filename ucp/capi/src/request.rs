@@ -27,7 +27,7 @@ thread_local!(static IS_SILENT: Cell<bool> = const { Cell::new(false) });
 pub(crate) struct Request {
     /// Written last, since another thread may be polling it.
     pub status: AtomicI8,
-    /// Whether it goes back to the pool when it ends.
+    /// Whether it is back in the pool, or goes back when it ends. Releasing it again does nothing.
     pub is_released: bool,
     pub kind: Kind,
     pub callback: Callback,
@@ -74,6 +74,8 @@ impl Request {
         if !handle.is_null()
             && let Some(worker) = Worker::unlocked((*request).worker)
             && (*request).status.load(Ordering::Relaxed) != UCS_INPROGRESS
+            && !(*request).is_released
+            && !(keeps_callback && worker.is_progressing.get())
         {
             return worker.requests.give(request);
         }
@@ -84,8 +86,14 @@ impl Request {
     unsafe fn release_in_turn(handle: *mut c_void, keeps_callback: bool) -> Result<()> {
         let request = Self::given(handle)?;
         let worker = Worker::enter((*request).worker)?;
+        if (*request).is_released {
+            return Ok(());
+        }
         if (*request).status.load(Ordering::Relaxed) != UCS_INPROGRESS {
-            worker.requests.give(request);
+            match keeps_callback && worker.is_progressing.get() {
+                true => worker.requests.give_later(request),
+                false => worker.requests.give(request),
+            }
             return Ok(());
         }
         (*request).is_released = true;
@@ -145,15 +153,19 @@ impl Recipe {
 
 /// A worker's requests. The program's bytes are made once, and never touched on reuse.
 pub(crate) struct Pool {
-    /// Each free one has the next in place of its worker.
+    /// Each free one has the next in place of its callback's user data.
     free: Cell<*mut Request>,
+    /// The last that were released from a callback. They are not used again yet.
+    resting: [Cell<*mut Request>; 16],
+    next_resting: Cell<usize>,
     all: RefCell<Vec<*mut Request>>,
     recipe: Recipe,
 }
 
 impl Pool {
     pub(crate) fn new(recipe: Recipe) -> Self {
-        Self { free: Cell::new(ptr::null_mut()), all: RefCell::default(), recipe }
+        let (free, resting, next_resting) = Default::default();
+        Self { free, resting, next_resting, all: RefCell::default(), recipe }
     }
 
     /// One whose header is to be written.
@@ -170,12 +182,24 @@ impl Pool {
 
     #[inline(always)]
     pub(crate) unsafe fn remove(&self, first: *mut Request) {
-        self.free.set((*first).worker.cast_mut().cast());
+        self.free.set((*first).callback.user_data.cast());
     }
 
     #[inline(always)]
     pub(crate) unsafe fn give(&self, request: *mut Request) {
-        (*request).worker = self.free.replace(request).cast();
+        (*request).is_released = true;
+        (*request).callback.user_data = self.free.replace(request).cast();
+    }
+
+    /// MPICH releases a request in its callback, and again when the progress has returned. No other
+    /// operation may have it by then.
+    unsafe fn give_later(&self, request: *mut Request) {
+        (*request).is_released = true;
+        let place = self.next_resting.replace((self.next_resting.get() + 1) % self.resting.len());
+        let rested = self.resting[place].replace(request);
+        if !rested.is_null() {
+            self.give(rested);
+        }
     }
 
     #[cold]
@@ -271,20 +295,18 @@ pub unsafe extern "C" fn ucp_request_query(
 }
 
 /// Ends a tagged receive that has matched nothing with UCS_ERR_CANCELED, and calls its callback.
-/// A matched one goes on.
+/// A matched one goes on, and so does any send.
 ///
-/// Difference: It also cancels a stream receive, an operation that is still queued, and a large or
-/// synchronous send that has not been matched. If the receiver could read that by itself, the send
-/// ends only once the receiver has progressed.
+/// Difference: It also cancels a stream receive.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void) {
     entry("ucp_request_cancel", || {
         let (worker, request) = (Worker::enter(worker)?, Request::given(request)?);
         let status = (*request).status.load(Ordering::Relaxed);
         let (UCS_INPROGRESS, Some(token)) = (status, (*request).token) else { return Ok(()) };
-        if !matches!((*request).kind, Kind::Tag) {
+        if let Kind::Stream { .. } = (*request).kind {
             raw::cancel(&worker.inner, token)?;
-        } else if raw::withdraw(&worker.inner, token)? {
+        } else if matches!((*request).kind, Kind::Tag) && raw::withdraw(&worker.inner, token)? {
             // Also from a callback, the request has ended when this returns.
             worker.calling_back(|_| on_end(request.cast(), Err(Error::Cancelled)));
         }

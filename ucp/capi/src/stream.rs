@@ -41,7 +41,6 @@ unsafe extern "C" fn stream_send(
 ) -> ucs_status_ptr_t {
     entry("ucp_stream_send_nbx", || {
         let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
-        param.flags().within(0, "flags")?;
         let data = Data::new(buffer, count, param);
         if is_now_or_never(param)
             && let Some(span) = data.span()?
@@ -104,7 +103,7 @@ unsafe extern "C" fn stream_recv(
         let flags = param.flags();
         let data = Data::new(buffer, count, &param);
         let sink = data.sink()?;
-        let wait_all = flags.within(UCP_STREAM_RECV_FLAG_WAITALL, "flags")? != 0 || sink.is_empty();
+        let wait_all = flags.has(UCP_STREAM_RECV_FLAG_WAITALL) || sink.is_empty();
         let least = if wait_all { sink.len() } else { data.element_size().get() };
         if is_now_or_never(&param)
             && let ready = endpoint.inner.counters()?.unread_stream_bytes.min(sink.len())
@@ -154,22 +153,22 @@ pub unsafe extern "C" fn ucp_stream_data_release(ep: ucp_ep_h, data: *mut c_void
     });
 }
 
-/// Lists the program's endpoints whose streams have data, and gives their count.
-///
-/// Difference: An endpoint is listed until all of its data has been received.
+/// Lists the program's endpoints whose streams have had new data since they were last listed, and
+/// gives their count.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_worker_poll(
     worker: ucp_worker_h,
     poll_eps: *mut ucp_stream_poll_ep_t,
     max_eps: usize,
-    flags: c_uint,
+    _flags: c_uint,
 ) -> ssize_t {
     entry("ucp_stream_worker_poll", || {
         let worker = Worker::enter(worker)?;
-        flags.within(0, "flags")?;
         let (ready, endpoints) = (worker.inner.ready_streams()?, worker.endpoints.borrow());
         let mut count = 0;
-        for endpoint in ready.iter().filter_map(|it| endpoints.get(&it.id())?.last()).take(max_eps)
+        let own = ready.iter().filter_map(|it| endpoints.get(&it.id())?.last());
+        for endpoint in
+            own.filter(|it| raw::drop_in::take_stream_news(&it.inner) == Ok(true)).take(max_eps)
         {
             given(poll_eps, "poll_eps")?;
             let (ep, user_data) = (ptr::from_ref(&**endpoint).cast_mut(), endpoint.user_data.get());

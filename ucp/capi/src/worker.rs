@@ -118,6 +118,7 @@ pub unsafe extern "C" fn ucp_worker_create(
         if let Some(client_id) = mask.field(UCP_WORKER_PARAM_FIELD_CLIENT_ID, &params.client_id) {
             builder = builder.client_id(client_id);
         }
+        crate::yama::admit_siblings(&context.inner);
         let inner = builder.single()?;
         *result = give(Worker {
             wakeup: Wakeup::new(&inner, params)?,
@@ -248,7 +249,6 @@ pub unsafe extern "C" fn ucp_worker_flush_nbx(
 ) -> ucs_status_ptr_t {
     entry("ucp_worker_flush_nbx", || {
         let (worker, param) = (Worker::enter(worker)?, given(param, "param")?);
-        param.flags().within(0, "flags")?;
         post(&worker, param, Kind::Send, |options| raw::flush_worker(&worker.inner, options))
     })
 }

@@ -19,11 +19,14 @@ impl<M: Mode> Endpoint<M> {
     /// need not progress.
     pub fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {
         let packed = PackedKey::from_bytes(packed)?;
-        self.shared.wired_up(self.id)?.unpack_key(self.id, &packed)
+        let engine = self.shared.wired_up(self.id)?;
+        let key = engine.unpack_key(self.id, packed)?;
+        engine.await_key(self.id, &key.0).map(|()| key)
     }
 
     /// Writes `buffer` into the peer's region, from `offset`. It completes when the buffer is free;
-    /// a [flush](Self::flush) tells that it has landed. Its last byte lands last.
+    /// a [flush](Self::flush) tells that it has landed. Its last byte lands last, and an aligned
+    /// word of 2, 4 or 8 bytes lands whole.
     #[inline]
     pub fn put<B: Datatype>(
         &self,

@@ -10,7 +10,7 @@ use std::{fmt, mem, ptr};
 
 pub use self::grant::Grant;
 use crate::counters::EndpointCounters;
-use crate::engine::{ConnectionId, Engine};
+use crate::engine::{ClosePolicy, ConnectionId, Engine};
 use crate::mode::{Fits, Mode, Single};
 use crate::raw::{self, Options, Posted, Source, Summary};
 use crate::report::EndpointReport;
@@ -42,24 +42,27 @@ impl<M: Mode> Endpoint<M> {
         self.shared.engine()?.fence(self.id)
     }
 
-    /// Completes when the earlier accesses have taken effect, and the earlier messages have gone. It
-    /// fails if the peer has refused a put. A large message counts as gone once it is announced.
+    /// Completes when the earlier accesses have taken effect, and the peer's kernel, ring or adapter
+    /// holds the earlier messages. This process may then exit and lose no send that has completed. It
+    /// fails if an operation since the last flush has. It does not wait for a message to be matched.
     pub fn flush(&self) -> Request<(), (), M> {
         // SAFETY: There is no callback.
         self.request(unsafe { raw::flush_endpoint(self, Options::new()) }, ())
     }
 
     /// Waits for the endpoint's operations, and then until the peer's kernel, ring or adapter holds
-    /// every byte. After that this process may exit. Past `UCX_CLOSE_TIMEOUT` it closes by force.
+    /// every byte. After that this process may exit. A live peer is waited for, unless
+    /// `UCX_CLOSE_TIMEOUT` is set.
     ///
-    /// The peer reads the end of the stream. Its own endpoint to this worker stays usable.
+    /// The peer reads the end of the stream. Its own endpoint to this worker stays usable, but
+    /// its stream sends fail once it has heard that nobody reads them.
     pub fn close(mut self) -> Request<(), (), M> {
         self.shutdown()
     }
 
     /// Closes as [`Self::close`] does, but leaves the handle, to read the rest of the peer's stream.
     pub fn shutdown(&mut self) -> Request<(), (), M> {
-        let posted = self.begin_close(Options::new());
+        let posted = self.begin_close(ClosePolicy::AwaitAll, Options::new());
         self.request(posted, ())
     }
 
@@ -140,10 +143,10 @@ impl<M: Mode> Endpoint<M> {
         Ok(Self { shared: shared.clone(), id, serial, is_owner: false })
     }
 
-    pub(crate) fn begin_close(&mut self, options: Options) -> Result<Posted> {
+    pub(crate) fn begin_close(&mut self, policy: ClosePolicy, options: Options) -> Result<Posted> {
         let mut engine = self.shared.engine()?;
         if mem::take(&mut self.is_owner) {
-            engine.close(self.id, true, options)
+            engine.close(self.id, (policy, true), options)
         } else {
             engine.leave(self.id, options)
         }
@@ -159,7 +162,8 @@ impl<M: Mode> Drop for Endpoint<M> {
     fn drop(&mut self) {
         let Ok(mut engine) = self.shared.engine() else { return };
         if self.is_owner
-            && let Ok(Posted::Pending(token)) = engine.close(self.id, false, Options::new())
+            && let Ok(Posted::Pending(token)) =
+                engine.close(self.id, (ClosePolicy::AwaitAll, false), Options::new())
         {
             engine.disown(token.0, None);
         }

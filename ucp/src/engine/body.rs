@@ -32,6 +32,12 @@ pub(super) enum Destination {
         key: Key,
         offset: usize,
     },
+    /// An operation with an unpack callback, which gets the frame in one piece.
+    Unpack {
+        key: Key,
+        offset: usize,
+        bytes: Vec<u8>,
+    },
     /// The connection's buffered message.
     Assembly,
     /// The connection's stream.
@@ -53,6 +59,12 @@ impl Engine {
         bytes: &[u8],
         remaining: usize,
     ) -> Result<Option<Delivery>, Violation> {
+        if remaining > 0
+            && let Destination::Operation { key, offset } = destination
+            && self.operations.get(key).is_some_and(|it| !it.data.is_addressable())
+        {
+            destination = Destination::Unpack { key, offset, bytes: Vec::new() };
+        }
         self.store(id, &mut destination, bytes, remaining);
         if remaining == 0 {
             return self.end_frame(id, destination);
@@ -144,18 +156,18 @@ impl Engine {
                     return count;
                 }
             }
-            // The kernel copies in any order, so the last byte is left for `store`.
-            Destination::Region { entry, address } if remaining > 1 => {
+            // The kernel copies in any order, so the last word is left for `store`.
+            Destination::Region { entry, address } if remaining > 8 => {
                 let read = entry.with(|storage| {
                     let pointer = storage.mapping.locate(*address, remaining, Access::WRITE)?;
                     // SAFETY: The region is valid while its entry is held.
-                    Ok(unsafe { read_into(interface, id, Buffer::new(pointer, remaining - 1)) })
+                    Ok(unsafe { read_into(interface, id, Buffer::new(pointer, remaining - 8)) })
                 });
                 if let Ok(count) = read {
                     return count.inspect(|&count| *address += count as u64);
                 }
             }
-            Destination::Region { .. } | Destination::Nowhere => {}
+            Destination::Unpack { .. } | Destination::Region { .. } | Destination::Nowhere => {}
         }
 
         let mut scratch = [MaybeUninit::uninit(); SCRATCH];
@@ -194,6 +206,12 @@ impl Engine {
                     }
                 }
             }
+            Destination::Unpack { bytes: frame, .. } => {
+                match reserve(frame, bytes.len() + coming) {
+                    Ok(()) => frame.extend_from_slice(bytes),
+                    Err(error) => self.doom(id, error.into()),
+                }
+            }
             Destination::Stream => self.store_stream(id, bytes, coming),
             Destination::Region { entry, address } => {
                 let source = Buffer::new(bytes.as_ptr(), bytes.len());
@@ -214,6 +232,9 @@ impl Engine {
     ) -> Result<Option<Delivery>, Violation> {
         match destination {
             Destination::Assembly => return self.end_assembly(id),
+            Destination::Unpack { key, offset, bytes } => {
+                return self.receive_body(id, Destination::Operation { key, offset }, &bytes, 0);
+            }
             Destination::Stream => self.wake_reader(id),
             Destination::Operation { key, .. } => match bound(&mut self.operations, key, id) {
                 Some(operation) if operation.done < operation.end => {}

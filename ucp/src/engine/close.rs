@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use ucs::ptr_map::Key;
 
-use super::connection::{Closing, Notice, State};
+use super::connection::{Closing, Connection, Notice, State};
 use super::flush::Purpose;
 use super::frame;
 use super::operation::{Operation, Work};
@@ -21,16 +21,24 @@ use crate::{Error, Result};
 /// What a close gets after its time-out, counted from our next progress: the delay may have been ours.
 const LAST_CHANCE: Duration = Duration::from_millis(200);
 
+/// Whether a close waits for the program's sends to be matched.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ClosePolicy {
+    AwaitAll,
+    /// The connection then lasts until they have been, or either worker ends.
+    LeaveUnmatched,
+}
+
 impl Engine {
     /// Ends the program's ownership. The close waits for the program's operations, and flushes.
     pub(crate) fn close(
         &mut self,
         id: ConnectionId,
-        has_time_limit: bool,
+        (policy, has_time_limit): (ClosePolicy, bool),
         options: Options,
     ) -> Result<Posted> {
         let connection = &mut self.connections[id];
-        connection.is_owned = false;
+        (connection.is_owned, connection.close_policy) = (false, policy);
         self.upcalls.extend(connection.on_failure.take().map(Upcall::discard));
         match &connection.state {
             State::Ended { lost_nothing: true, .. } => return Ok(Posted::Done(Summary::default())),
@@ -40,8 +48,8 @@ impl Engine {
         let key = self.begin_close(id, Operation::new(Work::flush(Purpose::Close), Data::NONE));
         self.dispatch(id);
         self.settle();
-        if has_time_limit && !self.has_finished(key) {
-            let timeout = self.context.0.settings.close_timeout;
+        let timeout = self.context.0.settings.close_timeout;
+        if has_time_limit && timeout != Duration::MAX && !self.has_finished(key) {
             self.control().start_close_timer(self.connections[id].link, timeout);
         }
         self.hand_over(key, options)
@@ -85,24 +93,27 @@ impl Engine {
 
     fn begin_close(&mut self, id: ConnectionId, flush: Operation) -> Key {
         let key = self.add_operation(id, flush);
-        self.connections[id].closing = Closing::Waiting(key);
+        let connection = &mut self.connections[id];
+        (connection.closing, connection.may_stream) = (Closing::Waiting(key), false);
         key
     }
 
     /// Takes the next step of a close, if one is due, when the queues can do no more.
     pub(super) fn advance_close(&mut self, id: ConnectionId) -> bool {
         let connection = &mut self.connections[id];
-        let is_idle = connection.operations == 0 && connection.assembly.is_none();
+        let is_idle = connection.operations == 0
+            && connection.assembly.is_none()
+            && connection.claims.is_empty();
         match connection.closing {
             Closing::No if connection.has_heard_bye && !connection.is_wanted() => {
                 self.begin_close(id, Operation::internal(Work::flush(Purpose::Close)));
             }
-            Closing::Waiting(key) if connection.own_operations == 0 => {
+            Closing::Waiting(key) if connection.awaited_operations() == 0 => {
                 connection.lanes.iter_mut().for_each(|lane| lane.needs_flush = true);
                 connection.posted.push_back(key);
                 connection.closing = Closing::Flushing;
             }
-            Closing::Flushed(key) if connection.own_operations == 0 => {
+            Closing::Flushed(key) if connection.awaited_operations() == 0 => {
                 (connection.closing, connection.lanes[0].needs_flush) = (Closing::Parting, true);
                 connection.posted.push_back(key);
                 self.notify_peer(id, Notice::new(frame::BYE, 0, [0; 2]));
@@ -123,6 +134,14 @@ impl Engine {
         self.control().retire(self.connections[id].link);
         self.end_stream(id);
         self.tell_watchers(Subject::Departure(id), &Ok(()));
+        if let Connection { ends_with_peer: true, closing: Closing::No, peer, .. } =
+            &self.connections[id]
+        {
+            self.hang_up(
+                id,
+                Error::ConnectionLost(format!("{peer}: it closed its endpoint").into()),
+            );
+        }
         self.schedule(id);
     }
 }

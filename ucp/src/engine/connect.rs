@@ -10,33 +10,50 @@ use uct::EndpointId;
 
 use super::connection::{Closing, Connection, Lane, State};
 use super::{ConnectionId, Engine};
-use crate::report::EndpointReport;
+use crate::raw::drop_in::EndpointOptions;
+use crate::report::{EndpointReport, Rejection};
+use crate::select::Layout;
 use crate::settings::ProtocolInfo;
 use crate::wireup::{Caller, Lanes, LinkId, Mail, Origin};
 use crate::{Address, Result};
 
 impl Engine {
-    pub(crate) fn connect(&mut self, peer: &Address) -> Result<ConnectionId> {
+    pub(crate) fn connect(
+        &mut self,
+        peer: &Address,
+        options: EndpointOptions,
+    ) -> Result<ConnectionId> {
         self.check_mail();
         let control = self.live_control()?;
         if let Some(id) = self.find_unread_stream(peer) {
             return Ok(id);
         }
-        let link = control.connect(peer)?;
+        let link = control.connect(peer, options)?;
         Ok(self.connection_of(link, peer))
     }
 
-    pub(crate) fn dial(&mut self, address: SocketAddr) -> Result<ConnectionId> {
+    pub(crate) fn dial(
+        &mut self,
+        address: SocketAddr,
+        options: EndpointOptions,
+    ) -> Result<ConnectionId> {
         let stand_in = Address::stand_in(address);
-        let link = self.live_control()?.dial(address, &stand_in);
-        Ok(self.connection_of(link, &stand_in))
+        let link = self.live_control()?.dial(address, &stand_in, options);
+        let id = self.connection_of(link, &stand_in);
+        self.connections[id].ends_with_peer = options.ends_with_peer;
+        Ok(id)
     }
 
-    pub(crate) fn accept(&mut self, caller: Caller) -> Result<ConnectionId> {
+    pub(crate) fn accept(
+        &mut self,
+        caller: Caller,
+        options: EndpointOptions,
+    ) -> Result<ConnectionId> {
         let (peer, sockets) = (caller.peer.clone(), caller.sockets);
-        let link = self.live_control()?.accept(caller)?;
+        let link = self.live_control()?.accept(caller, options)?;
         let id = self.connection_of(link, &peer);
         self.connections[id].origin.sockets = Some(sockets);
+        self.connections[id].ends_with_peer = options.ends_with_peer;
         Ok(id)
     }
 
@@ -93,20 +110,46 @@ impl Engine {
     /// The connection must have come up.
     pub(crate) fn report(&self, id: ConnectionId) -> EndpointReport {
         let connection = &self.connections[id];
-        let (layout, ports) = (connection.layout(), &connection.peer.identity().ports);
-        let lanes = connection.lanes.iter().enumerate();
+        let remotes = connection.lanes.iter().map(|lane| lane.remote);
+        self.describe(id, connection.layout(), remotes, &connection.rejections)
+    }
+
+    /// The report of the connection or, until it has come up, of the lanes that it will ask for.
+    pub(crate) fn expected_report(&mut self, id: ConnectionId) -> Result<Option<EndpointReport>> {
+        self.check_mail();
+        let Connection { state, peer, .. } = &self.connections[id];
+        if !matches!(state, State::Connecting) {
+            return self.status(id).map(|()| Some(self.report(id)));
+        }
+        let Ok(plan) = self.control().foresee(peer) else { return Ok(None) };
+        let (shared, local) = (&self.context.0, self.control().address().identity());
+        let (layout, _) = shared.layouts.get(&plan, local, peer.identity(), &shared.settings);
+        Ok(Some(self.describe(id, &layout, plan.lanes.iter().map(|pair| pair.remote), &[])))
+    }
+
+    /// `remotes` are the peer's ports at which the lanes end.
+    fn describe(
+        &self,
+        id: ConnectionId,
+        layout: &Layout,
+        remotes: impl Iterator<Item = usize>,
+        rejections: &[Rejection],
+    ) -> EndpointReport {
+        let connection = &self.connections[id];
+        let ports = &connection.peer.identity().ports;
         EndpointReport {
             peer: connection.peer.to_string(),
             peer_worker: connection.peer.worker_id(),
             local_address: connection.origin.sockets.map(|sockets| sockets.local),
             peer_address: connection.origin.sockets.map(|sockets| sockets.peer),
-            lanes: lanes
-                .map(|(index, lane)| layout.describe_lane(index, &ports[lane.remote].device))
+            lanes: remotes
+                .enumerate()
+                .map(|(index, remote)| layout.describe_lane(index, &ports[remote].device))
                 .collect(),
             messages: layout.message_paths(),
             allocated_messages: layout.mapped_paths(),
             emulation: layout.emulation_paths(),
-            rejections: [&connection.rejections, self.context.rejections()].concat(),
+            rejections: [rejections, self.context.rejections()].concat(),
         }
     }
 
@@ -157,15 +200,15 @@ impl Engine {
                 }
                 Mail::MemoryTimer => self.on_memory_timer(),
                 Mail::ProgramTimer => self.review_timers(),
-                Mail::Lost { link, .. } if self.has_straggler(link) => {
-                    self.review_stragglers(link, true)
-                }
-                Mail::CloseExpired { link } if self.has_straggler(link) => {
-                    self.review_stragglers(link, false)
+                Mail::StragglerTimer => self.review_stragglers(),
+                Mail::Key { link } => {
+                    if let Some(&id) = self.links.get(&link) {
+                        self.connections[id].is_slow = false;
+                        self.schedule(id);
+                    }
                 }
                 Mail::Lost { link, error } => {
                     if let Some(&id) = self.links.get(&link) {
-                        self.connections[id].is_link_lost = true;
                         self.hang_up(id, error);
                     }
                 }
@@ -204,7 +247,7 @@ impl Engine {
         let connection = &mut self.connections[id];
         (connection.state, connection.layout, connection.rejections) =
             (State::Open, Some(Arc::clone(&layout)), rejections);
-        (connection.peer, connection.origin) = (peer.clone(), origin);
+        (connection.peer, connection.origin, connection.is_slow) = (peer.clone(), origin, false);
 
         for ((pair, endpoint), lane) in plan.lanes.iter().zip(endpoints).zip(&layout.lanes) {
             if let Err(error) = self.ports[pair.local].interface.attach(EndpointId(id), endpoint) {

@@ -7,6 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use ucs::ptr_map::Key;
 
 use super::body::Body;
+use super::close::ClosePolicy;
+use super::failures::Failures;
+use super::frame;
 use super::ledger::Ledger;
 use super::operation::FailureHandler;
 use super::rails::Stripes;
@@ -14,7 +17,7 @@ use super::receive::Assembly;
 use super::rendezvous::Claim;
 use super::silence::Silence;
 use super::stream::Inbox;
-use super::unexpected::Pause;
+use super::throttle::{Share, Throttle};
 use crate::counters::Tally;
 use crate::report::Rejection;
 use crate::select::Layout;
@@ -34,6 +37,8 @@ pub(super) struct Connection {
 
     /// The program's operations that have not gone yet, in order.
     pub posted: VecDeque<Key>,
+    /// Stream sends that wait for the peer to read, and the flushes behind them.
+    pub parked: VecDeque<Key>,
     /// Small frames that steer the protocols. They go before anything else.
     pub notices: VecDeque<Notice>,
     /// Data that the peer has asked for, and reads of what it has announced. A pause lets them by.
@@ -41,8 +46,17 @@ pub(super) struct Connection {
     /// Gets, fetches and flushes that wait for the peer, which replies in order.
     pub requests: Waitlist,
     pub is_scheduled: bool,
-    /// Whether the peer has asked for no new messages.
-    pub is_paused: bool,
+    /// What the peer has asked this side to hold back.
+    pub throttle: Throttle,
+    /// Whether this side has not closed, and the peer has not said that nobody reads its stream.
+    pub may_stream: bool,
+    /// Whether a message or some of a stream has gone since the last flush.
+    pub has_sent: bool,
+    /// The program's sends that are announced and wait for the receiver.
+    pub unmatched: usize,
+    /// The matched sends in `transfers`.
+    pub supplies: usize,
+    pub failures: Failures,
 
     /// Whether a put or atomic operation has gone by message since the last flush.
     pub has_unconfirmed: bool,
@@ -67,9 +81,7 @@ pub(super) struct Connection {
     pub replies: usize,
     /// The first refusal of the peer's puts since its last flush, as a status code.
     pub refusal: i32,
-    pub pause: Option<Pause>,
-    /// The memory for what the peer has sent since it was told to pause.
-    pub overrun: usize,
+    pub share: Share,
     pub inbox: Inbox,
 
     /// Unfinished operations that the program posted here.
@@ -84,13 +96,16 @@ pub(super) struct Connection {
     pub was_owned: bool,
     pub on_failure: Option<FailureHandler>,
     pub closing: Closing,
+    pub close_policy: ClosePolicy,
+    /// Whether it fails once the peer has closed its endpoint.
+    pub ends_with_peer: bool,
     /// Whether the close has passed its time-out.
     pub is_overdue: bool,
     /// Whether the peer has said that it has no endpoint here.
     pub has_heard_bye: bool,
 
-    /// Whether the peer's end of the link has closed.
-    pub is_link_lost: bool,
+    /// Whether the peer's service thread has let a brief wait run out, and has not answered since.
+    pub is_slow: bool,
     /// Whether the peer's service thread owes us an answer.
     pub is_pinged: bool,
 
@@ -155,6 +170,9 @@ pub(super) struct Lane {
     pub in_flight: Waitlist,
     /// Whether the next flush must ask the transport.
     pub needs_flush: bool,
+    /// Whether the peer has been asked to poll this lane, and whether it has asked us to.
+    pub has_asked_to_poll: bool,
+    pub is_polled: bool,
     pub body: Option<Body>,
     pub has_failed: bool,
     pub silence: Silence,
@@ -193,7 +211,13 @@ impl Connection {
             transfers: VecDeque::new(),
             requests: Waitlist::default(),
             is_scheduled: false,
-            is_paused: false,
+            parked: VecDeque::new(),
+            throttle: Throttle::empty(),
+            may_stream: true,
+            has_sent: false,
+            unmatched: 0,
+            supplies: 0,
+            failures: Failures::default(),
             has_unconfirmed: false,
             is_fenced: false,
             is_barred: false,
@@ -205,8 +229,7 @@ impl Connection {
             stripes: foldhash::HashMap::default(),
             replies: 0,
             refusal: 0,
-            pause: None,
-            overrun: 0,
+            share: Share::default(),
             inbox: Inbox::default(),
             own_operations: 0,
             operations: 0,
@@ -217,7 +240,9 @@ impl Connection {
             closing: Closing::No,
             is_overdue: false,
             has_heard_bye: false,
-            is_link_lost: false,
+            close_policy: ClosePolicy::AwaitAll,
+            ends_with_peer: false,
+            is_slow: false,
             is_pinged: false,
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             link,
@@ -259,12 +284,35 @@ impl Connection {
         self.is_open() && self.posted.is_empty() && !self.is_barred
     }
 
+    /// The program's operations that a close waits for.
+    pub(super) fn awaited_operations(&self) -> usize {
+        match self.close_policy {
+            ClosePolicy::AwaitAll => self.own_operations,
+            ClosePolicy::LeaveUnmatched => self.own_operations - self.unmatched,
+        }
+    }
+
+    /// Whether the peer's throttle holds back an eager frame of this kind.
+    pub(super) fn is_throttled(&self, kind: u8) -> bool {
+        self.throttle.intersects(match kind {
+            frame::TAG => Throttle::ALL | Throttle::TAGGED_DATA,
+            frame::STREAM => Throttle::ALL | Throttle::STREAM,
+            _ => Throttle::ALL,
+        })
+    }
+
     pub(super) fn update_gate(&mut self) {
+        self.set_gate(self.throttle.is_empty());
+    }
+
+    pub(super) fn set_gate(&mut self, may_send: bool) {
         self.gate = Gate::default();
         if self.is_caught_up() {
             self.gate.is_direct = !self.is_fenced;
-            if self.notices.is_empty() && !self.is_paused {
+            if self.notices.is_empty() && may_send {
                 let Layout { instant_below, short_below, copied_below, .. } = **self.layout();
+                // The instant path does not note that there is something to flush.
+                let instant_below = if self.has_sent { instant_below } else { 0 };
                 let port = self.lanes[0].port;
                 self.gate = Gate { instant_below, short_below, copied_below, port, ..self.gate };
             }

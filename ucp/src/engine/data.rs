@@ -1,5 +1,6 @@
 //! The bytes of an operation, whatever their shape.
 
+use std::ops::Range;
 use std::{mem, ptr};
 
 use smallvec::SmallVec;
@@ -23,16 +24,51 @@ pub(crate) struct Segments(SmallVec<[(usize, *mut [u8]); 4]>);
 
 pub(crate) struct Callbacks<T: ?Sized> {
     length: usize,
-    has_panicked: bool,
-    /// The bytes that were packed last, and their offset. They are packed before a transport is
-    /// asked for room, since a frame that it has begun cannot be taken back after a panic.
-    staged: (usize, Vec<u8>),
+    /// Why unpacking has failed.
+    failure: Option<Error>,
+    /// The packed bytes that `buffer` starts with. They are packed before a transport is asked for
+    /// room, since a frame that it has begun cannot be taken back after a panic.
+    staged: Range<usize>,
+    buffer: Vec<u8>,
     program: T,
 }
 
 impl<T> Callbacks<T> {
     pub(crate) fn new(length: usize, program: T) -> Box<Self> {
-        Box::new(Self { length, has_panicked: false, staged: (0, Vec::new()), program })
+        Box::new(Self { length, failure: None, staged: 0..0, buffer: Vec::new(), program })
+    }
+}
+
+impl Callbacks<dyn Pack> {
+    /// An element that does not fit into `count` bytes is packed into more room, and kept for the
+    /// next call.
+    #[inline(never)]
+    fn stage(&mut self, offset: usize, count: usize, must_fill: bool) -> Result<usize> {
+        let Self { length, staged, buffer, program, .. } = self;
+        let mut ready = if staged.contains(&offset) { staged.end - offset } else { 0 };
+        if ready > 0 {
+            buffer.copy_within(offset - staged.start..staged.len(), 0);
+        }
+        let mut room = count;
+        while ready < count && (must_fill || ready == 0) {
+            buffer.resize(buffer.len().max(room), 0);
+            let mut packed = 0;
+            if !ucs::contain(|| {
+                packed = program.pack_some(offset + ready, &mut buffer[ready..room])
+            }) {
+                *staged = 0..0;
+                return Err(Error::CallbackPanicked);
+            }
+            match packed {
+                0 if room >= *length - offset => {
+                    return Err(ucs::error!(Io, "a datatype's pack gave no bytes").into());
+                }
+                0 => room = room.saturating_mul(2).min(*length - offset),
+                _ => ready = room.min(ready.saturating_add(packed)),
+            }
+        }
+        *staged = offset..offset + ready;
+        Ok(ready.min(count))
     }
 }
 
@@ -105,20 +141,13 @@ impl Data {
         Some(Buffer::new(span.cast(), span.len().min(most)))
     }
 
-    /// Makes `count` bytes from `offset` ready for [`Self::read`].
+    /// Makes up to `count` bytes from `offset` ready for [`Self::read`], and says how many. Unless it
+    /// `must_fill` the count, they are what one call of a pack callback gives.
     #[inline]
-    pub(super) fn stage(&mut self, offset: usize, count: usize) -> Result<()> {
-        let Self::Pack(callbacks) = self else { return Ok(()) };
-        let Callbacks { staged: (start, bytes), program, .. } = &mut **callbacks;
-        if count == 0 || (*start, bytes.len()) == (offset, count) {
-            return Ok(());
-        }
-        *start = offset;
-        bytes.resize(count, 0);
-        if ucs::contain(|| program.pack(offset, bytes)) {
-            Ok(())
-        } else {
-            Err(Error::CallbackPanicked)
+    pub(super) fn stage(&mut self, offset: usize, count: usize, must_fill: bool) -> Result<usize> {
+        match self {
+            Self::Pack(callbacks) if count > 0 => callbacks.stage(offset, count, must_fill),
+            _ => Ok(count),
         }
     }
 
@@ -143,7 +172,7 @@ impl Data {
                     }
                 }
             }
-            Self::Pack(callbacks) => room.copy_from_slice(&callbacks.staged.1),
+            Self::Pack(callbacks) => room.copy_from_slice(&callbacks.buffer[..room.len()]),
             Self::Unpack(_) => unreachable!("a sink is never sent"),
         }
     }
@@ -177,8 +206,10 @@ impl Data {
                     }
                 }
             }
-            Self::Unpack(callbacks) if !callbacks.has_panicked => {
-                callbacks.has_panicked = !ucs::contain(|| callbacks.program.unpack(offset, bytes));
+            Self::Unpack(callbacks) if callbacks.failure.is_none() => {
+                let mut result = Err(Error::CallbackPanicked);
+                ucs::contain(|| result = callbacks.program.try_unpack(offset, bytes));
+                callbacks.failure = result.err();
             }
             _ => {}
         }
@@ -188,7 +219,7 @@ impl Data {
     #[inline(always)]
     pub(super) fn check(&self) -> Result<()> {
         match self {
-            Self::Unpack(callbacks) if callbacks.has_panicked => Err(Error::CallbackPanicked),
+            Self::Unpack(callbacks) => callbacks.failure.clone().map_or(Ok(()), Err),
             _ => Ok(()),
         }
     }

@@ -4,6 +4,7 @@ use ucs::ptr_map::Key;
 use uct::{Buffer, EndpointId, Envelope, Features, Flags, Outcome};
 
 use super::connection::Notice;
+use super::flush::Purpose;
 use super::frame::Violation;
 use super::operation::{Operation, Work};
 use super::posting::{Options, Posted};
@@ -64,8 +65,13 @@ impl Engine {
         self.hand_over(key, options)
     }
 
-    pub(super) fn enqueue(&mut self, id: ConnectionId, operation: Operation) -> Key {
+    pub(super) fn enqueue(&mut self, id: ConnectionId, mut operation: Operation) -> Key {
+        operation.epoch = self.connections[id].failures.epoch;
+        let is_flush = matches!(operation.work, Work::Flush { purpose: Purpose::Request, .. });
         let key = self.add_operation(id, operation);
+        if is_flush {
+            self.cover_failures(id, key);
+        }
         self.list_for_flush(id);
         let posted = &mut self.connections[id].posted;
         posted.push_back(key);
@@ -81,7 +87,7 @@ impl Engine {
         }
         let notices = &mut self.connections[id].notices;
         notices.push_back(notice);
-        if notices.len() * size_of::<Notice>() > self.backlog.overrun_limit {
+        if notices.len() * size_of::<Notice>() > self.budget.overrun_limit {
             self.on_violation(
                 id,
                 Violation("the answers that it leaves unread fill UCX_MAX_OVERRUN"),
@@ -185,7 +191,12 @@ impl Engine {
     fn step_transfers(&mut self, id: ConnectionId) -> ucs::Result<Step> {
         let Some(&key) = self.connections[id].transfers.front() else { return Ok(Step::Held) };
         let step = match self.operations[key].work {
-            Work::Supply { receive } => self.step_supply(id, key, receive)?,
+            Work::Supply { receive } => {
+                let step = self.step_supply(id, key, receive)?;
+                self.connections[id].supplies -= usize::from(step == Step::Last);
+                self.note_sent(id);
+                step
+            }
             Work::Reply(_) => self.step_reply(id, key)?,
             Work::Receive(Receive { stage: Stage::Copying(_), .. }) => self.step_copy(id, key),
             _ => self.step_fetch(id, key),
@@ -273,9 +284,11 @@ impl Engine {
         let part = data.run(offset, count - header.len());
         let part = part.filter(|part| piece.in_place || copies && is_all(part));
         let count = part.map_or(count, |part| header.len() + part.length);
-        if let Err(error) = data.stage(offset, count - header.len()) {
-            return Ok(self.on_pack_failed(id, key, error));
-        }
+        // A frame is what one call of a pack callback gives, unless it must be the whole message.
+        let count = match data.stage(offset, count - header.len(), piece.id < frame::FIRST) {
+            Ok(staged) => header.len() + staged,
+            Err(error) => return Ok(self.on_pack_failed(id, key, error)),
+        };
         let flags = match *done + count == *end {
             true => *flags,
             // The next piece may take another lane, or be held back.

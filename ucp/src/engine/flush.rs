@@ -2,7 +2,8 @@
 //!
 //! A flush takes its turn in the queue, and then waits for whatever went before it: the transports'
 //! completions, and the peer's word that it has acted on the puts that went by message. Puts are
-//! acknowledged only then, never one by one. It does not wait for a rendezvous to be matched.
+//! acknowledged only then, never one by one. Eager messages and the data of a matched
+//! rendezvous must have reached the peer's kernel, ring or adapter. It does not wait for a match.
 
 use std::mem;
 use std::sync::atomic::{self, Ordering};
@@ -49,6 +50,7 @@ impl Connection {
                 self.own_operations + self.flushes > 0
                     || self.has_unconfirmed
                     || self.unreported.is_some()
+                    || self.failures.uncovered.is_some()
                     || self.lanes.iter().any(|lane| lane.needs_flush)
             }
         }
@@ -61,7 +63,7 @@ impl Engine {
         atomic::fence(Ordering::SeqCst);
         self.check_mail();
         let connection = &self.connections[id];
-        if connection.is_open() && !connection.needs_flush() {
+        if connection.is_open() && !connection.needs_flush() && !connection.has_sent {
             return Ok(Posted::Done(Summary::default()));
         }
         self.post(id, Operation::new(Work::flush(Purpose::Request), Data::NONE), options)
@@ -78,8 +80,12 @@ impl Engine {
         for id in mem::take(&mut self.unflushed) {
             let connection = &mut self.connections[id];
             connection.is_listed = false;
+            let (has_work, has_sent) = (connection.needs_flush(), connection.has_sent);
             match connection.status() {
-                _ if !connection.needs_flush() => {}
+                Ok(()) if !has_work && !has_sent => {}
+                Err(error)
+                    if !has_work
+                        && (!has_sent || error == Error::Closed || self.has_all_arrived(id)) => {}
                 Err(error) => self.operations[join].set_error(error),
                 Ok(()) => {
                     self.operations[join].holds += 1;
@@ -91,6 +97,27 @@ impl Engine {
         }
         self.release(join);
         self.hand_over(join, options)
+    }
+
+    /// Whether the peer's side holds all that the lanes have taken. Ask it only of a connection that is
+    /// ending, since a transport may count the question as an operation.
+    pub(super) fn has_all_arrived(&mut self, id: ConnectionId) -> bool {
+        let mut lanes = self.connections[id].lanes.iter();
+        lanes.all(|lane| self.ports[lane.port].interface.flush(EndpointId(id)) == Ok(Outcome::Done))
+    }
+
+    /// A message, or part of one, has gone to a transport.
+    #[inline(always)]
+    pub(super) fn note_sent(&mut self, id: ConnectionId) {
+        #[cold]
+        fn first(engine: &mut Engine, id: ConnectionId) {
+            engine.connections[id].has_sent = true;
+            engine.connections[id].update_gate();
+            engine.list_for_flush(id);
+        }
+        if !self.connections[id].has_sent {
+            first(self, id);
+        }
     }
 
     pub(super) fn list_for_flush(&mut self, id: ConnectionId) {
@@ -108,8 +135,20 @@ impl Engine {
     ) -> ucs::Result<Step> {
         if let Work::Flush { has_started: has_started @ false, .. } = &mut self.operations[key].work
         {
+            let connection = &mut self.connections[id];
+            if purpose == Purpose::Request {
+                if !connection.parked.is_empty() {
+                    return Ok(self.park(id));
+                } else if connection.supplies > 0 {
+                    return Ok(Step::Held);
+                } else if mem::take(&mut connection.has_sent) {
+                    // The peer's reply to a `FLUSH` vouches for the first lane.
+                    let lanes = connection.lanes.iter_mut().skip(connection.has_unconfirmed.into());
+                    lanes.for_each(|lane| lane.needs_flush |= lane.carries_messages);
+                }
+            }
             *has_started = true;
-            self.connections[id].flushes += 1;
+            connection.flushes += 1;
         }
         if self.connections[id].has_unconfirmed {
             match self.request(id, key, frame::FLUSH, 0, &[])? {

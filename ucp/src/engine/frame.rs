@@ -20,7 +20,10 @@
 //! | [`REPLY`] | 0 or a status | bytes for the oldest get, fetch or flush |
 //! | [`STREAM`] | | bytes |
 //! | [`NOTICE`] | the put's address | its region, its length, the notice |
-//! | [`PAUSE`], [`RESUME`], [`BYE`] | | |
+//! | [`THROTTLE`] | what to hold back from now on | |
+//! | [`POLL`] | a lane on which puts are being queued | |
+//! | [`UNREAD`] | | (nobody reads the stream any more) |
+//! | [`BYE`] | | |
 #![forbid(unsafe_code)]
 
 use uct::{Atomic, AtomicOperation, Width};
@@ -41,13 +44,14 @@ pub(super) const GET: u8 = 14;
 pub(super) const ATOMIC: u8 = 15;
 pub(super) const FLUSH: u8 = 16;
 pub(super) const REPLY: u8 = 17;
-pub(super) const PAUSE: u8 = 18;
-pub(super) const RESUME: u8 = 19;
+pub(super) const THROTTLE: u8 = 18;
+pub(super) const POLL: u8 = 19;
 pub(super) const BYE: u8 = 20;
 pub(super) const STREAM: u8 = 21;
 pub(super) const NOTICE: u8 = 22;
 pub(super) const HELP: u8 = 23;
 pub(super) const HELPED: u8 = 24;
+pub(super) const UNREAD: u8 = 25;
 
 /// In the word of an active message.
 pub(super) const WANTS_REPLY: u64 = 1 << 63;

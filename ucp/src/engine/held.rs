@@ -21,7 +21,7 @@ pub(crate) struct Held {
 impl Engine {
     pub(crate) fn probe(&self, filter: TagFilter) -> Result<Option<Summary>> {
         self.require(Features::TAG)?;
-        let messages = &self.backlog.messages;
+        let messages = &self.unexpected;
         let summarize =
             |place| Summary { word: messages.tag(place), length: messages.get(place).length() };
         Ok(messages.find(filter).map(summarize))
@@ -29,9 +29,9 @@ impl Engine {
 
     pub(crate) fn hold_tagged(&mut self, filter: TagFilter) -> Result<Option<Held>> {
         self.require(Features::TAG)?;
-        let Some(place) = self.backlog.messages.find(filter) else { return Ok(None) };
-        let waiting = self.backlog.messages.get(place);
-        let (announcer, room) = (waiting.announcer, self.buffers.take(waiting.bytes.len())?);
+        let Some(place) = self.unexpected.find(filter) else { return Ok(None) };
+        let waiting = self.unexpected.get(place);
+        let (announcer, room) = (waiting.announcer(), self.buffers.take(waiting.bytes.len())?);
         Ok(Some(
             self.take_unexpected(place, |engine, tag, bytes| {
                 engine.hold(tag, bytes, announcer, room)
@@ -86,7 +86,7 @@ impl Engine {
             self.claim(id, key, held.summary.word, &Announcement::checked(&held.bytes));
             self.dispatch(id);
         }
-        self.hand_over(key, options)
+        self.hand_over_rendezvous(key, options)
     }
 
     /// Declines the data if it has not been received, and takes the memory back.

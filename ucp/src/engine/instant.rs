@@ -5,7 +5,7 @@
 
 use uct::{EndpointId, Envelope, Flags};
 
-use super::connection::{Closing, Connection};
+use super::connection::Connection;
 use super::operation::{Operation, Work};
 use super::posting::{Callback, Token};
 use super::{ConnectionId, Engine, Port, Slot, frame};
@@ -26,7 +26,7 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn stream_send_instantly(&mut self, id: ConnectionId, bytes: &[u8]) -> bool {
         self.features.contains(Features::STREAM)
-            && self.connections.get(id).is_some_and(|it| it.closing == Closing::No)
+            && self.connections.get(id).is_some_and(|it| it.may_stream)
             && self.send_instantly(id, frame::STREAM, 0, bytes)
     }
 
@@ -55,7 +55,7 @@ impl Engine {
         filter: TagFilter,
         callback: Option<Callback>,
     ) -> Option<Token> {
-        if !self.features.contains(Features::TAG) || !self.backlog.messages.is_empty() {
+        if !self.features.contains(Features::TAG) || !self.unexpected.is_empty() {
             return None;
         }
         self.recent.push(buffer, filter, callback).map(Token)

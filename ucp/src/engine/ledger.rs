@@ -152,8 +152,8 @@ impl Engine {
             pools: Pools {
                 requests: self.operations.len() + waiting + uncollected,
                 spare_bytes: self.buffers.spare_bytes(),
-                unexpected_messages: self.backlog.messages.len(),
-                unexpected_bytes: self.backlog.load,
+                unexpected_messages: self.unexpected.len(),
+                unexpected_bytes: self.budget.load,
             },
             endpoints,
         }
@@ -167,7 +167,7 @@ impl Engine {
             state: describe(connection),
             traffic: connection.ledger.traffic(self.whole(id)),
             pending: connection.operations,
-            queued: connection.posted.len() + connection.transfers.len(),
+            queued: connection.posted.len() + connection.parked.len() + connection.transfers.len(),
             unread_stream_bytes: connection.inbox.unread(),
             lanes: (0..connection.lanes.len()).map(|lane| self.lane(id, lane)).collect(),
         }
@@ -199,7 +199,7 @@ impl Engine {
 fn describe(connection: &Connection) -> String {
     match &connection.state {
         State::Connecting => "connecting".to_owned(),
-        State::Open if connection.is_paused => "paused by the peer".to_owned(),
+        State::Open if !connection.throttle.is_empty() => "paused by the peer".to_owned(),
         State::Open if connection.has_heard_bye => "closed by the peer".to_owned(),
         State::Open => "open".to_owned(),
         State::Draining(error) | State::Doomed(error) | State::Ended { error, .. } => {

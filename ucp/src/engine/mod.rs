@@ -9,14 +9,15 @@
 //! | [`dispatch`] | queues, fragments | [`receive`], [`body`] | frames, reassembly |
 //! | [`keys`], [`rma`], [`pins`] | put, get, atomics | [`responder`] | the same, for a peer |
 //! | [`sleep`] | arming | [`held`] | messages that the program keeps |
-//! | [`flush`] | flush, fence | [`tags`], [`recent`], [`matching`], [`unexpected`] | tag matching |
+//! | [`flush`], [`failures`] | flush, fence | [`tags`], [`recent`], [`matching`], [`unexpected`] | tag matching |
 //!
 //! [`rendezvous`], [`stream`] and [`notify`] have both sides of their protocols, and [`rails`]
 //! stripes the first. [`mapped`] is its form for shared memory, with [`views`], a [`ticket`] and
 //! [`stragglers`]. [`listen`], [`connect`], [`close`] and [`teardown`] are a connection's life,
 //! [`silence`] doubts its lanes, [`watch`] waits for its turns, and [`ledger`] counts. [`operation`]
 //! and [`owner`] are the two sides of what is pending; [`headroom`] limits that, and [`stalls`]
-//! explains it. [`grants`] and [`timers`] keep those of the program.
+//! explains it. [`throttle`] is flow control.
+//! [`grants`] and [`timers`] keep those of the program.
 //!
 //! # Who owns a buffer
 //!
@@ -30,6 +31,7 @@ mod connect;
 mod connection;
 mod data;
 mod dispatch;
+mod failures;
 mod flush;
 mod frame;
 #[cfg(any(test, fuzzing))]
@@ -64,6 +66,7 @@ mod stragglers;
 mod stream;
 mod tags;
 mod teardown;
+mod throttle;
 mod ticket;
 mod timers;
 mod unexpected;
@@ -78,6 +81,7 @@ use ucs::mpool::{BufferPool, Pool};
 use ucs::ptr_map::{Key, PtrMap};
 use uct::{Events, Interface};
 
+pub(crate) use self::close::ClosePolicy;
 use self::connection::Connection;
 pub(crate) use self::connection::ConnectionId;
 pub(crate) use self::data::{Callbacks, Data};
@@ -85,10 +89,11 @@ pub(crate) use self::grants::GrantId;
 use self::grants::Grants;
 use self::headroom::Headroom;
 pub(crate) use self::held::Held;
+pub(crate) use self::keys::Wait;
 use self::ledger::{NOBODY, Totals, Whole};
 pub use self::lent_lane::Transport;
 use self::mapped::Board;
-use self::matching::Expected;
+use self::matching::{Expected, Unexpected};
 use self::operation::Operation;
 pub(crate) use self::operation::Upcall;
 use self::pins::Pins;
@@ -98,11 +103,13 @@ pub(crate) use self::receive::{Arrival, Delivery};
 pub(crate) use self::recent::Glance;
 use self::recent::Recent;
 pub(crate) use self::rendezvous::Announcement;
+use self::stragglers::Straggler;
 pub(crate) use self::stream::unit as stream_unit;
 pub(crate) use self::tags::copy_whole;
+use self::throttle::Budget;
 pub(crate) use self::timers::TimerId;
 use self::timers::Timers;
-use self::unexpected::Backlog;
+use self::unexpected::Waiting;
 use self::views::Views;
 use self::watch::Subject;
 use crate::memory::RegionCache;
@@ -123,7 +130,8 @@ pub(crate) struct Engine {
     events: Events,
     expected: Expected<Key>,
     recent: Recent,
-    backlog: Backlog,
+    unexpected: Unexpected<Waiting>,
+    budget: Budget,
     features: Features,
     /// The bytes of new messages that may go before the next progress. A sender that never looked
     /// at its lanes would never hear that it must pause.
@@ -152,7 +160,7 @@ pub(crate) struct Engine {
     pins: Pins,
     views: Views,
     board: Board,
-    stragglers: Vec<(LinkId, Key)>,
+    stragglers: Vec<Straggler>,
     links: HashMap<LinkId, ConnectionId>,
     /// Gone, with the ports, once the worker has been dropped.
     control: Option<Control>,
@@ -215,7 +223,8 @@ impl Engine {
             events: Events::default(),
             expected: Expected::new(),
             recent: Recent::new(),
-            backlog: Backlog::new(&shared.settings),
+            unexpected: Unexpected::new(),
+            budget: Budget::new(shared),
             features: shared.features,
             allowance: ALLOWANCE,
             scheduled: Vec::new(),

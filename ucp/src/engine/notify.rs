@@ -32,7 +32,8 @@ impl Engine {
         self.require(Features::RMA)?;
         let address = key.locate(offset, data.len(), Access::WRITE)?;
         self.check_key(id, key)?;
-        let work = Work::Put { key: Arc::clone(key), address, notice: Some(notice) };
+        let work =
+            Work::Put { key: Arc::clone(key), address, notice: Some(notice), by_message: false };
         self.post(id, Operation::new(work, data), options)
     }
 
@@ -40,7 +41,8 @@ impl Engine {
     /// that, and stays at the head of the queue.
     pub(super) fn after_put(&mut self, id: ConnectionId, key: Key, must_flush: bool) -> Step {
         let operation = &mut self.operations[key];
-        let &Work::Put { key: ref remote, address, notice: Some(value) } = &operation.work else {
+        let &Work::Put { key: ref remote, address, notice: Some(value), .. } = &operation.work
+        else {
             return Step::Last;
         };
         if operation.has_failed() {

@@ -32,6 +32,8 @@ pub(super) struct Operation {
     pub flags: Flags,
     /// Whether the program posted it on `connection`.
     pub is_own: bool,
+    /// The [epoch](super::failures::Failures::epoch) of its connection when it was posted.
+    pub epoch: u16,
     /// The connection whose end is also its end.
     pub connection: Option<ConnectionId>,
     pub summary: Summary,
@@ -63,6 +65,7 @@ pub(super) enum Work {
         key: Arc<Remote>,
         address: u64,
         notice: Option<u32>,
+        by_message: bool,
     },
     /// What a put with a notice becomes once its data has gone.
     Notice {
@@ -143,6 +146,7 @@ impl Operation {
             holds: 1,
             flags: Flags::empty(),
             is_own: false,
+            epoch: 0,
             connection: None,
             summary: Summary::default(),
             posted: Moment::now(),
@@ -219,6 +223,22 @@ impl Engine {
         Ok(Posted::Pending(Token(key)))
     }
 
+    /// Hands over a receive that has matched an announcement. Its callback always comes from a
+    /// progress, as in UCX, even if the data could be copied on the spot.
+    pub(super) fn hand_over_rendezvous(&mut self, key: Key, options: Options) -> Result<Posted> {
+        if options.callback.is_some()
+            && let Some(result) = self.collect(key)
+        {
+            self.call_back_later(options, result);
+            return Ok(Posted::Pending(Token(key)));
+        }
+        self.hand_over(key, options)
+    }
+
+    pub(crate) fn call_back_later(&mut self, options: Options, result: Result<Summary>) {
+        self.upcalls.extend(options.callback.map(|callback| Upcall::Callback(callback, result)));
+    }
+
     /// Ends one of the operation's holds.
     #[inline]
     pub(super) fn release(&mut self, key: Key) {
@@ -255,10 +275,7 @@ impl Engine {
             operation.set_error(error);
         }
         if operation.error.as_deref().is_some_and(|error| *error != Error::Cancelled) {
-            match operation.connection {
-                Some(id) => self.connections[id].ledger.failures += 1,
-                None => self.totals.past.failures += 1,
-            }
+            self.count_failure(key);
         }
         self.unbind(key);
         let operation = &mut self.operations[key];
@@ -280,6 +297,20 @@ impl Engine {
             &mut Notify::Parent(parent) => self.report_to(parent, key),
         }
         self.operations.delete(key);
+    }
+
+    #[cold]
+    fn count_failure(&mut self, key: Key) {
+        let Operation { work, is_own, epoch, connection, error, .. } = &self.operations[key];
+        let Some(id) = *connection else { return self.totals.past.failures += 1 };
+        self.connections[id].ledger.failures += 1;
+        // A flush covers neither another flush nor a rendezvous that its receiver has refused.
+        let is_covered = *is_own && !matches!(work, Work::Flush { .. } | Work::Join);
+        if let Some(error) =
+            error.as_deref().filter(|_| is_covered && self.connections[id].is_open())
+        {
+            self.report_to_flushes(id, *epoch, &error.clone());
+        }
     }
 
     #[cold]

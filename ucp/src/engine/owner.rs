@@ -95,8 +95,10 @@ impl Engine {
                 _,
             ) => {}
             (_, Some(id)) if operation.done == 0 => {
-                let was_queued = leave_queue(&mut self.connections[id].posted, key);
-                if was_queued {
+                let connection = &mut self.connections[id];
+                if leave_queue(&mut connection.posted, key)
+                    || leave_queue(&mut connection.parked, key)
+                {
                     self.fail(key, Error::Cancelled);
                     self.schedule(id);
                 }
@@ -126,6 +128,7 @@ impl Engine {
         if let Some(id) = self.operations.get(key).and_then(|operation| operation.connection) {
             self.abort(id);
         }
+        self.await_stragglers(|straggler| straggler == key);
         self.disown(key, None);
     }
 }

@@ -96,10 +96,9 @@ impl Engine {
             frame::GET => self.on_get(id, word, frame::split(payload)?.0)?,
             frame::ATOMIC => self.on_atomic(id, word, frame::split(payload)?.0)?,
             frame::FLUSH => self.on_flush(id)?,
-            frame::PAUSE | frame::RESUME => {
-                self.connections[id].is_paused = message.id == frame::PAUSE;
-                self.schedule(id);
-            }
+            frame::THROTTLE => self.on_throttle(id, word),
+            frame::POLL => self.on_poll(id, word),
+            frame::UNREAD => self.connections[id].may_stream = false,
             frame::BYE => self.on_bye(id),
             _ => return Err(Violation("an unknown kind of frame")),
         }
@@ -145,7 +144,7 @@ impl Engine {
         let (kind, word) = (first.id & !frame::FIRST, first.word);
         let receive =
             if kind == frame::TAG { self.match_fragments(id, word, length) } else { None };
-        if receive.is_none() && length > self.backlog.overrun_limit {
+        if receive.is_none() && length > self.budget.longest_message() {
             return Err(Violation("an eager message with no receive is above UCX_MAX_OVERRUN"));
         }
         let assembly = receive.map(Assembly::Matched).unwrap_or_else(|| {

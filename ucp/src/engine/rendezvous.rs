@@ -105,7 +105,7 @@ impl Engine {
         let (enclosed, port) = if message.is_enclosed { (length, ENCLOSED) } else { (0, place[1]) };
         let numbers = [key.to_bits(), length as u64, place[0], port];
         let size = message.header.len() + 8 * numbers.len() + transport_key.len();
-        operation.data.stage(0, enclosed)?;
+        operation.data.stage(0, enclosed, true)?;
         let mut bytes = self.buffers.take(size + enclosed)?;
         bytes.extend_from_slice(&message.header);
         bytes.extend(numbers.into_iter().flat_map(u64::to_le_bytes).chain(transport_key));
@@ -128,12 +128,13 @@ impl Engine {
     }
 
     /// The announcement has gone.
-    pub(super) fn on_announced(&mut self, key: Key) {
+    pub(super) fn on_announced(&mut self, id: ConnectionId, key: Key) {
         let operation = &mut self.operations[key];
         let Work::Message(message) = mem::replace(&mut operation.work, Work::Join) else { return };
         let needs_sender = !message.is_readable && !message.is_enclosed;
         operation.work = Work::Announced { needs_sender, frame: (message.id, message.word) };
         operation.holds += 1;
+        self.connections[id].unmatched += 1;
         self.buffers.give(message.header);
     }
 
@@ -151,7 +152,11 @@ impl Engine {
         }
         operation.work = Work::Supply { receive };
         (operation.done, operation.end, operation.flags) = (0, length as usize, Flags::empty());
-        self.connections[id].transfers.push_back(key);
+        let connection = &mut self.connections[id];
+        (connection.unmatched, connection.supplies) =
+            (connection.unmatched - 1, connection.supplies + 1);
+        connection.transfers.push_back(key);
+        self.list_for_flush(id);
         self.schedule(id);
         Ok(())
     }
@@ -159,6 +164,7 @@ impl Engine {
     pub(super) fn on_done(&mut self, id: ConnectionId, send: u64, failure: Option<Status>) {
         let Some(key) = self.announced(id, send) else { return };
         self.operations[key].work = Work::Join;
+        self.connections[id].unmatched -= 1;
         match failure {
             None => self.release(key),
             Some(Status::Cancelled) => self.fail(key, Error::Cancelled),
@@ -222,7 +228,7 @@ impl Engine {
         // If the connection is ending, its remaining frames or its end settle the receive.
         let key = self.add_receive(data, None);
         self.claim(id, key, 0, &Announcement::checked(body));
-        self.hand_over(key, options)
+        self.hand_over_rendezvous(key, options)
     }
 
     /// Tells the sender of an active message that its data is not wanted.
@@ -392,6 +398,7 @@ impl Engine {
             Some(Claim::Unexpected(place)) => {
                 self.connections[id].claims.remove(&send);
                 self.take_unexpected(place, |_, _, _| {});
+                self.schedule(id);
                 if !is_final {
                     self.notify_peer(id, done(send, Some(Status::Cancelled)));
                 }

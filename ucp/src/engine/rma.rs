@@ -1,8 +1,10 @@
 //! Put, get and atomic operations, as their initiator does them: directly on mapped memory, through
 //! a transport, or by messages that the peer's [`responder`](super::responder) acts on.
 
+use std::mem;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ucs::Status;
 use ucs::ptr_map::Key;
@@ -10,6 +12,7 @@ use uct::transport::Target;
 use uct::{Access, Atomic, Buffer, EndpointId, Envelope, Flags, Mapping, Message, Outcome};
 
 use super::body::Destination;
+use super::connection::Notice;
 use super::dispatch::{Piece, Step};
 use super::frame::{self, Violation};
 use super::operation::{Operation, Update, Work};
@@ -32,7 +35,7 @@ impl Engine {
     ) -> Result<Posted> {
         self.require(Features::RMA)?;
         let data = match data.into_span() {
-            Ok(span) => match self.direct(id, key, &key.put)? {
+            Ok(span) => match self.direct(id, key, key.put())? {
                 Some(mapping) => {
                     let address = key.locate(offset, span.len(), Access::WRITE)?;
                     // SAFETY: The caller's promise.
@@ -45,7 +48,7 @@ impl Engine {
             Err(data) => self.check_key(id, key).map(|_| data)?,
         };
         let address = key.locate(offset, data.len(), Access::WRITE)?;
-        let work = Work::Put { key: Arc::clone(key), address, notice: None };
+        let work = Work::Put { key: Arc::clone(key), address, notice: None, by_message: false };
         self.post_access(id, work, data, options)
     }
 
@@ -60,9 +63,12 @@ impl Engine {
         self.require(Features::RMA)?;
         let address = key.locate(offset, bytes.len(), Access::WRITE)?;
         let is_direct = self.check_key(id, key)?;
+        self.connections[id].status()?;
+        if !self.resolve_key(id, key, Duration::ZERO)? {
+            return Ok(false);
+        }
         let connection = &mut self.connections[id];
-        connection.status()?;
-        if let Some(mapping) = Native::mapping(&key.put) {
+        if let Some(mapping) = Native::mapping(key.put()) {
             if is_direct {
                 // SAFETY: The source is a slice.
                 unsafe { mapping.put(Buffer::new(bytes.as_ptr(), bytes.len()), address) }
@@ -74,14 +80,22 @@ impl Engine {
             return Ok(is_direct);
         }
 
-        // A transport's own put may keep the buffer, so this goes by message.
-        let lane = &key.layout.lanes[0];
+        let layout = Arc::clone(connection.layout());
+        let lane = &layout.lanes[0];
         if 8 + bytes.len() > lane.profile.max_packed {
             return Err(Error::TooLargeToTry { length: bytes.len() });
         }
         if !connection.is_caught_up() {
             return Ok(false);
         }
+        if let Some(native) =
+            key.put().filter(|it| layout.lanes[it.lane].profile.has(uct::Features::QUEUED_PUT))
+            && let Some(has_gone) = self.try_queued_put(id, bytes, native, address)
+        {
+            return Ok(has_gone);
+        }
+        // Any other transport's own put may keep the buffer, so this goes by message.
+        let connection = &mut self.connections[id];
         let envelope = Envelope { id: frame::PUT, word: address, flags: Flags::UNTRACKED };
         let pack = |room: &mut [u8]| frame::write(&[key.region], room).copy_from_slice(bytes);
         match self.ports[lane.port].interface.send_packed(
@@ -102,6 +116,60 @@ impl Engine {
         self.connections[id].status().map(|()| true)
     }
 
+    /// Says whether the transport has taken the put, unless that must go by message.
+    fn try_queued_put(
+        &mut self,
+        id: ConnectionId,
+        bytes: &[u8],
+        native: &Native,
+        address: u64,
+    ) -> Option<bool> {
+        if self.honour_fence(id) {
+            return Some(false);
+        }
+        let port = self.connections[id].lanes[native.lane].port;
+        let (source, target) = (
+            Buffer::new(bytes.as_ptr(), bytes.len()),
+            Target { key: &native.key, address, flags: Flags::empty() },
+        );
+        // SAFETY: The key is from this lane's domain, and such a put does not keep its source.
+        match unsafe { self.ports[port].interface.put(EndpointId(id), source, target, None) }
+            .ok()?
+        {
+            Outcome::NoRoom => return Some(false),
+            Outcome::Done => {}
+            Outcome::Later => {
+                let key = self.add_operation(id, Operation::internal(Work::Join));
+                self.await_completion(id, native.lane, key);
+                self.release(key);
+            }
+        }
+        let connection = &mut self.connections[id];
+        connection.lanes[native.lane].needs_flush = true;
+        connection.lanes[native.lane].sent.count(bytes.len());
+        connection.ledger.sent[Protocol::Native as usize].count(bytes.len());
+        self.list_for_flush(id);
+        self.ask_to_poll(id, native.lane);
+        self.dispatch(id);
+        Some(true)
+    }
+
+    /// Asks the peer, once, to poll a lane on which puts wait for it.
+    fn ask_to_poll(&mut self, id: ConnectionId, lane: usize) {
+        if !mem::replace(&mut self.connections[id].lanes[lane].has_asked_to_poll, true) {
+            self.notify_peer(id, Notice::new(frame::POLL, lane as u64, [0; 2]));
+        }
+    }
+
+    pub(super) fn on_poll(&mut self, id: ConnectionId, lane: u64) {
+        if let Some(lane) = self.connections[id].lanes.get_mut(lane as usize)
+            && !mem::replace(&mut lane.is_polled, true)
+        {
+            let port = lane.port;
+            self.listen(port, 1);
+        }
+    }
+
     #[inline(always)]
     pub(crate) unsafe fn get(
         &mut self,
@@ -113,7 +181,7 @@ impl Engine {
     ) -> Result<Posted> {
         self.require(Features::RMA)?;
         let data = match data.into_span() {
-            Ok(span) => match self.direct(id, key, &key.get)? {
+            Ok(span) => match self.direct(id, key, key.get())? {
                 Some(mapping) => {
                     let address = key.locate(offset, span.len(), Access::READ)?;
                     // SAFETY: The caller's promise.
@@ -149,14 +217,9 @@ impl Engine {
         if !address.is_multiple_of(width as u64) {
             return Err(Error::Misaligned { offset, width });
         }
-        if let Some(mapping) = self.direct(id, key, &key.atomic)? {
+        if let Some(mapping) = self.direct(id, key, key.atomic())? {
             let word = mapping.atomic(&atomic, address).map_err(Error::from_access)?;
             return Ok(self.done_directly(id, width, word));
-        }
-        if key.atomic.is_none()
-            && let Atomics::Device(_) = self.connections[id].peer.identity().atomics
-        {
-            return Err(Atomics::refusal().into());
         }
         let update = Update { key: Arc::clone(key), address, atomic };
         let work = if fetches { Work::FetchAtomic(update) } else { Work::Atomic(update) };
@@ -169,7 +232,7 @@ impl Engine {
         &mut self,
         id: ConnectionId,
         key: &Remote,
-        native: &'a Option<Arc<Native>>,
+        native: Option<&'a Arc<Native>>,
     ) -> Result<Option<&'a Mapping>> {
         Ok(if self.check_key(id, key)? { Native::mapping(native) } else { None })
     }
@@ -195,12 +258,26 @@ impl Engine {
 /// In the queue.
 impl Engine {
     pub(super) fn step_access(&mut self, id: ConnectionId, key: Key) -> ucs::Result<Step> {
-        let operation = &self.operations[key];
-        let native = match &operation.work {
-            Work::Put { key, .. } => key.put.as_ref(),
-            Work::Get { key, by_message, .. } => key.get.as_ref().filter(|_| !by_message),
-            Work::Atomic(update) | Work::FetchAtomic(update) => update.key.atomic.as_ref(),
+        let remote = match &self.operations[key].work {
+            Work::Put { key, .. } | Work::Get { key, .. } => key,
+            Work::Atomic(update) | Work::FetchAtomic(update) => &update.key,
             _ => unreachable!("it is an access"),
+        };
+        match self.resolve_key(id, remote, Duration::ZERO) {
+            Ok(true) => {}
+            Ok(false) => return Ok(Step::Held),
+            Err(error) => return Ok(self.give_up(key, error)),
+        }
+        let operation = &self.operations[key];
+        let native = match operation.work {
+            Work::Put { by_message, .. } => remote.put().filter(|_| !by_message),
+            Work::Get { by_message, .. } => remote.get().filter(|_| !by_message),
+            _ if remote.atomic().is_none()
+                && matches!(self.connections[id].peer.identity().atomics, Atomics::Device(_)) =>
+            {
+                return Ok(self.give_up(key, Atomics::refusal().into()));
+            }
+            _ => remote.atomic(),
         };
         let native = native.filter(|_| operation.data.is_addressable()).cloned();
         let (step, protocol) = match native {
@@ -226,6 +303,10 @@ impl Engine {
         connection.lanes[native.lane].needs_flush = true;
         let Lane { port, profile, .. } = connection.layout().lanes[native.lane];
         let is_put = matches!(self.operations[key].work, Work::Put { .. });
+        let is_queued = is_put && profile.has(uct::Features::QUEUED_PUT);
+        if is_queued {
+            self.ask_to_poll(id, native.lane);
+        }
         let keyless = if is_put { profile.max_short } else { profile.max_packed };
         let part = self.next_transfer(key, (port, &profile), keyless);
         let (interface, endpoint) = (&mut self.ports[port].interface, EndpointId(id));
@@ -277,6 +358,13 @@ impl Engine {
                 *by_message = true;
                 Step::Part
             }
+            // The region's owner then decides, as it does for a guarded region.
+            (Err(error), Work::Put { by_message, .. })
+                if is_queued && error.status() != Status::OutOfRange =>
+            {
+                *by_message = true;
+                Step::Part
+            }
             // The lane can be the first to find that the peer is gone.
             (Err(error), _)
                 if matches!(error.status(), Status::ConnectionReset | Status::EndpointTimeout) =>
@@ -291,7 +379,7 @@ impl Engine {
     fn step_emulated(&mut self, id: ConnectionId, key: Key) -> ucs::Result<Step> {
         let operation = &self.operations[key];
         let (frame, address, numbers, has_reply) = match &operation.work {
-            Work::Put { key: remote, address, notice } => {
+            Work::Put { key: remote, address, notice, .. } => {
                 let is_followed = notice.is_some() && !operation.flags.contains(Flags::UNTRACKED);
                 let (word, numbers) =
                     (address.wrapping_add(operation.done as u64), &[remote.region]);

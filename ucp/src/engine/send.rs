@@ -8,6 +8,7 @@ use super::dispatch::{Piece, Step};
 use super::operation::{Operation, Work};
 use super::posting::{Callback, Manner, Options, Posted, Summary, Token};
 use super::rendezvous::Offer;
+use super::throttle::Throttle;
 use super::{ConnectionId, Data, Engine, frame};
 use crate::select::Protocol;
 use crate::{Error, Features, Result};
@@ -73,10 +74,20 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn stream_heading(&self, id: ConnectionId) -> Result<Heading<'static>> {
         self.require(Features::STREAM)?;
-        if self.connections[id].closing != Closing::No {
-            return Err(Error::Closed);
+        if !self.connections[id].may_stream {
+            return Err(self.refuse_stream(id));
         }
         Ok(Heading { id: frame::STREAM, word: 0, header: &[] })
+    }
+
+    #[cold]
+    fn refuse_stream(&self, id: ConnectionId) -> Error {
+        match &self.connections[id] {
+            Connection { closing: Closing::No, peer, .. } => {
+                ucs::error!(ConnectionReset, "{peer} no longer reads the stream").into()
+            }
+            _ => Error::Closed,
+        }
     }
 
     /// # Safety
@@ -151,7 +162,7 @@ impl Engine {
         if self.send_at_once(id, heading, payload, Flags::UNTRACKED) == Outcome::Done {
             return Ok(true);
         }
-        self.explain_refusal(id, heading.header.len() + payload.len())
+        self.try_send_slowly(id, heading, payload)
     }
 
     /// The fast path. A failure of the lane comes back as no room, and the slow path finds it.
@@ -190,6 +201,7 @@ impl Engine {
                     ledger.headers += header.len() as u64;
                 }
                 self.spend_allowance(length);
+                self.note_sent(id);
                 outcome
             }
             Err(error) => {
@@ -207,7 +219,7 @@ impl Engine {
 
     /// Why nothing that the peer may have to keep can start now, if that is so.
     pub(super) fn hold_back(&self, id: ConnectionId) -> Option<Step> {
-        match self.connections[id].is_paused {
+        match self.connections[id].throttle.contains(Throttle::ALL) {
             true => Some(Step::Held),
             false => (self.allowance < 0).then_some(Step::NoRoom),
         }
@@ -224,8 +236,23 @@ impl Engine {
     }
 
     #[cold]
-    fn explain_refusal(&mut self, id: ConnectionId, length: usize) -> Result<bool> {
-        let connection = &self.connections[id];
+    fn try_send_slowly(
+        &mut self,
+        id: ConnectionId,
+        heading: Heading<'_>,
+        payload: &[u8],
+    ) -> Result<bool> {
+        let connection = &mut self.connections[id];
+        // Any throttle shuts the gate, also one that does not concern this kind of message.
+        if !connection.throttle.is_empty() && !connection.is_throttled(heading.id) {
+            connection.set_gate(true);
+            let outcome = self.send_at_once(id, heading, payload, Flags::UNTRACKED);
+            self.connections[id].update_gate();
+            if outcome == Outcome::Done {
+                return Ok(true);
+            }
+        }
+        let (connection, length) = (&self.connections[id], heading.header.len() + payload.len());
         connection.status()?;
         match &connection.layout {
             Some(layout) if length >= layout.copied_below => Err(Error::TooLargeToTry { length }),
@@ -284,10 +311,11 @@ impl Engine {
         };
         let step = self.send_piece(id, key, piece)?;
         self.spend_allowance(self.operations[key].done - done);
+        self.note_sent(id);
         if step == Step::Last {
             self.count_sent(id, key, protocol);
             if protocol.is_rendezvous() {
-                self.on_announced(key);
+                self.on_announced(id, key);
             }
         }
         Ok(step)
@@ -299,6 +327,7 @@ impl Engine {
         if let Some(protocol) = message.protocol {
             return Ok(protocol);
         }
+        let must_keep_data = self.connections[id].is_throttled(message.id);
         let length = data.len();
         let may_map = length >= self.connections[id].layout().mapped_from
             && message.is_announced != Some(false);
@@ -317,10 +346,11 @@ impl Engine {
                 Protocol::Fragmented
             };
         } else if !protocol.is_rendezvous()
-            && (message.is_synchronous || message.is_announced == Some(true))
+            && (message.is_synchronous || message.is_announced == Some(true) || must_keep_data)
         {
             // What would have been one copied frame saves the round trip of asking for it.
-            message.is_enclosed = matches!(protocol, Protocol::Short | Protocol::Copied);
+            message.is_enclosed =
+                matches!(protocol, Protocol::Short | Protocol::Copied) && !must_keep_data;
             protocol = Protocol::Rendezvous;
         }
         message.protocol = Some(protocol);

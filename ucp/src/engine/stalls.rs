@@ -16,6 +16,7 @@ use super::connection::{Connection, State};
 use super::flush::Purpose;
 use super::operation::{Operation, Work};
 use super::tags::{Receive, Stage};
+use super::throttle::Throttle;
 use super::watch::Subject;
 use super::{Engine, frame};
 use crate::{Awaited, Pending, TagFilter};
@@ -107,7 +108,9 @@ fn places(engine: &Engine, connection: &Connection) -> impl Iterator<Item = (Key
     let first_posted = connection.posted.front().filter(|_| !connection.is_barred).map(|&key| {
         let Operation { work, done, .. } = &engine.operations[key];
         match (work, done) {
-            (Work::Message(_), 0) | (Work::StreamSend, _) if connection.is_paused => {
+            (Work::Message(_), 0) | (Work::StreamSend, _)
+                if connection.throttle.contains(Throttle::ALL) =>
+            {
                 (key, Awaited::Resumption)
             }
             _ if connection.requests.len() >= frame::MAX_REQUESTS => (key, Awaited::Reply),
@@ -117,6 +120,7 @@ fn places(engine: &Engine, connection: &Connection) -> impl Iterator<Item = (Key
     let on_first_lane = (connection.requests.keys().map(|key| (key, Awaited::Reply)))
         .chain(queued.map(|&key| (key, Awaited::Turn)))
         .chain(notices.chain(connection.transfers.front().copied()).map(|key| (key, Awaited::Room)))
+        .chain(connection.parked.iter().map(|&key| (key, Awaited::Resumption)))
         .chain(first_posted);
     in_flight.chain(on_first_lane.map(|(key, awaits)| (key, (awaits, 0))))
 }

@@ -2,88 +2,91 @@
 //! [mapped](super::mapped) message and cannot be stopped.
 //!
 //! That takes microseconds, unless the sender is stopped. The receive then keeps its buffer until
-//! the chunk has landed or the sender has died, and keeps the link in order to hear of that.
+//! the chunk has landed or the sender has closed the link's socket. A sender does that only between
+//! chunks, or by dying.
 #![forbid(unsafe_code)]
 
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use ucs::fork::Fd;
 use ucs::log_warn;
 use ucs::ptr_map::Key;
 
-use super::{ConnectionId, Engine};
-use crate::wireup::LinkId;
+use super::Engine;
+use crate::wireup::has_hung_up;
 
 /// How long a forced close waits on the spot, and then how often it looks again.
 const PATIENCE: Duration = Duration::from_millis(20);
-/// How long a worker that is dropped waits, since it cannot look again.
-const LAST_PATIENCE: Duration = Duration::from_secs(1);
+/// A call that cannot return without the buffer says after this long what it waits for.
+const WARNING_TIME: Duration = Duration::from_secs(1);
+
+pub(super) struct Straggler {
+    key: Key,
+    socket: Arc<Fd>,
+}
 
 impl Engine {
     /// Keeps the sender out of the buffer of an operation whose connection has ended. If that cannot
-    /// be done yet, the operation is set aside, and this says so.
-    pub(super) fn set_aside_if_written(&mut self, id: ConnectionId, key: Key) -> bool {
-        let Some(copying) = self.operations[key].copying() else { return false };
-        copying.ticket().close();
-        let (link, is_lost) = (self.connections[id].link, self.connections[id].is_link_lost);
-        if self.is_shut_down && !is_lost {
-            self.await_sender_for_the_last_time(key);
+    /// be done yet, the operation is set aside, and this says so. `socket` is the link's, unless the
+    /// peer has closed that.
+    pub(super) fn set_aside_if_written(&mut self, key: Key, socket: Option<&Arc<Fd>>) -> bool {
+        let Some((copying, socket)) = self.operations[key].copying().zip(socket) else {
             return false;
-        }
-        // A link is also lost when our end of it fails, so a lost sender is given its time too.
-        if self.await_sender(key, PATIENCE) || is_lost {
+        };
+        copying.ticket().close();
+        let straggler = Straggler { key, socket: Arc::clone(socket) };
+        if self.await_sender(&straggler, PATIENCE) {
             return false;
         }
         self.unbind(key);
-        self.stragglers.push((link, key));
-        self.control().retire(link);
-        self.control().start_close_timer(link, PATIENCE);
+        self.stragglers.push(straggler);
+        self.control().start_straggler_timer(PATIENCE);
         true
     }
 
-    pub(super) fn has_straggler(&self, link: LinkId) -> bool {
-        self.stragglers.iter().any(|&(other, _)| other == link)
-    }
-
-    /// For a link whose connection has ended: its timer has expired, or it `is_lost`.
-    pub(super) fn review_stragglers(&mut self, link: LinkId, is_lost: bool) {
-        let mut stragglers = std::mem::take(&mut self.stragglers);
-        let is_over = |&mut (other, key): &mut (LinkId, Key)| {
-            other == link && (is_lost || !self.is_sender_copying(key))
-        };
-        let over: Vec<_> = stragglers.extract_if(.., is_over).collect();
-        self.stragglers = stragglers;
-        over.into_iter().for_each(|(_, key)| self.finish(key));
-        match self.has_straggler(link) {
-            true => self.control().start_close_timer(link, PATIENCE),
-            false => self.control().release(link),
+    /// Ends the stragglers whose senders have let go.
+    pub(super) fn review_stragglers(&mut self) {
+        for straggler in std::mem::take(&mut self.stragglers) {
+            match self.is_written(&straggler) {
+                true => self.stragglers.push(straggler),
+                false => self.finish(straggler.key),
+            }
+        }
+        if !self.stragglers.is_empty() {
+            self.control().start_straggler_timer(PATIENCE);
         }
     }
 
-    /// For a worker that is dropped.
-    pub(super) fn abandon_stragglers(&mut self) {
-        for (_, key) in std::mem::take(&mut self.stragglers) {
-            self.await_sender_for_the_last_time(key);
-            self.finish(key);
+    /// Blocks until the `chosen` stragglers have ended, for a caller that gives their buffers back.
+    pub(super) fn await_stragglers(&mut self, chosen: impl Fn(Key) -> bool) {
+        let awaited: Vec<_> = self.stragglers.extract_if(.., |it| chosen(it.key)).collect();
+        for straggler in awaited {
+            if !self.await_sender(&straggler, WARNING_TIME) {
+                log_warn!(
+                    "waiting for a stopped peer, which is writing to the buffer of a receive"
+                );
+                self.await_sender(&straggler, Duration::MAX);
+            }
+            self.finish(straggler.key);
         }
     }
 
-    fn await_sender_for_the_last_time(&self, key: Key) {
-        if !self.await_sender(key, LAST_PATIENCE) {
-            log_warn!("a stopped peer may yet write to the region of a cancelled receive");
+    /// Says whether the sender has let go within `time`.
+    fn await_sender(&self, straggler: &Straggler, time: Duration) -> bool {
+        let start = Instant::now();
+        while self.is_written(straggler) {
+            match start.elapsed() {
+                waited if waited >= time => return false,
+                waited => thread::sleep((waited / 2).min(PATIENCE)),
+            }
         }
+        true
     }
 
-    /// Says whether the sender has finished its chunk within `time`.
-    fn await_sender(&self, key: Key, time: Duration) -> bool {
-        let deadline = Instant::now() + time;
-        while self.is_sender_copying(key) && Instant::now() < deadline {
-            thread::yield_now();
-        }
-        !self.is_sender_copying(key)
-    }
-
-    fn is_sender_copying(&self, key: Key) -> bool {
-        self.operations[key].copying().is_some_and(|copying| copying.ticket().is_sender_copying())
+    fn is_written(&self, Straggler { key, socket }: &Straggler) -> bool {
+        self.operations[*key].copying().is_some_and(|copying| copying.ticket().is_sender_copying())
+            && !has_hung_up(socket)
     }
 }

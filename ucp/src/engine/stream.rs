@@ -10,11 +10,11 @@ use std::mem;
 use ucs::ptr_map::Key;
 use uct::Buffer;
 
-use super::connection::{Closing, Connection, State, leave_queue};
+use super::connection::{Closing, Connection, Notice, State, leave_queue};
 use super::dispatch::{Piece, Step};
 use super::operation::{Notify, Operation, Work};
 use super::posting::{Options, Posted, Summary, Token};
-use super::unexpected::Pause;
+use super::throttle::Throttle;
 use super::{ConnectionId, Data, Delivery, Engine, frame};
 use crate::select::Protocol;
 use crate::{Address, Error, Features, Result};
@@ -39,7 +39,13 @@ pub(super) struct Inbox {
     chunks: VecDeque<Vec<u8>>,
     /// The bytes of the first chunk that have been received.
     start: usize,
+    /// The memory that the chunks take.
+    pub load: usize,
     pub receives: VecDeque<Key>,
+    /// Whether bytes have been kept since the program last asked.
+    has_news: bool,
+    /// Whether the peer has been told that nobody reads.
+    has_refused: bool,
     /// Whether it is in the engine's list of streams with data.
     is_listed: bool,
     /// Whether any byte has come.
@@ -75,6 +81,9 @@ impl Connection {
 /// Sending.
 impl Engine {
     pub(super) fn step_stream(&mut self, id: ConnectionId, key: Key) -> ucs::Result<Step> {
+        if self.connections[id].throttle.contains(Throttle::STREAM) {
+            return Ok(self.park(id));
+        }
         if let Some(step) = self.hold_back(id) {
             return Ok(step);
         }
@@ -82,6 +91,7 @@ impl Engine {
         let piece = Piece { in_place, most: MAX_FRAME, ..Piece::new(frame::STREAM, 0) };
         let step = self.send_piece(id, key, piece)?;
         self.spend_allowance(self.operations[key].done - done);
+        self.note_sent(id);
         if step == Step::Last {
             let protocol = match done {
                 _ if in_place => Protocol::ZeroCopy,
@@ -91,6 +101,13 @@ impl Engine {
             self.count_sent(id, key, protocol);
         }
         Ok(step)
+    }
+
+    /// Moves the operation at the head of the queue out of the way, until the stream resumes.
+    pub(super) fn park(&mut self, id: ConnectionId) -> Step {
+        let connection = &mut self.connections[id];
+        connection.parked.extend(connection.posted.pop_front());
+        Step::Part
     }
 }
 
@@ -166,6 +183,10 @@ impl Engine {
         Ok(self.streams.clone())
     }
 
+    pub(crate) fn take_stream_news(&mut self, id: ConnectionId) -> bool {
+        mem::take(&mut self.connections[id].inbox.has_news)
+    }
+
     /// A connection that `peer` made, wrote to and closed before the program made its endpoint.
     pub(super) fn find_unread_stream(&self, peer: &Address) -> Option<ConnectionId> {
         self.streams.iter().copied().find(|&id| {
@@ -211,11 +232,14 @@ impl Engine {
     fn pop_chunk(&mut self, id: ConnectionId) -> Option<Vec<u8>> {
         let connection = &mut self.connections[id];
         let chunk = connection.inbox.chunks.pop_front()?;
-        connection.inbox.start = 0;
-        if !connection.inbox.has_data() {
-            self.resume_stream(id);
+        (connection.inbox.start, connection.inbox.load) =
+            (0, connection.inbox.load - chunk.capacity());
+        let is_read = !connection.inbox.has_data();
+        self.discharge(Some(id), chunk.capacity());
+        // On a connection to oneself, the throttled end is not the one that reads.
+        if is_read && self.connections[id].peer.worker_id() == self.totals.id {
+            self.review_throttles();
         }
-        self.discharge(chunk.capacity());
         Some(chunk)
     }
 }
@@ -260,7 +284,12 @@ impl Engine {
 
     /// Takes `bytes`, after which `coming` more are known to follow.
     pub(super) fn store_stream(&mut self, carrier: ConnectionId, mut bytes: &[u8], coming: usize) {
-        let Some(id) = self.reader(carrier) else { return };
+        let Some(id) = self.reader(carrier) else {
+            if !mem::replace(&mut self.connections[carrier].inbox.has_refused, true) {
+                self.notify_peer(carrier, Notice::new(frame::UNREAD, 0, [0; 2]));
+            }
+            return;
+        };
         self.connections[id].inbox.is_used = true;
         while !bytes.is_empty()
             && let Some(&key) = self.connections[id].inbox.receives.front()
@@ -298,7 +327,9 @@ impl Engine {
         let room = Buffer::new(room.as_mut_ptr().cast(), room.len().min(most));
         (room.length > 0).then(|| {
             let count = read(self, room)?;
-            let chunk = self.connections[id].inbox.chunks.back_mut().expect("it was just there");
+            let inbox = &mut self.connections[id].inbox;
+            inbox.has_news |= count > 0;
+            let chunk = inbox.chunks.back_mut().expect("it was just there");
             // SAFETY: That many have been written.
             unsafe { chunk.set_len(chunk.len() + count) };
             Ok(count)
@@ -344,6 +375,7 @@ impl Engine {
         coming: usize,
     ) -> ucs::Result<()> {
         let inbox = &mut self.connections[id].inbox;
+        inbox.has_news = true;
         let last_size = match inbox.chunks.back_mut() {
             Some(last) if bytes.len() <= last.capacity() - last.len() => {
                 last.extend_from_slice(bytes);
@@ -356,10 +388,11 @@ impl Engine {
         chunk.extend_from_slice(bytes);
         let load = chunk.capacity();
         inbox.chunks.push_back(chunk);
+        inbox.load += load;
         if !mem::replace(&mut inbox.is_listed, true) {
             self.streams.push(id);
         }
-        self.charge(carrier, load, Pause::Stream(id));
+        self.charge(carrier, load, Throttle::STREAM);
         self.tell_of_unexpected();
         Ok(())
     }

@@ -13,7 +13,7 @@ use super::posting::{Callback, Options, Posted, Summary, Token};
 use super::receive::Assembly;
 use super::recent::Arrived;
 use super::rendezvous::{Claim, Fetch};
-use super::unexpected::{Bytes, Waiting};
+use super::unexpected::{Bytes, Contents};
 use super::{Announcement, ConnectionId, Data, Delivery, Engine};
 use crate::{Error, Features, Result, TagFilter};
 
@@ -72,9 +72,10 @@ impl Engine {
         filter: TagFilter,
     ) -> Result<Option<Summary>> {
         self.require(Features::TAG)?;
-        let Some(place) = self.backlog.messages.find(filter) else { return Ok(None) };
-        if let Waiting { bytes, announcer: Some(_) } = self.backlog.messages.get(place) {
-            return Err(Error::TooLargeToTry { length: Announcement::checked(bytes).length });
+        let Some(place) = self.unexpected.find(filter) else { return Ok(None) };
+        let waiting = self.unexpected.get(place);
+        if waiting.announcer().is_some() {
+            return Err(Error::TooLargeToTry { length: waiting.length() });
         }
         let mut data = Data::Contiguous { pointer: buffer.as_mut_ptr(), length: buffer.len() };
         self.take_unexpected(place, |_, tag, bytes| copy_whole(&mut data, tag, bytes)).map(Some)
@@ -118,7 +119,7 @@ impl Engine {
         options: Options,
     ) -> Result<Posted> {
         self.require(Features::TAG)?;
-        let Some(place) = self.backlog.messages.find(filter) else {
+        let Some(place) = self.unexpected.find(filter) else {
             self.admit()?;
             let order = self.next_order();
             let work = Work::Receive(Receive { filter: Some(filter), order, stage: Stage::Posted });
@@ -126,7 +127,7 @@ impl Engine {
             self.expected.push(filter, order, key);
             return Ok(Posted::Pending(Token(key)));
         };
-        let Some(id) = self.backlog.messages.get(place).announcer else {
+        let Some(id) = self.unexpected.get(place).announcer() else {
             return self
                 .take_unexpected(place, |_, tag, bytes| copy_whole(&mut data, tag, bytes))
                 .map(Posted::Done);
@@ -134,7 +135,7 @@ impl Engine {
         let key = self.add_receive(data, Some(filter));
         self.match_unexpected(key, place);
         self.dispatch(id);
-        self.hand_over(key, options)
+        self.hand_over_rendezvous(key, options)
     }
 
     /// Lets a receive wait again, after the sender has withdrawn the message that it had matched.
@@ -146,14 +147,14 @@ impl Engine {
             return self.fail(key, Error::Cancelled);
         };
         (*stage, operation.done) = (Stage::Posted, 0);
-        match self.backlog.messages.find(*filter) {
+        match self.unexpected.find(*filter) {
             Some(place) => self.match_unexpected(key, place),
             None => self.expected.restore(*filter, *order, key),
         }
     }
 
     fn match_unexpected(&mut self, key: Key, place: Place) {
-        let announcer = self.backlog.messages.get(place).announcer;
+        let announcer = self.unexpected.get(place).announcer();
         self.take_unexpected(place, |engine, tag, bytes| match announcer {
             Some(id) => engine.claim(id, key, tag, &Announcement::checked(bytes)),
             None => engine.fill(key, tag, bytes),
@@ -198,7 +199,7 @@ impl Engine {
             }
         }
         let Some(key) = older.or_else(|| self.take_recent_receive(tag)) else {
-            self.keep_copy(id, tag, bytes, None);
+            self.keep_copy(id, tag, bytes, Contents::Data);
             return None;
         };
         let operation = &mut self.operations[key];
@@ -230,7 +231,7 @@ impl Engine {
                 self.buffers.give(bytes);
             }
             None => {
-                self.keep(id, tag, Waiting { bytes: Bytes::Pooled(bytes), announcer: None });
+                self.keep(id, tag, Bytes::Pooled(bytes), Contents::Data);
             }
         }
     }
@@ -261,7 +262,7 @@ impl Engine {
         self.connections[id].ledger.tagged.count(announcement.length);
         if let Some(key) = self.take_receive(tag) {
             self.claim(id, key, tag, &announcement);
-        } else if let Some(place) = self.keep_copy(id, tag, bytes, Some(id)) {
+        } else if let Some(place) = self.keep_copy(id, tag, bytes, Contents::Announcement) {
             self.connections[id].claims.insert(announcement.send, Claim::Unexpected(place));
         }
         Ok(())
@@ -320,7 +321,9 @@ pub(crate) fn copy_whole(data: &mut Data, word: u64, bytes: &[u8]) -> Result<Sum
 
 #[inline(always)]
 fn check_fit(data: &Data, summary: Summary) -> Result<Summary> {
-    data.check()?;
     let (Summary { word: tag, length }, capacity) = (summary, data.len());
-    if length <= capacity { Ok(summary) } else { Err(Error::Truncated { tag, length, capacity }) }
+    if length > capacity {
+        return Err(Error::Truncated { tag, length, capacity });
+    }
+    data.check().map(|()| summary)
 }

@@ -2,9 +2,11 @@
 //! operations fails.
 
 use std::mem;
+use std::sync::Arc;
 
-use ucs::log_info;
-use uct::{EndpointId, Outcome};
+use ucs::fork::Fd;
+use ucs::{Status, log_info};
+use uct::EndpointId;
 
 use super::connection::{Connection, State};
 use super::flush::Purpose;
@@ -30,6 +32,12 @@ impl Connection {
 /// remain. Transports and peers must lose their buffers before those are freed.
 impl Drop for Engine {
     fn drop(&mut self) {
+        let copying = self.operations.iter().filter(|(_, operation)| operation.copying().is_some());
+        for id in copying.filter_map(|(_, operation)| operation.connection).collect::<Vec<_>>() {
+            self.doom(id, Error::Closed);
+            self.reap();
+        }
+        self.await_stragglers(|_| true);
         self.ports.clear();
         self.pins = Default::default();
     }
@@ -52,7 +60,6 @@ impl Engine {
         operations.into_iter().for_each(|key| self.stop_waiting(key));
         self.callers.clear();
         self.discard_timers();
-        self.abandon_stragglers();
         self.settle();
     }
 
@@ -152,6 +159,7 @@ impl Engine {
         }
         self.reap();
         if self.is_shut_down {
+            self.await_stragglers(|_| true);
             self.control = None;
             self.polled.clear();
             self.events.forget_answer();
@@ -166,7 +174,11 @@ impl Engine {
             // The peer's `BYE` may have been among the last frames.
             let error = self.connections[id].excuse(error);
             let lost_nothing = self.close_lanes(id)
-                && matches!(error, Error::ConnectionLost(_) | Error::Unreachable(_));
+                && match &error {
+                    Error::System(refusal) => refusal.status() == Status::NotConnected,
+                    error => matches!(error, Error::ConnectionLost(_) | Error::Unreachable(_)),
+                };
+            let socket = self.control().release(self.connections[id].link).map(Arc::new);
             let connection = &mut self.connections[id];
             if connection.is_owned && !connection.has_heard_bye && error != Error::Closed {
                 log_info!("{error}");
@@ -177,7 +189,7 @@ impl Engine {
                 false => self.totals.failed += 1,
             }
             self.end_stream(id);
-            self.fail_operations(id, &error, lost_nothing);
+            self.fail_operations(id, &error, lost_nothing, socket.as_ref());
             self.call_failure_handler(id, error);
             self.forget(id);
         }
@@ -186,22 +198,32 @@ impl Engine {
     /// Makes the transports let go of every buffer, and says whether all that was sent had arrived.
     fn close_lanes(&mut self, id: ConnectionId) -> bool {
         self.events.forget_answer();
-        let connection = &mut self.connections[id];
-        let mut all_arrived = connection.own_operations == 0 && !connection.has_unconfirmed;
-        for lane in mem::take(&mut connection.lanes) {
+        let connection = &self.connections[id];
+        let all_arrived = connection.awaited_operations() == 0
+            && !connection.has_unconfirmed
+            && connection.requests.is_empty()
+            && self.has_all_arrived(id);
+        for lane in mem::take(&mut self.connections[id].lanes) {
             let interface = &mut self.ports[lane.port].interface;
-            all_arrived &= interface.flush(EndpointId(id)) == Ok(Outcome::Done);
             if let Err(error) = interface.close(EndpointId(id)) {
                 ucs::log_error!("closing a lane: {error}");
             }
-            if lane.carries_messages || !lane.in_flight.is_empty() {
-                self.listen(lane.port, -1);
+            let listeners = isize::from(lane.carries_messages || !lane.in_flight.is_empty())
+                + isize::from(lane.is_polled);
+            if listeners > 0 {
+                self.listen(lane.port, -listeners);
             }
         }
-        all_arrived && self.connections[id].requests.is_empty()
+        all_arrived
     }
 
-    fn fail_operations(&mut self, id: ConnectionId, error: &Error, lost_nothing: bool) {
+    fn fail_operations(
+        &mut self,
+        id: ConnectionId,
+        error: &Error,
+        lost_nothing: bool,
+        socket: Option<&Arc<Fd>>,
+    ) {
         let error = if *error == Error::Closed { &Error::Cancelled } else { error };
         self.tell_watchers(Subject::Departure(id), &Err(error.clone()));
         if self.connections[id].operations == 0 {
@@ -223,7 +245,7 @@ impl Engine {
                 }
                 _ => operation.set_error(error.clone()),
             }
-            if !self.set_aside_if_written(id, key) {
+            if !self.set_aside_if_written(key, socket) {
                 self.finish(key);
             }
         }
@@ -231,9 +253,10 @@ impl Engine {
 
     /// Takes a connection that has ended out of every list, and frees what it held.
     fn forget(&mut self, id: ConnectionId) {
-        self.backlog.paused.retain(|&other| other != id);
+        self.budget.throttled.retain(|&other| other != id);
         let connection = &mut self.connections[id];
         let link = connection.link;
+        (connection.parked, connection.unmatched) = Default::default();
         (connection.posted, connection.notices, connection.transfers) = Default::default();
         (connection.requests, connection.assembly, connection.stripes) = Default::default();
         for claim in mem::take(&mut connection.claims).into_values() {
@@ -244,9 +267,6 @@ impl Engine {
         self.reading.retain(|&(other, _)| other != id);
         self.links.remove(&link);
         self.views.forget(id);
-        if !self.has_straggler(link) {
-            self.control().release(link);
-        }
         self.free_if_unused(id);
     }
 

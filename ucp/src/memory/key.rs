@@ -2,10 +2,12 @@
 #![forbid(unsafe_code)]
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use uct::{Extent, Mapping};
+use uct::{Extent, Mapping, Parcel};
 
 use crate::report::{Path, Protocol};
 use crate::sealed::{seal, unseal};
@@ -50,7 +52,29 @@ pub(crate) struct Remote {
     pub connection: u64,
     pub region: u64,
     pub extent: Extent,
-    // How each kind of operation is done. `None` is by messages.
+    /// The Rust API gives out only keys that have these.
+    pub routes: OnceLock<Routes>,
+    pub unresolved: Mutex<Unresolved>,
+}
+
+/// What is known of a key until it has its routes.
+pub(crate) struct Unresolved {
+    pub packed: PackedKey,
+    /// The lanes that have been tried, each with its transport's key if that works.
+    pub natives: Vec<(usize, Option<Arc<Native>>)>,
+    /// The lane whose key the owner's service thread has been asked for, and where that will come.
+    pub answer: Option<(usize, Receiver<ucs::Result<Parcel>>)>,
+}
+
+impl Unresolved {
+    /// Does without the lane whose key has not come.
+    pub(crate) fn give_up_answer(&mut self) {
+        self.natives.extend(self.answer.take().map(|(lane, _)| (lane, None)));
+    }
+}
+
+/// How each kind of operation is done. `None` is by messages.
+pub(crate) struct Routes {
     pub put: Option<Arc<Native>>,
     pub get: Option<Arc<Native>>,
     pub atomic: Option<Arc<Native>>,
@@ -90,29 +114,29 @@ impl RemoteKey {
     /// [`Access::WRITE`]. Others may write the memory at any moment. After its owner has released
     /// it, what is read means nothing. Puts, gets and atomics are the safe way to the same bytes.
     pub fn pointer(&self) -> Result<Option<*mut u8>> {
-        let mapping = Native::mapping(&self.0.put).or(Native::mapping(&self.0.atomic));
+        let mapping = Native::mapping(self.0.put()).or(Native::mapping(self.0.atomic()));
         let pointer = mapping.map(|map| map.locate(self.address(), self.len(), Access::empty()));
         pointer.transpose().map_err(Error::from_access)
     }
 
     /// How a put of `size` bytes travels.
     pub fn put_path(&self, size: usize) -> Path {
-        self.path(&self.0.put, size)
+        self.path(self.0.put(), size)
     }
 
     /// How a get of `size` bytes travels.
     pub fn get_path(&self, size: usize) -> Path {
-        self.path(&self.0.get, size)
+        self.path(self.0.get(), size)
     }
 
     /// How an atomic operation travels.
     pub fn atomic_path(&self) -> Path {
-        self.path(&self.0.atomic, 0)
+        self.path(self.0.atomic(), 0)
     }
 
-    fn path(&self, native: &Option<Arc<Native>>, size: usize) -> Path {
-        let layout = &self.0.layout;
-        match native.as_deref() {
+    fn path(&self, native: Option<&Arc<Native>>, size: usize) -> Path {
+        let layout = &self.0.routes.get().expect("the Rust API resolves its keys").layout;
+        match native.map(Arc::as_ref) {
             Some(Native { lane, key }) if key.mapping().is_some() => {
                 layout.path(*lane, Protocol::Direct)
             }
@@ -129,6 +153,20 @@ impl fmt::Debug for RemoteKey {
 }
 
 impl Remote {
+    #[inline(always)]
+    pub(crate) fn put(&self) -> Option<&Arc<Native>> {
+        self.routes.get()?.put.as_ref()
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self) -> Option<&Arc<Native>> {
+        self.routes.get()?.get.as_ref()
+    }
+
+    #[inline(always)]
+    pub(crate) fn atomic(&self) -> Option<&Arc<Native>> {
+        self.routes.get()?.atomic.as_ref()
+    }
     /// The owner's address of `length` bytes at `offset`, if the key allows that access.
     #[inline]
     pub(crate) fn locate(&self, offset: u64, length: usize, need: Access) -> Result<u64> {
@@ -143,8 +181,8 @@ impl Remote {
 impl Native {
     /// The memory, if `native` maps it.
     #[inline]
-    pub(crate) fn mapping(native: &Option<Arc<Self>>) -> Option<&Mapping> {
-        native.as_ref()?.key.mapping()
+    pub(crate) fn mapping(native: Option<&Arc<Self>>) -> Option<&Mapping> {
+        native?.key.mapping()
     }
 }
 

@@ -5,6 +5,6 @@ mod region;
 mod registry;
 
 pub use self::key::RemoteKey;
-pub(crate) use self::key::{Native, PackedKey, Remote, check_range};
+pub(crate) use self::key::{Native, PackedKey, Remote, Routes, Unresolved, check_range};
 pub use self::region::Region;
 pub(crate) use self::registry::{Entry, RegionCache, Regions, Storage};

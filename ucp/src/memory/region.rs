@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use ucs::log_info;
@@ -9,7 +10,6 @@ use uct::{Atomic, Capabilities, Extent, Features, Reach, Registration};
 
 use super::Storage;
 use super::key::{PackedKey, Part, check_range};
-use crate::report::Resource;
 use crate::select::Atomics;
 use crate::{Access, AtomicOperation, Context, Error, Result, Word};
 
@@ -42,10 +42,19 @@ impl Region {
     /// an adapter, are not held to that.
     pub fn guard(&self) -> Result<()> {
         self.context.check_process()?;
-        Ok(self.context.0.regions.find(self.id)?.with(|storage| {
-            storage.is_guarded.store(true, Ordering::Relaxed);
-            Ok(())
-        })?)
+        self.stop_queued_puts()?.is_guarded.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Has the puts that a transport would queue come by message instead, where they are checked.
+    fn stop_queued_puts(&self) -> Result<Arc<Storage>> {
+        let storage =
+            self.context.0.regions.find(self.id)?.with(|storage| Ok(Arc::clone(storage)))?;
+        let queues = |index: usize| {
+            self.context.resources()[index].capabilities.features.contains(Features::QUEUED_PUT)
+        };
+        storage.deregister(|index| queues(index) && storage.shared_by != Some(index));
+        Ok(storage)
     }
 
     /// The number of bytes.
@@ -80,7 +89,7 @@ impl Region {
         check_range(offset as u64, bytes.len(), self.length as u64)?;
         fence(Ordering::Release);
         // SAFETY: The range was checked.
-        unsafe { uct::copy(bytes.as_ptr(), self.base.add(offset), bytes.len()) };
+        unsafe { uct::copy_in_order(bytes.as_ptr(), self.base.add(offset), bytes.len()) };
         Ok(())
     }
 
@@ -110,21 +119,57 @@ impl Region {
         access: Access,
         fixed: Option<NonNull<u8>>,
     ) -> Result<Self> {
-        // Any other device can register the pages afterwards, but only this kind can share them.
-        let shares = |resource: &Resource| {
-            let Capabilities { features, reach, .. } = resource.capabilities;
-            features.contains(Features::ALLOCATE)
-                && (reach == Reach::Host || !features.contains(Features::REGISTER))
-        };
-        let Some(index) = context.resources().iter().position(shares) else {
-            let pages = ucs::Pages::new(length, fixed)?;
-            let memory = uct::Buffer::new(pages.start(), length);
-            // SAFETY: `pages` owns the memory.
-            return unsafe { Self::new(context, memory, access, Owner::Value(Box::new(pages))) };
-        };
-        let allocation = context.0.inventory.domains[index].allocate(length, access, fixed)?;
+        match sharing_resource(context) {
+            Some(index) => Self::on_allocation(
+                context,
+                index,
+                context.0.inventory.domains[index].allocate(length, access, fixed)?,
+                access,
+            ),
+            None => Self::on_pages(context, ucs::Pages::new(length, fixed)?, length, access),
+        }
+    }
+
+    /// # Safety
+    /// Nothing may still use what is mapped in the range.
+    pub(crate) unsafe fn allocate_over(
+        context: &Context,
+        length: usize,
+        access: Access,
+        address: NonNull<u8>,
+    ) -> Result<Self> {
+        if let Some(index) = sharing_resource(context) {
+            // SAFETY: The caller's promise.
+            match unsafe {
+                context.0.inventory.domains[index].allocate_over(length, access, address)
+            } {
+                Err(error) if error.status() == ucs::Status::Unsupported => {}
+                allocation => return Self::on_allocation(context, index, allocation?, access),
+            }
+        }
+        // SAFETY: The caller's promise.
+        Self::on_pages(context, unsafe { ucs::Pages::over(length, address) }?, length, access)
+    }
+
+    fn on_allocation(
+        context: &Context,
+        index: usize,
+        allocation: Registration,
+        access: Access,
+    ) -> Result<Self> {
         // SAFETY: The allocation owns the memory.
         unsafe { Self::new(context, allocation.memory(), access, Owner::Domain(index, allocation)) }
+    }
+
+    fn on_pages(
+        context: &Context,
+        pages: ucs::Pages,
+        length: usize,
+        access: Access,
+    ) -> Result<Self> {
+        let memory = uct::Buffer::new(pages.start(), length);
+        // SAFETY: `pages` owns the memory.
+        unsafe { Self::new(context, memory, access, Owner::Value(Box::new(pages))) }
     }
 
     pub(crate) fn id(&self) -> u64 {
@@ -211,6 +256,7 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         if self.context.check_process().is_ok() {
+            drop(self.stop_queued_puts());
             self.context.0.regions.revoke(self.id, self.base);
         }
     }
@@ -220,6 +266,15 @@ impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Region({:p}, {} bytes)", self.base, self.length)
     }
+}
+
+/// The resource that allocates. Any other can register the pages afterwards, but cannot share them.
+fn sharing_resource(context: &Context) -> Option<usize> {
+    context.resources().iter().position(|resource| {
+        let Capabilities { features, reach, .. } = resource.capabilities;
+        features.contains(Features::ALLOCATE)
+            && (reach == Reach::Host || !features.contains(Features::REGISTER))
+    })
 }
 
 enum Owner {

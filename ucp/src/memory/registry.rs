@@ -18,7 +18,7 @@ pub(crate) struct Storage {
     pub mapping: Mapping,
     span: Range<usize>,
     /// With the index of the resource that each is for. The one that allocated, if any, is last.
-    registrations: Vec<(usize, Registration)>,
+    registrations: parking_lot::Mutex<Vec<(usize, Registration)>>,
     /// Whether the memory lives as long as this does, so that a transport may borrow it.
     pub is_owned: bool,
     /// Whether an access by message needs a grant.
@@ -46,7 +46,7 @@ impl Storage {
             shared_by,
             mapping,
             span: base.addr()..base.addr() + extent.length as usize,
-            registrations,
+            registrations: registrations.into(),
             is_owned,
             is_guarded: AtomicBool::new(false),
             _owner: owner,
@@ -55,16 +55,31 @@ impl Storage {
 
     /// The transport's key for `resource`.
     pub(crate) fn pack_key(&self, resource: usize) -> ucs::Result<Parcel> {
-        self.registration(resource).ok_or_else(Mapping::revoked)?.pack_key()
+        self.with_registration(resource, Registration::pack_key).ok_or_else(Mapping::revoked)?
     }
 
     /// What lets the device of `resource` use the memory in place, if it has registered it.
     pub(crate) fn local_key(&self, resource: usize) -> Option<u64> {
-        self.registration(resource).map(Registration::local_key)
+        self.with_registration(resource, Registration::local_key)
     }
 
-    fn registration(&self, resource: usize) -> Option<&Registration> {
-        self.registrations.iter().find(|(index, _)| *index == resource).map(|(_, it)| it)
+    /// Ends the registrations of the `chosen` resources now, whoever still holds the storage.
+    pub(super) fn deregister(&self, chosen: impl Fn(usize) -> bool) {
+        let ended: Vec<_> =
+            self.registrations.lock().extract_if(.., |(index, _)| chosen(*index)).collect();
+        drop(ended);
+    }
+
+    fn with_registration<R>(
+        &self,
+        resource: usize,
+        action: impl FnOnce(&Registration) -> R,
+    ) -> Option<R> {
+        self.registrations
+            .lock()
+            .iter()
+            .find(|(index, _)| *index == resource)
+            .map(|(_, it)| action(it))
     }
 }
 

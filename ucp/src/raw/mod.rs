@@ -11,6 +11,8 @@
 
 mod arguments;
 #[doc(hidden)]
+pub mod drop_in;
+#[doc(hidden)]
 pub mod instant;
 mod transport;
 
@@ -20,7 +22,7 @@ pub use uct::{Atomic, Width};
 
 pub use self::arguments::{Sink, Source};
 pub use self::transport::with_transport;
-use crate::engine::stream_unit;
+use crate::engine::{ClosePolicy, stream_unit};
 pub use crate::engine::{Manner, Options, Posted, Summary, Token, Transport};
 use crate::mode::Mode;
 use crate::worker::Change;
@@ -284,7 +286,7 @@ pub unsafe fn flush_worker<M: Mode>(worker: &Worker<M>, options: Options) -> Res
 /// # Safety
 /// A callback must be safe to call.
 pub unsafe fn close<M: Mode>(mut endpoint: Endpoint<M>, options: Options) -> Result<Posted> {
-    endpoint.begin_close(options)
+    endpoint.begin_close(ClosePolicy::AwaitAll, options)
 }
 
 /// See [`Endpoint::peer_closed`].

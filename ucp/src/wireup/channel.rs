@@ -144,9 +144,7 @@ fn too_many() -> Error {
 fn broken(error: Errno) -> Error {
     match error {
         Errno::CONNRESET | Errno::PIPE => uct::transport::hung_up(),
-        Errno::TIMEDOUT => {
-            ucs::error!(EndpointTimeout, "its host was silent for UCX_KEEPALIVE_INTERVAL")
-        }
+        Errno::TIMEDOUT => super::keepalive::silent_host(),
         _ => Error::os("use the control connection", error),
     }
 }

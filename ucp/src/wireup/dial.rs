@@ -1,6 +1,7 @@
 //! The client's side of a connection by socket address. [`doors`](super::doors) has the protocol.
 
 use std::net::SocketAddr;
+use std::time::Instant;
 
 use ucs::Result;
 use ucs::fork::Fd;
@@ -12,40 +13,61 @@ use super::message::{Message, printable};
 use super::socket::Target;
 use super::switchboard::{LineId, Switchboard};
 use super::{LinkId, Sockets};
+use crate::raw::drop_in::EndpointOptions;
 use crate::{Address, Error};
 
 /// A link that the server has not accepted yet.
 pub(super) struct Visit {
     address: SocketAddr,
     ticket: u64,
+    options: EndpointOptions,
+    started: Instant,
     spare: Option<Fd>,
 }
 
 impl Switchboard {
     /// `stand_in` names the server until it has said who it is.
-    pub(super) fn dial(&mut self, address: SocketAddr, stand_in: &Address) -> LinkId {
-        let (id, ticket) = (self.add_private_link(stand_in), ucs::random_u64());
-        self.links[id].stage = Stage::Visiting(Visit { address, ticket, spare: None });
-        let mut ports = self.local.address.identity().ports.iter();
-        if ports.any(|port| port.profile.has(Features::SOCKET)) {
-            let targets = vec![Target::Tcp(address)];
-            self.start_call(id, Call::new(Aim::Spare, Message::Spare { ticket }, targets));
-        } else {
-            self.knock(id, None);
-        }
+    pub(super) fn dial(
+        &mut self,
+        address: SocketAddr,
+        stand_in: &Address,
+        options: EndpointOptions,
+    ) -> LinkId {
+        let (id, started) =
+            (self.add_private_link(stand_in, !options.rides_out_outages), Instant::now());
+        self.links[id].stage =
+            Stage::Visiting(Visit { address, ticket: 0, options, started, spare: None });
+        self.start_visit(id);
         id
+    }
+
+    pub(super) fn start_visit(&mut self, id: LinkId) {
+        let Stage::Visiting(visit) = &mut self.links[id].stage else { return };
+        (visit.ticket, visit.started, visit.spare) = (ucs::random_u64(), Instant::now(), None);
+        let mut ports = self.local.address.identity().ports.iter();
+        if !ports.any(|port| port.profile.has(Features::SOCKET)) {
+            return self.knock(id, None);
+        }
+        let hello = Message::Spare { ticket: visit.ticket };
+        let mut call = Call::new(Aim::Spare, hello, vec![Target::Tcp(visit.address)]);
+        // Only one socket can have the program's port, and the server sees that of the second.
+        call.local_address = visit.options.local_address;
+        call.local_address.iter_mut().for_each(|address| address.set_port(0));
+        self.start_call(id, call);
     }
 
     pub(super) fn knock(&mut self, id: LinkId, spare: Option<Fd>) {
         let Stage::Visiting(visit) = &mut self.links[id].stage else { return };
         let hello = Message::Knock {
             from: self.local.address.as_bytes().to_vec(),
-            client_id: self.local.client_id,
+            client_id: self.local.client_id.filter(|_| !visit.options.hides_client_id),
             ticket: spare.is_some().then_some(visit.ticket),
+            is_watched: !visit.options.rides_out_outages,
         };
         visit.spare = spare;
-        let targets = vec![Target::Tcp(visit.address)];
-        self.start_call(id, Call::new(Aim::Knock, hello, targets));
+        let mut call = Call::new(Aim::Knock, hello, vec![Target::Tcp(visit.address)]);
+        (call.local_address, call.started) = (visit.options.local_address, visit.started);
+        self.start_call(id, call);
     }
 
     pub(super) fn on_accepted(
@@ -61,6 +83,7 @@ impl Switchboard {
         let Stage::Visiting(visit) = &mut link.stage else { return Ok(()) };
         let spare = visit.spare.take();
         (link.call, link.peer, link.origin.sockets) = (None, peer.clone(), Some(sockets));
+        spare.iter().try_for_each(|spare| self.tune(spare, self.links[id].is_watched))?;
         let mut negotiation = self.take_control(id, line);
         negotiation.confine(&self.local, spare, sockets);
         self.links[id].stage = Stage::Offering(negotiation, their_name);

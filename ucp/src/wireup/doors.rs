@@ -24,7 +24,7 @@ use ucs::{OsContext, Result};
 use super::channel::Channel;
 use super::links::{Link, Stage};
 use super::message::{Message, printable};
-use super::socket::{self, Target};
+use super::socket::Target;
 use super::switchboard::{Door, LineId, Purpose, STRANGER_TIME, Switchboard, Timer};
 use super::{DoorId, LinkId, Mail, Origin, Sockets};
 use crate::Address;
@@ -40,6 +40,7 @@ pub(crate) struct Caller {
     /// `None` once it has been answered.
     control: Option<Fd>,
     spare: Option<Fd>,
+    is_watched: bool,
     pub process: Process,
     _seat: Arc<()>,
 }
@@ -81,10 +82,8 @@ impl Switchboard {
         if Arc::strong_count(&seat) - 2 >= MAX_WAITING || self.spares.len() >= MAX_WAITING {
             return Err(ucs::error!(ExceedsLimit, "{MAX_WAITING} clients are waiting already"));
         }
-        let (socket, keepalive) =
-            (&self.lines[line].channel.socket, self.local.context.0.settings.keepalive);
-        let is_link = matches!(message, Message::Knock { .. });
-        socket::watch_host(socket, keepalive, is_link).or_cannot("set keepalive")?;
+        let socket = &self.lines[line].channel.socket;
+        self.tune(socket, matches!(message, Message::Knock { is_watched: true, .. }))?;
         match message {
             Message::Spare { ticket } if !self.spares.contains_key(&ticket) => {
                 self.repurpose(line, Some(Purpose::Spare(ticket)));
@@ -92,7 +91,7 @@ impl Switchboard {
                 self.set_timer(Timer::Stranger(line), STRANGER_TIME);
                 self.send(line, Message::LaneWelcome)
             }
-            Message::Knock { from, client_id, ticket } => {
+            Message::Knock { from, client_id, ticket, is_watched } => {
                 let sockets = Sockets::of(socket)?;
                 let peer =
                     Address::from_bytes(&from).map_err(|error| ucs::error!(Rejected, "{error}"))?;
@@ -104,6 +103,7 @@ impl Switchboard {
                     peer,
                     control,
                     spare,
+                    is_watched,
                     process: Process::current(),
                     _seat: seat,
                 };
@@ -121,17 +121,20 @@ impl Switchboard {
         })
     }
 
-    pub(super) fn accept_caller(&mut self, mut caller: Caller) -> Result<LinkId> {
+    pub(super) fn accept_caller(&mut self, mut caller: Caller, is_watched: bool) -> Result<LinkId> {
+        let is_watched = is_watched || caller.is_watched;
         let socket = caller.control.take().ok_or_else(uct::transport::hung_up)?;
-        let id = self.add_private_link(&caller.peer);
+        let id = self.add_private_link(&caller.peer, is_watched);
         self.links[id].origin = Origin { sockets: Some(caller.sockets), twin: None };
         let address = self.local.address.as_bytes().to_vec();
         let answered =
             self.add_line(socket, Purpose::Control(id), Interest::READ).and_then(|line| {
                 let mut negotiation = self.take_control(id, line);
+                caller.spare.iter().try_for_each(|spare| self.tune(spare, is_watched))?;
                 negotiation.set_spare(caller.spare.take());
                 self.links[id].stage = Stage::Answering(negotiation);
-                self.send(line, Message::Accepted { address, link: id.to_bits() })
+                self.watch(line, is_watched)?;
+                self.send(line, Message::Accepted { address, link: id.to_bits(), is_watched })
             });
         if let Err(error) = answered {
             self.give_up(id, &error);

@@ -53,7 +53,7 @@ fn message(selector: &Selector<'_>, input: &mut Input<'_>) -> Message {
         0..4 => Message::Offer { plan: plan(selector, input) },
         4 => {
             let from = Address::new(selector.remote.clone()).unwrap().as_bytes().to_vec();
-            Message::Hello { to, from, link: 1 }
+            Message::Hello { to, from, link: 1, is_watched: true }
         }
         5 => Message::Answer { refusals: vec![None, Some(text(input))] },
         6 => Message::Refusal { reason: text(input) },

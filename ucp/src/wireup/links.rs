@@ -9,7 +9,7 @@ use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use ucs::fork::Fd;
-use ucs::{OsContext, Result, Status};
+use ucs::{Result, Status};
 use uct::{Features, Parcel};
 
 use super::calls::{Aim, Call};
@@ -19,6 +19,7 @@ use super::negotiation::{Negotiation, Step};
 use super::socket::{self, Target};
 use super::switchboard::{LineId, Purpose, Switchboard, Timer};
 use super::{LinkId, Mail, Origin};
+use crate::raw::drop_in::EndpointOptions;
 use crate::select::Pair;
 use crate::{Address, Error};
 
@@ -29,8 +30,12 @@ pub(super) struct Link {
     is_claimed: bool,
     /// Whether it was dialled or accepted, and so has nothing to do with the peer's other links.
     pub is_private: bool,
+    /// Whether a silent host ends it within `UCX_KEEPALIVE_INTERVAL`. Either side may ask for that.
+    pub is_watched: bool,
+    /// How often a call has been repeated because the peer gave up waiting for it.
+    pub redials: u32,
     is_pinged: bool,
-    control: Option<LineId>,
+    pub control: Option<LineId>,
     /// An earlier control connection. The peer would take its end for the link's until it has
     /// heard of the change, so it lasts as long as the handshake.
     former_control: Option<Fd>,
@@ -42,6 +47,8 @@ pub(super) enum Stage {
     /// It waits for an earlier call to the same peer.
     Queued,
     Calling,
+    /// It is to be the far end of this link, which the worker makes to itself.
+    Pairing(LinkId),
     /// We called a listener.
     Visiting(Visit),
     /// We called. The number is the peer's name for the link.
@@ -54,19 +61,36 @@ pub(super) enum Stage {
 
 /// What the worker asks for.
 impl Switchboard {
-    pub(super) fn connect(&mut self, peer: &Address) -> LinkId {
-        let worker = peer.identity().worker;
+    pub(super) fn connect(&mut self, peer: &Address, options: EndpointOptions) -> LinkId {
+        let (worker, is_watched) = (peer.identity().worker, !options.rides_out_outages);
+        let is_own = worker == self.local.address.worker_id();
         // The service thread may not have come to a hang-up that the program knows of.
         let is_over = |line: LineId| socket::has_hung_up(&self.lines[line].channel.socket);
-        if let Some(link) =
-            self.find_link(worker, |link| !link.is_claimed && !link.control.is_some_and(is_over))
-        {
-            self.links[link].is_claimed = true;
-            return link;
+        let free =
+            self.find_link(worker, |link| !link.is_claimed && !link.control.is_some_and(is_over));
+        if let Some(id) = free.filter(|_| !is_own || options.is_paired) {
+            let link = &mut self.links[id];
+            link.is_claimed = true;
+            if let Some(line) = link.control
+                && let Err(error) = self.watch_link(id, line, is_watched)
+            {
+                self.on_control_failed(id, &error);
+            }
+            return id;
         }
-        let link = self.add_link(peer, true);
+        let link = self.add_link(peer, true, is_watched);
+        if is_own && options.is_paired {
+            let far_end = self.add_link(peer, false, is_watched);
+            self.links[far_end].stage = Stage::Pairing(link);
+        }
         self.move_queue(worker);
         link
+    }
+
+    /// Starts to watch the link, whose control connection is `line`, if one more side asks for that.
+    pub(super) fn watch_link(&mut self, id: LinkId, line: LineId, is_asked: bool) -> Result<()> {
+        self.links[id].is_watched |= is_asked;
+        self.watch(line, self.links[id].is_watched)
     }
 
     pub(super) fn retire(&mut self, link: LinkId) {
@@ -104,16 +128,30 @@ impl Switchboard {
         }
     }
 
+    pub(super) fn release(&mut self, id: LinkId) -> Option<Fd> {
+        self.end_link(id, Error::Closed);
+        self.broken.remove(&id)
+    }
+
     pub(super) fn end_link(&mut self, id: LinkId, error: Error) {
         self.end_call(id);
         let Some(link) = self.links.remove(id) else { return };
-        link.control.and_then(|line| self.remove_line(line));
+        let socket = link.control.and_then(|line| self.remove_line(line));
+        let socket = socket.filter(|it| socket::is_unix(it) && !socket::has_hung_up(it));
         self.timers.cancel(Timer::WireUp(id));
         self.timers.cancel(Timer::Close(id));
         if link.is_claimed || matches!(link.stage, Stage::Established(_)) {
-            self.mailbox.post(Mail::Lost { link: id, error });
+            self.mailbox.post(Mail::Lost { link: id, error: error.clone() });
+        }
+        if let (Stage::Established(_), Some(socket)) = (&link.stage, socket) {
+            self.broken.insert(id, socket);
         }
         let worker = link.peer.identity().worker;
+        if let Some(far_end) =
+            self.find_link(worker, |link| matches!(link.stage, Stage::Pairing(near) if near == id))
+        {
+            self.end_link(far_end, error);
+        }
         let others = self.links_to.entry(worker).or_default();
         others.retain(|&other| other != id);
         if others.is_empty() {
@@ -140,16 +178,13 @@ impl Switchboard {
         if to != credentials(&self.local.address) {
             return Err(ucs::error!(Rejected, "this is not the worker that the address names"));
         }
-        let (socket, keepalive) =
-            (&self.lines[line].channel.socket, self.local.context.0.settings.keepalive);
-        let is_link = matches!(message, Message::Hello { .. });
-        socket::watch_host(socket, keepalive, is_link).or_cannot("set keepalive")?;
         match message {
-            Message::Hello { from, link, .. } => {
+            Message::Hello { from, link, is_watched, .. } => {
                 let peer =
                     Address::from_bytes(&from).map_err(|error| ucs::error!(Rejected, "{error}"))?;
                 let is_own = peer.worker_id() == self.local.address.worker_id();
-                self.on_hello(line, peer, LinkId::from_bits(link).filter(|_| is_own));
+                self.tune(&self.lines[line].channel.socket, is_watched)?;
+                self.on_hello(line, peer, LinkId::from_bits(link).filter(|_| is_own), is_watched);
                 Ok(())
             }
             Message::LaneHello { link, port, .. } => self.on_lane_hello(line, link, port),
@@ -158,7 +193,7 @@ impl Switchboard {
         }
     }
 
-    fn on_hello(&mut self, line: LineId, peer: Address, twin: Option<LinkId>) {
+    fn on_hello(&mut self, line: LineId, peer: Address, twin: Option<LinkId>, is_watched: bool) {
         let (ours, theirs) = (self.local.address.identity().worker, peer.identity().worker);
         // A worker's call to itself is not a crossing: its two ends are two links.
         let waiting =
@@ -166,17 +201,28 @@ impl Switchboard {
         let has_greeted =
             |link: &Link| waiting(link) && link.call.as_ref().is_some_and(|call| call.has_greeted);
         if ours < theirs && self.find_link(theirs, has_greeted).is_some() {
-            self.repurpose(line, Some(Purpose::Held(peer)));
+            self.repurpose(line, Some(Purpose::Held(peer, is_watched)));
             return self.held.push(line);
         }
 
-        let id =
-            self.find_link(theirs, waiting).unwrap_or_else(|| self.add_link(&peer, ours == theirs));
+        let pair = self.find_link(
+            theirs,
+            |link| matches!(link.stage, Stage::Pairing(near) if Some(near) == twin),
+        );
+        let id = pair.or_else(|| self.find_link(theirs, waiting));
+        let id = id.unwrap_or_else(|| self.add_link(&peer, ours == theirs, is_watched));
         self.end_call(id);
+        self.on_host_answered(id);
         let negotiation = self.take_control(id, line);
         self.links[id].stage = Stage::Answering(negotiation);
-        self.links[id].origin.twin = twin;
-        match self.tell(id, Message::Welcome { link: id.to_bits() }) {
+        self.links[id].origin.twin = twin.filter(|_| pair.is_none());
+        let welcomed = self.watch_link(id, line, is_watched).and_then(|()| {
+            self.tell(
+                id,
+                Message::Welcome { link: id.to_bits(), is_watched: self.links[id].is_watched },
+            )
+        });
+        match welcomed {
             Ok(()) => self.move_queue(theirs),
             Err(error) => self.on_control_failed(id, &error),
         }
@@ -189,6 +235,7 @@ impl Switchboard {
                 && ports.get(port).is_some_and(|port| port.profile.has(Features::SOCKET))
         });
         let link = link.ok_or_else(|| ucs::error!(Rejected, "no handshake expects this lane"))?;
+        self.tune(&self.lines[line].channel.socket, self.links[link].is_watched)?;
         self.send(line, Message::LaneWelcome)?;
         if let (Some(socket), Stage::Answering(negotiation)) =
             (self.remove_line(line), &mut self.links[link].stage)
@@ -240,6 +287,9 @@ impl Switchboard {
                     frame.parcels.pop().ok_or_else(|| ucs::Error::new(status, status.to_string()));
                 // Whoever asked may have given up.
                 let _ = waiting.pop_front().map(|answer| answer.send(key));
+                if self.local.context.0.is_drop_in {
+                    self.mailbox.post(Mail::Key { link: id });
+                }
                 Ok(())
             }
             (Stage::Established(_), Message::Ping) => self.tell(id, Message::Pong),
@@ -275,7 +325,7 @@ impl Switchboard {
     }
 
     pub(super) fn on_wire_up_timer(&mut self, id: LinkId) {
-        let time = self.local.context.0.settings.connect_timeout;
+        let time = self.connect_timeout(id);
         let call = self.links.get(id).and_then(|link| link.call.as_ref());
         let story = call.map_or_else(|| "the handshake stalled".to_owned(), Call::story);
         self.give_up(id, &ucs::error!(TimedOut, "{story} (UCX_CONNECT_TIMEOUT is {time:?})"));
@@ -286,7 +336,12 @@ impl Switchboard {
     /// Ends a link that never came up, and tells both the peer and the worker why.
     pub(super) fn give_up(&mut self, id: LinkId, reason: &ucs::Error) {
         let Some(link) = self.links.get_mut(id) else { return };
-        let error = super::unreachable(&link.peer, reason);
+        let error = match super::unreachable(&link.peer, reason) {
+            error if self.local.context.0.is_drop_in && reason.status() == Status::NotConnected => {
+                ucs::error!(NotConnected, "{error}").into()
+            }
+            error => error,
+        };
         if let Some(line) = link.control.take() {
             self.refuse(line, reason);
         }
@@ -331,43 +386,50 @@ impl Switchboard {
             return;
         }
         let held = self.held.iter().find_map(|&line| match &self.lines[line].purpose {
-            Purpose::Held(peer) if peer.identity().worker == worker => Some((line, peer.clone())),
+            Purpose::Held(peer, is_watched) if peer.identity().worker == worker => {
+                Some((line, peer.clone(), *is_watched))
+            }
             _ => None,
         });
-        if let Some((line, peer)) = held {
-            return self.on_hello(line, peer, None);
+        if let Some((line, peer, is_watched)) = held {
+            return self.on_hello(line, peer, None, is_watched);
         }
         if let Some(id) = self.find_link(worker, |link| matches!(link.stage, Stage::Queued)) {
-            let Link { peer, stage, .. } = &mut self.links[id];
+            let &mut Link { ref peer, ref mut stage, is_watched, .. } = &mut self.links[id];
             *stage = Stage::Calling;
             let mut targets = Vec::from_iter(self.local.unix_socket_of(peer));
             targets.extend(Target::for_link(self.local.address.identity(), peer.identity()));
             let from = self.local.address.as_bytes().to_vec();
-            let hello = Message::Hello { to: credentials(peer), from, link: id.to_bits() };
+            let hello =
+                Message::Hello { to: credentials(peer), from, link: id.to_bits(), is_watched };
             self.start_call(id, Call::new(Aim::Link, hello, targets));
         }
     }
 
-    fn add_link(&mut self, peer: &Address, is_claimed: bool) -> LinkId {
-        let id = self.add_private_link(peer);
+    fn add_link(&mut self, peer: &Address, is_claimed: bool, is_watched: bool) -> LinkId {
+        let id = self.add_private_link(peer, is_watched);
         (self.links[id].is_claimed, self.links[id].is_private) = (is_claimed, false);
         self.links_to.entry(peer.identity().worker).or_default().push(id);
         id
     }
 
-    pub(super) fn add_private_link(&mut self, peer: &Address) -> LinkId {
+    pub(super) fn add_private_link(&mut self, peer: &Address, is_watched: bool) -> LinkId {
         let id = self.links.insert(Link {
             peer: peer.clone(),
             origin: Origin::default(),
             is_claimed: true,
             is_private: true,
+            is_watched,
+            redials: 0,
             is_pinged: false,
             control: None,
             former_control: None,
             call: None,
             stage: Stage::Queued,
         });
-        self.set_timer(Timer::WireUp(id), self.local.context.0.settings.connect_timeout);
+        if let Some(time) = self.local.context.0.settings.connect_timeout.get() {
+            self.set_timer(Timer::WireUp(id), time);
+        }
         id
     }
 

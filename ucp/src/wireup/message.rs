@@ -15,15 +15,18 @@ pub(super) const HEADER: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Message {
-    /// Opens a link. `from` is the caller's address, and `link` its name for the link.
+    /// Opens a link. `from` is the caller's address, and `link` its name for the link. Here and below,
+    /// `is_watched` asks that a silent host end the link within `UCX_KEEPALIVE_INTERVAL`.
     Hello {
         to: Credentials,
         from: Vec<u8>,
         link: u64,
+        is_watched: bool,
     },
     /// Takes it. `link` is the callee's name for it.
     Welcome {
         link: u64,
+        is_watched: bool,
     },
     /// Opens the socket of a lane that ends at the callee's `port`.
     LaneHello {
@@ -62,11 +65,13 @@ pub(super) enum Message {
         from: Vec<u8>,
         client_id: Option<u64>,
         ticket: Option<u64>,
+        is_watched: bool,
     },
     /// The address of the worker that takes it, and its name for the link.
     Accepted {
         address: Vec<u8>,
         link: u64,
+        is_watched: bool,
     },
     /// The program's refusal.
     Rejection {

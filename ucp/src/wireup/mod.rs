@@ -27,6 +27,7 @@ mod folder;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod inspection;
+mod keepalive;
 mod links;
 mod listener;
 mod message;
@@ -40,6 +41,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use ucs::event::{self, Mailbox, Task, TaskHandle, Wait};
+use ucs::fork::Fd;
 use ucs::ptr_map::Key;
 use uct::{Capabilities, Connector, Features, Parcel};
 
@@ -48,10 +50,11 @@ use self::folder::Folder;
 pub use self::inspection::inspect;
 use self::listener::{Listeners, control_addresses};
 use self::negotiation::Local;
-pub(crate) use self::socket::Sockets;
+pub(crate) use self::socket::{Sockets, has_hung_up};
 use self::switchboard::{LineId, Switchboard, Timer};
 use crate::address::{Identity, Place, Port};
 use crate::counters::WorkerCounters;
+use crate::raw::drop_in::EndpointOptions;
 use crate::report::Rejection;
 use crate::select::Plan;
 use crate::{Address, Context, Error, Pending, Result};
@@ -68,6 +71,10 @@ pub(crate) enum Mail {
     Connected { link: LinkId, peer: Address, origin: Origin, lanes: Lanes },
     /// A link is gone, or could not be made.
     Lost { link: LinkId, error: Error },
+    /// A key that was asked for has come.
+    Key { link: LinkId },
+    /// The time that [`Control::start_straggler_timer`] allowed is over.
+    StragglerTimer,
     /// The time that [`Control::start_close_timer`] allowed is over.
     CloseExpired { link: LinkId },
     /// The same for [`Control::start_memory_timer`].
@@ -174,18 +181,28 @@ impl Control {
 
     /// A link for a new endpoint to `peer`: one that the peer has made, or else a new one. Fails at
     /// once if the addresses show that there is no way.
-    pub(crate) fn connect(&self, peer: &Address) -> Result<LinkId> {
-        self.local.foresee(peer).map_err(|error| unreachable(peer, &error))?;
-        Ok(self.with(|switchboard| switchboard.connect(peer)))
+    pub(crate) fn connect(&self, peer: &Address, options: EndpointOptions) -> Result<LinkId> {
+        self.foresee(peer)?;
+        Ok(self.with(|switchboard| switchboard.connect(peer, options)))
+    }
+
+    /// The lanes that a link to `peer` will ask for first.
+    pub(crate) fn foresee(&self, peer: &Address) -> Result<Plan> {
+        self.local.foresee(peer).map_err(|error| unreachable(peer, &error))
     }
 
     /// A link to the listener at `address`, for which `stand_in` stands until it answers.
-    pub(crate) fn dial(&self, address: SocketAddr, stand_in: &Address) -> LinkId {
-        self.with(|switchboard| switchboard.dial(address, stand_in))
+    pub(crate) fn dial(
+        &self,
+        address: SocketAddr,
+        stand_in: &Address,
+        options: EndpointOptions,
+    ) -> LinkId {
+        self.with(|switchboard| switchboard.dial(address, stand_in, options))
     }
 
     /// A link to a client of any worker's listener. One that there is no way to is told so.
-    pub(crate) fn accept(&self, mut caller: Caller) -> Result<LinkId> {
+    pub(crate) fn accept(&self, mut caller: Caller, options: EndpointOptions) -> Result<LinkId> {
         if !caller.process.is_current() {
             return Err(Error::Forked);
         }
@@ -193,7 +210,7 @@ impl Control {
             caller.reject(&format!("from the server, {error}"));
             return Err(unreachable(&caller.peer, &error));
         }
-        Ok(self.with(|switchboard| switchboard.accept_caller(caller))?)
+        Ok(self.with(|switchboard| switchboard.accept_caller(caller, !options.rides_out_outages))?)
     }
 
     /// Starts to listen for the program, and says where.
@@ -219,9 +236,15 @@ impl Control {
         lock(&self.switchboard).retire(link);
     }
 
-    /// Closes a link.
-    pub(crate) fn release(&self, link: LinkId) {
-        self.with(|switchboard| switchboard.end_link(link, Error::Closed));
+    /// Ends a link. The peer learns of that when the socket is dropped. There is none if the peer has
+    /// closed a Unix socket already.
+    pub(crate) fn release(&self, link: LinkId) -> Option<Fd> {
+        self.with(|switchboard| switchboard.release(link))
+    }
+
+    /// Asks for [`Mail::StragglerTimer`] after `time`.
+    pub(crate) fn start_straggler_timer(&self, time: Duration) {
+        self.with(|switchboard| switchboard.set_timer(Timer::Stragglers, time));
     }
 
     /// Asks for [`Mail::CloseExpired`] after `time`.
@@ -239,19 +262,8 @@ impl Control {
         self.with(|switchboard| switchboard.timers.set(Timer::Program, due));
     }
 
-    /// Asks the peer's service thread for a transport's key to a region, and waits for it.
-    pub(crate) fn fetch_key(
-        &self,
-        link: LinkId,
-        region: u64,
-        resource: usize,
-    ) -> ucs::Result<Parcel> {
-        let answer = self.ask_for_key(link, region, resource);
-        let answer = answer.recv_timeout(self.local.context.0.settings.connect_timeout);
-        answer.unwrap_or_else(|_| Err(ucs::error!(TimedOut, "the region's owner did not answer")))
-    }
-
-    /// The same without waiting.
+    /// Asks the peer's service thread for a transport's key to a region. Under the C
+    /// library, [`Mail::Key`] follows the answer.
     pub(crate) fn ask_for_key(
         &self,
         link: LinkId,

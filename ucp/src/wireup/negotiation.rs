@@ -42,9 +42,9 @@ impl Local {
         self.connectors[pair.local].as_ref().map_err(Clone::clone)
     }
 
-    /// Fails if no negotiation with `peer` could succeed.
-    pub(super) fn foresee(&self, peer: &Address) -> Result<()> {
-        Negotiation::new(peer.clone(), true).select(self).map(drop)
+    /// The best lanes to `peer`. Fails if no negotiation with it could succeed.
+    pub(super) fn foresee(&self, peer: &Address) -> Result<Plan> {
+        Negotiation::new(peer.clone(), true).select(self)
     }
 }
 

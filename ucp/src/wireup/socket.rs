@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use std::{fmt, io};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use socket2::{SockAddr, SockRef, Socket, TcpKeepalive, Type};
+use socket2::{SockAddr, SockRef, Socket, Type};
 use ucs::OsContext;
 use ucs::fork::Fd;
-use uct::socket::{DeviceAddress, Keepalive};
+use uct::socket::DeviceAddress;
 
 use crate::address::{Identity, Port};
 
@@ -108,7 +108,16 @@ impl Target {
 
     /// Starts to connect. The socket turns writable when that has ended.
     pub(super) fn dial(&self) -> io::Result<Fd> {
+        self.dial_from(None)
+    }
+
+    /// Starts to connect, from a `local` address if one is given.
+    pub(super) fn dial_from(&self, local: Option<SocketAddr>) -> io::Result<Fd> {
         let (socket, address) = self.socket()?;
+        if let Some(local) = local {
+            socket.set_reuse_address(local.port() != 0)?;
+            socket.bind(&local.into())?;
+        }
         match socket.connect(&address) {
             Err(error)
                 if error.raw_os_error() != Some(rustix::io::Errno::INPROGRESS.raw_os_error()) =>
@@ -165,29 +174,10 @@ fn could_be_anybody(user: u32) -> bool {
 }
 
 /// Whether the peer has closed `socket`, even if what it sent first is unread.
-pub(super) fn has_hung_up(socket: &Fd) -> bool {
+pub(crate) fn has_hung_up(socket: &Fd) -> bool {
     poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
 }
 
-/// Makes a TCP socket notice a silent host within `keepalive`.
-///
-/// Only a link gets `TCP_USER_TIMEOUT`: on a lane it would kill a live peer that is not reading.
-pub(super) fn watch_host(
-    socket: &Fd,
-    keepalive: Option<Keepalive>,
-    is_link: bool,
-) -> io::Result<()> {
-    if is_unix(socket) {
-        return Ok(());
-    }
-    let socket = SockRef::from(socket);
-    socket.set_tcp_nodelay(true)?;
-    let Some(keepalive @ Keepalive { step }) = keepalive else { return Ok(()) };
-    let probes = TcpKeepalive::new().with_time(step).with_interval(step);
-    socket.set_tcp_keepalive(&probes.with_retries(Keepalive::STEPS - 1))?;
-    socket.set_tcp_user_timeout(is_link.then(|| keepalive.patience()))
-}
-
-fn is_unix(socket: &Fd) -> bool {
+pub(super) fn is_unix(socket: &Fd) -> bool {
     SockRef::from(socket).domain().is_ok_and(|domain| domain == socket2::Domain::UNIX)
 }

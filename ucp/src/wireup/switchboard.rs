@@ -11,6 +11,7 @@ use ucs::event::{EventSet, Interest, Mailbox, Timers, Wait};
 use ucs::fork::Fd;
 use ucs::ptr_map::{Key, PtrMap};
 use ucs::{Error, Result, log_debug, log_warn};
+use uct::keepalive::Watch;
 
 use super::channel::Channel;
 use super::links::Link;
@@ -56,8 +57,8 @@ pub(super) enum Purpose {
     Spare(u64),
     /// It waits for the worker's counters.
     Inspector,
-    /// Its `Hello` crossed ours, and waits until we know what became of that.
-    Held(Address),
+    /// Its `Hello` crossed ours, and waits until we know what became of that. The flag is the `Hello`'s.
+    Held(Address, bool),
     /// It is the present attempt of this link's call.
     Call(LinkId),
     /// It is this link's control connection.
@@ -73,7 +74,9 @@ pub(super) enum Timer {
     Call(LinkId),
     WireUp(LinkId),
     Close(LinkId),
+    Keepalive,
     Memory,
+    Stragglers,
     Program,
     Watchdog,
 }
@@ -86,10 +89,14 @@ pub(super) struct Switchboard {
     /// The links to each worker, oldest first.
     pub links_to: HashMap<u64, Vec<LinkId>>,
     pub held: Vec<LineId>,
+    /// The Unix sockets of links that have failed on our side. Each stays open until the worker
+    /// releases its link, so a peer that sees one close knows that the worker has let go of its memory.
+    pub broken: HashMap<LinkId, Fd>,
     pub timers: Timers<Timer>,
     pub spares: HashMap<u64, LineId>,
     pub doors: HashMap<DoorId, Door>,
     pub watchdog: Watchdog,
+    pub watches: HashMap<LineId, Watch>,
     next_door: DoorId,
     is_accepting: bool,
     strangers: usize,
@@ -110,10 +117,12 @@ impl Switchboard {
             links: PtrMap::new(),
             links_to: HashMap::new(),
             held: Vec::new(),
+            broken: HashMap::new(),
             timers: Timers::default(),
             spares: HashMap::new(),
             doors: HashMap::new(),
             watchdog: Watchdog::default(),
+            watches: HashMap::new(),
             next_door: 0,
             is_accepting: true,
             strangers: 0,
@@ -143,6 +152,8 @@ impl Switchboard {
                 Timer::Call(link) => self.on_call_timer(link),
                 Timer::WireUp(link) => self.on_wire_up_timer(link),
                 Timer::Close(link) => self.mailbox.post(Mail::CloseExpired { link }),
+                Timer::Keepalive => self.on_keepalive_timer(now),
+                Timer::Stragglers => self.mailbox.post(Mail::StragglerTimer),
                 Timer::Memory => self.mailbox.post(Mail::MemoryTimer),
                 Timer::Program => self.mailbox.post(Mail::ProgramTimer),
                 Timer::Watchdog => self.on_watchdog_timer(),
@@ -177,6 +188,7 @@ impl Switchboard {
     pub(super) fn remove_line(&mut self, id: LineId) -> Option<Fd> {
         self.lines.get(id)?;
         self.repurpose(id, None);
+        self.watches.remove(&id);
         let socket = self.lines.remove(id)?.channel.socket;
         self.events.remove(&socket);
         Some(socket)
@@ -194,7 +206,7 @@ impl Switchboard {
                 self.timers.cancel(Timer::Stranger(id));
             }
             Purpose::Inspector => self.timers.cancel(Timer::Inspector(id)),
-            Purpose::Held(_) => self.held.retain(|&other| other != id),
+            Purpose::Held(..) => self.held.retain(|&other| other != id),
             Purpose::Call(_) | Purpose::Control(_) => {}
         }
         if let Some(next) = next {
@@ -225,13 +237,18 @@ impl Switchboard {
     }
 
     fn serve(&mut self, id: LineId) {
-        let Err(error) = self.converse(id) else { return };
+        if let Err(error) = self.converse(id) {
+            self.on_line_failed(id, &error);
+        }
+    }
+
+    pub(super) fn on_line_failed(&mut self, id: LineId, error: &Error) {
         match self.lines.get(id).map(|line| line.purpose.clone()) {
-            Some(Purpose::Call(link)) => self.on_attempt_failed(link, &error),
-            Some(Purpose::Control(link)) => self.on_control_failed(link, &error),
+            Some(Purpose::Call(link)) => self.on_attempt_failed(link, error),
+            Some(Purpose::Control(link)) => self.on_control_failed(link, error),
             Some(_) => {
                 log_debug!("dropped a connection: {error}");
-                self.refuse(id, &error);
+                self.refuse(id, error);
             }
             None => {}
         }
@@ -252,7 +269,7 @@ impl Switchboard {
             match purpose {
                 Purpose::Stranger => self.on_greeting(id, frame.message)?,
                 Purpose::Visitor(door) => self.on_visitor(id, door, frame.message)?,
-                Purpose::Held(_) | Purpose::Spare(_) | Purpose::Inspector => {
+                Purpose::Held(..) | Purpose::Spare(_) | Purpose::Inspector => {
                     return Err(frame.message.into_error());
                 }
                 Purpose::Call(link) => self.on_call_answered(link, id, frame.message)?,

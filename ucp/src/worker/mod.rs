@@ -40,7 +40,8 @@ use crate::{
 /// Peers can connect to it while it does not progress.
 ///
 /// Dropping it cancels its operations and closes its endpoints by force. To be sure that what was
-/// sent arrives, [close](Endpoint::close) them first.
+/// sent arrives, [close](Endpoint::close) them first. If a peer is stopped while it copies into the
+/// buffer of a receive, dropping waits until that peer goes on or dies.
 pub struct Worker<M: Mode = Single> {
     pub(crate) shared: Shared<M>,
     address: Address,
@@ -66,7 +67,7 @@ impl<M: Mode> Worker<M> {
     /// It returns at once. Operations wait, in order, until the connection is up, and fail if it
     /// cannot be made. If the peer connects to this worker too, the two share one connection.
     pub fn connect(&self, address: &Address) -> Result<Endpoint<M>> {
-        Endpoint::owner(&self.shared, |engine| engine.connect(address))
+        Endpoint::owner(&self.shared, |engine| engine.connect(address, Default::default()))
     }
 
     /// Listens for clients at `address`, which may be IPv4 or IPv6, unspecified, or have port 0.
@@ -81,12 +82,12 @@ impl<M: Mode> Worker<M> {
     /// It returns at once, as [`Self::connect`] does. No other IP address is dialled, but within
     /// one host the data still takes shared memory.
     pub fn dial(&self, address: SocketAddr) -> Result<Endpoint<M>> {
-        Endpoint::owner(&self.shared, |engine| engine.dial(address))
+        Endpoint::owner(&self.shared, |engine| engine.dial(address, Default::default()))
     }
 
     /// Makes an endpoint to the client that sent `request`, to the listener of any worker.
     pub fn accept(&self, request: ConnectionRequest) -> Result<Endpoint<M>> {
-        Endpoint::owner(&self.shared, |engine| engine.accept(request.0))
+        Endpoint::owner(&self.shared, |engine| engine.accept(request.0, Default::default()))
     }
 
     /// Does what can be done without blocking, runs handlers and callbacks, and returns zero if

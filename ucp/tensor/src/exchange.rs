@@ -149,7 +149,7 @@ impl Exchange {
 impl Exchange {
     /// Ends the transfers that wait with [`Error::Closed`], and waits until each peer holds what was
     /// sent to it, or is gone. After that this process may exit. A peer that takes longer than
-    /// `UCX_CLOSE_TIMEOUT` is cut off, which is an error.
+    /// any `UCX_CLOSE_TIMEOUT` is cut off, which is an error.
     ///
     /// Dropping the future drops the exchange.
     pub async fn close(self) -> Result<()> {

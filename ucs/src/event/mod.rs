@@ -36,12 +36,14 @@ mod service;
 mod set;
 #[cfg_attr(ucx_loom, path = "signal/loom.rs")]
 mod signal;
+mod ticker;
 mod timers;
 
 pub use mailbox::Mailbox;
 pub use service::{Task, TaskHandle, Wait, spawn};
 pub use set::{Event, EventSet, Interest, Ready};
 pub use signal::Signal;
+pub use ticker::Ticker;
 pub use timers::Timers;
 
 #[cfg(test)]

@@ -31,6 +31,7 @@ impl Table {
             open: open::<T>,
             open_interface: open_interface::<T::Domain>,
             allocate: allocate::<T::Domain>,
+            allocate_over: Some(allocate_over::<T::Domain>),
             register: register::<T::Domain>,
             pack_key,
             unpack_key: unpack_key::<T::Domain>,
@@ -183,6 +184,21 @@ unsafe extern "C" fn allocate<D: MemoryDomain>(
 ) -> i32 {
     step(|| {
         let registration = shared::<D>(domain).allocate(length, access, NonNull::new(fixed))?;
+        (*memory, *out) = (registration.memory(), Object::new(registration));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn allocate_over<D: MemoryDomain>(
+    domain: Handle,
+    length: usize,
+    access: Access,
+    address: NonNull<u8>,
+    out: &mut Object,
+    memory: &mut Buffer,
+) -> i32 {
+    step(|| {
+        let registration = shared::<D>(domain).allocate_over(length, access, address)?;
         (*memory, *out) = (registration.memory(), Object::new(registration));
         Ok(())
     })

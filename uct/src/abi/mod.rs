@@ -16,6 +16,7 @@ pub(crate) mod host;
 mod types;
 
 use std::ffi::c_void;
+use std::ptr::NonNull;
 
 pub(crate) use types::*;
 
@@ -27,6 +28,9 @@ pub const MAGIC: u64 = u64::from_be_bytes(*b"ucx-rs\0T");
 
 /// The version of the ABI that this build speaks.
 pub const VERSION: u32 = 2;
+
+/// The size of the shortest table of this version.
+pub const MIN_TABLE_SIZE: usize = std::mem::offset_of!(Table, allocate_over);
 
 /// The type of a plugin's entry symbol, `uct_plugin_NAME`.
 pub type Entry = extern "C" fn() -> *const Table;
@@ -85,6 +89,9 @@ pub struct Table {
     pub(crate) progress: unsafe extern "C" fn(Handle, &mut Events) -> i32,
     /// Answers `Done` for "may sleep", and `Later` for "busy".
     pub(crate) arm: unsafe extern "C" fn(Handle) -> i32,
+
+    // A function from here on is `None` for a plugin that was built before it was added.
+    pub(crate) allocate_over: Option<unsafe extern "C" fn(Handle, usize, Access, NonNull<u8>, &mut Object, &mut Buffer) -> i32>,
 }
 
 // SAFETY: A table holds only functions and a pointer to a static name.

@@ -6,6 +6,7 @@ use ucs::config::Source;
 
 use super::{Connector, Interface};
 use crate::abi::{Object, Opened, RawParcel, RawSource, Table};
+use crate::transport::unsupported;
 use crate::{Access, Buffer, Mapping, Parcel, Result};
 
 /// An open device. See [`MemoryDomain`](crate::transport::MemoryDomain).
@@ -51,6 +52,25 @@ impl Domain {
                 &mut object,
                 &mut memory,
             )
+        })?;
+        Ok(Registration { table: self.table, object, memory })
+    }
+
+    /// Allocates memory in place of whatever is mapped at the page-aligned `address`.
+    ///
+    /// # Safety
+    /// Nothing may still use what is mapped in that range.
+    pub unsafe fn allocate_over(
+        &self,
+        length: usize,
+        access: Access,
+        address: NonNull<u8>,
+    ) -> Result<Registration> {
+        let allocate = self.table.allocate_over.ok_or_else(|| unsupported("replace a mapping"))?;
+        let (mut object, mut memory) = (Object::default(), Buffer::new(ptr::null(), 0));
+        // SAFETY: The object is this table's domain, and the caller gives up the range.
+        self.table.check(unsafe {
+            allocate(self.object.handle, length, access, address, &mut object, &mut memory)
         })?;
         Ok(Registration { table: self.table, object, memory })
     }

@@ -7,7 +7,7 @@ mod connector;
 mod domain;
 mod interface;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
@@ -61,20 +61,20 @@ impl Plugin {
         let Some(&Header { magic: abi::MAGIC, version, size }) = header else {
             return Err(ucs::error!(InvalidParam, "its entry point gives no ucx-rs plugin table"));
         };
-        if version != abi::VERSION || (size as usize) < size_of::<Table>() {
+        if version != abi::VERSION || (size as usize) < abi::MIN_TABLE_SIZE {
             return Err(ucs::error!(
                 Unsupported,
                 "it has plugin ABI version {version} ({size} bytes), and this library needs \
                  version {} ({} bytes); rebuild it against this release",
                 abi::VERSION,
-                size_of::<Table>()
+                abi::MIN_TABLE_SIZE
             ));
         }
 
         let mut settings = Vec::new();
         // SAFETY: The header was checked, and the plugin's names and descriptions are static.
         unsafe {
-            let table = &*table;
+            let table = extend(table, size as usize);
             (table.initialize)(&abi::host::OWN);
             (table.settings)(Callback::new(&mut |raw: &RawDescription| {
                 let other_names = raw.other_names.get().iter().map(|name| name.get_text());
@@ -194,6 +194,24 @@ impl Table {
         }
         Err(ucs::error!(InvalidParam, "{self:?} was given an object of {maker:?}"))
     }
+}
+
+/// Gives a table of `size` bytes the functions that were added since, as `None`. Tables are compared
+/// by address, so each has one extended copy.
+///
+/// # Safety
+/// `table` must be static, and have `size` bytes, which are at least [`abi::MIN_TABLE_SIZE`].
+unsafe fn extend(table: *const Table, size: usize) -> &'static Table {
+    static TABLES: Mutex<BTreeMap<usize, &Table>> = Mutex::new(BTreeMap::new());
+    let mut tables = TABLES.lock().unwrap_or_else(PoisonError::into_inner);
+    tables.entry(table.addr()).or_insert_with(|| {
+        let mut copy = Box::<Table>::new_zeroed();
+        // SAFETY: The caller's promise. Zeros are `None` in every field beyond the shortest table.
+        Box::leak(unsafe {
+            copy.as_mut_ptr().cast::<u8>().copy_from(table.cast(), size.min(size_of::<Table>()));
+            copy.assume_init()
+        })
+    })
 }
 
 /// Keeps one copy of each list for the life of the process, however often a plugin is loaded.

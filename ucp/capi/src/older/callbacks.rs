@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::mem::transmute;
 
 use crate::api::*;
-use crate::post::no_options;
+use crate::post::{MAY_CALL_BACK_AT_ONCE, no_options};
 
 impl ucp_request_param {
     pub(super) unsafe fn on_sent(callback: ucp_send_callback_t) -> Self {
@@ -30,7 +30,7 @@ impl ucp_request_param {
             }
         }
         let older = transmute::<ucp_tag_recv_callback_t, *mut c_void>(callback);
-        Self::calling(ucp_request_param_cb { recv: Some(call) }, older)
+        Self::calling(ucp_request_param_cb { recv: Some(call) }, older).with(MAY_CALL_BACK_AT_ONCE)
     }
 
     pub(super) unsafe fn on_stream_received(callback: ucp_stream_recv_callback_t) -> Self {

@@ -40,7 +40,7 @@ fn shape(id: u8) -> (Field, &'static [Field], bool) {
             (word, &[Ours, Size, Address, Port, Region, Region, Address], true)
         }
         frame::FIRST..frame::MORE => (word, &[Size], true),
-        frame::MORE | frame::STREAM => (Small, &[], true),
+        frame::MORE | frame::STREAM | frame::THROTTLE | frame::POLL => (Small, &[], true),
         frame::READY => (Theirs, &[Ours, Size], false),
         frame::DATA => (Theirs, &[Size], true),
         frame::DONE => (Theirs, &[Status], false),
@@ -92,7 +92,7 @@ pub(super) fn send(peers: &Peers, side: usize, regions: &[Region], input: &mut I
         Field::Any => input.number(),
     };
 
-    let id = if input.one_in(64) { input.byte() } else { input.below(25) as u8 };
+    let id = if input.one_in(64) { input.byte() } else { input.below(26) as u8 };
     let (word, fields, has_bytes) = shape(id);
     let envelope = Envelope { id, word: number(word, input), flags: Flags::UNTRACKED };
     let count = if input.one_in(8) { input.below(8) } else { input.pick(&[4, 7]) };

@@ -1,4 +1,4 @@
-//! `process_vm_readv`, with proof that what it read was still the peer's data.
+//! `process_vm_readv` and `process_vm_writev`, with proof that they reached the right process.
 
 use std::io;
 use std::sync::LazyLock;
@@ -32,8 +32,9 @@ impl Drop for Witness {
     }
 }
 
-/// A process whose memory we may read.
-pub(crate) struct Peer(libc::pid_t);
+/// A process whose memory we may read and write.
+#[derive(Clone, Copy)]
+pub(crate) struct Peer(pub libc::pid_t);
 
 impl Peer {
     /// Checks that the process `pid` holds `witness`.
@@ -54,7 +55,6 @@ impl Peer {
         address: u64,
         [place, value]: [u64; 2],
     ) -> Result<()> {
-        let span = |base: usize, iov_len| libc::iovec { iov_base: base as *mut _, iov_len };
         let (mut done, mut seen) = (0, 0u64);
         loop {
             let rest = destination.length - done;
@@ -79,19 +79,57 @@ impl Peer {
         }
     }
 
+    /// Writes `source`, which is not empty, to the peer's `address`, with its last byte last.
+    ///
+    /// The same call first writes the word at `guard`, which no other process has mapped. So it writes
+    /// nothing to a process that has taken over the PID. It ends by clearing the word at `busy`, so a
+    /// writer that is stopped on its way out of the kernel keeps nobody waiting.
+    ///
+    /// # Safety
+    /// `source` must be readable.
+    pub(crate) unsafe fn write(
+        &self,
+        source: Buffer,
+        address: u64,
+        [guard, busy]: [u64; 2],
+    ) -> Result<()> {
+        let zero = 0u64;
+        let (word, last) = (span((&raw const zero).expose_provenance(), 8), source.length - 1);
+        let local = [word, span(source.pointer.expose_provenance(), source.length), word];
+        let remote = [(guard, 8), (address, last), (address + last as u64, 1), (busy, 8)];
+        let remote = remote.map(|(place, length)| span(place as usize, length));
+        // SAFETY: The call only reads the local spans, which are `zero` and `source`.
+        let count =
+            unsafe { libc::process_vm_writev(self.0, local.as_ptr(), 3, remote.as_ptr(), 4, 0) };
+        match usize::try_from(count) {
+            Ok(count) if count == source.length + 16 => Ok(()),
+            Ok(_) => Err(self.refusal(io::Error::from_raw_os_error(libc::EFAULT))),
+            Err(_) => match io::Error::last_os_error() {
+                error if error.raw_os_error() == Some(libc::EFAULT) => {
+                    Err(uct::transport::hung_up())
+                }
+                error => Err(self.refusal(error)),
+            },
+        }
+    }
+
     fn refusal(&self, error: io::Error) -> Error {
         let pid = self.0;
         match error.raw_os_error() {
             Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => ucs::error!(
                 Unsupported,
-                "the kernel does not let us read process {pid} ({error}); see \
+                "the kernel does not let us access process {pid} ({error}); see \
                  kernel.yama.ptrace_scope and any seccomp filter"
             ),
             Some(libc::ESRCH) => ucs::error!(ConnectionReset, "process {pid} is gone"),
             Some(libc::EFAULT) => {
                 ucs::error!(OutOfRange, "the memory of process {pid} is not accessible")
             }
-            _ => Error::os(format_args!("read the memory of process {pid}"), error),
+            _ => Error::os(format_args!("access the memory of process {pid}"), error),
         }
     }
+}
+
+fn span(base: usize, iov_len: usize) -> libc::iovec {
+    libc::iovec { iov_base: base as *mut _, iov_len }
 }

@@ -1,0 +1,266 @@
+//! The side of a put that owns the memory: applying what is queued, and revoking regions.
+//!
+//! A writer wakes the service thread with a datagram, unless its queue is watched. A queue is watched
+//! while puts keep coming and a worker keeps progressing. The worker then applies them, and the
+//! service thread looks only every [`PERIOD`], in case the worker has stopped.
+
+use std::os::fd::AsRawFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustix::fs::{self, FallocateFlags, MemfdFlags};
+use rustix::mm::{self, Advice};
+use rustix::net::{
+    self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use ucs::event::{Interest, Task, Wait};
+use ucs::fork::{Fd, Process};
+use ucs::{OsContext, Pages};
+use uct::Result;
+use uct::transport::{Background, spawn};
+
+use crate::peer::Peer;
+use crate::queue::{self, Queue};
+
+const PERIOD: Duration = Duration::from_millis(1);
+
+/// The queues of all who write to one context.
+#[derive(Default)]
+pub(crate) struct Inboxes {
+    lists: Mutex<Lists>,
+    has_watched: AtomicBool,
+    has_progressed: AtomicBool,
+}
+
+#[derive(Default)]
+struct Lists {
+    /// These include a closed one for as long as its writer is busy.
+    all: Vec<Arc<Inbox>>,
+    /// With each, how far its writer had pushed at the service thread's last look.
+    watched: Vec<(Arc<Inbox>, u64)>,
+}
+
+struct Inbox {
+    queue: Queue,
+    file: Arc<Fd>,
+    offset: u64,
+    /// The writer and its witness, once the handshake has shown them.
+    writer: std::sync::OnceLock<(Peer, [u64; 2])>,
+    process: Process,
+}
+
+impl Inboxes {
+    /// A worker's share of the work.
+    #[inline]
+    pub(crate) fn progress(&self) {
+        if !self.has_progressed.load(Ordering::Relaxed) {
+            self.has_progressed.store(true, Ordering::Relaxed);
+        }
+        if self.has_watched.load(Ordering::Relaxed)
+            && let Some(lists) = self.lists.try_lock()
+        {
+            lists.watched.iter().for_each(|(inbox, _)| lists.apply(inbox));
+        }
+    }
+
+    /// Returns once no put can reach `region`, whose witness has been cleared.
+    pub(crate) fn revoke(&self, region: u64) {
+        let all = self.lists.lock().all.clone();
+        for inbox in all {
+            inbox.queue.control().epoch.fetch_add(1, Ordering::SeqCst);
+            while inbox.queue.busy().load(Ordering::SeqCst) == region && inbox.has_live_writer() {
+                std::thread::sleep(PERIOD / 10);
+            }
+            self.lists.lock().apply(&inbox);
+        }
+    }
+
+    /// The service thread's share of the work. Says whether any queue stays watched.
+    fn review(&self, was_woken: bool) -> bool {
+        let mut lists = self.lists.lock();
+        if was_woken {
+            let is_new = |inbox: &&Arc<Inbox>| {
+                inbox.queue.control().is_watched.load(Ordering::SeqCst)
+                    && !lists.watched.iter().any(|(other, _)| Arc::ptr_eq(other, inbox))
+            };
+            let new: Vec<_> =
+                lists.all.iter().filter(is_new).map(|inbox| (Arc::clone(inbox), 0)).collect();
+            lists.watched.extend(new);
+        }
+        let has_progressed = self.has_progressed.swap(false, Ordering::Relaxed);
+        for (inbox, seen) in std::mem::take(&mut lists.watched) {
+            let pushed = inbox.queue.pushed();
+            if has_progressed && pushed != seen {
+                lists.watched.push((Arc::clone(&inbox), pushed));
+            } else {
+                inbox.queue.control().is_watched.store(false, Ordering::SeqCst);
+            }
+            lists.apply(&inbox);
+        }
+        self.has_watched.store(!lists.watched.is_empty(), Ordering::Relaxed);
+        !lists.watched.is_empty()
+    }
+}
+
+impl Lists {
+    /// Only the holder of the lists applies puts.
+    fn apply(&self, inbox: &Inbox) {
+        // SAFETY: A writer pushes only while its region is live, and revoking a region applies what
+        // waits before the memory is given back.
+        unsafe { inbox.queue.apply() }
+    }
+}
+
+impl Inbox {
+    fn has_live_writer(&self) -> bool {
+        self.writer
+            .get()
+            .is_some_and(|&(peer, witness)| Peer::probe(peer.0 as u64, witness).is_ok())
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        if self.process.is_current() {
+            // If this fails, the pages go with the file.
+            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = fs::fallocate(&*self.file, flags, self.offset, queue::SIZE as u64);
+        }
+    }
+}
+
+/// An endpoint's hold on its inbox. Dropping it closes the inbox to its writer.
+pub(crate) struct OpenInbox {
+    inbox: Arc<Inbox>,
+    inboxes: Arc<Inboxes>,
+}
+
+impl OpenInbox {
+    pub(crate) fn set_writer(&self, peer: Peer, witness: [u64; 2]) {
+        self.inbox.writer.get_or_init(|| (peer, witness));
+    }
+}
+
+impl Drop for OpenInbox {
+    fn drop(&mut self) {
+        if !self.inbox.process.is_current() {
+            return;
+        }
+        self.inbox.queue.control().session.store(0, Ordering::SeqCst);
+        let mut lists = self.inboxes.lists.lock();
+        let is_over = |inbox: &mut Arc<Inbox>| {
+            inbox.queue.control().session.load(Ordering::SeqCst) == 0
+                && (inbox.queue.busy().load(Ordering::SeqCst) == 0 || !inbox.has_live_writer())
+        };
+        let over: Vec<_> = lists.all.extract_if(.., is_over).collect();
+        over.iter().for_each(|inbox| lists.apply(inbox));
+    }
+}
+
+/// What a writer must know of its target.
+#[derive(Clone, Copy)]
+pub(crate) struct Directions {
+    /// The target's descriptor for the file of queues, and the writer's place in that.
+    pub file: u64,
+    pub offset: u64,
+    pub session: u64,
+    /// The name of the socket that wakes the service thread.
+    pub doorbell: u64,
+    /// The target's addresses of the guard word and of the queue's busy word.
+    pub marks: [u64; 2],
+}
+
+/// What a context needs in order to be written to, for as long as it has a worker.
+pub(crate) struct Service {
+    pub inboxes: Arc<Inboxes>,
+    /// One sparse file has every queue. A place in it is never used twice.
+    file: Arc<Fd>,
+    length: Mutex<u64>,
+    socket: Arc<Fd>,
+    doorbell: u64,
+    guard: Pages,
+    _task: Background,
+}
+
+impl Service {
+    pub(crate) fn start(inboxes: &Arc<Inboxes>) -> Result<Self> {
+        let file =
+            fs::memfd_create("ucx-puts", MemfdFlags::CLOEXEC).or_cannot("make a memory file")?;
+        let (file, doorbell) = (Arc::new(Fd::from(file)), ucs::random_u64());
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None);
+        let socket = Arc::new(Fd::from(socket.or_cannot("make a Unix socket")?));
+        net::bind(&*socket, &socket_address(doorbell)).or_cannot("bind a Unix socket")?;
+        let (inboxes, guard) = (Arc::clone(inboxes), guard_page()?);
+        let task = spawn(Applier { inboxes: Arc::clone(&inboxes), socket: Arc::clone(&socket) })?;
+        Ok(Self { inboxes, file, length: Mutex::new(0), socket, doorbell, guard, _task: task })
+    }
+
+    pub(crate) fn open_inbox(&self) -> Result<(OpenInbox, Directions)> {
+        let mut length = self.length.lock();
+        let offset = *length;
+        fs::ftruncate(&*self.file, offset + queue::SIZE as u64).or_cannot("grow a memory file")?;
+        *length += queue::SIZE as u64;
+        let (queue, session) = (Queue::map(&*self.file, offset)?, ucs::random_u64() | 1);
+        queue.control().session.store(session, Ordering::SeqCst);
+        queue.control().epoch.store(session, Ordering::SeqCst);
+        let marks = [
+            self.guard.start().expose_provenance() as u64,
+            queue.busy().as_ptr().expose_provenance() as u64,
+        ];
+        let (file, process) = (Arc::clone(&self.file), Process::current());
+        let directions = Directions {
+            file: file.as_raw_fd() as u64,
+            offset,
+            session,
+            doorbell: self.doorbell,
+            marks,
+        };
+        let inbox = Arc::new(Inbox { queue, file, offset, writer: Default::default(), process });
+        self.inboxes.lists.lock().all.push(Arc::clone(&inbox));
+        Ok((OpenInbox { inbox, inboxes: Arc::clone(&self.inboxes) }, directions))
+    }
+
+    /// Wakes the service thread of the target that has this `doorbell`.
+    pub(crate) fn ring(&self, doorbell: u64) -> rustix::io::Result<()> {
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        net::sendto(&*self.socket, &[0], flags, &socket_address(doorbell)).map(drop)
+    }
+}
+
+fn socket_address(doorbell: u64) -> SocketAddrUnix {
+    let name = format!("ucx-rs-cma/{doorbell:016x}");
+    SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("the name is short")
+}
+
+/// A page that no other process has: its address is random, and a forked child does not get it.
+fn guard_page() -> Result<Pages> {
+    // The stack is at the top of the address space, whose size differs between kernels.
+    let top = 1usize << std::ptr::from_ref(&ucs::random_u64()).addr().ilog2();
+    let attempt = |_| {
+        let address = (top / 2 + ucs::random_u64() as usize % top) & !(queue::SIZE - 1);
+        Pages::new(1, NonNull::new(std::ptr::without_provenance_mut(address)))
+    };
+    let page = (1..8).map(attempt).find(Result::is_ok).unwrap_or_else(|| attempt(0))?;
+    // SAFETY: The page is ours, and the advice changes nothing in this process.
+    unsafe { mm::madvise(page.start().cast(), 1, Advice::LinuxDontFork) }
+        .or_cannot("keep a page from children")?;
+    Ok(page)
+}
+
+struct Applier {
+    inboxes: Arc<Inboxes>,
+    socket: Arc<Fd>,
+}
+
+impl Task for Applier {
+    fn run(&mut self, now: Instant) -> Option<Wait> {
+        let receive = |_: &u32| net::recv(&*self.socket, &mut [0], RecvFlags::DONTWAIT).is_ok();
+        let was_woken = (0..64).take_while(receive).count() > 0;
+        let deadline = self.inboxes.review(was_woken).then(|| now + PERIOD);
+        Some(Wait { descriptor: Some((self.socket.as_raw_fd(), Interest::READ)), deadline })
+    }
+}

@@ -1,0 +1,118 @@
+//! What the C library needs in order to behave as UCX does, where the Rust API behaves otherwise.
+
+use std::net::SocketAddr;
+
+use super::{Options, Posted, Summary};
+use crate::engine::{ClosePolicy, Wait};
+use crate::memory::PackedKey;
+use crate::report::EndpointReport;
+use crate::{
+    Access, Address, ConnectionRequest, Context, Endpoint, Region, RemoteKey, Result, Worker,
+};
+
+/// The choices for a new endpoint. The defaults are those of the Rust API.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EndpointOptions {
+    /// Whether a silent host fails it only after a long outage, unless the peer asks otherwise.
+    pub rides_out_outages: bool,
+    /// Whether it fails once the peer has closed its own endpoint.
+    pub ends_with_peer: bool,
+    /// Whether an endpoint to its own worker leads to the next such endpoint, and not to itself.
+    pub is_paired: bool,
+    /// Where a client calls from.
+    pub local_address: Option<SocketAddr>,
+    /// Whether a client keeps its worker's client id to itself.
+    pub hides_client_id: bool,
+}
+
+/// See [`Worker::connect`].
+pub fn connect(worker: &Worker, peer: &Address, options: EndpointOptions) -> Result<Endpoint> {
+    Endpoint::owner(&worker.shared, |engine| engine.connect(peer, options))
+}
+
+/// See [`Worker::dial`].
+pub fn dial(worker: &Worker, server: SocketAddr, options: EndpointOptions) -> Result<Endpoint> {
+    Endpoint::owner(&worker.shared, |engine| engine.dial(server, options))
+}
+
+/// See [`Worker::accept`].
+pub fn accept(
+    worker: &Worker,
+    request: ConnectionRequest,
+    options: EndpointOptions,
+) -> Result<Endpoint> {
+    Endpoint::owner(&worker.shared, |engine| engine.accept(request.0, options))
+}
+
+/// Closes as [`Endpoint::close`] does, but does not wait for a send to be matched. The peer can
+/// still receive such a send, for as long as this worker progresses.
+///
+/// # Safety
+/// A callback must be safe to call.
+pub unsafe fn close(mut endpoint: Endpoint, options: Options) -> Result<Posted> {
+    endpoint.begin_close(ClosePolicy::LeaveUnmatched, options)
+}
+
+/// Takes in a key, as [`Endpoint::unpack_key`] does, whatever the peer is doing. If the peer has yet
+/// to answer, the operations that use the key wait for that.
+pub fn unpack_key(endpoint: &Endpoint, packed: &[u8]) -> Result<RemoteKey> {
+    let key = endpoint.shared.engine()?.unpack_key(endpoint.id, PackedKey::from_bytes(packed)?)?;
+    resolve(endpoint, &key).map(|()| key)
+}
+
+/// Gives the owner of a key that is not yet ready a moment to answer.
+pub fn resolve(endpoint: &Endpoint, key: &RemoteKey) -> Result<()> {
+    let mut engine = endpoint.shared.engine()?;
+    engine.await_briefly(endpoint.id, Wait::Key(&key.0));
+    Ok(())
+}
+
+/// Whether the key's lanes, and any mapping, are known.
+pub fn is_resolved(key: &RemoteKey) -> bool {
+    key.0.routes.get().is_some()
+}
+
+/// What is the same for two keys if they lead over one connection to one region.
+pub fn identity(key: &RemoteKey) -> (u64, u64) {
+    (key.0.connection, key.0.region)
+}
+
+/// The [report](Endpoint::report) of an endpoint or, until that has connected, of the lanes that it
+/// will ask for. A client has none until it is accepted.
+pub fn report(endpoint: &Endpoint) -> Result<Option<EndpointReport>> {
+    let mut engine = endpoint.shared.engine()?;
+    engine.await_briefly(endpoint.id, Wait::Connection);
+    engine.expected_report(endpoint.id)
+}
+
+/// Has the callback of `options` called with `summary` in the next progress.
+///
+/// # Safety
+/// The callback must be safe to call.
+pub unsafe fn complete_later(
+    worker: &Worker,
+    summary: Result<Summary>,
+    options: Options,
+) -> Result<()> {
+    worker.shared.engine().map(|mut engine| engine.call_back_later(options, summary))
+}
+
+/// Whether bytes have arrived on the endpoint's stream since the last call.
+pub fn take_stream_news(endpoint: &Endpoint) -> Result<bool> {
+    Ok(endpoint.shared.peek()?.take_stream_news(endpoint.id))
+}
+
+/// Allocates as [`Context::allocate_at`] does, in place of whatever is mapped there.
+///
+/// # Safety
+/// Nothing may still use what is mapped in that range.
+pub unsafe fn allocate_over(
+    context: &Context,
+    address: std::ptr::NonNull<u8>,
+    length: usize,
+    access: Access,
+) -> Result<Region> {
+    context.check_process()?;
+    // SAFETY: The caller's promise.
+    unsafe { Region::allocate_over(context, length, access, address) }
+}
