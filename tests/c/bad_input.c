@@ -83,12 +83,12 @@ static void refuse_setup(ucp_context_h context, ucp_worker_h worker, const void 
     ucp_listener_h listener;
     INVALID(ucp_listener_create(worker, &listen, &listener));
 
-    ucp_ep_params_t peer = {.address = foreign, .flags = 1 << 14};
+    ucp_ep_params_t peer = {.address = foreign, .err_mode = 77};
     ucp_ep_h ep;
     INVALID(ucp_ep_create(worker, &peer, &ep));
     peer.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
     CHECK(ucp_ep_create(worker, &peer, &ep) == UCS_ERR_INVALID_ADDR);
-    peer.field_mask |= UCP_EP_PARAM_FIELD_FLAGS;
+    peer.field_mask |= UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE;
     INVALID(ucp_ep_create(worker, &peer, &ep));
 }
 

@@ -194,8 +194,8 @@ fn a_stranger_is_dropped_and_harms_nobody() {
     for bytes in [
         &b"GET / HTTP/1.1\r\n\r\n"[..],
         b"UCRC\x09\0\0\0",
-        b"UCRC\x01\0\x02\0\xff\xff",
-        b"UCRC\x01\0\x02\0\x06\0",
+        b"UCRC\x02\0\x02\0\xff\xff",
+        b"UCRC\x02\0\x02\0\x06\0",
     ] {
         let mut stranger = TcpStream::connect(("127.0.0.1", port)).unwrap();
         stranger.set_read_timeout(Some(PATIENCE)).unwrap();

@@ -59,7 +59,7 @@ fn protocols(criterion: &mut Criterion) {
 }
 
 /// It has shared memory, and a device on each of `networks` subnets.
-fn worker(id: u64, host: u128, networks: u8) -> Identity {
+fn worker(id: u64, host: u64, networks: u8) -> Identity {
     let mut ports = vec![port("ring", "memory", ring()), port("reader", "far", reader(9e9))];
     ports.extend((0..networks).map(|network| {
         socket(&format!("eth{network}"), &format!("10.0.{network}.{id}"), stream(10e-6, 1e9))

@@ -172,7 +172,7 @@ impl ContextBuilder {
         let settings = Settings::read(&config)?;
         let inventory = discover(&config, &settings)?;
         Ok(Context(Arc::new(Shared {
-            id: ucs::random_u64(),
+            id: ucs::random_u64().max(1),
             features: self.features,
             is_drop_in: self.is_drop_in,
             expected_endpoints: settings

@@ -18,8 +18,8 @@ fn reseal(original: &[u8], body: &[u8]) -> Vec<u8> {
     [&original[..6], &length.to_le_bytes(), &checksum.to_le_bytes(), body].concat()
 }
 
-/// The worker, the context, the token and the name with which an address begins.
-type Start = (u64, u64, [u64; 2], String);
+/// The worker, the token and the name with which an address begins.
+type Start = ([u8; 8], [[u8; 8]; 2], String);
 
 fn forge_address(address: &Address, change: impl FnOnce(&mut Start)) -> ucp::Result<Address> {
     let (mut start, rest) = postcard::take_from_bytes(&address.as_bytes()[HEADER..]).unwrap();
@@ -31,7 +31,7 @@ fn forge_address(address: &Address, change: impl FnOnce(&mut Start)) -> ucp::Res
 fn a_connection_without_the_token_gets_nothing(setup: Setup) {
     let [a, b] = [0, 1].map(|_| setup.context(&[]).worker().unwrap());
     for half in 0..2 {
-        let address = forge_address(b.address(), |(_, _, token, _)| token[half] ^= 1).unwrap();
+        let address = forge_address(b.address(), |(_, token, _)| token[half][0] ^= 1).unwrap();
         let send = a.connect(&address).unwrap().tag_send(b"let me in", 1);
         let error = finish(&[&a, &b], send).unwrap_err().to_string();
         assert!(error.contains("this is not the worker that the address names"), "{error}");
@@ -107,8 +107,8 @@ fn a_peers_text_cannot_forge_a_line_or_drive_a_terminal() {
 
 #[test]
 fn an_address_with_too_many_devices_or_ip_addresses_is_refused() {
-    // What follows the start: the place, the features, the atomics and the port.
-    type Middle = ((u128, u64, Option<[u64; 2]>, u64, u32), u64, u32, u16);
+    // What follows the start: the host, the network, the folder and the port.
+    type Middle = ([u8; 8], u64, Option<[u64; 2]>, u16);
     let worker = Setup::tcp().context(&[]).worker().unwrap();
     let bytes = worker.address().as_bytes();
     let (_, list) = postcard::take_from_bytes::<(Start, Middle)>(&bytes[HEADER..]).unwrap();
@@ -116,7 +116,7 @@ fn an_address_with_too_many_devices_or_ip_addresses_is_refused() {
         panic!("it should have no control address, and one port");
     };
     let is_taken = |addresses: usize, ports: u8| {
-        let counts = postcard::to_stdvec(&(vec![0u8; 21 * addresses], ports)).unwrap();
+        let counts = postcard::to_stdvec(&(vec![[0u8; 6]; addresses], ports)).unwrap();
         let body = [start, &counts, &port.repeat(ports.into())].concat();
         Address::from_bytes(&reseal(bytes, &body)).is_ok()
     };

@@ -144,7 +144,7 @@ fn a_crowd_of_strangers_is_bounded_and_harms_no_connection() {
         listener.next_blocking(far_off()).unwrap();
     });
     let address = child.line.receive_text();
-    let openings: [&[u8]; 3] = [b"", b"UCRC\x01", b"UCRC\x01\0\xff\xffand no more"];
+    let openings: [&[u8]; 3] = [b"", b"UCRC\x02", b"UCRC\x02\0\xff\xffand no more"];
     let mut strangers: Vec<_> = (0..600).map(|_| TcpStream::connect(&address).unwrap()).collect();
     for (stranger, opening) in strangers.iter_mut().zip(openings.iter().cycle()) {
         stranger.write_all(opening).unwrap();

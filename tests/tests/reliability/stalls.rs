@@ -58,9 +58,15 @@ fn a_pause_and_a_close_are_explained(setup: Setup) {
     let pair = Pair::with(setup, &[("MAX_UNEXPECTED", "1"), ("LOG_LEVEL", "error")]);
     pair.finish(pair.endpoint.tag_send(b"first", 1)).unwrap();
     pair.until(|| pair.endpoint.counters().unwrap().state == "paused by the peer");
-    let _requests = (pair.endpoint.tag_send(b"second", 1), pair.endpoint.close());
-    let expected =
-        [("close", Awaited::Turn), ("send of 6 bytes with tag 0x1", Awaited::Resumption)];
+    pair.finish(pair.endpoint.stream_send(b"unread")).unwrap();
+    idle(&[pair.b(), &pair.a]);
+    let sends = (pair.endpoint.stream_send(b"more"), pair.endpoint.tag_send(b"second", 1));
+    let _requests = (sends, pair.endpoint.close());
+    let expected = [
+        ("close", Awaited::Turn),
+        ("send of 6 bytes with tag 0x1", Awaited::Receive),
+        ("stream send of 4 bytes", Awaited::Resumption),
+    ];
     assert_eq!(summary(&pair.a), expected.map(|(text, awaits)| (text.to_owned(), awaits)));
 }
 

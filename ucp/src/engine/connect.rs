@@ -123,7 +123,8 @@ impl Engine {
         }
         let Ok(plan) = self.control().foresee(peer) else { return Ok(None) };
         let (shared, local) = (&self.context.0, self.control().address().identity());
-        let (layout, _) = shared.layouts.get(&plan, local, peer.identity(), &shared.settings);
+        let (layout, _) =
+            shared.layouts.get(&plan, local, &peer.identity().filled_in(local), &shared.settings);
         Ok(Some(self.describe(id, &layout, plan.lanes.iter().map(|pair| pair.remote), &[])))
     }
 

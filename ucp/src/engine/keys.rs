@@ -36,8 +36,7 @@ impl Engine {
     /// Makes a key that is not resolved yet.
     pub(crate) fn unpack_key(&self, id: ConnectionId, packed: PackedKey) -> Result<RemoteKey> {
         let connection = &self.connections[id];
-        // A client does not know its server until it has been accepted.
-        if !connection.peer.as_bytes().is_empty() {
+        if connection.peer.identity().is_whole() {
             self.check_owner(id, &packed)?;
         }
         Ok(RemoteKey(Arc::new(Remote {

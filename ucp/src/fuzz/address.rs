@@ -22,7 +22,13 @@ pub fn fuzz_address(bytes: &[u8]) {
     let read = Address::from_bytes(written.as_bytes()).unwrap();
     assert_eq!(Address::new(read.identity().clone()).unwrap().as_bytes(), written.as_bytes());
     assert!(remote.ip_addresses().count() <= bytes.len());
-    check_selection(&selector(&local, remote, &mut input), None);
+    check_selection(&selector(&local, &remote.filled_in(&local), &mut input), None);
+
+    let whole = reseal(&valid.introduction(), &mut input);
+    if let Ok(address) = Address::from_introduction(&whole).map_err(assert_printable) {
+        assert_printable(&address);
+        check_selection(&selector(&local, address.identity(), &mut input), None);
+    }
 }
 
 #[test]

@@ -56,8 +56,11 @@ pub unsafe fn close(mut endpoint: Endpoint, options: Options) -> Result<Posted> 
 /// Takes in a key, as [`Endpoint::unpack_key`] does, whatever the peer is doing. If the peer has yet
 /// to answer, the operations that use the key wait for that.
 pub fn unpack_key(endpoint: &Endpoint, packed: &[u8]) -> Result<RemoteKey> {
-    let key = endpoint.shared.engine()?.unpack_key(endpoint.id, PackedKey::from_bytes(packed)?)?;
-    resolve(endpoint, &key).map(|()| key)
+    let (packed, mut engine) = (PackedKey::from_bytes(packed)?, endpoint.shared.engine()?);
+    engine.await_briefly(endpoint.id, Wait::Connection);
+    let key = engine.unpack_key(endpoint.id, packed)?;
+    engine.await_briefly(endpoint.id, Wait::Key(&key.0));
+    Ok(key)
 }
 
 /// Gives the owner of a key that is not yet ready a moment to answer.

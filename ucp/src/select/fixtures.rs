@@ -7,7 +7,7 @@ use uct::{Capabilities, Features, Reach};
 use crate::address::{Identity, Place, Port};
 use crate::settings::Settings;
 
-pub(crate) fn worker(id: u64, host: u128, ports: Vec<Port>) -> Identity {
+pub(crate) fn worker(id: u64, host: u64, ports: Vec<Port>) -> Identity {
     Identity {
         worker: id,
         context: id,

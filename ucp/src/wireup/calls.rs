@@ -15,6 +15,7 @@ use super::message::Message;
 use super::socket::Target;
 use super::switchboard::{LineId, Purpose, STRANGER_TIME, Switchboard, Timer};
 use super::{LinkId, Sockets};
+use crate::Address;
 use crate::select::Pair;
 
 /// How long an address may stay silent while there are others to try. It covers one lost SYN.
@@ -143,7 +144,12 @@ impl Switchboard {
     ) -> Result<()> {
         let Some(call) = &mut self.links[link].call else { return Ok(()) };
         match (call.aim, answer) {
-            (Aim::Link, Message::Welcome { link: theirs, is_watched }) => {
+            (Aim::Link, Message::Welcome { address, link: theirs, is_watched }) => {
+                let peer = Address::from_introduction(&address)?;
+                if peer.worker_id() != self.links[link].peer.worker_id() {
+                    return Err(ucs::error!(Rejected, "another worker has answered"));
+                }
+                self.links[link].peer = peer;
                 self.watch_link(link, line, is_watched)?;
                 self.links[link].call = None;
                 self.on_welcome(link, line, theirs);

@@ -59,7 +59,7 @@ impl Switchboard {
     pub(super) fn knock(&mut self, id: LinkId, spare: Option<Fd>) {
         let Stage::Visiting(visit) = &mut self.links[id].stage else { return };
         let hello = Message::Knock {
-            from: self.local.address.as_bytes().to_vec(),
+            from: self.local.address.introduction(),
             client_id: self.local.client_id.filter(|_| !visit.options.hides_client_id),
             ticket: spare.is_some().then_some(visit.ticket),
             is_watched: !visit.options.rides_out_outages,
@@ -77,7 +77,7 @@ impl Switchboard {
         address: &[u8],
         their_name: u64,
     ) -> Result<()> {
-        let peer = Address::from_bytes(address).map_err(|e| ucs::error!(Rejected, "{e}"))?;
+        let peer = Address::from_introduction(address)?;
         let sockets = Sockets::of(&self.lines[line].channel.socket)?;
         let link = &mut self.links[id];
         let Stage::Visiting(visit) = &mut link.stage else { return Ok(()) };

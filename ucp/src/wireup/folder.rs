@@ -29,7 +29,7 @@ pub(super) struct Folder {
 
 impl Folder {
     /// Also returns the listening socket of `worker`.
-    pub(super) fn enter(path: &str, host: u128, worker: u64) -> Result<(Self, Fd)> {
+    pub(super) fn enter(path: &str, host: u64, worker: u64) -> Result<(Self, Fd)> {
         let enter = || -> io::Result<_> {
             let path = fs::canonicalize(path)?;
             let file = fs::metadata(&path)?;

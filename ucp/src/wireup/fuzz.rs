@@ -38,7 +38,9 @@ pub fn fuzz_wireup(bytes: &[u8]) {
             plan.lanes.iter().for_each(|&lane| _ = selector.check(lane).map_err(assert_printable));
             check_plan(&selector, plan, None);
         }
-        Message::Hello { from, .. } => drop(Address::from_bytes(from).map_err(assert_printable)),
+        Message::Hello { from, .. } => {
+            drop(Address::from_introduction(from).map_err(assert_printable))
+        }
         Message::Rejection { reason } => assert_printable(printable(reason)),
         _ => {}
     }
@@ -52,7 +54,7 @@ fn message(selector: &Selector<'_>, input: &mut Input<'_>) -> Message {
     match input.below(8) {
         0..4 => Message::Offer { plan: plan(selector, input) },
         4 => {
-            let from = Address::new(selector.remote.clone()).unwrap().as_bytes().to_vec();
+            let from = Address::new(selector.remote.clone()).unwrap().introduction();
             Message::Hello { to, from, link: 1, is_watched: true }
         }
         5 => Message::Answer { refusals: vec![None, Some(text(input))] },

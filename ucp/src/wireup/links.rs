@@ -147,15 +147,15 @@ impl Switchboard {
             self.broken.insert(id, socket);
         }
         let worker = link.peer.identity().worker;
-        if let Some(far_end) =
-            self.find_link(worker, |link| matches!(link.stage, Stage::Pairing(near) if near == id))
-        {
-            self.end_link(far_end, error);
-        }
         let others = self.links_to.entry(worker).or_default();
         others.retain(|&other| other != id);
         if others.is_empty() {
             self.links_to.remove(&worker);
+        }
+        if let Some(far_end) =
+            self.find_link(worker, |link| matches!(link.stage, Stage::Pairing(near) if near == id))
+        {
+            self.end_link(far_end, error);
         }
         self.move_queue(worker);
     }
@@ -180,8 +180,7 @@ impl Switchboard {
         }
         match message {
             Message::Hello { from, link, is_watched, .. } => {
-                let peer =
-                    Address::from_bytes(&from).map_err(|error| ucs::error!(Rejected, "{error}"))?;
+                let peer = Address::from_introduction(&from)?;
                 let is_own = peer.worker_id() == self.local.address.worker_id();
                 self.tune(&self.lines[line].channel.socket, is_watched)?;
                 self.on_hello(line, peer, LinkId::from_bits(link).filter(|_| is_own), is_watched);
@@ -213,14 +212,14 @@ impl Switchboard {
         let id = id.unwrap_or_else(|| self.add_link(&peer, ours == theirs, is_watched));
         self.end_call(id);
         self.on_host_answered(id);
+        self.links[id].peer = peer;
         let negotiation = self.take_control(id, line);
         self.links[id].stage = Stage::Answering(negotiation);
         self.links[id].origin.twin = twin.filter(|_| pair.is_none());
         let welcomed = self.watch_link(id, line, is_watched).and_then(|()| {
-            self.tell(
-                id,
-                Message::Welcome { link: id.to_bits(), is_watched: self.links[id].is_watched },
-            )
+            let (address, is_watched) =
+                (self.local.address.introduction(), self.links[id].is_watched);
+            self.tell(id, Message::Welcome { address, link: id.to_bits(), is_watched })
         });
         match welcomed {
             Ok(()) => self.move_queue(theirs),
@@ -399,7 +398,7 @@ impl Switchboard {
             *stage = Stage::Calling;
             let mut targets = Vec::from_iter(self.local.unix_socket_of(peer));
             targets.extend(Target::for_link(self.local.address.identity(), peer.identity()));
-            let from = self.local.address.as_bytes().to_vec();
+            let from = self.local.address.introduction();
             let hello =
                 Message::Hello { to: credentials(peer), from, link: id.to_bits(), is_watched };
             self.start_call(id, Call::new(Aim::Link, hello, targets));

@@ -23,8 +23,9 @@ pub(super) enum Message {
         link: u64,
         is_watched: bool,
     },
-    /// Takes it. `link` is the callee's name for it.
+    /// Takes it, with the callee's address and its name for the link.
     Welcome {
+        address: Vec<u8>,
         link: u64,
         is_watched: bool,
     },

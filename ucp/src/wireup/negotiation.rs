@@ -44,7 +44,9 @@ impl Local {
 
     /// The best lanes to `peer`. Fails if no negotiation with it could succeed.
     pub(super) fn foresee(&self, peer: &Address) -> Result<Plan> {
-        Negotiation::new(peer.clone(), true).select(self)
+        let guess = Address::new(peer.identity().filled_in(self.address.identity()));
+        Negotiation::new(guess.map_err(|error| ucs::error!(Rejected, "{error}"))?, true)
+            .select(self)
     }
 }
 

@@ -147,7 +147,7 @@ pub(super) fn bad_input_is_refused(stage: &Stage) -> Result<()> {
         "ucp_init: params is NULL",
         "ucp_init: the field features is required",
         "ucp_worker_create: thread_mode is 77",
-        "ucp_ep_create: flags has the unknown flags 0x4000",
+        "ucp_ep_create: err_mode is 77",
         "was not made by the same library",
         "ucp_mem_map: memory other than the host's is not supported",
         "ucp_tag_send_nbx: buffer is NULL",

@@ -69,7 +69,7 @@ fn assert_empty(worker: &Worker) {
     while worker.tag_take(TagFilter::ANY).unwrap().is_some() {}
     worker.progress();
     let engine = worker.shared.engine().unwrap();
-    let left = (engine.operations.len(), engine.backlog.load, engine.connections.len());
+    let left = (engine.operations.len(), engine.budget.load, engine.connections.len());
     assert_eq!(left, (0, 0, 0), "operations, unexpected bytes and connections");
 }
 

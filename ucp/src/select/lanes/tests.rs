@@ -31,7 +31,7 @@ fn reasons(selector: &Selector<'_>) -> Vec<String> {
     selector.explain(&selector.select().unwrap()).iter().map(Rejection::to_string).collect()
 }
 
-fn usual(id: u64, host: u128, ip: &str) -> Identity {
+fn usual(id: u64, host: u64, ip: &str) -> Identity {
     let ports = vec![
         port("reader", "far", reader(9e9)),
         port("ring", "memory", ring()),
@@ -164,7 +164,7 @@ fn endpoints_with_the_same_lanes_share_their_tables() {
 }
 
 /// The local devices of the rails between two hosts that have a device for each bandwidth.
-fn rails(bandwidths: &[f64], max_rails: usize, other_host: u128, their_network: u8) -> Vec<String> {
+fn rails(bandwidths: &[f64], max_rails: usize, other_host: u64, their_network: u8) -> Vec<String> {
     let host = |id: u64, host, network| {
         let port = |(index, &bandwidth)| {
             let ip = format!("10.{}.{index}.{id}", if index == 0 { 0 } else { network });
@@ -204,7 +204,7 @@ fn a_peers_rails_must_exist() {
 }
 
 /// A host with shared memory, and an adapter's connected and datagram transports.
-fn rdma_host(id: u64, host: u128, atomics: Atomics) -> Identity {
+fn rdma_host(id: u64, host: u64, atomics: Atomics) -> Identity {
     let has_atomics = Features::ATOMIC32 | Features::ATOMIC64;
     let memory = Capabilities {
         features: ring().features | has_atomics | Features::COHERENT_ATOMICS,

@@ -1,6 +1,8 @@
 //! A worker's address: who it is, where it listens, and what its interfaces can do.
 #![forbid(unsafe_code)]
 
+mod brief;
+
 use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
@@ -11,11 +13,13 @@ use serde::{Deserialize, Serialize};
 use uct::socket::DeviceAddress;
 use uct::{Capabilities, Features, Reach};
 
+use self::brief::Brief;
 use crate::sealed::{seal, unseal};
 use crate::select::Atomics;
 use crate::{Error, Result};
 
-const MAGIC: [u8; 4] = *b"UCRA";
+/// Starts a whole identity, as a handshake carries it.
+const MAGIC: [u8; 4] = *b"UCRI";
 
 /// An address must stay within what MPI libraries allow for it.
 pub(crate) const MAX_PORTS: usize = 24;
@@ -31,8 +35,24 @@ pub struct Address(Arc<(Identity, Box<[u8]>)>);
 impl Address {
     /// Reads what [`Self::as_bytes`] gave. Padding may follow it.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let (identity, bytes): (Identity, _) =
-            unseal(MAGIC, bytes).map_err(|reason| Error::BadAddress(reason.into()))?;
+        let (brief, bytes): (Brief, _) =
+            unseal(brief::MAGIC, bytes).map_err(|reason| Error::BadAddress(reason.into()))?;
+        Ok(Self(Arc::new((Self::check(brief.into_identity())?, bytes.into()))))
+    }
+
+    /// Reads what [`Self::introduction`] gave.
+    pub(crate) fn from_introduction(bytes: &[u8]) -> ucs::Result<Self> {
+        let identity = unseal(MAGIC, bytes).map_err(|reason| Error::BadAddress(reason.into()));
+        let address = identity.and_then(|(identity, _)| Self::new(Self::check(identity)?));
+        address.map_err(|error| ucs::error!(Rejected, "{error}"))
+    }
+
+    /// The whole identity, for a handshake.
+    pub(crate) fn introduction(&self) -> Vec<u8> {
+        seal(MAGIC, self.identity()).expect("making the address has checked its size")
+    }
+
+    fn check(identity: Identity) -> Result<Identity> {
         let names = identity.ports.iter().flat_map(|port| [&port.transport, &port.device]);
         if names.chain([&identity.name]).any(|name| name.contains(char::is_control))
             || !identity.ports.iter().all(|port| port.profile.is_sane())
@@ -41,7 +61,7 @@ impl Address {
         {
             return Err(Error::BadAddress("its contents make no sense".into()));
         }
-        Ok(Self(Arc::new((identity, bytes.into()))))
+        Ok(identity)
     }
 
     /// The form to send to a peer.
@@ -55,7 +75,8 @@ impl Address {
     }
 
     pub(crate) fn new(identity: Identity) -> Result<Self> {
-        let bytes = seal(MAGIC, &identity)?;
+        seal(MAGIC, &identity)?;
+        let bytes = Brief::seal(&identity)?;
         Ok(Self(Arc::new((identity, bytes.into()))))
     }
 
@@ -83,10 +104,11 @@ impl fmt::Debug for Address {
     }
 }
 
-/// The contents of an address.
+/// All that a worker says of itself. Its address has [part](brief) of this.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub worker: u64,
+    /// It is never zero in a whole identity.
     pub context: u64,
     /// A connection must present this.
     pub token: [u64; 2],
@@ -113,8 +135,8 @@ impl Identity {
 /// Where a process runs.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Place {
-    /// The kernel's boot id.
-    pub host: u128,
+    /// Half of the kernel's boot id.
+    pub host: u64,
     /// The inode of the network namespace.
     pub network: u64,
     /// The device and inode of `UCX_POSIX_DIR`.
@@ -128,7 +150,9 @@ impl Place {
     /// Without `/proc`, the host name stands in. The handshake catches a wrong guess.
     pub(crate) fn here() -> ucs::Result<Self> {
         let boot_id = match fs::read_to_string("/proc/sys/kernel/random/boot_id") {
-            Ok(id) => u128::from_str_radix(&id.trim().replace('-', ""), 16).ok(),
+            Ok(id) => {
+                u128::from_str_radix(&id.trim().replace('-', ""), 16).ok().map(|id| id as u64)
+            }
             Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => None,
             Err(error) => return Err(ucs::Error::os("read the host's boot id", error)),
         };
