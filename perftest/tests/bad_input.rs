@@ -105,7 +105,7 @@ fn transports_and_devices_that_cannot_be_had() {
         ("-t get -x self", &["no transport \"self\" can reach a peer", "shm"]),
         ("-t get -x tcp -d eth77", &["\"eth77\"", "the choices: lo"]),
         ("-t get -x tcp UCX_TLS=sm", &["UCX_TLS=sm leaves it out", "shm"]),
-        ("-t put_lat -x cma", &["cma/memory cannot run put_lat", "get"]),
+        ("-t add_lat -x cma", &["cma/memory cannot run add_lat", "get"]),
         ("-t get UCX_TLS=rc", &["no usable transport", "'rc'", "tcp"]),
         ("-t get UCX_TLS=tcp UCX_NET_DEVICES=eth77", &["no usable transport", "eth77", "lo"]),
         ("-t get UCX_TLS=self", &["cannot reach", "self"]),

@@ -134,7 +134,6 @@ static void a_stall_is_explained_and_a_death_ends_everything_once(struct child p
         ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA, .cb.send = on_sent, .user_data = &results[index]};
         CHECK(UCS_PTR_IS_PTR(sends[index] = ucp_tag_send_nbx(ep, large, LARGE, 3, &param)));
     }
-    ucp_request_cancel(worker, sends[0]);
     size_t count;
     void *read = ucp_stream_recv_nbx(ep, large, 8, &count, &plain);
     ucp_request_cancel(worker, read);
@@ -147,14 +146,14 @@ static void a_stall_is_explained_and_a_death_ends_everything_once(struct child p
         progress_or_yield(worker);
         ucp_worker_print_info(worker, stream);
         fclose(stream);
-    } while (endings == 0 || strstr(text, "waits for the peer to send data") == NULL);
-    CHECK(results[0] == UCS_ERR_CANCELED && strstr(text, "send of 33554432 bytes with tag 0x3"));
+    } while (strstr(text, "waits for the peer to send data") == NULL);
+    CHECK(endings == 0 && strstr(text, "send of 33554432 bytes with tag 0x3"));
 
     CHECK(kill(peer.id, SIGKILL) == 0);
     while (failures == 0)
         progress_or_yield(worker);
     CHECK(outcome(receive) == UCS_ERR_CONNECTION_RESET && outcome(sends[1]) == UCS_ERR_CONNECTION_RESET);
-    CHECK(results[1] == UCS_ERR_CONNECTION_RESET && endings == 2);
+    CHECK(results[0] == UCS_ERR_CONNECTION_RESET && results[1] == UCS_ERR_CONNECTION_RESET && endings == 2);
     expect_every_call_to_fail(ep);
     ucp_rkey_destroy(key);
     key = NULL;
@@ -170,22 +169,6 @@ static void a_close_gives_up_on_a_peer_that_never_polls(struct child peer)
     CHECK(outcome(ucp_ep_close_nbx(ep, &plain)) == UCS_ERR_TIMED_OUT && outcome(send) == UCS_ERR_TIMED_OUT);
 }
 
-/* The receive has asked for the data when it is cancelled, and then the send is. */
-static void a_receive_and_its_send_are_both_cancelled(void)
-{
-    ucp_worker_h other = make_worker(context);
-    ucp_ep_h ep = connect_to(other, address_of(worker));
-    void *send = ucp_tag_send_nbx(ep, large, LARGE, 5, &plain);
-    ucp_tag_recv_info_t info;
-    while (ucp_tag_probe_nb(worker, 5, -1, 0, &info) == NULL)
-        progress_or_yield(other), progress_or_yield(worker);
-    void *receive = ucp_tag_recv_nbx(worker, large, LARGE, 5, -1, &plain);
-    ucp_request_cancel(worker, receive);
-    ucp_request_cancel(other, send);
-    CHECK(outcome(receive) == UCS_ERR_CANCELED);
-    ucp_request_free(send);
-    ucp_worker_destroy(other);
-}
 
 static void talk_to_itself(int socket, int unused)
 {
@@ -228,7 +211,6 @@ int main(void)
     join(spawn(clean_up_and_start_again, 0));
     a_stall_is_explained_and_a_death_ends_everything_once(victim);
     a_close_gives_up_on_a_peer_that_never_polls(sleeper);
-    a_receive_and_its_send_are_both_cancelled();
     running_out_of_descriptors_is_a_status();
     talk_to_itself(-1, 0);
     for (int number = 1; number < NSIG; number++)

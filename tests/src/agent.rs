@@ -1,5 +1,6 @@
 //! A child with one worker and one endpoint, which does as it is told.
 
+use ucp::raw::drop_in::{self, EndpointOptions};
 use ucp::{Address, Config, Context, Endpoint, Listener, Result, Worker};
 
 use crate::{Cast, Child, Parent, assert_pattern, far_off, pattern, progress_until, wait};
@@ -13,6 +14,9 @@ use crate::{Cast, Child, Parent, assert_pattern, far_off, pattern, progress_unti
 /// | `swap SIZE` | sends a message and checks the peer's | `intact` |
 /// | `flood`, `drain` | sends, or receives, until that fails | |
 /// | `write SIZE`, `read SIZE` | one half of a stream | `intact` |
+/// | `post COUNT`, `complete COUNT`, `collect COUNT` | starts, completes or receives small sends | `intact` |
+/// | `flush`, `close` | as the API does | `intact` |
+/// | `tolerate` | makes its next endpoint as C does without error handling | |
 /// | `watch` | progresses until the endpoint fails | |
 /// | `id` | | its process id, as it sees that |
 pub struct Agent {
@@ -81,6 +85,7 @@ struct State {
     worker: Worker,
     listener: Option<Listener>,
     endpoint: Option<Endpoint>,
+    options: EndpointOptions,
 }
 
 fn serve(parent: &mut Parent) {
@@ -94,7 +99,8 @@ fn serve(parent: &mut Parent) {
     }
     let worker = Context::builder().config(config).build().unwrap().worker().unwrap();
     parent.send(worker.address().as_bytes());
-    let mut state = State { worker, listener: None, endpoint: None };
+    let mut state =
+        State { worker, listener: None, endpoint: None, options: EndpointOptions::default() };
     loop {
         let command = parent.receive_text();
         let answer = state.obey(&command, parent).unwrap_or_else(|error| error.to_string());
@@ -111,7 +117,15 @@ impl State {
                 self.listener = Some(self.worker.listen(argument.parse().unwrap())?);
                 return Ok(String::new());
             }
-            "connect" => self.worker.connect(&parent.receive_address())?,
+            "tolerate" => {
+                self.options.rides_out_outages = true;
+                return Ok(String::new());
+            }
+            "close" => {
+                self.endpoint.take().unwrap().close().wait()?;
+                return Ok("intact".to_owned());
+            }
+            "connect" => drop_in::connect(&self.worker, &parent.receive_address(), self.options)?,
             "dial" => self.worker.dial(argument.parse().unwrap())?,
             "accept" => {
                 self.worker.accept(self.listener.as_ref().unwrap().next_blocking(far_off())?)?
@@ -149,6 +163,18 @@ impl State {
             },
             "write" => drop(wait(endpoint.stream_send(pattern(2, size)))?),
             "read" => assert_pattern(&wait(endpoint.stream_receive_all(vec![0; size]))?.buffer, 2),
+            "post" => {
+                (0..size as u64).for_each(|seed| drop(endpoint.tag_send(pattern(seed, 2000), 2)))
+            }
+            "complete" => (0..size as u64).try_for_each(|seed| {
+                endpoint.tag_send_blocking(&pattern(seed, 2000), 2, far_off())
+            })?,
+            "collect" => {
+                for seed in 0..size as u64 {
+                    assert_pattern(&worker.tag_receive(vec![0; 2000], 2).wait()?.buffer, seed);
+                }
+            }
+            "flush" => _ = endpoint.flush().wait()?,
             "watch" => _ = wait(endpoint.peer_closed())?,
             _ => panic!("there is no command {verb}"),
         }

@@ -2,12 +2,13 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use ucp::report::Protocol;
-use ucp::{Access, Context, Endpoint, Error, Features, Region, Worker};
+use ucp::{Access, Context, Endpoint, Error, Features, Region, Request, TagInfo, Worker};
 use ucx_tests::*;
 
 const MIB: usize = 1 << 20;
@@ -232,11 +233,13 @@ fn both_sides_copy_and_every_byte_arrives() {
     });
 }
 
-/// Stops the sender until that catches it inside a chunk, closes by force, and then lets `release`
-/// end the wait.
-fn a_stopped_sender_keeps_the_buffer_until(release: fn(&mut Child)) {
-    let (mut child, context, worker, endpoint) = sender(32 * MIB);
-    let sink = filled(&context, 9, 32 * MIB);
+/// Stops the sender until that catches it inside a chunk, and gives the receive that it is writing.
+fn catch(
+    child: &Child,
+    worker: &Worker,
+    endpoint: &Endpoint,
+    sink: &Arc<Region>,
+) -> Request<Arc<Region>, TagInfo> {
     let frames = || endpoint.counters().unwrap().lanes[0].received.messages;
     let any = ucp::TagFilter::masked(0, 0);
     let (mut caught, mut is_mapped) = (None, [false; 3]);
@@ -248,7 +251,7 @@ fn a_stopped_sender_keeps_the_buffer_until(release: fn(&mut Child)) {
                 thread::sleep(Duration::from_millis(1));
                 child.stop();
             });
-            worker.tag_receive(Arc::clone(&sink), any)
+            worker.tag_receive(Arc::clone(sink), any)
         });
         (0..100).for_each(|_| _ = worker.progress());
         if is_mapped[tag] && !receive.test() {
@@ -261,7 +264,14 @@ fn a_stopped_sender_keeps_the_buffer_until(release: fn(&mut Child)) {
         caught.is_some()
     });
 
-    let mut receive = caught.unwrap();
+    caught.unwrap()
+}
+
+/// Closes by force behind a stopped sender, and then lets `release` end the wait.
+fn a_stopped_sender_keeps_the_buffer_until(release: fn(&mut Child)) {
+    let (mut child, context, worker, endpoint) = sender(32 * MIB);
+    let sink = filled(&context, 9, 32 * MIB);
+    let mut receive = catch(&child, &worker, &endpoint, &sink);
     endpoint.abort();
     idle(&[&worker]);
     assert!(!receive.test(), "the buffer was given back while the sender could write it");
@@ -280,4 +290,73 @@ fn a_stopped_sender_keeps_the_buffer_until_it_goes_on() {
 #[test]
 fn a_stopped_sender_keeps_the_buffer_until_it_dies() {
     a_stopped_sender_keeps_the_buffer_until(Child::kill);
+}
+
+/// Lets the sender go on after far longer than any wait with a limit, while `call` must not return.
+fn assert_waits_for_sender(child: &Child, sink: &Region, call: impl FnOnce()) {
+    let has_resumed = AtomicBool::new(false);
+    thread::scope(|threads| {
+        threads.spawn(|| {
+            thread::sleep(Duration::from_secs(2));
+            has_resumed.store(true, Ordering::SeqCst);
+            child.resume();
+        });
+        call();
+        assert!(has_resumed.load(Ordering::SeqCst), "the sender could still write the buffer");
+        sink.write(0, &pattern(9, sink.len())).unwrap();
+    });
+    idle(&[]);
+    assert_pattern(&contents(sink), 9);
+}
+
+#[test]
+fn dropping_a_worker_waits_for_a_stopped_sender() {
+    let (child, context, worker, endpoint) = sender(32 * MIB);
+    let sink = filled(&context, 9, 32 * MIB);
+    let _receive = catch(&child, &worker, &endpoint, &sink);
+    assert_waits_for_sender(&child, &sink, || drop(worker));
+}
+
+/// A timer's handler panics in a blocking receive that has outlasted the sender's stop by far.
+#[test]
+fn a_panic_in_a_blocking_receive_waits_for_a_stopped_sender() {
+    let (child, context, worker, _endpoint) = sender(32 * MIB);
+    let (sink, any) = (filled(&context, 9, 32 * MIB), ucp::TagFilter::masked(0, 0));
+    let receive = || {
+        // SAFETY: Nothing else here touches the region meanwhile.
+        let buffer = unsafe { std::slice::from_raw_parts_mut(sink.as_ptr(), sink.len()) };
+        worker.tag_receive_blocking(buffer, any, far_off()).unwrap()
+    };
+    (0..12).for_each(|_| _ = receive());
+    progress_until(&[], || {
+        progress_until(&[&worker], || worker.tag_probe(any).unwrap().is_some());
+        let (has_panicked, has_resumed) =
+            (Arc::new(AtomicBool::new(false)), AtomicBool::new(false));
+        let flag = Arc::clone(&has_panicked);
+        let _timer = worker.call_at(Instant::now() + Duration::from_secs(1), move || {
+            flag.store(true, Ordering::SeqCst);
+            std::panic::resume_unwind(Box::new(()));
+        });
+        let (stopped, is_over) = (&child, AtomicBool::new(false));
+        thread::scope(|threads| {
+            threads.spawn(|| {
+                thread::sleep(Duration::from_millis(1));
+                stopped.stop();
+                progress_until(&[], || {
+                    is_over.load(Ordering::SeqCst) || has_panicked.load(Ordering::SeqCst)
+                });
+                if has_panicked.load(Ordering::SeqCst) {
+                    thread::sleep(Duration::from_millis(500));
+                }
+                has_resumed.store(true, Ordering::SeqCst);
+                stopped.resume();
+            });
+            let is_caught =
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(receive)).is_err();
+            let was_awaited = has_resumed.load(Ordering::SeqCst);
+            is_over.store(true, Ordering::SeqCst);
+            assert!(was_awaited || !is_caught, "the sender could still write the buffer");
+            is_caught
+        })
+    });
 }

@@ -81,6 +81,9 @@ fn a_killed_peer_fails_every_operation_and_no_other_endpoint(setup: Setup) {
     let pair = Pair::new(setup);
     let endpoint = pair.a.connect(&child.line.receive_address()).unwrap();
     let key = endpoint.unpack_key(&child.line.receive()).unwrap();
+    // The peer never progresses, so this fence holds back even what needs no help from it.
+    drop(endpoint.atomic(ucp::AtomicOperation::Add(1u64), &key, 0));
+    endpoint.fence().unwrap();
     let mut pending = vec![
         endpoint.tag_send(vec![0; LARGE], 1),
         endpoint.put(vec![0; LARGE], &key, 0),

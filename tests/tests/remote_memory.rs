@@ -77,7 +77,7 @@ fn the_best_path_is_taken(setup: Setup) {
     let expected = match (setup.transport, lanes.len()) {
         ("self" | "rc_verbs", _) => [(Native, Native); 2],
         ("shm", 1) => [(Direct, Direct), (EmulatedCopy, EmulatedCopy)],
-        ("shm", _) => [(Direct, Direct), (EmulatedCopy, Native)],
+        ("shm", _) => [(Direct, Direct), (Native, Native)],
         _ => [(EmulatedCopy, EmulatedCopy); 2],
     };
     assert_eq!(paths, expected);

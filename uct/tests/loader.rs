@@ -250,3 +250,23 @@ fn a_loaded_plugin_runs_tasks_on_the_hosts_service_thread() {
     drop(domain);
     assert_eq!((logged("task run").len(), logged("task dropped").len()), (3, 1));
 }
+
+#[test]
+fn a_table_that_ends_before_the_newest_function_loads() {
+    /// The probe's table, cut off where the first release's ended.
+    extern "C" fn entry() -> *const abi::Table {
+        let table = Vec::leak(vec![0u64; abi::MIN_TABLE_SIZE / 8]);
+        // SAFETY: The probe's table is at least that long.
+        unsafe {
+            table.as_mut_ptr().copy_from(probe_plugin::uct_plugin_probe().cast(), table.len())
+        };
+        table[1] = u64::from(abi::VERSION) | (abi::MIN_TABLE_SIZE as u64) << 32;
+        table.as_ptr().cast()
+    }
+    // SAFETY: The table is the probe's.
+    let domain = unsafe { Plugin::linked(entry) }.unwrap().open("", &Config::default()).unwrap();
+    // SAFETY: The call fails before it touches the address.
+    let error =
+        unsafe { domain.allocate_over(1, uct::Access::all(), std::ptr::NonNull::dangling()) };
+    assert_eq!(error.unwrap_err().status(), Status::Unsupported);
+}

@@ -3,10 +3,12 @@
 
 mod access;
 mod containers;
+mod delivery;
 mod endings;
 mod guest;
 mod limits;
 mod odd_buffers;
+mod one_sided;
 mod running_out;
 mod stalls;
 mod times;

@@ -177,3 +177,121 @@ fn a_host_that_drops_everything_costs_the_connect_time_out() {
         assert!(error.ends_with("(UCX_CONNECT_TIMEOUT is 1s)"), "{error}");
     }
 }
+
+/// Longer than any time-out that the library has by default.
+const LONG: Duration = Duration::from_secs(35);
+
+#[test]
+#[ignore = "needs root"]
+fn a_connection_waits_for_a_stopped_peer_and_a_busy_server() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let near = [0, 1].map(|_| Agent::start(&cast, &hosts[0].wrapper(), ""));
+    let mut pairs = [near, agents(&cast, &hosts, "")];
+    for [a, b] in &mut pairs {
+        b.child.stop();
+        a.tell("connect");
+        a.child.line.send(b.address.as_bytes());
+    }
+    let [mut client, mut server] = agents(&cast, &hosts, "");
+    server.ask("listen 10.77.0.2:13337");
+    client.tell("dial 10.77.0.2:13337");
+    sleep(LONG);
+
+    assert_eq!([server.ask("accept"), client.answer()], ["tcp/link0", "tcp/link0"]);
+    client.converse(&mut server);
+    for [a, b] in &mut pairs {
+        b.child.resume();
+        assert_eq!(a.answer(), b.connect(&a.address));
+        a.converse(b);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_close_waits_for_a_peer_that_computes() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let near = [0, 1].map(|_| Agent::start(&cast, &hosts[0].wrapper(), ""));
+    let mut pairs = [near, agents(&cast, &hosts, "")];
+    for [a, b] in &mut pairs {
+        a.join(b);
+        a.ask("post 5000");
+        a.tell("close");
+    }
+    sleep(LONG);
+    for [a, b] in &mut pairs {
+        assert!(!a.child.line.has_message(), "the close did not wait: {}", a.answer());
+        assert_eq!([b.ask("collect 5000"), a.answer()], ["intact", "intact"]);
+    }
+}
+
+/// Without a flush, the sender's kernel must keep what the receiver's window has no room for.
+#[test]
+#[ignore = "needs root"]
+fn a_receiver_that_starts_late_gets_what_a_dead_sender_completed() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let mut pairs = [0, 1].map(|_| agents(&cast, &hosts, "TCP_SNDBUF=1M TCP_RCVBUF=32K"));
+    for [a, b] in &mut pairs {
+        a.join(b);
+        assert_eq!(a.ask("complete 100"), "intact");
+    }
+    let [[flusher, first], [other, second]] = &mut pairs;
+    flusher.tell("flush");
+    other.child.kill();
+    sleep(15 * SECOND);
+    assert!(!flusher.child.line.has_message(), "the flush did not wait");
+    assert_eq!(
+        [first.ask("collect 100"), flusher.answer(), second.ask("collect 100")],
+        ["intact"; 3]
+    );
+}
+
+/// `OUTAGE_SECONDS=300` shows the whole of the promised time.
+#[test]
+#[ignore = "needs root"]
+fn an_endpoint_without_error_handling_rides_out_an_outage() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let mut pairs = [0, 1].map(|_| agents(&cast, &hosts, "KEEPALIVE_INTERVAL=5s"));
+    for [a, b] in &mut pairs {
+        assert_eq!([a.ask("tolerate"), b.ask("tolerate")], ["", ""]);
+        a.join(b);
+    }
+    hosts.iter().for_each(|host| host.drop_incoming("iifname link0"));
+    let [[sender, receiver], [idle, other]] = &mut pairs;
+    sender.ask("post 1000");
+    sender.tell("flush");
+    receiver.tell("collect 1000");
+    let outage = std::env::var("OUTAGE_SECONDS").map_or(22, |seconds| seconds.parse().unwrap());
+    sleep(outage * SECOND);
+    hosts.iter().for_each(Host::heal);
+
+    // The kernel's next attempt may be two minutes away.
+    (0..1500).take_while(|_| !sender.child.line.has_message()).for_each(|_| sleep(SECOND / 10));
+    assert_eq!([sender.answer(), receiver.answer()], ["intact", "intact"]);
+    idle.converse(other);
+    idle.tell("watch");
+    expect_failures(std::slice::from_mut(idle), || other.child.kill(), SECOND, "");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn heavy_packet_loss_fails_no_endpoint() {
+    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let mut pairs = [(); 6].map(|()| agents(&cast, &hosts, ""));
+    pairs.iter_mut().for_each(|[a, b]| drop(a.join(b)));
+    hosts.iter().for_each(|host| {
+        host.drop_incoming("iifname link0 meta l4proto tcp numgen random mod 100 < 30")
+    });
+    let (busy, idle) = pairs.split_at_mut(3);
+    for [a, b] in &mut *busy {
+        a.ask("post 20000");
+        a.tell("flush");
+        b.tell("collect 20000");
+    }
+    sleep(LONG);
+    hosts.iter().for_each(Host::heal);
+    for [a, b] in busy {
+        (0..1500).take_while(|_| !a.child.line.has_message()).for_each(|_| sleep(SECOND / 10));
+        assert_eq!([a.answer(), b.answer()], ["intact", "intact"]);
+    }
+    idle.iter_mut().for_each(|[a, b]| a.converse(b));
+}

@@ -109,13 +109,15 @@ impl Endpoint {
 /// The handler may close the endpoint, so no count on that is held meanwhile.
 unsafe fn tell_of_failure(endpoint: &Weak<Endpoint>, error: &Error) {
     let living = endpoint.upgrade().filter(|_| !request::is_silent());
-    match living.map(|it| (it.handler.take(), it.user_data.get())) {
-        Some((Some(handler), arg)) => {
+    match living
+        .map(|it| (it.handler.take(), it.user_data.get(), drop_in::has_failed_idle(&it.inner)))
+    {
+        Some((Some(handler), arg, _)) => {
             ucs::log_debug!("{error}");
             handler(arg, endpoint.as_ptr().cast_mut(), status_of(error));
         }
-        // A rank may exit as soon as it has closed, and that is no news.
-        Some(_) if matches!(error, Error::ConnectionLost(_)) => {}
+        // A rank may exit as soon as it has closed, even before an unused endpoint has reached it.
+        Some((_, _, is_idle)) if is_idle || matches!(error, Error::ConnectionLost(_)) => {}
         Some(_) => ucs::log_error!("{error}"),
         None => {}
     }

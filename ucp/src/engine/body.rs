@@ -214,9 +214,7 @@ impl Engine {
             }
             Destination::Stream => self.store_stream(id, bytes, coming),
             Destination::Region { entry, address } => {
-                let source = Buffer::new(bytes.as_ptr(), bytes.len());
-                // SAFETY: The source is a slice.
-                match entry.with(|storage| unsafe { storage.mapping.put(source, *address) }) {
+                match self.store_put(entry, *address, bytes) {
                     Ok(()) => *address += bytes.len() as u64,
                     Err(error) => *destination = self.refuse_put(id, &error),
                 }

@@ -156,7 +156,11 @@ impl Engine {
 
     fn step_notices(&mut self, id: ConnectionId) -> ucs::Result<Step> {
         let Notice { id: frame, word, numbers, holds } = self.connections[id].notices[0];
-        if !self.send_numbers(id, frame, word, &numbers)? {
+        let has_gone = match holds {
+            Some(send) if frame == frame::RECALLED => self.send_recalled(id, send)?,
+            _ => self.send_numbers(id, frame, word, &numbers)?,
+        };
+        if !has_gone {
             return Ok(Step::NoRoom);
         }
         self.connections[id].notices.pop_front();
@@ -275,7 +279,8 @@ impl Engine {
         let Operation { work, data, done, end, flags, .. } = &mut self.operations[key];
 
         // Whole cache lines keep the copies of the later pieces aligned.
-        let count = if *end - *done <= room { *end - *done } else { room & !63 };
+        let count =
+            if *end - *done <= room { *end - *done } else { (room & !63).max(room.min(64)) };
         let header = if let Work::Message(message) = work { &message.header[..] } else { &[] };
         let (offset, header) =
             (done.saturating_sub(header.len()), &header[header.len().min(*done)..]);

@@ -11,6 +11,8 @@
 //! | [`DATA`] | the receive | an offset, bytes |
 //! | [`DONE`] | the send | 0, or the status with which it is to fail |
 //! | [`WITHDRAW`] | the send | 1 if that is final, 0 if it is a request |
+//! | [`RECALL`] | the send, whose data a throttle has kept back | |
+//! | [`RECALLED`] | the send | the data |
 //! | [`HELP`] | the send | the region and the address of the receive's buffer |
 //! | [`HELPED`] | the send | |
 //! | [`PUT`] | an address | the region, bytes |
@@ -52,6 +54,8 @@ pub(super) const NOTICE: u8 = 22;
 pub(super) const HELP: u8 = 23;
 pub(super) const HELPED: u8 = 24;
 pub(super) const UNREAD: u8 = 25;
+pub(super) const RECALL: u8 = 26;
+pub(super) const RECALLED: u8 = 27;
 
 /// In the word of an active message.
 pub(super) const WANTS_REPLY: u64 = 1 << 63;

@@ -43,6 +43,7 @@ impl Engine {
             connection: connection.serial,
             region: packed.region,
             extent: Extent::from_words(packed.extent),
+            may_run_on: packed.may_run_on,
             routes: OnceLock::new(),
             unresolved: Mutex::new(Unresolved { packed, natives: Vec::new(), answer: None }),
         })))
@@ -187,7 +188,8 @@ impl Engine {
     ) -> Result<Transport<'a>> {
         let native = key.map(|key| {
             self.check_key(id, &key.0)?;
-            let native = key.0.put().or(key.0.atomic()).or(key.0.get());
+            let routes = [key.0.put(), key.0.atomic(), key.0.get()];
+            let native = routes.into_iter().flatten().min_by_key(|native| native.lane);
             native.ok_or(Error::BadKey("no transport serves it natively".into()))
         });
         let native = native.transpose()?;

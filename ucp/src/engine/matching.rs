@@ -143,6 +143,10 @@ impl<T> Unexpected<T> {
         &self.nodes[place].message
     }
 
+    pub(super) fn get_mut(&mut self, place: Place) -> &mut T {
+        &mut self.nodes[place].message
+    }
+
     pub(super) fn tag(&self, place: Place) -> u64 {
         self.nodes[place].tag
     }

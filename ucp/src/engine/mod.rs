@@ -53,6 +53,7 @@ mod pins;
 mod posting;
 mod progress;
 mod rails;
+mod recall;
 mod receive;
 mod recent;
 mod rendezvous;

@@ -91,6 +91,8 @@ impl Engine {
                 self.on_done(id, word, (code != 0).then(|| Status::from_code(code as i32)))
             }
             frame::WITHDRAW => self.on_withdraw(id, word, frame::split(payload)?.0 == [1]),
+            frame::RECALL => self.on_recall(id, word)?,
+            frame::RECALLED => self.on_recalled(id, word, payload),
             frame::HELP => self.on_help(id, word, frame::split(payload)?.0),
             frame::HELPED => self.on_helped(id, word),
             frame::GET => self.on_get(id, word, frame::split(payload)?.0)?,

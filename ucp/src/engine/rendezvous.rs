@@ -29,9 +29,11 @@ use super::{ConnectionId, Data, Engine};
 use crate::select::{Lane, Role};
 use crate::{Error, Result};
 
-// In the place of a port: the key is the data itself, or says how to map it.
+// In the place of a port: the key is the data itself, or says how to map it, or the data can be
+// recalled.
 const ENCLOSED: u64 = u32::MAX as u64;
 const MAPPED: u64 = ENCLOSED - 1;
+const RECALLABLE: u64 = ENCLOSED - 2;
 
 /// What stands in for the data of a message.
 pub(crate) struct Announcement<'a> {
@@ -51,6 +53,10 @@ impl<'a> Announcement<'a> {
         Some(Self { send, length: length.try_into().ok()?, address, port: port as usize, key })
     }
 
+    pub(super) fn is_recallable(&self) -> bool {
+        self.port as u64 == RECALLABLE
+    }
+
     /// One that was parsed when it arrived.
     pub(crate) fn checked(bytes: &'a [u8]) -> Self {
         Self::parse(bytes).expect("only the length of an announcement can be wrong")
@@ -62,6 +68,7 @@ type KeyBytes = SmallVec<[u8; 24]>;
 /// The way to the data that an announcement gives the receiver, besides asking for it.
 pub(super) enum Offer {
     Nothing,
+    Recall,
     Reading,
     Mapping([u64; 3]),
 }
@@ -82,7 +89,7 @@ pub(super) struct Fetch {
     failure: Option<ucs::Error>,
 }
 
-fn done(send: u64, failure: Option<Status>) -> Notice {
+pub(super) fn done(send: u64, failure: Option<Status>) -> Notice {
     Notice::new(frame::DONE, send, [failure.map_or(0, |status| status.code() as u64), 0])
 }
 
@@ -92,6 +99,7 @@ impl Engine {
     pub(super) fn announce(&mut self, id: ConnectionId, key: Key, offer: Offer) -> Result<()> {
         let (place, transport_key) = match offer {
             Offer::Nothing => Default::default(),
+            Offer::Recall => ([0, RECALLABLE], KeyBytes::new()),
             Offer::Reading => self.offer_for_reading(id, key).unwrap_or_default(),
             Offer::Mapping(numbers) => {
                 let address = self.operations[key].data.whole().map_or(0, |it| it.pointer.addr());

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use ucs::ptr_map::Key;
-use uct::{Access, Flags};
+use uct::{Access, Buffer, Flags, Mapping};
 
 use super::body::Destination;
 use super::dispatch::{Piece, Step};
@@ -43,6 +43,59 @@ impl Engine {
             Ok(entry) => Destination::Region { entry, address },
             Err(error) => self.refuse_put(id, &error),
         }
+    }
+
+    /// Stores some of a put's `bytes` at `address`, and moves `entry` on as far as they run.
+    pub(super) fn store_put(
+        &self,
+        entry: &mut Arc<Entry>,
+        address: u64,
+        bytes: &[u8],
+    ) -> ucs::Result<()> {
+        let mut done = 0;
+        while done < bytes.len() {
+            let place = address + done as u64;
+            *entry = self.region_at(Arc::clone(entry), place)?;
+            done += entry.with(|storage| {
+                let source = Buffer::new(
+                    bytes[done..].as_ptr(),
+                    storage.room_from(place).min(bytes.len() - done),
+                );
+                // SAFETY: The source is part of a slice.
+                unsafe { storage.mapping.put(source, place) }.map(|()| source.length)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Follows the regions that adjoin `entry`, up to the one that has `address`.
+    fn region_at(&self, mut entry: Arc<Entry>, address: u64) -> ucs::Result<Arc<Entry>> {
+        while entry.with(|storage| Ok(storage.room_from(address)))? == 0 {
+            entry = self.context.0.regions.after(&entry).ok_or_else(Mapping::revoked)?;
+        }
+        Ok(entry)
+    }
+
+    /// The region in which a range starts, if it and those that adjoin it permit all of the range.
+    #[cold]
+    fn find_run(
+        &self,
+        entry: Arc<Entry>,
+        mut address: u64,
+        mut length: usize,
+        need: Access,
+    ) -> ucs::Result<Arc<Entry>> {
+        let first = self.region_at(entry, address)?;
+        let mut entry = Arc::clone(&first);
+        while length > 0 {
+            entry = self.region_at(entry, address)?;
+            let count = entry.with(|storage| {
+                let count = storage.room_from(address).min(length);
+                storage.mapping.locate(address, count, need).map(|_| count)
+            })?;
+            (address, length) = (address + count as u64, length - count);
+        }
+        Ok(first)
     }
 
     /// A put has no reply, so the peer hears of this at its next flush.
@@ -108,7 +161,11 @@ impl Engine {
         let step = match &operation.work {
             Work::Reply(Reply::Bytes { entry, address, .. }) => {
                 let (entry, address) = (Arc::clone(entry), *address);
-                match entry.with(|storage| Ok(self.send_bytes(id, key, storage, address, piece))) {
+                let next = address + operation.done as u64;
+                let entry = if operation.end > 0 { self.region_at(entry, next) } else { Ok(entry) };
+                match entry.and_then(|entry| {
+                    entry.with(|storage| Ok(self.send_bytes(id, key, storage, address, piece)))
+                }) {
                     Ok(step) => step?,
                     Err(revoked) => self.send_status(id, key, revoked.status().code(), piece)?,
                 }
@@ -133,8 +190,12 @@ impl Engine {
         piece: Piece<'_>,
     ) -> ucs::Result<Step> {
         let operation = &mut self.operations[key];
-        let pointer = storage.mapping.locate(address, operation.end, Access::READ)?;
+        let (next, left) = (address + operation.done as u64, operation.end - operation.done);
+        let here = storage.room_from(next).min(left);
+        let pointer =
+            storage.mapping.locate(next, here, Access::READ)?.wrapping_sub(operation.done);
         operation.data = Data::Contiguous { pointer, length: operation.end };
+        let piece = if here < left { Piece { most: here, ..piece } } else { piece };
         let in_place = storage.is_owned && self.suits_zero_copy(id, 0, key);
         if let (true, Work::Reply(Reply::Bytes { loan, .. })) =
             (in_place, &mut self.operations[key].work)
@@ -182,7 +243,13 @@ impl Engine {
         let is_guarded = entry.with(|storage| {
             storage.mapping.locate(address, length, need)?;
             Ok(storage.is_guarded.load(Ordering::Relaxed))
-        })?;
+        });
+        let is_guarded = match is_guarded {
+            Err(error) if self.context.0.is_drop_in => {
+                return self.find_run(entry, address, length, need).map_err(|_| error);
+            }
+            is_guarded => is_guarded?,
+        };
         let is_granted = || self.grants.cover(self.endpoint_id(id), address, length);
         if is_guarded && !(need == Access::WRITE && is_granted()) {
             return Err(no_grant());

@@ -47,8 +47,8 @@ impl Engine {
             },
             Err(data) => self.check_key(id, key).map(|_| data)?,
         };
-        let address = key.locate(offset, data.len(), Access::WRITE)?;
-        let work = Work::Put { key: Arc::clone(key), address, notice: None, by_message: false };
+        let (address, by_message) = key.reach(offset, data.len(), Access::WRITE)?;
+        let work = Work::Put { key: Arc::clone(key), address, notice: None, by_message };
         self.post_access(id, work, data, options)
     }
 
@@ -193,13 +193,8 @@ impl Engine {
             },
             Err(data) => self.check_key(id, key).map(|_| data)?,
         };
-        let address = key.locate(offset, data.len(), Access::READ)?;
-        self.post_access(
-            id,
-            Work::Get { key: Arc::clone(key), address, by_message: false },
-            data,
-            options,
-        )
+        let (address, by_message) = key.reach(offset, data.len(), Access::READ)?;
+        self.post_access(id, Work::Get { key: Arc::clone(key), address, by_message }, data, options)
     }
 
     /// With `fetches`, the word's earlier value is the word of the summary.

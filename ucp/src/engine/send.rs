@@ -337,6 +337,11 @@ impl Engine {
         let Work::Message(message) = &mut operation.work else { unreachable!("it is a message") };
         let table = if operation.data.is_coarse() { &layout.contiguous } else { &layout.packed };
         let mut protocol = table.lookup(length);
+        let is_one_frame = matches!(protocol, Protocol::Short | Protocol::Copied);
+        let is_recallable = is_one_frame
+            && must_keep_data
+            && !message.is_synchronous
+            && !matches!(operation.data, Data::Pack(_));
         if mapping.is_some() {
             protocol = Protocol::RendezvousMapped;
         } else if protocol.is_rendezvous() && message.is_announced == Some(false) {
@@ -349,15 +354,17 @@ impl Engine {
             && (message.is_synchronous || message.is_announced == Some(true) || must_keep_data)
         {
             // What would have been one copied frame saves the round trip of asking for it.
-            message.is_enclosed =
-                matches!(protocol, Protocol::Short | Protocol::Copied) && !must_keep_data;
+            message.is_enclosed = is_one_frame && !must_keep_data;
             protocol = Protocol::Rendezvous;
         }
         message.protocol = Some(protocol);
         operation.end = message.header.len() + length;
         if protocol.is_rendezvous() {
-            let other =
-                if protocol == Protocol::RendezvousGet { Offer::Reading } else { Offer::Nothing };
+            let other = match protocol {
+                Protocol::RendezvousGet => Offer::Reading,
+                _ if is_recallable => Offer::Recall,
+                _ => Offer::Nothing,
+            };
             self.announce(id, key, mapping.map_or(other, Offer::Mapping))?;
         }
         Ok(protocol)

@@ -74,8 +74,12 @@ impl Engine {
         self.require(Features::TAG)?;
         let Some(place) = self.unexpected.find(filter) else { return Ok(None) };
         let waiting = self.unexpected.get(place);
-        if waiting.announcer().is_some() {
-            return Err(Error::TooLargeToTry { length: waiting.length() });
+        if let Some(id) = waiting.announcer() {
+            if !Announcement::checked(&waiting.bytes).is_recallable() {
+                return Err(Error::TooLargeToTry { length: waiting.length() });
+            }
+            self.recall(id, place);
+            return Ok(None);
         }
         let mut data = Data::Contiguous { pointer: buffer.as_mut_ptr(), length: buffer.len() };
         self.take_unexpected(place, |_, tag, bytes| copy_whole(&mut data, tag, bytes)).map(Some)

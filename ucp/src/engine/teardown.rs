@@ -195,6 +195,10 @@ impl Engine {
         }
     }
 
+    pub(crate) fn has_failed_idle(&self, id: ConnectionId) -> bool {
+        matches!(self.connections[id].state, State::Ended { lost_nothing: true, .. })
+    }
+
     /// Makes the transports let go of every buffer, and says whether all that was sent had arrived.
     fn close_lanes(&mut self, id: ConnectionId) -> bool {
         self.events.forget_answer();

@@ -1,5 +1,6 @@
 //! Keeping unexpected messages.
 
+use std::mem;
 use std::ops::Deref;
 
 use super::matching::{Place, Unexpected};
@@ -17,12 +18,19 @@ pub(super) struct Waiting {
 pub(super) enum Contents {
     Data,
     Announcement,
+    /// An announcement whose data has been asked for.
+    Recalled,
 }
 
 impl Waiting {
     /// Its sender, if the bytes are an announcement rather than the data.
     pub(super) fn announcer(&self) -> Option<ConnectionId> {
-        (self.sender.2 == Contents::Announcement).then_some(self.sender.0)
+        (self.sender.2 != Contents::Data).then_some(self.sender.0)
+    }
+
+    /// Says whether its data had yet to be asked for.
+    pub(super) fn mark_recalled(&mut self) -> bool {
+        mem::replace(&mut self.sender.2, Contents::Recalled) != Contents::Recalled
     }
     /// The length of the message's data.
     pub(super) fn length(&self) -> usize {
@@ -64,7 +72,27 @@ impl Engine {
         payload: &[u8],
         contents: Contents,
     ) -> Option<Place> {
-        let bytes = if payload.len() <= Bytes::INLINE {
+        let bytes = self.copy_to_keep(id, payload)?;
+        Some(self.keep(id, tag, bytes, contents))
+    }
+
+    /// Puts a message's data in the place of its announcement, and says whether there was memory.
+    pub(super) fn keep_instead(&mut self, id: ConnectionId, place: Place, payload: &[u8]) -> bool {
+        let Some(bytes) = self.copy_to_keep(id, payload) else { return false };
+        let (waiting, load) = (self.unexpected.get_mut(place), bytes.load());
+        waiting.sender.2 = Contents::Data;
+        let freed = mem::replace(&mut waiting.bytes, bytes).load();
+        let share = &mut self.connections[id].share;
+        share.messages = share.messages + load - freed;
+        self.charge(id, load, Throttle::empty());
+        self.discharge(Some(id), freed);
+        self.tell_of_unexpected();
+        true
+    }
+
+    #[inline(always)]
+    fn copy_to_keep(&mut self, id: ConnectionId, payload: &[u8]) -> Option<Bytes> {
+        Some(if payload.len() <= Bytes::INLINE {
             let mut bytes = [0; Bytes::INLINE];
             bytes[..payload.len()].copy_from_slice(payload);
             Bytes::Inline(payload.len() as u8, bytes)
@@ -73,8 +101,7 @@ impl Engine {
             let mut bytes = taken.map_err(|error| self.doom(id, error.into())).ok()?;
             bytes.extend_from_slice(payload);
             Bytes::Pooled(bytes)
-        };
-        Some(self.keep(id, tag, bytes, contents))
+        })
     }
 
     pub(super) fn keep(

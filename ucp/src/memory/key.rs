@@ -22,6 +22,9 @@ pub(crate) struct PackedKey {
     pub region: u64,
     pub extent: [u64; 3],
     pub parts: Vec<Part>,
+    /// Whether an access may run on into the regions that follow, as UCX lets it. That holds for a C
+    /// program's own memory: Open MPI uses one key for adjacent parts of a dynamic window.
+    pub may_run_on: bool,
 }
 
 /// A transport's own key.
@@ -52,6 +55,7 @@ pub(crate) struct Remote {
     pub connection: u64,
     pub region: u64,
     pub extent: Extent,
+    pub may_run_on: bool,
     /// The Rust API gives out only keys that have these.
     pub routes: OnceLock<Routes>,
     pub unresolved: Mutex<Unresolved>,
@@ -167,6 +171,14 @@ impl Remote {
     pub(crate) fn atomic(&self) -> Option<&Arc<Native>> {
         self.routes.get()?.atomic.as_ref()
     }
+    /// Locates a put or a get, and says whether it runs on beyond the region, so that only the owner
+    /// can check it.
+    pub(crate) fn reach(&self, offset: u64, length: usize, need: Access) -> Result<(u64, bool)> {
+        let room = self.extent.length.saturating_sub(offset) as usize;
+        let runs_on = self.may_run_on && (1..length).contains(&room);
+        Ok((self.locate(offset, if runs_on { room } else { length }, need)?, runs_on))
+    }
+
     /// The owner's address of `length` bytes at `offset`, if the key allows that access.
     #[inline]
     pub(crate) fn locate(&self, offset: u64, length: usize, need: Access) -> Result<u64> {

@@ -242,7 +242,13 @@ impl Region {
             Ok(Part { resource: *resource, bytes: key.descriptors.is_empty().then_some(key.bytes) })
         });
         let parts = parts.collect::<Result<_>>()?;
-        let key = PackedKey { context: context.0.id, region: id, extent: extent.to_words(), parts };
+        let key = PackedKey {
+            context: context.0.id,
+            region: id,
+            extent: extent.to_words(),
+            parts,
+            may_run_on: context.0.is_drop_in && !is_owned,
+        };
         let packed_key = key.to_bytes()?;
         // SAFETY: The caller's promise; dropping the region revokes the entry.
         let storage = unsafe {

@@ -53,6 +53,11 @@ impl Storage {
         }
     }
 
+    /// The bytes from `address` to the end of the memory.
+    pub(crate) fn room_from(&self, address: u64) -> usize {
+        self.span.end.saturating_sub(address as usize)
+    }
+
     /// The transport's key for `resource`.
     pub(crate) fn pack_key(&self, resource: usize) -> ucs::Result<Parcel> {
         self.with_registration(resource, Registration::pack_key).ok_or_else(Mapping::revoked)?
@@ -144,6 +149,15 @@ pub(crate) struct Regions {
 impl Regions {
     pub(crate) fn find(&self, id: u64) -> ucs::Result<Arc<Entry>> {
         self.table().by_id.get(&id).cloned().ok_or_else(Mapping::revoked)
+    }
+
+    /// The region that has the byte after the end of `entry`, if both are the program's own memory.
+    pub(crate) fn after(&self, entry: &Entry) -> Option<Arc<Entry>> {
+        let end =
+            entry.with(|storage| Ok((!storage.is_owned).then_some(storage.span.end))).ok()??;
+        let table = self.table();
+        let (_, next, storage) = table.around(Buffer::new(std::ptr::without_provenance(end), 1))?;
+        (!storage.is_owned).then(|| Arc::clone(next))
     }
 
     pub(super) fn insert(&self, storage: Storage) {

@@ -100,6 +100,11 @@ pub unsafe fn complete_later(
     worker.shared.engine().map(|mut engine| engine.call_back_later(options, summary))
 }
 
+/// Whether the endpoint has failed with no operation of the program's lost.
+pub fn has_failed_idle(endpoint: &Endpoint) -> bool {
+    endpoint.shared.peek().is_ok_and(|engine| engine.has_failed_idle(endpoint.id))
+}
+
 /// Whether bytes have arrived on the endpoint's stream since the last call.
 pub fn take_stream_news(endpoint: &Endpoint) -> Result<bool> {
     Ok(endpoint.shared.peek()?.take_stream_news(endpoint.id))

@@ -45,6 +45,8 @@ fn shape(id: u8) -> (Field, &'static [Field], bool) {
         frame::DATA => (Theirs, &[Size], true),
         frame::DONE => (Theirs, &[Status], false),
         frame::WITHDRAW | frame::HELPED => (Ours, &[Small], false),
+        frame::RECALL => (Theirs, &[], false),
+        frame::RECALLED => (Ours, &[], true),
         frame::HELP => (Theirs, &[Region, Address], false),
         frame::PUT => (Address, &[Region], true),
         frame::GET => (Address, &[Region, Size], false),
