@@ -123,7 +123,12 @@ fn ucx_conf_is_read_as_editors_save_it_and_its_errors_stop_a_test() {
         Folder::with(&[("ucx.conf", text)]).start(info("-c -F UCX_NUM_EPS")).end().succeeded();
     assert_eq!((&*ended.stdout, &*ended.stderr), ("UCX_NUM_EPS=7\n", ""));
 
-    for (line, phrase) in [("UCX_TLS tcp", "expected NAME=value"), ("UCX_NUM_EPS=x", "\"x\"")] {
+    let stray = Folder::with(&[("ucx.conf", format!("{text}UCX_TLS tcp"))]);
+    let ended = stray.start(info("-c -F UCX_NUM_EPS")).end().succeeded();
+    assert_eq!(ended.stdout, "UCX_NUM_EPS=7\n");
+    assert!(ended.stderr.contains("ucx.conf:5: ignoring a line"), "{ended:#?}");
+
+    for (line, phrase) in [("UCX_TLS=all,tcp", "alone"), ("UCX_NUM_EPS=x", "\"x\"")] {
         let folder = Folder::with(&[("ucx.conf", format!("{text}{line}")), ("b", "a\nb".into())]);
         for flags in ["-t get", "-t get -b b", "--listen=127.0.0.1 -p 0"] {
             assert_eq!(folder.run(flags).failed(&["ucx.conf:5", phrase]).stdout, "");

@@ -200,9 +200,16 @@ fn atomics_of_several_peers_add_up(setup: Setup) {
 }
 
 #[test]
-fn atomics_on_a_device_need_one() {
-    let error = context(&[("ATOMIC_MODE", "device")]).unwrap_err().to_string();
-    assert_eq!(error, "UCX_ATOMIC_MODE=device, but no network device in use has atomics");
+fn atomics_without_the_device_that_was_asked_for_go_to_the_processor() {
+    for transport in ["shm", "tcp"] {
+        let context = context(&[("ATOMIC_MODE", "device"), ("TLS", transport)]).unwrap();
+        let [owner, peer] = [0, 1].map(|_| context.worker().unwrap());
+        let region = context.allocate(8, Access::all()).unwrap();
+        let endpoint = peer.connect(owner.address()).unwrap();
+        let key = endpoint.unpack_key(region.packed_key()).unwrap();
+        let _added = endpoint.fetch_atomic(AtomicOperation::Add(7u64), &key, 0);
+        progress_until(&[&owner, &peer], || contents(&region, 0, 8) == 7u64.to_ne_bytes());
+    }
 }
 
 fn many_gets_wait_their_turn(setup: Setup) {

@@ -72,12 +72,44 @@ fn a_bad_value_names_its_variable_in_plugins_too() {
     for (name, value) in [
         ("RNDV_THRESH", "12abc"),
         ("SHM_RING_SIZE", "100K"),
-        ("TCP_SNDBUF", "-1"),
-        ("PLUGIN_PATH", "here"),
+        ("TCP_SNDBUF", "large"),
+        ("TLS", "all,tcp"),
     ] {
         let error = refusal(&[(name, value)]);
         assert!(error.contains(&format!("UCX_{name}")) && error.contains(value), "{error}");
     }
+}
+
+#[test]
+fn a_misplaced_word_in_a_list_matches_nothing_as_in_ucx() {
+    assert_eq!(resources(&[("TLS", "^rocm,^cuda")]), resources(&[]));
+    assert_eq!(resources(&[("TLS", "^cma,^tcp")]), "self/memory shm/memory tcp/lo");
+    assert_eq!(resources(&[("TLS", "tcp,all,^shm")]), "tcp/lo");
+    assert_eq!(resources(&[("TLS", "^all")]), resources(&[]));
+}
+
+#[test]
+fn a_bad_setting_of_an_adapter_is_harmless_without_one() {
+    let settings = [("IB_SL", "99"), ("RC_TIMEOUT", "soon"), ("UD_TX_QUEUE_LEN", "long")];
+    assert_eq!(resources(&settings), resources(&[]));
+}
+
+#[test]
+fn only_a_real_mistake_draws_a_warning() {
+    Child::spawn(|_| {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let logged = |settings: &[(&str, &str)]| {
+            context(&[settings, &[("LOG_FILE", log.path().to_str().unwrap())]].concat()).unwrap();
+            std::fs::read_to_string(log.path()).unwrap()
+        };
+        let usual = [("RNDV_THRESH", "-1"), ("KEEPALIVE_INTERVAL", "auto"), ("PROTO_INFO", "*x*")];
+        assert_eq!(logged(&usual), "");
+        assert_eq!(logged(&[("TLS", "tcp,cuda"), ("WARN_INVALID_CONFIG", "n")]), "");
+        assert!(logged(&[("TLS", "tcp,cuda")]).contains("UCX_TLS names 'cuda'"));
+        assert!(logged(&[("NUM_EPS", "12 peers")]).contains("using \"12\" for UCX_NUM_EPS"));
+        assert!(logged(&[("ATOMIC_MODE", "device")]).contains("the processor does them"));
+    })
+    .join();
 }
 
 #[test]

@@ -169,7 +169,7 @@ impl ContextBuilder {
                 .expected_endpoints
                 .get()
                 .unwrap_or(self.expected_endpoints),
-            atomics: Atomics::choose(settings.atomic_mode, &inventory.resources)?,
+            atomics: Atomics::choose(settings.atomic_mode, &inventory.resources),
             inventory,
             config,
             settings,

@@ -67,7 +67,9 @@ pub(crate) fn discover(config: &Config, settings: &Settings) -> Result<Inventory
     if !features.any(|features| features.contains(Features::MESSAGES)) {
         return Err(search.nothing_usable(absences).into());
     }
-    absences.iter().for_each(|absence| log_warn!("{absence}"));
+    if settings.warn_of_absences {
+        absences.iter().for_each(|absence| log_warn!("{absence}"));
+    }
     Ok(search.found)
 }
 

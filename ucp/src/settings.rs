@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use ucs::config::{Auto, Config, Description, Keyed, PortRange, Setting, Size, choices};
+use ucs::config::{Auto, Config, Description, Keyed, PortRange, Setting, Size, Value, choices};
 use uct::filter::{Devices, Transports};
 use uct::socket::Keepalive;
 
@@ -16,11 +16,23 @@ choices! {
     }
 }
 
-choices! {
-    /// Whether the threshold tables are printed. All of them are in use, so `used` means `y`.
-    pub enum ProtocolInfo {
-        No = "n" | "no" | "0" | "off" | "auto",
-        Yes = "y" | "yes" | "1" | "on" | "used"
+/// Whether the threshold tables are printed. All of them are in use, and none has a name that
+/// UCX's patterns could choose, so `used` and a pattern mean `y`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ProtocolInfo {
+    No,
+    Yes,
+}
+
+impl Value for ProtocolInfo {
+    const SYNTAX: &'static str = "y or n; auto means n, and used or a pattern with * means y";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let is_on = match text.to_ascii_lowercase().as_str() {
+            "auto" => false,
+            word => word == "used" || word.contains('*') || bool::parse(word)?,
+        };
+        Ok(if is_on { Self::Yes } else { Self::No })
     }
 }
 
@@ -64,6 +76,8 @@ settings! {
     network_devices: Devices = "NET_DEVICES", "all", "The network devices to use.";
     shared_memory_devices: Devices = "SHM_DEVICES", "all", "The shared-memory devices to use.";
     self_devices: Devices = "SELF_DEVICES", "all", "The devices for a worker's traffic to itself.";
+    warn_of_absences: bool = "WARN_INVALID_CONFIG", "y",
+        "Warn if a setting names a transport or device that cannot be used here.";
     expected_endpoints: Auto<usize> = "NUM_EPS", "auto",
         "How many endpoints a worker will have, in place of the program's own estimate. Transports \
          that scale that far are preferred.";
@@ -81,7 +95,7 @@ settings! {
     atomic_mode: AtomicMode = "ATOMIC_MODE", "guess",
         "Who carries out atomic operations on this process's memory. With cpu, the processor. \
          With guess, also an adapter whose atomics agree with the processor's. With device, the \
-         first adapter that has atomics, for every peer, and never the processor.";
+         first adapter that has atomics, for every peer, and the processor only if there is none.";
     unexpected_limit: Size = "MAX_UNEXPECTED", "256M",
         "The memory that a worker spends on messages and stream data for which no receive is \
          posted. At this limit it tells their senders to pause.";

@@ -19,7 +19,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::time::SystemTime;
-use std::{fmt, io, process};
+use std::{env, fmt, io, process};
 
 pub use log::Level;
 use log::LevelFilter;
@@ -71,8 +71,9 @@ const LOG_LEVEL: Setting<Verbosity> =
 const LOG_FILE: Setting<String> = Setting::new(
     "LOG_FILE",
     "",
-    "The file that the log is appended to; %p stands for the process id and %h for the host name.\n\
-     If it is empty, stderr or stdout, the log goes to standard error.",
+    "The file that the log is appended to; %p stands for the process id, %h for the host name,\n\
+     %e for the program, %u for $USER and %i for the user id.\n\
+     If it is empty, stderr or stdout, or cannot be opened, the log goes to standard error.",
 )
 .trusted();
 
@@ -111,7 +112,12 @@ pub fn configure(config: &Config) -> Result<()> {
     FILTER.store(filter as usize, Ordering::Relaxed);
     let file = match LOG_FILE.read(config)?.as_str() {
         "" | "stderr" | "stdout" => None,
-        template => Some(open(template)?),
+        template => open(template)
+            .inspect_err(|error| {
+                let text = format!("logging to standard error: {error}");
+                write_once(Level::Warn, module_path!(), &text, &text);
+            })
+            .ok(),
     };
     *lock(FILE.get()) = file;
     Ok(())
@@ -138,10 +144,15 @@ pub fn enabled(level: Level) -> bool {
 /// Logs one record, if its level is enabled. `target` is the module that it comes from.
 #[cold]
 pub fn write(level: Level, target: &str, message: fmt::Arguments<'_>) {
-    if !enabled(level) {
-        return;
+    if enabled(level) {
+        write_unfiltered(level, target, &message.to_string());
     }
-    let text = escape(&message.to_string());
+}
+
+/// Logs one record whatever `UCX_LOG_LEVEL` says, for a caller that has a level of its own.
+#[doc(hidden)]
+pub fn write_unfiltered(level: Level, target: &str, message: &str) {
+    let text = escape(message);
     if let Some(host) = HOST.get() {
         (host.write)(level, target, &text);
     } else if log::max_level() != LevelFilter::Off {
@@ -152,12 +163,15 @@ pub fn write(level: Level, target: &str, message: fmt::Arguments<'_>) {
     }
 }
 
-/// Logs `text` unless this process has already logged something under `subject`.
-pub(crate) fn write_once(level: Level, target: &str, subject: &str, text: &str) {
+/// Logs `text` unless this process has already logged something under `subject`, and says whether
+/// it did.
+pub(crate) fn write_once(level: Level, target: &str, subject: &str, text: &str) -> bool {
     static LOGGED: PerProcess<Mutex<BTreeSet<String>>> = PerProcess::new();
-    if enabled(level) && lock(LOGGED.get()).insert(subject.to_owned()) {
-        write(level, target, format_args!("{text}"));
+    let is_new = enabled(level) && lock(LOGGED.get()).insert(subject.to_owned());
+    if is_new {
+        write_unfiltered(level, target, text);
     }
+    is_new
 }
 
 fn write_line(level: Level, target: &str, text: &str) {
@@ -174,7 +188,15 @@ fn write_line(level: Level, target: &str, text: &str) {
 
 fn open(template: &str) -> Result<File> {
     let path = template.strip_prefix("file:").unwrap_or(template);
-    let path = path.replace("%p", &process::id().to_string()).replace("%h", &crate::host_name());
+    let program = env::current_exe().unwrap_or_default();
+    let fields = [
+        ("%p", process::id().to_string()),
+        ("%h", crate::host_name()),
+        ("%e", program.file_name().unwrap_or_default().display().to_string()),
+        ("%i", rustix::process::geteuid().as_raw().to_string()),
+        ("%u", env::var("USER").unwrap_or_default()),
+    ];
+    let path = fields.iter().fold(path.to_owned(), |path, (mark, text)| path.replace(mark, text));
     // Non-blocking, or a pipe that nobody reads would hang us.
     let file =
         OpenOptions::new().append(true).create(true).custom_flags(libc::O_NONBLOCK).open(&path);

@@ -83,13 +83,13 @@ fn file_mapped_at(base: usize) -> Option<PathBuf> {
     Some(OsStr::from_bytes(path).into())
 }
 
-/// Whether `text` matches a shell pattern.
+/// Whether `text` matches a shell pattern, in any case.
 pub(crate) fn matches_glob(pattern: &str, text: &str) -> bool {
     let (Ok(pattern), Ok(text)) = (CString::new(pattern), CString::new(text)) else {
         return false;
     };
     // SAFETY: both are C strings that outlive the call.
-    unsafe { libc::fnmatch(pattern.as_ptr(), text.as_ptr(), 0) == 0 }
+    unsafe { libc::fnmatch(pattern.as_ptr(), text.as_ptr(), libc::FNM_CASEFOLD) == 0 }
 }
 
 #[cfg(test)]

@@ -44,9 +44,30 @@ fn the_log_file_is_named_after_the_process() {
 }
 
 #[test]
-fn a_log_file_that_cannot_be_opened_is_an_error() {
-    let error = logging::configure(Config::default().set("LOG_FILE", "/no/such/log")).unwrap_err();
-    assert!(error.message().starts_with("cannot open \"/no/such/log\", which UCX_LOG_FILE"));
+fn a_log_file_that_cannot_be_opened_leaves_the_log_on_standard_error() {
+    let lines = isolated(&[("UCX_LOG_FILE", "/no/%u/log"), ("USER", "such")], "", || {
+        start();
+        log_warn!("visible");
+    });
+    assert!(lines[0].contains("cannot open \"/no/such/log\", which UCX_LOG_FILE"), "{lines:?}");
+    assert_endings(&lines[1..], &["visible"]);
+}
+
+#[test]
+fn a_bad_level_and_a_stray_line_draw_one_warning_each() {
+    let lines = isolated(&[("UCX_LOG_LEVEL", "degub")], "our\x1b settings", || {
+        start();
+        start();
+        log_info!("hidden");
+    });
+    assert!(lines[0].contains("using \"warn\" for UCX_LOG_LEVEL=\"degub\""), "{lines:?}");
+    assert_endings(&lines[1..], &["nor [a section]: our\\u{1b} settings"]);
+}
+
+#[test]
+fn a_file_of_other_text_draws_a_bounded_number_of_warnings() {
+    let lines = isolated(&[], &"text\n".repeat(1000), start);
+    assert_endings(&lines[19..], &["text", "are left out"]);
 }
 
 #[test]

@@ -30,6 +30,19 @@ const ALIASES: &[(&[&str], &[&str])] = &[
     (&["gaudi"], &["gaudi_gdr"]),
 ];
 
+/// Transports that only UCX has, each with the one of ours that serves the same hardware. Asking
+/// for theirs allows ours, so that a cluster's setting keeps its network. Leaving theirs out does not
+/// touch ours.
+const SUBSTITUTES: &[(&str, &str)] = &[
+    ("rc_mlx5", "rc_verbs"),
+    ("dc_mlx5", "rc_verbs"),
+    ("dc_mlx5", "ud_verbs"),
+    ("ud_mlx5", "ud_verbs"),
+    ("srd", "ud_verbs"),
+    ("xpmem", "shm"),
+    ("knem", "cma"),
+];
+
 /// The value of `UCX_TLS`.
 #[derive(Clone, Debug)]
 pub struct Transports(List);
@@ -38,21 +51,27 @@ impl Transports {
     /// Whether the transport called `name` may be used.
     pub fn allows(&self, name: &str) -> bool {
         // `NAME:aux` is about UCX's bootstrap, which here is the control connection's work.
-        self.0.allows(|item| !item.ends_with(":aux") && names_transport(item, name))
+        self.0.allows(|item| !item.ends_with(":aux") && self.covers(item, name))
     }
 
     /// The items that ask for something which is not among `present`.
     pub fn absent<'a>(&'a self, present: &'a [&str]) -> impl Iterator<Item = &'a str> {
         self.0.absent(|item| {
             let item = item.strip_suffix(":aux").unwrap_or(item);
-            present.iter().any(|name| names_transport(item, name))
+            present.iter().any(|name| self.covers(item, name))
         })
+    }
+
+    fn covers(&self, item: &str, name: &str) -> bool {
+        let substitutes = |&(theirs, ours): &_| ours == name && names_transport(item, theirs);
+        names_transport(item, name) || (!self.0.negated && SUBSTITUTES.iter().any(substitutes))
     }
 }
 
 fn names_transport(item: &str, name: &str) -> bool {
     if let Some(exact) = item.strip_prefix('\\') {
-        return exact == name;
+        // To UCX these two are transports, and not aliases.
+        return exact == name || (name == "shm" && ["posix", "sysv"].contains(&exact));
     }
     item == name
         || ALIASES
@@ -199,6 +218,9 @@ mod tests {
             ("^cma", "rc_verbs self shm tcp"),
             ("^ib,sm", "self tcp"),
             ("rc,cuda", "rc_verbs"),
+            ("dc_x,xpmem,knem", "cma rc_verbs shm"),
+            ("\\rc_mlx5,\\posix", "rc_verbs shm"),
+            ("^rc_x,dc,xpmem,knem", "cma rc_verbs self shm tcp"),
             ("tcp:aux,self", "self"),
             ("^tcp:aux", "cma rc_verbs self shm tcp"),
             ("", ""),
@@ -211,8 +233,8 @@ mod tests {
 
     #[test]
     fn only_names_that_were_asked_for_are_absent() {
-        let list = Transports::parse("rc,dc_x,sm,tcp:aux,tpc").unwrap();
-        assert_eq!(list.absent(&HERE).collect::<Vec<_>>(), ["dc_x", "tpc"]);
+        let list = Transports::parse("rc,dc_x,cuda,sm,tcp:aux,tpc").unwrap();
+        assert_eq!(list.absent(&HERE).collect::<Vec<_>>(), ["cuda", "tpc"]);
         assert_eq!(Transports::parse("^cuda").unwrap().absent(&HERE).count(), 0);
     }
 

@@ -13,7 +13,7 @@ use support::{Folder, eventually, logged, probe, scan};
 use ucs::config::{Config, Source};
 use ucs::event::{Task, Wait};
 use uct::transport::Transport;
-use uct::{Device, Origin, Plugin, Result, Status, abi};
+use uct::{Device, Origin, Plugin, Result, abi};
 
 /// Checks that `bad` is refused for `reason` with one warning, and that a later file is used.
 #[track_caller]
@@ -188,17 +188,16 @@ fn only_files_that_are_named_like_plugins_are_listed() {
 }
 
 #[test]
-fn a_relative_folder_is_a_bad_setting() {
-    let good = Folder::new("probe");
-    for relative in [".", "plugins/new"] {
-        let error = scan(&[&good.path, Path::new(relative)], &[]).unwrap_err();
-        let (start, end) = (
-            "invalid UCX_PLUGIN_PATH=",
-            format!("'{relative}' is relative to the working directory; expected absolute paths"),
-        );
-        assert_eq!(error.status(), Status::InvalidParam);
-        assert!(error.message().starts_with(start) && error.message().contains(&end), "{error}");
-    }
+fn a_relative_folder_is_warned_of_and_not_searched() {
+    let (good, other) = (Folder::with("absolute", &[]), Folder::with("relative", &[]));
+    let root = "../".repeat(std::env::current_dir().unwrap().components().count());
+    let relative = format!("{root}{}", other.path.display());
+    assert!(Path::new(&relative).is_dir());
+    let catalog = scan(&[&good.path, Path::new(&relative)], &[]).unwrap();
+    let names = catalog.names().filter(|name| ["absolute", "relative"].contains(name));
+    assert_eq!(names.collect::<Vec<_>>(), ["absolute"]);
+    let [record] = &logged(&relative)[..] else { panic!("not one warning") };
+    assert!(record.text.contains("is relative to the working directory"), "{record:?}");
 }
 
 #[test]

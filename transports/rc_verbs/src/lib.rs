@@ -49,8 +49,8 @@ impl Transport for RcVerbs {
     type Domain = RcDomain;
 
     fn devices(source: &dyn Source) -> Result<Vec<Device>> {
-        let settings = Settings::read(source)?;
         uct_verbs::list(source, |port| {
+            let settings = Settings::read(source)?;
             QueuePair::probe(port, Kind::Connected)?;
             Ok(capabilities(port, &settings))
         })

@@ -81,23 +81,26 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub(crate) fn read(source: &dyn Source) -> Result<Self> {
-        let segment = bounded(&SEGMENT, SEGMENT.read(source)?.0, SEGMENTS)?;
-        let count =
-            |setting: &Setting<usize>, range| bounded(setting, setting.read(source)?, range);
+        let segment = SEGMENT.nearest(SEGMENT.read(source)?.0, SEGMENTS);
+        let count = |setting: &Setting<usize>, range| {
+            setting.read(source).map(|count| setting.nearest(count, range))
+        };
         let many = *DEPTHS.start()..=usize::MAX;
         // The pools leave half of what may be locked to the queues and to the program's memory.
         let lockable = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX) as usize;
-        let pool = |setting: &Setting<Auto<usize>>| match setting.read(source)? {
-            Auto::Set(count) => bounded(setting, count, many.clone()),
-            Auto::Auto => Ok((lockable / 4 / segment).clamp(*DEPTHS.start(), USUAL_POOL)),
+        let pool = |setting: &Setting<Auto<usize>>| {
+            setting.read(source).map(|count| match count {
+                Auto::Set(count) => setting.nearest(count, many.clone()),
+                Auto::Auto => (lockable / 4 / segment).clamp(*DEPTHS.start(), USUAL_POOL),
+            })
         };
         Ok(Self {
             segment,
-            inline: bounded(&INLINE, INLINE.read(source)?.0, 0..=MAX_INLINE)?,
+            inline: INLINE.nearest(INLINE.read(source)?.0, 0..=MAX_INLINE),
             parts: MAX_PARTS,
             sends: count(&SENDS, DEPTHS)?,
             signal_every: match SIGNAL_EVERY.read(source)? {
-                Auto::Set(count) => bounded(&SIGNAL_EVERY, count, 1..=usize::MAX)?,
+                Auto::Set(count) => SIGNAL_EVERY.nearest(count, 1..=usize::MAX),
                 Auto::Auto => usize::MAX,
             },
             send_completions: count(&SEND_COMPLETIONS, many.clone())?,
@@ -129,20 +132,6 @@ impl Settings {
     }
 }
 
-fn bounded<T: ucs::config::Value>(
-    setting: &Setting<T>,
-    value: usize,
-    range: RangeInclusive<usize>,
-) -> Result<usize> {
-    let (name, (least, most)) = (setting.description().name, range.into_inner());
-    match value {
-        _ if value < least => Err(format!("at least {least}")),
-        _ if value > most => Err(format!("at most {most}")),
-        _ => Ok(value),
-    }
-    .map_err(|rule| ucs::error!(InvalidParam, "invalid UCX_{name}={value}: it must be {rule}"))
-}
-
 /// The least `n` for which 4.096 µs × 2ⁿ is no shorter than `time`, or 0 for no time-out.
 fn timeout_code(time: Duration) -> u8 {
     (1..32).find(|&code| Duration::from_nanos(4096 << code) >= time).unwrap_or(0)
@@ -161,13 +150,10 @@ mod tests {
     }
 
     #[test]
-    fn a_value_out_of_range_is_named_with_the_limit() {
-        for (name, value, text) in [
-            ("UCX_IB_TX_QUEUE_LEN", "15", "UCX_RC_VERBS_TX_QUEUE_LEN=15: it must be at least 16"),
-            ("UCX_RC_RETRY_COUNT", "8", "UCX_RC_VERBS_RETRY_COUNT=8: it must be at most 7"),
-        ] {
-            let error = Settings::read(Config::default().set(name, value)).unwrap_err();
-            assert_eq!(error.message(), format!("invalid {text}"));
-        }
+    fn a_value_out_of_range_becomes_the_nearest() {
+        let mut config = Config::default();
+        config.set("IB_TX_QUEUE_LEN", 15).set("RC_RETRY_COUNT", 8).set("IB_TX_MAX_BUFS", -1);
+        let Settings { sends, retries, send_buffers, .. } = Settings::read(&config).unwrap();
+        assert_eq!((sends, retries, send_buffers), (16, 7, usize::MAX));
     }
 }

@@ -50,8 +50,7 @@ impl Transport for Ud {
     type Domain = UdDomain;
 
     fn devices(settings: &dyn Source) -> Result<Vec<Device>> {
-        Settings::read(settings)?;
-        uct_verbs::list(settings, capabilities)
+        uct_verbs::list(settings, |port| Settings::read(settings).and_then(|_| capabilities(port)))
     }
 
     fn open(name: &str, settings: &dyn Source) -> Result<UdDomain> {

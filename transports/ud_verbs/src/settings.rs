@@ -1,10 +1,13 @@
 //! The `UCX_UD_VERBS_*` settings.
 #![forbid(unsafe_code)]
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use ucs::Result;
-use ucs::config::{Description, Setting, Source, Value};
+use ucs::config::{Description, Setting, Source};
+
+const QUEUE_LENGTHS: RangeInclusive<usize> = 8..=65536;
 
 const TIMEOUT: Setting<Duration> = Setting::new(
     "UD_VERBS_TIMEOUT",
@@ -14,18 +17,18 @@ const TIMEOUT: Setting<Duration> = Setting::new(
 )
 .or_named(&["UD_TIMEOUT"]);
 
-const RECEIVES: Setting<QueueLength> = Setting::new(
+const RECEIVES: Setting<usize> = Setting::new(
     "UD_VERBS_RX_QUEUE_LEN",
     "512",
-    "The receive buffers of a worker, each of one MTU of locked memory. A datagram that finds none \
-     is lost, and sent again.",
+    "The receive buffers of a worker, from 8 to 65536, each of one MTU of locked memory. A \
+     datagram that finds none is lost, and sent again.",
 )
 .or_named(&["UD_RX_QUEUE_LEN"]);
 
-const SENDS: Setting<QueueLength> = Setting::new(
+const SENDS: Setting<usize> = Setting::new(
     "UD_VERBS_TX_QUEUE_LEN",
     "128",
-    "The send buffers of a worker, each of one MTU of locked memory.",
+    "The send buffers of a worker, from 8 to 65536, each of one MTU of locked memory.",
 )
 .or_named(&["UD_TX_QUEUE_LEN"]);
 
@@ -46,21 +49,8 @@ impl Settings {
     pub(crate) fn read(source: &dyn Source) -> Result<Self> {
         Ok(Self {
             timeout: TIMEOUT.read(source)?,
-            receives: RECEIVES.read(source)?.0,
-            sends: SENDS.read(source)?.0,
+            receives: RECEIVES.nearest(RECEIVES.read(source)?, QUEUE_LENGTHS),
+            sends: SENDS.nearest(SENDS.read(source)?, QUEUE_LENGTHS),
         })
-    }
-}
-
-struct QueueLength(usize);
-
-impl Value for QueueLength {
-    const SYNTAX: &'static str = "a whole number from 8 to 65536";
-
-    fn parse(text: &str) -> Result<Self, String> {
-        match usize::parse(text)? {
-            length @ 8..=65536 => Ok(Self(length)),
-            _ => Err("it is out of range".into()),
-        }
     }
 }

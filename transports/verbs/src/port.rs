@@ -22,9 +22,10 @@ pub fn list(
     settings: &dyn Source,
     describe: impl Fn(&Port) -> Result<Capabilities>,
 ) -> Result<Vec<uct::Device>> {
-    let settings = Settings::read(settings)?;
     let (devices, mut ports) = (DeviceList::new()?, Vec::new());
     for name in devices.names() {
+        // As in UCX, a bad value does no harm on a host without an adapter.
+        let settings = Settings::read(settings)?;
         match devices.open(&name).and_then(ProtectionDomain::new) {
             Err(error) => ports.push(uct::Device { name, capabilities: Err(error) }),
             Ok(domain) => {

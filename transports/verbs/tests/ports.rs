@@ -84,7 +84,7 @@ fn the_settings_shape_the_path() {
 fn a_bad_setting_is_named() {
     for (name, value, status) in [
         ("IB_SL", "16", Status::InvalidParam),
-        ("IB_TRAFFIC_CLASS", "256", Status::InvalidParam),
+        ("IB_TRAFFIC_CLASS", "high", Status::InvalidParam),
         ("IB_PATH_MTU", "1500", Status::InvalidParam),
         ("IB_PKEY", "8001", Status::InvalidParam),
         ("IB_GID_INDEX", "9", Status::NoDevice),

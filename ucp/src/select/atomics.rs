@@ -22,21 +22,21 @@ pub(crate) enum Atomics {
 }
 
 impl Atomics {
-    pub(crate) fn choose(mode: AtomicMode, resources: &[Resource]) -> ucs::Result<Self> {
+    pub(crate) fn choose(mode: AtomicMode, resources: &[Resource]) -> Self {
         let is_adapter = |resource: &Resource| {
             let profile = Profile::from(&resource.capabilities);
             profile.reaches(Reach::Network) && profile.has(Features::ATOMIC32 | Features::ATOMIC64)
         };
-        match mode {
-            AtomicMode::Guess => Ok(Self::Coherent),
-            AtomicMode::Cpu => Ok(Self::Processor),
-            AtomicMode::Device => {
-                resources.iter().position(is_adapter).map(Self::Device).ok_or_else(|| {
-                    ucs::error!(
-                        NoDevice,
-                        "UCX_ATOMIC_MODE=device, but no network device in use has atomics"
-                    )
-                })
+        match (mode, resources.iter().position(is_adapter)) {
+            (AtomicMode::Guess, _) => Self::Coherent,
+            (AtomicMode::Cpu, _) => Self::Processor,
+            (AtomicMode::Device, Some(port)) => Self::Device(port),
+            (AtomicMode::Device, None) => {
+                ucs::log_warn!(
+                    "UCX_ATOMIC_MODE=device, but no network device in use has atomics, so the \
+                     processor does them"
+                );
+                Self::Processor
             }
         }
     }

@@ -1,12 +1,13 @@
 //! The syntax of `ucx.conf`.
 //!
-//! A line is blank, a comment, `[a section]` or `NAME=value`. A line that names a property of the
-//! machine is a condition: unless the property matches the pattern, the rest of the section is
-//! skipped. There are no escapes, since a backslash has a meaning in `UCX_TLS`.
+//! A line is blank, a comment, `[a section]`, `NAME=value` or `NAME: value`. A line that names a
+//! property of the machine is a condition: unless the property matches the pattern, the rest of the
+//! section is skipped. There are no escapes, since a backslash has a meaning in `UCX_TLS`.
+//!
+//! As in UCX, any other line is skipped, unless it is indented: it then replaces the value above.
 
 use super::machine::Property;
 use crate::system::matches_glob;
-use crate::{Result, error};
 
 /// An assignment that applies to this machine.
 #[derive(Debug, PartialEq)]
@@ -35,38 +36,51 @@ pub fn decode(bytes: &[u8]) -> String {
     text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
-/// The assignments of the file at `path` that apply to the machine that `machine` describes.
+/// The assignments of the file at `path` that apply to the machine that `machine` describes. Each
+/// line that makes no sense adds to `warnings`.
 pub(super) fn parse<'a>(
     path: &str,
     text: &'a str,
     machine: impl Fn(Property) -> String,
-) -> Result<Vec<Line<'a>>> {
-    let mut lines = Vec::new();
-    let mut applies = true;
-    for (number, line) in (1..).zip(text.lines().map(str::trim)) {
-        let invalid = |reason| {
-            let line = line.replace('\t', " ").replace(char::is_control, "?");
-            error!(InvalidParam, "{path}:{number}: {reason} in {line:.80}")
-        };
+    warnings: &mut Vec<String>,
+) -> Vec<Line<'a>> {
+    let (mut lines, mut applies, mut above) = (Vec::new(), true, None);
+    for (number, whole) in (1..).zip(text.lines()) {
+        let line = whole.trim();
+        let mut warn =
+            |remark: &str| warnings.push(format!("{path}:{number}: {remark}: {line:.80}"));
         if is_blank_or_comment(line) {
             continue;
         }
-        if line.starts_with('[') {
-            if !without_comment(line).ends_with(']') {
-                return Err(invalid("expected ] after the name of the section"));
-            }
-            applies = true;
+        if line.starts_with('[') && line.contains(']') {
+            (applies, above) = (true, None);
             continue;
         }
-        let (name, value) = split_assignment(line).ok_or_else(|| invalid("expected NAME=value"))?;
-        let value = unquote(value).ok_or_else(|| invalid("expected a quote to end the value"))?;
+        let assignment = split_assignment(line);
+        let is_known = |name| is_setting(name) || Property::named(name).is_some();
+        let (name, value) = match (assignment, above) {
+            (Some((name, value)), _) if is_known(name) => (name, value),
+            (_, Some(name)) if whole.starts_with(char::is_whitespace) => {
+                warn(&format!("this indented line replaces the value of {name}"));
+                (name, line)
+            }
+            _ => {
+                above = None;
+                if applies || line.starts_with('[') {
+                    warn("ignoring a line that is neither UCX_NAME=value nor [a section]");
+                }
+                continue;
+            }
+        };
+        above = Some(name);
+        let value = unquote(value).unwrap_or_else(|| without_comment(value).trim_start());
         match Property::named(name) {
             Some(property) => applies = applies && matches_glob(value, &machine(property)),
             None if applies => lines.push(Line { number, name, value }),
             None => {}
         }
     }
-    Ok(lines)
+    lines
 }
 
 /// What to write after `=` for [`parse`] to read `value`, if anything will do.
@@ -78,10 +92,14 @@ pub(super) fn quote(value: &str) -> Option<String> {
 }
 
 fn split_assignment(line: &str) -> Option<(&str, &str)> {
-    let (name, value) = line.split_once('=')?;
+    let (name, value) = line.split_once(['=', ':'])?;
     let exported = name.strip_prefix("export").filter(|rest| rest.starts_with(char::is_whitespace));
-    let name = exported.unwrap_or(name).trim();
-    (!name.is_empty()).then_some((name, value))
+    Some((exported.unwrap_or(name).trim(), value))
+}
+
+/// An application's prefix may stand before `UCX_`.
+fn is_setting(name: &str) -> bool {
+    name.starts_with("UCX_") || name.contains("_UCX_")
 }
 
 fn unquote(text: &str) -> Option<&str> {
@@ -110,22 +128,30 @@ mod tests {
 
     use super::*;
 
-    fn read(text: &str) -> Result<Vec<(&str, &str)>> {
+    fn read(text: &str) -> Vec<(&str, &str)> {
+        let (pairs, warnings) = read_with_warnings(text);
+        assert_eq!(warnings, [""; 0]);
+        pairs
+    }
+
+    fn read_with_warnings(text: &str) -> (Vec<(&str, &str)>, Vec<String>) {
         let machine = |property| match property {
             Property::CpuVendor => "AMD".into(),
             Property::CpuModel => "Milan".into(),
             Property::ProductName => "Box 12".into(),
         };
-        Ok(parse("f", text, machine)?.iter().map(|line| (line.name, line.value)).collect())
+        let mut warnings = Vec::new();
+        let lines = parse("f", text, machine, &mut warnings);
+        (lines.iter().map(|line| (&line.name["UCX_".len()..], line.value)).collect(), warnings)
     }
 
     #[test]
     fn what_editors_and_shells_write_is_read() {
-        let text = "# note\r\n\r\n\tA\t= 1 ; note\r\n; note\nexport B=\"x # y\" # note\nC='a'\r\
-                    D=a#b;c=d\nE= # nothing\nF=\\rc";
+        let text = "# note\r\n\r\n\tUCX_A\t= 1 ; note\r\n; note\nexport UCX_B=\"x # y\" # note\n\
+                    UCX_C='a'\rUCX_D=a#b;c=d\n  UCX_E= # nothing\nUCX_F=\\rc";
         let expected =
             [("A", "1"), ("B", "x # y"), ("C", "a"), ("D", "a#b;c=d"), ("E", ""), ("F", "\\rc")];
-        assert_eq!(read(&decode(text.as_bytes())).unwrap(), expected);
+        assert_eq!(read(&decode(text.as_bytes())), expected);
     }
 
     #[test]
@@ -140,24 +166,30 @@ mod tests {
 
     #[test]
     fn a_section_applies_if_all_its_conditions_hold() {
-        let text = "[a]\nCPU vendor=Intel\nCPU model=Milan\nA=1\n\
-                    [b] # note\nCPU model=M*\nProduct name=Box [0-9]?\nB=2\n\
-                    [c]\nCPU model=Rome\nC=3\n[d]\nD=4";
-        assert_eq!(read(text).unwrap(), [("B", "2"), ("D", "4")]);
+        let text = "[a]\nCPU vendor=Intel\nCPU model=Milan\nUCX_A=1\n\
+                    [b] # note\nCPU model=m*\nProduct name=Box [0-9]?\nUCX_B=2\n\
+                    [c]\nCPU model=Rome\nUCX_C=3\n[d]\nUCX_D=4";
+        assert_eq!(read(text), [("B", "2"), ("D", "4")]);
     }
 
     #[test]
-    fn a_syntax_error_gives_file_and_line() {
-        for line in ["UCX_TLS tcp", "=1", "[open", "A=\"open", "A='a'b"] {
-            let error = read(&format!("# note\n\n{line}")).unwrap_err().to_string();
-            assert!(error.starts_with("f:3: expected") && error.ends_with(line), "{error}");
+    fn what_ucx_reads_means_the_same() {
+        let text = "[a] remark\nUCX_A: intra:1\nUCX_B=\"open\nUCX_C='a'b ; note";
+        assert_eq!(read(text), [("A", "intra:1"), ("B", "\"open"), ("C", "'a'b")]);
+        let (pairs, warnings) = read_with_warnings("UCX_A=\n\n  intra:1");
+        assert_eq!(pairs, [("A", ""), ("A", "intra:1")]);
+        assert_eq!(warnings, ["f:3: this indented line replaces the value of UCX_A: intra:1"]);
+    }
+
+    #[test]
+    fn a_stray_line_is_skipped_with_its_file_and_number() {
+        for line in ["UCX_TLS tcp", "=1", "[open", "TLS=tcp", "Settings of our cluster"] {
+            let text = format!("UCX_A=1\n\n{line}\nUCX_B=2");
+            let (pairs, warnings) = read_with_warnings(&text);
+            assert_eq!(pairs, [("A", "1"), ("B", "2")]);
+            let [only] = &warnings[..] else { panic!("{warnings:?}") };
+            assert!(only.starts_with("f:3: ignoring") && only.ends_with(line), "{only}");
         }
-    }
-
-    #[test]
-    fn a_syntax_error_repeats_no_control_character() {
-        let error = read("UCX_TLS\ttcp\u{1b}[2J\0").unwrap_err();
-        assert_eq!(error.message(), "f:1: expected NAME=value in UCX_TLS tcp?[2J?");
     }
 
     proptest! {
@@ -165,8 +197,8 @@ mod tests {
         fn a_quoted_value_reads_back(value in "[a #;=\"'\\\\\té\n]{0,8}") {
             match quote(&value) {
                 Some(text) => {
-                    let line = format!("A={text}\n");
-                    prop_assert_eq!(read(&line).unwrap(), [("A", value.as_str())]);
+                    let line = format!("UCX_A={text}\n");
+                    prop_assert_eq!(read(&line), [("A", value.as_str())]);
                 }
                 None => {
                     let both_quotes = value.contains('"') && value.contains('\'');

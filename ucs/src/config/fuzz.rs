@@ -7,7 +7,7 @@ use std::time::Duration;
 use ucx_fuzzing::{Input, assert_printable};
 
 use super::load::Loader;
-use super::{Auto, Config, Description, Keyed, PortRange, Setting, Size, Value, choices};
+use super::{Auto, Config, Description, Keyed, PortRange, Setting, Size, Value, choices, ucx};
 use crate::Status;
 
 choices! {
@@ -16,8 +16,12 @@ choices! {
 
 const VALUES: &[&str] = &[
     "1", "0", ".", "e", "-", "+", " ", "k", "M", "T", "iB", "b", "ms", "ns", "inf", "nan", "auto",
-    "intra:", "inter:", ",", "yes", "gren", "red", "\t", "é",
+    "intra:", "inter:", ",", "yes", "gren", "red", "\t", "é", "^", "all", "0x", "Gbps",
 ];
+
+/// One of UCX's settings for each grammar that does more than compare words.
+const NAMESAKES: &str = "TLS PLUGIN_PATH NUM_EPS MAX_RNDV_RAILS IB_PKEY MULTI_PATH_RATIO RNDV_THRESH \
+    KEEPALIVE_INTERVAL BCOPY_BW TCP_PORT_RANGE RX_MPOOL_SIZES";
 
 const PIECES: &[&str] = &[
     "a", "a", " ", " ", "=", "#", ";", "\"", "'", "[", "]", "*", "\\", "\r", "\t", "\u{1b}",
@@ -55,6 +59,13 @@ pub fn fuzz_values(bytes: &[u8]) {
     }
     assert!(read::<f64>(text).is_none_or(f64::is_finite));
     assert!(read::<PortRange>(text).is_none_or(|range| range.first <= range.last));
+    for name in NAMESAKES.split(' ') {
+        let (scope, grammar) = ucx::namesake(name).unwrap();
+        let modified =
+            Config::default().modify_as_ucx::<crate::Error>(name, text, |_| unreachable!());
+        let is_accepted = grammar.read(text).is_some() || scope == ucx::Scope::Transport;
+        assert_eq!(modified.map_err(assert_printable).is_ok(), is_accepted, "{name}={text}");
+    }
     let keyed = read::<Keyed<Auto<Size>>>(text);
     if let Some(size) = read::<Size>(text) {
         assert_eq!(size.to_string().parse(), Ok(size));
@@ -86,12 +97,13 @@ pub fn fuzz_file(bytes: &[u8]) {
         let order = input.pick(&[u16::to_le_bytes as fn(_) -> _, u16::to_be_bytes]);
         file = input.mutate(&text.encode_utf16().flat_map(order).collect::<Vec<_>>());
     }
-    let Ok(config) = load(&file).map_err(assert_printable) else { return };
+    let config = load(&file);
     config.assignments.values().flatten().for_each(|it| assert!(!it.value.contains(['\n', '\r'])));
 
     let mut printed = Vec::new();
     config.print(&KNOWN, input.one_in(2), &mut printed).unwrap();
-    let again = load(&printed).expect("printed settings are a sound file");
+    let again = load(&printed);
+    assert_eq!(again.warnings, [""; 0]);
     for setting in &KNOWN {
         let value = config.in_force(setting).value.trim();
         if super::file::quote(value).is_some() {
@@ -100,10 +112,10 @@ pub fn fuzz_file(bytes: &[u8]) {
     }
 }
 
-fn load(bytes: &[u8]) -> crate::Result<Config> {
+fn load(bytes: &[u8]) -> Config {
     let mut loader = Loader::default();
-    loader.read_bytes("ucx.conf", bytes, true)?;
-    Ok(loader.select("APP"))
+    loader.read_bytes("ucx.conf", bytes, true);
+    loader.select("APP")
 }
 
 #[test]
@@ -112,6 +124,6 @@ fn values_of_each_type_are_checked() {
 }
 
 #[test]
-fn any_file_is_refused_or_reads_back() {
+fn any_file_reads_back() {
     ucx_fuzzing::check(5000, 100, fuzz_file);
 }

@@ -7,8 +7,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::machine::Property;
-use super::{Assignment, Config, WARN_UNUSED, file};
-use crate::{Result, error, library_folder};
+use super::{Assignment, Config, file};
+use crate::{Result, library_folder};
 
 const FILE_NAME: &str = "ucx.conf";
 const LARGEST_FILE: u64 = 1 << 20;
@@ -30,7 +30,7 @@ impl Config {
             named("UCX_CONFIG_DIR").map(PathBuf::from),
         ];
         let folders: Vec<_> = folders.into_iter().flatten().collect();
-        load(prefix, &folders, env::current_dir().ok().as_deref(), env::vars_os())
+        Ok(load(prefix, &folders, env::current_dir().ok().as_deref(), env::vars_os()))
     }
 }
 
@@ -39,25 +39,22 @@ fn load(
     trusted_folders: &[PathBuf],
     working_directory: Option<&Path>,
     environment: impl IntoIterator<Item = (OsString, OsString)>,
-) -> Result<Config> {
+) -> Config {
     let mut loader = Loader::default();
     for folder in trusted_folders {
-        loader.read_file(&folder.join(FILE_NAME), true)?;
+        loader.read_file(&folder.join(FILE_NAME), true);
     }
     if let Some(folder) = working_directory {
         // The user's own file is no less theirs when they run from their home.
         let is_same = |other| fs::canonicalize(other).is_ok_and(|other| other == folder);
-        loader.read_file(&folder.join(FILE_NAME), trusted_folders.iter().any(is_same))?;
+        loader.read_file(&folder.join(FILE_NAME), trusted_folders.iter().any(is_same));
     }
     for (name, value) in environment {
         let value = value.to_string_lossy().into_owned();
         let assignment = Assignment { value, origin: "the environment".into(), trusted: true };
         loader.found.push((name.to_string_lossy().into_owned(), assignment));
     }
-    let config = loader.select(prefix.trim_end_matches('_'));
-    // Checked here, because the report that uses it cannot fail.
-    WARN_UNUSED.read(&config)?;
-    Ok(config)
+    loader.select(prefix.trim_end_matches('_'))
 }
 
 #[derive(Default)]
@@ -68,36 +65,29 @@ pub(super) struct Loader {
 }
 
 impl Loader {
-    fn read_file(&mut self, path: &Path, trusted: bool) -> Result<()> {
+    fn read_file(&mut self, path: &Path, trusted: bool) {
         // Opening a pipe of that name would block.
         if !path.is_file() {
-            return Ok(());
+            return;
         }
         let shown = path.display().to_string();
         let mut bytes = Vec::new();
         let read =
             File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
-        if let Err(error) = read {
-            self.warnings.push(format!("ignoring {shown}, which cannot be read: {error}"));
-            return Ok(());
-        }
-        if bytes.len() as u64 > LARGEST_FILE {
-            return Err(error!(InvalidParam, "{shown} is over 1 MiB, too large to hold settings"));
-        }
-        self.read_bytes(&shown, &bytes, trusted)
+        let flaw = match read {
+            Ok(size) if size as u64 > LARGEST_FILE => "is over 1 MiB".to_owned(),
+            Ok(_) => return self.read_bytes(&shown, &bytes, trusted),
+            Err(error) => format!("cannot be read: {error}"),
+        };
+        self.warnings.push(format!("ignoring {shown}, which {flaw}"));
     }
 
-    pub(super) fn read_bytes(&mut self, shown: &str, bytes: &[u8], trusted: bool) -> Result<()> {
-        for line in file::parse(shown, &file::decode(bytes), Property::of_this_machine)? {
-            let (name, origin) = (line.name, format!("{shown}:{}", line.number));
-            if !name.starts_with("UCX_") && !name.contains("_UCX_") {
-                let rule = "the name of a setting starts with UCX_";
-                self.warnings.push(format!("ignoring {name} from {origin}: {rule}"));
-            }
-            self.found
-                .push((name.into(), Assignment { value: line.value.into(), origin, trusted }));
+    pub(super) fn read_bytes(&mut self, shown: &str, bytes: &[u8], trusted: bool) {
+        let text = file::decode(bytes);
+        for line in file::parse(shown, &text, Property::of_this_machine, &mut self.warnings) {
+            let (value, origin) = (line.value.into(), format!("{shown}:{}", line.number));
+            self.found.push((line.name.into(), Assignment { value, origin, trusted }));
         }
-        Ok(())
     }
 
     /// Keeps the names that start with `UCX_`, and over them those with the application's prefix.
@@ -149,7 +139,7 @@ mod tests {
         let (_keep, home) = folder_with("UCX_B=home\nUCX_C=home\nUCX_D=home");
         let (_keep, here) = folder_with("\nUCX_C=here\nUCX_D=here");
         let folders = [system, "/no/such/folder".into(), home];
-        let config = load("", &folders, Some(&here), variables([("UCX_D", "variable")])).unwrap();
+        let config = load("", &folders, Some(&here), variables([("UCX_D", "variable")]));
         let entries = ["A", "B", "C", "D"].map(|name| config.lookup(name).unwrap());
         assert_eq!(entries.map(|entry| entry.value), ["system", "home", "here", "variable"]);
         assert_eq!(entries[2].origin, format!("{}/ucx.conf:2", here.display()));
@@ -159,7 +149,7 @@ mod tests {
     fn only_the_applications_own_prefix_overrides() {
         let environment = variables([("APP_UCX_A", "1"), ("UCX_A", "2"), ("OTHER_UCX_A", "3")]);
         for (prefix, value) in [("APP", "1"), ("APP_", "1"), ("", "2"), ("THIRD", "2")] {
-            let config = load(prefix, &[], None, environment.clone()).unwrap();
+            let config = load(prefix, &[], None, environment.clone());
             assert_eq!(config.lookup("A").unwrap().value, value);
         }
     }
@@ -168,9 +158,8 @@ mod tests {
     fn the_working_directory_neither_sets_nor_hides_a_trusted_setting() {
         let (_keep, home) = folder_with("UCX_PATH=home");
         let (_keep, here) = folder_with("UCX_PATH=here\nAPP_UCX_PATH=here");
-        let read = |trusted: &Path| {
-            PATH.read(&load("APP", &[trusted.into()], Some(&here), []).unwrap()).unwrap()
-        };
+        let read =
+            |trusted: &Path| PATH.read(&load("APP", &[trusted.into()], Some(&here), [])).unwrap();
         assert_eq!(read(Path::new("/no/such/folder")), "default");
         assert_eq!(read(&home), "home");
         assert_eq!(read(&here), "here");
@@ -179,20 +168,21 @@ mod tests {
     #[test]
     fn bytes_that_are_not_utf8_fail_only_their_own_setting() {
         let bad = || OsString::from_vec(vec![b'a', 0xff]);
-        let config = load("", &[], None, [(bad(), bad()), ("UCX_PATH".into(), bad())]).unwrap();
+        let config = load("", &[], None, [(bad(), bad()), ("UCX_PATH".into(), bad())]);
         assert!(PATH.read(&config).unwrap_err().message().contains("not UTF-8"));
     }
 
     #[test]
     fn a_name_without_ucx_is_remarked_on() {
         let (_keep, here) = folder_with("TLS=tcp\nAPP_UCX_TLS=tcp");
-        let config = load("", &[], Some(&here), []).unwrap();
-        assert!(matches!(&config.warnings[..], [only] if only.starts_with("ignoring TLS from")));
+        let config = load("", &[], Some(&here), []);
+        assert!(matches!(&config.warnings[..], [only] if only.ends_with("[a section]: TLS=tcp")));
     }
 
     #[test]
-    fn a_huge_file_is_refused() {
-        let (_keep, here) = folder_with(&"\n".repeat(2 << 20));
-        assert!(load("", &[], Some(&here), []).unwrap_err().message().contains("over 1 MiB"));
+    fn a_huge_file_is_ignored() {
+        let (_keep, here) = folder_with(&"UCX_A=1\n".repeat(1 << 18));
+        let config = load("", &[], Some(&here), []);
+        assert!(config.warnings[0].ends_with("over 1 MiB") && config.lookup("A").is_none());
     }
 }

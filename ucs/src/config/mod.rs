@@ -25,11 +25,13 @@ mod load;
 mod machine;
 mod print;
 mod setting;
+mod ucx;
 mod units;
 mod unused;
 mod value;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 pub use file::decode;
 pub use machine::machine;
@@ -39,9 +41,12 @@ pub use value::{Auto, Keyed, PortRange, Value};
 
 #[doc(inline)]
 pub use crate::config_choices as choices;
+use crate::logging::{self, Level};
 
 /// The settings that this module itself reads.
 pub const SETTINGS: &[Description] = &[WARN_UNUSED.description(), CONFIG_DIR.description()];
+
+const MOST_WARNINGS: usize = 20;
 
 const WARN_UNUSED: Setting<bool> =
     Setting::new("WARN_UNUSED_ENV_VARS", "y", "Warn of UCX_* names that are not settings.");
@@ -99,4 +104,15 @@ impl Assignment {
     fn entry(&self) -> Entry<'_> {
         Entry { value: &self.value, origin: &self.origin, trusted: self.trusted }
     }
+}
+
+/// The warnings are limited, since each line of a file that holds no settings at all draws one.
+fn warn_once(text: &str) {
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    let text = match COUNT.load(Ordering::Relaxed) {
+        ..MOST_WARNINGS => text,
+        _ => "further warnings about the values and files of settings are left out",
+    };
+    let is_new = logging::write_once(Level::Warn, "ucs::config", text, text);
+    COUNT.fetch_add(is_new.into(), Ordering::Relaxed);
 }

@@ -22,6 +22,17 @@ impl Config {
         with_docs: bool,
         out: &mut dyn io::Write,
     ) -> io::Result<()> {
+        self.print_spelt(known, with_docs, |_, value| value.trim().to_owned(), out)
+    }
+
+    /// The same, with each value as `spell` writes it for the setting of that name.
+    pub(super) fn print_spelt(
+        &self,
+        known: &[Description],
+        with_docs: bool,
+        spell: fn(&str, &str) -> String,
+        out: &mut dyn io::Write,
+    ) -> io::Result<()> {
         for (position, setting) in known.iter().enumerate() {
             // Several transports may declare the same setting.
             if known[..position].iter().any(|earlier| earlier.name == setting.name) {
@@ -33,16 +44,19 @@ impl Config {
                     writeln!(out, "# {line}")?;
                 }
             }
-            let (name, value) = (setting.name, entry.value.trim());
-            match file::quote(value) {
-                Some(text) => writeln!(out, "UCX_{name}={text}")?,
-                None => writeln!(out, "# UCX_{name} is {value:?}, which a file cannot hold")?,
-            }
+            assignment(setting.name, &spell(setting.name, entry.value), out)?;
             if with_docs {
                 writeln!(out)?;
             }
         }
         Ok(())
+    }
+}
+
+pub(super) fn assignment(name: &str, value: &str, out: &mut dyn io::Write) -> io::Result<()> {
+    match file::quote(value) {
+        Some(text) => writeln!(out, "UCX_{name}={text}"),
+        None => writeln!(out, "# UCX_{name} is {value:?}, which a file cannot hold"),
     }
 }
 
@@ -76,7 +90,7 @@ mod tests {
             let mut bytes = Vec::new();
             config.print(&known, with_docs, &mut bytes).unwrap();
             let text = file::decode(&bytes);
-            let lines = file::parse("f", &text, |_| unreachable!()).unwrap();
+            let lines = file::parse("f", &text, |_| unreachable!(), &mut Vec::new());
             let pairs: Vec<_> = lines.iter().map(|line| (line.name, line.value)).collect();
             assert_eq!(pairs, [("UCX_A", "2"), ("UCX_B", ""), ("UCX_C", "\"x\" ; y")]);
             assert_eq!(text.contains("# Two\n# lines.\n"), with_docs);

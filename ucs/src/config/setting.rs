@@ -2,9 +2,10 @@
 
 use std::iter;
 use std::marker::PhantomData;
+use std::ops::RangeInclusive;
 
-use super::Value;
-use crate::logging::{self, Level};
+use super::ucx::{self, Scope};
+use super::{Value, warn_once};
 use crate::{Result, error};
 
 /// A setting whose values have the type `T`.
@@ -81,23 +82,63 @@ impl<T: Value> Setting<T> {
     }
 
     /// The value in `source`, or the default. Blanks around the value are ignored.
+    ///
+    /// If UCX has a setting of this name, no value fails that UCX would accept or ignore. Such a
+    /// value is read as UCX reads it, or else the default is used, with a warning.
     pub fn read(&self, source: &(impl Source + ?Sized)) -> Result<T> {
         let (name, Entry { value, origin, .. }) = self.description.resolve(source);
-        let parsed = if value.contains(char::REPLACEMENT_CHARACTER) {
-            Err("it is not UTF-8".to_owned())
-        } else {
-            T::parse(value.trim())
+        let reason = match parse::<T>(value) {
+            Ok(value) => return Ok(value),
+            Err(reason) => explain::<T>(value, &reason),
         };
-        parsed.map_err(|reason| {
-            let explanation = explain::<T>(value, &reason);
-            error!(InvalidParam, "invalid UCX_{name}={value:?} from {origin}: {explanation}")
-        })
+        let given = format!("UCX_{name}={value:?} from {origin}");
+        let Some((text, parsed)) = self.read_as_ucx(value) else {
+            return Err(error!(InvalidParam, "invalid {given}: {reason}"));
+        };
+        // These two are UCX's usual ways to say "the default" and "no limit".
+        if !value.split([',', ':']).any(|word| word == "-1" || word.eq_ignore_ascii_case("auto")) {
+            warn_once(&format!("using {text:?} for {given}: {reason}"));
+        }
+        Ok(parsed)
     }
+
+    /// The number in `range` that is nearest to this setting's `value`, with a warning if that is
+    /// another number. UCX's transports take values that ours cannot.
+    #[doc(hidden)]
+    pub fn nearest(&self, value: usize, range: RangeInclusive<usize>) -> usize {
+        let (name, nearest) = (self.description.name, value.clamp(*range.start(), *range.end()));
+        if nearest != value {
+            let limit = if value < nearest { "least" } else { "most" };
+            warn_once(&format!(
+                "using {nearest} for UCX_{name}={value}: that is the {limit} it can be"
+            ));
+        }
+        nearest
+    }
+
+    /// The text that takes the place of `value`, and its meaning, unless UCX would fail.
+    fn read_as_ucx(&self, value: &str) -> Option<(String, T)> {
+        let (scope, grammar) = ucx::namesake(self.description.name)?;
+        let meant = grammar.read(value);
+        let default =
+            (meant.is_some() || scope == Scope::Process).then_some(self.description.default);
+        let mut texts = meant.into_iter().chain(default.map(String::from));
+        texts.find_map(|text| parse(&text).ok().map(|parsed| (text, parsed)))
+    }
+}
+
+fn parse<T: Value>(text: &str) -> Result<T, String> {
+    if text.contains(char::REPLACEMENT_CHARACTER) {
+        return Err("it is not UTF-8".to_owned());
+    }
+    T::parse(text.trim())
 }
 
 impl Description {
     pub(super) fn names(&self) -> impl Iterator<Item = &'static str> {
-        iter::once(self.name).chain(self.other_names.iter().copied())
+        iter::once(self.name)
+            .chain(ucx::alias_of(self.name))
+            .chain(self.other_names.iter().copied())
     }
 
     /// The entry in force, and the name that it was given under.
@@ -113,8 +154,7 @@ impl Description {
             // A file of printed defaults asks for nothing.
             if entry.value != self.default {
                 let rule = "a file in the working directory cannot set it; use the environment";
-                let text = format!("ignoring UCX_{name} from {}: {rule}", entry.origin);
-                logging::write_once(Level::Warn, "ucs::config", &text, &text);
+                warn_once(&format!("ignoring UCX_{name} from {}: {rule}", entry.origin));
             }
             Some((name, source.lookup_trusted(name)?))
         });
@@ -133,9 +173,11 @@ pub(super) fn explain<T: Value>(text: &str, reason: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
     use crate::Status;
-    use crate::config::{Config, Size};
+    use crate::config::{Auto, Config, Keyed, PortRange, Size};
 
     const SEGMENT: Setting<Size> = Setting::new("POSIX_X", "1K", "").or_named(&["MM_X", "X"]);
 
@@ -146,6 +188,46 @@ mod tests {
         assert_eq!(SEGMENT.read(config.set("MM_X", " 2\t")), Ok(Size(2)));
         assert_eq!(SEGMENT.read(config.set("X", 3)), Ok(Size(2)));
         assert_eq!(SEGMENT.read(config.set("UCX_POSIX_X", "4")), Ok(Size(4)));
+    }
+
+    fn read<T: Value>(name: &'static str, default: &'static str, value: &str) -> Result<T> {
+        Setting::new(name, default, "").read(Config::default().set(name, value))
+    }
+
+    #[test]
+    fn a_namesake_takes_what_ucx_takes() {
+        let [inf, four, auto] = [Auto::Set(Size(usize::MAX)), Auto::Set(Size(4096)), Auto::Auto];
+        for (value, intra, inter) in [
+            ("-1", inf, inf),
+            ("4kbytes", four, four),
+            ("intra:1,intra:4k,-1", four, inf),
+            ("intra:99999999999T", inf, auto),
+        ] {
+            assert_eq!(read("RNDV_THRESH", "auto", value), Ok(Keyed { intra, inter }), "{value}");
+        }
+        for (value, millis) in [("auto", 20_000), ("-5s", 20_000), ("1500msec", 1500)] {
+            assert_eq!(read("KEEPALIVE_INTERVAL", "20s", value), Ok(Duration::from_millis(millis)));
+        }
+        assert_eq!(read("MAX_RNDV_RAILS", "2", "3.7"), Ok(3usize));
+        assert_eq!(read("MAX_RNDV_RAILS", "2", "-1"), Ok(usize::MAX));
+        assert_eq!(read("TCP_PORT_RANGE", "0", "5-6,9"), Ok(PortRange { first: 5, last: 6 }));
+        assert_eq!(read("WARN_UNUSED_ENV_VARS", "y", "never"), Ok(true));
+    }
+
+    #[test]
+    fn a_namesake_fails_where_ucx_does() {
+        for value in ["", "1.5k", "4kk", "host:4k", "k"] {
+            assert!(read::<Keyed<Auto<Size>>>("RNDV_THRESH", "auto", value).is_err(), "{value}");
+        }
+        for value in ["5sec", "1h", "soon"] {
+            assert!(read::<Duration>("KEEPALIVE_INTERVAL", "20s", value).is_err(), "{value}");
+        }
+    }
+
+    #[test]
+    fn an_older_name_of_ucx_is_read() {
+        let rails = Setting::<usize>::new("MAX_RNDV_RAILS", "2", "");
+        assert_eq!(rails.read(Config::default().set("MAX_RNDV_LANES", 4)), Ok(4));
     }
 
     #[test]

@@ -1,25 +1,8 @@
 //! Telling a misspelt name from a setting that only UCX has.
 
-use super::{Config, Description, Source, WARN_UNUSED};
+use super::{Config, Description, Source, WARN_UNUSED, ucx, warn_once};
 use crate::logging::{self, Level};
 use crate::suggest;
-
-/// Families of UCX's settings for hardware and builds that have no counterpart here. Any name in
-/// them is accepted.
-const FOREIGN_FAMILIES: &[&str] = &[
-    "CUDA_",
-    "GAUDI_",
-    "GDR_COPY_",
-    "GGA_",
-    "KNEM_",
-    "RC_GDA_",
-    "ROCM_",
-    "SRD_",
-    "STATS_",
-    "UGNI_",
-    "XPMEM_",
-    "ZE_",
-];
 
 #[derive(Debug, PartialEq)]
 enum Verdict {
@@ -37,9 +20,7 @@ impl Config {
     /// `unopened_prefixes` (such as `FOO_`, for a plugin that was found and not opened). Any other
     /// gets a warning with a suggestion, unless `UCX_WARN_UNUSED_ENV_VARS` is off.
     pub fn report_unused(&self, known: &[Description], unopened_prefixes: &[String]) {
-        for warning in &self.warnings {
-            logging::write_once(Level::Warn, "ucs::config", warning, warning);
-        }
+        self.warnings.iter().for_each(|warning| warn_once(warning));
         let warn = WARN_UNUSED.read(self).unwrap_or(true);
         let settings = known.iter().chain(super::SETTINGS).chain(logging::SETTINGS);
         let ours: Vec<_> = settings.flat_map(Description::names).collect();
@@ -67,26 +48,15 @@ fn classify(name: &str, ours: &[&str], unopened_prefixes: &[String]) -> Verdict 
     if ours.contains(&name) {
         return Verdict::Ours;
     }
-    if FOREIGN_FAMILIES.iter().any(|family| name.starts_with(family))
-        || ucx_names().any(|(prefix, suffix)| name.strip_prefix(prefix) == Some(suffix))
-    {
+    if ucx::has(name) {
         return Verdict::OnlyInUcx;
     }
     if unopened_prefixes.iter().any(|prefix| name.starts_with(prefix)) {
         return Verdict::ForUnopenedPlugin;
     }
-    let theirs: Vec<_> = ucx_names().map(|(prefix, suffix)| format!("{prefix}{suffix}")).collect();
+    let theirs: Vec<_> = ucx::names().map(|(prefix, suffix)| format!("{prefix}{suffix}")).collect();
     let candidates = ours.iter().copied().chain(theirs.iter().map(String::as_str));
     Verdict::Unknown { suggestion: suggest(name, candidates).map(str::to_owned) }
-}
-
-/// The names of UCX 1.22, each as a prefix and a suffix.
-fn ucx_names() -> impl Iterator<Item = (&'static str, &'static str)> {
-    let families = include_str!("ucx_names.txt").split('[').skip(1);
-    families.filter_map(|family| family.split_once(']')).flat_map(|(prefixes, suffixes)| {
-        let prefixes = prefixes.split_whitespace().map(|prefix| &prefix["UCX_".len()..]);
-        prefixes.flat_map(|prefix| suffixes.split_whitespace().map(move |suffix| (prefix, suffix)))
-    })
 }
 
 #[cfg(test)]
