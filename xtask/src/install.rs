@@ -16,6 +16,9 @@ pub(crate) fn install(prefix: &Path) -> Result<()> {
     let write = |name: &str, text: &str| make_way(&prefix.join(name), |path| fs::write(path, text));
     for tool in ["ucx-perftest", "ucx-info"] {
         copy(&built.join(tool), &prefix.join("bin").join(tool))?;
+        // In bin/ these names would hide UCX's own tools from whoever has both installed.
+        let alias = prefix.join("libexec/ucx-rs").join(tool.replace('-', "_"));
+        make_way(&alias, |path| symlink(format!("../../bin/{tool}"), path))?;
         for (flag, place) in [
             ("--manual", format!("man/man1/{tool}.1")),
             ("--completions=bash", format!("bash-completion/completions/{tool}")),
