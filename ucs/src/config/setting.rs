@@ -205,9 +205,10 @@ mod tests {
         ] {
             assert_eq!(read("RNDV_THRESH", "auto", value), Ok(Keyed { intra, inter }), "{value}");
         }
-        for (value, millis) in [("auto", 20_000), ("-5s", 20_000), ("1500msec", 1500)] {
+        for (value, millis) in [("auto", 20_000), ("1500msec", 1500)] {
             assert_eq!(read("KEEPALIVE_INTERVAL", "20s", value), Ok(Duration::from_millis(millis)));
         }
+        assert_eq!(read("KEEPALIVE_INTERVAL", "20s", "-1"), Ok(Duration::MAX));
         assert_eq!(read("MAX_RNDV_RAILS", "2", "3.7"), Ok(3usize));
         assert_eq!(read("MAX_RNDV_RAILS", "2", "-1"), Ok(usize::MAX));
         assert_eq!(read("TCP_PORT_RANGE", "0", "5-6,9"), Ok(PortRange { first: 5, last: 6 }));

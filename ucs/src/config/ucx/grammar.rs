@@ -34,7 +34,9 @@ pub(in crate::config) enum Grammar {
     /// A positive real number, or `auto`.
     Ratio,
     Bytes,
+    /// A delay, or `auto`.
     Time,
+    Delay,
     Bandwidth,
     Ports,
     /// One of these words, which blanks separate.
@@ -85,9 +87,12 @@ impl Grammar {
             Self::Ratio => word("auto")
                 .or_else(|| Some(format!("{:.3}", real(text).filter(|it| it.0 > 0.0)?.0))),
             Self::Bytes => word("inf auto").or_else(|| Some(bytes(text)?.to_string())),
-            Self::Time => {
-                word("inf auto").or_else(|| Some(format!("{:.2}us", seconds(text)? * 1e6)))
-            }
+            Self::Time => word("auto").or_else(|| Self::Delay.read(text)),
+            // UCX keeps most times unsigned, so a negative one is endless.
+            Self::Delay => seconds(text).map(|seconds| match seconds {
+                0.0..f64::INFINITY => format!("{:.2}us", seconds * 1e6),
+                _ => "inf".into(),
+            }),
             Self::Bandwidth => word("auto").or_else(|| bandwidth(text)),
             Self::Ports => {
                 let (first, last) = text.split_once('-').unwrap_or((text, text));
@@ -120,6 +125,7 @@ impl Grammar {
             Self::Ratio => "auto, or a positive decimal number".into(),
             Self::Bytes => format!("auto, or {}", Size::SYNTAX),
             Self::Time => format!("auto, or {}", Duration::SYNTAX),
+            Self::Delay => Duration::SYNTAX.into(),
             Self::Bandwidth => "auto, or a bandwidth such as 100Gbps or 12GB/s".into(),
             Self::Ports => PortRange::SYNTAX.into(),
             Self::OneOf(words) => format!("one of: {words}"),

@@ -124,10 +124,11 @@ fn check(name: &str, Entry { value, origin, .. }: Entry<'_>, grammar: Grammar) -
     })
 }
 
-/// UCX prints a list of names or folders as it was given.
+/// UCX prints a list of names or folders as it was given, unless it means `all`.
 fn spell(name: &str, value: &str) -> String {
     match namesake(name) {
-        None | Some((_, Grammar::Names | Grammar::Paths)) => None,
+        Some((_, Grammar::Names)) => Grammar::Names.read(value).filter(|names| names == "all"),
+        None | Some((_, Grammar::Paths)) => None,
         Some((_, grammar)) => grammar.read(value),
     }
     .unwrap_or_else(|| value.trim().to_owned())

@@ -150,7 +150,7 @@ pub(super) const CONTEXT: &[(&str, Grammar, &str)] = &[
     ("PREFER_OFFLOAD", Flag, "y"),
     (
         "PROTO_OVERHEAD",
-        Keyed("single multi rndv_offload rndv_rtr rndv_rts sw rkey_ptr", &Time),
+        Keyed("single multi rndv_offload rndv_rtr rndv_rts sw rkey_ptr", &Delay),
         "single:5ns,multi:10ns,rndv_offload:40ns,rndv_rtr:40ns,rndv_rts:275ns,sw:40ns,rkey_ptr:0",
     ),
     ("GVA_ENABLE", Switch, "off"),
