@@ -67,12 +67,13 @@ static void refuse_setup(ucp_context_h context, ucp_worker_h worker, const void 
     ucp_params_t params = {0};
     INVALID(ucp_init(NULL, NULL, &context));
     INVALID(ucp_init(&params, NULL, &context));
-    params.field_mask = UCP_PARAM_FIELD_FEATURES, params.features = UCP_FEATURE_DEVICE;
-    CHECK(ucp_init(&params, NULL, &context) == UCS_ERR_UNSUPPORTED);
+    params.field_mask = UCP_PARAM_FIELD_FEATURES, params.features = 2 * UCP_FEATURE_DEVICE;
+    INVALID(ucp_init(&params, NULL, &context));
 
     ucp_config_t *config;
     CHECK(ucp_config_read("TEST", NULL, &config) == UCS_OK && ucp_config_modify(config, "MAX_RMA_RAILS", "4") == UCS_OK);
-    CHECK(ucp_config_modify(config, "RNDV_THRESH", "12abc") == UCS_OK);
+    INVALID(ucp_config_modify(config, "RNDV_THRESH", "12abc"));
+    CHECK(ucp_config_modify(config, "WATCHDOG", "12abc") == UCS_OK);
     params.features = UCP_FEATURE_TAG;
     INVALID(ucp_init(&params, config, &context));
     ucp_config_release(config);

@@ -3,7 +3,8 @@
 use std::ffi::c_char;
 
 use libc::FILE;
-use ucs::{OsContext, log_info};
+use ucs::OsContext;
+use ucs::config::Description;
 
 use crate::api::*;
 use crate::convert::{print, text};
@@ -11,6 +12,15 @@ use crate::entry::{Bits, checked, entry, give, given, take, wanted};
 
 /// The settings for a context.
 pub struct Config(pub(crate) ucp::Config);
+
+impl Config {
+    pub(crate) fn read(prefix: &str) -> ucp::Result<Self> {
+        let config = ucp::Config::with_prefix(prefix)?;
+        ucs::logging::configure(&config)?;
+        config.check_as_ucx()?;
+        Ok(Self(config))
+    }
+}
 
 /// Reads the environment and ucx.conf. With a prefix, PREFIX_UCX_NAME overrides UCX_NAME. As in
 /// UCX, the file name is not used.
@@ -22,12 +32,7 @@ pub unsafe extern "C" fn ucp_config_read(
 ) -> ucs_status_t {
     checked("ucp_config_read", || {
         let result = wanted(config_p, "config_p")?;
-        let config = match text(env_prefix, "env_prefix") {
-            Ok(prefix) if !prefix.is_empty() => ucp::Config::with_prefix(&prefix)?,
-            _ => ucp::Config::from_env()?,
-        };
-        ucs::logging::configure(&config)?;
-        *result = give(Config(config));
+        *result = give(Config::read(&text(env_prefix, "env_prefix").unwrap_or_default())?);
         Ok(())
     })
 }
@@ -40,8 +45,8 @@ pub unsafe extern "C" fn ucp_config_release(config: *mut ucp_config_t) {
 
 /// Changes a setting, which is named without UCX_.
 ///
-/// Difference: A name that means nothing here is accepted, and logged at the level info. A bad
-/// value is reported by `ucp_init`.
+/// Difference: A name that neither library has is accepted, and logged at the level info. A bad
+/// value for a setting that only this library has is reported by `ucp_init`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_config_modify(
     config: *mut ucp_config_t,
@@ -51,17 +56,16 @@ pub unsafe extern "C" fn ucp_config_modify(
     checked("ucp_config_modify", || {
         let Config(config) = wanted(config, "config")?;
         let (name, value) = (text(name, "name")?, text(value, "value")?);
-        let known = ucp::settings(config)?;
-        if known.iter().any(|it| it.name == name || it.other_names.contains(&name.as_str())) {
-            config.set(name, value);
-        } else {
-            log_info!("ignoring {name}={value}, which means nothing to ucx-rs");
-        }
-        Ok(())
+        let is_named = |it: &Description| it.name == name || it.other_names.contains(&&*name);
+        config
+            .modify_as_ucx(&name, &value, |config| Ok(ucp::settings(config)?.iter().any(is_named)))
     })
 }
 
 /// Prints the settings, in the form of ucx.conf.
+///
+/// Difference: It also prints this library's own settings. Every name starts with `UCX_`, and a
+/// range of devices is not expanded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_config_print(
     config: *const ucp_config_t,
@@ -77,7 +81,9 @@ pub unsafe extern "C" fn ucp_config_print(
         }
         if print_flags.has(UCS_CONFIG_PRINT_CONFIG) {
             let with_docs = print_flags.has(UCS_CONFIG_PRINT_DOC);
-            config.print(&ucp::settings(config)?, with_docs, &mut output).or_cannot("print")?;
+            config
+                .print_as_ucx(&ucp::settings(config)?, with_docs, &mut output)
+                .or_cannot("print")?;
         }
         print(stream, output)
     });

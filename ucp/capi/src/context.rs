@@ -7,8 +7,9 @@ use libc::FILE;
 use ucp::{Features, Result};
 
 use crate::api::*;
+use crate::config::Config;
 use crate::convert::{entity_name, print, text};
-use crate::entry::{Bits, checked, entry, give, given, invalid, take, unsupported, wanted};
+use crate::entry::{Bits, checked, entry, give, given, invalid, take, wanted};
 use crate::request::{self, Recipe};
 
 /// A context. Any thread may use it.
@@ -54,8 +55,8 @@ pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_
 }
 
 /// Makes a context. Programs call it as ucp_init. Without settings it reads the environment.
-///
-/// Difference: `UCP_FEATURE_EXPORTED_MEMH` and `UCP_FEATURE_DEVICE` are not supported.
+/// `UCP_FEATURE_EXPORTED_MEMH` and `UCP_FEATURE_DEVICE` are accepted, and their calls then fail, as
+/// they do in UCX on a host without the hardware.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_init_version(
     api_major_version: c_uint,
@@ -72,12 +73,14 @@ pub unsafe extern "C" fn ucp_init_version(
         let endpoints = mask.field(UCP_PARAM_FIELD_ESTIMATED_NUM_EPS, &params.estimated_num_eps);
         let builder =
             ucp::Context::builder().features(features).expected_endpoints(endpoints.unwrap_or(1));
-        let inner = match config.as_ref() {
-            Some(config) => builder.config(config.0.clone()).build()?,
-            None => builder.build()?,
+        let config = match config.as_ref() {
+            Some(Config(config)) => config.clone(),
+            None => Config::read("")?.0,
         };
+        let inner = builder.config(config).build()?;
+        // Python packages are built for the UCX that they bundle, which is often newer.
         if (api_major_version, api_minor_version) > (UCP_API_MAJOR, UCP_API_MINOR) {
-            ucs::log_warn!(
+            ucs::log_info!(
                 "the program was built for UCX {api_major_version}.{api_minor_version}, and this \
                  library has the interface of {UCP_API_MAJOR}.{UCP_API_MINOR}"
             );
@@ -92,9 +95,6 @@ pub unsafe extern "C" fn ucp_init_version(
 fn features(bits: u64) -> Result<Features> {
     if bits.within(2 * UCP_FEATURE_DEVICE - 1, "features")? == 0 {
         return Err(invalid("features is empty"));
-    }
-    if bits.has(UCP_FEATURE_EXPORTED_MEMH | UCP_FEATURE_DEVICE) {
-        return Err(unsupported("UCP_FEATURE_EXPORTED_MEMH or UCP_FEATURE_DEVICE"));
     }
     let counterparts = [
         (UCP_FEATURE_TAG, Features::TAG),

@@ -30,5 +30,10 @@ pub mod wakeup;
 pub mod worker;
 
 mod convert;
+/// cbindgen:ignore
+mod device;
 mod entry;
+/// cbindgen:ignore
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod log_dispatch;
 mod post;

@@ -1,6 +1,7 @@
 //! Status codes.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CString, c_char, c_void};
+use std::sync::OnceLock;
 
 /// How a call or an operation went. Errors are negative.
 pub type ucs_status_t = i8;
@@ -42,39 +43,41 @@ pub const UCS_ERR_ENDPOINT_TIMEOUT: ucs_status_t = -80;
 pub const UCS_ERR_LAST_ENDPOINT_FAILURE: ucs_status_t = -89;
 pub const UCS_ERR_LAST: ucs_status_t = -100;
 
-/// A few words for a status.
+/// A few words for a status. They are UCX's, since programs compare them.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucs_status_string(status: ucs_status_t) -> *const c_char {
+    static UNKNOWN: [OnceLock<CString>; 256] = [const { OnceLock::new() }; 256];
     let text = match status {
-        UCS_OK => c"success",
-        UCS_INPROGRESS => c"in progress",
-        UCS_ERR_NO_MESSAGE => c"no message is waiting",
-        UCS_ERR_NO_RESOURCE => c"no room now",
-        UCS_ERR_IO_ERROR => c"input or output failed",
-        UCS_ERR_NO_MEMORY => c"out of memory",
-        UCS_ERR_INVALID_PARAM => c"invalid parameter",
-        UCS_ERR_UNREACHABLE => c"peer unreachable",
-        UCS_ERR_INVALID_ADDR => c"invalid address",
-        UCS_ERR_NOT_IMPLEMENTED => c"not implemented",
-        UCS_ERR_MESSAGE_TRUNCATED => c"message truncated",
-        UCS_ERR_NO_PROGRESS => c"nothing moved",
-        UCS_ERR_BUFFER_TOO_SMALL => c"buffer too small",
-        UCS_ERR_NO_ELEM => c"not found",
-        UCS_ERR_SOME_CONNECTS_FAILED => c"some connections failed",
-        UCS_ERR_NO_DEVICE => c"no such device",
-        UCS_ERR_BUSY => c"busy",
-        UCS_ERR_CANCELED => c"cancelled",
-        UCS_ERR_SHMEM_SEGMENT => c"shared memory failed",
-        UCS_ERR_ALREADY_EXISTS => c"exists already",
-        UCS_ERR_OUT_OF_RANGE => c"out of range",
-        UCS_ERR_TIMED_OUT => c"timed out",
-        UCS_ERR_EXCEEDS_LIMIT => c"limit exceeded",
-        UCS_ERR_UNSUPPORTED => c"not supported",
-        UCS_ERR_REJECTED => c"rejected by the peer",
-        UCS_ERR_NOT_CONNECTED => c"not connected",
-        UCS_ERR_CONNECTION_RESET => c"connection reset",
-        UCS_ERR_ENDPOINT_TIMEOUT => c"peer stopped answering",
-        _ => c"unknown status",
+        UCS_OK => c"Success",
+        UCS_INPROGRESS => c"Operation in progress",
+        UCS_ERR_NO_MESSAGE => c"No pending message",
+        UCS_ERR_NO_RESOURCE => c"No resources are available to initiate the operation",
+        UCS_ERR_IO_ERROR => c"Input/output error",
+        UCS_ERR_NO_MEMORY => c"Out of memory",
+        UCS_ERR_INVALID_PARAM => c"Invalid parameter",
+        UCS_ERR_UNREACHABLE => c"Destination is unreachable",
+        UCS_ERR_INVALID_ADDR => c"Address not valid",
+        UCS_ERR_NOT_IMPLEMENTED => c"Function not implemented",
+        UCS_ERR_MESSAGE_TRUNCATED => c"Message truncated",
+        UCS_ERR_NO_PROGRESS => c"No progress",
+        UCS_ERR_BUFFER_TOO_SMALL => c"Provided buffer is too small",
+        UCS_ERR_NO_ELEM => c"No such element",
+        UCS_ERR_SOME_CONNECTS_FAILED => c"Failed to connect some of the requested endpoints",
+        UCS_ERR_NO_DEVICE => c"No such device",
+        UCS_ERR_BUSY => c"Device is busy",
+        UCS_ERR_CANCELED => c"Request canceled",
+        UCS_ERR_SHMEM_SEGMENT => c"Shared memory error",
+        UCS_ERR_ALREADY_EXISTS => c"Element already exists",
+        UCS_ERR_OUT_OF_RANGE => c"Index out of range",
+        UCS_ERR_TIMED_OUT => c"Operation timed out",
+        UCS_ERR_EXCEEDS_LIMIT => c"User-defined limit was reached",
+        UCS_ERR_UNSUPPORTED => c"Unsupported operation",
+        UCS_ERR_REJECTED => c"Operation rejected by remote peer",
+        UCS_ERR_NOT_CONNECTED => c"Endpoint is not connected",
+        UCS_ERR_CONNECTION_RESET => c"Connection reset by remote peer",
+        UCS_ERR_ENDPOINT_TIMEOUT => c"Endpoint timeout",
+        _ => UNKNOWN[usize::from(status as u8)]
+            .get_or_init(|| CString::new(format!("Unknown error {status}")).unwrap_or_default()),
     };
     text.as_ptr()
 }
