@@ -38,8 +38,8 @@ enum Task {
     /// Install in each way that the manual gives, and run the result as another user with the
     /// checkout hidden. Needs root, git, gcc, pkg-config, iproute2 and util-linux.
     InstallTest,
-    /// Run UCX's tools, Open MPI, MPICH and our C tests on the C library. Needs micromamba, gcc,
-    /// g++, valgrind, iproute2 and unshare.
+    /// Run UCX's tools, MPI libraries, Python packages and our C tests on the C library. Needs
+    /// micromamba, Python 3.11 or later with venv, gcc, g++, valgrind, iproute2 and unshare.
     ClientTest(clients::Options),
     /// Measure this library beside UCX on this machine, and print Markdown tables. Needs two idle
     /// CPUs, iproute2 and util-linux; gcc for the MPI part; and micromamba for what is not given.

@@ -16,6 +16,11 @@ const EXPRESSIONS: &str = "ucp_dt_make_contig(12); ucp_dt_make_iov(); ucp_dt_mak
     UCP_VERSION(3, 4); UCS_BIT(40); UCS_MASK(5); UCS_PTR_BYTE_OFFSET(100, -4); \
     UCS_PTR_BYTE_DIFF(9, 4); UCS_IS_LINK_ERROR(-41); UCS_IS_ENDPOINT_ERROR(-41)";
 
+/// The functions that the library exports and UCX's `ucp.h` does not declare itself.
+const OUTSIDE_THE_HEADER: &str = "ucs_status_string ucs_log_dispatch ucp_device_counter_init \
+    ucp_device_counter_read ucp_device_get_mem_list_length ucp_device_local_mem_list_create \
+    ucp_device_mem_list_release ucp_device_remote_mem_list_create";
+
 /// One probe prints every size, offset and constant. Against UCX's header it also repeats our
 /// prototypes, which is an error if one differs.
 pub(super) fn matches_ucx(stage: &Stage) -> Result<()> {
@@ -65,7 +70,7 @@ pub(super) fn exports_the_interface(stage: &Stage) -> Result<()> {
     let called = theirs.split('(').filter_map(|text| text.rsplit(|c| !is_part(c)).next());
     let mut functions: BTreeSet<_> = called.filter(|name| name.starts_with("ucp_")).collect();
     functions.remove("ucp_init");
-    functions.insert("ucs_status_string");
+    functions.extend(OUTSIDE_THE_HEADER.split(' '));
 
     let library = stage.path("ours/lib/libucp.so.0");
     let inspect = |program, flags: &[&str]| {
@@ -163,6 +168,24 @@ pub(super) fn faults_are_survived(stage: &Stage) -> Result<()> {
         let phrases = [&proof(transport), "ulimit -n", "every fault was survived"];
         stage.start(&program, "", transport)?.expect(true, &phrases)
     })
+}
+
+pub(super) fn extra_symbols_work(stage: &Stage) -> Result<()> {
+    const MESSAGE: &str = "text -1 2 1099511627776 0.5 1.5 2.5 3.5 4.5 5.5 6.5 7.5 8.5 3 9.5 \
+        No such file or directory\n";
+    let program = stage.compile("gcc", &Stage::source("extra_symbols.c"), &stage.path("ours"))?;
+    for (libucs, start) in [
+        (None, "UCX DEBUG client.c:42: "),
+        (Some(stage.ucx("lib/libucs.so.0")), "the handler has src/client.c:42 main 5: "),
+    ] {
+        let mut command = Command::new(&program);
+        command.args(libucs);
+        let phrases = [start, "communication from GPU kernels is not supported"];
+        let printed = Running::start(command)?.output(true, &phrases)?;
+        let is_once = printed.matches(MESSAGE).count() == 1;
+        ensure!(is_once && printed.contains(&[start, MESSAGE].concat()), "{printed}");
+    }
+    Ok(())
 }
 
 fn under_valgrind(program: &std::path::Path) -> Command {

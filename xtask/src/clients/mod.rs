@@ -1,10 +1,12 @@
 //! Programs that others have built for UCX, and C tests of ours, on the installed C library.
 //!
-//! The clients come from conda-forge. The library is installed and then moved, and everything runs
-//! in a network namespace with only loopback.
+//! The clients come from conda-forge and PyPI. The library is installed and then moved, and
+//! everything runs in a network namespace with only loopback.
 
 mod interface;
 mod mpi;
+mod python;
+mod settings;
 mod stage;
 mod tools;
 
@@ -27,13 +29,18 @@ pub(crate) struct Options {
 
 type Scenario = fn(&Stage) -> Result<()>;
 
-const SCENARIOS: [(&str, Scenario); 14] = [
+const SCENARIOS: &[(&str, Scenario)] = &[
     ("layouts, constants and prototypes are UCX's", interface::matches_ucx),
     ("the exports are the interface and no more", interface::exports_the_interface),
     ("docs/compatibility.md lists each function", interface::is_documented),
     ("the request rules hold on both libraries", interface::request_rules_hold),
     ("bad input is refused", interface::bad_input_is_refused),
     ("a C program survives faults", interface::faults_are_survived),
+    ("the functions that the header lacks", interface::extra_symbols_work),
+    ("settings and statuses read back as in UCX", settings::read_back_as_in_ucx),
+    ("settings that UCX starts with", settings::start_where_ucx_does),
+    ("settings from ucx_info -f", settings::ucx_info_makes_a_good_file),
+    ("the installed tools have UCX's names too", tools::ours_have_ucxs_names),
     ("the installed tools find their plugins", tools::ours_find_their_plugins),
     ("UCX's examples, built on our tree", tools::examples),
     ("ucx_perftest and ucx_info", tools::perftest_and_info),
@@ -42,14 +49,23 @@ const SCENARIOS: [(&str, Scenario); 14] = [
     ("Open MPI", mpi::open_mpi),
     ("MPICH", mpi::mpich),
     ("OpenSHMEM", mpi::open_shmem),
+    ("MPI_Comm_spawn", mpi::spawn),
+    ("UCC", mpi::ucc),
+    ("mpi4py", mpi::mpi4py),
+    ("NIXL", python::nixl),
+    ("ucxx", python::ucxx),
+    ("Dask", python::dask),
 ];
 
 pub(crate) fn test(options: &Options) -> Result<()> {
     let stage = Stage::new()?;
     if !options.inside {
         stage.prepare()?;
+        python::install(&stage)?;
         let mut inside = on_loopback(&[]);
         inside.arg(std::env::current_exe()?).args(["client-test", "--inside", "--", &options.only]);
+        // Python would otherwise write its compiled modules into the checkout.
+        inside.env("PYTHONPYCACHEPREFIX", stage.path("python/compiled"));
         ensure!(inside.status()?.success(), "a client failed");
         return Ok(());
     }

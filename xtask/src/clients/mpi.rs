@@ -1,17 +1,52 @@
-//! Open MPI, MPICH and OpenSHMEM, on checking programs of ours.
+//! Open MPI, MPICH, OpenSHMEM, UCC and mpi4py, on checking programs of ours.
 
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use super::stage::{Stage, TRANSPORTS, loopback_bytes, proof};
+use super::python::{self, PYTHON};
+use super::stage::{Stage, TRANSPORTS, check_traffic, proof};
 use crate::process::Running;
 
-/// It can use nothing but UCX's interface to reach another rank.
-const OPEN_MPI: &str = "--oversubscribe --bind-to none --mca mpi_yield_when_idle 1 --mca pml ucx \
-    --mca osc ucx --mca btl self --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any";
-const OPEN_SHMEM: &str = "--mca spml ucx --mca atomic ucx --mca sshmem ucx";
+/// How an MPI library builds and starts programs.
+#[derive(Clone, Copy)]
+struct Mpi {
+    /// Its folder in the stage.
+    tree: &'static str,
+    compiler: &'static str,
+    launcher: &'static str,
+    flags: &'static [&'static str],
+}
+
+const CROWDED: &str = "--oversubscribe --bind-to none --mca mpi_yield_when_idle 1 -x LD_PRELOAD";
+/// Open MPI can then use nothing but UCX's interface to reach another rank.
+const ONLY_UCX: &str = "--mca pml ucx --mca osc ucx --mca btl self --mca opal_common_ucx_tls any \
+    --mca opal_common_ucx_devices any";
+
+const OPEN_MPI: Mpi =
+    Mpi { tree: "open-mpi", compiler: "mpicc", launcher: "mpirun", flags: &[CROWDED, ONLY_UCX] };
+const MPICH: Mpi = Mpi {
+    tree: "mpich",
+    launcher: "mpiexec",
+    flags: &["-launcher fork -hosts 127.0.0.1"],
+    ..OPEN_MPI
+};
+const OPEN_SHMEM: Mpi = Mpi {
+    compiler: "oshcc",
+    launcher: "oshrun",
+    flags: &[CROWDED, ONLY_UCX, "--mca spml ucx --mca atomic ucx --mca sshmem ucx"],
+    ..OPEN_MPI
+};
+/// Open MPI itself stays off UCX's interface here, so whatever reaches our library is UCC's.
+const UCC: Mpi = Mpi {
+    flags: &[
+        CROWDED,
+        "--mca pml ob1 --mca osc sm --mca btl self,sm",
+        "--mca coll_ucc_enable 1 --mca coll_ucc_priority 100 -x UCC_TLS=ucp,self",
+    ],
+    ..OPEN_MPI
+};
 
 const ENVIRONMENT: [(&str, &str); 7] = [
     ("OMPI_CC", "gcc"),
@@ -23,11 +58,6 @@ const ENVIRONMENT: [(&str, &str); 7] = [
     ("MPIR_CVAR_NOLOCAL", "1"),
 ];
 
-/// Each program moves more than this, and its launcher less.
-const TRAFFIC: u64 = 4 << 20;
-
-const OPEN_MPI_JOB: [&str; 4] = ["open-mpi/bin/mpicc", "mpi.c", "open-mpi/bin/mpirun", OPEN_MPI];
-
 /// Installs all that two ranks of Open MPI need, and returns what runs them on `transport` and
 /// `device`, with the phrases that show their success.
 pub(crate) fn open_mpi_on(transport: &str, device: &str) -> Result<(Vec<String>, [String; 2])> {
@@ -35,58 +65,71 @@ pub(crate) fn open_mpi_on(transport: &str, device: &str) -> Result<(Vec<String>,
     stage.prepare()?;
     let mut settings = stage.settings(transport).to_vec();
     settings.push(("UCX_NET_DEVICES", device.to_owned()));
-    let words = Job::build(&stage, OPEN_MPI_JOB)?.words(&settings, 2, "check");
+    let words = Job::build(&stage, OPEN_MPI, "mpi.c")?.words(&settings, 2, "check");
     Ok((words, [proof(transport), "2 ranks passed".to_owned()]))
 }
 
 pub(super) fn open_mpi(stage: &Stage) -> Result<()> {
-    let job = Job::build(stage, OPEN_MPI_JOB)?;
-    job.check().and_then(|()| job.check_kill())
+    let job = Job::build(stage, OPEN_MPI, "mpi.c")?;
+    job.check(&[2, 4]).and_then(|()| job.check_kill())
 }
 
 pub(super) fn mpich(stage: &Stage) -> Result<()> {
-    let flags = "-launcher fork -hosts 127.0.0.1";
-    let job = Job::build(stage, ["mpich/bin/mpicc", "mpi.c", "mpich/bin/mpiexec", flags])?;
-    job.check().and_then(|()| job.check_kill())
+    let job = Job::build(stage, MPICH, "mpi.c")?;
+    job.check(&[2, 4]).and_then(|()| job.check_kill())
 }
 
 pub(super) fn open_shmem(stage: &Stage) -> Result<()> {
-    let flags = format!("{OPEN_MPI} {OPEN_SHMEM}");
-    Job::build(stage, ["open-mpi/bin/oshcc", "shmem.c", "open-mpi/bin/oshrun", &flags])?.check()
+    Job::build(stage, OPEN_SHMEM, "shmem.c")?.check(&[2, 4])
+}
+
+pub(super) fn spawn(stage: &Stage) -> Result<()> {
+    [OPEN_MPI, MPICH].into_iter().try_for_each(|mpi| Job::build(stage, mpi, "spawn.c")?.check(&[2]))
+}
+
+pub(super) fn ucc(stage: &Stage) -> Result<()> {
+    Job::build(stage, UCC, "collectives.c")?.check(&[3])
+}
+
+pub(super) fn mpi4py(stage: &Stage) -> Result<()> {
+    [OPEN_MPI, MPICH].into_iter().try_for_each(|mpi| {
+        // The wheel has a module for each MPI library, and loads the one that this folder holds.
+        let libraries = format!("LD_LIBRARY_PATH={}", stage.path(mpi.tree).join("lib").display());
+        let script = python::source("mpi4py_check.py");
+        let program = vec!["env".into(), libraries.into(), stage.path(PYTHON), script];
+        Job { stage, mpi, program }.check(&[2])
+    })
 }
 
 struct Job<'a> {
     stage: &'a Stage,
-    program: PathBuf,
-    launcher: &'a str,
-    flags: &'a str,
+    mpi: Mpi,
+    /// The command that each rank runs.
+    program: Vec<PathBuf>,
 }
 
 impl<'a> Job<'a> {
-    fn build(stage: &'a Stage, [compiler, source, launcher, flags]: [&'a str; 4]) -> Result<Self> {
-        let program = stage.path(&compiler.replace('/', "-"));
-        let mut build = Command::new(stage.path(compiler));
+    fn build(stage: &'a Stage, mpi: Mpi, source: &str) -> Result<Self> {
+        let tree = stage.path(mpi.tree);
+        let program = stage.path(&format!("{}-{}", mpi.tree, source.trim_end_matches(".c")));
+        let mut build = Command::new(tree.join("bin").join(mpi.compiler));
         build.args(["-O1", "-Wall", "-Werror", "-pthread", "-o"]).arg(&program);
         build.arg(Stage::source(source)).envs(ENVIRONMENT);
-        build
-            .args(["-Xlinker", "-rpath", "-Xlinker"])
-            .arg(stage.path(compiler).with_file_name("../lib"));
+        build.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(tree.join("lib"));
         Running::start(build)?.expect(true, &[])?;
-        Ok(Self { stage, program, launcher, flags })
+        Ok(Self { stage, mpi, program: vec![program] })
     }
 
-    fn check(&self) -> Result<()> {
-        for (transport, ranks) in TRANSPORTS.into_iter().flat_map(|it| [(it, 2), (it, 4)]) {
-            let (before, case) = (loopback_bytes()?, format!("{ranks} ranks over {transport}"));
-            let passed = format!("{ranks} ranks passed");
-            let output =
-                self.start(transport, ranks, "check")?.output(true, &[&proof(transport), &passed]);
-            let (output, bytes) = (output.context(case.clone())?, loopback_bytes()? - before);
-            ensure!(
-                !output.contains("UCX ERROR") && !output.contains("UCX WARN"),
-                "{case}: {output}"
-            );
-            ensure!((bytes > TRAFFIC) == (transport == "tcp"), "{case}: {bytes} bytes on loopback");
+    fn check(&self, sizes: &[usize]) -> Result<()> {
+        for transport in TRANSPORTS {
+            for &ranks in sizes {
+                let phrases = [proof(transport), format!("{ranks} ranks passed")];
+                let phrases = phrases.each_ref().map(String::as_str);
+                check_traffic(transport, || {
+                    self.start(transport, ranks, "check")?.output(true, &phrases)
+                })
+                .with_context(|| format!("{ranks} ranks of {} over {transport}", self.mpi.tree))?;
+            }
         }
         Ok(())
     }
@@ -103,15 +146,17 @@ impl<'a> Job<'a> {
         Running::start(launch)
     }
 
-    /// Settings and a command, as `env` takes them. Only the ranks get our library.
+    /// Settings and a command, as `env` takes them. As in the manual, the launcher gets our
+    /// library too, so that the children of `MPI_Comm_spawn` do.
     fn words(&self, settings: &[(&str, String)], ranks: usize, argument: &str) -> Vec<String> {
         let mut words = Vec::from(ENVIRONMENT.map(|(name, value)| format!("{name}={value}")));
-        words.push(self.stage.path(self.launcher).display().to_string());
-        words.extend(
-            self.flags.split(' ').chain(["-n", &ranks.to_string(), "env"]).map(String::from),
-        );
         words.extend(settings.iter().map(|(name, value)| format!("{name}={value}")));
-        words.extend([self.program.display().to_string(), argument.to_owned()]);
+        let launcher = self.stage.path(self.mpi.tree).join("bin").join(self.mpi.launcher);
+        words.push(launcher.display().to_string());
+        let flags = self.mpi.flags.iter().flat_map(|flags| flags.split(' '));
+        words.extend(flags.chain(["-n", &ranks.to_string()]).map(String::from));
+        words.extend(self.program.iter().map(|word| word.display().to_string()));
+        words.push(argument.to_owned());
         words
     }
 }

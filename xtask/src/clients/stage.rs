@@ -168,8 +168,20 @@ pub(super) fn proof(transport: &str) -> String {
     format!("#   lane[0]: {transport}/")
 }
 
+/// Fails if the output of `run` has a complaint of the library, or if its data did not take
+/// `transport`.
+pub(super) fn check_traffic(transport: &str, run: impl FnOnce() -> Result<String>) -> Result<()> {
+    /// Each program moves more than this, and its launcher less.
+    const TRAFFIC: u64 = 4 << 20;
+    let before = loopback_bytes()?;
+    let (output, bytes) = (run()?, loopback_bytes()? - before);
+    ensure!(!output.contains("UCX ERROR") && !output.contains("UCX WARN"), "{output}");
+    ensure!((bytes > TRAFFIC) == (transport == "tcp"), "{bytes} bytes crossed loopback");
+    Ok(())
+}
+
 /// The bytes that have crossed this namespace's loopback.
-pub(super) fn loopback_bytes() -> Result<u64> {
+fn loopback_bytes() -> Result<u64> {
     let table = fs::read_to_string("/proc/self/net/dev")?;
     let row = table.lines().find_map(|line| line.trim().strip_prefix("lo:"));
     Ok(row

@@ -18,6 +18,14 @@ pub(super) fn ours_find_their_plugins(stage: &Stage) -> Result<()> {
     Running::start(flags)?.expect(true, &["ours/lib/pkgconfig/../../include", "-lucp"])
 }
 
+/// A script that was written for UCX finds them on its `PATH`.
+pub(super) fn ours_have_ucxs_names(stage: &Stage) -> Result<()> {
+    let mut script = Command::new("/bin/sh");
+    script.args(["-ec", "ucx_info -d; ucx_perftest -l -t tag_lat -n 100"]);
+    script.env("PATH", stage.path("ours/libexec/ucx-rs"));
+    Running::start(script)?.expect(true, &["ours/lib/ucx-rs/libuct_shm.so", "Final:"])
+}
+
 pub(super) fn examples(stage: &Stage) -> Result<()> {
     let build = |name: &str| {
         stage.compile("gcc", &stage.ucx("share/ucx/examples").join(name), &stage.path("ours"))
