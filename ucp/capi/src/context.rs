@@ -71,8 +71,10 @@ pub unsafe extern "C" fn ucp_init_version(
         let features =
             features(mask.required(UCP_PARAM_FIELD_FEATURES, &params.features, "features")?)?;
         let endpoints = mask.field(UCP_PARAM_FIELD_ESTIMATED_NUM_EPS, &params.estimated_num_eps);
-        let builder =
-            ucp::Context::builder().features(features).expected_endpoints(endpoints.unwrap_or(1));
+        let builder = ucp::Context::builder()
+            .drop_in()
+            .features(features)
+            .expected_endpoints(endpoints.unwrap_or(1));
         let config = match config.as_ref() {
             Some(Config(config)) => config.clone(),
             None => Config::read("")?.0,

@@ -37,3 +37,4 @@ mod entry;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod log_dispatch;
 mod post;
+mod yama;
