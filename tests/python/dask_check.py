@@ -32,4 +32,4 @@ if __name__ == "__main__":
     )
     with cluster, Client(cluster, timeout=PATIENCE) as client:
         check(client)
-    print("Dask passed")
+    print("all checks passed")

@@ -81,7 +81,7 @@ def initiator(pipe: Connection) -> None:
     transfer("WRITE")
     assert receive(pipe) == "the data is right"
     pipe.send("done")
-    print("NIXL passed", flush=True)
+    print("all checks passed", flush=True)
     os._exit(0)
 
 

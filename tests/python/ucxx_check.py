@@ -71,4 +71,4 @@ if __name__ == "__main__":
     asyncio.run(asyncio.wait_for(client(ours.recv()), PATIENCE))
     process.join(PATIENCE)
     assert process.exitcode == 0
-    print("ucxx passed")
+    print("all checks passed")

@@ -12,9 +12,23 @@ use crate::process::{Running, output, root};
 /// The interpreter that has the packages, within the stage.
 pub(super) const PYTHON: &str = "python/bin/python";
 
-/// Mounts `$OURS` over each file that `$THEIRS` matches in `$PACKAGES`, and runs its arguments.
-const REPLACE: &str =
-    r#"for file in "$PACKAGES"/$THEIRS; do mount --bind "$OURS" "$file"; done; exec "$@""#;
+/// Mounts `$OURS` over each file that `$THEIRS` matches among the packages in `$TREE`, and runs its
+/// arguments.
+const REPLACE: &str = r#"
+for file in "$TREE"/lib/python*/site-packages/$THEIRS; do mount --bind "$OURS" "$file"; done
+exec "$@"
+"#;
+
+/// How our library gets into the process.
+#[derive(Clone, Copy, Debug)]
+enum Way {
+    Preloaded,
+    /// It takes the place of the files under `site-packages` that match this pattern.
+    Replacing(&'static str),
+}
+
+const IN_NIXL: Way = Way::Replacing("nixl_cu12.libs/libucp-*");
+const IN_UCXX: Way = Way::Replacing("libucx/lib/libucp.so*");
 
 /// Makes a virtual environment with the packages, unless that has been done.
 pub(super) fn install(stage: &Stage) -> Result<()> {
@@ -37,39 +51,37 @@ pub(super) fn source(name: &str) -> PathBuf {
 }
 
 pub(super) fn nixl(stage: &Stage) -> Result<()> {
-    check(stage, "nixl_check.py", "NIXL passed", "nixl_cu12.libs/libucp-*")
+    check_both_ways(stage, "nixl_check.py", IN_NIXL)
 }
 
 pub(super) fn ucxx(stage: &Stage) -> Result<()> {
-    check(stage, "ucxx_check.py", "ucxx passed", "libucx/lib/libucp.so*")
+    check_both_ways(stage, "ucxx_check.py", IN_UCXX)
 }
 
+/// A cluster is slow to start, so each transport is tried in one way.
 pub(super) fn dask(stage: &Stage) -> Result<()> {
-    check(stage, "dask_check.py", "Dask passed", "libucx/lib/libucp.so*")
+    let mut cases = TRANSPORTS.into_iter().zip([Way::Preloaded, IN_UCXX]);
+    cases.try_for_each(|(transport, way)| check(stage, "dask_check.py", transport, way))
 }
 
-/// Runs `script` on each transport, with our library preloaded, and then in place of the files
-/// that match `theirs`.
-fn check(stage: &Stage, script: &str, phrase: &str, theirs: &str) -> Result<()> {
-    let mut ask = Command::new(stage.path(PYTHON));
-    ask.args(["-c", "import site; print(site.getsitepackages()[0])"]);
-    let packages = output(ask)?;
-    for (transport, way) in
-        TRANSPORTS.into_iter().flat_map(|it| [(it, "preloaded"), (it, "replaced")])
-    {
-        let [(preload, ours), settings @ ..] = stage.settings(transport);
-        let mut command = Command::new("unshare");
-        // In a PID namespace of its own, a failed script leaves no process behind.
-        command.args(["--pid", "--fork", "--kill-child", "--mount-proc"]).envs(settings);
-        if way == "replaced" {
-            command.args(["sh", "-ec", REPLACE, "-"]);
-            command.envs([("OURS", &*ours), ("THEIRS", theirs), ("PACKAGES", packages.trim_end())]);
-        } else {
-            command.arg("env").arg(format!("{preload}={ours}"));
-        }
-        command.args([stage.path(PYTHON), source(script)]);
-        let run = || Running::start(command)?.output(true, &[&proof(transport), phrase]);
-        check_traffic(transport, run).with_context(|| format!("{way}, over {transport}"))?;
-    }
-    Ok(())
+fn check_both_ways(stage: &Stage, script: &str, replacing: Way) -> Result<()> {
+    let mut cases = TRANSPORTS.into_iter().flat_map(|it| [(it, Way::Preloaded), (it, replacing)]);
+    cases.try_for_each(|(transport, way)| check(stage, script, transport, way))
+}
+
+fn check(stage: &Stage, script: &str, transport: &str, way: Way) -> Result<()> {
+    let [(preload, ours), settings @ ..] = stage.settings(transport);
+    let mut command = Command::new("unshare");
+    // In a PID namespace of its own, a failed script leaves no process behind.
+    command.args(["--pid", "--fork", "--kill-child", "--mount-proc"]).envs(settings);
+    match way {
+        Way::Preloaded => command.arg("env").arg(format!("{preload}={ours}")),
+        Way::Replacing(theirs) => command
+            .args(["sh", "-ec", REPLACE, "-"])
+            .envs([("OURS", &*ours), ("THEIRS", theirs)])
+            .env("TREE", stage.path("python")),
+    };
+    command.args([stage.path(PYTHON), source(script)]);
+    let run = || Running::start(command)?.output(true, &[&proof(transport), "all checks passed"]);
+    check_traffic(transport, run).with_context(|| format!("{way:?}, over {transport}"))
 }
