@@ -87,12 +87,10 @@ impl Grammar {
             Self::Ratio => word("auto")
                 .or_else(|| Some(format!("{:.3}", real(text).filter(|it| it.0 > 0.0)?.0))),
             Self::Bytes => word("inf auto").or_else(|| Some(bytes(text)?.to_string())),
-            Self::Time => word("auto").or_else(|| Self::Delay.read(text)),
-            // UCX keeps most times unsigned, so a negative one is endless.
-            Self::Delay => seconds(text).map(|seconds| match seconds {
-                0.0..f64::INFINITY => format!("{:.2}us", seconds * 1e6),
-                _ => "inf".into(),
-            }),
+            // UCX keeps these times unsigned, so a negative one is endless.
+            Self::Time if seconds(text).is_some_and(|it| it < 0.0) => Some("inf".into()),
+            Self::Time => word("inf auto").or_else(|| Self::Delay.read(text)),
+            Self::Delay => Some(format!("{:.2}us", seconds(text)? * 1e6)),
             Self::Bandwidth => word("auto").or_else(|| bandwidth(text)),
             Self::Ports => {
                 let (first, last) = text.split_once('-').unwrap_or((text, text));
