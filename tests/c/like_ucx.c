@@ -235,6 +235,15 @@ static void a_large_receive_never_calls_back_before_it_returns(void)
     }
 }
 
+static void a_close_cancels_its_own_streams_receive(void)
+{
+    size_t length;
+    ucp_ep_h closing = connect_to(a, address_of(b));
+    CHECK(outcome(ucp_ep_flush_nbx(closing, &plain)) == UCS_OK);
+    void *receive = ucp_stream_recv_nbx(closing, large, 8, &length, &plain);
+    CHECK(outcome(ucp_ep_close_nbx(closing, &plain)) == UCS_OK && outcome(receive) == UCS_ERR_CANCELED);
+}
+
 static void a_close_leaves_an_unmatched_send_to_be_received(void)
 {
     unsigned char *sent = pattern(6, LARGE);
@@ -426,6 +435,7 @@ int main(void)
     a_send_is_never_cancelled();
     a_large_receive_never_calls_back_before_it_returns();
     a_close_leaves_an_unmatched_send_to_be_received();
+    a_close_cancels_its_own_streams_receive();
     small_sends_are_buffered_without_limit();
     an_eager_message_may_be_above_a_gigabyte();
     two_endpoints_without_loopback_lead_to_each_other();

@@ -113,10 +113,22 @@ static void derived_types(void)
         struct element *sent = calloc(count, sizeof *sent), *received = calloc(count, sizeof *sent);
         for (int index = 0; index < count; index++)
             sent[index] = (struct element){(char)index, index / 2.0, index + rank};
-        MPI_Sendrecv(sent, count, type, partner, 3, received, count, type, partner, 3, WORLD, MPI_STATUS_IGNORE);
-        for (int index = 0; index < count; index++)
-            CHECK(received[index].letter == (char)index && received[index].half == index / 2.0 &&
-                  received[index].number == index + partner);
+        for (int is_probed = 0; is_probed < 2; is_probed++) {
+            MPI_Request send;
+            MPI_Message message;
+            memset(received, 0, count * sizeof *received);
+            MPI_Isend(sent, count, type, partner, 3, WORLD, &send);
+            if (is_probed) {
+                MPI_Mprobe(partner, 3, WORLD, &message, MPI_STATUS_IGNORE);
+                MPI_Mrecv(received, count, type, &message, MPI_STATUS_IGNORE);
+            } else {
+                MPI_Recv(received, count, type, partner, 3, WORLD, MPI_STATUS_IGNORE);
+            }
+            MPI_Wait(&send, MPI_STATUS_IGNORE);
+            for (int index = 0; index < count; index++)
+                CHECK(received[index].letter == (char)index && received[index].half == index / 2.0 &&
+                      received[index].number == index + partner);
+        }
         free(sent), free(received);
     }
     MPI_Type_free(&type), MPI_Type_free(&loose);
@@ -180,6 +192,24 @@ static void windows(int allocates)
     free(sent), free(received), free(allocates ? NULL : memory);
 }
 
+static void dynamic_windows(void)
+{
+    long *word = calloc(1, sizeof *word), name = rank + 1;
+    MPI_Aint mine, theirs;
+    MPI_Win window;
+    MPI_Win_create_dynamic(MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_attach(window, word, sizeof *word);
+    MPI_Get_address(word, &mine);
+    MPI_Sendrecv(&mine, 1, MPI_AINT, partner, 4, &theirs, 1, MPI_AINT, partner, 4, WORLD, MPI_STATUS_IGNORE);
+    MPI_Win_fence(0, window);
+    MPI_Put(&name, 1, MPI_LONG, partner, theirs, 1, MPI_LONG, window);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
+    CHECK(*word == partner + 1);
+    MPI_Win_detach(window, word);
+    MPI_Win_free(&window);
+    free(word);
+}
+
 static void *exchange(void *number)
 {
     int tag = (int)(size_t)number;
@@ -217,7 +247,7 @@ int main(int count, char **arguments)
 
     void (*const checks[])(void) = {every_send_mode_at_every_size, probes_find_unexpected_messages_in_order,
                                     cancels_truncations_and_persistent_requests, derived_types, collectives,
-                                    threads_at_once};
+                                    threads_at_once, dynamic_windows};
     for (size_t index = 0; index < COUNT(checks); index++)
         checks[index](), MPI_Barrier(WORLD);
     windows(0), windows(1);

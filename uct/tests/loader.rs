@@ -267,5 +267,5 @@ fn a_table_that_ends_before_the_newest_function_loads() {
     // SAFETY: The call fails before it touches the address.
     let error =
         unsafe { domain.allocate_over(1, uct::Access::all(), std::ptr::NonNull::dangling()) };
-    assert_eq!(error.unwrap_err().status(), Status::Unsupported);
+    assert_eq!(error.unwrap_err().status(), ucs::Status::Unsupported);
 }

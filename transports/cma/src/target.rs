@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::fs::{self, FallocateFlags, MemfdFlags};
-use rustix::mm::{self, Advice};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
@@ -245,6 +245,12 @@ fn guard_page() -> Result<Pages> {
         Pages::new(1, NonNull::new(std::ptr::without_provenance_mut(address)))
     };
     let page = (1..8).map(attempt).find(Result::is_ok).unwrap_or_else(|| attempt(0))?;
+    // Open MPI's OpenSHMEM takes each private, writable mapping below the program's end for
+    // symmetric data, and crashes if its ranks have different numbers of those.
+    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+    // SAFETY: The page is ours, and holds nothing yet.
+    unsafe { mm::mmap_anonymous(page.start().cast(), 1, access, flags) }
+        .or_cannot("share a page")?;
     // SAFETY: The page is ours, and the advice changes nothing in this process.
     unsafe { mm::madvise(page.start().cast(), 1, Advice::LinuxDontFork) }
         .or_cannot("keep a page from children")?;
@@ -262,5 +268,17 @@ impl Task for Applier {
         let was_woken = (0..64).take_while(receive).count() > 0;
         let deadline = self.inboxes.review(was_woken).then(|| now + PERIOD);
         Some(Wait { descriptor: Some((self.socket.as_raw_fd(), Interest::READ)), deadline })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_guard_page_does_not_look_like_a_programs_static_data() {
+        let page = super::guard_page().unwrap();
+        let start = format!("{:x}-", page.start().addr());
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let line = maps.lines().find(|line| line.starts_with(&start)).unwrap();
+        assert!(line.contains(" rw-s "), "{line}");
     }
 }

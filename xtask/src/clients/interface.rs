@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::fs;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::stage::{Stage, TRANSPORTS, proof};
 use crate::header::Header;
@@ -136,6 +136,20 @@ pub(super) fn request_rules_hold(stage: &Stage) -> Result<()> {
             let checked = Running::start(command)?.expect(true, &["all rules hold"]);
             checked.map_err(|error| error.context(format!("{whose} over {transport}")))?;
         }
+    }
+    Ok(())
+}
+
+/// The program needs a few gigabytes, so it does not run under valgrind.
+pub(super) fn behaves_like_ucx(stage: &Stage) -> Result<()> {
+    const PASSED: &str = "all is as on UCX";
+    let program = stage.compile("gcc", &Stage::source("like_ucx.c"), &stage.ucx(""))?;
+    for transport in TRANSPORTS {
+        let mut theirs = Command::new(&program);
+        theirs.env("UCX_TLS", format!("{transport},self")).env("UCX_NET_DEVICES", "lo");
+        Running::start(theirs)?.expect(true, &[PASSED]).context(format!("UCX over {transport}"))?;
+        let ours = stage.start(&program, "", transport)?.expect(true, &[&proof(transport), PASSED]);
+        ours.context(format!("ours over {transport}"))?;
     }
     Ok(())
 }

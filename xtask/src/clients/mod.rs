@@ -34,6 +34,7 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("the exports are the interface and no more", interface::exports_the_interface),
     ("docs/compatibility.md lists each function", interface::is_documented),
     ("the request rules hold on both libraries", interface::request_rules_hold),
+    ("what UCX's header does not promise holds too", interface::behaves_like_ucx),
     ("bad input is refused", interface::bad_input_is_refused),
     ("a C program survives faults", interface::faults_are_survived),
     ("the functions that the header lacks", interface::extra_symbols_work),
