@@ -170,7 +170,7 @@ pub(super) fn bad_input_is_refused(stage: &Stage) -> Result<()> {
         "was not made by the same library",
         "ucp_mem_map: memory other than the host's is not supported",
         "ucp_tag_send_nbx: buffer is NULL",
-        "ucp_put_nbx: 2 bytes at offset 63 leave a region of 64 bytes",
+        "ucp_put_nbx: 2 bytes at offset 64 leave a region of 64 bytes",
         "all were refused",
     ];
     Running::start(ours)?.expect(true, &phrases)
