@@ -21,8 +21,8 @@ use ucp::{Error, Features, Result};
 
 use self::address::Identity;
 use self::private::{address, report, sealed, select, settings};
-use self::select::fixtures::{self, port, reader, ring, socket, stream};
-use self::select::{Layouts, Selector};
+use self::select::fixtures::{self, interface, reader, ring, socket, stream};
+use self::select::{EndpointConfigs, Selector};
 
 fn lanes(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("choose lanes");
@@ -41,37 +41,40 @@ fn protocols(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("protocols");
     let (local, remote) = (worker(1, 1, 1), worker(2, 1, 1));
     let (plan, settings) = (selector(&local, &remote).select().unwrap(), fixtures::settings(&[]));
-    let layout_from = |layouts: &Layouts| layouts.get(black_box(&plan), &local, &remote, &settings);
+    let config_from = |endpoint_configs: &EndpointConfigs| {
+        endpoint_configs.get(black_box(&plan), &local, &remote, &settings)
+    };
     group.bench_function("build the tables", |bencher| {
-        bencher.iter(|| layout_from(&Layouts::default()));
+        bencher.iter(|| config_from(&EndpointConfigs::default()));
     });
 
-    let layouts = Layouts::default();
-    let (layout, _) = layout_from(&layouts);
+    let endpoint_configs = EndpointConfigs::default();
+    let (config, _) = config_from(&endpoint_configs);
     group.bench_function("share another endpoint's", |bencher| {
-        bencher.iter(|| layout_from(&layouts));
+        bencher.iter(|| config_from(&endpoint_configs));
     });
     for size in [8, 1 << 20] {
         group.bench_function(format!("look up {size} bytes"), |bencher| {
-            bencher.iter(|| black_box(&layout).contiguous.lookup(black_box(size)));
+            bencher.iter(|| black_box(&config).contiguous.lookup(black_box(size)));
         });
     }
 }
 
 /// It has shared memory, and a device on each of `networks` subnets.
 fn worker(id: u64, host: u64, networks: u8) -> Identity {
-    let mut ports = vec![port("ring", "memory", ring()), port("reader", "far", reader(9e9))];
-    ports.extend((0..networks).map(|network| {
+    let mut interfaces =
+        vec![interface("ring", "memory", ring()), interface("reader", "far", reader(9e9))];
+    interfaces.extend((0..networks).map(|network| {
         socket(&format!("eth{network}"), &format!("10.0.{network}.{id}"), stream(10e-6, 1e9))
     }));
-    fixtures::worker(id, host, ports)
+    fixtures::worker(id, host, interfaces)
 }
 
 fn selector<'a>(local: &'a Identity, remote: &'a Identity) -> Selector<'a> {
     Selector {
         local,
         remote,
-        is_local_socket: local.place == remote.place,
+        is_local_socket: local.location == remote.location,
         expected_endpoints: 1,
         max_rails: 2,
         veto: &|_| None,

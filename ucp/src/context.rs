@@ -10,7 +10,7 @@ use ucs::fork::Process;
 use crate::discovery::{Inventory, discover};
 use crate::memory::Regions;
 use crate::report::{Rejection, Resource};
-use crate::select::{Atomics, Layouts};
+use crate::select::{Atomics, EndpointConfigs};
 use crate::settings::Settings;
 use crate::{Access, Error, Region, Result, Worker, WorkerBuilder};
 
@@ -58,7 +58,7 @@ pub(crate) struct Shared {
     pub inventory: Inventory,
     pub atomics: Atomics,
     pub regions: Regions,
-    pub layouts: Layouts,
+    pub endpoint_configs: EndpointConfigs,
     process: Process,
 }
 
@@ -184,7 +184,7 @@ impl ContextBuilder {
             config,
             settings,
             regions: Regions::default(),
-            layouts: Layouts::default(),
+            endpoint_configs: EndpointConfigs::default(),
             process: Process::current(),
         })))
     }

@@ -8,7 +8,7 @@ use uct::filter::Devices;
 use uct::loader::{Catalog, PLUGIN_PATH};
 use uct::{Capabilities, Domain, Features, Plugin, Reach};
 
-use crate::address::MAX_PORTS;
+use crate::address::MAX_INTERFACES;
 use crate::report::{Rejection, Resource};
 use crate::settings::Settings;
 use crate::{Result, builtin};
@@ -117,16 +117,16 @@ impl Search<'_> {
         if !allowed.allows(name) {
             return Err(ucs::error!(NoDevice, "{variable}={allowed} leaves it out"));
         }
-        if !crate::address::Profile::from(&capabilities).is_sane() {
+        if !crate::address::InterfaceAttributes::from(&capabilities).is_sane() {
             return Err(ucs::error!(
                 Unsupported,
                 "its capabilities make no sense: {capabilities:?}"
             ));
         }
-        if self.found.resources.len() == MAX_PORTS {
+        if self.found.resources.len() == MAX_INTERFACES {
             return Err(ucs::error!(
                 ExceedsLimit,
-                "{MAX_PORTS} devices are open already; choose with {variable}"
+                "{MAX_INTERFACES} devices are open already; choose with {variable}"
             ));
         }
         let domain = plugin.open(name, self.config)?;

@@ -1,7 +1,7 @@
 //! A worker's address: who it is, where it listens, and what its interfaces can do.
 #![forbid(unsafe_code)]
 
-mod brief;
+mod packed;
 
 use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::net::SocketAddr;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use uct::socket::DeviceAddress;
 use uct::{Capabilities, Features, Reach};
 
-use self::brief::Brief;
+use self::packed::PackedAddress;
 use crate::sealed::{seal, unseal};
 use crate::select::Atomics;
 use crate::{Error, Result};
@@ -22,8 +22,8 @@ use crate::{Error, Result};
 const MAGIC: [u8; 4] = *b"UCRI";
 
 /// An address must stay within what MPI libraries allow for it.
-pub(crate) const MAX_PORTS: usize = 24;
-/// Above what its ports and its control connections can have. Pairing them takes quadratic time.
+pub(crate) const MAX_INTERFACES: usize = 24;
+/// Above what its interfaces and its control connections can have. Pairing them takes quadratic time.
 const MAX_IP_ADDRESSES: usize = 128;
 
 /// What a peer needs to [connect](crate::Worker::connect) to a worker.
@@ -35,28 +35,31 @@ pub struct Address(Arc<(Identity, Box<[u8]>)>);
 impl Address {
     /// Reads what [`Self::as_bytes`] gave. Padding may follow it.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let (brief, bytes): (Brief, _) =
-            unseal(brief::MAGIC, bytes).map_err(|reason| Error::BadAddress(reason.into()))?;
-        Ok(Self(Arc::new((Self::check(brief.into_identity())?, bytes.into()))))
+        let (packed, bytes): (PackedAddress, _) =
+            unseal(packed::MAGIC, bytes).map_err(|reason| Error::BadAddress(reason.into()))?;
+        Ok(Self(Arc::new((Self::check(packed.into_identity())?, bytes.into()))))
     }
 
-    /// Reads what [`Self::introduction`] gave.
-    pub(crate) fn from_introduction(bytes: &[u8]) -> ucs::Result<Self> {
+    /// Reads what [`Self::identity_bytes`] gave.
+    pub(crate) fn from_identity_bytes(bytes: &[u8]) -> ucs::Result<Self> {
         let identity = unseal(MAGIC, bytes).map_err(|reason| Error::BadAddress(reason.into()));
         let address = identity.and_then(|(identity, _)| Self::new(Self::check(identity)?));
         address.map_err(|error| ucs::error!(Rejected, "{error}"))
     }
 
     /// The whole identity, for a handshake.
-    pub(crate) fn introduction(&self) -> Vec<u8> {
+    pub(crate) fn identity_bytes(&self) -> Vec<u8> {
         seal(MAGIC, self.identity()).expect("making the address has checked its size")
     }
 
     fn check(identity: Identity) -> Result<Identity> {
-        let names = identity.ports.iter().flat_map(|port| [&port.transport, &port.device]);
+        let names = identity
+            .interfaces
+            .iter()
+            .flat_map(|interface| [&interface.transport, &interface.device]);
         if names.chain([&identity.name]).any(|name| name.contains(char::is_control))
-            || !identity.ports.iter().all(|port| port.profile.is_sane())
-            || identity.ports.len() > MAX_PORTS
+            || !identity.interfaces.iter().all(|interface| interface.attributes.is_sane())
+            || identity.interfaces.len() > MAX_INTERFACES
             || identity.ip_addresses().count() > MAX_IP_ADDRESSES
         {
             return Err(Error::BadAddress("its contents make no sense".into()));
@@ -76,12 +79,12 @@ impl Address {
 
     pub(crate) fn new(identity: Identity) -> Result<Self> {
         seal(MAGIC, &identity)?;
-        let bytes = Brief::seal(&identity)?;
+        let bytes = PackedAddress::seal(&identity)?;
         Ok(Self(Arc::new((identity, bytes.into()))))
     }
 
     /// Stands for the worker behind a listener, until that says who it is.
-    pub(crate) fn stand_in(listener: SocketAddr) -> Self {
+    pub(crate) fn placeholder(listener: SocketAddr) -> Self {
         let identity = Identity { name: listener.to_string(), ..Identity::default() };
         Self(Arc::new((identity, Box::default())))
     }
@@ -104,7 +107,7 @@ impl fmt::Debug for Address {
     }
 }
 
-/// All that a worker says of itself. Its address has [part](brief) of this.
+/// All that a worker says of itself. Its address has [part](packed) of this.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub worker: u64,
@@ -113,28 +116,28 @@ pub(crate) struct Identity {
     /// A connection must present this.
     pub token: [u64; 2],
     pub name: String,
-    pub place: Place,
+    pub location: Location,
     /// The bits of the context's [`crate::Features`].
     pub features: u64,
     pub atomics: Atomics,
     /// Where it listens on each of its [IP addresses](Self::ip_addresses), if it has any.
     pub tcp_port: u16,
-    /// Packed IP addresses for control connections alone, if it has network ports without sockets.
+    /// Packed IP addresses for control connections alone, if it has network interfaces without sockets.
     pub control_addresses: Vec<u8>,
     /// One for each of its context's resources, in their order.
-    pub ports: Vec<Port>,
+    pub interfaces: Vec<InterfaceInfo>,
 }
 
 impl Identity {
     pub(crate) fn ip_addresses(&self) -> impl Iterator<Item = DeviceAddress> {
-        let of_ports = self.ports.iter().flat_map(Port::socket_addresses);
-        of_ports.chain(DeviceAddress::unpack(&self.control_addresses))
+        let of_interfaces = self.interfaces.iter().flat_map(InterfaceInfo::socket_addresses);
+        of_interfaces.chain(DeviceAddress::unpack(&self.control_addresses))
     }
 }
 
 /// Where a process runs.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Place {
+pub(crate) struct Location {
     /// Half of the kernel's boot id.
     pub host: u64,
     /// The inode of the network namespace.
@@ -146,7 +149,7 @@ pub(crate) struct Place {
     pub user: u32,
 }
 
-impl Place {
+impl Location {
     /// Without `/proc`, the host name stands in. The handshake catches a wrong guess.
     pub(crate) fn here() -> ucs::Result<Self> {
         let boot_id = match fs::read_to_string("/proc/sys/kernel/random/boot_id") {
@@ -185,18 +188,22 @@ impl Place {
 
 /// One interface of a worker.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Port {
+pub(crate) struct InterfaceInfo {
     pub transport: String,
     pub device: String,
-    pub profile: Profile,
+    pub attributes: InterfaceAttributes,
     /// In the transport's own format.
     pub address: Vec<u8>,
 }
 
-impl Port {
+impl InterfaceInfo {
     /// Its IP addresses, if the host dials for it.
     pub(crate) fn socket_addresses(&self) -> impl Iterator<Item = DeviceAddress> {
-        DeviceAddress::unpack(if self.profile.has(Features::SOCKET) { &self.address } else { &[] })
+        DeviceAddress::unpack(if self.attributes.has(Features::SOCKET) {
+            &self.address
+        } else {
+            &[]
+        })
     }
 
     pub(crate) fn is_loopback(&self) -> bool {
@@ -204,7 +211,7 @@ impl Port {
     }
 }
 
-impl fmt::Display for Port {
+impl fmt::Display for InterfaceInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.transport, self.device)
     }
@@ -212,7 +219,7 @@ impl fmt::Display for Port {
 
 /// [`Capabilities`], in the form that travels.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Profile {
+pub(crate) struct InterfaceAttributes {
     features: u64,
     reach: u32,
     pub priority: u32,
@@ -227,7 +234,7 @@ pub(crate) struct Profile {
     pub registration: f64,
 }
 
-impl Profile {
+impl InterfaceAttributes {
     pub(crate) fn has(&self, features: Features) -> bool {
         Features::from_bits_retain(self.features).contains(features)
     }
@@ -268,7 +275,7 @@ impl Profile {
     }
 }
 
-impl From<&Capabilities> for Profile {
+impl From<&Capabilities> for InterfaceAttributes {
     fn from(device: &Capabilities) -> Self {
         Self {
             features: device.features.bits(),

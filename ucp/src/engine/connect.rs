@@ -12,7 +12,7 @@ use super::connection::{Closing, Connection, Lane, State};
 use super::{ConnectionId, Engine};
 use crate::raw::drop_in::EndpointOptions;
 use crate::report::{EndpointReport, Rejection};
-use crate::select::Layout;
+use crate::select::EndpointConfig;
 use crate::settings::ProtocolInfo;
 use crate::wireup::{Caller, Lanes, LinkId, Mail, Origin};
 use crate::{Address, Result};
@@ -37,9 +37,9 @@ impl Engine {
         address: SocketAddr,
         options: EndpointOptions,
     ) -> Result<ConnectionId> {
-        let stand_in = Address::stand_in(address);
-        let link = self.live_control()?.dial(address, &stand_in, options);
-        let id = self.connection_of(link, &stand_in);
+        let placeholder = Address::placeholder(address);
+        let link = self.live_control()?.dial(address, &placeholder, options);
+        let id = self.connection_of(link, &placeholder);
         self.connections[id].ends_with_peer = options.ends_with_peer;
         Ok(id)
     }
@@ -111,7 +111,7 @@ impl Engine {
     pub(crate) fn report(&self, id: ConnectionId) -> EndpointReport {
         let connection = &self.connections[id];
         let remotes = connection.lanes.iter().map(|lane| lane.remote);
-        self.describe(id, connection.layout(), remotes, &connection.rejections)
+        self.describe(id, connection.config(), remotes, &connection.rejections)
     }
 
     /// The report of the connection or, until it has come up, of the lanes that it will ask for.
@@ -123,21 +123,25 @@ impl Engine {
         }
         let Ok(plan) = self.control().foresee(peer) else { return Ok(None) };
         let (shared, local) = (&self.context.0, self.control().address().identity());
-        let (layout, _) =
-            shared.layouts.get(&plan, local, &peer.identity().filled_in(local), &shared.settings);
-        Ok(Some(self.describe(id, &layout, plan.lanes.iter().map(|pair| pair.remote), &[])))
+        let (config, _) = shared.endpoint_configs.get(
+            &plan,
+            local,
+            &peer.identity().completed_like(local),
+            &shared.settings,
+        );
+        Ok(Some(self.describe(id, &config, plan.lanes.iter().map(|pair| pair.remote), &[])))
     }
 
     /// `remotes` are the peer's ports at which the lanes end.
     fn describe(
         &self,
         id: ConnectionId,
-        layout: &Layout,
+        config: &EndpointConfig,
         remotes: impl Iterator<Item = usize>,
         rejections: &[Rejection],
     ) -> EndpointReport {
         let connection = &self.connections[id];
-        let ports = &connection.peer.identity().ports;
+        let ports = &connection.peer.identity().interfaces;
         EndpointReport {
             peer: connection.peer.to_string(),
             peer_worker: connection.peer.worker_id(),
@@ -145,11 +149,11 @@ impl Engine {
             peer_address: connection.origin.sockets.map(|sockets| sockets.peer),
             lanes: remotes
                 .enumerate()
-                .map(|(index, remote)| layout.describe_lane(index, &ports[remote].device))
+                .map(|(index, remote)| config.describe_lane(index, &ports[remote].device))
                 .collect(),
-            messages: layout.message_paths(),
-            allocated_messages: layout.mapped_paths(),
-            emulation: layout.emulation_paths(),
+            messages: config.message_paths(),
+            allocated_messages: config.mapped_paths(),
+            emulation: config.emulation_paths(),
             rejections: [rejections, self.context.rejections()].concat(),
         }
     }
@@ -244,17 +248,18 @@ impl Engine {
             return;
         }
         let (shared, local) = (&self.context.0, self.control().address().identity());
-        let (layout, is_new) = shared.layouts.get(&plan, local, peer.identity(), &shared.settings);
+        let (config, is_new) =
+            shared.endpoint_configs.get(&plan, local, peer.identity(), &shared.settings);
         let connection = &mut self.connections[id];
-        (connection.state, connection.layout, connection.rejections) =
-            (State::Open, Some(Arc::clone(&layout)), rejections);
+        (connection.state, connection.config, connection.rejections) =
+            (State::Open, Some(Arc::clone(&config)), rejections);
         (connection.peer, connection.origin, connection.is_slow) = (peer.clone(), origin, false);
 
-        for ((pair, endpoint), lane) in plan.lanes.iter().zip(endpoints).zip(&layout.lanes) {
+        for ((pair, endpoint), lane) in plan.lanes.iter().zip(endpoints).zip(&config.lanes) {
             if let Err(error) = self.ports[pair.local].interface.attach(EndpointId(id), endpoint) {
                 return self.doom(id, error.into());
             }
-            let carries_messages = lane.profile.has(uct::Features::MESSAGES);
+            let carries_messages = lane.attributes.has(uct::Features::MESSAGES);
             self.connections[id].lanes.push(Lane {
                 port: pair.local,
                 remote: pair.remote,

@@ -20,7 +20,7 @@ use super::stream::Inbox;
 use super::throttle::{Share, Throttle};
 use crate::counters::Tally;
 use crate::report::Rejection;
-use crate::select::Layout;
+use crate::select::EndpointConfig;
 use crate::wireup::{LinkId, Origin};
 use crate::{Address, Error, Result};
 
@@ -33,7 +33,7 @@ pub(super) struct Connection {
     pub state: State,
     /// Empty until the link is up, and after the end. The first carries the messages.
     pub lanes: Vec<Lane>,
-    pub layout: Option<Arc<Layout>>,
+    pub config: Option<Arc<EndpointConfig>>,
 
     /// The program's operations that have not gone yet, in order.
     pub posted: VecDeque<Key>,
@@ -205,7 +205,7 @@ impl Connection {
             ledger: Ledger::default(),
             state: State::Connecting,
             lanes: Vec::new(),
-            layout: None,
+            config: None,
             posted: VecDeque::new(),
             notices: VecDeque::new(),
             transfers: VecDeque::new(),
@@ -275,8 +275,8 @@ impl Connection {
         matches!(self.state, State::Open)
     }
 
-    pub(super) fn layout(&self) -> &Arc<Layout> {
-        self.layout.as_ref().expect("only a connection that has come up has work to do")
+    pub(super) fn config(&self) -> &Arc<EndpointConfig> {
+        self.config.as_ref().expect("only a connection that has come up has work to do")
     }
 
     /// Whether nothing that was posted earlier has yet to go.
@@ -310,7 +310,8 @@ impl Connection {
         if self.is_caught_up() {
             self.gate.is_direct = !self.is_fenced;
             if self.notices.is_empty() && may_send {
-                let Layout { instant_below, short_below, copied_below, .. } = **self.layout();
+                let EndpointConfig { instant_below, short_below, copied_below, .. } =
+                    **self.config();
                 // The instant path does not note that there is something to flush.
                 let instant_below = if self.has_sent { instant_below } else { 0 };
                 let port = self.lanes[0].port;

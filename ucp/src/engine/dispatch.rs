@@ -250,8 +250,8 @@ impl Engine {
 
     /// How many of an operation's bytes fit into `piece`.
     pub(super) fn room(&self, id: ConnectionId, piece: &Piece<'_>) -> usize {
-        let profile = &self.connections[id].layout().lanes[piece.lane].profile;
-        let limit = if piece.in_place { profile.max_gathered } else { profile.max_packed };
+        let attributes = &self.connections[id].config().lanes[piece.lane].attributes;
+        let limit = if piece.in_place { attributes.max_gathered } else { attributes.max_packed };
         (limit - 8 * piece.numbers.len()).min(piece.most)
     }
 
@@ -259,7 +259,7 @@ impl Engine {
     pub(super) fn suits_zero_copy(&self, id: ConnectionId, lane: usize, key: Key) -> bool {
         let operation = &self.operations[key];
         operation.data.is_coarse()
-            && operation.end >= self.connections[id].layout().zero_copy_from[lane]
+            && operation.end >= self.connections[id].config().zero_copy_from[lane]
     }
 
     /// Sends as many of an operation's remaining bytes as fit: a message's header, then its data.
@@ -271,7 +271,7 @@ impl Engine {
     ) -> ucs::Result<Step> {
         let room = self.room(id, &piece);
         let port = self.connections[id].lanes[piece.lane].port;
-        // Such a transport knows best how to copy into its own memory. The lane's profile cannot
+        // Such a transport knows best how to copy into its own memory. The lane's attributes cannot
         // tell, since it lacks whatever the peer has denied.
         let copies =
             !self.context.resources()[port].capabilities.features.contains(Features::GATHER);

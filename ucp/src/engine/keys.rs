@@ -36,7 +36,7 @@ impl Engine {
     /// Makes a key that is not resolved yet.
     pub(crate) fn unpack_key(&self, id: ConnectionId, packed: PackedKey) -> Result<RemoteKey> {
         let connection = &self.connections[id];
-        if connection.peer.identity().is_whole() {
+        if connection.peer.identity().is_complete() {
             self.check_owner(id, &packed)?;
         }
         Ok(RemoteKey(Arc::new(Remote {
@@ -68,7 +68,7 @@ impl Engine {
             return;
         }
         let is_near =
-            connection.peer.identity().place.host == control.address().identity().place.host;
+            connection.peer.identity().location.host == control.address().identity().location.host;
         let deadline = Instant::now() + if is_near { BRIEF_WAIT } else { Duration::ZERO };
         let left = || deadline.saturating_duration_since(Instant::now());
         while let Some(mailbox) = self.awaited_mailbox(id) {
@@ -103,11 +103,11 @@ impl Engine {
         if !connection.is_open() {
             return connection.status().map(|()| false);
         }
-        let (layout, mut unresolved) = (Arc::clone(connection.layout()), key.unresolved.lock());
+        let (config, mut unresolved) = (Arc::clone(connection.config()), key.unresolved.lock());
         self.check_owner(id, &unresolved.packed)?;
         for lane in [Role::Rma, Role::Atomics, Role::BulkRma]
             .into_iter()
-            .filter_map(|role| layout.lane(role))
+            .filter_map(|role| config.lane(role))
         {
             if unresolved.natives.iter().all(|(other, _)| *other != lane)
                 && !self.unpack_part(id, lane, &mut unresolved, limit)?
@@ -116,15 +116,16 @@ impl Engine {
             }
         }
         let native = |role| {
-            unresolved.natives.iter().find(|(lane, _)| Some(*lane) == layout.lane(role))?.1.clone()
+            unresolved.natives.iter().find(|(lane, _)| Some(*lane) == config.lane(role))?.1.clone()
         };
-        let profile = |native: &Native| &layout.lanes[native.lane].profile;
+        let attributes = |native: &Native| &config.lanes[native.lane].attributes;
         let atomics = connection.peer.identity().atomics;
         let get = native(Role::Rma).or_else(|| native(Role::BulkRma));
-        let put = get.clone().filter(|native| profile(native).has(uct::Features::PUT));
-        let atomic = native(Role::Atomics)
-            .filter(|native| atomics.allows(connection.lanes[native.lane].remote, profile(native)));
-        key.routes.get_or_init(|| Routes { put, get, atomic, layout });
+        let put = get.clone().filter(|native| attributes(native).has(uct::Features::PUT));
+        let atomic = native(Role::Atomics).filter(|native| {
+            atomics.allows(connection.lanes[native.lane].remote, attributes(native))
+        });
+        key.routes.get_or_init(|| Routes { put, get, atomic, config });
         (unresolved.natives, unresolved.packed.parts) = Default::default();
         Ok(true)
     }

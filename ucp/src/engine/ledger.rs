@@ -181,8 +181,8 @@ impl Engine {
             sent += ledger.short + ledger.copied + Tally { messages: 0, bytes: ledger.headers };
             whole.tallies().into_iter().for_each(|tally| received += tally);
         }
-        let layout = connection.layout();
-        if layout.lane(Role::Rma).or(layout.lane(Role::Atomics)) == Some(index) {
+        let config = connection.config();
+        if config.lane(Role::Rma).or(config.lane(Role::Atomics)) == Some(index) {
             sent += ledger.direct;
         }
         let resource = &self.context.resources()[lane.port];

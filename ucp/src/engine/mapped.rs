@@ -110,7 +110,7 @@ impl Engine {
 
     /// The id of the region around `memory`, if the peer can map it and has that `access`.
     fn mappable_region(&mut self, id: ConnectionId, memory: Buffer, access: Access) -> Option<u64> {
-        let port = self.connections[id].layout().lanes[0].port;
+        let port = self.connections[id].config().lanes[0].interface;
         let storage = self.regions.containing(&self.context.0.regions, memory)?;
         let address = memory.pointer.addr() as u64;
         let is_allowed = storage.mapping.locate(address, memory.length, access).is_ok();

@@ -14,7 +14,7 @@ use ucs::ptr_map::Key;
 use uct::{Access, Buffer, Parcel, Registration};
 
 use super::Engine;
-use crate::address::Profile;
+use crate::address::InterfaceAttributes;
 use crate::memory::Storage;
 
 /// What keeps the keys of pending operations valid.
@@ -46,16 +46,16 @@ impl Engine {
     pub(super) fn next_transfer(
         &mut self,
         key: Key,
-        (port, profile): (usize, &Profile),
+        (port, attributes): (usize, &InterfaceAttributes),
         keyless: usize,
     ) -> Buffer {
         let operation = &self.operations[key];
         let run = operation.data.run(operation.done, operation.end - operation.done);
         let run = run.expect("only a buffer in memory goes natively");
-        let needs_key = profile.has(uct::Features::NEEDS_LOCAL_KEY) && run.length > keyless;
+        let needs_key = attributes.has(uct::Features::NEEDS_LOCAL_KEY) && run.length > keyless;
         let (local_key, most) = match needs_key.then(|| self.pin(key, port, run)) {
-            None => (0, profile.max_transfer),
-            Some(Some(local_key)) => (local_key, profile.max_transfer),
+            None => (0, attributes.max_transfer),
+            Some(Some(local_key)) => (local_key, attributes.max_transfer),
             Some(None) => (0, keyless.max(1)),
         };
         Buffer { local_key, length: run.length.min(most), ..run }
@@ -65,11 +65,11 @@ impl Engine {
     pub(super) fn lend(
         &mut self,
         key: Key,
-        (port, profile): (usize, &Profile),
+        (port, attributes): (usize, &InterfaceAttributes),
         memory: Buffer,
     ) -> Option<Vec<u8>> {
         // Where registering is cheap, a key of its own is better: it ends with the operation.
-        let is_dear = profile.has(uct::Features::NEEDS_LOCAL_KEY);
+        let is_dear = attributes.has(uct::Features::NEEDS_LOCAL_KEY);
         let (pin, packed) = match is_dear.then(|| self.readable_region(port, memory)).flatten() {
             Some((storage, packed)) => (Pin::Region(storage), packed),
             None => {

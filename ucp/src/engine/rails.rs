@@ -45,7 +45,7 @@ impl Engine {
         receive: u64,
     ) -> ucs::Result<Step> {
         let connection = &self.connections[id];
-        let mut rails: SmallVec<[usize; 4]> = connection.layout().rails[..].into();
+        let mut rails: SmallVec<[usize; 4]> = connection.config().rails[..].into();
         if let [lane] = rails[..] {
             return self.supply(id, key, receive, lane, usize::MAX);
         }
@@ -79,7 +79,7 @@ impl Engine {
 
     fn load_rail(&mut self, id: ConnectionId, rail: usize, bytes: usize) {
         let connection = &mut self.connections[id];
-        let time = bytes as f64 / connection.layout().lanes[rail].profile.bandwidth;
+        let time = bytes as f64 / connection.config().lanes[rail].attributes.bandwidth;
         // Loads are counted from this rail's, and one that was passed over saves up no credit.
         let now = connection.lanes[rail].load;
         connection.lanes.iter_mut().for_each(|lane| lane.load = (lane.load - now).max(0.0));

@@ -51,7 +51,7 @@ impl Engine {
     pub(super) fn on_recall(&mut self, id: ConnectionId, send: u64) -> Result<(), Violation> {
         // It may have been withdrawn meanwhile.
         let Some(key) = self.announced(id, send) else { return Ok(()) };
-        let longest = self.connections[id].layout().lanes[0].profile.max_packed;
+        let longest = self.connections[id].config().lanes[0].attributes.max_packed;
         match &mut self.operations[key] {
             Operation {
                 work: Work::Announced { needs_sender: needs @ true, .. }, data, ..

@@ -128,10 +128,10 @@ impl Engine {
 
     /// The address and the port of a message's data, and the key with which the peer can read it.
     fn offer_for_reading(&mut self, id: ConnectionId, key: Key) -> Option<([u64; 2], KeyBytes)> {
-        let layout = self.connections[id].layout();
-        let Lane { port, profile, .. } = layout.lanes[layout.lane(Role::BulkRma)?];
+        let config = self.connections[id].config();
+        let Lane { interface: port, attributes, .. } = config.lanes[config.lane(Role::BulkRma)?];
         let memory = self.operations[key].data.whole()?;
-        let packed = self.lend(key, (port, &profile), memory)?;
+        let packed = self.lend(key, (port, &attributes), memory)?;
         Some(([memory.pointer.addr() as u64, port as u64], packed.into()))
     }
 
@@ -297,7 +297,7 @@ impl Engine {
             return None;
         }
         let lane = connection
-            .layout()
+            .config()
             .lane(Role::BulkRma)
             .filter(|&lane| connection.lanes[lane].remote == port)?;
         let domain = &self.context.0.inventory.domains[connection.lanes[lane].port];
@@ -309,8 +309,8 @@ impl Engine {
     pub(super) fn step_fetch(&mut self, id: ConnectionId, key: Key) -> Step {
         let Stage::Fetching(fetch) = self.stage(key) else { unreachable!("it is a fetch") };
         let index = fetch.lane;
-        let Lane { port, profile, .. } = self.connections[id].layout().lanes[index];
-        let part = self.next_transfer(key, (port, &profile), profile.max_packed);
+        let Lane { interface: port, attributes, .. } = self.connections[id].config().lanes[index];
+        let part = self.next_transfer(key, (port, &attributes), attributes.max_packed);
         let Operation { work, done, .. } = &mut self.operations[key];
         let Work::Receive(Receive { stage: Stage::Fetching(fetch), .. }) = work else {
             unreachable!("it is a fetch")

@@ -80,16 +80,16 @@ impl Engine {
             return Ok(is_direct);
         }
 
-        let layout = Arc::clone(connection.layout());
-        let lane = &layout.lanes[0];
-        if 8 + bytes.len() > lane.profile.max_packed {
+        let config = Arc::clone(connection.config());
+        let lane = &config.lanes[0];
+        if 8 + bytes.len() > lane.attributes.max_packed {
             return Err(Error::TooLargeToTry { length: bytes.len() });
         }
         if !connection.is_caught_up() {
             return Ok(false);
         }
         if let Some(native) =
-            key.put().filter(|it| layout.lanes[it.lane].profile.has(uct::Features::QUEUED_PUT))
+            key.put().filter(|it| config.lanes[it.lane].attributes.has(uct::Features::QUEUED_PUT))
             && let Some(has_gone) = self.try_queued_put(id, bytes, native, address)
         {
             return Ok(has_gone);
@@ -98,7 +98,7 @@ impl Engine {
         let connection = &mut self.connections[id];
         let envelope = Envelope { id: frame::PUT, word: address, flags: Flags::UNTRACKED };
         let pack = |room: &mut [u8]| frame::write(&[key.region], room).copy_from_slice(bytes);
-        match self.ports[lane.port].interface.send_packed(
+        match self.ports[lane.interface].interface.send_packed(
             EndpointId(id),
             envelope,
             8 + bytes.len(),
@@ -296,19 +296,19 @@ impl Engine {
     fn step_native(&mut self, id: ConnectionId, key: Key, native: &Native) -> Step {
         let connection = &mut self.connections[id];
         connection.lanes[native.lane].needs_flush = true;
-        let Lane { port, profile, .. } = connection.layout().lanes[native.lane];
+        let Lane { interface: port, attributes, .. } = connection.config().lanes[native.lane];
         let is_put = matches!(self.operations[key].work, Work::Put { .. });
-        let is_queued = is_put && profile.has(uct::Features::QUEUED_PUT);
+        let is_queued = is_put && attributes.has(uct::Features::QUEUED_PUT);
         if is_queued {
             self.ask_to_poll(id, native.lane);
         }
-        let keyless = if is_put { profile.max_short } else { profile.max_packed };
-        let part = self.next_transfer(key, (port, &profile), keyless);
+        let keyless = if is_put { attributes.max_short } else { attributes.max_packed };
+        let part = self.next_transfer(key, (port, &attributes), keyless);
         let (interface, endpoint) = (&mut self.ports[port].interface, EndpointId(id));
         let Operation { work, done, end, flags, summary, .. } = &mut self.operations[key];
         // Only on the message lane would a transport's own notice keep its place among messages.
         let may_notify = native.lane == 0
-            && profile.has(uct::Features::PUT_NOTIFY)
+            && attributes.has(uct::Features::PUT_NOTIFY)
             && *done + part.length == *end;
         let target = |address: u64| Target {
             key: &native.key,

@@ -254,8 +254,8 @@ impl Engine {
         }
         let (connection, length) = (&self.connections[id], heading.header.len() + payload.len());
         connection.status()?;
-        match &connection.layout {
-            Some(layout) if length >= layout.copied_below => Err(Error::TooLargeToTry { length }),
+        match &connection.config {
+            Some(config) if length >= config.copied_below => Err(Error::TooLargeToTry { length }),
             _ => Ok(false),
         }
     }
@@ -329,13 +329,13 @@ impl Engine {
         }
         let must_keep_data = self.connections[id].is_throttled(message.id);
         let length = data.len();
-        let may_map = length >= self.connections[id].layout().mapped_from
+        let may_map = length >= self.connections[id].config().mapped_from
             && message.is_announced != Some(false);
         let mapping = may_map.then(|| self.offer_for_mapping(id, key)).flatten();
 
-        let (layout, operation) = (self.connections[id].layout(), &mut self.operations[key]);
+        let (config, operation) = (self.connections[id].config(), &mut self.operations[key]);
         let Work::Message(message) = &mut operation.work else { unreachable!("it is a message") };
-        let table = if operation.data.is_coarse() { &layout.contiguous } else { &layout.packed };
+        let table = if operation.data.is_coarse() { &config.contiguous } else { &config.packed };
         let mut protocol = table.lookup(length);
         let is_one_frame = matches!(protocol, Protocol::Short | Protocol::Copied);
         let is_recallable = is_one_frame
@@ -345,7 +345,7 @@ impl Engine {
         if mapping.is_some() {
             protocol = Protocol::RendezvousMapped;
         } else if protocol.is_rendezvous() && message.is_announced == Some(false) {
-            protocol = if operation.data.is_coarse() && length >= layout.zero_copy_from[0] {
+            protocol = if operation.data.is_coarse() && length >= config.zero_copy_from[0] {
                 Protocol::ZeroCopy
             } else {
                 Protocol::Fragmented

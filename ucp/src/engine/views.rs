@@ -81,7 +81,7 @@ impl Engine {
                 Ok(parcel) => parcel,
                 Err(error) => return error == TryRecvError::Empty,
             };
-            let port = self.connections[name.0].layout().lanes[0].port;
+            let port = self.connections[name.0].config().lanes[0].interface;
             let domain = &self.context.0.inventory.domains[port];
             match parcel.and_then(|parcel| domain.unpack_key(parcel)) {
                 Ok(key) if key.mapping().is_some() => {

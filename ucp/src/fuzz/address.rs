@@ -22,10 +22,10 @@ pub fn fuzz_address(bytes: &[u8]) {
     let read = Address::from_bytes(written.as_bytes()).unwrap();
     assert_eq!(Address::new(read.identity().clone()).unwrap().as_bytes(), written.as_bytes());
     assert!(remote.ip_addresses().count() <= bytes.len());
-    check_selection(&selector(&local, &remote.filled_in(&local), &mut input), None);
+    check_selection(&selector(&local, &remote.completed_like(&local), &mut input), None);
 
-    let whole = reseal(&valid.introduction(), &mut input);
-    if let Ok(address) = Address::from_introduction(&whole).map_err(assert_printable) {
+    let whole = reseal(&valid.identity_bytes(), &mut input);
+    if let Ok(address) = Address::from_identity_bytes(&whole).map_err(assert_printable) {
         assert_printable(&address);
         check_selection(&selector(&local, address.identity(), &mut input), None);
     }

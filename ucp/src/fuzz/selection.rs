@@ -8,15 +8,15 @@ use uct::{Capabilities, Features};
 use ucx_fuzzing::{Input, assert_printable};
 
 use crate::Config;
-use crate::address::{Identity, Place, Port};
-use crate::select::{Atomics, Layouts, Plan, Protocol, Selector};
+use crate::address::{Identity, InterfaceInfo, Location};
+use crate::select::{Atomics, EndpointConfigs, LanePlan, Protocol, Selector};
 use crate::settings::Settings;
 
 /// A real worker's, less what is random, so that an input means the same in each run.
 static REAL: LazyLock<Identity> = LazyLock::new(|| {
     let worker = super::context(&[("TLS", "self,sm,tcp")]).worker().unwrap();
-    let Identity { features, ports, .. } = worker.address().identity().clone();
-    Identity { name: "host:1".into(), features, ports, ..Identity::default() }
+    let Identity { features, interfaces, .. } = worker.address().identity().clone();
+    Identity { name: "host:1".into(), features, interfaces, ..Identity::default() }
 });
 
 static DEFAULTS: LazyLock<Settings> = LazyLock::new(|| Settings::read(&Config::default()).unwrap());
@@ -25,12 +25,16 @@ static DEFAULTS: LazyLock<Settings> = LazyLock::new(|| Settings::read(&Config::d
 pub(crate) fn identity(input: &mut Input<'_>) -> Identity {
     let (mut identity, host) = (REAL.clone(), input.below(2) as u8);
     identity.worker = input.below(2) as u64;
-    identity.place = Place { host: host.into(), ..Place::default() };
-    let loopback = REAL.ports.iter().find(|port| port.is_loopback()).unwrap();
+    identity.location = Location { host: host.into(), ..Location::default() };
+    let loopback = REAL.interfaces.iter().find(|interface| interface.is_loopback()).unwrap();
     for card in 0..input.below(3) as u8 {
         let ip = [10, card, 0, 1 + host].into();
         let address = DeviceAddress::pack(&[DeviceAddress { ip, prefix: 24, scope: 2 }]);
-        identity.ports.push(Port { device: format!("eth{card}"), address, ..loopback.clone() });
+        identity.interfaces.push(InterfaceInfo {
+            device: format!("eth{card}"),
+            address,
+            ..loopback.clone()
+        });
     }
     for _ in 0..input.below(3) {
         let capabilities = Capabilities {
@@ -45,10 +49,10 @@ pub(crate) fn identity(input: &mut Input<'_>) -> Identity {
             ..Capabilities::default()
         };
         if input.one_in(4) {
-            identity.atomics = Atomics::Device(identity.ports.len());
+            identity.atomics = Atomics::Device(identity.interfaces.len());
         }
-        let (transport, profile) = ("adapter".into(), (&capabilities).into());
-        identity.ports.push(Port { transport, profile, ..loopback.clone() });
+        let (transport, attributes) = ("adapter".into(), (&capabilities).into());
+        identity.interfaces.push(InterfaceInfo { transport, attributes, ..loopback.clone() });
     }
     identity
 }
@@ -77,15 +81,16 @@ pub(crate) fn check_selection(selector: &Selector<'_>, settings: Option<&Setting
 }
 
 /// Lays out a coherent plan. No protocol may be given more than our own transport carries.
-pub(crate) fn check_plan(selector: &Selector<'_>, plan: &Plan, settings: Option<&Settings>) {
+pub(crate) fn check_plan(selector: &Selector<'_>, plan: &LanePlan, settings: Option<&Settings>) {
     let Selector { local, remote, .. } = selector;
     selector.explain(plan).iter().for_each(assert_printable);
-    let (layout, _) = Layouts::default().get(plan, local, remote, settings.unwrap_or(&DEFAULTS));
+    let (config, _) =
+        EndpointConfigs::default().get(plan, local, remote, settings.unwrap_or(&DEFAULTS));
     for lane in [0].into_iter().chain(plan.rails()) {
-        assert!(layout.lanes[lane].profile.max_packed >= Capabilities::MIN_PACKED);
+        assert!(config.lanes[lane].attributes.max_packed >= Capabilities::MIN_PACKED);
     }
-    let ours = local.ports[plan.lanes[0].local].profile;
-    for table in [&layout.contiguous, &layout.packed] {
+    let ours = local.interfaces[plan.lanes[0].local].attributes;
+    for table in [&config.contiguous, &config.packed] {
         let mut next = Some(0);
         for (sizes, protocol) in table.ranges() {
             assert_eq!((Some(*sizes.start()), table.lookup(*sizes.end())), (next, protocol));
@@ -99,6 +104,6 @@ pub(crate) fn check_plan(selector: &Selector<'_>, plan: &Plan, settings: Option<
         }
         assert_eq!(next, None);
     }
-    let paths = [layout.message_paths(), layout.mapped_paths(), layout.emulation_paths()];
+    let paths = [config.message_paths(), config.mapped_paths(), config.emulation_paths()];
     assert!(paths.iter().flatten().all(|(sizes, _)| !sizes.is_empty()));
 }

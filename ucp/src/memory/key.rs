@@ -11,7 +11,7 @@ use uct::{Extent, Mapping, Parcel};
 
 use crate::report::{Path, Protocol};
 use crate::sealed::{seal, unseal};
-use crate::select::Layout;
+use crate::select::EndpointConfig;
 use crate::{Access, Error, Result};
 
 const MAGIC: [u8; 4] = *b"UCRK";
@@ -82,7 +82,7 @@ pub(crate) struct Routes {
     pub put: Option<Arc<Native>>,
     pub get: Option<Arc<Native>>,
     pub atomic: Option<Arc<Native>>,
-    pub layout: Arc<Layout>,
+    pub config: Arc<EndpointConfig>,
 }
 
 /// A lane, and its transport's key.
@@ -139,13 +139,13 @@ impl RemoteKey {
     }
 
     fn path(&self, native: Option<&Arc<Native>>, size: usize) -> Path {
-        let layout = &self.0.routes.get().expect("the Rust API resolves its keys").layout;
+        let config = &self.0.routes.get().expect("the Rust API resolves its keys").config;
         match native.map(Arc::as_ref) {
             Some(Native { lane, key }) if key.mapping().is_some() => {
-                layout.path(*lane, Protocol::Direct)
+                config.path(*lane, Protocol::Direct)
             }
-            Some(Native { lane, .. }) => layout.path(*lane, Protocol::Native),
-            None => layout.emulation_path(size),
+            Some(Native { lane, .. }) => config.path(*lane, Protocol::Native),
+            None => config.emulation_path(size),
         }
     }
 }

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use uct::{Features, Reach};
 
-use crate::address::Profile;
+use crate::address::InterfaceAttributes;
 use crate::report::Resource;
 use crate::settings::AtomicMode;
 
@@ -17,20 +17,21 @@ pub(crate) enum Atomics {
     Coherent,
     /// The processor alone, directly or for a peer that asks by message.
     Processor,
-    /// The device of this port alone.
+    /// The device of this interface alone.
     Device(usize),
 }
 
 impl Atomics {
     pub(crate) fn choose(mode: AtomicMode, resources: &[Resource]) -> Self {
         let is_adapter = |resource: &Resource| {
-            let profile = Profile::from(&resource.capabilities);
-            profile.reaches(Reach::Network) && profile.has(Features::ATOMIC32 | Features::ATOMIC64)
+            let attributes = InterfaceAttributes::from(&resource.capabilities);
+            attributes.reaches(Reach::Network)
+                && attributes.has(Features::ATOMIC32 | Features::ATOMIC64)
         };
         match (mode, resources.iter().position(is_adapter)) {
             (AtomicMode::Guess, _) => Self::Coherent,
             (AtomicMode::Cpu, _) => Self::Processor,
-            (AtomicMode::Device, Some(port)) => Self::Device(port),
+            (AtomicMode::Device, Some(interface)) => Self::Device(interface),
             (AtomicMode::Device, None) => {
                 ucs::log_warn!(
                     "UCX_ATOMIC_MODE=device, but no network device in use has atomics, so the \
@@ -41,14 +42,14 @@ impl Atomics {
         }
     }
 
-    /// Whether a lane that ends at the owner's `port` may do them.
-    pub(crate) fn allows(self, port: usize, lane: &Profile) -> bool {
+    /// Whether a lane that ends at the owner's `interface` may do them.
+    pub(crate) fn allows(self, interface: usize, lane: &InterfaceAttributes) -> bool {
         match self {
             Self::Coherent => lane.has(Features::COHERENT_ATOMICS),
             Self::Processor => {
                 lane.has(Features::COHERENT_ATOMICS) && !lane.reaches(Reach::Network)
             }
-            Self::Device(device) => port == device,
+            Self::Device(device) => interface == device,
         }
     }
 

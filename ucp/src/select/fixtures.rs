@@ -4,26 +4,30 @@ use ucs::config::Config;
 use uct::socket::DeviceAddress;
 use uct::{Capabilities, Features, Reach};
 
-use crate::address::{Identity, Place, Port};
+use crate::address::{Identity, InterfaceInfo, Location};
 use crate::settings::Settings;
 
-pub(crate) fn worker(id: u64, host: u64, ports: Vec<Port>) -> Identity {
+pub(crate) fn worker(id: u64, host: u64, interfaces: Vec<InterfaceInfo>) -> Identity {
     Identity {
         worker: id,
         context: id,
         token: [0; 2],
         name: format!("worker{id}"),
-        place: Place { host, network: 1, user: 1000, ..Place::default() },
+        location: Location { host, network: 1, user: 1000, ..Location::default() },
         features: crate::Features::default().bits(),
         tcp_port: 4000,
-        ports,
+        interfaces,
         ..Identity::default()
     }
 }
 
-pub(crate) fn port(transport: &str, device: &str, capabilities: Capabilities) -> Port {
+pub(crate) fn interface(
+    transport: &str,
+    device: &str,
+    capabilities: Capabilities,
+) -> InterfaceInfo {
     let (transport, device) = (transport.to_owned(), device.to_owned());
-    Port { transport, device, profile: (&capabilities).into(), address: Vec::new() }
+    InterfaceInfo { transport, device, attributes: (&capabilities).into(), address: Vec::new() }
 }
 
 pub(crate) fn ring() -> Capabilities {
@@ -58,10 +62,13 @@ pub(crate) fn stream(latency: f64, bandwidth: f64) -> Capabilities {
     }
 }
 
-/// A socket port in a /24 subnet.
-pub(crate) fn socket(device: &str, ip: &str, capabilities: Capabilities) -> Port {
+/// A socket interface in a /24 subnet.
+pub(crate) fn socket(device: &str, ip: &str, capabilities: Capabilities) -> InterfaceInfo {
     let address = DeviceAddress { ip: ip.parse().unwrap(), prefix: 24, scope: 1 };
-    Port { address: DeviceAddress::pack(&[address]), ..port("net", device, capabilities) }
+    InterfaceInfo {
+        address: DeviceAddress::pack(&[address]),
+        ..interface("net", device, capabilities)
+    }
 }
 
 pub(crate) fn settings(values: &[(&str, &str)]) -> Settings {

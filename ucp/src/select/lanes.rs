@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use uct::{Features, Reach};
 
 use super::Atomics;
-use crate::address::{Identity, Port, Profile};
+use crate::address::{Identity, InterfaceAttributes, InterfaceInfo};
 use crate::report::Rejection;
 
 /// A device that is more than this many times slower than the best is not used as a rail.
@@ -42,7 +42,7 @@ impl Role {
         }
     }
 
-    fn is_served_by(self, lane: &Profile) -> bool {
+    fn is_served_by(self, lane: &InterfaceAttributes) -> bool {
         let one_sided = |features| {
             lane.has(features) && (lane.has(Features::ALLOCATE) || lane.has(Features::REGISTER))
         };
@@ -55,7 +55,7 @@ impl Role {
     }
 
     /// The reciprocal of the time that the role's typical operation takes.
-    fn score(self, lane: &Profile) -> f64 {
+    fn score(self, lane: &InterfaceAttributes) -> f64 {
         let transfer = |bytes: usize| lane.latency + lane.overhead + bytes as f64 / lane.bandwidth;
         1.0 / match self {
             Self::Messages => transfer(0) + lane.overhead,
@@ -79,26 +79,27 @@ impl fmt::Display for Role {
     }
 }
 
-/// A port of ours and one of the peer's, by their places in the addresses.
+/// A interface of ours and one of the peer's, by their places in the addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Pair {
+pub(crate) struct InterfacePair {
     pub local: usize,
     pub remote: usize,
 }
 
 /// The lanes of a connection, and which has each role. The first has [`Role::Messages`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Plan {
-    pub lanes: Vec<Pair>,
+pub(crate) struct LanePlan {
+    pub lanes: Vec<InterfacePair>,
     pub roles: [Option<usize>; Role::ALL.len()],
     /// The lanes that share [`Role::BulkMessages`] with the one that has it.
     pub more_rails: Vec<usize>,
 }
 
-impl Plan {
+impl LanePlan {
     /// The same plan, as the peer sees it.
     pub(crate) fn mirrored(&self) -> Self {
-        let lanes = self.lanes.iter().map(|pair| Pair { local: pair.remote, remote: pair.local });
+        let lanes =
+            self.lanes.iter().map(|pair| InterfacePair { local: pair.remote, remote: pair.local });
         Self { lanes: lanes.collect(), ..self.clone() }
     }
 
@@ -109,7 +110,7 @@ impl Plan {
     }
 
     /// The lane for `pair`, which is added if it is new.
-    fn lane_for(&mut self, pair: Pair) -> usize {
+    fn lane_for(&mut self, pair: InterfacePair) -> usize {
         self.lanes.iter().position(|&lane| lane == pair).unwrap_or_else(|| {
             self.lanes.push(pair);
             self.lanes.len() - 1
@@ -126,23 +127,24 @@ pub(crate) struct Selector<'a> {
     pub expected_endpoints: usize,
     pub max_rails: usize,
     /// Why a pair is out for a reason that the addresses do not show.
-    pub veto: &'a dyn Fn(Pair) -> Option<String>,
+    pub veto: &'a dyn Fn(InterfacePair) -> Option<String>,
 }
 
 impl Selector<'_> {
     /// The best lane for each role, or why no device can carry messages.
-    pub(crate) fn select(&self) -> Result<Plan, String> {
+    pub(crate) fn select(&self) -> Result<LanePlan, String> {
         let usable: Vec<_> = self.usable().collect();
         let features =
             crate::Features::from_bits_truncate(self.local.features | self.remote.features);
 
         // A device's atomics have one possible lane, which no other may stand in the way of.
-        let is_reserved =
-            |pair: &&Pair| self.has_device_atomics() && self.can_serve(Role::Atomics, **pair);
+        let is_reserved = |pair: &&InterfacePair| {
+            self.has_device_atomics() && self.can_serve(Role::Atomics, **pair)
+        };
         let reserved = usable.iter().find(is_reserved).copied();
         let usable: Vec<_> =
             usable.into_iter().filter(|&pair| reserved.is_none_or(|it| fit(it, pair))).collect();
-        let mut plan = Plan::default();
+        let mut plan = LanePlan::default();
         for role in Role::ALL.into_iter().filter(|role| role.is_wanted(features)) {
             let candidates = usable.iter().copied().filter(|&pair| {
                 self.can_serve(role, pair)
@@ -150,7 +152,7 @@ impl Selector<'_> {
                     && plan.lanes.iter().all(|&lane| fit(lane, pair))
             });
             // Of equals the earliest wins, and a lane that is already there before that.
-            let rank = |a: &Pair, b: &Pair| {
+            let rank = |a: &InterfacePair, b: &InterfacePair| {
                 self.compare(role, *a, *b).then(plan.lanes.contains(a).cmp(&plan.lanes.contains(b)))
             };
             let Some(best) = candidates.rev().max_by(rank) else {
@@ -172,8 +174,8 @@ impl Selector<'_> {
         Ok(plan)
     }
 
-    fn can_serve(&self, role: Role, pair: Pair) -> bool {
-        let lane = self.profile(pair);
+    fn can_serve(&self, role: Role, pair: InterfacePair) -> bool {
+        let lane = self.attributes(pair);
         let suits_both = match (self.local.atomics, self.remote.atomics) {
             // The other side then does not use the lane for its own memory.
             (ours @ Atomics::Device(_), Atomics::Coherent | Atomics::Processor) => {
@@ -189,9 +191,11 @@ impl Selector<'_> {
 
     /// Beside a message lane within the host, or one that scales, a network lane that does not
     /// would cost what the first was chosen to save. Only a device's atomics have no other way.
-    fn is_worth_adding(&self, role: Role, pair: Pair, plan: &Plan) -> bool {
-        let Some(first) = plan.lanes.first().map(|&first| self.profile(first)) else { return true };
-        let lane = self.profile(pair);
+    fn is_worth_adding(&self, role: Role, pair: InterfacePair, plan: &LanePlan) -> bool {
+        let Some(first) = plan.lanes.first().map(|&first| self.attributes(first)) else {
+            return true;
+        };
+        let lane = self.attributes(pair);
         role == Role::Atomics && self.has_device_atomics()
             || !lane.reaches(Reach::Network)
             || first.reaches(Reach::Network) && (self.scales(&lane) || !self.scales(&first))
@@ -201,28 +205,28 @@ impl Selector<'_> {
         [self.local, self.remote].iter().any(|side| matches!(side.atomics, Atomics::Device(_)))
     }
 
-    fn scales(&self, lane: &Profile) -> bool {
+    fn scales(&self, lane: &InterfaceAttributes) -> bool {
         !(1..self.expected_endpoints).contains(&lane.max_endpoints)
     }
 
-    /// The pairs of ports that can be connected.
-    pub(crate) fn usable(&self) -> impl Iterator<Item = Pair> {
-        let pairs = (0..self.local.ports.len()).flat_map(|local| self.pairs_of(local));
+    /// The pairs of interfaces that can be connected.
+    pub(crate) fn usable(&self) -> impl Iterator<Item = InterfacePair> {
+        let pairs = (0..self.local.interfaces.len()).flat_map(|local| self.pairs_of(local));
         pairs.filter(|&pair| self.check(pair).is_ok())
     }
 
     /// Another rail must be a wire of its own, of the same transport, and worth the trouble. Within
     /// one network, or through a router, two devices may well be one path.
-    fn next_rail(&self, plan: &Plan, usable: &[Pair]) -> Option<Pair> {
+    fn next_rail(&self, plan: &LanePlan, usable: &[InterfacePair]) -> Option<InterfacePair> {
         let first = plan.lanes[plan.rails().next()?];
-        let is_rail = |&pair: &Pair| {
-            let profile = self.profile(pair);
-            self.ports(pair).0.transport == self.ports(first).0.transport
-                && profile.reaches(Reach::Network)
-                && !self.local.place.shares_network(&self.remote.place)
+        let is_rail = |&pair: &InterfacePair| {
+            let attributes = self.attributes(pair);
+            self.interfaces(pair).0.transport == self.interfaces(first).0.transport
+                && attributes.reaches(Reach::Network)
+                && !self.local.location.shares_network(&self.remote.location)
                 && self.is_adjacent(pair)
-                && Role::BulkMessages.is_served_by(&profile)
-                && profile.bandwidth * SLOWEST_RAIL >= self.profile(first).bandwidth
+                && Role::BulkMessages.is_served_by(&attributes)
+                && attributes.bandwidth * SLOWEST_RAIL >= self.attributes(first).bandwidth
                 && plan.rails().all(|rail| plan.lanes[rail] != pair)
                 && plan.lanes.iter().all(|&lane| fit(lane, pair))
         };
@@ -231,12 +235,12 @@ impl Selector<'_> {
     }
 
     /// Whether a plan that the peer made holds together. Its lanes still need [`Self::check`].
-    pub(crate) fn is_coherent(&self, plan: &Plan) -> bool {
-        let exists = |lane: &Pair| {
-            lane.local < self.local.ports.len()
+    pub(crate) fn is_coherent(&self, plan: &LanePlan) -> bool {
+        let exists = |lane: &InterfacePair| {
+            lane.local < self.local.interfaces.len()
                 && self.pairs_of(lane.local).any(|pair| pair == *lane)
         };
-        let is_alone = |(index, &lane): (usize, &Pair)| {
+        let is_alone = |(index, &lane): (usize, &InterfacePair)| {
             plan.lanes[..index].iter().all(|&earlier| earlier != lane && fit(earlier, lane))
         };
         let serves = |role: Role, lane: usize| {
@@ -252,14 +256,14 @@ impl Selector<'_> {
             && plan.rails().all(|rail| serves(Role::BulkMessages, rail))
     }
 
-    /// Fails, with the reason, if the two ports cannot be connected.
-    pub(crate) fn check(&self, pair: Pair) -> Result<(), String> {
-        let (ours, theirs) = self.ports(pair);
-        let (here, there) = (&self.local.place, &self.remote.place);
-        let (is_for_host, is_loopback) = (ours.profile.reaches(Reach::Host), ours.is_loopback());
+    /// Fails, with the reason, if the two interfaces cannot be connected.
+    pub(crate) fn check(&self, pair: InterfacePair) -> Result<(), String> {
+        let (ours, theirs) = self.interfaces(pair);
+        let (here, there) = (&self.local.location, &self.remote.location);
+        let (is_for_host, is_loopback) = (ours.attributes.reaches(Reach::Host), ours.is_loopback());
         let obstacles = [
             (
-                ours.profile.reaches(Reach::Worker) && self.local.worker != self.remote.worker,
+                ours.attributes.reaches(Reach::Worker) && self.local.worker != self.remote.worker,
                 "it reaches only the worker itself",
             ),
             (
@@ -287,42 +291,43 @@ impl Selector<'_> {
         }
     }
 
-    /// Why each of our ports that has no lane in `plan` has none.
-    pub(crate) fn explain(&self, plan: &Plan) -> Vec<Rejection> {
-        let ports = self.local.ports.iter().enumerate();
-        let unused = ports.filter(|(local, _)| plan.lanes.iter().all(|lane| lane.local != *local));
-        let rejection = |(local, port): (usize, &Port)| Rejection {
-            transport: port.transport.clone(),
-            device: Some(port.device.clone()),
+    /// Why each of our interfaces that has no lane in `plan` has none.
+    pub(crate) fn explain(&self, plan: &LanePlan) -> Vec<Rejection> {
+        let interfaces = self.local.interfaces.iter().enumerate();
+        let unused =
+            interfaces.filter(|(local, _)| plan.lanes.iter().all(|lane| lane.local != *local));
+        let rejection = |(local, interface): (usize, &InterfaceInfo)| Rejection {
+            transport: interface.transport.clone(),
+            device: Some(interface.device.clone()),
             reason: self.reason(local, plan),
         };
         unused.map(rejection).collect()
     }
 
-    fn reason(&self, local: usize, plan: &Plan) -> String {
-        let best = |a: &Pair, b: &Pair| self.compare(Role::Messages, *a, *b);
+    fn reason(&self, local: usize, plan: &LanePlan) -> String {
+        let best = |a: &InterfacePair, b: &InterfacePair| self.compare(Role::Messages, *a, *b);
         let Some(pair) = self.pairs_of(local).filter(|&pair| self.check(pair).is_ok()).max_by(best)
         else {
             let obstacle =
                 self.pairs_of(local).max_by(best).and_then(|pair| self.check(pair).err());
             return obstacle.unwrap_or_else(|| {
                 let mut names: Vec<_> =
-                    self.remote.ports.iter().map(|port| &*port.transport).collect();
+                    self.remote.interfaces.iter().map(|interface| &*interface.transport).collect();
                 names.dedup();
                 format!("the peer has only {}", names.join(", "))
             });
         };
-        let rival = Role::ALL.into_iter().filter(|role| role.is_served_by(&self.profile(pair)));
+        let rival = Role::ALL.into_iter().filter(|role| role.is_served_by(&self.attributes(pair)));
         match rival.filter_map(|role| Some((role, plan.lanes[plan.roles[role as usize]?]))).next() {
-            Some((role, lane)) => format!("{} ranks higher for {role}", self.ports(lane).0),
+            Some((role, lane)) => format!("{} ranks higher for {role}", self.interfaces(lane).0),
             None if plan.lanes.is_empty() => "it carries no messages".to_owned(),
             None => "no role needs it".to_owned(),
         }
     }
 
     /// A shared subnet comes first, then scaling to the expected endpoints, then the score.
-    fn compare(&self, role: Role, a: Pair, b: Pair) -> Ordering {
-        let (first, second) = (self.profile(a), self.profile(b));
+    fn compare(&self, role: Role, a: InterfacePair, b: InterfacePair) -> Ordering {
+        let (first, second) = (self.attributes(a), self.attributes(b));
         let ratio = role.score(&first) / role.score(&second);
         let by_score =
             if (ratio - 1.0).abs() > 1e-6 { ratio.total_cmp(&1.0) } else { Ordering::Equal };
@@ -335,10 +340,10 @@ impl Selector<'_> {
 
     /// Whether no router stands between them. The same address on two hosts is no neighbour: it is
     /// a private bridge on each.
-    fn is_adjacent(&self, pair: Pair) -> bool {
-        let (ours, theirs) = self.ports(pair);
-        let is_one_network = self.local.place.shares_network(&self.remote.place);
-        !ours.profile.has(Features::SOCKET)
+    fn is_adjacent(&self, pair: InterfacePair) -> bool {
+        let (ours, theirs) = self.interfaces(pair);
+        let is_one_network = self.local.location.shares_network(&self.remote.location);
+        !ours.attributes.has(Features::SOCKET)
             || ours.socket_addresses().filter(|ours| !ours.is_link_local()).any(|ours| {
                 theirs.socket_addresses().any(|theirs| {
                     ours.shares_subnet(theirs.ip) && (is_one_network || ours.ip != theirs.ip)
@@ -346,25 +351,25 @@ impl Selector<'_> {
             })
     }
 
-    fn pairs_of(&self, local: usize) -> impl Iterator<Item = Pair> {
-        let transport = &self.local.ports[local].transport;
-        let ports = self.remote.ports.iter().enumerate();
-        let alike = ports.filter(move |(_, port)| port.transport == *transport);
-        alike.map(move |(remote, _)| Pair { local, remote })
+    fn pairs_of(&self, local: usize) -> impl Iterator<Item = InterfacePair> {
+        let transport = &self.local.interfaces[local].transport;
+        let interfaces = self.remote.interfaces.iter().enumerate();
+        let alike = interfaces.filter(move |(_, interface)| interface.transport == *transport);
+        alike.map(move |(remote, _)| InterfacePair { local, remote })
     }
 
-    fn ports(&self, pair: Pair) -> (&Port, &Port) {
-        (&self.local.ports[pair.local], &self.remote.ports[pair.remote])
+    fn interfaces(&self, pair: InterfacePair) -> (&InterfaceInfo, &InterfaceInfo) {
+        (&self.local.interfaces[pair.local], &self.remote.interfaces[pair.remote])
     }
 
-    fn profile(&self, pair: Pair) -> Profile {
-        let (ours, theirs) = self.ports(pair);
-        ours.profile.meet(&theirs.profile)
+    fn attributes(&self, pair: InterfacePair) -> InterfaceAttributes {
+        let (ours, theirs) = self.interfaces(pair);
+        ours.attributes.meet(&theirs.attributes)
     }
 }
 
-/// An interface has one endpoint for each connection, so two lanes never share a port.
-fn fit(a: Pair, b: Pair) -> bool {
+/// An interface has one endpoint for each connection, so two lanes never share a interface.
+fn fit(a: InterfacePair, b: InterfacePair) -> bool {
     (a.local == b.local) == (a.remote == b.remote)
 }
 

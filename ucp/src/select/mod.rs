@@ -3,14 +3,14 @@
 #![forbid(unsafe_code)]
 
 mod atomics;
+mod config;
 mod lanes;
-mod layout;
 mod protocols;
 
 pub(crate) use self::atomics::Atomics;
+pub(crate) use self::config::{EndpointConfig, EndpointConfigs, Lane};
 pub use self::lanes::Role;
-pub(crate) use self::lanes::{Pair, Plan, Selector};
-pub(crate) use self::layout::{Lane, Layout, Layouts};
+pub(crate) use self::lanes::{InterfacePair, LanePlan, Selector};
 pub use self::protocols::Protocol;
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use ucs::config::{Auto, Size};
 use uct::{Features, Reach};
 
-use crate::address::Profile;
+use crate::address::InterfaceAttributes;
 use crate::settings::{Scheme, Settings};
 
 /// Seconds to copy a byte.
@@ -192,12 +192,17 @@ pub(super) struct Model<'a> {
 
 impl Model<'_> {
     /// For bytes whose destination is known already, on `lane`.
-    pub(super) fn transfers(&self, lane: &Profile) -> Table {
+    pub(super) fn transfers(&self, lane: &InterfaceAttributes) -> Table {
         Table::cheapest(&self.eager(lane))
     }
 
     /// For tagged and active messages.
-    pub(super) fn messages(&self, lane: &Profile, bulk: &Profile, get: Option<&Profile>) -> Table {
+    pub(super) fn messages(
+        &self,
+        lane: &InterfaceAttributes,
+        bulk: &InterfaceAttributes,
+        get: Option<&InterfaceAttributes>,
+    ) -> Table {
         let thresholds = &self.settings.rendezvous_threshold;
         let threshold = bytes(if self.is_same_host { thresholds.intra } else { thresholds.inter });
         let mut candidates = self.eager(lane);
@@ -235,7 +240,7 @@ impl Model<'_> {
 
     /// The size from which a message in allocated memory is mapped through `lane`. One that fits
     /// a frame gains too little for the wait until it is matched.
-    pub(super) fn mapped_from(&self, lane: &Profile) -> usize {
+    pub(super) fn mapped_from(&self, lane: &InterfaceAttributes) -> usize {
         let maps = lane.has(Features::ALLOCATE) && lane.reaches(Reach::Host);
         if !maps || self.settings.rendezvous_scheme == Scheme::Send {
             return usize::MAX;
@@ -243,7 +248,7 @@ impl Model<'_> {
         bytes(self.settings.rendezvous_threshold.intra).unwrap_or(lane.max_packed + 1)
     }
 
-    fn eager(&self, lane: &Profile) -> Vec<Candidate> {
+    fn eager(&self, lane: &InterfaceAttributes) -> Vec<Candidate> {
         // Where a transport can only copy, the sender's copy is the transfer itself. A worker that
         // sends to itself also makes the receiver's, which two processors would overlap.
         let copies = u8::from(lane.has(Features::GATHER)) + u8::from(lane.reaches(Reach::Worker));

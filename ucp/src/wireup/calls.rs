@@ -16,7 +16,7 @@ use super::socket::Target;
 use super::switchboard::{LineId, Purpose, STRANGER_TIME, Switchboard, Timer};
 use super::{LinkId, Sockets};
 use crate::Address;
-use crate::select::Pair;
+use crate::select::InterfacePair;
 
 /// How long an address may stay silent while there are others to try. It covers one lost SYN.
 const ATTEMPT_TIME: Duration = Duration::from_millis(2500);
@@ -32,7 +32,7 @@ const BUSY_PAUSE: Duration = Duration::from_millis(20);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Aim {
     Link,
-    Lane(Pair),
+    Lane(InterfacePair),
     // The three sockets of a link to a listener.
     Spare,
     Knock,
@@ -145,7 +145,7 @@ impl Switchboard {
         let Some(call) = &mut self.links[link].call else { return Ok(()) };
         match (call.aim, answer) {
             (Aim::Link, Message::Welcome { address, link: theirs, is_watched }) => {
-                let peer = Address::from_introduction(&address)?;
+                let peer = Address::from_identity_bytes(&address)?;
                 if peer.worker_id() != self.links[link].peer.worker_id() {
                     return Err(ucs::error!(Rejected, "another worker has answered"));
                 }

@@ -26,15 +26,15 @@ pub(super) struct Visit {
 }
 
 impl Switchboard {
-    /// `stand_in` names the server until it has said who it is.
+    /// `placeholder` names the server until it has said who it is.
     pub(super) fn dial(
         &mut self,
         address: SocketAddr,
-        stand_in: &Address,
+        placeholder: &Address,
         options: EndpointOptions,
     ) -> LinkId {
         let (id, started) =
-            (self.add_private_link(stand_in, !options.rides_out_outages), Instant::now());
+            (self.add_private_link(placeholder, !options.rides_out_outages), Instant::now());
         self.links[id].stage =
             Stage::Visiting(Visit { address, ticket: 0, options, started, spare: None });
         self.start_visit(id);
@@ -44,13 +44,13 @@ impl Switchboard {
     pub(super) fn start_visit(&mut self, id: LinkId) {
         let Stage::Visiting(visit) = &mut self.links[id].stage else { return };
         (visit.ticket, visit.started, visit.spare) = (ucs::random_u64(), Instant::now(), None);
-        let mut ports = self.local.address.identity().ports.iter();
-        if !ports.any(|port| port.profile.has(Features::SOCKET)) {
+        let mut interfaces = self.local.address.identity().interfaces.iter();
+        if !interfaces.any(|interface| interface.attributes.has(Features::SOCKET)) {
             return self.knock(id, None);
         }
         let hello = Message::Spare { ticket: visit.ticket };
         let mut call = Call::new(Aim::Spare, hello, vec![Target::Tcp(visit.address)]);
-        // Only one socket can have the program's port, and the server sees that of the second.
+        // Only one socket can have the program's interface, and the server sees that of the second.
         call.local_address = visit.options.local_address;
         call.local_address.iter_mut().for_each(|address| address.set_port(0));
         self.start_call(id, call);
@@ -59,7 +59,7 @@ impl Switchboard {
     pub(super) fn knock(&mut self, id: LinkId, spare: Option<Fd>) {
         let Stage::Visiting(visit) = &mut self.links[id].stage else { return };
         let hello = Message::Knock {
-            from: self.local.address.introduction(),
+            from: self.local.address.identity_bytes(),
             client_id: self.local.client_id.filter(|_| !visit.options.hides_client_id),
             ticket: spare.is_some().then_some(visit.ticket),
             is_watched: !visit.options.rides_out_outages,
@@ -77,7 +77,7 @@ impl Switchboard {
         address: &[u8],
         their_name: u64,
     ) -> Result<()> {
-        let peer = Address::from_introduction(address)?;
+        let peer = Address::from_identity_bytes(address)?;
         let sockets = Sockets::of(&self.lines[line].channel.socket)?;
         let link = &mut self.links[id];
         let Stage::Visiting(visit) = &mut link.stage else { return Ok(()) };
@@ -88,8 +88,9 @@ impl Switchboard {
         negotiation.confine(&self.local, spare, sockets);
         self.links[id].stage = Stage::Offering(negotiation, their_name);
 
-        let ports = &self.local.address.identity().ports;
-        let is_for_host = ports.iter().any(|port| port.profile.reaches(Reach::Host));
+        let interfaces = &self.local.address.identity().interfaces;
+        let is_for_host =
+            interfaces.iter().any(|interface| interface.attributes.reaches(Reach::Host));
         if let Some(target) = self.local.unix_socket_of(&peer).filter(|_| is_for_host) {
             let hello = Message::Shortcut { to: credentials(&peer), link: their_name };
             self.start_call(id, Call::new(Aim::Shortcut, hello, vec![target]));

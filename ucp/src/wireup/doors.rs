@@ -93,7 +93,7 @@ impl Switchboard {
             }
             Message::Knock { from, client_id, ticket, is_watched } => {
                 let sockets = Sockets::of(socket)?;
-                let peer = Address::from_introduction(&from)?;
+                let peer = Address::from_identity_bytes(&from)?;
                 let spare = ticket.map(|ticket| self.take_spare(ticket)).transpose()?;
                 let control = self.remove_line(line);
                 let caller = Caller {
@@ -125,7 +125,7 @@ impl Switchboard {
         let socket = caller.control.take().ok_or_else(uct::transport::hung_up)?;
         let id = self.add_private_link(&caller.peer, is_watched);
         self.links[id].origin = Origin { sockets: Some(caller.sockets), twin: None };
-        let address = self.local.address.introduction();
+        let address = self.local.address.identity_bytes();
         let answered =
             self.add_line(socket, Purpose::Control(id), Interest::READ).and_then(|line| {
                 let mut negotiation = self.take_control(id, line);

@@ -7,7 +7,7 @@ use ucx_fuzzing::{Input, assert_printable};
 use super::message::{Credentials, Frame, Message, printable};
 use crate::Address;
 use crate::fuzz::selection::{check_plan, identity, selector};
-use crate::select::{Pair, Plan, Selector};
+use crate::select::{InterfacePair, LanePlan, Selector};
 
 /// The body of the target `wireup`.
 pub fn fuzz_wireup(bytes: &[u8]) {
@@ -34,12 +34,12 @@ pub fn fuzz_wireup(bytes: &[u8]) {
     match &message {
         Message::Offer { plan } if selector.is_coherent(plan) => {
             assert_eq!(&plan.mirrored().mirrored(), plan);
-            assert!(plan.lanes.len() <= local.ports.len());
+            assert!(plan.lanes.len() <= local.interfaces.len());
             plan.lanes.iter().for_each(|&lane| _ = selector.check(lane).map_err(assert_printable));
             check_plan(&selector, plan, None);
         }
         Message::Hello { from, .. } => {
-            drop(Address::from_introduction(from).map_err(assert_printable))
+            drop(Address::from_identity_bytes(from).map_err(assert_printable))
         }
         Message::Rejection { reason } => assert_printable(printable(reason)),
         _ => {}
@@ -54,21 +54,23 @@ fn message(selector: &Selector<'_>, input: &mut Input<'_>) -> Message {
     match input.below(8) {
         0..4 => Message::Offer { plan: plan(selector, input) },
         4 => {
-            let from = Address::new(selector.remote.clone()).unwrap().introduction();
+            let from = Address::new(selector.remote.clone()).unwrap().identity_bytes();
             Message::Hello { to, from, link: 1, is_watched: true }
         }
         5 => Message::Answer { refusals: vec![None, Some(text(input))] },
         6 => Message::Refusal { reason: text(input) },
-        _ => Message::LaneHello { to, link: 1, port: 1 },
+        _ => Message::LaneHello { to, link: 1, interface: 1 },
     }
 }
 
-fn plan(selector: &Selector<'_>, input: &mut Input<'_>) -> Plan {
+fn plan(selector: &Selector<'_>, input: &mut Input<'_>) -> LanePlan {
     let mut plan = selector.select().unwrap_or_default();
     for _ in 0..input.below(4) {
         let (first, second) = (input.below(9), input.below(9));
         match input.below(3) {
-            0 => plan.lanes.push(Pair { local: first, remote: input.pick(&[first, second]) }),
+            0 => plan
+                .lanes
+                .push(InterfacePair { local: first, remote: input.pick(&[first, second]) }),
             1 => plan.roles[first % plan.roles.len()] = (second % 5).checked_sub(1),
             _ => plan.more_rails.push(first % 4),
         }

@@ -20,7 +20,7 @@ use super::socket::{self, Target};
 use super::switchboard::{LineId, Purpose, Switchboard, Timer};
 use super::{LinkId, Mail, Origin};
 use crate::raw::drop_in::EndpointOptions;
-use crate::select::Pair;
+use crate::select::InterfacePair;
 use crate::{Address, Error};
 
 pub(super) struct Link {
@@ -171,7 +171,10 @@ impl Switchboard {
             | Message::Shortcut { to, .. } => to,
             Message::Inspect => return self.on_inspect(line),
             Message::Spare { .. } | Message::Knock { .. } => {
-                return Err(ucs::error!(Rejected, "this is a worker's own port, not a listener"));
+                return Err(ucs::error!(
+                    Rejected,
+                    "this is a worker's own interface, not a listener"
+                ));
             }
             _ => return Err(message.into_error()),
         };
@@ -180,13 +183,13 @@ impl Switchboard {
         }
         match message {
             Message::Hello { from, link, is_watched, .. } => {
-                let peer = Address::from_introduction(&from)?;
+                let peer = Address::from_identity_bytes(&from)?;
                 let is_own = peer.worker_id() == self.local.address.worker_id();
                 self.tune(&self.lines[line].channel.socket, is_watched)?;
                 self.on_hello(line, peer, LinkId::from_bits(link).filter(|_| is_own), is_watched);
                 Ok(())
             }
-            Message::LaneHello { link, port, .. } => self.on_lane_hello(line, link, port),
+            Message::LaneHello { link, interface, .. } => self.on_lane_hello(line, link, interface),
             Message::Shortcut { link, .. } => self.on_shortcut(line, link),
             other => Err(other.into_error()),
         }
@@ -218,7 +221,7 @@ impl Switchboard {
         self.links[id].origin.twin = twin.filter(|_| pair.is_none());
         let welcomed = self.watch_link(id, line, is_watched).and_then(|()| {
             let (address, is_watched) =
-                (self.local.address.introduction(), self.links[id].is_watched);
+                (self.local.address.identity_bytes(), self.links[id].is_watched);
             self.tell(id, Message::Welcome { address, link: id.to_bits(), is_watched })
         });
         match welcomed {
@@ -227,11 +230,13 @@ impl Switchboard {
         }
     }
 
-    fn on_lane_hello(&mut self, line: LineId, link: u64, port: usize) -> Result<()> {
-        let ports = &self.local.address.identity().ports;
+    fn on_lane_hello(&mut self, line: LineId, link: u64, interface: usize) -> Result<()> {
+        let interfaces = &self.local.address.identity().interfaces;
         let link = LinkId::from_bits(link).filter(|&link| {
             matches!(self.links.get(link), Some(Link { stage: Stage::Answering(_), .. }))
-                && ports.get(port).is_some_and(|port| port.profile.has(Features::SOCKET))
+                && interfaces
+                    .get(interface)
+                    .is_some_and(|interface| interface.attributes.has(Features::SOCKET))
         });
         let link = link.ok_or_else(|| ucs::error!(Rejected, "no handshake expects this lane"))?;
         self.tune(&self.lines[line].channel.socket, self.links[link].is_watched)?;
@@ -239,7 +244,7 @@ impl Switchboard {
         if let (Some(socket), Stage::Answering(negotiation)) =
             (self.remove_line(line), &mut self.links[link].stage)
         {
-            negotiation.add_socket(port, socket);
+            negotiation.add_socket(interface, socket);
         }
         Ok(())
     }
@@ -258,7 +263,7 @@ impl Switchboard {
         }
     }
 
-    pub(super) fn on_lane_dialled(&mut self, id: LinkId, pair: Pair, socket: Result<Fd>) {
+    pub(super) fn on_lane_dialled(&mut self, id: LinkId, pair: InterfacePair, socket: Result<Fd>) {
         if let Stage::Offering(negotiation, _) = &mut self.links[id].stage {
             let step = negotiation.on_dialled(&self.local, pair, socket);
             self.follow(id, step);
@@ -370,12 +375,16 @@ impl Switchboard {
         }
     }
 
-    fn call_for_lane(&mut self, id: LinkId, pair: Pair) {
+    fn call_for_lane(&mut self, id: LinkId, pair: InterfacePair) {
         let Link { peer, stage: Stage::Offering(_, link), .. } = &self.links[id] else { return };
         let (local, remote) = (self.local.address.identity(), peer.identity());
-        let targets =
-            Target::for_lane(local, remote, (&local.ports[pair.local], &remote.ports[pair.remote]));
-        let hello = Message::LaneHello { to: credentials(peer), link: *link, port: pair.remote };
+        let targets = Target::for_lane(
+            local,
+            remote,
+            (&local.interfaces[pair.local], &remote.interfaces[pair.remote]),
+        );
+        let hello =
+            Message::LaneHello { to: credentials(peer), link: *link, interface: pair.remote };
         self.start_call(id, Call::new(Aim::Lane(pair), hello, targets));
     }
 
@@ -398,7 +407,7 @@ impl Switchboard {
             *stage = Stage::Calling;
             let mut targets = Vec::from_iter(self.local.unix_socket_of(peer));
             targets.extend(Target::for_link(self.local.address.identity(), peer.identity()));
-            let from = self.local.address.introduction();
+            let from = self.local.address.identity_bytes();
             let hello =
                 Message::Hello { to: credentials(peer), from, link: id.to_bits(), is_watched };
             self.start_call(id, Call::new(Aim::Link, hello, targets));

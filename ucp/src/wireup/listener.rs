@@ -11,7 +11,7 @@ use uct::socket::{DeviceAddress, network_devices};
 use uct::{Features, Reach};
 
 use super::socket::Target;
-use crate::address::{Identity, Port};
+use crate::address::{Identity, InterfaceInfo};
 
 /// The kernel picks a port that is free on the first address. This is how often it may turn out to
 /// be taken on another.
@@ -22,17 +22,22 @@ const MAX_CONTROL_ADDRESSES: usize = 24;
 
 /// A device without sockets still needs a control connection. That takes the IP interfaces that
 /// `allowed` names or, if it names only such devices, any.
-pub(super) fn control_addresses(ports: &[Port], allowed: &Devices) -> Result<Vec<u8>> {
-    let is_socketless =
-        |port: &Port| port.profile.reaches(Reach::Network) && !port.profile.has(Features::SOCKET);
-    if !ports.iter().any(is_socketless) {
+pub(super) fn control_addresses(
+    interfaces: &[InterfaceInfo],
+    allowed: &Devices,
+) -> Result<Vec<u8>> {
+    let is_socketless = |it: &InterfaceInfo| {
+        it.attributes.reaches(Reach::Network) && !it.attributes.has(Features::SOCKET)
+    };
+    if !interfaces.iter().any(is_socketless) {
         return Ok(Vec::new());
     }
     let mut devices = network_devices()?;
     if devices.iter().any(|device| allowed.allows(&device.name)) {
         devices.retain(|device| allowed.allows(&device.name));
     }
-    devices.retain(|device| device.is_up && ports.iter().all(|port| port.device != device.name));
+    devices
+        .retain(|device| device.is_up && interfaces.iter().all(|port| port.device != device.name));
     let addresses = devices.into_iter().flat_map(|device| device.addresses);
     Ok(DeviceAddress::pack(&addresses.take(MAX_CONTROL_ADDRESSES).collect::<Vec<_>>()))
 }

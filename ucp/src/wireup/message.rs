@@ -6,7 +6,7 @@ use ucs::fork::Fd;
 use uct::Parcel;
 
 use crate::sealed::{VERSION, check_version};
-use crate::select::Plan;
+use crate::select::LanePlan;
 
 const MAGIC: [u8; 4] = *b"UCRC";
 
@@ -29,16 +29,16 @@ pub(super) enum Message {
         link: u64,
         is_watched: bool,
     },
-    /// Opens the socket of a lane that ends at the callee's `port`.
+    /// Opens the socket of a lane that ends at the callee's `interface`.
     LaneHello {
         to: Credentials,
         link: u64,
-        port: usize,
+        interface: usize,
     },
     LaneWelcome,
     /// Comes with a parcel for each lane. The plan is as the callee sees it.
     Offer {
-        plan: Plan,
+        plan: LanePlan,
     },
     /// For each lane a parcel, and the reason if it could not be connected.
     Answer {

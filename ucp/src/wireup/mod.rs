@@ -52,11 +52,11 @@ use self::listener::{Listeners, control_addresses};
 use self::negotiation::Local;
 pub(crate) use self::socket::{Sockets, has_hung_up};
 use self::switchboard::{LineId, Switchboard, Timer};
-use crate::address::{Identity, Place, Port};
+use crate::address::{Identity, InterfaceInfo, Location};
 use crate::counters::WorkerCounters;
 use crate::raw::drop_in::EndpointOptions;
 use crate::report::Rejection;
-use crate::select::Plan;
+use crate::select::LanePlan;
 use crate::{Address, Context, Error, Pending, Result};
 
 /// Names a link.
@@ -102,7 +102,7 @@ pub(crate) struct Origin {
 
 /// The result of a handshake.
 pub(crate) struct Lanes {
-    pub plan: Plan,
+    pub plan: LanePlan,
     /// One for each lane of the plan.
     pub endpoints: Vec<uct::Endpoint>,
     pub rejections: Vec<Rejection>,
@@ -125,22 +125,23 @@ impl Control {
         connectors: Vec<ucs::Result<Connector>>,
         client_id: Option<u64>,
     ) -> Result<Self> {
-        let ports = context.resources().iter().zip(&connectors).map(|(resource, connector)| {
-            let (capabilities, address) = match connector {
-                Ok(connector) => (resource.capabilities, connector.address()?),
-                Err(error) => {
-                    ucs::log_warn!("a worker cannot use {resource}: {error}");
-                    (
-                        Capabilities { features: Features::empty(), ..resource.capabilities },
-                        Vec::new(),
-                    )
-                }
-            };
-            let (transport, device) = (resource.transport.clone(), resource.device.clone());
-            Ok(Port { transport, device, profile: (&capabilities).into(), address })
-        });
-        let (worker, ports) = (ucs::random_u64(), ports.collect::<Result<Vec<_>>>()?);
-        if !ports.iter().any(|port| port.profile.has(Features::MESSAGES))
+        let interfaces =
+            context.resources().iter().zip(&connectors).map(|(resource, connector)| {
+                let (capabilities, address) = match connector {
+                    Ok(connector) => (resource.capabilities, connector.address()?),
+                    Err(error) => {
+                        ucs::log_warn!("a worker cannot use {resource}: {error}");
+                        (
+                            Capabilities { features: Features::empty(), ..resource.capabilities },
+                            Vec::new(),
+                        )
+                    }
+                };
+                let (transport, device) = (resource.transport.clone(), resource.device.clone());
+                Ok(InterfaceInfo { transport, device, attributes: (&capabilities).into(), address })
+            });
+        let (worker, interfaces) = (ucs::random_u64(), interfaces.collect::<Result<Vec<_>>>()?);
+        if !interfaces.iter().any(|interface| interface.attributes.has(Features::MESSAGES))
             && let Some(Err(error)) = connectors.iter().find(|connector| connector.is_err())
         {
             return Err(error.clone().into());
@@ -150,19 +151,19 @@ impl Control {
             context: context.0.id,
             token: [ucs::random_u64(), ucs::random_u64()],
             name: format!("{}:{}", ucs::host_name(), std::process::id()),
-            place: Place::here()?,
+            location: Location::here()?,
             features: context.0.features.bits(),
             atomics: context.0.atomics,
             tcp_port: 0,
-            control_addresses: control_addresses(&ports, &context.0.settings.network_devices)?,
-            ports,
+            control_addresses: control_addresses(&interfaces, &context.0.settings.network_devices)?,
+            interfaces,
         };
         let mut listeners = Listeners::open(&identity, context.0.settings.port_range)?;
         identity.tcp_port = listeners.tcp_port;
         let mut folder = None;
         if let Some(path) = Some(&context.0.settings.socket_folder).filter(|it| !it.is_empty()) {
-            let (entered, socket) = Folder::enter(path, identity.place.host, worker)?;
-            identity.place.folder = Some(folder.insert(entered).id);
+            let (entered, socket) = Folder::enter(path, identity.location.host, worker)?;
+            identity.location.folder = Some(folder.insert(entered).id);
             listeners.sockets.push(socket);
         }
         let address = Address::new(identity)?;
@@ -187,18 +188,18 @@ impl Control {
     }
 
     /// The lanes that a link to `peer` will ask for first.
-    pub(crate) fn foresee(&self, peer: &Address) -> Result<Plan> {
+    pub(crate) fn foresee(&self, peer: &Address) -> Result<LanePlan> {
         self.local.foresee(peer).map_err(|error| unreachable(peer, &error))
     }
 
-    /// A link to the listener at `address`, for which `stand_in` stands until it answers.
+    /// A link to the listener at `address`, for which `placeholder` stands until it answers.
     pub(crate) fn dial(
         &self,
         address: SocketAddr,
-        stand_in: &Address,
+        placeholder: &Address,
         options: EndpointOptions,
     ) -> LinkId {
-        self.with(|switchboard| switchboard.dial(address, stand_in, options))
+        self.with(|switchboard| switchboard.dial(address, placeholder, options))
     }
 
     /// A link to a client of any worker's listener. One that there is no way to is told so.

@@ -14,8 +14,8 @@ use super::folder::Folder;
 use super::message::{Frame, Message, printable};
 use super::socket::Target;
 use super::{Lanes, Sockets};
-use crate::address::Port;
-use crate::select::{Pair, Plan, Selector};
+use crate::address::InterfaceInfo;
+use crate::select::{InterfacePair, LanePlan, Selector};
 use crate::{Address, Context};
 
 /// Our side of every negotiation.
@@ -30,7 +30,7 @@ pub(super) struct Local {
 impl Local {
     /// The peer's Unix socket, if one is within reach.
     pub(super) fn unix_socket_of(&self, peer: &Address) -> Option<Target> {
-        let (here, there) = (&self.address.identity().place, &peer.identity().place);
+        let (here, there) = (&self.address.identity().location, &peer.identity().location);
         if here.shares_network(there) {
             return Some(Target::Unix(peer.worker_id()));
         }
@@ -38,13 +38,13 @@ impl Local {
         Some(Target::File(folder.socket_of(peer.worker_id())))
     }
 
-    fn connector(&self, pair: Pair) -> Result<&Connector> {
+    fn connector(&self, pair: InterfacePair) -> Result<&Connector> {
         self.connectors[pair.local].as_ref().map_err(Clone::clone)
     }
 
     /// The best lanes to `peer`. Fails if no negotiation with it could succeed.
-    pub(super) fn foresee(&self, peer: &Address) -> Result<Plan> {
-        let guess = Address::new(peer.identity().filled_in(self.address.identity()));
+    pub(super) fn foresee(&self, peer: &Address) -> Result<LanePlan> {
+        let guess = Address::new(peer.identity().completed_like(self.address.identity()));
         Negotiation::new(guess.map_err(|error| ucs::error!(Rejected, "{error}"))?, true)
             .select(self)
     }
@@ -53,7 +53,7 @@ impl Local {
 /// What a negotiation needs next.
 pub(super) enum Step {
     /// A socket for this lane, given to [`Negotiation::on_dialled`].
-    Dial(Pair),
+    Dial(InterfacePair),
     /// This sent, and the reply given to [`Negotiation::on_frame`].
     Send(Frame),
     /// Nothing more. The caller must still tell the callee [`Message::Ready`].
@@ -66,8 +66,8 @@ pub(super) struct Negotiation {
     /// The only socket that a lane can have, if the link was dialled or accepted.
     spare: Option<Fd>,
     /// The lanes that have failed, and why.
-    struck_off: Vec<(Pair, String)>,
-    /// The sockets for the coming offer, by our port.
+    struck_off: Vec<(InterfacePair, String)>,
+    /// The sockets for the coming offer, by our interface.
     sockets: Vec<(usize, Fd)>,
     state: State,
 }
@@ -76,11 +76,11 @@ enum State {
     /// The callee, before an offer that it can take.
     Listening,
     /// The callee, which has taken the last offer.
-    Answered(Plan, Vec<uct::Endpoint>),
+    Answered(LanePlan, Vec<uct::Endpoint>),
     /// The caller, which is collecting sockets.
-    Dialling(Plan),
+    Dialling(LanePlan),
     /// The caller, which has made an offer.
-    Offered(Plan, Vec<uct::Offer>),
+    Offered(LanePlan, Vec<uct::Offer>),
 }
 
 impl Negotiation {
@@ -98,8 +98,11 @@ impl Negotiation {
     /// The same for the caller, whose link runs between `ends`. Of the lanes that need a socket it
     /// keeps one, on the devices that have those addresses if they are allowed.
     pub(super) fn confine(&mut self, local: &Local, spare: Option<Fd>, ends: Sockets) {
-        let has = |port: &Port, end: SocketAddr| port.socket_addresses().any(|a| a.ip == end.ip());
-        let (ours, theirs) = (&local.address.identity().ports, &self.peer.identity().ports);
+        let has = |interface: &InterfaceInfo, end: SocketAddr| {
+            interface.socket_addresses().any(|a| a.ip == end.ip())
+        };
+        let (ours, theirs) =
+            (&local.address.identity().interfaces, &self.peer.identity().interfaces);
         let mut pairs: Vec<_> = self.with_selector(local, |selector| {
             selector.usable().filter(|&pair| needs_socket(local, pair)).collect()
         });
@@ -123,7 +126,7 @@ impl Negotiation {
     pub(super) fn on_dialled(
         &mut self,
         local: &Local,
-        pair: Pair,
+        pair: InterfacePair,
         socket: Result<Fd>,
     ) -> Result<Step> {
         match (socket, mem::replace(&mut self.state, State::Listening)) {
@@ -136,10 +139,10 @@ impl Negotiation {
         }
     }
 
-    /// Keeps a socket for the lane at our `port`.
-    pub(super) fn add_socket(&mut self, port: usize, socket: Fd) {
-        self.sockets.retain(|(other, _)| *other != port);
-        self.sockets.push((port, socket));
+    /// Keeps a socket for the lane at our `interface`.
+    pub(super) fn add_socket(&mut self, interface: usize, socket: Fd) {
+        self.sockets.retain(|(other, _)| *other != interface);
+        self.sockets.push((interface, socket));
     }
 
     pub(super) fn on_frame(
@@ -167,11 +170,11 @@ impl Negotiation {
         }
     }
 
-    fn offer(&mut self, local: &Local, plan: Plan) -> Result<Step> {
-        let lacks_socket = |pair: &&Pair| {
+    fn offer(&mut self, local: &Local, plan: LanePlan) -> Result<Step> {
+        let lacks_socket = |pair: &&InterfacePair| {
             needs_socket(local, **pair)
                 && self.spare.is_none()
-                && self.sockets.iter().all(|(port, _)| *port != pair.local)
+                && self.sockets.iter().all(|(interface, _)| *interface != pair.local)
         };
         if let Some(&pair) = plan.lanes.iter().find(lacks_socket) {
             self.state = State::Dialling(plan);
@@ -192,7 +195,7 @@ impl Negotiation {
         Ok(Step::Send(Frame { message, parcels }))
     }
 
-    fn answer(&mut self, local: &Local, plan: Plan, offers: Vec<Parcel>) -> Frame {
+    fn answer(&mut self, local: &Local, plan: LanePlan, offers: Vec<Parcel>) -> Frame {
         let (mut endpoints, mut parcels, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
         for (&pair, offer) in plan.lanes.iter().zip(offers) {
             let accepted =
@@ -225,7 +228,7 @@ impl Negotiation {
     fn complete(
         &mut self,
         local: &Local,
-        plan: Plan,
+        plan: LanePlan,
         answers: impl Iterator<Item = (uct::Offer, (Option<String>, Parcel))>,
     ) -> Result<Step> {
         let mut endpoints = Vec::new();
@@ -245,7 +248,7 @@ impl Negotiation {
     fn done(
         &self,
         local: &Local,
-        plan: Plan,
+        plan: LanePlan,
         endpoints: Vec<uct::Endpoint>,
         is_caller: bool,
     ) -> Step {
@@ -253,35 +256,36 @@ impl Negotiation {
         Step::Done { lanes: Lanes { plan, endpoints, rejections }, is_caller }
     }
 
-    fn retry(&mut self, local: &Local, pair: Pair, reason: String) -> Result<Step> {
+    fn retry(&mut self, local: &Local, pair: InterfacePair, reason: String) -> Result<Step> {
         self.strike_off(local, pair, reason);
         self.start(local)
     }
 
-    fn strike_off(&mut self, local: &Local, pair: Pair, reason: String) {
+    fn strike_off(&mut self, local: &Local, pair: InterfacePair, reason: String) {
         if self.struck_off.iter().all(|(other, _)| *other != pair) {
-            let port = &local.address.identity().ports[pair.local];
-            log_info!("not using {port} for {}: {reason}", self.peer);
+            let interface = &local.address.identity().interfaces[pair.local];
+            log_info!("not using {interface} for {}: {reason}", self.peer);
             self.struck_off.push((pair, reason));
         }
     }
 
-    fn select(&self, local: &Local) -> Result<Plan> {
+    fn select(&self, local: &Local) -> Result<LanePlan> {
         let plan = self.with_selector(local, |selector| selector.select());
         plan.map_err(|reasons| ucs::error!(Unreachable, "no transport leads there ({reasons})"))
     }
 
     fn with_selector<R>(&self, local: &Local, action: impl FnOnce(&Selector<'_>) -> R) -> R {
-        let veto = |pair: Pair| match self.struck_off.iter().find(|(other, _)| *other == pair) {
-            Some((_, reason)) => Some(reason.clone()),
-            None => {
-                let connector = local.connector(pair);
-                connector
-                    .and_then(|it| it.reaches(self.remote_address(pair)))
-                    .err()
-                    .map(|error| error.to_string())
-            }
-        };
+        let veto =
+            |pair: InterfacePair| match self.struck_off.iter().find(|(other, _)| *other == pair) {
+                Some((_, reason)) => Some(reason.clone()),
+                None => {
+                    let connector = local.connector(pair);
+                    connector
+                        .and_then(|it| it.reaches(self.remote_address(pair)))
+                        .err()
+                        .map(|error| error.to_string())
+                }
+            };
         action(&Selector {
             local: local.address.identity(),
             remote: self.peer.identity(),
@@ -293,20 +297,25 @@ impl Negotiation {
     }
 
     /// The spare socket is lent as a copy, since the offer may have to be made again.
-    fn with_socket(&mut self, local: &Local, pair: Pair, mut parcel: Parcel) -> Result<Parcel> {
+    fn with_socket(
+        &mut self,
+        local: &Local,
+        pair: InterfacePair,
+        mut parcel: Parcel,
+    ) -> Result<Parcel> {
         if let Some(spare) = self.spare.as_ref().filter(|_| needs_socket(local, pair)) {
             parcel.descriptors.push(spare.try_clone()?);
         }
-        let ours = self.sockets.extract_if(.., |(port, _)| *port == pair.local);
+        let ours = self.sockets.extract_if(.., |(interface, _)| *interface == pair.local);
         parcel.descriptors.extend(ours.map(|(_, socket)| socket));
         Ok(parcel)
     }
 
-    fn remote_address(&self, pair: Pair) -> &[u8] {
-        &self.peer.identity().ports[pair.remote].address
+    fn remote_address(&self, pair: InterfacePair) -> &[u8] {
+        &self.peer.identity().interfaces[pair.remote].address
     }
 }
 
-fn needs_socket(local: &Local, pair: Pair) -> bool {
-    local.address.identity().ports[pair.local].profile.has(Features::SOCKET)
+fn needs_socket(local: &Local, pair: InterfacePair) -> bool {
+    local.address.identity().interfaces[pair.local].attributes.has(Features::SOCKET)
 }

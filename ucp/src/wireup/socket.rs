@@ -11,7 +11,7 @@ use ucs::OsContext;
 use ucs::fork::Fd;
 use uct::socket::DeviceAddress;
 
-use crate::address::{Identity, Port};
+use crate::address::{Identity, InterfaceInfo};
 
 const UNIX_PREFIX: &str = "ucx-rs/";
 
@@ -54,7 +54,11 @@ impl Target {
     }
 
     /// Where to try for the socket of a lane between two ports.
-    pub(super) fn for_lane(local: &Identity, remote: &Identity, pair: (&Port, &Port)) -> Vec<Self> {
+    pub(super) fn for_lane(
+        local: &Identity,
+        remote: &Identity,
+        pair: (&InterfaceInfo, &InterfaceInfo),
+    ) -> Vec<Self> {
         let ends = (pair.0.socket_addresses().collect(), pair.1.socket_addresses().collect());
         Self::between(local, remote, ends).collect()
     }
@@ -64,7 +68,7 @@ impl Target {
         remote: &Identity,
         (ours, theirs): (Vec<DeviceAddress>, Vec<DeviceAddress>),
     ) -> impl Iterator<Item = Self> {
-        let is_one_network = local.place.shares_network(&remote.place);
+        let is_one_network = local.location.shares_network(&remote.location);
         let own: Vec<_> = local.ip_addresses().map(|address| address.ip).collect();
         let mut ranked = Vec::new();
         for from in ours {

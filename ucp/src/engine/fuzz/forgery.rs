@@ -103,11 +103,11 @@ pub(super) fn send(peers: &Peers, side: usize, regions: &[Region], input: &mut I
     let length = if has_bytes || input.one_in(16) { input.pick(&sizes) } else { 0 };
     let data = &DATA[..length.min(DATA.len())];
 
-    let lane = &engine.connections[connection].layout().lanes[0];
-    let (profile, to) = (lane.profile, EndpointId(connection));
-    let interface = &mut engine.ports[lane.port].interface;
+    let lane = &engine.connections[connection].config().lanes[0];
+    let (attributes, to) = (lane.attributes, EndpointId(connection));
+    let interface = &mut engine.ports[lane.interface].interface;
     let whole = [&numbers, data].concat();
-    if whole.len() > profile.max_packed && profile.has(uct::Features::GATHER) {
+    if whole.len() > attributes.max_packed && attributes.has(uct::Features::GATHER) {
         let parts = [Buffer::new(data.as_ptr(), data.len())];
         // SAFETY: The part is static.
         if unsafe { interface.send_gathered(to, envelope, &numbers, &parts) } == Ok(Outcome::Later)
@@ -118,7 +118,7 @@ pub(super) fn send(peers: &Peers, side: usize, regions: &[Region], input: &mut I
             engine.release(key);
         }
     } else {
-        let whole = &whole[..whole.len().min(profile.max_packed)];
+        let whole = &whole[..whole.len().min(attributes.max_packed)];
         let _ =
             interface.send_packed(to, envelope, whole.len(), |room| room.copy_from_slice(whole));
     }

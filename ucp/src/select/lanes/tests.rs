@@ -5,7 +5,7 @@ use std::sync::Arc;
 use uct::Capabilities;
 
 use super::*;
-use crate::select::Layouts;
+use crate::select::EndpointConfigs;
 use crate::select::fixtures::*;
 
 fn selector<'a>(local: &'a Identity, remote: &'a Identity) -> Selector<'a> {
@@ -23,7 +23,7 @@ fn selector<'a>(local: &'a Identity, remote: &'a Identity) -> Selector<'a> {
 fn chosen(selector: &Selector<'_>, role: Role) -> Option<String> {
     let plan = selector.select().unwrap();
     assert!(selector.is_coherent(&plan));
-    let (ours, theirs) = selector.ports(plan.lanes[plan.roles[role as usize]?]);
+    let (ours, theirs) = selector.interfaces(plan.lanes[plan.roles[role as usize]?]);
     Some(format!("{}>{}", ours.device, theirs.device))
 }
 
@@ -32,13 +32,13 @@ fn reasons(selector: &Selector<'_>) -> Vec<String> {
 }
 
 fn usual(id: u64, host: u64, ip: &str) -> Identity {
-    let ports = vec![
-        port("reader", "far", reader(9e9)),
-        port("ring", "memory", ring()),
+    let interfaces = vec![
+        interface("reader", "far", reader(9e9)),
+        interface("ring", "memory", ring()),
         socket("lo", "127.0.0.1", stream(2e-6, 4e9)),
         socket("eth0", ip, stream(10e-6, 1e9)),
     ];
-    worker(id, host, ports)
+    worker(id, host, interfaces)
 }
 
 #[test]
@@ -62,14 +62,14 @@ fn between_hosts_only_the_network_is_left() {
     let expected = ["reader/far", "ring/memory", "net/lo"];
     assert_eq!(
         reasons(&selector),
-        expected.map(|port| format!("{port}: the peer is on another host"))
+        expected.map(|interface| format!("{interface}: the peer is on another host"))
     );
 }
 
 #[test]
 fn another_user_gets_loopback() {
     let (a, mut b) = (usual(1, 1, "10.0.0.1"), usual(2, 1, "10.0.0.1"));
-    b.place.user = 0;
+    b.location.user = 0;
     assert_eq!(chosen(&selector(&a, &b), Role::Messages).unwrap(), "lo>lo");
     assert!(
         reasons(&selector(&a, &b)).contains(&"ring/memory: the peer runs as another user".into())
@@ -79,7 +79,7 @@ fn another_user_gets_loopback() {
 #[test]
 fn a_vetoed_lane_gives_way_and_keeps_its_reason() {
     let (a, b) = (usual(1, 1, "10.0.0.1"), usual(2, 1, "10.0.0.1"));
-    let veto = |pair: Pair| (pair.local == 1).then(|| "no memory".to_owned());
+    let veto = |pair: InterfacePair| (pair.local == 1).then(|| "no memory".to_owned());
     let selector = Selector { veto: &veto, ..selector(&a, &b) };
     assert_eq!(chosen(&selector, Role::Messages).unwrap(), "lo>lo");
     assert!(reasons(&selector).contains(&"ring/memory: no memory".into()));
@@ -111,13 +111,13 @@ fn a_private_bridge_loses_to_a_shared_subnet() {
         )
     };
     let (a, b) = (host(1), host(2));
-    assert_eq!(selector(&a, &b).select().unwrap().lanes, [Pair { local: 1, remote: 1 }]);
+    assert_eq!(selector(&a, &b).select().unwrap().lanes, [InterfacePair { local: 1, remote: 1 }]);
 }
 
 #[test]
 fn many_endpoints_prefer_what_scales() {
     let few = Capabilities { max_endpoints: 64, latency: 1e-9, ..ring() };
-    let host = |id| worker(id, 1, vec![port("a", "few", few), port("b", "many", ring())]);
+    let host = |id| worker(id, 1, vec![interface("a", "few", few), interface("b", "many", ring())]);
     let (a, b) = (host(1), host(2));
     let expecting = |expected_endpoints| Selector { expected_endpoints, ..selector(&a, &b) };
     assert_eq!(chosen(&expecting(64), Role::Messages).unwrap(), "few>few");
@@ -126,8 +126,13 @@ fn many_endpoints_prefer_what_scales() {
 
 #[test]
 fn with_nothing_in_common_each_device_is_explained() {
-    let a = worker(1, 1, vec![port("ring", "memory", ring()), port("reader", "far", reader(1e9))]);
-    let b = worker(2, 1, vec![socket("lo", "127.0.0.1", stream(2e-6, 4e9)), a.ports[1].clone()]);
+    let a = worker(
+        1,
+        1,
+        vec![interface("ring", "memory", ring()), interface("reader", "far", reader(1e9))],
+    );
+    let b =
+        worker(2, 1, vec![socket("lo", "127.0.0.1", stream(2e-6, 4e9)), a.interfaces[1].clone()]);
     assert_eq!(
         selector(&a, &b).select().unwrap_err(),
         "ring/memory: the peer has only net, reader; reader/far: it carries no messages"
@@ -138,7 +143,7 @@ fn with_nothing_in_common_each_device_is_explained() {
 fn a_peers_nonsense_is_no_plan() {
     let (a, b) = (usual(1, 1, "10.0.0.1"), usual(2, 1, "10.0.0.1"));
     let good = selector(&a, &b).select().unwrap();
-    let damages: [fn(&mut Plan); 6] = [
+    let damages: [fn(&mut LanePlan); 6] = [
         |plan| plan.lanes.clear(),
         |plan| plan.lanes[0].local = 9,
         |plan| plan.lanes[0].remote = 2,
@@ -155,28 +160,30 @@ fn a_peers_nonsense_is_no_plan() {
 
 #[test]
 fn endpoints_with_the_same_lanes_share_their_tables() {
-    let (layouts, settings, a) = (Layouts::default(), settings(&[]), usual(1, 1, "10.0.0.1"));
-    let layout = |peer| layouts.get(&selector(&a, &peer).select().unwrap(), &a, &peer, &settings).0;
-    let (near, far) = (layout(usual(2, 1, "10.0.0.1")), layout(usual(3, 2, "10.0.0.2")));
-    assert!(Arc::ptr_eq(&near, &layout(usual(4, 1, "10.0.0.1"))));
-    assert!(Arc::ptr_eq(&far, &layout(usual(5, 3, "10.0.0.3"))));
+    let (endpoint_configs, settings, a) =
+        (EndpointConfigs::default(), settings(&[]), usual(1, 1, "10.0.0.1"));
+    let config =
+        |peer| endpoint_configs.get(&selector(&a, &peer).select().unwrap(), &a, &peer, &settings).0;
+    let (near, far) = (config(usual(2, 1, "10.0.0.1")), config(usual(3, 2, "10.0.0.2")));
+    assert!(Arc::ptr_eq(&near, &config(usual(4, 1, "10.0.0.1"))));
+    assert!(Arc::ptr_eq(&far, &config(usual(5, 3, "10.0.0.3"))));
     assert!(!Arc::ptr_eq(&near, &far));
 }
 
 /// The local devices of the rails between two hosts that have a device for each bandwidth.
 fn rails(bandwidths: &[f64], max_rails: usize, other_host: u64, their_network: u8) -> Vec<String> {
     let host = |id: u64, host, network| {
-        let port = |(index, &bandwidth)| {
+        let interface = |(index, &bandwidth)| {
             let ip = format!("10.{}.{index}.{id}", if index == 0 { 0 } else { network });
             socket(&format!("eth{index}"), &ip, stream(1e-5, bandwidth))
         };
-        worker(id, host, bandwidths.iter().enumerate().map(port).collect())
+        worker(id, host, bandwidths.iter().enumerate().map(interface).collect())
     };
     let (a, b) = (host(1, 1, 0), host(2, other_host, their_network));
     let selector = Selector { max_rails, ..selector(&a, &b) };
     let plan = selector.select().unwrap();
     assert!(selector.is_coherent(&plan));
-    plan.rails().map(|rail| selector.ports(plan.lanes[rail]).0.device.clone()).collect()
+    plan.rails().map(|rail| selector.interfaces(plan.lanes[rail]).0.device.clone()).collect()
 }
 
 #[test]
@@ -199,7 +206,7 @@ fn a_peers_rails_must_exist() {
     let (a, b) = (usual(1, 1, "10.0.0.1"), usual(2, 1, "10.0.0.1"));
     let plan = selector(&a, &b).select().unwrap();
     for more_rails in [vec![plan.lanes.len()], vec![0; 100]] {
-        assert!(!selector(&a, &b).is_coherent(&Plan { more_rails, ..plan.clone() }));
+        assert!(!selector(&a, &b).is_coherent(&LanePlan { more_rails, ..plan.clone() }));
     }
 }
 
@@ -219,12 +226,12 @@ fn rdma_host(id: u64, host: u64, atomics: Atomics) -> Identity {
     };
     let features = ring().features | has_atomics | Features::REGISTER;
     let connected = Capabilities { features, latency: 1e-6, max_endpoints: 256, ..datagrams };
-    let ports = vec![
-        port("ring", "memory", memory),
-        port("rc", "rc", connected),
-        port("ud", "ud", datagrams),
+    let interfaces = vec![
+        interface("ring", "memory", memory),
+        interface("rc", "rc", connected),
+        interface("ud", "ud", datagrams),
     ];
-    Identity { atomics, ..worker(id, host, ports) }
+    Identity { atomics, ..worker(id, host, interfaces) }
 }
 
 #[test]
@@ -255,8 +262,8 @@ fn atomics_take_the_way_that_the_owner_chose() {
 #[test]
 fn a_faster_adapter_does_not_displace_the_one_for_atomics() {
     let (mut a, b) = (rdma_host(1, 1, Atomics::Device(1)), rdma_host(2, 2, Atomics::Device(1)));
-    let mut faster = Port { device: "faster".into(), ..a.ports[1].clone() };
-    faster.profile.latency /= 10.0;
-    a.ports.push(faster);
+    let mut faster = InterfaceInfo { device: "faster".into(), ..a.interfaces[1].clone() };
+    faster.attributes.latency /= 10.0;
+    a.interfaces.push(faster);
     assert_eq!(chosen(&selector(&a, &b), Role::Atomics).unwrap(), "rc>rc");
 }

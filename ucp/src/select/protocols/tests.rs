@@ -14,7 +14,8 @@ fn table(
     values: &[(&str, &str)],
 ) -> Vec<(usize, Protocol)> {
     let model = Model { settings: &settings(values), is_same_host: true, is_contiguous: true };
-    let (lane, get) = (Profile::from(&lane), get.as_ref().map(Profile::from));
+    let (lane, get) =
+        (InterfaceAttributes::from(&lane), get.as_ref().map(InterfaceAttributes::from));
     let table = model.messages(&lane, &lane, get.as_ref());
     table.ranges().map(|(sizes, protocol)| (*sizes.start(), protocol)).collect()
 }

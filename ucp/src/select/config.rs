@@ -6,63 +6,63 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use uct::Reach;
 
 use super::protocols::{Model, Table};
-use super::{Plan, Protocol, Role};
-use crate::address::{Identity, Profile};
+use super::{LanePlan, Protocol, Role};
+use crate::address::{Identity, InterfaceAttributes};
 use crate::report::{self, Path};
 use crate::settings::Settings;
 
-/// A context's layouts.
+/// A context's endpoint_configs.
 #[derive(Default)]
-pub(crate) struct Layouts(Mutex<Vec<Weak<Layout>>>);
+pub(crate) struct EndpointConfigs(Mutex<Vec<Weak<EndpointConfig>>>);
 
-impl Layouts {
+impl EndpointConfigs {
     /// Also says whether it is the first of its kind.
     pub(crate) fn get(
         &self,
-        plan: &Plan,
+        plan: &LanePlan,
         local: &Identity,
         remote: &Identity,
         settings: &Settings,
-    ) -> (Arc<Layout>, bool) {
+    ) -> (Arc<EndpointConfig>, bool) {
         let lanes = plan.lanes.iter().map(|pair| {
-            let port = &local.ports[pair.local];
+            let interface = &local.interfaces[pair.local];
             Lane {
-                port: pair.local,
-                transport: port.transport.clone(),
-                device: port.device.clone(),
-                profile: port.profile.meet(&remote.ports[pair.remote].profile),
+                interface: pair.local,
+                transport: interface.transport.clone(),
+                device: interface.device.clone(),
+                attributes: interface.attributes.meet(&remote.interfaces[pair.remote].attributes),
             }
         });
         let (lanes, roles) = (lanes.collect::<Vec<_>>(), plan.roles);
         let rails: Vec<_> = plan.rails().take(settings.max_rails.max(1)).collect();
-        let is_same_host = local.place.host == remote.place.host;
+        let is_same_host = local.location.host == remote.location.host;
 
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        known.retain(|layout| layout.strong_count() > 0);
+        known.retain(|config| config.strong_count() > 0);
         let same = known.iter().filter_map(Weak::upgrade).find(|old| {
             (&old.lanes, old.roles, &old.rails, old.is_same_host)
                 == (&lanes, roles, &rails, is_same_host)
         });
-        if let Some(layout) = same {
-            return (layout, false);
+        if let Some(config) = same {
+            return (config, false);
         }
-        let layout = Arc::new(Layout::new(lanes, roles, rails, is_same_host, settings));
-        known.push(Arc::downgrade(&layout));
-        (layout, true)
+        let config = Arc::new(EndpointConfig::new(lanes, roles, rails, is_same_host, settings));
+        known.push(Arc::downgrade(&config));
+        (config, true)
     }
 }
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Lane {
     /// The index of the context's resource, and of the worker's interface.
-    pub port: usize,
-    pub profile: Profile,
+    pub interface: usize,
+    pub attributes: InterfaceAttributes,
     transport: String,
     device: String,
 }
 
 #[derive(Debug)]
-pub(crate) struct Layout {
+pub(crate) struct EndpointConfig {
     pub lanes: Vec<Lane>,
     roles: [Option<usize>; Role::ALL.len()],
     /// The lanes on which the data of a rendezvous is sent, the best first.
@@ -84,7 +84,7 @@ pub(crate) struct Layout {
     pub mapped_from: usize,
 }
 
-impl Layout {
+impl EndpointConfig {
     fn new(
         lanes: Vec<Lane>,
         roles: [Option<usize>; Role::ALL.len()],
@@ -93,24 +93,28 @@ impl Layout {
         settings: &Settings,
     ) -> Self {
         use Protocol::{Copied, Fragmented, Short};
-        let profile = |role: Role| roles[role as usize].map(|lane| &lanes[lane].profile);
+        let attributes = |role: Role| roles[role as usize].map(|lane| &lanes[lane].attributes);
         let model = |is_contiguous| Model { settings, is_same_host, is_contiguous };
-        let mut bulk = lanes[rails[0]].profile;
-        bulk.bandwidth = rails.iter().map(|&rail| lanes[rail].profile.bandwidth).sum();
+        let mut bulk = lanes[rails[0]].attributes;
+        bulk.bandwidth = rails.iter().map(|&rail| lanes[rail].attributes.bandwidth).sum();
         let messages = |is_contiguous| {
-            model(is_contiguous).messages(&lanes[0].profile, &bulk, profile(Role::BulkRma))
+            model(is_contiguous).messages(&lanes[0].attributes, &bulk, attributes(Role::BulkRma))
         };
         let (contiguous, packed) = (messages(true), messages(false));
         let short_below = contiguous.end_of(&[Short]);
-        let transfers = lanes.iter().map(|lane| model(true).transfers(&lane.profile));
+        let transfers = lanes.iter().map(|lane| model(true).transfers(&lane.attributes));
         Self {
             zero_copy_from: transfers
                 .map(|table| table.end_of(&[Short, Copied, Fragmented]))
                 .collect(),
-            instant_below: if lanes[0].profile.reaches(Reach::Network) { 0 } else { short_below },
+            instant_below: if lanes[0].attributes.reaches(Reach::Network) {
+                0
+            } else {
+                short_below
+            },
             short_below,
             copied_below: contiguous.end_of(&[Short, Copied]),
-            mapped_from: model(true).mapped_from(&lanes[0].profile),
+            mapped_from: model(true).mapped_from(&lanes[0].attributes),
             lanes,
             roles,
             rails,
@@ -127,7 +131,7 @@ impl Layout {
 }
 
 /// Reports.
-impl Layout {
+impl EndpointConfig {
     pub(crate) fn describe_lane(&self, index: usize, peer_device: &str) -> report::Lane {
         let Lane { transport, device, .. } = &self.lanes[index];
         let has_role = |&role: &Role| match role {

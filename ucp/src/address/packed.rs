@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use uct::socket::DeviceAddress;
 use uct::{Capabilities, Features};
 
-use super::{Identity, Place, Port};
+use super::{Identity, InterfaceInfo, Location};
 use crate::sealed::seal;
 
 pub(super) const MAGIC: [u8; 4] = *b"UCRA";
@@ -18,7 +18,7 @@ const LINK_LOCAL: u128 = 0xfe80 << 112;
 
 /// Random numbers are arrays, which take less room than varints.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Brief {
+pub(super) struct PackedAddress {
     worker: [u8; 8],
     token: [[u8; 8]; 2],
     name: String,
@@ -27,10 +27,10 @@ pub(super) struct Brief {
     folder: Option<[u64; 2]>,
     tcp_port: u16,
     control_addresses: Vec<Ip>,
-    ports: Vec<(String, Way)>,
+    interfaces: Vec<(String, Way)>,
 }
 
-/// How a port is reached.
+/// How a interface is reached.
 #[derive(Serialize, Deserialize)]
 enum Way {
     Unusable,
@@ -48,56 +48,62 @@ enum Ip {
     LinkLocal([u8; 8]),
 }
 
-impl Brief {
+impl PackedAddress {
     /// The host's name is cut short if that keeps the address within [`MPI_LIMIT`].
     pub(super) fn seal(identity: &Identity) -> ucs::Result<Vec<u8>> {
-        let way = |port: &Port| match port.profile.features {
+        let way = |interface: &InterfaceInfo| match interface.attributes.features {
             0 => Way::Unusable,
-            _ if port.profile.has(Features::SOCKET) => Way::Socket(Ip::all(&port.address)),
-            _ => Way::Own(port.address.clone()),
+            _ if interface.attributes.has(Features::SOCKET) => {
+                Way::Socket(Ip::all(&interface.address))
+            }
+            _ => Way::Own(interface.address.clone()),
         };
-        let mut brief = Self {
+        let mut packed = Self {
             worker: identity.worker.to_le_bytes(),
             token: identity.token.map(u64::to_le_bytes),
             name: identity.name.clone(),
-            host: identity.place.host.to_le_bytes(),
-            network: identity.place.network,
-            folder: identity.place.folder,
+            host: identity.location.host.to_le_bytes(),
+            network: identity.location.network,
+            folder: identity.location.folder,
             tcp_port: identity.tcp_port,
             control_addresses: Ip::all(&identity.control_addresses),
-            ports: identity.ports.iter().map(|port| (port.transport.clone(), way(port))).collect(),
+            interfaces: identity
+                .interfaces
+                .iter()
+                .map(|interface| (interface.transport.clone(), way(interface)))
+                .collect(),
         };
-        let bytes = seal(MAGIC, &brief)?;
+        let bytes = seal(MAGIC, &packed)?;
         let (excess, host) =
-            (bytes.len().saturating_sub(MPI_LIMIT), brief.name.rfind(':').unwrap_or(0));
+            (bytes.len().saturating_sub(MPI_LIMIT), packed.name.rfind(':').unwrap_or(0));
         if !(1..=host).contains(&excess) {
             return Ok(bytes);
         }
-        brief.name.drain(brief.name.floor_char_boundary(host - excess)..host);
-        seal(MAGIC, &brief)
+        packed.name.drain(packed.name.floor_char_boundary(host - excess)..host);
+        seal(MAGIC, &packed)
     }
 
-    /// What the brief lacks is left blank, for [`Identity::filled_in`] to guess.
+    /// What the packed lacks is left blank, for [`Identity::completed_like`] to guess.
     pub(super) fn into_identity(self) -> Identity {
-        let port = |(transport, way)| {
+        let interface = |(transport, way)| {
             let (features, address) = match way {
                 Way::Unusable => (Features::empty(), Vec::new()),
                 Way::Socket(ips) => (Features::REGISTER | Features::SOCKET, Ip::pack(ips)),
                 Way::Own(address) => (Features::REGISTER, address),
             };
-            let profile =
+            let attributes =
                 (&Capabilities { features, bandwidth: 1.0, ..Capabilities::default() }).into();
-            Port { transport, device: String::new(), profile, address }
+            InterfaceInfo { transport, device: String::new(), attributes, address }
         };
         let (host, network, folder) = (u64::from_le_bytes(self.host), self.network, self.folder);
         Identity {
             worker: u64::from_le_bytes(self.worker),
             token: self.token.map(u64::from_le_bytes),
             name: self.name,
-            place: Place { host, network, folder, ..Place::default() },
+            location: Location { host, network, folder, ..Location::default() },
             tcp_port: self.tcp_port,
             control_addresses: Ip::pack(self.control_addresses),
-            ports: self.ports.into_iter().map(port).collect(),
+            interfaces: self.interfaces.into_iter().map(interface).collect(),
             ..Identity::default()
         }
     }
@@ -105,30 +111,33 @@ impl Brief {
 
 impl Identity {
     /// Whether it is all that the worker says of itself, and not only its address.
-    pub(crate) fn is_whole(&self) -> bool {
+    pub(crate) fn is_complete(&self) -> bool {
         self.context != 0
     }
 
     /// An identity that came from an address, with its blanks filled in as if it were like `local`.
-    pub(crate) fn filled_in(&self, local: &Self) -> Self {
+    pub(crate) fn completed_like(&self, local: &Self) -> Self {
         let mut guess = self.clone();
-        if self.is_whole() {
+        if self.is_complete() {
             return guess;
         }
-        (guess.place.users, guess.place.user) = (local.place.users, local.place.user);
-        for port in guess.ports.iter_mut().filter(|port| port.profile.features != 0) {
-            let is_like = |ours: &&Port| {
-                ours.transport == port.transport
-                    && ours.profile.features != 0
-                    && ours.profile.has(Features::SOCKET) == port.profile.has(Features::SOCKET)
+        (guess.location.users, guess.location.user) = (local.location.users, local.location.user);
+        for interface in
+            guess.interfaces.iter_mut().filter(|interface| interface.attributes.features != 0)
+        {
+            let is_like = |ours: &&InterfaceInfo| {
+                ours.transport == interface.transport
+                    && ours.attributes.features != 0
+                    && ours.attributes.has(Features::SOCKET)
+                        == interface.attributes.has(Features::SOCKET)
             };
             let like = local
-                .ports
+                .interfaces
                 .iter()
                 .filter(is_like)
-                .min_by_key(|ours| ours.is_loopback() != port.is_loopback());
+                .min_by_key(|ours| ours.is_loopback() != interface.is_loopback());
             if let Some(like) = like {
-                (port.device, port.profile) = (like.device.clone(), like.profile);
+                (interface.device, interface.attributes) = (like.device.clone(), like.attributes);
             }
         }
         guess
