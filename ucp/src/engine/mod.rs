@@ -25,53 +25,97 @@
 //! a queue, and gains one for each thing that it then waits for: a transport's completion, a
 //! peer's reply. The only shortcut is the end of its connection, which closes the lanes first.
 
+#[path = "proto/body.rs"]
 mod body;
+#[path = "proto/close/mod.rs"]
 mod close;
+#[path = "connection/connect.rs"]
 mod connect;
+#[path = "connection/mod.rs"]
 mod connection;
+#[path = "operation/data.rs"]
 mod data;
+#[path = "connection/queues.rs"]
 mod dispatch;
+#[path = "proto/rma/failures.rs"]
 mod failures;
+#[path = "proto/rma/flush.rs"]
 mod flush;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+#[path = "proto/rma/grants.rs"]
 mod grants;
+#[path = "operation/memory_guard.rs"]
 mod headroom;
+#[path = "proto/tag/held.rs"]
 mod held;
+#[path = "connection/fast_path.rs"]
 mod instant;
+#[path = "proto/rma/keys.rs"]
 mod keys;
+#[path = "stats/mod.rs"]
 mod ledger;
+#[path = "proto/rma/transport.rs"]
 mod lent_lane;
+#[path = "proto/listener.rs"]
 mod listen;
+#[path = "proto/rndv/mapped/mod.rs"]
 mod mapped;
+#[path = "proto/tag/queues.rs"]
 mod matching;
+#[path = "proto/rma/notice.rs"]
 mod notify;
+#[path = "operation/mod.rs"]
 mod operation;
 mod owner;
+#[path = "connection/registrations.rs"]
 mod pins;
+#[path = "operation/options.rs"]
 mod posting;
+#[path = "progress/mod.rs"]
 mod progress;
+#[path = "proto/rndv/rails.rs"]
 mod rails;
+#[path = "proto/rndv/recall.rs"]
 mod recall;
+#[path = "proto/eager/assembly.rs"]
 mod receive;
+#[path = "proto/tag/ring.rs"]
 mod recent;
+#[path = "proto/rndv/mod.rs"]
 mod rendezvous;
+#[path = "proto/rma/responder.rs"]
 mod responder;
+#[path = "proto/rma/post.rs"]
 mod rma;
+#[path = "proto/eager/send.rs"]
 mod send;
+#[path = "connection/keepalive.rs"]
 mod silence;
+#[path = "progress/sleep.rs"]
 mod sleep;
+#[path = "stats/stalls.rs"]
 mod stalls;
+#[path = "proto/rndv/mapped/draining.rs"]
 mod stragglers;
+#[path = "proto/stream/mod.rs"]
 mod stream;
+#[path = "proto/tag/mod.rs"]
 mod tags;
+#[path = "connection/teardown.rs"]
 mod teardown;
+#[path = "proto/flow/mod.rs"]
 mod throttle;
+#[path = "proto/rndv/mapped/control.rs"]
 mod ticket;
+#[path = "operation/timers.rs"]
 mod timers;
+#[path = "proto/tag/unexpected.rs"]
 mod unexpected;
+#[path = "proto/rndv/mapped/cache.rs"]
 mod views;
+#[path = "proto/watch.rs"]
 mod watch;
 
 use std::collections::{HashMap, VecDeque};

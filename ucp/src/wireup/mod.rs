@@ -19,21 +19,31 @@
 
 #![forbid(unsafe_code)]
 
+#[path = "manager/dial.rs"]
 mod calls;
 mod channel;
+#[path = "proto/client.rs"]
 mod dial;
+#[path = "proto/server.rs"]
 mod doors;
 mod folder;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+#[path = "proto/inspection.rs"]
 mod inspection;
+#[path = "manager/keepalive.rs"]
 mod keepalive;
+#[path = "manager/control.rs"]
 mod links;
+#[path = "listen.rs"]
 mod listener;
 mod message;
 mod negotiation;
+#[path = "target.rs"]
 mod socket;
+#[path = "manager/mod.rs"]
 mod switchboard;
+#[path = "proto/watchdog.rs"]
 mod watchdog;
 
 use std::net::SocketAddr;
