@@ -22,7 +22,7 @@ use ucp::{Error, Features, Result};
 use self::address::Identity;
 use self::private::{address, report, sealed, select, settings};
 use self::select::fixtures::{self, interface, reader, ring, socket, stream};
-use self::select::{EndpointConfigs, Selector};
+use self::select::{DatatypeClass, EndpointConfigs, MemoryKind, Selector, SendKey, SendMode};
 
 fn lanes(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("choose lanes");
@@ -53,9 +53,11 @@ fn protocols(criterion: &mut Criterion) {
     group.bench_function("share another endpoint's", |bencher| {
         bencher.iter(|| config_from(&endpoint_configs));
     });
+    let (memory, datatype) = (MemoryKind::Host, DatatypeClass::Contiguous);
+    let key = SendKey { memory, datatype, mode: SendMode::Auto };
     for size in [8, 1 << 20] {
         group.bench_function(format!("look up {size} bytes"), |bencher| {
-            bencher.iter(|| black_box(&config).contiguous.lookup(black_box(size)));
+            bencher.iter(|| black_box(&config).sends.lookup(black_box(key), black_box(size)));
         });
     }
 }

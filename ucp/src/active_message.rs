@@ -2,7 +2,10 @@
 
 use std::{fmt, mem};
 
-use crate::engine::{Announcement, Arrival, ConnectionId};
+use crate::engine::ConnectionId;
+use crate::engine::operation::Arrival;
+use crate::engine::proto::am;
+use crate::engine::proto::rndv::{self, Rts};
 use crate::mode::{Mode, Single};
 use crate::raw::{self, Options};
 use crate::worker::Shared;
@@ -11,7 +14,7 @@ use crate::{DatatypeMut, Endpoint, HeldMessage, Request, Result};
 /// A message for the handler that [`Worker::on_active_message`](crate::Worker::on_active_message)
 /// has set.
 ///
-/// The data of a small one is here already. A large one has only been announced: its data moves if
+/// The data of a small message is here already. A large one is a rendezvous: its data moves if
 /// the handler [receives](Self::receive) or [keeps](Self::keep) it, and is declined if the handler
 /// just returns.
 ///
@@ -27,21 +30,21 @@ pub struct ActiveMessage<'a, M: Mode = Single> {
     pub(crate) shared: &'a Shared<M>,
     pub(crate) connection: ConnectionId,
     header: &'a [u8],
-    /// The data, or its announcement.
+    /// The data, or an RTS.
     body: &'a [u8],
-    is_announced: bool,
+    is_rendezvous: bool,
     wants_reply: bool,
 }
 
 impl<'a, M: Mode> ActiveMessage<'a, M> {
     /// # Safety
-    /// The arrival's bytes must be on loan for `'a`.
+    /// The arrival's bytes must stay valid for `'a`.
     #[inline(always)]
     pub(crate) unsafe fn new(shared: &'a Shared<M>, arrival: &Arrival) -> Self {
-        let &Arrival { connection, header, body, is_announced, wants_reply, .. } = arrival;
-        // SAFETY: The caller's promise.
+        let &Arrival { connection, header, body, is_rendezvous, wants_reply, .. } = arrival;
+        // SAFETY: The caller promises that the bytes stay valid.
         unsafe {
-            Self { shared, connection, header: &*header, body: &*body, is_announced, wants_reply }
+            Self { shared, connection, header: &*header, body: &*body, is_rendezvous, wants_reply }
         }
     }
 
@@ -51,16 +54,16 @@ impl<'a, M: Mode> ActiveMessage<'a, M> {
         self.header
     }
 
-    /// The data, unless it has only been announced.
+    /// The data, unless the message is a rendezvous.
     #[inline]
     pub fn data(&self) -> Option<&'a [u8]> {
-        (!self.is_announced).then_some(self.body)
+        (!self.is_rendezvous).then_some(self.body)
     }
 
     /// The length of the data.
     #[inline]
     pub fn len(&self) -> usize {
-        if self.is_announced { Announcement::checked(self.body).length } else { self.body.len() }
+        if self.is_rendezvous { Rts::checked(self.body).length } else { self.body.len() }
     }
 
     /// Whether there is no data.
@@ -84,29 +87,29 @@ impl<'a, M: Mode> ActiveMessage<'a, M> {
     /// An endpoint to the sender. It shares the sender's connection without keeping that open, so
     /// closing it only flushes.
     pub fn reply_endpoint(&self) -> Result<Endpoint<M>> {
-        Endpoint::guest(self.shared, self.connection)
+        Endpoint::non_owning(self.shared, self.connection)
     }
 
-    /// Moves the data into `buffer`, whether it is here or announced. The request learns its
+    /// Moves the data into `buffer`, from here or from the sender. The request learns its
     /// length, and may outlive the handler.
-    pub fn receive<B: DatatypeMut>(self, mut buffer: B) -> Request<B, usize, M> {
+    pub fn receive<B: DatatypeMut>(self, buffer: B) -> Request<B, usize, M> {
         let shared = self.shared;
         // SAFETY: The request keeps the buffer until the operation ends.
-        let posted = unsafe { raw::am_receive(self, buffer.sink(), Options::new()) };
-        Request::new(shared, posted, buffer, |summary| summary.length)
+        let post = |buffer: &mut B| unsafe { raw::am_receive(self, buffer.sink(), Options::new()) };
+        Request::post(shared, buffer, |summary| summary.length, post)
     }
 
     /// Keeps the data, or the right to receive it, beyond the handler. The header is not kept.
     pub fn keep(mut self) -> Result<HeldMessage<M>> {
-        let announcer = self.is_announced.then_some(self.connection);
-        let held = self.shared.engine()?.hold_active(self.body, announcer)?;
-        self.is_announced = false;
+        let rts_sender = self.is_rendezvous.then_some(self.connection);
+        let held = am::keep(&mut *self.shared.engine()?, self.body, rts_sender)?;
+        self.is_rendezvous = false;
         Ok(HeldMessage { shared: self.shared.clone(), held })
     }
 
-    /// The body and whether it is an announcement, which the caller must then answer.
+    /// The body and whether it is an RTS, which the caller must then answer.
     pub(crate) fn take_body(&mut self) -> (&'a [u8], bool) {
-        (self.body, mem::take(&mut self.is_announced))
+        (self.body, mem::take(&mut self.is_rendezvous))
     }
 }
 
@@ -118,9 +121,9 @@ impl<M: Mode> Drop for ActiveMessage<'_, M> {
             shared
                 .engine()
                 .into_iter()
-                .for_each(|mut engine| engine.decline(connection, body, None));
+                .for_each(|mut engine| rndv::decline(&mut engine, connection, body, None));
         }
-        if self.is_announced {
+        if self.is_rendezvous {
             decline(self.shared, self.connection, self.body);
         }
     }

@@ -15,6 +15,13 @@ use crate::Region;
 pub unsafe trait Buffer: Send + 'static {
     /// The bytes.
     fn bytes(&self) -> *const [u8];
+
+    /// Whether a peer or another thread may write the bytes while they are being sent, as they may
+    /// write a [`Region`]. The library then makes no reference to them.
+    #[inline(always)]
+    fn is_volatile(&self) -> bool {
+        false
+    }
 }
 
 /// Bytes that a request can own and fill. A vector is filled up to its length, not its capacity.
@@ -46,14 +53,14 @@ unsafe impl<const N: usize> Buffer for &'static [u8; N] {
     }
 }
 
-// SAFETY: The bytes are on the heap, and this is their only owner.
+// SAFETY: The bytes are on the heap, and the vector is their only owner.
 unsafe impl BufferMut for Vec<u8> {
     fn bytes_mut(&mut self) -> *mut [u8] {
         ptr::slice_from_raw_parts_mut(self.as_mut_ptr(), self.len())
     }
 }
 
-// SAFETY: As above.
+// SAFETY: The bytes are on the heap, and the box is their only owner.
 unsafe impl BufferMut for Box<[u8]> {
     fn bytes_mut(&mut self) -> *mut [u8] {
         &raw mut **self
@@ -74,7 +81,7 @@ unsafe impl<T: Pod + Send> Buffer for Elements<T> {
     }
 }
 
-// SAFETY: This is their only owner, and any bytes are valid plain data.
+// SAFETY: The vector is the only owner of the bytes, and any bytes are valid plain data.
 unsafe impl<T: Pod + Send> BufferMut for Elements<T> {
     fn bytes_mut(&mut self) -> *mut [u8] {
         let length = size_of_val(&self.0[..]);
@@ -89,9 +96,13 @@ macro_rules! regions {
             fn bytes(&self) -> *const [u8] {
                 ptr::slice_from_raw_parts(self.as_ptr(), self.len())
             }
+
+            fn is_volatile(&self) -> bool {
+                true
+            }
         }
 
-        // SAFETY: As above.
+        // SAFETY: The memory is always writable, and no reference to it exists.
         unsafe impl BufferMut for $type {
             fn bytes_mut(&mut self) -> *mut [u8] {
                 self.bytes().cast_mut()

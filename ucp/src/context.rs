@@ -12,7 +12,7 @@ use crate::memory::Regions;
 use crate::report::{Rejection, Resource};
 use crate::select::{Atomics, EndpointConfigs};
 use crate::settings::Settings;
-use crate::{Access, Error, Region, Result, Worker, WorkerBuilder};
+use crate::{Access, Error, Region, Result};
 
 bitflags::bitflags! {
     /// What a context will be used for. Lanes are connected only for what either side asks for.
@@ -45,9 +45,9 @@ impl Default for Features {
 ///
 /// Clones are handles to the same context, and may go to any thread.
 #[derive(Clone)]
-pub struct Context(pub(crate) Arc<Shared>);
+pub struct Context(pub(crate) Arc<ContextState>);
 
-pub(crate) struct Shared {
+pub(crate) struct ContextState {
     pub id: u64,
     pub features: Features,
     pub expected_endpoints: usize,
@@ -73,16 +73,6 @@ impl Context {
         ContextBuilder::default()
     }
 
-    /// Makes a worker for the calling thread alone.
-    pub fn worker(&self) -> Result<Worker> {
-        self.worker_builder().single()
-    }
-
-    /// The way to a worker with a name, a client id, or another thread [mode](crate::mode).
-    pub fn worker_builder(&self) -> WorkerBuilder {
-        WorkerBuilder { context: self.clone(), name: None, client_id: None }
-    }
-
     /// Allocates zeroed memory that peers can reach. Those on this host map it, which makes their
     /// puts, gets and atomics plain loads and stores.
     pub fn allocate(&self, length: usize, access: Access) -> Result<Region> {
@@ -90,7 +80,7 @@ impl Context {
         Region::allocate(self, length, access, None)
     }
 
-    /// The same, at a page-aligned `address` where nothing is mapped yet.
+    /// Allocates as [`Self::allocate`] does, at a page-aligned `address` where nothing is mapped yet.
     pub fn allocate_at(
         &self,
         address: NonNull<u8>,
@@ -171,7 +161,7 @@ impl ContextBuilder {
         ucs::logging::configure(&config)?;
         let settings = Settings::read(&config)?;
         let inventory = discover(&config, &settings)?;
-        Ok(Context(Arc::new(Shared {
+        Ok(Context(Arc::new(ContextState {
             id: ucs::random_u64().max(1),
             features: self.features,
             is_drop_in: self.is_drop_in,

@@ -28,7 +28,7 @@ pub struct Tally {
 #[non_exhaustive]
 pub struct Traffic {
     /// Sends, puts, gets and atomic operations that have gone, by protocol. A rendezvous counts
-    /// once it is announced.
+    /// once its RTS has gone.
     pub sent: BTreeMap<Protocol, Tally>,
     /// Tagged messages that found a receive waiting.
     pub expected: Tally,

@@ -14,6 +14,12 @@ use crate::{Buffer, BufferMut};
 pub unsafe trait Datatype: Send + 'static {
     /// Where its bytes are.
     fn source(&mut self) -> Source;
+
+    /// Whether the bytes are [volatile](Buffer::is_volatile).
+    #[inline(always)]
+    fn has_volatile_bytes(&self) -> bool {
+        false
+    }
 }
 
 /// What a request can own and fill: a [`BufferMut`], [`Gathered`] buffers, or [`Packed`] data.
@@ -31,9 +37,14 @@ unsafe impl<B: Buffer> Datatype for B {
     fn source(&mut self) -> Source {
         self.bytes().into()
     }
+
+    #[inline(always)]
+    fn has_volatile_bytes(&self) -> bool {
+        self.is_volatile()
+    }
 }
 
-// SAFETY: As above.
+// SAFETY: A mutable buffer makes the same promise.
 unsafe impl<B: BufferMut> DatatypeMut for B {
     #[inline(always)]
     fn sink(&mut self) -> Sink {
@@ -51,9 +62,13 @@ unsafe impl<B: Buffer> Datatype for Gathered<B> {
     fn source(&mut self) -> Source {
         Source::gathered(self.0.iter().map(B::bytes))
     }
+
+    fn has_volatile_bytes(&self) -> bool {
+        self.0.iter().any(B::is_volatile)
+    }
 }
 
-// SAFETY: As above.
+// SAFETY: Each buffer makes the promise.
 unsafe impl<B: BufferMut> DatatypeMut for Gathered<B> {
     fn sink(&mut self) -> Sink {
         Sink::scattered(self.0.iter_mut().map(B::bytes_mut))
@@ -131,7 +146,7 @@ pub trait Unpack {
 /// ```
 pub struct Packed<T>(NonNull<T>);
 
-// SAFETY: It is a `Box<T>` that makes no claim to be the only way to its value.
+// SAFETY: The wrapper owns its value as a `Box<T>` does.
 unsafe impl<T: Send> Send for Packed<T> {}
 
 impl<T> Packed<T> {
@@ -143,14 +158,14 @@ impl<T> Packed<T> {
     /// Gives the value back.
     pub fn into_inner(self) -> T {
         let this = std::mem::ManuallyDrop::new(self);
-        // SAFETY: It came from `Box::leak`, and is taken once.
+        // SAFETY: The pointer came from `Box::leak`, and is taken once.
         *unsafe { Box::from_raw(this.0.as_ptr()) }
     }
 }
 
 impl<T> Drop for Packed<T> {
     fn drop(&mut self) {
-        // SAFETY: As above.
+        // SAFETY: The pointer came from `Box::leak`, and this is its last use.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }
@@ -164,46 +179,46 @@ impl<T> fmt::Debug for Packed<T> {
 // SAFETY: The value is on the heap, and nothing else uses it while an operation has this.
 unsafe impl<T: Pack + Send + 'static> Datatype for Packed<T> {
     fn source(&mut self) -> Source {
-        Source::packed(Lent(self.0))
+        Source::packed(PackedRef(self.0))
     }
 }
 
-// SAFETY: As above.
+// SAFETY: The value is on the heap, and nothing else uses it while an operation has this.
 unsafe impl<T: Unpack + Send + 'static> DatatypeMut for Packed<T> {
     fn sink(&mut self) -> Sink {
-        Sink::unpacked(Lent(self.0))
+        Sink::unpacked(PackedRef(self.0))
     }
 }
 
-/// The value of a [`Packed`]. Its size is asked for as this is made. After that only an operation
-/// uses it, whose poster vouches for it.
-struct Lent<T>(NonNull<T>);
+/// A pointer to the value of a [`Packed`], for an operation. Whoever posts the operation keeps the
+/// value alive and untouched until that ends.
+struct PackedRef<T>(NonNull<T>);
 
-impl<T: Pack> Pack for Lent<T> {
+impl<T: Pack> Pack for PackedRef<T> {
     fn size(&self) -> usize {
-        // SAFETY: See the type.
+        // SAFETY: The `Packed` is alive, and only this uses its value.
         unsafe { self.0.as_ref() }.size()
     }
 
     fn pack(&mut self, offset: usize, room: &mut [u8]) {
-        // SAFETY: See the type.
+        // SAFETY: The `Packed` is alive, and only this uses its value.
         unsafe { self.0.as_mut() }.pack(offset, room);
     }
 
     fn pack_some(&mut self, offset: usize, room: &mut [u8]) -> usize {
-        // SAFETY: See the type.
+        // SAFETY: The `Packed` is alive, and only this uses its value.
         unsafe { self.0.as_mut() }.pack_some(offset, room)
     }
 }
 
-impl<T: Unpack> Unpack for Lent<T> {
+impl<T: Unpack> Unpack for PackedRef<T> {
     fn size(&self) -> usize {
-        // SAFETY: See the type.
+        // SAFETY: The `Packed` is alive, and only this uses its value.
         unsafe { self.0.as_ref() }.size()
     }
 
     fn unpack(&mut self, offset: usize, bytes: &[u8]) {
-        // SAFETY: See the type.
+        // SAFETY: The `Packed` is alive, and only this uses its value.
         unsafe { self.0.as_mut() }.unpack(offset, bytes);
     }
 }

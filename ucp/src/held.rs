@@ -4,7 +4,7 @@ use std::fmt;
 
 use ucs::Status;
 
-use crate::engine::Held;
+use crate::engine::proto::tag::{self, Held};
 use crate::mode::{Mode, Single};
 use crate::raw::{self, Options};
 use crate::worker::Shared;
@@ -25,24 +25,25 @@ impl<M: Mode> HeldMessage<M> {
         self.held.summary.into()
     }
 
-    /// The data, unless it has only been announced.
+    /// The data, unless the message is a rendezvous.
     pub fn data(&self) -> Option<&[u8]> {
-        self.held.receive.is_none().then_some(&self.held.bytes)
+        self.held.data()
     }
 
-    /// Moves the data into `buffer`. If that was only announced, this fails when the sender has
+    /// Moves the data into `buffer`. For a rendezvous, this fails if the sender has
     /// cancelled or gone meanwhile.
-    pub fn receive<B: DatatypeMut>(self, mut buffer: B) -> Request<B, TagInfo, M> {
+    pub fn receive<B: DatatypeMut>(self, buffer: B) -> Request<B, TagInfo, M> {
         let shared = self.shared.clone();
         // SAFETY: The request keeps the buffer until the operation ends.
-        let posted = unsafe { raw::held_receive(self, buffer.sink(), Options::new()) };
-        Request::new(&shared, posted, buffer, TagInfo::from)
+        let post =
+            |buffer: &mut B| unsafe { raw::held_receive(self, buffer.sink(), Options::new()) };
+        Request::post(&shared, buffer, TagInfo::from, post)
     }
 
     /// Discards the data. A send that was waiting for it fails with `status`.
     pub fn refuse(mut self, status: Status) {
         if let Ok(mut engine) = self.shared.engine() {
-            engine.drop_held(&mut self.held, Some(status));
+            tag::drop_held(&mut engine, &mut self.held, Some(status));
         }
     }
 }
@@ -50,7 +51,7 @@ impl<M: Mode> HeldMessage<M> {
 impl<M: Mode> Drop for HeldMessage<M> {
     fn drop(&mut self) {
         if let Ok(mut engine) = self.shared.engine() {
-            engine.drop_held(&mut self.held, None);
+            tag::drop_held(&mut engine, &mut self.held, None);
         }
     }
 }

@@ -6,9 +6,10 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::time::Instant;
 
+use crate::engine::proto::listener;
 use crate::mode::{Mode, Single};
 use crate::raw::Options;
-use crate::wireup::{Caller, DoorId};
+use crate::wireup::{ListenerId, WaitingClient};
 use crate::worker::Shared;
 use crate::{Request, Result};
 
@@ -20,7 +21,7 @@ use crate::{Request, Result};
 /// accepted ones alone.
 pub struct Listener<M: Mode = Single> {
     pub(crate) shared: Shared<M>,
-    pub(crate) door: DoorId,
+    pub(crate) id: ListenerId,
     pub(crate) address: SocketAddr,
 }
 
@@ -32,7 +33,7 @@ impl<M: Mode> Listener<M> {
 
     /// The oldest request, if one is waiting.
     pub fn try_next(&self) -> Result<Option<ConnectionRequest>> {
-        Ok(self.shared.engine()?.next_caller(self.door)?.map(ConnectionRequest))
+        Ok(listener::next_client(&mut *self.shared.engine()?, self.id)?.map(ConnectionRequest))
     }
 
     /// Waits for a request. Dropping the future loses none.
@@ -41,8 +42,9 @@ impl<M: Mode> Listener<M> {
             if let Some(request) = self.try_next()? {
                 return Ok(request);
             }
-            let posted = self.shared.engine()?.watch_listener(self.door, Options::new());
-            Request::new(&self.shared, posted, (), drop).await?;
+            let posted =
+                listener::await_client(&mut *self.shared.engine()?, self.id, Options::new());
+            Request::new(&self.shared, posted).await?;
         }
     }
 
@@ -53,7 +55,7 @@ impl<M: Mode> Listener<M> {
                 return Ok(request);
             }
             self.shared.block(deadline, |options| {
-                self.shared.engine()?.watch_listener(self.door, options)
+                listener::await_client(&mut *self.shared.engine()?, self.id, options)
             })?;
         }
     }
@@ -61,7 +63,10 @@ impl<M: Mode> Listener<M> {
 
 impl<M: Mode> Drop for Listener<M> {
     fn drop(&mut self) {
-        self.shared.engine().into_iter().for_each(|mut engine| engine.close_listener(self.door));
+        self.shared
+            .engine()
+            .into_iter()
+            .for_each(|mut engine| listener::close(&mut engine, self.id));
     }
 }
 
@@ -75,12 +80,12 @@ impl<M: Mode> fmt::Debug for Listener<M> {
 ///
 /// It can go to any thread, and any worker can [accept](crate::Worker::accept) it. Dropping it
 /// rejects it.
-pub struct ConnectionRequest(pub(crate) Caller);
+pub struct ConnectionRequest(pub(crate) WaitingClient);
 
 impl ConnectionRequest {
-    /// Where the client calls from.
+    /// Where the client connects from.
     pub fn client_address(&self) -> SocketAddr {
-        self.0.sockets.peer
+        self.0.addresses.peer
     }
 
     /// The [number](crate::WorkerBuilder::client_id) that the client's worker was given, if any.

@@ -71,11 +71,11 @@ impl Mode for Multi {}
 /// The value must be safe to use and to drop on every thread that the mode allows.
 pub unsafe trait Fits<M> {}
 
-// SAFETY: It stays on its thread.
+// SAFETY: The value stays on its thread.
 unsafe impl<T> Fits<Single> for T {}
-// SAFETY: One thread uses it at a time.
+// SAFETY: One thread at a time uses the value.
 unsafe impl<T: Send> Fits<Serialized<'_>> for T {}
-// SAFETY: As above, under the worker's lock.
+// SAFETY: The worker's lock lets one thread at a time use the value.
 unsafe impl<T: Send> Fits<Multi> for T {}
 
 pub(crate) mod private {
@@ -89,7 +89,7 @@ pub(crate) mod private {
         type Lock: Lock;
     }
 
-    /// It must let its holder in again, since handlers run under it.
+    /// A lock must be re-entrant, since handlers run under it.
     pub trait Lock: Default + 'static {
         type Guard<'a>;
 

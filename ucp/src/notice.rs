@@ -32,7 +32,7 @@ impl<M: Mode> Notice<'_, M> {
     /// An endpoint to the peer, as from
     /// [`ActiveMessage::reply_endpoint`](crate::ActiveMessage::reply_endpoint).
     pub fn reply_endpoint(&self) -> Result<Endpoint<M>> {
-        Endpoint::guest(self.shared, self.connection)
+        Endpoint::non_owning(self.shared, self.connection)
     }
 }
 

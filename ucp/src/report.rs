@@ -101,7 +101,7 @@ pub struct EndpointReport {
     pub peer_worker: u64,
     /// If it was dialled or accepted: this side's socket address.
     pub local_address: Option<SocketAddr>,
-    /// Likewise the peer's.
+    /// If it was dialled or accepted: the peer's socket address.
     pub peer_address: Option<SocketAddr>,
     /// The lanes. The first carries the messages.
     pub lanes: Vec<Lane>,
@@ -109,7 +109,7 @@ pub struct EndpointReport {
     pub messages: Vec<(RangeInclusive<usize>, Path)>,
     /// Where that differs for data in memory that the library allocated.
     pub allocated_messages: Vec<(RangeInclusive<usize>, Path)>,
-    /// The same for the data of puts and gets that no lane can do natively.
+    /// The path of the data of puts and gets that no lane can do natively.
     pub emulation: Vec<(RangeInclusive<usize>, Path)>,
     /// What is not used for this peer.
     pub rejections: Vec<Rejection>,

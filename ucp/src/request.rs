@@ -2,15 +2,14 @@
 
 use std::any::Any;
 use std::hint::cold_path;
-use std::mem::{self, ManuallyDrop};
+use std::mem::{self, ManuallyDrop, MaybeUninit};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Instant;
 use std::{fmt, io};
 
-use ucs::ptr_map::Key;
-
-use crate::engine::Glance;
+use crate::engine::proto::tag::RingStatus;
+use crate::engine::{OperationId, owner};
 use crate::mode::{Mode, Single};
 use crate::raw::{Posted, Summary, Token};
 use crate::worker::Shared;
@@ -47,14 +46,34 @@ use crate::{Error, Result};
 pub struct Request<B: Send + 'static = (), T = (), M: Mode = Single> {
     state: ManuallyDrop<State<M>>,
     /// `None` once the result has been given out.
-    buffer: Option<B>,
-    learn: fn(Summary) -> T,
+    buffer: Option<InUse<B>>,
+    info: fn(Summary) -> T,
 }
 
-/// A few words, which no call takes the address of: a request that moves must stay in registers, as
-/// copying it from memory would wait for the stores of its send.
+/// A buffer whose bytes an operation may be using. Moving a `Box` asserts that no other pointer to
+/// its bytes is in use, and moving this wrapper does not.
+struct InUse<B>(MaybeUninit<B>);
+
+impl<B> InUse<B> {
+    #[inline(always)]
+    fn into_inner(self) -> B {
+        // SAFETY: The value is initialized, and the wrapper is not dropped.
+        unsafe { ManuallyDrop::new(self).0.assume_init_read() }
+    }
+}
+
+impl<B> Drop for InUse<B> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: The value is initialized, and this is its last use.
+        unsafe { self.0.assume_init_drop() }
+    }
+}
+
+/// The state is a few words, and no call takes its address. That keeps a request in registers when
+/// it moves: copying it from memory would have to wait for the stores of its send.
 enum State<M: Mode> {
-    Pending(Shared<M>, Key),
+    Pending(Shared<M>, OperationId),
     Succeeded(Summary),
     Failed(Box<Error>),
 }
@@ -62,17 +81,17 @@ enum State<M: Mode> {
 impl<M: Mode> State<M> {
     const TAKEN: Self = Self::Succeeded(Summary { word: 0, length: 0 });
 
-    /// The state of a pending operation that has ended.
+    /// Collects the result of a pending operation, if that has ended.
     #[inline(never)]
-    fn collect(shared: &Shared<M>, key: Key) -> Option<Self> {
+    fn collect(shared: &Shared<M>, op: OperationId) -> Option<Self> {
         match shared.peek() {
-            Ok(mut engine) => engine.collect(key).map(Self::ended),
+            Ok(mut engine) => owner::collect(&mut engine, op).map(Self::ended),
             Err(Error::Reentered) => None,
             Err(forked) => Some(Self::ended(Err(forked))),
         }
     }
 
-    /// `None` while it is pending.
+    /// Takes the error of an operation that has failed. A pending operation has none.
     #[inline(always)]
     fn take_error(&mut self) -> Option<Box<Error>> {
         cold_path();
@@ -109,22 +128,25 @@ pub struct Failure<B> {
 }
 
 impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
+    /// Has `post` post an operation on `buffer`, which the request keeps until the operation ends.
     #[inline(always)]
-    pub(crate) fn new(
+    pub(crate) fn post(
         shared: &Shared<M>,
-        posted: Result<Posted>,
         buffer: B,
-        learn: fn(Summary) -> T,
+        info: fn(Summary) -> T,
+        post: impl FnOnce(&mut B) -> Result<Posted>,
     ) -> Self {
-        let state = match posted {
-            Ok(Posted::Pending(Token(key))) => State::Pending(shared.clone(), key),
+        let mut buffer = InUse(MaybeUninit::new(buffer));
+        // SAFETY: The value has just been initialized.
+        let state = match post(unsafe { buffer.0.assume_init_mut() }) {
+            Ok(Posted::Pending(Token(op))) => State::Pending(shared.clone(), op),
             Ok(Posted::Done(summary)) => State::Succeeded(summary),
             Err(error) => State::ended(Err(error)),
         };
-        Self { state: ManuallyDrop::new(state), buffer: Some(buffer), learn }
+        Self { state: ManuallyDrop::new(state), buffer: Some(buffer), info }
     }
 
-    /// Its worker, while it is pending.
+    /// The request's worker, while the request is pending.
     pub(crate) fn worker(&self) -> Option<&Shared<M>> {
         let State::Pending(shared, _) = &*self.state else { return None };
         Some(shared)
@@ -133,11 +155,11 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
     /// Whether it has ended, so that [`Self::wait`] returns at once. This does not progress.
     #[inline(always)]
     pub fn test(&mut self) -> bool {
-        let State::Pending(shared, key) = &*self.state else { return true };
-        let ended = match shared.glance(*key) {
-            Glance::Waiting => return false,
-            Glance::Collected(summary) => State::Succeeded(summary),
-            Glance::Unknown => match State::collect(shared, *key) {
+        let State::Pending(shared, op) = &*self.state else { return true };
+        let ended = match shared.try_complete(*op) {
+            RingStatus::Waiting => return false,
+            RingStatus::Collected(summary) => State::Succeeded(summary),
+            RingStatus::Unknown => match State::collect(shared, *op) {
                 Some(ended) => ended,
                 None => return false,
             },
@@ -191,17 +213,17 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
     /// its worker must first confirm that.) A stream's receive that has some bytes succeeds with
     /// those. Anything else runs to its end.
     pub fn cancel(&mut self) {
-        if let State::Pending(shared, key) = &*self.state
+        if let State::Pending(shared, op) = &*self.state
             && let Ok(mut engine) = shared.engine()
         {
-            engine.cancel(*key);
+            owner::cancel(&mut engine, *op);
         }
     }
 
     #[inline(always)]
     fn wait_for(&mut self, deadline: Option<Instant>) -> bool {
-        let State::Pending(shared, key) = &*self.state else { return true };
-        shared.clone().wait(*key, deadline);
+        let State::Pending(shared, op) = &*self.state else { return true };
+        shared.clone().wait(*op, deadline);
         self.test()
     }
 
@@ -209,14 +231,22 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
     fn take(&mut self) -> Result<Completed<B, T>, Failure<B>> {
         let State::Succeeded(Summary { word, length }) = *self.state else {
             let error = self.state.take_error();
-            let buffer = if error.is_some() { self.buffer.take() } else { None };
+            let buffer =
+                if error.is_some() { self.buffer.take().map(InUse::into_inner) } else { None };
             return Err(Failure { error: error.map_or(Error::Reentered, |error| *error), buffer });
         };
-        let info = (self.learn)(Summary { word, length });
+        let info = (self.info)(Summary { word, length });
         match self.buffer.take() {
-            Some(buffer) => Ok(Completed { buffer, info }),
+            Some(buffer) => Ok(Completed { buffer: buffer.into_inner(), info }),
             None => Err(Failure { error: Error::Closed, buffer: None }),
         }
+    }
+}
+
+impl<M: Mode> Request<(), (), M> {
+    /// The request for an operation that has no buffer, and learns nothing.
+    pub(crate) fn new(shared: &Shared<M>, posted: Result<Posted>) -> Self {
+        Self::post(shared, (), drop, |()| posted)
     }
 }
 
@@ -227,7 +257,7 @@ impl<B: Send + 'static, T, M: Mode> Drop for Request<B, T, M> {
             return;
         }
         match mem::replace(&mut *self.state, State::TAKEN) {
-            State::Pending(shared, key) => abandon(shared, key, self.buffer.take()),
+            State::Pending(shared, op) => abandon(shared, op, self.buffer.take()),
             State::Succeeded(_) => {}
             State::Failed(error) => drop(error),
         }
@@ -236,15 +266,15 @@ impl<B: Send + 'static, T, M: Mode> Drop for Request<B, T, M> {
 
 #[cold]
 #[inline(never)]
-fn abandon<B: 'static, M: Mode>(shared: Shared<M>, key: Key, buffer: Option<B>) {
+fn abandon<B: 'static, M: Mode>(shared: Shared<M>, op: OperationId, buffer: Option<B>) {
     let buffer = buffer.map(|buffer| Box::new(buffer) as Box<dyn Any>);
     match shared.engine() {
         Ok(mut engine) => {
-            engine.stop_waiting(key);
-            if !engine.has_finished(key) {
-                return engine.disown(key, buffer);
+            owner::stop_waiting(&mut engine, op);
+            if !owner::has_ended(&engine, op) {
+                return owner::detach(&mut engine, op, buffer);
             }
-            engine.collect(key);
+            owner::collect(&mut engine, op);
         }
         // The operation cannot be told, and may still use the buffer.
         Err(Error::Reentered) => mem::forget(buffer),
@@ -259,8 +289,8 @@ impl<B: Send + 'static, T, M: Mode> Future for Request<B, T, M> {
     type Output = Result<Completed<B, T>, Failure<B>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if let State::Pending(shared, key) = &*self.state {
-            shared.poll(*key, context.waker());
+        if let State::Pending(shared, op) = &*self.state {
+            shared.poll(*op, context.waker());
         }
         self.take_result().map_or(Poll::Pending, Poll::Ready)
     }

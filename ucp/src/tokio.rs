@@ -70,11 +70,11 @@ fn poll_driver<M: Mode>(
     events: &AsyncFd<Events>,
     context: &mut Context<'_>,
 ) -> Poll<Result<()>> {
-    // Readiness is forgotten before the turn, so an event during it is an edge that wakes us.
+    // Readiness is forgotten before the driver runs, so an event during that run wakes us.
     while let Poll::Ready(ready) = events.poll_read_ready(context) {
         ready.or_cannot("wait for a worker")?.clear_ready();
     }
-    match driver.turn(context.waker())? {
+    match driver.run(context.waker())? {
         Next::Yield => context.waker().wake_by_ref(),
         Next::Sleep => {}
         Next::Stop => return Poll::Ready(Ok(())),

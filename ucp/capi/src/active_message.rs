@@ -161,7 +161,7 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
 ) -> ucs_status_ptr_t {
     if let (Ok(id), 0) = (id.try_into(), header_length)
         && let Some((endpoint, bytes)) = instant::outgoing(ep, (buffer, count), param)
-        && raw::instant::am_send(endpoint, id, bytes)
+        && raw::fast_path::am_send(endpoint, id, bytes)
     {
         return ptr::null_mut();
     }

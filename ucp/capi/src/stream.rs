@@ -24,7 +24,7 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     if let Some((endpoint, bytes)) = instant::outgoing(ep, (buffer, count), param)
-        && raw::instant::stream_send(endpoint, bytes)
+        && raw::fast_path::stream_send(endpoint, bytes)
     {
         return ptr::null_mut();
     }
@@ -79,7 +79,7 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
                     return None;
                 }
                 let token =
-                    raw::instant::stream_receive(&endpoint.inner, span, flags != 0, options)?;
+                    raw::fast_path::stream_receive(&endpoint.inner, span, flags != 0, options)?;
                 Some((token, Kind::Stream { least: if flags != 0 { span.len() } else { 1 } }))
             },
         )

@@ -30,7 +30,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     if let Some((endpoint, bytes)) = instant::outgoing(ep, (buffer, count), param)
-        && raw::instant::tag_send(endpoint, bytes, tag)
+        && raw::fast_path::tag_send(endpoint, bytes, tag)
     {
         return ptr::null_mut();
     }
@@ -99,7 +99,10 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
             #[inline(always)]
             |span, options| {
                 let filter = TagFilter::masked(tag, tag_mask);
-                Some((raw::instant::tag_receive(&worker.inner, span, filter, options)?, Kind::Tag))
+                Some((
+                    raw::fast_path::tag_receive(&worker.inner, span, filter, options)?,
+                    Kind::Tag,
+                ))
             },
         )
     {

@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use crate::engine::GrantId;
+use crate::engine::proto::rma::{self, GrantId};
 use crate::memory::check_range;
 use crate::mode::{Mode, Single};
 use crate::worker::Shared;
@@ -22,19 +22,22 @@ impl<M: Mode> Endpoint<M> {
     /// overlap, and two cannot start at the same byte.
     pub fn grant(&self, region: &Region, offset: usize, length: usize) -> Result<Grant<M>> {
         check_range(offset as u64, length, region.len() as u64)?;
-        let id = self.shared.peek()?.grant(self.id, region, offset..offset + length)?;
+        let id = rma::grant(&mut *self.shared.peek()?, self.id, region, offset..offset + length)?;
         Ok(Grant { shared: self.shared.clone(), id })
     }
 }
 
 impl<M: Mode> Drop for Grant<M> {
     fn drop(&mut self) {
-        self.shared.peek().into_iter().for_each(|mut engine| engine.withdraw_grant(self.id));
+        self.shared
+            .peek()
+            .into_iter()
+            .for_each(|mut engine| rma::withdraw_grant(&mut engine, self.id));
     }
 }
 
 impl<M: Mode> fmt::Debug for Grant<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Grant({:#x} to endpoint {})", self.id.1, self.id.0)
+        write!(f, "Grant({:#x} to endpoint {})", self.id.start, self.id.endpoint)
     }
 }

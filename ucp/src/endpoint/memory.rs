@@ -4,6 +4,7 @@ use std::ptr;
 use std::time::Instant;
 
 use super::{Endpoint, borrowed};
+use crate::engine::proto::rma;
 use crate::memory::PackedKey;
 use crate::mode::Mode;
 use crate::raw::{self, Options};
@@ -20,24 +21,20 @@ impl<M: Mode> Endpoint<M> {
     pub fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {
         let packed = PackedKey::from_bytes(packed)?;
         let engine = self.shared.wired_up(self.id)?;
-        let key = engine.unpack_key(self.id, packed)?;
-        engine.await_key(self.id, &key.0).map(|()| key)
+        let key = rma::unpack_key(&engine, self.id, packed)?;
+        rma::await_key(&engine, self.id, &key.0).map(|()| key)
     }
 
     /// Writes `buffer` into the peer's region, from `offset`. It completes when the buffer is free;
     /// a [flush](Self::flush) tells that it has landed. Its last byte lands last, and an aligned
     /// word of 2, 4 or 8 bytes lands whole.
     #[inline]
-    pub fn put<B: Datatype>(
-        &self,
-        mut buffer: B,
-        key: &RemoteKey,
-        offset: u64,
-    ) -> Request<B, (), M> {
+    pub fn put<B: Datatype>(&self, buffer: B, key: &RemoteKey, offset: u64) -> Request<B, (), M> {
         // SAFETY: The request keeps the buffer until the operation ends.
-        self.request(
-            unsafe { raw::put(self, buffer.source(), key, offset, Options::new()) },
+        self.post_send(
             buffer,
+            #[inline(always)]
+            |source, options| unsafe { raw::put(self, source, key, offset, options) },
         )
     }
 
@@ -46,20 +43,20 @@ impl<M: Mode> Endpoint<M> {
     /// messages. A put that fails or is refused brings no notice.
     pub fn put_notify<B: Datatype>(
         &self,
-        mut buffer: B,
+        buffer: B,
         key: &RemoteKey,
         offset: u64,
         notice: u32,
     ) -> Request<B, (), M> {
-        let source = buffer.source();
         // SAFETY: The request keeps the buffer until the operation ends.
-        let posted = unsafe { raw::put_notify(self, source, key, offset, notice, Options::new()) };
-        self.request(posted, buffer)
+        self.post_send(buffer, |source, options| unsafe {
+            raw::put_notify(self, source, key, offset, notice, options)
+        })
     }
 
     /// Puts a copy of `bytes` now and returns `true`, or does nothing.
     pub fn try_put(&self, bytes: &[u8], key: &RemoteKey, offset: u64) -> Result<bool> {
-        self.shared.engine()?.try_put(self.id, bytes, &key.0, offset)
+        rma::try_put(&mut *self.shared.engine()?, self.id, bytes, &key.0, offset)
     }
 
     /// Puts `bytes`, and waits for that to complete.
@@ -83,12 +80,18 @@ impl<M: Mode> Endpoint<M> {
     #[inline]
     pub fn get<B: DatatypeMut>(
         &self,
-        mut buffer: B,
+        buffer: B,
         key: &RemoteKey,
         offset: u64,
     ) -> Request<B, (), M> {
         // SAFETY: The request keeps the buffer until the operation ends.
-        self.request(unsafe { raw::get(self, buffer.sink(), key, offset, Options::new()) }, buffer)
+        Request::post(
+            &self.shared,
+            buffer,
+            drop,
+            #[inline(always)]
+            |buffer| unsafe { raw::get(self, buffer.sink(), key, offset, Options::new()) },
+        )
     }
 
     /// Fills `buffer`, and waits for that.
@@ -116,13 +119,12 @@ impl<M: Mode> Endpoint<M> {
         offset: u64,
     ) -> Request<(), (), M> {
         // SAFETY: There is no callback.
-        self.request(
-            unsafe { raw::atomic(self, operation.into(), false, key, offset, Options::new()) },
-            (),
-        )
+        Request::new(&self.shared, unsafe {
+            raw::atomic(self, operation.into(), false, key, offset, Options::new())
+        })
     }
 
-    /// The same, and the request learns the word's earlier value.
+    /// Applies `operation` as [`Self::atomic`] does, and learns the word's earlier value.
     pub fn fetch_atomic<W: Word>(
         &self,
         operation: AtomicOperation<W>,
@@ -132,6 +134,6 @@ impl<M: Mode> Endpoint<M> {
         // SAFETY: There is no callback.
         let posted =
             unsafe { raw::atomic(self, operation.into(), true, key, offset, Options::new()) };
-        Request::new(&self.shared, posted, (), |summary| W::truncate(summary.word))
+        Request::post(&self.shared, (), |summary| W::truncate(summary.word), |()| posted)
     }
 }

@@ -3,8 +3,9 @@
 use std::time::Instant;
 
 use super::{Endpoint, borrowed};
+use crate::engine::proto::eager;
 use crate::mode::Mode;
-use crate::raw::{self, Options, Posted, Source, Summary, instant};
+use crate::raw::{self, Options, Posted, Source, Summary, fast_path};
 use crate::{Datatype, Request, Result};
 
 /// Messages.
@@ -16,27 +17,28 @@ impl<M: Mode> Endpoint<M> {
         self.send(
             buffer,
             #[inline(always)]
-            |bytes| instant::tag_send(self, bytes, tag),
+            |bytes| fast_path::tag_send(self, bytes, tag),
             // SAFETY: The request keeps the buffer until the operation ends.
             #[inline(never)]
-            move |source| unsafe { raw::tag_send(self, source, tag, Options::new()) },
+            move |source, options| unsafe { raw::tag_send(self, source, tag, options) },
         )
     }
 
     /// Sends as [`Self::tag_send`] does, but at any size completes only once a receive has matched.
-    pub fn tag_send_sync<B: Datatype>(&self, mut buffer: B, tag: u64) -> Request<B, (), M> {
+    pub fn tag_send_sync<B: Datatype>(&self, buffer: B, tag: u64) -> Request<B, (), M> {
         // SAFETY: The request keeps the buffer until the operation ends.
-        let posted = unsafe { raw::tag_send_sync(self, buffer.source(), tag, Options::new()) };
-        self.request(posted, buffer)
+        self.post_send(buffer, |source, options| unsafe {
+            raw::tag_send_sync(self, source, tag, options)
+        })
     }
 
     /// Sends a copy of `bytes` now and returns `true`, or does nothing: there is no room, the
     /// connection is not up yet, or a progress is overdue. Progress, and try again.
     #[inline]
     pub fn try_tag_send(&self, bytes: &[u8], tag: u64) -> Result<bool> {
-        let mut engine = self.shared.engine()?;
-        let heading = engine.tag_heading(tag)?;
-        engine.try_send(self.id, heading, bytes)
+        let engine = &mut *self.shared.engine()?;
+        let header = eager::tag_header(engine, tag)?;
+        eager::try_send(engine, self.id, header, bytes)
     }
 
     /// Sends `bytes`, and waits for that to complete.
@@ -61,19 +63,19 @@ impl<M: Mode> Endpoint<M> {
         self.send(
             buffer,
             #[inline(always)]
-            |bytes| header.is_empty() && instant::am_send(self, id, bytes),
+            |bytes| header.is_empty() && fast_path::am_send(self, id, bytes),
             // SAFETY: The request keeps the buffer until the operation ends.
             #[inline(never)]
-            move |source| unsafe { raw::am_send(self, id, header, source, Options::new()) },
+            move |source, options| unsafe { raw::am_send(self, id, header, source, options) },
         )
     }
 
     /// Sends an active message as [`Self::try_tag_send`] sends a tagged one.
     #[inline]
     pub fn try_am_send(&self, id: u16, header: &[u8], bytes: &[u8]) -> Result<bool> {
-        let mut engine = self.shared.engine()?;
-        let heading = engine.am_heading(id, header)?;
-        engine.try_send(self.id, heading, bytes)
+        let engine = &mut *self.shared.engine()?;
+        let header = eager::am_header(engine, id, header)?;
+        eager::try_send(engine, self.id, header, bytes)
     }
 
     /// Sends an active message, and waits for that to complete.
@@ -90,22 +92,29 @@ impl<M: Mode> Endpoint<M> {
         self.shared.block(deadline, post).map(drop)
     }
 
-    /// With the general way out of line, a request that is complete at once stays in registers.
+    /// Tries the `fast` path, and else the `general` one. With that out of line, a request that is
+    /// complete at once stays in registers.
     #[inline(always)]
     fn send<B: Datatype>(
         &self,
-        mut buffer: B,
-        instantly: impl FnOnce(&[u8]) -> bool,
-        generally: impl FnOnce(Source) -> Result<Posted>,
+        buffer: B,
+        fast: impl FnOnce(&[u8]) -> bool,
+        general: impl FnOnce(Source, Options) -> Result<Posted>,
     ) -> Request<B, (), M> {
-        let source = match buffer.source().0.into_span() {
-            // SAFETY: The buffer is ours.
-            Ok(span) if instantly(unsafe { &*span }) => {
-                return self.request(Ok(Posted::Done(Summary::default())), buffer);
-            }
-            Ok(span) => span.into(),
-            Err(data) => data,
-        };
-        self.request(generally(Source(source)), buffer)
+        self.post_send(
+            buffer,
+            #[inline(always)]
+            |source, options| {
+                let data = match source.0.into_span() {
+                    // SAFETY: The request owns the buffer, and nothing changes one that is not volatile.
+                    Ok(span) if !options.is_volatile && fast(unsafe { &*span }) => {
+                        return Ok(Posted::Done(Summary::default()));
+                    }
+                    Ok(span) => span.into(),
+                    Err(data) => data,
+                };
+                general(Source(data), options)
+            },
+        )
     }
 }

@@ -10,12 +10,14 @@ use std::{fmt, mem, ptr};
 
 pub use self::grant::Grant;
 use crate::counters::EndpointCounters;
-use crate::engine::{ClosePolicy, ConnectionId, Engine};
+use crate::engine::proto::close::{self, ClosePolicy};
+use crate::engine::proto::rma;
+use crate::engine::{ConnectionId, Engine, owner, stats};
 use crate::mode::{Fits, Mode, Single};
-use crate::raw::{self, Options, Posted, Source, Summary};
+use crate::raw::{self, Options, Posted, Source};
 use crate::report::EndpointReport;
 use crate::worker::Shared;
-use crate::{Error, Request, Result};
+use crate::{Datatype, Error, Request, Result};
 
 /// The way from a worker to one peer.
 ///
@@ -31,15 +33,15 @@ pub struct Endpoint<M: Mode = Single> {
     pub(crate) shared: Shared<M>,
     pub(crate) id: ConnectionId,
     serial: u64,
-    /// Whether the program asked for the connection with it, so that it keeps that open.
+    /// Whether the program made the connection with this endpoint, which then keeps it open.
     is_owner: bool,
 }
 
-/// Order, and the end.
+/// Ordering and closing.
 impl<M: Mode> Endpoint<M> {
     /// Makes the accesses that were posted so far take effect before any later operation.
     pub fn fence(&self) -> Result<()> {
-        self.shared.engine()?.fence(self.id)
+        rma::fence(&mut *self.shared.engine()?, self.id)
     }
 
     /// Completes when the earlier accesses have taken effect, and the peer's kernel, ring or adapter
@@ -47,7 +49,7 @@ impl<M: Mode> Endpoint<M> {
     /// fails if an operation since the last flush has. It does not wait for a message to be matched.
     pub fn flush(&self) -> Request<(), (), M> {
         // SAFETY: There is no callback.
-        self.request(unsafe { raw::flush_endpoint(self, Options::new()) }, ())
+        Request::new(&self.shared, unsafe { raw::flush_endpoint(self, Options::new()) })
     }
 
     /// Waits for the endpoint's operations, and then until the peer's kernel, ring or adapter holds
@@ -63,7 +65,7 @@ impl<M: Mode> Endpoint<M> {
     /// Closes as [`Self::close`] does, but leaves the handle, to read the rest of the peer's stream.
     pub fn shutdown(&mut self) -> Request<(), (), M> {
         let posted = self.begin_close(ClosePolicy::AwaitAll, Options::new());
-        self.request(posted, ())
+        Request::new(&self.shared, posted)
     }
 
     /// Closes as [`Self::close`] does, even if this is a reply endpoint, whose own close only
@@ -82,7 +84,7 @@ impl<M: Mode> Endpoint<M> {
     /// Completes when the peer has closed its endpoint, and fails if the connection does first.
     pub fn peer_closed(&self) -> Request<(), (), M> {
         // SAFETY: There is no callback.
-        self.request(unsafe { raw::peer_closed(self, Options::new()) }, ())
+        Request::new(&self.shared, unsafe { raw::peer_closed(self, Options::new()) })
     }
 
     /// Has `handler` called once, in a progress, if the connection fails or has failed: after what
@@ -121,7 +123,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// What it has done so far.
     pub fn counters(&self) -> Result<EndpointCounters> {
-        Ok(self.shared.peek()?.endpoint_counters(self.id))
+        Ok(stats::endpoint_counters(&*self.shared.peek()?, self.id))
     }
 }
 
@@ -137,8 +139,8 @@ impl<M: Mode> Endpoint<M> {
         Ok(Self { shared: shared.clone(), id, serial: engine.add_handle(id), is_owner: true })
     }
 
-    /// One that shares a connection without keeping that open.
-    pub(crate) fn guest(shared: &Shared<M>, id: ConnectionId) -> Result<Self> {
+    /// An endpoint that shares a connection without keeping that open.
+    pub(crate) fn non_owning(shared: &Shared<M>, id: ConnectionId) -> Result<Self> {
         let serial = shared.peek()?.add_handle(id);
         Ok(Self { shared: shared.clone(), id, serial, is_owner: false })
     }
@@ -146,15 +148,31 @@ impl<M: Mode> Endpoint<M> {
     pub(crate) fn begin_close(&mut self, policy: ClosePolicy, options: Options) -> Result<Posted> {
         let mut engine = self.shared.engine()?;
         if mem::take(&mut self.is_owner) {
-            engine.close(self.id, (policy, true), options)
+            close::close(&mut engine, self.id, policy, true, options)
         } else {
-            engine.leave(self.id, options)
+            close::close_handle(&mut engine, self.id, options)
         }
     }
 
+    /// Has `post` post a send of `buffer`, with options that suit the buffer.
     #[inline(always)]
-    fn request<B: Send>(&self, posted: Result<Posted>, buffer: B) -> Request<B, (), M> {
-        Request::new(&self.shared, posted, buffer, drop::<Summary>)
+    fn post_send<B: Datatype>(
+        &self,
+        buffer: B,
+        post: impl FnOnce(Source, Options) -> Result<Posted>,
+    ) -> Request<B, (), M> {
+        Request::post(
+            &self.shared,
+            buffer,
+            drop,
+            #[inline(always)]
+            |buffer| {
+                post(
+                    buffer.source(),
+                    Options { is_volatile: buffer.has_volatile_bytes(), ..Options::new() },
+                )
+            },
+        )
     }
 }
 
@@ -163,11 +181,11 @@ impl<M: Mode> Drop for Endpoint<M> {
         let Ok(mut engine) = self.shared.engine() else { return };
         if self.is_owner
             && let Ok(Posted::Pending(token)) =
-                engine.close(self.id, (ClosePolicy::AwaitAll, false), Options::new())
+                close::close(&mut engine, self.id, ClosePolicy::AwaitAll, false, Options::new())
         {
-            engine.disown(token.0, None);
+            owner::detach(&mut engine, token.0, None);
         }
-        engine.drop_handle(self.id);
+        close::drop_handle(&mut engine, self.id);
     }
 }
 

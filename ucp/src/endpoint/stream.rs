@@ -4,6 +4,7 @@ use std::time::Instant;
 use std::{io, ptr};
 
 use super::{Endpoint, borrowed};
+use crate::engine::proto::{eager, stream};
 use crate::mode::Mode;
 use crate::raw::{self, Options, Sink};
 use crate::{Datatype, DatatypeMut, Request, Result};
@@ -21,17 +22,21 @@ use crate::{Datatype, DatatypeMut, Request, Result};
 impl<M: Mode> Endpoint<M> {
     /// Sends `buffer`. It does not wait for a receive.
     #[inline]
-    pub fn stream_send<B: Datatype>(&self, mut buffer: B) -> Request<B, (), M> {
+    pub fn stream_send<B: Datatype>(&self, buffer: B) -> Request<B, (), M> {
         // SAFETY: The request keeps the buffer until the operation ends.
-        self.request(unsafe { raw::stream_send(self, buffer.source(), Options::new()) }, buffer)
+        self.post_send(
+            buffer,
+            #[inline(always)]
+            |source, options| unsafe { raw::stream_send(self, source, options) },
+        )
     }
 
     /// Sends all of `bytes` or nothing, as [`Self::try_tag_send`] does.
     #[inline]
     pub fn try_stream_send(&self, bytes: &[u8]) -> Result<bool> {
-        let mut engine = self.shared.engine()?;
-        let heading = engine.stream_heading(self.id)?;
-        engine.try_send(self.id, heading, bytes)
+        let engine = &mut *self.shared.engine()?;
+        let header = stream::header(engine, self.id)?;
+        eager::try_send(engine, self.id, header, bytes)
     }
 
     /// Sends `bytes`, and waits for that to complete.
@@ -57,7 +62,7 @@ impl<M: Mode> Endpoint<M> {
     /// Copies out bytes that an earlier progress has brought, and gives their count, or `None` if
     /// a receive would have to wait.
     pub fn try_stream_receive(&self, buffer: &mut [u8]) -> Result<Option<usize>> {
-        self.shared.engine()?.try_stream_receive(self.id, buffer)
+        stream::try_receive(&mut *self.shared.engine()?, self.id, buffer)
     }
 
     /// Waits for some bytes, and gives their count.
@@ -82,7 +87,7 @@ impl<M: Mode> Endpoint<M> {
     /// Takes the oldest bytes in the memory that they were first stored in, with no further copy.
     /// It gives `None` if a receive would have to wait, and no bytes at the end of the stream.
     pub fn stream_take(&self) -> Result<Option<Vec<u8>>> {
-        self.shared.engine()?.stream_take(self.id)
+        stream::take_chunk(&mut *self.shared.engine()?, self.id)
     }
 
     /// Completes when a receive would not have to wait. It takes no bytes, so dropping it loses
@@ -90,14 +95,18 @@ impl<M: Mode> Endpoint<M> {
     pub fn stream_readable(&self) -> Request<(), (), M> {
         let nothing = Sink::new(ptr::null_mut(), 0);
         // SAFETY: There is no buffer.
-        self.request(unsafe { raw::stream_receive(self, nothing, false, Options::new()) }, ())
+        Request::new(&self.shared, unsafe {
+            raw::stream_receive(self, nothing, false, Options::new())
+        })
     }
 
     #[inline]
-    fn receive<B: DatatypeMut>(&self, mut buffer: B, wait_all: bool) -> Request<B, usize, M> {
+    fn receive<B: DatatypeMut>(&self, buffer: B, wait_all: bool) -> Request<B, usize, M> {
         // SAFETY: The request keeps the buffer until the operation ends.
-        let posted = unsafe { raw::stream_receive(self, buffer.sink(), wait_all, Options::new()) };
-        Request::new(&self.shared, posted, buffer, |summary| summary.length)
+        let post = |buffer: &mut B| unsafe {
+            raw::stream_receive(self, buffer.sink(), wait_all, Options::new())
+        };
+        Request::post(&self.shared, buffer, |summary| summary.length, post)
     }
 
     fn receive_blocking(

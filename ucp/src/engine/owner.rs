@@ -1,134 +1,125 @@
-//! What the holder of an operation's token can do: collect it, wait for it, cancel it or let it go.
+//! What the holder of an operation's token can do: collect it, wait for it, cancel it or detach it.
+//!
+//! A token may name a receive that is still in the [posted ring](tag), so each function here first
+//! looks there.
 #![forbid(unsafe_code)]
 
 use std::any::Any;
 use std::task::Waker;
 
-use ucs::ptr_map::Key;
+use crate::engine::operation::{Completion, Summary, Upcall};
+use crate::engine::proto::tag::{self, RingStatus};
+use crate::engine::proto::{self, Work, listener, rndv};
+use crate::engine::{Engine, OperationId};
+use crate::{Error, Features, Result};
 
-use super::connection::leave_queue;
-use super::flush::Purpose;
-use super::operation::{Notify, Work};
-use super::posting::Summary;
-use super::recent::is_recent;
-use super::{Engine, Upcall};
-use crate::{Error, Result};
+/// Whether the operation has ended.
+#[inline]
+pub(crate) fn has_ended(engine: &Engine, op: OperationId) -> bool {
+    tag::has_ended_in_ring(engine, op)
+        .unwrap_or_else(|| engine.is_finished(tag::resolve(engine, op)))
+}
 
-impl Engine {
-    /// Whether the operation has ended.
-    #[inline]
-    pub(crate) fn has_finished(&self, key: Key) -> bool {
-        if is_recent(key) {
-            self.has_recent_finished(key)
-        } else {
-            self.has_operation_finished(key)
+/// Takes the result of an operation that has ended, which frees its token.
+#[inline(always)]
+pub(crate) fn collect(engine: &mut Engine, op: OperationId) -> Option<Result<Summary>> {
+    match tag::try_complete(engine, op) {
+        RingStatus::Collected(summary) => Some(Ok(summary)),
+        RingStatus::Waiting => None,
+        RingStatus::Unknown => engine.take_result(tag::resolve(engine, op)),
+    }
+}
+
+/// Has `waker` woken at the end of a pending operation.
+pub(crate) fn wake_at_end(engine: &mut Engine, op: OperationId, waker: &Waker) {
+    let op = tag::materialize(engine, op);
+    match &mut engine.operations[op].completion {
+        Completion::Waker(earlier) => earlier.clone_from(waker),
+        completion => *completion = Completion::Waker(waker.clone()),
+    }
+}
+
+/// Undoes every [`wake_at_end`], and takes the wake-ups that are due.
+#[cfg(feature = "tokio")]
+pub(crate) fn take_wakers(engine: &mut Engine) -> Vec<Waker> {
+    let all = operations(engine).into_iter();
+    let mut wakers: Vec<_> = all.filter_map(|op| engine.operations[op].take_waker()).collect();
+    for upcall in std::mem::take(&mut engine.upcalls) {
+        match upcall {
+            Upcall::Wake(waker) => wakers.push(waker),
+            other => engine.upcalls.push_back(other),
         }
     }
+    wakers
+}
 
-    #[inline]
-    pub(super) fn has_operation_finished(&self, key: Key) -> bool {
-        self.operations.get(key).is_none_or(|operation| matches!(operation.work, Work::Finished))
+/// Lets an operation go on with nobody to be told of its end, which then drops `buffer`.
+pub(crate) fn detach(engine: &mut Engine, op: OperationId, buffer: Option<Box<dyn Any>>) {
+    let op = tag::materialize(engine, op);
+    if engine.take_result(op).is_none()
+        && let Some(operation) = engine.operations.get_mut(op)
+    {
+        operation.completion = Completion::Detached(buffer);
+    } else {
+        engine.upcalls.extend(buffer.map(Upcall::Drop));
     }
+}
 
-    /// Takes the result of an operation that has ended, which frees its token.
-    #[inline(always)]
-    pub(crate) fn collect(&mut self, key: Key) -> Option<Result<Summary>> {
-        if is_recent(key) { self.collect_recent(key) } else { self.collect_operation(key) }
+/// Ends an operation as cancelled, if it has had no effect yet. Any other operation goes on.
+pub(crate) fn cancel(engine: &mut Engine, op: OperationId) {
+    let op = tag::materialize(engine, op);
+    if engine.operations.contains(op) {
+        proto::cancel(engine, op);
     }
+}
 
-    #[inline(never)]
-    pub(super) fn collect_operation(&mut self, key: Key) -> Option<Result<Summary>> {
-        let operation = self.operations.get_mut(key)?;
-        let result = matches!(operation.work, Work::Finished).then(|| operation.take_result())?;
-        self.operations.delete(key);
-        Some(result)
+/// Cancels an operation that only waits for what a peer may do. Any other operation goes on.
+pub(crate) fn stop_waiting(engine: &mut Engine, op: OperationId) {
+    let op = tag::materialize(engine, op);
+    if engine.operations.contains(op) {
+        proto::stop_waiting(engine, op);
     }
+}
 
-    /// Has `waker` woken at the end of a pending operation whose owner holds its token.
-    pub(crate) fn wake_at_end(&mut self, key: Key, waker: &Waker) {
-        let key = self.promote(key);
-        match &mut self.operations[key].notify {
-            Notify::Waker(earlier) => earlier.clone_from(waker),
-            notify => *notify = Notify::Waker(waker.clone()),
-        }
+/// Cancels and detaches a tagged receive that has matched nothing, and says whether it did.
+pub(crate) fn withdraw_receive(engine: &mut Engine, op: OperationId) -> bool {
+    let op = tag::materialize(engine, op);
+    let work = engine.operations.get(op).map(|operation| &operation.work);
+    let (is_unmatched, is_matched) =
+        (matches!(work, Some(Work::TagReceive(_))), matches!(work, Some(Work::RndvReceive(_))));
+    if is_unmatched {
+        detach(engine, op, None);
     }
+    if is_unmatched || is_matched {
+        proto::stop_waiting(engine, op);
+    }
+    is_unmatched
+}
 
-    /// Undoes every [`Self::wake_at_end`], and takes the wake-ups that are due.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn take_wakers(&mut self) -> Vec<Waker> {
-        let keys: Vec<_> = self.operations.iter().map(|(key, _)| key).collect();
-        let mut wakers: Vec<_> =
-            keys.into_iter().filter_map(|key| self.operations[key].take_waker()).collect();
-        for upcall in std::mem::take(&mut self.upcalls) {
-            match upcall {
-                Upcall::Wake(waker) => wakers.push(waker),
-                other => self.upcalls.push_back(other),
-            }
-        }
-        wakers
+/// Ends and detaches an operation now, by aborting its connection if there is no other way.
+pub(crate) fn force(engine: &mut Engine, op: OperationId) {
+    let op = tag::materialize(engine, op);
+    cancel(engine, op);
+    if let Some(id) = engine.operations.get(op).and_then(|operation| operation.connection) {
+        engine.abort(id);
     }
+    rndv::await_draining(engine, |draining| draining == op);
+    detach(engine, op, None);
+}
 
-    /// Lets a pending operation go on with nobody to hear of its end, which then drops `buffer`.
-    pub(crate) fn disown(&mut self, key: Key, buffer: Option<Box<dyn Any>>) {
-        let key = self.promote(key);
-        if self.collect(key).is_none()
-            && let Some(operation) = self.operations.get_mut(key)
-        {
-            operation.notify = Notify::Nobody(buffer);
-        } else {
-            self.upcalls.extend(buffer.map(Upcall::Drop));
-        }
+/// Ends every connection and every operation, for a worker that is dropped.
+pub(crate) fn shut_down(engine: &mut Engine) {
+    (engine.is_shut_down, engine.features) = (true, Features::empty());
+    for id in engine.connections.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+        engine.set_failed(id, Error::Closed);
     }
+    tag::materialize_all(engine);
+    operations(engine).into_iter().for_each(|op| stop_waiting(engine, op));
+    listener::reject_all(engine);
+    engine.upcalls.extend(engine.timers.discard());
+    engine.purge_unless_progressing();
+}
 
-    /// Ends the operation as cancelled, if it has had no effect yet. Anything else runs on.
-    pub(crate) fn cancel(&mut self, key: Key) {
-        let key = self.promote(key);
-        let Some(operation) = self.operations.get(key) else { return };
-        match (&operation.work, operation.connection) {
-            (Work::Receive(_) | Work::StreamReceive { .. } | Work::Watch(_), _) => {
-                self.stop_waiting(key)
-            }
-            (Work::Announced { .. }, Some(id)) => self.withdraw(id, key),
-            (
-                Work::Flush { purpose: Purpose::Close | Purpose::Farewell, .. }
-                | Work::Flush { has_started: true, .. },
-                _,
-            ) => {}
-            (_, Some(id)) if operation.done == 0 => {
-                let connection = &mut self.connections[id];
-                if leave_queue(&mut connection.posted, key)
-                    || leave_queue(&mut connection.parked, key)
-                {
-                    self.fail(key, Error::Cancelled);
-                    self.schedule(id);
-                }
-            }
-            _ => {}
-        }
-    }
-
-    /// Cancels an operation that only waits for what a peer may do, and leaves any other.
-    pub(crate) fn stop_waiting(&mut self, key: Key) {
-        let key = self.promote(key);
-        match self.operations.get(key).map(|operation| (&operation.work, operation.connection)) {
-            Some((Work::Receive(_), _)) => self.cancel_receive(key),
-            Some((Work::StreamReceive { .. }, Some(id))) => self.cancel_stream_receive(id, key),
-            Some((&Work::Watch(subject), _)) => {
-                self.unwatch(subject, key);
-                self.fail(key, Error::Cancelled);
-            }
-            _ => {}
-        }
-    }
-
-    /// Ends the operation now, at the price of its connection if need be.
-    pub(crate) fn force(&mut self, key: Key) {
-        let key = self.promote(key);
-        self.cancel(key);
-        if let Some(id) = self.operations.get(key).and_then(|operation| operation.connection) {
-            self.abort(id);
-        }
-        self.await_stragglers(|straggler| straggler == key);
-        self.disown(key, None);
-    }
+fn operations(engine: &Engine) -> Vec<OperationId> {
+    engine.operations.iter().map(|(op, _)| op).collect()
 }

@@ -90,12 +90,12 @@ pub(crate) fn check_plan(selector: &Selector<'_>, plan: &LanePlan, settings: Opt
         assert!(config.lanes[lane].attributes.max_packed >= Capabilities::MIN_PACKED);
     }
     let ours = local.interfaces[plan.lanes[0].local].attributes;
-    for table in [&config.contiguous, &config.packed] {
+    for table in config.sends.0.iter().flatten().flatten() {
         let mut next = Some(0);
         for (sizes, protocol) in table.ranges() {
             assert_eq!((Some(*sizes.start()), table.lookup(*sizes.end())), (next, protocol));
             next = sizes.end().checked_add(1);
-            assert!(match protocol {
+            assert!(match protocol.reported() {
                 Protocol::Short => *sizes.end() <= ours.max_short,
                 Protocol::Copied => *sizes.end() <= ours.max_packed,
                 Protocol::ZeroCopy => ours.has(Features::GATHER),

@@ -48,15 +48,15 @@ impl PackedKey {
 
 /// A key to a peer's [`Region`](crate::Region), for use with the endpoint that unpacked it.
 #[derive(Clone)]
-pub struct RemoteKey(pub(crate) Arc<Remote>);
+pub struct RemoteKey(pub(crate) Arc<UnpackedKey>);
 
-pub(crate) struct Remote {
-    /// The serial number of the connection that it is for.
+pub(crate) struct UnpackedKey {
+    /// The serial number of the connection that the key is for.
     pub connection: u64,
     pub region: u64,
     pub extent: Extent,
     pub may_run_on: bool,
-    /// The Rust API gives out only keys that have these.
+    /// The routes, once the key is resolved. The Rust API gives out only resolved keys.
     pub routes: OnceLock<Routes>,
     pub unresolved: Mutex<Unresolved>,
 }
@@ -65,7 +65,7 @@ pub(crate) struct Remote {
 pub(crate) struct Unresolved {
     pub packed: PackedKey,
     /// The lanes that have been tried, each with its transport's key if that works.
-    pub natives: Vec<(usize, Option<Arc<Native>>)>,
+    pub routes: Vec<(usize, Option<Arc<Route>>)>,
     /// The lane whose key the owner's service thread has been asked for, and where that will come.
     pub answer: Option<(usize, Receiver<ucs::Result<Parcel>>)>,
 }
@@ -73,20 +73,20 @@ pub(crate) struct Unresolved {
 impl Unresolved {
     /// Does without the lane whose key has not come.
     pub(crate) fn give_up_answer(&mut self) {
-        self.natives.extend(self.answer.take().map(|(lane, _)| (lane, None)));
+        self.routes.extend(self.answer.take().map(|(lane, _)| (lane, None)));
     }
 }
 
-/// How each kind of operation is done. `None` is by messages.
+/// The route for each kind of access. An access that has none goes by message.
 pub(crate) struct Routes {
-    pub put: Option<Arc<Native>>,
-    pub get: Option<Arc<Native>>,
-    pub atomic: Option<Arc<Native>>,
+    pub put: Option<Arc<Route>>,
+    pub get: Option<Arc<Route>>,
+    pub atomic: Option<Arc<Route>>,
     pub config: Arc<EndpointConfig>,
 }
 
-/// A lane, and its transport's key.
-pub(crate) struct Native {
+/// A lane that serves a region natively, with its transport's key.
+pub(crate) struct Route {
     pub lane: usize,
     pub key: uct::RemoteKey,
 }
@@ -118,7 +118,7 @@ impl RemoteKey {
     /// [`Access::WRITE`]. Others may write the memory at any moment. After its owner has released
     /// it, what is read means nothing. Puts, gets and atomics are the safe way to the same bytes.
     pub fn pointer(&self) -> Result<Option<*mut u8>> {
-        let mapping = Native::mapping(self.0.put()).or(Native::mapping(self.0.atomic()));
+        let mapping = Route::mapping(self.0.put()).or(Route::mapping(self.0.atomic()));
         let pointer = mapping.map(|map| map.locate(self.address(), self.len(), Access::empty()));
         pointer.transpose().map_err(Error::from_access)
     }
@@ -138,13 +138,13 @@ impl RemoteKey {
         self.path(self.0.atomic(), 0)
     }
 
-    fn path(&self, native: Option<&Arc<Native>>, size: usize) -> Path {
+    fn path(&self, route: Option<&Arc<Route>>, size: usize) -> Path {
         let config = &self.0.routes.get().expect("the Rust API resolves its keys").config;
-        match native.map(Arc::as_ref) {
-            Some(Native { lane, key }) if key.mapping().is_some() => {
+        match route.map(Arc::as_ref) {
+            Some(Route { lane, key }) if key.mapping().is_some() => {
                 config.path(*lane, Protocol::Direct)
             }
-            Some(Native { lane, .. }) => config.path(*lane, Protocol::Native),
+            Some(Route { lane, .. }) => config.path(*lane, Protocol::Native),
             None => config.emulation_path(size),
         }
     }
@@ -156,21 +156,22 @@ impl fmt::Debug for RemoteKey {
     }
 }
 
-impl Remote {
+impl UnpackedKey {
     #[inline(always)]
-    pub(crate) fn put(&self) -> Option<&Arc<Native>> {
+    pub(crate) fn put(&self) -> Option<&Arc<Route>> {
         self.routes.get()?.put.as_ref()
     }
 
     #[inline(always)]
-    pub(crate) fn get(&self) -> Option<&Arc<Native>> {
+    pub(crate) fn get(&self) -> Option<&Arc<Route>> {
         self.routes.get()?.get.as_ref()
     }
 
     #[inline(always)]
-    pub(crate) fn atomic(&self) -> Option<&Arc<Native>> {
+    pub(crate) fn atomic(&self) -> Option<&Arc<Route>> {
         self.routes.get()?.atomic.as_ref()
     }
+
     /// Locates a put or a get, and says whether it runs on beyond the region, so that only the owner
     /// can check it.
     pub(crate) fn reach(&self, offset: u64, length: usize, need: Access) -> Result<(u64, bool)> {
@@ -190,11 +191,11 @@ impl Remote {
     }
 }
 
-impl Native {
-    /// The memory, if `native` maps it.
+impl Route {
+    /// The memory, if `route` maps it.
     #[inline]
-    pub(crate) fn mapping(native: Option<&Arc<Self>>) -> Option<&Mapping> {
-        native?.key.mapping()
+    pub(crate) fn mapping(route: Option<&Arc<Self>>) -> Option<&Mapping> {
+        route?.key.mapping()
     }
 }
 

@@ -1,10 +1,11 @@
 //! Memory that peers can reach: the owner's [`Region`], and a peer's [`RemoteKey`] to it.
 
+mod atomic_copy;
 mod key;
 mod region;
 mod registry;
 
 pub use self::key::RemoteKey;
-pub(crate) use self::key::{Native, PackedKey, Remote, Routes, Unresolved, check_range};
+pub(crate) use self::key::{PackedKey, Route, Routes, UnpackedKey, Unresolved, check_range};
 pub use self::region::Region;
 pub(crate) use self::registry::{Entry, RegionCache, Regions, Storage};

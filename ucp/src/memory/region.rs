@@ -9,6 +9,7 @@ use ucs::log_info;
 use uct::{Atomic, Capabilities, Extent, Features, Reach, Registration};
 
 use super::Storage;
+use super::atomic_copy::{load, store};
 use super::key::{PackedKey, Part, check_range};
 use crate::select::Atomics;
 use crate::{Access, AtomicOperation, Context, Error, Result, Word};
@@ -27,7 +28,7 @@ pub struct Region {
 
 // SAFETY: The memory belongs to the context's table, and is only ever copied from and to.
 unsafe impl Send for Region {}
-// SAFETY: As above. Other processes write it concurrently as it is.
+// SAFETY: The methods that take `&self` reach the memory only with atomic accesses.
 unsafe impl Sync for Region {}
 
 impl Region {
@@ -77,8 +78,8 @@ impl Region {
         self.context.check_process()?;
         check_range(offset as u64, into.len(), self.length as u64)?;
         // SAFETY: The range was checked.
-        unsafe { uct::copy(self.base.add(offset), into.as_mut_ptr(), into.len()) };
-        // A caller that spins on a flag must read it anew each time, and what it guards afterwards.
+        unsafe { load(self.base.add(offset), into) };
+        // A caller that has seen a flag here must then see the data that the flag stands for.
         fence(Ordering::Acquire);
         Ok(())
     }
@@ -87,9 +88,8 @@ impl Region {
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         self.context.check_process()?;
         check_range(offset as u64, bytes.len(), self.length as u64)?;
-        fence(Ordering::Release);
         // SAFETY: The range was checked.
-        unsafe { uct::copy_in_order(bytes.as_ptr(), self.base.add(offset), bytes.len()) };
+        unsafe { store(bytes, self.base.add(offset)) };
         Ok(())
     }
 
@@ -274,7 +274,7 @@ impl fmt::Debug for Region {
     }
 }
 
-/// The resource that allocates. Any other can register the pages afterwards, but cannot share them.
+/// The resource that allocates regions. Any other can register the pages afterwards, but cannot share them.
 fn sharing_resource(context: &Context) -> Option<usize> {
     context.resources().iter().position(|resource| {
         let Capabilities { features, reach, .. } = resource.capabilities;
@@ -292,14 +292,14 @@ enum Owner {
 /// A box that makes no claim to be the only way to its bytes.
 struct RawBox(NonNull<[u8]>);
 
-// SAFETY: It is a `Box<[u8]>`.
+// SAFETY: The value owns its bytes as a `Box<[u8]>` does.
 unsafe impl Send for RawBox {}
-// SAFETY: As above.
+// SAFETY: A shared reference gives no access to the bytes.
 unsafe impl Sync for RawBox {}
 
 impl Drop for RawBox {
     fn drop(&mut self) {
-        // SAFETY: It came from `Box::leak`.
+        // SAFETY: The pointer came from `Box::leak`.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }

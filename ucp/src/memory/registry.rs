@@ -3,22 +3,24 @@
 use std::collections::BTreeMap;
 use std::mem;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
+use parking_lot::{Mutex, RwLock};
 use uct::{Buffer, Extent, Mapping, Parcel, Registration};
 
 /// Memory, with its registrations and whatever keeps it allocated.
 pub(crate) struct Storage {
-    /// Random, so it is also the secret that a peer must know.
+    /// The region's id. It is random, so it is also the secret that a peer must know.
     pub id: u64,
     /// The resource that allocated the memory, and through which peers can map it.
     pub shared_by: Option<usize>,
     /// Checks, and carries out, the accesses that peers ask for in messages.
     pub mapping: Mapping,
     span: Range<usize>,
-    /// With the index of the resource that each is for. The one that allocated, if any, is last.
-    registrations: parking_lot::Mutex<Vec<(usize, Registration)>>,
+    /// The registrations, each with the index of its resource. That of the resource which allocated
+    /// the memory, if any, is last.
+    registrations: Mutex<Vec<(usize, Registration)>>,
     /// Whether the memory lives as long as this does, so that a transport may borrow it.
     pub is_owned: bool,
     /// Whether an access by message needs a grant.
@@ -37,7 +39,7 @@ impl Storage {
         is_owned: bool,
         owner: Box<dyn Send + Sync>,
     ) -> Self {
-        // Revoking takes the storage out of its entry, so the word has nothing to say.
+        // Revoking takes the storage out of its entry, so the mapping itself can always look live.
         static LIVE: AtomicU32 = AtomicU32::new(1);
         // SAFETY: The caller's promise.
         let mapping = unsafe { Mapping::new(extent, base, &LIVE) };
@@ -96,12 +98,12 @@ impl Entry {
         &self,
         access: impl FnOnce(&Arc<Storage>) -> ucs::Result<R>,
     ) -> ucs::Result<R> {
-        let storage = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        let storage = self.0.read();
         access(storage.as_ref().ok_or_else(Mapping::revoked)?)
     }
 
     fn storage_around(&self, memory: Buffer) -> Option<Arc<Storage>> {
-        let storage = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        let storage = self.0.read();
         let start = memory.pointer.addr();
         storage
             .as_ref()
@@ -113,28 +115,28 @@ impl Entry {
 }
 
 /// A region's first address, and its id.
-type Place = (usize, u64);
+type AddressKey = (usize, u64);
 
 #[derive(Default)]
 struct Table {
     by_id: foldhash::HashMap<u64, Arc<Entry>>,
     /// Of regions that overlap, only the one that starts nearest below a buffer is tried for it.
-    by_address: BTreeMap<Place, Arc<Entry>>,
+    by_address: BTreeMap<AddressKey, Arc<Entry>>,
 }
 
 impl Table {
-    fn around(&self, memory: Buffer) -> Option<(Place, &Arc<Entry>, Arc<Storage>)> {
+    fn around(&self, memory: Buffer) -> Option<(AddressKey, &Arc<Entry>, Arc<Storage>)> {
         let below = ..=(memory.pointer.addr(), u64::MAX);
-        let (&place, entry) = self.by_address.range(below).next_back()?;
-        Some((place, entry, entry.storage_around(memory)?))
+        let (&key, entry) = self.by_address.range(below).next_back()?;
+        Some((key, entry, entry.storage_around(memory)?))
     }
 
-    /// From the end of the region below `address` to the start of the next, if it lies between.
+    /// The range from the end of the region below `address` to the start of the next, if `address` is in it.
     fn gap_around(&self, address: usize) -> Option<Range<usize>> {
         let below = self.by_address.range(..=(address, u64::MAX)).next_back();
         let start = below.map_or(Ok(0), |(_, entry)| entry.with(|storage| Ok(storage.span.end)));
         let above = self.by_address.range((address.saturating_add(1), 0)..).next();
-        let gap = start.ok()?..above.map_or(usize::MAX, |(place, _)| place.0);
+        let gap = start.ok()?..above.map_or(usize::MAX, |(key, _)| key.0);
         gap.contains(&address).then_some(gap)
     }
 }
@@ -142,53 +144,49 @@ impl Table {
 #[derive(Default)]
 pub(crate) struct Regions {
     table: Mutex<Table>,
-    /// Counted under the lock.
+    /// The number of regions that have ever been inserted. It changes under the lock.
     insertions: AtomicU64,
 }
 
 impl Regions {
     pub(crate) fn find(&self, id: u64) -> ucs::Result<Arc<Entry>> {
-        self.table().by_id.get(&id).cloned().ok_or_else(Mapping::revoked)
+        self.table.lock().by_id.get(&id).cloned().ok_or_else(Mapping::revoked)
     }
 
     /// The region that has the byte after the end of `entry`, if both are the program's own memory.
     pub(crate) fn after(&self, entry: &Entry) -> Option<Arc<Entry>> {
         let end =
             entry.with(|storage| Ok((!storage.is_owned).then_some(storage.span.end))).ok()??;
-        let table = self.table();
+        let table = self.table.lock();
         let (_, next, storage) = table.around(Buffer::new(std::ptr::without_provenance(end), 1))?;
         (!storage.is_owned).then(|| Arc::clone(next))
     }
 
     pub(super) fn insert(&self, storage: Storage) {
-        let (id, mut table) = (storage.id, self.table());
-        let place = (storage.span.start, id);
+        let (id, mut table) = (storage.id, self.table.lock());
+        let key = (storage.span.start, id);
         self.insertions.fetch_add(1, Ordering::Relaxed);
         let entry = Arc::new(Entry(RwLock::new(Some(Arc::new(storage)))));
-        table.by_address.insert(place, Arc::clone(&entry));
+        table.by_address.insert(key, Arc::clone(&entry));
         table.by_id.insert(id, entry);
     }
 
     pub(super) fn revoke(&self, id: u64, base: *mut u8) {
-        let mut table = self.table();
+        let mut table = self.table.lock();
         table.by_address.remove(&(base.addr(), id));
         let entry = table.by_id.remove(&id);
         drop(table);
         if let Some(entry) = entry {
-            entry.0.write().unwrap_or_else(PoisonError::into_inner).take();
+            entry.0.write().take();
         }
-    }
-
-    fn table(&self) -> MutexGuard<'_, Table> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// The entries that one worker has used, so that workers do not meet at the table's lock.
+/// The entries that one worker has used, so that workers do not contend for the table's lock.
 #[derive(Default)]
 pub(crate) struct RegionCache {
     known: Table,
-    /// Addresses at which no buffer in a region starts, after this many insertions.
+    /// A count of insertions, and ranges of addresses that were in no region at that count.
     gaps: (u64, Vec<Range<usize>>),
 }
 
@@ -220,19 +218,19 @@ impl RegionCache {
         if let Some((.., storage)) = self.known.around(memory) {
             return Some(storage);
         }
-        let (table, known) = (regions.table(), &mut self.known.by_address);
-        let Some((place, entry, storage)) = table.around(memory) else {
+        let (table, known) = (regions.table.lock(), &mut self.known.by_address);
+        let Some((key, entry, storage)) = table.around(memory) else {
             gaps.extend(table.gap_around(start));
             return None;
         };
         if known.len() == Self::CAPACITY {
             known.clear();
         }
-        // Those that would be found in its place are stale.
+        // Any entry that a lookup would find before this one is stale.
         known
-            .extract_if((place.0, 0)..=(memory.pointer.addr(), u64::MAX), |_, _| true)
+            .extract_if((key.0, 0)..=(memory.pointer.addr(), u64::MAX), |_, _| true)
             .for_each(drop);
-        known.insert(place, Arc::clone(entry));
+        known.insert(key, Arc::clone(entry));
         Some(storage)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, ptr};
 
-use crate::engine::{Callbacks, Data, Summary, copy_whole};
+use crate::engine::operation::{Callbacks, Data, Summary};
 use crate::{Pack, Result, Unpack};
 
 /// The bytes that an operation sends.
@@ -85,7 +85,7 @@ impl Sink {
     /// # Safety
     /// Its memory must be writable, and the [`Packed`](crate::Packed) that made it, if any, alive.
     pub unsafe fn fill(mut self, bytes: &[u8]) -> Result<Summary> {
-        copy_whole(&mut self.0, 0, bytes)
+        self.0.receive(0, bytes)
     }
 }
 

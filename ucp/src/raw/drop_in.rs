@@ -3,27 +3,15 @@
 use std::net::SocketAddr;
 
 use super::{Options, Posted, Summary};
-use crate::engine::{ClosePolicy, Wait};
+use crate::engine::proto::close::ClosePolicy;
+use crate::engine::proto::rma::{self, Wait};
+use crate::engine::proto::stream;
 use crate::memory::PackedKey;
 use crate::report::EndpointReport;
+pub use crate::wireup::EndpointOptions;
 use crate::{
     Access, Address, ConnectionRequest, Context, Endpoint, Region, RemoteKey, Result, Worker,
 };
-
-/// The choices for a new endpoint. The defaults are those of the Rust API.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct EndpointOptions {
-    /// Whether a silent host fails it only after a long outage, unless the peer asks otherwise.
-    pub rides_out_outages: bool,
-    /// Whether it fails once the peer has closed its own endpoint.
-    pub ends_with_peer: bool,
-    /// Whether an endpoint to its own worker leads to the next such endpoint, and not to itself.
-    pub is_paired: bool,
-    /// Where a client calls from.
-    pub local_address: Option<SocketAddr>,
-    /// Whether a client keeps its worker's client id to itself.
-    pub hides_client_id: bool,
-}
 
 /// See [`Worker::connect`].
 pub fn connect(worker: &Worker, peer: &Address, options: EndpointOptions) -> Result<Endpoint> {
@@ -57,16 +45,16 @@ pub unsafe fn close(mut endpoint: Endpoint, options: Options) -> Result<Posted> 
 /// to answer, the operations that use the key wait for that.
 pub fn unpack_key(endpoint: &Endpoint, packed: &[u8]) -> Result<RemoteKey> {
     let (packed, mut engine) = (PackedKey::from_bytes(packed)?, endpoint.shared.engine()?);
-    engine.await_briefly(endpoint.id, Wait::Connection);
-    let key = engine.unpack_key(endpoint.id, packed)?;
-    engine.await_briefly(endpoint.id, Wait::Key(&key.0));
+    rma::await_briefly(&mut engine, endpoint.id, Wait::Connection);
+    let key = rma::unpack_key(&engine, endpoint.id, packed)?;
+    rma::await_briefly(&mut engine, endpoint.id, Wait::Key(&key.0));
     Ok(key)
 }
 
 /// Gives the owner of a key that is not yet ready a moment to answer.
 pub fn resolve(endpoint: &Endpoint, key: &RemoteKey) -> Result<()> {
     let mut engine = endpoint.shared.engine()?;
-    engine.await_briefly(endpoint.id, Wait::Key(&key.0));
+    rma::await_briefly(&mut engine, endpoint.id, Wait::Key(&key.0));
     Ok(())
 }
 
@@ -84,7 +72,7 @@ pub fn identity(key: &RemoteKey) -> (u64, u64) {
 /// will ask for. A client has none until it is accepted.
 pub fn report(endpoint: &Endpoint) -> Result<Option<EndpointReport>> {
     let mut engine = endpoint.shared.engine()?;
-    engine.await_briefly(endpoint.id, Wait::Connection);
+    rma::await_briefly(&mut engine, endpoint.id, Wait::Connection);
     engine.expected_report(endpoint.id)
 }
 
@@ -102,12 +90,12 @@ pub unsafe fn complete_later(
 
 /// Whether the endpoint has failed with no operation of the program's lost.
 pub fn has_failed_idle(endpoint: &Endpoint) -> bool {
-    endpoint.shared.peek().is_ok_and(|engine| engine.has_failed_idle(endpoint.id))
+    endpoint.shared.peek().is_ok_and(|engine| engine.has_ended_without_loss(endpoint.id))
 }
 
 /// Whether bytes have arrived on the endpoint's stream since the last call.
 pub fn take_stream_news(endpoint: &Endpoint) -> Result<bool> {
-    Ok(endpoint.shared.peek()?.take_stream_news(endpoint.id))
+    Ok(stream::take_news(&mut *endpoint.shared.peek()?, endpoint.id))
 }
 
 /// Allocates as [`Context::allocate_at`] does, in place of whatever is mapped there.
@@ -121,6 +109,6 @@ pub unsafe fn allocate_over(
     access: Access,
 ) -> Result<Region> {
     context.check_process()?;
-    // SAFETY: The caller's promise.
+    // SAFETY: The caller keeps this function's contract.
     unsafe { Region::allocate_over(context, length, access, address) }
 }

@@ -13,7 +13,7 @@ mod arguments;
 #[doc(hidden)]
 pub mod drop_in;
 #[doc(hidden)]
-pub mod instant;
+pub mod fast_path;
 mod transport;
 
 use std::num::NonZeroUsize;
@@ -22,9 +22,14 @@ pub use uct::{Atomic, Width};
 
 pub use self::arguments::{Sink, Source};
 pub use self::transport::with_transport;
-use crate::engine::{ClosePolicy, stream_unit};
-pub use crate::engine::{Manner, Options, Posted, Summary, Token, Transport};
+pub use crate::engine::operation::{Manner, Options, Posted, Summary, Token};
+use crate::engine::owner;
+use crate::engine::proto::close::ClosePolicy;
+pub use crate::engine::proto::rma::Transport;
+use crate::engine::proto::stream::{self, StreamReceive};
+use crate::engine::proto::{am, eager, listener, rma, tag, watch};
 use crate::mode::Mode;
+use crate::select::SendMode;
 use crate::worker::Change;
 use crate::{
     Access, ActiveMessage, Context, Endpoint, Features, HeldMessage, Listener, Region, RemoteKey,
@@ -42,10 +47,10 @@ pub unsafe fn tag_send<M: Mode>(
     tag: u64,
     options: Options,
 ) -> Result<Posted> {
-    let mut engine = endpoint.shared.engine()?;
-    let heading = engine.tag_heading(tag)?;
-    // SAFETY: The caller's promise.
-    unsafe { engine.send(endpoint.id, heading, source.0, options) }
+    let engine = &mut *endpoint.shared.engine()?;
+    let header = eager::tag_header(engine, tag)?;
+    // SAFETY: The caller keeps this function's contract.
+    unsafe { eager::send(engine, endpoint.id, header, source.0, options) }
 }
 
 /// See [`Endpoint::tag_send_sync`].
@@ -58,8 +63,12 @@ pub unsafe fn tag_send_sync<M: Mode>(
     tag: u64,
     options: Options,
 ) -> Result<Posted> {
-    // SAFETY: The caller's promise.
-    unsafe { endpoint.shared.engine()?.send_synchronously(endpoint.id, tag, source.0, options) }
+    let engine = &mut *endpoint.shared.engine()?;
+    let header = eager::tag_header(engine, tag)?;
+    // SAFETY: The caller keeps this function's contract.
+    unsafe {
+        eager::send_in_mode(engine, endpoint.id, header, source.0, SendMode::Rendezvous, options)
+    }
 }
 
 /// See [`HeldMessage::receive`].
@@ -71,8 +80,8 @@ pub unsafe fn held_receive<M: Mode>(
     sink: Sink,
     options: Options,
 ) -> Result<Posted> {
-    // SAFETY: The caller's promise.
-    unsafe { message.shared.engine()?.receive_held(&mut message.held, sink.0, options) }
+    // SAFETY: The caller keeps this function's contract.
+    unsafe { tag::receive_held(&mut *message.shared.engine()?, &mut message.held, sink.0, options) }
 }
 
 /// See [`Worker::tag_receive`].
@@ -86,8 +95,8 @@ pub unsafe fn tag_receive<M: Mode>(
     filter: TagFilter,
     options: Options,
 ) -> Result<Posted> {
-    // SAFETY: The caller's promise.
-    unsafe { worker.shared.engine()?.tag_receive(sink.0, filter, options) }
+    // SAFETY: The caller keeps this function's contract.
+    unsafe { tag::receive(&mut *worker.shared.engine()?, sink.0, filter, options) }
 }
 
 /// See [`Endpoint::am_send`].
@@ -102,13 +111,13 @@ pub unsafe fn am_send<M: Mode>(
     source: Source,
     options: Options,
 ) -> Result<Posted> {
-    let mut engine = endpoint.shared.engine()?;
-    let heading = engine.am_heading(id, header)?;
-    // SAFETY: The caller's promise.
-    unsafe { engine.send(endpoint.id, heading, source.0, options) }
+    let engine = &mut *endpoint.shared.engine()?;
+    let header = eager::am_header(engine, id, header)?;
+    // SAFETY: The caller keeps this function's contract.
+    unsafe { eager::send(engine, endpoint.id, header, source.0, options) }
 }
 
-/// The same, in a `manner` of the caller's choice.
+/// Sends an active message in a `manner` of the caller's choice.
 ///
 /// # Safety
 /// The [module's](self#safety) contract.
@@ -121,10 +130,10 @@ pub unsafe fn am_send_as<M: Mode>(
     manner: Manner,
     options: Options,
 ) -> Result<Posted> {
-    let mut engine = endpoint.shared.engine()?;
-    let heading = engine.am_heading(id, header)?;
-    // SAFETY: The caller's promise.
-    unsafe { engine.send_active(endpoint.id, heading, (source.0, manner), options) }
+    let engine = &mut *endpoint.shared.engine()?;
+    let header = eager::am_header(engine, id, header)?;
+    // SAFETY: The caller keeps this function's contract.
+    unsafe { eager::send_with_manner(engine, endpoint.id, header, source.0, manner, options) }
 }
 
 /// See [`Worker::on_active_message`].
@@ -151,8 +160,8 @@ pub unsafe fn am_receive<M: Mode>(
     options: Options,
 ) -> Result<Posted> {
     let (mut engine, connection) = (message.shared.engine()?, message.connection);
-    // SAFETY: The caller's promise.
-    unsafe { engine.am_receive(connection, message.take_body(), sink.0, options) }
+    // SAFETY: The caller keeps this function's contract.
+    unsafe { am::receive(&mut engine, connection, message.take_body(), sink.0, options) }
 }
 
 /// See [`Endpoint::stream_send`].
@@ -165,10 +174,10 @@ pub unsafe fn stream_send<M: Mode>(
     source: Source,
     options: Options,
 ) -> Result<Posted> {
-    let mut engine = endpoint.shared.engine()?;
-    let heading = engine.stream_heading(endpoint.id)?;
-    // SAFETY: The caller's promise.
-    unsafe { engine.send(endpoint.id, heading, source.0, options) }
+    let engine = &mut *endpoint.shared.engine()?;
+    let header = stream::header(engine, endpoint.id)?;
+    // SAFETY: The caller keeps this function's contract.
+    unsafe { eager::send(engine, endpoint.id, header, source.0, options) }
 }
 
 /// See [`Endpoint::stream_receive`] and, with `wait_all`, [`Endpoint::stream_receive_all`].
@@ -182,9 +191,9 @@ pub unsafe fn stream_receive<M: Mode>(
     wait_all: bool,
     options: Options,
 ) -> Result<Posted> {
-    let mut engine = endpoint.shared.engine()?;
-    // SAFETY: The caller's promise.
-    unsafe { engine.stream_receive(endpoint.id, sink.0, stream_unit(wait_all), options) }
+    let engine = &mut *endpoint.shared.engine()?;
+    // SAFETY: The caller keeps this function's contract.
+    unsafe { stream::receive(engine, endpoint.id, sink.0, StreamReceive::new(wait_all), options) }
 }
 
 /// Receives some of a stream, but no part of an element of `size` bytes unless the stream ends there.
@@ -197,8 +206,16 @@ pub unsafe fn stream_receive_elements<M: Mode>(
     size: NonZeroUsize,
     options: Options,
 ) -> Result<Posted> {
-    // SAFETY: The caller's promise.
-    unsafe { endpoint.shared.engine()?.stream_receive(endpoint.id, sink.0, size.get(), options) }
+    // SAFETY: The caller keeps this function's contract.
+    unsafe {
+        stream::receive(
+            &mut *endpoint.shared.engine()?,
+            endpoint.id,
+            sink.0,
+            StreamReceive::elements(size),
+            options,
+        )
+    }
 }
 
 /// See [`Endpoint::put`].
@@ -213,8 +230,10 @@ pub unsafe fn put<M: Mode>(
     offset: u64,
     options: Options,
 ) -> Result<Posted> {
-    // SAFETY: The caller's promise.
-    unsafe { endpoint.shared.engine()?.put(endpoint.id, source.0, &key.0, offset, options) }
+    // SAFETY: The caller keeps this function's contract.
+    unsafe {
+        rma::put(&mut *endpoint.shared.engine()?, endpoint.id, source.0, &key.0, offset, options)
+    }
 }
 
 /// See [`Endpoint::put_notify`].
@@ -229,8 +248,9 @@ pub unsafe fn put_notify<M: Mode>(
     notice: u32,
     options: Options,
 ) -> Result<Posted> {
-    let mut engine = endpoint.shared.engine()?;
-    engine.put_and_notify(endpoint.id, source.0, (&key.0, offset), notice, options)
+    let engine = &mut *endpoint.shared.engine()?;
+    // SAFETY: The caller keeps this function's contract.
+    unsafe { rma::put_and_notify(engine, endpoint.id, source.0, (&key.0, offset), notice, options) }
 }
 
 /// See [`Endpoint::get`].
@@ -245,8 +265,10 @@ pub unsafe fn get<M: Mode>(
     offset: u64,
     options: Options,
 ) -> Result<Posted> {
-    // SAFETY: The caller's promise.
-    unsafe { endpoint.shared.engine()?.get(endpoint.id, sink.0, &key.0, offset, options) }
+    // SAFETY: The caller keeps this function's contract.
+    unsafe {
+        rma::get(&mut *endpoint.shared.engine()?, endpoint.id, sink.0, &key.0, offset, options)
+    }
 }
 
 /// See [`Endpoint::atomic`] and, if it `fetches`, [`Endpoint::fetch_atomic`].
@@ -262,7 +284,14 @@ pub unsafe fn atomic<M: Mode>(
     offset: u64,
     options: Options,
 ) -> Result<Posted> {
-    endpoint.shared.engine()?.atomic(endpoint.id, (atomic, fetches), &key.0, offset, options)
+    rma::atomic(
+        &mut *endpoint.shared.engine()?,
+        endpoint.id,
+        (atomic, fetches),
+        &key.0,
+        offset,
+        options,
+    )
 }
 
 /// See [`Endpoint::flush`].
@@ -270,7 +299,7 @@ pub unsafe fn atomic<M: Mode>(
 /// # Safety
 /// A callback must be safe to call.
 pub unsafe fn flush_endpoint<M: Mode>(endpoint: &Endpoint<M>, options: Options) -> Result<Posted> {
-    endpoint.shared.engine()?.flush_endpoint(endpoint.id, options)
+    rma::flush(&mut *endpoint.shared.engine()?, endpoint.id, options)
 }
 
 /// See [`Worker::flush`].
@@ -278,7 +307,7 @@ pub unsafe fn flush_endpoint<M: Mode>(endpoint: &Endpoint<M>, options: Options) 
 /// # Safety
 /// A callback must be safe to call.
 pub unsafe fn flush_worker<M: Mode>(worker: &Worker<M>, options: Options) -> Result<Posted> {
-    worker.shared.engine()?.flush_worker(options)
+    rma::flush_worker(&mut *worker.shared.engine()?, options)
 }
 
 /// See [`Endpoint::close`].
@@ -294,7 +323,7 @@ pub unsafe fn close<M: Mode>(mut endpoint: Endpoint<M>, options: Options) -> Res
 /// # Safety
 /// A callback must be safe to call.
 pub unsafe fn peer_closed<M: Mode>(endpoint: &Endpoint<M>, options: Options) -> Result<Posted> {
-    endpoint.shared.engine()?.watch_departure(endpoint.id, options)
+    watch::peer_close(&mut *endpoint.shared.engine()?, endpoint.id, options)
 }
 
 /// Completes when [`Listener::try_next`] has a request.
@@ -302,7 +331,7 @@ pub unsafe fn peer_closed<M: Mode>(endpoint: &Endpoint<M>, options: Options) -> 
 /// # Safety
 /// A callback must be safe to call.
 pub unsafe fn await_client<M: Mode>(listener: &Listener<M>, options: Options) -> Result<Posted> {
-    listener.shared.engine()?.watch_listener(listener.door, options)
+    listener::await_client(&mut *listener.shared.engine()?, listener.id, options)
 }
 
 /// [`Worker::progress`], compiled into its caller.
@@ -325,7 +354,7 @@ pub fn run_callbacks<M: Mode>(worker: &Worker<M>) {
 /// They must stay unchanged for `'a`.
 #[doc(hidden)]
 pub unsafe fn packed_bytes<'a>(start: *const u8) -> &'a [u8] {
-    // SAFETY: The caller's promise.
+    // SAFETY: The caller keeps this function's contract.
     unsafe {
         std::slice::from_raw_parts(
             start,
@@ -337,23 +366,26 @@ pub unsafe fn packed_bytes<'a>(start: *const u8) -> &'a [u8] {
 /// The result of an operation without a callback, once it has ended. That frees its token.
 #[inline]
 pub fn test<M: Mode>(worker: &Worker<M>, token: Token) -> Option<Result<Summary>> {
-    worker.shared.peek().map_or_else(|error| Some(Err(error)), |mut engine| engine.collect(token.0))
+    worker
+        .shared
+        .peek()
+        .map_or_else(|error| Some(Err(error)), |mut engine| owner::collect(&mut engine, token.0))
 }
 
 /// See [`Request::cancel`](crate::Request::cancel).
 pub fn cancel<M: Mode>(worker: &Worker<M>, token: Token) -> Result<()> {
-    worker.shared.engine().map(|mut engine| engine.cancel(token.0))
+    worker.shared.engine().map(|mut engine| owner::cancel(&mut engine, token.0))
 }
 
 /// Ends a tagged receive that has matched nothing, with no callback and no result, and says whether
 /// it did. Its buffer is then free.
 pub fn withdraw<M: Mode>(worker: &Worker<M>, token: Token) -> Result<bool> {
-    worker.shared.engine().map(|mut engine| engine.withdraw_receive(token.0))
+    worker.shared.engine().map(|mut engine| owner::withdraw_receive(&mut engine, token.0))
 }
 
 /// Lets an operation go on, with no callback and no result. Its buffer is in use until it ends.
 pub fn forget<M: Mode>(worker: &Worker<M>, token: Token) -> Result<()> {
-    worker.shared.engine().map(|mut engine| engine.disown(token.0, None))
+    worker.shared.engine().map(|mut engine| owner::detach(&mut engine, token.0, None))
 }
 
 /// Opens the caller's own memory to peers.
@@ -369,6 +401,6 @@ pub unsafe fn register(
     access: Access,
 ) -> Result<Region> {
     context.check_process()?;
-    // SAFETY: The caller's promise.
+    // SAFETY: The caller keeps this function's contract.
     unsafe { Region::borrow(context, uct::Buffer::new(pointer, length), access) }
 }

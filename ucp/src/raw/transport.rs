@@ -1,11 +1,12 @@
 //! Driving one of an endpoint's transports directly.
 
 use super::Transport;
+use crate::engine::proto::rma;
 use crate::mode::Mode;
 use crate::{Endpoint, RemoteKey, Result};
 
-/// Lends `action` the endpoint's message lane or, with a key, the lane that natively serves its
-/// puts, or else its atomics, or else its gets. It is for measuring a transport by itself.
+/// Lends `action` the endpoint's message lane or, with a key, the first lane that serves that
+/// natively. It is for measuring a transport by itself.
 ///
 /// # Safety
 /// The worker must have nothing under way on that interface, and the peer must be doing the same.
@@ -15,5 +16,5 @@ pub unsafe fn with_transport<M: Mode, R>(
     key: Option<&RemoteKey>,
     action: impl FnOnce(Transport<'_>) -> R,
 ) -> Result<R> {
-    Ok(action(endpoint.shared.wired_up(endpoint.id)?.transport(endpoint.id, key)?))
+    Ok(action(rma::lend_transport(&mut *endpoint.shared.wired_up(endpoint.id)?, endpoint.id, key)?))
 }

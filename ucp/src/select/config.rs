@@ -1,22 +1,25 @@
 //! Lanes with their protocol tables, shared by all endpoints whose lanes are alike.
 
 use std::ops::RangeInclusive;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
 
 use uct::Reach;
 
 use super::protocols::{Model, Table};
+use super::sends::{Costs, SendTables};
 use super::{LanePlan, Protocol, Role};
 use crate::address::{Identity, InterfaceAttributes};
 use crate::report::{self, Path};
 use crate::settings::Settings;
 
-/// A context's endpoint_configs.
+/// The configurations that a context's endpoints are using.
 #[derive(Default)]
 pub(crate) struct EndpointConfigs(Mutex<Vec<Weak<EndpointConfig>>>);
 
 impl EndpointConfigs {
-    /// Also says whether it is the first of its kind.
+    /// Finds or makes the configuration for `plan`, and says whether it is new.
     pub(crate) fn get(
         &self,
         plan: &LanePlan,
@@ -26,7 +29,7 @@ impl EndpointConfigs {
     ) -> (Arc<EndpointConfig>, bool) {
         let lanes = plan.lanes.iter().map(|pair| {
             let interface = &local.interfaces[pair.local];
-            Lane {
+            LaneConfig {
                 interface: pair.local,
                 transport: interface.transport.clone(),
                 device: interface.device.clone(),
@@ -37,7 +40,7 @@ impl EndpointConfigs {
         let rails: Vec<_> = plan.rails().take(settings.max_rails.max(1)).collect();
         let is_same_host = local.location.host == remote.location.host;
 
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.0.lock();
         known.retain(|config| config.strong_count() > 0);
         let same = known.iter().filter_map(Weak::upgrade).find(|old| {
             (&old.lanes, old.roles, &old.rails, old.is_same_host)
@@ -53,7 +56,7 @@ impl EndpointConfigs {
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) struct Lane {
+pub(crate) struct LaneConfig {
     /// The index of the context's resource, and of the worker's interface.
     pub interface: usize,
     pub attributes: InterfaceAttributes,
@@ -63,19 +66,19 @@ pub(crate) struct Lane {
 
 #[derive(Debug)]
 pub(crate) struct EndpointConfig {
-    pub lanes: Vec<Lane>,
+    pub lanes: Vec<LaneConfig>,
     roles: [Option<usize>; Role::ALL.len()],
     /// The lanes on which the data of a rendezvous is sent, the best first.
     pub rails: Vec<usize>,
     is_same_host: bool,
-    /// For messages whose data lies in one piece.
-    pub contiguous: Table,
-    /// For messages that a callback packs.
-    pub packed: Table,
+    /// The cheapest protocols for contiguous messages, which reports show.
+    contiguous: Table,
+    pub sends: SendTables,
     /// For each lane, the size from which data with a known destination is sent in place.
     pub zero_copy_from: Vec<usize>,
-    /// The same as the next, unless the lane leads to a network, where a burst is sent together.
-    pub instant_below: usize,
+    /// Contiguous messages below this size are short, and gain nothing from being batched. On a
+    /// network lane, where a burst shares one system call, that is none.
+    pub unbatched_below: usize,
     /// Contiguous messages below this size are short.
     pub short_below: usize,
     /// Contiguous messages below this size are one copied frame.
@@ -86,7 +89,7 @@ pub(crate) struct EndpointConfig {
 
 impl EndpointConfig {
     fn new(
-        lanes: Vec<Lane>,
+        lanes: Vec<LaneConfig>,
         roles: [Option<usize>; Role::ALL.len()],
         rails: Vec<usize>,
         is_same_host: bool,
@@ -103,24 +106,30 @@ impl EndpointConfig {
         let (contiguous, packed) = (messages(true), messages(false));
         let short_below = contiguous.end_of(&[Short]);
         let transfers = lanes.iter().map(|lane| model(true).transfers(&lane.attributes));
+        let zero_copy_from: Vec<_> =
+            transfers.map(|table| table.end_of(&[Short, Copied, Fragmented])).collect();
+        let mapped_from = model(true).mapped_from(&lanes[0].attributes);
         Self {
-            zero_copy_from: transfers
-                .map(|table| table.end_of(&[Short, Copied, Fragmented]))
-                .collect(),
-            instant_below: if lanes[0].attributes.reaches(Reach::Network) {
+            sends: SendTables::new(&Costs {
+                in_place: &contiguous,
+                copied: &packed,
+                zero_copy_from: zero_copy_from[0],
+                mapped_from,
+            }),
+            zero_copy_from,
+            unbatched_below: if lanes[0].attributes.reaches(Reach::Network) {
                 0
             } else {
                 short_below
             },
             short_below,
             copied_below: contiguous.end_of(&[Short, Copied]),
-            mapped_from: model(true).mapped_from(&lanes[0].attributes),
+            mapped_from,
             lanes,
             roles,
             rails,
             is_same_host,
             contiguous,
-            packed,
         }
     }
 
@@ -133,7 +142,7 @@ impl EndpointConfig {
 /// Reports.
 impl EndpointConfig {
     pub(crate) fn describe_lane(&self, index: usize, peer_device: &str) -> report::Lane {
-        let Lane { transport, device, .. } = &self.lanes[index];
+        let LaneConfig { transport, device, .. } = &self.lanes[index];
         let has_role = |&role: &Role| match role {
             Role::BulkMessages => self.rails.contains(&index),
             _ => self.lane(role) == Some(index),
@@ -179,7 +188,7 @@ impl EndpointConfig {
     }
 
     pub(crate) fn path(&self, lane: usize, protocol: Protocol) -> Path {
-        let Lane { transport, device, .. } = &self.lanes[lane];
+        let LaneConfig { transport, device, .. } = &self.lanes[lane];
         Path { transport: transport.clone(), device: device.clone(), protocol }
     }
 }

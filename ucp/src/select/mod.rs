@@ -6,12 +6,16 @@ mod atomics;
 mod config;
 mod lanes;
 mod protocols;
+mod sends;
 
 pub(crate) use self::atomics::Atomics;
-pub(crate) use self::config::{EndpointConfig, EndpointConfigs, Lane};
+pub(crate) use self::config::{EndpointConfig, EndpointConfigs, LaneConfig};
 pub use self::lanes::Role;
 pub(crate) use self::lanes::{InterfacePair, LanePlan, Selector};
 pub use self::protocols::Protocol;
+pub(crate) use self::sends::{
+    DatatypeClass, MemoryKind, RndvVariant, SendKey, SendMode, SendProtocol,
+};
 
 #[cfg(test)]
 pub(crate) mod fixtures;

@@ -16,7 +16,7 @@ const COPY: f64 = 1.0 / 10e9;
 /// The share of eager messages that are assumed to find no receive, and so to be copied once more.
 const UNEXPECTED: f64 = 0.25;
 
-/// Whatever the costs say, a larger message is announced: the receiver may have to hold an eager one.
+/// A larger message is a rendezvous whatever the costs say, since the receiver may have to hold an eager one.
 const MAX_EAGER: usize = 1 << 20;
 
 // Our own processor time, in seconds.
@@ -34,15 +34,15 @@ pub enum Protocol {
     Short,
     /// Packed into one of the transport's buffers.
     Copied,
-    /// Packed into several.
+    /// Packed into several of the transport's buffers.
     Fragmented,
     /// Sent from the caller's memory.
     ZeroCopy,
-    /// Announced, and sent once it has been matched.
+    /// A rendezvous whose data the sender sends once the message has been matched.
     Rendezvous,
-    /// Announced, and read by the receiver once it has been matched.
+    /// A rendezvous whose data the receiver reads once the message has been matched.
     RendezvousGet,
-    /// Announced, and copied once from memory that the receiver maps.
+    /// A rendezvous whose data is copied once, from memory that the receiver maps.
     RendezvousMapped,
     /// Loads and stores on the peer's memory, which is mapped here.
     Direct,
@@ -50,7 +50,7 @@ pub enum Protocol {
     Native,
     /// A put or get that the peer's worker carries out, from copied messages.
     EmulatedCopy,
-    /// The same, from messages that are sent in place.
+    /// A put or get that the peer's worker carries out, from messages that are sent in place.
     EmulatedZeroCopy,
 }
 
@@ -72,10 +72,6 @@ impl Protocol {
             EmulatedZeroCopy,
         ]
     };
-
-    pub(crate) fn is_rendezvous(self) -> bool {
-        matches!(self, Self::Rendezvous | Self::RendezvousGet | Self::RendezvousMapped)
-    }
 
     /// Whether it is a put or get that needs the peer to progress.
     pub fn is_emulated(self) -> bool {
@@ -103,19 +99,37 @@ impl fmt::Display for Protocol {
 
 /// The protocol for every size: pairs of a last size and a protocol, ending at the maximum.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Table(Vec<(usize, Protocol)>);
+pub(crate) struct Table<P = Protocol>(Vec<(usize, P)>);
 
-impl Table {
+impl<P: Copy + PartialEq> Table<P> {
+    /// Tabulates `choose`, whose answer may change only after the sizes in `lasts`.
+    pub(super) fn from_fn(mut lasts: Vec<usize>, choose: impl Fn(usize) -> P) -> Self {
+        lasts.push(usize::MAX);
+        lasts.sort_unstable();
+        lasts.dedup();
+        let (mut ranges, mut first) = (Vec::<(usize, P)>::new(), 0);
+        for last in lasts {
+            // No message has the size that stands for `inf`.
+            let protocol = choose(usize::midpoint(first, last).min(usize::MAX - 1));
+            ranges.pop_if(|(_, previous)| *previous == protocol);
+            ranges.push((last, protocol));
+            first = last.saturating_add(1);
+        }
+        Self(ranges)
+    }
+
     #[inline]
-    pub(crate) fn lookup(&self, size: usize) -> Protocol {
+    pub(crate) fn lookup(&self, size: usize) -> P {
         self.0.iter().find(|(last, _)| size <= *last).expect("the last range has no end").1
     }
 
-    pub(crate) fn ranges(&self) -> impl Iterator<Item = (RangeInclusive<usize>, Protocol)> {
+    pub(crate) fn ranges(&self) -> impl Iterator<Item = (RangeInclusive<usize>, P)> {
         let firsts = [0].into_iter().chain(self.0.iter().map(|(last, _)| last.saturating_add(1)));
         firsts.zip(&self.0).map(|(first, &(last, protocol))| (first..=last, protocol))
     }
+}
 
+impl Table {
     /// The first size that none of `protocols` takes.
     pub(crate) fn end_of(&self, protocols: &[Protocol]) -> usize {
         let other = self.ranges().find(|(_, protocol)| !protocols.contains(protocol));
@@ -125,7 +139,7 @@ impl Table {
     /// The lower envelope of the candidates' costs. It changes only where two lines cross, or where
     /// one starts or ends.
     fn cheapest(candidates: &[Candidate]) -> Self {
-        let mut lasts = vec![usize::MAX];
+        let mut lasts = Vec::new();
         for a in candidates {
             lasts.push(a.limit);
             lasts.extend(a.threshold.and_then(|first| first.checked_sub(1)));
@@ -135,18 +149,7 @@ impl Table {
                 crossings.filter(|size| (0.0..1e15).contains(size)).map(|size| size as usize),
             );
         }
-        lasts.sort_unstable();
-        lasts.dedup();
-
-        let (mut ranges, mut first) = (Vec::<(usize, Protocol)>::new(), 0);
-        for last in lasts {
-            // No message has the size that stands for `inf`.
-            let protocol = best(candidates, usize::midpoint(first, last).min(usize::MAX - 1));
-            ranges.pop_if(|(_, previous)| *previous == protocol);
-            ranges.push((last, protocol));
-            first = last.saturating_add(1);
-        }
-        Self(ranges)
+        Self::from_fn(lasts, |size| best(candidates, size))
     }
 }
 
@@ -191,12 +194,12 @@ pub(super) struct Model<'a> {
 }
 
 impl Model<'_> {
-    /// For bytes whose destination is known already, on `lane`.
+    /// The table for bytes on `lane` whose destination is known already.
     pub(super) fn transfers(&self, lane: &InterfaceAttributes) -> Table {
         Table::cheapest(&self.eager(lane))
     }
 
-    /// For tagged and active messages.
+    /// The table for tagged and active messages.
     pub(super) fn messages(
         &self,
         lane: &InterfaceAttributes,
@@ -238,8 +241,8 @@ impl Model<'_> {
         Table::cheapest(&candidates)
     }
 
-    /// The size from which a message in allocated memory is mapped through `lane`. One that fits
-    /// a frame gains too little for the wait until it is matched.
+    /// The size from which a message in allocated memory is mapped through `lane`. A message that
+    /// fits one frame gains too little to be worth the wait for a match.
     pub(super) fn mapped_from(&self, lane: &InterfaceAttributes) -> usize {
         let maps = lane.has(Features::ALLOCATE) && lane.reaches(Reach::Host);
         if !maps || self.settings.rendezvous_scheme == Scheme::Send {

@@ -18,7 +18,7 @@ use super::message::{Frame, HEADER, Message};
 /// The most descriptors that go with one frame.
 const MAX_DESCRIPTORS: usize = 32;
 
-/// A peer that lets this many frames pile up is asking without listening.
+/// A peer that lets this many frames pile up is sending requests without reading the answers.
 const MAX_BACKLOG: usize = 64;
 
 pub(super) struct Channel {
@@ -79,7 +79,8 @@ impl Channel {
         Ok(())
     }
 
-    /// The next frame, if all of it is here. Never reads past it: a lane's socket changes hands.
+    /// The next frame, if all of it is here. Nothing past it is read, since a lane's socket is
+    /// handed to its transport after the first frame.
     pub(super) fn receive(&mut self) -> Result<Option<Frame>> {
         loop {
             let wanted = match self.input.first_chunk() {
@@ -92,7 +93,7 @@ impl Channel {
                 let frame = Frame::decode(&input[HEADER..], descriptors)?;
                 return match (mem::take(&mut self.lacks_descriptors), &frame.message) {
                     (false, _) => Ok(Some(frame)),
-                    // The link outlives a key that cannot be had.
+                    // The connection outlives a key whose descriptor was dropped.
                     (true, Message::KeyReply { .. }) => {
                         Ok(Some(Message::KeyReply { status: too_many().status().code() }.into()))
                     }
@@ -137,6 +138,10 @@ impl Channel {
     }
 }
 
+pub(super) fn silent_host() -> Error {
+    ucs::error!(EndpointTimeout, "its host was silent for UCX_KEEPALIVE_INTERVAL")
+}
+
 fn too_many() -> Error {
     Error::os("take in the peer's descriptors", Errno::MFILE)
 }
@@ -144,7 +149,7 @@ fn too_many() -> Error {
 fn broken(error: Errno) -> Error {
     match error {
         Errno::CONNRESET | Errno::PIPE => uct::transport::hung_up(),
-        Errno::TIMEDOUT => super::keepalive::silent_host(),
+        Errno::TIMEDOUT => silent_host(),
         _ => Error::os("use the control connection", error),
     }
 }

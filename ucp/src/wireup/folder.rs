@@ -1,7 +1,7 @@
 //! `UCX_POSIX_DIR`: where workers meet that share a host, but no network namespace.
 //!
-//! Each has a Unix socket there. A killed one leaves that behind, so each new one removes those at
-//! which nobody listens.
+//! Each worker has a Unix socket there. A killed worker leaves its socket behind, so each new worker
+//! removes the sockets at which nobody listens.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use ucs::fork::{Fd, Process};
 use ucs::{OsContext, Result};
 
-use super::socket::Target;
+use super::target::Target;
 
 /// How often another worker's sweep may take our socket in the moment before it listens.
 const ATTEMPTS: usize = 16;
@@ -21,16 +21,16 @@ pub(super) struct Folder {
     path: PathBuf,
     /// What the names of this host's sockets start with. Those of another host would look dead.
     prefix: String,
-    /// Its device and inode, which are the same wherever it is mounted.
+    /// The folder's device and inode, which are the same wherever it is mounted.
     pub id: [u64; 2],
     worker: u64,
     process: Process,
 }
 
 impl Folder {
-    /// Also returns the listening socket of `worker`.
-    pub(super) fn enter(path: &str, host: u64, worker: u64) -> Result<(Self, Fd)> {
-        let enter = || -> io::Result<_> {
+    /// Removes dead sockets from the folder, and returns it with a listening socket for `worker`.
+    pub(super) fn join(path: &str, host: u64, worker: u64) -> Result<(Self, Fd)> {
+        let join = || -> io::Result<_> {
             let path = fs::canonicalize(path)?;
             let file = fs::metadata(&path)?;
             let (prefix, id) = (format!("ucx-rs-{:08x}-", host as u32), [file.dev(), file.ino()]);
@@ -38,7 +38,7 @@ impl Folder {
             folder.sweep()?;
             folder.listen().map(|socket| (folder, socket))
         };
-        enter().or_cannot(format_args!("listen in UCX_POSIX_DIR={path}"))
+        join().or_cannot(format_args!("listen in UCX_POSIX_DIR={path}"))
     }
 
     pub(super) fn socket_of(&self, worker: u64) -> PathBuf {
@@ -62,10 +62,10 @@ impl Folder {
     /// The socket gets its real name only once it listens, so no sweep can take that away.
     fn listen(&self) -> io::Result<Fd> {
         let path = self.socket_of(self.worker);
-        let draft = path.with_extension("new");
+        let temporary = path.with_extension("new");
         let attempt = || {
-            let socket = Target::File(draft.clone()).listen()?;
-            fs::rename(&draft, &path).map(|()| socket)
+            let socket = Target::File(temporary.clone()).listen()?;
+            fs::rename(&temporary, &path).map(|()| socket)
         };
         let is_swept = |result: &io::Result<Fd>| {
             result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound)

@@ -55,11 +55,11 @@ fn message(selector: &Selector<'_>, input: &mut Input<'_>) -> Message {
         0..4 => Message::Offer { plan: plan(selector, input) },
         4 => {
             let from = Address::new(selector.remote.clone()).unwrap().identity_bytes();
-            Message::Hello { to, from, link: 1, is_watched: true }
+            Message::Hello { to, from, control: 1, is_watched: true }
         }
         5 => Message::Answer { refusals: vec![None, Some(text(input))] },
         6 => Message::Refusal { reason: text(input) },
-        _ => Message::LaneHello { to, link: 1, interface: 1 },
+        _ => Message::LaneHello { to, control: 1, interface: 1 },
     }
 }
 

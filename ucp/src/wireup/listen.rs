@@ -10,11 +10,11 @@ use uct::filter::Devices;
 use uct::socket::{DeviceAddress, network_devices};
 use uct::{Features, Reach};
 
-use super::socket::Target;
+use super::target::Target;
 use crate::address::{Identity, InterfaceInfo};
 
-/// The kernel picks a port that is free on the first address. This is how often it may turn out to
-/// be taken on another.
+/// The kernel picks a port that is free on the first address, and that may be taken on another.
+/// This many ports are tried.
 const ATTEMPTS: usize = 64;
 
 /// A worker's address lists these, and must stay small.
@@ -36,19 +36,18 @@ pub(super) fn control_addresses(
     if devices.iter().any(|device| allowed.allows(&device.name)) {
         devices.retain(|device| allowed.allows(&device.name));
     }
-    devices
-        .retain(|device| device.is_up && interfaces.iter().all(|port| port.device != device.name));
+    devices.retain(|device| device.is_up && interfaces.iter().all(|it| it.device != device.name));
     let addresses = devices.into_iter().flat_map(|device| device.addresses);
     Ok(DeviceAddress::pack(&addresses.take(MAX_CONTROL_ADDRESSES).collect::<Vec<_>>()))
 }
 
-pub(super) struct Listeners {
+pub(super) struct WorkerSockets {
     pub sockets: Vec<Fd>,
-    /// Zero if no port needs sockets.
+    /// Zero if no interface needs sockets.
     pub tcp_port: u16,
 }
 
-impl Listeners {
+impl WorkerSockets {
     pub(super) fn open(identity: &Identity, range: PortRange) -> Result<Self> {
         let mut addresses = Vec::<DeviceAddress>::new();
         for address in identity.ip_addresses() {
@@ -56,16 +55,17 @@ impl Listeners {
                 addresses.push(address);
             }
         }
-        let mut listeners = Self::open_tcp(&addresses, range)?;
-        listeners
+        let mut opened = Self::open_tcp(&addresses, range)?;
+        opened
             .sockets
             .push(Target::Unix(identity.worker).listen().or_cannot("listen on a Unix socket")?);
-        Ok(listeners)
+        Ok(opened)
     }
 
     fn open_tcp(addresses: &[DeviceAddress], PortRange { first, last }: PortRange) -> Result<Self> {
-        let wishes: Vec<_> = if last == 0 { vec![0; ATTEMPTS] } else { (first..=last).collect() };
-        for port in wishes {
+        let candidates: Vec<_> =
+            if last == 0 { vec![0; ATTEMPTS] } else { (first..=last).collect() };
+        for port in candidates {
             match Self::listen_on_all(addresses, port) {
                 Err(error) if error.kind() == ErrorKind::AddrInUse => {}
                 result => return result.or_cannot(format_args!("listen on TCP port {port}")),
@@ -78,15 +78,15 @@ impl Listeners {
         Err(Error::os(format_args!("find a free port in {range}"), ErrorKind::AddrInUse))
     }
 
-    fn listen_on_all(addresses: &[DeviceAddress], wish: u16) -> io::Result<Self> {
-        let mut listeners = Self { sockets: Vec::new(), tcp_port: 0 };
+    fn listen_on_all(addresses: &[DeviceAddress], port: u16) -> io::Result<Self> {
+        let mut opened = Self { sockets: Vec::new(), tcp_port: 0 };
         for &address in addresses {
-            let target = Target::tcp(address, listeners.tcp_port.max(wish));
+            let target = Target::tcp(address, opened.tcp_port.max(port));
             match target.listen() {
                 Ok(socket) => {
                     let bound = SockRef::from(&socket).local_addr()?.as_socket();
-                    listeners.tcp_port = bound.map_or(wish, |address| address.port());
-                    listeners.sockets.push(socket);
+                    opened.tcp_port = bound.map_or(port, |address| address.port());
+                    opened.sockets.push(socket);
                 }
                 // An IPv6 address that is still being checked for duplicates, say. Peers that are
                 // refused there try the next.
@@ -96,6 +96,6 @@ impl Listeners {
                 Err(error) => return Err(error),
             }
         }
-        Ok(listeners)
+        Ok(opened)
     }
 }

@@ -1,10 +1,11 @@
-//! What is said on a control connection, and its framing.
+//! The messages of a control connection, and their framing.
 
 use serde::{Deserialize, Serialize};
 use ucs::Result;
 use ucs::fork::Fd;
 use uct::Parcel;
 
+use crate::Address;
 use crate::sealed::{VERSION, check_version};
 use crate::select::LanePlan;
 
@@ -15,37 +16,39 @@ pub(super) const HEADER: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Message {
-    /// Opens a link. `from` is the caller's address, and `link` its name for the link. Here and below,
-    /// `is_watched` asks that a silent host end the link within `UCX_KEEPALIVE_INTERVAL`.
+    /// Opens a control connection. `from` is the caller's identity. In every message, `control` is an
+    /// id for the connection, and `is_watched` asks that it end within `UCX_KEEPALIVE_INTERVAL` if a
+    /// host falls silent.
     Hello {
         to: Credentials,
         from: Vec<u8>,
-        link: u64,
+        control: u64,
         is_watched: bool,
     },
-    /// Takes it, with the callee's address and its name for the link.
+    /// Answers a `Hello`, with the callee's identity and its id for the connection.
     Welcome {
         address: Vec<u8>,
-        link: u64,
+        control: u64,
         is_watched: bool,
     },
     /// Opens the socket of a lane that ends at the callee's `interface`.
     LaneHello {
         to: Credentials,
-        link: u64,
+        control: u64,
         interface: usize,
     },
     LaneWelcome,
-    /// Comes with a parcel for each lane. The plan is as the callee sees it.
+    /// Proposes lanes, with a parcel for each. The plan is as the callee sees it.
     Offer {
         plan: LanePlan,
     },
-    /// For each lane a parcel, and the reason if it could not be connected.
+    /// Answers an `Offer`, with a parcel for each lane and the reason if that could not be connected.
     Answer {
         refusals: Vec<Option<String>>,
     },
+    /// Says that the caller has connected every lane.
     Ready,
-    /// The last word on a connection that will not be used.
+    /// Says why a connection will not be used. The socket is closed next.
     Refusal {
         reason: String,
     },
@@ -53,38 +56,38 @@ pub(super) enum Message {
         region: u64,
         resource: usize,
     },
-    /// Comes with the key, or has the status code that says why not.
+    /// Brings the key as a parcel, or the status code that says why there is none.
     KeyReply {
         status: i32,
     },
-    /// Leaves a socket at a listener, for the `Knock` with the same ticket.
-    Spare {
-        ticket: u64,
+    /// Leaves a socket at a listener, for the lane of the `Connect` that has the same cookie.
+    LaneSocket {
+        cookie: u64,
     },
-    /// Asks a listener's program for a link. `from` is the client's address.
-    Knock {
+    /// Asks a listener's program for a connection. `from` is the client's identity.
+    Connect {
         from: Vec<u8>,
         client_id: Option<u64>,
-        ticket: Option<u64>,
+        cookie: Option<u64>,
         is_watched: bool,
     },
-    /// The address of the worker that takes it, and its name for the link.
+    /// Answers a `Connect`, with the identity of the worker that accepts, and its id for the connection.
     Accepted {
         address: Vec<u8>,
-        link: u64,
+        control: u64,
         is_watched: bool,
     },
-    /// The program's refusal.
+    /// Answers a `Connect` that the program has refused.
     Rejection {
         reason: String,
     },
-    /// Opens the Unix socket that is to carry an accepted link.
-    Shortcut {
+    /// Opens the Unix socket that is to carry an accepted client's control connection.
+    MoveToUnix {
         to: Credentials,
-        link: u64,
+        control: u64,
     },
     Inspect,
-    /// Comes with a file that holds the answer.
+    /// Answers an `Inspect`, with a file that holds the counters.
     Inspected,
     /// Asks whether the process runs.
     Ping,
@@ -96,6 +99,12 @@ pub(super) enum Message {
 pub(super) struct Credentials {
     pub worker: u64,
     pub token: [u64; 2],
+}
+
+impl Credentials {
+    pub(super) fn of(address: &Address) -> Self {
+        Self { worker: address.identity().worker, token: address.identity().token }
+    }
 }
 
 /// A message with the transports' parcels that go with it.

@@ -1,311 +1,307 @@
 //! Wire-up: from a peer's address to connected lanes.
 //!
-//! All of it runs on the service thread, so neither worker need progress. Each pair of endpoints
-//! has one control connection, a *link*. It carries the handshake and requests for descriptors, and
-//! its loss is the death notice for every lane. The worker hears of results through a mailbox.
+//! All of it runs on the service thread, so neither worker need progress. Each pair of endpoints has
+//! one *control connection*. That carries the handshake and the requests for descriptors, and its
+//! loss tells of the peer's death for every lane. The worker hears of results through a mailbox.
 //!
-//! ```text
-//! caller                          callee
-//!   Hello(token, address)   ->
-//!                           <-    Welcome
-//!   (a new socket for each lane that needs one: LaneHello, LaneWelcome)
-//!   Offer(plan, parcels)    ->
-//!                           <-    Answer(parcels, or why not)
-//!   (if a lane failed: select again without it, and make a new offer)
-//!   Ready                   ->
-//! ```
-//!
-//! A link to a socket address opens differently: see [`doors`].
-
+//! | Layer | Job |
+//! |---|---|
+//! | this file | The worker's handle, and the events that the worker gets |
+//! | [`proto`] | The handshakes, each with private state, behind one table |
+//! | [`manager`] | Sockets, timers, dialling, and the life of a control connection |
+//! | [`negotiation`] | Agreeing on lanes, with no I/O |
+//! | [`channel`], [`message`] | Frames on a socket |
+//! | [`listen`], [`folder`], [`target`] | Where a worker listens |
 #![forbid(unsafe_code)]
 
-#[path = "manager/dial.rs"]
-mod calls;
 mod channel;
-#[path = "proto/client.rs"]
-mod dial;
-#[path = "proto/server.rs"]
-mod doors;
 mod folder;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
-#[path = "proto/inspection.rs"]
-mod inspection;
-#[path = "manager/keepalive.rs"]
-mod keepalive;
-#[path = "manager/control.rs"]
-mod links;
-#[path = "listen.rs"]
-mod listener;
+mod listen;
+mod manager;
 mod message;
 mod negotiation;
-#[path = "target.rs"]
-mod socket;
-#[path = "manager/mod.rs"]
-mod switchboard;
-#[path = "proto/watchdog.rs"]
-mod watchdog;
+mod proto;
+mod target;
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use ucs::event::{self, Mailbox, Task, TaskHandle, Wait};
 use ucs::fork::Fd;
-use ucs::ptr_map::Key;
 use uct::{Capabilities, Connector, Features, Parcel};
 
-pub(crate) use self::doors::Caller;
 use self::folder::Folder;
-pub use self::inspection::inspect;
-use self::listener::{Listeners, control_addresses};
-use self::negotiation::Local;
-pub(crate) use self::socket::{Sockets, has_hung_up};
-use self::switchboard::{LineId, Switchboard, Timer};
+use self::listen::{WorkerSockets, control_addresses};
+use self::manager::{ConnectionManager, Timer};
+pub(crate) use self::negotiation::Lanes;
+use self::negotiation::LocalWorker;
+pub use self::proto::inspection::inspect;
+pub(crate) use self::proto::server::WaitingClient;
+use self::proto::{client, established, inspection, peer, server};
+pub(crate) use self::target::{SocketAddresses, has_hung_up};
 use crate::address::{Identity, InterfaceInfo, Location};
 use crate::counters::WorkerCounters;
-use crate::raw::drop_in::EndpointOptions;
-use crate::report::Rejection;
 use crate::select::LanePlan;
 use crate::{Address, Context, Error, Pending, Result};
 
-/// Names a link.
-pub(crate) type LinkId = Key;
+/// Names a control connection.
+pub(crate) type ControlId = ucs::ptr_map::Key;
 
-/// Names a listening socket. It is never used again.
-pub(crate) type DoorId = u32;
+/// Names a connected socket.
+pub(crate) type SocketId = ucs::ptr_map::Key;
 
-/// What the service thread tells a worker.
-pub(crate) enum Mail {
-    /// A link is up: one that the worker asked for, or one that a peer made.
-    Connected { link: LinkId, peer: Address, origin: Origin, lanes: Lanes },
-    /// A link is gone, or could not be made.
-    Lost { link: LinkId, error: Error },
-    /// A key that was asked for has come.
-    Key { link: LinkId },
-    /// The time that [`Control::start_straggler_timer`] allowed is over.
-    StragglerTimer,
-    /// The time that [`Control::start_close_timer`] allowed is over.
-    CloseExpired { link: LinkId },
-    /// The same for [`Control::start_memory_timer`].
-    MemoryTimer,
-    /// The same for [`Control::start_program_timer`].
-    ProgramTimer,
-    /// A client waits at one of the program's listeners.
-    Caller { door: DoorId, caller: Caller },
-    /// The answer to [`Control::ping`].
-    Pong { link: LinkId },
-    /// It is time to look for stalls. The service thread sees from `receipt` whether that was done.
-    Watchdog { receipt: Arc<()> },
-    /// Another process waits for [`Control::answer_inspector`].
-    Inspect { line: LineId },
+/// Names a listening socket. An id is never used again.
+pub(crate) type ListenerId = u32;
+
+/// The choices for a new endpoint. The defaults are those of the Rust API.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EndpointOptions {
+    /// Whether a silent host fails the endpoint only after a long outage, unless the peer asks otherwise.
+    pub rides_out_outages: bool,
+    /// Whether the endpoint fails once the peer has closed its own.
+    pub ends_with_peer: bool,
+    /// Whether an endpoint to its own worker leads to the next such endpoint, and not to itself.
+    pub is_paired: bool,
+    /// The address that a client connects from.
+    pub local_address: Option<SocketAddr>,
+    /// Whether a client keeps its worker's client id to itself.
+    pub hides_client_id: bool,
 }
 
-/// How a link came about.
+/// What the service thread tells a worker.
+pub(crate) enum WireupEvent {
+    /// A connection is up. Either the worker asked for it, or a peer made it.
+    Connected {
+        control: ControlId,
+        peer: Address,
+        origin: Origin,
+        lanes: Lanes,
+    },
+    Control(ControlId, ControlEvent),
+    /// The time given to [`Wireup::start_timer`] is over.
+    Timer(WorkerTimer),
+    /// A client waits at one of the program's listeners.
+    Client(ListenerId, WaitingClient),
+    /// Another process waits for [`Wireup::answer_inspector`].
+    Inspect(SocketId),
+    /// It is time to look for stalls. The worker shows that it has, by dropping this.
+    Watchdog(Arc<()>),
+}
+
+/// What has happened on a control connection.
+pub(crate) enum ControlEvent {
+    /// The connection is gone, or could not be made.
+    Lost(Error),
+    /// The answer to [`Wireup::request_key`] has come.
+    KeyArrived,
+    /// The answer to [`Wireup::ping`] has come.
+    Pong,
+}
+
+/// The timers that the service thread runs for a worker.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum WorkerTimer {
+    /// The time-out of this connection's close.
+    Close(ControlId),
+    /// The next check of a shortage of memory.
+    Memory,
+    /// The next check of the receives that a stopped sender may still write to.
+    Draining,
+    /// The earliest of the program's timers.
+    Program,
+}
+
+/// How a connection came about.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Origin {
     /// The addresses of its socket, if it was dialled or accepted.
-    pub sockets: Option<Sockets>,
-    /// The calling end, if this is the other end of a worker's call to itself.
-    pub twin: Option<LinkId>,
+    pub addresses: Option<SocketAddresses>,
+    /// The connecting end, if this is the accepting end of a worker's connection to itself.
+    pub near_end: Option<ControlId>,
 }
 
-/// The result of a handshake.
-pub(crate) struct Lanes {
-    pub plan: LanePlan,
-    /// One for each lane of the plan.
-    pub endpoints: Vec<uct::Endpoint>,
-    pub rejections: Vec<Rejection>,
-}
-
-/// A worker's handle to its links.
-pub(crate) struct Control {
-    // Dropped first, so that the sockets close with this handle.
+/// A worker's handle to its connection manager.
+pub(crate) struct Wireup {
+    // This is dropped first, so that the sockets close with this handle.
     task: TaskHandle,
-    switchboard: Arc<Mutex<Switchboard>>,
-    local: Arc<Local>,
-    pub mailbox: Arc<Mailbox<Mail>>,
+    manager: Arc<Mutex<ConnectionManager>>,
+    local: Arc<LocalWorker>,
+    pub mailbox: Arc<Mailbox<WireupEvent>>,
 }
 
-impl Control {
-    /// Starts to listen for a new worker, which has a connector for each of the context's resources,
-    /// or the reason why not.
+impl Wireup {
+    /// Starts to listen for a new worker. For each of the context's resources there is a connector,
+    /// or the reason why there is none.
     pub(crate) fn start(
         context: &Context,
         connectors: Vec<ucs::Result<Connector>>,
         client_id: Option<u64>,
     ) -> Result<Self> {
-        let interfaces =
-            context.resources().iter().zip(&connectors).map(|(resource, connector)| {
-                let (capabilities, address) = match connector {
-                    Ok(connector) => (resource.capabilities, connector.address()?),
-                    Err(error) => {
-                        ucs::log_warn!("a worker cannot use {resource}: {error}");
-                        (
-                            Capabilities { features: Features::empty(), ..resource.capabilities },
-                            Vec::new(),
-                        )
-                    }
-                };
-                let (transport, device) = (resource.transport.clone(), resource.device.clone());
-                Ok(InterfaceInfo { transport, device, attributes: (&capabilities).into(), address })
-            });
-        let (worker, interfaces) = (ucs::random_u64(), interfaces.collect::<Result<Vec<_>>>()?);
-        if !interfaces.iter().any(|interface| interface.attributes.has(Features::MESSAGES))
-            && let Some(Err(error)) = connectors.iter().find(|connector| connector.is_err())
-        {
-            return Err(error.clone().into());
-        }
-        let mut identity = Identity {
-            worker,
-            context: context.0.id,
-            token: [ucs::random_u64(), ucs::random_u64()],
-            name: format!("{}:{}", ucs::host_name(), std::process::id()),
-            location: Location::here()?,
-            features: context.0.features.bits(),
-            atomics: context.0.atomics,
-            tcp_port: 0,
-            control_addresses: control_addresses(&interfaces, &context.0.settings.network_devices)?,
-            interfaces,
-        };
-        let mut listeners = Listeners::open(&identity, context.0.settings.port_range)?;
-        identity.tcp_port = listeners.tcp_port;
+        let mut identity = identify(context, &connectors)?;
+        let mut listening = WorkerSockets::open(&identity, context.0.settings.port_range)?;
+        identity.tcp_port = listening.tcp_port;
         let mut folder = None;
         if let Some(path) = Some(&context.0.settings.socket_folder).filter(|it| !it.is_empty()) {
-            let (entered, socket) = Folder::enter(path, identity.location.host, worker)?;
-            identity.location.folder = Some(folder.insert(entered).id);
-            listeners.sockets.push(socket);
+            let (joined, socket) = Folder::join(path, identity.location.host, identity.worker)?;
+            identity.location.folder = Some(folder.insert(joined).id);
+            listening.sockets.push(socket);
         }
-        let address = Address::new(identity)?;
-        let local =
-            Arc::new(Local { context: context.clone(), address, connectors, client_id, folder });
-        let mailbox = Arc::new(Mailbox::new()?);
-        let switchboard = Switchboard::new(Arc::clone(&local), listeners, Arc::clone(&mailbox))?;
-        let switchboard = Arc::new(Mutex::new(switchboard));
-        let task = event::spawn(Operator(Arc::clone(&switchboard)))?;
-        Ok(Self { task, switchboard, local, mailbox })
+        let (context, address) = (context.clone(), Address::new(identity)?);
+        let local = Arc::new(LocalWorker { context, address, connectors, client_id, folder });
+        let manager = ConnectionManager::new(Arc::clone(&local), listening.sockets)?;
+        let (mailbox, manager) = (Arc::clone(&manager.mailbox), Arc::new(Mutex::new(manager)));
+        let task = event::spawn(ManagerTask(Arc::clone(&manager)))?;
+        Ok(Self { task, manager, local, mailbox })
     }
 
     pub(crate) fn address(&self) -> &Address {
         &self.local.address
     }
 
-    /// A link for a new endpoint to `peer`: one that the peer has made, or else a new one. Fails at
-    /// once if the addresses show that there is no way.
-    pub(crate) fn connect(&self, peer: &Address, options: EndpointOptions) -> Result<LinkId> {
-        self.foresee(peer)?;
-        Ok(self.with(|switchboard| switchboard.connect(peer, options)))
+    /// The control connection for a new endpoint to `peer`: one that the peer has made, or else a new
+    /// one. This fails at once if the addresses show that no transport leads there.
+    pub(crate) fn connect(&self, peer: &Address, options: EndpointOptions) -> Result<ControlId> {
+        self.expected_plan(peer)?;
+        Ok(self.with(|manager| peer::connect(manager, peer, options)))
     }
 
-    /// The lanes that a link to `peer` will ask for first.
-    pub(crate) fn foresee(&self, peer: &Address) -> Result<LanePlan> {
-        self.local.foresee(peer).map_err(|error| unreachable(peer, &error))
+    /// The lanes that a connection to `peer` will ask for first.
+    pub(crate) fn expected_plan(&self, peer: &Address) -> Result<LanePlan> {
+        self.local.expected_plan(peer).map_err(|error| manager::unreachable(peer, &error))
     }
 
-    /// A link to the listener at `address`, for which `placeholder` stands until it answers.
+    /// Connects to the listener at `address`. `placeholder` names the server until that answers.
     pub(crate) fn dial(
         &self,
         address: SocketAddr,
         placeholder: &Address,
         options: EndpointOptions,
-    ) -> LinkId {
-        self.with(|switchboard| switchboard.dial(address, placeholder, options))
+    ) -> ControlId {
+        self.with(|manager| client::connect(manager, address, placeholder, options))
     }
 
-    /// A link to a client of any worker's listener. One that there is no way to is told so.
-    pub(crate) fn accept(&self, mut caller: Caller, options: EndpointOptions) -> Result<LinkId> {
-        if !caller.process.is_current() {
+    /// Accepts a client of any worker's listener. If no transport leads there, the client is told.
+    pub(crate) fn accept(
+        &self,
+        mut client: WaitingClient,
+        options: EndpointOptions,
+    ) -> Result<ControlId> {
+        if !client.process.is_current() {
             return Err(Error::Forked);
         }
-        if let Err(error) = self.local.foresee(&caller.peer) {
-            caller.reject(&format!("from the server, {error}"));
-            return Err(unreachable(&caller.peer, &error));
+        if let Err(error) = self.local.expected_plan(&client.peer) {
+            client.reject(&format!("from the server, {error}"));
+            return Err(manager::unreachable(&client.peer, &error));
         }
-        Ok(self.with(|switchboard| switchboard.accept_caller(caller, !options.rides_out_outages))?)
+        Ok(self.with(|manager| server::accept(manager, client, !options.rides_out_outages))?)
     }
 
     /// Starts to listen for the program, and says where.
-    pub(crate) fn open_door(&self, address: SocketAddr) -> Result<(DoorId, SocketAddr)> {
-        Ok(self.with(|switchboard| switchboard.open_door(address))?)
+    pub(crate) fn open_listener(&self, address: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
+        Ok(self.with(|manager| server::open(manager, address))?)
     }
 
-    pub(crate) fn close_door(&self, door: DoorId) {
-        lock(&self.switchboard).remove_door(door);
+    pub(crate) fn close_listener(&self, listener: ListenerId) {
+        server::close(&mut self.manager.lock(), listener);
     }
 
-    pub(crate) fn answer_inspector(&self, line: LineId, answer: (WorkerCounters, Vec<Pending>)) {
-        lock(&self.switchboard).answer_inspector(line, Some(answer));
-    }
-
-    /// Asks for [`Mail::Pong`], which comes once the peer's service thread runs.
-    pub(crate) fn ping(&self, link: LinkId) {
-        self.with(|switchboard| switchboard.ping(link));
-    }
-
-    /// Keeps new endpoints off a link that the peer has finished with.
-    pub(crate) fn retire(&self, link: LinkId) {
-        lock(&self.switchboard).retire(link);
-    }
-
-    /// Ends a link. The peer learns of that when the socket is dropped. There is none if the peer has
-    /// closed a Unix socket already.
-    pub(crate) fn release(&self, link: LinkId) -> Option<Fd> {
-        self.with(|switchboard| switchboard.release(link))
-    }
-
-    /// Asks for [`Mail::StragglerTimer`] after `time`.
-    pub(crate) fn start_straggler_timer(&self, time: Duration) {
-        self.with(|switchboard| switchboard.set_timer(Timer::Stragglers, time));
-    }
-
-    /// Asks for [`Mail::CloseExpired`] after `time`.
-    pub(crate) fn start_close_timer(&self, link: LinkId, time: Duration) {
-        self.with(|switchboard| switchboard.start_close_timer(link, time));
-    }
-
-    /// Asks for [`Mail::MemoryTimer`] after `time`.
-    pub(crate) fn start_memory_timer(&self, time: Duration) {
-        self.with(|switchboard| switchboard.set_timer(Timer::Memory, time));
-    }
-
-    /// Asks for [`Mail::ProgramTimer`] at `due`, and no longer at any other time.
-    pub(crate) fn start_program_timer(&self, due: Instant) {
-        self.with(|switchboard| switchboard.timers.set(Timer::Program, due));
-    }
-
-    /// Asks the peer's service thread for a transport's key to a region. Under the C
-    /// library, [`Mail::Key`] follows the answer.
-    pub(crate) fn ask_for_key(
+    pub(crate) fn answer_inspector(
         &self,
-        link: LinkId,
+        socket: SocketId,
+        answer: (WorkerCounters, Vec<Pending>),
+    ) {
+        inspection::answer(&mut self.manager.lock(), socket, Some(answer));
+    }
+
+    /// Asks for [`ControlEvent::Pong`], which comes once the peer's service thread runs.
+    pub(crate) fn ping(&self, control: ControlId) {
+        self.with(|manager| established::ping(manager, control));
+    }
+
+    /// Asks the peer's service thread for a transport's key to a region. Under the C library,
+    /// [`ControlEvent::KeyArrived`] follows the answer.
+    pub(crate) fn request_key(
+        &self,
+        control: ControlId,
         region: u64,
         resource: usize,
     ) -> mpsc::Receiver<ucs::Result<Parcel>> {
         let (sender, answer) = mpsc::channel();
-        self.with(|switchboard| switchboard.request_key(link, region, resource, sender));
+        self.with(|manager| established::request_key(manager, control, region, resource, sender));
         answer
     }
 
-    /// Acts on the switchboard, and has the service thread look at the new deadlines.
-    fn with<R>(&self, action: impl FnOnce(&mut Switchboard) -> R) -> R {
-        let result = action(&mut lock(&self.switchboard));
+    /// Keeps new endpoints from taking over a connection that either side has finished with.
+    pub(crate) fn retire(&self, control: ControlId) {
+        self.manager
+            .lock()
+            .controls
+            .get_mut(control)
+            .into_iter()
+            .for_each(|it| it.is_claimed = true);
+    }
+
+    /// Ends a control connection. If that has a Unix socket which the peer has not closed, the socket
+    /// is returned, and the peer learns of the end only when it is dropped.
+    pub(crate) fn release(&self, control: ControlId) -> Option<Fd> {
+        self.with(|manager| manager.release(control))
+    }
+
+    /// Asks for [`WireupEvent::Timer`] after `time`, in place of any earlier setting of `timer`.
+    pub(crate) fn start_timer(&self, timer: WorkerTimer, time: Duration) {
+        self.with(|manager| manager.set_timer(Timer::Worker(timer), time));
+    }
+
+    /// Acts on the manager, and wakes the service thread to see any new deadline.
+    fn with<R>(&self, action: impl FnOnce(&mut ConnectionManager) -> R) -> R {
+        let result = action(&mut self.manager.lock());
         self.task.wake();
         result
     }
 }
 
-struct Operator(Arc<Mutex<Switchboard>>);
-
-impl Task for Operator {
-    fn run(&mut self, now: Instant) -> Option<Wait> {
-        Some(lock(&self.0).run(now))
+/// A new worker's identity, apart from where it listens.
+fn identify(context: &Context, connectors: &[ucs::Result<Connector>]) -> Result<Identity> {
+    let interfaces = context.resources().iter().zip(connectors).map(|(resource, connector)| {
+        let (capabilities, address) = match connector {
+            Ok(connector) => (resource.capabilities, connector.address()?),
+            Err(error) => {
+                ucs::log_warn!("a worker cannot use {resource}: {error}");
+                (Capabilities { features: Features::empty(), ..resource.capabilities }, Vec::new())
+            }
+        };
+        let (transport, device) = (resource.transport.clone(), resource.device.clone());
+        Ok(InterfaceInfo { transport, device, attributes: (&capabilities).into(), address })
+    });
+    let interfaces = interfaces.collect::<Result<Vec<_>>>()?;
+    if !interfaces.iter().any(|interface| interface.attributes.has(Features::MESSAGES))
+        && let Some(Err(error)) = connectors.iter().find(|connector| connector.is_err())
+    {
+        return Err(error.clone().into());
     }
+    Ok(Identity {
+        worker: ucs::random_u64(),
+        context: context.0.id,
+        token: [ucs::random_u64(), ucs::random_u64()],
+        name: format!("{}:{}", ucs::host_name(), std::process::id()),
+        location: Location::here()?,
+        features: context.0.features.bits(),
+        atomics: context.0.atomics,
+        tcp_port: 0,
+        control_addresses: control_addresses(&interfaces, &context.0.settings.network_devices)?,
+        interfaces,
+    })
 }
 
-fn lock(switchboard: &Mutex<Switchboard>) -> MutexGuard<'_, Switchboard> {
-    switchboard.lock().unwrap_or_else(PoisonError::into_inner)
-}
+/// Runs a connection manager on the service thread.
+struct ManagerTask(Arc<Mutex<ConnectionManager>>);
 
-fn unreachable(peer: &Address, reason: &ucs::Error) -> Error {
-    Error::Unreachable(format!("{peer}: {reason}").into())
+impl Task for ManagerTask {
+    fn run(&mut self, now: Instant) -> Option<Wait> {
+        Some(self.0.lock().run(now))
+    }
 }

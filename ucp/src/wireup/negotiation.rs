@@ -1,6 +1,6 @@
 //! Agreeing on lanes: a state machine for each side, with no I/O and no clock.
 //!
-//! The caller selects and offers. If any lane fails on either side it is struck off, and the caller
+//! The caller selects and offers. If any lane fails on either side it is excluded, and the caller
 //! selects again, so the lanes are final before the first byte of data.
 
 use std::mem;
@@ -12,14 +12,14 @@ use uct::{Connector, Features, Parcel};
 
 use super::folder::Folder;
 use super::message::{Frame, Message, printable};
-use super::socket::Target;
-use super::{Lanes, Sockets};
+use super::target::{SocketAddresses, Target};
 use crate::address::InterfaceInfo;
+use crate::report::Rejection;
 use crate::select::{InterfacePair, LanePlan, Selector};
 use crate::{Address, Context};
 
-/// Our side of every negotiation.
-pub(super) struct Local {
+/// What wire-up knows of its own worker.
+pub(super) struct LocalWorker {
     pub context: Context,
     pub address: Address,
     pub connectors: Vec<Result<Connector>>,
@@ -27,7 +27,7 @@ pub(super) struct Local {
     pub folder: Option<Folder>,
 }
 
-impl Local {
+impl LocalWorker {
     /// The peer's Unix socket, if one is within reach.
     pub(super) fn unix_socket_of(&self, peer: &Address) -> Option<Target> {
         let (here, there) = (&self.address.identity().location, &peer.identity().location);
@@ -43,30 +43,38 @@ impl Local {
     }
 
     /// The best lanes to `peer`. Fails if no negotiation with it could succeed.
-    pub(super) fn foresee(&self, peer: &Address) -> Result<LanePlan> {
+    pub(super) fn expected_plan(&self, peer: &Address) -> Result<LanePlan> {
         let guess = Address::new(peer.identity().completed_like(self.address.identity()));
         Negotiation::new(guess.map_err(|error| ucs::error!(Rejected, "{error}"))?, true)
             .select(self)
     }
 }
 
+/// The result of a negotiation.
+pub(crate) struct Lanes {
+    pub plan: LanePlan,
+    /// The transport's endpoint for each lane of the plan.
+    pub endpoints: Vec<uct::Endpoint>,
+    pub rejections: Vec<Rejection>,
+}
+
 /// What a negotiation needs next.
 pub(super) enum Step {
-    /// A socket for this lane, given to [`Negotiation::on_dialled`].
+    /// A socket should be dialled for this lane, and given to [`Negotiation::on_dialled`].
     Dial(InterfacePair),
-    /// This sent, and the reply given to [`Negotiation::on_frame`].
+    /// This frame should be sent, and the reply given to [`Negotiation::on_frame`].
     Send(Frame),
-    /// Nothing more. The caller must still tell the callee [`Message::Ready`].
+    /// The lanes are connected. The caller must still tell the callee [`Message::Ready`].
     Done { lanes: Lanes, is_caller: bool },
 }
 
 pub(super) struct Negotiation {
     peer: Address,
     pub is_local_socket: bool,
-    /// The only socket that a lane can have, if the link was dialled or accepted.
-    spare: Option<Fd>,
+    /// The only socket that a lane can have, if the connection was dialled or accepted.
+    lane_socket: Option<Fd>,
     /// The lanes that have failed, and why.
-    struck_off: Vec<(InterfacePair, String)>,
+    excluded: Vec<(InterfacePair, String)>,
     /// The sockets for the coming offer, by our interface.
     sockets: Vec<(usize, Fd)>,
     state: State,
@@ -84,20 +92,32 @@ enum State {
 }
 
 impl Negotiation {
-    /// The callee's side, until [`Self::start`] makes it the caller's.
+    /// Makes the callee's side, until [`Self::start`] makes it the caller's.
     pub(super) fn new(peer: Address, is_local_socket: bool) -> Self {
-        let (struck_off, sockets) = (Vec::new(), Vec::new());
-        Self { peer, is_local_socket, spare: None, struck_off, sockets, state: State::Listening }
+        let (excluded, sockets) = (Vec::new(), Vec::new());
+        Self {
+            peer,
+            is_local_socket,
+            lane_socket: None,
+            excluded,
+            sockets,
+            state: State::Listening,
+        }
     }
 
-    /// For the callee: no socket will be dialled, and `spare` serves a lane that needs one.
-    pub(super) fn set_spare(&mut self, spare: Option<Fd>) {
-        self.spare = spare;
+    /// Tells the callee that no socket will be dialled, and that `lane_socket` serves a lane that needs one.
+    pub(super) fn set_lane_socket(&mut self, lane_socket: Option<Fd>) {
+        self.lane_socket = lane_socket;
     }
 
-    /// The same for the caller, whose link runs between `ends`. Of the lanes that need a socket it
-    /// keeps one, on the devices that have those addresses if they are allowed.
-    pub(super) fn confine(&mut self, local: &Local, spare: Option<Fd>, ends: Sockets) {
+    /// Tells the caller that no socket will be dialled, and that `lane_socket` runs between `ends`. Of
+    /// the lanes that need a socket, one is kept: on the devices that have those addresses if they are allowed.
+    pub(super) fn restrict_to(
+        &mut self,
+        local: &LocalWorker,
+        lane_socket: Option<Fd>,
+        ends: SocketAddresses,
+    ) {
         let has = |interface: &InterfaceInfo, end: SocketAddr| {
             interface.socket_addresses().any(|a| a.ip == end.ip())
         };
@@ -109,23 +129,23 @@ impl Negotiation {
         pairs.sort_by_key(|pair| {
             (!has(&ours[pair.local], ends.local), !has(&theirs[pair.remote], ends.peer))
         });
-        let others = pairs.into_iter().skip(usize::from(spare.is_some()));
+        let others = pairs.into_iter().skip(usize::from(lane_socket.is_some()));
         let reason = format!("only {} is dialled", ends.peer);
-        self.struck_off.extend(others.map(|pair| (pair, reason.clone())));
-        self.spare = spare;
+        self.excluded.extend(others.map(|pair| (pair, reason.clone())));
+        self.lane_socket = lane_socket;
     }
 
-    /// For the caller: selects lanes, and sets about offering them.
-    pub(super) fn start(&mut self, local: &Local) -> Result<Step> {
+    /// Makes this side the caller, which selects lanes and offers them.
+    pub(super) fn start(&mut self, local: &LocalWorker) -> Result<Step> {
         self.sockets.clear();
         let plan = self.select(local)?;
         self.offer(local, plan)
     }
 
-    /// For the caller: the outcome of a [`Step::Dial`].
+    /// Gives the caller the outcome of a [`Step::Dial`].
     pub(super) fn on_dialled(
         &mut self,
-        local: &Local,
+        local: &LocalWorker,
         pair: InterfacePair,
         socket: Result<Fd>,
     ) -> Result<Step> {
@@ -147,7 +167,7 @@ impl Negotiation {
 
     pub(super) fn on_frame(
         &mut self,
-        local: &Local,
+        local: &LocalWorker,
         Frame { message, parcels }: Frame,
     ) -> Result<Step> {
         match (message, mem::replace(&mut self.state, State::Listening)) {
@@ -170,10 +190,10 @@ impl Negotiation {
         }
     }
 
-    fn offer(&mut self, local: &Local, plan: LanePlan) -> Result<Step> {
+    fn offer(&mut self, local: &LocalWorker, plan: LanePlan) -> Result<Step> {
         let lacks_socket = |pair: &&InterfacePair| {
             needs_socket(local, **pair)
-                && self.spare.is_none()
+                && self.lane_socket.is_none()
                 && self.sockets.iter().all(|(interface, _)| *interface != pair.local)
         };
         if let Some(&pair) = plan.lanes.iter().find(lacks_socket) {
@@ -195,7 +215,7 @@ impl Negotiation {
         Ok(Step::Send(Frame { message, parcels }))
     }
 
-    fn answer(&mut self, local: &Local, plan: LanePlan, offers: Vec<Parcel>) -> Frame {
+    fn answer(&mut self, local: &LocalWorker, plan: LanePlan, offers: Vec<Parcel>) -> Frame {
         let (mut endpoints, mut parcels, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
         for (&pair, offer) in plan.lanes.iter().zip(offers) {
             let accepted =
@@ -213,7 +233,7 @@ impl Negotiation {
                     refusals.push(None);
                 }
                 Err(reason) => {
-                    self.strike_off(local, pair, reason.clone());
+                    self.exclude(local, pair, reason.clone());
                     parcels.push(Parcel::default());
                     refusals.push(Some(reason));
                 }
@@ -227,7 +247,7 @@ impl Negotiation {
 
     fn complete(
         &mut self,
-        local: &Local,
+        local: &LocalWorker,
         plan: LanePlan,
         answers: impl Iterator<Item = (uct::Offer, (Option<String>, Parcel))>,
     ) -> Result<Step> {
@@ -247,7 +267,7 @@ impl Negotiation {
 
     fn done(
         &self,
-        local: &Local,
+        local: &LocalWorker,
         plan: LanePlan,
         endpoints: Vec<uct::Endpoint>,
         is_caller: bool,
@@ -256,27 +276,27 @@ impl Negotiation {
         Step::Done { lanes: Lanes { plan, endpoints, rejections }, is_caller }
     }
 
-    fn retry(&mut self, local: &Local, pair: InterfacePair, reason: String) -> Result<Step> {
-        self.strike_off(local, pair, reason);
+    fn retry(&mut self, local: &LocalWorker, pair: InterfacePair, reason: String) -> Result<Step> {
+        self.exclude(local, pair, reason);
         self.start(local)
     }
 
-    fn strike_off(&mut self, local: &Local, pair: InterfacePair, reason: String) {
-        if self.struck_off.iter().all(|(other, _)| *other != pair) {
+    fn exclude(&mut self, local: &LocalWorker, pair: InterfacePair, reason: String) {
+        if self.excluded.iter().all(|(other, _)| *other != pair) {
             let interface = &local.address.identity().interfaces[pair.local];
             log_info!("not using {interface} for {}: {reason}", self.peer);
-            self.struck_off.push((pair, reason));
+            self.excluded.push((pair, reason));
         }
     }
 
-    fn select(&self, local: &Local) -> Result<LanePlan> {
+    fn select(&self, local: &LocalWorker) -> Result<LanePlan> {
         let plan = self.with_selector(local, |selector| selector.select());
         plan.map_err(|reasons| ucs::error!(Unreachable, "no transport leads there ({reasons})"))
     }
 
-    fn with_selector<R>(&self, local: &Local, action: impl FnOnce(&Selector<'_>) -> R) -> R {
+    fn with_selector<R>(&self, local: &LocalWorker, action: impl FnOnce(&Selector<'_>) -> R) -> R {
         let veto =
-            |pair: InterfacePair| match self.struck_off.iter().find(|(other, _)| *other == pair) {
+            |pair: InterfacePair| match self.excluded.iter().find(|(other, _)| *other == pair) {
                 Some((_, reason)) => Some(reason.clone()),
                 None => {
                     let connector = local.connector(pair);
@@ -296,15 +316,16 @@ impl Negotiation {
         })
     }
 
-    /// The spare socket is lent as a copy, since the offer may have to be made again.
+    /// Adds the lane's socket to `parcel`. A client's one socket is passed as a copy, since the offer
+    /// may have to be made again.
     fn with_socket(
         &mut self,
-        local: &Local,
+        local: &LocalWorker,
         pair: InterfacePair,
         mut parcel: Parcel,
     ) -> Result<Parcel> {
-        if let Some(spare) = self.spare.as_ref().filter(|_| needs_socket(local, pair)) {
-            parcel.descriptors.push(spare.try_clone()?);
+        if let Some(lane_socket) = self.lane_socket.as_ref().filter(|_| needs_socket(local, pair)) {
+            parcel.descriptors.push(lane_socket.try_clone()?);
         }
         let ours = self.sockets.extract_if(.., |(interface, _)| *interface == pair.local);
         parcel.descriptors.extend(ours.map(|(_, socket)| socket));
@@ -316,6 +337,6 @@ impl Negotiation {
     }
 }
 
-fn needs_socket(local: &Local, pair: InterfacePair) -> bool {
+fn needs_socket(local: &LocalWorker, pair: InterfacePair) -> bool {
     local.address.identity().interfaces[pair.local].attributes.has(Features::SOCKET)
 }

@@ -1,4 +1,4 @@
-//! Where a worker can be called, and the options of the sockets that call it.
+//! The places where a worker listens, and questions about a connected socket.
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::OwnedFd;
@@ -17,12 +17,12 @@ const UNIX_PREFIX: &str = "ucx-rs/";
 
 /// The two ends of a TCP connection. IPv4 is shown as such, also on an IPv6 socket.
 #[derive(Clone, Copy)]
-pub(crate) struct Sockets {
+pub(crate) struct SocketAddresses {
     pub local: SocketAddr,
     pub peer: SocketAddr,
 }
 
-impl Sockets {
+impl SocketAddresses {
     pub(super) fn of(socket: &Fd) -> ucs::Result<Self> {
         let read = |address: io::Result<SockAddr>| -> ucs::Result<SocketAddr> {
             let address = address.or_cannot("read a socket's address")?.as_socket();
@@ -47,13 +47,13 @@ pub(super) enum Target {
 }
 
 impl Target {
-    /// The IP addresses to try for a link to `remote`, the likeliest first.
-    pub(super) fn for_link(local: &Identity, remote: &Identity) -> Vec<Self> {
+    /// The IP addresses to try for a control connection to `remote`, the likeliest first.
+    pub(super) fn for_control(local: &Identity, remote: &Identity) -> Vec<Self> {
         let ends = (local.ip_addresses().collect(), remote.ip_addresses().collect());
         Self::between(local, remote, ends).collect()
     }
 
-    /// Where to try for the socket of a lane between two ports.
+    /// Where to try for the socket of a lane between two interfaces.
     pub(super) fn for_lane(
         local: &Identity,
         remote: &Identity,
@@ -74,11 +74,11 @@ impl Target {
         for from in ours {
             for &to in &theirs {
                 // From another network, loopback and our own addresses lead back to this one.
-                let is_astray =
+                let leads_back =
                     from.ip.is_loopback() || to.ip.is_loopback() || own.contains(&to.ip);
                 let is_alike = from.ip.is_ipv4() == to.ip.is_ipv4()
                     && (from.is_link_local() || !to.is_link_local());
-                if is_alike && (is_one_network || !is_astray) {
+                if is_alike && (is_one_network || !leads_back) {
                     let rank =
                         (!to.ip.is_loopback(), to.is_link_local(), !from.shares_subnet(to.ip));
                     let address = DeviceAddress { scope: from.scope, ..to };

@@ -10,9 +10,21 @@ use crate::{Context, Result};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct WorkerBuilder {
-    pub(crate) context: Context,
-    pub(crate) name: Option<String>,
-    pub(crate) client_id: Option<u64>,
+    pub(super) context: Context,
+    pub(super) name: Option<String>,
+    pub(super) client_id: Option<u64>,
+}
+
+impl Context {
+    /// Makes a worker for the calling thread alone.
+    pub fn worker(&self) -> Result<Worker> {
+        self.worker_builder().single()
+    }
+
+    /// The way to a worker with a name, a client id, or another thread [mode](crate::mode).
+    pub fn worker_builder(&self) -> WorkerBuilder {
+        WorkerBuilder { context: self.clone(), name: None, client_id: None }
+    }
 }
 
 impl WorkerBuilder {

@@ -14,7 +14,7 @@ use std::task::Waker;
 use ucs::fork::Process;
 
 use super::sleepers::{Sleeper, Sleepers};
-use crate::engine::Engine;
+use crate::engine::{Engine, progress};
 use crate::mode::private::Lock;
 use crate::{Error, Result};
 
@@ -22,7 +22,7 @@ pub(super) struct EngineCell<L> {
     process: Process,
     lock: L,
     state: Cell<State>,
-    /// Leaked in a forked child, where closing anything could disturb the parent.
+    /// The engine is leaked in a forked child, where closing anything could disturb the parent.
     engine: UnsafeCell<ManuallyDrop<Engine>>,
     pub sleepers: Arc<Sleepers>,
 }
@@ -45,7 +45,7 @@ impl<L: Lock> EngineCell<L> {
         }
     }
 
-    /// The lock alone, which also guards the rest of what a worker's handles share.
+    /// Takes the lock alone, which also guards the rest of what a worker's handles share.
     #[inline(always)]
     pub(super) fn lock(&self) -> Result<L::Guard<'_>> {
         if self.process.is_current() { Ok(self.lock.acquire()) } else { Err(Error::Forked) }
@@ -55,14 +55,14 @@ impl<L: Lock> EngineCell<L> {
     #[inline(always)]
     pub(super) fn borrow(&self) -> Result<Guard<'_, L>> {
         let lock = self.lock()?;
-        if self.state.get() != State::Free && !self.disturb() {
+        if self.state.get() != State::Free && !self.wake_for_borrow() {
             return Err(Error::Reentered);
         }
         self.state.set(State::Borrowed);
         Ok(Guard { cell: self, after: State::Free, _lock: lock })
     }
 
-    /// The same, if it is free and nobody sleeps on it.
+    /// The engine, if it is free and nobody sleeps on it.
     #[inline(always)]
     pub(super) fn try_borrow(&self) -> Option<Guard<'_, L>> {
         let lock = self.process.is_current().then(|| self.lock.acquire())?;
@@ -74,7 +74,7 @@ impl<L: Lock> EngineCell<L> {
     }
 
     /// The engine, for a call that leaves the transports alone and ends no operation, or that
-    /// sees to the sleepers by itself.
+    /// wakes the sleepers by itself.
     #[inline(always)]
     pub(super) fn borrow_quietly(&self) -> Result<Guard<'_, L>> {
         let lock = self.lock()?;
@@ -86,7 +86,7 @@ impl<L: Lock> EngineCell<L> {
 
     /// Wakes the sleepers, and says whether the engine is free.
     #[cold]
-    fn disturb(&self) -> bool {
+    fn wake_for_borrow(&self) -> bool {
         if self.state.get() == State::Borrowed {
             return false;
         }
@@ -137,14 +137,14 @@ impl<L: Lock> Guard<'_, L> {
         let sleepers = &self.cell.sleepers;
         // A waker may drop its task, whose handles need the engine.
         self.suspend(|| sleepers.wake_all());
-        // One that polled its task on the spot has put it to sleep again.
+        // A waker that has polled its task inline may have put that to sleep again.
         sleepers.wake_all();
         self.after = State::Free;
     }
 
     /// Arms the engine and, unless it has work, has `waker` woken by the next change to it.
     pub(super) fn arm_for(&mut self, sleeper: Sleeper, waker: &Waker) -> Result<bool> {
-        let is_armed = self.arm();
+        let is_armed = progress::arm(self);
         if is_armed == Ok(true) {
             self.cell.sleepers.add(sleeper, waker);
             self.after = State::Armed;
@@ -168,7 +168,7 @@ impl<L: Lock> Deref for Guard<'_, L> {
 impl<L: Lock> DerefMut for Guard<'_, L> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Engine {
-        // SAFETY: As above.
+        // SAFETY: This guard is the only borrower, and holds the lock.
         unsafe { &mut *self.cell.engine.get() }
     }
 }

@@ -5,10 +5,10 @@
 use std::fmt;
 use std::time::Instant;
 
-use ucs::ptr_map::Key;
-
 use super::{Shared, Worker};
-use crate::engine::TimerId;
+use crate::engine::OperationId;
+use crate::engine::operation::TimerId;
+use crate::engine::proto::watch;
 use crate::mode::{Fits, Mode, Single};
 use crate::raw::{Posted, Token};
 use crate::{Request, Result};
@@ -17,7 +17,7 @@ use crate::{Request, Result};
 #[must_use = "dropping it ends its request"]
 pub struct Trigger<M: Mode = Single> {
     shared: Shared<M>,
-    key: Key,
+    op: OperationId,
 }
 
 /// A call that [`Worker::call_at`] has arranged. Dropping it withdraws the call, unless the worker
@@ -33,9 +33,9 @@ impl<M: Mode> Worker<M> {
     /// A request that completes when its trigger is dropped, by a handler for example. So whatever
     /// handlers bring about can be waited for, and awaited, like an operation.
     pub fn trigger(&self) -> Result<(Trigger<M>, Request<(), (), M>)> {
-        let key = self.shared.peek()?.watch_trigger()?;
-        let request = Request::new(&self.shared, Ok(Posted::Pending(Token(key))), (), drop);
-        Ok((Trigger { shared: self.shared.clone(), key }, request))
+        let op = watch::trigger(&mut *self.shared.peek()?)?;
+        let request = Request::new(&self.shared, Ok(Posted::Pending(Token(op))));
+        Ok((Trigger { shared: self.shared.clone(), op }, request))
     }
 
     /// Has `handler` called once, in a progress, when `due` has passed. That ends the worker's sleep.
@@ -45,20 +45,23 @@ impl<M: Mode> Worker<M> {
         handler: impl FnOnce() + Fits<M> + 'static,
     ) -> Result<Timer<M>> {
         let mut engine = self.shared.engine()?;
-        engine.check_open()?;
-        Ok(Timer { shared: self.shared.clone(), id: engine.start_timer(due, Box::new(handler)) })
+        engine.live_wireup()?;
+        Ok(Timer { shared: self.shared.clone(), id: engine.call_at(due, Box::new(handler)) })
     }
 }
 
 impl<M: Mode> Drop for Trigger<M> {
     fn drop(&mut self) {
-        self.shared.engine().into_iter().for_each(|mut engine| engine.pull_trigger(self.key));
+        self.shared
+            .engine()
+            .into_iter()
+            .for_each(|mut engine| watch::pull_trigger(&mut engine, self.op));
     }
 }
 
 impl<M: Mode> Drop for Timer<M> {
     fn drop(&mut self) {
-        let handler = self.shared.peek().map(|mut engine| engine.stop_timer(self.id));
+        let handler = self.shared.peek().map(|mut engine| engine.cancel_call(self.id));
         drop(handler);
     }
 }

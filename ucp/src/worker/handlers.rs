@@ -7,7 +7,8 @@ use std::mem;
 use ucs::log_warn;
 
 use super::shared::{Panic, Shared, caught};
-use crate::engine::{Arrival, ConnectionId};
+use crate::engine::ConnectionId;
+use crate::engine::operation::Arrival;
 use crate::mode::Mode;
 use crate::{ActiveMessage, Notice};
 
@@ -48,13 +49,13 @@ impl<M: Mode> Handlers<M> {
             Change::Notices(handler) => earlier.notices = table.notices.replace(handler),
             Change::Clear => mem::swap(&mut earlier, &mut table),
         }
-        // What the earlier ones own may call back as it is dropped.
+        // The earlier handlers are dropped after this, since what they own may call the worker.
         drop(table);
     }
 
     #[inline(always)]
     pub(super) fn on_message(&self, shared: &Shared<M>, arrival: &Arrival) -> Panic {
-        // SAFETY: The round goes on only after this returns, and the handler cannot keep it.
+        // SAFETY: The round goes on only after this returns, and the handler cannot keep the message.
         let message = unsafe { ActiveMessage::new(shared, arrival) };
         let panic = match self.table.borrow_mut().messages.get_mut(usize::from(arrival.id)) {
             Some(Some(handler)) => caught(|| handler(message)),

@@ -24,9 +24,11 @@ pub(crate) use self::handlers::Change;
 pub use self::serialized::{Parkable, Parked, SerializedWorker};
 pub(crate) use self::shared::Shared;
 pub use self::sleep::Alarm;
-use self::sleep::Bed;
+use self::sleep::WakeupSet;
 use crate::counters::WorkerCounters;
-use crate::engine::Engine;
+use crate::engine::proto::watch::{self, Subject};
+use crate::engine::proto::{listener, rma, stream, tag};
+use crate::engine::{Engine, stats};
 use crate::mode::{Fits, Mode, Single};
 use crate::raw::{self, Options};
 use crate::{
@@ -45,16 +47,17 @@ use crate::{
 pub struct Worker<M: Mode = Single> {
     pub(crate) shared: Shared<M>,
     address: Address,
-    bed: Option<Bed>,
+    wakeup: Option<WakeupSet>,
 }
 
 impl<M: Mode> Worker<M> {
     fn new(choices: WorkerBuilder) -> Result<Self> {
         choices.context.check_process()?;
         let may_sleep = choices.context.0.features.contains(Features::WAKEUP);
-        let (engine, address) = Engine::new(choices, M::NAME)?;
-        let bed = may_sleep.then(|| Bed::new(&engine)).transpose()?;
-        Ok(Self { shared: Shared::new(engine), address, bed })
+        let (engine, address) =
+            Engine::start(choices.context, choices.name, choices.client_id, M::NAME)?;
+        let wakeup = may_sleep.then(|| WakeupSet::new(&engine)).transpose()?;
+        Ok(Self { shared: Shared::new(engine), address, wakeup })
     }
 
     /// What peers need to connect to it.
@@ -73,8 +76,8 @@ impl<M: Mode> Worker<M> {
     /// Listens for clients at `address`, which may be IPv4 or IPv6, unspecified, or have port 0.
     /// Anyone who can reach it may ask to connect.
     pub fn listen(&self, address: SocketAddr) -> Result<Listener<M>> {
-        let (door, address) = self.shared.engine()?.open_listener(address)?;
-        Ok(Listener { shared: self.shared.clone(), door, address })
+        let (id, address) = listener::open(&mut *self.shared.engine()?, address)?;
+        Ok(Listener { shared: self.shared.clone(), id, address })
     }
 
     /// Makes an endpoint to whichever worker the listener at `address` has accept it.
@@ -104,24 +107,29 @@ impl<M: Mode> Worker<M> {
     #[inline(always)]
     pub fn tag_receive<B: DatatypeMut>(
         &self,
-        mut buffer: B,
+        buffer: B,
         filter: impl Into<TagFilter>,
     ) -> Request<B, TagInfo, M> {
+        let filter = filter.into();
         // SAFETY: The request keeps the buffer until the operation ends.
-        let posted =
-            unsafe { raw::tag_receive(self, buffer.sink(), filter.into(), Options::new()) };
-        Request::new(&self.shared, posted, buffer, TagInfo::from)
+        Request::post(
+            &self.shared,
+            buffer,
+            TagInfo::from,
+            #[inline(always)]
+            |buffer| unsafe { raw::tag_receive(self, buffer.sink(), filter, Options::new()) },
+        )
     }
 
-    /// Copies out such a message if an earlier progress has brought one. One that has only been
-    /// announced stays, and gives [`Error::TooLargeToTry`](crate::Error::TooLargeToTry).
+    /// Copies out such a message if an earlier progress has brought one. A rendezvous
+    /// stays, and gives [`Error::TooLargeToTry`](crate::Error::TooLargeToTry).
     pub fn try_tag_receive(
         &self,
         buffer: &mut [u8],
         filter: impl Into<TagFilter>,
     ) -> Result<Option<TagInfo>> {
         let filter = filter.into();
-        Ok(self.shared.engine()?.try_tag_receive(buffer, filter)?.map(TagInfo::from))
+        Ok(tag::try_receive(&mut *self.shared.engine()?, buffer, filter)?.map(TagInfo::from))
     }
 
     /// Waits for such a message. At the deadline the receive is withdrawn, unless it has matched.
@@ -141,13 +149,13 @@ impl<M: Mode> Worker<M> {
     /// Tells of the message that such a receive would match now, and leaves it. This does not progress.
     pub fn tag_probe(&self, filter: impl Into<TagFilter>) -> Result<Option<TagInfo>> {
         let filter = filter.into();
-        Ok(self.shared.peek()?.probe(filter)?.map(TagInfo::from))
+        Ok(tag::probe(&*self.shared.peek()?, filter)?.map(TagInfo::from))
     }
 
     /// Takes that message out of matching, so that the caller can make a buffer of its size.
     pub fn tag_take(&self, filter: impl Into<TagFilter>) -> Result<Option<HeldMessage<M>>> {
         let filter = filter.into();
-        let held = self.shared.engine()?.hold_tagged(filter)?;
+        let held = tag::take(&mut *self.shared.engine()?, filter)?;
         Ok(held.map(|held| HeldMessage { shared: self.shared.clone(), held }))
     }
 
@@ -166,7 +174,7 @@ impl<M: Mode> Worker<M> {
         id: u16,
         handler: impl FnMut(ActiveMessage<'_, M>) + Fits<M> + 'static,
     ) -> Result<()> {
-        // SAFETY: It fits the mode.
+        // SAFETY: The handler fits the mode.
         unsafe { raw::on_active_message(self, id, handler) }
     }
 
@@ -182,8 +190,8 @@ impl<M: Mode> Worker<M> {
     /// not progress.
     pub fn ready_streams(&self) -> Result<Vec<Endpoint<M>>> {
         let _lock = self.shared.cell.lock()?;
-        let ready = self.shared.peek()?.ready_streams()?;
-        ready.into_iter().map(|id| Endpoint::guest(&self.shared, id)).collect()
+        let ready = stream::ready(&mut *self.shared.peek()?)?;
+        ready.into_iter().map(|id| Endpoint::non_owning(&self.shared, id)).collect()
     }
 
     /// Waits until there is such a stream, and lists them. Dropping the future loses nothing.
@@ -192,7 +200,7 @@ impl<M: Mode> Worker<M> {
             .await
     }
 
-    /// Looks again whenever something arrives that no receive was posted for.
+    /// Calls `look` again whenever something arrives that no receive was posted for.
     async fn await_unexpected<T>(&self, look: impl Fn() -> Result<Option<T>>) -> Result<T> {
         loop {
             let posted = {
@@ -201,32 +209,32 @@ impl<M: Mode> Worker<M> {
                 if let Some(found) = look()? {
                     return Ok(found);
                 }
-                self.shared.peek()?.watch_unexpected()
+                watch::post(&mut *self.shared.peek()?, Subject::Unexpected, Options::new())
             };
-            Request::new(&self.shared, Ok(posted), (), drop).await?;
+            Request::new(&self.shared, Ok(posted)).await?;
         }
     }
 
     /// What it and its endpoints have done so far.
     pub fn counters(&self) -> Result<WorkerCounters> {
-        Ok(self.shared.peek()?.counters())
+        Ok(stats::counters(&*self.shared.peek()?))
     }
 
     /// Its operations that have not ended, the oldest first, with what each is waiting for.
     /// `UCX_WATCHDOG` logs the same.
     pub fn pending(&self) -> Result<Vec<Pending>> {
-        Ok(self.shared.peek()?.pending(Duration::ZERO, usize::MAX))
+        Ok(stats::pending(&mut *self.shared.peek()?, Duration::ZERO, usize::MAX))
     }
 
     /// Puts a [fence](Endpoint::fence) on every endpoint.
     pub fn fence(&self) -> Result<()> {
-        self.shared.engine().map(|mut engine| engine.fence_worker())
+        self.shared.engine().map(|mut engine| rma::fence_worker(&mut engine))
     }
 
     /// [Flushes](Endpoint::flush) every endpoint, and waits for those that are still connecting.
     pub fn flush(&self) -> Request<(), (), M> {
         // SAFETY: There is no callback.
-        Request::new(&self.shared, unsafe { raw::flush_worker(self, Options::new()) }, (), drop)
+        Request::new(&self.shared, unsafe { raw::flush_worker(self, Options::new()) })
     }
 }
 

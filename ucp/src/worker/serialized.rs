@@ -58,22 +58,22 @@ use crate::{Endpoint, Error, HeldMessage, Listener, Request, Result};
 /// ```
 pub struct SerializedWorker {
     worker: ManuallyDrop<Worker<Serialized<'static>>>,
-    lot: Arc<Lot>,
+    drop_queue: Arc<DropQueue>,
 }
 
-// SAFETY: When it moves, nothing borrows it, so each handle to its state is parked or leaked. What
+// SAFETY: When the worker moves, nothing borrows it, so each handle to its state is parked or leaked. What
 // the program gave it to keep is `Send`.
 unsafe impl Send for SerializedWorker {}
 
 impl SerializedWorker {
     pub(super) fn new(worker: Worker<Serialized<'static>>) -> Self {
-        Self { lot: worker.shared.lot(), worker: ManuallyDrop::new(worker) }
+        Self { drop_queue: worker.shared.drop_queue(), worker: ManuallyDrop::new(worker) }
     }
 
     /// The worker, for this thread's turn.
     pub fn enter(&self) -> &Worker<Serialized<'_>> {
-        if self.lot.has_abandoned.load(Ordering::Relaxed) {
-            self.lot.take_abandoned().for_each(drop);
+        if self.drop_queue.has_abandoned.load(Ordering::Relaxed) {
+            self.drop_queue.take_abandoned().for_each(drop);
         }
         // SAFETY: The lifetime only keeps handles from outliving this borrow. The worker holds
         // nothing that depends on it, since handlers are `'static`.
@@ -85,7 +85,7 @@ impl Drop for SerializedWorker {
     fn drop(&mut self) {
         // SAFETY: This is the last use.
         unsafe { ManuallyDrop::drop(&mut self.worker) };
-        self.lot.sweep();
+        self.drop_queue.drain();
     }
 }
 
@@ -100,16 +100,16 @@ impl fmt::Debug for SerializedWorker {
 ///
 /// If it is dropped, the handle is dropped when the worker is next entered.
 pub struct Parked<H: Parkable> {
-    /// From `Box::leak`.
+    /// The handle, from `Box::leak`.
     handle: NonNull<H::Live<'static>>,
     /// `None` for a request that has ended, which belongs to no worker.
-    lot: Option<Arc<Lot>>,
+    drop_queue: Option<Arc<DropQueue>>,
     kind: PhantomData<fn() -> H>,
 }
 
-// SAFETY: The handle is reached only through its worker or its lot, and owns only what is `Send`.
+// SAFETY: The handle is reached only through its worker or its drop queue, and owns only what is `Send`.
 unsafe impl<H: Parkable> Send for Parked<H> {}
-// SAFETY: As above. All that a shared reference to an ended request allows is printing its result.
+// SAFETY: A shared reference reaches the handle only through its worker. All that a shared reference to an ended request allows is printing its result.
 unsafe impl<H: Parkable> Sync for Parked<H> {}
 
 impl<H: Parkable> Parked<H> {
@@ -124,17 +124,21 @@ impl<H: Parkable> Parked<H> {
     pub fn unpark<'w>(self, worker: &Worker<Serialized<'w>>) -> Result<H::Live<'w>> {
         self.check(worker)?;
         let mut this = ManuallyDrop::new(self);
-        this.lot = None;
-        // SAFETY: As above, and the box is taken once.
+        this.drop_queue = None;
+        // SAFETY: The types differ only in that lifetime, and the box is taken once.
         Ok(*unsafe { Box::from_raw(this.handle.cast().as_ptr()) })
     }
 
-    fn new(handle: H::Live<'_>, lot: Option<Arc<Lot>>) -> Self {
-        Self { handle: NonNull::from(Box::leak(Box::new(handle))).cast(), lot, kind: PhantomData }
+    fn new(handle: H::Live<'_>, drop_queue: Option<Arc<DropQueue>>) -> Self {
+        Self {
+            handle: NonNull::from(Box::leak(Box::new(handle))).cast(),
+            drop_queue,
+            kind: PhantomData,
+        }
     }
 
     fn check(&self, worker: &Worker<Serialized<'_>>) -> Result<()> {
-        match (&self.lot, worker.shared.lot.get()) {
+        match (&self.drop_queue, worker.shared.drop_queue.get()) {
             (None, _) => Ok(()),
             (Some(ours), Some(theirs)) if Arc::ptr_eq(ours, theirs) => Ok(()),
             _ => Err(Error::WrongWorker),
@@ -146,8 +150,8 @@ impl<H: Parkable> Drop for Parked<H> {
     fn drop(&mut self) {
         // SAFETY: This is the last use.
         let handle: Box<dyn Any> = unsafe { Box::from_raw(self.handle.as_ptr()) };
-        if let Some(lot) = &self.lot {
-            lot.abandon(Abandoned(handle));
+        if let Some(drop_queue) = &self.drop_queue {
+            drop_queue.abandon(Abandoned(handle));
         }
     }
 }
@@ -179,8 +183,8 @@ macro_rules! parkable {
         impl<$($parameter: $($bound +)? 'static),*> $handle<$($parameter,)* Serialized<'_>> {
             /// Frees it from the present thread's turn with the worker.
             pub fn park($this) -> Parked<$handle<$($parameter),*>> {
-                let lot = $shared.map(Shared::lot);
-                Parked::new($this, lot)
+                let drop_queue = $shared.map(Shared::drop_queue);
+                Parked::new($this, drop_queue)
             }
         }
     };
@@ -192,54 +196,56 @@ parkable!(Listener<>, self => Some(&self.shared));
 parkable!(Request<B: Send, T:>, self => self.worker());
 
 impl Shared<Serialized<'_>> {
-    fn lot(&self) -> Arc<Lot> {
-        Arc::clone(self.lot.get_or_init(Arc::default))
+    fn drop_queue(&self) -> Arc<DropQueue> {
+        Arc::clone(self.drop_queue.get_or_init(Arc::default))
     }
 }
 
 /// Where parked handles that were dropped wait for a thread that may touch them.
 #[derive(Default)]
-pub(super) struct Lot {
-    yard: Mutex<Yard>,
-    /// Spares the worker's thread the lock. It changes under that.
+pub(super) struct DropQueue {
+    dropped: Mutex<Dropped>,
+    /// Whether the queue has anything, so that the worker's thread need not lock it. This changes
+    /// under the lock.
     has_abandoned: AtomicBool,
 }
 
 #[derive(Default)]
-struct Yard {
+struct Dropped {
     abandoned: Vec<Abandoned>,
-    /// Whether the worker is gone and nobody is sweeping, so that the next to come must.
-    is_unattended: bool,
+    /// Whether the worker is gone and nobody is draining the queue, so that the next thread to add to
+    /// it must.
+    is_orphaned: bool,
 }
 
 struct Abandoned(#[expect(dead_code, reason = "it is only dropped")] Box<dyn Any>);
 
-// SAFETY: It is dropped by the thread that has the worker or, after that, by the one that sweeps.
+// SAFETY: The handle is dropped by the thread that has the worker or, after that, by the one that drains.
 unsafe impl Send for Abandoned {}
 
-impl Lot {
+impl DropQueue {
     fn abandon(&self, handle: Abandoned) {
-        let mut yard = self.yard.lock();
-        yard.abandoned.push(handle);
+        let mut dropped = self.dropped.lock();
+        dropped.abandoned.push(handle);
         self.has_abandoned.store(true, Ordering::Relaxed);
-        if mem::take(&mut yard.is_unattended) {
-            drop(yard);
-            self.sweep();
+        if mem::take(&mut dropped.is_orphaned) {
+            drop(dropped);
+            self.drain();
         }
     }
 
     fn take_abandoned(&self) -> vec::IntoIter<Abandoned> {
-        let mut yard = self.yard.lock();
+        let mut dropped = self.dropped.lock();
         self.has_abandoned.store(false, Ordering::Relaxed);
-        mem::take(&mut yard.abandoned).into_iter()
+        mem::take(&mut dropped.abandoned).into_iter()
     }
 
-    /// Drops them outside the lock, since a request's buffer may own another.
-    fn sweep(&self) {
+    /// Drops the handles outside the lock, since a request's buffer may own another handle.
+    fn drain(&self) {
         loop {
-            let mut yard = self.yard.lock();
-            let Some(handle) = yard.abandoned.pop() else { return yard.is_unattended = true };
-            drop(yard);
+            let mut dropped = self.dropped.lock();
+            let Some(handle) = dropped.abandoned.pop() else { return dropped.is_orphaned = true };
+            drop(dropped);
             drop(handle);
         }
     }

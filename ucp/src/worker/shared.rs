@@ -9,14 +9,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use ucs::ptr_map::Key;
-
 use super::cell::{EngineCell, Guard};
 use super::handlers::{Change, Handlers};
-use super::serialized::Lot;
-use super::sleepers::Watchman;
+use super::serialized::DropQueue;
+use super::sleepers::WakeupTask;
 use crate::Result;
-use crate::engine::{Delivery, Engine, Glance, Upcall};
+use crate::engine::operation::{Delivery, Upcall};
+use crate::engine::proto::eager;
+use crate::engine::proto::tag::{self, RingStatus};
+use crate::engine::{Engine, OperationId, owner, progress};
 use crate::mode::{Mode, Multi};
 
 pub(super) type Panic = Option<Box<dyn Any + Send>>;
@@ -24,11 +25,11 @@ pub(super) type Panic = Option<Box<dyn Any + Send>>;
 /// A counted reference to a worker's state.
 pub(crate) struct Shared<M: Mode>(M::Pointer<State<M>>);
 
-/// All of it is guarded by the cell's lock.
+/// The state of a worker. The cell's lock guards every field.
 pub(crate) struct State<M: Mode> {
     pub(super) cell: EngineCell<M::Lock>,
     pub(super) handlers: Handlers<M>,
-    pub(super) watchman: OnceCell<Watchman>,
+    pub(super) wakeup_task: OnceCell<WakeupTask>,
     /// Whether a task progresses the worker, so that futures need not.
     pub(super) is_driven: Cell<bool>,
     /// Since when the futures that progress it have found nothing to do.
@@ -36,13 +37,13 @@ pub(crate) struct State<M: Mode> {
     /// For a shared worker: whether anything has happened since the program last armed it, which
     /// the thread that is about to sleep may not have seen.
     pub(super) has_news: Cell<bool>,
-    pub(super) lot: OnceCell<Arc<Lot>>,
+    pub(super) drop_queue: OnceCell<Arc<DropQueue>>,
 }
 
 // SAFETY: The count is atomic, and the state is used only under the lock. What the program gives
 // it to keep is `Send`, or comes through the unsafe functions of `raw`.
 unsafe impl Send for Shared<Multi> {}
-// SAFETY: As above.
+// SAFETY: Every use of the state takes the lock.
 unsafe impl Sync for Shared<Multi> {}
 
 impl<M: Mode> Shared<M> {
@@ -50,11 +51,11 @@ impl<M: Mode> Shared<M> {
         Self(M::Pointer::from(State {
             cell: EngineCell::new(engine),
             handlers: Handlers::default(),
-            watchman: OnceCell::new(),
+            wakeup_task: OnceCell::new(),
             is_driven: Cell::new(false),
             idle_since: Cell::new(None),
             has_news: Cell::new(false),
-            lot: OnceCell::new(),
+            drop_queue: OnceCell::new(),
         }))
     }
 
@@ -67,9 +68,9 @@ impl<M: Mode> Shared<M> {
         Ok(engine)
     }
 
-    /// The engine, if having it takes no more than that.
+    /// The engine, if it is free and no sleeper has to be woken.
     #[inline(always)]
-    pub(crate) fn idle_engine(&self) -> Option<Guard<'_, M::Lock>> {
+    pub(crate) fn try_engine(&self) -> Option<Guard<'_, M::Lock>> {
         let engine = self.cell.try_borrow()?;
         if M::IS_SHARED {
             self.has_news.set(true);
@@ -84,10 +85,10 @@ impl<M: Mode> Shared<M> {
     }
 
     #[inline(always)]
-    pub(crate) fn glance(&self, key: Key) -> Glance {
+    pub(crate) fn try_complete(&self, op: OperationId) -> RingStatus {
         match self.cell.try_borrow() {
-            Some(mut engine) => engine.glance(key),
-            None => Glance::Unknown,
+            Some(mut engine) => tag::try_complete(&mut engine, op),
+            None => RingStatus::Unknown,
         }
     }
 
@@ -96,36 +97,38 @@ impl<M: Mode> Shared<M> {
         let Some(mut engine) = self.cell.try_borrow() else {
             return self.progress_among_sleepers();
         };
-        if engine.begin_round() { self.run_round(engine) } else { 0 }
+        if progress::begin(&mut engine) { self.run_round(engine) } else { 0 }
     }
 
     pub(crate) fn run_upcalls(&self) {
         let Ok(mut engine) = self.engine() else { return };
-        if engine.begin_empty_round() {
+        if progress::begin_without_polling(&mut engine) {
             let mut panic = None;
             Self::end_round(&mut engine, &mut panic);
             drop(engine);
             if let Some(panic) = panic {
-                self.pass_on(panic)
+                self.resume_panic(panic)
             }
         }
     }
 
-    /// Polling undoes the arming. Unless there is news, it is done again and the sleepers sleep on:
+    /// Polling disarms the engine. Unless there is news, it is armed again and the sleepers sleep on:
     /// otherwise two of them would keep each other awake.
     #[cold]
     fn progress_among_sleepers(&self) -> usize {
         let Ok(mut engine) = self.peek() else { return 0 };
         let _lock = self.cell.lock();
-        let count = if engine.begin_round() {
+        let count = if progress::begin(&mut engine) {
             self.run_round(engine)
         } else {
             drop(engine);
             0
         };
         if let Ok(mut engine) = self.peek()
-            && !engine.is_progressing()
-            && (count > 0 || self.cell.sleepers.is_empty() || engine.arm() != Ok(true))
+            && !progress::is_running(&engine)
+            && (count > 0
+                || self.cell.sleepers.is_empty()
+                || progress::arm(&mut engine) != Ok(true))
         {
             engine.wake_sleepers();
         }
@@ -135,7 +138,7 @@ impl<M: Mode> Shared<M> {
     /// Most rounds have only short messages, and end here.
     #[inline(always)]
     fn run_round(&self, mut engine: Guard<'_, M::Lock>) -> usize {
-        while let Some(delivery) = engine.next_short_delivery() {
+        while let Some(delivery) = progress::next_short_delivery(&mut engine) {
             let panic = engine.suspend(
                 #[inline(always)]
                 || self.deliver(delivery),
@@ -145,7 +148,7 @@ impl<M: Mode> Shared<M> {
                 return self.finish_round(engine, panic);
             }
         }
-        let Some(count) = engine.try_leave_round() else {
+        let Some(count) = progress::try_leave(&mut engine) else {
             cold_path();
             return self.finish_round(engine, None);
         };
@@ -163,18 +166,18 @@ impl<M: Mode> Shared<M> {
             if engine.is_forked() {
                 break 0;
             }
-            if let Some(delivery) = engine.next_short_delivery() {
-                outside::<M>(&mut engine, &mut panic, || self.deliver(delivery));
+            if let Some(delivery) = progress::next_short_delivery(&mut engine) {
+                run_outside::<M>(&mut engine, &mut panic, || self.deliver(delivery));
                 continue;
             }
-            if let Some(count) = engine.try_leave_round() {
+            if let Some(count) = progress::try_leave(&mut engine) {
                 break count;
             }
-            match engine.advance_round() {
+            match progress::advance(&mut engine) {
                 Continue(None) => {}
                 Continue(Some(delivery)) => {
-                    outside::<M>(&mut engine, &mut panic, || self.deliver(delivery));
-                    engine.end_delivery();
+                    run_outside::<M>(&mut engine, &mut panic, || self.deliver(delivery));
+                    eager::end_delivery(&mut engine);
                 }
                 Break(()) => break Self::end_round(&mut engine, &mut panic),
             }
@@ -183,25 +186,25 @@ impl<M: Mode> Shared<M> {
             self.has_news.set(true);
         }
         drop(engine);
-        panic.map_or(count, |panic| self.pass_on(panic))
+        panic.map_or(count, |panic| self.resume_panic(panic))
     }
 
     #[inline(never)]
     fn end_round(engine: &mut Guard<'_, M::Lock>, panic: &mut Panic) -> usize {
-        let count = engine.end_round();
-        while let Some(upcall) = engine.next_upcall() {
-            outside::<M>(engine, panic, || caught(|| run(upcall)));
+        let count = progress::dispatch(engine);
+        while let Some(upcall) = progress::next_upcall(engine) {
+            run_outside::<M>(engine, panic, || caught(|| run(upcall)));
             if engine.is_forked() {
                 return count;
             }
         }
-        engine.leave_round();
+        progress::leave(engine);
         count
     }
 
     #[cold]
-    fn pass_on(&self, panic: Box<dyn Any + Send>) -> ! {
-        // That wakes any sleepers.
+    fn resume_panic(&self, panic: Box<dyn Any + Send>) -> ! {
+        // Borrowing the engine wakes any sleepers.
         drop(self.engine());
         resume_unwind(panic)
     }
@@ -224,10 +227,10 @@ impl<M: Mode> Shared<M> {
     }
 
     pub(super) fn shut_down(&self) {
-        if self.engine().map(|mut engine| engine.shut_down()).is_ok() {
+        if self.engine().map(|mut engine| owner::shut_down(&mut engine)).is_ok() {
             self.progress();
         }
-        // They may hold endpoints, which hold this. A forked child leaks them with the engine.
+        // The handlers may own endpoints, which refer to this state. A forked child leaks them with the engine.
         let _ = self.change_handlers(Change::Clear);
     }
 }
@@ -250,7 +253,7 @@ impl<M: Mode> Deref for Shared<M> {
 
 /// Lets go of the engine to run the program's code, whose first panic is kept for later.
 #[inline(always)]
-fn outside<M: Mode>(
+fn run_outside<M: Mode>(
     engine: &mut Guard<'_, M::Lock>,
     first: &mut Panic,
     code: impl FnOnce() -> Panic,
@@ -258,7 +261,7 @@ fn outside<M: Mode>(
     if let Some(panic) = engine.suspend(code) {
         match first {
             None => *first = Some(panic),
-            // Dropping a payload may panic too, and a round that never ended would reap nothing.
+            // Dropping a payload may panic too, and a round that never ended would purge no connection.
             Some(_) => _ = engine.suspend(|| ucs::contain(|| drop(panic))),
         }
     }
@@ -273,7 +276,7 @@ pub(super) fn caught(code: impl FnOnce()) -> Panic {
 #[inline(always)]
 fn run(upcall: Upcall) {
     match upcall {
-        // SAFETY: Whoever posted the operation vouched for its callback.
+        // SAFETY: Whoever posted the operation promised that its callback is safe to call.
         Upcall::Callback(callback, result) => unsafe {
             (callback.function)(callback.context, result)
         },

@@ -9,7 +9,7 @@ use ucs::event::{EventSet, Interest, Signal};
 
 use super::Worker;
 use super::sleepers::Sleeper;
-use crate::engine::Engine;
+use crate::engine::{Engine, progress};
 use crate::mode::Mode;
 use crate::{Error, Features, Result};
 
@@ -25,24 +25,24 @@ impl Alarm {
 }
 
 /// All that can wake a worker, behind one descriptor.
-pub(super) struct Bed {
+pub(super) struct WakeupSet {
     events: EventSet,
     alarm: Alarm,
-    /// Rings the alarm.
+    /// A waker that rings the alarm.
     waker: Waker,
 }
 
-impl Bed {
+impl WakeupSet {
     pub(super) fn new(engine: &Engine) -> Result<Self> {
-        let (events, alarm) = (engine.event_set()?, Alarm(Arc::new(Signal::new()?)));
+        let (events, alarm) = (progress::event_set(engine)?, Alarm(Arc::new(Signal::new()?)));
         events.add(alarm.0.as_fd(), 0, Interest::READ)?;
-        Ok(Self { events, waker: Arc::new(Ring(alarm.clone())).into(), alarm })
+        Ok(Self { events, waker: Arc::new(AlarmWaker(alarm.clone())).into(), alarm })
     }
 }
 
-struct Ring(Alarm);
+struct AlarmWaker(Alarm);
 
-impl Wake for Ring {
+impl Wake for AlarmWaker {
     fn wake(self: Arc<Self>) {
         self.0.ring();
     }
@@ -58,7 +58,7 @@ impl<M: Mode> Worker<M> {
     /// Sleeps until [`Self::progress`] may have work, an [`Alarm`] rings, or `timeout` passes.
     pub fn sleep(&self, timeout: Option<Duration>) -> Result<()> {
         if self.arm()? {
-            self.bed()?.events.wait(timeout)?;
+            self.wakeup_set()?.events.wait(timeout)?;
             if M::IS_SHARED {
                 self.shared.cell.sleepers.remove(Sleeper::EventLoop);
             }
@@ -69,29 +69,29 @@ impl<M: Mode> Worker<M> {
     /// What an event loop waits on, for reading, after [`Self::arm`]. It never changes. It can join
     /// the program's own `epoll` set, level- or edge-triggered.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        Ok(self.bed()?.events.as_fd())
+        Ok(self.wakeup_set()?.events.as_fd())
     }
 
     /// Prepares for a wait on the [descriptor](Self::descriptor). After `false` there is work, or an
     /// alarm has rung: progress, and arm again. Any other call on the worker or its endpoints must
     /// also be followed by a new arm before the wait.
     pub fn arm(&self) -> Result<bool> {
-        let bed = self.bed()?;
+        let wakeup = self.wakeup_set()?;
         if !M::IS_SHARED {
             let mut engine = self.shared.engine()?;
-            return Ok(engine.arm()? && !bed.alarm.0.clear());
+            return Ok(progress::arm(&mut engine)? && !wakeup.alarm.0.clear());
         }
         let mut engine = self.shared.peek()?;
-        let has_news = self.shared.has_news.take() | bed.alarm.0.clear();
-        Ok(!has_news && engine.arm_for(Sleeper::EventLoop, &bed.waker)?)
+        let has_news = self.shared.has_news.take() | wakeup.alarm.0.clear();
+        Ok(!has_news && engine.arm_for(Sleeper::EventLoop, &wakeup.waker)?)
     }
 
     /// A way for other threads to wake this worker.
     pub fn alarm(&self) -> Result<Alarm> {
-        Ok(self.bed()?.alarm.clone())
+        Ok(self.wakeup_set()?.alarm.clone())
     }
 
-    fn bed(&self) -> Result<&Bed> {
-        self.bed.as_ref().ok_or(Error::FeatureMissing(Features::WAKEUP))
+    fn wakeup_set(&self) -> Result<&WakeupSet> {
+        self.wakeup.as_ref().ok_or(Error::FeatureMissing(Features::WAKEUP))
     }
 }

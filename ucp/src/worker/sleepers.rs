@@ -1,4 +1,4 @@
-//! Tasks and threads that are asleep on a worker, and who watches its descriptors for them.
+//! Tasks and threads that are asleep on a worker, and the task that watches its descriptors for them.
 
 #![forbid(unsafe_code)]
 
@@ -11,16 +11,15 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use ucs::event::{self, EventSet, Interest, Task, TaskHandle, Wait};
-use ucs::ptr_map::Key;
 
 use crate::Result;
-use crate::engine::Engine;
+use crate::engine::{Engine, OperationId, progress};
 
-/// Who is asleep. Each has one waker at a time.
+/// Who is asleep. Each sleeper has one waker at a time.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Sleeper {
     /// Whoever waits for this operation.
-    Owner(Key),
+    Owner(OperationId),
     /// The program, on the worker's descriptor.
     EventLoop,
     #[cfg(feature = "tokio")]
@@ -28,12 +27,12 @@ pub(crate) enum Sleeper {
 }
 
 #[derive(Default)]
-pub(super) struct Sleepers(Mutex<Room>);
+pub(super) struct Sleepers(Mutex<Waiting>);
 
 #[derive(Default)]
-struct Room {
+struct Waiting {
     wakers: HashMap<Sleeper, Waker>,
-    /// Whether the watchman is on duty.
+    /// Whether the wake-up task is watching the descriptors.
     is_watched: bool,
 }
 
@@ -60,20 +59,20 @@ impl Sleepers {
 
 /// Waits for the engine's descriptors on the service thread, for sleepers that cannot: futures,
 /// and threads that another thread must also be able to wake.
-pub(super) struct Watchman {
+pub(super) struct WakeupTask {
     task: TaskHandle,
     sleepers: Arc<Sleepers>,
 }
 
-impl Watchman {
-    pub(super) fn hire(engine: &Engine, sleepers: &Arc<Sleepers>) -> Result<Self> {
-        let rounds = Rounds {
-            events: engine.event_set()?,
+impl WakeupTask {
+    pub(super) fn spawn(engine: &Engine, sleepers: &Arc<Sleepers>) -> Result<Self> {
+        let poller = Poller {
+            events: progress::event_set(engine)?,
             sleepers: Arc::clone(sleepers),
-            nap: engine.longest_sleep(),
+            longest_sleep: progress::longest_sleep(engine),
             due: None,
         };
-        Ok(Self { task: event::spawn(rounds)?, sleepers: Arc::clone(sleepers) })
+        Ok(Self { task: event::spawn(poller)?, sleepers: Arc::clone(sleepers) })
     }
 
     /// Has the sleepers woken when the engine, which is armed, may have work.
@@ -84,25 +83,25 @@ impl Watchman {
     }
 }
 
-struct Rounds {
+struct Poller {
     events: EventSet,
     sleepers: Arc<Sleepers>,
-    nap: Option<Duration>,
+    longest_sleep: Option<Duration>,
     due: Option<Instant>,
 }
 
-impl Task for Rounds {
+impl Task for Poller {
     fn run(&mut self, now: Instant) -> Option<Wait> {
         if !self.sleepers.0.lock().is_watched {
             return Some(Wait::default());
         }
-        self.due = self.due.or(self.nap.map(|nap| now + nap));
+        self.due = self.due.or(self.longest_sleep.map(|longest_sleep| now + longest_sleep));
         let mut ready = self.events.wait(Some(Duration::ZERO)).into_iter().flatten();
         if ready.next().is_none() && self.due.is_none_or(|due| now < due) {
             let descriptor = Some((self.events.as_fd().as_raw_fd(), Interest::READ));
             return Some(Wait { descriptor, deadline: self.due });
         }
-        // In this order, so that whoever goes to sleep in between calls for a new watch.
+        // The flag is cleared before the wake-up, so that a new sleeper in between starts a new watch.
         (self.sleepers.0.lock().is_watched, self.due) = (false, None);
         self.sleepers.wake_all();
         Some(Wait::default())

@@ -6,17 +6,16 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use ucs::ptr_map::Key;
 
 use super::Shared;
 use super::cell::Guard;
-use super::sleepers::{Sleeper, Watchman};
-use crate::engine::ConnectionId;
+use super::sleepers::{Sleeper, WakeupTask};
+use crate::engine::{ConnectionId, OperationId, owner, progress};
 use crate::mode::Mode;
 use crate::raw::{Options, Posted, Summary, Token};
 use crate::{Error, Result};
 
-/// Rounds between two looks at the clock.
+/// The rounds of progress between two readings of the clock.
 const ROUNDS: u32 = 64;
 /// After this long with nothing to do, the peer may be waiting for our processor.
 const SPIN_TIME: Duration = Duration::from_micros(20);
@@ -26,9 +25,11 @@ const YIELD_TIME: Duration = Duration::from_millis(1);
 impl<M: Mode> Shared<M> {
     /// Progresses until the operation has ended or the deadline has passed. From a handler it
     /// returns at once.
-    pub(crate) fn wait(&self, key: Key, deadline: Option<Instant>) {
+    pub(crate) fn wait(&self, op: OperationId, deadline: Option<Instant>) {
         let must_wait = || {
-            self.peek().is_ok_and(|engine| !engine.has_finished(key) && !engine.is_progressing())
+            self.peek().is_ok_and(|engine| {
+                !owner::has_ended(&engine, op) && !progress::is_running(&engine)
+            })
         };
         let (mut rounds, mut idle_since) = (ROUNDS, None);
         loop {
@@ -49,43 +50,46 @@ impl<M: Mode> Shared<M> {
             let idle = now - *idle_since.get_or_insert(now);
             rounds = if idle < SPIN_TIME { ROUNDS } else { 1 };
             if idle >= YIELD_TIME {
-                self.sleep(key, left);
+                self.sleep(op, left);
             } else if idle >= SPIN_TIME {
                 thread::yield_now();
             }
         }
     }
 
-    fn sleep(&self, key: Key, limit: Duration) {
+    fn sleep(&self, op: OperationId, limit: Duration) {
         if !M::IS_SHARED {
-            return self.engine().into_iter().for_each(|mut engine| engine.sleep(limit));
+            return self
+                .engine()
+                .into_iter()
+                .for_each(|mut engine| progress::sleep(&mut engine, limit));
         }
-        // It must not hold the lock, and another thread may be the one to end its operation.
+        // A thread must not sleep with the lock, and another thread may be the one to end its operation.
         let waker = Waker::from(Arc::new(Unpark(thread::current())));
-        if self.peek().is_ok_and(|mut engine| self.doze(&mut engine, key, &waker)) {
+        if self.peek().is_ok_and(|mut engine| self.register_sleeper(&mut engine, op, &waker)) {
             thread::park_timeout(limit);
-            self.cell.sleepers.remove(Sleeper::Owner(key));
+            self.cell.sleepers.remove(Sleeper::Owner(op));
         }
     }
 
     /// One poll of the future for an operation. If that is still pending afterwards, `waker` will
     /// be woken.
-    pub(crate) fn poll(&self, key: Key, waker: &Waker) {
+    pub(crate) fn poll(&self, op: OperationId, waker: &Waker) {
         let Ok(_lock) = self.cell.lock() else { return };
         if !self.is_driven.get() && self.progress() > 0 {
             self.idle_since.set(None);
         }
         let will_wake = self.peek().is_ok_and(|mut engine| {
-            if engine.has_finished(key) {
+            if owner::has_ended(&engine, op) {
                 return true;
             }
             if self.is_driven.get() {
-                engine.wake_at_end(key, waker);
+                owner::wake_at_end(&mut engine, op, waker);
                 return true;
             }
             let idle_since = self.idle_since.get().unwrap_or_else(Instant::now);
             self.idle_since.set(Some(idle_since));
-            idle_since.elapsed() >= YIELD_TIME && self.doze(&mut engine, key, waker)
+            idle_since.elapsed() >= YIELD_TIME && self.register_sleeper(&mut engine, op, waker)
         });
         if !will_wake {
             waker.wake_by_ref();
@@ -93,17 +97,22 @@ impl<M: Mode> Shared<M> {
     }
 
     /// Has `waker` woken when a pending operation may have moved on, or says that it cannot.
-    fn doze(&self, engine: &mut Guard<'_, M::Lock>, key: Key, waker: &Waker) -> bool {
-        if self.watchman.get().is_none()
-            && let Ok(watchman) = Watchman::hire(engine, &self.cell.sleepers)
+    fn register_sleeper(
+        &self,
+        engine: &mut Guard<'_, M::Lock>,
+        op: OperationId,
+        waker: &Waker,
+    ) -> bool {
+        if self.wakeup_task.get().is_none()
+            && let Ok(wakeup_task) = WakeupTask::spawn(engine, &self.cell.sleepers)
         {
-            self.watchman.get_or_init(|| watchman);
+            self.wakeup_task.get_or_init(|| wakeup_task);
         }
-        let Some(watchman) = self.watchman.get() else { return false };
+        let Some(wakeup_task) = self.wakeup_task.get() else { return false };
         let is_armed =
-            !engine.has_finished(key) && engine.arm_for(Sleeper::Owner(key), waker) == Ok(true);
+            !owner::has_ended(engine, op) && engine.arm_for(Sleeper::Owner(op), waker) == Ok(true);
         if is_armed {
-            watchman.watch();
+            wakeup_task.watch();
         }
         is_armed
     }
@@ -117,7 +126,7 @@ impl<M: Mode> Shared<M> {
                 return engine.status(id).map(|()| engine);
             };
             drop(engine);
-            // Another thread may take the letter first. Whatever ends the wait, the loop looks again.
+            // Another thread may take the event first. Whatever ends the wait, the loop checks again.
             let limit = Timespec::try_from(YIELD_TIME).ok().filter(|_| M::IS_SHARED);
             let _ = poll(&mut [PollFd::new(&mailbox, PollFlags::IN)], limit.as_ref());
         }
@@ -130,24 +139,24 @@ impl<M: Mode> Shared<M> {
         deadline: Option<Instant>,
         post: impl FnOnce(Options) -> Result<Posted>,
     ) -> Result<Summary> {
-        if self.peek()?.is_progressing() {
+        if progress::is_running(&*self.peek()?) {
             return Err(Error::Reentered);
         }
         match post(Options::new().write_through())? {
             Posted::Done(summary) => Ok(summary),
-            Posted::Pending(Token(key)) => self.block_on(key, deadline),
+            Posted::Pending(Token(op)) => self.block_on(op, deadline),
         }
     }
 
-    fn block_on(&self, key: Key, deadline: Option<Instant>) -> Result<Summary> {
-        let _guard = Borrowed(self, key);
-        self.wait(key, deadline);
-        if let Some(result) = self.peek()?.collect(key) {
+    fn block_on(&self, op: OperationId, deadline: Option<Instant>) -> Result<Summary> {
+        let _guard = ForceOnUnwind(self, op);
+        self.wait(op, deadline);
+        if let Some(result) = owner::collect(&mut *self.peek()?, op) {
             return result;
         }
-        self.engine()?.cancel(key);
-        self.wait(key, None);
-        match self.peek()?.collect(key) {
+        owner::cancel(&mut *self.engine()?, op);
+        self.wait(op, None);
+        match owner::collect(&mut *self.peek()?, op) {
             Some(Err(Error::Cancelled)) | None => Err(Error::DeadlinePassed),
             Some(result) => result,
         }
@@ -155,12 +164,12 @@ impl<M: Mode> Shared<M> {
 }
 
 /// Ends an operation by force if a handler's panic unwinds past the owner of its buffer.
-struct Borrowed<'a, M: Mode>(&'a Shared<M>, Key);
+struct ForceOnUnwind<'a, M: Mode>(&'a Shared<M>, OperationId);
 
-impl<M: Mode> Drop for Borrowed<'_, M> {
+impl<M: Mode> Drop for ForceOnUnwind<'_, M> {
     fn drop(&mut self) {
         if thread::panicking() {
-            self.0.engine().into_iter().for_each(|mut engine| engine.force(self.1));
+            self.0.engine().into_iter().for_each(|mut engine| owner::force(&mut engine, self.1));
         }
     }
 }

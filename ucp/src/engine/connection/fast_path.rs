@@ -1,91 +1,187 @@
-//! The shortest ways in: a send or a posting that either succeeds on the spot, or does nothing and
-//! leaves the general way to find out why. With no error to build and nothing to call, each fits
-//! in registers.
-#![forbid(unsafe_code)]
+//! Sending a message of one frame at once, with no operation and no queue.
+//!
+//! A fast path compares the message's length with one limit of its connection. Whatever must hold
+//! sends back, such as wire-up, a queue, a throttle or a fence, sets the limits to zero.
 
-use uct::{EndpointId, Envelope, Flags};
+use uct::{EndpointId, Envelope, Flags, Outcome};
 
-use super::connection::Connection;
-use super::operation::{Operation, Work};
-use super::posting::{Callback, Token};
-use super::{ConnectionId, Engine, Port, Slot, frame};
-use crate::{Features, TagFilter};
+use super::Connection;
+use crate::engine::operation::{Callback, Data, Operation, Options, Posted, Token};
+use crate::engine::proto::Work;
+use crate::engine::{ConnectionId, Engine};
+use crate::select::EndpointConfig;
+
+/// The bytes of new messages that may go between two progresses. This is far more than a ring
+/// holds, so a sender that keeps up with its receiver rarely waits.
+pub(crate) const SEND_BUDGET: isize = 4 << 20;
+
+/// All that the fast paths look at.
+#[derive(Clone, Copy, Default)]
+pub(super) struct FastPathLimits {
+    /// A message below this size is short, and gains nothing from being batched.
+    unbatched_below: usize,
+    /// A message below this size may go at once, as a short one.
+    short_below: usize,
+    /// A message below this size may go at once, as one packed frame.
+    copied_below: usize,
+    /// The interface of the message lane.
+    interface: usize,
+    /// Whether mapped memory may be accessed at once.
+    allows_direct_access: bool,
+}
+
+/// The id and the word of a message's first frame, and the bytes that go before its data.
+#[derive(Clone, Copy)]
+pub(crate) struct MessageHeader<'a> {
+    pub id: u8,
+    pub word: u64,
+    pub bytes: &'a [u8],
+}
+
+impl Connection {
+    /// Brings the limits up to date with the connection's state.
+    pub(crate) fn update_limits(&mut self) {
+        self.limits = FastPathLimits::default();
+        if !self.is_caught_up() {
+            return;
+        }
+        self.limits.allows_direct_access = !self.is_fenced;
+        if self.control_frames.is_empty() && !self.is_throttled {
+            let EndpointConfig { unbatched_below, short_below, copied_below, .. } = **self.config();
+            self.limits = FastPathLimits {
+                // The shortest path does not record that there is something to flush.
+                unbatched_below: if self.has_sent { unbatched_below } else { 0 },
+                short_below,
+                copied_below,
+                interface: self.lanes[self.message_lane].interface,
+                ..self.limits
+            };
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn allows_direct_access(&self) -> bool {
+        self.limits.allows_direct_access
+    }
+
+    /// Whether a message of `length` bytes could go at once.
+    #[inline(always)]
+    pub(crate) fn fits_fast_path(&self, length: usize) -> bool {
+        length < self.limits.copied_below
+    }
+
+    /// Whether a message of `length` bytes is known to need more than one copied frame.
+    pub(crate) fn exceeds_one_frame(&self, length: usize) -> bool {
+        self.config.as_ref().is_some_and(|config| length >= config.copied_below)
+    }
+}
 
 impl Engine {
+    /// The shortest path: sends a short message and says so, or does nothing. It builds no error
+    /// and calls nothing but the transport, so that its caller needs no stack frame.
     #[inline(always)]
-    pub(crate) fn tag_send_instantly(&mut self, id: ConnectionId, bytes: &[u8], tag: u64) -> bool {
-        self.features.contains(Features::TAG) && self.send_instantly(id, frame::TAG, tag, bytes)
-    }
-
-    #[inline(always)]
-    pub(crate) fn am_send_instantly(&mut self, id: ConnectionId, to: u16, bytes: &[u8]) -> bool {
-        self.features.contains(Features::AM)
-            && self.send_instantly(id, frame::AM, frame::am_word(to, 0), bytes)
-    }
-
-    #[inline(always)]
-    pub(crate) fn stream_send_instantly(&mut self, id: ConnectionId, bytes: &[u8]) -> bool {
-        self.features.contains(Features::STREAM)
-            && self.connections.get(id).is_some_and(|it| it.may_stream)
-            && self.send_instantly(id, frame::STREAM, 0, bytes)
-    }
-
-    #[inline(always)]
-    fn send_instantly(&mut self, id: ConnectionId, kind: u8, word: u64, bytes: &[u8]) -> bool {
-        if let Some(Connection { gate, ledger, .. }) = self.connections.get_mut(id)
-            && bytes.len() < gate.instant_below
-            && self.allowance >= 0
-            && let Some(Port { interface: Slot(Some(interface)), .. }) =
-                self.ports.get_mut(gate.port)
-            && let envelope = (Envelope { id: kind, word, flags: Flags::UNTRACKED })
+    pub(crate) fn try_send_short(
+        &mut self,
+        id: ConnectionId,
+        frame: u8,
+        word: u64,
+        bytes: &[u8],
+    ) -> bool {
+        if let Some(Connection { limits, stats, .. }) = self.connections.get_mut(id)
+            && bytes.len() < limits.unbatched_below
+            && self.send_budget >= 0
+            && let Some(interface) = self.interfaces.get_mut(limits.interface)
+            && let envelope = (Envelope { id: frame, word, flags: Flags::UNTRACKED })
             && interface.try_send_short(EndpointId(id), envelope, bytes)
         {
-            ledger.short.count(bytes.len());
-            self.spend_allowance(bytes.len());
+            stats.short.count(bytes.len());
+            self.spend_send_budget(bytes.len());
             return true;
         }
         false
     }
 
-    /// Whoever calls this vouches for the buffer until the receive ends.
+    /// Sends a message as one frame, if the limits allow that. A broken lane is reported as
+    /// [`Outcome::NoRoom`], and the slow path then finds the connection's error.
+    ///
+    /// # Safety
+    /// `payload` must be readable and, unless the options call it volatile, must not change.
     #[inline(always)]
-    pub(crate) fn tag_receive_instantly(
-        &mut self,
-        buffer: *mut [u8],
-        filter: TagFilter,
-        callback: Option<Callback>,
-    ) -> Option<Token> {
-        if !self.features.contains(Features::TAG) || !self.unexpected.is_empty() {
-            return None;
-        }
-        self.recent.push(buffer, filter, callback).map(Token)
-    }
-
-    /// The same for a stream, and a buffer that is not empty.
-    #[inline(always)]
-    pub(crate) fn stream_receive_instantly(
+    pub(crate) unsafe fn send_at_once(
         &mut self,
         id: ConnectionId,
-        buffer: *mut [u8],
-        wait_all: bool,
-        callback: Option<Callback>,
-    ) -> Option<Token> {
-        let connection = self.connections.get_mut(id)?;
-        let must_wait = connection.is_open() && !connection.has_heard_bye && !buffer.is_empty();
-        if !self.features.contains(Features::STREAM) || !must_wait || connection.inbox.has_data() {
-            return None;
+        header: MessageHeader<'_>,
+        payload: *const [u8],
+        Options { flags, is_volatile, .. }: Options,
+    ) -> Outcome {
+        let Connection { limits, stats, .. } = &mut self.connections[id];
+        let (envelope, header) =
+            (Envelope { id: header.id, word: header.word, flags }, header.bytes);
+        let length = header.len() + payload.len();
+        let (result, tally) = if self.send_budget < 0 {
+            return Outcome::NoRoom;
+        } else if header.is_empty() && length < limits.short_below && !is_volatile {
+            let interface = &mut self.interfaces[limits.interface];
+            // SAFETY: The caller promises that the payload is readable and does not change.
+            (interface.send_short(EndpointId(id), envelope, unsafe { &*payload }), &mut stats.short)
+        } else if length < limits.copied_below {
+            let pack = |room: &mut [u8]| {
+                let (start, rest) = room.split_at_mut(header.len());
+                start.copy_from_slice(header);
+                // SAFETY: The rest of the room is as long as the payload, which is readable.
+                unsafe { rest.as_mut_ptr().copy_from_nonoverlapping(payload.cast(), rest.len()) };
+            };
+            let interface = &mut self.interfaces[limits.interface];
+            (interface.send_packed(EndpointId(id), envelope, length, pack), &mut stats.copied)
+        } else {
+            return Outcome::NoRoom;
+        };
+        match result {
+            Ok(Outcome::NoRoom) => Outcome::NoRoom,
+            Ok(outcome) => {
+                tally.count(payload.len());
+                if !header.is_empty() {
+                    stats.headers += header.len() as u64;
+                }
+                self.spend_send_budget(length);
+                self.mark_sent(id);
+                outcome
+            }
+            Err(error) => {
+                self.on_lane_error(id, self.connections[id].message_lane, &error);
+                Outcome::NoRoom
+            }
         }
-        let key = self.operations.try_insert_with(
-            #[inline(always)]
-            || {
-                let work = Work::StreamReceive { unit: super::stream_unit(wait_all) };
-                let mut receive = Operation::notifying(work, buffer.into(), callback);
-                receive.connection = Some(id);
-                receive
-            },
-        )?;
-        connection.inbox.receives.push_back(key);
-        connection.operations += 1;
-        Some(Token(key))
+    }
+
+    /// Makes the operation for a message that the transport has copied into a batch. The send is
+    /// complete only once the batch has left.
+    pub(crate) fn await_batch(&mut self, id: ConnectionId, callback: Option<Callback>) -> Posted {
+        let mut operation = Operation::with_callback(Work::Join, Data::NONE, callback);
+        (operation.references, operation.is_user) = (0, true);
+        let op = self.add_operation(id, operation);
+        self.await_completion(id, self.connections[id].message_lane, op);
+        self.mark_unflushed(id);
+        Posted::Pending(Token(op))
+    }
+
+    /// Takes from the budget about what a receiver needs to keep a frame of `length` bytes.
+    #[inline(always)]
+    pub(crate) fn spend_send_budget(&mut self, length: usize) {
+        self.send_budget -= length as isize + 64;
+    }
+
+    /// Records that a message, or part of one, has gone to a transport since the last flush.
+    #[inline(always)]
+    pub(crate) fn mark_sent(&mut self, id: ConnectionId) {
+        #[cold]
+        fn first(engine: &mut Engine, id: ConnectionId) {
+            engine.connections[id].has_sent = true;
+            engine.connections[id].update_limits();
+            engine.mark_unflushed(id);
+        }
+        if !self.connections[id].has_sent {
+            first(self, id);
+        }
     }
 }

@@ -1,49 +1,52 @@
 //! Telling a broken path from a stopped peer, for a lane whose transport cannot.
 //!
-//! Each second of the lane's silence, the peer's service thread is called on the control connection.
-//! A stopped peer does not answer. One that keeps answering there would on the lane, if it could.
+//! For each second of the lane's silence, the peer's service thread is pinged on the control
+//! connection. A stopped peer does not answer. A peer that keeps answering there would also answer
+//! on the lane, if the path worked.
 #![forbid(unsafe_code)]
 
 use std::mem;
 
-use super::{ConnectionId, Engine};
+use crate::engine::{ConnectionId, Engine};
 
 /// What is known of a lane's present silence.
 #[derive(Default)]
-pub(super) struct Silence {
-    /// Whether it has gone on since the last answer.
-    is_fresh: bool,
-    answers: u64,
+pub(super) struct Keepalive {
+    /// Whether the lane has been reported silent since the last pong.
+    is_silent: bool,
+    /// The pongs that have come during this silence.
+    pongs: u64,
 }
 
 impl Engine {
+    /// The transport has reported the `second`th second of a silence.
     #[cold]
-    pub(super) fn on_lane_silent(&mut self, id: ConnectionId, lane: usize, number: u32) {
+    pub(crate) fn on_lane_silent(&mut self, id: ConnectionId, lane: usize, second: u32) {
         let connection = &mut self.connections[id];
-        let silence = &mut connection.lanes[lane].silence;
-        *silence =
-            Silence { is_fresh: true, answers: if number > 1 { silence.answers } else { 0 } };
+        let keepalive = &mut connection.lanes[lane].keepalive;
+        *keepalive =
+            Keepalive { is_silent: true, pongs: if second > 1 { keepalive.pongs } else { 0 } };
         if !mem::replace(&mut connection.is_pinged, true) {
-            self.control().ping(self.connections[id].link);
+            self.wireup.iter().for_each(|wireup| wireup.ping(connection.control));
         }
     }
 
     pub(super) fn on_pong(&mut self, id: ConnectionId) {
         let connection = &mut self.connections[id];
         connection.is_pinged = false;
-        let Some(keepalive) = self.context.0.settings.keepalive else { return };
+        let Some(setting) = self.context.0.settings.keepalive else { return };
         for lane in &mut connection.lanes {
-            lane.silence.answers += u64::from(mem::take(&mut lane.silence.is_fresh));
+            lane.keepalive.pongs += u64::from(mem::take(&mut lane.keepalive.is_silent));
         }
-        // The first call is made up to two seconds into the silence.
-        let enough = keepalive.patience().as_secs() - 1;
-        if let Some(lane) = connection.lanes.iter().find(|lane| lane.silence.answers >= enough) {
-            let resource = &self.context.resources()[lane.port];
+        // The first ping is sent up to two seconds into the silence.
+        let enough = setting.patience().as_secs() - 1;
+        if let Some(lane) = connection.lanes.iter().position(|it| it.keepalive.pongs >= enough) {
+            let resource = &self.context.resources()[connection.lanes[lane].interface];
             let error = ucs::error!(
                 EndpointTimeout,
                 "it runs, but {resource} was silent for UCX_KEEPALIVE_INTERVAL: the path is broken"
             );
-            self.on_lane_error(id, &error);
+            self.on_lane_error(id, lane, &error);
         }
     }
 }

@@ -1,375 +1,270 @@
-//! What a worker keeps for each peer endpoint.
+//! What a worker keeps for each peer, and the services that protocols build on.
+//!
+//! | File | Service |
+//! |---|---|
+//! | [`connect`], [`teardown`] | The start and the end of a connection |
+//! | [`queues`] | What is sent next, and what waits for room |
+//! | [`fragments`], [`fast_path`] | Handing bytes to a transport |
+//! | [`completion`] | Reference counts, and the end of an operation |
+//! | [`interfaces`], [`registrations`] | The worker's transports, and memory that they have registered |
+//! | [`wireup_events`], [`keepalive`] | News from the service thread, and silent lanes |
+//! | [`counters`], [`report`] | What a connection has done, and which lanes it has |
 
-use std::collections::VecDeque;
+mod completion;
+mod connect;
+mod counters;
+mod fast_path;
+mod fragments;
+mod interfaces;
+mod keepalive;
+mod queues;
+mod registrations;
+mod report;
+mod teardown;
+mod waitlist;
+mod wireup_events;
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use ucs::ptr_map::Key;
+use ucs::mpool::Pool;
 
-use super::body::Body;
-use super::close::ClosePolicy;
-use super::failures::Failures;
-use super::frame;
-use super::ledger::Ledger;
-use super::operation::FailureHandler;
-use super::rails::Stripes;
-use super::receive::Assembly;
-use super::rendezvous::Claim;
-use super::silence::Silence;
-use super::stream::Inbox;
-use super::throttle::{Share, Throttle};
+pub(crate) use self::counters::{EagerStats, EndpointStats, WorkerStats};
+use self::fast_path::FastPathLimits;
+pub(crate) use self::fast_path::{MessageHeader, SEND_BUDGET};
+pub(crate) use self::fragments::Fragment;
+pub(crate) use self::interfaces::Interfaces;
+use self::keepalive::Keepalive;
+pub(crate) use self::queues::{ControlFrame, LaneError, Step, StepResult, remove_from};
+pub(crate) use self::registrations::Registrations;
+pub(crate) use self::teardown::Disconnect;
+pub(crate) use self::waitlist::Waitlist;
 use crate::counters::Tally;
+use crate::engine::operation::FailureHandler;
+use crate::engine::{ConnectionId, OperationId, proto};
 use crate::report::Rejection;
 use crate::select::EndpointConfig;
-use crate::wireup::{LinkId, Origin};
+use crate::wireup::{ControlId, Origin};
 use crate::{Address, Error, Result};
 
-/// A connection's place in the engine's pool, and its id on each of its lanes' interfaces.
-pub(crate) type ConnectionId = u32;
+/// A worker's connections, with lists of those that need attention.
+#[derive(Default)]
+pub(crate) struct Connections {
+    pool: Pool<Connection>,
+    by_control: HashMap<ControlId, ConnectionId>,
+    /// The connections that have something to send, or to try again.
+    scheduled: Vec<ConnectionId>,
+    /// The connections that have failed, and whose lanes close once no payload is on loan.
+    failed: Vec<ConnectionId>,
+    /// The connections that a flush of the worker must visit.
+    pub unflushed: Vec<ConnectionId>,
+}
 
-pub(super) struct Connection {
-    pub gate: Gate,
-    pub ledger: Ledger,
+pub(crate) struct Connection {
+    limits: FastPathLimits,
+    pub stats: EndpointStats,
     pub state: State,
-    /// Empty until the link is up, and after the end. The first carries the messages.
+    /// Empty until the connection is up, and again after its end.
     pub lanes: Vec<Lane>,
-    pub config: Option<Arc<EndpointConfig>>,
+    /// The lane that carries every frame but the data of a rendezvous, which keeps frames in order.
+    pub message_lane: usize,
+    config: Option<Arc<EndpointConfig>>,
+    pub protocols: proto::ConnectionState,
 
-    /// The program's operations that have not gone yet, in order.
-    pub posted: VecDeque<Key>,
-    /// Stream sends that wait for the peer to read, and the flushes behind them.
-    pub parked: VecDeque<Key>,
     /// Small frames that steer the protocols. They go before anything else.
-    pub notices: VecDeque<Notice>,
-    /// Data that the peer has asked for, and reads of what it has announced. A pause lets them by.
-    pub transfers: VecDeque<Key>,
-    /// Gets, fetches and flushes that wait for the peer, which replies in order.
-    pub requests: Waitlist,
-    pub is_scheduled: bool,
-    /// What the peer has asked this side to hold back.
-    pub throttle: Throttle,
-    /// Whether this side has not closed, and the peer has not said that nobody reads its stream.
-    pub may_stream: bool,
-    /// Whether a message or some of a stream has gone since the last flush.
-    pub has_sent: bool,
-    /// The program's sends that are announced and wait for the receiver.
-    pub unmatched: usize,
-    /// The matched sends in `transfers`.
-    pub supplies: usize,
-    pub failures: Failures,
+    pub control_frames: VecDeque<ControlFrame>,
+    /// The program's operations that have not been sent yet, in order.
+    pub posted: VecDeque<OperationId>,
+    /// Operations that were taken out of `posted` so that others can pass: stream sends that wait
+    /// for the peer to read, and the flushes behind them.
+    pub parked: VecDeque<OperationId>,
+    /// Work that the peer waits for: replies, and the data of a rendezvous. No throttle holds it back.
+    pub transfers: VecDeque<OperationId>,
+    is_scheduled: bool,
 
-    /// Whether a put or atomic operation has gone by message since the last flush.
-    pub has_unconfirmed: bool,
-    /// Whether a fence stands between those and the next operation that takes another way.
+    /// Whether the peer's flow control holds back any kind of message.
+    pub is_throttled: bool,
+    /// Whether a fence must become a flush before the next access that does not go by message.
     pub is_fenced: bool,
-    /// Whether `posted` waits for a flush.
-    pub is_barred: bool,
-    /// The flushes that have started and not completed.
-    pub flushes: usize,
-    /// A refusal that a fence's flush came upon, kept for the program's next flush.
-    pub unreported: Option<Error>,
-    /// Whether it is in the engine's list for flushes of the worker.
-    pub is_listed: bool,
+    /// Whether `posted` waits for the flush of a fence.
+    pub awaits_barrier: bool,
+    /// Whether a message or a part of the stream has gone since the last flush.
+    pub has_sent: bool,
+    /// Whether the connection is in [`Connections::unflushed`].
+    pub is_unflushed: bool,
 
-    /// The message whose fragments are arriving.
-    pub assembly: Option<Assembly>,
-    /// What became of each of the peer's announcements, by its id for the send.
-    pub claims: foldhash::HashMap<u64, Claim>,
-    /// What has begun to arrive for each receive, if several lanes bring it.
-    pub stripes: foldhash::HashMap<Key, Stripes>,
-    /// The replies in `transfers`.
-    pub replies: usize,
-    /// The first refusal of the peer's puts since its last flush, as a status code.
-    pub refusal: i32,
-    pub share: Share,
-    pub inbox: Inbox,
-
-    /// Unfinished operations that the program posted here.
-    pub own_operations: usize,
-    /// Those, and the ones that serve the peer.
+    /// The unfinished operations that the program has posted here.
+    pub user_operations: usize,
+    /// All unfinished operations, including those that serve the peer.
     pub operations: usize,
-    /// The [`Endpoint`](crate::Endpoint)s that refer to it.
+    /// The number of [`Endpoint`](crate::Endpoint)s that refer to the connection.
     pub handles: usize,
-    /// Whether one of them is the program's own, and keeps it open.
+    /// Whether one of those is the program's own, which keeps the connection open.
     pub is_owned: bool,
-    /// Whether one ever was.
+    /// Whether the program has ever had an endpoint of its own here.
     pub was_owned: bool,
     pub on_failure: Option<FailureHandler>,
-    pub closing: Closing,
-    pub close_policy: ClosePolicy,
-    /// Whether it fails once the peer has closed its endpoint.
+    /// Whether the connection fails once the peer has closed its endpoint.
     pub ends_with_peer: bool,
-    /// Whether the close has passed its time-out.
-    pub is_overdue: bool,
-    /// Whether the peer has said that it has no endpoint here.
-    pub has_heard_bye: bool,
+    /// Whether this side has begun an orderly close.
+    pub is_closing: bool,
+    /// Whether the peer has said that it has no endpoint here any more.
+    pub peer_has_closed: bool,
 
     /// Whether the peer's service thread has let a brief wait run out, and has not answered since.
     pub is_slow: bool,
-    /// Whether the peer's service thread owes us an answer.
-    pub is_pinged: bool,
-
-    /// Unique in the process, unlike the id.
+    /// Whether the peer's service thread has yet to answer a ping.
+    is_pinged: bool,
+    /// A number that, unlike the id, is unique in the process.
     pub serial: u64,
-    pub link: LinkId,
+    pub control: ControlId,
     pub peer: Address,
     pub origin: Origin,
-    pub rejections: Vec<Rejection>,
+    rejections: Vec<Rejection>,
 }
 
-/// All that the fast paths look at. Whatever must hold them back shuts them here.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Gate {
-    /// A message below this size is short, and gains nothing by waiting for others.
-    pub instant_below: usize,
-    /// A message below this size may go at once, as a short one.
-    pub short_below: usize,
-    /// A message below this size may go at once, as one packed frame.
-    pub copied_below: usize,
-    /// The port of the message lane.
-    pub port: usize,
-    /// Whether mapped memory may be accessed at once.
-    pub is_direct: bool,
-}
-
-pub(super) enum State {
+pub(crate) enum State {
     Connecting,
     Open,
-    /// The peer is gone. What has arrived is still being delivered.
+    /// The peer is gone, and what has arrived is still being delivered.
     Draining(Error),
-    /// It is over, but for closing the lanes and failing the operations.
-    Doomed(Error),
-    /// With whether the peer's side is known to hold all that was sent.
+    /// The connection is over, but its lanes are still open and its operations pending.
+    Failed(Error),
     Ended {
         error: Error,
+        /// Whether the peer's side is known to hold all that was sent.
         lost_nothing: bool,
     },
 }
 
-/// How far this side is with an orderly close.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Closing {
-    No,
-    /// This flush starts once the program's operations have ended.
-    Waiting(Key),
-    Flushing,
-    /// `BYE` waits for the replies and flushes that were posted meanwhile.
-    Flushed(Key),
-    /// It has been said, and may not have arrived.
-    Parting,
-    SaidBye,
-}
-
 #[derive(Default)]
-pub(super) struct Lane {
-    pub port: usize,
-    /// The index of the peer's port.
+pub(crate) struct Lane {
+    /// The index of our interface.
+    pub interface: usize,
+    /// The index of the peer's interface.
     pub remote: usize,
     pub carries_messages: bool,
-    /// Operations that wait for the transport's completions.
+    /// The operations that wait for the transport's completions.
     pub in_flight: Waitlist,
     /// Whether the next flush must ask the transport.
     pub needs_flush: bool,
-    /// Whether the peer has been asked to poll this lane, and whether it has asked us to.
+    /// Whether we have asked the peer to poll this lane for queued puts.
     pub has_asked_to_poll: bool,
+    /// Whether the peer has asked us to poll this lane.
     pub is_polled: bool,
-    pub body: Option<Body>,
-    pub has_failed: bool,
-    pub silence: Silence,
-    /// As a rail: the seconds of work that it has been given, beyond the least of any.
+    /// Whether the transport has delivered all that it ever will.
+    has_ended: bool,
+    keepalive: Keepalive,
+    /// As a rail: the seconds of work that the lane has been given, beyond the least loaded one.
     pub load: f64,
-    /// Without what the fast paths have counted.
+    /// The traffic on the lane, apart from what the fast paths count.
     pub sent: Tally,
     pub received: Tally,
 }
 
-pub(super) struct Notice {
-    pub id: u8,
-    pub word: u64,
-    pub numbers: [u64; 2],
-    /// An operation on which it has a hold until it has gone.
-    pub holds: Option<Key>,
-}
-
-impl Notice {
-    pub(super) fn new(id: u8, word: u64, numbers: [u64; 2]) -> Self {
-        Self { id, word, numbers, holds: None }
-    }
-}
-
 impl Connection {
-    pub(super) fn new(link: LinkId, peer: Address) -> Self {
+    fn new(control: ControlId, peer: Address) -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         Self {
-            gate: Gate::default(),
-            ledger: Ledger::default(),
+            limits: FastPathLimits::default(),
+            stats: EndpointStats::default(),
             state: State::Connecting,
             lanes: Vec::new(),
+            message_lane: 0,
             config: None,
+            protocols: proto::ConnectionState::default(),
+            control_frames: VecDeque::new(),
             posted: VecDeque::new(),
-            notices: VecDeque::new(),
-            transfers: VecDeque::new(),
-            requests: Waitlist::default(),
-            is_scheduled: false,
             parked: VecDeque::new(),
-            throttle: Throttle::empty(),
-            may_stream: true,
-            has_sent: false,
-            unmatched: 0,
-            supplies: 0,
-            failures: Failures::default(),
-            has_unconfirmed: false,
+            transfers: VecDeque::new(),
+            is_scheduled: false,
+            is_throttled: false,
             is_fenced: false,
-            is_barred: false,
-            flushes: 0,
-            unreported: None,
-            is_listed: false,
-            assembly: None,
-            claims: foldhash::HashMap::default(),
-            stripes: foldhash::HashMap::default(),
-            replies: 0,
-            refusal: 0,
-            share: Share::default(),
-            inbox: Inbox::default(),
-            own_operations: 0,
+            awaits_barrier: false,
+            has_sent: false,
+            is_unflushed: false,
+            user_operations: 0,
             operations: 0,
             handles: 0,
             is_owned: false,
             was_owned: false,
             on_failure: None,
-            closing: Closing::No,
-            is_overdue: false,
-            has_heard_bye: false,
-            close_policy: ClosePolicy::AwaitAll,
             ends_with_peer: false,
+            is_closing: false,
+            peer_has_closed: false,
             is_slow: false,
             is_pinged: false,
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
-            link,
+            control,
             peer,
             origin: Origin::default(),
             rejections: Vec::new(),
         }
     }
 
-    /// Fails if it takes no more operations.
-    pub(super) fn status(&self) -> Result<()> {
+    /// Fails if the connection takes no more operations.
+    pub(crate) fn status(&self) -> Result<()> {
         match &self.state {
             State::Connecting | State::Open => Ok(()),
-            State::Draining(error) | State::Doomed(error) | State::Ended { error, .. } => {
+            State::Draining(error) | State::Failed(error) | State::Ended { error, .. } => {
                 Err(error.clone())
             }
         }
     }
 
-    /// Whether the program has an endpoint here, or may yet answer the stream.
-    pub(super) fn is_wanted(&self) -> bool {
-        self.is_owned || self.inbox.has_data() || self.inbox.is_used && self.handles > 0
-    }
-
-    pub(super) fn has_said_bye(&self) -> bool {
-        matches!(self.closing, Closing::Parting | Closing::SaidBye)
-    }
-
-    pub(super) fn is_open(&self) -> bool {
+    pub(crate) fn is_open(&self) -> bool {
         matches!(self.state, State::Open)
     }
 
-    pub(super) fn config(&self) -> &Arc<EndpointConfig> {
+    /// The lanes and protocol tables. The connection must have come up.
+    pub(crate) fn config(&self) -> &Arc<EndpointConfig> {
         self.config.as_ref().expect("only a connection that has come up has work to do")
     }
 
-    /// Whether nothing that was posted earlier has yet to go.
-    pub(super) fn is_caught_up(&self) -> bool {
-        self.is_open() && self.posted.is_empty() && !self.is_barred
+    /// The index of the message lane's interface.
+    pub(crate) fn message_interface(&self) -> usize {
+        self.config().lanes[self.message_lane].interface
     }
 
-    /// The program's operations that a close waits for.
-    pub(super) fn awaited_operations(&self) -> usize {
-        match self.close_policy {
-            ClosePolicy::AwaitAll => self.own_operations,
-            ClosePolicy::LeaveUnmatched => self.own_operations - self.unmatched,
-        }
-    }
-
-    /// Whether the peer's throttle holds back an eager frame of this kind.
-    pub(super) fn is_throttled(&self, kind: u8) -> bool {
-        self.throttle.intersects(match kind {
-            frame::TAG => Throttle::ALL | Throttle::TAGGED_DATA,
-            frame::STREAM => Throttle::ALL | Throttle::STREAM,
-            _ => Throttle::ALL,
-        })
-    }
-
-    pub(super) fn update_gate(&mut self) {
-        self.set_gate(self.throttle.is_empty());
-    }
-
-    pub(super) fn set_gate(&mut self, may_send: bool) {
-        self.gate = Gate::default();
-        if self.is_caught_up() {
-            self.gate.is_direct = !self.is_fenced;
-            if self.notices.is_empty() && may_send {
-                let EndpointConfig { instant_below, short_below, copied_below, .. } =
-                    **self.config();
-                // The instant path does not note that there is something to flush.
-                let instant_below = if self.has_sent { instant_below } else { 0 };
-                let port = self.lanes[0].port;
-                self.gate = Gate { instant_below, short_below, copied_below, port, ..self.gate };
-            }
-        }
+    /// Whether everything that was posted earlier has been sent.
+    pub(crate) fn is_caught_up(&self) -> bool {
+        self.is_open() && self.posted.is_empty() && !self.awaits_barrier
     }
 }
 
-/// Takes `key` out of `queue`, and says whether it was there. That is quick near either end, which
-/// is where a program that cancels many begins.
-pub(super) fn leave_queue(queue: &mut VecDeque<Key>, key: Key) -> bool {
-    let mut places = (0..queue.len().div_ceil(2)).flat_map(|step| [step, queue.len() - 1 - step]);
-    places.find(|&place| queue[place] == key).and_then(|place| queue.remove(place)).is_some()
+impl Connections {
+    /// The connection that has `control`, until it ends.
+    pub(crate) fn find(&self, control: ControlId) -> Option<ConnectionId> {
+        self.by_control.get(&control).copied()
+    }
+
+    /// Whether any connection is scheduled or has failed, as a number that is zero if none is.
+    #[inline(always)]
+    pub(crate) fn due(&self) -> usize {
+        self.scheduled.len() | self.failed.len()
+    }
+
+    /// The number of connections that have failed and wait to be purged.
+    #[inline(always)]
+    pub(crate) fn failed_count(&self) -> usize {
+        self.failed.len()
+    }
 }
 
-/// Operations that wait for events which come in order.
-#[derive(Default)]
-pub(super) struct Waitlist {
-    /// With whether each has an event of its own, or ends with the one before it.
-    entries: VecDeque<(Key, bool)>,
+impl Deref for Connections {
+    type Target = Pool<Connection>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Pool<Connection> {
+        &self.pool
+    }
 }
 
-impl Waitlist {
-    pub(super) fn len(&self) -> usize {
-        self.entries.len()
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-
-    pub(super) fn keys(&self) -> impl Iterator<Item = Key> {
-        self.entries.iter().map(|(key, _)| *key)
-    }
-
-    /// The operation that the next event is for.
-    pub(super) fn front(&self) -> Option<Key> {
-        self.entries.front().map(|(key, _)| *key)
-    }
-
-    /// Adds an operation that waits for one more event.
-    pub(super) fn push(&mut self, key: Key) {
-        self.entries.push_back((key, true));
-    }
-
-    /// Adds an operation that waits for those before it, if there are any, and says so.
-    pub(super) fn follow(&mut self, key: Key) -> bool {
-        let must_wait = !self.is_empty();
-        self.entries.extend(must_wait.then_some((key, false)));
-        must_wait
-    }
-
-    /// Takes an operation whose wait is over, spending one of `events` if it needs one.
-    pub(super) fn pop(&mut self, events: &mut u64) -> Option<Key> {
-        let (key, has_event) =
-            self.entries.pop_front_if(|(_, has_event)| !*has_event || *events > 0)?;
-        *events -= u64::from(has_event);
-        Some(key)
+impl DerefMut for Connections {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Pool<Connection> {
+        &mut self.pool
     }
 }

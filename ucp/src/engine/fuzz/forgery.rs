@@ -6,7 +6,6 @@ use ucx_fuzzing::Input;
 use super::SIZE;
 use crate::Region;
 use crate::engine::frame;
-use crate::engine::operation::{Operation, Work};
 use crate::fuzz::Peers;
 
 static DATA: [u8; 2 * SIZE] = [0xdd; 2 * SIZE];
@@ -18,12 +17,12 @@ enum Field {
     Size,
     /// An operation of the frame's receiver.
     Theirs,
-    /// One of its sender.
+    /// An operation of the frame's sender.
     Ours,
     Region,
     Address,
-    /// The port of an announcement.
-    Port,
+    /// The interface in an RTS, or what stands in its place.
+    SourceKind,
     AtomicKind,
     Status,
     AmWord,
@@ -36,18 +35,18 @@ fn shape(id: u8) -> (Field, &'static [Field], bool) {
     let word = if id & frame::AM != 0 { AmWord } else { Small };
     match id {
         frame::TAG | frame::AM => (word, &[], true),
-        frame::RENDEZVOUS..frame::FIRST => {
-            (word, &[Ours, Size, Address, Port, Region, Region, Address], true)
+        frame::RTS..frame::FIRST => {
+            (word, &[Ours, Size, Address, SourceKind, Region, Region, Address], true)
         }
-        frame::FIRST..frame::MORE => (word, &[Size], true),
-        frame::MORE | frame::STREAM | frame::THROTTLE | frame::POLL => (Small, &[], true),
-        frame::READY => (Theirs, &[Ours, Size], false),
-        frame::DATA => (Theirs, &[Size], true),
-        frame::DONE => (Theirs, &[Status], false),
-        frame::WITHDRAW | frame::HELPED => (Ours, &[Small], false),
+        frame::FIRST..frame::MIDDLE => (word, &[Size], true),
+        frame::MIDDLE | frame::STREAM | frame::THROTTLE | frame::POLL => (Small, &[], true),
+        frame::RTR => (Theirs, &[Ours, Size], false),
+        frame::RNDV_DATA => (Theirs, &[Size], true),
+        frame::ATS => (Theirs, &[Status], false),
+        frame::RTS_CANCEL | frame::COPY_DONE => (Ours, &[Small], false),
         frame::RECALL => (Theirs, &[], false),
-        frame::RECALLED => (Ours, &[], true),
-        frame::HELP => (Theirs, &[Region, Address], false),
+        frame::RECALL_DATA => (Ours, &[], true),
+        frame::COPY_REQUEST => (Theirs, &[Region, Address], false),
         frame::PUT => (Address, &[Region], true),
         frame::GET => (Address, &[Region, Size], false),
         frame::ATOMIC => (Address, &[Region, AtomicKind, Any, Small], false),
@@ -57,7 +56,7 @@ fn shape(id: u8) -> (Field, &'static [Field], bool) {
     }
 }
 
-/// Sends one from `side`, behind the back of its engine.
+/// Sends a forged frame from `side`, straight through the transport.
 pub(super) fn send(peers: &Peers, side: usize, regions: &[Region], input: &mut Input<'_>) {
     let mut engine = peers.workers[side].shared.engine().unwrap();
     let peer = peers.workers[1 - side].shared.engine().unwrap();
@@ -87,14 +86,20 @@ pub(super) fn send(peers: &Peers, side: usize, regions: &[Region], input: &mut I
             let offset = input.pick(&[0, 8, 3, SIZE - 8, SIZE, usize::MAX]);
             region.as_ptr().addr().wrapping_add(offset) as u64
         }
-        Field::Port => input.pick(&[0, 1, u32::MAX, u32::MAX - 1, u32::MAX - 1]).into(),
+        Field::SourceKind => {
+            input.pick(&[0, 1, u32::MAX, u32::MAX - 1, u32::MAX - 1, u32::MAX - 2]).into()
+        }
         Field::AtomicKind => input.below(6) as u64 | input.pick(&[0x400, 0x800, 0x10400, 0x10800]),
         Field::Status => input.pick(&[0, 0, 0, -16, -7, -23, -19, -25]) as i64 as u64,
         Field::AmWord => input.below(5) as u64 | input.pick(&[0, 0, 8 << 16, frame::WANTS_REPLY]),
         Field::Any => input.number(),
     };
 
-    let id = if input.one_in(64) { input.byte() } else { input.below(26) as u8 };
+    let id = if input.one_in(64) {
+        input.byte()
+    } else {
+        input.below(usize::from(frame::RECALL_DATA) + 1) as u8
+    };
     let (word, fields, has_bytes) = shape(id);
     let envelope = Envelope { id, word: number(word, input), flags: Flags::UNTRACKED };
     let count = if input.one_in(8) { input.below(8) } else { input.pick(&[4, 7]) };
@@ -105,17 +110,14 @@ pub(super) fn send(peers: &Peers, side: usize, regions: &[Region], input: &mut I
 
     let lane = &engine.connections[connection].config().lanes[0];
     let (attributes, to) = (lane.attributes, EndpointId(connection));
-    let interface = &mut engine.ports[lane.interface].interface;
+    let interface = &mut engine.interfaces[lane.interface];
     let whole = [&numbers, data].concat();
     if whole.len() > attributes.max_packed && attributes.has(uct::Features::GATHER) {
         let parts = [Buffer::new(data.as_ptr(), data.len())];
         // SAFETY: The part is static.
         if unsafe { interface.send_gathered(to, envelope, &numbers, &parts) } == Ok(Outcome::Later)
         {
-            // Completions are counted, so this one must not pass for that of another operation.
-            let key = engine.add_operation(connection, Operation::internal(Work::Join));
-            engine.await_completion(connection, 0, key);
-            engine.release(key);
+            engine.ignore_completion(connection, 0);
         }
     } else {
         let whole = &whole[..whole.len().min(attributes.max_packed)];

@@ -8,6 +8,7 @@ mod program;
 use ucx_fuzzing::{Input, assert_printable};
 
 use self::program::Program;
+use crate::engine::proto::{flow, rndv};
 use crate::fuzz::{Peers, progress_until};
 use crate::{Access, Region, TagFilter, Worker};
 
@@ -49,7 +50,7 @@ pub fn fuzz_frames(bytes: &[u8]) {
     assert!(contents == [0; SIZE], "a region was written against its owner's will");
 }
 
-/// One that is mapped gets its views now, so that a forged announcement can be copied from it.
+/// Makes a region. If that can be mapped, both workers map it now, so that a forged RTS can name it.
 fn region(peers: &Peers, access: Access, is_mapped: bool) -> Region {
     if !is_mapped {
         return peers.context.register(vec![0; SIZE].into(), access).unwrap();
@@ -57,9 +58,10 @@ fn region(peers: &Peers, access: Access, is_mapped: bool) -> Region {
     let region = peers.context.allocate(SIZE, access).unwrap();
     for (worker, endpoint) in peers.workers.iter().zip(&peers.endpoints) {
         let key = endpoint.unpack_key(region.packed_key()).unwrap();
-        let has_view = || worker.shared.engine().unwrap().view(endpoint.id, region.id()).is_some();
+        let is_mapped =
+            || rndv::is_mapped(&mut worker.shared.engine().unwrap(), endpoint.id, region.id());
         if key.pointer().unwrap().is_some() {
-            progress_until(&peers.workers, has_view);
+            progress_until(&peers.workers, is_mapped);
         }
     }
     region
@@ -69,7 +71,7 @@ fn assert_empty(worker: &Worker) {
     while worker.tag_take(TagFilter::ANY).unwrap().is_some() {}
     worker.progress();
     let engine = worker.shared.engine().unwrap();
-    let left = (engine.operations.len(), engine.budget.load, engine.connections.len());
+    let left = (engine.operations.len(), flow::load(&engine), engine.connections.len());
     assert_eq!(left, (0, 0, 0), "operations, unexpected bytes and connections");
 }
 

@@ -6,12 +6,14 @@ use std::{mem, ptr};
 use smallvec::SmallVec;
 use uct::Buffer;
 
+use super::Summary;
+use crate::select::DatatypeClass;
 use crate::{Error, Pack, Result, Unpack};
 
-/// Gathered pieces of this mean size are worth a frame or a transfer each.
-const COARSE: usize = 16 << 10;
+/// Gathered buffers of this mean size are worth a frame or a transfer each.
+const IN_PLACE_SEGMENT: usize = 16 << 10;
 
-/// Whoever posts the operation vouches for them until it ends.
+/// An operation's buffer. Whoever posts the operation keeps that valid until it ends.
 pub(crate) enum Data {
     Contiguous { pointer: *mut u8, length: usize },
     Gathered(Box<Segments>),
@@ -98,8 +100,8 @@ impl Data {
         }
     }
 
-    /// The bytes, if they lie in one piece. Unlike `self` they have nothing to drop, so a fast path
-    /// keeps them in registers.
+    /// Converts contiguous data to a span. A span has nothing to drop, so a fast path keeps it in
+    /// registers.
     #[inline(always)]
     pub(crate) fn into_span(self) -> Result<*mut [u8], Self> {
         let Self::Contiguous { pointer, length } = self else { return Err(self) };
@@ -107,30 +109,38 @@ impl Data {
         Ok(ptr::slice_from_raw_parts_mut(pointer, length))
     }
 
-    /// The bytes, if they lie in one piece.
+    /// The buffer, if the data is contiguous.
     #[inline(always)]
-    pub(super) fn whole(&self) -> Option<Buffer> {
+    pub(crate) fn contiguous(&self) -> Option<Buffer> {
         let &Self::Contiguous { pointer, length } = self else { return None };
         Some(Buffer::new(pointer, length))
     }
 
-    /// Whether the bytes lie in memory, so that [`Self::run`] finds them.
-    pub(super) fn is_addressable(&self) -> bool {
+    /// Whether the bytes lie in memory, so that [`Self::segment`] finds them.
+    pub(crate) fn is_addressable(&self) -> bool {
         matches!(self, Self::Contiguous { .. } | Self::Gathered(_))
     }
 
-    /// Whether they lie in pieces that are large enough to use in place, where a copy would do too.
-    pub(super) fn is_coarse(&self) -> bool {
+    /// Whether the buffers are large enough that using them in place beats copying them.
+    pub(crate) fn suits_in_place(&self) -> bool {
         match self {
             Self::Contiguous { .. } => true,
-            Self::Gathered(segments) => segments.len() / segments.0.len() >= COARSE,
+            Self::Gathered(segments) => segments.len() / segments.0.len() >= IN_PLACE_SEGMENT,
             Self::Pack(_) | Self::Unpack(_) => false,
         }
     }
 
-    /// The bytes from `offset`, as far as they lie in one piece and up to `most` of them.
+    pub(crate) fn class(&self) -> DatatypeClass {
+        match self {
+            _ if self.suits_in_place() => DatatypeClass::Contiguous,
+            Self::Pack(_) | Self::Unpack(_) => DatatypeClass::Generic,
+            _ => DatatypeClass::Iov,
+        }
+    }
+
+    /// The bytes from `offset`, as far as they are contiguous, and up to `most` of them.
     #[inline]
-    pub(super) fn run(&self, offset: usize, most: usize) -> Option<Buffer> {
+    pub(crate) fn segment(&self, offset: usize, most: usize) -> Option<Buffer> {
         let span = match self {
             &Self::Contiguous { pointer, length } => {
                 tail(ptr::slice_from_raw_parts_mut(pointer, length), length - offset.min(length))
@@ -144,7 +154,7 @@ impl Data {
     /// Makes up to `count` bytes from `offset` ready for [`Self::read`], and says how many. Unless it
     /// `must_fill` the count, they are what one call of a pack callback gives.
     #[inline]
-    pub(super) fn stage(&mut self, offset: usize, count: usize, must_fill: bool) -> Result<usize> {
+    pub(crate) fn stage(&mut self, offset: usize, count: usize, must_fill: bool) -> Result<usize> {
         match self {
             Self::Pack(callbacks) if count > 0 => callbacks.stage(offset, count, must_fill),
             _ => Ok(count),
@@ -153,18 +163,18 @@ impl Data {
 
     /// Fills `room` with the bytes from `offset`, which have been [staged](Self::stage).
     #[inline]
-    pub(super) fn read(&self, offset: usize, mut room: &mut [u8]) {
+    pub(crate) fn read(&self, offset: usize, mut room: &mut [u8]) {
         match self {
             _ if room.is_empty() => {}
             &Self::Contiguous { pointer, length } => {
                 assert!(offset <= length && room.len() <= length - offset);
-                // SAFETY: The range is inside the buffer, which is vouched for.
+                // SAFETY: The range is inside the buffer, which its owner keeps valid.
                 unsafe { uct::copy_out(pointer.add(offset), room.as_mut_ptr(), room.len()) }
             }
             Self::Gathered(segments) => {
                 for span in segments.from(offset) {
                     let count = span.len().min(room.len());
-                    // SAFETY: As above.
+                    // SAFETY: The count is inside the span, which its owner keeps valid.
                     unsafe { uct::copy_out(span.cast(), room.as_mut_ptr(), count) };
                     room = &mut room[count..];
                     if room.is_empty() {
@@ -179,26 +189,26 @@ impl Data {
 
     /// Stores as many of `bytes` from `offset` as fit.
     #[inline(always)]
-    pub(super) fn write(&mut self, offset: usize, bytes: &[u8]) {
+    pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) {
         let Some(room @ 1..) = self.len().checked_sub(offset) else { return };
         let bytes = &bytes[..bytes.len().min(room)];
         match self {
-            // SAFETY: The range is inside the buffer, which is vouched for.
+            // SAFETY: The range is inside the buffer, which its owner keeps valid.
             Self::Contiguous { pointer, .. } => unsafe {
                 uct::copy(bytes.as_ptr(), pointer.add(offset), bytes.len());
             },
-            _ => self.write_pieces(offset, bytes),
+            _ => self.write_scattered(offset, bytes),
         }
     }
 
     #[inline(never)]
-    fn write_pieces(&mut self, offset: usize, mut bytes: &[u8]) {
+    fn write_scattered(&mut self, offset: usize, mut bytes: &[u8]) {
         match self {
             _ if bytes.is_empty() => {}
             Self::Gathered(segments) => {
                 for span in segments.from(offset) {
                     let count = span.len().min(bytes.len());
-                    // SAFETY: The range is inside the span, which is vouched for.
+                    // SAFETY: The range is inside the span, which its owner keeps valid.
                     unsafe { uct::copy(bytes.as_ptr(), span.cast(), count) };
                     bytes = &bytes[count..];
                     if bytes.is_empty() {
@@ -215,9 +225,26 @@ impl Data {
         }
     }
 
-    /// Fails if what was written has not all been taken.
+    /// Stores a whole message, or as much of it as fits.
     #[inline(always)]
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn receive(&mut self, word: u64, bytes: &[u8]) -> Result<Summary> {
+        self.write(0, bytes);
+        self.check_received(Summary { word, length: bytes.len() })
+    }
+
+    /// Fails if the message of `summary` was truncated, or could not be unpacked.
+    #[inline(always)]
+    pub(crate) fn check_received(&self, summary: Summary) -> Result<Summary> {
+        let (Summary { word: tag, length }, capacity) = (summary, self.len());
+        if length > capacity {
+            return Err(Error::Truncated { tag, length, capacity });
+        }
+        self.check_unpacked().map(|()| summary)
+    }
+
+    /// Fails if an unpack callback has failed.
+    #[inline(always)]
+    pub(crate) fn check_unpacked(&self) -> Result<()> {
         match self {
             Self::Unpack(callbacks) => callbacks.failure.clone().map_or(Ok(()), Err),
             _ => Ok(()),

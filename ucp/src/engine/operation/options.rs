@@ -1,9 +1,9 @@
 //! How an operation is posted, and what that gives back.
 
-use ucs::ptr_map::Key;
 use uct::Flags;
 
 use crate::Result;
+use crate::engine::OperationId;
 
 /// What a call did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,9 +16,9 @@ pub enum Posted {
     Pending(Token),
 }
 
-/// Names a pending operation. One that is stale names nothing.
+/// Names a pending operation. A stale token names nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Token(pub(crate) Key);
+pub struct Token(pub(crate) OperationId);
 
 /// What an operation learned. A field that does not apply to it means nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,13 +36,15 @@ pub struct Summary {
 pub struct Options {
     pub(crate) callback: Option<Callback>,
     pub(crate) flags: Flags,
+    /// Whether a peer may write the source meanwhile, so that no reference may be made to it.
+    pub(crate) is_volatile: bool,
 }
 
 impl Options {
     /// No callback, and a send may wait until the next progress to share a system call.
     #[inline]
     pub const fn new() -> Self {
-        Self { callback: None, flags: Flags::MAY_WAIT }
+        Self { callback: None, flags: Flags::MAY_WAIT, is_volatile: false }
     }
 
     /// Has `function` called with `context` when a pending operation ends. It may use the worker,
@@ -59,7 +61,8 @@ impl Options {
     /// Has a send go at once, for a caller that is about to wait for it.
     #[inline]
     pub const fn write_through(self) -> Self {
-        // A transport that is full then refuses it, and it waits where it can be cancelled.
+        // A transport that is full then refuses the send, which waits in our queue, where it can
+        // be cancelled.
         Self { flags: Flags::UNTRACKED, ..self }
     }
 }
@@ -75,8 +78,8 @@ impl Default for Options {
 #[must_use]
 pub struct Manner {
     pub(crate) wants_reply: bool,
-    /// `None` leaves it to the size.
-    pub(crate) is_announced: Option<bool>,
+    /// `None` lets the size decide.
+    pub(crate) is_rendezvous: Option<bool>,
 }
 
 impl Manner {
@@ -86,10 +89,11 @@ impl Manner {
         Self { wants_reply, ..self }
     }
 
-    /// At any size, the data is only announced (`true`), or comes with the header (`false`).
+    /// At any size, the message is a rendezvous (`true`), or is eager (`false`).
+    #[doc(alias = "rendezvous")]
     #[inline]
     pub const fn announced(self, is_announced: bool) -> Self {
-        Self { is_announced: Some(is_announced), ..self }
+        Self { is_rendezvous: Some(is_announced), ..self }
     }
 }
 

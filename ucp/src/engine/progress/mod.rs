@@ -1,4 +1,14 @@
-//! One round of progress: mail, each interface's events, arriving bodies, and the queues.
+//! One round of progress: the service thread's events, each interface's events, the bodies that are
+//! arriving, the queues, and then the upcalls.
+//!
+//! The worker drives a round, because the round must stop for each handler and callback:
+//!
+//! 1. [`begin`] polls, and says whether there is anything to do.
+//! 2. [`next_short_delivery`] handles single-frame messages. After those, [`try_leave`] ends most rounds.
+//! 3. [`advance`] takes one step of any other kind.
+//! 4. [`dispatch`], [`next_upcall`] and [`leave`] end a round that had such steps.
+
+mod sleep;
 
 use std::hint::cold_path;
 use std::mem;
@@ -6,214 +16,203 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use uct::{EndpointId, Event};
 
-use super::connection::{Lane, State};
-use super::frame::Violation;
-use super::ledger::Whole;
-use super::receive::arrival;
-use super::{ALLOWANCE, ConnectionId, Delivery, Engine, Upcall, frame};
+pub(crate) use self::sleep::{arm, event_set, longest_sleep, sleep};
+use crate::engine::connection::{EagerStats, SEND_BUDGET, State};
+use crate::engine::frame::{self, Violation};
+use crate::engine::operation::{Delivery, Upcall};
+use crate::engine::proto::{self, am, stream, tag};
+use crate::engine::{ConnectionId, Engine};
 
-/// Where a round has got to. It stops at each active message, so that the handler can run.
+/// Where a round has got to.
 #[derive(Default)]
-pub(super) struct Round {
-    /// While this is set, payloads are on loan from a transport, and no lane may close.
-    pub is_running: bool,
-    pub must_prune: bool,
-
-    /// The next of the polled ports.
-    next_port: usize,
-    /// The port whose events are being handled, and the next of them.
-    port: usize,
+pub(crate) struct Round {
+    /// The position of the next interface in the list of those that are polled.
+    next_polled: usize,
+    /// The interface whose events are being handled, and the index of the next of those.
+    interface: usize,
     next_event: usize,
-    /// The next of the lanes that are reading a body.
-    pub next_body: usize,
-    /// The things that have happened.
-    pub count: usize,
-    /// A reassembled active message, for as long as its handler runs.
-    pub message: Vec<u8>,
+    next_body: usize,
+    /// The number of things that have happened.
+    count: usize,
 }
 
-impl Engine {
-    /// Whether a handler or a callback is running.
-    #[inline]
-    pub(crate) fn is_progressing(&self) -> bool {
-        self.round.is_running
-    }
+/// Whether a round is under way, which means that the caller is a handler or a callback.
+#[inline]
+pub(crate) fn is_running(engine: &Engine) -> bool {
+    engine.is_progressing
+}
 
-    /// Polls until something turns up, and then begins a round and says so. With nothing to do,
-    /// this is all that a progress costs.
-    #[inline(always)]
-    pub(crate) fn begin_round(&mut self) -> bool {
-        if self.round.is_running {
-            return false;
+/// Polls until something turns up, and then begins a round and says so. With nothing to do, this is
+/// all that a progress costs.
+#[inline(always)]
+pub(crate) fn begin(engine: &mut Engine) -> bool {
+    if engine.is_progressing {
+        return false;
+    }
+    engine.send_budget = SEND_BUDGET;
+    tag::tick(engine);
+    let is_busy = (engine.has_wireup_events() || engine.interfaces.must_prune())
+        && catch_up(engine)
+        || poll_interfaces(engine, 0)
+        || has_other_work(engine);
+    if is_busy {
+        engine.is_progressing = true;
+    }
+    is_busy
+}
+
+/// Begins a round that only runs upcalls, unless one is under way.
+pub(crate) fn begin_without_polling(engine: &mut Engine) -> bool {
+    !mem::replace(&mut engine.is_progressing, true)
+}
+
+/// Handles the service thread's events, and says whether there were any.
+#[cold]
+fn catch_up(engine: &mut Engine) -> bool {
+    (engine.round.count, engine.round.next_polled) = (engine.handle_wireup_events(), 0);
+    engine.interfaces.prune();
+    engine.round.count > 0
+}
+
+/// Polls the interfaces from position `next` on, up to the first that has events.
+#[inline(always)]
+fn poll_interfaces(engine: &mut Engine, mut next: usize) -> bool {
+    while let Some(&interface) = engine.interfaces.polled().get(next) {
+        next += 1;
+        if let Err(error) = engine.interfaces[interface].progress(&mut engine.events) {
+            engine.on_interface_error(interface, &error);
         }
-        self.allowance = ALLOWANCE;
-        self.recent.tick();
-        let is_busy = (self.has_mail() || self.round.must_prune) && self.catch_up()
-            || self.poll_ports(0)
-            || self.has_chores();
-        if is_busy {
-            self.round.is_running = true;
-        }
-        is_busy
-    }
-
-    /// Begins a round that goes straight to its end, unless one is running.
-    pub(crate) fn begin_empty_round(&mut self) -> bool {
-        !mem::replace(&mut self.round.is_running, true)
-    }
-
-    /// Says whether there was mail, which begins a round.
-    #[cold]
-    fn catch_up(&mut self) -> bool {
-        (self.round.count, self.round.next_port) = (self.read_mail(), 0);
-        self.round.must_prune = false;
-        self.polled.retain(|&port| self.ports[port].listeners > 0);
-        self.round.count > 0
-    }
-
-    /// Polls the ports from `next` on, up to the first that has events.
-    #[inline(always)]
-    fn poll_ports(&mut self, mut next: usize) -> bool {
-        while let Some(&port) = self.polled.get(next) {
-            next += 1;
-            if let Err(error) = self.ports[port].interface.progress(&mut self.events) {
-                self.on_port_error(port, &error);
-            }
-            if !self.events.is_empty() {
-                (self.round.port, self.round.next_port, self.round.next_event) = (port, next, 0);
-                self.round.count += self.events.len();
-                return true;
-            }
-        }
-        self.round.next_port = next;
-        false
-    }
-
-    #[inline(always)]
-    fn has_chores(&self) -> bool {
-        self.reading.len() | self.scheduled.len() | self.doomed.len() | self.upcalls.len() != 0
-    }
-
-    /// Handles the next events for as long as they are whole, eager messages, up to one that has
-    /// something for the program.
-    #[inline(always)]
-    pub(crate) fn next_short_delivery(&mut self) -> Option<Delivery> {
-        loop {
-            // SAFETY: Until the round ends no lane closes, and the port is not polled again.
-            let (EndpointId(id), message) =
-                unsafe { self.events.get_message(self.round.next_event) }?;
-            if message.remaining > 0 || !self.doomed.is_empty() {
-                cold_path();
-                return None;
-            }
-            match message.id {
-                frame::TAG => {
-                    self.round.next_event += 1;
-                    self.whole_from(id).count(Whole::TAGGED, message.payload.len());
-                    if let Some(delivery) = self.on_tagged(id, message.word, message.payload) {
-                        return Some(delivery);
-                    }
-                }
-                frame::AM => {
-                    let arrival = arrival(id, message.word, message.payload, false).ok()?;
-                    self.round.next_event += 1;
-                    self.whole_from(id).count(Whole::ACTIVE, message.payload.len());
-                    return Some(Delivery::Message(arrival));
-                }
-                frame::STREAM => {
-                    self.round.next_event += 1;
-                    self.whole_from(id).count(Whole::STREAM, message.payload.len());
-                    if let Some(delivery) = self.on_stream(id, message.payload) {
-                        return Some(delivery);
-                    }
-                }
-                _ => return None,
-            }
+        if !engine.events.is_empty() {
+            let round = &mut engine.round;
+            (round.interface, round.next_polled, round.next_event) = (interface, next, 0);
+            round.count += engine.events.len();
+            return true;
         }
     }
+    engine.round.next_polled = next;
+    false
+}
 
-    /// Ends the round if nothing is left of it, and returns how much has happened.
-    #[inline(always)]
-    pub(crate) fn try_leave_round(&mut self) -> Option<usize> {
-        // SAFETY: The interfaces are ours alone, and teardown forgets the answer.
-        unsafe { self.events.prepare_answer() };
-        let is_drained =
-            self.round.next_event >= self.events.len() && self.round.next_port >= self.polled.len();
-        self.round.is_running = !is_drained || self.has_chores() || self.is_shut_down;
-        (!self.round.is_running).then(|| mem::take(&mut self.round.count))
-    }
+#[inline(always)]
+fn has_other_work(engine: &Engine) -> bool {
+    engine.protocols.bodies.len() | engine.connections.due() | engine.upcalls.len() != 0
+}
 
-    /// Takes one step that [`Self::next_short_delivery`] does not, or says that all has arrived.
-    #[inline(never)]
-    pub(crate) fn advance_round(&mut self) -> ControlFlow<(), Option<Delivery>> {
-        // SAFETY: As above.
-        if let Some((EndpointId(id), event)) = unsafe { self.events.get(self.round.next_event) } {
-            self.round.next_event += 1;
-            return Continue(self.on_event(id, event));
-        }
-        if self.poll_ports(self.round.next_port) {
-            return Continue(None);
-        }
-        self.read_bodies().map_or(Break(()), |delivery| Continue(Some(delivery)))
-    }
-
-    /// Sends what the events have called for, and returns how much has happened in the round.
-    /// Callbacks are still to run, with [`Self::next_upcall`].
-    pub(crate) fn end_round(&mut self) -> usize {
-        self.round.next_body = 0;
-        if !self.scheduled.is_empty() {
-            self.round.count += self.dispatch_scheduled();
-        }
-        mem::take(&mut self.round.count) + self.doomed.len() + self.upcalls.len()
-    }
-
-    /// No payload is on loan any more, so this is also where doomed connections end.
-    pub(crate) fn next_upcall(&mut self) -> Option<Upcall> {
-        if !self.doomed.is_empty() {
-            self.reap();
-        }
-        self.upcalls.pop_front()
-    }
-
-    pub(crate) fn leave_round(&mut self) {
-        self.round.is_running = false;
-        if self.is_shut_down {
-            self.settle();
-        }
-    }
-
-    fn on_event(&mut self, id: ConnectionId, event: Event<'_>) -> Option<Delivery> {
-        if matches!(self.connections[id].state, State::Doomed(_)) {
+/// Handles the next events for as long as they are single-frame eager messages, up to one that has
+/// something for the program. This is the receiving fast path, and it bypasses the protocol table.
+#[inline(always)]
+pub(crate) fn next_short_delivery(engine: &mut Engine) -> Option<Delivery> {
+    loop {
+        // SAFETY: Until the round ends no lane closes, and the interface is not polled again.
+        let (EndpointId(id), message) =
+            unsafe { engine.events.get_message(engine.round.next_event) }?;
+        if message.remaining > 0 || engine.connections.failed_count() > 0 {
+            cold_path();
             return None;
         }
-        match event {
-            Event::Message(message) => {
-                let (lane, length) =
-                    (self.current_lane(id), message.payload.len() + message.remaining);
-                let Lane { received, carries_messages, .. } = &mut self.connections[id].lanes[lane];
-                received.count(length);
-                // The bodies of other frames are placed on the understanding that one lane has all.
-                let result = match lane == 0 || *carries_messages && message.id == frame::DATA {
-                    true => self.on_frame(id, message),
-                    false => Err(Violation("a frame on the wrong lane")),
-                };
-                match result {
-                    Ok(delivery) => return delivery,
-                    Err(violation) => self.on_violation(id, violation),
+        match message.id {
+            frame::TAG => {
+                engine.round.next_event += 1;
+                engine.count_eager(id, EagerStats::TAGGED, message.payload.len());
+                if let Some(delivery) = tag::on_message(engine, id, message.word, message.payload) {
+                    return Some(delivery);
                 }
             }
-            Event::Notified(value) => return Some(Delivery::Notice(id, value)),
-            Event::Completed(count) => self.on_completed(id, self.current_lane(id), count),
-            Event::Silent(number) => self.on_lane_silent(id, self.current_lane(id), number),
-            Event::Failed(error) => self.on_lane_failed(id, self.current_lane(id), &error),
-            _ => {}
+            frame::AM => {
+                let arrival = am::parse(id, message.word, message.payload, false).ok()?;
+                engine.round.next_event += 1;
+                engine.count_eager(id, EagerStats::ACTIVE, message.payload.len());
+                return Some(Delivery::Message(arrival));
+            }
+            frame::STREAM => {
+                engine.round.next_event += 1;
+                engine.count_eager(id, EagerStats::STREAM, message.payload.len());
+                if let Some(delivery) = stream::on_whole_frame(engine, id, message.payload) {
+                    return Some(delivery);
+                }
+            }
+            _ => return None,
         }
-        None
     }
+}
 
-    /// The connection's lane on the port whose events are being handled.
-    pub(super) fn current_lane(&self, id: ConnectionId) -> usize {
-        let mut lanes = self.connections[id].lanes.iter();
-        lanes.position(|lane| lane.port == self.round.port).expect("an event has a lane")
+/// Ends the round if nothing is left of it, and returns how much has happened.
+#[inline(always)]
+pub(crate) fn try_leave(engine: &mut Engine) -> Option<usize> {
+    // SAFETY: No call of an interface is running, and closing a lane forgets the answer.
+    unsafe { engine.events.prepare_answer() };
+    let is_drained = engine.round.next_event >= engine.events.len()
+        && engine.round.next_polled >= engine.interfaces.polled().len();
+    engine.is_progressing = !is_drained || has_other_work(engine) || engine.is_shut_down;
+    (!engine.is_progressing).then(|| mem::take(&mut engine.round.count))
+}
+
+/// Takes one step that [`next_short_delivery`] does not, or says that everything has been received.
+#[inline(never)]
+pub(crate) fn advance(engine: &mut Engine) -> ControlFlow<(), Option<Delivery>> {
+    // SAFETY: Until the round ends no lane closes, and the interface is not polled again.
+    if let Some((EndpointId(id), event)) = unsafe { engine.events.get(engine.round.next_event) } {
+        engine.round.next_event += 1;
+        return Continue(on_event(engine, id, event));
+    }
+    if poll_interfaces(engine, engine.round.next_polled) {
+        return Continue(None);
+    }
+    let Round { mut next_body, mut count, .. } = engine.round;
+    let delivery = proto::read_bodies(engine, &mut next_body, &mut count);
+    (engine.round.next_body, engine.round.count) = (next_body, count);
+    delivery.map_or(Break(()), |delivery| Continue(Some(delivery)))
+}
+
+fn on_event(engine: &mut Engine, id: ConnectionId, event: Event<'_>) -> Option<Delivery> {
+    let connection = &mut engine.connections[id];
+    if matches!(connection.state, State::Failed(_)) {
+        return None;
+    }
+    let lane = connection.lanes.iter().position(|lane| lane.interface == engine.round.interface);
+    let lane = lane.expect("an event has a lane");
+    match event {
+        Event::Message(message) => {
+            connection.lanes[lane].received.count(message.payload.len() + message.remaining);
+            // The protocols rely on the order of all frames but those of a rendezvous's data.
+            let is_stripe =
+                connection.lanes[lane].carries_messages && message.id == frame::RNDV_DATA;
+            let result = match lane == connection.message_lane || is_stripe {
+                true => proto::on_frame(engine, id, lane, message),
+                false => Err(Violation("a frame on the wrong lane")),
+            };
+            match result {
+                Ok(delivery) => return delivery,
+                Err(violation) => engine.on_violation(id, violation),
+            }
+        }
+        Event::Notified(value) => return Some(Delivery::Notice(id, value)),
+        Event::Completed(count) => engine.on_completed(id, lane, count),
+        Event::Silent(second) => engine.on_lane_silent(id, lane, second),
+        Event::Failed(error) => engine.on_lane_ended(id, lane, &error),
+        _ => {}
+    }
+    None
+}
+
+/// Sends what the round's events have called for, and returns how much has happened in the round.
+pub(crate) fn dispatch(engine: &mut Engine) -> usize {
+    engine.round.next_body = 0;
+    engine.round.count += engine.dispatch_scheduled();
+    mem::take(&mut engine.round.count) + engine.connections.failed_count() + engine.upcalls.len()
+}
+
+/// The next upcall. No payload is on loan any more, so this is also where failed connections end.
+pub(crate) fn next_upcall(engine: &mut Engine) -> Option<Upcall> {
+    if engine.connections.failed_count() > 0 {
+        engine.purge();
+    }
+    engine.upcalls.pop_front()
+}
+
+pub(crate) fn leave(engine: &mut Engine) {
+    engine.is_progressing = false;
+    if engine.is_shut_down {
+        engine.purge_unless_progressing();
     }
 }

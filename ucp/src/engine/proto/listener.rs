@@ -1,46 +1,61 @@
-//! Listeners, and the calls that wait at each for the program's answer.
-
+//! The program's listeners, and the clients that wait at each for its answer.
 #![forbid(unsafe_code)]
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 
-use super::Engine;
-use super::posting::{Options, Posted, Summary};
-use super::watch::Subject;
-use crate::wireup::{Caller, DoorId};
+use crate::engine::Engine;
+use crate::engine::operation::{Options, Posted, Summary};
+use crate::engine::proto::watch::{self, Subject};
+use crate::wireup::{ListenerId, WaitingClient};
 use crate::{Error, Result};
 
-impl Engine {
-    pub(crate) fn open_listener(&mut self, address: SocketAddr) -> Result<(DoorId, SocketAddr)> {
-        let (door, address) = self.live_control()?.open_door(address)?;
-        self.callers.insert(door, VecDeque::new());
-        Ok((door, address))
-    }
+#[derive(Default)]
+pub(crate) struct WorkerState {
+    waiting: HashMap<ListenerId, VecDeque<WaitingClient>>,
+}
 
-    /// Those who still wait are rejected.
-    pub(crate) fn close_listener(&mut self, door: DoorId) {
-        self.live_control().into_iter().for_each(|control| control.close_door(door));
-        self.callers.remove(&door);
-        self.tell_watchers(Subject::Caller(door), &Err(Error::Cancelled));
-    }
+pub(crate) fn open(engine: &mut Engine, address: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
+    let (listener, address) = engine.live_wireup()?.open_listener(address)?;
+    engine.protocols.listener.waiting.insert(listener, VecDeque::new());
+    Ok((listener, address))
+}
 
-    pub(crate) fn next_caller(&mut self, door: DoorId) -> Result<Option<Caller>> {
-        self.check_mail();
-        Ok(self.callers.get_mut(&door).ok_or(Error::Closed)?.pop_front())
-    }
+/// Closes a listener, which rejects the clients that still wait there.
+pub(crate) fn close(engine: &mut Engine, listener: ListenerId) {
+    engine.live_wireup().into_iter().for_each(|wireup| wireup.close_listener(listener));
+    engine.protocols.listener.waiting.remove(&listener);
+    watch::notify(engine, Subject::Client(listener), &Err(Error::Cancelled));
+}
 
-    pub(crate) fn watch_listener(&mut self, door: DoorId, options: Options) -> Result<Posted> {
-        Ok(match self.callers.get(&door).ok_or(Error::Closed)?.is_empty() {
-            true => self.watch(Subject::Caller(door), options),
-            false => Posted::Done(Summary::default()),
-        })
-    }
+/// Rejects every waiting client, for a worker that is dropped.
+pub(crate) fn reject_all(engine: &mut Engine) {
+    engine.protocols.listener.waiting.clear();
+}
 
-    pub(super) fn on_caller(&mut self, door: DoorId, caller: Caller) {
-        if let Some(callers) = self.callers.get_mut(&door) {
-            callers.push_back(caller);
-            self.tell_watchers(Subject::Caller(door), &Ok(()));
-        }
+pub(crate) fn next_client(
+    engine: &mut Engine,
+    listener: ListenerId,
+) -> Result<Option<WaitingClient>> {
+    engine.poll_wireup();
+    Ok(engine.protocols.listener.waiting.get_mut(&listener).ok_or(Error::Closed)?.pop_front())
+}
+
+/// Posts an operation that ends when [`next_client`] has one.
+pub(crate) fn await_client(
+    engine: &mut Engine,
+    listener: ListenerId,
+    options: Options,
+) -> Result<Posted> {
+    Ok(match engine.protocols.listener.waiting.get(&listener).ok_or(Error::Closed)?.is_empty() {
+        true => watch::post(engine, Subject::Client(listener), options),
+        false => Posted::Done(Summary::default()),
+    })
+}
+
+pub(super) fn on_client(engine: &mut Engine, listener: ListenerId, client: WaitingClient) {
+    if let Some(clients) = engine.protocols.listener.waiting.get_mut(&listener) {
+        clients.push_back(client);
+        watch::notify(engine, Subject::Client(listener), &Ok(()));
     }
 }

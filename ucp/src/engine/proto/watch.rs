@@ -1,85 +1,98 @@
 //! Operations that move no data, and only wait for something to happen.
-
 #![forbid(unsafe_code)]
 
-use ucs::ptr_map::Key;
+use std::collections::HashMap;
 
-use super::connection::State;
-use super::operation::{Operation, Work};
-use super::posting::{Options, Posted, Summary, Token};
-use super::{ConnectionId, Data, Engine};
-use crate::Result;
-use crate::wireup::DoorId;
+use crate::engine::connection::State;
+use crate::engine::operation::{Data, Operation, Options, Posted, Summary, Token};
+use crate::engine::proto::Work;
+use crate::engine::{ConnectionId, Engine, OperationId};
+use crate::wireup::ListenerId;
+use crate::{Error, Result};
 
+#[derive(Default)]
+pub(crate) struct WorkerState {
+    watchers: HashMap<Subject, Vec<OperationId>>,
+}
+
+/// What an operation waits for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Subject {
+pub(crate) enum Subject {
     /// The peer closes its endpoint, or the connection ends.
-    Departure(ConnectionId),
-    /// A client calls at a listener.
-    Caller(DoorId),
+    PeerClose(ConnectionId),
+    /// A client arrives at a listener.
+    Client(ListenerId),
     /// A tagged message or stream data arrives, and finds no receive.
     Unexpected,
-    /// The program drops a trigger. That knows its operation, which is therefore in no list.
+    /// The program drops a trigger. A trigger knows its operation, so that is in no list.
     Trigger,
 }
 
-impl Engine {
-    pub(crate) fn watch_departure(&mut self, id: ConnectionId, options: Options) -> Result<Posted> {
-        let connection = &self.connections[id];
-        match &connection.state {
-            _ if connection.has_heard_bye => Ok(Posted::Done(Summary::default())),
-            State::Ended { error, .. } => Err(error.clone()),
-            _ => Ok(self.watch(Subject::Departure(id), options)),
+impl Subject {
+    pub(super) fn describe(self) -> &'static str {
+        match self {
+            Self::PeerClose(_) => "wait for the peer's close",
+            Self::Client(_) => "wait for a client",
+            Self::Unexpected => "wait for any message",
+            Self::Trigger => "wait for a trigger",
         }
     }
+}
 
-    pub(crate) fn watch_unexpected(&mut self) -> Posted {
-        self.watch(Subject::Unexpected, Options::new())
+/// Posts an operation that ends at the next [`notify`] for `subject`.
+pub(crate) fn post(engine: &mut Engine, subject: Subject, options: Options) -> Posted {
+    let operation = Operation::with_callback(Work::Watch(subject), Data::NONE, options.callback);
+    let op = engine.operations.insert(operation);
+    engine.protocols.watch.watchers.entry(subject).or_default().push(op);
+    Posted::Pending(Token(op))
+}
+
+pub(crate) fn peer_close(
+    engine: &mut Engine,
+    id: ConnectionId,
+    options: Options,
+) -> Result<Posted> {
+    let connection = &engine.connections[id];
+    match &connection.state {
+        _ if connection.peer_has_closed => Ok(Posted::Done(Summary::default())),
+        State::Ended { error, .. } => Err(error.clone()),
+        _ => Ok(post(engine, Subject::PeerClose(id), options)),
     }
+}
 
-    pub(crate) fn watch_trigger(&mut self) -> Result<Key> {
-        self.check_open()?;
-        Ok(self.operations.insert(Operation::new(Work::Watch(Subject::Trigger), Data::NONE)))
+/// Posts an operation that ends at [`pull_trigger`].
+pub(crate) fn trigger(engine: &mut Engine) -> Result<OperationId> {
+    engine.live_wireup()?;
+    Ok(engine.operations.insert(Operation::new(Work::Watch(Subject::Trigger), Data::NONE)))
+}
+
+pub(crate) fn pull_trigger(engine: &mut Engine, op: OperationId) {
+    if !engine.is_finished(op) {
+        engine.release(op);
     }
+}
 
-    pub(crate) fn pull_trigger(&mut self, key: Key) {
-        if !self.has_operation_finished(key) {
-            self.release(key);
+/// Ends the operations that wait for `subject`.
+#[inline]
+pub(super) fn notify(engine: &mut Engine, subject: Subject, result: &Result<()>) {
+    let watchers = &mut engine.protocols.watch.watchers;
+    if watchers.is_empty() {
+        return;
+    }
+    for op in watchers.remove(&subject).unwrap_or_default() {
+        match result {
+            Ok(()) => engine.release(op),
+            Err(error) => engine.fail(op, error.clone()),
         }
     }
+}
 
-    #[inline]
-    pub(super) fn tell_of_unexpected(&mut self) {
-        if !self.watchers.is_empty() {
-            self.tell_watchers(Subject::Unexpected, &Ok(()));
-        }
+pub(super) fn cancel(engine: &mut Engine, op: OperationId, subject: Subject) {
+    let all = &mut engine.protocols.watch.watchers;
+    let watchers = all.entry(subject).or_default();
+    watchers.retain(|&other| other != op);
+    if watchers.is_empty() {
+        all.remove(&subject);
     }
-
-    pub(super) fn watch(&mut self, subject: Subject, options: Options) -> Posted {
-        let key = self.operations.insert(Operation::notifying(
-            Work::Watch(subject),
-            Data::NONE,
-            options.callback,
-        ));
-        self.watchers.entry(subject).or_default().push(key);
-        Posted::Pending(Token(key))
-    }
-
-    pub(super) fn unwatch(&mut self, subject: Subject, key: Key) {
-        let watchers = self.watchers.entry(subject).or_default();
-        watchers.retain(|&other| other != key);
-        if watchers.is_empty() {
-            self.watchers.remove(&subject);
-        }
-    }
-
-    /// Ends the operations that wait for `subject`.
-    pub(super) fn tell_watchers(&mut self, subject: Subject, result: &Result<()>) {
-        for key in self.watchers.remove(&subject).unwrap_or_default() {
-            match result {
-                Ok(()) => self.release(key),
-                Err(error) => self.fail(key, error.clone()),
-            }
-        }
-    }
+    engine.fail(op, Error::Cancelled);
 }

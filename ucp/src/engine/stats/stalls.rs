@@ -1,7 +1,7 @@
 //! Explaining a stall: what each pending operation is, and what it waits for.
 //!
-//! All is worked out from the queues when somebody asks, so operations keep only their date.
-#![forbid(unsafe_code)]
+//! All of that is worked out from the queues when somebody asks, so an operation keeps only the time
+//! of its posting.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -10,176 +10,124 @@ use std::time::Duration;
 
 use ucs::clock::Moment;
 use ucs::log_warn;
-use ucs::ptr_map::Key;
 
-use super::connection::{Connection, State};
-use super::flush::Purpose;
-use super::operation::{Operation, Work};
-use super::tags::{Receive, Stage};
-use super::throttle::Throttle;
-use super::watch::Subject;
-use super::{Engine, frame};
-use crate::{Awaited, Pending, TagFilter};
+use crate::engine::connection::{Connection, State};
+use crate::engine::operation::Operation;
+use crate::engine::proto::flow::{self, Throttle};
+use crate::engine::proto::watch::Subject;
+use crate::engine::proto::{self, Work, rma, tag};
+use crate::engine::{Engine, OperationId};
+use crate::{Awaited, Pending};
 
-/// The most that the watchdog lists at a time.
+/// The most operations that the watchdog lists at a time.
 const MAX_LISTED: usize = 10;
 
-impl Engine {
-    /// The `most` operations that have been pending longest, of those that are `old` or older.
-    pub(crate) fn pending(&mut self, old: Duration, most: usize) -> Vec<Pending> {
-        self.recent.date();
-        let now = Moment::now();
-        let mut operations: Vec<_> = self.unfinished(now).filter(|(age, _)| *age >= old).collect();
-        operations.sort_by_key(|(age, _)| Reverse(*age));
-        operations.truncate(most);
+/// What an operation in one of a connection's queues waits for, and on which lane.
+type Obstacle = (Awaited, usize);
 
-        let places = self.connections.iter().flat_map(|(_, connection)| places(self, connection));
-        let places: HashMap<_, _> = places.collect();
-        let operations = operations.into_iter().map(|(age, key)| self.explain(key, age, &places));
-        let receives = self.recent.waiting().map(|(filter, length, seen)| Pending {
-            operation: describe_receive(filter, length),
-            awaits: Awaited::Message,
-            peer: None,
-            endpoint: None,
-            lane: None,
-            age: now.since(seen),
-        });
-        let mut all: Vec<_> = operations.chain(receives.filter(|it| it.age >= old)).collect();
-        all.sort_by_key(|pending| Reverse(pending.age));
-        all.truncate(most);
-        all
-    }
+/// The `most` operations that have been pending longest, of those that are `old` or older.
+pub(crate) fn pending(engine: &mut Engine, old: Duration, most: usize) -> Vec<Pending> {
+    tag::stamp(engine);
+    let (engine, now) = (&*engine, Moment::now());
+    let mut operations: Vec<_> = unfinished(engine, now).filter(|(age, _)| *age >= old).collect();
+    operations.sort_by_key(|(age, _)| Reverse(*age));
+    operations.truncate(most);
 
-    /// Warns if an operation has reached the age of `UCX_WATCHDOG` since the last look.
-    pub(super) fn look_for_stalls(&mut self) {
-        self.recent.date();
-        let (now, limit) = (Moment::now(), self.context.0.settings.watchdog);
-        let interval = now.since(mem::replace(&mut self.last_look, now));
-        let moves_data = |key| !matches!(self.operations[key].work, Work::Watch(_));
-        let ages = self.unfinished(now).filter(|&(_, key)| moves_data(key)).map(|(age, _)| age);
-        let ages = ages.chain(self.recent.waiting().map(|(.., seen)| now.since(seen)));
-        let overdue: Vec<_> = ages.filter_map(|age| age.checked_sub(limit)).collect();
-        if overdue.iter().any(|&time| time < interval) {
-            let (name, count) = (&self.totals.name, overdue.len());
-            log_warn!("worker {name:?} has operations older than UCX_WATCHDOG={limit:?}: {count}");
-            self.pending(limit, MAX_LISTED).iter().for_each(|pending| log_warn!("  {pending}"));
-        }
-    }
+    let obstacles = engine.connections.iter().flat_map(|(_, it)| obstacles(engine, it));
+    let obstacles: HashMap<_, _> = obstacles.collect();
+    let operations =
+        operations.into_iter().map(|(age, op)| explain(engine, op, age, obstacles.get(&op)));
+    let receives = tag::waiting_in_ring(engine).map(|(filter, length, posted)| Pending {
+        operation: tag::describe(filter, length),
+        awaits: Awaited::Message,
+        peer: None,
+        endpoint: None,
+        lane: None,
+        age: now.since(posted),
+    });
+    let mut all: Vec<_> = operations.chain(receives.filter(|it| it.age >= old)).collect();
+    all.sort_by_key(|pending| Reverse(pending.age));
+    all.truncate(most);
+    all
+}
 
-    fn unfinished(&self, now: Moment) -> impl Iterator<Item = (Duration, Key)> {
-        let operations =
-            self.operations.iter().filter(|(_, it)| !matches!(it.work, Work::Finished));
-        operations.map(move |(key, operation)| (now.since(operation.posted), key))
-    }
-
-    fn explain(&self, key: Key, age: Duration, places: &HashMap<Key, Place>) -> Pending {
-        let operation = &self.operations[key];
-        let id = match operation.work {
-            Work::Watch(Subject::Departure(id)) => Some(id),
-            _ => operation.connection,
-        };
-        let connection = id.map(|id| &self.connections[id]);
-        let (awaits, lane) = match connection {
-            Some(Connection { state: State::Connecting, .. }) => (Awaited::Connection, 0),
-            _ => places.get(&key).copied().unwrap_or((awaited_outside_queues(operation), 0)),
-        };
-        let lane = connection.and_then(|connection| connection.lanes.get(lane));
-        Pending {
-            operation: describe(operation),
-            awaits,
-            peer: connection.map(|connection| connection.peer.to_string()),
-            endpoint: id.map(|id| self.endpoint_id(id)),
-            lane: lane.map(|lane| self.context.resources()[lane.port].to_string()),
-            age,
-        }
+/// Warns if an operation has reached the age of `UCX_WATCHDOG` since the last call.
+pub(crate) fn warn_of_stalls(engine: &mut Engine) {
+    tag::stamp(engine);
+    let (now, limit) = (Moment::now(), engine.context.0.settings.watchdog);
+    let interval = now.since(mem::replace(&mut engine.stats.last_stall_check, now));
+    let moves_data = |op| !matches!(engine.operations[op].work, Work::Watch(_));
+    let ages = unfinished(engine, now).filter(|&(_, op)| moves_data(op)).map(|(age, _)| age);
+    let ages = ages.chain(tag::waiting_in_ring(engine).map(|(.., posted)| now.since(posted)));
+    let overdue: Vec<_> = ages.filter_map(|age| age.checked_sub(limit)).collect();
+    if overdue.iter().any(|&time| time < interval) {
+        let (name, count) = (&engine.stats.name, overdue.len());
+        log_warn!("worker {name:?} has operations older than UCX_WATCHDOG={limit:?}: {count}");
+        pending(engine, limit, MAX_LISTED).iter().for_each(|pending| log_warn!("  {pending}"));
     }
 }
 
-/// What is awaited, and on which lane.
-type Place = (Awaited, usize);
+fn unfinished(engine: &Engine, now: Moment) -> impl Iterator<Item = (Duration, OperationId)> {
+    let operations = engine.operations.iter().filter(|(_, it)| !it.is_finished());
+    operations.map(move |(op, operation)| (now.since(operation.posted), op))
+}
 
-/// The operations in a connection's queues. Of two places that one has, the later holds it up.
-fn places(engine: &Engine, connection: &Connection) -> impl Iterator<Item = (Key, Place)> {
+fn explain(
+    engine: &Engine,
+    op: OperationId,
+    age: Duration,
+    obstacle: Option<&Obstacle>,
+) -> Pending {
+    let operation = &engine.operations[op];
+    let id = match operation.work {
+        Work::Watch(Subject::PeerClose(id)) => Some(id),
+        _ => operation.connection,
+    };
+    let connection = id.map(|id| &engine.connections[id]);
+    let (text, otherwise) = proto::describe(operation);
+    let awaits = match connection {
+        Some(Connection { state: State::Connecting, .. }) => Awaited::Connection,
+        _ => obstacle.map_or(otherwise, |obstacle| obstacle.0),
+    };
+    let lane = connection
+        .and_then(|it| it.lanes.get(obstacle.map_or(it.message_lane, |obstacle| obstacle.1)));
+    Pending {
+        operation: text,
+        awaits,
+        peer: connection.map(|connection| connection.peer.to_string()),
+        endpoint: id.map(|id| engine.endpoint_id(id)),
+        lane: lane.map(|lane| engine.context.resources()[lane.interface].to_string()),
+        age,
+    }
+}
+
+/// The operations in a connection's queues. If one is listed twice, the later obstacle is the one
+/// that holds it up.
+fn obstacles(
+    engine: &Engine,
+    connection: &Connection,
+) -> impl Iterator<Item = (OperationId, Obstacle)> {
     let in_flight = connection.lanes.iter().enumerate().flat_map(|(index, lane)| {
-        lane.in_flight.keys().map(move |key| (key, (Awaited::Transport, index)))
+        lane.in_flight.iter().map(move |op| (op, (Awaited::Transport, index)))
     });
-    let notices = connection.notices.iter().filter_map(|notice| notice.holds);
+    let delayed = connection.control_frames.iter().filter_map(|frame| frame.op);
     let queued = connection.transfers.iter().chain(&connection.posted);
-    let first_posted = connection.posted.front().filter(|_| !connection.is_barred).map(|&key| {
-        let Operation { work, done, .. } = &engine.operations[key];
-        match (work, done) {
-            (Work::Message(_), 0) | (Work::StreamSend, _)
-                if connection.throttle.contains(Throttle::ALL) =>
-            {
-                (key, Awaited::Resumption)
+    let is_paused = flow::throttle(connection).contains(Throttle::ALL);
+    let first_posted =
+        connection.posted.front().filter(|_| !connection.awaits_barrier).map(|&op| {
+            let Operation { work, done, .. } = &engine.operations[op];
+            match (work, done) {
+                (Work::EagerSend(_), 0) | (Work::StreamSend, _) if is_paused => {
+                    (op, Awaited::Resumption)
+                }
+                _ if rma::is_at_reply_limit(connection) => (op, Awaited::Reply),
+                _ => (op, Awaited::Room),
             }
-            _ if connection.requests.len() >= frame::MAX_REQUESTS => (key, Awaited::Reply),
-            _ => (key, Awaited::Room),
-        }
-    });
-    let on_first_lane = (connection.requests.keys().map(|key| (key, Awaited::Reply)))
-        .chain(queued.map(|&key| (key, Awaited::Turn)))
-        .chain(notices.chain(connection.transfers.front().copied()).map(|key| (key, Awaited::Room)))
-        .chain(connection.parked.iter().map(|&key| (key, Awaited::Resumption)))
+        });
+    let on_message_lane = (rma::awaiting_reply(connection).map(|op| (op, Awaited::Reply)))
+        .chain(queued.map(|&op| (op, Awaited::Turn)))
+        .chain(delayed.chain(connection.transfers.front().copied()).map(|op| (op, Awaited::Room)))
+        .chain(connection.parked.iter().map(|&op| (op, Awaited::Resumption)))
         .chain(first_posted);
-    in_flight.chain(on_first_lane.map(|(key, awaits)| (key, (awaits, 0))))
-}
-
-fn awaited_outside_queues(operation: &Operation) -> Awaited {
-    match &operation.work {
-        Work::Receive(Receive { stage: Stage::Posted, .. }) => Awaited::Message,
-        Work::Receive(Receive { stage: Stage::Held { .. }, .. }) => Awaited::Program,
-        Work::Receive(_) if operation.connection.is_none() => Awaited::StoppedSender,
-        Work::Receive(_) | Work::StreamReceive { .. } => Awaited::Data,
-        Work::Announced { .. } => Awaited::Receive,
-        Work::Watch(_) => Awaited::Event,
-        _ => Awaited::Turn,
-    }
-}
-
-fn describe(operation: &Operation) -> String {
-    let length = operation.data.len();
-    let message = |id: u8, word| match id & frame::AM {
-        0 => format!("send of {length} bytes with tag {word:#x}"),
-        _ => {
-            format!("active message of {length} bytes to handler {}", frame::split_am_word(word).0)
-        }
-    };
-    match &operation.work {
-        Work::Message(outgoing) => message(outgoing.id, outgoing.word),
-        &Work::Announced { frame: (id, word), .. } => message(id, word),
-        Work::Supply { .. } => format!("matched send, at {} of {length} bytes", operation.done),
-        &Work::Receive(Receive { filter: Some(filter), stage: Stage::Posted, .. }) => {
-            describe_receive(filter, length)
-        }
-        Work::Receive(_) => {
-            let (done, total, tag) = (operation.done, operation.end, operation.summary.word);
-            format!("matched receive with tag {tag:#x}, at {done} of {total} bytes")
-        }
-        Work::StreamSend => format!("stream send of {length} bytes"),
-        Work::StreamReceive { .. } => format!("stream receive of {length} bytes"),
-        Work::Put { .. } => format!("put of {length} bytes"),
-        Work::Get { .. } => format!("get of {length} bytes"),
-        Work::Notice { .. } => "notice of a put".to_owned(),
-        Work::Atomic(_) | Work::FetchAtomic(_) => "atomic operation".to_owned(),
-        Work::Reply(_) => format!("reply of {} bytes", operation.end),
-        Work::Fence | Work::Flush { purpose: Purpose::Barrier, .. } => "fence".to_owned(),
-        Work::Flush { purpose: Purpose::Request, .. } => "flush".to_owned(),
-        Work::Flush { .. } => "close".to_owned(),
-        Work::Watch(Subject::Departure(_)) => "wait for the peer's close".to_owned(),
-        Work::Watch(Subject::Caller(_)) => "wait for a client".to_owned(),
-        Work::Watch(Subject::Unexpected) => "wait for any message".to_owned(),
-        Work::Watch(Subject::Trigger) => "wait for a trigger".to_owned(),
-        Work::Join | Work::Finished if operation.connection.is_some() => "send".to_owned(),
-        Work::Join | Work::Finished => "flush of the worker".to_owned(),
-    }
-}
-
-fn describe_receive(filter: TagFilter, length: usize) -> String {
-    let tags = match filter.mask() {
-        0 => "any tag".to_owned(),
-        u64::MAX => format!("tag {:#x}", filter.tag()),
-        mask => format!("tag {:#x} under mask {mask:#x}", filter.tag()),
-    };
-    format!("receive of up to {length} bytes with {tags}")
+    in_flight.chain(on_message_lane.map(|(op, awaits)| (op, (awaits, connection.message_lane))))
 }

@@ -1,80 +1,91 @@
-//! Calling a peer: its addresses are tried in turn, until the right worker answers.
+//! Dialling a peer: its addresses are tried in turn, until one answers our first message.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
+use std::mem;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use socket2::SockRef;
 use ucs::event::Interest;
-use ucs::fork::Fd;
 use ucs::{Error, Result, Status};
 use uct::keepalive::LONG_SILENCE;
 
-use super::message::Message;
-use super::socket::Target;
-use super::switchboard::{LineId, Purpose, STRANGER_TIME, Switchboard, Timer};
-use super::{LinkId, Sockets};
-use crate::Address;
+use super::{ConnectionManager, GREETING_TIME, Role, Timer};
 use crate::select::InterfacePair;
+use crate::wireup::message::Message;
+use crate::wireup::target::{SocketAddresses, Target};
+use crate::wireup::{ControlId, SocketId, proto};
 
-/// How long an address may stay silent while there are others to try. It covers one lost SYN.
+/// How long an address may stay silent while there are others to try. This covers one lost SYN.
 const ATTEMPT_TIME: Duration = Duration::from_millis(2500);
-
-/// How long a host may leave the call of a watched link unanswered, unless a setting says otherwise.
+/// How long a host has to answer for a watched connection, unless a setting says otherwise.
 const ANSWER_TIME: Duration = Duration::from_secs(30);
-/// How often a call is repeated after the peer has given up waiting for it.
+/// How often a dial is repeated after the peer has given up waiting for our first message.
 const MAX_REDIALS: u32 = 3;
-/// How long to wait when a Unix socket's queue is full, which TCP would do by itself.
+/// How long to wait when a Unix socket's queue is full. TCP would wait by itself.
 const BUSY_PAUSE: Duration = Duration::from_millis(20);
 
-/// What a call's socket is for.
+/// What the socket of a dial is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Aim {
-    Link,
+pub(crate) enum DialPurpose {
+    /// The control connection to a worker's address.
+    Peer,
+    /// The lane between these interfaces.
     Lane(InterfacePair),
-    // The three sockets of a link to a listener.
-    Spare,
-    Knock,
-    Shortcut,
+    /// A client's first socket, for its lane.
+    ClientLane,
+    /// A client's second socket, for its control connection.
+    Client,
+    /// The Unix socket to which a client moves its control connection.
+    ClientUnix,
 }
 
-pub(super) struct Call {
-    aim: Aim,
-    hello: Message,
-    /// The first is being tried.
+pub(crate) struct Dial {
+    purpose: DialPurpose,
+    greeting: Message,
+    /// The addresses that are left. The first is being tried.
     targets: VecDeque<Target>,
-    /// Those that did not answer in this round. The next round tries them again.
+    /// The addresses that did not answer in this round, and that the next round tries again.
     silent: Vec<Target>,
-    pub local_address: Option<SocketAddr>,
-    /// When the present attempt, or the visit that it is part of, began.
-    pub started: Instant,
-    line: Option<LineId>,
-    /// Whether the hello has been sent on that line.
-    pub has_greeted: bool,
+    local_address: Option<SocketAddr>,
+    /// When the peer may have begun to wait for our greeting.
+    started: Instant,
+    socket: Option<SocketId>,
+    /// Whether the greeting has been sent on that socket.
+    has_greeted: bool,
     failures: Vec<String>,
     /// Whether the last attempt found nothing listening.
     was_refused: bool,
 }
 
-impl Call {
-    pub(super) fn new(aim: Aim, hello: Message, targets: Vec<Target>) -> Self {
+impl Dial {
+    pub(crate) fn new(purpose: DialPurpose, greeting: Message, targets: Vec<Target>) -> Self {
         Self {
-            aim,
-            hello,
+            purpose,
+            greeting,
             targets: targets.into(),
             silent: Vec::new(),
             local_address: None,
             started: Instant::now(),
-            line: None,
+            socket: None,
             has_greeted: false,
             failures: Vec::new(),
             was_refused: false,
         }
     }
 
-    /// What has been tried, and how each attempt went.
-    pub(super) fn story(&self) -> String {
+    /// Dials from `local_address`, for a client whose first socket was dialled at `started`.
+    pub(crate) fn of_client(self, local_address: Option<SocketAddr>, started: Instant) -> Self {
+        Self { local_address, started, ..self }
+    }
+
+    pub(super) fn has_greeted(&self) -> bool {
+        self.has_greeted
+    }
+
+    /// Says what has been tried, and how each attempt went.
+    fn describe_attempts(&self) -> String {
         let waiting = self.targets.front().map(|target| format!("{target}: no answer"));
         let waiting = waiting.filter(|attempt| !self.failures.contains(attempt));
         let attempts: Vec<_> = self.failures.iter().cloned().chain(waiting).collect();
@@ -83,172 +94,149 @@ impl Call {
         }
         attempts.join("; ")
     }
+
+    /// Records the failure of the first target, and moves on. A worker's address that was only
+    /// silent is tried again after the others.
+    fn skip_target(&mut self, error: &Error, had_greeted: bool) {
+        let Some(target) = self.targets.pop_front() else { return };
+        let failure = format!("{target}: {error}");
+        self.failures.extend(Some(failure).filter(|failure| !self.failures.contains(failure)));
+        if self.purpose == DialPurpose::Peer && !had_greeted && error.status() == Status::TimedOut {
+            self.silent.push(target);
+            if self.targets.is_empty() {
+                self.targets.extend(self.silent.drain(..));
+            }
+        }
+    }
 }
 
-impl Switchboard {
-    pub(super) fn start_call(&mut self, link: LinkId, call: Call) {
-        if matches!(call.aim, Aim::Link | Aim::Spare | Aim::Knock)
-            && self.local.context.0.settings.connect_timeout.get().is_none()
-        {
-            self.set_timer(Timer::WireUp(link), self.connect_timeout(link));
+impl ConnectionManager {
+    pub(crate) fn start_dial(&mut self, id: ControlId, dial: Dial) {
+        let is_first_contact = matches!(
+            dial.purpose,
+            DialPurpose::Peer | DialPurpose::ClientLane | DialPurpose::Client
+        );
+        if is_first_contact && self.settings().connect_timeout.get().is_none() {
+            self.set_timer(Timer::Connect(id), self.connect_timeout(id));
         }
-        self.links[link].call = Some(call);
-        self.attempt(link);
+        self.controls[id].dial = Some(dial);
+        self.attempt(id);
+    }
+
+    /// The purpose of the connection's dial, if it has one.
+    pub(crate) fn dial_purpose(&self, id: ControlId) -> Option<DialPurpose> {
+        self.controls[id].dial.as_ref().map(|dial| dial.purpose)
+    }
+
+    /// Ends a dial that has been answered. Its socket stays open.
+    pub(crate) fn complete_dial(&mut self, id: ControlId) {
+        self.controls[id].dial = None;
+    }
+
+    /// Ends the connection's dial, if it has one, and closes the socket that it was trying.
+    pub(crate) fn end_dial(&mut self, id: ControlId) -> Option<Dial> {
+        let mut dial = self.controls.get_mut(id)?.dial.take()?;
+        self.timers.cancel(Timer::Dial(id));
+        dial.socket.take().and_then(|socket| self.remove_socket(socket));
+        Some(dial)
     }
 
     /// The time for the whole handshake if a setting gives one, and else for the peer's host to answer.
-    pub(super) fn connect_timeout(&self, link: LinkId) -> Duration {
-        let is_watched = self.links.get(link).is_some_and(|link| link.is_watched);
+    fn connect_timeout(&self, id: ControlId) -> Duration {
+        let is_watched = self.controls.get(id).is_some_and(|control| control.is_watched);
         let default = if is_watched { ANSWER_TIME } else { LONG_SILENCE };
-        self.local.context.0.settings.connect_timeout.get().unwrap_or(default)
+        self.settings().connect_timeout.get().unwrap_or(default)
     }
 
     /// The peer's kernel has answered. From here on only its silence, or a setting, ends the wait.
-    pub(super) fn on_host_answered(&mut self, link: LinkId) {
-        if self.local.context.0.settings.connect_timeout.get().is_none() {
-            self.timers.cancel(Timer::WireUp(link));
+    pub(crate) fn on_host_answered(&mut self, id: ControlId) {
+        if self.settings().connect_timeout.get().is_none() {
+            self.timers.cancel(Timer::Connect(id));
         }
     }
 
-    /// Ends the link's call, if it has one, and closes the socket that it was trying.
-    pub(super) fn end_call(&mut self, link: LinkId) -> Option<Call> {
-        let mut call = self.links.get_mut(link)?.call.take()?;
-        self.timers.cancel(Timer::Call(link));
-        call.line.take().and_then(|line| self.remove_line(line));
-        Some(call)
+    pub(super) fn on_connect_timer(&mut self, id: ControlId) {
+        let time = self.connect_timeout(id);
+        let dial = self.controls.get(id).and_then(|control| control.dial.as_ref());
+        let attempts =
+            dial.map_or_else(|| "the handshake stalled".to_owned(), Dial::describe_attempts);
+        self.give_up(id, &ucs::error!(TimedOut, "{attempts} (UCX_CONNECT_TIMEOUT is {time:?})"));
     }
 
-    /// Sends the hello once the socket has connected, and says whether it did so now.
-    pub(super) fn greet(&mut self, link: LinkId, line: LineId) -> Result<bool> {
-        let Some(call @ Call { has_greeted: false, .. }) = &mut self.links[link].call else {
+    /// Sends the greeting if the socket has just connected, and says whether it has.
+    pub(super) fn send_greeting(&mut self, id: ControlId, socket: SocketId) -> Result<bool> {
+        let Some(dial @ Dial { has_greeted: false, .. }) = &mut self.controls[id].dial else {
             return Ok(false);
         };
-        let socket = &self.lines[line].channel.socket;
-        SockRef::from(socket)
-            .take_error()
-            .and_then(|error| error.map_or(Ok(()), Err))
-            .map_err(connect_error)?;
-        call.has_greeted = true;
-        let hello = call.hello.clone();
-        self.watch(line, self.links[link].is_watched)?;
-        self.timers.cancel(Timer::Call(link));
-        self.on_host_answered(link);
-        self.send(line, hello).map(|()| true)
+        let error = SockRef::from(self.sockets.fd(socket)).take_error();
+        error.and_then(|error| error.map_or(Ok(()), Err)).map_err(connect_error)?;
+        dial.has_greeted = true;
+        let greeting = dial.greeting.clone();
+        self.watch(id, socket, false)?;
+        self.timers.cancel(Timer::Dial(id));
+        self.on_host_answered(id);
+        self.sockets.send(socket, greeting).map(|()| true)
     }
 
-    pub(super) fn on_call_answered(
-        &mut self,
-        link: LinkId,
-        line: LineId,
-        answer: Message,
-    ) -> Result<()> {
-        let Some(call) = &mut self.links[link].call else { return Ok(()) };
-        match (call.aim, answer) {
-            (Aim::Link, Message::Welcome { address, link: theirs, is_watched }) => {
-                let peer = Address::from_identity_bytes(&address)?;
-                if peer.worker_id() != self.links[link].peer.worker_id() {
-                    return Err(ucs::error!(Rejected, "another worker has answered"));
-                }
-                self.links[link].peer = peer;
-                self.watch_link(link, line, is_watched)?;
-                self.links[link].call = None;
-                self.on_welcome(link, line, theirs);
-            }
-            (Aim::Lane(pair), Message::LaneWelcome) => {
-                let socket = self.take_socket(link, line).ok_or_else(uct::transport::hung_up);
-                self.on_lane_dialled(link, pair, socket);
-            }
-            (Aim::Spare, Message::LaneWelcome) => {
-                let spare = self.take_socket(link, line);
-                self.knock(link, spare);
-            }
-            (Aim::Knock, Message::Accepted { address, link: theirs, is_watched }) => {
-                self.watch_link(link, line, is_watched)?;
-                self.on_accepted(link, line, &address, theirs)?;
-            }
-            (Aim::Knock, Message::Rejection { reason }) => self.on_rejected(link, &reason),
-            (Aim::Shortcut, Message::LaneWelcome) => {
-                self.links[link].call = None;
-                self.move_control(link, line);
-                self.make_offer(link);
-            }
-            (_, other) => return Err(other.into_error()),
-        }
-        Ok(())
-    }
-
-    fn take_socket(&mut self, link: LinkId, line: LineId) -> Option<Fd> {
-        self.links[link].call = None;
-        self.remove_line(line)
-    }
-
-    pub(super) fn on_call_timer(&mut self, link: LinkId) {
-        match self.links.get(link).and_then(|link| link.call.as_ref()) {
-            Some(Call { line: None, .. }) => self.attempt(link),
-            Some(_) => self.on_attempt_failed(link, &ucs::error!(TimedOut, "no answer")),
+    pub(super) fn on_dial_timer(&mut self, id: ControlId) {
+        match self.controls.get(id).and_then(|control| control.dial.as_ref()) {
+            Some(Dial { socket: None, .. }) => self.attempt(id),
+            Some(_) => self.on_attempt_failed(id, &ucs::error!(TimedOut, "no answer")),
             None => {}
         }
     }
 
-    pub(super) fn on_attempt_failed(&mut self, link: LinkId, error: &Error) {
-        let Some(mut call) = self.end_call(link) else { return };
-        call.was_refused = error.status() == Status::NotConnected;
-        let had_greeted = std::mem::take(&mut call.has_greeted);
-        // A peer drops a socket that stays mute, as ours does while this process is stopped.
+    pub(super) fn on_attempt_failed(&mut self, id: ControlId, error: &Error) {
+        let Some(mut dial) = self.end_dial(id) else { return };
+        dial.was_refused = error.status() == Status::NotConnected;
+        let had_greeted = mem::take(&mut dial.has_greeted);
+        // A peer drops a socket that sends nothing, as ours does while this process is stopped.
         let was_dropped = had_greeted
-            && call.started.elapsed() >= STRANGER_TIME
+            && dial.started.elapsed() >= GREETING_TIME
             && matches!(error.status(), Status::ConnectionReset | Status::Rejected);
-        if was_dropped && self.links[link].redials < MAX_REDIALS {
-            self.links[link].redials += 1;
-            if call.aim == Aim::Knock {
-                return self.start_visit(link);
+        if was_dropped && self.controls[id].redials < MAX_REDIALS {
+            self.controls[id].redials += 1;
+            if proto::restart(self, id, dial.purpose) {
+                return;
             }
-        } else if let Some(target) = call.targets.pop_front() {
-            let failure = format!("{target}: {error}");
-            call.failures.extend(Some(failure).filter(|failure| !call.failures.contains(failure)));
-            if call.aim == Aim::Link && !had_greeted && error.status() == Status::TimedOut {
-                call.silent.push(target);
-                if call.targets.is_empty() {
-                    call.targets.extend(call.silent.drain(..));
-                }
-            }
+        } else {
+            dial.skip_target(error, had_greeted);
         }
-        call.started = Instant::now();
+        dial.started = Instant::now();
         if had_greeted {
-            return self.start_call(link, call);
+            return self.start_dial(id, dial);
         }
-        self.links[link].call = Some(call);
-        self.attempt(link);
+        self.controls[id].dial = Some(dial);
+        self.attempt(id);
     }
 
-    /// Whether `target` is the address that the link's control connection has reached.
-    fn is_proven(&self, link: LinkId, target: &Target) -> bool {
-        let control =
-            self.links[link].control.map(|line| Sockets::of(&self.lines[line].channel.socket));
-        matches!((control, target), (Some(Ok(ends)), Target::Tcp(address)) if ends.peer.ip() == address.ip())
+    /// Whether the control connection has reached the address of `target`, which is thus known to work.
+    fn has_reached(&self, id: ControlId, target: &Target) -> bool {
+        let ends =
+            self.controls[id].socket.map(|socket| SocketAddresses::of(self.sockets.fd(socket)));
+        matches!((ends, target), (Some(Ok(ends)), Target::Tcp(address)) if ends.peer.ip() == address.ip())
     }
 
-    fn attempt(&mut self, link: LinkId) {
-        let Some(call) = &self.links[link].call else { return };
-        let aim = call.aim;
-        let has_others = call.targets.len() + call.silent.len() > 1 || matches!(aim, Aim::Lane(_));
-        let Some(target) = call.targets.front() else {
-            let is_refused = call.was_refused && matches!(aim, Aim::Spare | Aim::Knock);
+    /// Starts to connect to the dial's first target, or fails the dial if none is left.
+    fn attempt(&mut self, id: ControlId) {
+        let Some(dial) = &self.controls[id].dial else { return };
+        let purpose = dial.purpose;
+        let Some(target) = dial.targets.front() else {
+            let is_refused = dial.was_refused
+                && matches!(purpose, DialPurpose::ClientLane | DialPurpose::Client);
             let status = if is_refused { Status::NotConnected } else { Status::Unreachable };
-            let error = Error::new(status, call.story());
-            self.end_call(link);
-            return match aim {
-                Aim::Lane(pair) => self.on_lane_dialled(link, pair, Err(error)),
-                Aim::Shortcut => self.make_offer(link),
-                Aim::Link | Aim::Spare | Aim::Knock => self.give_up(link, &error),
-            };
+            let error = Error::new(status, dial.describe_attempts());
+            self.end_dial(id);
+            return proto::on_dial_failed(self, id, purpose, error);
         };
+        let has_alternative =
+            dial.targets.len() + dial.silent.len() > 1 || matches!(purpose, DialPurpose::Lane(_));
         let may_move_on =
-            has_others && matches!(target, Target::Tcp(_)) && !self.is_proven(link, target);
-        let socket = match target.dial_from(call.local_address) {
+            has_alternative && matches!(target, Target::Tcp(_)) && !self.has_reached(id, target);
+        let socket = match target.dial_from(dial.local_address) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                self.on_host_answered(link);
-                return self.set_timer(Timer::Call(link), BUSY_PAUSE);
+                self.on_host_answered(id);
+                return self.set_timer(Timer::Dial(id), BUSY_PAUSE);
             }
             Err(error) if error.kind() == ErrorKind::AddrNotAvailable => Err(ucs::error!(
                 ExceedsLimit,
@@ -257,20 +245,21 @@ impl Switchboard {
             )),
             socket => socket.map_err(connect_error),
         };
-        match socket.and_then(|socket| self.add_line(socket, Purpose::Call(link), Interest::WRITE))
+        match socket
+            .and_then(|socket| self.sockets.add(socket, Role::Dialling(id), Interest::WRITE))
         {
-            Ok(line) => {
-                self.links[link].call.iter_mut().for_each(|call| call.line = Some(line));
+            Ok(socket) => {
+                self.controls[id].dial.iter_mut().for_each(|dial| dial.socket = Some(socket));
                 if may_move_on {
-                    self.set_timer(Timer::Call(link), ATTEMPT_TIME);
+                    self.set_timer(Timer::Dial(id), ATTEMPT_TIME);
                 }
             }
-            Err(error) => self.on_attempt_failed(link, &error),
+            Err(error) => self.on_attempt_failed(id, &error),
         }
     }
 }
 
-/// A port at which nothing listens has a status of its own, as in UCX.
+/// Converts the error of a `connect`. A port at which nothing listens has a status of its own.
 fn connect_error(error: std::io::Error) -> Error {
     let is_refused = error.kind() == ErrorKind::ConnectionRefused;
     let error = Error::os("connect", error);

@@ -1,4 +1,4 @@
-//! Watching a worker's TCP control connections for a host that has fallen silent.
+//! Watching TCP control connections for a host that has fallen silent.
 
 use std::time::{Duration, Instant};
 
@@ -7,52 +7,53 @@ use ucs::fork::Fd;
 use ucs::{OsContext, Result};
 use uct::keepalive::{self, Watch};
 
-use super::Sockets;
-use super::socket::is_unix;
-use super::switchboard::{LineId, Switchboard, Timer};
+use super::{ConnectionManager, Timer};
+use crate::wireup::channel::silent_host;
+use crate::wireup::target::{SocketAddresses, is_unix};
+use crate::wireup::{ControlId, SocketId};
 
-impl Switchboard {
-    /// Sets the options of a TCP socket. One that is not `watched` rides out a long outage.
-    pub(super) fn tune(&self, socket: &Fd, is_watched: bool) -> Result<()> {
+impl ConnectionManager {
+    /// Sets the options of a TCP socket. Unless it is watched, the socket survives a long outage.
+    pub(crate) fn set_options(&self, socket: &Fd, is_watched: bool) -> Result<()> {
         if is_unix(socket) {
             return Ok(());
         }
         SockRef::from(socket).set_tcp_nodelay(true).or_cannot("set TCP_NODELAY")?;
-        let Some(keepalive) = self.local.context.0.settings.keepalive else { return Ok(()) };
+        let Some(keepalive) = self.settings().keepalive else { return Ok(()) };
         keepalive::start_probes(socket, is_watched.then_some(keepalive)).or_cannot("set keepalive")
     }
 
-    /// Tunes the socket of `line` and, if that is watched and leaves the host, starts to watch it.
-    pub(super) fn watch(&mut self, line: LineId, is_watched: bool) -> Result<()> {
-        let socket = &self.lines[line].channel.socket;
-        self.tune(socket, is_watched)?;
-        if is_watched && Sockets::of(socket).is_ok_and(|ends| ends.local.ip() != ends.peer.ip()) {
+    /// Sets the options of a connection's `socket`. If the connection is watched or that `is_asked`
+    /// now, and the socket leaves the host, this also starts to watch it.
+    pub(crate) fn watch(&mut self, id: ControlId, socket: SocketId, is_asked: bool) -> Result<()> {
+        self.controls[id].is_watched |= is_asked;
+        let (fd, is_watched) = (self.sockets.fd(socket), self.controls[id].is_watched);
+        self.set_options(fd, is_watched)?;
+        if is_watched && SocketAddresses::of(fd).is_ok_and(|ends| ends.local.ip() != ends.peer.ip())
+        {
             if self.watches.is_empty() {
                 self.set_timer(Timer::Keepalive, Duration::ZERO);
             }
-            self.watches.entry(line).or_default();
+            self.watches.entry(socket).or_default();
         }
         Ok(())
     }
 
     pub(super) fn on_keepalive_timer(&mut self, now: Instant) {
-        let Some(keepalive) = self.local.context.0.settings.keepalive else { return };
-        let is_silent = |line: &LineId, watch: &mut Watch| {
-            watch.is_silent(&self.lines[*line].channel.socket, keepalive, now)
+        let Some(keepalive) = self.settings().keepalive else { return };
+        let is_silent = |socket: &SocketId, watch: &mut Watch| {
+            watch.is_silent(self.sockets.fd(*socket), keepalive, now)
         };
-        let silent: Vec<_> = self.watches.extract_if(is_silent).map(|(line, _)| line).collect();
-        for line in silent {
-            // A reset reaches a peer that can still hear us, also behind unanswered bytes.
-            let socket = self.lines.get(line).map(|line| SockRef::from(&line.channel.socket));
-            let _ = socket.map(|socket| socket.set_linger(Some(Duration::ZERO)));
-            self.on_line_failed(line, &silent_host());
+        let silent: Vec<_> = self.watches.extract_if(is_silent).map(|(socket, _)| socket).collect();
+        for socket in silent {
+            if self.sockets.role(socket).is_some() {
+                // A reset reaches a peer that can still hear us, even behind unacknowledged bytes.
+                let _ = SockRef::from(self.sockets.fd(socket)).set_linger(Some(Duration::ZERO));
+                self.on_socket_failed(socket, &silent_host());
+            }
         }
         if !self.watches.is_empty() {
             self.set_timer(Timer::Keepalive, keepalive::period(keepalive));
         }
     }
-}
-
-pub(super) fn silent_host() -> ucs::Error {
-    ucs::error!(EndpointTimeout, "its host was silent for UCX_KEEPALIVE_INTERVAL")
 }

@@ -1,166 +1,114 @@
-//! The event loop of a worker's control plane: its sockets, and what each is waiting for.
+//! The connection manager: a worker's event loop on the service thread, and the services that the
+//! [handshakes](super::proto) build on.
+
+mod control;
+mod dial;
+mod keepalive;
+mod sockets;
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
-use rustix::net::{SocketFlags, accept_with};
-use ucs::event::{EventSet, Interest, Mailbox, Timers, Wait};
+use ucs::event::{Mailbox, Timers, Wait};
 use ucs::fork::Fd;
-use ucs::ptr_map::{Key, PtrMap};
-use ucs::{Error, Result, log_debug, log_warn};
+use ucs::ptr_map::PtrMap;
+use ucs::{Error, Result, log_debug};
 use uct::keepalive::Watch;
 
-use super::channel::Channel;
-use super::links::Link;
-use super::listener::Listeners;
-use super::message::{Frame, Message};
-use super::negotiation::Local;
-use super::watchdog::Watchdog;
-use super::{DoorId, LinkId, Mail};
-use crate::Address;
+use self::control::ControlConnection;
+pub(super) use self::control::unreachable;
+pub(super) use self::dial::{Dial, DialPurpose};
+pub(super) use self::sockets::Role;
+use self::sockets::{Ready, Sockets};
+use crate::settings::Settings;
+use crate::wireup::message::Message;
+use crate::wireup::negotiation::LocalWorker;
+use crate::wireup::{ControlId, ListenerId, SocketId, WireupEvent, WorkerTimer, proto};
 
-/// Accepting pauses while this many connections have not said who they are.
-const MAX_STRANGERS: usize = 256;
+/// How long an accepted socket has to send its first message.
+pub(super) const GREETING_TIME: Duration = Duration::from_secs(10);
 
-/// How long a connection has to say who it is.
-pub(super) const STRANGER_TIME: Duration = Duration::from_secs(10);
-
-/// How long accepting pauses, for strangers or for want of descriptors.
+/// How long accepting pauses when too many sockets are pending, or descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-
-pub(crate) type LineId = Key;
-
-/// A listening socket.
-pub(super) struct Door {
-    pub socket: Fd,
-    /// If it is one of the program's listeners: what each waiting client has a reference to.
-    pub seats: Option<Arc<()>>,
-}
-
-/// An open socket.
-pub(super) struct Line {
-    pub channel: Channel,
-    pub purpose: Purpose,
-    interest: Interest,
-}
-
-#[derive(Clone)]
-pub(super) enum Purpose {
-    /// It came to one of the worker's own sockets, and has not said who it is.
-    Stranger,
-    /// The same, at one of the program's listeners.
-    Visitor(DoorId),
-    /// It waits for the `Knock` that has this ticket.
-    Spare(u64),
-    /// It waits for the worker's counters.
-    Inspector,
-    /// Its `Hello` crossed ours, and waits until we know what became of that. The flag is the `Hello`'s.
-    Held(Address, bool),
-    /// It is the present attempt of this link's call.
-    Call(LinkId),
-    /// It is this link's control connection.
-    Control(LinkId),
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Timer {
     ResumeAccepting,
-    Stranger(LineId),
-    Inspector(LineId),
-    /// The link's call should move on to its next target.
-    Call(LinkId),
-    WireUp(LinkId),
-    Close(LinkId),
+    /// The socket has been in its present role for too long.
+    Socket(SocketId),
+    /// The connection's dial should try again, or move on to its next target.
+    Dial(ControlId),
+    /// The connection has taken too long to come up.
+    Connect(ControlId),
     Keepalive,
-    Memory,
-    Stragglers,
-    Program,
     Watchdog,
+    Worker(WorkerTimer),
 }
 
-pub(super) struct Switchboard {
-    pub local: Arc<Local>,
-    pub mailbox: Arc<Mailbox<Mail>>,
-    pub lines: PtrMap<Line>,
-    pub links: PtrMap<Link>,
-    /// The links to each worker, oldest first.
-    pub links_to: HashMap<u64, Vec<LinkId>>,
-    pub held: Vec<LineId>,
-    /// The Unix sockets of links that have failed on our side. Each stays open until the worker
-    /// releases its link, so a peer that sees one close knows that the worker has let go of its memory.
-    pub broken: HashMap<LinkId, Fd>,
-    pub timers: Timers<Timer>,
-    pub spares: HashMap<u64, LineId>,
-    pub doors: HashMap<DoorId, Door>,
-    pub watchdog: Watchdog,
-    pub watches: HashMap<LineId, Watch>,
-    next_door: DoorId,
-    is_accepting: bool,
-    strangers: usize,
-    is_out_of_descriptors: bool,
-    events: EventSet,
+pub(super) struct ConnectionManager {
+    pub local: Arc<LocalWorker>,
+    pub mailbox: Arc<Mailbox<WireupEvent>>,
+    pub sockets: Sockets,
+    pub controls: PtrMap<ControlConnection>,
+    pub protocols: proto::State,
+    /// The Unix sockets of connections that have failed on our side. Each stays open until the worker
+    /// releases its connection, so a peer that sees one close knows that we are done with its memory.
+    unreleased: HashMap<ControlId, Fd>,
+    /// The TCP sockets that are watched for a silent host.
+    watches: HashMap<SocketId, Watch>,
+    timers: Timers<Timer>,
 }
 
-impl Switchboard {
-    pub(super) fn new(
-        local: Arc<Local>,
-        listeners: Listeners,
-        mailbox: Arc<Mailbox<Mail>>,
-    ) -> Result<Self> {
-        let mut switchboard = Self {
+impl ConnectionManager {
+    /// Makes the manager of the `local` worker, which listens on `listening`.
+    pub(super) fn new(local: Arc<LocalWorker>, listening: Vec<Fd>) -> Result<Self> {
+        let mut manager = Self {
             local,
-            mailbox,
-            lines: PtrMap::new(),
-            links: PtrMap::new(),
-            links_to: HashMap::new(),
-            held: Vec::new(),
-            broken: HashMap::new(),
-            timers: Timers::default(),
-            spares: HashMap::new(),
-            doors: HashMap::new(),
-            watchdog: Watchdog::default(),
+            mailbox: Arc::new(Mailbox::new()?),
+            sockets: Sockets::new()?,
+            controls: PtrMap::new(),
+            protocols: proto::State::default(),
+            unreleased: HashMap::new(),
             watches: HashMap::new(),
-            next_door: 0,
-            is_accepting: true,
-            strangers: 0,
-            is_out_of_descriptors: false,
-            events: EventSet::new()?,
+            timers: Timers::default(),
         };
-        for socket in listeners.sockets {
-            switchboard.add_door(Door { socket, seats: None })?;
+        for socket in listening {
+            manager.sockets.add_listener(socket, false)?;
         }
-        switchboard.wind_watchdog();
-        Ok(switchboard)
+        proto::on_start(&mut manager);
+        Ok(manager)
     }
 
+    pub(super) fn settings(&self) -> &Settings {
+        &self.local.context.0.settings
+    }
+
+    /// Handles the sockets that are ready and the timers that are due, and says what to wait for.
     pub(super) fn run(&mut self, now: Instant) -> Wait {
-        // Waiting on a set that we own cannot fail.
-        for event in self.events.wait(Some(Duration::ZERO)).into_iter().flatten() {
-            match Key::from_bits(event.token) {
-                Some(line) => self.serve(line),
-                None => self.accept(event.token as DoorId),
+        for ready in self.sockets.poll() {
+            match ready {
+                Ready::Listener(listener) => self.accept(listener),
+                Ready::Socket(socket) => {
+                    if let Err(error) = self.serve(socket) {
+                        self.on_socket_failed(socket, &error);
+                    }
+                }
             }
         }
         while let Some(timer) = self.timers.pop_due(now) {
             match timer {
-                Timer::ResumeAccepting => self.resume_accepting(),
-                Timer::Stranger(line) => drop(self.remove_line(line)),
-                Timer::Inspector(line) => self.answer_inspector(line, None),
-                Timer::Call(link) => self.on_call_timer(link),
-                Timer::WireUp(link) => self.on_wire_up_timer(link),
-                Timer::Close(link) => self.mailbox.post(Mail::CloseExpired { link }),
+                Timer::ResumeAccepting if self.sockets.resume_accepting() => {}
+                Timer::ResumeAccepting => self.pause_accepting(),
+                Timer::Socket(socket) => proto::on_socket_timer(self, socket),
+                Timer::Dial(control) => self.on_dial_timer(control),
+                Timer::Connect(control) => self.on_connect_timer(control),
                 Timer::Keepalive => self.on_keepalive_timer(now),
-                Timer::Stragglers => self.mailbox.post(Mail::StragglerTimer),
-                Timer::Memory => self.mailbox.post(Mail::MemoryTimer),
-                Timer::Program => self.mailbox.post(Mail::ProgramTimer),
-                Timer::Watchdog => self.on_watchdog_timer(),
+                Timer::Watchdog => proto::on_watchdog_timer(self),
+                Timer::Worker(timer) => self.mailbox.post(WireupEvent::Timer(timer)),
             }
         }
-        let descriptor = Some((self.events.as_fd().as_raw_fd(), Interest::READ));
-        Wait { descriptor, deadline: self.timers.next() }
+        Wait { descriptor: Some(self.sockets.descriptor()), deadline: self.timers.next() }
     }
 
     /// Sets `timer`, unless the time is infinite.
@@ -170,170 +118,66 @@ impl Switchboard {
         }
     }
 
-    pub(super) fn add_line(
-        &mut self,
-        socket: Fd,
-        purpose: Purpose,
-        interest: Interest,
-    ) -> Result<LineId> {
-        let id = self.lines.insert(Line { channel: Channel::new(socket), purpose, interest });
-        if let Err(error) = self.events.add(&self.lines[id].channel.socket, id.to_bits(), interest)
+    fn accept(&mut self, listener: ListenerId) {
+        loop {
+            match self.sockets.accept(listener) {
+                Ok(Some(socket)) => self.set_timer(Timer::Socket(socket), GREETING_TIME),
+                Ok(None) => return,
+                Err(sockets::MustPause) => return self.pause_accepting(),
+            }
+        }
+    }
+
+    fn pause_accepting(&mut self) {
+        self.sockets.pause_accepting();
+        self.set_timer(Timer::ResumeAccepting, ACCEPT_PAUSE);
+    }
+
+    /// Handles at most one frame of a socket, so that no peer can keep the thread to itself.
+    fn serve(&mut self, socket: SocketId) -> Result<()> {
+        let Some(role) = self.sockets.role(socket) else { return Ok(()) };
+        if let Role::Dialling(control) = role
+            && self.send_greeting(control, socket)?
         {
-            self.lines.remove(id);
-            return Err(error);
+            return Ok(());
         }
-        Ok(id)
-    }
-
-    pub(super) fn remove_line(&mut self, id: LineId) -> Option<Fd> {
-        self.lines.get(id)?;
-        self.repurpose(id, None);
-        self.watches.remove(&id);
-        let socket = self.lines.remove(id)?.channel.socket;
-        self.events.remove(&socket);
-        Some(socket)
-    }
-
-    /// Ends the line's present purpose, and gives it the next.
-    pub(super) fn repurpose(&mut self, id: LineId, next: Option<Purpose>) {
-        match self.lines[id].purpose {
-            Purpose::Stranger | Purpose::Visitor(_) => {
-                self.strangers -= 1;
-                self.timers.cancel(Timer::Stranger(id));
-            }
-            Purpose::Spare(ticket) => {
-                self.spares.remove(&ticket);
-                self.timers.cancel(Timer::Stranger(id));
-            }
-            Purpose::Inspector => self.timers.cancel(Timer::Inspector(id)),
-            Purpose::Held(..) => self.held.retain(|&other| other != id),
-            Purpose::Call(_) | Purpose::Control(_) => {}
+        if let Some(frame) = self.sockets.receive(socket)? {
+            proto::on_frame(self, socket, role, frame)?;
         }
-        if let Some(next) = next {
-            self.lines[id].purpose = next;
-        }
+        self.sockets.update_interest(socket)
     }
 
-    pub(super) fn send(&mut self, id: LineId, frame: impl Into<Frame>) -> Result<()> {
-        self.lines[id].channel.send(frame)?;
-        self.update_interest(id)
-    }
-
-    /// Says why, if the line will take that, and closes it.
-    pub(super) fn refuse(&mut self, id: LineId, reason: &Error) {
-        let _ = self.send(id, Message::Refusal { reason: reason.to_string() });
-        self.remove_line(id);
-    }
-
-    fn update_interest(&mut self, id: LineId) -> Result<()> {
-        let Some(line) = self.lines.get_mut(id) else { return Ok(()) };
-        let mut interest = Interest::READ;
-        interest.set(Interest::WRITE, line.channel.has_backlog());
-        if interest != line.interest {
-            self.events.modify(&line.channel.socket, id.to_bits(), interest)?;
-            line.interest = interest;
-        }
-        Ok(())
-    }
-
-    fn serve(&mut self, id: LineId) {
-        if let Err(error) = self.converse(id) {
-            self.on_line_failed(id, &error);
-        }
-    }
-
-    pub(super) fn on_line_failed(&mut self, id: LineId, error: &Error) {
-        match self.lines.get(id).map(|line| line.purpose.clone()) {
-            Some(Purpose::Call(link)) => self.on_attempt_failed(link, error),
-            Some(Purpose::Control(link)) => self.on_control_failed(link, error),
+    fn on_socket_failed(&mut self, socket: SocketId, error: &Error) {
+        match self.sockets.role(socket) {
+            Some(Role::Dialling(control)) => self.on_attempt_failed(control, error),
+            Some(Role::Control(control)) => proto::on_control_failed(self, control, error),
             Some(_) => {
                 log_debug!("dropped a connection: {error}");
-                self.refuse(id, error);
+                self.refuse(socket, error);
             }
             None => {}
         }
     }
 
-    /// Handles one frame at most, so that no peer can keep the thread to itself.
-    fn converse(&mut self, id: LineId) -> Result<()> {
-        let Some(line) = self.lines.get_mut(id) else { return Ok(()) };
-        let purpose = line.purpose.clone();
-        if let Purpose::Call(link) = purpose
-            && self.greet(link, id)?
-        {
-            return Ok(());
-        }
-        let channel = &mut self.lines[id].channel;
-        channel.flush()?;
-        if let Some(frame) = channel.receive()? {
-            match purpose {
-                Purpose::Stranger => self.on_greeting(id, frame.message)?,
-                Purpose::Visitor(door) => self.on_visitor(id, door, frame.message)?,
-                Purpose::Held(..) | Purpose::Spare(_) | Purpose::Inspector => {
-                    return Err(frame.message.into_error());
-                }
-                Purpose::Call(link) => self.on_call_answered(link, id, frame.message)?,
-                Purpose::Control(link) => self.on_control_frame(link, frame)?,
-            }
-        }
-        self.update_interest(id)
+    /// Gives a socket a new role, which ends the time limit of its last one.
+    pub(super) fn change_role(&mut self, socket: SocketId, role: Role) {
+        let earlier = self.sockets.set_role(socket, role);
+        self.timers.cancel(Timer::Socket(socket));
+        proto::on_role_ended(self, socket, earlier);
     }
 
-    /// A door's token is its id, which no key's bits are.
-    pub(super) fn add_door(&mut self, door: Door) -> Result<DoorId> {
-        let id = self.next_door;
-        if self.is_accepting {
-            self.events.add(&door.socket, id.into(), Interest::READ)?;
-        }
-        self.doors.insert(id, door);
-        self.next_door += 1;
-        Ok(id)
+    /// Takes a socket out of the event loop. Dropping the result closes it.
+    pub(super) fn remove_socket(&mut self, socket: SocketId) -> Option<Fd> {
+        let (fd, role) = self.sockets.remove(socket)?;
+        self.timers.cancel(Timer::Socket(socket));
+        self.watches.remove(&socket);
+        proto::on_role_ended(self, socket, role);
+        Some(fd)
     }
 
-    pub(super) fn remove_door(&mut self, id: DoorId) {
-        self.doors.remove(&id).into_iter().for_each(|door| self.events.remove(&door.socket));
-    }
-
-    fn accept(&mut self, id: DoorId) {
-        while self.strangers < MAX_STRANGERS {
-            let Some(door) = self.doors.get(&id) else { return };
-            let purpose =
-                if door.seats.is_some() { Purpose::Visitor(id) } else { Purpose::Stranger };
-            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-            let line = match accept_with(&door.socket, flags) {
-                Ok(socket) => self.add_line(socket.into(), purpose, Interest::READ),
-                Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return,
-                Err(error) => Err(Error::os("accept a connection", error)),
-            };
-            let was_out = std::mem::replace(&mut self.is_out_of_descriptors, line.is_err());
-            match line {
-                Ok(line) => {
-                    self.strangers += 1;
-                    self.set_timer(Timer::Stranger(line), STRANGER_TIME);
-                }
-                Err(_) if was_out => break,
-                Err(error) => {
-                    log_warn!("{error}; trying again");
-                    break;
-                }
-            }
-        }
-        self.pause_accepting();
-    }
-
-    fn pause_accepting(&mut self) {
-        self.is_accepting = false;
-        self.doors.values().for_each(|door| self.events.remove(&door.socket));
-        self.set_timer(Timer::ResumeAccepting, ACCEPT_PAUSE);
-    }
-
-    fn resume_accepting(&mut self) {
-        self.is_accepting = true;
-        let watch = |(&id, door): (&DoorId, &Door)| {
-            self.events.add(&door.socket, id.into(), Interest::READ)
-        };
-        if self.doors.iter().try_for_each(watch).is_err() {
-            self.pause_accepting();
-        }
+    /// Tells the peer the `reason`, if the socket will take that, and closes the socket.
+    pub(super) fn refuse(&mut self, socket: SocketId, reason: &Error) {
+        let _ = self.sockets.send(socket, Message::Refusal { reason: reason.to_string() });
+        self.remove_socket(socket);
     }
 }

@@ -1,4 +1,4 @@
-//! The client's side of a connection by socket address. [`doors`](super::doors) has the protocol.
+//! The client's side of a connection by socket address. The server's module shows the handshake.
 
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -7,101 +7,114 @@ use ucs::Result;
 use ucs::fork::Fd;
 use uct::{Features, Reach};
 
-use super::calls::{Aim, Call};
-use super::links::{Stage, credentials};
-use super::message::{Message, printable};
-use super::socket::Target;
-use super::switchboard::{LineId, Switchboard};
-use super::{LinkId, Sockets};
-use crate::raw::drop_in::EndpointOptions;
+use crate::wireup::manager::{ConnectionManager, Dial, DialPurpose};
+use crate::wireup::message::{Credentials, Message, printable};
+use crate::wireup::proto::{self, lanes};
+use crate::wireup::target::{SocketAddresses, Target};
+use crate::wireup::{ControlId, EndpointOptions, SocketId};
 use crate::{Address, Error};
 
-/// A link that the server has not accepted yet.
-pub(super) struct Visit {
+/// The state of a connection that the server has not accepted yet.
+pub(crate) struct Stage {
     address: SocketAddr,
-    ticket: u64,
     options: EndpointOptions,
+    /// The number by which the server pairs the two sockets.
+    cookie: u64,
+    /// When the first socket was dialled.
     started: Instant,
-    spare: Option<Fd>,
+    lane_socket: Option<Fd>,
 }
 
-impl Switchboard {
-    /// `placeholder` names the server until it has said who it is.
-    pub(super) fn dial(
-        &mut self,
-        address: SocketAddr,
-        placeholder: &Address,
-        options: EndpointOptions,
-    ) -> LinkId {
-        let (id, started) =
-            (self.add_private_link(placeholder, !options.rides_out_outages), Instant::now());
-        self.links[id].stage =
-            Stage::Visiting(Visit { address, ticket: 0, options, started, spare: None });
-        self.start_visit(id);
-        id
-    }
+/// Connects to the listener at `address`. `placeholder` names the server until that answers.
+pub(crate) fn connect(
+    manager: &mut ConnectionManager,
+    address: SocketAddr,
+    placeholder: &Address,
+    options: EndpointOptions,
+) -> ControlId {
+    let stage = Stage { address, options, cookie: 0, started: Instant::now(), lane_socket: None };
+    let id =
+        manager.add_control(placeholder, proto::Stage::Client(stage), !options.rides_out_outages);
+    start(manager, id);
+    id
+}
 
-    pub(super) fn start_visit(&mut self, id: LinkId) {
-        let Stage::Visiting(visit) = &mut self.links[id].stage else { return };
-        (visit.ticket, visit.started, visit.spare) = (ucs::random_u64(), Instant::now(), None);
-        let mut interfaces = self.local.address.identity().interfaces.iter();
-        if !interfaces.any(|interface| interface.attributes.has(Features::SOCKET)) {
-            return self.knock(id, None);
+/// Dials the lane's socket or, if no transport could use one, the control connection's.
+pub(super) fn start(manager: &mut ConnectionManager, id: ControlId) {
+    let proto::Stage::Client(stage) = &mut manager.controls[id].stage else { return };
+    (stage.cookie, stage.started, stage.lane_socket) = (ucs::random_u64(), Instant::now(), None);
+    let mut interfaces = manager.local.address.identity().interfaces.iter();
+    if !interfaces.any(|interface| interface.attributes.has(Features::SOCKET)) {
+        return send_connect(manager, id, None);
+    }
+    // Only one socket can have the program's port, and the server sees that of the second.
+    let mut local_address = stage.options.local_address;
+    local_address.iter_mut().for_each(|address| address.set_port(0));
+    let greeting = Message::LaneSocket { cookie: stage.cookie };
+    let dial = Dial::new(DialPurpose::ClientLane, greeting, vec![Target::Tcp(stage.address)]);
+    let dial = dial.of_client(local_address, stage.started);
+    manager.start_dial(id, dial);
+}
+
+pub(super) fn on_lane_welcome(manager: &mut ConnectionManager, id: ControlId, socket: SocketId) {
+    manager.complete_dial(id);
+    let lane_socket = manager.remove_socket(socket);
+    send_connect(manager, id, lane_socket);
+}
+
+fn send_connect(manager: &mut ConnectionManager, id: ControlId, lane_socket: Option<Fd>) {
+    let proto::Stage::Client(stage) = &mut manager.controls[id].stage else { return };
+    let greeting = Message::Connect {
+        from: manager.local.address.identity_bytes(),
+        client_id: manager.local.client_id.filter(|_| !stage.options.hides_client_id),
+        cookie: lane_socket.is_some().then_some(stage.cookie),
+        is_watched: !stage.options.rides_out_outages,
+    };
+    stage.lane_socket = lane_socket;
+    let dial = Dial::new(DialPurpose::Client, greeting, vec![Target::Tcp(stage.address)]);
+    let dial = dial.of_client(stage.options.local_address, stage.started);
+    manager.start_dial(id, dial);
+}
+
+pub(super) fn on_accepted(
+    manager: &mut ConnectionManager,
+    id: ControlId,
+    socket: SocketId,
+    identity: &[u8],
+    their_id: u64,
+) -> Result<()> {
+    let peer = Address::from_identity_bytes(identity)?;
+    let ends = SocketAddresses::of(manager.sockets.fd(socket))?;
+    let control = &mut manager.controls[id];
+    let proto::Stage::Client(stage) = &mut control.stage else { return Ok(()) };
+    let (lane_socket, is_watched) = (stage.lane_socket.take(), control.is_watched);
+    (control.peer, control.origin.addresses) = (peer.clone(), Some(ends));
+    lane_socket.iter().try_for_each(|socket| manager.set_options(socket, is_watched))?;
+    manager.complete_dial(id);
+    lanes::begin(manager, id, socket, Some(their_id));
+    lanes::with_negotiation(manager, id, |negotiation, local| {
+        negotiation.restrict_to(local, lane_socket, ends)
+    });
+
+    let mut interfaces = manager.local.address.identity().interfaces.iter();
+    let needs_descriptors = interfaces.any(|interface| interface.attributes.reaches(Reach::Host));
+    match manager.local.unix_socket_of(&peer).filter(|_| needs_descriptors) {
+        Some(target) => {
+            let greeting = Message::MoveToUnix { to: Credentials::of(&peer), control: their_id };
+            manager.start_dial(id, Dial::new(DialPurpose::ClientUnix, greeting, vec![target]));
         }
-        let hello = Message::Spare { ticket: visit.ticket };
-        let mut call = Call::new(Aim::Spare, hello, vec![Target::Tcp(visit.address)]);
-        // Only one socket can have the program's interface, and the server sees that of the second.
-        call.local_address = visit.options.local_address;
-        call.local_address.iter_mut().for_each(|address| address.set_port(0));
-        self.start_call(id, call);
+        None => lanes::offer(manager, id),
     }
+    Ok(())
+}
 
-    pub(super) fn knock(&mut self, id: LinkId, spare: Option<Fd>) {
-        let Stage::Visiting(visit) = &mut self.links[id].stage else { return };
-        let hello = Message::Knock {
-            from: self.local.address.identity_bytes(),
-            client_id: self.local.client_id.filter(|_| !visit.options.hides_client_id),
-            ticket: spare.is_some().then_some(visit.ticket),
-            is_watched: !visit.options.rides_out_outages,
-        };
-        visit.spare = spare;
-        let mut call = Call::new(Aim::Knock, hello, vec![Target::Tcp(visit.address)]);
-        (call.local_address, call.started) = (visit.options.local_address, visit.started);
-        self.start_call(id, call);
-    }
+pub(super) fn on_unix_welcome(manager: &mut ConnectionManager, id: ControlId, socket: SocketId) {
+    manager.complete_dial(id);
+    lanes::move_to(manager, id, socket);
+    lanes::offer(manager, id);
+}
 
-    pub(super) fn on_accepted(
-        &mut self,
-        id: LinkId,
-        line: LineId,
-        address: &[u8],
-        their_name: u64,
-    ) -> Result<()> {
-        let peer = Address::from_identity_bytes(address)?;
-        let sockets = Sockets::of(&self.lines[line].channel.socket)?;
-        let link = &mut self.links[id];
-        let Stage::Visiting(visit) = &mut link.stage else { return Ok(()) };
-        let spare = visit.spare.take();
-        (link.call, link.peer, link.origin.sockets) = (None, peer.clone(), Some(sockets));
-        spare.iter().try_for_each(|spare| self.tune(spare, self.links[id].is_watched))?;
-        let mut negotiation = self.take_control(id, line);
-        negotiation.confine(&self.local, spare, sockets);
-        self.links[id].stage = Stage::Offering(negotiation, their_name);
-
-        let interfaces = &self.local.address.identity().interfaces;
-        let is_for_host =
-            interfaces.iter().any(|interface| interface.attributes.reaches(Reach::Host));
-        if let Some(target) = self.local.unix_socket_of(&peer).filter(|_| is_for_host) {
-            let hello = Message::Shortcut { to: credentials(&peer), link: their_name };
-            self.start_call(id, Call::new(Aim::Shortcut, hello, vec![target]));
-        } else {
-            self.make_offer(id);
-        }
-        Ok(())
-    }
-
-    pub(super) fn on_rejected(&mut self, id: LinkId, reason: &str) {
-        let error = format!("{}: {}", self.links[id].peer, printable(reason));
-        self.end_link(id, Error::Rejected(error.into()));
-    }
+pub(super) fn on_rejection(manager: &mut ConnectionManager, id: ControlId, reason: &str) {
+    let error = format!("{}: {}", manager.controls[id].peer, printable(reason));
+    manager.end_control(id, Error::Rejected(error.into()));
 }

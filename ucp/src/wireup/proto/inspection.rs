@@ -1,7 +1,7 @@
 //! Showing a live worker's counters to another process of the same user.
 //!
-//! The inspector finds the workers' Unix sockets under `/proc` and calls each. The service thread
-//! passes the question on by mail, and answers without counters if the worker does not. The answer
+//! The inspector finds the workers' Unix sockets under `/proc` and connects to each. The service thread
+//! passes the question on to the worker, and answers without counters if the worker does not. The answer
 //! comes in a memory file, since it can outgrow a frame.
 
 use std::collections::HashSet;
@@ -14,19 +14,19 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use ucs::{OsContext, Result};
 use uct::Parcel;
 
-use super::Mail;
-use super::channel::Channel;
-use super::message::{Frame, Message};
-use super::socket::{self, Target};
-use super::switchboard::{LineId, Purpose, Switchboard, Timer};
 use crate::Pending;
 use crate::counters::{Inspection, WorkerCounters};
+use crate::wireup::channel::Channel;
+use crate::wireup::manager::{ConnectionManager, Role, Timer};
+use crate::wireup::message::{Frame, Message};
+use crate::wireup::target::{self, Target};
+use crate::wireup::{SocketId, WireupEvent};
 
-/// How long a worker has to come to the question.
+/// How long a worker has to answer.
 const WORKER_TIME: Duration = Duration::from_secs(1);
-/// How long its process has to answer at all.
+/// How long the worker's process has to answer at all.
 const PROCESS_TIME: Duration = Duration::from_secs(5);
-/// Enough for a million endpoints.
+/// The longest answer, which is enough for a million endpoints.
 const MAX_ANSWER: u64 = 256 << 20;
 
 /// Asks each worker of the live process `pid` for its counters.
@@ -38,7 +38,7 @@ pub fn inspect(pid: u32) -> crate::Result<Vec<Inspection>> {
     let inspections = find_workers(pid).and_then(|workers| {
         // All are asked first, so that those which do not progress wait side by side.
         let channels = workers.into_iter().map(ask).collect::<Result<Vec<_>>>()?;
-        channels.into_iter().map(|channel| hear(channel, deadline)).collect()
+        channels.into_iter().map(|channel| read_answer(channel, deadline)).collect()
     });
     Ok(inspections.map_err(|error| error.context(format_args!("cannot inspect process {pid}")))?)
 }
@@ -72,7 +72,7 @@ fn ask(worker: u64) -> Result<Channel> {
     channel.send(Message::Inspect).map(|()| channel)
 }
 
-fn hear(mut channel: Channel, deadline: Instant) -> Result<Inspection> {
+fn read_answer(mut channel: Channel, deadline: Instant) -> Result<Inspection> {
     let Frame { message, parcels } = loop {
         if let Some(frame) = channel.receive()? {
             break frame;
@@ -80,7 +80,7 @@ fn hear(mut channel: Channel, deadline: Instant) -> Result<Inspection> {
         let left = deadline.checked_duration_since(Instant::now());
         let left =
             left.ok_or_else(|| ucs::error!(TimedOut, "it does not answer; is it stopped?"))?;
-        // Whatever ends the wait, the loop looks again.
+        // Whatever ends the wait, the loop checks again.
         let mut readable = [PollFd::new(&channel.socket, PollFlags::IN)];
         let _ = poll(&mut readable, Timespec::try_from(left).ok().as_ref());
     };
@@ -94,46 +94,45 @@ fn hear(mut channel: Channel, deadline: Instant) -> Result<Inspection> {
     postcard::from_bytes(&bytes).map_err(|error| ucs::error!(Rejected, "bad answer ({error})"))
 }
 
-impl Switchboard {
-    pub(super) fn on_inspect(&mut self, line: LineId) -> Result<()> {
-        if !socket::is_local(&self.lines[line].channel.socket) {
-            return Err(ucs::error!(Rejected, "only its own user may inspect it"));
-        }
-        if !self.local.context.0.settings.inspect {
-            return Err(ucs::error!(Rejected, "it was not started with UCX_INSPECT=y"));
-        }
-        self.repurpose(line, Some(Purpose::Inspector));
-        self.set_timer(Timer::Inspector(line), WORKER_TIME);
-        self.mailbox.post(Mail::Inspect { line });
-        Ok(())
+pub(super) fn on_inspect(manager: &mut ConnectionManager, socket: SocketId) -> Result<()> {
+    if !target::is_local(manager.sockets.fd(socket)) {
+        return Err(ucs::error!(Rejected, "only its own user may inspect it"));
     }
+    if !manager.settings().inspect {
+        return Err(ucs::error!(Rejected, "it was not started with UCX_INSPECT=y"));
+    }
+    manager.change_role(socket, Role::Inspector);
+    manager.set_timer(Timer::Socket(socket), WORKER_TIME);
+    manager.mailbox.post(WireupEvent::Inspect(socket));
+    Ok(())
+}
 
-    pub(super) fn answer_inspector(
-        &mut self,
-        line: LineId,
-        answer: Option<(WorkerCounters, Vec<Pending>)>,
-    ) {
-        if !self.lines.contains(line) {
-            return;
-        }
-        let (counters, pending) = answer.unzip();
-        let inspection = Inspection {
-            id: self.local.address.identity().worker,
-            peers: self.links.iter().map(|(_, link)| link.peer.to_string()).collect(),
-            counters,
-            pending: pending.unwrap_or_default(),
-        };
-        let answer = write_down(&inspection).and_then(|parcel| {
-            self.send(line, Frame { message: Message::Inspected, parcels: vec![parcel] })
-        });
-        match answer {
-            Ok(()) => drop(self.remove_line(line)),
-            Err(error) => self.refuse(line, &error),
-        }
+/// Sends the worker's `answer`, or what the service thread knows if there is none, and hangs up.
+pub(crate) fn answer(
+    manager: &mut ConnectionManager,
+    socket: SocketId,
+    answer: Option<(WorkerCounters, Vec<Pending>)>,
+) {
+    if manager.sockets.role(socket).is_none() {
+        return;
+    }
+    let (counters, pending) = answer.unzip();
+    let inspection = Inspection {
+        id: manager.local.address.worker_id(),
+        peers: manager.controls.iter().map(|(_, control)| control.peer.to_string()).collect(),
+        counters,
+        pending: pending.unwrap_or_default(),
+    };
+    let sent = write_to_file(&inspection).and_then(|parcel| {
+        manager.sockets.send(socket, Frame { message: Message::Inspected, parcels: vec![parcel] })
+    });
+    match sent {
+        Ok(()) => drop(manager.remove_socket(socket)),
+        Err(error) => manager.refuse(socket, &error),
     }
 }
 
-fn write_down(inspection: &Inspection) -> Result<Parcel> {
+fn write_to_file(inspection: &Inspection) -> Result<Parcel> {
     let bytes = postcard::to_stdvec(inspection).expect("plain data always serializes");
     let file =
         memfd_create("ucx-rs counters", MemfdFlags::CLOEXEC).or_cannot("make a memory file")?;

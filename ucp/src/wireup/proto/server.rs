@@ -2,17 +2,19 @@
 //!
 //! ```text
 //! client                            listener
-//!   Spare(ticket)             ->                  on a first socket, if it could use one as a lane
+//!   LaneSocket(cookie)        ->                  on a first socket, if it could use one as a lane
 //!                             <-    LaneWelcome
-//!   Knock(address, ticket)    ->                  on a second
-//!                             <-    Accepted(address), or Rejection, when the program says
-//!   (on one host: Shortcut and LaneWelcome on a Unix socket, which takes the second's place)
-//!   (then offers and answers, as on any link)
+//!   Connect(identity, cookie) ->                  on a second socket
+//!                             <-    Accepted(identity), or Rejection, when the program has decided
+//!   MoveToUnix                ->                  on one host: on a Unix socket, which replaces the second
+//!                             <-    LaneWelcome
+//!   (then the negotiation of lanes)
 //! ```
 //!
-//! Both sockets are there before the program is asked. So any worker can take them over, the
-//! listener can close meanwhile, and no other address is ever dialled.
+//! Both sockets exist before the program is asked. So any worker can take them over, the listener
+//! can close meanwhile, and no other address is ever dialled.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -21,137 +23,161 @@ use ucs::event::Interest;
 use ucs::fork::{Fd, Process};
 use ucs::{OsContext, Result};
 
-use super::channel::Channel;
-use super::links::{Link, Stage};
-use super::message::{Message, printable};
-use super::socket::Target;
-use super::switchboard::{Door, LineId, Purpose, STRANGER_TIME, Switchboard, Timer};
-use super::{DoorId, LinkId, Mail, Origin, Sockets};
 use crate::Address;
+use crate::wireup::channel::Channel;
+use crate::wireup::manager::{ConnectionManager, GREETING_TIME, Role, Timer};
+use crate::wireup::message::{Message, printable};
+use crate::wireup::proto::{self, lanes};
+use crate::wireup::target::{SocketAddresses, Target};
+use crate::wireup::{ControlId, ListenerId, SocketId, WireupEvent};
 
 /// The most clients that wait at one listener, and the most that are between their two sockets.
 const MAX_WAITING: usize = 4096;
 
-/// A client that waits for the program's answer.
-pub(crate) struct Caller {
-    pub sockets: Sockets,
-    pub client_id: Option<u64>,
-    pub peer: Address,
-    /// `None` once it has been answered.
-    control: Option<Fd>,
-    spare: Option<Fd>,
-    is_watched: bool,
-    pub process: Process,
-    _seat: Arc<()>,
+#[derive(Default)]
+pub(crate) struct State {
+    /// For each of the program's listeners, a reference that its waiting clients share. Its count
+    /// tells how many of them there are.
+    backlogs: HashMap<ListenerId, Arc<()>>,
+    /// The sockets that clients have left for their lanes, by cookie.
+    lane_sockets: HashMap<u64, SocketId>,
 }
 
-impl Caller {
+/// A client that waits for the program's answer.
+pub(crate) struct WaitingClient {
+    pub addresses: SocketAddresses,
+    pub client_id: Option<u64>,
+    pub peer: Address,
+    pub process: Process,
+    /// The socket for the control connection, until the client has been answered.
+    socket: Option<Fd>,
+    lane_socket: Option<Fd>,
+    is_watched: bool,
+    _backlog: Arc<()>,
+}
+
+impl WaitingClient {
     pub(crate) fn reject(&mut self, reason: &str) {
-        if let Some(socket) = self.control.take().filter(|_| self.process.is_current()) {
+        if let Some(socket) = self.socket.take().filter(|_| self.process.is_current()) {
             // A client that cannot be told sees its socket close.
             let _ = Channel::new(socket).send(Message::Rejection { reason: printable(reason) });
         }
     }
 }
 
-impl Drop for Caller {
+impl Drop for WaitingClient {
     fn drop(&mut self) {
         self.reject("the server did not accept it");
     }
 }
 
-impl Switchboard {
-    pub(super) fn open_door(&mut self, address: SocketAddr) -> Result<(DoorId, SocketAddr)> {
-        let socket =
-            Target::Tcp(address).listen().or_cannot(format_args!("listen on {address}"))?;
-        let bound = SockRef::from(&socket).local_addr().or_cannot("read a listener's address")?;
-        let door = self.add_door(Door { socket, seats: Some(Arc::new(())) })?;
-        Ok((door, bound.as_socket().unwrap_or(address)))
-    }
+/// Opens a listener, and returns it with the address that it has been given.
+pub(crate) fn open(
+    manager: &mut ConnectionManager,
+    address: SocketAddr,
+) -> Result<(ListenerId, SocketAddr)> {
+    let socket = Target::Tcp(address).listen().or_cannot(format_args!("listen on {address}"))?;
+    let bound = SockRef::from(&socket).local_addr().or_cannot("read a listener's address")?;
+    let listener = manager.sockets.add_listener(socket, true)?;
+    manager.protocols.server.backlogs.insert(listener, Arc::new(()));
+    Ok((listener, bound.as_socket().unwrap_or(address)))
+}
 
-    /// The first message of a connection to one of the program's listeners.
-    pub(super) fn on_visitor(
-        &mut self,
-        line: LineId,
-        door: DoorId,
-        message: Message,
-    ) -> Result<()> {
-        let seats = self.doors.get(&door).and_then(|door| door.seats.clone());
-        let seat = seats.ok_or_else(|| ucs::error!(Rejected, "the listener has closed"))?;
-        // The door has one reference, and this visitor another.
-        if Arc::strong_count(&seat) - 2 >= MAX_WAITING || self.spares.len() >= MAX_WAITING {
-            return Err(ucs::error!(ExceedsLimit, "{MAX_WAITING} clients are waiting already"));
+pub(crate) fn close(manager: &mut ConnectionManager, listener: ListenerId) {
+    manager.sockets.remove_listener(listener);
+    manager.protocols.server.backlogs.remove(&listener);
+}
+
+/// Handles the first message of a socket that has connected to one of the program's listeners.
+pub(super) fn on_greeting(
+    manager: &mut ConnectionManager,
+    socket: SocketId,
+    listener: ListenerId,
+    message: Message,
+) -> Result<()> {
+    let State { backlogs, lane_sockets } = &manager.protocols.server;
+    let backlog =
+        backlogs.get(&listener).ok_or_else(|| ucs::error!(Rejected, "the listener has closed"))?;
+    if Arc::strong_count(backlog) > MAX_WAITING || lane_sockets.len() >= MAX_WAITING {
+        return Err(ucs::error!(ExceedsLimit, "{MAX_WAITING} clients are waiting already"));
+    }
+    let fd = manager.sockets.fd(socket);
+    manager.set_options(fd, matches!(message, Message::Connect { is_watched: true, .. }))?;
+    match message {
+        Message::LaneSocket { cookie } if !lane_sockets.contains_key(&cookie) => {
+            manager.change_role(socket, Role::LaneSocket(cookie));
+            manager.protocols.server.lane_sockets.insert(cookie, socket);
+            manager.set_timer(Timer::Socket(socket), GREETING_TIME);
+            manager.sockets.send(socket, Message::LaneWelcome)
         }
-        let socket = &self.lines[line].channel.socket;
-        self.tune(socket, matches!(message, Message::Knock { is_watched: true, .. }))?;
-        match message {
-            Message::Spare { ticket } if !self.spares.contains_key(&ticket) => {
-                self.repurpose(line, Some(Purpose::Spare(ticket)));
-                self.spares.insert(ticket, line);
-                self.set_timer(Timer::Stranger(line), STRANGER_TIME);
-                self.send(line, Message::LaneWelcome)
-            }
-            Message::Knock { from, client_id, ticket, is_watched } => {
-                let sockets = Sockets::of(socket)?;
-                let peer = Address::from_identity_bytes(&from)?;
-                let spare = ticket.map(|ticket| self.take_spare(ticket)).transpose()?;
-                let control = self.remove_line(line);
-                let caller = Caller {
-                    sockets,
-                    client_id,
-                    peer,
-                    control,
-                    spare,
-                    is_watched,
-                    process: Process::current(),
-                    _seat: seat,
-                };
-                self.mailbox.post(Mail::Caller { door, caller });
-                Ok(())
-            }
-            other => Err(other.into_error()),
+        Message::Connect { from, client_id, cookie, is_watched } => {
+            let client = WaitingClient {
+                addresses: SocketAddresses::of(fd)?,
+                client_id,
+                peer: Address::from_identity_bytes(&from)?,
+                process: Process::current(),
+                is_watched,
+                _backlog: Arc::clone(backlog),
+                lane_socket: cookie.map(|cookie| take_lane_socket(manager, cookie)).transpose()?,
+                socket: manager.remove_socket(socket),
+            };
+            manager.mailbox.post(WireupEvent::Client(listener, client));
+            Ok(())
         }
+        other => Err(other.into_error()),
     }
+}
 
-    fn take_spare(&mut self, ticket: u64) -> Result<Fd> {
-        let spare = self.spares.get(&ticket).copied().and_then(|line| self.remove_line(line));
-        spare.ok_or_else(|| {
-            ucs::error!(Rejected, "the first of the client's two sockets is not at this listener")
-        })
-    }
+fn take_lane_socket(manager: &mut ConnectionManager, cookie: u64) -> Result<Fd> {
+    let socket = manager.protocols.server.lane_sockets.get(&cookie).copied();
+    socket.and_then(|socket| manager.remove_socket(socket)).ok_or_else(|| {
+        ucs::error!(Rejected, "the first of the client's two sockets is not at this listener")
+    })
+}
 
-    pub(super) fn accept_caller(&mut self, mut caller: Caller, is_watched: bool) -> Result<LinkId> {
-        let is_watched = is_watched || caller.is_watched;
-        let socket = caller.control.take().ok_or_else(uct::transport::hung_up)?;
-        let id = self.add_private_link(&caller.peer, is_watched);
-        self.links[id].origin = Origin { sockets: Some(caller.sockets), twin: None };
-        let address = self.local.address.identity_bytes();
-        let answered =
-            self.add_line(socket, Purpose::Control(id), Interest::READ).and_then(|line| {
-                let mut negotiation = self.take_control(id, line);
-                caller.spare.iter().try_for_each(|spare| self.tune(spare, is_watched))?;
-                negotiation.set_spare(caller.spare.take());
-                self.links[id].stage = Stage::Answering(negotiation);
-                self.watch(line, is_watched)?;
-                self.send(line, Message::Accepted { address, link: id.to_bits(), is_watched })
+pub(super) fn forget_lane_socket(manager: &mut ConnectionManager, cookie: u64) {
+    manager.protocols.server.lane_sockets.remove(&cookie);
+}
+
+/// Accepts a client, which may have come to another worker's listener.
+pub(crate) fn accept(
+    manager: &mut ConnectionManager,
+    mut client: WaitingClient,
+    is_watched: bool,
+) -> Result<ControlId> {
+    let is_watched = is_watched || client.is_watched;
+    let socket = client.socket.take().ok_or_else(uct::transport::hung_up)?;
+    let id = manager.add_control(&client.peer, proto::Stage::Accepting, is_watched);
+    manager.controls[id].origin.addresses = Some(client.addresses);
+    let answered =
+        manager.sockets.add(socket, Role::Control(id), Interest::READ).and_then(|socket| {
+            lanes::begin(manager, id, socket, None);
+            client.lane_socket.iter().try_for_each(|it| manager.set_options(it, is_watched))?;
+            lanes::with_negotiation(manager, id, |it, _| {
+                it.set_lane_socket(client.lane_socket.take())
             });
-        if let Err(error) = answered {
-            self.give_up(id, &error);
-        }
-        Ok(id)
-    }
-
-    /// Moves an accepted client's link to a Unix socket, which can carry descriptors.
-    pub(super) fn on_shortcut(&mut self, line: LineId, link: u64) -> Result<()> {
-        let id = LinkId::from_bits(link).filter(|&id| {
-            matches!(
-                self.links.get(id),
-                Some(Link { stage: Stage::Answering(_), is_private: true, .. })
-            )
+            manager.watch(id, socket, is_watched)?;
+            let address = manager.local.address.identity_bytes();
+            manager.send(id, Message::Accepted { address, control: id.to_bits(), is_watched })
         });
-        let id = id.ok_or_else(|| ucs::error!(Rejected, "no handshake expects this socket"))?;
-        self.send(line, Message::LaneWelcome)?;
-        self.move_control(id, line);
-        Ok(())
+    if let Err(error) = answered {
+        manager.give_up(id, &error);
     }
+    Ok(id)
+}
+
+/// Moves an accepted client's control connection to a Unix socket, which can carry descriptors.
+pub(super) fn on_move_to_unix(
+    manager: &mut ConnectionManager,
+    socket: SocketId,
+    id: u64,
+) -> Result<()> {
+    let is_accepted = |&id: &ControlId| {
+        lanes::is_callee(manager, id) && manager.controls[id].origin.addresses.is_some()
+    };
+    let id = ControlId::from_bits(id).filter(is_accepted);
+    let id = id.ok_or_else(|| ucs::error!(Rejected, "no handshake expects this socket"))?;
+    manager.sockets.send(socket, Message::LaneWelcome)?;
+    lanes::move_to(manager, id, socket);
+    Ok(())
 }

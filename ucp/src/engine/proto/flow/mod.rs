@@ -1,10 +1,14 @@
 //! Flow control: what a worker asks of a peer whose messages or stream it holds too much of.
 //!
 //! Each connection's share is an equal part of `UCX_MAX_UNEXPECTED`. Once the worker is past that
-//! limit, a peer that is past its share sends only the headers of tagged messages and keeps their
-//! data, so order and matching go on. Its stream pauses, and nothing else waits behind that. It
-//! pauses altogether only if the headers fill half of `UCX_MAX_OVERRUN`, or the host's memory ends.
+//! limit, it throttles each peer that is past its share. Such a peer sends only the RTS of a tagged
+//! message and keeps the data, so order and matching go on. Its stream pauses, and nothing else
+//! waits behind that. The peer pauses altogether only if its RTSs fill half of `UCX_MAX_OVERRUN`, or
+//! if the host runs short of memory.
 #![forbid(unsafe_code)]
+
+#[cfg(test)]
+mod tests;
 
 use std::mem;
 use std::time::Duration;
@@ -12,20 +16,21 @@ use std::time::Duration;
 use ucs::config::Size;
 use ucs::log_warn;
 
-use super::connection::Notice;
-use super::frame::{self, Violation};
-use super::headroom::Headroom;
-use super::{ConnectionId, Engine};
-use crate::context::Shared;
+use crate::Context;
+use crate::engine::connection::{Connection, ControlFrame, Step};
+use crate::engine::frame::{self, Violation};
+use crate::engine::operation::MemoryGuard;
+use crate::engine::{ConnectionId, Engine};
+use crate::wireup::WorkerTimer;
 
-/// How often a worker that is short of memory looks again.
-const SHORTAGE_PAUSE: Duration = Duration::from_millis(20);
+/// How often a worker that is short of memory checks again.
+const SHORTAGE_PERIOD: Duration = Duration::from_millis(20);
 const DEFAULT_LIMIT: usize = 256 << 20;
 
 bitflags::bitflags! {
-    /// What a peer is asked to hold back. It is the word of a [`frame::THROTTLE`].
+    /// What a peer is asked to hold back. This is the word of a [`frame::THROTTLE`].
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub(super) struct Throttle: u8 {
+    pub(crate) struct Throttle: u8 {
         /// The data of tagged messages, until they are matched.
         const TAGGED_DATA = 1 << 0;
         const STREAM = 1 << 1;
@@ -34,40 +39,44 @@ bitflags::bitflags! {
     }
 }
 
-/// The memory that a worker holds for unexpected messages and unread streams.
-pub(super) struct Budget {
-    pub load: usize,
+pub(crate) struct WorkerState {
+    /// The memory that the worker holds for unexpected messages and unread streams.
+    load: usize,
     limit: usize,
-    pub overrun_limit: usize,
-    headroom: Headroom,
+    overrun_limit: usize,
+    memory_guard: MemoryGuard,
     /// The connections whose peers are throttled.
-    pub throttled: Vec<ConnectionId>,
+    throttled: Vec<ConnectionId>,
     has_warned: bool,
-    /// Whether the host is short of memory, and whether it has ever been.
+    /// Whether the host is short of memory.
     is_short: bool,
+    /// Whether the host has ever been short of memory.
     was_short: bool,
 }
 
-/// One connection's part of the budget.
 #[derive(Default)]
-pub(super) struct Share {
-    /// The memory for its unexpected messages.
-    pub messages: usize,
-    /// What its peer has been told.
+pub(crate) struct ConnectionState {
+    /// What the peer has asked this side to hold back.
+    asked: Throttle,
+    /// What this side has asked the peer to hold back.
     told: Throttle,
-    /// What it held when its peer was first told.
+    /// The memory for the connection's unexpected messages.
+    messages: usize,
+    /// The memory for the connection's unread stream.
+    stream: usize,
+    /// The sum of the two when the peer was first throttled.
     baseline: usize,
 }
 
-impl Budget {
-    /// C programs count on UCX to buffer small sends without limit, so the C library does too.
-    pub(super) fn new(context: &Shared) -> Self {
+impl WorkerState {
+    /// C programs count on UCX to buffer small sends without limit, so the C library has none.
+    pub(super) fn new(Context(context): &Context) -> Self {
         let default = if context.is_drop_in { usize::MAX } else { DEFAULT_LIMIT };
         Self {
             load: 0,
             limit: context.settings.unexpected_limit.get().map_or(default, |Size(bytes)| bytes),
             overrun_limit: context.settings.overrun_limit.0,
-            headroom: Headroom::default(),
+            memory_guard: MemoryGuard::default(),
             throttled: Vec::new(),
             has_warned: false,
             is_short: false,
@@ -75,15 +84,10 @@ impl Budget {
         }
     }
 
-    /// The longest eager message that may be kept.
-    pub(super) fn longest_message(&self) -> usize {
-        self.limit.saturating_add(self.overrun_limit)
-    }
-
-    /// Fails if there may be no memory for what comes before a pause has taken hold.
+    /// Fails if there may be no memory for what comes before a pause has taken effect.
     fn check_memory(&mut self) -> ucs::Result<()> {
         const STEP: usize = 4 << 20;
-        self.headroom.check(self.load, STEP, 16 * STEP + self.load)
+        self.memory_guard.check(self.load, STEP, 16 * STEP + self.load)
     }
 
     fn has_room(&self) -> bool {
@@ -91,132 +95,198 @@ impl Budget {
     }
 }
 
-/// The receiver.
-impl Engine {
-    /// Counts memory that is now kept for what came on `id`. `remedy` would stop more of it.
-    pub(super) fn charge(&mut self, id: ConnectionId, load: usize, remedy: Throttle) {
-        self.budget.load += load;
-        if !self.budget.is_short
-            && let Err(error) = self.budget.check_memory()
-        {
-            self.on_shortage(&error);
-        }
-        if !self.budget.has_room() || self.budget.is_short {
-            self.review_throttle(id, remedy);
-        }
+/// The memory that the worker holds for unexpected messages and unread streams.
+pub(crate) fn load(engine: &Engine) -> usize {
+    engine.protocols.flow.load
+}
+
+/// The length of the longest eager message that may be kept.
+pub(super) fn longest_message(engine: &Engine) -> usize {
+    engine.protocols.flow.limit.saturating_add(engine.protocols.flow.overrun_limit)
+}
+
+/// Counts memory that is now held for an unexpected message from `id`.
+pub(super) fn charge_message(engine: &mut Engine, id: ConnectionId, bytes: usize) {
+    engine.connections[id].protocols.flow.messages += bytes;
+    charge(engine, id, bytes, Throttle::TAGGED_DATA);
+}
+
+/// Counts the memory of an unexpected message as free. `sender` is `None` if that has been freed.
+pub(super) fn discharge_message(engine: &mut Engine, sender: Option<ConnectionId>, bytes: usize) {
+    if let Some(id) = sender {
+        let messages = &mut engine.connections[id].protocols.flow.messages;
+        *messages = messages.saturating_sub(bytes);
+    }
+    discharge(engine, sender, bytes);
+}
+
+/// Counts memory that is now held for bytes that came on `carrier`, and that `reader` will read.
+pub(super) fn charge_stream(
+    engine: &mut Engine,
+    carrier: ConnectionId,
+    reader: ConnectionId,
+    bytes: usize,
+) {
+    engine.connections[reader].protocols.flow.stream += bytes;
+    charge(engine, carrier, bytes, Throttle::STREAM);
+}
+
+pub(super) fn discharge_stream(engine: &mut Engine, reader: ConnectionId, bytes: usize) {
+    engine.connections[reader].protocols.flow.stream -= bytes;
+    discharge(engine, Some(reader), bytes);
+    // On a worker's connection to itself, the end that is throttled is not the end that reads.
+    let connection = &engine.connections[reader];
+    if connection.protocols.flow.stream == 0 && connection.peer.worker_id() == engine.stats.id {
+        review_all(engine);
+    }
+}
+
+/// `remedy` is the throttle that would stop more of this kind of load from `id`.
+fn charge(engine: &mut Engine, id: ConnectionId, bytes: usize, remedy: Throttle) {
+    let state = &mut engine.protocols.flow;
+    state.load += bytes;
+    if !state.is_short
+        && let Err(error) = state.check_memory()
+    {
+        on_shortage(engine, &error);
+    }
+    if !engine.protocols.flow.has_room() || engine.protocols.flow.is_short {
+        review(engine, id, remedy);
+    }
+}
+
+fn discharge(engine: &mut Engine, sender: Option<ConnectionId>, bytes: usize) {
+    let state = &mut engine.protocols.flow;
+    let had_room = state.has_room();
+    state.load -= bytes;
+    match sender {
+        _ if state.throttled.is_empty() => {}
+        _ if state.has_room() && !had_room => review_all(engine),
+        Some(id) => review(engine, id, Throttle::empty()),
+        None => {}
+    }
+}
+
+fn review_all(engine: &mut Engine) {
+    for id in engine.protocols.flow.throttled.clone() {
+        review(engine, id, Throttle::empty());
+    }
+}
+
+/// Tells the peer if what it should hold back has changed. `remedy` is empty unless the
+/// connection's load has just grown.
+#[cold]
+fn review(engine: &mut Engine, id: ConnectionId, remedy: Throttle) {
+    let reader = engine.near_end(id);
+    let stream = reader.map_or(0, |reader| engine.connections[reader].protocols.flow.stream);
+    let worker = &engine.protocols.flow;
+    let share = worker.limit / engine.connections.len();
+    let state = &mut engine.connections[id].protocols.flow;
+    let (held, was_paused) = (state.messages + stream, state.told.contains(Throttle::ALL));
+    if state.told.is_empty() {
+        state.baseline = held;
+    }
+    let overrun = held.saturating_sub(state.baseline);
+    if overrun > worker.overrun_limit {
+        let violation = Violation("it sent more than UCX_MAX_OVERRUN after a pause");
+        return engine.on_violation(id, violation);
     }
 
-    /// Counts memory that is free again. It was kept for `sender`, if that connection is known.
-    pub(super) fn discharge(&mut self, sender: Option<ConnectionId>, load: usize) {
-        let had_room = self.budget.has_room();
-        self.budget.load -= load;
-        if self.budget.throttled.is_empty() {
-            return;
-        }
-        match sender {
-            _ if self.budget.has_room() && !had_room => self.review_throttles(),
-            Some(id) => self.review_throttle(id, Throttle::empty()),
-            None => {}
-        }
+    let mut wanted = state.told - Throttle::ALL;
+    if worker.load > worker.limit && held > share {
+        wanted |= remedy;
+    } else if worker.has_room() || held <= share / 2 {
+        wanted = Throttle::empty();
     }
-
-    pub(super) fn review_throttles(&mut self) {
-        self.budget
-            .throttled
-            .clone()
-            .into_iter()
-            .for_each(|id| self.review_throttle(id, Throttle::empty()));
+    if stream == 0 {
+        wanted -= Throttle::STREAM;
     }
+    let is_flooding =
+        !wanted.is_empty() && overrun > worker.overrun_limit / if was_paused { 4 } else { 2 };
+    let adds_to_shortage = worker.is_short && held > 0 && (was_paused || !remedy.is_empty());
+    wanted.set(Throttle::ALL, is_flooding || adds_to_shortage);
+    send_throttle(engine, id, wanted);
+}
 
-    /// Tells the peer if what it should hold back has changed. `remedy` is empty unless its load
-    /// has just grown.
-    #[cold]
-    fn review_throttle(&mut self, id: ConnectionId, remedy: Throttle) {
-        let stream = self.near_end(id).map_or(0, |reader| self.connections[reader].inbox.load);
-        let (budget, fair) = (&self.budget, self.budget.limit / self.connections.len());
-        let share = &mut self.connections[id].share;
-        let (held, was_paused) = (share.messages + stream, share.told.contains(Throttle::ALL));
-        if share.told.is_empty() {
-            share.baseline = held;
-        }
-        let overrun = held.saturating_sub(share.baseline);
-        if overrun > budget.overrun_limit {
-            return self
-                .on_violation(id, Violation("it sent more than UCX_MAX_OVERRUN after a pause"));
-        }
-
-        let mut wanted = share.told - Throttle::ALL;
-        if budget.load > budget.limit && held > fair {
-            wanted |= remedy;
-        } else if budget.has_room() || held <= fair / 2 {
-            wanted = Throttle::empty();
-        }
-        if stream == 0 {
-            wanted -= Throttle::STREAM;
-        }
-        let is_flooding =
-            !wanted.is_empty() && overrun > budget.overrun_limit / if was_paused { 4 } else { 2 };
-        let adds_to_shortage = budget.is_short && held > 0 && (was_paused || !remedy.is_empty());
-        wanted.set(Throttle::ALL, is_flooding || adds_to_shortage);
-        self.throttle_peer(id, wanted);
+fn send_throttle(engine: &mut Engine, id: ConnectionId, wanted: Throttle) {
+    let (worker, connection) = (&mut engine.protocols.flow, &mut engine.connections[id]);
+    if connection.protocols.flow.told == wanted || !connection.is_open() {
+        return;
     }
-
-    fn throttle_peer(&mut self, id: ConnectionId, wanted: Throttle) {
-        let connection = &mut self.connections[id];
-        if connection.share.told == wanted || !connection.is_open() {
-            return;
+    if mem::replace(&mut connection.protocols.flow.told, wanted).is_empty() {
+        worker.throttled.push(id);
+        if !worker.is_short && !mem::replace(&mut worker.has_warned, true) {
+            log_warn!(
+                "messages with no posted receive have reached UCX_MAX_UNEXPECTED={}; {} and \
+                 others will keep their data until it is received",
+                Size(worker.limit),
+                connection.peer
+            );
         }
-        if mem::replace(&mut connection.share.told, wanted).is_empty() {
-            self.budget.throttled.push(id);
-            if !self.budget.is_short && !mem::replace(&mut self.budget.has_warned, true) {
-                log_warn!(
-                    "messages with no posted receive have reached UCX_MAX_UNEXPECTED={}; {} and \
-                     others will keep their data until it is received",
-                    Size(self.budget.limit),
-                    connection.peer
-                );
-            }
-        } else if wanted.is_empty() {
-            self.budget.throttled.retain(|&other| other != id);
-        }
-        self.notify_peer(id, Notice::new(frame::THROTTLE, wanted.bits().into(), [0; 2]));
-        // The program may go on receiving from what it has, with no progress in between.
-        if !self.is_progressing() {
-            self.dispatch(id);
-        }
+    } else if wanted.is_empty() {
+        worker.throttled.retain(|&other| other != id);
     }
-
-    #[cold]
-    fn on_shortage(&mut self, error: &ucs::Error) {
-        self.budget.is_short = true;
-        if !mem::replace(&mut self.budget.was_short, true) {
-            log_warn!("senders of messages with no posted receive will pause: {error}");
-        }
-        self.control().start_memory_timer(SHORTAGE_PAUSE);
+    engine.send_control(id, ControlFrame::new(frame::THROTTLE, wanted.bits().into(), [0; 2]));
+    // The program may go on receiving from what it has, with no progress in between.
+    if !engine.is_progressing {
+        engine.dispatch(id);
     }
+}
 
-    /// The shortage is over once memory has been freed, or enough messages have been received.
-    pub(super) fn on_memory_timer(&mut self) {
-        match self.budget.check_memory() {
-            Err(error) => self.on_shortage(&error),
-            Ok(()) => {
-                self.budget.is_short = false;
-                self.review_throttles();
-            }
+#[cold]
+fn on_shortage(engine: &mut Engine, error: &ucs::Error) {
+    engine.protocols.flow.is_short = true;
+    if !mem::replace(&mut engine.protocols.flow.was_short, true) {
+        log_warn!("senders of messages with no posted receive will pause: {error}");
+    }
+    engine.start_timer(WorkerTimer::Memory, SHORTAGE_PERIOD);
+}
+
+/// Ends the shortage if memory has been freed, or enough messages have been received.
+pub(super) fn on_memory_timer(engine: &mut Engine) {
+    match engine.protocols.flow.check_memory() {
+        Err(error) => on_shortage(engine, &error),
+        Ok(()) => {
+            engine.protocols.flow.is_short = false;
+            review_all(engine);
         }
     }
 }
 
-/// The sender.
-impl Engine {
-    pub(super) fn on_throttle(&mut self, id: ConnectionId, word: u64) {
-        let connection = &mut self.connections[id];
-        connection.throttle = Throttle::from_bits_truncate(word as u8);
-        if !connection.throttle.contains(Throttle::STREAM) {
-            // The parked operations are older than any that is still posted.
-            connection.parked.append(&mut connection.posted);
-            mem::swap(&mut connection.parked, &mut connection.posted);
-        }
-        self.schedule(id);
+pub(super) fn clear(engine: &mut Engine, id: ConnectionId) {
+    engine.protocols.flow.throttled.retain(|&other| other != id);
+}
+
+// The rest is the sender's side.
+
+pub(super) fn on_throttle(engine: &mut Engine, id: ConnectionId, word: u64) {
+    let (connection, asked) =
+        (&mut engine.connections[id], Throttle::from_bits_truncate(word as u8));
+    (connection.protocols.flow.asked, connection.is_throttled) = (asked, !asked.is_empty());
+    if !asked.contains(Throttle::STREAM) {
+        engine.unpark(id);
+    }
+    engine.schedule(id);
+}
+
+/// What the peer has asked this side to hold back.
+pub(crate) fn throttle(connection: &Connection) -> Throttle {
+    connection.protocols.flow.asked
+}
+
+/// Whether the peer's throttle forbids an eager frame with this id.
+pub(super) fn forbids(connection: &Connection, frame: u8) -> bool {
+    throttle(connection).intersects(match frame {
+        frame::TAG => Throttle::ALL | Throttle::TAGGED_DATA,
+        frame::STREAM => Throttle::ALL | Throttle::STREAM,
+        _ => Throttle::ALL,
+    })
+}
+
+/// The step to report if nothing that the peer might have to keep can start now.
+pub(super) fn hold_back(engine: &Engine, id: ConnectionId) -> Option<Step> {
+    match throttle(&engine.connections[id]).contains(Throttle::ALL) {
+        true => Some(Step::Blocked),
+        false => (engine.send_budget < 0).then_some(Step::NoRoom),
     }
 }

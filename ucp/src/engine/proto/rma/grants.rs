@@ -1,58 +1,70 @@
 //! The parts of guarded regions that each peer may write by message.
-
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ops::Range;
 
-use super::{ConnectionId, Engine};
+use crate::engine::{ConnectionId, Engine};
 use crate::{Region, Result};
 
-/// The id of a grant's endpoint, and its first address.
-pub(crate) type GrantId = (u64, u64);
+#[derive(Clone, Copy)]
+pub(crate) struct GrantId {
+    /// The id of the endpoint to the peer.
+    pub endpoint: u64,
+    /// The address of the first byte.
+    pub start: u64,
+    /// A number that tells the grant from a later one for the same bytes.
+    serial: u64,
+}
 
-/// The end of each grant.
 #[derive(Default)]
-pub(super) struct Grants(BTreeMap<GrantId, u64>);
+pub(super) struct Grants {
+    /// The end and the serial number of each grant, by its endpoint and its start.
+    by_start: BTreeMap<(u64, u64), (u64, u64)>,
+    count: u64,
+}
 
 impl Grants {
-    /// Of grants that overlap, only the one that starts nearest below `address` is tried.
-    pub(super) fn cover(&self, connection: u64, address: u64, length: usize) -> bool {
-        let nearest = self.0.range((connection, 0)..=(connection, address)).next_back();
-        nearest.is_some_and(|(_, &end)| address.saturating_add(length as u64) <= end)
+    /// The grant that covers a range. Of grants that overlap, only the one that starts nearest below
+    /// `address` is tried.
+    pub(super) fn find(&self, endpoint: u64, address: u64, length: usize) -> Option<GrantId> {
+        let (&(_, start), &(end, serial)) =
+            self.by_start.range((endpoint, 0)..=(endpoint, address)).next_back()?;
+        (address.saturating_add(length as u64) <= end).then_some(GrantId {
+            endpoint,
+            start,
+            serial,
+        })
+    }
+
+    pub(super) fn is_live(&self, grant: GrantId) -> bool {
+        self.by_start.get(&(grant.endpoint, grant.start)).is_some_and(|it| it.1 == grant.serial)
     }
 }
 
-impl Engine {
-    /// The caller has checked that `range` is inside `region`.
-    pub(crate) fn grant(
-        &mut self,
-        id: ConnectionId,
-        region: &Region,
-        range: Range<usize>,
-    ) -> Result<GrantId> {
-        if !region.belongs_to(&self.context) {
-            return Err(ucs::error!(InvalidParam, "the region belongs to another context").into());
-        }
-        let base = region.as_ptr().addr() as u64;
-        let grant = (self.endpoint_id(id), base + range.start as u64);
-        let Entry::Vacant(place) = self.grants.0.entry(grant) else {
-            let start = range.start;
-            return Err(ucs::error!(InvalidParam, "the peer has a grant at offset {start}").into());
-        };
-        place.insert(base + range.end as u64);
-        Ok(grant)
+/// Lets the peer write `range`, which the caller has checked to be inside `region`.
+pub(crate) fn grant(
+    engine: &mut Engine,
+    id: ConnectionId,
+    region: &Region,
+    range: Range<usize>,
+) -> Result<GrantId> {
+    if !region.belongs_to(&engine.context) {
+        return Err(ucs::error!(InvalidParam, "the region belongs to another context").into());
     }
+    let (endpoint, base) = (engine.endpoint_id(id), region.as_ptr().addr() as u64);
+    let (grants, start) = (&mut engine.protocols.rma.grants, base + range.start as u64);
+    let Entry::Vacant(entry) = grants.by_start.entry((endpoint, start)) else {
+        let offset = range.start;
+        return Err(ucs::error!(InvalidParam, "the peer has a grant at offset {offset}").into());
+    };
+    grants.count += 1;
+    entry.insert((base + range.end as u64, grants.count));
+    Ok(GrantId { endpoint, start, serial: grants.count })
+}
 
-    /// Also stops a put that has begun to arrive.
-    pub(crate) fn withdraw_grant(&mut self, grant @ (serial, start): GrantId) {
-        let Some(end) = self.grants.0.remove(&grant) else { return };
-        for index in 0..self.reading.len() {
-            let (id, lane) = self.reading[index];
-            if self.endpoint_id(id) == serial {
-                self.cut_put(id, lane, start..end);
-            }
-        }
-    }
+/// Ends a grant. The rest of a put that has begun to arrive under it is refused too.
+pub(crate) fn withdraw_grant(engine: &mut Engine, grant: GrantId) {
+    engine.protocols.rma.grants.by_start.remove(&(grant.endpoint, grant.start));
 }

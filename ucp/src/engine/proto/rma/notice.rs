@@ -1,99 +1,71 @@
 //! The notice that follows a put.
 //!
-//! A transport that has notices of its own sends one with the put's last piece. Otherwise it is a
-//! frame on the message lane, which cannot overtake stores to mapped memory or puts that went by
-//! message, and waits for a flush after any other.
-
+//! A transport that has notices of its own sends one with the last part of the put. Otherwise the
+//! notice is a frame on the message lane. That cannot overtake stores to mapped memory, or puts that
+//! went by message. After any other put it waits for a flush.
 #![forbid(unsafe_code)]
 
-use std::sync::Arc;
-
-use ucs::ptr_map::Key;
 use uct::{Access, Envelope, Flags, Outcome};
 
-use super::dispatch::Step;
-use super::frame::{self, Violation};
-use super::operation::{Operation, Work};
-use super::posting::{Options, Posted};
-use super::{ConnectionId, Data, Delivery, Engine};
-use crate::memory::Remote;
-use crate::{Features, Result};
+use super::{Kind, flush, responder, state};
+use crate::engine::connection::{Step, StepResult};
+use crate::engine::frame::{self, Violation};
+use crate::engine::operation::Delivery;
+use crate::engine::{ConnectionId, Engine, OperationId};
 
-impl Engine {
-    /// The caller vouches for the data until the operation ends.
-    pub(crate) fn put_and_notify(
-        &mut self,
-        id: ConnectionId,
-        data: Data,
-        (key, offset): (&Arc<Remote>, u64),
-        notice: u32,
-        options: Options,
-    ) -> Result<Posted> {
-        self.require(Features::RMA)?;
-        let address = key.locate(offset, data.len(), Access::WRITE)?;
-        self.check_key(id, key)?;
-        let work =
-            Work::Put { key: Arc::clone(key), address, notice: Some(notice), by_message: false };
-        self.post(id, Operation::new(work, data), options)
+/// Follows the last part of an access. If a notice is still to go, the operation becomes that
+/// notice, and stays at the head of the queue.
+pub(super) fn after_put(
+    engine: &mut Engine,
+    id: ConnectionId,
+    op: OperationId,
+    must_flush: bool,
+) -> Step {
+    let operation = &mut engine.operations[op];
+    let has_failed = operation.error().is_some();
+    let kind = &mut operation.work.remote_access().kind;
+    let (Kind::Put { notice: Some(value) }, false) = (*kind, has_failed) else { return Step::Last };
+    *kind = Kind::Notice(value);
+    if must_flush {
+        engine.connections[id].is_fenced = true;
+        flush::honour_fence(engine, id);
     }
+    Step::Partial
+}
 
-    /// The last piece of a put has gone. If its notice is still to go, the operation turns into
-    /// that, and stays at the head of the queue.
-    pub(super) fn after_put(&mut self, id: ConnectionId, key: Key, must_flush: bool) -> Step {
-        let operation = &mut self.operations[key];
-        let &Work::Put { key: ref remote, address, notice: Some(value), .. } = &operation.work
-        else {
-            return Step::Last;
-        };
-        if operation.has_failed() {
-            return Step::Last;
-        }
-        operation.work = Work::Notice { region: remote.region, address, value };
-        if must_flush {
-            self.connections[id].is_fenced = true;
-            self.honour_fence(id);
-        }
-        Step::Part
+pub(super) fn advance(
+    engine: &mut Engine,
+    id: ConnectionId,
+    op: OperationId,
+    value: u32,
+) -> StepResult {
+    let operation = &mut engine.operations[op];
+    let access = operation.work.remote_access();
+    let numbers = [access.key.region, operation.end as u64, value.into()];
+    // An untracked frame could not join the put's data, which the transport may be holding.
+    let flags = operation.flags & Flags::UNTRACKED;
+    let envelope = Envelope { id: frame::NOTICE, word: access.address, flags };
+    state(engine, id).has_unconfirmed = true;
+    match engine.send_numbers(id, envelope, &numbers)? {
+        Outcome::NoRoom => return Ok(Step::NoRoom),
+        Outcome::Done => {}
+        Outcome::Later => engine.await_completion(id, engine.connections[id].message_lane, op),
     }
+    Ok(Step::Last)
+}
 
-    pub(super) fn step_notice(&mut self, id: ConnectionId, key: Key) -> ucs::Result<Step> {
-        let operation = &self.operations[key];
-        let Work::Notice { region, address, value } = operation.work else {
-            unreachable!("it is a notice")
-        };
-        let numbers = [region, operation.end as u64, value.into()];
-        // An untracked frame could not join data that a transport holds.
-        let flags = operation.flags & Flags::UNTRACKED;
-        self.connections[id].has_unconfirmed = true;
-        Ok(
-            match self.send_numbers_as(
-                id,
-                Envelope { id: frame::NOTICE, word: address, flags },
-                &numbers,
-            )? {
-                Outcome::NoRoom => Step::NoRoom,
-                Outcome::Done => Step::Last,
-                Outcome::Later => {
-                    self.await_completion(id, 0, key);
-                    Step::Last
-                }
-            },
-        )
+/// Delivers a notice, unless the region would refuse its put now: it may then have refused a part.
+pub(crate) fn on_notice(
+    engine: &mut Engine,
+    id: ConnectionId,
+    address: u64,
+    [region, length, value]: [u64; 3],
+) -> Result<Option<Delivery>, Violation> {
+    let value = value.try_into().map_err(|_| Violation("an oversized notice"))?;
+    let length = usize::try_from(length).unwrap_or(usize::MAX);
+    if let Err(error) = responder::locate(engine, id, region, address, length, Access::WRITE) {
+        responder::refuse_put(engine, id, &error);
+        return Ok(None);
     }
-
-    /// A region that would refuse the put now may have refused part of it, so that gets no notice.
-    pub(super) fn on_put_notice(
-        &mut self,
-        id: ConnectionId,
-        address: u64,
-        [region, length, value]: [u64; 3],
-    ) -> Result<Option<Delivery>, Violation> {
-        let value = value.try_into().map_err(|_| Violation("an oversized notice"))?;
-        let length = usize::try_from(length).unwrap_or(usize::MAX);
-        if let Err(error) = self.find_range(id, region, address, length, Access::WRITE) {
-            self.refuse_put(id, &error);
-            return Ok(None);
-        }
-        Ok(Some(Delivery::Notice(id, value)))
-    }
+    Ok(Some(Delivery::Notice(id, value)))
 }

@@ -1,264 +1,301 @@
-//! Puts, gets, atomic operations and flushes that a peer asks for in messages.
+//! Carrying out the puts, gets, atomic operations and flushes that a peer asks for by message.
 //!
-//! The peer's key was checked where it was used, but nothing from the wire is trusted: the region,
-//! the range and the permission are all checked again here.
+//! The peer has checked each access against its key, but nothing from the wire is trusted. The
+//! region, the range and the permission are all checked again here.
 
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ucs::ptr_map::Key;
-use uct::{Access, Buffer, Flags, Mapping};
+use uct::{Access, Buffer, Flags, Mapping, Message};
 
-use super::body::Destination;
-use super::dispatch::{Piece, Step};
-use super::frame::{self, Violation};
-use super::operation::{Operation, Work};
-use super::{ConnectionId, Data, Engine};
+use super::{GrantId, state};
+use crate::engine::connection::{Fragment, LaneError, Step, StepResult};
+use crate::engine::frame::{self, Violation};
+use crate::engine::operation::{Data, Operation};
+use crate::engine::proto::{Destination, Work};
+use crate::engine::{ConnectionId, Engine, OperationId};
 use crate::memory::{Entry, Storage};
 use crate::select::Atomics;
 
-pub(super) enum Reply {
-    /// The operation's `end` bytes from `address`. The loan keeps them while a transport has them.
+/// The next byte of a peer's access, in a region of ours.
+pub(crate) struct Location {
+    entry: Arc<Entry>,
+    address: u64,
+    /// The grant that the access needs, if the region is guarded.
+    grant: Option<GrantId>,
+}
+
+/// An answer that has yet to be sent.
+pub(crate) struct Reply(Contents);
+
+enum Contents {
+    /// The operation's `end` bytes from `address`.
     Bytes {
         entry: Arc<Entry>,
         address: u64,
-        loan: Option<Arc<Storage>>,
+        /// Keeps the memory allocated while a transport reads it in place.
+        in_use: Option<Arc<Storage>>,
     },
     Word(u64),
-    /// Zero, or why the request was refused.
+    /// Zero, or the status code with which the request was refused.
     Status(i32),
 }
 
-impl Engine {
-    /// Where the `count` bytes of a put go.
-    pub(super) fn on_put(
-        &mut self,
-        id: ConnectionId,
-        region: u64,
-        address: u64,
-        count: usize,
-    ) -> Destination {
-        match self.find_range(id, region, address, count, Access::WRITE) {
-            Ok(entry) => Destination::Region { entry, address },
-            Err(error) => self.refuse_put(id, &error),
+/// Checks that the peer may access `length` bytes from `address` of `region`.
+pub(super) fn locate(
+    engine: &mut Engine,
+    id: ConnectionId,
+    region: u64,
+    address: u64,
+    length: usize,
+    need: Access,
+) -> ucs::Result<Location> {
+    let entry = Arc::clone(engine.regions.find(&engine.context.0.regions, region)?);
+    let is_guarded = entry.with(|storage| {
+        storage.mapping.locate(address, length, need)?;
+        Ok(storage.is_guarded.load(Ordering::Relaxed))
+    });
+    match is_guarded {
+        Ok(false) => Ok(Location { entry, address, grant: None }),
+        Ok(true) => {
+            let grant = engine.protocols.rma.grants.find(engine.endpoint_id(id), address, length);
+            let grant = grant.filter(|_| need == Access::WRITE).ok_or_else(no_grant)?;
+            Ok(Location { entry, address, grant: Some(grant) })
         }
-    }
-
-    /// Stores some of a put's `bytes` at `address`, and moves `entry` on as far as they run.
-    pub(super) fn store_put(
-        &self,
-        entry: &mut Arc<Entry>,
-        address: u64,
-        bytes: &[u8],
-    ) -> ucs::Result<()> {
-        let mut done = 0;
-        while done < bytes.len() {
-            let place = address + done as u64;
-            *entry = self.region_at(Arc::clone(entry), place)?;
-            done += entry.with(|storage| {
-                let source = Buffer::new(
-                    bytes[done..].as_ptr(),
-                    storage.room_from(place).min(bytes.len() - done),
-                );
-                // SAFETY: The source is part of a slice.
-                unsafe { storage.mapping.put(source, place) }.map(|()| source.length)
-            })?;
+        Err(error) if engine.context.0.is_drop_in => {
+            let entry =
+                locate_across_regions(engine, entry, address, length, need).map_err(|_| error)?;
+            Ok(Location { entry, address, grant: None })
         }
-        Ok(())
-    }
-
-    /// Follows the regions that adjoin `entry`, up to the one that has `address`.
-    fn region_at(&self, mut entry: Arc<Entry>, address: u64) -> ucs::Result<Arc<Entry>> {
-        while entry.with(|storage| Ok(storage.room_from(address)))? == 0 {
-            entry = self.context.0.regions.after(&entry).ok_or_else(Mapping::revoked)?;
-        }
-        Ok(entry)
-    }
-
-    /// The region in which a range starts, if it and those that adjoin it permit all of the range.
-    #[cold]
-    fn find_run(
-        &self,
-        entry: Arc<Entry>,
-        mut address: u64,
-        mut length: usize,
-        need: Access,
-    ) -> ucs::Result<Arc<Entry>> {
-        let first = self.region_at(entry, address)?;
-        let mut entry = Arc::clone(&first);
-        while length > 0 {
-            entry = self.region_at(entry, address)?;
-            let count = entry.with(|storage| {
-                let count = storage.room_from(address).min(length);
-                storage.mapping.locate(address, count, need).map(|_| count)
-            })?;
-            (address, length) = (address + count as u64, length - count);
-        }
-        Ok(first)
-    }
-
-    /// A put has no reply, so the peer hears of this at its next flush.
-    #[cold]
-    pub(super) fn refuse_put(&mut self, id: ConnectionId, error: &ucs::Error) -> Destination {
-        let refusal = &mut self.connections[id].refusal;
-        if *refusal == 0 {
-            *refusal = error.status().code();
-        }
-        Destination::Nowhere
-    }
-
-    pub(super) fn on_get(
-        &mut self,
-        id: ConnectionId,
-        address: u64,
-        [region, length]: [u64; 2],
-    ) -> Result<(), Violation> {
-        let length = usize::try_from(length).unwrap_or(usize::MAX);
-        match self.find_range(id, region, address, length, Access::READ) {
-            Ok(entry) => self.reply(id, Reply::Bytes { entry, address, loan: None }, length),
-            Err(error) => self.reply(id, Reply::Status(error.status().code()), 0),
-        }
-    }
-
-    pub(super) fn on_atomic(
-        &mut self,
-        id: ConnectionId,
-        address: u64,
-        [region, rest @ ..]: [u64; 4],
-    ) -> Result<(), Violation> {
-        let (atomic, fetches) = frame::decode_atomic(rest)?;
-        if let Atomics::Device(_) = self.context.0.atomics {
-            return Err(Violation("an atomic operation that bypassed the device"));
-        }
-        let entry = self.find_range(id, region, address, atomic.width as usize, Access::all());
-        match (
-            entry.and_then(|entry| entry.with(|storage| storage.mapping.atomic(&atomic, address))),
-            fetches,
-        ) {
-            (Ok(word), true) => return self.reply(id, Reply::Word(word), 0),
-            (Err(error), true) => return self.reply(id, Reply::Status(error.status().code()), 0),
-            (Err(error), false) => drop(self.refuse_put(id, &error)),
-            (Ok(_), false) => {}
-        }
-        Ok(())
-    }
-
-    /// Every earlier frame has been acted on, and earlier replies go first.
-    pub(super) fn on_flush(&mut self, id: ConnectionId) -> Result<(), Violation> {
-        let refusal = mem::take(&mut self.connections[id].refusal);
-        self.reply(id, Reply::Status(refusal), 0)
-    }
-
-    pub(super) fn step_reply(&mut self, id: ConnectionId, key: Key) -> ucs::Result<Step> {
-        let next = self.connections[id].transfers.get(1);
-        let has_company =
-            next.is_some_and(|&next| matches!(self.operations[next].work, Work::Reply(_)));
-        let operation = &mut self.operations[key];
-        operation.flags.set(Flags::MORE, has_company);
-        let piece = Piece::new(frame::REPLY, 0);
-
-        let step = match &operation.work {
-            Work::Reply(Reply::Bytes { entry, address, .. }) => {
-                let (entry, address) = (Arc::clone(entry), *address);
-                let next = address + operation.done as u64;
-                let entry = if operation.end > 0 { self.region_at(entry, next) } else { Ok(entry) };
-                match entry.and_then(|entry| {
-                    entry.with(|storage| Ok(self.send_bytes(id, key, storage, address, piece)))
-                }) {
-                    Ok(step) => step?,
-                    Err(revoked) => self.send_status(id, key, revoked.status().code(), piece)?,
-                }
-            }
-            &Work::Reply(Reply::Word(word)) => {
-                self.send_piece(id, key, Piece { numbers: &[word], ..piece })?
-            }
-            &Work::Reply(Reply::Status(code)) => self.send_status(id, key, code, piece)?,
-            _ => unreachable!("it is a reply"),
-        };
-        self.connections[id].replies -= usize::from(step == Step::Last);
-        Ok(step)
-    }
-
-    /// The region's entry must be held meanwhile.
-    fn send_bytes(
-        &mut self,
-        id: ConnectionId,
-        key: Key,
-        storage: &Arc<Storage>,
-        address: u64,
-        piece: Piece<'_>,
-    ) -> ucs::Result<Step> {
-        let operation = &mut self.operations[key];
-        let (next, left) = (address + operation.done as u64, operation.end - operation.done);
-        let here = storage.room_from(next).min(left);
-        let pointer =
-            storage.mapping.locate(next, here, Access::READ)?.wrapping_sub(operation.done);
-        operation.data = Data::Contiguous { pointer, length: operation.end };
-        let piece = if here < left { Piece { most: here, ..piece } } else { piece };
-        let in_place = storage.is_owned && self.suits_zero_copy(id, 0, key);
-        if let (true, Work::Reply(Reply::Bytes { loan, .. })) =
-            (in_place, &mut self.operations[key].work)
-        {
-            loan.get_or_insert_with(|| Arc::clone(storage));
-        }
-        self.send_piece(id, key, Piece { in_place, ..piece })
-    }
-
-    fn send_status(
-        &mut self,
-        id: ConnectionId,
-        key: Key,
-        code: i32,
-        piece: Piece<'_>,
-    ) -> ucs::Result<Step> {
-        let operation = &mut self.operations[key];
-        (operation.data, operation.done, operation.end) = (Data::NONE, 0, 0);
-        self.send_piece(id, key, Piece { word: code as u64, ..piece })
-    }
-
-    fn reply(&mut self, id: ConnectionId, reply: Reply, length: usize) -> Result<(), Violation> {
-        if self.connections[id].replies == frame::MAX_REQUESTS {
-            return Err(Violation("too many requests at once"));
-        }
-        let mut operation = Operation::internal(Work::Reply(reply));
-        operation.end = length;
-        let key = self.add_operation(id, operation);
-        let connection = &mut self.connections[id];
-        connection.replies += 1;
-        connection.transfers.push_back(key);
-        self.schedule(id);
-        Ok(())
-    }
-
-    pub(super) fn find_range(
-        &mut self,
-        id: ConnectionId,
-        region: u64,
-        address: u64,
-        length: usize,
-        need: Access,
-    ) -> ucs::Result<Arc<Entry>> {
-        let entry = Arc::clone(self.regions.find(&self.context.0.regions, region)?);
-        let is_guarded = entry.with(|storage| {
-            storage.mapping.locate(address, length, need)?;
-            Ok(storage.is_guarded.load(Ordering::Relaxed))
-        });
-        let is_guarded = match is_guarded {
-            Err(error) if self.context.0.is_drop_in => {
-                return self.find_run(entry, address, length, need).map_err(|_| error);
-            }
-            is_guarded => is_guarded?,
-        };
-        let is_granted = || self.grants.cover(self.endpoint_id(id), address, length);
-        if is_guarded && !(need == Access::WRITE && is_granted()) {
-            return Err(no_grant());
-        }
-        Ok(entry)
+        Err(error) => Err(error),
     }
 }
 
+/// The region in which a range starts, if that and the regions which adjoin it permit all of the range.
 #[cold]
-pub(super) fn no_grant() -> ucs::Error {
+fn locate_across_regions(
+    engine: &Engine,
+    entry: Arc<Entry>,
+    mut address: u64,
+    mut length: usize,
+    need: Access,
+) -> ucs::Result<Arc<Entry>> {
+    let first = region_at(engine, entry, address)?;
+    let mut entry = Arc::clone(&first);
+    while length > 0 {
+        entry = region_at(engine, entry, address)?;
+        let count = entry.with(|storage| {
+            let count = storage.room_from(address).min(length);
+            storage.mapping.locate(address, count, need).map(|_| count)
+        })?;
+        (address, length) = (address + count as u64, length - count);
+    }
+    Ok(first)
+}
+
+/// Follows the regions that adjoin `entry`, up to the one that has `address`.
+fn region_at(engine: &Engine, mut entry: Arc<Entry>, address: u64) -> ucs::Result<Arc<Entry>> {
+    while entry.with(|storage| Ok(storage.room_from(address)))? == 0 {
+        entry = engine.context.0.regions.after(&entry).ok_or_else(Mapping::revoked)?;
+    }
+    Ok(entry)
+}
+
+#[cold]
+fn no_grant() -> ucs::Error {
     ucs::error!(Rejected, "the peer has no grant for that part of the region")
+}
+
+/// Returns the destination and the first bytes of a put.
+pub(crate) fn on_put<'a>(
+    engine: &mut Engine,
+    id: ConnectionId,
+    put: Message<'a>,
+) -> Result<(Destination, &'a [u8]), Violation> {
+    let ([region], bytes) = frame::split(put.payload)?;
+    let location = locate(engine, id, region, put.word, bytes.len() + put.remaining, Access::WRITE);
+    let location = location.inspect_err(|error| refuse_put(engine, id, error));
+    Ok((location.map_or(Destination::Nowhere, Destination::Put), bytes))
+}
+
+/// Stores some `bytes` of a put and moves `location` past them. Says whether that was allowed.
+pub(crate) fn store_put(
+    engine: &mut Engine,
+    id: ConnectionId,
+    location: &mut Location,
+    mut bytes: &[u8],
+) -> bool {
+    let mut store = || {
+        check_grant(engine, location)?;
+        while !bytes.is_empty() {
+            let Location { entry, address, .. } = location;
+            *entry = region_at(engine, Arc::clone(entry), *address)?;
+            let count = entry.with(|storage| {
+                let source =
+                    Buffer::new(bytes.as_ptr(), storage.room_from(*address).min(bytes.len()));
+                // SAFETY: The source is part of a slice.
+                unsafe { storage.mapping.put(source, *address) }.map(|()| source.length)
+            })?;
+            (*address, bytes) = (*address + count as u64, &bytes[count..]);
+        }
+        Ok(())
+    };
+    store().inspect_err(|error| refuse_put(engine, id, error)).is_ok()
+}
+
+/// Reads what has arrived of a put's `remaining` bytes straight into its region, if that is possible.
+/// The kernel copies in any order, so the last word is left for [`store_put`], which stores it last.
+pub(crate) fn read_put(
+    engine: &mut Engine,
+    id: ConnectionId,
+    lane: usize,
+    location: &mut Location,
+    remaining: usize,
+) -> Option<ucs::Result<usize>> {
+    let most = remaining.checked_sub(8).filter(|&most| most > 0)?;
+    check_grant(engine, location).ok()?;
+    let read = location.entry.with(|storage| {
+        let pointer = storage.mapping.locate(location.address, remaining, Access::WRITE)?;
+        // SAFETY: The region is valid while its entry is locked.
+        Ok(unsafe { engine.read_body(id, lane, Buffer::new(pointer, most)) })
+    });
+    Some(read.ok()?.inspect(|&count| location.address += count as u64))
+}
+
+fn check_grant(engine: &Engine, location: &Location) -> ucs::Result<()> {
+    let is_allowed = location.grant.is_none_or(|grant| engine.protocols.rma.grants.is_live(grant));
+    if is_allowed { Ok(()) } else { Err(no_grant()) }
+}
+
+/// Records a refusal. A put has no reply, so the peer learns of this at its next flush.
+#[cold]
+pub(super) fn refuse_put(engine: &mut Engine, id: ConnectionId, error: &ucs::Error) {
+    let refusal = &mut state(engine, id).refusal;
+    if *refusal == 0 {
+        *refusal = error.status().code();
+    }
+}
+
+pub(crate) fn on_get(
+    engine: &mut Engine,
+    id: ConnectionId,
+    address: u64,
+    [region, length]: [u64; 2],
+) -> Result<(), Violation> {
+    let length = usize::try_from(length).unwrap_or(usize::MAX);
+    match locate(engine, id, region, address, length, Access::READ) {
+        Ok(Location { entry, .. }) => {
+            reply(engine, id, Contents::Bytes { entry, address, in_use: None }, length)
+        }
+        Err(error) => reply(engine, id, Contents::Status(error.status().code()), 0),
+    }
+}
+
+pub(crate) fn on_atomic(
+    engine: &mut Engine,
+    id: ConnectionId,
+    address: u64,
+    [region, rest @ ..]: [u64; 4],
+) -> Result<(), Violation> {
+    let (atomic, fetches) = frame::decode_atomic(rest)?;
+    if let Atomics::Device(_) = engine.context.0.atomics {
+        return Err(Violation("an atomic operation that bypassed the device"));
+    }
+    let location = locate(engine, id, region, address, atomic.width as usize, Access::all());
+    let word =
+        location.and_then(|it| it.entry.with(|storage| storage.mapping.atomic(&atomic, address)));
+    match (word, fetches) {
+        (Ok(word), true) => return reply(engine, id, Contents::Word(word), 0),
+        (Err(error), true) => return reply(engine, id, Contents::Status(error.status().code()), 0),
+        (Err(error), false) => refuse_put(engine, id, &error),
+        (Ok(_), false) => {}
+    }
+    Ok(())
+}
+
+/// Answers a flush. Every earlier frame has been acted on, and earlier replies are sent first.
+pub(crate) fn on_flush(engine: &mut Engine, id: ConnectionId) -> Result<(), Violation> {
+    let refusal = mem::take(&mut state(engine, id).refusal);
+    reply(engine, id, Contents::Status(refusal), 0)
+}
+
+fn reply(
+    engine: &mut Engine,
+    id: ConnectionId,
+    contents: Contents,
+    length: usize,
+) -> Result<(), Violation> {
+    if state(engine, id).replies == frame::MAX_AWAITING_REPLY {
+        return Err(Violation("too many requests at once"));
+    }
+    state(engine, id).replies += 1;
+    let mut operation = Operation::internal(Work::Reply(Reply(contents)));
+    operation.end = length;
+    let op = engine.add_operation(id, operation);
+    engine.enqueue_transfer(id, op);
+    Ok(())
+}
+
+/// Sends the next frame of a reply.
+pub(crate) fn advance_reply(engine: &mut Engine, id: ConnectionId, op: OperationId) -> StepResult {
+    let connection = &engine.connections[id];
+    let fragment = Fragment::new(connection.message_lane, frame::REPLY, 0);
+    let is_reply = |&next: &OperationId| matches!(engine.operations[next].work, Work::Reply(_));
+    let is_followed = connection.transfers.get(1).is_some_and(is_reply);
+    let operation = &mut engine.operations[op];
+    operation.flags.set(Flags::MORE, is_followed);
+
+    let step = match operation.work.reply().0 {
+        Contents::Bytes { ref entry, address, .. } => {
+            let (entry, next) = (Arc::clone(entry), address + operation.done as u64);
+            let entry = if operation.end > 0 { region_at(engine, entry, next) } else { Ok(entry) };
+            let send = |storage: &Arc<Storage>| send_bytes(engine, id, op, storage, next, fragment);
+            match entry.and_then(|entry| entry.with(send)) {
+                Ok(step) => step?,
+                Err(revoked) => send_status(engine, id, op, revoked.status().code(), fragment)?,
+            }
+        }
+        Contents::Word(word) => {
+            engine.send_fragment(id, op, Fragment { numbers: &[word], ..fragment })?
+        }
+        Contents::Status(code) => send_status(engine, id, op, code, fragment)?,
+    };
+    state(engine, id).replies -= usize::from(step == Step::Last);
+    Ok(step)
+}
+
+/// Sends the bytes of a reply from `next` on, as far as `storage` has them. The caller must keep the
+/// region's entry locked.
+fn send_bytes(
+    engine: &mut Engine,
+    id: ConnectionId,
+    op: OperationId,
+    storage: &Arc<Storage>,
+    next: u64,
+    fragment: Fragment<'_>,
+) -> ucs::Result<Result<Step, LaneError>> {
+    let operation = &mut engine.operations[op];
+    let left = operation.end - operation.done;
+    let here = storage.room_from(next).min(left);
+    let pointer = storage.mapping.locate(next, here, Access::READ)?.wrapping_sub(operation.done);
+    operation.data = Data::Contiguous { pointer, length: operation.end };
+    let most = if here < left { here } else { fragment.most };
+    let in_place = storage.is_owned && engine.suits_zero_copy(id, fragment.lane, op);
+    if in_place && let Contents::Bytes { in_use, .. } = &mut engine.operations[op].work.reply().0 {
+        in_use.get_or_insert_with(|| Arc::clone(storage));
+    }
+    Ok(engine.send_fragment(id, op, Fragment { in_place, most, ..fragment }))
+}
+
+fn send_status(
+    engine: &mut Engine,
+    id: ConnectionId,
+    op: OperationId,
+    code: i32,
+    fragment: Fragment<'_>,
+) -> StepResult {
+    let operation = &mut engine.operations[op];
+    (operation.data, operation.done, operation.end) = (Data::NONE, 0, 0);
+    engine.send_fragment(id, op, Fragment { word: code as u64, ..fragment })
 }

@@ -1,20 +1,19 @@
-//! Sending the data of a rendezvous, striped if the connection has several rails.
+//! Striping the data of a rendezvous over a connection's rails.
 //!
-//! Each piece goes to the rail that, at its nominal bandwidth, has been given the least to do. One
-//! that is slower than it says falls behind, is passed over, and so gets the share that it can take.
-
+//! Each stripe goes to the rail that, at its nominal bandwidth, has been given the least to do. A
+//! rail that is slower than it claims falls behind and is passed over, so it gets the share that it
+//! can take.
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use ucs::ptr_map::Key;
 
-use super::dispatch::{Piece, Step};
-use super::{ConnectionId, Engine, frame};
+use crate::engine::connection::{Connection, Fragment, Step, StepResult};
+use crate::engine::{ConnectionId, Engine, OperationId, frame};
 
-/// The bounds of a stripe: worth a system call, and soon sent.
+/// A stripe is large enough to be worth a system call, and small enough to be sent soon.
 const MIN_STRIPE: usize = 64 << 10;
 const MAX_STRIPE: usize = 512 << 10;
 /// A rail with this many unfinished sends is passed over.
@@ -37,54 +36,44 @@ impl Stripes {
     }
 }
 
-impl Engine {
-    pub(super) fn step_supply(
-        &mut self,
-        id: ConnectionId,
-        key: Key,
-        receive: u64,
-    ) -> ucs::Result<Step> {
-        let connection = &self.connections[id];
-        let mut rails: SmallVec<[usize; 4]> = connection.config().rails[..].into();
-        if let [lane] = rails[..] {
-            return self.supply(id, key, receive, lane, usize::MAX);
+/// Sends the next of the bytes of `op` to the peer's `receive`, on the rail whose turn it is.
+pub(super) fn send_stripe(
+    engine: &mut Engine,
+    id: ConnectionId,
+    op: OperationId,
+    receive: u64,
+) -> StepResult {
+    let done = engine.operations[op].done;
+    let send = |engine: &mut Engine, lane, most| {
+        let (numbers, in_place) = (&[done as u64], engine.suits_zero_copy(id, lane, op));
+        let data = Fragment::new(lane, frame::RNDV_DATA, receive);
+        engine.send_fragment(id, op, Fragment { numbers, in_place, most, ..data })
+    };
+    let connection = &engine.connections[id];
+    let mut rails: SmallVec<[usize; 4]> = connection.config().rails[..].into();
+    if let [lane] = rails[..] {
+        return send(engine, lane, usize::MAX);
+    }
+    let most = (engine.operations[op].end / rails.len()).clamp(MIN_STRIPE, MAX_STRIPE);
+    rails.retain(|lane| connection.lanes[*lane].in_flight.len() < WINDOW);
+    rails.sort_by(|&a, &b| connection.lanes[a].load.total_cmp(&connection.lanes[b].load));
+    for lane in rails {
+        let step = send(engine, lane, most)?;
+        if step != Step::NoRoom {
+            add_load(&mut engine.connections[id], lane, engine.operations[op].done - done);
+            return Ok(step);
         }
-        let most = (self.operations[key].end / rails.len()).clamp(MIN_STRIPE, MAX_STRIPE);
-        rails.retain(|lane| connection.lanes[*lane].in_flight.len() < WINDOW);
-        rails.sort_by(|&a, &b| connection.lanes[a].load.total_cmp(&connection.lanes[b].load));
-        for lane in rails {
-            let before = self.operations[key].done;
-            let step = self.supply(id, key, receive, lane, most)?;
-            if step != Step::NoRoom {
-                self.load_rail(id, lane, self.operations[key].done - before);
-                return Ok(step);
-            }
-        }
-        Ok(Step::NoRoom)
     }
+    Ok(Step::NoRoom)
+}
 
-    fn supply(
-        &mut self,
-        id: ConnectionId,
-        key: Key,
-        receive: u64,
-        lane: usize,
-        most: usize,
-    ) -> ucs::Result<Step> {
-        let (numbers, in_place) =
-            (&[self.operations[key].done as u64], self.suits_zero_copy(id, lane, key));
-        let piece = Piece { lane, numbers, in_place, most, ..Piece::new(frame::DATA, receive) };
-        self.send_piece(id, key, piece)
-    }
-
-    fn load_rail(&mut self, id: ConnectionId, rail: usize, bytes: usize) {
-        let connection = &mut self.connections[id];
-        let time = bytes as f64 / connection.config().lanes[rail].attributes.bandwidth;
-        // Loads are counted from this rail's, and one that was passed over saves up no credit.
-        let now = connection.lanes[rail].load;
-        connection.lanes.iter_mut().for_each(|lane| lane.load = (lane.load - now).max(0.0));
-        connection.lanes[rail].load = time;
-    }
+fn add_load(connection: &mut Connection, rail: usize, bytes: usize) {
+    let time = bytes as f64 / connection.config().lanes[rail].attributes.bandwidth;
+    // Loads are counted from this rail's and never fall below zero, so a rail that was passed over
+    // is not given a burst later.
+    let now = connection.lanes[rail].load;
+    connection.lanes.iter_mut().for_each(|lane| lane.load = (lane.load - now).max(0.0));
+    connection.lanes[rail].load = time;
 }
 
 #[cfg(test)]

@@ -1,105 +1,90 @@
-//! Messages that the program has taken out of matching, or kept from a handler, to receive later.
+//! Probing, and messages that the program has taken out of matching to receive later.
 
 use ucs::Status;
-use ucs::ptr_map::Key;
 
-use super::posting::{Options, Posted, Summary};
-use super::rendezvous::Claim;
-use super::tags::{Stage, copy_whole};
-use super::{Announcement, ConnectionId, Data, Engine};
+use super::unexpected;
+use crate::engine::operation::{Data, Options, Posted, Summary};
+use crate::engine::proto::rndv::{self, Rts};
+use crate::engine::{ConnectionId, Engine, OperationId};
 use crate::{Error, Features, Result, TagFilter};
 
 pub(crate) struct Held {
     pub summary: Summary,
-    /// The data, or its announcement.
-    pub bytes: Vec<u8>,
-    /// For an announcement, a receive without a buffer. It fails as any other would, if the send is
-    /// withdrawn or its connection ends.
-    pub receive: Option<Key>,
+    /// The data, or an RTS.
+    bytes: Vec<u8>,
+    /// For an RTS, a receive that has no buffer yet. It fails as any other would, if the send is
+    /// cancelled or the connection ends.
+    receive: Option<OperationId>,
 }
 
-impl Engine {
-    pub(crate) fn probe(&self, filter: TagFilter) -> Result<Option<Summary>> {
-        self.require(Features::TAG)?;
-        let messages = &self.unexpected;
-        let summarize =
-            |place| Summary { word: messages.tag(place), length: messages.get(place).length() };
-        Ok(messages.find(filter).map(summarize))
-    }
-
-    pub(crate) fn hold_tagged(&mut self, filter: TagFilter) -> Result<Option<Held>> {
-        self.require(Features::TAG)?;
-        let Some(place) = self.unexpected.find(filter) else { return Ok(None) };
-        let waiting = self.unexpected.get(place);
-        let (announcer, room) = (waiting.announcer(), self.buffers.take(waiting.bytes.len())?);
-        Ok(Some(
-            self.take_unexpected(place, |engine, tag, bytes| {
-                engine.hold(tag, bytes, announcer, room)
-            }),
-        ))
-    }
-
-    /// Keeps the body of an active message.
-    pub(crate) fn hold_active(
-        &mut self,
-        body: &[u8],
-        announcer: Option<ConnectionId>,
-    ) -> Result<Held> {
-        let room = self.buffers.take(body.len())?;
-        Ok(self.hold(0, body, announcer, room))
-    }
-
-    fn hold(
-        &mut self,
+impl Held {
+    /// Copies `body` into the empty buffer `bytes`. `rts_sender` is given if the body is an RTS.
+    pub(crate) fn new(
+        engine: &mut Engine,
         word: u64,
         body: &[u8],
-        announcer: Option<ConnectionId>,
+        rts_sender: Option<ConnectionId>,
         mut bytes: Vec<u8>,
-    ) -> Held {
+    ) -> Self {
         bytes.extend_from_slice(body);
-        let receive = announcer.map(|id| {
-            let (key, send) =
-                (self.add_receive(Data::NONE, None), Announcement::checked(body).send);
-            *self.stage(key) = Stage::Held { send };
-            self.bind(key, id);
-            self.connections[id].claims.insert(send, Claim::Receive(key));
-            key
-        });
-        let length = announcer.map_or(body.len(), |_| Announcement::checked(body).length);
-        Held { summary: Summary { word, length }, bytes, receive }
+        let receive = rts_sender.map(|id| rndv::hold(engine, id, &Rts::checked(body)));
+        let length = rts_sender.map_or(body.len(), |_| Rts::checked(body).length);
+        Self { summary: Summary { word, length }, bytes, receive }
     }
 
-    /// # Safety
-    /// The data must stay writable until the receive ends.
-    pub(crate) unsafe fn receive_held(
-        &mut self,
-        held: &mut Held,
-        mut data: Data,
-        options: Options,
-    ) -> Result<Posted> {
-        let Some(key) = held.receive.take() else {
-            return copy_whole(&mut data, held.summary.word, &held.bytes).map(Posted::Done);
-        };
-        if let Some(id) = self.operations[key].connection {
-            self.unbind(key);
-            self.operations[key].data = data;
-            self.claim(id, key, held.summary.word, &Announcement::checked(&held.bytes));
-            self.dispatch(id);
-        }
-        self.hand_over_rendezvous(key, options)
+    /// The data, unless the message is a rendezvous.
+    pub(crate) fn data(&self) -> Option<&[u8]> {
+        self.receive.is_none().then_some(&self.bytes)
     }
+}
 
-    /// Declines the data if it has not been received, and takes the memory back.
-    pub(crate) fn drop_held(&mut self, held: &mut Held, failure: Option<Status>) {
-        if let Some(key) = held.receive.take() {
-            if let Some(id) = self.operations[key].connection {
-                self.connections[id].claims.remove(&Announcement::checked(&held.bytes).send);
-                self.decline(id, &held.bytes, failure);
-                self.fail(key, Error::Cancelled);
-                self.dispatch(id);
-            }
-            self.collect(key);
-        }
-        self.buffers.give(std::mem::take(&mut held.bytes));
+pub(crate) fn probe(engine: &Engine, filter: TagFilter) -> Result<Option<Summary>> {
+    engine.require(Features::TAG)?;
+    let queue = &engine.protocols.tag.unexpected;
+    let summarize = |index| Summary { word: queue.tag(index), length: queue.get(index).length() };
+    Ok(queue.find(filter).map(summarize))
+}
+
+/// Takes the message that a receive with `filter` would match.
+pub(crate) fn take(engine: &mut Engine, filter: TagFilter) -> Result<Option<Held>> {
+    engine.require(Features::TAG)?;
+    let Some(index) = engine.protocols.tag.unexpected.find(filter) else { return Ok(None) };
+    let message = engine.protocols.tag.unexpected.get(index);
+    let (rts_sender, room) = (message.rts_sender(), engine.buffers.take(message.bytes.len())?);
+    let hold =
+        |engine: &mut Engine, tag, bytes: &[u8]| Held::new(engine, tag, bytes, rts_sender, room);
+    Ok(Some(unexpected::take(engine, index, hold)))
+}
+
+/// # Safety
+/// The data must stay writable until the receive ends.
+pub(crate) unsafe fn receive_held(
+    engine: &mut Engine,
+    held: &mut Held,
+    mut data: Data,
+    options: Options,
+) -> Result<Posted> {
+    let Some(op) = held.receive.take() else {
+        return data.receive(held.summary.word, &held.bytes).map(Posted::Done);
+    };
+    if let Some(id) = engine.operations[op].connection {
+        engine.unbind(op);
+        engine.operations[op].data = data;
+        rndv::start_receive(engine, id, op, held.summary.word, &Rts::checked(&held.bytes));
+        engine.dispatch(id);
     }
+    rndv::posted(engine, op, options)
+}
+
+/// Frees a held message. If its sender still waits, that send ends, and fails if there is a `failure`.
+pub(crate) fn drop_held(engine: &mut Engine, held: &mut Held, failure: Option<Status>) {
+    if let Some(op) = held.receive.take() {
+        if let Some(id) = engine.operations[op].connection {
+            rndv::decline(engine, id, &held.bytes, failure);
+            engine.fail(op, Error::Cancelled);
+            engine.dispatch(id);
+        }
+        engine.take_result(op);
+    }
+    engine.buffers.give(std::mem::take(&mut held.bytes));
 }

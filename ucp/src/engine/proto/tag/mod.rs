@@ -1,333 +1,320 @@
-//! Tagged receives, and the messages that meet them.
+//! Tag matching: tagged receives, and the messages that meet them.
+//!
+//! A receive waits in the [`ring`] or in the expected queue, and a message that finds no receive
+//! waits in the [`unexpected`] queue. An RTS is matched like any other message, and is then handed
+//! to [`rndv`] with its receive.
+
+mod held;
+mod queues;
+mod ring;
+#[cfg(test)]
+mod tests;
+mod unexpected;
 
 use std::hint::cold_path;
 use std::mem;
 
-use ucs::ptr_map::Key;
+use ucs::clock::Moment;
 
-use super::frame::Violation;
-use super::mapped::Copying;
-use super::matching::Place;
-use super::operation::{Notify, Operation, Work};
-use super::posting::{Callback, Options, Posted, Summary, Token};
-use super::receive::Assembly;
-use super::recent::Arrived;
-use super::rendezvous::{Claim, Fetch};
-use super::unexpected::{Bytes, Contents};
-use super::{Announcement, ConnectionId, Data, Delivery, Engine};
+pub(crate) use self::held::{Held, drop_held, probe, receive_held, take};
+use self::queues::{ExpectedQueue, MessageIndex, UnexpectedQueue};
+use self::ring::{Offered, PostedRing};
+pub(crate) use self::ring::{
+    RingStatus, has_ended_in_ring, materialize, materialize_all, resolve, try_complete,
+};
+use self::unexpected::{Bytes, Contents, UnexpectedMessage};
+pub(super) use self::unexpected::{discard, on_recall_data};
+use crate::engine::frame::Violation;
+use crate::engine::operation::{
+    Callback, Completion, Data, Delivery, Operation, Options, Posted, Posting, Summary, Token,
+};
+use crate::engine::proto::Work;
+use crate::engine::proto::rndv::{self, Cancelled, Rts};
+use crate::engine::{ConnectionId, Engine, OperationId};
 use crate::{Error, Features, Result, TagFilter};
 
-pub(super) struct Receive {
-    /// `None` if it is for one message alone.
-    pub filter: Option<TagFilter>,
-    /// Its place in the order of posting.
-    pub order: u64,
-    pub stage: Stage,
+pub(crate) struct WorkerState {
+    expected: ExpectedQueue<OperationId>,
+    ring: PostedRing,
+    unexpected: UnexpectedQueue<UnexpectedMessage>,
 }
 
-pub(super) enum Stage {
-    /// It has matched nothing yet.
-    Posted,
-    /// The fragments of an eager message are arriving.
-    Filling,
-    /// It stands for the peer's `send`, and has no buffer yet.
-    Held { send: u64 },
-    /// It has asked for the data of the peer's `send`.
-    Claimed { send: u64 },
-    /// It reads the data from the sender's memory.
-    Fetching(Box<Fetch>),
-    /// It copies the data from the sender's memory, which is mapped here.
-    Copying(Box<Copying>),
-    /// It has its data, and the sender is being told.
-    Filled,
+impl WorkerState {
+    pub(super) fn new() -> Self {
+        let (expected, unexpected) = (ExpectedQueue::new(), UnexpectedQueue::new());
+        Self { expected, ring: PostedRing::new(), unexpected }
+    }
 }
 
-/// The program's side.
-impl Engine {
-    /// # Safety
-    /// The data must stay writable until the receive ends.
-    #[inline(always)]
-    pub(crate) unsafe fn tag_receive(
-        &mut self,
-        data: Data,
-        filter: TagFilter,
-        options: Options,
-    ) -> Result<Posted> {
-        let data = match data.into_span() {
-            Ok(span) => match self.tag_receive_instantly(span, filter, options.callback) {
-                Some(token) => return Ok(Posted::Pending(token)),
-                None => span.into(),
-            },
-            Err(data) => data,
-        };
-        // Made anew, they need be in memory only on this path.
-        let Options { callback, flags } = options;
-        self.tag_receive_slowly(data, filter, Options { callback, flags })
-    }
+// The program's side.
 
-    /// Takes a message whose data is here already.
-    pub(crate) fn try_tag_receive(
-        &mut self,
-        buffer: &mut [u8],
-        filter: TagFilter,
-    ) -> Result<Option<Summary>> {
-        self.require(Features::TAG)?;
-        let Some(place) = self.unexpected.find(filter) else { return Ok(None) };
-        let waiting = self.unexpected.get(place);
-        if let Some(id) = waiting.announcer() {
-            if !Announcement::checked(&waiting.bytes).is_recallable() {
-                return Err(Error::TooLargeToTry { length: waiting.length() });
-            }
-            self.recall(id, place);
-            return Ok(None);
+/// Posts a receive into the ring, or does nothing.
+///
+/// # Safety
+/// The buffer must stay writable until the receive ends.
+#[inline(always)]
+pub(crate) unsafe fn try_post(
+    engine: &mut Engine,
+    buffer: *mut [u8],
+    filter: TagFilter,
+    callback: Option<Callback>,
+) -> Option<Token> {
+    if !engine.features.contains(Features::TAG) || !engine.protocols.tag.unexpected.is_empty() {
+        return None;
+    }
+    engine.protocols.tag.ring.push(buffer, filter, callback).map(Token)
+}
+
+/// # Safety
+/// The data must stay writable until the receive ends.
+#[inline(always)]
+pub(crate) unsafe fn receive(
+    engine: &mut Engine,
+    data: Data,
+    filter: TagFilter,
+    options: Options,
+) -> Result<Posted> {
+    let data = match data.into_span() {
+        // SAFETY: The caller promises that the buffer stays writable.
+        Ok(span) => match unsafe { try_post(engine, span, filter, options.callback) } {
+            Some(token) => return Ok(Posted::Pending(token)),
+            None => span.into(),
+        },
+        Err(data) => data,
+    };
+    // Rebuild the options so that only the slow path spills them to the stack.
+    receive_slowly(engine, data, filter, Options { ..options })
+}
+
+#[inline(never)]
+fn receive_slowly(
+    engine: &mut Engine,
+    mut data: Data,
+    filter: TagFilter,
+    options: Options,
+) -> Result<Posted> {
+    engine.require(Features::TAG)?;
+    let Some(index) = engine.protocols.tag.unexpected.find(filter) else {
+        engine.admit()?;
+        let posting = ring::next_posting(engine, filter);
+        let operation = Operation::with_callback(Work::TagReceive(posting), data, options.callback);
+        let op = engine.operations.insert(operation);
+        engine.protocols.tag.expected.push(filter, posting.order.get(), op);
+        return Ok(Posted::Pending(Token(op)));
+    };
+    let Some(id) = engine.protocols.tag.unexpected.get(index).rts_sender() else {
+        let received = unexpected::take(engine, index, |_, tag, bytes| data.receive(tag, bytes));
+        return received.map(Posted::Done);
+    };
+    // The receive needs a number, since it waits again if the sender cancels the RTS.
+    let posting = ring::next_posting(engine, filter);
+    let op = engine.operations.insert(Operation::new(Work::TagReceive(posting), data));
+    match_unexpected(engine, op, index);
+    engine.dispatch(id);
+    rndv::posted(engine, op, options)
+}
+
+/// Copies out a message whose data is here already.
+pub(crate) fn try_receive(
+    engine: &mut Engine,
+    buffer: &mut [u8],
+    filter: TagFilter,
+) -> Result<Option<Summary>> {
+    engine.require(Features::TAG)?;
+    let Some(index) = engine.protocols.tag.unexpected.find(filter) else { return Ok(None) };
+    if let Some(id) = engine.protocols.tag.unexpected.get(index).rts_sender() {
+        return unexpected::recall(engine, id, index).map(|()| None);
+    }
+    let mut data = Data::from(&raw mut *buffer);
+    unexpected::take(engine, index, |_, tag, bytes| data.receive(tag, bytes)).map(Some)
+}
+
+/// Cancels a receive that has matched nothing.
+pub(super) fn cancel(engine: &mut Engine, op: OperationId, posting: Posting) {
+    engine.protocols.tag.expected.remove(posting.filter, posting.order.get());
+    engine.fail(op, Error::Cancelled);
+}
+
+// The peer's side.
+
+/// Matches a whole eager message. If the message simply fits a receive that has a callback, the
+/// receive ends here, and the callback is returned.
+#[inline(always)]
+pub(crate) fn on_message(
+    engine: &mut Engine,
+    id: ConnectionId,
+    tag: u64,
+    bytes: &[u8],
+) -> Option<Delivery> {
+    let state = &mut engine.protocols.tag;
+    // Older receives go first, and so do callbacks that are queued already.
+    let is_ring_first = state.expected.is_empty() && engine.upcalls.is_empty();
+    let offered = if is_ring_first { state.ring.offer(tag, bytes) } else { Offered::Unmatched };
+    let callback = match offered {
+        Offered::Due(callback) => callback,
+        Offered::Stored => return None,
+        Offered::Unmatched => {
+            cold_path();
+            match_slowly(engine, id, tag, bytes)?
         }
-        let mut data = Data::Contiguous { pointer: buffer.as_mut_ptr(), length: buffer.len() };
-        self.take_unexpected(place, |_, tag, bytes| copy_whole(&mut data, tag, bytes)).map(Some)
-    }
+    };
+    Some(Delivery::Received(callback, Summary { word: tag, length: bytes.len() }))
+}
 
-    pub(crate) fn withdraw_receive(&mut self, key: Key) -> bool {
-        let key = self.promote(key);
-        let work = self.operations.get(key).map(|operation| &operation.work);
-        let is_unmatched =
-            matches!(work, Some(Work::Receive(Receive { stage: Stage::Posted, .. })));
-        if is_unmatched {
-            self.disown(key, None);
+#[inline(never)]
+fn match_slowly(engine: &mut Engine, id: ConnectionId, tag: u64, bytes: &[u8]) -> Option<Callback> {
+    let state = &mut engine.protocols.tag;
+    let was_offered = state.expected.is_empty();
+    let older = state.expected.take(tag);
+    if !was_offered && older.is_none() && engine.upcalls.is_empty() {
+        match state.ring.offer(tag, bytes) {
+            Offered::Due(callback) => return Some(callback),
+            Offered::Stored => return None,
+            Offered::Unmatched => {}
         }
-        self.cancel_receive(key);
-        is_unmatched
     }
-
-    /// One that has matched runs on, but will not wait for another message if that one is withdrawn.
-    pub(super) fn cancel_receive(&mut self, key: Key) {
-        if let Some(Operation { work: Work::Receive(receive), .. }) = self.operations.get_mut(key)
-            && let (Some(filter), Stage::Posted) = (receive.filter.take(), &receive.stage)
+    let Some(op) = older.or_else(|| take_from_ring(engine, tag)) else {
+        unexpected::keep_copy(engine, id, tag, bytes, Contents::Data);
+        return None;
+    };
+    let operation = &mut engine.operations[op];
+    match (&operation.data, &operation.completion) {
+        (&Data::Contiguous { length, .. }, &Completion::Callback(callback))
+            if bytes.len() <= length && engine.upcalls.is_empty() =>
         {
-            self.expected.remove(filter, receive.order);
-            self.fail(key, Error::Cancelled);
+            operation.data.write(0, bytes);
+            engine.operations.forget(op);
+            return Some(callback);
         }
-    }
-
-    /// Adds a receive that has its message already.
-    pub(super) fn add_receive(&mut self, data: Data, filter: Option<TagFilter>) -> Key {
-        // Only with a filter can it come to wait again, and so need a place in the order.
-        let order = if filter.is_some() { self.next_order() } else { 0 };
-        let work = Work::Receive(Receive { filter, order, stage: Stage::Posted });
-        self.operations.insert(Operation::new(work, data))
-    }
-
-    #[inline(never)]
-    fn tag_receive_slowly(
-        &mut self,
-        mut data: Data,
-        filter: TagFilter,
-        options: Options,
-    ) -> Result<Posted> {
-        self.require(Features::TAG)?;
-        let Some(place) = self.unexpected.find(filter) else {
-            self.admit()?;
-            let order = self.next_order();
-            let work = Work::Receive(Receive { filter: Some(filter), order, stage: Stage::Posted });
-            let key = self.operations.insert(Operation::notifying(work, data, options.callback));
-            self.expected.push(filter, order, key);
-            return Ok(Posted::Pending(Token(key)));
-        };
-        let Some(id) = self.unexpected.get(place).announcer() else {
-            return self
-                .take_unexpected(place, |_, tag, bytes| copy_whole(&mut data, tag, bytes))
-                .map(Posted::Done);
-        };
-        let key = self.add_receive(data, Some(filter));
-        self.match_unexpected(key, place);
-        self.dispatch(id);
-        self.hand_over_rendezvous(key, options)
-    }
-
-    /// Lets a receive wait again, after the sender has withdrawn the message that it had matched.
-    pub(super) fn repost(&mut self, key: Key) {
-        self.unbind(key);
-        let operation = &mut self.operations[key];
-        let Work::Receive(Receive { filter: Some(filter), order, stage }) = &mut operation.work
-        else {
-            return self.fail(key, Error::Cancelled);
-        };
-        (*stage, operation.done) = (Stage::Posted, 0);
-        match self.unexpected.find(*filter) {
-            Some(place) => self.match_unexpected(key, place),
-            None => self.expected.restore(*filter, *order, key),
+        (&Data::Contiguous { length, .. }, Completion::Owner) if bytes.len() <= length => {
+            operation.data.write(0, bytes);
+            operation.summary = Summary { word: tag, length: bytes.len() };
+            // The state of a receive that has not matched owns nothing, so it needs no drop.
+            mem::forget(mem::replace(&mut operation.work, Work::Finished));
         }
+        _ => fill(engine, op, tag, bytes),
     }
+    None
+}
 
-    fn match_unexpected(&mut self, key: Key, place: Place) {
-        let announcer = self.unexpected.get(place).announcer();
-        self.take_unexpected(place, |engine, tag, bytes| match announcer {
-            Some(id) => engine.claim(id, key, tag, &Announcement::checked(bytes)),
-            None => engine.fill(key, tag, bytes),
-        });
+/// Matches a whole eager message that has been reassembled in a buffer of ours.
+pub(super) fn on_buffered_message(engine: &mut Engine, id: ConnectionId, tag: u64, bytes: Vec<u8>) {
+    engine.connections[id].stats.tagged.count(bytes.len());
+    match take_receive(engine, tag) {
+        Some(op) => {
+            fill(engine, op, tag, &bytes);
+            engine.buffers.give(bytes);
+        }
+        None => _ = unexpected::keep(engine, id, tag, Bytes::Pooled(bytes), Contents::Data),
     }
 }
 
-/// The peer's side.
-impl Engine {
-    /// A whole eager message. If it simply fits a receive, that ends here, and its callback is due.
-    #[inline(always)]
-    pub(super) fn on_tagged(
-        &mut self,
-        id: ConnectionId,
-        tag: u64,
-        bytes: &[u8],
-    ) -> Option<Delivery> {
-        // Older receives go first, and so do callbacks that are queued already.
-        let may_be_recent = self.expected.is_empty() && self.upcalls.is_empty();
-        let arrived =
-            if may_be_recent { self.recent.offer(tag, bytes) } else { Arrived::Unmatched };
-        let callback = match arrived {
-            Arrived::Due(callback) => callback,
-            Arrived::Stored => return None,
-            Arrived::Unmatched => {
-                cold_path();
-                self.match_tagged(id, tag, bytes)?
-            }
-        };
-        Some(Delivery::Received(callback, Summary { word: tag, length: bytes.len() }))
+pub(super) fn on_rts(
+    engine: &mut Engine,
+    id: ConnectionId,
+    tag: u64,
+    bytes: &[u8],
+) -> Result<(), Violation> {
+    let rts = rndv::check_rts(engine, id, bytes)?;
+    engine.connections[id].stats.tagged.count(rts.length);
+    if let Some(op) = take_receive(engine, tag) {
+        rndv::start_receive(engine, id, op, tag, &rts);
+    } else if let Some(index) = unexpected::keep_copy(engine, id, tag, bytes, Contents::Rts) {
+        rndv::mark_unexpected(engine, id, &rts, index);
     }
+    Ok(())
+}
 
-    #[inline(never)]
-    fn match_tagged(&mut self, id: ConnectionId, tag: u64, bytes: &[u8]) -> Option<Callback> {
-        let was_offered = self.expected.is_empty();
-        let older = self.expected.take(tag);
-        if !was_offered && older.is_none() && self.upcalls.is_empty() {
-            match self.recent.offer(tag, bytes) {
-                Arrived::Due(callback) => return Some(callback),
-                Arrived::Stored => return None,
-                Arrived::Unmatched => {}
-            }
-        }
-        let Some(key) = older.or_else(|| self.take_recent_receive(tag)) else {
-            self.keep_copy(id, tag, bytes, Contents::Data);
-            return None;
-        };
-        let operation = &mut self.operations[key];
-        match (&operation.data, &operation.notify) {
-            (&Data::Contiguous { length, .. }, &Notify::Callback(callback))
-                if bytes.len() <= length && self.upcalls.is_empty() =>
-            {
-                operation.data.write(0, bytes);
-                self.operations.forget(key);
-                return Some(callback);
-            }
-            (&Data::Contiguous { length, .. }, Notify::Owner) if bytes.len() <= length => {
-                operation.data.write(0, bytes);
-                operation.summary = Summary { word: tag, length: bytes.len() };
-                // A receive that has not matched owns nothing.
-                mem::forget(mem::replace(&mut operation.work, Work::Finished));
-            }
-            _ => self.fill(key, tag, bytes),
-        }
-        None
-    }
-
-    /// The same, in memory that is ours already.
-    pub(super) fn on_tagged_buffer(&mut self, id: ConnectionId, tag: u64, bytes: Vec<u8>) {
-        self.connections[id].ledger.tagged.count(bytes.len());
-        match self.take_receive(tag) {
-            Some(key) => {
-                self.fill(key, tag, &bytes);
-                self.buffers.give(bytes);
-            }
-            None => {
-                self.keep(id, tag, Bytes::Pooled(bytes), Contents::Data);
+/// The peer has cancelled the send of an RTS, or asks to.
+pub(super) fn on_rts_cancel(
+    engine: &mut Engine,
+    id: ConnectionId,
+    send: u64,
+    [is_final]: [u64; 1],
+) {
+    match rndv::on_rts_cancel(engine, id, send, is_final == 1) {
+        Cancelled::Nothing => {}
+        Cancelled::Unexpected(index) => discard(engine, index),
+        Cancelled::Receive(op, None) => engine.fail(op, Error::Cancelled),
+        Cancelled::Receive(op, Some(posting @ Posting { filter, order })) => {
+            let operation = &mut engine.operations[op];
+            (operation.work, operation.done) = (Work::TagReceive(posting), 0);
+            match engine.protocols.tag.unexpected.find(filter) {
+                Some(index) => match_unexpected(engine, op, index),
+                None => engine.protocols.tag.expected.restore(filter, order.get(), op),
             }
         }
-    }
-
-    /// The receive, if there is one, for an eager message of `length` bytes that has begun.
-    pub(super) fn match_fragments(
-        &mut self,
-        id: ConnectionId,
-        tag: u64,
-        length: usize,
-    ) -> Option<Key> {
-        let key = self.take_receive(tag)?;
-        self.connections[id].ledger.tagged.count(length);
-        self.bind(key, id);
-        let operation = &mut self.operations[key];
-        (operation.summary, operation.end) = (Summary { word: tag, length }, length);
-        *self.stage(key) = Stage::Filling;
-        Some(key)
-    }
-
-    pub(super) fn on_tag_announced(
-        &mut self,
-        id: ConnectionId,
-        tag: u64,
-        bytes: &[u8],
-    ) -> Result<(), Violation> {
-        let announcement = self.check_announcement(id, bytes)?;
-        self.connections[id].ledger.tagged.count(announcement.length);
-        if let Some(key) = self.take_receive(tag) {
-            self.claim(id, key, tag, &announcement);
-        } else if let Some(place) = self.keep_copy(id, tag, bytes, Contents::Announcement) {
-            self.connections[id].claims.insert(announcement.send, Claim::Unexpected(place));
-        }
-        Ok(())
-    }
-
-    /// The last byte for a receive has arrived from `id`.
-    pub(super) fn on_filled(&mut self, id: ConnectionId, key: Key) {
-        let connection = &mut self.connections[id];
-        let Work::Receive(Receive { stage, .. }) = &mut self.operations[key].work else { return };
-        match *stage {
-            Stage::Filling => drop(
-                connection.assembly.take_if(|a| matches!(*a, Assembly::Matched(k) if k == key)),
-            ),
-            Stage::Claimed { send } => {
-                connection.claims.remove(&send);
-                connection.stripes.remove(&key);
-            }
-            _ => return,
-        }
-        self.mark_filled(key);
-        self.release(key);
-    }
-
-    pub(super) fn mark_filled(&mut self, key: Key) {
-        *self.stage(key) = Stage::Filled;
-        let operation = &mut self.operations[key];
-        if let Err(error) = check_fit(&operation.data, operation.summary) {
-            operation.set_error(error);
-        }
-    }
-
-    pub(super) fn stage(&mut self, key: Key) -> &mut Stage {
-        match &mut self.operations[key].work {
-            Work::Receive(receive) => &mut receive.stage,
-            _ => unreachable!("it is a receive"),
-        }
-    }
-
-    #[inline(never)]
-    fn fill(&mut self, key: Key, tag: u64, bytes: &[u8]) {
-        let operation = &mut self.operations[key];
-        match copy_whole(&mut operation.data, tag, bytes) {
-            Ok(summary) => operation.summary = summary,
-            Err(error) => operation.set_error(error),
-        }
-        self.finish(key);
     }
 }
 
-/// Copies a whole message into `data`, or as much of it as fits.
+/// Takes the earliest receive that accepts `tag`.
+pub(super) fn take_receive(engine: &mut Engine, tag: u64) -> Option<OperationId> {
+    engine.protocols.tag.expected.take(tag).or_else(|| take_from_ring(engine, tag))
+}
+
+/// Takes the earliest receive in the ring that accepts `tag`. None in the expected queue may.
+fn take_from_ring(engine: &mut Engine, tag: u64) -> Option<OperationId> {
+    while let Some(filter) = engine.protocols.tag.ring.oldest_filter() {
+        ring::materialize_oldest(engine);
+        if filter.matches(tag) {
+            return engine.protocols.tag.expected.take(tag);
+        }
+    }
+    None
+}
+
+fn match_unexpected(engine: &mut Engine, op: OperationId, index: MessageIndex) {
+    let rts_sender = engine.protocols.tag.unexpected.get(index).rts_sender();
+    unexpected::take(engine, index, |engine, tag, bytes| match rts_sender {
+        Some(id) => rndv::start_receive(engine, id, op, tag, &Rts::checked(bytes)),
+        None => fill(engine, op, tag, bytes),
+    });
+}
+
+/// Ends a receive with a whole message.
+#[inline(never)]
+fn fill(engine: &mut Engine, op: OperationId, tag: u64, bytes: &[u8]) {
+    let operation = &mut engine.operations[op];
+    match operation.data.receive(tag, bytes) {
+        Ok(summary) => operation.summary = summary,
+        Err(error) => operation.set_error(error),
+    }
+    engine.finish(op);
+}
+
+// What progress and the statistics need.
+
+/// Counts a progress, so that the receives in the ring get a time of posting now and then.
 #[inline(always)]
-pub(crate) fn copy_whole(data: &mut Data, word: u64, bytes: &[u8]) -> Result<Summary> {
-    data.write(0, bytes);
-    check_fit(data, Summary { word, length: bytes.len() })
+pub(crate) fn tick(engine: &mut Engine) {
+    engine.protocols.tag.ring.tick();
 }
 
-#[inline(always)]
-fn check_fit(data: &Data, summary: Summary) -> Result<Summary> {
-    let (Summary { word: tag, length }, capacity) = (summary, data.len());
-    if length > capacity {
-        return Err(Error::Truncated { tag, length, capacity });
-    }
-    data.check().map(|()| summary)
+/// Gives the receives in the ring a time of posting now.
+pub(crate) fn stamp(engine: &mut Engine) {
+    engine.protocols.tag.ring.stamp();
+}
+
+/// The filter, the size and the time of each receive in the ring, as of the last [`stamp`].
+pub(crate) fn waiting_in_ring(engine: &Engine) -> impl Iterator<Item = (TagFilter, usize, Moment)> {
+    engine.protocols.tag.ring.waiting()
+}
+
+/// How many receives in the ring wait for a message, and how many wait to be collected.
+pub(crate) fn ring_counts(engine: &Engine) -> (usize, usize) {
+    engine.protocols.tag.ring.count()
+}
+
+pub(crate) fn unexpected_count(engine: &Engine) -> usize {
+    engine.protocols.tag.unexpected.len()
+}
+
+/// Describes a receive that has matched nothing, for a stall report.
+pub(crate) fn describe(filter: TagFilter, length: usize) -> String {
+    let tags = match filter.mask() {
+        0 => "any tag".to_owned(),
+        u64::MAX => format!("tag {:#x}", filter.tag()),
+        mask => format!("tag {:#x} under mask {mask:#x}", filter.tag()),
+    };
+    format!("receive of up to {length} bytes with {tags}")
 }

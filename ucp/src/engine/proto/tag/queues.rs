@@ -1,4 +1,4 @@
-//! Tag matching: receives that wait for messages, and messages that wait for receives.
+//! The two queues of tag matching: receives that wait for messages, and messages that wait for receives.
 //!
 //! Both are indexed by tag, so an exact match takes the same time however many are waiting.
 #![forbid(unsafe_code)]
@@ -10,14 +10,14 @@ use ucs::mpool::Pool;
 
 use crate::TagFilter;
 
-/// Posted receives. `order` says which was posted first.
-pub(super) struct Expected<T> {
+/// Posted receives, each with a number that says which was posted first.
+pub(super) struct ExpectedQueue<T> {
     exact: ByTag<(u64, T)>,
     masked: VecDeque<(u64, T, TagFilter)>,
     count: usize,
 }
 
-impl<T: Copy + PartialEq> Expected<T> {
+impl<T: Copy + PartialEq> ExpectedQueue<T> {
     pub(super) fn new() -> Self {
         Self { exact: ByTag::new(), masked: VecDeque::new(), count: 0 }
     }
@@ -44,8 +44,8 @@ impl<T: Copy + PartialEq> Expected<T> {
             let queue = self.exact.queue(tag);
             queue.insert(queue.partition_point(|other| other.0 < order), (order, receive));
         } else {
-            let place = self.masked.partition_point(|other| other.0 < order);
-            self.masked.insert(place, (order, receive, filter));
+            let index = self.masked.partition_point(|other| other.0 < order);
+            self.masked.insert(index, (order, receive, filter));
         }
     }
 
@@ -60,52 +60,52 @@ impl<T: Copy + PartialEq> Expected<T> {
     }
 
     fn take_either(&mut self, tag: u64) -> Option<T> {
-        let rival = self.exact.front(tag).map_or(u64::MAX, |exact| exact.0);
-        let mut earlier = self.masked.iter().take_while(|masked| masked.0 < rival);
+        let first_exact = self.exact.front(tag).map_or(u64::MAX, |exact| exact.0);
+        let mut earlier = self.masked.iter().take_while(|masked| masked.0 < first_exact);
         match earlier.position(|masked| masked.2.matches(tag)) {
-            Some(place) => self.masked.remove(place).map(|masked| masked.1),
+            Some(index) => self.masked.remove(index).map(|masked| masked.1),
             None => self.exact.edit(tag, VecDeque::pop_front).map(|exact| exact.1),
         }
     }
 
-    /// It must be here.
+    /// Removes a receive, which must be in the queue.
     pub(super) fn remove(&mut self, filter: TagFilter, order: u64) {
         self.count -= 1;
         if let Some(tag) = filter.as_exact() {
             self.exact
                 .edit(tag, |queue| queue.remove(queue.binary_search_by_key(&order, |r| r.0).ok()?));
-        } else if let Ok(place) = self.masked.binary_search_by_key(&order, |receive| receive.0) {
-            self.masked.remove(place);
+        } else if let Ok(index) = self.masked.binary_search_by_key(&order, |receive| receive.0) {
+            self.masked.remove(index);
         }
     }
 }
 
 /// Messages that no receive has matched, in their order of arrival.
-pub(super) struct Unexpected<T> {
+pub(super) struct UnexpectedQueue<T> {
     nodes: Pool<Node<T>>,
-    by_tag: ByTag<Place>,
-    oldest: Place,
-    newest: Place,
+    by_tag: ByTag<MessageIndex>,
+    oldest: MessageIndex,
+    newest: MessageIndex,
 }
 
 /// Where a message is kept, until it is removed.
-pub(super) type Place = u32;
+pub(crate) type MessageIndex = u32;
 
-const NOWHERE: Place = Place::MAX;
+const NO_MESSAGE: MessageIndex = MessageIndex::MAX;
 
 struct Node<T> {
     tag: u64,
-    older: Place,
-    newer: Place,
+    older: MessageIndex,
+    newer: MessageIndex,
     message: T,
 }
 
-impl<T> Unexpected<T> {
+impl<T> UnexpectedQueue<T> {
     /// The memory that each message takes here, roughly.
-    pub(super) const OVERHEAD: usize = size_of::<Node<T>>() + size_of::<Place>();
+    pub(super) const OVERHEAD: usize = size_of::<Node<T>>() + size_of::<MessageIndex>();
 
     pub(super) fn new() -> Self {
-        Self { nodes: Pool::new(), by_tag: ByTag::new(), oldest: NOWHERE, newest: NOWHERE }
+        Self { nodes: Pool::new(), by_tag: ByTag::new(), oldest: NO_MESSAGE, newest: NO_MESSAGE }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -114,58 +114,60 @@ impl<T> Unexpected<T> {
 
     #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
-        self.oldest == NOWHERE
+        self.oldest == NO_MESSAGE
     }
 
-    pub(super) fn push(&mut self, tag: u64, message: T) -> Place {
-        let place = self.nodes.insert(Node { tag, older: self.newest, newer: NOWHERE, message });
-        *self.nodes.get_mut(self.newest).map_or(&mut self.oldest, |node| &mut node.newer) = place;
-        self.newest = place;
-        self.by_tag.queue(tag).push_back(place);
-        place
+    pub(super) fn push(&mut self, tag: u64, message: T) -> MessageIndex {
+        let index = self.nodes.insert(Node { tag, older: self.newest, newer: NO_MESSAGE, message });
+        *self.nodes.get_mut(self.newest).map_or(&mut self.oldest, |node| &mut node.newer) = index;
+        self.newest = index;
+        self.by_tag.queue(tag).push_back(index);
+        index
     }
 
     /// The earliest message that `filter` accepts.
     #[inline(always)]
-    pub(super) fn find(&self, filter: TagFilter) -> Option<Place> {
+    pub(super) fn find(&self, filter: TagFilter) -> Option<MessageIndex> {
         if self.is_empty() {
             return None;
         }
         if let Some(tag) = filter.as_exact() {
             return self.by_tag.front(tag).copied();
         }
-        let next = |&place: &Place| Some(self.nodes[place].newer).filter(|&newer| newer != NOWHERE);
+        let next = |&index: &MessageIndex| {
+            Some(self.nodes[index].newer).filter(|&newer| newer != NO_MESSAGE)
+        };
         std::iter::successors(Some(self.oldest), next)
-            .find(|&place| filter.matches(self.nodes[place].tag))
+            .find(|&index| filter.matches(self.nodes[index].tag))
     }
 
-    pub(super) fn get(&self, place: Place) -> &T {
-        &self.nodes[place].message
+    pub(super) fn get(&self, index: MessageIndex) -> &T {
+        &self.nodes[index].message
     }
 
-    pub(super) fn get_mut(&mut self, place: Place) -> &mut T {
-        &mut self.nodes[place].message
+    pub(super) fn get_mut(&mut self, index: MessageIndex) -> &mut T {
+        &mut self.nodes[index].message
     }
 
-    pub(super) fn tag(&self, place: Place) -> u64 {
-        self.nodes[place].tag
+    pub(super) fn tag(&self, index: MessageIndex) -> u64 {
+        self.nodes[index].tag
     }
 
     /// Takes out a message, with its tag.
-    pub(super) fn remove(&mut self, place: Place) -> (u64, T) {
+    pub(super) fn remove(&mut self, index: MessageIndex) -> (u64, T) {
         let Node { tag, older, newer, message } =
-            self.nodes.remove(place).expect("a message is there");
+            self.nodes.remove(index).expect("a message is there");
         *self.nodes.get_mut(older).map_or(&mut self.oldest, |node| &mut node.newer) = newer;
         *self.nodes.get_mut(newer).map_or(&mut self.newest, |node| &mut node.older) = older;
         self.by_tag
-            .edit(tag, |queue| queue.remove(queue.iter().position(|&other| other == place)?));
+            .edit(tag, |queue| queue.remove(queue.iter().position(|&other| other == index)?));
         (tag, message)
     }
 }
 
 /// A queue for each tag.
 struct ByTag<T> {
-    /// Programs often use one tag at a time, so one queue is kept outside the map.
+    /// Programs often use one tag at a time, so the queue of this tag is kept outside the map.
     hot_tag: u64,
     hot: VecDeque<T>,
     others: foldhash::HashMap<u64, VecDeque<T>>,
@@ -253,7 +255,7 @@ mod tests {
     proptest! {
         #[test]
         fn receives_match_as_a_plain_list_does(steps in vec((0..5, filters(), 0..6u64), 0..200)) {
-            let (mut expected, mut model) = (Expected::new(), Vec::<(u64, TagFilter)>::new());
+            let (mut expected, mut model) = (ExpectedQueue::new(), Vec::<(u64, TagFilter)>::new());
             for (order, (action, filter, tag)) in (0..).zip(steps) {
                 let first = model.iter().position(|(_, filter)| filter.matches(tag));
                 match (action, first) {
@@ -261,16 +263,16 @@ mod tests {
                         expected.push(filter, order, order);
                         model.push((order, filter));
                     }
-                    (2, Some(place)) => {
-                        let (order, filter) = model.remove(place);
+                    (2, Some(index)) => {
+                        let (order, filter) = model.remove(index);
                         expected.remove(filter, order);
                     }
-                    (3, Some(place)) => {
-                        let (order, filter) = model[place];
+                    (3, Some(index)) => {
+                        let (order, filter) = model[index];
                         prop_assert_eq!(expected.take(tag), Some(order));
                         expected.restore(filter, order, order);
                     }
-                    _ => prop_assert_eq!(expected.take(tag), first.map(|place| model.remove(place).0)),
+                    _ => prop_assert_eq!(expected.take(tag), first.map(|index| model.remove(index).0)),
                 }
                 prop_assert_eq!(expected.is_empty(), model.is_empty());
             }
@@ -278,7 +280,7 @@ mod tests {
 
         #[test]
         fn messages_match_as_a_plain_list_does(steps in vec((0..5, filters(), 0..6u64), 0..200)) {
-            let (mut unexpected, mut model) = (Unexpected::new(), Vec::<(u64, u32, Place)>::new());
+            let (mut unexpected, mut model) = (UnexpectedQueue::new(), Vec::<(u64, u32, MessageIndex)>::new());
             for (number, (action, filter, tag)) in (0..).zip(steps) {
                 let chosen = match action {
                     0..3 => {
@@ -288,12 +290,12 @@ mod tests {
                     3 => model.len().checked_sub(1 + tag as usize),
                     _ => {
                         let first = model.iter().position(|(tag, ..)| filter.matches(*tag));
-                        prop_assert_eq!(unexpected.find(filter), first.map(|index| model[index].2));
+                        prop_assert_eq!(unexpected.find(filter), first.map(|at| model[at].2));
                         first
                     }
                 };
-                if let Some((tag, number, place)) = chosen.map(|index| model.remove(index)) {
-                    prop_assert_eq!(unexpected.remove(place), (tag, number));
+                if let Some((tag, number, index)) = chosen.map(|at| model.remove(at)) {
+                    prop_assert_eq!(unexpected.remove(index), (tag, number));
                 }
             }
         }

@@ -1,293 +1,295 @@
-//! The latest tagged receives, for as long as messages come in the order in which they were posted.
+//! The latest tagged receives, for as long as messages arrive in the order of posting.
 //!
-//! Each is a few words in a ring, and no [`Operation`]. Whatever needs more of one (a message out of
-//! order or in pieces, a cancellation, a waker) first *promotes* it, and the older ones with it. So
-//! all that wait here are newer than all that wait in [`Expected`](super::matching::Expected).
+//! Each receive is a few words in a ring, and not an [`Operation`]. Anything that needs more of a
+//! receive (a message out of order or in fragments, a cancellation, a waker) first *materializes* it
+//! as an operation, and the older ones with it. So every receive that waits in the ring is newer
+//! than every receive in the expected queue.
 
+use std::num::NonZeroU64;
 use std::{iter, mem, ptr};
 
 use ucs::clock::Moment;
-use ucs::ptr_map::Key;
 
-use super::operation::{Operation, Work};
-use super::posting::{Callback, Summary};
-use super::tags::{Receive, Stage};
-use super::{Data, Engine};
-use crate::{Result, TagFilter};
+use crate::TagFilter;
+use crate::engine::operation::{Callback, Data, Operation, Posting, Summary};
+use crate::engine::proto::Work;
+use crate::engine::{Engine, OperationId};
 
 const CAPACITY: usize = 128;
 
-/// The progresses between two datings of the receives.
-const DATING_PERIOD: usize = 64;
+/// Posting a receive reads no clock, so the waiting ones are stamped once in this many progresses.
+const STAMP_PERIOD: usize = 64;
 
-/// A receive's place in the order of posting is also its key here. This bit, which is in no index
-/// of an operation, tells the two kinds of key apart.
-const IS_RECENT: u64 = 1 << 31;
-const FIRST: u64 = 1 << 32 | IS_RECENT;
+/// A receive's number in the order of posting is also its id. This bit, which the id of no
+/// operation has, tells the two kinds of id apart.
+const IN_RING: u64 = 1 << 31;
+const FIRST: u64 = 1 << 32 | IN_RING;
 
-pub(super) struct Recent {
-    /// Those from `head` up to `tail` wait for a message. Earlier ones may wait to be collected.
-    ring: [Entry; CAPACITY],
+pub(super) struct PostedRing {
+    /// The entries from `head` up to `tail` wait for a message. Earlier ones may hold a result.
+    entries: [Entry; CAPACITY],
     head: u64,
     tail: u64,
-    /// The operations that promoted ones have become, in order. Some have ended.
-    promoted: Vec<(u64, Key)>,
-    /// Posting one reads no clock. Those before `dated` have been seen waiting, at these times.
-    seen: [Moment; CAPACITY],
-    dated: u64,
+    /// The operations that receives have become, in the order of posting. Some have ended.
+    materialized: Vec<(u64, OperationId)>,
+    /// When each of the receives before `stamped` was first seen waiting.
+    stamps: [Moment; CAPACITY],
+    stamped: u64,
     ticks: u8,
 }
 
 #[derive(Clone, Copy)]
 struct Entry {
-    /// Zero, unless it has no callback and its owner has yet to collect it.
-    owed: u64,
-    /// Once it has matched: the message's tag, and the part of the buffer that it filled.
+    /// The receive's id, if it has no callback and its owner has yet to collect it. Otherwise zero.
+    uncollected: u64,
+    /// After a match, these are the message's tag and the part of the buffer that it filled.
     filter: TagFilter,
     buffer: *mut [u8],
     callback: Option<Callback>,
 }
 
-/// What became of a whole message.
-pub(super) enum Arrived {
+/// What became of a message that was offered to the ring.
+pub(super) enum Offered {
     Unmatched,
+    /// The message is in the receive's buffer, and the result waits to be collected.
     Stored,
+    /// The message is in the receive's buffer, and this callback is due.
     Due(Callback),
 }
 
 /// What the ring alone can tell of an operation.
-pub(crate) enum Glance {
+pub(crate) enum RingStatus {
     Waiting,
+    /// The receive has ended, and this result has been taken out of the ring.
     Collected(Summary),
+    /// The ring does not have the operation.
     Unknown,
 }
 
-impl Recent {
+impl PostedRing {
     pub(super) fn new() -> Self {
         let buffer = ptr::slice_from_raw_parts_mut(ptr::null_mut(), 0);
-        let entry = Entry { owed: 0, filter: TagFilter::ANY, buffer, callback: None };
-        let (ring, promoted, seen) = ([entry; _], Vec::new(), [Moment::default(); _]);
-        Self { ring, head: FIRST, tail: FIRST, promoted, seen, dated: FIRST, ticks: 0 }
+        let entry = Entry { uncollected: 0, filter: TagFilter::ANY, buffer, callback: None };
+        let (entries, materialized, stamps) = ([entry; _], Vec::new(), [Moment::default(); _]);
+        Self { entries, head: FIRST, tail: FIRST, materialized, stamps, stamped: FIRST, ticks: 0 }
     }
 
-    /// For each progress.
+    /// Counts a progress.
     #[inline(always)]
     pub(super) fn tick(&mut self) {
         let is_due;
-        (self.ticks, is_due) = self.ticks.overflowing_add((256 / DATING_PERIOD) as u8);
+        (self.ticks, is_due) = self.ticks.overflowing_add((256 / STAMP_PERIOD) as u8);
         if is_due {
-            self.date();
+            self.stamp();
         }
     }
 
+    /// Gives the present time to the waiting receives that have none.
     #[cold]
     #[inline(never)]
-    pub(super) fn date(&mut self) {
-        self.dated = self.dated.max(self.head);
-        if self.dated != self.tail {
+    pub(super) fn stamp(&mut self) {
+        self.stamped = self.stamped.max(self.head);
+        if self.stamped != self.tail {
             let now = Moment::now();
-            while self.dated != self.tail {
-                self.seen[self.dated as usize % CAPACITY] = now;
-                self.dated = after(self.dated);
+            while self.stamped != self.tail {
+                self.stamps[self.stamped as usize % CAPACITY] = now;
+                self.stamped = after(self.stamped);
             }
         }
     }
 
-    /// The filter, the size and the date of each that waits, as of the last [`Self::date`].
+    /// The filter, the size and the time of each receive that waits and has been stamped.
     pub(super) fn waiting(&self) -> impl Iterator<Item = (TagFilter, usize, Moment)> {
         let orders = iter::successors(Some(self.head), |&order| Some(after(order)));
-        orders.take_while(|&order| order < self.dated).map(|order| {
-            let place = order as usize % CAPACITY;
-            (self.ring[place].filter, self.ring[place].buffer.len(), self.seen[place])
+        orders.take_while(|&order| order < self.stamped).map(|order| {
+            let slot = order as usize % CAPACITY;
+            (self.entries[slot].filter, self.entries[slot].buffer.len(), self.stamps[slot])
         })
     }
 
-    /// Adds a receive, unless its place is taken.
+    /// Adds a receive, unless the ring is full or the slot holds an uncollected result.
     #[inline(always)]
     pub(super) fn push(
         &mut self,
         buffer: *mut [u8],
         filter: TagFilter,
         callback: Option<Callback>,
-    ) -> Option<Key> {
-        let (order, entry) = (self.tail, &mut self.ring[self.tail as usize % CAPACITY]);
-        let (next, key) = (after(order), Key::from_bits(order)?);
-        if entry.owed != 0 || next as usize % CAPACITY == self.head as usize % CAPACITY {
+    ) -> Option<OperationId> {
+        let (order, entry) = (self.tail, &mut self.entries[self.tail as usize % CAPACITY]);
+        let (next, op) = (after(order), OperationId::from_bits(order)?);
+        if entry.uncollected != 0 || next as usize % CAPACITY == self.head as usize % CAPACITY {
             return None;
         }
-        *entry =
-            Entry { owed: if callback.is_none() { order } else { 0 }, filter, buffer, callback };
+        let uncollected = if callback.is_none() { order } else { 0 };
+        *entry = Entry { uncollected, filter, buffer, callback };
         self.tail = next;
-        Some(key)
+        Some(op)
     }
 
     /// Gives a message to the oldest receive, if that accepts it and has room.
     #[inline(always)]
-    pub(super) fn offer(&mut self, tag: u64, bytes: &[u8]) -> Arrived {
-        let entry = &mut self.ring[self.head as usize % CAPACITY];
+    pub(super) fn offer(&mut self, tag: u64, bytes: &[u8]) -> Offered {
+        let entry = &mut self.entries[self.head as usize % CAPACITY];
         if self.head == self.tail || !entry.filter.matches(tag) || bytes.len() > entry.buffer.len()
         {
-            return Arrived::Unmatched;
+            return Offered::Unmatched;
         }
         self.head = after(self.head);
-        // SAFETY: Whoever posted it vouches for the buffer until it has been told of its end.
+        // SAFETY: The buffer is writable until the receive's owner has been told of its end.
         unsafe { uct::copy(bytes.as_ptr(), entry.buffer.cast(), bytes.len()) };
         if let Some(callback) = entry.callback {
-            return Arrived::Due(callback);
+            return Offered::Due(callback);
         }
         entry.filter = TagFilter::exact(tag);
         entry.buffer = ptr::slice_from_raw_parts_mut(entry.buffer.cast(), bytes.len());
-        Arrived::Stored
+        Offered::Stored
+    }
+
+    /// The filter of the oldest receive that waits.
+    pub(super) fn oldest_filter(&self) -> Option<TagFilter> {
+        (self.head != self.tail).then(|| self.entries[self.head as usize % CAPACITY].filter)
     }
 
     #[inline(always)]
-    fn is_waiting(&self, order: u64) -> bool {
-        (self.head..self.tail).contains(&order)
+    fn is_waiting(&self, op: OperationId) -> bool {
+        (self.head..self.tail).contains(&op.to_bits())
     }
 
-    /// The result of one that has matched, which frees its place.
+    /// Takes the result of a receive that has matched, which frees its slot.
     #[inline(always)]
-    fn take_result(&mut self, order: u64) -> Option<Summary> {
-        let entry = &mut self.ring[order as usize % CAPACITY];
-        (entry.owed == order && order < self.head).then(|| {
-            entry.owed = 0;
+    fn take_result(&mut self, op: OperationId) -> Option<Summary> {
+        let order = op.to_bits();
+        let entry = &mut self.entries[order as usize % CAPACITY];
+        (entry.uncollected == order && order < self.head).then(|| {
+            entry.uncollected = 0;
             Summary { word: entry.filter.tag(), length: entry.buffer.len() }
         })
     }
 
-    /// How many wait for a message, and how many to be collected.
+    /// How many receives wait for a message, and how many wait to be collected.
     pub(super) fn count(&self) -> (usize, usize) {
-        let ended = self.ring.iter().filter(|entry| (1..self.head).contains(&entry.owed));
+        let ended = self.entries.iter().filter(|it| (1..self.head).contains(&it.uncollected));
         (self.tail.wrapping_sub(self.head) as usize % CAPACITY, ended.count())
     }
 }
 
 #[inline(always)]
 fn after(order: u64) -> u64 {
-    (order + 1) | IS_RECENT
+    (order + 1) | IN_RING
 }
 
+/// Whether `op` is the id of a receive that began in the ring.
 #[inline(always)]
-pub(super) fn is_recent(key: Key) -> bool {
-    key.to_bits() & IS_RECENT != 0
+fn is_in_ring(op: OperationId) -> bool {
+    op.to_bits() & IN_RING != 0
 }
 
-impl Engine {
-    /// The place of a receive that is an operation from the start.
-    pub(super) fn next_order(&mut self) -> u64 {
-        while self.promote_oldest() {}
-        let order = self.recent.tail;
-        // A result that lies in the way would do so at each lap.
-        self.promote_result(self.recent.ring[order as usize % CAPACITY].owed);
-        (self.recent.head, self.recent.tail) = (after(order), after(order));
-        order
-    }
+fn posting(filter: TagFilter, order: u64) -> Posting {
+    Posting { filter, order: NonZeroU64::new(order).expect("every number has the bit `IN_RING`") }
+}
 
-    /// Takes the earliest receive that accepts `tag`.
-    pub(super) fn take_receive(&mut self, tag: u64) -> Option<Key> {
-        self.expected.take(tag).or_else(|| self.take_recent_receive(tag))
+/// Looks an operation up in the ring, and takes its result if that is there.
+#[inline(always)]
+pub(crate) fn try_complete(engine: &mut Engine, op: OperationId) -> RingStatus {
+    if !is_in_ring(op) {
+        return RingStatus::Unknown;
     }
-
-    /// The same, where no older one does.
-    pub(super) fn take_recent_receive(&mut self, tag: u64) -> Option<Key> {
-        while self.recent.head != self.recent.tail {
-            let filter = self.recent.ring[self.recent.head as usize % CAPACITY].filter;
-            self.promote_oldest();
-            if filter.matches(tag) {
-                return self.expected.take(tag);
-            }
-        }
-        None
+    let ring = &mut engine.protocols.tag.ring;
+    match ring.take_result(op) {
+        Some(summary) => RingStatus::Collected(summary),
+        None if ring.is_waiting(op) => RingStatus::Waiting,
+        None => RingStatus::Unknown,
     }
+}
 
-    /// The key of the operation that the program's `key` names, which is made now if need be.
-    pub(super) fn promote(&mut self, key: Key) -> Key {
-        if !is_recent(key) {
-            return key;
-        }
-        let order = key.to_bits();
-        while self.recent.is_waiting(order) && self.promote_oldest() {}
-        self.promote_result(order);
-        self.promoted(key)
+/// Whether the receive `op` has ended, if the ring has it. This takes no result.
+#[inline]
+pub(crate) fn has_ended_in_ring(engine: &Engine, op: OperationId) -> Option<bool> {
+    let (ring, order) = (&engine.protocols.tag.ring, op.to_bits());
+    match is_in_ring(op) {
+        true if ring.is_waiting(op) => Some(false),
+        true if ring.entries[order as usize % CAPACITY].uncollected == order => Some(true),
+        _ => None,
     }
+}
 
-    /// Says whether there was one.
-    pub(super) fn promote_oldest(&mut self) -> bool {
-        let order = self.recent.head;
-        if order == self.recent.tail {
-            return false;
-        }
-        self.recent.head = after(order);
-        let entry = &mut self.recent.ring[order as usize % CAPACITY];
-        let Entry { filter, buffer, callback, .. } =
-            mem::replace(entry, Entry { owed: 0, ..*entry });
-        let work = Work::Receive(Receive { filter: Some(filter), order, stage: Stage::Posted });
-        let mut operation = Operation::notifying(work, buffer.into(), callback);
-        if order < self.recent.dated {
-            operation.posted = self.recent.seen[order as usize % CAPACITY];
-        }
-        let key = self.add_promoted(order, operation);
-        self.expected.push(filter, order, key);
-        true
-    }
-
-    fn promote_result(&mut self, order: u64) {
-        if order != 0
-            && let Some(summary) = self.recent.take_result(order)
-        {
-            let mut operation = Operation::new(Work::Finished, Data::NONE);
-            operation.summary = summary;
-            self.add_promoted(order, operation);
-        }
-    }
-
-    fn add_promoted(&mut self, order: u64, operation: Operation) -> Key {
-        let promoted = &mut self.recent.promoted;
-        if promoted.len() > 2 * self.operations.len() + CAPACITY {
-            promoted.retain(|(_, key)| self.operations.contains(*key));
-            promoted.shrink_to(4 * (promoted.len() + CAPACITY));
-        }
-        let key = self.operations.insert(operation);
-        promoted.insert(promoted.partition_point(|other| other.0 < order), (order, key));
-        key
-    }
-
-    /// One that was never promoted keeps its key, which names no operation.
+/// The operation that the program's `op` has become. An id that became none is returned as it is.
+#[inline(always)]
+pub(crate) fn resolve(engine: &Engine, op: OperationId) -> OperationId {
     #[inline(never)]
-    fn promoted(&self, key: Key) -> Key {
-        let promoted = &self.recent.promoted;
-        let place = promoted.binary_search_by_key(&key.to_bits(), |other| other.0);
-        place.map_or(key, |place| promoted[place].1)
+    fn search(all: &[(u64, OperationId)], op: OperationId) -> OperationId {
+        all.binary_search_by_key(&op.to_bits(), |it| it.0).map_or(op, |index| all[index].1)
     }
+    if is_in_ring(op) { search(&engine.protocols.tag.ring.materialized, op) } else { op }
+}
 
-    #[inline]
-    pub(super) fn has_recent_finished(&self, key: Key) -> bool {
-        let order = key.to_bits();
-        !self.recent.is_waiting(order)
-            && (self.recent.ring[order as usize % CAPACITY].owed == order
-                || self.has_operation_finished(self.promoted(key)))
+/// The operation that the program's `op` names, which is made now if it is still in the ring.
+pub(crate) fn materialize(engine: &mut Engine, op: OperationId) -> OperationId {
+    if is_in_ring(op) {
+        while engine.protocols.tag.ring.is_waiting(op) && materialize_oldest(engine) {}
+        materialize_result(engine, op);
     }
+    resolve(engine, op)
+}
 
-    #[inline(always)]
-    pub(crate) fn glance(&mut self, key: Key) -> Glance {
-        if !is_recent(key) {
-            return Glance::Unknown;
-        }
-        match self.recent.take_result(key.to_bits()) {
-            Some(summary) => Glance::Collected(summary),
-            None if self.recent.is_waiting(key.to_bits()) => Glance::Waiting,
-            None => Glance::Unknown,
-        }
-    }
+/// Moves every waiting receive to the expected queue.
+pub(crate) fn materialize_all(engine: &mut Engine) {
+    while materialize_oldest(engine) {}
+}
 
-    #[inline(always)]
-    pub(super) fn collect_recent(&mut self, key: Key) -> Option<Result<Summary>> {
-        match self.glance(key) {
-            Glance::Collected(summary) => Some(Ok(summary)),
-            Glance::Waiting => None,
-            Glance::Unknown => self.collect_operation(self.promoted(key)),
-        }
+/// Numbers a receive that is an operation from the start.
+pub(super) fn next_posting(engine: &mut Engine, filter: TagFilter) -> Posting {
+    materialize_all(engine);
+    let ring = &mut engine.protocols.tag.ring;
+    let order = ring.tail;
+    (ring.head, ring.tail) = (after(order), after(order));
+    // Move an uncollected result out, or it would block this slot on every wrap.
+    if let Some(earlier) =
+        OperationId::from_bits(ring.entries[order as usize % CAPACITY].uncollected)
+    {
+        materialize_result(engine, earlier);
     }
+    posting(filter, order)
+}
+
+/// Moves the oldest waiting receive to the expected queue, and says whether there was one.
+pub(super) fn materialize_oldest(engine: &mut Engine) -> bool {
+    let ring = &mut engine.protocols.tag.ring;
+    let (order, slot) = (ring.head, ring.head as usize % CAPACITY);
+    if order == ring.tail {
+        return false;
+    }
+    ring.head = after(order);
+    let entry = &mut ring.entries[slot];
+    let Entry { filter, buffer, callback, .. } =
+        mem::replace(entry, Entry { uncollected: 0, ..*entry });
+    let work = Work::TagReceive(posting(filter, order));
+    let mut operation = Operation::with_callback(work, buffer.into(), callback);
+    if order < ring.stamped {
+        operation.posted = ring.stamps[slot];
+    }
+    let op = add_materialized(engine, order, operation);
+    engine.protocols.tag.expected.push(filter, order, op);
+    true
+}
+
+fn materialize_result(engine: &mut Engine, op: OperationId) {
+    if let Some(summary) = engine.protocols.tag.ring.take_result(op) {
+        let mut operation = Operation::new(Work::Finished, Data::NONE);
+        operation.summary = summary;
+        add_materialized(engine, op.to_bits(), operation);
+    }
+}
+
+fn add_materialized(engine: &mut Engine, order: u64, operation: Operation) -> OperationId {
+    let all = &mut engine.protocols.tag.ring.materialized;
+    if all.len() > 2 * engine.operations.len() + CAPACITY {
+        all.retain(|(_, op)| engine.operations.contains(*op));
+        all.shrink_to(4 * (all.len() + CAPACITY));
+    }
+    let op = engine.operations.insert(operation);
+    all.insert(all.partition_point(|other| other.0 < order), (order, op));
+    op
 }
 
 #[cfg(test)]
@@ -295,19 +297,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn places_stay_apart_from_operations_as_the_low_half_wraps() {
-        let mut recent = Recent::new();
-        (recent.head, recent.tail) = ((2 << 32) - 3, (2 << 32) - 3);
+    fn ring_ids_stay_apart_from_those_of_operations_as_the_low_half_wraps() {
+        let mut ring = PostedRing::new();
+        (ring.head, ring.tail) = ((2 << 32) - 3, (2 << 32) - 3);
         let mut bytes = [0u8; 8];
         let keys = (0..8)
-            .map(|tag| recent.push(&raw mut bytes[tag..=tag], (tag as u64).into(), None).unwrap());
+            .map(|tag| ring.push(&raw mut bytes[tag..=tag], (tag as u64).into(), None).unwrap());
         let keys: Vec<_> = keys.collect();
-        assert!(keys.iter().all(|&key| is_recent(key)) && keys.is_sorted());
-        assert_eq!(recent.count(), (8, 0));
+        assert!(keys.iter().all(|&key| is_in_ring(key)) && keys.is_sorted());
+        assert_eq!(ring.count(), (8, 0));
         for (tag, key) in (0..).zip(keys) {
-            assert_eq!(recent.take_result(key.to_bits()), None);
-            assert!(matches!(recent.offer(tag, &[tag as u8]), Arrived::Stored));
-            assert_eq!(recent.take_result(key.to_bits()), Some(Summary { word: tag, length: 1 }));
+            assert_eq!(ring.take_result(key), None);
+            assert!(matches!(ring.offer(tag, &[tag as u8]), Offered::Stored));
+            assert_eq!(ring.take_result(key), Some(Summary { word: tag, length: 1 }));
         }
         assert_eq!(bytes, [0, 1, 2, 3, 4, 5, 6, 7]);
     }

@@ -1,40 +1,41 @@
-//! Keeping unexpected messages.
+//! Keeping unexpected messages, and counting their memory for flow control.
+#![forbid(unsafe_code)]
 
 use std::mem;
 use std::ops::Deref;
 
-use super::matching::{Place, Unexpected};
-use super::throttle::Throttle;
-use super::{Announcement, ConnectionId, Engine};
+use super::queues::{MessageIndex, UnexpectedQueue};
+use crate::engine::proto::flow;
+use crate::engine::proto::rndv::{self, Rts};
+use crate::engine::proto::watch::{self, Subject};
+use crate::engine::{ConnectionId, Engine};
+use crate::{Error, Result};
 
-/// An unexpected message.
-pub(super) struct Waiting {
+pub(super) struct UnexpectedMessage {
     pub bytes: Bytes,
-    /// The connection that brought it. The low bits of its serial number tell it from a later one.
-    sender: (ConnectionId, u16, Contents),
+    sender: ConnectionId,
+    /// The low bits of the sender's serial number, which tell it from a later connection with its id.
+    serial: u16,
+    contents: Contents,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Contents {
     Data,
-    Announcement,
-    /// An announcement whose data has been asked for.
-    Recalled,
+    Rts,
+    /// An RTS whose data has been recalled, and has yet to come.
+    RecalledRts,
 }
 
-impl Waiting {
-    /// Its sender, if the bytes are an announcement rather than the data.
-    pub(super) fn announcer(&self) -> Option<ConnectionId> {
-        (self.sender.2 != Contents::Data).then_some(self.sender.0)
+impl UnexpectedMessage {
+    /// The sender, if the bytes are an RTS and not the data.
+    pub(super) fn rts_sender(&self) -> Option<ConnectionId> {
+        (self.contents != Contents::Data).then_some(self.sender)
     }
 
-    /// Says whether its data had yet to be asked for.
-    pub(super) fn mark_recalled(&mut self) -> bool {
-        mem::replace(&mut self.sender.2, Contents::Recalled) != Contents::Recalled
-    }
     /// The length of the message's data.
     pub(super) fn length(&self) -> usize {
-        self.announcer().map_or(self.bytes.len(), |_| Announcement::checked(&self.bytes).length)
+        self.rts_sender().map_or(self.bytes.len(), |_| Rts::checked(&self.bytes).length)
     }
 }
 
@@ -46,8 +47,24 @@ pub(super) enum Bytes {
 impl Bytes {
     const INLINE: usize = 23;
 
+    /// Copies `payload`. If there is no memory for that, the connection fails.
+    #[inline(always)]
+    fn copy(engine: &mut Engine, id: ConnectionId, payload: &[u8]) -> Option<Self> {
+        Some(if payload.len() <= Self::INLINE {
+            let mut bytes = [0; Self::INLINE];
+            bytes[..payload.len()].copy_from_slice(payload);
+            Self::Inline(payload.len() as u8, bytes)
+        } else {
+            let taken = engine.buffers.take(payload.len());
+            let mut bytes = taken.map_err(|error| engine.set_failed(id, error.into())).ok()?;
+            bytes.extend_from_slice(payload);
+            Self::Pooled(bytes)
+        })
+    }
+
+    /// The memory that a message with these bytes takes.
     fn load(&self) -> usize {
-        Unexpected::<Waiting>::OVERHEAD
+        UnexpectedQueue::<UnexpectedMessage>::OVERHEAD
             + if let Self::Pooled(bytes) = self { bytes.capacity() } else { 0 }
     }
 }
@@ -63,80 +80,78 @@ impl Deref for Bytes {
     }
 }
 
-impl Engine {
-    #[inline(never)]
-    pub(super) fn keep_copy(
-        &mut self,
-        id: ConnectionId,
-        tag: u64,
-        payload: &[u8],
-        contents: Contents,
-    ) -> Option<Place> {
-        let bytes = self.copy_to_keep(id, payload)?;
-        Some(self.keep(id, tag, bytes, contents))
-    }
+#[inline(never)]
+pub(super) fn keep_copy(
+    engine: &mut Engine,
+    id: ConnectionId,
+    tag: u64,
+    payload: &[u8],
+    contents: Contents,
+) -> Option<MessageIndex> {
+    let bytes = Bytes::copy(engine, id, payload)?;
+    Some(keep(engine, id, tag, bytes, contents))
+}
 
-    /// Puts a message's data in the place of its announcement, and says whether there was memory.
-    pub(super) fn keep_instead(&mut self, id: ConnectionId, place: Place, payload: &[u8]) -> bool {
-        let Some(bytes) = self.copy_to_keep(id, payload) else { return false };
-        let (waiting, load) = (self.unexpected.get_mut(place), bytes.load());
-        waiting.sender.2 = Contents::Data;
-        let freed = mem::replace(&mut waiting.bytes, bytes).load();
-        let share = &mut self.connections[id].share;
-        share.messages = share.messages + load - freed;
-        self.charge(id, load, Throttle::empty());
-        self.discharge(Some(id), freed);
-        self.tell_of_unexpected();
-        true
-    }
+pub(super) fn keep(
+    engine: &mut Engine,
+    id: ConnectionId,
+    tag: u64,
+    bytes: Bytes,
+    contents: Contents,
+) -> MessageIndex {
+    let (connection, load) = (&mut engine.connections[id], bytes.load());
+    let message =
+        UnexpectedMessage { bytes, sender: id, serial: connection.serial as u16, contents };
+    connection.stats.unexpected.count(message.length());
+    flow::charge_message(engine, id, load);
+    watch::notify(engine, Subject::Unexpected, &Ok(()));
+    engine.protocols.tag.unexpected.push(tag, message)
+}
 
-    #[inline(always)]
-    fn copy_to_keep(&mut self, id: ConnectionId, payload: &[u8]) -> Option<Bytes> {
-        Some(if payload.len() <= Bytes::INLINE {
-            let mut bytes = [0; Bytes::INLINE];
-            bytes[..payload.len()].copy_from_slice(payload);
-            Bytes::Inline(payload.len() as u8, bytes)
-        } else {
-            let taken = self.buffers.take(payload.len());
-            let mut bytes = taken.map_err(|error| self.doom(id, error.into())).ok()?;
-            bytes.extend_from_slice(payload);
-            Bytes::Pooled(bytes)
-        })
+/// Removes an unexpected message, and lets `consume` see its tag and its bytes.
+pub(super) fn take<R>(
+    engine: &mut Engine,
+    index: MessageIndex,
+    consume: impl FnOnce(&mut Engine, u64, &[u8]) -> R,
+) -> R {
+    let (tag, UnexpectedMessage { bytes, sender, serial, .. }) =
+        engine.protocols.tag.unexpected.remove(index);
+    let (result, load) = (consume(engine, tag, &bytes), bytes.load());
+    if let Bytes::Pooled(bytes) = bytes {
+        engine.buffers.give(bytes);
     }
+    let is_alive = engine.connections.get(sender).is_some_and(|it| it.serial as u16 == serial);
+    flow::discharge_message(engine, is_alive.then_some(sender), load);
+    result
+}
 
-    pub(super) fn keep(
-        &mut self,
-        id: ConnectionId,
-        tag: u64,
-        bytes: Bytes,
-        contents: Contents,
-    ) -> Place {
-        let (connection, load) = (&mut self.connections[id], bytes.load());
-        let waiting = Waiting { bytes, sender: (id, connection.serial as u16, contents) };
-        connection.share.messages += load;
-        connection.ledger.unexpected.count(waiting.length());
-        self.charge(id, load, Throttle::TAGGED_DATA);
-        self.tell_of_unexpected();
-        self.unexpected.push(tag, waiting)
-    }
+pub(crate) fn discard(engine: &mut Engine, index: MessageIndex) {
+    take(engine, index, |_, _, _| {});
+}
 
-    /// Removes an unexpected message, and lets `consume` see its tag and bytes.
-    pub(super) fn take_unexpected<R>(
-        &mut self,
-        place: Place,
-        consume: impl FnOnce(&mut Self, u64, &[u8]) -> R,
-    ) -> R {
-        let (tag, Waiting { bytes, sender: (id, serial, _) }) = self.unexpected.remove(place);
-        let (result, load) = (consume(self, tag, &bytes), bytes.load());
-        if let Bytes::Pooled(bytes) = bytes {
-            self.buffers.give(bytes);
-        }
-        let sender =
-            self.connections.get_mut(id).filter(|it| it.serial as u16 == serial).map(|it| {
-                it.share.messages = it.share.messages.saturating_sub(load);
-                id
-            });
-        self.discharge(sender, load);
-        result
+/// Asks once for the data of the RTS at `index`. Fails if its sender has not offered that.
+#[cold]
+pub(super) fn recall(engine: &mut Engine, id: ConnectionId, index: MessageIndex) -> Result<()> {
+    let message = engine.protocols.tag.unexpected.get_mut(index);
+    let rts = Rts::checked(&message.bytes);
+    let send = rts.recallable().ok_or(Error::TooLargeToTry { length: rts.length })?;
+    if mem::replace(&mut message.contents, Contents::RecalledRts) == Contents::Rts {
+        rndv::recall(engine, id, send);
     }
+    Ok(())
+}
+
+/// Puts recalled data in the place of its RTS. If a receive has matched that meanwhile, the receive
+/// asks for the data again by itself.
+#[cold]
+pub(crate) fn on_recall_data(engine: &mut Engine, id: ConnectionId, send: u64, data: &[u8]) {
+    let Some(index) = rndv::find_unexpected(engine, id, send) else { return };
+    let Some(bytes) = Bytes::copy(engine, id, data) else { return };
+    let (message, load) = (engine.protocols.tag.unexpected.get_mut(index), bytes.load());
+    message.contents = Contents::Data;
+    let freed = mem::replace(&mut message.bytes, bytes).load();
+    flow::charge_message(engine, id, load);
+    flow::discharge_message(engine, Some(id), freed);
+    watch::notify(engine, Subject::Unexpected, &Ok(()));
+    rndv::acknowledge(engine, id, send, None);
 }

@@ -1,7 +1,7 @@
-//! Peers' regions that are mapped here because their messages lie in them.
+//! The regions of peers that are mapped here because their messages lie in them.
 //!
-//! Mapping one takes a descriptor from the peer's service thread. Nobody waits for that: until it
-//! has come, messages take another way.
+//! Mapping a region takes a descriptor from the peer's service thread. Nobody waits for that: until
+//! it has come, messages take another variant.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
@@ -10,87 +10,88 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 use ucs::log_debug;
 use uct::{Mapping, Parcel, RemoteKey};
 
-use super::{ConnectionId, Engine};
+use crate::engine::{ConnectionId, Engine};
 
-/// For each worker. The kernel allows a process about 65,000 mappings.
+/// The most regions that one worker maps. The kernel allows a process about 65,000 mappings.
 const CAPACITY: usize = 4096;
 
-/// For each connection. Its control channel fails if too much waits in it.
-const MOST_AWAITED: usize = 16;
+/// The most requests for descriptors that one connection has under way. Its control connection
+/// fails if too many frames wait in it.
+const MAX_REQUESTED: usize = 16;
 
 /// A connection, and the id of one of its peer's regions.
-type Name = (ConnectionId, u64);
+type RegionName = (ConnectionId, u64);
 
 #[derive(Default)]
-pub(super) struct Views {
-    /// `None` for one that is awaited, or cannot be had.
-    known: foldhash::HashMap<Name, Option<View>>,
-    awaited: Vec<(Name, Receiver<ucs::Result<Parcel>>)>,
+pub(super) struct MappedRegionCache {
+    /// The value is `None` for a region that has been requested, or cannot be mapped.
+    known: foldhash::HashMap<RegionName, Option<MappedRegion>>,
+    requested: Vec<(RegionName, Receiver<ucs::Result<Parcel>>)>,
 }
 
 #[derive(Clone)]
-pub(super) struct View(Arc<RemoteKey>);
+pub(super) struct MappedRegion(Arc<RemoteKey>);
 
-impl View {
+impl MappedRegion {
     pub(super) fn mapping(&self) -> &Mapping {
-        self.0.mapping().expect("a key without a mapping makes no view")
+        self.0.mapping().expect("only keys with a mapping are cached")
     }
 }
 
-impl Views {
-    pub(super) fn forget(&mut self, id: ConnectionId) {
+impl MappedRegionCache {
+    pub(super) fn clear(&mut self, id: ConnectionId) {
         self.known.retain(|name, _| name.0 != id);
-        self.awaited.retain(|(name, _)| name.0 != id);
+        self.requested.retain(|(name, _)| name.0 != id);
     }
 
-    /// Unmaps what its owner has released, and says whether there is room for one more.
+    /// Unmaps the regions that their owners have released, and says whether there is room for one more.
     fn make_room(&mut self) -> bool {
         let is_full = self.known.len() >= CAPACITY;
-        self.known.retain(|name, view| match view {
-            Some(view) => view.mapping().is_live(),
-            None => !is_full || self.awaited.iter().any(|(other, _)| other == name),
+        self.known.retain(|name, region| match region {
+            Some(region) => region.mapping().is_live(),
+            None => !is_full || self.requested.iter().any(|(other, _)| other == name),
         });
         self.known.len() < CAPACITY
     }
 }
 
-impl Engine {
-    /// The peer's `region`, if it is mapped already. If not, that is set in motion.
-    pub(super) fn view(&mut self, id: ConnectionId, region: u64) -> Option<View> {
-        if !self.views.awaited.is_empty() {
-            self.take_up_views();
-        }
-        if let Some(view) = self.views.known.get(&(id, region)) {
-            return view.clone();
-        }
-        let connection = &self.connections[id];
-        let lane = connection.lanes.first()?;
-        let awaited = self.views.awaited.iter().filter(|(name, _)| name.0 == id).count();
-        if awaited < MOST_AWAITED && self.views.make_room() {
-            let answer = self.control().ask_for_key(connection.link, region, lane.remote);
-            self.views.known.insert((id, region), None);
-            self.views.awaited.push(((id, region), answer));
-        }
-        None
+/// The peer's `region`, if it is mapped already. Otherwise its descriptor is requested.
+pub(super) fn find(engine: &mut Engine, id: ConnectionId, region: u64) -> Option<MappedRegion> {
+    if !super::state(engine).cache.requested.is_empty() {
+        map_arrivals(engine);
     }
+    let (cache, connection) = (&mut engine.protocols.rndv.mapped.cache, &engine.connections[id]);
+    if let Some(known) = cache.known.get(&(id, region)) {
+        return known.clone();
+    }
+    let lane = connection.lanes.get(connection.message_lane)?;
+    let requested = cache.requested.iter().filter(|(name, _)| name.0 == id).count();
+    if requested < MAX_REQUESTED && cache.make_room() {
+        let answer = engine.wireup.as_ref()?.request_key(connection.control, region, lane.remote);
+        cache.known.insert((id, region), None);
+        cache.requested.push(((id, region), answer));
+    }
+    None
+}
 
-    #[cold]
-    fn take_up_views(&mut self) {
-        self.views.awaited.retain(|(name, answer)| {
-            let parcel = match answer.try_recv() {
-                Ok(parcel) => parcel,
-                Err(error) => return error == TryRecvError::Empty,
-            };
-            let port = self.connections[name.0].config().lanes[0].interface;
-            let domain = &self.context.0.inventory.domains[port];
-            match parcel.and_then(|parcel| domain.unpack_key(parcel)) {
-                Ok(key) if key.mapping().is_some() => {
-                    self.views.known.insert(*name, Some(View(Arc::new(key))));
-                }
-                Ok(_) => {}
-                Err(error) => log_debug!("a peer's messages will not be mapped: {error}"),
+/// Maps the regions whose descriptors have arrived.
+#[cold]
+fn map_arrivals(engine: &mut Engine) {
+    let MappedRegionCache { known, requested } = &mut engine.protocols.rndv.mapped.cache;
+    requested.retain(|(name, answer)| {
+        let parcel = match answer.try_recv() {
+            Ok(parcel) => parcel,
+            Err(error) => return error == TryRecvError::Empty,
+        };
+        let domain =
+            &engine.context.0.inventory.domains[engine.connections[name.0].message_interface()];
+        match parcel.and_then(|parcel| domain.unpack_key(parcel)) {
+            Ok(key) if key.mapping().is_some() => {
+                _ = known.insert(*name, Some(MappedRegion(Arc::new(key))))
             }
-            false
-        });
-    }
+            Ok(_) => {}
+            Err(error) => log_debug!("a peer's messages will not be mapped: {error}"),
+        }
+        false
+    });
 }

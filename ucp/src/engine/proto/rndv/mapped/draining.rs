@@ -1,92 +1,107 @@
-//! Receives that outlive their connection, because the sender is in the middle of a chunk of a
-//! [mapped](super::mapped) message and cannot be stopped.
+//! Receives that outlive their connection, because the sender is in the middle of copying a chunk
+//! into their buffer and cannot be interrupted.
 //!
-//! That takes microseconds, unless the sender is stopped. The receive then keeps its buffer until
-//! the chunk has landed or the sender has closed the link's socket. A sender does that only between
-//! chunks, or by dying.
+//! A chunk takes microseconds, unless the sender's process is stopped. The receive then keeps its
+//! buffer until the chunk has landed or the sender has closed the control connection. A sender
+//! closes that only between chunks, or by dying.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use ucs::fork::Fd;
 use ucs::log_warn;
-use ucs::ptr_map::Key;
 
-use super::Engine;
-use crate::wireup::has_hung_up;
+use super::{MappedCopy, state};
+use crate::engine::connection::Disconnect;
+use crate::engine::{Engine, OperationId};
+use crate::wireup::{WorkerTimer, has_hung_up};
 
-/// How long a forced close waits on the spot, and then how often it looks again.
-const PATIENCE: Duration = Duration::from_millis(20);
+/// How long a forced close blocks for the sender, and how often the receive is checked after that.
+const CHECK_PERIOD: Duration = Duration::from_millis(20);
 /// A call that cannot return without the buffer says after this long what it waits for.
 const WARNING_TIME: Duration = Duration::from_secs(1);
 
-pub(super) struct Straggler {
-    key: Key,
+/// A receive whose connection has ended, with the socket of its control connection.
+pub(super) struct Draining {
+    op: OperationId,
     socket: Arc<Fd>,
 }
 
-impl Engine {
-    /// Keeps the sender out of the buffer of an operation whose connection has ended. If that cannot
-    /// be done yet, the operation is set aside, and this says so. `socket` is the link's, unless the
-    /// peer has closed that.
-    pub(super) fn set_aside_if_written(&mut self, key: Key, socket: Option<&Arc<Fd>>) -> bool {
-        let Some((copying, socket)) = self.operations[key].copying().zip(socket) else {
-            return false;
-        };
-        copying.ticket().close();
-        let straggler = Straggler { key, socket: Arc::clone(socket) };
-        if self.await_sender(&straggler, PATIENCE) {
-            return false;
-        }
-        self.unbind(key);
-        self.stragglers.push(straggler);
-        self.control().start_straggler_timer(PATIENCE);
-        true
+impl Draining {
+    fn is_written(&self, engine: &Engine) -> bool {
+        let copy = MappedCopy::of(&engine.operations[self.op]);
+        copy.is_some_and(|copy| copy.control().is_sender_copying()) && !has_hung_up(&self.socket)
     }
 
-    /// Ends the stragglers whose senders have let go.
-    pub(super) fn review_stragglers(&mut self) {
-        for straggler in std::mem::take(&mut self.stragglers) {
-            match self.is_written(&straggler) {
-                true => self.stragglers.push(straggler),
-                false => self.finish(straggler.key),
-            }
-        }
-        if !self.stragglers.is_empty() {
-            self.control().start_straggler_timer(PATIENCE);
-        }
-    }
-
-    /// Blocks until the `chosen` stragglers have ended, for a caller that gives their buffers back.
-    pub(super) fn await_stragglers(&mut self, chosen: impl Fn(Key) -> bool) {
-        let awaited: Vec<_> = self.stragglers.extract_if(.., |it| chosen(it.key)).collect();
-        for straggler in awaited {
-            if !self.await_sender(&straggler, WARNING_TIME) {
-                log_warn!(
-                    "waiting for a stopped peer, which is writing to the buffer of a receive"
-                );
-                self.await_sender(&straggler, Duration::MAX);
-            }
-            self.finish(straggler.key);
-        }
-    }
-
-    /// Says whether the sender has let go within `time`.
-    fn await_sender(&self, straggler: &Straggler, time: Duration) -> bool {
+    /// Blocks for up to `time`, and says whether the sender has stopped writing.
+    fn wait(&self, engine: &Engine, time: Duration) -> bool {
         let start = Instant::now();
-        while self.is_written(straggler) {
+        while self.is_written(engine) {
             match start.elapsed() {
                 waited if waited >= time => return false,
-                waited => thread::sleep((waited / 2).min(PATIENCE)),
+                waited => thread::sleep((waited / 2).min(CHECK_PERIOD)),
             }
         }
         true
     }
+}
 
-    fn is_written(&self, Straggler { key, socket }: &Straggler) -> bool {
-        self.operations[*key].copying().is_some_and(|copying| copying.ticket().is_sender_copying())
-            && !has_hung_up(socket)
+/// Keeps the sender from starting another chunk in the buffer of an operation whose connection has
+/// ended. If the sender stays inside a chunk, the operation is left to drain, and this says so.
+pub(crate) fn drain_if_written(
+    engine: &mut Engine,
+    op: OperationId,
+    disconnect: &Disconnect,
+) -> bool {
+    let Some((copy, socket)) =
+        MappedCopy::of(&engine.operations[op]).zip(disconnect.socket.clone())
+    else {
+        return false;
+    };
+    copy.control().close();
+    let draining = Draining { op, socket };
+    if draining.wait(engine, CHECK_PERIOD) {
+        return false;
     }
+    engine.unbind(op);
+    state(engine).draining.push(draining);
+    engine.start_timer(WorkerTimer::Draining, CHECK_PERIOD);
+    true
+}
+
+/// Finishes the draining receives whose senders have stopped writing.
+pub(crate) fn on_draining_timer(engine: &mut Engine) {
+    for draining in mem::take(&mut state(engine).draining) {
+        match draining.is_written(engine) {
+            true => state(engine).draining.push(draining),
+            false => engine.finish(draining.op),
+        }
+    }
+    if !state(engine).draining.is_empty() {
+        engine.start_timer(WorkerTimer::Draining, CHECK_PERIOD);
+    }
+}
+
+/// Blocks until the `chosen` draining receives have finished, for a caller that frees their buffers.
+pub(crate) fn await_draining(engine: &mut Engine, chosen: impl Fn(OperationId) -> bool) {
+    let awaited: Vec<_> = state(engine).draining.extract_if(.., |it| chosen(it.op)).collect();
+    for draining in awaited {
+        if !draining.wait(engine, WARNING_TIME) {
+            log_warn!("waiting for a stopped peer, which is writing to the buffer of a receive");
+            draining.wait(engine, Duration::MAX);
+        }
+        engine.finish(draining.op);
+    }
+}
+
+/// Ends every connection whose peer may write to a receive's buffer, and waits until none can.
+pub(crate) fn abort_shared_copies(engine: &mut Engine) {
+    let copying = engine.operations.iter().filter(|(_, it)| MappedCopy::of(it).is_some());
+    for id in copying.filter_map(|(_, it)| it.connection).collect::<Vec<_>>() {
+        engine.set_failed(id, crate::Error::Closed);
+        engine.purge();
+    }
+    await_draining(engine, |_| true);
 }

@@ -1,134 +1,162 @@
-//! A rendezvous from memory that the library allocated: the receiver maps it, and each byte is
-//! copied once.
+//! The variant for memory that the library allocated: the receiver maps the sender's region, and
+//! each byte is copied once.
 //!
 //! ```text
-//! announcement, with the region and a ticket ->
-//!                                            <- HELP, if the receive's buffer can be mapped too
-//! copies from the back                          copies from the front
-//! HELPED                                     ->
-//!                                            <- DONE
+//! RTS, with the region and a control word  ->
+//!                                          <-  COPY_REQUEST, if the sender can map the buffer too
+//! (copies from the back)                       (copies from the front)
+//! COPY_DONE                                ->
+//!                                          <-  ATS
 //! ```
 //!
-//! The receiver never needs the sender, except to finish a chunk that it has claimed. One that has
-//! no [view](super::views) of the memory yet says `READY`, as for any rendezvous.
+//! The receiver never needs the sender, except to finish a chunk that the sender has claimed. A
+//! receiver whose [`cache`] does not have the region yet sends an RTR, as for any rendezvous.
+
+mod cache;
+mod control;
+mod draining;
 
 use std::mem;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 
 use ucs::log_debug;
-use ucs::ptr_map::Key;
 use uct::{Access, Buffer, Mapping};
 
-use super::connection::Notice;
-use super::dispatch::Step;
-use super::operation::{Operation, Work};
-use super::rendezvous::Claim;
-use super::tags::{Receive, Stage};
-use super::ticket::{MIN_SHARED, Ticket};
-use super::views::View;
-use super::{ConnectionId, Data, Engine, frame};
+use self::cache::{MappedRegion, MappedRegionCache};
+use self::control::{CopyControl, MIN_SHARED};
+use self::draining::Draining;
+pub(super) use self::draining::drain_if_written;
+pub(crate) use self::draining::{abort_shared_copies, await_draining, on_draining_timer};
+use super::receive::{self, RndvReceive, Stage, Waiting};
+use super::rts::MappedSource;
+use super::{am, send};
 use crate::Region;
+use crate::engine::connection::{ControlFrame, Step};
+use crate::engine::operation::{Data, Operation};
+use crate::engine::proto::Work;
+use crate::engine::{ConnectionId, Engine, OperationId, frame};
+use crate::select::MemoryKind;
 
-/// A send whose key has a higher index goes another way.
-const TICKETS: usize = 8192;
+/// The number of control words. A send whose id has a higher index takes another variant.
+const CONTROL_WORDS: usize = 8192;
 
-/// A worker's tickets, in memory that its peers map.
 #[derive(Default)]
-pub(super) enum Board {
+pub(super) struct WorkerState {
+    controls: CopyControlTable,
+    cache: MappedRegionCache,
+    draining: Vec<Draining>,
+}
+
+fn state(engine: &mut Engine) -> &mut WorkerState {
+    &mut engine.protocols.rndv.mapped
+}
+
+/// The control words of a worker's sends, in a region that its peers map.
+#[derive(Default)]
+enum CopyControlTable {
     #[default]
     Unused,
-    Open(Region),
+    Allocated(Region),
     Unavailable,
 }
 
-impl Board {
-    fn word(&self, send: Key) -> Option<&AtomicU64> {
-        let (Self::Open(region), index @ ..TICKETS) = (self, send.index() as usize) else {
+impl CopyControlTable {
+    /// The id of the table's region, and the word for `send`.
+    fn word(&self, send: OperationId) -> Option<(u64, &AtomicU64)> {
+        let (Self::Allocated(region), index @ ..CONTROL_WORDS) = (self, send.index() as usize)
+        else {
             return None;
         };
         // SAFETY: The word is inside the region, which starts on a page.
-        Some(unsafe { AtomicU64::from_ptr(region.as_ptr().cast::<u64>().add(index)) })
+        Some((region.id(), unsafe {
+            AtomicU64::from_ptr(region.as_ptr().cast::<u64>().add(index))
+        }))
     }
 
-    pub(super) fn ticket(&self, send: Key) -> Option<Ticket<'_>> {
-        self.word(send).map(|word| Ticket::new(word, send.to_bits()))
+    fn control(&self, send: OperationId) -> Option<CopyControl<'_>> {
+        self.word(send).map(|(_, word)| CopyControl::new(word, send.to_bits()))
     }
 }
 
-/// A receive that copies from the sender's memory.
-pub(super) struct Copying {
+// The sender's side.
+
+/// The kind of memory that the data of a send lies in. Data that is too short to be worth mapping
+/// is not looked up.
+pub(crate) fn memory_kind(engine: &mut Engine, id: ConnectionId, op: OperationId) -> MemoryKind {
+    let is_long = engine.operations[op].data.len() >= engine.connections[id].config().mapped_from;
+    if is_long && locate(engine, id, op).is_some() {
+        MemoryKind::Mappable
+    } else {
+        MemoryKind::Host
+    }
+}
+
+/// Where the peer will find the data of a send and its control word, if it can map both.
+fn locate(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Option<MappedSource> {
+    let memory = engine.operations[op].data.contiguous()?;
+    let region = mappable_region(engine, id, memory, Access::READ)?;
+    if let CopyControlTable::Unused = state(engine).controls {
+        let table = Region::allocate(&engine.context, 8 * CONTROL_WORDS, Access::all(), None);
+        let table = table.inspect_err(|error| log_debug!("no message will be mapped: {error}"));
+        state(engine).controls =
+            table.map_or(CopyControlTable::Unavailable, CopyControlTable::Allocated);
+    }
+    let (control_region, word) = state(engine).controls.word(op)?;
+    let (address, control_address) = (memory.pointer.addr() as u64, word.as_ptr().addr() as u64);
+    Some(MappedSource { address, region, control_region, control_address })
+}
+
+/// Gives a send a fresh control word, and returns what its RTS should say.
+pub(super) fn offer(
+    engine: &mut Engine,
+    id: ConnectionId,
+    op: OperationId,
+) -> Option<MappedSource> {
+    let source = locate(engine, id, op)?;
+    CopyControl::reset(state(engine).controls.word(op)?.1, op);
+    Some(source)
+}
+
+/// Tells the receiver, if it is copying, that the send's buffer no longer holds the message.
+pub(super) fn revoke(engine: &mut Engine, op: OperationId) {
+    state(engine).controls.control(op).into_iter().for_each(CopyControl::revoke);
+}
+
+/// The id of the region around `memory`, if the peer can map that with `access`.
+fn mappable_region(
+    engine: &mut Engine,
+    id: ConnectionId,
+    memory: Buffer,
+    access: Access,
+) -> Option<u64> {
+    let interface = engine.connections[id].message_interface();
+    let storage = engine.regions.containing(&engine.context.0.regions, memory)?;
+    let is_allowed =
+        storage.mapping.locate(memory.pointer.addr() as u64, memory.length, access).is_ok();
+    (is_allowed && storage.shared_by == Some(interface)).then_some(storage.id)
+}
+
+/// The receiver asks this side to copy a share of `send` to `address`, in the receiver's `region`.
+pub(crate) fn on_copy_request(
+    engine: &mut Engine,
+    id: ConnectionId,
     send: u64,
-    source: View,
-    address: u64,
-    board: View,
-    /// Inside `board`.
-    word: *mut u64,
-    /// Whether the sender has been asked to help.
-    is_shared: bool,
-    /// Whether its own part is done.
-    is_waiting: bool,
-}
-
-impl Copying {
-    pub(super) fn ticket(&self) -> Ticket<'_> {
-        // SAFETY: The word was found to be aligned and inside the board, which this keeps mapped.
-        Ticket::new(unsafe { AtomicU64::from_ptr(self.word) }, self.send)
-    }
-
-    /// Copies a part of the message, unless the sender has released its region.
-    fn copy(&self, range: Range<usize>, data: &Data) {
-        let mut offset = range.start;
-        while let Some(part @ Buffer { length: 1.., .. }) = data.run(offset, range.end - offset) {
-            let address = self.address.wrapping_add(offset as u64);
-            // SAFETY: The receive's buffer is vouched for until it ends.
-            let _ = unsafe { self.source.mapping().get(part, address) };
-            offset += part.length;
-        }
-    }
-
-    fn is_intact(&self) -> bool {
-        self.ticket().is_valid()
-            && [&self.source, &self.board].iter().all(|it| it.mapping().is_live())
-    }
-}
-
-/// The sender.
-impl Engine {
-    /// If the peer can map a message's data: its region, and the region and address of its ticket.
-    pub(super) fn offer_for_mapping(&mut self, id: ConnectionId, key: Key) -> Option<[u64; 3]> {
-        let region = self.mappable_region(id, self.operations[key].data.whole()?, Access::READ)?;
-        if let Board::Unused = self.board {
-            let board = Region::allocate(&self.context, 8 * TICKETS, Access::all(), None);
-            let board = board.inspect_err(|error| log_debug!("no message will be mapped: {error}"));
-            self.board = board.map_or(Board::Unavailable, Board::Open);
-        }
-        let (Board::Open(board), word) = (&self.board, self.board.word(key)?) else { return None };
-        Ticket::issue(word, key);
-        Some([region, board.id(), word.as_ptr().addr() as u64])
-    }
-
-    /// The id of the region around `memory`, if the peer can map it and has that `access`.
-    fn mappable_region(&mut self, id: ConnectionId, memory: Buffer, access: Access) -> Option<u64> {
-        let port = self.connections[id].config().lanes[0].interface;
-        let storage = self.regions.containing(&self.context.0.regions, memory)?;
-        let address = memory.pointer.addr() as u64;
-        let is_allowed = storage.mapping.locate(address, memory.length, access).is_ok();
-        (is_allowed && storage.shared_by == Some(port)).then_some(storage.id)
-    }
-
-    pub(super) fn on_help(&mut self, id: ConnectionId, send: u64, [region, address]: [u64; 2]) {
-        let (Some(view), Some(key)) = (self.view(id, region), self.announced(id, send)) else {
-            return;
-        };
-        if let Some((ticket, source)) = self.board.ticket(key).zip(self.operations[key].data.whole())
-            // SAFETY: The send's buffer is vouched for until it ends.
-            && unsafe { help(ticket, source, view.mapping(), address) }
-        {
-            self.notify_peer(id, Notice::new(frame::HELPED, send, [0; 2]));
-            // The next event may keep us as long again.
-            self.dispatch(id);
-        }
+    [region, address]: [u64; 2],
+) {
+    let (Some(region), Some(op)) =
+        (cache::find(engine, id, region), send::find_unmatched(engine, id, send))
+    else {
+        return;
+    };
+    let source = engine.operations[op].data.contiguous();
+    if let Some((control, source)) = state(engine).controls.control(op).zip(source)
+        // SAFETY: The send's buffer is readable until the send ends.
+        && unsafe { copy_from_back(control, source, region.mapping(), address) }
+    {
+        engine.send_control(id, ControlFrame::new(frame::COPY_DONE, send, [0; 2]));
+        // The next event may be another long copy, which the receiver should not have to wait for.
+        engine.dispatch(id);
     }
 }
 
@@ -136,102 +164,158 @@ impl Engine {
 ///
 /// # Safety
 /// `source` must be readable.
-unsafe fn help(ticket: Ticket<'_>, source: Buffer, destination: &Mapping, address: u64) -> bool {
+unsafe fn copy_from_back(
+    control: CopyControl<'_>,
+    source: Buffer,
+    destination: &Mapping,
+    address: u64,
+) -> bool {
     let Ok(start) = destination.locate(address, source.length, Access::WRITE) else { return false };
-    let mut has_helped = false;
-    while let Some(chunk) = ticket.claim_back(source.length) {
-        // SAFETY: The chunk is inside both.
+    let mut has_copied = false;
+    while let Some(chunk) = control.claim_back(source.length) {
+        // SAFETY: The chunk is inside both the source and the destination.
         unsafe { uct::copy(source.pointer.add(chunk.start), start.add(chunk.start), chunk.len()) };
-        has_helped = true;
+        has_copied = true;
     }
-    if has_helped {
-        ticket.rest();
+    if has_copied {
+        control.end_copying();
     }
-    has_helped
+    has_copied
 }
 
-/// The receiver.
-impl Engine {
-    /// Sets about copying `length` bytes from the sender's `address`, or else asks for them.
-    pub(super) fn claim_mapped(
-        &mut self,
-        (id, key): (ConnectionId, Key),
-        (send, address, length): (u64, u64, usize),
-        [region, board, word]: [u64; 3],
-    ) {
-        let data = &self.operations[key].data;
-        let whole = data.whole().filter(|whole| (MIN_SHARED..=whole.length).contains(&length));
-        let views = data.is_addressable().then(|| (self.view(id, region), self.view(id, board)));
-        let help = whole.and_then(|whole| {
-            let region = self.mappable_region(id, Buffer { length, ..whole }, Access::WRITE)?;
-            Some(Notice::new(frame::HELP, send, [region, whole.pointer.addr() as u64]))
-        });
+// The receiver's side.
 
-        if let Some((Some(source), Some(board))) = views
-            && source.mapping().locate(address, length, Access::READ).is_ok()
-            && let Ok(word) = board.mapping().locate(word, 8, Access::all()).map(<*mut u8>::cast)
-            && <*mut u64>::is_aligned(word)
-        {
-            let (is_shared, is_waiting) = (help.is_some(), false);
-            let copying = Copying { send, source, address, board, word, is_shared, is_waiting };
-            *self.stage(key) = Stage::Copying(Box::new(copying));
-            self.connections[id].transfers.push_back(key);
-            self.schedule(id);
-        } else {
-            self.say_ready(id, key, send);
-        }
-        // After `READY`, this only has the sender map our memory for the next time.
-        help.into_iter().for_each(|help| self.notify_peer(id, help));
-    }
-
-    pub(super) fn step_copy(&mut self, id: ConnectionId, key: Key) -> Step {
-        let Operation { work, data, end, holds, .. } = &mut self.operations[key];
-        let Work::Receive(Receive { stage: Stage::Copying(copying), .. }) = work else {
-            unreachable!("it is copying")
-        };
-        if copying.is_shared {
-            while let Some(chunk) = copying.ticket().claim_front(*end) {
-                copying.copy(chunk, data);
-            }
-            copying.is_waiting = copying.ticket().is_sender_copying();
-        } else {
-            copying.copy(0..*end, data);
-        }
-        match copying.is_waiting {
-            true => *holds += 1,
-            false => self.conclude_copy(id, key),
-        }
-        Step::Last
-    }
-
-    pub(super) fn on_helped(&mut self, id: ConnectionId, send: u64) {
-        if let Some(&Claim::Receive(key)) = self.connections[id].claims.get(&send)
-            && let Some(copying) = self.operations.get(key).and_then(Operation::copying)
-            && copying.is_waiting
-        {
-            self.conclude_copy(id, key);
-            self.release(key);
-        }
-    }
-
-    /// If the sender has taken its memory back, what was copied may not be the message. Only the
-    /// sender can then say what becomes of it.
-    fn conclude_copy(&mut self, id: ConnectionId, key: Key) {
-        let Stage::Copying(copying) = mem::replace(self.stage(key), Stage::Filled) else { return };
-        if copying.is_intact() {
-            self.say_done(id, key, copying.send);
-        } else {
-            self.operations[key].holds += 1;
-            self.say_ready(id, key, copying.send);
-        }
-    }
+/// The state of a receive that copies from the sender's memory.
+pub(super) struct MappedCopy {
+    send: u64,
+    source: MappedRegion,
+    address: u64,
+    control_region: MappedRegion,
+    /// The control word, inside `control_region`.
+    word: *mut u64,
+    /// Whether the sender has been asked to copy a share.
+    is_shared: bool,
+    /// Whether this side has copied its share, and waits for `COPY_DONE`.
+    awaits_sender: bool,
 }
 
-impl Operation {
-    pub(super) fn copying(&self) -> Option<&Copying> {
-        match &self.work {
-            Work::Receive(Receive { stage: Stage::Copying(copying), .. }) => Some(copying),
+impl MappedCopy {
+    fn of(operation: &Operation) -> Option<&Self> {
+        match &operation.work {
+            Work::RndvReceive(RndvReceive { stage: Stage::Mapped(copy), .. }) => Some(copy),
             _ => None,
         }
     }
+
+    fn control(&self) -> CopyControl<'_> {
+        // SAFETY: The word was found to be aligned and inside a region that this keeps mapped.
+        CopyControl::new(unsafe { AtomicU64::from_ptr(self.word) }, self.send)
+    }
+
+    /// Copies a part of the message, unless the sender has released its region.
+    fn copy(&self, range: Range<usize>, data: &Data) {
+        let mut offset = range.start;
+        while let Some(part @ Buffer { length: 1.., .. }) = data.segment(offset, range.end - offset)
+        {
+            let address = self.address.wrapping_add(offset as u64);
+            // SAFETY: The receive's buffer is writable until the receive ends.
+            let _ = unsafe { self.source.mapping().get(part, address) };
+            offset += part.length;
+        }
+    }
+
+    /// Whether all that has been copied was the message.
+    fn is_intact(&self) -> bool {
+        self.control().is_valid()
+            && [&self.source, &self.control_region].iter().all(|it| it.mapping().is_live())
+    }
+}
+
+/// Starts to copy the data of the peer's `send` if its regions are mapped, and else sends an RTR.
+pub(super) fn start(
+    engine: &mut Engine,
+    id: ConnectionId,
+    op: OperationId,
+    send: u64,
+    source: MappedSource,
+) {
+    let Operation { data, summary, .. } = &engine.operations[op];
+    let (length, address) = (summary.length, source.address);
+    let buffer = data.contiguous().filter(|buffer| (MIN_SHARED..=buffer.length).contains(&length));
+    let regions = (data.is_addressable())
+        .then(|| [source.region, source.control_region].map(|it| cache::find(engine, id, it)));
+    let request = buffer.and_then(|buffer| {
+        let region = mappable_region(engine, id, Buffer { length, ..buffer }, Access::WRITE)?;
+        Some(ControlFrame::new(frame::COPY_REQUEST, send, [region, buffer.pointer.addr() as u64]))
+    });
+
+    if let Some([Some(region), Some(control_region)]) = regions
+        && region.mapping().locate(address, length, Access::READ).is_ok()
+        && let Ok(word) = control_region.mapping().locate(source.control_address, 8, Access::all())
+        && let word = word.cast::<u64>()
+        && word.is_aligned()
+    {
+        let (source, is_shared, awaits_sender) = (region, request.is_some(), false);
+        let copy =
+            MappedCopy { send, source, address, control_region, word, is_shared, awaits_sender };
+        *receive::stage(engine, op) = Stage::Mapped(Box::new(copy));
+        engine.enqueue_transfer(id, op);
+    } else {
+        am::send_rtr(engine, id, op, send);
+    }
+    // After an RTR, the request only makes the sender map our region for the next message.
+    request.into_iter().for_each(|request| engine.send_control(id, request));
+}
+
+/// Copies all of the message that the sender does not.
+pub(super) fn advance(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Step {
+    let Operation { work, data, end, references, .. } = &mut engine.operations[op];
+    let Stage::Mapped(copy) = &mut work.rndv_receive().stage else { return Step::Last };
+    if copy.is_shared {
+        while let Some(chunk) = copy.control().claim_front(*end) {
+            copy.copy(chunk, data);
+        }
+        copy.awaits_sender = copy.control().is_sender_copying();
+    } else {
+        copy.copy(0..*end, data);
+    }
+    match copy.awaits_sender {
+        true => *references += 1,
+        false => conclude(engine, id, op),
+    }
+    Step::Last
+}
+
+pub(crate) fn on_copy_done(engine: &mut Engine, id: ConnectionId, send: u64) {
+    if let Some(&Waiting::Matched(op)) = super::state(engine, id).waiting.get(&send)
+        && engine.operations.get(op).and_then(MappedCopy::of).is_some_and(|it| it.awaits_sender)
+    {
+        conclude(engine, id, op);
+        engine.release(op);
+    }
+}
+
+/// Sends the ATS. But if the sender has taken its memory back, what was copied may not be the
+/// message, so an RTR then leaves the outcome to the sender.
+fn conclude(engine: &mut Engine, id: ConnectionId, op: OperationId) {
+    let Stage::Mapped(copy) = mem::replace(receive::stage(engine, op), Stage::Acknowledging) else {
+        return;
+    };
+    if copy.is_intact() {
+        receive::send_ats(engine, id, op, copy.send);
+    } else {
+        engine.operations[op].references += 1;
+        am::send_rtr(engine, id, op, copy.send);
+    }
+}
+
+/// Unmaps the regions of a peer whose connection has ended.
+pub(super) fn clear(engine: &mut Engine, id: ConnectionId) {
+    state(engine).cache.clear(id);
+}
+
+/// Whether the peer's `region` is mapped here. If it is not, it is asked for.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn is_mapped(engine: &mut Engine, id: ConnectionId, region: u64) -> bool {
+    cache::find(engine, id, region).is_some()
 }

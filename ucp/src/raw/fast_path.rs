@@ -1,31 +1,33 @@
 //! The commonest case of the commonest operations, for a layer that has costs of its own to save.
 //!
-//! Each either does what the general form would, or does nothing, for any reason or none. None
-//! panics, and none fails: the general form, tried next, tells what is wrong.
+//! Each function either does what its general form would, or does nothing. None panics, and none
+//! reports an error: the caller tries the general form next, which does.
 
 use super::{Options, Token};
+use crate::engine::proto::stream::{self, StreamReceive};
+use crate::engine::proto::{eager, tag};
 use crate::mode::Mode;
 use crate::{Endpoint, TagFilter, Worker};
 
 /// Completes a [`tag_send`](super::tag_send), and says so.
 #[inline(always)]
 pub fn tag_send<M: Mode>(endpoint: &Endpoint<M>, bytes: &[u8], tag: u64) -> bool {
-    let Some(mut engine) = endpoint.shared.idle_engine() else { return false };
-    engine.tag_send_instantly(endpoint.id, bytes, tag)
+    let Some(mut engine) = endpoint.shared.try_engine() else { return false };
+    eager::try_send_tag_short(&mut engine, endpoint.id, tag, bytes)
 }
 
 /// Completes an [`am_send`](super::am_send) without a header, and says so.
 #[inline(always)]
 pub fn am_send<M: Mode>(endpoint: &Endpoint<M>, id: u16, bytes: &[u8]) -> bool {
-    let Some(mut engine) = endpoint.shared.idle_engine() else { return false };
-    engine.am_send_instantly(endpoint.id, id, bytes)
+    let Some(mut engine) = endpoint.shared.try_engine() else { return false };
+    eager::try_send_am_short(&mut engine, endpoint.id, id, bytes)
 }
 
 /// Completes a [`stream_send`](super::stream_send), and says so.
 #[inline(always)]
 pub fn stream_send<M: Mode>(endpoint: &Endpoint<M>, bytes: &[u8]) -> bool {
-    let Some(mut engine) = endpoint.shared.idle_engine() else { return false };
-    engine.stream_send_instantly(endpoint.id, bytes)
+    let Some(mut engine) = endpoint.shared.try_engine() else { return false };
+    stream::try_send_short(&mut engine, endpoint.id, bytes)
 }
 
 /// Posts a [`tag_receive`](super::tag_receive) that must wait.
@@ -39,7 +41,8 @@ pub unsafe fn tag_receive<M: Mode>(
     filter: TagFilter,
     options: Options,
 ) -> Option<Token> {
-    worker.shared.idle_engine()?.tag_receive_instantly(buffer, filter, options.callback)
+    // SAFETY: The caller keeps the buffer writable.
+    unsafe { tag::try_post(&mut *worker.shared.try_engine()?, buffer, filter, options.callback) }
 }
 
 /// Posts a [`stream_receive`](super::stream_receive) that must wait.
@@ -53,6 +56,15 @@ pub unsafe fn stream_receive<M: Mode>(
     wait_all: bool,
     options: Options,
 ) -> Option<Token> {
-    let mut engine = endpoint.shared.idle_engine()?;
-    engine.stream_receive_instantly(endpoint.id, buffer, wait_all, options.callback)
+    let mut engine = endpoint.shared.try_engine()?;
+    // SAFETY: The caller keeps the buffer writable.
+    unsafe {
+        stream::try_post(
+            &mut engine,
+            endpoint.id,
+            buffer,
+            StreamReceive::new(wait_all),
+            options.callback,
+        )
+    }
 }

@@ -1,0 +1,145 @@
+//! Accesses that go by message, as their initiator sees them. The peer's
+//! [`responder`](super::responder) carries them out.
+#![forbid(unsafe_code)]
+
+use ucs::Status;
+use uct::{Envelope, Flags, Message, Outcome};
+
+use super::{Kind, RemoteAccess, state};
+use crate::engine::connection::{Fragment, LaneError, Step, StepResult};
+use crate::engine::frame::{self, Violation};
+use crate::engine::proto::{Destination, Work};
+use crate::engine::{ConnectionId, Engine, OperationId};
+use crate::select::Protocol;
+use crate::{Error, Result};
+
+/// Sends the next frame of an access. A put's data is sent `in_place`, or copied.
+pub(super) fn advance(
+    engine: &mut Engine,
+    id: ConnectionId,
+    op: OperationId,
+    in_place: bool,
+) -> StepResult {
+    let operation = &mut engine.operations[op];
+    let &mut RemoteAccess { ref key, address, kind, fetches, .. } = operation.work.remote_access();
+    let region = key.region;
+    let (frame, numbers) = match kind {
+        Kind::Put { notice } => {
+            // The data waits for its notice, so that the two share a system call.
+            let is_followed = notice.is_some() && !operation.flags.contains(Flags::UNTRACKED);
+            operation.flags.set(Flags::MORE, is_followed);
+            let word = address.wrapping_add(operation.done as u64);
+            let put = Fragment::new(engine.connections[id].message_lane, frame::PUT, word);
+            state(engine, id).has_unconfirmed = true;
+            return engine.send_fragment(
+                id,
+                op,
+                Fragment { numbers: &[region], in_place, is_awaited: false, ..put },
+            );
+        }
+        Kind::Get => (frame::GET, [region, operation.end as u64, 0, 0]),
+        Kind::Atomic(atomic) => {
+            let [kind, value, compare] = frame::encode_atomic(&atomic, fetches);
+            (frame::ATOMIC, [region, kind, value, compare])
+        }
+        Kind::Notice(_) => return Ok(Step::Last),
+    };
+    if fetches {
+        return send_request(engine, id, op, frame, address, &numbers);
+    }
+    state(engine, id).has_unconfirmed = true;
+    let outcome = engine.send_numbers(id, untracked(frame, address), &numbers)?;
+    Ok(if outcome == Outcome::NoRoom { Step::NoRoom } else { Step::Last })
+}
+
+/// Sends a put of `bytes` as one frame and says so, or does nothing.
+pub(super) fn try_put(
+    engine: &mut Engine,
+    id: ConnectionId,
+    bytes: &[u8],
+    region: u64,
+    address: u64,
+) -> Result<bool> {
+    let sent =
+        engine.send_packed(id, untracked(frame::PUT, address), 8 + bytes.len(), |_, room| {
+            frame::write(&[region], room).copy_from_slice(bytes);
+        });
+    match sent {
+        Ok(Outcome::NoRoom) => return Ok(false),
+        Ok(_) => {
+            state(engine, id).has_unconfirmed = true;
+            engine.connections[id].stats.sent[Protocol::EmulatedCopy as usize].count(bytes.len());
+        }
+        Err(LaneError { lane, error }) => engine.on_lane_error(id, lane, &error),
+    }
+    engine.mark_unflushed(id);
+    engine.status(id).map(|()| true)
+}
+
+/// Sends a frame, and makes the operation wait for the peer's reply.
+pub(super) fn send_request(
+    engine: &mut Engine,
+    id: ConnectionId,
+    op: OperationId,
+    frame: u8,
+    word: u64,
+    numbers: &[u64],
+) -> StepResult {
+    if super::is_at_reply_limit(&engine.connections[id]) {
+        return Ok(Step::Blocked);
+    }
+    if engine.send_numbers(id, untracked(frame, word), numbers)? == Outcome::NoRoom {
+        return Ok(Step::NoRoom);
+    }
+    state(engine, id).awaiting_reply.push(op);
+    engine.operations[op].references += 1;
+    Ok(Step::Last)
+}
+
+fn untracked(id: u8, word: u64) -> Envelope {
+    Envelope { id, word, flags: Flags::UNTRACKED }
+}
+
+/// Returns the destination of the bytes of a reply, which is for the oldest request.
+pub(crate) fn on_reply(
+    engine: &mut Engine,
+    id: ConnectionId,
+    reply: Message<'_>,
+) -> Result<Destination, Violation> {
+    let op = state(engine, id).awaiting_reply.front().ok_or(Violation("a reply to nothing"))?;
+    let operation = &mut engine.operations[op];
+    let kind =
+        if let Work::RemoteAccess(access) = &operation.work { Some(access.kind) } else { None };
+    match (reply.word, kind) {
+        (0, Some(Kind::Get)) => {
+            if reply.payload.len() + reply.remaining > operation.end.saturating_sub(operation.done)
+            {
+                return Err(Violation("more data than a get asked for"));
+            }
+            return Ok(Destination::Operation { op, offset: operation.done });
+        }
+        (0, Some(Kind::Atomic(_))) => [operation.summary.word] = frame::split(reply.payload)?.0,
+        (0, _) => {}
+        (code, _) => {
+            let status = Status::from_code(code as i32);
+            let refusal = ucs::Error::new(status, format!("the peer refused an access: {status}"));
+            operation.set_error(Error::from_access(refusal));
+        }
+    }
+    on_filled(engine, id, op);
+    Ok(Destination::Nowhere)
+}
+
+/// Ends the oldest request, which has all of its reply, and the flushes that only waited for that.
+pub(crate) fn on_filled(engine: &mut Engine, id: ConnectionId, op: OperationId) {
+    if state(engine, id).awaiting_reply.front() != Some(op) {
+        return;
+    }
+    if super::is_at_reply_limit(&engine.connections[id]) {
+        engine.schedule(id);
+    }
+    let mut replies = 1;
+    while let Some(op) = state(engine, id).awaiting_reply.pop(&mut replies) {
+        engine.release(op);
+    }
+}

@@ -1,0 +1,102 @@
+//! The request to send (RTS), which takes the place of a message's data.
+//!
+//! Its payload is four numbers and then some bytes. The numbers are the sender's id for the send,
+//! the data's length, the data's address, and the index of the sender's interface for which the
+//! bytes are a key. A few large values of the index stand for the other kinds of [`Source`].
+#![forbid(unsafe_code)]
+
+use crate::engine::frame;
+
+const INLINE: u64 = u32::MAX as u64;
+const MAPPED: u64 = INLINE - 1;
+const RECALLABLE: u64 = INLINE - 2;
+
+pub(crate) struct Rts<'a> {
+    /// The sender's id for the send.
+    pub(super) send: u64,
+    pub length: usize,
+    pub(super) source: Source<'a>,
+}
+
+/// How the receiver can get the data, besides sending an RTR.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Source<'a> {
+    /// There is no other way.
+    Sender,
+    /// The data can be [recalled](super::recall).
+    Recallable,
+    /// The data is here.
+    Inline(&'a [u8]),
+    /// The data can be read through the sender's `interface`.
+    Readable {
+        address: u64,
+        interface: usize,
+        key: &'a [u8],
+    },
+    Mapped(MappedSource),
+}
+
+/// Data in one of the sender's regions, which the receiver can map.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct MappedSource {
+    pub address: u64,
+    pub region: u64,
+    /// The region that holds the message's control word, and the address of that.
+    pub control_region: u64,
+    pub control_address: u64,
+}
+
+impl<'a> Rts<'a> {
+    pub(super) fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let ([send, length, address, kind], rest) = frame::split(bytes).ok()?;
+        let source = match (kind, frame::split(rest)) {
+            (INLINE, _) if rest.len() as u64 == length => Source::Inline(rest),
+            (MAPPED, Ok(([region, control_region, control_address], _))) => {
+                Source::Mapped(MappedSource { address, region, control_region, control_address })
+            }
+            (RECALLABLE, _) => Source::Recallable,
+            _ if rest.is_empty() => Source::Sender,
+            _ => Source::Readable { address, interface: kind as usize, key: rest },
+        };
+        Some(Self { send, length: length.try_into().ok()?, source })
+    }
+
+    /// Parses bytes that were checked when they arrived.
+    pub(crate) fn checked(bytes: &'a [u8]) -> Self {
+        Self::parse(bytes).expect("the RTS was parsed when it arrived")
+    }
+
+    /// The sender's id for the send, if the data can be recalled.
+    pub(crate) fn recallable(&self) -> Option<u64> {
+        (self.source == Source::Recallable).then_some(self.send)
+    }
+
+    /// An upper bound on the bytes that [`Self::write`] appends.
+    pub(super) fn size(&self) -> usize {
+        32 + match self.source {
+            Source::Sender | Source::Recallable => 0,
+            Source::Inline(bytes) | Source::Readable { key: bytes, .. } => bytes.len(),
+            Source::Mapped(_) => 24,
+        }
+    }
+
+    pub(super) fn write(&self, into: &mut Vec<u8>) {
+        let mut write = |address, kind, more: &[u64], bytes: &[u8]| {
+            for number in [self.send, self.length as u64, address, kind].iter().chain(more) {
+                into.extend_from_slice(&number.to_le_bytes());
+            }
+            into.extend_from_slice(bytes);
+        };
+        match self.source {
+            Source::Sender => write(0, 0, &[], &[]),
+            Source::Recallable => write(0, RECALLABLE, &[], &[]),
+            Source::Inline(data) => write(0, INLINE, &[], data),
+            Source::Readable { address, interface, key } => {
+                write(address, interface as u64, &[], key)
+            }
+            Source::Mapped(MappedSource { address, region, control_region, control_address }) => {
+                write(address, MAPPED, &[region, control_region, control_address], &[]);
+            }
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The sender's side of every variant: making the RTS, and ending at the ATS or a cancellation.
+#![forbid(unsafe_code)]
+
+use ucs::Status;
+
+use super::rts::{Rts, Source};
+use super::{get, mapped, state};
+use crate::engine::connection::ControlFrame;
+use crate::engine::operation::Operation;
+use crate::engine::proto::Work;
+use crate::engine::{ConnectionId, Engine, OperationId, frame};
+use crate::select::RndvVariant;
+use crate::{Awaited, Error, Result};
+
+/// A send whose RTS has gone.
+#[derive(Clone, Copy)]
+pub(crate) struct RndvSend(pub(super) Stage);
+
+#[derive(Clone, Copy)]
+pub(super) enum Stage {
+    /// The send waits for an RTR or an ATS.
+    Unmatched {
+        /// Whether the receiver cannot get the data without this side's help.
+        needs_sender: bool,
+        /// The id and the word of the RTS's frame, for a stall report.
+        frame: (u8, u64),
+    },
+    /// The data is being sent to the peer's `receive`.
+    Sending { receive: u64 },
+}
+
+impl RndvSend {
+    pub(crate) fn describe(&self, operation: &Operation) -> (String, Awaited) {
+        let (done, length) = (operation.done, operation.data.len());
+        match self.0 {
+            Stage::Unmatched { frame: (id, word), .. } => {
+                (frame::describe_message(id, word, length), Awaited::Receive)
+            }
+            Stage::Sending { .. } => {
+                (format!("matched send, at {done} of {length} bytes"), Awaited::Turn)
+            }
+        }
+    }
+}
+
+/// Returns `header` followed by the RTS for the data of `op`, and whether the receiver will need
+/// this side's help to get that data.
+pub(crate) fn append_rts(
+    engine: &mut Engine,
+    id: ConnectionId,
+    op: OperationId,
+    variant: RndvVariant,
+    header: &[u8],
+) -> Result<(Vec<u8>, bool)> {
+    let (length, mut key) = (engine.operations[op].data.len(), Vec::new());
+    let source = match variant {
+        RndvVariant::Am => Source::Sender,
+        RndvVariant::Recallable => Source::Recallable,
+        // The data is appended below.
+        RndvVariant::Inline => Source::Inline(&[]),
+        RndvVariant::Get => get::offer(engine, id, op, &mut key).unwrap_or(Source::Sender),
+        RndvVariant::Mapped => mapped::offer(engine, id, op).map_or(Source::Sender, Source::Mapped),
+    };
+    let (rts, data) = (Rts { send: op.to_bits(), length, source }, &mut engine.operations[op].data);
+    let inline = if variant == RndvVariant::Inline { length } else { 0 };
+    data.stage(0, inline, true)?;
+    let mut bytes = engine.buffers.take(header.len() + rts.size() + inline)?;
+    bytes.extend_from_slice(header);
+    rts.write(&mut bytes);
+    if inline > 0 {
+        let start = bytes.len();
+        bytes.resize(start + inline, 0);
+        data.read(0, &mut bytes[start..]);
+    }
+    Ok((bytes, matches!(source, Source::Sender | Source::Recallable)))
+}
+
+/// Takes over a message whose RTS has gone, in a frame with this id and word.
+pub(crate) fn on_rts_sent(
+    engine: &mut Engine,
+    id: ConnectionId,
+    op: OperationId,
+    frame: (u8, u64),
+    needs_sender: bool,
+) {
+    let operation = &mut engine.operations[op];
+    operation.work = Work::RndvSend(RndvSend(Stage::Unmatched { needs_sender, frame }));
+    operation.references += 1;
+    state(engine, id).unmatched_sends += 1;
+}
+
+/// The send that the peer names, if it is this connection's and is unmatched. It may have been
+/// cancelled since the peer last heard of it.
+pub(super) fn find_unmatched(engine: &Engine, id: ConnectionId, send: u64) -> Option<OperationId> {
+    OperationId::from_bits(send).filter(|&op| {
+        engine.operations.get(op).is_some_and(|operation| {
+            operation.connection == Some(id)
+                && matches!(operation.work, Work::RndvSend(RndvSend(Stage::Unmatched { .. })))
+        })
+    })
+}
+
+/// The receiver has the data or does not want it. A `code` other than zero is a refusal.
+pub(crate) fn on_ats(engine: &mut Engine, id: ConnectionId, send: u64, [code]: [u64; 1]) {
+    let Some(op) = find_unmatched(engine, id, send) else { return };
+    let failure = (code != 0).then(|| match Status::from_code(code as i32) {
+        Status::Cancelled => Error::Cancelled,
+        status => {
+            ucs::Error::new(status, format!("the receiver refused the message: {status}")).into()
+        }
+    });
+    end_unmatched(engine, id, op, failure);
+}
+
+fn end_unmatched(engine: &mut Engine, id: ConnectionId, op: OperationId, failure: Option<Error>) {
+    engine.operations[op].work = Work::Join;
+    state(engine, id).unmatched_sends -= 1;
+    match failure {
+        None => engine.release(op),
+        Some(error) => engine.fail(op, error),
+    }
+}
+
+/// Cancels a send that is unmatched. If the receiver can get the data by itself, only the receiver
+/// knows whether it is too late, so the send then waits for an ATS.
+pub(crate) fn cancel_send(engine: &mut Engine, op: OperationId) {
+    let Operation {
+        work: Work::RndvSend(RndvSend(Stage::Unmatched { needs_sender: is_final, .. })),
+        connection: Some(id),
+        ..
+    } = engine.operations[op]
+    else {
+        return;
+    };
+    engine
+        .send_control(id, ControlFrame::new(frame::RTS_CANCEL, op.to_bits(), [is_final.into(), 0]));
+    if is_final {
+        end_unmatched(engine, id, op, Some(Error::Cancelled));
+    }
+    engine.dispatch(id);
+}
