@@ -27,6 +27,26 @@ static void meet(size_t count, void **requests, void *(*first)(ucp_tag_t), void 
         finish(NULL, progress_both, requests[tag]);
 }
 
+static void expect_cancelled(size_t count, void **requests)
+{
+    for (size_t tag = 0; tag < count; tag++) {
+        while (ucp_request_check_status(requests[tag]) == UCS_INPROGRESS)
+            progress_both(NULL);
+        CHECK(ucp_request_check_status(requests[tag]) == UCS_ERR_CANCELED);
+        ucp_request_free(requests[tag]);
+    }
+}
+
+/* As in UCX, only a forced close cancels a send. */
+static void abort_sends(size_t count, void **requests)
+{
+    for (size_t tag = 0; tag < count; tag++)
+        CHECK(UCS_PTR_IS_PTR(requests[tag] = send_sync(tag)));
+    ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    finish(NULL, progress_both, ucp_ep_close_nbx(endpoint, &force));
+    expect_cancelled(count, requests);
+}
+
 /* Half from the oldest on, and half from the newest. */
 static void cancel(size_t count, void **requests, void *(*post)(ucp_tag_t), ucp_worker_h worker)
 {
@@ -34,12 +54,7 @@ static void cancel(size_t count, void **requests, void *(*post)(ucp_tag_t), ucp_
         CHECK(UCS_PTR_IS_PTR(requests[tag] = post(tag)));
     for (size_t step = 0; step < count; step++)
         ucp_request_cancel(worker, requests[step < count / 2 ? step : count / 2 + count - 1 - step]);
-    for (size_t tag = 0; tag < count; tag++) {
-        while (ucp_request_check_status(requests[tag]) == UCS_INPROGRESS)
-            progress_both(NULL);
-        CHECK(ucp_request_check_status(requests[tag]) == UCS_ERR_CANCELED);
-        ucp_request_free(requests[tag]);
-    }
+    expect_cancelled(count, requests);
 }
 
 int main(int arguments, char **words)
@@ -54,6 +69,8 @@ int main(int arguments, char **words)
     endpoint = connect_to(workers[0], address_of(workers[1]));
     meet(1, requests, receive, send_eager);
 
+    char transport[16];
+    snprintf(transport, sizeof transport, "%s", transport_of(endpoint));
     CALLGRIND_TOGGLE_COLLECT;
     if (!strcmp(words[1], "expected"))
         meet(count, requests, receive, send_eager);
@@ -64,11 +81,11 @@ int main(int arguments, char **words)
     else if (!strcmp(words[1], "cancelled-receives"))
         cancel(count, requests, receive, workers[1]);
     else if (!strcmp(words[1], "cancelled-sends"))
-        cancel(count, requests, send_sync, workers[0]);
+        abort_sends(count, requests);
     else if (!strcmp(words[1], "cancelled-reads"))
         cancel(count, requests, read_stream, workers[0]);
     else
         CHECK(!"the kind is known");
     CALLGRIND_TOGGLE_COLLECT;
-    printf("%zu are done over %s\n", count, transport_of(endpoint));
+    printf("%zu are done over %s\n", count, transport);
 }

@@ -102,7 +102,8 @@ fn serve(parent: &mut Parent) {
     let mut state =
         State { worker, listener: None, endpoint: None, options: EndpointOptions::default() };
     loop {
-        let command = parent.receive_text();
+        // A test may leave an agent idle for minutes. The agent is killed when the test ends.
+        let command = String::from_utf8(parent.receive_within(30 * crate::PATIENCE)).unwrap();
         let answer = state.obey(&command, parent).unwrap_or_else(|error| error.to_string());
         parent.send(answer.as_bytes());
     }

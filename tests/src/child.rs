@@ -27,7 +27,11 @@ impl Parent {
 
     /// Waits for one message.
     pub fn receive(&mut self) -> Vec<u8> {
-        self.0.set_read_timeout(Some(PATIENCE)).unwrap();
+        self.receive_within(PATIENCE)
+    }
+
+    pub(crate) fn receive_within(&mut self, time: Duration) -> Vec<u8> {
+        self.0.set_read_timeout(Some(time)).unwrap();
         let mut length = [0; 4];
         self.0.read_exact(&mut length).expect("the other process has ended, or is stuck");
         let mut bytes = vec![0; u32::from_le_bytes(length) as usize];
