@@ -21,13 +21,15 @@ unsafe impl Sync for Pages {}
 impl Pages {
     /// Maps `length` bytes, at `fixed` if that is given and free.
     pub fn new(length: usize, fixed: Option<NonNull<u8>>) -> Result<Self> {
-        let wish = fixed.map_or(ptr::null_mut(), NonNull::as_ptr);
+        let requested = fixed.map_or(ptr::null_mut(), NonNull::as_ptr);
         let placement = fixed.map_or(MapFlags::empty(), |_| MapFlags::FIXED_NOREPLACE);
         // SAFETY: With these flags no existing mapping is replaced.
-        let pages = unsafe { Self::map(wish, length, placement) }?;
+        let pages = unsafe { Self::map(requested, length, placement) }?;
         // Kernels before 4.17 take the flag for a hint.
-        match fixed.is_some() && pages.start != wish {
-            true => Err(crate::error!(InvalidAddress, "the address {wish:p} is already in use")),
+        match fixed.is_some() && pages.start != requested {
+            true => {
+                Err(crate::error!(InvalidAddress, "the address {requested:p} is already in use"))
+            }
             false => Ok(pages),
         }
     }
@@ -43,11 +45,11 @@ impl Pages {
 
     /// # Safety
     /// Nothing may still use a mapping that `placement` replaces.
-    unsafe fn map(wish: *mut u8, length: usize, placement: MapFlags) -> Result<Self> {
+    unsafe fn map(requested: *mut u8, length: usize, placement: MapFlags) -> Result<Self> {
         let (protection, length) = (ProtFlags::READ | ProtFlags::WRITE, length.max(1));
         // SAFETY: The caller's promise.
         let start = unsafe {
-            mm::mmap_anonymous(wish.cast(), length, protection, MapFlags::PRIVATE | placement)
+            mm::mmap_anonymous(requested.cast(), length, protection, MapFlags::PRIVATE | placement)
         };
         Ok(Self { start: start.or_cannot(format_args!("allocate {length} bytes"))?.cast(), length })
     }

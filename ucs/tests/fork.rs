@@ -14,7 +14,7 @@ use std::{iter, thread};
 
 use rustix::io::{FdFlags, fcntl_getfd};
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, waitpid};
-use support::{PATIENCE, isolated};
+use support::{TIMEOUT, isolated};
 use ucs::event::{self, Mailbox, Task, Wait};
 use ucs::fork::{Fd, Process};
 
@@ -24,7 +24,7 @@ fn fork(body: impl FnOnce()) -> Pid {
     unsafe {
         match libc::fork() {
             0 => {
-                libc::alarm(PATIENCE.as_secs() as u32);
+                libc::alarm(TIMEOUT.as_secs() as u32);
                 libc::_exit(panic::catch_unwind(AssertUnwindSafe(body)).is_err().into())
             }
             id => Pid::from_raw(id.max(0)).expect("fork failed"),
@@ -40,7 +40,7 @@ fn assert_succeeds(child: Pid) {
 
 fn connection() -> (Fd, UnixStream) {
     let (ours, theirs) = UnixStream::pair().unwrap();
-    theirs.set_read_timeout(Some(PATIENCE)).unwrap();
+    theirs.set_read_timeout(Some(TIMEOUT)).unwrap();
     (OwnedFd::from(ours).into(), theirs)
 }
 
@@ -112,7 +112,7 @@ fn a_child_of_a_busy_parent_has_its_own_service() {
     isolated(&[], "", || {
         let (sender, runs) = mpsc::channel();
         let mut inherited = Some(event::spawn(Report(sender)).unwrap());
-        runs.recv_timeout(PATIENCE).unwrap();
+        runs.recv_timeout(TIMEOUT).unwrap();
         let (mailbox, done) =
             (Mailbox::new().unwrap(), &*Box::leak(Box::new(AtomicBool::new(false))));
         mailbox.post(1);
@@ -127,13 +127,13 @@ fn a_child_of_a_busy_parent_has_its_own_service() {
                 assert_eq!((mailbox.take(), mailbox.has_mail()), (None, false));
                 let (sender, runs) = mpsc::channel();
                 let _own = event::spawn(Report(sender)).unwrap();
-                runs.recv_timeout(PATIENCE).unwrap();
+                runs.recv_timeout(TIMEOUT).unwrap();
             }));
         }
         done.store(true, Ordering::Relaxed);
         busy.join().unwrap();
         inherited.as_ref().unwrap().wake();
-        runs.recv_timeout(PATIENCE).unwrap();
+        runs.recv_timeout(TIMEOUT).unwrap();
         assert_eq!(mailbox.take(), Some(1));
     });
 }

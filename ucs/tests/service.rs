@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use support::{PATIENCE, eventually, isolated};
+use support::{TIMEOUT, eventually, isolated};
 use ucs::event::{self, Interest, Signal, Task, TaskHandle, Wait};
 
 const IDLE: Option<Wait> = Some(Wait { descriptor: None, deadline: None });
@@ -43,7 +43,7 @@ fn a_task_may_swap_its_descriptor_on_every_run() {
         until_readable(signal)
     });
     for _ in 0..100 {
-        receiver.recv_timeout(PATIENCE).unwrap().upgrade().unwrap().raise();
+        receiver.recv_timeout(TIMEOUT).unwrap().upgrade().unwrap().raise();
     }
 }
 
@@ -55,8 +55,8 @@ fn a_task_runs_at_its_deadline_and_is_dropped_when_finished() {
         sender.send(now).unwrap();
         (now < deadline).then_some(Wait { descriptor: None, deadline: Some(deadline) })
     });
-    while receiver.recv_timeout(PATIENCE).unwrap() < deadline {}
-    assert_eq!(receiver.recv_timeout(PATIENCE), Err(RecvTimeoutError::Disconnected));
+    while receiver.recv_timeout(TIMEOUT).unwrap() < deadline {}
+    assert_eq!(receiver.recv_timeout(TIMEOUT), Err(RecvTimeoutError::Disconnected));
     task.wake();
 }
 
@@ -70,10 +70,10 @@ fn a_wake_up_during_a_run_causes_another() {
         drop(theirs.lock());
         IDLE
     });
-    receiver.recv_timeout(PATIENCE).unwrap();
+    receiver.recv_timeout(TIMEOUT).unwrap();
     task.wake();
     drop(guard);
-    receiver.recv_timeout(PATIENCE).unwrap();
+    receiver.recv_timeout(TIMEOUT).unwrap();
 }
 
 #[test]
@@ -85,7 +85,7 @@ fn cancelling_waits_for_the_run_and_the_drop() {
         sender.send("ended").unwrap();
         IDLE
     });
-    assert_eq!(receiver.recv_timeout(PATIENCE), Ok("started"));
+    assert_eq!(receiver.recv_timeout(TIMEOUT), Ok("started"));
     drop(task);
     assert_eq!(receiver.try_recv(), Ok("ended"));
     assert_eq!(receiver.try_recv(), Err(TryRecvError::Disconnected));
@@ -99,13 +99,13 @@ fn a_task_may_spawn_another_and_cancel_both() {
         let witness = Arc::new(());
         let held = witness.clone();
         drop(spawn(move |_| IDLE.filter(|_| Arc::strong_count(&held) > 0)));
-        drop(own_handle.recv_timeout(PATIENCE));
+        drop(own_handle.recv_timeout(TIMEOUT));
         sender.send(Arc::strong_count(&witness)).unwrap();
         IDLE
     });
     give_handle.send(task).unwrap();
-    assert_eq!(receiver.recv_timeout(PATIENCE), Ok(1));
-    assert_eq!(receiver.recv_timeout(PATIENCE), Err(RecvTimeoutError::Disconnected));
+    assert_eq!(receiver.recv_timeout(TIMEOUT), Ok(1));
+    assert_eq!(receiver.recv_timeout(TIMEOUT), Err(RecvTimeoutError::Disconnected));
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn a_panic_removes_only_its_own_task() {
         let _broken = spawn(|_| panic!("task {} broke", 7));
         let (sender, receiver) = mpsc::channel();
         let _next = spawn(move |_| sender.send(()).ok().and(None));
-        receiver.recv_timeout(PATIENCE).unwrap();
+        receiver.recv_timeout(TIMEOUT).unwrap();
     });
     assert!(lines.iter().any(|line| line.ends_with("was removed: task 7 broke")), "{lines:#?}");
 }
@@ -126,7 +126,7 @@ fn a_descriptor_that_cannot_be_watched_is_polled() {
         let (sender, receiver) = mpsc::channel();
         let plain_file = fs::File::open("ucx.conf").unwrap();
         let _task = spawn(move |_| sender.send(()).ok().and(until_readable(&plain_file)));
-        (0..3).for_each(|_| receiver.recv_timeout(PATIENCE).unwrap());
+        (0..3).for_each(|_| receiver.recv_timeout(TIMEOUT).unwrap());
     });
     assert!(matches!(&lines[..], [only] if only.contains("polls every")), "{lines:#?}");
 }
@@ -148,7 +148,7 @@ fn the_thread_blocks_signals_and_ends_with_the_last_task() {
             IDLE
         });
         let second = spawn(|_| IDLE);
-        let (name, mask) = receiver.recv_timeout(PATIENCE).unwrap();
+        let (name, mask) = receiver.recv_timeout(TIMEOUT).unwrap();
         assert_eq!(&*name, c"ucx-service");
         for signal in [libc::SIGINT, libc::SIGPIPE, libc::SIGCHLD, libc::SIGRTMAX()] {
             assert_ne!(mask & 1 << (signal - 1), 0, "signal {signal}");
@@ -169,7 +169,7 @@ fn no_task_is_lost_while_the_thread_comes_and_goes() {
             let (sender, receiver) = mpsc::channel();
             let task = spawn(move |_| sender.send(()).ok().and(IDLE).filter(|_| round % 2 == 0));
             if round % 3 != 0 {
-                receiver.recv_timeout(PATIENCE).unwrap();
+                receiver.recv_timeout(TIMEOUT).unwrap();
             }
             drop(task);
             receiver.try_iter().for_each(drop);

@@ -9,8 +9,8 @@ use uct::transport::{Connector, Endpoints, Interface, Target, hung_up, unsupport
 use uct::{Access, Buffer, EndpointId, Events, Outcome, Parcel, Result};
 
 use crate::CmaKey;
-use crate::peer::{Peer, Witness};
-use crate::target::{Directions, OpenInbox, Service};
+use crate::peer::{Cookie, Peer};
+use crate::target::{InboxInfo, OpenInbox, Service};
 use crate::writer::Writer;
 
 /// How often a sleeper looks whether the target has applied its puts.
@@ -21,7 +21,7 @@ const TICK: Duration = Duration::from_millis(1);
 pub(crate) struct CmaConnector {
     namespace: u64,
     service: Arc<Service>,
-    witness: Witness,
+    cookie: Cookie,
 }
 
 pub(crate) struct Endpoint {
@@ -30,22 +30,22 @@ pub(crate) struct Endpoint {
 }
 
 impl CmaConnector {
-    fn introduce(&self) -> Result<(OpenInbox, Parcel)> {
-        let (inbox, Directions { file, offset, session, doorbell, marks: [guard, busy] }) =
+    fn local_parcel(&self) -> Result<(OpenInbox, Parcel)> {
+        let (inbox, InboxInfo { file, offset, session, doorbell, guard_words: [guard, busy] }) =
             self.service.open_inbox()?;
-        let ([place, value], pid) = (self.witness.words(), std::process::id().into());
+        let ([place, value], pid) = (self.cookie.words(), std::process::id().into());
         Ok((
             inbox,
             Parcel::from_words(&[pid, place, value, file, offset, session, doorbell, guard, busy]),
         ))
     }
 
-    fn meet(inbox: OpenInbox, introduction: &Parcel) -> Result<Endpoint> {
-        let [pid, place, value, file, offset, session, doorbell, marks @ ..] =
-            introduction.words::<9>("cma handshake")?;
+    fn connect(inbox: OpenInbox, parcel: &Parcel) -> Result<Endpoint> {
+        let [pid, place, value, file, offset, session, doorbell, guard_words @ ..] =
+            parcel.words::<9>("cma handshake")?;
         let peer = Peer::probe(pid, [place, value])?;
         inbox.set_writer(peer, [place, value]);
-        let target = Directions { file, offset, session, doorbell, marks };
+        let target = InboxInfo { file, offset, session, doorbell, guard_words };
         Ok(Endpoint { writer: Writer::new(peer, target), _inbox: inbox })
     }
 }
@@ -67,16 +67,16 @@ impl Connector for CmaConnector {
 
     fn offer(&self, address: &[u8]) -> Result<(OpenInbox, Parcel)> {
         self.reaches(address)?;
-        self.introduce()
+        self.local_parcel()
     }
 
     fn accept(&self, address: &[u8], offer: Parcel) -> Result<(Endpoint, Parcel)> {
         let (inbox, answer) = self.offer(address)?;
-        Ok((Self::meet(inbox, &offer)?, answer))
+        Ok((Self::connect(inbox, &offer)?, answer))
     }
 
     fn complete(&self, inbox: OpenInbox, answer: Parcel) -> Result<Endpoint> {
-        Self::meet(inbox, &answer)
+        Self::connect(inbox, &answer)
     }
 }
 
@@ -120,7 +120,7 @@ impl Interface for CmaInterface {
         CmaConnector {
             namespace: self.namespace,
             service: Arc::clone(&self.service),
-            witness: Witness::new(),
+            cookie: Cookie::new(),
         }
     }
 
@@ -165,7 +165,7 @@ impl Interface for CmaInterface {
         key.extent.locate(address, destination.length, Access::READ)?;
         self.operate(id, |writer, _| match writer.is_drained() {
             // SAFETY: The caller vouches for the destination.
-            true => unsafe { writer.peer.read(destination, address, key.witness) }
+            true => unsafe { writer.peer.read(destination, address, key.cookie) }
                 .map(|()| Outcome::Done),
             false => Ok(Outcome::NoRoom),
         })

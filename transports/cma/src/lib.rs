@@ -19,7 +19,7 @@ use uct::transport::{MemoryDomain, Registration, RemoteKey, Transport};
 use uct::{Access, Buffer, Capabilities, Device, Extent, Features, Parcel, Reach, Result};
 
 use crate::interface::CmaInterface;
-use crate::peer::Witness;
+use crate::peer::Cookie;
 use crate::target::{Inboxes, Service};
 
 uct::export_plugin!(uct_plugin_cma, Cma);
@@ -68,19 +68,19 @@ impl MemoryDomain for Cma {
     unsafe fn register(&self, memory: Buffer, access: Access) -> Result<Box<dyn Registration>> {
         let address = memory.pointer.expose_provenance() as u64;
         let extent = Extent { address, length: memory.length as u64, access };
-        let witness = Witness::new();
-        let writers = access.contains(Access::WRITE).then(|| Writers {
+        let cookie = Cookie::new();
+        let guard = access.contains(Access::WRITE).then(|| RevokeGuard {
             inboxes: Arc::clone(&self.inboxes),
-            region: witness.words()[1],
+            region: cookie.words()[1],
             process: Process::current(),
         });
-        Ok(Box::new(CmaRegistration { extent, witness, _writers: writers }))
+        Ok(Box::new(CmaRegistration { extent, cookie, _guard: guard }))
     }
 
     fn unpack_key(&self, key: Parcel) -> Result<CmaKey> {
         let [extent @ .., address, value] = key.words::<5>("cma key")?;
         let (extent, checked_at) = (Extent::from_words(extent), AtomicU64::new(0));
-        Ok(CmaKey { extent, witness: [address, value], checked_at })
+        Ok(CmaKey { extent, cookie: [address, value], checked_at })
     }
 }
 
@@ -91,18 +91,18 @@ fn pid_namespace() -> Result<u64> {
 /// The fields are dropped in order: first the witness, which revokes the keys.
 struct CmaRegistration {
     extent: Extent,
-    witness: Witness,
-    _writers: Option<Writers>,
+    cookie: Cookie,
+    _guard: Option<RevokeGuard>,
 }
 
 /// Dropping this waits for the puts to a region that are under way.
-struct Writers {
+struct RevokeGuard {
     inboxes: Arc<Inboxes>,
     region: u64,
     process: Process,
 }
 
-impl Drop for Writers {
+impl Drop for RevokeGuard {
     fn drop(&mut self) {
         if self.process.is_current() {
             self.inboxes.revoke(self.region);
@@ -118,14 +118,14 @@ impl Registration for CmaRegistration {
 
     fn pack_key(&self) -> Result<Parcel> {
         let ([address, length, access], [place, value]) =
-            (self.extent.to_words(), self.witness.words());
+            (self.extent.to_words(), self.cookie.words());
         Ok(Parcel::from_words(&[address, length, access, place, value]))
     }
 }
 
 struct CmaKey {
     extent: Extent,
-    witness: [u64; 2],
+    cookie: [u64; 2],
     /// The target's epoch at which the region was last seen to be live.
     checked_at: AtomicU64,
 }

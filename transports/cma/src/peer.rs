@@ -10,9 +10,9 @@ use uct::{Buffer, Error, Mapping, Result, Status};
 ///
 /// A reader fetches it after the data, in the same call. If it is intact, the owner had neither
 /// taken the memory back nor died and left its PID to another process.
-pub(crate) struct Witness(Box<u64>);
+pub(crate) struct Cookie(Box<u64>);
 
-impl Witness {
+impl Cookie {
     pub(crate) fn new() -> Self {
         static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| AtomicU64::new(ucs::random_u64() | 1));
         Self(Box::new(NEXT.fetch_add(2, Ordering::Relaxed)))
@@ -24,7 +24,7 @@ impl Witness {
     }
 }
 
-impl Drop for Witness {
+impl Drop for Cookie {
     fn drop(&mut self) {
         // SAFETY: The box is alive. The write is volatile because only another process reads it.
         unsafe { (&raw mut *self.0).write_volatile(0) };
@@ -37,11 +37,11 @@ impl Drop for Witness {
 pub(crate) struct Peer(pub libc::pid_t);
 
 impl Peer {
-    /// Checks that the process `pid` holds `witness`.
-    pub(crate) fn probe(pid: u64, witness: [u64; 2]) -> Result<Self> {
+    /// Checks that the process `pid` holds `cookie`.
+    pub(crate) fn probe(pid: u64, cookie: [u64; 2]) -> Result<Self> {
         let peer = Self(pid as libc::pid_t);
         // SAFETY: The buffer is empty.
-        unsafe { peer.read(Buffer::new(std::ptr::null(), 0), 0, witness) }?;
+        unsafe { peer.read(Buffer::new(std::ptr::null(), 0), 0, cookie) }?;
         Ok(peer)
     }
 
@@ -66,11 +66,11 @@ impl Peer {
             let count = unsafe { libc::process_vm_readv(self.0, &local[0], 2, &remote[0], 2, 0) };
             match usize::try_from(count) {
                 Err(_) => {
-                    let error = self.refusal(io::Error::last_os_error());
+                    let error = self.access_error(io::Error::last_os_error());
                     // Memory that its owner has taken back may be gone altogether.
-                    let is_taken_back = error.status() == Status::OutOfRange
+                    let is_revoked = error.status() == Status::OutOfRange
                         && (rest == 0 || Self::probe(self.0 as u64, [place, value]).is_err());
-                    return Err(if is_taken_back { Mapping::revoked() } else { error });
+                    return Err(if is_revoked { Mapping::revoked() } else { error });
                 }
                 Ok(count) if count == rest + 8 && seen == value => return Ok(()),
                 Ok(count) if count >= rest || count == 0 => return Err(Mapping::revoked()),
@@ -103,17 +103,17 @@ impl Peer {
             unsafe { libc::process_vm_writev(self.0, local.as_ptr(), 3, remote.as_ptr(), 4, 0) };
         match usize::try_from(count) {
             Ok(count) if count == source.length + 16 => Ok(()),
-            Ok(_) => Err(self.refusal(io::Error::from_raw_os_error(libc::EFAULT))),
+            Ok(_) => Err(self.access_error(io::Error::from_raw_os_error(libc::EFAULT))),
             Err(_) => match io::Error::last_os_error() {
                 error if error.raw_os_error() == Some(libc::EFAULT) => {
                     Err(uct::transport::hung_up())
                 }
-                error => Err(self.refusal(error)),
+                error => Err(self.access_error(error)),
             },
         }
     }
 
-    fn refusal(&self, error: io::Error) -> Error {
+    fn access_error(&self, error: io::Error) -> Error {
         let pid = self.0;
         match error.raw_os_error() {
             Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => ucs::error!(

@@ -79,7 +79,7 @@ impl Inboxes {
     }
 
     /// The service thread's share of the work. Says whether any queue stays watched.
-    fn review(&self, was_woken: bool) -> bool {
+    fn serve(&self, was_woken: bool) -> bool {
         let mut lists = self.lists.lock();
         if was_woken {
             let is_new = |inbox: &&Arc<Inbox>| {
@@ -116,9 +116,7 @@ impl Lists {
 
 impl Inbox {
     fn has_live_writer(&self) -> bool {
-        self.writer
-            .get()
-            .is_some_and(|&(peer, witness)| Peer::probe(peer.0 as u64, witness).is_ok())
+        self.writer.get().is_some_and(|&(peer, cookie)| Peer::probe(peer.0 as u64, cookie).is_ok())
     }
 }
 
@@ -139,8 +137,8 @@ pub(crate) struct OpenInbox {
 }
 
 impl OpenInbox {
-    pub(crate) fn set_writer(&self, peer: Peer, witness: [u64; 2]) {
-        self.inbox.writer.get_or_init(|| (peer, witness));
+    pub(crate) fn set_writer(&self, peer: Peer, cookie: [u64; 2]) {
+        self.inbox.writer.get_or_init(|| (peer, cookie));
     }
 }
 
@@ -162,7 +160,7 @@ impl Drop for OpenInbox {
 
 /// What a writer must know of its target.
 #[derive(Clone, Copy)]
-pub(crate) struct Directions {
+pub(crate) struct InboxInfo {
     /// The target's descriptor for the file of queues, and the writer's place in that.
     pub file: u64,
     pub offset: u64,
@@ -170,7 +168,7 @@ pub(crate) struct Directions {
     /// The name of the socket that wakes the service thread.
     pub doorbell: u64,
     /// The target's addresses of the guard word and of the queue's busy word.
-    pub marks: [u64; 2],
+    pub guard_words: [u64; 2],
 }
 
 /// What a context needs in order to be written to, for as long as it has a worker.
@@ -195,11 +193,11 @@ impl Service {
         let socket = Arc::new(Fd::from(socket.or_cannot("make a Unix socket")?));
         net::bind(&*socket, &socket_address(doorbell)).or_cannot("bind a Unix socket")?;
         let (inboxes, guard) = (Arc::clone(inboxes), guard_page()?);
-        let task = spawn(Applier { inboxes: Arc::clone(&inboxes), socket: Arc::clone(&socket) })?;
+        let task = spawn(ApplyTask { inboxes: Arc::clone(&inboxes), socket: Arc::clone(&socket) })?;
         Ok(Self { inboxes, file, length: Mutex::new(0), socket, doorbell, guard, _task: task })
     }
 
-    pub(crate) fn open_inbox(&self) -> Result<(OpenInbox, Directions)> {
+    pub(crate) fn open_inbox(&self) -> Result<(OpenInbox, InboxInfo)> {
         let mut length = self.length.lock();
         let offset = *length;
         fs::ftruncate(&*self.file, offset + queue::SIZE as u64).or_cannot("grow a memory file")?;
@@ -207,21 +205,21 @@ impl Service {
         let (queue, session) = (Queue::map(&*self.file, offset)?, ucs::random_u64() | 1);
         queue.control().session.store(session, Ordering::SeqCst);
         queue.control().epoch.store(session, Ordering::SeqCst);
-        let marks = [
+        let guard_words = [
             self.guard.start().expose_provenance() as u64,
             queue.busy().as_ptr().expose_provenance() as u64,
         ];
         let (file, process) = (Arc::clone(&self.file), Process::current());
-        let directions = Directions {
+        let info = InboxInfo {
             file: file.as_raw_fd() as u64,
             offset,
             session,
             doorbell: self.doorbell,
-            marks,
+            guard_words,
         };
         let inbox = Arc::new(Inbox { queue, file, offset, writer: Default::default(), process });
         self.inboxes.lists.lock().all.push(Arc::clone(&inbox));
-        Ok((OpenInbox { inbox, inboxes: Arc::clone(&self.inboxes) }, directions))
+        Ok((OpenInbox { inbox, inboxes: Arc::clone(&self.inboxes) }, info))
     }
 
     /// Wakes the service thread of the target that has this `doorbell`.
@@ -257,16 +255,16 @@ fn guard_page() -> Result<Pages> {
     Ok(page)
 }
 
-struct Applier {
+struct ApplyTask {
     inboxes: Arc<Inboxes>,
     socket: Arc<Fd>,
 }
 
-impl Task for Applier {
+impl Task for ApplyTask {
     fn run(&mut self, now: Instant) -> Option<Wait> {
         let receive = |_: &u32| net::recv(&*self.socket, &mut [0], RecvFlags::DONTWAIT).is_ok();
         let was_woken = (0..64).take_while(receive).count() > 0;
-        let deadline = self.inboxes.review(was_woken).then(|| now + PERIOD);
+        let deadline = self.inboxes.serve(was_woken).then(|| now + PERIOD);
         Some(Wait { descriptor: Some((self.socket.as_raw_fd(), Interest::READ)), deadline })
     }
 }

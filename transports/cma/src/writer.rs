@@ -14,11 +14,11 @@ use uct::{Buffer, Outcome, Result};
 use crate::CmaKey;
 use crate::peer::Peer;
 use crate::queue::{self, MAX_QUEUED, Queue};
-use crate::target::{Directions, Service};
+use crate::target::{InboxInfo, Service};
 
 pub(crate) struct Writer {
     pub peer: Peer,
-    target: Directions,
+    target: InboxInfo,
     /// The queue is mapped at the first put.
     queue: Option<Result<Queue>>,
     /// Whether a wake-up is due, for which the socket had no room.
@@ -28,7 +28,7 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn new(peer: Peer, target: Directions) -> Self {
+    pub(crate) fn new(peer: Peer, target: InboxInfo) -> Self {
         Self { peer, target, queue: None, must_ring: false, unfinished: VecDeque::new() }
     }
 
@@ -49,12 +49,12 @@ impl Writer {
         let queue = self.queue.get_or_insert_with(|| open(peer, &target, service));
         let queue = queue.as_ref().map_err(Clone::clone)?;
 
-        queue.busy().store(key.witness[1], Ordering::SeqCst);
+        queue.busy().store(key.cookie[1], Ordering::SeqCst);
         // SAFETY: The caller vouches for the source.
         let had_room = check_live(queue, peer, key).and_then(|()| unsafe {
             match is_queued {
                 true => Ok(queue.push(source, address)),
-                false => peer.write(source, address, target.marks).map(|()| true),
+                false => peer.write(source, address, target.guard_words).map(|()| true),
             }
         });
         queue.busy().store(0, Ordering::Release);
@@ -109,14 +109,14 @@ fn check_live(queue: &Queue, peer: Peer, key: &CmaKey) -> Result<()> {
     }
     let epoch = queue.control().epoch.load(Ordering::SeqCst);
     if key.checked_at.load(Ordering::Relaxed) != epoch {
-        Peer::probe(peer.0 as u64, key.witness)?;
+        Peer::probe(peer.0 as u64, key.cookie)?;
         key.checked_at.store(epoch, Ordering::Relaxed);
     }
     Ok(())
 }
 
 /// Opens the target's file through `/proc`, so that a peer which never puts costs no descriptor.
-fn open(peer: Peer, target: &Directions, service: &Service) -> Result<Queue> {
+fn open(peer: Peer, target: &InboxInfo, service: &Service) -> Result<Queue> {
     let unsupported = |why: &dyn std::fmt::Display| {
         ucs::error!(Unsupported, "cannot put to process {}: {why}", peer.0)
     };

@@ -63,7 +63,7 @@ fn bare_verbs(port: &str, length: usize) -> impl FnMut() {
     let queue = CompletionQueue::new(&port, 2 * BURST, None).unwrap();
     let (kind, sends, receives) = (Kind::Connected, BURST as u32, Receives::Own(BURST as u32));
     let (send_completions, receive_completions) = (&queue, &queue);
-    let shape = Shape {
+    let init = QpInitAttr {
         kind,
         sends,
         parts: 1,
@@ -72,14 +72,14 @@ fn bare_verbs(port: &str, length: usize) -> impl FnMut() {
         send_completions,
         receive_completions,
     };
-    let pair = QueuePair::new(&port, shape).unwrap();
+    let pair = QueuePair::new(&port, init).unwrap();
     let (path, peer) = (port.path_to(port.address()).unwrap(), pair.number());
-    let (first_sent, first_received, reads_out, reads_in, timeout, retries) = Default::default();
-    pair.connect(&Connection {
+    let (sq_psn, rq_psn, reads_out, reads_in, timeout, retries) = Default::default();
+    pair.connect(&ConnectParams {
         path,
         peer,
-        first_sent,
-        first_received,
+        sq_psn,
+        rq_psn,
         reads_out,
         reads_in,
         timeout,

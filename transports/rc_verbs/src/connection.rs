@@ -7,11 +7,11 @@ use std::sync::Arc;
 use uct::{EndpointId, Error};
 use uct_verbs::QueuePair;
 
+use crate::arbiter::Round;
 use crate::atomic::Emulation;
 use crate::flow::{Class, Flow};
-use crate::ration::Ticket;
 use crate::receiver::Ring;
-use crate::sender::{MAX_INLINE, Shares};
+use crate::sender::{MAX_INLINE, PerResource};
 
 pub(crate) struct Connection {
     /// First, so that it is destroyed before the ring's memory is freed.
@@ -22,7 +22,7 @@ pub(crate) struct Connection {
     pub id: Option<EndpointId>,
     pub failure: Option<Box<Failure>>,
     pub flow: Flow,
-    pub tickets: Shares<Ticket>,
+    pub last_served: PerResource<Round>,
     pub max_payload: usize,
     pub max_inline: usize,
     /// The requests that hold a slot in the send queue, oldest first.
@@ -44,14 +44,14 @@ pub(crate) struct Connection {
     /// False once the device has refused a post or the error state: no flush can be waited for.
     pub will_flush: bool,
     /// Whether the device has said that it takes no more from the shared receive queue.
-    pub is_spent: bool,
+    pub is_drained: bool,
     /// Whether an operation is known not to have arrived.
-    pub has_lost: bool,
+    pub lost_operation: bool,
     /// The `wr_id` of the empty request that was posted in the error state, and is no loss.
-    pub parting_mark: Option<u64>,
-    /// Whether it is on the [`Agenda`].
-    is_listed: bool,
-    _census: Arc<()>,
+    pub drain_wr_id: Option<u64>,
+    /// Whether it is on the [`PendingQueue`].
+    is_scheduled: bool,
+    _ref_count: Arc<()>,
 }
 
 /// A request in the send queue.
@@ -82,7 +82,7 @@ pub(crate) struct Failure {
     pub error: Error,
     pub cause: Cause,
     /// The receiver's sweep by which all that had arrived is delivered.
-    pub sweep: Option<u64>,
+    pub cq_pass: Option<u64>,
     pub is_reported: bool,
 }
 
@@ -92,7 +92,7 @@ pub(crate) enum Cause {
     Unknown,
     Known,
     /// The peer broke the protocol, so nothing more of what it sent is delivered.
-    Garbled,
+    ProtocolError,
 }
 
 impl Connection {
@@ -102,7 +102,7 @@ impl Connection {
         flow: Flow,
         max_payload: usize,
         depth: usize,
-        census: Arc<()>,
+        ref_count: Arc<()>,
     ) -> Self {
         Self {
             max_inline: pair.max_inline().min(MAX_INLINE),
@@ -110,10 +110,10 @@ impl Connection {
             ring,
             id: None,
             failure: None,
-            has_lost: false,
-            parting_mark: None,
+            lost_operation: false,
+            drain_wr_id: None,
             flow,
-            tickets: Shares::default(),
+            last_served: PerResource::default(),
             max_payload,
             records: VecDeque::with_capacity(depth),
             oldest: ucs::random_u64() >> 1,
@@ -124,17 +124,18 @@ impl Connection {
             emulation: None,
             last_word: (0, 0),
             will_flush: true,
-            is_spent: false,
-            is_listed: false,
-            _census: census,
+            is_drained: false,
+            is_scheduled: false,
+            _ref_count: ref_count,
         }
     }
 
     /// Where what arrives is reported, if it still is.
     #[inline]
-    pub(crate) fn listener(&self) -> Option<EndpointId> {
-        let is_deaf = |failure: &Failure| failure.is_reported || failure.cause == Cause::Garbled;
-        self.id.filter(|_| !self.failure.as_deref().is_some_and(is_deaf))
+    pub(crate) fn reporting_id(&self) -> Option<EndpointId> {
+        let is_muted =
+            |failure: &Failure| failure.is_reported || failure.cause == Cause::ProtocolError;
+        self.id.filter(|_| !self.failure.as_deref().is_some_and(is_muted))
     }
 
     #[inline]
@@ -144,48 +145,50 @@ impl Connection {
 
     /// Whether the host has yet to hear of a completion or of the failure.
     #[inline]
-    pub(crate) fn has_news(&self) -> bool {
-        let is_news = |failure: &Failure| !failure.is_reported;
-        self.id.is_some() && self.failure.as_deref().map_or(self.completed > 0, is_news)
+    pub(crate) fn has_events(&self) -> bool {
+        let is_unreported = |failure: &Failure| !failure.is_reported;
+        self.id.is_some() && self.failure.as_deref().map_or(self.completed > 0, is_unreported)
     }
 
     /// Stops the queue pair, and has the failure reported after what has arrived.
     #[cold]
-    pub(crate) fn fail(&mut self, error: Error, cause: Cause, agenda: &mut Agenda) {
+    pub(crate) fn fail(&mut self, error: Error, cause: Cause, pending: &mut PendingQueue) {
         match &mut self.failure {
             Some(first) if first.cause == Cause::Unknown => {
                 (first.error, first.cause) = (error, cause)
             }
-            Some(first) if cause == Cause::Garbled => first.cause = cause,
+            Some(first) if cause == Cause::ProtocolError => first.cause = cause,
             Some(_) => {}
             None => {
                 self.will_flush &= self.pair.stop().is_ok();
                 self.failure =
-                    Some(Box::new(Failure { error, cause, sweep: None, is_reported: false }));
+                    Some(Box::new(Failure { error, cause, cq_pass: None, is_reported: false }));
             }
         }
-        agenda.consider(self);
+        pending.schedule(self);
     }
 }
 
 /// The numbers of the connections that the next progress must visit.
 #[derive(Default)]
-pub(crate) struct Agenda(pub VecDeque<u32>);
+pub(crate) struct PendingQueue(pub VecDeque<u32>);
 
-impl Agenda {
+impl PendingQueue {
     /// Lists the connection if it has anything to report or to send.
     #[inline]
-    pub(crate) fn consider(&mut self, connection: &mut Connection) {
-        if !connection.is_listed && (connection.has_news() || connection.owes_acknowledgement()) {
-            connection.is_listed = true;
+    pub(crate) fn schedule(&mut self, connection: &mut Connection) {
+        if !connection.is_scheduled
+            && (connection.has_events() || connection.owes_acknowledgement())
+        {
+            connection.is_scheduled = true;
             self.0.push_back(connection.pair.number());
         }
     }
 
     /// The same, for one whose number was taken from the list and that has had its visit.
     #[inline]
-    pub(crate) fn reconsider(&mut self, connection: &mut Connection) {
-        connection.is_listed = false;
-        self.consider(connection);
+    pub(crate) fn reschedule(&mut self, connection: &mut Connection) {
+        connection.is_scheduled = false;
+        self.schedule(connection);
     }
 }

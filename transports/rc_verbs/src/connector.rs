@@ -7,12 +7,12 @@ use ucs::event::Mailbox;
 use uct::transport::Connector;
 use uct::{Parcel, Result};
 use uct_verbs::{
-    CompletionQueue, Kind, Port, PortAddress, QueuePair, Receives, Shape, SharedReceiveQueue,
+    CompletionQueue, Kind, Port, PortAddress, QpInitAttr, QueuePair, Receives, SharedReceiveQueue,
 };
 
 use crate::connection::Connection;
-use crate::flaw::Flaw;
 use crate::flow::Flow;
+use crate::injected_bug::InjectedBug;
 use crate::receiver::Ring;
 use crate::settings::Settings;
 use crate::wire::{self, Hello, NUMBER_MASK};
@@ -32,7 +32,7 @@ pub(crate) struct Shared {
     /// Those that the host dropped. They may hold receive buffers, so the interface ends them.
     pub abandoned: Mailbox<Box<Connection>>,
     /// Each connection holds a clone.
-    pub census: Arc<()>,
+    pub ref_count: Arc<()>,
 }
 
 impl Shared {
@@ -42,7 +42,7 @@ impl Shared {
 
     /// The number of connections, whether attached or not.
     pub(crate) fn connections(&self) -> usize {
-        Arc::strong_count(&self.census) - 1
+        Arc::strong_count(&self.ref_count) - 1
     }
 }
 
@@ -95,9 +95,9 @@ impl Connector for RcConnector {
         let Shared { port, settings, send_completions, receive_completions, receives, .. } =
             &*self.0;
         let path = port.path_to(&PortAddress::parse(address)?)?;
-        let shape = Shape {
+        let init = QpInitAttr {
             kind: Kind::Connected,
-            sends: (settings.sends as u32) << u32::from(Flaw::OneWindow.is_present()),
+            sends: (settings.sends as u32) << u32::from(InjectedBug::OneWindow.is_present()),
             parts: settings.parts as u32,
             inline: settings.inline as u32,
             receives: receives
@@ -106,10 +106,10 @@ impl Connector for RcConnector {
             send_completions,
             receive_completions,
         };
-        let pair = QueuePair::new(port, shape)?;
+        let pair = QueuePair::new(port, init)?;
         let hello = Hello {
             number: pair.number(),
-            first_packet: ucs::random_u64() as u32 & NUMBER_MASK,
+            psn: ucs::random_u64() as u32 & NUMBER_MASK,
             window: settings.window,
             segment: settings.segment,
             reads: port.device().attributes().max_qp_rd_atom.clamp(0, MAX_READS) as u8,
@@ -125,7 +125,7 @@ impl Connector for RcConnector {
     fn complete(&self, Offer { pair, hello, path }: Offer, answer: Parcel) -> Result<Endpoint> {
         let (shared, theirs) = (&self.0, Hello::parse(&answer)?);
         let Shared { port, settings, .. } = &**shared;
-        let census = shared.census.clone();
+        let ref_count = shared.ref_count.clone();
         let ring = match shared.receives {
             Some(_) => None,
             None => {
@@ -136,11 +136,11 @@ impl Connector for RcConnector {
             }
         };
         let most_reads = port.device().attributes().max_qp_init_rd_atom;
-        let terms = uct_verbs::Connection {
+        let params = uct_verbs::ConnectParams {
             path,
             peer: theirs.number,
-            first_sent: hello.first_packet,
-            first_received: theirs.first_packet,
+            sq_psn: hello.psn,
+            rq_psn: theirs.psn,
             reads_out: most_reads.clamp(0, theirs.reads.into()) as u8,
             reads_in: hello.reads,
             timeout: settings.timeout,
@@ -149,11 +149,11 @@ impl Connector for RcConnector {
         let flow = Flow::new(settings.sends, settings.window, theirs.window);
         let flow = flow.signalling_every(settings.signal_every);
         let max_payload = settings.segment.min(theirs.segment) - wire::WORD;
-        let connection = Connection::new(pair, ring, flow, max_payload, settings.sends, census);
+        let connection = Connection::new(pair, ring, flow, max_payload, settings.sends, ref_count);
 
         // The first message can arrive as soon as the queue pair is connected.
         shared.unattached().insert(hello.number);
-        let connected = connection.pair.connect(&terms);
+        let connected = connection.pair.connect(&params);
         let endpoint = Endpoint { connection: Some(Box::new(connection)), shared: shared.clone() };
         connected.map(|()| endpoint)
     }

@@ -16,7 +16,7 @@
 //! credits, at most one waits unread while another is being reposted, and [`RESERVED`] covers them.
 #![forbid(unsafe_code)]
 
-use crate::flaw::Flaw;
+use crate::injected_bug::InjectedBug;
 
 /// The entries of each send and receive queue that are kept for acknowledgements.
 pub(crate) const RESERVED: usize = 3;
@@ -79,15 +79,15 @@ impl Flow {
     /// Whether a request may be posted now. An acknowledgement may only when one is due.
     #[inline]
     pub(crate) fn admits(&self, class: Class) -> bool {
-        let has_slot = self.requests < self.depth || Flaw::OneWindow.is_present();
+        let has_slot = self.requests < self.depth || InjectedBug::OneWindow.is_present();
         match class {
             Class::OneSided => has_slot,
             Class::Notice | Class::Message => has_slot && self.spent < self.peer_window,
             Class::Acknowledgement => {
                 let has_slot = self.acknowledgements < RESERVED
-                    || Flaw::UncountedAcknowledgements.is_present();
+                    || InjectedBug::UncountedAcknowledgements.is_present();
                 let is_held =
-                    Flaw::WithheldCredits.is_present() && self.requests > self.unsignalled;
+                    InjectedBug::WithheldCredits.is_present() && self.requests > self.unsignalled;
                 has_slot && self.owed > self.window / 2 && !is_held
             }
         }

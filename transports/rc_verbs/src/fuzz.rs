@@ -8,21 +8,21 @@ use uct::{Capabilities, Parcel};
 use ucx_fuzzing::{Input, assert_printable};
 
 use crate::flow::{Class, Flow, RESERVED};
-use crate::wire::{Hello, NUMBER_MASK, Stamp, WORD};
+use crate::wire::{Hello, Immediate, NUMBER_MASK, WORD};
 
 const DEPTH: usize = 32;
 
 /// The body of the target `rc_wire`.
 pub fn fuzz_wire(bytes: &[u8]) {
     let mut input = Input::new(bytes);
-    let valid = Hello { number: 77, first_packet: 5, window: 16, segment: 8192, reads: 16 };
+    let valid = Hello { number: 77, psn: 5, window: 16, segment: 8192, reads: 16 };
     let parcel = Parcel { bytes: input.mutate(&valid.to_parcel().bytes), ..Parcel::default() };
     let hello = match Hello::parse(&parcel) {
         Ok(hello) => hello,
         Err(error) => return assert_printable(error),
     };
     assert_eq!(hello.to_parcel().bytes, parcel.bytes);
-    assert!(hello.number.max(hello.first_packet) <= NUMBER_MASK);
+    assert!(hello.number.max(hello.psn) <= NUMBER_MASK);
     assert!(hello.segment - WORD >= Capabilities::MIN_PACKED);
 
     let (mut flow, mut posted) = (Flow::new(DEPTH, DEPTH, hello.window), VecDeque::new());
@@ -41,10 +41,10 @@ pub fn fuzz_wire(bytes: &[u8]) {
             4 => posted.pop_front().into_iter().for_each(|class| flow.on_retired(class)),
             5 | 6 => (0..input.below(40)).for_each(|_| flow.on_reposted()),
             _ => {
-                let stamp = Stamp::decode(input.number() as u32);
-                assert_eq!(Stamp::decode(stamp.encode()), stamp);
-                let left = spent.checked_sub(stamp.credits.into());
-                assert_eq!(flow.on_credits(stamp.credits).is_ok(), left.is_some());
+                let immediate = Immediate::decode(input.number() as u32);
+                assert_eq!(Immediate::decode(immediate.encode()), immediate);
+                let left = spent.checked_sub(immediate.credits.into());
+                assert_eq!(flow.on_credits(immediate.credits).is_ok(), left.is_some());
                 spent = left.unwrap_or(spent);
             }
         }
@@ -53,6 +53,6 @@ pub fn fuzz_wire(bytes: &[u8]) {
 }
 
 #[test]
-fn no_hello_or_stamp_overruns_a_queue() {
+fn no_hello_or_immediate_overruns_a_queue() {
     ucx_fuzzing::check(3000, 400, fuzz_wire);
 }

@@ -23,8 +23,8 @@ use crate::receiver::{BATCH, Receiver};
 use crate::sender::Sender;
 use crate::settings::Settings;
 use crate::table::Table;
-use crate::turn::{Turn, Verb};
 use crate::wire::WORD;
+use crate::work_request::{Verb, WorkRequestBuilder};
 
 /// The fields are dropped in order: the queue pairs stop before their buffers go.
 pub(crate) struct RcInterface {
@@ -75,7 +75,7 @@ impl RcInterface {
             receives: receives.transpose()?,
             unattached: Default::default(),
             abandoned: Mailbox::new()?,
-            census: Arc::default(),
+            ref_count: Arc::default(),
         });
         Ok(Self {
             table: Table::default(),
@@ -94,7 +94,7 @@ impl RcInterface {
 
     /// The endpoint's turn to post a request, or `None` if it has no room.
     #[inline]
-    fn turn(&mut self, id: EndpointId, class: Class) -> Result<Option<Turn<'_>>> {
+    fn begin(&mut self, id: EndpointId, class: Class) -> Result<Option<WorkRequestBuilder<'_>>> {
         if self.sender.owner != Some(id) {
             self.post_chain();
         }
@@ -105,15 +105,19 @@ impl RcInterface {
         let has_room = connection.flow.admits(class)
             && connection.emulation.is_none()
             && sender.admits_operation(connection);
-        Ok(has_room.then(|| Turn::new(sender, connection, class)))
+        Ok(has_room.then(|| WorkRequestBuilder::new(sender, connection, class)))
     }
 
     /// The same for a message, whose length it checks.
     #[inline]
-    fn message_turn(&mut self, id: EndpointId, length: usize) -> Result<Option<Turn<'_>>> {
+    fn begin_message(
+        &mut self,
+        id: EndpointId,
+        length: usize,
+    ) -> Result<Option<WorkRequestBuilder<'_>>> {
         match self.table.get(id)?.max_payload {
             limit if length > limit => Err(too_long(length, limit)),
-            _ => self.turn(id, Class::Message),
+            _ => self.begin(id, Class::Message),
         }
     }
 
@@ -158,7 +162,7 @@ impl Interface for RcInterface {
 
     fn attach(&mut self, id: EndpointId, endpoint: Endpoint) -> Result<()> {
         // An event from before its time must not fail the new endpoint.
-        self.read_mail();
+        self.poll_async_events();
         if let Some(error) = &self.fatal {
             return Err(error.clone());
         }
@@ -166,14 +170,14 @@ impl Interface for RcInterface {
         let number = connection.pair.number();
         self.table.insert(id, *connection);
         let adopted = self.receiver.adopt(number);
-        self.survive(adopted);
+        self.fail_on_error(adopted);
         Ok(())
     }
 
     fn hang_up(&mut self, id: EndpointId) {
         self.post_chain();
         if let Ok(connection) = self.table.get(id) {
-            connection.fail(hung_up(), Cause::Known, &mut self.sender.agenda);
+            connection.fail(hung_up(), Cause::Known, &mut self.sender.pending);
             // A request that has not arrived now fails. One more shows that the unsignalled ones
             // before it did arrive, so that a close after the peer's own can still succeed.
             let has_room =
@@ -181,11 +185,12 @@ impl Interface for RcInterface {
             if has_room
                 && connection.will_flush
                 && !connection.records.is_empty()
-                && connection.parting_mark.is_none()
+                && connection.drain_wr_id.is_none()
             {
-                connection.parting_mark =
+                connection.drain_wr_id =
                     Some(connection.oldest.wrapping_add(connection.records.len() as u64));
-                let _ = Turn::new(&mut self.sender, connection, Class::OneSided).mark();
+                let _ = WorkRequestBuilder::new(&mut self.sender, connection, Class::OneSided)
+                    .post_marker();
             }
         }
     }
@@ -193,7 +198,7 @@ impl Interface for RcInterface {
     fn close(&mut self, id: EndpointId) {
         self.post_chain();
         if let Some(connection) = self.table.remove(id) {
-            self.wind_down(connection);
+            self.start_teardown(connection);
         }
     }
 
@@ -205,11 +210,11 @@ impl Interface for RcInterface {
         length: usize,
         pack: impl FnOnce(&mut [u8]),
     ) -> Result<Outcome> {
-        let mut turn = or_no_room!(self.message_turn(id, length)?);
-        let (word, payload) = or_no_room!(turn.room(WORD + length)).split_at_mut(WORD);
+        let mut builder = or_no_room!(self.begin_message(id, length)?);
+        let (word, payload) = or_no_room!(builder.room(WORD + length)).split_at_mut(WORD);
         word.copy_from_slice(&envelope.word.to_le_bytes());
         pack(payload);
-        turn.submit(Verb::Send { id: envelope.id }, envelope.flags)
+        builder.submit(Verb::Send { id: envelope.id }, envelope.flags)
     }
 
     unsafe fn send_gathered(
@@ -238,12 +243,12 @@ impl Interface for RcInterface {
                 });
             });
         }
-        let mut turn = or_no_room!(self.message_turn(id, length)?);
-        let (word, rest) = or_no_room!(turn.pooled_room(WORD + header.len())).split_at_mut(WORD);
+        let mut builder = or_no_room!(self.begin_message(id, length)?);
+        let (word, rest) = or_no_room!(builder.pooled_room(WORD + header.len())).split_at_mut(WORD);
         word.copy_from_slice(&envelope.word.to_le_bytes());
         rest.copy_from_slice(header);
-        keyed.for_each(|(part, lkey)| turn.lend(part, lkey));
-        turn.submit(Verb::Send { id: envelope.id }, envelope.flags)
+        keyed.for_each(|(part, lkey)| builder.add_zero_copy(part, lkey));
+        builder.submit(Verb::Send { id: envelope.id }, envelope.flags)
     }
 
     #[inline]
@@ -256,16 +261,16 @@ impl Interface for RcInterface {
     ) -> Result<Outcome> {
         let (target, flags) = self.transfer(&source, &target, Access::WRITE)?;
         let class = if notice.is_some() { Class::Notice } else { Class::OneSided };
-        let mut turn = or_no_room!(self.turn(id, class)?);
-        match lkey(&source).filter(|_| source.length > turn.connection.max_inline) {
-            Some(lkey) => turn.lend(source, lkey),
+        let mut builder = or_no_room!(self.begin(id, class)?);
+        match lkey(&source).filter(|_| source.length > builder.connection.max_inline) {
+            Some(lkey) => builder.add_zero_copy(source, lkey),
             None => {
-                let room = or_no_room!(turn.room(source.length));
+                let room = or_no_room!(builder.room(source.length));
                 // SAFETY: The caller's promise.
                 unsafe { uct::copy(source.pointer, room.as_mut_ptr(), room.len()) };
             }
         }
-        turn.submit(Verb::Write { target, notice }, flags)
+        builder.submit(Verb::Write { target, notice }, flags)
     }
 
     unsafe fn get(
@@ -276,16 +281,16 @@ impl Interface for RcInterface {
     ) -> Result<Outcome> {
         self.require(Features::GET, "RDMA reads")?;
         let (target, flags) = self.transfer(&destination, &target, Access::READ)?;
-        let mut turn = or_no_room!(self.turn(id, Class::OneSided)?);
+        let mut builder = or_no_room!(self.begin(id, Class::OneSided)?);
         let Buffer { pointer, length, .. } = destination;
         let Some(start) = NonNull::new(pointer).filter(|_| length > 0) else {
             return Ok(Outcome::Done);
         };
         match lkey(&destination) {
-            Some(lkey) => turn.lend(destination, lkey),
-            None => or_no_room!(turn.fetch(length, Finish::CopyOut(start, length as u32))),
+            Some(lkey) => builder.add_zero_copy(destination, lkey),
+            None => or_no_room!(builder.fetch(length, Finish::CopyOut(start, length as u32))),
         }
-        turn.submit(Verb::Read(target), flags)
+        builder.submit(Verb::Read(target), flags)
     }
 
     unsafe fn atomic(
@@ -301,7 +306,7 @@ impl Interface for RcInterface {
         if !address.is_multiple_of(size as u64) {
             return Err(ucs::error!(InvalidParam, "{address:#x} is not aligned to {size} bytes"));
         }
-        let mut turn = or_no_room!(self.turn(id, Class::OneSided)?);
+        let mut builder = or_no_room!(self.begin(id, Class::OneSided)?);
         let word = |compare_add, swap| ibv_send_wr_atomic {
             remote_addr: address,
             compare_add,
@@ -314,15 +319,15 @@ impl Interface for RcInterface {
                 Verb::CompareSwap(word(atomic.compare, atomic.value))
             }
             _ => {
-                let (last_address, last_value) = turn.connection.last_word;
+                let (last_address, last_value) = builder.connection.last_word;
                 let guess = if last_address == address & !7 { last_value } else { 0 };
-                return turn.emulate(Emulation::new(*atomic, address, rkey, guess), fetched);
+                return builder.emulate(Emulation::new(*atomic, address, rkey, guess), fetched);
             }
         };
         or_no_room!(
-            turn.fetch(8, fetched.map_or(Finish::Nothing, |to| Finish::CopyOut(to.cast(), 8)))
+            builder.fetch(8, fetched.map_or(Finish::Nothing, |to| Finish::CopyOut(to.cast(), 8)))
         );
-        turn.submit(verb, flags)
+        builder.submit(verb, flags)
     }
 
     /// A connection keeps its order, except that a read or an atomic may be overtaken.
@@ -340,7 +345,7 @@ impl Interface for RcInterface {
             self.poll_sends();
         }
         let connection = self.table.get(id)?;
-        if !connection.has_lost && connection.emulation.is_none() {
+        if !connection.lost_operation && connection.emulation.is_none() {
             match connection.records.iter_mut().rfind(|it| it.class != Class::Acknowledgement) {
                 None => return Ok(Outcome::Done),
                 Some(last) if connection.failure.is_none() && connection.flow.ends_in_signal() => {
@@ -351,7 +356,7 @@ impl Interface for RcInterface {
                 Some(_) => {}
             }
         }
-        or_no_room!(self.turn(id, Class::OneSided)?).mark()
+        or_no_room!(self.begin(id, Class::OneSided)?).post_marker()
     }
 
     #[inline]

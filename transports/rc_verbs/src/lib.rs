@@ -4,16 +4,16 @@
 //! queue, our own or the peer's (`flow`), and to spend few doorbells and completions (`sender`).
 //! `docs/rdma.md` describes both.
 
+mod arbiter;
 mod atomic;
 mod connection;
 mod connector;
-mod flaw;
 mod flow;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
+mod injected_bug;
 mod interface;
 mod progress;
-mod ration;
 mod receiver;
 mod sender;
 mod settings;
@@ -21,8 +21,8 @@ mod table;
 mod teardown;
 #[cfg(test)]
 mod tests;
-mod turn;
 mod wire;
+mod work_request;
 
 use std::ptr::NonNull;
 use std::sync::Arc;

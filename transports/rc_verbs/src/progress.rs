@@ -5,30 +5,30 @@ use uct::{Error, Events, Flags, Result};
 use uct_verbs::DeviceEvent;
 
 use crate::connection::{Cause, Connection};
-use crate::flaw::Flaw;
 use crate::flow::Class;
+use crate::injected_bug::InjectedBug;
 use crate::interface::RcInterface;
 use crate::receiver::{BATCH, Receiver};
-use crate::turn::{Turn, Verb};
+use crate::work_request::{Verb, WorkRequestBuilder};
 
 impl RcInterface {
     #[inline]
     pub(crate) fn advance(&mut self, events: &mut Events) {
-        self.catch_up();
+        self.finish_deferred();
         self.poll_receives();
         self.receiver.deliver(&mut self.table, &mut self.sender, events);
         self.poll_sends();
         self.has_new_room = false;
-        self.visit(Some(events));
+        self.process_pending(Some(events));
         if !self.table.closing.is_empty() {
-            self.reap();
+            self.purge_closed();
         }
     }
 
     /// Says whether the host may sleep.
     pub(crate) fn prepare_to_sleep(&mut self) -> bool {
-        self.catch_up();
-        if self.visit(None) || self.has_new_room || self.receiver.has_arrivals() {
+        self.finish_deferred();
+        if self.process_pending(None) || self.has_new_room || self.receiver.has_arrivals() {
             return false;
         }
         self.channel.clear();
@@ -36,12 +36,12 @@ impl RcInterface {
             return true;
         }
         let armed = self.shared.send_completions.arm().and(self.shared.receive_completions.arm());
-        self.survive(armed);
+        self.fail_on_error(armed);
         // What completed before its queue was armed raises no event.
-        if !Flaw::SendsNotPolledAgain.is_present() {
+        if !InjectedBug::SendsNotPolledAgain.is_present() {
             self.poll_sends();
         }
-        if !Flaw::ReceivesNotPolledAgain.is_present() {
+        if !InjectedBug::ReceivesNotPolledAgain.is_present() {
             self.poll_receives();
         }
         !(self.has_new_room || self.receiver.has_arrivals() || self.fatal.is_some())
@@ -49,13 +49,13 @@ impl RcInterface {
 
     /// Does what the host's calls since the last progress have left to do.
     #[inline]
-    fn catch_up(&mut self) {
+    fn finish_deferred(&mut self) {
         self.post_chain();
-        let rations = &mut self.sender.rations;
-        self.has_new_room |= rations.buffers.on_progress() | rations.completions.on_progress();
+        let arbiters = &mut self.sender.arbiters;
+        self.has_new_room |= arbiters.buffers.on_progress() | arbiters.completions.on_progress();
         let reposted = self.receiver.end_loans(&mut self.table, &mut self.sender);
-        self.survive(reposted);
-        self.read_mail();
+        self.fail_on_error(reposted);
+        self.poll_async_events();
     }
 
     /// Posts the requests that were held back, and ends the burst.
@@ -73,7 +73,7 @@ impl RcInterface {
     #[inline]
     fn poll_receives(&mut self) {
         let polled = self.receiver.poll(&mut self.scratch);
-        self.survive(polled);
+        self.fail_on_error(polled);
     }
 
     /// Empties the queue of send completions, which is bounded by what is outstanding.
@@ -82,7 +82,7 @@ impl RcInterface {
         for _ in 0..self.sender.outstanding.div_ceil(BATCH) {
             let count = match self.shared.send_completions.poll(&mut self.scratch) {
                 Ok(count) => count,
-                Err(error) => return self.give_up(error),
+                Err(error) => return self.set_fatal(error),
             };
             for completion in &self.scratch[..count] {
                 self.has_new_room = true;
@@ -99,30 +99,31 @@ impl RcInterface {
     /// Sends the acknowledgements that are due, and reports news if there are `events` to take it.
     /// Says whether any news is left.
     #[inline]
-    fn visit(&mut self, mut events: Option<&mut Events>) -> bool {
-        let mut has_news = false;
-        for _ in 0..self.sender.agenda.0.len() {
+    fn process_pending(&mut self, mut events: Option<&mut Events>) -> bool {
+        let mut has_events = false;
+        for _ in 0..self.sender.pending.0.len() {
             // Those that the batch had no room for go first the next time.
             let may_go_on = |_: &mut u32| !events.as_ref().is_some_and(|events| events.is_full());
-            let Some(number) = self.sender.agenda.0.pop_front_if(may_go_on) else { return true };
+            let Some(number) = self.sender.pending.0.pop_front_if(may_go_on) else { return true };
             let Some(connection) = self.table.by_number(number) else { continue };
             if connection.owes_acknowledgement() && self.sender.admits_acknowledgement() {
-                let turn = Turn::new(&mut self.sender, connection, Class::Acknowledgement);
+                let builder =
+                    WorkRequestBuilder::new(&mut self.sender, connection, Class::Acknowledgement);
                 // The connection reports its own failure.
-                let _ = turn.submit(Verb::Send { id: 0 }, Flags::empty());
+                let _ = builder.submit(Verb::Send { id: 0 }, Flags::empty());
             }
             if let Some(events) = &mut events {
                 report(connection, &self.receiver, events);
             }
-            has_news |= connection.has_news();
-            self.sender.agenda.reconsider(connection);
+            has_events |= connection.has_events();
+            self.sender.pending.reschedule(connection);
         }
-        has_news
+        has_events
     }
 
     /// Takes what other threads have sent: the device's events, and connections that were dropped.
     #[inline]
-    pub(crate) fn read_mail(&mut self) {
+    pub(crate) fn poll_async_events(&mut self) {
         while let Some(event) = self.device_events.take() {
             self.on_device_event(event);
         }
@@ -130,8 +131,8 @@ impl RcInterface {
             && let Some(connection) = self.shared.abandoned.take()
         {
             let adopted = self.receiver.adopt(connection.pair.number());
-            self.survive(adopted);
-            self.wind_down(*connection);
+            self.fail_on_error(adopted);
+            self.start_teardown(*connection);
         }
     }
 
@@ -140,15 +141,15 @@ impl RcInterface {
         match event {
             DeviceEvent::PortActive => {}
             DeviceEvent::PortLost(error) => self.fail_all(&error),
-            DeviceEvent::Fatal(error) => self.give_up(error),
+            DeviceEvent::Fatal(error) => self.set_fatal(error),
             DeviceEvent::QueuePairFailed(number, error) => {
                 if let Some(connection) = self.table.by_number(number) {
-                    connection.fail(error, Cause::Known, &mut self.sender.agenda);
+                    connection.fail(error, Cause::Known, &mut self.sender.pending);
                 }
             }
-            DeviceEvent::LastReceive(number) => {
+            DeviceEvent::LastWqeReached(number) => {
                 if let Some(connection) = self.table.by_number(number) {
-                    connection.is_spent = true;
+                    connection.is_drained = true;
                 }
             }
         }
@@ -156,14 +157,14 @@ impl RcInterface {
 
     /// Takes the result of a call that all connections depend on.
     #[inline]
-    pub(crate) fn survive(&mut self, result: Result<()>) {
+    pub(crate) fn fail_on_error(&mut self, result: Result<()>) {
         if let Err(error) = result {
-            self.give_up(error);
+            self.set_fatal(error);
         }
     }
 
     #[cold]
-    fn give_up(&mut self, error: Error) {
+    fn set_fatal(&mut self, error: Error) {
         if self.fatal.is_none() {
             self.fail_all(&error);
             self.fatal = Some(error);
@@ -172,7 +173,7 @@ impl RcInterface {
 
     fn fail_all(&mut self, error: &Error) {
         for connection in self.table.open() {
-            connection.fail(error.clone(), Cause::Known, &mut self.sender.agenda);
+            connection.fail(error.clone(), Cause::Known, &mut self.sender.pending);
         }
     }
 }
@@ -180,12 +181,12 @@ impl RcInterface {
 /// Adds the connection's completions, and then its failure once all that arrived is delivered.
 #[inline]
 fn report(connection: &mut Connection, receiver: &Receiver, events: &mut Events) {
-    let Some(id) = connection.id.filter(|_| connection.has_news()) else { return };
+    let Some(id) = connection.id.filter(|_| connection.has_events()) else { return };
     if connection.completed > 0 {
         events.completed(id, std::mem::take(&mut connection.completed));
     }
     if let Some(failure) = &mut connection.failure
-        && receiver.has_reached(*failure.sweep.get_or_insert(receiver.horizon()))
+        && receiver.has_reached(*failure.cq_pass.get_or_insert(receiver.drain_pass()))
         && !events.is_full()
     {
         events.failed(id, &failure.error);

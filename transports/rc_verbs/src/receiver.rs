@@ -17,7 +17,7 @@ use crate::connector::Shared;
 use crate::sender::Sender;
 use crate::settings::Settings;
 use crate::table::Table;
-use crate::wire::{Stamp, WORD};
+use crate::wire::{Immediate, WORD};
 
 /// The completions of one poll. This leaves half of a batch of events to the sends.
 pub(crate) const BATCH: usize = 16;
@@ -55,8 +55,8 @@ pub(crate) struct Receiver {
     /// The buffers that the last progress dealt with.
     loans: Vec<Loan>,
     /// Goes up when all that was in the completion queue at the last step has been dealt with.
-    sweeps: u64,
-    polled_in_sweep: usize,
+    cq_passes: u64,
+    polled_in_pass: usize,
     was_emptied: bool,
     shared: Arc<Shared>,
 }
@@ -77,8 +77,8 @@ impl Receiver {
             arrivals: VecDeque::with_capacity(BATCH),
             parked: Vec::new(),
             loans: Vec::with_capacity(BATCH),
-            sweeps: 0,
-            polled_in_sweep: 0,
+            cq_passes: 0,
+            polled_in_pass: 0,
             was_emptied: false,
             shared: shared.clone(),
         };
@@ -135,13 +135,13 @@ impl Receiver {
             if let Some(ring) = &mut connection.ring
                 && let Err(error) = ring.refill(&connection.pair, window)
             {
-                connection.fail(error, Cause::Known, &mut sender.agenda);
+                connection.fail(error, Cause::Known, &mut sender.pending);
             }
             loans
                 .iter()
                 .filter(|loan| loan.earns_credit)
                 .for_each(|_| connection.flow.on_reposted());
-            sender.agenda.consider(connection);
+            sender.pending.schedule(connection);
         }
         self.loans.clear();
         self.refill()
@@ -153,12 +153,12 @@ impl Receiver {
     }
 
     /// The sweep by which all that is in the completion queue now will have been dealt with.
-    pub(crate) fn horizon(&self) -> u64 {
-        self.sweeps + 2
+    pub(crate) fn drain_pass(&self) -> u64 {
+        self.cq_passes + 2
     }
 
-    pub(crate) fn has_reached(&self, sweep: u64) -> bool {
-        self.sweeps >= sweep
+    pub(crate) fn has_reached(&self, cq_pass: u64) -> bool {
+        self.cq_passes >= cq_pass
     }
 
     /// Fetches a batch of completions, once the last has been delivered.
@@ -168,14 +168,14 @@ impl Receiver {
             return Ok(());
         }
         // Under a flood the queue is never seen empty, but it holds only so much.
-        if self.was_emptied || self.polled_in_sweep > self.most_completions() {
-            (self.sweeps, self.polled_in_sweep) = (self.sweeps + 1, 0);
+        if self.was_emptied || self.polled_in_pass > self.most_completions() {
+            (self.cq_passes, self.polled_in_pass) = (self.cq_passes + 1, 0);
         }
         self.was_emptied = true;
         let count = self.shared.receive_completions.poll(scratch)?;
         self.arrivals.extend(&scratch[..count]);
         self.was_emptied = count < BATCH;
-        self.polled_in_sweep += count;
+        self.polled_in_pass += count;
         Ok(())
     }
 
@@ -208,7 +208,7 @@ impl Receiver {
                 unsafe { report(connection, &entry, start, events) }.unwrap_or_else(|fault| {
                     let place = format!("{}, queue pair {number:#x}", self.shared.port.name());
                     let error = ucs::error!(Io, "{place}: the peer {fault}");
-                    connection.fail(error, Cause::Garbled, &mut sender.agenda);
+                    connection.fail(error, Cause::ProtocolError, &mut sender.pending);
                     false
                 })
             });
@@ -236,7 +236,7 @@ unsafe fn report(
     start: *const u8,
     events: &mut Events,
 ) -> Result<bool, &'static str> {
-    let Some(endpoint) = connection.listener() else { return Ok(false) };
+    let Some(endpoint) = connection.reporting_id() else { return Ok(false) };
     if entry.wc_flags & sys::IBV_WC_WITH_IMM == 0 {
         return Err("sent a message with no immediate");
     }
@@ -245,7 +245,7 @@ unsafe fn report(
         events.notified(endpoint, immediate);
         return Ok(true);
     }
-    let Stamp { id, credits } = Stamp::decode(immediate);
+    let Immediate { id, credits } = Immediate::decode(immediate);
     connection.flow.on_credits(credits).map_err(|_| "returned more credits than we had spent")?;
     // SAFETY: The caller's promise.
     let bytes = unsafe { slice::from_raw_parts(start, entry.byte_len as usize) };

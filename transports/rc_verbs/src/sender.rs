@@ -10,11 +10,11 @@ use uct::{EndpointId, Result};
 use uct_verbs::sys::{self, ibv_send_wr, ibv_sge, ibv_wc};
 use uct_verbs::{BufferPool, Port, completion_error};
 
-use crate::connection::{Agenda, Cause, Connection, Finish, Record};
+use crate::arbiter::Arbiter;
+use crate::connection::{Cause, Connection, Finish, PendingQueue, Record};
 use crate::flow::Class;
-use crate::ration::Ration;
 use crate::settings::Settings;
-use crate::turn::Turn;
+use crate::work_request::WorkRequestBuilder;
 
 /// The most requests that share a doorbell.
 pub(crate) const CHAIN: usize = 16;
@@ -26,7 +26,7 @@ const FIRST_BUFFERS: usize = 32;
 
 pub(crate) struct Sender {
     /// The requests that are not yet posted. All are `owner`'s.
-    pub chain: Box<[Link; CHAIN]>,
+    pub chain: Box<[WorkRequest; CHAIN]>,
     pub chained: usize,
     /// Whether one of them awaits a completion. The last then asks for it, for all.
     pub must_signal: bool,
@@ -37,34 +37,34 @@ pub(crate) struct Sender {
     /// Every request counts against the completion queue, since any of them can fail.
     pub outstanding: usize,
     capacity: usize,
-    pub rations: Shares<Ration>,
-    pub agenda: Agenda,
+    pub arbiters: PerResource<Arbiter>,
+    pub pending: PendingQueue,
     port: Arc<Port>,
 }
 
 /// One `T` for each thing that is shared.
 #[derive(Default)]
-pub(crate) struct Shares<T> {
+pub(crate) struct PerResource<T> {
     pub buffers: T,
     pub completions: T,
 }
 
 /// A request, with the memory that it points to until it is posted.
 #[derive(Clone, Copy)]
-pub(crate) struct Link {
+pub(crate) struct WorkRequest {
     pub request: ibv_send_wr,
     pub parts: [ibv_sge; MAX_PARTS],
     pub inline: [u8; MAX_INLINE],
 }
 
 // SAFETY: The pointers in a request are set just before it is posted, and not used after.
-unsafe impl Send for Link {}
+unsafe impl Send for WorkRequest {}
 
 impl Sender {
     pub(crate) fn new(port: &Arc<Port>, settings: &Settings) -> Result<Self> {
         let (request, parts) = Default::default();
         Ok(Self {
-            chain: Box::new([Link { request, parts, inline: [0; MAX_INLINE] }; CHAIN]),
+            chain: Box::new([WorkRequest { request, parts, inline: [0; MAX_INLINE] }; CHAIN]),
             chained: 0,
             must_signal: false,
             owner: None,
@@ -76,8 +76,8 @@ impl Sender {
             most_buffers: settings.send_buffers,
             outstanding: 0,
             capacity: settings.send_completions,
-            rations: Shares::default(),
-            agenda: Agenda::default(),
+            arbiters: PerResource::default(),
+            pending: PendingQueue::default(),
             port: port.clone(),
         })
     }
@@ -87,7 +87,7 @@ impl Sender {
     #[inline]
     pub(crate) fn admits_operation(&mut self, connection: &Connection) -> bool {
         let has_room = self.outstanding + self.capacity / 8 < self.capacity;
-        self.rations.completions.admits(connection.tickets.completions, has_room)
+        self.arbiters.completions.admits(connection.last_served.completions, has_room)
     }
 
     pub(crate) fn admits_acknowledgement(&self) -> bool {
@@ -109,7 +109,10 @@ impl Sender {
             self.grow();
         }
         let buffer = self.pool.peek();
-        self.rations.buffers.admits(connection.tickets.buffers, buffer.is_some()).then_some(buffer?)
+        self.arbiters
+            .buffers
+            .admits(connection.last_served.buffers, buffer.is_some())
+            .then_some(buffer?)
     }
 
     #[cold]
@@ -124,14 +127,14 @@ impl Sender {
     /// Posts the chain, which is `connection`'s. If that fails, so does the connection.
     #[inline]
     pub(crate) fn post(&mut self, connection: &mut Connection) -> Result<()> {
-        let links = &mut self.chain[..std::mem::take(&mut self.chained)];
-        let Some(last) = links.last_mut() else { return Ok(()) };
+        let chain = &mut self.chain[..std::mem::take(&mut self.chained)];
+        let Some(last) = chain.last_mut() else { return Ok(()) };
         if std::mem::take(&mut self.must_signal) {
             last.request.send_flags |= sys::IBV_SEND_SIGNALED;
             connection.flow.on_signalled();
         }
         let mut next = std::ptr::null_mut();
-        for Link { request, parts, inline } in links.iter_mut().rev() {
+        for WorkRequest { request, parts, inline } in chain.iter_mut().rev() {
             if request.send_flags & sys::IBV_SEND_INLINE != 0 {
                 parts[0].addr = inline.as_ptr().expose_provenance() as u64;
             }
@@ -146,11 +149,11 @@ impl Sender {
             Ok(()) if connection.unposted == 0 || connection.failure.is_some() => {}
             Ok(()) => {
                 connection.completed += std::mem::take(&mut connection.unposted);
-                self.agenda.consider(connection);
+                self.pending.schedule(connection);
             }
             Err(error) => {
                 connection.will_flush = false;
-                connection.fail(error.clone(), Cause::Known, &mut self.agenda);
+                connection.fail(error.clone(), Cause::Known, &mut self.pending);
             }
         }
         result
@@ -165,7 +168,7 @@ impl Sender {
         }
         let has_succeeded = completion.status == sys::IBV_WC_SUCCESS;
         if !has_succeeded {
-            connection.has_lost |= connection.parting_mark != Some(completion.wr_id)
+            connection.lost_operation |= connection.drain_wr_id != Some(completion.wr_id)
                 && connection.records[place as usize].class != Class::Acknowledgement;
             self.fail(connection, completion);
         }
@@ -175,7 +178,7 @@ impl Sender {
                 connection.completed += u64::from(record.operations);
             }
         }
-        self.agenda.consider(connection);
+        self.pending.schedule(connection);
     }
 
     /// Frees what the connection's oldest request holds. Its buffer is intact until the next send.
@@ -208,9 +211,9 @@ impl Sender {
                 let found = unsafe { result.cast::<u64>().read() };
                 let Some(earlier) = emulation.on_found(found) else {
                     // The attempt that has just ended left room for the next, which keeps its turn.
-                    connection.tickets = Shares::default();
+                    connection.last_served = PerResource::default();
                     if connection.failure.is_none() {
-                        let _ = Turn::new(self, connection, Class::OneSided)
+                        let _ = WorkRequestBuilder::new(self, connection, Class::OneSided)
                             .emulate(emulation, fetched);
                     }
                     return false;
@@ -229,7 +232,7 @@ impl Sender {
         let is_flush = completion.status == sys::IBV_WC_WR_FLUSH_ERR;
         if !is_flush || connection.failure.is_none() {
             let cause = if is_flush { Cause::Unknown } else { Cause::Known };
-            connection.fail(completion_error(&self.port, completion), cause, &mut self.agenda);
+            connection.fail(completion_error(&self.port, completion), cause, &mut self.pending);
         }
     }
 }

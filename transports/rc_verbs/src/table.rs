@@ -22,7 +22,7 @@ pub(crate) struct Closing {
     /// When to stop waiting for the device's word that it takes no more of them.
     pub deadline: Instant,
     /// After that, the receiver's sweep by which all of them are back.
-    pub sweep: Option<u64>,
+    pub cq_pass: Option<u64>,
 }
 
 impl Table {

@@ -15,16 +15,16 @@ use crate::interface::RcInterface;
 use crate::table::Closing;
 
 /// How long a device may take over either step. Some never give the word that ends the last.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 impl RcInterface {
     /// Takes a connection that is no longer the host's. None of its requests is held back.
-    pub(crate) fn wind_down(&mut self, mut connection: Connection) {
+    pub(crate) fn start_teardown(&mut self, mut connection: Connection) {
         let closed = ucs::error!(NotConnected, "the endpoint is closed");
-        connection.fail(closed, Cause::Known, &mut self.sender.agenda);
-        let (number, deadline) = (connection.pair.number(), Instant::now() + PATIENCE);
+        connection.fail(closed, Cause::Known, &mut self.sender.pending);
+        let (number, deadline) = (connection.pair.number(), Instant::now() + TIMEOUT);
         let will_flush = connection.will_flush;
-        self.table.closing.insert(number, Closing { connection, deadline, sweep: None });
+        self.table.closing.insert(number, Closing { connection, deadline, cq_pass: None });
 
         while self.table.closing[&number].connection.awaited > 0 {
             if !will_flush || self.fatal.is_some() || Instant::now() >= deadline {
@@ -40,13 +40,13 @@ impl RcInterface {
 
     /// Destroys the closed connections that are done with their receive buffers.
     #[cold]
-    pub(crate) fn reap(&mut self) {
+    pub(crate) fn purge_closed(&mut self) {
         let (now, receiver) = (Instant::now(), &self.receiver);
         let done = self.table.closing.iter_mut().filter_map(|(&number, closing)| {
-            let Connection { ring, is_spent, .. } = &closing.connection;
-            let is_spent = ring.as_ref().map_or(*is_spent, |ring| ring.posted == 0);
-            ((is_spent || now >= closing.deadline)
-                && receiver.has_reached(*closing.sweep.get_or_insert(receiver.horizon())))
+            let Connection { ring, is_drained, .. } = &closing.connection;
+            let is_drained = ring.as_ref().map_or(*is_drained, |ring| ring.posted == 0);
+            ((is_drained || now >= closing.deadline)
+                && receiver.has_reached(*closing.cq_pass.get_or_insert(receiver.drain_pass())))
             .then_some(number)
         });
         for number in done.collect::<Vec<_>>() {

@@ -21,12 +21,12 @@ pub(crate) const NUMBER_MASK: u32 = (1 << 24) - 1;
 
 /// The immediate of a send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Stamp {
+pub(crate) struct Immediate {
     pub id: u8,
     pub credits: u16,
 }
 
-impl Stamp {
+impl Immediate {
     #[inline]
     pub(crate) fn encode(self) -> u32 {
         u32::from(self.id) << 16 | u32::from(self.credits)
@@ -44,7 +44,7 @@ pub(crate) struct Hello {
     pub number: u32,
     /// The sequence number of its first packet. It is random, so that a late packet of an earlier
     /// connection between the same numbers is ignored.
-    pub first_packet: u32,
+    pub psn: u32,
     /// The count and the size of the receive buffers that it keeps for the other side.
     pub window: usize,
     pub segment: usize,
@@ -54,9 +54,9 @@ pub(crate) struct Hello {
 
 impl Hello {
     pub(crate) fn to_parcel(self) -> Parcel {
-        let (number, first_packet) = (self.number.into(), self.first_packet.into());
+        let (number, psn) = (self.number.into(), self.psn.into());
         let (window, segment) = (self.window as u64, self.segment as u64);
-        Parcel::from_words(&[FORMAT, number, first_packet, window, segment, self.reads.into()])
+        Parcel::from_words(&[FORMAT, number, psn, window, segment, self.reads.into()])
     }
 
     pub(crate) fn parse(parcel: &Parcel) -> Result<Self> {
@@ -68,15 +68,15 @@ impl Hello {
             return Err(ucs::error!(Unsupported, "{text}"));
         }
         let words = parcel.words("rc_verbs handshake")?;
-        let [_, number, first_packet, window, segment, reads] = words.map(|word| word as usize);
-        if number.max(first_packet) > NUMBER_MASK as usize
+        let [_, number, psn, window, segment, reads] = words.map(|word| word as usize);
+        if number.max(psn) > NUMBER_MASK as usize
             || !DEPTHS.contains(&window)
             || !SEGMENTS.contains(&segment)
             || reads > u8::MAX.into()
         {
             return Err(ucs::error!(InvalidParam, "damaged rc_verbs handshake: {words:?}"));
         }
-        let (number, first_packet, reads) = (number as u32, first_packet as u32, reads as u8);
-        Ok(Self { number, first_packet, window, segment, reads })
+        let (number, psn, reads) = (number as u32, psn as u32, reads as u8);
+        Ok(Self { number, psn, window, segment, reads })
     }
 }

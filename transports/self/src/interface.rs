@@ -39,7 +39,7 @@ struct Inbox {
 }
 
 impl Inbox {
-    fn announce(&mut self, ready: &mut VecDeque<EndpointId>) {
+    fn mark_ready(&mut self, ready: &mut VecDeque<EndpointId>) {
         if let (Some(reader), false) = (self.reader, self.is_ready) {
             self.is_ready = true;
             ready.push_back(reader);
@@ -66,7 +66,7 @@ impl SelfInterface {
         }
         prepare()?;
         inbox.queue.push(record, pack);
-        inbox.announce(&mut self.ready);
+        inbox.mark_ready(&mut self.ready);
         Ok(Outcome::Done)
     }
 }
@@ -87,7 +87,7 @@ impl Interface for SelfInterface {
         });
         let inbox = &mut self.pairs[pair][end.side];
         (inbox.reader, inbox.is_attached) = (Some(id), true);
-        inbox.announce(&mut self.ready);
+        inbox.mark_ready(&mut self.ready);
         self.endpoints.insert(id, Endpoint { pair, end, hung_up: false });
         Ok(())
     }
@@ -95,7 +95,7 @@ impl Interface for SelfInterface {
     fn hang_up(&mut self, id: EndpointId) {
         if let Some(endpoint) = self.endpoints.find(id) {
             endpoint.hung_up = true;
-            self.pairs[endpoint.pair][endpoint.end.side].announce(&mut self.ready);
+            self.pairs[endpoint.pair][endpoint.end.side].mark_ready(&mut self.ready);
         }
     }
 
@@ -178,7 +178,7 @@ impl Interface for SelfInterface {
             // SAFETY: Each endpoint has one turn in this loop, and its queue lives until it closes.
             unsafe { inbox.queue.deliver(id, events) };
             if endpoint.hung_up || !inbox.queue.is_empty() {
-                inbox.announce(&mut self.ready);
+                inbox.mark_ready(&mut self.ready);
             }
         }
     }

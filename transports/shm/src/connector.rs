@@ -34,7 +34,7 @@ impl Shared {
     }
 
     /// Picks a bell for a new endpoint, and makes the parcel that tells the peer.
-    fn introduce(&self) -> Result<(u32, Parcel)> {
+    fn local_parcel(&self) -> Result<(u32, Parcel)> {
         let bell = self.next_bell.fetch_add(1, Ordering::Relaxed) % doorbell::BELLS;
         let words = [FORMAT, bell.into(), self.wakeup.into(), self.ring_capacity as u64];
         let signal =
@@ -54,26 +54,26 @@ impl Connector for ShmConnector {
         let capacity = self.0.ring_capacity;
         let file = segment::create("ucx-rings", Rings::file_size(capacity))?;
         let rings = Rings::map(&file, capacity)?;
-        let (bell, mut parcel) = self.0.introduce()?;
+        let (bell, mut parcel) = self.0.local_parcel()?;
         parcel.descriptors.push(file);
         Ok(((rings, bell), parcel))
     }
 
     fn accept(&self, _address: &[u8], mut offer: Parcel) -> Result<(Endpoint, Parcel)> {
         let file = offer.descriptors.pop().ok_or_else(damaged)?;
-        let (peer, capacity) = meet(offer)?;
+        let (peer, capacity) = parse_parcel(offer)?;
         let rings = Rings::map(&file, capacity)?.reversed();
-        let (bell, answer) = self.0.introduce()?;
+        let (bell, answer) = self.0.local_parcel()?;
         Ok((Endpoint::new(rings, bell, peer), answer))
     }
 
     fn complete(&self, (rings, bell): Self::Offer, answer: Parcel) -> Result<Endpoint> {
-        Ok(Endpoint::new(rings, bell, meet(answer)?.0))
+        Ok(Endpoint::new(rings, bell, parse_parcel(answer)?.0))
     }
 }
 
 /// Reads the peer's introduction: who it is, and the capacity of the rings that it offers.
-fn meet(parcel: Parcel) -> Result<(Peer, usize)> {
+fn parse_parcel(parcel: Parcel) -> Result<(Peer, usize)> {
     let [format, bell, wakeup, capacity] = parcel.words("shm handshake")?;
     check_format(format)?;
     let [page, signal] = <[Fd; 2]>::try_from(parcel.descriptors).map_err(|_| damaged())?;

@@ -59,7 +59,7 @@ impl Doorbell {
     }
 
     /// For the owner: takes the bells that have been rung.
-    pub(crate) fn answer(&self) -> impl Iterator<Item = u32> {
+    pub(crate) fn take_rung(&self) -> impl Iterator<Item = u32> {
         set_bits(self.page().summary.0.swap(0, Ordering::SeqCst)).flat_map(|word| {
             let bells = self.page().bells[word as usize].swap(0, Ordering::SeqCst);
             set_bits(bells).map(move |bit| word * 64 + bit)
@@ -67,7 +67,7 @@ impl Doorbell {
     }
 
     /// For the owner: asks the next peer with news to raise the signal.
-    pub(crate) fn fall_asleep(&self) {
+    pub(crate) fn arm(&self) {
         self.signal.clear();
         self.page().asleep.0.store(1, Ordering::SeqCst);
     }

@@ -9,12 +9,12 @@
 use ucs::fork::Fd;
 use uct::{Buffer, EndpointId, Error, Events, Message, Result};
 
-use crate::answers::Answers;
-use crate::claims::Claims;
 use crate::doorbell::Doorbell;
+use crate::reply_prefetch::ReplyPrefetch;
 use crate::ring::{Control, Corrupt, Kind, Reader, Ring, Writer};
 use crate::segment::Segment;
-use crate::stores::{self, Stores};
+use crate::send_prefetch::SendPrefetch;
+use crate::stores::{self, StoreTuner};
 use crate::sync::{Ordering, compiler_fence, fence};
 
 /// The two rings of a pair of endpoints.
@@ -58,18 +58,18 @@ pub(crate) struct Peer {
 
 /// How closely the incoming ring is watched. Each review without traffic moves it one step down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Attention {
+pub(crate) enum PollState {
     /// Polled, with traffic since the last review.
     Busy,
     /// Polled.
     Quiet,
     /// Still polled, but the writer has been told to use the doorbell.
-    Fading,
+    Stopping,
     /// Not polled.
     Idle,
 }
 
-pub(crate) enum Health {
+pub(crate) enum State {
     Connected,
     /// The peer is gone, and what it wrote is still being delivered.
     Draining,
@@ -79,11 +79,11 @@ pub(crate) enum Health {
 pub(crate) struct Endpoint {
     pub writer: Writer,
     pub reader: Reader,
-    pub answers: Answers,
-    claims: Claims,
-    stores: Stores,
-    pub attention: Attention,
-    pub health: Health,
+    pub reply_prefetch: ReplyPrefetch,
+    send_prefetch: SendPrefetch,
+    stores: StoreTuner,
+    pub poll_state: PollState,
+    pub state: State,
     /// The peer's bell on our doorbell.
     pub bell: u32,
     peer: Peer,
@@ -95,11 +95,11 @@ impl Endpoint {
         Self {
             writer: Writer::new(rings.outgoing),
             reader: Reader::new(rings.incoming),
-            answers: Answers::new(),
-            claims: Claims::default(),
-            stores: Stores::new(),
-            attention: Attention::Idle,
-            health: Health::Connected,
+            reply_prefetch: ReplyPrefetch::new(),
+            send_prefetch: SendPrefetch::default(),
+            stores: StoreTuner::new(),
+            poll_state: PollState::Idle,
+            state: State::Connected,
             bell,
             peer,
             _memory: rings.memory,
@@ -115,12 +115,12 @@ impl Endpoint {
         length: usize,
         fill: impl FnOnce(&mut [u8]),
     ) {
-        let is_claimed = self.claims.redeem(length);
+        let is_acquired = self.send_prefetch.on_send(length);
         self.writer.write(kind, word, length, fill);
-        if !is_claimed {
+        if !is_acquired {
             self.writer.prefetch_ahead(length);
         }
-        self.announce();
+        self.notify_peer();
     }
 
     /// The same for a message that lies in `parts`, which must make up `length`.
@@ -134,15 +134,15 @@ impl Endpoint {
         length: usize,
         parts: impl Iterator<Item = Buffer>,
     ) {
-        let is_claimed = self.claims.redeem(length);
-        let (streams, timer) = if is_claimed { (false, None) } else { self.stores.begin(length) };
+        let is_acquired = self.send_prefetch.on_send(length);
+        let (streams, timer) = if is_acquired { (false, None) } else { self.stores.begin(length) };
         // SAFETY: The caller's promise.
         let fill = |room: &mut [u8]| unsafe { stores::fill(room, parts, streams) };
         self.writer.write(Kind::Message(id), word, length, fill);
-        if !is_claimed && !streams {
+        if !is_acquired && !streams {
             self.writer.prefetch_ahead(length);
         }
-        self.announce();
+        self.notify_peer();
         if let Some(start) = timer {
             self.stores.end(length, start);
         }
@@ -150,30 +150,30 @@ impl Endpoint {
 
     /// Nothing has arrived from any peer, so nobody waits for this work.
     #[inline(always)]
-    pub(crate) fn pause(&mut self) {
-        self.answers.review();
-        self.claims.pause(&mut self.writer);
+    pub(crate) fn on_idle(&mut self) {
+        self.reply_prefetch.review();
+        self.send_prefetch.on_idle(&mut self.writer);
     }
 
     #[inline(always)]
-    fn announce(&self) {
-        self.order_news();
+    fn notify_peer(&self) {
+        self.publish_fence();
         if self.writer.ring.control().polled.0.load(Ordering::Relaxed) == 0 {
-            self.nudge();
+            self.ring_doorbell();
         }
     }
 
     /// Has the peer look at the ring.
     #[cold]
     #[inline(never)]
-    pub(crate) fn nudge(&self) {
+    pub(crate) fn ring_doorbell(&self) {
         self.peer.doorbell.ring(self.peer.bell);
     }
 
     /// Lends the next record to `events` if it is a message of one line and the ring is busy.
     #[inline(always)]
     pub(crate) fn receive_line(&mut self, id: EndpointId, events: &mut Events) -> bool {
-        if self.attention == Attention::Busy
+        if self.poll_state == PollState::Busy
             && !events.is_full()
             && let Some(message) = self.reader.read_line()
         {
@@ -196,7 +196,7 @@ impl Endpoint {
         if events.len() == earlier {
             self.receive_records(id, events, enough);
         }
-        if self.attention != Attention::Busy && events.len() > earlier {
+        if self.poll_state != PollState::Busy && events.len() > earlier {
             self.watch();
         }
     }
@@ -216,7 +216,7 @@ impl Endpoint {
         loop {
             let record = match self.reader.read() {
                 Ok(Some(record)) => record,
-                Ok(None) if matches!(self.health, Health::Connected) => return,
+                Ok(None) if matches!(self.state, State::Connected) => return,
                 Ok(None) => return self.fail(id, events, uct::transport::hung_up()),
                 Err(corrupt) => return self.fail(id, events, corrupt.into()),
             };
@@ -243,7 +243,7 @@ impl Endpoint {
     #[inline(always)]
     pub(crate) fn return_space(&mut self) {
         if self.reader.return_space() {
-            self.order_news();
+            self.publish_fence();
             let wants_room = &self.reader.ring.control().wants_room.0;
             if wants_room.load(Ordering::Relaxed) != 0 {
                 wants_room.store(0, Ordering::SeqCst);
@@ -254,21 +254,21 @@ impl Endpoint {
 
     /// Tells the peer that it need not use the doorbell.
     pub(crate) fn watch(&mut self) {
-        if matches!(self.attention, Attention::Fading | Attention::Idle) {
+        if matches!(self.poll_state, PollState::Stopping | PollState::Idle) {
             self.reader.ring.control().polled.0.store(1, Ordering::Relaxed);
         }
-        self.attention = Attention::Busy;
+        self.poll_state = PollState::Busy;
     }
 
     /// Tells the peer to use the doorbell. The ring needs one more look after this.
-    pub(crate) fn fade(&mut self) {
+    pub(crate) fn request_doorbell(&mut self) {
         self.reader.ring.control().polled.0.store(0, Ordering::SeqCst);
         fence(Ordering::SeqCst);
-        self.attention = Attention::Fading;
+        self.poll_state = PollState::Stopping;
     }
 
     #[inline(always)]
-    fn order_news(&self) {
+    fn publish_fence(&self) {
         if self.peer.sleeps { fence(Ordering::SeqCst) } else { compiler_fence(Ordering::SeqCst) }
     }
 
@@ -276,7 +276,7 @@ impl Endpoint {
     fn fail(&mut self, id: EndpointId, events: &mut Events, error: Error) {
         events.failed(id, &error);
         self.writer.forget_room();
-        self.health = Health::Failed(error);
+        self.state = State::Failed(error);
     }
 }
 

@@ -12,18 +12,18 @@ use uct::transport::{Endpoints, Interface, Target, gathered_length, hung_up, too
 use uct::{Atomic, Buffer, EndpointId, Envelope, Events, Outcome, Result};
 
 use crate::connector::{Shared, ShmConnector};
-use crate::endpoint::{Endpoint, Health};
+use crate::endpoint::{Endpoint, State};
 use crate::region::MappedKey;
-use crate::ring::{Kind, LINE_PAYLOAD, Lookout, MAX_PAYLOAD};
+use crate::ring::{Kind, LINE_PAYLOAD, MAX_PAYLOAD, PollSlot};
 use crate::sync::{Ordering, fence};
 
 pub(crate) struct ShmInterface {
     endpoints: Endpoints<Endpoint>,
     polled: Vec<EndpointId>,
     /// One for each of those while records come singly or not at all, and none otherwise.
-    lookouts: Vec<(Lookout, EndpointId)>,
+    poll_slots: Vec<(PollSlot, EndpointId)>,
     /// Whether the last look found nothing.
-    is_silent: bool,
+    was_idle: bool,
     /// The rest, in the order of the sweep.
     idle: VecDeque<EndpointId>,
     /// Pairs of a bell and the number of an endpoint that has it.
@@ -39,8 +39,8 @@ impl ShmInterface {
         Ok(Self {
             endpoints: Endpoints::default(),
             polled: Vec::new(),
-            lookouts: Vec::new(),
-            is_silent: true,
+            poll_slots: Vec::new(),
+            was_idle: true,
             idle: VecDeque::new(),
             bells: BTreeSet::new(),
             refused: Vec::new(),
@@ -54,7 +54,7 @@ impl ShmInterface {
     fn with_room(&mut self, id: EndpointId, length: usize) -> Result<Option<&mut Endpoint>> {
         if length > LINE_PAYLOAD {
             // Posting them again tells the endpoint of the next pause.
-            self.lookouts.clear();
+            self.poll_slots.clear();
         }
         let endpoint = self.endpoints.get(id)?;
         let room =
@@ -85,7 +85,7 @@ impl ShmInterface {
     ) -> Result<Outcome> {
         let Some(endpoint) = self.with_room(id, 0)? else { return Ok(Outcome::NoRoom) };
         // Making room may have started a new lap. Space comes back only once the peer follows.
-        put().inspect_err(|_| endpoint.nudge())?;
+        put().inspect_err(|_| endpoint.ring_doorbell())?;
         endpoint.send(Kind::Notice, notice.into(), 0, |_| {});
         Ok(Outcome::Done)
     }
@@ -104,11 +104,11 @@ fn make_room(
     length: usize,
     refused: &mut Vec<EndpointId>,
 ) -> Result<bool> {
-    match &endpoint.health {
-        Health::Failed(error) => return Err(error.clone()),
-        Health::Draining => return Err(hung_up()),
-        Health::Connected if length > MAX_PAYLOAD => return Err(too_long(length, MAX_PAYLOAD)),
-        Health::Connected => {}
+    match &endpoint.state {
+        State::Failed(error) => return Err(error.clone()),
+        State::Draining => return Err(hung_up()),
+        State::Connected if length > MAX_PAYLOAD => return Err(too_long(length, MAX_PAYLOAD)),
+        State::Connected => {}
     }
     let room = endpoint.writer.make_room(length);
     if !room && !refused.contains(&id) {
@@ -134,9 +134,8 @@ impl Interface for ShmInterface {
     }
 
     fn hang_up(&mut self, id: EndpointId) {
-        if let Some(endpoint @ Endpoint { health: Health::Connected, .. }) = self.endpoints.find(id)
-        {
-            endpoint.health = Health::Draining;
+        if let Some(endpoint @ Endpoint { state: State::Connected, .. }) = self.endpoints.find(id) {
+            endpoint.state = State::Draining;
             endpoint.writer.forget_room();
             self.watch(id);
         }
@@ -144,7 +143,7 @@ impl Interface for ShmInterface {
 
     fn close(&mut self, id: EndpointId) {
         if let Some(endpoint) = self.endpoints.remove(id) {
-            self.lookouts.clear();
+            self.poll_slots.clear();
             self.bells.remove(&(endpoint.bell, id.0));
             self.polled.retain(|&other| other != id);
             self.idle.retain(|&other| other != id);
@@ -262,19 +261,19 @@ impl Interface for ShmInterface {
 
     fn arm(&mut self) -> Result<bool> {
         // A writer that waits for room has its own reason to look again.
-        if !cfg!(ucx_loom) && self.refused.is_empty() && self.linger() {
+        if !cfg!(ucx_loom) && self.refused.is_empty() && self.spin_before_sleep() {
             return Ok(false);
         }
-        self.shared.doorbell.fall_asleep();
+        self.shared.doorbell.arm();
         let mut busy = false;
         for &id in &self.polled {
             let endpoint = self.endpoints.get(id)?;
             endpoint.return_space();
-            endpoint.fade();
-            busy |= match endpoint.health {
-                Health::Connected => !endpoint.reader.is_empty(),
-                Health::Draining => true,
-                Health::Failed(_) => false,
+            endpoint.request_doorbell();
+            busy |= match endpoint.state {
+                State::Connected => !endpoint.reader.is_empty(),
+                State::Draining => true,
+                State::Failed(_) => false,
             };
         }
         self.refused.retain(|&id| {

@@ -5,19 +5,19 @@
 //! number of peers. Memory that the domain allocates is mapped by the peer, which then puts, gets
 //! and does atomics with its own processor.
 
-mod answers;
-mod claims;
+mod autotuner;
 mod connector;
 mod doorbell;
 mod endpoint;
 mod interface;
 mod region;
+mod reply_prefetch;
 mod ring;
 mod segment;
+mod send_prefetch;
 mod stores;
 #[cfg_attr(ucx_loom, path = "sync/loom.rs")]
 mod sync;
-mod trial;
 
 use std::ptr::NonNull;
 

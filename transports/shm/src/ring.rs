@@ -85,7 +85,7 @@ const WRAP: u64 = 0x200;
 const KIND_BITS: u32 = 10;
 
 #[inline(always)]
-fn mark(position: u64) -> u32 {
+fn sequence(position: u64) -> u32 {
     ((position / LINE) as u32).wrapping_add(1)
 }
 
@@ -154,14 +154,14 @@ pub(crate) struct Writer {
     /// A record that ends here or earlier needs no other check. Never past the end of the lap.
     limit: u64,
     returned: u64,
-    rhythm: Rhythm,
+    history: StrideHistory,
 }
 
 /// While records keep one stride, each starts where one did a lap ago, and so on no old payload. That
 /// spares the writer a look at the next line, which the reader's prefetcher has often taken: on a
 /// Xeon the miss costs a quarter of the latency and half of the rate.
 #[derive(Debug, Default)]
-struct Rhythm {
+struct StrideHistory {
     stride: u64,
     /// Up to this position, the last lap had a header after each such stride.
     known: u64,
@@ -172,7 +172,7 @@ struct Rhythm {
 
 impl Writer {
     pub(crate) fn new(ring: Ring) -> Self {
-        Self { ring, position: 0, limit: 0, returned: 0, rhythm: Rhythm::default() }
+        Self { ring, position: 0, limit: 0, returned: 0, history: StrideHistory::default() }
     }
 
     /// Whether a payload of `length` bytes is known to fit.
@@ -186,14 +186,16 @@ impl Writer {
         let ring = self.ring;
         self.returned = ring.control().returned.0.load(Ordering::Acquire);
         let free_until = self.returned.saturating_add(ring.mask + 1);
-        let (start, written) = (self.start_of(length, free_until), self.position - self.rhythm.lap);
+        let (start, written) =
+            (self.start_of(length, free_until), self.position - self.history.lap);
         if start != self.position {
-            self.disarm(start);
+            self.clear_stale_header(start);
             self.publish(WRAP, start);
         }
-        if self.position > self.rhythm.lap + ring.mask {
-            let known = if self.rhythm.is_broken { 0 } else { self.position + written };
-            self.rhythm = Rhythm { known, lap: self.position, is_broken: false, ..self.rhythm };
+        if self.position > self.history.lap + ring.mask {
+            let known = if self.history.is_broken { 0 } else { self.position + written };
+            self.history =
+                StrideHistory { known, lap: self.position, is_broken: false, ..self.history };
         }
         let next_check = (self.position + stride(length)).next_multiple_of(WINDOW);
         self.limit = free_until.min(ring.end_of_lap(self.position)).min(next_check);
@@ -214,7 +216,7 @@ impl Writer {
     /// Takes from the reader the lines that a payload of `length` bytes would fill, and says whether
     /// they were free. It stores to them, since on an EPYC prefetching them gains next to nothing.
     #[inline(never)]
-    pub(crate) fn claim(&mut self, length: usize) -> bool {
+    pub(crate) fn acquire_lines(&mut self, length: usize) -> bool {
         let (ring, size, mut start) = (self.ring, record_size(length), self.position);
         if !self.has_room(length) {
             // Taking this space up would hide it from `room_has_grown`.
@@ -280,14 +282,14 @@ impl Writer {
         fill: impl FnOnce(&mut [u8]),
     ) {
         assert!(self.has_room(length));
-        let (size, rhythm) = (stride(length), &mut self.rhythm);
-        if size != rhythm.stride {
-            (rhythm.stride, rhythm.known, rhythm.is_broken) =
-                (size, 0, self.position != rhythm.lap);
+        let (size, history) = (stride(length), &mut self.history);
+        if size != history.stride {
+            (history.stride, history.known, history.is_broken) =
+                (size, 0, self.position != history.lap);
         }
         let next = self.position + size;
-        if next > rhythm.known {
-            self.disarm(next);
+        if next > history.known {
+            self.clear_stale_header(next);
         }
         // SAFETY: The record ends inside the lap, and the reader has returned its space.
         fill(unsafe { slice::from_raw_parts_mut(self.ring.at(self.position).add(PREFIX), length) });
@@ -304,16 +306,16 @@ impl Writer {
     ///
     /// This comes before the record's own stores, so that they reach the polled line together.
     #[inline(always)]
-    fn disarm(&self, next: u64) {
+    fn clear_stale_header(&self, next: u64) {
         let [stale, _] = self.ring.prefix(next);
-        if (stale.load(Ordering::Relaxed) >> 32) as u32 == mark(next) {
-            stale.store(u64::from(!mark(next)) << 32, Ordering::Relaxed);
+        if (stale.load(Ordering::Relaxed) >> 32) as u32 == sequence(next) {
+            stale.store(u64::from(!sequence(next)) << 32, Ordering::Relaxed);
         }
     }
 
     #[inline(always)]
     fn publish(&mut self, description: u64, next: u64) {
-        let header = u64::from(mark(self.position)) << 32 | description;
+        let header = u64::from(sequence(self.position)) << 32 | description;
         self.ring.prefix(self.position)[0].store(header, Ordering::Release);
         self.position = next;
     }
@@ -342,23 +344,23 @@ pub(crate) struct Corrupt(pub u64);
 
 /// The place and the mark of a reader's next header: all that an idle poll needs.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Lookout {
+pub(crate) struct PollSlot {
     header: *const AtomicU64,
-    mark: u32,
+    sequence: u32,
 }
 
 // SAFETY: As for a ring.
-unsafe impl Send for Lookout {}
+unsafe impl Send for PollSlot {}
 
-impl Lookout {
+impl PollSlot {
     /// Whether the record has come.
     ///
     /// # Safety
     /// The ring's memory must still be there.
     #[inline(always)]
-    pub(crate) unsafe fn has_news(self) -> bool {
+    pub(crate) unsafe fn has_record(self) -> bool {
         // SAFETY: The caller's promise.
-        (unsafe { &*self.header }.load(Ordering::Relaxed) >> 32) as u32 == self.mark
+        (unsafe { &*self.header }.load(Ordering::Relaxed) >> 32) as u32 == self.sequence
     }
 }
 
@@ -383,8 +385,8 @@ impl Reader {
 
     /// What to poll for the next record. It must not outlive the ring's memory.
     #[inline(always)]
-    pub(crate) fn lookout(&self) -> Lookout {
-        Lookout { header: &self.ring.prefix(self.position)[0], mark: mark(self.position) }
+    pub(crate) fn poll_slot(&self) -> PollSlot {
+        PollSlot { header: &self.ring.prefix(self.position)[0], sequence: sequence(self.position) }
     }
 
     /// Takes the next record.
@@ -421,7 +423,7 @@ impl Reader {
         const MOST: u64 = (LINE_PAYLOAD as u64) << KIND_BITS | u8::MAX as u64;
         let Self { ring, position, .. } = *self;
         let [header, word] = ring.prefix(position);
-        let description = header.load(Ordering::Acquire) ^ u64::from(mark(position)) << 32;
+        let description = header.load(Ordering::Acquire) ^ u64::from(sequence(position)) << 32;
         if description > MOST || description & (NOTICE | WRAP) != 0 {
             return None;
         }
@@ -459,7 +461,7 @@ impl Reader {
     #[inline(always)]
     fn header(&self) -> Option<u64> {
         let header = self.ring.prefix(self.position)[0].load(Ordering::Acquire);
-        ((header >> 32) as u32 == mark(self.position)).then_some(header)
+        ((header >> 32) as u32 == sequence(self.position)).then_some(header)
     }
 }
 

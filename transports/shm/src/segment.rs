@@ -67,7 +67,7 @@ impl Segment {
             ));
         }
 
-        let (wish, placement) = match placement {
+        let (requested, placement) = match placement {
             Placement::Anywhere => (ptr::null_mut(), MapFlags::empty()),
             Placement::At(address) => (address.as_ptr().cast(), MapFlags::FIXED_NOREPLACE),
             Placement::Over(address) => (address.as_ptr().cast(), MapFlags::FIXED),
@@ -75,15 +75,15 @@ impl Segment {
         let (protection, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | placement);
         // SAFETY: Only a mapping that has been given up is replaced.
-        let base = unsafe { mm::mmap(wish, length, protection, flags, file, offset as u64) }
+        let base = unsafe { mm::mmap(requested, length, protection, flags, file, offset as u64) }
             .or_cannot(format_args!("map {length} bytes of shared memory"))?;
         let base = NonNull::new(base.cast()).expect("mmap was not asked for address zero");
         let segment = Self { base, length };
         #[cfg(ucx_loom)]
         crate::sync::mapped(file, offset, segment.base(), length);
         // Kernels before 4.17 take the flag for a hint.
-        if !wish.is_null() && wish != segment.base().cast() {
-            return Err(ucs::error!(InvalidAddress, "the address {wish:p} is already in use"));
+        if !requested.is_null() && requested != segment.base().cast() {
+            return Err(ucs::error!(InvalidAddress, "the address {requested:p} is already in use"));
         }
         Ok(segment)
     }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use uct::Buffer;
 
+use crate::autotuner::Autotuner;
 use crate::sync::{Ordering, fence};
-use crate::trial::Trial;
 
 /// A shorter payload cannot make up for the fence after streaming stores.
 const LONG: usize = 2048;
@@ -18,18 +18,18 @@ const STRIDE: usize = 128 << 10;
 const TIMED: usize = 32 << 10;
 
 /// Only the writer's time is known. Streaming also has the reader wait for main memory.
-const HANDICAP: f32 = 1.5;
+const STREAMING_PENALTY: f32 = 1.5;
 
-pub(crate) struct Stores {
-    trial: Trial,
+pub(crate) struct StoreTuner {
+    tuner: Autotuner,
     /// The bytes of this stride.
     written: usize,
     timed: (Duration, usize),
 }
 
-impl Stores {
+impl StoreTuner {
     pub(crate) fn new() -> Self {
-        Self { trial: Trial::new(), written: 0, timed: (Duration::ZERO, 0) }
+        Self { tuner: Autotuner::new(), written: 0, timed: (Duration::ZERO, 0) }
     }
 
     /// Says whether to stream a payload of `length` bytes. If that comes with a time, the send must
@@ -40,11 +40,11 @@ impl Stores {
             return (false, None);
         }
         self.written += length;
-        if self.written > STRIDE - TIMED && self.trial.is_deciding() {
+        if self.written > STRIDE - TIMED && self.tuner.is_deciding() {
             return (self.streams(), Some(settled_time()));
         }
         if self.written >= STRIDE {
-            self.trial.record(f32::INFINITY);
+            self.tuner.record(f32::INFINITY);
             self.written = 0;
         }
         (self.streams(), None)
@@ -55,14 +55,14 @@ impl Stores {
         self.timed = (self.timed.0 + (settled_time() - start), self.timed.1 + length);
         if self.written >= STRIDE {
             let cost = self.timed.0.as_secs_f32() / self.timed.1 as f32;
-            self.trial.record(if self.streams() { HANDICAP * cost } else { cost });
+            self.tuner.record(if self.streams() { STREAMING_PENALTY * cost } else { cost });
             (self.written, self.timed) = (0, (Duration::ZERO, 0));
         }
     }
 
     #[inline(always)]
     fn streams(&self) -> bool {
-        self.trial.choice() && can_stream()
+        self.tuner.choice() && can_stream()
     }
 }
 
@@ -75,7 +75,7 @@ fn settled_time() -> Instant {
 /// Fills `room` with `parts`, which are together as long.
 ///
 /// # Safety
-/// The parts must be readable, and `streams` come from [`Stores::begin`] or be false.
+/// The parts must be readable, and `streams` come from [`StoreTuner::begin`] or be false.
 #[inline(always)]
 pub(crate) unsafe fn fill(mut room: &mut [u8], parts: impl Iterator<Item = Buffer>, streams: bool) {
     for part in parts {
@@ -151,7 +151,7 @@ mod tests {
 
     #[test]
     fn both_kinds_are_tried() {
-        let (mut stores, mut streamed) = (Stores::new(), 0);
+        let (mut stores, mut streamed) = (StoreTuner::new(), 0);
         for _ in 0..3 * STRIDE / LONG {
             let (streams, timer) = stores.begin(LONG);
             streamed += usize::from(streams);

@@ -16,11 +16,11 @@ use ucs::fork::Fd;
 use uct::transport::hung_up;
 use uct::{EndpointId, Error, Events, Flags, Outcome, Result};
 
+use crate::deferred_write::DeferredWrite;
 use crate::frame::ACK_REQUEST;
 use crate::inbox::Inbox;
 use crate::outbox::Outbox;
 use crate::socket::Socket;
-use crate::spill::Spill;
 
 /// A burst is written as soon as it has this many bytes. Each write ends in a short segment, which
 /// costs almost as much as a full one of 64 KiB.
@@ -36,7 +36,7 @@ pub(crate) struct Endpoint {
     pub socket: Arc<Socket>,
     inbox: Inbox,
     outbox: Outbox,
-    spill: Option<Spill>,
+    deferred: Option<DeferredWrite>,
     /// The operations that answered `Later`, oldest first.
     unfinished: VecDeque<Unfinished>,
     /// The last [`ACK_REQUEST`], as a range of the outgoing stream.
@@ -52,7 +52,7 @@ pub(crate) struct Endpoint {
     /// Why nothing more can be read.
     read_error: Option<Error>,
     /// Set by a hang-up, and moved on by each read.
-    give_up_at: Option<Instant>,
+    drain_deadline: Option<Instant>,
     has_failed: bool,
     /// For the interface: whether to try a read at the next progress.
     pub readable: bool,
@@ -76,7 +76,7 @@ impl Endpoint {
             socket: Socket::new(socket),
             inbox: Inbox::default(),
             outbox: Outbox::default(),
-            spill: None,
+            deferred: None,
             unfinished: VecDeque::new(),
             ack_request: 0..0,
             in_burst: false,
@@ -84,7 +84,7 @@ impl Endpoint {
             refused: false,
             write_error: None,
             read_error: None,
-            give_up_at: None,
+            drain_deadline: None,
             has_failed: false,
             readable: true,
             is_active: false,
@@ -107,9 +107,9 @@ impl Endpoint {
 
         let start = self.outbox.added;
         add(&mut self.outbox);
-        let patient =
+        let may_batch =
             flags.contains(Flags::MORE) || flags.contains(Flags::MAY_WAIT) && self.in_burst;
-        let hold = self.stalled || patient && self.outbox.len() < BATCH_BYTES;
+        let hold = self.stalled || may_batch && self.outbox.len() < BATCH_BYTES;
         if untracked || !hold {
             self.write();
             self.may_write()?;
@@ -121,7 +121,7 @@ impl Endpoint {
             return Ok(Outcome::Done);
         }
         if untracked {
-            return self.take_back_or_spill(start);
+            return self.take_back_or_defer(start);
         }
         self.unfinished.push_back(Unfinished { end: self.outbox.added, is_flush: false });
         Ok(Outcome::Later)
@@ -129,7 +129,8 @@ impl Endpoint {
 
     pub(crate) fn flush(&mut self) -> Result<Outcome> {
         self.write();
-        if self.spill.take_if(|spill| spill.is_done()).is_none() && self.spill.is_some() {
+        if self.deferred.take_if(|deferred| deferred.is_done()).is_none() && self.deferred.is_some()
+        {
             return Ok(self.refuse());
         }
         let has_asked = self.ack_request.end == self.outbox.added;
@@ -161,14 +162,14 @@ impl Endpoint {
         if let Some(error) = &self.write_error {
             return Err(error.clone());
         }
-        self.spill.take_if(|spill| spill.is_done());
-        Ok(self.spill.is_none())
+        self.deferred.take_if(|deferred| deferred.is_done());
+        Ok(self.deferred.is_none())
     }
 
     fn write(&mut self) {
         if self.write_error.is_none() {
             let written = self.outbox.write(&*self.socket);
-            self.write_error = written.err().map(|error| self.socket.explain(error.into()));
+            self.write_error = written.err().map(|error| self.socket.to_error(error.into()));
             self.stalled = !self.outbox.is_empty();
         }
     }
@@ -180,15 +181,15 @@ impl Endpoint {
 
     /// Settles an untracked frame, added at `start`, that the kernel did not take whole.
     #[cold]
-    fn take_back_or_spill(&mut self, start: u64) -> Result<Outcome> {
+    fn take_back_or_defer(&mut self, start: u64) -> Result<Outcome> {
         let untouched = self.outbox.written == start;
         let rest = self.outbox.take_copies();
         self.stalled = false;
         if untouched {
             return Ok(self.refuse());
         }
-        let spill = Spill::start(&self.socket, rest);
-        self.spill = Some(spill.inspect_err(|error| self.write_error = Some(error.clone()))?);
+        let deferred = DeferredWrite::start(&self.socket, rest);
+        self.deferred = Some(deferred.inspect_err(|error| self.write_error = Some(error.clone()))?);
         Ok(Outcome::Done)
     }
 
@@ -293,7 +294,7 @@ impl Endpoint {
 
     pub(crate) fn hang_up(&mut self) {
         self.write_error.get_or_insert_with(hung_up);
-        self.give_up_at.get_or_insert_with(|| Instant::now() + DRAIN_TIME);
+        self.drain_deadline.get_or_insert_with(|| Instant::now() + DRAIN_TIME);
         // A peer that is itself waiting for the end of the stream need wait no longer.
         self.socket.finish();
     }
@@ -302,7 +303,7 @@ impl Endpoint {
     pub(crate) fn needs_visit(&self) -> bool {
         let sending = self.in_burst || self.refused || !self.unfinished.is_empty();
         let receiving = self.inbox.body() > 0 || self.inbox.has_message();
-        let ending = self.give_up_at.is_some() || self.read_error.is_some();
+        let ending = self.drain_deadline.is_some() || self.read_error.is_some();
         !self.has_failed && (sending || receiving || ending)
     }
 
@@ -336,7 +337,8 @@ impl Endpoint {
         interest.set(Interest::WRITE, wants_room && matches!(may_write, Ok(true)));
         // No descriptor tells of an acknowledgement, or that the service thread has finished.
         let flushing = self.unfinished.front().is_some_and(|oldest| oldest.is_flush);
-        let timer = flushing || self.give_up_at.is_some() || self.refused && self.spill.is_some();
+        let timer =
+            flushing || self.drain_deadline.is_some() || self.refused && self.deferred.is_some();
         Some(Sleep { interest, timer })
     }
 
@@ -349,13 +351,13 @@ impl Endpoint {
         match result {
             Ok(0) => self.stop_reading(io::ErrorKind::UnexpectedEof.into()),
             Ok(count) => {
-                if let Some(time) = &mut self.give_up_at {
+                if let Some(time) = &mut self.drain_deadline {
                     *time = Instant::now() + DRAIN_TIME;
                 }
                 return count;
             }
             Err(Errno::AGAIN | Errno::INTR) => {
-                if self.give_up_at.is_some_and(|time| time <= Instant::now()) {
+                if self.drain_deadline.is_some_and(|time| time <= Instant::now()) {
                     self.stop_reading(io::ErrorKind::UnexpectedEof.into());
                 }
             }
@@ -366,7 +368,7 @@ impl Endpoint {
 
     #[cold]
     fn stop_reading(&mut self, cause: io::Error) {
-        self.read_error.get_or_insert_with(|| self.socket.explain(cause));
+        self.read_error.get_or_insert_with(|| self.socket.to_error(cause));
     }
 
     #[inline]
@@ -375,7 +377,7 @@ impl Endpoint {
             && !self.inbox.has_body_bytes()
         {
             self.fail(id, events, error);
-        } else if self.write_error.is_some() && self.give_up_at.is_none() {
+        } else if self.write_error.is_some() && self.drain_deadline.is_none() {
             self.hang_up();
         }
     }
@@ -388,7 +390,7 @@ impl Endpoint {
 
     /// Whether the socket should be read without waiting to be told that it is readable.
     pub(crate) fn is_draining(&self) -> bool {
-        self.give_up_at.is_some()
+        self.drain_deadline.is_some()
     }
 }
 

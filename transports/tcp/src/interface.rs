@@ -12,7 +12,7 @@ use uct::{Buffer, EndpointId, Envelope, Events, Flags, Outcome, Result, keepaliv
 
 use crate::endpoint::Endpoint;
 use crate::frame::{Header, MAX_COPIED, MAX_PAYLOAD};
-use crate::socket::Sentry;
+use crate::socket::KeepaliveHandle;
 use crate::{TcpConnector, is_local};
 
 /// Up to this many sockets are simply read in turn: asking `epoll` first would put a second system
@@ -36,11 +36,11 @@ pub(crate) struct TcpInterface {
     /// A socket joins only once that is needed, since being watched slows its deliveries.
     sockets: EventSet,
     /// The endpoint that had the last arrival, and how many in a row.
-    talker: (EndpointId, u32),
+    last_active: (EndpointId, u32),
     calls: u32,
     timer: Ticker,
     /// From the first socket that leaves the host.
-    sentry: Option<Sentry>,
+    keepalive: Option<KeepaliveHandle>,
     connector: TcpConnector,
 }
 
@@ -54,10 +54,10 @@ impl TcpInterface {
             count: 0,
             active,
             sockets,
-            talker: (EndpointId(0), 0),
+            last_active: (EndpointId(0), 0),
             calls: 0,
             timer,
-            sentry: None,
+            keepalive: None,
             connector,
         })
     }
@@ -73,13 +73,13 @@ impl TcpInterface {
         Ok(endpoint)
     }
 
-    fn favourite(&self) -> Option<EndpointId> {
-        (self.talker.1 >= STREAK).then_some(self.talker.0)
+    fn hot_endpoint(&self) -> Option<EndpointId> {
+        (self.last_active.1 >= STREAK).then_some(self.last_active.0)
     }
 
     fn find_readable(&mut self) {
         self.calls = self.calls.wrapping_add(1);
-        if self.favourite().is_some() && !self.calls.is_multiple_of(OTHERS_PERIOD) {
+        if self.hot_endpoint().is_some() && !self.calls.is_multiple_of(OTHERS_PERIOD) {
             return;
         }
         // Waiting on a set that we own cannot fail.
@@ -89,8 +89,8 @@ impl TcpInterface {
                 && let Ok(endpoint) = self.activate(EndpointId(event.token as u32))
             {
                 endpoint.readable = true;
-                let (id, (last, streak)) = (EndpointId(event.token as u32), self.talker);
-                self.talker = (id, if id == last { STREAK.min(streak + 1) } else { 0 });
+                let (id, (last, streak)) = (EndpointId(event.token as u32), self.last_active);
+                self.last_active = (id, if id == last { STREAK.min(streak + 1) } else { 0 });
             }
         }
     }
@@ -127,8 +127,9 @@ impl Interface for TcpInterface {
     fn attach(&mut self, id: EndpointId, mut endpoint: Endpoint) -> Result<()> {
         let is_watched = || !is_local(&endpoint.socket) && keepalive::is_watched(&*endpoint.socket);
         if let Some(keepalive) = self.connector.keepalive.filter(|_| is_watched()) {
-            let sentry = self.sentry.take().map_or_else(|| Sentry::post(keepalive), Ok)?;
-            self.sentry.insert(sentry).watch(&endpoint.socket);
+            let task =
+                self.keepalive.take().map_or_else(|| KeepaliveHandle::start(keepalive), Ok)?;
+            self.keepalive.insert(task).watch(&endpoint.socket);
         }
         if self.count >= FEW_SOCKETS {
             for &id in &self.active {
@@ -154,7 +155,7 @@ impl Interface for TcpInterface {
             self.sockets.remove(&*endpoint.socket);
         }
         self.active.retain(|&other| other != id);
-        self.talker.1 = 0;
+        self.last_active.1 = 0;
         self.count -= 1;
         if self.count == FEW_SOCKETS {
             for (id, endpoint) in self.endpoints.iter_mut().filter(|(_, other)| !other.is_active) {
@@ -221,20 +222,19 @@ impl Interface for TcpInterface {
         }
         for _ in 0..self.active.len() {
             let Some(id) = self.active.pop_front_if(|_| !events.is_full()) else { return };
-            let is_favourite = !few && self.favourite() == Some(id);
+            let is_hot = !few && self.hot_endpoint() == Some(id);
             let Some(endpoint) = self.endpoints.find(id) else { continue };
             // One that is not in the set, for whatever reason, is read at each progress.
             let is_unwatched = few || !endpoint.watched.contains(Interest::READ);
-            endpoint.readable |= is_unwatched || is_favourite || endpoint.is_draining();
+            endpoint.readable |= is_unwatched || is_hot || endpoint.is_draining();
             endpoint.progress(id, events);
             endpoint.readable = false;
             if !few {
-                let interest =
-                    if is_favourite { Interest::empty() } else { endpoint.interest_at_rest() };
+                let interest = if is_hot { Interest::empty() } else { endpoint.interest_at_rest() };
                 let _ = watch(&self.sockets, id, endpoint, interest);
             }
             endpoint.is_active = few
-                || is_favourite
+                || is_hot
                 || endpoint.needs_visit()
                 || endpoint.watched != endpoint.interest_at_rest();
             if endpoint.is_active {
@@ -250,7 +250,7 @@ impl Interface for TcpInterface {
     /// An endpoint that is not active has failed, or is watched for reading and needs no more.
     fn arm(&mut self) -> Result<bool> {
         // Other sockets may have turned readable unseen, and will make no new edge.
-        if mem::take(&mut self.talker.1) >= STREAK {
+        if mem::take(&mut self.last_active.1) >= STREAK {
             return Ok(false);
         }
         let mut timer = false;

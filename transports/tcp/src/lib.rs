@@ -4,6 +4,7 @@
 //! Large payloads are written from, and read into, the caller's memory. There is no put or get:
 //! `ucp` builds those on messages.
 
+mod deferred_write;
 mod devices;
 mod endpoint;
 mod frame;
@@ -13,7 +14,6 @@ mod inbox;
 mod interface;
 mod outbox;
 mod socket;
-mod spill;
 
 use std::net::SocketAddr;
 use std::os::fd::AsFd;

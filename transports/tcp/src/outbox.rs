@@ -11,14 +11,14 @@ use smallvec::SmallVec;
 use uct::Buffer;
 
 /// The most pieces in one system call.
-const MAX_PIECES: usize = 64;
+const MAX_FRAGMENTS: usize = 64;
 
 /// No more is taken in once the copies fill this many bytes.
 const MAX_COPIES: usize = 64 << 10;
 
 #[derive(Default)]
 pub(crate) struct Outbox {
-    pieces: VecDeque<Piece>,
+    fragments: VecDeque<Fragment>,
     /// The copied pieces lie end to end in `copies[start..end]`.
     copies: Vec<u8>,
     start: usize,
@@ -29,7 +29,7 @@ pub(crate) struct Outbox {
     pub written: u64,
 }
 
-enum Piece {
+enum Fragment {
     Copied(usize),
     Lent(Buffer),
 }
@@ -41,11 +41,11 @@ impl Outbox {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.pieces.is_empty()
+        self.fragments.is_empty()
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.end >= MAX_COPIES || self.pieces.len() >= MAX_PIECES
+        self.end >= MAX_COPIES || self.fragments.len() >= MAX_FRAGMENTS
     }
 
     /// Adds `length` bytes, which `fill` writes. If that panics, nothing is added.
@@ -58,9 +58,9 @@ impl Outbox {
         fill(&mut self.copies[self.end..end]);
         self.end = end;
         self.added += length as u64;
-        match self.pieces.back_mut() {
-            Some(Piece::Copied(last)) => *last += length,
-            _ => self.pieces.push_back(Piece::Copied(length)),
+        match self.fragments.back_mut() {
+            Some(Fragment::Copied(last)) => *last += length,
+            _ => self.fragments.push_back(Fragment::Copied(length)),
         }
     }
 
@@ -71,14 +71,14 @@ impl Outbox {
     pub(crate) unsafe fn lend(&mut self, buffer: Buffer) {
         if buffer.length > 0 {
             self.added += buffer.length as u64;
-            self.pieces.push_back(Piece::Lent(buffer));
+            self.fragments.push_back(Fragment::Lent(buffer));
         }
     }
 
     /// Takes out what waits, which must be copies only.
     pub(crate) fn take_copies(&mut self) -> &[u8] {
         self.added = self.written;
-        self.pieces.clear();
+        self.fragments.clear();
         let range = self.start..self.end;
         (self.start, self.end) = (0, 0);
         &self.copies[range]
@@ -87,9 +87,9 @@ impl Outbox {
     /// Writes as much as the socket takes in one call.
     pub(crate) fn write(&mut self, socket: impl AsFd) -> Result<()> {
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        let result = match self.pieces.front() {
+        let result = match self.fragments.front() {
             None => return Ok(()),
-            Some(Piece::Copied(_)) if self.pieces.len() == 1 => {
+            Some(Fragment::Copied(_)) if self.fragments.len() == 1 => {
                 net::send(socket, &self.copies[self.start..self.end], flags)
             }
             Some(_) => {
@@ -104,28 +104,30 @@ impl Outbox {
         Ok(())
     }
 
-    fn slices(&self) -> SmallVec<[IoSlice<'_>; MAX_PIECES]> {
+    fn slices(&self) -> SmallVec<[IoSlice<'_>; MAX_FRAGMENTS]> {
         let mut next = self.start;
-        let slices = self.pieces.iter().take(MAX_PIECES).map(|piece| match *piece {
-            Piece::Copied(length) => {
+        let slices = self.fragments.iter().take(MAX_FRAGMENTS).map(|fragment| match *fragment {
+            Fragment::Copied(length) => {
                 next += length;
                 &self.copies[next - length..next]
             }
             // SAFETY: The contract of `lend`.
-            Piece::Lent(buffer) => unsafe { slice::from_raw_parts(buffer.pointer, buffer.length) },
+            Fragment::Lent(buffer) => unsafe {
+                slice::from_raw_parts(buffer.pointer, buffer.length)
+            },
         });
         slices.map(IoSlice::new).collect()
     }
 
     fn advance(&mut self, mut count: usize) {
         self.written += count as u64;
-        while let Some(piece) = self.pieces.front_mut() {
-            let length = match piece {
-                Piece::Copied(length) => {
+        while let Some(fragment) = self.fragments.front_mut() {
+            let length = match fragment {
+                Fragment::Copied(length) => {
                     self.start += count.min(*length);
                     length
                 }
-                Piece::Lent(Buffer { pointer, length, .. }) => {
+                Fragment::Lent(Buffer { pointer, length, .. }) => {
                     *pointer = pointer.wrapping_add(count.min(*length));
                     length
                 }
@@ -135,7 +137,7 @@ impl Outbox {
                 return;
             }
             count -= *length;
-            self.pieces.pop_front();
+            self.fragments.pop_front();
         }
         (self.start, self.end) = (0, 0);
     }

@@ -21,20 +21,20 @@ use uct::{Error, Result};
 
 pub(crate) struct Socket {
     descriptor: Fd,
-    is_cut: AtomicBool,
+    timed_out: AtomicBool,
 }
 
 impl Socket {
     pub(crate) fn new(descriptor: Fd) -> Arc<Self> {
-        Arc::new(Self { descriptor, is_cut: AtomicBool::new(false) })
+        Arc::new(Self { descriptor, timed_out: AtomicBool::new(false) })
     }
 
     /// Why it has ended, from what a read or a write said.
     #[cold]
-    pub(crate) fn explain(&self, error: io::Error) -> Error {
+    pub(crate) fn to_error(&self, error: io::Error) -> Error {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof};
         match error.kind() {
-            kind if kind == TimedOut || self.is_cut.load(Ordering::Acquire) => {
+            kind if kind == TimedOut || self.timed_out.load(Ordering::Acquire) => {
                 ucs::error!(EndpointTimeout, "its tcp lane was silent for UCX_KEEPALIVE_INTERVAL")
             }
             BrokenPipe | ConnectionReset | UnexpectedEof => hung_up(),
@@ -60,42 +60,42 @@ impl AsFd for Socket {
 }
 
 /// Has the service thread watch sockets, for as long as each of them lives.
-pub(crate) struct Sentry {
-    newcomers: Sender<Weak<Socket>>,
+pub(crate) struct KeepaliveHandle {
+    new_sockets: Sender<Weak<Socket>>,
     _task: Background,
 }
 
-impl Sentry {
-    pub(crate) fn post(keepalive: Keepalive) -> Result<Self> {
-        let (sender, newcomers) = mpsc::channel();
-        let task = spawn(Patrol { keepalive, newcomers, sockets: Vec::new() })?;
-        Ok(Self { newcomers: sender, _task: task })
+impl KeepaliveHandle {
+    pub(crate) fn start(keepalive: Keepalive) -> Result<Self> {
+        let (sender, new_sockets) = mpsc::channel();
+        let task = spawn(KeepaliveTask { keepalive, new_sockets, sockets: Vec::new() })?;
+        Ok(Self { new_sockets: sender, _task: task })
     }
 
     pub(crate) fn watch(&self, socket: &Arc<Socket>) {
         // The task lasts as long as this does.
-        let _ = self.newcomers.send(Arc::downgrade(socket));
+        let _ = self.new_sockets.send(Arc::downgrade(socket));
     }
 }
 
-struct Patrol {
+struct KeepaliveTask {
     keepalive: Keepalive,
-    newcomers: Receiver<Weak<Socket>>,
+    new_sockets: Receiver<Weak<Socket>>,
     sockets: Vec<(Weak<Socket>, Watch)>,
 }
 
-impl Task for Patrol {
+impl Task for KeepaliveTask {
     fn run(&mut self, now: Instant) -> Option<Wait> {
-        self.sockets.extend(self.newcomers.try_iter().map(|socket| (socket, Watch::default())));
+        self.sockets.extend(self.new_sockets.try_iter().map(|socket| (socket, Watch::default())));
         self.sockets.retain_mut(|(socket, watch)| {
             let Some(socket) = socket.upgrade() else { return false };
-            let is_cut = watch.is_silent(&*socket, self.keepalive, now);
-            if is_cut {
-                socket.is_cut.store(true, Ordering::Release);
+            let timed_out = watch.is_silent(&*socket, self.keepalive, now);
+            if timed_out {
+                socket.timed_out.store(true, Ordering::Release);
                 // That wakes the worker, which reads what has arrived and then finds the end.
                 let _ = shutdown(&*socket, Shutdown::Both);
             }
-            !is_cut
+            !timed_out
         });
         Some(Wait { descriptor: None, deadline: Some(now + keepalive::period(self.keepalive)) })
     }

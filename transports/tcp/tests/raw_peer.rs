@@ -10,7 +10,7 @@ use ucs::config::Config;
 use uct::{EndpointId, Event, Events, Interface, Plugin};
 
 const ID: EndpointId = EndpointId(0);
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// An interface with one endpoint, and the other end of its socket.
 fn connect() -> (Interface, TcpStream) {
@@ -36,7 +36,7 @@ fn header(length: u32) -> Vec<u8> {
 }
 
 fn with_next_event(interface: &mut Interface, check: impl FnOnce(Event<'_>)) {
-    let (mut events, deadline) = (Events::default(), Instant::now() + PATIENCE);
+    let (mut events, deadline) = (Events::default(), Instant::now() + TIMEOUT);
     while events.is_empty() {
         assert!(Instant::now() < deadline, "no event came");
         interface.progress(&mut events).unwrap();
@@ -54,7 +54,7 @@ fn the_end_of_a_body_that_was_read_ahead_prevents_sleep() {
     });
 
     peer.write_all(&[2; 10_000]).unwrap();
-    let (mut missing, deadline) = (9990, Instant::now() + PATIENCE);
+    let (mut missing, deadline) = (9990, Instant::now() + TIMEOUT);
     while missing > 0 {
         assert!(Instant::now() < deadline, "the body did not come");
         missing -= interface.read_body(ID, &mut vec![MaybeUninit::uninit(); missing]).unwrap();

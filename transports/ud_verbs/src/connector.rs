@@ -9,7 +9,7 @@ use uct::transport::Connector;
 use uct::{Parcel, Result};
 use uct_verbs::PortAddress;
 
-use crate::hub::Shared;
+use crate::mux::Shared;
 use crate::queue::Destination;
 use crate::route::Routes;
 
@@ -45,7 +45,7 @@ impl Connector for UdConnector {
     fn offer(&self, address: &[u8]) -> Result<(Endpoint, Parcel)> {
         let (queue_pair, port) = parse(address)?;
         let destination = Destination { route: self.routes.to(&port)?, queue_pair };
-        let key = self.shared.with(|hub| hub.add(destination))?;
+        let key = self.shared.with(|mux| mux.add(destination))?;
         let endpoint = Endpoint { key, shared: self.shared.clone(), process: Process::current() };
         Ok((endpoint, Parcel::from_words(&[FORMAT, key.to_bits()])))
     }
@@ -65,7 +65,7 @@ impl Connector for UdConnector {
         let remote = Key::from_bits(name).ok_or_else(|| {
             ucs::error!(InvalidParam, "the ud_verbs handshake names no connection")
         })?;
-        self.shared.with(|hub| hub.introduce(endpoint.key, remote));
+        self.shared.with(|mux| mux.set_remote(endpoint.key, remote));
         Ok(endpoint)
     }
 }
@@ -74,7 +74,7 @@ impl Drop for Endpoint {
     fn drop(&mut self) {
         // In a forked child, the lock may be held by a thread that was not copied.
         if self.process.is_current() {
-            self.shared.with(|hub| hub.remove(self.key));
+            self.shared.with(|mux| mux.remove(self.key));
         }
     }
 }

@@ -10,7 +10,7 @@ use uct::{EndpointId, Envelope, Events, Outcome, Result};
 use uct_verbs::CompletionChannel;
 
 use crate::connector::{Endpoint, UdConnector};
-use crate::hub::{Hub, Shared};
+use crate::mux::{Mux, Shared};
 use crate::queue::Queue;
 use crate::reliability::Message;
 use crate::route::Routes;
@@ -32,7 +32,7 @@ impl UdInterface {
         let (device, completions) = (port.subscribe()?, CompletionChannel::new(port)?);
         let queue = Queue::new(port, settings, &completions)?;
         let queue_pair = queue.number();
-        let shared = Arc::new(Shared::new(Hub::new(queue, settings))?);
+        let shared = Arc::new(Shared::new(Mux::new(queue, settings))?);
         Ok(Self {
             _service: spawn(Service::new(shared.clone(), completions, device)?)?,
             endpoints: Endpoints::default(),
@@ -56,14 +56,14 @@ impl Interface for UdInterface {
     }
 
     fn attach(&mut self, id: EndpointId, endpoint: Endpoint) -> Result<()> {
-        self.shared().with(|hub| hub.attach(endpoint.key, id));
+        self.shared().with(|mux| mux.attach(endpoint.key, id));
         self.endpoints.insert(id, endpoint);
         Ok(())
     }
 
     fn hang_up(&mut self, id: EndpointId) {
         if let Some(&mut Endpoint { key, .. }) = self.endpoints.find(id) {
-            self.shared().with(|hub| hub.hang_up(key));
+            self.shared().with(|mux| mux.hang_up(key));
         }
     }
 
@@ -79,7 +79,7 @@ impl Interface for UdInterface {
     ) -> Result<Outcome> {
         let key = self.endpoints.get(id)?.key;
         let copy = |buffer: &mut Vec<u8>| buffer.extend_from_slice(payload);
-        self.shared().with(|hub| hub.send(key, envelope, payload.len(), copy))
+        self.shared().with(|mux| mux.send(key, envelope, payload.len(), copy))
     }
 
     fn send_packed(
@@ -94,12 +94,12 @@ impl Interface for UdInterface {
             buffer.resize(length, 0);
             pack(buffer);
         };
-        self.shared().with(|hub| hub.send(key, envelope, length, fill))
+        self.shared().with(|mux| mux.send(key, envelope, length, fill))
     }
 
     fn flush(&mut self, id: EndpointId) -> Result<Outcome> {
         let key = self.endpoints.get(id)?.key;
-        self.shared().with(|hub| hub.flush(key))
+        self.shared().with(|mux| mux.flush(key))
     }
 
     fn progress(&mut self, events: &mut Events) {
@@ -123,7 +123,7 @@ impl Drop for UdInterface {
     fn drop(&mut self) {
         self.endpoints = Endpoints::default();
         if self.process.is_current() {
-            self.shared().with(Hub::finish);
+            self.shared().with(Mux::finish);
         }
     }
 }

@@ -8,12 +8,12 @@
 //! |---|---|
 //! | `reliability` | One connection's protocol, with no I/O |
 //! | `queue` | The queue pair and its buffers |
-//! | `hub` | Joins the two for all peers, under the interface's lock |
+//! | `mux` | Joins the two for all peers, under the interface's lock |
 //! | `interface`, `connector`, `service` | The three that take that lock |
 
 mod connector;
-mod hub;
 mod interface;
+mod mux;
 mod queue;
 mod reliability;
 mod route;

@@ -9,8 +9,8 @@ use std::{ptr, slice};
 use ucs::ptr_map::Key;
 use ucs::{Error, Result};
 use uct_verbs::{
-    BufferPool, CompletionChannel, CompletionQueue, Kind, Port, QueuePair, ReceiveQueue, Receives,
-    Shape, completion_error, sys,
+    BufferPool, CompletionChannel, CompletionQueue, Kind, Port, QpInitAttr, QueuePair,
+    ReceiveQueue, Receives, completion_error, sys,
 };
 
 use crate::route::Route;
@@ -37,11 +37,11 @@ pub(crate) struct Destination {
 /// Why the queue pair has stopped. [`Queue::restart`] gets it going again.
 pub(crate) struct Fault {
     pub error: Error,
-    pub culprit: Culprit,
+    pub source: FaultSource,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Culprit {
+pub(crate) enum FaultSource {
     /// A datagram for this peer could not be sent.
     Peer(Key),
     /// One could not be received, as when it is too long. Devices differ in the status for that.
@@ -51,7 +51,7 @@ pub(crate) enum Culprit {
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
-        Self { error, culprit: Culprit::Unknown }
+        Self { error, source: FaultSource::Unknown }
     }
 }
 
@@ -90,7 +90,7 @@ impl Queue {
         let receive_buffers = BufferPool::new(port, ROUTE_HEADER + port.mtu_bytes(), receives)?;
         let send_buffers = BufferPool::new(port, port.mtu_bytes(), sends)?;
         let completions = CompletionQueue::new(port, sends + receives, Some(channel))?;
-        let shape = Shape {
+        let init = QpInitAttr {
             kind: KIND,
             sends: sends as u32,
             parts: 1,
@@ -100,7 +100,7 @@ impl Queue {
             receive_completions: &completions,
         };
         let mut queue = Self {
-            pair: QueuePair::new(port, shape)?,
+            pair: QueuePair::new(port, init)?,
             completions,
             receive_buffers,
             send_buffers,
@@ -261,15 +261,15 @@ impl Queue {
 
     #[cold]
     fn fault(&self, completion: &sys::ibv_wc) -> Fault {
-        let culprit = if !is_a_cause(completion) {
-            Culprit::Unknown
+        let source = if !is_a_cause(completion) {
+            FaultSource::Unknown
         } else if completion.wr_id & SEND == 0 {
-            Culprit::Arrival
+            FaultSource::Arrival
         } else {
             let send = &self.sends[self.slot((completion.wr_id & !SEND) - 1)];
-            send.as_ref().map_or(Culprit::Unknown, |send| Culprit::Peer(send.peer))
+            send.as_ref().map_or(FaultSource::Unknown, |send| FaultSource::Peer(send.peer))
         };
-        Fault { error: completion_error(&self.port, completion), culprit }
+        Fault { error: completion_error(&self.port, completion), source }
     }
 
     fn refill(&mut self) -> Result<()> {

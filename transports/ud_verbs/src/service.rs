@@ -9,7 +9,7 @@ use ucs::Result;
 use ucs::event::{EventSet, Interest, Task, Wait};
 use uct_verbs::{CompletionChannel, Subscription};
 
-use crate::hub::Shared;
+use crate::mux::Shared;
 
 pub(crate) struct Service {
     /// Readable when any of the other three is.
@@ -36,7 +36,7 @@ impl Service {
 impl Task for Service {
     fn run(&mut self, _now: Instant) -> Option<Wait> {
         while let Some(event) = self.device.take() {
-            self.shared.with(|hub| hub.on_device_event(event));
+            self.shared.with(|mux| mux.on_device_event(event));
         }
         self.shared.service.clear();
         self.completions.clear();

@@ -20,7 +20,7 @@ static HEAP: AtomicUsize = AtomicUsize::new(0);
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
 /// The heap is the whole process's, so the tests take turns.
-static TURN: Mutex<()> = Mutex::new(());
+static SERIAL: Mutex<()> = Mutex::new(());
 
 // SAFETY: It hands every call to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
@@ -41,7 +41,7 @@ unsafe impl GlobalAlloc for Counting {
 #[test]
 fn an_idle_peer_is_small() {
     const PEERS: u32 = 10_000;
-    let _turn = TURN.lock();
+    let _serial = SERIAL.lock();
     let (mut a, mut b) = pair();
     a.stream(&mut b, 0, 1000, 4000);
     b.stream(&mut a, 0, 1000, 4000);
@@ -69,7 +69,7 @@ fn an_idle_peer_is_small() {
 
 #[test]
 fn steady_traffic_allocates_and_registers_nothing() {
-    let _turn = TURN.lock();
+    let _serial = SERIAL.lock();
     let (mut a, mut b) = pair();
     // The simulated adapter allocates for each datagram that it carries, so that is done apart.
     let hold = |hosts: [&Host; 2], hold_sends| {
@@ -101,7 +101,7 @@ fn steady_traffic_allocates_and_registers_nothing() {
 #[test]
 fn a_stream_takes_few_completions_and_few_acknowledgements() {
     const COUNT: u64 = 20_000;
-    let _turn = TURN.lock();
+    let _serial = SERIAL.lock();
     let (mut a, mut b) = pair();
     a.stream(&mut b, 0, COUNT, 8);
     let (sender, receiver) = (a.adapter.counters(), b.adapter.counters());
@@ -114,7 +114,7 @@ fn a_stream_takes_few_completions_and_few_acknowledgements() {
 
 #[test]
 fn sends_that_announce_more_share_a_post() {
-    let _turn = TURN.lock();
+    let _serial = SERIAL.lock();
     let (mut a, mut b) = pair();
     // A tick may come between the sends of a burst, but not of every one.
     eventually("a burst in one post", || {

@@ -47,7 +47,7 @@ fn a_flush_ends_while_the_receiver_does_not_progress() {
 }
 
 #[test]
-fn a_lost_report_is_made_up_for_at_the_close() {
+fn a_lost_ack_is_repeated_at_the_close() {
     let (mut a, mut b) = pair();
     b.adapter.set_faults(cut());
     a.stream(&mut b, 0, 1, 8);

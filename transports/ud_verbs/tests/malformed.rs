@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use ucs::config::Config;
 use uct_verbs::simulated::{Adapter, Model};
 use uct_verbs::{
-    AddressHandle, CompletionQueue, Kind, Port, PortAddress, QueuePair, Receives, Shape, sys,
+    AddressHandle, CompletionQueue, Kind, Port, PortAddress, QpInitAttr, QueuePair, Receives, sys,
 };
 
 use self::support::*;
@@ -33,7 +33,7 @@ fn send_by_hand(to: &Host, datagrams: &[Vec<u8>]) {
     let adapter = Adapter::plug_in(Model::default());
     let port: Arc<Port> = Port::open(&adapter.port(), &Config::default()).unwrap();
     let completions = &CompletionQueue::new(&port, 64, None).unwrap();
-    let shape = Shape {
+    let init = QpInitAttr {
         kind: Kind::Datagram { qkey: QKEY },
         sends: 64,
         parts: 1,
@@ -42,7 +42,7 @@ fn send_by_hand(to: &Host, datagrams: &[Vec<u8>]) {
         send_completions: completions,
         receive_completions: completions,
     };
-    let pair = QueuePair::new(&port, shape).unwrap();
+    let pair = QueuePair::new(&port, init).unwrap();
     let peer = PortAddress::parse(&to.connector.address().unwrap()[4..]).unwrap();
     let handle = AddressHandle::new(&port, &port.path_to(&peer).unwrap()).unwrap();
     for datagram in datagrams {
@@ -70,11 +70,11 @@ fn they_are_dropped_and_counted() {
 
     let (mut a, mut b) = pair();
     a.stream(&mut b, 0, 10, 8);
-    let report_for = |name: u64| [&name.to_le_bytes()[..], &[0; 20]].concat();
+    let ack_for = |name: u64| [&name.to_le_bytes()[..], &[0; 20]].concat();
     let name = b.ends[&0].name;
-    let malformed = [vec![], vec![1; 27], vec![0xff; 100], report_for(name)];
+    let malformed = [vec![], vec![1; 27], vec![0xff; 100], ack_for(name)];
     send_by_hand(&b, &malformed);
-    send_by_hand(&b, &[report_for(0), report_for(name ^ 1 << 40)]);
+    send_by_hand(&b, &[ack_for(0), ack_for(name ^ 1 << 40)]);
     a.stream(&mut b, 0, 10, 8);
     b.stream(&mut a, 0, 10, 8);
     drop(b);

@@ -8,13 +8,13 @@ use std::sync::{Arc, Mutex};
 use ucs::{Error, OsContext, Result, Status};
 
 use crate::device::Device;
-use crate::object::{Lent, Object, cannot_pin, check};
+use crate::object::{LibraryFd, Object, cannot_pin, check};
 use crate::sys::{self, Functions};
 use crate::{Port, lock};
 
 /// A descriptor that turns readable when an [armed](CompletionQueue::arm) queue gets a completion.
 pub struct CompletionChannel {
-    descriptor: Lent,
+    descriptor: LibraryFd,
     object: Object<sys::ibv_comp_channel>,
     device: Arc<Device>,
 }
@@ -30,7 +30,7 @@ impl CompletionChannel {
         let object = unsafe { Object::new(create(device.context.as_ptr()), destroy) }
             .or_cannot("create a completion channel")?;
         // SAFETY: The channel outlives the wrapper.
-        let descriptor = unsafe { Lent::new((*object.as_ptr()).fd) }.nonblocking()?;
+        let descriptor = unsafe { LibraryFd::new((*object.as_ptr()).fd) }.nonblocking()?;
         Ok(Arc::new(Self { descriptor, object, device }))
     }
 

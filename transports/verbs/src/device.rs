@@ -6,7 +6,7 @@ use std::{io, slice};
 
 use ucs::{Error, OsContext, Result};
 
-use crate::object::{Lent, Object, check};
+use crate::object::{LibraryFd, Object, check};
 use crate::sys::{self, Functions};
 
 /// The devices that the library knows of.
@@ -73,7 +73,7 @@ impl DeviceList {
         // SAFETY: The context is open, and outlives the two descriptors' wrappers.
         let (code, commands, events) = unsafe {
             let code = check((functions.ibv_query_device)(raw, &mut attributes));
-            (code, Lent::new((*raw).cmd_fd), Lent::new((*raw).async_fd))
+            (code, LibraryFd::new((*raw).cmd_fd), LibraryFd::new((*raw).async_fd))
         };
         code.or_cannot(format_args!("query {name}"))?;
         let (name, events) = (name.to_owned(), events.nonblocking()?);
@@ -90,8 +90,8 @@ impl Drop for DeviceList {
 
 /// An open adapter.
 pub struct Device {
-    pub(crate) events: Lent,
-    _commands: Lent,
+    pub(crate) events: LibraryFd,
+    _commands: LibraryFd,
     pub(crate) context: Object<sys::ibv_context>,
     pub(crate) functions: &'static Functions,
     name: String,

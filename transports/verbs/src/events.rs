@@ -24,7 +24,7 @@ pub enum DeviceEvent {
     /// subscriber's.
     QueuePairFailed(u32, Error),
     /// The queue pair with this number will take no more from its shared receive queue.
-    LastReceive(u32),
+    LastWqeReached(u32),
 }
 
 /// A port's events. Its descriptor is readable while one waits.
@@ -48,12 +48,12 @@ type Subscribers = Arc<Mutex<Vec<Weak<Mailbox<DeviceEvent>>>>>;
 
 /// The task starts with the first subscriber, so that listing devices starts no thread.
 #[derive(Default)]
-pub(crate) struct Watcher {
+pub(crate) struct AsyncEvents {
     task: Mutex<Option<Background>>,
     subscribers: Subscribers,
 }
 
-impl Watcher {
+impl AsyncEvents {
     pub(crate) fn subscribe(&self, device: &Arc<Device>, port: u8) -> Result<Subscription> {
         let mailbox = Arc::new(Mailbox::new()?);
         let mut subscribers = lock(&self.subscribers);
@@ -128,7 +128,7 @@ impl Reader {
             sys::IBV_EVENT_QP_FATAL => failed("the device reports a fatal error"),
             sys::IBV_EVENT_QP_REQ_ERR => failed("the peer sent an invalid request"),
             sys::IBV_EVENT_QP_ACCESS_ERR => failed("the peer used a key that is not valid here"),
-            sys::IBV_EVENT_QP_LAST_WQE_REACHED => DeviceEvent::LastReceive(number()),
+            sys::IBV_EVENT_QP_LAST_WQE_REACHED => DeviceEvent::LastWqeReached(number()),
             other => {
                 ucs::log_debug!("{name}: ignoring an event of type {other}");
                 return None;

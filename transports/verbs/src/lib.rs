@@ -30,7 +30,7 @@ pub use events::{DeviceEvent, Subscription};
 pub use memory::{Memory, Registration, RemoteKey, lkey};
 pub use pool::BufferPool;
 pub use port::{Port, list};
-pub use queue_pair::{AddressHandle, Connection, Kind, QueuePair, Receives, Shape};
+pub use queue_pair::{AddressHandle, ConnectParams, Kind, QpInitAttr, QueuePair, Receives};
 pub use receive::{ReceiveQueue, SharedReceiveQueue};
 pub use region::MemoryRegion;
 pub use settings::{SETTINGS, with_settings};

@@ -70,9 +70,9 @@ fn inherited() -> Error {
 }
 
 /// A descriptor that the library owns, which a forked child does not share while this exists.
-pub(crate) struct Lent(ManuallyDrop<Fd>);
+pub(crate) struct LibraryFd(ManuallyDrop<Fd>);
 
-impl Lent {
+impl LibraryFd {
     /// # Safety
     /// `raw` must stay open until this is dropped.
     pub(crate) unsafe fn new(raw: RawFd) -> Self {
@@ -87,13 +87,13 @@ impl Lent {
     }
 }
 
-impl AsFd for Lent {
+impl AsFd for LibraryFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-impl Drop for Lent {
+impl Drop for LibraryFd {
     fn drop(&mut self) {
         // SAFETY: The field is not used again.
         let _ = unsafe { ManuallyDrop::take(&mut self.0) }.into_owned().into_raw_fd();

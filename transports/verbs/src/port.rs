@@ -9,7 +9,7 @@ use uct::{Capabilities, Reach};
 
 use crate::address::{Gid, Path, PortAddress};
 use crate::device::{Device, DeviceList, ProtectionDomain};
-use crate::events::{Subscription, Watcher};
+use crate::events::{AsyncEvents, Subscription};
 use crate::settings::Settings;
 use crate::sys;
 
@@ -42,7 +42,7 @@ pub fn list(
 
 /// An active port, with a protection domain.
 pub struct Port {
-    watcher: Watcher,
+    events: AsyncEvents,
     pub(crate) domain: Arc<ProtectionDomain>,
     pub(crate) number: u8,
     pub(crate) partition_index: u16,
@@ -91,8 +91,8 @@ impl Port {
             is_global: is_ethernet || attributes.flags & sys::IBV_QPF_GRH_REQUIRED != 0,
             gids,
         };
-        let (name, watcher) = (format!("{}:{number}", device.name()), Watcher::default());
-        Ok(Self { watcher, domain, number, partition_index, name, attributes, address, settings })
+        let (name, events) = (format!("{}:{number}", device.name()), AsyncEvents::default());
+        Ok(Self { events, domain, number, partition_index, name, attributes, address, settings })
     }
 
     /// Its name, such as `mlx5_0:1`.
@@ -145,7 +145,7 @@ impl Port {
 
     /// Starts to collect the events of the port, its device and their queue pairs.
     pub fn subscribe(&self) -> Result<Subscription> {
-        self.watcher.subscribe(&self.domain.device, self.number)
+        self.events.subscribe(&self.domain.device, self.number)
     }
 
     /// The reach and the costs of the link, for a transport to complete. The figures are those that

@@ -34,7 +34,7 @@ pub enum Receives<'a> {
 
 /// What to make a queue pair of.
 #[derive(Clone, Copy)]
-pub struct Shape<'a> {
+pub struct QpInitAttr<'a> {
     /// Its service.
     pub kind: Kind,
     /// The depth of its send queue.
@@ -53,15 +53,15 @@ pub struct Shape<'a> {
 
 /// The terms of a reliable connection.
 #[derive(Clone, Copy, Debug)]
-pub struct Connection {
+pub struct ConnectParams {
     /// The way to the peer.
     pub path: Path,
     /// The number of its queue pair.
     pub peer: u32,
     /// The 24-bit sequence number of our first packet.
-    pub first_sent: u32,
+    pub sq_psn: u32,
     /// That of the peer's.
-    pub first_received: u32,
+    pub rq_psn: u32,
     /// The reads and atomics that we may have in flight.
     pub reads_out: u8,
     /// Those that the peer may.
@@ -73,9 +73,9 @@ pub struct Connection {
 }
 
 /// How long a peer waits before it tries again when we had no receive buffer: 0.64 ms.
-const NOT_READY_DELAY: u8 = 12;
+const MIN_RNR_TIMER: u8 = 12;
 /// As a count of such tries, this means "without end".
-const FOR_EVER: u8 = 7;
+const INFINITE_RNR_RETRY: u8 = 7;
 
 /// A send queue and a receive queue. Only requests with `IBV_SEND_SIGNALED` complete.
 pub struct QueuePair {
@@ -92,9 +92,9 @@ pub struct QueuePair {
 
 impl QueuePair {
     /// A queue pair that takes receive buffers. One for datagrams is ready to send, too.
-    pub fn new(port: &Port, shape: Shape<'_>) -> Result<Self> {
+    pub fn new(port: &Port, init: QpInitAttr<'_>) -> Result<Self> {
         let device = port.device();
-        let (object, inline) = create(port, &shape)?;
+        let (object, inline) = create(port, &init)?;
         let pair = Self {
             // SAFETY: The object is alive.
             number: unsafe { (*object.as_ptr()).qp_num },
@@ -102,15 +102,15 @@ impl QueuePair {
             inline,
             post_send: device.operation(|table| table.post_send)?,
             post_recv: device.operation(|table| table.post_recv)?,
-            _shared: match shape.receives {
+            _shared: match init.receives {
                 Receives::Shared(queue) => Some(queue.clone()),
                 Receives::Own(_) => None,
             },
-            _completions: [shape.send_completions.clone(), shape.receive_completions.clone()],
+            _completions: [init.send_completions.clone(), init.receive_completions.clone()],
             domain: port.domain.clone(),
             port_number: port.number,
         };
-        pair.start(port, shape.kind).map(|()| pair)
+        pair.start(port, init.kind).map(|()| pair)
     }
 
     fn start(&self, port: &Port, kind: Kind) -> Result<()> {
@@ -119,15 +119,15 @@ impl QueuePair {
         let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT;
         if let Kind::Datagram { qkey } = kind {
             values.qkey = qkey;
-            self.enter(sys::IBV_QPS_INIT, values, mask | sys::IBV_QP_QKEY)?;
-            self.enter(sys::IBV_QPS_RTR, values, 0)?;
-            self.enter(sys::IBV_QPS_RTS, values, sys::IBV_QP_SQ_PSN)?;
+            self.set_state(sys::IBV_QPS_INIT, values, mask | sys::IBV_QP_QKEY)?;
+            self.set_state(sys::IBV_QPS_RTR, values, 0)?;
+            self.set_state(sys::IBV_QPS_RTS, values, sys::IBV_QP_SQ_PSN)?;
         } else {
             values.qp_access_flags = sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE;
             if port.device().attributes().atomic_cap != sys::IBV_ATOMIC_NONE {
                 values.qp_access_flags |= sys::IBV_ACCESS_REMOTE_ATOMIC;
             }
-            self.enter(sys::IBV_QPS_INIT, values, mask | sys::IBV_QP_ACCESS_FLAGS)?;
+            self.set_state(sys::IBV_QPS_INIT, values, mask | sys::IBV_QP_ACCESS_FLAGS)?;
         }
         Ok(())
     }
@@ -137,55 +137,62 @@ impl QueuePair {
         let queue = &CompletionQueue::new(port, 2, None)?;
         let (send_completions, receive_completions) = (queue, queue);
         let (sends, parts, inline, receives) = (1, 1, 0, Receives::Own(1));
-        let shape =
-            Shape { kind, sends, parts, inline, receives, send_completions, receive_completions };
-        Self::new(port, shape).map(drop)
+        let init = QpInitAttr {
+            kind,
+            sends,
+            parts,
+            inline,
+            receives,
+            send_completions,
+            receive_completions,
+        };
+        Self::new(port, init).map(drop)
     }
 
     /// Makes a [`Kind::Connected`] queue pair ready to receive and to send. A peer that has no
     /// receive buffer is waited for without end, since it may only be busy.
-    pub fn connect(&self, terms: &Connection) -> Result<()> {
+    pub fn connect(&self, params: &ConnectParams) -> Result<()> {
         let values = sys::ibv_qp_attr {
-            ah_attr: terms.path.attributes,
-            path_mtu: terms.path.mtu,
-            dest_qp_num: terms.peer,
-            rq_psn: terms.first_received,
-            max_dest_rd_atomic: terms.reads_in,
-            min_rnr_timer: NOT_READY_DELAY,
-            sq_psn: terms.first_sent,
-            max_rd_atomic: terms.reads_out,
-            timeout: terms.timeout,
-            retry_cnt: terms.retries,
-            rnr_retry: FOR_EVER,
+            ah_attr: params.path.attributes,
+            path_mtu: params.path.mtu,
+            dest_qp_num: params.peer,
+            rq_psn: params.rq_psn,
+            max_dest_rd_atomic: params.reads_in,
+            min_rnr_timer: MIN_RNR_TIMER,
+            sq_psn: params.sq_psn,
+            max_rd_atomic: params.reads_out,
+            timeout: params.timeout,
+            retry_cnt: params.retries,
+            rnr_retry: INFINITE_RNR_RETRY,
             ..Default::default()
         };
         let path = sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU | sys::IBV_QP_DEST_QPN;
         let inward =
             sys::IBV_QP_RQ_PSN | sys::IBV_QP_MAX_DEST_RD_ATOMIC | sys::IBV_QP_MIN_RNR_TIMER;
-        self.enter(sys::IBV_QPS_RTR, values, path | inward)?;
+        self.set_state(sys::IBV_QPS_RTR, values, path | inward)?;
         let retries = sys::IBV_QP_TIMEOUT | sys::IBV_QP_RETRY_CNT | sys::IBV_QP_RNR_RETRY;
         let outward = sys::IBV_QP_SQ_PSN | sys::IBV_QP_MAX_QP_RD_ATOMIC;
-        self.enter(sys::IBV_QPS_RTS, values, retries | outward)
+        self.set_state(sys::IBV_QPS_RTS, values, retries | outward)
     }
 
     /// Enters the error state, in which all that is posted completes as `IBV_WC_WR_FLUSH_ERR`.
     pub fn stop(&self) -> Result<()> {
-        self.enter(sys::IBV_QPS_ERR, Default::default(), 0)
+        self.set_state(sys::IBV_QPS_ERR, Default::default(), 0)
     }
 
     /// Makes it as it was when it was new, under the same number. What was posted never completes,
     /// and completions that were waiting may or may not stay in their queues.
     pub fn restart(&self, port: &Port, kind: Kind) -> Result<()> {
-        self.enter(sys::IBV_QPS_RESET, Default::default(), 0)?;
+        self.set_state(sys::IBV_QPS_RESET, Default::default(), 0)?;
         self.start(port, kind)
     }
 
     /// Lets a datagram queue pair send again after a failed send, which stops only its send queue.
     pub fn resume(&self) -> Result<()> {
-        self.enter(sys::IBV_QPS_RTS, Default::default(), 0)
+        self.set_state(sys::IBV_QPS_RTS, Default::default(), 0)
     }
 
-    fn enter(&self, qp_state: u32, values: sys::ibv_qp_attr, mask: u32) -> Result<()> {
+    fn set_state(&self, qp_state: u32, values: sys::ibv_qp_attr, mask: u32) -> Result<()> {
         let (pair, modify) = (self.object.in_this_process()?, self.functions().ibv_modify_qp);
         let mut values = sys::ibv_qp_attr { qp_state, ..values };
         // SAFETY: The queue pair is alive.
@@ -244,17 +251,17 @@ impl ReceiveQueue for QueuePair {
 }
 
 /// Gives the object and its inline limit. No query tells that limit, so it is found by trying.
-fn create(port: &Port, shape: &Shape<'_>) -> Result<(Object<sys::ibv_qp>, usize)> {
+fn create(port: &Port, init: &QpInitAttr<'_>) -> Result<(Object<sys::ibv_qp>, usize)> {
     let &Functions { ibv_create_qp, ibv_destroy_qp, .. } = port.device().functions;
-    let (srq, max_recv_wr, max_recv_sge) = match shape.receives {
+    let (srq, max_recv_wr, max_recv_sge) = match init.receives {
         Receives::Own(depth) => (ptr::null_mut(), depth, 1),
         Receives::Shared(queue) => (queue.object.as_ptr(), 0, 0),
     };
-    let (qp_type, service) = match shape.kind {
+    let (qp_type, service) = match init.kind {
         Kind::Connected => (sys::IBV_QPT_RC, "RC"),
         Kind::Datagram { .. } => (sys::IBV_QPT_UD, "UD"),
     };
-    let (max_send_wr, max_send_sge, mut max_inline_data) = (shape.sends, shape.parts, shape.inline);
+    let (max_send_wr, max_send_sge, mut max_inline_data) = (init.sends, init.parts, init.inline);
     loop {
         let cap = sys::ibv_qp_cap {
             max_send_wr,
@@ -263,9 +270,9 @@ fn create(port: &Port, shape: &Shape<'_>) -> Result<(Object<sys::ibv_qp>, usize)
             max_recv_sge,
             max_inline_data,
         };
-        let mut wish = sys::ibv_qp_init_attr {
-            send_cq: shape.send_completions.object.as_ptr(),
-            recv_cq: shape.receive_completions.object.as_ptr(),
+        let mut init_attr = sys::ibv_qp_init_attr {
+            send_cq: init.send_completions.object.as_ptr(),
+            recv_cq: init.receive_completions.object.as_ptr(),
             srq,
             cap,
             qp_type,
@@ -273,8 +280,8 @@ fn create(port: &Port, shape: &Shape<'_>) -> Result<(Object<sys::ibv_qp>, usize)
         };
         let domain = port.domain.object.as_ptr();
         // SAFETY: The caller keeps the domain and the queues for as long as the queue pair.
-        match unsafe { Object::new(ibv_create_qp(domain, &mut wish), ibv_destroy_qp) } {
-            Ok(object) => return Ok((object, wish.cap.max_inline_data as usize)),
+        match unsafe { Object::new(ibv_create_qp(domain, &mut init_attr), ibv_destroy_qp) } {
+            Ok(object) => return Ok((object, init_attr.cap.max_inline_data as usize)),
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) && max_inline_data > 0 => {
                 max_inline_data /= 2;
             }

@@ -57,10 +57,11 @@ impl SharedReceiveQueue {
         let &Functions { ibv_create_srq: create, ibv_destroy_srq: destroy, .. } =
             domain.device.functions;
         let attr = sys::ibv_srq_attr { max_wr: depth, max_sge: 1, srq_limit: 0 };
-        let mut wish = sys::ibv_srq_init_attr { attr, ..Default::default() };
+        let mut init_attr = sys::ibv_srq_init_attr { attr, ..Default::default() };
         // SAFETY: The domain outlives the queue.
-        let object = unsafe { Object::new(create(domain.object.as_ptr(), &mut wish), destroy) }
-            .map_err(|error| cannot_pin("create a shared receive queue", error))?;
+        let object =
+            unsafe { Object::new(create(domain.object.as_ptr(), &mut init_attr), destroy) }
+                .map_err(|error| cannot_pin("create a shared receive queue", error))?;
         Ok(Arc::new(Self { object, post, domain }))
     }
 }

@@ -23,7 +23,7 @@ impl Side {
         let adapter = Adapter::plug_in(Model::default());
         let port = Port::open(&adapter.port(), &Config::default()).unwrap();
         let queue = CompletionQueue::new(&port, 4096, None).unwrap();
-        let shape = Shape {
+        let init = QpInitAttr {
             kind,
             sends: DEPTH,
             parts: 1,
@@ -32,7 +32,7 @@ impl Side {
             send_completions: &queue,
             receive_completions: &queue,
         };
-        let pair = QueuePair::new(&port, shape).unwrap();
+        let pair = QueuePair::new(&port, init).unwrap();
         let mut pool = BufferPool::new(&port, 64, 2001).unwrap();
         pair.post_from(&mut pool, 2000).unwrap();
         Self { pair, queue, pool, port, adapter }
@@ -41,17 +41,17 @@ impl Side {
     fn connected() -> [Self; 2] {
         let sides = [Self::new(Kind::Connected), Self::new(Kind::Connected)];
         for (side, peer) in sides.iter().zip(sides.iter().rev()) {
-            let terms = Connection {
+            let params = ConnectParams {
                 path: side.port.path_to(peer.port.address()).unwrap(),
                 peer: peer.pair.number(),
-                first_sent: 5,
-                first_received: 5,
+                sq_psn: 5,
+                rq_psn: 5,
                 reads_out: 1,
                 reads_in: 1,
                 timeout: 14,
                 retries: 7,
             };
-            side.pair.connect(&terms).unwrap();
+            side.pair.connect(&params).unwrap();
         }
         sides
     }

@@ -1,18 +1,18 @@
 //! Rules for an interface with many endpoints.
 
 use super::Subject;
-use super::host::{CROWD, Rig, Way};
+use super::host::{MANY_ENDPOINTS, Rig, SendKind};
 use crate::Flags;
 
 /// Each message comes out of the endpoint that it was sent to.
 pub fn endpoints_are_kept_apart(subject: &Subject) {
     let Some((mut rig, ..)) = Rig::with_messages(subject, false) else { return };
-    let pairs = rig.connect_many(CROWD);
-    for &way in rig.ways() {
+    let pairs = rig.connect_many(MANY_ENDPOINTS);
+    for &kind in rig.kinds() {
         for (index, &(a, b)) in pairs.iter().enumerate() {
-            rig.send(a, way, index * 500, Flags::MAY_WAIT);
-            rig.send(a, way, 3, Flags::MAY_WAIT);
-            rig.send(b, way, index, Flags::empty());
+            rig.send(a, kind, index * 500, Flags::MAY_WAIT);
+            rig.send(a, kind, 3, Flags::MAY_WAIT);
+            rig.send(b, kind, index, Flags::empty());
         }
     }
     for (a, b) in pairs {
@@ -25,7 +25,7 @@ pub fn endpoints_are_kept_apart(subject: &Subject) {
 pub fn idle_endpoints_are_heard(subject: &Subject) {
     for wakeup in [false, true] {
         let Some((mut rig, ..)) = Rig::with_messages(subject, wakeup) else { return };
-        let pairs = rig.connect_many(CROWD);
+        let pairs = rig.connect_many(MANY_ENDPOINTS);
         rig.idle();
         for &(a, b) in &pairs {
             rig.ping(a);
@@ -46,14 +46,14 @@ pub fn idle_endpoints_are_heard(subject: &Subject) {
 /// Every endpoint is served, although each could fill every batch of events alone.
 pub fn no_endpoint_is_starved(subject: &Subject) {
     const BACKLOG: usize = 100;
-    for others in [1, CROWD] {
+    for others in [1, MANY_ENDPOINTS] {
         let Some((mut rig, a, b)) = Rig::with_messages(subject, false) else { return };
         let mut pairs = rig.connect_many(others);
         pairs.push((a, b));
         rig.wait("a turn for every endpoint", |rig| {
             for &(a, b) in &pairs {
                 while rig[a].sent.len() < rig[b].received.len() + BACKLOG
-                    && rig.try_send(a, Way::Packed, 8, Flags::MAY_WAIT)
+                    && rig.try_send(a, SendKind::Packed, 8, Flags::MAY_WAIT)
                 {}
             }
             pairs.iter().all(|&(_, b)| rig[b].received.len() >= BACKLOG)

@@ -1,7 +1,7 @@
 //! Rules for the end of a connection.
 
 use super::Subject;
-use super::host::{CROWD, End, Rig, Way, eventually};
+use super::host::{End, MANY_ENDPOINTS, Rig, SendKind, eventually};
 use crate::{Flags, Status};
 
 /// After the peer has gone, all that it flushed is delivered. Then the endpoint fails, once.
@@ -9,17 +9,17 @@ pub fn hang_up_delivers_and_then_fails(subject: &Subject) {
     let mut rig = Rig::new(subject, false);
     let (a, b) = rig.connect();
     let bystanders = rig.connect();
-    for &way in rig.ways() {
+    for &kind in rig.kinds() {
         // More than one batch of events.
         for length in 0..40 {
-            rig.send(a, way, length, Flags::MAY_WAIT);
+            rig.send(a, kind, length, Flags::MAY_WAIT);
         }
     }
     // The receiver progresses only if the flush cannot do without it.
     rig.wait("room for a flush", |rig| rig.node(a).flush(a.id));
-    rig.linger(a, |ledger| ledger.is_settled());
+    rig.progress_briefly(a, |history| history.is_settled());
     rig.wait("a flush", |rig| rig[a].is_settled());
-    if !rig.ways().is_empty() {
+    if !rig.kinds().is_empty() {
         // The peer leaves this unread.
         rig.ping(b);
     }
@@ -39,8 +39,8 @@ pub fn hang_up_needs_no_help_from_the_peer(subject: &Subject) {
     let mut rig = Rig::new(subject, false);
     let pairs = rig.connect_many(3);
     rig.idle();
-    if !rig.ways().is_empty() {
-        rig.flood(pairs[0].1, Way::Packed, Flags::empty());
+    if !rig.kinds().is_empty() {
+        rig.flood(pairs[0].1, SendKind::Packed, Flags::empty());
     }
     for &(a, b) in &pairs {
         rig[a].may_fail = true;
@@ -55,7 +55,7 @@ pub fn hang_up_needs_no_help_from_the_peer(subject: &Subject) {
 /// A batch has room for one failure, and none of the others is lost or repeated.
 pub fn each_of_many_hang_ups_fails_once(subject: &Subject) {
     let mut rig = Rig::new(subject, false);
-    let pairs = rig.connect_many(CROWD);
+    let pairs = rig.connect_many(MANY_ENDPOINTS);
     for &(a, b) in &pairs {
         rig.close(a, b);
         rig.hang_up(b);
@@ -70,11 +70,11 @@ pub fn each_of_many_hang_ups_fails_once(subject: &Subject) {
 /// gets a prefix of what was sent, intact, and its hang-up ends even in the middle of a body.
 pub fn close_frees_outstanding_buffers(subject: &Subject) {
     let Some((mut rig, c, d)) = Rig::with_messages(subject, false) else { return };
-    for &way in rig.ways() {
+    for &kind in rig.kinds() {
         for flags in [Flags::MAY_WAIT, Flags::UNTRACKED] {
             let (a, b) = rig.connect();
-            rig.send(a, way, 4 << 20, flags);
-            rig.flood(a, way, flags);
+            rig.send(a, kind, 4 << 20, flags);
+            rig.flood(a, kind, flags);
             rig.node(a).flush(a.id);
             let sent = rig.close(a, b);
             rig.hang_up(b);
@@ -91,9 +91,9 @@ pub fn close_withdraws_what_is_unreported(subject: &Subject) {
     let mut rig = Rig::new(subject, false);
     for reuses_at_once in [false, true] {
         let (a, b) = rig.connect();
-        for &way in rig.ways() {
-            rig.send(a, way, 100, Flags::empty());
-            rig.send(b, way, 100, Flags::MORE);
+        for &kind in rig.kinds() {
+            rig.send(a, kind, 100, Flags::empty());
+            rig.send(b, kind, 100, Flags::MORE);
         }
         rig.hang_up(b);
         let envelope = rig[a].envelope(Flags::empty());
@@ -117,8 +117,8 @@ fn expect_failure(rig: &mut Rig<'_>, end: End) {
     });
     let failure = rig[end].failure.as_ref().unwrap();
     assert_eq!(failure.status(), Status::ConnectionReset, "{failure}");
-    for &way in rig.ways() {
-        let result = rig.node(end).send(end.id, way, 0, Flags::empty());
+    for &kind in rig.kinds() {
+        let result = rig.node(end).send(end.id, kind, 0, Flags::empty());
         assert!(result.is_err(), "a send on a failed endpoint gave {result:?}");
     }
 }

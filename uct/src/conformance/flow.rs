@@ -1,16 +1,16 @@
 //! Rules for when a send is accepted, when it is complete, and what that promises.
 
 use super::Subject;
-use super::host::{End, Rig, Way};
+use super::host::{End, Rig, SendKind};
 use crate::Flags;
 
 /// A peer that takes nothing leads to `NoRoom`. What was accepted arrives once, what was refused
 /// never does, and room comes back.
 pub fn a_flood_is_refused_and_nothing_is_lost(subject: &Subject) {
     let Some((mut rig, a, b)) = Rig::with_messages(subject, false) else { return };
-    for &way in rig.ways() {
+    for &kind in rig.kinds() {
         for flags in [Flags::empty(), Flags::MAY_WAIT] {
-            rig.flood(a, way, flags);
+            rig.flood(a, kind, flags);
             rig.deliver(a, b);
         }
     }
@@ -21,15 +21,15 @@ pub fn a_flood_is_refused_and_nothing_is_lost(subject: &Subject) {
 /// A send that answered `Done` arrives although its sender makes no further call.
 pub fn done_needs_no_more_calls(subject: &Subject) {
     let Some((mut rig, a, b)) = Rig::with_messages(subject, false) else { return };
-    for &way in rig.ways() {
+    for &kind in rig.kinds() {
         for flags in [Flags::empty(), Flags::MAY_WAIT, Flags::MORE] {
             for _ in 0..3 {
-                rig.send(a, way, 8, flags);
+                rig.send(a, kind, 8, flags);
             }
             receive_what_is_promised(&mut rig, a, b);
             rig.deliver(a, b);
         }
-        rig.flood(a, way, Flags::empty());
+        rig.flood(a, kind, Flags::empty());
         receive_what_is_promised(&mut rig, a, b);
         rig.deliver(a, b);
     }
@@ -39,12 +39,12 @@ pub fn done_needs_no_more_calls(subject: &Subject) {
 /// if there was room for only a part of it.
 pub fn untracked_needs_no_more_calls(subject: &Subject) {
     let Some((mut rig, a, b)) = Rig::with_messages(subject, false) else { return };
-    for way in [Way::Short, Way::Packed] {
+    for kind in [SendKind::Short, SendKind::Packed] {
         for flags in [Flags::UNTRACKED, Flags::UNTRACKED | Flags::MORE] {
-            rig.send(a, way, 8, Flags::MORE);
-            rig.send(a, way, 8, flags);
+            rig.send(a, kind, 8, Flags::MORE);
+            rig.send(a, kind, 8, flags);
             rig.receive_unaided(b, rig[a].sent.len());
-            rig.flood(a, way, flags);
+            rig.flood(a, kind, flags);
             rig.receive_unaided(b, rig[a].sent.len());
             rig.deliver(a, b);
         }
@@ -55,16 +55,16 @@ pub fn untracked_needs_no_more_calls(subject: &Subject) {
 /// neither its buffers nor its sender.
 pub fn completions_count_in_order(subject: &Subject) {
     let Some((mut rig, a, b)) = Rig::with_messages(subject, false) else { return };
-    for &way in rig.ways() {
-        rig.flood(a, way, Flags::MAY_WAIT);
+    for &kind in rig.kinds() {
+        rig.flood(a, kind, Flags::MAY_WAIT);
         // The receiver takes a little at a time, so that the queue completes in parts.
-        for turn in 0..200 {
+        for round in 0..200 {
             rig.node(b).progress();
             rig.node(a).progress();
-            if turn % 10 == 0 {
+            if round % 10 == 0 {
                 rig.node(a).flush(a.id);
             }
-            rig.try_send(a, way, 200_000, Flags::MAY_WAIT);
+            rig.try_send(a, kind, 200_000, Flags::MAY_WAIT);
         }
         receive_what_is_promised(&mut rig, a, b);
         rig.deliver(a, b);
@@ -91,7 +91,7 @@ pub fn flush_drains_held_sends(subject: &Subject) {
 pub fn after_a_flush_the_sender_may_leave(subject: &Subject) {
     for flags in [Flags::MAY_WAIT, Flags::UNTRACKED] {
         let Some((mut rig, a, b)) = Rig::with_messages(subject, false) else { return };
-        rig.flood(a, Way::Packed, flags);
+        rig.flood(a, SendKind::Packed, flags);
         rig.flush(a);
         // Closing a socket with unread bytes resets it, which destroys what is still queued.
         rig.ping(b);
@@ -103,10 +103,10 @@ pub fn after_a_flush_the_sender_may_leave(subject: &Subject) {
 
 fn held_sends_are_drained(subject: &Subject, drain: impl Fn(&mut Rig<'_>, End)) {
     let Some((mut rig, a, b)) = Rig::with_messages(subject, true) else { return };
-    for &way in rig.ways() {
+    for &kind in rig.kinds() {
         for flags in [Flags::MAY_WAIT, Flags::MORE] {
             for length in [8, 0, 100, 8] {
-                rig.send(a, way, length, flags);
+                rig.send(a, kind, length, flags);
             }
             drain(&mut rig, a);
             rig.receive_unaided(b, rig[a].sent.len());

@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::thread;
 
 use super::Subject;
-use super::host::{Damage, Item, Region, Rig, Scene, Way, assert_fails, pattern, sizes};
+use super::host::{Damage, Item, Region, Rig, RmaRig, SendKind, assert_fails, pattern, sizes};
 use crate::{
     Access, Atomic, AtomicOperation, Buffer, Capabilities, Features, Flags, Status, Width,
 };
 
 const END: i64 = Region::LENGTH as i64;
 
-/// Each operation on remote memory, what it needs, and the bytes that [`Scene::touch`] touches.
+/// Each operation on remote memory, what it needs, and the bytes that [`RmaRig::touch`] touches.
 const OPERATIONS: [(Features, Access, i64); 5] = [
     (Features::PUT, Access::WRITE, 8),
     (Features::PUT_NOTIFY, Access::WRITE, 8),
@@ -24,25 +24,25 @@ const OPERATIONS: [(Features, Access, i64); 5] = [
 
 /// A put of any size and alignment changes its range, and nothing else.
 pub fn puts_land(subject: &Subject) {
-    for mut scene in Scene::each(subject, Features::PUT, Access::WRITE) {
+    for mut rma in RmaRig::each(subject, Features::PUT, Access::WRITE) {
         let mut expected = Region::first_contents();
         for (offset, length) in ranges(subject) {
             let bytes = pattern((offset + 7 * length) as u64, length);
             expected[offset..][..length].copy_from_slice(&bytes);
-            scene.put(offset as i64, bytes, None).expect("put");
+            rma.put(offset as i64, bytes, None).expect("put");
             let around = offset.saturating_sub(16)..(offset + length + 16).min(Region::LENGTH);
-            scene.expect(around.start, &expected[around]);
+            rma.expect(around.start, &expected[around]);
         }
-        scene.expect(0, &expected);
+        rma.expect(0, &expected);
     }
 }
 
 /// A get of any size and alignment fills its destination, and nothing else.
 pub fn gets_fetch(subject: &Subject) {
-    for mut scene in Scene::each(subject, Features::GET, Access::READ) {
+    for mut rma in RmaRig::each(subject, Features::GET, Access::READ) {
         let contents = Region::first_contents();
         for (offset, length) in ranges(subject) {
-            let bytes = scene.get(offset as i64, length).expect("get");
+            let bytes = rma.get(offset as i64, length).expect("get");
             assert!(bytes == contents[offset..][..length], "{length} bytes at offset {offset}");
         }
     }
@@ -51,41 +51,41 @@ pub fn gets_fetch(subject: &Subject) {
 /// A put's notice comes after its data, in order with messages, also when room runs out.
 pub fn a_notice_follows_its_data(subject: &Subject) {
     const COUNT: usize = 20_000;
-    for mut scene in Scene::each(subject, Features::PUT_NOTIFY, Access::WRITE) {
-        let (from, to) = (scene.initiator, scene.owner);
+    for mut rma in RmaRig::each(subject, Features::PUT_NOTIFY, Access::WRITE) {
+        let (from, to) = (rma.initiator, rma.owner);
         let mut checked = 0;
-        let mut check_notices = |scene: &Scene<'_>| {
-            for &item in &scene.rig[to].received[checked..] {
+        let mut check_notices = |rma: &RmaRig<'_>| {
+            for &item in &rma.rig[to].received[checked..] {
                 let Item::Notice(notice) = item else { continue };
                 let slot = !notice as usize;
-                assert_eq!(scene.region.read(slot * 8, 8), pattern(slot as u64, 8), "put {slot}");
+                assert_eq!(rma.region.read(slot * 8, 8), pattern(slot as u64, 8), "put {slot}");
             }
-            checked = scene.rig[to].received.len();
+            checked = rma.rig[to].received.len();
         };
         for slot in 0..COUNT {
             let (bytes, notice) = (pattern(slot as u64, 8), !(slot as u32));
-            scene.put(slot as i64 * 8, bytes, Some(notice)).expect("a put with a notice");
+            rma.put(slot as i64 * 8, bytes, Some(notice)).expect("a put with a notice");
             if slot % 3 == 0 && subject.has(Features::MESSAGES) {
-                scene.rig.send(from, Way::Packed, slot % 100, Flags::MAY_WAIT);
+                rma.rig.send(from, SendKind::Packed, slot % 100, Flags::MAY_WAIT);
             }
-            check_notices(&scene);
+            check_notices(&rma);
         }
-        scene.put(0, Vec::new(), Some(u32::MAX)).expect("an empty put with a notice");
-        scene.rig.deliver(from, to);
-        check_notices(&scene);
+        rma.put(0, Vec::new(), Some(u32::MAX)).expect("an empty put with a notice");
+        rma.rig.deliver(from, to);
+        check_notices(&rma);
     }
 }
 
 /// Of two puts to one place with a fence between them, the second stays.
 pub fn a_fence_orders_puts(subject: &Subject) {
-    for mut scene in Scene::each(subject, Features::PUT, Access::WRITE) {
-        let (end, length) = (scene.initiator, subject.capabilities.max_transfer.min(100_000));
+    for mut rma in RmaRig::each(subject, Features::PUT, Access::WRITE) {
+        let (end, length) = (rma.initiator, subject.capabilities.max_transfer.min(100_000));
         for round in 0..20 {
-            scene.put(0, pattern(round, length), None).expect("put");
-            scene.rig.node(end).interface.fence(end.id).expect("fence");
-            scene.put(length as i64 - 8, vec![round as u8; 8], None).expect("put");
-            scene.rig.flush(end);
-            scene.expect(0, &[pattern(round, length - 8), vec![round as u8; 8]].concat());
+            rma.put(0, pattern(round, length), None).expect("put");
+            rma.rig.node(end).interface.fence(end.id).expect("fence");
+            rma.put(length as i64 - 8, vec![round as u8; 8], None).expect("put");
+            rma.rig.flush(end);
+            rma.expect(0, &[pattern(round, length - 8), vec![round as u8; 8]].concat());
         }
     }
 }
@@ -102,15 +102,15 @@ pub fn atomics_of_64_bits_work(subject: &Subject) {
 
 /// A key that offers a mapping shows the owner's memory there, until that is revoked.
 pub fn a_mapping_is_the_owners_memory(subject: &Subject) {
-    for mut scene in Scene::each(subject, Features::empty(), Access::all()) {
-        let address = scene.region.address(END - 100);
-        let Some(mapping) = scene.key.mapping() else { continue };
+    for mut rma in RmaRig::each(subject, Features::empty(), Access::all()) {
+        let address = rma.region.address(END - 100);
+        let Some(mapping) = rma.key.mapping() else { continue };
         let bytes = pattern(5, 100);
         // SAFETY: The source is readable.
         unsafe { mapping.put(Buffer::new(bytes.as_ptr(), 100), address) }.expect("a direct put");
-        assert_eq!(scene.region.read(Region::LENGTH - 100, 100), bytes);
+        assert_eq!(rma.region.read(Region::LENGTH - 100, 100), bytes);
         assert_fails(mapping.locate(address, 101, Access::READ), Status::OutOfRange, "101 bytes");
-        scene.region.registration = None;
+        rma.region.registration = None;
         let result = mapping.locate(address, 1, Access::READ);
         assert_fails(result, Status::InvalidAddress, "a revoked mapping");
     }
@@ -119,14 +119,14 @@ pub fn a_mapping_is_the_owners_memory(subject: &Subject) {
 /// An operation that leaves the region is an error of its own, and changes nothing.
 pub fn ranges_are_checked(subject: &Subject) {
     for (feature, _, size) in OPERATIONS {
-        for mut scene in Scene::each(subject, feature, Access::all()) {
+        for mut rma in RmaRig::each(subject, feature, Access::all()) {
             for offset in [-size, -1, END - size + 1, END, END + 4096, i64::MAX - 7, i64::MIN] {
                 let what = format!("{feature:?} at offset {offset}");
-                assert_fails(scene.touch(feature, offset), Status::OutOfRange, &what);
+                assert_fails(rma.touch(feature, offset), Status::OutOfRange, &what);
             }
-            scene.expect(0, &Region::first_contents());
-            scene.touch(feature, END - size).expect("an operation on the region's last bytes");
-            scene.rig.exchange(scene.initiator, scene.owner);
+            rma.expect(0, &Region::first_contents());
+            rma.touch(feature, END - size).expect("an operation on the region's last bytes");
+            rma.rig.exchange(rma.initiator, rma.owner);
         }
     }
 }
@@ -135,15 +135,15 @@ pub fn ranges_are_checked(subject: &Subject) {
 pub fn permissions_are_checked(subject: &Subject) {
     for (feature, needed, _) in OPERATIONS {
         for access in [Access::READ, Access::WRITE] {
-            for mut scene in Scene::each(subject, feature, access) {
-                let (result, what) = (scene.touch(feature, 0), format!("{feature:?}, {access:?}"));
+            for mut rma in RmaRig::each(subject, feature, access) {
+                let (result, what) = (rma.touch(feature, 0), format!("{feature:?}, {access:?}"));
                 if access.contains(needed) {
                     result.expect(&what);
                 } else {
                     assert_fails(result, Status::Rejected, &what);
-                    scene.expect(0, &Region::first_contents());
+                    rma.expect(0, &Region::first_contents());
                 }
-                scene.rig.exchange(scene.initiator, scene.owner);
+                rma.rig.exchange(rma.initiator, rma.owner);
             }
         }
     }
@@ -153,39 +153,39 @@ pub fn permissions_are_checked(subject: &Subject) {
 /// With [`Features::KEY_FAULTS_ARE_FATAL`] the endpoint fails instead, and no other.
 pub fn a_revoked_key_fails(subject: &Subject) {
     for (feature, ..) in OPERATIONS {
-        for mut scene in Scene::each(subject, feature, Access::all()) {
-            scene.touch(feature, 0).expect("an operation on a live region");
-            scene.rig.flush(scene.initiator);
-            let on_its_way = scene.region.pack_key();
-            scene.region.registration = None;
+        for mut rma in RmaRig::each(subject, feature, Access::all()) {
+            rma.touch(feature, 0).expect("an operation on a live region");
+            rma.rig.flush(rma.initiator);
+            let on_its_way = rma.region.pack_key();
+            rma.region.registration = None;
 
             let what = format!("{feature:?} on a revoked region");
             if subject.has(Features::KEY_FAULTS_ARE_FATAL) {
-                revoked_key_is_fatal(&mut scene, feature, &what);
+                revoked_key_is_fatal(&mut rma, feature, &what);
                 continue;
             }
-            assert_fails(scene.touch(feature, 0), Status::InvalidAddress, &what);
-            let late = scene.rig.node(scene.initiator).domain.unpack_key(on_its_way);
+            assert_fails(rma.touch(feature, 0), Status::InvalidAddress, &what);
+            let late = rma.rig.node(rma.initiator).domain.unpack_key(on_its_way);
             let result = late.and_then(|key| {
-                scene.key = key;
-                scene.touch(feature, 0)
+                rma.key = key;
+                rma.touch(feature, 0)
             });
             assert_fails(result, Status::InvalidAddress, &what);
-            scene.rig.exchange(scene.initiator, scene.owner);
+            rma.rig.exchange(rma.initiator, rma.owner);
         }
     }
 }
 
 /// A key of the wrong shape is an error, and no key causes a panic.
 pub fn damaged_keys_are_errors(subject: &Subject) {
-    for mut scene in Scene::each(subject, Features::empty(), Access::all()) {
-        let domain = &scene.rig.node(scene.initiator).domain;
-        for damage in Damage::all_for(&scene.region.pack_key()) {
-            let mut key = scene.region.pack_key();
+    for mut rma in RmaRig::each(subject, Features::empty(), Access::all()) {
+        let domain = &rma.rig.node(rma.initiator).domain;
+        for damage in Damage::all_for(&rma.region.pack_key()) {
+            let mut key = rma.region.pack_key();
             damage.apply(&mut key);
-            damage.judge(domain.unpack_key(key));
+            damage.check(domain.unpack_key(key));
         }
-        domain.unpack_key(scene.region.pack_key()).expect("unpacking an intact key");
+        domain.unpack_key(rma.region.pack_key()).expect("unpacking an intact key");
     }
 }
 
@@ -217,9 +217,9 @@ pub fn allocations_are_zeroed_and_aligned(subject: &Subject) {
 pub fn allocation_honours_a_fixed_address(subject: &Subject) {
     // Far from where the kernel and the allocator put things, and inside a 39-bit address space.
     let address = (1 << 37) + (ucs::random_u64() % (1 << 15)) * (2 << 20);
-    let wish = NonNull::new(ptr::with_exposed_provenance_mut(address as usize));
+    let requested = NonNull::new(ptr::with_exposed_provenance_mut(address as usize));
     let rig = Rig::new(subject, false);
-    let allocate = || rig.nodes[0].domain.allocate(10_000, Access::all(), wish);
+    let allocate = || rig.nodes[0].domain.allocate(10_000, Access::all(), requested);
     if !subject.has(Features::ALLOCATE) {
         return assert_fails(allocate(), Status::Unsupported, "an allocation");
     }
@@ -227,7 +227,7 @@ pub fn allocation_honours_a_fixed_address(subject: &Subject) {
     for _ in 0..2 {
         let allocation = allocate().expect("allocating at a free address");
         let first = allocation.memory().pointer;
-        assert_eq!(NonNull::new(first), wish);
+        assert_eq!(NonNull::new(first), requested);
         // SAFETY: The memory is alive, and no peer has a key to it.
         unsafe {
             first.write_volatile(7);
@@ -237,33 +237,33 @@ pub fn allocation_honours_a_fixed_address(subject: &Subject) {
     }
 }
 
-fn revoked_key_is_fatal(scene: &mut Scene<'_>, feature: Features, what: &str) {
-    let (from, to, bystanders) = (scene.initiator, scene.owner, scene.rig.connect());
-    (scene.rig[from].may_fail, scene.rig[to].may_fail) = (true, true);
-    let before = scene.region.backing.clone();
-    let result = scene.touch(feature, 0).and_then(|()| {
+fn revoked_key_is_fatal(rma: &mut RmaRig<'_>, feature: Features, what: &str) {
+    let (from, to, bystanders) = (rma.initiator, rma.owner, rma.rig.connect());
+    (rma.rig[from].may_fail, rma.rig[to].may_fail) = (true, true);
+    let before = rma.region.backing.clone();
+    let result = rma.touch(feature, 0).and_then(|()| {
         // A put can be complete before it has arrived.
-        scene.rig.wait("a failure", |rig| rig[from].failure.is_some());
-        scene.rig[from].failure.clone().map_or(Ok(()), Err)
+        rma.rig.wait("a failure", |rig| rig[from].failure.is_some());
+        rma.rig[from].failure.clone().map_or(Ok(()), Err)
     });
     assert_fails(result, Status::InvalidAddress, what);
-    assert!(scene.region.backing == before, "{what} changed the memory");
-    scene.rig.exchange(bystanders.0, bystanders.1);
+    assert!(rma.region.backing == before, "{what} changed the memory");
+    rma.rig.exchange(bystanders.0, bystanders.1);
 }
 
 /// With [`Features::NEEDS_LOCAL_KEY`], small puts and gets work on memory that is not registered.
 pub fn small_transfers_need_no_local_key(subject: &Subject) {
     let Capabilities { max_short, max_packed, max_transfer, .. } = subject.capabilities;
     for (feature, limit) in [(Features::PUT, max_short), (Features::GET, max_packed)] {
-        for mut scene in Scene::each(subject, feature, Access::all()) {
-            scene.rig.node(scene.initiator).needs_local_key = false;
+        for mut rma in RmaRig::each(subject, feature, Access::all()) {
+            rma.rig.node(rma.initiator).needs_local_key = false;
             for length in sizes(limit.min(max_transfer).min(Region::LENGTH - 3)) {
                 if feature == Features::PUT {
                     let bytes = pattern(length as u64, length);
-                    scene.put(3, bytes.clone(), None).expect("put");
-                    scene.expect(3, &bytes);
+                    rma.put(3, bytes.clone(), None).expect("put");
+                    rma.expect(3, &bytes);
                 } else {
-                    assert!(scene.get(3, length).expect("get") == scene.region.read(3, length));
+                    assert!(rma.get(3, length).expect("get") == rma.region.read(3, length));
                 }
             }
         }
@@ -284,20 +284,20 @@ fn atomics_work(subject: &Subject, feature: Features, width: Width) {
 
     let size = width as usize;
     let mask = u64::MAX >> (64 - 8 * size);
-    for mut scene in Scene::each(subject, feature, Access::all()) {
+    for mut rma in RmaRig::each(subject, feature, Access::all()) {
         let mut expected = Region::first_contents()[..32].to_vec();
         let mut word = 0x8123_4567_89ab_cdef & mask;
         let first = Atomic { operation: Swap, width, value: word, compare: 0 };
-        scene.atomic(OFFSET as i64, first, true).expect("an atomic swap");
+        rma.atomic(OFFSET as i64, first, true).expect("an atomic swap");
 
         let operands = [mask, 0xf0f0_1234_ff00_8765 & mask, 1, mask / 2 + 1, 0];
         let operations = [Add, Xor, And, Or, CompareSwap, Add, Swap];
-        for turn in 0..operands.len() * operations.len() * 2 {
-            let (operation, value) = (operations[turn % 7], operands[turn % 5]);
+        for round in 0..operands.len() * operations.len() * 2 {
+            let (operation, value) = (operations[round % 7], operands[round % 5]);
             // Every third comparison fails, in the top bit alone.
-            let compare = if turn % 3 == 0 { word ^ (mask / 2 + 1) } else { word };
-            let (atomic, fetch) = (Atomic { operation, width, value, compare }, turn % 2 == 0);
-            let earlier = scene.atomic(OFFSET as i64, atomic, fetch).expect("an atomic operation");
+            let compare = if round % 3 == 0 { word ^ (mask / 2 + 1) } else { word };
+            let (atomic, fetch) = (Atomic { operation, width, value, compare }, round % 2 == 0);
+            let earlier = rma.atomic(OFFSET as i64, atomic, fetch).expect("an atomic operation");
             assert!(!fetch || earlier == word, "{atomic:x?} on {word:#x} fetched {earlier:#x}");
             word = match operation {
                 Add => word.wrapping_add(value) & mask,
@@ -311,21 +311,21 @@ fn atomics_work(subject: &Subject, feature: Features, width: Width) {
                 Width::U32 => (word as u32).to_ne_bytes().to_vec(),
                 Width::U64 => word.to_ne_bytes().to_vec(),
             });
-            scene.expect(0, &expected);
+            rma.expect(0, &expected);
         }
 
-        assert_fails(scene.touch(feature, 1), Status::InvalidParam, "a misaligned atomic");
+        assert_fails(rma.touch(feature, 1), Status::InvalidParam, "a misaligned atomic");
         if subject.has(Features::COHERENT_ATOMICS) {
-            race_with_the_processor(&mut scene, width);
+            race_with_the_processor(&mut rma, width);
         }
     }
 }
 
-fn race_with_the_processor(scene: &mut Scene<'_>, width: Width) {
+fn race_with_the_processor(rma: &mut RmaRig<'_>, width: Width) {
     const COUNT: u64 = 20_000;
     let atomic = |operation, value| Atomic { operation, width, value, compare: 0 };
-    scene.atomic(0, atomic(AtomicOperation::Swap, 0), true).expect("an atomic swap");
-    let word = scene.region.memory.pointer;
+    rma.atomic(0, atomic(AtomicOperation::Swap, 0), true).expect("an atomic swap");
+    let word = rma.region.memory.pointer;
     // SAFETY: The word is aligned, outlives the threads, and is used at only one of these widths.
     let (narrow, wide) =
         unsafe { (AtomicU32::from_ptr(word.cast()), AtomicU64::from_ptr(word.cast())) };
@@ -333,7 +333,7 @@ fn race_with_the_processor(scene: &mut Scene<'_>, width: Width) {
     thread::scope(|scope| {
         let remote = scope.spawn(|| {
             for _ in 0..COUNT {
-                scene.atomic(0, atomic(AtomicOperation::Add, 1), true).expect("an atomic add");
+                rma.atomic(0, atomic(AtomicOperation::Add, 1), true).expect("an atomic add");
             }
         });
         while !remote.is_finished() && local < 1 << 30 {
@@ -344,6 +344,6 @@ fn race_with_the_processor(scene: &mut Scene<'_>, width: Width) {
             local += 1;
         }
     });
-    let total = scene.atomic(0, atomic(AtomicOperation::Or, 0), true).expect("an atomic or");
+    let total = rma.atomic(0, atomic(AtomicOperation::Or, 0), true).expect("an atomic or");
     assert_eq!(total, COUNT + local, "additions were lost in a race with the processor");
 }

@@ -108,8 +108,8 @@ pub fn messages_may_come_before_attach(subject: &Subject) {
         let (a, b) = rig.adopt(endpoints);
         let (early, late) = if offerer_sends { (a, b) } else { (b, a) };
         let early = rig.attach(early);
-        for &way in rig.ways() {
-            rig.send(early, way, 100, Flags::empty());
+        for &kind in rig.kinds() {
+            rig.send(early, kind, 100, Flags::empty());
         }
         rig.idle();
         let late = rig.attach(late);
@@ -141,7 +141,7 @@ pub fn damaged_parcels_are_errors(subject: &Subject) {
     });
     drop(intact.expect("connecting"));
     for (when, damage) in cases {
-        damage.judge(handshake.run(|step, parcel| {
+        damage.check(handshake.run(|step, parcel| {
             if step == when {
                 damage.apply(parcel);
             }

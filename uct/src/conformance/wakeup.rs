@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Instant;
 
 use super::Subject;
-use super::host::{CROWD, End, MOMENT, Node, PATIENCE, Rig, Way, eventually};
+use super::host::{End, MANY_ENDPOINTS, Node, Rig, SHORT_WAIT, SendKind, TIMEOUT, eventually};
 use crate::{EndpointId, Flags, Outcome, Reach};
 
 /// With nothing to do, `arm` agrees and the descriptor stays quiet: with no endpoint, with one or
@@ -16,9 +16,9 @@ pub fn an_idle_descriptor_is_quiet(subject: &Subject) {
     rig.nodes.iter_mut().for_each(fall_asleep);
     for more in [1, 5] {
         let (a, b) = rig.connect_many(more)[0];
-        if rig.offers(a, Way::Packed) {
+        if rig.offers(a, SendKind::Packed) {
             for flags in [Flags::empty(), Flags::UNTRACKED] {
-                rig.flood(a, Way::Packed, flags);
+                rig.flood(a, SendKind::Packed, flags);
                 rig.node(a).arm();
                 rig.deliver(a, b);
             }
@@ -43,7 +43,7 @@ pub fn a_failed_endpoint_is_quiet(subject: &Subject) {
 
 /// A message makes the descriptor of a sleeper readable, on a busy endpoint or an idle one.
 pub fn a_message_wakes_the_receiver(subject: &Subject) {
-    for others in [0, CROWD] {
+    for others in [0, MANY_ENDPOINTS] {
         let Some((mut rig, a, b)) = Rig::with_messages(subject, true) else { return };
         let mut pairs = rig.connect_many(others);
         pairs.push((b, a));
@@ -68,19 +68,19 @@ pub fn waiting_messages_prevent_sleep(subject: &Subject) {
         rig.connect_many(others);
         rig.idle();
         rig.node(b).pieces = &[31];
-        for &way in rig.ways() {
+        for &kind in rig.kinds() {
             let before = rig[b].received.len();
             // The room that the last turn took may come back only with further progress.
-            rig.send(a, way, 0, Flags::empty());
+            rig.send(a, kind, 0, Flags::empty());
             for length in (1..100).chain([70_000]) {
-                rig.try_send(a, way, length, Flags::empty());
+                rig.try_send(a, kind, length, Flags::empty());
             }
-            rig.linger(a, |ledger| ledger.is_settled());
+            rig.progress_briefly(a, |history| history.is_settled());
             let count = rig[a].promised;
             assert!(count > before, "no send was completed");
             let node = rig.node(b);
             if node[b.id].received.len() < count {
-                assert!(!node.arm() || node.is_woken(PATIENCE), "slept on waiting messages");
+                assert!(!node.arm() || node.is_woken(TIMEOUT), "slept on waiting messages");
             }
             node.sleep_until("waiting messages", |node| node[b.id].received.len() >= count);
             rig.deliver(a, b);
@@ -96,7 +96,7 @@ pub fn a_hang_up_wakes_the_host(subject: &Subject) {
     rig[a].may_fail = true;
     rig.hang_up(b);
     let node = rig.node(b);
-    assert!(!node.arm() || node.is_woken(PATIENCE), "slept through a hang-up");
+    assert!(!node.arm() || node.is_woken(TIMEOUT), "slept through a hang-up");
     node.sleep_until("the failure", |node| node[b.id].failure.is_some());
 }
 
@@ -105,13 +105,13 @@ pub fn room_wakes_the_sender(subject: &Subject) {
     for (others, flags) in [(0, Flags::empty()), (0, Flags::UNTRACKED), (5, Flags::empty())] {
         let Some((mut rig, a, b)) = Rig::with_messages(subject, true) else { return };
         rig.connect_many(others);
-        rig.flood(a, Way::Packed, flags);
+        rig.flood(a, SendKind::Packed, flags);
         if subject.capabilities.reach == Reach::Worker {
             expect_wakeup(&mut rig, a, "its own messages");
         } else {
             eventually("a refused sender to be allowed to sleep", || {
                 rig.node(a).progress();
-                rig.flood(a, Way::Packed, flags);
+                rig.flood(a, SendKind::Packed, flags);
                 rig.node(a).arm()
             });
             rig.receive_unaided(b, rig[a].promised);
@@ -146,11 +146,11 @@ pub fn a_send_may_race_with_arm(subject: &Subject) {
             }
         });
         // On a crowded machine the rounds are slow, and no race is to be had anyway.
-        let deadline = Instant::now() + 20 * MOMENT;
+        let deadline = Instant::now() + 20 * SHORT_WAIT;
         for round in (1..50_000).take_while(|&round| round == 1 || Instant::now() < deadline) {
             wanted.store(round, Ordering::Relaxed);
-            dawdle(round % 7 * 50);
-            assert!(!receiver.arm() || receiver.is_woken(PATIENCE), "slept through round {round}");
+            spin(round % 7 * 50);
+            assert!(!receiver.arm() || receiver.is_woken(TIMEOUT), "slept through round {round}");
             receive(receiver, b.id, round);
         }
         wanted.store(STOP, Ordering::Relaxed);
@@ -166,10 +166,10 @@ pub fn no_wakeup_is_lost_between_threads(subject: &Subject) {
     for others in [0, 3] {
         let Some((mut rig, a, b)) = Rig::with_messages(subject, true) else { return };
         rig.connect_many(others);
-        let length = rig.limit(Way::Packed).min(8000);
+        let length = rig.limit(SendKind::Packed).min(8000);
         let stream = |node: &mut Node| {
-            for turn in 0..STREAM {
-                let flags = [Flags::MAY_WAIT, Flags::UNTRACKED, Flags::empty()][turn * 3 / STREAM];
+            for round in 0..STREAM {
+                let flags = [Flags::MAY_WAIT, Flags::UNTRACKED, Flags::empty()][round * 3 / STREAM];
                 node.sleep_until("room", |node| try_send(node, a.id, length, flags));
             }
             node.sleep_until("room for a flush", |node| node.flush(a.id));
@@ -184,7 +184,7 @@ pub fn no_wakeup_is_lost_between_threads(subject: &Subject) {
                     }
                     for count in (ROUNDS..=ROUNDS + STREAM).step_by(STREAM / 3) {
                         // The pause lets the sender run out of room.
-                        thread::sleep(MOMENT);
+                        thread::sleep(SHORT_WAIT);
                         receive(second, b.id, count);
                     }
                 });
@@ -206,26 +206,26 @@ fn receive(node: &mut Node, id: EndpointId, count: usize) {
 
 /// Sends after a delay that varies, to meet the other thread at each step of its falling asleep.
 fn reply(node: &mut Node, id: EndpointId, round: usize) {
-    dawdle(round % 1500);
+    spin(round % 1500);
     if !try_send(node, id, 8, Flags::UNTRACKED) {
         node.sleep_until("room", |node| try_send(node, id, 8, Flags::UNTRACKED));
     }
 }
 
 /// Each step takes about a cycle.
-fn dawdle(steps: usize) {
+fn spin(steps: usize) {
     (0..steps).for_each(|step| _ = black_box(step));
 }
 
 fn try_send(node: &mut Node, id: EndpointId, length: usize, flags: Flags) -> bool {
-    node.send(id, Way::Packed, length, flags).expect("a send") != Outcome::NoRoom
+    node.send(id, SendKind::Packed, length, flags).expect("a send") != Outcome::NoRoom
 }
 
 /// Leaves the interface armed, with a descriptor that has stayed quiet for a moment.
 fn fall_asleep(node: &mut Node) {
     eventually("a quiet descriptor", || {
         node.progress();
-        node.arm() && !node.is_woken(MOMENT)
+        node.arm() && !node.is_woken(SHORT_WAIT)
     });
 }
 
@@ -233,5 +233,5 @@ fn fall_asleep(node: &mut Node) {
 fn expect_wakeup(rig: &mut Rig<'_>, sleeper: End, what: &str) {
     // A worker's own call has ended its sleep, so it arms again.
     let is_awake = rig.subject.capabilities.reach == Reach::Worker && !rig.node(sleeper).arm();
-    assert!(is_awake || rig.node(sleeper).is_woken(PATIENCE), "slept through {what}");
+    assert!(is_awake || rig.node(sleeper).is_woken(TIMEOUT), "slept through {what}");
 }

@@ -88,7 +88,7 @@ impl Side {
     }
 }
 
-const CHORES: [Step; 5] = [
+const PROGRESS_STEPS: [Step; 5] = [
     Step::Arrive,
     Step::PollSend,
     Step::PollReceive,
@@ -98,7 +98,7 @@ const CHORES: [Step; 5] = [
 
 fn steps() -> impl Strategy<Value = Vec<(bool, Step, usize)>> {
     let posts = [Class::Message, Class::Notice, Class::OneSided].map(Step::Post);
-    let step = prop::sample::select([&CHORES[..], &posts].concat());
+    let step = prop::sample::select([&PROGRESS_STEPS[..], &posts].concat());
     prop::collection::vec((any::<bool>(), step, 1..40usize), 0..600)
 }
 
@@ -117,7 +117,7 @@ proptest! {
             b.assert_no_credit_is_lost(&a);
         }
         let mut either_does = |step| a.step(&mut b, step).or_else(|| b.step(&mut a, step));
-        while CHORES.into_iter().find_map(&mut either_does).is_some() {}
+        while PROGRESS_STEPS.into_iter().find_map(&mut either_does).is_some() {}
         prop_assert!(a.flow.admits(Class::Message) && b.flow.admits(Class::Message));
     }
 }

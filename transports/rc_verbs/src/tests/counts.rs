@@ -60,7 +60,7 @@ fn measure(
     run();
     let (before, after, allocations) = run();
     assert_eq!(allocations, 0);
-    assert_eq!(a.tally(FIRST).completed, a.tally(FIRST).later);
+    assert_eq!(a.stats(FIRST).completed, a.stats(FIRST).later);
     [0, 1].map(|side| {
         let (before, after) = (before[side], after[side]);
         assert_eq!(after.registrations, before.registrations);
@@ -110,8 +110,8 @@ fn a_chain_of_transfers_in_place_shares_one_completion() {
         let (local, remote) = (Region::new(a, b), Region::new(b, a));
         let [cost, _] = measure(&mut peers, 16, |a, _| {
             let (buffer, target) = (local.buffer(4096), remote.at(0, Flags::MORE));
-            let envelope = Envelope { word: a.tally(FIRST).sent, id: 1, flags: Flags::MORE };
-            a.tallies[0].sent += 1;
+            let envelope = Envelope { word: a.stats(FIRST).sent, id: 1, flags: Flags::MORE };
+            a.stats[0].sent += 1;
             // SAFETY: The region outlives the operations.
             let outcome = unsafe {
                 match kind {
@@ -124,7 +124,7 @@ fn a_chain_of_transfers_in_place_shares_one_completion() {
         });
         let chains = COUNT / 16;
         assert_eq!(cost, Cost { posts: chains, sends: COUNT, inline: 0, signalled: chains });
-        assert_eq!(peers[0].tally(FIRST).completed, 2 * COUNT);
+        assert_eq!(peers[0].stats(FIRST).completed, 2 * COUNT);
     }
 }
 
@@ -136,11 +136,11 @@ fn a_flush_posts_a_request_only_behind_an_unsignalled_one() {
         a.count(FIRST, outcome);
         a.counters().sends - before
     };
-    assert_eq!((flush(&mut a), a.tally(FIRST).later), (0, 0));
+    assert_eq!((flush(&mut a), a.stats(FIRST).later), (0, 0));
     a.send(FIRST, 8, Flags::empty());
     assert_eq!([flush(&mut a), flush(&mut a)], [1, 0]);
     a.send(FIRST, 8, Flags::MORE);
     assert_eq!(flush(&mut a), 1, "the message, and no other");
     a.progress();
-    assert_eq!((a.tally(FIRST).later, a.tally(FIRST).completed), (4, 4));
+    assert_eq!((a.stats(FIRST).later, a.stats(FIRST).completed), (4, 4));
 }

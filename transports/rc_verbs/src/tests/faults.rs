@@ -6,7 +6,9 @@ use ucs::config::Config;
 use uct::{Buffer, Envelope, Features, Flags, Status};
 use uct_verbs::simulated::{Adapter, Faults, Model, Verb};
 use uct_verbs::sys::{self, ibv_send_wr};
-use uct_verbs::{BufferPool, CompletionQueue, Kind, Port, PortAddress, QueuePair, Receives, Shape};
+use uct_verbs::{
+    BufferPool, CompletionQueue, Kind, Port, PortAddress, QpInitAttr, QueuePair, Receives,
+};
 
 use super::peer::{FIRST, Peer, Region, WINDOW, plugin};
 use crate::wire::Hello;
@@ -63,7 +65,7 @@ fn with_little_lockable_memory_it_fails_once_or_goes_on_with_less() {
         a.progress();
         b.progress();
     }
-    assert!(ids.iter().all(|&id| b.tally(id).received > WINDOW), "{:?}", b.tallies);
+    assert!(ids.iter().all(|&id| b.stats(id).received > WINDOW), "{:?}", b.stats);
 }
 
 #[test]
@@ -85,7 +87,7 @@ fn a_failed_completion_fails_one_endpoint_and_names_its_cause() {
         a.count(careless, put);
         assert_says(&a.failure(careless), Status::InvalidAddress, &["IBV_WC_LOC_PROT_ERR"]);
 
-        assert_eq!((a.tally(careless).completed, a.flood(FIRST, 8)), (0, WINDOW));
+        assert_eq!((a.stats(careless).completed, a.flood(FIRST, 8)), (0, WINDOW));
     }
 }
 
@@ -108,7 +110,7 @@ fn a_refused_post_fails_the_endpoint_and_completes_nothing() {
     a.send(FIRST, 8, Flags::MORE);
     a.adapter.set_faults(Faults { refuse: Some(Verb::PostSend), ..Faults::default() });
     assert_says(&a.failure(FIRST), Status::Io, &["cannot post a send"]);
-    assert_eq!(a.tally(FIRST).completed, 0);
+    assert_eq!(a.stats(FIRST).completed, 0);
     a.interface.close(FIRST).unwrap();
     a.wait(|peer| peer.counters().queue_pairs == 0);
 }
@@ -120,12 +122,12 @@ fn a_lost_link_wakes_the_host_and_fails_its_endpoints_after_what_arrived() {
     b.adapter.set_link(false);
     assert!(b.is_woken(Duration::from_secs(20)));
     assert_says(&b.failure(FIRST), Status::Unreachable, &["sim1:1: the link went down"]);
-    assert_eq!(b.tally(FIRST).received, WINDOW);
+    assert_eq!(b.stats(FIRST).received, WINDOW);
 
     b.adapter.set_link(true);
     let (ours, theirs) = a.connect(&mut b);
     assert_eq!(a.flood(ours, 8), WINDOW);
-    b.wait(|peer| peer.tally(theirs).received == WINDOW);
+    b.wait(|peer| peer.stats(theirs).received == WINDOW);
     while !b.interface.arm().unwrap() {
         b.progress();
     }
@@ -156,7 +158,7 @@ fn a_message_fits_the_smaller_of_the_two_buffer_sizes() {
     let error = a.interface.send_short(FIRST, envelope, &[0; 1017]).unwrap_err();
     assert_says(&error, Status::ExceedsLimit, &["limit of 1016"]);
     assert!(a.send(FIRST, 1016, Flags::empty()));
-    b.wait(|peer| peer.tally(FIRST).received == 1);
+    b.wait(|peer| peer.stats(FIRST).received == 1);
 }
 
 #[test]
@@ -181,15 +183,15 @@ fn a_malformed_message_fails_its_endpoint_and_ends_delivery() {
             unsafe { pair.post_send(&mut request) }.unwrap();
         }
         assert_says(&b.failure(id), Status::Io, &["queue pair 0x", fault]);
-        assert_eq!(b.tally(id).received, 1);
+        assert_eq!(b.stats(id).received, 1);
         assert_eq!(a.flood(FIRST, 8), WINDOW);
-        b.wait(|peer| peer.tally(FIRST).received == WINDOW);
+        b.wait(|peer| peer.stats(FIRST).received == WINDOW);
     }
 }
 
 fn connect_by_hand(port: &Port, peer: &mut Peer) -> (QueuePair, uct::EndpointId) {
     let queue = &CompletionQueue::new(port, 16, None).unwrap();
-    let shape = Shape {
+    let init = QpInitAttr {
         kind: Kind::Connected,
         sends: 4,
         parts: 1,
@@ -198,22 +200,21 @@ fn connect_by_hand(port: &Port, peer: &mut Peer) -> (QueuePair, uct::EndpointId)
         send_completions: queue,
         receive_completions: queue,
     };
-    let pair = QueuePair::new(port, shape).unwrap();
-    let hello =
-        Hello { number: pair.number(), first_packet: 0, window: 16, segment: 512, reads: 0 };
+    let pair = QueuePair::new(port, init).unwrap();
+    let hello = Hello { number: pair.number(), psn: 0, window: 16, segment: 512, reads: 0 };
     let (endpoint, answer) =
         peer.connector.accept(&port.address().to_bytes(), hello.to_parcel()).unwrap();
     let (theirs, address) = (Hello::parse(&answer).unwrap(), peer.connector.address().unwrap());
-    let terms = uct_verbs::Connection {
+    let params = uct_verbs::ConnectParams {
         path: port.path_to(&PortAddress::parse(&address).unwrap()).unwrap(),
         peer: theirs.number,
-        first_sent: 0,
-        first_received: theirs.first_packet,
+        sq_psn: 0,
+        rq_psn: theirs.psn,
         reads_out: 0,
         reads_in: 0,
         timeout: 14,
         retries: 7,
     };
-    pair.connect(&terms).unwrap();
+    pair.connect(&params).unwrap();
     (pair, peer.attach(endpoint))
 }

@@ -43,7 +43,7 @@ fn emulated_atomics_lose_nothing_when_peers_collide() {
     // Two share one half of a word, and the third has the other half.
     for _ in 0..10 * ROUNDS {
         for ((user, offset), results) in users.iter_mut().zip([0, 0, 4]).zip(results) {
-            let (next, target) = (user.tally(FIRST).later, region.at(offset, Flags::empty()));
+            let (next, target) = (user.stats(FIRST).later, region.at(offset, Flags::empty()));
             if next < ROUNDS {
                 // SAFETY: The result is inside its array, which outlives the operation.
                 let outcome = unsafe {

@@ -1,8 +1,8 @@
 //! What the conformance suite cannot see, on the simulated adapter.
 
 mod counts;
-mod designs;
 mod faults;
+mod flow_control;
 mod memory;
 mod peer;
 mod teardown;

@@ -19,11 +19,11 @@ pub(super) struct Peer {
     pub adapter: Adapter,
     events: Events,
     /// By endpoint. A message's word is its place in its endpoint's order.
-    pub tallies: Vec<Tally>,
+    pub stats: Vec<Stats>,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Tally {
+pub(super) struct Stats {
     pub sent: u64,
     pub received: u64,
     pub later: u64,
@@ -48,14 +48,7 @@ impl Peer {
         settings.iter().for_each(|(name, value)| _ = config.set(name, value));
         let domain = plugin().open(&adapter.port(), &config)?;
         let (interface, connector) = domain.open_interface(true, &config)?;
-        Ok(Self {
-            interface,
-            connector,
-            domain,
-            adapter,
-            events: Events::default(),
-            tallies: vec![],
-        })
+        Ok(Self { interface, connector, domain, adapter, events: Events::default(), stats: vec![] })
     }
 
     /// Two peers, whose first endpoints are connected.
@@ -77,14 +70,14 @@ impl Peer {
     }
 
     pub(super) fn attach(&mut self, endpoint: Endpoint) -> EndpointId {
-        let id = EndpointId(self.tallies.len() as u32);
+        let id = EndpointId(self.stats.len() as u32);
         self.interface.attach(id, endpoint).unwrap();
-        self.tallies.push(Tally::default());
+        self.stats.push(Stats::default());
         id
     }
 
-    pub(super) fn tally(&self, id: EndpointId) -> &Tally {
-        &self.tallies[id.0 as usize]
+    pub(super) fn stats(&self, id: EndpointId) -> &Stats {
+        &self.stats[id.0 as usize]
     }
 
     pub(super) fn counters(&self) -> Counters {
@@ -97,10 +90,10 @@ impl Peer {
 
     /// Says whether there was room.
     pub(super) fn send(&mut self, id: EndpointId, length: usize, flags: Flags) -> bool {
-        let envelope = Envelope { word: self.tally(id).sent, id: 1, flags };
+        let envelope = Envelope { word: self.stats(id).sent, id: 1, flags };
         let outcome = self.interface.send_packed(id, envelope, length, |room| room.fill(1));
         let has_room = self.count(id, outcome);
-        self.tallies[id.0 as usize].sent += u64::from(has_room);
+        self.stats[id.0 as usize].sent += u64::from(has_room);
         has_room
     }
 
@@ -112,7 +105,7 @@ impl Peer {
     /// Notes the outcome of an operation, and says whether there was room for it.
     pub(super) fn count(&mut self, id: EndpointId, outcome: Result<Outcome>) -> bool {
         let outcome = outcome.unwrap_or_else(|error| panic!("an operation failed: {error}"));
-        self.tallies[id.0 as usize].later += u64::from(outcome == Outcome::Later);
+        self.stats[id.0 as usize].later += u64::from(outcome == Outcome::Later);
         outcome != Outcome::NoRoom
     }
 
@@ -121,18 +114,18 @@ impl Peer {
         for index in 0..self.events.len() {
             // SAFETY: No payload is kept.
             let (id, event) = unsafe { self.events.get(index) }.unwrap();
-            let tally = &mut self.tallies[id.0 as usize];
-            assert_eq!(tally.failure, None, "{event:?} followed a failure");
+            let stats = &mut self.stats[id.0 as usize];
+            assert_eq!(stats.failure, None, "{event:?} followed a failure");
             match event {
                 Event::Message(message) => {
-                    assert_eq!(message.word, tally.received);
-                    tally.received += 1;
+                    assert_eq!(message.word, stats.received);
+                    stats.received += 1;
                 }
-                Event::Completed(count) => tally.completed += count,
-                Event::Failed(error) => tally.failure = Some(error),
+                Event::Completed(count) => stats.completed += count,
+                Event::Failed(error) => stats.failure = Some(error),
                 _ => panic!("{event:?} is not expected"),
             }
-            assert!(tally.completed <= tally.later);
+            assert!(stats.completed <= stats.later);
         }
     }
 
@@ -154,8 +147,8 @@ impl Peer {
 
     #[track_caller]
     pub(super) fn failure(&mut self, id: EndpointId) -> Error {
-        self.wait(|peer| peer.tally(id).failure.is_some());
-        self.tally(id).failure.clone().unwrap()
+        self.wait(|peer| peer.stats(id).failure.is_some());
+        self.stats(id).failure.clone().unwrap()
     }
 
     pub(super) fn is_woken(&self, timeout: Duration) -> bool {

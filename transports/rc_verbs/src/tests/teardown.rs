@@ -50,7 +50,7 @@ fn after_close_the_device_leaves_the_hosts_memory_alone() {
         a.interface.close(FIRST).unwrap();
         a.adapter.set_faults(Faults::default());
         a.settle();
-        assert_eq!((local.first_word(), a.tally(FIRST).completed), (0, 0));
+        assert_eq!((local.first_word(), a.stats(FIRST).completed), (0, 0));
         assert_eq!(a.flood(other, 8), WINDOW);
     }
 }

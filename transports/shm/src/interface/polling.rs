@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use uct::{EndpointId, Events};
 
 use super::ShmInterface;
-use crate::endpoint::{Attention, Endpoint, Health};
+use crate::endpoint::{Endpoint, PollState, State};
 use crate::ring::KIB;
 
 /// Calls of `progress` between two reviews of which rings to poll.
@@ -17,7 +17,7 @@ pub(super) const REVIEW_PERIOD: u32 = 1024;
 const BATCH_BYTES: usize = 16 * KIB as usize;
 
 /// How long `arm` waits for more on a busy ring: less than a sleep and a wake-up cost the two sides.
-const LINGER: Duration = Duration::from_micros(3);
+const SPIN_TIME: Duration = Duration::from_micros(3);
 
 impl ShmInterface {
     #[inline(always)]
@@ -25,36 +25,36 @@ impl ShmInterface {
         self.calls = self.calls.wrapping_add(1);
         let is_due = self.calls.is_multiple_of(REVIEW_PERIOD) || self.shared.doorbell.is_rung();
         if is_due {
-            return self.attend(events);
+            return self.poll_slow(events);
         }
-        if self.lookouts.is_empty() {
+        if self.poll_slots.is_empty() {
             return self.receive(events);
         }
         // SAFETY: Closing an endpoint clears the lookouts.
-        match self.lookouts.iter().position(|(lookout, _)| unsafe { lookout.has_news() }) {
-            None => self.is_silent = true,
-            Some(index) if self.is_silent => self.receive_first(index, events),
+        match self.poll_slots.iter().position(|(poll_slot, _)| unsafe { poll_slot.has_record() }) {
+            None => self.was_idle = true,
+            Some(index) if self.was_idle => self.receive_first(index, events),
             Some(_) => self.receive(events),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn attend(&mut self, events: &mut Events) {
+    fn poll_slow(&mut self, events: &mut Events) {
         if self.calls.is_multiple_of(REVIEW_PERIOD) {
             self.review();
         }
-        self.answer_doorbell();
+        self.poll_doorbell();
         self.receive(events);
     }
 
     /// Visits every polled ring. If none has anything, lookouts take over.
     #[inline(never)]
     fn receive(&mut self, events: &mut Events) {
-        self.lookouts.clear();
+        self.poll_slots.clear();
         for (index, &id) in self.polled.iter().enumerate() {
             let Some(endpoint) = self.endpoints.find(id) else { continue };
-            if matches!(endpoint.health, Health::Failed(_)) {
+            if matches!(endpoint.state, State::Failed(_)) {
                 continue;
             }
             endpoint.return_space();
@@ -65,7 +65,7 @@ impl ShmInterface {
             }
         }
         if events.is_empty() {
-            self.post_lookouts();
+            self.build_poll_slots();
         }
     }
 
@@ -73,16 +73,16 @@ impl ShmInterface {
     /// should not wait for us to look for more. They will probably answer it, too.
     #[inline(always)]
     fn receive_first(&mut self, index: usize, events: &mut Events) {
-        let (lookout, id) = &mut self.lookouts[index];
+        let (poll_slot, id) = &mut self.poll_slots[index];
         let Some(endpoint) = self.endpoints.find(*id) else { return };
-        self.is_silent = false;
+        self.was_idle = false;
         if !endpoint.receive_line(*id, events) {
             return self.receive_first_record(index, events);
         }
-        endpoint.answers.expect(&endpoint.writer, events);
-        *lookout = endpoint.reader.lookout();
+        endpoint.reply_prefetch.expect(&endpoint.writer, events);
+        *poll_slot = endpoint.reader.poll_slot();
         if endpoint.reader.owes_space() {
-            self.lookouts.clear();
+            self.poll_slots.clear();
         }
     }
 
@@ -90,68 +90,67 @@ impl ShmInterface {
     /// while the others are written, so none is expected.
     #[inline(never)]
     fn receive_first_record(&mut self, index: usize, events: &mut Events) {
-        let (lookout, id) = &mut self.lookouts[index];
+        let (poll_slot, id) = &mut self.poll_slots[index];
         let Some(endpoint) = self.endpoints.find(*id) else { return };
         endpoint.receive(*id, events, 0);
-        *lookout = endpoint.reader.lookout();
-        if endpoint.reader.owes_space() || !matches!(endpoint.health, Health::Connected) {
-            self.lookouts.clear();
+        *poll_slot = endpoint.reader.poll_slot();
+        if endpoint.reader.owes_space() || !matches!(endpoint.state, State::Connected) {
+            self.poll_slots.clear();
         }
     }
 
     #[inline(never)]
-    fn post_lookouts(&mut self) {
-        self.is_silent = true;
+    fn build_poll_slots(&mut self) {
+        self.was_idle = true;
         for &id in &self.polled {
-            if let Some(endpoint @ Endpoint { health: Health::Connected, .. }) =
+            if let Some(endpoint @ Endpoint { state: State::Connected, .. }) =
                 self.endpoints.find(id)
             {
-                endpoint.pause();
-                self.lookouts.push((endpoint.reader.lookout(), id));
+                endpoint.on_idle();
+                self.poll_slots.push((endpoint.reader.poll_slot(), id));
             }
         }
     }
 
     /// Watches the rings that have had traffic since the last sleep, and says whether more has come.
-    pub(super) fn linger(&mut self) -> bool {
-        self.lookouts.clear();
+    pub(super) fn spin_before_sleep(&mut self) -> bool {
+        self.poll_slots.clear();
         for &id in &self.polled {
             if let Some(
-                endpoint @ Endpoint {
-                    attention: Attention::Busy, health: Health::Connected, ..
-                },
+                endpoint @ Endpoint { poll_state: PollState::Busy, state: State::Connected, .. },
             ) = self.endpoints.find(id)
             {
                 endpoint.return_space();
-                self.lookouts.push((endpoint.reader.lookout(), id));
+                self.poll_slots.push((endpoint.reader.poll_slot(), id));
             }
         }
-        let (start, mut has_news) = (Instant::now(), false);
-        while !has_news && !self.lookouts.is_empty() && start.elapsed() < LINGER {
+        let (start, mut has_record) = (Instant::now(), false);
+        while !has_record && !self.poll_slots.is_empty() && start.elapsed() < SPIN_TIME {
             // SAFETY: They were just made.
-            has_news = self.lookouts.iter().any(|(lookout, _)| unsafe { lookout.has_news() });
+            has_record =
+                self.poll_slots.iter().any(|(poll_slot, _)| unsafe { poll_slot.has_record() });
         }
-        self.lookouts.clear();
-        has_news
+        self.poll_slots.clear();
+        has_record
     }
 
     /// Polls the endpoint from now on.
     pub(super) fn watch(&mut self, id: EndpointId) {
-        self.lookouts.clear();
+        self.poll_slots.clear();
         let Some(endpoint) = self.endpoints.find(id) else { return };
-        if endpoint.attention == Attention::Idle {
+        if endpoint.poll_state == PollState::Idle {
             self.idle.retain(|&other| other != id);
             self.polled.push(id);
         }
         endpoint.watch();
     }
 
-    fn answer_doorbell(&mut self) {
+    fn poll_doorbell(&mut self) {
         if !self.shared.doorbell.is_rung() {
             return;
         }
         let shared = Arc::clone(&self.shared);
-        for bell in shared.doorbell.answer() {
+        for bell in shared.doorbell.take_rung() {
             let mut from = 0;
             while let Some(&(_, id)) = self.bells.range((bell, from)..(bell + 1, 0)).next() {
                 self.watch(EndpointId(id));
@@ -163,20 +162,20 @@ impl ShmInterface {
     /// Stops polling the rings that stay quiet, and looks at one of those that are not polled.
     fn review(&mut self) {
         // A lone ring costs no more to poll than the doorbell, and answers sooner.
-        let crowded = self.polled.len() > 1;
+        let has_several = self.polled.len() > 1;
         self.polled.retain(|&id| {
             let Some(endpoint) = self.endpoints.find(id) else { return false };
-            match endpoint.attention {
-                _ if !crowded || matches!(endpoint.health, Health::Draining) => {}
-                Attention::Busy => endpoint.attention = Attention::Quiet,
-                Attention::Quiet => endpoint.fade(),
-                Attention::Fading | Attention::Idle if endpoint.reader.is_empty() => {
-                    endpoint.attention = Attention::Idle;
+            match endpoint.poll_state {
+                _ if !has_several || matches!(endpoint.state, State::Draining) => {}
+                PollState::Busy => endpoint.poll_state = PollState::Quiet,
+                PollState::Quiet => endpoint.request_doorbell(),
+                PollState::Stopping | PollState::Idle if endpoint.reader.is_empty() => {
+                    endpoint.poll_state = PollState::Idle;
                     self.idle.push_back(id);
                 }
-                Attention::Fading | Attention::Idle => {}
+                PollState::Stopping | PollState::Idle => {}
             }
-            endpoint.attention != Attention::Idle
+            endpoint.poll_state != PollState::Idle
         });
 
         let Some(id) = self.idle.pop_front() else { return };

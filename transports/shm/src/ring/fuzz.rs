@@ -44,7 +44,7 @@ pub fn fuzz_ring(bytes: &[u8]) {
             }
             3..6 => (0..times).for_each(|_| ends.read()),
             6 if input.one_in(2) => ends.writer.forget_room(),
-            6 => drop(ends.writer.claim(input.below(MOST_FETCHED_PAYLOAD + 1))),
+            6 => drop(ends.writer.acquire_lines(input.below(MOST_FETCHED_PAYLOAD + 1))),
             _ => ends.scribble(&mut input),
         }
     }
@@ -67,7 +67,7 @@ impl Ends {
         let (ring, before, mut quick) =
             (self.reader.ring, self.reader.position, self.reader.clone());
         // SAFETY: The memory outlives the ends.
-        assert_eq!(unsafe { self.reader.lookout().has_news() }, !self.reader.is_empty());
+        assert_eq!(unsafe { self.reader.poll_slot().has_record() }, !self.reader.is_empty());
         let line = quick.read_line();
         let record = self.reader.read();
         if let Some(Message { id, word, payload, .. }) = line {
@@ -103,7 +103,7 @@ impl Ends {
                 let to_end = ring.end_of_lap(position) - position;
                 let near = input.pick(&[0, 48, MAX_PAYLOAD as u64, to_end - PREFIX as u64]);
                 let description = (near.wrapping_add(input.number()) << KIND_BITS | kind) as u32;
-                (header, u64::from(mark(position)) << 32 | u64::from(description))
+                (header, u64::from(sequence(position)) << 32 | u64::from(description))
             }
         };
         word.store(value, Ordering::Relaxed);

@@ -59,12 +59,12 @@ proptest! {
     #[test]
     fn behaves_as_a_queue(steps in vec((lengths(), lengths(), 0..40usize, 0..50usize), 1..60)) {
         let (mut ring, mut model, mut word) = (Fixture::new(), VecDeque::new(), 0);
-        for (length, claimed, writes, reads) in steps {
+        for (length, acquired, writes, reads) in steps {
             for _ in 0..writes {
                 word += 1;
                 let payload = vec![word as u8; length];
                 // Whatever is unread must survive this.
-                ring.writer.claim(claimed);
+                ring.writer.acquire_lines(acquired);
                 if ring.write(word, &payload) {
                     model.push_back((word, payload));
                 } else if model.is_empty() {
@@ -92,7 +92,7 @@ proptest! {
                     ring.read();
                 }
                 for line in (LINE..lines * LINE).step_by(LINE as usize) {
-                    let forged = mark(ring.writer.position + line + laps * CAPACITY as u64);
+                    let forged = sequence(ring.writer.position + line + laps * CAPACITY as u64);
                     let header = (u64::from(forged) << 32).to_ne_bytes();
                     payload[line as usize - PREFIX..][..8].copy_from_slice(&header);
                 }
@@ -109,7 +109,7 @@ proptest! {
         let mut ring = Fixture::new();
         let (position, shared) = (lines * LINE, ring.reader.ring);
         ring.reader.position = position;
-        let header = u64::from(mark(position)) << 32 | u64::from(low & 0x3ff_fdff);
+        let header = u64::from(sequence(position)) << 32 | u64::from(low & 0x3ff_fdff);
         shared.prefix(position)[0].store(header, Ordering::Relaxed);
         if let Some(line) = ring.reader.clone().read_line() {
             prop_assert!(PREFIX + line.payload.len() <= LINE as usize);
@@ -126,7 +126,7 @@ fn an_old_payload_cannot_pass_for_a_header() {
     let mut ring = Fixture::new();
     // Line 1 gets the header that will be due there on the second lap.
     let mut payload = vec![0; 4096];
-    let forged = u64::from(mark(CAPACITY as u64 + LINE)) << 32;
+    let forged = u64::from(sequence(CAPACITY as u64 + LINE)) << 32;
     payload[LINE as usize - PREFIX..][..8].copy_from_slice(&forged.to_ne_bytes());
     assert!(ring.write(0, &payload) && ring.read().is_some());
 
@@ -139,11 +139,11 @@ fn an_old_payload_cannot_pass_for_a_header() {
 }
 
 #[test]
-fn a_claim_takes_the_lines_that_the_next_record_fills() {
+fn the_acquired_lines_are_those_that_the_next_record_fills() {
     for length in [5 * LINE as usize - PREFIX, MOST_FETCHED_PAYLOAD] {
         let mut ring = Fixture::new();
         for word in 0..1000 {
-            assert!(ring.writer.claim(length));
+            assert!(ring.writer.acquire_lines(length));
             assert!(ring.writer.has_room(length) || ring.writer.make_room(length));
             ring.writer.write(Kind::Message(word as u8), word, length, |room| {
                 assert!(room.iter().rev().step_by(LINE as usize).all(|&last| last == 0));

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ucx_fuzzing::Input;
 
 use super::header::Body;
-use super::{CREDIT, Channel, Common, Header, Message, SPAN};
+use super::{CREDIT, Channel, Common, Header, MAX_UNACKED, Message};
 
 struct Side {
     channel: Channel,
@@ -47,7 +47,7 @@ pub fn fuzz_datagrams(bytes: &[u8]) {
                 side.channel.handle_tick(now, &side.common);
             }
             _ => {
-                peer.channel.force_report();
+                peer.channel.force_ack();
                 peer.transmit(now, &mut side.wire);
                 is_honest = false;
                 let forged = forge(side.wire.back().unwrap(), &mut input);
@@ -70,17 +70,17 @@ fn forge(datagram: &[u8], input: &mut Input<'_>) -> Vec<u8> {
     let (sequence, expected) = (near(super::header::Sequence::FIRST), near(expected));
     let body = match input.one_in(2) {
         true => Body::Message { sequence, id: 0, word: 0 },
-        false => Body::Report { early: input.number() },
+        false => Body::Ack { sack: input.number() },
     };
-    let (credit, wants_report) = (input.number() as u16, input.one_in(2));
-    Header { expected, credit, wants_report, body }.encode(channel).to_vec()
+    let (credit, wants_ack) = (input.number() as u16, input.one_in(2));
+    Header { expected, credit, wants_ack, body }.encode(channel).to_vec()
 }
 
 impl Side {
     fn new() -> Self {
-        let (spares, counters) = Default::default();
-        let (least_patience, timeout) = (Duration::from_millis(10), Duration::from_secs(60));
-        let common = Common { least_patience, timeout, spares, counters };
+        let (free_lists, counters) = Default::default();
+        let (min_rto, timeout) = (Duration::from_millis(10), Duration::from_secs(60));
+        let common = Common { min_rto, timeout, free_lists, counters };
         let (channel, wire) = (Channel::new(), VecDeque::new());
         Self { channel, common, wire, sent: 0, delivered: 0, flushes: 0 }
     }
@@ -96,7 +96,7 @@ impl Side {
         if let Some(arrival) = self.channel.poll_message(&mut self.common) {
             assert!(arrival == message(self.delivered) || !is_honest);
             self.delivered += 1;
-            self.common.spares.recycle(arrival);
+            self.common.free_lists.recycle(arrival);
         }
     }
 
@@ -115,7 +115,7 @@ impl Side {
         let before = wire.len();
         while let Some((header, payload)) = self.channel.poll_transmit(now, &mut self.common) {
             wire.push_back([&header.encode(1), payload].concat());
-            assert!(wire.len() - before <= SPAN + 1, "it floods the network");
+            assert!(wire.len() - before <= MAX_UNACKED + 1, "it floods the network");
         }
         assert!(!self.channel.can_transmit());
         assert!(self.channel.is_flushed() || self.channel.deadline().is_some(), "it is stuck");

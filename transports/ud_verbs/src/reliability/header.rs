@@ -35,7 +35,7 @@ pub(crate) struct Header {
     /// There is room for this many messages, from `expected` on.
     pub credit: u16,
     /// The sender waits for a report, so that must not be delayed.
-    pub wants_report: bool,
+    pub wants_ack: bool,
     pub body: Body,
 }
 
@@ -44,7 +44,7 @@ pub(crate) enum Body {
     /// Its payload follows the header.
     Message { sequence: Sequence, id: u8, word: u64 },
     /// Bit `n` says that message `expected + n` has arrived out of turn.
-    Report { early: u64 },
+    Ack { sack: u64 },
 }
 
 /// Why a datagram cannot have come from a correct peer.
@@ -52,7 +52,7 @@ pub(crate) enum Body {
 pub(crate) struct Malformed(pub &'static str);
 
 const IS_MESSAGE: u8 = 1;
-const WANTS_REPORT: u8 = 2;
+const WANTS_ACK: u8 = 2;
 
 impl Header {
     pub(crate) const SIZE: usize = 28;
@@ -61,7 +61,7 @@ impl Header {
     pub(crate) fn encode(&self, channel: u64) -> [u8; Self::SIZE] {
         let (kind, sequence, id, word) = match self.body {
             Body::Message { sequence, id, word } => (IS_MESSAGE, sequence.0, id, word),
-            Body::Report { early } => (0, 0, 0, early),
+            Body::Ack { sack } => (0, 0, 0, sack),
         };
         let mut bytes = [0; Self::SIZE];
         bytes[..8].copy_from_slice(&channel.to_le_bytes());
@@ -70,7 +70,7 @@ impl Header {
         bytes[20..24].copy_from_slice(&self.expected.0.to_le_bytes());
         bytes[24..26].copy_from_slice(&self.credit.to_le_bytes());
         bytes[26] = id;
-        bytes[27] = kind | if self.wants_report { WANTS_REPORT } else { 0 };
+        bytes[27] = kind | if self.wants_ack { WANTS_ACK } else { 0 };
         bytes
     }
 
@@ -81,16 +81,16 @@ impl Header {
         };
         let word = u64::from_le_bytes(field(bytes, 8));
         let sequence = |offset| Sequence(u32::from_le_bytes(field(bytes, offset)));
-        let body = match bytes[27] & !WANTS_REPORT {
+        let body = match bytes[27] & !WANTS_ACK {
             IS_MESSAGE => Body::Message { sequence: sequence(16), id: bytes[26], word },
-            0 if payload.is_empty() => Body::Report { early: word },
+            0 if payload.is_empty() => Body::Ack { sack: word },
             0 => return Err(Malformed("it is a report with a payload")),
             _ => return Err(Malformed("it is of no known kind")),
         };
         let header = Self {
             expected: sequence(20),
             credit: u16::from_le_bytes(field(bytes, 24)),
-            wants_report: bytes[27] & WANTS_REPORT != 0,
+            wants_ack: bytes[27] & WANTS_ACK != 0,
             body,
         };
         Ok((u64::from_le_bytes(field(bytes, 0)), header, payload))

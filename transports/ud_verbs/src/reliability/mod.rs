@@ -7,39 +7,39 @@
 //! | Limit | Protects | Lifted by |
 //! |---|---|---|
 //! | [`CREDIT`] | the receiver's memory | delivery to the peer's worker |
-//! | [`SPAN`] | the sender's memory | arrival of the oldest message |
+//! | [`MAX_UNACKED`] | the sender's memory | arrival of the oldest message |
 //! | The window | the network | any arrival; a loss shrinks it |
 #![forbid(unsafe_code)]
 
+mod congestion;
+mod free_lists;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod header;
-mod pacing;
 mod receiver;
 mod sender;
-mod spares;
 #[cfg(test)]
 mod tests;
 
 use std::mem;
 use std::time::{Duration, Instant};
 
+use self::congestion::RetransmitTimeout;
+pub(crate) use self::free_lists::FreeLists;
 use self::header::Body;
 pub(crate) use self::header::{Header, Malformed};
-use self::pacing::Patience;
-use self::receiver::{Debt, Receiver};
+use self::receiver::{AckState, Receiver};
 use self::sender::Sender;
-pub(crate) use self::spares::Spares;
 
 /// The most messages that a sender keeps. A report has a bit for each.
-const SPAN: usize = u64::BITS as usize;
+const MAX_UNACKED: usize = u64::BITS as usize;
 
 /// The most messages that a receiver holds for a worker that does not take them.
 const CREDIT: usize = 256;
 
 /// A peer that is heard between this many time-outs, and gets none of the repeats, cannot be
 /// reached. That takes over 20 seconds.
-const UNHEEDED_LIMIT: u8 = 30;
+const MAX_UNACKED_TIMEOUTS: u8 = 30;
 
 /// The silence after which the user is told of it.
 pub(crate) const LONG_SILENCE: Duration = Duration::from_secs(20);
@@ -54,10 +54,10 @@ pub(crate) struct Message {
 /// What the channels of one interface share.
 pub(crate) struct Common {
     /// The least time to wait before a repeat. Reports must not be delayed for as long.
-    pub least_patience: Duration,
+    pub min_rto: Duration,
     /// The silence after which a channel gives up.
     pub timeout: Duration,
-    pub spares: Spares,
+    pub free_lists: FreeLists,
     pub counters: Counters,
 }
 
@@ -67,7 +67,7 @@ pub(crate) struct Counters {
     pub sent: u64,
     pub retransmitted: u64,
     /// Datagrams without a message.
-    pub reports: u64,
+    pub acks: u64,
     /// Messages, when they first arrived.
     pub received: u64,
     pub duplicates: u64,
@@ -81,7 +81,7 @@ pub(crate) enum Alarm {
     /// The silence has reached [`Common::timeout`].
     TimedOut,
     /// The peer runs, and our messages do not reach it.
-    Unheeded,
+    Unacknowledged,
 }
 
 /// One end of a connection.
@@ -89,7 +89,7 @@ pub(crate) enum Alarm {
 pub(crate) struct Channel {
     sender: Sender,
     receiver: Receiver,
-    patience: Patience,
+    rto: RetransmitTimeout,
     /// When to stop waiting for a report. Only progress moves it, so it runs from the oldest
     /// message however many follow.
     deadline: Option<Instant>,
@@ -97,13 +97,13 @@ pub(crate) struct Channel {
     /// heard, it does not grow while this process is stopped.
     silence: Duration,
     /// How often the host has been told of this silence, and whether it has grown by a second since.
-    times_told: u32,
-    must_tell: bool,
+    silence_events: u32,
+    silence_is_due: bool,
     /// Time-outs since the last progress, before each of which the peer was heard.
-    unheeded: u8,
+    unacked_timeouts: u8,
     has_heard: bool,
     /// Whether to ask for a report, once every message has been transmitted.
-    must_ask: bool,
+    must_request_ack: bool,
     /// Whether to ask at once.
     must_probe: bool,
     flushed: u64,
@@ -114,14 +114,14 @@ impl Channel {
         Self {
             sender: Sender::new(),
             receiver: Receiver::new(),
-            patience: Patience::default(),
+            rto: RetransmitTimeout::default(),
             deadline: None,
             silence: Duration::ZERO,
-            times_told: 0,
-            must_tell: false,
-            unheeded: 0,
+            silence_events: 0,
+            silence_is_due: false,
+            unacked_timeouts: 0,
             has_heard: false,
-            must_ask: false,
+            must_request_ack: false,
             must_probe: false,
             flushed: 0,
         }
@@ -133,7 +133,7 @@ impl Channel {
 
     /// Takes a message, for which there must be [room](Self::has_room).
     pub(crate) fn send(&mut self, message: Message, common: &mut Common) {
-        self.sender.push(message, &mut common.spares);
+        self.sender.push(message, &mut common.free_lists);
     }
 
     /// Whether the peer holds every message.
@@ -143,7 +143,7 @@ impl Channel {
 
     /// Starts a flush, unless the channel [is flushed](Self::is_flushed).
     pub(crate) fn flush(&mut self) {
-        self.must_ask |= self.sender.push_flush();
+        self.must_request_ack |= self.sender.push_flush();
     }
 
     /// Takes a datagram. One that is malformed changes nothing.
@@ -154,37 +154,37 @@ impl Channel {
         payload: &[u8],
         common: &mut Common,
     ) -> Result<(), Malformed> {
-        let early = match header.body {
+        let sack = match header.body {
             Body::Message { sequence, .. } => self.receiver.check(sequence).map(|()| 0)?,
-            Body::Report { early } => early,
+            Body::Ack { sack } => sack,
         };
-        self.sender.check(header.expected, early, header.credit)?;
+        self.sender.check(header.expected, sack, header.credit)?;
         (self.has_heard, self.silence) = (true, Duration::ZERO);
-        (self.times_told, self.must_tell) = (0, false);
+        (self.silence_events, self.silence_is_due) = (0, false);
 
         if let Body::Message { sequence, id, word } = header.body {
-            let is_new = self.receiver.insert(sequence, &mut common.spares, |spares| {
-                let mut message = Message { id, word, payload: spares.payload() };
+            let is_new = self.receiver.insert(sequence, &mut common.free_lists, |free_lists| {
+                let mut message = Message { id, word, payload: free_lists.payload() };
                 message.payload.extend_from_slice(payload);
                 message
             });
             let counters = &mut common.counters;
             *(if is_new { &mut counters.received } else { &mut counters.duplicates }) += 1;
         }
-        if header.wants_report {
-            self.receiver.owe(Debt::Now);
+        if header.wants_ack {
+            self.receiver.schedule_ack(AckState::Now);
         }
 
-        let report = (header.expected, early, header.credit);
-        let news = self.sender.on_report(now, report, &mut common.spares);
-        self.flushed += news.flushes;
-        if let Some(round_trip) = news.round_trip {
-            self.patience.measure(round_trip);
+        let ack = (header.expected, sack, header.credit);
+        let outcome = self.sender.on_ack(now, ack, &mut common.free_lists);
+        self.flushed += outcome.flushes;
+        if let Some(round_trip) = outcome.round_trip {
+            self.rto.measure(round_trip);
         }
-        if news.is_progress {
-            (self.unheeded, self.has_heard, self.must_probe) = (0, false, false);
-            self.must_ask &= !self.sender.is_empty();
-            self.deadline = self.sender.awaits_report().then(|| now + self.interval(common));
+        if outcome.is_progress {
+            (self.unacked_timeouts, self.has_heard, self.must_probe) = (0, false, false);
+            self.must_request_ack &= !self.sender.is_empty();
+            self.deadline = self.sender.awaits_ack().then(|| now + self.interval(common));
         }
         Ok(())
     }
@@ -192,27 +192,27 @@ impl Channel {
     /// Lets a report that has found no message to ride on go by itself, and acts on the
     /// [deadline](Self::deadline) if that has come.
     pub(crate) fn handle_tick(&mut self, now: Instant, common: &Common) -> Option<Alarm> {
-        if self.receiver.debt == Debt::Soon {
-            self.receiver.owe(Debt::Now);
+        if self.receiver.ack_state == AckState::Delayed {
+            self.receiver.schedule_ack(AckState::Now);
         }
         self.deadline.filter(|&deadline| deadline <= now)?;
 
         let before = self.silence;
         if mem::take(&mut self.has_heard) {
             // A peer that has everything, and no room, is within its rights.
-            self.unheeded += u8::from(!self.sender.is_empty());
+            self.unacked_timeouts += u8::from(!self.sender.is_empty());
         } else {
             self.silence += self.interval(common);
-            self.must_tell |= self.silence.as_secs() > before.as_secs();
+            self.silence_is_due |= self.silence.as_secs() > before.as_secs();
         }
         // A probe is small, so it passes where the path's MTU stops a repeat.
         self.must_probe = true;
         self.sender.on_timeout();
-        self.patience.on_timeout();
+        self.rto.on_timeout();
         self.deadline = Some(now + self.interval(common));
 
-        if self.unheeded >= UNHEEDED_LIMIT {
-            Some(Alarm::Unheeded)
+        if self.unacked_timeouts >= MAX_UNACKED_TIMEOUTS {
+            Some(Alarm::Unacknowledged)
         } else if self.silence >= common.timeout {
             Some(Alarm::TimedOut)
         } else {
@@ -225,8 +225,8 @@ impl Channel {
         self.deadline
     }
 
-    pub(crate) fn owes_report(&self) -> bool {
-        self.receiver.debt != Debt::None
+    pub(crate) fn owes_ack(&self) -> bool {
+        self.receiver.ack_state != AckState::None
     }
 
     /// Whether the peer has ever had a message to hear a report on.
@@ -235,13 +235,13 @@ impl Channel {
     }
 
     /// Makes a report due although the peer has not asked for one.
-    pub(crate) fn force_report(&mut self) {
-        self.receiver.owe(Debt::Now);
+    pub(crate) fn force_ack(&mut self) {
+        self.receiver.schedule_ack(AckState::Now);
     }
 
     /// Whether [`Self::poll_transmit`] has a datagram.
     pub(crate) fn can_transmit(&self) -> bool {
-        self.sender.can_transmit() || self.receiver.debt == Debt::Now || self.wants_report()
+        self.sender.can_transmit() || self.receiver.ack_state == AckState::Now || self.wants_ack()
     }
 
     /// The next datagram to send, as its header and payload.
@@ -256,33 +256,31 @@ impl Channel {
             }
             let sent = self.sender.transmit(now)?;
             let counters = &mut common.counters;
-            *(if sent.is_repeat { &mut counters.retransmitted } else { &mut counters.sent }) += 1;
-            let (expected, credit) = self.receiver.report(false);
+            *(if sent.is_retransmit { &mut counters.retransmitted } else { &mut counters.sent }) +=
+                1;
+            let (expected, credit) = self.receiver.ack(false);
             let &Message { id, word, ref payload } = sent.message;
             let body = Body::Message { sequence: sent.sequence, id, word };
-            return Some((
-                Header { expected, credit, wants_report: sent.wants_report, body },
-                payload,
-            ));
+            return Some((Header { expected, credit, wants_ack: sent.wants_ack, body }, payload));
         }
         self.can_transmit().then(|| {
-            let wants_report = self.wants_report();
+            let wants_ack = self.wants_ack();
             self.must_probe = false;
-            self.must_ask &= !self.sender.has_started_all();
-            common.counters.reports += 1;
-            let (expected, credit) = self.receiver.report(true);
-            let body = Body::Report { early: self.receiver.early() };
-            (Header { expected, credit, wants_report, body }, &[][..])
+            self.must_request_ack &= !self.sender.has_started_all();
+            common.counters.acks += 1;
+            let (expected, credit) = self.receiver.ack(true);
+            let body = Body::Ack { sack: self.receiver.sack() };
+            (Header { expected, credit, wants_ack, body }, &[][..])
         })
     }
 
     /// Whether any of the three below has something.
     pub(crate) fn has_events(&self) -> bool {
-        self.receiver.ready() > 0 || self.flushed > 0 || self.must_tell
+        self.receiver.ready() > 0 || self.flushed > 0 || self.silence_is_due
     }
 
     pub(crate) fn poll_message(&mut self, common: &mut Common) -> Option<Message> {
-        self.receiver.pop(&mut common.spares)
+        self.receiver.pop(&mut common.free_lists)
     }
 
     /// How many flushes have been completed since the last call.
@@ -292,17 +290,17 @@ impl Channel {
 
     /// The number of an [`Event::Silent`](uct::Event::Silent), if one is due.
     pub(crate) fn poll_silence(&mut self) -> Option<u32> {
-        mem::take(&mut self.must_tell).then(|| {
-            self.times_told = self.times_told.saturating_add(1);
-            self.times_told
+        mem::take(&mut self.silence_is_due).then(|| {
+            self.silence_events = self.silence_events.saturating_add(1);
+            self.silence_events
         })
     }
 
-    fn wants_report(&self) -> bool {
-        self.must_probe || self.must_ask && self.sender.has_started_all()
+    fn wants_ack(&self) -> bool {
+        self.must_probe || self.must_request_ack && self.sender.has_started_all()
     }
 
     fn interval(&self, common: &Common) -> Duration {
-        self.patience.interval(common.least_patience)
+        self.rto.interval(common.min_rto)
     }
 }

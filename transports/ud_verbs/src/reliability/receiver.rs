@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::header::{Malformed, Sequence};
-use super::{CREDIT, Message, SPAN, Spares};
+use super::{CREDIT, FreeLists, MAX_UNACKED, Message};
 
 #[derive(Debug)]
 pub(super) struct Receiver {
@@ -13,19 +13,19 @@ pub(super) struct Receiver {
     /// The first that is missing.
     expected: Sequence,
     /// Bit `n` is set if message `expected + n` is here.
-    early: u64,
+    sack: u64,
     /// `undelivered` as the peer last heard of it.
-    reported: Sequence,
-    pub debt: Debt,
+    acked: Sequence,
+    pub ack_state: AckState,
     pub has_received: bool,
 }
 
 /// When the peer must get a report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Debt {
+pub(super) enum AckState {
     None,
     /// It may wait for a message to ride on.
-    Soon,
+    Delayed,
     Now,
 }
 
@@ -36,16 +36,16 @@ impl Receiver {
             messages: VecDeque::new(),
             undelivered: first,
             expected: first,
-            early: 0,
-            reported: first,
-            debt: Debt::None,
+            sack: 0,
+            acked: first,
+            ack_state: AckState::None,
             has_received: false,
         }
     }
 
     pub(super) fn check(&self, sequence: Sequence) -> Result<(), Malformed> {
         let lead = sequence - self.expected;
-        if lead >= SPAN.min(self.credit()) as isize {
+        if lead >= MAX_UNACKED.min(self.credit()) as isize {
             return Err(Malformed("it is beyond the window"));
         }
         Ok(())
@@ -55,25 +55,29 @@ impl Receiver {
     pub(super) fn insert(
         &mut self,
         sequence: Sequence,
-        spares: &mut Spares,
-        message: impl FnOnce(&mut Spares) -> Message,
+        free_lists: &mut FreeLists,
+        message: impl FnOnce(&mut FreeLists) -> Message,
     ) -> bool {
         let lead = usize::try_from(sequence - self.expected).ok();
         // Whatever is out of turn is a sign of loss, which the sender should hear of at once.
-        self.owe(if lead == Some(0) && self.early == 0 { Debt::Soon } else { Debt::Now });
-        let Some(lead) = lead.filter(|lead| self.early >> lead & 1 == 0) else { return false };
+        self.schedule_ack(if lead == Some(0) && self.sack == 0 {
+            AckState::Delayed
+        } else {
+            AckState::Now
+        });
+        let Some(lead) = lead.filter(|lead| self.sack >> lead & 1 == 0) else { return false };
 
         let index = (sequence - self.undelivered) as usize;
-        spares.incoming.lend(&mut self.messages);
+        free_lists.incoming.lend(&mut self.messages);
         if self.messages.len() <= index {
             self.messages.resize_with(index + 1, || None);
         }
-        self.messages[index] = Some(message(spares));
+        self.messages[index] = Some(message(free_lists));
         self.has_received = true;
-        self.early |= 1 << lead;
-        let in_turn = self.early.trailing_ones();
-        self.expected = self.expected + in_turn as usize;
-        self.early = self.early.unbounded_shr(in_turn);
+        self.sack |= 1 << lead;
+        let in_order = self.sack.trailing_ones();
+        self.expected = self.expected + in_order as usize;
+        self.sack = self.sack.unbounded_shr(in_order);
         true
     }
 
@@ -82,30 +86,30 @@ impl Receiver {
         (self.expected - self.undelivered) as usize
     }
 
-    pub(super) fn pop(&mut self, spares: &mut Spares) -> Option<Message> {
+    pub(super) fn pop(&mut self, free_lists: &mut FreeLists) -> Option<Message> {
         let message = self.messages.pop_front_if(|message| message.is_some())??;
-        spares.incoming.reclaim(&mut self.messages);
+        free_lists.incoming.reclaim(&mut self.messages);
         self.undelivered = self.undelivered + 1;
-        if self.undelivered - self.reported >= CREDIT as isize / 4 {
-            self.owe(Debt::Now);
+        if self.undelivered - self.acked >= CREDIT as isize / 4 {
+            self.schedule_ack(AckState::Now);
         }
         Some(message)
     }
 
-    pub(super) fn owe(&mut self, debt: Debt) {
-        self.debt = self.debt.max(debt);
+    pub(super) fn schedule_ack(&mut self, ack_state: AckState) {
+        self.ack_state = self.ack_state.max(ack_state);
     }
 
-    pub(super) fn early(&self) -> u64 {
-        self.early
+    pub(super) fn sack(&self) -> u64 {
+        self.sack
     }
 
     /// The `expected` and `credit` of a header that is about to be sent. A message's header has no
-    /// room for `early`, so it may leave the debt unpaid.
-    pub(super) fn report(&mut self, is_whole: bool) -> (Sequence, u16) {
-        self.reported = self.undelivered;
-        if is_whole || self.early == 0 {
-            self.debt = Debt::None;
+    /// room for `sack`, so it may leave the debt unpaid.
+    pub(super) fn ack(&mut self, is_whole: bool) -> (Sequence, u16) {
+        self.acked = self.undelivered;
+        if is_whole || self.sack == 0 {
+            self.ack_state = AckState::None;
         }
         (self.expected, self.credit() as u16)
     }

@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use std::mem;
 use std::time::{Duration, Instant};
 
+use super::congestion::Window;
 use super::header::{Malformed, Sequence};
-use super::pacing::Window;
-use super::{CREDIT, Message, SPAN, Spares};
+use super::{CREDIT, FreeLists, MAX_UNACKED, Message};
 
 /// A message is lost once one that left this many transmissions after it has arrived.
 const REORDERING: i32 = 3;
@@ -27,7 +27,7 @@ pub(super) struct Sender {
     /// Transmissions before this have already shrunk the window, so their fate does not move it.
     recovery: u32,
     /// Transmissions since the last one that asked for a report.
-    unasked: u8,
+    since_ack_request: u8,
     window: Window,
 }
 
@@ -54,13 +54,13 @@ enum State {
 pub(super) struct Transmission<'a> {
     pub sequence: Sequence,
     pub message: &'a Message,
-    pub is_repeat: bool,
-    pub wants_report: bool,
+    pub is_retransmit: bool,
+    pub wants_ack: bool,
 }
 
 /// What a report has brought.
 #[derive(Default)]
-pub(super) struct News {
+pub(super) struct AckOutcome {
     pub is_progress: bool,
     pub round_trip: Option<Duration>,
     pub flushes: u64,
@@ -79,13 +79,13 @@ impl Sender {
             limit: Sequence::FIRST + CREDIT,
             transmission: 0,
             recovery: 0,
-            unasked: 0,
+            since_ack_request: 0,
             window: Window::new(),
         }
     }
 
     pub(super) fn has_room(&self) -> bool {
-        self.messages.len() < SPAN && self.oldest + self.messages.len() != self.limit
+        self.messages.len() < MAX_UNACKED && self.oldest + self.messages.len() != self.limit
     }
 
     /// Whether every message has arrived.
@@ -98,13 +98,13 @@ impl Sender {
     }
 
     /// Whether nothing more can happen until the peer reports.
-    pub(super) fn awaits_report(&self) -> bool {
+    pub(super) fn awaits_ack(&self) -> bool {
         self.started > 0 || self.oldest == self.limit
     }
 
-    pub(super) fn push(&mut self, message: Message, spares: &mut Spares) {
+    pub(super) fn push(&mut self, message: Message, free_lists: &mut FreeLists) {
         debug_assert!(self.has_room());
-        spares.outgoing.lend(&mut self.messages);
+        free_lists.outgoing.lend(&mut self.messages);
         self.messages.push_back(Outgoing { message, state: State::Waiting, flushes: 0 });
     }
 
@@ -123,39 +123,40 @@ impl Sender {
         if !self.can_transmit() {
             return None;
         }
-        let is_repeat = self.lost > 0;
-        let index = if is_repeat {
+        let is_retransmit = self.lost > 0;
+        let index = if is_retransmit {
             self.lost -= 1;
             self.messages.iter().position(|outgoing| outgoing.state == State::Lost)?
         } else {
             self.started += 1;
             usize::from(self.started) - 1
         };
-        let since = (!is_repeat).then_some(now);
+        let since = (!is_retransmit).then_some(now);
         self.messages[index].state = State::InFlight { transmission: self.transmission, since };
         self.transmission = self.transmission.wrapping_add(1);
         self.in_flight += 1;
 
         // With four reports in each window, it keeps moving although some of them are lost.
-        self.unasked += 1;
-        let wants_report = is_repeat || 4 * usize::from(self.unasked) >= self.window.size();
-        if wants_report {
-            self.unasked = 0;
+        self.since_ack_request += 1;
+        let wants_ack =
+            is_retransmit || 4 * usize::from(self.since_ack_request) >= self.window.size();
+        if wants_ack {
+            self.since_ack_request = 0;
         }
         let (sequence, message) = (self.oldest + index, &self.messages[index].message);
-        Some(Transmission { sequence, message, is_repeat, wants_report })
+        Some(Transmission { sequence, message, is_retransmit, wants_ack })
     }
 
     pub(super) fn check(
         &self,
         expected: Sequence,
-        early: u64,
+        sack: u64,
         credit: u16,
     ) -> Result<(), Malformed> {
-        let reach = (expected - self.oldest) + (u64::BITS - early.leading_zeros()) as isize;
+        let reach = (expected - self.oldest) + (u64::BITS - sack.leading_zeros()) as isize;
         if reach > self.started.into() {
             Err(Malformed("it reports a message that was not sent"))
-        } else if early & 1 != 0 {
+        } else if sack & 1 != 0 {
             Err(Malformed("it reports a message as both missing and present"))
         } else if usize::from(credit) > CREDIT {
             Err(Malformed("it grants more credit than there is"))
@@ -165,41 +166,41 @@ impl Sender {
     }
 
     /// Takes a report that has passed [`Self::check`].
-    pub(super) fn on_report(
+    pub(super) fn on_ack(
         &mut self,
         now: Instant,
-        (expected, early, credit): (Sequence, u64, u16),
-        spares: &mut Spares,
-    ) -> News {
-        let mut news = News::default();
+        (expected, sack, credit): (Sequence, u64, u16),
+        free_lists: &mut FreeLists,
+    ) -> AckOutcome {
+        let mut outcome = AckOutcome::default();
         // One that was overtaken has nothing new.
-        let Ok(arrived) = usize::try_from(expected - self.oldest) else { return news };
+        let Ok(arrived) = usize::try_from(expected - self.oldest) else { return outcome };
         let limit = expected + credit.into();
         if limit - self.limit > 0 {
-            news.is_progress = self.oldest == self.limit;
+            outcome.is_progress = self.oldest == self.limit;
             self.limit = limit;
         }
 
-        (0..arrived).for_each(|index| self.on_arrival(now, index, &mut news));
+        (0..arrived).for_each(|index| self.on_arrival(now, index, &mut outcome));
         for outgoing in self.messages.drain(..arrived) {
-            news.flushes += u64::from(outgoing.flushes);
-            spares.recycle(outgoing.message);
+            outcome.flushes += u64::from(outgoing.flushes);
+            free_lists.recycle(outgoing.message);
         }
         (self.oldest, self.started) = (expected, self.started - arrived as u8);
-        let mut early = early;
-        while early != 0 {
-            self.on_arrival(now, early.trailing_zeros() as usize, &mut news);
-            early &= early - 1;
+        let mut sack = sack;
+        while sack != 0 {
+            self.on_arrival(now, sack.trailing_zeros() as usize, &mut outcome);
+            sack &= sack - 1;
         }
 
-        if let Some(latest) = news.latest {
+        if let Some(latest) = outcome.latest {
             self.detect_losses(latest);
         }
         if self.messages.is_empty() {
-            spares.outgoing.reclaim(&mut self.messages);
-            self.unasked = 0;
+            free_lists.outgoing.reclaim(&mut self.messages);
+            self.since_ack_request = 0;
         }
-        news
+        outcome
     }
 
     /// Gives up on all that is in flight.
@@ -211,22 +212,22 @@ impl Sender {
         }
     }
 
-    fn on_arrival(&mut self, now: Instant, index: usize, news: &mut News) {
+    fn on_arrival(&mut self, now: Instant, index: usize, outcome: &mut AckOutcome) {
         match mem::replace(&mut self.messages[index].state, State::Arrived) {
             State::InFlight { transmission, since } => {
                 self.in_flight -= 1;
                 if lead(transmission, self.recovery) >= 0 {
                     self.window.on_arrival();
                 }
-                if news.latest.is_none_or(|latest| lead(transmission, latest) > 0) {
-                    news.latest = Some(transmission);
-                    news.round_trip = since.map(|since| now.saturating_duration_since(since));
+                if outcome.latest.is_none_or(|latest| lead(transmission, latest) > 0) {
+                    outcome.latest = Some(transmission);
+                    outcome.round_trip = since.map(|since| now.saturating_duration_since(since));
                 }
             }
             State::Lost => self.lost -= 1,
             State::Waiting | State::Arrived => return,
         }
-        news.is_progress = true;
+        outcome.is_progress = true;
     }
 
     fn detect_losses(&mut self, latest: u32) {
@@ -240,9 +241,9 @@ impl Sender {
         if is_fresh {
             self.window.on_loss();
             self.recovery = self.transmission;
-        } else if lead(latest, recovery) > 2 * SPAN as i32 {
+        } else if lead(latest, recovery) > 2 * MAX_UNACKED as i32 {
             // It must stay near enough for `lead` to compare with it.
-            self.recovery = latest.wrapping_sub(2 * SPAN as u32);
+            self.recovery = latest.wrapping_sub(2 * MAX_UNACKED as u32);
         }
     }
 

@@ -67,9 +67,9 @@ proptest! {
         let sequence = Sequence::FIRST + ahead as usize;
         let (body, payload): (_, &[u8]) = match flags[0] {
             true => (Body::Message { sequence, id: word as u8 ^ 1, word }, b"payload"),
-            false => (Body::Report { early: word }, b""),
+            false => (Body::Ack { sack: word }, b""),
         };
-        let header = Header { expected: sequence + 7, credit, wants_report: flags[1], body };
+        let header = Header { expected: sequence + 7, credit, wants_ack: flags[1], body };
         let datagram = [&header.encode(channel), payload].concat();
         prop_assert_eq!(Header::decode(&datagram), Ok((channel, header, payload)));
     }
@@ -87,11 +87,11 @@ proptest! {
             }
             while side.channel.poll_transmit(now, &mut side.common).is_some() {}
             let body = match word % 2 {
-                0 => Body::Report { early: word >> (sequence % 64) },
+                0 => Body::Ack { sack: word >> (sequence % 64) },
                 _ => Body::Message { sequence: Sequence::FIRST + sequence, id: 0, word },
             };
             let expected = Sequence::FIRST + expected;
-            let header = Header { expected, credit, wants_report: false, body };
+            let header = Header { expected, credit, wants_ack: false, body };
             let before = format!("{:?}", side.channel);
             if side.channel.handle_datagram(now, header, &[], &mut side.common).is_err() {
                 prop_assert_eq!(format!("{:?}", side.channel), before);
@@ -103,20 +103,20 @@ proptest! {
 #[test]
 fn each_malformation_is_named() {
     let first = Sequence::FIRST;
-    let report = |arrived, early, credit| {
-        let body = Body::Report { early };
-        Header { expected: first + arrived, credit, wants_report: false, body }.encode(1).to_vec()
+    let ack = |arrived, sack, credit| {
+        let body = Body::Ack { sack };
+        Header { expected: first + arrived, credit, wants_ack: false, body }.encode(1).to_vec()
     };
-    let body = Body::Message { sequence: first + SPAN, id: 0, word: 0 };
-    let too_early = Header { expected: first, credit: 0, wants_report: false, body };
+    let body = Body::Message { sequence: first + MAX_UNACKED, id: 0, word: 0 };
+    let too_early = Header { expected: first, credit: 0, wants_ack: false, body };
     let cases = [
-        (report(0, 0, 0)[..Header::SIZE - 1].to_vec(), "shorter than a header"),
-        ([report(0, 0, 0), vec![0]].concat(), "a report with a payload"),
+        (ack(0, 0, 0)[..Header::SIZE - 1].to_vec(), "shorter than a header"),
+        ([ack(0, 0, 0), vec![0]].concat(), "a report with a payload"),
         (vec![0xff; Header::SIZE], "no known kind"),
-        (report(3, 0, 0), "was not sent"),
-        (report(1, 0b10, 0), "was not sent"),
-        (report(0, 0b1, 0), "both missing and present"),
-        (report(0, 0, CREDIT as u16 + 1), "more credit"),
+        (ack(3, 0, 0), "was not sent"),
+        (ack(1, 0b10, 0), "was not sent"),
+        (ack(0, 0b1, 0), "both missing and present"),
+        (ack(0, 0, CREDIT as u16 + 1), "more credit"),
         (too_early.encode(1).to_vec(), "beyond the window"),
     ];
     let mut network = Network::new(0, Faults::default());
@@ -129,16 +129,16 @@ fn each_malformation_is_named() {
 }
 
 #[test]
-fn a_clean_stream_needs_no_repeat_and_few_reports() {
+fn a_clean_stream_needs_no_repeat_and_few_acks() {
     let mut network = Network::new(0, Faults::default());
     network.stream(10_000);
     assert_eq!(network.sides[0].common.counters.retransmitted, 0);
-    assert!(network.sides[1].common.counters.reports < 10_000 / 10);
-    assert_eq!(network.sides[0].channel.sender.window(), SPAN);
+    assert!(network.sides[1].common.counters.acks < 10_000 / 10);
+    assert_eq!(network.sides[0].channel.sender.window(), MAX_UNACKED);
 }
 
 #[test]
-fn the_reports_of_a_ping_pong_ride_on_its_messages() {
+fn the_acks_of_a_ping_pong_ride_on_its_messages() {
     let mut network = Network::new(0, Faults::default());
     for side in (0..2).cycle().take(2000) {
         assert_eq!(network.send(side, 1), 1);
@@ -146,7 +146,7 @@ fn the_reports_of_a_ping_pong_ride_on_its_messages() {
         network.deliver(1 - side, 1);
     }
     let ticks = network.elapsed().div_duration_f64(TICK) as u64;
-    assert!(network.sides.iter().all(|side| side.common.counters.reports <= ticks));
+    assert!(network.sides.iter().all(|side| side.common.counters.acks <= ticks));
 }
 
 #[test]
@@ -154,15 +154,15 @@ fn one_loss_is_repaired_without_a_timeout_and_halves_the_window() {
     let mut network = Network::new(0, Faults::default());
     network.stream(1000);
     network.sides[0].losses_to_come = 1;
-    assert_eq!(network.send(0, SPAN), SPAN);
+    assert_eq!(network.send(0, MAX_UNACKED), MAX_UNACKED);
     network.wait(4 * network.latency);
     let sender = &network.sides[0];
     assert!(sender.channel.is_flushed());
     assert_eq!(sender.common.counters.retransmitted, 1);
-    assert_eq!(sender.channel.sender.window(), SPAN / 2);
+    assert_eq!(sender.channel.sender.window(), MAX_UNACKED / 2);
 
     network.stream(5000);
-    assert_eq!(network.sides[0].channel.sender.window(), SPAN);
+    assert_eq!(network.sides[0].channel.sender.window(), MAX_UNACKED);
 }
 
 #[test]
@@ -184,7 +184,7 @@ fn a_slow_path_is_learnt() {
 }
 
 #[test]
-fn a_flush_does_not_wait_for_a_delayed_report() {
+fn a_flush_does_not_wait_for_a_delayed_ack() {
     let mut network = Network::new(0, Faults::default());
     network.send(0, 1);
     network.flush(0);
@@ -206,13 +206,13 @@ fn a_worker_that_takes_nothing_holds_the_sender_back_for_ever() {
     // The report of new room is lost, and a probe brings another.
     network.sides[1].losses_to_come = 1;
     network.deliver(1, CREDIT);
-    network.wait(Patience::LONGEST + TICK);
+    network.wait(RetransmitTimeout::LONGEST + TICK);
     assert!(network.sides[0].channel.has_room());
     network.settle();
 }
 
 #[test]
-fn a_stopped_peer_is_called_slowly_and_survives() {
+fn a_stopped_peer_is_probed_slowly_and_survives() {
     let mut network = Network::new(0, Faults::default());
     network.stop(1, 600 * SECOND);
     network.send(0, 10);
@@ -248,7 +248,7 @@ fn each_silence_is_counted_from_one_however_late_the_host_looks() {
 fn the_timeout_runs_from_the_oldest_message() {
     let mut network = Network::new(0, Faults { loss: 1.0, ..Faults::default() });
     network.sides[0].common.timeout = 5 * SECOND;
-    for _ in 0..SPAN {
+    for _ in 0..MAX_UNACKED {
         assert_eq!(network.send(0, 1), 1);
         network.wait(SECOND / 10);
     }
@@ -274,6 +274,6 @@ fn a_path_that_passes_only_small_datagrams_is_broken() {
     network.send(0, 10);
     network.wait(30 * SECOND);
     let (when, alarm) = network.sides[0].alarms[0];
-    assert_eq!(alarm, Alarm::Unheeded);
+    assert_eq!(alarm, Alarm::Unacknowledged);
     assert!(when > 20 * SECOND, "after {when:?}");
 }

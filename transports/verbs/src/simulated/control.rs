@@ -276,8 +276,11 @@ unsafe extern "C" fn destroy_cq(queue: *mut ibv_cq) -> c_int {
     destroy(queue, |call, handle| _ = call.fabric.completions.remove(&handle))
 }
 
-unsafe extern "C" fn create_srq(pd: *mut ibv_pd, wish: *mut ibv_srq_init_attr) -> *mut ibv_srq {
-    let (mut call, depth) = (Call::on(pd), (*wish).attr.max_wr);
+unsafe extern "C" fn create_srq(
+    pd: *mut ibv_pd,
+    init_attr: *mut ibv_srq_init_attr,
+) -> *mut ibv_srq {
+    let (mut call, depth) = (Call::on(pd), (*init_attr).attr.max_wr);
     if !call.hardware().model.has_srq {
         return fail(libc::EOPNOTSUPP);
     }
@@ -294,9 +297,9 @@ unsafe extern "C" fn destroy_srq(queue: *mut ibv_srq) -> c_int {
     destroy(queue, |call, handle| _ = call.fabric.receives.remove(&handle))
 }
 
-unsafe extern "C" fn create_qp(pd: *mut ibv_pd, wish: *mut ibv_qp_init_attr) -> *mut ibv_qp {
+unsafe extern "C" fn create_qp(pd: *mut ibv_pd, init_attr: *mut ibv_qp_init_attr) -> *mut ibv_qp {
     let (mut call, ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, .. }) =
-        (Call::on(pd), *wish);
+        (Call::on(pd), *init_attr);
     if call.refuses(Verb::CreateQueuePair) {
         return fail(libc::ENOMEM);
     }

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 
 use ucs::fork::Fd;
 
-use super::PATIENCE;
+use super::TIMEOUT;
 use crate::conformance::Subject;
 use crate::{Connector, Endpoint, Features, Parcel, Result};
 
@@ -24,9 +24,9 @@ pub(crate) struct Handshake<'a> {
 }
 
 impl Handshake<'_> {
-    /// Gives the offering side's endpoint and the other's. `meddle` sees each parcel as it is
+    /// Gives the offering side's endpoint and the other's. `tamper` sees each parcel as it is
     /// handed over.
-    pub(crate) fn run(&self, mut meddle: impl FnMut(Step, &mut Parcel)) -> Result<[Endpoint; 2]> {
+    pub(crate) fn run(&self, mut tamper: impl FnMut(Step, &mut Parcel)) -> Result<[Endpoint; 2]> {
         let (offering, accepting) = (self.offering, self.accepting);
         let mut sockets = if self.subject.has(Features::SOCKET) { socket_pair() } else { vec![] };
         offering.reaches(&accepting.address()?)?;
@@ -35,12 +35,12 @@ impl Handshake<'_> {
         let (pending, mut offer) = offering.offer(&accepting.address()?)?;
         self.subject.check_may_carry(&offer);
         offer.descriptors.extend(sockets.pop());
-        meddle(Step::Offer, &mut offer);
+        tamper(Step::Offer, &mut offer);
 
         let (accepted, mut answer) = accepting.accept(&offering.address()?, offer)?;
         self.subject.check_may_carry(&answer);
         answer.descriptors.extend(sockets.pop());
-        meddle(Step::Answer, &mut answer);
+        tamper(Step::Answer, &mut answer);
 
         Ok([offering.complete(pending, answer)?, accepted])
     }
@@ -55,7 +55,7 @@ impl Subject {
 
 fn socket_pair() -> Vec<Fd> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("listening on loopback");
-    let dialled = TcpStream::connect_timeout(&listener.local_addr().unwrap(), PATIENCE).unwrap();
+    let dialled = TcpStream::connect_timeout(&listener.local_addr().unwrap(), TIMEOUT).unwrap();
     let (accepted, from) = listener.accept().unwrap();
     assert_eq!(from, dialled.local_addr().unwrap(), "a stranger dialled the suite's port");
     let prepare = |socket: TcpStream| {

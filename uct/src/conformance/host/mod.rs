@@ -1,7 +1,7 @@
 //! The host that the rules play: it connects endpoints, drives them, and checks every event.
 
 mod handshake;
-mod ledger;
+mod history;
 mod node;
 mod remote;
 mod rig;
@@ -11,27 +11,27 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub(super) use self::handshake::{Handshake, Step};
-pub(super) use self::ledger::{Item, pattern};
-pub(super) use self::node::{Node, Way};
-pub(super) use self::remote::{Region, Scene};
+pub(super) use self::history::{Item, pattern};
+pub(super) use self::node::{Node, SendKind};
+pub(super) use self::remote::{Region, RmaRig};
 pub(super) use self::rig::{End, Rig};
 use crate::{Parcel, Result, Status};
 
 /// How long anything may take. It only has to tell "slow" from "never".
-pub(super) const PATIENCE: Duration = Duration::from_secs(20);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// How long to watch for something that must not happen.
-pub(super) const MOMENT: Duration = Duration::from_millis(30);
+pub(super) const SHORT_WAIT: Duration = Duration::from_millis(30);
 
 /// More endpoints than a batch has events.
-pub(super) const CROWD: usize = 40;
+pub(super) const MANY_ENDPOINTS: usize = 40;
 
 /// Repeats `attempt` until it gives `true`.
 #[track_caller]
 pub(super) fn eventually(what: &str, mut attempt: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !attempt() {
-        assert!(Instant::now() < deadline, "waited {PATIENCE:?} in vain for {what}");
+        assert!(Instant::now() < deadline, "waited {TIMEOUT:?} in vain for {what}");
         thread::yield_now();
     }
 }
@@ -83,7 +83,7 @@ impl Damage {
 
     /// Checks what the transport made of the damaged parcel.
     #[track_caller]
-    pub(super) fn judge<T>(self, result: Result<T>) {
+    pub(super) fn check<T>(self, result: Result<T>) {
         match result {
             // Another value in a field can be as valid as the first.
             Ok(_) => assert!(matches!(self, Self::ByteInverted(_)), "{self:?} went unnoticed"),

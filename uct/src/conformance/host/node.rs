@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use ucs::event::{EventSet, Interest};
 
-use super::ledger::{Item, Ledger, Local, pattern};
-use super::{PATIENCE, eventually};
+use super::history::{History, Item, LocalBuffer, pattern};
+use super::{TIMEOUT, eventually};
 use crate::conformance::Subject;
 use crate::{
     Buffer, Connector, Domain, Endpoint, EndpointId, Event, Events, Features, Flags, Interface,
@@ -17,7 +17,7 @@ use crate::{
 
 /// A kind of send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Way {
+pub(crate) enum SendKind {
     Short,
     Packed,
     Gathered,
@@ -27,7 +27,7 @@ pub(crate) enum Way {
 pub(crate) struct Node {
     pub interface: Interface,
     pub connector: Connector,
-    ledgers: BTreeMap<u32, Ledger>,
+    histories: BTreeMap<u32, History>,
     pub domain: Domain,
     pub needs_local_key: bool,
     events: Events,
@@ -49,7 +49,7 @@ impl Node {
         Self {
             interface,
             connector,
-            ledgers: BTreeMap::new(),
+            histories: BTreeMap::new(),
             domain,
             needs_local_key: subject.has(Features::NEEDS_LOCAL_KEY),
             events: Events::default(),
@@ -60,10 +60,15 @@ impl Node {
     }
 
     /// Attaches `endpoint` under the lowest free id from `first` on.
-    pub(super) fn attach(&mut self, first: u32, endpoint: Endpoint, ledger: Ledger) -> EndpointId {
-        let id = (first..).find(|id| !self.ledgers.contains_key(id)).unwrap();
+    pub(super) fn attach(
+        &mut self,
+        first: u32,
+        endpoint: Endpoint,
+        history: History,
+    ) -> EndpointId {
+        let id = (first..).find(|id| !self.histories.contains_key(id)).unwrap();
         self.interface.attach(EndpointId(id), endpoint).expect("attach");
-        self.ledgers.insert(id, ledger);
+        self.histories.insert(id, history);
         EndpointId(id)
     }
 
@@ -71,29 +76,31 @@ impl Node {
     pub(super) fn close(&mut self, id: EndpointId) -> Vec<Item> {
         self.end_loans();
         self.interface.close(id).expect("close");
-        self.ledgers.remove(&id.0).expect("the endpoint is open").sent
+        self.histories.remove(&id.0).expect("the endpoint is open").sent
     }
 
-    pub(crate) fn local(&self, bytes: Vec<u8>) -> Local {
-        Local::new(bytes, self.needs_local_key.then_some(&self.domain))
+    pub(crate) fn local(&self, bytes: Vec<u8>) -> LocalBuffer {
+        LocalBuffer::new(bytes, self.needs_local_key.then_some(&self.domain))
     }
 
     /// Tries once to send the endpoint's next message.
     pub(crate) fn send(
         &mut self,
         id: EndpointId,
-        way: Way,
+        kind: SendKind,
         length: usize,
         flags: Flags,
     ) -> Result<Outcome> {
         let envelope = self[id].envelope(flags);
         let (payload, mut memory) = (pattern(envelope.word, length), None);
-        let outcome = match way {
-            Way::Short => self.interface.send_short(id, envelope, &Local::new(payload, None).bytes),
-            Way::Packed => self
+        let outcome = match kind {
+            SendKind::Short => {
+                self.interface.send_short(id, envelope, &LocalBuffer::new(payload, None).bytes)
+            }
+            SendKind::Packed => self
                 .interface
                 .send_packed(id, envelope, length, |room| room.copy_from_slice(&payload)),
-            Way::Gathered => {
+            SendKind::Gathered => {
                 let shape = envelope.word as usize;
                 let header = [0, 1, 24, Message::MIN_START][shape % 4].min(length);
                 let (header, rest) = payload.split_at(header);
@@ -102,12 +109,12 @@ impl Node {
                 let memory = memory.insert(self.local([second, first].concat()));
                 let parts =
                     [memory.buffer(second.len(), first.len()), memory.buffer(0, second.len())];
-                let header = Local::new(header.to_vec(), None);
+                let header = LocalBuffer::new(header.to_vec(), None);
                 // SAFETY: The ledger keeps the parts until they are complete or it is closed.
                 unsafe { self.interface.send_gathered(id, envelope, &header.bytes, &parts) }
             }
         }?;
-        if flags.contains(Flags::UNTRACKED) && way != Way::Gathered {
+        if flags.contains(Flags::UNTRACKED) && kind != SendKind::Gathered {
             assert_ne!(outcome, Outcome::Later, "the answer to an untracked send");
         }
         self[id].record(outcome, Some(Item::Message(length)), memory);
@@ -139,9 +146,9 @@ impl Node {
 
     /// Reads a few pieces of each body, so that a large one spans many calls of `progress`.
     fn read_bodies(&mut self) {
-        for (&id, ledger) in &mut self.ledgers {
+        for (&id, history) in &mut self.histories {
             for _ in 0..3 {
-                let Some(body) = &mut ledger.body else { break };
+                let Some(body) = &mut history.body else { break };
                 self.pieces_read += 1;
                 let missing = body.length - body.bytes.len();
                 body.bytes.reserve(missing);
@@ -150,7 +157,7 @@ impl Node {
                 let count = self.interface.read_body(EndpointId(id), into).expect("read_body");
                 // SAFETY: The transport has written that many bytes.
                 unsafe { body.bytes.set_len(body.bytes.len() + count) };
-                ledger.finish_body();
+                history.finish_body();
             }
         }
     }
@@ -183,23 +190,23 @@ impl Node {
         eventually(what, || {
             self.progress();
             let done = done(self);
-            assert!(done || !self.arm() || self.is_woken(PATIENCE), "slept through {what}");
+            assert!(done || !self.arm() || self.is_woken(TIMEOUT), "slept through {what}");
             done
         });
     }
 }
 
 impl Index<EndpointId> for Node {
-    type Output = Ledger;
+    type Output = History;
 
-    fn index(&self, id: EndpointId) -> &Ledger {
-        &self.ledgers[&id.0]
+    fn index(&self, id: EndpointId) -> &History {
+        &self.histories[&id.0]
     }
 }
 
 impl IndexMut<EndpointId> for Node {
-    fn index_mut(&mut self, id: EndpointId) -> &mut Ledger {
-        let ledger = self.ledgers.get_mut(&id.0);
-        ledger.unwrap_or_else(|| panic!("an event names endpoint {}, which is not open", id.0))
+    fn index_mut(&mut self, id: EndpointId) -> &mut History {
+        let history = self.histories.get_mut(&id.0);
+        history.unwrap_or_else(|| panic!("an event names endpoint {}, which is not open", id.0))
     }
 }

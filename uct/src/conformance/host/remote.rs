@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::slice;
 
-use super::ledger::Local;
+use super::history::LocalBuffer;
 use super::{End, Item, Rig, assert_fails, eventually, pattern};
 use crate::conformance::Subject;
 use crate::transport::Target;
@@ -65,7 +65,7 @@ impl Region {
 }
 
 /// `initiator` holds a key to a region of `owner`'s.
-pub(crate) struct Scene<'a> {
+pub(crate) struct RmaRig<'a> {
     pub key: RemoteKey,
     pub region: Region,
     pub rig: Rig<'a>,
@@ -73,24 +73,24 @@ pub(crate) struct Scene<'a> {
     pub owner: End,
 }
 
-impl<'a> Scene<'a> {
+impl<'a> RmaRig<'a> {
     /// A scene for each source of regions that the device has, if it has the operation `needed`.
     /// Checks that it refuses whichever of these it lacks.
     pub(crate) fn each(subject: &'a Subject, needed: Features, access: Access) -> Vec<Self> {
         let sources = [Features::ALLOCATE, Features::REGISTER].into_iter();
-        let mut scenes: Vec<_> =
+        let mut rigs: Vec<_> =
             sources.filter_map(|source| Self::new(subject, source, access)).collect();
-        if scenes.is_empty() {
+        if rigs.is_empty() {
             let key = Rig::new(subject, false).nodes[0].domain.unpack_key(Parcel::default());
             assert_fails(key, Status::Unsupported, "a key for a device with no regions");
         }
         if !subject.has(needed) {
-            for mut scene in scenes.drain(..) {
+            for mut rma in rigs.drain(..) {
                 let what = format!("{needed:?}, which is not among the features,");
-                assert_fails(scene.touch(needed, 0), Status::Unsupported, &what);
+                assert_fails(rma.touch(needed, 0), Status::Unsupported, &what);
             }
         }
-        scenes
+        rigs
     }
 
     fn new(subject: &'a Subject, source: Features, access: Access) -> Option<Self> {
@@ -172,7 +172,7 @@ impl<'a> Scene<'a> {
         });
     }
 
-    fn local(&mut self, bytes: Vec<u8>) -> Local {
+    fn local(&mut self, bytes: Vec<u8>) -> LocalBuffer {
         self.rig.node(self.initiator).local(bytes)
     }
 

@@ -4,8 +4,8 @@ use std::ops::{Index, IndexMut};
 use std::thread;
 use std::time::Instant;
 
-use super::ledger::{Item, Ledger};
-use super::{Handshake, MOMENT, Node, Way, assert_fails, eventually};
+use super::history::{History, Item};
+use super::{Handshake, Node, SHORT_WAIT, SendKind, assert_fails, eventually};
 use crate::conformance::Subject;
 use crate::{Endpoint, EndpointId, Features, Flags, Outcome, Reach, Status};
 
@@ -20,10 +20,10 @@ pub(crate) struct End {
 }
 
 /// An end that is connected, and not yet attached.
-pub(crate) struct Loose {
+pub(crate) struct Unattached {
     node: usize,
     endpoint: Endpoint,
-    ledger: Ledger,
+    history: History,
 }
 
 pub(crate) struct Rig<'a> {
@@ -44,14 +44,14 @@ impl<'a> Rig<'a> {
     pub(crate) fn with_messages(subject: &'a Subject, wakeup: bool) -> Option<(Self, End, End)> {
         let mut rig = Self::new(subject, wakeup);
         let (a, b) = rig.connect();
-        (rig.offers(a, Way::Short) | rig.offers(a, Way::Packed)).then_some((rig, a, b))
+        (rig.offers(a, SendKind::Short) | rig.offers(a, SendKind::Packed)).then_some((rig, a, b))
     }
 
     /// Whether the device has this kind of send. If not, checks that it refuses it.
-    pub(crate) fn offers(&mut self, end: End, way: Way) -> bool {
-        let offered = self.ways().contains(&way);
+    pub(crate) fn offers(&mut self, end: End, kind: SendKind) -> bool {
+        let offered = self.kinds().contains(&kind);
         if !offered {
-            let result = self.node(end).send(end.id, way, 0, Flags::empty());
+            let result = self.node(end).send(end.id, kind, 0, Flags::empty());
             assert_fails(result, Status::Unsupported, "a send that is not among the features");
         }
         offered
@@ -73,18 +73,22 @@ impl<'a> Rig<'a> {
     }
 
     /// Takes the result of a [handshake](Self::handshake).
-    pub(crate) fn adopt(&mut self, [first, second]: [Endpoint; 2]) -> (Loose, Loose) {
+    pub(crate) fn adopt(&mut self, [first, second]: [Endpoint; 2]) -> (Unattached, Unattached) {
         self.connections += 1;
         let (even, odd) = (2 * self.connections, 2 * self.connections + 1);
         (
-            Loose { node: 0, endpoint: first, ledger: Ledger::new(even, odd) },
-            Loose { node: self.nodes.len() - 1, endpoint: second, ledger: Ledger::new(odd, even) },
+            Unattached { node: 0, endpoint: first, history: History::new(even, odd) },
+            Unattached {
+                node: self.nodes.len() - 1,
+                endpoint: second,
+                history: History::new(odd, even),
+            },
         )
     }
 
-    pub(crate) fn attach(&mut self, Loose { node, endpoint, ledger }: Loose) -> End {
+    pub(crate) fn attach(&mut self, Unattached { node, endpoint, history }: Unattached) -> End {
         // The two ends get different ids, and one side leaves a gap.
-        End { node, id: self.nodes[node].attach(3 * node as u32, endpoint, ledger) }
+        End { node, id: self.nodes[node].attach(3 * node as u32, endpoint, history) }
     }
 
     /// Closes `end`, and gives what it had sent. Its peer may notice, and fail.
@@ -111,55 +115,61 @@ impl<'a> Rig<'a> {
 /// Traffic.
 impl Rig<'_> {
     /// The kinds of send that the device has.
-    pub(crate) fn ways(&self) -> &'static [Way] {
+    pub(crate) fn kinds(&self) -> &'static [SendKind] {
         match self.subject.has(Features::MESSAGES) {
             false => &[],
-            true => &[Way::Short, Way::Packed, Way::Gathered],
+            true => &[SendKind::Short, SendKind::Packed, SendKind::Gathered],
         }
     }
 
-    pub(crate) fn limit(&self, way: Way) -> usize {
+    pub(crate) fn limit(&self, kind: SendKind) -> usize {
         let capabilities = &self.subject.capabilities;
-        match way {
-            Way::Short => capabilities.max_short,
-            Way::Gathered if self.subject.has(Features::GATHER) => capabilities.max_gathered,
-            Way::Packed | Way::Gathered => capabilities.max_packed,
+        match kind {
+            SendKind::Short => capabilities.max_short,
+            SendKind::Gathered if self.subject.has(Features::GATHER) => capabilities.max_gathered,
+            SendKind::Packed | SendKind::Gathered => capabilities.max_packed,
         }
     }
 
     /// Tries once to send, and says whether that was accepted. `length` is cut to the limit.
-    pub(crate) fn try_send(&mut self, end: End, way: Way, length: usize, flags: Flags) -> bool {
-        let length = length.min(self.limit(way));
-        let outcome = self.node(end).send(end.id, way, length, flags);
-        outcome.unwrap_or_else(|error| panic!("{way:?} send of {length} bytes: {error}"))
+    pub(crate) fn try_send(
+        &mut self,
+        end: End,
+        kind: SendKind,
+        length: usize,
+        flags: Flags,
+    ) -> bool {
+        let length = length.min(self.limit(kind));
+        let outcome = self.node(end).send(end.id, kind, length, flags);
+        outcome.unwrap_or_else(|error| panic!("{kind:?} send of {length} bytes: {error}"))
             != Outcome::NoRoom
     }
 
     /// Sends, and progresses both sides only if there is no room.
-    pub(crate) fn send(&mut self, end: End, way: Way, length: usize, flags: Flags) {
-        if !self.try_send(end, way, length, flags) {
-            self.wait("room", |rig| rig.try_send(end, way, length, flags));
+    pub(crate) fn send(&mut self, end: End, kind: SendKind, length: usize, flags: Flags) {
+        if !self.try_send(end, kind, length, flags) {
+            self.wait("room", |rig| rig.try_send(end, kind, length, flags));
         }
     }
 
     /// Sends a small message that needs no further call.
     pub(crate) fn ping(&mut self, end: End) {
-        self.send(end, Way::Packed, 8, Flags::UNTRACKED);
+        self.send(end, SendKind::Packed, 8, Flags::UNTRACKED);
     }
 
     /// Sends messages of several sizes, with no progress, until even a pause brings no room.
-    pub(crate) fn flood(&mut self, end: End, way: Way, flags: Flags) {
+    pub(crate) fn flood(&mut self, end: End, kind: SendKind, flags: Flags) {
         let (mut bytes, mut has_paused) = (0, false);
         loop {
             let length = [30_011, 5, 7001, 1021, 8191][self[end].sent.len() % 5];
-            if self.try_send(end, way, length, flags) {
-                bytes += length.min(self.limit(way)).max(64);
+            if self.try_send(end, kind, length, flags) {
+                bytes += length.min(self.limit(kind)).max(64);
                 assert!(bytes < FLOOD_BYTES, "{bytes} bytes were accepted, and none received");
                 has_paused = false;
             } else if has_paused {
                 return;
             } else {
-                thread::sleep(MOMENT);
+                thread::sleep(SHORT_WAIT);
                 has_paused = true;
             }
         }
@@ -190,9 +200,9 @@ impl Rig<'_> {
     /// Checks that the connection works both ways, if the device has messages.
     #[track_caller]
     pub(crate) fn exchange(&mut self, a: End, b: End) {
-        for &way in self.ways() {
-            self.send(a, way, 100, Flags::empty());
-            self.send(b, way, 200, Flags::empty());
+        for &kind in self.kinds() {
+            self.send(a, kind, 100, Flags::empty());
+            self.send(b, kind, 200, Flags::empty());
         }
         self.deliver(a, b);
         self.deliver(b, a);
@@ -211,8 +221,8 @@ impl Rig<'_> {
     }
 
     /// Progresses only the side of `end`, until `done` or for a few moments.
-    pub(crate) fn linger(&mut self, end: End, done: impl Fn(&Ledger) -> bool) {
-        let deadline = Instant::now() + 10 * MOMENT;
+    pub(crate) fn progress_briefly(&mut self, end: End, done: impl Fn(&History) -> bool) {
+        let deadline = Instant::now() + 10 * SHORT_WAIT;
         while !done(&self[end]) && Instant::now() < deadline {
             self.node(end).progress();
         }
@@ -227,15 +237,15 @@ impl Rig<'_> {
 }
 
 impl Index<End> for Rig<'_> {
-    type Output = Ledger;
+    type Output = History;
 
-    fn index(&self, end: End) -> &Ledger {
+    fn index(&self, end: End) -> &History {
         &self.nodes[end.node][end.id]
     }
 }
 
 impl IndexMut<End> for Rig<'_> {
-    fn index_mut(&mut self, end: End) -> &mut Ledger {
+    fn index_mut(&mut self, end: End) -> &mut History {
         &mut self.nodes[end.node][end.id]
     }
 }

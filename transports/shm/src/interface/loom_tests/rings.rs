@@ -89,7 +89,7 @@ fn an_old_payload_never_passes_for_a_header() {
 }
 
 #[test]
-fn every_bell_is_answered() {
+fn every_rung_bell_is_seen() {
     explore(|| {
         let (mut reader, first) = Side::pair(false);
         let second = reader.add_peer(false);

@@ -105,7 +105,7 @@ impl Network {
             let Some(arrival) = side.channel.poll_message(&mut side.common) else { break };
             assert_eq!(arrival, message(side.delivered));
             side.delivered += 1;
-            side.common.spares.recycle(arrival);
+            side.common.free_lists.recycle(arrival);
         }
         self.transmit(to);
     }
@@ -211,11 +211,11 @@ impl Network {
 
 impl Side {
     fn new(now: Instant) -> Self {
-        let (spares, counters) = Default::default();
-        let least_patience = Duration::from_millis(10);
+        let (free_lists, counters) = Default::default();
+        let min_rto = Duration::from_millis(10);
         Self {
             channel: Channel::new(),
-            common: Common { least_patience, timeout: Duration::MAX, spares, counters },
+            common: Common { min_rto, timeout: Duration::MAX, free_lists, counters },
             sent: 0,
             flushes: VecDeque::new(),
             alarms: Vec::new(),
@@ -232,6 +232,6 @@ impl Side {
 
     fn is_at_rest(&self) -> bool {
         let channel = &self.channel;
-        channel.deadline().is_none() && !channel.owes_report() && !channel.has_events()
+        channel.deadline().is_none() && !channel.owes_ack() && !channel.has_events()
     }
 }

@@ -9,8 +9,8 @@ use uct_verbs::sys::{self, ibv_send_wr_atomic, ibv_send_wr_rdma, ibv_sge};
 use crate::atomic::Emulation;
 use crate::connection::{Connection, Finish, Record};
 use crate::flow::Class;
-use crate::sender::{CHAIN, Link, Sender};
-use crate::wire::Stamp;
+use crate::sender::{CHAIN, Sender, WorkRequest};
+use crate::wire::Immediate;
 
 /// What a request does.
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ pub(crate) enum Verb {
 
 /// A connection's turn to add a request to the chain. Nothing is spent until [`Self::submit`], so
 /// it may be dropped half way.
-pub(crate) struct Turn<'a> {
+pub(crate) struct WorkRequestBuilder<'a> {
     sender: &'a mut Sender,
     pub connection: &'a mut Connection,
     class: Class,
@@ -36,7 +36,7 @@ pub(crate) struct Turn<'a> {
     is_awaited: bool,
 }
 
-impl<'a> Turn<'a> {
+impl<'a> WorkRequestBuilder<'a> {
     /// Both must admit the class, and the chain must be empty or this connection's.
     #[inline]
     pub(crate) fn new(
@@ -59,7 +59,7 @@ impl<'a> Turn<'a> {
             self.send_flags |= sys::IBV_SEND_INLINE;
             self.add(ibv_sge { addr: 0, length: length as u32, lkey: 0 });
         }
-        Some(&mut self.link().inline[..length])
+        Some(&mut self.current().inline[..length])
     }
 
     /// The same in a registered buffer, which other parts may follow.
@@ -76,7 +76,7 @@ impl<'a> Turn<'a> {
 
     /// Adds the caller's memory, which is registered and not empty, as a part.
     #[inline]
-    pub(crate) fn lend(&mut self, memory: Buffer, lkey: u32) {
+    pub(crate) fn add_zero_copy(&mut self, memory: Buffer, lkey: u32) {
         let addr = memory.pointer.expose_provenance() as u64;
         self.add(ibv_sge { addr, length: memory.length as u32, lkey });
         self.is_awaited = true;
@@ -107,7 +107,7 @@ impl<'a> Turn<'a> {
 
     /// Posts a write of no bytes, whose completion covers the unsignalled requests before it. Such
     /// a write needs no key and no receive buffer.
-    pub(crate) fn mark(mut self) -> Result<Outcome> {
+    pub(crate) fn post_marker(mut self) -> Result<Outcome> {
         self.is_awaited = true;
         self.submit(
             Verb::Write { target: ibv_send_wr_rdma::default(), notice: None },
@@ -155,14 +155,14 @@ impl<'a> Turn<'a> {
         sender.outstanding += 1;
         if self.buffer.is_some() {
             sender.pool.take();
-            connection.tickets.buffers = sender.rations.buffers.ticket();
+            connection.last_served.buffers = sender.arbiters.buffers.round();
         }
         if connection.flow.needs_signal(self.class) || sender.needs_signal(self.buffer.is_some()) {
             self.send_flags |= sys::IBV_SEND_SIGNALED;
             connection.flow.on_signalled();
         }
         if self.class != Class::Acknowledgement {
-            connection.tickets.completions = sender.rations.completions.ticket();
+            connection.last_served.completions = sender.arbiters.completions.round();
             if std::mem::take(&mut connection.is_fenced) {
                 self.send_flags |= sys::IBV_SEND_FENCE;
             }
@@ -177,7 +177,7 @@ impl<'a> Turn<'a> {
             Verb::Add(word) | Verb::CompareSwap(word) => request.wr.atomic = word,
         }
         let (opcode, immediate) = match verb {
-            Verb::Send { id } => (sys::IBV_WR_SEND_WITH_IMM, Stamp { id, credits }.encode()),
+            Verb::Send { id } => (sys::IBV_WR_SEND_WITH_IMM, Immediate { id, credits }.encode()),
             Verb::Write { notice: Some(notice), .. } => (sys::IBV_WR_RDMA_WRITE_WITH_IMM, notice),
             Verb::Write { notice: None, .. } => (sys::IBV_WR_RDMA_WRITE, 0),
             Verb::Read(_) => (sys::IBV_WR_RDMA_READ, 0),
@@ -190,12 +190,12 @@ impl<'a> Turn<'a> {
     #[inline]
     fn add(&mut self, part: ibv_sge) {
         let index = self.parts;
-        self.link().parts[index] = part;
+        self.current().parts[index] = part;
         self.parts += 1;
     }
 
     #[inline]
-    fn link(&mut self) -> &mut Link {
+    fn current(&mut self) -> &mut WorkRequest {
         &mut self.sender.chain[self.sender.chained]
     }
 }

@@ -20,7 +20,7 @@ pub(crate) enum Item {
 }
 
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct History {
     /// Tell this endpoint's messages, and its peer's, from all others.
     own_seed: u64,
     peer_seed: u64,
@@ -29,7 +29,7 @@ pub(crate) struct Ledger {
     /// How many of `sent` must arrive with no further call by this side.
     pub promised: usize,
     /// The operations that answered `Later`, each with the length of `sent` just after it.
-    unfinished: VecDeque<(usize, Option<Local>)>,
+    unfinished: VecDeque<(usize, Option<LocalBuffer>)>,
     pub body: Option<Body>,
     pub may_fail: bool,
     pub failure: Option<Error>,
@@ -42,7 +42,7 @@ pub(crate) struct Body {
     pub length: usize,
 }
 
-impl Ledger {
+impl History {
     pub(super) fn new(own_seed: u64, peer_seed: u64) -> Self {
         Self { own_seed, peer_seed, ..Self::default() }
     }
@@ -59,7 +59,12 @@ impl Ledger {
     }
 
     /// Notes an operation that carries `item`, and uses `memory` until it is complete.
-    pub(super) fn record(&mut self, outcome: Outcome, item: Option<Item>, memory: Option<Local>) {
+    pub(super) fn record(
+        &mut self,
+        outcome: Outcome,
+        item: Option<Item>,
+        memory: Option<LocalBuffer>,
+    ) {
         if outcome != Outcome::NoRoom {
             self.sent.extend(item);
         }
@@ -120,12 +125,12 @@ impl Ledger {
 
 /// Memory that an operation uses in place. It is overwritten when the transport says that it has
 /// let go, so that a later use garbles a message.
-pub(crate) struct Local {
+pub(crate) struct LocalBuffer {
     registration: Option<Registration>,
     pub bytes: Vec<u8>,
 }
 
-impl Local {
+impl LocalBuffer {
     /// Registers the bytes with `domain`, if there is one.
     pub(super) fn new(mut bytes: Vec<u8>, domain: Option<&Domain>) -> Self {
         let memory = Buffer::new(bytes.as_mut_ptr(), bytes.len());
@@ -143,7 +148,7 @@ impl Local {
     }
 }
 
-impl Drop for Local {
+impl Drop for LocalBuffer {
     fn drop(&mut self) {
         self.bytes.fill(0xdd);
         black_box(&self.bytes);

@@ -20,9 +20,9 @@ use crate::reliability::{Common, Counters, Header, Malformed};
 use crate::settings::Settings;
 
 /// Longer than a report is ever held back, with room for a late tick.
-const LEAST_PATIENCE: Duration = TICK.saturating_mul(3);
+const MIN_RTO: Duration = TICK.saturating_mul(3);
 
-pub(crate) struct Hub {
+pub(crate) struct Mux {
     queue: Queue,
     peers: Peers,
     common: Common,
@@ -36,27 +36,22 @@ pub(crate) struct Hub {
     has_traffic: bool,
     malformed: u64,
     /// Datagrams for a connection that has ended, or never was.
-    strays: u64,
+    unmatched: u64,
 }
 
-impl Hub {
+impl Mux {
     pub(crate) fn new(queue: Queue, settings: &Settings) -> Self {
-        let (spares, counters) = Default::default();
+        let (free_lists, counters) = Default::default();
         Self {
             queue,
             peers: Peers::default(),
-            common: Common {
-                least_patience: LEAST_PATIENCE,
-                timeout: settings.timeout,
-                spares,
-                counters,
-            },
+            common: Common { min_rto: MIN_RTO, timeout: settings.timeout, free_lists, counters },
             outage: None,
             is_broken: false,
             restarts: 0,
             has_traffic: false,
             malformed: 0,
-            strays: 0,
+            unmatched: 0,
         }
     }
 
@@ -66,20 +61,20 @@ impl Hub {
         if self.is_broken {
             return false;
         }
-        let mut complaint = None;
+        let mut first_error = None;
         let polled = self.queue.poll(|source, datagram| {
             (self.has_traffic, self.restarts) = (true, 0);
             let now = *now.get_or_insert_with(Instant::now);
             match dispatch(&mut self.peers, &mut self.common, now, source, datagram) {
-                Ok(is_known) => self.strays += u64::from(!is_known),
+                Ok(is_known) => self.unmatched += u64::from(!is_known),
                 Err(Malformed(why)) => {
                     // Only the first is worth a warning.
-                    complaint = complaint.or((self.malformed == 0).then_some((source, why)));
+                    first_error = first_error.or((self.malformed == 0).then_some((source, why)));
                     self.malformed += 1;
                 }
             }
         });
-        if let Some((source, why)) = complaint {
+        if let Some((source, why)) = first_error {
             let name = self.queue.name();
             ucs::log_warn!("{name}: dropped a datagram from queue pair {source:#x}: {why}");
         }
@@ -101,14 +96,14 @@ impl Hub {
 
     fn stage(&mut self, key: Key, now: Instant) {
         let peer = &mut self.peers.all[key];
-        while let Some(remote) = peer.addressee()
+        while let Some(remote) = peer.send_key()
             && self.queue.has_room()
             && let Some((header, payload)) = peer.channel.poll_transmit(now, &mut self.common)
         {
             self.queue.stage(key, &peer.destination, &header.encode(remote.to_bits()), payload);
             self.has_traffic = true;
         }
-        self.peers.review(key, now);
+        self.peers.reschedule(key, now);
     }
 
     fn post(&mut self, is_awaited: bool) {
@@ -135,7 +130,7 @@ impl Hub {
                 }
                 State::Failing(_) | State::Failed(_) => {}
             }
-            self.peers.review(key, now);
+            self.peers.reschedule(key, now);
         }
         // Each tick visits them all, so deadlines that lie close together must share one.
         self.peers.next_tick = self.peers.next_tick.map(|next| next.max(now + TICK));
@@ -143,17 +138,17 @@ impl Hub {
 
     /// Waits a moment for the last datagrams to leave, and logs the counters.
     pub(crate) fn finish(&mut self) {
-        let deadline = Instant::now() + LEAST_PATIENCE;
+        let deadline = Instant::now() + MIN_RTO;
         while self.queue.is_sending() && !self.is_broken && Instant::now() < deadline {
             self.receive(&mut None);
         }
-        let Counters { sent, retransmitted, reports, received, duplicates } = self.common.counters;
-        let (name, malformed, strays) = (self.queue.name(), self.malformed, self.strays);
-        if sent + received + malformed + strays > 0 {
+        let Counters { sent, retransmitted, acks, received, duplicates } = self.common.counters;
+        let (name, malformed, unmatched) = (self.queue.name(), self.malformed, self.unmatched);
+        if sent + received + malformed + unmatched > 0 {
             ucs::log_info!(
-                "{name}: {sent} messages sent, {retransmitted} retransmitted, {reports} \
+                "{name}: {sent} messages sent, {retransmitted} retransmitted, {acks} \
                  acknowledgements; {received} received, {duplicates} duplicates, {malformed} \
-                 malformed, {strays} for no endpoint"
+                 malformed, {unmatched} for no endpoint"
             );
         }
     }
@@ -174,6 +169,6 @@ fn dispatch(
         return Err(Malformed("it names the connection of another queue pair"));
     }
     peer.channel.handle_datagram(now, header, payload, common)?;
-    peers.review(key, now);
+    peers.reschedule(key, now);
     Ok(true)
 }

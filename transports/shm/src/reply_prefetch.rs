@@ -9,21 +9,21 @@ use std::time::Instant;
 use ucs::prefetch;
 use uct::Events;
 
+use crate::autotuner::Autotuner;
 use crate::ring::Writer;
-use crate::trial::Trial;
 
 /// The fewest questions in one sample.
 const SAMPLE: u32 = 32;
 
-pub(crate) struct Answers {
-    is_early: Trial,
-    questions: u32,
+pub(crate) struct ReplyPrefetch {
+    is_early: Autotuner,
+    requests: u32,
     since: Instant,
 }
 
-impl Answers {
+impl ReplyPrefetch {
     pub(crate) fn new() -> Self {
-        Self { is_early: Trial::new(), questions: 0, since: Instant::now() }
+        Self { is_early: Autotuner::new(), requests: 0, since: Instant::now() }
     }
 
     /// A lone record of one line has come, whose answer would go to `writer`.
@@ -38,16 +38,16 @@ impl Answers {
             }
             events.expect_answer(word);
         }
-        self.questions = self.questions.wrapping_add(1);
+        self.requests = self.requests.wrapping_add(1);
     }
 
     /// Called now and then, while nobody waits. The better way brings the next questions sooner.
     #[inline(always)]
     pub(crate) fn review(&mut self) {
-        if self.questions >= SAMPLE {
+        if self.requests >= SAMPLE {
             let now = Instant::now();
-            self.is_early.record((now - self.since).as_secs_f32() / self.questions as f32);
-            (self.questions, self.since) = (0, now);
+            self.is_early.record((now - self.since).as_secs_f32() / self.requests as f32);
+            (self.requests, self.since) = (0, now);
         }
     }
 }

@@ -16,12 +16,12 @@ use uct::transport::{Background, spawn};
 use crate::socket::Socket;
 
 /// Until this is done, nobody else may write to the socket.
-pub(crate) struct Spill {
+pub(crate) struct DeferredWrite {
     done: Arc<AtomicBool>,
     _task: Background,
 }
 
-impl Spill {
+impl DeferredWrite {
     pub(crate) fn start(socket: &Arc<Socket>, rest: &[u8]) -> Result<Self> {
         let done = Arc::new(AtomicBool::new(false));
         let writer =

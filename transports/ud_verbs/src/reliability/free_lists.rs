@@ -8,13 +8,13 @@ use super::Message;
 use super::sender::Outgoing;
 
 #[derive(Default)]
-pub(crate) struct Spares {
-    payloads: Shelf<Vec<u8>>,
-    pub(super) outgoing: Shelf<VecDeque<Outgoing>>,
-    pub(super) incoming: Shelf<VecDeque<Option<Message>>>,
+pub(crate) struct FreeLists {
+    payloads: FreeList<Vec<u8>>,
+    pub(super) outgoing: FreeList<VecDeque<Outgoing>>,
+    pub(super) incoming: FreeList<VecDeque<Option<Message>>>,
 }
 
-impl Spares {
+impl FreeLists {
     /// An empty buffer.
     pub(crate) fn payload(&mut self) -> Vec<u8> {
         self.payloads.0.pop().unwrap_or_default()
@@ -27,9 +27,9 @@ impl Spares {
 }
 
 #[derive(Default)]
-pub(super) struct Shelf<T>(Vec<T>);
+pub(super) struct FreeList<T>(Vec<T>);
 
-impl<T> Shelf<T> {
+impl<T> FreeList<T> {
     /// What a burst needed beyond this is freed.
     const LIMIT: usize = 1024;
 
@@ -40,7 +40,7 @@ impl<T> Shelf<T> {
     }
 }
 
-impl<T> Shelf<VecDeque<T>> {
+impl<T> FreeList<VecDeque<T>> {
     /// Gives `queue` some capacity, if it has none.
     pub(super) fn lend(&mut self, queue: &mut VecDeque<T>) {
         if queue.capacity() == 0

@@ -71,7 +71,7 @@ impl Peer {
     }
 
     /// The peer's name for this connection, if we may send to it.
-    pub(super) fn addressee(&self) -> Option<Key> {
+    pub(super) fn send_key(&self) -> Option<Key> {
         self.remote.filter(|_| self.is_alive())
     }
 
@@ -80,8 +80,8 @@ impl Peer {
     }
 
     fn wanted_tick(&self, now: Instant) -> Option<Instant> {
-        self.addressee()?;
-        let is_holding_back = self.channel.owes_report() || self.channel.can_transmit();
+        self.send_key()?;
+        let is_holding_back = self.channel.owes_ack() || self.channel.can_transmit();
         let end = if let State::HangingUp(end) = self.state { Some(end) } else { None };
         earlier(earlier(self.channel.deadline(), end), is_holding_back.then(|| now + TICK))
     }
@@ -89,11 +89,11 @@ impl Peer {
 
 impl Peers {
     /// Puts a peer into each list that it belongs in. Every change to a peer ends with this.
-    pub(super) fn review(&mut self, key: Key, now: Instant) {
+    pub(super) fn reschedule(&mut self, key: Key, now: Instant) {
         let Some(peer) = self.all.get_mut(key) else { return };
         let tick = peer.wanted_tick(now);
         for (list, belongs) in [
-            (List::Sending, peer.addressee().is_some() && peer.channel.can_transmit()),
+            (List::Sending, peer.send_key().is_some() && peer.channel.can_transmit()),
             (List::Ready, peer.has_events()),
             (List::Timed, tick.is_some()),
         ] {
@@ -132,7 +132,7 @@ impl Peers {
     pub(super) fn fail(&mut self, key: Key, error: Error, now: Instant) {
         if let Some(peer) = self.all.get_mut(key).filter(|peer| peer.is_alive()) {
             peer.state = State::Failing(error);
-            self.review(key, now);
+            self.reschedule(key, now);
         }
     }
 }

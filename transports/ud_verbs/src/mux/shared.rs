@@ -13,7 +13,7 @@ use ucs::Result;
 use ucs::event::Signal;
 use uct::{EndpointId, Events};
 
-use super::Hub;
+use super::Mux;
 use super::peers::{List, TICK};
 use crate::reliability::Message;
 
@@ -29,7 +29,7 @@ pub(crate) struct Shared {
 }
 
 struct Guarded {
-    hub: Hub,
+    mux: Mux,
     worker: Worker,
 }
 
@@ -43,20 +43,20 @@ enum Worker {
 }
 
 impl Shared {
-    pub(crate) fn new(hub: Hub) -> Result<Self> {
-        let guarded = Mutex::new(Guarded { hub, worker: Worker::Away });
+    pub(crate) fn new(mux: Mux) -> Result<Self> {
+        let guarded = Mutex::new(Guarded { mux, worker: Worker::Away });
         Ok(Self { guarded, worker: Signal::new()?, service: Signal::new()? })
     }
 
     /// Runs `action` under the lock, and then wakes whoever has work because of it.
-    pub(crate) fn with<T>(&self, action: impl FnOnce(&mut Hub) -> T) -> T {
+    pub(crate) fn with<T>(&self, action: impl FnOnce(&mut Mux) -> T) -> T {
         let mut guarded = self.lock();
-        let result = action(&mut guarded.hub);
+        let result = action(&mut guarded.mux);
         self.release(guarded);
         result
     }
 
-    /// The worker's progress. `lend` is as for [`Hub::deliver`], and `lent` is where it keeps them.
+    /// The worker's progress. `lend` is as for [`Mux::deliver`], and `lent` is where it keeps them.
     pub(crate) fn progress(
         &self,
         events: &mut Events,
@@ -65,17 +65,17 @@ impl Shared {
     ) {
         let mut guarded = self.lock();
         guarded.worker = Worker::Polling;
-        let (hub, mut now) = (&mut guarded.hub, None);
-        hub.recycle(lent);
-        hub.receive(&mut now);
-        if hub.peers.count(List::Ready) + hub.peers.count(List::Sending) > 0 {
+        let (mux, mut now) = (&mut guarded.mux, None);
+        mux.recycle(lent);
+        mux.receive(&mut now);
+        if mux.peers.count(List::Ready) + mux.peers.count(List::Sending) > 0 {
             let now = now.unwrap_or_else(Instant::now);
-            hub.deliver(now, events, |events, id, message| {
+            mux.deliver(now, events, |events, id, message| {
                 lend(events, id, lent.push_mut(message));
             });
-            hub.transmit(now);
+            mux.transmit(now);
         }
-        hub.peers.has_new_room = false;
+        mux.peers.has_new_room = false;
         self.release(guarded);
     }
 
@@ -83,12 +83,12 @@ impl Shared {
     pub(crate) fn arm(&self, lent: &mut Vec<Message>) -> bool {
         self.worker.clear();
         let mut guarded = self.lock();
-        let hub = &mut guarded.hub;
-        hub.recycle(lent);
-        hub.listen();
-        let has_more = hub.receive(&mut None);
-        hub.transmit(Instant::now());
-        let may_sleep = !has_more && !hub.has_news();
+        let mux = &mut guarded.mux;
+        mux.recycle(lent);
+        mux.arm_queue();
+        let has_more = mux.receive(&mut None);
+        mux.transmit(Instant::now());
+        let may_sleep = !has_more && !mux.has_events();
         guarded.worker = if may_sleep { Worker::Asleep } else { Worker::Polling };
         self.release(guarded);
         may_sleep
@@ -102,22 +102,22 @@ impl Shared {
         if is_polled {
             guarded.worker = Worker::Away;
         }
-        let hub = &mut guarded.hub;
-        let is_attended = mem::take(&mut hub.has_traffic) && is_polled;
-        if !is_attended {
-            hub.listen();
+        let mux = &mut guarded.mux;
+        let worker_keeps_up = mem::take(&mut mux.has_traffic) && is_polled;
+        if !worker_keeps_up {
+            mux.arm_queue();
         }
         // The timers come after the queue, in which the awaited reports may lie.
         let now = Instant::now();
-        let has_more = (0..SERVICE_BATCHES).all(|_| hub.receive(&mut None));
-        hub.tick(now);
-        hub.transmit(Instant::now());
-        if is_attended {
-            hub.peers.tick_by(now + TICK);
+        let has_more = (0..SERVICE_BATCHES).all(|_| mux.receive(&mut None));
+        mux.tick(now);
+        mux.transmit(Instant::now());
+        if worker_keeps_up {
+            mux.peers.tick_by(now + TICK);
         }
-        hub.peers.has_earlier_tick = false;
-        let next = if has_more { Some(now) } else { hub.peers.next_tick };
-        let flow = if hub.is_broken { ControlFlow::Break(()) } else { ControlFlow::Continue(next) };
+        mux.peers.has_earlier_tick = false;
+        let next = if has_more { Some(now) } else { mux.peers.next_tick };
+        let flow = if mux.is_broken { ControlFlow::Break(()) } else { ControlFlow::Continue(next) };
         self.release(guarded);
         flow
     }
@@ -128,8 +128,8 @@ impl Shared {
     }
 
     fn release(&self, mut guarded: MutexGuard<'_, Guarded>) {
-        let wakes_service = mem::take(&mut guarded.hub.peers.has_earlier_tick);
-        let wakes_worker = guarded.worker == Worker::Asleep && guarded.hub.has_news();
+        let wakes_service = mem::take(&mut guarded.mux.peers.has_earlier_tick);
+        let wakes_worker = guarded.worker == Worker::Asleep && guarded.mux.has_events();
         if wakes_worker {
             guarded.worker = Worker::Away;
         }
@@ -143,17 +143,17 @@ impl Shared {
     }
 }
 
-impl Hub {
-    fn has_news(&self) -> bool {
+impl Mux {
+    fn has_events(&self) -> bool {
         self.peers.count(List::Ready) > 0 || self.peers.has_new_room
     }
 
     /// Has the next completion wake the service thread. Those before it must then be polled.
-    fn listen(&mut self) {
+    fn arm_queue(&mut self) {
         if !self.is_broken
             && let Err(error) = self.queue.arm()
         {
-            self.break_down(error);
+            self.set_fatal(error);
         }
     }
 }

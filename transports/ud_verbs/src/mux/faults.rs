@@ -6,15 +6,15 @@ use ucs::ptr_map::Key;
 use ucs::{Error, error};
 use uct_verbs::DeviceEvent;
 
-use super::Hub;
-use crate::queue::{Culprit, Fault};
+use super::Mux;
+use crate::queue::{Fault, FaultSource};
 use crate::reliability::{Alarm, LONG_SILENCE};
 
 /// A queue pair that fails this often, by no peer's fault and with nothing received in between, is
 /// beyond use.
 const MOST_RESTARTS: u8 = 8;
 
-impl Hub {
+impl Mux {
     #[cold]
     pub(super) fn on_alarm(&mut self, key: Key, alarm: Alarm, now: Instant) {
         let (ours, theirs) = (self.queue.name(), self.peers.all[key].destination.queue_pair);
@@ -32,7 +32,7 @@ impl Hub {
                  the path is broken",
                 self.common.timeout
             ),
-            Alarm::Unheeded => error!(
+            Alarm::Unacknowledged => error!(
                 EndpointTimeout,
                 "{peer} is heard, but gets none of our messages: the path is broken one way, or \
                  its MTU is too small; see UCX_IB_PATH_MTU"
@@ -45,17 +45,17 @@ impl Hub {
     /// others it is a loss of some datagrams.
     #[cold]
     pub(super) fn recover(&mut self, fault: Fault) {
-        let Fault { error, culprit } = match self.queue.restart() {
-            Ok(Some(cause)) if fault.culprit == Culprit::Unknown => cause,
+        let Fault { error, source } = match self.queue.restart() {
+            Ok(Some(cause)) if fault.source == FaultSource::Unknown => cause,
             Ok(_) => fault,
-            Err(error) => return self.break_down(error.context(fault.error)),
+            Err(error) => return self.set_fatal(error.context(fault.error)),
         };
         ucs::log_info!("restarted after a fault: {error}");
-        match culprit {
-            Culprit::Peer(key) => self.peers.fail(key, error, Instant::now()),
-            Culprit::Arrival => (self.malformed, self.restarts) = (self.malformed + 1, 0),
-            Culprit::Unknown if self.restarts == MOST_RESTARTS => self.break_down(error),
-            Culprit::Unknown => self.restarts += 1,
+        match source {
+            FaultSource::Peer(key) => self.peers.fail(key, error, Instant::now()),
+            FaultSource::Arrival => (self.malformed, self.restarts) = (self.malformed + 1, 0),
+            FaultSource::Unknown if self.restarts == MOST_RESTARTS => self.set_fatal(error),
+            FaultSource::Unknown => self.restarts += 1,
         }
     }
 
@@ -64,16 +64,16 @@ impl Hub {
             _ if self.is_broken => {}
             DeviceEvent::PortLost(error) => self.fail_all(error),
             DeviceEvent::PortActive => self.outage = None,
-            DeviceEvent::Fatal(error) => self.break_down(error),
+            DeviceEvent::Fatal(error) => self.set_fatal(error),
             DeviceEvent::QueuePairFailed(number, error) if number == self.queue.number() => {
                 self.recover(error.into());
             }
-            DeviceEvent::QueuePairFailed(..) | DeviceEvent::LastReceive(_) => {}
+            DeviceEvent::QueuePairFailed(..) | DeviceEvent::LastWqeReached(_) => {}
         }
     }
 
     #[cold]
-    pub(super) fn break_down(&mut self, error: Error) {
+    pub(super) fn set_fatal(&mut self, error: Error) {
         self.is_broken = true;
         self.fail_all(error);
     }

@@ -6,7 +6,7 @@
 #![forbid(unsafe_code)]
 
 #[derive(Debug, Default)]
-pub(crate) struct Ration {
+pub(crate) struct Arbiter {
     round: u32,
     is_contended: bool,
     was_short: bool,
@@ -14,13 +14,13 @@ pub(crate) struct Ration {
 
 /// The round in which a connection was last served.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Ticket(u32);
+pub(crate) struct Round(u32);
 
-impl Ration {
-    /// Whether the holder of `ticket` may take one now.
+impl Arbiter {
+    /// Whether the holder of `last_served` may take one now.
     #[inline]
-    pub(crate) fn admits(&mut self, ticket: Ticket, is_available: bool) -> bool {
-        if self.is_contended && ticket.0 == self.round {
+    pub(crate) fn admits(&mut self, last_served: Round, is_available: bool) -> bool {
+        if self.is_contended && last_served.0 == self.round {
             return false;
         }
         if !is_available {
@@ -34,8 +34,8 @@ impl Ration {
 
     /// The ticket of a connection that has just taken one.
     #[inline]
-    pub(crate) fn ticket(&self) -> Ticket {
-        Ticket(self.round)
+    pub(crate) fn round(&self) -> Round {
+        Round(self.round)
     }
 
     /// Marks a progress, and says whether that ends a round.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::SPAN;
+use super::MAX_UNACKED;
 
 /// The congestion window, in messages. It doubles in each round trip until the first loss. From
 /// then on it grows by one in each, and a loss halves it.
@@ -20,7 +20,7 @@ impl Window {
     const LEAST_THRESHOLD: u8 = 8;
 
     pub(super) fn new() -> Self {
-        Self { size: Self::INITIAL, threshold: SPAN as u8, arrivals: 0 }
+        Self { size: Self::INITIAL, threshold: MAX_UNACKED as u8, arrivals: 0 }
     }
 
     pub(super) fn size(&self) -> usize {
@@ -30,7 +30,7 @@ impl Window {
     pub(super) fn on_arrival(&mut self) {
         self.arrivals += 1;
         if self.size < self.threshold || self.arrivals >= self.size {
-            (self.size, self.arrivals) = ((self.size + 1).min(SPAN as u8), 0);
+            (self.size, self.arrivals) = ((self.size + 1).min(MAX_UNACKED as u8), 0);
         }
     }
 
@@ -51,14 +51,14 @@ impl Window {
 /// The time to wait for a report: the smoothed round trip plus four deviations, doubled for each
 /// time-out since the last measurement.
 #[derive(Debug, Default)]
-pub(super) struct Patience {
+pub(super) struct RetransmitTimeout {
     /// In microseconds, and 0 before the first measurement.
     round_trip: u32,
     deviation: u32,
     doublings: u8,
 }
 
-impl Patience {
+impl RetransmitTimeout {
     /// A stopped peer costs two datagrams in this time.
     pub(super) const LONGEST: Duration = Duration::from_secs(1);
 

@@ -1,5 +1,5 @@
 //! Flow control when credits outrun completions. Each scenario passes as it is, and fails with the
-//! [`Flaw`] that it is there to catch.
+//! [`InjectedBug`] that it is there to catch.
 
 use std::time::Duration;
 
@@ -7,10 +7,10 @@ use uct::Flags;
 use uct_verbs::simulated::Faults;
 
 use super::peer::{FIRST, Peer, WINDOW};
-use crate::flaw::{Flaw, PRESENT};
+use crate::injected_bug::{InjectedBug, PRESENT};
 
 macro_rules! catches {
-    ($scenario:ident, $flaw:ident, $symptom:literal) => {
+    ($scenario:ident, $bug:ident, $symptom:literal) => {
         mod $scenario {
             use super::*;
 
@@ -21,8 +21,8 @@ macro_rules! catches {
 
             #[test]
             #[should_panic(expected = $symptom)]
-            fn not_with_the_flaw() {
-                PRESENT.set(Some(Flaw::$flaw));
+            fn not_with_the_bug() {
+                PRESENT.set(Some(InjectedBug::$bug));
                 $scenario();
             }
         }
@@ -38,7 +38,7 @@ fn credits_do_not_free_slots() {
         b.settle();
         a.settle();
     }
-    assert_eq!(b.tally(FIRST).received, WINDOW);
+    assert_eq!(b.stats(FIRST).received, WINDOW);
     a.hold_completions(false);
     a.settle();
     assert!(a.flood(FIRST, 8) > 0);
@@ -83,7 +83,7 @@ fn a_send_completion_before_arm_is_seen() {
     let flush = a.interface.flush(FIRST);
     a.count(FIRST, flush);
     assert_stays_awake(&mut a);
-    assert_eq!(a.tally(FIRST).completed, 1);
+    assert_eq!(a.stats(FIRST).completed, 1);
 }
 
 catches!(a_message_before_arm_is_seen, ReceivesNotPolledAgain, "slept through it");
@@ -91,7 +91,7 @@ fn a_message_before_arm_is_seen() {
     let [mut a, mut b] = Peer::pair(&[]);
     a.send(FIRST, 8, Flags::empty());
     assert_stays_awake(&mut b);
-    assert_eq!(b.tally(FIRST).received, 1);
+    assert_eq!(b.stats(FIRST).received, 1);
 }
 
 fn assert_stays_awake(peer: &mut Peer) {
@@ -104,19 +104,19 @@ fn two_floods_neither_deadlock_nor_overrun_a_queue() {
     for (shares, lag) in [("y", 0), ("y", 40), ("n", 0), ("n", 40)] {
         let [mut a, mut b] = Peer::pair(&[("RC_SRQ_ENABLE", shares), ("RC_FC_WND_SIZE", "16")]);
         a.adapter.set_faults(Faults { completion_lag: lag, ..Faults::default() });
-        for turn in 0..3000 {
+        for round in 0..3000 {
             // Each side has spells in which it only receives.
-            for (peer, spell) in [(&mut a, 100), (&mut b, 170)] {
-                if turn / spell % 2 == 0 {
-                    peer.flood(FIRST, turn % 500);
+            for (peer, period) in [(&mut a, 100), (&mut b, 170)] {
+                if round / period % 2 == 0 {
+                    peer.flood(FIRST, round % 500);
                 }
                 peer.progress();
             }
         }
         (0..3).for_each(|_| [&mut a, &mut b].into_iter().for_each(Peer::settle));
         for (from, to) in [(&a, &b), (&b, &a)] {
-            assert!(from.tally(FIRST).sent > 1000, "{:?}", from.tally(FIRST));
-            assert_eq!(from.tally(FIRST).sent, to.tally(FIRST).received);
+            assert!(from.stats(FIRST).sent > 1000, "{:?}", from.stats(FIRST));
+            assert_eq!(from.stats(FIRST).sent, to.stats(FIRST).received);
             assert_eq!((from.counters().overflows, from.counters().not_ready), (0, 0));
         }
     }
@@ -130,7 +130,7 @@ fn a_shared_queue_backs_every_credit_up_to_its_limit_and_loses_nothing_beyond() 
         ids.iter().for_each(|&id| assert_eq!(a.flood(id, 8), WINDOW));
         assert_eq!(a.counters().not_ready > 0, is_overdrawn);
         (0..4).for_each(|_| b.settle());
-        ids.iter().for_each(|&id| assert_eq!(b.tally(id).received, WINDOW));
+        ids.iter().for_each(|&id| assert_eq!(b.stats(id).received, WINDOW));
     }
 }
 
@@ -163,6 +163,6 @@ fn messages_for_an_unattached_endpoint_take_no_room_from_the_others() {
     for endpoint in early {
         let id = b.attach(endpoint);
         b.settle();
-        assert_eq!(b.tally(id).received, WINDOW);
+        assert_eq!(b.stats(id).received, WINDOW);
     }
 }

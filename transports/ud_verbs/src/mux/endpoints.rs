@@ -6,21 +6,21 @@ use ucs::ptr_map::Key;
 use uct::transport::{hung_up, too_long};
 use uct::{EndpointId, Envelope, Events, Flags, Outcome, Result};
 
-use super::Hub;
+use super::Mux;
 use super::peers::{List, Peer, State};
 use crate::queue::Destination;
 use crate::reliability::Message;
 
 /// How long the news of a peer's end may be ahead of its last datagrams, which take another path.
-const STRAGGLERS: Duration = Duration::from_millis(20);
+const DRAIN_TIME: Duration = Duration::from_millis(20);
 
 /// The messages of one peer in each turn.
-const TURN: usize = 8;
+const DELIVERY_QUOTA: usize = 8;
 
 /// Nobody is left to repeat the last report, on which the peer's flush may depend.
-const FAREWELLS: usize = 3;
+const FINAL_ACKS: usize = 3;
 
-impl Hub {
+impl Mux {
     /// Makes an endpoint, which takes messages from now on.
     pub(crate) fn add(&mut self, destination: Destination) -> Result<Key> {
         match &self.outage {
@@ -30,14 +30,14 @@ impl Hub {
     }
 
     /// Tells it the peer's name for the connection, without which it cannot send.
-    pub(crate) fn introduce(&mut self, key: Key, remote: Key) {
+    pub(crate) fn set_remote(&mut self, key: Key, remote: Key) {
         self.peers.all[key].remote = Some(remote);
-        self.peers.review(key, Instant::now());
+        self.peers.reschedule(key, Instant::now());
     }
 
     pub(crate) fn attach(&mut self, key: Key, id: EndpointId) {
         self.peers.all[key].id = Some(id);
-        self.peers.review(key, Instant::now());
+        self.peers.reschedule(key, Instant::now());
     }
 
     /// The message is [`Outcome::Done`] once it is in the channel, because the service thread sees
@@ -56,7 +56,7 @@ impl Hub {
         }
         let has_room = peer.channel.has_room();
         if has_room {
-            let mut payload = self.common.spares.payload();
+            let mut payload = self.common.free_lists.payload();
             pack(&mut payload);
             peer.channel.send(Message { id, word, payload }, &mut self.common);
         }
@@ -64,7 +64,7 @@ impl Hub {
 
         let now = Instant::now();
         if has_room && flags.contains(Flags::MORE) {
-            self.peers.review(key, now);
+            self.peers.reschedule(key, now);
         } else {
             self.stage(key, now);
             self.transmit(now);
@@ -105,7 +105,7 @@ impl Hub {
             {
                 events.silent(id, number);
             }
-            for _ in 0..TURN {
+            for _ in 0..DELIVERY_QUOTA {
                 if !events.is_full()
                     && let Some(message) = peer.channel.poll_message(&mut self.common)
                 {
@@ -119,20 +119,20 @@ impl Hub {
                 events.failed(id, error);
                 peer.state = State::Failed(error.clone());
             }
-            self.peers.review(key, now);
+            self.peers.reschedule(key, now);
         }
     }
 
     /// Ends the loan of delivered messages.
     pub(crate) fn recycle(&mut self, messages: &mut Vec<Message>) {
-        messages.drain(..).for_each(|message| self.common.spares.recycle(message));
+        messages.drain(..).for_each(|message| self.common.free_lists.recycle(message));
     }
 
     pub(crate) fn hang_up(&mut self, key: Key) {
         let (peer, now) = (&mut self.peers.all[key], Instant::now());
         if let State::Open = peer.state {
-            peer.state = State::HangingUp(now + STRAGGLERS);
-            self.peers.review(key, now);
+            peer.state = State::HangingUp(now + DRAIN_TIME);
+            self.peers.reschedule(key, now);
         }
     }
 
@@ -140,8 +140,8 @@ impl Hub {
     pub(crate) fn remove(&mut self, key: Key) {
         if self.peers.all[key].channel.has_received() {
             let now = Instant::now();
-            for _ in 0..FAREWELLS {
-                self.peers.all[key].channel.force_report();
+            for _ in 0..FINAL_ACKS {
+                self.peers.all[key].channel.force_ack();
                 self.stage(key, now);
             }
             self.post(true);

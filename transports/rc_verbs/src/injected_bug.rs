@@ -1,7 +1,7 @@
 //! Designs that look right and are not. The tests put each in, to show that they would catch it.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Flaw {
+pub(crate) enum InjectedBug {
     /// Credits alone guard the send queue, which is made twice as deep to be safe.
     OneWindow,
     /// No acknowledgement is sent while a signalled request is outstanding.
@@ -16,10 +16,10 @@ pub(crate) enum Flaw {
 
 #[cfg(test)]
 thread_local! {
-    pub(crate) static PRESENT: std::cell::Cell<Option<Flaw>> = const { std::cell::Cell::new(None) };
+    pub(crate) static PRESENT: std::cell::Cell<Option<InjectedBug>> = const { std::cell::Cell::new(None) };
 }
 
-impl Flaw {
+impl InjectedBug {
     #[cfg(test)]
     pub(crate) fn is_present(self) -> bool {
         PRESENT.get() == Some(self)

@@ -2,23 +2,23 @@
 //! are. The scheduler and the hypervisor change that at any time, so the loser is tried now and then.
 
 /// The most samples between two tries of the loser.
-const LONGEST_REIGN: u8 = 64;
+const MAX_PERIOD: u8 = 64;
 
 /// Whether to take the second way.
 #[derive(Debug)]
-pub(crate) struct Trial {
+pub(crate) struct Autotuner {
     choice: bool,
     /// The samples left before the loser's try, or zero during it.
     left: u8,
     /// It doubles with each win, so a mistake is soon undone and a clear loser seldom tried.
-    reign: u8,
+    period: u8,
     /// The winner's last two costs. An interrupt may have spoilt one.
     costs: [f32; 2],
 }
 
-impl Trial {
+impl Autotuner {
     pub(crate) const fn new() -> Self {
-        Self { choice: false, left: 2, reign: 2, costs: [f32::INFINITY; 2] }
+        Self { choice: false, left: 2, period: 2, costs: [f32::INFINITY; 2] }
     }
 
     #[inline(always)]
@@ -40,8 +40,8 @@ impl Trial {
         } else if cost < self.costs[0].min(self.costs[1]) {
             *self = Self { choice: self.choice, ..Self::new() };
         } else {
-            self.reign = LONGEST_REIGN.min(2 * self.reign);
-            (self.choice, self.left) = (!self.choice, self.reign);
+            self.period = MAX_PERIOD.min(2 * self.period);
+            (self.choice, self.left) = (!self.choice, self.period);
         }
     }
 }
@@ -51,12 +51,12 @@ mod tests {
     use super::*;
 
     /// How many of the samples take the second way. Each `spoilt`th costs a hundred times too much.
-    fn run(trial: &mut Trial, costs: [f32; 2], samples: usize, spoilt: usize) -> usize {
+    fn run(tuner: &mut Autotuner, costs: [f32; 2], samples: usize, spoilt: usize) -> usize {
         let mut seconds = 0;
         for sample in 1..=samples {
-            let way = usize::from(trial.choice());
+            let way = usize::from(tuner.choice());
             let cost = costs[way] * if sample % spoilt == 0 { 100.0 } else { 1.0 };
-            trial.record(if trial.is_deciding() { cost } else { 0.0 });
+            tuner.record(if tuner.is_deciding() { cost } else { 0.0 });
             seconds += way;
         }
         seconds
@@ -65,16 +65,16 @@ mod tests {
     #[test]
     fn the_dearer_way_is_seldom_taken_whatever_spoils_single_samples() {
         for spoilt in (3..40).chain([usize::MAX]) {
-            assert!(run(&mut Trial::new(), [1.0, 1.1], 1000, spoilt) < 25, "{spoilt}");
-            assert!(run(&mut Trial::new(), [1.1, 1.0], 1000, spoilt) > 965, "{spoilt}");
+            assert!(run(&mut Autotuner::new(), [1.0, 1.1], 1000, spoilt) < 25, "{spoilt}");
+            assert!(run(&mut Autotuner::new(), [1.1, 1.0], 1000, spoilt) > 965, "{spoilt}");
         }
     }
 
     #[test]
-    fn a_change_is_followed_within_one_reign() {
-        let mut trial = Trial::new();
-        run(&mut trial, [1.0, 2.0], 1000, usize::MAX);
-        run(&mut trial, [6.0, 2.0], usize::from(LONGEST_REIGN) + 1, usize::MAX);
-        assert!(run(&mut trial, [6.0, 2.0], 100, usize::MAX) >= 95);
+    fn a_change_is_followed_within_one_period() {
+        let mut tuner = Autotuner::new();
+        run(&mut tuner, [1.0, 2.0], 1000, usize::MAX);
+        run(&mut tuner, [6.0, 2.0], usize::from(MAX_PERIOD) + 1, usize::MAX);
+        assert!(run(&mut tuner, [6.0, 2.0], 100, usize::MAX) >= 95);
     }
 }
