@@ -1,4 +1,6 @@
-//! The conformance suite, on `tcp`.
+//! The conformance suite, on `tcp`, and tests against a plain socket.
+
+mod raw_peer;
 
 uct::conformance_suite!(uct_tcp::uct_plugin_tcp, device = "lo");
 

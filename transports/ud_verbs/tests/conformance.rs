@@ -3,6 +3,7 @@
 //! It runs on simulated adapters. If `TEST_DEVICE` names a port such as `mlx5_0:1`, the tests
 //! without "simulated" in their names run on that.
 
+mod simulated_faults;
 mod support;
 
 use uct::{EndpointId, Flags};

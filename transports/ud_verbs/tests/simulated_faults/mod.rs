@@ -1,13 +1,11 @@
 //! What goes wrong with networks, peers and adapters, and what becomes of the endpoints.
 
-mod support;
-
 use ucs::config::Config;
 use uct::{EndpointId, Flags, Status};
 use uct_verbs::simulated::{Adapter, Faults, Model, Verb};
 use uct_verbs::sys;
 
-use self::support::*;
+use crate::support::*;
 
 fn cut() -> Faults {
     Faults { drop: 1.0, ..Faults::default() }

@@ -1,7 +1,5 @@
 //! What a forked child inherits, and what it can still do.
 
-mod support;
-
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -14,9 +12,10 @@ use std::{iter, thread};
 
 use rustix::io::{FdFlags, fcntl_getfd};
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, waitpid};
-use support::{TIMEOUT, isolated};
 use ucs::event::{self, Mailbox, Task, Wait};
 use ucs::fork::{Fd, Process};
+
+use crate::support::{TIMEOUT, isolated};
 
 fn fork(body: impl FnOnce()) -> Pid {
     // SAFETY: the child uses only the allocator, which the C library prepares for a fork, and

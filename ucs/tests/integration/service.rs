@@ -1,7 +1,5 @@
 //! The life of tasks and of the thread that runs them.
 
-mod support;
-
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::mpsc::{self, RecvTimeoutError, TryRecvError};
@@ -9,8 +7,9 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use support::{TIMEOUT, eventually, isolated};
 use ucs::event::{self, Interest, Signal, Task, TaskHandle, Wait};
+
+use crate::support::{TIMEOUT, eventually, isolated};
 
 const IDLE: Option<Wait> = Some(Wait { descriptor: None, deadline: None });
 

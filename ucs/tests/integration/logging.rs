@@ -1,14 +1,13 @@
 //! What a user sees in the log.
 
-mod support;
-
 use std::sync::Mutex;
 use std::{fs, process};
 
-use support::isolated;
 use ucs::config::Config;
 use ucs::logging::{self, Level};
 use ucs::{log_debug, log_error, log_info, log_warn};
+
+use crate::support::isolated;
 
 fn start() {
     let config = Config::from_env().unwrap();
@@ -29,7 +28,7 @@ fn warnings_go_to_standard_error_one_line_each() {
         log_info!("hidden");
         log_warn!("a\nb\x1b[2J é");
     });
-    assert_endings(&lines, &["UCX WARN  logging: a\\nb\\u{1b}[2J é"]);
+    assert_endings(&lines, &["UCX WARN  integration::logging: a\\nb\\u{1b}[2J é"]);
 }
 
 #[test]
@@ -38,7 +37,7 @@ fn the_log_file_is_named_after_the_process() {
         start();
         log_debug!("kept");
         let text = fs::read_to_string(format!("log.{}", process::id())).unwrap();
-        assert!(text.ends_with("DEBUG logging: kept\n"), "{text}");
+        assert!(text.ends_with("DEBUG integration::logging: kept\n"), "{text}");
     });
     assert_endings(&lines, &[]);
 }
@@ -136,7 +135,7 @@ fn the_application_can_install_its_logger_later() {
         log::set_max_level(log::LevelFilter::Info);
         log_info!("after");
         log_debug!("hidden");
-        assert_eq!(*RECORDS.lock().unwrap(), ["INFO logging after"]);
+        assert_eq!(*RECORDS.lock().unwrap(), ["INFO integration::logging after"]);
     });
     assert_endings(&lines, &["before"]);
 }
@@ -147,7 +146,7 @@ fn a_plugin_logs_through_its_host() {
         logging::forward_to(|level| level == Level::Debug, keep);
         log_error!("hidden");
         log_debug!("number {}", 1);
-        assert_eq!(*RECORDS.lock().unwrap(), ["DEBUG logging number 1"]);
+        assert_eq!(*RECORDS.lock().unwrap(), ["DEBUG integration::logging number 1"]);
     });
     assert_endings(&lines, &[]);
 }

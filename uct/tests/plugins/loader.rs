@@ -1,7 +1,5 @@
 //! Loading plugins from files: the bad ones, the order of the search, and what the host provides.
 
-mod support;
-
 use std::ffi::CString;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -9,11 +7,12 @@ use std::path::Path;
 use std::time::Instant;
 
 use log::Level;
-use support::{Folder, eventually, logged, probe, scan};
 use ucs::config::{Config, Source};
 use ucs::event::{Task, Wait};
 use uct::transport::Transport;
 use uct::{Device, Origin, Plugin, Result, abi};
+
+use crate::support::{Folder, eventually, logged, probe, scan};
 
 /// Checks that `bad` is refused for `reason` with one warning, and that a later file is used.
 #[track_caller]
