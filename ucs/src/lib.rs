@@ -31,8 +31,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 #[cfg(fuzzing)]
 pub use crate::config::fuzz::{fuzz_file, fuzz_values};
 
-/// Locks in spite of poisoning: no lock in this crate is held while its data is inconsistent and
-/// foreign code runs.
+/// Locks `mutex` and ignores poisoning. This crate locks in fork handlers and in forked children,
+/// where `parking_lot` could deadlock on its process-wide table of waiting threads.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -7,10 +7,10 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
 use elf::endian::AnyEndian;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use parking_lot::Mutex;
 use ucs::config::{Setting, Source, Value};
 use ucs::{OsContext, log_warn};
 
@@ -121,7 +121,7 @@ fn plugin_name(file: &str) -> Option<&str> {
 /// Remembers each file's fate, so that a process with several contexts hears of a bad one once.
 fn load_once(path: &Path, name: &str) -> Result<Plugin> {
     static LOADED: Mutex<BTreeMap<PathBuf, Result<Plugin>>> = Mutex::new(BTreeMap::new());
-    let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut loaded = LOADED.lock();
     let result = loaded.entry(path.to_owned()).or_insert_with(|| {
         load_file(path, name)
             .map_err(|error| error.context(format_args!("skipped plugin {}", path.display())))

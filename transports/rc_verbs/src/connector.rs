@@ -1,8 +1,9 @@
 //! Making connections: each side makes a queue pair, and connects it once it has the other's hello.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use foldhash::HashSet;
+use parking_lot::Mutex;
 use ucs::event::Mailbox;
 use uct::transport::Connector;
 use uct::{Parcel, Result};
@@ -36,10 +37,6 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub(crate) fn unattached(&self) -> MutexGuard<'_, HashSet<u32>> {
-        self.unattached.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// The number of connections, whether attached or not.
     pub(crate) fn connections(&self) -> usize {
         Arc::strong_count(&self.ref_count) - 1
@@ -152,7 +149,7 @@ impl Connector for RcConnector {
         let connection = Connection::new(pair, ring, flow, max_payload, settings.sends, ref_count);
 
         // The first message can arrive as soon as the queue pair is connected.
-        shared.unattached().insert(hello.number);
+        shared.unattached.lock().insert(hello.number);
         let connected = connection.pair.connect(&params);
         let endpoint = Endpoint { connection: Some(Box::new(connection)), shared: shared.clone() };
         connected.map(|()| endpoint)

@@ -87,7 +87,7 @@ impl Receiver {
 
     /// Takes in a connection: what came for it early is next in line.
     pub(crate) fn adopt(&mut self, number: u32) -> Result<()> {
-        self.shared.unattached().remove(&number);
+        self.shared.unattached.lock().remove(&number);
         let early: Vec<_> = self.parked.extract_if(.., |entry| entry.qp_num == number).collect();
         early.into_iter().rev().for_each(|entry| self.arrivals.push_front(entry));
         self.grow();
@@ -190,7 +190,7 @@ impl Receiver {
         {
             let (number, buffer) = (entry.qp_num, entry.wr_id as u32);
             let mut connection = table.by_number(number);
-            if connection.is_none() && self.shared.unattached().contains(&number) {
+            if connection.is_none() && self.shared.unattached.lock().contains(&number) {
                 self.park(entry);
                 continue;
             }

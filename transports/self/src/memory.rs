@@ -1,9 +1,10 @@
 //! Registrations. A key is a number in the domain's table, never a pointer.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
+use parking_lot::{Mutex, RwLock};
 use ucs::config::Source;
 use uct::transport::{MemoryDomain, Registration, RemoteKey};
 use uct::{Access, Buffer, Extent, Mapping, Parcel, Result};
@@ -17,7 +18,7 @@ pub(crate) struct SelfKey(Arc<RwLock<Option<Mapping>>>);
 
 impl SelfKey {
     pub(crate) fn with<R>(&self, operation: impl FnOnce(&Mapping) -> Result<R>) -> Result<R> {
-        let memory = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        let memory = self.0.read();
         operation(memory.as_ref().ok_or_else(Mapping::revoked)?)
     }
 }
@@ -26,12 +27,6 @@ impl RemoteKey for SelfKey {}
 
 #[derive(Clone, Default)]
 pub(crate) struct SelfDomain(Arc<Mutex<HashMap<u64, SelfKey>>>);
-
-impl SelfDomain {
-    fn keys(&self) -> MutexGuard<'_, HashMap<u64, SelfKey>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
 
 impl MemoryDomain for SelfDomain {
     type Interface = SelfInterface;
@@ -47,13 +42,13 @@ impl MemoryDomain for SelfDomain {
         // SAFETY: The mapping is taken away when the registration ends.
         let mapping = unsafe { Mapping::new(extent, memory.pointer, &LIVE) };
         let number = ucs::random_u64();
-        self.keys().insert(number, SelfKey(Arc::new(RwLock::new(Some(mapping)))));
+        self.0.lock().insert(number, SelfKey(Arc::new(RwLock::new(Some(mapping)))));
         Ok(Box::new(SelfRegistration { domain: self.clone(), number, extent }))
     }
 
     fn unpack_key(&self, key: Parcel) -> Result<SelfKey> {
         let [number] = key.words("self key")?;
-        self.keys().get(&number).cloned().ok_or_else(Mapping::revoked)
+        self.0.lock().get(&number).cloned().ok_or_else(Mapping::revoked)
     }
 }
 
@@ -76,9 +71,9 @@ impl Registration for SelfRegistration {
 
 impl Drop for SelfRegistration {
     fn drop(&mut self) {
-        let key = self.domain.keys().remove(&self.number);
+        let key = self.domain.0.lock().remove(&self.number);
         if let Some(SelfKey(memory)) = key {
-            *memory.write().unwrap_or_else(PoisonError::into_inner) = None;
+            *memory.write() = None;
         }
     }
 }

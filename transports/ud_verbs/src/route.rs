@@ -2,8 +2,9 @@
 #![forbid(unsafe_code)]
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use ucs::Result;
 use uct_verbs::{AddressHandle, Port, PortAddress};
 
@@ -27,7 +28,7 @@ impl Routes {
     }
 
     pub(crate) fn to(&self, peer: &PortAddress) -> Result<Arc<Route>> {
-        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.known.lock();
         let name = peer.to_bytes();
         if let Some(route) = known.get(&name).and_then(Weak::upgrade) {
             return Ok(route);

@@ -3,14 +3,15 @@
 use std::ffi::c_int;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use ucs::{Error, OsContext, Result, Status};
 
+use crate::Port;
 use crate::device::Device;
 use crate::object::{LibraryFd, Object, cannot_pin, check};
 use crate::sys::{self, Functions};
-use crate::{Port, lock};
 
 /// A descriptor that turns readable when an [armed](CompletionQueue::arm) queue gets a completion.
 pub struct CompletionChannel {
@@ -89,7 +90,7 @@ impl CompletionQueue {
 
     /// Enlarges the queue, if it has fewer than `needed` entries.
     pub fn reserve(&self, needed: usize) -> Result<()> {
-        let mut capacity = lock(&self.capacity);
+        let mut capacity = self.capacity.lock();
         if needed > *capacity {
             let limit = self.device.attributes().max_cqe as usize;
             let wanted = (2 * *capacity).min(limit).max(needed);

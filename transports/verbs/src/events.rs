@@ -1,15 +1,16 @@
 //! A device's asynchronous events: read on the service thread, and passed to each interface.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use ucs::event::{Interest, Mailbox, Task, Wait};
 use ucs::{Error, Result};
 use uct::transport::{Background, spawn};
 
 use crate::device::Device;
-use crate::{lock, sys};
+use crate::sys;
 
 /// Something that happened apart from any work request.
 #[derive(Clone, Debug)]
@@ -56,11 +57,11 @@ pub(crate) struct AsyncEvents {
 impl AsyncEvents {
     pub(crate) fn subscribe(&self, device: &Arc<Device>, port: u8) -> Result<Subscription> {
         let mailbox = Arc::new(Mailbox::new()?);
-        let mut subscribers = lock(&self.subscribers);
+        let mut subscribers = self.subscribers.lock();
         subscribers.retain(|subscriber| subscriber.strong_count() > 0);
         subscribers.push(Arc::downgrade(&mailbox));
         drop(subscribers);
-        let mut task = lock(&self.task);
+        let mut task = self.task.lock();
         if task.is_none() {
             let (device, subscribers) = (device.clone(), self.subscribers.clone());
             *task = Some(spawn(Reader { device, port, subscribers })?);
@@ -87,7 +88,7 @@ impl Task for Reader {
             // SAFETY: The event is acknowledged once.
             unsafe { (functions.ibv_ack_async_event)(&mut raw) };
             let Some(event) = event else { continue };
-            for subscriber in lock(&self.subscribers).iter().filter_map(Weak::upgrade) {
+            for subscriber in self.subscribers.lock().iter().filter_map(Weak::upgrade) {
                 subscriber.post(event.clone());
             }
             // The descriptor of a device that has gone stays readable for ever.

@@ -35,12 +35,5 @@ pub use receive::{ReceiveQueue, SharedReceiveQueue};
 pub use region::MemoryRegion;
 pub use settings::{SETTINGS, with_settings};
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 #[cfg(fuzzing)]
 pub use crate::fuzz::fuzz_verbs;
-
-/// Locks in spite of poisoning: no lock in this crate is held while foreign code may panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -6,13 +6,14 @@
 
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use ucs::{Pages, Result, Status};
 use uct::{Access, Buffer, Extent, Parcel, transport};
 
 use crate::region::MemoryRegion;
-use crate::{Port, lock, sys};
+use crate::{Port, sys};
 
 /// Set in each local key, so that 0 can mean "none".
 const HAS_KEY: u64 = 1 << 32;
@@ -67,7 +68,7 @@ impl Memory {
             return Err(ucs::error!(InvalidAddress, "there are no {length} bytes at {start:#x}"));
         };
         if access.is_empty()
-            && let Some((_, (cached_end, pinned))) = lock(&self.cache).range(..=start).next_back()
+            && let Some((_, (cached_end, pinned))) = self.cache.lock().range(..=start).next_back()
             && end <= *cached_end
         {
             return Ok(Registration::new(memory, access, Some(pinned.clone())));
@@ -118,7 +119,7 @@ impl Memory {
         let mut registration = Registration::new(memory, access, Some(pinned.clone()));
         if is_writable && !access.is_empty() {
             let start = memory.pointer.addr();
-            lock(&self.cache).entry(start).or_insert_with(|| {
+            self.cache.lock().entry(start).or_insert_with(|| {
                 registration.cache = Some(self.cache.clone());
                 (start + memory.length, pinned)
             });
@@ -166,7 +167,7 @@ impl transport::Registration for Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         if let Some(cache) = &self.cache {
-            lock(cache).remove(&(self.extent.address as usize));
+            cache.lock().remove(&(self.extent.address as usize));
         }
     }
 }

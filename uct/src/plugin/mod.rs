@@ -10,8 +10,8 @@ mod interface;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use ucs::config::{Description, Source};
 
 pub use self::connector::{Connector, Endpoint, Offer};
@@ -203,7 +203,7 @@ impl Table {
 /// `table` must be static, and have `size` bytes, which are at least [`abi::MIN_TABLE_SIZE`].
 unsafe fn extend(table: *const Table, size: usize) -> &'static Table {
     static TABLES: Mutex<BTreeMap<usize, &Table>> = Mutex::new(BTreeMap::new());
-    let mut tables = TABLES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut tables = TABLES.lock();
     tables.entry(table.addr()).or_insert_with(|| {
         let mut copy = Box::<Table>::new_zeroed();
         // SAFETY: The caller's promise. Zeros are `None` in every field beyond the shortest table.
@@ -217,7 +217,7 @@ unsafe fn extend(table: *const Table, size: usize) -> &'static Table {
 /// Keeps one copy of each list for the life of the process, however often a plugin is loaded.
 fn intern(names: Vec<&'static str>) -> &'static [&'static str] {
     static LISTS: Mutex<BTreeSet<&[&str]>> = Mutex::new(BTreeSet::new());
-    let mut lists = LISTS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut lists = LISTS.lock();
     let list = lists.get(names.as_slice()).copied().unwrap_or_else(|| names.leak());
     lists.insert(list);
     list

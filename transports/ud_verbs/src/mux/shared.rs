@@ -6,9 +6,9 @@
 
 use std::mem;
 use std::ops::ControlFlow;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
+use parking_lot::{Mutex, MutexGuard};
 use ucs::Result;
 use ucs::event::Signal;
 use uct::{EndpointId, Events};
@@ -50,7 +50,7 @@ impl Shared {
 
     /// Runs `action` under the lock, and then wakes whoever has work because of it.
     pub(crate) fn with<T>(&self, action: impl FnOnce(&mut Mux) -> T) -> T {
-        let mut guarded = self.lock();
+        let mut guarded = self.guarded.lock();
         let result = action(&mut guarded.mux);
         self.release(guarded);
         result
@@ -63,7 +63,7 @@ impl Shared {
         lent: &mut Vec<Message>,
         lend: impl Fn(&mut Events, EndpointId, &Message),
     ) {
-        let mut guarded = self.lock();
+        let mut guarded = self.guarded.lock();
         guarded.worker = Worker::Polling;
         let (mux, mut now) = (&mut guarded.mux, None);
         mux.recycle(lent);
@@ -82,7 +82,7 @@ impl Shared {
     /// Says whether the worker may sleep on its signal.
     pub(crate) fn arm(&self, lent: &mut Vec<Message>) -> bool {
         self.worker.clear();
-        let mut guarded = self.lock();
+        let mut guarded = self.guarded.lock();
         let mux = &mut guarded.mux;
         mux.recycle(lent);
         mux.arm_queue();
@@ -97,7 +97,7 @@ impl Shared {
     /// The service thread's turn. Gives the time of its next, unless something wakes it sooner. It
     /// has no further one if the queue is beyond use: a lost device's descriptors never fall quiet.
     pub(crate) fn serve(&self) -> ControlFlow<(), Option<Instant>> {
-        let mut guarded = self.lock();
+        let mut guarded = self.guarded.lock();
         let is_polled = guarded.worker == Worker::Polling;
         if is_polled {
             guarded.worker = Worker::Away;
@@ -120,11 +120,6 @@ impl Shared {
         let flow = if mux.is_broken { ControlFlow::Break(()) } else { ControlFlow::Continue(next) };
         self.release(guarded);
         flow
-    }
-
-    /// Only the host's `pack` may panic under the lock, and then nothing has been changed yet.
-    fn lock(&self) -> MutexGuard<'_, Guarded> {
-        self.guarded.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn release(&self, mut guarded: MutexGuard<'_, Guarded>) {

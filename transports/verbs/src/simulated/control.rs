@@ -13,8 +13,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::fabric::{Completions, Pair, Receives, Region, Signalled};
 use super::objects::{Call, Wrapped, destroy, device, fail, handle_of};
-use super::{FABRIC, Verb, data};
-use crate::lock;
+use super::{FABRIC, Verb, data, lock};
 use crate::sys::*;
 
 const MAX_DEPTH: u32 = 16384;

@@ -250,7 +250,7 @@ pub(super) unsafe extern "C" fn ack_async_event(event: *mut ibv_async_event) {
         // The queue pair may be destroyed as soon as the lock is free, so the fabric is held apart.
         let object = (*event).element.qp;
         let fabric = (*object.cast::<super::objects::Wrapped<ibv_qp>>()).fabric.clone();
-        crate::lock(&fabric).pair(handle_of(object)).unacknowledged -= 1;
+        super::lock(&fabric).pair(handle_of(object)).unacknowledged -= 1;
     }
 }
 

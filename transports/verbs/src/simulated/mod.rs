@@ -30,7 +30,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 pub use model::{Counters, Faults, Model, Verb};
 
 use self::fabric::{Fabric, Hardware};
-use crate::{lock, sys};
+use crate::sys;
 
 type SharedFabric = Arc<Mutex<Fabric>>;
 
@@ -41,6 +41,11 @@ thread_local! {
 /// The simulated library, if this thread has an adapter.
 pub(crate) fn functions() -> Option<&'static sys::Functions> {
     FABRIC.with_borrow(Option::is_some).then_some(&control::FUNCTIONS)
+}
+
+/// Locks the fabric. The mutex is the standard one, which never allocates: tests count allocations.
+fn lock(fabric: &SharedFabric) -> MutexGuard<'_, Fabric> {
+    fabric.lock().expect("a simulated verb panicked")
 }
 
 /// The controls of one simulated adapter, which has one port.
@@ -68,12 +73,12 @@ impl Adapter {
 
     /// What it has done so far.
     pub fn counters(&self) -> Counters {
-        self.fabric().adapters[self.index].counters
+        lock(&self.fabric).adapters[self.index].counters
     }
 
     /// Replaces its faults, and lets go of whatever the new ones do not hold.
     pub fn set_faults(&self, faults: Faults) -> &Self {
-        let mut fabric = self.fabric();
+        let mut fabric = lock(&self.fabric);
         fabric.adapters[self.index].faults = faults;
         fabric.settle();
         self
@@ -81,12 +86,12 @@ impl Adapter {
 
     /// Shows up to `count` of the oldest send completions that each of its queues holds back.
     pub fn release_completions(&self, count: usize) {
-        self.fabric().release_completions(self.index, count);
+        lock(&self.fabric).release_completions(self.index, count);
     }
 
     /// Raises or cuts its link, with the port's event.
     pub fn set_link(&self, is_up: bool) {
-        let mut fabric = self.fabric();
+        let mut fabric = lock(&self.fabric);
         fabric.adapters[self.index].is_up = is_up;
         let kind = if is_up { sys::IBV_EVENT_PORT_ACTIVE } else { sys::IBV_EVENT_PORT_ERR };
         fabric.announce(self.index, kind);
@@ -95,10 +100,6 @@ impl Adapter {
 
     /// Raises an `IBV_EVENT_*` of the port or the device.
     pub fn announce(&self, event_type: u32) {
-        self.fabric().announce(self.index, event_type);
-    }
-
-    fn fabric(&self) -> MutexGuard<'_, Fabric> {
-        lock(&self.fabric)
+        lock(&self.fabric).announce(self.index, event_type);
     }
 }

@@ -6,8 +6,8 @@ use std::ptr;
 use std::sync::MutexGuard;
 
 use super::fabric::{Fabric, Hardware};
-use super::{SharedFabric, Verb};
-use crate::{lock, sys};
+use super::{SharedFabric, Verb, lock};
+use crate::sys;
 
 /// What the library's callers see as a `T`.
 #[repr(C)]
