@@ -61,32 +61,10 @@ fn transport(port: &str, length: usize, flags: Flags) -> impl FnMut() {
 fn bare_verbs(port: &str, length: usize) -> impl FnMut() {
     let port: Arc<Port> = Port::open(port, &Config::default()).unwrap();
     let queue = CompletionQueue::new(&port, 2 * BURST, None).unwrap();
-    let (kind, sends, receives) = (Kind::Connected, BURST as u32, Receives::Own(BURST as u32));
-    let (send_completions, receive_completions) = (&queue, &queue);
-    let init = QpInitAttr {
-        kind,
-        sends,
-        parts: 1,
-        inline: 128,
-        receives,
-        send_completions,
-        receive_completions,
-    };
+    let init = QpInitAttr::simple(Kind::Connected, BURST as u32, BURST as u32, &queue);
     let pair = QueuePair::new(&port, init).unwrap();
     let (path, peer) = (port.path_to(port.address()).unwrap(), pair.number());
-    let (sq_psn, rq_psn, reads_out, reads_in, timeout, retries) = Default::default();
-    pair.connect(&ConnectParams {
-        path,
-        peer,
-        sq_psn,
-        rq_psn,
-        reads_out,
-        reads_in,
-        timeout,
-        retries,
-    })
-    .unwrap();
-
+    pair.connect(&ConnectParams::simple(path, peer)).unwrap();
     let mut pool = BufferPool::new(&port, 8192, BURST + 1).unwrap();
     let source = pool.take().unwrap();
     let (mut part, mut completions) =

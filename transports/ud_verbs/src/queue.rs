@@ -10,7 +10,7 @@ use ucs::ptr_map::Key;
 use ucs::{Error, Result};
 use uct_verbs::{
     BufferPool, CompletionChannel, CompletionQueue, Kind, Port, QpInitAttr, QueuePair,
-    ReceiveQueue, Receives, completion_error, sys,
+    ReceiveQueue, completion_error, sys,
 };
 
 use crate::route::Route;
@@ -24,7 +24,6 @@ pub(crate) const KIND: Kind = Kind::Datagram { qkey: QKEY };
 const ROUTE_HEADER: usize = 40;
 /// Marks the `wr_id` of a send, whose other bits count the sends up to and including it.
 const SEND: u64 = 1 << 63;
-const INLINE: u32 = 128;
 /// The most completions in one poll, and the most sends in one post or under one completion.
 const BATCH: usize = 16;
 
@@ -90,15 +89,7 @@ impl Queue {
         let receive_buffers = BufferPool::new(port, ROUTE_HEADER + port.mtu_bytes(), receives)?;
         let send_buffers = BufferPool::new(port, port.mtu_bytes(), sends)?;
         let completions = CompletionQueue::new(port, sends + receives, Some(channel))?;
-        let init = QpInitAttr {
-            kind: KIND,
-            sends: sends as u32,
-            parts: 1,
-            inline: INLINE,
-            receives: Receives::Own(receives as u32),
-            send_completions: &completions,
-            receive_completions: &completions,
-        };
+        let init = QpInitAttr::simple(KIND, sends as u32, receives as u32, &completions);
         let mut queue = Self {
             pair: QueuePair::new(port, init)?,
             completions,

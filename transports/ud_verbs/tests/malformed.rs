@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use ucs::config::Config;
 use uct_verbs::simulated::{Adapter, Model};
 use uct_verbs::{
-    AddressHandle, CompletionQueue, Kind, Port, PortAddress, QpInitAttr, QueuePair, Receives, sys,
+    AddressHandle, CompletionQueue, Kind, Port, PortAddress, QpInitAttr, QueuePair, sys,
 };
 
 use self::support::*;
@@ -33,15 +33,7 @@ fn send_by_hand(to: &Host, datagrams: &[Vec<u8>]) {
     let adapter = Adapter::plug_in(Model::default());
     let port: Arc<Port> = Port::open(&adapter.port(), &Config::default()).unwrap();
     let completions = &CompletionQueue::new(&port, 64, None).unwrap();
-    let init = QpInitAttr {
-        kind: Kind::Datagram { qkey: QKEY },
-        sends: 64,
-        parts: 1,
-        inline: 128,
-        receives: Receives::Own(1),
-        send_completions: completions,
-        receive_completions: completions,
-    };
+    let init = QpInitAttr::simple(Kind::Datagram { qkey: QKEY }, 64, 1, completions);
     let pair = QueuePair::new(&port, init).unwrap();
     let peer = PortAddress::parse(&to.connector.address().unwrap()[4..]).unwrap();
     let handle = AddressHandle::new(&port, &port.path_to(&peer).unwrap()).unwrap();

@@ -45,10 +45,7 @@ impl<T> Object<T> {
     /// The pointer, for the data path. A child shares its parent's queues, and must not move them.
     #[inline]
     pub(crate) fn in_this_process(&self) -> Result<*mut T> {
-        match self.process.is_current() {
-            true => Ok(self.as_ptr()),
-            false => Err(inherited()),
-        }
+        if self.process.is_current() { Ok(self.as_ptr()) } else { Err(inherited()) }
     }
 }
 

@@ -51,6 +51,15 @@ pub struct QpInitAttr<'a> {
     pub receive_completions: &'a Arc<CompletionQueue>,
 }
 
+impl<'a> QpInitAttr<'a> {
+    /// Describes a queue pair with one completion queue, one part in a send, and 128 inline bytes.
+    pub fn simple(kind: Kind, sends: u32, receives: u32, queue: &'a Arc<CompletionQueue>) -> Self {
+        let (send_completions, receive_completions) = (queue, queue);
+        let (parts, inline, receives) = (1, 128, Receives::Own(receives));
+        Self { kind, sends, parts, inline, receives, send_completions, receive_completions }
+    }
+}
+
 /// The terms of a reliable connection.
 #[derive(Clone, Copy, Debug)]
 pub struct ConnectParams {
@@ -70,6 +79,14 @@ pub struct ConnectParams {
     pub timeout: u8,
     /// How often a packet is sent again, at most 7.
     pub retries: u8,
+}
+
+impl ConnectParams {
+    /// Describes a connection to queue pair `peer` with PSNs of 0, and one read in flight each way.
+    pub fn simple(path: Path, peer: u32) -> Self {
+        let (sq_psn, rq_psn) = (0, 0);
+        Self { path, peer, sq_psn, rq_psn, reads_out: 1, reads_in: 1, timeout: 14, retries: 7 }
+    }
 }
 
 /// How long a peer waits before it tries again when we had no receive buffer: 0.64 ms.
@@ -135,18 +152,7 @@ impl QueuePair {
     /// Fails, with the reason, unless the port's device makes queue pairs of this kind.
     pub fn probe(port: &Port, kind: Kind) -> Result<()> {
         let queue = &CompletionQueue::new(port, 2, None)?;
-        let (send_completions, receive_completions) = (queue, queue);
-        let (sends, parts, inline, receives) = (1, 1, 0, Receives::Own(1));
-        let init = QpInitAttr {
-            kind,
-            sends,
-            parts,
-            inline,
-            receives,
-            send_completions,
-            receive_completions,
-        };
-        Self::new(port, init).map(drop)
+        Self::new(port, QpInitAttr { inline: 0, ..QpInitAttr::simple(kind, 1, 1, queue) }).map(drop)
     }
 
     /// Makes a [`Kind::Connected`] queue pair ready to receive and to send. A peer that has no
@@ -185,11 +191,6 @@ impl QueuePair {
     pub fn restart(&self, port: &Port, kind: Kind) -> Result<()> {
         self.set_state(sys::IBV_QPS_RESET, Default::default(), 0)?;
         self.start(port, kind)
-    }
-
-    /// Lets a datagram queue pair send again after a failed send, which stops only its send queue.
-    pub fn resume(&self) -> Result<()> {
-        self.set_state(sys::IBV_QPS_RTS, Default::default(), 0)
     }
 
     fn set_state(&self, qp_state: u32, values: sys::ibv_qp_attr, mask: u32) -> Result<()> {

@@ -6,9 +6,7 @@ use ucs::config::Config;
 use uct::{Buffer, Envelope, Features, Flags, Status};
 use uct_verbs::simulated::{Adapter, Faults, Model, Verb};
 use uct_verbs::sys::{self, ibv_send_wr};
-use uct_verbs::{
-    BufferPool, CompletionQueue, Kind, Port, PortAddress, QpInitAttr, QueuePair, Receives,
-};
+use uct_verbs::{BufferPool, CompletionQueue, Kind, Port, PortAddress, QpInitAttr, QueuePair};
 
 use super::peer::{FIRST, Peer, Region, WINDOW, plugin};
 use crate::wire::Hello;
@@ -191,30 +189,13 @@ fn a_malformed_message_fails_its_endpoint_and_ends_delivery() {
 
 fn connect_by_hand(port: &Port, peer: &mut Peer) -> (QueuePair, uct::EndpointId) {
     let queue = &CompletionQueue::new(port, 16, None).unwrap();
-    let init = QpInitAttr {
-        kind: Kind::Connected,
-        sends: 4,
-        parts: 1,
-        inline: 0,
-        receives: Receives::Own(1),
-        send_completions: queue,
-        receive_completions: queue,
-    };
-    let pair = QueuePair::new(port, init).unwrap();
+    let pair = QueuePair::new(port, QpInitAttr::simple(Kind::Connected, 4, 1, queue)).unwrap();
     let hello = Hello { number: pair.number(), psn: 0, window: 16, segment: 512, reads: 0 };
     let (endpoint, answer) =
         peer.connector.accept(&port.address().to_bytes(), hello.to_parcel()).unwrap();
     let (theirs, address) = (Hello::parse(&answer).unwrap(), peer.connector.address().unwrap());
-    let params = uct_verbs::ConnectParams {
-        path: port.path_to(&PortAddress::parse(&address).unwrap()).unwrap(),
-        peer: theirs.number,
-        sq_psn: 0,
-        rq_psn: theirs.psn,
-        reads_out: 0,
-        reads_in: 0,
-        timeout: 14,
-        retries: 7,
-    };
-    pair.connect(&params).unwrap();
+    let path = port.path_to(&PortAddress::parse(&address).unwrap()).unwrap();
+    let params = uct_verbs::ConnectParams::simple(path, theirs.number);
+    pair.connect(&uct_verbs::ConnectParams { rq_psn: theirs.psn, ..params }).unwrap();
     (pair, peer.attach(endpoint))
 }

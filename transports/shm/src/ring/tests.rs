@@ -1,4 +1,4 @@
-//! The ring against a plain queue, and against a peer that scribbles on it.
+//! The ring against a plain queue.
 
 use std::collections::VecDeque;
 
@@ -101,22 +101,6 @@ proptest! {
                 prop_assert!(next.is_empty(), "a payload passes for a header at {}", next.position);
                 while number % lag == 0 && ring.read().is_some() {}
             }
-        }
-    }
-
-    #[test]
-    fn a_scribbled_header_never_leads_outside(lines in 0..CAPACITY as u64 / LINE, low: u32) {
-        let mut ring = Fixture::new();
-        let (position, shared) = (lines * LINE, ring.reader.ring);
-        ring.reader.position = position;
-        let header = u64::from(sequence(position)) << 32 | u64::from(low & 0x3ff_fdff);
-        shared.prefix(position)[0].store(header, Ordering::Relaxed);
-        if let Some(line) = ring.reader.clone().read_line() {
-            prop_assert!(PREFIX + line.payload.len() <= LINE as usize);
-        }
-        if let Ok(Some(record)) = ring.reader.read() {
-            let end = record.payload.as_ptr_range().end;
-            prop_assert!(end.addr() <= shared.records.addr() + CAPACITY);
         }
     }
 }

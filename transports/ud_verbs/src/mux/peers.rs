@@ -62,7 +62,7 @@ pub(super) struct Peers {
 
 impl Peer {
     pub(super) fn new(destination: Destination) -> Self {
-        let (channel, state, is_listed) = (Channel::new(), State::Open, [false; 3]);
+        let (channel, state, is_listed) = (Channel::default(), State::Open, [false; 3]);
         Self { channel, destination, remote: None, id: None, state, was_refused: false, is_listed }
     }
 

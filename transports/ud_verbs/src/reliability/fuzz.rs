@@ -81,7 +81,7 @@ impl Side {
         let (free_lists, counters) = Default::default();
         let (min_rto, timeout) = (Duration::from_millis(10), Duration::from_secs(60));
         let common = Common { min_rto, timeout, free_lists, counters };
-        let (channel, wire) = (Channel::new(), VecDeque::new());
+        let (channel, wire) = (Channel::default(), VecDeque::new());
         Self { channel, common, wire, sent: 0, delivered: 0, flushes: 0 }
     }
 

@@ -11,6 +11,12 @@ impl Sequence {
     pub(super) const FIRST: Self = Self(u32::MAX - 99);
 }
 
+impl Default for Sequence {
+    fn default() -> Self {
+        Self::FIRST
+    }
+}
+
 impl Add<usize> for Sequence {
     type Output = Self;
 

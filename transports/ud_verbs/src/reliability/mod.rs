@@ -85,7 +85,7 @@ pub(crate) enum Alarm {
 }
 
 /// One end of a connection.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Channel {
     sender: Sender,
     receiver: Receiver,
@@ -110,23 +110,6 @@ pub(crate) struct Channel {
 }
 
 impl Channel {
-    pub(crate) fn new() -> Self {
-        Self {
-            sender: Sender::new(),
-            receiver: Receiver::new(),
-            rto: RetransmitTimeout::default(),
-            deadline: None,
-            silence: Duration::ZERO,
-            silence_events: 0,
-            silence_is_due: false,
-            unacked_timeouts: 0,
-            has_heard: false,
-            must_request_ack: false,
-            must_probe: false,
-            flushed: 0,
-        }
-    }
-
     pub(crate) fn has_room(&self) -> bool {
         self.sender.has_room()
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::header::{Malformed, Sequence};
 use super::{CREDIT, FreeLists, MAX_UNACKED, Message};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Receiver {
     /// From `undelivered` on, with a gap for each message that is missing.
     messages: VecDeque<Option<Message>>,
@@ -21,8 +21,9 @@ pub(super) struct Receiver {
 }
 
 /// When the peer must get a report.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum AckState {
+    #[default]
     None,
     /// It may wait for a message to ride on.
     Delayed,
@@ -30,19 +31,6 @@ pub(super) enum AckState {
 }
 
 impl Receiver {
-    pub(super) fn new() -> Self {
-        let first = Sequence::FIRST;
-        Self {
-            messages: VecDeque::new(),
-            undelivered: first,
-            expected: first,
-            sack: 0,
-            acked: first,
-            ack_state: AckState::None,
-            has_received: false,
-        }
-    }
-
     pub(super) fn check(&self, sequence: Sequence) -> Result<(), Malformed> {
         let lead = sequence - self.expected;
         if lead >= MAX_UNACKED.min(self.credit()) as isize {

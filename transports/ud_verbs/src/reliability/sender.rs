@@ -68,8 +68,8 @@ pub(super) struct AckOutcome {
     latest: Option<u32>,
 }
 
-impl Sender {
-    pub(super) fn new() -> Self {
+impl Default for Sender {
+    fn default() -> Self {
         Self {
             messages: VecDeque::new(),
             oldest: Sequence::FIRST,
@@ -83,7 +83,9 @@ impl Sender {
             window: Window::new(),
         }
     }
+}
 
+impl Sender {
     pub(super) fn has_room(&self) -> bool {
         self.messages.len() < MAX_UNACKED && self.oldest + self.messages.len() != self.limit
     }

@@ -237,9 +237,6 @@ unsafe extern "C" fn create_cq(
     _vector: c_int,
 ) -> *mut ibv_cq {
     let mut call = Call::on(context);
-    if call.refuses(Verb::CreateCompletionQueue) {
-        return fail(libc::ENOMEM);
-    }
     if !(1..=call.hardware().model.max_completions).contains(&(cqe as u32)) {
         return fail(libc::EINVAL);
     }

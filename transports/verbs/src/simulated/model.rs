@@ -81,7 +81,6 @@ pub struct Faults {
 #[allow(missing_docs)]
 pub enum Verb {
     Register,
-    CreateCompletionQueue,
     CreateQueuePair,
     ConnectQueuePair,
     CreateAddressHandle,

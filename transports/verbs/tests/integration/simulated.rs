@@ -23,15 +23,7 @@ impl Side {
         let adapter = Adapter::plug_in(Model::default());
         let port = Port::open(&adapter.port(), &Config::default()).unwrap();
         let queue = CompletionQueue::new(&port, 4096, None).unwrap();
-        let init = QpInitAttr {
-            kind,
-            sends: DEPTH,
-            parts: 1,
-            inline: 1000,
-            receives: Receives::Own(2000),
-            send_completions: &queue,
-            receive_completions: &queue,
-        };
+        let init = QpInitAttr { inline: 1000, ..QpInitAttr::simple(kind, DEPTH, 2000, &queue) };
         let pair = QueuePair::new(&port, init).unwrap();
         let mut pool = BufferPool::new(&port, 64, 2001).unwrap();
         pair.post_from(&mut pool, 2000).unwrap();
@@ -41,17 +33,8 @@ impl Side {
     fn connected() -> [Self; 2] {
         let sides = [Self::new(Kind::Connected), Self::new(Kind::Connected)];
         for (side, peer) in sides.iter().zip(sides.iter().rev()) {
-            let params = ConnectParams {
-                path: side.port.path_to(peer.port.address()).unwrap(),
-                peer: peer.pair.number(),
-                sq_psn: 5,
-                rq_psn: 5,
-                reads_out: 1,
-                reads_in: 1,
-                timeout: 14,
-                retries: 7,
-            };
-            side.pair.connect(&params).unwrap();
+            let path = side.port.path_to(peer.port.address()).unwrap();
+            side.pair.connect(&ConnectParams::simple(path, peer.pair.number())).unwrap();
         }
         sides
     }

@@ -214,7 +214,7 @@ impl Side {
         let (free_lists, counters) = Default::default();
         let min_rto = Duration::from_millis(10);
         Self {
-            channel: Channel::new(),
+            channel: Channel::default(),
             common: Common { min_rto, timeout: Duration::MAX, free_lists, counters },
             sent: 0,
             flushes: VecDeque::new(),
