@@ -19,7 +19,7 @@ use uct::{EndpointId, Error, Events, Flags, Outcome, Result};
 use crate::deferred_write::DeferredWrite;
 use crate::frame::ACK_REQUEST;
 use crate::inbox::Inbox;
-use crate::outbox::Outbox;
+use crate::outbox::{Outbox, byte_count};
 use crate::socket::Socket;
 
 /// A burst is written as soon as it has this many bytes. Each write ends in a short segment, which
@@ -284,8 +284,7 @@ impl Endpoint {
         ];
         // SAFETY: Both spans are inside slices that are borrowed mutably. The socket never blocks.
         let count = unsafe { libc::readv(self.socket.as_fd().as_raw_fd(), spans.as_ptr(), 2) };
-        let last_error = |_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
-        let count = self.count_read(usize::try_from(count).map_err(last_error));
+        let count = self.count_read(byte_count(count));
         let direct = count.min(wanted);
         self.inbox.skip_body(direct);
         self.inbox.filled(count - direct);

@@ -1,12 +1,11 @@
 //! Bytes that wait to be written to a socket: copies, and the caller's own buffers.
 
 use std::collections::VecDeque;
-use std::io::IoSlice;
-use std::os::fd::AsFd;
-use std::slice;
+use std::os::fd::{AsFd, AsRawFd};
+use std::{io, mem};
 
 use rustix::io::{Errno, Result};
-use rustix::net::{self, SendAncillaryBuffer, SendFlags};
+use rustix::net::{self, SendFlags};
 use smallvec::SmallVec;
 use uct::Buffer;
 
@@ -92,9 +91,7 @@ impl Outbox {
             Some(Fragment::Copied(_)) if self.fragments.len() == 1 => {
                 net::send(socket, &self.copies[self.start..self.end], flags)
             }
-            Some(_) => {
-                net::sendmsg(socket, &self.slices(), &mut SendAncillaryBuffer::default(), flags)
-            }
+            Some(_) => self.send_fragments(socket, flags),
         };
         match result {
             Ok(count) => self.advance(count),
@@ -104,19 +101,26 @@ impl Outbox {
         Ok(())
     }
 
-    fn slices(&self) -> SmallVec<[IoSlice<'_>; MAX_FRAGMENTS]> {
+    /// Gives the kernel raw pointers, not slices: a peer may be writing to a caller's buffer.
+    fn send_fragments(&self, socket: impl AsFd, flags: SendFlags) -> Result<usize> {
         let mut next = self.start;
-        let slices = self.fragments.iter().take(MAX_FRAGMENTS).map(|fragment| match *fragment {
+        let spans = self.fragments.iter().take(MAX_FRAGMENTS).map(|fragment| match *fragment {
             Fragment::Copied(length) => {
                 next += length;
-                &self.copies[next - length..next]
+                (self.copies[next - length..next].as_ptr().cast_mut(), length)
             }
-            // SAFETY: The contract of `lend`.
-            Fragment::Lent(buffer) => unsafe {
-                slice::from_raw_parts(buffer.pointer, buffer.length)
-            },
+            Fragment::Lent(buffer) => (buffer.pointer, buffer.length),
         });
-        slices.map(IoSlice::new).collect()
+        let mut spans: SmallVec<[_; MAX_FRAGMENTS]> =
+            spans.map(|(base, iov_len)| libc::iovec { iov_base: base.cast(), iov_len }).collect();
+        // SAFETY: Zeros are a valid `msghdr`. The kernel only reads the spans, which lie in
+        // `copies` or in buffers that the callers of `lend` keep readable.
+        let count = unsafe {
+            let mut message: libc::msghdr = mem::zeroed();
+            (message.msg_iov, message.msg_iovlen) = (spans.as_mut_ptr(), spans.len() as _);
+            libc::sendmsg(socket.as_fd().as_raw_fd(), &message, flags.bits() as _)
+        };
+        byte_count(count)
     }
 
     fn advance(&mut self, mut count: usize) {
@@ -141,4 +145,11 @@ impl Outbox {
         }
         (self.start, self.end) = (0, 0);
     }
+}
+
+/// Converts what a system call has just returned into its byte count or its `errno`.
+#[inline]
+pub(crate) fn byte_count(result: isize) -> Result<usize> {
+    let last_error = |_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
+    usize::try_from(result).map_err(last_error)
 }

@@ -1,7 +1,6 @@
 //! A region on one side of a connection, and operations on it from the other.
 
 use std::ptr::NonNull;
-use std::slice;
 
 use super::history::LocalBuffer;
 use super::{End, Item, Rig, assert_fails, eventually, pattern};
@@ -55,8 +54,10 @@ impl Region {
     /// A copy of the bytes as they are now.
     pub(crate) fn read(&self, offset: usize, length: usize) -> Vec<u8> {
         assert!(self.registration.is_some() && offset + length <= Self::LENGTH);
-        // SAFETY: The range is inside the live memory.
-        unsafe { slice::from_raw_parts(self.memory.pointer.add(offset), length) }.to_vec()
+        let mut bytes = vec![0; length];
+        // SAFETY: The range is inside the live memory. A peer may write it, so no slice is made.
+        unsafe { self.memory.pointer.add(offset).copy_to(bytes.as_mut_ptr(), length) };
+        bytes
     }
 
     pub(crate) fn pack_key(&self) -> Parcel {
