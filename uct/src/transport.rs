@@ -158,6 +158,9 @@ pub trait Interface: Send + 'static {
     /// What [`MemoryDomain::unpack_key`] makes.
     type RemoteKey: RemoteKey;
 
+    /// A zero-copy replacement for [`Self::read_body`], whose bytes the host copies once more.
+    const READ_BODY_IN_PLACE: Option<InPlaceRead<Self>> = None;
+
     /// The half of this interface that makes endpoints. It is asked for once.
     fn connector(&self) -> Self::Connector;
 
@@ -301,6 +304,22 @@ pub trait Interface: Send + 'static {
     /// Prepares for sleep. After `true`, the descriptor turns readable when there is an event, or
     /// room where there was none. `false` means that `progress` has work now.
     fn arm(&mut self) -> Result<bool>;
+}
+
+/// A function that does the work of [`Interface::read_body`] directly in the host's memory.
+pub struct InPlaceRead<I: ?Sized>(pub(crate) ReadFunction<I>);
+
+type ReadFunction<I> = unsafe fn(&mut I, EndpointId, Buffer) -> Result<usize>;
+
+impl<I> InPlaceRead<I> {
+    /// Wraps `read`, which the host calls with a writable buffer.
+    ///
+    /// # Safety
+    /// `read` must initialise as many leading bytes as it returns, and write no others. A peer may
+    /// write the buffer too, so `read` must make no reference to it.
+    pub const unsafe fn new(read: ReadFunction<I>) -> Self {
+        Self(read)
+    }
 }
 
 /// The remote end of a put, get or atomic operation.

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
@@ -14,7 +13,7 @@ use rustix::net::{self, RecvFlags};
 use ucs::event::Interest;
 use ucs::fork::Fd;
 use uct::transport::hung_up;
-use uct::{EndpointId, Error, Events, Flags, Outcome, Result};
+use uct::{Buffer, EndpointId, Error, Events, Flags, Outcome, Result};
 
 use crate::deferred_write::DeferredWrite;
 use crate::frame::ACK_REQUEST;
@@ -265,30 +264,33 @@ impl Endpoint {
         }
     }
 
-    pub(crate) fn read_body(&mut self, into: &mut [MaybeUninit<u8>]) -> usize {
-        let waiting = self.inbox.take_body(into.len());
-        let (done, into) = into.split_at_mut(waiting.len());
-        done.write_copy_of_slice(waiting);
-        let wanted = into.len().min(self.inbox.body());
+    /// # Safety
+    /// `into` must be writable.
+    pub(crate) unsafe fn read_body(&mut self, into: Buffer) -> usize {
+        let waiting = self.inbox.take_body(into.length);
+        let (done, rest) = (waiting.len(), into.pointer.wrapping_add(waiting.len()));
+        // SAFETY: `into` is writable, is at least that long, and is not part of the inbox.
+        unsafe { into.pointer.copy_from_nonoverlapping(waiting.as_ptr(), done) };
+        let wanted = (into.length - done).min(self.inbox.body());
         if wanted == 0 || self.read_error.is_some() {
-            return done.len();
+            return done;
         }
 
         let space = self.inbox.space();
         let spans = [
-            libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: wanted },
+            libc::iovec { iov_base: rest.cast(), iov_len: wanted },
             libc::iovec {
                 iov_base: space.as_mut_ptr().cast(),
                 iov_len: space.len().min(LOOKAHEAD),
             },
         ];
-        // SAFETY: Both spans are inside slices that are borrowed mutably. The socket never blocks.
+        // SAFETY: The spans lie in `into` and in the inbox, which are both writable.
         let count = unsafe { libc::readv(self.socket.as_fd().as_raw_fd(), spans.as_ptr(), 2) };
         let count = self.count_read(byte_count(count));
         let direct = count.min(wanted);
         self.inbox.skip_body(direct);
         self.inbox.filled(count - direct);
-        done.len() + direct
+        done + direct
     }
 
     pub(crate) fn hang_up(&mut self) {

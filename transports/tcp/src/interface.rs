@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use ucs::event::{EventSet, Interest, Ticker};
-use uct::transport::{Endpoints, Interface, gathered_length, too_long};
+use uct::transport::{Endpoints, InPlaceRead, Interface, gathered_length, too_long};
 use uct::{Buffer, EndpointId, Envelope, Events, Flags, Outcome, Result, keepalive};
 
 use crate::endpoint::Endpoint;
@@ -120,6 +120,11 @@ impl Interface for TcpInterface {
     type Connector = TcpConnector;
     type RemoteKey = Infallible;
 
+    // SAFETY: `Endpoint::read_body` writes the bytes that it counts, through raw pointers.
+    const READ_BODY_IN_PLACE: Option<InPlaceRead<Self>> = Some(unsafe {
+        InPlaceRead::new(|this, id, into| Ok(Self::activate(this, id)?.read_body(into)))
+    });
+
     fn connector(&self) -> TcpConnector {
         self.connector.clone()
     }
@@ -208,7 +213,9 @@ impl Interface for TcpInterface {
     }
 
     fn read_body(&mut self, id: EndpointId, into: &mut [MaybeUninit<u8>]) -> Result<usize> {
-        Ok(self.activate(id)?.read_body(into))
+        let into = Buffer::new(into.as_mut_ptr().cast(), into.len());
+        // SAFETY: The buffer is a mutable slice.
+        Ok(unsafe { self.activate(id)?.read_body(into) })
     }
 
     fn flush(&mut self, id: EndpointId) -> Result<Outcome> {

@@ -54,6 +54,10 @@ impl Table {
             flush: flush::<InterfaceOf<T>>,
             progress: progress::<InterfaceOf<T>>,
             arm: arm::<InterfaceOf<T>>,
+            read_body_in_place: match <InterfaceOf<T>>::READ_BODY_IN_PLACE {
+                Some(_) => Some(read_body_in_place::<InterfaceOf<T>>),
+                None => None,
+            },
         }
     }
 }
@@ -338,6 +342,18 @@ unsafe extern "C" fn read_body<I: Interface>(
 ) -> i32 {
     let into = slice::from_raw_parts_mut(into.cast(), *length);
     step(|| unique::<I>(this).read_body(id, into).map(|count| *length = count))
+}
+
+unsafe extern "C" fn read_body_in_place<I: Interface>(
+    this: Handle,
+    id: EndpointId,
+    into: *mut u8,
+    length: &mut usize,
+) -> i32 {
+    step(|| {
+        let read = I::READ_BODY_IN_PLACE.expect("the table has no such function otherwise").0;
+        read(unique(this), id, Buffer::new(into, *length)).map(|count| *length = count)
+    })
 }
 
 unsafe extern "C" fn put<I: Interface>(

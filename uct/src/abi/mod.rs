@@ -92,6 +92,8 @@ pub struct Table {
 
     // A function from here on is `None` for a plugin that was built before it was added.
     pub(crate) allocate_over: Option<unsafe extern "C" fn(Handle, usize, Access, NonNull<u8>, &mut Object, &mut Buffer) -> i32>,
+    pub(crate) read_body_in_place:
+        Option<unsafe extern "C" fn(Handle, EndpointId, *mut u8, &mut usize) -> i32>,
 }
 
 // SAFETY: A table holds only functions and a pointer to a static name.

@@ -41,19 +41,13 @@ impl Domain {
         fixed: Option<NonNull<u8>>,
     ) -> Result<Registration> {
         let (mut object, mut memory) = (Object::default(), Buffer::new(ptr::null(), 0));
-        let fixed = fixed.map_or(ptr::null_mut(), NonNull::as_ptr);
+        let (table, domain) = (self.table, self.object.handle);
+        let address = fixed.map_or(ptr::null_mut(), NonNull::as_ptr);
         // SAFETY: The object is this table's domain.
-        self.table.check(unsafe {
-            (self.table.allocate)(
-                self.object.handle,
-                length,
-                access,
-                fixed,
-                &mut object,
-                &mut memory,
-            )
+        table.check(unsafe {
+            (table.allocate)(domain, length, access, address, &mut object, &mut memory)
         })?;
-        Ok(Registration { table: self.table, object, memory })
+        Registration { table, object, memory }.check_allocation(length, fixed)
     }
 
     /// Allocates memory in place of whatever is mapped at the page-aligned `address`.
@@ -72,19 +66,21 @@ impl Domain {
         self.table.check(unsafe {
             allocate(self.object.handle, length, access, address, &mut object, &mut memory)
         })?;
-        Ok(Registration { table: self.table, object, memory })
+        Registration { table: self.table, object, memory }.check_allocation(length, Some(address))
     }
 
     /// Opens `memory` to peers.
     ///
     /// # Safety
     /// The memory must stay valid for `access` until the registration is dropped.
-    pub unsafe fn register(&self, mut memory: Buffer, access: Access) -> Result<Registration> {
-        let mut object = Object::default();
+    pub unsafe fn register(&self, memory: Buffer, access: Access) -> Result<Registration> {
+        let (mut object, mut reported) = (Object::default(), memory);
         // SAFETY: The object is this table's domain, and the caller vouches for the memory.
         self.table.check(unsafe {
-            (self.table.register)(self.object.handle, access, &mut object, &mut memory)
+            (self.table.register)(self.object.handle, access, &mut object, &mut reported)
         })?;
+        // Only the key is taken from the transport: the range stays the one that the caller gave.
+        let memory = Buffer { local_key: reported.local_key, ..memory };
         Ok(Registration { table: self.table, object, memory })
     }
 
@@ -125,6 +121,19 @@ impl Registration {
     pub fn pack_key(&self) -> Result<Parcel> {
         // SAFETY: The object is this table's registration.
         self.table.parcel(|to| unsafe { (self.table.pack_key)(self.object.handle, to) })
+    }
+
+    /// Refuses an allocation unless it is `length` mapped, page-aligned bytes, at `fixed` if given.
+    fn check_allocation(self, length: usize, fixed: Option<NonNull<u8>>) -> Result<Self> {
+        let Buffer { pointer, length: actual, .. } = self.memory;
+        // SAFETY: This call changes nothing. It fails on a range that is unaligned or has a hole.
+        let is_mapped = unsafe { libc::msync(pointer.cast(), length, libc::MS_ASYNC) } == 0;
+        let is_placed = fixed.map_or(!pointer.is_null(), |fixed| fixed.as_ptr() == pointer);
+        if !is_mapped || !is_placed || actual != length {
+            let found = format!("{actual} bytes at {pointer:p}");
+            return Err(ucs::error!(Io, "{:?} gave {found} as {length} new bytes", self.table));
+        }
+        Ok(self)
     }
 }
 

@@ -102,9 +102,49 @@ impl Interface {
     /// Moves what has arrived of a message's remaining bytes into `into`, and returns the count.
     #[inline]
     pub fn read_body(&mut self, id: EndpointId, into: &mut [MaybeUninit<u8>]) -> Result<usize> {
-        let mut length = into.len();
-        self.table.check(call!(self.read_body(id, into.as_mut_ptr().cast(), &mut length)))?;
-        Ok(length.min(into.len()))
+        // SAFETY: The slice is borrowed mutably, so it is writable.
+        unsafe { self.read_body_into(id, Buffer::new(into.as_mut_ptr().cast(), into.len())) }
+    }
+
+    /// Does what [`Self::read_body`] does, for memory that a peer may write at the same time.
+    ///
+    /// # Safety
+    /// `into` must be writable.
+    #[inline]
+    pub unsafe fn read_body_into(&mut self, id: EndpointId, into: Buffer) -> Result<usize> {
+        let mut length = into.length;
+        // SAFETY: The object is this table's interface, and the caller keeps `into` writable.
+        self.table.check(unsafe {
+            let Some(read) = self.table.read_body_in_place else { return self.bounce(id, into) };
+            read(self.object.handle, id, into.pointer, &mut length)
+        })?;
+        Ok(length.min(into.length))
+    }
+
+    /// Reads a body through a zeroed bounce buffer. `read_body` is a safe method, so it may count
+    /// bytes that it has not written, or store uninitialised ones. `into` must be writable.
+    #[inline(never)]
+    unsafe fn bounce(&mut self, id: EndpointId, into: Buffer) -> Result<usize> {
+        let (mut buffer, mut done) = ([0u8; 16 << 10], 0);
+        loop {
+            let (start, wanted) = (buffer.as_mut_ptr(), buffer.len().min(into.length - done));
+            let mut count = wanted;
+            self.table.check(call!(self.read_body(id, start, &mut count)))?;
+            if count > wanted {
+                return Err(ucs::error!(Io, "{:?} read {count} bytes into {wanted}", self.table));
+            }
+            // SAFETY: Both ranges have `count` bytes. The compiler must assume that the empty
+            // assembly has written the buffer, so every byte of that has a value.
+            unsafe {
+                #[cfg(not(miri))]
+                std::arch::asm!("/* {} */", in(reg) start, options(nostack, preserves_flags));
+                start.copy_to(into.pointer.add(done), count);
+            }
+            done += count;
+            if count < wanted || done == into.length {
+                return Ok(done);
+            }
+        }
     }
 
     /// Writes `source` to the peer's memory, and then raises `notice` there.

@@ -239,7 +239,7 @@ fn a_loaded_plugin_runs_tasks_on_the_hosts_service_thread() {
     let folder = Folder::with("probe", &probe());
     let plugin = scan(&[&folder.path], &[]).unwrap().load("probe").unwrap();
     let _own = ucs::event::spawn(HostTask).unwrap();
-    let domain = plugin.open("any", &Config::default()).unwrap();
+    let domain = plugin.open("task", &Config::default()).unwrap();
     eventually("both tasks", || logged("task run").len() == 3 && logged("own work").len() == 1);
     let service = logged("own work")[0].thread;
     assert!(logged("task run").iter().all(|record| record.thread == service));

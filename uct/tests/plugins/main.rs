@@ -1,4 +1,5 @@
 //! Tests of the host's side of the plugin ABI.
 
+mod faulty;
 mod loader;
 mod support;

@@ -1,15 +1,20 @@
-//! A plugin that carries nothing, and reports through the log how its host serves it.
+//! A plugin that carries nothing, and reports through the log how its host serves it. It
+//! also breaks, in safe Rust, the contracts that the host must not rely on.
 
 use std::convert::Infallible;
 use std::io::{PipeReader, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
+use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use uct::transport::{Background, Connector, Interface, MemoryDomain, Transport, spawn};
+use uct::transport::{
+    Background, Connector, Interface, MemoryDomain, Registration, Transport, hung_up, spawn,
+};
 use uct::ucs::config::{Description, Setting, Source};
 use uct::ucs::event::{Interest, Task, Wait};
 use uct::ucs::{self, OsContext, log_debug, log_info};
-use uct::{Device, EndpointId, Events, Parcel, Result};
+use uct::{Access, Buffer, Device, EndpointId, Events, Parcel, Result};
 
 uct::export_plugin!(uct_plugin_probe, Probe);
 // A copy of this file that is named after this symbol disagrees with its table.
@@ -32,10 +37,11 @@ impl Transport for Probe {
         panic!("{greeting} is all that I can say");
     }
 
-    fn open(_device: &str, _settings: &dyn Source) -> Result<ProbeDomain> {
+    fn open(device: &str, _settings: &dyn Source) -> Result<ProbeDomain> {
         let (readable, mut writer) = std::io::pipe().or_cannot("make a pipe")?;
         writer.write_all(b"x").or_cannot("fill the pipe")?;
-        Ok(ProbeDomain { _task: spawn(Reporter { runs: 0, readable })? })
+        let task = (device == "task").then(|| spawn(Reporter { runs: 0, readable }));
+        Ok(ProbeDomain { _task: task.transpose()? })
     }
 }
 
@@ -61,31 +67,53 @@ impl Drop for Reporter {
     }
 }
 
-/// Keeps a task on the service thread, and opens no interface.
+/// Keeps a task on the service thread, and allocates badly.
 pub struct ProbeDomain {
-    _task: Background,
+    _task: Option<Background>,
 }
 
 impl MemoryDomain for ProbeDomain {
-    type Interface = Never;
+    type Interface = Faulty;
 
-    fn open_interface(&self, _wakeup: bool, _settings: &dyn Source) -> Result<Never> {
-        Err(ucs::error!(Unsupported, "the probe has no interface"))
+    fn open_interface(&self, _wakeup: bool, _settings: &dyn Source) -> Result<Faulty> {
+        Ok(Faulty)
+    }
+
+    /// Gives one page, whatever the length and address, or with no access an unmapped page.
+    fn allocate(
+        &self,
+        _: usize,
+        access: Access,
+        _: Option<NonNull<u8>>,
+    ) -> Result<Box<dyn Registration>> {
+        Ok(Box::new(Page(ucs::Pages::new(4096, None)?, access)))
     }
 }
 
-/// The interface and the connector that are never made.
-pub enum Never {}
+struct Page(ucs::Pages, Access);
 
-impl Interface for Never {
+impl Registration for Page {
+    fn memory(&self) -> Buffer {
+        Buffer::new(if self.1.is_empty() { (1 << 16) as _ } else { self.0.start() }, 4096)
+    }
+
+    fn pack_key(&self) -> Result<Parcel> {
+        Ok(Parcel::default())
+    }
+}
+
+/// An interface and connector that make no endpoint, and miscount bodies.
+pub struct Faulty;
+
+impl Interface for Faulty {
     type Connector = Self;
     type RemoteKey = Infallible;
 
     fn connector(&self) -> Self {
-        match *self {}
+        Self
     }
 
-    fn attach(&mut self, _: EndpointId, endpoint: Self) -> Result<()> {
+    fn attach(&mut self, _: EndpointId, endpoint: Infallible) -> Result<()> {
         match endpoint {}
     }
 
@@ -93,26 +121,31 @@ impl Interface for Never {
 
     fn close(&mut self, _: EndpointId) {}
 
+    /// Writes nothing, and counts all of `into` and as many more bytes as the id says.
+    fn read_body(&mut self, id: EndpointId, into: &mut [MaybeUninit<u8>]) -> Result<usize> {
+        Ok(into.len() + id.0 as usize)
+    }
+
     fn progress(&mut self, _: &mut Events) {}
 
     fn arm(&mut self) -> Result<bool> {
-        match *self {}
+        Ok(true)
     }
 }
 
-impl Connector for Never {
-    type Offer = Self;
-    type Endpoint = Self;
+impl Connector for Faulty {
+    type Offer = Infallible;
+    type Endpoint = Infallible;
 
-    fn offer(&self, _: &[u8]) -> Result<(Self, Parcel)> {
-        match *self {}
+    fn offer(&self, _: &[u8]) -> Result<(Infallible, Parcel)> {
+        Err(hung_up())
     }
 
-    fn accept(&self, _: &[u8], _: Parcel) -> Result<(Self, Parcel)> {
-        match *self {}
+    fn accept(&self, _: &[u8], _: Parcel) -> Result<(Infallible, Parcel)> {
+        Err(hung_up())
     }
 
-    fn complete(&self, _: Self, _: Parcel) -> Result<Self> {
-        match *self {}
+    fn complete(&self, offer: Infallible, _: Parcel) -> Result<Infallible> {
+        Ok(offer)
     }
 }
