@@ -1,4 +1,4 @@
-//! The map from the ids that cross the wire to what they stand for.
+//! The cost of the map from the ids that cross the wire to what they stand for.
 #![allow(missing_docs)]
 
 use std::collections::VecDeque;

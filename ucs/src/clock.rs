@@ -20,7 +20,7 @@ pub struct Moment(u32);
 impl Moment {
     const PER_SECOND: u32 = 100;
 
-    /// The present.
+    /// Reads the clock.
     pub fn now() -> Self {
         let time = clock_gettime(ClockId::MonotonicCoarse);
         let part = time.tv_nsec as u32 / (1_000_000_000 / Self::PER_SECOND);
@@ -57,7 +57,7 @@ impl Clock {
         Self(quanta::Clock::new())
     }
 
-    /// The counter, unscaled.
+    /// Reads the counter, without scaling it.
     #[inline]
     pub fn now(&self) -> Ticks {
         Ticks(self.0.raw())
@@ -71,7 +71,7 @@ impl Clock {
 
     /// The length of a tick, for scaling many readings at once.
     pub fn nanos_per_tick(&self) -> f64 {
-        // Long enough that rounding to whole nanoseconds loses nothing.
+        // The span is long enough that rounding to whole nanoseconds loses nothing.
         const SPAN: u64 = 1 << 40;
         self.0.delta_as_nanos(0, SPAN) as f64 / SPAN as f64
     }

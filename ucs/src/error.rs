@@ -48,7 +48,7 @@ impl Error {
         Self::new(status_of(&error), message)
     }
 
-    /// Describes a failed allocation in the same way.
+    /// Describes a failed allocation, as [`Self::os`] does.
     #[cold]
     pub fn out_of_memory(bytes: usize) -> Self {
         Self::os(format_args!("allocate {bytes} bytes"), rustix::io::Errno::NOMEM)
@@ -64,7 +64,7 @@ impl Error {
         &self.0.1
     }
 
-    /// The same failure, with "`context`: " in front of its message.
+    /// Returns a copy of the error with "`context`: " in front of its message.
     #[cold]
     #[must_use]
     pub fn context(&self, context: impl Display) -> Self {

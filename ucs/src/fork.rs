@@ -38,7 +38,7 @@ impl Process {
         Self(FORKS.load(Ordering::Relaxed))
     }
 
-    /// False in a forked child, and in its descendants.
+    /// Returns false in a forked child, and in its descendants.
     #[inline]
     pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Ordering::Relaxed)
@@ -64,7 +64,7 @@ pub struct Fd {
 }
 
 impl Fd {
-    /// Makes it an ordinary descriptor, which children inherit.
+    /// Converts this into an ordinary descriptor, which children inherit.
     pub fn into_owned(self) -> OwnedFd {
         let this = ManuallyDrop::new(self);
         if this.process.is_current() {
@@ -110,8 +110,8 @@ impl Drop for Fd {
         if !self.process.is_current() {
             return;
         }
-        // Under one lock, or a fork in between would either miss this descriptor or replace the
-        // next one to get its number.
+        // Both steps are under one lock. A fork between them would either miss this descriptor or
+        // replace the next one to get its number.
         let mut descriptors = lock(&DESCRIPTORS);
         descriptors.remove(&self.raw);
         // SAFETY: `self` owns the descriptor.

@@ -89,7 +89,7 @@ choices! {
 }
 
 static FILTER: AtomicUsize = AtomicUsize::new(LevelFilter::Warn as usize);
-/// Per process, since the name may hold the process id.
+/// Each process opens its own file, since the name may hold the process id.
 static FILE: PerProcess<Mutex<Option<File>>> = PerProcess::new();
 static HOST: OnceLock<Host> = OnceLock::new();
 
@@ -163,8 +163,7 @@ pub fn write_unfiltered(level: Level, target: &str, message: &str) {
     }
 }
 
-/// Logs `text` unless this process has already logged something under `subject`, and says whether
-/// it did.
+/// Logs `text` once in this process for each `subject`, and says whether it did.
 pub(crate) fn write_once(level: Level, target: &str, subject: &str, text: &str) -> bool {
     static LOGGED: PerProcess<Mutex<BTreeSet<String>>> = PerProcess::new();
     let is_new = enabled(level) && lock(LOGGED.get()).insert(subject.to_owned());
@@ -197,13 +196,13 @@ fn open(template: &str) -> Result<File> {
         ("%u", env::var("USER").unwrap_or_default()),
     ];
     let path = fields.iter().fold(path.to_owned(), |path, (mark, text)| path.replace(mark, text));
-    // Non-blocking, or a pipe that nobody reads would hang us.
+    // The file is non-blocking, or a pipe that nobody reads would hang us.
     let file =
         OpenOptions::new().append(true).create(true).custom_flags(libc::O_NONBLOCK).open(&path);
     file.or_cannot(format_args!("open {path:?}, which UCX_LOG_FILE names"))
 }
 
-/// Text from a peer must not forge a line or drive a terminal.
+/// Escapes control characters, so that a peer's text cannot forge a line or drive a terminal.
 fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {

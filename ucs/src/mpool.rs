@@ -5,7 +5,6 @@ use std::{fmt, mem};
 
 use crate::{Error, Result};
 
-/// Entries in a chunk.
 const CHUNK: usize = 16;
 /// Chunks that an empty pool keeps.
 const KEPT_CHUNKS: usize = 256;
@@ -48,14 +47,14 @@ impl<T> Pool<T> {
         self.try_insert_with(|| value).expect("the head of the free list is free")
     }
 
-    /// The same, unless the pool would have to grow. The value is made in its place, which saves
-    /// moving a large one.
+    /// Stores the value that `make` returns, unless the pool would have to grow. The value is built
+    /// in place, which saves moving a large one.
     #[inline(always)]
     pub fn try_insert_with(&mut self, make: impl FnOnce() -> T) -> Option<u32> {
         let index = self.free;
         let slot = self.slot_mut(index)?;
         let &mut Slot::Free { next } = slot else { return None };
-        // A free slot has nothing to drop, and a call to find that out would keep the value on the stack.
+        // A free slot owns nothing. Calling its drop glue would force the value onto the stack.
         mem::forget(mem::replace(slot, Slot::Used(make())));
         self.free = next;
         self.len += 1;
@@ -82,7 +81,7 @@ impl<T> Pool<T> {
         }
     }
 
-    /// Frees the place of a value that is known to own nothing, without the call that drops it.
+    /// Frees the slot of a value that is known to own nothing, without dropping the value.
     #[inline(always)]
     pub fn forget(&mut self, index: u32) {
         let next = self.free;
@@ -147,7 +146,7 @@ impl<T> Pool<T> {
     #[cold]
     fn grow(&mut self) {
         let end = u32::try_from(self.capacity() + CHUNK).expect("a pool has under 2^32 entries");
-        // Collected, because an array of large values would pass through the stack.
+        // The slots are collected, because an array of large values would pass through the stack.
         let slots: Box<[_]> = (self.free + 1..=end).map(|next| Slot::Free { next }).collect();
         let Ok(chunk) = slots.try_into() else { unreachable!("the free list ends at capacity") };
         self.chunks.push(chunk);
@@ -261,7 +260,7 @@ impl BufferPool {
         }
     }
 
-    /// The memory of the buffers that it keeps.
+    /// Returns the bytes in the spare buffers.
     pub fn spare_bytes(&self) -> usize {
         self.classes.iter().map(|class| class.bytes).sum()
     }

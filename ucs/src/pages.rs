@@ -15,7 +15,7 @@ pub struct Pages {
 
 // SAFETY: This is an address range, which any thread may unmap.
 unsafe impl Send for Pages {}
-// SAFETY: Sharing it gives only its address.
+// SAFETY: A shared `Pages` gives out only its address.
 unsafe impl Sync for Pages {}
 
 impl Pages {
@@ -39,7 +39,7 @@ impl Pages {
     /// # Safety
     /// Nothing may still use what is mapped in that range.
     pub unsafe fn over(length: usize, address: NonNull<u8>) -> Result<Self> {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller has stopped using any mapping that this replaces.
         unsafe { Self::map(address.as_ptr(), length, MapFlags::FIXED) }
     }
 
@@ -47,14 +47,14 @@ impl Pages {
     /// Nothing may still use a mapping that `placement` replaces.
     unsafe fn map(requested: *mut u8, length: usize, placement: MapFlags) -> Result<Self> {
         let (protection, length) = (ProtFlags::READ | ProtFlags::WRITE, length.max(1));
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller has stopped using any mapping that this replaces.
         let start = unsafe {
             mm::mmap_anonymous(requested.cast(), length, protection, MapFlags::PRIVATE | placement)
         };
         Ok(Self { start: start.or_cannot(format_args!("allocate {length} bytes"))?.cast(), length })
     }
 
-    /// Their first byte.
+    /// Returns the address of the first byte.
     pub fn start(&self) -> *mut u8 {
         self.start
     }

@@ -1,4 +1,4 @@
-//! Asking the processor for a cache line before it is needed. A fetch may be of any address.
+//! Asking the processor for a cache line before it is needed. Any address may be prefetched.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -14,10 +14,10 @@ pub fn to_read(line: *const u8) {
     }
 }
 
-/// Starts to take the line from every other processor.
+/// Starts to acquire the line for writing, which removes it from other processors' caches.
 #[inline(always)]
 pub fn to_write(line: *const u8) {
-    // SAFETY: As above.
+    // SAFETY: A prefetch changes nothing that a program can see.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
@@ -26,15 +26,15 @@ pub fn to_write(line: *const u8) {
     }
 }
 
-/// The same by storing to a `word` what it holds. Later stores wait for that, but no processor can
-/// pass over it, as an EPYC seems to over the prefetch of a line that it shares.
+/// Acquires the line of `word` by storing the word's own value back. Later stores wait for that,
+/// but no processor can ignore it, as an EPYC seems to ignore the prefetch of a shared line.
 ///
 /// # Safety
-/// The word must be aligned and writable, with no reference to it but an atomic one. Nobody else may
-/// store to it meanwhile. One who reads it through another mapping sees no change.
+/// The word must be aligned and writable, with no reference to it but an atomic one. Nobody else
+/// may store to it meanwhile. A reader of another mapping sees no change.
 #[inline(always)]
 pub unsafe fn claim(word: *mut u64) {
-    // SAFETY: The caller's promise.
+    // SAFETY: The caller passes an aligned, writable word with only atomic references to it.
     let word = unsafe { AtomicU64::from_ptr(word) };
     word.store(word.load(Ordering::Relaxed), Ordering::Relaxed);
 }

@@ -21,8 +21,8 @@ use crate::mpool::Pool;
 /// ```
 pub struct PtrMap<T> {
     entries: Pool<(NonZeroU32, T)>,
-    /// Counted for the whole map, so that it outlives the entries that the pool gives back. A
-    /// key can only recur after 2^32 - 1 insertions.
+    /// The generation is counted for the whole map, so that it outlives the entries that the pool
+    /// frees. A key can only recur after 2^32 - 1 insertions.
     generation: NonZeroU32,
 }
 
@@ -45,7 +45,7 @@ impl<T> PtrMap<T> {
         Key::new(generation, self.entries.insert((generation, value)))
     }
 
-    /// The same for a value that is made in its place, unless the map would have to grow.
+    /// Stores the value that `make` returns, built in place, unless the map would have to grow.
     #[inline(always)]
     pub fn try_insert_with(&mut self, make: impl FnOnce() -> T) -> Option<Key> {
         let (generation, next) = (self.generation, self.generation.checked_add(1)?);
@@ -86,7 +86,7 @@ impl<T> PtrMap<T> {
         }
     }
 
-    /// The same for a value that is known to own nothing, without the call that drops it.
+    /// Removes a value that is known to own nothing, without dropping it.
     #[inline(always)]
     pub fn forget(&mut self, key: Key) {
         if self.contains(key) {
@@ -163,8 +163,8 @@ impl Key {
         Some(Self::new(NonZeroU32::new((bits >> 32) as u32)?, bits as u32))
     }
 
-    /// A small number that no other live key of the map has, for side tables. That of a key from
-    /// the wire is small only once the map has been found to contain it.
+    /// A small number that no other live key of the map has, for side tables. The index of a key
+    /// from the wire is small only once the map has been found to contain it.
     #[inline]
     pub fn index(self) -> u32 {
         self.0.get() as u32

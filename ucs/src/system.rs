@@ -26,7 +26,7 @@ pub fn random_u64() -> u64 {
 pub fn user_behind(socket: impl AsFd) -> Option<u32> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let (socket, mut size) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as _);
-    // SAFETY: It writes at most `size` bytes.
+    // SAFETY: The call writes at most `size` bytes to `peer`.
     let code = unsafe {
         libc::getsockopt(
             socket,

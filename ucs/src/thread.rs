@@ -1,5 +1,5 @@
-//! A thread of the C library's. One of Rust's maps a signal stack once it runs, and aborts the
-//! process if there is no room for that.
+//! A bare `pthread`. A thread of the standard library maps a signal stack once it runs, and aborts
+//! the process if there is no room for that.
 
 use std::ffi::c_void;
 use std::mem::{self, MaybeUninit};
@@ -8,16 +8,16 @@ use std::{io, ptr};
 
 const STACK_SIZE: usize = 2 << 20;
 
-/// Dropping it lets the thread run on.
+/// A running thread. Dropping the value detaches the thread.
 pub(crate) struct Thread(libc::pthread_t);
 
 impl Thread {
-    /// Starts it with every signal blocked, so that it never takes one meant for the application.
+    /// Starts a thread with every signal blocked, so that it takes none meant for the application.
     pub(crate) fn spawn<F: FnOnce() + Send + 'static>(work: F) -> io::Result<Self> {
         extern "C" fn run<F: FnOnce()>(work: *mut c_void) -> *mut c_void {
             // SAFETY: `spawn` made the box, and gave it to this thread.
             let work = unsafe { Box::from_raw(work.cast::<F>()) };
-            // The panic hook has reported it.
+            // The panic hook has already reported any panic.
             let _ = catch_unwind(AssertUnwindSafe(work));
             ptr::null_mut()
         }
@@ -47,7 +47,7 @@ impl Thread {
     }
 
     pub(crate) fn is_current(&self) -> bool {
-        // SAFETY: It has no preconditions.
+        // SAFETY: `pthread_self` has no preconditions.
         self.0 == unsafe { libc::pthread_self() }
     }
 
@@ -64,7 +64,7 @@ impl Thread {
 /// The attributes must be initialised.
 unsafe fn overhead(attributes: *const libc::pthread_attr_t) -> usize {
     type Function = unsafe extern "C" fn(*const libc::pthread_attr_t) -> usize;
-    // SAFETY: That is the function's type where it exists.
+    // SAFETY: `Function` is the symbol's type where it exists, and the attributes are initialised.
     unsafe {
         let address = libc::dlsym(libc::RTLD_DEFAULT, c"__pthread_get_minstack".as_ptr());
         mem::transmute::<*mut c_void, Option<Function>>(address).map_or(0, |it| it(attributes))
@@ -73,7 +73,7 @@ unsafe fn overhead(attributes: *const libc::pthread_attr_t) -> usize {
 
 impl Drop for Thread {
     fn drop(&mut self) {
-        // SAFETY: As above.
+        // SAFETY: The thread has been neither joined nor detached.
         unsafe { libc::pthread_detach(self.0) };
     }
 }

@@ -7,7 +7,7 @@ use crate::Result;
 pub struct Device {
     /// The name that `UCX_NET_DEVICES` and its siblings match, such as `eth0` or `memory`.
     pub name: String,
-    /// What it can do, or why it cannot be used.
+    /// What the device can do, or why it cannot be used.
     pub capabilities: Result<Capabilities>,
 }
 
@@ -17,12 +17,13 @@ pub struct Device {
 /// when fields are added.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[doc(alias = "iface_attr")]
 pub struct Capabilities {
     /// The operations on offer.
     pub features: Features,
     /// Where a peer may be.
     pub reach: Reach,
-    /// Decides between devices that score alike; the higher wins.
+    /// The priority decides between devices that score alike; the higher wins.
     pub priority: u32,
     /// The largest payload of a short send.
     pub max_short: usize,
@@ -35,7 +36,7 @@ pub struct Capabilities {
     pub max_transfer: usize,
     /// The number of endpoints beyond which the device slows down; 0 for no such limit.
     pub max_endpoints: usize,
-    /// Seconds from one side to the other.
+    /// The one-way latency, in seconds.
     pub latency: f64,
     /// Seconds of processor time for each operation.
     pub overhead: f64,
@@ -56,12 +57,12 @@ impl Capabilities {
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Reach {
-    /// Anywhere.
+    /// Peers may be anywhere.
     #[default]
     Network,
-    /// On this host, under the same user. Only such a transport may pass descriptors to its peer.
+    /// Peers are on this host, under the same user. Only such a transport may pass descriptors.
     Host,
-    /// The interface itself.
+    /// The only peer is the interface itself.
     Worker,
 }
 
@@ -100,9 +101,9 @@ bitflags::bitflags! {
         /// Only the peer's adapter knows that a key is revoked. An operation with such a key is
         /// accepted and changes nothing, and then both ends of the connection fail.
         const KEY_FAULTS_ARE_FATAL = 1 << 12;
-/// A put may wait in a queue at the target, whose service thread applies it. It lands sooner if
-/// the target's interface is polled. A put is done with its source when the call returns, and
-/// one that fails has brought no harm to the endpoint, so the host may send it by message.
+/// A put may wait in a queue at the target, whose service thread applies it. It lands sooner if the
+/// target's interface is polled. A put is done with its source when the call returns, and one that
+/// fails leaves the endpoint intact, so the host may send it by message.
 const QUEUED_PUT = 1 << 13;
     }
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 /// `from` must be readable and `to` writable for `length` bytes.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: The caller's promise, and each size is in the range that its type covers.
+    // SAFETY: Both ranges are valid for `length`, which is in the range that each type covers.
     unsafe {
         // A `match` would keep the arms that a caller's own check has ruled out.
         if (8..=16).contains(&length) {
@@ -35,10 +35,10 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
 /// bytes, or else the last byte, lands after the rest, with one store.
 ///
 /// # Safety
-/// As for [`copy`].
+/// `from` must be readable and `to` writable for `length` bytes.
 #[inline(always)]
 pub unsafe fn copy_in_order(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: The caller's promise, and the alignment is checked.
+    // SAFETY: Both ranges are valid for `length`, and the alignment is checked.
     unsafe {
         if length == 8 && to.addr().is_multiple_of(8) {
             AtomicU64::from_ptr(to.cast())
@@ -50,13 +50,13 @@ pub unsafe fn copy_in_order(from: *const u8, to: *mut u8, length: usize) {
 }
 
 /// # Safety
-/// As for [`copy`], of at least one byte.
+/// `from` must be readable and `to` writable for `length` bytes, which is at least one.
 #[inline(never)]
 unsafe fn copy_with_last_word(from: *const u8, to: *mut u8, length: usize) {
     macro_rules! end_with {
         ($atomic:ty, $word:ty) => {{
             let last = length - size_of::<$word>();
-            // SAFETY: The caller's promise. The word is aligned, and no longer than the copy.
+            // SAFETY: Both ranges are valid. The word is aligned, and no longer than the copy.
             unsafe {
                 let word = from.add(last).cast::<$word>().read_unaligned();
                 copy(from, to, last);
@@ -75,10 +75,10 @@ unsafe fn copy_with_last_word(from: *const u8, to: *mut u8, length: usize) {
 /// [`copy`] into memory that another processor has just read, such as a ring.
 ///
 /// # Safety
-/// As for [`copy`], and the two must not overlap.
+/// `from` must be readable and `to` writable for `length` bytes, and they must not overlap.
 #[inline(always)]
 pub unsafe fn copy_out(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: The caller's promise.
+    // SAFETY: The caller keeps both ranges valid for `length` bytes.
     unsafe {
         if length <= VECTOR_COPY { copy(from, to, length) } else { copy_out_long(from, to, length) }
     }
@@ -88,10 +88,10 @@ pub unsafe fn copy_out(from: *const u8, to: *mut u8, length: usize) {
 const VECTOR_COPY: usize = 2048;
 
 /// # Safety
-/// As for [`copy_out`].
+/// `from` must be readable and `to` writable for `length` bytes, and they must not overlap.
 #[inline(never)]
 unsafe fn copy_out_long(from: *const u8, to: *mut u8, length: usize) {
-    // On AMD's processors that instruction takes lines from another core at half the speed.
+    // On AMD's processors `rep movsb` takes lines from another core at half the speed.
     static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
         #[cfg(target_arch = "x86_64")]
         return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
@@ -100,17 +100,17 @@ unsafe fn copy_out_long(from: *const u8, to: *mut u8, length: usize) {
     });
     let piece = if *IS_AMD { VECTOR_COPY } else { length };
     for offset in (0..length).step_by(piece) {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps both ranges valid for `length` bytes.
         unsafe { ptr::copy(from.add(offset), to.add(offset), piece.min(length - offset)) }
     }
 }
 
 /// # Safety
-/// As for [`copy`], of one to two times the size of a `T`.
+/// Both ranges must be valid for `length` bytes, which is one to two times the size of a `T`.
 #[inline(always)]
 unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, length: usize) {
     let last = length - size_of::<T>();
-    // SAFETY: The caller's promise.
+    // SAFETY: The caller keeps both ranges valid for `length` bytes.
     unsafe {
         let ends = (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
         to.cast::<T>().write_unaligned(ends.0);

@@ -20,9 +20,9 @@ pub enum Event<'a> {
     Completed(u64),
     /// A put with this notice has landed.
     Notified(u32),
-    /// For a second or more since the last of these, the peer has answered nothing that it should
-    /// have. The number starts at 1 in each silence. It is for a transport that cannot tell a
-    /// broken path from a stopped peer: the host finds out which it is.
+    /// The peer has not responded for another second or more. The number starts at 1 in each
+    /// silence. A transport reports this if it cannot tell a broken path from a stopped peer, and
+    /// the host then finds out which it is.
     Silent(u32),
     /// The endpoint is broken, and this is its last event. Its unfinished operations never
     /// complete; closing it frees their buffers.
@@ -56,13 +56,13 @@ impl Message<'_> {
 pub struct Events {
     count: u32,
     limit: u32,
-    /// Null, or a word of the line to which an answer would be written.
+    /// A word in the cache line that a reply would be written to, or null.
     answer: *mut u64,
     slots: [Slot; CAPACITY],
     failure: [u8; 256],
 }
 
-// SAFETY: The pointers inside are followed only by methods whose callers vouch for them.
+// SAFETY: Only unsafe methods follow the pointers inside.
 unsafe impl Send for Events {}
 
 const CAPACITY: usize = 32;
@@ -102,7 +102,8 @@ impl Slot {
     }
 }
 
-/// For the transport. Each method that adds an event panics if the batch [is full](Self::is_full).
+/// The transport's methods. Each one that adds an event panics if the batch [is
+/// full](Self::is_full).
 impl Events {
     /// Whether further events must wait for the next `progress`.
     #[inline]
@@ -124,7 +125,7 @@ impl Events {
     /// one at a time.
     ///
     /// # Safety
-    /// As for [`Self::message`].
+    /// Each payload must stay valid for as long as [`Self::message`] requires.
     #[inline(always)]
     pub unsafe fn messages<'a>(
         &mut self,
@@ -141,12 +142,14 @@ impl Events {
         self.count = count as u32;
     }
 
-    /// Says that the program will probably answer this batch, with stores to a line that the peer
-    /// polls. Once the host has handled the events, it [claims](prefetch::claim) a `word` of that line.
+    /// Says that the program will probably reply to this batch, in a cache line that the peer
+    /// polls. After handling the events, the host [acquires](prefetch::claim) that line through
+    /// `word`.
     ///
     /// # Safety
-    /// That must be allowed between any two calls of the interface, until it closes an endpoint.
+    /// `word` must be valid for [`prefetch::claim`] between any two calls, until the next `close`.
     #[inline(always)]
+    #[doc(alias = "prefetch_reply")]
     pub unsafe fn expect_answer(&mut self, word: *mut u64) {
         self.answer = word;
     }
@@ -187,7 +190,7 @@ impl Events {
     }
 }
 
-/// For the host.
+/// The host's methods.
 impl Events {
     /// The number of events.
     #[inline]
@@ -195,28 +198,27 @@ impl Events {
         self.count as usize
     }
 
-    /// Whether there are none.
+    /// Whether the batch has no events.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.count == 0
     }
 
-    /// For when the events have been handled: takes the line of an
-    /// [expected answer](Self::expect_answer).
+    /// Acquires the line of an [expected reply](Self::expect_answer), once the events are handled.
     ///
     /// # Safety
-    /// No call of the interface that expects it may be running. If that has closed an endpoint or been
-    /// dropped since, [`Self::forget_answer`] must come first.
+    /// No call of the interface that expects the reply may be running. If that interface has since
+    /// closed an endpoint or been dropped, [`Self::forget_answer`] must come first.
     #[inline(always)]
     pub unsafe fn prepare_answer(&mut self) {
         let word = mem::replace(&mut self.answer, ptr::null_mut());
         if !word.is_null() {
-            // SAFETY: The transport's promise, which the caller's keeps in force.
+            // SAFETY: The transport keeps the word valid until a close, and there has been none.
             unsafe { prefetch::claim(word) };
         }
     }
 
-    /// Expects no answer any more.
+    /// Cancels the expected reply.
     pub fn forget_answer(&mut self) {
         self.answer = ptr::null_mut();
     }
@@ -224,7 +226,7 @@ impl Events {
     /// The event at `index` if it is a message, in fewer instructions than [`Self::get`].
     ///
     /// # Safety
-    /// As for [`Self::get`].
+    /// The payload may be used only for as long as [`Self::get`] allows.
     #[inline(always)]
     pub unsafe fn get_message<'a>(&self, index: usize) -> Option<(EndpointId, Message<'a>)> {
         let slot = &self.slots[index % CAPACITY];
@@ -255,7 +257,7 @@ impl Events {
         }
         let slot = &self.slots[index % CAPACITY];
         let event = match slot.kind {
-            // SAFETY: The caller's promise.
+            // SAFETY: The caller uses the payload only while it is lent.
             MESSAGE => Event::Message(unsafe { self.get_message(index) }?.1),
             COMPLETED => Event::Completed(slot.word),
             NOTIFIED => Event::Notified(slot.word as u32),

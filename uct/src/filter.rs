@@ -175,7 +175,7 @@ impl List {
         self.items.iter().any(|item| names_it(item)) != self.negated
     }
 
-    /// Leaving out what is not there is no mistake, so a negated list has none.
+    /// Leaving out what is not there is no mistake, so nothing in a negated list counts as absent.
     fn absent(&self, is_present: impl Fn(&str) -> bool) -> impl Iterator<Item = &str> {
         self.items.iter().map(String::as_str).filter(move |item| !self.negated && !is_present(item))
     }

@@ -27,7 +27,7 @@ pub fn fuzz_filters(bytes: &[u8]) {
 fn check<T: Value + Display>(text: &str, allows: fn(&T, &str) -> bool, absent: fn(&T) -> usize) {
     let Ok(list) = T::parse(text).map_err(assert_printable) else { return };
     let allowed = |list: &T| NAMES.map(|name| allows(list, name));
-    // Errors quote it.
+    // Error messages quote the list.
     assert_printable(&list);
     let again = T::parse(&list.to_string()).expect("a printed list reads back");
     assert_eq!((allowed(&again), absent(&again)), (allowed(&list), absent(&list)), "{text:?}");

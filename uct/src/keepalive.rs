@@ -1,9 +1,8 @@
 //! Noticing that the host behind a TCP socket has fallen silent.
 //!
-//! The kernel's own verdicts do not serve. `TCP_USER_TIMEOUT` kills a live peer that is not reading,
-//! and a few lost probes in a row are common on a lossy path. So the kernel only sends the probes,
-//! and a [`Watch`] decides. It counts every segment from the peer as a sign of life, the peer's own
-//! probes among them.
+//! The kernel's own time-outs do not serve. `TCP_USER_TIMEOUT` kills a live peer that is not
+//! reading, and a few lost probes in a row are common on a lossy path. So the kernel only sends the
+//! probes, and a [`Watch`] decides. Any segment from the peer, even a probe, is a sign of life.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -51,7 +50,7 @@ pub fn period(keepalive: Keepalive) -> Duration {
     keepalive.step / 4
 }
 
-/// Whether the kernel has asked the peer repeatedly, and has had no answer.
+/// Whether the kernel has retransmitted or probed repeatedly, with no answer.
 pub fn is_unanswered(socket: impl AsFd) -> bool {
     let state = State::of(socket);
     state.retransmits.max(state.probes) >= 2
@@ -66,7 +65,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// Whether the peer has been asked repeatedly, and has sent nothing for the fatal time.
+    /// Whether the peer has been probed repeatedly, and has been silent for the whole time-out.
     pub fn is_silent(&mut self, socket: impl AsFd, keepalive: Keepalive, now: Instant) -> bool {
         let State { retransmits, probes, unsent_bytes, segments_in, .. } = State::of(&socket);
         self.heard.take_if(|(count, _)| *count != segments_in);
@@ -99,7 +98,7 @@ struct State {
 }
 
 impl State {
-    /// The state is all zeros, which stand for a sound socket, if it cannot be read.
+    /// Reads the state. If that fails it is all zeros, which stand for a healthy socket.
     fn of(socket: impl AsFd) -> Self {
         // SAFETY: The state has only integers.
         let mut state: Self = unsafe { std::mem::zeroed() };

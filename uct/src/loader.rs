@@ -45,7 +45,7 @@ impl Value for Folders {
     }
 }
 
-/// The plugins that can be had, none of them opened yet.
+/// The plugins that are available, none of them opened yet.
 #[derive(Debug)]
 pub struct Catalog(BTreeMap<String, Vec<Candidate>>);
 
@@ -118,7 +118,7 @@ fn plugin_name(file: &str) -> Option<&str> {
         .then_some(name)
 }
 
-/// Remembers each file's fate, so that a process with several contexts hears of a bad one once.
+/// Remembers each file's result, so that a process with several contexts hears of a bad one once.
 fn load_once(path: &Path, name: &str) -> Result<Plugin> {
     static LOADED: Mutex<BTreeMap<PathBuf, Result<Plugin>>> = Mutex::new(BTreeMap::new());
     let mut loaded = LOADED.lock();

@@ -9,9 +9,9 @@ bitflags::bitflags! {
     #[repr(transparent)]
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Access: u32 {
-        /// Get.
+        /// Peers may get.
         const READ = 1 << 0;
-        /// Put.
+        /// Peers may put.
         const WRITE = 1 << 1;
     }
 }
@@ -50,12 +50,12 @@ impl Extent {
         ucs::error!(OutOfRange, "{length} bytes at offset {offset} leave a region of {size} bytes")
     }
 
-    /// The form for a [`Parcel`](crate::Parcel).
+    /// Converts the extent into words for a [`Parcel`](crate::Parcel).
     pub fn to_words(self) -> [u64; 3] {
         [self.address, self.length, self.access.bits().into()]
     }
 
-    /// The reverse of [`Self::to_words`].
+    /// Reads the result of [`Self::to_words`].
     pub fn from_words([address, length, access]: [u64; 3]) -> Self {
         Self { address, length, access: Access::from_bits_truncate(access as u32) }
     }
@@ -73,7 +73,7 @@ pub struct Mapping {
 // SAFETY: The memory is shared between processes as it is, and is never made into a reference
 // other than an atomic one.
 unsafe impl Send for Mapping {}
-// SAFETY: As above.
+// SAFETY: A shared mapping reaches the memory only through raw pointers and atomics.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
@@ -101,7 +101,7 @@ impl Mapping {
     pub unsafe fn put(&self, source: Buffer, address: u64) -> Result<()> {
         let Buffer { pointer: from, length, .. } = source;
         let to = self.locate(address, length, Access::WRITE)?;
-        // SAFETY: `locate` vouches for `to`, and the caller for `from`.
+        // SAFETY: `locate` has checked `to`, and the caller keeps `from` readable.
         unsafe { copy_in_order(from, to, length) };
         Ok(())
     }
@@ -113,9 +113,9 @@ impl Mapping {
     #[inline]
     pub unsafe fn get(&self, destination: Buffer, address: u64) -> Result<()> {
         let from = self.locate(address, destination.length, Access::READ)?;
-        // SAFETY: `locate` vouches for `from` and the caller for `destination`.
+        // SAFETY: `locate` has checked `from`, and the caller keeps `destination` writable.
         unsafe { copy(from, destination.pointer, destination.length) };
-        // What was read while the owner freed the memory is not the data.
+        // If the owner revoked the memory during the copy, the bytes are not valid.
         fence(Ordering::Acquire);
         self.check_live()
     }
@@ -131,10 +131,10 @@ impl Mapping {
         Ok(unsafe { atomic.apply(word) })
     }
 
-    /// Whether its owner has yet to revoke it.
+    /// Whether the owner has not yet revoked the memory.
     #[inline]
     pub fn is_live(&self) -> bool {
-        // SAFETY: The contract of `new`.
+        // SAFETY: The caller of `new` keeps `live` valid.
         unsafe { &*self.live }.load(Ordering::Relaxed) != 0
     }
 
@@ -200,7 +200,7 @@ impl Atomic {
     pub unsafe fn apply(&self, word: *mut u8) -> u64 {
         macro_rules! apply {
             ($atomic:ty) => {{
-                // SAFETY: The caller's promise.
+                // SAFETY: The caller passes a writable word that is aligned to the width.
                 let word = unsafe { <$atomic>::from_ptr(word.cast()) };
                 let (value, order) = (self.value as _, Ordering::SeqCst);
                 match self.operation {

@@ -10,12 +10,13 @@ pub struct EndpointId(pub u32);
 /// What goes with a message's payload. It fits in two registers.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "am_header")]
 pub struct Envelope {
-    /// Delivered with the message: a tag, an address or a request id.
+    /// A word that is delivered with the message: a tag, an address or a request id.
     pub word: u64,
-    /// Delivered with the message: which protocol it belongs to.
+    /// The active message id, which is delivered too, and names the message's protocol.
     pub id: u8,
-    /// How to send it. Not delivered.
+    /// How to send the message. The flags are not delivered.
     pub flags: Flags,
 }
 
@@ -24,8 +25,8 @@ bitflags::bitflags! {
     #[repr(transparent)]
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Flags: u8 {
-        /// It may be held until the next `progress`, `arm` or `flush`, to share a system call with
-        /// the rest of a burst.
+        /// The operation may be held until the next `progress`, `arm` or `flush`, to share a system
+        /// call with the rest of a burst.
         const MAY_WAIT = 1 << 0;
         /// Another operation follows at once, so it should be held for that one. Implies
         /// [`Self::MAY_WAIT`].
@@ -40,24 +41,27 @@ bitflags::bitflags! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub enum Outcome {
-    /// Complete: its buffers are free, and it arrives with no further call by the sender.
+    /// The operation is complete: its buffers are free, and it arrives with no further call.
     Done = 0,
-    /// Accepted. An endpoint's accepted operations complete in order, counted by
+    /// The operation is in progress. An endpoint's operations complete in order, counted by
     /// [`Event::Completed`](crate::Event::Completed).
+    #[doc(alias = "UCS_INPROGRESS")]
     Later = 1,
     /// Nothing was done. Try again after `progress`.
+    #[doc(alias = "UCS_ERR_NO_RESOURCE")]
     NoRoom = 2,
 }
 
 /// Local memory that an operation uses in place.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "iov")]
 pub struct Buffer {
     /// The first byte.
     pub pointer: *mut u8,
     /// The number of bytes.
     pub length: usize,
-    /// From [`Registration::local_key`](crate::Registration::local_key), for a device with
+    /// The result of [`Registration::local_key`](crate::Registration::local_key), for a device with
     /// [`Features::NEEDS_LOCAL_KEY`](crate::Features::NEEDS_LOCAL_KEY).
     pub local_key: u64,
 }
@@ -76,10 +80,11 @@ unsafe impl Send for Buffer {}
 ///
 /// A parcel that was received came from the wire, and must be checked.
 #[derive(Debug, Default)]
+#[doc(alias("packed_rkey", "ep_address"))]
 pub struct Parcel {
-    /// In the transport's own format.
+    /// The contents, in the transport's own format.
     pub bytes: Vec<u8>,
-    /// Open files that go with it.
+    /// The open files that go with the bytes.
     pub descriptors: Vec<Fd>,
 }
 

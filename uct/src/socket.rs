@@ -22,8 +22,8 @@ pub struct Keepalive {
 }
 
 impl Keepalive {
-    /// The steps of silence that are fatal. The setting spans one more, since the kernel's timers
-    /// run up to an eighth late, and what has arrived is delivered first.
+    /// The number of silent steps after which a connection fails. The setting spans one more, since
+    /// the kernel's timers run up to an eighth late, and what has arrived is delivered first.
     pub const STEPS: u32 = 4;
 
     const SETTING: Setting<Duration> = Setting::new(
@@ -36,7 +36,7 @@ impl Keepalive {
     /// `UCX_KEEPALIVE_INTERVAL`, for a transport's list of settings.
     pub const DESCRIPTION: Description = Self::SETTING.description();
 
-    /// `None` if the setting turns it off.
+    /// Reads the setting, and returns `None` if that turns keepalive off.
     pub fn read(settings: &dyn Source) -> Result<Option<Self>> {
         let time = Self::SETTING.read(settings)?;
         let seconds = (time.as_secs() / u64::from(Self::STEPS + 1)).clamp(1, 30_000);
@@ -44,7 +44,8 @@ impl Keepalive {
         Ok(is_on.then_some(Self { step: Duration::from_secs(seconds) }))
     }
 
-    /// The silence that is fatal.
+    /// Returns the keepalive time-out: the silence after which a connection fails.
+    #[doc(alias = "timeout")]
     pub fn patience(self) -> Duration {
         Self::STEPS * self.step
     }
@@ -61,7 +62,7 @@ pub struct DeviceAddress {
     pub scope: u32,
 }
 
-/// A worker's address lists these for each device, and must stay small.
+/// The most IP addresses of one device. A worker's address lists them all, and must stay small.
 const MAX_ADDRESSES: usize = 4;
 
 const PACKED_SIZE: usize = 21;
@@ -87,7 +88,7 @@ impl DeviceAddress {
         })
     }
 
-    /// Whether it is an IPv6 address that means something only together with a device.
+    /// Whether this is an IPv6 link-local address, which is usable only together with a device.
     pub fn is_link_local(&self) -> bool {
         matches!(self.ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
     }
@@ -104,11 +105,11 @@ impl DeviceAddress {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct NetworkDevice {
-    /// Such as `eth0`.
+    /// The interface's name, such as `eth0`.
     pub name: String,
-    /// Its first few addresses: IPv4 first, link-local ones last.
+    /// The first few addresses: IPv4 first, link-local ones last.
     pub addresses: Vec<DeviceAddress>,
-    /// Whether its link is up.
+    /// Whether the link is up.
     pub is_up: bool,
 }
 

@@ -26,17 +26,17 @@ use crate::{
 
 /// A kind of transport: the root of a plugin.
 pub trait Transport: 'static {
-    /// Its name in `UCX_TLS`, in its file name and in its entry symbol.
+    /// The transport's name in `UCX_TLS`, in its file name and in its entry symbol.
     const NAME: &'static str;
-    /// Its `UCX_*` settings. By custom their names start with its own.
+    /// The transport's `UCX_*` settings. By custom their names start with its own.
     const SETTINGS: &'static [Description] = &[];
 
     /// What [`Self::open`] makes.
     type Domain: MemoryDomain;
 
     /// The devices on this host, as they would be under `settings`. An error says why there are
-    /// none. One with [`Status::InvalidParam`](crate::Status::InvalidParam) means a bad setting,
-    /// and stops the program; after any other, the remaining transports go on.
+    /// none. An error with [`Status::InvalidParam`](crate::Status::InvalidParam) means a bad
+    /// setting, and stops the program; after any other, the remaining transports go on.
     fn devices(settings: &dyn Source) -> Result<Vec<Device>>;
 
     /// Opens one of the [devices](Self::devices).
@@ -52,8 +52,8 @@ pub trait MemoryDomain: Send + Sync + 'static {
     /// may be lost. Without it, a rare one may be, if that makes the fast path faster.
     fn open_interface(&self, wakeup: bool, settings: &dyn Source) -> Result<Self::Interface>;
 
-    /// Allocates zeroed, page-aligned memory that peers can reach, at `fixed` if that is given.
-    /// It lives as long as the registration.
+    /// Allocates zeroed, page-aligned memory that peers can reach, at `fixed` if that is given. The
+    /// memory must stay mapped and writable until the registration is dropped.
     fn allocate(
         &self,
         length: usize,
@@ -79,7 +79,7 @@ pub trait MemoryDomain: Send + Sync + 'static {
         Err(unsupported("replace a mapping"))
     }
 
-    /// Opens `memory` to peers.
+    /// Registers `memory` for access by peers.
     ///
     /// # Safety
     /// The memory must stay valid for `access` until the registration is dropped.
@@ -88,7 +88,7 @@ pub trait MemoryDomain: Send + Sync + 'static {
         Err(unsupported("register memory"))
     }
 
-    /// Takes in a key from [`Registration::pack_key`].
+    /// Unpacks a remote key from [`Registration::pack_key`].
     fn unpack_key(&self, key: Parcel) -> Result<<Self::Interface as Interface>::RemoteKey> {
         let _ = key;
         Err(unsupported("reach remote memory"))
@@ -100,7 +100,7 @@ pub trait Registration: Send + Sync + 'static {
     /// The memory, with its local key if the device needs one.
     fn memory(&self) -> Buffer;
 
-    /// The key that lets a peer in.
+    /// Packs the remote key that gives a peer access.
     fn pack_key(&self) -> Result<Parcel>;
 }
 
@@ -116,10 +116,10 @@ impl RemoteKey for Infallible {}
 
 /// The part of an interface that makes endpoints.
 ///
-/// It is apart from the [`Interface`] so that a worker which is busy computing can be connected to.
-/// The host carries the parcels: `offer` on one side, `accept` on the other, then `complete` on the
-/// first. A transport that connects by interface address alone leaves them empty. No step may
-/// block, and if one fails the host tries another transport.
+/// A connector is separate from the [`Interface`] so that a worker which is busy computing can be
+/// connected to. The host carries the parcels: `offer` on one side, `accept` on the other, then
+/// `complete` on the first. A transport that connects by interface address alone leaves them empty.
+/// No step may block, and if one fails the host tries another transport.
 pub trait Connector: Send + Sync + 'static {
     /// What the first side keeps while it waits for the answer.
     type Offer: Send + 'static;
@@ -161,7 +161,7 @@ pub trait Interface: Send + 'static {
     /// A zero-copy replacement for [`Self::read_body`], whose bytes the host copies once more.
     const READ_BODY_IN_PLACE: Option<InPlaceRead<Self>> = None;
 
-    /// The half of this interface that makes endpoints. It is asked for once.
+    /// Returns the part of this interface that makes endpoints. The host calls this once.
     fn connector(&self) -> Self::Connector;
 
     /// Puts `endpoint` into service under `id`.
@@ -173,6 +173,7 @@ pub trait Interface: Send + 'static {
 
     /// The peer is gone: deliver what has arrived, then report
     /// [`Event::Failed`](crate::Event::Failed), within a second or so of the last byte.
+    #[doc(alias = "disconnect")]
     fn hang_up(&mut self, id: EndpointId);
 
     /// Destroys the endpoint. On return, no buffer that it was given is in use.
@@ -191,6 +192,7 @@ pub trait Interface: Send + 'static {
 
     /// Sends `length` bytes that `pack` writes into the transport's own memory. If the answer is
     /// [`Outcome::NoRoom`], `pack` may or may not have run.
+    #[doc(alias = "am_bcopy")]
     fn send_packed(
         &mut self,
         id: EndpointId,
@@ -207,6 +209,7 @@ pub trait Interface: Send + 'static {
     ///
     /// # Safety
     /// The parts must stay readable until the send completes or the endpoint is closed.
+    #[doc(alias = "am_zcopy")]
     unsafe fn send_gathered(
         &mut self,
         id: EndpointId,
@@ -218,7 +221,7 @@ pub trait Interface: Send + 'static {
             for part in [Buffer::new(header.as_ptr(), header.len())].iter().chain(parts) {
                 let place;
                 (place, room) = room.split_at_mut(part.length);
-                // SAFETY: The caller vouches for the parts.
+                // SAFETY: The caller keeps the parts readable.
                 unsafe { crate::copy_out(part.pointer, place.as_mut_ptr(), part.length) };
             }
         })
@@ -296,7 +299,7 @@ pub trait Interface: Send + 'static {
     /// blocking, and adds what has happened to `events`.
     fn progress(&mut self, events: &mut Events);
 
-    /// What the host sleeps on, if anything can happen unasked. It never changes.
+    /// The descriptor that the host sleeps on, if events can come by themselves. It never changes.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None
     }

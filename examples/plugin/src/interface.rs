@@ -53,7 +53,7 @@ impl Interface for UnixInterface {
         Ok(())
     }
 
-    /// A socket that is shut down still gives the packets that it holds, and then its end.
+    /// A socket that is shut down still returns its queued packets, and then end-of-file.
     fn hang_up(&mut self, id: EndpointId) {
         if let Some(endpoint) = self.endpoints.find(id) {
             let _ = net::shutdown(&endpoint.socket, Shutdown::Both);
@@ -85,7 +85,7 @@ impl Interface for UnixInterface {
         match net::send(socket, packet, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
             Ok(_) => Ok(Outcome::Done),
             Err(Errno::AGAIN) => {
-                // The host may now sleep, and room must wake it.
+                // The host may now sleep, and must wake when the socket turns writable.
                 self.sockets.modify(socket, id.0.into(), Interest::READ | Interest::WRITE)?;
                 Ok(Outcome::NoRoom)
             }
@@ -109,7 +109,7 @@ impl Interface for UnixInterface {
                 result = result.and_then(|()| endpoint.receive(id, events));
             }
             if let Err(error) = result {
-                // Out of the set, the endpoint has no further event.
+                // Removing the socket from the set ensures that the endpoint has no further event.
                 self.sockets.remove(&endpoint.socket);
                 self.hang_up(id);
                 events.failed(id, &error);
@@ -121,7 +121,7 @@ impl Interface for UnixInterface {
         Some(self.sockets.as_fd())
     }
 
-    /// All that waits is in the kernel, which keeps the descriptor readable until it is taken.
+    /// Unread packets are in the kernel, which keeps the descriptor readable until they are read.
     fn arm(&mut self) -> Result<bool> {
         Ok(true)
     }

@@ -22,7 +22,7 @@ const FORMAT: u64 = 1;
 const SEND_BUFFER: Setting<Size> =
     Setting::new("UNIX_SNDBUF", "128K", "The size of each socket's send buffer, from 16K to 1G.");
 
-/// The transport. Its device needs no state, so this is its memory domain too.
+/// The transport needs no state for its device, so this type is its memory domain too.
 struct Unix;
 
 impl Transport for Unix {
@@ -39,7 +39,7 @@ impl Transport for Unix {
             reach: Reach::Host,
             max_short: MAX_PAYLOAD,
             max_packed: MAX_PAYLOAD,
-            // Estimates, each between that of `shm` and that of `tcp` over loopback.
+            // These estimates lie between those of `shm` and those of `tcp` over loopback.
             latency: 1e-6,
             overhead: 1e-6,
             bandwidth: 5e9,

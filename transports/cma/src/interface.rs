@@ -13,11 +13,11 @@ use crate::peer::{Cookie, Peer};
 use crate::target::{InboxInfo, OpenInbox, Service};
 use crate::writer::Writer;
 
-/// How often a sleeper looks whether the target has applied its puts.
+/// How often a sleeping worker checks whether the target has applied its puts.
 const TICK: Duration = Duration::from_millis(1);
 
-/// Each side reads the other's witness, which shows that the kernel allows it and that the PID is
-/// the peer's.
+/// Each side reads the other's cookie, which shows that the kernel allows cross-memory access and
+/// that the PID is the peer's.
 pub(crate) struct CmaConnector {
     namespace: u64,
     service: Arc<Service>,
@@ -83,9 +83,9 @@ impl Connector for CmaConnector {
 pub(crate) struct CmaInterface {
     namespace: u64,
     service: Arc<Service>,
-    /// `None` for a peer that has hung up.
+    /// An entry is `None` once its peer has hung up.
     endpoints: Endpoints<Option<Endpoint>>,
-    /// Those of them whose failure is not yet reported.
+    /// The endpoints that have hung up, and whose failure is not yet reported.
     hung_up: Vec<EndpointId>,
     /// The endpoints that have refused an operation, or have one that is not complete.
     waiting: Vec<EndpointId>,
@@ -152,7 +152,7 @@ impl Interface for CmaInterface {
             return Err(unsupported("send the notice of a put"));
         }
         key.extent.locate(address, source.length, Access::WRITE)?;
-        // SAFETY: The caller vouches for the source, and the range has been checked.
+        // SAFETY: The caller keeps the source readable, and the range has been checked.
         self.operate(id, |writer, service| unsafe { writer.put(service, source, key, address) })
     }
 
@@ -164,7 +164,7 @@ impl Interface for CmaInterface {
     ) -> Result<Outcome> {
         key.extent.locate(address, destination.length, Access::READ)?;
         self.operate(id, |writer, _| match writer.is_drained() {
-            // SAFETY: The caller vouches for the destination.
+            // SAFETY: The caller keeps the destination writable.
             true => unsafe { writer.peer.read(destination, address, key.cookie) }
                 .map(|()| Outcome::Done),
             false => Ok(Outcome::NoRoom),

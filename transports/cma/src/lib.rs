@@ -88,14 +88,14 @@ fn pid_namespace() -> Result<u64> {
     Ok(std::fs::metadata("/proc/self/ns/pid").or_cannot("read /proc/self/ns/pid")?.ino())
 }
 
-/// The fields are dropped in order: first the witness, which revokes the keys.
+/// The fields are dropped in order: first the cookie, which revokes the keys.
 struct CmaRegistration {
     extent: Extent,
     cookie: Cookie,
     _guard: Option<RevokeGuard>,
 }
 
-/// Dropping this waits for the puts to a region that are under way.
+/// Dropping this guard waits for the puts to its region that are under way.
 struct RevokeGuard {
     inboxes: Arc<Inboxes>,
     region: u64,

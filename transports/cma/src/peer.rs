@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use uct::{Buffer, Error, Mapping, Result, Status};
 
-/// A word whose value no other place holds, for as long as this lives.
+/// A heap word with a unique value, which is cleared when the cookie is dropped.
 ///
-/// A reader fetches it after the data, in the same call. If it is intact, the owner had neither
-/// taken the memory back nor died and left its PID to another process.
+/// A reader fetches the cookie after the data, in the same call. If it is intact, the owner had
+/// neither revoked the memory nor died and left its PID to another process.
 pub(crate) struct Cookie(Box<u64>);
 
 impl Cookie {
@@ -18,7 +18,7 @@ impl Cookie {
         Self(Box::new(NEXT.fetch_add(2, Ordering::Relaxed)))
     }
 
-    /// Its address and its value.
+    /// Returns the cookie's address and value.
     pub(crate) fn words(&self) -> [u64; 2] {
         [(&raw const *self.0).expose_provenance() as u64, *self.0]
     }
@@ -67,7 +67,7 @@ impl Peer {
             match usize::try_from(count) {
                 Err(_) => {
                     let error = self.access_error(io::Error::last_os_error());
-                    // Memory that its owner has taken back may be gone altogether.
+                    // Revoked memory may already be unmapped.
                     let is_revoked = error.status() == Status::OutOfRange
                         && (rest == 0 || Self::probe(self.0 as u64, [place, value]).is_err());
                     return Err(if is_revoked { Mapping::revoked() } else { error });
@@ -81,9 +81,9 @@ impl Peer {
 
     /// Writes `source`, which is not empty, to the peer's `address`, with its last byte last.
     ///
-    /// The same call first writes the word at `guard`, which no other process has mapped. So it writes
-    /// nothing to a process that has taken over the PID. It ends by clearing the word at `busy`, so a
-    /// writer that is stopped on its way out of the kernel keeps nobody waiting.
+    /// One system call writes the word at `guard`, the data, and a zero to `busy`. Only the peer
+    /// has `guard` mapped, so nothing is written to a process that has taken over its PID. Because
+    /// the kernel clears `busy`, a writer that is stopped as the call returns blocks no revocation.
     ///
     /// # Safety
     /// `source` must be readable.

@@ -13,7 +13,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use ucs::OsContext;
 use uct::{Buffer, Result};
 
-/// The bytes that a queue takes in its file. They are a multiple of every page size.
+/// The size of a queue in its file, which is a multiple of every page size.
 pub(crate) const SIZE: usize = 64 << 10;
 /// The longest put that is queued. A system call copies a longer one in less time.
 pub(crate) const MAX_QUEUED: usize = 4 << 10;
@@ -31,11 +31,11 @@ pub(crate) struct Control {
     pub session: AtomicU64,
     /// The target changes this whenever it revokes a region.
     pub epoch: AtomicU64,
-    /// Whether the target will look at the queue again without a wake-up.
+    /// Whether the target is polling the queue, and so needs no wake-up.
     pub is_watched: AtomicBool,
     /// The region that the writer is writing to, or zero.
     busy: Padded<AtomicU64>,
-    /// The bytes that were ever pushed, and ever applied.
+    /// These two count the bytes that were ever pushed, and ever applied.
     pushed: Padded<AtomicU64>,
     applied: Padded<AtomicU64>,
 }
@@ -45,7 +45,7 @@ pub(crate) struct Queue(NonNull<Control>);
 
 // SAFETY: The control words are atomic, and they say which side owns each record.
 unsafe impl Send for Queue {}
-// SAFETY: The same holds for a shared reference.
+// SAFETY: The mapping is reached only through atomics and raw pointers.
 unsafe impl Sync for Queue {}
 
 impl Queue {
@@ -86,7 +86,7 @@ impl Queue {
             return false;
         }
         let record = self.record(start);
-        // SAFETY: The target has left the record, and the caller vouches for the source.
+        // SAFETY: The target has finished with the record, and the caller's source is readable.
         unsafe {
             record.cast::<[u64; 2]>().write([address, source.length as u64]);
             uct::copy(source.pointer, record.add(RECORD_HEADER), source.length);
@@ -95,16 +95,16 @@ impl Queue {
         true
     }
 
-    /// Applies the puts that wait, in order.
+    /// Applies the queued puts in order.
     ///
     /// # Safety
-    /// The memory that they are for must be writable.
+    /// The targets of those puts must be writable.
     pub(crate) unsafe fn apply(&self) {
         let (first, end) = (self.applied(), self.pushed());
         let mut next = first;
         while next < end {
             let record = self.record(next);
-            // SAFETY: The writer has published the record, and the caller vouches for its address.
+            // SAFETY: The record is published, and the caller keeps its target writable.
             unsafe {
                 let [address, length] = record.cast::<[u64; 2]>().read();
                 let (to, length) = (address as usize, MAX_QUEUED.min(length as usize));

@@ -27,7 +27,7 @@ use crate::queue::{self, Queue};
 
 const PERIOD: Duration = Duration::from_millis(1);
 
-/// The queues of all who write to one context.
+/// The queues of all peers that put to one context.
 #[derive(Default)]
 pub(crate) struct Inboxes {
     lists: Mutex<Lists>,
@@ -37,9 +37,9 @@ pub(crate) struct Inboxes {
 
 #[derive(Default)]
 struct Lists {
-    /// These include a closed one for as long as its writer is busy.
+    /// A closed inbox stays in this list for as long as its writer is busy.
     all: Vec<Arc<Inbox>>,
-    /// With each, how far its writer had pushed at the service thread's last look.
+    /// The polled inboxes, each with its count of pushed bytes at the service thread's last run.
     watched: Vec<(Arc<Inbox>, u64)>,
 }
 
@@ -47,13 +47,13 @@ struct Inbox {
     queue: Queue,
     file: Arc<Fd>,
     offset: u64,
-    /// The writer and its witness, once the handshake has shown them.
+    /// The writer and its cookie, once the handshake has brought them.
     writer: std::sync::OnceLock<(Peer, [u64; 2])>,
     process: Process,
 }
 
 impl Inboxes {
-    /// A worker's share of the work.
+    /// Applies the puts of the watched queues, on a worker's thread.
     #[inline]
     pub(crate) fn progress(&self) {
         if !self.has_progressed.load(Ordering::Relaxed) {
@@ -66,7 +66,7 @@ impl Inboxes {
         }
     }
 
-    /// Returns once no put can reach `region`, whose witness has been cleared.
+    /// Returns once no put can reach `region`, whose cookie has been cleared.
     pub(crate) fn revoke(&self, region: u64) {
         let all = self.lists.lock().all.clone();
         for inbox in all {
@@ -78,7 +78,7 @@ impl Inboxes {
         }
     }
 
-    /// The service thread's share of the work. Says whether any queue stays watched.
+    /// Applies queued puts on the service thread, and says whether any queue stays watched.
     fn serve(&self, was_woken: bool) -> bool {
         let mut lists = self.lists.lock();
         if was_woken {
@@ -106,7 +106,7 @@ impl Inboxes {
 }
 
 impl Lists {
-    /// Only the holder of the lists applies puts.
+    /// Applies queued puts. Taking `self` ensures that the caller holds the lock.
     fn apply(&self, inbox: &Inbox) {
         // SAFETY: A writer pushes only while its region is live, and revoking a region applies what
         // waits before the memory is given back.
@@ -123,14 +123,14 @@ impl Inbox {
 impl Drop for Inbox {
     fn drop(&mut self) {
         if self.process.is_current() {
-            // If this fails, the pages go with the file.
+            // If this fails, the pages are freed when the file is closed.
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = fs::fallocate(&*self.file, flags, self.offset, queue::SIZE as u64);
         }
     }
 }
 
-/// An endpoint's hold on its inbox. Dropping it closes the inbox to its writer.
+/// An endpoint's reference to its inbox. Dropping it closes the inbox to its writer.
 pub(crate) struct OpenInbox {
     inbox: Arc<Inbox>,
     inboxes: Arc<Inboxes>,
@@ -158,10 +158,10 @@ impl Drop for OpenInbox {
     }
 }
 
-/// What a writer must know of its target.
+/// What a writer needs in order to find its queue at the target.
 #[derive(Clone, Copy)]
 pub(crate) struct InboxInfo {
-    /// The target's descriptor for the file of queues, and the writer's place in that.
+    /// The target's descriptor for the file of queues, and this queue's offset in the file.
     pub file: u64,
     pub offset: u64,
     pub session: u64,
@@ -171,10 +171,10 @@ pub(crate) struct InboxInfo {
     pub guard_words: [u64; 2],
 }
 
-/// What a context needs in order to be written to, for as long as it has a worker.
+/// The resources with which a context receives puts. They live while it has a worker.
 pub(crate) struct Service {
     pub inboxes: Arc<Inboxes>,
-    /// One sparse file has every queue. A place in it is never used twice.
+    /// One sparse file holds every queue. An offset in it is never reused.
     file: Arc<Fd>,
     length: Mutex<u64>,
     socket: Arc<Fd>,
@@ -234,7 +234,7 @@ fn socket_address(doorbell: u64) -> SocketAddrUnix {
     SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("the name is short")
 }
 
-/// A page that no other process has: its address is random, and a forked child does not get it.
+/// Maps a page that no other process has: its address is random, and no forked child inherits it.
 fn guard_page() -> Result<Pages> {
     // The stack is at the top of the address space, whose size differs between kernels.
     let top = 1usize << std::ptr::from_ref(&ucs::random_u64()).addr().ilog2();

@@ -23,7 +23,7 @@ pub(crate) struct Writer {
     queue: Option<Result<Queue>>,
     /// Whether a wake-up is due, for which the socket had no room.
     must_ring: bool,
-    /// For each operation that answered `Later`, how far the target must apply the queue.
+    /// For each operation that answered `Later`, the count of applied bytes that completes it.
     unfinished: VecDeque<u64>,
 }
 
@@ -50,7 +50,7 @@ impl Writer {
         let queue = queue.as_ref().map_err(Clone::clone)?;
 
         queue.busy().store(key.cookie[1], Ordering::SeqCst);
-        // SAFETY: The caller vouches for the source.
+        // SAFETY: The caller keeps the source readable.
         let had_room = check_live(queue, peer, key).and_then(|()| unsafe {
             match is_queued {
                 true => Ok(queue.push(source, address)),

@@ -1,6 +1,6 @@
 //! The processor time of a message, sent and received, on the simulated adapter.
 //!
-//! That adapter's work is done inside our calls. So each size is also sent with the bare verbs, and
+//! The simulated adapter works inside our calls. So each size is also sent with the bare verbs, and
 //! the transport's cost is the difference.
 #![allow(missing_docs)]
 
@@ -14,7 +14,6 @@ use uct_verbs::simulated::{Adapter, Model};
 use uct_verbs::sys::{self, ibv_send_wr, ibv_wc};
 use uct_verbs::*;
 
-/// The messages between two polls.
 const BURST: usize = 16;
 const ID: EndpointId = EndpointId(0);
 
@@ -57,7 +56,7 @@ fn transport(port: &str, length: usize, flags: Flags) -> impl FnMut() {
     }
 }
 
-/// A queue pair that sends to itself from one fixed buffer.
+/// Returns a burst of sends from a queue pair to itself, from one fixed buffer.
 fn bare_verbs(port: &str, length: usize) -> impl FnMut() {
     let port: Arc<Port> = Port::open(port, &Config::default()).unwrap();
     let queue = CompletionQueue::new(&port, 2 * BURST, None).unwrap();

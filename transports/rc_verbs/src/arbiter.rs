@@ -1,8 +1,8 @@
-//! Fair shares of something that all connections draw on, for when it runs out.
+//! Fair sharing of a resource that all connections use, for when it runs out.
 //!
-//! Without this, whichever endpoint the host tries first would take all that comes free. A shortage
-//! starts a *round*, in which each connection is served once. The round ends at the first progress
-//! before which nobody went short, so it never waits for one that has stopped asking.
+//! Without an arbiter, the endpoint that the host tries first would take all that comes free. A
+//! shortage starts a *round*, in which each connection is served once. The round ends at the first
+//! progress with no shortage since the last, so it never waits for an idle connection.
 #![forbid(unsafe_code)]
 
 #[derive(Debug, Default)]
@@ -12,12 +12,12 @@ pub(crate) struct Arbiter {
     was_short: bool,
 }
 
-/// The round in which a connection was last served.
+/// The number of a round. Each connection keeps the one in which it was last served.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Round(u32);
 
 impl Arbiter {
-    /// Whether the holder of `last_served` may take one now.
+    /// Whether a connection may take one unit of the resource now.
     #[inline]
     pub(crate) fn admits(&mut self, last_served: Round, is_available: bool) -> bool {
         if self.is_contended && last_served.0 == self.round {
@@ -32,13 +32,13 @@ impl Arbiter {
         is_available
     }
 
-    /// The ticket of a connection that has just taken one.
+    /// Returns the current round, for a connection that has just been served.
     #[inline]
     pub(crate) fn round(&self) -> Round {
         Round(self.round)
     }
 
-    /// Marks a progress, and says whether that ends a round.
+    /// Records a call of `progress`, and says whether that ends a round.
     #[inline]
     pub(crate) fn on_progress(&mut self) -> bool {
         let was_contended = self.is_contended;

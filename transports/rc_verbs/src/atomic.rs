@@ -10,16 +10,16 @@ use uct::{Atomic, AtomicOperation, Width};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Emulation {
     atomic: Atomic,
-    /// Where the operand lies in the word.
+    /// The operand's bit offset in the word.
     shift: u32,
-    /// Of the word.
+    /// The remote address of the aligned 64-bit word.
     pub address: u64,
     pub rkey: u32,
     pub expected: u64,
 }
 
 impl Emulation {
-    /// The first attempt at the operand at `address`, which is aligned to its width.
+    /// Prepares the first attempt on the operand at `address`, which is aligned to its width.
     pub(crate) fn new(atomic: Atomic, address: u64, rkey: u32, guess: u64) -> Self {
         let is_second_half = !address.is_multiple_of(8);
         let is_high =
@@ -33,7 +33,7 @@ impl Emulation {
         }
     }
 
-    /// What the word becomes if it is as expected.
+    /// Returns the word's new value, assuming that it holds `expected`.
     pub(crate) fn replacement(&self) -> u64 {
         let (Atomic { operation, value, compare, .. }, old) = (self.atomic, self.operand());
         let new = match operation {
@@ -47,8 +47,8 @@ impl Emulation {
         self.expected ^ (((old ^ new) & self.mask()) << self.shift)
     }
 
-    /// Takes the word that the attempt found, and gives the operand's earlier value if it is over.
-    /// An operation that would change nothing took effect when the word was read.
+    /// Takes the word that the attempt found, and returns the operand's earlier value if no further
+    /// attempt is needed. An operation that changes nothing took effect when the word was read.
     pub(crate) fn on_found(&mut self, found: u64) -> Option<u64> {
         let was_right = std::mem::replace(&mut self.expected, found) == found;
         (was_right || self.replacement() == found).then(|| self.operand())

@@ -14,11 +14,11 @@ use crate::receiver::Ring;
 use crate::sender::{MAX_INLINE, PerResource};
 
 pub(crate) struct Connection {
-    /// First, so that it is destroyed before the ring's memory is freed.
+    /// This field comes first, so that the queue pair is destroyed before the ring is freed.
     pub pair: QueuePair,
-    /// Its own receive buffers, unless it shares the interface's.
+    /// The connection's own receive buffers, or `None` with a shared receive queue.
     pub ring: Option<Ring>,
-    /// None before it is attached, and once it is closed.
+    /// This is `None` before the connection is attached, and after it is closed.
     pub id: Option<EndpointId>,
     pub failure: Option<Box<Failure>>,
     pub flow: Flow,
@@ -27,29 +27,27 @@ pub(crate) struct Connection {
     pub max_inline: usize,
     /// The requests that hold a slot in the send queue, oldest first.
     pub records: VecDeque<Record>,
-    /// The `wr_id` of the oldest; the others count up from it. It starts at random, so that a
-    /// completion left over from an earlier queue pair with this number is not taken for ours.
+    /// The `wr_id` of the oldest record; the others count up from it. The first is random, so that
+    /// a stale completion of an earlier queue pair with the same number is ignored.
     pub oldest: u64,
-    /// Operations that answered `Later`, by what they wait for: being posted, a completion, and
-    /// being reported. The first kind exists only ahead of any of the second, to keep the order.
+    /// These three count the operations that answered `Later` and wait to be posted, to complete,
+    /// and to be reported. To keep their order, an unposted one never follows an awaited one.
     pub unposted: u64,
     pub awaited: u64,
     pub completed: u64,
     /// Whether the next operation must wait for the reads before it.
     pub is_fenced: bool,
-    /// While this loop runs, the connection takes no other operation.
+    /// The emulated atomic in progress, during which the connection takes no other operation.
     pub emulation: Option<Emulation>,
     /// The address of the last emulated operation's word, and the value that it left there.
     pub last_word: (u64, u64),
-    /// False once the device has refused a post or the error state: no flush can be waited for.
+    /// This is false once a post or the move to the error state has failed: no flush will come.
     pub will_flush: bool,
-    /// Whether the device has said that it takes no more from the shared receive queue.
+    /// Whether `IBV_EVENT_QP_LAST_WQE_REACHED` has come, so no more shared buffers are taken.
     pub is_drained: bool,
-    /// Whether an operation is known not to have arrived.
     pub lost_operation: bool,
-    /// The `wr_id` of the empty request that was posted in the error state, and is no loss.
+    /// The `wr_id` of the empty request posted in the error state, whose flush loses no operation.
     pub drain_wr_id: Option<u64>,
-    /// Whether it is on the [`PendingQueue`].
     is_scheduled: bool,
     _ref_count: Arc<()>,
 }
@@ -57,9 +55,9 @@ pub(crate) struct Connection {
 /// A request in the send queue.
 pub(crate) struct Record {
     pub class: Class,
-    /// From the send pool.
+    /// The index of its buffer in the send pool.
     pub buffer: Option<u32>,
-    /// The operations that complete with it: its own, and flushes.
+    /// The number of operations that complete with this request: its own, and flushes.
     pub operations: u32,
     pub finish: Finish,
 }
@@ -77,18 +75,18 @@ pub(crate) enum Finish {
 // SAFETY: The host lends this memory to the interface, whichever thread drives that.
 unsafe impl Send for Finish {}
 
-/// Why a connection is broken, and how far its end has come.
+/// Why a connection has failed, and whether the host has been told.
 pub(crate) struct Failure {
     pub error: Error,
     pub cause: Cause,
-    /// The receiver's sweep by which all that had arrived is delivered.
+    /// The pass over the completion queue by which all earlier messages have been delivered.
     pub cq_pass: Option<u64>,
     pub is_reported: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
-    /// Requests were flushed. The reason may still be on its way, in another queue.
+    /// Requests were flushed. The completion with the cause may still be in another queue.
     Unknown,
     Known,
     /// The peer broke the protocol, so nothing more of what it sent is delivered.
@@ -130,7 +128,7 @@ impl Connection {
         }
     }
 
-    /// Where what arrives is reported, if it still is.
+    /// Returns the endpoint to report arrivals on, or `None` if they are now discarded.
     #[inline]
     pub(crate) fn reporting_id(&self) -> Option<EndpointId> {
         let is_muted =
@@ -150,7 +148,7 @@ impl Connection {
         self.id.is_some() && self.failure.as_deref().map_or(self.completed > 0, is_unreported)
     }
 
-    /// Stops the queue pair, and has the failure reported after what has arrived.
+    /// Moves the queue pair to the error state. The failure is reported after earlier arrivals.
     #[cold]
     pub(crate) fn fail(&mut self, error: Error, cause: Cause, pending: &mut PendingQueue) {
         match &mut self.failure {
@@ -169,12 +167,12 @@ impl Connection {
     }
 }
 
-/// The numbers of the connections that the next progress must visit.
+/// The queue pair numbers of the connections that the next progress must visit.
 #[derive(Default)]
 pub(crate) struct PendingQueue(pub VecDeque<u32>);
 
 impl PendingQueue {
-    /// Lists the connection if it has anything to report or to send.
+    /// Queues the connection if it has an event to report or an acknowledgement to send.
     #[inline]
     pub(crate) fn schedule(&mut self, connection: &mut Connection) {
         if !connection.is_scheduled
@@ -185,7 +183,7 @@ impl PendingQueue {
         }
     }
 
-    /// The same, for one whose number was taken from the list and that has had its visit.
+    /// Schedules again a connection that was popped from the queue and has been processed.
     #[inline]
     pub(crate) fn reschedule(&mut self, connection: &mut Connection) {
         connection.is_scheduled = false;

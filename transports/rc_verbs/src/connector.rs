@@ -21,18 +21,17 @@ use crate::wire::{self, Hello, NUMBER_MASK};
 /// More reads in flight than this gain nothing, and each takes memory on the adapter.
 const MAX_READS: i32 = 16;
 
-/// What an interface shares with its connector.
 pub(crate) struct Shared {
     pub port: Arc<Port>,
     pub settings: Settings,
     pub send_completions: Arc<CompletionQueue>,
     pub receive_completions: Arc<CompletionQueue>,
     pub receives: Option<Arc<SharedReceiveQueue>>,
-    /// The queue pairs that peers can send to, and that the interface has not been given.
+    /// The numbers of the queue pairs that are connected, but not yet attached to the interface.
     pub unattached: Mutex<HashSet<u32>>,
-    /// Those that the host dropped. They may hold receive buffers, so the interface ends them.
+    /// Connections that the host dropped unattached. The interface recovers their receive buffers.
     pub abandoned: Mailbox<Box<Connection>>,
-    /// Each connection holds a clone.
+    /// Each connection holds a clone, so the reference count gives their number.
     pub ref_count: Arc<()>,
 }
 
@@ -52,14 +51,14 @@ pub(crate) struct Offer {
     path: uct_verbs::Path,
 }
 
-/// A connection on its way to the interface.
+/// A connection that is ready to be attached to the interface.
 pub(crate) struct Endpoint {
     connection: Option<Box<Connection>>,
     shared: Arc<Shared>,
 }
 
 impl Endpoint {
-    /// Fails if it was made for another interface than that of `shared`.
+    /// Fails if the endpoint was made for an interface other than that of `shared`.
     pub(crate) fn into_connection(mut self, shared: &Arc<Shared>) -> Result<Box<Connection>> {
         let connection = self.connection.take_if(|_| Arc::ptr_eq(&self.shared, shared));
         connection.ok_or_else(|| ucs::error!(InvalidParam, "the endpoint is another interface's"))

@@ -1,6 +1,6 @@
 //! Flow control for one connection: a state machine with no I/O.
 //!
-//! Three things can run out, and each comes back by its own route, so each has its own window.
+//! Three resources can run out, and each is replenished differently, so each has its own window.
 //!
 //! | Window | Spent by | Refilled by |
 //! |---|---|---|
@@ -8,9 +8,9 @@
 //! | Credits: the peer's receive buffers | messages and notices | the peer, after reposting |
 //! | Slots for acknowledgements | each acknowledgement | our polling its completion |
 //!
-//! Credits ride on messages. When more than half a window is owed and no message has taken it, an
-//! empty *acknowledgement* does. That needs no credit and no ordinary slot, and its own slots come
-//! back with no help from the peer's software. So two sides that flood each other cannot deadlock.
+//! Credits are piggybacked on messages. When more than half a window is owed and no message has
+//! carried it, an empty *acknowledgement* does. That needs no credit and no ordinary slot, and its
+//! own slots free up without the peer's software, so two floods cannot deadlock.
 //!
 //! An acknowledgement does take a receive buffer. Since each returns more than half of all
 //! credits, at most one waits unread while another is being reposted, and [`RESERVED`] covers them.
@@ -21,20 +21,19 @@ use crate::injected_bug::InjectedBug;
 /// The entries of each send and receive queue that are kept for acknowledgements.
 pub(crate) const RESERVED: usize = 3;
 
-/// What a request spends.
+/// The kind of a request, by the resources that it uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
-    /// A slot: a put, a get or an atomic.
+    /// A put, a get or an atomic uses a send queue slot.
     OneSided,
-    /// A slot and a credit. Its immediate is the notice, so it carries no credits.
+    /// A put with a notice uses a slot and a credit. Its immediate has no room to return credits.
     Notice,
-    /// A slot and a credit.
+    /// A message uses a slot and a credit.
     Message,
-    /// A reserved slot.
+    /// An acknowledgement uses a reserved slot.
     Acknowledgement,
 }
 
-/// The peer returned credits that we had not spent.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct TooManyCredits;
 
@@ -71,7 +70,7 @@ impl Flow {
         }
     }
 
-    /// The same, with no more than `count` requests from one signalled one to the next.
+    /// Makes at least one in every `count` requests signalled.
     pub(crate) fn signalling_every(self, count: usize) -> Self {
         Self { signal_every: self.signal_every.min(count), ..self }
     }
@@ -114,7 +113,7 @@ impl Flow {
         class == Class::Acknowledgement || self.unsignalled >= self.signal_every
     }
 
-    /// The latest request is signalled, for this reason or another.
+    /// Records that the latest request is signalled, for whatever reason.
     #[inline]
     pub(crate) fn on_signalled(&mut self) {
         self.unsignalled = 0;
@@ -125,7 +124,7 @@ impl Flow {
         self.unsignalled == 0
     }
 
-    /// A completion has been polled that covers a request of this class.
+    /// Frees the slot of a request that a polled completion covers.
     #[inline]
     pub(crate) fn on_retired(&mut self, class: Class) {
         match class {
@@ -134,14 +133,14 @@ impl Flow {
         }
     }
 
-    /// A message or an acknowledgement has brought `credits`.
+    /// Takes back the `credits` that a message or an acknowledgement has brought.
     #[inline]
     pub(crate) fn on_credits(&mut self, credits: u16) -> Result<(), TooManyCredits> {
         self.spent = self.spent.checked_sub(credits.into()).ok_or(TooManyCredits)?;
         Ok(())
     }
 
-    /// The buffer of a message or a notice has been posted again.
+    /// Records that the buffer of a message or a notice has been reposted, which earns a credit.
     #[inline]
     pub(crate) fn on_reposted(&mut self) {
         // Only a peer that ignores its credits could be owed more.

@@ -1,4 +1,4 @@
-//! Fuzzing of the handshake, and of the flow control that it and the peer's stamps then steer.
+//! Fuzzing of the handshake, and of flow control under the peer's immediate data.
 #![forbid(unsafe_code)]
 #![cfg_attr(not(fuzzing), expect(unreachable_pub))]
 

@@ -1,4 +1,4 @@
-//! Designs that look right and are not. The tests put each in, to show that they would catch it.
+//! Plausible bugs that the tests switch on, to show that they would be caught.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum InjectedBug {
@@ -8,9 +8,9 @@ pub(crate) enum InjectedBug {
     WithheldCredits,
     /// Acknowledgements have slots in reserve, and are not counted against them.
     UncountedAcknowledgements,
-    /// After both completion queues are armed, that of the sends is not polled again.
+    /// After both completion queues are armed, the send queue's is not polled again.
     SendsNotPolledAgain,
-    /// The same, for the receives.
+    /// After both completion queues are armed, the receive queue's is not polled again.
     ReceivesNotPolledAgain,
 }
 

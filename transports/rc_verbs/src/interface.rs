@@ -26,7 +26,7 @@ use crate::table::Table;
 use crate::wire::WORD;
 use crate::work_request::{Verb, WorkRequestBuilder};
 
-/// The fields are dropped in order: the queue pairs stop before their buffers go.
+/// The fields are dropped in order: the queue pairs are destroyed before their buffers.
 pub(crate) struct RcInterface {
     pub table: Table,
     pub sender: Sender,
@@ -34,7 +34,6 @@ pub(crate) struct RcInterface {
     pub scratch: [ibv_wc; BATCH],
     /// Whether room was made outside a progress, so that the host must try again before it sleeps.
     pub has_new_room: bool,
-    /// Set once the device is beyond use.
     pub fatal: Option<Error>,
     descriptors: EventSet,
     pub channel: Arc<CompletionChannel>,
@@ -92,7 +91,7 @@ impl RcInterface {
         })
     }
 
-    /// The endpoint's turn to post a request, or `None` if it has no room.
+    /// Starts a work request on the endpoint, or returns `None` if there is no room for one.
     #[inline]
     fn begin(&mut self, id: EndpointId, class: Class) -> Result<Option<WorkRequestBuilder<'_>>> {
         if self.sender.owner != Some(id) {
@@ -108,7 +107,7 @@ impl RcInterface {
         Ok(has_room.then(|| WorkRequestBuilder::new(sender, connection, class)))
     }
 
-    /// The same for a message, whose length it checks.
+    /// Checks the length of a message, and starts its work request.
     #[inline]
     fn begin_message(
         &mut self,
@@ -138,7 +137,7 @@ impl RcInterface {
         if local.length > limit {
             return Err(too_long(local.length, limit).context(kind));
         }
-        // Beside a long transfer a doorbell costs nothing, and holding it back idles the link.
+        // A doorbell is cheap next to a long transfer, and holding it back would idle the link.
         let flags = if local.length > max_packed { Flags::empty() } else { target.flags };
         Ok((ibv_send_wr_rdma { remote_addr: target.address, rkey }, flags))
     }
@@ -161,7 +160,7 @@ impl Interface for RcInterface {
     }
 
     fn attach(&mut self, id: EndpointId, endpoint: Endpoint) -> Result<()> {
-        // An event from before its time must not fail the new endpoint.
+        // Handle older device events first, so that they cannot fail the new endpoint.
         self.poll_async_events();
         if let Some(error) = &self.fatal {
             return Err(error.clone());
@@ -178,8 +177,8 @@ impl Interface for RcInterface {
         self.post_chain();
         if let Ok(connection) = self.table.get(id) {
             connection.fail(hung_up(), Cause::Known, &mut self.sender.pending);
-            // A request that has not arrived now fails. One more shows that the unsignalled ones
-            // before it did arrive, so that a close after the peer's own can still succeed.
+            // Requests that have not arrived now fail. The completion of one more shows whether the
+            // unsignalled ones arrived, so that a flush can succeed after the peer's close.
             let has_room =
                 connection.flow.admits(Class::OneSided) && self.sender.admits_operation(connection);
             if has_room
@@ -237,7 +236,7 @@ impl Interface for RcInterface {
             return self.send_packed(id, envelope, length, |room| {
                 room[..header.len()].copy_from_slice(header);
                 parts.fold(header.len(), |offset, part| {
-                    // SAFETY: The caller's promise, and the room has the length of all parts.
+                    // SAFETY: The caller keeps the parts readable, and the room fits all of them.
                     unsafe { uct::copy(part.pointer, room[offset..].as_mut_ptr(), part.length) };
                     offset + part.length
                 });
@@ -266,7 +265,7 @@ impl Interface for RcInterface {
             Some(lkey) => builder.add_zero_copy(source, lkey),
             None => {
                 let room = or_no_room!(builder.room(source.length));
-                // SAFETY: The caller's promise.
+                // SAFETY: The caller keeps the source readable, and the room has its length.
                 unsafe { uct::copy(source.pointer, room.as_mut_ptr(), room.len()) };
             }
         }
@@ -338,7 +337,7 @@ impl Interface for RcInterface {
     }
 
     fn flush(&mut self, id: EndpointId) -> Result<Outcome> {
-        // What is held back can still ask for the completion that the flush needs.
+        // If requests are held back, the last one can still be signalled for the flush.
         self.sender.must_signal |= self.sender.owner == Some(id) && self.sender.chained > 0;
         self.post_chain();
         if self.table.get(id)?.failure.is_some() {

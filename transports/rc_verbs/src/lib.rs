@@ -108,7 +108,7 @@ impl MemoryDomain for RcDomain {
     }
 
     unsafe fn register(&self, memory: Buffer, access: Access) -> Result<Box<dyn Registration>> {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps the memory valid until the registration is dropped.
         Ok(Box::new(unsafe { self.memory.register(memory, access) }?))
     }
 

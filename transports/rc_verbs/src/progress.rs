@@ -47,7 +47,7 @@ impl RcInterface {
         !(self.has_new_room || self.receiver.has_arrivals() || self.fatal.is_some())
     }
 
-    /// Does what the host's calls since the last progress have left to do.
+    /// Posts held requests, reposts receive buffers, and handles events from other threads.
     #[inline]
     fn finish_deferred(&mut self) {
         self.post_chain();
@@ -96,13 +96,13 @@ impl RcInterface {
         }
     }
 
-    /// Sends the acknowledgements that are due, and reports news if there are `events` to take it.
-    /// Says whether any news is left.
+    /// Sends the acknowledgements that are due, and reports to `events` if that is given. Says
+    /// whether any event is left to report.
     #[inline]
     fn process_pending(&mut self, mut events: Option<&mut Events>) -> bool {
         let mut has_events = false;
         for _ in 0..self.sender.pending.0.len() {
-            // Those that the batch had no room for go first the next time.
+            // The connections that do not fit in this batch go first the next time.
             let may_go_on = |_: &mut u32| !events.as_ref().is_some_and(|events| events.is_full());
             let Some(number) = self.sender.pending.0.pop_front_if(may_go_on) else { return true };
             let Some(connection) = self.table.by_number(number) else { continue };
@@ -155,7 +155,6 @@ impl RcInterface {
         }
     }
 
-    /// Takes the result of a call that all connections depend on.
     #[inline]
     pub(crate) fn fail_on_error(&mut self, result: Result<()>) {
         if let Err(error) = result {

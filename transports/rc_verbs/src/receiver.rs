@@ -2,7 +2,7 @@
 //!
 //! A shared receive queue gains a window of buffers for each connection, up to a limit. Below it,
 //! every credit stands for a posted buffer, as with queues of their own. Above it the credits are
-//! overdrawn: they still bound each peer's share, and the adapters retry when the queue is empty.
+//! oversubscribed: they still bound each peer's share, and an empty queue causes RNR retries.
 
 use std::collections::VecDeque;
 use std::slice;
@@ -19,13 +19,13 @@ use crate::settings::Settings;
 use crate::table::Table;
 use crate::wire::{Immediate, WORD};
 
-/// The completions of one poll. This leaves half of a batch of events to the sends.
+/// The most completions in one poll. The other half of a batch of events is left to the sends.
 pub(crate) const BATCH: usize = 16;
 
 /// The buffers of one receive queue.
 pub(crate) struct Ring {
     pool: BufferPool,
-    /// Those that were posted, and whose completions have not been dealt with.
+    /// The number of buffers that were posted, and whose completions have not been handled.
     pub posted: usize,
 }
 
@@ -50,11 +50,11 @@ pub(crate) struct Receiver {
     may_grow: bool,
     /// Completions that were polled, and wait for a place among the events.
     arrivals: VecDeque<ibv_wc>,
-    /// Those of connections that are not yet attached.
+    /// The completions of connections that are not yet attached.
     parked: Vec<ibv_wc>,
-    /// The buffers that the last progress dealt with.
+    /// The buffers that the last progress lent to the host.
     loans: Vec<Loan>,
-    /// Goes up when all that was in the completion queue at the last step has been dealt with.
+    /// Counts the passes over the completion queue. A pass handles all that it held at the start.
     cq_passes: u64,
     polled_in_pass: usize,
     was_emptied: bool,
@@ -85,7 +85,7 @@ impl Receiver {
         receiver.refill().map(|()| receiver)
     }
 
-    /// Takes in a connection: what came for it early is next in line.
+    /// Accepts a new connection, and puts the completions that came for it early next in line.
     pub(crate) fn adopt(&mut self, number: u32) -> Result<()> {
         self.shared.unattached.lock().remove(&number);
         let early: Vec<_> = self.parked.extract_if(.., |entry| entry.qp_num == number).collect();
@@ -147,12 +147,11 @@ impl Receiver {
         self.refill()
     }
 
-    /// Whether completions wait for [`Self::deliver`].
     pub(crate) fn has_arrivals(&self) -> bool {
         !self.arrivals.is_empty()
     }
 
-    /// The sweep by which all that is in the completion queue now will have been dealt with.
+    /// Returns the pass by which all that is now in the completion queue will have been handled.
     pub(crate) fn drain_pass(&self) -> u64 {
         self.cq_passes + 2
     }
@@ -167,7 +166,7 @@ impl Receiver {
         if self.has_arrivals() {
             return Ok(());
         }
-        // Under a flood the queue is never seen empty, but it holds only so much.
+        // Under a flood the queue is never seen empty, but its capacity bounds a pass.
         if self.was_emptied || self.polled_in_pass > self.most_completions() {
             (self.cq_passes, self.polled_in_pass) = (self.cq_passes + 1, 0);
         }
@@ -228,7 +227,7 @@ impl Receiver {
 /// Adds the event of a successful completion, and says whether that took one of the peer's credits.
 ///
 /// # Safety
-/// The bytes that it received at `start` must stay as [`Events::message`] demands.
+/// The received bytes at `start` must stay valid for as long as [`Events::message`] requires.
 #[inline]
 unsafe fn report(
     connection: &mut Connection,
@@ -247,14 +246,14 @@ unsafe fn report(
     }
     let Immediate { id, credits } = Immediate::decode(immediate);
     connection.flow.on_credits(credits).map_err(|_| "returned more credits than we had spent")?;
-    // SAFETY: The caller's promise.
+    // SAFETY: The device has written `byte_len` bytes at `start`, which the caller keeps valid.
     let bytes = unsafe { slice::from_raw_parts(start, entry.byte_len as usize) };
     if bytes.is_empty() {
         return Ok(false);
     }
     let (word, payload) = bytes.split_first_chunk::<WORD>().ok_or("sent a truncated message")?;
     let message = Message { id, word: u64::from_le_bytes(*word), payload, remaining: 0 };
-    // SAFETY: The caller's promise.
+    // SAFETY: The caller keeps the buffer unchanged until the loan ends.
     unsafe { events.message(endpoint, message) };
     Ok(true)
 }

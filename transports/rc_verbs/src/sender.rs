@@ -1,8 +1,8 @@
 //! What the connections of an interface share for sending, and retiring what they have sent.
 //!
-//! They share a pool of buffers and a completion queue. A request that is not signalled holds its
-//! share of both until a later one on its connection is, which on an idle connection is never. So
-//! once half of either is in use, every request is signalled: the other half always comes back.
+//! The connections share a pool of buffers and a completion queue. An unsignalled request holds its
+//! share of both until a later one on its connection is signalled, which may be never. So once half
+//! of either is in use, every request is signalled, and the other half always comes back.
 
 use std::sync::Arc;
 
@@ -25,10 +25,10 @@ pub(crate) const MAX_INLINE: usize = 256;
 const FIRST_BUFFERS: usize = 32;
 
 pub(crate) struct Sender {
-    /// The requests that are not yet posted. All are `owner`'s.
+    /// The work requests that are not yet posted. All belong to `owner`.
     pub chain: Box<[WorkRequest; CHAIN]>,
     pub chained: usize,
-    /// Whether one of them awaits a completion. The last then asks for it, for all.
+    /// Whether a chained request needs a completion. The last one is then signalled for all.
     pub must_signal: bool,
     /// The endpoint that sent last, if any has since the last progress.
     pub owner: Option<EndpointId>,
@@ -42,7 +42,7 @@ pub(crate) struct Sender {
     port: Arc<Port>,
 }
 
-/// One `T` for each thing that is shared.
+/// One `T` for each resource that the connections share.
 #[derive(Default)]
 pub(crate) struct PerResource<T> {
     pub buffers: T,
@@ -210,7 +210,8 @@ impl Sender {
                 // SAFETY: The device has written a word to the start of the buffer.
                 let found = unsafe { result.cast::<u64>().read() };
                 let Some(earlier) = emulation.on_found(found) else {
-                    // The attempt that has just ended left room for the next, which keeps its turn.
+                    // The finished attempt freed the resources for the next, which skips
+                    // arbitration.
                     connection.last_served = PerResource::default();
                     if connection.failure.is_none() {
                         let _ = WorkRequestBuilder::new(self, connection, Class::OneSided)
@@ -219,7 +220,7 @@ impl Sender {
                     return false;
                 };
                 connection.last_word = (emulation.address, emulation.replacement());
-                // SAFETY: As for a copy.
+                // SAFETY: The host keeps `fetched` writable, and `close` waits for this record.
                 fetched.into_iter().for_each(|fetched| unsafe { fetched.write(earlier) });
             }
         }

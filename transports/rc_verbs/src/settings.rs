@@ -73,7 +73,7 @@ pub(crate) struct Settings {
     pub window: usize,
     pub shares_receives: bool,
     pub receive_buffers: usize,
-    /// As the adapter takes it.
+    /// The ACK time-out, as the exponent that `ibv_qp_attr::timeout` takes.
     pub timeout: u8,
     pub retries: u8,
     pub max_endpoints: usize,
@@ -114,7 +114,7 @@ impl Settings {
         })
     }
 
-    /// The same, cut to what the device has.
+    /// Lowers the settings to the device's limits.
     pub(crate) fn within(self, device: &ibv_device_attr) -> Self {
         let [parts, depth, shared_depth, completions] =
             [device.max_sge, device.max_qp_wr, device.max_srq_wr, device.max_cqe]

@@ -19,9 +19,9 @@ pub(crate) struct Table {
 /// A connection that the host has closed, and that may still hold receive buffers.
 pub(crate) struct Closing {
     pub connection: Connection,
-    /// When to stop waiting for the device's word that it takes no more of them.
+    /// When to stop waiting for `IBV_EVENT_QP_LAST_WQE_REACHED`.
     pub deadline: Instant,
-    /// After that, the receiver's sweep by which all of them are back.
+    /// The pass over the completion queue, after that event, by which all buffers are back.
     pub cq_pass: Option<u64>,
 }
 
@@ -44,7 +44,7 @@ impl Table {
         self.open.get(id)
     }
 
-    /// The connection with this queue pair, be it open or closing.
+    /// The connection with this queue pair, whether it is open or closing.
     #[inline]
     pub(crate) fn by_number(&mut self, number: u32) -> Option<&mut Connection> {
         match self.ids.get(&number) {

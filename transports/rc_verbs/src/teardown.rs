@@ -14,11 +14,11 @@ use crate::connection::{Cause, Connection};
 use crate::interface::RcInterface;
 use crate::table::Closing;
 
-/// How long a device may take over either step. Some never give the word that ends the last.
+/// How long a device may take over step 2 or 3. Some never raise the event that ends step 3.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 impl RcInterface {
-    /// Takes a connection that is no longer the host's. None of its requests is held back.
+    /// Starts to destroy a connection that the host has closed. Its chain must have been posted.
     pub(crate) fn start_teardown(&mut self, mut connection: Connection) {
         let closed = ucs::error!(NotConnected, "the endpoint is closed");
         connection.fail(closed, Cause::Known, &mut self.sender.pending);

@@ -19,7 +19,7 @@ pub(crate) const WORD: usize = 8;
 /// Queue pair numbers and sequence numbers have 24 bits.
 pub(crate) const NUMBER_MASK: u32 = (1 << 24) - 1;
 
-/// The immediate of a send.
+/// The immediate data of a send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Immediate {
     pub id: u8,
@@ -42,13 +42,13 @@ impl Immediate {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Hello {
     pub number: u32,
-    /// The sequence number of its first packet. It is random, so that a late packet of an earlier
-    /// connection between the same numbers is ignored.
+    /// The first packet sequence number. It is random, so that a late packet of an earlier
+    /// connection between the same queue pair numbers is ignored.
     pub psn: u32,
-    /// The count and the size of the receive buffers that it keeps for the other side.
+    /// The count and the size of the receive buffers that this side keeps for the other.
     pub window: usize,
     pub segment: usize,
-    /// The reads and atomics that it can serve at once.
+    /// The number of reads and atomics that this side can serve at once.
     pub reads: u8,
 }
 
@@ -60,7 +60,7 @@ impl Hello {
     }
 
     pub(crate) fn parse(parcel: &Parcel) -> Result<Self> {
-        // The format comes before the length, which another format may change.
+        // The format is checked before the length, which another format may change.
         if let Some(theirs) = parcel.bytes.first_chunk().map(|&word| u64::from_le_bytes(word))
             && theirs != FORMAT
         {

@@ -12,7 +12,7 @@ use crate::flow::Class;
 use crate::sender::{CHAIN, Sender, WorkRequest};
 use crate::wire::Immediate;
 
-/// What a request does.
+/// The opcode of a work request, with its operands.
 #[derive(Clone, Copy)]
 pub(crate) enum Verb {
     Send { id: u8 },
@@ -22,8 +22,8 @@ pub(crate) enum Verb {
     CompareSwap(ibv_send_wr_atomic),
 }
 
-/// A connection's turn to add a request to the chain. Nothing is spent until [`Self::submit`], so
-/// it may be dropped half way.
+/// Builds one work request at the end of the chain. No resource is taken until [`Self::submit`], so
+/// the builder may be dropped at any point.
 pub(crate) struct WorkRequestBuilder<'a> {
     sender: &'a mut Sender,
     pub connection: &'a mut Connection,
@@ -37,7 +37,7 @@ pub(crate) struct WorkRequestBuilder<'a> {
 }
 
 impl<'a> WorkRequestBuilder<'a> {
-    /// Both must admit the class, and the chain must be empty or this connection's.
+    /// Both must admit `class`, and the chain must be empty or hold this connection's requests.
     #[inline]
     pub(crate) fn new(
         sender: &'a mut Sender,
@@ -48,8 +48,8 @@ impl<'a> WorkRequestBuilder<'a> {
         Self { sender, connection, class, parts, send_flags, buffer, finish, is_awaited: false }
     }
 
-    /// Room for `length` bytes that are the whole request: inline if they fit. `None` if there is
-    /// no buffer. The length is at most that of a buffer.
+    /// Returns room for the request's whole data, inline if it fits, or `None` if no buffer is
+    /// free. `length` is at most the size of a buffer.
     #[inline]
     pub(crate) fn room(&mut self, length: usize) -> Option<&mut [u8]> {
         if length > self.connection.max_inline {
@@ -62,7 +62,7 @@ impl<'a> WorkRequestBuilder<'a> {
         Some(&mut self.current().inline[..length])
     }
 
-    /// The same in a registered buffer, which other parts may follow.
+    /// Returns room in a registered buffer, which other parts may follow.
     #[inline]
     pub(crate) fn pooled_room(&mut self, length: usize) -> Option<&mut [u8]> {
         let buffer = *self.buffer.insert(self.sender.next_buffer(self.connection)?);
@@ -82,14 +82,13 @@ impl<'a> WorkRequestBuilder<'a> {
         self.is_awaited = true;
     }
 
-    /// Has the device write `length` bytes into a buffer, and `finish` deal with them.
+    /// Makes a pool buffer the destination of `length` bytes, which `finish` then handles.
     #[inline]
     pub(crate) fn fetch(&mut self, length: usize, finish: Finish) -> Option<()> {
         (self.finish, self.is_awaited) = (finish, true);
         self.pooled_room(length).map(drop)
     }
 
-    /// Posts one attempt of an emulated atomic operation.
     pub(crate) fn emulate(
         mut self,
         emulation: Emulation,
@@ -122,7 +121,7 @@ impl<'a> WorkRequestBuilder<'a> {
         let Self { sender, connection, class, buffer, finish, is_awaited, .. } = self;
         sender.chained += 1;
 
-        // The first of a burst goes at once, for the sake of a lone message's latency.
+        // The first request of a burst is posted at once, so that a lone message is not delayed.
         let is_burst = flags.contains(Flags::MAY_WAIT) && sender.owner == connection.id;
         let is_held = (is_burst || flags.contains(Flags::MORE))
             && !flags.contains(Flags::UNTRACKED)
@@ -147,7 +146,7 @@ impl<'a> WorkRequestBuilder<'a> {
         Ok(if is_held || is_awaited { Outcome::Later } else { Outcome::Done })
     }
 
-    /// Spends the request's share of each window, and writes it into its link.
+    /// Charges the request to each window, and fills in its `ibv_send_wr`.
     #[inline]
     fn fill_in(&mut self, verb: Verb) {
         let (sender, connection) = (&mut *self.sender, &mut *self.connection);

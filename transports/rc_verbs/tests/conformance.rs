@@ -1,7 +1,7 @@
 //! The conformance suite, on `rc_verbs`.
 //!
-//! It runs on simulated adapters. If `TEST_DEVICE` names a port such as `mlx5_0:1`, the tests
-//! without "simulated" in their names run on that.
+//! The suite runs on simulated adapters. If `TEST_DEVICE` names a port such as `mlx5_0:1`, the
+//! tests without "simulated" in their names run on that port.
 
 use ucs::config::Config;
 use uct::{Access, Buffer, Plugin};
@@ -50,7 +50,7 @@ mod simulated_slow_and_small {
     );
 }
 
-/// No shared receive queue, datagrams, atomics, inline data or gathering.
+/// The adapter has no shared receive queue, datagrams, atomics, inline data or gathering.
 mod simulated_bare {
     use super::*;
 

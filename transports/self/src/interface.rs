@@ -14,7 +14,6 @@ use crate::{End, SelfConnector};
 #[derive(Default)]
 pub(crate) struct SelfInterface {
     endpoints: Endpoints<Endpoint>,
-    /// The two inboxes of each connection.
     pairs: Pool<[Inbox; 2]>,
     /// The pairs of which only one end has been attached, by connection.
     half_open: HashMap<u64, u32>,
@@ -32,7 +31,7 @@ struct Endpoint {
 #[derive(Default)]
 struct Inbox {
     queue: Queue,
-    /// Who reads it; nobody before that end is attached, or after it failed.
+    /// The endpoint that reads the queue. It is `None` before attaching, and after a failure.
     reader: Option<EndpointId>,
     is_attached: bool,
     is_ready: bool,
@@ -130,7 +129,7 @@ impl Interface for SelfInterface {
         target: Target<'_, SelfKey>,
         notice: Option<u32>,
     ) -> Result<Outcome> {
-        // SAFETY: The caller vouches for the source.
+        // SAFETY: The caller keeps the source readable.
         let put = || target.key.with(|memory| unsafe { memory.put(source, target.address) });
         match notice {
             Some(notice) => self.send(id, Record::Notice(notice), put, |_| {}),
@@ -144,7 +143,7 @@ impl Interface for SelfInterface {
         destination: Buffer,
         target: Target<'_, SelfKey>,
     ) -> Result<Outcome> {
-        // SAFETY: The caller vouches for the destination.
+        // SAFETY: The caller keeps the destination writable.
         target.key.with(|memory| unsafe { memory.get(destination, target.address) })?;
         Ok(Outcome::Done)
     }
@@ -158,7 +157,7 @@ impl Interface for SelfInterface {
     ) -> Result<Outcome> {
         let earlier = target.key.with(|memory| memory.atomic(atomic, target.address))?;
         if let Some(fetched) = fetched {
-            // SAFETY: The caller vouches for it.
+            // SAFETY: The caller keeps `fetched` writable.
             unsafe { fetched.write(earlier) };
         }
         Ok(Outcome::Done)
@@ -175,7 +174,7 @@ impl Interface for SelfInterface {
                 events.failed(id, &hung_up());
                 continue;
             }
-            // SAFETY: Each endpoint has one turn in this loop, and its queue lives until it closes.
+            // SAFETY: This loop visits each endpoint once, and its queue lives until it closes.
             unsafe { inbox.queue.deliver(id, events) };
             if endpoint.hung_up || !inbox.queue.is_empty() {
                 inbox.mark_ready(&mut self.ready);
@@ -183,7 +182,7 @@ impl Interface for SelfInterface {
         }
     }
 
-    /// Nothing happens here except in this thread's own calls.
+    /// Only this thread's own calls make events, so there is no descriptor to arm.
     fn arm(&mut self) -> Result<bool> {
         Ok(self.ready.is_empty())
     }

@@ -11,7 +11,7 @@ use uct::{Access, Buffer, Extent, Mapping, Parcel, Result};
 
 use crate::interface::SelfInterface;
 
-/// The memory, until it is revoked. Another thread may do that at any time and then free it, so
+/// The memory, or `None` once it is revoked. Another thread may revoke and free it at any time, so
 /// operations hold the lock.
 #[derive(Clone)]
 pub(crate) struct SelfKey(Arc<RwLock<Option<Mapping>>>);

@@ -53,7 +53,7 @@ impl Queue {
     /// Lends records to `events`.
     ///
     /// # Safety
-    /// The queue must live, and this must not be called again, while the events are in use.
+    /// The queue must live, and this method must not be called again, while the events are in use.
     pub(crate) unsafe fn deliver(&mut self, to: EndpointId, events: &mut Events) {
         if self.next_record == self.lent.records.len() {
             std::mem::swap(&mut self.filling, &mut self.lent);

@@ -1,6 +1,6 @@
 //! The processor time of the ring, through the plugin interface.
 //!
-//! One thread writes and reads, so no line crosses between processors. `ucx-perftest` measures that.
+//! One thread writes and reads, so no cache line crosses between processors.
 #![allow(missing_docs)]
 
 use std::hint::black_box;
@@ -23,7 +23,7 @@ fn messages(criterion: &mut Criterion) {
     }
 }
 
-/// Quiet rings are not polled, so their number should not show.
+/// Idle rings are not polled, so their number should not affect the time.
 fn idle_rings(criterion: &mut Criterion) {
     for rings in [1, 256] {
         let mut group = criterion.benchmark_group(format!("one busy ring of {rings}"));
@@ -56,7 +56,6 @@ fn pass(
     }
 }
 
-/// Two interfaces with `count` pairs of endpoints.
 fn joined(count: u32) -> [Interface; 2] {
     // SAFETY: The entry point is one that `export_plugin!` made.
     let plugin = unsafe { Plugin::linked(uct_shm::uct_plugin_shm) }.unwrap();

@@ -1,16 +1,16 @@
-//! Finding the cheaper of two ways to do a thing, where that depends on how far apart two processors
-//! are. The scheduler and the hypervisor change that at any time, so the loser is tried now and then.
+//! Choosing the cheaper of two methods, where that depends on the distance between two processors.
+//! The scheduler or hypervisor may change that at any time, so the loser is retried periodically.
 
 /// The most samples between two tries of the loser.
 const MAX_PERIOD: u8 = 64;
 
-/// Whether to take the second way.
+/// Decides whether to use the second method.
 #[derive(Debug)]
 pub(crate) struct Autotuner {
     choice: bool,
     /// The samples left before the loser's try, or zero during it.
     left: u8,
-    /// It doubles with each win, so a mistake is soon undone and a clear loser seldom tried.
+    /// The samples between tries. Each win doubles this, so that a clear loser is seldom tried.
     period: u8,
     /// The winner's last two costs. An interrupt may have spoilt one.
     costs: [f32; 2],
@@ -26,13 +26,13 @@ impl Autotuner {
         self.choice
     }
 
-    /// Whether the next sample counts. One that does not may have any cost.
+    /// Whether the next sample is compared. If not, its cost need not be measured.
     #[inline(always)]
     pub(crate) fn is_deciding(&self) -> bool {
         usize::from(self.left) <= self.costs.len()
     }
 
-    /// Takes a sample of what the present choice costs, which may change it.
+    /// Records what the current choice has cost, and may change the choice.
     pub(crate) fn record(&mut self, cost: f32) {
         if self.left > 0 {
             (self.costs, self.left) = ([self.costs[1], cost], self.left - 1);
@@ -50,7 +50,7 @@ impl Autotuner {
 mod tests {
     use super::*;
 
-    /// How many of the samples take the second way. Each `spoilt`th costs a hundred times too much.
+    /// Counts the samples that use the second method. Every `spoilt`th costs a hundred times more.
     fn run(tuner: &mut Autotuner, costs: [f32; 2], samples: usize, spoilt: usize) -> usize {
         let mut seconds = 0;
         for sample in 1..=samples {

@@ -17,7 +17,6 @@ use crate::{ring, segment};
 /// The version of the handshake and of everything in shared memory.
 pub(crate) const FORMAT: u64 = 2;
 
-/// What an interface shares with its connector.
 pub(crate) struct Shared {
     pub doorbell: Doorbell,
     doorbell_file: Fd,
@@ -72,7 +71,7 @@ impl Connector for ShmConnector {
     }
 }
 
-/// Reads the peer's introduction: who it is, and the capacity of the rings that it offers.
+/// Returns the peer that `parcel` describes, and the capacity of the rings that it offers.
 fn parse_parcel(parcel: Parcel) -> Result<(Peer, usize)> {
     let [format, bell, wakeup, capacity] = parcel.words("shm handshake")?;
     check_format(format)?;

@@ -1,5 +1,5 @@
-//! One page for each interface, on which peers say that an idle ring has a record, and through
-//! which they wake its owner.
+//! The doorbell: a shared page for each interface, with a bit (a *bell*) for each endpoint. A peer
+//! sets its bell when it writes to a ring that is not polled, and wakes the owner if that sleeps.
 
 use ucs::event::Signal;
 use ucs::fork::Fd;
@@ -12,7 +12,6 @@ use crate::sync::{AtomicU32, AtomicU64, Ordering};
 /// Endpoints beyond this many share bells.
 pub(crate) const BELLS: u32 = 64 * 64;
 
-/// The size of the file.
 pub(crate) const SIZE: usize = size_of::<Page>();
 
 #[repr(C)]
@@ -23,11 +22,10 @@ struct Page {
     bells: [AtomicU64; 64],
 }
 
-/// The doorbell, as its owner or a peer holds it.
 #[derive(Debug)]
 pub(crate) struct Doorbell {
     page: Segment,
-    /// What the owner sleeps on.
+    /// The `eventfd` that the owner sleeps on.
     pub signal: Signal,
 }
 
@@ -36,7 +34,7 @@ impl Doorbell {
         Ok(Self { page: Segment::map(page, SIZE)?, signal })
     }
 
-    /// For a peer: draws the owner's eye to a ring.
+    /// Sets a bell and wakes the owner. A peer calls this.
     pub(crate) fn ring(&self, bell: u32) {
         let (word, bit) = ((bell % BELLS / 64) as usize, bell % 64);
         self.page().bells[word].fetch_or(1 << bit, Ordering::SeqCst);
@@ -44,7 +42,7 @@ impl Doorbell {
         self.wake();
     }
 
-    /// For a peer: wakes the owner if it sleeps.
+    /// Wakes the owner if it sleeps. A peer calls this.
     pub(crate) fn wake(&self) {
         let asleep = &self.page().asleep.0;
         if asleep.load(Ordering::SeqCst) != 0 && asleep.swap(0, Ordering::SeqCst) != 0 {
@@ -52,13 +50,13 @@ impl Doorbell {
         }
     }
 
-    /// For the owner: whether a bell has been rung.
+    /// Whether any bell is set. The owner polls this.
     #[inline]
     pub(crate) fn is_rung(&self) -> bool {
         self.page().summary.0.load(Ordering::Relaxed) != 0
     }
 
-    /// For the owner: takes the bells that have been rung.
+    /// Clears and returns the bells that are set. The owner calls this.
     pub(crate) fn take_rung(&self) -> impl Iterator<Item = u32> {
         set_bits(self.page().summary.0.swap(0, Ordering::SeqCst)).flat_map(|word| {
             let bells = self.page().bells[word as usize].swap(0, Ordering::SeqCst);
@@ -66,7 +64,7 @@ impl Doorbell {
         })
     }
 
-    /// For the owner: asks the next peer with news to raise the signal.
+    /// Asks peers to raise the signal at their next ring or wake-up. The owner calls this.
     pub(crate) fn arm(&self) {
         self.signal.clear();
         self.page().asleep.0.store(1, Ordering::SeqCst);

@@ -1,10 +1,9 @@
-//! One peer: a ring each way, and the rules for getting its attention.
+//! One peer: a ring each way, and the rules for notifying the other side.
 //!
-//! A side that stops watching says so, fences, and looks once more. A side that has news publishes
-//! it, fences, and checks whether the other is watching. With both fences no news is missed. The
-//! second fence would stall every send, so it is paid only towards a peer that may sleep without a
-//! time-out. Any other keeps polling a ring for a while after it has said that it will stop, and
-//! sweeps its idle rings slowly.
+//! A reader that stops polling clears a flag, fences, and polls once more. A writer publishes a
+//! record, fences, and checks the flag. With both fences no record is missed. The writer's fence
+//! would stall every send, so it is used only towards a peer that may sleep without a time-out. Any
+//! other peer polls on for a while after clearing the flag, and then sweeps its idle rings slowly.
 
 use ucs::fork::Fd;
 use uct::{Buffer, EndpointId, Error, Events, Message, Result};
@@ -17,7 +16,6 @@ use crate::send_prefetch::SendPrefetch;
 use crate::stores::{self, StoreTuner};
 use crate::sync::{Ordering, compiler_fence, fence};
 
-/// The two rings of a pair of endpoints.
 pub(crate) struct Rings {
     outgoing: Ring,
     incoming: Ring,
@@ -31,7 +29,7 @@ impl Rings {
         Self::CONTROLS + 2 * capacity
     }
 
-    /// The rings as the offering side sees them.
+    /// Maps the rings as the offering side sees them.
     pub(crate) fn map(file: &Fd, capacity: usize) -> Result<Self> {
         let memory = Segment::map(file, Self::file_size(capacity))?;
         // SAFETY: Both parts are aligned and inside `memory`, which stays beside the rings.
@@ -42,7 +40,7 @@ impl Rings {
         Ok(Self { outgoing, incoming, memory })
     }
 
-    /// The rings as the other side sees them.
+    /// Swaps the rings, for the accepting side.
     pub(crate) fn reversed(self) -> Self {
         Self { outgoing: self.incoming, incoming: self.outgoing, ..self }
     }
@@ -50,22 +48,22 @@ impl Rings {
 
 pub(crate) struct Peer {
     pub doorbell: Doorbell,
-    /// Our bell on its doorbell.
+    /// Our bell on the peer's doorbell.
     pub bell: u32,
-    /// Whether it may sleep without a time-out.
+    /// Whether the peer may sleep without a time-out.
     pub sleeps: bool,
 }
 
-/// How closely the incoming ring is watched. Each review without traffic moves it one step down.
+/// Whether the incoming ring is polled. Each review without traffic moves to the next state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PollState {
-    /// Polled, with traffic since the last review.
+    /// The ring is polled, and has had traffic since the last review.
     Busy,
-    /// Polled.
+    /// The ring is polled, and has had no traffic since the last review.
     Quiet,
-    /// Still polled, but the writer has been told to use the doorbell.
+    /// The ring is still polled, but the writer has been told to use the doorbell.
     Stopping,
-    /// Not polled.
+    /// The ring is not polled.
     Idle,
 }
 
@@ -123,10 +121,10 @@ impl Endpoint {
         self.notify_peer();
     }
 
-    /// The same for a message that lies in `parts`, which must make up `length`.
+    /// Sends a message that lies in `parts`, whose lengths add up to `length`. There must be room.
     ///
     /// # Safety
-    /// They must be readable.
+    /// The parts must be readable.
     #[inline(always)]
     pub(crate) unsafe fn send_parts(
         &mut self,
@@ -136,7 +134,7 @@ impl Endpoint {
     ) {
         let is_acquired = self.send_prefetch.on_send(length);
         let (streams, timer) = if is_acquired { (false, None) } else { self.stores.begin(length) };
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps the parts readable, and `streams` is from `begin` or false.
         let fill = |room: &mut [u8]| unsafe { stores::fill(room, parts, streams) };
         self.writer.write(Kind::Message(id), word, length, fill);
         if !is_acquired && !streams {
@@ -148,7 +146,7 @@ impl Endpoint {
         }
     }
 
-    /// Nothing has arrived from any peer, so nobody waits for this work.
+    /// Does the tuning and prefetching that are best done while no peer has sent anything.
     #[inline(always)]
     pub(crate) fn on_idle(&mut self) {
         self.reply_prefetch.review();
@@ -163,7 +161,6 @@ impl Endpoint {
         }
     }
 
-    /// Has the peer look at the ring.
     #[cold]
     #[inline(never)]
     pub(crate) fn ring_doorbell(&self) {
@@ -185,14 +182,14 @@ impl Endpoint {
         false
     }
 
-    /// Lends what has arrived to `events`, which must have room, until that is `enough` bytes.
+    /// Lends records to `events`, which must have room, until they total `enough` bytes.
     #[inline(always)]
     pub(crate) fn receive(&mut self, id: EndpointId, events: &mut Events, enough: usize) {
         let earlier = events.len();
         if enough > 0 {
             self.receive_lines(id, events);
         }
-        // Looking again for what was not there would take the line from its writer once more.
+        // A second poll of an empty slot would take its cache line from the writer again.
         if events.len() == earlier {
             self.receive_records(id, events, enough);
         }
@@ -203,9 +200,9 @@ impl Endpoint {
 
     #[inline(never)]
     fn receive_lines(&mut self, id: EndpointId, events: &mut Events) {
-        // A copy stays in registers.
+        // A local copy of the reader stays in registers.
         let mut reader = self.reader.clone();
-        // SAFETY: As above.
+        // SAFETY: The space is returned only in the next `progress` or `arm`.
         unsafe { events.messages(id, || reader.read_line()) };
         self.reader.catch_up(&reader);
     }
@@ -221,12 +218,12 @@ impl Endpoint {
                 Err(corrupt) => return self.fail(id, events, corrupt.into()),
             };
             if enough == 0 {
-                // Somebody waits for just this one. In a burst the processor looks ahead by itself.
+                // Latency matters for a lone record. In a burst the hardware prefetches.
                 record.prefetch();
             }
             let (word, payload) = (record.word, record.payload);
             match record.kind {
-                // SAFETY: As above.
+                // SAFETY: The space is returned only in the next `progress` or `arm`.
                 Kind::Message(kind) => unsafe {
                     events.message(id, Message { id: kind, word, payload, remaining: 0 });
                 },
@@ -260,7 +257,7 @@ impl Endpoint {
         self.poll_state = PollState::Busy;
     }
 
-    /// Tells the peer to use the doorbell. The ring needs one more look after this.
+    /// Tells the peer to use the doorbell. The ring must be polled once more after this.
     pub(crate) fn request_doorbell(&mut self) {
         self.reader.ring.control().polled.0.store(0, Ordering::SeqCst);
         fence(Ordering::SeqCst);

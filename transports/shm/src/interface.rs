@@ -20,11 +20,10 @@ use crate::sync::{Ordering, fence};
 pub(crate) struct ShmInterface {
     endpoints: Endpoints<Endpoint>,
     polled: Vec<EndpointId>,
-    /// One for each of those while records come singly or not at all, and none otherwise.
+    /// The next header of each polled ring while records come singly or not at all; else empty.
     poll_slots: Vec<(PollSlot, EndpointId)>,
-    /// Whether the last look found nothing.
     was_idle: bool,
-    /// The rest, in the order of the sweep.
+    /// The endpoints that are not polled, in the order in which they are swept.
     idle: VecDeque<EndpointId>,
     /// Pairs of a bell and the number of an endpoint that has it.
     bells: BTreeSet<(u32, u32)>,
@@ -53,7 +52,7 @@ impl ShmInterface {
     #[inline(always)]
     fn with_room(&mut self, id: EndpointId, length: usize) -> Result<Option<&mut Endpoint>> {
         if length > LINE_PAYLOAD {
-            // Posting them again tells the endpoint of the next pause.
+            // Rebuilding the poll slots calls `on_idle`, which prefetches for the next such send.
             self.poll_slots.clear();
         }
         let endpoint = self.endpoints.get(id)?;
@@ -93,7 +92,7 @@ impl ShmInterface {
 
 #[inline(always)]
 fn fill(room: &mut [u8], payload: &[u8]) {
-    // SAFETY: Both have that many bytes.
+    // SAFETY: Both slices have at least that many bytes.
     unsafe { uct::copy(payload.as_ptr(), room.as_mut_ptr(), payload.len().min(room.len())) }
 }
 
@@ -128,7 +127,7 @@ impl Interface for ShmInterface {
     fn attach(&mut self, id: EndpointId, endpoint: Endpoint) -> Result<()> {
         self.bells.insert((endpoint.bell, id.0));
         self.endpoints.insert(id, endpoint);
-        // Its bell may have been rung, and answered, already.
+        // The endpoint's bell may have been rung and cleared before it was attached.
         self.watch(id);
         Ok(())
     }
@@ -158,7 +157,7 @@ impl Interface for ShmInterface {
         envelope: Envelope,
         payload: &[u8],
     ) -> Result<Outcome> {
-        // The smallest messages go with no further call.
+        // The smallest messages are sent without a further function call.
         if payload.len() <= LINE_PAYLOAD
             && let Some(endpoint) = self.endpoints.find(id)
             && endpoint.writer.has_room(payload.len())
@@ -194,7 +193,7 @@ impl Interface for ShmInterface {
         let Some(endpoint) = self.with_room(id, length)? else { return Ok(Outcome::NoRoom) };
         let header = iter::once(Buffer::new(header.as_ptr(), header.len()));
         let parts = header.chain(parts.iter().copied());
-        // SAFETY: The caller vouches for the parts.
+        // SAFETY: The caller keeps the parts readable.
         unsafe { endpoint.send_parts((envelope.id, envelope.word), length, parts) };
         Ok(Outcome::Done)
     }
@@ -207,7 +206,7 @@ impl Interface for ShmInterface {
         target: Target<'_, MappedKey>,
         notice: Option<u32>,
     ) -> Result<Outcome> {
-        // SAFETY: The caller vouches for the source.
+        // SAFETY: The caller keeps the source readable.
         let put = move || unsafe { target.key.mapping.put(source, target.address) };
         match notice {
             None => put().map(|()| Outcome::Done),
@@ -222,7 +221,7 @@ impl Interface for ShmInterface {
         destination: Buffer,
         target: Target<'_, MappedKey>,
     ) -> Result<Outcome> {
-        // SAFETY: The caller vouches for the destination.
+        // SAFETY: The caller keeps the destination writable.
         unsafe { target.key.mapping.get(destination, target.address) }.map(|()| Outcome::Done)
     }
 
@@ -235,7 +234,7 @@ impl Interface for ShmInterface {
     ) -> Result<Outcome> {
         let earlier = target.key.mapping.atomic(atomic, target.address)?;
         if let Some(fetched) = fetched {
-            // SAFETY: The caller vouches for it.
+            // SAFETY: The caller keeps `fetched` writable.
             unsafe { fetched.write(earlier) };
         }
         Ok(Outcome::Done)
@@ -260,7 +259,7 @@ impl Interface for ShmInterface {
     }
 
     fn arm(&mut self) -> Result<bool> {
-        // A writer that waits for room has its own reason to look again.
+        // Do not spin if a send was refused: the spin would not notice returned space.
         if !cfg!(ucx_loom) && self.refused.is_empty() && self.spin_before_sleep() {
             return Ok(false);
         }

@@ -11,7 +11,6 @@ use uct::{Access, Buffer, Extent, Mapping, Parcel, Result};
 use crate::connector::{FORMAT, check_format};
 use crate::segment::{self, Placement, Segment};
 
-/// The owner's side.
 pub(crate) struct Allocation {
     file: Fd,
     first_page: Segment,
@@ -64,7 +63,6 @@ impl Drop for Allocation {
     }
 }
 
-/// A peer's side.
 pub(crate) struct MappedKey {
     pub mapping: Mapping,
     _memory: Segment,

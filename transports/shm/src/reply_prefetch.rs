@@ -1,8 +1,8 @@
-//! When to take the line for an answer.
+//! When to acquire the cache line that a reply will be written to.
 //!
-//! The peer polls that line, so it takes it back soon after we have it. The line should therefore
-//! arrive just as the answer is written. From a distant processor that means asking as soon as the
-//! question is seen; from a near one, only once the host has handled it.
+//! The peer polls that line, and so takes it back soon after we acquire it. The line should arrive
+//! just as the reply is written. From a distant processor that means acquiring it as soon as the
+//! request is seen; from a near one, only once the host has handled the request.
 
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ use uct::Events;
 use crate::autotuner::Autotuner;
 use crate::ring::Writer;
 
-/// The fewest questions in one sample.
+/// The fewest requests in one timing sample.
 const SAMPLE: u32 = 32;
 
 pub(crate) struct ReplyPrefetch {
@@ -26,7 +26,7 @@ impl ReplyPrefetch {
         Self { is_early: Autotuner::new(), requests: 0, since: Instant::now() }
     }
 
-    /// A lone record of one line has come, whose answer would go to `writer`.
+    /// Prepares for a reply through `writer`, after a single record of one cache line has arrived.
     #[inline(always)]
     pub(crate) fn expect(&mut self, writer: &Writer, events: &mut Events) {
         let word = writer.next_word();
@@ -41,7 +41,7 @@ impl ReplyPrefetch {
         self.requests = self.requests.wrapping_add(1);
     }
 
-    /// Called now and then, while nobody waits. The better way brings the next questions sooner.
+    /// Gives the autotuner the mean time between requests. The interface calls this while idle.
     #[inline(always)]
     pub(crate) fn review(&mut self) {
         if self.requests >= SAMPLE {

@@ -1,12 +1,12 @@
 //! A ring of records with one writer and one reader, in different processes.
 //!
 //! A record starts on a cache line with a header, then the envelope's word, then the payload. The
-//! header holds a mark made from the record's position, and is written last. So the reader polls
-//! the very line that brings a short message, and nothing else crosses cores until it returns
-//! space, which it does in steps.
+//! header holds a sequence number made from the record's position, and is written last. So the
+//! reader polls the line that brings a short message, and nothing else crosses cores until it
+//! returns space, which it does in steps.
 //!
-//! Positions count bytes and never wrap. The peer may scribble on all of the shared memory: that
-//! can garble messages, but never takes either side outside the ring.
+//! Positions count bytes and never wrap; a *lap* is one pass over the ring. The peer may overwrite
+//! all of the shared memory: that can garble messages, but causes no access outside the ring.
 
 use std::ops::RangeInclusive;
 use std::slice;
@@ -19,10 +19,10 @@ use crate::sync::{AtomicU32, AtomicU64, Ordering};
 const LINE: u64 = 64;
 const PREFIX: usize = 16;
 
-/// Loom follows every line of a ring, so it gets the same shape in small, with no gaps.
+/// Loom tracks every line of a ring, so under loom all sizes shrink and records have no gaps.
 pub(crate) const KIB: u64 = if cfg!(ucx_loom) { 32 } else { 1024 };
 
-/// Leaves room for a protocol's header beside a power of two.
+/// The largest payload leaves room for a protocol's header beside a power of two.
 pub(crate) const MAX_PAYLOAD: usize = (32 * KIB + LINE) as usize - PREFIX;
 
 /// The most that a record of one line holds.
@@ -31,8 +31,8 @@ pub(crate) const LINE_PAYLOAD: usize = LINE as usize - PREFIX;
 /// The reader returns space once it has this much.
 const RETURN_STEP: u64 = 4 * KIB;
 
-/// While the reader keeps up, strides up to [`SMALL_RECORD`] go round in this first part of the
-/// ring. It stays in the cache, and the rest is never touched.
+/// While the reader keeps up, records up to [`SMALL_RECORD`] wrap within this first part of the
+/// ring. That part stays in the cache, and the rest is never touched.
 const WINDOW: u64 = 32 * KIB;
 const SMALL_RECORD: u64 = 2 * KIB;
 
@@ -59,18 +59,17 @@ pub(crate) fn is_valid_capacity(capacity: usize) -> bool {
 pub(crate) struct Control {
     /// The position up to which the reader is done.
     returned: Padded<AtomicU64>,
-    /// Set while the reader polls this ring, so that the writer need not use the doorbell.
+    /// This flag is set while the reader polls the ring, so the writer need not use the doorbell.
     pub polled: Padded<AtomicU32>,
-    /// Set by a writer that sleeps until space is returned.
+    /// A writer sets this flag before it sleeps until space is returned.
     pub wants_room: Padded<AtomicU32>,
 }
 
-/// Alone in a pair of cache lines, since processors fetch them in pairs.
+/// Puts a value alone in a pair of cache lines, since processors fetch lines in pairs.
 #[repr(C, align(128))]
 #[derive(Debug, Default)]
 pub(crate) struct Padded<T>(pub T);
 
-/// What a record holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     /// A message with this id.
@@ -79,7 +78,7 @@ pub(crate) enum Kind {
     Notice,
 }
 
-// A header is the mark (32 bits), the payload's length (22) and the kind (10).
+// A header is the sequence number (32 bits), the payload's length (22) and the kind (10).
 const NOTICE: u64 = 0x100;
 const WRAP: u64 = 0x200;
 const KIND_BITS: u32 = 10;
@@ -95,14 +94,13 @@ fn record_size(length: usize) -> u64 {
     if length <= LINE_PAYLOAD { LINE } else { ((PREFIX + length) as u64 + LINE - 1) & !(LINE - 1) }
 }
 
-/// From the start of a record to that of the next.
+/// Returns the distance from the start of a record to the start of the next.
 #[inline(always)]
 fn stride(length: usize) -> u64 {
     let size = record_size(length);
     if SPACED.contains(&size) { size + GAP } else { size }
 }
 
-/// The shared memory of one ring.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ring {
     records: *mut u8,
@@ -110,7 +108,7 @@ pub(crate) struct Ring {
     control: *const Control,
 }
 
-// SAFETY: The memory is made for use from another process, let alone another thread.
+// SAFETY: The memory is made for use from another process, so another thread may use it too.
 unsafe impl Send for Ring {}
 
 impl Ring {
@@ -124,7 +122,7 @@ impl Ring {
 
     #[inline(always)]
     pub(crate) fn control(&self) -> &Control {
-        // SAFETY: The contract of `new`. Every field is atomic.
+        // SAFETY: The caller of `new` keeps the control words valid, and all of them are atomic.
         unsafe { &*self.control }
     }
 
@@ -146,20 +144,19 @@ impl Ring {
     }
 }
 
-/// The writing end.
 #[derive(Debug)]
 pub(crate) struct Writer {
     pub ring: Ring,
     position: u64,
-    /// A record that ends here or earlier needs no other check. Never past the end of the lap.
+    /// A record that ends by this position needs no other check. It is never past the lap's end.
     limit: u64,
     returned: u64,
     history: StrideHistory,
 }
 
-/// While records keep one stride, each starts where one did a lap ago, and so on no old payload. That
-/// spares the writer a look at the next line, which the reader's prefetcher has often taken: on a
-/// Xeon the miss costs a quarter of the latency and half of the rate.
+/// While records keep one stride, each starts where one did a lap ago, and so not on old payload.
+/// The writer can then skip `clear_stale_header`, whose line the reader's prefetcher has often
+/// taken: on a Xeon that miss costs a quarter of the latency and half of the rate.
 #[derive(Debug, Default)]
 struct StrideHistory {
     stride: u64,
@@ -181,7 +178,7 @@ impl Writer {
         length <= MAX_PAYLOAD && self.position + stride(length) <= self.limit
     }
 
-    /// Takes up the space that the reader has returned, and says whether the payload fits now.
+    /// Reads how much space the reader has returned, and says whether the payload fits now.
     pub(crate) fn make_room(&mut self, length: usize) -> bool {
         let ring = self.ring;
         self.returned = ring.control().returned.0.load(Ordering::Acquire);
@@ -213,13 +210,13 @@ impl Writer {
         if wraps { next_lap } else { self.position }
     }
 
-    /// Takes from the reader the lines that a payload of `length` bytes would fill, and says whether
-    /// they were free. It stores to them, since on an EPYC prefetching them gains next to nothing.
+    /// Acquires the cache lines that a payload of `length` bytes would fill, if they are free, and
+    /// says so. This stores to them, since on an EPYC a prefetch gains almost nothing.
     #[inline(never)]
     pub(crate) fn acquire_lines(&mut self, length: usize) -> bool {
         let (ring, size, mut start) = (self.ring, record_size(length), self.position);
         if !self.has_room(length) {
-            // Taking this space up would hide it from `room_has_grown`.
+            // Calling `make_room` here would hide the returned space from `room_has_grown`.
             let returned = ring.control().returned.0.load(Ordering::Acquire);
             let free_until = returned.saturating_add(ring.mask + 1);
             start = self.start_of(length, free_until);
@@ -240,8 +237,8 @@ impl Writer {
         self.ring.at(self.position).cast::<u64>().wrapping_add(1)
     }
 
-    /// After a payload of `length` bytes: starts to fetch the lines that more of its kind will take.
-    /// Much that a program does between two sends waits for the first one's stores to land.
+    /// Prefetches the lines for further payloads of `length` bytes. Otherwise much of what a
+    /// program does between two sends would stall behind the stores of the first.
     #[inline(always)]
     pub(crate) fn prefetch_ahead(&self, length: usize) {
         let size = record_size(length);
@@ -262,7 +259,7 @@ impl Writer {
         prefetch::to_write(self.ring.at(position));
     }
 
-    /// Sends the next write through [`Self::make_room`].
+    /// Forces the next write to call [`Self::make_room`].
     pub(crate) fn forget_room(&mut self) {
         self.limit = 0;
     }
@@ -301,10 +298,10 @@ impl Writer {
         self.publish((length as u64) << KIND_BITS | kind, next);
     }
 
-    /// The reader will look at `next`, where an old payload may happen to spell the right mark. If
-    /// the ring is full, that line is an unread header, whose mark is a lap older.
+    /// Ensures that old payload at `next`, which the reader will poll, does not look like a new
+    /// header. If the ring is full, that line is an unread header from the last lap.
     ///
-    /// This comes before the record's own stores, so that they reach the polled line together.
+    /// This runs before the record's own stores, so that those reach the polled line together.
     #[inline(always)]
     fn clear_stale_header(&self, next: u64) {
         let [stale, _] = self.ring.prefix(next);
@@ -330,7 +327,7 @@ pub(crate) struct Record<'a> {
 }
 
 impl Record<'_> {
-    /// Starts to fetch the rest of its lines.
+    /// Starts to fetch the rest of the record's cache lines.
     #[inline(always)]
     pub(crate) fn prefetch(&self) {
         let rest = LINE_PAYLOAD..self.payload.len().min(MOST_PREFETCHED as usize);
@@ -338,33 +335,31 @@ impl Record<'_> {
     }
 }
 
-/// A header that no writer of ours would make.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Corrupt(pub u64);
 
-/// The place and the mark of a reader's next header: all that an idle poll needs.
+/// The address and the sequence number of a reader's next header: all that an idle poll needs.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PollSlot {
     header: *const AtomicU64,
     sequence: u32,
 }
 
-// SAFETY: As for a ring.
+// SAFETY: A poll slot only points to an atomic in shared memory.
 unsafe impl Send for PollSlot {}
 
 impl PollSlot {
     /// Whether the record has come.
     ///
     /// # Safety
-    /// The ring's memory must still be there.
+    /// The ring must still be mapped.
     #[inline(always)]
     pub(crate) unsafe fn has_record(self) -> bool {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps the ring mapped.
         (unsafe { &*self.header }.load(Ordering::Relaxed) >> 32) as u32 == self.sequence
     }
 }
 
-/// The reading end.
 #[derive(Clone, Debug)]
 pub(crate) struct Reader {
     pub ring: Ring,
@@ -377,19 +372,17 @@ impl Reader {
         Self { ring, position: 0, returned: 0 }
     }
 
-    /// Whether nothing has been written that is not read.
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.header().is_none()
     }
 
-    /// What to poll for the next record. It must not outlive the ring's memory.
+    /// Returns what to poll for the next record. The slot must not outlive the ring's memory.
     #[inline(always)]
     pub(crate) fn poll_slot(&self) -> PollSlot {
         PollSlot { header: &self.ring.prefix(self.position)[0], sequence: sequence(self.position) }
     }
 
-    /// Takes the next record.
     #[inline(always)]
     pub(crate) fn read(&mut self) -> Result<Option<Record<'_>>, Corrupt> {
         loop {
@@ -417,7 +410,7 @@ impl Reader {
         }
     }
 
-    /// The same, if it is a message of one line. Its payload lives as long as the ring.
+    /// Takes the next record if it is a message of one line. The payload lives as long as the ring.
     #[inline(always)]
     pub(crate) fn read_line<'a>(&mut self) -> Option<Message<'a>> {
         const MOST: u64 = (LINE_PAYLOAD as u64) << KIND_BITS | u8::MAX as u64;
@@ -435,14 +428,14 @@ impl Reader {
         Some(Message { id: description as u8, word, payload, remaining: 0 })
     }
 
-    /// Takes the place of a `copy` that has read on.
+    /// Advances to the position of a `copy` that has read further.
     #[inline(always)]
     pub(crate) fn catch_up(&mut self, copy: &Self) {
         self.position = copy.position;
     }
 
-    /// Lets the writer reuse what has been read, if that is enough to be worth a cache miss of its.
-    /// Says whether it was.
+    /// Lets the writer reuse what has been read, if that is enough to be worth a cache miss for the
+    /// writer. Says whether space was returned.
     #[inline(always)]
     pub(crate) fn return_space(&mut self) -> bool {
         let enough = self.owes_space();

@@ -23,17 +23,16 @@ pub(crate) fn create(name: &str, length: usize) -> Result<Fd> {
     make().or_cannot(format_args!("create {length} bytes of shared memory"))
 }
 
-/// Where a segment is mapped.
 #[derive(Clone, Copy)]
 pub(crate) enum Placement {
     Anywhere,
-    /// At this address, if it is free.
+    /// The segment goes at this address, if that is free.
     At(NonNull<u8>),
-    /// In place of whatever is mapped at this address. Whoever makes this value has given that up.
+    /// The segment replaces what is mapped at this address, which must no longer be in use.
     Over(NonNull<u8>),
 }
 
-/// A mapping of part of such a file.
+/// A mapping of part of a sealed file.
 #[derive(Debug)]
 pub(crate) struct Segment {
     base: NonNull<u8>,
@@ -42,7 +41,7 @@ pub(crate) struct Segment {
 
 // SAFETY: A segment is an address range that any thread may unmap.
 unsafe impl Send for Segment {}
-// SAFETY: Sharing one gives only its address.
+// SAFETY: A shared segment gives out only its address.
 unsafe impl Sync for Segment {}
 
 impl Segment {
@@ -51,7 +50,6 @@ impl Segment {
         Self::map_at(file, 0, length, Placement::Anywhere)
     }
 
-    /// Maps `length` bytes from `offset`.
     pub(crate) fn map_at(
         file: &Fd,
         offset: usize,

@@ -1,7 +1,7 @@
-//! Spending a pause on the next send.
+//! While idle, acquire the cache lines that the next send will write.
 //!
-//! Most of the time of a send of several lines goes on taking them from the reader, which has had
-//! them since the last lap. A writer with nothing to do takes the lines of one more such payload.
+//! A send of several lines spends most of its time taking them from the reader's cache, where they
+//! have been since the last lap of the ring. So an idle writer acquires them in advance.
 
 use std::mem;
 
@@ -9,14 +9,14 @@ use crate::ring::{LINE_PAYLOAD, MOST_FETCHED_PAYLOAD, Writer};
 
 #[derive(Default)]
 pub(crate) struct SendPrefetch {
-    /// The length of the last payload of several lines since the last pause, or zero.
+    /// The length of the last payload of several lines since the last idle poll, or zero.
     sent: usize,
-    /// The length of the payload whose lines are taken, or zero.
+    /// The length of the payload whose lines have been acquired, or zero.
     acquired: usize,
 }
 
 impl SendPrefetch {
-    /// A payload of `length` bytes is about to be written. Says whether its lines are taken.
+    /// Records a send of `length` bytes, and says whether its lines have been acquired.
     #[inline(always)]
     pub(crate) fn on_send(&mut self, length: usize) -> bool {
         if length <= LINE_PAYLOAD {
@@ -26,7 +26,7 @@ impl SendPrefetch {
         length <= mem::take(&mut self.acquired)
     }
 
-    /// Called while nobody waits.
+    /// Acquires the lines for another payload like the last one.
     #[inline(always)]
     pub(crate) fn on_idle(&mut self, writer: &mut Writer) {
         let length = mem::take(&mut self.sent);

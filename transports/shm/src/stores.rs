@@ -1,7 +1,7 @@
-//! How long payloads are stored into a ring.
+//! The choice between ordinary and streaming (non-temporal) stores for long payloads.
 //!
-//! An ordinary store must first take its line from the reader. Between processors that share no
-//! cache, that is slower than going round through main memory: on an EPYC, three times.
+//! An ordinary store must first take its cache line from the reader. Between processors that share
+//! no cache, that is slower than going through main memory: three times, on an EPYC.
 
 use std::time::{Duration, Instant};
 
@@ -13,16 +13,16 @@ use crate::sync::{Ordering, fence};
 /// A shorter payload cannot make up for the fence after streaming stores.
 const LONG: usize = 2048;
 
-/// The bytes of one sample. The last of them are timed, if it counts.
+/// A sample spans `STRIDE` bytes. If the autotuner uses it, its last `TIMED` bytes are timed.
 const STRIDE: usize = 128 << 10;
 const TIMED: usize = 32 << 10;
 
-/// Only the writer's time is known. Streaming also has the reader wait for main memory.
+/// Only the writer is timed, but streaming also makes the reader wait for main memory.
 const STREAMING_PENALTY: f32 = 1.5;
 
 pub(crate) struct StoreTuner {
     tuner: Autotuner,
-    /// The bytes of this stride.
+    /// The bytes written in the current sample.
     written: usize,
     timed: (Duration, usize),
 }
@@ -32,8 +32,8 @@ impl StoreTuner {
         Self { tuner: Autotuner::new(), written: 0, timed: (Duration::ZERO, 0) }
     }
 
-    /// Says whether to stream a payload of `length` bytes. If that comes with a time, the send must
-    /// pass it to [`Self::end`].
+    /// Says whether to stream a payload of `length` bytes. If a start time is returned too, the
+    /// caller must pass it to [`Self::end`] after the send.
     #[inline(always)]
     pub(crate) fn begin(&mut self, length: usize) -> (bool, Option<Instant>) {
         if length < LONG {
@@ -66,13 +66,13 @@ impl StoreTuner {
     }
 }
 
-/// The time once earlier stores have landed.
+/// Returns the time after all earlier stores have completed.
 fn settled_time() -> Instant {
     fence(Ordering::SeqCst);
     Instant::now()
 }
 
-/// Fills `room` with `parts`, which are together as long.
+/// Fills `room` with `parts`, whose lengths add up to its own.
 ///
 /// # Safety
 /// The parts must be readable, and `streams` come from [`StoreTuner::begin`] or be false.
@@ -81,7 +81,7 @@ pub(crate) unsafe fn fill(mut room: &mut [u8], parts: impl Iterator<Item = Buffe
     for part in parts {
         let place;
         (place, room) = room.split_at_mut(part.length);
-        // SAFETY: The caller's promise.
+        // SAFETY: The part is readable and as long as `place`, and `streams` implies AVX.
         unsafe {
             match streams {
                 true => stream(part.pointer, place),

@@ -15,7 +15,7 @@ use uct::transport::{Background, spawn};
 
 use crate::socket::Socket;
 
-/// Until this is done, nobody else may write to the socket.
+/// A write on the service thread. Until it is done, nothing else may write to the socket.
 pub(crate) struct DeferredWrite {
     done: Arc<AtomicBool>,
     _task: Background,

@@ -11,7 +11,7 @@ use crate::frame;
 /// Bytes per second of one stream when the processor is the limit.
 const STREAM_BANDWIDTH: f64 = 4e9;
 
-/// Assumed of a device that does not tell its speed.
+/// The speed that is assumed of a device which does not report one.
 const DEFAULT_MEGABITS: f64 = 1000.0;
 
 pub(crate) fn describe(device: &NetworkDevice) -> Device {

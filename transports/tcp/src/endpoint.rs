@@ -40,7 +40,7 @@ pub(crate) struct Endpoint {
     unfinished: VecDeque<Unfinished>,
     /// The last [`ACK_REQUEST`], as a range of the outgoing stream.
     ack_request: Range<u64>,
-    /// Whether there has been a send since the last progress that found nothing to write.
+    /// Whether a send has happened since the last progress that found nothing to write.
     in_burst: bool,
     /// Whether the last write left bytes behind. Sends then only queue.
     stalled: bool,
@@ -48,27 +48,25 @@ pub(crate) struct Endpoint {
     refused: bool,
     /// Why nothing more can be written. What has arrived is still delivered.
     write_error: Option<Error>,
-    /// Why nothing more can be read.
     read_error: Option<Error>,
-    /// Set by a hang-up, and moved on by each read.
+    /// When to stop draining the socket. A hang-up sets this, and each read extends it.
     drain_deadline: Option<Instant>,
     has_failed: bool,
-    /// For the interface: whether to try a read at the next progress.
+    /// Whether the next progress should try a read. The interface sets this.
     pub readable: bool,
-    /// For the interface: whether it is in the list that progress visits.
+    /// Whether the endpoint is in the interface's `active` list.
     pub is_active: bool,
-    /// For the interface: what the event set watches for.
+    /// What the interface's event set watches the socket for.
     pub watched: Interest,
 }
 
 struct Unfinished {
-    /// It is complete once the stream has got this far.
+    /// The operation is complete once the stream has reached this offset.
     end: u64,
-    /// Whether that must be at the peer's kernel, rather than at ours.
+    /// Whether the peer's kernel must hold the bytes, and not only ours.
     is_flush: bool,
 }
 
-/// Sending.
 impl Endpoint {
     pub(crate) fn new(socket: Fd) -> Self {
         Self {
@@ -178,7 +176,7 @@ impl Endpoint {
         Outcome::NoRoom
     }
 
-    /// Settles an untracked frame, added at `start`, that the kernel did not take whole.
+    /// Withdraws an untracked frame at `start` if none of it was written, or else defers the rest.
     #[cold]
     fn take_back_or_defer(&mut self, start: u64) -> Result<Outcome> {
         let untouched = self.outbox.written == start;
@@ -224,7 +222,6 @@ impl Endpoint {
     }
 }
 
-/// Receiving, and the end.
 impl Endpoint {
     /// Does what is due, and reports to `events`, which must have room.
     #[inline]
@@ -246,7 +243,7 @@ impl Endpoint {
             let result = net::recv(&*self.socket, self.inbox.space(), RecvFlags::DONTWAIT);
             let count = self.count_read(result.map(|(count, _)| count));
             self.inbox.filled(count);
-            // With no event to report, bytes left in the socket would wake nobody on an edge.
+            // Read on if the buffer filled: bytes left in the socket would raise no new edge.
             self.readable = count > 0 && self.inbox.space().is_empty();
         }
         while !events.is_full() {
@@ -256,7 +253,7 @@ impl Endpoint {
                 continue;
             }
             match self.inbox.next() {
-                // SAFETY: Only `compact` disturbs it, which is in a later progress.
+                // SAFETY: Only `compact` moves the payload, and that runs in a later progress.
                 Ok(Some(message)) => unsafe { events.message(id, message) },
                 Ok(None) => return self.check_end(id, events),
                 Err(error) => return self.fail(id, events, error),
@@ -314,7 +311,7 @@ impl Endpoint {
         if self.has_failed { Interest::empty() } else { Interest::READ }
     }
 
-    /// What must wake a sleeper, or `None` if there is work now.
+    /// Returns what must wake a sleeping worker, or `None` if there is work now.
     pub(crate) fn arm(&mut self) -> Option<Sleep> {
         if self.has_failed {
             return Some(Sleep { interest: Interest::empty(), timer: false });
@@ -336,7 +333,7 @@ impl Endpoint {
         let mut interest = Interest::READ;
         let wants_room = self.refused || !self.outbox.is_empty();
         interest.set(Interest::WRITE, wants_room && matches!(may_write, Ok(true)));
-        // No descriptor tells of an acknowledgement, or that the service thread has finished.
+        // No descriptor signals a TCP acknowledgement, or the end of a deferred write.
         let flushing = self.unfinished.front().is_some_and(|oldest| oldest.is_flush);
         let timer =
             flushing || self.drain_deadline.is_some() || self.refused && self.deferred.is_some();
@@ -395,7 +392,7 @@ impl Endpoint {
     }
 }
 
-/// What wakes a sleeper on an endpoint's behalf.
+/// The events of one endpoint that must wake a sleeping worker.
 pub(crate) struct Sleep {
     pub interest: Interest,
     pub timer: bool,

@@ -3,11 +3,10 @@
 
 use uct::Result;
 
-/// The version of this format.
 pub(crate) const FORMAT: u64 = 2;
 
-/// In place of a header: asks the receiver to acknowledge at once what has arrived. No frame has
-/// the length that it starts with.
+/// This stands in place of a header, and asks the receiver for an immediate TCP acknowledgement. It
+/// starts with a length that no frame has.
 pub(crate) const ACK_REQUEST: [u8; Header::SIZE] = *b"\xfe\xff\xffack-now!\0";
 
 /// The largest payload of a frame. Replies wait behind a frame, so it should not take long.
@@ -16,7 +15,7 @@ pub(crate) const MAX_PAYLOAD: usize = (4 << 20) + 64;
 /// The largest payload that a sender copies, and that a receiver always delivers in one piece.
 pub(crate) const MAX_COPIED: usize = (8 << 10) + 64;
 
-/// Little-endian: the payload's length in three bytes, the id in one, and the word in eight.
+/// The header is little-endian: three bytes of payload length, one of id, and eight of word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
     pub length: usize,

@@ -30,7 +30,7 @@ fn frames(input: &mut Input<'_>) -> Vec<u8> {
     stream
 }
 
-/// Also says whether the stream is sound.
+/// Returns the frames, and whether the stream is well-formed.
 fn read_at_once(mut stream: &[u8]) -> (Frames, bool) {
     let mut frames = Frames::new();
     while let Some((&bytes, rest)) = stream.split_first_chunk() {

@@ -1,4 +1,4 @@
-//! Bytes that have been read from a socket, cut into messages. It does no I/O itself.
+//! The receive buffer, which cuts a socket's bytes into messages. It does no I/O itself.
 #![forbid(unsafe_code)]
 
 use uct::{Message, Result};
@@ -11,7 +11,7 @@ const CAPACITY: usize = 64 << 10;
 
 #[derive(Default)]
 pub(crate) struct Inbox {
-    /// It moves only in [`Self::compact`], since messages are lent from it.
+    /// The bytes move only in [`Self::compact`], since messages are lent from here.
     buffer: Vec<u8>,
     start: usize,
     end: usize,
@@ -25,7 +25,7 @@ impl Inbox {
         self.body
     }
 
-    /// Whether [`Self::next`] has something to say.
+    /// Whether [`Self::next`] would return a message or an error.
     pub(crate) fn has_message(&self) -> bool {
         !matches!(self.peek(), Ok(None))
     }
@@ -75,7 +75,7 @@ impl Inbox {
         (self.start, self.end) = (0, self.end - self.start);
     }
 
-    /// Where to read to. Lent messages are not in it.
+    /// Returns the free space to read into, which holds no lent message.
     pub(crate) fn space(&mut self) -> &mut [u8] {
         &mut self.buffer[self.end..]
     }

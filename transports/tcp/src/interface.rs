@@ -19,12 +19,12 @@ use crate::{TcpConnector, is_local};
 /// call in front of each message.
 const FEW_SOCKETS: usize = 2;
 
-/// Among more, one that has had this many arrivals in a row is read in the same way, and `epoll` is
-/// asked about the rest at every so many calls.
+/// With more sockets, one that has had `STREAK` arrivals in a row is *hot*, and is read directly.
+/// `epoll` is then asked about the others once in `OTHERS_PERIOD` calls.
 const STREAK: u32 = 16;
 const OTHERS_PERIOD: u32 = 16;
 
-/// How often a sleeper looks at what no descriptor tells of.
+/// How often a sleeping worker checks for what no descriptor signals.
 const TICK: Duration = Duration::from_millis(2);
 const TIMER_TOKEN: u64 = u64::MAX;
 
@@ -33,13 +33,13 @@ pub(crate) struct TcpInterface {
     count: usize,
     /// The endpoints that the next progress visits.
     active: VecDeque<EndpointId>,
-    /// A socket joins only once that is needed, since being watched slows its deliveries.
+    /// A socket is added only when necessary, since `epoll` slows its deliveries.
     sockets: EventSet,
     /// The endpoint that had the last arrival, and how many in a row.
     last_active: (EndpointId, u32),
     calls: u32,
     timer: Ticker,
-    /// From the first socket that leaves the host.
+    /// The keepalive task starts with the first socket to another host.
     keepalive: Option<KeepaliveHandle>,
     connector: TcpConnector,
 }
@@ -62,7 +62,7 @@ impl TcpInterface {
         })
     }
 
-    /// The endpoint, which the next progress will visit.
+    /// Returns the endpoint, and has the next progress visit it.
     #[inline]
     fn activate(&mut self, id: EndpointId) -> Result<&mut Endpoint> {
         let endpoint = self.endpoints.get(id)?;
@@ -231,7 +231,7 @@ impl Interface for TcpInterface {
             let Some(id) = self.active.pop_front_if(|_| !events.is_full()) else { return };
             let is_hot = !few && self.hot_endpoint() == Some(id);
             let Some(endpoint) = self.endpoints.find(id) else { continue };
-            // One that is not in the set, for whatever reason, is read at each progress.
+            // A socket that is not in the event set is read at each progress.
             let is_unwatched = few || !endpoint.watched.contains(Interest::READ);
             endpoint.readable |= is_unwatched || is_hot || endpoint.is_draining();
             endpoint.progress(id, events);
@@ -254,7 +254,7 @@ impl Interface for TcpInterface {
         Some(self.sockets.as_fd())
     }
 
-    /// An endpoint that is not active has failed, or is watched for reading and needs no more.
+    /// Only active endpoints need arming: the others have failed, or are watched for reading.
     fn arm(&mut self) -> Result<bool> {
         // Other sockets may have turned readable unseen, and will make no new edge.
         if mem::take(&mut self.last_active.1) >= STREAK {

@@ -40,7 +40,7 @@ const SEND_BUFFER: Setting<Auto<Size>> = Setting::new(
      a host, where it is 512K.",
 );
 
-/// With no wire to fill, a larger one only pushes the data out of the caches.
+/// Within a host, a larger buffer only pushes the data out of the caches.
 const LOCAL_SEND_BUFFER: Size = Size(512 << 10);
 
 const RECEIVE_BUFFER: Setting<Auto<Size>> = Setting::new(
@@ -115,7 +115,7 @@ impl TcpConnector {
             return Err(ucs::error!(InvalidParam, "the tcp handshake came without a socket"));
         };
         sockopt::set_tcp_nodelay(&socket, true).or_cannot("set TCP_NODELAY")?;
-        // The kernel has a lower limit of its own, which it applies in silence.
+        // The kernel has a lower limit of its own, which it applies silently.
         let capped = |Size(bytes)| bytes.min(i32::MAX as usize);
         if let Some(size) =
             self.send_buffer.or_else(|| is_local(&socket).then_some(LOCAL_SEND_BUFFER)).map(capped)

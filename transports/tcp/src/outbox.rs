@@ -9,22 +9,22 @@ use rustix::net::{self, SendFlags};
 use smallvec::SmallVec;
 use uct::Buffer;
 
-/// The most pieces in one system call.
+/// The most fragments in one system call.
 const MAX_FRAGMENTS: usize = 64;
 
-/// No more is taken in once the copies fill this many bytes.
+/// The outbox is full once its copies take this many bytes.
 const MAX_COPIES: usize = 64 << 10;
 
 #[derive(Default)]
 pub(crate) struct Outbox {
     fragments: VecDeque<Fragment>,
-    /// The copied pieces lie end to end in `copies[start..end]`.
+    /// The copied fragments lie end to end in `copies[start..end]`.
     copies: Vec<u8>,
     start: usize,
     end: usize,
-    /// Bytes ever added.
+    /// The count of bytes ever added.
     pub added: u64,
-    /// Bytes ever written.
+    /// The count of bytes ever written.
     pub written: u64,
 }
 
@@ -34,7 +34,6 @@ enum Fragment {
 }
 
 impl Outbox {
-    /// The bytes that wait.
     pub(crate) fn len(&self) -> usize {
         (self.added - self.written) as usize
     }
@@ -66,7 +65,7 @@ impl Outbox {
     /// Adds `buffer` without copying it.
     ///
     /// # Safety
-    /// It must stay readable until it is written or the outbox is dropped.
+    /// `buffer` must stay readable until it is written or the outbox is dropped.
     pub(crate) unsafe fn lend(&mut self, buffer: Buffer) {
         if buffer.length > 0 {
             self.added += buffer.length as u64;
@@ -74,7 +73,7 @@ impl Outbox {
         }
     }
 
-    /// Takes out what waits, which must be copies only.
+    /// Removes and returns the unwritten bytes, which must all be copies.
     pub(crate) fn take_copies(&mut self) -> &[u8] {
         self.added = self.written;
         self.fragments.clear();

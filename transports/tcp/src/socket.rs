@@ -29,7 +29,7 @@ impl Socket {
         Arc::new(Self { descriptor, timed_out: AtomicBool::new(false) })
     }
 
-    /// Why it has ended, from what a read or a write said.
+    /// Converts the error of a read or a write into the reason why the connection ended.
     #[cold]
     pub(crate) fn to_error(&self, error: io::Error) -> Error {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof};
@@ -42,8 +42,8 @@ impl Socket {
         }
     }
 
-    /// Ends the outgoing stream. Behind bytes that go unanswered that end would never leave, so the
-    /// close is then a reset: a peer that can still hear us learns of it.
+    /// Ends the outgoing stream. A FIN would never leave behind unacknowledged bytes, so in that
+    /// case the close is made a reset, which reaches a peer that can still hear us.
     pub(crate) fn finish(&self) {
         if keepalive::is_unanswered(self) {
             let _ = set_socket_linger(self, Some(Duration::ZERO));
@@ -59,7 +59,7 @@ impl AsFd for Socket {
     }
 }
 
-/// Has the service thread watch sockets, for as long as each of them lives.
+/// Hands sockets to the keepalive task, which watches each for as long as it lives.
 pub(crate) struct KeepaliveHandle {
     new_sockets: Sender<Weak<Socket>>,
     _task: Background,
@@ -73,7 +73,7 @@ impl KeepaliveHandle {
     }
 
     pub(crate) fn watch(&self, socket: &Arc<Socket>) {
-        // The task lasts as long as this does.
+        // The send cannot fail, since the task lives as long as this handle.
         let _ = self.new_sockets.send(Arc::downgrade(socket));
     }
 }
@@ -92,7 +92,7 @@ impl Task for KeepaliveTask {
             let timed_out = watch.is_silent(&*socket, self.keepalive, now);
             if timed_out {
                 socket.timed_out.store(true, Ordering::Release);
-                // That wakes the worker, which reads what has arrived and then finds the end.
+                // The shutdown wakes the worker, which reads what has arrived and then the end.
                 let _ = shutdown(&*socket, Shutdown::Both);
             }
             !timed_out

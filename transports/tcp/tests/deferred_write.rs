@@ -1,7 +1,7 @@
 //! An untracked frame that the kernel takes only in part is finished by the service thread.
 //!
-//! The conformance suite checks that such messages arrive. This checks that its rule does get that
-//! far, by watching for the thread, so it is the only test in its process.
+//! The conformance suite checks that such messages arrive. This test checks that the suite reaches
+//! that case, by watching for the thread, so it must be the only test in its process.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;

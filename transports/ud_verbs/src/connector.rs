@@ -1,4 +1,4 @@
-//! Making endpoints. The two sides only tell each other their names for the connection.
+//! Making endpoints. The two sides exchange only their keys for the connection.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
@@ -23,7 +23,7 @@ pub(crate) struct UdConnector {
     pub queue_pair: u32,
 }
 
-/// Owns a peer in the hub.
+/// Owns a peer in the multiplexer.
 pub(crate) struct Endpoint {
     pub key: Key,
     shared: Arc<Shared>,
@@ -79,7 +79,6 @@ impl Drop for Endpoint {
     }
 }
 
-/// The queue pair and the port in a peer's address.
 fn parse(address: &[u8]) -> Result<(u32, PortAddress)> {
     match address.split_first_chunk() {
         // Numbers have 24 bits. The first two are for management, and the last is multicast.

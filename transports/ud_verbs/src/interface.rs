@@ -1,4 +1,4 @@
-//! The interface: the worker's side of the hub.
+//! The interface: the worker's side of the multiplexer.
 
 use std::convert::Infallible;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -20,7 +20,7 @@ use crate::settings::Settings;
 pub(crate) struct UdInterface {
     _service: Background,
     endpoints: Endpoints<Endpoint>,
-    /// The messages of the last progress.
+    /// The messages that the last progress lent to the host.
     lent: Vec<Message>,
     connector: UdConnector,
     process: Process,

@@ -1,8 +1,8 @@
 //! The RDMA datagram transport, `ud_verbs`: one queue pair for all peers.
 //!
 //! The adapter keeps no state for a peer, so this scales to more endpoints than connections do. In
-//! return it promises nothing, and the reliability is our own. A message fits in one packet: `ucp`
-//! builds longer ones, and put, get and atomics, on those.
+//! return datagrams may be lost, so reliability is done in software. A message fits in one packet:
+//! `ucp` builds longer ones, and put, get and atomics, on those.
 //!
 //! | Module | Job |
 //! |---|---|

@@ -16,18 +16,17 @@ use uct_verbs::{
 use crate::route::Route;
 use crate::settings::Settings;
 
-/// Any number will do whose top bit is clear: that bit is for privileged use.
+/// Any Q_Key will do whose top bit is clear: that bit is for privileged use.
 const QKEY: u32 = 0x7563_7872;
 pub(crate) const KIND: Kind = Kind::Datagram { qkey: QKEY };
 
 /// A receive buffer starts with room for a global route header, whether or not one comes.
 const ROUTE_HEADER: usize = 40;
-/// Marks the `wr_id` of a send, whose other bits count the sends up to and including it.
+/// This bit marks the `wr_id` of a send, whose other bits count the sends up to and including it.
 const SEND: u64 = 1 << 63;
 /// The most completions in one poll, and the most sends in one post or under one completion.
 const BATCH: usize = 16;
 
-/// Where a peer's datagrams go.
 pub(crate) struct Destination {
     pub route: Arc<Route>,
     pub queue_pair: u32,
@@ -43,7 +42,7 @@ pub(crate) struct Fault {
 pub(crate) enum FaultSource {
     /// A datagram for this peer could not be sent.
     Peer(Key),
-    /// One could not be received, as when it is too long. Devices differ in the status for that.
+    /// A datagram could not be received, as when it is too long. Devices differ in the status.
     Arrival,
     Unknown,
 }
@@ -55,14 +54,14 @@ impl From<Error> for Fault {
 }
 
 pub(crate) struct Queue {
-    /// Dropped first, so that the device lets go of all the rest.
+    /// This field is dropped first, so that the device stops using the others.
     pair: QueuePair,
     completions: Arc<CompletionQueue>,
     receive_buffers: BufferPool,
-    /// Used as a ring, along with `sends`.
+    /// The send buffers are used as a ring, along with `sends`.
     send_buffers: BufferPool,
     sends: Box<[Option<Outgoing>]>,
-    /// Counts of sends, each at least as large as the next.
+    /// These four count sends, and each is at least as large as the next.
     staged: u64,
     posted: u64,
     signalled: u64,
@@ -109,7 +108,7 @@ impl Queue {
         self.pair.number()
     }
 
-    /// Its name in errors and in the log.
+    /// Returns the queue pair's name for errors and the log.
     pub(crate) fn name(&self) -> String {
         format!("{}, queue pair {:#x}", self.port.name(), self.number())
     }
@@ -226,8 +225,8 @@ impl Queue {
         self.completions.arm()
     }
 
-    /// Starts afresh under the same number. Whatever was in the queues is lost, as a datagram may
-    /// be. Gives the cause of the trouble, if that was among the completions still waiting.
+    /// Resets the queue pair and keeps its number. Queued datagrams are lost. Returns the cause of
+    /// the failure, if that was among the unpolled completions.
     #[cold]
     pub(crate) fn restart(&mut self) -> Result<Option<Fault>> {
         // Some providers purge the completion queue in a reset, and some do not.
@@ -272,7 +271,7 @@ impl Queue {
     }
 }
 
-/// Whether it failed by itself, and not because something before it had.
+/// Whether the request failed by itself, and was not flushed after an earlier failure.
 fn is_a_cause(completion: &sys::ibv_wc) -> bool {
     !matches!(completion.status, sys::IBV_WC_SUCCESS | sys::IBV_WC_WR_FLUSH_ERR)
 }

@@ -1,4 +1,4 @@
-//! The ways to other ports. All peers behind one port share its address handle.
+//! The paths to other ports. All peers behind one port share its address handle.
 #![forbid(unsafe_code)]
 
 use std::collections::HashMap;
@@ -16,7 +16,6 @@ pub(crate) struct Route {
     pub max_payload: usize,
 }
 
-/// The routes that are in use from one port.
 pub(crate) struct Routes {
     pub port: Arc<Port>,
     known: Mutex<HashMap<Vec<u8>, Weak<Route>>>,

@@ -1,7 +1,7 @@
 //! The conformance suite, on `ud_verbs`.
 //!
-//! It runs on simulated adapters. If `TEST_DEVICE` names a port such as `mlx5_0:1`, the tests
-//! without "simulated" in their names run on that.
+//! The suite runs on simulated adapters. If `TEST_DEVICE` names a port such as `mlx5_0:1`, the
+//! tests without "simulated" in their names run on that port.
 
 mod simulated_faults;
 mod support;

@@ -19,21 +19,21 @@ static ALLOCATOR: Counting = Counting;
 static HEAP: AtomicUsize = AtomicUsize::new(0);
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
-/// The heap is the whole process's, so the tests take turns.
+/// The heap counter covers the whole process, so the tests run one at a time.
 static SERIAL: Mutex<()> = Mutex::new(());
 
-// SAFETY: It hands every call to the system's allocator.
+// SAFETY: Every call goes to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         HEAP.fetch_add(layout.size(), Relaxed);
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps the contract of `GlobalAlloc`, which `System` shares.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         HEAP.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps the contract of `GlobalAlloc`, which `System` shares.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -71,7 +71,7 @@ fn an_idle_peer_is_small() {
 fn steady_traffic_allocates_and_registers_nothing() {
     let _serial = SERIAL.lock();
     let (mut a, mut b) = pair();
-    // The simulated adapter allocates for each datagram that it carries, so that is done apart.
+    // The simulated adapter allocates for each datagram, so sends are held while we count.
     let hold = |hosts: [&Host; 2], hold_sends| {
         for host in hosts {
             host.adapter.set_faults(Faults { hold_sends, ..Faults::default() });

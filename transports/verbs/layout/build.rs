@@ -1,5 +1,5 @@
-//! Writes a comparison for every structure, field and constant in the binding's source. So one that
-//! is added there is checked without further ado, or does not compile if `rdma-sys` lacks it.
+//! Writes a comparison for every structure, field and constant in the binding's source. A new item
+//! is therefore checked automatically, and does not compile if `rdma-sys` lacks it.
 
 use std::error::Error;
 use std::fmt::Write;
@@ -85,7 +85,7 @@ fn structure<'a>(
     let check = if name == NEWER.0 { "growing_structure" } else { "structure" };
     writeln!(facts, "{check}!(facts, {name}, {theirs});")?;
     for field in fields.into_iter().filter_map(|field| field.ident.as_ref()) {
-        // One with an underscore only fills a gap, which the offsets around it vouch for.
+        // A field with an underscore is padding, which the offsets around it check.
         let field = field.to_string();
         if !field.starts_with('_') && (name, &*field) != NEWER {
             writeln!(facts, "field!(facts, {name}.{field}, {theirs}.{});", their_name(&field))?;

@@ -16,9 +16,9 @@ use crate::sys::{self, ibv_gid_entry};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortAddress {
     pub(crate) lid: u16,
-    /// An `IBV_MTU_*`.
+    /// The port's MTU, as an `IBV_MTU_*`.
     pub(crate) mtu: u8,
-    /// Without the bit for full membership.
+    /// The P_Key, without the bit for full membership.
     pub(crate) partition: u16,
     /// Whether packets need a global header even within the subnet.
     pub(crate) is_global: bool,
@@ -28,16 +28,16 @@ pub struct PortAddress {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Gid {
     pub bits: Ipv6Addr,
-    /// An `IBV_GID_TYPE_*`.
+    /// The entry's `IBV_GID_TYPE_*`.
     pub version: u8,
-    /// In its owner's table.
+    /// The index in its port's GID table.
     pub index: u8,
 }
 
-/// The way to one peer.
+/// The path to one peer.
 #[derive(Clone, Copy, Debug)]
 pub struct Path {
-    /// For a queue pair or an address handle.
+    /// The address vector for a queue pair or an address handle.
     pub attributes: sys::ibv_ah_attr,
     /// An `IBV_MTU_*` that both ports allow.
     pub mtu: u32,
@@ -50,7 +50,7 @@ impl Path {
     }
 }
 
-/// From the least to the most likely to be routed.
+/// The address families, from the least to the most likely to be routed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Family {
     LinkLocal,
@@ -62,7 +62,7 @@ const HEAD: usize = 6;
 const GID: usize = 18;
 
 impl PortAddress {
-    /// The form for the wire.
+    /// Serialises the address.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = [self.lid.to_le_bytes(), self.partition.to_le_bytes()].concat();
         bytes.extend([self.mtu, u8::from(self.is_global) << 7 | self.gids.len() as u8]);
@@ -72,7 +72,7 @@ impl PortAddress {
         bytes
     }
 
-    /// The reverse of [`Self::to_bytes`], for bytes that are not trusted.
+    /// Parses the result of [`Self::to_bytes`], which is not trusted.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let damaged = || ucs::error!(InvalidParam, "damaged RDMA address of {} bytes", bytes.len());
         let (head, rest) = bytes.split_first_chunk::<HEAD>().ok_or_else(damaged)?;
@@ -93,7 +93,7 @@ impl PortAddress {
         })
     }
 
-    /// Our GID and the peer's. The peer arrives at the same two.
+    /// Chooses our GID and the peer's. The peer chooses the same two.
     pub(crate) fn pair_with(&self, peer: &Self) -> Result<(Gid, Gid)> {
         if self.partition != peer.partition {
             let (ours, theirs) = (self.partition, peer.partition);

@@ -21,7 +21,7 @@ pub struct CompletionChannel {
 }
 
 impl CompletionChannel {
-    /// A channel with no queues.
+    /// Makes a channel with no queues.
     pub fn new(port: &Port) -> Result<Arc<Self>> {
         let device = port.domain.device.clone();
         let &Functions {
@@ -103,8 +103,8 @@ impl CompletionQueue {
         Ok(())
     }
 
-    /// Moves the oldest completions to the start of `into`, and returns their count. Of one that
-    /// failed, only `wr_id`, `status`, `qp_num` and `vendor_err` mean anything.
+    /// Moves the oldest completions to the start of `into`, and returns their count. In a failed
+    /// completion, only `wr_id`, `status`, `qp_num` and `vendor_err` mean anything.
     #[inline]
     pub fn poll(&self, into: &mut [sys::ibv_wc]) -> Result<usize> {
         let (queue, room) = (self.object.in_this_process()?, into.len().min(1 << 16) as c_int);
@@ -113,8 +113,8 @@ impl CompletionQueue {
         usize::try_from(count).map_err(|_| self.broken())
     }
 
-    /// Asks for one event on the channel, at the next completion. Those that are already in the
-    /// queue raise none.
+    /// Asks for one event on the channel, at the next completion. Completions already in the queue
+    /// raise none.
     pub fn arm(&self) -> Result<()> {
         // SAFETY: The queue is alive.
         check(unsafe { (self.notify)(self.object.in_this_process()?, 0) })

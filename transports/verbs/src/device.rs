@@ -9,7 +9,6 @@ use ucs::{Error, OsContext, Result};
 use crate::object::{LibraryFd, Object, check};
 use crate::sys::{self, Functions};
 
-/// The devices that the library knows of.
 pub(crate) struct DeviceList {
     functions: &'static Functions,
     entries: *mut *mut sys::ibv_device,
@@ -63,7 +62,7 @@ impl DeviceList {
         if unsafe { (*entry).transport_type } != sys::IBV_TRANSPORT_IB {
             return Err(ucs::error!(Unsupported, "it speaks neither InfiniBand nor RoCE"));
         }
-        // SAFETY: As above, and the two verbs belong together.
+        // SAFETY: The entry is alive, and `ibv_close_device` destroys what the other verb opens.
         let context =
             unsafe { Object::new((functions.ibv_open_device)(entry), functions.ibv_close_device) };
         let context = context.map_err(|error| {
@@ -99,17 +98,17 @@ pub struct Device {
 }
 
 impl Device {
-    /// Its name, such as `mlx5_0`.
+    /// Returns the device's name, such as `mlx5_0`.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Its limits.
+    /// Returns the device's limits.
     pub fn attributes(&self) -> &sys::ibv_device_attr {
         &self.attributes
     }
 
-    /// One of the functions of the data path.
+    /// Looks up a data-path function in the context's table.
     pub(crate) fn operation<F>(&self, pick: fn(&sys::ibv_context_ops) -> Option<F>) -> Result<F> {
         // SAFETY: The context is open, and its table does not change.
         pick(unsafe { &(*self.context.as_ptr()).ops })

@@ -19,10 +19,9 @@ pub enum DeviceEvent {
     PortLost(Error),
     /// The link is up again.
     PortActive,
-    /// The device, or one of its completion or shared receive queues, is beyond use.
+    /// The device, or one of its completion or shared receive queues, is unusable.
     Fatal(Error),
-    /// The queue pair with this number has gone into the error state. It may be another
-    /// subscriber's.
+    /// The queue pair with this number, which may be another subscriber's, is in the error state.
     QueuePairFailed(u32, Error),
     /// The queue pair with this number will take no more from its shared receive queue.
     LastWqeReached(u32),
@@ -105,7 +104,7 @@ impl Reader {
     /// # Safety
     /// The event must come from the library, and not be acknowledged yet.
     unsafe fn interpret(&self, event: &sys::ibv_async_event) -> Option<DeviceEvent> {
-        // SAFETY: Each is used only for the kinds of event that have that member.
+        // SAFETY: Each closure is called only for the kinds of event that have that member.
         let (number, is_our_port) = unsafe {
             (|| (*event.element.qp).qp_num, || event.element.port_num == self.port.into())
         };

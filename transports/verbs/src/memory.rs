@@ -15,7 +15,7 @@ use uct::{Access, Buffer, Extent, Parcel, transport};
 use crate::region::MemoryRegion;
 use crate::{Port, sys};
 
-/// Set in each local key, so that 0 can mean "none".
+/// This bit is set in each local key, so that 0 can mean "none".
 const HAS_KEY: u64 = 1 << 32;
 
 /// The device's key for `buffer`, if that is registered.
@@ -39,12 +39,12 @@ struct Pinned {
 }
 
 impl Memory {
-    /// No memory is registered yet.
+    /// Makes an empty set of registrations.
     pub fn new(port: &Arc<Port>) -> Self {
         Self { port: port.clone(), cache: Cache::default() }
     }
 
-    /// As [`MemoryDomain::allocate`](transport::MemoryDomain::allocate).
+    /// Implements [`MemoryDomain::allocate`](transport::MemoryDomain::allocate).
     pub fn allocate(
         &self,
         length: usize,
@@ -56,8 +56,8 @@ impl Memory {
         unsafe { self.pin(Buffer::new(pages.start(), length), access, Some(pages)) }
     }
 
-    /// As [`MemoryDomain::register`](transport::MemoryDomain::register). With no `access`, the
-    /// memory is for local use, and may share a registration, whose keys then last as long as both.
+    /// Implements [`MemoryDomain::register`](transport::MemoryDomain::register). With no `access`,
+    /// the memory is for local use, and may share a registration, whose keys then last as long.
     ///
     /// # Safety
     /// The memory must stay valid until the registration is dropped.
@@ -73,12 +73,12 @@ impl Memory {
         {
             return Ok(Registration::new(memory, access, Some(pinned.clone())));
         }
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps the memory valid until the registration is dropped.
         unsafe { self.pin(memory, access, None) }
     }
 
     /// # Safety
-    /// As for [`Self::register`].
+    /// The memory must stay valid until the registration is dropped.
     unsafe fn pin(
         &self,
         memory: Buffer,
@@ -104,7 +104,7 @@ impl Memory {
             (start, length) = (start.wrapping_sub(before), (before + length).next_multiple_of(8));
             flags |= sys::IBV_ACCESS_REMOTE_ATOMIC;
         }
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps the memory valid until the registration is dropped.
         let register = |flags| unsafe { MemoryRegion::new(&self.port, start, length, flags) };
         let (region, is_writable) = match register(flags | sys::IBV_ACCESS_LOCAL_WRITE) {
             // A source may be in read-only pages.
@@ -131,11 +131,11 @@ impl Memory {
 /// Memory that the host has registered or allocated.
 pub struct Registration {
     extent: Extent,
-    /// A device cannot register no bytes.
+    /// This is `None` for an empty range, which a device cannot register.
     pinned: Option<Arc<Pinned>>,
     /// What an empty allocation points to.
     pages: Option<Arc<Pages>>,
-    /// The cache, if this has an entry there.
+    /// The cache, if this registration has an entry there.
     cache: Option<Cache>,
 }
 
@@ -180,7 +180,7 @@ pub struct RemoteKey {
 }
 
 impl RemoteKey {
-    /// Takes in a [`Registration`]'s key.
+    /// Parses the packed key of a [`Registration`].
     pub fn unpack(key: &Parcel) -> Result<Self> {
         let [address, length, both] = key.words("RDMA key")?;
         Ok(Self { extent: Extent::from_words([address, length, both >> 32]), rkey: both as u32 })

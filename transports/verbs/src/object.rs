@@ -21,14 +21,14 @@ pub(crate) struct Object<T> {
 
 // SAFETY: Every verb is thread-safe.
 unsafe impl<T> Send for Object<T> {}
-// SAFETY: As above.
+// SAFETY: Every verb is thread-safe, and a shared owner gives out only the pointer.
 unsafe impl<T> Sync for Object<T> {}
 
 impl<T> Object<T> {
     /// Takes what a verb has just returned: an object, or null with the reason in `errno`.
     ///
     /// # Safety
-    /// `destroy` must be the verb that destroys it.
+    /// `destroy` must be the verb that destroys the object.
     pub(crate) unsafe fn new(
         pointer: *mut T,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
@@ -42,7 +42,7 @@ impl<T> Object<T> {
         self.pointer.as_ptr()
     }
 
-    /// The pointer, for the data path. A child shares its parent's queues, and must not move them.
+    /// Returns the pointer, except in a forked child, which must not touch its parent's queues.
     #[inline]
     pub(crate) fn in_this_process(&self) -> Result<*mut T> {
         if self.process.is_current() { Ok(self.as_ptr()) } else { Err(inherited()) }
@@ -54,7 +54,7 @@ impl<T> Drop for Object<T> {
         if !self.process.is_current() {
             return;
         }
-        // SAFETY: The contract of `new`, and this is its only owner.
+        // SAFETY: `destroy` is the object's destructor, and this is its only owner.
         if let Err(error) = check(unsafe { (self.destroy)(self.as_ptr()) }) {
             ucs::log_warn!("cannot destroy an {}: {error}", std::any::type_name::<T>());
         }
@@ -73,11 +73,11 @@ impl LibraryFd {
     /// # Safety
     /// `raw` must stay open until this is dropped.
     pub(crate) unsafe fn new(raw: RawFd) -> Self {
-        // SAFETY: The caller's promise, and `drop` hands it back unclosed.
+        // SAFETY: The caller keeps `raw` open, and `drop` releases it without closing it.
         Self(ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(raw) }.into()))
     }
 
-    /// The library makes its event descriptors blocking.
+    /// Makes the descriptor non-blocking. The library's event descriptors start out blocking.
     pub(crate) fn nonblocking(self) -> Result<Self> {
         rustix::io::ioctl_fionbio(&self, true).or_cannot("make a descriptor non-blocking")?;
         Ok(self)

@@ -12,9 +12,9 @@ const CACHE_LINE: usize = 64;
 /// Buffers that start on cache lines, and are known by their index. The pool grows only when it is
 /// told to, and never shrinks.
 pub struct BufferPool {
-    /// Each buffer, whole.
+    /// The scatter-gather entry of each whole buffer.
     buffers: Vec<sys::ibv_sge>,
-    /// The last one given back is taken first, while it is still in the cache.
+    /// The buffer that was freed last is taken first, while it is still in the cache.
     free: Vec<u32>,
     /// A region is dropped before its pages, so the device never reaches freed memory.
     chunks: Vec<(MemoryRegion, Pages)>,

@@ -13,7 +13,7 @@ use crate::events::{AsyncEvents, Subscription};
 use crate::settings::Settings;
 use crate::sys;
 
-/// The bit of a partition key that lets its holder talk to every member.
+/// The bit of a partition key that marks full membership.
 const FULL_MEMBER: u16 = 0x8000;
 
 /// Every port on this host, named like `mlx5_0:1`, with what `describe` makes of it or the reason
@@ -95,22 +95,22 @@ impl Port {
         Ok(Self { events, domain, number, partition_index, name, attributes, address, settings })
     }
 
-    /// Its name, such as `mlx5_0:1`.
+    /// Returns the port's name, such as `mlx5_0:1`.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The adapter that it belongs to.
+    /// Returns the adapter that the port belongs to.
     pub fn device(&self) -> &Device {
         &self.domain.device
     }
 
-    /// Its state when it was opened.
+    /// Returns the port's state when it was opened.
     pub fn attributes(&self) -> &sys::ibv_port_attr {
         &self.attributes
     }
 
-    /// What peers must know to reach it.
+    /// Returns what peers must know to reach the port.
     pub fn address(&self) -> &PortAddress {
         &self.address
     }
@@ -120,7 +120,7 @@ impl Port {
         128 << self.address.mtu
     }
 
-    /// The way to the port at `peer`, or why there is none.
+    /// Returns the path to the port at `peer`, or why there is none.
     pub fn path_to(&self, peer: &PortAddress) -> Result<Path> {
         let (ours, theirs) = self.address.pair_with(peer)?;
         let mut attributes = sys::ibv_ah_attr {
@@ -158,7 +158,7 @@ impl Port {
             16 => 2.0,
             _ => 1.0,
         };
-        // What a lane carries once its line code is taken off.
+        // These are the data rates of one link lane, net of its line encoding.
         let (gigabits, latency) = match self.attributes.active_speed {
             1 => (2.0, 5e-6),
             2 => (4.0, 2.5e-6),

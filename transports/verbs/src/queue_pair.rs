@@ -26,28 +26,28 @@ pub enum Kind {
 /// Where a queue pair finds its receive buffers.
 #[derive(Clone, Copy)]
 pub enum Receives<'a> {
-    /// In a queue of its own, of this depth.
+    /// The buffers are in the queue pair's own queue, of this depth.
     Own(u32),
-    /// In one that it shares.
+    /// The buffers are in a shared receive queue.
     Shared(&'a Arc<SharedReceiveQueue>),
 }
 
-/// What to make a queue pair of.
+/// The attributes of a new queue pair.
 #[derive(Clone, Copy)]
 pub struct QpInitAttr<'a> {
-    /// Its service.
+    /// The transport service.
     pub kind: Kind,
-    /// The depth of its send queue.
+    /// The depth of the send queue.
     pub sends: u32,
-    /// The most parts in one send.
+    /// The most scatter-gather entries in one send.
     pub parts: u32,
     /// The bytes that a send should carry inline. The device may grant fewer, or more.
     pub inline: u32,
-    /// Its receive queue.
+    /// The receive queue.
     pub receives: Receives<'a>,
-    /// Where its sends complete.
+    /// The completion queue for sends.
     pub send_completions: &'a Arc<CompletionQueue>,
-    /// Where its receives complete.
+    /// The completion queue for receives.
     pub receive_completions: &'a Arc<CompletionQueue>,
 }
 
@@ -60,20 +60,20 @@ impl<'a> QpInitAttr<'a> {
     }
 }
 
-/// The terms of a reliable connection.
+/// The parameters of a reliable connection.
 #[derive(Clone, Copy, Debug)]
 pub struct ConnectParams {
-    /// The way to the peer.
+    /// The path to the peer.
     pub path: Path,
-    /// The number of its queue pair.
+    /// The number of the peer's queue pair.
     pub peer: u32,
     /// The 24-bit sequence number of our first packet.
     pub sq_psn: u32,
-    /// That of the peer's.
+    /// The sequence number of the peer's first packet.
     pub rq_psn: u32,
     /// The reads and atomics that we may have in flight.
     pub reads_out: u8,
-    /// Those that the peer may.
+    /// The reads and atomics that the peer may have in flight.
     pub reads_in: u8,
     /// An acknowledgement is awaited for 4.096 µs times two to this power.
     pub timeout: u8,
@@ -91,7 +91,6 @@ impl ConnectParams {
 
 /// How long a peer waits before it tries again when we had no receive buffer: 0.64 ms.
 const MIN_RNR_TIMER: u8 = 12;
-/// As a count of such tries, this means "without end".
 const INFINITE_RNR_RETRY: u8 = 7;
 
 /// A send queue and a receive queue. Only requests with `IBV_SEND_SIGNALED` complete.
@@ -108,7 +107,7 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
-    /// A queue pair that takes receive buffers. One for datagrams is ready to send, too.
+    /// Makes a queue pair that accepts receive buffers. A UD queue pair is also ready to send.
     pub fn new(port: &Port, init: QpInitAttr<'_>) -> Result<Self> {
         let device = port.device();
         let (object, inline) = create(port, &init)?;
@@ -186,8 +185,8 @@ impl QueuePair {
         self.set_state(sys::IBV_QPS_ERR, Default::default(), 0)
     }
 
-    /// Makes it as it was when it was new, under the same number. What was posted never completes,
-    /// and completions that were waiting may or may not stay in their queues.
+    /// Resets the queue pair and keeps its number. Posted requests never complete, and unpolled
+    /// completions may or may not stay in their queues.
     pub fn restart(&self, port: &Port, kind: Kind) -> Result<()> {
         self.set_state(sys::IBV_QPS_RESET, Default::default(), 0)?;
         self.start(port, kind)
@@ -205,7 +204,7 @@ impl QueuePair {
         )
     }
 
-    /// Its number, by which peers and completions name it.
+    /// Returns the queue pair number, by which peers and completions name it.
     #[inline]
     pub fn number(&self) -> u32 {
         self.number
@@ -220,12 +219,12 @@ impl QueuePair {
     /// Posts a chain of requests. After an error, some of them may have been posted.
     ///
     /// # Safety
-    /// The chain must be valid. Its memory and address handles must stay so until a completion
-    /// covers them or the queue pair is dropped; inline data only for the call.
+    /// The chain must be valid. Its memory and address handles must stay valid until a completion
+    /// covers them or the queue pair is dropped. Inline data need last only for the call.
     #[inline]
     pub unsafe fn post_send(&self, first: *mut sys::ibv_send_wr) -> Result<()> {
         let (pair, mut refused) = (self.object.in_this_process()?, ptr::null_mut());
-        // SAFETY: The caller's promise.
+        // SAFETY: The queue pair is alive, and the caller keeps the chain and its memory valid.
         check(unsafe { (self.post_send)(pair, first, &mut refused) })
             .map_err(|error| self.error("post a send", error))
     }
@@ -245,7 +244,7 @@ impl ReceiveQueue for QueuePair {
     #[inline]
     unsafe fn post_receive(&self, first: *mut sys::ibv_recv_wr) -> Result<()> {
         let (pair, mut refused) = (self.object.in_this_process()?, ptr::null_mut());
-        // SAFETY: The caller's promise.
+        // SAFETY: The queue pair is alive, and the caller keeps the chain and its memory valid.
         check(unsafe { (self.post_recv)(pair, first, &mut refused) })
             .map_err(|error| self.error("post a receive", error))
     }

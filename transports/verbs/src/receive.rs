@@ -9,7 +9,7 @@ use crate::object::{Object, cannot_pin, check};
 use crate::sys::{self, Functions};
 use crate::{BufferPool, Port, ProtectionDomain};
 
-/// The receives that share one call.
+/// The most receives that are posted in one call.
 const CHAIN: usize = 16;
 
 /// A queue pair's own receive queue, or a shared one.
@@ -70,7 +70,7 @@ impl ReceiveQueue for SharedReceiveQueue {
     #[inline]
     unsafe fn post_receive(&self, first: *mut sys::ibv_recv_wr) -> Result<()> {
         let (queue, mut refused) = (self.object.in_this_process()?, ptr::null_mut());
-        // SAFETY: The caller's promise.
+        // SAFETY: The queue is alive, and the caller keeps the chain and its memory valid.
         check(unsafe { (self.post)(queue, first, &mut refused) })
             .or_cannot(format_args!("post a shared receive on {}", self.domain.device.name()))
     }

@@ -24,7 +24,7 @@ impl MemoryRegion {
     pub unsafe fn new(port: &Port, start: *mut u8, length: usize, access: u32) -> Result<Self> {
         let domain = port.domain.clone();
         let &Functions { ibv_reg_mr, ibv_dereg_mr, .. } = domain.device.functions;
-        // SAFETY: The caller's promise, and the domain outlives the region.
+        // SAFETY: The caller keeps the memory valid, and the domain outlives the region.
         let object = unsafe {
             let raw = ibv_reg_mr(domain.object.as_ptr(), start.cast(), length, access as c_int);
             Object::new(raw, ibv_dereg_mr)
@@ -41,7 +41,7 @@ impl MemoryRegion {
         unsafe { (*self.object.as_ptr()).lkey }
     }
 
-    /// The key for a peer's.
+    /// The key for a peer's work requests.
     pub fn rkey(&self) -> u32 {
         // SAFETY: The region is alive.
         unsafe { (*self.object.as_ptr()).rkey }

@@ -58,7 +58,7 @@ const PARTITION: Setting<Auto<PartitionKey>> = Setting::new(
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
     pub gid_index: Option<u8>,
-    /// An `IBV_MTU_*`.
+    /// The largest MTU to use, as an `IBV_MTU_*`.
     pub mtu: u32,
     pub service_level: u8,
     pub traffic_class: u8,

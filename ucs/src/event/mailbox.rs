@@ -48,7 +48,7 @@ impl<T> Mailbox<T> {
         let mut queue = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
         queue.push_back(mail);
         if queue.len() == 1 {
-            // In this order, so that whoever the signal wakes sees the flag.
+            // The flag is set first, so that whoever the signal wakes sees it.
             self.has_mail.store(true, Ordering::Release);
             self.signal.raise();
         }
@@ -60,7 +60,7 @@ impl<T> Mailbox<T> {
         self.has_mail.load(Ordering::Acquire)
     }
 
-    /// The oldest mail.
+    /// Takes the oldest mail.
     pub fn take(&self) -> Option<T> {
         if !self.process.is_current() {
             self.has_mail.store(false, Ordering::Release);

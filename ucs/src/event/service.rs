@@ -43,9 +43,9 @@ pub struct Wait {
 
 /// Owns a spawned task. In a forked child it does nothing.
 ///
-/// Dropping it cancels the task, waiting for a run in progress, so do not drop it under a lock
-/// that the task takes. Afterwards the task has been dropped, unless it dropped its own handle:
-/// then it is dropped when that run returns.
+/// Dropping the handle cancels the task and waits for a run in progress, so do not drop it under a
+/// lock that the task takes. Afterwards the task has been dropped, unless it dropped its own
+/// handle: then it is dropped when that run returns.
 #[must_use = "dropping the handle cancels the task"]
 pub struct TaskHandle {
     service: Arc<Service>,
@@ -55,7 +55,7 @@ pub struct TaskHandle {
 /// Hands `task` to the service thread, which starts with the first task and ends with the last.
 /// A task that panics is logged and removed.
 pub fn spawn(task: impl Task) -> Result<TaskHandle> {
-    // Declared first, so that on failure it is dropped after the locks are released.
+    // The task is declared first, so that on failure it is dropped after the locks are released.
     let task: Box<dyn Task> = Box::new(task);
     let mut current = lock(SERVICE.get());
     loop {
@@ -118,12 +118,12 @@ struct State {
     due: Vec<Key>,
     timers: Timers<Key>,
     thread: Option<Thread>,
-    /// The thread is leaving, and the next task needs a new service.
+    /// Whether the thread is exiting, so that the next task needs a new service.
     ended: bool,
 }
 
 struct Slot {
-    /// `None` while the service thread runs or drops it.
+    /// This is `None` while the service thread runs or drops the task.
     task: Option<Box<dyn Task>>,
     watched: Option<RawFd>,
     due: bool,
@@ -170,7 +170,7 @@ impl Service {
         match self.events.wait(timeout) {
             Ok(events) => events.for_each(|event| match Key::from_bits(event.token) {
                 Some(key) => ready.push(key),
-                // Before the list is taken, so that a later wake-up raises it again.
+                // Clear the signal before taking the list, so that a later wake-up raises it again.
                 None => _ = self.signal.clear(),
             }),
             Err(error) => {

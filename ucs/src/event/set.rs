@@ -86,7 +86,7 @@ impl EventSet {
         let milliseconds =
             |time: Duration| time.min(LONGEST_WAIT).as_nanos().div_ceil(1_000_000) as i32;
         let mut events = [MaybeUninit::<epoll::Event>::uninit(); BATCH];
-        // The wrapper in `rustix` leaves an argument undefined, of which valgrind tells C programs.
+        // The wrapper in `rustix` leaves an argument undefined, which valgrind reports.
         // SAFETY: Both event types have the kernel's layout, and there is room for that many.
         let count = unsafe {
             let (set, room) = (self.0.as_fd().as_raw_fd(), events.as_mut_ptr().cast());

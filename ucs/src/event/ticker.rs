@@ -8,8 +8,8 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 use crate::fork::Fd;
 use crate::{OsContext, Result};
 
-/// A descriptor that turns readable after a time. It ends a sleep that waits for something of
-/// which no descriptor tells.
+/// A `timerfd`, which turns readable after a time. It ends a sleep that waits for something which
+/// no descriptor signals.
 #[derive(Debug)]
 pub struct Ticker {
     timer: Fd,

@@ -35,7 +35,7 @@ fn a_task_may_swap_its_descriptor_on_every_run() {
     let (sender, receiver) = mpsc::channel();
     let mut kept = None;
     let _task = spawn(move |_| {
-        // Closed first, so that the new one is likely to get the same number.
+        // The old descriptor is closed first, so that the new one is likely to get its number.
         drop(kept.take());
         let signal = kept.insert(Arc::new(Signal::new().unwrap()));
         sender.send(Arc::downgrade(signal)).unwrap();

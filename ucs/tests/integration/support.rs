@@ -42,7 +42,6 @@ pub(crate) fn isolated(
     errors.lines().map(str::to_owned).collect()
 }
 
-/// Whether `condition` comes true before patience runs out.
 pub(crate) fn eventually(mut condition: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + TIMEOUT;
     while !condition() {

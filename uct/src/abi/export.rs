@@ -1,8 +1,9 @@
 //! The plugin's side of the ABI: C functions that call a transport's trait methods.
 //!
-//! Every function here has the same contract, which [`Plugin`](crate::Plugin) and its family keep:
-//! each handle is a live object of the type that the function names, made through this table; an
-//! interface is used by one thread at a time; and slices and callbacks live until the call returns.
+//! Every function here has the same contract, which [`Plugin`](crate::Plugin) and the other host
+//! wrappers keep: each handle is a live object of the type that the function names, made through
+//! this table; an interface is used by one thread at a time; and slices and callbacks live until
+//! the call returns.
 #![expect(unsafe_op_in_unsafe_fn, reason = "one contract, stated above, covers every function")]
 
 use std::cell::Cell;
@@ -90,7 +91,7 @@ fn infallible(body: impl FnOnce()) -> i32 {
 #[cold]
 fn fail(error: Error) -> i32 {
     let code = error.status().code();
-    // While the thread ends there is nowhere to keep the text, and the status must do.
+    // While the thread ends there is nowhere to keep the text, and only the status is returned.
     let _ = LAST_ERROR.try_with(|last| last.set(Some(error)));
     code
 }

@@ -13,7 +13,7 @@ use ucs::logging::{self, Level};
 use super::{Bytes, Handle, Object};
 use crate::{Error, Result, Status};
 
-/// Append-only, like the plugin's table.
+/// The host's functions. Like the plugin's table, this one only grows at its end.
 #[repr(C)]
 pub(crate) struct Table {
     size: usize,
@@ -32,7 +32,7 @@ fn host() -> &'static Table {
     HOST.get().unwrap_or(&&OWN)
 }
 
-/// Runs in the plugin. One that is linked in shares the host's statics, and has nothing to do.
+/// Stores the host's table in a loaded plugin. A linked-in one already shares the host's statics.
 pub(super) unsafe extern "C" fn initialize(table: &'static Table) {
     if !ptr::eq(table, &OWN) && HOST.set(table).is_ok() {
         logging::forward_to(
@@ -48,6 +48,7 @@ pub(super) unsafe extern "C" fn initialize(table: &'static Table) {
 /// A task on the service thread. Dropping it cancels the task, and waits if it is running.
 #[derive(Debug)]
 #[must_use = "dropping this cancels the task"]
+#[doc(alias = "async_handler")]
 pub struct Background {
     _handle: Object,
 }
@@ -87,11 +88,11 @@ struct RawTask {
 
 #[repr(C)]
 struct RawWait {
-    /// Negative for none.
+    /// The descriptor to wait for, or a negative number for none.
     descriptor: RawFd,
     read: bool,
     write: bool,
-    /// The maximum for no deadline.
+    /// The time until the deadline, or `u64::MAX` for none.
     nanoseconds: u64,
 }
 

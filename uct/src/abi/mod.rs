@@ -1,6 +1,6 @@
 //! The plugin ABI: a table of C functions.
 //!
-//! No Rust type, allocation or panic crosses it, so host and plugin may come from different
+//! No Rust type, allocation or panic crosses the ABI, so host and plugin may come from different
 //! compilers. Transports do not use this module by hand: [`export_plugin!`](crate::export_plugin)
 //! fills the table from the traits, and [`Plugin`](crate::Plugin) calls it.
 //!
@@ -70,10 +70,10 @@ pub struct Table {
     pub(crate) reaches: unsafe extern "C" fn(Handle, Bytes) -> i32,
     pub(crate) offer: unsafe extern "C" fn(Handle, Bytes, &mut Object, Callback<RawParcel>) -> i32,
     pub(crate) accept: unsafe extern "C" fn(Handle, Bytes, &RawParcel, &mut Object, Callback<RawParcel>) -> i32,
-    /// Consumes the offer.
+    /// This function consumes the offer.
     pub(crate) complete: unsafe extern "C" fn(Handle, Handle, &RawParcel, &mut Object) -> i32,
 
-    /// Consumes the endpoint.
+    /// This function consumes the endpoint.
     pub(crate) attach: unsafe extern "C" fn(Handle, EndpointId, Handle) -> i32,
     pub(crate) hang_up: unsafe extern "C" fn(Handle, EndpointId) -> i32,
     pub(crate) close: unsafe extern "C" fn(Handle, EndpointId) -> i32,
@@ -87,7 +87,7 @@ pub struct Table {
     pub(crate) fence: unsafe extern "C" fn(Handle, EndpointId) -> i32,
     pub(crate) flush: unsafe extern "C" fn(Handle, EndpointId) -> i32,
     pub(crate) progress: unsafe extern "C" fn(Handle, &mut Events) -> i32,
-    /// Answers `Done` for "may sleep", and `Later` for "busy".
+    /// This function answers `Done` for "may sleep", and `Later` for "busy".
     pub(crate) arm: unsafe extern "C" fn(Handle) -> i32,
 
     // A function from here on is `None` for a plugin that was built before it was added.
@@ -119,7 +119,7 @@ impl RawTarget {
     /// # Safety
     /// The key must be a live `K`.
     unsafe fn typed<K>(&self) -> Target<'_, K> {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller guarantees that the key is a live `K`.
         Target { key: unsafe { &*self.key.cast() }, address: self.address, flags: self.flags }
     }
 }

@@ -28,7 +28,7 @@ impl<T> Slice<T> {
     /// The slice that this was made from must live for `'a`.
     #[inline]
     pub(crate) unsafe fn get<'a>(&self) -> &'a [T] {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps the original slice alive for `'a`.
         unsafe { slice::from_raw_parts(self.pointer, self.length) }
     }
 }
@@ -39,9 +39,9 @@ impl Bytes {
     }
 
     /// # Safety
-    /// As for [`Self::get`].
+    /// The slice that this was made from must live for `'a`.
     pub(crate) unsafe fn get_text<'a>(&self) -> &'a str {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps the original slice alive for `'a`.
         str::from_utf8(unsafe { self.get() }).unwrap_or("(not UTF-8)")
     }
 }
@@ -71,14 +71,14 @@ impl<T> Callback<T> {
     /// The closure must still be borrowed.
     #[inline]
     pub(crate) unsafe fn call(&self, value: &T) {
-        // SAFETY: The caller's promise.
+        // SAFETY: The closure is still borrowed, and `new` paired it with this function.
         if !unsafe { (self.function)(self.context, value) } {
             std::panic::resume_unwind(Box::new("a callback of the host panicked"));
         }
     }
 }
 
-/// A boxed value from the other side, which is also who frees it.
+/// A value that one side of the ABI has boxed, with that side's function to free it.
 #[repr(C)]
 #[derive(Debug, Default)]
 pub(crate) struct Object {
@@ -91,7 +91,7 @@ impl Object {
         unsafe extern "C" fn free<T>(handle: Handle) {
             // SAFETY: `new` paired this function with a boxed `T`.
             let value = unsafe { Box::from_raw(handle.cast::<T>()) };
-            // The panic hook has reported it, and there is nobody to return an error to.
+            // The panic hook has reported any panic, and there is nobody to return an error to.
             let _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
         }
         Self { handle: Box::into_raw(Box::new(value)).cast(), free: Some(free::<T>) }
@@ -123,7 +123,7 @@ unsafe impl Sync for Object {}
 pub(crate) struct Opened {
     pub interface: Object,
     pub connector: Object,
-    /// Negative if there is none.
+    /// The descriptor to sleep on, or a negative number for none.
     pub descriptor: RawFd,
 }
 
@@ -143,7 +143,7 @@ pub(crate) struct RawDevice {
     pub capabilities: Capabilities,
 }
 
-/// Every string in it is static.
+/// The description of a setting. Every string in it is static.
 #[repr(C)]
 pub(crate) struct RawDescription {
     pub name: Bytes,
@@ -169,7 +169,7 @@ impl RawParcel {
     }
 
     /// # Safety
-    /// It must come from [`Self::pass`], and be taken only once.
+    /// The parcel must come from [`Self::pass`], and be taken only once.
     pub(crate) unsafe fn take(&self) -> Parcel {
         // SAFETY: `pass` lends the slices, and has given up the descriptors.
         unsafe {

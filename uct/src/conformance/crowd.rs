@@ -61,7 +61,7 @@ pub fn no_endpoint_is_starved(subject: &Subject) {
     }
 }
 
-/// The last endpoints of a crowd keep working, and the ids of the others can be used again.
+/// After most endpoints close, the rest keep working, and the freed ids can be used again.
 pub fn the_crowd_may_shrink_and_grow(subject: &Subject) {
     let Some((mut rig, a, b)) = Rig::with_messages(subject, false) else { return };
     let mut pairs = vec![(a, b)];

@@ -10,7 +10,7 @@ pub fn hang_up_delivers_and_then_fails(subject: &Subject) {
     let (a, b) = rig.connect();
     let bystanders = rig.connect();
     for &kind in rig.kinds() {
-        // More than one batch of events.
+        // These messages fill more than one batch of events.
         for length in 0..40 {
             rig.send(a, kind, length, Flags::MAY_WAIT);
         }

@@ -35,8 +35,8 @@ pub fn done_needs_no_more_calls(subject: &Subject) {
     }
 }
 
-/// An untracked send never answers `Later`, so it arrives unaided: even behind held sends, and even
-/// if there was room for only a part of it.
+/// An untracked send never answers `Later`, so it arrives with no further call: even behind held
+/// sends, and even if there was room for only a part of it.
 pub fn untracked_needs_no_more_calls(subject: &Subject) {
     let Some((mut rig, a, b)) = Rig::with_messages(subject, false) else { return };
     for kind in [SendKind::Short, SendKind::Packed] {
@@ -87,7 +87,7 @@ pub fn flush_drains_held_sends(subject: &Subject) {
     held_sends_are_drained(subject, |rig, end| assert!(rig.node(end).flush(end.id), "no room"));
 }
 
-/// Once a flush is complete, the peer's side holds everything: the sender may close and go.
+/// Once a flush is complete, the peer's side holds everything: the sender may close and exit.
 pub fn after_a_flush_the_sender_may_leave(subject: &Subject) {
     for flags in [Flags::MAY_WAIT, Flags::UNTRACKED] {
         let Some((mut rig, a, b)) = Rig::with_messages(subject, false) else { return };

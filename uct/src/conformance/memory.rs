@@ -198,7 +198,7 @@ pub fn allocations_are_zeroed_and_aligned(subject: &Subject) {
     }
     // SAFETY: This has no preconditions.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-    // The same size twice, in case the first is recycled.
+    // One size is allocated twice, in case the first allocation is recycled.
     for length in [0, 1, page, page, 3 * page + 1, 4 << 20] {
         let allocation = allocate(length).expect("allocate");
         let memory = allocation.memory();

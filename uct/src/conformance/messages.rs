@@ -28,7 +28,7 @@ fn every_size_arrives(subject: &Subject, kind: SendKind) {
     if !rig.offers(a, kind) {
         return;
     }
-    // One at a time in one direction, and back to back in the other.
+    // Messages go one at a time in one direction, and back to back in the other.
     for length in sizes(rig.limit(kind)) {
         rig.send(a, kind, length, Flags::empty());
         rig.deliver(a, b);

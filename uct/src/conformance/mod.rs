@@ -4,7 +4,7 @@
 //! modules below is one rule, and panics if the transport breaks it. A rule about a feature that
 //! the device does not claim checks that the operation is refused.
 //!
-//! The suite plays the host, and drives the transport through its plugin table. Both ends of a
+//! The suite acts as the host, and drives the transport through its plugin table. Both ends of a
 //! connection are in this process, and a socket that the transport asks for goes over loopback.
 //! Whatever the rule, every event is checked: payloads, their order, their loans, the count of
 //! completions, and that nothing follows a failure or a close.
@@ -25,8 +25,8 @@ use crate::{Capabilities, Plugin};
 
 /// Makes a `#[test]` of each rule, for one device of a transport.
 ///
-/// It takes the entry point that [`export_plugin!`](crate::export_plugin) made, the device, and any
-/// settings. The environment is not read. To run the suite twice, give each run a module.
+/// The macro takes the entry point that [`export_plugin!`](crate::export_plugin) made, the device,
+/// and any settings. The environment is not read. To run the suite twice, give each run a module.
 ///
 /// ```ignore
 /// uct::conformance_suite!(uct_tcp::uct_plugin_tcp, device = "lo");

@@ -62,7 +62,7 @@ pub fn a_bad_setting_is_named(subject: &Subject) {
         let name = setting.name;
         assert!(!setting.doc.is_empty() && !name.starts_with("UCX_"), "{setting:?}");
         let mut settings = subject.settings.clone();
-        // It stands for bytes that are not UTF-8, which no type of setting takes.
+        // This character stands for bytes that are not UTF-8, which no type of setting accepts.
         settings.set(name, char::REPLACEMENT_CHARACTER);
         let Err(error) = open(settings) else { panic!("UCX_{name} is never read") };
         assert_eq!(error.status(), Status::InvalidParam, "{error}");
@@ -148,7 +148,7 @@ pub fn damaged_parcels_are_errors(subject: &Subject) {
         }));
     }
 
-    // Only shortened: with other bytes it could be the address of some other machine.
+    // The address is only shortened: with other bytes it could name some other machine.
     let address = handshake.accepting.address().unwrap();
     for length in 0..address.len() {
         if let Err(error) = handshake.offering.reaches(&address[..length]) {

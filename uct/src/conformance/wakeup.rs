@@ -60,8 +60,8 @@ pub fn a_message_wakes_the_receiver(subject: &Subject) {
     }
 }
 
-/// Messages that came before `arm`, or that did not fit into the last batch, are not slept on. Nor
-/// is the rest of a body.
+/// The host is not left asleep with messages that came before `arm` or did not fit into the last
+/// batch, or with the rest of a body.
 pub fn waiting_messages_prevent_sleep(subject: &Subject) {
     for others in [0, 5] {
         let Some((mut rig, a, b)) = Rig::with_messages(subject, true) else { return };
@@ -70,7 +70,7 @@ pub fn waiting_messages_prevent_sleep(subject: &Subject) {
         rig.node(b).pieces = &[31];
         for &kind in rig.kinds() {
             let before = rig[b].received.len();
-            // The room that the last turn took may come back only with further progress.
+            // The room that the last kind of send took may come back only with further progress.
             rig.send(a, kind, 0, Flags::empty());
             for length in (1..100).chain([70_000]) {
                 rig.try_send(a, kind, length, Flags::empty());
@@ -145,7 +145,7 @@ pub fn a_send_may_race_with_arm(subject: &Subject) {
                 reply(sender, a.id, sent);
             }
         });
-        // On a crowded machine the rounds are slow, and no race is to be had anyway.
+        // On a busy machine the rounds are slow and cannot race, so a deadline limits them.
         let deadline = Instant::now() + 20 * SHORT_WAIT;
         for round in (1..50_000).take_while(|&round| round == 1 || Instant::now() < deadline) {
             wanted.store(round, Ordering::Relaxed);
@@ -212,7 +212,6 @@ fn reply(node: &mut Node, id: EndpointId, round: usize) {
     }
 }
 
-/// Each step takes about a cycle.
 fn spin(steps: usize) {
     (0..steps).for_each(|step| _ = black_box(step));
 }
@@ -231,7 +230,7 @@ fn fall_asleep(node: &mut Node) {
 
 #[track_caller]
 fn expect_wakeup(rig: &mut Rig<'_>, sleeper: End, what: &str) {
-    // A worker's own call has ended its sleep, so it arms again.
+    // A worker that sends to itself is awake, so it arms again.
     let is_awake = rig.subject.capabilities.reach == Reach::Worker && !rig.node(sleeper).arm();
     assert!(is_awake || rig.node(sleeper).is_woken(TIMEOUT), "slept through {what}");
 }

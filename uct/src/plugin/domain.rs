@@ -69,13 +69,13 @@ impl Domain {
         Registration { table: self.table, object, memory }.check_allocation(length, Some(address))
     }
 
-    /// Opens `memory` to peers.
+    /// Registers `memory` for access by peers.
     ///
     /// # Safety
     /// The memory must stay valid for `access` until the registration is dropped.
     pub unsafe fn register(&self, memory: Buffer, access: Access) -> Result<Registration> {
         let (mut object, mut reported) = (Object::default(), memory);
-        // SAFETY: The object is this table's domain, and the caller vouches for the memory.
+        // SAFETY: The object is this table's domain, and the caller keeps the memory valid.
         self.table.check(unsafe {
             (self.table.register)(self.object.handle, access, &mut object, &mut reported)
         })?;
@@ -84,7 +84,7 @@ impl Domain {
         Ok(Registration { table: self.table, object, memory })
     }
 
-    /// Takes in a peer's key.
+    /// Unpacks a peer's remote key.
     pub fn unpack_key(&self, key: Parcel) -> Result<RemoteKey> {
         let (mut object, mut mapping) = (Object::default(), ptr::null());
         // SAFETY: The object is this table's domain, and the plugin takes the parcel once.
@@ -107,7 +107,7 @@ pub struct Registration {
 unsafe impl Sync for Registration {}
 
 impl Registration {
-    /// The memory.
+    /// Returns the registered range, with its local key.
     pub fn memory(&self) -> Buffer {
         self.memory
     }
@@ -117,7 +117,7 @@ impl Registration {
         self.memory.local_key
     }
 
-    /// The key that lets a peer in.
+    /// Packs the remote key that gives a peer access.
     pub fn pack_key(&self) -> Result<Parcel> {
         // SAFETY: The object is this table's registration.
         self.table.parcel(|to| unsafe { (self.table.pack_key)(self.object.handle, to) })
@@ -146,14 +146,14 @@ pub struct RemoteKey {
 
 // SAFETY: The mapping is borrowed from the object, and both are `Send` and `Sync`.
 unsafe impl Send for RemoteKey {}
-// SAFETY: As above.
+// SAFETY: The mapping is `Sync`, and the trait requires `Sync` of the key.
 unsafe impl Sync for RemoteKey {}
 
 impl RemoteKey {
     /// The memory, if it is mapped here.
     #[inline]
     pub fn mapping(&self) -> Option<&Mapping> {
-        // SAFETY: It is borrowed from the boxed key, which lives as long as `self`.
+        // SAFETY: The mapping is borrowed from the boxed key, which lives as long as `self`.
         unsafe { self.mapping.as_ref() }
     }
 }

@@ -60,8 +60,7 @@ impl Interface {
         self.table.outcome(call!(self.send_short(id, envelope, Bytes::new(payload))))
     }
 
-    /// The same for a send that is [untracked](crate::Flags::UNTRACKED), with no word of why it has
-    /// not gone.
+    /// Sends `payload` [untracked](crate::Flags::UNTRACKED), and says only whether it went.
     #[inline(always)]
     pub fn try_send_short(&mut self, id: EndpointId, envelope: Envelope, payload: &[u8]) -> bool {
         call!(self.send_short(id, envelope, Bytes::new(payload))) == Outcome::Done as i32

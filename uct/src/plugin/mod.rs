@@ -1,7 +1,6 @@
 //! The host's side of the ABI: safe owners of a plugin's objects.
 //!
-//! Each method here does what the trait method of the same name in [`transport`](crate::transport)
-//! describes.
+//! Each method calls its namesake in the traits of [`transport`](crate::transport).
 
 mod connector;
 mod domain;
@@ -45,9 +44,9 @@ impl Plugin {
     ///
     /// # Safety
     /// `entry` must come from [`export_plugin!`](crate::export_plugin), for a transport that keeps
-    /// the contracts of its [traits](crate::transport): the host trusts its counts and pointers.
+    /// the contracts of its [traits](crate::transport): the host relies on its allocations.
     pub unsafe fn linked(entry: abi::Entry) -> Result<Self> {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller passes an entry point that `export_plugin!` made.
         unsafe { Self::new(entry, Origin::Linked) }
     }
 
@@ -56,7 +55,7 @@ impl Plugin {
     /// header is ours, a table must follow.
     pub(crate) unsafe fn new(entry: abi::Entry, origin: Origin) -> Result<Self> {
         let table = entry();
-        // SAFETY: The caller's promise.
+        // SAFETY: The entry point returns null or the address of a header.
         let header = unsafe { table.cast::<Header>().as_ref() };
         let Some(&Header { magic: abi::MAGIC, version, size }) = header else {
             return Err(ucs::error!(InvalidParam, "its entry point gives no ucx-rs plugin table"));
@@ -91,22 +90,22 @@ impl Plugin {
         }
     }
 
-    /// Its name in `UCX_TLS`.
+    /// Returns the transport's name in `UCX_TLS`.
     pub fn name(&self) -> &'static str {
         self.name
     }
 
-    /// Where it was loaded from.
+    /// Returns where the plugin was loaded from.
     pub fn origin(&self) -> &Origin {
         &self.origin
     }
 
-    /// The settings that it reads.
+    /// Returns the settings that the transport reads.
     pub fn settings(&self) -> &[Description] {
         &self.settings
     }
 
-    /// Its devices on this host.
+    /// Lists the transport's devices on this host.
     pub fn devices(&self, settings: &dyn Source) -> Result<Vec<Device>> {
         let mut devices = Vec::new();
         let mut add = |raw: &RawDevice| {
@@ -125,7 +124,7 @@ impl Plugin {
         Ok(devices)
     }
 
-    /// Opens one of its devices.
+    /// Opens one of the transport's devices.
     pub fn open(&self, device: &str, settings: &dyn Source) -> Result<Domain> {
         let mut object = Object::default();
         // SAFETY: The arguments outlive the call.
@@ -168,7 +167,6 @@ impl Table {
         if code == 0 { Ok(()) } else { Err(self.error(code)) }
     }
 
-    /// Makes a call that answers with a parcel.
     fn parcel(&self, call: impl FnOnce(Callback<RawParcel>) -> i32) -> Result<Parcel> {
         let mut parcel = Parcel::default();
         // SAFETY: The plugin passes each parcel once.
@@ -206,7 +204,7 @@ unsafe fn extend(table: *const Table, size: usize) -> &'static Table {
     let mut tables = TABLES.lock();
     tables.entry(table.addr()).or_insert_with(|| {
         let mut copy = Box::<Table>::new_zeroed();
-        // SAFETY: The caller's promise. Zeros are `None` in every field beyond the shortest table.
+        // SAFETY: The table has `size` bytes, and zeros are `None` in every field beyond those.
         Box::leak(unsafe {
             copy.as_mut_ptr().cast::<u8>().copy_from(table.cast(), size.min(size_of::<Table>()));
             copy.assume_init()

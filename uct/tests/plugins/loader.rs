@@ -226,7 +226,7 @@ fn a_loaded_plugin_has_the_hosts_settings_and_log_and_its_panic_is_an_error() {
 
 #[test]
 fn a_loaded_plugin_runs_tasks_on_the_hosts_service_thread() {
-    /// Stays, so that the thread does too.
+    /// This task never finishes, so the service thread stays the same.
     struct HostTask;
 
     impl Task for HostTask {

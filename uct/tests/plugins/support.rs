@@ -36,7 +36,6 @@ impl Folder {
         folder
     }
 
-    /// Builds the plugin's file from Rust `source`.
     pub(crate) fn compiled(plugin: &str, source: &str) -> Self {
         let folder = Self::new(plugin);
         let mut rustc = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()))

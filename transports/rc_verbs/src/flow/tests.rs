@@ -22,7 +22,7 @@ struct Side {
     receive_depth: usize,
     /// Every request whose slot is taken, and whether it is signalled.
     queue: VecDeque<(Class, bool)>,
-    /// The latest of them, with their credits.
+    /// The requests that have not reached the peer yet, with the credits that they carry.
     wire: VecDeque<(Class, u16)>,
     arrived: VecDeque<(Class, u16)>,
     lent: Vec<Class>,
@@ -35,7 +35,7 @@ impl Side {
         Self { flow, send_depth, receive_depth, queue, wire, arrived, lent }
     }
 
-    /// Says whether anything happened.
+    /// Returns `None` if the step was not possible.
     fn step(&mut self, peer: &mut Self, step: Step) -> Option<()> {
         match step {
             Step::Post(class) => {
@@ -78,7 +78,7 @@ impl Side {
         Some(())
     }
 
-    /// Every credit that this side has spent is somewhere.
+    /// Checks that every credit that this side has spent is accounted for.
     fn assert_no_credit_is_lost(&self, peer: &Self) {
         let outward = self.wire.iter().chain(&peer.arrived).map(|(class, _)| class);
         let in_use =

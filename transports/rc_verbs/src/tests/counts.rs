@@ -20,17 +20,16 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps the contract of `GlobalAlloc`, which `System` shares.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps the contract of `GlobalAlloc`, which `System` shares.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
 
-/// What one side did in `COUNT` operations.
 #[derive(Debug, PartialEq)]
 struct Cost {
     posts: u64,
@@ -39,7 +38,7 @@ struct Cost {
     signalled: u64,
 }
 
-/// Repeats `operation` in bursts, with progress between them. Checks that once warm, that neither
+/// Repeats `operation` in bursts, with progress between them. Checks that, once warm, it neither
 /// allocates nor registers.
 fn measure(
     [a, b]: &mut [Peer; 2],
@@ -97,7 +96,7 @@ fn a_ping_pong_needs_no_acknowledgement() {
 fn a_burst_shares_its_doorbells() {
     let send = |a: &mut Peer, _: &mut Peer| a.send(FIRST, 8, Flags::MAY_WAIT);
     let [sender, _] = measure(&mut Peer::pair(&[]), 31, send);
-    // The first goes alone, then a full chain of 16, then the other 14.
+    // The first send is posted alone, then a full chain of 16, then the other 14.
     let posts = 3 * COUNT / 31;
     assert_eq!(sender, Cost { posts, sends: COUNT, inline: COUNT, signalled: COUNT / 31 });
 }

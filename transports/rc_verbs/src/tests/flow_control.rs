@@ -105,7 +105,7 @@ fn two_floods_neither_deadlock_nor_overrun_a_queue() {
         let [mut a, mut b] = Peer::pair(&[("RC_SRQ_ENABLE", shares), ("RC_FC_WND_SIZE", "16")]);
         a.adapter.set_faults(Faults { completion_lag: lag, ..Faults::default() });
         for round in 0..3000 {
-            // Each side has spells in which it only receives.
+            // Each side has periods in which it only receives.
             for (peer, period) in [(&mut a, 100), (&mut b, 170)] {
                 if round / period % 2 == 0 {
                     peer.flood(FIRST, round % 500);

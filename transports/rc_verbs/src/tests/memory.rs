@@ -40,7 +40,7 @@ fn emulated_atomics_lose_nothing_when_peers_collide() {
     let add = Atomic { operation: AtomicOperation::Add, width: Width::U32, value: 1, compare: 0 };
     let mut fetched = [[0u64; ROUNDS as usize]; 3];
     let results = fetched.each_mut().map(|all| NonNull::from(all).cast::<u64>());
-    // Two share one half of a word, and the third has the other half.
+    // Two users share one half of a word, and the third has the other half.
     for _ in 0..10 * ROUNDS {
         for ((user, offset), results) in users.iter_mut().zip([0, 0, 4]).zip(results) {
             let (next, target) = (user.stats(FIRST).later, region.at(offset, Flags::empty()));

@@ -1,4 +1,4 @@
-//! A host of a few lines, with an adapter of its own.
+//! A minimal host, with a simulated adapter of its own.
 
 use std::time::{Duration, Instant};
 
@@ -18,7 +18,7 @@ pub(super) struct Peer {
     pub domain: Domain,
     pub adapter: Adapter,
     events: Events,
-    /// By endpoint. A message's word is its place in its endpoint's order.
+    /// The counts of each endpoint. A message's word is its sequence number on its endpoint.
     pub stats: Vec<Stats>,
 }
 
@@ -51,7 +51,6 @@ impl Peer {
         Ok(Self { interface, connector, domain, adapter, events: Events::default(), stats: vec![] })
     }
 
-    /// Two peers, whose first endpoints are connected.
     pub(super) fn pair(settings: &[(&str, &str)]) -> [Self; 2] {
         let [mut a, mut b] = [(); 2].map(|()| Self::new(Model::default(), settings));
         a.connect(&mut b);
@@ -88,7 +87,7 @@ impl Peer {
         self.adapter.set_faults(Faults { hold_completions, ..Faults::default() });
     }
 
-    /// Says whether there was room.
+    /// Sends a message, and says whether there was room.
     pub(super) fn send(&mut self, id: EndpointId, length: usize, flags: Flags) -> bool {
         let envelope = Envelope { word: self.stats(id).sent, id: 1, flags };
         let outcome = self.interface.send_packed(id, envelope, length, |room| room.fill(1));
@@ -176,7 +175,7 @@ impl Region {
         Target { key: &self.key, address, flags }
     }
 
-    /// The start of it, for its owner's operations.
+    /// Returns the first `length` bytes, as a local buffer of the owner.
     pub(super) fn buffer(&self, length: usize) -> Buffer {
         Buffer { length, ..self.registration.memory() }
     }

@@ -22,11 +22,10 @@ const SHORT: usize = 8;
 /// The payload of a record that fills a quarter of the ring, which is also its window.
 const QUARTER: usize = payload_of(CAPACITY / 4);
 
-/// The endpoint of a side's first connection.
 const FIRST: EndpointId = EndpointId(0);
 
 /// Runs `test` in each order of its threads' steps, and with each value that a load may see. Orders
-/// with more than three pre-emptions are left out, unless `LOOM_MAX_PREEMPTIONS` allows them.
+/// with over three pre-emptions are left out, unless `LOOM_MAX_PREEMPTIONS` allows them.
 fn explore(test: impl Fn() + Send + Sync + 'static) {
     let mut model = loom::model::Builder::new();
     model.max_branches = 10_000;
@@ -50,13 +49,11 @@ fn race<const N: usize>(parts: [(Side, Part); N]) -> [Side; N] {
     threads.map(|thread| thread.join().unwrap())
 }
 
-/// An interface, and the count of its messages. A message carries its number as its word and in
-/// each byte.
+/// An interface and its counts. A message carries its number as its word and in each byte.
 struct Side {
     interface: ShmInterface,
     connections: u32,
     sent: u64,
-    /// For each endpoint.
     received: [u64; 2],
 }
 
@@ -118,7 +115,7 @@ impl Side {
         }
     }
 
-    /// The call of `progress` that reviews which rings to poll.
+    /// Makes the call of `progress` that reviews which rings to poll.
     fn review(&mut self) {
         self.interface.calls = REVIEW_PERIOD - 1;
         self.progress();

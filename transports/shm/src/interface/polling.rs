@@ -1,4 +1,4 @@
-//! Which rings are polled, and how closely.
+//! Which rings are polled, and the polling itself.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -30,7 +30,7 @@ impl ShmInterface {
         if self.poll_slots.is_empty() {
             return self.receive(events);
         }
-        // SAFETY: Closing an endpoint clears the lookouts.
+        // SAFETY: Closing an endpoint clears the poll slots, so their rings are still mapped.
         match self.poll_slots.iter().position(|(poll_slot, _)| unsafe { poll_slot.has_record() }) {
             None => self.was_idle = true,
             Some(index) if self.was_idle => self.receive_first(index, events),
@@ -48,7 +48,7 @@ impl ShmInterface {
         self.receive(events);
     }
 
-    /// Visits every polled ring. If none has anything, lookouts take over.
+    /// Visits every polled ring. If all are empty, later polls check only the poll slots.
     #[inline(never)]
     fn receive(&mut self, events: &mut Events) {
         self.poll_slots.clear();
@@ -69,8 +69,8 @@ impl ShmInterface {
         }
     }
 
-    /// Takes the one record that ends a silence. Somebody is probably waiting for just that, and
-    /// should not wait for us to look for more. They will probably answer it, too.
+    /// Takes the first record after an idle poll, and looks for no more. The program is probably
+    /// waiting for just that record, and will probably reply to it.
     #[inline(always)]
     fn receive_first(&mut self, index: usize, events: &mut Events) {
         let (poll_slot, id) = &mut self.poll_slots[index];
@@ -86,8 +86,8 @@ impl ShmInterface {
         }
     }
 
-    /// The same for any kind of record. An answer of several lines would lose its first one again
-    /// while the others are written, so none is expected.
+    /// Takes a first record of any size. No reply is prefetched: a long one would lose its first
+    /// cache line to the poller again while the others are written.
     #[inline(never)]
     fn receive_first_record(&mut self, index: usize, events: &mut Events) {
         let (poll_slot, id) = &mut self.poll_slots[index];
@@ -112,7 +112,7 @@ impl ShmInterface {
         }
     }
 
-    /// Watches the rings that have had traffic since the last sleep, and says whether more has come.
+    /// Spins briefly on the busy rings, and says whether a record has come.
     pub(super) fn spin_before_sleep(&mut self) -> bool {
         self.poll_slots.clear();
         for &id in &self.polled {
@@ -126,7 +126,7 @@ impl ShmInterface {
         }
         let (start, mut has_record) = (Instant::now(), false);
         while !has_record && !self.poll_slots.is_empty() && start.elapsed() < SPIN_TIME {
-            // SAFETY: They were just made.
+            // SAFETY: The poll slots were just made from open endpoints.
             has_record =
                 self.poll_slots.iter().any(|(poll_slot, _)| unsafe { poll_slot.has_record() });
         }
@@ -161,7 +161,7 @@ impl ShmInterface {
 
     /// Stops polling the rings that stay quiet, and looks at one of those that are not polled.
     fn review(&mut self) {
-        // A lone ring costs no more to poll than the doorbell, and answers sooner.
+        // A lone ring costs no more to poll than the doorbell, and has lower latency.
         let has_several = self.polled.len() > 1;
         self.polled.retain(|&id| {
             let Some(endpoint) = self.endpoints.find(id) else { return false };

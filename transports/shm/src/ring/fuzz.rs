@@ -1,4 +1,4 @@
-//! Fuzzing of the ring: both ends at work, and a peer that scribbles between their steps.
+//! Fuzzing of the ring: both ends at work, and a peer that corrupts the ring between their steps.
 #![cfg_attr(not(fuzzing), expect(unreachable_pub))]
 
 use std::collections::VecDeque;
@@ -9,13 +9,13 @@ use super::*;
 
 const CAPACITY: usize = 128 << 10;
 
-/// On the heap, where AddressSanitizer sees a step outside it.
+/// The records are on the heap, where AddressSanitizer sees any access outside them.
 type Records = Vec<Padded<[u8; 128]>>;
 
 struct Ends {
     writer: Writer,
     reader: Reader,
-    /// The kind, word and length of each record under way, until the first scribble.
+    /// The kind, word and length of each record under way, until the first corruption.
     unread: Option<VecDeque<(Kind, u64, usize)>>,
 }
 
@@ -27,7 +27,7 @@ pub fn fuzz_ring(bytes: &[u8]) {
     // SAFETY: Both are aligned, and outlive the ends.
     let ring = unsafe { Ring::new(&*control, records.as_mut_ptr().cast(), CAPACITY) };
     let (mut writer, mut reader) = (Writer::new(ring), Reader::new(ring));
-    // The marks wrap after 2^32 lines.
+    // The sequence numbers wrap after 2^32 lines.
     let start = input.pick(&[0, (LINE << 32) - CAPACITY as u64]);
     (writer.position, reader.position, reader.returned) = (start, start, start);
     control.returned.0.store(start, Ordering::Relaxed);

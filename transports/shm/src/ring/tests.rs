@@ -79,7 +79,7 @@ proptest! {
         }
     }
 
-    /// Every line of a payload spells the header that is due there some laps later.
+    /// Every line of a payload holds the header that is due there some laps later.
     #[test]
     fn no_run_of_sizes_lets_a_payload_pass_for_a_header(
         runs in vec((prop_oneof![1..5u64, 1..80u64], 1..3000u64, 1..3u64, 1..1500u64), 1..12),

@@ -36,13 +36,13 @@ type Place = (u64, usize);
 struct Memory {
     mappings: Vec<(Range<usize>, Place)>,
     shadows: BTreeMap<Place, Rc<Shadow>>,
-    /// Made in advance, since loom takes the making of an atomic for a write that can race.
+    /// Shadows are made in advance, since loom treats making an atomic as a write that can race.
     spare: Vec<Shadow>,
     /// The threads whose latest write was `SeqCst`.
     sequential: Vec<ThreadId>,
 }
 
-/// Forgets the last execution. Comes before any thread is spawned.
+/// Forgets the last execution. A test calls this before it spawns any thread.
 pub(crate) fn reset() {
     let spare = iter::repeat_with(Shadow::default).take(SHADOWS).collect();
     MEMORY.set(Memory { spare, ..Memory::default() });
@@ -68,7 +68,7 @@ pub(crate) fn wrote(payload: &[u8]) {
 /// Fails if reading `payload` is a race.
 pub(crate) fn read(payload: &[u8]) {
     for (address, value) in samples(payload) {
-        // SAFETY: Loom panics if it is not.
+        // SAFETY: Loom panics if this load races with a store.
         assert_eq!(with_shadow(address, |shadow| unsafe { shadow.unsync_load() }), value);
     }
 }

@@ -1,4 +1,4 @@
-//! What only a peer that writes the stream by hand can bring about.
+//! Cases that only a peer which writes raw bytes to the socket can produce.
 
 use std::io::Write;
 use std::mem::MaybeUninit;

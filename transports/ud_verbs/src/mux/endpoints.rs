@@ -11,13 +11,13 @@ use super::peers::{List, Peer, State};
 use crate::queue::Destination;
 use crate::reliability::Message;
 
-/// How long the news of a peer's end may be ahead of its last datagrams, which take another path.
+/// How long a peer's last datagrams may trail its hang-up, which takes another path.
 const DRAIN_TIME: Duration = Duration::from_millis(20);
 
-/// The messages of one peer in each turn.
+/// The most messages that one peer delivers before the next is served.
 const DELIVERY_QUOTA: usize = 8;
 
-/// Nobody is left to repeat the last report, on which the peer's flush may depend.
+/// A closing endpoint sends its last ACK this often, since it cannot resend it if it is lost.
 const FINAL_ACKS: usize = 3;
 
 impl Mux {
@@ -29,7 +29,7 @@ impl Mux {
         }
     }
 
-    /// Tells it the peer's name for the connection, without which it cannot send.
+    /// Sets the peer's key for the connection, without which the endpoint cannot send.
     pub(crate) fn set_remote(&mut self, key: Key, remote: Key) {
         self.peers.all[key].remote = Some(remote);
         self.peers.reschedule(key, Instant::now());
@@ -40,8 +40,8 @@ impl Mux {
         self.peers.reschedule(key, Instant::now());
     }
 
-    /// The message is [`Outcome::Done`] once it is in the channel, because the service thread sees
-    /// it through if the worker does not.
+    /// Queues a message. That is [`Outcome::Done`], because the service thread transmits and
+    /// retransmits it if the worker does not.
     pub(crate) fn send(
         &mut self,
         key: Key,
@@ -136,7 +136,7 @@ impl Mux {
         }
     }
 
-    /// Destroys the endpoint. What it has not got across is lost.
+    /// Destroys the endpoint. Messages that have not reached the peer are lost.
     pub(crate) fn remove(&mut self, key: Key) {
         if self.peers.all[key].channel.has_received() {
             let now = Instant::now();

@@ -10,8 +10,8 @@ use super::Mux;
 use crate::queue::{Fault, FaultSource};
 use crate::reliability::{Alarm, LONG_SILENCE};
 
-/// A queue pair that fails this often, by no peer's fault and with nothing received in between, is
-/// beyond use.
+/// A queue pair is unusable once it has failed this often, by no peer's fault and with nothing
+/// received in between.
 const MOST_RESTARTS: u8 = 8;
 
 impl Mux {

@@ -1,5 +1,5 @@
-//! All that an interface's worker and the service thread share: the queue pair, and a channel for
-//! each peer. This file moves datagrams between them.
+//! The multiplexer, which moves datagrams between one queue pair and a channel for each peer. An
+//! interface's worker and the service thread share it.
 #![forbid(unsafe_code)]
 
 mod endpoints;
@@ -19,23 +19,22 @@ use crate::queue::Queue;
 use crate::reliability::{Common, Counters, Header, Malformed};
 use crate::settings::Settings;
 
-/// Longer than a report is ever held back, with room for a late tick.
+/// The least retransmit time-out exceeds the delay of an ACK, with room for a late tick.
 const MIN_RTO: Duration = TICK.saturating_mul(3);
 
 pub(crate) struct Mux {
     queue: Queue,
     peers: Peers,
     common: Common,
-    /// Why no new peer is taken, while the port is down or the device is beyond use.
+    /// The error that refuses new peers while the port is down or the device is unusable.
     outage: Option<Error>,
-    /// Whether the queue is beyond use.
     is_broken: bool,
     /// Restarts of the queue that no peer has caused, since a datagram last arrived.
     restarts: u8,
     /// Whether a datagram has come or gone since the service thread last looked.
     has_traffic: bool,
     malformed: u64,
-    /// Datagrams for a connection that has ended, or never was.
+    /// The count of datagrams for a connection that has ended or never existed.
     unmatched: u64,
 }
 
@@ -55,8 +54,8 @@ impl Mux {
         }
     }
 
-    /// Hands one batch of datagrams to their channels, and says whether there may be more. It reads
-    /// the clock only if there is a datagram.
+    /// Hands one batch of datagrams to their channels, and says whether there may be more. The
+    /// clock is read only if there is a datagram.
     fn receive(&mut self, now: &mut Option<Instant>) -> bool {
         if self.is_broken {
             return false;
@@ -68,7 +67,7 @@ impl Mux {
             match dispatch(&mut self.peers, &mut self.common, now, source, datagram) {
                 Ok(is_known) => self.unmatched += u64::from(!is_known),
                 Err(Malformed(why)) => {
-                    // Only the first is worth a warning.
+                    // Only the first malformed datagram is worth a warning.
                     first_error = first_error.or((self.malformed == 0).then_some((source, why)));
                     self.malformed += 1;
                 }
@@ -132,7 +131,7 @@ impl Mux {
             }
             self.peers.reschedule(key, now);
         }
-        // Each tick visits them all, so deadlines that lie close together must share one.
+        // A tick visits every timed peer, so deadlines that lie close together share one.
         self.peers.next_tick = self.peers.next_tick.map(|next| next.max(now + TICK));
     }
 

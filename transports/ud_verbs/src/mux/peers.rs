@@ -12,16 +12,16 @@ use uct::EndpointId;
 use crate::queue::Destination;
 use crate::reliability::Channel;
 
-/// How long a report, or a message that waits for its successor, may be held back. It is also how
-/// often the service thread looks in on a busy worker.
+/// How long an ACK, or a message that waits for its successor, may be delayed. The service thread
+/// also checks on a polling worker at this interval.
 pub(super) const TICK: Duration = Duration::from_millis(4);
 
 pub(super) struct Peer {
     pub channel: Channel,
     pub destination: Destination,
-    /// The peer's name for this connection, once the handshake has brought it.
+    /// The peer's key for this connection, once the handshake has brought it.
     pub remote: Option<Key>,
-    /// Once it is attached.
+    /// The host's id for the endpoint, once it is attached.
     pub id: Option<EndpointId>,
     pub state: State,
     pub was_refused: bool,
@@ -39,11 +39,11 @@ pub(super) enum State {
 
 #[derive(Clone, Copy)]
 pub(super) enum List {
-    /// Those with a datagram to send.
+    /// The peers with a datagram to send.
     Sending,
-    /// Those with an event for the worker.
+    /// The peers with an event for the worker.
     Ready,
-    /// Those that need a tick.
+    /// The peers that need a tick.
     Timed,
 }
 
@@ -54,7 +54,7 @@ pub(super) struct Peers {
     lists: [VecDeque<Key>; 3],
     /// When the first of [`List::Timed`] needs its tick.
     pub next_tick: Option<Instant>,
-    /// Whether that is earlier than the service thread knows.
+    /// Whether `next_tick` is earlier than the service thread knows.
     pub has_earlier_tick: bool,
     /// Whether a peer that refused a send would now take it.
     pub has_new_room: bool,
@@ -70,7 +70,7 @@ impl Peer {
         matches!(self.state, State::Open | State::HangingUp(_))
     }
 
-    /// The peer's name for this connection, if we may send to it.
+    /// Returns the peer's key for this connection, if we may send to it.
     pub(super) fn send_key(&self) -> Option<Key> {
         self.remote.filter(|_| self.is_alive())
     }
@@ -113,7 +113,6 @@ impl Peers {
         self.lists[list as usize].len()
     }
 
-    /// Takes the first peer off a list.
     pub(super) fn pop(&mut self, list: List) -> Option<(Key, &mut Peer)> {
         let mut keys = iter::from_fn(|| self.lists[list as usize].pop_front());
         let key = keys.find(|&key| self.all.contains(key))?;

@@ -1,8 +1,8 @@
-//! The hub's lock, and how the worker and the service thread take turns at the queue.
+//! The multiplexer's lock, and how the worker and the service thread share the queue pair.
 //!
-//! The service thread runs the timers. While the worker is polling and there is traffic, it only
-//! looks in at each tick. Otherwise it has the device wake it for each completion, and in turn
-//! wakes a worker that sleeps, if the datagram was more than a report.
+//! The service thread runs the timers. While the worker is polling and there is traffic, it runs
+//! only at each tick. Otherwise it has the device wake it for each completion, and in turn wakes a
+//! worker that sleeps, if the datagram was more than an ACK.
 
 use std::mem;
 use std::ops::ControlFlow;
@@ -36,7 +36,7 @@ struct Guarded {
 /// What the worker has last been seen to do.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Worker {
-    /// It has progressed since the service thread last looked.
+    /// The worker has progressed since the service thread last ran.
     Polling,
     Away,
     Asleep,
@@ -56,7 +56,7 @@ impl Shared {
         result
     }
 
-    /// The worker's progress. `lend` is as for [`Mux::deliver`], and `lent` is where it keeps them.
+    /// Progresses for the worker. Messages are kept in `lent`, and `lend` adds each to `events`.
     pub(crate) fn progress(
         &self,
         events: &mut Events,
@@ -94,8 +94,8 @@ impl Shared {
         may_sleep
     }
 
-    /// The service thread's turn. Gives the time of its next, unless something wakes it sooner. It
-    /// has no further one if the queue is beyond use: a lost device's descriptors never fall quiet.
+    /// Progresses for the service thread, and returns when to run next. It breaks if the queue pair
+    /// is unusable, because a lost device's descriptors stay readable for ever.
     pub(crate) fn serve(&self) -> ControlFlow<(), Option<Instant>> {
         let mut guarded = self.guarded.lock();
         let is_polled = guarded.worker == Worker::Polling;
@@ -107,7 +107,7 @@ impl Shared {
         if !worker_keeps_up {
             mux.arm_queue();
         }
-        // The timers come after the queue, in which the awaited reports may lie.
+        // Poll before running the timers, since the awaited ACKs may be in the queue.
         let now = Instant::now();
         let has_more = (0..SERVICE_BATCHES).all(|_| mux.receive(&mut None));
         mux.tick(now);
@@ -143,7 +143,7 @@ impl Mux {
         self.peers.count(List::Ready) > 0 || self.peers.has_new_room
     }
 
-    /// Has the next completion wake the service thread. Those before it must then be polled.
+    /// Makes the next completion wake the service thread. Earlier ones must then be polled.
     fn arm_queue(&mut self) {
         if !self.is_broken
             && let Err(error) = self.queue.arm()

@@ -1,4 +1,4 @@
-//! How much may be in flight, and how long to wait for it. Both follow TCP's rules.
+//! The congestion window and the retransmit time-out. Both follow TCP's rules.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use super::MAX_UNACKED;
 pub(super) struct Window {
     size: u8,
     threshold: u8,
-    /// Arrivals towards the next step above the threshold.
+    /// The arrivals counted towards the next increase, once the window is above the threshold.
     arrivals: u8,
 }
 
@@ -48,11 +48,11 @@ impl Window {
     }
 }
 
-/// The time to wait for a report: the smoothed round trip plus four deviations, doubled for each
+/// The time to wait for an ACK: the smoothed round trip plus four deviations, doubled for each
 /// time-out since the last measurement.
 #[derive(Debug, Default)]
 pub(super) struct RetransmitTimeout {
-    /// In microseconds, and 0 before the first measurement.
+    /// The smoothed round trip in microseconds, or 0 before the first measurement.
     round_trip: u32,
     deviation: u32,
     doublings: u8,

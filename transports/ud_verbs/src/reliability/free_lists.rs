@@ -15,7 +15,6 @@ pub(crate) struct FreeLists {
 }
 
 impl FreeLists {
-    /// An empty buffer.
     pub(crate) fn payload(&mut self) -> Vec<u8> {
         self.payloads.0.pop().unwrap_or_default()
     }

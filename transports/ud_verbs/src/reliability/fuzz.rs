@@ -12,7 +12,7 @@ use super::{CREDIT, Channel, Common, Header, MAX_UNACKED, Message};
 struct Side {
     channel: Channel,
     common: Common,
-    /// The datagrams on their way to it.
+    /// The datagrams on their way to this side.
     wire: VecDeque<Vec<u8>>,
     sent: u64,
     delivered: u64,
@@ -100,7 +100,7 @@ impl Side {
         }
     }
 
-    /// Says whether it was well-formed.
+    /// Handles a datagram, and says whether it was well-formed.
     fn receive(&mut self, now: Instant, datagram: &[u8]) -> bool {
         let Ok((name, header, payload)) = Header::decode(datagram) else { return false };
         assert_eq!(Header::decode(&header.encode(name)), Ok((name, header, &[][..])));

@@ -1,13 +1,13 @@
-//! What stands before the payload of each datagram, and the numbers in it.
+//! The header of each datagram, and its sequence numbers.
 
 use std::ops::{Add, Sub};
 
-/// The place of a message in its channel's order. It wraps, so only distances have a meaning.
+/// A message's sequence number in its channel. It wraps, so only differences have a meaning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Sequence(u32);
 
 impl Sequence {
-    /// Close to the wrap, so that every test of some length crosses it.
+    /// The first number is close to the wrap, so that every test of some length crosses it.
     pub(super) const FIRST: Self = Self(u32::MAX - 99);
 }
 
@@ -33,23 +33,23 @@ impl Sub for Sequence {
     }
 }
 
-/// Every datagram reports on the opposite direction, so traffic both ways needs few others.
+/// Every datagram acknowledges the opposite direction, so two-way traffic needs few bare ACKs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
     /// Every message before this one has arrived.
     pub expected: Sequence,
     /// There is room for this many messages, from `expected` on.
     pub credit: u16,
-    /// The sender waits for a report, so that must not be delayed.
+    /// The sender is waiting for an ACK, so that must not be delayed.
     pub wants_ack: bool,
     pub body: Body,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Body {
-    /// Its payload follows the header.
+    /// A message, whose payload follows the header.
     Message { sequence: Sequence, id: u8, word: u64 },
-    /// Bit `n` says that message `expected + n` has arrived out of turn.
+    /// A selective ACK: bit `n` says that message `expected + n` has arrived out of order.
     Ack { sack: u64 },
 }
 
@@ -63,7 +63,7 @@ const WANTS_ACK: u8 = 2;
 impl Header {
     pub(crate) const SIZE: usize = 28;
 
-    /// `channel` is the receiver's name for the channel.
+    /// Encodes the header. `channel` is the receiver's key for the connection.
     pub(crate) fn encode(&self, channel: u64) -> [u8; Self::SIZE] {
         let (kind, sequence, id, word) = match self.body {
             Body::Message { sequence, id, word } => (IS_MESSAGE, sequence.0, id, word),

@@ -1,5 +1,4 @@
-//! Messages that arrive once each and in order, over datagrams that may be lost, repeated and
-//! reordered.
+//! Reliable, ordered messages over datagrams that may be lost, duplicated and reordered.
 //!
 //! A [`Channel`] does no I/O and reads no clock: datagrams and time go in through `handle_*`, and
 //! datagrams and messages come out of `poll_*`. Three limits hold its sender back:
@@ -31,17 +30,17 @@ pub(crate) use self::header::{Header, Malformed};
 use self::receiver::{AckState, Receiver};
 use self::sender::Sender;
 
-/// The most messages that a sender keeps. A report has a bit for each.
+/// The most messages that a sender keeps. A selective ACK has a bit for each.
 const MAX_UNACKED: usize = u64::BITS as usize;
 
 /// The most messages that a receiver holds for a worker that does not take them.
 const CREDIT: usize = 256;
 
-/// A peer that is heard between this many time-outs, and gets none of the repeats, cannot be
-/// reached. That takes over 20 seconds.
+/// A peer is unreachable if we hear from it between this many time-outs, and it acknowledges no
+/// retransmission. That takes over 20 seconds.
 const MAX_UNACKED_TIMEOUTS: u8 = 30;
 
-/// The silence after which the user is told of it.
+/// The silence after which a warning is logged.
 pub(crate) const LONG_SILENCE: Duration = Duration::from_secs(20);
 
 #[derive(Debug, PartialEq, Eq)]
@@ -53,7 +52,7 @@ pub(crate) struct Message {
 
 /// What the channels of one interface share.
 pub(crate) struct Common {
-    /// The least time to wait before a repeat. Reports must not be delayed for as long.
+    /// The least retransmit time-out. ACKs must be delayed for less than this.
     pub min_rto: Duration,
     /// The silence after which a channel gives up.
     pub timeout: Duration,
@@ -63,17 +62,17 @@ pub(crate) struct Common {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Counters {
-    /// Messages, when they were first transmitted.
+    /// The messages transmitted, not counting retransmissions.
     pub sent: u64,
     pub retransmitted: u64,
-    /// Datagrams without a message.
+    /// The ACKs sent without a message.
     pub acks: u64,
-    /// Messages, when they first arrived.
+    /// The messages received, not counting duplicates.
     pub received: u64,
     pub duplicates: u64,
 }
 
-/// What a time-out has shown. All but the first are the end of the channel.
+/// What a time-out has shown. All but `LongSilence` end the channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Alarm {
     /// The silence has reached [`LONG_SILENCE`]. The peer may only be stopped.
@@ -90,21 +89,21 @@ pub(crate) struct Channel {
     sender: Sender,
     receiver: Receiver,
     rto: RetransmitTimeout,
-    /// When to stop waiting for a report. Only progress moves it, so it runs from the oldest
-    /// message however many follow.
+    /// When the retransmit timer expires. Only an ACK of something new restarts the timer, so it
+    /// runs from the oldest message however many follow.
     deadline: Option<Instant>,
     /// The sum of the waits that have ended in silence. Unlike the time since the peer was last
     /// heard, it does not grow while this process is stopped.
     silence: Duration,
-    /// How often the host has been told of this silence, and whether it has grown by a second since.
+    /// The count of `Event::Silent` in this silence, and whether another second has passed since.
     silence_events: u32,
     silence_is_due: bool,
-    /// Time-outs since the last progress, before each of which the peer was heard.
+    /// The time-outs since the last new ACK, counting only those before which the peer was heard.
     unacked_timeouts: u8,
     has_heard: bool,
-    /// Whether to ask for a report, once every message has been transmitted.
+    /// Whether to request an ACK once every message has been transmitted.
     must_request_ack: bool,
-    /// Whether to ask at once.
+    /// Whether to request an ACK at once.
     must_probe: bool,
     flushed: u64,
 }
@@ -129,7 +128,7 @@ impl Channel {
         self.must_request_ack |= self.sender.push_flush();
     }
 
-    /// Takes a datagram. One that is malformed changes nothing.
+    /// Handles a datagram. A malformed one changes nothing.
     pub(crate) fn handle_datagram(
         &mut self,
         now: Instant,
@@ -172,8 +171,7 @@ impl Channel {
         Ok(())
     }
 
-    /// Lets a report that has found no message to ride on go by itself, and acts on the
-    /// [deadline](Self::deadline) if that has come.
+    /// Makes a delayed ACK due, and acts on the [deadline](Self::deadline) if that has come.
     pub(crate) fn handle_tick(&mut self, now: Instant, common: &Common) -> Option<Alarm> {
         if self.receiver.ack_state == AckState::Delayed {
             self.receiver.schedule_ack(AckState::Now);
@@ -182,13 +180,13 @@ impl Channel {
 
         let before = self.silence;
         if mem::take(&mut self.has_heard) {
-            // A peer that has everything, and no room, is within its rights.
+            // A peer that has every message, and only grants no credit, is not at fault.
             self.unacked_timeouts += u8::from(!self.sender.is_empty());
         } else {
             self.silence += self.interval(common);
             self.silence_is_due |= self.silence.as_secs() > before.as_secs();
         }
-        // A probe is small, so it passes where the path's MTU stops a repeat.
+        // A probe is small, so it passes where the path's MTU stops a retransmission.
         self.must_probe = true;
         self.sender.on_timeout();
         self.rto.on_timeout();
@@ -203,7 +201,7 @@ impl Channel {
         }
     }
 
-    /// When [`Self::handle_tick`] is due, apart from a report that [is owed](Self::owes_report).
+    /// When [`Self::handle_tick`] is due, apart from an ACK that [is owed](Self::owes_report).
     pub(crate) fn deadline(&self) -> Option<Instant> {
         self.deadline
     }
@@ -212,17 +210,16 @@ impl Channel {
         self.receiver.ack_state != AckState::None
     }
 
-    /// Whether the peer has ever had a message to hear a report on.
+    /// Whether any message has arrived, so that the peer may be waiting for an ACK.
     pub(crate) fn has_received(&self) -> bool {
         self.receiver.has_received
     }
 
-    /// Makes a report due although the peer has not asked for one.
+    /// Makes an ACK due although the peer has not asked for one.
     pub(crate) fn force_ack(&mut self) {
         self.receiver.schedule_ack(AckState::Now);
     }
 
-    /// Whether [`Self::poll_transmit`] has a datagram.
     pub(crate) fn can_transmit(&self) -> bool {
         self.sender.can_transmit() || self.receiver.ack_state == AckState::Now || self.wants_ack()
     }
@@ -257,7 +254,7 @@ impl Channel {
         })
     }
 
-    /// Whether any of the three below has something.
+    /// Whether `poll_message`, `poll_flushed` or `poll_silence` has something.
     pub(crate) fn has_events(&self) -> bool {
         self.receiver.ready() > 0 || self.flushed > 0 || self.silence_is_due
     }

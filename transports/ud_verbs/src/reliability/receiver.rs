@@ -1,4 +1,4 @@
-//! The receiving half of a channel: it puts messages in order, and knows when to report on them.
+//! The receiving half of a channel: it puts messages in order, and decides when to send an ACK.
 
 use std::collections::VecDeque;
 
@@ -7,25 +7,24 @@ use super::{CREDIT, FreeLists, MAX_UNACKED, Message};
 
 #[derive(Debug, Default)]
 pub(super) struct Receiver {
-    /// From `undelivered` on, with a gap for each message that is missing.
+    /// The messages from `undelivered` on, with a gap for each that is missing.
     messages: VecDeque<Option<Message>>,
     undelivered: Sequence,
-    /// The first that is missing.
+    /// The first message that is missing.
     expected: Sequence,
     /// Bit `n` is set if message `expected + n` is here.
     sack: u64,
-    /// `undelivered` as the peer last heard of it.
+    /// The value of `undelivered` when the last ACK was sent.
     acked: Sequence,
     pub ack_state: AckState,
     pub has_received: bool,
 }
 
-/// When the peer must get a report.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum AckState {
     #[default]
     None,
-    /// It may wait for a message to ride on.
+    /// The ACK may wait to be piggybacked on a message.
     Delayed,
     Now,
 }
@@ -47,7 +46,7 @@ impl Receiver {
         message: impl FnOnce(&mut FreeLists) -> Message,
     ) -> bool {
         let lead = usize::try_from(sequence - self.expected).ok();
-        // Whatever is out of turn is a sign of loss, which the sender should hear of at once.
+        // A message out of order is a sign of loss, which the sender should hear of at once.
         self.schedule_ack(if lead == Some(0) && self.sack == 0 {
             AckState::Delayed
         } else {
@@ -69,7 +68,7 @@ impl Receiver {
         true
     }
 
-    /// How many messages are here and in turn.
+    /// Returns the number of messages that can be delivered in order.
     pub(super) fn ready(&self) -> usize {
         (self.expected - self.undelivered) as usize
     }
@@ -92,8 +91,8 @@ impl Receiver {
         self.sack
     }
 
-    /// The `expected` and `credit` of a header that is about to be sent. A message's header has no
-    /// room for `sack`, so it may leave the debt unpaid.
+    /// Returns the `expected` and `credit` for an outgoing header. A message's header has no room
+    /// for `sack`, so a bare ACK may still be due afterwards.
     pub(super) fn ack(&mut self, is_whole: bool) -> (Sequence, u16) {
         self.acked = self.undelivered;
         if is_whole || self.sack == 0 {

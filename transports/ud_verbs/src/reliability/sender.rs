@@ -14,7 +14,7 @@ const REORDERING: i32 = 3;
 
 #[derive(Debug)]
 pub(super) struct Sender {
-    /// From `oldest` on. The first `started` of them have been transmitted.
+    /// The messages from `oldest` on. The first `started` of them have been transmitted.
     messages: VecDeque<Outgoing>,
     oldest: Sequence,
     started: u8,
@@ -22,11 +22,11 @@ pub(super) struct Sender {
     lost: u8,
     /// The first message for which the peer has no room.
     limit: Sequence,
-    /// The number of the next transmission. Those that are repeats count too.
+    /// The number of the next transmission. Retransmissions count too.
     transmission: u32,
-    /// Transmissions before this have already shrunk the window, so their fate does not move it.
+    /// Transmissions before this one have already shrunk the window, and do not change it again.
     recovery: u32,
-    /// Transmissions since the last one that asked for a report.
+    /// The count of transmissions since the last one that requested an ACK.
     since_ack_request: u8,
     window: Window,
 }
@@ -42,7 +42,7 @@ pub(super) struct Outgoing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     Waiting,
-    /// A repeat has no time, since nobody knows which copy a report is about.
+    /// A retransmission has no send time, since an ACK does not say which copy arrived.
     InFlight {
         transmission: u32,
         since: Option<Instant>,
@@ -58,7 +58,6 @@ pub(super) struct Transmission<'a> {
     pub wants_ack: bool,
 }
 
-/// What a report has brought.
 #[derive(Default)]
 pub(super) struct AckOutcome {
     pub is_progress: bool,
@@ -99,7 +98,7 @@ impl Sender {
         usize::from(self.started) == self.messages.len()
     }
 
-    /// Whether nothing more can happen until the peer reports.
+    /// Whether nothing more can happen until the peer sends an ACK.
     pub(super) fn awaits_ack(&self) -> bool {
         self.started > 0 || self.oldest == self.limit
     }
@@ -110,7 +109,7 @@ impl Sender {
         self.messages.push_back(Outgoing { message, state: State::Waiting, flushes: 0 });
     }
 
-    /// Adds a flush behind the last message. Without one, it says that there is no need.
+    /// Adds a flush behind the last message. Returns false if there is none to wait for.
     pub(super) fn push_flush(&mut self) -> bool {
         self.messages.back_mut().map(|last| last.flushes += 1).is_some()
     }
@@ -120,7 +119,7 @@ impl Sender {
             && (self.lost > 0 || !self.has_started_all())
     }
 
-    /// The next message for the wire. Repeats go first.
+    /// Returns the next message to transmit. Retransmissions go first.
     pub(super) fn transmit(&mut self, now: Instant) -> Option<Transmission<'_>> {
         if !self.can_transmit() {
             return None;
@@ -138,7 +137,7 @@ impl Sender {
         self.transmission = self.transmission.wrapping_add(1);
         self.in_flight += 1;
 
-        // With four reports in each window, it keeps moving although some of them are lost.
+        // With four ACKs in each window, the window keeps moving although some are lost.
         self.since_ack_request += 1;
         let wants_ack =
             is_retransmit || 4 * usize::from(self.since_ack_request) >= self.window.size();
@@ -167,7 +166,7 @@ impl Sender {
         }
     }
 
-    /// Takes a report that has passed [`Self::check`].
+    /// Handles an ACK that has passed [`Self::check`].
     pub(super) fn on_ack(
         &mut self,
         now: Instant,
@@ -175,7 +174,7 @@ impl Sender {
         free_lists: &mut FreeLists,
     ) -> AckOutcome {
         let mut outcome = AckOutcome::default();
-        // One that was overtaken has nothing new.
+        // An ACK that a later one has overtaken says nothing new.
         let Ok(arrived) = usize::try_from(expected - self.oldest) else { return outcome };
         let limit = expected + credit.into();
         if limit - self.limit > 0 {
@@ -205,7 +204,7 @@ impl Sender {
         outcome
     }
 
-    /// Gives up on all that is in flight.
+    /// Marks everything in flight as lost.
     pub(super) fn on_timeout(&mut self) {
         if self.in_flight > 0 {
             self.window.on_timeout();
@@ -244,7 +243,7 @@ impl Sender {
             self.window.on_loss();
             self.recovery = self.transmission;
         } else if lead(latest, recovery) > 2 * MAX_UNACKED as i32 {
-            // It must stay near enough for `lead` to compare with it.
+            // `recovery` must stay near enough for the wrapping comparison in `lead`.
             self.recovery = latest.wrapping_sub(2 * MAX_UNACKED as u32);
         }
     }

@@ -74,7 +74,7 @@ proptest! {
         prop_assert_eq!(Header::decode(&datagram), Ok((channel, header, payload)));
     }
 
-    /// Such headers may pass for the peer's, and ruin the order. But they must not cause a panic.
+    /// Random headers may pass for the peer's and ruin the order, but must not cause a panic.
     #[test]
     fn any_header_is_taken_or_refused(
         headers in vec((0..400usize, 0..400usize, 0..300u16, any::<u64>()), 1..200),
@@ -203,7 +203,7 @@ fn a_worker_that_takes_nothing_holds_the_sender_back_for_ever() {
     assert_eq!(network.sides[0].sent, CREDIT);
     assert_eq!(network.sides[0].alarms, []);
 
-    // The report of new room is lost, and a probe brings another.
+    // The ACK that grants new credit is lost, and a probe brings another.
     network.sides[1].losses_to_come = 1;
     network.deliver(1, CREDIT);
     network.wait(RetransmitTimeout::LONGEST + TICK);

@@ -35,7 +35,7 @@ pub(crate) struct End {
     /// The number of each report of silence.
     pub silences: Vec<u32>,
     pub failure: Option<Error>,
-    /// The name that datagrams for it carry.
+    /// The connection key that datagrams for this endpoint carry.
     pub name: u64,
 }
 
@@ -83,7 +83,7 @@ impl<A> Host<A> {
         Ok(())
     }
 
-    /// Says whether there was room.
+    /// Sends a message, and says whether there was room.
     pub(crate) fn send(&mut self, id: u32, length: usize, flags: Flags) -> Result<bool> {
         let sent = &mut self.ends.get_mut(&id).unwrap().sent;
         let envelope = Envelope { word: *sent, id: 0, flags };
@@ -152,7 +152,6 @@ impl<A> Host<A> {
     }
 }
 
-/// Two hosts, with the connection 0.
 pub(crate) fn pair() -> (Host, Host) {
     let (mut a, mut b) = (Host::new(), Host::new());
     a.connect(&mut b, 0).unwrap();

@@ -51,7 +51,7 @@ macro_rules! structure {
     };
 }
 
-/// Ours may be the longer.
+/// Compares a structure that may be longer in our binding.
 macro_rules! growing_structure {
     ($facts:ident, $name:ident, $theirs:ident) => {
         let size = size_of::<ours::$name>().min(size_of::<theirs::$theirs>());

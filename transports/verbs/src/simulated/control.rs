@@ -1,7 +1,7 @@
 //! The simulated library's exported functions.
 //!
-//! Each has the contract of the verb that it stands for: its pointers are valid, and its objects
-//! are this library's own.
+//! Each function has the contract of the verb that it stands for: its pointers are valid, and its
+//! objects are this library's own.
 #![allow(unsafe_op_in_unsafe_fn)]
 
 use std::collections::VecDeque;
@@ -120,7 +120,7 @@ unsafe extern "C" fn query_port(
         max_msg_sz: 1 << 30,
         pkey_tbl_len: hardware.model.partitions.len() as u16,
         lid: hardware.lid,
-        // Four lanes of 25 Gbit/s.
+        // The link has four lanes of 25 Gbit/s.
         active_width: 2,
         active_speed: 32,
         link_layer: match hardware.model.is_infiniband {
@@ -202,7 +202,7 @@ unsafe extern "C" fn reg_mr(
     region
 }
 
-/// Looks at the first page only. Kernels before 5.14 cannot tell.
+/// Whether the first page is read-only. Kernels before 5.14 cannot tell.
 unsafe fn is_read_only(start: *mut c_void) -> bool {
     let page = start.map_addr(|address| address & !(rustix::param::page_size() - 1));
     let allows = |advice| libc::madvise(page, 1, advice) == 0;

@@ -1,7 +1,7 @@
-//! The simulated verbs that move a queue: posting, polling, events and changes of state.
+//! The simulated verbs that drive a queue: posting, polling, events and changes of state.
 //!
-//! Each has the contract of the verb that it stands for: its pointers are valid, and its objects
-//! are this library's own.
+//! Each function has the contract of the verb that it stands for: its pointers are valid, and its
+//! objects are this library's own.
 #![allow(unsafe_op_in_unsafe_fn)]
 
 use std::ffi::{c_int, c_void};
@@ -247,7 +247,7 @@ pub(super) unsafe extern "C" fn ack_async_event(event: *mut ibv_async_event) {
     if let IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR | IBV_EVENT_QP_LAST_WQE_REACHED =
         (*event).event_type
     {
-        // The queue pair may be destroyed as soon as the lock is free, so the fabric is held apart.
+        // The queue pair may be destroyed as soon as the lock is free, so clone the fabric's `Arc`.
         let object = (*event).element.qp;
         let fabric = (*object.cast::<super::objects::Wrapped<ibv_qp>>()).fabric.clone();
         super::lock(&fabric).pair(handle_of(object)).unacknowledged -= 1;

@@ -18,11 +18,11 @@ pub(super) struct Fabric {
     pub last_handle: u32,
     /// Each context's adapter, and its events: their type, and their queue pair if any.
     pub contexts: BTreeMap<u32, (usize, Signalled<(u32, u32)>)>,
-    /// Each holds the handles of the queues that have fired.
+    /// Each completion channel holds the handles of the queues that have raised an event.
     pub channels: BTreeMap<u32, Signalled<u32>>,
     pub regions: BTreeMap<u32, Region>,
     pub completions: BTreeMap<u32, Completions>,
-    /// Shared ones, and each queue pair's own under its number.
+    /// The shared receive queues, and each queue pair's own under its number.
     pub receives: BTreeMap<u32, Receives>,
     pub pairs: BTreeMap<u32, Pair>,
     pub paths: BTreeMap<u32, sys::ibv_ah_attr>,
@@ -51,7 +51,7 @@ pub(super) struct Region {
 #[derive(Default)]
 pub(super) struct Completions {
     pub adapter: usize,
-    /// Of the C object.
+    /// The address of the C object.
     pub address: usize,
     pub channel: Option<u32>,
     pub capacity: usize,
@@ -80,7 +80,7 @@ pub(super) struct Pair {
     pub adapter: usize,
     pub context: u32,
     pub domain: u32,
-    /// Of the C object.
+    /// The address of the C object.
     pub address: usize,
     pub is_datagram: bool,
     pub limits: sys::ibv_qp_cap,
@@ -139,7 +139,7 @@ impl Hardware {
         Self { model, gids, lid, is_up: true, faults, counters, overtaken, random: host.into() }
     }
 
-    /// True in this `share` of the calls. Every run gives the same answers.
+    /// Returns true in this `share` of the calls. Every run gives the same answers.
     pub(super) fn chance(&mut self, share: f64) -> bool {
         self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         ((self.random >> 32) as f64) < share * (1u64 << 32) as f64
@@ -178,7 +178,7 @@ impl Fabric {
         self.contexts.entry(context).and_modify(|(_, events)| events.push((kind, number)));
     }
 
-    /// Adds a completion. One of a send goes behind those that are hidden.
+    /// Adds a completion. A send's completion goes behind those that are hidden.
     pub(super) fn complete(&mut self, handle: u32, entry: sys::ibv_wc, retires: Option<u64>) {
         let queue = self.queue(handle);
         let (completion, adapter) =

@@ -1,8 +1,9 @@
 //! An RDMA adapter in software, behind the same table of functions as libibverbs, for tests.
 //!
-//! It is as strict as hardware: a send queue's slots come free only when a signalled completion is
-//! polled, keys and permissions are checked, completion queues overflow, and destroying a queue
-//! pair discards its completions. It can also misbehave on request: see [`Faults`].
+//! The adapter is as strict as hardware: a send queue's slots come free only when a signalled
+//! completion is polled, keys and permissions are checked, completion queues overflow, and
+//! destroying a queue pair discards its completions. It can also misbehave on request: see
+//! [`Faults`].
 //!
 //! Once a thread has [plugged one in](Adapter::plug_in), it sees its own adapters instead of the
 //! system's. So tests are kept apart, and a program that plugs none in is unaffected.
@@ -66,17 +67,17 @@ impl Adapter {
         Self { fabric, index }
     }
 
-    /// The name of its port: `sim0:1` for a thread's first adapter.
+    /// Returns the name of the adapter's port: `sim0:1` for a thread's first adapter.
     pub fn port(&self) -> String {
         format!("sim{}:1", self.index)
     }
 
-    /// What it has done so far.
+    /// Returns what the adapter has done so far.
     pub fn counters(&self) -> Counters {
         lock(&self.fabric).adapters[self.index].counters
     }
 
-    /// Replaces its faults, and lets go of whatever the new ones do not hold.
+    /// Replaces the adapter's faults, and releases whatever the new ones do not hold back.
     pub fn set_faults(&self, faults: Faults) -> &Self {
         let mut fabric = lock(&self.fabric);
         fabric.adapters[self.index].faults = faults;
@@ -89,7 +90,7 @@ impl Adapter {
         lock(&self.fabric).release_completions(self.index, count);
     }
 
-    /// Raises or cuts its link, with the port's event.
+    /// Brings the link up or down, and raises the port's event.
     pub fn set_link(&self, is_up: bool) {
         let mut fabric = lock(&self.fabric);
         fabric.adapters[self.index].is_up = is_up;

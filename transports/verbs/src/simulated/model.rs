@@ -4,24 +4,24 @@ use std::net::Ipv6Addr;
 
 use crate::sys;
 
-/// The make of an adapter. The default is a RoCE adapter that has everything.
+/// The features and limits of an adapter. The default is a RoCE adapter that has everything.
 #[derive(Clone, Debug)]
 pub struct Model {
-    /// Whether it has a LID, or else is on Ethernet.
+    /// Whether the port is InfiniBand, and not Ethernet.
     pub is_infiniband: bool,
-    /// Its GID table, each entry with its `IBV_GID_TYPE_*`. With none, it gets a usual one.
+    /// The GID table, each entry with its `IBV_GID_TYPE_*`. `None` gives a typical one.
     pub gids: Option<Vec<(Ipv6Addr, u32)>>,
-    /// Its table of partition keys.
+    /// The table of partition keys.
     pub partitions: Vec<u16>,
-    /// Its active `IBV_MTU_*`.
+    /// The active `IBV_MTU_*`.
     pub mtu: u32,
-    /// Whether it has reliable connections.
+    /// Whether the adapter has reliable connections.
     pub has_rc: bool,
-    /// Whether it has datagrams.
+    /// Whether the adapter has datagrams.
     pub has_ud: bool,
-    /// Whether it has shared receive queues.
+    /// Whether the adapter has shared receive queues.
     pub has_srq: bool,
-    /// An `IBV_ATOMIC_*`.
+    /// The atomic capability, as an `IBV_ATOMIC_*`.
     pub atomics: u32,
     /// The most inline bytes in a send, up to 256.
     pub max_inline: u32,
@@ -66,9 +66,9 @@ pub struct Faults {
     pub completion_lag: u32,
     /// The share of its datagrams that are lost, from 0 to 1.
     pub drop: f64,
-    /// The share that arrive twice.
+    /// The share of datagrams that arrive twice.
     pub duplicate: f64,
-    /// The share that arrive only after its next one.
+    /// The share of datagrams that arrive only after the next one.
     pub reorder: f64,
     /// A queue pair to which every datagram's send fails, as with Soft-RoCE when there is no route.
     pub fail_datagrams_to: Option<u32>,
@@ -93,13 +93,13 @@ pub enum Verb {
 pub struct Counters {
     /// Calls that posted sends: each would ring a doorbell.
     pub posts: u64,
-    /// Requests in those calls.
+    /// The work requests in those calls.
     pub sends: u64,
-    /// Those with inline data.
+    /// The work requests with inline data.
     pub inline: u64,
-    /// Those that asked for a completion.
+    /// The work requests that asked for a completion.
     pub signalled: u64,
-    /// Those that were atomic operations.
+    /// The work requests that were atomic operations.
     pub atomics: u64,
     /// Calls that posted receives.
     pub receive_posts: u64,

@@ -24,7 +24,7 @@ pub(super) struct Wrapped<T> {
 pub(super) struct Call<'a> {
     pub fabric: MutexGuard<'a, Fabric>,
     pub adapter: usize,
-    /// That of the object which the call was made on.
+    /// The handle of the object that the call was made on.
     pub handle: u32,
     shared: &'a SharedFabric,
 }
@@ -33,7 +33,7 @@ impl Call<'_> {
     /// # Safety
     /// `object` must come from [`Self::make`], and outlive the call.
     pub(super) unsafe fn on<T>(object: *mut T) -> Self {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller passes a live `Wrapped<T>`.
         let Wrapped { fabric, adapter, handle, .. } = unsafe { &*object.cast::<Wrapped<T>>() };
         Self { fabric: lock(fabric), adapter: *adapter, handle: *handle, shared: fabric }
     }
@@ -60,7 +60,7 @@ impl Call<'_> {
 /// # Safety
 /// `object` must come from [`Call::make`], and be alive.
 pub(super) unsafe fn handle_of<T>(object: *mut T) -> u32 {
-    // SAFETY: The caller's promise.
+    // SAFETY: The caller passes a live `Wrapped<T>`.
     unsafe { (*object.cast::<Wrapped<T>>()).handle }
 }
 
@@ -69,7 +69,7 @@ pub(super) unsafe fn handle_of<T>(object: *mut T) -> u32 {
 /// # Safety
 /// `object` must come from [`Call::make`], and not be used again.
 pub(super) unsafe fn destroy<T>(object: *mut T, forget: impl FnOnce(&mut Call<'_>, u32)) -> c_int {
-    // SAFETY: The caller's promise.
+    // SAFETY: The caller passes a boxed `Wrapped<T>`, and gives it up.
     unsafe {
         let mut call = Call::on(object);
         call.hardware().counters.objects -= 1;

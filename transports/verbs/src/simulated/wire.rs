@@ -18,7 +18,7 @@ pub(super) struct Request {
     /// For a datagram: its address handle, the peer's number, nothing, and the Q_Key.
     pub remote: ibv_send_wr_atomic,
     pub payload: Payload,
-    /// Counts the queue's requests from 1.
+    /// The request's position in its queue, counted from 1.
     pub place: u64,
     pub has_waited: bool,
 }
@@ -38,7 +38,6 @@ pub(super) struct Datagram {
     bytes: Vec<u8>,
 }
 
-/// A request must wait.
 struct Stalled;
 
 fn pointer(address: u64) -> *mut u8 {
@@ -54,7 +53,7 @@ impl Payload {
         payload.parts[..parts.len()].copy_from_slice(parts);
         if is_inline {
             let mut bytes = [0; 256];
-            // SAFETY: The caller's promise, and the slice has the parts' length.
+            // SAFETY: The caller keeps the parts readable, and the slice has their length.
             unsafe { payload.copy_to(bytes[..length].as_mut_ptr()) };
             payload = Self { length, parts: Default::default(), inline: Some(bytes) };
         }
@@ -68,7 +67,7 @@ impl Payload {
     /// # Safety
     /// The parts must be readable, and `to` writable for their length.
     unsafe fn copy_to(&self, mut to: *mut u8) {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps both sides valid for the length of the parts.
         unsafe {
             if let Some(bytes) = &self.inline {
                 uct::copy(bytes.as_ptr(), to, self.length);
@@ -84,7 +83,7 @@ impl Payload {
     /// The parts must be writable, and `from` readable for their length.
     unsafe fn copy_from(&self, mut from: *const u8) {
         for part in self.parts() {
-            // SAFETY: The caller's promise.
+            // SAFETY: The caller keeps both sides valid for the length of the parts.
             unsafe {
                 from.copy_to(pointer(part.addr), part.length as usize);
                 from = from.add(part.length as usize);

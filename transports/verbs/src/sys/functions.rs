@@ -27,7 +27,7 @@ macro_rules! functions {
                         type Function = unsafe extern "C" fn($($argument),*) $(-> $result)?;
                         let name = concat!(stringify!($name), "\0").as_bytes();
                         let name = CStr::from_bytes_with_nul(name).expect("it ends in a zero");
-                        // SAFETY: The caller's promise, and the version fixes the signature.
+                        // SAFETY: The handle stays open, and the version fixes the signature.
                         unsafe {
                             let address = symbol(library, name, $version)?;
                             mem::transmute::<*mut c_void, Function>(address)
@@ -97,7 +97,7 @@ impl Functions {
 /// # Safety
 /// `library` must be an open handle.
 unsafe fn symbol(library: *mut c_void, name: &CStr, version: &CStr) -> Result<*mut c_void> {
-    // SAFETY: The caller's promise.
+    // SAFETY: The handle is open, and both names are C strings.
     let address = unsafe { libc::dlvsym(library, name.as_ptr(), version.as_ptr()) };
     if address.is_null() {
         let (name, version) = (name.to_string_lossy(), version.to_string_lossy());

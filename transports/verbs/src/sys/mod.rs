@@ -21,8 +21,8 @@ macro_rules! zeroed_by_default {
         impl Default for $name {
             #[inline]
             fn default() -> Self {
-                // SAFETY: It holds only integers, raw pointers, optional functions and pthread
-                // objects, for all of which zero is valid.
+                // SAFETY: The type holds only integers, raw pointers, optional functions and
+                // pthread objects, for all of which zero is valid.
                 unsafe { std::mem::zeroed() }
             }
         }

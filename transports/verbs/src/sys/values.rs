@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 
 use super::{ibv_ah, ibv_cq, ibv_qp, ibv_srq, zeroed_by_default};
 
-/// A union in C, whose other member gives it this alignment.
+/// This is a union in C, whose other member gives it this alignment.
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ibv_gid {

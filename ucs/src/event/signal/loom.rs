@@ -12,7 +12,7 @@ use crate::fork::Fd;
 use crate::{OsContext, Result};
 
 thread_local! {
-    /// By the inode of their descriptor. Loom runs all of a test's threads on one real thread.
+    /// The flags by descriptor inode. Loom runs all of a test's threads on one real thread.
     static FLAGS: RefCell<BTreeMap<u64, Weak<Flag>>> = RefCell::default();
 }
 

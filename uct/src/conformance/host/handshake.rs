@@ -9,14 +9,12 @@ use super::TIMEOUT;
 use crate::conformance::Subject;
 use crate::{Connector, Endpoint, Features, Parcel, Result};
 
-/// Which parcel is on its way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
     Offer,
     Answer,
 }
 
-/// The two sides of a connection that is to be made.
 pub(crate) struct Handshake<'a> {
     pub subject: &'a Subject,
     pub offering: &'a Connector,
@@ -24,8 +22,7 @@ pub(crate) struct Handshake<'a> {
 }
 
 impl Handshake<'_> {
-    /// Gives the offering side's endpoint and the other's. `tamper` sees each parcel as it is
-    /// handed over.
+    /// Returns the offering and the accepting endpoint. `tamper` may change each parcel on its way.
     pub(crate) fn run(&self, mut tamper: impl FnMut(Step, &mut Parcel)) -> Result<[Endpoint; 2]> {
         let (offering, accepting) = (self.offering, self.accepting);
         let mut sockets = if self.subject.has(Features::SOCKET) { socket_pair() } else { vec![] };

@@ -11,7 +11,6 @@ use crate::{
     Access, Buffer, Domain, Envelope, Error, Event, Flags, Message, Outcome, Registration,
 };
 
-/// Something that travels in an endpoint's order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Item {
     /// A message of this length.
@@ -21,7 +20,7 @@ pub(crate) enum Item {
 
 #[derive(Default)]
 pub(crate) struct History {
-    /// Tell this endpoint's messages, and its peer's, from all others.
+    /// The seeds tell this endpoint's messages, and its peer's, from all others.
     own_seed: u64,
     peer_seed: u64,
     pub sent: Vec<Item>,
@@ -123,8 +122,8 @@ impl History {
     }
 }
 
-/// Memory that an operation uses in place. It is overwritten when the transport says that it has
-/// let go, so that a later use garbles a message.
+/// Memory that an operation uses in place. It is overwritten when the transport reports completion,
+/// so that a later use garbles a message.
 pub(crate) struct LocalBuffer {
     registration: Option<Registration>,
     pub bytes: Vec<u8>,
@@ -173,7 +172,6 @@ fn label(seed: u64, place: usize) -> (u8, u64) {
     (place as u8, mix(seed << 32 | place as u64))
 }
 
-/// Spreads a number over all 64 bits.
 fn mix(number: u64) -> u64 {
     let spread = |x: u64| (x ^ x >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     spread(spread(number)).rotate_left(32)

@@ -1,4 +1,4 @@
-//! The host that the rules play: it connects endpoints, drives them, and checks every event.
+//! The suite's host: it connects endpoints, drives them, and checks every event.
 
 mod handshake;
 mod history;
@@ -26,7 +26,6 @@ pub(super) const SHORT_WAIT: Duration = Duration::from_millis(30);
 /// More endpoints than a batch has events.
 pub(super) const MANY_ENDPOINTS: usize = 40;
 
-/// Repeats `attempt` until it gives `true`.
 #[track_caller]
 pub(super) fn eventually(what: &str, mut attempt: impl FnMut() -> bool) {
     let deadline = Instant::now() + TIMEOUT;
@@ -44,7 +43,6 @@ pub(super) fn assert_fails<T: Debug>(result: Result<T>, status: Status, what: &s
     }
 }
 
-/// One thing that may happen to a parcel on its way.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Damage {
     Cut(usize),
@@ -85,7 +83,7 @@ impl Damage {
     #[track_caller]
     pub(super) fn check<T>(self, result: Result<T>) {
         match result {
-            // Another value in a field can be as valid as the first.
+            // A changed byte may leave a field valid.
             Ok(_) => assert!(matches!(self, Self::ByteInverted(_)), "{self:?} went unnoticed"),
             Err(error) => assert!(!error.message().contains("panicked"), "{self:?}: {error}"),
         }

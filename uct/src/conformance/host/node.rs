@@ -15,7 +15,6 @@ use crate::{
     Message, Outcome, Result,
 };
 
-/// A kind of send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum SendKind {
     Short,
@@ -23,7 +22,7 @@ pub(crate) enum SendKind {
     Gathered,
 }
 
-/// The fields are dropped in order: the interface lets go of the ledgers' buffers first.
+/// The fields are dropped in order: the interface stops using the histories' buffers first.
 pub(crate) struct Node {
     pub interface: Interface,
     pub connector: Connector,
@@ -33,7 +32,7 @@ pub(crate) struct Node {
     events: Events,
     /// The payloads of the last progress, each with its message's word.
     loans: Vec<(Buffer, u64)>,
-    /// The sizes of the pieces in which bodies are fetched, in turn. With none, they are not.
+    /// The sizes of the pieces in which bodies are fetched, in turn. If this is empty, none are.
     pub pieces: &'static [usize],
     pieces_read: usize,
 }
@@ -110,7 +109,7 @@ impl Node {
                 let parts =
                     [memory.buffer(second.len(), first.len()), memory.buffer(0, second.len())];
                 let header = LocalBuffer::new(header.to_vec(), None);
-                // SAFETY: The ledger keeps the parts until they are complete or it is closed.
+                // SAFETY: The history keeps the parts until they are complete or it is closed.
                 unsafe { self.interface.send_gathered(id, envelope, &header.bytes, &parts) }
             }
         }?;
@@ -162,7 +161,7 @@ impl Node {
         }
     }
 
-    /// Checks, at the last moment at which they must be, that the lent payloads are intact.
+    /// Checks that the lent payloads are still intact as their loans end.
     fn end_loans(&mut self) {
         for (Buffer { pointer, length, .. }, word) in self.loans.drain(..) {
             // SAFETY: There has been no `progress`, `arm` or `close` since it was lent.

@@ -11,17 +11,16 @@ use crate::{
     Registration, RemoteKey, Result, Status, Width,
 };
 
-/// Memory that peers can reach.
 pub(crate) struct Region {
-    /// Taking it revokes the keys.
+    /// Dropping the registration revokes the keys.
     pub registration: Option<Registration>,
     pub memory: Buffer,
-    /// What was registered, in words for their alignment.
+    /// The registered memory, held as words for their alignment.
     pub backing: Vec<u64>,
 }
 
 impl Region {
-    /// Not a multiple of a page, so that a range check which rounds is caught.
+    /// The length is no multiple of a page, so that a range check which rounds is caught.
     pub(crate) const LENGTH: usize = (1 << 20) + 1000;
 
     /// `source` is [`Features::ALLOCATE`] or [`Features::REGISTER`].
@@ -51,7 +50,6 @@ impl Region {
         (self.memory.pointer.addr() as u64).wrapping_add_signed(offset)
     }
 
-    /// A copy of the bytes as they are now.
     pub(crate) fn read(&self, offset: usize, length: usize) -> Vec<u8> {
         assert!(self.registration.is_some() && offset + length <= Self::LENGTH);
         let mut bytes = vec![0; length];
@@ -65,7 +63,7 @@ impl Region {
     }
 }
 
-/// `initiator` holds a key to a region of `owner`'s.
+/// A connection whose `initiator` holds a key to a region of its `owner`.
 pub(crate) struct RmaRig<'a> {
     pub key: RemoteKey,
     pub region: Region,
@@ -75,8 +73,8 @@ pub(crate) struct RmaRig<'a> {
 }
 
 impl<'a> RmaRig<'a> {
-    /// A scene for each source of regions that the device has, if it has the operation `needed`.
-    /// Checks that it refuses whichever of these it lacks.
+    /// Makes a rig for each source of regions that the device has, if it has the operation
+    /// `needed`. Checks that the device refuses whatever it lacks.
     pub(crate) fn each(subject: &'a Subject, needed: Features, access: Access) -> Vec<Self> {
         let sources = [Features::ALLOCATE, Features::REGISTER].into_iter();
         let mut rigs: Vec<_> =
@@ -127,7 +125,7 @@ impl<'a> RmaRig<'a> {
         let mut source = self.local(bytes);
         let buffer = source.buffer(0, source.bytes.len());
         let id = self.initiator.id;
-        // SAFETY: The ledger keeps the source until the put is complete.
+        // SAFETY: The history keeps the source until the put is complete.
         let outcome = self.start(offset, |interface, target| unsafe {
             interface.put(id, buffer, target, notice)
         })?;
@@ -193,7 +191,7 @@ impl<'a> RmaRig<'a> {
         result
     }
 
-    /// If the endpoint fails, it is closed, so that the operation's memory is free again.
+    /// Waits for completion. A failed endpoint is closed, which frees the operation's memory.
     fn finish(&mut self, outcome: Outcome) -> Result<()> {
         let end = self.initiator;
         self.rig[end].record(outcome, None, None);

@@ -9,7 +9,7 @@ use super::{Handshake, Node, SHORT_WAIT, SendKind, assert_fails, eventually};
 use crate::conformance::Subject;
 use crate::{Endpoint, EndpointId, Features, Flags, Outcome, Reach, Status};
 
-/// No transport may hold this much for a peer that takes nothing.
+/// No transport may queue this many bytes for a peer that receives nothing.
 const FLOOD_BYTES: usize = 1 << 29;
 
 /// One end of a connection.
@@ -19,7 +19,6 @@ pub(crate) struct End {
     pub id: EndpointId,
 }
 
-/// An end that is connected, and not yet attached.
 pub(crate) struct Unattached {
     node: usize,
     endpoint: Endpoint,
@@ -112,9 +111,8 @@ impl<'a> Rig<'a> {
     }
 }
 
-/// Traffic.
+/// Sending and receiving.
 impl Rig<'_> {
-    /// The kinds of send that the device has.
     pub(crate) fn kinds(&self) -> &'static [SendKind] {
         match self.subject.has(Features::MESSAGES) {
             false => &[],
@@ -220,7 +218,7 @@ impl Rig<'_> {
         });
     }
 
-    /// Progresses only the side of `end`, until `done` or for a few moments.
+    /// Progresses only the side of `end`, until `done` or for a short time.
     pub(crate) fn progress_briefly(&mut self, end: End, done: impl Fn(&History) -> bool) {
         let deadline = Instant::now() + 10 * SHORT_WAIT;
         while !done(&self[end]) && Instant::now() < deadline {

@@ -1,4 +1,4 @@
-//! Sides that only poll. No fence helps them, so the ring's own orderings must do.
+//! Interfaces that only poll. They use no fence, so the ring's own orderings must suffice.
 
 use super::*;
 
@@ -75,7 +75,7 @@ fn a_short_record_skips_the_rest_of_the_lap() {
 fn an_old_payload_never_passes_for_a_header() {
     explore(|| {
         let (mut writer, mut reader) = Side::pair(false);
-        // Line 1 gets the mark that will be due there on the second lap.
+        // Line 1 gets the sequence number that will be due there on the second lap.
         let forged = (CAPACITY as u64 / 64 + 2) << 32;
         assert!(writer.try_send_with(QUARTER, |room| {
             room.fill(1);

@@ -1,4 +1,4 @@
-//! Sides that sleep without a time-out, and must never miss their wake-up.
+//! Interfaces that sleep without a time-out, and must never miss their wake-up.
 
 use super::*;
 

@@ -10,7 +10,7 @@ use crate::reliability::*;
 
 pub(super) const TICK: Duration = Duration::from_millis(2);
 
-/// Each of the first three is the chance that it befalls a datagram.
+/// The first three fields are the probabilities that a datagram is lost, duplicated and delayed.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Faults {
     pub loss: f64,
@@ -40,13 +40,12 @@ pub(super) struct Side {
     /// How many messages had been sent before each flush that is not complete.
     pub flushes: VecDeque<usize>,
     pub alarms: Vec<(Duration, Alarm)>,
-    /// This many of its next datagrams are lost.
+    /// This many of the side's next datagrams are lost.
     pub losses_to_come: usize,
     delivered: usize,
     stopped_until: Instant,
 }
 
-/// The message with this place in the order.
 pub(super) fn message(place: usize) -> Message {
     let payload = (0..=place % 23).map(|index| (place + index) as u8).collect();
     Message { id: place as u8, word: !(place as u64), payload }
@@ -110,7 +109,7 @@ impl Network {
         self.transmit(to);
     }
 
-    /// For this time it has no tick, and what is sent to it is lost.
+    /// Stops a side for `time`: it gets no tick, and what is sent to it is lost.
     pub(super) fn stop(&mut self, side: usize, time: Duration) {
         self.sides[side].stopped_until = self.now + time;
     }
