@@ -69,12 +69,12 @@ impl MemoryDomain for Cma {
         let address = memory.pointer.expose_provenance() as u64;
         let extent = Extent { address, length: memory.length as u64, access };
         let cookie = Cookie::new();
-        let guard = access.contains(Access::WRITE).then(|| RevokeGuard {
+        let revoker = access.contains(Access::WRITE).then(|| Revoker {
             inboxes: Arc::clone(&self.inboxes),
             region: cookie.words()[1],
             process: Process::current(),
         });
-        Ok(Box::new(CmaRegistration { extent, cookie, _guard: guard }))
+        Ok(Box::new(CmaRegistration { extent, cookie, _revoker: revoker }))
     }
 
     fn unpack_key(&self, key: Parcel) -> Result<CmaKey> {
@@ -92,17 +92,17 @@ fn pid_namespace() -> Result<u64> {
 struct CmaRegistration {
     extent: Extent,
     cookie: Cookie,
-    _guard: Option<RevokeGuard>,
+    _revoker: Option<Revoker>,
 }
 
-/// Dropping this guard waits for the puts to its region that are under way.
-struct RevokeGuard {
+/// Dropping a revoker waits for the puts to its region that are under way.
+struct Revoker {
     inboxes: Arc<Inboxes>,
     region: u64,
     process: Process,
 }
 
-impl Drop for RevokeGuard {
+impl Drop for Revoker {
     fn drop(&mut self) {
         if self.process.is_current() {
             self.inboxes.revoke(self.region);

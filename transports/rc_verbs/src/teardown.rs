@@ -15,14 +15,14 @@ use crate::interface::RcInterface;
 use crate::table::Closing;
 
 /// How long a device may take over step 2 or 3. Some never raise the event that ends step 3.
-const TIMEOUT: Duration = Duration::from_secs(1);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl RcInterface {
     /// Starts to destroy a connection that the host has closed. Its chain must have been posted.
     pub(crate) fn start_teardown(&mut self, mut connection: Connection) {
         let closed = ucs::error!(NotConnected, "the endpoint is closed");
         connection.fail(closed, Cause::Known, &mut self.sender.pending);
-        let (number, deadline) = (connection.pair.number(), Instant::now() + TIMEOUT);
+        let (number, deadline) = (connection.pair.number(), Instant::now() + DRAIN_TIMEOUT);
         let will_flush = connection.will_flush;
         self.table.closing.insert(number, Closing { connection, deadline, cq_pass: None });
 

@@ -136,16 +136,13 @@ impl Gid {
         families.flat_map(|gids| gids.iter().copied().take(most(gids))).collect()
     }
 
-    pub(crate) fn is_infiniband(&self) -> bool {
-        u32::from(self.version) == sys::IBV_GID_TYPE_IB
-    }
-
     pub(crate) fn subnet(&self) -> u64 {
         (self.bits.to_bits() >> 64) as u64
     }
 
     fn can_reach(&self, other: &Self) -> bool {
-        self.version == other.version && (self.is_infiniband() || self.family() == other.family())
+        let is_infiniband = u32::from(self.version) == sys::IBV_GID_TYPE_IB;
+        self.version == other.version && (is_infiniband || self.family() == other.family())
     }
 
     fn family(&self) -> Family {
