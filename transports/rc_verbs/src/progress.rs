@@ -25,7 +25,6 @@ impl RcInterface {
         }
     }
 
-    /// Says whether the host may sleep.
     pub(crate) fn prepare_to_sleep(&mut self) -> bool {
         self.finish_deferred();
         if self.process_pending(None) || self.has_new_room || self.receiver.has_arrivals() {

@@ -114,7 +114,6 @@ impl Settings {
         })
     }
 
-    /// Lowers the settings to the device's limits.
     pub(crate) fn within(self, device: &ibv_device_attr) -> Self {
         let [parts, depth, shared_depth, completions] =
             [device.max_sge, device.max_qp_wr, device.max_srq_wr, device.max_cqe]

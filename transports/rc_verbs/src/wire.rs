@@ -19,7 +19,6 @@ pub(crate) const WORD: usize = 8;
 /// Queue pair numbers and sequence numbers have 24 bits.
 pub(crate) const NUMBER_MASK: u32 = (1 << 24) - 1;
 
-/// The immediate data of a send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Immediate {
     pub id: u8,

@@ -25,7 +25,6 @@ struct Page {
 #[derive(Debug)]
 pub(crate) struct Doorbell {
     page: Segment,
-    /// The `eventfd` that the owner sleeps on.
     pub signal: Signal,
 }
 

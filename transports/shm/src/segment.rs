@@ -32,7 +32,6 @@ pub(crate) enum Placement {
     Over(NonNull<u8>),
 }
 
-/// A mapping of part of a sealed file.
 #[derive(Debug)]
 pub(crate) struct Segment {
     base: NonNull<u8>,

@@ -12,7 +12,6 @@ use ucs::config::Size;
 use ucs::fork::{Fd, Process};
 use ucs::{Error, OsContext, Result};
 
-/// An object, and the function that destroys it.
 pub(crate) struct Object<T> {
     pointer: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,

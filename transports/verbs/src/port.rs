@@ -203,7 +203,6 @@ fn gids(
     }
 }
 
-/// The index and the number of the partition to use.
 fn partition(
     device: &Device,
     port: u8,

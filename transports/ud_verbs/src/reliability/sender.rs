@@ -89,7 +89,6 @@ impl Sender {
         self.messages.len() < MAX_UNACKED && self.oldest + self.messages.len() != self.limit
     }
 
-    /// Whether every message has arrived.
     pub(super) fn is_empty(&self) -> bool {
         self.messages.is_empty()
     }

@@ -167,7 +167,6 @@ impl Fabric {
         self.completions.get_mut(&handle).expect("the completion queue exists")
     }
 
-    /// Raises an event in every context of an adapter.
     pub(super) fn announce(&mut self, adapter: usize, kind: u32) {
         let contexts = self.contexts.values_mut().filter(|(owner, _)| *owner == adapter);
         contexts.for_each(|(_, events)| events.push((kind, 0)));

@@ -51,7 +51,6 @@ impl History {
         self.unfinished.is_empty()
     }
 
-    /// The envelope of the next message to send.
     pub(crate) fn envelope(&self, flags: Flags) -> Envelope {
         let (id, word) = label(self.own_seed, self.sent.len());
         Envelope { word, id, flags }

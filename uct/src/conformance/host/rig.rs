@@ -12,7 +12,6 @@ use crate::{Endpoint, EndpointId, Features, Flags, Outcome, Reach, Status};
 /// No transport may queue this many bytes for a peer that receives nothing.
 const FLOOD_BYTES: usize = 1 << 29;
 
-/// One end of a connection.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct End {
     node: usize,
