@@ -27,7 +27,7 @@ use crate::queue::{self, Queue};
 
 const PERIOD: Duration = Duration::from_millis(1);
 
-/// The queues of all who write to one context.
+/// The queues of all peers that put to one context.
 #[derive(Default)]
 pub(crate) struct Inboxes {
     lists: Mutex<Lists>,
@@ -37,9 +37,9 @@ pub(crate) struct Inboxes {
 
 #[derive(Default)]
 struct Lists {
-    /// These include a closed one for as long as its writer is busy.
+    /// A closed inbox stays in this list for as long as its writer is busy.
     all: Vec<Arc<Inbox>>,
-    /// With each, how far its writer had pushed at the service thread's last look.
+    /// The polled inboxes, each with its count of pushed bytes at the service thread's last run.
     watched: Vec<(Arc<Inbox>, u64)>,
 }
 
@@ -47,13 +47,13 @@ struct Inbox {
     queue: Queue,
     file: Arc<Fd>,
     offset: u64,
-    /// The writer and its witness, once the handshake has shown them.
+    /// The writer and its cookie, once the handshake has brought them.
     writer: std::sync::OnceLock<(Peer, [u64; 2])>,
     process: Process,
 }
 
 impl Inboxes {
-    /// A worker's share of the work.
+    /// Applies the puts of the watched queues, on a worker's thread.
     #[inline]
     pub(crate) fn progress(&self) {
         if !self.has_progressed.load(Ordering::Relaxed) {
@@ -66,7 +66,7 @@ impl Inboxes {
         }
     }
 
-    /// Returns once no put can reach `region`, whose witness has been cleared.
+    /// Returns once no put can reach `region`, whose cookie has been cleared.
     pub(crate) fn revoke(&self, region: u64) {
         let all = self.lists.lock().all.clone();
         for inbox in all {
@@ -78,8 +78,8 @@ impl Inboxes {
         }
     }
 
-    /// The service thread's share of the work. Says whether any queue stays watched.
-    fn review(&self, was_woken: bool) -> bool {
+    /// Applies queued puts on the service thread, and says whether any queue stays watched.
+    fn serve(&self, was_woken: bool) -> bool {
         let mut lists = self.lists.lock();
         if was_woken {
             let is_new = |inbox: &&Arc<Inbox>| {
@@ -106,7 +106,7 @@ impl Inboxes {
 }
 
 impl Lists {
-    /// Only the holder of the lists applies puts.
+    /// Applies queued puts. Taking `self` ensures that the caller holds the lock.
     fn apply(&self, inbox: &Inbox) {
         // SAFETY: A writer pushes only while its region is live, and revoking a region applies what
         // waits before the memory is given back.
@@ -116,31 +116,29 @@ impl Lists {
 
 impl Inbox {
     fn has_live_writer(&self) -> bool {
-        self.writer
-            .get()
-            .is_some_and(|&(peer, witness)| Peer::probe(peer.0 as u64, witness).is_ok())
+        self.writer.get().is_some_and(|&(peer, cookie)| Peer::probe(peer.0 as u64, cookie).is_ok())
     }
 }
 
 impl Drop for Inbox {
     fn drop(&mut self) {
         if self.process.is_current() {
-            // If this fails, the pages go with the file.
+            // If this fails, the pages are freed when the file is closed.
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = fs::fallocate(&*self.file, flags, self.offset, queue::SIZE as u64);
         }
     }
 }
 
-/// An endpoint's hold on its inbox. Dropping it closes the inbox to its writer.
+/// An endpoint's reference to its inbox. Dropping it closes the inbox to its writer.
 pub(crate) struct OpenInbox {
     inbox: Arc<Inbox>,
     inboxes: Arc<Inboxes>,
 }
 
 impl OpenInbox {
-    pub(crate) fn set_writer(&self, peer: Peer, witness: [u64; 2]) {
-        self.inbox.writer.get_or_init(|| (peer, witness));
+    pub(crate) fn set_writer(&self, peer: Peer, cookie: [u64; 2]) {
+        self.inbox.writer.get_or_init(|| (peer, cookie));
     }
 }
 
@@ -160,23 +158,23 @@ impl Drop for OpenInbox {
     }
 }
 
-/// What a writer must know of its target.
+/// What a writer needs in order to find its queue at the target.
 #[derive(Clone, Copy)]
-pub(crate) struct Directions {
-    /// The target's descriptor for the file of queues, and the writer's place in that.
+pub(crate) struct InboxInfo {
+    /// The target's descriptor for the file of queues, and this queue's offset in the file.
     pub file: u64,
     pub offset: u64,
     pub session: u64,
     /// The name of the socket that wakes the service thread.
     pub doorbell: u64,
     /// The target's addresses of the guard word and of the queue's busy word.
-    pub marks: [u64; 2],
+    pub guard_words: [u64; 2],
 }
 
-/// What a context needs in order to be written to, for as long as it has a worker.
+/// The resources with which a context receives puts. They live while it has a worker.
 pub(crate) struct Service {
     pub inboxes: Arc<Inboxes>,
-    /// One sparse file has every queue. A place in it is never used twice.
+    /// One sparse file holds every queue. An offset in it is never reused.
     file: Arc<Fd>,
     length: Mutex<u64>,
     socket: Arc<Fd>,
@@ -195,11 +193,11 @@ impl Service {
         let socket = Arc::new(Fd::from(socket.or_cannot("make a Unix socket")?));
         net::bind(&*socket, &socket_address(doorbell)).or_cannot("bind a Unix socket")?;
         let (inboxes, guard) = (Arc::clone(inboxes), guard_page()?);
-        let task = spawn(Applier { inboxes: Arc::clone(&inboxes), socket: Arc::clone(&socket) })?;
+        let task = spawn(ApplyTask { inboxes: Arc::clone(&inboxes), socket: Arc::clone(&socket) })?;
         Ok(Self { inboxes, file, length: Mutex::new(0), socket, doorbell, guard, _task: task })
     }
 
-    pub(crate) fn open_inbox(&self) -> Result<(OpenInbox, Directions)> {
+    pub(crate) fn open_inbox(&self) -> Result<(OpenInbox, InboxInfo)> {
         let mut length = self.length.lock();
         let offset = *length;
         fs::ftruncate(&*self.file, offset + queue::SIZE as u64).or_cannot("grow a memory file")?;
@@ -207,21 +205,21 @@ impl Service {
         let (queue, session) = (Queue::map(&*self.file, offset)?, ucs::random_u64() | 1);
         queue.control().session.store(session, Ordering::SeqCst);
         queue.control().epoch.store(session, Ordering::SeqCst);
-        let marks = [
+        let guard_words = [
             self.guard.start().expose_provenance() as u64,
             queue.busy().as_ptr().expose_provenance() as u64,
         ];
         let (file, process) = (Arc::clone(&self.file), Process::current());
-        let directions = Directions {
+        let info = InboxInfo {
             file: file.as_raw_fd() as u64,
             offset,
             session,
             doorbell: self.doorbell,
-            marks,
+            guard_words,
         };
         let inbox = Arc::new(Inbox { queue, file, offset, writer: Default::default(), process });
         self.inboxes.lists.lock().all.push(Arc::clone(&inbox));
-        Ok((OpenInbox { inbox, inboxes: Arc::clone(&self.inboxes) }, directions))
+        Ok((OpenInbox { inbox, inboxes: Arc::clone(&self.inboxes) }, info))
     }
 
     /// Wakes the service thread of the target that has this `doorbell`.
@@ -236,7 +234,7 @@ fn socket_address(doorbell: u64) -> SocketAddrUnix {
     SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("the name is short")
 }
 
-/// A page that no other process has: its address is random, and a forked child does not get it.
+/// Maps a page that no other process has: its address is random, and no forked child inherits it.
 fn guard_page() -> Result<Pages> {
     // The stack is at the top of the address space, whose size differs between kernels.
     let top = 1usize << std::ptr::from_ref(&ucs::random_u64()).addr().ilog2();
@@ -257,16 +255,16 @@ fn guard_page() -> Result<Pages> {
     Ok(page)
 }
 
-struct Applier {
+struct ApplyTask {
     inboxes: Arc<Inboxes>,
     socket: Arc<Fd>,
 }
 
-impl Task for Applier {
+impl Task for ApplyTask {
     fn run(&mut self, now: Instant) -> Option<Wait> {
         let receive = |_: &u32| net::recv(&*self.socket, &mut [0], RecvFlags::DONTWAIT).is_ok();
         let was_woken = (0..64).take_while(receive).count() > 0;
-        let deadline = self.inboxes.review(was_woken).then(|| now + PERIOD);
+        let deadline = self.inboxes.serve(was_woken).then(|| now + PERIOD);
         Some(Wait { descriptor: Some((self.socket.as_raw_fd(), Interest::READ)), deadline })
     }
 }

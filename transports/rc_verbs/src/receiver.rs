@@ -2,7 +2,7 @@
 //!
 //! A shared receive queue gains a window of buffers for each connection, up to a limit. Below it,
 //! every credit stands for a posted buffer, as with queues of their own. Above it the credits are
-//! overdrawn: they still bound each peer's share, and the adapters retry when the queue is empty.
+//! oversubscribed: they still bound each peer's share, and an empty queue causes RNR retries.
 
 use std::collections::VecDeque;
 use std::slice;
@@ -17,15 +17,15 @@ use crate::connector::Shared;
 use crate::sender::Sender;
 use crate::settings::Settings;
 use crate::table::Table;
-use crate::wire::{Stamp, WORD};
+use crate::wire::{Immediate, WORD};
 
-/// The completions of one poll. This leaves half of a batch of events to the sends.
+/// The most completions in one poll. The other half of a batch of events is left to the sends.
 pub(crate) const BATCH: usize = 16;
 
 /// The buffers of one receive queue.
 pub(crate) struct Ring {
     pool: BufferPool,
-    /// Those that were posted, and whose completions have not been dealt with.
+    /// The number of buffers that were posted, and whose completions have not been handled.
     pub posted: usize,
 }
 
@@ -50,13 +50,13 @@ pub(crate) struct Receiver {
     may_grow: bool,
     /// Completions that were polled, and wait for a place among the events.
     arrivals: VecDeque<ibv_wc>,
-    /// Those of connections that are not yet attached.
+    /// The completions of connections that are not yet attached.
     parked: Vec<ibv_wc>,
-    /// The buffers that the last progress dealt with.
+    /// The buffers that the last progress lent to the host.
     loans: Vec<Loan>,
-    /// Goes up when all that was in the completion queue at the last step has been dealt with.
-    sweeps: u64,
-    polled_in_sweep: usize,
+    /// Counts the passes over the completion queue. A pass handles all that it held at the start.
+    cq_passes: u64,
+    polled_in_pass: usize,
     was_emptied: bool,
     shared: Arc<Shared>,
 }
@@ -77,17 +77,17 @@ impl Receiver {
             arrivals: VecDeque::with_capacity(BATCH),
             parked: Vec::new(),
             loans: Vec::with_capacity(BATCH),
-            sweeps: 0,
-            polled_in_sweep: 0,
+            cq_passes: 0,
+            polled_in_pass: 0,
             was_emptied: false,
             shared: shared.clone(),
         };
         receiver.refill().map(|()| receiver)
     }
 
-    /// Takes in a connection: what came for it early is next in line.
+    /// Accepts a new connection, and puts the completions that came for it early next in line.
     pub(crate) fn adopt(&mut self, number: u32) -> Result<()> {
-        self.shared.unattached().remove(&number);
+        self.shared.unattached.lock().remove(&number);
         let early: Vec<_> = self.parked.extract_if(.., |entry| entry.qp_num == number).collect();
         early.into_iter().rev().for_each(|entry| self.arrivals.push_front(entry));
         self.grow();
@@ -135,30 +135,29 @@ impl Receiver {
             if let Some(ring) = &mut connection.ring
                 && let Err(error) = ring.refill(&connection.pair, window)
             {
-                connection.fail(error, Cause::Known, &mut sender.agenda);
+                connection.fail(error, Cause::Known, &mut sender.pending);
             }
             loans
                 .iter()
                 .filter(|loan| loan.earns_credit)
                 .for_each(|_| connection.flow.on_reposted());
-            sender.agenda.consider(connection);
+            sender.pending.schedule(connection);
         }
         self.loans.clear();
         self.refill()
     }
 
-    /// Whether completions wait for [`Self::deliver`].
     pub(crate) fn has_arrivals(&self) -> bool {
         !self.arrivals.is_empty()
     }
 
-    /// The sweep by which all that is in the completion queue now will have been dealt with.
-    pub(crate) fn horizon(&self) -> u64 {
-        self.sweeps + 2
+    /// Returns the pass by which all that is now in the completion queue will have been handled.
+    pub(crate) fn drain_pass(&self) -> u64 {
+        self.cq_passes + 2
     }
 
-    pub(crate) fn has_reached(&self, sweep: u64) -> bool {
-        self.sweeps >= sweep
+    pub(crate) fn has_reached(&self, cq_pass: u64) -> bool {
+        self.cq_passes >= cq_pass
     }
 
     /// Fetches a batch of completions, once the last has been delivered.
@@ -167,15 +166,15 @@ impl Receiver {
         if self.has_arrivals() {
             return Ok(());
         }
-        // Under a flood the queue is never seen empty, but it holds only so much.
-        if self.was_emptied || self.polled_in_sweep > self.most_completions() {
-            (self.sweeps, self.polled_in_sweep) = (self.sweeps + 1, 0);
+        // Under a flood the queue is never seen empty, but its capacity bounds a pass.
+        if self.was_emptied || self.polled_in_pass > self.most_completions() {
+            (self.cq_passes, self.polled_in_pass) = (self.cq_passes + 1, 0);
         }
         self.was_emptied = true;
         let count = self.shared.receive_completions.poll(scratch)?;
         self.arrivals.extend(&scratch[..count]);
         self.was_emptied = count < BATCH;
-        self.polled_in_sweep += count;
+        self.polled_in_pass += count;
         Ok(())
     }
 
@@ -190,7 +189,7 @@ impl Receiver {
         {
             let (number, buffer) = (entry.qp_num, entry.wr_id as u32);
             let mut connection = table.by_number(number);
-            if connection.is_none() && self.shared.unattached().contains(&number) {
+            if connection.is_none() && self.shared.unattached.lock().contains(&number) {
                 self.park(entry);
                 continue;
             }
@@ -208,7 +207,7 @@ impl Receiver {
                 unsafe { report(connection, &entry, start, events) }.unwrap_or_else(|fault| {
                     let place = format!("{}, queue pair {number:#x}", self.shared.port.name());
                     let error = ucs::error!(Io, "{place}: the peer {fault}");
-                    connection.fail(error, Cause::Garbled, &mut sender.agenda);
+                    connection.fail(error, Cause::ProtocolError, &mut sender.pending);
                     false
                 })
             });
@@ -228,7 +227,7 @@ impl Receiver {
 /// Adds the event of a successful completion, and says whether that took one of the peer's credits.
 ///
 /// # Safety
-/// The bytes that it received at `start` must stay as [`Events::message`] demands.
+/// The received bytes at `start` must stay valid for as long as [`Events::message`] requires.
 #[inline]
 unsafe fn report(
     connection: &mut Connection,
@@ -236,7 +235,7 @@ unsafe fn report(
     start: *const u8,
     events: &mut Events,
 ) -> Result<bool, &'static str> {
-    let Some(endpoint) = connection.listener() else { return Ok(false) };
+    let Some(endpoint) = connection.reporting_id() else { return Ok(false) };
     if entry.wc_flags & sys::IBV_WC_WITH_IMM == 0 {
         return Err("sent a message with no immediate");
     }
@@ -245,16 +244,16 @@ unsafe fn report(
         events.notified(endpoint, immediate);
         return Ok(true);
     }
-    let Stamp { id, credits } = Stamp::decode(immediate);
+    let Immediate { id, credits } = Immediate::decode(immediate);
     connection.flow.on_credits(credits).map_err(|_| "returned more credits than we had spent")?;
-    // SAFETY: The caller's promise.
+    // SAFETY: The device has written `byte_len` bytes at `start`, which the caller keeps valid.
     let bytes = unsafe { slice::from_raw_parts(start, entry.byte_len as usize) };
     if bytes.is_empty() {
         return Ok(false);
     }
     let (word, payload) = bytes.split_first_chunk::<WORD>().ok_or("sent a truncated message")?;
     let message = Message { id, word: u64::from_le_bytes(*word), payload, remaining: 0 };
-    // SAFETY: The caller's promise.
+    // SAFETY: The caller keeps the buffer unchanged until the loan ends.
     unsafe { events.message(endpoint, message) };
     Ok(true)
 }

@@ -19,14 +19,13 @@ pub(crate) const WORD: usize = 8;
 /// Queue pair numbers and sequence numbers have 24 bits.
 pub(crate) const NUMBER_MASK: u32 = (1 << 24) - 1;
 
-/// The immediate of a send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Stamp {
+pub(crate) struct Immediate {
     pub id: u8,
     pub credits: u16,
 }
 
-impl Stamp {
+impl Immediate {
     #[inline]
     pub(crate) fn encode(self) -> u32 {
         u32::from(self.id) << 16 | u32::from(self.credits)
@@ -42,25 +41,25 @@ impl Stamp {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Hello {
     pub number: u32,
-    /// The sequence number of its first packet. It is random, so that a late packet of an earlier
-    /// connection between the same numbers is ignored.
-    pub first_packet: u32,
-    /// The count and the size of the receive buffers that it keeps for the other side.
+    /// The first packet sequence number. It is random, so that a late packet of an earlier
+    /// connection between the same queue pair numbers is ignored.
+    pub psn: u32,
+    /// The count and the size of the receive buffers that this side keeps for the other.
     pub window: usize,
     pub segment: usize,
-    /// The reads and atomics that it can serve at once.
+    /// The number of reads and atomics that this side can serve at once.
     pub reads: u8,
 }
 
 impl Hello {
     pub(crate) fn to_parcel(self) -> Parcel {
-        let (number, first_packet) = (self.number.into(), self.first_packet.into());
+        let (number, psn) = (self.number.into(), self.psn.into());
         let (window, segment) = (self.window as u64, self.segment as u64);
-        Parcel::from_words(&[FORMAT, number, first_packet, window, segment, self.reads.into()])
+        Parcel::from_words(&[FORMAT, number, psn, window, segment, self.reads.into()])
     }
 
     pub(crate) fn parse(parcel: &Parcel) -> Result<Self> {
-        // The format comes before the length, which another format may change.
+        // The format is checked before the length, which another format may change.
         if let Some(theirs) = parcel.bytes.first_chunk().map(|&word| u64::from_le_bytes(word))
             && theirs != FORMAT
         {
@@ -68,15 +67,15 @@ impl Hello {
             return Err(ucs::error!(Unsupported, "{text}"));
         }
         let words = parcel.words("rc_verbs handshake")?;
-        let [_, number, first_packet, window, segment, reads] = words.map(|word| word as usize);
-        if number.max(first_packet) > NUMBER_MASK as usize
+        let [_, number, psn, window, segment, reads] = words.map(|word| word as usize);
+        if number.max(psn) > NUMBER_MASK as usize
             || !DEPTHS.contains(&window)
             || !SEGMENTS.contains(&segment)
             || reads > u8::MAX.into()
         {
             return Err(ucs::error!(InvalidParam, "damaged rc_verbs handshake: {words:?}"));
         }
-        let (number, first_packet, reads) = (number as u32, first_packet as u32, reads as u8);
-        Ok(Self { number, first_packet, window, segment, reads })
+        let (number, psn, reads) = (number as u32, psn as u32, reads as u8);
+        Ok(Self { number, psn, window, segment, reads })
     }
 }

@@ -14,7 +14,6 @@ use crate::{End, SelfConnector};
 #[derive(Default)]
 pub(crate) struct SelfInterface {
     endpoints: Endpoints<Endpoint>,
-    /// The two inboxes of each connection.
     pairs: Pool<[Inbox; 2]>,
     /// The pairs of which only one end has been attached, by connection.
     half_open: HashMap<u64, u32>,
@@ -32,14 +31,14 @@ struct Endpoint {
 #[derive(Default)]
 struct Inbox {
     queue: Queue,
-    /// Who reads it; nobody before that end is attached, or after it failed.
+    /// The endpoint that reads the queue. It is `None` before attaching, and after a failure.
     reader: Option<EndpointId>,
     is_attached: bool,
     is_ready: bool,
 }
 
 impl Inbox {
-    fn announce(&mut self, ready: &mut VecDeque<EndpointId>) {
+    fn mark_ready(&mut self, ready: &mut VecDeque<EndpointId>) {
         if let (Some(reader), false) = (self.reader, self.is_ready) {
             self.is_ready = true;
             ready.push_back(reader);
@@ -66,7 +65,7 @@ impl SelfInterface {
         }
         prepare()?;
         inbox.queue.push(record, pack);
-        inbox.announce(&mut self.ready);
+        inbox.mark_ready(&mut self.ready);
         Ok(Outcome::Done)
     }
 }
@@ -87,7 +86,7 @@ impl Interface for SelfInterface {
         });
         let inbox = &mut self.pairs[pair][end.side];
         (inbox.reader, inbox.is_attached) = (Some(id), true);
-        inbox.announce(&mut self.ready);
+        inbox.mark_ready(&mut self.ready);
         self.endpoints.insert(id, Endpoint { pair, end, hung_up: false });
         Ok(())
     }
@@ -95,7 +94,7 @@ impl Interface for SelfInterface {
     fn hang_up(&mut self, id: EndpointId) {
         if let Some(endpoint) = self.endpoints.find(id) {
             endpoint.hung_up = true;
-            self.pairs[endpoint.pair][endpoint.end.side].announce(&mut self.ready);
+            self.pairs[endpoint.pair][endpoint.end.side].mark_ready(&mut self.ready);
         }
     }
 
@@ -130,7 +129,7 @@ impl Interface for SelfInterface {
         target: Target<'_, SelfKey>,
         notice: Option<u32>,
     ) -> Result<Outcome> {
-        // SAFETY: The caller vouches for the source.
+        // SAFETY: The caller keeps the source readable.
         let put = || target.key.with(|memory| unsafe { memory.put(source, target.address) });
         match notice {
             Some(notice) => self.send(id, Record::Notice(notice), put, |_| {}),
@@ -144,7 +143,7 @@ impl Interface for SelfInterface {
         destination: Buffer,
         target: Target<'_, SelfKey>,
     ) -> Result<Outcome> {
-        // SAFETY: The caller vouches for the destination.
+        // SAFETY: The caller keeps the destination writable.
         target.key.with(|memory| unsafe { memory.get(destination, target.address) })?;
         Ok(Outcome::Done)
     }
@@ -158,7 +157,7 @@ impl Interface for SelfInterface {
     ) -> Result<Outcome> {
         let earlier = target.key.with(|memory| memory.atomic(atomic, target.address))?;
         if let Some(fetched) = fetched {
-            // SAFETY: The caller vouches for it.
+            // SAFETY: The caller keeps `fetched` writable.
             unsafe { fetched.write(earlier) };
         }
         Ok(Outcome::Done)
@@ -175,15 +174,15 @@ impl Interface for SelfInterface {
                 events.failed(id, &hung_up());
                 continue;
             }
-            // SAFETY: Each endpoint has one turn in this loop, and its queue lives until it closes.
+            // SAFETY: This loop visits each endpoint once, and its queue lives until it closes.
             unsafe { inbox.queue.deliver(id, events) };
             if endpoint.hung_up || !inbox.queue.is_empty() {
-                inbox.announce(&mut self.ready);
+                inbox.mark_ready(&mut self.ready);
             }
         }
     }
 
-    /// Nothing happens here except in this thread's own calls.
+    /// Only this thread's own calls make events, so there is no descriptor to arm.
     fn arm(&mut self) -> Result<bool> {
         Ok(self.ready.is_empty())
     }

@@ -1,23 +1,21 @@
-//! One peer: a ring each way, and the rules for getting its attention.
+//! One peer: a ring each way, and the rules for notifying the other side.
 //!
-//! A side that stops watching says so, fences, and looks once more. A side that has news publishes
-//! it, fences, and checks whether the other is watching. With both fences no news is missed. The
-//! second fence would stall every send, so it is paid only towards a peer that may sleep without a
-//! time-out. Any other keeps polling a ring for a while after it has said that it will stop, and
-//! sweeps its idle rings slowly.
+//! A reader that stops polling clears a flag, fences, and polls once more. A writer publishes a
+//! record, fences, and checks the flag. With both fences no record is missed. The writer's fence
+//! would stall every send, so it is used only towards a peer that may sleep without a time-out. Any
+//! other peer polls on for a while after clearing the flag, and then sweeps its idle rings slowly.
 
 use ucs::fork::Fd;
 use uct::{Buffer, EndpointId, Error, Events, Message, Result};
 
-use crate::answers::Answers;
-use crate::claims::Claims;
 use crate::doorbell::Doorbell;
+use crate::reply_prefetch::ReplyPrefetch;
 use crate::ring::{Control, Corrupt, Kind, Reader, Ring, Writer};
 use crate::segment::Segment;
-use crate::stores::{self, Stores};
+use crate::send_prefetch::SendPrefetch;
+use crate::stores::{self, StoreTuner};
 use crate::sync::{Ordering, compiler_fence, fence};
 
-/// The two rings of a pair of endpoints.
 pub(crate) struct Rings {
     outgoing: Ring,
     incoming: Ring,
@@ -31,7 +29,7 @@ impl Rings {
         Self::CONTROLS + 2 * capacity
     }
 
-    /// The rings as the offering side sees them.
+    /// Maps the rings as the offering side sees them.
     pub(crate) fn map(file: &Fd, capacity: usize) -> Result<Self> {
         let memory = Segment::map(file, Self::file_size(capacity))?;
         // SAFETY: Both parts are aligned and inside `memory`, which stays beside the rings.
@@ -42,7 +40,7 @@ impl Rings {
         Ok(Self { outgoing, incoming, memory })
     }
 
-    /// The rings as the other side sees them.
+    /// Swaps the rings, for the accepting side.
     pub(crate) fn reversed(self) -> Self {
         Self { outgoing: self.incoming, incoming: self.outgoing, ..self }
     }
@@ -50,26 +48,26 @@ impl Rings {
 
 pub(crate) struct Peer {
     pub doorbell: Doorbell,
-    /// Our bell on its doorbell.
+    /// Our bell on the peer's doorbell.
     pub bell: u32,
-    /// Whether it may sleep without a time-out.
+    /// Whether the peer may sleep without a time-out.
     pub sleeps: bool,
 }
 
-/// How closely the incoming ring is watched. Each review without traffic moves it one step down.
+/// Whether the incoming ring is polled. Each review without traffic moves to the next state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Attention {
-    /// Polled, with traffic since the last review.
+pub(crate) enum PollState {
+    /// The ring is polled, and has had traffic since the last review.
     Busy,
-    /// Polled.
+    /// The ring is polled, and has had no traffic since the last review.
     Quiet,
-    /// Still polled, but the writer has been told to use the doorbell.
-    Fading,
-    /// Not polled.
+    /// The ring is still polled, but the writer has been told to use the doorbell.
+    Stopping,
+    /// The ring is not polled.
     Idle,
 }
 
-pub(crate) enum Health {
+pub(crate) enum State {
     Connected,
     /// The peer is gone, and what it wrote is still being delivered.
     Draining,
@@ -79,11 +77,11 @@ pub(crate) enum Health {
 pub(crate) struct Endpoint {
     pub writer: Writer,
     pub reader: Reader,
-    pub answers: Answers,
-    claims: Claims,
-    stores: Stores,
-    pub attention: Attention,
-    pub health: Health,
+    pub reply_prefetch: ReplyPrefetch,
+    send_prefetch: SendPrefetch,
+    stores: StoreTuner,
+    pub poll_state: PollState,
+    pub state: State,
     /// The peer's bell on our doorbell.
     pub bell: u32,
     peer: Peer,
@@ -95,11 +93,11 @@ impl Endpoint {
         Self {
             writer: Writer::new(rings.outgoing),
             reader: Reader::new(rings.incoming),
-            answers: Answers::new(),
-            claims: Claims::default(),
-            stores: Stores::new(),
-            attention: Attention::Idle,
-            health: Health::Connected,
+            reply_prefetch: ReplyPrefetch::new(),
+            send_prefetch: SendPrefetch::default(),
+            stores: StoreTuner::new(),
+            poll_state: PollState::Idle,
+            state: State::Connected,
             bell,
             peer,
             _memory: rings.memory,
@@ -115,18 +113,18 @@ impl Endpoint {
         length: usize,
         fill: impl FnOnce(&mut [u8]),
     ) {
-        let is_claimed = self.claims.redeem(length);
+        let is_acquired = self.send_prefetch.on_send(length);
         self.writer.write(kind, word, length, fill);
-        if !is_claimed {
+        if !is_acquired {
             self.writer.prefetch_ahead(length);
         }
-        self.announce();
+        self.notify_peer();
     }
 
-    /// The same for a message that lies in `parts`, which must make up `length`.
+    /// Sends a message that lies in `parts`, whose lengths add up to `length`. There must be room.
     ///
     /// # Safety
-    /// They must be readable.
+    /// The parts must be readable.
     #[inline(always)]
     pub(crate) unsafe fn send_parts(
         &mut self,
@@ -134,46 +132,45 @@ impl Endpoint {
         length: usize,
         parts: impl Iterator<Item = Buffer>,
     ) {
-        let is_claimed = self.claims.redeem(length);
-        let (streams, timer) = if is_claimed { (false, None) } else { self.stores.begin(length) };
-        // SAFETY: The caller's promise.
+        let is_acquired = self.send_prefetch.on_send(length);
+        let (streams, timer) = if is_acquired { (false, None) } else { self.stores.begin(length) };
+        // SAFETY: The caller keeps the parts readable, and `streams` is from `begin` or false.
         let fill = |room: &mut [u8]| unsafe { stores::fill(room, parts, streams) };
         self.writer.write(Kind::Message(id), word, length, fill);
-        if !is_claimed && !streams {
+        if !is_acquired && !streams {
             self.writer.prefetch_ahead(length);
         }
-        self.announce();
+        self.notify_peer();
         if let Some(start) = timer {
             self.stores.end(length, start);
         }
     }
 
-    /// Nothing has arrived from any peer, so nobody waits for this work.
+    /// Does the tuning and prefetching that are best done while no peer has sent anything.
     #[inline(always)]
-    pub(crate) fn pause(&mut self) {
-        self.answers.review();
-        self.claims.pause(&mut self.writer);
+    pub(crate) fn on_idle(&mut self) {
+        self.reply_prefetch.review();
+        self.send_prefetch.on_idle(&mut self.writer);
     }
 
     #[inline(always)]
-    fn announce(&self) {
-        self.order_news();
+    fn notify_peer(&self) {
+        self.publish_fence();
         if self.writer.ring.control().polled.0.load(Ordering::Relaxed) == 0 {
-            self.nudge();
+            self.ring_doorbell();
         }
     }
 
-    /// Has the peer look at the ring.
     #[cold]
     #[inline(never)]
-    pub(crate) fn nudge(&self) {
+    pub(crate) fn ring_doorbell(&self) {
         self.peer.doorbell.ring(self.peer.bell);
     }
 
     /// Lends the next record to `events` if it is a message of one line and the ring is busy.
     #[inline(always)]
     pub(crate) fn receive_line(&mut self, id: EndpointId, events: &mut Events) -> bool {
-        if self.attention == Attention::Busy
+        if self.poll_state == PollState::Busy
             && !events.is_full()
             && let Some(message) = self.reader.read_line()
         {
@@ -185,27 +182,27 @@ impl Endpoint {
         false
     }
 
-    /// Lends what has arrived to `events`, which must have room, until that is `enough` bytes.
+    /// Lends records to `events`, which must have room, until they total `enough` bytes.
     #[inline(always)]
     pub(crate) fn receive(&mut self, id: EndpointId, events: &mut Events, enough: usize) {
         let earlier = events.len();
         if enough > 0 {
             self.receive_lines(id, events);
         }
-        // Looking again for what was not there would take the line from its writer once more.
+        // A second poll of an empty slot would take its cache line from the writer again.
         if events.len() == earlier {
             self.receive_records(id, events, enough);
         }
-        if self.attention != Attention::Busy && events.len() > earlier {
+        if self.poll_state != PollState::Busy && events.len() > earlier {
             self.watch();
         }
     }
 
     #[inline(never)]
     fn receive_lines(&mut self, id: EndpointId, events: &mut Events) {
-        // A copy stays in registers.
+        // A local copy of the reader stays in registers.
         let mut reader = self.reader.clone();
-        // SAFETY: As above.
+        // SAFETY: The space is returned only in the next `progress` or `arm`.
         unsafe { events.messages(id, || reader.read_line()) };
         self.reader.catch_up(&reader);
     }
@@ -216,17 +213,17 @@ impl Endpoint {
         loop {
             let record = match self.reader.read() {
                 Ok(Some(record)) => record,
-                Ok(None) if matches!(self.health, Health::Connected) => return,
+                Ok(None) if matches!(self.state, State::Connected) => return,
                 Ok(None) => return self.fail(id, events, uct::transport::hung_up()),
                 Err(corrupt) => return self.fail(id, events, corrupt.into()),
             };
             if enough == 0 {
-                // Somebody waits for just this one. In a burst the processor looks ahead by itself.
+                // Latency matters for a lone record. In a burst the hardware prefetches.
                 record.prefetch();
             }
             let (word, payload) = (record.word, record.payload);
             match record.kind {
-                // SAFETY: As above.
+                // SAFETY: The space is returned only in the next `progress` or `arm`.
                 Kind::Message(kind) => unsafe {
                     events.message(id, Message { id: kind, word, payload, remaining: 0 });
                 },
@@ -243,7 +240,7 @@ impl Endpoint {
     #[inline(always)]
     pub(crate) fn return_space(&mut self) {
         if self.reader.return_space() {
-            self.order_news();
+            self.publish_fence();
             let wants_room = &self.reader.ring.control().wants_room.0;
             if wants_room.load(Ordering::Relaxed) != 0 {
                 wants_room.store(0, Ordering::SeqCst);
@@ -254,21 +251,21 @@ impl Endpoint {
 
     /// Tells the peer that it need not use the doorbell.
     pub(crate) fn watch(&mut self) {
-        if matches!(self.attention, Attention::Fading | Attention::Idle) {
+        if matches!(self.poll_state, PollState::Stopping | PollState::Idle) {
             self.reader.ring.control().polled.0.store(1, Ordering::Relaxed);
         }
-        self.attention = Attention::Busy;
+        self.poll_state = PollState::Busy;
     }
 
-    /// Tells the peer to use the doorbell. The ring needs one more look after this.
-    pub(crate) fn fade(&mut self) {
+    /// Tells the peer to use the doorbell. The ring must be polled once more after this.
+    pub(crate) fn request_doorbell(&mut self) {
         self.reader.ring.control().polled.0.store(0, Ordering::SeqCst);
         fence(Ordering::SeqCst);
-        self.attention = Attention::Fading;
+        self.poll_state = PollState::Stopping;
     }
 
     #[inline(always)]
-    fn order_news(&self) {
+    fn publish_fence(&self) {
         if self.peer.sleeps { fence(Ordering::SeqCst) } else { compiler_fence(Ordering::SeqCst) }
     }
 
@@ -276,7 +273,7 @@ impl Endpoint {
     fn fail(&mut self, id: EndpointId, events: &mut Events, error: Error) {
         events.failed(id, &error);
         self.writer.forget_room();
-        self.health = Health::Failed(error);
+        self.state = State::Failed(error);
     }
 }
 

@@ -12,19 +12,18 @@ use uct::transport::{Endpoints, Interface, Target, gathered_length, hung_up, too
 use uct::{Atomic, Buffer, EndpointId, Envelope, Events, Outcome, Result};
 
 use crate::connector::{Shared, ShmConnector};
-use crate::endpoint::{Endpoint, Health};
+use crate::endpoint::{Endpoint, State};
 use crate::region::MappedKey;
-use crate::ring::{Kind, LINE_PAYLOAD, Lookout, MAX_PAYLOAD};
+use crate::ring::{Kind, LINE_PAYLOAD, MAX_PAYLOAD, PollSlot};
 use crate::sync::{Ordering, fence};
 
 pub(crate) struct ShmInterface {
     endpoints: Endpoints<Endpoint>,
     polled: Vec<EndpointId>,
-    /// One for each of those while records come singly or not at all, and none otherwise.
-    lookouts: Vec<(Lookout, EndpointId)>,
-    /// Whether the last look found nothing.
-    is_silent: bool,
-    /// The rest, in the order of the sweep.
+    /// The next header of each polled ring while records come singly or not at all; else empty.
+    poll_slots: Vec<(PollSlot, EndpointId)>,
+    was_idle: bool,
+    /// The endpoints that are not polled, in the order in which they are swept.
     idle: VecDeque<EndpointId>,
     /// Pairs of a bell and the number of an endpoint that has it.
     bells: BTreeSet<(u32, u32)>,
@@ -39,8 +38,8 @@ impl ShmInterface {
         Ok(Self {
             endpoints: Endpoints::default(),
             polled: Vec::new(),
-            lookouts: Vec::new(),
-            is_silent: true,
+            poll_slots: Vec::new(),
+            was_idle: true,
             idle: VecDeque::new(),
             bells: BTreeSet::new(),
             refused: Vec::new(),
@@ -53,8 +52,8 @@ impl ShmInterface {
     #[inline(always)]
     fn with_room(&mut self, id: EndpointId, length: usize) -> Result<Option<&mut Endpoint>> {
         if length > LINE_PAYLOAD {
-            // Posting them again tells the endpoint of the next pause.
-            self.lookouts.clear();
+            // Rebuilding the poll slots calls `on_idle`, which prefetches for the next such send.
+            self.poll_slots.clear();
         }
         let endpoint = self.endpoints.get(id)?;
         let room =
@@ -85,7 +84,7 @@ impl ShmInterface {
     ) -> Result<Outcome> {
         let Some(endpoint) = self.with_room(id, 0)? else { return Ok(Outcome::NoRoom) };
         // Making room may have started a new lap. Space comes back only once the peer follows.
-        put().inspect_err(|_| endpoint.nudge())?;
+        put().inspect_err(|_| endpoint.ring_doorbell())?;
         endpoint.send(Kind::Notice, notice.into(), 0, |_| {});
         Ok(Outcome::Done)
     }
@@ -93,7 +92,7 @@ impl ShmInterface {
 
 #[inline(always)]
 fn fill(room: &mut [u8], payload: &[u8]) {
-    // SAFETY: Both have that many bytes.
+    // SAFETY: Both slices have at least that many bytes.
     unsafe { uct::copy(payload.as_ptr(), room.as_mut_ptr(), payload.len().min(room.len())) }
 }
 
@@ -104,11 +103,11 @@ fn make_room(
     length: usize,
     refused: &mut Vec<EndpointId>,
 ) -> Result<bool> {
-    match &endpoint.health {
-        Health::Failed(error) => return Err(error.clone()),
-        Health::Draining => return Err(hung_up()),
-        Health::Connected if length > MAX_PAYLOAD => return Err(too_long(length, MAX_PAYLOAD)),
-        Health::Connected => {}
+    match &endpoint.state {
+        State::Failed(error) => return Err(error.clone()),
+        State::Draining => return Err(hung_up()),
+        State::Connected if length > MAX_PAYLOAD => return Err(too_long(length, MAX_PAYLOAD)),
+        State::Connected => {}
     }
     let room = endpoint.writer.make_room(length);
     if !room && !refused.contains(&id) {
@@ -128,15 +127,14 @@ impl Interface for ShmInterface {
     fn attach(&mut self, id: EndpointId, endpoint: Endpoint) -> Result<()> {
         self.bells.insert((endpoint.bell, id.0));
         self.endpoints.insert(id, endpoint);
-        // Its bell may have been rung, and answered, already.
+        // The endpoint's bell may have been rung and cleared before it was attached.
         self.watch(id);
         Ok(())
     }
 
     fn hang_up(&mut self, id: EndpointId) {
-        if let Some(endpoint @ Endpoint { health: Health::Connected, .. }) = self.endpoints.find(id)
-        {
-            endpoint.health = Health::Draining;
+        if let Some(endpoint @ Endpoint { state: State::Connected, .. }) = self.endpoints.find(id) {
+            endpoint.state = State::Draining;
             endpoint.writer.forget_room();
             self.watch(id);
         }
@@ -144,7 +142,7 @@ impl Interface for ShmInterface {
 
     fn close(&mut self, id: EndpointId) {
         if let Some(endpoint) = self.endpoints.remove(id) {
-            self.lookouts.clear();
+            self.poll_slots.clear();
             self.bells.remove(&(endpoint.bell, id.0));
             self.polled.retain(|&other| other != id);
             self.idle.retain(|&other| other != id);
@@ -159,7 +157,7 @@ impl Interface for ShmInterface {
         envelope: Envelope,
         payload: &[u8],
     ) -> Result<Outcome> {
-        // The smallest messages go with no further call.
+        // The smallest messages are sent without a further function call.
         if payload.len() <= LINE_PAYLOAD
             && let Some(endpoint) = self.endpoints.find(id)
             && endpoint.writer.has_room(payload.len())
@@ -195,7 +193,7 @@ impl Interface for ShmInterface {
         let Some(endpoint) = self.with_room(id, length)? else { return Ok(Outcome::NoRoom) };
         let header = iter::once(Buffer::new(header.as_ptr(), header.len()));
         let parts = header.chain(parts.iter().copied());
-        // SAFETY: The caller vouches for the parts.
+        // SAFETY: The caller keeps the parts readable.
         unsafe { endpoint.send_parts((envelope.id, envelope.word), length, parts) };
         Ok(Outcome::Done)
     }
@@ -208,7 +206,7 @@ impl Interface for ShmInterface {
         target: Target<'_, MappedKey>,
         notice: Option<u32>,
     ) -> Result<Outcome> {
-        // SAFETY: The caller vouches for the source.
+        // SAFETY: The caller keeps the source readable.
         let put = move || unsafe { target.key.mapping.put(source, target.address) };
         match notice {
             None => put().map(|()| Outcome::Done),
@@ -223,7 +221,7 @@ impl Interface for ShmInterface {
         destination: Buffer,
         target: Target<'_, MappedKey>,
     ) -> Result<Outcome> {
-        // SAFETY: The caller vouches for the destination.
+        // SAFETY: The caller keeps the destination writable.
         unsafe { target.key.mapping.get(destination, target.address) }.map(|()| Outcome::Done)
     }
 
@@ -236,7 +234,7 @@ impl Interface for ShmInterface {
     ) -> Result<Outcome> {
         let earlier = target.key.mapping.atomic(atomic, target.address)?;
         if let Some(fetched) = fetched {
-            // SAFETY: The caller vouches for it.
+            // SAFETY: The caller keeps `fetched` writable.
             unsafe { fetched.write(earlier) };
         }
         Ok(Outcome::Done)
@@ -261,20 +259,20 @@ impl Interface for ShmInterface {
     }
 
     fn arm(&mut self) -> Result<bool> {
-        // A writer that waits for room has its own reason to look again.
-        if !cfg!(ucx_loom) && self.refused.is_empty() && self.linger() {
+        // Do not spin if a send was refused: the spin would not notice returned space.
+        if !cfg!(ucx_loom) && self.refused.is_empty() && self.spin_before_sleep() {
             return Ok(false);
         }
-        self.shared.doorbell.fall_asleep();
+        self.shared.doorbell.arm();
         let mut busy = false;
         for &id in &self.polled {
             let endpoint = self.endpoints.get(id)?;
             endpoint.return_space();
-            endpoint.fade();
-            busy |= match endpoint.health {
-                Health::Connected => !endpoint.reader.is_empty(),
-                Health::Draining => true,
-                Health::Failed(_) => false,
+            endpoint.request_doorbell();
+            busy |= match endpoint.state {
+                State::Connected => !endpoint.reader.is_empty(),
+                State::Draining => true,
+                State::Failed(_) => false,
             };
         }
         self.refused.retain(|&id| {

@@ -23,17 +23,15 @@ pub(crate) fn create(name: &str, length: usize) -> Result<Fd> {
     make().or_cannot(format_args!("create {length} bytes of shared memory"))
 }
 
-/// Where a segment is mapped.
 #[derive(Clone, Copy)]
 pub(crate) enum Placement {
     Anywhere,
-    /// At this address, if it is free.
+    /// The segment goes at this address, if that is free.
     At(NonNull<u8>),
-    /// In place of whatever is mapped at this address. Whoever makes this value has given that up.
+    /// The segment replaces what is mapped at this address, which must no longer be in use.
     Over(NonNull<u8>),
 }
 
-/// A mapping of part of such a file.
 #[derive(Debug)]
 pub(crate) struct Segment {
     base: NonNull<u8>,
@@ -42,7 +40,7 @@ pub(crate) struct Segment {
 
 // SAFETY: A segment is an address range that any thread may unmap.
 unsafe impl Send for Segment {}
-// SAFETY: Sharing one gives only its address.
+// SAFETY: A shared segment gives out only its address.
 unsafe impl Sync for Segment {}
 
 impl Segment {
@@ -51,7 +49,6 @@ impl Segment {
         Self::map_at(file, 0, length, Placement::Anywhere)
     }
 
-    /// Maps `length` bytes from `offset`.
     pub(crate) fn map_at(
         file: &Fd,
         offset: usize,
@@ -67,7 +64,7 @@ impl Segment {
             ));
         }
 
-        let (wish, placement) = match placement {
+        let (requested, placement) = match placement {
             Placement::Anywhere => (ptr::null_mut(), MapFlags::empty()),
             Placement::At(address) => (address.as_ptr().cast(), MapFlags::FIXED_NOREPLACE),
             Placement::Over(address) => (address.as_ptr().cast(), MapFlags::FIXED),
@@ -75,15 +72,15 @@ impl Segment {
         let (protection, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | placement);
         // SAFETY: Only a mapping that has been given up is replaced.
-        let base = unsafe { mm::mmap(wish, length, protection, flags, file, offset as u64) }
+        let base = unsafe { mm::mmap(requested, length, protection, flags, file, offset as u64) }
             .or_cannot(format_args!("map {length} bytes of shared memory"))?;
         let base = NonNull::new(base.cast()).expect("mmap was not asked for address zero");
         let segment = Self { base, length };
         #[cfg(ucx_loom)]
         crate::sync::mapped(file, offset, segment.base(), length);
         // Kernels before 4.17 take the flag for a hint.
-        if !wish.is_null() && wish != segment.base().cast() {
-            return Err(ucs::error!(InvalidAddress, "the address {wish:p} is already in use"));
+        if !requested.is_null() && requested != segment.base().cast() {
+            return Err(ucs::error!(InvalidAddress, "the address {requested:p} is already in use"));
         }
         Ok(segment)
     }

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
@@ -14,13 +13,13 @@ use rustix::net::{self, RecvFlags};
 use ucs::event::Interest;
 use ucs::fork::Fd;
 use uct::transport::hung_up;
-use uct::{EndpointId, Error, Events, Flags, Outcome, Result};
+use uct::{Buffer, EndpointId, Error, Events, Flags, Outcome, Result};
 
+use crate::deferred_write::DeferredWrite;
 use crate::frame::ACK_REQUEST;
 use crate::inbox::Inbox;
-use crate::outbox::Outbox;
+use crate::outbox::{Outbox, byte_count};
 use crate::socket::Socket;
-use crate::spill::Spill;
 
 /// A burst is written as soon as it has this many bytes. Each write ends in a short segment, which
 /// costs almost as much as a full one of 64 KiB.
@@ -36,12 +35,12 @@ pub(crate) struct Endpoint {
     pub socket: Arc<Socket>,
     inbox: Inbox,
     outbox: Outbox,
-    spill: Option<Spill>,
+    deferred: Option<DeferredWrite>,
     /// The operations that answered `Later`, oldest first.
     unfinished: VecDeque<Unfinished>,
     /// The last [`ACK_REQUEST`], as a range of the outgoing stream.
     ack_request: Range<u64>,
-    /// Whether there has been a send since the last progress that found nothing to write.
+    /// Whether a send has happened since the last progress that found nothing to write.
     in_burst: bool,
     /// Whether the last write left bytes behind. Sends then only queue.
     stalled: bool,
@@ -49,34 +48,32 @@ pub(crate) struct Endpoint {
     refused: bool,
     /// Why nothing more can be written. What has arrived is still delivered.
     write_error: Option<Error>,
-    /// Why nothing more can be read.
     read_error: Option<Error>,
-    /// Set by a hang-up, and moved on by each read.
-    give_up_at: Option<Instant>,
+    /// When to stop draining the socket. A hang-up sets this, and each read extends it.
+    drain_deadline: Option<Instant>,
     has_failed: bool,
-    /// For the interface: whether to try a read at the next progress.
+    /// Whether the next progress should try a read. The interface sets this.
     pub readable: bool,
-    /// For the interface: whether it is in the list that progress visits.
+    /// Whether the endpoint is in the interface's `active` list.
     pub is_active: bool,
-    /// For the interface: what the event set watches for.
+    /// What the interface's event set watches the socket for.
     pub watched: Interest,
 }
 
 struct Unfinished {
-    /// It is complete once the stream has got this far.
+    /// The operation is complete once the stream has reached this offset.
     end: u64,
-    /// Whether that must be at the peer's kernel, rather than at ours.
+    /// Whether the peer's kernel must hold the bytes, and not only ours.
     is_flush: bool,
 }
 
-/// Sending.
 impl Endpoint {
     pub(crate) fn new(socket: Fd) -> Self {
         Self {
             socket: Socket::new(socket),
             inbox: Inbox::default(),
             outbox: Outbox::default(),
-            spill: None,
+            deferred: None,
             unfinished: VecDeque::new(),
             ack_request: 0..0,
             in_burst: false,
@@ -84,7 +81,7 @@ impl Endpoint {
             refused: false,
             write_error: None,
             read_error: None,
-            give_up_at: None,
+            drain_deadline: None,
             has_failed: false,
             readable: true,
             is_active: false,
@@ -107,9 +104,9 @@ impl Endpoint {
 
         let start = self.outbox.added;
         add(&mut self.outbox);
-        let patient =
+        let may_batch =
             flags.contains(Flags::MORE) || flags.contains(Flags::MAY_WAIT) && self.in_burst;
-        let hold = self.stalled || patient && self.outbox.len() < BATCH_BYTES;
+        let hold = self.stalled || may_batch && self.outbox.len() < BATCH_BYTES;
         if untracked || !hold {
             self.write();
             self.may_write()?;
@@ -121,7 +118,7 @@ impl Endpoint {
             return Ok(Outcome::Done);
         }
         if untracked {
-            return self.take_back_or_spill(start);
+            return self.take_back_or_defer(start);
         }
         self.unfinished.push_back(Unfinished { end: self.outbox.added, is_flush: false });
         Ok(Outcome::Later)
@@ -129,7 +126,8 @@ impl Endpoint {
 
     pub(crate) fn flush(&mut self) -> Result<Outcome> {
         self.write();
-        if self.spill.take_if(|spill| spill.is_done()).is_none() && self.spill.is_some() {
+        if self.deferred.take_if(|deferred| deferred.is_done()).is_none() && self.deferred.is_some()
+        {
             return Ok(self.refuse());
         }
         let has_asked = self.ack_request.end == self.outbox.added;
@@ -161,14 +159,14 @@ impl Endpoint {
         if let Some(error) = &self.write_error {
             return Err(error.clone());
         }
-        self.spill.take_if(|spill| spill.is_done());
-        Ok(self.spill.is_none())
+        self.deferred.take_if(|deferred| deferred.is_done());
+        Ok(self.deferred.is_none())
     }
 
     fn write(&mut self) {
         if self.write_error.is_none() {
             let written = self.outbox.write(&*self.socket);
-            self.write_error = written.err().map(|error| self.socket.explain(error.into()));
+            self.write_error = written.err().map(|error| self.socket.to_error(error.into()));
             self.stalled = !self.outbox.is_empty();
         }
     }
@@ -178,17 +176,17 @@ impl Endpoint {
         Outcome::NoRoom
     }
 
-    /// Settles an untracked frame, added at `start`, that the kernel did not take whole.
+    /// Withdraws an untracked frame at `start` if none of it was written, or else defers the rest.
     #[cold]
-    fn take_back_or_spill(&mut self, start: u64) -> Result<Outcome> {
+    fn take_back_or_defer(&mut self, start: u64) -> Result<Outcome> {
         let untouched = self.outbox.written == start;
         let rest = self.outbox.take_copies();
         self.stalled = false;
         if untouched {
             return Ok(self.refuse());
         }
-        let spill = Spill::start(&self.socket, rest);
-        self.spill = Some(spill.inspect_err(|error| self.write_error = Some(error.clone()))?);
+        let deferred = DeferredWrite::start(&self.socket, rest);
+        self.deferred = Some(deferred.inspect_err(|error| self.write_error = Some(error.clone()))?);
         Ok(Outcome::Done)
     }
 
@@ -224,7 +222,6 @@ impl Endpoint {
     }
 }
 
-/// Receiving, and the end.
 impl Endpoint {
     /// Does what is due, and reports to `events`, which must have room.
     #[inline]
@@ -246,7 +243,7 @@ impl Endpoint {
             let result = net::recv(&*self.socket, self.inbox.space(), RecvFlags::DONTWAIT);
             let count = self.count_read(result.map(|(count, _)| count));
             self.inbox.filled(count);
-            // With no event to report, bytes left in the socket would wake nobody on an edge.
+            // Read on if the buffer filled: bytes left in the socket would raise no new edge.
             self.readable = count > 0 && self.inbox.space().is_empty();
         }
         while !events.is_full() {
@@ -256,7 +253,7 @@ impl Endpoint {
                 continue;
             }
             match self.inbox.next() {
-                // SAFETY: Only `compact` disturbs it, which is in a later progress.
+                // SAFETY: Only `compact` moves the payload, and that runs in a later progress.
                 Ok(Some(message)) => unsafe { events.message(id, message) },
                 Ok(None) => return self.check_end(id, events),
                 Err(error) => return self.fail(id, events, error),
@@ -264,36 +261,38 @@ impl Endpoint {
         }
     }
 
-    pub(crate) fn read_body(&mut self, into: &mut [MaybeUninit<u8>]) -> usize {
-        let waiting = self.inbox.take_body(into.len());
-        let (done, into) = into.split_at_mut(waiting.len());
-        done.write_copy_of_slice(waiting);
-        let wanted = into.len().min(self.inbox.body());
+    /// # Safety
+    /// `into` must be writable.
+    pub(crate) unsafe fn read_body(&mut self, into: Buffer) -> usize {
+        let waiting = self.inbox.take_body(into.length);
+        let (done, rest) = (waiting.len(), into.pointer.wrapping_add(waiting.len()));
+        // SAFETY: `into` is writable, is at least that long, and is not part of the inbox.
+        unsafe { into.pointer.copy_from_nonoverlapping(waiting.as_ptr(), done) };
+        let wanted = (into.length - done).min(self.inbox.body());
         if wanted == 0 || self.read_error.is_some() {
-            return done.len();
+            return done;
         }
 
         let space = self.inbox.space();
         let spans = [
-            libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: wanted },
+            libc::iovec { iov_base: rest.cast(), iov_len: wanted },
             libc::iovec {
                 iov_base: space.as_mut_ptr().cast(),
                 iov_len: space.len().min(LOOKAHEAD),
             },
         ];
-        // SAFETY: Both spans are inside slices that are borrowed mutably. The socket never blocks.
+        // SAFETY: The spans lie in `into` and in the inbox, which are both writable.
         let count = unsafe { libc::readv(self.socket.as_fd().as_raw_fd(), spans.as_ptr(), 2) };
-        let last_error = |_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
-        let count = self.count_read(usize::try_from(count).map_err(last_error));
+        let count = self.count_read(byte_count(count));
         let direct = count.min(wanted);
         self.inbox.skip_body(direct);
         self.inbox.filled(count - direct);
-        done.len() + direct
+        done + direct
     }
 
     pub(crate) fn hang_up(&mut self) {
         self.write_error.get_or_insert_with(hung_up);
-        self.give_up_at.get_or_insert_with(|| Instant::now() + DRAIN_TIME);
+        self.drain_deadline.get_or_insert_with(|| Instant::now() + DRAIN_TIME);
         // A peer that is itself waiting for the end of the stream need wait no longer.
         self.socket.finish();
     }
@@ -302,7 +301,7 @@ impl Endpoint {
     pub(crate) fn needs_visit(&self) -> bool {
         let sending = self.in_burst || self.refused || !self.unfinished.is_empty();
         let receiving = self.inbox.body() > 0 || self.inbox.has_message();
-        let ending = self.give_up_at.is_some() || self.read_error.is_some();
+        let ending = self.drain_deadline.is_some() || self.read_error.is_some();
         !self.has_failed && (sending || receiving || ending)
     }
 
@@ -312,7 +311,7 @@ impl Endpoint {
         if self.has_failed { Interest::empty() } else { Interest::READ }
     }
 
-    /// What must wake a sleeper, or `None` if there is work now.
+    /// Returns what must wake a sleeping worker, or `None` if there is work now.
     pub(crate) fn arm(&mut self) -> Option<Sleep> {
         if self.has_failed {
             return Some(Sleep { interest: Interest::empty(), timer: false });
@@ -334,9 +333,10 @@ impl Endpoint {
         let mut interest = Interest::READ;
         let wants_room = self.refused || !self.outbox.is_empty();
         interest.set(Interest::WRITE, wants_room && matches!(may_write, Ok(true)));
-        // No descriptor tells of an acknowledgement, or that the service thread has finished.
+        // No descriptor signals a TCP acknowledgement, or the end of a deferred write.
         let flushing = self.unfinished.front().is_some_and(|oldest| oldest.is_flush);
-        let timer = flushing || self.give_up_at.is_some() || self.refused && self.spill.is_some();
+        let timer =
+            flushing || self.drain_deadline.is_some() || self.refused && self.deferred.is_some();
         Some(Sleep { interest, timer })
     }
 
@@ -349,13 +349,13 @@ impl Endpoint {
         match result {
             Ok(0) => self.stop_reading(io::ErrorKind::UnexpectedEof.into()),
             Ok(count) => {
-                if let Some(time) = &mut self.give_up_at {
+                if let Some(time) = &mut self.drain_deadline {
                     *time = Instant::now() + DRAIN_TIME;
                 }
                 return count;
             }
             Err(Errno::AGAIN | Errno::INTR) => {
-                if self.give_up_at.is_some_and(|time| time <= Instant::now()) {
+                if self.drain_deadline.is_some_and(|time| time <= Instant::now()) {
                     self.stop_reading(io::ErrorKind::UnexpectedEof.into());
                 }
             }
@@ -366,7 +366,7 @@ impl Endpoint {
 
     #[cold]
     fn stop_reading(&mut self, cause: io::Error) {
-        self.read_error.get_or_insert_with(|| self.socket.explain(cause));
+        self.read_error.get_or_insert_with(|| self.socket.to_error(cause));
     }
 
     #[inline]
@@ -375,7 +375,7 @@ impl Endpoint {
             && !self.inbox.has_body_bytes()
         {
             self.fail(id, events, error);
-        } else if self.write_error.is_some() && self.give_up_at.is_none() {
+        } else if self.write_error.is_some() && self.drain_deadline.is_none() {
             self.hang_up();
         }
     }
@@ -388,11 +388,11 @@ impl Endpoint {
 
     /// Whether the socket should be read without waiting to be told that it is readable.
     pub(crate) fn is_draining(&self) -> bool {
-        self.give_up_at.is_some()
+        self.drain_deadline.is_some()
     }
 }
 
-/// What wakes a sleeper on an endpoint's behalf.
+/// The events of one endpoint that must wake a sleeping worker.
 pub(crate) struct Sleep {
     pub interest: Interest,
     pub timer: bool,

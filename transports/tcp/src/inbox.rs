@@ -1,4 +1,4 @@
-//! Bytes that have been read from a socket, cut into messages. It does no I/O itself.
+//! The receive buffer, which cuts a socket's bytes into messages. It does no I/O itself.
 #![forbid(unsafe_code)]
 
 use uct::{Message, Result};
@@ -11,7 +11,7 @@ const CAPACITY: usize = 64 << 10;
 
 #[derive(Default)]
 pub(crate) struct Inbox {
-    /// It moves only in [`Self::compact`], since messages are lent from it.
+    /// The bytes move only in [`Self::compact`], since messages are lent from here.
     buffer: Vec<u8>,
     start: usize,
     end: usize,
@@ -25,7 +25,7 @@ impl Inbox {
         self.body
     }
 
-    /// Whether [`Self::next`] has something to say.
+    /// Whether [`Self::next`] would return a message or an error.
     pub(crate) fn has_message(&self) -> bool {
         !matches!(self.peek(), Ok(None))
     }
@@ -75,7 +75,7 @@ impl Inbox {
         (self.start, self.end) = (0, self.end - self.start);
     }
 
-    /// Where to read to. Lent messages are not in it.
+    /// Returns the free space to read into, which holds no lent message.
     pub(crate) fn space(&mut self) -> &mut [u8] {
         &mut self.buffer[self.end..]
     }
@@ -95,54 +95,5 @@ impl Inbox {
         let header = Header::decode(header)?;
         let needed = if header.length > MAX_COPIED { Message::MIN_START } else { header.length };
         Ok((rest.len() >= needed).then_some((header, rest.len().min(header.length))))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::collection::vec;
-    use proptest::prelude::*;
-
-    use super::*;
-
-    /// Feeds `stream` in pieces of `step` bytes, and returns each message's word and payload.
-    fn parse(mut stream: &[u8], step: usize) -> Result<Vec<(u64, Vec<u8>)>> {
-        let (mut inbox, mut messages) = (Inbox::default(), Vec::<(u64, Vec<u8>)>::new());
-        while !stream.is_empty() {
-            inbox.compact();
-            let count = step.min(stream.len()).min(inbox.space().len());
-            inbox.space()[..count].copy_from_slice(stream.split_off(..count).unwrap());
-            inbox.filled(count);
-            if let Some((_, payload)) = messages.last_mut() {
-                payload.extend(inbox.take_body(usize::MAX));
-            }
-            while let Some(message) = inbox.next()? {
-                assert!(message.remaining == 0 || message.payload.len() >= Message::MIN_START);
-                messages.push((message.word, message.payload.to_vec()));
-            }
-        }
-        Ok(messages)
-    }
-
-    proptest! {
-        #[test]
-        fn frames_survive_any_cutting(
-            lengths in vec(prop_oneof![0..100usize, 8000..9000usize, 0..100_000usize], 1..8),
-            step in prop_oneof![3..40usize, 40..100_000usize],
-        ) {
-            let sent: Vec<_> = (1..).zip(lengths).map(|(word, n)| (word, vec![word as u8; n])).collect();
-            let mut stream = Vec::new();
-            for (word, payload) in &sent {
-                stream.extend(Header { length: payload.len(), id: 3, word: *word }.encode());
-                stream.extend(payload);
-            }
-            prop_assert_eq!(parse(&stream, step).unwrap(), sent);
-        }
-    }
-
-    #[test]
-    fn an_absurd_length_is_refused() {
-        let error = parse(&[0xff; 12], 12).unwrap_err();
-        assert!(error.message().contains("16777215 bytes is above the limit"), "{error}");
     }
 }

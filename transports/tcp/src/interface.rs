@@ -7,24 +7,24 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use ucs::event::{EventSet, Interest, Ticker};
-use uct::transport::{Endpoints, Interface, gathered_length, too_long};
+use uct::transport::{Endpoints, InPlaceRead, Interface, gathered_length, too_long};
 use uct::{Buffer, EndpointId, Envelope, Events, Flags, Outcome, Result, keepalive};
 
 use crate::endpoint::Endpoint;
 use crate::frame::{Header, MAX_COPIED, MAX_PAYLOAD};
-use crate::socket::Sentry;
+use crate::socket::KeepaliveHandle;
 use crate::{TcpConnector, is_local};
 
 /// Up to this many sockets are simply read in turn: asking `epoll` first would put a second system
 /// call in front of each message.
 const FEW_SOCKETS: usize = 2;
 
-/// Among more, one that has had this many arrivals in a row is read in the same way, and `epoll` is
-/// asked about the rest at every so many calls.
+/// With more sockets, one that has had `STREAK` arrivals in a row is *hot*, and is read directly.
+/// `epoll` is then asked about the others once in `OTHERS_PERIOD` calls.
 const STREAK: u32 = 16;
 const OTHERS_PERIOD: u32 = 16;
 
-/// How often a sleeper looks at what no descriptor tells of.
+/// How often a sleeping worker checks for what no descriptor signals.
 const TICK: Duration = Duration::from_millis(2);
 const TIMER_TOKEN: u64 = u64::MAX;
 
@@ -33,14 +33,14 @@ pub(crate) struct TcpInterface {
     count: usize,
     /// The endpoints that the next progress visits.
     active: VecDeque<EndpointId>,
-    /// A socket joins only once that is needed, since being watched slows its deliveries.
+    /// A socket is added only when necessary, since `epoll` slows its deliveries.
     sockets: EventSet,
     /// The endpoint that had the last arrival, and how many in a row.
-    talker: (EndpointId, u32),
+    last_active: (EndpointId, u32),
     calls: u32,
     timer: Ticker,
-    /// From the first socket that leaves the host.
-    sentry: Option<Sentry>,
+    /// The keepalive task starts with the first socket to another host.
+    keepalive: Option<KeepaliveHandle>,
     connector: TcpConnector,
 }
 
@@ -54,15 +54,15 @@ impl TcpInterface {
             count: 0,
             active,
             sockets,
-            talker: (EndpointId(0), 0),
+            last_active: (EndpointId(0), 0),
             calls: 0,
             timer,
-            sentry: None,
+            keepalive: None,
             connector,
         })
     }
 
-    /// The endpoint, which the next progress will visit.
+    /// Returns the endpoint, and has the next progress visit it.
     #[inline]
     fn activate(&mut self, id: EndpointId) -> Result<&mut Endpoint> {
         let endpoint = self.endpoints.get(id)?;
@@ -73,13 +73,13 @@ impl TcpInterface {
         Ok(endpoint)
     }
 
-    fn favourite(&self) -> Option<EndpointId> {
-        (self.talker.1 >= STREAK).then_some(self.talker.0)
+    fn hot_endpoint(&self) -> Option<EndpointId> {
+        (self.last_active.1 >= STREAK).then_some(self.last_active.0)
     }
 
     fn find_readable(&mut self) {
         self.calls = self.calls.wrapping_add(1);
-        if self.favourite().is_some() && !self.calls.is_multiple_of(OTHERS_PERIOD) {
+        if self.hot_endpoint().is_some() && !self.calls.is_multiple_of(OTHERS_PERIOD) {
             return;
         }
         // Waiting on a set that we own cannot fail.
@@ -89,8 +89,8 @@ impl TcpInterface {
                 && let Ok(endpoint) = self.activate(EndpointId(event.token as u32))
             {
                 endpoint.readable = true;
-                let (id, (last, streak)) = (EndpointId(event.token as u32), self.talker);
-                self.talker = (id, if id == last { STREAK.min(streak + 1) } else { 0 });
+                let (id, (last, streak)) = (EndpointId(event.token as u32), self.last_active);
+                self.last_active = (id, if id == last { STREAK.min(streak + 1) } else { 0 });
             }
         }
     }
@@ -120,6 +120,11 @@ impl Interface for TcpInterface {
     type Connector = TcpConnector;
     type RemoteKey = Infallible;
 
+    // SAFETY: `Endpoint::read_body` writes the bytes that it counts, through raw pointers.
+    const READ_BODY_IN_PLACE: Option<InPlaceRead<Self>> = Some(unsafe {
+        InPlaceRead::new(|this, id, into| Ok(Self::activate(this, id)?.read_body(into)))
+    });
+
     fn connector(&self) -> TcpConnector {
         self.connector.clone()
     }
@@ -127,8 +132,9 @@ impl Interface for TcpInterface {
     fn attach(&mut self, id: EndpointId, mut endpoint: Endpoint) -> Result<()> {
         let is_watched = || !is_local(&endpoint.socket) && keepalive::is_watched(&*endpoint.socket);
         if let Some(keepalive) = self.connector.keepalive.filter(|_| is_watched()) {
-            let sentry = self.sentry.take().map_or_else(|| Sentry::post(keepalive), Ok)?;
-            self.sentry.insert(sentry).watch(&endpoint.socket);
+            let task =
+                self.keepalive.take().map_or_else(|| KeepaliveHandle::start(keepalive), Ok)?;
+            self.keepalive.insert(task).watch(&endpoint.socket);
         }
         if self.count >= FEW_SOCKETS {
             for &id in &self.active {
@@ -154,7 +160,7 @@ impl Interface for TcpInterface {
             self.sockets.remove(&*endpoint.socket);
         }
         self.active.retain(|&other| other != id);
-        self.talker.1 = 0;
+        self.last_active.1 = 0;
         self.count -= 1;
         if self.count == FEW_SOCKETS {
             for (id, endpoint) in self.endpoints.iter_mut().filter(|(_, other)| !other.is_active) {
@@ -207,7 +213,9 @@ impl Interface for TcpInterface {
     }
 
     fn read_body(&mut self, id: EndpointId, into: &mut [MaybeUninit<u8>]) -> Result<usize> {
-        Ok(self.activate(id)?.read_body(into))
+        let into = Buffer::new(into.as_mut_ptr().cast(), into.len());
+        // SAFETY: The buffer is a mutable slice.
+        Ok(unsafe { self.activate(id)?.read_body(into) })
     }
 
     fn flush(&mut self, id: EndpointId) -> Result<Outcome> {
@@ -221,20 +229,19 @@ impl Interface for TcpInterface {
         }
         for _ in 0..self.active.len() {
             let Some(id) = self.active.pop_front_if(|_| !events.is_full()) else { return };
-            let is_favourite = !few && self.favourite() == Some(id);
+            let is_hot = !few && self.hot_endpoint() == Some(id);
             let Some(endpoint) = self.endpoints.find(id) else { continue };
-            // One that is not in the set, for whatever reason, is read at each progress.
+            // A socket that is not in the event set is read at each progress.
             let is_unwatched = few || !endpoint.watched.contains(Interest::READ);
-            endpoint.readable |= is_unwatched || is_favourite || endpoint.is_draining();
+            endpoint.readable |= is_unwatched || is_hot || endpoint.is_draining();
             endpoint.progress(id, events);
             endpoint.readable = false;
             if !few {
-                let interest =
-                    if is_favourite { Interest::empty() } else { endpoint.interest_at_rest() };
+                let interest = if is_hot { Interest::empty() } else { endpoint.interest_at_rest() };
                 let _ = watch(&self.sockets, id, endpoint, interest);
             }
             endpoint.is_active = few
-                || is_favourite
+                || is_hot
                 || endpoint.needs_visit()
                 || endpoint.watched != endpoint.interest_at_rest();
             if endpoint.is_active {
@@ -247,10 +254,10 @@ impl Interface for TcpInterface {
         Some(self.sockets.as_fd())
     }
 
-    /// An endpoint that is not active has failed, or is watched for reading and needs no more.
+    /// Only active endpoints need arming: the others have failed, or are watched for reading.
     fn arm(&mut self) -> Result<bool> {
         // Other sockets may have turned readable unseen, and will make no new edge.
-        if mem::take(&mut self.talker.1) >= STREAK {
+        if mem::take(&mut self.last_active.1) >= STREAK {
             return Ok(false);
         }
         let mut timer = false;

@@ -1,51 +1,49 @@
 //! Bytes that wait to be written to a socket: copies, and the caller's own buffers.
 
 use std::collections::VecDeque;
-use std::io::IoSlice;
-use std::os::fd::AsFd;
-use std::slice;
+use std::os::fd::{AsFd, AsRawFd};
+use std::{io, mem};
 
 use rustix::io::{Errno, Result};
-use rustix::net::{self, SendAncillaryBuffer, SendFlags};
+use rustix::net::{self, SendFlags};
 use smallvec::SmallVec;
 use uct::Buffer;
 
-/// The most pieces in one system call.
-const MAX_PIECES: usize = 64;
+/// The most fragments in one system call.
+const MAX_FRAGMENTS: usize = 64;
 
-/// No more is taken in once the copies fill this many bytes.
+/// The outbox is full once its copies take this many bytes.
 const MAX_COPIES: usize = 64 << 10;
 
 #[derive(Default)]
 pub(crate) struct Outbox {
-    pieces: VecDeque<Piece>,
-    /// The copied pieces lie end to end in `copies[start..end]`.
+    fragments: VecDeque<Fragment>,
+    /// The copied fragments lie end to end in `copies[start..end]`.
     copies: Vec<u8>,
     start: usize,
     end: usize,
-    /// Bytes ever added.
+    /// The count of bytes ever added.
     pub added: u64,
-    /// Bytes ever written.
+    /// The count of bytes ever written.
     pub written: u64,
 }
 
-enum Piece {
+enum Fragment {
     Copied(usize),
     Lent(Buffer),
 }
 
 impl Outbox {
-    /// The bytes that wait.
     pub(crate) fn len(&self) -> usize {
         (self.added - self.written) as usize
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.pieces.is_empty()
+        self.fragments.is_empty()
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.end >= MAX_COPIES || self.pieces.len() >= MAX_PIECES
+        self.end >= MAX_COPIES || self.fragments.len() >= MAX_FRAGMENTS
     }
 
     /// Adds `length` bytes, which `fill` writes. If that panics, nothing is added.
@@ -58,27 +56,27 @@ impl Outbox {
         fill(&mut self.copies[self.end..end]);
         self.end = end;
         self.added += length as u64;
-        match self.pieces.back_mut() {
-            Some(Piece::Copied(last)) => *last += length,
-            _ => self.pieces.push_back(Piece::Copied(length)),
+        match self.fragments.back_mut() {
+            Some(Fragment::Copied(last)) => *last += length,
+            _ => self.fragments.push_back(Fragment::Copied(length)),
         }
     }
 
     /// Adds `buffer` without copying it.
     ///
     /// # Safety
-    /// It must stay readable until it is written or the outbox is dropped.
+    /// `buffer` must stay readable until it is written or the outbox is dropped.
     pub(crate) unsafe fn lend(&mut self, buffer: Buffer) {
         if buffer.length > 0 {
             self.added += buffer.length as u64;
-            self.pieces.push_back(Piece::Lent(buffer));
+            self.fragments.push_back(Fragment::Lent(buffer));
         }
     }
 
-    /// Takes out what waits, which must be copies only.
+    /// Removes and returns the unwritten bytes, which must all be copies.
     pub(crate) fn take_copies(&mut self) -> &[u8] {
         self.added = self.written;
-        self.pieces.clear();
+        self.fragments.clear();
         let range = self.start..self.end;
         (self.start, self.end) = (0, 0);
         &self.copies[range]
@@ -87,14 +85,12 @@ impl Outbox {
     /// Writes as much as the socket takes in one call.
     pub(crate) fn write(&mut self, socket: impl AsFd) -> Result<()> {
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        let result = match self.pieces.front() {
+        let result = match self.fragments.front() {
             None => return Ok(()),
-            Some(Piece::Copied(_)) if self.pieces.len() == 1 => {
+            Some(Fragment::Copied(_)) if self.fragments.len() == 1 => {
                 net::send(socket, &self.copies[self.start..self.end], flags)
             }
-            Some(_) => {
-                net::sendmsg(socket, &self.slices(), &mut SendAncillaryBuffer::default(), flags)
-            }
+            Some(_) => self.send_fragments(socket, flags),
         };
         match result {
             Ok(count) => self.advance(count),
@@ -104,28 +100,37 @@ impl Outbox {
         Ok(())
     }
 
-    fn slices(&self) -> SmallVec<[IoSlice<'_>; MAX_PIECES]> {
+    /// Gives the kernel raw pointers, not slices: a peer may be writing to a caller's buffer.
+    fn send_fragments(&self, socket: impl AsFd, flags: SendFlags) -> Result<usize> {
         let mut next = self.start;
-        let slices = self.pieces.iter().take(MAX_PIECES).map(|piece| match *piece {
-            Piece::Copied(length) => {
+        let spans = self.fragments.iter().take(MAX_FRAGMENTS).map(|fragment| match *fragment {
+            Fragment::Copied(length) => {
                 next += length;
-                &self.copies[next - length..next]
+                (self.copies[next - length..next].as_ptr().cast_mut(), length)
             }
-            // SAFETY: The contract of `lend`.
-            Piece::Lent(buffer) => unsafe { slice::from_raw_parts(buffer.pointer, buffer.length) },
+            Fragment::Lent(buffer) => (buffer.pointer, buffer.length),
         });
-        slices.map(IoSlice::new).collect()
+        let mut spans: SmallVec<[_; MAX_FRAGMENTS]> =
+            spans.map(|(base, iov_len)| libc::iovec { iov_base: base.cast(), iov_len }).collect();
+        // SAFETY: Zeros are a valid `msghdr`. The kernel only reads the spans, which lie in
+        // `copies` or in buffers that the callers of `lend` keep readable.
+        let count = unsafe {
+            let mut message: libc::msghdr = mem::zeroed();
+            (message.msg_iov, message.msg_iovlen) = (spans.as_mut_ptr(), spans.len() as _);
+            libc::sendmsg(socket.as_fd().as_raw_fd(), &message, flags.bits() as _)
+        };
+        byte_count(count)
     }
 
     fn advance(&mut self, mut count: usize) {
         self.written += count as u64;
-        while let Some(piece) = self.pieces.front_mut() {
-            let length = match piece {
-                Piece::Copied(length) => {
+        while let Some(fragment) = self.fragments.front_mut() {
+            let length = match fragment {
+                Fragment::Copied(length) => {
                     self.start += count.min(*length);
                     length
                 }
-                Piece::Lent(Buffer { pointer, length, .. }) => {
+                Fragment::Lent(Buffer { pointer, length, .. }) => {
                     *pointer = pointer.wrapping_add(count.min(*length));
                     length
                 }
@@ -135,8 +140,15 @@ impl Outbox {
                 return;
             }
             count -= *length;
-            self.pieces.pop_front();
+            self.fragments.pop_front();
         }
         (self.start, self.end) = (0, 0);
     }
+}
+
+/// Converts what a system call has just returned into its byte count or its `errno`.
+#[inline]
+pub(crate) fn byte_count(result: isize) -> Result<usize> {
+    let last_error = |_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
+    usize::try_from(result).map_err(last_error)
 }

@@ -21,20 +21,20 @@ use uct::{Error, Result};
 
 pub(crate) struct Socket {
     descriptor: Fd,
-    is_cut: AtomicBool,
+    timed_out: AtomicBool,
 }
 
 impl Socket {
     pub(crate) fn new(descriptor: Fd) -> Arc<Self> {
-        Arc::new(Self { descriptor, is_cut: AtomicBool::new(false) })
+        Arc::new(Self { descriptor, timed_out: AtomicBool::new(false) })
     }
 
-    /// Why it has ended, from what a read or a write said.
+    /// Converts the error of a read or a write into the reason why the connection ended.
     #[cold]
-    pub(crate) fn explain(&self, error: io::Error) -> Error {
+    pub(crate) fn to_error(&self, error: io::Error) -> Error {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof};
         match error.kind() {
-            kind if kind == TimedOut || self.is_cut.load(Ordering::Acquire) => {
+            kind if kind == TimedOut || self.timed_out.load(Ordering::Acquire) => {
                 ucs::error!(EndpointTimeout, "its tcp lane was silent for UCX_KEEPALIVE_INTERVAL")
             }
             BrokenPipe | ConnectionReset | UnexpectedEof => hung_up(),
@@ -42,8 +42,8 @@ impl Socket {
         }
     }
 
-    /// Ends the outgoing stream. Behind bytes that go unanswered that end would never leave, so the
-    /// close is then a reset: a peer that can still hear us learns of it.
+    /// Ends the outgoing stream. A FIN would never leave behind unacknowledged bytes, so in that
+    /// case the close is made a reset, which reaches a peer that can still hear us.
     pub(crate) fn finish(&self) {
         if keepalive::is_unanswered(self) {
             let _ = set_socket_linger(self, Some(Duration::ZERO));
@@ -59,43 +59,43 @@ impl AsFd for Socket {
     }
 }
 
-/// Has the service thread watch sockets, for as long as each of them lives.
-pub(crate) struct Sentry {
-    newcomers: Sender<Weak<Socket>>,
+/// Hands sockets to the keepalive task, which watches each for as long as it lives.
+pub(crate) struct KeepaliveHandle {
+    new_sockets: Sender<Weak<Socket>>,
     _task: Background,
 }
 
-impl Sentry {
-    pub(crate) fn post(keepalive: Keepalive) -> Result<Self> {
-        let (sender, newcomers) = mpsc::channel();
-        let task = spawn(Patrol { keepalive, newcomers, sockets: Vec::new() })?;
-        Ok(Self { newcomers: sender, _task: task })
+impl KeepaliveHandle {
+    pub(crate) fn start(keepalive: Keepalive) -> Result<Self> {
+        let (sender, new_sockets) = mpsc::channel();
+        let task = spawn(KeepaliveTask { keepalive, new_sockets, sockets: Vec::new() })?;
+        Ok(Self { new_sockets: sender, _task: task })
     }
 
     pub(crate) fn watch(&self, socket: &Arc<Socket>) {
-        // The task lasts as long as this does.
-        let _ = self.newcomers.send(Arc::downgrade(socket));
+        // The send cannot fail, since the task lives as long as this handle.
+        let _ = self.new_sockets.send(Arc::downgrade(socket));
     }
 }
 
-struct Patrol {
+struct KeepaliveTask {
     keepalive: Keepalive,
-    newcomers: Receiver<Weak<Socket>>,
+    new_sockets: Receiver<Weak<Socket>>,
     sockets: Vec<(Weak<Socket>, Watch)>,
 }
 
-impl Task for Patrol {
+impl Task for KeepaliveTask {
     fn run(&mut self, now: Instant) -> Option<Wait> {
-        self.sockets.extend(self.newcomers.try_iter().map(|socket| (socket, Watch::default())));
+        self.sockets.extend(self.new_sockets.try_iter().map(|socket| (socket, Watch::default())));
         self.sockets.retain_mut(|(socket, watch)| {
             let Some(socket) = socket.upgrade() else { return false };
-            let is_cut = watch.is_silent(&*socket, self.keepalive, now);
-            if is_cut {
-                socket.is_cut.store(true, Ordering::Release);
-                // That wakes the worker, which reads what has arrived and then finds the end.
+            let timed_out = watch.is_silent(&*socket, self.keepalive, now);
+            if timed_out {
+                socket.timed_out.store(true, Ordering::Release);
+                // The shutdown wakes the worker, which reads what has arrived and then the end.
                 let _ = shutdown(&*socket, Shutdown::Both);
             }
-            !is_cut
+            !timed_out
         });
         Some(Wait { descriptor: None, deadline: Some(now + keepalive::period(self.keepalive)) })
     }

@@ -1,4 +1,4 @@
-//! Making endpoints. The two sides only tell each other their names for the connection.
+//! Making endpoints. The two sides exchange only their keys for the connection.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use uct::transport::Connector;
 use uct::{Parcel, Result};
 use uct_verbs::PortAddress;
 
-use crate::hub::Shared;
+use crate::mux::Shared;
 use crate::queue::Destination;
 use crate::route::Routes;
 
@@ -23,7 +23,7 @@ pub(crate) struct UdConnector {
     pub queue_pair: u32,
 }
 
-/// Owns a peer in the hub.
+/// Owns a peer in the multiplexer.
 pub(crate) struct Endpoint {
     pub key: Key,
     shared: Arc<Shared>,
@@ -45,7 +45,7 @@ impl Connector for UdConnector {
     fn offer(&self, address: &[u8]) -> Result<(Endpoint, Parcel)> {
         let (queue_pair, port) = parse(address)?;
         let destination = Destination { route: self.routes.to(&port)?, queue_pair };
-        let key = self.shared.with(|hub| hub.add(destination))?;
+        let key = self.shared.with(|mux| mux.add(destination))?;
         let endpoint = Endpoint { key, shared: self.shared.clone(), process: Process::current() };
         Ok((endpoint, Parcel::from_words(&[FORMAT, key.to_bits()])))
     }
@@ -65,7 +65,7 @@ impl Connector for UdConnector {
         let remote = Key::from_bits(name).ok_or_else(|| {
             ucs::error!(InvalidParam, "the ud_verbs handshake names no connection")
         })?;
-        self.shared.with(|hub| hub.introduce(endpoint.key, remote));
+        self.shared.with(|mux| mux.set_remote(endpoint.key, remote));
         Ok(endpoint)
     }
 }
@@ -74,12 +74,11 @@ impl Drop for Endpoint {
     fn drop(&mut self) {
         // In a forked child, the lock may be held by a thread that was not copied.
         if self.process.is_current() {
-            self.shared.with(|hub| hub.remove(self.key));
+            self.shared.with(|mux| mux.remove(self.key));
         }
     }
 }
 
-/// The queue pair and the port in a peer's address.
 fn parse(address: &[u8]) -> Result<(u32, PortAddress)> {
     match address.split_first_chunk() {
         // Numbers have 24 bits. The first two are for management, and the last is multicast.

@@ -9,26 +9,24 @@ use std::{ptr, slice};
 use ucs::ptr_map::Key;
 use ucs::{Error, Result};
 use uct_verbs::{
-    BufferPool, CompletionChannel, CompletionQueue, Kind, Port, QueuePair, ReceiveQueue, Receives,
-    Shape, completion_error, sys,
+    BufferPool, CompletionChannel, CompletionQueue, Kind, Port, QpInitAttr, QueuePair,
+    ReceiveQueue, completion_error, sys,
 };
 
 use crate::route::Route;
 use crate::settings::Settings;
 
-/// Any number will do whose top bit is clear: that bit is for privileged use.
+/// Any Q_Key will do whose top bit is clear: that bit is for privileged use.
 const QKEY: u32 = 0x7563_7872;
 pub(crate) const KIND: Kind = Kind::Datagram { qkey: QKEY };
 
 /// A receive buffer starts with room for a global route header, whether or not one comes.
 const ROUTE_HEADER: usize = 40;
-/// Marks the `wr_id` of a send, whose other bits count the sends up to and including it.
+/// This bit marks the `wr_id` of a send, whose other bits count the sends up to and including it.
 const SEND: u64 = 1 << 63;
-const INLINE: u32 = 128;
 /// The most completions in one poll, and the most sends in one post or under one completion.
 const BATCH: usize = 16;
 
-/// Where a peer's datagrams go.
 pub(crate) struct Destination {
     pub route: Arc<Route>,
     pub queue_pair: u32,
@@ -37,33 +35,33 @@ pub(crate) struct Destination {
 /// Why the queue pair has stopped. [`Queue::restart`] gets it going again.
 pub(crate) struct Fault {
     pub error: Error,
-    pub culprit: Culprit,
+    pub source: FaultSource,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Culprit {
+pub(crate) enum FaultSource {
     /// A datagram for this peer could not be sent.
     Peer(Key),
-    /// One could not be received, as when it is too long. Devices differ in the status for that.
+    /// A datagram could not be received, as when it is too long. Devices differ in the status.
     Arrival,
     Unknown,
 }
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
-        Self { error, culprit: Culprit::Unknown }
+        Self { error, source: FaultSource::Unknown }
     }
 }
 
 pub(crate) struct Queue {
-    /// Dropped first, so that the device lets go of all the rest.
+    /// This field is dropped first, so that the device stops using the others.
     pair: QueuePair,
     completions: Arc<CompletionQueue>,
     receive_buffers: BufferPool,
-    /// Used as a ring, along with `sends`.
+    /// The send buffers are used as a ring, along with `sends`.
     send_buffers: BufferPool,
     sends: Box<[Option<Outgoing>]>,
-    /// Counts of sends, each at least as large as the next.
+    /// These four count sends, and each is at least as large as the next.
     staged: u64,
     posted: u64,
     signalled: u64,
@@ -90,17 +88,9 @@ impl Queue {
         let receive_buffers = BufferPool::new(port, ROUTE_HEADER + port.mtu_bytes(), receives)?;
         let send_buffers = BufferPool::new(port, port.mtu_bytes(), sends)?;
         let completions = CompletionQueue::new(port, sends + receives, Some(channel))?;
-        let shape = Shape {
-            kind: KIND,
-            sends: sends as u32,
-            parts: 1,
-            inline: INLINE,
-            receives: Receives::Own(receives as u32),
-            send_completions: &completions,
-            receive_completions: &completions,
-        };
+        let init = QpInitAttr::simple(KIND, sends as u32, receives as u32, &completions);
         let mut queue = Self {
-            pair: QueuePair::new(port, shape)?,
+            pair: QueuePair::new(port, init)?,
             completions,
             receive_buffers,
             send_buffers,
@@ -118,7 +108,7 @@ impl Queue {
         self.pair.number()
     }
 
-    /// Its name in errors and in the log.
+    /// Returns the queue pair's name for errors and the log.
     pub(crate) fn name(&self) -> String {
         format!("{}, queue pair {:#x}", self.port.name(), self.number())
     }
@@ -235,8 +225,8 @@ impl Queue {
         self.completions.arm()
     }
 
-    /// Starts afresh under the same number. Whatever was in the queues is lost, as a datagram may
-    /// be. Gives the cause of the trouble, if that was among the completions still waiting.
+    /// Resets the queue pair and keeps its number. Queued datagrams are lost. Returns the cause of
+    /// the failure, if that was among the unpolled completions.
     #[cold]
     pub(crate) fn restart(&mut self) -> Result<Option<Fault>> {
         // Some providers purge the completion queue in a reset, and some do not.
@@ -261,15 +251,15 @@ impl Queue {
 
     #[cold]
     fn fault(&self, completion: &sys::ibv_wc) -> Fault {
-        let culprit = if !is_a_cause(completion) {
-            Culprit::Unknown
+        let source = if !is_a_cause(completion) {
+            FaultSource::Unknown
         } else if completion.wr_id & SEND == 0 {
-            Culprit::Arrival
+            FaultSource::Arrival
         } else {
             let send = &self.sends[self.slot((completion.wr_id & !SEND) - 1)];
-            send.as_ref().map_or(Culprit::Unknown, |send| Culprit::Peer(send.peer))
+            send.as_ref().map_or(FaultSource::Unknown, |send| FaultSource::Peer(send.peer))
         };
-        Fault { error: completion_error(&self.port, completion), culprit }
+        Fault { error: completion_error(&self.port, completion), source }
     }
 
     fn refill(&mut self) -> Result<()> {
@@ -281,7 +271,7 @@ impl Queue {
     }
 }
 
-/// Whether it failed by itself, and not because something before it had.
+/// Whether the request failed by itself, and was not flushed after an earlier failure.
 fn is_a_cause(completion: &sys::ibv_wc) -> bool {
     !matches!(completion.status, sys::IBV_WC_SUCCESS | sys::IBV_WC_WR_FLUSH_ERR)
 }

@@ -1,9 +1,10 @@
-//! The ways to other ports. All peers behind one port share its address handle.
+//! The paths to other ports. All peers behind one port share its address handle.
 #![forbid(unsafe_code)]
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use ucs::Result;
 use uct_verbs::{AddressHandle, Port, PortAddress};
 
@@ -15,7 +16,6 @@ pub(crate) struct Route {
     pub max_payload: usize,
 }
 
-/// The routes that are in use from one port.
 pub(crate) struct Routes {
     pub port: Arc<Port>,
     known: Mutex<HashMap<Vec<u8>, Weak<Route>>>,
@@ -27,7 +27,7 @@ impl Routes {
     }
 
     pub(crate) fn to(&self, peer: &PortAddress) -> Result<Arc<Route>> {
-        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.known.lock();
         let name = peer.to_bytes();
         if let Some(route) = known.get(&name).and_then(Weak::upgrade) {
             return Ok(route);

@@ -3,24 +3,25 @@
 use std::ffi::c_int;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use ucs::{Error, OsContext, Result, Status};
 
+use crate::Port;
 use crate::device::Device;
-use crate::object::{Lent, Object, cannot_pin, check};
+use crate::object::{LibraryFd, Object, cannot_pin, check};
 use crate::sys::{self, Functions};
-use crate::{Port, lock};
 
 /// A descriptor that turns readable when an [armed](CompletionQueue::arm) queue gets a completion.
 pub struct CompletionChannel {
-    descriptor: Lent,
+    descriptor: LibraryFd,
     object: Object<sys::ibv_comp_channel>,
     device: Arc<Device>,
 }
 
 impl CompletionChannel {
-    /// A channel with no queues.
+    /// Makes a channel with no queues.
     pub fn new(port: &Port) -> Result<Arc<Self>> {
         let device = port.domain.device.clone();
         let &Functions {
@@ -30,7 +31,7 @@ impl CompletionChannel {
         let object = unsafe { Object::new(create(device.context.as_ptr()), destroy) }
             .or_cannot("create a completion channel")?;
         // SAFETY: The channel outlives the wrapper.
-        let descriptor = unsafe { Lent::new((*object.as_ptr()).fd) }.nonblocking()?;
+        let descriptor = unsafe { LibraryFd::new((*object.as_ptr()).fd) }.nonblocking()?;
         Ok(Arc::new(Self { descriptor, object, device }))
     }
 
@@ -89,7 +90,7 @@ impl CompletionQueue {
 
     /// Enlarges the queue, if it has fewer than `needed` entries.
     pub fn reserve(&self, needed: usize) -> Result<()> {
-        let mut capacity = lock(&self.capacity);
+        let mut capacity = self.capacity.lock();
         if needed > *capacity {
             let limit = self.device.attributes().max_cqe as usize;
             let wanted = (2 * *capacity).min(limit).max(needed);
@@ -102,8 +103,8 @@ impl CompletionQueue {
         Ok(())
     }
 
-    /// Moves the oldest completions to the start of `into`, and returns their count. Of one that
-    /// failed, only `wr_id`, `status`, `qp_num` and `vendor_err` mean anything.
+    /// Moves the oldest completions to the start of `into`, and returns their count. In a failed
+    /// completion, only `wr_id`, `status`, `qp_num` and `vendor_err` mean anything.
     #[inline]
     pub fn poll(&self, into: &mut [sys::ibv_wc]) -> Result<usize> {
         let (queue, room) = (self.object.in_this_process()?, into.len().min(1 << 16) as c_int);
@@ -112,8 +113,8 @@ impl CompletionQueue {
         usize::try_from(count).map_err(|_| self.broken())
     }
 
-    /// Asks for one event on the channel, at the next completion. Those that are already in the
-    /// queue raise none.
+    /// Asks for one event on the channel, at the next completion. Completions already in the queue
+    /// raise none.
     pub fn arm(&self) -> Result<()> {
         // SAFETY: The queue is alive.
         check(unsafe { (self.notify)(self.object.in_this_process()?, 0) })

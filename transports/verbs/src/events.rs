@@ -1,15 +1,16 @@
 //! A device's asynchronous events: read on the service thread, and passed to each interface.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use ucs::event::{Interest, Mailbox, Task, Wait};
 use ucs::{Error, Result};
 use uct::transport::{Background, spawn};
 
 use crate::device::Device;
-use crate::{lock, sys};
+use crate::sys;
 
 /// Something that happened apart from any work request.
 #[derive(Clone, Debug)]
@@ -18,13 +19,12 @@ pub enum DeviceEvent {
     PortLost(Error),
     /// The link is up again.
     PortActive,
-    /// The device, or one of its completion or shared receive queues, is beyond use.
+    /// The device, or one of its completion or shared receive queues, is unusable.
     Fatal(Error),
-    /// The queue pair with this number has gone into the error state. It may be another
-    /// subscriber's.
+    /// The queue pair with this number, which may be another subscriber's, is in the error state.
     QueuePairFailed(u32, Error),
     /// The queue pair with this number will take no more from its shared receive queue.
-    LastReceive(u32),
+    LastWqeReached(u32),
 }
 
 /// A port's events. Its descriptor is readable while one waits.
@@ -48,19 +48,19 @@ type Subscribers = Arc<Mutex<Vec<Weak<Mailbox<DeviceEvent>>>>>;
 
 /// The task starts with the first subscriber, so that listing devices starts no thread.
 #[derive(Default)]
-pub(crate) struct Watcher {
+pub(crate) struct AsyncEvents {
     task: Mutex<Option<Background>>,
     subscribers: Subscribers,
 }
 
-impl Watcher {
+impl AsyncEvents {
     pub(crate) fn subscribe(&self, device: &Arc<Device>, port: u8) -> Result<Subscription> {
         let mailbox = Arc::new(Mailbox::new()?);
-        let mut subscribers = lock(&self.subscribers);
+        let mut subscribers = self.subscribers.lock();
         subscribers.retain(|subscriber| subscriber.strong_count() > 0);
         subscribers.push(Arc::downgrade(&mailbox));
         drop(subscribers);
-        let mut task = lock(&self.task);
+        let mut task = self.task.lock();
         if task.is_none() {
             let (device, subscribers) = (device.clone(), self.subscribers.clone());
             *task = Some(spawn(Reader { device, port, subscribers })?);
@@ -87,7 +87,7 @@ impl Task for Reader {
             // SAFETY: The event is acknowledged once.
             unsafe { (functions.ibv_ack_async_event)(&mut raw) };
             let Some(event) = event else { continue };
-            for subscriber in lock(&self.subscribers).iter().filter_map(Weak::upgrade) {
+            for subscriber in self.subscribers.lock().iter().filter_map(Weak::upgrade) {
                 subscriber.post(event.clone());
             }
             // The descriptor of a device that has gone stays readable for ever.
@@ -104,7 +104,7 @@ impl Reader {
     /// # Safety
     /// The event must come from the library, and not be acknowledged yet.
     unsafe fn interpret(&self, event: &sys::ibv_async_event) -> Option<DeviceEvent> {
-        // SAFETY: Each is used only for the kinds of event that have that member.
+        // SAFETY: Each closure is called only for the kinds of event that have that member.
         let (number, is_our_port) = unsafe {
             (|| (*event.element.qp).qp_num, || event.element.port_num == self.port.into())
         };
@@ -128,7 +128,7 @@ impl Reader {
             sys::IBV_EVENT_QP_FATAL => failed("the device reports a fatal error"),
             sys::IBV_EVENT_QP_REQ_ERR => failed("the peer sent an invalid request"),
             sys::IBV_EVENT_QP_ACCESS_ERR => failed("the peer used a key that is not valid here"),
-            sys::IBV_EVENT_QP_LAST_WQE_REACHED => DeviceEvent::LastReceive(number()),
+            sys::IBV_EVENT_QP_LAST_WQE_REACHED => DeviceEvent::LastWqeReached(number()),
             other => {
                 ucs::log_debug!("{name}: ignoring an event of type {other}");
                 return None;

@@ -30,17 +30,10 @@ pub use events::{DeviceEvent, Subscription};
 pub use memory::{Memory, Registration, RemoteKey, lkey};
 pub use pool::BufferPool;
 pub use port::{Port, list};
-pub use queue_pair::{AddressHandle, Connection, Kind, QueuePair, Receives, Shape};
+pub use queue_pair::{AddressHandle, ConnectParams, Kind, QpInitAttr, QueuePair, Receives};
 pub use receive::{ReceiveQueue, SharedReceiveQueue};
 pub use region::MemoryRegion;
 pub use settings::{SETTINGS, with_settings};
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 #[cfg(fuzzing)]
 pub use crate::fuzz::fuzz_verbs;
-
-/// Locks in spite of poisoning: no lock in this crate is held while foreign code may panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

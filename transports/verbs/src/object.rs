@@ -12,7 +12,6 @@ use ucs::config::Size;
 use ucs::fork::{Fd, Process};
 use ucs::{Error, OsContext, Result};
 
-/// An object, and the function that destroys it.
 pub(crate) struct Object<T> {
     pointer: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
@@ -21,14 +20,14 @@ pub(crate) struct Object<T> {
 
 // SAFETY: Every verb is thread-safe.
 unsafe impl<T> Send for Object<T> {}
-// SAFETY: As above.
+// SAFETY: Every verb is thread-safe, and a shared owner gives out only the pointer.
 unsafe impl<T> Sync for Object<T> {}
 
 impl<T> Object<T> {
     /// Takes what a verb has just returned: an object, or null with the reason in `errno`.
     ///
     /// # Safety
-    /// `destroy` must be the verb that destroys it.
+    /// `destroy` must be the verb that destroys the object.
     pub(crate) unsafe fn new(
         pointer: *mut T,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
@@ -42,13 +41,10 @@ impl<T> Object<T> {
         self.pointer.as_ptr()
     }
 
-    /// The pointer, for the data path. A child shares its parent's queues, and must not move them.
+    /// Returns the pointer, except in a forked child, which must not touch its parent's queues.
     #[inline]
     pub(crate) fn in_this_process(&self) -> Result<*mut T> {
-        match self.process.is_current() {
-            true => Ok(self.as_ptr()),
-            false => Err(inherited()),
-        }
+        if self.process.is_current() { Ok(self.as_ptr()) } else { Err(inherited()) }
     }
 }
 
@@ -57,7 +53,7 @@ impl<T> Drop for Object<T> {
         if !self.process.is_current() {
             return;
         }
-        // SAFETY: The contract of `new`, and this is its only owner.
+        // SAFETY: `destroy` is the object's destructor, and this is its only owner.
         if let Err(error) = check(unsafe { (self.destroy)(self.as_ptr()) }) {
             ucs::log_warn!("cannot destroy an {}: {error}", std::any::type_name::<T>());
         }
@@ -70,30 +66,30 @@ fn inherited() -> Error {
 }
 
 /// A descriptor that the library owns, which a forked child does not share while this exists.
-pub(crate) struct Lent(ManuallyDrop<Fd>);
+pub(crate) struct LibraryFd(ManuallyDrop<Fd>);
 
-impl Lent {
+impl LibraryFd {
     /// # Safety
     /// `raw` must stay open until this is dropped.
     pub(crate) unsafe fn new(raw: RawFd) -> Self {
-        // SAFETY: The caller's promise, and `drop` hands it back unclosed.
+        // SAFETY: The caller keeps `raw` open, and `drop` releases it without closing it.
         Self(ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(raw) }.into()))
     }
 
-    /// The library makes its event descriptors blocking.
+    /// Makes the descriptor non-blocking. The library's event descriptors start out blocking.
     pub(crate) fn nonblocking(self) -> Result<Self> {
         rustix::io::ioctl_fionbio(&self, true).or_cannot("make a descriptor non-blocking")?;
         Ok(self)
     }
 }
 
-impl AsFd for Lent {
+impl AsFd for LibraryFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-impl Drop for Lent {
+impl Drop for LibraryFd {
     fn drop(&mut self) {
         // SAFETY: The field is not used again.
         let _ = unsafe { ManuallyDrop::take(&mut self.0) }.into_owned().into_raw_fd();

@@ -1,8 +1,9 @@
 //! The plugin's side of the ABI: C functions that call a transport's trait methods.
 //!
-//! Every function here has the same contract, which [`Plugin`](crate::Plugin) and its family keep:
-//! each handle is a live object of the type that the function names, made through this table; an
-//! interface is used by one thread at a time; and slices and callbacks live until the call returns.
+//! Every function here has the same contract, which [`Plugin`](crate::Plugin) and the other host
+//! wrappers keep: each handle is a live object of the type that the function names, made through
+//! this table; an interface is used by one thread at a time; and slices and callbacks live until
+//! the call returns.
 #![expect(unsafe_op_in_unsafe_fn, reason = "one contract, stated above, covers every function")]
 
 use std::cell::Cell;
@@ -54,6 +55,10 @@ impl Table {
             flush: flush::<InterfaceOf<T>>,
             progress: progress::<InterfaceOf<T>>,
             arm: arm::<InterfaceOf<T>>,
+            read_body_in_place: match <InterfaceOf<T>>::READ_BODY_IN_PLACE {
+                Some(_) => Some(read_body_in_place::<InterfaceOf<T>>),
+                None => None,
+            },
         }
     }
 }
@@ -86,7 +91,7 @@ fn infallible(body: impl FnOnce()) -> i32 {
 #[cold]
 fn fail(error: Error) -> i32 {
     let code = error.status().code();
-    // While the thread ends there is nowhere to keep the text, and the status must do.
+    // While the thread ends there is nowhere to keep the text, and only the status is returned.
     let _ = LAST_ERROR.try_with(|last| last.set(Some(error)));
     code
 }
@@ -338,6 +343,18 @@ unsafe extern "C" fn read_body<I: Interface>(
 ) -> i32 {
     let into = slice::from_raw_parts_mut(into.cast(), *length);
     step(|| unique::<I>(this).read_body(id, into).map(|count| *length = count))
+}
+
+unsafe extern "C" fn read_body_in_place<I: Interface>(
+    this: Handle,
+    id: EndpointId,
+    into: *mut u8,
+    length: &mut usize,
+) -> i32 {
+    step(|| {
+        let read = I::READ_BODY_IN_PLACE.expect("the table has no such function otherwise").0;
+        read(unique(this), id, Buffer::new(into, *length)).map(|count| *length = count)
+    })
 }
 
 unsafe extern "C" fn put<I: Interface>(

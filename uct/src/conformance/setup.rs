@@ -62,7 +62,7 @@ pub fn a_bad_setting_is_named(subject: &Subject) {
         let name = setting.name;
         assert!(!setting.doc.is_empty() && !name.starts_with("UCX_"), "{setting:?}");
         let mut settings = subject.settings.clone();
-        // It stands for bytes that are not UTF-8, which no type of setting takes.
+        // This character stands for bytes that are not UTF-8, which no type of setting accepts.
         settings.set(name, char::REPLACEMENT_CHARACTER);
         let Err(error) = open(settings) else { panic!("UCX_{name} is never read") };
         assert_eq!(error.status(), Status::InvalidParam, "{error}");
@@ -108,8 +108,8 @@ pub fn messages_may_come_before_attach(subject: &Subject) {
         let (a, b) = rig.adopt(endpoints);
         let (early, late) = if offerer_sends { (a, b) } else { (b, a) };
         let early = rig.attach(early);
-        for &way in rig.ways() {
-            rig.send(early, way, 100, Flags::empty());
+        for &kind in rig.kinds() {
+            rig.send(early, kind, 100, Flags::empty());
         }
         rig.idle();
         let late = rig.attach(late);
@@ -141,14 +141,14 @@ pub fn damaged_parcels_are_errors(subject: &Subject) {
     });
     drop(intact.expect("connecting"));
     for (when, damage) in cases {
-        damage.judge(handshake.run(|step, parcel| {
+        damage.check(handshake.run(|step, parcel| {
             if step == when {
                 damage.apply(parcel);
             }
         }));
     }
 
-    // Only shortened: with other bytes it could be the address of some other machine.
+    // The address is only shortened: with other bytes it could name some other machine.
     let address = handshake.accepting.address().unwrap();
     for length in 0..address.len() {
         if let Err(error) = handshake.offering.reaches(&address[..length]) {

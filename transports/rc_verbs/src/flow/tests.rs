@@ -22,7 +22,7 @@ struct Side {
     receive_depth: usize,
     /// Every request whose slot is taken, and whether it is signalled.
     queue: VecDeque<(Class, bool)>,
-    /// The latest of them, with their credits.
+    /// The requests that have not reached the peer yet, with the credits that they carry.
     wire: VecDeque<(Class, u16)>,
     arrived: VecDeque<(Class, u16)>,
     lent: Vec<Class>,
@@ -35,7 +35,7 @@ impl Side {
         Self { flow, send_depth, receive_depth, queue, wire, arrived, lent }
     }
 
-    /// Says whether anything happened.
+    /// Returns `None` if the step was not possible.
     fn step(&mut self, peer: &mut Self, step: Step) -> Option<()> {
         match step {
             Step::Post(class) => {
@@ -78,7 +78,7 @@ impl Side {
         Some(())
     }
 
-    /// Every credit that this side has spent is somewhere.
+    /// Checks that every credit that this side has spent is accounted for.
     fn assert_no_credit_is_lost(&self, peer: &Self) {
         let outward = self.wire.iter().chain(&peer.arrived).map(|(class, _)| class);
         let in_use =
@@ -88,7 +88,7 @@ impl Side {
     }
 }
 
-const CHORES: [Step; 5] = [
+const PROGRESS_STEPS: [Step; 5] = [
     Step::Arrive,
     Step::PollSend,
     Step::PollReceive,
@@ -98,7 +98,7 @@ const CHORES: [Step; 5] = [
 
 fn steps() -> impl Strategy<Value = Vec<(bool, Step, usize)>> {
     let posts = [Class::Message, Class::Notice, Class::OneSided].map(Step::Post);
-    let step = prop::sample::select([&CHORES[..], &posts].concat());
+    let step = prop::sample::select([&PROGRESS_STEPS[..], &posts].concat());
     prop::collection::vec((any::<bool>(), step, 1..40usize), 0..600)
 }
 
@@ -117,7 +117,7 @@ proptest! {
             b.assert_no_credit_is_lost(&a);
         }
         let mut either_does = |step| a.step(&mut b, step).or_else(|| b.step(&mut a, step));
-        while CHORES.into_iter().find_map(&mut either_does).is_some() {}
+        while PROGRESS_STEPS.into_iter().find_map(&mut either_does).is_some() {}
         prop_assert!(a.flow.admits(Class::Message) && b.flow.admits(Class::Message));
     }
 }

@@ -20,17 +20,16 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps the contract of `GlobalAlloc`, which `System` shares.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller keeps the contract of `GlobalAlloc`, which `System` shares.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
 
-/// What one side did in `COUNT` operations.
 #[derive(Debug, PartialEq)]
 struct Cost {
     posts: u64,
@@ -39,7 +38,7 @@ struct Cost {
     signalled: u64,
 }
 
-/// Repeats `operation` in bursts, with progress between them. Checks that once warm, that neither
+/// Repeats `operation` in bursts, with progress between them. Checks that, once warm, it neither
 /// allocates nor registers.
 fn measure(
     [a, b]: &mut [Peer; 2],
@@ -60,7 +59,7 @@ fn measure(
     run();
     let (before, after, allocations) = run();
     assert_eq!(allocations, 0);
-    assert_eq!(a.tally(FIRST).completed, a.tally(FIRST).later);
+    assert_eq!(a.stats(FIRST).completed, a.stats(FIRST).later);
     [0, 1].map(|side| {
         let (before, after) = (before[side], after[side]);
         assert_eq!(after.registrations, before.registrations);
@@ -97,7 +96,7 @@ fn a_ping_pong_needs_no_acknowledgement() {
 fn a_burst_shares_its_doorbells() {
     let send = |a: &mut Peer, _: &mut Peer| a.send(FIRST, 8, Flags::MAY_WAIT);
     let [sender, _] = measure(&mut Peer::pair(&[]), 31, send);
-    // The first goes alone, then a full chain of 16, then the other 14.
+    // The first send is posted alone, then a full chain of 16, then the other 14.
     let posts = 3 * COUNT / 31;
     assert_eq!(sender, Cost { posts, sends: COUNT, inline: COUNT, signalled: COUNT / 31 });
 }
@@ -110,8 +109,8 @@ fn a_chain_of_transfers_in_place_shares_one_completion() {
         let (local, remote) = (Region::new(a, b), Region::new(b, a));
         let [cost, _] = measure(&mut peers, 16, |a, _| {
             let (buffer, target) = (local.buffer(4096), remote.at(0, Flags::MORE));
-            let envelope = Envelope { word: a.tally(FIRST).sent, id: 1, flags: Flags::MORE };
-            a.tallies[0].sent += 1;
+            let envelope = Envelope { word: a.stats(FIRST).sent, id: 1, flags: Flags::MORE };
+            a.stats[0].sent += 1;
             // SAFETY: The region outlives the operations.
             let outcome = unsafe {
                 match kind {
@@ -124,7 +123,7 @@ fn a_chain_of_transfers_in_place_shares_one_completion() {
         });
         let chains = COUNT / 16;
         assert_eq!(cost, Cost { posts: chains, sends: COUNT, inline: 0, signalled: chains });
-        assert_eq!(peers[0].tally(FIRST).completed, 2 * COUNT);
+        assert_eq!(peers[0].stats(FIRST).completed, 2 * COUNT);
     }
 }
 
@@ -136,11 +135,11 @@ fn a_flush_posts_a_request_only_behind_an_unsignalled_one() {
         a.count(FIRST, outcome);
         a.counters().sends - before
     };
-    assert_eq!((flush(&mut a), a.tally(FIRST).later), (0, 0));
+    assert_eq!((flush(&mut a), a.stats(FIRST).later), (0, 0));
     a.send(FIRST, 8, Flags::empty());
     assert_eq!([flush(&mut a), flush(&mut a)], [1, 0]);
     a.send(FIRST, 8, Flags::MORE);
     assert_eq!(flush(&mut a), 1, "the message, and no other");
     a.progress();
-    assert_eq!((a.tally(FIRST).later, a.tally(FIRST).completed), (4, 4));
+    assert_eq!((a.stats(FIRST).later, a.stats(FIRST).completed), (4, 4));
 }

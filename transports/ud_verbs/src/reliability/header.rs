@@ -1,14 +1,20 @@
-//! What stands before the payload of each datagram, and the numbers in it.
+//! The header of each datagram, and its sequence numbers.
 
 use std::ops::{Add, Sub};
 
-/// The place of a message in its channel's order. It wraps, so only distances have a meaning.
+/// A message's sequence number in its channel. It wraps, so only differences have a meaning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Sequence(u32);
 
 impl Sequence {
-    /// Close to the wrap, so that every test of some length crosses it.
+    /// The first number is close to the wrap, so that every test of some length crosses it.
     pub(super) const FIRST: Self = Self(u32::MAX - 99);
+}
+
+impl Default for Sequence {
+    fn default() -> Self {
+        Self::FIRST
+    }
 }
 
 impl Add<usize> for Sequence {
@@ -27,24 +33,24 @@ impl Sub for Sequence {
     }
 }
 
-/// Every datagram reports on the opposite direction, so traffic both ways needs few others.
+/// Every datagram acknowledges the opposite direction, so two-way traffic needs few bare ACKs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
     /// Every message before this one has arrived.
     pub expected: Sequence,
     /// There is room for this many messages, from `expected` on.
     pub credit: u16,
-    /// The sender waits for a report, so that must not be delayed.
-    pub wants_report: bool,
+    /// The sender is waiting for an ACK, so that must not be delayed.
+    pub wants_ack: bool,
     pub body: Body,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Body {
-    /// Its payload follows the header.
+    /// A message, whose payload follows the header.
     Message { sequence: Sequence, id: u8, word: u64 },
-    /// Bit `n` says that message `expected + n` has arrived out of turn.
-    Report { early: u64 },
+    /// A selective ACK: bit `n` says that message `expected + n` has arrived out of order.
+    Ack { sack: u64 },
 }
 
 /// Why a datagram cannot have come from a correct peer.
@@ -52,16 +58,16 @@ pub(crate) enum Body {
 pub(crate) struct Malformed(pub &'static str);
 
 const IS_MESSAGE: u8 = 1;
-const WANTS_REPORT: u8 = 2;
+const WANTS_ACK: u8 = 2;
 
 impl Header {
     pub(crate) const SIZE: usize = 28;
 
-    /// `channel` is the receiver's name for the channel.
+    /// Encodes the header. `channel` is the receiver's key for the connection.
     pub(crate) fn encode(&self, channel: u64) -> [u8; Self::SIZE] {
         let (kind, sequence, id, word) = match self.body {
             Body::Message { sequence, id, word } => (IS_MESSAGE, sequence.0, id, word),
-            Body::Report { early } => (0, 0, 0, early),
+            Body::Ack { sack } => (0, 0, 0, sack),
         };
         let mut bytes = [0; Self::SIZE];
         bytes[..8].copy_from_slice(&channel.to_le_bytes());
@@ -70,7 +76,7 @@ impl Header {
         bytes[20..24].copy_from_slice(&self.expected.0.to_le_bytes());
         bytes[24..26].copy_from_slice(&self.credit.to_le_bytes());
         bytes[26] = id;
-        bytes[27] = kind | if self.wants_report { WANTS_REPORT } else { 0 };
+        bytes[27] = kind | if self.wants_ack { WANTS_ACK } else { 0 };
         bytes
     }
 
@@ -81,16 +87,16 @@ impl Header {
         };
         let word = u64::from_le_bytes(field(bytes, 8));
         let sequence = |offset| Sequence(u32::from_le_bytes(field(bytes, offset)));
-        let body = match bytes[27] & !WANTS_REPORT {
+        let body = match bytes[27] & !WANTS_ACK {
             IS_MESSAGE => Body::Message { sequence: sequence(16), id: bytes[26], word },
-            0 if payload.is_empty() => Body::Report { early: word },
+            0 if payload.is_empty() => Body::Ack { sack: word },
             0 => return Err(Malformed("it is a report with a payload")),
             _ => return Err(Malformed("it is of no known kind")),
         };
         let header = Self {
             expected: sequence(20),
             credit: u16::from_le_bytes(field(bytes, 24)),
-            wants_report: bytes[27] & WANTS_REPORT != 0,
+            wants_ack: bytes[27] & WANTS_ACK != 0,
             body,
         };
         Ok((u64::from_le_bytes(field(bytes, 0)), header, payload))

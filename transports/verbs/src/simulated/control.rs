@@ -1,7 +1,7 @@
 //! The simulated library's exported functions.
 //!
-//! Each has the contract of the verb that it stands for: its pointers are valid, and its objects
-//! are this library's own.
+//! Each function has the contract of the verb that it stands for: its pointers are valid, and its
+//! objects are this library's own.
 #![allow(unsafe_op_in_unsafe_fn)]
 
 use std::collections::VecDeque;
@@ -13,8 +13,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::fabric::{Completions, Pair, Receives, Region, Signalled};
 use super::objects::{Call, Wrapped, destroy, device, fail, handle_of};
-use super::{FABRIC, Verb, data};
-use crate::lock;
+use super::{FABRIC, Verb, data, lock};
 use crate::sys::*;
 
 const MAX_DEPTH: u32 = 16384;
@@ -121,7 +120,7 @@ unsafe extern "C" fn query_port(
         max_msg_sz: 1 << 30,
         pkey_tbl_len: hardware.model.partitions.len() as u16,
         lid: hardware.lid,
-        // Four lanes of 25 Gbit/s.
+        // The link has four lanes of 25 Gbit/s.
         active_width: 2,
         active_speed: 32,
         link_layer: match hardware.model.is_infiniband {
@@ -203,7 +202,7 @@ unsafe extern "C" fn reg_mr(
     region
 }
 
-/// Looks at the first page only. Kernels before 5.14 cannot tell.
+/// Whether the first page is read-only. Kernels before 5.14 cannot tell.
 unsafe fn is_read_only(start: *mut c_void) -> bool {
     let page = start.map_addr(|address| address & !(rustix::param::page_size() - 1));
     let allows = |advice| libc::madvise(page, 1, advice) == 0;
@@ -238,9 +237,6 @@ unsafe extern "C" fn create_cq(
     _vector: c_int,
 ) -> *mut ibv_cq {
     let mut call = Call::on(context);
-    if call.refuses(Verb::CreateCompletionQueue) {
-        return fail(libc::ENOMEM);
-    }
     if !(1..=call.hardware().model.max_completions).contains(&(cqe as u32)) {
         return fail(libc::EINVAL);
     }
@@ -276,8 +272,11 @@ unsafe extern "C" fn destroy_cq(queue: *mut ibv_cq) -> c_int {
     destroy(queue, |call, handle| _ = call.fabric.completions.remove(&handle))
 }
 
-unsafe extern "C" fn create_srq(pd: *mut ibv_pd, wish: *mut ibv_srq_init_attr) -> *mut ibv_srq {
-    let (mut call, depth) = (Call::on(pd), (*wish).attr.max_wr);
+unsafe extern "C" fn create_srq(
+    pd: *mut ibv_pd,
+    init_attr: *mut ibv_srq_init_attr,
+) -> *mut ibv_srq {
+    let (mut call, depth) = (Call::on(pd), (*init_attr).attr.max_wr);
     if !call.hardware().model.has_srq {
         return fail(libc::EOPNOTSUPP);
     }
@@ -294,9 +293,9 @@ unsafe extern "C" fn destroy_srq(queue: *mut ibv_srq) -> c_int {
     destroy(queue, |call, handle| _ = call.fabric.receives.remove(&handle))
 }
 
-unsafe extern "C" fn create_qp(pd: *mut ibv_pd, wish: *mut ibv_qp_init_attr) -> *mut ibv_qp {
+unsafe extern "C" fn create_qp(pd: *mut ibv_pd, init_attr: *mut ibv_qp_init_attr) -> *mut ibv_qp {
     let (mut call, ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, .. }) =
-        (Call::on(pd), *wish);
+        (Call::on(pd), *init_attr);
     if call.refuses(Verb::CreateQueuePair) {
         return fail(libc::ENOMEM);
     }

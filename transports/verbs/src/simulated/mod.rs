@@ -1,8 +1,9 @@
 //! An RDMA adapter in software, behind the same table of functions as libibverbs, for tests.
 //!
-//! It is as strict as hardware: a send queue's slots come free only when a signalled completion is
-//! polled, keys and permissions are checked, completion queues overflow, and destroying a queue
-//! pair discards its completions. It can also misbehave on request: see [`Faults`].
+//! The adapter is as strict as hardware: a send queue's slots come free only when a signalled
+//! completion is polled, keys and permissions are checked, completion queues overflow, and
+//! destroying a queue pair discards its completions. It can also misbehave on request: see
+//! [`Faults`].
 //!
 //! Once a thread has [plugged one in](Adapter::plug_in), it sees its own adapters instead of the
 //! system's. So tests are kept apart, and a program that plugs none in is unaffected.
@@ -30,7 +31,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 pub use model::{Counters, Faults, Model, Verb};
 
 use self::fabric::{Fabric, Hardware};
-use crate::{lock, sys};
+use crate::sys;
 
 type SharedFabric = Arc<Mutex<Fabric>>;
 
@@ -41,6 +42,11 @@ thread_local! {
 /// The simulated library, if this thread has an adapter.
 pub(crate) fn functions() -> Option<&'static sys::Functions> {
     FABRIC.with_borrow(Option::is_some).then_some(&control::FUNCTIONS)
+}
+
+/// Locks the fabric. The mutex is the standard one, which never allocates: tests count allocations.
+fn lock(fabric: &SharedFabric) -> MutexGuard<'_, Fabric> {
+    fabric.lock().expect("a simulated verb panicked")
 }
 
 /// The controls of one simulated adapter, which has one port.
@@ -61,19 +67,19 @@ impl Adapter {
         Self { fabric, index }
     }
 
-    /// The name of its port: `sim0:1` for a thread's first adapter.
+    /// Returns the name of the adapter's port: `sim0:1` for a thread's first adapter.
     pub fn port(&self) -> String {
         format!("sim{}:1", self.index)
     }
 
-    /// What it has done so far.
+    /// Returns what the adapter has done so far.
     pub fn counters(&self) -> Counters {
-        self.fabric().adapters[self.index].counters
+        lock(&self.fabric).adapters[self.index].counters
     }
 
-    /// Replaces its faults, and lets go of whatever the new ones do not hold.
+    /// Replaces the adapter's faults, and releases whatever the new ones do not hold back.
     pub fn set_faults(&self, faults: Faults) -> &Self {
-        let mut fabric = self.fabric();
+        let mut fabric = lock(&self.fabric);
         fabric.adapters[self.index].faults = faults;
         fabric.settle();
         self
@@ -81,12 +87,12 @@ impl Adapter {
 
     /// Shows up to `count` of the oldest send completions that each of its queues holds back.
     pub fn release_completions(&self, count: usize) {
-        self.fabric().release_completions(self.index, count);
+        lock(&self.fabric).release_completions(self.index, count);
     }
 
-    /// Raises or cuts its link, with the port's event.
+    /// Brings the link up or down, and raises the port's event.
     pub fn set_link(&self, is_up: bool) {
-        let mut fabric = self.fabric();
+        let mut fabric = lock(&self.fabric);
         fabric.adapters[self.index].is_up = is_up;
         let kind = if is_up { sys::IBV_EVENT_PORT_ACTIVE } else { sys::IBV_EVENT_PORT_ERR };
         fabric.announce(self.index, kind);
@@ -95,10 +101,6 @@ impl Adapter {
 
     /// Raises an `IBV_EVENT_*` of the port or the device.
     pub fn announce(&self, event_type: u32) {
-        self.fabric().announce(self.index, event_type);
-    }
-
-    fn fabric(&self) -> MutexGuard<'_, Fabric> {
-        lock(&self.fabric)
+        lock(&self.fabric).announce(self.index, event_type);
     }
 }

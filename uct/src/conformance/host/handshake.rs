@@ -5,18 +5,16 @@ use std::os::fd::OwnedFd;
 
 use ucs::fork::Fd;
 
-use super::PATIENCE;
+use super::TIMEOUT;
 use crate::conformance::Subject;
 use crate::{Connector, Endpoint, Features, Parcel, Result};
 
-/// Which parcel is on its way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
     Offer,
     Answer,
 }
 
-/// The two sides of a connection that is to be made.
 pub(crate) struct Handshake<'a> {
     pub subject: &'a Subject,
     pub offering: &'a Connector,
@@ -24,9 +22,8 @@ pub(crate) struct Handshake<'a> {
 }
 
 impl Handshake<'_> {
-    /// Gives the offering side's endpoint and the other's. `meddle` sees each parcel as it is
-    /// handed over.
-    pub(crate) fn run(&self, mut meddle: impl FnMut(Step, &mut Parcel)) -> Result<[Endpoint; 2]> {
+    /// Returns the offering and the accepting endpoint. `tamper` may change each parcel on its way.
+    pub(crate) fn run(&self, mut tamper: impl FnMut(Step, &mut Parcel)) -> Result<[Endpoint; 2]> {
         let (offering, accepting) = (self.offering, self.accepting);
         let mut sockets = if self.subject.has(Features::SOCKET) { socket_pair() } else { vec![] };
         offering.reaches(&accepting.address()?)?;
@@ -35,12 +32,12 @@ impl Handshake<'_> {
         let (pending, mut offer) = offering.offer(&accepting.address()?)?;
         self.subject.check_may_carry(&offer);
         offer.descriptors.extend(sockets.pop());
-        meddle(Step::Offer, &mut offer);
+        tamper(Step::Offer, &mut offer);
 
         let (accepted, mut answer) = accepting.accept(&offering.address()?, offer)?;
         self.subject.check_may_carry(&answer);
         answer.descriptors.extend(sockets.pop());
-        meddle(Step::Answer, &mut answer);
+        tamper(Step::Answer, &mut answer);
 
         Ok([offering.complete(pending, answer)?, accepted])
     }
@@ -55,7 +52,7 @@ impl Subject {
 
 fn socket_pair() -> Vec<Fd> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("listening on loopback");
-    let dialled = TcpStream::connect_timeout(&listener.local_addr().unwrap(), PATIENCE).unwrap();
+    let dialled = TcpStream::connect_timeout(&listener.local_addr().unwrap(), TIMEOUT).unwrap();
     let (accepted, from) = listener.accept().unwrap();
     assert_eq!(from, dialled.local_addr().unwrap(), "a stranger dialled the suite's port");
     let prepare = |socket: TcpStream| {

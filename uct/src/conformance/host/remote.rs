@@ -1,9 +1,8 @@
 //! A region on one side of a connection, and operations on it from the other.
 
 use std::ptr::NonNull;
-use std::slice;
 
-use super::ledger::Local;
+use super::history::LocalBuffer;
 use super::{End, Item, Rig, assert_fails, eventually, pattern};
 use crate::conformance::Subject;
 use crate::transport::Target;
@@ -12,17 +11,16 @@ use crate::{
     Registration, RemoteKey, Result, Status, Width,
 };
 
-/// Memory that peers can reach.
 pub(crate) struct Region {
-    /// Taking it revokes the keys.
+    /// Dropping the registration revokes the keys.
     pub registration: Option<Registration>,
     pub memory: Buffer,
-    /// What was registered, in words for their alignment.
+    /// The registered memory, held as words for their alignment.
     pub backing: Vec<u64>,
 }
 
 impl Region {
-    /// Not a multiple of a page, so that a range check which rounds is caught.
+    /// The length is no multiple of a page, so that a range check which rounds is caught.
     pub(crate) const LENGTH: usize = (1 << 20) + 1000;
 
     /// `source` is [`Features::ALLOCATE`] or [`Features::REGISTER`].
@@ -52,11 +50,12 @@ impl Region {
         (self.memory.pointer.addr() as u64).wrapping_add_signed(offset)
     }
 
-    /// A copy of the bytes as they are now.
     pub(crate) fn read(&self, offset: usize, length: usize) -> Vec<u8> {
         assert!(self.registration.is_some() && offset + length <= Self::LENGTH);
-        // SAFETY: The range is inside the live memory.
-        unsafe { slice::from_raw_parts(self.memory.pointer.add(offset), length) }.to_vec()
+        let mut bytes = vec![0; length];
+        // SAFETY: The range is inside the live memory. A peer may write it, so no slice is made.
+        unsafe { self.memory.pointer.add(offset).copy_to(bytes.as_mut_ptr(), length) };
+        bytes
     }
 
     pub(crate) fn pack_key(&self) -> Parcel {
@@ -64,8 +63,8 @@ impl Region {
     }
 }
 
-/// `initiator` holds a key to a region of `owner`'s.
-pub(crate) struct Scene<'a> {
+/// A connection whose `initiator` holds a key to a region of its `owner`.
+pub(crate) struct RmaRig<'a> {
     pub key: RemoteKey,
     pub region: Region,
     pub rig: Rig<'a>,
@@ -73,24 +72,24 @@ pub(crate) struct Scene<'a> {
     pub owner: End,
 }
 
-impl<'a> Scene<'a> {
-    /// A scene for each source of regions that the device has, if it has the operation `needed`.
-    /// Checks that it refuses whichever of these it lacks.
+impl<'a> RmaRig<'a> {
+    /// Makes a rig for each source of regions that the device has, if it has the operation
+    /// `needed`. Checks that the device refuses whatever it lacks.
     pub(crate) fn each(subject: &'a Subject, needed: Features, access: Access) -> Vec<Self> {
         let sources = [Features::ALLOCATE, Features::REGISTER].into_iter();
-        let mut scenes: Vec<_> =
+        let mut rigs: Vec<_> =
             sources.filter_map(|source| Self::new(subject, source, access)).collect();
-        if scenes.is_empty() {
+        if rigs.is_empty() {
             let key = Rig::new(subject, false).nodes[0].domain.unpack_key(Parcel::default());
             assert_fails(key, Status::Unsupported, "a key for a device with no regions");
         }
         if !subject.has(needed) {
-            for mut scene in scenes.drain(..) {
+            for mut rma in rigs.drain(..) {
                 let what = format!("{needed:?}, which is not among the features,");
-                assert_fails(scene.touch(needed, 0), Status::Unsupported, &what);
+                assert_fails(rma.touch(needed, 0), Status::Unsupported, &what);
             }
         }
-        scenes
+        rigs
     }
 
     fn new(subject: &'a Subject, source: Features, access: Access) -> Option<Self> {
@@ -126,7 +125,7 @@ impl<'a> Scene<'a> {
         let mut source = self.local(bytes);
         let buffer = source.buffer(0, source.bytes.len());
         let id = self.initiator.id;
-        // SAFETY: The ledger keeps the source until the put is complete.
+        // SAFETY: The history keeps the source until the put is complete.
         let outcome = self.start(offset, |interface, target| unsafe {
             interface.put(id, buffer, target, notice)
         })?;
@@ -172,7 +171,7 @@ impl<'a> Scene<'a> {
         });
     }
 
-    fn local(&mut self, bytes: Vec<u8>) -> Local {
+    fn local(&mut self, bytes: Vec<u8>) -> LocalBuffer {
         self.rig.node(self.initiator).local(bytes)
     }
 
@@ -192,7 +191,7 @@ impl<'a> Scene<'a> {
         result
     }
 
-    /// If the endpoint fails, it is closed, so that the operation's memory is free again.
+    /// Waits for completion. A failed endpoint is closed, which frees the operation's memory.
     fn finish(&mut self, outcome: Outcome) -> Result<()> {
         let end = self.initiator;
         self.rig[end].record(outcome, None, None);

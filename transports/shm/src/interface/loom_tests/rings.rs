@@ -1,4 +1,4 @@
-//! Sides that only poll. No fence helps them, so the ring's own orderings must do.
+//! Interfaces that only poll. They use no fence, so the ring's own orderings must suffice.
 
 use super::*;
 
@@ -75,7 +75,7 @@ fn a_short_record_skips_the_rest_of_the_lap() {
 fn an_old_payload_never_passes_for_a_header() {
     explore(|| {
         let (mut writer, mut reader) = Side::pair(false);
-        // Line 1 gets the mark that will be due there on the second lap.
+        // Line 1 gets the sequence number that will be due there on the second lap.
         let forged = (CAPACITY as u64 / 64 + 2) << 32;
         assert!(writer.try_send_with(QUARTER, |room| {
             room.fill(1);
@@ -89,7 +89,7 @@ fn an_old_payload_never_passes_for_a_header() {
 }
 
 #[test]
-fn every_bell_is_answered() {
+fn every_rung_bell_is_seen() {
     explore(|| {
         let (mut reader, first) = Side::pair(false);
         let second = reader.add_peer(false);

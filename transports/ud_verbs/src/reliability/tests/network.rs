@@ -10,7 +10,7 @@ use crate::reliability::*;
 
 pub(super) const TICK: Duration = Duration::from_millis(2);
 
-/// Each of the first three is the chance that it befalls a datagram.
+/// The first three fields are the probabilities that a datagram is lost, duplicated and delayed.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Faults {
     pub loss: f64,
@@ -40,13 +40,12 @@ pub(super) struct Side {
     /// How many messages had been sent before each flush that is not complete.
     pub flushes: VecDeque<usize>,
     pub alarms: Vec<(Duration, Alarm)>,
-    /// This many of its next datagrams are lost.
+    /// This many of the side's next datagrams are lost.
     pub losses_to_come: usize,
     delivered: usize,
     stopped_until: Instant,
 }
 
-/// The message with this place in the order.
 pub(super) fn message(place: usize) -> Message {
     let payload = (0..=place % 23).map(|index| (place + index) as u8).collect();
     Message { id: place as u8, word: !(place as u64), payload }
@@ -105,12 +104,12 @@ impl Network {
             let Some(arrival) = side.channel.poll_message(&mut side.common) else { break };
             assert_eq!(arrival, message(side.delivered));
             side.delivered += 1;
-            side.common.spares.recycle(arrival);
+            side.common.free_lists.recycle(arrival);
         }
         self.transmit(to);
     }
 
-    /// For this time it has no tick, and what is sent to it is lost.
+    /// Stops a side for `time`: it gets no tick, and what is sent to it is lost.
     pub(super) fn stop(&mut self, side: usize, time: Duration) {
         self.sides[side].stopped_until = self.now + time;
     }
@@ -211,11 +210,11 @@ impl Network {
 
 impl Side {
     fn new(now: Instant) -> Self {
-        let (spares, counters) = Default::default();
-        let least_patience = Duration::from_millis(10);
+        let (free_lists, counters) = Default::default();
+        let min_rto = Duration::from_millis(10);
         Self {
-            channel: Channel::new(),
-            common: Common { least_patience, timeout: Duration::MAX, spares, counters },
+            channel: Channel::default(),
+            common: Common { min_rto, timeout: Duration::MAX, free_lists, counters },
             sent: 0,
             flushes: VecDeque::new(),
             alarms: Vec::new(),
@@ -232,6 +231,6 @@ impl Side {
 
     fn is_at_rest(&self) -> bool {
         let channel = &self.channel;
-        channel.deadline().is_none() && !channel.owes_report() && !channel.has_events()
+        channel.deadline().is_none() && !channel.owes_ack() && !channel.has_events()
     }
 }

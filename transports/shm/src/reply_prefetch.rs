@@ -1,0 +1,53 @@
+//! When to acquire the cache line that a reply will be written to.
+//!
+//! The peer polls that line, and so takes it back soon after we acquire it. The line should arrive
+//! just as the reply is written. From a distant processor that means acquiring it as soon as the
+//! request is seen; from a near one, only once the host has handled the request.
+
+use std::time::Instant;
+
+use ucs::prefetch;
+use uct::Events;
+
+use crate::autotuner::Autotuner;
+use crate::ring::Writer;
+
+/// The fewest requests in one timing sample.
+const SAMPLE: u32 = 32;
+
+pub(crate) struct ReplyPrefetch {
+    is_early: Autotuner,
+    requests: u32,
+    since: Instant,
+}
+
+impl ReplyPrefetch {
+    pub(crate) fn new() -> Self {
+        Self { is_early: Autotuner::new(), requests: 0, since: Instant::now() }
+    }
+
+    /// Prepares for a reply through `writer`, after a single record of one cache line has arrived.
+    #[inline(always)]
+    pub(crate) fn expect(&mut self, writer: &Writer, events: &mut Events) {
+        let word = writer.next_word();
+        // SAFETY: Only this end stores to the word, whatever record comes to lie there. The peer has
+        // its own mapping, and ours lives as long as the endpoint.
+        unsafe {
+            if self.is_early.choice() {
+                prefetch::claim(word);
+            }
+            events.expect_answer(word);
+        }
+        self.requests = self.requests.wrapping_add(1);
+    }
+
+    /// Gives the autotuner the mean time between requests. The interface calls this while idle.
+    #[inline(always)]
+    pub(crate) fn review(&mut self) {
+        if self.requests >= SAMPLE {
+            let now = Instant::now();
+            self.is_early.record((now - self.since).as_secs_f32() / self.requests as f32);
+            (self.requests, self.since) = (0, now);
+        }
+    }
+}
