@@ -157,6 +157,14 @@ impl ContextBuilder {
     /// A transport or device that the settings name but this host lacks draws a warning. It is an
     /// error if a setting cannot be parsed, or if nothing that carries messages is left.
     pub fn build(self) -> Result<Context> {
+        self.build_with(discover)
+    }
+
+    /// Builds a context that has the devices which `discover` opens.
+    pub(crate) fn build_with(
+        self,
+        discover: impl FnOnce(&Config, &Settings) -> Result<Inventory>,
+    ) -> Result<Context> {
         let config = self.config.map_or_else(Config::from_env, Ok)?;
         ucs::logging::configure(&config)?;
         let settings = Settings::read(&config)?;

@@ -58,10 +58,14 @@ mod error;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
 mod held;
+#[cfg(test)]
+mod layers;
 mod listener;
 mod memory;
 mod notice;
 mod pending;
+#[cfg(test)]
+mod recorder;
 mod request;
 mod sealed;
 mod select;

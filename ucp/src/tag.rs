@@ -1,8 +1,6 @@
 //! Which tagged messages a receive accepts, and what it learns of the one that it gets.
 #![forbid(unsafe_code)]
 
-use crate::raw::Summary;
-
 /// The tags that a receive accepts. A plain `u64` converts to the filter for just that tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TagFilter {
@@ -59,10 +57,4 @@ pub struct TagInfo {
     pub tag: u64,
     /// The number of bytes, which are at the start of the buffer.
     pub length: usize,
-}
-
-impl From<Summary> for TagInfo {
-    fn from(Summary { word, length }: Summary) -> Self {
-        Self { tag: word, length }
-    }
 }

@@ -34,7 +34,7 @@ pub(crate) mod progress;
 pub(crate) mod proto;
 pub(crate) mod stats;
 #[cfg(test)]
-pub(crate) mod testing;
+mod testing;
 
 use std::collections::VecDeque;
 

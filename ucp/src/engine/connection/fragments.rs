@@ -1,7 +1,5 @@
 //! Handing frames to a lane, reading their bodies from it, and tracking its completions.
 
-use std::slice;
-
 use ucs::ptr_map::PtrMap;
 use uct::{Buffer, EndpointId, Envelope, Features, Flags, Outcome};
 
@@ -204,9 +202,9 @@ impl Engine {
         lane: usize,
         room: Buffer,
     ) -> ucs::Result<usize> {
+        let interface = &mut self.interfaces[self.connections[id].lanes[lane].interface];
         // SAFETY: The caller promises that the room is writable.
-        let room = unsafe { slice::from_raw_parts_mut(room.pointer.cast(), room.length) };
-        self.interfaces[self.connections[id].lanes[lane].interface].read_body(EndpointId(id), room)
+        unsafe { interface.read_body_into(EndpointId(id), room) }
     }
 
     /// Makes an operation wait for the lane's next unclaimed completion.

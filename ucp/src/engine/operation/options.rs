@@ -2,8 +2,8 @@
 
 use uct::Flags;
 
-use crate::Result;
 use crate::engine::OperationId;
+use crate::{Result, TagInfo};
 
 /// What a call did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +28,12 @@ pub struct Summary {
     pub word: u64,
     /// The length of a received message, or the count that a stream's receive has got.
     pub length: usize,
+}
+
+impl From<Summary> for TagInfo {
+    fn from(Summary { word, length }: Summary) -> Self {
+        Self { tag: word, length }
+    }
 }
 
 /// How an operation is carried out, and who hears of its end.

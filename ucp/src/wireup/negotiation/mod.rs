@@ -340,3 +340,6 @@ impl Negotiation {
 fn needs_socket(local: &LocalWorker, pair: InterfacePair) -> bool {
     local.address.identity().interfaces[pair.local].attributes.has(Features::SOCKET)
 }
+
+#[cfg(test)]
+mod tests;
