@@ -23,14 +23,14 @@ pub(crate) struct Chaos {
 
 pub(crate) fn test() -> Result<()> {
     // Those of times mostly wait, and must not be held up by the others.
-    run(tests("reliability", &["--ignored", "--nocapture", "--test-threads=8", "times::"]))?;
-    run(tests("reliability", &["--ignored", "--skip", "times::"]))
+    run(tests(&[], "--ignored --nocapture --test-threads=8 reliability::times::"))?;
+    run(tests(&[], "--ignored reliability:: --skip reliability::times::"))
 }
 
 pub(crate) fn chaos(Chaos { seed, kills, minutes }: Chaos) -> Result<()> {
     let seed = seed.unwrap_or_else(|| RandomState::new().hash_one(0));
     println!("cargo xtask chaos-test --seed {seed} --kills {kills} --minutes {minutes}");
-    let mut command = tests("chaos", &["--ignored", "--nocapture"]);
+    let mut command = tests(&[], "--ignored --nocapture chaos::");
     let settings = [("CHAOS_SEED", seed), ("CHAOS_KILLS", kills), ("CHAOS_SECONDS", 60 * minutes)];
     command.envs(settings.map(|(name, value)| (name, value.to_string())));
     run(command)
@@ -48,12 +48,8 @@ pub(crate) fn valgrind() -> Result<()> {
         root().join("tests/valgrind.supp").display(),
         logs.display()
     );
-    for (program, filter) in
-        [("processes", ""), ("reliability", "endings::"), ("reliability", "access::")]
-    {
-        let mut command = cargo_test(&["--config", &runner, "--test", program]);
-        command.args([filter, "--skip", "::named"]);
-        run(command)?;
+    for module in ["processes::", "reliability::endings::", "reliability::access::"] {
+        run(tests(&["--config", &runner], &format!("{module} --skip ::named")))?;
     }
     let mut count = 0;
     for log in std::fs::read_dir(&logs)? {
@@ -66,16 +62,12 @@ pub(crate) fn valgrind() -> Result<()> {
     Ok(())
 }
 
-fn tests(program: &str, arguments: &[&str]) -> Command {
-    let mut command = cargo_test(&["--test", program]);
-    command.args(arguments);
-    command
-}
-
-/// The whole workspace is named so that the build is that of `cargo test --workspace`.
-fn cargo_test(flags: &[&str]) -> Command {
+/// Runs the end-to-end tests, with `flags` for cargo and `arguments` for the test program. The whole
+/// workspace is named so that cargo reuses the build of `cargo test --workspace`.
+fn tests(flags: &[&str], arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO"));
-    command.current_dir(root()).args(["test", "--locked", "--workspace"]).args(flags).arg("--");
+    command.current_dir(root()).args(["test", "--locked", "--workspace", "--test", "end_to_end"]);
+    command.args(flags).arg("--").args(arguments.split(' '));
     command
 }
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use super::guest::FIRST_ADDRESS;
@@ -44,18 +44,20 @@ impl Programs {
                 tests.push((source.into(), program.into()));
             }
         }
-        tests.sort();
         // The tools are built for their own tests, and lie beside this program.
         let tools = std::env::current_exe()?.parent().context("a program has a folder")?.to_owned();
         Ok(Self { tools, tests })
     }
 
-    /// The tests whose source is `place`, or in it. That is relative to the workspace.
-    pub(super) fn tests_in(&self, place: &str) -> Result<Vec<&Path>> {
-        let found = self.tests.iter().filter(|(source, _)| source.starts_with(root().join(place)));
-        let programs: Vec<_> = found.map(|(_, program)| program.as_path()).collect();
-        ensure!(!programs.is_empty(), "there is no test in {place}");
-        Ok(programs)
+    /// The one test program whose source is `place.rs`, or lies in the folder `place`. The path is
+    /// relative to the workspace.
+    pub(super) fn test(&self, place: &str) -> Result<&Path> {
+        let path = root().join(place);
+        let found = self.tests.iter().filter(|(it, _)| it.with_extension("").starts_with(&path));
+        match found.collect::<Vec<_>>()[..] {
+            [(_, program)] => Ok(program),
+            ref all => bail!("there are {} test programs in {place}, not one", all.len()),
+        }
     }
 }
 

@@ -1,8 +1,12 @@
 //! The scenarios on one host, whose device sends to itself.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 
 use super::bench::{BOTH, Bench, RC, Scenario, count_of, with_lockable};
+
+const END_TO_END: &str = "tests/tests/end_to_end";
 
 pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "ucx-info lists the device", transports: BOTH, run: is_listed },
@@ -25,9 +29,9 @@ fn is_listed(bench: &Bench<'_>) -> Result<()> {
 }
 
 fn conforms(bench: &Bench<'_>) -> Result<()> {
-    let source = format!("transports/{}/tests/conformance.rs", bench.transport);
+    let source = format!("transports/{}/tests/conformance", bench.transport);
     // It must not quietly run on a simulated adapter.
-    let suite = bench.programs.tests_in(&source)?[0];
+    let suite = bench.programs.test(&source)?;
     bench
         .run("TEST_DEVICE=absent:1", suite, "--skip simulated sane")?
         .expect(false, &["absent:1"])?;
@@ -35,7 +39,7 @@ fn conforms(bench: &Bench<'_>) -> Result<()> {
 }
 
 fn passes_the_protocol_tests(bench: &Bench<'_>) -> Result<()> {
-    run_tests(bench, "tests/tests", &format!("TEST_TRANSPORT={}", bench.transport), "::named")
+    run_tests(bench, END_TO_END, &format!("TEST_TRANSPORT={}", bench.transport), "::named")
 }
 
 fn exchanges_tensors(bench: &Bench<'_>) -> Result<()> {
@@ -44,19 +48,19 @@ fn exchanges_tensors(bench: &Bench<'_>) -> Result<()> {
 
 fn does_atomics_itself(bench: &Bench<'_>) -> Result<()> {
     let settings = format!("TEST_TRANSPORT={} TEST_ATOMIC_MODE=device", bench.transport);
-    let program = bench.programs.tests_in("tests/tests/remote_memory.rs")?[0];
+    let program = bench.programs.test(END_TO_END)?;
     let tests =
         "--nocapture atomics_act_on_both_widths::named atomics_of_several_peers_add_up::named";
     let phrases = ["26 atomic operations went through the device", "2 passed"];
     bench.run(&settings, program, tests)?.expect(true, &phrases)?;
-    run_tests(bench, "tests/tests/model.rs", &settings, "::named")
+    run_tests(bench, END_TO_END, &settings, "the_library_agrees_with_the_model::named")
 }
 
 fn copies_what_it_cannot_pin(bench: &Bench<'_>) -> Result<()> {
     let settings = format!("TEST_TRANSPORT={} {}", bench.transport, with_lockable(8 << 20));
-    let program = bench.programs.tests_in("tests/tests/pinned_memory.rs")?[0];
+    let program = bench.programs.test(END_TO_END)?;
     let phrases = ["will copy what it cannot register", "ulimit -l", "1 passed"];
-    bench.run(&settings, program, "::named")?.expect(true, &phrases)?;
+    bench.run(&settings, program, "pinned_memory::")?.expect(true, &phrases)?;
     let settings = format!("{} {}", bench.only_ours(), with_lockable(8 << 20));
     bench.verify(&settings, "-t tag_bw -s 64M -n 1 -O 1 --user-memory").map(drop)
 }
@@ -66,26 +70,13 @@ fn carries_open_mpi(bench: &Bench<'_>) -> Result<()> {
     bench.machines[0].run(&words)?.expect(true, &[&lane, &success]).map(drop)
 }
 
-fn run_tests(bench: &Bench<'_>, place: &str, settings: &str, filter: &str) -> Result<()> {
-    let (mut passed, mut failures) = (0, 0);
-    for program in bench.programs.tests_in(place)? {
-        match bench.run(settings, program, filter)?.expect(true, &[]) {
-            Ok(output) => {
-                let count = count_of("passed;", &output)?;
-                if count > 0 {
-                    let name = program.file_name().unwrap_or_default().display();
-                    println!("  {name}: {}", output.trim().lines().last().unwrap_or_default());
-                }
-                passed += count;
-            }
-            Err(error) => {
-                println!("{error}");
-                failures += 1;
-            }
-        }
-    }
-    ensure!(failures == 0, "{failures} of its programs failed");
-    ensure!(passed > 0, "no test ran");
+fn run_tests(bench: &Bench<'_>, source: &str, settings: &str, filter: &str) -> Result<()> {
+    let mut job = bench.run(settings, bench.programs.test(source)?, filter)?;
+    // One job runs a whole suite, which an emulated guest on a busy host does slowly.
+    job.allow(Duration::from_secs(20 * 60));
+    let output = job.expect(true, &[])?;
+    println!("  {}", output.trim().lines().last().unwrap_or_default());
+    ensure!(count_of("passed;", &output)? > 0, "no test ran");
     Ok(())
 }
 

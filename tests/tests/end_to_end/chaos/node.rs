@@ -7,11 +7,11 @@ use fastrand::Rng;
 use ucp::{Access, Address, Config, Context, Features, Worker};
 use ucx_tests::{PATIENCE, Parent, usage};
 
-use crate::books::Books;
-use crate::payload::{Counted, LARGEST, noise};
-use crate::peer::{Card, Session};
-use crate::receiver::{IS_TROUBLED, Receiver};
-use crate::{GROUPS, KEEPALIVE, SURVIVORS};
+use super::books::Books;
+use super::payload::{Counted, LARGEST, noise};
+use super::peer::{Card, Session};
+use super::receiver::{IS_TROUBLED, Receiver};
+use super::{GROUPS, KEEPALIVE, SURVIVORS};
 
 /// How long it rests when it has nothing to do, and between a failed session and the next.
 const NAP: Duration = Duration::from_millis(1);

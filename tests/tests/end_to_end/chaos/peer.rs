@@ -7,10 +7,10 @@ use std::rc::Rc;
 use ucp::raw::{self, Options, Posted, Summary};
 use ucp::{Address, AtomicOperation, Buffer, Endpoint, RemoteKey, Request, Result};
 
-use crate::books::Sum;
-use crate::node::Tools;
-use crate::payload::*;
-use crate::receiver::{IS_TROUBLED, expect_fault};
+use super::books::Sum;
+use super::node::Tools;
+use super::payload::*;
+use super::receiver::{IS_TROUBLED, expect_fault};
 
 const WINDOW: usize = 8;
 

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use ucp::{ActiveMessage, Error, Request, TagInfo};
 
-use crate::books::Sum;
-use crate::node::Tools;
-use crate::payload::*;
+use super::books::Sum;
+use super::node::Tools;
+use super::payload::*;
 
 /// Far longer than any fault. What is known of a session or a stream is forgotten after this.
 const MEMORY: Duration = Duration::from_secs(60);
