@@ -138,8 +138,8 @@ static void receive_tagged(uint64_t serial)
         on_received(NULL, UCS_PTR_STATUS(request), shape.size, param.user_data);
 }
 
-/* Announcements that found no room. The sender's window keeps their numbers close together. */
-static void *announced[MOST_SLOTS];
+/* Rendezvous descriptors that found no room. The sender's window keeps their numbers close together. */
+static void *pending_rts[MOST_SLOTS];
 
 static void fetch(uint64_t serial, void *descriptor)
 {
@@ -162,7 +162,7 @@ static ucs_status_t on_active(void *unused, const void *header, size_t header_le
     }
     /* A handler cannot wait. */
     if (exposed.in_flight == WINDOW || exposed.is_busy[serial % shape.slots])
-        announced[serial % MOST_SLOTS] = data;
+        pending_rts[serial % MOST_SLOTS] = data;
     else
         fetch(serial, data);
     return UCS_INPROGRESS;
@@ -171,8 +171,8 @@ static ucs_status_t on_active(void *unused, const void *header, size_t header_le
 static void receive_active(uint64_t serial)
 {
     UNTIL(next_arrival > serial);
-    void *descriptor = announced[serial % MOST_SLOTS];
-    announced[serial % MOST_SLOTS] = NULL;
+    void *descriptor = pending_rts[serial % MOST_SLOTS];
+    pending_rts[serial % MOST_SLOTS] = NULL;
     if (descriptor != NULL)
         fetch(serial, descriptor);
 }

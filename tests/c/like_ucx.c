@@ -202,16 +202,16 @@ static void a_send_is_never_cancelled(void)
 }
 
 static int calls;
-static void *announced;
+static void *pending_rts;
 
 static void count_tagged(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *unused) { calls++; }
 
 static void count_data(void *request, ucs_status_t status, size_t length, void *unused) { calls++; }
 
-static ucs_status_t keep_announcement(void *unused, const void *header, size_t header_length, void *data, size_t length, const ucp_am_recv_param_t *param)
+static ucs_status_t keep_rts(void *unused, const void *header, size_t header_length, void *data, size_t length, const ucp_am_recv_param_t *param)
 {
     CHECK(param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV);
-    announced = data;
+    pending_rts = data;
     return UCS_INPROGRESS;
 }
 
@@ -219,7 +219,7 @@ static void a_large_receive_never_calls_back_before_it_returns(void)
 {
     ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
     ucp_request_param_t rendezvous = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_AM_SEND_FLAG_RNDV};
-    on_active_message(b, 1, keep_announcement);
+    on_active_message(b, 1, keep_rts);
     void *send = ucp_tag_send_nbx(ep, large, LARGE / 2, 5, &plain);
     await_message(5);
     calls = 0, param.cb.recv = count_tagged;
@@ -227,10 +227,10 @@ static void a_large_receive_never_calls_back_before_it_returns(void)
     CHECK(calls == 0 && outcome(receive) == UCS_OK && calls == 1 && outcome(send) == UCS_OK);
 
     for (size_t size = 8; size <= LARGE / 2; size *= LARGE / 16) {
-        announced = NULL, calls = 0, param.cb.recv_am = count_data;
+        pending_rts = NULL, calls = 0, param.cb.recv_am = count_data;
         send = ucp_am_send_nbx(ep, 1, NULL, 0, large, size, &rendezvous);
-        UNTIL(announced != NULL);
-        receive = ucp_am_recv_data_nbx(b, announced, large + LARGE / 2, size, &param);
+        UNTIL(pending_rts != NULL);
+        receive = ucp_am_recv_data_nbx(b, pending_rts, large + LARGE / 2, size, &param);
         CHECK(calls == 0 && outcome(receive) == UCS_OK && calls == 1 && outcome(send) == UCS_OK);
     }
 }

@@ -59,7 +59,7 @@ int main(int arguments, char **words)
         meet(count, requests, receive, send_eager);
     else if (!strcmp(words[1], "unexpected"))
         meet(count, requests, send_eager, receive);
-    else if (!strcmp(words[1], "announced"))
+    else if (!strcmp(words[1], "rendezvous"))
         meet(count, requests, send_sync, receive);
     else if (!strcmp(words[1], "cancelled-receives"))
         cancel(count, requests, receive, workers[1]);

@@ -1,45 +1,46 @@
-//! A child with one worker and one endpoint, which does as it is told.
+//! A child process with one worker and one endpoint, which runs its parent's commands.
 
 use ucp::raw::drop_in::{self, EndpointOptions};
 use ucp::{Address, Config, Context, Endpoint, Listener, Result, Worker};
 
-use crate::{Cast, Child, Parent, assert_pattern, far_off, pattern, progress_until, wait};
+use crate::{Child, Parent, Role, assert_pattern, far_off, pattern, progress_until, wait};
 
-/// The parent's handle to it. Each command gets one line as its answer, which is an error's text
-/// if there was one.
+/// The parent's handle to an agent. The agent answers each command with one line, which is the
+/// error's text if the command failed.
 ///
 /// | Command | Does | Answers |
 /// |---|---|---|
 /// | `listen ADDRESS`, `dial ADDRESS`, `accept` | as the API does | nothing, or the lanes |
 /// | `swap SIZE` | sends a message and checks the peer's | `intact` |
 /// | `flood`, `drain` | sends, or receives, until that fails | |
-/// | `write SIZE`, `read SIZE` | one half of a stream | `intact` |
+/// | `write SIZE`, `read SIZE` | sends, or receives, on the stream | `intact` |
 /// | `post COUNT`, `complete COUNT`, `collect COUNT` | starts, completes or receives small sends | `intact` |
 /// | `flush`, `close` | as the API does | `intact` |
-/// | `tolerate` | makes its next endpoint as C does without error handling | |
+/// | `tolerate` | makes its next endpoint like a C one without error handling | |
 /// | `watch` | progresses until the endpoint fails | |
-/// | `id` | | its process id, as it sees that |
+/// | `id` | | its process id in its own namespace |
 pub struct Agent {
-    /// Its process.
+    /// The agent's process.
     pub child: Child,
-    /// Its worker's address.
+    /// The address of the agent's worker.
     pub address: Address,
 }
 
 impl Agent {
-    /// This must be the first thing that a test does.
-    pub fn cast() -> Cast {
-        Cast::new(serve)
+    /// The role that agents play. Call this first in a test, for the reason given at [`Role::new`].
+    pub fn role() -> Role {
+        Role::new(serve)
     }
 
-    /// Starts one whose only settings are `settings`, as `NAME=VALUE` words. `USER=` sets its user.
-    pub fn start(cast: &Cast, wrapper: &str, settings: &str) -> Self {
-        let mut child = cast.start(wrapper);
+    /// Starts an agent whose only settings are `settings`, as `NAME=VALUE` words. `USER=` sets its
+    /// user id.
+    pub fn start(role: &Role, wrapper: &str, settings: &str) -> Self {
+        let mut child = role.start(wrapper);
         child.line.send(settings.as_bytes());
         Self { address: child.line.receive_address(), child }
     }
 
-    /// Gives a command without waiting.
+    /// Sends a command without waiting for its answer.
     pub fn tell(&mut self, command: &str) {
         self.child.line.send(command.as_bytes());
     }
@@ -49,20 +50,20 @@ impl Agent {
         self.child.line.receive_text()
     }
 
-    /// Both of those.
+    /// Sends a command and waits for its answer.
     pub fn ask(&mut self, command: &str) -> String {
         self.tell(command);
         self.answer()
     }
 
-    /// Connects it to a worker, and returns its lanes or its error.
+    /// Connects the agent to a worker, and returns the endpoint's lanes or the error.
     pub fn connect(&mut self, address: &Address) -> String {
         self.tell("connect");
         self.child.line.send(address.as_bytes());
         self.answer()
     }
 
-    /// Connects the two, checks that messages pass both ways, and returns the first one's lanes.
+    /// Connects two agents, checks that messages pass both ways, and returns this agent's lanes.
     #[track_caller]
     pub fn join(&mut self, other: &mut Self) -> String {
         let lanes = self.connect(&other.address);
@@ -92,7 +93,7 @@ fn serve(parent: &mut Parent) {
     let mut config = Config::default();
     for setting in parent.receive_text().split_whitespace() {
         match setting.split_once('=').unwrap() {
-            // SAFETY: It has no preconditions.
+            // SAFETY: `setuid` has no preconditions.
             ("USER", user) => assert_eq!(unsafe { libc::setuid(user.parse().unwrap()) }, 0),
             (name, value) => _ = config.set(name, value),
         }
@@ -139,7 +140,7 @@ impl State {
 
     fn move_data(&self, verb: &str, size: usize) -> Result<String> {
         let (worker, endpoint) = (&self.worker, self.endpoint.as_ref().unwrap());
-        // A receive that has matched nothing belongs to no peer, and would outlast this one.
+        // An unmatched receive belongs to no peer, so it would stay pending after the peer fails.
         let receive = || -> Result<()> {
             let mut receive = worker.tag_receive(vec![0; size], 1);
             progress_until(&[worker], || receive.test() || endpoint.status().is_err());

@@ -1,4 +1,5 @@
-//! A second process for a test: the test binary again, running just that test in another role.
+//! Child processes for tests. A child runs the test program again, with only the current test
+//! selected, and takes the child's role in that test.
 
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -16,7 +17,7 @@ use crate::PATIENCE;
 
 const ROLE: &str = "TEST_IS_CHILD";
 
-/// The child's line to its parent, or the reverse.
+/// The socket between a child and its parent. Both ends have this type.
 pub struct Parent(UnixStream);
 
 impl Parent {
@@ -40,7 +41,7 @@ impl Parent {
         String::from_utf8(self.receive()).unwrap()
     }
 
-    /// Whether a message has begun to come, or the other process has ended.
+    /// Returns whether a message is arriving, or the other process has ended.
     pub fn has_message(&self) -> bool {
         poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     }
@@ -51,21 +52,21 @@ impl Parent {
     }
 }
 
-/// A running child. It is killed when this is dropped.
+/// A running child process, which is killed on drop.
 pub struct Child {
     process: process::Child,
-    /// The line to it.
+    /// The socket to the child.
     pub line: Parent,
 }
 
-/// A role, for which any number of children can be started.
-pub struct Cast {
+/// The code that a test's children run. Any number of children can be started for one role.
+pub struct Role {
     test: String,
 }
 
-impl Cast {
-    /// Each child gets here too, runs `role`, and exits without dropping anything that `role` has
-    /// leaked. So this must be the first thing that a test does.
+impl Role {
+    /// In the parent, this returns at once. In a child, it runs `role` and exits the process. A
+    /// child also runs whatever precedes this call, so make the call first in a test.
     pub fn new(role: impl FnOnce(&mut Parent)) -> Self {
         if std::env::var_os(ROLE).is_some() {
             set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
@@ -75,7 +76,7 @@ impl Cast {
         Self { test: std::thread::current().name().expect("a test's thread has its name").into() }
     }
 
-    /// Starts one, by way of a `wrapper` such as `unshare --net`, which may be empty.
+    /// Starts a child through the command `wrapper`, such as `unshare --net`, which may be empty.
     pub fn start(&self, wrapper: &str) -> Child {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let mut words: Vec<_> = wrapper.split_whitespace().map(PathBuf::from).collect();
@@ -93,35 +94,35 @@ impl Cast {
 }
 
 impl Child {
-    /// Starts the one child of a [`Cast`].
+    /// Defines a [`Role`] and starts a single child for it.
     pub fn spawn(role: impl FnOnce(&mut Parent)) -> Self {
-        Cast::new(role).start("")
+        Role::new(role).start("")
     }
 
-    /// Its process id, or its wrapper's if that forks.
+    /// The child's process id, or its wrapper's if the wrapper forks.
     pub fn id(&self) -> u32 {
         self.process.id()
     }
 
-    /// Stops it, and waits until all of its threads have.
+    /// Sends `SIGSTOP`, and waits until all of the child's threads have stopped.
     pub fn stop(&self) {
         let pid = Pid::from_child(&self.process);
         kill_process(pid, Signal::STOP).unwrap();
         waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
     }
 
-    /// Lets it go on.
+    /// Sends `SIGCONT`.
     pub fn resume(&self) {
         kill_process(Pid::from_child(&self.process), Signal::CONT).unwrap();
     }
 
-    /// Kills it, and waits until it is gone.
+    /// Kills the child, and waits until it is gone.
     pub fn kill(&mut self) {
         self.process.kill().unwrap();
         self.process.wait().unwrap();
     }
 
-    /// Waits for it to finish its role.
+    /// Waits for the child to exit, and checks that it succeeded.
     pub fn join(&mut self) {
         crate::progress_until(&[], || {
             std::thread::sleep(Duration::from_millis(1));

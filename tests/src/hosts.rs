@@ -1,4 +1,4 @@
-//! Hosts that are network namespaces. Making them needs root, iproute2, nftables and `nsenter`.
+//! Simulated hosts, each a network namespace. They need root, iproute2, nftables and `nsenter`.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -6,14 +6,14 @@ use std::process::Command;
 
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
-/// A network namespace, which lasts as long as this and the processes in it.
+/// A network namespace. It exists until this value is dropped and its processes have exited.
 pub struct Host(File);
 
 impl Host {
-    /// One that has only loopback.
+    /// Makes a host that has only loopback.
     pub fn new() -> Self {
         let make = || {
-            // SAFETY: This flag concerns no descriptor table.
+            // SAFETY: `NEWNET` does not affect the table of file descriptors.
             unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("this test needs root");
             File::open("/proc/thread-self/ns/net").unwrap()
         };
@@ -22,7 +22,8 @@ impl Host {
         host
     }
 
-    /// Two, with a link `linkN` in the subnet `10.77.N.0/24` for each `N` below `links`.
+    /// Makes two hosts, with a link `linkN` in the subnet `10.77.N.0/24` for each `N` below
+    /// `links`.
     pub fn pair(links: usize) -> [Self; 2] {
         let hosts = [Self::new(), Self::new()];
         for link in 0..links {
@@ -37,20 +38,20 @@ impl Host {
         hosts
     }
 
-    /// Joins it to `other` with a pair of devices.
+    /// Connects this host to `other` with a veth pair, whose ends are named `ours` and `theirs`.
     pub fn link(&self, ours: &str, other: &Self, theirs: &str) {
         let place = other.path();
         self.run(&format!("ip link add {ours} up type veth peer name {theirs} netns {place}"));
         other.run(&format!("ip link set {theirs} up"));
     }
 
-    /// The kernel takes up to a second to call a link up.
+    /// Waits until the link is up, which the kernel takes up to a second to report.
     pub fn await_link(&self, name: &str) {
         let is_up = || self.run(&format!("ip link show {name}")).contains("state UP");
         crate::progress_until(&[], is_up);
     }
 
-    /// Drops, without a word, the packets that come in and match an nftables expression.
+    /// Silently drops the incoming packets that match an nftables expression.
     pub fn drop_incoming(&self, packets: &str) {
         self.run(&format!(
             "nft add table inet cut ; \
@@ -59,12 +60,12 @@ impl Host {
         ));
     }
 
-    /// Undoes that.
+    /// Removes the rules that [`Self::drop_incoming`] added.
     pub fn heal(&self) {
         self.run("nft flush ruleset");
     }
 
-    /// Runs a command there, which must succeed, and returns what it prints.
+    /// Runs a command on this host, checks that it succeeds, and returns its output.
     pub fn run(&self, command: &str) -> String {
         let line = format!("{} {command}", self.wrapper());
         let mut words = line.split_whitespace();
@@ -73,7 +74,7 @@ impl Host {
         String::from_utf8(output.stdout).unwrap()
     }
 
-    /// What [starts a child](crate::Cast::start) there.
+    /// The wrapper with which [`Role::start`](crate::Role::start) runs a child on this host.
     pub fn wrapper(&self) -> String {
         format!("nsenter --net={}", self.path())
     }

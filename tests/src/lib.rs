@@ -1,4 +1,4 @@
-//! What the tests share: two workers on a chosen transport, and peers in other processes.
+//! Shared test support: two workers on a chosen transport, and peers in other processes.
 
 pub mod usage;
 
@@ -14,11 +14,12 @@ use ucp::mode::Mode;
 use ucp::{Completed, Config, Context, Endpoint, Failure, Features, Request, Result, Worker};
 
 pub use crate::agent::Agent;
-pub use crate::child::{Cast, Child, Parent};
+pub use crate::child::{Child, Parent, Role};
 pub use crate::hosts::Host;
 pub use crate::shapes::{Shape, Shaped};
 
-/// No wait in a test lasts longer. It is far above any real time, so that load cannot fail a test.
+/// The time-out of every wait in a test. It is far above the expected times, so that a busy machine
+/// does not fail a test.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A choice of transports and thresholds.
@@ -26,7 +27,7 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 pub struct Setup {
     /// The transport that should carry the messages.
     pub transport: &'static str,
-    /// The settings that make it so.
+    /// The settings that select that transport.
     pub settings: &'static [(&'static str, &'static str)],
 }
 
@@ -53,7 +54,7 @@ macro_rules! on_transports {
 }
 
 impl Setup {
-    /// A worker and itself.
+    /// The `self` transport, on which a worker sends to itself.
     pub fn loopback() -> Self {
         Self { transport: "self", settings: &[("TLS", "self")] }
     }
@@ -68,7 +69,7 @@ impl Setup {
         Self { transport: "shm", settings: &[("TLS", "sm"), ("RNDV_SCHEME", "get_zcopy")] }
     }
 
-    /// TCP.
+    /// TCP with the default settings.
     pub fn tcp() -> Self {
         Self { transport: "tcp", settings: &[("TLS", "tcp")] }
     }
@@ -79,8 +80,8 @@ impl Setup {
         Self { transport: "tcp", settings }
     }
 
-    /// The transport that `TEST_TRANSPORT` names, on any device, with any `TEST_ATOMIC_MODE`.
-    /// Without that: whatever the default settings choose.
+    /// The transport that `TEST_TRANSPORT` names, on any device, with the mode in
+    /// `TEST_ATOMIC_MODE`. If `TEST_TRANSPORT` is unset, the default settings apply.
     pub fn named() -> Self {
         let Ok(name) = std::env::var("TEST_TRANSPORT") else {
             return Self { transport: "shm", settings: &[] };
@@ -91,19 +92,19 @@ impl Setup {
         Self { transport, settings: settings.leak() }
     }
 
-    /// A context with these settings, whose workers can sleep.
+    /// Makes a context with these settings, whose workers can sleep.
     pub fn wakeful_context(&self) -> Context {
         Context::builder().config(config(self.settings)).features(Features::all()).build().unwrap()
     }
 
-    /// A context with these settings and `more`.
+    /// Makes a context with these settings and `more`.
     pub fn context(&self, more: &[(&str, &str)]) -> Context {
         context(&[self.settings, more].concat()).unwrap()
     }
 }
 
-/// Sends frames on the message lane, behind the back of the sender's `ucp`, and returns how many
-/// have gone: none if the connection has failed.
+/// Sends raw frames on the message lane, bypassing the sender's protocol layer. Returns how many
+/// were sent, which is zero if the connection has failed.
 pub fn inject(endpoint: &Endpoint, frames: &[(u8, u64, Vec<u8>)]) -> usize {
     let send = |lane: ucp::raw::Transport<'_>| {
         let has_gone = |(id, word, payload): &&(u8, u64, Vec<u8>)| {
@@ -112,16 +113,16 @@ pub fn inject(endpoint: &Endpoint, frames: &[(u8, u64, Vec<u8>)]) -> usize {
         };
         frames.iter().take_while(has_gone).count()
     };
-    // SAFETY: Nothing is under way, and nothing is left unfinished.
+    // SAFETY: The endpoint has no operation in progress, and `send` leaves none behind.
     unsafe { ucp::raw::with_transport(endpoint, None, send) }.unwrap_or(0)
 }
 
-/// A context with that [`config`].
+/// Makes a context from [`config`].
 pub fn context(settings: &[(&str, &str)]) -> Result<Context> {
     Context::builder().config(config(settings)).build()
 }
 
-/// Only these settings, with loopback for the network.
+/// Returns a configuration with only these settings, and with loopback as the network device.
 pub fn config(settings: &[(&str, &str)]) -> Config {
     let mut config = Config::default();
     config.set("NET_DEVICES", "lo");
@@ -131,14 +132,14 @@ pub fn config(settings: &[(&str, &str)]) -> Config {
     config
 }
 
-/// Two workers that one thread progresses. On `self` they are one and the same.
+/// Two workers that one thread progresses. On the `self` transport both are the same worker.
 pub struct Pair {
     /// The sender's worker.
     pub a: Worker,
     b: Option<Worker>,
     /// The context of [`Self::b`].
     pub context: Context,
-    /// From `a` to `b`.
+    /// The endpoint from `a` to `b`.
     pub endpoint: Endpoint,
     back: OnceCell<Endpoint>,
 }
@@ -149,7 +150,7 @@ impl Pair {
         Self::with(setup, &[])
     }
 
-    /// The same, with `more` settings on both sides.
+    /// Connects two workers like [`Self::new`], with `more` settings on both sides.
     pub fn with(setup: Setup, more: &[(&str, &str)]) -> Self {
         let context = setup.context(more);
         let (a, b) = match setup.transport {
@@ -161,7 +162,7 @@ impl Pair {
         Self { a, b, context, endpoint, back: OnceCell::new() }
     }
 
-    /// From `b` to `a`, on the same connection. On `self` that is [`Self::endpoint`] itself.
+    /// The endpoint from `b` to `a`, on the same connection. On `self` it is [`Self::endpoint`].
     pub fn back(&self) -> &Endpoint {
         let Some(b) = &self.b else { return &self.endpoint };
         self.back.get_or_init(|| b.connect(self.a.address()).unwrap())
@@ -172,13 +173,13 @@ impl Pair {
         self.b.as_ref().unwrap_or(&self.a)
     }
 
-    /// Progresses both until `done`.
+    /// Progresses both workers until `done` returns true.
     #[track_caller]
     pub fn until(&self, done: impl FnMut() -> bool) {
         progress_until(&[&self.a, self.b()], done);
     }
 
-    /// Progresses both until the request ends.
+    /// Progresses both workers until the request ends.
     #[track_caller]
     pub fn finish<B: Send, T>(
         &self,
@@ -187,7 +188,8 @@ impl Pair {
         finish(&[&self.a, self.b()], request)
     }
 
-    /// Returns once `b` has handled all that `a` has sent, and the reverse. It uses the tag `!0`.
+    /// Returns once each worker has handled all that the other has sent. The tag `!0` is reserved
+    /// for this.
     #[track_caller]
     pub fn settle(&self) {
         for _ in 0..2 {
@@ -197,7 +199,8 @@ impl Pair {
         }
     }
 
-    /// Sizes from zero up, with those on both sides of each change of protocol.
+    /// Returns message sizes from zero up, including those on both sides of each protocol
+    /// threshold.
     pub fn sizes(&self) -> Vec<usize> {
         let report = self.endpoint.report().unwrap();
         let changes =
@@ -222,14 +225,14 @@ pub fn progress_until(workers: &[&Worker], mut done: impl FnMut() -> bool) {
     }
 }
 
-/// An endpoint from each to the other, on one connection that is up.
+/// Connects two workers, and returns an endpoint in each direction once the connection is up.
 pub fn joined(a: &Worker, b: &Worker) -> (Endpoint, Endpoint) {
     let ends = (a.connect(b.address()).unwrap(), b.connect(a.address()).unwrap());
     ends.0.report().and(ends.1.report()).unwrap();
     ends
 }
 
-/// Gives whatever is under way ample time to happen.
+/// Progresses `workers` for 200 ms, so that operations in progress have time to finish.
 pub fn idle(workers: &[&Worker]) {
     for _ in 0..200 {
         workers.iter().for_each(|worker| _ = worker.progress());
@@ -247,7 +250,7 @@ pub fn finish<B: Send, T>(
     request.wait()
 }
 
-/// Waits for the request as a program would, but not for ever.
+/// Waits for the request as a program would, but fails after [`PATIENCE`].
 #[track_caller]
 pub fn wait<B: Send, T, M: Mode>(
     mut request: Request<B, T, M>,
@@ -261,7 +264,7 @@ pub fn far_off() -> Option<Instant> {
     Some(Instant::now() + PATIENCE)
 }
 
-/// Bytes that differ with the seed and with their position.
+/// Returns bytes that depend on the seed and on their position.
 pub fn pattern(seed: u64, length: usize) -> Vec<u8> {
     let word =
         |index: u64| (index ^ seed << 40).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -273,7 +276,7 @@ pub fn pattern(seed: u64, length: usize) -> Vec<u8> {
     bytes
 }
 
-/// Compares without printing megabytes.
+/// Checks that `bytes` are the [`pattern`] of `seed`. A failure prints only the first wrong offset.
 #[track_caller]
 pub fn assert_pattern(bytes: &[u8], seed: u64) {
     let expected = pattern(seed, bytes.len());

@@ -1,4 +1,4 @@
-//! The same bytes in each datatype.
+//! Test data that can be laid out in each kind of datatype.
 
 use std::sync::{Arc, Mutex};
 
@@ -8,21 +8,21 @@ use ucp::{Datatype, DatatypeMut, Gathered, Pack, Packed, Unpack};
 /// How some bytes are laid out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
-    /// In one buffer.
+    /// The bytes are in one buffer.
     Contiguous,
-    /// In many small buffers, some of them empty.
+    /// The bytes are in many small buffers, some of them empty.
     Fine,
-    /// In a few, which are large enough to be used in place if the whole is.
+    /// The bytes are in a few buffers, which are large enough for zero-copy if the whole is.
     Coarse,
-    /// In reverse, behind callbacks.
+    /// The bytes are stored in reverse, behind pack and unpack callbacks.
     Callbacks,
 }
 
 impl Shape {
-    /// All of them.
+    /// Every shape.
     pub const ALL: [Self; 4] = [Self::Contiguous, Self::Fine, Self::Coarse, Self::Callbacks];
 
-    /// `bytes`, in this shape.
+    /// Lays `bytes` out in this shape.
     pub fn of(self, mut bytes: Vec<u8>) -> Shaped {
         let length = bytes.len();
         let split = |sizes: &[usize]| {
@@ -46,7 +46,7 @@ impl Shape {
         }
     }
 
-    /// Room for `length` bytes, in this shape.
+    /// Makes a zeroed buffer of `length` bytes in this shape.
     pub fn room(self, length: usize) -> Shaped {
         self.of(vec![0; length])
     }
@@ -74,7 +74,7 @@ impl Shaped {
     }
 }
 
-// SAFETY: Each layout makes the promise.
+// SAFETY: Each layout implements `Datatype`, and this only delegates to it.
 unsafe impl Datatype for Shaped {
     fn source(&mut self) -> Source {
         match &mut self.0 {
@@ -85,7 +85,7 @@ unsafe impl Datatype for Shaped {
     }
 }
 
-// SAFETY: As above.
+// SAFETY: Each layout implements `DatatypeMut`, and this only delegates to it.
 unsafe impl DatatypeMut for Shaped {
     fn sink(&mut self) -> Sink {
         match &mut self.0 {

@@ -1,5 +1,5 @@
-//! What this process has of each resource. It means something only in a [`Child`](crate::Child),
-//! where no other test runs.
+//! The resources that this process uses. The figures are meaningful only in a
+//! [`Child`](crate::Child), where no other test runs.
 
 use std::collections::HashSet;
 use std::fs;
@@ -8,22 +8,22 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::time::{ClockId, clock_gettime};
 
-/// The open descriptors.
+/// Counts the open file descriptors.
 pub fn descriptors() -> usize {
-    // One of them reads the list.
+    // Listing the folder takes one descriptor itself.
     fs::read_dir("/proc/self/fd").unwrap().count() - 1
 }
 
-/// The files of shared memory that are mapped.
+/// Counts the shared-memory files that are mapped.
 pub fn shared_mappings() -> usize {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     let shared = maps.lines().filter(|line| line.contains("memfd:"));
     shared.map(|line| line.split_whitespace().nth(4)).collect::<HashSet<_>>().len()
 }
 
-/// The bytes that `malloc` has handed out, to plugins too.
+/// The bytes that are allocated with `malloc`, including those of plugins.
 pub fn heap() -> usize {
-    // SAFETY: It has no preconditions.
+    // SAFETY: `mallinfo2` has no preconditions.
     let heap = unsafe { libc::mallinfo2() };
     heap.uordblks + heap.hblkhd
 }
@@ -40,7 +40,7 @@ pub fn processor_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
-/// Lowers a limit of this process until it is dropped.
+/// A lowered resource limit of this process, which is restored on drop.
 pub struct Limit(Resource, Rlimit);
 
 impl Limit {

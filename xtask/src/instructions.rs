@@ -23,7 +23,7 @@ const TOLERANCE: f64 = 0.05;
 const LOADS: [&str; 6] = [
     "expected",
     "unexpected",
-    "announced",
+    "rendezvous",
     "cancelled-receives",
     "cancelled-sends",
     "cancelled-reads",

@@ -9,7 +9,7 @@ use ucx_tests::*;
 
 on_every_transport!(
     every_size_arrives_in_order,
-    announced_data_can_be_declined,
+    rendezvous_data_can_be_declined,
     an_oversized_header_is_refused,
     a_handler_can_reply,
     a_handler_can_abort_its_own_connection,
@@ -54,7 +54,7 @@ fn every_size_arrives_in_order(setup: Setup) {
     }
 }
 
-fn announced_data_can_be_declined(setup: Setup) {
+fn rendezvous_data_can_be_declined(setup: Setup) {
     let pair = Pair::new(setup);
     let seen = Rc::new(RefCell::new(Vec::new()));
     let shared = Rc::clone(&seen);

@@ -188,7 +188,7 @@ fn worker_with_port() -> (Worker, u16) {
 }
 
 #[test]
-fn a_stranger_is_dropped_and_harms_nobody() {
+fn an_unknown_client_is_dropped_and_harms_nobody() {
     let (worker, port) = worker_with_port();
     let _silent = TcpStream::connect(("127.0.0.1", port)).unwrap();
     for bytes in [
@@ -197,10 +197,10 @@ fn a_stranger_is_dropped_and_harms_nobody() {
         b"UCRC\x02\0\x02\0\xff\xff",
         b"UCRC\x02\0\x02\0\x06\0",
     ] {
-        let mut stranger = TcpStream::connect(("127.0.0.1", port)).unwrap();
-        stranger.set_read_timeout(Some(PATIENCE)).unwrap();
-        stranger.write_all(bytes).unwrap();
-        let end = stranger.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
+        let mut unknown_client = TcpStream::connect(("127.0.0.1", port)).unwrap();
+        unknown_client.set_read_timeout(Some(PATIENCE)).unwrap();
+        unknown_client.write_all(bytes).unwrap();
+        let end = unknown_client.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
         assert!(matches!(end, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)), "{end:?}");
     }
     let endpoint = worker.connect(worker.address()).unwrap();

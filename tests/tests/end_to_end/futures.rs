@@ -227,7 +227,7 @@ fn an_idle_driver_sleeps(setup: Setup) {
         }));
         wait(endpoint.tag_send("!", 1)).unwrap();
         b.tag_receive(vec![0], 1).await.unwrap();
-        // It comes to rest.
+        // The polling eventually stops.
         while polls.replace(0) > 0 {
             tokio::time::sleep(QUIET).await;
         }

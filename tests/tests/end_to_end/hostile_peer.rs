@@ -40,13 +40,13 @@ fn intercept(pair: &Pair) -> Vec<u8> {
 
 #[test]
 fn data_that_leaves_a_hole_fails_its_receive() {
-    const ANNOUNCEMENT: u8 = 2;
+    const TAG_RTS: u8 = 2;
     const DATA: u8 = 10;
     let bytes = |numbers: &[u64]| numbers.iter().flat_map(|n| n.to_le_bytes()).collect();
     for (offsets, is_whole) in [([0, 8], true), ([0, 0], false), ([0, 4], false), ([8, 8], false)] {
         let pair = quiet_pair();
         let receive = pair.b().tag_receive(vec![0; 16], 1);
-        assert_eq!(inject(&pair.endpoint, &[(ANNOUNCEMENT, 1, bytes(&[1, 16, 0, 0]))]), 1);
+        assert_eq!(inject(&pair.endpoint, &[(TAG_RTS, 1, bytes(&[1, 16, 0, 0]))]), 1);
         let word = u64::from_le_bytes(*intercept(&pair).first_chunk().unwrap());
         let frames = offsets.map(|offset| (DATA, word, bytes(&[offset, u64::MAX])));
         assert_eq!(inject(&pair.endpoint, &frames), frames.len());

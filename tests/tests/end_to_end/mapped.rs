@@ -48,7 +48,7 @@ impl Ends {
         Self { contexts, a, b, endpoint }
     }
 
-    /// Sends `region` until the receiver has its view, and so finishes with no help from the sender.
+    /// Sends `region` until the receiver has mapped it, and so finishes with no help from the sender.
     fn acquaint(&self, region: &Arc<Region>) {
         progress_until(&[], || {
             let send = self.endpoint.tag_send(Arc::clone(region), 0);
@@ -135,7 +135,8 @@ fn views_of_released_regions_do_not_pile_up() {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         parent.send(&[maps.matches("ucx-region").count() as u8]);
     });
-    // The owner's board in one piece or two, and the views of that and of the last region.
+    // The owner's copy-control table in one piece or two, and the mapped regions of that table and
+    // of the last buffer.
     let mappings = child.line.receive()[0];
     assert!((3..=4).contains(&mappings), "{mappings} mappings");
 }
@@ -227,7 +228,7 @@ fn both_sides_copy_and_every_byte_arrives() {
         wait(worker.tag_receive(Arc::clone(&sink), seed)).unwrap();
         assert_pattern(&contents(&sink), seed);
         progress_until(&[&worker], || worker.tag_probe((seed + 1) % 3).unwrap().is_some());
-        // `HELPED`, and the next announcement.
+        // `HELPED`, and the next RTS.
         helped += usize::from(frames() - before == 2);
         helped == 10
     });

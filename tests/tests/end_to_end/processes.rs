@@ -195,7 +195,7 @@ fn a_forked_child_neither_harms_nor_hides_its_parent(setup: Setup) {
             drop((endpoint, worker, region));
             Pair::new(setup).settle();
             parent.send(&[is_inert.into()]);
-            // It outlives the process that it was forked from, until the test lets go.
+            // The forked process outlives its parent, until the test lets it exit.
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| parent.receive()));
             // SAFETY: It ends the process.
             unsafe { libc::_exit(0) };

@@ -159,7 +159,7 @@ fn an_unclaimed_rendezvous_is_cancelled(setup: Setup) {
     assert_nothing_was_sent(&pair);
 }
 
-/// The receive matches the announcement before it hears of the cancel. One of the two must win.
+/// The receive matches the RTS before it hears of the cancel. One of the two must win.
 fn a_receive_outlives_a_message_that_is_withdrawn(setup: Setup) {
     let pair = Pair::new(setup);
     let receive = pair.b().tag_receive(vec![0; LARGE], 1);

@@ -157,10 +157,10 @@ fn workers<const N: usize>(setup: Setup) -> [Worker; N] {
 }
 
 fn the_list_has_the_streams_with_data(setup: Setup) {
-    let [server, known, silent, stranger] = workers(setup);
-    let all = [&server, &known, &silent, &stranger];
+    let [server, known, silent, unknown_client] = workers(setup);
+    let all = [&server, &known, &silent, &unknown_client];
     let clients =
-        [&known, &silent, &stranger].map(|client| client.connect(server.address()).unwrap());
+        [&known, &silent, &unknown_client].map(|client| client.connect(server.address()).unwrap());
     let own = server.connect(known.address()).unwrap();
     assert!(server.ready_streams().unwrap().is_empty());
     finish(&all, clients[0].stream_send("known")).unwrap();

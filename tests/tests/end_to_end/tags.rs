@@ -174,7 +174,7 @@ fn a_synchronous_send_is_cancelled_or_received(setup: Setup) {
     assert_eq!(pair.finish(send).unwrap_err().error, Error::Cancelled);
     assert_eq!(pair.b().tag_probe(1), Ok(None));
 
-    // Its data went with it, so a receive that is there already makes the cancel too late.
+    // An eager send carries its data, so a posted receive makes the cancel too late.
     let receive = pair.b().tag_receive(vec![0; 3], 1);
     let mut send = pair.endpoint.tag_send_sync(b"late", 1);
     send.cancel();

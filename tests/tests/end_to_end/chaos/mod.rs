@@ -1,7 +1,7 @@
 //! Five processes on five hosts run mixed, checked traffic while they are killed, stopped and cut off.
 //!
-//! This file is the conductor, and `cargo xtask chaos-test` runs it. The seed decides the faults and
-//! each node's operations, but not how the kernel interleaves them.
+//! This file is the parent process, which injects the faults. `cargo xtask chaos-test` runs it. The
+//! seed decides the faults and each node's operations, but not how the kernel interleaves them.
 
 mod books;
 mod node;
@@ -18,12 +18,12 @@ use ucx_tests::*;
 
 /// The nodes of one group have a `UCX_POSIX_DIR` in common, and the others use tcp.
 const GROUPS: [usize; 5] = [0, 1, 0, 0, 1];
-/// The first so many nodes are never killed, and close nothing by force.
+/// This many nodes, counted from the first, are never killed and close nothing by force.
 const SURVIVORS: usize = 2;
 const WARM_UP: Duration = Duration::from_secs(2);
 const KEEPALIVE: Duration = Duration::from_secs(5);
 
-/// How much more heap and resident memory a node may have at rest than it had at its first rest.
+/// How much a node's idle heap and resident memory may grow after the warm-up.
 const HEAP_SLACK: usize = 2 << 20;
 const RESIDENT_SLACK: usize = 32 << 20;
 
@@ -34,24 +34,24 @@ fn setting(name: &str) -> u64 {
 #[test]
 #[ignore = "needs root"]
 fn chaos() {
-    let cast = Cast::new(node::run);
+    let role = Role::new(node::run);
     let (seed, kills) = (setting("CHAOS_SEED"), setting("CHAOS_KILLS"));
     let end = Instant::now() + Duration::from_secs(setting("CHAOS_SECONDS"));
-    let mut stage = Stage::new(cast, seed);
-    let untouched = stage.rest();
-    stage.play(|_| sleep(WARM_UP));
-    let warm = stage.rest();
+    let mut cluster = Cluster::new(role, seed);
+    let untouched = cluster.rest();
+    cluster.play(|_| sleep(WARM_UP));
+    let warm = cluster.rest();
 
     let (mut killed, mut earlier) = (0, warm.clone());
     while killed < kills || Instant::now() < end {
         let batch = (kills - killed).min(100);
         match batch {
-            0 => stage
+            0 => cluster
                 .play(|_| sleep(Duration::from_secs(60).min(end - Instant::now()).max(WARM_UP))),
-            _ => stage.play(|stage| stage.make_trouble(batch)),
+            _ => cluster.play(|cluster| cluster.inject_faults(batch)),
         }
         killed += batch;
-        let now = stage.rest();
+        let now = cluster.rest();
         println!("after {killed} kills: {now:?}");
         for (node, now) in now.iter().enumerate() {
             // With its first mapped message, a worker makes one region that it keeps.
@@ -62,12 +62,12 @@ fn chaos() {
         }
         earlier = now;
     }
-    println!("{}", books::audit(&stage.folder.path().join("books")));
+    println!("{}", books::audit(&cluster.folder.path().join("books")));
 }
 
 /// What a node has when all of its connections are closed.
 #[derive(Clone, Debug)]
-struct Rest {
+struct IdleUsage {
     /// Descriptors, and mappings of shared memory.
     handles: [usize; 2],
     heap: usize,
@@ -82,19 +82,19 @@ enum Fault {
     Cut,
 }
 
-struct Stage {
+struct Cluster {
     nodes: Vec<(Child, Vec<u8>)>,
-    /// What ails each node, and until when.
+    /// The fault that each node is under, and when it ends.
     faults: [Option<(Fault, Instant)>; GROUPS.len()],
     hosts: Vec<Host>,
     _switch: Host,
     folder: TempDir,
-    cast: Cast,
+    role: Role,
     random: Rng,
 }
 
-impl Stage {
-    fn new(cast: Cast, seed: u64) -> Self {
+impl Cluster {
+    fn new(role: Role, seed: u64) -> Self {
         let switch = Host::new();
         switch.run("ip link add name switch up type bridge");
         let plug_in = |node: usize| {
@@ -108,9 +108,9 @@ impl Stage {
         hosts.iter().for_each(|host| host.await_link("link0"));
         let (folder, random) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
         let (nodes, faults) = Default::default();
-        let mut stage = Self { nodes, faults, hosts, _switch: switch, folder, cast, random };
-        stage.nodes = (0..GROUPS.len()).map(|node| stage.start(node)).collect();
-        stage
+        let mut cluster = Self { nodes, faults, hosts, _switch: switch, folder, role, random };
+        cluster.nodes = (0..GROUPS.len()).map(|node| cluster.start(node)).collect();
+        cluster
     }
 
     fn start(&mut self, node: usize) -> (Child, Vec<u8>) {
@@ -119,18 +119,18 @@ impl Stage {
             "env GLIBC_TUNABLES=glibc.malloc.tcache_count=0 {}",
             self.hosts[node].wrapper()
         );
-        let mut child = self.cast.start(&wrapper);
+        let mut child = self.role.start(&wrapper);
         let folder = self.folder.path().display();
         child.line.send(format!("{node} {} {folder}", self.random.u64(..)).as_bytes());
-        let card = child.line.receive();
-        (child, card)
+        let peer_info = child.line.receive();
+        (child, peer_info)
     }
 
     /// Tells `listener` how to reach `node`.
     fn introduce(&mut self, node: usize, listener: usize) {
         if node != listener {
-            let card = self.nodes[node].1.clone();
-            self.nodes[listener].0.line.send(&card);
+            let peer_info = self.nodes[node].1.clone();
+            self.nodes[listener].0.line.send(&peer_info);
         }
     }
 
@@ -143,7 +143,7 @@ impl Stage {
         meanwhile(self);
     }
 
-    fn make_trouble(&mut self, mut kills: u64) {
+    fn inject_faults(&mut self, mut kills: u64) {
         self.ask_all(b"trouble");
         while kills > 0 || self.faults.iter().any(Option::is_some) {
             sleep(Duration::from_millis(self.random.u64(..100)));
@@ -193,12 +193,12 @@ impl Stage {
     }
 
     /// Has every node close its endpoints, and then returns what the survivors still hold.
-    fn rest(&mut self) -> Vec<Rest> {
+    fn rest(&mut self) -> Vec<IdleUsage> {
         self.ask_all(b"close");
         let parse = |text: &String| {
             let numbers: Vec<_> = text.split(' ').map(|it| it.parse().unwrap()).collect();
             let [descriptors, mappings, heap, resident, received] = numbers[..] else { panic!() };
-            Rest { handles: [descriptors, mappings], heap, resident, received }
+            IdleUsage { handles: [descriptors, mappings], heap, resident, received }
         };
         self.ask_all(b"measure")[..SURVIVORS].iter().map(parse).collect()
     }

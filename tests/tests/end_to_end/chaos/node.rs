@@ -1,4 +1,4 @@
-//! One process of the chaos test: it keeps a session to each peer, and obeys the conductor.
+//! One process of the chaos test, which keeps a session to each peer and obeys its parent.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -9,15 +9,15 @@ use ucx_tests::{PATIENCE, Parent, usage};
 
 use super::books::Books;
 use super::payload::{Counted, LARGEST, noise};
-use super::peer::{Card, Session};
-use super::receiver::{IS_TROUBLED, Receiver};
+use super::peer::{PeerInfo, Session};
+use super::receiver::{FAULTS_ARE_EXPECTED, Receiver};
 use super::{GROUPS, KEEPALIVE, SURVIVORS};
 
 /// How long it rests when it has nothing to do, and between a failed session and the next.
 const NAP: Duration = Duration::from_millis(1);
 const RETRY: Duration = Duration::from_millis(20);
 
-pub(crate) struct Tools {
+pub(crate) struct NodeContext {
     pub worker: Worker,
     pub context: Context,
     pub random: Rng,
@@ -27,10 +27,10 @@ pub(crate) struct Tools {
 
 struct Node {
     /// With when a session to each last began.
-    peers: [Option<(Card, Instant)>; GROUPS.len()],
+    peers: [Option<(PeerInfo, Instant)>; GROUPS.len()],
     sessions: Vec<(usize, Session)>,
     receiver: Receiver,
-    tools: Tools,
+    tools: NodeContext,
 }
 
 pub(crate) fn run(parent: &mut Parent) {
@@ -51,11 +51,11 @@ pub(crate) fn run(parent: &mut Parent) {
     };
     region.write(0, noise(0, LARGEST).next().unwrap()).unwrap();
     let (worker, random) = (context.worker().unwrap(), Rng::with_seed(seed.parse().unwrap()));
-    let card = (index, worker.address().as_bytes(), region.packed_key());
-    parent.send(&postcard::to_stdvec(&card).unwrap());
+    let peer_info = (index, worker.address().as_bytes(), region.packed_key());
+    parent.send(&postcard::to_stdvec(&peer_info).unwrap());
 
     let (books, is_survivor) = (Books::open(&folder.join("books")), index < SURVIVORS);
-    let tools = Tools { worker, context, random, books, is_survivor };
+    let tools = NodeContext { worker, context, random, books, is_survivor };
     let receiver = Receiver::new(&tools);
     let mut node = Node { peers: Default::default(), sessions: Vec::new(), receiver, tools };
     loop {
@@ -70,15 +70,16 @@ pub(crate) fn run(parent: &mut Parent) {
                 parent.send(b"closed");
             }
             b"trouble" => {
-                IS_TROUBLED.set(true);
+                FAULTS_ARE_EXPECTED.set(true);
                 parent.send(b"ready");
             }
             b"measure" => {
                 parent.send(node.measure().as_bytes());
-                IS_TROUBLED.set(false);
+                FAULTS_ARE_EXPECTED.set(false);
             }
-            card => {
-                let (peer, address, key): (usize, &[u8], _) = postcard::from_bytes(card).unwrap();
+            peer_info => {
+                let (peer, address, key): (usize, &[u8], _) =
+                    postcard::from_bytes(peer_info).unwrap();
                 node.peers[peer] =
                     Some(((Address::from_bytes(address).unwrap(), key), Instant::now()));
                 let earlier = node.sessions.iter_mut().filter(|(other, _)| *other == peer);
@@ -94,11 +95,11 @@ impl Node {
         for (index, peer) in peers.iter_mut().enumerate() {
             let is_open =
                 |(other, session): &(usize, Session)| *other == index && session.is_open();
-            if let Some((card, since)) = peer
+            if let Some((peer_info, since)) = peer
                 && since.elapsed() > RETRY
                 && !sessions.iter().any(is_open)
             {
-                sessions.push((index, Session::open(tools, card, index < SURVIVORS)));
+                sessions.push((index, Session::open(tools, peer_info, index < SURVIVORS)));
                 *since = Instant::now();
             }
         }

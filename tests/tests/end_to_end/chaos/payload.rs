@@ -11,9 +11,9 @@ pub(crate) const LABEL: usize = 24;
 
 /// The tag of messages that are never cancelled, and so must keep their order.
 pub(crate) const ORDERED: u64 = 1;
-/// That of messages whose sends are cancelled.
+/// The tag of messages whose sends are cancelled.
 pub(crate) const CANCELLED: u64 = 2;
-/// That of messages whose receives are dropped, which may lose them.
+/// The tag of messages whose receives are dropped, which may lose them.
 pub(crate) const DROPPED: u64 = 3;
 /// Stands for the tag of active messages.
 pub(crate) const ACTIVE: u64 = 4;
@@ -36,7 +36,7 @@ pub(crate) fn is_noise(offset: usize, bytes: &[u8]) -> bool {
 pub(crate) struct Label {
     /// Names the endpoint that sent it.
     pub session: u64,
-    /// Its place among that endpoint's messages of its kind.
+    /// The message's position among that endpoint's messages of its kind.
     pub number: u64,
     pub length: usize,
 }
@@ -115,7 +115,7 @@ unsafe impl Buffer for Counted {
     }
 }
 
-// SAFETY: As above.
+// SAFETY: The sink points to the same owned bytes as the source, and they do not move.
 unsafe impl BufferMut for Counted {
     fn bytes_mut(&mut self) -> *mut [u8] {
         match self {

@@ -8,9 +8,9 @@ use ucp::raw::{self, Options, Posted, Summary};
 use ucp::{Address, AtomicOperation, Buffer, Endpoint, RemoteKey, Request, Result};
 
 use super::books::Sum;
-use super::node::Tools;
+use super::node::NodeContext;
 use super::payload::*;
-use super::receiver::{IS_TROUBLED, expect_fault};
+use super::receiver::{FAULTS_ARE_EXPECTED, expect_fault};
 
 const WINDOW: usize = 8;
 
@@ -24,7 +24,7 @@ struct Outcome {
 }
 
 /// A peer's address, and the key to its region.
-pub(crate) type Card = (Address, Vec<u8>);
+pub(crate) type PeerInfo = (Address, Vec<u8>);
 
 type Ending = Box<dyn FnOnce(Result<()>)>;
 
@@ -55,7 +55,11 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub(crate) fn open(tools: &mut Tools, (address, key): &Card, is_survivor: bool) -> Self {
+    pub(crate) fn open(
+        tools: &mut NodeContext,
+        (address, key): &PeerInfo,
+        is_survivor: bool,
+    ) -> Self {
         Self {
             id: tools.random.u64(..),
             endpoint: Some(tools.worker.connect(address).unwrap()),
@@ -74,7 +78,7 @@ impl Session {
     }
 
     /// Looks at its requests, and says whether it is over.
-    pub(crate) fn collect(&mut self, tools: &mut Tools) -> bool {
+    pub(crate) fn collect(&mut self, tools: &mut NodeContext) -> bool {
         self.requests.retain_mut(|request| !request(tools.random.u8(..4) == 0));
         if self.outcome.borrow().has_failed {
             self.close();
@@ -93,11 +97,11 @@ impl Session {
         }
     }
 
-    pub(crate) fn act(&mut self, tools: &mut Tools) {
+    pub(crate) fn act(&mut self, tools: &mut NodeContext) {
         match tools.random.u16(..1000) {
             0..3 => self.close(),
             3 => (self.endpoint, self.is_followed) = (None, false),
-            4 if !tools.is_survivor && IS_TROUBLED.get() => {
+            4 if !tools.is_survivor && FAULTS_ARE_EXPECTED.get() => {
                 self.endpoint.take().into_iter().for_each(Endpoint::abort);
                 self.is_followed = false;
             }
@@ -115,7 +119,7 @@ impl Session {
         }
     }
 
-    fn send(&mut self, tools: &mut Tools, endpoint: &Endpoint, length: usize) {
+    fn send(&mut self, tools: &mut NodeContext, endpoint: &Endpoint, length: usize) {
         let tag = tools.random.u64(ORDERED..=ACTIVE);
         let label = Label { session: self.id, number: self.numbers[tag as usize], length };
         self.numbers[tag as usize] += 1;
@@ -158,7 +162,7 @@ impl Session {
 
     /// A region always holds the same noise, and then a counter. Unpacking its key waits for the
     /// connection, so that is left until the connection is up.
-    fn access(&mut self, tools: &mut Tools, endpoint: &Endpoint, length: usize) {
+    fn access(&mut self, tools: &mut NodeContext, endpoint: &Endpoint, length: usize) {
         if self.key.is_none() && self.outcome.borrow().has_succeeded {
             self.key = endpoint.unpack_key(&self.packed_key).inspect_err(expect_fault).ok();
         }

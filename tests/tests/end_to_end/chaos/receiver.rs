@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use ucp::{ActiveMessage, Error, Request, TagInfo};
 
 use super::books::Sum;
-use super::node::Tools;
+use super::node::NodeContext;
 use super::payload::*;
 
 /// Far longer than any fault. What is known of a session or a stream is forgotten after this.
@@ -37,7 +37,7 @@ pub(crate) struct Receiver {
 }
 
 impl Receiver {
-    pub(crate) fn new(tools: &Tools) -> Self {
+    pub(crate) fn new(tools: &NodeContext) -> Self {
         let active = Rc::new(RefCell::new(VecDeque::new()));
         let queue = Rc::clone(&active);
         let handler = move |message: ActiveMessage<'_>| {
@@ -52,7 +52,7 @@ impl Receiver {
     }
 
     /// Keeps receives posted, and cancels and drops some.
-    pub(crate) fn post(&mut self, tools: &mut Tools) {
+    pub(crate) fn post(&mut self, tools: &mut NodeContext) {
         for (tag, receives) in (ORDERED..).zip(&mut self.receives) {
             while receives.len() < 4 {
                 let context = tools.random.bool().then_some(&tools.context);
@@ -68,7 +68,7 @@ impl Receiver {
         }
     }
 
-    pub(crate) fn collect(&mut self, tools: &Tools) {
+    pub(crate) fn collect(&mut self, tools: &NodeContext) {
         for (index, tag) in (ORDERED..=DROPPED).enumerate() {
             while let Some(receive) = self.receives[index].pop_front_if(|it| it.test()) {
                 match receive.wait() {
@@ -107,7 +107,7 @@ impl Receiver {
     }
 
     /// Writes the sessions that are over into the books: all of them, if `is_at_rest`.
-    pub(crate) fn forget(&mut self, tools: &Tools, is_at_rest: bool) {
+    pub(crate) fn forget(&mut self, tools: &NodeContext, is_at_rest: bool) {
         let is_over = |seen: Instant| is_at_rest || seen.elapsed() > MEMORY;
         for (id, session) in self.sessions.extract_if(|_, session| is_over(session.seen)) {
             tools.books.note("got", id, session.sum);
@@ -118,8 +118,8 @@ impl Receiver {
     }
 
     /// Ends every receive.
-    pub(crate) fn cancel(&mut self, tools: &Tools) {
-        // One whose message was withdrawn may stand before others that have theirs.
+    pub(crate) fn cancel(&mut self, tools: &NodeContext) {
+        // A receive whose message was withdrawn may precede receives that have their messages.
         self.receives.iter_mut().flatten().for_each(Request::cancel);
         self.collect(tools);
         for mut receive in self.receives.iter_mut().flat_map(std::mem::take) {
@@ -155,7 +155,7 @@ impl Receiver {
 
 thread_local! {
     /// Whether there have been faults since the last rest.
-    pub(crate) static IS_TROUBLED: Cell<bool> = const { Cell::new(false) };
+    pub(crate) static FAULTS_ARE_EXPECTED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// No fault may look like a broken protocol or a bad call, and without one nothing may fail.
@@ -163,5 +163,8 @@ thread_local! {
 pub(crate) fn expect_fault(error: &Error) {
     use Error::*;
     let is_fault = matches!(error, Closed | CloseTimedOut | ConnectionLost(_) | Unreachable(_));
-    assert!(*error == Cancelled || is_fault && IS_TROUBLED.get(), "unexpected error: {error}");
+    assert!(
+        *error == Cancelled || is_fault && FAULTS_ARE_EXPECTED.get(),
+        "unexpected error: {error}"
+    );
 }

@@ -15,9 +15,9 @@ fn files_in(folder: impl AsRef<Path>) -> usize {
 #[test]
 #[ignore = "needs root"]
 fn each_namespace_leaves_the_best_lanes_that_work() {
-    let (cast, host) = (Agent::cast(), Host::new());
+    let (role, host) = (Agent::role(), Host::new());
     let start =
-        |flags| Agent::start(&cast, &format!("{} unshare {flags}", host.wrapper()), READING);
+        |flags| Agent::start(&role, &format!("{} unshare {flags}", host.wrapper()), READING);
     for (flags, lanes) in [
         ("--ipc --uts --mount", "shm/memory cma/memory"),
         ("--pid --fork --kill-child --mount-proc", "shm/memory"),
@@ -39,11 +39,11 @@ fn each_namespace_leaves_the_best_lanes_that_work() {
 #[test]
 #[ignore = "needs root"]
 fn a_common_folder_brings_shared_memory_across_network_namespaces() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let (role, hosts) = (Agent::role(), Host::pair(1));
     let [common, other] = [0, 1].map(|_| tempfile::tempdir().unwrap());
     let start = |host: usize, folder: &Path, more: &str| {
         let settings = format!("POSIX_DIR={} {more}", folder.display());
-        Agent::start(&cast, &hosts[host].wrapper(), &settings)
+        Agent::start(&role, &hosts[host].wrapper(), &settings)
     };
     let [mut a, mut b] = [0, 1].map(|host| start(host, common.path(), "TLS=posix"));
     assert_eq!(a.join(&mut b), "shm/memory");
@@ -82,9 +82,9 @@ fn a_folder_that_cannot_be_used_is_an_error_that_names_it() {
 #[test]
 #[ignore = "needs root"]
 fn another_user_cannot_attach_over_shared_memory() {
-    let (cast, host) = (Agent::cast(), Host::new());
+    let (role, host) = (Agent::role(), Host::new());
     let start = |wrapper: &str, settings: &str| {
-        Agent::start(&cast, &format!("{} {wrapper}", host.wrapper()), settings)
+        Agent::start(&role, &format!("{} {wrapper}", host.wrapper()), settings)
     };
     let mut owner = start("", "USER=4242");
     for (wrapper, settings) in [("", "USER=4243"), ("unshare --map-user=4242", "")] {
@@ -99,14 +99,14 @@ fn another_user_cannot_attach_over_shared_memory() {
 #[test]
 #[ignore = "needs root"]
 fn a_full_dev_shm_does_no_harm_and_a_kill_leaves_nothing_behind() {
-    let (cast, host) = (Agent::cast(), Host::new());
+    let (role, host) = (Agent::role(), Host::new());
     let script = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     let text = "#!/bin/sh -e\nmount -t tmpfs -o size=1M none /dev/shm\n\
                 head -c 1M /dev/zero >/dev/shm/full\nmount -t tmpfs none /tmp\nexec \"$@\"\n";
     fs::write(&script, text).unwrap();
     fs::set_permissions(&script, fs::Permissions::from_mode(0o700)).unwrap();
     let wrapper = format!("{} unshare --mount --ipc sh -e {}", host.wrapper(), script.display());
-    let keeper = Agent::start(&cast, &wrapper, "");
+    let keeper = Agent::start(&role, &wrapper, "");
     let inside = format!("nsenter --net --mount --ipc --target {}", keeper.child.id());
     let traces = || {
         let files = host.run(&format!("{inside} find /dev/shm /tmp"));
@@ -116,7 +116,7 @@ fn a_full_dev_shm_does_no_harm_and_a_kill_leaves_nothing_behind() {
     let at_rest = traces();
 
     for is_set_up in [false, true] {
-        let [mut a, mut b] = [0, 1].map(|_| Agent::start(&cast, &inside, ""));
+        let [mut a, mut b] = [0, 1].map(|_| Agent::start(&role, &inside, ""));
         if is_set_up {
             assert!(a.join(&mut b).starts_with("shm/memory"));
             a.tell("flood");
@@ -136,10 +136,10 @@ fn a_full_dev_shm_does_no_harm_and_a_kill_leaves_nothing_behind() {
 #[test]
 #[ignore = "needs root"]
 fn every_kind_of_ipv6_host_connects() {
-    let cast = Agent::cast();
+    let role = Agent::role();
     let lone = Host::new();
     lone.run("ip address delete 127.0.0.1/8 dev lo");
-    let [mut a, mut b] = [0, 1].map(|_| Agent::start(&cast, &lone.wrapper(), "TLS=tcp"));
+    let [mut a, mut b] = [0, 1].map(|_| Agent::start(&role, &lone.wrapper(), "TLS=tcp"));
     assert_eq!(a.join(&mut b), "tcp/lo");
 
     for addresses in [["fe80::1/64", "fe80::2/64"], ["10.77.0.1/24 fd77::1/64", "fd77::2/64"]] {
@@ -154,7 +154,7 @@ fn every_kind_of_ipv6_host_connects() {
             host.await_link("link0");
         }
         for order in [[0, 1], [1, 0]] {
-            let [mut a, mut b] = order.map(|host| Agent::start(&cast, &hosts[host].wrapper(), ""));
+            let [mut a, mut b] = order.map(|host| Agent::start(&role, &hosts[host].wrapper(), ""));
             assert_eq!(a.join(&mut b), "tcp/link0", "{addresses:?}");
         }
     }
@@ -164,14 +164,14 @@ fn every_kind_of_ipv6_host_connects() {
 #[test]
 #[ignore = "needs root"]
 fn a_listener_behind_a_forwarder_needs_only_that_port() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
+    let (role, hosts) = (Agent::role(), Host::pair(1));
     hosts[0].drop_incoming("iifname link0 meta l4proto tcp ct status ! dnat");
     hosts[0].run(
-        "nft add table ip door ; add chain ip door in { type nat hook prerouting priority 0 ; } ; \
-         add rule ip door in tcp dport 80 redirect to :13337",
+        "nft add table ip port_map ; add chain ip port_map in { type nat hook prerouting priority 0 ; } ; \
+         add rule ip port_map in tcp dport 80 redirect to :13337",
     );
     let [mut server, mut client] =
-        hosts.each_ref().map(|it| Agent::start(&cast, &it.wrapper(), ""));
+        hosts.each_ref().map(|it| Agent::start(&role, &it.wrapper(), ""));
     server.ask("listen 0.0.0.0:13337");
     server.tell("accept");
     assert_eq!([client.ask("dial 10.77.0.1:80"), server.answer()], ["tcp/link0"; 2]);
@@ -181,8 +181,8 @@ fn a_listener_behind_a_forwarder_needs_only_that_port() {
 #[test]
 #[ignore = "needs root"]
 fn running_out_of_ports_names_the_range_and_passes() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let [mut a, mut b] = hosts.each_ref().map(|host| Agent::start(&cast, &host.wrapper(), ""));
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let [mut a, mut b] = hosts.each_ref().map(|host| Agent::start(&role, &host.wrapper(), ""));
     let set_range = |last: u16| {
         let script = tempfile::NamedTempFile::new().unwrap();
         fs::write(&script, format!("40000 {last}")).unwrap();

@@ -20,8 +20,8 @@ fn backlog(setup: Setup) -> usize {
 }
 
 /// A child that makes a worker and a region, and never progresses.
-fn idle_peer(setup: Setup) -> Cast {
-    Cast::new(|parent| {
+fn idle_peer(setup: Setup) -> Role {
+    Role::new(|parent| {
         let context = setup.context(&[]);
         let (worker, region) = (
             context.worker().unwrap(),
@@ -33,8 +33,8 @@ fn idle_peer(setup: Setup) -> Cast {
     })
 }
 
-fn start(cast: &Cast) -> (Child, Address, Vec<u8>) {
-    let mut child = cast.start("");
+fn start(role: &Role) -> (Child, Address, Vec<u8>) {
+    let mut child = role.start("");
     let (address, key) = (child.line.receive_address(), child.line.receive());
     (child, address, key)
 }
@@ -111,10 +111,10 @@ fn every_call_on_a_dead_endpoint_is_an_error(setup: Setup) {
 }
 
 fn a_close_ends_whatever_the_peer_does(setup: Setup) {
-    let cast = idle_peer(setup);
+    let role = idle_peer(setup);
     let worker = setup.context(&[("CLOSE_TIMEOUT", "300ms")]).worker().unwrap();
     for fault in ["never polls", "stopped in wire-up", "stopped later", "exited"] {
-        let (mut child, address, _) = start(&cast);
+        let (mut child, address, _) = start(&role);
         if fault == "stopped in wire-up" {
             child.stop();
         }
@@ -162,7 +162,7 @@ fn what_was_closed_by_force_arrives_or_fails(setup: Setup) {
 
     assert!(matches!(wait(endpoint.peer_closed()).unwrap_err().error, Error::ConnectionLost(_)));
     for (seed, mut receive) in (0..).zip(receives) {
-        // One that has matched nothing belongs to no peer.
+        // An unmatched receive belongs to no peer.
         receive.cancel();
         match wait(receive) {
             Ok(received) => assert_pattern(&received.buffer, seed),

@@ -106,7 +106,7 @@ fn assert_rests(mut wait_until: impl FnMut(Instant)) {
 }
 
 fn waiting_takes_almost_no_processor_time(setup: Setup) {
-    let cast = Cast::new(|parent| {
+    let role = Role::new(|parent| {
         let worker = setup.wakeful_context().worker().unwrap();
         parent.send(worker.address().as_bytes());
         let endpoint = worker.connect(&parent.receive_address()).unwrap();
@@ -120,7 +120,7 @@ fn waiting_takes_almost_no_processor_time(setup: Setup) {
         let mut receive = worker.tag_receive(vec![], 1);
         assert_rests(|deadline| assert!(!receive.wait_until(deadline)));
     });
-    let [mut sender, mut reader] = [0, 1].map(|_| cast.start(""));
+    let [mut sender, mut reader] = [0, 1].map(|_| role.start(""));
     reader.line.send(&sender.line.receive());
     sender.line.send(&reader.line.receive());
     [&mut sender, &mut reader].into_iter().for_each(|child| drop(child.line.receive()));

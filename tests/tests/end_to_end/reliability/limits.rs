@@ -15,7 +15,7 @@ on_transports!(
 
 // The ids of frames.
 const TAG: u8 = 0;
-const ANNOUNCED_AM: u8 = 3;
+const AM_RTS: u8 = 3;
 const FIRST_OF_TAG: u8 = 4;
 const GET: u8 = 14;
 const STREAM: u8 = 21;
@@ -27,7 +27,7 @@ fn a_peer_that_overruns_loses_its_connection(setup: Setup) {
         (TAG, vec![0; 1000], "it sent more than UCX_MAX_OVERRUN after a pause"),
         (STREAM, vec![0; 1000], "it sent more than UCX_MAX_OVERRUN after a pause"),
         (FIRST_OF_TAG, numbers(&[1 << 60]), "with no receive is above UCX_MAX_OVERRUN"),
-        (ANNOUNCED_AM, numbers(&[1, 1, 0, 0]), "leaves unread fill UCX_MAX_OVERRUN"),
+        (AM_RTS, numbers(&[1, 1, 0, 0]), "leaves unread fill UCX_MAX_OVERRUN"),
         (GET, numbers(&[1, 1]), "too many requests at once"),
     ];
     Child::spawn(|_| {
@@ -127,7 +127,7 @@ fn ten_times_the_load_takes_ten_times_the_memory(setup: Setup) {
 
 /// Of 600 who say nothing, or half a frame, 256 are let in at a time.
 #[test]
-fn a_crowd_of_strangers_is_bounded_and_harms_no_connection() {
+fn unknown_clients_are_bounded_and_harm_no_connection() {
     let mut child = Child::spawn(|parent| {
         let pair = Pair::new(Setup::tcp());
         let listener = pair.b().listen("127.0.0.1:0".parse().unwrap()).unwrap();
@@ -145,20 +145,21 @@ fn a_crowd_of_strangers_is_bounded_and_harms_no_connection() {
     });
     let address = child.line.receive_text();
     let openings: [&[u8]; 3] = [b"", b"UCRC\x02", b"UCRC\x02\0\xff\xffand no more"];
-    let mut strangers: Vec<_> = (0..600).map(|_| TcpStream::connect(&address).unwrap()).collect();
-    for (stranger, opening) in strangers.iter_mut().zip(openings.iter().cycle()) {
-        stranger.write_all(opening).unwrap();
+    let mut unknown_clients: Vec<_> =
+        (0..600).map(|_| TcpStream::connect(&address).unwrap()).collect();
+    for (unknown_client, opening) in unknown_clients.iter_mut().zip(openings.iter().cycle()) {
+        unknown_client.write_all(opening).unwrap();
     }
     child.line.send(b"they are here");
     child.line.receive();
 
     // The first are sent away once their time to say who they are is over.
-    for stranger in &mut strangers[..3] {
-        stranger.set_read_timeout(Some(PATIENCE)).unwrap();
-        let end = stranger.read(&mut [0]).map_err(|error| error.kind());
+    for unknown_client in &mut unknown_clients[..3] {
+        unknown_client.set_read_timeout(Some(PATIENCE)).unwrap();
+        let end = unknown_client.read(&mut [0]).map_err(|error| error.kind());
         assert!(matches!(end, Ok(0) | Err(ErrorKind::ConnectionReset)), "{end:?}");
     }
-    drop(strangers);
+    drop(unknown_clients);
     child.line.send(b"they are gone");
     child.join();
 }

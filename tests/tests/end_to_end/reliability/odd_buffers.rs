@@ -9,7 +9,7 @@ use ucx_tests::*;
 
 on_transports!([shm_and_cma, tcp, named], new_pages_at_an_old_address_are_what_is_sent);
 
-/// A view of pages that the test maps, and leaves mapped.
+/// A range of pages that the test maps, and leaves mapped.
 #[derive(Clone, Copy)]
 struct Pages(usize, usize);
 
@@ -20,7 +20,7 @@ unsafe impl Buffer for Pages {
     }
 }
 
-// SAFETY: As above.
+// SAFETY: The pages stay mapped, and do not move with this value.
 unsafe impl BufferMut for Pages {
     fn bytes_mut(&mut self) -> *mut [u8] {
         self.bytes().cast_mut()

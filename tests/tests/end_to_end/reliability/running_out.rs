@@ -62,7 +62,7 @@ fn session(setup: Setup, peer: &Address, key: &[u8]) -> Result<()> {
 
 /// Runs sessions in a child, with 0, 1, 2… of a resource to spare, until one succeeds.
 fn sweep<G>(setup: Setup, limit: &str, least_failures: usize, leave: impl Fn(usize) -> G) {
-    let cast = Cast::new(|parent| {
+    let role = Role::new(|parent| {
         if parent.receive().is_empty() {
             return serve(setup, parent);
         }
@@ -83,7 +83,7 @@ fn sweep<G>(setup: Setup, limit: &str, least_failures: usize, leave: impl Fn(usi
             session(setup, &peer, &key).unwrap();
         }
     });
-    let [mut peer, mut starved] = [0, 1].map(|_| cast.start(""));
+    let [mut peer, mut starved] = [0, 1].map(|_| role.start(""));
     peer.line.send(b"");
     starved.line.send(b"starve");
     (0..2).for_each(|_| starved.line.send(&peer.line.receive()));

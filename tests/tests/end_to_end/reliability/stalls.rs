@@ -107,7 +107,7 @@ fn the_watchdog_names_the_operation_and_the_worker_that_holds_it_up() {
         let text = || fs::read_to_string(&log).unwrap();
         progress_until(&[&pair.a], || phrases.iter().all(|phrase| text().contains(phrase)));
 
-        // It says nothing more until there is something new.
+        // The watchdog logs nothing more until there is something new.
         (0..2).for_each(|_| idle(&[&pair.a]));
         let listings = || text().matches(&phrases[0]).count();
         let earlier = listings();

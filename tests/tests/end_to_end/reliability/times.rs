@@ -8,8 +8,8 @@ use ucx_tests::*;
 const SECOND: Duration = Duration::from_secs(1);
 const SHORT: &str = "KEEPALIVE_INTERVAL=10s";
 
-fn agents(cast: &Cast, hosts: &[Host; 2], settings: &str) -> [Agent; 2] {
-    hosts.each_ref().map(|host| Agent::start(cast, &host.wrapper(), settings))
+fn agents(role: &Role, hosts: &[Host; 2], settings: &str) -> [Agent; 2] {
+    hosts.each_ref().map(|host| Agent::start(role, &host.wrapper(), settings))
 }
 
 /// Each is to fail within `limit` of the fault, and one of them with `reason`.
@@ -28,10 +28,10 @@ fn expect_failures(agents: &mut [Agent], fault: impl FnOnce(), limit: Duration, 
 #[test]
 #[ignore = "needs root"]
 fn a_killed_peer_is_reported_within_a_second() {
-    let (cast, host) = (Agent::cast(), Host::new());
+    let (role, host) = (Agent::role(), Host::new());
     for settings in ["TLS=posix", "TLS=sm RNDV_SCHEME=get_zcopy", "TLS=tcp"] {
         for (ours, theirs) in [("watch", "watch"), ("flood", "drain"), ("drain", "flood")] {
-            let [mut a, mut b] = [0, 1].map(|_| Agent::start(&cast, &host.wrapper(), settings));
+            let [mut a, mut b] = [0, 1].map(|_| Agent::start(&role, &host.wrapper(), settings));
             a.join(&mut b);
             a.tell(ours);
             b.tell(theirs);
@@ -44,8 +44,8 @@ fn a_killed_peer_is_reported_within_a_second() {
 #[test]
 #[ignore = "needs root"]
 fn an_idle_cut_link_is_reported_within_the_default_time() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let [mut a, mut b] = agents(&cast, &hosts, "");
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let [mut a, mut b] = agents(&role, &hosts, "");
     a.join(&mut b);
     a.tell("watch");
     b.tell("watch");
@@ -56,8 +56,8 @@ fn an_idle_cut_link_is_reported_within_the_default_time() {
 #[test]
 #[ignore = "needs root"]
 fn a_link_that_is_cut_one_way_under_load_is_reported() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let [mut a, mut b] = agents(&cast, &hosts, SHORT);
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let [mut a, mut b] = agents(&role, &hosts, SHORT);
     a.join(&mut b);
     a.tell("flood");
     b.tell("drain");
@@ -80,9 +80,9 @@ fn a_rail_that_loses_its_route_is_reported() {
 /// That is the one without the control connection. The receiver's own kernel would notice too, so
 /// only the sender has a keepalive time.
 fn lose_the_second_rail(cut: fn(&Host, &str)) {
-    let (cast, hosts) = (Agent::cast(), Host::pair(2));
-    let mut a = Agent::start(&cast, &hosts[0].wrapper(), "");
-    let mut b = Agent::start(&cast, &hosts[1].wrapper(), "KEEPALIVE_INTERVAL=inf");
+    let (role, hosts) = (Agent::role(), Host::pair(2));
+    let mut a = Agent::start(&role, &hosts[0].wrapper(), "");
+    let mut b = Agent::start(&role, &hosts[1].wrapper(), "KEEPALIVE_INTERVAL=inf");
     assert_eq!(a.join(&mut b), "tcp/link0 tcp/link1");
     let has_one_socket = |link: &usize| {
         hosts[0].run(&format!("ss -Htn state established src 10.77.{link}.1")).lines().count() == 1
@@ -97,8 +97,8 @@ fn lose_the_second_rail(cut: fn(&Host, &str)) {
 #[test]
 #[ignore = "needs root"]
 fn a_lane_that_is_cut_behind_a_full_window_is_reported() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let [mut a, mut b] = agents(&cast, &hosts, SHORT);
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let [mut a, mut b] = agents(&role, &hosts, SHORT);
     a.join(&mut b);
     let [ours, theirs] = fill_the_window(&mut a, &hosts[0]);
     let cut = || hosts[0].drop_incoming(&format!("tcp dport {ours} tcp sport {theirs}"));
@@ -109,9 +109,9 @@ fn a_lane_that_is_cut_behind_a_full_window_is_reported() {
 #[test]
 #[ignore = "needs root"]
 fn a_peer_that_hears_only_the_lane_learns_that_we_have_given_up() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let mut a = Agent::start(&cast, &hosts[0].wrapper(), SHORT);
-    let mut b = Agent::start(&cast, &hosts[1].wrapper(), "KEEPALIVE_INTERVAL=inf");
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let mut a = Agent::start(&role, &hosts[0].wrapper(), SHORT);
+    let mut b = Agent::start(&role, &hosts[1].wrapper(), "KEEPALIVE_INTERVAL=inf");
     a.join(&mut b);
     let [ours, theirs] = fill_the_window(&mut a, &hosts[0]);
     hosts[0].drop_incoming("iifname link0 meta l4proto tcp");
@@ -140,8 +140,8 @@ fn fill_the_window(writer: &mut Agent, host: &Host) -> [String; 2] {
 #[test]
 #[ignore = "needs root"]
 fn a_peer_that_is_stopped_or_computes_is_not_taken_for_dead() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let mut pairs = [0, 1].map(|_| agents(&cast, &hosts, "KEEPALIVE_INTERVAL=5s"));
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let mut pairs = [0, 1].map(|_| agents(&role, &hosts, "KEEPALIVE_INTERVAL=5s"));
     pairs.iter_mut().for_each(|[a, b]| drop(a.join(b)));
     pairs[0][1].child.stop();
     pairs.iter_mut().for_each(|[a, _]| a.tell("write 67108864"));
@@ -156,8 +156,8 @@ fn a_peer_that_is_stopped_or_computes_is_not_taken_for_dead() {
 #[test]
 #[ignore = "needs root"]
 fn a_short_outage_harms_nothing() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let [mut a, mut b] = agents(&cast, &hosts, "");
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let [mut a, mut b] = agents(&role, &hosts, "");
     a.join(&mut b);
     hosts[1].drop_incoming("iifname link0");
     a.tell("write 67108864");
@@ -170,8 +170,8 @@ fn a_short_outage_harms_nothing() {
 #[test]
 #[ignore = "needs root"]
 fn a_host_that_drops_everything_costs_the_connect_time_out() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let [mut a, b] = agents(&cast, &hosts, "CONNECT_TIMEOUT=1s");
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let [mut a, b] = agents(&role, &hosts, "CONNECT_TIMEOUT=1s");
     hosts[1].drop_incoming("iifname link0");
     for error in [a.connect(&b.address), a.ask("dial 10.77.0.2:13337")] {
         assert!(error.ends_with("(UCX_CONNECT_TIMEOUT is 1s)"), "{error}");
@@ -184,15 +184,15 @@ const LONG: Duration = Duration::from_secs(35);
 #[test]
 #[ignore = "needs root"]
 fn a_connection_waits_for_a_stopped_peer_and_a_busy_server() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let near = [0, 1].map(|_| Agent::start(&cast, &hosts[0].wrapper(), ""));
-    let mut pairs = [near, agents(&cast, &hosts, "")];
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let near = [0, 1].map(|_| Agent::start(&role, &hosts[0].wrapper(), ""));
+    let mut pairs = [near, agents(&role, &hosts, "")];
     for [a, b] in &mut pairs {
         b.child.stop();
         a.tell("connect");
         a.child.line.send(b.address.as_bytes());
     }
-    let [mut client, mut server] = agents(&cast, &hosts, "");
+    let [mut client, mut server] = agents(&role, &hosts, "");
     server.ask("listen 10.77.0.2:13337");
     client.tell("dial 10.77.0.2:13337");
     sleep(LONG);
@@ -209,9 +209,9 @@ fn a_connection_waits_for_a_stopped_peer_and_a_busy_server() {
 #[test]
 #[ignore = "needs root"]
 fn a_close_waits_for_a_peer_that_computes() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let near = [0, 1].map(|_| Agent::start(&cast, &hosts[0].wrapper(), ""));
-    let mut pairs = [near, agents(&cast, &hosts, "")];
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let near = [0, 1].map(|_| Agent::start(&role, &hosts[0].wrapper(), ""));
+    let mut pairs = [near, agents(&role, &hosts, "")];
     for [a, b] in &mut pairs {
         a.join(b);
         a.ask("post 5000");
@@ -228,8 +228,8 @@ fn a_close_waits_for_a_peer_that_computes() {
 #[test]
 #[ignore = "needs root"]
 fn a_receiver_that_starts_late_gets_what_a_dead_sender_completed() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let mut pairs = [0, 1].map(|_| agents(&cast, &hosts, "TCP_SNDBUF=1M TCP_RCVBUF=32K"));
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let mut pairs = [0, 1].map(|_| agents(&role, &hosts, "TCP_SNDBUF=1M TCP_RCVBUF=32K"));
     for [a, b] in &mut pairs {
         a.join(b);
         assert_eq!(a.ask("complete 100"), "intact");
@@ -249,8 +249,8 @@ fn a_receiver_that_starts_late_gets_what_a_dead_sender_completed() {
 #[test]
 #[ignore = "needs root"]
 fn an_endpoint_without_error_handling_rides_out_an_outage() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let mut pairs = [0, 1].map(|_| agents(&cast, &hosts, "KEEPALIVE_INTERVAL=5s"));
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let mut pairs = [0, 1].map(|_| agents(&role, &hosts, "KEEPALIVE_INTERVAL=5s"));
     for [a, b] in &mut pairs {
         assert_eq!([a.ask("tolerate"), b.ask("tolerate")], ["", ""]);
         a.join(b);
@@ -275,8 +275,8 @@ fn an_endpoint_without_error_handling_rides_out_an_outage() {
 #[test]
 #[ignore = "needs root"]
 fn heavy_packet_loss_fails_no_endpoint() {
-    let (cast, hosts) = (Agent::cast(), Host::pair(1));
-    let mut pairs = [(); 6].map(|()| agents(&cast, &hosts, ""));
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let mut pairs = [(); 6].map(|()| agents(&role, &hosts, ""));
     pairs.iter_mut().for_each(|[a, b]| drop(a.join(b)));
     hosts.iter().for_each(|host| {
         host.drop_incoming("iifname link0 meta l4proto tcp numgen random mod 100 < 30")
