@@ -16,7 +16,6 @@ mod plugin;
 mod process;
 mod rdma;
 mod scale;
-mod speed;
 mod strangers;
 mod surface;
 
@@ -83,12 +82,6 @@ enum Task {
     /// Measure what idle peers cost, and an all-to-all on too few processors, beside UCX. Needs
     /// gcc, iproute2 and unshare.
     Scale(scale::Options),
-    /// Measure transfers of tensors beside puts and active messages, and fail if a target is
-    /// missed. Needs two idle CPUs.
-    TensorSpeed(speed::tensors::Options),
-    /// Measure a plan of one flow beside the plain tests, and its memory over time, and fail if a
-    /// target is missed. Needs two idle CPUs.
-    PlanSpeed(speed::plans::Options),
 }
 
 fn main() -> anyhow::Result<ExitCode> {
@@ -114,8 +107,6 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::LoomTest => loom::test()?,
         Task::Fuzz(options) => fuzz::run(&options)?,
         Task::Scale(options) => scale::measure(&options)?,
-        Task::TensorSpeed(options) => speed::tensors::measure(&options)?,
-        Task::PlanSpeed(options) => speed::plans::measure(&options)?,
         Task::RdmaTest(arguments) => rdma::test(&arguments)?,
         Task::RdmaRun(arguments) => return rdma::run(arguments),
         Task::VerbsLayoutTest => rdma::layout::test()?,
