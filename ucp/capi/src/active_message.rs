@@ -14,9 +14,11 @@ use crate::api::*;
 use crate::convert::items;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::entry::{Bits, checked, entry, given, invalid};
+use crate::entry::{Bits, checked, entry, invalid};
 use crate::instant;
+use crate::masked::{field, masked, required};
 use crate::post::{Kind, is_now_or_never, post, tried};
+use crate::request_param::request_param;
 use crate::worker::Worker;
 
 /// What the pointer that a handler was given stands for.
@@ -45,12 +47,11 @@ pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
     param: *const ucp_am_handler_param_t,
 ) -> ucs_status_t {
     checked("ucp_worker_set_am_recv_handler", || {
-        let param = given(param, "param")?;
-        let mask = param.field_mask;
-        let id = mask.required(UCP_AM_HANDLER_PARAM_FIELD_ID, &param.id, "id")?;
-        let callback = mask.required(UCP_AM_HANDLER_PARAM_FIELD_CB, &param.cb, "cb")?;
-        let flags = mask.field(UCP_AM_HANDLER_PARAM_FIELD_FLAGS, &param.flags).unwrap_or(0);
-        let arg = mask.field(UCP_AM_HANDLER_PARAM_FIELD_ARG, &param.arg).unwrap_or(ptr::null_mut());
+        let param = masked(param, "param")?;
+        let id = required!(param.id, UCP_AM_HANDLER_PARAM_FIELD_ID)?;
+        let callback = required!(param.cb, UCP_AM_HANDLER_PARAM_FIELD_CB)?;
+        let flags = field!(param.flags, UCP_AM_HANDLER_PARAM_FIELD_FLAGS).unwrap_or(0);
+        let arg = field!(param.arg, UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or(ptr::null_mut());
         set_handler(worker, id, flags, move |Arrival { header, data, length, param }| {
             let start = if header.is_empty() { ptr::null() } else { header.as_ptr().cast() };
             callback
@@ -180,7 +181,7 @@ unsafe extern "C" fn am_send(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_am_send_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let (id, header) = (narrow(id)?, items(header.cast(), header_length, "header")?);
         let flags = param.flags();
         let (manner, data) = (manner(flags)?, Data::new(buffer, count, param));
@@ -222,7 +223,7 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_am_recv_data_nbx", || {
-        let (worker, param) = (Worker::enter(worker)?, given(param, "param")?);
+        let (worker, param) = (Worker::enter(worker)?, request_param(param)?);
         let lent = take_back(&worker, data_desc)?;
         post(&worker, param, Kind::ActiveData, |options| {
             let sink = Data::new(buffer, count, param).sink()?;

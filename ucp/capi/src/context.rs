@@ -10,6 +10,7 @@ use crate::api::*;
 use crate::config::Config;
 use crate::convert::{entity_name, print, text};
 use crate::entry::{Bits, checked, entry, give, given, invalid, take, wanted};
+use crate::masked::{field, fill, masked, required};
 use crate::request::{self, Recipe};
 
 /// A context. Any thread may use it.
@@ -44,12 +45,8 @@ pub extern "C" fn ucp_get_version_string() -> *const c_char {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_t {
     checked("ucp_lib_query", || {
-        let ucp_lib_attr { field_mask, max_thread_level } = wanted(attr, "attr")?;
-        field_mask.fill(
-            UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL,
-            max_thread_level,
-            UCS_THREAD_MODE_MULTI,
-        );
+        let attr = masked(attr, "attr")?;
+        fill!(attr.max_thread_level, UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL, UCS_THREAD_MODE_MULTI);
         Ok(())
     })
 }
@@ -66,11 +63,9 @@ pub unsafe extern "C" fn ucp_init_version(
     context_p: *mut ucp_context_h,
 ) -> ucs_status_t {
     checked("ucp_init", || {
-        let (params, result) = (given(params, "params")?, wanted(context_p, "context_p")?);
-        let mask = params.field_mask;
-        let features =
-            features(mask.required(UCP_PARAM_FIELD_FEATURES, &params.features, "features")?)?;
-        let endpoints = mask.field(UCP_PARAM_FIELD_ESTIMATED_NUM_EPS, &params.estimated_num_eps);
+        let (params, result) = (masked(params, "params")?, wanted(context_p, "context_p")?);
+        let features = features(required!(params.features, UCP_PARAM_FIELD_FEATURES)?)?;
+        let endpoints = field!(params.estimated_num_eps, UCP_PARAM_FIELD_ESTIMATED_NUM_EPS);
         let builder = ucp::Context::builder()
             .drop_in()
             .features(features)
@@ -87,7 +82,7 @@ pub unsafe extern "C" fn ucp_init_version(
                  library has the interface of {UCP_API_MAJOR}.{UCP_API_MINOR}"
             );
         }
-        let name = mask.field(UCP_PARAM_FIELD_NAME, &params.name).map(|name| text(name, "name"));
+        let name = field!(params.name, UCP_PARAM_FIELD_NAME).map(|name| text(name, "name"));
         let name = name.transpose()?.unwrap_or_else(|| "ucx-rs".to_owned());
         *result = give(Context { inner, requests: Recipe::new(params)?, name });
         Ok(())
@@ -122,13 +117,12 @@ pub unsafe extern "C" fn ucp_context_query(
     attr: *mut ucp_context_attr_t,
 ) -> ucs_status_t {
     checked("ucp_context_query", || {
-        let (context, attr) = (given(context_p, "context_p")?, wanted(attr, "attr")?);
-        let mask = attr.field_mask;
-        mask.fill(UCP_ATTR_FIELD_REQUEST_SIZE, &mut attr.request_size, request::HEADER);
-        mask.fill(UCP_ATTR_FIELD_THREAD_MODE, &mut attr.thread_mode, UCS_THREAD_MODE_MULTI);
-        mask.fill(UCP_ATTR_FIELD_MEMORY_TYPES, &mut attr.memory_types, 1 << UCS_MEMORY_TYPE_HOST);
-        mask.fill(UCP_ATTR_FIELD_NAME, &mut attr.name, entity_name(&context.name));
-        mask.fill(UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, &mut attr.device_counter_size, 0);
+        let (context, attr) = (given(context_p, "context_p")?, masked(attr, "attr")?);
+        fill!(attr.request_size, UCP_ATTR_FIELD_REQUEST_SIZE, request::HEADER);
+        fill!(attr.thread_mode, UCP_ATTR_FIELD_THREAD_MODE, UCS_THREAD_MODE_MULTI);
+        fill!(attr.memory_types, UCP_ATTR_FIELD_MEMORY_TYPES, 1 << UCS_MEMORY_TYPE_HOST);
+        fill!(attr.name, UCP_ATTR_FIELD_NAME, entity_name(&context.name));
+        fill!(attr.device_counter_size, UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, 0);
         Ok(())
     })
 }

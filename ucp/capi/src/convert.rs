@@ -9,10 +9,10 @@ use socket2::{SockAddr, SockAddrStorage};
 use ucp::Result;
 
 use crate::api::*;
-use crate::entry::{given, invalid, null};
+use crate::entry::{invalid, non_null, null};
 
 pub(crate) unsafe fn text(pointer: *const c_char, name: &str) -> Result<String> {
-    given(pointer, name)?;
+    non_null(pointer, name)?;
     Ok(CStr::from_ptr(pointer).to_string_lossy().into_owned())
 }
 
@@ -30,7 +30,7 @@ pub(crate) fn entity_name(name: &str) -> [c_char; UCP_ENTITY_NAME_MAX] {
 }
 
 pub(crate) unsafe fn print(stream: *mut FILE, text: impl AsRef<[u8]>) -> Result<()> {
-    given(stream, "stream")?;
+    non_null(stream, "stream")?;
     let bytes = text.as_ref();
     libc::fwrite(bytes.as_ptr().cast(), 1, bytes.len(), stream);
     Ok(())

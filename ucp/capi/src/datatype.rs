@@ -9,7 +9,9 @@ use ucp::{Pack, Result, Unpack};
 
 use crate::api::*;
 use crate::convert::items;
-use crate::entry::{Bits, checked, entry, give, given, invalid, null, take, unsupported, wanted};
+use crate::entry::{checked, entry, give, given, invalid, null, take, unsupported, wanted};
+use crate::masked::{field, fill, masked, required};
+use crate::request_param::RequestParam;
 
 const BYTES: ucp_datatype_t = 1 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG;
 
@@ -23,9 +25,9 @@ pub(crate) struct Data {
 
 impl Data {
     #[inline(always)]
-    pub(crate) fn new(buffer: *const c_void, count: usize, param: &ucp_request_param_t) -> Self {
-        let datatype = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_DATATYPE, &param.datatype);
-        Self { buffer: buffer.cast_mut(), count, datatype: datatype.unwrap_or(BYTES) }
+    pub(crate) fn new(buffer: *const c_void, count: usize, param: RequestParam) -> Self {
+        let datatype = param.datatype().unwrap_or(BYTES);
+        Self { buffer: buffer.cast_mut(), count, datatype }
     }
 
     /// One, unless the elements are contiguous.
@@ -261,15 +263,14 @@ pub unsafe extern "C" fn ucp_dt_query(
     attr: *mut ucp_datatype_attr_t,
 ) -> ucs_status_t {
     checked("ucp_dt_query", || {
-        let attr = wanted(attr, "attr")?;
-        let mask = attr.field_mask;
+        let attr = masked(attr, "attr")?;
         let buffer = match datatype & UCP_DATATYPE_CLASS_MASK {
             UCP_DATATYPE_CONTIG => ptr::dangling(),
-            _ => mask.required(UCP_DATATYPE_ATTR_FIELD_BUFFER, &attr.buffer, "buffer")?,
+            _ => required!(attr.buffer, UCP_DATATYPE_ATTR_FIELD_BUFFER)?,
         };
-        let count = mask.field(UCP_DATATYPE_ATTR_FIELD_COUNT, &attr.count).unwrap_or(1);
+        let count = field!(attr.count, UCP_DATATYPE_ATTR_FIELD_COUNT).unwrap_or(1);
         let size = Data { buffer: buffer.cast_mut(), count, datatype }.source()?.len();
-        mask.fill(UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE, &mut attr.packed_size, size);
+        fill!(attr.packed_size, UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE, size);
         Ok(())
     })
 }

@@ -13,9 +13,11 @@ use ucp::{Error, Result};
 
 use crate::api::*;
 use crate::convert::{entity_name, print, socket_address, socket_storage, text};
-use crate::entry::{Bits, checked, entry, given, invalid, status_of, take, wanted};
+use crate::entry::{Bits, checked, entry, given, invalid, non_null, status_of, take, wanted};
+use crate::masked::{Masked, field, fill, masked, required};
 use crate::post::{Kind, post};
 use crate::request;
+use crate::request_param::request_param;
 use crate::worker::{Turn, Worker, read_address};
 
 /// The options of a client's or a server's endpoint without error handling.
@@ -94,13 +96,12 @@ impl Endpoint {
         Ok(Rc::as_ptr(&endpoint).cast_mut())
     }
 
-    pub(crate) fn configure(&self, params: &ucp_ep_params_t) {
-        let mask = params.field_mask;
-        if let Some(handler) = mask.field(UCP_EP_PARAM_FIELD_ERR_HANDLER, &params.err_handler) {
+    pub(crate) unsafe fn configure(&self, params: Masked<ucp_ep_params_t>) {
+        if let Some(handler) = field!(params.err_handler, UCP_EP_PARAM_FIELD_ERR_HANDLER) {
             self.handler.set(handler.cb);
             self.user_data.set(handler.arg);
         }
-        if let Some(user_data) = mask.field(UCP_EP_PARAM_FIELD_USER_DATA, &params.user_data) {
+        if let Some(user_data) = field!(params.user_data, UCP_EP_PARAM_FIELD_USER_DATA) {
             self.user_data.set(user_data);
         }
     }
@@ -135,10 +136,9 @@ pub unsafe extern "C" fn ucp_ep_create(
     ep_p: *mut ucp_ep_h,
 ) -> ucs_status_t {
     checked("ucp_ep_create", || {
-        let (worker, params) = (Worker::enter(worker)?, given(params, "params")?);
-        let (result, mask) = (wanted(ep_p, "ep_p")?, params.field_mask);
-        let name = mask
-            .field(UCP_EP_PARAM_FIELD_NAME, &params.name)
+        let (worker, params) = (Worker::enter(worker)?, masked(params, "params")?);
+        let result = wanted(ep_p, "ep_p")?;
+        let name = field!(params.name, UCP_EP_PARAM_FIELD_NAME)
             .map(|name| text(name, "name"))
             .transpose()?;
         *result = Endpoint::adopt(&worker, open(&worker.inner, params)?)?;
@@ -148,27 +148,25 @@ pub unsafe extern "C" fn ucp_ep_create(
     })
 }
 
-unsafe fn open(worker: &ucp::Worker, params: &ucp_ep_params_t) -> Result<ucp::Endpoint> {
-    let mask = params.field_mask;
-    let flags = mask.field(UCP_EP_PARAM_FIELD_FLAGS, &params.flags).unwrap_or(0);
-    let rides_out_outages = match mask.field(UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, &params.err_mode)
-    {
+unsafe fn open(worker: &ucp::Worker, params: Masked<ucp_ep_params_t>) -> Result<ucp::Endpoint> {
+    let flags = field!(params.flags, UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
+    let rides_out_outages = match field!(params.err_mode, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE) {
         None | Some(UCP_ERR_HANDLING_MODE_NONE) => true,
         Some(UCP_ERR_HANDLING_MODE_PEER | UCP_ERR_HANDLING_MODE_FAILOVER) => false,
         Some(mode) => return Err(invalid(format!("err_mode is {mode}"))),
     };
     let mut options = EndpointOptions { rides_out_outages, ..BY_SOCKET };
     if flags.has(UCP_EP_PARAMS_FLAGS_CLIENT_SERVER) {
-        let address = mask.required(UCP_EP_PARAM_FIELD_SOCK_ADDR, &params.sockaddr, "sockaddr")?;
-        let local = mask.field(UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR, &params.local_sockaddr);
+        let address = required!(params.sockaddr, UCP_EP_PARAM_FIELD_SOCK_ADDR)?;
+        let local = field!(params.local_sockaddr, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
         options.local_address = local.map(|local| socket_address(local)).transpose()?;
         options.hides_client_id = !flags.has(UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID);
         return drop_in::dial(worker, socket_address(address)?, options);
     }
-    if let Some(request) = mask.field(UCP_EP_PARAM_FIELD_CONN_REQUEST, &params.conn_request) {
+    if let Some(request) = field!(params.conn_request, UCP_EP_PARAM_FIELD_CONN_REQUEST) {
         return drop_in::accept(worker, take(request, "conn_request")?.0, options);
     }
-    let address = mask.required(UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, &params.address, "address")?;
+    let address = required!(params.address, UCP_EP_PARAM_FIELD_REMOTE_ADDRESS)?;
     (options.ends_with_peer, options.is_paired) =
         (false, flags.has(UCP_EP_PARAMS_FLAGS_NO_LOOPBACK));
     drop_in::connect(worker, &read_address(address)?, options)
@@ -186,7 +184,7 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_ep_close_nbx", || {
-        let ((_, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((_, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let endpoint = Endpoint::remove(&worker, ep).ok_or_else(|| invalid("ep is not open"))?;
         if !param.flags().has(UCP_EP_CLOSE_FLAG_FORCE) {
             return post(&worker, param, Kind::Send, |options| {
@@ -207,7 +205,7 @@ pub unsafe extern "C" fn ucp_ep_flush_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_ep_flush_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         post(&worker, param, Kind::Send, |options| raw::flush_endpoint(&endpoint.inner, options))
     })
 }
@@ -216,25 +214,17 @@ pub unsafe extern "C" fn ucp_ep_flush_nbx(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
     checked("ucp_ep_query", || {
-        let ((endpoint, _worker), attr) = (Endpoint::enter(ep)?, wanted(attr, "attr")?);
-        let (mask, name) = (attr.field_mask, endpoint.name.get_or_init(|| format!("{ep:p}")));
-        mask.fill(UCP_EP_ATTR_FIELD_NAME, &mut attr.name, entity_name(name));
-        mask.fill(UCP_EP_ATTR_FIELD_USER_DATA, &mut attr.user_data, endpoint.user_data.get());
-        if mask.has(UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR) {
+        let ((endpoint, _worker), attr) = (Endpoint::enter(ep)?, masked(attr, "attr")?);
+        let name = endpoint.name.get_or_init(|| format!("{ep:p}"));
+        fill!(attr.name, UCP_EP_ATTR_FIELD_NAME, entity_name(name));
+        fill!(attr.user_data, UCP_EP_ATTR_FIELD_USER_DATA, endpoint.user_data.get());
+        if attr.mask().has(UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR) {
             let (local, peer) = endpoint.inner.socket_addresses()?.ok_or(Error::Closed)?;
-            mask.fill(
-                UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR,
-                &mut attr.local_sockaddr,
-                socket_storage(local),
-            );
-            mask.fill(
-                UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR,
-                &mut attr.remote_sockaddr,
-                socket_storage(peer),
-            );
+            fill!(attr.local_sockaddr, UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR, socket_storage(local));
+            fill!(attr.remote_sockaddr, UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR, socket_storage(peer));
         }
-        if mask.has(UCP_EP_ATTR_FIELD_TRANSPORTS) {
-            list_lanes(endpoint, &mut attr.transports)?;
+        if let Some(attr) = attr.with_field(UCP_EP_ATTR_FIELD_TRANSPORTS) {
+            list_lanes(endpoint, &mut (*attr).transports)?;
         }
         Ok(())
     })
@@ -250,7 +240,7 @@ unsafe fn list_lanes(endpoint: &Endpoint, room: &mut ucp_transports_t) -> Result
     };
     room.num_entries = room.num_entries.min(lanes.len() as c_uint);
     for (index, lane) in lanes.iter().enumerate().take(room.num_entries as usize) {
-        given(room.entries, "transports.entries")?;
+        non_null(room.entries, "transports.entries")?;
         let entry = ucp_transport_entry {
             transport_name: keep(&lane.transport),
             device_name: keep(&lane.device),
@@ -285,13 +275,9 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
     attr: *mut ucp_ep_evaluate_perf_attr_t,
 ) -> ucs_status_t {
     checked("ucp_ep_evaluate_perf", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
-        let ucp_ep_evaluate_perf_attr { field_mask, estimated_time } = wanted(attr, "attr")?;
-        let size = param.field_mask.required(
-            UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE,
-            &param.message_size,
-            "message_size",
-        )?;
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, masked(param, "param")?);
+        let attr = masked(attr, "attr")?;
+        let size = required!(param.message_size, UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE)?;
         let path = drop_in::report(&endpoint.inner)?.map(|report| report.message_path(size));
         // A client that has yet to be accepted is reckoned to use the slowest device.
         let resources = worker.context.resources().iter().filter(|it| {
@@ -302,7 +288,7 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
             resources.map(|it| it.capabilities).max_by(|a, b| a.latency.total_cmp(&b.latency));
         let device = device.expect("a lane is on one of the context's devices");
         let time = device.latency + device.overhead + size as f64 / device.bandwidth;
-        field_mask.fill(UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME, estimated_time, time);
+        fill!(attr.estimated_time, UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME, time);
         Ok(())
     })
 }

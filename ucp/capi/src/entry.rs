@@ -1,7 +1,7 @@
 //! The way in and out of every exported function: checking arguments, and turning errors and
 //! panics into statuses.
 
-use std::ffi::{c_uint, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::fmt::LowerHex;
 use std::ops::{BitAnd, Not};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,6 +11,12 @@ use ucp::{Error, Result};
 use ucs::{Status, log_debug, log_error};
 
 use crate::api::*;
+use crate::config::Config;
+use crate::context::Context;
+use crate::endpoint::Endpoint;
+use crate::listener::{ConnectionRequest, Listener};
+use crate::memory::{Region, RemoteKey};
+use crate::worker::Worker;
 
 /// Runs the body of the exported function `name`.
 #[inline(always)]
@@ -94,23 +100,42 @@ pub(crate) fn null(name: &str) -> Error {
     invalid(format!("{name} is NULL"))
 }
 
-/// The argument `name`, to read.
+/// A type that the program always passes whole, so that a reference to it is sound. The structures
+/// that start with a mask are not whole: see [`Masked`](crate::masked::Masked).
+pub(crate) trait Whole {}
+
+macro_rules! whole {
+    ($($type:ty),*) => { $(impl Whole for $type {})* };
+}
+
+whole!(Config, ConnectionRequest, Context, Endpoint, Listener, Region, RemoteKey, Worker);
+whole!(c_int, c_uint, u64, usize, ucp_generic_dt_ops_t);
+impl<T> Whole for *mut T {}
+
+/// Checks that the argument `name` is not null.
 #[inline(always)]
-pub(crate) unsafe fn given<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
+pub(crate) fn non_null<T>(pointer: *const T, name: &str) -> Result<()> {
+    if pointer.is_null() { Err(null(name)) } else { Ok(()) }
+}
+
+/// Borrows the argument `name` for reading.
+#[inline(always)]
+pub(crate) unsafe fn given<'a, T: Whole>(pointer: *const T, name: &str) -> Result<&'a T> {
     pointer.as_ref().ok_or_else(|| null(name))
 }
 
-/// The argument `name`, to write.
+/// Borrows the argument `name` for writing.
 #[inline(always)]
-pub(crate) unsafe fn wanted<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
+pub(crate) unsafe fn wanted<'a, T: Whole>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
     pointer.as_mut().ok_or_else(|| null(name))
 }
 
-/// The handle `name`, which came from [`give`], to drop.
+/// Takes back ownership of the handle `name`, which came from [`give`].
 pub(crate) unsafe fn take<T>(handle: *mut T, name: &str) -> Result<Box<T>> {
-    given(handle, name).map(|_| Box::from_raw(handle))
+    non_null(handle, name).map(|()| Box::from_raw(handle))
 }
 
+/// Moves `value` to the heap, and returns the handle that the program will hold.
 pub(crate) fn give<T>(value: T) -> *mut T {
     Box::into_raw(Box::new(value))
 }
@@ -123,24 +148,6 @@ pub(crate) trait Bits:
     #[inline(always)]
     fn has(self, bits: Self) -> bool {
         self & bits != Self::default()
-    }
-
-    /// The field that `bit` stands for, if it is given.
-    #[inline(always)]
-    fn field<T: Copy>(self, bit: Self, field: &T) -> Option<T> {
-        if self.has(bit) { Some(*field) } else { None }
-    }
-
-    /// The same for one that must be.
-    fn required<T: Copy>(self, bit: Self, field: &T, name: &str) -> Result<T> {
-        self.field(bit, field).ok_or_else(|| invalid(format!("the field {name} is required")))
-    }
-
-    /// Fills the field that `bit` stands for, if it is wanted.
-    fn fill<T>(self, bit: Self, field: &mut T, value: T) {
-        if self.has(bit) {
-            *field = value;
-        }
     }
 
     /// Fails if the set `name` has more than the `known` flags.

@@ -12,6 +12,7 @@ use crate::endpoint::Endpoint;
 use crate::entry::Bits;
 use crate::post::{Callback, Kind, MAY_CALL_BACK_AT_ONCE, on_end};
 use crate::request::Request;
+use crate::request_param::RequestParam;
 use crate::worker::Worker;
 
 /// What changes nothing for a send that completes at once, or for a receive that must wait.
@@ -31,9 +32,9 @@ pub(crate) unsafe fn outgoing<'a>(
     (buffer, count): (*const c_void, usize),
     param: *const ucp_request_param_t,
 ) -> Option<(&'a ucp::Endpoint, &'a [u8])> {
-    let (param, (endpoint, worker)) = (param.as_ref()?, Endpoint::unlocked(ep)?);
+    let (param, (endpoint, worker)) = (RequestParam::new(param)?, Endpoint::unlocked(ep)?);
     let bytes = span(buffer, count, param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)?;
-    if let Some(handle) = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_REQUEST, &param.request) {
+    if let Some(handle) = param.request() {
         // If the send does not go now, the general form writes it anew.
         let done = Request::new(worker, UCS_OK, Kind::Send, Callback::NONE);
         Request::behind(ptr::NonNull::new(handle)?.as_ptr()).write(done);
@@ -46,12 +47,12 @@ pub(crate) unsafe fn outgoing<'a>(
 pub(crate) unsafe fn receive(
     worker: &Worker,
     (buffer, count): (*mut c_void, usize),
-    (param, also): (&ucp_request_param_t, u32),
+    (param, also): (RequestParam, u32),
     post: impl FnOnce(*mut [u8], Options) -> Option<(Token, Kind)>,
 ) -> Option<ucs_status_ptr_t> {
     let buffer =
         span(buffer, count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL | MAY_CALL_BACK_AT_ONCE | also)?;
-    let callers = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_REQUEST, &param.request);
+    let callers = param.request();
     let request = match callers {
         Some(handle) => Request::behind(ptr::NonNull::new(handle)?.as_ptr()),
         None => worker.requests.next()?,
@@ -64,17 +65,12 @@ pub(crate) unsafe fn receive(
 }
 
 #[inline(always)]
-fn span(
-    buffer: *const c_void,
-    count: usize,
-    param: &ucp_request_param_t,
-    also: u32,
-) -> Option<*mut [u8]> {
-    if param.op_attr_mask.has(!(PLAIN | also)) {
+fn span(buffer: *const c_void, count: usize, param: RequestParam, also: u32) -> Option<*mut [u8]> {
+    if param.mask().has(!(PLAIN | also)) {
         cold_path();
         return None;
     }
-    let length = match param.op_attr_mask.field(UCP_OP_ATTR_FIELD_DATATYPE, &param.datatype) {
+    let length = match param.datatype() {
         None => count,
         Some(datatype) if datatype & UCP_DATATYPE_CLASS_MASK != UCP_DATATYPE_CONTIG => return None,
         // A check for overflow would take the register of an argument.

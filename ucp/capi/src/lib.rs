@@ -36,5 +36,7 @@ mod entry;
 /// cbindgen:ignore
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod log_dispatch;
+mod masked;
 mod post;
+mod request_param;
 mod yama;

@@ -10,7 +10,8 @@ use ucp::raw::{self, Options, Posted, Summary};
 use crate::api::*;
 use crate::convert::{socket_address, socket_storage};
 use crate::endpoint::{BY_SOCKET, Endpoint};
-use crate::entry::{Bits, checked, entry, give, given, invalid, null, take, wanted};
+use crate::entry::{checked, entry, give, given, invalid, null, take, wanted};
+use crate::masked::{field, fill, masked, required};
 use crate::request;
 use crate::worker::Worker;
 
@@ -91,13 +92,12 @@ pub unsafe extern "C" fn ucp_listener_create(
     listener_p: *mut ucp_listener_h,
 ) -> ucs_status_t {
     checked("ucp_listener_create", || {
-        let (worker, params) = (Worker::enter(worker)?, given(params, "params")?);
-        let (result, mask) = (wanted(listener_p, "listener_p")?, params.field_mask);
-        let address =
-            mask.required(UCP_LISTENER_PARAM_FIELD_SOCK_ADDR, &params.sockaddr, "sockaddr")?;
+        let (worker, params) = (Worker::enter(worker)?, masked(params, "params")?);
+        let result = wanted(listener_p, "listener_p")?;
+        let address = required!(params.sockaddr, UCP_LISTENER_PARAM_FIELD_SOCK_ADDR)?;
         let handler = match (
-            mask.field(UCP_LISTENER_PARAM_FIELD_CONN_HANDLER, &params.conn_handler),
-            mask.field(UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER, &params.accept_handler),
+            field!(params.conn_handler, UCP_LISTENER_PARAM_FIELD_CONN_HANDLER),
+            field!(params.accept_handler, UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER),
         ) {
             (Some(handler), None) if handler.cb.is_some() => Handler::Asks(handler),
             (None, Some(handler)) if handler.cb.is_some() => Handler::Accepts(handler),
@@ -131,9 +131,9 @@ pub unsafe extern "C" fn ucp_listener_query(
     attr: *mut ucp_listener_attr_t,
 ) -> ucs_status_t {
     checked("ucp_listener_query", || {
-        let ucp_listener_attr { field_mask, sockaddr } = wanted(attr, "attr")?;
+        let attr = masked(attr, "attr")?;
         let address = socket_storage(given(listener, "listener")?.address);
-        field_mask.fill(UCP_LISTENER_ATTR_FIELD_SOCKADDR, sockaddr, address);
+        fill!(attr.sockaddr, UCP_LISTENER_ATTR_FIELD_SOCKADDR, address);
         Ok(())
     })
 }
@@ -155,13 +155,13 @@ pub unsafe extern "C" fn ucp_conn_request_query(
 ) -> ucs_status_t {
     checked("ucp_conn_request_query", || {
         let (ConnectionRequest(request), attr) =
-            (given(conn_request, "conn_request")?, wanted(attr, "attr")?);
-        let (mask, address) = (attr.field_mask, socket_storage(request.client_address()));
-        mask.fill(UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR, &mut attr.client_address, address);
-        mask.fill(
+            (given(conn_request, "conn_request")?, masked(attr, "attr")?);
+        let address = socket_storage(request.client_address());
+        fill!(attr.client_address, UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR, address);
+        fill!(
+            attr.client_id,
             UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID,
-            &mut attr.client_id,
-            request.client_id().unwrap_or(0),
+            request.client_id().unwrap_or(0)
         );
         Ok(())
     })

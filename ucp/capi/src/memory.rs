@@ -11,7 +11,10 @@ use ucs::config::{Size, Value};
 use crate::api::*;
 use crate::convert::{duplicate, print, text};
 use crate::endpoint::Endpoint;
-use crate::entry::{Bits, checked, entry, give, given, invalid, take, unsupported, wanted};
+use crate::entry::{
+    Bits, checked, entry, give, given, invalid, non_null, take, unsupported, wanted,
+};
+use crate::masked::{Masked, field, fill, masked, required};
 
 /// Mapped memory. Any thread may use it.
 pub struct Region(ucp::Region);
@@ -40,26 +43,24 @@ pub unsafe extern "C" fn ucp_mem_map(
 ) -> ucs_status_t {
     checked("ucp_mem_map", || {
         let (context, result) = (given(context, "context")?, wanted(memh_p, "memh_p")?);
-        *result = give(Region(map(&context.inner, given(params, "params")?)?));
+        *result = give(Region(map(&context.inner, masked(params, "params")?)?));
         Ok(())
     })
 }
 
-unsafe fn map(context: &ucp::Context, params: &ucp_mem_map_params_t) -> Result<ucp::Region> {
-    let mask = params.field_mask;
-    let memory = mask.field(UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE, &params.memory_type);
+unsafe fn map(context: &ucp::Context, params: Masked<ucp_mem_map_params_t>) -> Result<ucp::Region> {
+    let memory = field!(params.memory_type, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
     if !matches!(memory, None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN)) {
         return Err(unsupported("memory other than the host's"));
     }
-    if mask.has(UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) {
+    if params.mask().has(UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) {
         return Err(unsupported("exported_memh_buffer"));
     }
-    let length = mask.required(UCP_MEM_MAP_PARAM_FIELD_LENGTH, &params.length, "length")?;
-    let address =
-        mask.field(UCP_MEM_MAP_PARAM_FIELD_ADDRESS, &params.address).and_then(NonNull::new);
-    let flags = mask.field(UCP_MEM_MAP_PARAM_FIELD_FLAGS, &params.flags).unwrap_or(0);
+    let length = required!(params.length, UCP_MEM_MAP_PARAM_FIELD_LENGTH)?;
+    let address = field!(params.address, UCP_MEM_MAP_PARAM_FIELD_ADDRESS).and_then(NonNull::new);
+    let flags = field!(params.flags, UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
     let mut access = Access::all();
-    if let Some(protection) = mask.field(UCP_MEM_MAP_PARAM_FIELD_PROT, &params.prot) {
+    if let Some(protection) = field!(params.prot, UCP_MEM_MAP_PARAM_FIELD_PROT) {
         access.set(Access::READ, protection.has(UCP_MEM_MAP_PROT_REMOTE_READ));
         access.set(Access::WRITE, protection.has(UCP_MEM_MAP_PROT_REMOTE_WRITE));
     }
@@ -94,13 +95,12 @@ pub unsafe extern "C" fn ucp_mem_unmap(_context: ucp_context_h, memh: ucp_mem_h)
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t {
     checked("ucp_mem_query", || {
-        let (Region(region), attr) = (given(memh, "memh")?, wanted(attr, "attr")?);
-        let mask = attr.field_mask;
+        let (Region(region), attr) = (given(memh, "memh")?, masked(attr, "attr")?);
         // Both MPIs pass the address of an empty mapping to `free`.
         let address = if region.is_empty() { ptr::null_mut() } else { region.as_ptr().cast() };
-        mask.fill(UCP_MEM_ATTR_FIELD_ADDRESS, &mut attr.address, address);
-        mask.fill(UCP_MEM_ATTR_FIELD_LENGTH, &mut attr.length, region.len());
-        mask.fill(UCP_MEM_ATTR_FIELD_MEM_TYPE, &mut attr.mem_type, UCS_MEMORY_TYPE_HOST);
+        fill!(attr.address, UCP_MEM_ATTR_FIELD_ADDRESS, address);
+        fill!(attr.length, UCP_MEM_ATTR_FIELD_LENGTH, region.len());
+        fill!(attr.mem_type, UCP_MEM_ATTR_FIELD_MEM_TYPE, UCS_MEMORY_TYPE_HOST);
         Ok(())
     })
 }
@@ -113,12 +113,10 @@ pub unsafe extern "C" fn ucp_mem_advise(
     params: *mut ucp_mem_advise_params_t,
 ) -> ucs_status_t {
     checked("ucp_mem_advise", || {
-        let (Region(region), params) = (given(memh, "memh")?, given(params, "params")?);
-        let mask = params.field_mask;
-        let address =
-            mask.required(UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS, &params.address, "address")?;
-        let length = mask.required(UCP_MEM_ADVISE_PARAM_FIELD_LENGTH, &params.length, "length")?;
-        let advice = mask.required(UCP_MEM_ADVISE_PARAM_FIELD_ADVICE, &params.advice, "advice")?;
+        let (Region(region), params) = (given(memh, "memh")?, masked(params, "params")?);
+        let address = required!(params.address, UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS)?;
+        let length = required!(params.length, UCP_MEM_ADVISE_PARAM_FIELD_LENGTH)?;
+        let advice = required!(params.advice, UCP_MEM_ADVISE_PARAM_FIELD_ADVICE)?;
         let room = region.len().checked_sub(address.addr().wrapping_sub(region.as_ptr().addr()));
         match advice {
             _ if length > 0 && room.is_none_or(|room| room < length) => {
@@ -165,10 +163,10 @@ pub unsafe extern "C" fn ucp_memh_pack(
     buffer_size_p: *mut usize,
 ) -> ucs_status_t {
     checked("ucp_memh_pack", || {
-        let (key, params) = (given(memh, "memh")?.0.packed_key(), given(params, "params")?);
+        let (key, params) = (given(memh, "memh")?.0.packed_key(), masked(params, "params")?);
         let (buffer, size) =
             (wanted(buffer_p, "buffer_p")?, wanted(buffer_size_p, "buffer_size_p")?);
-        let flags = params.field_mask.field(UCP_MEMH_PACK_PARAM_FIELD_FLAGS, &params.flags);
+        let flags = field!(params.flags, UCP_MEMH_PACK_PARAM_FIELD_FLAGS);
         if flags.unwrap_or(0).has(UCP_MEMH_PACK_FLAG_EXPORT) {
             return Err(unsupported("UCP_MEMH_PACK_FLAG_EXPORT"));
         }
@@ -195,7 +193,7 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
 ) -> ucs_status_t {
     checked("ucp_ep_rkey_unpack", || {
         let ((endpoint, _worker), result) = (Endpoint::enter(ep)?, wanted(rkey_p, "rkey_p")?);
-        given(rkey_buffer.cast::<()>(), "rkey_buffer")?;
+        non_null(rkey_buffer, "rkey_buffer")?;
         let packed = raw::packed_bytes(rkey_buffer.cast());
         *result = give(RemoteKey(drop_in::unpack_key(&endpoint.inner, packed)?, ep));
         Ok(())
@@ -239,7 +237,7 @@ pub unsafe extern "C" fn ucp_rkey_compare(
     checked("ucp_rkey_compare", || {
         let [first, second] =
             [given(rkey1, "rkey1")?, given(rkey2, "rkey2")?].map(|key| drop_in::identity(&key.0));
-        given(params, "params")?.field_mask.within(0, "field_mask")?;
+        masked(params, "params")?.mask().within(0, "field_mask")?;
         *wanted(result, "result")? = first.cmp(&second) as c_int;
         Ok(())
     })

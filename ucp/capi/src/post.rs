@@ -1,8 +1,8 @@
 //! Posting an operation, and ending it by the interface's rules for requests and callbacks.
 
 use std::ffi::c_void;
+use std::ptr;
 use std::sync::atomic::{AtomicI8, Ordering};
-use std::{mem, ptr};
 
 use ucp::raw::{Options, Posted, Summary, Token, drop_in};
 use ucp::{Error, Result};
@@ -10,6 +10,7 @@ use ucp::{Error, Result};
 use crate::api::*;
 use crate::entry::{Bits, as_pointer, null, status_of, unsupported};
 use crate::request::{self, Request};
+use crate::request_param::RequestParam;
 use crate::worker::Worker;
 
 /// A bit of `op_attr_mask` that UCX does not use. The older receives set it: as in UCX, they call back
@@ -79,15 +80,10 @@ impl Callback {
         Self { function: ucp_request_param_cb { send: None }, user_data: ptr::null_mut() };
 
     #[inline(always)]
-    fn of(param: &ucp_request_param_t) -> Self {
-        let mask = param.op_attr_mask;
+    fn of(param: RequestParam) -> Self {
         Self {
-            function: mask
-                .field(UCP_OP_ATTR_FIELD_CALLBACK, &param.cb)
-                .unwrap_or(Self::NONE.function),
-            user_data: mask
-                .field(UCP_OP_ATTR_FIELD_USER_DATA, &param.user_data)
-                .unwrap_or(ptr::null_mut()),
+            function: param.cb().unwrap_or(Self::NONE.function),
+            user_data: param.user_data().unwrap_or(ptr::null_mut()),
         }
     }
 
@@ -130,7 +126,7 @@ impl Request {
         this: *mut Self,
         worker: &Worker,
         kind: Kind,
-        param: &ucp_request_param_t,
+        param: RequestParam,
         token: Option<Token>,
     ) -> *mut c_void {
         let pending = Self::new(worker, UCS_INPROGRESS, kind, Callback::of(param));
@@ -142,14 +138,12 @@ impl Request {
 /// Whether the caller wants the operation to complete now, or not to start, and it is one on the
 /// host's memory.
 #[inline(always)]
-pub(crate) fn is_now_or_never(param: &ucp_request_param_t) -> bool {
-    let mask = param.op_attr_mask;
-    mask.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && is_on_host(param)
+pub(crate) fn is_now_or_never(param: RequestParam) -> bool {
+    param.mask().has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && is_on_host(param)
 }
 
-fn is_on_host(param: &ucp_request_param_t) -> bool {
-    let memory = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_MEMORY_TYPE, &param.memory_type);
-    matches!(memory, None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN))
+fn is_on_host(param: RequestParam) -> bool {
+    matches!(param.memory_type(), None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN))
 }
 
 /// The answer to such a caller, from a `try_*` call.
@@ -165,21 +159,20 @@ pub(crate) fn tried(has_gone: Result<bool>) -> Result<ucs_status_ptr_t> {
 #[inline(always)]
 pub(crate) unsafe fn post(
     worker: &Worker,
-    param: &ucp_request_param_t,
+    param: RequestParam,
     kind: Kind,
     operation: impl FnOnce(Options) -> Result<Posted>,
 ) -> Result<ucs_status_ptr_t> {
-    let mask = param.op_attr_mask;
+    let mask = param.mask();
     if mask.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE)
         && let Some(refusal) = refuse(param)?
     {
         return Ok(refusal);
     }
-    let is_callers = mask.has(UCP_OP_ATTR_FIELD_REQUEST);
-    let request = match is_callers {
-        true if param.request.is_null() => return Err(null("param.request")),
-        true => Request::behind(param.request),
-        false => worker.requests.take()?,
+    let request = match param.request() {
+        Some(handle) if handle.is_null() => return Err(null("param.request")),
+        Some(handle) => Request::behind(handle),
+        None => worker.requests.take()?,
     };
     let options = Options::new().callback(on_end, request.cast());
     let options =
@@ -201,7 +194,7 @@ pub(crate) unsafe fn post(
 
 /// Whatever has a way to complete at once has tried that already.
 #[cold]
-fn refuse(param: &ucp_request_param_t) -> Result<Option<ucs_status_ptr_t>> {
+fn refuse(param: RequestParam) -> Result<Option<ucs_status_ptr_t>> {
     if !is_on_host(param) {
         return Err(unsupported("memory other than the host's"));
     }
@@ -211,12 +204,12 @@ fn refuse(param: &ucp_request_param_t) -> Result<Option<ucs_status_ptr_t>> {
 /// A request in the caller's memory gets the result too, since Open MPI reads only that.
 unsafe fn end_at_once(
     worker: &Worker,
-    param: &ucp_request_param_t,
+    param: RequestParam,
     kind: Kind,
     request: *mut Request,
     result: Result<Summary>,
 ) -> Result<ucs_status_ptr_t> {
-    let (mask, (status, info)) = (param.op_attr_mask, kind.settle(&result));
+    let (mask, (status, info)) = (param.mask(), kind.settle(&result));
     let has_started = matches!(result, Ok(_) | Err(Error::Truncated { .. }));
     // MPICH and ucxx ask for a request, and then hang if its callback comes before they have it.
     if mask.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
@@ -239,7 +232,7 @@ unsafe fn end_at_once(
     if !mask.has(UCP_OP_ATTR_FIELD_REQUEST) {
         worker.requests.give(request);
     }
-    match (mask.field(UCP_OP_ATTR_FIELD_RECV_INFO, &param.recv_info), kind) {
+    match (param.recv_info(), kind) {
         (Some(place), Kind::Tag) if !place.tag_info.is_null() => place.tag_info.write(info),
         (Some(place), Kind::Stream { .. } | Kind::ActiveData) if !place.length.is_null() => {
             place.length.write(info.length)
@@ -282,36 +275,4 @@ unsafe fn end(request: *mut Request, kind: Kind, result: &Result<Summary>) {
     (*request).info = info;
     (*request).status.store(status, Ordering::Release);
     callback.call(kind, Request::handle(request), status, info);
-}
-
-/// Options with no field given.
-pub(crate) fn no_options() -> ucp_request_param_t {
-    // SAFETY: Every field is a number, or a pointer that may be null.
-    unsafe { mem::zeroed() }
-}
-
-impl ucp_request_param {
-    #[inline(always)]
-    pub(crate) fn flags(&self) -> u32 {
-        self.op_attr_mask.field(UCP_OP_ATTR_FIELD_FLAGS, &self.flags).unwrap_or(0)
-    }
-
-    /// A copy that reads only the fields which are given, since an older program's is shorter.
-    pub(crate) fn copy(&self) -> Self {
-        let (mask, mut copy) = (self.op_attr_mask, no_options());
-        macro_rules! fields {
-            ($($bit:ident: $field:ident),*) => {
-                $(copy.$field = mask.field($bit, &self.$field).unwrap_or(copy.$field);)*
-            };
-        }
-        fields!(
-            UCP_OP_ATTR_FIELD_FLAGS: flags,
-            UCP_OP_ATTR_FIELD_REQUEST: request,
-            UCP_OP_ATTR_FIELD_CALLBACK: cb,
-            UCP_OP_ATTR_FIELD_DATATYPE: datatype,
-            UCP_OP_ATTR_FIELD_USER_DATA: user_data,
-            UCP_OP_ATTR_FIELD_MEMORY_TYPE: memory_type
-        );
-        Self { op_attr_mask: mask, ..copy }
-    }
 }

@@ -11,7 +11,8 @@ use ucp::{Error, Result};
 
 use crate::api::*;
 use crate::convert::write_text;
-use crate::entry::{Bits, checked, entry, given, invalid, wanted};
+use crate::entry::{checked, entry, invalid, non_null};
+use crate::masked::{Masked, field, fill, masked, required};
 use crate::post::{Callback, Kind, on_end};
 use crate::worker::Worker;
 
@@ -50,7 +51,7 @@ impl Request {
     /// The argument `request`.
     #[inline(always)]
     unsafe fn given(handle: *mut c_void) -> Result<*mut Self> {
-        given(handle.cast::<()>(), "request").map(|_| Self::behind(handle))
+        non_null(handle, "request").map(|()| Self::behind(handle))
     }
 
     /// The status and, once that is final, what it has learned.
@@ -138,15 +139,14 @@ pub(crate) struct Recipe {
 }
 
 impl Recipe {
-    pub(crate) fn new(params: &ucp_params_t) -> Result<Self> {
-        let mask = params.field_mask;
-        let size = mask.field(UCP_PARAM_FIELD_REQUEST_SIZE, &params.request_size).unwrap_or(0);
+    pub(crate) unsafe fn new(params: Masked<ucp_params_t>) -> Result<Self> {
+        let size = field!(params.request_size, UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0);
         Ok(Self {
             size: size
                 .checked_add(HEADER)
                 .ok_or_else(|| invalid(format!("request_size is {size}")))?,
-            init: mask.field(UCP_PARAM_FIELD_REQUEST_INIT, &params.request_init).flatten(),
-            cleanup: mask.field(UCP_PARAM_FIELD_REQUEST_CLEANUP, &params.request_cleanup).flatten(),
+            init: field!(params.request_init, UCP_PARAM_FIELD_REQUEST_INIT).flatten(),
+            cleanup: field!(params.request_cleanup, UCP_PARAM_FIELD_REQUEST_CLEANUP).flatten(),
         })
     }
 }
@@ -279,16 +279,14 @@ pub unsafe extern "C" fn ucp_request_query(
     attr: *mut ucp_request_attr_t,
 ) -> ucs_status_t {
     checked("ucp_request_query", || {
-        let ((status, _), attr) = (Request::test(request)?, wanted(attr, "attr")?);
-        let mask = attr.field_mask;
-        mask.fill(UCP_REQUEST_ATTR_FIELD_STATUS, &mut attr.status, status);
-        mask.fill(UCP_REQUEST_ATTR_FIELD_MEM_TYPE, &mut attr.mem_type, UCS_MEMORY_TYPE_HOST);
-        if mask.has(UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
-            let bit = UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE;
-            let size = mask.required(bit, &attr.debug_string_size, "debug_string_size")?;
-            given(attr.debug_string, "debug_string")?;
+        let ((status, _), attr) = (Request::test(request)?, masked(attr, "attr")?);
+        fill!(attr.status, UCP_REQUEST_ATTR_FIELD_STATUS, status);
+        fill!(attr.mem_type, UCP_REQUEST_ATTR_FIELD_MEM_TYPE, UCS_MEMORY_TYPE_HOST);
+        if let Some(string) = field!(attr.debug_string, UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
+            let size = required!(attr.debug_string_size, UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE)?;
+            non_null(string, "debug_string")?;
             let text = format!("{} with status {status}", (*Request::behind(request)).kind.name());
-            write_text(&text, slice::from_raw_parts_mut(attr.debug_string, size));
+            write_text(&text, slice::from_raw_parts_mut(string, size));
         }
         Ok(())
     })

@@ -8,8 +8,9 @@ use ucp::{AtomicOperation, Result, Word};
 use crate::api::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::entry::{Bits, entry, given, invalid, null};
+use crate::entry::{entry, given, invalid, null};
 use crate::post::{Kind, is_now_or_never, post, tried};
+use crate::request_param::request_param;
 
 /// Writes to a peer's memory. It completes when the buffer is free; a flush tells that it has
 /// landed.
@@ -25,7 +26,7 @@ pub unsafe extern "C" fn ucp_put_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_put_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let data = Data::new(buffer, count, param);
         if count == 0 {
             return post(&worker, param, Kind::Send, |_| Ok(Posted::Done(Summary::default())));
@@ -57,7 +58,7 @@ pub unsafe extern "C" fn ucp_get_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_get_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         post(&worker, param, Kind::Send, |options| {
             if count == 0 {
                 return Ok(Posted::Done(Summary::default()));
@@ -86,8 +87,8 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_atomic_op_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
-        let reply = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_REPLY_BUFFER, &param.reply_buffer);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
+        let reply = param.reply_buffer();
         if reply.is_some_and(<*mut c_void>::is_null) {
             return Err(null("reply_buffer"));
         }

@@ -10,9 +10,10 @@ use ucp::raw;
 use crate::api::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::entry::{Bits, as_pointer, entry, given, invalid, wanted};
+use crate::entry::{Bits, as_pointer, entry, invalid, non_null, wanted};
 use crate::instant;
 use crate::post::{Kind, is_now_or_never, post, tried};
+use crate::request_param::{RequestParam, request_param};
 use crate::worker::Worker;
 
 /// Sends bytes on an endpoint's stream.
@@ -40,7 +41,7 @@ unsafe extern "C" fn stream_send(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_stream_send_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let data = Data::new(buffer, count, param);
         if is_now_or_never(param)
             && let Some(span) = data.span()?
@@ -66,7 +67,8 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
     length: *mut usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    if let (Some((endpoint, worker)), Some(param)) = (Endpoint::unlocked(ep), param.as_ref())
+    if let (Some((endpoint, worker)), Some(param)) =
+        (Endpoint::unlocked(ep), RequestParam::new(param))
         && let flags @ (0 | UCP_STREAM_RECV_FLAG_WAITALL) = param.flags()
         && let options = (param, UCP_OP_ATTR_FIELD_FLAGS)
         && let Some(request) = instant::receive(
@@ -99,22 +101,23 @@ unsafe extern "C" fn stream_recv(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_stream_recv_nbx", || {
-        let ((endpoint, worker), mut param) = (Endpoint::enter(ep)?, given(param, "param")?.copy());
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let flags = param.flags();
-        let data = Data::new(buffer, count, &param);
+        let data = Data::new(buffer, count, param);
         let sink = data.sink()?;
         let wait_all = flags.has(UCP_STREAM_RECV_FLAG_WAITALL) || sink.is_empty();
         let least = if wait_all { sink.len() } else { data.element_size().get() };
-        if is_now_or_never(&param)
+        let mut copy = param.copy();
+        if is_now_or_never(param)
             && let ready = endpoint.inner.counters()?.unread_stream_bytes.min(sink.len())
             && ready >= least
             && ready.is_multiple_of(least)
         {
-            param.op_attr_mask &= !UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+            copy.op_attr_mask &= !UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
         }
-        (param.op_attr_mask, param.recv_info.length) =
-            (param.op_attr_mask | UCP_OP_ATTR_FIELD_RECV_INFO, length);
-        post(&worker, &param, Kind::Stream { least }, |options| match wait_all {
+        copy.op_attr_mask |= UCP_OP_ATTR_FIELD_RECV_INFO;
+        copy.recv_info.length = length;
+        post(&worker, request_param(&copy)?, Kind::Stream { least }, |options| match wait_all {
             true => raw::stream_receive(&endpoint.inner, sink, true, options),
             false => {
                 raw::stream_receive_elements(&endpoint.inner, sink, data.element_size(), options)
@@ -170,7 +173,7 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
         for endpoint in
             own.filter(|it| raw::drop_in::take_stream_news(&it.inner) == Ok(true)).take(max_eps)
         {
-            given(poll_eps, "poll_eps")?;
+            non_null(poll_eps, "poll_eps")?;
             let (ep, user_data) = (ptr::from_ref(&**endpoint).cast_mut(), endpoint.user_data.get());
             poll_eps.offset(count).write(ucp_stream_poll_ep {
                 ep,

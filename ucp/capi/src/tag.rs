@@ -9,9 +9,10 @@ use ucp::{TagFilter, TagInfo, raw};
 use crate::api::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::entry::{Bits, entry, give, given, invalid, take};
+use crate::entry::{entry, give, invalid, take};
 use crate::instant;
 use crate::post::{Kind, is_now_or_never, post, tried};
+use crate::request_param::{RequestParam, request_param};
 use crate::worker::Worker;
 
 /// A message that a probe has taken out of matching.
@@ -47,7 +48,7 @@ unsafe extern "C" fn tag_send(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_tag_send_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let data = Data::new(buffer, count, param);
         if is_now_or_never(param)
             && let Some(span) = data.span()?
@@ -73,7 +74,7 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_tag_send_sync_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let data = Data::new(buffer, count, param);
         post(&worker, param, Kind::Send, |options| {
             raw::tag_send_sync(&endpoint.inner, data.source()?, tag, options)
@@ -91,7 +92,7 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     tag_mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    if let (Some(worker), Some(param)) = (Worker::unlocked(worker), param.as_ref())
+    if let (Some(worker), Some(param)) = (Worker::unlocked(worker), RequestParam::new(param))
         && let Some(request) = instant::receive(
             worker,
             (buffer, count),
@@ -119,12 +120,12 @@ unsafe extern "C" fn tag_recv(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_tag_recv_nbx", || {
-        let (worker, param) = (Worker::enter(worker)?, given(param, "param")?);
+        let (worker, param) = (Worker::enter(worker)?, request_param(param)?);
         let (data, filter) = (Data::new(buffer, count, param), TagFilter::masked(tag, tag_mask));
         if is_now_or_never(param)
             && let Some(span) = data.span()?
         {
-            let place = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_RECV_INFO, &param.recv_info);
+            let place = param.recv_info();
             let place = place.map_or(ptr::null_mut(), |place| place.tag_info);
             return tried(
                 worker.inner.try_tag_receive(&mut *span, filter).map(|found| tell(found, place)),
@@ -183,7 +184,7 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_tag_msg_recv_nbx", || {
-        let (worker, param) = (Worker::enter(worker)?, given(param, "param")?);
+        let (worker, param) = (Worker::enter(worker)?, request_param(param)?);
         if message == LEFT {
             return Err(invalid("message was not removed by its probe"));
         }

@@ -12,6 +12,7 @@ use ucs::OsContext;
 
 use crate::api::*;
 use crate::entry::{Bits, checked, entry, given, invalid, unsupported, wanted};
+use crate::masked::{Masked, field};
 use crate::worker::Worker;
 
 pub(crate) struct Wakeup {
@@ -24,15 +25,17 @@ pub(crate) struct Wakeup {
 }
 
 impl Wakeup {
-    pub(crate) unsafe fn new(worker: &ucp::Worker, params: &ucp_worker_params_t) -> Result<Self> {
-        let mask = params.field_mask;
-        let set = mask.field(UCP_WORKER_PARAM_FIELD_EVENT_FD, &params.event_fd);
+    pub(crate) unsafe fn new(
+        worker: &ucp::Worker,
+        params: Masked<ucp_worker_params_t>,
+    ) -> Result<Self> {
+        let set = field!(params.event_fd, UCP_WORKER_PARAM_FIELD_EVENT_FD);
         if let (Some(set), Ok(descriptor)) = (set, worker.descriptor()) {
             if set < 0 {
                 return Err(invalid(format!("event_fd is {set}")));
             }
-            let events = mask.field(UCP_WORKER_PARAM_FIELD_EVENTS, &params.events).unwrap_or(0);
-            let data = mask.field(UCP_WORKER_PARAM_FIELD_USER_DATA, &params.user_data);
+            let events = field!(params.events, UCP_WORKER_PARAM_FIELD_EVENTS).unwrap_or(0);
+            let data = field!(params.user_data, UCP_WORKER_PARAM_FIELD_USER_DATA);
             let (data, mut flags) = (data.unwrap_or(ptr::null_mut()), EventFlags::IN);
             flags.set(EventFlags::ET, events.has(UCP_WAKEUP_EDGE));
             epoll::add(BorrowedFd::borrow_raw(set), descriptor, EventData::new_ptr(data), flags)

@@ -17,9 +17,11 @@ use crate::active_message::Lent;
 use crate::api::*;
 use crate::convert::{duplicate, entity_name, print, text};
 use crate::endpoint::Endpoint;
-use crate::entry::{Bits, checked, entry, give, given, invalid, take, wanted};
+use crate::entry::{checked, entry, give, given, invalid, non_null, take, wanted};
+use crate::masked::{field, fill, masked};
 use crate::post::{Kind, post};
 use crate::request::{self, Pool};
+use crate::request_param::request_param;
 use crate::wakeup::Wakeup;
 
 /// The longest header of an active message.
@@ -97,25 +99,25 @@ pub unsafe extern "C" fn ucp_worker_create(
     worker_p: *mut ucp_worker_h,
 ) -> ucs_status_t {
     checked("ucp_worker_create", || {
-        let (context, params) = (given(context, "context")?, given(params, "params")?);
-        let (result, mask) = (wanted(worker_p, "worker_p")?, params.field_mask);
-        let thread_mode = mask.field(UCP_WORKER_PARAM_FIELD_THREAD_MODE, &params.thread_mode);
+        let (context, params) = (given(context, "context")?, masked(params, "params")?);
+        let result = wanted(worker_p, "worker_p")?;
+        let thread_mode = field!(params.thread_mode, UCP_WORKER_PARAM_FIELD_THREAD_MODE);
         let thread_mode = thread_mode.unwrap_or(UCS_THREAD_MODE_SINGLE);
         if thread_mode >= UCS_THREAD_MODE_LAST {
             return Err(invalid(format!("thread_mode is {thread_mode}")));
         }
         // The flags are not checked: Open MPI sets one in a field that it has not cleared.
-        let am_alignment = mask.field(UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT, &params.am_alignment);
+        let am_alignment = field!(params.am_alignment, UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT);
         let am_alignment = am_alignment.unwrap_or(1).max(1);
         if !am_alignment.is_power_of_two() || am_alignment > MAX_AM_HEADER {
             return Err(invalid(format!("am_alignment is {am_alignment}")));
         }
 
         let mut builder = context.inner.worker_builder();
-        if let Some(name) = mask.field(UCP_WORKER_PARAM_FIELD_NAME, &params.name) {
+        if let Some(name) = field!(params.name, UCP_WORKER_PARAM_FIELD_NAME) {
             builder = builder.name(text(name, "name")?);
         }
-        if let Some(client_id) = mask.field(UCP_WORKER_PARAM_FIELD_CLIENT_ID, &params.client_id) {
+        if let Some(client_id) = field!(params.client_id, UCP_WORKER_PARAM_FIELD_CLIENT_ID) {
             builder = builder.client_id(client_id);
         }
         crate::yama::admit_siblings(&context.inner);
@@ -156,19 +158,14 @@ pub unsafe extern "C" fn ucp_worker_query(
     attr: *mut ucp_worker_attr_t,
 ) -> ucs_status_t {
     checked("ucp_worker_query", || {
-        let (worker, attr) = (Worker::enter(worker)?, wanted(attr, "attr")?);
-        let mask = attr.field_mask;
-        mask.fill(UCP_WORKER_ATTR_FIELD_THREAD_MODE, &mut attr.thread_mode, worker.thread_mode);
-        mask.fill(UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER, &mut attr.max_am_header, MAX_AM_HEADER);
-        mask.fill(UCP_WORKER_ATTR_FIELD_NAME, &mut attr.name, entity_name(&worker.name));
-        mask.fill(
-            UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING,
-            &mut attr.max_debug_string,
-            request::MAX_TEXT,
-        );
-        if mask.has(UCP_WORKER_ATTR_FIELD_ADDRESS) {
+        let (worker, attr) = (Worker::enter(worker)?, masked(attr, "attr")?);
+        fill!(attr.thread_mode, UCP_WORKER_ATTR_FIELD_THREAD_MODE, worker.thread_mode);
+        fill!(attr.max_am_header, UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER, MAX_AM_HEADER);
+        fill!(attr.name, UCP_WORKER_ATTR_FIELD_NAME, entity_name(&worker.name));
+        fill!(attr.max_debug_string, UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING, request::MAX_TEXT);
+        if let Some(attr) = attr.with_field(UCP_WORKER_ATTR_FIELD_ADDRESS) {
             let bytes = worker.inner.address().as_bytes();
-            (attr.address, attr.address_length) = (duplicate(bytes)?.cast(), bytes.len());
+            ((*attr).address, (*attr).address_length) = (duplicate(bytes)?.cast(), bytes.len());
         }
         Ok(())
     })
@@ -190,15 +187,15 @@ pub unsafe extern "C" fn ucp_worker_address_query(
     attr: *mut ucp_worker_address_attr_t,
 ) -> ucs_status_t {
     checked("ucp_worker_address_query", || {
-        let ucp_worker_address_attr { field_mask, worker_uid } = wanted(attr, "attr")?;
+        let attr = masked(attr, "attr")?;
         let id = read_address(address)?.worker_id();
-        field_mask.fill(UCP_WORKER_ADDRESS_ATTR_FIELD_UID, worker_uid, id);
+        fill!(attr.worker_uid, UCP_WORKER_ADDRESS_ATTR_FIELD_UID, id);
         Ok(())
     })
 }
 
 pub(crate) unsafe fn read_address(address: *const ucp_address_t) -> Result<ucp::Address> {
-    given(address, "address")?;
+    non_null(address, "address")?;
     ucp::Address::from_bytes(raw::packed_bytes(address.cast()))
 }
 
@@ -248,7 +245,7 @@ pub unsafe extern "C" fn ucp_worker_flush_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_worker_flush_nbx", || {
-        let (worker, param) = (Worker::enter(worker)?, given(param, "param")?);
+        let (worker, param) = (Worker::enter(worker)?, request_param(param)?);
         post(&worker, param, Kind::Send, |options| raw::flush_worker(&worker.inner, options))
     })
 }

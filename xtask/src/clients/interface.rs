@@ -176,6 +176,14 @@ pub(super) fn bad_input_is_refused(stage: &Stage) -> Result<()> {
     Running::start(ours)?.expect(true, &phrases)
 }
 
+pub(super) fn short_structures_are_not_overrun(stage: &Stage) -> Result<()> {
+    let program =
+        stage.compile("gcc", &Stage::source("short_structures.c"), &stage.path("ours"))?;
+    TRANSPORTS.into_iter().try_for_each(|transport| {
+        stage.start(&program, "", transport)?.expect(true, &["no structure was overrun"])
+    })
+}
+
 pub(super) fn faults_are_survived(stage: &Stage) -> Result<()> {
     let program = stage.compile("gcc", &Stage::source("faults.c"), &stage.ucx(""))?;
     TRANSPORTS.into_iter().try_for_each(|transport| {

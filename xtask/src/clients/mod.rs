@@ -36,6 +36,7 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("the request rules hold on both libraries", interface::request_rules_hold),
     ("what UCX's header does not promise holds too", interface::behaves_like_ucx),
     ("bad input is refused", interface::bad_input_is_refused),
+    ("short structures are not overrun", interface::short_structures_are_not_overrun),
     ("a C program survives faults", interface::faults_are_survived),
     ("the functions that the header lacks", interface::extra_symbols_work),
     ("settings and statuses read back as in UCX", settings::read_back_as_in_ucx),
@@ -57,6 +58,12 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("ucxx", python::ucxx),
     ("Dask", python::dask),
 ];
+
+/// Downloads the clients, unless an earlier run has.
+pub(crate) fn fetch() -> Result<()> {
+    let stage = Stage::new()?;
+    stage.fetch_mpis().and_then(|()| python::install(&stage))
+}
 
 pub(crate) fn test(options: &Options) -> Result<()> {
     let stage = Stage::new()?;

@@ -50,10 +50,13 @@ impl Stage {
         }
     }
 
+    pub(super) fn fetch_mpis(&self) -> Result<()> {
+        ENVIRONMENTS.into_iter().try_for_each(|(name, packages)| self.fetch(name, packages))
+    }
+
+    /// Fetches the MPI libraries and installs our tree, which is then moved to show that it can be.
     pub(super) fn prepare(&self) -> Result<()> {
-        for (name, packages) in ENVIRONMENTS {
-            self.fetch(name, packages)?;
-        }
+        self.fetch_mpis()?;
         let _ = fs::remove_dir_all(self.path("ours"));
         crate::install::install(&self.path("before-the-move"))?;
         Ok(fs::rename(self.path("before-the-move"), self.path("ours"))?)

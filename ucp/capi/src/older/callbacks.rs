@@ -5,7 +5,8 @@ use std::ffi::c_void;
 use std::mem::transmute;
 
 use crate::api::*;
-use crate::post::{MAY_CALL_BACK_AT_ONCE, no_options};
+use crate::post::MAY_CALL_BACK_AT_ONCE;
+use crate::request_param::no_options;
 
 impl ucp_request_param {
     pub(super) unsafe fn on_sent(callback: ucp_send_callback_t) -> Self {

@@ -11,8 +11,8 @@ use ucp::{Error, Result};
 
 use crate::api::*;
 use crate::entry::{as_status, entry};
-use crate::post::no_options;
 use crate::request::{ucp_request_check_status, ucp_request_free};
+use crate::request_param::no_options;
 use crate::worker::{Worker, ucp_worker_progress};
 
 /// Empty progresses after which a blocking call lets another process have the processor.

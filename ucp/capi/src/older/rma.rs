@@ -6,7 +6,7 @@ use std::ptr;
 use super::{block, let_go};
 use crate::api::*;
 use crate::endpoint::{Endpoint, ucp_ep_flush_nbx};
-use crate::post::no_options;
+use crate::request_param::no_options;
 use crate::rma::{ucp_atomic_op_nbx, ucp_get_nbx, ucp_put_nbx};
 use crate::worker::ucp_worker_flush_nbx;
 

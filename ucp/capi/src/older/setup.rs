@@ -7,9 +7,10 @@ use super::{block, let_go};
 use crate::api::*;
 use crate::convert::duplicate;
 use crate::endpoint::{Endpoint, ucp_ep_close_nbx};
-use crate::entry::{Bits, checked, entry, given, invalid, unsupported, wanted};
+use crate::entry::{Bits, checked, entry, invalid, unsupported, wanted};
+use crate::masked::masked;
 use crate::memory::ucp_memh_pack;
-use crate::post::no_options;
+use crate::request_param::no_options;
 use crate::worker::Worker;
 
 /// The older way to a worker's address.
@@ -52,11 +53,11 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(
     params: *const ucp_ep_params_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_ep_modify_nb", || {
-        let ((endpoint, _worker), params) = (Endpoint::enter(ep)?, given(params, "params")?);
+        let ((endpoint, _worker), params) = (Endpoint::enter(ep)?, masked(params, "params")?);
         let fixed = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
             | UCP_EP_PARAM_FIELD_SOCK_ADDR
             | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE;
-        if params.field_mask.has(fixed) {
+        if params.mask().has(fixed) {
             return Err(unsupported("changing an endpoint's peer or error mode"));
         }
         endpoint.configure(params);
