@@ -1,6 +1,6 @@
 //! The example programs, each over shared memory and over TCP.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -13,7 +13,11 @@ pub(crate) fn build() -> Result<PathBuf> {
 }
 
 pub(crate) fn test() -> Result<()> {
-    let folder = build()?;
+    run_all(&build()?)
+}
+
+/// Runs the examples that were built into `folder`.
+pub(crate) fn run_all(folder: &Path) -> Result<()> {
     for transport in ["shm", "tcp"] {
         let greeted = format!("client: heard \"hello, client\" over {transport}/");
         let trained = format!("4 workers over {transport}/");

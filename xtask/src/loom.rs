@@ -28,6 +28,9 @@ fn cargo_test() -> Command {
     let mut command = Command::new(env!("CARGO"));
     command.current_dir(root()).env("CARGO_ENCODED_RUSTFLAGS", "--cfg=ucx_loom");
     command.args(["test", "--locked", "--lib", "--target-dir", "target/loom"]);
+    // Most of the dependencies belong to benchmarks, and never run here.
+    command.args(["--config", "profile.dev.package.'*'.opt-level=0"]);
+    command.args(["--config", "profile.dev.package.loom.opt-level=1"]);
     command.args(SUITES.iter().flat_map(|(package, _)| ["--package", package]));
     command.arg("--").args(SUITES.map(|(_, module)| module));
     command

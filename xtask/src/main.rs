@@ -15,6 +15,7 @@ mod manual;
 mod plugin;
 mod process;
 mod rdma;
+mod released;
 mod scale;
 mod strangers;
 mod surface;
@@ -46,9 +47,14 @@ enum Task {
     /// Count the instructions of a short message, and fail on a rise of more than 5%, or if
     /// ten times the load takes much more than ten times as many. Needs gcc and valgrind.
     InstructionTest(instructions::Options),
-    /// Check that no public item, C function, flag or setting in surface/ has gone, and that none
-    /// has come unrecorded.
+    /// Check that no C name, flag or setting in surface/ has gone, and that each new one is recorded.
     SurfaceTest(surface::Options),
+    /// Run the released commit's examples, doc samples and plugin on today's crates. Needs git, and a
+    /// clone with its history.
+    ReleaseTest,
+    /// Download what the other tasks need, which they otherwise do on first use. Needs micromamba,
+    /// Python with venv, and Debian's apt.
+    Fetch,
     /// Run the shell commands in the manual. Needs iproute2, jq and unshare.
     ManualTest,
     /// Run the example programs.
@@ -96,6 +102,8 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::Compare(options) => compare::run(&options)?,
         Task::InstructionTest(options) => instructions::test(&options)?,
         Task::SurfaceTest(options) => surface::test(&options)?,
+        Task::ReleaseTest => released::test()?,
+        Task::Fetch => clients::fetch().and_then(|()| rdma::fetch())?,
         Task::ManualTest => manual::test()?,
         Task::ExampleTest => examples::test()?,
         Task::PluginTest => plugin::test()?,

@@ -7,8 +7,14 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
 
-const TIME_LIMIT: Duration = Duration::from_secs(60);
+/// The time-out of each program. It is far above the expected times, to allow for a busy machine.
+const TIME_LIMIT: Duration = Duration::from_secs(180);
+
+/// The examples bring in the features of `cargo test`, so that the two share one build.
+pub(crate) const BUILD_TOOLS: [&str; 6] =
+    ["build", "--locked", "--workspace", "--bin=ucx-perftest", "--bin=ucx-info", "--examples"];
 
 pub(crate) fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the workspace")
@@ -21,12 +27,20 @@ pub(crate) fn cargo(arguments: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// Builds the tools and the examples, and returns the tools' folder, which is also this program's.
+/// Runs cargo, and returns its JSON description of each target that it has built or found fresh.
+pub(crate) fn artifacts(arguments: &[&str]) -> Result<Vec<Value>> {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(arguments).arg("--message-format=json-render-diagnostics").current_dir(root());
+    let ended = cargo.stderr(Stdio::inherit()).output()?;
+    ensure!(ended.status.success(), "cargo {} failed", arguments.join(" "));
+    let messages = serde_json::Deserializer::from_slice(&ended.stdout).into_iter();
+    Ok(messages.collect::<Result<_, _>>()?)
+}
+
+/// Builds the tools and the examples, and returns the tools' folder.
 pub(crate) fn build_tools() -> Result<PathBuf> {
-    // The examples bring in the features of `cargo test`, so that the two share one build.
-    let targets = ["--bin=ucx-perftest", "--bin=ucx-info", "--examples"];
-    cargo(&[&["build", "--locked", "--workspace"][..], &targets].concat())?;
-    Ok(std::env::current_exe()?.parent().context("a program has a folder")?.to_owned())
+    cargo(&BUILD_TOOLS)?;
+    Ok(target_folder()?.join("debug"))
 }
 
 /// Where cargo puts what it builds.

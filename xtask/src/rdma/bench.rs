@@ -1,15 +1,12 @@
 //! What a scenario works with: the machines, the programs under test, and one transport.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
-use serde_json::Value;
 
 use super::guest::FIRST_ADDRESS;
 use super::machine::{Job, Machine};
-use super::packages::output;
-use crate::process::root;
+use crate::process::{artifacts, root, target_folder};
 
 pub(super) const BOTH: &[&str] = &["rc_verbs", "ud_verbs"];
 pub(super) const RC: &[&str] = &["rc_verbs"];
@@ -30,12 +27,8 @@ pub(super) struct Programs {
 
 impl Programs {
     pub(super) fn build() -> Result<Self> {
-        let mut cargo = Command::new(env!("CARGO"));
-        cargo.args(["test", "--locked", "--workspace", "--no-run"]);
-        cargo.arg("--message-format=json-render-diagnostics");
         let mut tests = Vec::new();
-        for message in output(cargo.current_dir(root()).stderr(Stdio::inherit()))?.lines() {
-            let message: Value = serde_json::from_str(message)?;
+        for message in artifacts(&["test", "--locked", "--workspace", "--no-run"])? {
             let target = &message["target"];
             if target["kind"][0] == "test"
                 && let Some(source) = target["src_path"].as_str()
@@ -44,9 +37,8 @@ impl Programs {
                 tests.push((source.into(), program.into()));
             }
         }
-        // The tools are built for their own tests, and lie beside this program.
-        let tools = std::env::current_exe()?.parent().context("a program has a folder")?.to_owned();
-        Ok(Self { tools, tests })
+        // Cargo builds the tools for their own tests.
+        Ok(Self { tools: target_folder()?.join("debug"), tests })
     }
 
     /// The one test program whose source is `place.rs`, or lies in the folder `place`. The path is

@@ -14,8 +14,8 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use super::machine::{Machine, quoted};
-use super::packages::{Packages, output, target_folder};
-use crate::process::root;
+use super::packages::{Packages, output};
+use crate::process::{root, target_folder};
 
 const KERNEL: &str = "linux-image-amd64";
 const PROGRAMS: &[&str] = &[
@@ -85,17 +85,7 @@ struct Image {
 
 impl Image {
     fn new() -> Result<Self> {
-        let packages = Packages::cached("rdma-guest", &[&[KERNEL], PROGRAMS].concat(), |tree| {
-            let mut names = tree.with_dependencies(PROGRAMS)?;
-            names.push(tree.resolve(KERNEL)?);
-            tree.unpack(&names)?;
-            // Newer packages keep their modules under /usr, and older tools do not look there.
-            if !tree.root().join("lib/modules").exists() {
-                fs::create_dir_all(tree.root().join("lib"))?;
-                symlink("../usr/lib/modules", tree.root().join("lib/modules"))?;
-            }
-            output(kmod(tree, "depmod")?.arg("-b").arg(tree.root()).arg(release(tree)?)).map(drop)
-        })?;
+        let packages = packages()?;
         let mut shares = vec![PathBuf::from("/usr"), root().canonicalize()?];
         let target = target_folder()?;
         if !shares.iter().any(|share| target.starts_with(share)) {
@@ -185,6 +175,21 @@ fn share_option(index: usize, folder: &OsStr) -> OsString {
     let folder = folder.to_string_lossy().replace(',', ",,");
     let access = "security_model=none,readonly=on,multidevs=remap";
     format!("local,mount_tag=share{index},{access},path={folder}").into()
+}
+
+/// Downloads the guest's kernel and programs, unless an earlier run has.
+pub(super) fn packages() -> Result<Packages> {
+    Packages::cached("rdma-guest", &[&[KERNEL], PROGRAMS].concat(), |tree| {
+        let mut names = tree.with_dependencies(PROGRAMS)?;
+        names.push(tree.resolve(KERNEL)?);
+        tree.unpack(&names)?;
+        // Newer packages keep their modules under /usr, and older tools do not look there.
+        if !tree.root().join("lib/modules").exists() {
+            fs::create_dir_all(tree.root().join("lib"))?;
+            symlink("../usr/lib/modules", tree.root().join("lib/modules"))?;
+        }
+        output(kmod(tree, "depmod")?.arg("-b").arg(tree.root()).arg(release(tree)?)).map(drop)
+    })
 }
 
 /// One of the module tools, which are all one program.

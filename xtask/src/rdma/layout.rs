@@ -4,8 +4,8 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::packages::{Packages, target_folder};
-use crate::process::root;
+use super::packages::Packages;
+use crate::process::{root, target_folder};
 
 /// The binding generator of `rdma-sys` does not work with a later clang.
 const PACKAGES: &[&str] = &[

@@ -16,6 +16,11 @@ use anyhow::{Result, ensure};
 use self::bench::{Bench, Programs, Scenario};
 use self::guest::Site;
 
+/// Downloads the packages of the guests, unless an earlier run has.
+pub(crate) fn fetch() -> Result<()> {
+    guest::packages().map(drop)
+}
+
 /// The arguments of `rdma-test`.
 #[derive(clap::Args)]
 pub(crate) struct Test {

@@ -3,10 +3,12 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+
+use crate::process::target_folder;
 
 /// The longest that a download or an unpacking may take.
 const TIME_LIMIT: &str = "10m";
@@ -107,12 +109,6 @@ impl Packages {
         let folders = folders.iter().map(|folder| self.root().join(folder).into_os_string());
         folders.collect::<Vec<_>>().join(":".as_ref())
     }
-}
-
-/// Cargo's target folder, two levels above this program.
-pub(super) fn target_folder() -> Result<PathBuf> {
-    let program = std::env::current_exe()?;
-    program.ancestors().nth(2).map(Path::to_owned).context("xtask is not in a target folder")
 }
 
 fn limited(program: &str) -> Command {

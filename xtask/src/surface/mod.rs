@@ -2,8 +2,6 @@
 //!
 //! Each line stands alone, so a line that goes is a break and one that comes is not.
 
-mod plugin_abi;
-mod rust;
 mod tools;
 
 use std::collections::BTreeSet;
@@ -26,14 +24,12 @@ pub(crate) struct Options {
 
 pub(crate) fn test(options: &Options) -> Result<()> {
     let tools = build_tools()?;
-    let mut listings = rust::listings()?;
-    listings.extend([
+    let listings = [
         ("libucp", c_listing()?),
-        ("plugin-abi", plugin_abi::listing()?),
         ("settings", tools::settings(&tools)?),
         ("ucx-info", tools::flags(&tools.join("ucx-info"))?),
         ("ucx-perftest", tools::flags(&tools.join("ucx-perftest"))?),
-    ]);
+    ];
 
     let (mut gone, mut new) = (0, 0);
     for (name, current) in listings {
