@@ -13,12 +13,13 @@ use crate::process::{cargo, output, root, target_folder};
 pub(crate) fn install(prefix: &Path) -> Result<()> {
     cargo(&["build", "--locked", "--release"])?;
     let built = target_folder()?.join("release");
-    let write = |name: &str, text: &str| make_way(&prefix.join(name), |path| fs::write(path, text));
+    let write =
+        |name: &str, text: &str| replace_file(&prefix.join(name), |path| fs::write(path, text));
     for tool in ["ucx-perftest", "ucx-info"] {
         copy(&built.join(tool), &prefix.join("bin").join(tool))?;
         // In bin/ these names would hide UCX's own tools from whoever has both installed.
         let alias = prefix.join("libexec/ucx-rs").join(tool.replace('-', "_"));
-        make_way(&alias, |path| symlink(format!("../../bin/{tool}"), path))?;
+        replace_file(&alias, |path| symlink(format!("../../bin/{tool}"), path))?;
         for (flag, place) in [
             ("--manual", format!("man/man1/{tool}.1")),
             ("--completions=bash", format!("bash-completion/completions/{tool}")),
@@ -38,7 +39,7 @@ pub(crate) fn install(prefix: &Path) -> Result<()> {
         copy(&plan.path(), &prefix.join("share/ucx-rs/plans").join(plan.file_name()))?;
     }
     copy(&built.join("libucp_capi.so"), &prefix.join("lib/libucp.so.0"))?;
-    make_way(&prefix.join("lib/libucp.so"), |path| symlink("libucp.so.0", path))?;
+    replace_file(&prefix.join("lib/libucp.so"), |path| symlink("libucp.so.0", path))?;
     for file in fs::read_dir(built.join("deps"))? {
         let (file, name) = file.map(|file| (file.path(), file.file_name()))?;
         if name.to_str().is_some_and(|name| name.starts_with("libuct_") && name.ends_with(".so")) {
@@ -59,13 +60,13 @@ pub(crate) fn install(prefix: &Path) -> Result<()> {
 /// Writes the tree as a tarball with one folder at its top, and returns its path.
 pub(crate) fn distribute() -> Result<PathBuf> {
     let name = format!("ucx-rs-{}-{}", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
-    let (stage, tarball) =
+    let (staging, tarball) =
         (tempfile::tempdir()?, target_folder()?.join(format!("dist/{name}.tar.gz")));
-    install(&stage.path().join(&name))?;
+    install(&staging.path().join(&name))?;
     fs::create_dir_all(target_folder()?.join("dist"))?;
     let mut tar = Command::new("tar");
     tar.args(["--owner=0", "--group=0", "--mode=u=rwX,go=rX", "--sort=name", "-czf"]).arg(&tarball);
-    tar.arg("-C").arg(stage.path()).arg(name);
+    tar.arg("-C").arg(staging.path()).arg(name);
     output(tar).map(|_| tarball)
 }
 
@@ -78,11 +79,11 @@ fn package(version: &str) -> String {
 }
 
 fn copy(from: &Path, to: &Path) -> Result<()> {
-    make_way(to, |to| fs::copy(from, to).map(drop))
+    replace_file(to, |to| fs::copy(from, to).map(drop))
 }
 
 /// An earlier file is removed rather than overwritten, since a process may have it mapped.
-fn make_way(path: &Path, make: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
+fn replace_file(path: &Path, make: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
     let _ = fs::remove_file(path);
     let made = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| make(path));
     made.with_context(|| format!("cannot write {}", path.display()))

@@ -11,7 +11,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::clients::Stage;
+use crate::clients::Testbed;
 use crate::process::{Running, root};
 
 const BASELINE: &str = "tests/instructions.json";
@@ -28,7 +28,7 @@ const LOADS: [&str; 6] = [
     "cancelled-sends",
     "cancelled-reads",
 ];
-const PILES: [u64; 2] = [10_000, 100_000];
+const BATCHES: [u64; 2] = [10_000, 100_000];
 /// The ring takes much of the smaller pile at once, and only the rest pays for a queue.
 const MOST_GROWTH: f64 = 14.0;
 
@@ -47,9 +47,9 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn test(options: &Options) -> Result<()> {
-    let stage = Stage::named("instructions")?;
-    let tree = stage.our_tree(options.ours.as_deref())?;
-    let program = stage.compile("gcc", &Stage::source("instructions.c"), &tree)?;
+    let testbed = Testbed::named("instructions")?;
+    let tree = testbed.our_tree(options.ours.as_deref())?;
+    let program = testbed.compile("gcc", &Testbed::source("instructions.c"), &tree)?;
     let path = root().join(BASELINE);
     let baseline = fs::read_to_string(&path).map_err(anyhow::Error::from);
     let mut baseline: Baseline = baseline
@@ -59,7 +59,7 @@ pub(crate) fn test(options: &Options) -> Result<()> {
 
     let mut risen = Vec::new();
     for kind in KINDS {
-        let profile = stage.path(&format!("callgrind.{kind}"));
+        let profile = testbed.path(&format!("callgrind.{kind}"));
         let count = count(&program, kind, &profile)?;
         println!("{kind}: {count} instructions; the profile is {}", profile.display());
         if options.record {
@@ -86,15 +86,15 @@ pub(crate) fn test(options: &Options) -> Result<()> {
     if options.record {
         fs::write(&path, serde_json::to_string_pretty(&baseline)? + "\n")?;
     }
-    check_growth(&stage, &tree)
+    check_growth(&testbed, &tree)
 }
 
-fn check_growth(stage: &Stage, tree: &Path) -> Result<()> {
-    let program = stage.compile("gcc", &Stage::source("load.c"), tree)?;
+fn check_growth(testbed: &Testbed, tree: &Path) -> Result<()> {
+    let program = testbed.compile("gcc", &Testbed::source("load.c"), tree)?;
     for kind in LOADS {
-        let profile = stage.path(&format!("callgrind.{kind}"));
-        let [small, large] = PILES.map(|pile| {
-            total(&program, (kind, pile), &format!("{pile} are done over shm"), &profile)
+        let profile = testbed.path(&format!("callgrind.{kind}"));
+        let [small, large] = BATCHES.map(|batch| {
+            total(&program, (kind, batch), &format!("{batch} are done over shm"), &profile)
         });
         let growth = large? as f64 / small? as f64;
         println!("{kind}: ten times the operations take {growth:.1} times the instructions");

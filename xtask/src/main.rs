@@ -9,6 +9,7 @@ mod fuzz;
 mod header;
 mod hosts;
 mod install;
+mod install_test;
 mod instructions;
 mod loom;
 mod manual;
@@ -17,7 +18,6 @@ mod process;
 mod rdma;
 mod released;
 mod scale;
-mod strangers;
 mod surface;
 
 use std::process::ExitCode;
@@ -97,7 +97,7 @@ fn main() -> anyhow::Result<ExitCode> {
             println!("installed in {}", prefix.display());
         }
         Task::Dist => println!("{}", install::distribute()?.display()),
-        Task::InstallTest => strangers::test()?,
+        Task::InstallTest => install_test::test()?,
         Task::ClientTest(options) => clients::test(&options)?,
         Task::Compare(options) => compare::run(&options)?,
         Task::InstructionTest(options) => instructions::test(&options)?,

@@ -25,7 +25,7 @@ pub(crate) fn test() -> Result<()> {
             let mut shell = on_loopback(&OWN_PROCESSES);
             shell.args(["bash", "-exo", "pipefail", "-c", &block]).current_dir(folder.path());
             shell.env_clear().env("PATH", &path);
-            let ran = Running::start(shell)?.expect(true, &[]).or_else(excuse_a_slow_host);
+            let ran = Running::start(shell)?.expect(true, &[]).or_else(ignore_latency_verdict);
             ran.with_context(|| format!("in {}:\n{block}", page.display()))?;
             println!("ok: {}", block.lines().next().unwrap_or_default());
             count += 1;
@@ -37,7 +37,7 @@ pub(crate) fn test() -> Result<()> {
 
 /// A scenario's verdict on its latencies is about the host, and not about the command. No block has
 /// another command after a scenario.
-fn excuse_a_slow_host(error: anyhow::Error) -> Result<()> {
+fn ignore_latency_verdict(error: anyhow::Error) -> Result<()> {
     let text = error.to_string();
     let last = text.trim_end().lines().last().unwrap_or_default();
     match last.strip_prefix("error: the result is INVALID: it fails the check of ") {

@@ -15,21 +15,21 @@ use crate::convert::items;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::entry::{Bits, checked, entry, invalid};
-use crate::instant;
+use crate::fast_path;
 use crate::masked::{field, masked, required};
-use crate::post::{Kind, is_now_or_never, post, tried};
+use crate::post::{Kind, must_complete_now, post, status_of_try};
 use crate::request_param::request_param;
 use crate::worker::Worker;
 
 /// What the pointer that a handler was given stands for.
-pub(crate) enum Lent {
+pub(crate) enum HeldData {
     /// The data, which starts at this offset.
     Copy(Vec<u8>, usize),
-    Announcement(Box<HeldMessage>),
+    Rendezvous(Box<HeldMessage>),
 }
 
 /// The arguments of a handler.
-pub(crate) struct Arrival<'a> {
+pub(crate) struct HandlerArguments<'a> {
     pub header: &'a [u8],
     pub data: *mut c_void,
     pub length: usize,
@@ -52,7 +52,7 @@ pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
         let callback = required!(param.cb, UCP_AM_HANDLER_PARAM_FIELD_CB)?;
         let flags = field!(param.flags, UCP_AM_HANDLER_PARAM_FIELD_FLAGS).unwrap_or(0);
         let arg = field!(param.arg, UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or(ptr::null_mut());
-        set_handler(worker, id, flags, move |Arrival { header, data, length, param }| {
+        set_handler(worker, id, flags, move |HandlerArguments { header, data, length, param }| {
             let start = if header.is_empty() { ptr::null() } else { header.as_ptr().cast() };
             callback
                 .map_or(UCS_OK, |callback| callback(arg, start, header.len(), data, length, &param))
@@ -64,12 +64,12 @@ pub(crate) unsafe fn set_handler(
     worker: ucp_worker_h,
     id: c_uint,
     flags: u32,
-    handler: impl Fn(Arrival<'_>) -> ucs_status_t + 'static,
+    handler: impl Fn(HandlerArguments<'_>) -> ucs_status_t + 'static,
 ) -> Result<()> {
     let must_copy = flags.has(UCP_AM_FLAG_PERSISTENT_DATA);
-    let turn = Worker::enter(worker)?;
-    let misalignment = turn.am_alignment - 1;
-    turn.inner.on_active_message(narrow(id)?, move |message| {
+    let guard = Worker::enter(worker)?;
+    let misalignment = guard.am_alignment - 1;
+    guard.inner.on_active_message(narrow(id)?, move |message| {
         if let Some(bytes) = message.data()
             && !(must_copy || message.wants_reply())
             && bytes.as_ptr().addr() & misalignment == 0
@@ -78,7 +78,7 @@ pub(crate) unsafe fn set_handler(
             let (header, data) = (message.header(), bytes.as_ptr().cast_mut().cast());
             // With its data here it has nothing to decline.
             mem::forget(message);
-            handler(Arrival { header, data, length: bytes.len(), param });
+            handler(HandlerArguments { header, data, length: bytes.len(), param });
         } else {
             entry("an active message", || deliver(&*worker, message, must_copy, &handler));
         }
@@ -95,7 +95,7 @@ fn deliver(
     worker: &Worker,
     message: ActiveMessage<'_>,
     must_copy: bool,
-    handler: impl Fn(Arrival<'_>) -> ucs_status_t,
+    handler: impl Fn(HandlerArguments<'_>) -> ucs_status_t,
 ) -> Result<()> {
     let (header, length) = (message.header(), message.len());
     let mut param = ucp_am_recv_param { recv_attr: 0, reply_ep: ptr::null_mut() };
@@ -107,15 +107,15 @@ fn deliver(
         && !must_copy
         && bytes.as_ptr().addr() & (worker.am_alignment - 1) == 0
     {
-        handler(Arrival { header, data: bytes.as_ptr().cast_mut().cast(), length, param });
+        handler(HandlerArguments { header, data: bytes.as_ptr().cast_mut().cast(), length, param });
         return Ok(());
     }
-    let (data, flag) = lend(worker, message)?;
+    let (data, flag) = hold(worker, message)?;
     param.recv_attr |= flag;
-    let status = handler(Arrival { header, data, length, param });
+    let status = handler(HandlerArguments { header, data, length, param });
     if status != UCS_INPROGRESS {
         let declined = worker.messages.borrow_mut().remove(&data);
-        if let (Some(Lent::Announcement(held)), ..UCS_OK) = (declined, status) {
+        if let (Some(HeldData::Rendezvous(held)), ..UCS_OK) = (declined, status) {
             held.refuse(ucs::Status::from_code(status.into()));
         }
     }
@@ -124,8 +124,8 @@ fn deliver(
 
 /// Gives the pointer for the handler, and the flag that says what it is.
 #[inline(never)]
-fn lend(worker: &Worker, message: ActiveMessage<'_>) -> Result<(*mut c_void, u64)> {
-    let (data, lent, flag) = if let Some(bytes) = message.data() {
+fn hold(worker: &Worker, message: ActiveMessage<'_>) -> Result<(*mut c_void, u64)> {
+    let (data, held_data, flag) = if let Some(bytes) = message.data() {
         let (mut copy, size) = (Vec::<u8>::new(), bytes.len() + worker.am_alignment);
         copy.try_reserve_exact(size).map_err(|_| ucs::Error::out_of_memory(size))?;
         let offset = copy.as_ptr().addr().wrapping_neg() % worker.am_alignment;
@@ -133,20 +133,21 @@ fn lend(worker: &Worker, message: ActiveMessage<'_>) -> Result<(*mut c_void, u64
         copy.extend_from_slice(bytes);
         (
             copy.as_mut_ptr().wrapping_add(offset).cast(),
-            Lent::Copy(copy, offset),
+            HeldData::Copy(copy, offset),
             UCP_AM_RECV_ATTR_FLAG_DATA,
         )
     } else {
         let mut held = Box::new(message.keep()?);
-        ((&raw mut *held).cast(), Lent::Announcement(held), UCP_AM_RECV_ATTR_FLAG_RNDV)
+        ((&raw mut *held).cast(), HeldData::Rendezvous(held), UCP_AM_RECV_ATTR_FLAG_RNDV)
     };
-    worker.messages.borrow_mut().insert(data, lent);
+    worker.messages.borrow_mut().insert(data, held_data);
     Ok((data, flag))
 }
 
-fn take_back(worker: &Worker, data: *mut c_void) -> Result<Lent> {
-    let lent = worker.messages.borrow_mut().remove(&data);
-    lent.ok_or_else(|| invalid("the pointer is not to an active message that the program holds"))
+fn take_back(worker: &Worker, data: *mut c_void) -> Result<HeldData> {
+    let held_data = worker.messages.borrow_mut().remove(&data);
+    held_data
+        .ok_or_else(|| invalid("the pointer is not to an active message that the program holds"))
 }
 
 /// Sends a header, which is copied, and data to the peer's handler for an id.
@@ -161,7 +162,7 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     if let (Ok(id), 0) = (id.try_into(), header_length)
-        && let Some((endpoint, bytes)) = instant::outgoing(ep, (buffer, count), param)
+        && let Some((endpoint, bytes)) = fast_path::outgoing(ep, (buffer, count), param)
         && raw::instant::am_send(endpoint, id, bytes)
     {
         return ptr::null_mut();
@@ -185,11 +186,11 @@ unsafe extern "C" fn am_send(
         let (id, header) = (narrow(id)?, items(header.cast(), header_length, "header")?);
         let flags = param.flags();
         let (manner, data) = (manner(flags)?, Data::new(buffer, count, param));
-        if is_now_or_never(param)
+        if must_complete_now(param)
             && !flags.has(UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_RNDV)
             && let Some(span) = data.span()?
         {
-            return tried(endpoint.inner.try_am_send(id, header, &*span));
+            return status_of_try(endpoint.inner.try_am_send(id, header, &*span));
         }
         post(&worker, param, Kind::Send, |options| {
             data.send(
@@ -208,7 +209,7 @@ fn manner(flags: u32) -> Result<Manner> {
         (true, true) => {
             Err(invalid("flags has both UCP_AM_SEND_FLAG_EAGER and UCP_AM_SEND_FLAG_RNDV"))
         }
-        (_, is_announced) => Ok(manner.announced(is_announced)),
+        (_, is_rendezvous) => Ok(manner.announced(is_rendezvous)),
     }
 }
 
@@ -224,12 +225,12 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
 ) -> ucs_status_ptr_t {
     entry("ucp_am_recv_data_nbx", || {
         let (worker, param) = (Worker::enter(worker)?, request_param(param)?);
-        let lent = take_back(&worker, data_desc)?;
+        let held_data = take_back(&worker, data_desc)?;
         post(&worker, param, Kind::ActiveData, |options| {
             let sink = Data::new(buffer, count, param).sink()?;
-            match lent {
-                Lent::Announcement(held) => raw::held_receive(*held, sink, options),
-                Lent::Copy(copy, offset) => sink.fill(&copy[offset..]).map(Posted::Done),
+            match held_data {
+                HeldData::Rendezvous(held) => raw::held_receive(*held, sink, options),
+                HeldData::Copy(copy, offset) => sink.fill(&copy[offset..]).map(Posted::Done),
             }
         })
     })

@@ -8,7 +8,7 @@ use ucs::config::Description;
 
 use crate::api::*;
 use crate::convert::{print, text};
-use crate::entry::{Bits, checked, entry, give, given, take, wanted};
+use crate::entry::{Bits, borrow, borrow_mut, checked, entry, give, take};
 
 /// The settings for a context.
 pub struct Config(pub(crate) ucp::Config);
@@ -31,7 +31,7 @@ pub unsafe extern "C" fn ucp_config_read(
     config_p: *mut *mut ucp_config_t,
 ) -> ucs_status_t {
     checked("ucp_config_read", || {
-        let result = wanted(config_p, "config_p")?;
+        let result = borrow_mut(config_p, "config_p")?;
         *result = give(Config::read(&text(env_prefix, "env_prefix").unwrap_or_default())?);
         Ok(())
     })
@@ -54,7 +54,7 @@ pub unsafe extern "C" fn ucp_config_modify(
     value: *const c_char,
 ) -> ucs_status_t {
     checked("ucp_config_modify", || {
-        let Config(config) = wanted(config, "config")?;
+        let Config(config) = borrow_mut(config, "config")?;
         let (name, value) = (text(name, "name")?, text(value, "value")?);
         let is_named = |it: &Description| it.name == name || it.other_names.contains(&&*name);
         config
@@ -74,7 +74,7 @@ pub unsafe extern "C" fn ucp_config_print(
     print_flags: ucs_config_print_flags_t,
 ) {
     entry("ucp_config_print", || {
-        let (Config(config), mut output) = (given(config, "config")?, Vec::new());
+        let (Config(config), mut output) = (borrow(config, "config")?, Vec::new());
         if let (true, Ok(title)) = (print_flags.has(UCS_CONFIG_PRINT_HEADER), text(title, "title"))
         {
             output.extend(format!("#\n# {title}\n#\n").bytes());

@@ -9,14 +9,14 @@ use ucp::{Features, Result};
 use crate::api::*;
 use crate::config::Config;
 use crate::convert::{entity_name, print, text};
-use crate::entry::{Bits, checked, entry, give, given, invalid, take, wanted};
+use crate::entry::{Bits, borrow, borrow_mut, checked, entry, give, invalid, take};
 use crate::masked::{field, fill, masked, required};
-use crate::request::{self, Recipe};
+use crate::request::{self, RequestLayout};
 
 /// A context. Any thread may use it.
 pub struct Context {
     pub(crate) inner: ucp::Context,
-    pub(crate) requests: Recipe,
+    pub(crate) requests: RequestLayout,
     name: String,
 }
 
@@ -28,9 +28,9 @@ pub unsafe extern "C" fn ucp_get_version(
     release_number: *mut c_uint,
 ) {
     entry("ucp_get_version", || {
-        *wanted(major_version, "major_version")? = UCP_API_MAJOR;
-        *wanted(minor_version, "minor_version")? = UCP_API_MINOR;
-        *wanted(release_number, "release_number")? = 0;
+        *borrow_mut(major_version, "major_version")? = UCP_API_MAJOR;
+        *borrow_mut(minor_version, "minor_version")? = UCP_API_MINOR;
+        *borrow_mut(release_number, "release_number")? = 0;
         Ok(())
     });
 }
@@ -63,7 +63,7 @@ pub unsafe extern "C" fn ucp_init_version(
     context_p: *mut ucp_context_h,
 ) -> ucs_status_t {
     checked("ucp_init", || {
-        let (params, result) = (masked(params, "params")?, wanted(context_p, "context_p")?);
+        let (params, result) = (masked(params, "params")?, borrow_mut(context_p, "context_p")?);
         let features = features(required!(params.features, UCP_PARAM_FIELD_FEATURES)?)?;
         let endpoints = field!(params.estimated_num_eps, UCP_PARAM_FIELD_ESTIMATED_NUM_EPS);
         let builder = ucp::Context::builder()
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn ucp_init_version(
         }
         let name = field!(params.name, UCP_PARAM_FIELD_NAME).map(|name| text(name, "name"));
         let name = name.transpose()?.unwrap_or_else(|| "ucx-rs".to_owned());
-        *result = give(Context { inner, requests: Recipe::new(params)?, name });
+        *result = give(Context { inner, requests: RequestLayout::new(params)?, name });
         Ok(())
     })
 }
@@ -117,7 +117,7 @@ pub unsafe extern "C" fn ucp_context_query(
     attr: *mut ucp_context_attr_t,
 ) -> ucs_status_t {
     checked("ucp_context_query", || {
-        let (context, attr) = (given(context_p, "context_p")?, masked(attr, "attr")?);
+        let (context, attr) = (borrow(context_p, "context_p")?, masked(attr, "attr")?);
         fill!(attr.request_size, UCP_ATTR_FIELD_REQUEST_SIZE, request::HEADER);
         fill!(attr.thread_mode, UCP_ATTR_FIELD_THREAD_MODE, UCS_THREAD_MODE_MULTI);
         fill!(attr.memory_types, UCP_ATTR_FIELD_MEMORY_TYPES, 1 << UCS_MEMORY_TYPE_HOST);
@@ -131,7 +131,7 @@ pub unsafe extern "C" fn ucp_context_query(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_context_print_info(context: ucp_context_h, stream: *mut FILE) {
     entry("ucp_context_print_info", || {
-        let context = &given(context, "context")?.inner;
+        let context = &borrow(context, "context")?.inner;
         let mut text = format!("#\n# UCP context of ucx-rs {}\n#\n", env!("CARGO_PKG_VERSION"));
         for (index, resource) in context.resources().iter().enumerate() {
             let _ = writeln!(

@@ -9,7 +9,7 @@ use ucp::{Pack, Result, Unpack};
 
 use crate::api::*;
 use crate::convert::items;
-use crate::entry::{checked, entry, give, given, invalid, null, take, unsupported, wanted};
+use crate::entry::{borrow, borrow_mut, checked, entry, give, invalid, null, take, unsupported};
 use crate::masked::{field, fill, masked, required};
 use crate::request_param::RequestParam;
 
@@ -240,9 +240,9 @@ pub unsafe extern "C" fn ucp_dt_create_generic(
     datatype_p: *mut ucp_datatype_t,
 ) -> ucs_status_t {
     checked("ucp_dt_create_generic", || {
-        let result = wanted(datatype_p, "datatype_p")?;
+        let result = borrow_mut(datatype_p, "datatype_p")?;
         let generic =
-            Generic::new(given(ops, "ops")?, context).ok_or_else(|| null("a callback of ops"))?;
+            Generic::new(borrow(ops, "ops")?, context).ok_or_else(|| null("a callback of ops"))?;
         *result = give(generic).expose_provenance() as u64 | UCP_DATATYPE_GENERIC;
         Ok(())
     })

@@ -13,15 +13,15 @@ use ucp::{Error, Result};
 
 use crate::api::*;
 use crate::convert::{entity_name, print, socket_address, socket_storage, text};
-use crate::entry::{Bits, checked, entry, given, invalid, non_null, status_of, take, wanted};
+use crate::entry::{Bits, borrow, borrow_mut, checked, entry, invalid, non_null, status_of, take};
 use crate::masked::{Masked, field, fill, masked, required};
 use crate::post::{Kind, post};
 use crate::request;
 use crate::request_param::request_param;
-use crate::worker::{Turn, Worker, read_address};
+use crate::worker::{Worker, WorkerGuard, read_address};
 
 /// The options of a client's or a server's endpoint without error handling.
-pub(crate) const BY_SOCKET: EndpointOptions = EndpointOptions {
+pub(crate) const CLIENT_SERVER: EndpointOptions = EndpointOptions {
     rides_out_outages: true,
     ends_with_peer: true,
     is_paired: false,
@@ -46,8 +46,8 @@ pub struct Endpoint {
 impl Endpoint {
     /// The argument `ep`, and its worker.
     #[inline(always)]
-    pub(crate) unsafe fn enter<'a>(ep: ucp_ep_h) -> Result<(&'a Self, Turn<'a>)> {
-        let endpoint = given(ep, "ep")?;
+    pub(crate) unsafe fn enter<'a>(ep: ucp_ep_h) -> Result<(&'a Self, WorkerGuard<'a>)> {
+        let endpoint = borrow(ep, "ep")?;
         Ok((endpoint, Worker::enter(endpoint.worker)?))
     }
 
@@ -59,14 +59,14 @@ impl Endpoint {
     }
 
     pub(crate) unsafe fn worker_of(ep: ucp_ep_h) -> Result<*const Worker> {
-        Ok(given(ep, "ep")?.worker)
+        Ok(borrow(ep, "ep")?.worker)
     }
 
     /// The program's endpoint on the connection of `guest`, or else one that lasts as long as the
     /// worker: nothing says when the program has finished with it.
-    pub(crate) fn on_connection_of(worker: &Worker, guest: ucp::Endpoint) -> ucp_ep_h {
-        let known = worker.endpoints.borrow().get(&guest.id()).and_then(|all| all.last().cloned());
-        Rc::as_ptr(&known.unwrap_or_else(|| Self::add(worker, guest))).cast_mut()
+    pub(crate) fn on_connection_of(worker: &Worker, inner: ucp::Endpoint) -> ucp_ep_h {
+        let known = worker.endpoints.borrow().get(&inner.id()).and_then(|all| all.last().cloned());
+        Rc::as_ptr(&known.unwrap_or_else(|| Self::add(worker, inner))).cast_mut()
     }
 
     fn add(worker: &Worker, inner: ucp::Endpoint) -> Rc<Self> {
@@ -92,7 +92,7 @@ impl Endpoint {
     pub(crate) unsafe fn adopt(worker: &Worker, inner: ucp::Endpoint) -> Result<ucp_ep_h> {
         let endpoint = Self::add(worker, inner);
         let weak = Rc::downgrade(&endpoint);
-        endpoint.inner.on_failure(move |error| tell_of_failure(&weak, &error))?;
+        endpoint.inner.on_failure(move |error| report_failure(&weak, &error))?;
         Ok(Rc::as_ptr(&endpoint).cast_mut())
     }
 
@@ -108,8 +108,8 @@ impl Endpoint {
 }
 
 /// The handler may close the endpoint, so no count on that is held meanwhile.
-unsafe fn tell_of_failure(endpoint: &Weak<Endpoint>, error: &Error) {
-    let living = endpoint.upgrade().filter(|_| !request::is_silent());
+unsafe fn report_failure(endpoint: &Weak<Endpoint>, error: &Error) {
+    let living = endpoint.upgrade().filter(|_| !request::callbacks_are_off());
     match living
         .map(|it| (it.handler.take(), it.user_data.get(), drop_in::has_failed_idle(&it.inner)))
     {
@@ -137,7 +137,7 @@ pub unsafe extern "C" fn ucp_ep_create(
 ) -> ucs_status_t {
     checked("ucp_ep_create", || {
         let (worker, params) = (Worker::enter(worker)?, masked(params, "params")?);
-        let result = wanted(ep_p, "ep_p")?;
+        let result = borrow_mut(ep_p, "ep_p")?;
         let name = field!(params.name, UCP_EP_PARAM_FIELD_NAME)
             .map(|name| text(name, "name"))
             .transpose()?;
@@ -155,7 +155,7 @@ unsafe fn open(worker: &ucp::Worker, params: Masked<ucp_ep_params_t>) -> Result<
         Some(UCP_ERR_HANDLING_MODE_PEER | UCP_ERR_HANDLING_MODE_FAILOVER) => false,
         Some(mode) => return Err(invalid(format!("err_mode is {mode}"))),
     };
-    let mut options = EndpointOptions { rides_out_outages, ..BY_SOCKET };
+    let mut options = EndpointOptions { rides_out_outages, ..CLIENT_SERVER };
     if flags.has(UCP_EP_PARAMS_FLAGS_CLIENT_SERVER) {
         let address = required!(params.sockaddr, UCP_EP_PARAM_FIELD_SOCK_ADDR)?;
         let local = field!(params.local_sockaddr, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);

@@ -20,9 +20,9 @@ use crate::worker::Worker;
 
 /// Runs the body of the exported function `name`.
 #[inline(always)]
-pub(crate) fn entry<T: Answer>(name: &str, body: impl FnOnce() -> Result<T>) -> T {
+pub(crate) fn entry<T: ReturnValue>(name: &str, body: impl FnOnce() -> Result<T>) -> T {
     match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(answer)) => answer,
+        Ok(Ok(value)) => value,
         Ok(Err(error)) => T::failed(report(name, error)),
         Err(_) => T::failed(report(name, ucs::error!(Io, "the library panicked").into())),
     }
@@ -62,21 +62,21 @@ pub(crate) fn as_status(pointer: ucs_status_ptr_t) -> Option<ucs_status_t> {
 }
 
 /// What an exported function returns.
-pub(crate) trait Answer {
+pub(crate) trait ReturnValue {
     fn failed(status: ucs_status_t) -> Self;
 }
 
-macro_rules! answers {
-    ($($type:ty: $status:pat => $answer:expr;)*) => {$(
-        impl Answer for $type {
+macro_rules! return_values {
+    ($($type:ty: $status:pat => $value:expr;)*) => {$(
+        impl ReturnValue for $type {
             fn failed($status: ucs_status_t) -> Self {
-                $answer
+                $value
             }
         }
     )*};
 }
 
-answers! {
+return_values! {
     (): _ => {};
     ucs_status_t: status => status;
     isize: status => status.into();
@@ -120,13 +120,13 @@ pub(crate) fn non_null<T>(pointer: *const T, name: &str) -> Result<()> {
 
 /// Borrows the argument `name` for reading.
 #[inline(always)]
-pub(crate) unsafe fn given<'a, T: Whole>(pointer: *const T, name: &str) -> Result<&'a T> {
+pub(crate) unsafe fn borrow<'a, T: Whole>(pointer: *const T, name: &str) -> Result<&'a T> {
     pointer.as_ref().ok_or_else(|| null(name))
 }
 
 /// Borrows the argument `name` for writing.
 #[inline(always)]
-pub(crate) unsafe fn wanted<'a, T: Whole>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
+pub(crate) unsafe fn borrow_mut<'a, T: Whole>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
     pointer.as_mut().ok_or_else(|| null(name))
 }
 

@@ -14,14 +14,14 @@
 pub mod api;
 
 pub mod active_message;
+pub mod compat;
 pub mod config;
 pub mod context;
 pub mod datatype;
 pub mod endpoint;
-mod instant;
+mod fast_path;
 pub mod listener;
 pub mod memory;
-pub mod older;
 pub mod request;
 pub mod rma;
 pub mod stream;

@@ -9,8 +9,8 @@ use ucp::raw::{self, Options, Posted, Summary};
 
 use crate::api::*;
 use crate::convert::{socket_address, socket_storage};
-use crate::endpoint::{BY_SOCKET, Endpoint};
-use crate::entry::{checked, entry, give, given, invalid, null, take, wanted};
+use crate::endpoint::{CLIENT_SERVER, Endpoint};
+use crate::entry::{borrow, borrow_mut, checked, entry, give, invalid, null, take};
 use crate::masked::{field, fill, masked, required};
 use crate::request;
 use crate::worker::Worker;
@@ -29,8 +29,8 @@ pub struct ConnectionRequest(pub(crate) ucp::ConnectionRequest);
 
 #[derive(Clone, Copy)]
 enum Handler {
-    Asks(ucp_listener_conn_handler_t),
-    Accepts(ucp_listener_accept_handler_t),
+    Request(ucp_listener_conn_handler_t),
+    Accept(ucp_listener_accept_handler_t),
 }
 
 impl Listener {
@@ -40,7 +40,7 @@ impl Listener {
             let request = self.inner.borrow().as_ref().map(ucp::Listener::try_next).transpose()?;
             match request {
                 None => return Ok(()),
-                Some(Some(request)) => self.hand_over(request),
+                Some(Some(request)) => self.call_handler(request),
                 Some(None) if self.await_client()? => return Ok(()),
                 Some(None) => {}
             }
@@ -59,14 +59,14 @@ impl Listener {
         Ok(is_waiting)
     }
 
-    unsafe fn hand_over(&self, request: ucp::ConnectionRequest) {
+    unsafe fn call_handler(&self, request: ucp::ConnectionRequest) {
         match self.handler {
-            Handler::Asks(ucp_listener_conn_handler { cb, arg }) => {
+            Handler::Request(ucp_listener_conn_handler { cb, arg }) => {
                 cb.expect("it was checked")(give(ConnectionRequest(request)), arg);
             }
-            Handler::Accepts(ucp_listener_accept_handler { cb, arg }) => {
+            Handler::Accept(ucp_listener_accept_handler { cb, arg }) => {
                 let worker = &*self.worker;
-                match raw::drop_in::accept(&worker.inner, request, BY_SOCKET)
+                match raw::drop_in::accept(&worker.inner, request, CLIENT_SERVER)
                     .and_then(|it| Endpoint::adopt(worker, it))
                 {
                     Ok(endpoint) => cb.expect("it was checked")(endpoint, arg),
@@ -79,7 +79,7 @@ impl Listener {
 
 unsafe fn on_client(listener: *mut (), result: Result<Summary>) {
     let listener = Rc::from_raw(listener.cast_const().cast::<Listener>());
-    if result.is_ok() && !request::is_silent() {
+    if result.is_ok() && !request::callbacks_are_off() {
         entry("a listener", || listener.serve());
     }
 }
@@ -93,14 +93,14 @@ pub unsafe extern "C" fn ucp_listener_create(
 ) -> ucs_status_t {
     checked("ucp_listener_create", || {
         let (worker, params) = (Worker::enter(worker)?, masked(params, "params")?);
-        let result = wanted(listener_p, "listener_p")?;
+        let result = borrow_mut(listener_p, "listener_p")?;
         let address = required!(params.sockaddr, UCP_LISTENER_PARAM_FIELD_SOCK_ADDR)?;
         let handler = match (
             field!(params.conn_handler, UCP_LISTENER_PARAM_FIELD_CONN_HANDLER),
             field!(params.accept_handler, UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER),
         ) {
-            (Some(handler), None) if handler.cb.is_some() => Handler::Asks(handler),
-            (None, Some(handler)) if handler.cb.is_some() => Handler::Accepts(handler),
+            (Some(handler), None) if handler.cb.is_some() => Handler::Request(handler),
+            (None, Some(handler)) if handler.cb.is_some() => Handler::Accept(handler),
             (Some(_), None) | (None, Some(_)) => return Err(null("the handler's cb")),
             _ => return Err(invalid("exactly one of conn_handler and accept_handler is required")),
         };
@@ -118,7 +118,7 @@ pub unsafe extern "C" fn ucp_listener_create(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_listener_destroy(listener: ucp_listener_h) {
     entry("ucp_listener_destroy", || {
-        let _worker = Worker::enter(given(listener, "listener")?.worker)?;
+        let _worker = Worker::enter(borrow(listener, "listener")?.worker)?;
         drop(Rc::from_raw(listener).inner.take());
         Ok(())
     });
@@ -132,7 +132,7 @@ pub unsafe extern "C" fn ucp_listener_query(
 ) -> ucs_status_t {
     checked("ucp_listener_query", || {
         let attr = masked(attr, "attr")?;
-        let address = socket_storage(given(listener, "listener")?.address);
+        let address = socket_storage(borrow(listener, "listener")?.address);
         fill!(attr.sockaddr, UCP_LISTENER_ATTR_FIELD_SOCKADDR, address);
         Ok(())
     })
@@ -155,7 +155,7 @@ pub unsafe extern "C" fn ucp_conn_request_query(
 ) -> ucs_status_t {
     checked("ucp_conn_request_query", || {
         let (ConnectionRequest(request), attr) =
-            (given(conn_request, "conn_request")?, masked(attr, "attr")?);
+            (borrow(conn_request, "conn_request")?, masked(attr, "attr")?);
         let address = socket_storage(request.client_address());
         fill!(attr.client_address, UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR, address);
         fill!(

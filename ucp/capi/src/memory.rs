@@ -12,7 +12,7 @@ use crate::api::*;
 use crate::convert::{duplicate, print, text};
 use crate::endpoint::Endpoint;
 use crate::entry::{
-    Bits, checked, entry, give, given, invalid, non_null, take, unsupported, wanted,
+    Bits, borrow, borrow_mut, checked, entry, give, invalid, non_null, take, unsupported,
 };
 use crate::masked::{Masked, field, fill, masked, required};
 
@@ -42,7 +42,7 @@ pub unsafe extern "C" fn ucp_mem_map(
     memh_p: *mut ucp_mem_h,
 ) -> ucs_status_t {
     checked("ucp_mem_map", || {
-        let (context, result) = (given(context, "context")?, wanted(memh_p, "memh_p")?);
+        let (context, result) = (borrow(context, "context")?, borrow_mut(memh_p, "memh_p")?);
         *result = give(Region(map(&context.inner, masked(params, "params")?)?));
         Ok(())
     })
@@ -95,7 +95,7 @@ pub unsafe extern "C" fn ucp_mem_unmap(_context: ucp_context_h, memh: ucp_mem_h)
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t {
     checked("ucp_mem_query", || {
-        let (Region(region), attr) = (given(memh, "memh")?, masked(attr, "attr")?);
+        let (Region(region), attr) = (borrow(memh, "memh")?, masked(attr, "attr")?);
         // Both MPIs pass the address of an empty mapping to `free`.
         let address = if region.is_empty() { ptr::null_mut() } else { region.as_ptr().cast() };
         fill!(attr.address, UCP_MEM_ATTR_FIELD_ADDRESS, address);
@@ -113,7 +113,7 @@ pub unsafe extern "C" fn ucp_mem_advise(
     params: *mut ucp_mem_advise_params_t,
 ) -> ucs_status_t {
     checked("ucp_mem_advise", || {
-        let (Region(region), params) = (given(memh, "memh")?, masked(params, "params")?);
+        let (Region(region), params) = (borrow(memh, "memh")?, masked(params, "params")?);
         let address = required!(params.address, UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS)?;
         let length = required!(params.length, UCP_MEM_ADVISE_PARAM_FIELD_LENGTH)?;
         let advice = required!(params.advice, UCP_MEM_ADVISE_PARAM_FIELD_ADVICE)?;
@@ -143,7 +143,7 @@ pub unsafe extern "C" fn ucp_mem_print_info(
             Some(_) => return Err(unsupported("memory other than the host's")),
         };
         let size = Size::parse(size).map_err(|why| invalid(format!("mem_spec: {why}")))?;
-        let region = given(context, "context")?.inner.allocate(size.0, Access::all())?;
+        let region = borrow(context, "context")?.inner.allocate(size.0, Access::all())?;
         let (start, key) = (region.as_ptr(), region.packed_key().len());
         print(
             stream,
@@ -163,9 +163,9 @@ pub unsafe extern "C" fn ucp_memh_pack(
     buffer_size_p: *mut usize,
 ) -> ucs_status_t {
     checked("ucp_memh_pack", || {
-        let (key, params) = (given(memh, "memh")?.0.packed_key(), masked(params, "params")?);
+        let (key, params) = (borrow(memh, "memh")?.0.packed_key(), masked(params, "params")?);
         let (buffer, size) =
-            (wanted(buffer_p, "buffer_p")?, wanted(buffer_size_p, "buffer_size_p")?);
+            (borrow_mut(buffer_p, "buffer_p")?, borrow_mut(buffer_size_p, "buffer_size_p")?);
         let flags = field!(params.flags, UCP_MEMH_PACK_PARAM_FIELD_FLAGS);
         if flags.unwrap_or(0).has(UCP_MEMH_PACK_FLAG_EXPORT) {
             return Err(unsupported("UCP_MEMH_PACK_FLAG_EXPORT"));
@@ -192,7 +192,7 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
     rkey_p: *mut ucp_rkey_h,
 ) -> ucs_status_t {
     checked("ucp_ep_rkey_unpack", || {
-        let ((endpoint, _worker), result) = (Endpoint::enter(ep)?, wanted(rkey_p, "rkey_p")?);
+        let ((endpoint, _worker), result) = (Endpoint::enter(ep)?, borrow_mut(rkey_p, "rkey_p")?);
         non_null(rkey_buffer, "rkey_buffer")?;
         let packed = raw::packed_bytes(rkey_buffer.cast());
         *result = give(RemoteKey(drop_in::unpack_key(&endpoint.inner, packed)?, ep));
@@ -208,7 +208,7 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
     addr_p: *mut *mut c_void,
 ) -> ucs_status_t {
     entry("ucp_rkey_ptr", || {
-        let (key, result) = (given(rkey, "rkey")?, wanted(addr_p, "addr_p")?);
+        let (key, result) = (borrow(rkey, "rkey")?, borrow_mut(addr_p, "addr_p")?);
         if !drop_in::is_resolved(&key.0) {
             // As in UCX, a key is destroyed before its endpoint is.
             let (endpoint, _worker) = Endpoint::enter(key.1)?;
@@ -236,9 +236,9 @@ pub unsafe extern "C" fn ucp_rkey_compare(
 ) -> ucs_status_t {
     checked("ucp_rkey_compare", || {
         let [first, second] =
-            [given(rkey1, "rkey1")?, given(rkey2, "rkey2")?].map(|key| drop_in::identity(&key.0));
+            [borrow(rkey1, "rkey1")?, borrow(rkey2, "rkey2")?].map(|key| drop_in::identity(&key.0));
         masked(params, "params")?.mask().within(0, "field_mask")?;
-        *wanted(result, "result")? = first.cmp(&second) as c_int;
+        *borrow_mut(result, "result")? = first.cmp(&second) as c_int;
         Ok(())
     })
 }

@@ -48,7 +48,7 @@ impl Kind {
     }
 
     #[inline(always)]
-    unsafe fn settle(self, result: &Result<Summary>) -> (ucs_status_t, ucp_tag_recv_info_t) {
+    unsafe fn outcome(self, result: &Result<Summary>) -> (ucs_status_t, ucp_tag_recv_info_t) {
         let info = |sender_tag, length| ucp_tag_recv_info { sender_tag, length };
         let &Summary { word, length, .. } = match result {
             Ok(summary) => summary,
@@ -138,7 +138,7 @@ impl Request {
 /// Whether the caller wants the operation to complete now, or not to start, and it is one on the
 /// host's memory.
 #[inline(always)]
-pub(crate) fn is_now_or_never(param: RequestParam) -> bool {
+pub(crate) fn must_complete_now(param: RequestParam) -> bool {
     param.mask().has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && is_on_host(param)
 }
 
@@ -147,8 +147,8 @@ fn is_on_host(param: RequestParam) -> bool {
 }
 
 /// The answer to such a caller, from a `try_*` call.
-pub(crate) fn tried(has_gone: Result<bool>) -> Result<ucs_status_ptr_t> {
-    match has_gone {
+pub(crate) fn status_of_try(is_done: Result<bool>) -> Result<ucs_status_ptr_t> {
+    match is_done {
         Ok(true) => Ok(ptr::null_mut()),
         Ok(false) | Err(Error::TooLargeToTry { .. }) => Ok(as_pointer(UCS_ERR_NO_RESOURCE)),
         Err(error) => Err(error),
@@ -198,7 +198,7 @@ fn refuse(param: RequestParam) -> Result<Option<ucs_status_ptr_t>> {
     if !is_on_host(param) {
         return Err(unsupported("memory other than the host's"));
     }
-    Ok(is_now_or_never(param).then(|| as_pointer(UCS_ERR_NO_RESOURCE)))
+    Ok(must_complete_now(param).then(|| as_pointer(UCS_ERR_NO_RESOURCE)))
 }
 
 /// A request in the caller's memory gets the result too, since Open MPI reads only that.
@@ -209,7 +209,7 @@ unsafe fn end_at_once(
     request: *mut Request,
     result: Result<Summary>,
 ) -> Result<ucs_status_ptr_t> {
-    let (mask, (status, info)) = (param.mask(), kind.settle(&result));
+    let (mask, (status, info)) = (param.mask(), kind.outcome(&result));
     let has_started = matches!(result, Ok(_) | Err(Error::Truncated { .. }));
     // MPICH and ucxx ask for a request, and then hang if its callback comes before they have it.
     if mask.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
@@ -246,7 +246,7 @@ unsafe fn end_at_once(
 pub(crate) unsafe fn on_end(request: *mut (), result: Result<Summary>) {
     #[inline(never)]
     unsafe fn general(request: *mut Request, result: Result<Summary>) {
-        if request::is_silent() {
+        if request::callbacks_are_off() {
             return;
         }
         let Request { is_released, kind, worker, .. } = *request;
@@ -257,7 +257,7 @@ pub(crate) unsafe fn on_end(request: *mut (), result: Result<Summary>) {
     }
     let request = request.cast::<Request>();
     match result {
-        Ok(summary) if !request::may_be_silent() && !(*request).is_released => {
+        Ok(summary) if !request::callbacks_may_be_off() && !(*request).is_released => {
             match (*request).kind {
                 kind @ Kind::Tag => end(request, kind, &Ok(summary)),
                 kind @ Kind::Stream { .. } => end(request, kind, &Ok(summary)),
@@ -271,7 +271,7 @@ pub(crate) unsafe fn on_end(request: *mut (), result: Result<Summary>) {
 /// Once the status is final the request is the program's again, so all is read before that.
 #[inline(always)]
 unsafe fn end(request: *mut Request, kind: Kind, result: &Result<Summary>) {
-    let (callback, (status, info)) = ((*request).callback, kind.settle(result));
+    let (callback, (status, info)) = ((*request).callback, kind.outcome(result));
     (*request).info = info;
     (*request).status.store(status, Ordering::Release);
     callback.call(kind, Request::handle(request), status, info);

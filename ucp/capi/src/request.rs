@@ -22,8 +22,8 @@ pub(crate) const HEADER: usize = size_of::<Request>().next_multiple_of(16);
 pub(crate) const MAX_TEXT: usize = 64;
 
 /// The threads that are destroying a worker. While there is none, no thread need ask whether it is.
-static SILENT_THREADS: AtomicUsize = AtomicUsize::new(0);
-thread_local!(static IS_SILENT: Cell<bool> = const { Cell::new(false) });
+static DESTROYING_THREADS: AtomicUsize = AtomicUsize::new(0);
+thread_local!(static IS_DESTROYING: Cell<bool> = const { Cell::new(false) });
 
 pub(crate) struct Request {
     /// Written last, since another thread may be polling it.
@@ -50,7 +50,7 @@ impl Request {
 
     /// The argument `request`.
     #[inline(always)]
-    unsafe fn given(handle: *mut c_void) -> Result<*mut Self> {
+    unsafe fn from_handle(handle: *mut c_void) -> Result<*mut Self> {
         non_null(handle, "request").map(|()| Self::behind(handle))
     }
 
@@ -59,7 +59,7 @@ impl Request {
     pub(crate) unsafe fn test(
         handle: *mut c_void,
     ) -> Result<(ucs_status_t, Option<ucp_tag_recv_info_t>)> {
-        let request = Self::given(handle)?;
+        let request = Self::from_handle(handle)?;
         let status = (*request).status.load(Ordering::Acquire);
         Ok((status, (status != UCS_INPROGRESS).then(|| (*request).info)))
     }
@@ -69,7 +69,7 @@ impl Request {
     unsafe fn release(name: &str, handle: *mut c_void, keeps_callback: bool) {
         #[inline(never)]
         unsafe fn general(handle: *mut c_void, keeps_callback: bool, name: &str) {
-            entry(name, || Request::release_in_turn(handle, keeps_callback));
+            entry(name, || Request::release_locked(handle, keeps_callback));
         }
         let request = Self::behind(handle);
         if !handle.is_null()
@@ -84,8 +84,8 @@ impl Request {
         general(handle, keeps_callback, name);
     }
 
-    unsafe fn release_in_turn(handle: *mut c_void, keeps_callback: bool) -> Result<()> {
-        let request = Self::given(handle)?;
+    unsafe fn release_locked(handle: *mut c_void, keeps_callback: bool) -> Result<()> {
+        let request = Self::from_handle(handle)?;
         let worker = Worker::enter((*request).worker)?;
         if (*request).is_released {
             return Ok(());
@@ -106,39 +106,39 @@ impl Request {
 }
 
 /// Runs `action`, in which operations that end leave their requests alone: those may be gone.
-pub(crate) fn silently(action: impl FnOnce()) {
-    let was_silent = IS_SILENT.replace(true);
-    SILENT_THREADS.fetch_add(1, Ordering::Relaxed);
+pub(crate) fn without_callbacks(action: impl FnOnce()) {
+    let was_destroying = IS_DESTROYING.replace(true);
+    DESTROYING_THREADS.fetch_add(1, Ordering::Relaxed);
     action();
-    SILENT_THREADS.fetch_sub(1, Ordering::Relaxed);
-    IS_SILENT.set(was_silent);
+    DESTROYING_THREADS.fetch_sub(1, Ordering::Relaxed);
+    IS_DESTROYING.set(was_destroying);
 }
 
 #[inline(always)]
-pub(crate) fn may_be_silent() -> bool {
-    SILENT_THREADS.load(Ordering::Relaxed) > 0
+pub(crate) fn callbacks_may_be_off() -> bool {
+    DESTROYING_THREADS.load(Ordering::Relaxed) > 0
 }
 
 #[inline(always)]
-pub(crate) fn is_silent() -> bool {
+pub(crate) fn callbacks_are_off() -> bool {
     /// Out of line, or the thread's storage would be looked up in any case.
     #[cold]
     #[inline(never)]
     fn is_this_thread() -> bool {
-        IS_SILENT.get()
+        IS_DESTROYING.get()
     }
-    may_be_silent() && is_this_thread()
+    callbacks_may_be_off() && is_this_thread()
 }
 
 /// How the program's part of a request is made.
 #[derive(Clone, Copy)]
-pub(crate) struct Recipe {
+pub(crate) struct RequestLayout {
     size: usize,
     init: ucp_request_init_callback_t,
     cleanup: ucp_request_cleanup_callback_t,
 }
 
-impl Recipe {
+impl RequestLayout {
     pub(crate) unsafe fn new(params: Masked<ucp_params_t>) -> Result<Self> {
         let size = field!(params.request_size, UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0);
         Ok(Self {
@@ -156,16 +156,16 @@ pub(crate) struct Pool {
     /// Each free one has the next in place of its callback's user data.
     free: Cell<*mut Request>,
     /// The last that were released from a callback. They are not used again yet.
-    resting: [Cell<*mut Request>; 16],
-    next_resting: Cell<usize>,
+    quarantine: [Cell<*mut Request>; 16],
+    next_in_quarantine: Cell<usize>,
     all: RefCell<Vec<*mut Request>>,
-    recipe: Recipe,
+    layout: RequestLayout,
 }
 
 impl Pool {
-    pub(crate) fn new(recipe: Recipe) -> Self {
-        let (free, resting, next_resting) = Default::default();
-        Self { free, resting, next_resting, all: RefCell::default(), recipe }
+    pub(crate) fn new(layout: RequestLayout) -> Self {
+        let (free, quarantine, next_in_quarantine) = Default::default();
+        Self { free, quarantine, next_in_quarantine, all: RefCell::default(), layout }
     }
 
     /// One whose header is to be written.
@@ -195,26 +195,28 @@ impl Pool {
     /// operation may have it by then.
     unsafe fn give_later(&self, request: *mut Request) {
         (*request).is_released = true;
-        let place = self.next_resting.replace((self.next_resting.get() + 1) % self.resting.len());
-        let rested = self.resting[place].replace(request);
-        if !rested.is_null() {
-            self.give(rested);
+        let place = self
+            .next_in_quarantine
+            .replace((self.next_in_quarantine.get() + 1) % self.quarantine.len());
+        let oldest = self.quarantine[place].replace(request);
+        if !oldest.is_null() {
+            self.give(oldest);
         }
     }
 
     #[cold]
     unsafe fn make(&self) -> Result<*mut Request> {
-        let request = libc::calloc(1, self.recipe.size).cast::<Request>();
+        let request = libc::calloc(1, self.layout.size).cast::<Request>();
         if request.is_null() {
             return Err(ucs::error!(
                 NoMemory,
                 "no memory for a request of {} bytes",
-                self.recipe.size
+                self.layout.size
             )
             .into());
         }
         self.all.borrow_mut().push(request);
-        self.recipe.init.into_iter().for_each(|init| init(Request::handle(request)));
+        self.layout.init.into_iter().for_each(|init| init(Request::handle(request)));
         Ok(request)
     }
 }
@@ -224,7 +226,7 @@ impl Drop for Pool {
         for request in self.all.take() {
             // SAFETY: It came from `calloc`, and its operation has ended with the worker.
             unsafe {
-                self.recipe
+                self.layout
                     .cleanup
                     .into_iter()
                     .for_each(|cleanup| cleanup(Request::handle(request)));
@@ -247,8 +249,8 @@ pub unsafe extern "C" fn ucp_tag_recv_request_test(
     info: *mut ucp_tag_recv_info_t,
 ) -> ucs_status_t {
     entry("ucp_tag_recv_request_test", || {
-        let (status, learned) = Request::test(request)?;
-        info.as_mut().zip(learned).into_iter().for_each(|(info, learned)| *info = learned);
+        let (status, received) = Request::test(request)?;
+        info.as_mut().zip(received).into_iter().for_each(|(info, received)| *info = received);
         Ok(status)
     })
 }
@@ -260,8 +262,12 @@ pub unsafe extern "C" fn ucp_stream_recv_request_test(
     length_p: *mut usize,
 ) -> ucs_status_t {
     entry("ucp_stream_recv_request_test", || {
-        let (status, learned) = Request::test(request)?;
-        length_p.as_mut().zip(learned).into_iter().for_each(|(length, info)| *length = info.length);
+        let (status, received) = Request::test(request)?;
+        length_p
+            .as_mut()
+            .zip(received)
+            .into_iter()
+            .for_each(|(length, info)| *length = info.length);
         Ok(status)
     })
 }
@@ -299,7 +305,7 @@ pub unsafe extern "C" fn ucp_request_query(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void) {
     entry("ucp_request_cancel", || {
-        let (worker, request) = (Worker::enter(worker)?, Request::given(request)?);
+        let (worker, request) = (Worker::enter(worker)?, Request::from_handle(request)?);
         let status = (*request).status.load(Ordering::Relaxed);
         let (UCS_INPROGRESS, Some(token)) = (status, (*request).token) else { return Ok(()) };
         if let Kind::Stream { .. } = (*request).kind {

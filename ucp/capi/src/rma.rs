@@ -8,8 +8,8 @@ use ucp::{AtomicOperation, Result, Word};
 use crate::api::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::entry::{entry, given, invalid, null};
-use crate::post::{Kind, is_now_or_never, post, tried};
+use crate::entry::{borrow, entry, invalid, null};
+use crate::post::{Kind, must_complete_now, post, status_of_try};
 use crate::request_param::request_param;
 
 /// Writes to a peer's memory. It completes when the buffer is free; a flush tells that it has
@@ -31,11 +31,11 @@ pub unsafe extern "C" fn ucp_put_nbx(
         if count == 0 {
             return post(&worker, param, Kind::Send, |_| Ok(Posted::Done(Summary::default())));
         }
-        let key = given(rkey, "rkey")?;
-        if is_now_or_never(param)
+        let key = borrow(rkey, "rkey")?;
+        if must_complete_now(param)
             && let Some(span) = data.span()?
         {
-            return tried(endpoint.inner.try_put(&*span, &key.0, key.offset(remote_addr)));
+            return status_of_try(endpoint.inner.try_put(&*span, &key.0, key.offset(remote_addr)));
         }
         post(&worker, param, Kind::Send, |options| {
             let offset = key.offset(remote_addr);
@@ -63,7 +63,7 @@ pub unsafe extern "C" fn ucp_get_nbx(
             if count == 0 {
                 return Ok(Posted::Done(Summary::default()));
             }
-            let (key, data) = (given(rkey, "rkey")?, Data::new(buffer, count, param));
+            let (key, data) = (borrow(rkey, "rkey")?, Data::new(buffer, count, param));
             let offset = key.offset(remote_addr);
             data.fill(
                 #[inline(always)]
@@ -97,7 +97,7 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
             Some((1, 8)) => read_operation::<u64>(opcode, buffer, reply)?,
             _ => return Err(invalid("the operand must be one contiguous element of 4 or 8 bytes")),
         };
-        let (key, width) = (given(rkey, "rkey")?, atomic.width as u8);
+        let (key, width) = (borrow(rkey, "rkey")?, atomic.width as u8);
         post(
             &worker,
             param,

@@ -10,9 +10,9 @@ use ucp::raw;
 use crate::api::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::entry::{Bits, as_pointer, entry, invalid, non_null, wanted};
-use crate::instant;
-use crate::post::{Kind, is_now_or_never, post, tried};
+use crate::entry::{Bits, as_pointer, borrow_mut, entry, invalid, non_null};
+use crate::fast_path;
+use crate::post::{Kind, must_complete_now, post, status_of_try};
 use crate::request_param::{RequestParam, request_param};
 use crate::worker::Worker;
 
@@ -24,7 +24,7 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    if let Some((endpoint, bytes)) = instant::outgoing(ep, (buffer, count), param)
+    if let Some((endpoint, bytes)) = fast_path::outgoing(ep, (buffer, count), param)
         && raw::instant::stream_send(endpoint, bytes)
     {
         return ptr::null_mut();
@@ -43,10 +43,10 @@ unsafe extern "C" fn stream_send(
     entry("ucp_stream_send_nbx", || {
         let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let data = Data::new(buffer, count, param);
-        if is_now_or_never(param)
+        if must_complete_now(param)
             && let Some(span) = data.span()?
         {
-            return tried(endpoint.inner.try_stream_send(&*span));
+            return status_of_try(endpoint.inner.try_stream_send(&*span));
         }
         post(&worker, param, Kind::Send, |options| {
             data.send(
@@ -71,7 +71,7 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
         (Endpoint::unlocked(ep), RequestParam::new(param))
         && let flags @ (0 | UCP_STREAM_RECV_FLAG_WAITALL) = param.flags()
         && let options = (param, UCP_OP_ATTR_FIELD_FLAGS)
-        && let Some(request) = instant::receive(
+        && let Some(request) = fast_path::receive(
             worker,
             (buffer, count),
             options,
@@ -108,7 +108,7 @@ unsafe extern "C" fn stream_recv(
         let wait_all = flags.has(UCP_STREAM_RECV_FLAG_WAITALL) || sink.is_empty();
         let least = if wait_all { sink.len() } else { data.element_size().get() };
         let mut copy = param.copy();
-        if is_now_or_never(param)
+        if must_complete_now(param)
             && let ready = endpoint.inner.counters()?.unread_stream_bytes.min(sink.len())
             && ready >= least
             && ready.is_multiple_of(least)
@@ -134,7 +134,7 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     length: *mut usize,
 ) -> ucs_status_ptr_t {
     entry("ucp_stream_recv_data_nb", || {
-        let ((endpoint, _worker), length) = (Endpoint::enter(ep)?, wanted(length, "length")?);
+        let ((endpoint, _worker), length) = (Endpoint::enter(ep)?, borrow_mut(length, "length")?);
         let Some(mut chunk) = endpoint.inner.stream_take()? else { return Ok(ptr::null_mut()) };
         if chunk.is_empty() {
             return Ok(as_pointer(UCS_ERR_CONNECTION_RESET));

@@ -10,8 +10,8 @@ use crate::api::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::entry::{entry, give, invalid, take};
-use crate::instant;
-use crate::post::{Kind, is_now_or_never, post, tried};
+use crate::fast_path;
+use crate::post::{Kind, must_complete_now, post, status_of_try};
 use crate::request_param::{RequestParam, request_param};
 use crate::worker::Worker;
 
@@ -19,7 +19,7 @@ use crate::worker::Worker;
 pub struct Message(ucp::HeldMessage);
 
 /// What a probe gives for a message that it has left in place.
-const LEFT: ucp_tag_message_h = ptr::dangling_mut();
+const NOT_REMOVED: ucp_tag_message_h = ptr::dangling_mut();
 
 /// Sends a tagged message.
 #[unsafe(no_mangle)]
@@ -30,7 +30,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    if let Some((endpoint, bytes)) = instant::outgoing(ep, (buffer, count), param)
+    if let Some((endpoint, bytes)) = fast_path::outgoing(ep, (buffer, count), param)
         && raw::instant::tag_send(endpoint, bytes, tag)
     {
         return ptr::null_mut();
@@ -50,10 +50,10 @@ unsafe extern "C" fn tag_send(
     entry("ucp_tag_send_nbx", || {
         let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let data = Data::new(buffer, count, param);
-        if is_now_or_never(param)
+        if must_complete_now(param)
             && let Some(span) = data.span()?
         {
-            return tried(endpoint.inner.try_tag_send(&*span, tag));
+            return status_of_try(endpoint.inner.try_tag_send(&*span, tag));
         }
         post(&worker, param, Kind::Send, |options| {
             data.send(
@@ -93,7 +93,7 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     if let (Some(worker), Some(param)) = (Worker::unlocked(worker), RequestParam::new(param))
-        && let Some(request) = instant::receive(
+        && let Some(request) = fast_path::receive(
             worker,
             (buffer, count),
             (param, 0),
@@ -122,13 +122,16 @@ unsafe extern "C" fn tag_recv(
     entry("ucp_tag_recv_nbx", || {
         let (worker, param) = (Worker::enter(worker)?, request_param(param)?);
         let (data, filter) = (Data::new(buffer, count, param), TagFilter::masked(tag, tag_mask));
-        if is_now_or_never(param)
+        if must_complete_now(param)
             && let Some(span) = data.span()?
         {
             let place = param.recv_info();
             let place = place.map_or(ptr::null_mut(), |place| place.tag_info);
-            return tried(
-                worker.inner.try_tag_receive(&mut *span, filter).map(|found| tell(found, place)),
+            return status_of_try(
+                worker
+                    .inner
+                    .try_tag_receive(&mut *span, filter)
+                    .map(|found| write_info(found, place)),
             );
         }
         post(&worker, param, Kind::Tag, |options| {
@@ -154,20 +157,20 @@ pub unsafe extern "C" fn ucp_tag_probe_nb(
     entry("ucp_tag_probe_nb", || {
         let (worker, filter) = (Worker::enter(worker)?, TagFilter::masked(tag, tag_mask));
         if remove == 0 {
-            return Ok(if tell(worker.inner.tag_probe(filter)?, info) {
-                LEFT
+            return Ok(if write_info(worker.inner.tag_probe(filter)?, info) {
+                NOT_REMOVED
             } else {
                 ptr::null_mut()
             });
         }
         let message = worker.inner.tag_take(filter)?;
-        tell(message.as_ref().map(ucp::HeldMessage::info), info);
+        write_info(message.as_ref().map(ucp::HeldMessage::info), info);
         Ok(message.map_or(ptr::null_mut(), |message| give(Message(message))))
     })
 }
 
 /// Writes down what was found, and says whether anything was.
-unsafe fn tell(found: Option<TagInfo>, place: *mut ucp_tag_recv_info_t) -> bool {
+unsafe fn write_info(found: Option<TagInfo>, place: *mut ucp_tag_recv_info_t) -> bool {
     if let Some((TagInfo { tag, length, .. }, place)) = found.zip(place.as_mut()) {
         *place = ucp_tag_recv_info { sender_tag: tag, length };
     }
@@ -185,7 +188,7 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
 ) -> ucs_status_ptr_t {
     entry("ucp_tag_msg_recv_nbx", || {
         let (worker, param) = (Worker::enter(worker)?, request_param(param)?);
-        if message == LEFT {
+        if message == NOT_REMOVED {
             return Err(invalid("message was not removed by its probe"));
         }
         post(&worker, param, Kind::Tag, |options| {

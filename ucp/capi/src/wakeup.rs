@@ -11,7 +11,7 @@ use ucp::{Alarm, Result};
 use ucs::OsContext;
 
 use crate::api::*;
-use crate::entry::{Bits, checked, entry, given, invalid, unsupported, wanted};
+use crate::entry::{Bits, borrow, borrow_mut, checked, entry, invalid, unsupported};
 use crate::masked::{Masked, field};
 use crate::worker::Worker;
 
@@ -46,7 +46,7 @@ impl Wakeup {
 
     /// Another thread's call may undo the arming, or end what the sleeper waits for.
     #[inline]
-    pub(crate) fn disturb(&self) {
+    pub(crate) fn wake_sleeper(&self) {
         if self.is_armed.take()
             && let Ok(alarm) = &self.alarm
         {
@@ -71,7 +71,7 @@ pub unsafe extern "C" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int
         if worker.wakeup.is_external {
             return Err(unsupported("asking a worker with event_fd for its descriptor"));
         }
-        *wanted(fd, "fd")? = worker.inner.descriptor()?.as_raw_fd();
+        *borrow_mut(fd, "fd")? = worker.inner.descriptor()?.as_raw_fd();
         Ok(())
     })
 }
@@ -88,9 +88,9 @@ pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
     checked("ucp_worker_wait", || {
-        let turn = Worker::enter(worker)?;
-        let (descriptor, is_armed) = (turn.inner.descriptor()?.as_raw_fd(), turn.arm()?);
-        drop(turn);
+        let guard = Worker::enter(worker)?;
+        let (descriptor, is_armed) = (guard.inner.descriptor()?.as_raw_fd(), guard.arm()?);
+        drop(guard);
         if is_armed {
             // Whatever ends the wait, the program looks again.
             let _ =
@@ -110,6 +110,6 @@ pub extern "C" fn ucp_worker_wait_mem(_worker: ucp_worker_h, _address: *mut c_vo
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_signal(worker: ucp_worker_h) -> ucs_status_t {
     checked("ucp_worker_signal", || {
-        given(worker, "worker")?.wakeup.alarm.as_ref().map(Alarm::ring).map_err(Clone::clone)
+        borrow(worker, "worker")?.wakeup.alarm.as_ref().map(Alarm::ring).map_err(Clone::clone)
     })
 }

@@ -13,11 +13,11 @@ use libc::FILE;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use ucp::{Result, raw};
 
-use crate::active_message::Lent;
+use crate::active_message::HeldData;
 use crate::api::*;
 use crate::convert::{duplicate, entity_name, print, text};
 use crate::endpoint::Endpoint;
-use crate::entry::{checked, entry, give, given, invalid, non_null, take, wanted};
+use crate::entry::{borrow, borrow_mut, checked, entry, give, invalid, non_null, take};
 use crate::masked::{field, fill, masked};
 use crate::post::{Kind, post};
 use crate::request::{self, Pool};
@@ -37,7 +37,7 @@ pub struct Worker {
     /// The endpoints of each connection. The last is the program's own, if it has one.
     pub(crate) endpoints: RefCell<foldhash::HashMap<u64, Vec<Rc<Endpoint>>>>,
     /// What the program holds of active messages, by the pointer that it was given.
-    pub(crate) messages: RefCell<foldhash::HashMap<*mut c_void, Lent>>,
+    pub(crate) messages: RefCell<foldhash::HashMap<*mut c_void, HeldData>>,
     pub(crate) am_alignment: usize,
     pub(crate) wakeup: Wakeup,
     pub(crate) context: ucp::Context,
@@ -49,19 +49,19 @@ pub struct Worker {
 pub struct Address;
 
 /// A worker, for the one thread that may use it now.
-pub(crate) struct Turn<'a> {
+pub(crate) struct WorkerGuard<'a> {
     worker: &'a Worker,
     _lock: Option<ReentrantMutexGuard<'a, ()>>,
 }
 
 impl Worker {
     #[inline(always)]
-    pub(crate) unsafe fn enter<'a>(worker: *const Self) -> Result<Turn<'a>> {
-        let worker = given(worker, "worker")?;
-        let Some(lock) = &worker.lock else { return Ok(Turn { worker, _lock: None }) };
+    pub(crate) unsafe fn enter<'a>(worker: *const Self) -> Result<WorkerGuard<'a>> {
+        let worker = borrow(worker, "worker")?;
+        let Some(lock) = &worker.lock else { return Ok(WorkerGuard { worker, _lock: None }) };
         let lock = lock.lock();
-        worker.wakeup.disturb();
-        Ok(Turn { worker, _lock: Some(lock) })
+        worker.wakeup.wake_sleeper();
+        Ok(WorkerGuard { worker, _lock: Some(lock) })
     }
 
     /// The worker, if it needs no lock.
@@ -80,7 +80,7 @@ impl Worker {
     }
 }
 
-impl Deref for Turn<'_> {
+impl Deref for WorkerGuard<'_> {
     type Target = Worker;
 
     #[inline(always)]
@@ -99,8 +99,8 @@ pub unsafe extern "C" fn ucp_worker_create(
     worker_p: *mut ucp_worker_h,
 ) -> ucs_status_t {
     checked("ucp_worker_create", || {
-        let (context, params) = (given(context, "context")?, masked(params, "params")?);
-        let result = wanted(worker_p, "worker_p")?;
+        let (context, params) = (borrow(context, "context")?, masked(params, "params")?);
+        let result = borrow_mut(worker_p, "worker_p")?;
         let thread_mode = field!(params.thread_mode, UCP_WORKER_PARAM_FIELD_THREAD_MODE);
         let thread_mode = thread_mode.unwrap_or(UCS_THREAD_MODE_SINGLE);
         if thread_mode >= UCS_THREAD_MODE_LAST {
@@ -120,7 +120,7 @@ pub unsafe extern "C" fn ucp_worker_create(
         if let Some(client_id) = field!(params.client_id, UCP_WORKER_PARAM_FIELD_CLIENT_ID) {
             builder = builder.client_id(client_id);
         }
-        crate::yama::admit_siblings(&context.inner);
+        crate::yama::allow_sibling_access(&context.inner);
         let inner = builder.single()?;
         *result = give(Worker {
             wakeup: Wakeup::new(&inner, params)?,
@@ -144,7 +144,7 @@ pub unsafe extern "C" fn ucp_worker_create(
 pub unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
     entry("ucp_worker_destroy", || {
         let worker = take(worker, "worker")?;
-        request::silently(|| drop(worker));
+        request::without_callbacks(|| drop(worker));
         Ok(())
     });
 }

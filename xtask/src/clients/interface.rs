@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::stage::{Stage, TRANSPORTS, proof};
+use super::testbed::{TRANSPORTS, Testbed, proof};
 use crate::header::Header;
 use crate::process::{Running, output, root};
 
@@ -23,7 +23,7 @@ const OUTSIDE_THE_HEADER: &str = "ucs_status_string ucs_log_dispatch ucp_device_
 
 /// One probe prints every size, offset and constant. Against UCX's header it also repeats our
 /// prototypes, which is an error if one differs.
-pub(super) fn matches_ucx(stage: &Stage) -> Result<()> {
+pub(super) fn matches_ucx(testbed: &Testbed) -> Result<()> {
     let header = Header::generate()?;
     let mut values: Vec<_> =
         header.constants().chain(EXPRESSIONS.split("; ")).map(String::from).collect();
@@ -44,12 +44,12 @@ pub(super) fn matches_ucx(stage: &Stage) -> Result<()> {
     header.functions().try_for_each(|function| writeln!(probe, "{}", function.prototype))?;
     probe += "#endif\n#define SHOW(...) printf(\"%s = %lld\\n\", #__VA_ARGS__, (long long)(__VA_ARGS__));\n";
     probe += &format!("int main(void) {{\nSHOW({})\n}}\n", values.join(")\nSHOW("));
-    fs::write(stage.path("probe.c"), probe)?;
+    fs::write(testbed.path("probe.c"), probe)?;
 
     let run = |compiler, tree| {
-        output(Command::new(stage.compile(compiler, &stage.path("probe.c"), tree)?))
+        output(Command::new(testbed.compile(compiler, &testbed.path("probe.c"), tree)?))
     };
-    let (our_tree, their_tree) = (stage.path("ours"), stage.ucx(""));
+    let (our_tree, their_tree) = (testbed.path("ours"), testbed.ucx(""));
     let theirs = run("gcc", &their_tree)?;
     ensure!(values.len() > 600 && theirs.lines().count() == values.len(), "the probe is short");
     for compiler in ["gcc", "g++"] {
@@ -60,11 +60,11 @@ pub(super) fn matches_ucx(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn exports_the_interface(stage: &Stage) -> Result<()> {
+pub(super) fn exports_the_interface(testbed: &Testbed) -> Result<()> {
     let mut preprocess = Command::new("gcc");
     preprocess
         .args(["-E", "-P", "-I"])
-        .args([stage.ucx("include"), stage.ucx("include/ucp/api/ucp.h")]);
+        .args([testbed.ucx("include"), testbed.ucx("include/ucp/api/ucp.h")]);
     let theirs = output(preprocess)?;
     let is_part = |c: char| c.is_alphanumeric() || c == '_';
     let called = theirs.split('(').filter_map(|text| text.rsplit(|c| !is_part(c)).next());
@@ -72,7 +72,7 @@ pub(super) fn exports_the_interface(stage: &Stage) -> Result<()> {
     functions.remove("ucp_init");
     functions.extend(OUTSIDE_THE_HEADER.split(' '));
 
-    let library = stage.path("ours/lib/libucp.so.0");
+    let library = testbed.path("ours/lib/libucp.so.0");
     let inspect = |program, flags: &[&str]| {
         let mut command = Command::new(program);
         command.args(flags).arg(&library);
@@ -99,7 +99,7 @@ pub(super) fn exports_the_interface(stage: &Stage) -> Result<()> {
 }
 
 /// Rewrites the page's last section, and fails if that has changed it.
-pub(super) fn is_documented(_: &Stage) -> Result<()> {
+pub(super) fn is_documented(_: &Testbed) -> Result<()> {
     const HEADING: &str = "## Functions\n";
     let (header, path) = (Header::generate()?, root().join("docs/compatibility.md"));
     let mut functions: Vec<_> = header.functions().collect();
@@ -124,10 +124,10 @@ pub(super) fn is_documented(_: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn request_rules_hold(stage: &Stage) -> Result<()> {
-    let source = Stage::source("requests.c");
-    let theirs = stage.compile("gcc", &source, &stage.ucx(""))?;
-    let ours = stage.compile("gcc", &source, &stage.path("ours"))?;
+pub(super) fn request_rules_hold(testbed: &Testbed) -> Result<()> {
+    let source = Testbed::source("requests.c");
+    let theirs = testbed.compile("gcc", &source, &testbed.ucx(""))?;
+    let ours = testbed.compile("gcc", &source, &testbed.path("ours"))?;
     for transport in TRANSPORTS {
         for (mut command, whose) in
             [(Command::new(&theirs), "UCX"), (under_valgrind(&ours), "ours")]
@@ -141,26 +141,27 @@ pub(super) fn request_rules_hold(stage: &Stage) -> Result<()> {
 }
 
 /// The program needs a few gigabytes, so it does not run under valgrind.
-pub(super) fn behaves_like_ucx(stage: &Stage) -> Result<()> {
+pub(super) fn behaves_like_ucx(testbed: &Testbed) -> Result<()> {
     const PASSED: &str = "all is as on UCX";
-    let program = stage.compile("gcc", &Stage::source("like_ucx.c"), &stage.ucx(""))?;
+    let program = testbed.compile("gcc", &Testbed::source("like_ucx.c"), &testbed.ucx(""))?;
     for transport in TRANSPORTS {
         let mut theirs = Command::new(&program);
         theirs.env("UCX_TLS", format!("{transport},self")).env("UCX_NET_DEVICES", "lo");
         Running::start(theirs)?.expect(true, &[PASSED]).context(format!("UCX over {transport}"))?;
-        let ours = stage.start(&program, "", transport)?.expect(true, &[&proof(transport), PASSED]);
+        let ours =
+            testbed.start(&program, "", transport)?.expect(true, &[&proof(transport), PASSED]);
         ours.context(format!("ours over {transport}"))?;
     }
     Ok(())
 }
 
 /// The program is given the address of a worker of the real UCX.
-pub(super) fn bad_input_is_refused(stage: &Stage) -> Result<()> {
-    let (source, address) = (Stage::source("bad_input.c"), stage.path("address"));
-    let mut theirs = Command::new(stage.compile("gcc", &source, &stage.ucx(""))?);
+pub(super) fn bad_input_is_refused(testbed: &Testbed) -> Result<()> {
+    let (source, address) = (Testbed::source("bad_input.c"), testbed.path("address"));
+    let mut theirs = Command::new(testbed.compile("gcc", &source, &testbed.ucx(""))?);
     theirs.arg("write").arg(&address).env("UCX_NET_DEVICES", "lo");
     output(theirs)?;
-    let mut ours = under_valgrind(&stage.compile("gcc", &source, &stage.path("ours"))?);
+    let mut ours = under_valgrind(&testbed.compile("gcc", &source, &testbed.path("ours"))?);
     ours.arg("read").arg(&address).env("UCX_NET_DEVICES", "lo");
     let phrases = [
         "ucp_init: params is NULL",
@@ -176,29 +177,30 @@ pub(super) fn bad_input_is_refused(stage: &Stage) -> Result<()> {
     Running::start(ours)?.expect(true, &phrases)
 }
 
-pub(super) fn short_structures_are_not_overrun(stage: &Stage) -> Result<()> {
+pub(super) fn short_structures_are_not_overrun(testbed: &Testbed) -> Result<()> {
     let program =
-        stage.compile("gcc", &Stage::source("short_structures.c"), &stage.path("ours"))?;
+        testbed.compile("gcc", &Testbed::source("short_structures.c"), &testbed.path("ours"))?;
     TRANSPORTS.into_iter().try_for_each(|transport| {
-        stage.start(&program, "", transport)?.expect(true, &["no structure was overrun"])
+        testbed.start(&program, "", transport)?.expect(true, &["no structure was overrun"])
     })
 }
 
-pub(super) fn faults_are_survived(stage: &Stage) -> Result<()> {
-    let program = stage.compile("gcc", &Stage::source("faults.c"), &stage.ucx(""))?;
+pub(super) fn faults_are_survived(testbed: &Testbed) -> Result<()> {
+    let program = testbed.compile("gcc", &Testbed::source("faults.c"), &testbed.ucx(""))?;
     TRANSPORTS.into_iter().try_for_each(|transport| {
         let phrases = [&proof(transport), "ulimit -n", "every fault was survived"];
-        stage.start(&program, "", transport)?.expect(true, &phrases)
+        testbed.start(&program, "", transport)?.expect(true, &phrases)
     })
 }
 
-pub(super) fn extra_symbols_work(stage: &Stage) -> Result<()> {
+pub(super) fn extra_symbols_work(testbed: &Testbed) -> Result<()> {
     const MESSAGE: &str = "text -1 2 1099511627776 0.5 1.5 2.5 3.5 4.5 5.5 6.5 7.5 8.5 3 9.5 \
         No such file or directory\n";
-    let program = stage.compile("gcc", &Stage::source("extra_symbols.c"), &stage.path("ours"))?;
+    let program =
+        testbed.compile("gcc", &Testbed::source("extra_symbols.c"), &testbed.path("ours"))?;
     for (libucs, start) in [
         (None, "UCX DEBUG client.c:42: "),
-        (Some(stage.ucx("lib/libucs.so.0")), "the handler has src/client.c:42 main 5: "),
+        (Some(testbed.ucx("lib/libucs.so.0")), "the handler has src/client.c:42 main 5: "),
     ] {
         let mut command = Command::new(&program);
         command.args(libucs);

@@ -7,13 +7,13 @@ mod interface;
 mod mpi;
 mod python;
 mod settings;
-mod stage;
+mod testbed;
 mod tools;
 
 use anyhow::{Result, ensure};
 
 pub(crate) use self::mpi::open_mpi_on;
-pub(crate) use self::stage::{Stage, await_listener, open_mpi_tree};
+pub(crate) use self::testbed::{Testbed, await_listener, open_mpi_tree};
 use crate::process::on_loopback;
 
 /// The choices for a run.
@@ -27,7 +27,7 @@ pub(crate) struct Options {
     inside: bool,
 }
 
-type Scenario = fn(&Stage) -> Result<()>;
+type Scenario = fn(&Testbed) -> Result<()>;
 
 const SCENARIOS: &[(&str, Scenario)] = &[
     ("layouts, constants and prototypes are UCX's", interface::matches_ucx),
@@ -61,19 +61,19 @@ const SCENARIOS: &[(&str, Scenario)] = &[
 
 /// Downloads the clients, unless an earlier run has.
 pub(crate) fn fetch() -> Result<()> {
-    let stage = Stage::new()?;
-    stage.fetch_mpis().and_then(|()| python::install(&stage))
+    let testbed = Testbed::new()?;
+    testbed.fetch_mpis().and_then(|()| python::install(&testbed))
 }
 
 pub(crate) fn test(options: &Options) -> Result<()> {
-    let stage = Stage::new()?;
+    let testbed = Testbed::new()?;
     if !options.inside {
-        stage.prepare()?;
-        python::install(&stage)?;
+        testbed.prepare()?;
+        python::install(&testbed)?;
         let mut inside = on_loopback(&[]);
         inside.arg(std::env::current_exe()?).args(["client-test", "--inside", "--", &options.only]);
         // Python would otherwise write its compiled modules into the checkout.
-        inside.env("PYTHONPYCACHEPREFIX", stage.path("python/compiled"));
+        inside.env("PYTHONPYCACHEPREFIX", testbed.path("python/compiled"));
         ensure!(inside.status()?.success(), "a client failed");
         return Ok(());
     }
@@ -82,7 +82,7 @@ pub(crate) fn test(options: &Options) -> Result<()> {
     ensure!(!chosen.is_empty(), "no scenario's name holds '{}'", options.only);
     let mut failures = 0;
     for &(name, scenario) in chosen {
-        match scenario(&stage) {
+        match scenario(&testbed) {
             Ok(()) => println!("ok: {name}"),
             Err(error) => {
                 println!("FAILED: {name}: {error:#}");

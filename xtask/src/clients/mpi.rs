@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::python::{self, PYTHON};
-use super::stage::{Stage, TRANSPORTS, check_traffic, proof};
+use super::testbed::{TRANSPORTS, Testbed, check_traffic, proof};
 use crate::process::Running;
 
 /// How an MPI library builds and starts programs.
@@ -61,63 +61,65 @@ const ENVIRONMENT: [(&str, &str); 7] = [
 /// Installs all that two ranks of Open MPI need, and returns what runs them on `transport` and
 /// `device`, with the phrases that show their success.
 pub(crate) fn open_mpi_on(transport: &str, device: &str) -> Result<(Vec<String>, [String; 2])> {
-    let stage = Stage::new()?;
-    stage.prepare()?;
-    let mut settings = stage.settings(transport).to_vec();
+    let testbed = Testbed::new()?;
+    testbed.prepare()?;
+    let mut settings = testbed.settings(transport).to_vec();
     settings.push(("UCX_NET_DEVICES", device.to_owned()));
-    let words = Job::build(&stage, OPEN_MPI, "mpi.c")?.words(&settings, 2, "check");
+    let words = Job::build(&testbed, OPEN_MPI, "mpi.c")?.words(&settings, 2, "check");
     Ok((words, [proof(transport), "2 ranks passed".to_owned()]))
 }
 
-pub(super) fn open_mpi(stage: &Stage) -> Result<()> {
-    let job = Job::build(stage, OPEN_MPI, "mpi.c")?;
+pub(super) fn open_mpi(testbed: &Testbed) -> Result<()> {
+    let job = Job::build(testbed, OPEN_MPI, "mpi.c")?;
     job.check(&[2, 4]).and_then(|()| job.check_kill())
 }
 
-pub(super) fn mpich(stage: &Stage) -> Result<()> {
-    let job = Job::build(stage, MPICH, "mpi.c")?;
+pub(super) fn mpich(testbed: &Testbed) -> Result<()> {
+    let job = Job::build(testbed, MPICH, "mpi.c")?;
     job.check(&[2, 4]).and_then(|()| job.check_kill())
 }
 
-pub(super) fn open_shmem(stage: &Stage) -> Result<()> {
-    Job::build(stage, OPEN_SHMEM, "shmem.c")?.check(&[2, 4])
+pub(super) fn open_shmem(testbed: &Testbed) -> Result<()> {
+    Job::build(testbed, OPEN_SHMEM, "shmem.c")?.check(&[2, 4])
 }
 
-pub(super) fn spawn(stage: &Stage) -> Result<()> {
-    [OPEN_MPI, MPICH].into_iter().try_for_each(|mpi| Job::build(stage, mpi, "spawn.c")?.check(&[2]))
+pub(super) fn spawn(testbed: &Testbed) -> Result<()> {
+    [OPEN_MPI, MPICH]
+        .into_iter()
+        .try_for_each(|mpi| Job::build(testbed, mpi, "spawn.c")?.check(&[2]))
 }
 
-pub(super) fn ucc(stage: &Stage) -> Result<()> {
-    Job::build(stage, UCC, "collectives.c")?.check(&[3])
+pub(super) fn ucc(testbed: &Testbed) -> Result<()> {
+    Job::build(testbed, UCC, "collectives.c")?.check(&[3])
 }
 
-pub(super) fn mpi4py(stage: &Stage) -> Result<()> {
+pub(super) fn mpi4py(testbed: &Testbed) -> Result<()> {
     [OPEN_MPI, MPICH].into_iter().try_for_each(|mpi| {
         // The wheel has a module for each MPI library, and loads the one that this folder holds.
-        let libraries = format!("LD_LIBRARY_PATH={}", stage.path(mpi.tree).join("lib").display());
+        let libraries = format!("LD_LIBRARY_PATH={}", testbed.path(mpi.tree).join("lib").display());
         let script = python::source("mpi4py_check.py");
-        let program = vec!["env".into(), libraries.into(), stage.path(PYTHON), script];
-        Job { stage, mpi, program }.check(&[2])
+        let program = vec!["env".into(), libraries.into(), testbed.path(PYTHON), script];
+        Job { testbed, mpi, program }.check(&[2])
     })
 }
 
 struct Job<'a> {
-    stage: &'a Stage,
+    testbed: &'a Testbed,
     mpi: Mpi,
     /// The command that each rank runs.
     program: Vec<PathBuf>,
 }
 
 impl<'a> Job<'a> {
-    fn build(stage: &'a Stage, mpi: Mpi, source: &str) -> Result<Self> {
-        let tree = stage.path(mpi.tree);
-        let program = stage.path(&format!("{}-{}", mpi.tree, source.trim_end_matches(".c")));
+    fn build(testbed: &'a Testbed, mpi: Mpi, source: &str) -> Result<Self> {
+        let tree = testbed.path(mpi.tree);
+        let program = testbed.path(&format!("{}-{}", mpi.tree, source.trim_end_matches(".c")));
         let mut build = Command::new(tree.join("bin").join(mpi.compiler));
         build.args(["-O1", "-Wall", "-Werror", "-pthread", "-o"]).arg(&program);
-        build.arg(Stage::source(source)).envs(ENVIRONMENT);
+        build.arg(Testbed::source(source)).envs(ENVIRONMENT);
         build.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(tree.join("lib"));
         Running::start(build)?.expect(true, &[])?;
-        Ok(Self { stage, mpi, program: vec![program] })
+        Ok(Self { testbed, mpi, program: vec![program] })
     }
 
     fn check(&self, sizes: &[usize]) -> Result<()> {
@@ -142,7 +144,7 @@ impl<'a> Job<'a> {
 
     fn start(&self, transport: &str, ranks: usize, argument: &str) -> Result<Running> {
         let mut launch = Command::new("env");
-        launch.args(self.words(&self.stage.settings(transport), ranks, argument));
+        launch.args(self.words(&self.testbed.settings(transport), ranks, argument));
         Running::start(launch)
     }
 
@@ -151,7 +153,7 @@ impl<'a> Job<'a> {
     fn words(&self, settings: &[(&str, String)], ranks: usize, argument: &str) -> Vec<String> {
         let mut words = Vec::from(ENVIRONMENT.map(|(name, value)| format!("{name}={value}")));
         words.extend(settings.iter().map(|(name, value)| format!("{name}={value}")));
-        let launcher = self.stage.path(self.mpi.tree).join("bin").join(self.mpi.launcher);
+        let launcher = self.testbed.path(self.mpi.tree).join("bin").join(self.mpi.launcher);
         words.push(launcher.display().to_string());
         let flags = self.mpi.flags.iter().flat_map(|flags| flags.split(' '));
         words.extend(flags.chain(["-n", &ranks.to_string()]).map(String::from));

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::stage::{Stage, TRANSPORTS, check_traffic, proof};
+use super::testbed::{TRANSPORTS, Testbed, check_traffic, proof};
 use crate::process::{Running, output, root};
 
 /// The interpreter that has the packages, within the stage.
@@ -31,16 +31,16 @@ const IN_NIXL: Way = Way::Replacing("nixl_cu12.libs/libucp-*");
 const IN_UCXX: Way = Way::Replacing("libucx/lib/libucp.so*");
 
 /// Makes a virtual environment with the packages, unless that has been done.
-pub(super) fn install(stage: &Stage) -> Result<()> {
-    let (list, receipt) = (source("requirements.txt"), stage.path("python/packages.txt"));
+pub(super) fn install(testbed: &Testbed) -> Result<()> {
+    let (list, receipt) = (source("requirements.txt"), testbed.path("python/packages.txt"));
     if fs::read(&receipt).ok() == Some(fs::read(&list)?) {
         return Ok(());
     }
     let mut create = Command::new("python3");
-    create.args(["-m", "venv", "--clear"]).arg(stage.path("python"));
+    create.args(["-m", "venv", "--clear"]).arg(testbed.path("python"));
     output(create)?;
     let mut pip = Command::new("timeout");
-    pip.arg("10m").arg(stage.path(PYTHON));
+    pip.arg("10m").arg(testbed.path(PYTHON));
     pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "-r"]).arg(&list);
     ensure!(pip.status()?.success(), "cannot install the packages in {}", list.display());
     Ok(fs::copy(list, receipt).map(drop)?)
@@ -50,27 +50,27 @@ pub(super) fn source(name: &str) -> PathBuf {
     root().join("tests/python").join(name)
 }
 
-pub(super) fn nixl(stage: &Stage) -> Result<()> {
-    check_both_ways(stage, "nixl_check.py", IN_NIXL)
+pub(super) fn nixl(testbed: &Testbed) -> Result<()> {
+    check_both_ways(testbed, "nixl_check.py", IN_NIXL)
 }
 
-pub(super) fn ucxx(stage: &Stage) -> Result<()> {
-    check_both_ways(stage, "ucxx_check.py", IN_UCXX)
+pub(super) fn ucxx(testbed: &Testbed) -> Result<()> {
+    check_both_ways(testbed, "ucxx_check.py", IN_UCXX)
 }
 
 /// A cluster is slow to start, so each transport is tried in one way.
-pub(super) fn dask(stage: &Stage) -> Result<()> {
+pub(super) fn dask(testbed: &Testbed) -> Result<()> {
     let mut cases = TRANSPORTS.into_iter().zip([Way::Preloaded, IN_UCXX]);
-    cases.try_for_each(|(transport, way)| check(stage, "dask_check.py", transport, way))
+    cases.try_for_each(|(transport, way)| check(testbed, "dask_check.py", transport, way))
 }
 
-fn check_both_ways(stage: &Stage, script: &str, replacing: Way) -> Result<()> {
+fn check_both_ways(testbed: &Testbed, script: &str, replacing: Way) -> Result<()> {
     let mut cases = TRANSPORTS.into_iter().flat_map(|it| [(it, Way::Preloaded), (it, replacing)]);
-    cases.try_for_each(|(transport, way)| check(stage, script, transport, way))
+    cases.try_for_each(|(transport, way)| check(testbed, script, transport, way))
 }
 
-fn check(stage: &Stage, script: &str, transport: &str, way: Way) -> Result<()> {
-    let [(preload, ours), settings @ ..] = stage.settings(transport);
+fn check(testbed: &Testbed, script: &str, transport: &str, way: Way) -> Result<()> {
+    let [(preload, ours), settings @ ..] = testbed.settings(transport);
     let mut command = Command::new("unshare");
     // In a PID namespace of its own, a failed script leaves no process behind.
     command.args(["--pid", "--fork", "--kill-child", "--mount-proc"]).envs(settings);
@@ -79,9 +79,9 @@ fn check(stage: &Stage, script: &str, transport: &str, way: Way) -> Result<()> {
         Way::Replacing(theirs) => command
             .args(["sh", "-ec", REPLACE, "-"])
             .envs([("OURS", &*ours), ("THEIRS", theirs)])
-            .env("TREE", stage.path("python")),
+            .env("TREE", testbed.path("python")),
     };
-    command.args([stage.path(PYTHON), source(script)]);
+    command.args([testbed.path(PYTHON), source(script)]);
     let run = || Running::start(command)?.output(true, &[&proof(transport), "all checks passed"]);
     check_traffic(transport, run).with_context(|| format!("{way:?}, over {transport}"))
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::stage::Stage;
+use super::testbed::Testbed;
 use crate::process::{Running, output};
 
 /// The settings that both libraries have and that apply without an adapter, and some that only UCX
@@ -19,15 +19,15 @@ const AT_THE_START: &str = "TLS NET_DEVICES SHM_DEVICES NUM_EPS BCOPY_THRESH ZCO
 
 /// The probe, and the folder in which it runs.
 struct Probe<'a> {
-    stage: &'a Stage,
+    testbed: &'a Testbed,
     program: PathBuf,
     folder: tempfile::TempDir,
 }
 
 impl<'a> Probe<'a> {
-    fn build(stage: &'a Stage) -> Result<Self> {
-        let program = stage.compile("gcc", &Stage::source("settings.c"), &stage.ucx(""))?;
-        Ok(Self { stage, program, folder: tempfile::tempdir()? })
+    fn build(testbed: &'a Testbed) -> Result<Self> {
+        let program = testbed.compile("gcc", &Testbed::source("settings.c"), &testbed.ucx(""))?;
+        Ok(Self { testbed, program, folder: tempfile::tempdir()? })
     }
 
     fn run(&self, arguments: &str, on_ours: bool) -> Result<String> {
@@ -36,7 +36,7 @@ impl<'a> Probe<'a> {
             .args(arguments.split_whitespace())
             .current_dir(&self.folder)
             .env("UCX_NET_DEVICES", "lo");
-        let [preload, ..] = self.stage.settings("");
+        let [preload, ..] = self.testbed.settings("");
         command.envs(on_ours.then_some(preload));
         output(command)
     }
@@ -59,8 +59,8 @@ impl<'a> Probe<'a> {
     }
 }
 
-pub(super) fn read_back_as_in_ucx(stage: &Stage) -> Result<()> {
-    let probe = Probe::build(stage)?;
+pub(super) fn read_back_as_in_ucx(testbed: &Testbed) -> Result<()> {
+    let probe = Probe::build(testbed)?;
     probe.compare("statuses", |theirs, ours| theirs == ours)?;
     let printed = probe.run("print", false)?;
     let names = printed.lines().filter_map(|line| line.strip_prefix("UCX_")?.split_once('='));
@@ -76,8 +76,8 @@ pub(super) fn read_back_as_in_ucx(stage: &Stage) -> Result<()> {
     probe.compare(others, |theirs, ours| ours.split(' ').next() == Some(theirs))
 }
 
-pub(super) fn start_where_ucx_does(stage: &Stage) -> Result<()> {
-    let probe = Probe::build(stage)?;
+pub(super) fn start_where_ucx_does(testbed: &Testbed) -> Result<()> {
+    let probe = Probe::build(testbed)?;
     for name in AT_THE_START.split(' ') {
         probe
             .compare(&format!("start {name}"), |theirs, ours| ours == "starts" || theirs == ours)?;
@@ -85,16 +85,16 @@ pub(super) fn start_where_ucx_does(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn ucx_info_makes_a_good_file(stage: &Stage) -> Result<()> {
-    let probe = Probe::build(stage)?;
-    let mut info = Command::new(stage.ucx("bin/ucx_info"));
+pub(super) fn ucx_info_makes_a_good_file(testbed: &Testbed) -> Result<()> {
+    let probe = Probe::build(testbed)?;
+    let mut info = Command::new(testbed.ucx("bin/ucx_info"));
     info.arg("-f").env("UCX_RNDV_THRESH", "12K");
     fs::write(probe.folder.path().join("ucx.conf"), output(info)?)?;
     let printed = probe.run("print", true)?;
     ensure!(printed.contains("UCX_RNDV_THRESH=intra:12K,inter:12K\n"), "{printed}");
     ensure!(printed.lines().all(|line| line.starts_with("UCX_")), "it drew warnings:\n{printed}");
 
-    let mut tools = Command::new(stage.path("ours/bin/ucx-perftest"));
+    let mut tools = Command::new(testbed.path("ours/bin/ucx-perftest"));
     tools.args(["-t", "tag_bw", "-s", "100000", "-n", "100"]).current_dir(&probe.folder);
     Running::start(tools)?.expect(true, &["Final:"])
 }

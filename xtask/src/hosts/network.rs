@@ -12,33 +12,33 @@ pub(super) const CLIENT: usize = 1;
 
 /// Each namespace lasts as long as an idle process in it, so nothing is left behind.
 pub(super) struct Hosts {
-    keepers: [Running; 2],
+    holders: [Running; 2],
     pub perftest: PathBuf,
     pub examples: PathBuf,
 }
 
 impl Hosts {
     pub(super) fn new(tools: &Path, examples: &Path) -> Result<Self> {
-        let keeper = |mut unshare: Command| {
+        let holder = |mut unshare: Command| {
             unshare.args(["--net", "sh", "-c", "echo ready; exec sleep 600"]);
-            let mut keeper = Running::start(unshare)?;
-            keeper.await_phrase("ready").map(|()| keeper)
+            let mut holder = Running::start(unshare)?;
+            holder.await_phrase("ready").map(|()| holder)
         };
         // Both are in one user namespace, so this needs no privilege.
         let mut unshare = Command::new("unshare");
         unshare.arg("--map-root-user");
-        let first = keeper(unshare)?;
-        let second = keeper(enter(&first, "unshare"))?;
+        let first = holder(unshare)?;
+        let second = holder(enter(&first, "unshare"))?;
 
         let (perftest, examples) = (tools.join("ucx-perftest"), examples.to_owned());
-        let hosts = Self { keepers: [first, second], perftest, examples };
+        let hosts = Self { holders: [first, second], perftest, examples };
         [SERVER, CLIENT].into_iter().try_for_each(|host| hosts.ip(host, "link set lo up"))?;
         hosts.add_link("link0")?;
         Ok(hosts)
     }
 
     pub(super) fn add_link(&self, name: &str) -> Result<()> {
-        let other = self.keepers[CLIENT].id();
+        let other = self.holders[CLIENT].id();
         self.ip(SERVER, &format!("link add {name} type veth peer name {name} netns {other}"))?;
         [SERVER, CLIENT]
             .into_iter()
@@ -66,7 +66,7 @@ impl Hosts {
     }
 
     pub(super) fn network_file(&self, host: usize, name: &str) -> String {
-        format!("/proc/{}/net/{name}", self.keepers[host].id())
+        format!("/proc/{}/net/{name}", self.holders[host].id())
     }
 
     /// Gives the server the address that ends in 1, and the client the one that ends in 2.
@@ -98,21 +98,21 @@ impl Hosts {
         arguments: &str,
         settings: &[(&str, &str)],
     ) -> Result<Running> {
-        let mut command = enter(&self.keepers[host], program);
+        let mut command = enter(&self.holders[host], program);
         command.env_remove("UCX_TLS").env_remove("UCX_NET_DEVICES");
         command.args(arguments.split(' ')).envs(settings.iter().copied());
         Running::start(command)
     }
 }
 
-fn enter(keeper: &Running, program: impl AsRef<Path>) -> Command {
+fn enter(holder: &Running, program: impl AsRef<Path>) -> Command {
     let mut command = Command::new("nsenter");
     command.args([
         "--user",
         "--preserve-credentials",
         "--net",
         "--target",
-        &keeper.id().to_string(),
+        &holder.id().to_string(),
     ]);
     command.arg(program.as_ref());
     command

@@ -147,8 +147,12 @@ impl Job<'_> {
             let left = self.deadline.checked_duration_since(Instant::now());
             let report = match left.map(|left| self.reports.recv_timeout(left)) {
                 Some(Ok(report)) => report,
-                Some(Err(RecvTimeoutError::Disconnected)) => bail!(self.story("lost its machine")),
-                Some(Err(RecvTimeoutError::Timeout)) | None => bail!(self.story("ran out of time")),
+                Some(Err(RecvTimeoutError::Disconnected)) => {
+                    bail!(self.describe_failure("lost its machine"))
+                }
+                Some(Err(RecvTimeoutError::Timeout)) | None => {
+                    bail!(self.describe_failure("ran out of time"))
+                }
             };
             if let Some(line) = self.record(&report)? {
                 return Ok(Some(line.to_owned()));
@@ -172,7 +176,7 @@ impl Job<'_> {
                 return Ok(line);
             }
         }
-        bail!(self.story(&format!("ended without saying '{phrase}'")))
+        bail!(self.describe_failure(&format!("ended without saying '{phrase}'")))
     }
 
     /// Waits for its end. As in a shell, a status above 128 stands for a signal.
@@ -186,9 +190,9 @@ impl Job<'_> {
     pub(super) fn expect(mut self, success: bool, phrases: &[&str]) -> Result<String> {
         let status = self.status()?;
         let is_right = (status == 0) == success && status < 126;
-        ensure!(is_right, self.story(&format!("ended with status {status}")));
+        ensure!(is_right, self.describe_failure(&format!("ended with status {status}")));
         if let Some(phrase) = phrases.iter().find(|&phrase| !self.output.contains(phrase)) {
-            bail!(self.story(&format!("did not say '{phrase}'")));
+            bail!(self.describe_failure(&format!("did not say '{phrase}'")));
         }
         Ok(std::mem::take(&mut self.output))
     }
@@ -213,7 +217,7 @@ impl Job<'_> {
         Ok(None)
     }
 
-    fn story(&self, what: &str) -> String {
+    fn describe_failure(&self, what: &str) -> String {
         format!("{} {what}:\n{}", self.command, self.output)
     }
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::clients::Stage;
+use crate::clients::Testbed;
 use crate::process::{Running, on_loopback};
 
 /// The choices for a run.
@@ -36,9 +36,9 @@ pub(crate) struct Options {
 
 /// Prints the tables, and then fails if a run has failed or our library has missed a bound.
 pub(crate) fn measure(options: &Options) -> Result<()> {
-    let stage = Stage::named("scale")?;
-    let ucx = stage.ucx_tree(options.ucx.as_deref())?;
-    let ours = stage.our_tree(options.ours.as_deref())?;
+    let testbed = Testbed::named("scale")?;
+    let ucx = testbed.ucx_tree(options.ucx.as_deref())?;
+    let ours = testbed.our_tree(options.ours.as_deref())?;
     let subjects = ["shm", "tcp"].map(|transport| {
         [(&ucx, false), (&ours, true)].map(|(tree, is_ours)| Subject {
             transport,
@@ -48,7 +48,7 @@ pub(crate) fn measure(options: &Options) -> Result<()> {
     });
     let subjects = subjects.as_flattened();
 
-    let build = |name| stage.compile("gcc", &Stage::source(name), &ucx);
+    let build = |name| testbed.compile("gcc", &Testbed::source(name), &ucx);
     let mut problems = idle_peers::table(&build("idle_peers.c")?, subjects, options);
     problems.extend(all_to_all::table(&build("all_to_all.c")?, subjects, options));
     ensure!(problems.is_empty(), "not all is well:\n{}", problems.join("\n"));

@@ -52,13 +52,13 @@ pub(crate) unsafe fn receive(
 ) -> Option<ucs_status_ptr_t> {
     let buffer =
         span(buffer, count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL | MAY_CALL_BACK_AT_ONCE | also)?;
-    let callers = param.request();
-    let request = match callers {
+    let external = param.request();
+    let request = match external {
         Some(handle) => Request::behind(ptr::NonNull::new(handle)?.as_ptr()),
         None => worker.requests.next()?,
     };
     let (token, kind) = post(buffer, Options::new().callback(on_end, request.cast()))?;
-    if callers.is_none() {
+    if external.is_none() {
         worker.requests.remove(request);
     }
     Some(Request::start(request, worker, kind, param, Some(token)))

@@ -3,11 +3,11 @@
 use std::ffi::{c_uint, c_void};
 use std::ptr;
 
-use super::{block, let_go};
+use super::{block, detach};
 use crate::api::*;
 use crate::convert::duplicate;
 use crate::endpoint::{Endpoint, ucp_ep_close_nbx};
-use crate::entry::{Bits, checked, entry, invalid, unsupported, wanted};
+use crate::entry::{Bits, borrow_mut, checked, entry, invalid, unsupported};
 use crate::masked::masked;
 use crate::memory::ucp_memh_pack;
 use crate::request_param::no_options;
@@ -21,9 +21,9 @@ pub unsafe extern "C" fn ucp_worker_get_address(
     address_length_p: *mut usize,
 ) -> ucs_status_t {
     checked("ucp_worker_get_address", || {
-        let (worker, address) = (Worker::enter(worker)?, wanted(address_p, "address_p")?);
+        let (worker, address) = (Worker::enter(worker)?, borrow_mut(address_p, "address_p")?);
         let bytes = worker.inner.address().as_bytes();
-        *wanted(address_length_p, "address_length_p")? = bytes.len();
+        *borrow_mut(address_length_p, "address_length_p")? = bytes.len();
         *address = duplicate(bytes)?.cast();
         Ok(())
     })
@@ -87,7 +87,7 @@ pub unsafe extern "C" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
     if Endpoint::enter(ep).is_ok_and(|(_, worker)| worker.is_progressing.get()) {
-        let_go(ucp_ep_close_nbx(ep, &no_options()));
+        detach(ucp_ep_close_nbx(ep, &no_options()));
     } else {
         block("ucp_ep_destroy", Endpoint::worker_of(ep), |param| ucp_ep_close_nbx(ep, &param));
     }

@@ -39,7 +39,7 @@ impl ucp_request_param {
 }
 
 /// Lets a pending operation go on with nobody waiting for it.
-unsafe fn let_go(pointer: ucs_status_ptr_t) -> ucs_status_t {
+unsafe fn detach(pointer: ucs_status_ptr_t) -> ucs_status_t {
     as_status(pointer).unwrap_or_else(|| {
         ucp_request_free(pointer);
         UCS_INPROGRESS

@@ -31,7 +31,7 @@ chmod -R a+rX tools requests
 "#;
 
 /// Runs its arguments as nobody, with loopback alone and with the checkout covered.
-const AS_A_STRANGER: &str = r#"
+const AS_NOBODY: &str = r#"
 ip link set lo up
 mount -t tmpfs none "$BUILT"
 mount -t tmpfs none "$CHECKOUT"
@@ -69,7 +69,7 @@ pub(crate) fn test() -> Result<()> {
 
 fn start(home: &Path, line: &str) -> Result<Running> {
     let mut command = Command::new("unshare");
-    command.args(["--mount", "--net", "sh", "-ec", AS_A_STRANGER, "-"]).args(line.split(' '));
+    command.args(["--mount", "--net", "sh", "-ec", AS_NOBODY, "-"]).args(line.split(' '));
     command.env("CHECKOUT", root()).env("BUILT", target_folder()?).current_dir(home);
     Running::start(command)
 }

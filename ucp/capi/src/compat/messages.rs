@@ -3,7 +3,7 @@
 use std::ffi::{c_uint, c_void};
 use std::ptr;
 
-use crate::active_message::{Arrival, set_handler, ucp_am_send_nbx};
+use crate::active_message::{HandlerArguments, set_handler, ucp_am_send_nbx};
 use crate::api::*;
 use crate::entry::{Bits, as_status, checked};
 use crate::request::ucp_tag_recv_request_test;
@@ -116,7 +116,7 @@ pub unsafe extern "C" fn ucp_worker_set_am_handler(
     arg: *mut c_void,
     flags: u32,
 ) -> ucs_status_t {
-    let handler = move |Arrival { data, length, param, .. }: Arrival<'_>| {
+    let handler = move |HandlerArguments { data, length, param, .. }: HandlerArguments<'_>| {
         if param.recv_attr.has(UCP_AM_RECV_ATTR_FLAG_RNDV) {
             ucs::log_error!(
                 "dropping an active message with id {id}: its handler has no rendezvous"

@@ -10,13 +10,13 @@ use crate::request_param::no_options;
 
 impl ucp_request_param {
     pub(super) unsafe fn on_sent(callback: ucp_send_callback_t) -> Self {
-        unsafe extern "C" fn call(request: *mut c_void, status: ucs_status_t, older: *mut c_void) {
-            if let Some(older) = transmute::<*mut c_void, ucp_send_callback_t>(older) {
-                older(request, status);
+        unsafe extern "C" fn call(request: *mut c_void, status: ucs_status_t, legacy: *mut c_void) {
+            if let Some(legacy) = transmute::<*mut c_void, ucp_send_callback_t>(legacy) {
+                legacy(request, status);
             }
         }
-        let older = transmute::<ucp_send_callback_t, *mut c_void>(callback);
-        Self::calling(ucp_request_param_cb { send: Some(call) }, older)
+        let legacy = transmute::<ucp_send_callback_t, *mut c_void>(callback);
+        Self::calling(ucp_request_param_cb { send: Some(call) }, legacy)
     }
 
     pub(super) unsafe fn on_tag_received(callback: ucp_tag_recv_callback_t) -> Self {
@@ -24,14 +24,14 @@ impl ucp_request_param {
             request: *mut c_void,
             status: ucs_status_t,
             info: *const ucp_tag_recv_info_t,
-            older: *mut c_void,
+            legacy: *mut c_void,
         ) {
-            if let Some(older) = transmute::<*mut c_void, ucp_tag_recv_callback_t>(older) {
-                older(request, status, &mut info.read());
+            if let Some(legacy) = transmute::<*mut c_void, ucp_tag_recv_callback_t>(legacy) {
+                legacy(request, status, &mut info.read());
             }
         }
-        let older = transmute::<ucp_tag_recv_callback_t, *mut c_void>(callback);
-        Self::calling(ucp_request_param_cb { recv: Some(call) }, older).with(MAY_CALL_BACK_AT_ONCE)
+        let legacy = transmute::<ucp_tag_recv_callback_t, *mut c_void>(callback);
+        Self::calling(ucp_request_param_cb { recv: Some(call) }, legacy).with(MAY_CALL_BACK_AT_ONCE)
     }
 
     pub(super) unsafe fn on_stream_received(callback: ucp_stream_recv_callback_t) -> Self {
@@ -39,14 +39,14 @@ impl ucp_request_param {
             request: *mut c_void,
             status: ucs_status_t,
             length: usize,
-            older: *mut c_void,
+            legacy: *mut c_void,
         ) {
-            if let Some(older) = transmute::<*mut c_void, ucp_stream_recv_callback_t>(older) {
-                older(request, status, length);
+            if let Some(legacy) = transmute::<*mut c_void, ucp_stream_recv_callback_t>(legacy) {
+                legacy(request, status, length);
             }
         }
-        let older = transmute::<ucp_stream_recv_callback_t, *mut c_void>(callback);
-        Self::calling(ucp_request_param_cb { recv_stream: Some(call) }, older)
+        let legacy = transmute::<ucp_stream_recv_callback_t, *mut c_void>(callback);
+        Self::calling(ucp_request_param_cb { recv_stream: Some(call) }, legacy)
     }
 
     fn calling(cb: ucp_request_param_cb, user_data: *mut c_void) -> Self {

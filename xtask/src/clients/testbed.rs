@@ -17,12 +17,12 @@ const UCX: &str = "ucx=1.22.0";
 const ENVIRONMENTS: [(&str, &[&str]); 2] =
     [("open-mpi", &[UCX, "openmpi=5.0.11"]), ("mpich", &[UCX, "mpich=5.0.2=h*"])];
 
-pub(crate) struct Stage {
+pub(crate) struct Testbed {
     folder: PathBuf,
     next_port: Cell<u16>,
 }
 
-impl Stage {
+impl Testbed {
     pub(super) fn new() -> Result<Self> {
         Self::named("clients")
     }
@@ -162,8 +162,8 @@ fn tree_at(prefix: &Path) -> Result<PathBuf> {
 
 /// Installs UCX and Open MPI, unless that has been done, and returns their prefix.
 pub(crate) fn open_mpi_tree() -> Result<PathBuf> {
-    let (stage, (name, packages)) = (Stage::new()?, ENVIRONMENTS[0]);
-    stage.fetch(name, packages).map(|()| stage.path(name))
+    let (testbed, (name, packages)) = (Testbed::new()?, ENVIRONMENTS[0]);
+    testbed.fetch(name, packages).map(|()| testbed.path(name))
 }
 
 /// What only our library prints, and only if `transport` carries the messages to a peer.

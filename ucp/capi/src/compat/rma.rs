@@ -3,7 +3,7 @@
 use std::ffi::{c_uint, c_void};
 use std::ptr;
 
-use super::{block, let_go};
+use super::{block, detach};
 use crate::api::*;
 use crate::endpoint::{Endpoint, ucp_ep_flush_nbx};
 use crate::request_param::no_options;
@@ -33,7 +33,7 @@ pub unsafe extern "C" fn ucp_put_nbi(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
-    let_go(ucp_put_nbx(ep, buffer, length, remote_addr, rkey, &no_options()))
+    detach(ucp_put_nbx(ep, buffer, length, remote_addr, rkey, &no_options()))
 }
 
 /// The same, but it progresses until the operation has completed.
@@ -73,7 +73,7 @@ pub unsafe extern "C" fn ucp_get_nbi(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
-    let_go(ucp_get_nbx(ep, buffer, length, remote_addr, rkey, &no_options()))
+    detach(ucp_get_nbx(ep, buffer, length, remote_addr, rkey, &no_options()))
 }
 
 /// The same, but it progresses until the operation has completed.
@@ -165,7 +165,7 @@ pub unsafe extern "C" fn ucp_atomic_post(
 ) -> ucs_status_t {
     let opcodes = [UCP_ATOMIC_OP_ADD, UCP_ATOMIC_OP_AND, UCP_ATOMIC_OP_OR, UCP_ATOMIC_OP_XOR];
     let opcode = opcodes.get(opcode as usize).copied().unwrap_or(UCP_ATOMIC_OP_LAST);
-    let_go(atomic((ep, remote_addr, rkey), (opcode, value, op_size), None, no_options()))
+    detach(atomic((ep, remote_addr, rkey), (opcode, value, op_size), None, no_options()))
         .min(UCS_OK)
 }
 
