@@ -1,4 +1,4 @@
-//! The example programs, each over shared memory and over TCP.
+//! Runs each example program over shared memory and over TCP.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use crate::process::{Running, build_tools};
 
-/// Builds them, and returns their folder.
+/// Builds the examples, and returns their folder.
 pub(crate) fn build() -> Result<PathBuf> {
     Ok(build_tools()?.join("examples"))
 }

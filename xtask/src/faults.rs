@@ -22,7 +22,7 @@ pub(crate) struct Chaos {
 }
 
 pub(crate) fn test() -> Result<()> {
-    // Those of times mostly wait, and must not be held up by the others.
+    // The tests of detection times mostly wait, so they run together, and apart from the busy ones.
     run(tests(&[], "--ignored --nocapture --test-threads=8 reliability::times::"))?;
     run(tests(&[], "--ignored reliability:: --skip reliability::times::"))
 }
@@ -36,8 +36,8 @@ pub(crate) fn chaos(Chaos { seed, kills, minutes }: Chaos) -> Result<()> {
     run(command)
 }
 
-/// The children run under it too, but one that is killed cannot fail its test. So each process
-/// writes a log, and all of those must be empty.
+/// Runs the tests that span processes under valgrind. A child that is killed cannot fail its test,
+/// so each process writes a log, and every log must be empty.
 pub(crate) fn valgrind() -> Result<()> {
     let logs = crate::process::target_folder()?.join("valgrind");
     let _ = std::fs::remove_dir_all(&logs);
@@ -71,7 +71,7 @@ fn tests(flags: &[&str], arguments: &str) -> Command {
     command
 }
 
-/// Some tests must run, and all pass.
+/// Runs a test command, and fails unless some tests ran and all of them passed.
 fn run(mut command: Command) -> Result<()> {
     let ended = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output()?;
     let text = String::from_utf8_lossy(&ended.stdout);

@@ -11,7 +11,7 @@ pub(crate) struct Options {
     /// How long each target runs.
     #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
-    /// The only one to run.
+    /// Run only this target.
     target: Option<String>,
 }
 
@@ -31,7 +31,7 @@ pub(crate) fn run(Options { seconds, target }: &Options) -> Result<()> {
         eprintln!("fuzzing {target} for {seconds} s");
         let mut command = cargo_fuzz("run");
         command.args(["--codegen-units=16", target, "--", &format!("-max_total_time={seconds}")]);
-        // A body builds its case from the input, so short inputs are no simpler to get past.
+        // A target builds its case from the input, so starting with short inputs gains nothing.
         command.args(["-len_control=0", "-max_len=1024", "-timeout=30", "-print_final_stats=1"]);
         if !command.status()?.success() {
             failed.push(target);

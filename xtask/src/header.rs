@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 
 use crate::process::root;
 
-/// Programs include these too. Each leads to the one header.
+/// The other headers of UCX that programs include. Each of ours only includes `ucp.h`.
 pub(crate) const OTHER_NAMES: [&str; 9] = [
     "ucp/api/ucp_compat.h",
     "ucp/api/ucp_def.h",
@@ -27,7 +27,7 @@ pub(crate) struct Header {
 pub(crate) struct Function<'a> {
     pub name: &'a str,
     pub prototype: &'a str,
-    /// What its comment says after "Difference:".
+    /// The text after "Difference:" in the function's comment.
     pub difference: Option<String>,
 }
 
@@ -82,7 +82,7 @@ impl Header {
         })
     }
 
-    /// Each with its comment. The generator parts them with empty lines.
+    /// Yields each declaration with its comment. The generator separates them with empty lines.
     fn declarations(&self) -> impl Iterator<Item = (&str, &str)> {
         let paragraphs = self.generated.split("\n\n");
         paragraphs.map(|text| text.split_once("*/\n").unwrap_or(("", text)))

@@ -17,7 +17,7 @@ pub(crate) fn install(prefix: &Path) -> Result<()> {
         |name: &str, text: &str| replace_file(&prefix.join(name), |path| fs::write(path, text));
     for tool in ["ucx-perftest", "ucx-info"] {
         copy(&built.join(tool), &prefix.join("bin").join(tool))?;
-        // In bin/ these names would hide UCX's own tools from whoever has both installed.
+        // UCX's names are kept out of bin/, where they would hide UCX's own tools.
         let alias = prefix.join("libexec/ucx-rs").join(tool.replace('-', "_"));
         replace_file(&alias, |path| symlink(format!("../../bin/{tool}"), path))?;
         for (flag, place) in [
@@ -82,7 +82,8 @@ fn copy(from: &Path, to: &Path) -> Result<()> {
     replace_file(to, |to| fs::copy(from, to).map(drop))
 }
 
-/// An earlier file is removed rather than overwritten, since a process may have it mapped.
+/// Creates `path` by calling `make`. An earlier file is removed rather than overwritten, since a
+/// process may have it mapped.
 fn replace_file(path: &Path, make: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
     let _ = fs::remove_file(path);
     let made = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| make(path));

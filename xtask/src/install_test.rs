@@ -1,4 +1,4 @@
-//! Each way in that `docs/install.md` gives, as someone with no checkout would take it.
+//! Tests each way to install that `docs/install.md` gives, as a user with no checkout.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -9,7 +9,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::process::{Running, root, target_folder};
 
-/// Nothing is optimized, since nothing here is timed, and what was built goes before anything runs.
+/// Builds without optimization, since nothing is timed. The build folder is removed before anything
+/// runs.
 const BUILD: &str = r#"
 export CARGO_TARGET_DIR=$PWD/built CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=false
 git clone --quiet --bare "$CHECKOUT" origin.git
@@ -30,7 +31,7 @@ cc -o requests "$CHECKOUT/tests/c/requests.c" $(pkg-config --cflags --libs ucx) 
 chmod -R a+rX tools requests
 "#;
 
-/// Runs its arguments as nobody, with loopback alone and with the checkout covered.
+/// Runs its arguments as the user nobody, with only loopback and with the checkout hidden.
 const AS_NOBODY: &str = r#"
 ip link set lo up
 mount -t tmpfs none "$BUILT"

@@ -1,5 +1,5 @@
-//! The instructions that a short message takes through the C library, beside a recorded count, and
-//! how those of a pile of operations grow with its size.
+//! Counts the instructions of a short message through the C library, and compares them with a
+//! recorded count. Also checks that a batch of operations costs in proportion to its size.
 //!
 //! Unlike a time, the count does not depend on what else the machine is doing.
 
@@ -16,7 +16,7 @@ use crate::process::{Running, root};
 
 const BASELINE: &str = "tests/instructions.json";
 const KINDS: [&str; 2] = ["tag", "am"];
-/// Enough for what is done only now and then, such as returning a ring's space, to have its share.
+/// Enough messages to average in occasional work, such as returning a ring's space.
 const MESSAGES: u64 = 16_384;
 const TOLERANCE: f64 = 0.05;
 
@@ -29,7 +29,8 @@ const LOADS: [&str; 6] = [
     "cancelled-reads",
 ];
 const BATCHES: [u64; 2] = [10_000, 100_000];
-/// The ring takes much of the smaller pile at once, and only the rest pays for a queue.
+/// The limit is above ten because much of the smaller batch fits in the ring, and so is never
+/// queued.
 const MOST_GROWTH: f64 = 14.0;
 
 /// For each architecture, the instructions of each kind of message.
@@ -112,7 +113,8 @@ fn count(program: &Path, kind: &str, profile: &Path) -> Result<u64> {
     Ok((total + MESSAGES / 2) / MESSAGES)
 }
 
-/// The instructions that `program` has counted, which must print `proof`.
+/// Runs `program` under callgrind, checks that it prints `proof`, and returns the instruction
+/// count.
 fn total(program: &Path, (kind, count): (&str, u64), proof: &str, profile: &Path) -> Result<u64> {
     let mut command = Command::new("valgrind");
     // The caller's settings or libraries would change what is counted.

@@ -1,4 +1,4 @@
-//! The tests that run under loom, in a build where it provides the atomics.
+//! Runs the loom tests, in a build where loom provides the atomics.
 
 use std::process::{Command, Stdio};
 
@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::process::root;
 
-/// Each package, and the module of its loom tests. Its other tests cannot run in this build.
+/// Each package with the module of its loom tests. No other test can run in this build.
 const SUITES: [(&str, &str); 2] =
     [("ucs", "event::mailbox::loom_tests::"), ("uct-shm", "interface::loom_tests::")];
 

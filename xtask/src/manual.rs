@@ -1,7 +1,8 @@
-//! The commands, plans and settings in the manual, each page's in a folder and namespaces of their own.
+//! Runs the commands, plans and settings in the manual. Each page gets its own folder and
+//! namespaces.
 //!
-//! A block is run unless it is marked `sh ignore`: it then needs other hosts or an adapter, or it
-//! is a `cargo` command that another task runs.
+//! A block is run unless it is marked `sh ignore`, which is for commands that need other hosts, an
+//! adapter or cargo.
 
 use std::env;
 use std::fs;
@@ -11,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::process::{Running, build_tools, on_loopback, root};
 
-/// What a block leaves in the background ends with it.
+/// A PID namespace ends whatever a block has left running in the background.
 const OWN_PROCESSES: [&str; 4] = ["--pid", "--mount-proc", "--fork", "--kill-child"];
 
 pub(crate) fn test() -> Result<()> {
@@ -35,8 +36,8 @@ pub(crate) fn test() -> Result<()> {
     Ok(())
 }
 
-/// A scenario's verdict on its latencies is about the host, and not about the command. No block has
-/// another command after a scenario.
+/// Accepts a scenario that failed only its latency checks, since those judge the host and not the
+/// command. No block has another command after a scenario.
 fn ignore_latency_verdict(error: anyhow::Error) -> Result<()> {
     let text = error.to_string();
     let last = text.trim_end().lines().last().unwrap_or_default();
@@ -46,7 +47,7 @@ fn ignore_latency_verdict(error: anyhow::Error) -> Result<()> {
     }
 }
 
-/// The commands that try a block out, if it is of a kind that can be.
+/// Returns the shell commands that test a block, or `None` if its language is not tested.
 fn script(block: &str) -> Option<String> {
     let (language, text) = block.split_once('\n')?;
     let (file, command) = match language {

@@ -1,4 +1,4 @@
-//! A third party's transport: `examples/plugin`, built by itself and found at run time.
+//! Tests `examples/plugin` as a third party's transport: built by itself, and found at run time.
 
 use std::path::Path;
 use std::process::Command;

@@ -48,7 +48,7 @@ pub(crate) fn target_folder() -> Result<PathBuf> {
     Ok(std::env::current_exe()?.ancestors().nth(2).context("cargo built this")?.to_owned())
 }
 
-/// Runs the program and arguments that are added to it, in a network namespace with only loopback.
+/// Returns a command that runs its further arguments in a network namespace with only loopback.
 /// `more` are further flags of `unshare`.
 pub(crate) fn on_loopback(more: &[&str]) -> Command {
     let mut unshare = Command::new("unshare");
@@ -62,7 +62,7 @@ pub(crate) fn output(command: Command) -> Result<String> {
     Running::start(command)?.output(true, &[])
 }
 
-/// A program whose output is collected. It is killed when this is dropped.
+/// A running program whose output is collected. Dropping this kills the program.
 pub(crate) struct Running {
     child: Child,
     lines: Receiver<String>,
@@ -87,7 +87,7 @@ impl Running {
         self.child.id()
     }
 
-    /// Waits until it has printed `phrase`.
+    /// Waits until the program has printed `phrase`.
     pub(crate) fn await_phrase(&mut self, phrase: &str) -> Result<()> {
         while !self.output.contains(phrase) {
             ensure!(self.read_line()?, "it ended without saying '{phrase}':\n{}", self.output);
@@ -95,12 +95,13 @@ impl Running {
         Ok(())
     }
 
-    /// Waits for its end, and checks its status and that it has printed each of `phrases`.
+    /// Waits for the program to exit, and checks its status and that it has printed each of
+    /// `phrases`.
     pub(crate) fn expect(self, success: bool, phrases: &[&str]) -> Result<()> {
         self.output(success, phrases).map(drop)
     }
 
-    /// The same, and returns all that it has printed.
+    /// Checks the program like [`Self::expect`], and returns its output.
     pub(crate) fn output(mut self, success: bool, phrases: &[&str]) -> Result<String> {
         while self.read_line()? {}
         let status = self.child.wait()?;
@@ -113,7 +114,7 @@ impl Running {
         self.finish()
     }
 
-    /// Waits for its end, whatever that is, and returns all that it has printed.
+    /// Waits for the program to exit with any status, and returns its output.
     pub(crate) fn finish(mut self) -> Result<String> {
         while self.read_line()? {}
         Ok(std::mem::take(&mut self.output))
@@ -133,7 +134,7 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        // It has usually ended already.
+        // The program has usually exited already.
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }
 }

@@ -40,7 +40,7 @@ impl<'a> Input<'a> {
         self.below(times) == times - 1
     }
 
-    /// One of `choices`.
+    /// Picks one of `choices`.
     pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len())].clone()
     }
@@ -95,7 +95,7 @@ impl<'a> Input<'a> {
         text
     }
 
-    /// The same, with U+FFFD for what is not UTF-8.
+    /// Takes text like [`Self::text`], with U+FFFD in place of bytes that are not UTF-8.
     pub fn string(&mut self, words: &[&str], most: usize) -> String {
         String::from_utf8_lossy(&self.text(words, most)).into_owned()
     }

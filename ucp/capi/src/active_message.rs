@@ -1,7 +1,7 @@
 //! Active messages.
 //!
-//! A handler normally sees the data where the transport has it. It gets a copy, which it may keep,
-//! if it asked to be able to keep data, or for an alignment that the data does not have.
+//! A handler normally sees the data in the transport's buffer. The handler gets a copy, which it
+//! may keep, if it asked for persistent data or for an alignment that the data lacks.
 
 use std::ffi::{c_uint, c_void};
 use std::hint::cold_path;
@@ -21,9 +21,9 @@ use crate::post::{Kind, must_complete_now, post, status_of_try};
 use crate::request_param::request_param;
 use crate::worker::Worker;
 
-/// What the pointer that a handler was given stands for.
+/// The object behind a data pointer that a handler was given, and may keep.
 pub(crate) enum HeldData {
-    /// The data, which starts at this offset.
+    /// A copy of the data, which starts at this offset.
     Copy(Vec<u8>, usize),
     Rendezvous(Box<HeldMessage>),
 }
@@ -76,7 +76,7 @@ pub(crate) unsafe fn set_handler(
         {
             let param = ucp_am_recv_param { recv_attr: 0, reply_ep: ptr::null_mut() };
             let (header, data) = (message.header(), bytes.as_ptr().cast_mut().cast());
-            // With its data here it has nothing to decline.
+            // Dropping a message declines its rendezvous. An eager one has none, so skip the drop.
             mem::forget(message);
             handler(HandlerArguments { header, data, length: bytes.len(), param });
         } else {
@@ -122,7 +122,8 @@ fn deliver(
     Ok(())
 }
 
-/// Gives the pointer for the handler, and the flag that says what it is.
+/// Stores the message in the worker, and returns the handler's data pointer and the flag that says
+/// what kind of pointer it is.
 #[inline(never)]
 fn hold(worker: &Worker, message: ActiveMessage<'_>) -> Result<(*mut c_void, u64)> {
     let (data, held_data, flag) = if let Some(bytes) = message.data() {
@@ -214,7 +215,7 @@ fn manner(flags: u32) -> Result<Manner> {
 }
 
 /// Receives the data that a handler was given with UCP_AM_RECV_ATTR_FLAG_RNDV or
-/// UCP_AM_RECV_ATTR_FLAG_DATA, and so releases that.
+/// UCP_AM_RECV_ATTR_FLAG_DATA, and releases the descriptor.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_am_recv_data_nbx(
     worker: ucp_worker_h,
@@ -236,7 +237,7 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
     })
 }
 
-/// Releases data that a handler has kept. If that was only announced, it is declined.
+/// Releases data that a handler has kept. Releasing a rendezvous descriptor declines the message.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_am_data_release(worker: ucp_worker_h, data: *mut c_void) {
     entry("ucp_am_data_release", || take_back(&*Worker::enter(worker)?, data).map(drop));

@@ -1,4 +1,4 @@
-//! Settings.
+//! Reading, changing and printing the settings.
 
 use std::ffi::c_char;
 

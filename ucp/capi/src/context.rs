@@ -1,4 +1,4 @@
-//! The library, and contexts.
+//! The library's version, and the creation and description of contexts.
 
 use std::ffi::{c_char, c_uint};
 use std::fmt::Write;
@@ -20,7 +20,7 @@ pub struct Context {
     name: String,
 }
 
-/// The version of UCX's interface that this library has.
+/// Gives the version of UCX's interface that this library implements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_get_version(
     major_version: *mut c_uint,
@@ -35,13 +35,13 @@ pub unsafe extern "C" fn ucp_get_version(
     });
 }
 
-/// The same, as text.
+/// Returns the version of UCX's interface as text.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucp_get_version_string() -> *const c_char {
     c"1.22.0".as_ptr()
 }
 
-/// Says which thread modes there are.
+/// Reports the highest thread mode that the library supports.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_t {
     checked("ucp_lib_query", || {
@@ -51,9 +51,9 @@ pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_
     })
 }
 
-/// Makes a context. Programs call it as ucp_init. Without settings it reads the environment.
-/// `UCP_FEATURE_EXPORTED_MEMH` and `UCP_FEATURE_DEVICE` are accepted, and their calls then fail, as
-/// they do in UCX on a host without the hardware.
+/// Creates a context. Programs call this through ucp_init. If config is NULL, the settings come
+/// from the environment. `UCP_FEATURE_EXPORTED_MEMH` and `UCP_FEATURE_DEVICE` are accepted, and
+/// their calls then fail, as they do in UCX on a host without the hardware.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_init_version(
     api_major_version: c_uint,
@@ -110,7 +110,8 @@ pub unsafe extern "C" fn ucp_cleanup(context_p: ucp_context_h) {
     entry("ucp_cleanup", || take(context_p, "context_p").map(drop));
 }
 
-/// Describes a context. Its request size is what a request in the caller's memory needs.
+/// Describes a context. The request size is the space that must precede a request which the caller
+/// allocates.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_context_query(
     context_p: ucp_context_h,
@@ -127,7 +128,8 @@ pub unsafe extern "C" fn ucp_context_query(
     })
 }
 
-/// Prints the devices in use, in lines that Open MPI can read, and why others are not.
+/// Prints the devices in use, in lines that Open MPI can parse, and the reason why each other
+/// device is unused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_context_print_info(context: ucp_context_h, stream: *mut FILE) {
     entry("ucp_context_print_info", || {

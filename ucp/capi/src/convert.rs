@@ -1,4 +1,4 @@
-//! Text, bytes and socket addresses, to and from their C forms.
+//! Converts text, bytes and socket addresses to and from their C forms.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::net::SocketAddr;
@@ -36,7 +36,7 @@ pub(crate) unsafe fn print(stream: *mut FILE, text: impl AsRef<[u8]>) -> Result<
     Ok(())
 }
 
-/// The pointer may be null if there are none.
+/// Borrows an array of `count` items. The pointer may be null if `count` is zero.
 #[inline(always)]
 pub(crate) unsafe fn items<'a, T>(pointer: *const T, count: usize, name: &str) -> Result<&'a [T]> {
     match (count, pointer.is_null()) {
@@ -46,7 +46,7 @@ pub(crate) unsafe fn items<'a, T>(pointer: *const T, count: usize, name: &str) -
     }
 }
 
-/// A copy that `free` releases.
+/// Copies `bytes` into memory that `free` releases.
 pub(crate) unsafe fn duplicate(bytes: &[u8]) -> Result<*mut c_void> {
     let copy = libc::malloc(bytes.len());
     if copy.is_null() {

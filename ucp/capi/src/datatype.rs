@@ -15,7 +15,7 @@ use crate::request_param::RequestParam;
 
 const BYTES: ucp_datatype_t = 1 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG;
 
-/// The data of an operation, as the program names it.
+/// An operation's buffer, count and datatype, as the program passed them.
 #[derive(Clone, Copy)]
 pub(crate) struct Data {
     buffer: *mut c_void,
@@ -30,14 +30,14 @@ impl Data {
         Self { buffer: buffer.cast_mut(), count, datatype }
     }
 
-    /// One, unless the elements are contiguous.
+    /// The size of a contiguous element, or one for any other datatype.
     pub(crate) fn element_size(self) -> NonZeroUsize {
         let is_contiguous = self.datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG;
         let size = NonZeroUsize::new((self.datatype >> UCP_DATATYPE_SHIFT) as usize);
         size.filter(|_| is_contiguous).unwrap_or(NonZeroUsize::MIN)
     }
 
-    /// The bytes, if they lie in one piece.
+    /// Returns the data as one slice, or `None` if the datatype is not contiguous.
     #[inline(always)]
     pub(crate) fn span(self) -> Result<Option<*mut [u8]>> {
         if self.datatype & UCP_DATATYPE_CLASS_MASK != UCP_DATATYPE_CONTIG {
@@ -61,7 +61,8 @@ impl Data {
         self.span()?.map_or_else(|| self.other_sink(), |span| Ok(span.into()))
     }
 
-    /// Gives `operation` its own copy for contiguous data, whose source then stays in registers.
+    /// Calls `operation` with the data's source. The contiguous case is inlined separately, so that
+    /// its source stays in registers.
     #[inline(always)]
     pub(crate) unsafe fn send(
         self,
@@ -73,7 +74,7 @@ impl Data {
         }
     }
 
-    /// The same for a sink.
+    /// Calls `operation` with the data's sink, inlined as in [`Self::send`].
     #[inline(always)]
     pub(crate) unsafe fn fill(
         self,
@@ -135,7 +136,8 @@ fn out_of_line(operation: impl FnOnce() -> Result<Posted>) -> Result<Posted> {
     operation()
 }
 
-/// Its address is aligned, which leaves room for the class in a datatype's low bits.
+/// The callbacks of a generic datatype. The datatype's value is this structure's address, whose
+/// alignment leaves the low bits free for the class.
 #[derive(Clone, Copy)]
 #[repr(align(8))]
 struct Generic {
@@ -172,7 +174,8 @@ impl Generic {
     }
 }
 
-/// One use of a generic datatype. It has a copy of that, which the program may destroy meanwhile.
+/// One transfer with a generic datatype. The callbacks are copied, because the program may destroy
+/// the datatype during the transfer.
 struct Transfer {
     generic: Generic,
     state: *mut c_void,
@@ -185,7 +188,7 @@ impl Transfer {
     }
 }
 
-/// The library calls only the methods that can stop short, or fail.
+/// The library calls only `pack_some` and `try_unpack`, which can stop short or fail.
 impl Pack for Transfer {
     fn size(&self) -> usize {
         Self::size(self)
@@ -230,7 +233,7 @@ impl Drop for Transfer {
     }
 }
 
-/// Makes a datatype from callbacks. Its unpack gets whole pieces of those that pack made.
+/// Creates a datatype from callbacks. Each call of unpack gets whole pieces as pack made them.
 ///
 /// Difference: No callback may use the worker.
 #[unsafe(no_mangle)]
@@ -256,7 +259,7 @@ pub unsafe extern "C" fn ucp_dt_destroy(datatype: ucp_datatype_t) {
     });
 }
 
-/// Says how many bytes some data has.
+/// Reports the packed size of some data, in bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_dt_query(
     datatype: ucp_datatype_t,

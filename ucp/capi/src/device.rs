@@ -1,7 +1,7 @@
 //! The functions with which a host prepares communication from GPU kernels. None is supported.
 //!
-//! They are exported, though our header lacks them, because NIXL imports them. Without them it
-//! would not load, or would hand our handles to a copy of UCX.
+//! These functions are exported, though our header lacks them, because NIXL imports them. Without
+//! them NIXL would not load, or would pass our handles to a copy of UCX.
 
 use std::ffi::c_void;
 
@@ -22,7 +22,7 @@ extern "C" fn ucp_device_remote_mem_list_create(_: *const c_void, _: *mut c_void
     refuse("ucp_device_remote_mem_list_create")
 }
 
-/// No list can have been made, so this one has no elements.
+/// No list can have been created, so the length is always zero.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_device_get_mem_list_length(_: *const c_void) -> u32 {
     0

@@ -1,4 +1,4 @@
-//! Endpoints: making, describing, flushing and closing them, and telling of their failures.
+//! Creating, describing, flushing and closing endpoints, and reporting their failures.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeSet;
@@ -29,14 +29,15 @@ pub(crate) const CLIENT_SERVER: EndpointOptions = EndpointOptions {
     hides_client_id: true,
 };
 
-/// An endpoint. Its worker's table owns it.
+/// An endpoint, which is owned by its worker's table.
 pub struct Endpoint {
     pub(crate) inner: ucp::Endpoint,
     worker: *const Worker,
-    /// As in UCX, it is also the handler's argument, and overrides the one given with that.
+    /// As in UCX, the user data is also the error handler's argument, and overrides
+    /// `err_handler.arg`.
     pub(crate) user_data: Cell<*mut c_void>,
     handler: Cell<ucp_err_handler_cb_t>,
-    /// The stream's chunks that the program holds, by their first byte.
+    /// The chunks of stream data that the program holds, keyed by their address.
     pub(crate) chunks: RefCell<foldhash::HashMap<*mut c_void, Vec<u8>>>,
     /// The names of transports and devices that the program has been given.
     lane_names: RefCell<BTreeSet<CString>>,
@@ -44,14 +45,14 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// The argument `ep`, and its worker.
+    /// Checks the argument `ep`, and locks its worker if that is multi-threaded.
     #[inline(always)]
     pub(crate) unsafe fn enter<'a>(ep: ucp_ep_h) -> Result<(&'a Self, WorkerGuard<'a>)> {
         let endpoint = borrow(ep, "ep")?;
         Ok((endpoint, Worker::enter(endpoint.worker)?))
     }
 
-    /// The same, if the worker needs no lock.
+    /// Returns the endpoint and its worker, unless `ep` is null or the worker needs a lock.
     #[inline(always)]
     pub(crate) unsafe fn unlocked<'a>(ep: ucp_ep_h) -> Option<(&'a Self, &'a Worker)> {
         let endpoint = ep.as_ref()?;
@@ -62,8 +63,8 @@ impl Endpoint {
         Ok(borrow(ep, "ep")?.worker)
     }
 
-    /// The program's endpoint on the connection of `guest`, or else one that lasts as long as the
-    /// worker: nothing says when the program has finished with it.
+    /// Returns the program's endpoint on the connection of `inner`. If there is none, this adds one
+    /// that lasts as long as the worker, since nothing says when the program has finished with it.
     pub(crate) fn on_connection_of(worker: &Worker, inner: ucp::Endpoint) -> ucp_ep_h {
         let known = worker.endpoints.borrow().get(&inner.id()).and_then(|all| all.last().cloned());
         Rc::as_ptr(&known.unwrap_or_else(|| Self::add(worker, inner))).cast_mut()
@@ -78,7 +79,7 @@ impl Endpoint {
         endpoint
     }
 
-    /// Takes it out of its worker's table.
+    /// Removes the endpoint from its worker's table.
     unsafe fn remove(worker: &Worker, ep: ucp_ep_h) -> Option<Self> {
         let (id, mut endpoints) = ((*ep).inner.id(), worker.endpoints.borrow_mut());
         let all = endpoints.get_mut(&id)?;
@@ -107,7 +108,8 @@ impl Endpoint {
     }
 }
 
-/// The handler may close the endpoint, so no count on that is held meanwhile.
+/// Calls the endpoint's error handler, or logs the error if there is none. The handler may close
+/// the endpoint, so no strong reference is held during the call.
 unsafe fn report_failure(endpoint: &Weak<Endpoint>, error: &Error) {
     let living = endpoint.upgrade().filter(|_| !request::callbacks_are_off());
     match living
@@ -117,15 +119,16 @@ unsafe fn report_failure(endpoint: &Weak<Endpoint>, error: &Error) {
             ucs::log_debug!("{error}");
             handler(arg, endpoint.as_ptr().cast_mut(), status_of(error));
         }
-        // A rank may exit as soon as it has closed, even before an unused endpoint has reached it.
+        // This is no error: a rank may exit once it has closed, even before an unused endpoint has
+        // connected to it.
         Some((_, _, is_idle)) if is_idle || matches!(error, Error::ConnectionLost(_)) => {}
         Some(_) => ucs::log_error!("{error}"),
         None => {}
     }
 }
 
-/// Makes an endpoint to a worker's address, to a listener, or to the client of a request. Between a
-/// client and a server, the peer's close fails it.
+/// Creates an endpoint to a worker's address, to a listener, or to the client of a connection
+/// request. A client's or a server's endpoint fails when the peer closes its own.
 ///
 /// Difference: A peer's death is reported in every mode. `UCP_ERR_HANDLING_MODE_FAILOVER` is taken
 /// for `UCP_ERR_HANDLING_MODE_PEER`.
@@ -172,9 +175,9 @@ unsafe fn open(worker: &ucp::Worker, params: Masked<ucp_ep_params_t>) -> Result<
     drop_in::connect(worker, &read_address(address)?, options)
 }
 
-/// Frees an endpoint. It completes when the peer holds every byte, or with
-/// UCP_EP_CLOSE_FLAG_FORCE at once, cancelling what is pending. Without that flag it does not wait for
-/// a send to be matched, and the peer can still receive one.
+/// Closes and frees an endpoint. The close completes when the peer holds every byte. It does not
+/// wait for sends to be matched, and the peer can still receive them. With UCP_EP_CLOSE_FLAG_FORCE
+/// it completes at once, and cancels what is pending.
 ///
 /// Difference: A forced close works in every error mode, and also fails the peer's endpoint to this
 /// worker. From a callback, the requests that it cancels end after that has returned.
@@ -197,8 +200,8 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
     })
 }
 
-/// Completes when the earlier puts, gets and atomics have taken effect, and the peer's side holds
-/// the earlier messages. It fails if one of those operations has.
+/// Flushes an endpoint. The flush completes when the earlier puts, gets and atomics have taken
+/// effect, and the peer holds the earlier messages. It fails if one of those operations has failed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_flush_nbx(
     ep: ucp_ep_h,
@@ -255,7 +258,8 @@ unsafe fn list_lanes(endpoint: &Endpoint, room: &mut ucp_transports_t) -> Result
     Ok(())
 }
 
-/// Prints an endpoint's lanes and thresholds or, until it has connected, those that it will ask for.
+/// Prints an endpoint's lanes and thresholds. Before the endpoint has connected, these are the ones
+/// that it will ask for.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE) {
     entry("ucp_ep_print_info", || {
@@ -279,7 +283,7 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
         let attr = masked(attr, "attr")?;
         let size = required!(param.message_size, UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE)?;
         let path = drop_in::report(&endpoint.inner)?.map(|report| report.message_path(size));
-        // A client that has yet to be accepted is reckoned to use the slowest device.
+        // A client that is not yet accepted has no lanes, so assume the slowest device.
         let resources = worker.context.resources().iter().filter(|it| {
             path.as_ref()
                 .is_none_or(|path| (&it.transport, &it.device) == (&path.transport, &path.device))

@@ -1,4 +1,4 @@
-//! The way in and out of every exported function: checking arguments, and turning errors and
+//! What every exported function does on entry and exit: it checks arguments, and turns errors and
 //! panics into statuses.
 
 use std::ffi::{c_int, c_uint, c_void};
@@ -18,7 +18,8 @@ use crate::listener::{ConnectionRequest, Listener};
 use crate::memory::{Region, RemoteKey};
 use crate::worker::Worker;
 
-/// Runs the body of the exported function `name`.
+/// Runs the body of the exported function `name`, and turns an error or a panic into its return
+/// value.
 #[inline(always)]
 pub(crate) fn entry<T: ReturnValue>(name: &str, body: impl FnOnce() -> Result<T>) -> T {
     match catch_unwind(AssertUnwindSafe(body)) {
@@ -28,13 +29,14 @@ pub(crate) fn entry<T: ReturnValue>(name: &str, body: impl FnOnce() -> Result<T>
     }
 }
 
-/// The same, for one that answers only whether it went well.
+/// Runs the body of an exported function that returns only a status.
 #[inline(always)]
 pub(crate) fn checked(name: &str, body: impl FnOnce() -> Result<()>) -> ucs_status_t {
     entry(name, || body().map(|()| UCS_OK))
 }
 
-/// What is part of a program's normal run is logged only for debugging.
+/// Logs an error and returns its status. Errors that occur in a normal run are logged at debug
+/// level.
 #[cold]
 fn report(name: &str, error: Error) -> ucs_status_t {
     use Status::{Cancelled, ConnectionReset, NotConnected, Truncated};
@@ -54,14 +56,14 @@ pub(crate) fn as_pointer(status: ucs_status_t) -> ucs_status_ptr_t {
     ptr::without_provenance_mut(status as usize)
 }
 
-/// The status in `pointer`, unless that is a request.
+/// Returns the status that `pointer` encodes, or `None` if it points to a request.
 #[inline(always)]
 pub(crate) fn as_status(pointer: ucs_status_ptr_t) -> Option<ucs_status_t> {
     let number = pointer.addr() as isize;
     (isize::from(UCS_ERR_LAST)..=0).contains(&number).then_some(number as ucs_status_t)
 }
 
-/// What an exported function returns.
+/// A return type of exported functions, with the value that reports a failure.
 pub(crate) trait ReturnValue {
     fn failed(status: ucs_status_t) -> Self;
 }
@@ -144,13 +146,13 @@ pub(crate) fn give<T>(value: T) -> *mut T {
 pub(crate) trait Bits:
     Copy + Default + PartialEq + BitAnd<Output = Self> + Not<Output = Self> + LowerHex
 {
-    /// Whether it has any of `bits`.
+    /// Returns whether any of `bits` is set.
     #[inline(always)]
     fn has(self, bits: Self) -> bool {
         self & bits != Self::default()
     }
 
-    /// Fails if the set `name` has more than the `known` flags.
+    /// Fails if the argument `name` has flags beyond the `known` ones.
     #[inline(always)]
     fn within(self, known: Self, name: &str) -> Result<Self> {
         if self.has(!known) {

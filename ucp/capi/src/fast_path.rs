@@ -1,5 +1,6 @@
-//! What the busiest functions try first: contiguous data, plain options and a worker without a
-//! lock. Nothing here fails or panics. Whatever is unusual, or wrong, is left to the general form.
+//! The fast path of sends and receives: contiguous data, plain options and a worker without a lock.
+//! Nothing here fails or panics. An unusual or invalid call returns `None`, and takes the general
+//! path.
 
 use std::ffi::c_void;
 use std::hint::cold_path;
@@ -15,7 +16,8 @@ use crate::request::Request;
 use crate::request_param::RequestParam;
 use crate::worker::Worker;
 
-/// What changes nothing for a send that completes at once, or for a receive that must wait.
+/// The options that make no difference to a send that completes at once, or to a receive that must
+/// wait.
 const PLAIN: u32 = UCP_OP_ATTR_FIELD_REQUEST
     | UCP_OP_ATTR_FIELD_CALLBACK
     | UCP_OP_ATTR_FIELD_USER_DATA
@@ -25,7 +27,7 @@ const PLAIN: u32 = UCP_OP_ATTR_FIELD_REQUEST
     | UCP_OP_ATTR_FLAG_FAST_CMPL
     | UCP_OP_ATTR_FLAG_MULTI_SEND;
 
-/// The endpoint and the bytes of a send whose options are plain.
+/// Returns the endpoint and the bytes of a send, if it qualifies for the fast path.
 #[inline(always)]
 pub(crate) unsafe fn outgoing<'a>(
     ep: ucp_ep_h,
@@ -35,14 +37,16 @@ pub(crate) unsafe fn outgoing<'a>(
     let (param, (endpoint, worker)) = (RequestParam::new(param)?, Endpoint::unlocked(ep)?);
     let bytes = span(buffer, count, param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)?;
     if let Some(handle) = param.request() {
-        // If the send does not go now, the general form writes it anew.
+        // Mark the caller's request complete. If the send then takes the general path, that
+        // overwrites it.
         let done = Request::new(worker, UCS_OK, Kind::Send, Callback::NONE);
         Request::behind(ptr::NonNull::new(handle)?.as_ptr()).write(done);
     }
     Some((&endpoint.inner, &*bytes))
 }
 
-/// Has `post` post a receive whose options are plain, but for `also`, and gives its request.
+/// Posts a receive by calling `post`, and returns its request. The options must be plain, except
+/// for the bits in `also`.
 #[inline(always)]
 pub(crate) unsafe fn receive(
     worker: &Worker,
@@ -73,7 +77,7 @@ fn span(buffer: *const c_void, count: usize, param: RequestParam, also: u32) -> 
     let length = match param.datatype() {
         None => count,
         Some(datatype) if datatype & UCP_DATATYPE_CLASS_MASK != UCP_DATATYPE_CONTIG => return None,
-        // A check for overflow would take the register of an argument.
+        // Bound both factors, because a checked multiplication would spill an argument's register.
         Some(datatype) if (count as u64 | datatype) > u32::MAX.into() => return None,
         Some(datatype) => count * (datatype >> UCP_DATATYPE_SHIFT) as usize,
     };

@@ -5,9 +5,9 @@
 //!
 //! # Safety
 //!
-//! Every function here, exported or not, has one contract: that of the C interface. A pointer is
-//! null, which is checked, or what the interface says that it is. A field is read only if its bit
-//! is in the mask. A worker is used as its thread mode allows.
+//! Every function in this crate, exported or not, has the contract of the C interface. A pointer is
+//! either null, which is checked, or valid as the interface describes. A structure's field is valid
+//! if its bit is in the mask. A worker is used only as its thread mode allows.
 
 #![expect(unsafe_op_in_unsafe_fn, clippy::missing_safety_doc, reason = "see above")]
 

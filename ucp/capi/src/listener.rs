@@ -1,4 +1,4 @@
-//! Listeners, and the requests of their clients.
+//! Listeners and connection requests.
 
 use std::cell::RefCell;
 use std::net::SocketAddr;
@@ -15,16 +15,17 @@ use crate::masked::{field, fill, masked, required};
 use crate::request;
 use crate::worker::Worker;
 
-/// A listener. The program has one count on it, and the operation that waits for clients another.
+/// A listener. The program holds one reference to it, and the operation that waits for clients
+/// holds another.
 pub struct Listener {
-    /// `None` once the program has destroyed it, which a handler may do.
+    /// This is `None` once the program has destroyed the listener, which a handler may do.
     inner: RefCell<Option<ucp::Listener>>,
     address: SocketAddr,
     worker: *const Worker,
     handler: Handler,
 }
 
-/// A client that waits to be accepted or rejected.
+/// A connection request, which waits to be accepted or rejected.
 pub struct ConnectionRequest(pub(crate) ucp::ConnectionRequest);
 
 #[derive(Clone, Copy)]
@@ -34,7 +35,7 @@ enum Handler {
 }
 
 impl Listener {
-    /// Hands over each client that is here, and waits for the next.
+    /// Calls the handler for each connection request that has arrived, and then waits for the next.
     unsafe fn serve(self: Rc<Self>) -> Result<()> {
         loop {
             let request = self.inner.borrow().as_ref().map(ucp::Listener::try_next).transpose()?;
@@ -47,7 +48,7 @@ impl Listener {
         }
     }
 
-    /// Says whether it now waits, or has a client already.
+    /// Starts waiting for a connection request. Returns false if one has already arrived.
     unsafe fn await_client(self: &Rc<Self>) -> Result<bool> {
         let options = Options::new().callback(on_client, Rc::as_ptr(self).cast_mut().cast());
         let inner = self.inner.borrow();
@@ -84,7 +85,7 @@ unsafe fn on_client(listener: *mut (), result: Result<Summary>) {
     }
 }
 
-/// Listens on a socket address. Its handler is called in ucp_worker_progress.
+/// Listens on a socket address. The listener's handler is called from ucp_worker_progress.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_listener_create(
     worker: ucp_worker_h,
@@ -107,14 +108,14 @@ pub unsafe extern "C" fn ucp_listener_create(
         let inner = worker.inner.listen(socket_address(address)?)?;
         let (address, inner) = (inner.local_address(), RefCell::new(Some(inner)));
         let listener = Rc::new(Listener { inner, address, worker: &*worker, handler });
-        // The worker has not looked at its mail since, so no client is here yet.
+        // The worker has not progressed since `listen`, so no connection request has arrived yet.
         listener.await_client()?;
         *result = Rc::into_raw(listener).cast_mut();
         Ok(())
     })
 }
 
-/// Stops listening. Requests that the program has been given stay valid.
+/// Stops listening. The connection requests that the program has been given stay valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_listener_destroy(listener: ucp_listener_h) {
     entry("ucp_listener_destroy", || {
@@ -124,7 +125,7 @@ pub unsafe extern "C" fn ucp_listener_destroy(listener: ucp_listener_h) {
     });
 }
 
-/// Says where a listener listens.
+/// Reports a listener's socket address.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_listener_query(
     listener: ucp_listener_h,
@@ -138,7 +139,7 @@ pub unsafe extern "C" fn ucp_listener_query(
     })
 }
 
-/// Frees a request, and fails its client's endpoint with UCS_ERR_REJECTED.
+/// Frees a connection request, and fails its client's endpoint with UCS_ERR_REJECTED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_listener_reject(
     _listener: ucp_listener_h,
@@ -147,7 +148,7 @@ pub unsafe extern "C" fn ucp_listener_reject(
     checked("ucp_listener_reject", || take(conn_request, "conn_request").map(drop))
 }
 
-/// Says who a client is. The id of one that sent none is zero.
+/// Reports a client's address and id. The id is zero if the client sent none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_conn_request_query(
     conn_request: ucp_conn_request_h,

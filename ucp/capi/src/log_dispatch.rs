@@ -1,7 +1,8 @@
-//! `ucs_log_dispatch`, which ucxx calls and expects `libucp.so.0` to bring along.
+//! `ucs_log_dispatch`, which ucxx calls and expects to get by linking `libucp.so.0`.
 //!
-//! Once this library is preloaded, UCX's own libraries call ours too. So whenever UCX's `libucs` is
-//! loaded, the call goes on to it unchanged, and reaches the handlers that programs have pushed.
+//! Once this library is preloaded, UCX's own libraries call our function too. So if UCX's `libucs`
+//! is loaded, the call is forwarded to it unchanged, and reaches the log handlers that programs
+//! have pushed.
 //!
 //! Stable Rust cannot define a variadic function, and no language can pass `...` on. So the entry
 //! is assembly: it saves the argument registers, and either restores them and jumps to UCX, or
@@ -114,8 +115,8 @@ unsafe extern "C" fn ucs_log_dispatch() {
     )
 }
 
-/// Returns UCX's function, or else logs the message and returns null. `stack` is where the
-/// arguments go on that did not fit in registers.
+/// Returns UCX's function, or else logs the message and returns null. `stack` points to the
+/// arguments that did not fit in registers.
 unsafe extern "C" fn dispatch(saved: *const Named, stack: *const u8) -> *mut c_void {
     // A format may hold `%m`, which reads the caller's error number.
     let error_number = *libc::__errno_location();
@@ -125,7 +126,7 @@ unsafe extern "C" fn dispatch(saved: *const Named, stack: *const u8) -> *mut c_v
     if theirs.is_null() && !format.is_null() {
         let mut room = [0; LONGEST_MESSAGE];
         vsnprintf(room.as_mut_ptr(), room.len() - 1, format, &mut VaList::new(saved, stack));
-        // The caller has chosen by a level of its own, so even a detail is logged.
+        // The caller has already filtered by its own level, so every message is logged.
         let level = match level as c_uint {
             0 | 1 => Level::Error,
             2 => Level::Warn,
@@ -140,7 +141,8 @@ unsafe extern "C" fn dispatch(saved: *const Named, stack: *const u8) -> *mut c_v
     theirs
 }
 
-/// Python packages load `libucs` privately, and some rename it, so `RTLD_NEXT` would miss it.
+/// Finds `ucs_log_dispatch` in UCX's `libucs`, if that is loaded. Python packages load the library
+/// privately, and some rename it, so `RTLD_NEXT` would miss it.
 unsafe fn function_of_ucx() -> *mut c_void {
     static FOUND: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
     if FOUND.load(Ordering::Acquire).is_null() {

@@ -1,4 +1,4 @@
-//! Memory that peers can reach, and keys to it.
+//! Mapped memory and remote keys.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
@@ -23,15 +23,17 @@ pub struct Region(ucp::Region);
 pub struct RemoteKey(pub(crate) ucp::RemoteKey, ucp_ep_h);
 
 impl RemoteKey {
-    /// An address below the region gives an offset beyond it.
+    /// Converts an address to an offset in the region. An address below the region wraps to an
+    /// offset beyond its end.
     #[inline(always)]
     pub(crate) fn offset(&self, remote_address: u64) -> u64 {
         remote_address.wrapping_sub(self.0.address())
     }
 }
 
-/// Allocates memory that peers can reach, or opens the program's own to them. Peers on this host
-/// map what is allocated, and put to and get from the rest while the owner does not progress.
+/// Allocates memory that peers can access, or registers the program's own. Peers on this host map
+/// allocated memory directly. They can also put to and get from registered memory while its owner
+/// does not progress.
 ///
 /// Difference: Only the host's memory, and no exported handles. `UCP_MEM_MAP_NONBLOCK`,
 /// `UCP_MEM_MAP_SYMMETRIC_RKEY` and `UCP_MEM_MAP_LOCK` are hints that are not used.
@@ -69,7 +71,7 @@ unsafe fn map(context: &ucp::Context, params: Masked<ucp_mem_map_params_t>) -> R
         (true, true, Some(address))
             if address.addr().get().is_multiple_of(rustix::param::page_size()) =>
         {
-            // The program may have reserved the range, and by this flag gives it up.
+            // The program may have reserved the range, and gives it up by passing this flag.
             drop_in::allocate_over(context, address.cast(), length, access)
         }
         (_, true, _) => {
@@ -91,12 +93,12 @@ pub unsafe extern "C" fn ucp_mem_unmap(_context: ucp_context_h, memh: ucp_mem_h)
     checked("ucp_mem_unmap", || take(memh, "memh").map(drop))
 }
 
-/// Says where mapped memory is.
+/// Reports the address, length and type of mapped memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t {
     checked("ucp_mem_query", || {
         let (Region(region), attr) = (borrow(memh, "memh")?, masked(attr, "attr")?);
-        // Both MPIs pass the address of an empty mapping to `free`.
+        // Open MPI and MPICH pass the address of an empty mapping to `free`.
         let address = if region.is_empty() { ptr::null_mut() } else { region.as_ptr().cast() };
         fill!(attr.address, UCP_MEM_ATTR_FIELD_ADDRESS, address);
         fill!(attr.length, UCP_MEM_ATTR_FIELD_LENGTH, region.len());
@@ -105,7 +107,8 @@ pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_
     })
 }
 
-/// Takes advice on part of some mapped memory. That is all registered already, so it only checks.
+/// Takes advice on part of some mapped memory. All of it is registered already, so this only checks
+/// the arguments.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_advise(
     _context: ucp_context_h,
@@ -128,7 +131,7 @@ pub unsafe extern "C" fn ucp_mem_advise(
     })
 }
 
-/// Allocates memory of a size such as "1M", prints what came of that, and frees it.
+/// Allocates memory of a size such as "1M", prints its address and key size, and frees it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_print_info(
     mem_spec: *const c_char,
@@ -152,7 +155,7 @@ pub unsafe extern "C" fn ucp_mem_print_info(
     });
 }
 
-/// Gives the key that a peer passes to ucp_ep_rkey_unpack.
+/// Packs the remote key that a peer passes to ucp_ep_rkey_unpack.
 ///
 /// Difference: `UCP_MEMH_PACK_FLAG_EXPORT` is not supported.
 #[unsafe(no_mangle)]
@@ -184,7 +187,8 @@ pub unsafe extern "C" fn ucp_memh_buffer_release(
     libc::free(buffer);
 }
 
-/// Takes in a peer's packed key. If the peer has yet to answer, operations with the key wait for that.
+/// Unpacks a peer's remote key. If the endpoint is still connecting, operations with the key wait
+/// until it has connected.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_rkey_unpack(
     ep: ucp_ep_h,
@@ -243,7 +247,7 @@ pub unsafe extern "C" fn ucp_rkey_compare(
     })
 }
 
-/// Frees a key. Operations that use it go on.
+/// Frees a remote key. Pending operations that use it are not affected.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_rkey_destroy(rkey: ucp_rkey_h) {
     entry("ucp_rkey_destroy", || take(rkey, "rkey").map(drop));

@@ -1,4 +1,4 @@
-//! Posting an operation, and ending it by the interface's rules for requests and callbacks.
+//! Posting an operation, and completing it by UCX's rules for requests and callbacks.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -13,23 +13,23 @@ use crate::request::{self, Request};
 use crate::request_param::RequestParam;
 use crate::worker::Worker;
 
-/// A bit of `op_attr_mask` that UCX does not use. The older receives set it: as in UCX, they call back
-/// before they return if a short message is waiting.
+/// A bit of `op_attr_mask` that UCX does not use. The legacy receives set it because, as in UCX,
+/// they call back before they return if a short message is waiting.
 pub(crate) const MAY_CALL_BACK_AT_ONCE: u32 = 1 << 31;
 /// UCX sends a message of up to this size eagerly on every transport.
 const SHORT: usize = 1024;
 
-/// What an operation does with what it learns.
+/// The kind of an operation, which decides how its result is delivered.
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
     Send,
     Tag,
-    /// With the fewest bytes that it gets unless the stream ends.
+    /// A stream receive, which gets at least `least` bytes unless the stream ends.
     Stream {
         least: usize,
     },
     ActiveData,
-    /// An atomic operation, with the place and the width of its result.
+    /// A fetching atomic operation, with the address and the width of its result.
     Fetch {
         reply: *mut c_void,
         width: u8,
@@ -120,7 +120,7 @@ impl Request {
         Self { status, is_released: false, kind, callback, info, token: None, worker }
     }
 
-    /// Makes `this` the request of a pending operation, and gives its handle.
+    /// Initializes `this` as the request of a pending operation, and returns its handle.
     #[inline(always)]
     pub(crate) unsafe fn start(
         this: *mut Self,
@@ -135,8 +135,7 @@ impl Request {
     }
 }
 
-/// Whether the caller wants the operation to complete now, or not to start, and it is one on the
-/// host's memory.
+/// Returns whether an operation on host memory must either complete at once or not start.
 #[inline(always)]
 pub(crate) fn must_complete_now(param: RequestParam) -> bool {
     param.mask().has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && is_on_host(param)
@@ -146,7 +145,8 @@ fn is_on_host(param: RequestParam) -> bool {
     matches!(param.memory_type(), None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN))
 }
 
-/// The answer to such a caller, from a `try_*` call.
+/// Converts the result of a `try_*` call into the return value for
+/// `UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL`.
 pub(crate) fn status_of_try(is_done: Result<bool>) -> Result<ucs_status_ptr_t> {
     match is_done {
         Ok(true) => Ok(ptr::null_mut()),
@@ -155,7 +155,7 @@ pub(crate) fn status_of_try(is_done: Result<bool>) -> Result<ucs_status_ptr_t> {
     }
 }
 
-/// Posts `operation`, and gives what an `_nbx` function returns.
+/// Posts `operation`, and returns what an `_nbx` function returns: null, an error or a request.
 #[inline(always)]
 pub(crate) unsafe fn post(
     worker: &Worker,
@@ -192,7 +192,8 @@ pub(crate) unsafe fn post(
     }
 }
 
-/// Whatever has a way to complete at once has tried that already.
+/// Refuses an operation on other memory than the host's, or one that must complete at once. An
+/// operation that can complete at once has already tried to.
 #[cold]
 fn refuse(param: RequestParam) -> Result<Option<ucs_status_ptr_t>> {
     if !is_on_host(param) {
@@ -201,7 +202,8 @@ fn refuse(param: RequestParam) -> Result<Option<ucs_status_ptr_t>> {
     Ok(must_complete_now(param).then(|| as_pointer(UCS_ERR_NO_RESOURCE)))
 }
 
-/// A request in the caller's memory gets the result too, since Open MPI reads only that.
+/// Completes an operation that has ended while it was posted. A request that the caller allocated
+/// gets the result too, since Open MPI reads only the request.
 unsafe fn end_at_once(
     worker: &Worker,
     param: RequestParam,
@@ -242,7 +244,7 @@ unsafe fn end_at_once(
     result.map(|_| as_pointer(status))
 }
 
-/// The callback of every operation. Receives that succeed have code of their own.
+/// The engine's callback for every operation. Successful receives are inlined as the fast path.
 pub(crate) unsafe fn on_end(request: *mut (), result: Result<Summary>) {
     #[inline(never)]
     unsafe fn general(request: *mut Request, result: Result<Summary>) {
@@ -268,7 +270,8 @@ pub(crate) unsafe fn on_end(request: *mut (), result: Result<Summary>) {
     }
 }
 
-/// Once the status is final the request is the program's again, so all is read before that.
+/// Stores the result and calls the callback. The program may reuse the request as soon as its
+/// status is final, so the callback is read first.
 #[inline(always)]
 unsafe fn end(request: *mut Request, kind: Kind, result: &Result<Summary>) {
     let (callback, (status, info)) = ((*request).callback, kind.outcome(result));

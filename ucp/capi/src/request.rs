@@ -1,4 +1,5 @@
-//! Requests: the state in front of the bytes that the program is given, and their pool.
+//! Requests and their pool. A request is a header of ours, followed by the program's bytes. The
+//! handle points to the program's bytes.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
@@ -16,19 +17,20 @@ use crate::masked::{Masked, field, fill, masked, required};
 use crate::post::{Callback, Kind, on_end};
 use crate::worker::Worker;
 
-/// The bytes of ours in front of a request. They keep the program's aligned as `malloc` would.
+/// The size of our header. It is rounded up to keep the program's bytes aligned as `malloc` would.
 pub(crate) const HEADER: usize = size_of::<Request>().next_multiple_of(16);
 /// The longest description of a request.
 pub(crate) const MAX_TEXT: usize = 64;
 
-/// The threads that are destroying a worker. While there is none, no thread need ask whether it is.
+/// How many threads are destroying a worker. While none is, `IS_DESTROYING` need not be read.
 static DESTROYING_THREADS: AtomicUsize = AtomicUsize::new(0);
 thread_local!(static IS_DESTROYING: Cell<bool> = const { Cell::new(false) });
 
 pub(crate) struct Request {
-    /// Written last, since another thread may be polling it.
+    /// The status is written last, since another thread may be polling it.
     pub status: AtomicI8,
-    /// Whether it is back in the pool, or goes back when it ends. Releasing it again does nothing.
+    /// Whether the request is back in the pool, or returns there when it ends. A second release
+    /// does nothing.
     pub is_released: bool,
     pub kind: Kind,
     pub callback: Callback,
@@ -48,13 +50,13 @@ impl Request {
         this.wrapping_byte_add(HEADER).cast()
     }
 
-    /// The argument `request`.
+    /// Checks the argument `request`, and returns its header.
     #[inline(always)]
     unsafe fn from_handle(handle: *mut c_void) -> Result<*mut Self> {
         non_null(handle, "request").map(|()| Self::behind(handle))
     }
 
-    /// The status and, once that is final, what it has learned.
+    /// Returns the status and, once that is final, the received tag and length.
     #[inline(always)]
     pub(crate) unsafe fn test(
         handle: *mut c_void,
@@ -64,7 +66,7 @@ impl Request {
         Ok((status, (status != UCS_INPROGRESS).then(|| (*request).info)))
     }
 
-    /// Gives it back now, or when it ends, for the exported function `name`.
+    /// Returns the request to the pool, now or when it ends. `name` is the exported function's.
     #[inline(always)]
     unsafe fn release(name: &str, handle: *mut c_void, keeps_callback: bool) {
         #[inline(never)]
@@ -105,7 +107,8 @@ impl Request {
     }
 }
 
-/// Runs `action`, in which operations that end leave their requests alone: those may be gone.
+/// Runs `action`. Operations that end meanwhile on this thread call no callback and do not touch
+/// their requests, which the program may have freed.
 pub(crate) fn without_callbacks(action: impl FnOnce()) {
     let was_destroying = IS_DESTROYING.replace(true);
     DESTROYING_THREADS.fetch_add(1, Ordering::Relaxed);
@@ -121,7 +124,8 @@ pub(crate) fn callbacks_may_be_off() -> bool {
 
 #[inline(always)]
 pub(crate) fn callbacks_are_off() -> bool {
-    /// Out of line, or the thread's storage would be looked up in any case.
+    /// This is out of line because the compiler would otherwise look up the thread-local on every
+    /// call.
     #[cold]
     #[inline(never)]
     fn is_this_thread() -> bool {
@@ -130,7 +134,7 @@ pub(crate) fn callbacks_are_off() -> bool {
     callbacks_may_be_off() && is_this_thread()
 }
 
-/// How the program's part of a request is made.
+/// The size of a request, and the callbacks that initialize and clean up the program's bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct RequestLayout {
     size: usize,
@@ -151,11 +155,11 @@ impl RequestLayout {
     }
 }
 
-/// A worker's requests. The program's bytes are made once, and never touched on reuse.
+/// A worker's requests. The program's bytes are initialized once, and left untouched on reuse.
 pub(crate) struct Pool {
-    /// Each free one has the next in place of its callback's user data.
+    /// The head of the free list, which is linked through `callback.user_data`.
     free: Cell<*mut Request>,
-    /// The last that were released from a callback. They are not used again yet.
+    /// The latest requests that were released from a callback, which are not reused yet.
     quarantine: [Cell<*mut Request>; 16],
     next_in_quarantine: Cell<usize>,
     all: RefCell<Vec<*mut Request>>,
@@ -168,13 +172,13 @@ impl Pool {
         Self { free, quarantine, next_in_quarantine, all: RefCell::default(), layout }
     }
 
-    /// One whose header is to be written.
+    /// Takes a request. The caller must write its header.
     #[inline(always)]
     pub(crate) unsafe fn take(&self) -> Result<*mut Request> {
         self.next().inspect(|&request| self.remove(request)).map_or_else(|| self.make(), Ok)
     }
 
-    /// The first that is free, which stays so until it is [removed](Self::remove).
+    /// Returns the first free request, which stays in the list until it is [removed](Self::remove).
     #[inline(always)]
     pub(crate) fn next(&self) -> Option<*mut Request> {
         Some(self.free.get()).filter(|request| !request.is_null())
@@ -191,8 +195,8 @@ impl Pool {
         (*request).callback.user_data = self.free.replace(request).cast();
     }
 
-    /// MPICH releases a request in its callback, and again when the progress has returned. No other
-    /// operation may have it by then.
+    /// Quarantines a request before reuse. MPICH releases a request in its callback, and again
+    /// after the progress call has returned, so no other operation may have it by then.
     unsafe fn give_later(&self, request: *mut Request) {
         (*request).is_released = true;
         let place = self
@@ -224,7 +228,7 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         for request in self.all.take() {
-            // SAFETY: It came from `calloc`, and its operation has ended with the worker.
+            // SAFETY: The request came from `calloc`, and its operation has ended with the worker.
             unsafe {
                 self.layout
                     .cleanup
@@ -236,13 +240,13 @@ impl Drop for Pool {
     }
 }
 
-/// UCS_INPROGRESS, or how the operation has ended. It does not progress.
+/// Returns UCS_INPROGRESS, or the operation's final status. This does not progress the worker.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> ucs_status_t {
     entry("ucp_request_check_status", || Ok(Request::test(request)?.0))
 }
 
-/// The same for a tagged receive, with what it got.
+/// Returns the status of a tagged receive and, once it has ended, writes its tag and length.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_recv_request_test(
     request: *mut c_void,
@@ -255,7 +259,7 @@ pub unsafe extern "C" fn ucp_tag_recv_request_test(
     })
 }
 
-/// The same for a stream's receive.
+/// Returns the status of a stream receive and, once it has ended, writes its length.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_recv_request_test(
     request: *mut c_void,
@@ -298,8 +302,8 @@ pub unsafe extern "C" fn ucp_request_query(
     })
 }
 
-/// Ends a tagged receive that has matched nothing with UCS_ERR_CANCELED, and calls its callback.
-/// A matched one goes on, and so does any send.
+/// Ends an unmatched tagged receive with UCS_ERR_CANCELED, and calls its callback. Matched receives
+/// and sends are not cancelled.
 ///
 /// Difference: It also cancels a stream receive.
 #[unsafe(no_mangle)]
@@ -311,26 +315,27 @@ pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut 
         if let Kind::Stream { .. } = (*request).kind {
             raw::cancel(&worker.inner, token)?;
         } else if matches!((*request).kind, Kind::Tag) && raw::withdraw(&worker.inner, token)? {
-            // Also from a callback, the request has ended when this returns.
+            // The request must have ended when this function returns, even if a callback called it.
             worker.calling_back(|_| on_end(request.cast(), Err(Error::Cancelled)));
         }
         Ok(())
     });
 }
 
-/// Gives a request back. If its operation is pending, that goes on with no callback.
+/// Releases a request. A pending operation continues, but does not call its callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
     Request::release("ucp_request_free", request, false);
 }
 
-/// The same, but a pending operation still calls its callback.
+/// Releases a request. A pending operation continues, and still calls its callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
     Request::release("ucp_request_release", request, true);
 }
 
-/// A request to pass with UCP_OP_ATTR_FIELD_REQUEST, or NULL if there is no memory.
+/// Allocates a request to pass with UCP_OP_ATTR_FIELD_REQUEST, or returns NULL if there is no
+/// memory.
 ///
 /// Difference: UCX's header says that this always gives NULL.
 #[unsafe(no_mangle)]

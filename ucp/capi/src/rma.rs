@@ -12,8 +12,8 @@ use crate::entry::{borrow, entry, invalid, null};
 use crate::post::{Kind, must_complete_now, post, status_of_try};
 use crate::request_param::request_param;
 
-/// Writes to a peer's memory. It completes when the buffer is free; a flush tells that it has
-/// landed.
+/// Writes to a peer's memory. The put completes when the buffer can be reused, and a later flush
+/// completes when the data has arrived.
 ///
 /// Difference: SGL datatypes are not supported. An access outside the key is an error.
 #[unsafe(no_mangle)]

@@ -1,4 +1,4 @@
-//! Streams.
+//! Sending and receiving on an endpoint's byte stream.
 
 use std::ffi::{c_uint, c_void};
 use std::hint::cold_path;
@@ -57,8 +57,9 @@ unsafe extern "C" fn stream_send(
     })
 }
 
-/// Receives some whole elements or, with UCP_STREAM_RECV_FLAG_WAITALL, all. If it completes at once, their
-/// count is in length. The end of the stream is UCS_ERR_CONNECTION_RESET.
+/// Receives one or more whole elements or, with UCP_STREAM_RECV_FLAG_WAITALL, all of them. If the
+/// receive completes at once, the number of bytes is written to length. The end of the stream is
+/// UCS_ERR_CONNECTION_RESET.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_recv_nbx(
     ep: ucp_ep_h,
@@ -126,8 +127,8 @@ unsafe extern "C" fn stream_recv(
     })
 }
 
-/// Lends the oldest bytes of the stream until ucp_stream_data_release, or gives NULL if none are
-/// here.
+/// Returns the oldest unread bytes of the stream, or NULL if there are none. They stay valid until
+/// ucp_stream_data_release.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     ep: ucp_ep_h,
@@ -146,7 +147,7 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     })
 }
 
-/// Gives those bytes back.
+/// Releases the bytes that ucp_stream_recv_data_nb returned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_data_release(ep: ucp_ep_h, data: *mut c_void) {
     entry("ucp_stream_data_release", || {

@@ -18,7 +18,7 @@ use crate::worker::Worker;
 /// A message that a probe has taken out of matching.
 pub struct Message(ucp::HeldMessage);
 
-/// What a probe gives for a message that it has left in place.
+/// The handle that a probe returns for a message that it has not removed.
 const NOT_REMOVED: ucp_tag_message_h = ptr::dangling_mut();
 
 /// Sends a tagged message.
@@ -64,7 +64,7 @@ unsafe extern "C" fn tag_send(
     })
 }
 
-/// The same, but it completes only once a receive has matched.
+/// Sends a tagged message, and completes only once a receive has matched it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
     ep: ucp_ep_h,
@@ -144,8 +144,8 @@ unsafe extern "C" fn tag_recv(
     })
 }
 
-/// Looks for such a message without progressing, and gives NULL if there is none. One that is
-/// removed must be received with ucp_tag_msg_recv_nbx.
+/// Looks for a matching message without progressing, and returns NULL if there is none. A message
+/// that the probe removes must be received with ucp_tag_msg_recv_nbx.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_probe_nb(
     worker: ucp_worker_h,
@@ -169,7 +169,7 @@ pub unsafe extern "C" fn ucp_tag_probe_nb(
     })
 }
 
-/// Writes down what was found, and says whether anything was.
+/// Writes a found message's tag and length to `place`, and returns whether there was a message.
 unsafe fn write_info(found: Option<TagInfo>, place: *mut ucp_tag_recv_info_t) -> bool {
     if let Some((TagInfo { tag, length, .. }, place)) = found.zip(place.as_mut()) {
         *place = ucp_tag_recv_info { sender_tag: tag, length };

@@ -1,4 +1,4 @@
-//! Sleeping until a worker has something to do. It needs UCP_FEATURE_WAKEUP.
+//! Sleeping until a worker has work. These functions need UCP_FEATURE_WAKEUP.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -16,11 +16,12 @@ use crate::masked::{Masked, field};
 use crate::worker::Worker;
 
 pub(crate) struct Wakeup {
-    /// Any thread may ring it, without the worker's lock.
+    /// Wakes the worker. Any thread may use it without the worker's lock.
     alarm: Result<Alarm>,
-    /// Whether the descriptor is in an epoll set of the program's, which it leaves as it closes.
+    /// Whether the descriptor is in the program's epoll set. Closing the descriptor removes it from
+    /// there.
     is_external: bool,
-    /// Whether a thread may be asleep on it.
+    /// Whether a thread may be asleep on the descriptor.
     is_armed: Cell<bool>,
 }
 
@@ -44,7 +45,8 @@ impl Wakeup {
         Ok(Self { alarm: worker.alarm(), is_external: set.is_some(), is_armed: Cell::new(false) })
     }
 
-    /// Another thread's call may undo the arming, or end what the sleeper waits for.
+    /// Wakes a sleeping thread, because another thread's call may disarm the worker or complete
+    /// what the sleeper waits for.
     #[inline]
     pub(crate) fn wake_sleeper(&self) {
         if self.is_armed.take()
@@ -76,7 +78,7 @@ pub unsafe extern "C" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int
     })
 }
 
-/// Prepares for a wait on the descriptor. UCS_ERR_BUSY means: progress, and arm again.
+/// Prepares for a wait on the descriptor. After UCS_ERR_BUSY, progress the worker and arm it again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
     entry("ucp_worker_arm", || {
@@ -92,7 +94,7 @@ pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
         let (descriptor, is_armed) = (guard.inner.descriptor()?.as_raw_fd(), guard.arm()?);
         drop(guard);
         if is_armed {
-            // Whatever ends the wait, the program looks again.
+            // An error is ignored, since the program progresses after any wake-up.
             let _ =
                 poll(&mut [PollFd::new(&BorrowedFd::borrow_raw(descriptor), PollFlags::IN)], None);
         }
@@ -100,13 +102,13 @@ pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
     })
 }
 
-/// A hint that the caller is spinning on a word that a peer will write. It returns at once.
+/// Hints that the caller is spinning on a word that a peer will write, and returns at once.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucp_worker_wait_mem(_worker: ucp_worker_h, _address: *mut c_void) {
     std::hint::spin_loop();
 }
 
-/// Ends the worker's sleep or, if it is awake, its next one. Any thread may call it.
+/// Wakes the worker or, if it is awake, ends its next sleep. Any thread may call this.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_signal(worker: ucp_worker_h) -> ucs_status_t {
     checked("ucp_worker_signal", || {

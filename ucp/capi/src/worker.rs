@@ -1,7 +1,7 @@
-//! Workers: their life, their addresses, their progress, and the lock of a multi-threaded one.
+//! Creating, describing and progressing workers, and the lock of a multi-threaded worker.
 //!
 //! The thread mode is chosen at run time, and this layer has state of its own to guard. So the
-//! worker inside is always a single-threaded one, and the lock is here.
+//! inner worker is always single-threaded, and this layer holds the lock.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_uint, c_void};
@@ -27,16 +27,17 @@ use crate::wakeup::Wakeup;
 /// The longest header of an active message.
 const MAX_AM_HEADER: usize = 1 << 20;
 
-/// A worker. Its fields are dropped in order, and the first ends the operations that use the rest.
+/// A worker. `inner` is dropped first, which ends the operations that use the other fields.
 pub struct Worker {
     pub(crate) inner: ucp::Worker,
     lock: Option<ReentrantMutex<()>>,
     pub(crate) requests: Pool,
     /// Whether a handler or a callback may be running.
     pub(crate) is_progressing: Cell<bool>,
-    /// The endpoints of each connection. The last is the program's own, if it has one.
+    /// The endpoints of each connection, by its id. The last is the one that the program created,
+    /// if any.
     pub(crate) endpoints: RefCell<foldhash::HashMap<u64, Vec<Rc<Endpoint>>>>,
-    /// What the program holds of active messages, by the pointer that it was given.
+    /// The active messages that the program holds, keyed by the pointer that it was given.
     pub(crate) messages: RefCell<foldhash::HashMap<*mut c_void, HeldData>>,
     pub(crate) am_alignment: usize,
     pub(crate) wakeup: Wakeup,
@@ -48,7 +49,7 @@ pub struct Worker {
 /// The bytes of a worker's address.
 pub struct Address;
 
-/// A worker, for the one thread that may use it now.
+/// Access to a worker, which holds the lock if the worker is multi-threaded.
 pub(crate) struct WorkerGuard<'a> {
     worker: &'a Worker,
     _lock: Option<ReentrantMutexGuard<'a, ()>>,
@@ -64,13 +65,13 @@ impl Worker {
         Ok(WorkerGuard { worker, _lock: Some(lock) })
     }
 
-    /// The worker, if it needs no lock.
+    /// Returns the worker, unless the pointer is null or the worker needs a lock.
     #[inline(always)]
     pub(crate) unsafe fn unlocked<'a>(worker: *const Self) -> Option<&'a Self> {
         worker.as_ref().filter(|worker| worker.lock.is_none())
     }
 
-    /// Runs `action`, which may call the program back.
+    /// Runs `action`, which may call the program's callbacks, with `is_progressing` set.
     #[inline(always)]
     pub(crate) fn calling_back<R>(&self, action: impl FnOnce(&ucp::Worker) -> R) -> R {
         let was_progressing = self.is_progressing.replace(true);
@@ -180,7 +181,7 @@ pub unsafe extern "C" fn ucp_worker_release_address(
     libc::free(address.cast());
 }
 
-/// Says which worker an address leads to.
+/// Reports the id of the worker that has this address.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_address_query(
     address: *mut ucp_address_t,
@@ -213,8 +214,8 @@ pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mu
     });
 }
 
-/// Does what can be done without blocking, calls handlers and callbacks, and returns zero if there
-/// was nothing. From a callback it does nothing.
+/// Progresses communication without blocking, and calls handlers and callbacks. Returns zero if
+/// there was nothing to do. Called from a callback, it does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
     #[inline(never)]

@@ -3,7 +3,8 @@
 use rustix::process::{PTracer, getppid, set_ptracer};
 
 /// Under `ptrace_scope=1` only an ancestor may access a process, so `cma` would fail between ranks.
-/// Naming the parent admits its other descendants. UCX admits every process of the user.
+/// Naming the parent as the tracer allows its other descendants too. UCX allows every process of
+/// the user.
 pub(crate) fn allow_sibling_access(context: &ucp::Context) {
     let reads_memory = |resource: &ucp::report::Resource| {
         resource.capabilities.features.contains(ucp::uct::Features::QUEUED_PUT)

@@ -47,7 +47,7 @@ pub(crate) fn test() -> Result<()> {
     Ok(())
 }
 
-/// What `probe.html` finds in `page.html`. The browser has no network at all. It is root in its
+/// Returns what `probe.html` finds in `page.html`. The browser has no network, and is root in its
 /// namespace, where Chromium starts only without its sandbox.
 fn probe(folder: &Path) -> Result<Value> {
     let mut browser = Command::new("unshare");

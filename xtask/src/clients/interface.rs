@@ -1,4 +1,4 @@
-//! Our header and library beside UCX's own.
+//! Compares our header and library with UCX's own.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -21,8 +21,8 @@ const OUTSIDE_THE_HEADER: &str = "ucs_status_string ucs_log_dispatch ucp_device_
     ucp_device_counter_read ucp_device_get_mem_list_length ucp_device_local_mem_list_create \
     ucp_device_mem_list_release ucp_device_remote_mem_list_create";
 
-/// One probe prints every size, offset and constant. Against UCX's header it also repeats our
-/// prototypes, which is an error if one differs.
+/// A generated program prints every size, offset and constant, built once with each header. It also
+/// repeats our prototypes, so one that differs from UCX's does not compile.
 pub(super) fn matches_ucx(testbed: &Testbed) -> Result<()> {
     let header = Header::generate()?;
     let mut values: Vec<_> =
@@ -98,7 +98,7 @@ pub(super) fn exports_the_interface(testbed: &Testbed) -> Result<()> {
     Ok(())
 }
 
-/// Rewrites the page's last section, and fails if that has changed it.
+/// Regenerates the table of functions in `docs/compatibility.md`, and fails if it has changed.
 pub(super) fn is_documented(_: &Testbed) -> Result<()> {
     const HEADING: &str = "## Functions\n";
     let (header, path) = (Header::generate()?, root().join("docs/compatibility.md"));

@@ -22,7 +22,8 @@ pub(crate) struct Options {
     /// Run only the scenarios whose names hold this text.
     #[arg(default_value = "")]
     only: String,
-    /// Set in the namespace, where all has been fetched and installed.
+    /// The task passes this to itself in the namespace, after it has fetched and installed
+    /// everything.
     #[arg(long, hide = true)]
     inside: bool,
 }

@@ -12,7 +12,7 @@ use crate::process::Running;
 /// How an MPI library builds and starts programs.
 #[derive(Clone, Copy)]
 struct Mpi {
-    /// Its folder in the stage.
+    /// The library's folder in the testbed.
     tree: &'static str,
     compiler: &'static str,
     launcher: &'static str,
@@ -20,7 +20,7 @@ struct Mpi {
 }
 
 const CROWDED: &str = "--oversubscribe --bind-to none --mca mpi_yield_when_idle 1 -x LD_PRELOAD";
-/// Open MPI can then use nothing but UCX's interface to reach another rank.
+/// With these flags, Open MPI can reach another rank only through UCX's interface.
 const ONLY_UCX: &str = "--mca pml ucx --mca osc ucx --mca btl self --mca opal_common_ucx_tls any \
     --mca opal_common_ucx_devices any";
 
@@ -58,8 +58,8 @@ const ENVIRONMENT: [(&str, &str); 7] = [
     ("MPIR_CVAR_NOLOCAL", "1"),
 ];
 
-/// Installs all that two ranks of Open MPI need, and returns what runs them on `transport` and
-/// `device`, with the phrases that show their success.
+/// Installs what two ranks of Open MPI need. Returns the command that runs them on `transport` and
+/// `device`, and the phrases that show their success.
 pub(crate) fn open_mpi_on(transport: &str, device: &str) -> Result<(Vec<String>, [String; 2])> {
     let testbed = Testbed::new()?;
     testbed.prepare()?;
@@ -148,8 +148,8 @@ impl<'a> Job<'a> {
         Running::start(launch)
     }
 
-    /// Settings and a command, as `env` takes them. As in the manual, the launcher gets our
-    /// library too, so that the children of `MPI_Comm_spawn` do.
+    /// Returns the settings and the command, as `env` takes them. As in the manual, the launcher
+    /// also preloads our library, so that the children of `MPI_Comm_spawn` inherit it.
     fn words(&self, settings: &[(&str, String)], ranks: usize, argument: &str) -> Vec<String> {
         let mut words = Vec::from(ENVIRONMENT.map(|(name, value)| format!("{name}={value}")));
         words.extend(settings.iter().map(|(name, value)| format!("{name}={value}")));

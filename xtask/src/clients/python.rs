@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::testbed::{TRANSPORTS, Testbed, check_traffic, proof};
 use crate::process::{Running, output, root};
 
-/// The interpreter that has the packages, within the stage.
+/// The interpreter that has the packages, relative to the testbed.
 pub(super) const PYTHON: &str = "python/bin/python";
 
 /// Mounts `$OURS` over each file that `$THEIRS` matches among the packages in `$TREE`, and runs its
@@ -23,7 +23,7 @@ exec "$@"
 #[derive(Clone, Copy, Debug)]
 enum Way {
     Preloaded,
-    /// It takes the place of the files under `site-packages` that match this pattern.
+    /// Our library replaces the files under `site-packages` that match this pattern.
     Replacing(&'static str),
 }
 
@@ -58,7 +58,8 @@ pub(super) fn ucxx(testbed: &Testbed) -> Result<()> {
     check_both_ways(testbed, "ucxx_check.py", IN_UCXX)
 }
 
-/// A cluster is slow to start, so each transport is tried in one way.
+/// A cluster is slow to start, so each transport is tested with only one way of loading our
+/// library.
 pub(super) fn dask(testbed: &Testbed) -> Result<()> {
     let mut cases = TRANSPORTS.into_iter().zip([Way::Preloaded, IN_UCXX]);
     cases.try_for_each(|(transport, way)| check(testbed, "dask_check.py", transport, way))

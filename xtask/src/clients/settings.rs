@@ -1,4 +1,4 @@
-//! Settings, and the words for statuses, on our library beside UCX.
+//! Compares settings and status texts between our library and UCX.
 
 use std::collections::BTreeMap;
 use std::fs;

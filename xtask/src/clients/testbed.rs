@@ -1,4 +1,5 @@
-//! Where the clients and our tree are, and how a program is run on our library.
+//! The folder that holds the clients and our installed tree, and how to run a program on our
+//! library.
 
 use std::cell::Cell;
 use std::ffi::OsStr;
@@ -27,7 +28,7 @@ impl Testbed {
         Self::named("clients")
     }
 
-    /// A stage with a folder of its own under `target/`.
+    /// Makes a testbed with a folder of its own under `target/`.
     pub(crate) fn named(name: &str) -> Result<Self> {
         let folder = target_folder()?.join(name);
         fs::create_dir_all(&folder)?;
@@ -78,7 +79,7 @@ impl Testbed {
         self.folder.join(name)
     }
 
-    /// A file of UCX's own.
+    /// The path of a file in UCX's own installation.
     pub(super) fn ucx(&self, name: &str) -> PathBuf {
         self.path("open-mpi").join(name)
     }
@@ -102,7 +103,8 @@ impl Testbed {
         Running::start(build)?.expect(true, &[]).map(|()| program)
     }
 
-    /// The settings that put a program on `transport`, and have our library say so.
+    /// The settings that preload our library, select `transport`, and make the library print its
+    /// lanes.
     pub(super) fn settings(&self, transport: &str) -> [(&'static str, String); 4] {
         [
             ("LD_PRELOAD", self.path("ours/lib/libucp.so.0").display().to_string()),
@@ -140,8 +142,8 @@ impl Testbed {
         Ok([server, start(sides[1])?])
     }
 
-    /// The same, and the client must succeed and say `phrase`. The server is returned, since some
-    /// never end.
+    /// Starts a pair like [`Self::start_pair`], and checks that the client succeeds and prints
+    /// `phrase`. The server is returned, since some servers never exit.
     pub(super) fn pair(
         &self,
         program: &Path,
@@ -166,13 +168,13 @@ pub(crate) fn open_mpi_tree() -> Result<PathBuf> {
     testbed.fetch(name, packages).map(|()| testbed.path(name))
 }
 
-/// What only our library prints, and only if `transport` carries the messages to a peer.
+/// The text that only our library prints, and only if `transport` carries the messages to a peer.
 pub(super) fn proof(transport: &str) -> String {
     format!("#   lane[0]: {transport}/")
 }
 
-/// Fails if the output of `run` has a complaint of the library, or if its data did not take
-/// `transport`.
+/// Fails if the output of `run` has an error or a warning of the library, or if its data did not go
+/// over `transport`.
 pub(super) fn check_traffic(transport: &str, run: impl FnOnce() -> Result<String>) -> Result<()> {
     /// Each program moves more than this, and its launcher less.
     const TRAFFIC: u64 = 4 << 20;

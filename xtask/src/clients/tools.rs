@@ -18,7 +18,7 @@ pub(super) fn ours_find_their_plugins(testbed: &Testbed) -> Result<()> {
     Running::start(flags)?.expect(true, &["ours/lib/pkgconfig/../../include", "-lucp"])
 }
 
-/// A script that was written for UCX finds them on its `PATH`.
+/// A script that was written for UCX finds our tools on its `PATH` under UCX's names.
 pub(super) fn ours_have_ucxs_names(testbed: &Testbed) -> Result<()> {
     let mut script = Command::new("/bin/sh");
     script.args(["-ec", "ucx_info -d; ucx_perftest -l -t tag_lat -n 100"]);

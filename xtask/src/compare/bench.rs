@@ -16,9 +16,9 @@ pub(super) const RUNS: u32 = 10;
 
 pub(super) struct Bench {
     pub trees: Trees,
-    /// The server's and the client's.
+    /// The CPUs of the server and of the client.
     pub cpus: [usize; 2],
-    /// Those that the user gave for the sweep.
+    /// The sizes that the user gave for the sweep.
     pub sizes: Vec<u64>,
     pub scratch: TempDir,
     chosen: Vec<&'static str>,
@@ -56,7 +56,7 @@ impl Bench {
         14000 + self.ports_used.replace((self.ports_used.get() + 1) % 16000)
     }
 
-    /// A paragraph on the host and the contenders.
+    /// Describes the host and the contenders in a paragraph.
     pub(super) fn describe(&self) -> Result<String> {
         let mut info = Command::new(self.trees.ucx.join("bin/ucx_info"));
         info.arg("-v");

@@ -11,7 +11,7 @@ use super::statistics::Quantity::{self, Bandwidth, Latency, Rate};
 #[derive(Clone, Copy)]
 pub(super) struct Case {
     pub name: &'static str,
-    /// What follows `-t`.
+    /// The benchmark's arguments after `-t`.
     pub test: &'static str,
     pub quantity: Quantity,
     iterations: u64,
@@ -127,7 +127,8 @@ impl Case {
         let figure = |run: Run| run.figure(bench, self.quantity);
         let run = |program| self.run(bench, program);
         match contender {
-            // Larger segments are a well-known way to speed UCX up here, so it gets them too.
+            // Larger segments are a well-known way to speed UCX up on TCP, so UCX is also run with
+            // them.
             Contender::Ucx if self.quantity == Bandwidth && self.transports() == "tcp" => {
                 let tuned = run(Program::Ucx).set("UCX_TCP_TX_SEG_SIZE", "1M");
                 let tuned = figure(tuned.set("UCX_TCP_RX_SEG_SIZE", "1M"))?;

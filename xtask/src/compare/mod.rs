@@ -60,7 +60,8 @@ pub(crate) struct Options {
     /// Parts (cases, sweep, mpi, modes), or cases by their names or first words [default: all]
     #[arg(value_name = "PART or CASE")]
     only: Vec<String>,
-    /// Set in the namespace, where all has been fetched and installed.
+    /// The task passes this to itself in the namespace, after it has fetched and installed
+    /// everything.
     #[arg(long, hide = true)]
     inside: bool,
 }
@@ -100,7 +101,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     report.finish()
 }
 
-/// The cases that `words` name. A case's whole name does not take in the longer ones.
+/// Returns the cases that `words` name. A case's whole name does not also select longer names.
 fn choose(words: &[String]) -> Result<Vec<&'static str>> {
     let all: Vec<_> = PARTS.iter().flat_map(|part| (part.cases)()).collect();
     let mut chosen = Vec::new();

@@ -1,4 +1,4 @@
-//! A program's view: Open MPI on our library, on UCX, and on its own shared-memory path.
+//! Measures an MPI program on our library, on UCX, and on Open MPI's own shared-memory path.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -13,7 +13,7 @@ use crate::process::{output, root};
 
 pub(super) const NAME: &str = "mpi";
 
-/// In the order in which the program takes their iterations and prints their figures.
+/// The tests, in the order in which the program takes their iterations and prints their figures.
 const TESTS: [(&str, Quantity, u64); 3] = [
     ("Latency, 8 bytes", Quantity::Latency, 300_000),
     ("Message rate, 8 bytes", Quantity::Rate, 30_000),
@@ -23,7 +23,7 @@ const TESTS: [(&str, Quantity, u64); 3] = [
 /// The ranks have a CPU each, even where Open MPI counts the two as one core and would yield.
 const LAUNCH: &str = "--allow-run-as-root --oversubscribe --bind-to none \
     --mca mpi_yield_when_idle 0";
-/// Without the last two, Open MPI takes UCX only where there is an RDMA adapter.
+/// Without the last two flags, Open MPI uses UCX only where there is an RDMA adapter.
 const THROUGH_UCP: &str = "--mca pml ucx --mca btl self --mca opal_common_ucx_tls any \
     --mca opal_common_ucx_devices any";
 const BY_ITSELF: &str = "--mca pml ob1 --mca btl self,sm";

@@ -37,7 +37,8 @@ pub(super) struct Reading {
     pub rate: f64,
 }
 
-/// The loader only warns of a library that it cannot preload, and UCX would then race itself.
+/// Checks that preloading works. The loader only warns if it fails, and UCX would then be compared
+/// with itself.
 pub(super) fn check_preloading(bench: &Bench) -> Result<()> {
     let run = Run::new(Program::Preloaded, "-t tag_lat -n 10 -w 1");
     let printed = run.set("UCX_TLS", "tcp").set("UCX_PROTO_INFO", "y").output(bench);

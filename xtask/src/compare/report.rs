@@ -40,7 +40,7 @@ impl Report {
         self.line(&format!("| {} |", cells.join(" | ")))
     }
 
-    /// Tells of a case that has failed. The others still run.
+    /// Returns a case's result, or reports its failure so that the other cases can still run.
     pub(super) fn keep<T>(&mut self, case: &str, outcome: Result<T>) -> Option<T> {
         if let Err(error) = &outcome {
             eprintln!("FAILED: {case}: {error:#}");

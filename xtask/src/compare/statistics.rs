@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// What a figure is of.
+/// The quantity that a figure measures.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Quantity {
     /// In microseconds.
@@ -17,7 +17,7 @@ pub(super) enum Quantity {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct SpeedUp {
     pub estimate: f64,
-    /// At 95%. Fewer than four runs of each cannot give one.
+    /// The 95% confidence interval, which needs at least four runs of each contender.
     pub interval: Option<[f64; 2]>,
 }
 
@@ -63,7 +63,7 @@ impl fmt::Display for SpeedUp {
     }
 }
 
-/// That of nothing is not a number.
+/// Returns the median, or NaN if there are no values.
 pub(super) fn median(values: &[f64]) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
@@ -73,8 +73,8 @@ pub(super) fn median(values: &[f64]) -> f64 {
     }
 }
 
-/// That of Mann and Whitney's U, two-sided at 5%, by the normal approximation with a correction
-/// for continuity.
+/// Returns the critical value of Mann and Whitney's U, two-sided at 5%, by the normal approximation
+/// with a correction for continuity.
 fn critical_value(first: usize, second: usize) -> Option<usize> {
     let pairs = (first * second) as f64;
     let deviation = (pairs * (first + second + 1) as f64 / 12.0).sqrt();

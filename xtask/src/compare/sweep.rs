@@ -10,10 +10,10 @@ use super::plot::{self, Panel};
 use super::report::{self, Report, against_first};
 use super::statistics::{Quantity, SpeedUp, median};
 
-/// Fewer than elsewhere, since a run covers every size.
+/// The sweep has fewer runs than the other parts, since each run covers every size.
 const RUNS: u32 = 6;
 
-/// A ratio below this is named.
+/// The report names each size whose ratio is below this.
 const LEVEL: f64 = 0.95;
 
 struct Transport {
@@ -22,7 +22,7 @@ struct Transport {
     setting: &'static str,
     /// The most iterations at one size, for latency and for bandwidth.
     iterations: [u64; 2],
-    /// The bytes to send at one size, where that takes fewer.
+    /// The most bytes to send at one size, which limits the iterations of large messages.
     volume: u64,
 }
 
@@ -51,7 +51,7 @@ struct Curve {
 
 struct Point {
     size: u64,
-    /// UCX's, and then ours.
+    /// UCX's figures, and then ours.
     runs: [Vec<f64>; 2],
 }
 
@@ -151,7 +151,8 @@ impl Curve {
         self.points.iter().filter_map(judge).collect()
     }
 
-    /// UCX's ratio is given too: a dip in both is more likely the end of a cache than a protocol's.
+    /// Lists the dips in our curve. UCX's ratio is given too, since a dip in both is more likely
+    /// due to a cache's size than to a protocol.
     fn dips(&self) -> Vec<String> {
         let judge = |(before, point): (&Point, &Point)| {
             let [ucx, ours] =

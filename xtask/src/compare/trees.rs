@@ -8,11 +8,11 @@ use super::Options;
 use crate::clients::open_mpi_tree;
 use crate::process::target_folder;
 
-/// Absolute prefixes.
+/// The absolute paths of the installations.
 pub(super) struct Trees {
     pub ucx: PathBuf,
     pub ours: PathBuf,
-    /// Only if the MPI part is to run.
+    /// Open MPI's prefix, if the MPI part is to run.
     pub mpi: Option<PathBuf>,
 }
 

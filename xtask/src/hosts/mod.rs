@@ -98,7 +98,7 @@ fn stripes_over_two_rails(hosts: &Hosts) -> Result<()> {
     Ok(())
 }
 
-/// The two claim the same speed.
+/// Both rails report the same speed, so only their measured rates tell them apart.
 fn spares_a_slow_rail(hosts: &Hosts) -> Result<()> {
     hosts.add_rails(["400mbit", "40mbit"])?;
     let share = second_rails_share(hosts, &[("UCX_TCP_SNDBUF", "128K")])?;
@@ -130,7 +130,7 @@ fn dials_one_address(hosts: &Hosts) -> Result<()> {
     let client = hosts.start(CLIENT, &greeter, "dial 10.77.1.1:13337", &[])?;
     client.expect(true, &["over tcp/link1"])?;
     server.expect(true, &["hello, server"])?;
-    // Any connection would have had to ask for its neighbour first.
+    // The ARP table shows which addresses the client has tried to reach.
     let neighbours = std::fs::read_to_string(hosts.network_file(CLIENT, "arp"))?;
     ensure!(neighbours.contains("10.77.1.1") && !neighbours.contains("10.77.0.1"), "{neighbours}");
     Ok(())

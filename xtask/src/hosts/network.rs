@@ -24,7 +24,7 @@ impl Hosts {
             let mut holder = Running::start(unshare)?;
             holder.await_phrase("ready").map(|()| holder)
         };
-        // Both are in one user namespace, so this needs no privilege.
+        // Both hosts are in one user namespace, so this needs no privilege.
         let mut unshare = Command::new("unshare");
         unshare.arg("--map-root-user");
         let first = holder(unshare)?;

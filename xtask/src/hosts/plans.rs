@@ -60,7 +60,7 @@ pub(super) fn runs_under_mpirun(hosts: &Hosts) -> Result<()> {
     Ok(())
 }
 
-/// Two ranks on each host, of which the leader starts last.
+/// Starts two ranks on each host, with the leader last.
 fn start(hosts: &Hosts, plan: &Path, report: &Path) -> Result<Vec<Running>> {
     hosts.add_addresses("10.77.0.", "/24")?;
     let flags = format!("--plan {} --json {} {LEADER}", plan.display(), report.display());

@@ -14,7 +14,7 @@ pub(super) const UD: &[&str] = &["ud_verbs"];
 
 pub(super) struct Scenario {
     pub name: &'static str,
-    /// It runs once for each.
+    /// The scenario runs once for each of these transports.
     pub transports: &'static [&'static str],
     pub run: fn(&Bench<'_>) -> Result<()>,
 }
@@ -54,7 +54,7 @@ impl Programs {
 }
 
 pub(super) struct Bench<'a> {
-    /// The first runs the server, and the last the client.
+    /// The first machine runs the server, and the last the client.
     pub machines: &'a [Machine],
     pub programs: &'a Programs,
     pub device: &'a str,
@@ -130,7 +130,7 @@ pub(super) fn count_of(noun: &str, output: &str) -> Result<u64> {
     number.with_context(|| format!("there is no count of '{noun}' in:\n{output}"))
 }
 
-/// What goes after a program's settings to let it lock only this many bytes, even as root.
+/// Returns the wrapper command that lets a program lock only this many bytes, even as root.
 pub(super) fn with_lockable(bytes: usize) -> String {
     format!("prlimit --memlock={bytes} setpriv --bounding-set=-ipc_lock")
 }

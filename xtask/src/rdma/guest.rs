@@ -1,7 +1,7 @@
 //! Emulated guests with Soft-RoCE: Debian's kernel under QEMU.
 //!
 //! A guest sees the host's `/usr` and `/etc`, the workspace and the target folder, all read-only.
-//! It has the device `rxe0` on `eth0`, whose cable leads to the other guest or nowhere.
+//! Its device `rxe0` is on `eth0`, which is linked to the other guest if there is one.
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -192,7 +192,7 @@ pub(super) fn packages() -> Result<Packages> {
     })
 }
 
-/// One of the module tools, which are all one program.
+/// Returns the command for a module tool. `kmod` acts as the tool that its `argv[0]` names.
 fn kmod(packages: &Packages, tool: &str) -> Result<Command> {
     let mut command = Command::new(packages.program("kmod")?);
     command.arg0(tool).env("LD_LIBRARY_PATH", packages.libraries());

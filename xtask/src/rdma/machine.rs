@@ -38,24 +38,24 @@ job() {
 
 type Listeners = Arc<Mutex<Option<HashMap<u32, Sender<String>>>>>;
 
-/// Dropping it ends everything that runs on it.
+/// A shell on this host or in a guest. Dropping this ends everything that the shell has started.
 pub(super) struct Machine {
     process: RefCell<Child>,
     is_guest: bool,
-    /// Who waits for each job's reports, until the machine has ended.
+    /// The channel for each job's reports. This becomes `None` when the machine has ended.
     listeners: Listeners,
     jobs: Cell<u32>,
 }
 
 impl Machine {
-    /// This host.
+    /// Starts a shell on this host.
     pub(super) fn here() -> Result<Self> {
         let mut shell = Command::new("bash");
         shell.current_dir(root()).process_group(0);
         Self::attach(shell, false)
     }
 
-    /// The guest in `emulator`, which is killed even if this process is.
+    /// Boots a guest with `emulator`, which the kernel kills if this process dies.
     pub(super) fn start(mut emulator: Command) -> Result<Self> {
         // SAFETY: The closure makes one system call, which is allowed between fork and exec.
         unsafe { emulator.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
@@ -105,7 +105,7 @@ impl Drop for Machine {
         if self.is_guest {
             let _ = process.kill();
         }
-        // This closes the input first.
+        // `wait` first closes the shell's input, which makes the shell exit.
         let _ = process.wait();
     }
 }
@@ -124,7 +124,7 @@ fn distribute(reports: impl Read, listeners: &Listeners) {
     *listeners.lock().expect("no holder panics") = None;
 }
 
-/// A program that runs on a machine. It is killed when this is dropped.
+/// A program that runs on a machine. Dropping this kills the program.
 pub(super) struct Job<'a> {
     machine: &'a Machine,
     command: String,
@@ -161,7 +161,7 @@ impl Job<'_> {
         Ok(None)
     }
 
-    /// Passes over what it has printed so far.
+    /// Skips what the job has printed so far.
     pub(super) fn skip_output(&mut self) -> Result<()> {
         while let Ok(report) = self.reports.try_recv() {
             self.record(&report)?;
@@ -169,7 +169,7 @@ impl Job<'_> {
         Ok(())
     }
 
-    /// Waits until it prints a further line with `phrase`, and gives that line.
+    /// Waits until the job prints a further line with `phrase`, and returns that line.
     pub(super) fn await_phrase(&mut self, phrase: &str) -> Result<String> {
         while let Some(line) = self.next_line()? {
             if line.contains(phrase) {
@@ -179,14 +179,14 @@ impl Job<'_> {
         bail!(self.describe_failure(&format!("ended without saying '{phrase}'")))
     }
 
-    /// Waits for its end. As in a shell, a status above 128 stands for a signal.
+    /// Waits for the job's exit status. As in a shell, a status above 128 stands for a signal.
     pub(super) fn status(&mut self) -> Result<u8> {
         while self.next_line()?.is_some() {}
         Ok(self.status.expect("it has ended"))
     }
 
-    /// Waits for its end, checks its status and that it has printed each of `phrases`, and gives
-    /// its output.
+    /// Waits for the job to end, checks its status and that it has printed each of `phrases`, and
+    /// returns its output.
     pub(super) fn expect(mut self, success: bool, phrases: &[&str]) -> Result<String> {
         let status = self.status()?;
         let is_right = (status == 0) == success && status < 126;
@@ -203,7 +203,7 @@ impl Job<'_> {
         self.machine.shell(&format!("kill -{name} {process}")).map(drop)
     }
 
-    /// Takes note of a report, and gives the line of output if it is one.
+    /// Records a report, and returns its text if it is a line of output.
     fn record<'r>(&mut self, report: &'r str) -> Result<Option<&'r str>> {
         match report.split_once(' ') {
             Some(("process", id)) => self.process = Some(id.parse()?),
@@ -230,7 +230,7 @@ impl Drop for Job<'_> {
     }
 }
 
-/// `word` as a shell reads it back.
+/// Quotes `word` for a shell.
 pub(super) fn quoted(word: impl AsRef<OsStr>) -> String {
     let word = word.as_ref().to_string_lossy();
     shlex::try_quote(&word).expect("no argument or path holds a NUL").into_owned()

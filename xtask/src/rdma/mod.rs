@@ -76,7 +76,7 @@ pub(crate) struct Run {
     /// Use a guest even if this host has a device.
     #[arg(long)]
     guest: bool,
-    /// Boot two guests on one link. This line of shell runs in the first, 10.77.0.1, and the
+    /// Boot two guests on one link. This shell command runs in the first, 10.77.0.1, and the main
     /// command in the second.
     #[arg(long, value_name = "LINE")]
     peer: Option<String>,

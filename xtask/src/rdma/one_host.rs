@@ -30,7 +30,7 @@ fn is_listed(bench: &Bench<'_>) -> Result<()> {
 
 fn conforms(bench: &Bench<'_>) -> Result<()> {
     let source = format!("transports/{}/tests/conformance", bench.transport);
-    // It must not quietly run on a simulated adapter.
+    // Check first that the suite does not fall back on a simulated adapter.
     let suite = bench.programs.test(&source)?;
     bench
         .run("TEST_DEVICE=absent:1", suite, "--skip simulated sane")?
@@ -115,7 +115,7 @@ fn notices_a_killed_peer(bench: &Bench<'_>) -> Result<()> {
     let (server, client) = bench.endless(&bench.only_ours())?;
     server.signal("KILL")?;
     let output = client.expect(false, &[])?;
-    // The benchmark has a connection of its own, which may tell it first.
+    // The benchmark's own control connection may report the death first.
     let is_clear = output.contains("lost the connection") || output.contains("server went away");
     ensure!(is_clear, "no reason in:\n{output}");
     Ok(())

@@ -19,8 +19,8 @@ pub(super) struct Packages {
 }
 
 impl Packages {
-    /// The tree called `name`. Unless an earlier run has made it from the same `recipe`, `fill`
-    /// makes it now.
+    /// Returns the tree called `name`. `fill` creates it, unless an earlier run has done so from
+    /// the same `recipe`.
     pub(super) fn cached(
         name: &str,
         recipe: &[&str],
@@ -69,7 +69,7 @@ impl Packages {
         found.with_context(|| format!("{name} is not in {}", self.root().display()))
     }
 
-    /// `names`, and whatever they need that the host lacks.
+    /// Returns `names`, and their dependencies that the host lacks.
     pub(super) fn with_dependencies(&self, names: &[&str]) -> Result<Vec<String>> {
         let mut plan = self.apt("apt-get");
         plan.args(["install", "--simulate", "--no-install-recommends"]).args(names);
@@ -95,7 +95,7 @@ impl Packages {
         Ok(fs::remove_dir_all(downloads)?)
     }
 
-    /// With package lists of its own, which are never stale.
+    /// Returns an apt command that uses this tree's own package lists, which are never stale.
     fn apt(&self, program: &str) -> Command {
         let mut lists = OsString::from("-oDir::State::Lists=");
         lists.push(self.folder.join("lists"));

@@ -21,7 +21,8 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "a cut link", transports: BOTH, run: notices_a_cut_link },
 ];
 
-/// The least that there is, so that no scenario waits long for a control connection's end.
+/// The shortest keepalive allowed, so that a scenario does not wait long for a control connection
+/// to fail.
 const KEEPALIVE: &str = "UCX_KEEPALIVE_INTERVAL=5s";
 
 /// A `u32` filter for RoCE v2, which is UDP to this port.
@@ -62,7 +63,7 @@ fn survives_loss(bench: &Bench<'_>) -> Result<()> {
 fn waits_for_a_stopped_peer(bench: &Bench<'_>) -> Result<()> {
     let (server, mut client) = bench.endless(&format!("{} {KEEPALIVE}", bench.only_ours()))?;
     server.signal("STOP")?;
-    // Longer than every time-out on the way, and than UD's patience before it warns.
+    // Wait longer than every time-out on the path, and than UD waits before it warns.
     thread::sleep(Duration::from_secs(25));
     client.skip_output()?;
     server.signal("CONT")?;
@@ -90,7 +91,7 @@ fn notices_a_broken_path(bench: &Bench<'_>) -> Result<()> {
     expect_reason([client, server], reason)
 }
 
-/// The side that gives up first takes the other with it.
+/// Checks that a side reports `reason`. The side that fails first makes the other fail too.
 fn expect_reason([client, server]: [Job<'_>; 2], reason: &str) -> Result<()> {
     let outputs = client.expect(false, &[])? + &server.expect(false, &[])?;
     ensure!(outputs.contains(reason), "no '{reason}' in:\n{outputs}");
@@ -125,7 +126,7 @@ fn notices_a_cut_link(bench: &Bench<'_>) -> Result<()> {
     ends.into_iter().try_for_each(|end| end.map(drop))
 }
 
-/// Faults that befall some packets in both directions, until this is dropped.
+/// Network faults that affect some packets in both directions, until this is dropped.
 struct Netem<'a>(&'a Bench<'a>);
 
 impl<'a> Netem<'a> {

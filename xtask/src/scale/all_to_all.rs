@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{Options, Subject};
 
-/// Prints it, and returns what has gone wrong.
+/// Prints the table, and returns the failures.
 pub(super) fn table(program: &Path, subjects: &[Subject], options: &Options) -> Vec<String> {
     println!("\n| Transport | Library | An idle process | All-to-all rounds in each second |");
     println!("|---|---|---|---|");

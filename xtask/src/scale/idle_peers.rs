@@ -9,10 +9,11 @@ use super::{Options, Subject};
 const KIB: f64 = 1024.0;
 const MOST_SHM_MEMORY: f64 = 64.0 * KIB;
 const MOST_SLOWDOWN: f64 = 1.1;
-/// How much dearer a peer may be in a larger crowd. A table that has just doubled is half empty.
+/// How much more a peer may cost when there are more peers. A hash table that has just doubled is
+/// half empty.
 const MOST_GROWTH: f64 = 2.0;
 
-/// Prints it, and returns what has gone wrong.
+/// Prints the table, and returns the failures.
 pub(super) fn table(program: &Path, subjects: &[Subject], options: &Options) -> Vec<String> {
     println!(
         "\n| Transport | Library | Idle peers | KiB per peer | Private KiB at the far end \
@@ -46,16 +47,16 @@ pub(super) fn table(program: &Path, subjects: &[Subject], options: &Options) -> 
 }
 
 struct Row {
-    /// `None` without peers.
+    /// The cost of a peer, or `None` if there are no peers.
     cost: Option<Cost>,
     /// The quartiles of the crowded pair's latency over the lone pair's.
     ratio: [f64; 3],
 }
 
-/// For each peer, in bytes and seconds.
+/// The cost of each peer, in bytes and seconds.
 #[derive(Clone, Copy)]
 struct Cost {
-    /// Private to the crowded worker's process, or shared.
+    /// The memory that is private to the crowded worker's process, plus the shared memory.
     memory: f64,
     far_memory: f64,
     descriptors: f64,

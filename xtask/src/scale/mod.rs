@@ -63,7 +63,7 @@ struct Subject {
 }
 
 impl Subject {
-    /// The first two cells of its rows.
+    /// The first two cells of this subject's rows.
     fn cells(&self) -> String {
         format!("{} | {}", self.transport, if self.is_ours { "ucx-rs" } else { "UCX" })
     }
@@ -92,7 +92,7 @@ impl Report {
         Ok(self.text(name)?.parse()?)
     }
 
-    /// Every value of that name, which must be `count`.
+    /// Returns every value called `name`, of which there must be `count`.
     fn numbers(&self, name: &str, count: u32) -> Result<Vec<f64>> {
         let numbers = self.values(name).map(str::parse).collect::<Result<Vec<_>, _>>()?;
         ensure!(numbers.len() == count as usize, "it has not said '{name}' {count} times");

@@ -1,6 +1,6 @@
-//! Listings of all that programs may rely on, beside those that are recorded in `surface/`.
+//! Compares the C names, flags and settings with the lists that are recorded in `surface/`.
 //!
-//! Each line stands alone, so a line that goes is a break and one that comes is not.
+//! Each line is one promise: removing a line breaks programs, and adding one does not.
 
 mod tools;
 
@@ -17,7 +17,7 @@ type Listing = BTreeSet<String>;
 /// The choices for a run.
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Add what is new to the listings. It removes nothing.
+    /// Add what is new to the lists. Nothing is removed.
     #[arg(long)]
     record: bool,
 }
@@ -54,7 +54,7 @@ pub(crate) fn test(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Names are enough: `client-test` holds the values and layouts to those of UCX.
+/// Lists the header's names. `client-test` compares their values and layouts with UCX's.
 fn c_listing() -> Result<Listing> {
     let header = Header::generate()?;
     let functions = header.functions().map(|function| format!("{}()", function.name));

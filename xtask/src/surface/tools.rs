@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use super::Listing;
 use crate::process::output;
 
-/// Each flag, and each value that it offers. Of the completions, fish's are the nearest to a table.
+/// Lists each flag and its values. They are read from the fish completions, which are the easiest
+/// to parse.
 pub(super) fn flags(tool: &Path) -> Result<Listing> {
     // Unlike a POSIX shell, fish escapes a quote within quotes.
     let script = ask(tool, "--completions=fish")?.replace("\\'", "");

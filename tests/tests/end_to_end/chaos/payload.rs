@@ -105,7 +105,7 @@ impl Drop for Counted {
     }
 }
 
-// SAFETY: It is one of two buffers.
+// SAFETY: Both variants implement `Buffer`, and this only delegates to them.
 unsafe impl Buffer for Counted {
     fn bytes(&self) -> *const [u8] {
         match self {
@@ -115,7 +115,7 @@ unsafe impl Buffer for Counted {
     }
 }
 
-// SAFETY: The sink points to the same owned bytes as the source, and they do not move.
+// SAFETY: Both variants implement `BufferMut`, and this only delegates to them.
 unsafe impl BufferMut for Counted {
     fn bytes_mut(&mut self) -> *mut [u8] {
         match self {

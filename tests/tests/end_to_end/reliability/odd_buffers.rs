@@ -20,7 +20,7 @@ unsafe impl Buffer for Pages {
     }
 }
 
-// SAFETY: The pages stay mapped, and do not move with this value.
+// SAFETY: The tests touch the pages only while no request has them.
 unsafe impl BufferMut for Pages {
     fn bytes_mut(&mut self) -> *mut [u8] {
         self.bytes().cast_mut()

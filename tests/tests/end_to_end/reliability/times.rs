@@ -77,8 +77,8 @@ fn a_rail_that_loses_its_route_is_reported() {
     lose_the_second_rail(|host, link| _ = host.run(&format!("ip link set {link} down")));
 }
 
-/// That is the one without the control connection. The receiver's own kernel would notice too, so
-/// only the sender has a keepalive time.
+/// Cuts the rail that does not carry the control connection. The receiver's own kernel would notice
+/// too, so only the sender has a keepalive time.
 fn lose_the_second_rail(cut: fn(&Host, &str)) {
     let (role, hosts) = (Agent::role(), Host::pair(2));
     let mut a = Agent::start(&role, &hosts[0].wrapper(), "");

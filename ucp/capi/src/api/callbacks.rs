@@ -4,18 +4,18 @@ use std::ffi::{c_uint, c_void};
 
 use super::*;
 
-/// Is given a request's own bytes when they are first made.
+/// Initializes the program's bytes of a request, when the request is first allocated.
 pub type ucp_request_init_callback_t = Option<unsafe extern "C" fn(request: *mut c_void)>;
 
-/// Is given them before they are freed for good.
+/// Cleans up the program's bytes of a request, before the request's memory is freed.
 pub type ucp_request_cleanup_callback_t = Option<unsafe extern "C" fn(request: *mut c_void)>;
 
-/// An operation has ended.
+/// Called when an operation has ended.
 pub type ucp_send_nbx_callback_t = Option<
     unsafe extern "C" fn(request: *mut c_void, status: ucs_status_t, user_data: *mut c_void),
 >;
 
-/// A tagged receive has ended.
+/// Called when a tagged receive has ended.
 pub type ucp_tag_recv_nbx_callback_t = Option<
     unsafe extern "C" fn(
         request: *mut c_void,
@@ -25,7 +25,7 @@ pub type ucp_tag_recv_nbx_callback_t = Option<
     ),
 >;
 
-/// A stream's receive has ended.
+/// Called when a stream receive has ended.
 pub type ucp_stream_recv_nbx_callback_t = Option<
     unsafe extern "C" fn(
         request: *mut c_void,
@@ -35,7 +35,7 @@ pub type ucp_stream_recv_nbx_callback_t = Option<
     ),
 >;
 
-/// An active message's data has arrived.
+/// Called when an active message's data has arrived.
 pub type ucp_am_recv_data_nbx_callback_t = Option<
     unsafe extern "C" fn(
         request: *mut c_void,
@@ -45,7 +45,7 @@ pub type ucp_am_recv_data_nbx_callback_t = Option<
     ),
 >;
 
-/// Handles an active message, and returns UCS_INPROGRESS to keep what it may.
+/// Handles an active message. Returning UCS_INPROGRESS keeps the data or the rendezvous descriptor.
 pub type ucp_am_recv_callback_t = Option<
     unsafe extern "C" fn(
         arg: *mut c_void,
@@ -57,15 +57,15 @@ pub type ucp_am_recv_callback_t = Option<
     ) -> ucs_status_t,
 >;
 
-/// An endpoint has failed.
+/// Called when an endpoint has failed.
 pub type ucp_err_handler_cb_t =
     Option<unsafe extern "C" fn(arg: *mut c_void, ep: ucp_ep_h, status: ucs_status_t)>;
 
-/// A client has been accepted.
+/// Called with the endpoint of a client that has been accepted.
 pub type ucp_listener_accept_callback_t =
     Option<unsafe extern "C" fn(ep: ucp_ep_h, arg: *mut c_void)>;
 
-/// A client waits to be accepted or rejected.
+/// Called with a connection request, which the program accepts or rejects.
 pub type ucp_listener_conn_callback_t =
     Option<unsafe extern "C" fn(conn_request: ucp_conn_request_h, arg: *mut c_void)>;
 

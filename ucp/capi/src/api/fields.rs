@@ -1,4 +1,4 @@
-//! The bits that say which fields of a structure are given, or wanted.
+//! The bits of each structure's mask, which say what the caller has set or asks for.
 
 // ucp_params_t
 pub const UCP_PARAM_FIELD_FEATURES: u64 = 1 << 0;

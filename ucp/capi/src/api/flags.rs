@@ -8,7 +8,7 @@ pub const UCP_API_MAJOR: c_uint = 1;
 pub const UCP_API_MINOR: c_uint = 22;
 pub const UCP_ENTITY_NAME_MAX: usize = 32;
 
-// What a context is for.
+// The features of a context.
 pub const UCP_FEATURE_TAG: u64 = 1 << 0;
 pub const UCP_FEATURE_RMA: u64 = 1 << 1;
 pub const UCP_FEATURE_AMO32: u64 = 1 << 2;
@@ -53,7 +53,7 @@ pub const UCS_CONFIG_PRINT_COMMENT_DEFAULT: ucs_config_print_flags_t = 1 << 4;
 pub const UCP_WORKER_FLAG_IGNORE_REQUEST_LEAK: u64 = 1 << 0;
 pub const UCP_WORKER_ADDRESS_FLAG_NET_ONLY: u32 = 1 << 0;
 
-/// What is to wake a worker.
+/// The events that wake a worker.
 pub type ucp_wakeup_event_t = c_uint;
 pub const UCP_WAKEUP_RMA: ucp_wakeup_event_t = 1 << 0;
 pub const UCP_WAKEUP_AMO: ucp_wakeup_event_t = 1 << 1;
@@ -130,7 +130,7 @@ pub const UCP_ATOMIC_OP_OR: ucp_atomic_op_t = 4;
 pub const UCP_ATOMIC_OP_XOR: ucp_atomic_op_t = 5;
 pub const UCP_ATOMIC_OP_LAST: ucp_atomic_op_t = 6;
 
-/// One for ucp_atomic_post.
+/// An operation of ucp_atomic_post.
 pub type ucp_atomic_post_op_t = c_uint;
 pub const UCP_ATOMIC_POST_OP_ADD: ucp_atomic_post_op_t = 0;
 pub const UCP_ATOMIC_POST_OP_AND: ucp_atomic_post_op_t = 1;
@@ -138,7 +138,7 @@ pub const UCP_ATOMIC_POST_OP_OR: ucp_atomic_post_op_t = 2;
 pub const UCP_ATOMIC_POST_OP_XOR: ucp_atomic_post_op_t = 3;
 pub const UCP_ATOMIC_POST_OP_LAST: ucp_atomic_post_op_t = 4;
 
-/// One for ucp_atomic_fetch_nb.
+/// An operation of ucp_atomic_fetch_nb.
 pub type ucp_atomic_fetch_op_t = c_uint;
 pub const UCP_ATOMIC_FETCH_OP_FADD: ucp_atomic_fetch_op_t = 0;
 pub const UCP_ATOMIC_FETCH_OP_SWAP: ucp_atomic_fetch_op_t = 1;

@@ -14,7 +14,7 @@ pub union ucp_request_param_cb {
     pub recv_am: ucp_am_recv_data_nbx_callback_t,
 }
 
-/// Where a receive that completes at once says what it got.
+/// Where a receive that completes at once writes its result.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub union ucp_request_param_recv_info {
@@ -42,7 +42,7 @@ pub struct ucp_request_param {
 }
 pub type ucp_request_param_t = ucp_request_param;
 
-/// What a request is like.
+/// The attributes of a request.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_request_attr {
@@ -54,7 +54,7 @@ pub struct ucp_request_attr {
 }
 pub type ucp_request_attr_t = ucp_request_attr;
 
-/// What a tagged receive got.
+/// The tag and the length of a received message.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_tag_recv_info {
@@ -75,7 +75,7 @@ pub struct ucp_am_handler_param {
 }
 pub type ucp_am_handler_param_t = ucp_am_handler_param;
 
-/// How an active message has come.
+/// The attributes of a received active message.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_am_recv_param {
@@ -95,7 +95,7 @@ pub struct ucp_stream_poll_ep {
 }
 pub type ucp_stream_poll_ep_t = ucp_stream_poll_ep;
 
-/// One of several buffers.
+/// One buffer of an I/O vector.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_dt_iov {
@@ -104,7 +104,7 @@ pub struct ucp_dt_iov {
 }
 pub type ucp_dt_iov_t = ucp_dt_iov;
 
-/// Local buffers, as parallel arrays. Operations do not take these.
+/// Local buffers, as parallel arrays. No operation supports this datatype.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_dt_local_sgl {
@@ -117,7 +117,7 @@ pub struct ucp_dt_local_sgl {
 }
 pub type ucp_dt_local_sgl_t = ucp_dt_local_sgl;
 
-/// Remote buffers, likewise.
+/// Remote buffers, as parallel arrays. No operation supports this datatype.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_dt_remote_sgl {
@@ -128,7 +128,7 @@ pub struct ucp_dt_remote_sgl {
 }
 pub type ucp_dt_remote_sgl_t = ucp_dt_remote_sgl;
 
-/// The size of some data.
+/// The query and the result of ucp_dt_query.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_datatype_attr {
@@ -139,7 +139,8 @@ pub struct ucp_datatype_attr {
 }
 pub type ucp_datatype_attr_t = ucp_datatype_attr;
 
-/// The callbacks of a generic datatype. Each takes the state that a start has returned.
+/// The callbacks of a generic datatype. start_pack and start_unpack return the state that the
+/// others take.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_generic_dt_ops {

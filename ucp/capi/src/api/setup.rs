@@ -6,7 +6,7 @@ use libc::{sockaddr, sockaddr_storage, socklen_t};
 
 use super::*;
 
-/// What a context is made from.
+/// The parameters of a context.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_params {
@@ -24,7 +24,7 @@ pub struct ucp_params {
 }
 pub type ucp_params_t = ucp_params;
 
-/// What the library can do.
+/// The attributes of the library.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_lib_attr {
@@ -33,7 +33,7 @@ pub struct ucp_lib_attr {
 }
 pub type ucp_lib_attr_t = ucp_lib_attr;
 
-/// What a context is like.
+/// The attributes of a context.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_context_attr {
@@ -54,7 +54,7 @@ pub struct ucs_cpu_set {
 }
 pub type ucs_cpu_set_t = ucs_cpu_set;
 
-/// What a worker is made from.
+/// The parameters of a worker.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_worker_params {
@@ -71,7 +71,7 @@ pub struct ucp_worker_params {
 }
 pub type ucp_worker_params_t = ucp_worker_params;
 
-/// What a worker is like.
+/// The attributes of a worker.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_worker_attr {
@@ -86,7 +86,7 @@ pub struct ucp_worker_attr {
 }
 pub type ucp_worker_attr_t = ucp_worker_attr;
 
-/// What a worker's address says.
+/// The attributes of a worker's address.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_worker_address_attr {
@@ -104,7 +104,7 @@ pub struct ucs_sock_addr {
 }
 pub type ucs_sock_addr_t = ucs_sock_addr;
 
-/// Is given an endpoint for each client.
+/// The handler that is given an endpoint for each client.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_listener_accept_handler {
@@ -113,7 +113,7 @@ pub struct ucp_listener_accept_handler {
 }
 pub type ucp_listener_accept_handler_t = ucp_listener_accept_handler;
 
-/// Is asked about each client.
+/// The handler that accepts or rejects each connection request.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_listener_conn_handler {
@@ -122,7 +122,7 @@ pub struct ucp_listener_conn_handler {
 }
 pub type ucp_listener_conn_handler_t = ucp_listener_conn_handler;
 
-/// What a listener is made from.
+/// The parameters of a listener.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_listener_params {
@@ -133,7 +133,7 @@ pub struct ucp_listener_params {
 }
 pub type ucp_listener_params_t = ucp_listener_params;
 
-/// Where a listener listens.
+/// The attributes of a listener.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_listener_attr {
@@ -142,7 +142,7 @@ pub struct ucp_listener_attr {
 }
 pub type ucp_listener_attr_t = ucp_listener_attr;
 
-/// Who a client is.
+/// The attributes of a connection request.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_conn_request_attr {
@@ -152,7 +152,7 @@ pub struct ucp_conn_request_attr {
 }
 pub type ucp_conn_request_attr_t = ucp_conn_request_attr;
 
-/// Is told when an endpoint fails.
+/// The handler that is called when an endpoint fails.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_err_handler {
@@ -161,7 +161,7 @@ pub struct ucp_err_handler {
 }
 pub type ucp_err_handler_t = ucp_err_handler;
 
-/// What an endpoint is made from.
+/// The parameters of an endpoint.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_ep_params {
@@ -178,7 +178,7 @@ pub struct ucp_ep_params {
 }
 pub type ucp_ep_params_t = ucp_ep_params;
 
-/// One of an endpoint's lanes.
+/// The transport and the device of a lane.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_transport_entry {
@@ -187,7 +187,7 @@ pub struct ucp_transport_entry {
 }
 pub type ucp_transport_entry_t = ucp_transport_entry;
 
-/// Room for an endpoint's lanes.
+/// The caller's array for an endpoint's lanes.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_transports {
@@ -197,7 +197,7 @@ pub struct ucp_transports {
 }
 pub type ucp_transports_t = ucp_transports;
 
-/// What an endpoint is like.
+/// The attributes of an endpoint.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_ep_attr {
@@ -242,7 +242,7 @@ pub struct ucp_mem_map_params {
 }
 pub type ucp_mem_map_params_t = ucp_mem_map_params;
 
-/// Where mapped memory is.
+/// The attributes of mapped memory.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_mem_attr {

@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char, c_void};
 use std::sync::OnceLock;
 
-/// How a call or an operation went. Errors are negative.
+/// The status of a call or an operation. Errors are negative.
 pub type ucs_status_t = i8;
 
 /// NULL for an operation that is complete, an error status, or else a request.
@@ -43,7 +43,7 @@ pub const UCS_ERR_ENDPOINT_TIMEOUT: ucs_status_t = -80;
 pub const UCS_ERR_LAST_ENDPOINT_FAILURE: ucs_status_t = -89;
 pub const UCS_ERR_LAST: ucs_status_t = -100;
 
-/// A few words for a status. They are UCX's, since programs compare them.
+/// Returns a short description of a status. The texts are UCX's, since programs compare them.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucs_status_string(status: ucs_status_t) -> *const c_char {
     static UNKNOWN: [OnceLock<CString>; 256] = [const { OnceLock::new() }; 256];

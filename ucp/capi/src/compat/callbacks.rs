@@ -1,5 +1,5 @@
-//! Callbacks of the older kinds, which have no user data. Each travels as the user data of a newer
-//! one that calls it.
+//! Adapters for the legacy callbacks, which take no user data. The legacy function is passed as the
+//! user data of a current callback, which calls it.
 
 use std::ffi::c_void;
 use std::mem::transmute;

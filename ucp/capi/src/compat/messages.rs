@@ -1,4 +1,4 @@
-//! Tagged messages, active messages and streams.
+//! The legacy calls for tagged messages, active messages and streams.
 
 use std::ffi::{c_uint, c_void};
 use std::ptr;
@@ -24,7 +24,7 @@ pub unsafe extern "C" fn ucp_tag_send_nb(
     ucp_tag_send_nbx(ep, buffer, count, tag, &param)
 }
 
-/// The same, with the request in the caller's memory.
+/// Sends a tagged message, with a request that the caller has allocated.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_send_nbr(
     ep: ucp_ep_h,
@@ -68,7 +68,8 @@ pub unsafe extern "C" fn ucp_tag_recv_nb(
     ucp_tag_recv_nbx(worker, buffer, count, tag, tag_mask, &param)
 }
 
-/// The same, with the request in the caller's memory, where the result is to be read.
+/// Receives a tagged message, with a request that the caller has allocated and reads the result
+/// from.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_recv_nbr(
     worker: ucp_worker_h,
@@ -107,7 +108,7 @@ pub unsafe extern "C" fn ucp_request_test(
     ucp_tag_recv_request_test(request, info)
 }
 
-/// The older form of ucp_worker_set_am_recv_handler. It cannot take data that is only announced.
+/// The older form of ucp_worker_set_am_recv_handler. Its handler cannot receive rendezvous data.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_set_am_handler(
     worker: ucp_worker_h,
@@ -130,7 +131,7 @@ pub unsafe extern "C" fn ucp_worker_set_am_handler(
     checked("ucp_worker_set_am_handler", || set_handler(worker, id.into(), flags, handler))
 }
 
-/// The older form of ucp_am_send_nbx. The data always comes with the message.
+/// The older form of ucp_am_send_nbx, which always sends eagerly.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_am_send_nb(
     ep: ucp_ep_h,

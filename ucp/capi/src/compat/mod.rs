@@ -1,4 +1,4 @@
-//! The older calls. Each builds the options for its `_nbx` successor.
+//! The deprecated calls of `ucp_compat.h`. Each builds the options for its `_nbx` successor.
 
 mod callbacks;
 pub mod messages;
@@ -15,11 +15,11 @@ use crate::request::{ucp_request_check_status, ucp_request_free};
 use crate::request_param::no_options;
 use crate::worker::{Worker, ucp_worker_progress};
 
-/// Empty progresses after which a blocking call lets another process have the processor.
+/// The number of idle progress calls after which a blocking call starts to yield the processor.
 const SPINS: u32 = 1000;
 
 impl ucp_request_param {
-    /// For a caller that waits, with the request in its own memory.
+    /// The options for a caller that has allocated the request, and will poll it.
     fn in_place(request: *mut c_void) -> Self {
         Self { request, ..no_options() }
             .with(UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_FAST_CMPL)
@@ -38,7 +38,7 @@ impl ucp_request_param {
     }
 }
 
-/// Lets a pending operation go on with nobody waiting for it.
+/// Frees the request of a pending operation, which continues, and returns the status.
 unsafe fn detach(pointer: ucs_status_ptr_t) -> ucs_status_t {
     as_status(pointer).unwrap_or_else(|| {
         ucp_request_free(pointer);
@@ -46,7 +46,7 @@ unsafe fn detach(pointer: ucs_status_ptr_t) -> ucs_status_t {
     })
 }
 
-/// Posts an operation, and progresses until it ends. Other threads get their turns meanwhile.
+/// Posts an operation, and progresses until it ends. The lock is released between progress calls.
 unsafe fn block(
     name: &str,
     worker: Result<*const Worker>,

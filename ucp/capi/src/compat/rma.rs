@@ -1,4 +1,4 @@
-//! Put, get and atomic operations, and flushes.
+//! The legacy calls for put, get, atomic operations and flushes.
 
 use std::ffi::{c_uint, c_void};
 use std::ptr;
@@ -24,7 +24,7 @@ pub unsafe extern "C" fn ucp_put_nb(
     ucp_put_nbx(ep, buffer, length, remote_addr, rkey, &param)
 }
 
-/// The same with no request. After UCS_INPROGRESS the buffer is in use until a flush.
+/// Puts without a request. After UCS_INPROGRESS the buffer is in use until a flush.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_put_nbi(
     ep: ucp_ep_h,
@@ -36,7 +36,7 @@ pub unsafe extern "C" fn ucp_put_nbi(
     detach(ucp_put_nbx(ep, buffer, length, remote_addr, rkey, &no_options()))
 }
 
-/// The same, but it progresses until the operation has completed.
+/// Puts, and progresses until the buffer can be reused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_put(
     ep: ucp_ep_h,
@@ -64,7 +64,7 @@ pub unsafe extern "C" fn ucp_get_nb(
     ucp_get_nbx(ep, buffer, length, remote_addr, rkey, &param)
 }
 
-/// The same with no request. After UCS_INPROGRESS the buffer is in use until a flush.
+/// Gets without a request. After UCS_INPROGRESS the buffer is in use until a flush.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_get_nbi(
     ep: ucp_ep_h,
@@ -76,7 +76,7 @@ pub unsafe extern "C" fn ucp_get_nbi(
     detach(ucp_get_nbx(ep, buffer, length, remote_addr, rkey, &no_options()))
 }
 
-/// The same, but it progresses until the operation has completed.
+/// Gets, and progresses until the data has arrived.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_get(
     ep: ucp_ep_h,
@@ -101,7 +101,7 @@ pub unsafe extern "C" fn ucp_ep_flush_nb(
     ucp_ep_flush_nbx(ep, &param)
 }
 
-/// The same, but it progresses until the flush has completed.
+/// Flushes an endpoint, and progresses until the flush has completed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_flush(ep: ucp_ep_h) -> ucs_status_t {
     block("ucp_ep_flush", Endpoint::worker_of(ep), |param| ucp_ep_flush_nbx(ep, &param))
@@ -118,13 +118,13 @@ pub unsafe extern "C" fn ucp_worker_flush_nb(
     ucp_worker_flush_nbx(worker, &param)
 }
 
-/// The same, but it progresses until the flush has completed.
+/// Flushes every endpoint, and progresses until the flush has completed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_flush(worker: ucp_worker_h) -> ucs_status_t {
     block("ucp_worker_flush", Ok(worker), |param| ucp_worker_flush_nbx(worker, &param))
 }
 
-/// An atomic operation on a word of `size` bytes. It fetches unless `result` is `None`.
+/// Posts an atomic operation on a word of `size` bytes, which fetches unless `result` is `None`.
 unsafe fn atomic(
     (ep, remote_addr, rkey): (ucp_ep_h, u64, ucp_rkey_h),
     (opcode, value, size): (ucp_atomic_op_t, u64, usize),
@@ -141,7 +141,7 @@ unsafe fn atomic(
     ucp_atomic_op_nbx(ep, opcode, operand, 1, remote_addr, rkey, &param)
 }
 
-/// A blocking one that fetches. A compare-and-swap also has its `new` value.
+/// Runs a fetching atomic operation to its end. Only a compare-and-swap has a `new` value.
 unsafe fn fetch<W: Into<u64>>(
     target: (ucp_ep_h, u64, ucp_rkey_h),
     (opcode, value, new): (ucp_atomic_op_t, W, Option<W>),
@@ -153,7 +153,7 @@ unsafe fn fetch<W: Into<u64>>(
     block("a blocking atomic operation", Endpoint::worker_of(target.0), post)
 }
 
-/// The older form of ucp_atomic_op_nbx. It fetches nothing, and has happened after a flush.
+/// The older form of ucp_atomic_op_nbx, without a fetch. A flush waits for the operation's effect.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_atomic_post(
     ep: ucp_ep_h,
@@ -169,7 +169,8 @@ pub unsafe extern "C" fn ucp_atomic_post(
         .min(UCS_OK)
 }
 
-/// The older form of one that fetches. A compare-and-swap takes the new value from result.
+/// The older form of ucp_atomic_op_nbx, with a fetch. A compare-and-swap takes the new value from
+/// result.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_atomic_fetch_nb(
     ep: ucp_ep_h,
@@ -197,7 +198,7 @@ pub unsafe extern "C" fn ucp_atomic_add32(
     ucp_atomic_post(ep, UCP_ATOMIC_POST_OP_ADD, add.into(), 4, remote_addr, rkey)
 }
 
-/// Adds to one, and waits for its earlier value.
+/// Adds to a word of 32 bits, and waits for its earlier value.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_atomic_fadd32(
     ep: ucp_ep_h,
@@ -209,7 +210,7 @@ pub unsafe extern "C" fn ucp_atomic_fadd32(
     fetch((ep, remote_addr, rkey), (UCP_ATOMIC_OP_ADD, add, None), result)
 }
 
-/// Replaces one, and waits for its earlier value.
+/// Replaces a word of 32 bits, and waits for its earlier value.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_atomic_swap32(
     ep: ucp_ep_h,
@@ -221,7 +222,7 @@ pub unsafe extern "C" fn ucp_atomic_swap32(
     fetch((ep, remote_addr, rkey), (UCP_ATOMIC_OP_SWAP, swap, None), result)
 }
 
-/// The same, if it holds what is expected.
+/// Replaces a word of 32 bits if it has the expected value, and waits for its earlier value.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_atomic_cswap32(
     ep: ucp_ep_h,
@@ -245,7 +246,7 @@ pub unsafe extern "C" fn ucp_atomic_add64(
     ucp_atomic_post(ep, UCP_ATOMIC_POST_OP_ADD, add, 8, remote_addr, rkey)
 }
 
-/// Adds to one, and waits for its earlier value.
+/// Adds to a word of 64 bits, and waits for its earlier value.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_atomic_fadd64(
     ep: ucp_ep_h,
@@ -257,7 +258,7 @@ pub unsafe extern "C" fn ucp_atomic_fadd64(
     fetch((ep, remote_addr, rkey), (UCP_ATOMIC_OP_ADD, add, None), result)
 }
 
-/// Replaces one, and waits for its earlier value.
+/// Replaces a word of 64 bits, and waits for its earlier value.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_atomic_swap64(
     ep: ucp_ep_h,
@@ -269,7 +270,7 @@ pub unsafe extern "C" fn ucp_atomic_swap64(
     fetch((ep, remote_addr, rkey), (UCP_ATOMIC_OP_SWAP, swap, None), result)
 }
 
-/// The same, if it holds what is expected.
+/// Replaces a word of 64 bits if it has the expected value, and waits for its earlier value.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_atomic_cswap64(
     ep: ucp_ep_h,

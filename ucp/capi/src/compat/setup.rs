@@ -1,4 +1,4 @@
-//! Addresses, keys and endpoints.
+//! The legacy calls for addresses, keys and endpoints.
 
 use std::ffi::{c_uint, c_void};
 use std::ptr;
@@ -13,7 +13,7 @@ use crate::memory::ucp_memh_pack;
 use crate::request_param::no_options;
 use crate::worker::Worker;
 
-/// The older way to a worker's address.
+/// Gives a worker's address, as ucp_worker_query does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_get_address(
     worker: ucp_worker_h,
@@ -77,13 +77,14 @@ pub unsafe extern "C" fn ucp_ep_close_nb(ep: ucp_ep_h, mode: c_uint) -> ucs_stat
     })
 }
 
-/// The same, never by force.
+/// Closes an endpoint, as ucp_ep_close_nb does with UCP_EP_CLOSE_MODE_FLUSH.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
     ucp_ep_close_nbx(ep, &no_options())
 }
 
-/// The same, but it progresses until the close has completed, unless a callback calls it.
+/// Closes an endpoint, and progresses until the close has completed. Called from a callback, it
+/// does not wait.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
     if Endpoint::enter(ep).is_ok_and(|(_, worker)| worker.is_progressing.get()) {
