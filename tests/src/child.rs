@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{self, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{
@@ -124,10 +124,12 @@ impl Child {
 
     /// Waits for the child to exit, and checks that it succeeded.
     pub fn join(&mut self) {
-        crate::progress_until(&[], || {
+        // Each wait in the child has its own time-out, and a role may have many of them.
+        let deadline = Instant::now() + 10 * PATIENCE;
+        while self.process.try_wait().unwrap().is_none() {
+            assert!(Instant::now() < deadline, "the child is still running");
             std::thread::sleep(Duration::from_millis(1));
-            self.process.try_wait().unwrap().is_some()
-        });
+        }
         assert!(self.process.wait().unwrap().success(), "the child failed");
     }
 }

@@ -1,7 +1,7 @@
 //! Emulated guests with Soft-RoCE: Debian's kernel under QEMU.
 //!
 //! A guest sees the host's `/usr` and `/etc`, the workspace and the target folder, all read-only.
-//! Its device `rxe0` is on `eth0`, which is linked to the other guest if there is one.
+//! The guest's device `rxe0` is on `eth0`, which is linked to the other guest if there is one.
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
