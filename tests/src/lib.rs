@@ -18,7 +18,7 @@ pub use crate::child::{Child, Parent, Role};
 pub use crate::hosts::Host;
 pub use crate::shapes::{Shape, Shaped};
 
-/// The time-out of every wait in a test. It is far above the expected times, so that a busy machine
+/// The time-out of a wait in a test. It is far above the expected times, so that a busy machine
 /// does not fail a test.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -213,14 +213,18 @@ impl Pair {
     }
 }
 
-/// Progresses `workers` until `done`.
+/// Progresses `workers` until `done`. Fails once they have been idle for [`PATIENCE`], or busy for
+/// ten times as long, since a large transfer on a loaded machine may be slow without being stuck.
 #[track_caller]
 pub fn progress_until(workers: &[&Worker], mut done: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let start = Instant::now();
+    let mut last_busy = start;
     while !done() {
-        assert!(Instant::now() < deadline, "gave up waiting");
-        if workers.iter().map(|worker| worker.progress()).sum::<usize>() == 0 {
-            std::thread::yield_now();
+        let now = Instant::now();
+        assert!(now < last_busy + PATIENCE && now < start + 10 * PATIENCE, "gave up waiting");
+        match workers.iter().map(|worker| worker.progress()).sum::<usize>() {
+            0 => std::thread::yield_now(),
+            _ => last_busy = now,
         }
     }
 }
