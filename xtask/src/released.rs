@@ -18,7 +18,8 @@ use crate::process::{BUILD_TOOLS, artifacts, cargo, output, root, target_folder}
 const COMMIT: &str = "2627ff231ddceb04daf87caba2690139a81390ea";
 
 /// The crates that the released sources may name.
-const CRATES: [&str; 7] = ["ucs", "uct", "ucp", "ucp_tensor", "ndarray", "rustix", "tokio"];
+const CRATES: [&str; 8] =
+    ["ucs", "uct", "ucp", "ucp_tensor", "fastrand", "ndarray", "rustix", "tokio"];
 
 const EXAMPLES: [&str; 8] = [
     "ucp/examples/all_reduce.rs",

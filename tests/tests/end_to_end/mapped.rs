@@ -245,7 +245,7 @@ fn catch(
     let any = ucp::TagFilter::masked(0, 0);
     let (mut caught, mut is_mapped) = (None, [false; 3]);
     progress_until(&[], || {
-        progress_until(&[&worker], || worker.tag_probe(any).unwrap().is_some());
+        progress_until(&[worker], || worker.tag_probe(any).unwrap().is_some());
         let (tag, before) = (worker.tag_probe(any).unwrap().unwrap().tag as usize, frames());
         let mut receive = thread::scope(|threads| {
             threads.spawn(|| {

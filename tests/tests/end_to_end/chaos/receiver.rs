@@ -154,7 +154,7 @@ impl Receiver {
 }
 
 thread_local! {
-    /// Whether there have been faults since the last rest.
+    /// Whether there have been faults since the connections were last all closed.
     pub(crate) static FAULTS_ARE_EXPECTED: Cell<bool> = const { Cell::new(false) };
 }
 

@@ -58,7 +58,7 @@ fn a_put_to_registered_memory_lands_while_neither_side_progresses() {
     for (seed, size) in (0..).zip([1, 4, 8, 100, 4096, 4097, 1 << 20].repeat(2)) {
         if seed >= 7 {
             (0..100)
-                .for_each(|_| drop(pair.finish(pair.endpoint.put(b"12345678", &key, 0)).unwrap()));
+                .for_each(|_| _ = pair.finish(pair.endpoint.put(b"12345678", &key, 0)).unwrap());
             pair.finish(pair.endpoint.flush()).unwrap();
         }
         wait(pair.endpoint.put(pattern(seed, size), &key, 0)).unwrap();
