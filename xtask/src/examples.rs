@@ -1,19 +1,23 @@
-//! The example programs, each over shared memory and over TCP.
+//! Runs each example program over shared memory and over TCP.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
 
 use crate::process::{Running, build_tools};
 
-/// Builds them, and returns their folder.
+/// Builds the examples, and returns their folder.
 pub(crate) fn build() -> Result<PathBuf> {
     Ok(build_tools()?.join("examples"))
 }
 
 pub(crate) fn test() -> Result<()> {
-    let folder = build()?;
+    run_all(&build()?)
+}
+
+/// Runs the examples that were built into `folder`.
+pub(crate) fn run_all(folder: &Path) -> Result<()> {
     for transport in ["shm", "tcp"] {
         let greeted = format!("client: heard \"hello, client\" over {transport}/");
         let trained = format!("4 workers over {transport}/");

@@ -22,22 +22,22 @@ pub(crate) struct Chaos {
 }
 
 pub(crate) fn test() -> Result<()> {
-    // Those of times mostly wait, and must not be held up by the others.
-    run(tests("reliability", &["--ignored", "--nocapture", "--test-threads=8", "times::"]))?;
-    run(tests("reliability", &["--ignored", "--skip", "times::"]))
+    // The tests of detection times mostly wait, so they run together, and apart from the busy ones.
+    run(tests(&[], "--ignored --nocapture --test-threads=8 reliability::times::"))?;
+    run(tests(&[], "--ignored reliability:: --skip reliability::times::"))
 }
 
 pub(crate) fn chaos(Chaos { seed, kills, minutes }: Chaos) -> Result<()> {
     let seed = seed.unwrap_or_else(|| RandomState::new().hash_one(0));
     println!("cargo xtask chaos-test --seed {seed} --kills {kills} --minutes {minutes}");
-    let mut command = tests("chaos", &["--ignored", "--nocapture"]);
+    let mut command = tests(&[], "--ignored --nocapture chaos::");
     let settings = [("CHAOS_SEED", seed), ("CHAOS_KILLS", kills), ("CHAOS_SECONDS", 60 * minutes)];
     command.envs(settings.map(|(name, value)| (name, value.to_string())));
     run(command)
 }
 
-/// The children run under it too, but one that is killed cannot fail its test. So each process
-/// writes a log, and all of those must be empty.
+/// Runs the tests that span processes under valgrind. A child that is killed cannot fail its test,
+/// so each process writes a log, and every log must be empty.
 pub(crate) fn valgrind() -> Result<()> {
     let logs = crate::process::target_folder()?.join("valgrind");
     let _ = std::fs::remove_dir_all(&logs);
@@ -48,12 +48,8 @@ pub(crate) fn valgrind() -> Result<()> {
         root().join("tests/valgrind.supp").display(),
         logs.display()
     );
-    for (program, filter) in
-        [("processes", ""), ("reliability", "endings::"), ("reliability", "access::")]
-    {
-        let mut command = cargo_test(&["--config", &runner, "--test", program]);
-        command.args([filter, "--skip", "::named"]);
-        run(command)?;
+    for module in ["processes::", "reliability::endings::", "reliability::access::"] {
+        run(tests(&["--config", &runner], &format!("{module} --skip ::named")))?;
     }
     let mut count = 0;
     for log in std::fs::read_dir(&logs)? {
@@ -66,20 +62,16 @@ pub(crate) fn valgrind() -> Result<()> {
     Ok(())
 }
 
-fn tests(program: &str, arguments: &[&str]) -> Command {
-    let mut command = cargo_test(&["--test", program]);
-    command.args(arguments);
-    command
-}
-
-/// The whole workspace is named so that the build is that of `cargo test --workspace`.
-fn cargo_test(flags: &[&str]) -> Command {
+/// Runs the end-to-end tests, with `flags` for cargo and `arguments` for the test program. The whole
+/// workspace is named so that cargo reuses the build of `cargo test --workspace`.
+fn tests(flags: &[&str], arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO"));
-    command.current_dir(root()).args(["test", "--locked", "--workspace"]).args(flags).arg("--");
+    command.current_dir(root()).args(["test", "--locked", "--workspace", "--test", "end_to_end"]);
+    command.args(flags).arg("--").args(arguments.split(' '));
     command
 }
 
-/// Some tests must run, and all pass.
+/// Runs a test command, and fails unless some tests ran and all of them passed.
 fn run(mut command: Command) -> Result<()> {
     let ended = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output()?;
     let text = String::from_utf8_lossy(&ended.stdout);

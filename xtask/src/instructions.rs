@@ -1,5 +1,5 @@
-//! The instructions that a short message takes through the C library, beside a recorded count, and
-//! how those of a pile of operations grow with its size.
+//! Counts the instructions of a short message through the C library, and compares them with a
+//! recorded count. Also checks that a batch of operations costs in proportion to its size.
 //!
 //! Unlike a time, the count does not depend on what else the machine is doing.
 
@@ -11,25 +11,26 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::clients::Stage;
+use crate::clients::Testbed;
 use crate::process::{Running, root};
 
 const BASELINE: &str = "tests/instructions.json";
 const KINDS: [&str; 2] = ["tag", "am"];
-/// Enough for what is done only now and then, such as returning a ring's space, to have its share.
+/// Enough messages to average in occasional work, such as returning a ring's space.
 const MESSAGES: u64 = 16_384;
 const TOLERANCE: f64 = 0.05;
 
 const LOADS: [&str; 6] = [
     "expected",
     "unexpected",
-    "announced",
+    "rendezvous",
     "cancelled-receives",
     "cancelled-sends",
     "cancelled-reads",
 ];
-const PILES: [u64; 2] = [10_000, 100_000];
-/// The ring takes much of the smaller pile at once, and only the rest pays for a queue.
+const BATCHES: [u64; 2] = [10_000, 100_000];
+/// The limit is above ten because much of the smaller batch fits in the ring, and so is never
+/// queued.
 const MOST_GROWTH: f64 = 14.0;
 
 /// For each architecture, the instructions of each kind of message.
@@ -47,9 +48,9 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn test(options: &Options) -> Result<()> {
-    let stage = Stage::named("instructions")?;
-    let tree = stage.our_tree(options.ours.as_deref())?;
-    let program = stage.compile("gcc", &Stage::source("instructions.c"), &tree)?;
+    let testbed = Testbed::named("instructions")?;
+    let tree = testbed.our_tree(options.ours.as_deref())?;
+    let program = testbed.compile("gcc", &Testbed::source("instructions.c"), &tree)?;
     let path = root().join(BASELINE);
     let baseline = fs::read_to_string(&path).map_err(anyhow::Error::from);
     let mut baseline: Baseline = baseline
@@ -59,7 +60,7 @@ pub(crate) fn test(options: &Options) -> Result<()> {
 
     let mut risen = Vec::new();
     for kind in KINDS {
-        let profile = stage.path(&format!("callgrind.{kind}"));
+        let profile = testbed.path(&format!("callgrind.{kind}"));
         let count = count(&program, kind, &profile)?;
         println!("{kind}: {count} instructions; the profile is {}", profile.display());
         if options.record {
@@ -86,15 +87,15 @@ pub(crate) fn test(options: &Options) -> Result<()> {
     if options.record {
         fs::write(&path, serde_json::to_string_pretty(&baseline)? + "\n")?;
     }
-    check_growth(&stage, &tree)
+    check_growth(&testbed, &tree)
 }
 
-fn check_growth(stage: &Stage, tree: &Path) -> Result<()> {
-    let program = stage.compile("gcc", &Stage::source("load.c"), tree)?;
+fn check_growth(testbed: &Testbed, tree: &Path) -> Result<()> {
+    let program = testbed.compile("gcc", &Testbed::source("load.c"), tree)?;
     for kind in LOADS {
-        let profile = stage.path(&format!("callgrind.{kind}"));
-        let [small, large] = PILES.map(|pile| {
-            total(&program, (kind, pile), &format!("{pile} are done over shm"), &profile)
+        let profile = testbed.path(&format!("callgrind.{kind}"));
+        let [small, large] = BATCHES.map(|batch| {
+            total(&program, (kind, batch), &format!("{batch} are done over shm"), &profile)
         });
         let growth = large? as f64 / small? as f64;
         println!("{kind}: ten times the operations take {growth:.1} times the instructions");
@@ -112,7 +113,8 @@ fn count(program: &Path, kind: &str, profile: &Path) -> Result<u64> {
     Ok((total + MESSAGES / 2) / MESSAGES)
 }
 
-/// The instructions that `program` has counted, which must print `proof`.
+/// Runs `program` under callgrind, checks that it prints `proof`, and returns the instruction
+/// count.
 fn total(program: &Path, (kind, count): (&str, u64), proof: &str, profile: &Path) -> Result<u64> {
     let mut command = Command::new("valgrind");
     // The caller's settings or libraries would change what is counted.

@@ -1,4 +1,4 @@
-//! The tests that run under loom, in a build where it provides the atomics.
+//! Runs the loom tests, in a build where loom provides the atomics.
 
 use std::process::{Command, Stdio};
 
@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::process::root;
 
-/// Each package, and the module of its loom tests. Its other tests cannot run in this build.
+/// Each package with the module of its loom tests. No other test can run in this build.
 const SUITES: [(&str, &str); 2] =
     [("ucs", "event::mailbox::loom_tests::"), ("uct-shm", "interface::loom_tests::")];
 
@@ -28,6 +28,9 @@ fn cargo_test() -> Command {
     let mut command = Command::new(env!("CARGO"));
     command.current_dir(root()).env("CARGO_ENCODED_RUSTFLAGS", "--cfg=ucx_loom");
     command.args(["test", "--locked", "--lib", "--target-dir", "target/loom"]);
+    // Most of the dependencies belong to benchmarks, and never run here.
+    command.args(["--config", "profile.dev.package.'*'.opt-level=0"]);
+    command.args(["--config", "profile.dev.package.loom.opt-level=1"]);
     command.args(SUITES.iter().flat_map(|(package, _)| ["--package", package]));
     command.arg("--").args(SUITES.map(|(_, module)| module));
     command

@@ -9,15 +9,15 @@ mod fuzz;
 mod header;
 mod hosts;
 mod install;
+mod install_test;
 mod instructions;
 mod loom;
 mod manual;
 mod plugin;
 mod process;
 mod rdma;
+mod released;
 mod scale;
-mod speed;
-mod strangers;
 mod surface;
 
 use std::process::ExitCode;
@@ -47,9 +47,14 @@ enum Task {
     /// Count the instructions of a short message, and fail on a rise of more than 5%, or if
     /// ten times the load takes much more than ten times as many. Needs gcc and valgrind.
     InstructionTest(instructions::Options),
-    /// Check that no public item, C function, flag or setting in surface/ has gone, and that none
-    /// has come unrecorded.
+    /// Check that no C name, flag or setting in surface/ has gone, and that each new one is recorded.
     SurfaceTest(surface::Options),
+    /// Run the released commit's examples, doc samples and plugin on today's crates. Needs git, and a
+    /// clone with its history.
+    ReleaseTest,
+    /// Download what the other tasks need, which they otherwise do on first use. Needs micromamba,
+    /// Python with venv, and Debian's apt.
+    Fetch,
     /// Run the shell commands in the manual. Needs iproute2, jq and unshare.
     ManualTest,
     /// Run the example programs.
@@ -83,12 +88,6 @@ enum Task {
     /// Measure what idle peers cost, and an all-to-all on too few processors, beside UCX. Needs
     /// gcc, iproute2 and unshare.
     Scale(scale::Options),
-    /// Measure transfers of tensors beside puts and active messages, and fail if a target is
-    /// missed. Needs two idle CPUs.
-    TensorSpeed(speed::tensors::Options),
-    /// Measure a plan of one flow beside the plain tests, and its memory over time, and fail if a
-    /// target is missed. Needs two idle CPUs.
-    PlanSpeed(speed::plans::Options),
 }
 
 fn main() -> anyhow::Result<ExitCode> {
@@ -98,11 +97,13 @@ fn main() -> anyhow::Result<ExitCode> {
             println!("installed in {}", prefix.display());
         }
         Task::Dist => println!("{}", install::distribute()?.display()),
-        Task::InstallTest => strangers::test()?,
+        Task::InstallTest => install_test::test()?,
         Task::ClientTest(options) => clients::test(&options)?,
         Task::Compare(options) => compare::run(&options)?,
         Task::InstructionTest(options) => instructions::test(&options)?,
         Task::SurfaceTest(options) => surface::test(&options)?,
+        Task::ReleaseTest => released::test()?,
+        Task::Fetch => clients::fetch().and_then(|()| rdma::fetch())?,
         Task::ManualTest => manual::test()?,
         Task::ExampleTest => examples::test()?,
         Task::PluginTest => plugin::test()?,
@@ -114,8 +115,6 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::LoomTest => loom::test()?,
         Task::Fuzz(options) => fuzz::run(&options)?,
         Task::Scale(options) => scale::measure(&options)?,
-        Task::TensorSpeed(options) => speed::tensors::measure(&options)?,
-        Task::PlanSpeed(options) => speed::plans::measure(&options)?,
         Task::RdmaTest(arguments) => rdma::test(&arguments)?,
         Task::RdmaRun(arguments) => return rdma::run(arguments),
         Task::VerbsLayoutTest => rdma::layout::test()?,

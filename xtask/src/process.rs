@@ -7,8 +7,14 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
 
-const TIME_LIMIT: Duration = Duration::from_secs(60);
+/// The time-out of each program. It is far above the expected times, to allow for a busy machine.
+const TIME_LIMIT: Duration = Duration::from_secs(180);
+
+/// The examples bring in the features of `cargo test`, so that the two share one build.
+pub(crate) const BUILD_TOOLS: [&str; 6] =
+    ["build", "--locked", "--workspace", "--bin=ucx-perftest", "--bin=ucx-info", "--examples"];
 
 pub(crate) fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the workspace")
@@ -21,12 +27,20 @@ pub(crate) fn cargo(arguments: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// Builds the tools and the examples, and returns the tools' folder, which is also this program's.
+/// Runs cargo, and returns its JSON description of each target that it has built or found fresh.
+pub(crate) fn artifacts(arguments: &[&str]) -> Result<Vec<Value>> {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(arguments).arg("--message-format=json-render-diagnostics").current_dir(root());
+    let ended = cargo.stderr(Stdio::inherit()).output()?;
+    ensure!(ended.status.success(), "cargo {} failed", arguments.join(" "));
+    let messages = serde_json::Deserializer::from_slice(&ended.stdout).into_iter();
+    Ok(messages.collect::<Result<_, _>>()?)
+}
+
+/// Builds the tools and the examples, and returns the tools' folder.
 pub(crate) fn build_tools() -> Result<PathBuf> {
-    // The examples bring in the features of `cargo test`, so that the two share one build.
-    let targets = ["--bin=ucx-perftest", "--bin=ucx-info", "--examples"];
-    cargo(&[&["build", "--locked", "--workspace"][..], &targets].concat())?;
-    Ok(std::env::current_exe()?.parent().context("a program has a folder")?.to_owned())
+    cargo(&BUILD_TOOLS)?;
+    Ok(target_folder()?.join("debug"))
 }
 
 /// Where cargo puts what it builds.
@@ -34,7 +48,7 @@ pub(crate) fn target_folder() -> Result<PathBuf> {
     Ok(std::env::current_exe()?.ancestors().nth(2).context("cargo built this")?.to_owned())
 }
 
-/// Runs the program and arguments that are added to it, in a network namespace with only loopback.
+/// Returns a command that runs its further arguments in a network namespace with only loopback.
 /// `more` are further flags of `unshare`.
 pub(crate) fn on_loopback(more: &[&str]) -> Command {
     let mut unshare = Command::new("unshare");
@@ -48,7 +62,7 @@ pub(crate) fn output(command: Command) -> Result<String> {
     Running::start(command)?.output(true, &[])
 }
 
-/// A program whose output is collected. It is killed when this is dropped.
+/// A running program whose output is collected. Dropping this kills the program.
 pub(crate) struct Running {
     child: Child,
     lines: Receiver<String>,
@@ -73,7 +87,7 @@ impl Running {
         self.child.id()
     }
 
-    /// Waits until it has printed `phrase`.
+    /// Waits until the program has printed `phrase`.
     pub(crate) fn await_phrase(&mut self, phrase: &str) -> Result<()> {
         while !self.output.contains(phrase) {
             ensure!(self.read_line()?, "it ended without saying '{phrase}':\n{}", self.output);
@@ -81,12 +95,13 @@ impl Running {
         Ok(())
     }
 
-    /// Waits for its end, and checks its status and that it has printed each of `phrases`.
+    /// Waits for the program to exit, and checks its status and that it has printed each of
+    /// `phrases`.
     pub(crate) fn expect(self, success: bool, phrases: &[&str]) -> Result<()> {
         self.output(success, phrases).map(drop)
     }
 
-    /// The same, and returns all that it has printed.
+    /// Checks the program like [`Self::expect`], and returns its output.
     pub(crate) fn output(mut self, success: bool, phrases: &[&str]) -> Result<String> {
         while self.read_line()? {}
         let status = self.child.wait()?;
@@ -99,7 +114,7 @@ impl Running {
         self.finish()
     }
 
-    /// Waits for its end, whatever that is, and returns all that it has printed.
+    /// Waits for the program to exit with any status, and returns its output.
     pub(crate) fn finish(mut self) -> Result<String> {
         while self.read_line()? {}
         Ok(std::mem::take(&mut self.output))
@@ -119,7 +134,7 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        // It has usually ended already.
+        // The program has usually exited already.
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }
 }

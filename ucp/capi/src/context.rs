@@ -1,4 +1,4 @@
-//! The library, and contexts.
+//! The library's version, and the creation and description of contexts.
 
 use std::ffi::{c_char, c_uint};
 use std::fmt::Write;
@@ -9,17 +9,18 @@ use ucp::{Features, Result};
 use crate::api::*;
 use crate::config::Config;
 use crate::convert::{entity_name, print, text};
-use crate::entry::{Bits, checked, entry, give, given, invalid, take, wanted};
-use crate::request::{self, Recipe};
+use crate::entry::{Bits, borrow, borrow_mut, checked, entry, give, invalid, take};
+use crate::masked::{field, fill, masked, required};
+use crate::request::{self, RequestLayout};
 
 /// A context. Any thread may use it.
 pub struct Context {
     pub(crate) inner: ucp::Context,
-    pub(crate) requests: Recipe,
+    pub(crate) requests: RequestLayout,
     name: String,
 }
 
-/// The version of UCX's interface that this library has.
+/// Gives the version of UCX's interface that this library implements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_get_version(
     major_version: *mut c_uint,
@@ -27,36 +28,32 @@ pub unsafe extern "C" fn ucp_get_version(
     release_number: *mut c_uint,
 ) {
     entry("ucp_get_version", || {
-        *wanted(major_version, "major_version")? = UCP_API_MAJOR;
-        *wanted(minor_version, "minor_version")? = UCP_API_MINOR;
-        *wanted(release_number, "release_number")? = 0;
+        *borrow_mut(major_version, "major_version")? = UCP_API_MAJOR;
+        *borrow_mut(minor_version, "minor_version")? = UCP_API_MINOR;
+        *borrow_mut(release_number, "release_number")? = 0;
         Ok(())
     });
 }
 
-/// The same, as text.
+/// Returns the version of UCX's interface as text.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucp_get_version_string() -> *const c_char {
     c"1.22.0".as_ptr()
 }
 
-/// Says which thread modes there are.
+/// Reports the highest thread mode that the library supports.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_t {
     checked("ucp_lib_query", || {
-        let ucp_lib_attr { field_mask, max_thread_level } = wanted(attr, "attr")?;
-        field_mask.fill(
-            UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL,
-            max_thread_level,
-            UCS_THREAD_MODE_MULTI,
-        );
+        let attr = masked(attr, "attr")?;
+        fill!(attr.max_thread_level, UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL, UCS_THREAD_MODE_MULTI);
         Ok(())
     })
 }
 
-/// Makes a context. Programs call it as ucp_init. Without settings it reads the environment.
-/// `UCP_FEATURE_EXPORTED_MEMH` and `UCP_FEATURE_DEVICE` are accepted, and their calls then fail, as
-/// they do in UCX on a host without the hardware.
+/// Creates a context. Programs call this through ucp_init. If config is NULL, the settings come
+/// from the environment. `UCP_FEATURE_EXPORTED_MEMH` and `UCP_FEATURE_DEVICE` are accepted, and
+/// their calls then fail, as they do in UCX on a host without the hardware.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_init_version(
     api_major_version: c_uint,
@@ -66,11 +63,9 @@ pub unsafe extern "C" fn ucp_init_version(
     context_p: *mut ucp_context_h,
 ) -> ucs_status_t {
     checked("ucp_init", || {
-        let (params, result) = (given(params, "params")?, wanted(context_p, "context_p")?);
-        let mask = params.field_mask;
-        let features =
-            features(mask.required(UCP_PARAM_FIELD_FEATURES, &params.features, "features")?)?;
-        let endpoints = mask.field(UCP_PARAM_FIELD_ESTIMATED_NUM_EPS, &params.estimated_num_eps);
+        let (params, result) = (masked(params, "params")?, borrow_mut(context_p, "context_p")?);
+        let features = features(required!(params.features, UCP_PARAM_FIELD_FEATURES)?)?;
+        let endpoints = field!(params.estimated_num_eps, UCP_PARAM_FIELD_ESTIMATED_NUM_EPS);
         let builder = ucp::Context::builder()
             .drop_in()
             .features(features)
@@ -87,9 +82,9 @@ pub unsafe extern "C" fn ucp_init_version(
                  library has the interface of {UCP_API_MAJOR}.{UCP_API_MINOR}"
             );
         }
-        let name = mask.field(UCP_PARAM_FIELD_NAME, &params.name).map(|name| text(name, "name"));
+        let name = field!(params.name, UCP_PARAM_FIELD_NAME).map(|name| text(name, "name"));
         let name = name.transpose()?.unwrap_or_else(|| "ucx-rs".to_owned());
-        *result = give(Context { inner, requests: Recipe::new(params)?, name });
+        *result = give(Context { inner, requests: RequestLayout::new(params)?, name });
         Ok(())
     })
 }
@@ -115,29 +110,30 @@ pub unsafe extern "C" fn ucp_cleanup(context_p: ucp_context_h) {
     entry("ucp_cleanup", || take(context_p, "context_p").map(drop));
 }
 
-/// Describes a context. Its request size is what a request in the caller's memory needs.
+/// Describes a context. The request size is the space that must precede a request which the caller
+/// allocates.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_context_query(
     context_p: ucp_context_h,
     attr: *mut ucp_context_attr_t,
 ) -> ucs_status_t {
     checked("ucp_context_query", || {
-        let (context, attr) = (given(context_p, "context_p")?, wanted(attr, "attr")?);
-        let mask = attr.field_mask;
-        mask.fill(UCP_ATTR_FIELD_REQUEST_SIZE, &mut attr.request_size, request::HEADER);
-        mask.fill(UCP_ATTR_FIELD_THREAD_MODE, &mut attr.thread_mode, UCS_THREAD_MODE_MULTI);
-        mask.fill(UCP_ATTR_FIELD_MEMORY_TYPES, &mut attr.memory_types, 1 << UCS_MEMORY_TYPE_HOST);
-        mask.fill(UCP_ATTR_FIELD_NAME, &mut attr.name, entity_name(&context.name));
-        mask.fill(UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, &mut attr.device_counter_size, 0);
+        let (context, attr) = (borrow(context_p, "context_p")?, masked(attr, "attr")?);
+        fill!(attr.request_size, UCP_ATTR_FIELD_REQUEST_SIZE, request::HEADER);
+        fill!(attr.thread_mode, UCP_ATTR_FIELD_THREAD_MODE, UCS_THREAD_MODE_MULTI);
+        fill!(attr.memory_types, UCP_ATTR_FIELD_MEMORY_TYPES, 1 << UCS_MEMORY_TYPE_HOST);
+        fill!(attr.name, UCP_ATTR_FIELD_NAME, entity_name(&context.name));
+        fill!(attr.device_counter_size, UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, 0);
         Ok(())
     })
 }
 
-/// Prints the devices in use, in lines that Open MPI can read, and why others are not.
+/// Prints the devices in use, in lines that Open MPI can parse, and the reason why each other
+/// device is unused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_context_print_info(context: ucp_context_h, stream: *mut FILE) {
     entry("ucp_context_print_info", || {
-        let context = &given(context, "context")?.inner;
+        let context = &borrow(context, "context")?.inner;
         let mut text = format!("#\n# UCP context of ucx-rs {}\n#\n", env!("CARGO_PKG_VERSION"));
         for (index, resource) in context.resources().iter().enumerate() {
             let _ = writeln!(

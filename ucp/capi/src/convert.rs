@@ -1,4 +1,4 @@
-//! Text, bytes and socket addresses, to and from their C forms.
+//! Converts text, bytes and socket addresses to and from their C forms.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::net::SocketAddr;
@@ -9,10 +9,10 @@ use socket2::{SockAddr, SockAddrStorage};
 use ucp::Result;
 
 use crate::api::*;
-use crate::entry::{given, invalid, null};
+use crate::entry::{invalid, non_null, null};
 
 pub(crate) unsafe fn text(pointer: *const c_char, name: &str) -> Result<String> {
-    given(pointer, name)?;
+    non_null(pointer, name)?;
     Ok(CStr::from_ptr(pointer).to_string_lossy().into_owned())
 }
 
@@ -30,13 +30,13 @@ pub(crate) fn entity_name(name: &str) -> [c_char; UCP_ENTITY_NAME_MAX] {
 }
 
 pub(crate) unsafe fn print(stream: *mut FILE, text: impl AsRef<[u8]>) -> Result<()> {
-    given(stream, "stream")?;
+    non_null(stream, "stream")?;
     let bytes = text.as_ref();
     libc::fwrite(bytes.as_ptr().cast(), 1, bytes.len(), stream);
     Ok(())
 }
 
-/// The pointer may be null if there are none.
+/// Borrows an array of `count` items. The pointer may be null if `count` is zero.
 #[inline(always)]
 pub(crate) unsafe fn items<'a, T>(pointer: *const T, count: usize, name: &str) -> Result<&'a [T]> {
     match (count, pointer.is_null()) {
@@ -46,7 +46,7 @@ pub(crate) unsafe fn items<'a, T>(pointer: *const T, count: usize, name: &str) -
     }
 }
 
-/// A copy that `free` releases.
+/// Copies `bytes` into memory that `free` releases.
 pub(crate) unsafe fn duplicate(bytes: &[u8]) -> Result<*mut c_void> {
     let copy = libc::malloc(bytes.len());
     if copy.is_null() {

@@ -9,11 +9,13 @@ use ucp::{Pack, Result, Unpack};
 
 use crate::api::*;
 use crate::convert::items;
-use crate::entry::{Bits, checked, entry, give, given, invalid, null, take, unsupported, wanted};
+use crate::entry::{borrow, borrow_mut, checked, entry, give, invalid, null, take, unsupported};
+use crate::masked::{field, fill, masked, required};
+use crate::request_param::RequestParam;
 
 const BYTES: ucp_datatype_t = 1 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG;
 
-/// The data of an operation, as the program names it.
+/// An operation's buffer, count and datatype, as the program passed them.
 #[derive(Clone, Copy)]
 pub(crate) struct Data {
     buffer: *mut c_void,
@@ -23,19 +25,19 @@ pub(crate) struct Data {
 
 impl Data {
     #[inline(always)]
-    pub(crate) fn new(buffer: *const c_void, count: usize, param: &ucp_request_param_t) -> Self {
-        let datatype = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_DATATYPE, &param.datatype);
-        Self { buffer: buffer.cast_mut(), count, datatype: datatype.unwrap_or(BYTES) }
+    pub(crate) fn new(buffer: *const c_void, count: usize, param: RequestParam) -> Self {
+        let datatype = param.datatype().unwrap_or(BYTES);
+        Self { buffer: buffer.cast_mut(), count, datatype }
     }
 
-    /// One, unless the elements are contiguous.
+    /// The size of a contiguous element, or one for any other datatype.
     pub(crate) fn element_size(self) -> NonZeroUsize {
         let is_contiguous = self.datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG;
         let size = NonZeroUsize::new((self.datatype >> UCP_DATATYPE_SHIFT) as usize);
         size.filter(|_| is_contiguous).unwrap_or(NonZeroUsize::MIN)
     }
 
-    /// The bytes, if they lie in one piece.
+    /// Returns the data as one slice, or `None` if the datatype is not contiguous.
     #[inline(always)]
     pub(crate) fn span(self) -> Result<Option<*mut [u8]>> {
         if self.datatype & UCP_DATATYPE_CLASS_MASK != UCP_DATATYPE_CONTIG {
@@ -59,7 +61,8 @@ impl Data {
         self.span()?.map_or_else(|| self.other_sink(), |span| Ok(span.into()))
     }
 
-    /// Gives `operation` its own copy for contiguous data, whose source then stays in registers.
+    /// Calls `operation` with the data's source. The contiguous case is inlined separately, so that
+    /// its source stays in registers.
     #[inline(always)]
     pub(crate) unsafe fn send(
         self,
@@ -71,7 +74,7 @@ impl Data {
         }
     }
 
-    /// The same for a sink.
+    /// Calls `operation` with the data's sink, inlined as in [`Self::send`].
     #[inline(always)]
     pub(crate) unsafe fn fill(
         self,
@@ -133,7 +136,8 @@ fn out_of_line(operation: impl FnOnce() -> Result<Posted>) -> Result<Posted> {
     operation()
 }
 
-/// Its address is aligned, which leaves room for the class in a datatype's low bits.
+/// The callbacks of a generic datatype. The datatype's value is this structure's address, whose
+/// alignment leaves the low bits free for the class.
 #[derive(Clone, Copy)]
 #[repr(align(8))]
 struct Generic {
@@ -170,7 +174,8 @@ impl Generic {
     }
 }
 
-/// One use of a generic datatype. It has a copy of that, which the program may destroy meanwhile.
+/// One transfer with a generic datatype. The callbacks are copied, because the program may destroy
+/// the datatype during the transfer.
 struct Transfer {
     generic: Generic,
     state: *mut c_void,
@@ -183,7 +188,7 @@ impl Transfer {
     }
 }
 
-/// The library calls only the methods that can stop short, or fail.
+/// The library calls only `pack_some` and `try_unpack`, which can stop short or fail.
 impl Pack for Transfer {
     fn size(&self) -> usize {
         Self::size(self)
@@ -228,7 +233,7 @@ impl Drop for Transfer {
     }
 }
 
-/// Makes a datatype from callbacks. Its unpack gets whole pieces of those that pack made.
+/// Creates a datatype from callbacks. Each call of unpack gets whole pieces as pack made them.
 ///
 /// Difference: No callback may use the worker.
 #[unsafe(no_mangle)]
@@ -238,9 +243,9 @@ pub unsafe extern "C" fn ucp_dt_create_generic(
     datatype_p: *mut ucp_datatype_t,
 ) -> ucs_status_t {
     checked("ucp_dt_create_generic", || {
-        let result = wanted(datatype_p, "datatype_p")?;
+        let result = borrow_mut(datatype_p, "datatype_p")?;
         let generic =
-            Generic::new(given(ops, "ops")?, context).ok_or_else(|| null("a callback of ops"))?;
+            Generic::new(borrow(ops, "ops")?, context).ok_or_else(|| null("a callback of ops"))?;
         *result = give(generic).expose_provenance() as u64 | UCP_DATATYPE_GENERIC;
         Ok(())
     })
@@ -254,22 +259,21 @@ pub unsafe extern "C" fn ucp_dt_destroy(datatype: ucp_datatype_t) {
     });
 }
 
-/// Says how many bytes some data has.
+/// Reports the packed size of some data, in bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_dt_query(
     datatype: ucp_datatype_t,
     attr: *mut ucp_datatype_attr_t,
 ) -> ucs_status_t {
     checked("ucp_dt_query", || {
-        let attr = wanted(attr, "attr")?;
-        let mask = attr.field_mask;
+        let attr = masked(attr, "attr")?;
         let buffer = match datatype & UCP_DATATYPE_CLASS_MASK {
             UCP_DATATYPE_CONTIG => ptr::dangling(),
-            _ => mask.required(UCP_DATATYPE_ATTR_FIELD_BUFFER, &attr.buffer, "buffer")?,
+            _ => required!(attr.buffer, UCP_DATATYPE_ATTR_FIELD_BUFFER)?,
         };
-        let count = mask.field(UCP_DATATYPE_ATTR_FIELD_COUNT, &attr.count).unwrap_or(1);
+        let count = field!(attr.count, UCP_DATATYPE_ATTR_FIELD_COUNT).unwrap_or(1);
         let size = Data { buffer: buffer.cast_mut(), count, datatype }.source()?.len();
-        mask.fill(UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE, &mut attr.packed_size, size);
+        fill!(attr.packed_size, UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE, size);
         Ok(())
     })
 }

@@ -1,4 +1,4 @@
-//! Endpoints: making, describing, flushing and closing them, and telling of their failures.
+//! Creating, describing, flushing and closing endpoints, and reporting their failures.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeSet;
@@ -13,13 +13,15 @@ use ucp::{Error, Result};
 
 use crate::api::*;
 use crate::convert::{entity_name, print, socket_address, socket_storage, text};
-use crate::entry::{Bits, checked, entry, given, invalid, status_of, take, wanted};
+use crate::entry::{Bits, borrow, borrow_mut, checked, entry, invalid, non_null, status_of, take};
+use crate::masked::{Masked, field, fill, masked, required};
 use crate::post::{Kind, post};
 use crate::request;
-use crate::worker::{Turn, Worker, read_address};
+use crate::request_param::request_param;
+use crate::worker::{Worker, WorkerGuard, read_address};
 
 /// The options of a client's or a server's endpoint without error handling.
-pub(crate) const BY_SOCKET: EndpointOptions = EndpointOptions {
+pub(crate) const CLIENT_SERVER: EndpointOptions = EndpointOptions {
     rides_out_outages: true,
     ends_with_peer: true,
     is_paired: false,
@@ -27,14 +29,15 @@ pub(crate) const BY_SOCKET: EndpointOptions = EndpointOptions {
     hides_client_id: true,
 };
 
-/// An endpoint. Its worker's table owns it.
+/// An endpoint, which is owned by its worker's table.
 pub struct Endpoint {
     pub(crate) inner: ucp::Endpoint,
     worker: *const Worker,
-    /// As in UCX, it is also the handler's argument, and overrides the one given with that.
+    /// As in UCX, the user data is also the error handler's argument, and overrides
+    /// `err_handler.arg`.
     pub(crate) user_data: Cell<*mut c_void>,
     handler: Cell<ucp_err_handler_cb_t>,
-    /// The stream's chunks that the program holds, by their first byte.
+    /// The chunks of stream data that the program holds, keyed by their address.
     pub(crate) chunks: RefCell<foldhash::HashMap<*mut c_void, Vec<u8>>>,
     /// The names of transports and devices that the program has been given.
     lane_names: RefCell<BTreeSet<CString>>,
@@ -42,14 +45,14 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// The argument `ep`, and its worker.
+    /// Checks the argument `ep`, and locks its worker if that is multi-threaded.
     #[inline(always)]
-    pub(crate) unsafe fn enter<'a>(ep: ucp_ep_h) -> Result<(&'a Self, Turn<'a>)> {
-        let endpoint = given(ep, "ep")?;
+    pub(crate) unsafe fn enter<'a>(ep: ucp_ep_h) -> Result<(&'a Self, WorkerGuard<'a>)> {
+        let endpoint = borrow(ep, "ep")?;
         Ok((endpoint, Worker::enter(endpoint.worker)?))
     }
 
-    /// The same, if the worker needs no lock.
+    /// Returns the endpoint and its worker, unless `ep` is null or the worker needs a lock.
     #[inline(always)]
     pub(crate) unsafe fn unlocked<'a>(ep: ucp_ep_h) -> Option<(&'a Self, &'a Worker)> {
         let endpoint = ep.as_ref()?;
@@ -57,14 +60,14 @@ impl Endpoint {
     }
 
     pub(crate) unsafe fn worker_of(ep: ucp_ep_h) -> Result<*const Worker> {
-        Ok(given(ep, "ep")?.worker)
+        Ok(borrow(ep, "ep")?.worker)
     }
 
-    /// The program's endpoint on the connection of `guest`, or else one that lasts as long as the
-    /// worker: nothing says when the program has finished with it.
-    pub(crate) fn on_connection_of(worker: &Worker, guest: ucp::Endpoint) -> ucp_ep_h {
-        let known = worker.endpoints.borrow().get(&guest.id()).and_then(|all| all.last().cloned());
-        Rc::as_ptr(&known.unwrap_or_else(|| Self::add(worker, guest))).cast_mut()
+    /// Returns the program's endpoint on the connection of `inner`. If there is none, this adds one
+    /// that lasts as long as the worker, since nothing says when the program has finished with it.
+    pub(crate) fn on_connection_of(worker: &Worker, inner: ucp::Endpoint) -> ucp_ep_h {
+        let known = worker.endpoints.borrow().get(&inner.id()).and_then(|all| all.last().cloned());
+        Rc::as_ptr(&known.unwrap_or_else(|| Self::add(worker, inner))).cast_mut()
     }
 
     fn add(worker: &Worker, inner: ucp::Endpoint) -> Rc<Self> {
@@ -76,7 +79,7 @@ impl Endpoint {
         endpoint
     }
 
-    /// Takes it out of its worker's table.
+    /// Removes the endpoint from its worker's table.
     unsafe fn remove(worker: &Worker, ep: ucp_ep_h) -> Option<Self> {
         let (id, mut endpoints) = ((*ep).inner.id(), worker.endpoints.borrow_mut());
         let all = endpoints.get_mut(&id)?;
@@ -90,25 +93,25 @@ impl Endpoint {
     pub(crate) unsafe fn adopt(worker: &Worker, inner: ucp::Endpoint) -> Result<ucp_ep_h> {
         let endpoint = Self::add(worker, inner);
         let weak = Rc::downgrade(&endpoint);
-        endpoint.inner.on_failure(move |error| tell_of_failure(&weak, &error))?;
+        endpoint.inner.on_failure(move |error| report_failure(&weak, &error))?;
         Ok(Rc::as_ptr(&endpoint).cast_mut())
     }
 
-    pub(crate) fn configure(&self, params: &ucp_ep_params_t) {
-        let mask = params.field_mask;
-        if let Some(handler) = mask.field(UCP_EP_PARAM_FIELD_ERR_HANDLER, &params.err_handler) {
+    pub(crate) unsafe fn configure(&self, params: Masked<ucp_ep_params_t>) {
+        if let Some(handler) = field!(params.err_handler, UCP_EP_PARAM_FIELD_ERR_HANDLER) {
             self.handler.set(handler.cb);
             self.user_data.set(handler.arg);
         }
-        if let Some(user_data) = mask.field(UCP_EP_PARAM_FIELD_USER_DATA, &params.user_data) {
+        if let Some(user_data) = field!(params.user_data, UCP_EP_PARAM_FIELD_USER_DATA) {
             self.user_data.set(user_data);
         }
     }
 }
 
-/// The handler may close the endpoint, so no count on that is held meanwhile.
-unsafe fn tell_of_failure(endpoint: &Weak<Endpoint>, error: &Error) {
-    let living = endpoint.upgrade().filter(|_| !request::is_silent());
+/// Calls the endpoint's error handler, or logs the error if there is none. The handler may close
+/// the endpoint, so no strong reference is held during the call.
+unsafe fn report_failure(endpoint: &Weak<Endpoint>, error: &Error) {
+    let living = endpoint.upgrade().filter(|_| !request::callbacks_are_off());
     match living
         .map(|it| (it.handler.take(), it.user_data.get(), drop_in::has_failed_idle(&it.inner)))
     {
@@ -116,15 +119,16 @@ unsafe fn tell_of_failure(endpoint: &Weak<Endpoint>, error: &Error) {
             ucs::log_debug!("{error}");
             handler(arg, endpoint.as_ptr().cast_mut(), status_of(error));
         }
-        // A rank may exit as soon as it has closed, even before an unused endpoint has reached it.
+        // This is no error: a rank may exit once it has closed, even before an unused endpoint has
+        // connected to it.
         Some((_, _, is_idle)) if is_idle || matches!(error, Error::ConnectionLost(_)) => {}
         Some(_) => ucs::log_error!("{error}"),
         None => {}
     }
 }
 
-/// Makes an endpoint to a worker's address, to a listener, or to the client of a request. Between a
-/// client and a server, the peer's close fails it.
+/// Creates an endpoint to a worker's address, to a listener, or to the client of a connection
+/// request. A client's or a server's endpoint fails when the peer closes its own.
 ///
 /// Difference: A peer's death is reported in every mode. `UCP_ERR_HANDLING_MODE_FAILOVER` is taken
 /// for `UCP_ERR_HANDLING_MODE_PEER`.
@@ -135,10 +139,9 @@ pub unsafe extern "C" fn ucp_ep_create(
     ep_p: *mut ucp_ep_h,
 ) -> ucs_status_t {
     checked("ucp_ep_create", || {
-        let (worker, params) = (Worker::enter(worker)?, given(params, "params")?);
-        let (result, mask) = (wanted(ep_p, "ep_p")?, params.field_mask);
-        let name = mask
-            .field(UCP_EP_PARAM_FIELD_NAME, &params.name)
+        let (worker, params) = (Worker::enter(worker)?, masked(params, "params")?);
+        let result = borrow_mut(ep_p, "ep_p")?;
+        let name = field!(params.name, UCP_EP_PARAM_FIELD_NAME)
             .map(|name| text(name, "name"))
             .transpose()?;
         *result = Endpoint::adopt(&worker, open(&worker.inner, params)?)?;
@@ -148,35 +151,33 @@ pub unsafe extern "C" fn ucp_ep_create(
     })
 }
 
-unsafe fn open(worker: &ucp::Worker, params: &ucp_ep_params_t) -> Result<ucp::Endpoint> {
-    let mask = params.field_mask;
-    let flags = mask.field(UCP_EP_PARAM_FIELD_FLAGS, &params.flags).unwrap_or(0);
-    let rides_out_outages = match mask.field(UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, &params.err_mode)
-    {
+unsafe fn open(worker: &ucp::Worker, params: Masked<ucp_ep_params_t>) -> Result<ucp::Endpoint> {
+    let flags = field!(params.flags, UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
+    let rides_out_outages = match field!(params.err_mode, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE) {
         None | Some(UCP_ERR_HANDLING_MODE_NONE) => true,
         Some(UCP_ERR_HANDLING_MODE_PEER | UCP_ERR_HANDLING_MODE_FAILOVER) => false,
         Some(mode) => return Err(invalid(format!("err_mode is {mode}"))),
     };
-    let mut options = EndpointOptions { rides_out_outages, ..BY_SOCKET };
+    let mut options = EndpointOptions { rides_out_outages, ..CLIENT_SERVER };
     if flags.has(UCP_EP_PARAMS_FLAGS_CLIENT_SERVER) {
-        let address = mask.required(UCP_EP_PARAM_FIELD_SOCK_ADDR, &params.sockaddr, "sockaddr")?;
-        let local = mask.field(UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR, &params.local_sockaddr);
+        let address = required!(params.sockaddr, UCP_EP_PARAM_FIELD_SOCK_ADDR)?;
+        let local = field!(params.local_sockaddr, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
         options.local_address = local.map(|local| socket_address(local)).transpose()?;
         options.hides_client_id = !flags.has(UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID);
         return drop_in::dial(worker, socket_address(address)?, options);
     }
-    if let Some(request) = mask.field(UCP_EP_PARAM_FIELD_CONN_REQUEST, &params.conn_request) {
+    if let Some(request) = field!(params.conn_request, UCP_EP_PARAM_FIELD_CONN_REQUEST) {
         return drop_in::accept(worker, take(request, "conn_request")?.0, options);
     }
-    let address = mask.required(UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, &params.address, "address")?;
+    let address = required!(params.address, UCP_EP_PARAM_FIELD_REMOTE_ADDRESS)?;
     (options.ends_with_peer, options.is_paired) =
         (false, flags.has(UCP_EP_PARAMS_FLAGS_NO_LOOPBACK));
     drop_in::connect(worker, &read_address(address)?, options)
 }
 
-/// Frees an endpoint. It completes when the peer holds every byte, or with
-/// UCP_EP_CLOSE_FLAG_FORCE at once, cancelling what is pending. Without that flag it does not wait for
-/// a send to be matched, and the peer can still receive one.
+/// Closes and frees an endpoint. The close completes when the peer holds every byte. It does not
+/// wait for sends to be matched, and the peer can still receive them. With UCP_EP_CLOSE_FLAG_FORCE
+/// it completes at once, and cancels what is pending.
 ///
 /// Difference: A forced close works in every error mode, and also fails the peer's endpoint to this
 /// worker. From a callback, the requests that it cancels end after that has returned.
@@ -186,7 +187,7 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_ep_close_nbx", || {
-        let ((_, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((_, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let endpoint = Endpoint::remove(&worker, ep).ok_or_else(|| invalid("ep is not open"))?;
         if !param.flags().has(UCP_EP_CLOSE_FLAG_FORCE) {
             return post(&worker, param, Kind::Send, |options| {
@@ -199,15 +200,15 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
     })
 }
 
-/// Completes when the earlier puts, gets and atomics have taken effect, and the peer's side holds
-/// the earlier messages. It fails if one of those operations has.
+/// Flushes an endpoint. The flush completes when the earlier puts, gets and atomics have taken
+/// effect, and the peer holds the earlier messages. It fails if one of those operations has failed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_flush_nbx(
     ep: ucp_ep_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_ep_flush_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         post(&worker, param, Kind::Send, |options| raw::flush_endpoint(&endpoint.inner, options))
     })
 }
@@ -216,25 +217,17 @@ pub unsafe extern "C" fn ucp_ep_flush_nbx(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
     checked("ucp_ep_query", || {
-        let ((endpoint, _worker), attr) = (Endpoint::enter(ep)?, wanted(attr, "attr")?);
-        let (mask, name) = (attr.field_mask, endpoint.name.get_or_init(|| format!("{ep:p}")));
-        mask.fill(UCP_EP_ATTR_FIELD_NAME, &mut attr.name, entity_name(name));
-        mask.fill(UCP_EP_ATTR_FIELD_USER_DATA, &mut attr.user_data, endpoint.user_data.get());
-        if mask.has(UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR) {
+        let ((endpoint, _worker), attr) = (Endpoint::enter(ep)?, masked(attr, "attr")?);
+        let name = endpoint.name.get_or_init(|| format!("{ep:p}"));
+        fill!(attr.name, UCP_EP_ATTR_FIELD_NAME, entity_name(name));
+        fill!(attr.user_data, UCP_EP_ATTR_FIELD_USER_DATA, endpoint.user_data.get());
+        if attr.mask().has(UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR) {
             let (local, peer) = endpoint.inner.socket_addresses()?.ok_or(Error::Closed)?;
-            mask.fill(
-                UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR,
-                &mut attr.local_sockaddr,
-                socket_storage(local),
-            );
-            mask.fill(
-                UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR,
-                &mut attr.remote_sockaddr,
-                socket_storage(peer),
-            );
+            fill!(attr.local_sockaddr, UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR, socket_storage(local));
+            fill!(attr.remote_sockaddr, UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR, socket_storage(peer));
         }
-        if mask.has(UCP_EP_ATTR_FIELD_TRANSPORTS) {
-            list_lanes(endpoint, &mut attr.transports)?;
+        if let Some(attr) = attr.with_field(UCP_EP_ATTR_FIELD_TRANSPORTS) {
+            list_lanes(endpoint, &mut (*attr).transports)?;
         }
         Ok(())
     })
@@ -250,7 +243,7 @@ unsafe fn list_lanes(endpoint: &Endpoint, room: &mut ucp_transports_t) -> Result
     };
     room.num_entries = room.num_entries.min(lanes.len() as c_uint);
     for (index, lane) in lanes.iter().enumerate().take(room.num_entries as usize) {
-        given(room.entries, "transports.entries")?;
+        non_null(room.entries, "transports.entries")?;
         let entry = ucp_transport_entry {
             transport_name: keep(&lane.transport),
             device_name: keep(&lane.device),
@@ -265,7 +258,8 @@ unsafe fn list_lanes(endpoint: &Endpoint, room: &mut ucp_transports_t) -> Result
     Ok(())
 }
 
-/// Prints an endpoint's lanes and thresholds or, until it has connected, those that it will ask for.
+/// Prints an endpoint's lanes and thresholds. Before the endpoint has connected, these are the ones
+/// that it will ask for.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE) {
     entry("ucp_ep_print_info", || {
@@ -285,15 +279,11 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
     attr: *mut ucp_ep_evaluate_perf_attr_t,
 ) -> ucs_status_t {
     checked("ucp_ep_evaluate_perf", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
-        let ucp_ep_evaluate_perf_attr { field_mask, estimated_time } = wanted(attr, "attr")?;
-        let size = param.field_mask.required(
-            UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE,
-            &param.message_size,
-            "message_size",
-        )?;
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, masked(param, "param")?);
+        let attr = masked(attr, "attr")?;
+        let size = required!(param.message_size, UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE)?;
         let path = drop_in::report(&endpoint.inner)?.map(|report| report.message_path(size));
-        // A client that has yet to be accepted is reckoned to use the slowest device.
+        // A client that is not yet accepted has no lanes, so assume the slowest device.
         let resources = worker.context.resources().iter().filter(|it| {
             path.as_ref()
                 .is_none_or(|path| (&it.transport, &it.device) == (&path.transport, &path.device))
@@ -302,7 +292,7 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
             resources.map(|it| it.capabilities).max_by(|a, b| a.latency.total_cmp(&b.latency));
         let device = device.expect("a lane is on one of the context's devices");
         let time = device.latency + device.overhead + size as f64 / device.bandwidth;
-        field_mask.fill(UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME, estimated_time, time);
+        fill!(attr.estimated_time, UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME, time);
         Ok(())
     })
 }

@@ -1,7 +1,7 @@
-//! The way in and out of every exported function: checking arguments, and turning errors and
+//! What every exported function does on entry and exit: it checks arguments, and turns errors and
 //! panics into statuses.
 
-use std::ffi::{c_uint, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::fmt::LowerHex;
 use std::ops::{BitAnd, Not};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,24 +11,32 @@ use ucp::{Error, Result};
 use ucs::{Status, log_debug, log_error};
 
 use crate::api::*;
+use crate::config::Config;
+use crate::context::Context;
+use crate::endpoint::Endpoint;
+use crate::listener::{ConnectionRequest, Listener};
+use crate::memory::{Region, RemoteKey};
+use crate::worker::Worker;
 
-/// Runs the body of the exported function `name`.
+/// Runs the body of the exported function `name`, and turns an error or a panic into its return
+/// value.
 #[inline(always)]
-pub(crate) fn entry<T: Answer>(name: &str, body: impl FnOnce() -> Result<T>) -> T {
+pub(crate) fn entry<T: ReturnValue>(name: &str, body: impl FnOnce() -> Result<T>) -> T {
     match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(answer)) => answer,
+        Ok(Ok(value)) => value,
         Ok(Err(error)) => T::failed(report(name, error)),
         Err(_) => T::failed(report(name, ucs::error!(Io, "the library panicked").into())),
     }
 }
 
-/// The same, for one that answers only whether it went well.
+/// Runs the body of an exported function that returns only a status.
 #[inline(always)]
 pub(crate) fn checked(name: &str, body: impl FnOnce() -> Result<()>) -> ucs_status_t {
     entry(name, || body().map(|()| UCS_OK))
 }
 
-/// What is part of a program's normal run is logged only for debugging.
+/// Logs an error and returns its status. Errors that occur in a normal run are logged at debug
+/// level.
 #[cold]
 fn report(name: &str, error: Error) -> ucs_status_t {
     use Status::{Cancelled, ConnectionReset, NotConnected, Truncated};
@@ -48,29 +56,29 @@ pub(crate) fn as_pointer(status: ucs_status_t) -> ucs_status_ptr_t {
     ptr::without_provenance_mut(status as usize)
 }
 
-/// The status in `pointer`, unless that is a request.
+/// Returns the status that `pointer` encodes, or `None` if it points to a request.
 #[inline(always)]
 pub(crate) fn as_status(pointer: ucs_status_ptr_t) -> Option<ucs_status_t> {
     let number = pointer.addr() as isize;
     (isize::from(UCS_ERR_LAST)..=0).contains(&number).then_some(number as ucs_status_t)
 }
 
-/// What an exported function returns.
-pub(crate) trait Answer {
+/// A return type of exported functions, with the value that reports a failure.
+pub(crate) trait ReturnValue {
     fn failed(status: ucs_status_t) -> Self;
 }
 
-macro_rules! answers {
-    ($($type:ty: $status:pat => $answer:expr;)*) => {$(
-        impl Answer for $type {
+macro_rules! return_values {
+    ($($type:ty: $status:pat => $value:expr;)*) => {$(
+        impl ReturnValue for $type {
             fn failed($status: ucs_status_t) -> Self {
-                $answer
+                $value
             }
         }
     )*};
 }
 
-answers! {
+return_values! {
     (): _ => {};
     ucs_status_t: status => status;
     isize: status => status.into();
@@ -94,23 +102,42 @@ pub(crate) fn null(name: &str) -> Error {
     invalid(format!("{name} is NULL"))
 }
 
-/// The argument `name`, to read.
+/// A type that the program always passes whole, so that a reference to it is sound. The structures
+/// that start with a mask are not whole: see [`Masked`](crate::masked::Masked).
+pub(crate) trait Whole {}
+
+macro_rules! whole {
+    ($($type:ty),*) => { $(impl Whole for $type {})* };
+}
+
+whole!(Config, ConnectionRequest, Context, Endpoint, Listener, Region, RemoteKey, Worker);
+whole!(c_int, c_uint, u64, usize, ucp_generic_dt_ops_t);
+impl<T> Whole for *mut T {}
+
+/// Checks that the argument `name` is not null.
 #[inline(always)]
-pub(crate) unsafe fn given<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
+pub(crate) fn non_null<T>(pointer: *const T, name: &str) -> Result<()> {
+    if pointer.is_null() { Err(null(name)) } else { Ok(()) }
+}
+
+/// Borrows the argument `name` for reading.
+#[inline(always)]
+pub(crate) unsafe fn borrow<'a, T: Whole>(pointer: *const T, name: &str) -> Result<&'a T> {
     pointer.as_ref().ok_or_else(|| null(name))
 }
 
-/// The argument `name`, to write.
+/// Borrows the argument `name` for writing.
 #[inline(always)]
-pub(crate) unsafe fn wanted<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
+pub(crate) unsafe fn borrow_mut<'a, T: Whole>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
     pointer.as_mut().ok_or_else(|| null(name))
 }
 
-/// The handle `name`, which came from [`give`], to drop.
+/// Takes back ownership of the handle `name`, which came from [`give`].
 pub(crate) unsafe fn take<T>(handle: *mut T, name: &str) -> Result<Box<T>> {
-    given(handle, name).map(|_| Box::from_raw(handle))
+    non_null(handle, name).map(|()| Box::from_raw(handle))
 }
 
+/// Moves `value` to the heap, and returns the handle that the program will hold.
 pub(crate) fn give<T>(value: T) -> *mut T {
     Box::into_raw(Box::new(value))
 }
@@ -119,31 +146,13 @@ pub(crate) fn give<T>(value: T) -> *mut T {
 pub(crate) trait Bits:
     Copy + Default + PartialEq + BitAnd<Output = Self> + Not<Output = Self> + LowerHex
 {
-    /// Whether it has any of `bits`.
+    /// Returns whether any of `bits` is set.
     #[inline(always)]
     fn has(self, bits: Self) -> bool {
         self & bits != Self::default()
     }
 
-    /// The field that `bit` stands for, if it is given.
-    #[inline(always)]
-    fn field<T: Copy>(self, bit: Self, field: &T) -> Option<T> {
-        if self.has(bit) { Some(*field) } else { None }
-    }
-
-    /// The same for one that must be.
-    fn required<T: Copy>(self, bit: Self, field: &T, name: &str) -> Result<T> {
-        self.field(bit, field).ok_or_else(|| invalid(format!("the field {name} is required")))
-    }
-
-    /// Fills the field that `bit` stands for, if it is wanted.
-    fn fill<T>(self, bit: Self, field: &mut T, value: T) {
-        if self.has(bit) {
-            *field = value;
-        }
-    }
-
-    /// Fails if the set `name` has more than the `known` flags.
+    /// Fails if the argument `name` has flags beyond the `known` ones.
     #[inline(always)]
     fn within(self, known: Self, name: &str) -> Result<Self> {
         if self.has(!known) {

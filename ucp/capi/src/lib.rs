@@ -5,23 +5,23 @@
 //!
 //! # Safety
 //!
-//! Every function here, exported or not, has one contract: that of the C interface. A pointer is
-//! null, which is checked, or what the interface says that it is. A field is read only if its bit
-//! is in the mask. A worker is used as its thread mode allows.
+//! Every function in this crate, exported or not, has the contract of the C interface. A pointer is
+//! either null, which is checked, or valid as the interface describes. A structure's field is valid
+//! if its bit is in the mask. A worker is used only as its thread mode allows.
 
 #![expect(unsafe_op_in_unsafe_fn, clippy::missing_safety_doc, reason = "see above")]
 
 pub mod api;
 
 pub mod active_message;
+pub mod compat;
 pub mod config;
 pub mod context;
 pub mod datatype;
 pub mod endpoint;
-mod instant;
+mod fast_path;
 pub mod listener;
 pub mod memory;
-pub mod older;
 pub mod request;
 pub mod rma;
 pub mod stream;
@@ -36,5 +36,7 @@ mod entry;
 /// cbindgen:ignore
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod log_dispatch;
+mod masked;
 mod post;
+mod request_param;
 mod yama;

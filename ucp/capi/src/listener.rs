@@ -1,4 +1,4 @@
-//! Listeners, and the requests of their clients.
+//! Listeners and connection requests.
 
 use std::cell::RefCell;
 use std::net::SocketAddr;
@@ -9,44 +9,46 @@ use ucp::raw::{self, Options, Posted, Summary};
 
 use crate::api::*;
 use crate::convert::{socket_address, socket_storage};
-use crate::endpoint::{BY_SOCKET, Endpoint};
-use crate::entry::{Bits, checked, entry, give, given, invalid, null, take, wanted};
+use crate::endpoint::{CLIENT_SERVER, Endpoint};
+use crate::entry::{borrow, borrow_mut, checked, entry, give, invalid, null, take};
+use crate::masked::{field, fill, masked, required};
 use crate::request;
 use crate::worker::Worker;
 
-/// A listener. The program has one count on it, and the operation that waits for clients another.
+/// A listener. The program holds one reference to it, and the operation that waits for clients
+/// holds another.
 pub struct Listener {
-    /// `None` once the program has destroyed it, which a handler may do.
+    /// This is `None` once the program has destroyed the listener, which a handler may do.
     inner: RefCell<Option<ucp::Listener>>,
     address: SocketAddr,
     worker: *const Worker,
     handler: Handler,
 }
 
-/// A client that waits to be accepted or rejected.
+/// A connection request, which waits to be accepted or rejected.
 pub struct ConnectionRequest(pub(crate) ucp::ConnectionRequest);
 
 #[derive(Clone, Copy)]
 enum Handler {
-    Asks(ucp_listener_conn_handler_t),
-    Accepts(ucp_listener_accept_handler_t),
+    Request(ucp_listener_conn_handler_t),
+    Accept(ucp_listener_accept_handler_t),
 }
 
 impl Listener {
-    /// Hands over each client that is here, and waits for the next.
+    /// Calls the handler for each connection request that has arrived, and then waits for the next.
     unsafe fn serve(self: Rc<Self>) -> Result<()> {
         loop {
             let request = self.inner.borrow().as_ref().map(ucp::Listener::try_next).transpose()?;
             match request {
                 None => return Ok(()),
-                Some(Some(request)) => self.hand_over(request),
+                Some(Some(request)) => self.call_handler(request),
                 Some(None) if self.await_client()? => return Ok(()),
                 Some(None) => {}
             }
         }
     }
 
-    /// Says whether it now waits, or has a client already.
+    /// Starts waiting for a connection request. Returns false if one has already arrived.
     unsafe fn await_client(self: &Rc<Self>) -> Result<bool> {
         let options = Options::new().callback(on_client, Rc::as_ptr(self).cast_mut().cast());
         let inner = self.inner.borrow();
@@ -58,14 +60,14 @@ impl Listener {
         Ok(is_waiting)
     }
 
-    unsafe fn hand_over(&self, request: ucp::ConnectionRequest) {
+    unsafe fn call_handler(&self, request: ucp::ConnectionRequest) {
         match self.handler {
-            Handler::Asks(ucp_listener_conn_handler { cb, arg }) => {
+            Handler::Request(ucp_listener_conn_handler { cb, arg }) => {
                 cb.expect("it was checked")(give(ConnectionRequest(request)), arg);
             }
-            Handler::Accepts(ucp_listener_accept_handler { cb, arg }) => {
+            Handler::Accept(ucp_listener_accept_handler { cb, arg }) => {
                 let worker = &*self.worker;
-                match raw::drop_in::accept(&worker.inner, request, BY_SOCKET)
+                match raw::drop_in::accept(&worker.inner, request, CLIENT_SERVER)
                     .and_then(|it| Endpoint::adopt(worker, it))
                 {
                     Ok(endpoint) => cb.expect("it was checked")(endpoint, arg),
@@ -78,12 +80,12 @@ impl Listener {
 
 unsafe fn on_client(listener: *mut (), result: Result<Summary>) {
     let listener = Rc::from_raw(listener.cast_const().cast::<Listener>());
-    if result.is_ok() && !request::is_silent() {
+    if result.is_ok() && !request::callbacks_are_off() {
         entry("a listener", || listener.serve());
     }
 }
 
-/// Listens on a socket address. Its handler is called in ucp_worker_progress.
+/// Listens on a socket address. The listener's handler is called from ucp_worker_progress.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_listener_create(
     worker: ucp_worker_h,
@@ -91,54 +93,53 @@ pub unsafe extern "C" fn ucp_listener_create(
     listener_p: *mut ucp_listener_h,
 ) -> ucs_status_t {
     checked("ucp_listener_create", || {
-        let (worker, params) = (Worker::enter(worker)?, given(params, "params")?);
-        let (result, mask) = (wanted(listener_p, "listener_p")?, params.field_mask);
-        let address =
-            mask.required(UCP_LISTENER_PARAM_FIELD_SOCK_ADDR, &params.sockaddr, "sockaddr")?;
+        let (worker, params) = (Worker::enter(worker)?, masked(params, "params")?);
+        let result = borrow_mut(listener_p, "listener_p")?;
+        let address = required!(params.sockaddr, UCP_LISTENER_PARAM_FIELD_SOCK_ADDR)?;
         let handler = match (
-            mask.field(UCP_LISTENER_PARAM_FIELD_CONN_HANDLER, &params.conn_handler),
-            mask.field(UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER, &params.accept_handler),
+            field!(params.conn_handler, UCP_LISTENER_PARAM_FIELD_CONN_HANDLER),
+            field!(params.accept_handler, UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER),
         ) {
-            (Some(handler), None) if handler.cb.is_some() => Handler::Asks(handler),
-            (None, Some(handler)) if handler.cb.is_some() => Handler::Accepts(handler),
+            (Some(handler), None) if handler.cb.is_some() => Handler::Request(handler),
+            (None, Some(handler)) if handler.cb.is_some() => Handler::Accept(handler),
             (Some(_), None) | (None, Some(_)) => return Err(null("the handler's cb")),
             _ => return Err(invalid("exactly one of conn_handler and accept_handler is required")),
         };
         let inner = worker.inner.listen(socket_address(address)?)?;
         let (address, inner) = (inner.local_address(), RefCell::new(Some(inner)));
         let listener = Rc::new(Listener { inner, address, worker: &*worker, handler });
-        // The worker has not looked at its mail since, so no client is here yet.
+        // The worker has not progressed since `listen`, so no connection request has arrived yet.
         listener.await_client()?;
         *result = Rc::into_raw(listener).cast_mut();
         Ok(())
     })
 }
 
-/// Stops listening. Requests that the program has been given stay valid.
+/// Stops listening. The connection requests that the program has been given stay valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_listener_destroy(listener: ucp_listener_h) {
     entry("ucp_listener_destroy", || {
-        let _worker = Worker::enter(given(listener, "listener")?.worker)?;
+        let _worker = Worker::enter(borrow(listener, "listener")?.worker)?;
         drop(Rc::from_raw(listener).inner.take());
         Ok(())
     });
 }
 
-/// Says where a listener listens.
+/// Reports a listener's socket address.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_listener_query(
     listener: ucp_listener_h,
     attr: *mut ucp_listener_attr_t,
 ) -> ucs_status_t {
     checked("ucp_listener_query", || {
-        let ucp_listener_attr { field_mask, sockaddr } = wanted(attr, "attr")?;
-        let address = socket_storage(given(listener, "listener")?.address);
-        field_mask.fill(UCP_LISTENER_ATTR_FIELD_SOCKADDR, sockaddr, address);
+        let attr = masked(attr, "attr")?;
+        let address = socket_storage(borrow(listener, "listener")?.address);
+        fill!(attr.sockaddr, UCP_LISTENER_ATTR_FIELD_SOCKADDR, address);
         Ok(())
     })
 }
 
-/// Frees a request, and fails its client's endpoint with UCS_ERR_REJECTED.
+/// Frees a connection request, and fails its client's endpoint with UCS_ERR_REJECTED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_listener_reject(
     _listener: ucp_listener_h,
@@ -147,7 +148,7 @@ pub unsafe extern "C" fn ucp_listener_reject(
     checked("ucp_listener_reject", || take(conn_request, "conn_request").map(drop))
 }
 
-/// Says who a client is. The id of one that sent none is zero.
+/// Reports a client's address and id. The id is zero if the client sent none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_conn_request_query(
     conn_request: ucp_conn_request_h,
@@ -155,13 +156,13 @@ pub unsafe extern "C" fn ucp_conn_request_query(
 ) -> ucs_status_t {
     checked("ucp_conn_request_query", || {
         let (ConnectionRequest(request), attr) =
-            (given(conn_request, "conn_request")?, wanted(attr, "attr")?);
-        let (mask, address) = (attr.field_mask, socket_storage(request.client_address()));
-        mask.fill(UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR, &mut attr.client_address, address);
-        mask.fill(
+            (borrow(conn_request, "conn_request")?, masked(attr, "attr")?);
+        let address = socket_storage(request.client_address());
+        fill!(attr.client_address, UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR, address);
+        fill!(
+            attr.client_id,
             UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID,
-            &mut attr.client_id,
-            request.client_id().unwrap_or(0),
+            request.client_id().unwrap_or(0)
         );
         Ok(())
     })

@@ -1,4 +1,4 @@
-//! Memory that peers can reach, and keys to it.
+//! Mapped memory and remote keys.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
@@ -11,7 +11,10 @@ use ucs::config::{Size, Value};
 use crate::api::*;
 use crate::convert::{duplicate, print, text};
 use crate::endpoint::Endpoint;
-use crate::entry::{Bits, checked, entry, give, given, invalid, take, unsupported, wanted};
+use crate::entry::{
+    Bits, borrow, borrow_mut, checked, entry, give, invalid, non_null, take, unsupported,
+};
+use crate::masked::{Masked, field, fill, masked, required};
 
 /// Mapped memory. Any thread may use it.
 pub struct Region(ucp::Region);
@@ -20,15 +23,17 @@ pub struct Region(ucp::Region);
 pub struct RemoteKey(pub(crate) ucp::RemoteKey, ucp_ep_h);
 
 impl RemoteKey {
-    /// An address below the region gives an offset beyond it.
+    /// Converts an address to an offset in the region. An address below the region wraps to an
+    /// offset beyond its end.
     #[inline(always)]
     pub(crate) fn offset(&self, remote_address: u64) -> u64 {
         remote_address.wrapping_sub(self.0.address())
     }
 }
 
-/// Allocates memory that peers can reach, or opens the program's own to them. Peers on this host
-/// map what is allocated, and put to and get from the rest while the owner does not progress.
+/// Allocates memory that peers can access, or registers the program's own. Peers on this host map
+/// allocated memory directly. They can also put to and get from registered memory while its owner
+/// does not progress.
 ///
 /// Difference: Only the host's memory, and no exported handles. `UCP_MEM_MAP_NONBLOCK`,
 /// `UCP_MEM_MAP_SYMMETRIC_RKEY` and `UCP_MEM_MAP_LOCK` are hints that are not used.
@@ -39,27 +44,25 @@ pub unsafe extern "C" fn ucp_mem_map(
     memh_p: *mut ucp_mem_h,
 ) -> ucs_status_t {
     checked("ucp_mem_map", || {
-        let (context, result) = (given(context, "context")?, wanted(memh_p, "memh_p")?);
-        *result = give(Region(map(&context.inner, given(params, "params")?)?));
+        let (context, result) = (borrow(context, "context")?, borrow_mut(memh_p, "memh_p")?);
+        *result = give(Region(map(&context.inner, masked(params, "params")?)?));
         Ok(())
     })
 }
 
-unsafe fn map(context: &ucp::Context, params: &ucp_mem_map_params_t) -> Result<ucp::Region> {
-    let mask = params.field_mask;
-    let memory = mask.field(UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE, &params.memory_type);
+unsafe fn map(context: &ucp::Context, params: Masked<ucp_mem_map_params_t>) -> Result<ucp::Region> {
+    let memory = field!(params.memory_type, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
     if !matches!(memory, None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN)) {
         return Err(unsupported("memory other than the host's"));
     }
-    if mask.has(UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) {
+    if params.mask().has(UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) {
         return Err(unsupported("exported_memh_buffer"));
     }
-    let length = mask.required(UCP_MEM_MAP_PARAM_FIELD_LENGTH, &params.length, "length")?;
-    let address =
-        mask.field(UCP_MEM_MAP_PARAM_FIELD_ADDRESS, &params.address).and_then(NonNull::new);
-    let flags = mask.field(UCP_MEM_MAP_PARAM_FIELD_FLAGS, &params.flags).unwrap_or(0);
+    let length = required!(params.length, UCP_MEM_MAP_PARAM_FIELD_LENGTH)?;
+    let address = field!(params.address, UCP_MEM_MAP_PARAM_FIELD_ADDRESS).and_then(NonNull::new);
+    let flags = field!(params.flags, UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
     let mut access = Access::all();
-    if let Some(protection) = mask.field(UCP_MEM_MAP_PARAM_FIELD_PROT, &params.prot) {
+    if let Some(protection) = field!(params.prot, UCP_MEM_MAP_PARAM_FIELD_PROT) {
         access.set(Access::READ, protection.has(UCP_MEM_MAP_PROT_REMOTE_READ));
         access.set(Access::WRITE, protection.has(UCP_MEM_MAP_PROT_REMOTE_WRITE));
     }
@@ -68,7 +71,7 @@ unsafe fn map(context: &ucp::Context, params: &ucp_mem_map_params_t) -> Result<u
         (true, true, Some(address))
             if address.addr().get().is_multiple_of(rustix::param::page_size()) =>
         {
-            // The program may have reserved the range, and by this flag gives it up.
+            // The program may have reserved the range, and gives it up by passing this flag.
             drop_in::allocate_over(context, address.cast(), length, access)
         }
         (_, true, _) => {
@@ -90,22 +93,22 @@ pub unsafe extern "C" fn ucp_mem_unmap(_context: ucp_context_h, memh: ucp_mem_h)
     checked("ucp_mem_unmap", || take(memh, "memh").map(drop))
 }
 
-/// Says where mapped memory is.
+/// Reports the address, length and type of mapped memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t {
     checked("ucp_mem_query", || {
-        let (Region(region), attr) = (given(memh, "memh")?, wanted(attr, "attr")?);
-        let mask = attr.field_mask;
-        // Both MPIs pass the address of an empty mapping to `free`.
+        let (Region(region), attr) = (borrow(memh, "memh")?, masked(attr, "attr")?);
+        // Open MPI and MPICH pass the address of an empty mapping to `free`.
         let address = if region.is_empty() { ptr::null_mut() } else { region.as_ptr().cast() };
-        mask.fill(UCP_MEM_ATTR_FIELD_ADDRESS, &mut attr.address, address);
-        mask.fill(UCP_MEM_ATTR_FIELD_LENGTH, &mut attr.length, region.len());
-        mask.fill(UCP_MEM_ATTR_FIELD_MEM_TYPE, &mut attr.mem_type, UCS_MEMORY_TYPE_HOST);
+        fill!(attr.address, UCP_MEM_ATTR_FIELD_ADDRESS, address);
+        fill!(attr.length, UCP_MEM_ATTR_FIELD_LENGTH, region.len());
+        fill!(attr.mem_type, UCP_MEM_ATTR_FIELD_MEM_TYPE, UCS_MEMORY_TYPE_HOST);
         Ok(())
     })
 }
 
-/// Takes advice on part of some mapped memory. That is all registered already, so it only checks.
+/// Takes advice on part of some mapped memory. All of it is registered already, so this only checks
+/// the arguments.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_advise(
     _context: ucp_context_h,
@@ -113,12 +116,10 @@ pub unsafe extern "C" fn ucp_mem_advise(
     params: *mut ucp_mem_advise_params_t,
 ) -> ucs_status_t {
     checked("ucp_mem_advise", || {
-        let (Region(region), params) = (given(memh, "memh")?, given(params, "params")?);
-        let mask = params.field_mask;
-        let address =
-            mask.required(UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS, &params.address, "address")?;
-        let length = mask.required(UCP_MEM_ADVISE_PARAM_FIELD_LENGTH, &params.length, "length")?;
-        let advice = mask.required(UCP_MEM_ADVISE_PARAM_FIELD_ADVICE, &params.advice, "advice")?;
+        let (Region(region), params) = (borrow(memh, "memh")?, masked(params, "params")?);
+        let address = required!(params.address, UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS)?;
+        let length = required!(params.length, UCP_MEM_ADVISE_PARAM_FIELD_LENGTH)?;
+        let advice = required!(params.advice, UCP_MEM_ADVISE_PARAM_FIELD_ADVICE)?;
         let room = region.len().checked_sub(address.addr().wrapping_sub(region.as_ptr().addr()));
         match advice {
             _ if length > 0 && room.is_none_or(|room| room < length) => {
@@ -130,7 +131,7 @@ pub unsafe extern "C" fn ucp_mem_advise(
     })
 }
 
-/// Allocates memory of a size such as "1M", prints what came of that, and frees it.
+/// Allocates memory of a size such as "1M", prints its address and key size, and frees it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_print_info(
     mem_spec: *const c_char,
@@ -145,7 +146,7 @@ pub unsafe extern "C" fn ucp_mem_print_info(
             Some(_) => return Err(unsupported("memory other than the host's")),
         };
         let size = Size::parse(size).map_err(|why| invalid(format!("mem_spec: {why}")))?;
-        let region = given(context, "context")?.inner.allocate(size.0, Access::all())?;
+        let region = borrow(context, "context")?.inner.allocate(size.0, Access::all())?;
         let (start, key) = (region.as_ptr(), region.packed_key().len());
         print(
             stream,
@@ -154,7 +155,7 @@ pub unsafe extern "C" fn ucp_mem_print_info(
     });
 }
 
-/// Gives the key that a peer passes to ucp_ep_rkey_unpack.
+/// Packs the remote key that a peer passes to ucp_ep_rkey_unpack.
 ///
 /// Difference: `UCP_MEMH_PACK_FLAG_EXPORT` is not supported.
 #[unsafe(no_mangle)]
@@ -165,10 +166,10 @@ pub unsafe extern "C" fn ucp_memh_pack(
     buffer_size_p: *mut usize,
 ) -> ucs_status_t {
     checked("ucp_memh_pack", || {
-        let (key, params) = (given(memh, "memh")?.0.packed_key(), given(params, "params")?);
+        let (key, params) = (borrow(memh, "memh")?.0.packed_key(), masked(params, "params")?);
         let (buffer, size) =
-            (wanted(buffer_p, "buffer_p")?, wanted(buffer_size_p, "buffer_size_p")?);
-        let flags = params.field_mask.field(UCP_MEMH_PACK_PARAM_FIELD_FLAGS, &params.flags);
+            (borrow_mut(buffer_p, "buffer_p")?, borrow_mut(buffer_size_p, "buffer_size_p")?);
+        let flags = field!(params.flags, UCP_MEMH_PACK_PARAM_FIELD_FLAGS);
         if flags.unwrap_or(0).has(UCP_MEMH_PACK_FLAG_EXPORT) {
             return Err(unsupported("UCP_MEMH_PACK_FLAG_EXPORT"));
         }
@@ -186,7 +187,8 @@ pub unsafe extern "C" fn ucp_memh_buffer_release(
     libc::free(buffer);
 }
 
-/// Takes in a peer's packed key. If the peer has yet to answer, operations with the key wait for that.
+/// Unpacks a peer's remote key. If the endpoint is still connecting, operations with the key wait
+/// until it has connected.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_rkey_unpack(
     ep: ucp_ep_h,
@@ -194,8 +196,8 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
     rkey_p: *mut ucp_rkey_h,
 ) -> ucs_status_t {
     checked("ucp_ep_rkey_unpack", || {
-        let ((endpoint, _worker), result) = (Endpoint::enter(ep)?, wanted(rkey_p, "rkey_p")?);
-        given(rkey_buffer.cast::<()>(), "rkey_buffer")?;
+        let ((endpoint, _worker), result) = (Endpoint::enter(ep)?, borrow_mut(rkey_p, "rkey_p")?);
+        non_null(rkey_buffer, "rkey_buffer")?;
         let packed = raw::packed_bytes(rkey_buffer.cast());
         *result = give(RemoteKey(drop_in::unpack_key(&endpoint.inner, packed)?, ep));
         Ok(())
@@ -210,7 +212,7 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
     addr_p: *mut *mut c_void,
 ) -> ucs_status_t {
     entry("ucp_rkey_ptr", || {
-        let (key, result) = (given(rkey, "rkey")?, wanted(addr_p, "addr_p")?);
+        let (key, result) = (borrow(rkey, "rkey")?, borrow_mut(addr_p, "addr_p")?);
         if !drop_in::is_resolved(&key.0) {
             // As in UCX, a key is destroyed before its endpoint is.
             let (endpoint, _worker) = Endpoint::enter(key.1)?;
@@ -238,14 +240,14 @@ pub unsafe extern "C" fn ucp_rkey_compare(
 ) -> ucs_status_t {
     checked("ucp_rkey_compare", || {
         let [first, second] =
-            [given(rkey1, "rkey1")?, given(rkey2, "rkey2")?].map(|key| drop_in::identity(&key.0));
-        given(params, "params")?.field_mask.within(0, "field_mask")?;
-        *wanted(result, "result")? = first.cmp(&second) as c_int;
+            [borrow(rkey1, "rkey1")?, borrow(rkey2, "rkey2")?].map(|key| drop_in::identity(&key.0));
+        masked(params, "params")?.mask().within(0, "field_mask")?;
+        *borrow_mut(result, "result")? = first.cmp(&second) as c_int;
         Ok(())
     })
 }
 
-/// Frees a key. Operations that use it go on.
+/// Frees a remote key. Pending operations that use it are not affected.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_rkey_destroy(rkey: ucp_rkey_h) {
     entry("ucp_rkey_destroy", || take(rkey, "rkey").map(drop));

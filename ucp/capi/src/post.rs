@@ -1,8 +1,8 @@
-//! Posting an operation, and ending it by the interface's rules for requests and callbacks.
+//! Posting an operation, and completing it by UCX's rules for requests and callbacks.
 
 use std::ffi::c_void;
+use std::ptr;
 use std::sync::atomic::{AtomicI8, Ordering};
-use std::{mem, ptr};
 
 use ucp::raw::{Options, Posted, Summary, Token, drop_in};
 use ucp::{Error, Result};
@@ -10,25 +10,26 @@ use ucp::{Error, Result};
 use crate::api::*;
 use crate::entry::{Bits, as_pointer, null, status_of, unsupported};
 use crate::request::{self, Request};
+use crate::request_param::RequestParam;
 use crate::worker::Worker;
 
-/// A bit of `op_attr_mask` that UCX does not use. The older receives set it: as in UCX, they call back
-/// before they return if a short message is waiting.
+/// A bit of `op_attr_mask` that UCX does not use. The legacy receives set it because, as in UCX,
+/// they call back before they return if a short message is waiting.
 pub(crate) const MAY_CALL_BACK_AT_ONCE: u32 = 1 << 31;
 /// UCX sends a message of up to this size eagerly on every transport.
 const SHORT: usize = 1024;
 
-/// What an operation does with what it learns.
+/// The kind of an operation, which decides how its result is delivered.
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
     Send,
     Tag,
-    /// With the fewest bytes that it gets unless the stream ends.
+    /// A stream receive, which gets at least `least` bytes unless the stream ends.
     Stream {
         least: usize,
     },
     ActiveData,
-    /// An atomic operation, with the place and the width of its result.
+    /// A fetching atomic operation, with the address and the width of its result.
     Fetch {
         reply: *mut c_void,
         width: u8,
@@ -47,7 +48,7 @@ impl Kind {
     }
 
     #[inline(always)]
-    unsafe fn settle(self, result: &Result<Summary>) -> (ucs_status_t, ucp_tag_recv_info_t) {
+    unsafe fn outcome(self, result: &Result<Summary>) -> (ucs_status_t, ucp_tag_recv_info_t) {
         let info = |sender_tag, length| ucp_tag_recv_info { sender_tag, length };
         let &Summary { word, length, .. } = match result {
             Ok(summary) => summary,
@@ -79,15 +80,10 @@ impl Callback {
         Self { function: ucp_request_param_cb { send: None }, user_data: ptr::null_mut() };
 
     #[inline(always)]
-    fn of(param: &ucp_request_param_t) -> Self {
-        let mask = param.op_attr_mask;
+    fn of(param: RequestParam) -> Self {
         Self {
-            function: mask
-                .field(UCP_OP_ATTR_FIELD_CALLBACK, &param.cb)
-                .unwrap_or(Self::NONE.function),
-            user_data: mask
-                .field(UCP_OP_ATTR_FIELD_USER_DATA, &param.user_data)
-                .unwrap_or(ptr::null_mut()),
+            function: param.cb().unwrap_or(Self::NONE.function),
+            user_data: param.user_data().unwrap_or(ptr::null_mut()),
         }
     }
 
@@ -124,13 +120,13 @@ impl Request {
         Self { status, is_released: false, kind, callback, info, token: None, worker }
     }
 
-    /// Makes `this` the request of a pending operation, and gives its handle.
+    /// Initializes `this` as the request of a pending operation, and returns its handle.
     #[inline(always)]
     pub(crate) unsafe fn start(
         this: *mut Self,
         worker: &Worker,
         kind: Kind,
-        param: &ucp_request_param_t,
+        param: RequestParam,
         token: Option<Token>,
     ) -> *mut c_void {
         let pending = Self::new(worker, UCS_INPROGRESS, kind, Callback::of(param));
@@ -139,47 +135,44 @@ impl Request {
     }
 }
 
-/// Whether the caller wants the operation to complete now, or not to start, and it is one on the
-/// host's memory.
+/// Returns whether an operation on host memory must either complete at once or not start.
 #[inline(always)]
-pub(crate) fn is_now_or_never(param: &ucp_request_param_t) -> bool {
-    let mask = param.op_attr_mask;
-    mask.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && is_on_host(param)
+pub(crate) fn must_complete_now(param: RequestParam) -> bool {
+    param.mask().has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && is_on_host(param)
 }
 
-fn is_on_host(param: &ucp_request_param_t) -> bool {
-    let memory = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_MEMORY_TYPE, &param.memory_type);
-    matches!(memory, None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN))
+fn is_on_host(param: RequestParam) -> bool {
+    matches!(param.memory_type(), None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN))
 }
 
-/// The answer to such a caller, from a `try_*` call.
-pub(crate) fn tried(has_gone: Result<bool>) -> Result<ucs_status_ptr_t> {
-    match has_gone {
+/// Converts the result of a `try_*` call into the return value for
+/// `UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL`.
+pub(crate) fn status_of_try(is_done: Result<bool>) -> Result<ucs_status_ptr_t> {
+    match is_done {
         Ok(true) => Ok(ptr::null_mut()),
         Ok(false) | Err(Error::TooLargeToTry { .. }) => Ok(as_pointer(UCS_ERR_NO_RESOURCE)),
         Err(error) => Err(error),
     }
 }
 
-/// Posts `operation`, and gives what an `_nbx` function returns.
+/// Posts `operation`, and returns what an `_nbx` function returns: null, an error or a request.
 #[inline(always)]
 pub(crate) unsafe fn post(
     worker: &Worker,
-    param: &ucp_request_param_t,
+    param: RequestParam,
     kind: Kind,
     operation: impl FnOnce(Options) -> Result<Posted>,
 ) -> Result<ucs_status_ptr_t> {
-    let mask = param.op_attr_mask;
+    let mask = param.mask();
     if mask.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE)
         && let Some(refusal) = refuse(param)?
     {
         return Ok(refusal);
     }
-    let is_callers = mask.has(UCP_OP_ATTR_FIELD_REQUEST);
-    let request = match is_callers {
-        true if param.request.is_null() => return Err(null("param.request")),
-        true => Request::behind(param.request),
-        false => worker.requests.take()?,
+    let request = match param.request() {
+        Some(handle) if handle.is_null() => return Err(null("param.request")),
+        Some(handle) => Request::behind(handle),
+        None => worker.requests.take()?,
     };
     let options = Options::new().callback(on_end, request.cast());
     let options =
@@ -199,24 +192,26 @@ pub(crate) unsafe fn post(
     }
 }
 
-/// Whatever has a way to complete at once has tried that already.
+/// Refuses an operation on other memory than the host's, or one that must complete at once. An
+/// operation that can complete at once has already tried to.
 #[cold]
-fn refuse(param: &ucp_request_param_t) -> Result<Option<ucs_status_ptr_t>> {
+fn refuse(param: RequestParam) -> Result<Option<ucs_status_ptr_t>> {
     if !is_on_host(param) {
         return Err(unsupported("memory other than the host's"));
     }
-    Ok(is_now_or_never(param).then(|| as_pointer(UCS_ERR_NO_RESOURCE)))
+    Ok(must_complete_now(param).then(|| as_pointer(UCS_ERR_NO_RESOURCE)))
 }
 
-/// A request in the caller's memory gets the result too, since Open MPI reads only that.
+/// Completes an operation that has ended while it was posted. A request that the caller allocated
+/// gets the result too, since Open MPI reads only the request.
 unsafe fn end_at_once(
     worker: &Worker,
-    param: &ucp_request_param_t,
+    param: RequestParam,
     kind: Kind,
     request: *mut Request,
     result: Result<Summary>,
 ) -> Result<ucs_status_ptr_t> {
-    let (mask, (status, info)) = (param.op_attr_mask, kind.settle(&result));
+    let (mask, (status, info)) = (param.mask(), kind.outcome(&result));
     let has_started = matches!(result, Ok(_) | Err(Error::Truncated { .. }));
     // MPICH and ucxx ask for a request, and then hang if its callback comes before they have it.
     if mask.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
@@ -239,7 +234,7 @@ unsafe fn end_at_once(
     if !mask.has(UCP_OP_ATTR_FIELD_REQUEST) {
         worker.requests.give(request);
     }
-    match (mask.field(UCP_OP_ATTR_FIELD_RECV_INFO, &param.recv_info), kind) {
+    match (param.recv_info(), kind) {
         (Some(place), Kind::Tag) if !place.tag_info.is_null() => place.tag_info.write(info),
         (Some(place), Kind::Stream { .. } | Kind::ActiveData) if !place.length.is_null() => {
             place.length.write(info.length)
@@ -249,11 +244,11 @@ unsafe fn end_at_once(
     result.map(|_| as_pointer(status))
 }
 
-/// The callback of every operation. Receives that succeed have code of their own.
+/// The engine's callback for every operation. Successful receives are inlined as the fast path.
 pub(crate) unsafe fn on_end(request: *mut (), result: Result<Summary>) {
     #[inline(never)]
     unsafe fn general(request: *mut Request, result: Result<Summary>) {
-        if request::is_silent() {
+        if request::callbacks_are_off() {
             return;
         }
         let Request { is_released, kind, worker, .. } = *request;
@@ -264,7 +259,7 @@ pub(crate) unsafe fn on_end(request: *mut (), result: Result<Summary>) {
     }
     let request = request.cast::<Request>();
     match result {
-        Ok(summary) if !request::may_be_silent() && !(*request).is_released => {
+        Ok(summary) if !request::callbacks_may_be_off() && !(*request).is_released => {
             match (*request).kind {
                 kind @ Kind::Tag => end(request, kind, &Ok(summary)),
                 kind @ Kind::Stream { .. } => end(request, kind, &Ok(summary)),
@@ -275,43 +270,12 @@ pub(crate) unsafe fn on_end(request: *mut (), result: Result<Summary>) {
     }
 }
 
-/// Once the status is final the request is the program's again, so all is read before that.
+/// Stores the result and calls the callback. The program may reuse the request as soon as its
+/// status is final, so the callback is read first.
 #[inline(always)]
 unsafe fn end(request: *mut Request, kind: Kind, result: &Result<Summary>) {
-    let (callback, (status, info)) = ((*request).callback, kind.settle(result));
+    let (callback, (status, info)) = ((*request).callback, kind.outcome(result));
     (*request).info = info;
     (*request).status.store(status, Ordering::Release);
     callback.call(kind, Request::handle(request), status, info);
-}
-
-/// Options with no field given.
-pub(crate) fn no_options() -> ucp_request_param_t {
-    // SAFETY: Every field is a number, or a pointer that may be null.
-    unsafe { mem::zeroed() }
-}
-
-impl ucp_request_param {
-    #[inline(always)]
-    pub(crate) fn flags(&self) -> u32 {
-        self.op_attr_mask.field(UCP_OP_ATTR_FIELD_FLAGS, &self.flags).unwrap_or(0)
-    }
-
-    /// A copy that reads only the fields which are given, since an older program's is shorter.
-    pub(crate) fn copy(&self) -> Self {
-        let (mask, mut copy) = (self.op_attr_mask, no_options());
-        macro_rules! fields {
-            ($($bit:ident: $field:ident),*) => {
-                $(copy.$field = mask.field($bit, &self.$field).unwrap_or(copy.$field);)*
-            };
-        }
-        fields!(
-            UCP_OP_ATTR_FIELD_FLAGS: flags,
-            UCP_OP_ATTR_FIELD_REQUEST: request,
-            UCP_OP_ATTR_FIELD_CALLBACK: cb,
-            UCP_OP_ATTR_FIELD_DATATYPE: datatype,
-            UCP_OP_ATTR_FIELD_USER_DATA: user_data,
-            UCP_OP_ATTR_FIELD_MEMORY_TYPE: memory_type
-        );
-        Self { op_attr_mask: mask, ..copy }
-    }
 }

@@ -1,4 +1,5 @@
-//! Requests: the state in front of the bytes that the program is given, and their pool.
+//! Requests and their pool. A request is a header of ours, followed by the program's bytes. The
+//! handle points to the program's bytes.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
@@ -11,23 +12,25 @@ use ucp::{Error, Result};
 
 use crate::api::*;
 use crate::convert::write_text;
-use crate::entry::{Bits, checked, entry, given, invalid, wanted};
+use crate::entry::{checked, entry, invalid, non_null};
+use crate::masked::{Masked, field, fill, masked, required};
 use crate::post::{Callback, Kind, on_end};
 use crate::worker::Worker;
 
-/// The bytes of ours in front of a request. They keep the program's aligned as `malloc` would.
+/// The size of our header. It is rounded up to keep the program's bytes aligned as `malloc` would.
 pub(crate) const HEADER: usize = size_of::<Request>().next_multiple_of(16);
 /// The longest description of a request.
 pub(crate) const MAX_TEXT: usize = 64;
 
-/// The threads that are destroying a worker. While there is none, no thread need ask whether it is.
-static SILENT_THREADS: AtomicUsize = AtomicUsize::new(0);
-thread_local!(static IS_SILENT: Cell<bool> = const { Cell::new(false) });
+/// How many threads are destroying a worker. While none is, `IS_DESTROYING` need not be read.
+static DESTROYING_THREADS: AtomicUsize = AtomicUsize::new(0);
+thread_local!(static IS_DESTROYING: Cell<bool> = const { Cell::new(false) });
 
 pub(crate) struct Request {
-    /// Written last, since another thread may be polling it.
+    /// The status is written last, since another thread may be polling it.
     pub status: AtomicI8,
-    /// Whether it is back in the pool, or goes back when it ends. Releasing it again does nothing.
+    /// Whether the request is back in the pool, or returns there when it ends. A second release
+    /// does nothing.
     pub is_released: bool,
     pub kind: Kind,
     pub callback: Callback,
@@ -47,28 +50,28 @@ impl Request {
         this.wrapping_byte_add(HEADER).cast()
     }
 
-    /// The argument `request`.
+    /// Checks the argument `request`, and returns its header.
     #[inline(always)]
-    unsafe fn given(handle: *mut c_void) -> Result<*mut Self> {
-        given(handle.cast::<()>(), "request").map(|_| Self::behind(handle))
+    unsafe fn from_handle(handle: *mut c_void) -> Result<*mut Self> {
+        non_null(handle, "request").map(|()| Self::behind(handle))
     }
 
-    /// The status and, once that is final, what it has learned.
+    /// Returns the status and, once that is final, the received tag and length.
     #[inline(always)]
     pub(crate) unsafe fn test(
         handle: *mut c_void,
     ) -> Result<(ucs_status_t, Option<ucp_tag_recv_info_t>)> {
-        let request = Self::given(handle)?;
+        let request = Self::from_handle(handle)?;
         let status = (*request).status.load(Ordering::Acquire);
         Ok((status, (status != UCS_INPROGRESS).then(|| (*request).info)))
     }
 
-    /// Gives it back now, or when it ends, for the exported function `name`.
+    /// Returns the request to the pool, now or when it ends. `name` is the exported function's.
     #[inline(always)]
     unsafe fn release(name: &str, handle: *mut c_void, keeps_callback: bool) {
         #[inline(never)]
         unsafe fn general(handle: *mut c_void, keeps_callback: bool, name: &str) {
-            entry(name, || Request::release_in_turn(handle, keeps_callback));
+            entry(name, || Request::release_locked(handle, keeps_callback));
         }
         let request = Self::behind(handle);
         if !handle.is_null()
@@ -83,8 +86,8 @@ impl Request {
         general(handle, keeps_callback, name);
     }
 
-    unsafe fn release_in_turn(handle: *mut c_void, keeps_callback: bool) -> Result<()> {
-        let request = Self::given(handle)?;
+    unsafe fn release_locked(handle: *mut c_void, keeps_callback: bool) -> Result<()> {
+        let request = Self::from_handle(handle)?;
         let worker = Worker::enter((*request).worker)?;
         if (*request).is_released {
             return Ok(());
@@ -104,77 +107,78 @@ impl Request {
     }
 }
 
-/// Runs `action`, in which operations that end leave their requests alone: those may be gone.
-pub(crate) fn silently(action: impl FnOnce()) {
-    let was_silent = IS_SILENT.replace(true);
-    SILENT_THREADS.fetch_add(1, Ordering::Relaxed);
+/// Runs `action`. Operations that end meanwhile on this thread call no callback and do not touch
+/// their requests, which the program may have freed.
+pub(crate) fn without_callbacks(action: impl FnOnce()) {
+    let was_destroying = IS_DESTROYING.replace(true);
+    DESTROYING_THREADS.fetch_add(1, Ordering::Relaxed);
     action();
-    SILENT_THREADS.fetch_sub(1, Ordering::Relaxed);
-    IS_SILENT.set(was_silent);
+    DESTROYING_THREADS.fetch_sub(1, Ordering::Relaxed);
+    IS_DESTROYING.set(was_destroying);
 }
 
 #[inline(always)]
-pub(crate) fn may_be_silent() -> bool {
-    SILENT_THREADS.load(Ordering::Relaxed) > 0
+pub(crate) fn callbacks_may_be_off() -> bool {
+    DESTROYING_THREADS.load(Ordering::Relaxed) > 0
 }
 
 #[inline(always)]
-pub(crate) fn is_silent() -> bool {
-    /// Out of line, or the thread's storage would be looked up in any case.
+pub(crate) fn callbacks_are_off() -> bool {
+    /// This is out of line because the compiler would otherwise look up the thread-local on every
+    /// call.
     #[cold]
     #[inline(never)]
     fn is_this_thread() -> bool {
-        IS_SILENT.get()
+        IS_DESTROYING.get()
     }
-    may_be_silent() && is_this_thread()
+    callbacks_may_be_off() && is_this_thread()
 }
 
-/// How the program's part of a request is made.
+/// The size of a request, and the callbacks that initialize and clean up the program's bytes.
 #[derive(Clone, Copy)]
-pub(crate) struct Recipe {
+pub(crate) struct RequestLayout {
     size: usize,
     init: ucp_request_init_callback_t,
     cleanup: ucp_request_cleanup_callback_t,
 }
 
-impl Recipe {
-    pub(crate) fn new(params: &ucp_params_t) -> Result<Self> {
-        let mask = params.field_mask;
-        let size = mask.field(UCP_PARAM_FIELD_REQUEST_SIZE, &params.request_size).unwrap_or(0);
+impl RequestLayout {
+    pub(crate) unsafe fn new(params: Masked<ucp_params_t>) -> Result<Self> {
+        let size = field!(params.request_size, UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0);
         Ok(Self {
             size: size
                 .checked_add(HEADER)
                 .ok_or_else(|| invalid(format!("request_size is {size}")))?,
-            init: mask.field(UCP_PARAM_FIELD_REQUEST_INIT, &params.request_init).flatten(),
-            cleanup: mask.field(UCP_PARAM_FIELD_REQUEST_CLEANUP, &params.request_cleanup).flatten(),
+            init: field!(params.request_init, UCP_PARAM_FIELD_REQUEST_INIT).flatten(),
+            cleanup: field!(params.request_cleanup, UCP_PARAM_FIELD_REQUEST_CLEANUP).flatten(),
         })
     }
 }
 
-/// A worker's requests. The program's bytes are made once, and never touched on reuse.
+/// A worker's requests. The program's bytes are initialized once, and left untouched on reuse.
 pub(crate) struct Pool {
-    /// Each free one has the next in place of its callback's user data.
+    /// The head of the free list, which is linked through `callback.user_data`.
     free: Cell<*mut Request>,
-    /// The last that were released from a callback. They are not used again yet.
-    resting: [Cell<*mut Request>; 16],
-    next_resting: Cell<usize>,
+    /// The latest requests that were released from a callback, which are not reused yet.
+    quarantine: [Cell<*mut Request>; 16],
+    next_in_quarantine: Cell<usize>,
     all: RefCell<Vec<*mut Request>>,
-    recipe: Recipe,
+    layout: RequestLayout,
 }
 
 impl Pool {
-    pub(crate) fn new(recipe: Recipe) -> Self {
-        let (free, resting, next_resting) = Default::default();
-        Self { free, resting, next_resting, all: RefCell::default(), recipe }
+    pub(crate) fn new(layout: RequestLayout) -> Self {
+        let (free, quarantine, next_in_quarantine) = Default::default();
+        Self { free, quarantine, next_in_quarantine, all: RefCell::default(), layout }
     }
 
-    /// One whose header is to be written.
+    /// Takes a request. The caller must write its header.
     #[inline(always)]
     pub(crate) unsafe fn take(&self) -> Result<*mut Request> {
         self.next().inspect(|&request| self.remove(request)).map_or_else(|| self.make(), Ok)
     }
 
-    /// The first that is free, which stays so until it is [removed](Self::remove).
+    /// Returns the first free request, which stays in the list until it is [removed](Self::remove).
     #[inline(always)]
     pub(crate) fn next(&self) -> Option<*mut Request> {
         Some(self.free.get()).filter(|request| !request.is_null())
@@ -191,30 +195,32 @@ impl Pool {
         (*request).callback.user_data = self.free.replace(request).cast();
     }
 
-    /// MPICH releases a request in its callback, and again when the progress has returned. No other
-    /// operation may have it by then.
+    /// Quarantines a request before reuse. MPICH releases a request in its callback, and again
+    /// after the progress call has returned, so no other operation may have it by then.
     unsafe fn give_later(&self, request: *mut Request) {
         (*request).is_released = true;
-        let place = self.next_resting.replace((self.next_resting.get() + 1) % self.resting.len());
-        let rested = self.resting[place].replace(request);
-        if !rested.is_null() {
-            self.give(rested);
+        let place = self
+            .next_in_quarantine
+            .replace((self.next_in_quarantine.get() + 1) % self.quarantine.len());
+        let oldest = self.quarantine[place].replace(request);
+        if !oldest.is_null() {
+            self.give(oldest);
         }
     }
 
     #[cold]
     unsafe fn make(&self) -> Result<*mut Request> {
-        let request = libc::calloc(1, self.recipe.size).cast::<Request>();
+        let request = libc::calloc(1, self.layout.size).cast::<Request>();
         if request.is_null() {
             return Err(ucs::error!(
                 NoMemory,
                 "no memory for a request of {} bytes",
-                self.recipe.size
+                self.layout.size
             )
             .into());
         }
         self.all.borrow_mut().push(request);
-        self.recipe.init.into_iter().for_each(|init| init(Request::handle(request)));
+        self.layout.init.into_iter().for_each(|init| init(Request::handle(request)));
         Ok(request)
     }
 }
@@ -222,9 +228,9 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         for request in self.all.take() {
-            // SAFETY: It came from `calloc`, and its operation has ended with the worker.
+            // SAFETY: The request came from `calloc`, and its operation has ended with the worker.
             unsafe {
-                self.recipe
+                self.layout
                     .cleanup
                     .into_iter()
                     .for_each(|cleanup| cleanup(Request::handle(request)));
@@ -234,34 +240,38 @@ impl Drop for Pool {
     }
 }
 
-/// UCS_INPROGRESS, or how the operation has ended. It does not progress.
+/// Returns UCS_INPROGRESS, or the operation's final status. This does not progress the worker.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> ucs_status_t {
     entry("ucp_request_check_status", || Ok(Request::test(request)?.0))
 }
 
-/// The same for a tagged receive, with what it got.
+/// Returns the status of a tagged receive and, once it has ended, writes its tag and length.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_recv_request_test(
     request: *mut c_void,
     info: *mut ucp_tag_recv_info_t,
 ) -> ucs_status_t {
     entry("ucp_tag_recv_request_test", || {
-        let (status, learned) = Request::test(request)?;
-        info.as_mut().zip(learned).into_iter().for_each(|(info, learned)| *info = learned);
+        let (status, received) = Request::test(request)?;
+        info.as_mut().zip(received).into_iter().for_each(|(info, received)| *info = received);
         Ok(status)
     })
 }
 
-/// The same for a stream's receive.
+/// Returns the status of a stream receive and, once it has ended, writes its length.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_recv_request_test(
     request: *mut c_void,
     length_p: *mut usize,
 ) -> ucs_status_t {
     entry("ucp_stream_recv_request_test", || {
-        let (status, learned) = Request::test(request)?;
-        length_p.as_mut().zip(learned).into_iter().for_each(|(length, info)| *length = info.length);
+        let (status, received) = Request::test(request)?;
+        length_p
+            .as_mut()
+            .zip(received)
+            .into_iter()
+            .for_each(|(length, info)| *length = info.length);
         Ok(status)
     })
 }
@@ -279,54 +289,53 @@ pub unsafe extern "C" fn ucp_request_query(
     attr: *mut ucp_request_attr_t,
 ) -> ucs_status_t {
     checked("ucp_request_query", || {
-        let ((status, _), attr) = (Request::test(request)?, wanted(attr, "attr")?);
-        let mask = attr.field_mask;
-        mask.fill(UCP_REQUEST_ATTR_FIELD_STATUS, &mut attr.status, status);
-        mask.fill(UCP_REQUEST_ATTR_FIELD_MEM_TYPE, &mut attr.mem_type, UCS_MEMORY_TYPE_HOST);
-        if mask.has(UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
-            let bit = UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE;
-            let size = mask.required(bit, &attr.debug_string_size, "debug_string_size")?;
-            given(attr.debug_string, "debug_string")?;
+        let ((status, _), attr) = (Request::test(request)?, masked(attr, "attr")?);
+        fill!(attr.status, UCP_REQUEST_ATTR_FIELD_STATUS, status);
+        fill!(attr.mem_type, UCP_REQUEST_ATTR_FIELD_MEM_TYPE, UCS_MEMORY_TYPE_HOST);
+        if let Some(string) = field!(attr.debug_string, UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
+            let size = required!(attr.debug_string_size, UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE)?;
+            non_null(string, "debug_string")?;
             let text = format!("{} with status {status}", (*Request::behind(request)).kind.name());
-            write_text(&text, slice::from_raw_parts_mut(attr.debug_string, size));
+            write_text(&text, slice::from_raw_parts_mut(string, size));
         }
         Ok(())
     })
 }
 
-/// Ends a tagged receive that has matched nothing with UCS_ERR_CANCELED, and calls its callback.
-/// A matched one goes on, and so does any send.
+/// Ends an unmatched tagged receive with UCS_ERR_CANCELED, and calls its callback. Matched receives
+/// and sends are not cancelled.
 ///
 /// Difference: It also cancels a stream receive.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void) {
     entry("ucp_request_cancel", || {
-        let (worker, request) = (Worker::enter(worker)?, Request::given(request)?);
+        let (worker, request) = (Worker::enter(worker)?, Request::from_handle(request)?);
         let status = (*request).status.load(Ordering::Relaxed);
         let (UCS_INPROGRESS, Some(token)) = (status, (*request).token) else { return Ok(()) };
         if let Kind::Stream { .. } = (*request).kind {
             raw::cancel(&worker.inner, token)?;
         } else if matches!((*request).kind, Kind::Tag) && raw::withdraw(&worker.inner, token)? {
-            // Also from a callback, the request has ended when this returns.
+            // The request must have ended when this function returns, even if a callback called it.
             worker.calling_back(|_| on_end(request.cast(), Err(Error::Cancelled)));
         }
         Ok(())
     });
 }
 
-/// Gives a request back. If its operation is pending, that goes on with no callback.
+/// Releases a request. A pending operation continues, but does not call its callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
     Request::release("ucp_request_free", request, false);
 }
 
-/// The same, but a pending operation still calls its callback.
+/// Releases a request. A pending operation continues, and still calls its callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
     Request::release("ucp_request_release", request, true);
 }
 
-/// A request to pass with UCP_OP_ATTR_FIELD_REQUEST, or NULL if there is no memory.
+/// Allocates a request to pass with UCP_OP_ATTR_FIELD_REQUEST, or returns NULL if there is no
+/// memory.
 ///
 /// Difference: UCX's header says that this always gives NULL.
 #[unsafe(no_mangle)]

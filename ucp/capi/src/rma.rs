@@ -8,11 +8,12 @@ use ucp::{AtomicOperation, Result, Word};
 use crate::api::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::entry::{Bits, entry, given, invalid, null};
-use crate::post::{Kind, is_now_or_never, post, tried};
+use crate::entry::{borrow, entry, invalid, null};
+use crate::post::{Kind, must_complete_now, post, status_of_try};
+use crate::request_param::request_param;
 
-/// Writes to a peer's memory. It completes when the buffer is free; a flush tells that it has
-/// landed.
+/// Writes to a peer's memory. The put completes when the buffer can be reused, and a later flush
+/// completes when the data has arrived.
 ///
 /// Difference: SGL datatypes are not supported. An access outside the key is an error.
 #[unsafe(no_mangle)]
@@ -25,16 +26,16 @@ pub unsafe extern "C" fn ucp_put_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_put_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let data = Data::new(buffer, count, param);
         if count == 0 {
             return post(&worker, param, Kind::Send, |_| Ok(Posted::Done(Summary::default())));
         }
-        let key = given(rkey, "rkey")?;
-        if is_now_or_never(param)
+        let key = borrow(rkey, "rkey")?;
+        if must_complete_now(param)
             && let Some(span) = data.span()?
         {
-            return tried(endpoint.inner.try_put(&*span, &key.0, key.offset(remote_addr)));
+            return status_of_try(endpoint.inner.try_put(&*span, &key.0, key.offset(remote_addr)));
         }
         post(&worker, param, Kind::Send, |options| {
             let offset = key.offset(remote_addr);
@@ -57,12 +58,12 @@ pub unsafe extern "C" fn ucp_get_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_get_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         post(&worker, param, Kind::Send, |options| {
             if count == 0 {
                 return Ok(Posted::Done(Summary::default()));
             }
-            let (key, data) = (given(rkey, "rkey")?, Data::new(buffer, count, param));
+            let (key, data) = (borrow(rkey, "rkey")?, Data::new(buffer, count, param));
             let offset = key.offset(remote_addr);
             data.fill(
                 #[inline(always)]
@@ -86,8 +87,8 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_atomic_op_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
-        let reply = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_REPLY_BUFFER, &param.reply_buffer);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
+        let reply = param.reply_buffer();
         if reply.is_some_and(<*mut c_void>::is_null) {
             return Err(null("reply_buffer"));
         }
@@ -96,7 +97,7 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
             Some((1, 8)) => read_operation::<u64>(opcode, buffer, reply)?,
             _ => return Err(invalid("the operand must be one contiguous element of 4 or 8 bytes")),
         };
-        let (key, width) = (given(rkey, "rkey")?, atomic.width as u8);
+        let (key, width) = (borrow(rkey, "rkey")?, atomic.width as u8);
         post(
             &worker,
             param,

@@ -1,4 +1,4 @@
-//! Streams.
+//! Sending and receiving on an endpoint's byte stream.
 
 use std::ffi::{c_uint, c_void};
 use std::hint::cold_path;
@@ -10,9 +10,10 @@ use ucp::raw;
 use crate::api::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::entry::{Bits, as_pointer, entry, given, invalid, wanted};
-use crate::instant;
-use crate::post::{Kind, is_now_or_never, post, tried};
+use crate::entry::{Bits, as_pointer, borrow_mut, entry, invalid, non_null};
+use crate::fast_path;
+use crate::post::{Kind, must_complete_now, post, status_of_try};
+use crate::request_param::{RequestParam, request_param};
 use crate::worker::Worker;
 
 /// Sends bytes on an endpoint's stream.
@@ -23,7 +24,7 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    if let Some((endpoint, bytes)) = instant::outgoing(ep, (buffer, count), param)
+    if let Some((endpoint, bytes)) = fast_path::outgoing(ep, (buffer, count), param)
         && raw::fast_path::stream_send(endpoint, bytes)
     {
         return ptr::null_mut();
@@ -40,12 +41,12 @@ unsafe extern "C" fn stream_send(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_stream_send_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let data = Data::new(buffer, count, param);
-        if is_now_or_never(param)
+        if must_complete_now(param)
             && let Some(span) = data.span()?
         {
-            return tried(endpoint.inner.try_stream_send(&*span));
+            return status_of_try(endpoint.inner.try_stream_send(&*span));
         }
         post(&worker, param, Kind::Send, |options| {
             data.send(
@@ -56,8 +57,9 @@ unsafe extern "C" fn stream_send(
     })
 }
 
-/// Receives some whole elements or, with UCP_STREAM_RECV_FLAG_WAITALL, all. If it completes at once, their
-/// count is in length. The end of the stream is UCS_ERR_CONNECTION_RESET.
+/// Receives one or more whole elements or, with UCP_STREAM_RECV_FLAG_WAITALL, all of them. If the
+/// receive completes at once, the number of bytes is written to length. The end of the stream is
+/// UCS_ERR_CONNECTION_RESET.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_recv_nbx(
     ep: ucp_ep_h,
@@ -66,10 +68,11 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
     length: *mut usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    if let (Some((endpoint, worker)), Some(param)) = (Endpoint::unlocked(ep), param.as_ref())
+    if let (Some((endpoint, worker)), Some(param)) =
+        (Endpoint::unlocked(ep), RequestParam::new(param))
         && let flags @ (0 | UCP_STREAM_RECV_FLAG_WAITALL) = param.flags()
         && let options = (param, UCP_OP_ATTR_FIELD_FLAGS)
-        && let Some(request) = instant::receive(
+        && let Some(request) = fast_path::receive(
             worker,
             (buffer, count),
             options,
@@ -99,22 +102,23 @@ unsafe extern "C" fn stream_recv(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_stream_recv_nbx", || {
-        let ((endpoint, worker), mut param) = (Endpoint::enter(ep)?, given(param, "param")?.copy());
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let flags = param.flags();
-        let data = Data::new(buffer, count, &param);
+        let data = Data::new(buffer, count, param);
         let sink = data.sink()?;
         let wait_all = flags.has(UCP_STREAM_RECV_FLAG_WAITALL) || sink.is_empty();
         let least = if wait_all { sink.len() } else { data.element_size().get() };
-        if is_now_or_never(&param)
+        let mut copy = param.copy();
+        if must_complete_now(param)
             && let ready = endpoint.inner.counters()?.unread_stream_bytes.min(sink.len())
             && ready >= least
             && ready.is_multiple_of(least)
         {
-            param.op_attr_mask &= !UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+            copy.op_attr_mask &= !UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
         }
-        (param.op_attr_mask, param.recv_info.length) =
-            (param.op_attr_mask | UCP_OP_ATTR_FIELD_RECV_INFO, length);
-        post(&worker, &param, Kind::Stream { least }, |options| match wait_all {
+        copy.op_attr_mask |= UCP_OP_ATTR_FIELD_RECV_INFO;
+        copy.recv_info.length = length;
+        post(&worker, request_param(&copy)?, Kind::Stream { least }, |options| match wait_all {
             true => raw::stream_receive(&endpoint.inner, sink, true, options),
             false => {
                 raw::stream_receive_elements(&endpoint.inner, sink, data.element_size(), options)
@@ -123,15 +127,15 @@ unsafe extern "C" fn stream_recv(
     })
 }
 
-/// Lends the oldest bytes of the stream until ucp_stream_data_release, or gives NULL if none are
-/// here.
+/// Returns the oldest unread bytes of the stream, or NULL if there are none. They stay valid until
+/// ucp_stream_data_release.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     ep: ucp_ep_h,
     length: *mut usize,
 ) -> ucs_status_ptr_t {
     entry("ucp_stream_recv_data_nb", || {
-        let ((endpoint, _worker), length) = (Endpoint::enter(ep)?, wanted(length, "length")?);
+        let ((endpoint, _worker), length) = (Endpoint::enter(ep)?, borrow_mut(length, "length")?);
         let Some(mut chunk) = endpoint.inner.stream_take()? else { return Ok(ptr::null_mut()) };
         if chunk.is_empty() {
             return Ok(as_pointer(UCS_ERR_CONNECTION_RESET));
@@ -143,7 +147,7 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     })
 }
 
-/// Gives those bytes back.
+/// Releases the bytes that ucp_stream_recv_data_nb returned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_data_release(ep: ucp_ep_h, data: *mut c_void) {
     entry("ucp_stream_data_release", || {
@@ -170,7 +174,7 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
         for endpoint in
             own.filter(|it| raw::drop_in::take_stream_news(&it.inner) == Ok(true)).take(max_eps)
         {
-            given(poll_eps, "poll_eps")?;
+            non_null(poll_eps, "poll_eps")?;
             let (ep, user_data) = (ptr::from_ref(&**endpoint).cast_mut(), endpoint.user_data.get());
             poll_eps.offset(count).write(ucp_stream_poll_ep {
                 ep,

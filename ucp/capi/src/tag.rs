@@ -9,16 +9,17 @@ use ucp::{TagFilter, TagInfo, raw};
 use crate::api::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::entry::{Bits, entry, give, given, invalid, take};
-use crate::instant;
-use crate::post::{Kind, is_now_or_never, post, tried};
+use crate::entry::{entry, give, invalid, take};
+use crate::fast_path;
+use crate::post::{Kind, must_complete_now, post, status_of_try};
+use crate::request_param::{RequestParam, request_param};
 use crate::worker::Worker;
 
 /// A message that a probe has taken out of matching.
 pub struct Message(ucp::HeldMessage);
 
-/// What a probe gives for a message that it has left in place.
-const LEFT: ucp_tag_message_h = ptr::dangling_mut();
+/// The handle that a probe returns for a message that it has not removed.
+const NOT_REMOVED: ucp_tag_message_h = ptr::dangling_mut();
 
 /// Sends a tagged message.
 #[unsafe(no_mangle)]
@@ -29,7 +30,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    if let Some((endpoint, bytes)) = instant::outgoing(ep, (buffer, count), param)
+    if let Some((endpoint, bytes)) = fast_path::outgoing(ep, (buffer, count), param)
         && raw::fast_path::tag_send(endpoint, bytes, tag)
     {
         return ptr::null_mut();
@@ -47,12 +48,12 @@ unsafe extern "C" fn tag_send(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_tag_send_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let data = Data::new(buffer, count, param);
-        if is_now_or_never(param)
+        if must_complete_now(param)
             && let Some(span) = data.span()?
         {
-            return tried(endpoint.inner.try_tag_send(&*span, tag));
+            return status_of_try(endpoint.inner.try_tag_send(&*span, tag));
         }
         post(&worker, param, Kind::Send, |options| {
             data.send(
@@ -63,7 +64,7 @@ unsafe extern "C" fn tag_send(
     })
 }
 
-/// The same, but it completes only once a receive has matched.
+/// Sends a tagged message, and completes only once a receive has matched it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
     ep: ucp_ep_h,
@@ -73,7 +74,7 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_tag_send_sync_nbx", || {
-        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, given(param, "param")?);
+        let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let data = Data::new(buffer, count, param);
         post(&worker, param, Kind::Send, |options| {
             raw::tag_send_sync(&endpoint.inner, data.source()?, tag, options)
@@ -91,8 +92,8 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     tag_mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    if let (Some(worker), Some(param)) = (Worker::unlocked(worker), param.as_ref())
-        && let Some(request) = instant::receive(
+    if let (Some(worker), Some(param)) = (Worker::unlocked(worker), RequestParam::new(param))
+        && let Some(request) = fast_path::receive(
             worker,
             (buffer, count),
             (param, 0),
@@ -122,15 +123,18 @@ unsafe extern "C" fn tag_recv(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_tag_recv_nbx", || {
-        let (worker, param) = (Worker::enter(worker)?, given(param, "param")?);
+        let (worker, param) = (Worker::enter(worker)?, request_param(param)?);
         let (data, filter) = (Data::new(buffer, count, param), TagFilter::masked(tag, tag_mask));
-        if is_now_or_never(param)
+        if must_complete_now(param)
             && let Some(span) = data.span()?
         {
-            let place = param.op_attr_mask.field(UCP_OP_ATTR_FIELD_RECV_INFO, &param.recv_info);
+            let place = param.recv_info();
             let place = place.map_or(ptr::null_mut(), |place| place.tag_info);
-            return tried(
-                worker.inner.try_tag_receive(&mut *span, filter).map(|found| tell(found, place)),
+            return status_of_try(
+                worker
+                    .inner
+                    .try_tag_receive(&mut *span, filter)
+                    .map(|found| write_info(found, place)),
             );
         }
         post(&worker, param, Kind::Tag, |options| {
@@ -143,8 +147,8 @@ unsafe extern "C" fn tag_recv(
     })
 }
 
-/// Looks for such a message without progressing, and gives NULL if there is none. One that is
-/// removed must be received with ucp_tag_msg_recv_nbx.
+/// Looks for a matching message without progressing, and returns NULL if there is none. A message
+/// that the probe removes must be received with ucp_tag_msg_recv_nbx.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_probe_nb(
     worker: ucp_worker_h,
@@ -156,20 +160,20 @@ pub unsafe extern "C" fn ucp_tag_probe_nb(
     entry("ucp_tag_probe_nb", || {
         let (worker, filter) = (Worker::enter(worker)?, TagFilter::masked(tag, tag_mask));
         if remove == 0 {
-            return Ok(if tell(worker.inner.tag_probe(filter)?, info) {
-                LEFT
+            return Ok(if write_info(worker.inner.tag_probe(filter)?, info) {
+                NOT_REMOVED
             } else {
                 ptr::null_mut()
             });
         }
         let message = worker.inner.tag_take(filter)?;
-        tell(message.as_ref().map(ucp::HeldMessage::info), info);
+        write_info(message.as_ref().map(ucp::HeldMessage::info), info);
         Ok(message.map_or(ptr::null_mut(), |message| give(Message(message))))
     })
 }
 
-/// Writes down what was found, and says whether anything was.
-unsafe fn tell(found: Option<TagInfo>, place: *mut ucp_tag_recv_info_t) -> bool {
+/// Writes a found message's tag and length to `place`, and returns whether there was a message.
+unsafe fn write_info(found: Option<TagInfo>, place: *mut ucp_tag_recv_info_t) -> bool {
     if let Some((TagInfo { tag, length, .. }, place)) = found.zip(place.as_mut()) {
         *place = ucp_tag_recv_info { sender_tag: tag, length };
     }
@@ -186,8 +190,8 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_tag_msg_recv_nbx", || {
-        let (worker, param) = (Worker::enter(worker)?, given(param, "param")?);
-        if message == LEFT {
+        let (worker, param) = (Worker::enter(worker)?, request_param(param)?);
+        if message == NOT_REMOVED {
             return Err(invalid("message was not removed by its probe"));
         }
         post(&worker, param, Kind::Tag, |options| {

@@ -1,7 +1,7 @@
-//! Workers: their life, their addresses, their progress, and the lock of a multi-threaded one.
+//! Creating, describing and progressing workers, and the lock of a multi-threaded worker.
 //!
 //! The thread mode is chosen at run time, and this layer has state of its own to guard. So the
-//! worker inside is always a single-threaded one, and the lock is here.
+//! inner worker is always single-threaded, and this layer holds the lock.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_uint, c_void};
@@ -13,29 +13,32 @@ use libc::FILE;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use ucp::{Result, raw};
 
-use crate::active_message::Lent;
+use crate::active_message::HeldData;
 use crate::api::*;
 use crate::convert::{duplicate, entity_name, print, text};
 use crate::endpoint::Endpoint;
-use crate::entry::{Bits, checked, entry, give, given, invalid, take, wanted};
+use crate::entry::{borrow, borrow_mut, checked, entry, give, invalid, non_null, take};
+use crate::masked::{field, fill, masked};
 use crate::post::{Kind, post};
 use crate::request::{self, Pool};
+use crate::request_param::request_param;
 use crate::wakeup::Wakeup;
 
 /// The longest header of an active message.
 const MAX_AM_HEADER: usize = 1 << 20;
 
-/// A worker. Its fields are dropped in order, and the first ends the operations that use the rest.
+/// A worker. `inner` is dropped first, which ends the operations that use the other fields.
 pub struct Worker {
     pub(crate) inner: ucp::Worker,
     lock: Option<ReentrantMutex<()>>,
     pub(crate) requests: Pool,
     /// Whether a handler or a callback may be running.
     pub(crate) is_progressing: Cell<bool>,
-    /// The endpoints of each connection. The last is the program's own, if it has one.
+    /// The endpoints of each connection, by its id. The last is the one that the program created,
+    /// if any.
     pub(crate) endpoints: RefCell<foldhash::HashMap<u64, Vec<Rc<Endpoint>>>>,
-    /// What the program holds of active messages, by the pointer that it was given.
-    pub(crate) messages: RefCell<foldhash::HashMap<*mut c_void, Lent>>,
+    /// The active messages that the program holds, keyed by the pointer that it was given.
+    pub(crate) messages: RefCell<foldhash::HashMap<*mut c_void, HeldData>>,
     pub(crate) am_alignment: usize,
     pub(crate) wakeup: Wakeup,
     pub(crate) context: ucp::Context,
@@ -46,29 +49,29 @@ pub struct Worker {
 /// The bytes of a worker's address.
 pub struct Address;
 
-/// A worker, for the one thread that may use it now.
-pub(crate) struct Turn<'a> {
+/// Access to a worker, which holds the lock if the worker is multi-threaded.
+pub(crate) struct WorkerGuard<'a> {
     worker: &'a Worker,
     _lock: Option<ReentrantMutexGuard<'a, ()>>,
 }
 
 impl Worker {
     #[inline(always)]
-    pub(crate) unsafe fn enter<'a>(worker: *const Self) -> Result<Turn<'a>> {
-        let worker = given(worker, "worker")?;
-        let Some(lock) = &worker.lock else { return Ok(Turn { worker, _lock: None }) };
+    pub(crate) unsafe fn enter<'a>(worker: *const Self) -> Result<WorkerGuard<'a>> {
+        let worker = borrow(worker, "worker")?;
+        let Some(lock) = &worker.lock else { return Ok(WorkerGuard { worker, _lock: None }) };
         let lock = lock.lock();
-        worker.wakeup.disturb();
-        Ok(Turn { worker, _lock: Some(lock) })
+        worker.wakeup.wake_sleeper();
+        Ok(WorkerGuard { worker, _lock: Some(lock) })
     }
 
-    /// The worker, if it needs no lock.
+    /// Returns the worker, unless the pointer is null or the worker needs a lock.
     #[inline(always)]
     pub(crate) unsafe fn unlocked<'a>(worker: *const Self) -> Option<&'a Self> {
         worker.as_ref().filter(|worker| worker.lock.is_none())
     }
 
-    /// Runs `action`, which may call the program back.
+    /// Runs `action`, which may call the program's callbacks, with `is_progressing` set.
     #[inline(always)]
     pub(crate) fn calling_back<R>(&self, action: impl FnOnce(&ucp::Worker) -> R) -> R {
         let was_progressing = self.is_progressing.replace(true);
@@ -78,7 +81,7 @@ impl Worker {
     }
 }
 
-impl Deref for Turn<'_> {
+impl Deref for WorkerGuard<'_> {
     type Target = Worker;
 
     #[inline(always)]
@@ -97,28 +100,28 @@ pub unsafe extern "C" fn ucp_worker_create(
     worker_p: *mut ucp_worker_h,
 ) -> ucs_status_t {
     checked("ucp_worker_create", || {
-        let (context, params) = (given(context, "context")?, given(params, "params")?);
-        let (result, mask) = (wanted(worker_p, "worker_p")?, params.field_mask);
-        let thread_mode = mask.field(UCP_WORKER_PARAM_FIELD_THREAD_MODE, &params.thread_mode);
+        let (context, params) = (borrow(context, "context")?, masked(params, "params")?);
+        let result = borrow_mut(worker_p, "worker_p")?;
+        let thread_mode = field!(params.thread_mode, UCP_WORKER_PARAM_FIELD_THREAD_MODE);
         let thread_mode = thread_mode.unwrap_or(UCS_THREAD_MODE_SINGLE);
         if thread_mode >= UCS_THREAD_MODE_LAST {
             return Err(invalid(format!("thread_mode is {thread_mode}")));
         }
         // The flags are not checked: Open MPI sets one in a field that it has not cleared.
-        let am_alignment = mask.field(UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT, &params.am_alignment);
+        let am_alignment = field!(params.am_alignment, UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT);
         let am_alignment = am_alignment.unwrap_or(1).max(1);
         if !am_alignment.is_power_of_two() || am_alignment > MAX_AM_HEADER {
             return Err(invalid(format!("am_alignment is {am_alignment}")));
         }
 
         let mut builder = context.inner.worker_builder();
-        if let Some(name) = mask.field(UCP_WORKER_PARAM_FIELD_NAME, &params.name) {
+        if let Some(name) = field!(params.name, UCP_WORKER_PARAM_FIELD_NAME) {
             builder = builder.name(text(name, "name")?);
         }
-        if let Some(client_id) = mask.field(UCP_WORKER_PARAM_FIELD_CLIENT_ID, &params.client_id) {
+        if let Some(client_id) = field!(params.client_id, UCP_WORKER_PARAM_FIELD_CLIENT_ID) {
             builder = builder.client_id(client_id);
         }
-        crate::yama::admit_siblings(&context.inner);
+        crate::yama::allow_sibling_access(&context.inner);
         let inner = builder.single()?;
         *result = give(Worker {
             wakeup: Wakeup::new(&inner, params)?,
@@ -142,7 +145,7 @@ pub unsafe extern "C" fn ucp_worker_create(
 pub unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
     entry("ucp_worker_destroy", || {
         let worker = take(worker, "worker")?;
-        request::silently(|| drop(worker));
+        request::without_callbacks(|| drop(worker));
         Ok(())
     });
 }
@@ -156,19 +159,14 @@ pub unsafe extern "C" fn ucp_worker_query(
     attr: *mut ucp_worker_attr_t,
 ) -> ucs_status_t {
     checked("ucp_worker_query", || {
-        let (worker, attr) = (Worker::enter(worker)?, wanted(attr, "attr")?);
-        let mask = attr.field_mask;
-        mask.fill(UCP_WORKER_ATTR_FIELD_THREAD_MODE, &mut attr.thread_mode, worker.thread_mode);
-        mask.fill(UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER, &mut attr.max_am_header, MAX_AM_HEADER);
-        mask.fill(UCP_WORKER_ATTR_FIELD_NAME, &mut attr.name, entity_name(&worker.name));
-        mask.fill(
-            UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING,
-            &mut attr.max_debug_string,
-            request::MAX_TEXT,
-        );
-        if mask.has(UCP_WORKER_ATTR_FIELD_ADDRESS) {
+        let (worker, attr) = (Worker::enter(worker)?, masked(attr, "attr")?);
+        fill!(attr.thread_mode, UCP_WORKER_ATTR_FIELD_THREAD_MODE, worker.thread_mode);
+        fill!(attr.max_am_header, UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER, MAX_AM_HEADER);
+        fill!(attr.name, UCP_WORKER_ATTR_FIELD_NAME, entity_name(&worker.name));
+        fill!(attr.max_debug_string, UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING, request::MAX_TEXT);
+        if let Some(attr) = attr.with_field(UCP_WORKER_ATTR_FIELD_ADDRESS) {
             let bytes = worker.inner.address().as_bytes();
-            (attr.address, attr.address_length) = (duplicate(bytes)?.cast(), bytes.len());
+            ((*attr).address, (*attr).address_length) = (duplicate(bytes)?.cast(), bytes.len());
         }
         Ok(())
     })
@@ -183,22 +181,22 @@ pub unsafe extern "C" fn ucp_worker_release_address(
     libc::free(address.cast());
 }
 
-/// Says which worker an address leads to.
+/// Reports the id of the worker that has this address.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_address_query(
     address: *mut ucp_address_t,
     attr: *mut ucp_worker_address_attr_t,
 ) -> ucs_status_t {
     checked("ucp_worker_address_query", || {
-        let ucp_worker_address_attr { field_mask, worker_uid } = wanted(attr, "attr")?;
+        let attr = masked(attr, "attr")?;
         let id = read_address(address)?.worker_id();
-        field_mask.fill(UCP_WORKER_ADDRESS_ATTR_FIELD_UID, worker_uid, id);
+        fill!(attr.worker_uid, UCP_WORKER_ADDRESS_ATTR_FIELD_UID, id);
         Ok(())
     })
 }
 
 pub(crate) unsafe fn read_address(address: *const ucp_address_t) -> Result<ucp::Address> {
-    given(address, "address")?;
+    non_null(address, "address")?;
     ucp::Address::from_bytes(raw::packed_bytes(address.cast()))
 }
 
@@ -216,8 +214,8 @@ pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mu
     });
 }
 
-/// Does what can be done without blocking, calls handlers and callbacks, and returns zero if there
-/// was nothing. From a callback it does nothing.
+/// Progresses communication without blocking, and calls handlers and callbacks. Returns zero if
+/// there was nothing to do. Called from a callback, it does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
     #[inline(never)]
@@ -248,7 +246,7 @@ pub unsafe extern "C" fn ucp_worker_flush_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     entry("ucp_worker_flush_nbx", || {
-        let (worker, param) = (Worker::enter(worker)?, given(param, "param")?);
+        let (worker, param) = (Worker::enter(worker)?, request_param(param)?);
         post(&worker, param, Kind::Send, |options| raw::flush_worker(&worker.inner, options))
     })
 }

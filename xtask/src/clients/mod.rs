@@ -7,13 +7,13 @@ mod interface;
 mod mpi;
 mod python;
 mod settings;
-mod stage;
+mod testbed;
 mod tools;
 
 use anyhow::{Result, ensure};
 
 pub(crate) use self::mpi::open_mpi_on;
-pub(crate) use self::stage::{Stage, await_listener, open_mpi_tree};
+pub(crate) use self::testbed::{Testbed, await_listener, open_mpi_tree};
 use crate::process::on_loopback;
 
 /// The choices for a run.
@@ -22,12 +22,13 @@ pub(crate) struct Options {
     /// Run only the scenarios whose names hold this text.
     #[arg(default_value = "")]
     only: String,
-    /// Set in the namespace, where all has been fetched and installed.
+    /// The task passes this to itself in the namespace, after it has fetched and installed
+    /// everything.
     #[arg(long, hide = true)]
     inside: bool,
 }
 
-type Scenario = fn(&Stage) -> Result<()>;
+type Scenario = fn(&Testbed) -> Result<()>;
 
 const SCENARIOS: &[(&str, Scenario)] = &[
     ("layouts, constants and prototypes are UCX's", interface::matches_ucx),
@@ -36,6 +37,7 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("the request rules hold on both libraries", interface::request_rules_hold),
     ("what UCX's header does not promise holds too", interface::behaves_like_ucx),
     ("bad input is refused", interface::bad_input_is_refused),
+    ("short structures are not overrun", interface::short_structures_are_not_overrun),
     ("a C program survives faults", interface::faults_are_survived),
     ("the functions that the header lacks", interface::extra_symbols_work),
     ("settings and statuses read back as in UCX", settings::read_back_as_in_ucx),
@@ -58,15 +60,21 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("Dask", python::dask),
 ];
 
+/// Downloads the clients, unless an earlier run has.
+pub(crate) fn fetch() -> Result<()> {
+    let testbed = Testbed::new()?;
+    testbed.fetch_mpis().and_then(|()| python::install(&testbed))
+}
+
 pub(crate) fn test(options: &Options) -> Result<()> {
-    let stage = Stage::new()?;
+    let testbed = Testbed::new()?;
     if !options.inside {
-        stage.prepare()?;
-        python::install(&stage)?;
+        testbed.prepare()?;
+        python::install(&testbed)?;
         let mut inside = on_loopback(&[]);
         inside.arg(std::env::current_exe()?).args(["client-test", "--inside", "--", &options.only]);
         // Python would otherwise write its compiled modules into the checkout.
-        inside.env("PYTHONPYCACHEPREFIX", stage.path("python/compiled"));
+        inside.env("PYTHONPYCACHEPREFIX", testbed.path("python/compiled"));
         ensure!(inside.status()?.success(), "a client failed");
         return Ok(());
     }
@@ -75,7 +83,7 @@ pub(crate) fn test(options: &Options) -> Result<()> {
     ensure!(!chosen.is_empty(), "no scenario's name holds '{}'", options.only);
     let mut failures = 0;
     for &(name, scenario) in chosen {
-        match scenario(&stage) {
+        match scenario(&testbed) {
             Ok(()) => println!("ok: {name}"),
             Err(error) => {
                 println!("FAILED: {name}: {error:#}");

@@ -1,15 +1,12 @@
 //! What a scenario works with: the machines, the programs under test, and one transport.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Context, Result, bail};
 
 use super::guest::FIRST_ADDRESS;
 use super::machine::{Job, Machine};
-use super::packages::output;
-use crate::process::root;
+use crate::process::{artifacts, root, target_folder};
 
 pub(super) const BOTH: &[&str] = &["rc_verbs", "ud_verbs"];
 pub(super) const RC: &[&str] = &["rc_verbs"];
@@ -17,7 +14,7 @@ pub(super) const UD: &[&str] = &["ud_verbs"];
 
 pub(super) struct Scenario {
     pub name: &'static str,
-    /// It runs once for each.
+    /// The scenario runs once for each of these transports.
     pub transports: &'static [&'static str],
     pub run: fn(&Bench<'_>) -> Result<()>,
 }
@@ -30,12 +27,8 @@ pub(super) struct Programs {
 
 impl Programs {
     pub(super) fn build() -> Result<Self> {
-        let mut cargo = Command::new(env!("CARGO"));
-        cargo.args(["test", "--locked", "--workspace", "--no-run"]);
-        cargo.arg("--message-format=json-render-diagnostics");
         let mut tests = Vec::new();
-        for message in output(cargo.current_dir(root()).stderr(Stdio::inherit()))?.lines() {
-            let message: Value = serde_json::from_str(message)?;
+        for message in artifacts(&["test", "--locked", "--workspace", "--no-run"])? {
             let target = &message["target"];
             if target["kind"][0] == "test"
                 && let Some(source) = target["src_path"].as_str()
@@ -44,23 +37,24 @@ impl Programs {
                 tests.push((source.into(), program.into()));
             }
         }
-        tests.sort();
-        // The tools are built for their own tests, and lie beside this program.
-        let tools = std::env::current_exe()?.parent().context("a program has a folder")?.to_owned();
-        Ok(Self { tools, tests })
+        // Cargo builds the tools for their own tests.
+        Ok(Self { tools: target_folder()?.join("debug"), tests })
     }
 
-    /// The tests whose source is `place`, or in it. That is relative to the workspace.
-    pub(super) fn tests_in(&self, place: &str) -> Result<Vec<&Path>> {
-        let found = self.tests.iter().filter(|(source, _)| source.starts_with(root().join(place)));
-        let programs: Vec<_> = found.map(|(_, program)| program.as_path()).collect();
-        ensure!(!programs.is_empty(), "there is no test in {place}");
-        Ok(programs)
+    /// The one test program whose source is `place.rs`, or lies in the folder `place`. The path is
+    /// relative to the workspace.
+    pub(super) fn test(&self, place: &str) -> Result<&Path> {
+        let path = root().join(place);
+        let found = self.tests.iter().filter(|(it, _)| it.with_extension("").starts_with(&path));
+        match found.collect::<Vec<_>>()[..] {
+            [(_, program)] => Ok(program),
+            ref all => bail!("there are {} test programs in {place}, not one", all.len()),
+        }
     }
 }
 
 pub(super) struct Bench<'a> {
-    /// The first runs the server, and the last the client.
+    /// The first machine runs the server, and the last the client.
     pub machines: &'a [Machine],
     pub programs: &'a Programs,
     pub device: &'a str,
@@ -136,7 +130,7 @@ pub(super) fn count_of(noun: &str, output: &str) -> Result<u64> {
     number.with_context(|| format!("there is no count of '{noun}' in:\n{output}"))
 }
 
-/// What goes after a program's settings to let it lock only this many bytes, even as root.
+/// Returns the wrapper command that lets a program lock only this many bytes, even as root.
 pub(super) fn with_lockable(bytes: usize) -> String {
     format!("prlimit --memlock={bytes} setpriv --bounding-set=-ipc_lock")
 }

@@ -1,7 +1,7 @@
 //! Emulated guests with Soft-RoCE: Debian's kernel under QEMU.
 //!
 //! A guest sees the host's `/usr` and `/etc`, the workspace and the target folder, all read-only.
-//! It has the device `rxe0` on `eth0`, whose cable leads to the other guest or nowhere.
+//! The guest's device `rxe0` is on `eth0`, which is linked to the other guest if there is one.
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -14,8 +14,8 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use super::machine::{Machine, quoted};
-use super::packages::{Packages, output, target_folder};
-use crate::process::root;
+use super::packages::{Packages, output};
+use crate::process::{root, target_folder};
 
 const KERNEL: &str = "linux-image-amd64";
 const PROGRAMS: &[&str] = &[
@@ -85,17 +85,7 @@ struct Image {
 
 impl Image {
     fn new() -> Result<Self> {
-        let packages = Packages::cached("rdma-guest", &[&[KERNEL], PROGRAMS].concat(), |tree| {
-            let mut names = tree.with_dependencies(PROGRAMS)?;
-            names.push(tree.resolve(KERNEL)?);
-            tree.unpack(&names)?;
-            // Newer packages keep their modules under /usr, and older tools do not look there.
-            if !tree.root().join("lib/modules").exists() {
-                fs::create_dir_all(tree.root().join("lib"))?;
-                symlink("../usr/lib/modules", tree.root().join("lib/modules"))?;
-            }
-            output(kmod(tree, "depmod")?.arg("-b").arg(tree.root()).arg(release(tree)?)).map(drop)
-        })?;
+        let packages = packages()?;
         let mut shares = vec![PathBuf::from("/usr"), root().canonicalize()?];
         let target = target_folder()?;
         if !shares.iter().any(|share| target.starts_with(share)) {
@@ -187,7 +177,22 @@ fn share_option(index: usize, folder: &OsStr) -> OsString {
     format!("local,mount_tag=share{index},{access},path={folder}").into()
 }
 
-/// One of the module tools, which are all one program.
+/// Downloads the guest's kernel and programs, unless an earlier run has.
+pub(super) fn packages() -> Result<Packages> {
+    Packages::cached("rdma-guest", &[&[KERNEL], PROGRAMS].concat(), |tree| {
+        let mut names = tree.with_dependencies(PROGRAMS)?;
+        names.push(tree.resolve(KERNEL)?);
+        tree.unpack(&names)?;
+        // Newer packages keep their modules under /usr, and older tools do not look there.
+        if !tree.root().join("lib/modules").exists() {
+            fs::create_dir_all(tree.root().join("lib"))?;
+            symlink("../usr/lib/modules", tree.root().join("lib/modules"))?;
+        }
+        output(kmod(tree, "depmod")?.arg("-b").arg(tree.root()).arg(release(tree)?)).map(drop)
+    })
+}
+
+/// Returns the command for a module tool. `kmod` acts as the tool that its `argv[0]` names.
 fn kmod(packages: &Packages, tool: &str) -> Result<Command> {
     let mut command = Command::new(packages.program("kmod")?);
     command.arg0(tool).env("LD_LIBRARY_PATH", packages.libraries());

@@ -16,6 +16,11 @@ use anyhow::{Result, ensure};
 use self::bench::{Bench, Programs, Scenario};
 use self::guest::Site;
 
+/// Downloads the packages of the guests, unless an earlier run has.
+pub(crate) fn fetch() -> Result<()> {
+    guest::packages().map(drop)
+}
+
 /// The arguments of `rdma-test`.
 #[derive(clap::Args)]
 pub(crate) struct Test {
@@ -71,7 +76,7 @@ pub(crate) struct Run {
     /// Use a guest even if this host has a device.
     #[arg(long)]
     guest: bool,
-    /// Boot two guests on one link. This line of shell runs in the first, 10.77.0.1, and the
+    /// Boot two guests on one link. This shell command runs in the first, 10.77.0.1, and the main
     /// command in the second.
     #[arg(long, value_name = "LINE")]
     peer: Option<String>,

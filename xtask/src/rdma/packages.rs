@@ -3,10 +3,12 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+
+use crate::process::target_folder;
 
 /// The longest that a download or an unpacking may take.
 const TIME_LIMIT: &str = "10m";
@@ -17,8 +19,8 @@ pub(super) struct Packages {
 }
 
 impl Packages {
-    /// The tree called `name`. Unless an earlier run has made it from the same `recipe`, `fill`
-    /// makes it now.
+    /// Returns the tree called `name`. `fill` creates it, unless an earlier run has done so from
+    /// the same `recipe`.
     pub(super) fn cached(
         name: &str,
         recipe: &[&str],
@@ -67,7 +69,7 @@ impl Packages {
         found.with_context(|| format!("{name} is not in {}", self.root().display()))
     }
 
-    /// `names`, and whatever they need that the host lacks.
+    /// Returns `names`, and their dependencies that the host lacks.
     pub(super) fn with_dependencies(&self, names: &[&str]) -> Result<Vec<String>> {
         let mut plan = self.apt("apt-get");
         plan.args(["install", "--simulate", "--no-install-recommends"]).args(names);
@@ -93,7 +95,7 @@ impl Packages {
         Ok(fs::remove_dir_all(downloads)?)
     }
 
-    /// With package lists of its own, which are never stale.
+    /// Returns an apt command that uses this tree's own package lists, which are never stale.
     fn apt(&self, program: &str) -> Command {
         let mut lists = OsString::from("-oDir::State::Lists=");
         lists.push(self.folder.join("lists"));
@@ -107,12 +109,6 @@ impl Packages {
         let folders = folders.iter().map(|folder| self.root().join(folder).into_os_string());
         folders.collect::<Vec<_>>().join(":".as_ref())
     }
-}
-
-/// Cargo's target folder, two levels above this program.
-pub(super) fn target_folder() -> Result<PathBuf> {
-    let program = std::env::current_exe()?;
-    program.ancestors().nth(2).map(Path::to_owned).context("xtask is not in a target folder")
 }
 
 fn limited(program: &str) -> Command {
