@@ -1,43 +1,29 @@
 //! The tools of ucx-rs: [`benchmark`] is `ucx-perftest`, and [`info`] is `ucx-info`.
-//! `docs/benchmark.md` is their manual.
+//! `docs/benchmark.md` and `docs/workloads.md` are their manuals.
 //!
-//! A benchmark has two sides, a `client` and a `server`, which agree on each test's `parameters`
-//! over a `control` connection and then open a `session` on each thread. The `driver` runs the
-//! test's pattern of traffic over a `link`, which is one kind of operation at one layer. The
-//! client's `meter` times it, and `report` prints the result.
+//! Each module imports only from those below it in this table, which a test checks.
 //!
-//! A `scenario` between the same two sides, and a `workload` among the many of a `plan`, must never
-//! wait for one operation while another is due. They run on `traffic`; see `docs/workloads.md`.
+//! | Module | Holds |
+//! |---|---|
+//! | `cli` | The entry points, and all of `ucx-info` |
+//! | `modes` | The client and the server of a test, scenarios, plans and comparisons |
+//! | `ops` | Posting operations, tracking their completion, and checking their payloads |
+//! | `report` | Tables, CSV, JSON and HTML |
+//! | `control` | The connection over which processes agree on a test and keep in step |
+//! | `options` | Flags, batch files and plan files, and the parameters made from them |
+//! | `base` | The list of tests, the host, the terminal, units and statistics |
 
-pub mod benchmark;
-pub mod info;
-
-mod affinity;
-mod arguments;
-mod catalog;
-mod client;
-mod compare;
-mod console;
+mod base;
+mod cli;
 mod control;
-mod distribution;
-mod driver;
-mod histogram;
-mod host;
-mod interrupt;
-mod link;
-mod manuals;
-mod meter;
-mod parameters;
-mod payload;
-mod plan;
+mod modes;
+mod ops;
+mod options;
 mod report;
-mod scenario;
-mod selection;
-mod server;
-mod session;
-mod traffic;
-mod units;
-mod workload;
 
+pub use crate::cli::{benchmark, info};
 #[cfg(fuzzing)]
-pub use crate::{arguments::fuzz::fuzz_batch, control::fuzz::fuzz_control, plan::fuzz::fuzz_plan};
+pub use crate::{
+    control::fuzz::fuzz_control, options::arguments::fuzz::fuzz_batch,
+    options::plan::fuzz::fuzz_plan,
+};

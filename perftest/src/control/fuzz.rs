@@ -7,15 +7,16 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use clap::Parser;
-use ucp::{Config, Context};
+
 use ucx_fuzzing::{Input, assert_printable};
 
 use super::network::{Caller, GREETING};
-use super::{Control, Message, Place, Request, socket_pair};
-use crate::affinity;
-use crate::arguments::Arguments;
-use crate::parameters::{MAX_SEGMENTS, Parameters, Side};
-use crate::selection::Selection;
+use super::{Control, Message, Request, socket_pair};
+use crate::base::affinity;
+use crate::base::host::Place;
+use crate::options::arguments::Arguments;
+use crate::options::arguments::fuzz::check_parameters;
+use crate::options::parameters::{MAX_SEGMENTS, Parameters, Side};
 
 static TESTS: LazyLock<[Parameters; 5]> = LazyLock::new(|| {
     [
@@ -29,12 +30,6 @@ static TESTS: LazyLock<[Parameters; 5]> = LazyLock::new(|| {
         let flags = Arguments::parse_from(["name"].into_iter().chain(line.split(' '))).flags;
         flags.parameters(flags.test.unwrap(), |_, _| {}).unwrap()
     })
-});
-
-static CONTEXT: LazyLock<Context> = LazyLock::new(|| {
-    let mut config = Config::default();
-    config.set("TLS", "self,sm,tcp").set("NET_DEVICES", "lo").set("LOG_LEVEL", "error");
-    Context::builder().config(config).build().unwrap()
 });
 
 /// The body of the target `benchmark_control`.
@@ -105,25 +100,6 @@ fn message(input: &mut Input<'_>) -> Message {
         6 => Message::Failed(text(input)),
         _ => Message::Relayed { thread: 1, bytes: vec![2; 3] },
     }
-}
-
-/// What passes must fit its buffers, and cost no more than a command line can ask for.
-pub(crate) fn check_parameters(parameters: &Parameters) {
-    let Ok(length) = parameters.validate().map_err(assert_printable) else { return };
-    assert!(parameters.sizes.len() <= 64 && parameters.segments.len() <= MAX_SEGMENTS);
-    for &size in &parameters.sizes {
-        let segments = parameters.segments(size).unwrap();
-        assert!(size <= segments.span() && segments.span() <= length);
-        assert!(segments.last_byte() < length);
-        if segments.span() <= 4096 {
-            let original: Vec<_> = (0..segments.span()).map(|place| place as u8).collect();
-            let mut slot = original.clone();
-            segments.spread(&mut slot);
-            segments.compact(&mut slot);
-            assert_eq!(slot[..size], original[..size]);
-        }
-    }
-    let _ = Selection::new(&CONTEXT, parameters).map_err(assert_printable);
 }
 
 #[test]

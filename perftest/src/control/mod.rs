@@ -12,6 +12,7 @@ pub(crate) mod frames;
 pub(crate) mod fuzz;
 pub(crate) mod network;
 pub(crate) mod own_peer;
+pub(crate) mod peer_info;
 pub(crate) mod relay;
 
 use std::collections::VecDeque;
@@ -26,10 +27,10 @@ use socket2::{Domain, Socket, Type};
 use ucs::{Error, OsContext, Result, Status, error};
 
 use self::frames::Frames;
-use crate::affinity;
-use crate::host::Host;
-use crate::parameters::{Parameters, Side};
-use crate::traffic::{Card, Spec};
+use crate::base::host::Place;
+use crate::control::peer_info::Card;
+use crate::options::parameters::{Parameters, Side};
+use crate::options::traffic::Spec;
 
 /// How long a side may take to set up, which includes touching all of its buffers.
 const SET_UP_TIME: Duration = Duration::from_secs(60);
@@ -74,13 +75,6 @@ pub(crate) struct Request {
     pub cpus: Vec<usize>,
 }
 
-/// Its fields are part of the format of `--json`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Place {
-    pub host: Host,
-    pub cpus: Vec<usize>,
-}
-
 pub(crate) struct Control {
     socket: Socket,
     /// Where a side that is its own peer writes, for `socket` to read.
@@ -91,12 +85,6 @@ pub(crate) struct Control {
     early: VecDeque<Message>,
     /// The peer's failure, which is the answer to every read until the next test.
     failure: Option<Error>,
-}
-
-impl Place {
-    pub(crate) fn this() -> Result<Self> {
-        Ok(Self { host: Host::this(), cpus: affinity::allowed()? })
-    }
 }
 
 impl Control {
@@ -184,10 +172,10 @@ impl Control {
     fn receive(&mut self, patience: Duration) -> Result<Message> {
         let deadline = Instant::now() + patience;
         while Instant::now() < deadline {
-            if let Some(message) = self.take(crate::interrupt::TICK)? {
+            if let Some(message) = self.take(crate::base::interrupt::TICK)? {
                 return Ok(message);
             }
-            crate::interrupt::check()?;
+            crate::base::interrupt::check()?;
         }
         Err(self.silent(patience))
     }

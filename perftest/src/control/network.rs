@@ -9,9 +9,9 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 use ucs::{Error, OsContext, Result, error};
 
 use super::{Control, Request, await_input};
-use crate::parameters::Side;
-use crate::plan::MAX_PROCESSES;
-use crate::{console, interrupt};
+use crate::base::{console, interrupt};
+use crate::options::parameters::Side;
+use crate::options::plan::MAX_PROCESSES;
 
 /// Each side's first bytes. The last is the version of all that follows.
 pub(super) const GREETING: &[u8; 16] = b"ucx-rs perftest\x04";

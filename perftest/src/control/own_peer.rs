@@ -11,7 +11,7 @@ use socket2::Socket;
 use ucs::{OsContext, Result};
 
 use super::{Control, Request, SET_UP_TIME, socket_pair};
-use crate::parameters::Side;
+use crate::options::parameters::Side;
 
 /// How long a peer may take to exit once the test is over.
 const EXIT_TIME: Duration = Duration::from_secs(2);

@@ -1,6 +1,6 @@
 //! UCX's arithmetic: from what the meters show to the columns of a row.
 
-use crate::meter::{Reading, Span};
+use crate::base::meter::{Reading, Span};
 
 /// One row.
 #[derive(Clone, Copy, Debug)]

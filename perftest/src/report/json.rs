@@ -8,7 +8,7 @@ use serde_json::Value;
 use ucs::{OsContext, Result};
 
 use super::record::Head;
-use crate::console;
+use crate::base::console;
 
 pub(super) struct Json {
     /// `None` is standard output.

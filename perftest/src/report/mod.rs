@@ -24,12 +24,11 @@ pub(crate) use self::output::Output;
 use self::output::Style;
 use self::progress::Progress;
 pub(crate) use self::record::Record;
-use crate::arguments::batch::Job;
-use crate::catalog::{Layer, Test};
-use crate::control::Place;
-use crate::driver::Manner;
-use crate::meter::Meter;
-use crate::parameters::Parameters;
+use crate::base::catalog::{Layer, Test};
+use crate::base::host::Place;
+use crate::base::meter::Meter;
+use crate::options::arguments::batch::Job;
+use crate::options::parameters::{Manner, Parameters};
 
 /// A test whose sides have met.
 pub(crate) struct Case<'a> {

@@ -7,9 +7,9 @@ use super::csv::Csv;
 use super::figures::Figures;
 use super::table::Table;
 use super::{Case, Record, Trial, test_result};
-use crate::arguments::Arguments;
-use crate::arguments::batch::{Batch, Job};
-use crate::console;
+use crate::base::console;
+use crate::options::arguments::Arguments;
+use crate::options::arguments::batch::{Batch, Job};
 
 /// The room for a size at the end of a label.
 const SIZE_WIDTH: usize = 11;

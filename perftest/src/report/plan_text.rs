@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::csv_field;
-use super::view::{self, FIGURES, RANKS, list, text};
-use crate::units;
+use super::view::{FIGURES, RANKS, list, text};
+use super::{csv_field, view};
+use crate::base::units;
 
 /// Of more flows than this, a table has the slowest and the fastest.
 const MAX_FLOWS: usize = 16;

@@ -2,7 +2,7 @@
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-use crate::console;
+use crate::base::console;
 
 /// One trial's bar. It moves once a second, from the threads that measure, and clears its line when
 /// it is dropped.

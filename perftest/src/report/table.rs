@@ -4,9 +4,9 @@ use ucs::config::Size;
 
 use super::figures::Figures;
 use super::{Case, Style, Trial};
-use crate::affinity;
-use crate::catalog::{Layer, Pattern};
-use crate::driver::Manner;
+use crate::base::affinity;
+use crate::base::catalog::{Layer, Pattern};
+use crate::options::parameters::Manner;
 
 /// The rules, from the end of the first column.
 const GROUPS: &str =
@@ -145,7 +145,7 @@ fn separate_thousands(number: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::catalog::Test;
+    use crate::base::catalog::Test;
     use crate::report::Route;
     use crate::report::figures::Iteration;
     use crate::report::figures::tests::READING;

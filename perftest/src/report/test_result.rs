@@ -4,10 +4,10 @@ use serde_json::{Value, json};
 
 use super::figures::{Iteration, Speed};
 use super::{Case, Trial};
-use crate::arguments::batch::Job;
-use crate::distribution::RANKS;
-use crate::meter::{Meter, Reading};
-use crate::parameters::Parameters;
+use crate::base::distribution::RANKS;
+use crate::base::meter::{Meter, Reading};
+use crate::options::arguments::batch::Job;
+use crate::options::parameters::Parameters;
 
 /// A trial that ran. `merged` has the laps of all `threads`.
 pub(super) fn completed(

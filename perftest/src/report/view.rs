@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::units;
+use crate::base::units;
 
 /// The titles of [`figures`].
 pub(super) const FIGURES: [&str; 8] =

@@ -7,8 +7,8 @@ use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, ValueFormatte
 use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
 
+use crate::base::units;
 use crate::report::view;
-use crate::units;
 
 /// Paul Tol's "muted" scheme, which colour-blind readers can tell apart.
 const COLOURS: [u32; 9] =

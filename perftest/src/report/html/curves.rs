@@ -3,7 +3,8 @@
 use serde_json::Value;
 
 use super::chart::{Chart, Line, MAX_LINES, Scale};
-use crate::report::view::{self, MEBIBYTE, list, text};
+use crate::report::view;
+use crate::report::view::{MEBIBYTE, list, text};
 
 const LATENCY: (&str, Scale) = ("latency, µs", Scale::Logarithmic);
 const SIZE: (&str, Scale) = ("message size", Scale::Bytes);

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use maud::{Markup, html};
 use serde_json::Value;
 
+use crate::base::units;
 use crate::report::view::{decimal, list};
-use crate::units;
 
 /// Beyond this many rows or columns, each stands for a range of ranks.
 const MAX_SIDE: u64 = 64;

@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 use ucs::{OsContext, Result};
 
 use super::record::Head;
-use super::view::{self, FIGURES, list, text};
+use super::view;
+use super::view::{FIGURES, list, text};
 
 pub(super) struct Page {
     path: PathBuf,

@@ -1,0 +1,42 @@
+//! Ending in good order on Ctrl-C, so that the results so far are kept.
+#![forbid(unsafe_code)]
+
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use ucs::{OsContext, Result, error};
+
+use crate::base::console;
+
+/// How often a wait looks for an interrupt.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
+
+/// The number of the signal that came, or 0.
+static SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+
+/// From now on `SIGINT` and `SIGTERM` only make [`check`] fail.
+pub(crate) fn catch() -> Result<()> {
+    [SIGINT, SIGTERM].into_iter().try_for_each(|signal| {
+        let caught =
+            signal_hook::flag::register_usize(signal, Arc::clone(&SIGNAL), signal as usize);
+        caught.map(drop).or_cannot("catch interrupts")
+    })
+}
+
+pub(crate) fn check() -> Result<()> {
+    match SIGNAL.load(Ordering::Relaxed) {
+        0 => Ok(()),
+        _ => Err(error!(Cancelled, "interrupted")),
+    }
+}
+
+/// Reports how a run ended. One that a signal cut short has the status that a shell would give it.
+pub(crate) fn conclude(outcome: ucp::Result<()>) -> ExitCode {
+    match (outcome.is_err(), SIGNAL.load(Ordering::Relaxed), console::conclude(outcome)) {
+        (true, signal @ 1.., _) => ExitCode::from(128 + signal as u8),
+        (.., status) => status,
+    }
+}

@@ -1,0 +1,4 @@
+//! The entry points of the two programs.
+
+pub mod benchmark;
+pub mod info;

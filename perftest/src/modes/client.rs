@@ -1,0 +1,195 @@
+//! The client: each test in turn, over one control connection.
+#![forbid(unsafe_code)]
+
+use std::collections::HashSet;
+use std::sync::{Mutex, PoisonError};
+
+use ucp::{Config, Context, Error, Result};
+use ucs::error;
+
+use crate::base::{affinity, console};
+use crate::control::own_peer::OwnPeer;
+use crate::control::{Control, Message, Request, network};
+use crate::modes::driver::Lead;
+use crate::modes::scenario;
+use crate::modes::scenario::Logs;
+use crate::modes::session::Setup;
+use crate::options::arguments::Arguments;
+use crate::options::arguments::batch::{Batch, Job};
+use crate::options::parameters::Parameters;
+use crate::options::scenario::Settings;
+use crate::options::selection::silence_warnings;
+use crate::report::{Case, Output, Report, lock};
+
+struct Client<'a> {
+    arguments: &'a Arguments,
+    host: Option<&'a str>,
+    config: Config,
+    /// The CPUs that this process was started with.
+    allowed: Vec<usize>,
+    /// Met at the first test that needs it.
+    server: Option<Server>,
+    /// Those that the user has seen.
+    warnings: HashSet<String>,
+}
+
+enum Server {
+    Own(OwnPeer),
+    Remote(Control),
+}
+
+/// Why a test gave no result.
+enum Miss {
+    /// It cannot run here.
+    Skipped(Error),
+    /// It started, and did not end well.
+    Failed(Error),
+    /// The same, and its result says so already.
+    Reported(Error),
+    /// Nor can any later one run.
+    Fatal(Error),
+}
+
+/// Runs the tests against the server on `host`, or else against a peer of its own.
+pub(crate) fn run(arguments: &Arguments, host: Option<&str>, batch: &Batch) -> Result<()> {
+    let (mut config, allowed) = (Config::from_env()?, affinity::allowed()?);
+    // What would stop every test shows once, and before any.
+    affinity::pin(&arguments.cpus)?;
+    Context::builder().config(config.clone()).build()?;
+    let output = Mutex::new(Output::new(arguments, batch, &config)?);
+    silence_warnings(&mut config);
+
+    let warnings = HashSet::new();
+    let mut client = Client { arguments, host, config, allowed, server: None, warnings };
+    let outcome = client.run_all(batch, &output);
+    if let Some(server) = &mut client.server {
+        // A server that has gone needs none.
+        let _ = server.control().send(&Message::Goodbye);
+    }
+    let output = output.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let closed = output.close(outcome.is_ok());
+    match outcome? {
+        None => Ok(closed?),
+        Some(error) => Err(error),
+    }
+}
+
+impl Client<'_> {
+    /// Fails if some tests had no turn. Otherwise it returns what to say of any that were missed.
+    fn run_all(&mut self, batch: &Batch, output: &Mutex<Output>) -> Result<Option<Error>> {
+        let (mut skipped, mut failed) = (0, 0);
+        for job in batch.jobs() {
+            console::set_quiet(job.flags.quiet);
+            let (count, status, error) = match self.run_one(&job, output) {
+                Ok(()) => continue,
+                Err(Miss::Reported(error)) => return Ok(Some(error)),
+                Err(Miss::Skipped(error)) if !console::is_closed_pipe(&error) => {
+                    (&mut skipped, "skipped", error)
+                }
+                Err(Miss::Failed(error)) if !console::is_closed_pipe(&error) => {
+                    (&mut failed, "failed", error)
+                }
+                Err(Miss::Skipped(error) | Miss::Failed(error) | Miss::Fatal(error)) => {
+                    console::set_quiet(self.arguments.flags.quiet);
+                    return Err(error);
+                }
+            };
+            *count += 1;
+            let recorded = lock(output).missed(&job, status, &error.to_string());
+            if !batch.has_files() {
+                return Ok(Some(error));
+            }
+            let (origins, names) = (job.origins.join(", "), job.names.join("/"));
+            console::note(format_args!("{origins}: {status} {names}: {error}"));
+            recorded?;
+        }
+        console::set_quiet(self.arguments.flags.quiet);
+        let all = batch.len();
+        let summary = error!(Rejected, "of {all} tests, {skipped} skipped and {failed} failed");
+        Ok((skipped + failed > 0).then_some(summary.into()))
+    }
+
+    /// The test is set up before the server hears of it, so that a fault on this side does not use
+    /// up a server.
+    fn run_one(&mut self, job: &Job, output: &Mutex<Output>) -> Result<(), Miss> {
+        let (setup, [ours, theirs]) = self.set_up(job).map_err(Miss::Skipped)?;
+        let parameters = &setup.parameters;
+        let scenario = self.prepare_scenario(job, parameters);
+        let scenario = scenario.map_err(|error| Miss::Skipped(error.into()))?;
+        let mut to_itself;
+        let control = if parameters.loopback {
+            to_itself = Control::to_itself().map_err(|error| Miss::Skipped(error.into()))?;
+            &mut to_itself
+        } else {
+            let request = Request { parameters: parameters.clone(), cpus: theirs };
+            self.ask_server(request).map_err(|error| Miss::Fatal(error.into()))?
+        };
+        let venue = setup.meet(control).map_err(|error| Miss::Skipped(control.fail(error)))?;
+        if let Some(scenario) = scenario {
+            let outcome =
+                scenario::lead(scenario, &setup, control, &venue, &mut lock(output).record);
+            return outcome.map_err(Miss::Failed)?.map_err(Miss::Reported);
+        }
+        let report = Report::new(Case { job, parameters, places: &venue.places }, output);
+        let outcome =
+            setup.run(control, &venue, &ours, Some(&Lead::new(job.flags.schedule(), &report)));
+        outcome.map_err(if report.has_begun() { Miss::Failed } else { Miss::Skipped })
+    }
+
+    /// Also returns the CPUs that were picked for this side, and for a peer of its own. It pins
+    /// itself before it makes a context, so that its memory is near its CPU.
+    fn set_up(&mut self, job: &Job) -> Result<(Setup, [Vec<usize>; 2])> {
+        let test = job.flags.test.ok_or_else(|| error!(InvalidParam, "no test is named (-t)"))?;
+        let in_scenario = self.arguments.scenario.is_given();
+        let parameters = job.flags.parameters(test, |flag, reason| {
+            let warning = format!("warning: {} ignores {flag}; {reason}", test.name);
+            // A scenario has a window, whatever its test.
+            if !(in_scenario && flag == "-O") && self.warnings.insert(warning.clone()) {
+                console::note(warning);
+            }
+        })?;
+        let parameters = Parameters { in_scenario, ..parameters };
+        parameters.validate()?;
+        let given = &self.arguments.cpus;
+        let cpus = match self.host.is_none() && !parameters.loopback {
+            true => affinity::divide(given, &self.allowed, parameters.threads as usize)?,
+            false => [given.clone(), Vec::new()],
+        };
+        affinity::pin(if cpus[0].is_empty() { &self.allowed } else { &cpus[0] })?;
+        Ok((Setup::open(parameters, self.config.clone())?, cpus))
+    }
+
+    /// Creates the logs before the run, so that no run is wasted on a bad path.
+    fn prepare_scenario(
+        &self,
+        job: &Job,
+        parameters: &Parameters,
+    ) -> ucs::Result<Option<(Settings, Logs)>> {
+        let flags = &self.arguments.scenario;
+        let Some(settings) = flags.prepare(&job.flags, parameters)? else { return Ok(None) };
+        Ok(Some((settings, Logs::create(flags.log_dir.as_deref(), settings.mode)?)))
+    }
+
+    fn ask_server(&mut self, request: Request) -> ucs::Result<&mut Control> {
+        let server = match (self.server.take(), self.host) {
+            (Some(server), _) => server,
+            (None, Some(host)) => Server::Remote(network::connect(
+                host,
+                self.arguments.port(),
+                self.arguments.ipv6_only,
+            )?),
+            (None, None) => Server::Own(OwnPeer::start()?),
+        };
+        let control = self.server.insert(server).control();
+        control.begin(request).map(|()| control)
+    }
+}
+
+impl Server {
+    fn control(&mut self) -> &mut Control {
+        match self {
+            Self::Own(peer) => &mut peer.control,
+            Self::Remote(control) => control,
+        }
+    }
+}

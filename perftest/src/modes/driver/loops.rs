@@ -1,0 +1,246 @@
+//! The timed loops. Each is compiled for one link, and neither allocates nor calls the system.
+
+use std::ops::Range;
+
+use ucp::Result;
+
+use crate::base::catalog::{Layer, Operation, Pattern};
+use crate::base::meter::Meter;
+use crate::control::{Control, Message};
+use crate::ops::payload::{Buffers, Payloads};
+use crate::ops::timed::{Link, PING_PONG_DEPTH};
+use crate::ops::waiter::Waiter;
+use crate::options::parameters::Parameters;
+use crate::report::Report;
+
+/// The loops of some link, for the code between rounds, which is compiled once for all links.
+pub(super) trait Traffic {
+    /// Posts the first receives of a round.
+    fn expect_first(&mut self, numbers: Range<u64>) -> Result<()>;
+
+    /// The client's part of a round.
+    fn lead(&mut self, numbers: Range<u64>, timer: &mut Timer<'_>) -> Result<()>;
+
+    /// The server's part of a round, if it has one.
+    fn follow(&mut self, numbers: Range<u64>) -> Result<()>;
+
+    /// See [`Waiter::message`].
+    fn message(&mut self) -> Result<Message>;
+
+    fn control(&mut self) -> &mut Control;
+}
+
+pub(super) struct Loops<'a, L> {
+    pub link: L,
+    pub waiter: Waiter<'a>,
+    /// A copy of those in `payloads`, a load closer.
+    pub buffers: Buffers,
+    pub payloads: &'a Payloads,
+    pub parameters: &'a Parameters,
+}
+
+/// The client's meter, and the report and thread that its interim readings are for.
+pub(super) struct Timer<'a> {
+    pub meter: Meter,
+    pub interim: Option<(&'a Report<'a>, usize)>,
+}
+
+impl<L: Link> Traffic for Loops<'_, L> {
+    fn expect_first(&mut self, numbers: Range<u64>) -> Result<()> {
+        numbers.take(self.receive_depth() as usize).try_for_each(|it| self.link.expect(it))
+    }
+
+    fn lead(&mut self, numbers: Range<u64>, timer: &mut Timer<'_>) -> Result<()> {
+        match self.parameters.test.pattern {
+            _ if !L::PLAIN && self.parameters.loopback => self.circle(numbers, timer),
+            Pattern::PingPong => self.ping(numbers, timer),
+            Pattern::RoundTrip | Pattern::OneWay => self.source(numbers, timer),
+        }
+    }
+
+    fn follow(&mut self, numbers: Range<u64>) -> Result<()> {
+        match self.parameters.test.pattern {
+            Pattern::PingPong => self.pong(numbers),
+            _ if self.parameters.test.is_one_sided() => Ok(()),
+            _ => self.sink(numbers),
+        }
+    }
+
+    fn message(&mut self) -> Result<Message> {
+        self.waiter.message(&mut self.link)
+    }
+
+    fn control(&mut self) -> &mut Control {
+        self.waiter.control
+    }
+}
+
+impl<L: Link> Loops<'_, L> {
+    /// The client's half of a ping-pong. Only the send lies between an arrival and the answer to
+    /// it: the clock is read and the next receive is posted while the message is on its way.
+    #[inline(never)]
+    fn ping(&mut self, numbers: Range<u64>, timer: &mut Timer<'_>) -> Result<()> {
+        self.link.start(numbers.start, &mut self.waiter)?;
+        for number in numbers.clone() {
+            self.reuse_buffer(number)?;
+            self.await_arrival(number)?;
+            if number + 1 < numbers.end {
+                self.link.start(number + 1, &mut self.waiter)?;
+            }
+            timer.lap(self.waiter.control)?;
+            self.expect(number + PING_PONG_DEPTH, &numbers)?;
+        }
+        Ok(())
+    }
+
+    /// The server's half of a ping-pong.
+    #[inline(never)]
+    fn pong(&mut self, numbers: Range<u64>) -> Result<()> {
+        for number in numbers.clone() {
+            self.await_arrival(number)?;
+            self.link.start(number, &mut self.waiter)?;
+
+            self.expect(number + PING_PONG_DEPTH, &numbers)?;
+            self.reuse_buffer(number)?;
+        }
+        Ok(())
+    }
+
+    /// The client's half of a one-way test. It ends when the server has all of the data.
+    #[inline(never)]
+    fn source(&mut self, numbers: Range<u64>, timer: &mut Timer<'_>) -> Result<()> {
+        self.slide(
+            &numbers,
+            timer,
+            #[inline(always)]
+            |loops, number| loops.await_completion(number),
+        )?;
+        self.link.await_confirmation(numbers.end, &mut self.waiter)
+    }
+
+    /// The server's half of a one-way test of messages.
+    #[inline(never)]
+    fn sink(&mut self, numbers: Range<u64>) -> Result<()> {
+        let depth = self.receive_depth();
+        for number in numbers.clone() {
+            self.await_arrival(number)?;
+            self.expect(number + depth, &numbers)?;
+        }
+        self.link.confirm(numbers.end, &mut self.waiter)
+    }
+
+    /// Both halves of any test, on a connection to itself. An iteration is one operation.
+    #[inline(never)]
+    fn circle(&mut self, numbers: Range<u64>, timer: &mut Timer<'_>) -> Result<()> {
+        let (test, depth) = (self.parameters.test, self.receive_depth());
+        let (is_awaited, is_ping_pong) = (test.is_awaited(), test.pattern == Pattern::PingPong);
+        self.slide(&numbers, timer, |loops, number| {
+            if is_ping_pong { loops.reuse_buffer(number) } else { loops.await_completion(number) }?;
+            if is_awaited {
+                loops.await_arrival(number)?;
+                loops.expect(number + depth, &numbers)?;
+            }
+            Ok(())
+        })?;
+        // Messages have been seen to arrive, but a transport must be left with no receipt unread.
+        if test.is_one_sided() || test.layer == Layer::Transport {
+            self.link.confirm(numbers.end, &mut self.waiter)?;
+            self.link.await_confirmation(numbers.end, &mut self.waiter)?;
+        }
+        Ok(())
+    }
+
+    /// Starts each operation, and has `finish` wait for each as it leaves the window.
+    #[inline(always)]
+    fn slide(
+        &mut self,
+        numbers: &Range<u64>,
+        timer: &mut Timer<'_>,
+        finish: impl Fn(&mut Self, u64) -> Result<()>,
+    ) -> Result<()> {
+        let (window, Range { start, end }) = (self.parameters.window, numbers.clone());
+        for number in start..end {
+            self.link.start(number, &mut self.waiter)?;
+            if number + 1 - start >= window {
+                finish(self, number + 1 - window)?;
+            }
+            timer.lap(self.waiter.control)?;
+        }
+        for number in (end + 1).saturating_sub(window).max(start)..end {
+            finish(self, number)?;
+        }
+        Ok(())
+    }
+
+    /// The number of receives that are kept posted.
+    fn receive_depth(&self) -> u64 {
+        match self.parameters.test.pattern {
+            Pattern::PingPong => PING_PONG_DEPTH,
+            Pattern::RoundTrip | Pattern::OneWay => self.parameters.window,
+        }
+    }
+
+    #[inline(always)]
+    fn expect(&mut self, number: u64, round: &Range<u64>) -> Result<()> {
+        if number < round.end { self.link.expect(number) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    fn await_arrival(&mut self, number: u64) -> Result<()> {
+        self.waiter.arrival(&mut self.link, number)?;
+        // SAFETY: It has arrived, and a checked round has a slot for each message.
+        if self.is_checked() { Ok(unsafe { self.payloads.check(number) }?) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    fn await_completion(&mut self, number: u64) -> Result<()> {
+        self.waiter.until(
+            &mut self.link,
+            #[inline(always)]
+            |link| link.is_complete(number),
+        )?;
+        if self.is_checked() { self.check_answer(number) } else { Ok(()) }
+    }
+
+    /// Waits until a ping-pong's message has left its buffer, and makes the next one there.
+    #[inline(always)]
+    fn reuse_buffer(&mut self, number: u64) -> Result<()> {
+        self.await_completion(number)?;
+        if L::PUTS && !self.is_checked() {
+            self.buffers.outgoing.mark(number + 1);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn is_checked(&self) -> bool {
+        !L::PLAIN && self.parameters.checked
+    }
+
+    /// Checks what a complete operation has brought back, if it is of a kind that does.
+    fn check_answer(&self, number: u64) -> Result<()> {
+        if let Some(word) = self.link.fetched(number) {
+            self.payloads.check_fetched(word, number)?;
+        } else if self.parameters.test.operation == Operation::Get {
+            // SAFETY: It has arrived, and a checked round has a slot for each message.
+            unsafe { self.payloads.check(number) }?;
+        }
+        Ok(())
+    }
+}
+
+impl Timer<'_> {
+    #[inline(always)]
+    fn lap(&mut self, control: &mut Control) -> Result<()> {
+        if self.meter.lap() { self.every_second(control) } else { Ok(()) }
+    }
+
+    /// A client that puts into mapped memory never waits, so it looks for the server's end here.
+    #[cold]
+    fn every_second(&mut self, control: &mut Control) -> Result<()> {
+        control.watch()?;
+        self.meter.postpone();
+        let Some((report, thread)) = self.interim else { return Ok(()) };
+        Ok(report.interim(thread, &mut self.meter)?)
+    }
+}

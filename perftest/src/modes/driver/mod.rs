@@ -1,0 +1,213 @@
+//! The course of a run: rounds of iterations, with the sides in step before and after each.
+//!
+//! | Client | | Server |
+//! |---|---|---|
+//! | | `Round` → | prepares its buffers and posts its receives |
+//! | starts the clock | ← `Ready` | |
+//! | runs, and stops the clock | the link | answers, or receives and confirms |
+//! | | `Ready` → | checks what was put |
+//!
+//! The warm-up is several rounds. So is a run with `-V`, whose slots are filled between rounds.
+
+mod loops;
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ucp::Result;
+use ucs::clock::Clock;
+use ucs::error;
+
+use self::loops::{Loops, Timer, Traffic};
+use crate::ops::waiter::Waiter;
+use crate::options::arguments::Schedule;
+
+use crate::base::catalog::Operation;
+use crate::base::console;
+use crate::base::meter::Meter;
+use crate::control::Message;
+use crate::ops::payload::Payloads;
+use crate::ops::timed::Link;
+use crate::options::parameters::Parameters;
+use crate::report::{Report, Trial};
+
+const WARM_UP_TIME: Duration = Duration::from_millis(100);
+
+/// What the client's threads share.
+pub(crate) struct Lead<'a> {
+    schedule: Schedule,
+    report: &'a Report<'a>,
+    clock: Clock,
+    /// How often, in all, a thread has come to a meeting with the others.
+    arrivals: AtomicU64,
+}
+
+/// One thread's side of a test at one size, ready to run over any link.
+pub(crate) struct Driver<'a> {
+    pub parameters: &'a Parameters,
+    pub payloads: &'a Payloads,
+    pub waiter: Waiter<'a>,
+    pub trial: Trial,
+    pub thread: usize,
+    /// `None` on the server.
+    pub lead: Option<&'a Lead<'a>>,
+}
+
+struct Course<'a> {
+    traffic: &'a mut dyn Traffic,
+    parameters: &'a Parameters,
+    payloads: &'a Payloads,
+    /// The number of the next round's first message.
+    next: u64,
+}
+
+impl<'a> Lead<'a> {
+    pub(crate) fn new(schedule: Schedule, report: &'a Report<'a>) -> Self {
+        Self { schedule, report, clock: Clock::new(), arrivals: AtomicU64::new(0) }
+    }
+}
+
+impl Driver<'_> {
+    pub(crate) fn run(self, link: impl Link) -> Result<()> {
+        let Self { parameters, payloads, waiter, trial, thread, lead } = self;
+        let traffic = &mut Loops { link, waiter, buffers: payloads.buffers, payloads, parameters };
+        let mut course = Course { traffic, parameters, payloads, next: 1 };
+        match lead {
+            Some(lead) => course.lead(lead, thread, trial),
+            None => course.follow(thread, &trial),
+        }
+    }
+}
+
+impl Course<'_> {
+    fn lead(&mut self, lead: &Lead<'_>, thread: usize, trial: Trial) -> Result<()> {
+        let Lead { schedule, report, ref clock, .. } = *lead;
+        let iterations = schedule.iterations(trial.size);
+        self.meet_threads(lead)?;
+        if thread == 0 {
+            report.begin(trial, iterations)?;
+        }
+
+        let mut timer = Timer { meter: Meter::new(clock.clone()), interim: None };
+        let (start, mut done) = (Instant::now(), 0);
+        while done < schedule.warm_up && start.elapsed() < WARM_UP_TIME {
+            let doubled = (done + 1).min(schedule.warm_up - done);
+            done += self.lead_round(doubled, &mut timer)?;
+        }
+
+        self.meet_threads(lead)?;
+        let mut timer = Timer { meter: Meter::new(clock.clone()), interim: Some((report, thread)) };
+        let mut left = iterations.unwrap_or(u64::MAX);
+        while left > 0 {
+            left -= self.lead_round(left, &mut timer)?;
+        }
+
+        // No result is shown until the server has had its say on the last round.
+        if !self.parameters.loopback {
+            self.send(&Message::Finished)?;
+            self.await_ready()?;
+            self.send(&Message::Ready)?;
+        }
+        Ok(report.finish(thread, timer.meter)?)
+    }
+
+    /// Runs up to `wanted` iterations, and returns how many.
+    fn lead_round(&mut self, wanted: u64, timer: &mut Timer<'_>) -> Result<u64> {
+        let (count, has_server) = (wanted.min(self.longest_round()), !self.parameters.loopback);
+        if has_server {
+            self.send(&Message::Round(count))?;
+        }
+        let numbers = self.prepare(count, self.parameters.legs() == 2 || !has_server)?;
+        if has_server {
+            self.await_ready()?;
+        }
+        timer.meter.resume();
+        self.traffic.lead(numbers.clone(), timer)?;
+        timer.meter.pause();
+        if has_server { self.send(&Message::Ready) } else { self.check_landed(numbers) }?;
+        Ok(count)
+    }
+
+    /// Waits until all of the client's threads are here, or the test has failed.
+    fn meet_threads(&mut self, lead: &Lead<'_>) -> Result<()> {
+        let place = lead.arrivals.fetch_add(1, Ordering::AcqRel) + 1;
+        while lead.arrivals.load(Ordering::Acquire)
+            < place.next_multiple_of(self.parameters.threads)
+        {
+            self.traffic.control().watch()?;
+            thread::yield_now();
+        }
+        Ok(())
+    }
+
+    fn follow(&mut self, thread: usize, trial: &Trial) -> Result<()> {
+        if thread == 0 {
+            console::note(format_args!("Serving {trial}"));
+        }
+        loop {
+            match self.traffic.message()? {
+                Message::Round(count) => self.follow_round(count)?,
+                // The link must stay up until the client has stopped progressing it.
+                Message::Finished => {
+                    return Ok(self.traffic.control().exchange(&Message::Ready).map(drop)?);
+                }
+                _ => return Err(self.traffic.control().out_of_turn().into()),
+            }
+        }
+    }
+
+    fn follow_round(&mut self, count: u64) -> Result<()> {
+        if !(1..=self.longest_round()).contains(&count) {
+            return Err(error!(Io, "the client asked for a round of {count} iterations").into());
+        }
+        let numbers = self.prepare(count, true)?;
+        self.send(&Message::Ready)?;
+        self.traffic.follow(numbers.clone())?;
+        self.await_ready()?;
+        self.check_landed(numbers)
+    }
+
+    fn longest_round(&self) -> u64 {
+        match self.parameters.checked {
+            true => self.payloads.buffers.incoming.count(),
+            // The margin lets the loops count a window beyond the end without overflow.
+            false => u64::MAX / 2 - self.next,
+        }
+    }
+
+    /// Numbers a round's messages, writes them, and posts the first receives if it `receives`.
+    fn prepare(&mut self, count: u64, receives: bool) -> Result<Range<u64>> {
+        let numbers = self.next..self.next + count;
+        self.next = numbers.end;
+        // SAFETY: The last round's operations are over on both sides, and the next round's start
+        // only after our `Ready`, or on this thread.
+        unsafe { self.payloads.prepare(numbers.clone()) };
+        if receives {
+            self.traffic.expect_first(numbers.clone())?;
+        }
+        Ok(numbers)
+    }
+
+    /// Checks the puts and atomics that nobody waited for, once the client has flushed them.
+    fn check_landed(&self, numbers: Range<u64>) -> Result<()> {
+        let Parameters { test, checked, .. } = *self.parameters;
+        if checked && !test.is_awaited() && test.operation != Operation::Get {
+            // SAFETY: The round is over.
+            unsafe { self.payloads.check_round(numbers) }?;
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, message: &Message) -> Result<()> {
+        Ok(self.traffic.control().send(message)?)
+    }
+
+    fn await_ready(&mut self) -> Result<()> {
+        match self.traffic.message()? {
+            Message::Ready => Ok(()),
+            _ => Err(self.traffic.control().out_of_turn().into()),
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! The server: one client's tests, until it has no more.
+#![forbid(unsafe_code)]
+
+use std::net::IpAddr;
+use std::process::ExitCode;
+
+use ucp::{Config, Context, Result};
+
+use crate::base::catalog::Layer;
+use crate::base::{affinity, console};
+use crate::control::network::Listener;
+use crate::control::{Control, Request, own_peer};
+use crate::modes::scenario;
+use crate::modes::session::Setup;
+use crate::options::arguments::Arguments;
+use crate::options::selection::silence_warnings;
+
+/// Serves the first client to come, on `ip` or on every address.
+pub(crate) fn listen(arguments: &Arguments, ip: Option<IpAddr>) -> ExitCode {
+    let await_client = |config: &Config| {
+        affinity::pin(&arguments.cpus)?;
+        // Bad settings show now, and not when a client has come.
+        Context::builder().config(config.clone()).build()?;
+        let listener = Listener::bind(ip, arguments.port(), arguments.ipv6_only);
+        let listener = listener.map_err(|error| error.context("-p"))?;
+        console::note(format_args!("Waiting for a client on port {}", listener.port()?));
+        Ok(listener.accept()?)
+    };
+    serve(await_client, |Request { parameters, cpus }| {
+        cpus.clone_from(&arguments.cpus);
+        // Two hosts need not have the same name for their ends of a link.
+        if parameters.test.layer == Layer::Transport && arguments.flags.device.is_some() {
+            parameters.device.clone_from(&arguments.flags.device);
+        }
+    })
+}
+
+/// Serves the process that started this one.
+pub(crate) fn serve_parent() -> ExitCode {
+    serve(|_| Ok(own_peer::accept()?), |_| {})
+}
+
+/// `amend` puts this side's own flags into each request.
+fn serve(
+    await_client: impl FnOnce(&Config) -> Result<(Control, Request)>,
+    amend: impl Fn(&mut Request),
+) -> ExitCode {
+    let met = Config::from_env().map_err(Into::into).and_then(|it| Ok((await_client(&it)?, it)));
+    let ((mut control, mut request), mut config) = match met {
+        Ok(met) => met,
+        Err(error) => return console::conclude(Err(error)),
+    };
+    // A server has warned before it listened, and an own peer has its parent's settings.
+    silence_warnings(&mut config);
+
+    let mut status = ExitCode::SUCCESS;
+    loop {
+        amend(&mut request);
+        let outcome = follow(&mut control, request, &config);
+        let has_failed = outcome.is_err();
+        if has_failed {
+            status = console::conclude(outcome);
+        }
+        request = match control.next_request() {
+            Ok(Some(request)) => request,
+            Err(error) if !has_failed => return console::conclude(Err(error.into())),
+            // The client's end is why the test failed, or follows from it.
+            Ok(None) | Err(_) => return status,
+        };
+    }
+}
+
+fn follow(control: &mut Control, request: Request, config: &Config) -> Result<()> {
+    let Request { parameters, cpus } = request;
+    let meet = |control: &mut Control| {
+        affinity::pin(&cpus)?;
+        let setup = Setup::open(parameters, config.clone())?;
+        Ok((setup.meet(control)?, setup))
+    };
+    let (venue, setup) = meet(control).map_err(|error| control.fail(error))?;
+    if setup.parameters.in_scenario {
+        return scenario::respond(&setup, control, &venue).map_err(|error| control.fail(error));
+    }
+    setup.run(control, &venue, &cpus, None)
+}

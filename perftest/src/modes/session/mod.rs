@@ -1,0 +1,120 @@
+//! One thread's side of a test: its buffers, its worker, and its connection to the peer.
+
+mod links;
+mod memory;
+mod route;
+mod setup;
+
+use std::rc::Rc;
+
+use ucp::mode::Mode;
+use ucp::{Access, Address, Endpoint, RemoteKey, Result, Worker};
+
+use self::memory::Memory;
+use self::setup::Seat;
+pub(crate) use self::setup::{Setup, Venue};
+use crate::base::catalog::Operation;
+use crate::control::{Control, Message};
+use crate::modes::driver::Driver;
+use crate::ops::payload::Payloads;
+use crate::ops::timed::active::Inbox;
+use crate::ops::timed::requests::Requests;
+use crate::ops::waiter::Waiter;
+use crate::options::parameters::ThreadMode;
+use crate::report::Trial;
+
+/// What a thread's operations use. It outlives the worker, whose end is also theirs.
+struct Session<'a> {
+    setup: &'a Setup,
+    seat: Seat<'a>,
+    requests: Requests,
+    /// One for each size so far. A peer that sends too much leaves fetches that outlast their size.
+    inboxes: Vec<Rc<Inbox>>,
+    outgoing: Memory,
+    incoming: Memory,
+}
+
+/// The way to the peer.
+struct Peer<'a, M: Mode> {
+    worker: &'a Worker<M>,
+    endpoint: Endpoint<M>,
+    /// For one-sided tests.
+    key: Option<RemoteKey>,
+}
+
+impl<'a> Session<'a> {
+    /// Runs the test at each of its sizes. If either side fails, both learn why.
+    fn run(setup: &'a Setup, seat: Seat<'a>, control: &mut Control) -> Result<()> {
+        let mut session = Self::open(setup, seat).map_err(|error| control.fail(error))?;
+        let builder = setup.context.worker_builder().name(format!("perftest-{}", seat.thread));
+        let outcome = match setup.parameters.thread_mode {
+            ThreadMode::Single => builder.single().map(|it| session.run_on(&it, control)),
+            ThreadMode::Serialized => {
+                builder.serialized().map(|it| session.run_on(it.enter(), control))
+            }
+            ThreadMode::Multi => builder.multi().map(|it| session.run_on(&it, control)),
+        };
+        outcome.map_err(|error| control.fail(error))?
+    }
+
+    fn open(setup: &'a Setup, seat: Seat<'a>) -> Result<Self> {
+        let parameters = &setup.parameters;
+        let inward = if parameters.test.is_atomic() { Access::all() } else { Access::WRITE };
+        let (outgoing, incoming) = (Memory::new(setup, Access::READ)?, Memory::new(setup, inward)?);
+        let requests = Requests::new(parameters.window);
+        Ok(Self { setup, seat, requests, inboxes: Vec::new(), outgoing, incoming })
+    }
+
+    fn run_on(&mut self, worker: &Worker<impl Mode>, control: &mut Control) -> Result<()> {
+        let peer = self.connect(worker, control).map_err(|error| control.fail(error))?;
+        let mut sizes = self.setup.parameters.sizes.iter();
+        let outcome = sizes.try_for_each(|&size| self.drive(&peer, size, control));
+        let outcome = outcome.map_err(|error| control.fail(error));
+        // Nothing is on its way after the last round, and after a failure nothing is wanted.
+        peer.endpoint.abort();
+        outcome
+    }
+
+    fn connect<'w, M: Mode>(
+        &self,
+        worker: &'w Worker<M>,
+        control: &mut Control,
+    ) -> Result<Peer<'w, M>> {
+        let test = self.setup.parameters.test;
+        let exposed =
+            if test.operation == Operation::Get { &self.outgoing } else { &self.incoming };
+        let exposed = exposed.region().filter(|_| test.is_one_sided());
+        let introduction = Message::Introduction {
+            address: worker.address().as_bytes().to_vec(),
+            key: exposed.map(|region| region.packed_key().to_vec()).unwrap_or_default(),
+        };
+        let Message::Introduction { address, key } = control.exchange(&introduction)? else {
+            return Err(control.out_of_turn().into());
+        };
+        let endpoint = worker.connect(&Address::from_bytes(&address)?)?;
+        let key = test.is_one_sided().then(|| endpoint.unpack_key(&key)).transpose()?;
+        Ok(Peer { worker, endpoint, key })
+    }
+
+    fn drive(
+        &mut self,
+        peer: &Peer<'_, impl Mode>,
+        size: usize,
+        control: &mut Control,
+    ) -> Result<()> {
+        let (parameters, Seat { thread, is_crowded, lead }) = (&self.setup.parameters, self.seat);
+        let route = route::agree(self.setup, peer, size, control)?;
+        let buffers = [self.outgoing.as_ptr(), self.incoming.as_ptr()];
+        // SAFETY: The buffers have that length, come from an allocator, and outlive the worker.
+        let payloads = &unsafe { Payloads::new(buffers, parameters, size, control.side()) }?;
+        let inbox = &Rc::clone(self.inboxes.push_mut(Rc::new(Inbox::new(payloads, parameters))));
+
+        let waiter = Waiter::new(control, is_crowded, route.manner);
+        let trial = Trial { test: parameters.test, size, route };
+        let driver = Driver { parameters, payloads, waiter, trial, thread, lead };
+        match parameters.is_plain() {
+            true => links::drive::<true>(driver, peer, self, inbox),
+            false => links::drive::<false>(driver, peer, self, inbox),
+        }
+    }
+}

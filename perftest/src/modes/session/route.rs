@@ -1,0 +1,91 @@
+//! Finding out how a test's operations travel, and whether that suits its flags.
+#![forbid(unsafe_code)]
+
+use ucp::Result;
+use ucp::mode::Mode;
+use ucp::report::{Path, Protocol};
+use ucs::error;
+
+use super::{Peer, Setup};
+use crate::base::catalog::{Layer, Operation};
+use crate::control::{Control, Message};
+use crate::options::parameters::{Manner, Parameters};
+use crate::report::Route;
+
+/// The route at `size`, once both sides know theirs. This waits for the wire-up.
+pub(super) fn agree(
+    setup: &Setup,
+    peer: &Peer<'_, impl Mode>,
+    size: usize,
+    control: &mut Control,
+) -> Result<Route> {
+    let Parameters { test, unattended, sleeps, gathers, .. } = setup.parameters;
+    let Path { transport, device, protocol, .. } = path(setup, peer, size)?;
+    let connected = Message::Connected { is_native: !protocol.is_emulated() };
+    let Message::Connected { is_native } = control.exchange(&connected)? else {
+        return Err(control.out_of_turn().into());
+    };
+    let is_emulated = protocol.is_emulated() || !is_native;
+    if unattended && is_emulated {
+        return Err(error!(
+            Unsupported,
+            "-o is not supported here: {} is emulated on {transport}, and its target must \
+             progress to carry it out",
+            test.name
+        )
+        .into());
+    }
+    // What lands in a side's memory without its doing wakes nobody.
+    let is_unheard = test.is_one_sided() && test.is_awaited() && !is_emulated;
+    let can_sleep = test.layer == Layer::Protocol && !is_unheard;
+    let manner = match (unattended, sleeps && can_sleep) {
+        (true, _) => Manner::Unattended,
+        (false, true) => Manner::Sleeping,
+        (false, false) => Manner::Polling,
+    };
+    let protocol = match (test.operation, protocol) {
+        (Operation::SynchronousTag, _) => "synchronous rendezvous".to_owned(),
+        // The endpoint's tables are for data in one piece.
+        _ if gathers && setup.parameters.has_several_segments() => {
+            "messages gathered from segments".to_owned()
+        }
+        (Operation::Stream, Protocol::Copied) => "copied stream".to_owned(),
+        (Operation::Stream, _) => "zero-copy stream".to_owned(),
+        _ => protocol.to_string(),
+    };
+    Ok(Route { transport, device, protocol, is_emulated, manner })
+}
+
+fn path(setup: &Setup, peer: &Peer<'_, impl Mode>, size: usize) -> Result<Path> {
+    let test = setup.parameters.test;
+    let report = peer.endpoint.report()?;
+    let plain_bytes = report.emulation.iter().find(|(sizes, _)| sizes.contains(&size));
+    let mut plain_bytes = plain_bytes.expect("the ranges cover every size").1.clone();
+    let mut path = match (&peer.key, test.operation) {
+        // A transport's own put and get take one piece.
+        (Some(_), _) if setup.parameters.has_several_segments() => plain_bytes,
+        (Some(key), Operation::Get) => key.get_path(size),
+        (Some(key), Operation::Put) => key.put_path(size),
+        (Some(key), _) => key.atomic_path(),
+        (None, Operation::Stream) => {
+            let is_copied = plain_bytes.protocol == Protocol::EmulatedCopy;
+            plain_bytes.protocol = if is_copied { Protocol::Copied } else { Protocol::ZeroCopy };
+            plain_bytes
+        }
+        (None, _) => report.message_path(size),
+    };
+    // A transport's own messages take the first lane, whichever ucp would give the data to.
+    if peer.key.is_none() && test.layer == Layer::Transport {
+        path.transport.clone_from(&report.lanes[0].transport);
+        path.device.clone_from(&report.lanes[0].device);
+    }
+    match setup.selection.as_ref().map(|selection| &selection.chosen) {
+        Some(chosen) if chosen.iter().all(|resource| resource.transport != path.transport) => {
+            let wanted = &chosen[0];
+            let rejection = report.rejections.iter().find(|it| it.transport == wanted.transport);
+            let reason = rejection.map_or("the peer does not offer it", |it| &it.reason);
+            Err(error!(Unreachable, "{wanted} cannot reach the peer: {reason}").into())
+        }
+        _ => Ok(path),
+    }
+}

@@ -1,0 +1,233 @@
+//! The leader's connections to its followers: the quorum, heartbeats, and who is to blame.
+
+use std::os::fd::AsFd;
+use std::process::Child;
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+use ucs::{Error, Result, error};
+
+use super::messages::{HEARTBEAT, Join, Note, Order, SeatId, SeatNote};
+use crate::base::host::Place;
+use crate::base::interrupt::TICK;
+use crate::base::{affinity, console, interrupt};
+use crate::control;
+use crate::control::frames::Frames;
+use crate::control::{frames, network, own_peer};
+
+/// A follower that says nothing for this long is lost.
+const SILENCE: Duration = Duration::from_secs(5);
+
+pub(super) struct Group {
+    /// By rank.
+    members: Vec<Member>,
+    /// Those that this process started. They do not outlive it.
+    children: Vec<Child>,
+    spoke: Instant,
+    /// A lost process is the likelier cause of the others' failures than they are of its loss.
+    loss: Option<Error>,
+    failure: Option<Error>,
+}
+
+struct Member {
+    socket: Socket,
+    frames: Frames,
+    join: Join,
+    heard: Instant,
+    is_lost: bool,
+    /// Whether it has said why, so that its end is no news.
+    has_failed: bool,
+}
+
+impl Group {
+    /// Starts rank 0 and waits at `address` for the others. With no address it starts them all.
+    pub(super) fn gather(address: Option<&str>, size: u32, patience: Duration) -> Result<Self> {
+        let mut lobby = address.map(network::Listener::for_leader).transpose()?;
+        let (members, children, spoke) = (Vec::new(), Vec::new(), Instant::now());
+        let mut group = Self { members, children, spoke, loss: None, failure: None };
+        let mut sockets = Vec::new();
+        for _ in 0..if lobby.is_some() { 1 } else { size } {
+            let (child, socket) = own_peer::spawn("--own-rank", true)?;
+            group.children.push(child);
+            sockets.push(socket);
+        }
+        for (rank, socket) in (0..).zip(sockets) {
+            let mut member = Member::meet(socket, 12 * SILENCE)
+                .map_err(|it| it.context(format!("rank {rank}")))?;
+            member.join.rank = rank;
+            group.members.push(member);
+        }
+        if let Some(lobby) = &mut lobby {
+            console::note(format_args!("Waiting for {} ranks on port {}", size - 1, lobby.port()?));
+            if let Err(error) = group.admit(lobby, size, patience) {
+                group.end(Some(error.to_string()));
+                return Err(error);
+            }
+        }
+        group.members.sort_by_key(|member| member.join.rank);
+        Ok(group)
+    }
+
+    fn admit(
+        &mut self,
+        lobby: &mut network::Listener,
+        size: u32,
+        patience: Duration,
+    ) -> Result<()> {
+        let deadline = Instant::now() + patience;
+        while self.members.len() < size as usize {
+            interrupt::check()?;
+            let caller = lobby.admit(Some(Instant::now() + TICK))?;
+            // Those who wait hear that we live, and one that has ended leaves its rank free.
+            self.listen(Duration::ZERO)?;
+            self.members.retain(|member| !member.is_lost);
+            (self.loss, self.failure) = (None, None);
+            let is_absent = |rank: &u32| self.members.iter().all(|it| it.join.rank != *rank);
+            if Instant::now() > deadline {
+                let absent: Vec<_> = (0..size).filter(is_absent).map(|it| it as usize).collect();
+                let absent = affinity::describe(&absent);
+                return Err(error!(
+                    TimedOut,
+                    "after {patience:?} these ranks have not come: {absent}"
+                ));
+            }
+            let Some((socket, address)) = caller else { continue };
+            let refusal = match Member::meet(socket, HEARTBEAT) {
+                Err(error) => error.to_string(),
+                Ok(member) => {
+                    let Join { rank, processes, .. } = member.join;
+                    let refusal = match processes.filter(|&it| it != size) {
+                        Some(theirs) => {
+                            format!("rank {rank} expects {theirs} processes, not {size}")
+                        }
+                        None if rank >= size => format!("there is no rank {rank} of {size}"),
+                        None if !is_absent(&rank) => format!("rank {rank} is taken"),
+                        None => {
+                            self.members.push(member);
+                            continue;
+                        }
+                    };
+                    let _ = frames::send(&member.socket, &Order::End(Some(refusal.clone())));
+                    refusal
+                }
+            };
+            console::note(format_args!("Dropped {address}: {refusal}"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn places(&self) -> Vec<Place> {
+        self.members.iter().map(|member| member.join.place.clone()).collect()
+    }
+
+    pub(super) fn name(&self, rank: u32) -> String {
+        let Join { pid, place, .. } = &self.members[rank as usize].join;
+        format!("rank {rank} (process {pid} on {})", place.host.name.replace(char::is_control, "?"))
+    }
+
+    pub(super) fn is_lost(&self, rank: u32) -> bool {
+        self.members[rank as usize].is_lost
+    }
+
+    /// Fails if a follower has.
+    pub(super) fn health(&self) -> Result<()> {
+        self.loss.as_ref().or(self.failure.as_ref()).cloned().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn fail(&mut self, rank: u32, reason: &str) {
+        let reason = reason.replace(char::is_control, " ");
+        self.failure.get_or_insert(error!(Rejected, "{} failed: {reason}", self.name(rank)));
+    }
+
+    pub(super) fn tell(&mut self, rank: u32, order: &Order) {
+        let member = &self.members[rank as usize];
+        // Whether it has ended or is silent shows when its last words have been read.
+        if !member.is_lost && frames::send(&member.socket, order).is_err() {
+            let _ = member.socket.shutdown(std::net::Shutdown::Read);
+        }
+    }
+
+    pub(super) fn tell_all(&mut self, order: &Order) {
+        (0..self.members.len() as u32).for_each(|rank| self.tell(rank, order));
+    }
+
+    /// Waits up to `patience`, and returns what the seats have said, with their ranks.
+    pub(super) fn listen(&mut self, patience: Duration) -> Result<Vec<(u32, SeatId, SeatNote)>> {
+        if self.spoke.elapsed() >= HEARTBEAT {
+            self.spoke = Instant::now();
+            self.tell_all(&Order::Beat);
+        }
+        let live: Vec<_> = (0..self.members.len() as u32).filter(|&it| !self.is_lost(it)).collect();
+        let sockets = live.iter().map(|&rank| self.members[rank as usize].socket.as_fd());
+        let (now, mut notes) = (Instant::now(), Vec::new());
+        let ready = control::with_input(sockets, Some(now + patience))?;
+        for (rank, is_ready) in live.into_iter().zip(ready) {
+            let member = &mut self.members[rank as usize];
+            let mut fate = match is_ready {
+                true if !member.frames.fill(&member.socket) => Some("went away".to_owned()),
+                false if now > member.heard + SILENCE => {
+                    Some(format!("said nothing for {SILENCE:?}"))
+                }
+                _ => None,
+            };
+            member.heard = if is_ready { now } else { member.heard };
+            let mut has_failed = false;
+            while fate.is_none() {
+                match self.members[rank as usize].frames.next() {
+                    Ok(Some(Note::Seat(seat, note))) => notes.push((rank, seat, note)),
+                    Ok(Some(Note::Failed(reason))) => {
+                        has_failed = true;
+                        self.fail(rank, &reason);
+                    }
+                    Ok(Some(Note::Beat)) => {}
+                    Ok(None) => break,
+                    Err(flaw) => fate = Some(flaw),
+                }
+            }
+            self.members[rank as usize].has_failed |= has_failed;
+            if let Some(fate) = fate {
+                let loss = error!(ConnectionReset, "{} {fate}", self.name(rank));
+                let member = &mut self.members[rank as usize];
+                member.is_lost = true;
+                self.loss = self.loss.take().or((!member.has_failed).then_some(loss));
+            }
+        }
+        Ok(notes)
+    }
+
+    /// Sends the followers home, with the reason if the plan has failed.
+    pub(super) fn end(mut self, reason: Option<String>) {
+        for member in &self.members {
+            let _ = frames::send(&member.socket, &Order::End(reason.clone()));
+        }
+        // To close a connection with unread bytes would reset it, and could lose that order.
+        let deadline = Instant::now() + 2 * HEARTBEAT;
+        while self.members.iter().any(|it| !it.is_lost) && Instant::now() < deadline {
+            self.spoke = Instant::now();
+            let _ = self.listen(TICK);
+        }
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.children.iter_mut().for_each(|child| drop(child.kill()));
+        self.children.iter_mut().for_each(|child| drop(child.wait()));
+    }
+}
+
+impl Member {
+    fn meet(socket: Socket, patience: Duration) -> Result<Self> {
+        let (mut frames, deadline) = (Frames::default(), Instant::now() + patience);
+        let _ = socket.set_write_timeout(Some(SILENCE));
+        loop {
+            if let Some(join) = frames.next().map_err(|flaw| error!(Io, "it {flaw}"))? {
+                let heard = Instant::now();
+                return Ok(Self { socket, frames, join, heard, is_lost: false, has_failed: false });
+            }
+            if !control::await_input([&socket], Some(deadline))? || !frames.fill(&socket) {
+                return Err(error!(Rejected, "it did not join the plan"));
+            }
+        }
+    }
+}

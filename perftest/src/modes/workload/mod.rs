@@ -1,0 +1,50 @@
+//! `--plan`: concurrent patterns of traffic among many processes.
+//!
+//! The `leader` sends no traffic. It takes the `follower`s through each run in step, and merges
+//! what they measure into `totals`. A follower has a `seat`, which is a thread, for each of its
+//! parts in a pattern, and there a `generator` makes the load.
+#![forbid(unsafe_code)]
+
+mod follower;
+mod generator;
+mod group;
+mod launch;
+mod leader;
+mod messages;
+mod results;
+mod seat;
+mod tally;
+mod totals;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use ucp::Config;
+
+pub(crate) use self::follower::follow_parent;
+use self::launch::Launch;
+use crate::base::{console, interrupt};
+use crate::options::arguments::Arguments;
+use crate::options::plan::{Document, Text};
+
+/// Runs this process's part of a plan.
+pub(crate) fn main(arguments: &Arguments) -> ExitCode {
+    let flags = &arguments.plan;
+    let run = || {
+        let launch = Launch::find(flags)?;
+        interrupt::catch()?;
+        if let (Some(leader), 1..) = (&flags.leader, launch.rank) {
+            return Ok(follower::join(leader, &launch, arguments));
+        }
+        let no_plan = || ucs::error!(InvalidParam, "rank 0 needs --plan FILE");
+        let text = Text::read(flags.plan.as_deref().map(Path::new).ok_or_else(no_plan)?)?;
+        let document = Document::parse(&text)?;
+        // Every point is checked before the first one runs.
+        let mut points = (0..document.points()).map(|it| document.plan(it, launch.processes));
+        let needed = points.try_fold(0, |most, plan| plan.map(|it| it.processes.max(most)))?;
+        let job = leader::Job { arguments, text: &text, document: &document, launch: &launch };
+        let config = Config::from_env().map_err(Into::into);
+        Ok(config.and_then(|config| job.run(launch.processes.unwrap_or(needed), &config)))
+    };
+    run().map_or_else(|error| console::refuse(&error), interrupt::conclude)
+}

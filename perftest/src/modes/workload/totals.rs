@@ -1,0 +1,216 @@
+//! One pattern's counts from all of its threads, merged as they come.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::base::distribution::Distribution;
+use crate::ops::traffic::Way;
+use crate::options::plan::{Pattern, Timeline};
+
+/// The most points in a series. A run of more seconds has several in each.
+const MAX_POINTS: u64 = 3600;
+
+/// A rank and a thread.
+type Owner = (u32, u32);
+
+pub(super) struct Totals<'a> {
+    pub pattern: &'a Pattern,
+    pub tracks: Vec<Track>,
+    pub unfinished: u64,
+    /// For each thread that starts operations, the seconds that it has measured.
+    seconds: HashMap<Owner, f64>,
+    /// The length of a point, and of the measured time.
+    interval: f64,
+    duration: f64,
+    /// The points that some thread has yet to pass.
+    open: BTreeMap<u64, Figures>,
+    series: Vec<Point>,
+    /// The latencies of the latest point, and those that ended after the measured time, which the
+    /// last point takes.
+    latest: Distribution,
+    late: Distribution,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Track {
+    pub way: Option<Way>,
+    completed: u64,
+    latencies: Distribution,
+}
+
+/// The sum of some tracks. In a point that is still open, the rates are counts.
+#[derive(Default)]
+pub(super) struct Figures {
+    completed: u64,
+    pub operations: f64,
+    pub bytes: f64,
+    latencies: Distribution,
+}
+
+/// Its fields are part of the format of `--json`.
+#[derive(Clone, Copy, Serialize)]
+pub(super) struct Point {
+    /// The end of its interval.
+    pub second: f64,
+    pub messages_per_second: f64,
+    pub bytes_per_second: f64,
+    pub p50_us: Option<f64>,
+    pub p99_us: Option<f64>,
+}
+
+impl<'a> Totals<'a> {
+    pub(super) fn new(pattern: &'a Pattern, timeline: Timeline) -> Self {
+        let duration = timeline.duration.as_secs_f64();
+        Self {
+            pattern,
+            tracks: vec![Track::default(); pattern.flows.len() * pattern.mix.len()],
+            unfinished: 0,
+            seconds: pattern.flows.iter().map(|it| ((it.initiator, it.thread), 0.0)).collect(),
+            interval: (duration / MAX_POINTS as f64).ceil(),
+            duration,
+            open: BTreeMap::new(),
+            series: Vec::new(),
+            latest: Distribution::default(),
+            late: Distribution::default(),
+        }
+    }
+
+    /// `None` means that there is no such track.
+    pub(super) fn add(
+        &mut self,
+        owner: Owner,
+        index: usize,
+        completed: u64,
+        latencies: &Distribution,
+    ) -> Option<()> {
+        let (track, &start) = (self.tracks.get_mut(index)?, self.seconds.get(&owner)?);
+        track.completed = track.completed.saturating_add(completed);
+        track.latencies.merge(latencies);
+        if self.is_over(start) {
+            self.late.merge(latencies);
+        } else {
+            let size = self.pattern.mix[index % self.pattern.mix.len()].size;
+            self.open
+                .entry((start / self.interval) as u64)
+                .or_default()
+                .add(completed, size, 1.0, latencies);
+        }
+        Some(())
+    }
+
+    /// Returns the point that this completes, if any.
+    pub(super) fn end_slice(&mut self, owner: Owner, seconds: f64) -> Option<Point> {
+        *self.seconds.get_mut(&owner)? += seconds.clamp(0.0, 1.0);
+        let slowest = self.seconds.values().copied().fold(f64::MAX, f64::min);
+        let end = (self.series.len() + 1) as f64 * self.interval;
+        if slowest >= end || self.is_over(slowest) { self.close_point(slowest) } else { None }
+    }
+
+    /// The series, with what a run that was cut short has left open.
+    pub(super) fn series(&mut self) -> &[Point] {
+        while self.close_point(self.seconds()).is_some() {}
+        self.latest.merge(&std::mem::take(&mut self.late));
+        if let Some(last) = self.series.last_mut() {
+            [last.p50_us, last.p99_us] = [50.0, 99.0].map(|rank| self.latest.percentile(rank));
+        }
+        &self.series
+    }
+
+    pub(super) fn seconds(&self) -> f64 {
+        self.seconds.values().copied().fold(0.0, f64::max)
+    }
+
+    /// Rates add up, each over the time that its own thread has measured.
+    pub(super) fn sum(&self, tracks: impl Iterator<Item = usize>) -> Figures {
+        let (mut figures, entries) = (Figures::default(), self.pattern.mix.len());
+        for index in tracks {
+            let (track, flow) = (&self.tracks[index], self.pattern.flows[index / entries]);
+            let seconds = self.seconds[&(flow.initiator, flow.thread)].max(f64::MIN_POSITIVE);
+            figures.add(
+                track.completed,
+                self.pattern.mix[index % entries].size,
+                seconds,
+                &track.latencies,
+            );
+        }
+        figures
+    }
+
+    fn close_point(&mut self, reached: f64) -> Option<Point> {
+        let index = self.series.len() as u64;
+        let start = index as f64 * self.interval;
+        let second = reached.min(start + self.interval);
+        if second <= start || index == MAX_POINTS {
+            return None;
+        }
+        let Figures { operations, bytes, latencies, .. } =
+            self.open.remove(&index).unwrap_or_default();
+        self.latest = latencies;
+        Some(*self.series.push_mut(Point {
+            second,
+            messages_per_second: operations / (second - start),
+            bytes_per_second: bytes / (second - start),
+            p50_us: self.latest.percentile(50.0),
+            p99_us: self.latest.percentile(99.0),
+        }))
+    }
+
+    fn is_over(&self, seconds: f64) -> bool {
+        seconds > self.duration - 1e-7
+    }
+}
+
+impl Figures {
+    fn add(&mut self, completed: u64, size: usize, seconds: f64, latencies: &Distribution) {
+        self.completed = self.completed.saturating_add(completed);
+        self.operations += completed as f64 / seconds;
+        self.bytes += completed as f64 * size as f64 / seconds;
+        self.latencies.merge(latencies);
+    }
+
+    /// `fields`, with these figures added.
+    pub(super) fn into_json(self, mut fields: Value) -> Value {
+        fields["completed"] = json!(self.completed);
+        fields["messages_per_second"] = json!(self.operations);
+        fields["bytes_per_second"] = json!(self.bytes);
+        self.latencies.describe(&mut fields);
+        fields
+    }
+}
+
+/// Jain's index: 1 if all shares are equal, and 1/n if one of n has everything.
+pub(super) fn fairness(shares: &[f64]) -> f64 {
+    let (sum, squares) =
+        shares.iter().fold((0.0, 0.0), |(sum, squares), it| (sum + it, squares + it * it));
+    sum * sum / squares / shares.len() as f64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::options::plan::{Document, Text};
+
+    #[test]
+    fn fairness_is_jains_index() {
+        assert_eq!([fairness(&[3.0; 4]), fairness(&[8.0, 0.0, 0.0, 0.0])], [1.0, 0.25]);
+    }
+
+    #[test]
+    fn a_long_run_has_a_series_of_bounded_length() {
+        let text = "version = 1\nduration = '10000.5s'\n[[pattern]]\nkind = 'flows'".into();
+        let plan =
+            Document::parse(&Text { path: "p".into(), text }).unwrap().plan(0, None).unwrap();
+        let mut totals = Totals::new(&plan.patterns[0], plan.timeline);
+        for (count, seconds) in [(10, 1.0); 10_000].into_iter().chain([(5, 0.5), (0, 0.0)]) {
+            totals.add((0, 0), 0, count, &Distribution::default()).unwrap();
+            totals.end_slice((0, 0), seconds);
+            assert!(totals.open.len() <= 1);
+        }
+        assert_eq!(totals.sum(0..1).operations, 10.0);
+        let series = totals.series();
+        assert_eq!((series.len(), series[3333].second), (3334, 10_000.5));
+        assert!(series.iter().all(|point| point.messages_per_second == 10.0));
+    }
+}

@@ -1,0 +1,6 @@
+//! Operations on `ucp` and `uct`, and the buffers that they use.
+
+pub(crate) mod payload;
+pub(crate) mod timed;
+pub(crate) mod traffic;
+pub(crate) mod waiter;

@@ -1,0 +1,180 @@
+//! Active messages through `ucp`.
+
+use std::cell::{Cell, OnceCell};
+use std::ptr;
+use std::rc::Rc;
+
+use ucp::mode::Mode;
+use ucp::raw::{self, Options, Posted, Source, Summary};
+use ucp::{ActiveMessage, Error, Result};
+
+use super::requests::{Connection, sink};
+use super::{Carrier, Link};
+use crate::ops::payload::{Payloads, Slots};
+use crate::ops::waiter::Waiter;
+use crate::options::parameters::Parameters;
+use crate::options::segments::Segments;
+
+const DATA: u16 = 0;
+const CONFIRMATION: u16 = 1;
+
+pub(crate) struct Active<'a, M: Mode, const PLAIN: bool> {
+    connection: Connection<'a, M, PLAIN>,
+    inbox: &'a Inbox,
+}
+
+/// What the handlers and their callbacks use. It must outlive the worker.
+pub(crate) struct Inbox {
+    slots: Slots,
+    scattered: Option<Segments>,
+    copies: bool,
+    is_checked: bool,
+    /// The same in both directions.
+    header: Box<[u8]>,
+    /// The number of the last message that reached the handler.
+    announced: Cell<u64>,
+    /// The rendezvous whose data is still on its way.
+    fetching: Cell<usize>,
+    is_confirmed: Cell<bool>,
+    failure: OnceCell<Error>,
+}
+
+impl<'a, M: Mode, const PLAIN: bool> Active<'a, M, PLAIN> {
+    pub(crate) fn new(connection: Connection<'a, M, PLAIN>, inbox: &'a Rc<Inbox>) -> Result<Self> {
+        let (worker, data, confirmation) = (connection.worker, Rc::clone(inbox), Rc::clone(inbox));
+        // SAFETY: In every mode, the worker stays on this thread.
+        unsafe {
+            raw::on_active_message(worker, DATA, move |message| data.receive::<PLAIN>(message))?;
+            raw::on_active_message(worker, CONFIRMATION, move |_| {
+                confirmation.is_confirmed.set(true);
+            })?;
+        }
+        Ok(Self { connection, inbox })
+    }
+
+    #[inline(always)]
+    fn send(&self, id: u16, number: u64, source: impl FnOnce() -> Source) -> Result<()> {
+        let Connection { endpoint, requests, .. } = self.connection;
+        // SAFETY: The header, the buffers and the requests outlive the worker.
+        requests.sends.track(
+            number,
+            #[inline(always)]
+            |options| unsafe { raw::am_send(endpoint, id, &self.inbox.header, source(), options) },
+        )
+    }
+}
+
+impl<M: Mode, const PLAIN: bool> Link for Active<'_, M, PLAIN> {
+    const PLAIN: bool = PLAIN;
+
+    fn carrier(&self) -> &impl Carrier {
+        &self.connection
+    }
+
+    #[inline(always)]
+    fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
+        self.send(DATA, number, || self.connection.source(number))
+    }
+
+    /// Fetches may end in any order, so none counts until all have.
+    #[inline(always)]
+    fn has_arrived(&self, number: u64) -> bool {
+        self.inbox.announced.get() >= number && self.inbox.fetching.get() == 0
+    }
+
+    fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
+        self.send(CONFIRMATION, end, || Source::new(ptr::null(), 0))?;
+        waiter.until(self, |link| link.is_complete(end))
+    }
+
+    fn await_confirmation(&mut self, _end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
+        waiter.until(self, |link| link.inbox.is_confirmed.take())
+    }
+
+    #[inline(always)]
+    fn progress(&mut self) -> Result<()> {
+        self.connection.progress()
+    }
+
+    fn health(&self) -> Result<()> {
+        self.inbox.failure.get().cloned().map_or_else(|| self.connection.health(), Err)
+    }
+}
+
+impl Inbox {
+    pub(crate) fn new(payloads: &Payloads, parameters: &Parameters) -> Self {
+        let slots = payloads.buffers.incoming;
+        Self {
+            slots,
+            scattered: payloads.scattered.clone(),
+            copies: parameters.copy_out || parameters.checked,
+            is_checked: parameters.checked,
+            header: (1..=251).cycle().take(parameters.header(slots.size())).collect(),
+            announced: Cell::new(0),
+            fetching: Cell::new(0),
+            is_confirmed: Cell::new(false),
+            failure: OnceCell::new(),
+        }
+    }
+
+    #[inline(always)]
+    fn receive<const PLAIN: bool>(&self, message: ActiveMessage<'_, impl Mode>) {
+        let number = self.announced.get() + 1;
+        self.announced.set(number);
+        let has_wrong_header = !PLAIN && self.is_checked && *message.header() != *self.header;
+        if message.len() != self.slots.size() || has_wrong_header {
+            return self.refuse(number, message.len());
+        }
+        match message.data() {
+            Some(_) if PLAIN => {}
+            Some(_) if self.scattered.is_some() => self.fetch(number, message),
+            // SAFETY: The slot is as long as the data, and outlives the worker.
+            Some(data) if self.copies => unsafe {
+                uct::copy(data.as_ptr(), self.slots.pointer(number), data.len());
+            },
+            Some(_) => {}
+            None => self.fetch(number, message),
+        }
+    }
+
+    #[inline(never)]
+    fn fetch(&self, number: u64, message: ActiveMessage<'_, impl Mode>) {
+        let context = ptr::from_ref(self).cast_mut().cast();
+        let sink = sink(self.slots, self.scattered.as_ref(), number);
+        // SAFETY: The slot and the inbox outlive the worker.
+        let posted = unsafe {
+            raw::am_receive(message, sink, Options::new().callback(Self::fetched, context))
+        };
+        match posted {
+            Ok(Posted::Done(_)) => {}
+            Ok(Posted::Pending(_)) => self.fetching.update(|count| count + 1),
+            Err(error) => self.fail(error),
+        }
+    }
+
+    /// # Safety
+    /// `inbox` must point to a live inbox.
+    unsafe fn fetched(inbox: *mut (), result: Result<Summary>) {
+        // SAFETY: The caller's promise.
+        let inbox = unsafe { &*inbox.cast::<Self>() };
+        inbox.fetching.update(|count| count - 1);
+        if let Err(error) = result {
+            inbox.fail(error);
+        }
+    }
+
+    #[cold]
+    fn refuse(&self, number: u64, length: usize) {
+        let fault = match self.slots.size() {
+            size if size == length => "a wrong header".to_owned(),
+            size => format!("{length} bytes, not {size}"),
+        };
+        self.fail(ucs::error!(Io, "active message {number} has {fault}").into());
+    }
+
+    /// The message stays unfetched for good, so that the wait for it finds the failure.
+    fn fail(&self, error: Error) {
+        self.fetching.update(|count| count + 1);
+        let _ = self.failure.set(error);
+    }
+}

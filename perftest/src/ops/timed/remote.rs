@@ -1,0 +1,55 @@
+//! Puts and gets through `ucp`, native or emulated.
+
+use ucp::mode::Mode;
+use ucp::{RemoteKey, Result, raw};
+
+use super::requests::{Connection, flush};
+use super::{Carrier, Link};
+use crate::ops::waiter::Waiter;
+
+pub(crate) struct Remote<'a, M: Mode, const GET: bool, const PLAIN: bool> {
+    pub connection: Connection<'a, M, PLAIN>,
+    pub key: &'a RemoteKey,
+}
+
+impl<M: Mode, const GET: bool, const PLAIN: bool> Link for Remote<'_, M, GET, PLAIN> {
+    const PLAIN: bool = PLAIN;
+    const PUTS: bool = !GET;
+
+    fn carrier(&self) -> &impl Carrier {
+        &self.connection
+    }
+
+    #[inline(always)]
+    fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
+        let Self { connection, key } = &*self;
+        let slots = if GET { connection.buffers.incoming } else { connection.buffers.outgoing };
+        // SAFETY: The buffers and the requests outlive the worker.
+        connection.requests.sends.track(
+            number,
+            #[inline(always)]
+            |options| unsafe {
+                let (endpoint, offset) = (connection.endpoint, slots.offset(number) as u64);
+                match GET {
+                    true => raw::get(endpoint, connection.sink(number), key, offset, options),
+                    false => raw::put(endpoint, connection.source(number), key, offset, options),
+                }
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn has_arrived(&self, number: u64) -> bool {
+        self.connection.buffers.incoming.has_landed(number)
+    }
+
+    /// A get has nothing to confirm: its data is here once it is complete.
+    fn await_confirmation(&mut self, _end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
+        if GET { Ok(()) } else { flush(self.connection.endpoint, self, waiter) }
+    }
+
+    #[inline(always)]
+    fn progress(&mut self) -> Result<()> {
+        self.connection.progress()
+    }
+}

@@ -1,0 +1,194 @@
+//! What the links at the `ucp` layer share: the connection, and the state of pending requests.
+
+use std::cell::{Cell, OnceCell};
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::rc::Rc;
+
+use ucp::mode::Mode;
+use ucp::raw::{Options, Posted, Sink, Source, Summary};
+use ucp::{Endpoint, Error, Result, Worker};
+
+use super::{Carrier, Link, PING_PONG_DEPTH};
+use crate::ops::payload::{Buffers, Payloads, Slots};
+use crate::ops::waiter::Waiter;
+use crate::options::segments::Segments;
+
+/// A connected endpoint, with the memory that its operations use.
+pub(crate) struct Connection<'a, M: Mode, const PLAIN: bool> {
+    pub worker: &'a Worker<M>,
+    pub endpoint: &'a Endpoint<M>,
+    pub requests: &'a Requests,
+    /// A copy of those in `payloads`, a load closer.
+    pub buffers: Buffers,
+    pub payloads: &'a Payloads,
+}
+
+/// What the callbacks write to. It must outlive the worker, which runs the last of them.
+pub(crate) struct Requests {
+    pub sends: Window,
+    pub receives: Window,
+    failure: Rc<OnceCell<Error>>,
+}
+
+/// Which of the most recent operations are pending.
+pub(crate) struct Window {
+    /// As many as a power of two.
+    entries: Box<[Entry]>,
+}
+
+/// Its size is a power of two, so that finding one takes a shift.
+#[repr(align(32))]
+struct Entry {
+    is_pending: Cell<bool>,
+    /// What an atomic operation fetched.
+    word: Cell<u64>,
+    failure: Rc<OnceCell<Error>>,
+}
+
+impl<M: Mode, const PLAIN: bool> Connection<'_, M, PLAIN> {
+    /// Where an outgoing message is. Made in the very call that takes it, it stays in registers.
+    #[inline(always)]
+    pub(super) fn source(&self, number: u64) -> Source {
+        let (slot, size) = (self.buffers.outgoing.pointer(number), self.buffers.outgoing.size());
+        match &self.payloads.gathered {
+            Some(segments) if !PLAIN => {
+                Source::gathered(segments.pieces(slot).map(<*mut _>::cast_const))
+            }
+            _ => Source::new(slot, size),
+        }
+    }
+
+    /// Where an incoming one goes.
+    #[inline(always)]
+    pub(super) fn sink(&self, number: u64) -> Sink {
+        sink(self.buffers.incoming, self.payloads.scattered.as_ref().filter(|_| !PLAIN), number)
+    }
+
+    #[inline(always)]
+    pub(super) fn progress(&self) -> Result<()> {
+        self.worker.progress();
+        Ok(())
+    }
+}
+
+impl<M: Mode, const PLAIN: bool> Carrier for Connection<'_, M, PLAIN> {
+    #[inline(always)]
+    fn is_complete(&self, number: u64) -> bool {
+        self.requests.sends.is_complete(number)
+    }
+
+    fn health(&self) -> Result<()> {
+        self.requests.failure.get().cloned().map_or_else(|| self.endpoint.status(), Err)
+    }
+
+    fn arm(&self) -> Result<Option<BorrowedFd<'_>>> {
+        self.worker.arm()?.then(|| self.worker.descriptor()).transpose()
+    }
+}
+
+#[inline(always)]
+pub(super) fn sink(slots: Slots, segments: Option<&Segments>, number: u64) -> Sink {
+    match segments {
+        Some(segments) => Sink::scattered(segments.pieces(slots.pointer(number))),
+        None => Sink::new(slots.pointer(number), slots.size()),
+    }
+}
+
+/// Waits until the operations of `link`, which uses `endpoint`, have taken effect at the peer.
+pub(super) fn flush(
+    endpoint: &Endpoint<impl Mode>,
+    link: &mut impl Link,
+    waiter: &mut Waiter<'_>,
+) -> Result<()> {
+    let mut flush = endpoint.flush();
+    waiter.retry(link, |_| Ok(flush.test()))?;
+    Ok(flush.wait().map(drop)?)
+}
+
+impl Requests {
+    pub(crate) fn new(window: u64) -> Self {
+        let failure = Rc::default();
+        let length = window.max(PING_PONG_DEPTH).next_power_of_two();
+        let entry = |_| Entry {
+            is_pending: Cell::new(false),
+            word: Cell::new(0),
+            failure: Rc::clone(&failure),
+        };
+        let [sends, receives] =
+            [(); 2].map(|()| Window { entries: (0..length).map(entry).collect() });
+        Self { sends, receives, failure }
+    }
+}
+
+impl Window {
+    /// Calls `post` with the options that tie an operation to `number`.
+    #[inline(always)]
+    pub(super) fn track(
+        &self,
+        number: u64,
+        post: impl FnOnce(Options) -> Result<Posted>,
+    ) -> Result<()> {
+        let entry = self.entry(number);
+        let options =
+            Options::new().callback(Entry::complete, ptr::from_ref(entry).cast_mut().cast());
+        if let Posted::Pending(_) = post(options)? {
+            entry.is_pending.set(true);
+        }
+        Ok(())
+    }
+
+    /// The same for an operation that fetches a [word](Self::word).
+    #[inline(always)]
+    pub(super) fn track_word(
+        &self,
+        number: u64,
+        post: impl FnOnce(Options) -> Result<Posted>,
+    ) -> Result<()> {
+        let entry = self.entry(number);
+        match post(Options::new().callback(Entry::fetched, ptr::from_ref(entry).cast_mut().cast()))?
+        {
+            Posted::Done(summary) => entry.word.set(summary.word),
+            Posted::Pending(_) => entry.is_pending.set(true),
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn word(&self, number: u64) -> &Cell<u64> {
+        &self.entry(number).word
+    }
+
+    #[inline(always)]
+    pub(super) fn is_complete(&self, number: u64) -> bool {
+        !self.entry(number).is_pending.get()
+    }
+
+    #[inline(always)]
+    fn entry(&self, number: u64) -> &Entry {
+        &self.entries[number as usize & (self.entries.len() - 1)]
+    }
+}
+
+impl Entry {
+    /// # Safety
+    /// `entry` must point to a live entry.
+    unsafe fn complete(entry: *mut (), result: Result<Summary>) {
+        // SAFETY: The caller's promise.
+        let entry = unsafe { &*entry.cast::<Self>() };
+        match result {
+            Ok(_) => entry.is_pending.set(false),
+            Err(error) => drop(entry.failure.set(error)),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::complete`].
+    unsafe fn fetched(entry: *mut (), result: Result<Summary>) {
+        // SAFETY: The caller's promise.
+        unsafe {
+            (*entry.cast::<Self>()).word.set(result.as_ref().map_or(0, |summary| summary.word));
+            Self::complete(entry, result);
+        }
+    }
+}

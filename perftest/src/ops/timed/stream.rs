@@ -1,0 +1,133 @@
+//! A stream of bytes, which the receiver cuts into messages by counting.
+
+use std::ptr;
+
+use ucp::Result;
+use ucp::mode::Mode;
+use ucp::raw::{self, Sink, Source};
+
+use super::requests::Connection;
+use super::{Carrier, Link};
+use crate::ops::waiter::Waiter;
+use crate::options::parameters::Parameters;
+
+pub(crate) struct Stream<'a, M: Mode, const PLAIN: bool> {
+    connection: Connection<'a, M, PLAIN>,
+    /// With `-r recv_data`, which posts no receives.
+    taker: Option<Taker>,
+}
+
+/// The place in a stream that is read from the library's own buffers.
+struct Taker {
+    /// The last message that is expected.
+    wanted: u64,
+    /// The message that the next byte belongs to, and how many of its bytes have come.
+    number: u64,
+    filled: usize,
+    /// Whether the bytes go to their slots.
+    copies: bool,
+}
+
+impl<'a, M: Mode, const PLAIN: bool> Stream<'a, M, PLAIN> {
+    pub(crate) fn new(connection: Connection<'a, M, PLAIN>, parameters: &Parameters) -> Self {
+        let taker = Taker { wanted: 0, number: 1, filled: 0, copies: parameters.checked };
+        Self { connection, taker: parameters.takes_data.then_some(taker) }
+    }
+
+    #[inline(always)]
+    fn send(&self, number: u64, source: impl FnOnce() -> Source) -> Result<()> {
+        let Connection { endpoint, requests, .. } = self.connection;
+        // SAFETY: The buffers and the requests outlive the worker.
+        requests.sends.track(
+            number,
+            #[inline(always)]
+            |options| unsafe { raw::stream_send(endpoint, source(), options) },
+        )
+    }
+
+    #[inline(always)]
+    fn receive(&self, number: u64, sink: impl FnOnce() -> Sink) -> Result<()> {
+        let Connection { endpoint, requests, .. } = self.connection;
+        // SAFETY: The buffers and the requests outlive the worker.
+        requests.receives.track(
+            number,
+            #[inline(always)]
+            |options| unsafe { raw::stream_receive(endpoint, sink(), true, options) },
+        )
+    }
+
+    /// Takes what has come, until the expected messages are whole.
+    fn take(&mut self) -> Result<()> {
+        let (Some(taker), slots) = (&mut self.taker, self.connection.buffers.incoming) else {
+            return Ok(());
+        };
+        while taker.number <= taker.wanted
+            && let Some(bytes) = self.connection.endpoint.stream_take()?
+        {
+            if bytes.is_empty() {
+                return Err(ucs::error!(ConnectionReset, "the peer's stream ended early").into());
+            }
+            let mut rest = &bytes[..];
+            while !rest.is_empty() {
+                let count = rest.len().min(slots.size() - taker.filled);
+                if taker.copies {
+                    let place = slots.pointer(taker.number).wrapping_add(taker.filled);
+                    // SAFETY: The slot has room for them, and is not read until it is full.
+                    unsafe { ptr::copy_nonoverlapping(rest.as_ptr(), place, count) };
+                }
+                (rest, taker.filled) = (&rest[count..], taker.filled + count);
+                if taker.filled == slots.size() {
+                    (taker.number, taker.filled) = (taker.number + 1, 0);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<M: Mode, const PLAIN: bool> Link for Stream<'_, M, PLAIN> {
+    const PLAIN: bool = PLAIN;
+
+    fn carrier(&self) -> &impl Carrier {
+        &self.connection
+    }
+
+    #[inline(always)]
+    fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
+        self.send(number, || self.connection.source(number))
+    }
+
+    #[inline(always)]
+    fn expect(&mut self, number: u64) -> Result<()> {
+        match &mut self.taker {
+            Some(taker) if !PLAIN => taker.wanted = number,
+            _ => return self.receive(number, || self.connection.sink(number)),
+        }
+        self.take()
+    }
+
+    #[inline(always)]
+    fn has_arrived(&self, number: u64) -> bool {
+        match &self.taker {
+            Some(taker) if !PLAIN => taker.number > number,
+            _ => self.connection.requests.receives.is_complete(number),
+        }
+    }
+
+    /// One byte, the only one that goes this way in a one-way test.
+    fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
+        self.send(end, || Source::new(&0, 1))?;
+        waiter.until(self, |link| link.is_complete(end))
+    }
+
+    fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
+        self.receive(end, || Sink::new(self.connection.buffers.incoming.pointer(end), 1))?;
+        waiter.until(self, |link| link.connection.requests.receives.is_complete(end))
+    }
+
+    #[inline(always)]
+    fn progress(&mut self) -> Result<()> {
+        self.connection.progress()?;
+        if PLAIN { Ok(()) } else { self.take() }
+    }
+}

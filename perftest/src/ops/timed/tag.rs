@@ -1,0 +1,125 @@
+//! Tagged messages.
+
+use std::ops::Range;
+use std::ptr;
+
+use ucp::mode::Mode;
+use ucp::raw::{self, Source};
+use ucp::{Result, TagFilter};
+
+use super::requests::Connection;
+use super::{Carrier, Link};
+use crate::base::catalog::Operation;
+use crate::ops::waiter::Waiter;
+use crate::options::parameters::Parameters;
+
+pub(super) const TAG: u64 = 0x7e57;
+
+pub(super) fn filter(parameters: &Parameters) -> TagFilter {
+    if parameters.wildcard { TagFilter::ANY } else { TagFilter::exact(TAG) }
+}
+
+pub(crate) struct Tagged<'a, M: Mode, const PLAIN: bool> {
+    connection: Connection<'a, M, PLAIN>,
+    filter: TagFilter,
+    is_synchronous: bool,
+    probes: bool,
+    /// The expected messages that no probe has found yet.
+    sought: Range<u64>,
+}
+
+impl<'a, M: Mode, const PLAIN: bool> Tagged<'a, M, PLAIN> {
+    pub(crate) fn new(connection: Connection<'a, M, PLAIN>, parameters: &Parameters) -> Self {
+        Self {
+            connection,
+            filter: filter(parameters),
+            is_synchronous: parameters.test.operation == Operation::SynchronousTag,
+            probes: parameters.probes,
+            sought: 0..0,
+        }
+    }
+
+    #[inline(always)]
+    fn send(&self, number: u64, source: impl FnOnce() -> Source) -> Result<()> {
+        let Connection { endpoint, requests, .. } = self.connection;
+        // SAFETY: The buffers and the requests outlive the worker.
+        requests.sends.track(
+            number,
+            #[inline(always)]
+            |options| unsafe {
+                match !PLAIN && self.is_synchronous {
+                    true => raw::tag_send_sync(endpoint, source(), TAG, options),
+                    false => raw::tag_send(endpoint, source(), TAG, options),
+                }
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn receive(&self, number: u64) -> Result<()> {
+        let connection = &self.connection;
+        // SAFETY: The buffers and the requests outlive the worker.
+        connection.requests.receives.track(
+            number,
+            #[inline(always)]
+            |options| unsafe {
+                raw::tag_receive(connection.worker, connection.sink(number), self.filter, options)
+            },
+        )
+    }
+
+    /// Receives the sought messages that are waiting in the queue of unexpected ones.
+    fn probe(&mut self) -> Result<()> {
+        while !self.sought.is_empty() && self.connection.worker.tag_probe(self.filter)?.is_some() {
+            self.receive(self.sought.start)?;
+            self.sought.start += 1;
+        }
+        Ok(())
+    }
+}
+
+impl<M: Mode, const PLAIN: bool> Link for Tagged<'_, M, PLAIN> {
+    const PLAIN: bool = PLAIN;
+
+    fn carrier(&self) -> &impl Carrier {
+        &self.connection
+    }
+
+    #[inline(always)]
+    fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
+        self.send(number, || self.connection.source(number))
+    }
+
+    #[inline(always)]
+    fn expect(&mut self, number: u64) -> Result<()> {
+        if PLAIN || !self.probes {
+            return self.receive(number);
+        }
+        self.sought = if self.sought.is_empty() { number } else { self.sought.start }..number + 1;
+        // Progressing for each message would let the queue grow faster than it is emptied.
+        self.probe()
+    }
+
+    #[inline(always)]
+    fn has_arrived(&self, number: u64) -> bool {
+        self.connection.requests.receives.is_complete(number)
+            && (PLAIN || !self.sought.contains(&number))
+    }
+
+    /// An empty message, the only one that goes this way in a one-way test.
+    fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
+        self.send(end, || Source::new(ptr::null(), 0))?;
+        waiter.until(self, |link| link.is_complete(end))
+    }
+
+    fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
+        self.receive(end)?;
+        waiter.until(self, |link| link.has_arrived(end))
+    }
+
+    #[inline(always)]
+    fn progress(&mut self) -> Result<()> {
+        self.connection.progress()?;
+        if PLAIN { Ok(()) } else { self.probe() }
+    }
+}

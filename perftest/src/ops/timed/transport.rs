@@ -1,0 +1,143 @@
+//! A transport's interface, driven directly, and its puts and gets.
+
+use std::collections::VecDeque;
+
+use ucp::Result;
+use uct::transport::Target;
+use uct::{Buffer, EndpointId, Event, Events, Flags, Interface, Message, Outcome, RemoteKey};
+
+use super::{Carrier, Link};
+use crate::ops::payload::Buffers;
+use crate::ops::waiter::Waiter;
+
+/// An endpoint that `ucp` has connected and lent, with its unfinished operations.
+pub(crate) struct Lane<'a> {
+    pub(super) interface: &'a mut Interface,
+    pub(super) endpoint: EndpointId,
+    pub(super) buffers: Buffers,
+    /// The device's keys to the outgoing and the incoming buffer.
+    pub(super) local_keys: [u64; 2],
+    pub(super) flags: Flags,
+    /// The numbers of the operations that answered `Later`, oldest first.
+    unfinished: VecDeque<u64>,
+    events: Events,
+}
+
+pub(crate) struct Remote<'a, const GET: bool, const PLAIN: bool> {
+    pub lane: Lane<'a>,
+    pub key: &'a RemoteKey,
+    /// Where the peer's buffer starts.
+    pub address: u64,
+}
+
+impl<'a> Lane<'a> {
+    pub(crate) fn new(
+        interface: &'a mut Interface,
+        endpoint: EndpointId,
+        buffers: Buffers,
+        local_keys: [u64; 2],
+        window: u64,
+    ) -> Self {
+        // With no other operation to follow, there is nothing to gain by waiting for one.
+        let flags = if window > 1 { Flags::MAY_WAIT } else { Flags::empty() };
+        let unfinished = VecDeque::with_capacity(window as usize + 1);
+        let events = Events::default();
+        Self { interface, endpoint, buffers, local_keys, flags, unfinished, events }
+    }
+
+    /// Notes what became of an operation, and says whether the transport took it.
+    #[inline(always)]
+    pub(super) fn track(&mut self, number: u64, outcome: Outcome) -> bool {
+        if outcome == Outcome::Later {
+            self.unfinished.push_back(number);
+        }
+        outcome != Outcome::NoRoom
+    }
+
+    #[inline(always)]
+    pub(super) fn progress(
+        &mut self,
+        mut receive: impl FnMut(EndpointId, Message<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.interface.progress(&mut self.events)?;
+
+        let mut index = 0;
+        // SAFETY: `receive` cannot keep a payload, and the interface is not called meanwhile.
+        while let Some((source, event)) = unsafe { self.events.get(index) } {
+            match event {
+                Event::Message(message) => receive(source, message)?,
+                Event::Completed(count) => {
+                    self.unfinished.drain(..self.unfinished.len().min(count as usize));
+                }
+                Event::Failed(error) => return Err(error.into()),
+                _ => {}
+            }
+            index += 1;
+        }
+        Ok(())
+    }
+}
+
+/// Waits until the operations before `end` on the `lane` of `link` have taken effect at the peer.
+pub(super) fn flush<'a, L: Link>(
+    link: &mut L,
+    lane: impl Fn(&mut L) -> &mut Lane<'a>,
+    end: u64,
+    waiter: &mut Waiter<'_>,
+) -> Result<()> {
+    waiter.retry(link, |link| {
+        let lane = lane(link);
+        let outcome = lane.interface.flush(lane.endpoint)?;
+        Ok(lane.track(end, outcome))
+    })?;
+    waiter.until(link, |link| link.is_complete(end))
+}
+
+impl Carrier for Lane<'_> {
+    #[inline(always)]
+    fn is_complete(&self, number: u64) -> bool {
+        self.unfinished.front().is_none_or(|&oldest| oldest > number)
+    }
+}
+
+impl<const GET: bool, const PLAIN: bool> Link for Remote<'_, GET, PLAIN> {
+    const PLAIN: bool = PLAIN;
+    const PUTS: bool = !GET;
+
+    fn carrier(&self) -> &impl Carrier {
+        &self.lane
+    }
+
+    #[inline(always)]
+    fn start(&mut self, number: u64, waiter: &mut Waiter<'_>) -> Result<()> {
+        let slots = if GET { self.lane.buffers.incoming } else { self.lane.buffers.outgoing };
+        let local_key = self.lane.local_keys[usize::from(GET)];
+        let local = Buffer { pointer: slots.pointer(number), length: slots.size(), local_key };
+        let address = self.address.wrapping_add(slots.offset(number) as u64);
+        waiter.retry(self, |Self { lane, key, .. }| {
+            let target = Target { key: *key, address, flags: lane.flags };
+            // SAFETY: The key came with the interface, and the buffers outlive the endpoint.
+            let outcome = unsafe {
+                match GET {
+                    true => lane.interface.get(lane.endpoint, local, target),
+                    false => lane.interface.put(lane.endpoint, local, target, None),
+                }
+            };
+            Ok(lane.track(number, outcome?))
+        })
+    }
+
+    #[inline(always)]
+    fn has_arrived(&self, number: u64) -> bool {
+        self.lane.buffers.incoming.lands_soon(number)
+    }
+
+    fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
+        flush(self, |link| &mut link.lane, end, waiter)
+    }
+
+    #[inline(always)]
+    fn progress(&mut self) -> Result<()> {
+        self.lane.progress(|_, _| Ok(()))
+    }
+}

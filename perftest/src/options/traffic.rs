@@ -1,0 +1,125 @@
+//! What both ends of a track agree on, and the payloads that follow from it.
+#![forbid(unsafe_code)]
+
+use serde::{Deserialize, Serialize};
+use ucs::{Result, error};
+use uct::{Atomic, AtomicOperation, Width};
+
+use crate::base::catalog::{Operation, Update};
+
+pub(crate) const MAX_WINDOW: u64 = 1 << 16;
+/// A track's index is the id of its active messages, and the last id is for signals.
+pub(crate) const MAX_TRACKS: usize = u16::MAX as usize;
+
+/// One kind of operation on a flow.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Spec {
+    pub operation: Operation,
+    pub size: usize,
+    /// The most operations that are incomplete at once.
+    pub window: u64,
+    /// How many operations go to the transport as one.
+    pub batch: u64,
+    pub completion: Completion,
+    pub checked: bool,
+    /// The number of different payloads, which are written before the run and never change.
+    pub library: u64,
+    /// Whether operations draw their payloads at random, or take them in turn.
+    pub draws: bool,
+    pub seed: u64,
+    /// The payload or atomic operation that is made wrong, to show that the check sees it.
+    pub corrupt: Option<u64>,
+}
+
+/// When an operation counts as complete.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Completion {
+    /// Its buffer is free.
+    Local,
+    /// It has taken effect at the peer, and the initiator knows so.
+    Confirmed,
+    /// The peer's answer of the same kind is here.
+    Echoed,
+}
+
+impl Spec {
+    /// Refuses what cannot run, since a server's came from the wire.
+    pub(crate) fn validate(&self) -> Result<()> {
+        let fits = match self.operation {
+            Operation::Atomic(_) => matches!(self.size, 4 | 8),
+            Operation::Stream => self.size > 0,
+            _ => self.size > 0 || !self.is_polled(),
+        };
+        let counts = [self.window, self.batch, self.library];
+        match fits && !counts.contains(&0) && self.window <= MAX_WINDOW {
+            true => Ok(()),
+            false => Err(error!(InvalidParam, "this traffic cannot run: {self:?}")),
+        }
+    }
+
+    /// The places that operations land in. To be checked, each incomplete one needs its own.
+    pub(crate) fn slots(&self) -> u64 {
+        if self.checked { self.window } else { 1 }
+    }
+
+    /// Whether the target learns of an operation only from the initiator's signal.
+    pub(crate) fn is_silent(&self) -> bool {
+        matches!(self.operation, Operation::Put | Operation::Atomic(Update::Add))
+            && self.completion != Completion::Echoed
+    }
+
+    /// Whether the target learns of it by watching its last byte.
+    pub(crate) fn is_polled(&self) -> bool {
+        self.operation == Operation::Put && self.completion == Completion::Echoed
+    }
+
+    /// Whether it brings something back, which is confirmation enough.
+    pub(crate) fn fetches(&self) -> bool {
+        matches!(self.operation, Operation::Get | Operation::Atomic(_)) && !self.is_silent()
+    }
+
+    /// Whether the target tells how many it has taken.
+    pub(crate) fn has_receipts(&self) -> bool {
+        let is_needed =
+            self.checked || self.completion == Completion::Confirmed && !self.is_silent();
+        is_needed && !self.fetches() && self.completion != Completion::Echoed
+    }
+
+    /// The index of the payload of an operation.
+    #[inline(always)]
+    pub(crate) fn sample(&self, number: u64) -> u64 {
+        match self.library {
+            1 => 0,
+            library if self.draws => fastrand::Rng::with_seed(!self.seed ^ number).u64(..library),
+            library => number % library,
+        }
+    }
+
+    /// The bytes of a payload. None is zero, as all are in a slot that nothing has reached.
+    pub(crate) fn payload(&self, sample: u64) -> impl Iterator<Item = u8> + use<> {
+        let base = fastrand::Rng::with_seed(self.seed).u64(..);
+        let mut random = fastrand::Rng::with_seed(base.wrapping_add(sample));
+        let words = std::iter::repeat_with(move || random.u64(..) | 0x0101_0101_0101_0101);
+        words.flat_map(u64::to_le_bytes).take(self.size)
+    }
+
+    /// The value of an operation's word before it. Whatever the update, it leaves one more.
+    #[inline(always)]
+    pub(crate) fn word_before(&self, number: u64) -> u64 {
+        let round = if self.checked { number / self.window } else { number };
+        if self.size == 4 { u64::from(round as u32) } else { round }
+    }
+
+    #[inline(always)]
+    pub(crate) fn atomic(&self, update: Update, number: u64) -> Atomic {
+        let after = self.word_before(number + self.slots());
+        let (operation, value) = match update {
+            Update::Add | Update::FetchAdd => (AtomicOperation::Add, 1),
+            Update::Swap => (AtomicOperation::Swap, after),
+            Update::CompareSwap => (AtomicOperation::CompareSwap, after),
+        };
+        let value = if self.corrupt == Some(number) { value ^ 0x80 } else { value };
+        let width = if self.size == 4 { Width::U32 } else { Width::U64 };
+        Atomic { operation, width, value, compare: self.word_before(number) }
+    }
+}
