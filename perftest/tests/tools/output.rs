@@ -1,20 +1,19 @@
 //! Sweeps, the JSON document, and the progress bar.
 
-mod support;
-
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use serde_json::{Value, json};
-use support::{Folder, Running, all_tests, eventually, info, perftest, run, turn};
+
+use crate::support::{Folder, Running, all_tests, eventually, info, perftest, run, turn};
 
 #[test]
 fn every_test_sweeps_with_its_payloads_intact() {
     let _turn = turn();
     for flags in ["UCX_TLS=shm -V", "UCX_TLS=shm", "UCX_TLS=tcp -V", "-l -V", "-T 2"] {
         for test in all_tests() {
-            let is_atomic = support::ATOMICS.contains(&test);
+            let is_atomic = crate::support::ATOMICS.contains(&test);
             let (range, sizes) = if is_atomic {
                 ("3:8", json!([4, 8]))
             } else {
@@ -97,7 +96,7 @@ fn json_has_its_version_the_settings_and_the_host() {
 fn the_fields_of_version_1_are_all_there_and_documented() {
     let _turn = turn();
     let json = run(perftest("-t get -n 10 --json")).succeeded().json();
-    let (result, manual) = (&json["results"][0], include_str!("../../docs/reports.md"));
+    let (result, manual) = (&json["results"][0], include_str!("../../../docs/reports.md"));
     for (object, names) in [
         (&json, "command complete format host library_version results settings started version"),
         (&json["host"], "architecture kernel memory_bytes name processor"),

@@ -1,8 +1,6 @@
 //! What `ucx-perftest` refuses, it refuses with one message that has the cause and the choices.
 
-mod support;
-
-use support::{perftest, run, turn};
+use crate::support::{perftest, run, turn};
 
 #[track_caller]
 fn refuses(cases: &[(&str, &[&str])]) {

@@ -1,9 +1,9 @@
 //! Every test runs, with its own peer, and reports what it did.
 
-mod support;
-
-use support::{ATOMICS, Running, TRANSPORT_MESSAGES, all_tests, data_tests};
-use support::{checked, perftest, run, status, turn};
+use crate::support::{
+    ATOMICS, Running, TRANSPORT_MESSAGES, all_tests, checked, data_tests, perftest, run, status,
+    turn,
+};
 
 /// Runs a checked test, and returns what its heading says.
 #[track_caller]
@@ -17,7 +17,7 @@ fn check(line: &str, size: usize) -> String {
 
 /// The sizes on both sides of each threshold in `ucx-info -e`, and a few more.
 fn sizes(settings: &str) -> Vec<usize> {
-    let report = run(support::info(&format!("{settings} -e -P intra"))).succeeded().stdout;
+    let report = run(crate::support::info(&format!("{settings} -e -P intra"))).succeeded().stdout;
     let firsts = report.split_whitespace().filter_map(|word| word.split_once(".."));
     let firsts = firsts.map(|(first, _)| first.parse::<ucs::config::Size>().unwrap().0);
     let mut sizes: Vec<_> = firsts.flat_map(|first| [first.saturating_sub(1), first]).collect();

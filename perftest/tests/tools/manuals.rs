@@ -1,10 +1,8 @@
 //! What the tools say of themselves, and the page of settings.
 
-mod support;
-
 use std::fs;
 
-use self::support::{command, info, perftest, run};
+use crate::support::{command, info, perftest, run};
 
 #[test]
 fn each_tool_has_examples_completions_and_a_manual_page() {

@@ -1,10 +1,8 @@
 //! `--compare`.
 
-mod support;
-
 use serde_json::{Value, json};
 
-use self::support::{Folder, plan, turn};
+use crate::support::{Folder, plan, turn};
 
 fn result(size: u32, rate: f64, p99: f64) -> Value {
     json!({

@@ -1,12 +1,10 @@
 //! A plan's processes: how they meet, and what becomes of a run when one of them is lost.
 
-mod support;
-
 use std::path::Path;
 
 use rustix::process::Signal;
 
-use self::support::{Folder, Running, eventually, items, number, perftest, plan, signal, turn};
+use crate::support::{Folder, Running, eventually, items, number, perftest, plan, signal, turn};
 
 const ENDLESS: &str =
     "version = 1\nprocesses = 3\nduration = '1h'\n[[pattern]]\nkind = 'uniform'\nrate = '1k'";
@@ -39,7 +37,8 @@ fn assert_kept(folder: &Folder, status: &str) {
 }
 
 fn assert_gone(ranks: &[u32]) {
-    let is_gone = |&rank: &u32| support::status(rank, "State").is_none_or(|it| it.starts_with('Z'));
+    let is_gone =
+        |&rank: &u32| crate::support::status(rank, "State").is_none_or(|it| it.starts_with('Z'));
     eventually("the ranks to end", || ranks.iter().all(is_gone));
 }
 
@@ -145,6 +144,8 @@ fn a_pattern_pins_its_threads() {
     for rank in leader.children() {
         let threads = Path::new("/proc").join(rank.to_string()).join("task").read_dir().unwrap();
         let mut threads = threads.flatten().flat_map(|it| it.file_name().to_str()?.parse().ok());
-        assert!(threads.any(|id| support::status(id, "Cpus_allowed_list") == Some(cpu.clone())));
+        assert!(
+            threads.any(|id| crate::support::status(id, "Cpus_allowed_list") == Some(cpu.clone()))
+        );
     }
 }

@@ -1,10 +1,10 @@
 //! Several threads on each side, and one process that talks to itself.
 
-mod support;
-
 use std::fs;
 
-use support::{Running, all_tests, checked, command, data_tests, perftest, run, status, turn};
+use crate::support::{
+    Running, all_tests, checked, command, data_tests, perftest, run, status, turn,
+};
 
 #[test]
 fn every_test_runs_on_several_threads() {

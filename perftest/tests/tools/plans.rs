@@ -1,10 +1,8 @@
 //! Plans on one host: patterns, loads, sweeps and what is reported of them.
 
-mod support;
-
 use serde_json::{Value, json};
 
-use self::support::{Folder, items, number, perftest, plan, run, turn};
+use crate::support::{Folder, items, number, perftest, plan, run, turn};
 
 #[track_caller]
 fn results(text: &str) -> Vec<Value> {

@@ -1,17 +1,15 @@
 //! The files in `surface/stored`, which stand for those that users have kept. They never change:
 //! a new version of a format gets a new sample.
 
-mod support;
-
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use self::support::{Folder, info, items, turn};
+use crate::support::{Folder, info, items, turn};
 
 macro_rules! stored {
     ($($name:literal),*) => {
-        Folder::with(&[$(($name, include_str!(concat!("../../surface/stored/", $name)))),*])
+        Folder::with(&[$(($name, include_str!(concat!("../../../surface/stored/", $name)))),*])
     };
 }
 

@@ -1,11 +1,9 @@
 //! Scenarios on the real transports. Their rules are tested on a virtual clock, beside the engine.
 
-mod support;
-
 use rustix::process::Signal;
 use serde_json::Value;
 
-use self::support::{Folder, Running, all_tests, items, number, perftest, run, signal, turn};
+use crate::support::{Folder, Running, all_tests, items, number, perftest, run, signal, turn};
 
 /// No host is so slow that it fails this.
 const EASY: &str = "--min-duration 50ms -w 10";

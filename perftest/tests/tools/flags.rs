@@ -1,11 +1,12 @@
 //! Each flag that changes the traffic does so, and the payloads stay intact.
 
-mod support;
-
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use support::{ATOMICS, MESSAGES, REMOTE, Running, checked, eventually, info, perftest, run};
-use support::{signal, status, status_number, turn};
+
+use crate::support::{
+    ATOMICS, MESSAGES, REMOTE, Running, checked, eventually, info, perftest, run, signal, status,
+    status_number, turn,
+};
 
 /// Starts an endless test, and returns once it is measuring.
 fn endless(line: &str) -> Running {

@@ -1,5 +1,4 @@
 //! Running the real programs, on loopback, with a limit on every wait.
-#![allow(dead_code, reason = "each test file uses its own share")]
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::PathBuf;
@@ -141,6 +140,7 @@ pub(crate) struct Lines {
 
 #[derive(Debug)]
 pub(crate) struct Ended {
+    #[expect(dead_code, reason = "a failed assertion prints it")]
     pub command: String,
     pub status: ExitStatus,
     pub stdout: String,

@@ -1,11 +1,9 @@
 //! `ucx-info`'s flags.
 
-mod support;
-
 use std::fs;
 use std::path::Path;
 
-use support::{Ended, Folder, Running, command, eventually, info, perftest, run, turn};
+use crate::support::{Ended, Folder, Running, command, eventually, info, perftest, run, turn};
 
 #[track_caller]
 fn show(line: &str) -> Ended {

@@ -1,8 +1,6 @@
 //! Plans and launches that are refused before any traffic starts.
 
-mod support;
-
-use self::support::{Folder, perftest, plan};
+use crate::support::{Folder, perftest, plan};
 
 #[track_caller]
 fn assert_refused(folder: &Folder, line: &str, phrases: &[&str]) {

@@ -1,7 +1,5 @@
 //! A client and a server: meeting, strangers, and the end of either.
 
-mod support;
-
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
@@ -10,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 use socket2::{Domain, Socket, Type};
-use support::{PATIENCE, Running, eventually, perftest, run, signal, status, turn};
+
+use crate::support::{PATIENCE, Running, eventually, perftest, run, signal, status, turn};
 
 const GREETING: &[u8] = b"ucx-rs perftest\x04";
 

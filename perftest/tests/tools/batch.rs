@@ -1,9 +1,8 @@
 //! Batch files: nesting, the ways in which they are saved, and lines that cannot run.
 
-mod support;
-
 use serde_json::json;
-use support::{Folder, Running, perftest, turn};
+
+use crate::support::{Folder, Running, perftest, turn};
 
 const TESTS: &str = "# Latency first\nping -t tag_lat\n\nflood   -t put_bw -n 20\n";
 const SIZES: &str = "   8 -s 8\n  1k -s 1K\n";
