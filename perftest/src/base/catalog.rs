@@ -10,10 +10,10 @@ use {Layer::*, Operation::*, Pattern::*, Update::*};
 
 /// One choice for `-t`. It crosses the control connection as its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Test(&'static Entry);
+pub(crate) struct Test(&'static TestInfo);
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Entry {
+pub(crate) struct TestInfo {
     pub name: &'static str,
     pub title: &'static str,
     pub layer: Layer,
@@ -63,7 +63,7 @@ pub(crate) enum Pattern {
     OneWay,
 }
 
-static TESTS: [Entry; 26] = [
+static TESTS: [TestInfo; 26] = [
     entry("put_lat", "put latency", Transport, Put, PingPong, 1),
     entry("put_bw", "put bandwidth and message rate", Transport, Put, OneWay, 32),
     entry("get", "get latency", Transport, Get, RoundTrip, 1),
@@ -99,14 +99,14 @@ const fn entry(
     operation: Operation,
     pattern: Pattern,
     window: u64,
-) -> Entry {
-    Entry { name, title, layer, operation, pattern, window }
+) -> TestInfo {
+    TestInfo { name, title, layer, operation, pattern, window }
 }
 
 impl Test {
     pub(crate) fn named(name: &str) -> Result<Self, String> {
         TESTS.iter().find(|test| test.name == name).map(Self).ok_or_else(|| {
-            format!("there is no test {name:?}; {}", console::offer(name, &Self::names()))
+            format!("there is no test {name:?}; {}", console::suggest_choices(name, &Self::names()))
         })
     }
 
@@ -121,7 +121,7 @@ impl Test {
     }
 }
 
-impl Entry {
+impl TestInfo {
     pub(crate) fn is_one_sided(&self) -> bool {
         matches!(self.operation, Put | Get | Atomic(_))
     }
@@ -180,9 +180,9 @@ impl fmt::Display for Layer {
 }
 
 impl std::ops::Deref for Test {
-    type Target = Entry;
+    type Target = TestInfo;
 
-    fn deref(&self) -> &Entry {
+    fn deref(&self) -> &TestInfo {
         self.0
     }
 }

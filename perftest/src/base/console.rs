@@ -39,7 +39,7 @@ pub(crate) fn is_quiet() -> bool {
 }
 
 /// Reports how a tool ended. A reader that has seen enough, such as `head`, is no failure.
-pub(crate) fn conclude(outcome: ucp::Result<()>) -> ExitCode {
+pub(crate) fn exit_code(outcome: ucp::Result<()>) -> ExitCode {
     match outcome {
         Err(error) if !is_closed_pipe(&error) => {
             note(format_args!("error: {error}"));
@@ -50,7 +50,7 @@ pub(crate) fn conclude(outcome: ucp::Result<()>) -> ExitCode {
 }
 
 /// Reports a bad command line, with the status that `clap` gives to those that it finds.
-pub(crate) fn refuse(error: &Error) -> ExitCode {
+pub(crate) fn usage_error(error: &Error) -> ExitCode {
     note(format_args!("error: {error}"));
     ExitCode::from(2)
 }
@@ -60,7 +60,7 @@ pub(crate) fn is_closed_pipe(error: &ucp::Error) -> bool {
 }
 
 /// The end of a message about a `word` that is not among `choices`.
-pub(crate) fn offer(word: &str, choices: &[&str]) -> String {
+pub(crate) fn suggest_choices(word: &str, choices: &[&str]) -> String {
     let list = if choices.is_empty() { "none".to_owned() } else { choices.join(", ") };
     match ucs::suggest(word, choices.iter().copied()) {
         Some(close) if close != word => format!("did you mean {close}? The choices: {list}"),

@@ -70,22 +70,22 @@ impl Distribution {
     }
 
     /// The value at this place, from 0, in sorted order.
-    pub(crate) fn nth(&self, place: u64) -> Option<u64> {
+    pub(crate) fn nth(&self, position: u64) -> Option<u64> {
         let (Exact { least, most, .. }, mut seen) = (self.exact, 0u64);
         let (&value, _) = self.counts.iter().find(|&(_, &count)| {
             seen = seen.saturating_add(count);
-            seen > place
+            seen > position
         })?;
-        Some(match place {
+        Some(match position {
             0 => least,
-            _ if place + 1 == self.count() => most,
+            _ if position + 1 == self.count() => most,
             _ => value.max(least).min(most),
         })
     }
 
     /// In microseconds.
     pub(crate) fn percentile(&self, rank: f64) -> Option<f64> {
-        self.nth(place_of(rank, self.count())).map(|nanos| nanos as f64 / 1e3)
+        self.nth(position_of(rank, self.count())).map(|nanos| nanos as f64 / 1e3)
     }
 
     /// Sets the fields of a result that describe its latencies. With none they are null.
@@ -98,10 +98,10 @@ impl Distribution {
 }
 
 /// The place of a percentile among `count` sorted values: ⌊count · rank / 100⌋, or the last.
-pub(crate) fn place_of(rank: f64, count: u64) -> u64 {
+pub(crate) fn position_of(rank: f64, count: u64) -> u64 {
     // In whole numbers, since 99.9 is not one that a float holds.
-    let place = u128::from(count) * (rank * 1e6).round() as u128 / 100_000_000;
-    (place as u64).min(count.saturating_sub(1))
+    let position = u128::from(count) * (rank * 1e6).round() as u128 / 100_000_000;
+    (position as u64).min(count.saturating_sub(1))
 }
 
 impl Exact {

@@ -47,12 +47,12 @@ fn processor() -> Option<String> {
 
 /// Its fields are part of the format of `--json`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Place {
+pub(crate) struct Location {
     pub host: Host,
     pub cpus: Vec<usize>,
 }
 
-impl Place {
+impl Location {
     pub(crate) fn this() -> ucs::Result<Self> {
         Ok(Self { host: Host::this(), cpus: affinity::allowed()? })
     }

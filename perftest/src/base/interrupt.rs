@@ -34,8 +34,8 @@ pub(crate) fn check() -> Result<()> {
 }
 
 /// Reports how a run ended. One that a signal cut short has the status that a shell would give it.
-pub(crate) fn conclude(outcome: ucp::Result<()>) -> ExitCode {
-    match (outcome.is_err(), SIGNAL.load(Ordering::Relaxed), console::conclude(outcome)) {
+pub(crate) fn exit_code(outcome: ucp::Result<()>) -> ExitCode {
+    match (outcome.is_err(), SIGNAL.load(Ordering::Relaxed), console::exit_code(outcome)) {
         (true, signal @ 1.., _) => ExitCode::from(128 + signal as u8),
         (.., status) => status,
     }

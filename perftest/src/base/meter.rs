@@ -14,13 +14,13 @@ pub(crate) struct Meter {
     /// The counter, less the time for which the meter has run.
     origin: u64,
     laps: Histogram,
-    previous: Span,
+    previous: Interval,
     seconds_per_tick: f64,
 }
 
 /// A stretch of a run.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Span {
+pub(crate) struct Interval {
     pub iterations: u64,
     pub seconds: f64,
 }
@@ -29,14 +29,14 @@ pub(crate) struct Span {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Reading {
     /// Since the previous reading.
-    pub recent: Span,
-    pub overall: Span,
+    pub recent: Interval,
+    pub overall: Interval,
 }
 
 impl Meter {
     pub(crate) fn new(clock: Clock) -> Self {
         let (now, seconds_per_tick) = (clock.now().0, clock.nanos_per_tick() / 1e9);
-        let (laps, previous) = (Histogram::new(), Span::default());
+        let (laps, previous) = (Histogram::new(), Interval::default());
         let mut meter =
             Self { clock, last: now, due: now, origin: now, laps, previous, seconds_per_tick };
         meter.postpone();
@@ -65,13 +65,13 @@ impl Meter {
     /// The state at the last lap or pause.
     pub(crate) fn read(&mut self) -> Reading {
         let seconds = |ticks: u64| ticks as f64 * self.seconds_per_tick;
-        let overall = Span {
+        let overall = Interval {
             iterations: self.laps.count(),
             seconds: seconds(self.last.saturating_sub(self.origin)),
         };
         let recent = match overall.iterations - self.previous.iterations {
             0 => overall,
-            iterations => Span { iterations, seconds: overall.seconds - self.previous.seconds },
+            iterations => Interval { iterations, seconds: overall.seconds - self.previous.seconds },
         };
         self.previous = overall;
         self.postpone();

@@ -1,19 +1,19 @@
 //! Early stopping: how many queries it takes to trust a percentile, with 99% confidence.
 
-const DOUBT: f64 = 0.01;
+const SIGNIFICANCE: f64 = 0.01;
 
 /// The fewest queries among which `over` slow ones show that the percentile is not slow.
 pub(crate) fn needed(over: u64, percentile: f64) -> u64 {
-    first(|count| is_convincing(count, over, percentile))
+    first(|count| is_significant(count, over, percentile))
 }
 
 /// The most slow ones that `count` queries may have, if they are enough to show anything.
 pub(crate) fn allowed(count: u64, percentile: f64) -> Option<u64> {
-    first(|over| !is_convincing(count, over, percentile)).checked_sub(1)
+    first(|over| !is_significant(count, over, percentile)).checked_sub(1)
 }
 
 /// Whether so few slow queries would be unlikely, were their share just what the percentile leaves.
-fn is_convincing(count: u64, over: u64, percentile: f64) -> bool {
+fn is_significant(count: u64, over: u64, percentile: f64) -> bool {
     let (n, t, slow) = (count as f64, over as f64, 1.0 - percentile / 100.0);
     if t >= n * slow {
         return false;
@@ -29,7 +29,7 @@ fn is_convincing(count: u64, over: u64, percentile: f64) -> bool {
             break;
         }
     }
-    sum < DOUBT
+    sum < SIGNIFICANCE
 }
 
 /// The least number for which `holds`, as it does for all later ones.

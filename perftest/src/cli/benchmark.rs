@@ -9,27 +9,27 @@ use clap::{CommandFactory, Parser};
 use crate::base::{console, interrupt};
 use crate::modes::{client, compare, server, workload};
 use crate::options::arguments::batch::Batch;
-use crate::options::arguments::{Arguments, Role, respell};
+use crate::options::arguments::{Arguments, Role, normalize_arguments};
 
 /// Runs `ucx-perftest` with this process's arguments.
 pub fn main() -> ExitCode {
-    let words = respell(env::args_os());
+    let words = normalize_arguments(env::args_os());
     let arguments = Arguments::parse_from(&words);
     console::set_quiet(arguments.flags.quiet);
     let program = words.first().map(PathBuf::from).unwrap_or_default();
     match arguments.role(&program) {
         Ok(Role::Client(host)) => match Batch::read(&arguments, words) {
-            Ok(batch) => interrupt::conclude(client::run(&arguments, host, &batch)),
-            Err(error) => console::refuse(&error),
+            Ok(batch) => interrupt::exit_code(client::run(&arguments, host, &batch)),
+            Err(error) => console::usage_error(&error),
         },
         Ok(Role::Server(ip)) => server::listen(&arguments, ip),
         Ok(Role::OwnPeer) => server::serve_parent(),
         Ok(Role::Rank) => workload::main(&arguments),
         Ok(Role::OwnRank) => workload::follow_parent(),
-        Ok(Role::Judge) => compare::main(&arguments.comparison),
-        Ok(Role::Guide) => {
-            console::conclude(arguments.manuals.print(Arguments::command()).map_err(Into::into))
+        Ok(Role::Compare) => compare::main(&arguments.comparison),
+        Ok(Role::Manual) => {
+            console::exit_code(arguments.manuals.print(Arguments::command()).map_err(Into::into))
         }
-        Err(error) => console::refuse(&error),
+        Err(error) => console::usage_error(&error),
     }
 }

@@ -10,10 +10,10 @@ use clap::Parser;
 
 use ucx_fuzzing::{Input, assert_printable};
 
-use super::network::{Caller, GREETING};
+use super::network::{GREETING, Handshake};
 use super::{Control, Message, Request, socket_pair};
 use crate::base::affinity;
-use crate::base::host::Place;
+use crate::base::host::Location;
 use crate::options::arguments::Arguments;
 use crate::options::arguments::fuzz::check_parameters;
 use crate::options::parameters::{MAX_SEGMENTS, Parameters, Side};
@@ -55,7 +55,7 @@ pub fn fuzz_control(bytes: &[u8]) {
         assert_eq!(postcard::to_stdvec(&read).unwrap(), written);
         match message {
             Message::Request(request) => check_parameters(&request.parameters),
-            Message::Place(place) => assert_printable(affinity::describe(&place.cpus)),
+            Message::Location(location) => assert_printable(affinity::describe(&location.cpus)),
             _ => {}
         }
     }
@@ -65,8 +65,8 @@ fn greeting(bytes: &[u8]) {
     let (ours, mut theirs) = socket_pair().unwrap();
     theirs.write_all(bytes).and_then(|()| theirs.shutdown(Shutdown::Write)).unwrap();
     ours.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
-    let mut caller = Caller::new(ours, ([127, 0, 0, 1], 1).into());
-    let verdict = (0..2).map(|_| caller.has_greeted()).find(|verdict| *verdict != Ok(false));
+    let mut handshake = Handshake::new(ours, ([127, 0, 0, 1], 1).into());
+    let verdict = (0..2).map(|_| handshake.has_greeted()).find(|verdict| *verdict != Ok(false));
     let verdict = verdict.expect("it has hung up").map_err(assert_printable);
     assert_eq!(verdict.is_ok(), bytes.starts_with(GREETING));
 }
@@ -96,7 +96,7 @@ fn message(input: &mut Input<'_>) -> Message {
             }
             Message::Request(Box::new(Request { parameters, cpus: Vec::new() }))
         }
-        5 => Message::Place(Place { cpus: numbers(input), ..Place::default() }),
+        5 => Message::Location(Location { cpus: numbers(input), ..Location::default() }),
         6 => Message::Failed(text(input)),
         _ => Message::Relayed { thread: 1, bytes: vec![2; 3] },
     }

@@ -27,8 +27,8 @@ use socket2::{Domain, Socket, Type};
 use ucs::{Error, OsContext, Result, Status, error};
 
 use self::frames::Frames;
-use crate::base::host::Place;
-use crate::control::peer_info::Card;
+use crate::base::host::Location;
+use crate::control::peer_info::PeerInfo;
 use crate::options::parameters::{Parameters, Side};
 use crate::options::traffic::Spec;
 
@@ -36,7 +36,7 @@ use crate::options::traffic::Spec;
 const SET_UP_TIME: Duration = Duration::from_secs(60);
 
 /// How long a side whose endpoint has broken waits to be told why.
-const LAST_WORDS_TIME: Duration = Duration::from_secs(1);
+const FAILURE_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
@@ -57,7 +57,7 @@ pub(crate) enum Message {
     /// The server's first message of a test.
     Begun,
     /// Where each side runs.
-    Place(Place),
+    Location(Location),
     /// Part of the talk between a thread and its counterpart.
     Relayed { thread: usize, bytes: Vec<u8> },
     /// There are no more tests.
@@ -65,7 +65,7 @@ pub(crate) enum Message {
     /// The client is about to make one run of a scenario, with this traffic.
     Traffic(Spec),
     /// Each side's end of that run's flow.
-    Card(Card),
+    PeerInfo(PeerInfo),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -158,10 +158,10 @@ impl Control {
     }
 
     /// Waits for the client's first message.
-    fn receive_request(&mut self, patience: Duration) -> Result<Request> {
-        match self.receive(patience)? {
+    fn receive_request(&mut self, timeout: Duration) -> Result<Request> {
+        match self.receive(timeout)? {
             Message::Request(request) => self.accept(*request),
-            _ => Err(self.out_of_turn()),
+            _ => Err(self.unexpected_message()),
         }
     }
 
@@ -169,22 +169,22 @@ impl Control {
         self.send(&Message::Begun).map(|()| request)
     }
 
-    fn receive(&mut self, patience: Duration) -> Result<Message> {
-        let deadline = Instant::now() + patience;
+    fn receive(&mut self, timeout: Duration) -> Result<Message> {
+        let deadline = Instant::now() + timeout;
         while Instant::now() < deadline {
             if let Some(message) = self.take(crate::base::interrupt::TICK)? {
                 return Ok(message);
             }
             crate::base::interrupt::check()?;
         }
-        Err(self.silent(patience))
+        Err(self.silent(timeout))
     }
 
-    /// The next message, if it comes within `patience`.
-    pub(crate) fn take(&mut self, patience: Duration) -> Result<Option<Message>> {
+    /// The next message, if it comes within `timeout`.
+    pub(crate) fn take(&mut self, timeout: Duration) -> Result<Option<Message>> {
         match self.early.pop_front() {
             Some(message) => Ok(Some(message)),
-            None => self.read(patience),
+            None => self.read(timeout),
         }
     }
 
@@ -193,7 +193,7 @@ impl Control {
         while let Some(message) = self.read(Duration::ZERO)? {
             // The most that a side says without an answer: the end of a round, and what is next.
             if self.early.len() == 2 {
-                return Err(self.out_of_turn());
+                return Err(self.unexpected_message());
             }
             self.early.push_back(message);
         }
@@ -210,7 +210,7 @@ impl Control {
     /// that broke because the peer failed is only the symptom.
     pub(crate) fn fail(&mut self, error: ucp::Error) -> ucp::Error {
         if matches!(error.status(), Status::ConnectionReset | Status::NotConnected)
-            && let Err(cause) = self.await_end(LAST_WORDS_TIME)
+            && let Err(cause) = self.await_end(FAILURE_REPORT_TIMEOUT)
         {
             return cause.into();
         }
@@ -221,21 +221,21 @@ impl Control {
         error
     }
 
-    /// Returns the peer's end as an error, if that comes within `patience`.
-    fn await_end(&mut self, patience: Duration) -> Result<()> {
-        let deadline = Instant::now() + patience;
+    /// Returns the peer's end as an error, if that comes within `timeout`.
+    fn await_end(&mut self, timeout: Duration) -> Result<()> {
+        let deadline = Instant::now() + timeout;
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
             self.read(left)?;
         }
         Ok(())
     }
 
-    pub(crate) fn out_of_turn(&self) -> Error {
+    pub(crate) fn unexpected_message(&self) -> Error {
         error!(Io, "the {} sent a control message out of turn", self.peer)
     }
 
-    fn read(&mut self, patience: Duration) -> Result<Option<Message>> {
-        let deadline = Instant::now() + patience;
+    fn read(&mut self, timeout: Duration) -> Result<Option<Message>> {
+        let deadline = Instant::now() + timeout;
         loop {
             if let Some(message) = self.decode()? {
                 return Ok(Some(message));
@@ -258,8 +258,8 @@ impl Control {
         Err(self.failure.insert(error!(Rejected, "the {peer} failed: {reason}")).clone())
     }
 
-    fn silent(&self, patience: Duration) -> Error {
-        error!(TimedOut, "the {} said nothing for {} seconds", self.peer, patience.as_secs())
+    fn silent(&self, timeout: Duration) -> Error {
+        error!(TimedOut, "the {} said nothing for {} seconds", self.peer, timeout.as_secs())
     }
 
     fn gone(&self) -> Error {

@@ -17,10 +17,10 @@ use crate::options::plan::MAX_PROCESSES;
 pub(super) const GREETING: &[u8; 16] = b"ucx-rs perftest\x04";
 
 /// The time allowed for connecting, and again for the greeting.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The most connections that may be waiting to greet. The oldest makes way for a new one.
-const MAX_CALLERS: usize = 64;
+const MAX_HANDSHAKES: usize = 64;
 
 /// Connects to the server, at the first of its addresses that answers.
 pub(crate) fn connect(host: &str, port: u16, ipv6_only: bool) -> Result<Control> {
@@ -34,15 +34,15 @@ pub(crate) fn connect(host: &str, port: u16, ipv6_only: bool) -> Result<Control>
     Ok(Control::new(greet(dial(&addresses).map_err(unreachable)?)?, Side::Server))
 }
 
-/// Connects to the leader of a plan at `HOST:PORT`, which may take `patience` to begin listening.
-pub(crate) fn await_leader(address: &str, patience: Duration) -> Result<Socket> {
+/// Connects to the leader of a plan at `HOST:PORT`, which may take `timeout` to begin listening.
+pub(crate) fn await_leader(address: &str, timeout: Duration) -> Result<Socket> {
     let (host, port) = split(address)?;
-    let (addresses, deadline) = (resolve(host, port)?, Instant::now() + patience);
+    let (addresses, deadline) = (resolve(host, port)?, Instant::now() + timeout);
     loop {
         match dial(&addresses) {
             Ok(leader) => return greet(leader),
             Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(100)),
-            Err(why) => return Err(error!(Unreachable, "no leader after {patience:?} at {why}")),
+            Err(why) => return Err(error!(Unreachable, "no leader after {timeout:?} at {why}")),
         }
         interrupt::check()?;
     }
@@ -63,20 +63,20 @@ fn unbracketed(host: &str) -> &str {
 }
 
 /// An error lists each address with its failure.
-fn dial(addresses: &[SocketAddr]) -> Result<Caller, String> {
+fn dial(addresses: &[SocketAddr]) -> Result<Handshake, String> {
     let mut failures = Vec::new();
     for &address in addresses {
         let dial =
-            |socket: Socket| socket.connect_timeout(&address.into(), PATIENCE).map(|()| socket);
+            |socket: Socket| socket.connect_timeout(&address.into(), TIMEOUT).map(|()| socket);
         match Socket::new(Domain::for_address(address), Type::STREAM, None).and_then(dial) {
-            Ok(socket) => return Ok(Caller::new(socket, address)),
+            Ok(socket) => return Ok(Handshake::new(socket, address)),
             Err(error) => failures.push(format!("{address}: {error}")),
         }
     }
     Err(failures.join("; "))
 }
 
-fn greet(mut server: Caller) -> Result<Socket> {
+fn greet(mut server: Handshake) -> Result<Socket> {
     let address = server.address;
     let wrong = |error: Error| {
         let advice = "both sides must be the same ucx-perftest, and neither can be UCX's";
@@ -92,7 +92,7 @@ fn greet(mut server: Caller) -> Result<Socket> {
 /// A server that has no client yet, or a leader that lacks some ranks.
 pub(crate) struct Listener {
     socket: Socket,
-    callers: VecDeque<Caller>,
+    handshakes: VecDeque<Handshake>,
 }
 
 impl Listener {
@@ -115,7 +115,7 @@ impl Listener {
         };
         let place = ip.map(|ip| format!(" of {ip}")).unwrap_or_default();
         let socket = socket.or_cannot(format!("listen on port {port}{place}"))?;
-        Ok(Self { socket, callers: VecDeque::new() })
+        Ok(Self { socket, handshakes: VecDeque::new() })
     }
 
     /// For a host's name it listens on every address, since the name may mean another one here
@@ -134,9 +134,9 @@ impl Listener {
     /// Waits for a client and its request.
     pub(crate) fn accept(mut self) -> Result<(Control, Request)> {
         loop {
-            let Some((socket, address)) = self.admit(None)? else { continue };
+            let Some((socket, address)) = self.accept_next(None)? else { continue };
             let mut control = Control::new(socket, Side::Client);
-            match control.receive_request(PATIENCE) {
+            match control.receive_request(TIMEOUT) {
                 Ok(request) => return Ok((control, request)),
                 Err(error) => console::note(format_args!("Dropped {address}: {error}")),
             }
@@ -145,41 +145,45 @@ impl Listener {
 
     /// Waits until someone stirs or `deadline` comes, and returns a peer that has greeted, if any.
     /// Whoever else connects is dropped, and a silent one holds nobody up.
-    pub(crate) fn admit(
+    pub(crate) fn accept_next(
         &mut self,
         deadline: Option<Instant>,
     ) -> Result<Option<(Socket, SocketAddr)>> {
-        let sockets = self.callers.iter().map(|caller| &caller.socket).chain([&self.socket]);
+        let sockets =
+            self.handshakes.iter().map(|handshake| &handshake.socket).chain([&self.socket]);
         await_input(
             sockets,
-            self.callers.front().map(|it| it.deadline).into_iter().chain(deadline).min(),
+            self.handshakes.front().map(|it| it.deadline).into_iter().chain(deadline).min(),
         )?;
         let mut greeted = None;
-        for mut caller in std::mem::take(&mut self.callers) {
-            let address = caller.address;
-            let outcome = match if greeted.is_some() { Ok(false) } else { caller.has_greeted() } {
+        for mut handshake in std::mem::take(&mut self.handshakes) {
+            let address = handshake.address;
+            let outcome = match if greeted.is_some() { Ok(false) } else { handshake.has_greeted() }
+            {
                 Ok(false) => {
-                    self.callers.push_back(caller);
+                    self.handshakes.push_back(handshake);
                     continue;
                 }
-                Ok(true) => caller.answer(),
-                Err(error) => Err(caller.turn_away(error)),
+                Ok(true) => handshake.answer(),
+                Err(error) => Err(handshake.reject(error)),
             };
             match outcome {
                 Ok(socket) => greeted = Some((socket, address)),
                 Err(error) => console::note(format_args!("Dropped {address}: {error}")),
             }
         }
-        if let Some(caller) = self.next_caller()? {
-            self.callers.drain(..self.callers.len().saturating_sub(MAX_CALLERS - 1));
-            self.callers.push_back(caller);
+        if let Some(handshake) = self.next_handshake()? {
+            self.handshakes.drain(..self.handshakes.len().saturating_sub(MAX_HANDSHAKES - 1));
+            self.handshakes.push_back(handshake);
         }
         Ok(greeted)
     }
 
-    fn next_caller(&self) -> Result<Option<Caller>> {
+    fn next_handshake(&self) -> Result<Option<Handshake>> {
         match self.socket.accept() {
-            Ok((socket, address)) => Ok(address.as_socket().map(|from| Caller::new(socket, from))),
+            Ok((socket, address)) => {
+                Ok(address.as_socket().map(|from| Handshake::new(socket, from)))
+            }
             Err(error) => match error.kind() {
                 ErrorKind::WouldBlock | ErrorKind::ConnectionAborted => Ok(None),
                 _ => Err(Error::os("accept a connection", error)),
@@ -189,50 +193,50 @@ impl Listener {
 }
 
 /// The other end of a connection, until it has greeted.
-pub(super) struct Caller {
+pub(super) struct Handshake {
     socket: Socket,
     address: SocketAddr,
     deadline: Instant,
-    heard: Vec<u8>,
+    received: Vec<u8>,
 }
 
-impl Caller {
+impl Handshake {
     pub(super) fn new(socket: Socket, mut address: SocketAddr) -> Self {
         address.set_ip(address.ip().to_canonical());
-        Self { socket, address, deadline: Instant::now() + PATIENCE, heard: Vec::new() }
+        Self { socket, address, deadline: Instant::now() + TIMEOUT, received: Vec::new() }
     }
 
     /// Reads what has come of the greeting, without waiting.
     pub(super) fn has_greeted(&mut self) -> Result<bool> {
         if await_input([&self.socket], Some(Instant::now()))? {
-            let bytes = &mut [0; GREETING.len()][self.heard.len()..];
+            let bytes = &mut [0; GREETING.len()][self.received.len()..];
             match self.socket.read(bytes) {
                 Ok(0) | Err(_) => return Err(error!(Rejected, "it hung up")),
-                Ok(count) => self.heard.extend(&bytes[..count]),
+                Ok(count) => self.received.extend(&bytes[..count]),
             }
         }
         match self.other_version() {
-            _ if self.heard == GREETING => Ok(true),
+            _ if self.received == GREETING => Ok(true),
             Some(theirs) => {
                 let ours = GREETING[GREETING.len() - 1];
                 Err(error!(Rejected, "it speaks version {theirs} of the protocol, not {ours}"))
             }
-            None if !GREETING.starts_with(&self.heard) => {
-                Err(error!(Rejected, "it said \"{}\"", self.heard.escape_ascii()))
+            None if !GREETING.starts_with(&self.received) => {
+                Err(error!(Rejected, "it said \"{}\"", self.received.escape_ascii()))
             }
             None if Instant::now() >= self.deadline => {
-                Err(error!(TimedOut, "it was silent for {} seconds", PATIENCE.as_secs()))
+                Err(error!(TimedOut, "it was silent for {} seconds", TIMEOUT.as_secs()))
             }
             None => Ok(false),
         }
     }
 
     fn other_version(&self) -> Option<u8> {
-        self.heard.strip_prefix(&GREETING[..GREETING.len() - 1])?.first().copied()
+        self.received.strip_prefix(&GREETING[..GREETING.len() - 1])?.first().copied()
     }
 
     /// A client of another version is told ours, so that it can name both.
-    fn turn_away(mut self, reason: Error) -> Error {
+    fn reject(mut self, reason: Error) -> Error {
         if self.other_version().is_some() {
             let _ = self.socket.write_all(GREETING);
         }
@@ -249,7 +253,7 @@ impl Caller {
         let second = Duration::from_secs(1);
         let keepalive = TcpKeepalive::new().with_time(2 * second).with_interval(second);
         (self.socket.set_tcp_keepalive(&keepalive))
-            .and_then(|()| self.socket.set_tcp_user_timeout(Some(2 * PATIENCE)))
+            .and_then(|()| self.socket.set_tcp_user_timeout(Some(2 * TIMEOUT)))
             .and_then(|()| self.socket.set_tcp_nodelay(true))
             .or_cannot("set up the control connection")?;
         Ok(self.socket)

@@ -46,12 +46,12 @@ pub(crate) fn accept() -> Result<(Control, Request)> {
 }
 
 /// Starts this program with `flag`. It is quiet, since its failures reach the user through us. One
-/// that `is_sheltered` does not get the terminal's Ctrl-C, so that we can still ask it for results.
-pub(crate) fn spawn(flag: &str, is_sheltered: bool) -> Result<(Child, Socket)> {
+/// that `in_own_process_group` does not get the terminal's Ctrl-C, so that we can still ask it for results.
+pub(crate) fn spawn(flag: &str, in_own_process_group: bool) -> Result<(Child, Socket)> {
     let (ours, theirs) = socket_pair()?;
     let mut command = Command::new(std::env::current_exe().or_cannot("find this program")?);
     command.args([flag, "-q"]).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
-    if is_sheltered {
+    if in_own_process_group {
         command.process_group(0);
     }
     Ok((command.spawn().or_cannot("start the peer process")?, ours))

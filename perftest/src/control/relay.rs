@@ -43,7 +43,7 @@ pub(crate) fn run_threads(
         members.iter().for_each(|member| drop(member.socket.shutdown(Shutdown::Both)));
         let outcomes: Vec<_> = members.into_iter().map(Member::join).collect();
         let errors = [outcome].into_iter().chain(outcomes).filter_map(Result::err);
-        errors.min_by_key(remoteness).map_or(Ok(()), Err)
+        errors.min_by_key(distance_from_cause).map_or(Ok(()), Err)
     })
 }
 
@@ -84,7 +84,7 @@ impl Member<'_> {
 }
 
 /// How far an error is from the cause: our own, the peer's account of its own, or a mere hang-up.
-fn remoteness(error: &Error) -> u8 {
+fn distance_from_cause(error: &Error) -> u8 {
     match error.status() {
         Status::ConnectionReset | Status::NotConnected => 2,
         Status::Rejected => 1,

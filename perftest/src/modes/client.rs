@@ -10,7 +10,7 @@ use ucs::error;
 use crate::base::{affinity, console};
 use crate::control::own_peer::OwnPeer;
 use crate::control::{Control, Message, Request, network};
-use crate::modes::driver::Lead;
+use crate::modes::driver::ClientShared;
 use crate::modes::scenario;
 use crate::modes::scenario::Logs;
 use crate::modes::session::Setup;
@@ -19,7 +19,7 @@ use crate::options::arguments::batch::{Batch, Job};
 use crate::options::parameters::Parameters;
 use crate::options::scenario::Settings;
 use crate::options::selection::silence_warnings;
-use crate::report::{Case, Output, Report, lock};
+use crate::report::{Output, Report, TestCase, lock};
 
 struct Client<'a> {
     arguments: &'a Arguments,
@@ -39,7 +39,7 @@ enum Server {
 }
 
 /// Why a test gave no result.
-enum Miss {
+enum TestError {
     /// It cannot run here.
     Skipped(Error),
     /// It started, and did not end well.
@@ -82,14 +82,16 @@ impl Client<'_> {
             console::set_quiet(job.flags.quiet);
             let (count, status, error) = match self.run_one(&job, output) {
                 Ok(()) => continue,
-                Err(Miss::Reported(error)) => return Ok(Some(error)),
-                Err(Miss::Skipped(error)) if !console::is_closed_pipe(&error) => {
+                Err(TestError::Reported(error)) => return Ok(Some(error)),
+                Err(TestError::Skipped(error)) if !console::is_closed_pipe(&error) => {
                     (&mut skipped, "skipped", error)
                 }
-                Err(Miss::Failed(error)) if !console::is_closed_pipe(&error) => {
+                Err(TestError::Failed(error)) if !console::is_closed_pipe(&error) => {
                     (&mut failed, "failed", error)
                 }
-                Err(Miss::Skipped(error) | Miss::Failed(error) | Miss::Fatal(error)) => {
+                Err(
+                    TestError::Skipped(error) | TestError::Failed(error) | TestError::Fatal(error),
+                ) => {
                     console::set_quiet(self.arguments.flags.quiet);
                     return Err(error);
                 }
@@ -111,29 +113,41 @@ impl Client<'_> {
 
     /// The test is set up before the server hears of it, so that a fault on this side does not use
     /// up a server.
-    fn run_one(&mut self, job: &Job, output: &Mutex<Output>) -> Result<(), Miss> {
-        let (setup, [ours, theirs]) = self.set_up(job).map_err(Miss::Skipped)?;
+    fn run_one(&mut self, job: &Job, output: &Mutex<Output>) -> Result<(), TestError> {
+        let (setup, [ours, theirs]) = self.set_up(job).map_err(TestError::Skipped)?;
         let parameters = &setup.parameters;
         let scenario = self.prepare_scenario(job, parameters);
-        let scenario = scenario.map_err(|error| Miss::Skipped(error.into()))?;
+        let scenario = scenario.map_err(|error| TestError::Skipped(error.into()))?;
         let mut to_itself;
         let control = if parameters.loopback {
-            to_itself = Control::to_itself().map_err(|error| Miss::Skipped(error.into()))?;
+            to_itself = Control::to_itself().map_err(|error| TestError::Skipped(error.into()))?;
             &mut to_itself
         } else {
             let request = Request { parameters: parameters.clone(), cpus: theirs };
-            self.ask_server(request).map_err(|error| Miss::Fatal(error.into()))?
+            self.ask_server(request).map_err(|error| TestError::Fatal(error.into()))?
         };
-        let venue = setup.meet(control).map_err(|error| Miss::Skipped(control.fail(error)))?;
+        let placement = setup
+            .exchange_locations(control)
+            .map_err(|error| TestError::Skipped(control.fail(error)))?;
         if let Some(scenario) = scenario {
-            let outcome =
-                scenario::lead(scenario, &setup, control, &venue, &mut lock(output).record);
-            return outcome.map_err(Miss::Failed)?.map_err(Miss::Reported);
+            let outcome = scenario::run_client(
+                scenario,
+                &setup,
+                control,
+                &placement,
+                &mut lock(output).record,
+            );
+            return outcome.map_err(TestError::Failed)?.map_err(TestError::Reported);
         }
-        let report = Report::new(Case { job, parameters, places: &venue.places }, output);
-        let outcome =
-            setup.run(control, &venue, &ours, Some(&Lead::new(job.flags.schedule(), &report)));
-        outcome.map_err(if report.has_begun() { Miss::Failed } else { Miss::Skipped })
+        let report =
+            Report::new(TestCase { job, parameters, locations: &placement.locations }, output);
+        let outcome = setup.run(
+            control,
+            &placement,
+            &ours,
+            Some(&ClientShared::new(job.flags.schedule(), &report)),
+        );
+        outcome.map_err(if report.has_begun() { TestError::Failed } else { TestError::Skipped })
     }
 
     /// Also returns the CPUs that were picked for this side, and for a peer of its own. It pins

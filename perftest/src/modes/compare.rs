@@ -19,8 +19,10 @@ use crate::report::view::text;
 pub(crate) fn main(flags: &CompareFlags) -> ExitCode {
     let reports = flags.compare.iter().map(|path| read(path)).collect::<Result<Vec<_>>>();
     match reports {
-        Ok(reports) => console::conclude(flags.judge(&reports[0], &reports[1]).map_err(Into::into)),
-        Err(error) => console::refuse(&error),
+        Ok(reports) => {
+            console::exit_code(flags.compare_results(&reports[0], &reports[1]).map_err(Into::into))
+        }
+        Err(error) => console::usage_error(&error),
     }
 }
 
@@ -51,7 +53,7 @@ fn read(path: &Path) -> Result<Vec<Value>> {
 }
 
 impl CompareFlags {
-    fn judge(&self, before: &[Value], after: &[Value]) -> Result<()> {
+    fn compare_results(&self, before: &[Value], after: &[Value]) -> Result<()> {
         // Results with one title pair up in order.
         let mut unpaired = HashMap::<_, VecDeque<_>>::new();
         after.iter().for_each(|it| unpaired.entry(view::title(it)).or_default().push_back(it));

@@ -45,10 +45,11 @@ fn serve(
     await_client: impl FnOnce(&Config) -> Result<(Control, Request)>,
     amend: impl Fn(&mut Request),
 ) -> ExitCode {
-    let met = Config::from_env().map_err(Into::into).and_then(|it| Ok((await_client(&it)?, it)));
-    let ((mut control, mut request), mut config) = match met {
-        Ok(met) => met,
-        Err(error) => return console::conclude(Err(error)),
+    let accepted =
+        Config::from_env().map_err(Into::into).and_then(|it| Ok((await_client(&it)?, it)));
+    let ((mut control, mut request), mut config) = match accepted {
+        Ok(accepted) => accepted,
+        Err(error) => return console::exit_code(Err(error)),
     };
     // A server has warned before it listened, and an own peer has its parent's settings.
     silence_warnings(&mut config);
@@ -56,30 +57,30 @@ fn serve(
     let mut status = ExitCode::SUCCESS;
     loop {
         amend(&mut request);
-        let outcome = follow(&mut control, request, &config);
+        let outcome = run_test(&mut control, request, &config);
         let has_failed = outcome.is_err();
         if has_failed {
-            status = console::conclude(outcome);
+            status = console::exit_code(outcome);
         }
         request = match control.next_request() {
             Ok(Some(request)) => request,
-            Err(error) if !has_failed => return console::conclude(Err(error.into())),
+            Err(error) if !has_failed => return console::exit_code(Err(error.into())),
             // The client's end is why the test failed, or follows from it.
             Ok(None) | Err(_) => return status,
         };
     }
 }
 
-fn follow(control: &mut Control, request: Request, config: &Config) -> Result<()> {
+fn run_test(control: &mut Control, request: Request, config: &Config) -> Result<()> {
     let Request { parameters, cpus } = request;
-    let meet = |control: &mut Control| {
+    let prepare = |control: &mut Control| {
         affinity::pin(&cpus)?;
         let setup = Setup::open(parameters, config.clone())?;
-        Ok((setup.meet(control)?, setup))
+        Ok((setup.exchange_locations(control)?, setup))
     };
-    let (venue, setup) = meet(control).map_err(|error| control.fail(error))?;
+    let (placement, setup) = prepare(control).map_err(|error| control.fail(error))?;
     if setup.parameters.in_scenario {
-        return scenario::respond(&setup, control, &venue).map_err(|error| control.fail(error));
+        return scenario::respond(&setup, control, &placement).map_err(|error| control.fail(error));
     }
-    setup.run(control, &venue, &cpus, None)
+    setup.run(control, &placement, &cpus, None)
 }

@@ -6,57 +6,65 @@ use std::time::Duration;
 use ucp::Result;
 
 use crate::control::{Control, Message};
-use crate::ops::timed::{Carrier, Link};
-use crate::options::parameters::Manner;
+use crate::ops::timed::{Completions, TimedOps};
+use crate::options::parameters::WaitMode;
 
 /// Spins between two pauses. A healthy wait is over long before, so it makes no system call.
 const SPINS: u32 = 4096;
 
 /// The same when threads outnumber their CPUs, and the peer may not answer until we pause.
-const SPINS_IN_A_CROWD: u32 = 4;
+const SPINS_IF_OVERSUBSCRIBED: u32 = 4;
 
 pub(crate) struct Waiter<'a> {
     pub control: &'a mut Control,
     spins: u32,
-    manner: Manner,
+    wait_mode: WaitMode,
 }
 
 impl<'a> Waiter<'a> {
-    pub(crate) fn new(control: &'a mut Control, is_crowded: bool, manner: Manner) -> Self {
-        Self { control, spins: if is_crowded { SPINS_IN_A_CROWD } else { SPINS }, manner }
+    pub(crate) fn new(
+        control: &'a mut Control,
+        is_oversubscribed: bool,
+        wait_mode: WaitMode,
+    ) -> Self {
+        Self {
+            control,
+            spins: if is_oversubscribed { SPINS_IF_OVERSUBSCRIBED } else { SPINS },
+            wait_mode,
+        }
     }
 
-    /// Progresses `link` until `condition` holds.
+    /// Progresses `ops` until `condition` holds.
     #[inline(always)]
-    pub(crate) fn until<L: Link>(
+    pub(crate) fn until<L: TimedOps>(
         &mut self,
-        link: &mut L,
+        ops: &mut L,
         mut condition: impl FnMut(&L) -> bool,
     ) -> Result<()> {
         self.retry(
-            link,
+            ops,
             #[inline(always)]
-            |link| Ok(condition(link)),
+            |ops| Ok(condition(ops)),
         )
     }
 
-    /// Progresses `link` until `attempt` says that it has succeeded.
+    /// Progresses `ops` until `attempt` says that it has succeeded.
     #[inline(always)]
-    pub(crate) fn retry<L: Link>(
+    pub(crate) fn retry<L: TimedOps>(
         &mut self,
-        link: &mut L,
+        ops: &mut L,
         mut attempt: impl FnMut(&mut L) -> Result<bool>,
     ) -> Result<()> {
         let mut spins = 0;
-        while !attempt(link)? {
-            if !L::PLAIN && self.manner == Manner::Sleeping && spins > 0 {
-                self.sleep(link)?;
+        while !attempt(ops)? {
+            if !L::PLAIN && self.wait_mode == WaitMode::Sleeping && spins > 0 {
+                self.sleep(ops)?;
                 spins = 0;
             } else if spins == self.spins {
-                self.pause(link)?;
+                self.pause(ops)?;
                 spins = 0;
             }
-            link.progress()?;
+            ops.progress()?;
 
             spins += 1;
         }
@@ -65,51 +73,51 @@ impl<'a> Waiter<'a> {
 
     /// Waits for one of the peer's messages.
     #[inline(always)]
-    pub(crate) fn arrival<L: Link>(&mut self, link: &mut L, number: u64) -> Result<()> {
-        if L::PLAIN || self.manner != Manner::Unattended {
+    pub(crate) fn arrival<L: TimedOps>(&mut self, ops: &mut L, number: u64) -> Result<()> {
+        if L::PLAIN || self.wait_mode != WaitMode::Unattended {
             return self.until(
-                link,
+                ops,
                 #[inline(always)]
-                |link| link.has_arrived(number),
+                |ops| ops.has_arrived(number),
             );
         }
-        while !(0..self.spins).any(|_| link.has_arrived(number)) {
-            self.pause(link)?;
+        while !(0..self.spins).any(|_| ops.has_arrived(number)) {
+            self.pause(ops)?;
         }
         Ok(())
     }
 
     /// Serves the peer's one-sided operations until it sends a control message.
-    pub(crate) fn message(&mut self, link: &mut impl Link) -> Result<Message> {
+    pub(crate) fn message(&mut self, ops: &mut impl TimedOps) -> Result<Message> {
         loop {
             if let Some(message) = self.control.take(Duration::ZERO)? {
                 return Ok(message);
             }
-            match self.manner {
-                Manner::Polling => {
+            match self.wait_mode {
+                WaitMode::Polling => {
                     thread::yield_now();
-                    (0..self.spins).try_for_each(|_| link.progress())?;
+                    (0..self.spins).try_for_each(|_| ops.progress())?;
                 }
-                Manner::Sleeping => {
-                    link.progress()?;
-                    self.sleep(link)?;
+                WaitMode::Sleeping => {
+                    ops.progress()?;
+                    self.sleep(ops)?;
                 }
-                Manner::Unattended => drop(self.control.sleep(None)?),
+                WaitMode::Unattended => drop(self.control.sleep(None)?),
             }
         }
     }
 
     #[cold]
-    fn pause(&mut self, link: &impl Link) -> Result<()> {
+    fn pause(&mut self, ops: &impl TimedOps) -> Result<()> {
         self.control.watch()?;
-        link.health()?;
+        ops.health()?;
         thread::yield_now();
         Ok(())
     }
 
-    fn sleep(&mut self, link: &impl Link) -> Result<()> {
-        link.health()?;
-        if let Some(descriptor) = link.carrier().arm()?
+    fn sleep(&mut self, ops: &impl TimedOps) -> Result<()> {
+        ops.health()?;
+        if let Some(descriptor) = ops.completions().arm()?
             && self.control.sleep(Some(descriptor))?
         {
             self.control.watch()?;

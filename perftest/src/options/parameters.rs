@@ -241,7 +241,7 @@ impl fmt::Display for Side {
 
 /// How a side passes the time while the peer acts.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum Manner {
+pub(crate) enum WaitMode {
     #[default]
     Polling,
     Sleeping,
@@ -249,7 +249,7 @@ pub(crate) enum Manner {
     Unattended,
 }
 
-impl Manner {
+impl WaitMode {
     /// As the heading and `--json` have it.
     pub(crate) fn name(self) -> &'static str {
         match self {

@@ -16,7 +16,7 @@ pub(crate) struct Selection {
     /// The test must run on one of these.
     pub chosen: Vec<Resource>,
     /// What connects the sides, if none of the chosen carries messages.
-    escorts: Vec<Resource>,
+    auxiliary: Vec<Resource>,
 }
 
 impl Selection {
@@ -45,7 +45,7 @@ impl Selection {
         }
 
         if chosen.iter().any(carries_messages) {
-            return Ok(Some(Self { chosen, escorts: Vec::new() }));
+            return Ok(Some(Self { chosen, auxiliary: Vec::new() }));
         }
         let needed = match test.operation {
             Operation::Put => Features::PUT,
@@ -62,17 +62,17 @@ impl Selection {
         if usable.iter().any(|resource| resource.capabilities.reach == Reach::Host) {
             usable.retain(|resource| resource.capabilities.reach == Reach::Host);
         }
-        Ok(Some(Self { chosen, escorts: usable }))
+        Ok(Some(Self { chosen, auxiliary: usable }))
     }
 
     /// Whether the buffers must be the heap's: an escort would map memory that the library
     /// allocated, and take the test over.
     pub(crate) fn needs_heap(&self) -> bool {
-        !self.escorts.is_empty()
+        !self.auxiliary.is_empty()
     }
 
     pub(crate) fn apply(&self, config: &mut Config) {
-        restrict(config, self.chosen.iter().chain(&self.escorts));
+        restrict(config, self.chosen.iter().chain(&self.auxiliary));
     }
 }
 
@@ -116,7 +116,7 @@ fn keep(
         let mut choices: Vec<_> = resources.iter().map(field).collect();
         choices.dedup();
         let reason = rejection.map(|rejection| format!(" ({rejection})")).unwrap_or_default();
-        let choices = console::offer(name, &choices);
+        let choices = console::suggest_choices(name, &choices);
         return Err(error!(NoDevice, "no {kind} {name:?} can reach a peer{reason}; {choices}"));
     }
     resources.retain(|resource| allows(field(resource)));

@@ -9,7 +9,7 @@ use crate::base::catalog::{Operation, Update};
 
 pub(crate) const MAX_WINDOW: u64 = 1 << 16;
 /// A track's index is the id of its active messages, and the last id is for signals.
-pub(crate) const MAX_TRACKS: usize = u16::MAX as usize;
+pub(crate) const MAX_SUBFLOWS: usize = u16::MAX as usize;
 
 /// One kind of operation on a flow.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -63,7 +63,7 @@ impl Spec {
     }
 
     /// Whether the target learns of an operation only from the initiator's signal.
-    pub(crate) fn is_silent(&self) -> bool {
+    pub(crate) fn needs_signal(&self) -> bool {
         matches!(self.operation, Operation::Put | Operation::Atomic(Update::Add))
             && self.completion != Completion::Echoed
     }
@@ -75,13 +75,13 @@ impl Spec {
 
     /// Whether it brings something back, which is confirmation enough.
     pub(crate) fn fetches(&self) -> bool {
-        matches!(self.operation, Operation::Get | Operation::Atomic(_)) && !self.is_silent()
+        matches!(self.operation, Operation::Get | Operation::Atomic(_)) && !self.needs_signal()
     }
 
     /// Whether the target tells how many it has taken.
-    pub(crate) fn has_receipts(&self) -> bool {
+    pub(crate) fn has_acks(&self) -> bool {
         let is_needed =
-            self.checked || self.completion == Completion::Confirmed && !self.is_silent();
+            self.checked || self.completion == Completion::Confirmed && !self.needs_signal();
         is_needed && !self.fetches() && self.completion != Completion::Echoed
     }
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use ucs::{Result, error};
 
 use super::figures::Figures;
-use super::{Case, Style, Trial};
+use super::{Style, TestCase, TestRun};
 
 pub(super) struct Csv {
     style: Style,
@@ -21,7 +21,7 @@ impl Csv {
     }
 
     /// The header, the first time.
-    pub(super) fn heading(&mut self, case: &Case<'_>) -> Result<String> {
+    pub(super) fn heading(&mut self, case: &TestCase<'_>) -> Result<String> {
         let rank = case.rank();
         match &self.rank {
             Some(first) if *first == rank => return Ok(String::new()),
@@ -41,10 +41,10 @@ impl Csv {
         Ok(self.line(&self.titles, "size", &columns, "protocol"))
     }
 
-    pub(super) fn row(&self, case: &Case<'_>, figures: &Figures, trial: &Trial) -> String {
-        let (size, cells) = (trial.size.to_string(), figures.cells().join(","));
+    pub(super) fn row(&self, case: &TestCase<'_>, figures: &Figures, test_run: &TestRun) -> String {
+        let (size, cells) = (test_run.size.to_string(), figures.cells().join(","));
         // Scripts cut these rows at every comma.
-        self.line(&case.job.names, &size, &cells, &trial.route.to_string().replace(',', ""))
+        self.line(&case.job.names, &size, &cells, &test_run.route.to_string().replace(',', ""))
     }
 
     fn line(&self, names: &[String], size: &str, columns: &str, protocol: &str) -> String {

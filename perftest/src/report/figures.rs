@@ -1,6 +1,6 @@
 //! UCX's arithmetic: from what the meters show to the columns of a row.
 
-use crate::base::meter::{Reading, Span};
+use crate::base::meter::{Interval, Reading};
 
 /// One row.
 #[derive(Clone, Copy, Debug)]
@@ -48,9 +48,9 @@ impl Iteration {
     }
 
     /// The threads' rates add up, and their latencies are averaged.
-    pub(super) fn speed(self, threads: impl ExactSizeIterator<Item = Span>) -> Speed {
+    pub(super) fn speed(self, threads: impl ExactSizeIterator<Item = Interval>) -> Speed {
         let (count, mut speed) = (threads.len() as f64, Speed::default());
-        for Span { iterations, seconds } in threads {
+        for Interval { iterations, seconds } in threads {
             speed.rate += iterations as f64 * f64::from(self.legs) / seconds;
             speed.latency += self.latency(seconds / iterations as f64) / count;
         }
@@ -80,8 +80,8 @@ pub(super) mod tests {
     use super::*;
 
     pub(in super::super) const READING: Reading = Reading {
-        recent: Span { iterations: 100_000, seconds: 0.5 },
-        overall: Span { iterations: 1_000_000, seconds: 4.0 },
+        recent: Interval { iterations: 100_000, seconds: 0.5 },
+        overall: Interval { iterations: 1_000_000, seconds: 4.0 },
     };
 
     fn row(legs: u32, threads: &[Reading]) -> String {
@@ -96,7 +96,8 @@ pub(super) mod tests {
 
     #[test]
     fn threads_add_their_rates_and_average_their_latencies() {
-        let faster = Reading { overall: Span { iterations: 1_000_000, seconds: 1.0 }, ..READING };
+        let faster =
+            Reading { overall: Interval { iterations: 1_000_000, seconds: 1.0 }, ..READING };
         let expected = "1000000,3.000,5.000,2.500,390.62,1220.70,400000,1250000";
         assert_eq!(row(1, &[READING, faster]), expected);
     }

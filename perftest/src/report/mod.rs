@@ -25,21 +25,21 @@ use self::output::Style;
 use self::progress::Progress;
 pub(crate) use self::record::Record;
 use crate::base::catalog::{Layer, Test};
-use crate::base::host::Place;
+use crate::base::host::Location;
 use crate::base::meter::Meter;
 use crate::options::arguments::batch::Job;
-use crate::options::parameters::{Manner, Parameters};
+use crate::options::parameters::{Parameters, WaitMode};
 
 /// A test whose sides have met.
-pub(crate) struct Case<'a> {
+pub(crate) struct TestCase<'a> {
     pub job: &'a Job,
     pub parameters: &'a Parameters,
     /// The client's and the server's.
-    pub places: &'a [Place; 2],
+    pub locations: &'a [Location; 2],
 }
 
 /// A test at one size. It prints as the heading in one line.
-pub(crate) struct Trial {
+pub(crate) struct TestRun {
     pub test: Test,
     pub size: usize,
     pub route: Route,
@@ -53,12 +53,12 @@ pub(crate) struct Route {
     pub protocol: String,
     /// Whether `ucp` does a one-sided operation by messages, for want of it in the transport.
     pub is_emulated: bool,
-    pub manner: Manner,
+    pub wait_mode: WaitMode,
 }
 
 /// The results of one test, for all of its threads to add to.
 pub(crate) struct Report<'a> {
-    case: Case<'a>,
+    case: TestCase<'a>,
     output: &'a Mutex<Output>,
     state: Mutex<State>,
 }
@@ -70,27 +70,27 @@ struct State {
 }
 
 struct Running {
-    trial: Trial,
+    test_run: TestRun,
     progress: Progress,
     /// Those of the threads that have finished.
     meters: Vec<(usize, Meter)>,
 }
 
 impl<'a> Report<'a> {
-    pub(crate) fn new(case: Case<'a>, output: &'a Mutex<Output>) -> Self {
+    pub(crate) fn new(case: TestCase<'a>, output: &'a Mutex<Output>) -> Self {
         Self { case, output, state: Mutex::default() }
     }
 
     /// Starts a trial, in which each thread is to run `iterations`, or to go on for ever.
-    pub(crate) fn begin(&self, trial: Trial, iterations: Option<u64>) -> Result<()> {
-        let Case { job, parameters, .. } = self.case;
-        lock(self.output).heading(&self.case, &trial)?;
+    pub(crate) fn begin(&self, test_run: TestRun, iterations: Option<u64>) -> Result<()> {
+        let TestCase { job, parameters, .. } = self.case;
+        lock(self.output).heading(&self.case, &test_run)?;
         let title = match job.position {
-            (_, 1) => format!("{} {}", trial.test.name, self.case.label(trial.size)),
-            (index, count) => format!("{}/{count} {}", index + 1, self.case.label(trial.size)),
+            (_, 1) => format!("{} {}", test_run.test.name, self.case.label(test_run.size)),
+            (index, count) => format!("{}/{count} {}", index + 1, self.case.label(test_run.size)),
         };
         let progress = Progress::new(title.trim().into(), parameters.threads as usize, iterations);
-        let running = Some(Running { trial, progress, meters: Vec::new() });
+        let running = Some(Running { test_run, progress, meters: Vec::new() });
         *lock(&self.state) = State { has_begun: true, running };
         Ok(())
     }
@@ -102,20 +102,20 @@ impl<'a> Report<'a> {
     /// Shows how far a thread has come.
     pub(crate) fn interim(&self, thread: usize, meter: &mut Meter) -> Result<()> {
         let (mut state, output) = (lock(&self.state), lock(self.output));
-        let Some(Running { trial, progress, .. }) = &mut state.running else { return Ok(()) };
+        let Some(Running { test_run, progress, .. }) = &mut state.running else { return Ok(()) };
         progress.advance(thread, meter.iterations());
         if !output.wants_interim_rows(&self.case) {
             return Ok(());
         }
         let percentile = meter.percentile(self.case.job.flags.rank);
-        let figures = self.case.iteration(trial.size).figures(&[meter.read()], percentile);
-        progress.above(|| output.row(&self.case, trial, Some(thread), &figures))
+        let figures = self.case.iteration(test_run.size).figures(&[meter.read()], percentile);
+        progress.above(|| output.row(&self.case, test_run, Some(thread), &figures))
     }
 
     /// Takes a thread's last reading. With the last thread's, the trial's result is shown.
     pub(crate) fn finish(&self, thread: usize, meter: Meter) -> Result<()> {
         let mut state = lock(&self.state);
-        let Some(Running { trial, progress, mut meters }) = state.running.take_if(|running| {
+        let Some(Running { test_run, progress, mut meters }) = state.running.take_if(|running| {
             running.meters.push((thread, meter));
             running.meters.len() as u64 == self.case.parameters.threads
         }) else {
@@ -128,14 +128,14 @@ impl<'a> Report<'a> {
         let (_, mut merged) = meters.swap_remove(0);
         meters.iter().for_each(|(_, other)| merged.merge(other));
         let percentile = merged.percentile(self.case.job.flags.rank);
-        let figures = self.case.iteration(trial.size).figures(&readings, percentile);
+        let figures = self.case.iteration(test_run.size).figures(&readings, percentile);
         let mut output = lock(self.output);
-        output.record.add(test_result::completed(&self.case, &trial, &readings, &merged))?;
-        output.row(&self.case, &trial, None, &figures)
+        output.record.add(test_result::completed(&self.case, &test_run, &readings, &merged))?;
+        output.row(&self.case, &test_run, None, &figures)
     }
 }
 
-impl Case<'_> {
+impl TestCase<'_> {
     /// What tells a trial from the invocation's others: its batch names, and its size in a sweep.
     fn label(&self, size: usize) -> String {
         let size = self.job.flags.sweeps().then(|| size.to_string());
@@ -152,9 +152,9 @@ impl Case<'_> {
     }
 }
 
-impl Trial {
+impl TestRun {
     /// Why a transport test does not run on the transport, if so.
-    fn excuse(&self) -> Option<String> {
+    fn emulation_note(&self) -> Option<String> {
         let Route { transport, is_emulated, .. } = &self.route;
         (*is_emulated && self.test.layer == Layer::Transport).then(|| {
             format!("{transport} lacks this operation, so the test runs on ucp's emulation")
@@ -162,10 +162,11 @@ impl Trial {
     }
 }
 
-impl Display for Trial {
+impl Display for TestRun {
     fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} of {} bytes: {}", self.test.name, self.size, self.route)?;
-        self.excuse().map_or(Ok(()), |excuse| write!(formatter, " ({excuse})"))
+        self.emulation_note()
+            .map_or(Ok(()), |emulation_note| write!(formatter, " ({emulation_note})"))
     }
 }
 

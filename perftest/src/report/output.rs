@@ -6,7 +6,7 @@ use ucs::Result;
 use super::csv::Csv;
 use super::figures::Figures;
 use super::table::Table;
-use super::{Case, Record, Trial, test_result};
+use super::{Record, TestCase, TestRun, test_result};
 use crate::base::console;
 use crate::options::arguments::Arguments;
 use crate::options::arguments::batch::{Batch, Job};
@@ -61,22 +61,23 @@ impl Output {
         self.record.close(is_complete)
     }
 
-    pub(super) fn heading(&mut self, case: &Case<'_>, trial: &Trial) -> Result<()> {
+    pub(super) fn heading(&mut self, case: &TestCase<'_>, test_run: &TestRun) -> Result<()> {
         let (text, needs_note) = match &mut self.rows {
             Some(Rows::Csv(csv)) => (csv.heading(case)?, true),
             // A batch has no description, and emulation must not pass for a transport's speed.
-            Some(Rows::Table(table)) => {
-                (table.heading(case, trial), !case.job.names.is_empty() && trial.excuse().is_some())
-            }
+            Some(Rows::Table(table)) => (
+                table.heading(case, test_run),
+                !case.job.names.is_empty() && test_run.emulation_note().is_some(),
+            ),
             None => return Ok(()),
         };
         if needs_note {
-            console::note(trial);
+            console::note(test_run);
         }
         console::print(text)
     }
 
-    pub(super) fn wants_interim_rows(&self, case: &Case<'_>) -> bool {
+    pub(super) fn wants_interim_rows(&self, case: &TestCase<'_>) -> bool {
         match self.rows {
             Some(Rows::Table(_)) => !self.style.final_only,
             // It has no column for the thread.
@@ -88,19 +89,19 @@ impl Output {
     /// An interim row of one `thread`, or else the final row of all.
     pub(super) fn row(
         &self,
-        case: &Case<'_>,
-        trial: &Trial,
+        case: &TestCase<'_>,
+        test_run: &TestRun,
         thread: Option<usize>,
         figures: &Figures,
     ) -> Result<()> {
         let label = match thread {
             Some(thread) => format!("[thread {thread}]"),
-            None if self.style.final_only => case.label(trial.size),
+            None if self.style.final_only => case.label(test_run.size),
             None => "Final:".to_owned(),
         };
         match &self.rows {
-            Some(Rows::Table(table)) => console::print(table.row(&label, figures, trial)),
-            Some(Rows::Csv(csv)) => console::print(csv.row(case, figures, trial)),
+            Some(Rows::Table(table)) => console::print(table.row(&label, figures, test_run)),
+            Some(Rows::Csv(csv)) => console::print(csv.row(case, figures, test_run)),
             None => Ok(()),
         }
     }

@@ -3,10 +3,10 @@
 use ucs::config::Size;
 
 use super::figures::Figures;
-use super::{Case, Style, Trial};
+use super::{Style, TestCase, TestRun};
 use crate::base::affinity;
 use crate::base::catalog::{Layer, Pattern};
-use crate::options::parameters::Manner;
+use crate::options::parameters::WaitMode;
 
 /// The rules, from the end of the first column.
 const GROUPS: &str =
@@ -37,10 +37,10 @@ impl Table {
     }
 
     /// What goes before a trial's rows. The titles are repeated only when they change.
-    pub(super) fn heading(&mut self, case: &Case<'_>, trial: &Trial) -> String {
+    pub(super) fn heading(&mut self, case: &TestCase<'_>, test_run: &TestRun) -> String {
         let (mut text, is_batch) = (String::new(), !case.job.names.is_empty());
         if !is_batch && self.titles.is_empty() {
-            text += &self.description(case, trial);
+            text += &self.description(case, test_run);
         }
         let titles = self.titles(case);
         if titles != self.titles {
@@ -48,12 +48,12 @@ impl Table {
             self.titles = titles;
         }
         if is_batch && !self.style.final_only {
-            text += &format!("+{:-<1$}{COLUMNS}\n", case.label(trial.size), self.width);
+            text += &format!("+{:-<1$}{COLUMNS}\n", case.label(test_run.size), self.width);
         }
         text
     }
 
-    pub(super) fn row(&self, label: &str, figures: &Figures, trial: &Trial) -> String {
+    pub(super) fn row(&self, label: &str, figures: &Figures, test_run: &TestRun) -> String {
         let mut cells = figures.cells();
         if self.style.separators {
             cells = cells.map(|cell| separate_thousands(&cell));
@@ -62,14 +62,14 @@ impl Table {
         let first = (self.width + 13).saturating_sub(label.chars().count());
         let widths = [first, 10, 9, 9, 11, 10, 11, 11];
         let cells = cells.iter().zip(widths).map(|(cell, width)| format!(" {cell:>width$}"));
-        let protocol = self.style.with_protocol.then(|| format!("  {}", trial.route));
+        let protocol = self.style.with_protocol.then(|| format!("  {}", test_run.route));
         format!("{label}{}{}\n", cells.collect::<String>(), protocol.unwrap_or_default())
     }
 
-    fn description(&self, case: &Case<'_>, trial: &Trial) -> String {
-        let (parameters, route) = (case.parameters, &trial.route);
-        let api = match (trial.excuse(), trial.test.layer) {
-            (Some(excuse), _) => format!("protocol layer: {excuse}"),
+    fn description(&self, case: &TestCase<'_>, test_run: &TestRun) -> String {
+        let (parameters, route) = (case.parameters, &test_run.route);
+        let api = match (test_run.emulation_note(), test_run.test.layer) {
+            (Some(emulation_note), _) => format!("protocol layer: {emulation_note}"),
             (None, Layer::Transport) => "transport layer".to_owned(),
             (None, Layer::Protocol) => "protocol layer".to_owned(),
         };
@@ -77,15 +77,15 @@ impl Table {
             [first, .., last] => {
                 (format!("{} to {}", Size(first), Size(last)), "by size; -X shows each")
             }
-            _ => (trial.size.to_string(), &*route.protocol),
+            _ => (test_run.size.to_string(), &*route.protocol),
         };
         let layout = |is_segmented| if is_segmented { "iov" } else { "contig" };
         let (sent, received) = (layout(parameters.gathers), layout(parameters.scatters));
         let segments = parameters.segments.len().max(1);
-        let [client, server] = case.places.each_ref().map(|it| affinity::describe(&it.cpus));
+        let [client, server] = case.locations.each_ref().map(|it| affinity::describe(&it.cpus));
         let lines = [
             ("API:", Some(api)),
-            ("Test:", Some(format!("{} ({})", trial.test.title, trial.test.name))),
+            ("Test:", Some(format!("{} ({})", test_run.test.title, test_run.test.name))),
             ("Transport:", Some(route.transport.clone())),
             ("Device:", Some(route.device.clone())),
             ("Protocol:", Some(protocol.to_owned())),
@@ -99,8 +99,8 @@ impl Table {
             ("Threads:", (parameters.threads > 1).then(|| parameters.threads.to_string())),
             (
                 "Waiting:",
-                (parameters.sleeps || route.manner != Manner::Polling)
-                    .then(|| route.manner.name().to_owned()),
+                (parameters.sleeps || route.wait_mode != WaitMode::Polling)
+                    .then(|| route.wait_mode.name().to_owned()),
             ),
             ("Payloads:", Some(if parameters.checked { "checked" } else { "not checked" }.into())),
             (
@@ -118,7 +118,7 @@ impl Table {
         format!("+{}+\n{}", "-".repeat(inside), lines.collect::<String>())
     }
 
-    fn titles(&self, case: &Case<'_>) -> String {
+    fn titles(&self, case: &TestCase<'_>) -> String {
         let is_overhead = case.parameters.test.pattern == Pattern::OneWay;
         let times = if is_overhead { "overhead (usec)" } else { "latency (usec)" };
         let (first, width) = (self.first_title, self.width);
@@ -153,9 +153,9 @@ mod tests {
     fn row(style: Style, label: &str, size: usize) -> String {
         let (transport, device, protocol) = ("shm".into(), "memory".into(), "a, b".into());
         let route = Route { transport, device, protocol, ..Route::default() };
-        let trial = Trial { test: Test::named("tag_bw").unwrap(), size, route };
+        let test_run = TestRun { test: Test::named("tag_bw").unwrap(), size, route };
         let figures = Iteration { legs: 1, size }.figures(&[READING], 3e-6);
-        Table::new(style, false, 0).row(label, &figures, &trial)
+        Table::new(style, false, 0).row(label, &figures, &test_run)
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::figures::{Iteration, Speed};
-use super::{Case, Trial};
+use super::{TestCase, TestRun};
 use crate::base::distribution::RANKS;
 use crate::base::meter::{Meter, Reading};
 use crate::options::arguments::batch::Job;
@@ -11,32 +11,32 @@ use crate::options::parameters::Parameters;
 
 /// A trial that ran. `merged` has the laps of all `threads`.
 pub(super) fn completed(
-    case: &Case<'_>,
-    trial: &Trial,
+    case: &TestCase<'_>,
+    test_run: &TestRun,
     threads: &[Reading],
     merged: &Meter,
 ) -> Value {
-    let (iteration, route) = (case.iteration(trial.size), &trial.route);
+    let (iteration, route) = (case.iteration(test_run.size), &test_run.route);
     let mut percentiles = serde_json::Map::new();
     for rank in RANKS.into_iter().chain([case.job.flags.rank]) {
         let latency = iteration.latency(merged.percentile(rank));
         percentiles.insert(rank.to_string(), latency.into());
     }
-    let [client, server] = case.places;
+    let [client, server] = case.locations;
     let mut result = figures(iteration, threads);
     result["percentiles_us"] = percentiles.into();
     result["threads"] = threads.iter().map(|&one| figures(iteration, &[one])).collect();
-    result["parameters"] = parameters(case, trial.size);
+    result["parameters"] = parameters(case, test_run.size);
     result["route"] = json!({
         "transport": route.transport,
         "device": route.device,
         "protocol": route.protocol,
         "emulated": route.is_emulated,
-        "waiting": route.manner.name(),
+        "waiting": route.wait_mode.name(),
     });
     result["client"] = json!(client);
     result["server"] = json!((!case.parameters.loopback).then_some(server));
-    result["size"] = trial.size.into();
+    result["size"] = test_run.size.into();
     label(case.job, "completed", result)
 }
 
@@ -66,7 +66,7 @@ fn figures(iteration: Iteration, threads: &[Reading]) -> Value {
     })
 }
 
-fn parameters(case: &Case<'_>, size: usize) -> Value {
+fn parameters(case: &TestCase<'_>, size: usize) -> Value {
     let it: &Parameters = case.parameters;
     json!({
         "warm_up": case.job.flags.schedule().warm_up,

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Folder, plan, turn};
+use crate::support::{Folder, plan, run_alone};
 
 fn result(size: u32, rate: f64, p99: f64) -> Value {
     json!({
@@ -43,7 +43,7 @@ fn a_result_that_is_gone_or_invalid_is_a_regression() {
 }
 
 #[test]
-fn so_is_a_figure_that_is_gone() {
+fn a_missing_figure_is_a_regression() {
     let mut blank = result(8, 1.0, 1.0);
     blank["percentiles_us"]["99"] = Value::Null;
     let ended = reports(&[result(8, 1.0, 1.0)], &[blank]).run("--compare a b --max-regression 5");
@@ -52,7 +52,7 @@ fn so_is_a_figure_that_is_gone() {
 
 #[test]
 fn every_kind_of_run_can_be_compared() {
-    let (_turn, folder) = (turn(), plan("[[pattern]]\nkind = 'flows'"));
+    let (_turn, folder) = (run_alone(), plan("[[pattern]]\nkind = 'flows'"));
     let scenario = "-t get --scenario single-stream --min-duration 10ms";
     for run in ["-t get -n 100", scenario, "--plan p.toml"] {
         folder.run(&format!("{run} --json a")).succeeded();

@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) const REMOTE: [&str; 7] =
     ["put_lat", "put_bw", "get", "get_bw", "ucp_put_lat", "ucp_put_bw", "ucp_get"];
@@ -40,9 +40,9 @@ pub(crate) fn all_tests() -> impl Iterator<Item = &'static str> {
 }
 
 /// Each benchmark spins on two CPUs, so the tests that run one take turns.
-pub(crate) fn turn() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+pub(crate) fn run_alone() -> MutexGuard<'static, ()> {
+    static LOCK: Mutex<()> = Mutex::new(());
+    LOCK.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// `ucx-perftest`, with a line such as `UCX_TLS=tcp -t get`.
@@ -199,7 +199,7 @@ impl Lines {
 
     /// Waits for the next line that holds `text`.
     pub(crate) fn find(&mut self, text: &str) -> String {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             match self.next(deadline) {
                 Ok(line) if line.contains(text) => return line,
@@ -210,7 +210,7 @@ impl Lines {
     }
 
     fn rest(&mut self, command: &str) -> String {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             match self.next(deadline) {
                 Ok(_) => {}
@@ -310,7 +310,7 @@ pub(crate) fn signal(process: u32, signal: Signal) {
 
 #[track_caller]
 pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
         thread::sleep(Duration::from_millis(1));

@@ -18,7 +18,7 @@ use std::time::Instant;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use ucp_tensor::{Error, Exchange, Transfer};
 
-use crate::processes::{Child, PATIENCE, Result, exchange, join_parent};
+use crate::processes::{Child, Result, TIMEOUT, exchange, join_parent};
 
 const NAME: &str = "gradient";
 
@@ -43,7 +43,7 @@ fn main() -> Result {
         join_parent(&exchange)?;
         let offer = |step| exchange.offer(step, NAME, tensor.clone());
         stream(0..warm_up + count, window, offer, drop)?;
-        return Ok(exchange.close_blocking(Some(Instant::now() + PATIENCE))?);
+        return Ok(exchange.close_blocking(Some(Instant::now() + TIMEOUT))?);
     }
 
     let child = Child::start(&exchange, &[&arguments[..], &["producer".into()]].concat())?;
@@ -56,16 +56,16 @@ fn main() -> Result {
         }
     };
     stream(0..warm_up, window, request, &mut take)?;
-    let (before, start) = (books(&exchange)?, Instant::now());
+    let (before, start) = (misses_and_registrations(&exchange)?, Instant::now());
     stream(warm_up..warm_up + count - 1, window, request, &mut take)?;
-    let last = request(warm_up + count - 1).with_deadline(start + PATIENCE).wait()?;
+    let last = request(warm_up + count - 1).with_deadline(start + TIMEOUT).wait()?;
     let seconds = start.elapsed().as_secs_f64();
 
-    if last.bytes() != tensor.bytes() || books(&exchange)? != before {
+    if last.bytes() != tensor.bytes() || misses_and_registrations(&exchange)? != before {
         return Err("the data is wrong, or the run was not in steady state".into());
     }
     println!("{:.4} µs for each tensor", seconds * 1e6 / count as f64);
-    exchange.close_blocking(Some(Instant::now() + PATIENCE))?;
+    exchange.close_blocking(Some(Instant::now() + TIMEOUT))?;
     child.join()
 }
 
@@ -76,7 +76,7 @@ fn stream<T: 'static>(
     post: impl Fn(u64) -> Transfer<T>,
     mut take: impl FnMut(T),
 ) -> Result {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     let mut pending: VecDeque<_> = steps.by_ref().take(window).map(&post).collect();
     while let Some(mut transfer) = pending.pop_front() {
         if !transfer.wait_until(deadline) {
@@ -89,7 +89,7 @@ fn stream<T: 'static>(
 }
 
 /// What must not rise in steady state.
-fn books(exchange: &Exchange) -> Result<[u64; 2]> {
+fn misses_and_registrations(exchange: &Exchange) -> Result<[u64; 2]> {
     Ok([exchange.counters()?.misses, exchange.pool().usage().registrations])
 }
 

@@ -8,11 +8,11 @@ use foldhash::fast::RandomState;
 use foldhash::quality::FixedState;
 use hashlink::LruCache;
 
-use crate::link::Link;
+use crate::completion::{Completion, Confirmation};
+use crate::connection::Connection;
 use crate::metadata::Metadata;
-use crate::pool::Loan;
+use crate::pool::GrantedBuffer;
 use crate::state::State;
-use crate::ticket::{Confirmation, Ticket};
 use crate::wire::{Index, Message, Reason, Target};
 use crate::{Error, MAX_REQUESTS, Peer, Pool, Result, Tensor};
 
@@ -21,11 +21,11 @@ use crate::{Error, MAX_REQUESTS, Peer, Pool, Result, Tensor};
 pub(crate) type Cache = LruCache<u64, Metadata, RandomState>;
 
 /// A request with no final answer. If its ticket has ended, it has been cancelled.
-pub(crate) struct Fetch {
-    pub ticket: Rc<Ticket<Tensor>>,
+pub(crate) struct OpenRequest {
+    pub completion: Rc<Completion<Tensor>>,
     step: u64,
     cache_key: u64,
-    buffer: Option<(Metadata, Loan)>,
+    buffer: Option<(Metadata, GrantedBuffer)>,
     checksum: Option<u32>,
     /// After the buffer, so that an abort is confirmed only once that is free.
     aborts: Vec<Rc<Confirmation>>,
@@ -37,40 +37,48 @@ impl State {
         &mut self,
         peer: &Peer,
         (step, name): (u64, &str),
-        ticket: &Rc<Ticket<Tensor>>,
+        completion: &Rc<Completion<Tensor>>,
     ) -> Result<Index> {
-        self.admit(step, name)?;
-        let link = self.links.get_mut(&peer.id()).ok_or_else(|| peer.absence())?;
-        let index = link.new_index()?;
+        self.check_key(step, name)?;
+        let connection =
+            self.connections.get_mut(&peer.id()).ok_or_else(|| peer.not_connected())?;
+        let index = connection.new_index()?;
         let cache_key = FixedState::default().hash_one((peer.id(), name));
         // The guess may be too large by now, so a full pool is not yet an error.
         let guess = self.cache.get(&cache_key);
-        let buffer = guess.and_then(|it| Some((it.clone(), link.borrow(&self.pool, it).ok()?)));
-        let target = buffer.as_ref().map(|buffer| link.target(buffer));
+        let buffer =
+            guess.and_then(|it| Some((it.clone(), connection.grant_buffer(&self.pool, it).ok()?)));
+        let target = buffer.as_ref().map(|buffer| connection.target(buffer));
         let wants_checksum = self.wants_checksums;
-        link.send(&Message::Request { index, step, name, wants_checksum, target });
+        connection.send(&Message::Request { index, step, name, wants_checksum, target });
 
-        let ticket = Rc::clone(ticket);
-        let fetch = Fetch { ticket, step, cache_key, buffer, checksum: None, aborts: Vec::new() };
-        link.fetches.insert(index, fetch);
+        let completion = Rc::clone(completion);
+        let request =
+            OpenRequest { completion, step, cache_key, buffer, checksum: None, aborts: Vec::new() };
+        connection.open_requests.insert(index, request);
         self.counters.requests += 1;
         Ok(index)
     }
 
     /// The buffer stays on loan until the final answer. Says whether the peer was told.
     pub(crate) fn cancel_request(&mut self, peer: u64, index: Index) -> bool {
-        self.links.get_mut(&peer).map(|link| link.send(&Message::Cancel { index })).is_some()
+        self.connections
+            .get_mut(&peer)
+            .map(|connection| connection.send(&Message::Cancel { index }))
+            .is_some()
     }
 
     pub(crate) fn abort_requests(&mut self, step: u64, confirmation: &Rc<Confirmation>) {
-        for link in self.links.values_mut() {
+        for connection in self.connections.values_mut() {
             let mut cancelled = Vec::new();
-            for (&index, fetch) in link.fetches.iter_mut().filter(|(_, it)| it.step == step) {
-                cancelled.extend((!fetch.ticket.has_ended()).then_some(index));
-                fetch.ticket.end(Err(Error::Aborted { step }));
-                fetch.aborts.push(Rc::clone(confirmation));
+            for (&index, request) in
+                connection.open_requests.iter_mut().filter(|(_, it)| it.step == step)
+            {
+                cancelled.extend((!request.completion.has_ended()).then_some(index));
+                request.completion.end(Err(Error::Aborted { step }));
+                request.aborts.push(Rc::clone(confirmation));
             }
-            cancelled.into_iter().for_each(|index| link.send(&Message::Cancel { index }));
+            cancelled.into_iter().for_each(|index| connection.send(&Message::Cancel { index }));
         }
     }
 }
@@ -78,111 +86,120 @@ impl State {
 /// What the producer says.
 impl State {
     pub(crate) fn on_reshape(&mut self, peer: u64, index: Index, metadata: Metadata) {
-        let Some(mut fetch) = self.take_fetch(peer, index) else { return };
-        let Some(link) = self.links.get_mut(&peer) else { return };
-        fetch.free_buffer();
-        if !fetch.ticket.has_ended() {
+        let Some(mut request) = self.take_open_request(peer, index) else { return };
+        let Some(connection) = self.connections.get_mut(&peer) else { return };
+        request.free_buffer();
+        if !request.completion.has_ended() {
             self.counters.misses += 1;
-            match metadata.check().and_then(|()| link.borrow(&self.pool, &metadata)) {
-                Ok(loan) => {
-                    self.cache.insert(fetch.cache_key, metadata.clone());
-                    let target = link.target(fetch.buffer.insert((metadata, loan)));
-                    link.send(&Message::Retry { index, target });
+            match metadata.check().and_then(|()| connection.grant_buffer(&self.pool, &metadata)) {
+                Ok(granted) => {
+                    self.cache.insert(request.cache_key, metadata.clone());
+                    let target = connection.target(request.buffer.insert((metadata, granted)));
+                    connection.send(&Message::Retry { index, target });
                 }
                 Err(error) => {
-                    link.send(&Message::Cancel { index });
-                    fetch.ticket.end(Err(error));
+                    connection.send(&Message::Cancel { index });
+                    request.completion.end(Err(error));
                 }
             }
         }
-        link.fetches.insert(index, fetch);
+        connection.open_requests.insert(index, request);
     }
 
     pub(crate) fn on_checksum(&mut self, peer: u64, index: Index, value: u32) {
-        match self.links.get_mut(&peer).and_then(|link| link.fetches.get_mut(&index)) {
-            Some(fetch) => fetch.checksum = Some(value),
+        match self
+            .connections
+            .get_mut(&peer)
+            .and_then(|connection| connection.open_requests.get_mut(&index))
+        {
+            Some(request) => request.checksum = Some(value),
             None => self.counters.strays += 1,
         }
     }
 
     #[inline]
     pub(crate) fn on_notice(&mut self, peer: u64, index: Index) {
-        let Some(mut fetch) = self.take_fetch(peer, index) else { return };
-        let Some((metadata, loan)) = fetch.buffer.take() else {
-            return fetch.ticket.end(Err(Error::protocol("a notice, though it had no buffer")));
+        let Some(mut request) = self.take_open_request(peer, index) else { return };
+        let Some((metadata, granted)) = request.buffer.take() else {
+            return request
+                .completion
+                .end(Err(Error::protocol("a notice, though it had no buffer")));
         };
-        let lease = loan.redeem();
-        let verdict = match fetch.checksum {
-            _ if !self.wants_checksums || fetch.ticket.has_ended() => Ok(()),
-            Some(expected) => match crc32fast::hash(lease.bytes()) {
+        let buffer = granted.revoke();
+        let verdict = match request.checksum {
+            _ if !self.wants_checksums || request.completion.has_ended() => Ok(()),
+            Some(expected) => match crc32fast::hash(buffer.bytes()) {
                 found if found == expected => Ok(()),
                 found => Err(Error::WrongChecksum { expected, found }),
             },
             None => Err(Error::protocol("a tensor without its checksum")),
         };
-        fetch.ticket.end(verdict.map(|()| Tensor::new(metadata, Some(lease))));
+        request.completion.end(verdict.map(|()| Tensor::new(metadata, Some(buffer))));
     }
 
     /// The cache keeps its entry, since the next tensor may well be like the one before this.
     pub(crate) fn on_empty(&mut self, peer: u64, index: Index, metadata: Metadata) {
-        let Some(mut fetch) = self.take_fetch(peer, index) else { return };
-        fetch.free_buffer();
-        fetch.ticket.end(metadata.check().and_then(|()| match metadata.length {
+        let Some(mut request) = self.take_open_request(peer, index) else { return };
+        request.free_buffer();
+        request.completion.end(metadata.check().and_then(|()| match metadata.length {
             0 => Ok(Tensor::new(metadata, None)),
             length => Err(Error::protocol(format!("a tensor of {length} bytes without its data"))),
         }));
     }
 
     pub(crate) fn on_failure(&mut self, peer: u64, index: Index, reason: &Reason<'_>) {
-        let Some(mut fetch) = self.take_fetch(peer, index) else { return };
-        fetch.free_buffer();
-        if !fetch.ticket.has_ended() {
-            fetch.ticket.end(Err(reason.to_error(fetch.step)));
+        let Some(mut request) = self.take_open_request(peer, index) else { return };
+        request.free_buffer();
+        if !request.completion.has_ended() {
+            request.completion.end(Err(reason.to_error(request.step)));
         }
     }
 
     #[inline(always)]
-    fn take_fetch(&mut self, peer: u64, index: Index) -> Option<Fetch> {
-        let fetch = self.links.get_mut(&peer).and_then(|link| link.fetches.remove(&index));
-        self.counters.strays += u64::from(fetch.is_none());
-        fetch
+    fn take_open_request(&mut self, peer: u64, index: Index) -> Option<OpenRequest> {
+        let request = self
+            .connections
+            .get_mut(&peer)
+            .and_then(|connection| connection.open_requests.remove(&index));
+        self.counters.strays += u64::from(request.is_none());
+        request
     }
 }
 
-impl Fetch {
+impl OpenRequest {
     fn free_buffer(&mut self) {
-        drop(self.buffer.take().map(|(_, loan)| loan.redeem()));
+        drop(self.buffer.take().map(|(_, granted)| granted.revoke()));
     }
 }
 
-impl Link {
+impl Connection {
     /// An index comes again only after four billion others, so a late answer finds nothing.
     fn new_index(&mut self) -> Result<Index> {
-        if self.fetches.len() >= MAX_REQUESTS {
+        if self.open_requests.len() >= MAX_REQUESTS {
             return Err(Error::TooManyRequests);
         }
         loop {
             let index = self.next_index;
             self.next_index = index.wrapping_add(1);
-            if !self.fetches.contains_key(&index) {
+            if !self.open_requests.contains_key(&index) {
                 return Ok(index);
             }
         }
     }
 
-    fn borrow(&self, pool: &Pool, metadata: &Metadata) -> Result<Loan> {
-        let lease = pool.lease(metadata.length)?;
-        let lease = lease.ok_or_else(|| Error::protocol("it wants a buffer for no bytes"))?;
-        lease.lend(self.endpoint()?)
+    fn grant_buffer(&self, pool: &Pool, metadata: &Metadata) -> Result<GrantedBuffer> {
+        let buffer = pool.allocate(metadata.length)?;
+        let buffer = buffer.ok_or_else(|| Error::protocol("it wants a buffer for no bytes"))?;
+        buffer.grant_to(self.endpoint()?)
     }
 
     /// The caller must send it, since it may hold a key that is not sent again.
-    fn target<'a>(&mut self, (metadata, loan): &'a (Metadata, Loan)) -> Target<'a> {
-        let (slab, offset) = loan.place();
+    fn target<'a>(&mut self, (metadata, granted): &'a (Metadata, GrantedBuffer)) -> Target<'a> {
+        let (slab, offset) = granted.place();
         let slot = usize::from(slab.slot);
-        let key = (self.announced.get(slot) != Some(&slab.serial)).then(|| {
-            self.announced.resize(self.announced.len().max(slot + 1), 0);
-            self.announced[slot] = slab.serial;
+        let key = (self.sent_keys.get(slot) != Some(&slab.serial)).then(|| {
+            self.sent_keys.resize(self.sent_keys.len().max(slot + 1), 0);
+            self.sent_keys[slot] = slab.serial;
             slab.region.packed_key()
         });
         Target { metadata: metadata.clone(), slot: slab.slot, key, offset: offset as u64 }

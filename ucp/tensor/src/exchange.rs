@@ -9,11 +9,11 @@ use std::time::Instant;
 
 use ucp::{Address, ConnectionRequest, Context, Endpoint, Worker};
 
-use crate::consumer::{Cache, Fetch};
+use crate::completion::Completion;
+use crate::consumer::{Cache, OpenRequest};
 use crate::producer::{Offer, Value};
 use crate::state::{Handle, State};
-use crate::ticket::Ticket;
-use crate::transfer::Subject;
+use crate::transfer::TransferId;
 use crate::wire::clip;
 use crate::{Counters, Error, MESSAGE_ID, Peer, Pool, Result, Tensor, Transfer};
 
@@ -91,11 +91,11 @@ impl Exchange {
     /// Closes the connection by force, which fails its transfers on both sides. Their buffers
     /// go with their slabs. This is the way to be rid of a peer that lives but does not answer.
     pub fn disconnect(&self, peer: &Peer) -> Result<()> {
-        self.handle.with(|state| state.drop_link(peer.id(), Error::Disconnected))
+        self.handle.with(|state| state.drop_connection(peer.id(), Error::Disconnected))
     }
 
     fn add(&self, endpoint: Endpoint) -> Result<Peer> {
-        self.handle.with(|state| state.add_link(endpoint))?
+        self.handle.with(|state| state.add_connection(endpoint))?
     }
 }
 
@@ -119,10 +119,11 @@ impl Exchange {
     /// Asks `peer` for the tensor that it offers, or will offer, under this step and name.
     #[inline]
     pub fn request(&self, peer: &Peer, step: u64, name: &str) -> Transfer<Tensor> {
-        let ticket = Ticket::new();
-        let index = self.handle.with(|state| state.request(peer, (step, name), &ticket)).flatten();
-        let subject = index.map(|index| Subject::Request { peer: peer.id(), index });
-        Transfer::new(self.handle.clone(), ticket, subject)
+        let completion = Completion::new();
+        let index =
+            self.handle.with(|state| state.request(peer, (step, name), &completion)).flatten();
+        let id = index.map(|index| TransferId::Request { peer: peer.id(), index });
+        Transfer::new(self.handle.clone(), completion, id)
     }
 
     /// Ends this side's offers and requests of `step`, and the peers' requests for it, with
@@ -132,16 +133,16 @@ impl Exchange {
     /// The result completes when each producer has confirmed, which frees the buffers of the step's
     /// requests, or is gone, which leaves them to go with their slabs.
     pub fn abort_step(&self, step: u64) -> Transfer<()> {
-        let ticket = Ticket::new();
-        let aborted = self.handle.with(|state| state.abort_step(step, Rc::clone(&ticket)));
-        Transfer::new(self.handle.clone(), ticket, aborted.map(|()| Subject::None))
+        let completion = Completion::new();
+        let aborted = self.handle.with(|state| state.abort_step(step, Rc::clone(&completion)));
+        Transfer::new(self.handle.clone(), completion, aborted.map(|()| TransferId::None))
     }
 
     fn offer_value(&self, step: u64, name: &str, value: Value) -> Transfer<()> {
-        let ticket = Ticket::new();
-        let offer = Offer { ticket: Rc::clone(&ticket), value };
+        let completion = Completion::new();
+        let offer = Offer { completion: Rc::clone(&completion), value };
         let key = self.handle.with(|state| state.offer(step, name, offer)).flatten();
-        Transfer::new(self.handle.clone(), ticket, key.map(Subject::Offer))
+        Transfer::new(self.handle.clone(), completion, key.map(TransferId::Offer))
     }
 }
 
@@ -153,33 +154,33 @@ impl Exchange {
     ///
     /// Dropping the future drops the exchange.
     pub async fn close(self) -> Result<()> {
-        let ((closes, _loans), mut outcome) = (self.begin_close()?, Ok(()));
+        let ((closes, _granted), mut outcome) = (self.begin_close()?, Ok(()));
         for close in closes {
-            outcome = outcome.and(excuse_departure(close.await));
+            outcome = outcome.and(ignore_peer_exit(close.await));
         }
         outcome
     }
 
     /// The same, blocking. At the deadline it closes by force.
     pub fn close_blocking(self, deadline: Option<Instant>) -> Result<()> {
-        let ((closes, _loans), mut outcome) = (self.begin_close()?, Ok(()));
+        let ((closes, _granted), mut outcome) = (self.begin_close()?, Ok(()));
         for mut close in closes {
             if deadline.is_some_and(|deadline| !close.wait_until(deadline)) {
                 return Err(Error::DeadlinePassed);
             }
-            outcome = outcome.and(excuse_departure(close.wait()));
+            outcome = outcome.and(ignore_peer_exit(close.wait()));
         }
         outcome
     }
 
-    fn begin_close(&self) -> Result<(Vec<ucp::Request>, Vec<Fetch>)> {
-        let (endpoints, loans) = self.handle.with(State::close)?;
-        Ok((endpoints.into_iter().map(Endpoint::close_connection).collect(), loans))
+    fn begin_close(&self) -> Result<(Vec<ucp::Request>, Vec<OpenRequest>)> {
+        let (endpoints, granted) = self.handle.with(State::close)?;
+        Ok((endpoints.into_iter().map(Endpoint::close_connection).collect(), granted))
     }
 }
 
 /// A peer that has what it wanted may leave before it has answered our flush.
-fn excuse_departure<T>(closed: Result<T, ucp::Failure<()>>) -> Result<()> {
+fn ignore_peer_exit<T>(closed: Result<T, ucp::Failure<()>>) -> Result<()> {
     use ucp::Error::{Cancelled, Closed, ConnectionLost, Rejected, Unreachable};
     match closed.map_err(ucp::Error::from) {
         Ok(_) | Err(Cancelled | Closed | ConnectionLost(_) | Rejected(_) | Unreachable(_)) => {
@@ -191,7 +192,7 @@ fn excuse_departure<T>(closed: Result<T, ucp::Failure<()>>) -> Result<()> {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        if let Ok((endpoints, _loans)) = self.handle.with(State::close) {
+        if let Ok((endpoints, _granted)) = self.handle.with(State::close) {
             endpoints.into_iter().for_each(Endpoint::abort);
         }
     }

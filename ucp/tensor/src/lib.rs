@@ -28,24 +28,24 @@
 //!
 //! `docs/tensors.md` has the protocol and the limits.
 
+mod allocator;
 #[cfg(feature = "ndarray")]
 mod array;
+mod completion;
+mod connection;
 mod consumer;
 mod counters;
 mod element;
 mod error;
 mod exchange;
 #[cfg(any(test, fuzzing))]
-mod forgery;
-mod link;
+mod fake_peer;
 mod metadata;
 mod pool;
 mod producer;
 mod put;
-mod shelves;
 mod state;
 mod tensor;
-mod ticket;
 mod transfer;
 mod wire;
 
@@ -54,13 +54,13 @@ pub use half::{bf16, f16};
 pub use ndarray;
 pub use num_complex::Complex;
 
+pub use crate::connection::Peer;
 pub use crate::counters::{Counters, PoolUsage};
 pub use crate::element::{Element, ElementType};
 pub use crate::error::{Error, Result};
 pub use crate::exchange::{Exchange, ExchangeBuilder};
 #[cfg(fuzzing)]
-pub use crate::forgery::fuzz::fuzz_messages;
-pub use crate::link::Peer;
+pub use crate::fake_peer::fuzz::fuzz_messages;
 pub use crate::pool::Pool;
 pub use crate::tensor::Tensor;
 pub use crate::transfer::Transfer;

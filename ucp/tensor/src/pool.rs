@@ -7,7 +7,7 @@ use std::{fmt, slice};
 use parking_lot::Mutex;
 use ucp::{Context, Endpoint, Grant};
 
-use crate::shelves::{Block, Shelves, Slab};
+use crate::allocator::{Block, Slab, SlabAllocator};
 use crate::{Error, PoolUsage, Result};
 
 /// The memory of an exchange's tensors. It is registered in slabs as the need grows, and then
@@ -20,21 +20,21 @@ pub struct Pool(Arc<Shared>);
 struct Shared {
     context: Context,
     max_tensor_bytes: usize,
-    shelves: Mutex<Shelves>,
+    allocator: Mutex<SlabAllocator>,
 }
 
 /// A buffer that no peer may write.
-pub(crate) struct Lease {
+pub(crate) struct PoolBuffer {
     pool: Pool,
     block: ManuallyDrop<Block>,
     length: usize,
-    is_spoiled: bool,
+    is_quarantined: bool,
 }
 
 /// A buffer that one peer may write. Unless it is [redeemed](Self::redeem), that may be so for ever:
 /// a connection can end while its peer lives. So dropping it spoils the buffer.
-pub(crate) struct Loan {
-    lease: Lease,
+pub(crate) struct GrantedBuffer {
+    buffer: PoolBuffer,
     grant: Grant,
 }
 
@@ -43,18 +43,18 @@ impl Pool {
         Self(Arc::new(Shared {
             context: context.clone(),
             max_tensor_bytes: max_tensor_bytes.min(isize::MAX as usize),
-            shelves: Mutex::new(Shelves::new(max_bytes)),
+            allocator: Mutex::new(SlabAllocator::new(max_bytes)),
         }))
     }
 
     /// What it holds.
     pub fn usage(&self) -> PoolUsage {
-        self.0.shelves.lock().usage
+        self.0.allocator.lock().usage
     }
 
     /// Gives back the slabs that hold no tensor. At its limit the pool does so by itself.
     pub fn trim(&self) {
-        self.0.shelves.lock().trim();
+        self.0.allocator.lock().trim();
     }
 
     /// A forked child may share the slabs, which are its parent's to hand out.
@@ -63,8 +63,8 @@ impl Pool {
     }
 
     /// `length` bytes that hold whatever they last did. None are needed for a length of zero.
-    pub(crate) fn lease(&self, length: usize) -> Result<Option<Lease>> {
-        let Shared { context, max_tensor_bytes: limit, shelves } = &*self.0;
+    pub(crate) fn allocate(&self, length: usize) -> Result<Option<PoolBuffer>> {
+        let Shared { context, max_tensor_bytes: limit, allocator } = &*self.0;
         self.check_process()?;
         if length > *limit {
             return Err(Error::TooLarge { length, limit: *limit });
@@ -72,8 +72,8 @@ impl Pool {
         if length == 0 {
             return Ok(None);
         }
-        let block = ManuallyDrop::new(shelves.lock().take(context, length)?);
-        Ok(Some(Lease { pool: self.clone(), block, length, is_spoiled: false }))
+        let block = ManuallyDrop::new(allocator.lock().take(context, length)?);
+        Ok(Some(PoolBuffer { pool: self.clone(), block, length, is_quarantined: false }))
     }
 }
 
@@ -83,7 +83,7 @@ impl fmt::Debug for Pool {
     }
 }
 
-impl Lease {
+impl PoolBuffer {
     pub(crate) fn bytes(&self) -> &[u8] {
         // SAFETY: The block is ours alone, and its slab, which began as zeros, lives as long. Puts
         // by message are refused without a grant. Peers that write directly are trusted to keep to
@@ -100,10 +100,10 @@ impl Lease {
         &self.pool
     }
 
-    pub(crate) fn lend(mut self, endpoint: &Endpoint) -> Result<Loan> {
+    pub(crate) fn grant_to(mut self, endpoint: &Endpoint) -> Result<GrantedBuffer> {
         let grant = endpoint.grant(&self.block.slab.region, self.block.offset, self.length)?;
-        self.is_spoiled = true;
-        Ok(Loan { lease: self, grant })
+        self.is_quarantined = true;
+        Ok(GrantedBuffer { buffer: self, grant })
     }
 
     fn start(&self) -> *mut u8 {
@@ -111,25 +111,25 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for PoolBuffer {
     fn drop(&mut self) {
         // SAFETY: This is the last use.
         let block = unsafe { ManuallyDrop::take(&mut self.block) };
-        self.pool.0.shelves.lock().give(block, self.is_spoiled);
+        self.pool.0.allocator.lock().release_block(block, self.is_quarantined);
     }
 }
 
-impl Loan {
+impl GrantedBuffer {
     /// Its slab, and its offset there.
     pub(crate) fn place(&self) -> (&Slab, usize) {
-        (&self.lease.block.slab, self.lease.block.offset)
+        (&self.buffer.block.slab, self.buffer.block.offset)
     }
 
     /// The peer has said that it will write no more.
-    pub(crate) fn redeem(self) -> Lease {
-        let Self { mut lease, grant } = self;
+    pub(crate) fn revoke(self) -> PoolBuffer {
+        let Self { mut buffer, grant } = self;
         drop(grant);
-        lease.is_spoiled = false;
-        lease
+        buffer.is_quarantined = false;
+        buffer
     }
 }

@@ -6,12 +6,12 @@ use std::rc::Rc;
 use smallvec::SmallVec;
 use ucp::{Access, RemoteKey};
 
-use crate::link::Link;
+use crate::allocator::MAX_SLABS;
+use crate::completion::Completion;
+use crate::connection::Connection;
 use crate::metadata::Metadata;
 use crate::put::{self, Put};
-use crate::shelves::MAX_SLABS;
 use crate::state::State;
-use crate::ticket::Ticket;
 use crate::wire::{Index, Message, Reason, Target};
 use crate::{Error, MAX_REQUESTS, Result, Tensor};
 
@@ -22,7 +22,7 @@ pub(crate) struct Key {
 }
 
 pub(crate) struct Offer {
-    pub ticket: Rc<Ticket<()>>,
+    pub completion: Rc<Completion<()>>,
     pub value: Value,
 }
 
@@ -32,7 +32,7 @@ pub(crate) enum Value {
 }
 
 /// A peer's request.
-pub(crate) struct Asker {
+pub(crate) struct PeerRequest {
     peer: u64,
     index: Index,
     wants_checksum: bool,
@@ -43,7 +43,7 @@ enum Buffer {
     None,
     /// The consumer has been sent metadata, and has yet to answer.
     Awaited,
-    Lent {
+    Granted {
         metadata: Metadata,
         key: RemoteKey,
         offset: u64,
@@ -59,32 +59,34 @@ impl Key {
 /// What the program does.
 impl State {
     pub(crate) fn offer(&mut self, step: u64, name: &str, offer: Offer) -> Result<Key> {
-        self.admit(step, name)?;
+        self.check_key(step, name)?;
         let key = Key::new(step, name);
         if self.offers.contains_key(&key) {
             return Err(Error::Duplicate { step, name: name.into() });
         }
-        match self.take_asker(&key) {
-            Some(asker) => self.meet(&key, offer, asker),
+        match self.take_peer_request(&key) {
+            Some(request) => self.answer(&key, offer, request),
             None => drop(self.offers.insert(key.clone(), offer)),
         }
         Ok(key)
     }
 
     /// Says whether it was still here. The key may be that of a later offer by now.
-    pub(crate) fn withdraw_offer<T>(&mut self, key: &Key, ticket: &Rc<T>) -> bool {
-        let is_it = |offer: &Offer| std::ptr::addr_eq(&*offer.ticket, &**ticket);
+    pub(crate) fn withdraw_offer<T>(&mut self, key: &Key, completion: &Rc<T>) -> bool {
+        let is_it = |offer: &Offer| std::ptr::addr_eq(&*offer.completion, &**completion);
         self.offers.get(key).is_some_and(is_it) && self.offers.remove(key).is_some()
     }
 
     pub(crate) fn abort_offers(&mut self, step: u64) {
         for (_, offer) in self.offers.extract_if(|key, _| key.step == step) {
-            offer.ticket.end(Err(Error::Aborted { step }));
+            offer.completion.end(Err(Error::Aborted { step }));
         }
-        for (_, Asker { peer, index, .. }) in self.askers.extract_if(|key, _| key.step == step) {
-            if let Some(link) = self.links.get_mut(&peer) {
-                link.waiting.remove(&index);
-                link.fail(index, Reason::Aborted);
+        for (_, PeerRequest { peer, index, .. }) in
+            self.peer_requests.extract_if(|key, _| key.step == step)
+        {
+            if let Some(connection) = self.connections.get_mut(&peer) {
+                connection.waiting.remove(&index);
+                connection.fail(index, Reason::Aborted);
             }
         }
     }
@@ -100,109 +102,121 @@ impl State {
         wants_checksum: bool,
         target: Option<Target<'_>>,
     ) {
-        let admitted = self.admit(step, name);
-        let Some(link) = self.links.get_mut(&peer) else { return };
+        let admitted = self.check_key(step, name);
+        let Some(connection) = self.connections.get_mut(&peer) else { return };
         // First, since the key in it is not sent again.
-        let buffer = target.map_or(Ok(Buffer::None), |target| link.resolve(target));
+        let buffer = target.map_or(Ok(Buffer::None), |target| connection.resolve(target));
         // The answer cannot say which of the two it is for, so it ends both.
-        if let Some(earlier) = link.waiting.remove(&index) {
-            self.askers.remove(&earlier);
-            return link.refuse(index, format_args!("request index {index} is in use"));
+        if let Some(earlier) = connection.waiting.remove(&index) {
+            self.peer_requests.remove(&earlier);
+            return connection.refuse(index, format_args!("request index {index} is in use"));
         }
         let buffer = match admitted.and(buffer) {
-            Ok(_) if link.waiting.len() >= MAX_REQUESTS => {
-                return link.refuse(index, Error::TooManyRequests);
+            Ok(_) if connection.waiting.len() >= MAX_REQUESTS => {
+                return connection.refuse(index, Error::TooManyRequests);
             }
             Ok(buffer) => buffer,
-            Err(Error::Aborted { .. }) => return link.fail(index, Reason::Aborted),
-            Err(error) => return link.refuse(index, error),
+            Err(Error::Aborted { .. }) => return connection.fail(index, Reason::Aborted),
+            Err(error) => return connection.refuse(index, error),
         };
         let key = Key::new(step, name);
-        if self.askers.contains_key(&key) {
-            return link.fail(index, Reason::Duplicate { name });
+        if self.peer_requests.contains_key(&key) {
+            return connection.fail(index, Reason::Duplicate { name });
         }
-        self.look_for_offer(key, Asker { peer, index, wants_checksum, buffer });
+        self.look_for_offer(key, PeerRequest { peer, index, wants_checksum, buffer });
     }
 
     pub(crate) fn on_retry(&mut self, peer: u64, index: Index, target: Target<'_>) {
-        let Some(link) = self.links.get_mut(&peer) else { return };
-        let buffer = link.resolve(target);
-        let found = link.waiting.remove(&index).and_then(|key| self.askers.remove_entry(&key));
+        let Some(connection) = self.connections.get_mut(&peer) else { return };
+        let buffer = connection.resolve(target);
+        let found =
+            connection.waiting.remove(&index).and_then(|key| self.peer_requests.remove_entry(&key));
         match (found, buffer) {
-            (Some((key, asker)), Ok(buffer)) => self.look_for_offer(key, Asker { buffer, ..asker }),
-            (Some(_), Err(error)) => link.refuse(index, error),
-            (None, _) => link.refuse(index, format_args!("request index {index} is unknown")),
+            (Some((key, request)), Ok(buffer)) => {
+                self.look_for_offer(key, PeerRequest { buffer, ..request })
+            }
+            (Some(_), Err(error)) => connection.refuse(index, error),
+            (None, _) => connection.refuse(index, format_args!("request index {index} is unknown")),
         }
     }
 
     pub(crate) fn on_cancel(&mut self, peer: u64, index: Index) {
-        if let Some(link) = self.links.get_mut(&peer)
-            && let Some(key) = link.waiting.remove(&index)
+        if let Some(connection) = self.connections.get_mut(&peer)
+            && let Some(key) = connection.waiting.remove(&index)
         {
-            self.askers.remove(&key);
-            link.fail(index, Reason::Cancelled);
+            self.peer_requests.remove(&key);
+            connection.fail(index, Reason::Cancelled);
         }
     }
 }
 
 impl State {
     #[inline]
-    fn look_for_offer(&mut self, key: Key, asker: Asker) {
+    fn look_for_offer(&mut self, key: Key, request: PeerRequest) {
         match self.offers.remove(&key) {
-            Some(offer) => self.meet(&key, offer, asker),
-            None => self.keep_asker(key, asker),
+            Some(offer) => self.answer(&key, offer, request),
+            None => self.keep_peer_request(key, request),
         }
     }
 
     /// Neither is in a table.
     #[inline]
-    fn meet(&mut self, key: &Key, offer: Offer, asker: Asker) {
-        let Asker { peer, index, wants_checksum, .. } = asker;
-        let link = self.links.get_mut(&peer).expect("a peer's requests go with its link");
-        match (offer.value, &asker.buffer) {
+    fn answer(&mut self, key: &Key, offer: Offer, request: PeerRequest) {
+        let PeerRequest { peer, index, wants_checksum, .. } = request;
+        let connection =
+            self.connections.get_mut(&peer).expect("a peer's requests go with its link");
+        match (offer.value, &request.buffer) {
             (Value::Error { code, text }, _) => {
                 let reason = Reason::Offered { code, text: &text };
-                put::send_instead(link, &Message::Failure { index, reason }, offer.ticket);
+                put::send_instead(
+                    connection,
+                    &Message::Failure { index, reason },
+                    offer.completion,
+                );
             }
             (Value::Tensor(tensor), _) if tensor.metadata.length == 0 => {
                 let message = Message::Empty { index, metadata: tensor.metadata };
-                put::send_instead(link, &message, offer.ticket);
+                put::send_instead(connection, &message, offer.completion);
             }
-            (Value::Tensor(tensor), Buffer::Lent { metadata, key, offset })
+            (Value::Tensor(tensor), Buffer::Granted { metadata, key, offset })
                 if *metadata == tensor.metadata =>
             {
                 if wants_checksum {
-                    link.send(&Message::Checksum { index, value: crc32fast::hash(tensor.bytes()) });
+                    connection
+                        .send(&Message::Checksum { index, value: crc32fast::hash(tensor.bytes()) });
                 }
                 self.counters.puts += 1;
-                let (state, ticket) = (self.this.clone(), offer.ticket);
-                Put { state, peer, index, tensor, ticket }.start(link, key, *offset);
+                let (state, completion) = (self.this.clone(), offer.completion);
+                Put { state, peer, index, tensor, completion }.start(connection, key, *offset);
             }
             (Value::Tensor(tensor), buffer) => {
                 if !matches!(buffer, Buffer::Awaited) {
-                    link.send(&Message::Reshape { index, metadata: tensor.metadata.clone() });
+                    connection.send(&Message::Reshape { index, metadata: tensor.metadata.clone() });
                 }
                 self.offers.insert(key.clone(), Offer { value: Value::Tensor(tensor), ..offer });
-                self.keep_asker(key.clone(), Asker { buffer: Buffer::Awaited, ..asker });
+                self.keep_peer_request(
+                    key.clone(),
+                    PeerRequest { buffer: Buffer::Awaited, ..request },
+                );
             }
         }
     }
 
-    fn keep_asker(&mut self, key: Key, asker: Asker) {
-        if let Some(link) = self.links.get_mut(&asker.peer) {
-            link.waiting.insert(asker.index, key.clone());
-            self.askers.insert(key, asker);
+    fn keep_peer_request(&mut self, key: Key, request: PeerRequest) {
+        if let Some(connection) = self.connections.get_mut(&request.peer) {
+            connection.waiting.insert(request.index, key.clone());
+            self.peer_requests.insert(key, request);
         }
     }
 
-    fn take_asker(&mut self, key: &Key) -> Option<Asker> {
-        let asker = self.askers.remove(key)?;
-        self.links.get_mut(&asker.peer)?.waiting.remove(&asker.index);
-        Some(asker)
+    fn take_peer_request(&mut self, key: &Key) -> Option<PeerRequest> {
+        let request = self.peer_requests.remove(key)?;
+        self.connections.get_mut(&request.peer)?.waiting.remove(&request.index);
+        Some(request)
     }
 }
 
-impl Link {
+impl Connection {
     #[inline]
     fn resolve(&mut self, Target { metadata, slot, key, offset }: Target<'_>) -> Result<Buffer> {
         if let Some(packed) = key.filter(|_| usize::from(slot) < MAX_SLABS) {
@@ -222,6 +236,6 @@ impl Link {
         if !key.access().contains(Access::WRITE) {
             return Err(ucp::Error::AccessDenied.into());
         }
-        Ok(Buffer::Lent { metadata, key, offset })
+        Ok(Buffer::Granted { metadata, key, offset })
     }
 }

@@ -6,9 +6,9 @@ use std::rc::Rc;
 use ucp::RemoteKey;
 use ucp::raw::{self, Options, Posted, Summary};
 
-use crate::link::Link;
+use crate::completion::Completion;
+use crate::connection::Connection;
 use crate::state::Handle;
-use crate::ticket::Ticket;
 use crate::wire::{Index, Message};
 use crate::{Error, MESSAGE_ID, Result, Tensor};
 
@@ -18,15 +18,15 @@ pub(crate) struct Put {
     pub peer: u64,
     pub index: Index,
     pub tensor: Tensor,
-    pub ticket: Rc<Ticket<()>>,
+    pub completion: Rc<Completion<()>>,
 }
 
 impl Put {
     #[inline]
-    pub(crate) fn start(self, link: &mut Link, key: &RemoteKey, offset: u64) {
-        let endpoint = match link.endpoint() {
+    pub(crate) fn start(self, connection: &mut Connection, key: &RemoteKey, offset: u64) {
+        let endpoint = match connection.endpoint() {
             Ok(endpoint) => endpoint,
-            Err(error) => return self.ticket.end(Err(error)),
+            Err(error) => return self.completion.end(Err(error)),
         };
         let (source, index) = (ptr::from_ref(self.tensor.bytes()).into(), self.index);
         let put = Box::into_raw(Box::new(self));
@@ -40,16 +40,16 @@ impl Put {
             Err(error) => Err(error.into()),
         };
         // SAFETY: There will be no callback.
-        unsafe { Box::from_raw(put) }.end(Some(link), result);
+        unsafe { Box::from_raw(put) }.end(Some(connection), result);
     }
 
     /// A put that fails brings no notice, so its request still needs a final answer.
     #[inline]
-    fn end(&self, link: Option<&mut Link>, result: Result<()>) {
-        if let (Some(link), Err(error)) = (link, &result) {
-            link.refuse(self.index, error);
+    fn end(&self, connection: Option<&mut Connection>, result: Result<()>) {
+        if let (Some(connection), Err(error)) = (connection, &result) {
+            connection.refuse(self.index, error);
         }
-        self.ticket.end(result);
+        self.completion.end(result);
     }
 }
 
@@ -59,7 +59,8 @@ unsafe fn on_ended(put: *mut (), result: ucp::Result<Summary>) {
     // SAFETY: The caller's promise.
     let put = unsafe { Box::from_raw(put.cast::<Put>()) };
     let result = outcome(result);
-    let told = put.state.with(|state| put.end(state.links.get_mut(&put.peer), result.clone()));
+    let told =
+        put.state.with(|state| put.end(state.connections.get_mut(&put.peer), result.clone()));
     if told.is_err() {
         put.end(None, result.or(told));
     }
@@ -67,26 +68,30 @@ unsafe fn on_ended(put: *mut (), result: ucp::Result<Summary>) {
 
 /// Sends the answer for an offer that has no data, and ends its ticket once that has gone.
 #[cold]
-pub(crate) fn send_instead(link: &Link, message: &Message<'_>, ticket: Rc<Ticket<()>>) {
-    let (mut header, pointer) = (Vec::new(), Rc::into_raw(ticket).cast_mut().cast());
+pub(crate) fn send_instead(
+    connection: &Connection,
+    message: &Message<'_>,
+    completion: Rc<Completion<()>>,
+) {
+    let (mut header, pointer) = (Vec::new(), Rc::into_raw(completion).cast_mut().cast());
     message.encode(&mut header);
     let (source, options) =
         (ptr::from_ref(&[][..]).into(), Options::new().callback(on_sent, pointer));
     // SAFETY: A header is copied, and there is no data. The worker stays on this thread.
     let send =
         |endpoint| Ok(unsafe { raw::am_send(endpoint, MESSAGE_ID, &header, source, options) }?);
-    match link.endpoint().and_then(send) {
+    match connection.endpoint().and_then(send) {
         Ok(Posted::Pending(_)) => {}
         // SAFETY: There will be no callback.
-        ended => unsafe { Rc::<Ticket<()>>::from_raw(pointer.cast()) }.end(ended.map(drop)),
+        ended => unsafe { Rc::<Completion<()>>::from_raw(pointer.cast()) }.end(ended.map(drop)),
     }
 }
 
 /// # Safety
-/// `ticket` must come from [`send_instead`], and only once.
-unsafe fn on_sent(ticket: *mut (), result: ucp::Result<Summary>) {
+/// `completion` must come from [`send_instead`], and only once.
+unsafe fn on_sent(completion: *mut (), result: ucp::Result<Summary>) {
     // SAFETY: The caller's promise.
-    unsafe { Rc::<Ticket<()>>::from_raw(ticket.cast()) }.end(outcome(result));
+    unsafe { Rc::<Completion<()>>::from_raw(completion.cast()) }.end(outcome(result));
 }
 
 fn outcome(result: ucp::Result<Summary>) -> Result<()> {

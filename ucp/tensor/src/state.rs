@@ -11,10 +11,10 @@ use foldhash::fast::RandomState;
 use hashlink::LruCache;
 use ucp::{ActiveMessage, Endpoint, Worker};
 
-use crate::consumer::{Cache, Fetch};
-use crate::link::Link;
-use crate::producer::{Asker, Key, Offer};
-use crate::ticket::{Confirmation, Ticket};
+use crate::completion::{Completion, Confirmation};
+use crate::connection::Connection;
+use crate::consumer::{Cache, OpenRequest};
+use crate::producer::{Key, Offer, PeerRequest};
 use crate::wire::Message;
 use crate::{Counters, Error, Peer, Pool, Result};
 
@@ -26,7 +26,7 @@ pub(crate) struct State {
     pub this: Handle,
     pub pool: Pool,
     /// By the id of the endpoint.
-    pub links: HashMap<u64, Link>,
+    pub connections: HashMap<u64, Connection>,
     pub counters: Counters,
     aborted: LruCache<u64, (), RandomState>,
     is_closed: bool,
@@ -36,7 +36,7 @@ pub(crate) struct State {
 
     /// A key is in both tables only while its consumer fetches another buffer.
     pub offers: HashMap<Key, Offer>,
-    pub askers: HashMap<Key, Asker>,
+    pub peer_requests: HashMap<Key, PeerRequest>,
 }
 
 /// The way to an exchange for what must not keep it alive: handlers and transfers.
@@ -65,30 +65,33 @@ impl Handle {
 
 /// Lives in an endpoint's failure handler, which the worker calls or drops when the connection ends.
 /// It also drops that when the program closes an endpoint of its own on the same connection.
-struct Watch {
+struct FailureGuard {
     state: Handle,
     peer: u64,
     reason: Error,
 }
 
-impl Drop for Watch {
+impl Drop for FailureGuard {
     fn drop(&mut self) {
         let _ = self.state.with(|state| {
-            let endpoint = state.links.get(&self.peer).and_then(|link| link.endpoint.as_ref());
+            let endpoint = state
+                .connections
+                .get(&self.peer)
+                .and_then(|connection| connection.endpoint.as_ref());
             let live = endpoint.filter(|endpoint| endpoint.status().is_ok());
             if live.is_none_or(|endpoint| Self::set(&self.state, endpoint).is_err()) {
-                state.drop_link(self.peer, self.reason.clone());
+                state.drop_connection(self.peer, self.reason.clone());
             }
         });
     }
 }
 
-impl Watch {
+impl FailureGuard {
     fn set(state: &Handle, endpoint: &Endpoint) -> ucp::Result<()> {
-        let watch = Self { state: state.clone(), peer: endpoint.id(), reason: Error::Disconnected };
+        let guard = Self { state: state.clone(), peer: endpoint.id(), reason: Error::Disconnected };
         endpoint.on_failure(move |error| {
-            let mut watch = watch;
-            watch.reason = error.into();
+            let mut guard = guard;
+            guard.reason = error.into();
         })
     }
 }
@@ -98,43 +101,49 @@ impl State {
         Self {
             this,
             pool,
-            links: HashMap::default(),
+            connections: HashMap::default(),
             counters: Counters::default(),
             aborted: LruCache::with_hasher(ABORTED_STEPS, RandomState::default()),
             is_closed: false,
             cache,
             wants_checksums,
             offers: HashMap::default(),
-            askers: HashMap::default(),
+            peer_requests: HashMap::default(),
         }
     }
 
     /// An endpoint of our own may take over a connection that the peer has made.
-    pub(crate) fn add_link(&mut self, endpoint: Endpoint) -> Result<Peer> {
-        let link = match self.links.entry(endpoint.id()) {
+    pub(crate) fn add_connection(&mut self, endpoint: Endpoint) -> Result<Peer> {
+        let connection = match self.connections.entry(endpoint.id()) {
             Entry::Occupied(known) => {
-                let link = known.into_mut();
-                link.endpoint = Some(endpoint);
-                link
+                let connection = known.into_mut();
+                connection.endpoint = Some(endpoint);
+                connection
             }
             Entry::Vacant(place) => {
-                Watch::set(&self.this, &endpoint)?;
-                place.insert(Link::new(endpoint))
+                FailureGuard::set(&self.this, &endpoint)?;
+                place.insert(Connection::new(endpoint))
             }
         };
-        Ok(link.peer.clone())
+        Ok(connection.peer.clone())
     }
 
     /// Closes the connection by force, if it has not ended, and fails its transfers.
-    pub(crate) fn drop_link(&mut self, peer: u64, error: Error) {
-        let Some(mut link) = self.links.remove(&peer) else { return };
-        let error = link.peer.seal(error);
-        link.cut(error.clone());
-        for key in link.waiting.values() {
-            self.askers.remove(key);
-            self.offers.remove(key).into_iter().for_each(|it| it.ticket.end(Err(error.clone())));
+    pub(crate) fn drop_connection(&mut self, peer: u64, error: Error) {
+        let Some(mut connection) = self.connections.remove(&peer) else { return };
+        let error = connection.peer.set_failed(error);
+        connection.abort(error.clone());
+        for key in connection.waiting.values() {
+            self.peer_requests.remove(key);
+            self.offers
+                .remove(key)
+                .into_iter()
+                .for_each(|it| it.completion.end(Err(error.clone())));
         }
-        link.fetches.values().for_each(|fetch| fetch.ticket.end(Err(error.clone())));
+        connection
+            .open_requests
+            .values()
+            .for_each(|request| request.completion.end(Err(error.clone())));
     }
 
     #[inline]
@@ -143,8 +152,8 @@ impl State {
         if self.is_closed {
             return Ok(());
         }
-        if !self.links.contains_key(&peer) {
-            self.add_link(message.reply_endpoint()?)?;
+        if !self.connections.contains_key(&peer) {
+            self.add_connection(message.reply_endpoint()?)?;
         }
         let bytes = match message.header() {
             [] => message.data().unwrap_or_default(),
@@ -161,14 +170,14 @@ impl State {
             Ok(Message::Empty { index, metadata }) => self.on_empty(peer, index, metadata),
             Ok(Message::Failure { index, reason }) => self.on_failure(peer, index, &reason),
             // Nothing tells which transfer would wait for it for ever.
-            Err(error) => self.drop_link(peer, error),
+            Err(error) => self.drop_connection(peer, error),
         }
         Ok(())
     }
 
     /// Fails if no transfer may have this key.
     #[inline]
-    pub(crate) fn admit(&self, step: u64, name: &str) -> Result<()> {
+    pub(crate) fn check_key(&self, step: u64, name: &str) -> Result<()> {
         match name.len() {
             length if length > crate::MAX_NAME => Err(Error::NameTooLong { length }),
             _ if !self.aborted.is_empty() && self.aborted.contains_key(&step) => {
@@ -178,41 +187,46 @@ impl State {
         }
     }
 
-    pub(crate) fn abort_step(&mut self, step: u64, ticket: Rc<Ticket<()>>) {
+    pub(crate) fn abort_step(&mut self, step: u64, completion: Rc<Completion<()>>) {
         self.aborted.insert(step, ());
-        self.abort_requests(step, &Rc::new(Confirmation(ticket)));
+        self.abort_requests(step, &Rc::new(Confirmation(completion)));
         self.abort_offers(step);
     }
 
     /// Ends every transfer but the puts that are under way, and gives up the endpoints. The requests'
     /// buffers must outlast those: a write to one that is gone would fail its connection.
-    pub(crate) fn close(&mut self) -> (Vec<Endpoint>, Vec<Fetch>) {
+    pub(crate) fn close(&mut self) -> (Vec<Endpoint>, Vec<OpenRequest>) {
         self.is_closed = true;
-        self.offers.drain().for_each(|(_, offer)| offer.ticket.end(Err(Error::Closed)));
-        self.askers.clear();
-        let (links, mut fetches) = (mem::take(&mut self.links).into_values(), Vec::new());
-        let endpoints = links.filter_map(|mut link| {
-            link.peer.seal(Error::Closed);
-            for index in mem::take(&mut link.waiting).into_keys() {
-                link.refuse(index, Error::Closed);
+        self.offers.drain().for_each(|(_, offer)| offer.completion.end(Err(Error::Closed)));
+        self.peer_requests.clear();
+        let (connections, mut open_requests) =
+            (mem::take(&mut self.connections).into_values(), Vec::new());
+        let endpoints = connections.filter_map(|mut connection| {
+            connection.peer.set_failed(Error::Closed);
+            for index in mem::take(&mut connection.waiting).into_keys() {
+                connection.refuse(index, Error::Closed);
             }
-            for (index, fetch) in mem::take(&mut link.fetches) {
-                link.send(&Message::Cancel { index });
-                fetch.ticket.end(Err(Error::Closed));
-                fetches.push(fetch);
+            for (index, request) in mem::take(&mut connection.open_requests) {
+                connection.send(&Message::Cancel { index });
+                request.completion.end(Err(Error::Closed));
+                open_requests.push(request);
             }
-            link.endpoint
+            connection.endpoint
         });
-        (endpoints.collect(), fetches)
+        (endpoints.collect(), open_requests)
     }
 
     pub(crate) fn counters(&self) -> Counters {
         Counters {
-            open_requests: self.links.values().map(|link| link.fetches.len()).sum(),
+            open_requests: self
+                .connections
+                .values()
+                .map(|connection| connection.open_requests.len())
+                .sum(),
             waiting_offers: self.offers.len(),
-            waiting_requests: self.askers.len(),
+            waiting_requests: self.peer_requests.len(),
             cached: self.cache.len(),
-            peers: self.links.len(),
+            peers: self.connections.len(),
             ..self.counters
         }
     }

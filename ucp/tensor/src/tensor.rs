@@ -8,7 +8,7 @@ use bytemuck::checked::{try_cast_slice, try_cast_slice_mut};
 use serde::{Deserialize, Serialize};
 
 use crate::metadata::Metadata;
-use crate::pool::Lease;
+use crate::pool::PoolBuffer;
 use crate::{Element, ElementType, Error, Pool, Result};
 
 /// An element type, a shape, and data in row-major order, in a buffer of a [`Pool`].
@@ -19,7 +19,7 @@ use crate::{Element, ElementType, Error, Pool, Result};
 pub struct Tensor {
     pub(crate) metadata: Metadata,
     /// `None` if there are no bytes.
-    buffer: Option<Arc<Lease>>,
+    buffer: Option<Arc<PoolBuffer>>,
 }
 
 /// Making tensors.
@@ -59,17 +59,17 @@ impl Pool {
 
     /// `fill` must write every byte, or an earlier tensor would show through.
     pub(crate) fn make(&self, metadata: Metadata, fill: impl FnOnce(&mut [u8])) -> Result<Tensor> {
-        let mut lease = self.lease(metadata.length)?;
-        if let Some(lease) = &mut lease {
-            fill(lease.bytes_mut());
+        let mut buffer = self.allocate(metadata.length)?;
+        if let Some(buffer) = &mut buffer {
+            fill(buffer.bytes_mut());
         }
-        Ok(Tensor::new(metadata, lease))
+        Ok(Tensor::new(metadata, buffer))
     }
 }
 
 impl Tensor {
-    pub(crate) fn new(metadata: Metadata, lease: Option<Lease>) -> Self {
-        Self { metadata, buffer: lease.map(Arc::new) }
+    pub(crate) fn new(metadata: Metadata, buffer: Option<PoolBuffer>) -> Self {
+        Self { metadata, buffer: buffer.map(Arc::new) }
     }
 
     /// What stands for the output of a branch that was not taken. It has no value, which an empty
@@ -95,7 +95,7 @@ impl Tensor {
 
     /// Its data, aligned to 64 bytes if there is any.
     pub fn bytes(&self) -> &[u8] {
-        self.buffer.as_deref().map_or(&[], Lease::bytes)
+        self.buffer.as_deref().map_or(&[], PoolBuffer::bytes)
     }
 
     /// The same, to write. It fails if the buffer is shared and the pool has no room for a copy.
@@ -108,7 +108,7 @@ impl Tensor {
             *self = buffer.pool().make(self.metadata.clone(), copy)?;
         }
         let only = |buffer| Arc::get_mut(buffer).expect("no other handle is left to clone");
-        Ok(self.buffer.as_mut().map(only).map_or(&mut [], Lease::bytes_mut))
+        Ok(self.buffer.as_mut().map(only).map_or(&mut [], PoolBuffer::bytes_mut))
     }
 
     /// Its elements, if they are of type `T`.

@@ -7,9 +7,9 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
+use crate::completion::Completion;
 use crate::producer::Key;
 use crate::state::Handle;
-use crate::ticket::Ticket;
 use crate::wire::Index;
 use crate::{Error, Result};
 
@@ -25,16 +25,16 @@ const EAGER_ROUNDS: usize = 64;
 /// with any deadline that it has.
 #[must_use = "a transfer that is dropped reports nothing, and a request is cancelled"]
 pub struct Transfer<T: 'static> {
-    ticket: Rc<Ticket<T>>,
+    completion: Rc<Completion<T>>,
     state: Handle,
-    subject: Subject,
+    id: TransferId,
     /// It ends when the ticket does.
     signal: Option<ucp::Request>,
 }
 
 /// Where the exchange keeps a transfer.
 #[derive(Clone)]
-pub(crate) enum Subject {
+pub(crate) enum TransferId {
     Request {
         peer: u64,
         index: Index,
@@ -47,12 +47,16 @@ pub(crate) enum Subject {
 impl<T> Transfer<T> {
     /// One whose posting has failed has ended with that error.
     #[inline]
-    pub(crate) fn new(state: Handle, ticket: Rc<Ticket<T>>, posted: Result<Subject>) -> Self {
-        let subject = posted.unwrap_or_else(|error| {
-            ticket.end(Err(error));
-            Subject::None
+    pub(crate) fn new(
+        state: Handle,
+        completion: Rc<Completion<T>>,
+        posted: Result<TransferId>,
+    ) -> Self {
+        let id = posted.unwrap_or_else(|error| {
+            completion.end(Err(error));
+            TransferId::None
         });
-        Self { ticket, state, subject, signal: None }
+        Self { completion, state, id, signal: None }
     }
 
     /// Has it cancelled at `deadline`, in a progress, and end with [`Error::DeadlinePassed`]. It
@@ -62,18 +66,19 @@ impl<T> Transfer<T> {
         if self.test() {
             return self;
         }
-        let (state, subject) = (self.state.clone(), self.subject.clone());
-        let ticket = Rc::downgrade(&self.ticket);
-        self.ticket.deadline.set(Some(deadline));
+        let (state, id) = (self.state.clone(), self.id.clone());
+        let completion = Rc::downgrade(&self.completion);
+        self.completion.deadline.set(Some(deadline));
         let expire = move || {
-            if let Some(ticket) = ticket.upgrade().filter(|it| it.deadline.get() == Some(deadline))
+            if let Some(completion) =
+                completion.upgrade().filter(|it| it.deadline.get() == Some(deadline))
             {
-                withdraw(&state, &subject, &ticket);
-                ticket.end(Err(Error::DeadlinePassed));
+                withdraw(&state, &id, &completion);
+                completion.end(Err(Error::DeadlinePassed));
             }
         };
         match self.state.worker().and_then(|worker| Ok(worker.call_at(deadline, expire)?)) {
-            Ok(timer) => self.ticket.timer.set(Some(timer)),
+            Ok(timer) => self.completion.timer.set(Some(timer)),
             Err(error) => self.stop(error),
         }
         self
@@ -82,7 +87,7 @@ impl<T> Transfer<T> {
     /// Whether it has ended, so that [`Self::wait`] returns at once. This does not progress.
     #[inline]
     pub fn test(&self) -> bool {
-        self.ticket.has_ended()
+        self.completion.has_ended()
     }
 
     /// Progresses the exchange until it ends. In a handler, which cannot progress, it fails with
@@ -116,8 +121,8 @@ impl<T> Transfer<T> {
     }
 
     fn stop(&self, error: Error) {
-        if withdraw(&self.state, &self.subject, &self.ticket) {
-            self.ticket.end(Err(error));
+        if withdraw(&self.state, &self.id, &self.completion) {
+            self.completion.end(Err(error));
         }
     }
 
@@ -138,7 +143,7 @@ impl<T> Transfer<T> {
             Some(signal) => signal,
             None => {
                 let (trigger, signal) = self.state.worker()?.trigger()?;
-                self.ticket.trigger.set(Some(trigger));
+                self.completion.trigger.set(Some(trigger));
                 signal
             }
         };
@@ -146,17 +151,19 @@ impl<T> Transfer<T> {
     }
 
     fn take_result(&self) -> Result<T> {
-        self.ticket.take_result().unwrap_or(Err(Error::Closed))
+        self.completion.take_result().unwrap_or(Err(Error::Closed))
     }
 }
 
 /// Takes a pending transfer out of the exchange, and says whether it could. Its ticket must then end.
-fn withdraw<T>(state: &Handle, subject: &Subject, ticket: &Rc<Ticket<T>>) -> bool {
-    let outcome = match subject {
-        _ if ticket.has_ended() => Ok(false),
-        &Subject::Request { peer, index } => state.with(|state| state.cancel_request(peer, index)),
-        Subject::Offer(key) => state.with(|state| state.withdraw_offer(key, ticket)),
-        Subject::None => Ok(true),
+fn withdraw<T>(state: &Handle, id: &TransferId, completion: &Rc<Completion<T>>) -> bool {
+    let outcome = match id {
+        _ if completion.has_ended() => Ok(false),
+        &TransferId::Request { peer, index } => {
+            state.with(|state| state.cancel_request(peer, index))
+        }
+        TransferId::Offer(key) => state.with(|state| state.withdraw_offer(key, completion)),
+        TransferId::None => Ok(true),
     };
     outcome == Ok(true)
 }
@@ -164,7 +171,7 @@ fn withdraw<T>(state: &Handle, subject: &Subject, ticket: &Rc<Ticket<T>>) -> boo
 impl<T> Drop for Transfer<T> {
     #[inline]
     fn drop(&mut self) {
-        if !self.test() && matches!(self.subject, Subject::Request { .. }) {
+        if !self.test() && matches!(self.id, TransferId::Request { .. }) {
             self.cancel();
         }
     }

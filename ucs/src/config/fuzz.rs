@@ -20,7 +20,7 @@ const VALUES: &[&str] = &[
 ];
 
 /// One of UCX's settings for each grammar that does more than compare words.
-const NAMESAKES: &str = "TLS PLUGIN_PATH NUM_EPS MAX_RNDV_RAILS IB_PKEY MULTI_PATH_RATIO RNDV_THRESH \
+const UCX_SETTINGS: &str = "TLS PLUGIN_PATH NUM_EPS MAX_RNDV_RAILS IB_PKEY MULTI_PATH_RATIO RNDV_THRESH \
     KEEPALIVE_INTERVAL BCOPY_BW TCP_PORT_RANGE RX_MPOOL_SIZES";
 
 const PIECES: &[&str] = &[
@@ -59,8 +59,8 @@ pub fn fuzz_values(bytes: &[u8]) {
     }
     assert!(read::<f64>(text).is_none_or(f64::is_finite));
     assert!(read::<PortRange>(text).is_none_or(|range| range.first <= range.last));
-    for name in NAMESAKES.split(' ') {
-        let (scope, grammar) = ucx::namesake(name).unwrap();
+    for name in UCX_SETTINGS.split(' ') {
+        let (scope, grammar) = ucx::ucx_setting(name).unwrap();
         let modified =
             Config::default().modify_as_ucx::<crate::Error>(name, text, |_| unreachable!());
         let is_accepted = grammar.read(text).is_some() || scope == ucx::Scope::Transport;

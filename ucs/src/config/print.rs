@@ -22,15 +22,15 @@ impl Config {
         with_docs: bool,
         out: &mut dyn io::Write,
     ) -> io::Result<()> {
-        self.print_spelt(known, with_docs, |_, value| value.trim().to_owned(), out)
+        self.print_formatted(known, with_docs, |_, value| value.trim().to_owned(), out)
     }
 
-    /// The same, with each value as `spell` writes it for the setting of that name.
-    pub(super) fn print_spelt(
+    /// The same, with each value as `format_value` writes it for the setting of that name.
+    pub(super) fn print_formatted(
         &self,
         known: &[Description],
         with_docs: bool,
-        spell: fn(&str, &str) -> String,
+        format_value: fn(&str, &str) -> String,
         out: &mut dyn io::Write,
     ) -> io::Result<()> {
         for (position, setting) in known.iter().enumerate() {
@@ -44,7 +44,7 @@ impl Config {
                     writeln!(out, "# {line}")?;
                 }
             }
-            assignment(setting.name, &spell(setting.name, entry.value), out)?;
+            assignment(setting.name, &format_value(setting.name, entry.value), out)?;
             if with_docs {
                 writeln!(out)?;
             }

@@ -118,7 +118,7 @@ impl<T: Value> Setting<T> {
 
     /// The text that takes the place of `value`, and its meaning, unless UCX would fail.
     fn read_as_ucx(&self, value: &str) -> Option<(String, T)> {
-        let (scope, grammar) = ucx::namesake(self.description.name)?;
+        let (scope, grammar) = ucx::ucx_setting(self.description.name)?;
         let meant = grammar.read(value);
         let default =
             (meant.is_some() || scope == Scope::Process).then_some(self.description.default);
@@ -195,7 +195,7 @@ mod tests {
     }
 
     #[test]
-    fn a_namesake_takes_what_ucx_takes() {
+    fn a_setting_that_ucx_has_takes_what_ucx_takes() {
         let [inf, four, auto] = [Auto::Set(Size(usize::MAX)), Auto::Set(Size(4096)), Auto::Auto];
         for (value, intra, inter) in [
             ("-1", inf, inf),
@@ -216,7 +216,7 @@ mod tests {
     }
 
     #[test]
-    fn a_namesake_fails_where_ucx_does() {
+    fn a_setting_that_ucx_has_fails_where_ucx_does() {
         for value in ["", "1.5k", "4kk", "host:4k", "k"] {
             assert!(read::<Keyed<Auto<Size>>>("RNDV_THRESH", "auto", value).is_err(), "{value}");
         }

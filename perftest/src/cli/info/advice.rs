@@ -18,7 +18,7 @@ pub(super) struct Finding {
 }
 
 /// What this process is allowed. `None` is no limit.
-struct Allowance {
+struct Limits {
     descriptors: Option<u64>,
     lockable: Option<u64>,
     may_trace: bool,
@@ -26,12 +26,12 @@ struct Allowance {
 
 pub(super) fn for_this_host() -> Vec<Finding> {
     let may = |capability| capabilities(None).is_ok_and(|it| it.effective.contains(capability));
-    let allowance = Allowance {
+    let limits = Limits {
         descriptors: getrlimit(Resource::Nofile).current,
         lockable: getrlimit(Resource::Memlock).current.filter(|_| !may(CapabilitySet::IPC_LOCK)),
         may_trace: may(CapabilitySet::SYS_PTRACE),
     };
-    find(Path::new("/"), &allowance)
+    find(Path::new("/"), &limits)
 }
 
 pub(super) fn describe(findings: &[Finding]) -> String {
@@ -41,18 +41,18 @@ pub(super) fn describe(findings: &[Finding]) -> String {
 }
 
 /// The kernel's files are under `root`.
-fn find(root: &Path, allowance: &Allowance) -> Vec<Finding> {
+fn find(root: &Path, limits: &Limits) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut add = |problem: String, fix: &str| findings.push(Finding { problem, fix: fix.into() });
     let sorted = |folder: &Path| std::collections::BTreeMap::from_iter(entries(folder));
 
-    if let Some(limit) = allowance.descriptors.filter(|&limit| limit < DESCRIPTORS) {
+    if let Some(limit) = limits.descriptors.filter(|&limit| limit < DESCRIPTORS) {
         let problem = format!("only {limit} files may be open, and each peer takes two or more");
         add(problem, "ulimit -n 65536, or nofile in /etc/security/limits.conf");
     }
 
     let scope = read(&root.join("proc/sys/kernel/yama/ptrace_scope")).parse().unwrap_or(0);
-    if scope >= if allowance.may_trace { 3 } else { 1 } {
+    if scope >= if limits.may_trace { 3 } else { 1 } {
         let problem = format!(
             "kernel.yama.ptrace_scope is {scope}, which denies cross-process copies (cma), so a \
              get from a program's own memory needs its owner's help"
@@ -62,7 +62,7 @@ fn find(root: &Path, allowance: &Allowance) -> Vec<Finding> {
     }
 
     let adapters = sorted(&root.join("sys/class/infiniband"));
-    if let Some(limit) = allowance.lockable.filter(|&it| it < LOCKABLE && !adapters.is_empty()) {
+    if let Some(limit) = limits.lockable.filter(|&it| it < LOCKABLE && !adapters.is_empty()) {
         let problem =
             format!("only {} KiB may be locked, so RDMA copies data or is left out", limit >> 10);
         add(problem, "ulimit -l unlimited, or memlock in /etc/security/limits.conf");
@@ -99,17 +99,17 @@ mod tests {
 
     use super::*;
 
-    const AMPLE: Allowance = Allowance { descriptors: None, lockable: None, may_trace: false };
+    const AMPLE: Limits = Limits { descriptors: None, lockable: None, may_trace: false };
     const ADAPTER: (&str, &str) = ("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE\n");
     const NODE: (&str, &str) = ("dev/infiniband/uverbs0", "");
 
-    fn advice(files: &[(&str, &str)], allowance: Allowance) -> String {
+    fn advice(files: &[(&str, &str)], limits: Limits) -> String {
         let root = tempfile::tempdir().unwrap();
         for (path, text) in files.iter().map(|(name, text)| (root.path().join(name), text)) {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        describe(&find(root.path(), &allowance))
+        describe(&find(root.path(), &limits))
     }
 
     #[test]
@@ -117,9 +117,9 @@ mod tests {
         let port = |state| ("sys/class/infiniband/mlx5_0/ports/2/state", state);
         let link = [("sys/class/net/eth1/carrier", "0\n"), ("sys/class/net/eth1/device", "")];
         for (text, phrases) in [
-            (advice(&[], Allowance { descriptors: Some(1024), ..AMPLE }), ["1024", "ulimit -n"]),
+            (advice(&[], Limits { descriptors: Some(1024), ..AMPLE }), ["1024", "ulimit -n"]),
             (
-                advice(&[ADAPTER, NODE], Allowance { lockable: Some(65536), ..AMPLE }),
+                advice(&[ADAPTER, NODE], Limits { lockable: Some(65536), ..AMPLE }),
                 ["64 KiB", "ulimit -l"],
             ),
             (advice(&[("proc/sys/kernel/yama/ptrace_scope", "1\n")], AMPLE), ["cma", "scope=0"]),
@@ -137,6 +137,6 @@ mod tests {
     fn what_does_no_harm_is_not_mentioned() {
         let files =
             [("proc/sys/kernel/yama/ptrace_scope", "1"), ("sys/class/net/br0/carrier", "0")];
-        assert_eq!(advice(&files, Allowance { lockable: Some(0), may_trace: true, ..AMPLE }), "");
+        assert_eq!(advice(&files, Limits { lockable: Some(0), may_trace: true, ..AMPLE }), "");
     }
 }

@@ -111,7 +111,7 @@ pub(super) struct Objects {
     pub kind: Kind,
     /// With -e, where the peer is
     #[arg(short = 'P', default_value = "self")]
-    pub peer: Placement,
+    pub peer: PeerLocation,
     /// With -e, connect through a listener on this address of the host's
     #[arg(short = 'A', value_name = "IP", requires = "endpoint")]
     pub address: Option<IpAddr>,
@@ -130,7 +130,7 @@ pub(super) enum Kind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(super) enum Placement {
+pub(super) enum PeerLocation {
     /// The worker itself
     #[value(name = "self")]
     Itself,

@@ -20,7 +20,7 @@ pub(super) fn describe(config: Config, only: Option<&str>) -> Result<String> {
     let only = only.unwrap_or("all");
     let is_shown = selection::named(only, &names);
     if !names.iter().copied().any(&is_shown) {
-        let choices = console::offer(only, &names);
+        let choices = console::suggest_choices(only, &names);
         return Err(error!(NoDevice, "there is no transport {only:?}; {choices}").into());
     }
 

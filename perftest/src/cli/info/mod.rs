@@ -28,7 +28,7 @@ const JSON_VERSION: u32 = 1;
 
 /// Runs `ucx-info` with this process's arguments.
 pub fn main() -> ExitCode {
-    console::conclude(run(&Arguments::parse()))
+    console::exit_code(run(&Arguments::parse()))
 }
 
 fn run(arguments: &Arguments) -> Result<()> {

@@ -10,13 +10,13 @@ use ucs::config::Size;
 use ucs::error;
 use uct::{Features, Reach};
 
-use super::arguments::{Kind, Objects, Placement};
+use super::arguments::{Kind, Objects, PeerLocation};
 use super::section;
 use crate::base::console;
 use crate::options::selection;
 
 /// How long a listener may take to hear a call from its own process.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) fn print(objects: &Objects) -> Result<()> {
     if !(objects.context || objects.worker || objects.endpoint || objects.memory.is_some()) {
@@ -99,10 +99,10 @@ fn report_endpoint(
 ) -> Result<EndpointReport> {
     let worker = context.worker()?;
     let peer = match objects.peer {
-        Placement::Itself if objects.address.is_none() => None,
+        PeerLocation::Itself if objects.address.is_none() => None,
         // A call to a listener is between two workers.
-        Placement::Itself | Placement::Intra => Some(context.worker()?),
-        Placement::Inter => {
+        PeerLocation::Itself | PeerLocation::Intra => Some(context.worker()?),
+        PeerLocation::Inter => {
             narrow(&mut config, context, Reach::Network, "-P inter needs a network device")?;
             Some(open(objects, &config)?.worker()?)
         }
@@ -120,7 +120,7 @@ fn report_endpoint(
 fn report_call(client: &Worker, server: &Worker, ip: IpAddr) -> Result<EndpointReport> {
     let listener = server.listen(SocketAddr::new(ip, 0))?;
     let endpoint = client.dial(listener.local_address())?;
-    let _accepted = server.accept(listener.next_blocking(Some(Instant::now() + PATIENCE))?)?;
+    let _accepted = server.accept(listener.next_blocking(Some(Instant::now() + TIMEOUT))?)?;
     endpoint.report()
 }
 

@@ -8,21 +8,21 @@ use crate::base::catalog::{Layer, Operation, Pattern};
 use crate::base::meter::Meter;
 use crate::control::{Control, Message};
 use crate::ops::payload::{Buffers, Payloads};
-use crate::ops::timed::{Link, PING_PONG_DEPTH};
+use crate::ops::timed::{PING_PONG_DEPTH, TimedOps};
 use crate::ops::waiter::Waiter;
 use crate::options::parameters::Parameters;
 use crate::report::Report;
 
 /// The loops of some link, for the code between rounds, which is compiled once for all links.
-pub(super) trait Traffic {
+pub(super) trait RoundLoops {
     /// Posts the first receives of a round.
     fn expect_first(&mut self, numbers: Range<u64>) -> Result<()>;
 
     /// The client's part of a round.
-    fn lead(&mut self, numbers: Range<u64>, timer: &mut Timer<'_>) -> Result<()>;
+    fn run_client(&mut self, numbers: Range<u64>, timer: &mut Timer<'_>) -> Result<()>;
 
     /// The server's part of a round, if it has one.
-    fn follow(&mut self, numbers: Range<u64>) -> Result<()>;
+    fn run_server(&mut self, numbers: Range<u64>) -> Result<()>;
 
     /// See [`Waiter::message`].
     fn message(&mut self) -> Result<Message>;
@@ -31,7 +31,7 @@ pub(super) trait Traffic {
 }
 
 pub(super) struct Loops<'a, L> {
-    pub link: L,
+    pub ops: L,
     pub waiter: Waiter<'a>,
     /// A copy of those in `payloads`, a load closer.
     pub buffers: Buffers,
@@ -45,20 +45,20 @@ pub(super) struct Timer<'a> {
     pub interim: Option<(&'a Report<'a>, usize)>,
 }
 
-impl<L: Link> Traffic for Loops<'_, L> {
+impl<L: TimedOps> RoundLoops for Loops<'_, L> {
     fn expect_first(&mut self, numbers: Range<u64>) -> Result<()> {
-        numbers.take(self.receive_depth() as usize).try_for_each(|it| self.link.expect(it))
+        numbers.take(self.receive_depth() as usize).try_for_each(|it| self.ops.expect(it))
     }
 
-    fn lead(&mut self, numbers: Range<u64>, timer: &mut Timer<'_>) -> Result<()> {
+    fn run_client(&mut self, numbers: Range<u64>, timer: &mut Timer<'_>) -> Result<()> {
         match self.parameters.test.pattern {
-            _ if !L::PLAIN && self.parameters.loopback => self.circle(numbers, timer),
+            _ if !L::PLAIN && self.parameters.loopback => self.loopback(numbers, timer),
             Pattern::PingPong => self.ping(numbers, timer),
             Pattern::RoundTrip | Pattern::OneWay => self.source(numbers, timer),
         }
     }
 
-    fn follow(&mut self, numbers: Range<u64>) -> Result<()> {
+    fn run_server(&mut self, numbers: Range<u64>) -> Result<()> {
         match self.parameters.test.pattern {
             Pattern::PingPong => self.pong(numbers),
             _ if self.parameters.test.is_one_sided() => Ok(()),
@@ -67,7 +67,7 @@ impl<L: Link> Traffic for Loops<'_, L> {
     }
 
     fn message(&mut self) -> Result<Message> {
-        self.waiter.message(&mut self.link)
+        self.waiter.message(&mut self.ops)
     }
 
     fn control(&mut self) -> &mut Control {
@@ -75,17 +75,17 @@ impl<L: Link> Traffic for Loops<'_, L> {
     }
 }
 
-impl<L: Link> Loops<'_, L> {
+impl<L: TimedOps> Loops<'_, L> {
     /// The client's half of a ping-pong. Only the send lies between an arrival and the answer to
     /// it: the clock is read and the next receive is posted while the message is on its way.
     #[inline(never)]
     fn ping(&mut self, numbers: Range<u64>, timer: &mut Timer<'_>) -> Result<()> {
-        self.link.start(numbers.start, &mut self.waiter)?;
+        self.ops.start(numbers.start, &mut self.waiter)?;
         for number in numbers.clone() {
             self.reuse_buffer(number)?;
             self.await_arrival(number)?;
             if number + 1 < numbers.end {
-                self.link.start(number + 1, &mut self.waiter)?;
+                self.ops.start(number + 1, &mut self.waiter)?;
             }
             timer.lap(self.waiter.control)?;
             self.expect(number + PING_PONG_DEPTH, &numbers)?;
@@ -98,7 +98,7 @@ impl<L: Link> Loops<'_, L> {
     fn pong(&mut self, numbers: Range<u64>) -> Result<()> {
         for number in numbers.clone() {
             self.await_arrival(number)?;
-            self.link.start(number, &mut self.waiter)?;
+            self.ops.start(number, &mut self.waiter)?;
 
             self.expect(number + PING_PONG_DEPTH, &numbers)?;
             self.reuse_buffer(number)?;
@@ -109,13 +109,13 @@ impl<L: Link> Loops<'_, L> {
     /// The client's half of a one-way test. It ends when the server has all of the data.
     #[inline(never)]
     fn source(&mut self, numbers: Range<u64>, timer: &mut Timer<'_>) -> Result<()> {
-        self.slide(
+        self.run_window(
             &numbers,
             timer,
             #[inline(always)]
             |loops, number| loops.await_completion(number),
         )?;
-        self.link.await_confirmation(numbers.end, &mut self.waiter)
+        self.ops.await_confirmation(numbers.end, &mut self.waiter)
     }
 
     /// The server's half of a one-way test of messages.
@@ -126,15 +126,15 @@ impl<L: Link> Loops<'_, L> {
             self.await_arrival(number)?;
             self.expect(number + depth, &numbers)?;
         }
-        self.link.confirm(numbers.end, &mut self.waiter)
+        self.ops.confirm(numbers.end, &mut self.waiter)
     }
 
     /// Both halves of any test, on a connection to itself. An iteration is one operation.
     #[inline(never)]
-    fn circle(&mut self, numbers: Range<u64>, timer: &mut Timer<'_>) -> Result<()> {
+    fn loopback(&mut self, numbers: Range<u64>, timer: &mut Timer<'_>) -> Result<()> {
         let (test, depth) = (self.parameters.test, self.receive_depth());
         let (is_awaited, is_ping_pong) = (test.is_awaited(), test.pattern == Pattern::PingPong);
-        self.slide(&numbers, timer, |loops, number| {
+        self.run_window(&numbers, timer, |loops, number| {
             if is_ping_pong { loops.reuse_buffer(number) } else { loops.await_completion(number) }?;
             if is_awaited {
                 loops.await_arrival(number)?;
@@ -144,15 +144,15 @@ impl<L: Link> Loops<'_, L> {
         })?;
         // Messages have been seen to arrive, but a transport must be left with no receipt unread.
         if test.is_one_sided() || test.layer == Layer::Transport {
-            self.link.confirm(numbers.end, &mut self.waiter)?;
-            self.link.await_confirmation(numbers.end, &mut self.waiter)?;
+            self.ops.confirm(numbers.end, &mut self.waiter)?;
+            self.ops.await_confirmation(numbers.end, &mut self.waiter)?;
         }
         Ok(())
     }
 
     /// Starts each operation, and has `finish` wait for each as it leaves the window.
     #[inline(always)]
-    fn slide(
+    fn run_window(
         &mut self,
         numbers: &Range<u64>,
         timer: &mut Timer<'_>,
@@ -160,7 +160,7 @@ impl<L: Link> Loops<'_, L> {
     ) -> Result<()> {
         let (window, Range { start, end }) = (self.parameters.window, numbers.clone());
         for number in start..end {
-            self.link.start(number, &mut self.waiter)?;
+            self.ops.start(number, &mut self.waiter)?;
             if number + 1 - start >= window {
                 finish(self, number + 1 - window)?;
             }
@@ -182,12 +182,12 @@ impl<L: Link> Loops<'_, L> {
 
     #[inline(always)]
     fn expect(&mut self, number: u64, round: &Range<u64>) -> Result<()> {
-        if number < round.end { self.link.expect(number) } else { Ok(()) }
+        if number < round.end { self.ops.expect(number) } else { Ok(()) }
     }
 
     #[inline(always)]
     fn await_arrival(&mut self, number: u64) -> Result<()> {
-        self.waiter.arrival(&mut self.link, number)?;
+        self.waiter.arrival(&mut self.ops, number)?;
         // SAFETY: It has arrived, and a checked round has a slot for each message.
         if self.is_checked() { Ok(unsafe { self.payloads.check(number) }?) } else { Ok(()) }
     }
@@ -195,9 +195,9 @@ impl<L: Link> Loops<'_, L> {
     #[inline(always)]
     fn await_completion(&mut self, number: u64) -> Result<()> {
         self.waiter.until(
-            &mut self.link,
+            &mut self.ops,
             #[inline(always)]
-            |link| link.is_complete(number),
+            |ops| ops.is_complete(number),
         )?;
         if self.is_checked() { self.check_answer(number) } else { Ok(()) }
     }
@@ -219,7 +219,7 @@ impl<L: Link> Loops<'_, L> {
 
     /// Checks what a complete operation has brought back, if it is of a kind that does.
     fn check_answer(&self, number: u64) -> Result<()> {
-        if let Some(word) = self.link.fetched(number) {
+        if let Some(word) = self.ops.fetched(number) {
             self.payloads.check_fetched(word, number)?;
         } else if self.parameters.test.operation == Operation::Get {
             // SAFETY: It has arrived, and a checked round has a slot for each message.

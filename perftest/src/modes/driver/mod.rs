@@ -20,7 +20,7 @@ use ucp::Result;
 use ucs::clock::Clock;
 use ucs::error;
 
-use self::loops::{Loops, Timer, Traffic};
+use self::loops::{Loops, RoundLoops, Timer};
 use crate::ops::waiter::Waiter;
 use crate::options::arguments::Schedule;
 
@@ -29,14 +29,14 @@ use crate::base::console;
 use crate::base::meter::Meter;
 use crate::control::Message;
 use crate::ops::payload::Payloads;
-use crate::ops::timed::Link;
+use crate::ops::timed::TimedOps;
 use crate::options::parameters::Parameters;
-use crate::report::{Report, Trial};
+use crate::report::{Report, TestRun};
 
 const WARM_UP_TIME: Duration = Duration::from_millis(100);
 
 /// What the client's threads share.
-pub(crate) struct Lead<'a> {
+pub(crate) struct ClientShared<'a> {
     schedule: Schedule,
     report: &'a Report<'a>,
     clock: Clock,
@@ -49,59 +49,64 @@ pub(crate) struct Driver<'a> {
     pub parameters: &'a Parameters,
     pub payloads: &'a Payloads,
     pub waiter: Waiter<'a>,
-    pub trial: Trial,
+    pub test_run: TestRun,
     pub thread: usize,
     /// `None` on the server.
-    pub lead: Option<&'a Lead<'a>>,
+    pub shared: Option<&'a ClientShared<'a>>,
 }
 
-struct Course<'a> {
-    traffic: &'a mut dyn Traffic,
+struct Rounds<'a> {
+    loops: &'a mut dyn RoundLoops,
     parameters: &'a Parameters,
     payloads: &'a Payloads,
     /// The number of the next round's first message.
     next: u64,
 }
 
-impl<'a> Lead<'a> {
+impl<'a> ClientShared<'a> {
     pub(crate) fn new(schedule: Schedule, report: &'a Report<'a>) -> Self {
         Self { schedule, report, clock: Clock::new(), arrivals: AtomicU64::new(0) }
     }
 }
 
 impl Driver<'_> {
-    pub(crate) fn run(self, link: impl Link) -> Result<()> {
-        let Self { parameters, payloads, waiter, trial, thread, lead } = self;
-        let traffic = &mut Loops { link, waiter, buffers: payloads.buffers, payloads, parameters };
-        let mut course = Course { traffic, parameters, payloads, next: 1 };
-        match lead {
-            Some(lead) => course.lead(lead, thread, trial),
-            None => course.follow(thread, &trial),
+    pub(crate) fn run(self, ops: impl TimedOps) -> Result<()> {
+        let Self { parameters, payloads, waiter, test_run, thread, shared } = self;
+        let loops = &mut Loops { ops, waiter, buffers: payloads.buffers, payloads, parameters };
+        let mut rounds = Rounds { loops, parameters, payloads, next: 1 };
+        match shared {
+            Some(shared) => rounds.run_client(shared, thread, test_run),
+            None => rounds.run_server(thread, &test_run),
         }
     }
 }
 
-impl Course<'_> {
-    fn lead(&mut self, lead: &Lead<'_>, thread: usize, trial: Trial) -> Result<()> {
-        let Lead { schedule, report, ref clock, .. } = *lead;
-        let iterations = schedule.iterations(trial.size);
-        self.meet_threads(lead)?;
+impl Rounds<'_> {
+    fn run_client(
+        &mut self,
+        shared: &ClientShared<'_>,
+        thread: usize,
+        test_run: TestRun,
+    ) -> Result<()> {
+        let ClientShared { schedule, report, ref clock, .. } = *shared;
+        let iterations = schedule.iterations(test_run.size);
+        self.thread_barrier(shared)?;
         if thread == 0 {
-            report.begin(trial, iterations)?;
+            report.begin(test_run, iterations)?;
         }
 
         let mut timer = Timer { meter: Meter::new(clock.clone()), interim: None };
         let (start, mut done) = (Instant::now(), 0);
         while done < schedule.warm_up && start.elapsed() < WARM_UP_TIME {
             let doubled = (done + 1).min(schedule.warm_up - done);
-            done += self.lead_round(doubled, &mut timer)?;
+            done += self.client_round(doubled, &mut timer)?;
         }
 
-        self.meet_threads(lead)?;
+        self.thread_barrier(shared)?;
         let mut timer = Timer { meter: Meter::new(clock.clone()), interim: Some((report, thread)) };
         let mut left = iterations.unwrap_or(u64::MAX);
         while left > 0 {
-            left -= self.lead_round(left, &mut timer)?;
+            left -= self.client_round(left, &mut timer)?;
         }
 
         // No result is shown until the server has had its say on the last round.
@@ -114,7 +119,7 @@ impl Course<'_> {
     }
 
     /// Runs up to `wanted` iterations, and returns how many.
-    fn lead_round(&mut self, wanted: u64, timer: &mut Timer<'_>) -> Result<u64> {
+    fn client_round(&mut self, wanted: u64, timer: &mut Timer<'_>) -> Result<u64> {
         let (count, has_server) = (wanted.min(self.longest_round()), !self.parameters.loopback);
         if has_server {
             self.send(&Message::Round(count))?;
@@ -124,47 +129,47 @@ impl Course<'_> {
             self.await_ready()?;
         }
         timer.meter.resume();
-        self.traffic.lead(numbers.clone(), timer)?;
+        self.loops.run_client(numbers.clone(), timer)?;
         timer.meter.pause();
         if has_server { self.send(&Message::Ready) } else { self.check_landed(numbers) }?;
         Ok(count)
     }
 
     /// Waits until all of the client's threads are here, or the test has failed.
-    fn meet_threads(&mut self, lead: &Lead<'_>) -> Result<()> {
-        let place = lead.arrivals.fetch_add(1, Ordering::AcqRel) + 1;
-        while lead.arrivals.load(Ordering::Acquire)
+    fn thread_barrier(&mut self, shared: &ClientShared<'_>) -> Result<()> {
+        let place = shared.arrivals.fetch_add(1, Ordering::AcqRel) + 1;
+        while shared.arrivals.load(Ordering::Acquire)
             < place.next_multiple_of(self.parameters.threads)
         {
-            self.traffic.control().watch()?;
+            self.loops.control().watch()?;
             thread::yield_now();
         }
         Ok(())
     }
 
-    fn follow(&mut self, thread: usize, trial: &Trial) -> Result<()> {
+    fn run_server(&mut self, thread: usize, test_run: &TestRun) -> Result<()> {
         if thread == 0 {
-            console::note(format_args!("Serving {trial}"));
+            console::note(format_args!("Serving {test_run}"));
         }
         loop {
-            match self.traffic.message()? {
-                Message::Round(count) => self.follow_round(count)?,
+            match self.loops.message()? {
+                Message::Round(count) => self.server_round(count)?,
                 // The link must stay up until the client has stopped progressing it.
                 Message::Finished => {
-                    return Ok(self.traffic.control().exchange(&Message::Ready).map(drop)?);
+                    return Ok(self.loops.control().exchange(&Message::Ready).map(drop)?);
                 }
-                _ => return Err(self.traffic.control().out_of_turn().into()),
+                _ => return Err(self.loops.control().unexpected_message().into()),
             }
         }
     }
 
-    fn follow_round(&mut self, count: u64) -> Result<()> {
+    fn server_round(&mut self, count: u64) -> Result<()> {
         if !(1..=self.longest_round()).contains(&count) {
             return Err(error!(Io, "the client asked for a round of {count} iterations").into());
         }
         let numbers = self.prepare(count, true)?;
         self.send(&Message::Ready)?;
-        self.traffic.follow(numbers.clone())?;
+        self.loops.run_server(numbers.clone())?;
         self.await_ready()?;
         self.check_landed(numbers)
     }
@@ -185,7 +190,7 @@ impl Course<'_> {
         // only after our `Ready`, or on this thread.
         unsafe { self.payloads.prepare(numbers.clone()) };
         if receives {
-            self.traffic.expect_first(numbers.clone())?;
+            self.loops.expect_first(numbers.clone())?;
         }
         Ok(numbers)
     }
@@ -201,13 +206,13 @@ impl Course<'_> {
     }
 
     fn send(&mut self, message: &Message) -> Result<()> {
-        Ok(self.traffic.control().send(message)?)
+        Ok(self.loops.control().send(message)?)
     }
 
     fn await_ready(&mut self) -> Result<()> {
-        match self.traffic.message()? {
+        match self.loops.message()? {
             Message::Ready => Ok(()),
-            _ => Err(self.traffic.control().out_of_turn().into()),
+            _ => Err(self.loops.control().unexpected_message().into()),
         }
     }
 }

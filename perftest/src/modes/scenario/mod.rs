@@ -22,50 +22,52 @@ use crate::options::scenario::{Mode, Settings};
 
 pub(crate) use self::logs::Logs;
 pub(crate) use self::peer::respond;
-use self::peer::{Connection, Peer};
+use self::peer::{Peer, RunRoute};
 use self::results::Run;
 use self::verdict::Check;
 use crate::base::{console, interrupt, units};
 use crate::control::{Control, Message};
-use crate::modes::session::{Setup, Venue};
+use crate::modes::session::{Placement, Setup};
 use crate::options::traffic::Spec;
 use crate::report::Record;
 
 /// The client's side.
-struct Lead<'a> {
+struct Client<'a> {
     settings: Settings,
     peer: Peer<'a>,
     logs: Logs,
     /// What the latest run used.
-    connection: Option<Connection>,
+    run_route: Option<RunRoute>,
 }
 
 /// Runs the scenario, and reports it. The inner error is a verdict of INVALID, or what cut it short.
-pub(crate) fn lead(
+pub(crate) fn run_client(
     (settings, logs): (Settings, Logs),
     setup: &Setup,
     control: &mut Control,
-    venue: &Venue,
+    placement: &Placement,
     record: &mut Record,
 ) -> Result<Result<()>> {
     interrupt::catch()?;
-    let mut lead = Lead { settings, peer: Peer { setup, control, venue }, logs, connection: None };
+    let mut client =
+        Client { settings, peer: Peer { setup, control, placement }, logs, run_route: None };
     let mut runs = Vec::new();
-    let outcome =
-        lead.run_all(&mut runs).and_then(|()| Ok(lead.peer.control.send(&Message::Finished)?));
+    let outcome = client
+        .run_all(&mut runs)
+        .and_then(|()| Ok(client.peer.control.send(&Message::Finished)?));
     // A Ctrl-C at the terminal ends an own peer too.
-    let outcome = outcome.map_err(|error| lead.peer.control.fail(error));
+    let outcome = outcome.map_err(|error| client.peer.control.fail(error));
     let outcome = outcome.map_err(|error| interrupt::check().err().map_or(error, Into::into));
 
-    let Lead { logs, connection, .. } = lead;
-    let Some(connection) = connection else { return outcome.map(Ok) };
+    let Client { logs, run_route, .. } = client;
+    let Some(run_route) = run_route else { return outcome.map(Ok) };
     let (mut verdict, mut summary) = (Ok(()), String::new());
     for (run, probes) in peak::reported(&runs) {
-        let mut result = run.result(setup, venue, &connection, probes);
-        if let Some(fault) =
+        let mut result = run.result(setup, placement, &run_route, probes);
+        if let Some(failure) =
             outcome.as_ref().err().filter(|_| run.is_last_of(&runs) || !probes.is_empty())
         {
-            results::mark_cut_short(&mut result, fault);
+            results::mark_cut_short(&mut result, failure);
         }
         if let Some(Check { name, .. }) = run.checks.iter().find(|check| !check.passed) {
             verdict = verdict.and(Err(error!(
@@ -83,7 +85,7 @@ pub(crate) fn lead(
     Ok(outcome.and(verdict).and(shown.map_err(Into::into)))
 }
 
-impl Lead<'_> {
+impl Client<'_> {
     fn run_all(&mut self, runs: &mut Vec<Run>) -> Result<()> {
         let settings = self.settings;
         if matches!(settings.mode, Mode::Accuracy | Mode::Submission) {
@@ -109,12 +111,12 @@ impl Lead<'_> {
     /// Adds one run, even if it is cut short, and says whether it is valid.
     fn run(&mut self, settings: Settings, runs: &mut Vec<Run>) -> Result<bool> {
         let (load, mut measured) = (Load::of(&settings), None::<Measurement>);
-        let outcome = self.peer.drive(settings.spec, |subject, connection| {
-            self.connection = Some(connection);
+        let outcome = self.peer.drive(settings.spec, |system, run_route| {
+            self.run_route = Some(run_route);
             if settings.warm_up > 0 {
-                engine::run(subject, &Load::all_at_once(settings.warm_up, &settings)).1?;
+                engine::run(system, &Load::all_at_once(settings.warm_up, &settings)).1?;
             }
-            let (measurement, outcome) = engine::run(subject, &load);
+            let (measurement, outcome) = engine::run(system, &load);
             let unfinished = measured.insert(measurement).unfinished;
             let stuck = || error!(TimedOut, "the peer left {unfinished} queries unanswered").into();
             outcome.and_then(|()| if unfinished > 0 { Err(stuck()) } else { Ok(()) })

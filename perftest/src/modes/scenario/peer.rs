@@ -6,12 +6,14 @@ use std::time::Duration;
 use ucp::Result;
 use ucs::error;
 
-use super::engine::Subject;
+use super::engine::SystemUnderTest;
 use crate::base::catalog::Layer;
 use crate::base::interrupt;
 use crate::control::{Control, Message};
-use crate::modes::session::{Setup, Venue};
-use crate::ops::traffic::{End, Idler, Initiator, Station, Stopwatch, Way, Wire};
+use crate::modes::session::{Placement, Setup};
+use crate::ops::traffic::{
+    Backend, Backoff, FlowEnd, FlowRoute, Initiator, Stopwatch, ThreadContext,
+};
 use crate::options::parameters::Side;
 use crate::options::selection::Selection;
 use crate::options::traffic::Spec;
@@ -23,36 +25,36 @@ const WATCH_INTERVAL: u64 = 50_000_000;
 pub(super) struct Peer<'a> {
     pub setup: &'a Setup,
     pub control: &'a mut Control,
-    pub venue: &'a Venue,
+    pub placement: &'a Placement,
 }
 
 /// What a run turned out to use.
-pub(super) struct Connection {
-    pub way: Way,
+pub(super) struct RunRoute {
+    pub route: FlowRoute,
     /// Whether a `uct` test went through `ucp`, for want of its operation in the transport.
     pub is_emulated: bool,
 }
 
-pub(super) struct Remote<'a> {
-    station: &'a Station,
-    wire: &'a mut dyn Wire,
+pub(super) struct RemoteSystem<'a> {
+    thread_context: &'a ThreadContext,
+    backend: &'a mut dyn Backend,
     initiator: Initiator<'a>,
     control: &'a mut Control,
     watch: Stopwatch,
-    idler: Idler,
+    backoff: Backoff,
     /// The samples before the restart.
     earlier: u64,
-    next_look: u64,
+    next_check: u64,
 }
 
 /// The server's side: answers one run after another.
-pub(crate) fn respond(setup: &Setup, control: &mut Control, venue: &Venue) -> Result<()> {
-    let mut peer = Peer { setup, control, venue };
+pub(crate) fn respond(setup: &Setup, control: &mut Control, placement: &Placement) -> Result<()> {
+    let mut peer = Peer { setup, control, placement };
     loop {
         match peer.control.expect()? {
             Message::Traffic(spec) => peer.serve(spec)?,
             Message::Finished => return Ok(()),
-            _ => return Err(peer.control.out_of_turn().into()),
+            _ => return Err(peer.control.unexpected_message().into()),
         }
     }
 }
@@ -62,54 +64,56 @@ impl Peer<'_> {
     pub(super) fn drive(
         &mut self,
         spec: Spec,
-        run: impl FnOnce(&mut Remote<'_>, Connection) -> Result<()>,
+        run: impl FnOnce(&mut RemoteSystem<'_>, RunRoute) -> Result<()>,
     ) -> Result<()> {
         self.control.send(&Message::Traffic(spec))?;
-        let (station, layer) = self.connect(spec)?;
-        let mut wire = station.wire(layer)?;
-        self.meet()?;
-        let (Some(initiator), Some(way)) =
-            (station.initiators().next(), station.ways(layer).next())
+        let (thread_context, layer) = self.connect(spec)?;
+        let mut backend = thread_context.backend(layer)?;
+        self.barrier()?;
+        let (Some(initiator), Some(route)) =
+            (thread_context.initiators().next(), thread_context.routes(layer).next())
         else {
             unreachable!("the station has one track, which it starts")
         };
-        let mut remote = Remote {
-            station: &station,
-            wire: &mut *wire,
+        let mut remote = RemoteSystem {
+            thread_context: &thread_context,
+            backend: &mut *backend,
             initiator,
             control: self.control,
             watch: Stopwatch::new(),
-            idler: Idler::new(self.venue.is_crowded),
+            backoff: Backoff::new(self.placement.is_oversubscribed),
             earlier: 0,
-            next_look: 0,
+            next_check: 0,
         };
         run(
             &mut remote,
-            Connection { way, is_emulated: layer != self.setup.parameters.test.layer },
+            RunRoute { route, is_emulated: layer != self.setup.parameters.test.layer },
         )?;
-        self.meet()
+        self.barrier()
     }
 
     fn serve(&mut self, spec: Spec) -> Result<()> {
-        let (station, layer) = self.connect(spec)?;
-        let (wire, mut target) = (&mut *station.wire(layer)?, station.targets().next());
-        let (watch, mut idler, mut next_look) =
-            (Stopwatch::new(), Idler::new(self.venue.is_crowded), 0);
-        self.meet()?;
+        let (thread_context, layer) = self.connect(spec)?;
+        let (backend, mut target) =
+            (&mut *thread_context.backend(layer)?, thread_context.targets().next());
+        let (watch, mut backoff, mut next_check) =
+            (Stopwatch::new(), Backoff::new(self.placement.is_oversubscribed), 0);
+        self.barrier()?;
         loop {
-            let was_busy = wire.poll()? | target.as_mut().map_or(Ok(false), |it| it.serve(wire))?;
-            if idler.turn(was_busy) && watch.now() >= next_look {
-                next_look = watch.now() + WATCH_INTERVAL;
+            let was_busy =
+                backend.poll()? | target.as_mut().map_or(Ok(false), |it| it.serve(backend))?;
+            if backoff.end_iteration(was_busy) && watch.now() >= next_check {
+                next_check = watch.now() + WATCH_INTERVAL;
                 match self.control.take(Duration::ZERO)? {
                     Some(Message::Ready) => return Ok(self.control.send(&Message::Ready)?),
-                    Some(_) => return Err(self.control.out_of_turn().into()),
-                    None => station.health()?,
+                    Some(_) => return Err(self.control.unexpected_message().into()),
+                    None => thread_context.health()?,
                 }
             }
         }
     }
 
-    fn connect(&mut self, spec: Spec) -> Result<(Station, Layer)> {
+    fn connect(&mut self, spec: Spec) -> Result<(ThreadContext, Layer)> {
         if self.setup.selection.as_ref().is_some_and(Selection::needs_heap) {
             return Err(error!(
                 Unsupported,
@@ -117,52 +121,54 @@ impl Peer<'_> {
             )
             .into());
         }
-        let end = End { is_initiator: self.control.side() == Side::Client, specs: vec![spec] };
-        let mut station = Station::open(&self.setup.context, vec![end], false)?;
-        let ours = station.cards().next().expect("the station has one flow");
-        let Message::Card(theirs) = self.control.exchange(&Message::Card(ours))? else {
-            return Err(self.control.out_of_turn().into());
+        let end = FlowEnd { is_initiator: self.control.side() == Side::Client, specs: vec![spec] };
+        let mut thread_context = ThreadContext::open(&self.setup.context, vec![end], false)?;
+        let ours = thread_context.peer_infos().next().expect("the station has one flow");
+        let Message::PeerInfo(theirs) = self.control.exchange(&Message::PeerInfo(ours))? else {
+            return Err(self.control.unexpected_message().into());
         };
-        station.connect(&[theirs])?;
+        thread_context.connect(&[theirs])?;
         let is_native = self.setup.parameters.test.layer == Layer::Transport
-            && station.check_transport().is_ok();
+            && thread_context.check_transport().is_ok();
         match self.control.exchange(&Message::Connected { is_native })? {
-            Message::Connected { is_native: true } if is_native => Ok((station, Layer::Transport)),
-            Message::Connected { .. } => Ok((station, Layer::Protocol)),
-            _ => Err(self.control.out_of_turn().into()),
+            Message::Connected { is_native: true } if is_native => {
+                Ok((thread_context, Layer::Transport))
+            }
+            Message::Connected { .. } => Ok((thread_context, Layer::Protocol)),
+            _ => Err(self.control.unexpected_message().into()),
         }
     }
 
-    fn meet(&mut self) -> Result<()> {
+    fn barrier(&mut self) -> Result<()> {
         match self.control.exchange(&Message::Ready)? {
             Message::Ready => Ok(()),
-            _ => Err(self.control.out_of_turn().into()),
+            _ => Err(self.control.unexpected_message().into()),
         }
     }
 }
 
-impl Subject for Remote<'_> {
+impl SystemUnderTest for RemoteSystem<'_> {
     fn restart(&mut self) {
-        (self.earlier, self.next_look) = (self.initiator.posted(), WATCH_INTERVAL);
+        (self.earlier, self.next_check) = (self.initiator.posted(), WATCH_INTERVAL);
         self.watch.start();
     }
 
     #[inline]
     fn start(&mut self, count: u64) -> Result<u64> {
-        self.initiator.start(self.wire, count)
+        self.initiator.start(self.backend, count)
     }
 
     #[inline]
     fn poll(&mut self) -> Result<(u64, u64)> {
         let before = self.initiator.complete();
-        let was_busy = self.wire.poll()?;
-        self.initiator.settle(self.wire)?;
-        self.idler.turn(was_busy || self.initiator.complete() > before);
+        let was_busy = self.backend.poll()?;
+        self.initiator.update_completions(self.backend)?;
+        self.backoff.end_iteration(was_busy || self.initiator.complete() > before);
         let now = self.watch.now();
-        if now >= self.next_look {
-            self.next_look = now + WATCH_INTERVAL;
+        if now >= self.next_check {
+            self.next_check = now + WATCH_INTERVAL;
             interrupt::check().and_then(|()| self.control.watch())?;
-            self.station.health()?;
+            self.thread_context.health()?;
         }
         Ok((self.initiator.complete().saturating_sub(self.earlier), now))
     }

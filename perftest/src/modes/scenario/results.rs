@@ -5,11 +5,11 @@ use ucp::Error;
 use ucs::Status;
 
 use super::engine::Measurement;
-use super::peer::Connection;
+use super::peer::RunRoute;
 use super::verdict::{Check, Judge, word};
 use crate::base::distribution::{Distribution, RANKS};
 use crate::base::units;
-use crate::modes::session::{Setup, Venue};
+use crate::modes::session::{Placement, Setup};
 use crate::options::scenario::{Mode, Scenario, Settings, name};
 use crate::report::view;
 use crate::report::view::{decimal, list, text};
@@ -42,8 +42,8 @@ impl Run {
     pub(super) fn result(
         &self,
         setup: &Setup,
-        venue: &Venue,
-        connection: &Connection,
+        placement: &Placement,
+        run_route: &RunRoute,
         probes: &[Self],
     ) -> Value {
         let (Settings { scenario, mode, spec, .. }, mut last) = (self.settings, (0, 0));
@@ -56,8 +56,8 @@ impl Run {
             [name(scenario)].into_iter().chain((mode != Mode::Performance).then(|| name(mode)));
         let is_stream = matches!(scenario, Scenario::SingleStream | Scenario::MultiStream);
         let mut result = self.figures();
-        let mut route = json!(connection.way);
-        route["emulated"] = connection.is_emulated.into();
+        let mut route = json!(run_route.route);
+        route["emulated"] = run_route.is_emulated.into();
         for (key, value) in [
             ("kind", json!("scenario")),
             ("status", json!("completed")),
@@ -70,8 +70,8 @@ impl Run {
             ("probes", probes.iter().map(Self::figures).collect()),
             ("parameters", self.parameters()),
             ("route", route),
-            ("client", json!(venue.places[0])),
-            ("server", json!(venue.places[1])),
+            ("client", json!(placement.locations[0])),
+            ("server", json!(placement.locations[1])),
         ] {
             result[key] = value;
         }
@@ -123,10 +123,10 @@ impl Run {
 }
 
 /// Whatever its checks say, a run that did not end well is not valid.
-pub(super) fn mark_cut_short(result: &mut Value, fault: &Error) {
+pub(super) fn mark_cut_short(result: &mut Value, failure: &Error) {
     result["status"] =
-        json!(if fault.status() == Status::Cancelled { "interrupted" } else { "failed" });
-    result["reason"] = json!(fault.to_string());
+        json!(if failure.status() == Status::Cancelled { "interrupted" } else { "failed" });
+    result["reason"] = json!(failure.to_string());
     result["verdict"] = json!(word(false));
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::engine::Measurement;
-use crate::base::distribution::{Distribution, place_of};
+use crate::base::distribution::{Distribution, position_of};
 use crate::base::stopping;
 use crate::options::scenario::{Mode, Scenario, Settings};
 use crate::report::view::decimal;
@@ -51,7 +51,7 @@ impl Judge<'_> {
     pub(super) fn warnings(&self, lag: &Distribution) -> Vec<String> {
         let (Settings { percentile, latency_bound, .. }, mut warnings) =
             (self.settings, Vec::new());
-        let lag = lag.nth(place_of(*percentile, lag.count())).map(Duration::from_nanos);
+        let lag = lag.nth(position_of(*percentile, lag.count())).map(Duration::from_nanos);
         if let Some((lag, _)) = lag.zip(*latency_bound).filter(|&(lag, bound)| lag > bound / 10) {
             warnings.push(format!(
                 "the generator itself fell behind, by {lag:.1?} at p{percentile}, which is in the \
@@ -141,7 +141,7 @@ impl Judge<'_> {
         Some(Check {
             name: "latency bound",
             // By the count, which the histogram's rounding does not touch.
-            passed: over < queries - place_of(percentile, queries),
+            passed: over < queries - position_of(percentile, queries),
             numbers: format!(
                 "p{percentile} is {found} µs, and {over} of {queries} queries are over {bound:?}"
             ),
@@ -173,7 +173,7 @@ impl Judge<'_> {
 
     fn if_cut_off(&self, advice: &str, otherwise: &str) -> String {
         match self.measurement {
-            Measurement { is_hopeless: true, .. } => {
+            Measurement { has_too_many_slow: true, .. } => {
                 "It was stopped for its latencies; see the bound"
             }
             Measurement { is_cut_off: true, unfinished: 0, .. } => advice,

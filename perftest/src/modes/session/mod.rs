@@ -1,6 +1,6 @@
 //! One thread's side of a test: its buffers, its worker, and its connection to the peer.
 
-mod links;
+mod dispatch;
 mod memory;
 mod route;
 mod setup;
@@ -11,25 +11,25 @@ use ucp::mode::Mode;
 use ucp::{Access, Address, Endpoint, RemoteKey, Result, Worker};
 
 use self::memory::Memory;
-use self::setup::Seat;
-pub(crate) use self::setup::{Setup, Venue};
+use self::setup::ThreadInfo;
+pub(crate) use self::setup::{Placement, Setup};
 use crate::base::catalog::Operation;
 use crate::control::{Control, Message};
 use crate::modes::driver::Driver;
 use crate::ops::payload::Payloads;
-use crate::ops::timed::active::Inbox;
+use crate::ops::timed::active::ReceiveState;
 use crate::ops::timed::requests::Requests;
 use crate::ops::waiter::Waiter;
 use crate::options::parameters::ThreadMode;
-use crate::report::Trial;
+use crate::report::TestRun;
 
 /// What a thread's operations use. It outlives the worker, whose end is also theirs.
 struct Session<'a> {
     setup: &'a Setup,
-    seat: Seat<'a>,
+    info: ThreadInfo<'a>,
     requests: Requests,
     /// One for each size so far. A peer that sends too much leaves fetches that outlast their size.
-    inboxes: Vec<Rc<Inbox>>,
+    receive_states: Vec<Rc<ReceiveState>>,
     outgoing: Memory,
     incoming: Memory,
 }
@@ -44,9 +44,9 @@ struct Peer<'a, M: Mode> {
 
 impl<'a> Session<'a> {
     /// Runs the test at each of its sizes. If either side fails, both learn why.
-    fn run(setup: &'a Setup, seat: Seat<'a>, control: &mut Control) -> Result<()> {
-        let mut session = Self::open(setup, seat).map_err(|error| control.fail(error))?;
-        let builder = setup.context.worker_builder().name(format!("perftest-{}", seat.thread));
+    fn run(setup: &'a Setup, info: ThreadInfo<'a>, control: &mut Control) -> Result<()> {
+        let mut session = Self::open(setup, info).map_err(|error| control.fail(error))?;
+        let builder = setup.context.worker_builder().name(format!("perftest-{}", info.thread));
         let outcome = match setup.parameters.thread_mode {
             ThreadMode::Single => builder.single().map(|it| session.run_on(&it, control)),
             ThreadMode::Serialized => {
@@ -57,12 +57,12 @@ impl<'a> Session<'a> {
         outcome.map_err(|error| control.fail(error))?
     }
 
-    fn open(setup: &'a Setup, seat: Seat<'a>) -> Result<Self> {
+    fn open(setup: &'a Setup, info: ThreadInfo<'a>) -> Result<Self> {
         let parameters = &setup.parameters;
         let inward = if parameters.test.is_atomic() { Access::all() } else { Access::WRITE };
         let (outgoing, incoming) = (Memory::new(setup, Access::READ)?, Memory::new(setup, inward)?);
         let requests = Requests::new(parameters.window);
-        Ok(Self { setup, seat, requests, inboxes: Vec::new(), outgoing, incoming })
+        Ok(Self { setup, info, requests, receive_states: Vec::new(), outgoing, incoming })
     }
 
     fn run_on(&mut self, worker: &Worker<impl Mode>, control: &mut Control) -> Result<()> {
@@ -89,7 +89,7 @@ impl<'a> Session<'a> {
             key: exposed.map(|region| region.packed_key().to_vec()).unwrap_or_default(),
         };
         let Message::Introduction { address, key } = control.exchange(&introduction)? else {
-            return Err(control.out_of_turn().into());
+            return Err(control.unexpected_message().into());
         };
         let endpoint = worker.connect(&Address::from_bytes(&address)?)?;
         let key = test.is_one_sided().then(|| endpoint.unpack_key(&key)).transpose()?;
@@ -102,19 +102,22 @@ impl<'a> Session<'a> {
         size: usize,
         control: &mut Control,
     ) -> Result<()> {
-        let (parameters, Seat { thread, is_crowded, lead }) = (&self.setup.parameters, self.seat);
+        let (parameters, ThreadInfo { thread, is_oversubscribed, shared }) =
+            (&self.setup.parameters, self.info);
         let route = route::agree(self.setup, peer, size, control)?;
         let buffers = [self.outgoing.as_ptr(), self.incoming.as_ptr()];
         // SAFETY: The buffers have that length, come from an allocator, and outlive the worker.
         let payloads = &unsafe { Payloads::new(buffers, parameters, size, control.side()) }?;
-        let inbox = &Rc::clone(self.inboxes.push_mut(Rc::new(Inbox::new(payloads, parameters))));
+        let receive_state = &Rc::clone(
+            self.receive_states.push_mut(Rc::new(ReceiveState::new(payloads, parameters))),
+        );
 
-        let waiter = Waiter::new(control, is_crowded, route.manner);
-        let trial = Trial { test: parameters.test, size, route };
-        let driver = Driver { parameters, payloads, waiter, trial, thread, lead };
+        let waiter = Waiter::new(control, is_oversubscribed, route.wait_mode);
+        let test_run = TestRun { test: parameters.test, size, route };
+        let driver = Driver { parameters, payloads, waiter, test_run, thread, shared };
         match parameters.is_plain() {
-            true => links::drive::<true>(driver, peer, self, inbox),
-            false => links::drive::<false>(driver, peer, self, inbox),
+            true => dispatch::drive::<true>(driver, peer, self, receive_state),
+            false => dispatch::drive::<false>(driver, peer, self, receive_state),
         }
     }
 }

@@ -9,7 +9,7 @@ use ucs::error;
 use super::{Peer, Setup};
 use crate::base::catalog::{Layer, Operation};
 use crate::control::{Control, Message};
-use crate::options::parameters::{Manner, Parameters};
+use crate::options::parameters::{Parameters, WaitMode};
 use crate::report::Route;
 
 /// The route at `size`, once both sides know theirs. This waits for the wire-up.
@@ -23,7 +23,7 @@ pub(super) fn agree(
     let Path { transport, device, protocol, .. } = path(setup, peer, size)?;
     let connected = Message::Connected { is_native: !protocol.is_emulated() };
     let Message::Connected { is_native } = control.exchange(&connected)? else {
-        return Err(control.out_of_turn().into());
+        return Err(control.unexpected_message().into());
     };
     let is_emulated = protocol.is_emulated() || !is_native;
     if unattended && is_emulated {
@@ -38,10 +38,10 @@ pub(super) fn agree(
     // What lands in a side's memory without its doing wakes nobody.
     let is_unheard = test.is_one_sided() && test.is_awaited() && !is_emulated;
     let can_sleep = test.layer == Layer::Protocol && !is_unheard;
-    let manner = match (unattended, sleeps && can_sleep) {
-        (true, _) => Manner::Unattended,
-        (false, true) => Manner::Sleeping,
-        (false, false) => Manner::Polling,
+    let wait_mode = match (unattended, sleeps && can_sleep) {
+        (true, _) => WaitMode::Unattended,
+        (false, true) => WaitMode::Sleeping,
+        (false, false) => WaitMode::Polling,
     };
     let protocol = match (test.operation, protocol) {
         (Operation::SynchronousTag, _) => "synchronous rendezvous".to_owned(),
@@ -53,7 +53,7 @@ pub(super) fn agree(
         (Operation::Stream, _) => "zero-copy stream".to_owned(),
         _ => protocol.to_string(),
     };
-    Ok(Route { transport, device, protocol, is_emulated, manner })
+    Ok(Route { transport, device, protocol, is_emulated, wait_mode })
 }
 
 fn path(setup: &Setup, peer: &Peer<'_, impl Mode>, size: usize) -> Result<Path> {

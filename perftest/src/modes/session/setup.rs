@@ -4,9 +4,9 @@ use ucp::{Config, Context, Features, Result};
 
 use super::Session;
 use crate::base::affinity;
-use crate::base::host::Place;
+use crate::base::host::Location;
 use crate::control::{Control, Message, relay};
-use crate::modes::driver::Lead;
+use crate::modes::driver::ClientShared;
 use crate::ops::traffic;
 use crate::options::parameters::{Parameters, Side};
 use crate::options::selection::Selection;
@@ -21,19 +21,19 @@ pub(crate) struct Setup {
 }
 
 /// Where the two sides run.
-pub(crate) struct Venue {
+pub(crate) struct Placement {
     /// The client's and the server's.
-    pub places: [Place; 2],
+    pub locations: [Location; 2],
     /// Whether the threads on this host outnumber their CPUs.
-    pub is_crowded: bool,
+    pub is_oversubscribed: bool,
 }
 
 /// One of a side's threads.
 #[derive(Clone, Copy)]
-pub(super) struct Seat<'a> {
+pub(super) struct ThreadInfo<'a> {
     pub thread: usize,
-    pub is_crowded: bool,
-    pub lead: Option<&'a Lead<'a>>,
+    pub is_oversubscribed: bool,
+    pub shared: Option<&'a ClientShared<'a>>,
 }
 
 impl Setup {
@@ -55,17 +55,18 @@ impl Setup {
     }
 
     /// Tells the peer where this side runs, and learns the same.
-    pub(crate) fn meet(&self, control: &mut Control) -> Result<Venue> {
-        let ours = Place::this()?;
-        let Message::Place(theirs) = control.exchange(&Message::Place(ours.clone()))? else {
-            return Err(control.out_of_turn().into());
+    pub(crate) fn exchange_locations(&self, control: &mut Control) -> Result<Placement> {
+        let ours = Location::this()?;
+        let Message::Location(theirs) = control.exchange(&Message::Location(ours.clone()))? else {
+            return Err(control.unexpected_message().into());
         };
         let (threads, cpus) = (self.parameters.threads as usize, ours.cpus.len());
         let has_neighbour = control.is_local() && !self.parameters.loopback;
         let more = theirs.cpus.iter().filter(|cpu| !ours.cpus.contains(cpu)).count();
-        let is_crowded = cpus < threads || has_neighbour && cpus + more < 2 * threads;
-        let places = if control.side() == Side::Client { [ours, theirs] } else { [theirs, ours] };
-        Ok(Venue { places, is_crowded })
+        let is_oversubscribed = cpus < threads || has_neighbour && cpus + more < 2 * threads;
+        let locations =
+            if control.side() == Side::Client { [ours, theirs] } else { [theirs, ours] };
+        Ok(Placement { locations, is_oversubscribed })
     }
 
     /// Runs the test, with one of `cpus` for each thread if there are enough. If either side
@@ -73,20 +74,21 @@ impl Setup {
     pub(crate) fn run(
         &self,
         control: &mut Control,
-        venue: &Venue,
+        placement: &Placement,
         cpus: &[usize],
-        lead: Option<&Lead<'_>>,
+        shared: Option<&ClientShared<'_>>,
     ) -> Result<()> {
         let threads = self.parameters.threads as usize;
-        let seat = |thread| Seat { thread, is_crowded: venue.is_crowded, lead };
+        let info =
+            |thread| ThreadInfo { thread, is_oversubscribed: placement.is_oversubscribed, shared };
         if threads == 1 {
-            return Session::run(self, seat(0), control);
+            return Session::run(self, info(0), control);
         }
         let outcome = relay::run_threads(control, threads, |thread, control| {
             if cpus.len() >= threads {
                 affinity::pin(&cpus[thread..=thread])?;
             }
-            Session::run(self, seat(thread), control)
+            Session::run(self, info(thread), control)
         });
         outcome.map_err(|error| control.fail(error))
     }

@@ -13,11 +13,13 @@ use socket2::Socket;
 use ucp::{Config, Result};
 use ucs::{Error, OsContext, error};
 
+use super::counters::Slice;
 use super::launch::Launch;
-use super::messages::{Assignment, HEARTBEAT, Join, Note, Order, SeatId, SeatNote};
-use super::seat::{Cue, Seat};
-use super::tally::Slice;
-use crate::base::host::Place;
+use super::messages::{
+    Assignment, FollowerMessage, HEARTBEAT, Join, LeaderMessage, ThreadId, ThreadStatus,
+};
+use super::worker_thread::{Command, WorkerThread};
+use crate::base::host::Location;
 use crate::base::{affinity, console, interrupt};
 use crate::control::frames::Frames;
 use crate::control::{frames, network, own_peer};
@@ -26,25 +28,25 @@ use crate::options::plan::Document;
 use crate::options::selection::silence_warnings;
 
 /// The leader may be held up by the reader of its output.
-const LEADER_SILENCE: Duration = Duration::from_secs(30);
+const LEADER_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) enum Event {
-    Order(Order),
-    Note(Note),
-    Slice(SeatId, Slice),
+    LeaderMessage(LeaderMessage),
+    FollowerMessage(FollowerMessage),
+    Slice(ThreadId, Slice),
     Gone,
 }
 
 /// A seat's way to the main thread.
-pub(super) struct Mouth {
-    pub seat: SeatId,
+pub(super) struct StatusSender {
+    pub thread_id: ThreadId,
     events: Sender<Event>,
 }
 
 /// The seats of one run.
 #[derive(Default)]
-struct Crew {
-    cues: HashMap<SeatId, Sender<Cue>>,
+struct ThreadGroup {
+    commands: HashMap<ThreadId, Sender<Command>>,
     threads: Vec<JoinHandle<()>>,
     is_halted: Arc<AtomicBool>,
 }
@@ -52,72 +54,75 @@ struct Crew {
 /// Takes part in the plan of the leader at `address`.
 pub(super) fn join(address: &str, launch: &Launch, arguments: &Arguments) -> Result<()> {
     affinity::pin(&arguments.cpus)?;
-    let patience = arguments.plan.join_timeout;
-    let socket = network::await_leader(address, patience)?;
-    follow(&socket, launch, patience + LEADER_SILENCE)
+    let timeout = arguments.plan.join_timeout;
+    let socket = network::await_leader(address, timeout)?;
+    follow(&socket, launch, timeout + LEADER_TIMEOUT)
 }
 
 /// The same for the leader that started this process. That knows its rank, and reports its errors.
 pub(crate) fn follow_parent() -> ExitCode {
     let launch = Launch { rank: 0, processes: None };
     let socket = interrupt::catch().and_then(|()| own_peer::inherited_socket()).map_err(Into::into);
-    console::conclude(socket.and_then(|socket| follow(&socket, &launch, Duration::MAX)))
+    console::exit_code(socket.and_then(|socket| follow(&socket, &launch, Duration::MAX)))
 }
 
-/// The leader may take `patience` to say its first word.
-fn follow(socket: &Socket, launch: &Launch, mut patience: Duration) -> Result<()> {
+/// The leader may take `timeout` to say its first word.
+fn follow(socket: &Socket, launch: &Launch, mut timeout: Duration) -> Result<()> {
     let gone = || error!(ConnectionReset, "the leader went away before the plan was over");
-    let say = |note: &Note| frames::send(socket, note).map_err(|_| gone());
+    let send_status = |status: &FollowerMessage| frames::send(socket, status).map_err(|_| gone());
     let join = Join {
         rank: launch.rank,
         processes: launch.processes,
         pid: process::id(),
-        place: Place::this()?,
+        location: Location::this()?,
     };
     frames::send(socket, &join).map_err(|_| gone())?;
     let (sender, events) = mpsc::channel();
     listen(socket.try_clone().or_cannot("share the leader's connection")?, sender.clone())?;
 
-    let (mut crew, mut heard, mut spoke) = (Crew::default(), Instant::now(), Instant::now());
+    let (mut group, mut last_received, mut last_sent) =
+        (ThreadGroup::default(), Instant::now(), Instant::now());
     // A write that fails leaves it to the reader to say why, which the leader may have told it.
     loop {
         match events.recv_timeout(HEARTBEAT) {
-            Ok(Event::Order(Order::End(None))) => break,
-            Ok(Event::Order(Order::End(Some(reason)))) => {
+            Ok(Event::LeaderMessage(LeaderMessage::End(None))) => break,
+            Ok(Event::LeaderMessage(LeaderMessage::End(Some(reason)))) => {
                 let reason = reason.replace(char::is_control, "?");
                 return Err(error!(Rejected, "the leader ended the plan: {reason}").into());
             }
-            Ok(Event::Order(order)) => {
-                (heard, patience) = (Instant::now(), LEADER_SILENCE);
-                if let Err(error) = crew.obey(order, &sender) {
-                    say(&Note::Failed(error.to_string()))?;
+            Ok(Event::LeaderMessage(message)) => {
+                (last_received, timeout) = (Instant::now(), LEADER_TIMEOUT);
+                if let Err(error) = group.handle(message, &sender) {
+                    send_status(&FollowerMessage::Failed(error.to_string()))?;
                     return Err(error);
                 }
             }
-            Ok(Event::Note(note)) => drop(say(&note)),
-            Ok(Event::Slice(seat, slice)) => {
-                let _ =
-                    slice.into_notes().into_iter().try_for_each(|it| say(&Note::Seat(seat, it)));
+            Ok(Event::FollowerMessage(status)) => drop(send_status(&status)),
+            Ok(Event::Slice(thread_id, slice)) => {
+                let _ = slice
+                    .into_statuses()
+                    .into_iter()
+                    .try_for_each(|it| send_status(&FollowerMessage::Status(thread_id, it)));
             }
             Ok(Event::Gone) => return Err(gone().into()),
             Err(_) => {}
         }
-        if heard.elapsed() > patience {
-            return Err(error!(TimedOut, "the leader said nothing for {patience:?}").into());
+        if last_received.elapsed() > timeout {
+            return Err(error!(TimedOut, "the leader said nothing for {timeout:?}").into());
         }
         if let Err(error) = interrupt::check() {
-            let _ = say(&Note::Failed(error.to_string()));
+            let _ = send_status(&FollowerMessage::Failed(error.to_string()));
             // While there is a run, the leader halts it and collects what was measured.
-            if crew.threads.is_empty() {
+            if group.threads.is_empty() {
                 return Err(error.into());
             }
         }
-        if spoke.elapsed() >= HEARTBEAT {
-            spoke = Instant::now();
-            let _ = say(&Note::Beat);
+        if last_sent.elapsed() >= HEARTBEAT {
+            last_sent = Instant::now();
+            let _ = send_status(&FollowerMessage::Heartbeat);
         }
     }
-    crew.dismiss();
+    group.stop();
     let _ = socket.shutdown(Shutdown::Both);
     Ok(())
 }
@@ -128,7 +133,7 @@ fn listen(socket: Socket, events: Sender<Event>) -> ucs::Result<()> {
         let mut frames = Frames::default();
         loop {
             match frames.next() {
-                Ok(Some(order)) => drop(events.send(Event::Order(order))),
+                Ok(Some(message)) => drop(events.send(Event::LeaderMessage(message))),
                 Ok(None) if frames.fill(&socket) => {}
                 _ => return drop(events.send(Event::Gone)),
             }
@@ -137,25 +142,30 @@ fn listen(socket: Socket, events: Sender<Event>) -> ucs::Result<()> {
     thread::Builder::new().spawn(read).map(drop).or_cannot("start a thread")
 }
 
-impl Crew {
-    fn obey(&mut self, order: Order, events: &Sender<Event>) -> Result<()> {
-        match order {
-            Order::Prepare(assignment) => return self.prepare(*assignment, events),
-            Order::Card(seat, flow, card) => {
-                let _ = self.cues.get(&seat).map(|cues| cues.send(Cue::Card(flow, card)));
+impl ThreadGroup {
+    fn handle(&mut self, message: LeaderMessage, events: &Sender<Event>) -> Result<()> {
+        match message {
+            LeaderMessage::Prepare(assignment) => return self.prepare(*assignment, events),
+            LeaderMessage::PeerInfo(thread_id, flow, peer_info) => {
+                let _ = self
+                    .commands
+                    .get(&thread_id)
+                    .map(|commands| commands.send(Command::PeerInfo(flow, peer_info)));
             }
-            Order::Start => self.cues.values().for_each(|cues| drop(cues.send(Cue::Start))),
-            Order::Halt => {
+            LeaderMessage::Start => {
+                self.commands.values().for_each(|commands| drop(commands.send(Command::Start)))
+            }
+            LeaderMessage::Halt => {
                 self.is_halted.store(true, Ordering::Relaxed);
-                self.cues.values().for_each(|cues| drop(cues.send(Cue::Halt)));
+                self.commands.values().for_each(|commands| drop(commands.send(Command::Halt)));
             }
-            Order::Beat | Order::End(_) => {}
+            LeaderMessage::Heartbeat | LeaderMessage::End(_) => {}
         }
         Ok(())
     }
 
     fn prepare(&mut self, assignment: Assignment, events: &Sender<Event>) -> Result<()> {
-        self.dismiss();
+        self.stop();
         let mut config = Config::from_env()?;
         // The leader has warned, and peers that end in any order are no news.
         silence_warnings(&mut config);
@@ -165,41 +175,50 @@ impl Crew {
         for (index, pattern) in shared.0.patterns.iter().enumerate() {
             let threads =
                 if pattern.ranks().contains(&shared.1.rank) { pattern.threads } else { 0 };
-            for seat in (0..threads).map(|thread| SeatId { pattern: index, thread }) {
-                let (sender, cues) = mpsc::channel();
+            for thread_id in (0..threads).map(|thread| ThreadId { pattern: index, thread }) {
+                let (sender, commands) = mpsc::channel();
                 let (shared, is_halted) = (Arc::clone(&shared), Arc::clone(&self.is_halted));
-                let (config, mouth) = (config.clone(), Mouth { seat, events: events.clone() });
+                let (config, status_sender) =
+                    (config.clone(), StatusSender { thread_id, events: events.clone() });
                 let run = move || {
                     let (plan, assignment) = &*shared;
-                    Seat { plan, assignment, config, mouth, cues, is_halted: &is_halted }.run();
+                    WorkerThread {
+                        plan,
+                        assignment,
+                        config,
+                        status_sender,
+                        commands,
+                        is_halted: &is_halted,
+                    }
+                    .run();
                 };
                 let thread = thread::Builder::new().spawn(run);
                 self.threads.push(thread.map_err(|error| Error::os("start a thread", error))?);
-                self.cues.insert(seat, sender);
+                self.commands.insert(thread_id, sender);
             }
         }
         Ok(())
     }
 
-    fn dismiss(&mut self) {
-        let Self { cues, threads, is_halted } = std::mem::take(self);
+    fn stop(&mut self) {
+        let Self { commands, threads, is_halted } = std::mem::take(self);
         is_halted.store(true, Ordering::Relaxed);
-        drop(cues);
+        drop(commands);
         threads.into_iter().for_each(|thread| drop(thread.join()));
     }
 }
 
-impl Mouth {
+impl StatusSender {
     /// If the main thread is gone, so is the process in a moment.
     pub(super) fn send(&self, event: Event) {
         let _ = self.events.send(event);
     }
 
-    pub(super) fn say(&self, note: SeatNote) {
-        self.send(Event::Note(Note::Seat(self.seat, note)));
+    pub(super) fn send_status(&self, status: ThreadStatus) {
+        self.send(Event::FollowerMessage(FollowerMessage::Status(self.thread_id, status)));
     }
 
     pub(super) fn fail(&self, reason: String) {
-        self.send(Event::Note(Note::Failed(reason)));
+        self.send(Event::FollowerMessage(FollowerMessage::Failed(reason)));
     }
 }

@@ -11,22 +11,22 @@ use std::ops::Range;
 use fastrand::Rng;
 use ucp::Result;
 
-use super::messages::Span;
-use super::tally::Tallies;
+use super::counters::ThreadCounters;
+use super::messages::TraceSpan;
 use crate::base::arrivals::Arrivals;
-use crate::ops::traffic::{Initiator, Stopwatch, Wire};
+use crate::ops::traffic::{Backend, Initiator, Stopwatch};
 use crate::options::plan::{Kind, Pattern};
 
 pub(super) struct Generator<'a> {
     pattern: &'a Pattern,
     /// The running sums of the mix's weights.
     weights: Vec<f64>,
-    sources: Vec<Source>,
+    sources: Vec<TrafficSource>,
     /// For each flow that this thread starts, one for each entry of the mix.
     queues: Vec<Queue<'a>>,
-    pub tallies: Tallies<'a>,
+    pub counters: ThreadCounters<'a>,
     /// Its capacity is the length of the trace.
-    pub spans: Vec<Span>,
+    pub spans: Vec<TraceSpan>,
     /// The spans that are not complete yet.
     open_spans: usize,
     /// When the last operation may be due.
@@ -34,7 +34,7 @@ pub(super) struct Generator<'a> {
 }
 
 /// What has a window and a schedule.
-struct Source {
+struct TrafficSource {
     /// Among the thread's flows.
     flows: Range<usize>,
     arrivals: Option<Arrivals>,
@@ -54,31 +54,31 @@ struct Burst {
 
 struct Queue<'a> {
     initiator: Initiator<'a>,
-    track: usize,
+    subflow: usize,
     source: usize,
-    tickets: VecDeque<Ticket>,
+    pending: VecDeque<PendingBurst>,
     retired: u64,
 }
 
 /// Operations that were due together, up to the number `end`.
-struct Ticket {
+struct PendingBurst {
     due: u64,
     end: u64,
     span: Option<usize>,
 }
 
 impl<'a> Generator<'a> {
-    /// `tracks` are those of `initiators`.
+    /// `subflows` are those of `initiators`.
     pub(super) fn new(
         pattern: &'a Pattern,
-        (initiators, tracks): (impl Iterator<Item = Initiator<'a>>, &[usize]),
-        tallies: Tallies<'a>,
+        (initiators, subflows): (impl Iterator<Item = Initiator<'a>>, &[usize]),
+        counters: ThreadCounters<'a>,
         mut random: Rng,
         (stop, trace_length): (u64, usize),
     ) -> Self {
-        let flows = tracks.len() / pattern.mix.len();
+        let flows = subflows.len() / pattern.mix.len();
         let width = if pattern.kind == Kind::Uniform { flows.max(1) } else { 1 };
-        let source = |first| Source {
+        let source = |first| TrafficSource {
             flows: first..first + width,
             arrivals: pattern.arrivals.map(|(rate, spacing)| {
                 Arrivals::new(spacing, rate / pattern.batch as f64, random.u64(..))
@@ -87,9 +87,9 @@ impl<'a> Generator<'a> {
             outstanding: 0,
             held: None,
         };
-        let queues = initiators.zip(tracks).enumerate().map(|(index, (initiator, &track))| {
-            let (source, tickets) = (index / pattern.mix.len() / width, VecDeque::new());
-            Queue { initiator, track, source, tickets, retired: 0 }
+        let queues = initiators.zip(subflows).enumerate().map(|(index, (initiator, &subflow))| {
+            let (source, pending) = (index / pattern.mix.len() / width, VecDeque::new());
+            Queue { initiator, subflow, source, pending, retired: 0 }
         });
         let weights = pattern.mix.iter().scan(0.0, |sum, entry| {
             *sum += entry.weight;
@@ -100,7 +100,7 @@ impl<'a> Generator<'a> {
             weights: weights.collect(),
             sources: (0..flows).step_by(width).map(source).collect(),
             queues: queues.collect(),
-            tallies,
+            counters,
             spans: Vec::with_capacity(trace_length),
             open_spans: 0,
             stop,
@@ -111,7 +111,7 @@ impl<'a> Generator<'a> {
     #[inline]
     pub(super) fn issue(
         &mut self,
-        wire: &mut dyn Wire,
+        backend: &mut dyn Backend,
         watch: &Stopwatch,
         now: u64,
     ) -> Result<bool> {
@@ -120,7 +120,7 @@ impl<'a> Generator<'a> {
             while let Some(burst) =
                 self.sources[index].held.take().or_else(|| self.draw(index, now))
             {
-                let count = self.post(wire, watch, burst)?;
+                let count = self.post(backend, watch, burst)?;
                 has_posted |= count > 0;
                 if count < burst.count {
                     self.sources[index].held = Some(Burst { count: burst.count - count, ..burst });
@@ -135,24 +135,24 @@ impl<'a> Generator<'a> {
     #[inline]
     pub(super) fn collect(
         &mut self,
-        wire: &mut dyn Wire,
+        backend: &mut dyn Backend,
         watch: &Stopwatch,
     ) -> Result<(u64, bool)> {
         let before = if self.open_spans > 0 { watch.now() } else { 0 };
-        let was_busy = wire.poll()?;
-        self.queues.iter_mut().try_for_each(|queue| queue.initiator.settle(wire))?;
+        let was_busy = backend.poll()?;
+        self.queues.iter_mut().try_for_each(|queue| queue.initiator.update_completions(backend))?;
         let (now, legs) = (watch.now(), self.pattern.legs());
-        self.tallies.advance(now);
+        self.counters.advance(now);
         for (index, queue) in self.queues.iter_mut().enumerate() {
             let complete = queue.initiator.complete();
             while queue.retired < complete
-                && let Some(&Ticket { due, end, span }) = queue.tickets.front()
+                && let Some(&PendingBurst { due, end, span }) = queue.pending.front()
             {
                 let count = end.min(complete) - queue.retired;
-                self.tallies.record(index, [due, now], count, legs);
+                self.counters.record(index, [due, now], count, legs);
                 self.sources[queue.source].outstanding -= count;
                 queue.retired += count;
-                queue.tickets.pop_front_if(|_| end <= complete);
+                queue.pending.pop_front_if(|_| end <= complete);
                 if let Some(span) = span.filter(|_| end <= complete) {
                     self.spans[span].poll = Some([before, now]);
                     self.open_spans -= 1;
@@ -176,19 +176,19 @@ impl<'a> Generator<'a> {
     /// Gives each unfinished operation the latency that it has so far, since to leave the slowest
     /// out would flatter the rest. Those that were never posted are spread evenly over their time.
     #[cold]
-    pub(super) fn give_up(&mut self, now: u64) {
+    pub(super) fn record_unfinished(&mut self, now: u64) {
         const STEPS: u64 = 1000;
         let (legs, batch) = (self.pattern.legs(), self.pattern.batch);
         for (index, queue) in self.queues.iter_mut().enumerate() {
             let mut first = queue.retired;
-            for Ticket { due, end, .. } in &mut queue.tickets {
+            for PendingBurst { due, end, .. } in &mut queue.pending {
                 let count = *end - mem::replace(&mut first, *end);
-                self.tallies.record(index, [mem::replace(due, u64::MAX), now], count, legs);
+                self.counters.record(index, [mem::replace(due, u64::MAX), now], count, legs);
             }
         }
         for source in &mut self.sources {
             if let Some(Burst { queue, due, count }) = source.held {
-                self.tallies.record(queue, [due, now], count, legs);
+                self.counters.record(queue, [due, now], count, legs);
             }
             let Some(arrivals) = source.arrivals.take() else { continue };
             let (first, mut before) = (arrivals.peek(), 0);
@@ -197,7 +197,7 @@ impl<'a> Generator<'a> {
                 let after = arrivals.expected_before(self.stop.min(due + stride));
                 let count = (after - mem::replace(&mut before, after)).saturating_mul(batch);
                 if count > 0 {
-                    self.tallies.record(source.choose(&self.weights), [due, now], count, legs);
+                    self.counters.record(source.choose(&self.weights), [due, now], count, legs);
                 }
             }
         }
@@ -225,29 +225,37 @@ impl<'a> Generator<'a> {
     }
 
     #[inline]
-    fn post(&mut self, wire: &mut dyn Wire, watch: &Stopwatch, burst: Burst) -> Result<u64> {
+    fn post(&mut self, backend: &mut dyn Backend, watch: &Stopwatch, burst: Burst) -> Result<u64> {
         let (Burst { due, .. }, before) = (burst, self.is_tracing(burst.due).then(|| watch.now()));
         let queue = &mut self.queues[burst.queue];
-        let (first, count) = (queue.initiator.posted(), queue.initiator.start(wire, burst.count)?);
+        let (first, count) =
+            (queue.initiator.posted(), queue.initiator.start(backend, burst.count)?);
         if count > 0 {
             let span = before.map(|before| {
                 let post = [before, watch.now()];
-                self.spans.push(Span { track: queue.track, first, count, due, post, poll: None });
+                self.spans.push(TraceSpan {
+                    subflow: queue.subflow,
+                    first,
+                    count,
+                    due,
+                    post,
+                    poll: None,
+                });
                 self.open_spans += 1;
                 self.spans.len() - 1
             });
-            queue.tickets.push_back(Ticket { due, end: first + count, span });
+            queue.pending.push_back(PendingBurst { due, end: first + count, span });
         }
         Ok(count)
     }
 
     #[inline]
     fn is_tracing(&self, time: u64) -> bool {
-        self.spans.len() < self.spans.capacity() && self.tallies.measures(time)
+        self.spans.len() < self.spans.capacity() && self.counters.measures(time)
     }
 }
 
-impl Source {
+impl TrafficSource {
     /// Draws one of its queues.
     #[inline]
     fn choose(&mut self, weights: &[f64]) -> usize {

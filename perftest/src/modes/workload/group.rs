@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 use ucs::{Error, Result, error};
 
-use super::messages::{HEARTBEAT, Join, Note, Order, SeatId, SeatNote};
-use crate::base::host::Place;
+use super::messages::{FollowerMessage, HEARTBEAT, Join, LeaderMessage, ThreadId, ThreadStatus};
+use crate::base::host::Location;
 use crate::base::interrupt::TICK;
 use crate::base::{affinity, console, interrupt};
 use crate::control;
@@ -16,14 +16,14 @@ use crate::control::frames::Frames;
 use crate::control::{frames, network, own_peer};
 
 /// A follower that says nothing for this long is lost.
-const SILENCE: Duration = Duration::from_secs(5);
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Group {
     /// By rank.
     members: Vec<Member>,
     /// Those that this process started. They do not outlive it.
     children: Vec<Child>,
-    spoke: Instant,
+    last_sent: Instant,
     /// A lost process is the likelier cause of the others' failures than they are of its loss.
     loss: Option<Error>,
     failure: Option<Error>,
@@ -33,7 +33,7 @@ struct Member {
     socket: Socket,
     frames: Frames,
     join: Join,
-    heard: Instant,
+    last_received: Instant,
     is_lost: bool,
     /// Whether it has said why, so that its end is no news.
     has_failed: bool,
@@ -41,25 +41,29 @@ struct Member {
 
 impl Group {
     /// Starts rank 0 and waits at `address` for the others. With no address it starts them all.
-    pub(super) fn gather(address: Option<&str>, size: u32, patience: Duration) -> Result<Self> {
-        let mut lobby = address.map(network::Listener::for_leader).transpose()?;
-        let (members, children, spoke) = (Vec::new(), Vec::new(), Instant::now());
-        let mut group = Self { members, children, spoke, loss: None, failure: None };
+    pub(super) fn gather(address: Option<&str>, size: u32, timeout: Duration) -> Result<Self> {
+        let mut listener = address.map(network::Listener::for_leader).transpose()?;
+        let (members, children, last_sent) = (Vec::new(), Vec::new(), Instant::now());
+        let mut group = Self { members, children, last_sent, loss: None, failure: None };
         let mut sockets = Vec::new();
-        for _ in 0..if lobby.is_some() { 1 } else { size } {
+        for _ in 0..if listener.is_some() { 1 } else { size } {
             let (child, socket) = own_peer::spawn("--own-rank", true)?;
             group.children.push(child);
             sockets.push(socket);
         }
         for (rank, socket) in (0..).zip(sockets) {
-            let mut member = Member::meet(socket, 12 * SILENCE)
+            let mut member = Member::await_join(socket, 12 * HEARTBEAT_TIMEOUT)
                 .map_err(|it| it.context(format!("rank {rank}")))?;
             member.join.rank = rank;
             group.members.push(member);
         }
-        if let Some(lobby) = &mut lobby {
-            console::note(format_args!("Waiting for {} ranks on port {}", size - 1, lobby.port()?));
-            if let Err(error) = group.admit(lobby, size, patience) {
+        if let Some(listener) = &mut listener {
+            console::note(format_args!(
+                "Waiting for {} ranks on port {}",
+                size - 1,
+                listener.port()?
+            ));
+            if let Err(error) = group.accept_next(listener, size, timeout) {
                 group.end(Some(error.to_string()));
                 return Err(error);
             }
@@ -68,16 +72,16 @@ impl Group {
         Ok(group)
     }
 
-    fn admit(
+    fn accept_next(
         &mut self,
-        lobby: &mut network::Listener,
+        listener: &mut network::Listener,
         size: u32,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<()> {
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + timeout;
         while self.members.len() < size as usize {
             interrupt::check()?;
-            let caller = lobby.admit(Some(Instant::now() + TICK))?;
+            let handshake = listener.accept_next(Some(Instant::now() + TICK))?;
             // Those who wait hear that we live, and one that has ended leaves its rank free.
             self.listen(Duration::ZERO)?;
             self.members.retain(|member| !member.is_lost);
@@ -88,11 +92,11 @@ impl Group {
                 let absent = affinity::describe(&absent);
                 return Err(error!(
                     TimedOut,
-                    "after {patience:?} these ranks have not come: {absent}"
+                    "after {timeout:?} these ranks have not come: {absent}"
                 ));
             }
-            let Some((socket, address)) = caller else { continue };
-            let refusal = match Member::meet(socket, HEARTBEAT) {
+            let Some((socket, address)) = handshake else { continue };
+            let refusal = match Member::await_join(socket, HEARTBEAT) {
                 Err(error) => error.to_string(),
                 Ok(member) => {
                     let Join { rank, processes, .. } = member.join;
@@ -107,7 +111,8 @@ impl Group {
                             continue;
                         }
                     };
-                    let _ = frames::send(&member.socket, &Order::End(Some(refusal.clone())));
+                    let _ =
+                        frames::send(&member.socket, &LeaderMessage::End(Some(refusal.clone())));
                     refusal
                 }
             };
@@ -116,13 +121,16 @@ impl Group {
         Ok(())
     }
 
-    pub(super) fn places(&self) -> Vec<Place> {
-        self.members.iter().map(|member| member.join.place.clone()).collect()
+    pub(super) fn locations(&self) -> Vec<Location> {
+        self.members.iter().map(|member| member.join.location.clone()).collect()
     }
 
     pub(super) fn name(&self, rank: u32) -> String {
-        let Join { pid, place, .. } = &self.members[rank as usize].join;
-        format!("rank {rank} (process {pid} on {})", place.host.name.replace(char::is_control, "?"))
+        let Join { pid, location, .. } = &self.members[rank as usize].join;
+        format!(
+            "rank {rank} (process {pid} on {})",
+            location.host.name.replace(char::is_control, "?")
+        )
     }
 
     pub(super) fn is_lost(&self, rank: u32) -> bool {
@@ -139,71 +147,76 @@ impl Group {
         self.failure.get_or_insert(error!(Rejected, "{} failed: {reason}", self.name(rank)));
     }
 
-    pub(super) fn tell(&mut self, rank: u32, order: &Order) {
+    pub(super) fn send(&mut self, rank: u32, message: &LeaderMessage) {
         let member = &self.members[rank as usize];
         // Whether it has ended or is silent shows when its last words have been read.
-        if !member.is_lost && frames::send(&member.socket, order).is_err() {
+        if !member.is_lost && frames::send(&member.socket, message).is_err() {
             let _ = member.socket.shutdown(std::net::Shutdown::Read);
         }
     }
 
-    pub(super) fn tell_all(&mut self, order: &Order) {
-        (0..self.members.len() as u32).for_each(|rank| self.tell(rank, order));
+    pub(super) fn broadcast(&mut self, message: &LeaderMessage) {
+        (0..self.members.len() as u32).for_each(|rank| self.send(rank, message));
     }
 
-    /// Waits up to `patience`, and returns what the seats have said, with their ranks.
-    pub(super) fn listen(&mut self, patience: Duration) -> Result<Vec<(u32, SeatId, SeatNote)>> {
-        if self.spoke.elapsed() >= HEARTBEAT {
-            self.spoke = Instant::now();
-            self.tell_all(&Order::Beat);
+    /// Waits up to `timeout`, and returns what the seats have said, with their ranks.
+    pub(super) fn listen(
+        &mut self,
+        timeout: Duration,
+    ) -> Result<Vec<(u32, ThreadId, ThreadStatus)>> {
+        if self.last_sent.elapsed() >= HEARTBEAT {
+            self.last_sent = Instant::now();
+            self.broadcast(&LeaderMessage::Heartbeat);
         }
         let live: Vec<_> = (0..self.members.len() as u32).filter(|&it| !self.is_lost(it)).collect();
         let sockets = live.iter().map(|&rank| self.members[rank as usize].socket.as_fd());
-        let (now, mut notes) = (Instant::now(), Vec::new());
-        let ready = control::with_input(sockets, Some(now + patience))?;
+        let (now, mut statuses) = (Instant::now(), Vec::new());
+        let ready = control::with_input(sockets, Some(now + timeout))?;
         for (rank, is_ready) in live.into_iter().zip(ready) {
             let member = &mut self.members[rank as usize];
-            let mut fate = match is_ready {
+            let mut loss_reason = match is_ready {
                 true if !member.frames.fill(&member.socket) => Some("went away".to_owned()),
-                false if now > member.heard + SILENCE => {
-                    Some(format!("said nothing for {SILENCE:?}"))
+                false if now > member.last_received + HEARTBEAT_TIMEOUT => {
+                    Some(format!("said nothing for {HEARTBEAT_TIMEOUT:?}"))
                 }
                 _ => None,
             };
-            member.heard = if is_ready { now } else { member.heard };
+            member.last_received = if is_ready { now } else { member.last_received };
             let mut has_failed = false;
-            while fate.is_none() {
+            while loss_reason.is_none() {
                 match self.members[rank as usize].frames.next() {
-                    Ok(Some(Note::Seat(seat, note))) => notes.push((rank, seat, note)),
-                    Ok(Some(Note::Failed(reason))) => {
+                    Ok(Some(FollowerMessage::Status(thread_id, status))) => {
+                        statuses.push((rank, thread_id, status))
+                    }
+                    Ok(Some(FollowerMessage::Failed(reason))) => {
                         has_failed = true;
                         self.fail(rank, &reason);
                     }
-                    Ok(Some(Note::Beat)) => {}
+                    Ok(Some(FollowerMessage::Heartbeat)) => {}
                     Ok(None) => break,
-                    Err(flaw) => fate = Some(flaw),
+                    Err(flaw) => loss_reason = Some(flaw),
                 }
             }
             self.members[rank as usize].has_failed |= has_failed;
-            if let Some(fate) = fate {
-                let loss = error!(ConnectionReset, "{} {fate}", self.name(rank));
+            if let Some(loss_reason) = loss_reason {
+                let loss = error!(ConnectionReset, "{} {loss_reason}", self.name(rank));
                 let member = &mut self.members[rank as usize];
                 member.is_lost = true;
                 self.loss = self.loss.take().or((!member.has_failed).then_some(loss));
             }
         }
-        Ok(notes)
+        Ok(statuses)
     }
 
     /// Sends the followers home, with the reason if the plan has failed.
     pub(super) fn end(mut self, reason: Option<String>) {
         for member in &self.members {
-            let _ = frames::send(&member.socket, &Order::End(reason.clone()));
+            let _ = frames::send(&member.socket, &LeaderMessage::End(reason.clone()));
         }
         // To close a connection with unread bytes would reset it, and could lose that order.
         let deadline = Instant::now() + 2 * HEARTBEAT;
         while self.members.iter().any(|it| !it.is_lost) && Instant::now() < deadline {
-            self.spoke = Instant::now();
+            self.last_sent = Instant::now();
             let _ = self.listen(TICK);
         }
     }
@@ -217,13 +230,20 @@ impl Drop for Group {
 }
 
 impl Member {
-    fn meet(socket: Socket, patience: Duration) -> Result<Self> {
-        let (mut frames, deadline) = (Frames::default(), Instant::now() + patience);
-        let _ = socket.set_write_timeout(Some(SILENCE));
+    fn await_join(socket: Socket, timeout: Duration) -> Result<Self> {
+        let (mut frames, deadline) = (Frames::default(), Instant::now() + timeout);
+        let _ = socket.set_write_timeout(Some(HEARTBEAT_TIMEOUT));
         loop {
             if let Some(join) = frames.next().map_err(|flaw| error!(Io, "it {flaw}"))? {
-                let heard = Instant::now();
-                return Ok(Self { socket, frames, join, heard, is_lost: false, has_failed: false });
+                let last_received = Instant::now();
+                return Ok(Self {
+                    socket,
+                    frames,
+                    join,
+                    last_received,
+                    is_lost: false,
+                    has_failed: false,
+                });
             }
             if !control::await_input([&socket], Some(deadline))? || !frames.fill(&socket) {
                 return Err(error!(Rejected, "it did not join the plan"));

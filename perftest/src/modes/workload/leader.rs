@@ -8,10 +8,10 @@ use ucs::{Result, error};
 
 use super::group::Group;
 use super::launch::Launch;
-use super::messages::{Assignment, Order, SeatId, SeatNote};
-use super::results::Outlet;
+use super::messages::{Assignment, LeaderMessage, ThreadId, ThreadStatus};
+use super::results::PlanOutput;
 use super::totals::Totals;
-use crate::base::host::Place;
+use crate::base::host::Location;
 use crate::base::{affinity, console, interrupt};
 use crate::options::arguments::Arguments;
 use crate::options::plan::{Document, Plan, Text, Timeline};
@@ -21,7 +21,7 @@ const SET_UP_TIME: Duration = Duration::from_secs(120);
 /// For a seat to answer, beyond the time that the plan gives it.
 const GRACE: Duration = Duration::from_secs(10);
 
-pub(super) struct Job<'a> {
+pub(super) struct Leader<'a> {
     pub arguments: &'a Arguments,
     pub text: &'a Text,
     pub document: &'a Document<'a>,
@@ -37,30 +37,30 @@ enum Stage {
     Halted,
 }
 
-struct Run<'a, 'b> {
+struct PlanRun<'a, 'b> {
     group: &'b mut Group,
-    outlet: &'b mut Outlet,
+    output: &'b mut PlanOutput,
     plan: &'a Plan,
-    seats: BTreeMap<(u32, SeatId), Stage>,
+    stages: BTreeMap<(u32, ThreadId), Stage>,
     /// One for each pattern.
     totals: Vec<Totals<'a>>,
 }
 
-impl Job<'_> {
+impl Leader<'_> {
     pub(super) fn run(&self, processes: u32, config: &Config) -> ucp::Result<()> {
         let flags = &self.arguments.plan;
         affinity::pin(&self.arguments.cpus)?;
         // Bad settings show once, and before anything starts.
         Context::builder().config(config.clone()).build()?;
         self.try_settings(config)?;
-        let mut outlet = Outlet::new(self.arguments, config)?;
+        let mut output = PlanOutput::new(self.arguments, config)?;
         let outcome = Group::gather(flags.leader.as_deref(), processes, flags.join_timeout);
         let outcome = outcome.and_then(|mut group| {
-            let outcome = self.run_points(&mut group, &mut outlet);
+            let outcome = self.run_points(&mut group, &mut output);
             group.end(outcome.clone().and_then(|it| it).err().map(|error| error.to_string()));
             outcome
         });
-        let closed = outlet.close(outcome.is_ok());
+        let closed = output.close(outcome.is_ok());
         Ok(outcome?.and(closed)?)
     }
 
@@ -81,25 +81,25 @@ impl Job<'_> {
     }
 
     /// The outer error ends the plan. The inner one is that of a run which left work unfinished.
-    fn run_points(&self, group: &mut Group, outlet: &mut Outlet) -> Result<Result<()>> {
-        let (places, mut verdict) = (group.places(), Ok(()));
+    fn run_points(&self, group: &mut Group, output: &mut PlanOutput) -> Result<Result<()>> {
+        let (locations, mut verdict) = (group.locations(), Ok(()));
         for point in 0..self.document.points() {
             let plan = &self.document.plan(point, self.launch.processes)?;
-            self.assign(group, &places, plan, point);
-            let seats = plan.patterns.iter().enumerate().flat_map(|(index, pattern)| {
-                let seat = move |rank, thread| {
-                    ((rank, SeatId { pattern: index, thread }), Stage::Preparing)
+            self.assign(group, &locations, plan, point);
+            let stages = plan.patterns.iter().enumerate().flat_map(|(index, pattern)| {
+                let thread_id = move |rank, thread| {
+                    ((rank, ThreadId { pattern: index, thread }), Stage::Preparing)
                 };
                 let ranks = pattern.ranks().into_iter();
-                ranks.flat_map(move |rank| (0..pattern.threads).map(move |it| seat(rank, it)))
+                ranks.flat_map(move |rank| (0..pattern.threads).map(move |it| thread_id(rank, it)))
             });
             let totals = plan.patterns.iter().map(|it| Totals::new(it, plan.timeline)).collect();
-            let mut run = Run { group, outlet, plan, seats: seats.collect(), totals };
+            let mut run = PlanRun { group, output, plan, stages: stages.collect(), totals };
             let outcome = run.measure();
             // A signal that reaches every process makes the followers fail too.
             let outcome =
                 run.halt().and(outcome).map_err(|it| interrupt::check().err().unwrap_or(it));
-            let Run { totals, .. } = run;
+            let PlanRun { totals, .. } = run;
             let unfinished = totals.iter().find(|it| it.unfinished > 0 && !plan.allows_unfinished);
             let shortfall = unfinished.map_or(Ok(()), |Totals { pattern, unfinished, .. }| {
                 Err(error!(
@@ -111,20 +111,26 @@ impl Job<'_> {
                     plan.timeline.drain
                 ))
             });
-            let shown =
-                outlet.add(plan, &places, totals, outcome.as_ref().and(shortfall.as_ref()).err());
+            let shown = output.add(
+                plan,
+                &locations,
+                totals,
+                outcome.as_ref().and(shortfall.as_ref()).err(),
+            );
             outcome.and(shown)?;
             verdict = verdict.and(shortfall);
         }
         Ok(verdict)
     }
 
-    fn assign(&self, group: &mut Group, places: &[Place], plan: &Plan, point: usize) {
+    fn assign(&self, group: &mut Group, locations: &[Location], plan: &Plan, point: usize) {
         let mut hosts = BTreeMap::<_, Vec<u32>>::new();
-        (0..).zip(places).for_each(|(rank, it)| hosts.entry(&it.host.name).or_default().push(rank));
+        (0..)
+            .zip(locations)
+            .for_each(|(rank, it)| hosts.entry(&it.host.name).or_default().push(rank));
         for (host, neighbours) in hosts {
-            let [threads, cpus] = crowding(plan, places, &neighbours);
-            if threads > cpus && (point == 0 || plan.processes as usize != places.len()) {
+            let [threads, cpus] = threads_and_cpus(plan, locations, &neighbours);
+            if threads > cpus && (point == 0 || plan.processes as usize != locations.len()) {
                 let host = host.escape_debug();
                 let effect = "latencies include their waits for one";
                 console::note(format_args!(
@@ -138,25 +144,25 @@ impl Job<'_> {
                     launched: self.launch.processes,
                     rank,
                     neighbours: neighbours.clone(),
-                    is_crowded: threads > cpus,
+                    is_oversubscribed: threads > cpus,
                     checked: self.arguments.flags.checked,
                     traces: self.arguments.plan.trace.is_some(),
                     corrupt: self.arguments.flags.corrupt_client,
                 };
-                group.tell(rank, &Order::Prepare(Box::new(assignment)));
+                group.send(rank, &LeaderMessage::Prepare(Box::new(assignment)));
             }
         }
     }
 }
 
 /// The threads of these ranks, and the CPUs that they have between them.
-fn crowding(plan: &Plan, places: &[Place], ranks: &[u32]) -> [usize; 2] {
+fn threads_and_cpus(plan: &Plan, locations: &[Location], ranks: &[u32]) -> [usize; 2] {
     let (mut threads, mut cpus) = (0, BTreeSet::<usize>::new());
     for pattern in &plan.patterns {
         for rank in pattern.ranks().into_iter().filter(|rank| ranks.contains(rank)) {
             threads += pattern.threads as usize;
             cpus.extend(if pattern.cpus.is_empty() {
-                &places[rank as usize].cpus
+                &locations[rank as usize].cpus
             } else {
                 &pattern.cpus
             });
@@ -165,70 +171,75 @@ fn crowding(plan: &Plan, places: &[Place], ranks: &[u32]) -> [usize; 2] {
     [threads, cpus.len()]
 }
 
-impl Run<'_, '_> {
+impl PlanRun<'_, '_> {
     fn measure(&mut self) -> Result<()> {
         let Timeline { warm_up, duration, cool_down, drain } = self.plan.timeline;
         self.barrier(Stage::Ready, SET_UP_TIME)?;
-        self.group.tell_all(&Order::Start);
+        self.group.broadcast(&LeaderMessage::Start);
         self.barrier(Stage::Drained, warm_up + duration + cool_down + drain + GRACE)
     }
 
     /// Collects the last counts, whatever has happened, and names the process that is to blame.
     fn halt(&mut self) -> Result<()> {
-        self.group.tell_all(&Order::Halt);
+        self.group.broadcast(&LeaderMessage::Halt);
         let outcome = self.barrier(Stage::Halted, GRACE);
         self.group.health().and(outcome)
     }
 
-    fn barrier(&mut self, stage: Stage, patience: Duration) -> Result<()> {
-        let deadline = Instant::now() + patience;
+    fn barrier(&mut self, stage: Stage, timeout: Duration) -> Result<()> {
+        let deadline = Instant::now() + timeout;
         loop {
             if stage != Stage::Halted {
                 interrupt::check().and(self.group.health())?;
             }
             let is_late =
                 |&(&(rank, _), &at): &(&(u32, _), &Stage)| at < stage && !self.group.is_lost(rank);
-            let Some((&(rank, seat), _)) = self.seats.iter().find(is_late) else { return Ok(()) };
+            let Some((&(rank, thread_id), _)) = self.stages.iter().find(is_late) else {
+                return Ok(());
+            };
             if Instant::now() > deadline {
                 let (name, pattern) =
-                    (self.group.name(rank), &self.plan.patterns[seat.pattern].name);
+                    (self.group.name(rank), &self.plan.patterns[thread_id.pattern].name);
                 return Err(error!(
                     TimedOut,
-                    "{name} is still busy with pattern {pattern:?} after {patience:?}"
+                    "{name} is still busy with pattern {pattern:?} after {timeout:?}"
                 ));
             }
-            for (rank, seat, note) in self.group.listen(interrupt::TICK)? {
-                if self.take(rank, seat, note).is_none() {
+            for (rank, thread_id, status) in self.group.listen(interrupt::TICK)? {
+                if self.take(rank, thread_id, status).is_none() {
                     self.group.fail(rank, "it spoke of traffic that is not in the plan");
                 }
             }
         }
     }
 
-    fn take(&mut self, rank: u32, seat: SeatId, note: SeatNote) -> Option<()> {
-        let (stage, totals) = (self.seats.get_mut(&(rank, seat))?, &mut self.totals[seat.pattern]);
-        match note {
-            SeatNote::Card(index, card) => {
+    fn take(&mut self, rank: u32, thread_id: ThreadId, status: ThreadStatus) -> Option<()> {
+        let (stage, totals) =
+            (self.stages.get_mut(&(rank, thread_id))?, &mut self.totals[thread_id.pattern]);
+        match status {
+            ThreadStatus::PeerInfo(index, peer_info) => {
                 let flow = totals.pattern.flows.get(index)?;
                 let other = if flow.initiator == rank { flow.target } else { flow.initiator };
-                self.group.tell(other, &Order::Card(seat, index, card));
+                self.group.send(other, &LeaderMessage::PeerInfo(thread_id, index, peer_info));
             }
-            SeatNote::Way(track, way) => totals.tracks.get_mut(track)?.way = Some(way),
-            SeatNote::Ready => *stage = Stage::Ready,
-            SeatNote::Tally { track, completed, latencies } => {
-                totals.add((rank, seat.thread), track, completed, &latencies)?;
+            ThreadStatus::FlowRoute(subflow, route) => {
+                totals.subflows.get_mut(subflow)?.route = Some(route)
             }
-            SeatNote::Slice { seconds } => {
-                if let Some(point) = totals.end_slice((rank, seat.thread), seconds) {
-                    self.outlet.interim(&totals.pattern.name, &point);
+            ThreadStatus::Ready => *stage = Stage::Ready,
+            ThreadStatus::Counters { subflow, completed, latencies } => {
+                totals.add((rank, thread_id.thread), subflow, completed, &latencies)?;
+            }
+            ThreadStatus::Slice { seconds } => {
+                if let Some(point) = totals.end_slice((rank, thread_id.thread), seconds) {
+                    self.output.interim(&totals.pattern.name, &point);
                 }
             }
-            SeatNote::Span(span) => self.outlet.trace(self.plan, totals.pattern, &span)?,
-            SeatNote::Drained { unfinished } => {
+            ThreadStatus::TraceSpan(span) => self.output.trace(self.plan, totals.pattern, &span)?,
+            ThreadStatus::Drained { unfinished } => {
                 totals.unfinished = totals.unfinished.saturating_add(unfinished);
                 *stage = Stage::Drained;
             }
-            SeatNote::Halted => *stage = Stage::Halted,
+            ThreadStatus::Halted => *stage = Stage::Halted,
         }
         Some(())
     }

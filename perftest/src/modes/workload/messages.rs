@@ -9,26 +9,26 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::base::distribution::Distribution;
-use crate::base::host::Place;
-use crate::control::peer_info::Card;
-use crate::ops::traffic::Way;
+use crate::base::host::Location;
+use crate::control::peer_info::PeerInfo;
+use crate::ops::traffic::FlowRoute;
 use crate::options::plan::Text;
 
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// One thread of one pattern, in some process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct SeatId {
+pub(super) struct ThreadId {
     pub pattern: usize,
     pub thread: u32,
 }
 
 /// From the leader.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Order {
-    Beat,
+pub(super) enum LeaderMessage {
+    Heartbeat,
     Prepare(Box<Assignment>),
-    Card(SeatId, usize, Card),
+    PeerInfo(ThreadId, usize, PeerInfo),
     Start,
     Halt,
     /// With the reason, if the plan has failed.
@@ -44,7 +44,7 @@ pub(super) struct Assignment {
     /// The ranks on the same host, in order.
     pub neighbours: Vec<u32>,
     /// Whether their threads outnumber their CPUs.
-    pub is_crowded: bool,
+    pub is_oversubscribed: bool,
     pub checked: bool,
     pub traces: bool,
     pub corrupt: Option<u64>,
@@ -56,27 +56,27 @@ pub(super) struct Join {
     pub rank: u32,
     pub processes: Option<u32>,
     pub pid: u32,
-    pub place: Place,
+    pub location: Location,
 }
 
 /// From a follower.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Note {
-    Beat,
+pub(super) enum FollowerMessage {
+    Heartbeat,
     Failed(String),
-    Seat(SeatId, SeatNote),
+    Status(ThreadId, ThreadStatus),
 }
 
 /// A track goes by the index of its flow times the length of the mix, plus that of its entry.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum SeatNote {
+pub(super) enum ThreadStatus {
     /// For the other end of a flow.
-    Card(usize, Card),
-    Way(usize, Way),
+    PeerInfo(usize, PeerInfo),
+    FlowRoute(usize, FlowRoute),
     Ready,
     /// What one track did in the slice that follows.
-    Tally {
-        track: usize,
+    Counters {
+        subflow: usize,
         completed: u64,
         latencies: Distribution,
     },
@@ -84,7 +84,7 @@ pub(super) enum SeatNote {
     Slice {
         seconds: f64,
     },
-    Span(Span),
+    TraceSpan(TraceSpan),
     Drained {
         unfinished: u64,
     },
@@ -93,8 +93,8 @@ pub(super) enum SeatNote {
 
 /// The life of operations that were posted together, in nanoseconds since the start.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Span {
-    pub track: usize,
+pub(super) struct TraceSpan {
+    pub subflow: usize,
     pub first: u64,
     pub count: u64,
     pub due: u64,

@@ -1,10 +1,11 @@
 //! `--plan`: concurrent patterns of traffic among many processes.
 //!
 //! The `leader` sends no traffic. It takes the `follower`s through each run in step, and merges
-//! what they measure into `totals`. A follower has a `seat`, which is a thread, for each of its
+//! what they measure into `totals`. A follower has a `thread_id`, which is a thread, for each of its
 //! parts in a pattern, and there a `generator` makes the load.
 #![forbid(unsafe_code)]
 
+mod counters;
 mod follower;
 mod generator;
 mod group;
@@ -12,9 +13,8 @@ mod launch;
 mod leader;
 mod messages;
 mod results;
-mod seat;
-mod tally;
 mod totals;
+mod worker_thread;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -42,9 +42,10 @@ pub(crate) fn main(arguments: &Arguments) -> ExitCode {
         // Every point is checked before the first one runs.
         let mut points = (0..document.points()).map(|it| document.plan(it, launch.processes));
         let needed = points.try_fold(0, |most, plan| plan.map(|it| it.processes.max(most)))?;
-        let job = leader::Job { arguments, text: &text, document: &document, launch: &launch };
+        let leader =
+            leader::Leader { arguments, text: &text, document: &document, launch: &launch };
         let config = Config::from_env().map_err(Into::into);
-        Ok(config.and_then(|config| job.run(launch.processes.unwrap_or(needed), &config)))
+        Ok(config.and_then(|config| leader.run(launch.processes.unwrap_or(needed), &config)))
     };
-    run().map_or_else(|error| console::refuse(&error), interrupt::conclude)
+    run().map_or_else(|error| console::usage_error(&error), interrupt::exit_code)
 }

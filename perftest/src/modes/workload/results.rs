@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use ucp::Config;
 use ucs::{Error, OsContext, Result, Status};
 
-use super::messages::Span;
-use super::totals::{Point, Totals, fairness};
-use crate::base::host::Place;
+use super::messages::TraceSpan;
+use super::totals::{SeriesPoint, Totals, fairness};
+use crate::base::host::Location;
 use crate::base::{console, units};
 use crate::options::arguments::Arguments;
 use crate::options::plan::{Flow, Pattern, Plan};
@@ -21,7 +21,7 @@ const TRACE_HEADER: &str = "pattern,point,initiator,target,thread,endpoint,opera
     count,due_ns,post_start_ns,post_end_ns,poll_start_ns,poll_end_ns";
 
 /// Where they go.
-pub(super) struct Outlet {
+pub(super) struct PlanOutput {
     record: Record,
     is_csv: bool,
     is_first: bool,
@@ -31,7 +31,7 @@ pub(super) struct Outlet {
     trace: Option<(BufWriter<File>, PathBuf, io::Result<()>)>,
 }
 
-impl Outlet {
+impl PlanOutput {
     pub(super) fn new(arguments: &Arguments, config: &Config) -> ucp::Result<Self> {
         let trace = arguments.plan.trace.clone().map(|path| {
             let file = File::create(&path).or_cannot(format_args!("create {}", path.display()))?;
@@ -49,7 +49,7 @@ impl Outlet {
         })
     }
 
-    pub(super) fn interim(&self, name: &str, point: &Point) {
+    pub(super) fn interim(&self, name: &str, point: &SeriesPoint) {
         if self.has_interim_lines {
             let (second, rate) = (point.second, units::brief(point.messages_per_second));
             let p99 = point.p99_us.map(|it| format!(", p99 {it:.2} us")).unwrap_or_default();
@@ -58,11 +58,11 @@ impl Outlet {
     }
 
     /// `None` means that the pattern has no such track.
-    pub(super) fn trace(&mut self, plan: &Plan, pattern: &Pattern, span: &Span) -> Option<()> {
-        let Span { track, first, count, due, post: [before, after], poll } = *span;
+    pub(super) fn trace(&mut self, plan: &Plan, pattern: &Pattern, span: &TraceSpan) -> Option<()> {
+        let TraceSpan { subflow, first, count, due, post: [before, after], poll } = *span;
         let Flow { initiator, target, thread, endpoint } =
-            pattern.flows.get(track / pattern.mix.len())?;
-        let (entry, point) = (pattern.mix[track % pattern.mix.len()], plan.labels.join(" "));
+            pattern.flows.get(subflow / pattern.mix.len())?;
+        let (entry, point) = (pattern.mix[subflow % pattern.mix.len()], plan.labels.join(" "));
         let poll = poll.map_or(",".to_owned(), |[before, after]| format!("{before},{after}"));
         if let Some((file, _, written @ Ok(()))) = &mut self.trace {
             *written = writeln!(
@@ -77,27 +77,27 @@ impl Outlet {
         Some(())
     }
 
-    /// Takes a run's results, which are partial if it has a `fault`.
+    /// Takes a run's results, which are partial if it has a `failure`.
     pub(super) fn add(
         &mut self,
         plan: &Plan,
-        places: &[Place],
+        locations: &[Location],
         totals: Vec<Totals<'_>>,
-        fault: Option<&Error>,
+        failure: Option<&Error>,
     ) -> Result<()> {
         let mut text = String::new();
         for totals in totals {
             let has_figures = totals.seconds() > 0.0;
             let mut result = result(plan, totals);
-            result["processes"] = json!(places[..plan.processes as usize]);
+            result["processes"] = json!(locations[..plan.processes as usize]);
             result["parameters"]["checked"] = json!(plan.checked || self.checked);
-            result["status"] = json!(match fault.map(Error::status) {
+            result["status"] = json!(match failure.map(Error::status) {
                 None => "completed",
                 Some(Status::Cancelled) => "interrupted",
                 Some(_) => "failed",
             });
-            if let Some(fault) = fault {
-                result["reason"] = json!(fault.to_string());
+            if let Some(failure) = failure {
+                result["reason"] = json!(failure.to_string());
             }
             if has_figures && self.is_csv {
                 text += &plan_text::csv(&result, std::mem::take(&mut self.is_first));
@@ -119,25 +119,27 @@ impl Outlet {
 
 fn result(plan: &Plan, mut totals: Totals<'_>) -> Value {
     let (pattern, series) = (totals.pattern, json!(totals.series()));
-    let (entries, tracks) = (pattern.mix.len(), totals.tracks.len());
+    let (entries, subflows) = (pattern.mix.len(), totals.subflows.len());
     let entry = |index: usize| {
         let entry = pattern.mix[index % entries];
         json!({ "operation": entry.operation.to_string(), "size": entry.size, "weight": entry.weight })
     };
     let operations = (0..entries).map(|index| {
-        let mut ways = Vec::new();
-        for way in totals.tracks[index..].iter().step_by(entries).filter_map(|it| it.way.as_ref()) {
-            ways.extend((!ways.contains(&way)).then_some(way));
+        let mut routes = Vec::new();
+        for route in
+            totals.subflows[index..].iter().step_by(entries).filter_map(|it| it.route.as_ref())
+        {
+            routes.extend((!routes.contains(&route)).then_some(route));
         }
-        let mut operation = totals.sum((index..tracks).step_by(entries)).into_json(entry(index));
-        operation["routes"] = json!(ways);
+        let mut operation = totals.sum((index..subflows).step_by(entries)).into_json(entry(index));
+        operation["routes"] = json!(routes);
         operation
     });
     let mut shares = Vec::new();
     let flows = pattern.flows.iter().enumerate().map(|(index, flow)| {
-        let tracks = index * entries..(index + 1) * entries;
-        let operations = tracks.clone().map(|it| totals.sum(it..it + 1).into_json(entry(it)));
-        let (operations, figures): (Vec<_>, _) = (operations.collect(), totals.sum(tracks));
+        let subflows = index * entries..(index + 1) * entries;
+        let operations = subflows.clone().map(|it| totals.sum(it..it + 1).into_json(entry(it)));
+        let (operations, figures): (Vec<_>, _) = (operations.collect(), totals.sum(subflows));
         shares.push(figures.operations);
         let Flow { initiator, target, thread, endpoint } = flow;
         figures.into_json(json!({
@@ -147,7 +149,7 @@ fn result(plan: &Plan, mut totals: Totals<'_>) -> Value {
     });
     let flows: Vec<_> = flows.collect();
     let names: Vec<_> = [&pattern.name].into_iter().chain(&plan.labels).collect();
-    totals.sum(0..tracks).into_json(json!({
+    totals.sum(0..subflows).into_json(json!({
         "kind": "plan",
         "plan": plan.name,
         "names": names,

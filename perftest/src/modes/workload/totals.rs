@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::base::distribution::Distribution;
-use crate::ops::traffic::Way;
+use crate::ops::traffic::FlowRoute;
 use crate::options::plan::{Pattern, Timeline};
 
 /// The most points in a series. A run of more seconds has several in each.
@@ -17,7 +17,7 @@ type Owner = (u32, u32);
 
 pub(super) struct Totals<'a> {
     pub pattern: &'a Pattern,
-    pub tracks: Vec<Track>,
+    pub subflows: Vec<Subflow>,
     pub unfinished: u64,
     /// For each thread that starts operations, the seconds that it has measured.
     seconds: HashMap<Owner, f64>,
@@ -25,8 +25,8 @@ pub(super) struct Totals<'a> {
     interval: f64,
     duration: f64,
     /// The points that some thread has yet to pass.
-    open: BTreeMap<u64, Figures>,
-    series: Vec<Point>,
+    open: BTreeMap<u64, Sums>,
+    series: Vec<SeriesPoint>,
     /// The latencies of the latest point, and those that ended after the measured time, which the
     /// last point takes.
     latest: Distribution,
@@ -34,15 +34,15 @@ pub(super) struct Totals<'a> {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Track {
-    pub way: Option<Way>,
+pub(super) struct Subflow {
+    pub route: Option<FlowRoute>,
     completed: u64,
     latencies: Distribution,
 }
 
 /// The sum of some tracks. In a point that is still open, the rates are counts.
 #[derive(Default)]
-pub(super) struct Figures {
+pub(super) struct Sums {
     completed: u64,
     pub operations: f64,
     pub bytes: f64,
@@ -51,7 +51,7 @@ pub(super) struct Figures {
 
 /// Its fields are part of the format of `--json`.
 #[derive(Clone, Copy, Serialize)]
-pub(super) struct Point {
+pub(super) struct SeriesPoint {
     /// The end of its interval.
     pub second: f64,
     pub messages_per_second: f64,
@@ -65,7 +65,7 @@ impl<'a> Totals<'a> {
         let duration = timeline.duration.as_secs_f64();
         Self {
             pattern,
-            tracks: vec![Track::default(); pattern.flows.len() * pattern.mix.len()],
+            subflows: vec![Subflow::default(); pattern.flows.len() * pattern.mix.len()],
             unfinished: 0,
             seconds: pattern.flows.iter().map(|it| ((it.initiator, it.thread), 0.0)).collect(),
             interval: (duration / MAX_POINTS as f64).ceil(),
@@ -85,9 +85,9 @@ impl<'a> Totals<'a> {
         completed: u64,
         latencies: &Distribution,
     ) -> Option<()> {
-        let (track, &start) = (self.tracks.get_mut(index)?, self.seconds.get(&owner)?);
-        track.completed = track.completed.saturating_add(completed);
-        track.latencies.merge(latencies);
+        let (subflow, &start) = (self.subflows.get_mut(index)?, self.seconds.get(&owner)?);
+        subflow.completed = subflow.completed.saturating_add(completed);
+        subflow.latencies.merge(latencies);
         if self.is_over(start) {
             self.late.merge(latencies);
         } else {
@@ -101,7 +101,7 @@ impl<'a> Totals<'a> {
     }
 
     /// Returns the point that this completes, if any.
-    pub(super) fn end_slice(&mut self, owner: Owner, seconds: f64) -> Option<Point> {
+    pub(super) fn end_slice(&mut self, owner: Owner, seconds: f64) -> Option<SeriesPoint> {
         *self.seconds.get_mut(&owner)? += seconds.clamp(0.0, 1.0);
         let slowest = self.seconds.values().copied().fold(f64::MAX, f64::min);
         let end = (self.series.len() + 1) as f64 * self.interval;
@@ -109,7 +109,7 @@ impl<'a> Totals<'a> {
     }
 
     /// The series, with what a run that was cut short has left open.
-    pub(super) fn series(&mut self) -> &[Point] {
+    pub(super) fn series(&mut self) -> &[SeriesPoint] {
         while self.close_point(self.seconds()).is_some() {}
         self.latest.merge(&std::mem::take(&mut self.late));
         if let Some(last) = self.series.last_mut() {
@@ -123,32 +123,32 @@ impl<'a> Totals<'a> {
     }
 
     /// Rates add up, each over the time that its own thread has measured.
-    pub(super) fn sum(&self, tracks: impl Iterator<Item = usize>) -> Figures {
-        let (mut figures, entries) = (Figures::default(), self.pattern.mix.len());
-        for index in tracks {
-            let (track, flow) = (&self.tracks[index], self.pattern.flows[index / entries]);
+    pub(super) fn sum(&self, subflows: impl Iterator<Item = usize>) -> Sums {
+        let (mut figures, entries) = (Sums::default(), self.pattern.mix.len());
+        for index in subflows {
+            let (subflow, flow) = (&self.subflows[index], self.pattern.flows[index / entries]);
             let seconds = self.seconds[&(flow.initiator, flow.thread)].max(f64::MIN_POSITIVE);
             figures.add(
-                track.completed,
+                subflow.completed,
                 self.pattern.mix[index % entries].size,
                 seconds,
-                &track.latencies,
+                &subflow.latencies,
             );
         }
         figures
     }
 
-    fn close_point(&mut self, reached: f64) -> Option<Point> {
+    fn close_point(&mut self, reached: f64) -> Option<SeriesPoint> {
         let index = self.series.len() as u64;
         let start = index as f64 * self.interval;
         let second = reached.min(start + self.interval);
         if second <= start || index == MAX_POINTS {
             return None;
         }
-        let Figures { operations, bytes, latencies, .. } =
+        let Sums { operations, bytes, latencies, .. } =
             self.open.remove(&index).unwrap_or_default();
         self.latest = latencies;
-        Some(*self.series.push_mut(Point {
+        Some(*self.series.push_mut(SeriesPoint {
             second,
             messages_per_second: operations / (second - start),
             bytes_per_second: bytes / (second - start),
@@ -162,7 +162,7 @@ impl<'a> Totals<'a> {
     }
 }
 
-impl Figures {
+impl Sums {
     fn add(&mut self, completed: u64, size: usize, seconds: f64, latencies: &Distribution) {
         self.completed = self.completed.saturating_add(completed);
         self.operations += completed as f64 / seconds;

@@ -115,52 +115,52 @@ impl Slots {
         unsafe { AtomicU8::from_ptr(self.pointer(number).add(self.last)) }
     }
 
-    /// Writes `author`'s messages, with one wrong byte in the one numbered `corrupt`.
+    /// Writes `sender`'s messages, with one wrong byte in the one numbered `corrupt`.
     ///
     /// # Safety
     /// No operation may be using their slots.
-    pub(crate) unsafe fn fill(self, numbers: Range<u64>, author: Side, corrupt: Option<u64>) {
+    pub(crate) unsafe fn fill(self, numbers: Range<u64>, sender: Side, corrupt: Option<u64>) {
         for number in numbers {
             // SAFETY: The caller's promise.
             let bytes = unsafe { self.bytes(number) };
-            write_pattern(bytes, number, author, 0);
+            write_pattern(bytes, number, sender, 0);
             if corrupt == Some(number) && !bytes.is_empty() {
                 bytes[bytes.len() / 2] ^= 0x80;
             }
         }
     }
 
-    /// Makes every byte differ from what `author` will send, so that none can be right by chance.
+    /// Makes every byte differ from what `sender` will send, so that none can be right by chance.
     ///
     /// # Safety
     /// No operation may be using the slots.
-    pub(crate) unsafe fn poison(self, numbers: Range<u64>, author: Side) {
+    pub(crate) unsafe fn poison(self, numbers: Range<u64>, sender: Side) {
         for number in numbers {
             // SAFETY: The caller's promise.
             let bytes = unsafe { self.bytes(number) };
-            write_pattern(bytes, number, author, u64::MAX);
+            write_pattern(bytes, number, sender, u64::MAX);
             bytes.last_mut().into_iter().for_each(|mark| *mark = (number - 1) as u8);
         }
     }
 
-    /// Compares a message with what `author` should have sent.
+    /// Compares a message with what `sender` should have sent.
     ///
     /// # Safety
     /// The message must have arrived.
-    pub(crate) unsafe fn check(self, number: u64, author: Side) -> Result<()> {
+    pub(crate) unsafe fn check(self, number: u64, sender: Side) -> Result<()> {
         // SAFETY: The caller's promise.
         let Some((&last, body)) = unsafe { self.bytes(number) }.split_last() else { return Ok(()) };
         let compare = |offset: usize, found: u8, expected: u8| match found == expected {
             true => Ok(()),
             false => Err(error!(
                 Io,
-                "wrong payload: byte {offset} of {} in the {author}'s message {number} is \
+                "wrong payload: byte {offset} of {} in the {sender}'s message {number} is \
                  {found:#04x}, not {expected:#04x}",
                 self.size()
             )),
         };
         for (index, found) in body.chunks(8).enumerate() {
-            let expected = word(number, author, index).to_le_bytes();
+            let expected = word(number, sender, index).to_le_bytes();
             if found != expected {
                 let mut pairs = (index * 8..).zip(found.iter().zip(expected));
                 pairs.try_for_each(|(at, (&found, expected))| compare(at, found, expected))?;
@@ -186,22 +186,22 @@ impl Slots {
     }
 }
 
-fn write_pattern(bytes: &mut [u8], number: u64, author: Side, invert: u64) {
+fn write_pattern(bytes: &mut [u8], number: u64, sender: Side, invert: u64) {
     let Some((last, body)) = bytes.split_last_mut() else { return };
     let (words, tail) = body.as_chunks_mut();
-    let pattern = |index| (word(number, author, index) ^ invert).to_le_bytes();
-    for (index, place) in words.iter_mut().enumerate() {
-        *place = pattern(index);
+    let pattern = |index| (word(number, sender, index) ^ invert).to_le_bytes();
+    for (index, pointer) in words.iter_mut().enumerate() {
+        *pointer = pattern(index);
     }
     tail.copy_from_slice(&pattern(words.len())[..tail.len()]);
     *last = number as u8;
 }
 
 /// Depends on all three, so that data from another message, side or offset is wrong.
-fn word(number: u64, author: Side, index: usize) -> u64 {
+fn word(number: u64, sender: Side, index: usize) -> u64 {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
     let mix = |value: u64| (value ^ value >> 32).wrapping_mul(ODD).rotate_left(32);
-    mix(mix(number << 1 | author as u64).wrapping_add(index as u64))
+    mix(mix(number << 1 | sender as u64).wrapping_add(index as u64))
 }
 
 #[cfg(test)]

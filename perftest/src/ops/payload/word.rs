@@ -15,7 +15,7 @@ use crate::options::parameters::Side;
 /// The first bytes of a buffer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Word {
-    place: *mut u8,
+    pointer: *mut u8,
     width: Width,
 }
 
@@ -23,7 +23,7 @@ impl Word {
     /// `slots` must be for messages of 4 or 8 bytes.
     #[inline(always)]
     pub(crate) fn of(slots: Slots) -> Self {
-        Self { place: slots.base, width: if slots.size() == 4 { Width::U32 } else { Width::U64 } }
+        Self { pointer: slots.base, width: if slots.size() == 4 { Width::U32 } else { Width::U64 } }
     }
 
     /// The operation with this `number`, for the peer's word.
@@ -39,10 +39,10 @@ impl Word {
 
     /// Gives it the value that operation `number` expects.
     pub(crate) fn reset(self, number: u64) {
-        let Self { place, width } = self;
+        let Self { pointer, width } = self;
         let swap = AtomicOperation::Swap;
         // SAFETY: A buffer is aligned, and no shorter than a cache line.
-        unsafe { Atomic { operation: swap, width, value: number - 1, compare: 0 }.apply(place) };
+        unsafe { Atomic { operation: swap, width, value: number - 1, compare: 0 }.apply(pointer) };
     }
 
     /// Whether an operation has changed it. A wrong value is for the check to report.
@@ -56,19 +56,21 @@ impl Word {
         // SAFETY: As in `reset`.
         unsafe {
             match self.width {
-                Width::U32 => AtomicU32::from_ptr(self.place.cast()).load(Ordering::Acquire).into(),
-                Width::U64 => AtomicU64::from_ptr(self.place.cast()).load(Ordering::Acquire),
+                Width::U32 => {
+                    AtomicU32::from_ptr(self.pointer.cast()).load(Ordering::Acquire).into()
+                }
+                Width::U64 => AtomicU64::from_ptr(self.pointer.cast()).load(Ordering::Acquire),
             }
         }
     }
 
-    /// Compares `found` with what `author`'s operation `number` should have left.
-    pub(crate) fn check(self, found: u64, number: u64, author: Side) -> Result<()> {
+    /// Compares `found` with what `sender`'s operation `number` should have left.
+    pub(crate) fn check(self, found: u64, number: u64, sender: Side) -> Result<()> {
         match self.wrap(number) {
             expected if expected == found => Ok(()),
             expected => Err(error!(
                 Io,
-                "wrong word: after the {author}'s operation {number} it is {found}, not {expected}"
+                "wrong word: after the {sender}'s operation {number} it is {found}, not {expected}"
             )),
         }
     }

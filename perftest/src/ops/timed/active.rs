@@ -9,7 +9,7 @@ use ucp::raw::{self, Options, Posted, Source, Summary};
 use ucp::{ActiveMessage, Error, Result};
 
 use super::requests::{Connection, sink};
-use super::{Carrier, Link};
+use super::{Completions, TimedOps};
 use crate::ops::payload::{Payloads, Slots};
 use crate::ops::waiter::Waiter;
 use crate::options::parameters::Parameters;
@@ -20,11 +20,11 @@ const CONFIRMATION: u16 = 1;
 
 pub(crate) struct Active<'a, M: Mode, const PLAIN: bool> {
     connection: Connection<'a, M, PLAIN>,
-    inbox: &'a Inbox,
+    receive_state: &'a ReceiveState,
 }
 
 /// What the handlers and their callbacks use. It must outlive the worker.
-pub(crate) struct Inbox {
+pub(crate) struct ReceiveState {
     slots: Slots,
     scattered: Option<Segments>,
     copies: bool,
@@ -32,7 +32,7 @@ pub(crate) struct Inbox {
     /// The same in both directions.
     header: Box<[u8]>,
     /// The number of the last message that reached the handler.
-    announced: Cell<u64>,
+    last_received: Cell<u64>,
     /// The rendezvous whose data is still on its way.
     fetching: Cell<usize>,
     is_confirmed: Cell<bool>,
@@ -40,8 +40,12 @@ pub(crate) struct Inbox {
 }
 
 impl<'a, M: Mode, const PLAIN: bool> Active<'a, M, PLAIN> {
-    pub(crate) fn new(connection: Connection<'a, M, PLAIN>, inbox: &'a Rc<Inbox>) -> Result<Self> {
-        let (worker, data, confirmation) = (connection.worker, Rc::clone(inbox), Rc::clone(inbox));
+    pub(crate) fn new(
+        connection: Connection<'a, M, PLAIN>,
+        receive_state: &'a Rc<ReceiveState>,
+    ) -> Result<Self> {
+        let (worker, data, confirmation) =
+            (connection.worker, Rc::clone(receive_state), Rc::clone(receive_state));
         // SAFETY: In every mode, the worker stays on this thread.
         unsafe {
             raw::on_active_message(worker, DATA, move |message| data.receive::<PLAIN>(message))?;
@@ -49,7 +53,7 @@ impl<'a, M: Mode, const PLAIN: bool> Active<'a, M, PLAIN> {
                 confirmation.is_confirmed.set(true);
             })?;
         }
-        Ok(Self { connection, inbox })
+        Ok(Self { connection, receive_state })
     }
 
     #[inline(always)]
@@ -59,15 +63,17 @@ impl<'a, M: Mode, const PLAIN: bool> Active<'a, M, PLAIN> {
         requests.sends.track(
             number,
             #[inline(always)]
-            |options| unsafe { raw::am_send(endpoint, id, &self.inbox.header, source(), options) },
+            |options| unsafe {
+                raw::am_send(endpoint, id, &self.receive_state.header, source(), options)
+            },
         )
     }
 }
 
-impl<M: Mode, const PLAIN: bool> Link for Active<'_, M, PLAIN> {
+impl<M: Mode, const PLAIN: bool> TimedOps for Active<'_, M, PLAIN> {
     const PLAIN: bool = PLAIN;
 
-    fn carrier(&self) -> &impl Carrier {
+    fn completions(&self) -> &impl Completions {
         &self.connection
     }
 
@@ -79,16 +85,16 @@ impl<M: Mode, const PLAIN: bool> Link for Active<'_, M, PLAIN> {
     /// Fetches may end in any order, so none counts until all have.
     #[inline(always)]
     fn has_arrived(&self, number: u64) -> bool {
-        self.inbox.announced.get() >= number && self.inbox.fetching.get() == 0
+        self.receive_state.last_received.get() >= number && self.receive_state.fetching.get() == 0
     }
 
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
         self.send(CONFIRMATION, end, || Source::new(ptr::null(), 0))?;
-        waiter.until(self, |link| link.is_complete(end))
+        waiter.until(self, |ops| ops.is_complete(end))
     }
 
     fn await_confirmation(&mut self, _end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        waiter.until(self, |link| link.inbox.is_confirmed.take())
+        waiter.until(self, |ops| ops.receive_state.is_confirmed.take())
     }
 
     #[inline(always)]
@@ -97,11 +103,11 @@ impl<M: Mode, const PLAIN: bool> Link for Active<'_, M, PLAIN> {
     }
 
     fn health(&self) -> Result<()> {
-        self.inbox.failure.get().cloned().map_or_else(|| self.connection.health(), Err)
+        self.receive_state.failure.get().cloned().map_or_else(|| self.connection.health(), Err)
     }
 }
 
-impl Inbox {
+impl ReceiveState {
     pub(crate) fn new(payloads: &Payloads, parameters: &Parameters) -> Self {
         let slots = payloads.buffers.incoming;
         Self {
@@ -110,7 +116,7 @@ impl Inbox {
             copies: parameters.copy_out || parameters.checked,
             is_checked: parameters.checked,
             header: (1..=251).cycle().take(parameters.header(slots.size())).collect(),
-            announced: Cell::new(0),
+            last_received: Cell::new(0),
             fetching: Cell::new(0),
             is_confirmed: Cell::new(false),
             failure: OnceCell::new(),
@@ -119,8 +125,8 @@ impl Inbox {
 
     #[inline(always)]
     fn receive<const PLAIN: bool>(&self, message: ActiveMessage<'_, impl Mode>) {
-        let number = self.announced.get() + 1;
-        self.announced.set(number);
+        let number = self.last_received.get() + 1;
+        self.last_received.set(number);
         let has_wrong_header = !PLAIN && self.is_checked && *message.header() != *self.header;
         if message.len() != self.slots.size() || has_wrong_header {
             return self.refuse(number, message.len());
@@ -153,13 +159,13 @@ impl Inbox {
     }
 
     /// # Safety
-    /// `inbox` must point to a live inbox.
-    unsafe fn fetched(inbox: *mut (), result: Result<Summary>) {
+    /// `receive_state` must point to a live inbox.
+    unsafe fn fetched(receive_state: *mut (), result: Result<Summary>) {
         // SAFETY: The caller's promise.
-        let inbox = unsafe { &*inbox.cast::<Self>() };
-        inbox.fetching.update(|count| count - 1);
+        let receive_state = unsafe { &*receive_state.cast::<Self>() };
+        receive_state.fetching.update(|count| count - 1);
         if let Err(error) = result {
-            inbox.fail(error);
+            receive_state.fail(error);
         }
     }
 

@@ -9,7 +9,7 @@ use uct::transport::Target;
 
 use super::requests::{Connection, Window, flush};
 use super::transport::Lane;
-use super::{Carrier, Link, transport};
+use super::{Completions, TimedOps, transport};
 use crate::base::catalog::Update;
 use crate::ops::payload::{Payloads, Word};
 use crate::ops::waiter::Waiter;
@@ -58,10 +58,10 @@ impl Updates {
     }
 }
 
-impl<M: Mode, const PLAIN: bool> Link for Protocol<'_, M, PLAIN> {
+impl<M: Mode, const PLAIN: bool> TimedOps for Protocol<'_, M, PLAIN> {
     const PLAIN: bool = PLAIN;
 
-    fn carrier(&self) -> &impl Carrier {
+    fn completions(&self) -> &impl Completions {
         &self.connection
     }
 
@@ -94,10 +94,10 @@ impl<M: Mode, const PLAIN: bool> Link for Protocol<'_, M, PLAIN> {
     }
 }
 
-impl<const PLAIN: bool> Link for Transport<'_, PLAIN> {
+impl<const PLAIN: bool> TimedOps for Transport<'_, PLAIN> {
     const PLAIN: bool = PLAIN;
 
-    fn carrier(&self) -> &impl Carrier {
+    fn completions(&self) -> &impl Completions {
         &self.lane
     }
 
@@ -124,7 +124,7 @@ impl<const PLAIN: bool> Link for Transport<'_, PLAIN> {
     }
 
     fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        transport::flush(self, |link| &mut link.lane, end, waiter)
+        transport::flush(self, |ops| &mut ops.lane, end, waiter)
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@
 //!
 //! | | `uct` | `ucp` |
 //! |---|---|---|
-//! | put and get | [`transport::Remote`] | [`remote::Remote`] |
+//! | put and get | [`transport::Rma`] | [`rma::Rma`] |
 //! | atomics | [`atomic::Transport`] | [`atomic::Protocol`] |
 //! | active messages | [`transport_message::Messages`] | [`active::Active`] |
 //! | tagged messages | | [`tag::Tagged`], [`safe_tag::SafeTagged`] |
@@ -10,8 +10,8 @@
 
 pub(crate) mod active;
 pub(crate) mod atomic;
-pub(crate) mod remote;
 pub(crate) mod requests;
+pub(crate) mod rma;
 pub(crate) mod safe_tag;
 pub(crate) mod stream;
 pub(crate) mod tag;
@@ -29,7 +29,7 @@ use crate::ops::waiter::Waiter;
 pub(crate) const PING_PONG_DEPTH: u64 = 2;
 
 /// A connection to the peer. Operations go by the numbers of their messages, which rise by one.
-pub(crate) trait Link: Sized {
+pub(crate) trait TimedOps: Sized {
     /// Each link is compiled twice. The [plain](crate::options::parameters::Parameters::is_plain) one, and
     /// the loops around it, look at no option.
     const PLAIN: bool;
@@ -37,7 +37,7 @@ pub(crate) trait Link: Sized {
     /// Whether its operations are puts, whose arrival shows in their last byte.
     const PUTS: bool = false;
 
-    fn carrier(&self) -> &impl Carrier;
+    fn completions(&self) -> &impl Completions;
 
     /// Starts an operation, once there is room for it.
     fn start(&mut self, number: u64, waiter: &mut Waiter<'_>) -> Result<()>;
@@ -45,7 +45,7 @@ pub(crate) trait Link: Sized {
     /// Whether an operation within the window has let go of its buffer.
     #[inline(always)]
     fn is_complete(&self, number: u64) -> bool {
-        self.carrier().is_complete(number)
+        self.completions().is_complete(number)
     }
 
     /// What a complete operation found in the peer's word, if it is of a kind that fetches that.
@@ -74,16 +74,16 @@ pub(crate) trait Link: Sized {
 
     /// Fails if an operation has. A failed one never completes, so only a long wait need ask.
     fn health(&self) -> Result<()> {
-        self.carrier().health()
+        self.completions().health()
     }
 }
 
 /// What the links of one layer have in common.
-pub(crate) trait Carrier {
-    /// See [`Link::is_complete`].
+pub(crate) trait Completions {
+    /// See [`TimedOps::is_complete`].
     fn is_complete(&self, number: u64) -> bool;
 
-    /// See [`Link::health`].
+    /// See [`TimedOps::health`].
     fn health(&self) -> Result<()> {
         Ok(())
     }

@@ -9,7 +9,7 @@ use ucp::mode::Mode;
 use ucp::raw::{Options, Posted, Sink, Source, Summary};
 use ucp::{Endpoint, Error, Result, Worker};
 
-use super::{Carrier, Link, PING_PONG_DEPTH};
+use super::{Completions, PING_PONG_DEPTH, TimedOps};
 use crate::ops::payload::{Buffers, Payloads, Slots};
 use crate::ops::waiter::Waiter;
 use crate::options::segments::Segments;
@@ -34,12 +34,12 @@ pub(crate) struct Requests {
 /// Which of the most recent operations are pending.
 pub(crate) struct Window {
     /// As many as a power of two.
-    entries: Box<[Entry]>,
+    entries: Box<[RequestState]>,
 }
 
 /// Its size is a power of two, so that finding one takes a shift.
 #[repr(align(32))]
-struct Entry {
+struct RequestState {
     is_pending: Cell<bool>,
     /// What an atomic operation fetched.
     word: Cell<u64>,
@@ -72,7 +72,7 @@ impl<M: Mode, const PLAIN: bool> Connection<'_, M, PLAIN> {
     }
 }
 
-impl<M: Mode, const PLAIN: bool> Carrier for Connection<'_, M, PLAIN> {
+impl<M: Mode, const PLAIN: bool> Completions for Connection<'_, M, PLAIN> {
     #[inline(always)]
     fn is_complete(&self, number: u64) -> bool {
         self.requests.sends.is_complete(number)
@@ -95,14 +95,14 @@ pub(super) fn sink(slots: Slots, segments: Option<&Segments>, number: u64) -> Si
     }
 }
 
-/// Waits until the operations of `link`, which uses `endpoint`, have taken effect at the peer.
+/// Waits until the operations of `ops`, which uses `endpoint`, have taken effect at the peer.
 pub(super) fn flush(
     endpoint: &Endpoint<impl Mode>,
-    link: &mut impl Link,
+    ops: &mut impl TimedOps,
     waiter: &mut Waiter<'_>,
 ) -> Result<()> {
     let mut flush = endpoint.flush();
-    waiter.retry(link, |_| Ok(flush.test()))?;
+    waiter.retry(ops, |_| Ok(flush.test()))?;
     Ok(flush.wait().map(drop)?)
 }
 
@@ -110,7 +110,7 @@ impl Requests {
     pub(crate) fn new(window: u64) -> Self {
         let failure = Rc::default();
         let length = window.max(PING_PONG_DEPTH).next_power_of_two();
-        let entry = |_| Entry {
+        let entry = |_| RequestState {
             is_pending: Cell::new(false),
             word: Cell::new(0),
             failure: Rc::clone(&failure),
@@ -131,7 +131,7 @@ impl Window {
     ) -> Result<()> {
         let entry = self.entry(number);
         let options =
-            Options::new().callback(Entry::complete, ptr::from_ref(entry).cast_mut().cast());
+            Options::new().callback(RequestState::complete, ptr::from_ref(entry).cast_mut().cast());
         if let Posted::Pending(_) = post(options)? {
             entry.is_pending.set(true);
         }
@@ -146,8 +146,9 @@ impl Window {
         post: impl FnOnce(Options) -> Result<Posted>,
     ) -> Result<()> {
         let entry = self.entry(number);
-        match post(Options::new().callback(Entry::fetched, ptr::from_ref(entry).cast_mut().cast()))?
-        {
+        match post(
+            Options::new().callback(RequestState::fetched, ptr::from_ref(entry).cast_mut().cast()),
+        )? {
             Posted::Done(summary) => entry.word.set(summary.word),
             Posted::Pending(_) => entry.is_pending.set(true),
         }
@@ -165,12 +166,12 @@ impl Window {
     }
 
     #[inline(always)]
-    fn entry(&self, number: u64) -> &Entry {
+    fn entry(&self, number: u64) -> &RequestState {
         &self.entries[number as usize & (self.entries.len() - 1)]
     }
 }
 
-impl Entry {
+impl RequestState {
     /// # Safety
     /// `entry` must point to a live entry.
     unsafe fn complete(entry: *mut (), result: Result<Summary>) {

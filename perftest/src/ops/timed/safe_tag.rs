@@ -11,7 +11,7 @@ use ucp::{Buffer, BufferMut, Error, Request, Result, TagFilter, TagInfo};
 
 use super::requests::Connection;
 use super::tag::{TAG, filter};
-use super::{Carrier, Link, PING_PONG_DEPTH};
+use super::{Completions, PING_PONG_DEPTH, TimedOps};
 use crate::ops::payload::Slots;
 use crate::ops::waiter::Waiter;
 use crate::options::parameters::Parameters;
@@ -25,9 +25,9 @@ pub(crate) struct SafeTagged<'a, M: Mode, const PLAIN: bool> {
 }
 
 /// The most recent requests, until their results are taken. They are as many as a power of two.
-struct Pending<T, M: Mode>(Box<[Entry<T, M>]>);
+struct Pending<T, M: Mode>(Box<[RequestState<T, M>]>);
 
-type Entry<T, M> = RefCell<Option<Request<Slot, T, M>>>;
+type RequestState<T, M> = RefCell<Option<Request<Slot, T, M>>>;
 
 /// One message's part of the session's buffers. It moves as a `Box<[u8]>` does.
 struct Slot(*mut [u8]);
@@ -72,10 +72,10 @@ impl<'a, M: Mode, const PLAIN: bool> SafeTagged<'a, M, PLAIN> {
     }
 }
 
-impl<M: Mode, const PLAIN: bool> Link for SafeTagged<'_, M, PLAIN> {
+impl<M: Mode, const PLAIN: bool> TimedOps for SafeTagged<'_, M, PLAIN> {
     const PLAIN: bool = PLAIN;
 
-    fn carrier(&self) -> &impl Carrier {
+    fn completions(&self) -> &impl Completions {
         self
     }
 
@@ -104,12 +104,12 @@ impl<M: Mode, const PLAIN: bool> Link for SafeTagged<'_, M, PLAIN> {
     /// An empty message, the only one that goes this way in a one-way test.
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
         self.send(end, Slot(ptr::slice_from_raw_parts_mut(ptr::dangling_mut(), 0)));
-        waiter.until(self, |link| Link::is_complete(link, end))
+        waiter.until(self, |ops| TimedOps::is_complete(ops, end))
     }
 
     fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
         self.expect(end)?;
-        waiter.until(self, |link| link.has_arrived(end))
+        waiter.until(self, |ops| ops.has_arrived(end))
     }
 
     #[inline(always)]
@@ -118,7 +118,7 @@ impl<M: Mode, const PLAIN: bool> Link for SafeTagged<'_, M, PLAIN> {
     }
 }
 
-impl<M: Mode, const PLAIN: bool> Carrier for SafeTagged<'_, M, PLAIN> {
+impl<M: Mode, const PLAIN: bool> Completions for SafeTagged<'_, M, PLAIN> {
     #[inline(always)]
     fn is_complete(&self, number: u64) -> bool {
         self.sends.has_succeeded(number, &self.failure)

@@ -7,18 +7,18 @@ use ucp::mode::Mode;
 use ucp::raw::{self, Sink, Source};
 
 use super::requests::Connection;
-use super::{Carrier, Link};
+use super::{Completions, TimedOps};
 use crate::ops::waiter::Waiter;
 use crate::options::parameters::Parameters;
 
 pub(crate) struct Stream<'a, M: Mode, const PLAIN: bool> {
     connection: Connection<'a, M, PLAIN>,
     /// With `-r recv_data`, which posts no receives.
-    taker: Option<Taker>,
+    reader: Option<DataReader>,
 }
 
 /// The place in a stream that is read from the library's own buffers.
-struct Taker {
+struct DataReader {
     /// The last message that is expected.
     wanted: u64,
     /// The message that the next byte belongs to, and how many of its bytes have come.
@@ -30,8 +30,8 @@ struct Taker {
 
 impl<'a, M: Mode, const PLAIN: bool> Stream<'a, M, PLAIN> {
     pub(crate) fn new(connection: Connection<'a, M, PLAIN>, parameters: &Parameters) -> Self {
-        let taker = Taker { wanted: 0, number: 1, filled: 0, copies: parameters.checked };
-        Self { connection, taker: parameters.takes_data.then_some(taker) }
+        let reader = DataReader { wanted: 0, number: 1, filled: 0, copies: parameters.checked };
+        Self { connection, reader: parameters.takes_data.then_some(reader) }
     }
 
     #[inline(always)]
@@ -58,10 +58,10 @@ impl<'a, M: Mode, const PLAIN: bool> Stream<'a, M, PLAIN> {
 
     /// Takes what has come, until the expected messages are whole.
     fn take(&mut self) -> Result<()> {
-        let (Some(taker), slots) = (&mut self.taker, self.connection.buffers.incoming) else {
+        let (Some(reader), slots) = (&mut self.reader, self.connection.buffers.incoming) else {
             return Ok(());
         };
-        while taker.number <= taker.wanted
+        while reader.number <= reader.wanted
             && let Some(bytes) = self.connection.endpoint.stream_take()?
         {
             if bytes.is_empty() {
@@ -69,15 +69,15 @@ impl<'a, M: Mode, const PLAIN: bool> Stream<'a, M, PLAIN> {
             }
             let mut rest = &bytes[..];
             while !rest.is_empty() {
-                let count = rest.len().min(slots.size() - taker.filled);
-                if taker.copies {
-                    let place = slots.pointer(taker.number).wrapping_add(taker.filled);
+                let count = rest.len().min(slots.size() - reader.filled);
+                if reader.copies {
+                    let place = slots.pointer(reader.number).wrapping_add(reader.filled);
                     // SAFETY: The slot has room for them, and is not read until it is full.
                     unsafe { ptr::copy_nonoverlapping(rest.as_ptr(), place, count) };
                 }
-                (rest, taker.filled) = (&rest[count..], taker.filled + count);
-                if taker.filled == slots.size() {
-                    (taker.number, taker.filled) = (taker.number + 1, 0);
+                (rest, reader.filled) = (&rest[count..], reader.filled + count);
+                if reader.filled == slots.size() {
+                    (reader.number, reader.filled) = (reader.number + 1, 0);
                 }
             }
         }
@@ -85,10 +85,10 @@ impl<'a, M: Mode, const PLAIN: bool> Stream<'a, M, PLAIN> {
     }
 }
 
-impl<M: Mode, const PLAIN: bool> Link for Stream<'_, M, PLAIN> {
+impl<M: Mode, const PLAIN: bool> TimedOps for Stream<'_, M, PLAIN> {
     const PLAIN: bool = PLAIN;
 
-    fn carrier(&self) -> &impl Carrier {
+    fn completions(&self) -> &impl Completions {
         &self.connection
     }
 
@@ -99,8 +99,8 @@ impl<M: Mode, const PLAIN: bool> Link for Stream<'_, M, PLAIN> {
 
     #[inline(always)]
     fn expect(&mut self, number: u64) -> Result<()> {
-        match &mut self.taker {
-            Some(taker) if !PLAIN => taker.wanted = number,
+        match &mut self.reader {
+            Some(reader) if !PLAIN => reader.wanted = number,
             _ => return self.receive(number, || self.connection.sink(number)),
         }
         self.take()
@@ -108,8 +108,8 @@ impl<M: Mode, const PLAIN: bool> Link for Stream<'_, M, PLAIN> {
 
     #[inline(always)]
     fn has_arrived(&self, number: u64) -> bool {
-        match &self.taker {
-            Some(taker) if !PLAIN => taker.number > number,
+        match &self.reader {
+            Some(reader) if !PLAIN => reader.number > number,
             _ => self.connection.requests.receives.is_complete(number),
         }
     }
@@ -117,12 +117,12 @@ impl<M: Mode, const PLAIN: bool> Link for Stream<'_, M, PLAIN> {
     /// One byte, the only one that goes this way in a one-way test.
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
         self.send(end, || Source::new(&0, 1))?;
-        waiter.until(self, |link| link.is_complete(end))
+        waiter.until(self, |ops| ops.is_complete(end))
     }
 
     fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
         self.receive(end, || Sink::new(self.connection.buffers.incoming.pointer(end), 1))?;
-        waiter.until(self, |link| link.connection.requests.receives.is_complete(end))
+        waiter.until(self, |ops| ops.connection.requests.receives.is_complete(end))
     }
 
     #[inline(always)]

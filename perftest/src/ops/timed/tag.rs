@@ -8,7 +8,7 @@ use ucp::raw::{self, Source};
 use ucp::{Result, TagFilter};
 
 use super::requests::Connection;
-use super::{Carrier, Link};
+use super::{Completions, TimedOps};
 use crate::base::catalog::Operation;
 use crate::ops::waiter::Waiter;
 use crate::options::parameters::Parameters;
@@ -25,7 +25,7 @@ pub(crate) struct Tagged<'a, M: Mode, const PLAIN: bool> {
     is_synchronous: bool,
     probes: bool,
     /// The expected messages that no probe has found yet.
-    sought: Range<u64>,
+    unprobed: Range<u64>,
 }
 
 impl<'a, M: Mode, const PLAIN: bool> Tagged<'a, M, PLAIN> {
@@ -35,7 +35,7 @@ impl<'a, M: Mode, const PLAIN: bool> Tagged<'a, M, PLAIN> {
             filter: filter(parameters),
             is_synchronous: parameters.test.operation == Operation::SynchronousTag,
             probes: parameters.probes,
-            sought: 0..0,
+            unprobed: 0..0,
         }
     }
 
@@ -70,18 +70,19 @@ impl<'a, M: Mode, const PLAIN: bool> Tagged<'a, M, PLAIN> {
 
     /// Receives the sought messages that are waiting in the queue of unexpected ones.
     fn probe(&mut self) -> Result<()> {
-        while !self.sought.is_empty() && self.connection.worker.tag_probe(self.filter)?.is_some() {
-            self.receive(self.sought.start)?;
-            self.sought.start += 1;
+        while !self.unprobed.is_empty() && self.connection.worker.tag_probe(self.filter)?.is_some()
+        {
+            self.receive(self.unprobed.start)?;
+            self.unprobed.start += 1;
         }
         Ok(())
     }
 }
 
-impl<M: Mode, const PLAIN: bool> Link for Tagged<'_, M, PLAIN> {
+impl<M: Mode, const PLAIN: bool> TimedOps for Tagged<'_, M, PLAIN> {
     const PLAIN: bool = PLAIN;
 
-    fn carrier(&self) -> &impl Carrier {
+    fn completions(&self) -> &impl Completions {
         &self.connection
     }
 
@@ -95,7 +96,8 @@ impl<M: Mode, const PLAIN: bool> Link for Tagged<'_, M, PLAIN> {
         if PLAIN || !self.probes {
             return self.receive(number);
         }
-        self.sought = if self.sought.is_empty() { number } else { self.sought.start }..number + 1;
+        self.unprobed =
+            if self.unprobed.is_empty() { number } else { self.unprobed.start }..number + 1;
         // Progressing for each message would let the queue grow faster than it is emptied.
         self.probe()
     }
@@ -103,18 +105,18 @@ impl<M: Mode, const PLAIN: bool> Link for Tagged<'_, M, PLAIN> {
     #[inline(always)]
     fn has_arrived(&self, number: u64) -> bool {
         self.connection.requests.receives.is_complete(number)
-            && (PLAIN || !self.sought.contains(&number))
+            && (PLAIN || !self.unprobed.contains(&number))
     }
 
     /// An empty message, the only one that goes this way in a one-way test.
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
         self.send(end, || Source::new(ptr::null(), 0))?;
-        waiter.until(self, |link| link.is_complete(end))
+        waiter.until(self, |ops| ops.is_complete(end))
     }
 
     fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
         self.receive(end)?;
-        waiter.until(self, |link| link.has_arrived(end))
+        waiter.until(self, |ops| ops.has_arrived(end))
     }
 
     #[inline(always)]

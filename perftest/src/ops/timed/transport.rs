@@ -6,7 +6,7 @@ use ucp::Result;
 use uct::transport::Target;
 use uct::{Buffer, EndpointId, Event, Events, Flags, Interface, Message, Outcome, RemoteKey};
 
-use super::{Carrier, Link};
+use super::{Completions, TimedOps};
 use crate::ops::payload::Buffers;
 use crate::ops::waiter::Waiter;
 
@@ -23,7 +23,7 @@ pub(crate) struct Lane<'a> {
     events: Events,
 }
 
-pub(crate) struct Remote<'a, const GET: bool, const PLAIN: bool> {
+pub(crate) struct Rma<'a, const GET: bool, const PLAIN: bool> {
     pub lane: Lane<'a>,
     pub key: &'a RemoteKey,
     /// Where the peer's buffer starts.
@@ -78,33 +78,33 @@ impl<'a> Lane<'a> {
     }
 }
 
-/// Waits until the operations before `end` on the `lane` of `link` have taken effect at the peer.
-pub(super) fn flush<'a, L: Link>(
-    link: &mut L,
+/// Waits until the operations before `end` on the `lane` of `ops` have taken effect at the peer.
+pub(super) fn flush<'a, L: TimedOps>(
+    ops: &mut L,
     lane: impl Fn(&mut L) -> &mut Lane<'a>,
     end: u64,
     waiter: &mut Waiter<'_>,
 ) -> Result<()> {
-    waiter.retry(link, |link| {
-        let lane = lane(link);
+    waiter.retry(ops, |ops| {
+        let lane = lane(ops);
         let outcome = lane.interface.flush(lane.endpoint)?;
         Ok(lane.track(end, outcome))
     })?;
-    waiter.until(link, |link| link.is_complete(end))
+    waiter.until(ops, |ops| ops.is_complete(end))
 }
 
-impl Carrier for Lane<'_> {
+impl Completions for Lane<'_> {
     #[inline(always)]
     fn is_complete(&self, number: u64) -> bool {
         self.unfinished.front().is_none_or(|&oldest| oldest > number)
     }
 }
 
-impl<const GET: bool, const PLAIN: bool> Link for Remote<'_, GET, PLAIN> {
+impl<const GET: bool, const PLAIN: bool> TimedOps for Rma<'_, GET, PLAIN> {
     const PLAIN: bool = PLAIN;
     const PUTS: bool = !GET;
 
-    fn carrier(&self) -> &impl Carrier {
+    fn completions(&self) -> &impl Completions {
         &self.lane
     }
 
@@ -133,7 +133,7 @@ impl<const GET: bool, const PLAIN: bool> Link for Remote<'_, GET, PLAIN> {
     }
 
     fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        flush(self, |link| &mut link.lane, end, waiter)
+        flush(self, |ops| &mut ops.lane, end, waiter)
     }
 
     #[inline(always)]

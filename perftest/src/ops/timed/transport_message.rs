@@ -8,7 +8,7 @@ use ucs::error;
 use uct::{Buffer, Capabilities, EndpointId, Envelope, Features, Flags, Message, Outcome};
 
 use super::transport::Lane;
-use super::{Carrier, Link};
+use super::{Completions, TimedOps};
 use crate::base::catalog::Pattern;
 use crate::ops::payload::{Payloads, Slots};
 use crate::ops::waiter::Waiter;
@@ -18,7 +18,7 @@ use crate::options::segments::Segments;
 // Far from the ids that `ucp` used on this lane before.
 const DATA: u8 = 0xf0;
 /// Its word is the number of the last message that arrived.
-const RECEIPT: u8 = 0xf1;
+const ACK: u8 = 0xf1;
 
 pub(crate) const SHORT: u8 = Layout::Short as u8;
 pub(crate) const PACKED: u8 = Layout::Packed as u8;
@@ -27,7 +27,7 @@ pub(crate) const GATHERED: u8 = Layout::Gathered as u8;
 /// `LAYOUT` is a [`Layout`] other than `ShortSegments`, which is `PACKED` with segments.
 pub(crate) struct Messages<'a, const LAYOUT: u8, const PLAIN: bool> {
     lane: Lane<'a>,
-    inbox: Inbox,
+    receive_state: ReceiveState,
     header: usize,
     gathered: Option<&'a Segments>,
     /// Room for the list of a message's segments.
@@ -38,7 +38,7 @@ pub(crate) struct Messages<'a, const LAYOUT: u8, const PLAIN: bool> {
     reported: u64,
 }
 
-struct Inbox {
+struct ReceiveState {
     slots: Slots,
     /// Whether what arrives is copied into its slot.
     copies: bool,
@@ -46,7 +46,7 @@ struct Inbox {
     source: EndpointId,
     /// The number of the last message that has started to arrive, and the bytes that it lacks.
     latest: u64,
-    lacking: usize,
+    remaining_bytes: usize,
     /// The number in the peer's last receipt.
     acknowledged: u64,
 }
@@ -97,16 +97,17 @@ impl<'a, const LAYOUT: u8, const PLAIN: bool> Messages<'a, LAYOUT, PLAIN> {
     pub(crate) fn new(lane: Lane<'a>, parameters: &Parameters, payloads: &'a Payloads) -> Self {
         let (slots, source) = (lane.buffers.incoming, lane.endpoint);
         let copies = parameters.copy_out || parameters.checked;
-        let inbox = Inbox { slots, copies, source, latest: 0, lacking: 0, acknowledged: 0 };
+        let receive_state =
+            ReceiveState { slots, copies, source, latest: 0, remaining_bytes: 0, acknowledged: 0 };
         let is_ping_pong = parameters.test.pattern == Pattern::PingPong;
         let flow_window = if is_ping_pong { u64::MAX } else { parameters.flow_window };
         let (header, gathered) = (parameters.header(slots.size()), payloads.gathered.as_ref());
-        Self { lane, inbox, header, gathered, parts: Vec::new(), flow_window, reported: 0 }
+        Self { lane, receive_state, header, gathered, parts: Vec::new(), flow_window, reported: 0 }
     }
 
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<bool> {
-        if number.saturating_sub(self.inbox.acknowledged) > self.flow_window {
+        if number.saturating_sub(self.receive_state.acknowledged) > self.flow_window {
             return Ok(false);
         }
         let envelope = Envelope { word: number, id: DATA, flags: self.lane.flags };
@@ -158,8 +159,9 @@ impl<'a, const LAYOUT: u8, const PLAIN: bool> Messages<'a, LAYOUT, PLAIN> {
     }
 
     #[inline(never)]
-    fn send_receipt(&mut self) -> Result<bool> {
-        let envelope = Envelope { word: self.inbox.latest, id: RECEIPT, flags: Flags::UNTRACKED };
+    fn send_ack(&mut self) -> Result<bool> {
+        let envelope =
+            Envelope { word: self.receive_state.latest, id: ACK, flags: Flags::UNTRACKED };
         let is_sent =
             self.lane.interface.send_short(self.lane.endpoint, envelope, &[])? != Outcome::NoRoom;
         if is_sent {
@@ -171,12 +173,13 @@ impl<'a, const LAYOUT: u8, const PLAIN: bool> Messages<'a, LAYOUT, PLAIN> {
     /// A large message's body goes from the transport straight to its slot.
     #[inline(never)]
     fn read_body(&mut self) -> Result<()> {
-        let Inbox { slots, source, latest, lacking, .. } = self.inbox;
-        let rest = slots.pointer(latest).wrapping_add(slots.size() - lacking);
+        let ReceiveState { slots, source, latest, remaining_bytes, .. } = self.receive_state;
+        let rest = slots.pointer(latest).wrapping_add(slots.size() - remaining_bytes);
         // SAFETY: It is the end of the slot, which nothing else uses until the message is whole.
-        let rest =
-            unsafe { &mut *ptr::slice_from_raw_parts_mut(rest.cast::<MaybeUninit<u8>>(), lacking) };
-        self.inbox.lacking -= self.lane.interface.read_body(source, rest)?;
+        let rest = unsafe {
+            &mut *ptr::slice_from_raw_parts_mut(rest.cast::<MaybeUninit<u8>>(), remaining_bytes)
+        };
+        self.receive_state.remaining_bytes -= self.lane.interface.read_body(source, rest)?;
         Ok(())
     }
 }
@@ -186,7 +189,7 @@ fn outgoing(bytes: &[u8], [local_key, _]: [u64; 2]) -> Buffer {
     Buffer { local_key, ..Buffer::new(bytes.as_ptr(), bytes.len()) }
 }
 
-impl Inbox {
+impl ReceiveState {
     #[inline(always)]
     fn receive<const PLAIN: bool>(
         &mut self,
@@ -196,7 +199,7 @@ impl Inbox {
         let Message { id, word, payload, remaining } = message;
         match id {
             DATA if word == self.latest + 1 && payload.len() + remaining == self.slots.size() => {
-                (self.latest, self.lacking) = (word, remaining);
+                (self.latest, self.remaining_bytes) = (word, remaining);
                 if !PLAIN {
                     self.source = source;
                 }
@@ -206,7 +209,7 @@ impl Inbox {
                 }
             }
             DATA => return Err(self.unexpected(message)),
-            RECEIPT => self.acknowledged = word,
+            ACK => self.acknowledged = word,
             _ => {}
         }
         Ok(())
@@ -221,40 +224,42 @@ impl Inbox {
     }
 }
 
-impl<const LAYOUT: u8, const PLAIN: bool> Link for Messages<'_, LAYOUT, PLAIN> {
+impl<const LAYOUT: u8, const PLAIN: bool> TimedOps for Messages<'_, LAYOUT, PLAIN> {
     const PLAIN: bool = PLAIN;
 
-    fn carrier(&self) -> &impl Carrier {
+    fn completions(&self) -> &impl Completions {
         &self.lane
     }
 
     #[inline(always)]
     fn start(&mut self, number: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        waiter.retry(self, |link| link.send(number))
+        waiter.retry(self, |ops| ops.send(number))
     }
 
     #[inline(always)]
     fn has_arrived(&self, number: u64) -> bool {
-        self.inbox.latest - u64::from(self.inbox.lacking > 0) >= number
+        self.receive_state.latest - u64::from(self.receive_state.remaining_bytes > 0) >= number
     }
 
     fn confirm(&mut self, _end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        waiter.retry(self, |link| Ok(link.reported == link.inbox.latest || link.send_receipt()?))
+        waiter.retry(self, |ops| Ok(ops.reported == ops.receive_state.latest || ops.send_ack()?))
     }
 
     fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        waiter.until(self, |link| link.inbox.acknowledged == end - 1)
+        waiter.until(self, |ops| ops.receive_state.acknowledged == end - 1)
     }
 
     #[inline(always)]
     fn progress(&mut self) -> Result<()> {
-        let inbox = &mut self.inbox;
-        self.lane.progress(|source, message| inbox.receive::<PLAIN>(source, message))?;
-        if self.inbox.lacking > 0 {
+        let receive_state = &mut self.receive_state;
+        self.lane.progress(|source, message| receive_state.receive::<PLAIN>(source, message))?;
+        if self.receive_state.remaining_bytes > 0 {
             self.read_body()?;
         }
-        if self.inbox.latest - self.reported > self.flow_window / 2 && self.inbox.lacking == 0 {
-            self.send_receipt()?;
+        if self.receive_state.latest - self.reported > self.flow_window / 2
+            && self.receive_state.remaining_bytes == 0
+        {
+            self.send_ack()?;
         }
         Ok(())
     }

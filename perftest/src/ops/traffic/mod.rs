@@ -1,15 +1,15 @@
 //! Traffic that never waits: what plans and scenarios both run on.
 //!
-//! A thread's [`Station`] holds one end of each of its flows. A flow is one connection, and has a
+//! A thread's [`ThreadContext`] holds one end of each of its flows. A flow is one connection, and has a
 //! [track](track::Track) for each kind of operation on it. A track's operations have one size and
 //! are numbered from 0, so all that its ends tell each other is a count. Its [`Initiator`] starts
-//! them and its [`Target`] answers, over the [`Wire`] of either layer.
+//! them and its [`Target`] answers, over the [`Backend`] of either layer.
 
 mod ends;
 mod protocol;
 
-mod station;
-mod track;
+mod subflow;
+mod thread_context;
 mod transport;
 
 use std::ops::Range;
@@ -20,29 +20,29 @@ use ucs::clock::Clock;
 
 pub(crate) use self::ends::{Initiator, Target};
 
-pub(crate) use self::station::{End, Station, Way};
-use self::track::Track;
+use self::subflow::Subflow;
+pub(crate) use self::thread_context::{FlowEnd, FlowRoute, ThreadContext};
 
 /// What a station needs of its context, beside what its operations do.
 pub(crate) const FEATURES: Features = Features::AM.union(Features::RMA);
 
 /// One layer's way to carry a station's tracks.
-pub(crate) trait Wire {
+pub(crate) trait Backend {
     /// Starts as many of these operations as there is room for, and returns the next number.
-    fn post(&mut self, track: &Track, numbers: Range<u64>) -> Result<u64>;
+    fn post(&mut self, subflow: &Subflow, numbers: Range<u64>) -> Result<u64>;
 
     /// Starts a flush, which is an unfinished operation with this `number` until all before it have
     /// taken effect. `false` means that there is no room.
-    fn flush(&mut self, track: &Track, number: u64) -> Result<bool>;
+    fn flush(&mut self, subflow: &Subflow, number: u64) -> Result<bool>;
 
     /// The lowest number that is unfinished here.
-    fn oldest(&mut self, track: &Track) -> Result<Option<u64>>;
+    fn oldest(&mut self, subflow: &Subflow) -> Result<Option<u64>>;
 
     /// The count of messages or notices that are whole. Those below `limit` may be received.
-    fn arrived(&mut self, track: &Track, limit: u64) -> Result<u64>;
+    fn arrived(&mut self, subflow: &Subflow, limit: u64) -> Result<u64>;
 
     /// Tells the track's other end a count, if there is room.
-    fn signal(&mut self, track: &Track, count: u64) -> Result<bool>;
+    fn signal(&mut self, subflow: &Subflow, count: u64) -> Result<bool>;
 
     /// Progresses, and says whether anything happened.
     fn poll(&mut self) -> Result<bool>;
@@ -56,9 +56,9 @@ pub(crate) struct Stopwatch {
 }
 
 /// Gives the CPU away when a loop has had nothing to do for some turns.
-pub(crate) struct Idler {
+pub(crate) struct Backoff {
     turns: u32,
-    patience: u32,
+    timeout: u32,
 }
 
 impl Stopwatch {
@@ -77,17 +77,17 @@ impl Stopwatch {
     }
 }
 
-impl Idler {
+impl Backoff {
     /// In a crowd, the peer may be waiting for this very CPU.
-    pub(crate) fn new(is_crowded: bool) -> Self {
-        Self { turns: 0, patience: if is_crowded { 2 } else { 4096 } }
+    pub(crate) fn new(is_oversubscribed: bool) -> Self {
+        Self { turns: 0, timeout: if is_oversubscribed { 2 } else { 4096 } }
     }
 
     /// Ends a turn, and says whether it paused.
     #[inline]
-    pub(crate) fn turn(&mut self, was_busy: bool) -> bool {
+    pub(crate) fn end_iteration(&mut self, was_busy: bool) -> bool {
         self.turns = if was_busy { 0 } else { self.turns + 1 };
-        let pauses = self.turns == self.patience;
+        let pauses = self.turns == self.timeout;
         if pauses {
             self.turns = 0;
             thread::yield_now();

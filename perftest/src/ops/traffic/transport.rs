@@ -10,8 +10,8 @@ use ucs::error;
 use uct::transport::Target;
 use uct::{Buffer, EndpointId, Envelope, Event, Events, Features, Flags, Message, Outcome};
 
-use super::station::Flow;
-use super::{Station, Track, Wire};
+use super::thread_context::FlowConnection;
+use super::{Backend, Subflow, ThreadContext};
 use crate::base::catalog::Operation;
 
 // Far from the ids that `ucp` used on these lanes. The word of both is a track's index.
@@ -19,7 +19,7 @@ const DATA: u8 = 0xf0;
 const SIGNAL: u8 = 0xf1;
 
 pub(super) struct Transport<'a> {
-    station: &'a Station,
+    thread_context: &'a ThreadContext,
     interfaces: Vec<Interface<'a>>,
     lanes: Vec<Lane>,
     /// For each track, the numbers of its unfinished operations and of its unfinished flushes.
@@ -30,10 +30,10 @@ pub(super) struct Transport<'a> {
 /// One of the interfaces that the flows use.
 struct Interface<'a> {
     /// Any flow on it, to borrow it by.
-    flow: &'a Flow,
+    flow: &'a FlowConnection,
     flows: HashMap<EndpointId, usize>,
     /// The messages whose bodies are still to be read, with the bytes that each lacks.
-    bodies: Vec<(EndpointId, &'a Track, usize)>,
+    bodies: Vec<(EndpointId, &'a Subflow, usize)>,
 }
 
 /// A flow's state.
@@ -44,11 +44,11 @@ struct Lane {
 }
 
 /// Fails unless the lane that carries the flow's messages can do the track's operations itself.
-pub(super) fn check(station: &Station, track: &Track) -> Result<()> {
+pub(super) fn check(thread_context: &ThreadContext, subflow: &Subflow) -> Result<()> {
     let (flow, operation, size) =
-        (&station.flows[track.flow], track.spec.operation, track.spec.size);
-    let (it, lane) = (lend(flow, None, |it| it.capabilities)?, &flow.report.lanes[0]);
-    let is_native = [station.path(track), flow.key.put_path(size)].iter().all(|path| {
+        (&thread_context.flows[subflow.flow], subflow.spec.operation, subflow.spec.size);
+    let (it, lane) = (with_transport(flow, None, |it| it.capabilities)?, &flow.report.lanes[0]);
+    let is_native = [thread_context.path(subflow), flow.key.put_path(size)].iter().all(|path| {
         !path.protocol.is_emulated()
             && (&path.transport, &path.device) == (&lane.transport, &lane.device)
     });
@@ -71,30 +71,32 @@ pub(super) fn check(station: &Station, track: &Track) -> Result<()> {
 }
 
 impl<'a> Transport<'a> {
-    pub(super) fn new(station: &'a Station) -> Result<Self> {
+    pub(super) fn new(thread_context: &'a ThreadContext) -> Result<Self> {
         let (mut interfaces, mut lanes) = (Vec::<Interface<'_>>::new(), Vec::new());
-        let mut places = HashMap::new();
-        for (index, flow) in station.flows.iter().enumerate() {
-            let (id, key) = lend(flow, None, |it| (it.endpoint, it.local_key(&station.region)))?;
+        let mut locations = HashMap::new();
+        for (index, flow) in thread_context.flows.iter().enumerate() {
+            let (id, key) = with_transport(flow, None, |it| {
+                (it.endpoint, it.local_key(&thread_context.region))
+            })?;
             lanes.push(Lane { local_key: key.unwrap_or(0), order: VecDeque::new() });
             let lane = &flow.report.lanes[0];
-            let place = places.entry((flow.worker, &lane.transport, &lane.device));
+            let place = locations.entry((flow.worker, &lane.transport, &lane.device));
             let place = *place.or_insert_with(|| {
                 interfaces.push(Interface { flow, flows: HashMap::new(), bodies: Vec::new() });
                 interfaces.len() - 1
             });
             interfaces[place].flows.insert(id, index);
         }
-        let unfinished = station.tracks.iter().map(|_| Default::default()).collect();
-        Ok(Self { station, interfaces, lanes, unfinished, events: Events::default() })
+        let unfinished = thread_context.subflows.iter().map(|_| Default::default()).collect();
+        Ok(Self { thread_context, interfaces, lanes, unfinished, events: Events::default() })
     }
 
     /// Notes what became of an operation for a track's `queue`, and says whether it was taken.
     #[inline(always)]
-    fn note(&mut self, track: &Track, queue: usize, number: u64, outcome: Outcome) -> bool {
+    fn note(&mut self, subflow: &Subflow, queue: usize, number: u64, outcome: Outcome) -> bool {
         if outcome == Outcome::Later {
-            self.unfinished[track.index()][queue].push_back(number);
-            self.lanes[track.flow].order.push_back((track.index(), queue));
+            self.unfinished[subflow.index()][queue].push_back(number);
+            self.lanes[subflow.flow].order.push_back((subflow.index(), queue));
         }
         outcome != Outcome::NoRoom
     }
@@ -103,31 +105,37 @@ impl<'a> Transport<'a> {
     #[inline(always)]
     fn each(
         &mut self,
-        track: &Track,
+        subflow: &Subflow,
         numbers: Range<u64>,
         mut post: impl FnMut(u64, Buffer, u64, Flags) -> ucs::Result<Outcome>,
     ) -> Result<u64> {
-        let (spec, local_key, end) = (&track.spec, self.lanes[track.flow].local_key, numbers.end);
-        let base = self.station.flows[track.flow].key.address();
+        let (spec, local_key, end) =
+            (&subflow.spec, self.lanes[subflow.flow].local_key, numbers.end);
+        let base = self.thread_context.flows[subflow.flow].key.address();
         // With no other operation to follow, there is nothing to gain by waiting for one.
         let last = if spec.window > 1 { Flags::MAY_WAIT } else { Flags::empty() };
         for number in numbers {
             let has_more = spec.batch > 1 && (end - 1 - number) % spec.batch != 0;
-            let (pointer, offset) = track.transfer(number);
+            let (pointer, offset) = subflow.transfer(number);
             let local = Buffer { pointer, length: spec.size, local_key };
             let flags = if has_more { Flags::MORE | last } else { last };
             let outcome = post(number, local, base.wrapping_add(offset), flags)?;
-            if !self.note(track, 0, number, outcome) {
+            if !self.note(subflow, 0, number, outcome) {
                 return Ok(number);
             }
         }
         Ok(end)
     }
 
-    fn send(&mut self, it: raw::Transport<'_>, track: &Track, numbers: Range<u64>) -> Result<u64> {
+    fn send(
+        &mut self,
+        it: raw::Transport<'_>,
+        subflow: &Subflow,
+        numbers: Range<u64>,
+    ) -> Result<u64> {
         let raw::Transport { interface, endpoint, capabilities, .. } = it;
-        let (size, word) = (track.spec.size, track.there.index.into());
-        self.each(track, numbers, |_, local, _, flags| {
+        let (size, word) = (subflow.spec.size, subflow.there.index.into());
+        self.each(subflow, numbers, |_, local, _, flags| {
             let envelope = Envelope { word, id: DATA, flags };
             // SAFETY: Nothing writes a library.
             let bytes = unsafe { slice::from_raw_parts(local.pointer, size) };
@@ -145,28 +153,28 @@ impl<'a> Transport<'a> {
     fn access(
         &mut self,
         it: raw::Transport<'_>,
-        track: &Track,
+        subflow: &Subflow,
         numbers: Range<u64>,
     ) -> Result<u64> {
-        let (raw::Transport { interface, endpoint, key, .. }, spec) = (it, &track.spec);
+        let (raw::Transport { interface, endpoint, key, .. }, spec) = (it, &subflow.spec);
         let key = key.expect("it was borrowed with a key");
         let target = |address, flags| Target { key, address, flags };
-        let notice = (spec.operation == Operation::PutNotify).then_some(track.there.index.into());
+        let notice = (spec.operation == Operation::PutNotify).then_some(subflow.there.index.into());
         // SAFETY: The key came with the interface, and the region outlives the endpoint.
         unsafe {
             match spec.operation {
-                Operation::Get => self.each(track, numbers, |_, local, address, flags| {
+                Operation::Get => self.each(subflow, numbers, |_, local, address, flags| {
                     interface.get(endpoint, local, target(address, flags))
                 }),
                 Operation::Atomic(update) => {
-                    self.each(track, numbers, |number, _, address, flags| {
+                    self.each(subflow, numbers, |number, _, address, flags| {
                         let result =
-                            NonNull::new(track.slot(number).cast()).filter(|_| spec.fetches());
+                            NonNull::new(subflow.slot(number).cast()).filter(|_| spec.fetches());
                         let atomic = spec.atomic(update, number);
                         interface.atomic(endpoint, &atomic, target(address, flags), result)
                     })
                 }
-                _ => self.each(track, numbers, |_, local, address, flags| {
+                _ => self.each(subflow, numbers, |_, local, address, flags| {
                     interface.put(endpoint, local, target(address, flags), notice)
                 }),
             }
@@ -174,8 +182,8 @@ impl<'a> Transport<'a> {
     }
 
     fn poll_one(&mut self, index: usize, interface: &mut uct::Interface) -> Result<bool> {
-        let (Interface { flows, bodies, .. }, tracks) =
-            (&mut self.interfaces[index], &*self.station.tracks);
+        let (Interface { flows, bodies, .. }, subflows) =
+            (&mut self.interfaces[index], &*self.thread_context.subflows);
         interface.progress(&mut self.events)?;
         let mut count = 0;
         // SAFETY: No payload is kept, and the interface is not called meanwhile.
@@ -183,65 +191,68 @@ impl<'a> Transport<'a> {
             count += 1;
             match event {
                 Event::Message(message) => {
-                    if let Some(track) = tracks.get(message.word as usize)
-                        && receive(track, message)?
+                    if let Some(subflow) = subflows.get(message.word as usize)
+                        && receive(subflow, message)?
                     {
-                        bodies.push((source, track, message.remaining));
+                        bodies.push((source, subflow, message.remaining));
                     }
                 }
                 Event::Notified(index) => {
-                    tracks.get(index as usize).inspect(|it| it.begun.update(|count| count + 1));
+                    subflows.get(index as usize).inspect(|it| it.started.update(|count| count + 1));
                 }
                 Event::Completed(count) => {
                     let Some(&flow) = flows.get(&source) else { continue };
                     let order = &mut self.lanes[flow].order;
-                    for (track, queue) in order.drain(..order.len().min(count as usize)) {
-                        self.unfinished[track][queue].pop_front();
+                    for (subflow, queue) in order.drain(..order.len().min(count as usize)) {
+                        self.unfinished[subflow][queue].pop_front();
                     }
                 }
                 Event::Failed(error) => return Err(error.into()),
                 _ => {}
             }
         }
-        for (source, track, lacking) in bodies.iter_mut() {
-            let rest = track.slot(track.begun.get()).wrapping_add(track.spec.size - *lacking);
+        for (source, subflow, lacking) in bodies.iter_mut() {
+            let rest =
+                subflow.slot(subflow.started.get()).wrapping_add(subflow.spec.size - *lacking);
             // SAFETY: It is the end of the slot, which is read only once it is whole.
             let rest = unsafe { slice::from_raw_parts_mut(rest.cast(), *lacking) };
             *lacking -= interface.read_body(*source, rest)?;
-            track.begun.update(|count| count + u64::from(*lacking == 0));
+            subflow.started.update(|count| count + u64::from(*lacking == 0));
         }
         bodies.retain(|&(.., lacking)| lacking > 0);
         Ok(count > 0)
     }
 }
 
-impl Wire for Transport<'_> {
-    fn post(&mut self, track: &Track, numbers: Range<u64>) -> Result<u64> {
-        let flow = &self.station.flows[track.flow];
-        match track.spec.operation {
-            Operation::ActiveMessage => lend(flow, None, |it| self.send(it, track, numbers))?,
-            _ => lend(flow, Some(&flow.key), |it| self.access(it, track, numbers))?,
+impl Backend for Transport<'_> {
+    fn post(&mut self, subflow: &Subflow, numbers: Range<u64>) -> Result<u64> {
+        let flow = &self.thread_context.flows[subflow.flow];
+        match subflow.spec.operation {
+            Operation::ActiveMessage => {
+                with_transport(flow, None, |it| self.send(it, subflow, numbers))?
+            }
+            _ => with_transport(flow, Some(&flow.key), |it| self.access(it, subflow, numbers))?,
         }
     }
 
-    fn flush(&mut self, track: &Track, number: u64) -> Result<bool> {
-        let flow = &self.station.flows[track.flow];
-        let outcome = lend(flow, None, |it| it.interface.flush(it.endpoint))??;
-        Ok(self.note(track, 1, number, outcome))
+    fn flush(&mut self, subflow: &Subflow, number: u64) -> Result<bool> {
+        let flow = &self.thread_context.flows[subflow.flow];
+        let outcome = with_transport(flow, None, |it| it.interface.flush(it.endpoint))??;
+        Ok(self.note(subflow, 1, number, outcome))
     }
 
-    fn oldest(&mut self, track: &Track) -> Result<Option<u64>> {
-        Ok(self.unfinished[track.index()].iter().filter_map(VecDeque::front).min().copied())
+    fn oldest(&mut self, subflow: &Subflow) -> Result<Option<u64>> {
+        Ok(self.unfinished[subflow.index()].iter().filter_map(VecDeque::front).min().copied())
     }
 
-    fn arrived(&mut self, track: &Track, _limit: u64) -> Result<u64> {
-        Ok(track.begun.get())
+    fn arrived(&mut self, subflow: &Subflow, _limit: u64) -> Result<u64> {
+        Ok(subflow.started.get())
     }
 
-    fn signal(&mut self, track: &Track, count: u64) -> Result<bool> {
+    fn signal(&mut self, subflow: &Subflow, count: u64) -> Result<bool> {
         let envelope =
-            Envelope { word: track.there.index.into(), id: SIGNAL, flags: Flags::UNTRACKED };
-        let outcome = lend(&self.station.flows[track.flow], None, |it| {
+            Envelope { word: subflow.there.index.into(), id: SIGNAL, flags: Flags::UNTRACKED };
+        let outcome = with_transport(&self.thread_context.flows[subflow.flow], None, |it| {
             it.interface.send_short(it.endpoint, envelope, &count.to_le_bytes())
         });
         Ok(outcome?? != Outcome::NoRoom)
@@ -250,35 +261,35 @@ impl Wire for Transport<'_> {
     fn poll(&mut self) -> Result<bool> {
         (0..self.interfaces.len()).try_fold(false, |was_busy, index| {
             let flow = self.interfaces[index].flow;
-            Ok(lend(flow, None, |it| self.poll_one(index, it.interface))?? || was_busy)
+            Ok(with_transport(flow, None, |it| self.poll_one(index, it.interface))?? || was_busy)
         })
     }
 }
 
 /// Takes a message in, and says whether its body is still to be read.
 #[inline(always)]
-fn receive(track: &Track, message: Message<'_>) -> Result<bool> {
+fn receive(subflow: &Subflow, message: Message<'_>) -> Result<bool> {
     let Message { id, payload, remaining, .. } = message;
     match (id, payload.first_chunk()) {
         (DATA, _) => {
-            track.check_length(payload.len() + remaining)?;
-            if track.spec.checked {
+            subflow.check_length(payload.len() + remaining)?;
+            if subflow.spec.checked {
                 // SAFETY: The payload is no longer than the slot.
                 unsafe {
-                    uct::copy(payload.as_ptr(), track.slot(track.begun.get()), payload.len())
+                    uct::copy(payload.as_ptr(), subflow.slot(subflow.started.get()), payload.len())
                 };
             }
-            track.begun.update(|count| count + u64::from(remaining == 0));
+            subflow.started.update(|count| count + u64::from(remaining == 0));
         }
-        (SIGNAL, Some(&count)) => track.heard.set(u64::from_le_bytes(count)),
+        (SIGNAL, Some(&count)) => subflow.signalled_count.set(u64::from_le_bytes(count)),
         _ => {}
     }
     Ok(id == DATA && remaining > 0)
 }
 
 #[inline(always)]
-fn lend<R>(
-    flow: &Flow,
+fn with_transport<R>(
+    flow: &FlowConnection,
     key: Option<&RemoteKey>,
     action: impl FnOnce(raw::Transport<'_>) -> R,
 ) -> Result<R> {

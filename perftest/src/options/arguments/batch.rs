@@ -13,7 +13,7 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, Parser};
 use ucs::{OsContext, Result, error};
 
-use super::{Arguments, TestFlags, respell};
+use super::{Arguments, TestFlags, normalize_arguments};
 
 const LARGEST_FILE: u64 = 1 << 20;
 
@@ -159,7 +159,7 @@ impl Line {
         // Files that were joined end to end have a byte-order mark at each joint.
         let words = text.trim_start_matches('\u{feff}').split_whitespace();
         let mut words = words.take_while(|word| !word.starts_with('#'));
-        let (name, words) = (words.next()?.to_owned(), respell(words));
+        let (name, words) = (words.next()?.to_owned(), normalize_arguments(words));
         let flags = match words.iter().any(|word| word == "--") {
             _ if name.starts_with('-') => Err(format!("expected a name before {name}")),
             _ if name.contains(char::is_control) => Err(format!("{name:.40?} is not text")),

@@ -115,9 +115,9 @@ pub(crate) enum Role<'a> {
     /// The same for the leader that started this process.
     OwnRank,
     /// Compare two reports.
-    Judge,
+    Compare,
     /// Print completions or the manual page.
-    Guide,
+    Manual,
 }
 
 impl Arguments {
@@ -129,15 +129,15 @@ impl Arguments {
         let has_test = self.flags.test.is_some() || !self.batch_files.is_empty();
         // A batch line may yet replace what is refused.
         if self.batch_files.is_empty() {
-            self.flags.admit()?;
+            self.flags.validate()?;
         }
-        self.plan.admit().and(self.scenario.admit())?;
+        self.plan.validate().and(self.scenario.validate())?;
         match (self.host.as_deref(), self.flags.loopback) {
-            _ if self.manuals.is_given() => Ok(Role::Guide),
+            _ if self.manuals.is_given() => Ok(Role::Manual),
             _ if self.own_peer => Ok(Role::OwnPeer),
             _ if self.plan.own_rank => Ok(Role::OwnRank),
             _ if self.plan.is_given() => Ok(Role::Rank),
-            _ if !self.comparison.compare.is_empty() => Ok(Role::Judge),
+            _ if !self.comparison.compare.is_empty() => Ok(Role::Compare),
             (host, true) if host.is_some() || self.listen.is_some() => {
                 Err(error!(InvalidParam, "-l runs in one process; give no host and no --listen"))
             }
@@ -153,7 +153,9 @@ impl Arguments {
 }
 
 /// Joins `-e` to its optional mode, in the form that `clap` tells from a host that follows it.
-pub(crate) fn respell(words: impl IntoIterator<Item = impl Into<OsString>>) -> Vec<OsString> {
+pub(crate) fn normalize_arguments(
+    words: impl IntoIterator<Item = impl Into<OsString>>,
+) -> Vec<OsString> {
     let is_mode = |text: &str| ErrorHandling::from_str(text, false).is_ok();
     let mut result = Vec::<OsString>::new();
     for word in words.into_iter().map(Into::into) {
@@ -175,7 +177,7 @@ pub(crate) mod tests {
     use crate::options::parameters::Parameters;
 
     pub(crate) fn parse(line: &str) -> Arguments {
-        Arguments::try_parse_from(respell(line.split(' '))).unwrap()
+        Arguments::try_parse_from(normalize_arguments(line.split(' '))).unwrap()
     }
 
     pub(crate) fn parameters(flags: &str) -> Parameters {

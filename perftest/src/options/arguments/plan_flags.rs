@@ -49,7 +49,7 @@ impl PlanFlags {
     }
 
     /// Without a plan, the process would become a server and wait for ever.
-    pub(crate) fn admit(&self) -> ucs::Result<()> {
+    pub(crate) fn validate(&self) -> ucs::Result<()> {
         match self.processes.is_some() && !self.is_given() {
             true => Err(ucs::error!(InvalidParam, "--processes is for --plan FILE")),
             false => Ok(()),

@@ -74,7 +74,7 @@ impl ScenarioFlags {
     }
 
     /// Fails on flags that do not go together.
-    pub(crate) fn admit(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         use Scenario::*;
         let Some(scenario) = self.scenario else { return Ok(()) };
         let is_stream = matches!(scenario, SingleStream | MultiStream);
@@ -151,14 +151,14 @@ impl ScenarioFlags {
                 corrupt: flags.corrupt_client,
             },
         };
-        settings.admit()?;
+        settings.validate()?;
         Ok(Some(settings))
     }
 }
 
 impl Settings {
     /// Fails on what could never run, or never be valid.
-    fn admit(&self) -> Result<()> {
+    fn validate(&self) -> Result<()> {
         let Self { scenario, mode, qps, min_queries, max_duration, spec, .. } = *self;
         let is_scheduled = scenario == Scenario::Server && mode != Mode::Accuracy;
         match qps.map(|qps| qps * max_duration.as_secs_f64()).filter(|_| is_scheduled) {

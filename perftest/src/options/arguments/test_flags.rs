@@ -5,7 +5,7 @@ use ucs::{Result, error};
 
 use super::values;
 use super::values::{
-    Arrangement, Background, ErrorHandling, Memory, Sizes, StreamReceive, Threads, Wait, size,
+    Background, DataLayout, ErrorHandling, Memory, Sizes, StreamReceive, Threads, Wait, size,
 };
 use crate::base::catalog::{Layer, Operation, Pattern, Test};
 use crate::base::units::count;
@@ -56,8 +56,8 @@ pub(crate) struct TestFlags {
 
     /// uct: short, shortiov, bcopy or zcopy [default: the first that carries the size].
     /// ucp: SENDER[,RECEIVER] of contig and iov [default: contig]
-    #[arg(short = 'D', value_parser = values::arrangement, help_heading = "Memory")]
-    layout: Option<Arrangement>,
+    #[arg(short = 'D', value_parser = values::data_layout, help_heading = "Memory")]
+    layout: Option<DataLayout>,
     /// Bytes from the start of one segment to the next; 0 for no gaps
     #[arg(short = 'i', default_value = "0", value_parser = size, help_heading = "Memory")]
     stride: usize,
@@ -129,13 +129,13 @@ pub(crate) struct TestFlags {
     corrupt_server: Option<u64>,
 
     #[command(flatten)]
-    foreign: Foreign,
+    unsupported: UnsupportedFlags,
 }
 
 /// UCX's flags for what this library does not have. They are parsed, so that a batch line with one
 /// is skipped and the file is still good.
 #[derive(Clone, Debug, Args)]
-struct Foreign {
+struct UnsupportedFlags {
     #[arg(short = 'g', long, hide = true)]
     daemon_local: Option<String>,
     #[arg(short = 'G', long, hide = true)]
@@ -156,25 +156,25 @@ struct Foreign {
 
 impl TestFlags {
     /// Fails on a flag that is never supported.
-    pub(crate) fn admit(&self) -> Result<()> {
-        let (foreign, memory) = (&self.foreign, self.memory.and_then(|Memory(name)| name));
+    pub(crate) fn validate(&self) -> Result<()> {
+        let (unsupported, memory) = (&self.unsupported, self.memory.and_then(|Memory(name)| name));
         let no_daemon = "ucx-rs has no daemon to offload operations to";
         let refusals = [
             (memory.is_some(), &*format!("-m {}", memory.unwrap_or_default()), NO_GPU),
-            (foreign.accelerator.is_some(), "-a (GPU devices)", NO_GPU),
-            (foreign.cooperation.is_some(), "-L (GPU cooperation level)", NO_GPU),
-            (foreign.accelerator_window.is_some(), "-F (GPU flow window)", NO_GPU),
-            (foreign.channel.is_some(), "-Y (GPU channel mode)", NO_GPU),
+            (unsupported.accelerator.is_some(), "-a (GPU devices)", NO_GPU),
+            (unsupported.cooperation.is_some(), "-L (GPU cooperation level)", NO_GPU),
+            (unsupported.accelerator_window.is_some(), "-F (GPU flow window)", NO_GPU),
+            (unsupported.channel.is_some(), "-Y (GPU channel mode)", NO_GPU),
             (self.threads.has_blocks, "-T with GPU blocks", NO_GPU),
-            (foreign.daemon_local.is_some(), "-g (--daemon-local)", no_daemon),
-            (foreign.daemon_remote.is_some(), "-G (--daemon-remote)", no_daemon),
+            (unsupported.daemon_local.is_some(), "-g (--daemon-local)", no_daemon),
+            (unsupported.daemon_remote.is_some(), "-G (--daemon-remote)", no_daemon),
             (
-                foreign.management_port.is_some(),
+                unsupported.management_port.is_some(),
                 "-K (set-up over management datagrams)",
                 "the sides meet over TCP; give the server's host",
             ),
             (
-                foreign.mpi.is_some(),
+                unsupported.mpi.is_some(),
                 "-P (launch by MPI)",
                 "this program does not link MPI; start a server and a client",
             ),
@@ -202,14 +202,14 @@ impl TestFlags {
         test: Test,
         mut ignore: impl FnMut(&str, &str),
     ) -> Result<Parameters> {
-        self.admit()?;
+        self.validate()?;
         if self.sweep.is_some() && self.iterations == Some(0) {
             return Err(error!(
                 InvalidParam,
                 "with -n 0, --sweep would never leave its first size"
             ));
         }
-        let mut heed = |is_given: bool, applies: bool, flag, reason| {
+        let mut honour = |is_given: bool, applies: bool, flag, reason| {
             if is_given && !applies {
                 ignore(flag, reason);
             }
@@ -222,35 +222,35 @@ impl TestFlags {
         let for_active = "it is for active messages";
 
         let takes_data = self.stream_receive == StreamReceive::RecvData;
-        let takes_data = heed(takes_data, is_stream, "-r", "it is for streams");
+        let takes_data = honour(takes_data, is_stream, "-r", "it is for streams");
         let (mut layout, mut gathers, mut scatters) = (None, false, false);
         match self.layout {
-            Some(Arrangement::Transport(choice)) => {
-                layout = heed(true, is_uct, "-D", "ucp picks the protocol").then_some(choice);
+            Some(DataLayout::Transport(choice)) => {
+                layout = honour(true, is_uct, "-D", "ucp picks the protocol").then_some(choice);
                 gathers = is_active && layout.is_some_and(Layout::takes_segments);
             }
-            Some(Arrangement::Protocol { gathers: sender, scatters: receiver }) => {
+            Some(DataLayout::Protocol { gathers: sender, scatters: receiver }) => {
                 let applies = is_ucp && !test.is_atomic();
-                if !heed(sender || receiver, applies, "-D iov", "its data is in one piece") {
+                if !honour(sender || receiver, applies, "-D iov", "its data is in one piece") {
                 } else if test.operation == Operation::Get {
                     scatters = true;
                 } else {
                     let has_sink = test.operation != Operation::Put && !takes_data;
                     gathers = sender;
-                    scatters = heed(receiver, has_sink, "-D ...,iov", "it posts no receive");
+                    scatters = honour(receiver, has_sink, "-D ...,iov", "it posts no receive");
                 }
             }
             None => {}
         }
-        let is_strided = heed(self.stride > 0, gathers || scatters, "-i", "-D names no segments");
+        let is_strided = honour(self.stride > 0, gathers || scatters, "-i", "-D names no segments");
 
         let Sizes(lengths) = &self.size;
         let total = lengths.iter().try_fold(0usize, |sum, &length| sum.checked_add(length));
         let total = total.ok_or_else(|| error!(ExceedsLimit, "the sum of -s is too large"))?;
         let is_windowed = test.pattern != Pattern::PingPong;
-        heed(self.window > Some(1), is_windowed, "-O", "a ping-pong has a window of 1");
-        let sleeps = heed(self.wait == Wait::Sleep, is_ucp, "-E", for_ucp);
-        let has_mode = heed(self.thread_mode != ThreadMode::Single, is_ucp, "-M", for_ucp);
+        honour(self.window > Some(1), is_windowed, "-O", "a ping-pong has a window of 1");
+        let sleeps = honour(self.wait == Wait::Sleep, is_ucp, "-E", for_ucp);
+        let has_mode = honour(self.thread_mode != ThreadMode::Single, is_ucp, "-M", for_ucp);
         let has_safe_form =
             test.operation == Operation::Tag && !(gathers || scatters || self.probes);
         let for_plain_tags = "it is for tag_lat and tag_bw, without -U or -D iov";
@@ -267,20 +267,23 @@ impl TestFlags {
             flow_window: self.flow_window,
             threads: self.threads.count,
             thread_mode: if has_mode { self.thread_mode } else { ThreadMode::Single },
-            header: self.header.filter(|_| heed(true, is_active, "-H", for_active)),
-            transport: self.transport.clone().filter(|_| heed(true, is_uct, "-x", "set UCX_TLS")),
-            device: self.device.clone().filter(|_| heed(true, is_uct, "-d", "set UCX_NET_DEVICES")),
+            header: self.header.filter(|_| honour(true, is_active, "-H", for_active)),
+            transport: self.transport.clone().filter(|_| honour(true, is_uct, "-x", "set UCX_TLS")),
+            device: self
+                .device
+                .clone()
+                .filter(|_| honour(true, is_uct, "-d", "set UCX_NET_DEVICES")),
             loopback: self.loopback,
-            unattended: heed(self.unattended, test.is_one_sided(), "-o", "it is not one-sided"),
+            unattended: honour(self.unattended, test.is_one_sided(), "-o", "it is not one-sided"),
             on_demand: self.on_demand,
-            user_memory: heed(self.user_memory, is_ucp, "--user-memory", for_ucp),
-            safe_api: heed(self.safe_api, has_safe_form, "--safe-api", for_plain_tags),
-            wake_up: heed(self.wake_up, is_ucp, "-I", for_ucp) || sleeps,
+            user_memory: honour(self.user_memory, is_ucp, "--user-memory", for_ucp),
+            safe_api: honour(self.safe_api, has_safe_form, "--safe-api", for_plain_tags),
+            wake_up: honour(self.wake_up, is_ucp, "-I", for_ucp) || sleeps,
             sleeps,
-            wildcard: heed(self.wildcard, test.is_tagged(), "-C", for_tags),
-            probes: heed(self.probes, test.is_tagged(), "-U", for_tags),
+            wildcard: honour(self.wildcard, test.is_tagged(), "-C", for_tags),
+            probes: honour(self.probes, test.is_tagged(), "-U", for_tags),
             takes_data,
-            copy_out: heed(self.copy_out, is_active, "-y", for_active),
+            copy_out: honour(self.copy_out, is_active, "-y", for_active),
             checked: self.checked,
             in_scenario: false,
             corrupt: [self.corrupt_client, self.corrupt_server],

@@ -27,7 +27,7 @@ pub(super) struct Sizes(pub Vec<usize>);
 
 /// A value of `-D`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Arrangement {
+pub(super) enum DataLayout {
     Transport(Layout),
     Protocol { gathers: bool, scatters: bool },
 }
@@ -125,20 +125,23 @@ pub(super) fn threads(text: &str) -> Result<Threads, String> {
 pub(crate) fn memory(text: &str) -> Result<Memory, String> {
     let known = |name| {
         MEMORY_TYPES.into_iter().find(|&known| known == name).ok_or_else(|| {
-            format!("there is no memory type {name:?}; {}", console::offer(name, &["host"]))
+            format!(
+                "there is no memory type {name:?}; {}",
+                console::suggest_choices(name, &["host"])
+            )
         })
     };
     let (sender, receiver) = text.split_once(',').unwrap_or((text, text));
     Ok(Memory([known(sender)?, known(receiver)?].into_iter().find(|&name| name != "host")))
 }
 
-pub(super) fn arrangement(text: &str) -> Result<Arrangement, String> {
+pub(super) fn data_layout(text: &str) -> Result<DataLayout, String> {
     if let Some(layout) = Layout::ALL.into_iter().find(|layout| layout.to_string() == text) {
-        return Ok(Arrangement::Transport(layout));
+        return Ok(DataLayout::Transport(layout));
     }
     match text.split_once(',').unwrap_or((text, "contig")) {
         (sender @ ("contig" | "iov"), receiver @ ("contig" | "iov")) => {
-            Ok(Arrangement::Protocol { gathers: sender == "iov", scatters: receiver == "iov" })
+            Ok(DataLayout::Protocol { gathers: sender == "iov", scatters: receiver == "iov" })
         }
         _ => {
             Err("expected short, shortiov, bcopy or zcopy; or SENDER[,RECEIVER] of contig and iov"

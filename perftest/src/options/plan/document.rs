@@ -33,12 +33,12 @@ pub(crate) struct Document<'a> {
 
 struct Sweep {
     /// Where its table starts.
-    place: usize,
+    offset: usize,
     labels: Vec<String>,
 }
 
 /// A document with one value chosen from each sweep.
-pub(super) struct Point<'a> {
+pub(super) struct SweepPoint<'a> {
     document: &'a Document<'a>,
     picks: Vec<usize>,
 }
@@ -55,14 +55,14 @@ impl Text {
         Ok(Self { path: shown.to_string(), text: ucs::config::decode(&bytes) })
     }
 
-    /// The file and the line of the byte at `place`.
-    fn origin(&self, place: usize) -> String {
-        let line = self.text.bytes().take(place).filter(|&byte| byte == b'\n').count() + 1;
+    /// The file and the line of the byte at `offset`.
+    fn origin(&self, offset: usize) -> String {
+        let line = self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
         format!("{}:{line}", self.path)
     }
 
-    fn fault(&self, place: usize, reason: &str) -> Error {
-        let message = format!("{}: {reason}", self.origin(place));
+    fn error_at(&self, offset: usize, reason: &str) -> Error {
+        let message = format!("{}: {reason}", self.origin(offset));
         error!(InvalidParam, "{}", message.replace(char::is_control, "?"))
     }
 }
@@ -70,16 +70,16 @@ impl Text {
 impl<'a> Document<'a> {
     pub(crate) fn parse(file: &'a Text) -> Result<Self> {
         let root = DeTable::parse(&file.text).map_err(|error| {
-            file.fault(error.span().map_or(0, |span| span.start), error.message())
+            file.error_at(error.span().map_or(0, |span| span.start), error.message())
         })?;
         let (root, mut sweeps) =
             (Spanned::new(0..0, DeValue::Table(root.into_inner())), Vec::new());
         find_sweeps(file, "", &root, &mut sweeps)?;
-        sweeps.sort_by_key(|sweep| sweep.place);
+        sweeps.sort_by_key(|sweep| sweep.offset);
         let document = Self { file, root, sweeps };
         match document.sweeps.last() {
-            Some(last) if document.points() > MAX_POINTS => Err(file.fault(
-                last.place,
+            Some(last) if document.points() > MAX_POINTS => Err(file.error_at(
+                last.offset,
                 &format!("the sweeps make more than {MAX_POINTS} runs; shorten one"),
             )),
             _ => Ok(document),
@@ -98,26 +98,26 @@ impl<'a> Document<'a> {
         }
         let labels = picks.iter().zip(&self.sweeps).map(|(&pick, it)| it.labels[pick].clone());
         let labels = labels.collect();
-        let point = Point { document: self, picks };
+        let point = SweepPoint { document: self, picks };
         let name = Path::new(&self.file.path).file_stem().unwrap_or_default().to_string_lossy();
         parse::plan(Table::root(&point, &self.root), &name, labels, processes)
     }
 }
 
-impl<'a> Point<'a> {
+impl<'a> SweepPoint<'a> {
     /// The chosen value if `node` is a sweep.
     pub(super) fn choice(&self, node: &'a Node<'a>) -> Option<&'a Node<'a>> {
         let DeValue::Array(values) = swept(node)?.get_ref() else { return None };
-        let index = self.document.sweeps.iter().position(|it| it.place == node.span().start)?;
+        let index = self.document.sweeps.iter().position(|it| it.offset == node.span().start)?;
         values.get(self.picks[index])
     }
 
-    pub(super) fn origin(&self, place: usize) -> String {
-        self.document.file.origin(place)
+    pub(super) fn origin(&self, offset: usize) -> String {
+        self.document.file.origin(offset)
     }
 
-    pub(super) fn fault(&self, place: usize, reason: &str) -> Error {
-        self.document.file.fault(place, reason)
+    pub(super) fn error_at(&self, offset: usize, reason: &str) -> Error {
+        self.document.file.error_at(offset, reason)
     }
 }
 
@@ -128,23 +128,27 @@ fn swept<'a>(node: &'a Node<'a>) -> Option<&'a Node<'a>> {
 }
 
 fn find_sweeps(file: &Text, key: &str, node: &Node<'_>, sweeps: &mut Vec<Sweep>) -> Result<()> {
-    let place = node.span().start;
+    let offset = node.span().start;
     match (swept(node).map(Spanned::get_ref), node.get_ref()) {
         (Some(DeValue::Array(values)), _) if !values.is_empty() => {
             let before = sweeps.len();
             values.iter().try_for_each(|value| find_sweeps(file, key, value, sweeps))?;
             if sweeps.len() > before {
-                return Err(file.fault(place, "a sweep cannot hold another; list the combinations"));
+                return Err(
+                    file.error_at(offset, "a sweep cannot hold another; list the combinations")
+                );
             }
             let label = |value: &Node<'_>| {
                 let words: Vec<_> = file.text[value.span()].split_whitespace().collect();
                 let label = format!("{key}={}", words.join(" ").trim_matches(['"', '\'']));
                 label.replace(char::is_control, "?")
             };
-            sweeps.push(Sweep { place, labels: values.iter().map(label).collect() });
+            sweeps.push(Sweep { offset, labels: values.iter().map(label).collect() });
             Ok(())
         }
-        (Some(_), _) => Err(file.fault(place, "a sweep needs a list, such as { sweep = [1, 2] }")),
+        (Some(_), _) => {
+            Err(file.error_at(offset, "a sweep needs a list, such as { sweep = [1, 2] }"))
+        }
         (None, DeValue::Table(table)) => table
             .iter()
             .try_for_each(|(key, value)| find_sweeps(file, key.get_ref(), value, sweeps)),

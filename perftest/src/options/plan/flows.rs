@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use ucs::Result;
 
 use super::table::{Item, Table};
-use super::{Entry, Flow, Kind, sorted};
+use super::{Flow, Kind, MixEntry, sorted};
 use crate::base::catalog::Operation;
-use crate::options::traffic::MAX_TRACKS;
+use crate::options::traffic::MAX_SUBFLOWS;
 
 /// The most tracks in a pattern. The leader keeps a histogram for each.
 const MAX_TOTAL: usize = 1 << 18;
@@ -26,14 +26,14 @@ pub(super) fn keys(kind: Kind) -> &'static [&'static str] {
 pub(super) fn read(
     table: Table<'_>,
     kind: Kind,
-    mix: &[Entry],
+    mix: &[MixEntry],
     [processes, threads, endpoints]: [u32; 3],
 ) -> Result<Vec<Flow>> {
     let mut pairs = Vec::new();
     let room = MAX_TOTAL / mix.len() / threads as usize / endpoints as usize;
     let too_many = || {
         let reason = format!("its flows times the entries of its mix are more than {MAX_TOTAL}");
-        table.0.fault(reason + "; use fewer processes, threads or endpoints")
+        table.0.error_at(reason + "; use fewer processes, threads or endpoints")
     };
     let mut add = |more: &mut dyn Iterator<Item = (u32, u32)>| {
         pairs.extend(more.take(room + 1 - pairs.len()));
@@ -64,11 +64,11 @@ pub(super) fn read(
     let (mut flows, mut ends, mut seen) = (Vec::new(), HashMap::new(), HashMap::new());
     for (initiator, target) in pairs {
         for rank in [initiator, target] {
-            let tracks = ends.entry(rank).or_insert(0);
-            *tracks += endpoints as usize * mix.len();
-            if *tracks > MAX_TRACKS {
-                let reason = format!("a thread of rank {rank} has more than {MAX_TRACKS}");
-                return Err(table.0.fault(reason + " flows times entries of the mix"));
+            let subflows = ends.entry(rank).or_insert(0);
+            *subflows += endpoints as usize * mix.len();
+            if *subflows > MAX_SUBFLOWS {
+                let reason = format!("a thread of rank {rank} has more than {MAX_SUBFLOWS}");
+                return Err(table.0.error_at(reason + " flows times entries of the mix"));
             }
         }
         // A pair that is listed again has further endpoints.
@@ -91,7 +91,7 @@ fn product(
     let (from, to) = (ranks(table, "from", from, processes)?, ranks(table, "to", to, processes)?);
     if from.len() == 1 && from == to {
         let reason = format!("rank {} cannot talk to itself; name another process", from[0]);
-        return Err(table.get("to").or(table.get("from")).unwrap_or(table.0).fault(reason));
+        return Err(table.get("to").or(table.get("from")).unwrap_or(table.0).error_at(reason));
     }
     let pairs =
         from.into_iter().flat_map(move |from| to.clone().into_iter().map(move |to| (from, to)));
@@ -101,7 +101,7 @@ fn product(
 /// The data goes to the sinks, so they start the gets and the sources start all else.
 fn incast(
     table: Table<'_>,
-    mix: &[Entry],
+    mix: &[MixEntry],
     processes: u32,
 ) -> Result<impl Iterator<Item = (u32, u32)>> {
     let sinks = ranks(table, "sinks", "0", processes)?;
@@ -109,14 +109,18 @@ fn incast(
     sources.retain(|rank| sinks.binary_search(rank).is_err());
     if sources.is_empty() {
         let reason = "no source is left that is not a sink; name another process";
-        return Err(table.get("sources").or(table.get("sinks")).unwrap_or(table.0).fault(reason));
+        return Err(table
+            .get("sources")
+            .or(table.get("sinks"))
+            .unwrap_or(table.0)
+            .error_at(reason));
     }
     let degree =
         table.count("degree", 1..=sources.len() as u64)?.map_or(sources.len(), |it| it as _);
     let reads = mix[0].operation == Operation::Get;
     if mix.iter().any(|entry| (entry.operation == Operation::Get) != reads) {
         let reason = "an incast reads or writes, not both; give the gets a pattern of their own";
-        return Err(table.get("mix").unwrap_or(table.0).fault(reason));
+        return Err(table.get("mix").unwrap_or(table.0).error_at(reason));
     }
     Ok((0..sinks.len() * degree).map(move |index| {
         let (sink, source) = (sinks[index / degree], sources[index % sources.len()]);
@@ -133,7 +137,9 @@ fn ranks(table: Table<'_>, key: &str, default: &str, processes: u32) -> Result<V
     };
     match table.get(key) {
         Some(item) => numbers(item, processes, absent),
-        None => parse_numbers(default, processes, &absent).map_err(|reason| table.0.fault(reason)),
+        None => {
+            parse_numbers(default, processes, &absent).map_err(|reason| table.0.error_at(reason))
+        }
     }
 }
 

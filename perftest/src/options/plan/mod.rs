@@ -58,7 +58,7 @@ pub(crate) struct Pattern {
     pub flows: Vec<Flow>,
     pub threads: u32,
     pub endpoints: u32,
-    pub mix: Vec<Entry>,
+    pub mix: Vec<MixEntry>,
     /// The most operations that a source has incomplete. A source is a flow or, in a uniform
     /// pattern, all that a thread starts.
     pub window: u64,
@@ -93,7 +93,7 @@ pub(crate) struct Flow {
 
 /// One kind of operation in a mix.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Entry {
+pub(crate) struct MixEntry {
     pub operation: Operation,
     pub size: usize,
     pub weight: f64,

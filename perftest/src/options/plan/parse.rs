@@ -6,7 +6,7 @@ use rustix::thread::CpuSet;
 use ucs::Result;
 
 use super::table::{Item, Table};
-use super::{Entry, Kind, MAX_PROCESSES, Pattern, Plan, Timeline, VERSION, flows};
+use super::{Kind, MAX_PROCESSES, MixEntry, Pattern, Plan, Timeline, VERSION, flows};
 use crate::base::arrivals::Spacing;
 use crate::base::catalog::{Layer, Operation};
 use crate::base::units;
@@ -36,13 +36,15 @@ pub(super) fn plan(
 ) -> Result<Plan> {
     // A later format may have other keys, and its version is the better thing to report.
     if let Some(item) = root.get("version").filter(|it| it.count(VERSION..=VERSION).is_err()) {
-        return Err(item.fault(format!("this program reads version {VERSION} of the format")));
+        return Err(item.error_at(format!("this program reads version {VERSION} of the format")));
     }
     root.allow(PLAN_KEYS)?.need("version", "1")?;
     let own = root.count("processes", 2..=MAX_PROCESSES)?.unwrap_or(2) as u32;
     let processes = match (root.get("processes").filter(|it| it.is_swept), launched) {
         (Some(item), Some(launched)) if own > launched => {
-            return Err(item.fault(format!("{own} is more than the {launched} that were started")));
+            return Err(
+                item.error_at(format!("{own} is more than the {launched} that were started"))
+            );
         }
         (None, Some(launched)) => launched,
         _ => own,
@@ -62,7 +64,7 @@ pub(super) fn plan(
     }
 
     let checked = root.flag("check")?;
-    let no_pattern = || root.0.fault("there is no traffic; add a [[pattern]]");
+    let no_pattern = || root.0.error_at("there is no traffic; add a [[pattern]]");
     let mut patterns = Vec::<Pattern>::new();
     for item in root.get("pattern").ok_or_else(no_pattern)?.list()? {
         let is_taken = |name: &str| patterns.iter().any(|other| other.name == name);
@@ -72,7 +74,7 @@ pub(super) fn plan(
             pattern.name = format!("{} {}", pattern.name, patterns.len() + 1);
         }
         if patterns.len() == MAX_PATTERNS {
-            return Err(item.fault(format!("a plan has at most {MAX_PATTERNS}")));
+            return Err(item.error_at(format!("a plan has at most {MAX_PATTERNS}")));
         }
         patterns.push(pattern);
     }
@@ -150,7 +152,7 @@ fn pattern(item: Item<'_>, processes: u32) -> Result<Pattern> {
     })
 }
 
-fn mix(table: Table<'_>, kind: Kind, layer: Layer) -> Result<Vec<Entry>> {
+fn mix(table: Table<'_>, kind: Kind, layer: Layer) -> Result<Vec<MixEntry>> {
     let Some(list) = table.get("mix") else { return Ok(vec![entry(table, kind, layer)?]) };
     for key in ["operation", "size"] {
         table.forbid(key, "with a mix, each of its entries has its own")?;
@@ -158,13 +160,13 @@ fn mix(table: Table<'_>, kind: Kind, layer: Layer) -> Result<Vec<Entry>> {
     let read = |item: Item<'_>| entry(item.table(&["operation", "size", "weight"])?, kind, layer);
     match list.list()? {
         items if items.len() > MAX_MIX => {
-            Err(list.fault(format!("it has at most {MAX_MIX} entries")))
+            Err(list.error_at(format!("it has at most {MAX_MIX} entries")))
         }
         items => items.into_iter().map(read).collect(),
     }
 }
 
-fn entry(table: Table<'_>, kind: Kind, layer: Layer) -> Result<Entry> {
+fn entry(table: Table<'_>, kind: Kind, layer: Layer) -> Result<MixEntry> {
     use Operation::*;
     // A stream would need a connection for each entry.
     let names = Operation::NAMES.into_iter().filter(|it| it.1 != Stream).collect::<Vec<_>>();
@@ -195,19 +197,19 @@ fn entry(table: Table<'_>, kind: Kind, layer: Layer) -> Result<Entry> {
         weight.ok_or_else(|| "expected a number above zero".to_owned())
     };
     let weight = table.read("weight", |item| item.parse(positive))?.unwrap_or(1.0);
-    Ok(Entry { operation, size, weight })
+    Ok(MixEntry { operation, size, weight })
 }
 
-fn arrivals(table: Table<'_>, mix: &[Entry]) -> Result<Option<(f64, Spacing)>> {
+fn arrivals(table: Table<'_>, mix: &[MixEntry]) -> Result<Option<(f64, Spacing)>> {
     let Some(item) = table.get("rate") else {
         return table.forbid("arrivals", "it is for an open loop; add a rate").map(|()| None);
     };
-    let sum = |term: fn(&Entry) -> f64| mix.iter().map(term).sum::<f64>();
+    let sum = |term: fn(&MixEntry) -> f64| mix.iter().map(term).sum::<f64>();
     let mean_size = sum(|it| it.weight * it.size as f64) / sum(|it| it.weight);
     let rate = match item.parse(units::rate)? {
         Rate::Operations(rate) => rate,
         Rate::Bytes(_) if mean_size == 0.0 => {
-            return Err(item.fault("the operations are empty; give their number a second"));
+            return Err(item.error_at("the operations are empty; give their number a second"));
         }
         Rate::Bytes(rate) => rate / mean_size,
     };

@@ -6,13 +6,13 @@ use std::ops::RangeInclusive;
 use toml::de::DeValue;
 use ucs::{Error, Result};
 
-use super::document::{Node, Point};
+use super::document::{Node, SweepPoint};
 use crate::base::{console, units};
 
 /// A value, or the one that its sweep has at this point.
 #[derive(Clone, Copy)]
 pub(super) struct Item<'a> {
-    point: &'a Point<'a>,
+    point: &'a SweepPoint<'a>,
     key: &'a str,
     node: &'a Node<'a>,
     pub is_swept: bool,
@@ -22,16 +22,16 @@ pub(super) struct Item<'a> {
 pub(super) struct Table<'a>(pub Item<'a>);
 
 impl<'a> Table<'a> {
-    pub(super) fn root(point: &'a Point<'a>, node: &'a Node<'a>) -> Self {
+    pub(super) fn root(point: &'a SweepPoint<'a>, node: &'a Node<'a>) -> Self {
         Self(Item { point, key: "", node, is_swept: false })
     }
 
     /// Fails on a key that is not among `known`.
     pub(super) fn allow(self, known: &[&str]) -> Result<Self> {
         let unknown = self.entries().filter(|(key, ..)| !known.contains(key));
-        let Some((key, place, _)) = unknown.min_by_key(|it| it.1) else { return Ok(self) };
-        let choices = console::offer(key, known);
-        Err(self.0.point.fault(place, &format!("there is no key {key:.40?} here; {choices}")))
+        let Some((key, offset, _)) = unknown.min_by_key(|it| it.1) else { return Ok(self) };
+        let choices = console::suggest_choices(key, known);
+        Err(self.0.point.error_at(offset, &format!("there is no key {key:.40?} here; {choices}")))
     }
 
     pub(super) fn get(self, key: &str) -> Option<Item<'a>> {
@@ -40,7 +40,7 @@ impl<'a> Table<'a> {
 
     pub(super) fn need(self, key: &str, example: &str) -> Result<Item<'a>> {
         self.get(key)
-            .ok_or_else(|| self.0.fault(format!("{key} is missing; add {key} = {example}")))
+            .ok_or_else(|| self.0.error_at(format!("{key} is missing; add {key} = {example}")))
     }
 
     /// What `read` makes of a key's value, if it has one.
@@ -63,7 +63,7 @@ impl<'a> Table<'a> {
 
     /// Fails if it has `key`, which would have no effect.
     pub(super) fn forbid(self, key: &str, reason: &str) -> Result<()> {
-        self.get(key).map_or(Ok(()), |item| Err(item.fault(reason)))
+        self.get(key).map_or(Ok(()), |item| Err(item.error_at(reason)))
     }
 
     fn entries(self) -> impl Iterator<Item = (&'a str, usize, &'a Node<'a>)> {
@@ -77,22 +77,22 @@ impl<'a> Item<'a> {
         self.point.origin(self.node.span().start)
     }
 
-    pub(super) fn fault(self, reason: impl Display) -> Error {
+    pub(super) fn error_at(self, reason: impl Display) -> Error {
         let key = if self.key.is_empty() { String::new() } else { format!("{}: ", self.key) };
-        self.point.fault(self.node.span().start, &format!("{key}{reason}"))
+        self.point.error_at(self.node.span().start, &format!("{key}{reason}"))
     }
 
     pub(super) fn table(self, known: &[&str]) -> Result<Table<'a>> {
         match self.node.get_ref() {
             DeValue::Table(_) => Table(self).allow(known),
-            _ => Err(self.fault(format!("expected a table with some of {}", known.join(", ")))),
+            _ => Err(self.error_at(format!("expected a table with some of {}", known.join(", ")))),
         }
     }
 
     /// The items of a list, or else this one alone.
     pub(super) fn list(self) -> Result<Vec<Self>> {
         match self.node.get_ref() {
-            DeValue::Array(nodes) if nodes.is_empty() => Err(self.fault("the list is empty")),
+            DeValue::Array(nodes) if nodes.is_empty() => Err(self.error_at("the list is empty")),
             DeValue::Array(nodes) => Ok(nodes.iter().map(|it| self.child(self.key, it)).collect()),
             _ => Ok(vec![self]),
         }
@@ -102,24 +102,25 @@ impl<'a> Item<'a> {
     pub(super) fn text(self) -> Result<String> {
         match self.node.get_ref() {
             DeValue::String(text) if text.contains(char::is_control) => {
-                Err(self.fault("it holds a control character"))
+                Err(self.error_at("it holds a control character"))
             }
             DeValue::String(text) => Ok(text.to_string()),
             DeValue::Integer(it) => match i128::from_str_radix(it.as_str(), it.radix()) {
                 Ok(number) => Ok(number.to_string()),
-                Err(_) => Err(self.fault("that is too large")),
+                Err(_) => Err(self.error_at("that is too large")),
             },
             DeValue::Float(number) => Ok(number.as_str().to_owned()),
             DeValue::Boolean(flag) => Ok(flag.to_string()),
             _ => {
-                Err(self.fault("expected one value; to run with several, write { sweep = [...] }"))
+                Err(self
+                    .error_at("expected one value; to run with several, write { sweep = [...] }"))
             }
         }
     }
 
     pub(super) fn parse<T>(self, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T> {
         let text = self.text()?;
-        parse(&text).map_err(|reason| self.fault(format!("{text:.40?}: {reason}")))
+        parse(&text).map_err(|reason| self.error_at(format!("{text:.40?}: {reason}")))
     }
 
     pub(super) fn count(self, range: RangeInclusive<u64>) -> Result<u64> {
@@ -134,7 +135,9 @@ impl<'a> Item<'a> {
             let word = text.to_lowercase().replace('_', "-");
             let found = choices.iter().find(|it| it.0 == word).map(|it| it.1);
             let names: Vec<_> = choices.iter().map(|it| it.0).collect();
-            found.ok_or_else(|| format!("it is not supported; {}", console::offer(text, &names)))
+            found.ok_or_else(|| {
+                format!("it is not supported; {}", console::suggest_choices(text, &names))
+            })
         })
     }
 

@@ -97,8 +97,8 @@ impl Scale {
 }
 
 impl Axis {
-    fn around(scale: Scale, places: impl Iterator<Item = f64> + Clone) -> Option<Self> {
-        let (least, most) = (places.clone().reduce(f64::min)?, places.reduce(f64::max)?);
+    fn around(scale: Scale, locations: impl Iterator<Item = f64> + Clone) -> Option<Self> {
+        let (least, most) = (locations.clone().reduce(f64::min)?, locations.reduce(f64::max)?);
         let span = match scale {
             Scale::Linear => 0.0..if most > 0.0 { most * 1.05 } else { 1.0 },
             Scale::Percentile => 0.0..5.0,

@@ -20,7 +20,7 @@ use std::time::Instant;
 use ucp_tensor::Tensor;
 
 use crate::model::{LAYERS, Layers, descend, initial_weights, loss_and_gradients};
-use crate::processes::{Child, PATIENCE, Result, exchange, join_parent};
+use crate::processes::{Child, Result, TIMEOUT, exchange, join_parent};
 
 const WORKERS: u64 = 4;
 const STEPS: u64 = 200;
@@ -50,7 +50,7 @@ fn serve(shift: u64) -> Result {
     }
 
     for step in 0..STEPS {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         let mut requests = Vec::new();
         for (number, worker) in workers.iter().enumerate() {
             for ((name, _), tensor) in LAYERS.into_iter().zip(&weights) {
@@ -80,7 +80,7 @@ fn serve(shift: u64) -> Result {
 
     let counters = exchange.counters()?;
     println!("the server made {} requests, of which {} missed", counters.requests, counters.misses);
-    exchange.close_blocking(Some(Instant::now() + PATIENCE))?;
+    exchange.close_blocking(Some(Instant::now() + TIMEOUT))?;
     workers.into_iter().try_for_each(Child::join)?;
     compare(&weights, &train_alone())
 }
@@ -90,7 +90,7 @@ fn work(number: &str, shift: &str) -> Result {
     let exchange = exchange()?;
     let server = join_parent(&exchange)?;
     for step in 0..STEPS {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         let [hidden, output] = LAYERS.map(|(name, _)| {
             exchange.request(&server, step, &format!("{name} for {number}")).with_deadline(deadline)
         });
@@ -104,7 +104,7 @@ fn work(number: &str, shift: &str) -> Result {
         }
         offers.into_iter().try_for_each(|offer| offer.with_deadline(deadline).wait())?;
     }
-    Ok(exchange.close_blocking(Some(Instant::now() + PATIENCE))?)
+    Ok(exchange.close_blocking(Some(Instant::now() + TIMEOUT))?)
 }
 
 fn train_alone() -> Layers {

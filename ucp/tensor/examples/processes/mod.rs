@@ -13,7 +13,7 @@ use ucp_tensor::{Exchange, Peer};
 pub(crate) type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// No wait lasts longer.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One with the settings of the environment. All is on this host, so the default device is loopback.
 pub(crate) fn exchange() -> Result<Exchange> {
@@ -38,12 +38,12 @@ impl Child {
         let (ours, theirs) = UnixStream::pair()?;
         let program = std::env::current_exe()?;
         let process = Command::new(program).args(arguments).stdin(OwnedFd::from(theirs)).spawn()?;
-        Ok(Self { process: Process(process), peer: meet(exchange, ours)? })
+        Ok(Self { process: Process(process), peer: connect(exchange, ours)? })
     }
 
     /// Waits for its end, which must be a success.
     pub(crate) fn join(mut self) -> Result {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while Instant::now() < deadline {
             match self.process.0.try_wait()? {
                 Some(status) if status.success() => return Ok(()),
@@ -64,15 +64,15 @@ impl Drop for Process {
 
 /// The child's side of [`Child::start`].
 pub(crate) fn join_parent(exchange: &Exchange) -> Result<Peer> {
-    meet(exchange, std::io::stdin().as_fd().try_clone_to_owned()?.into())
+    connect(exchange, std::io::stdin().as_fd().try_clone_to_owned()?.into())
 }
 
-/// Swaps addresses over `line`, and connects.
-fn meet(exchange: &Exchange, mut line: UnixStream) -> Result<Peer> {
-    line.set_read_timeout(Some(PATIENCE))?;
-    line.write_all(exchange.worker().address().as_bytes())?;
-    line.shutdown(Shutdown::Write)?;
+/// Swaps addresses over `socket`, and connects.
+fn connect(exchange: &Exchange, mut socket: UnixStream) -> Result<Peer> {
+    socket.set_read_timeout(Some(TIMEOUT))?;
+    socket.write_all(exchange.worker().address().as_bytes())?;
+    socket.shutdown(Shutdown::Write)?;
     let mut address = Vec::new();
-    line.read_to_end(&mut address)?;
+    socket.read_to_end(&mut address)?;
     Ok(exchange.connect(&Address::from_bytes(&address)?)?)
 }

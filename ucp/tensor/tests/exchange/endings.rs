@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use ucp_tensor::{Error, Exchange, Peer, Tensor, Transfer};
 use ucx_tests::{Child, Parent, Setup, assert_pattern, far_off, on_transports, progress_until};
 
-use crate::{Duo, exchange, patterned, wait};
+use crate::{Sides, exchange, patterned, wait};
 
 on_transports!(
     [shm, tcp, named],
@@ -35,9 +35,13 @@ on_transports!(
 const SIZE: usize = 4096;
 
 /// A request whose buffer is on loan to a producer that has the offer, but has not progressed.
-fn overdue_request(duo: &Duo) -> (Transfer<Tensor>, Transfer<()>, *const u8) {
-    let place = duo.pass("x", patterned(&duo.producer, 0, SIZE)).bytes().as_ptr();
-    (duo.request(1, "x"), duo.producer.offer(1, "x", patterned(&duo.producer, 1, SIZE)), place)
+fn overdue_request(sides: &Sides) -> (Transfer<Tensor>, Transfer<()>, *const u8) {
+    let place = sides.pass("x", patterned(&sides.producer, 0, SIZE)).bytes().as_ptr();
+    (
+        sides.request(1, "x"),
+        sides.producer.offer(1, "x", patterned(&sides.producer, 1, SIZE)),
+        place,
+    )
 }
 
 /// More tensors than a slab has room for, so that any free buffer is among them.
@@ -46,7 +50,7 @@ fn fill_pool(exchange: &Exchange) -> Vec<Tensor> {
 }
 
 fn a_late_put_never_lands_in_a_reused_buffer(setup: Setup) {
-    let endings: [fn(&Duo, Transfer<Tensor>); 4] = [
+    let endings: [fn(&Sides, Transfer<Tensor>); 4] = [
         |_, request| drop(request),
         |_, mut request| {
             request.cancel();
@@ -56,71 +60,71 @@ fn a_late_put_never_lands_in_a_reused_buffer(setup: Setup) {
             let error = request.with_deadline(Instant::now()).wait().unwrap_err();
             assert_eq!(error, Error::DeadlinePassed);
         },
-        |duo, request| {
-            assert!(!duo.consumer.abort_step(1).test());
+        |sides, request| {
+            assert!(!sides.consumer.abort_step(1).test());
             assert_eq!(request.wait().unwrap_err(), Error::Aborted { step: 1 });
         },
     ];
     for end in endings {
-        let duo = Duo::new(setup);
-        let (request, offer, place) = overdue_request(&duo);
-        end(&duo, request);
-        let tensors = fill_pool(&duo.consumer);
+        let sides = Sides::new(setup);
+        let (request, offer, place) = overdue_request(&sides);
+        end(&sides, request);
+        let tensors = fill_pool(&sides.consumer);
 
         // The producer reads the request before the cancellation, so the put does come.
-        duo.finish(offer).unwrap();
-        duo.until(|| duo.consumer.counters().unwrap().open_requests == 0);
-        assert_eq!(duo.producer.counters().unwrap().puts, 2);
+        sides.finish(offer).unwrap();
+        sides.until(|| sides.consumer.counters().unwrap().open_requests == 0);
+        assert_eq!(sides.producer.counters().unwrap().puts, 2);
         tensors.iter().for_each(|tensor| assert_pattern(tensor.bytes(), 7));
-        assert_eq!(patterned(&duo.consumer, 0, SIZE).bytes().as_ptr(), place);
+        assert_eq!(patterned(&sides.consumer, 0, SIZE).bytes().as_ptr(), place);
     }
 }
 
 /// The producer cannot confirm, and over shared memory nothing stops its write.
 fn a_disconnected_producer_writes_into_nothing_that_is_used(setup: Setup) {
-    let duo = Duo::new(setup);
-    let neighbour = patterned(&duo.consumer, 7, SIZE);
-    let (request, offer, place) = overdue_request(&duo);
-    duo.consumer.disconnect(&duo.peer).unwrap();
+    let sides = Sides::new(setup);
+    let neighbour = patterned(&sides.consumer, 7, SIZE);
+    let (request, offer, place) = overdue_request(&sides);
+    sides.consumer.disconnect(&sides.peer).unwrap();
     assert_eq!(request.wait().unwrap_err(), Error::Disconnected);
-    let tensors = fill_pool(&duo.consumer);
-    duo.until(|| duo.producer.counters().unwrap().peers == 0);
+    let tensors = fill_pool(&sides.consumer);
+    sides.until(|| sides.producer.counters().unwrap().peers == 0);
     assert!(tensors.iter().all(|tensor| tensor.bytes().as_ptr() != place));
     tensors.iter().for_each(|tensor| assert_pattern(tensor.bytes(), 7));
 
     // The slab goes with its last tensor.
     drop((offer, tensors));
-    let before = duo.consumer.pool().usage();
+    let before = sides.consumer.pool().usage();
     drop(neighbour);
-    let after = duo.consumer.pool().usage();
+    let after = sides.consumer.pool().usage();
     assert!(after.used_bytes == 0 && after.registered_bytes < before.registered_bytes);
 }
 
 fn an_abort_ends_its_step_and_no_other(setup: Setup) {
-    let (duo, aborted) = (Duo::new(setup), |step| Error::Aborted { step });
-    duo.pass("x", patterned(&duo.producer, 0, SIZE));
-    let [first, second, third] = [1, 2, 3].map(|step| duo.request(step, "x"));
-    let unwanted = duo.producer.offer(2, "y", patterned(&duo.producer, 0, SIZE));
+    let (sides, aborted) = (Sides::new(setup), |step| Error::Aborted { step });
+    sides.pass("x", patterned(&sides.producer, 0, SIZE));
+    let [first, second, third] = [1, 2, 3].map(|step| sides.request(step, "x"));
+    let unwanted = sides.producer.offer(2, "y", patterned(&sides.producer, 0, SIZE));
 
-    let aborts = [duo.consumer.abort_step(1), duo.consumer.abort_step(1)];
+    let aborts = [sides.consumer.abort_step(1), sides.consumer.abort_step(1)];
     assert_eq!(first.wait().unwrap_err(), aborted(1));
-    assert_eq!(duo.request(1, "z").wait().unwrap_err(), aborted(1));
-    duo.consumer.worker().progress();
+    assert_eq!(sides.request(1, "z").wait().unwrap_err(), aborted(1));
+    sides.consumer.worker().progress();
     assert!(!aborts.iter().any(Transfer::test));
-    assert_eq!(duo.consumer.pool().usage().used_bytes, 3 * SIZE);
-    aborts.into_iter().for_each(|abort| duo.finish(abort).unwrap());
-    assert_eq!(duo.consumer.pool().usage().used_bytes, 2 * SIZE);
+    assert_eq!(sides.consumer.pool().usage().used_bytes, 3 * SIZE);
+    aborts.into_iter().for_each(|abort| sides.finish(abort).unwrap());
+    assert_eq!(sides.consumer.pool().usage().used_bytes, 2 * SIZE);
 
-    duo.producer.abort_step(2).wait().unwrap();
+    sides.producer.abort_step(2).wait().unwrap();
     assert_eq!(unwanted.wait(), Err(aborted(2)));
-    assert_eq!(duo.producer.offer(2, "z", Tensor::dead()).wait(), Err(aborted(2)));
-    assert_eq!(duo.finish(second).unwrap_err(), aborted(2));
-    assert_eq!(duo.finish(duo.request(2, "z")).unwrap_err(), aborted(2));
-    assert_eq!(duo.producer.pool().usage().used_bytes, 0);
+    assert_eq!(sides.producer.offer(2, "z", Tensor::dead()).wait(), Err(aborted(2)));
+    assert_eq!(sides.finish(second).unwrap_err(), aborted(2));
+    assert_eq!(sides.finish(sides.request(2, "z")).unwrap_err(), aborted(2));
+    assert_eq!(sides.producer.pool().usage().used_bytes, 0);
 
-    duo.finish(duo.producer.offer(3, "x", patterned(&duo.producer, 3, SIZE))).unwrap();
-    assert_pattern(duo.finish(third).unwrap().bytes(), 3);
-    assert_eq!(duo.consumer.pool().usage().used_bytes, 0);
+    sides.finish(sides.producer.offer(3, "x", patterned(&sides.producer, 3, SIZE))).unwrap();
+    assert_pattern(sides.finish(third).unwrap().bytes(), 3);
+    assert_eq!(sides.consumer.pool().usage().used_bytes, 0);
 }
 
 fn is_lost(error: &Error) -> bool {
@@ -135,27 +139,27 @@ fn a_dead_producer_fails_its_transfers_and_nothing_else(setup: Setup) {
         parent.send(b"no more progress");
         parent.receive();
     });
-    let duo = Duo::new(setup);
-    duo.pass("x", patterned(&duo.producer, 0, SIZE));
-    let doomed = duo.consumer.connect(&child.line.receive_address()).unwrap();
-    let received = wait(duo.consumer.request(&doomed, 0, "x")).unwrap();
-    duo.until(|| child.line.has_message());
+    let sides = Sides::new(setup);
+    sides.pass("x", patterned(&sides.producer, 0, SIZE));
+    let doomed = sides.consumer.connect(&child.line.receive_address()).unwrap();
+    let received = wait(sides.consumer.request(&doomed, 0, "x")).unwrap();
+    sides.until(|| child.line.has_message());
 
-    let [aborted, pending] = [1, 2].map(|step| duo.consumer.request(&doomed, step, "x"));
-    let (bystander, mut abort) = (duo.request(2, "x"), duo.consumer.abort_step(1));
+    let [aborted, pending] = [1, 2].map(|step| sides.consumer.request(&doomed, step, "x"));
+    let (bystander, mut abort) = (sides.request(2, "x"), sides.consumer.abort_step(1));
     assert!(!abort.wait_until(Instant::now() + Duration::from_millis(20)));
-    assert_eq!(duo.consumer.pool().usage().used_bytes, 4 * SIZE);
+    assert_eq!(sides.consumer.pool().usage().used_bytes, 4 * SIZE);
     child.kill();
     wait(abort).unwrap();
-    assert_eq!(duo.consumer.pool().usage().used_bytes, 2 * SIZE);
+    assert_eq!(sides.consumer.pool().usage().used_bytes, 2 * SIZE);
     assert_eq!(aborted.wait().unwrap_err(), Error::Aborted { step: 1 });
     let error = pending.wait().unwrap_err();
     assert!(is_lost(&error), "{error}");
-    assert_eq!(duo.consumer.request(&doomed, 3, "x").wait().unwrap_err(), error);
-    assert_eq!((doomed.status(), duo.peer.status()), (Err(error), Ok(())));
+    assert_eq!(sides.consumer.request(&doomed, 3, "x").wait().unwrap_err(), error);
+    assert_eq!((doomed.status(), sides.peer.status()), (Err(error), Ok(())));
 
-    duo.finish(duo.producer.offer(2, "x", patterned(&duo.producer, 2, SIZE))).unwrap();
-    assert_pattern(duo.finish(bystander).unwrap().bytes(), 2);
+    sides.finish(sides.producer.offer(2, "x", patterned(&sides.producer, 2, SIZE))).unwrap();
+    assert_pattern(sides.finish(bystander).unwrap().bytes(), 2);
     assert_pattern(received.bytes(), 0);
 }
 
@@ -168,67 +172,68 @@ fn a_dead_consumer_fails_the_offer_that_it_had_matched(setup: Setup) {
         parent.send(b"no more progress");
         parent.receive();
     });
-    let duo = Duo::new(setup);
-    child.line.send(duo.producer.worker().address().as_bytes());
-    wait(duo.producer.offer(0, "marker", Tensor::dead())).unwrap();
-    duo.until(|| child.line.has_message());
-    let matched = duo.producer.offer(0, "matched", patterned(&duo.producer, 0, SIZE));
+    let sides = Sides::new(setup);
+    child.line.send(sides.producer.worker().address().as_bytes());
+    wait(sides.producer.offer(0, "marker", Tensor::dead())).unwrap();
+    sides.until(|| child.line.has_message());
+    let matched = sides.producer.offer(0, "matched", patterned(&sides.producer, 0, SIZE));
     child.kill();
     let error = wait(matched).unwrap_err();
     assert!(is_lost(&error), "{error}");
-    assert_pattern(duo.pass("waiting", patterned(&duo.producer, 1, SIZE)).bytes(), 1);
-    let counters = duo.producer.counters().unwrap();
+    assert_pattern(sides.pass("waiting", patterned(&sides.producer, 1, SIZE)).bytes(), 1);
+    let counters = sides.producer.counters().unwrap();
     assert_eq!((counters.peers, counters.waiting_requests, counters.waiting_offers), (1, 0, 0));
 }
 
 fn deadlines_end_transfers_in_their_order(setup: Setup) {
-    let (duo, soon) = (Duo::new(setup), Instant::now() + Duration::from_millis(30));
-    let patient = duo.request(0, "x").with_deadline(Instant::now());
+    let (sides, soon) = (Sides::new(setup), Instant::now() + Duration::from_millis(30));
+    let patient = sides.request(0, "x").with_deadline(Instant::now());
     let patient = patient.with_deadline(far_off().unwrap());
-    let hasty = duo.request(1, "x").with_deadline(soon);
-    drop(duo.producer.offer(2, "x", patterned(&duo.producer, 0, SIZE)).with_deadline(soon));
+    let hasty = sides.request(1, "x").with_deadline(soon);
+    drop(sides.producer.offer(2, "x", patterned(&sides.producer, 0, SIZE)).with_deadline(soon));
     assert_eq!(hasty.wait().unwrap_err(), Error::DeadlinePassed);
     assert!(Instant::now() >= soon && !patient.test());
-    duo.until(|| duo.producer.pool().usage().used_bytes == 0);
-    duo.finish(duo.producer.offer(0, "x", Tensor::dead())).unwrap();
-    assert!(duo.finish(patient).unwrap().is_dead());
+    sides.until(|| sides.producer.pool().usage().used_bytes == 0);
+    sides.finish(sides.producer.offer(0, "x", Tensor::dead())).unwrap();
+    assert!(sides.finish(patient).unwrap().is_dead());
 }
 
 fn a_deadline_ends_an_offer_whose_consumer_does_not_read(setup: Setup) {
-    let (duo, size) = (Duo::new(setup), 48 << 20);
-    let mut tensor = patterned(&duo.producer, 1, size);
-    duo.pass("x", tensor.clone());
-    let request = duo.request(1, "x");
-    duo.settle();
-    let mut offer = duo.producer.offer(1, "x", tensor.clone());
+    let (sides, size) = (Sides::new(setup), 48 << 20);
+    let mut tensor = patterned(&sides.producer, 1, size);
+    sides.pass("x", tensor.clone());
+    let request = sides.request(1, "x");
+    sides.settle();
+    let mut offer = sides.producer.offer(1, "x", tensor.clone());
     offer.cancel();
     assert_eq!(offer.with_deadline(Instant::now()).wait(), Err(Error::DeadlinePassed));
     tensor.bytes_mut().unwrap().fill(0);
-    assert_pattern(duo.finish(request).unwrap().bytes(), 1);
+    assert_pattern(sides.finish(request).unwrap().bytes(), 1);
 }
 
 fn a_cancelled_request_leaves_the_offer(setup: Setup) {
-    let duo = Duo::new(setup);
-    let mut offer = duo.producer.offer(0, "x", patterned(&duo.producer, 1, SIZE));
+    let sides = Sides::new(setup);
+    let mut offer = sides.producer.offer(0, "x", patterned(&sides.producer, 1, SIZE));
     // It misses, so the cancellation crosses the metadata.
-    drop(duo.request(0, "x"));
-    assert_pattern(duo.finish(duo.request(0, "x")).unwrap().bytes(), 1);
-    duo.until(|| offer.test());
+    drop(sides.request(0, "x"));
+    assert_pattern(sides.finish(sides.request(0, "x")).unwrap().bytes(), 1);
+    sides.until(|| offer.test());
     offer.cancel();
     assert_eq!(offer.wait(), Ok(()));
 
-    let mut offer = duo.producer.offer(0, "x", patterned(&duo.producer, 2, SIZE));
+    let mut offer = sides.producer.offer(0, "x", patterned(&sides.producer, 2, SIZE));
     offer.cancel();
     assert_eq!(offer.wait(), Err(Error::Cancelled));
-    assert_pattern(duo.pass("x", patterned(&duo.producer, 3, SIZE)).bytes(), 3);
+    assert_pattern(sides.pass("x", patterned(&sides.producer, 3, SIZE)).bytes(), 3);
 }
 
 fn the_end_of_an_exchange_ends_both_sides_transfers(setup: Setup) {
     for is_orderly in [true, false] {
-        let duo = Duo::new(setup);
-        let (request, offer) = (duo.request(0, "x"), duo.producer.offer(0, "y", Tensor::dead()));
-        duo.settle();
-        let Duo { producer, consumer, peer } = duo;
+        let sides = Sides::new(setup);
+        let (request, offer) =
+            (sides.request(0, "x"), sides.producer.offer(0, "y", Tensor::dead()));
+        sides.settle();
+        let Sides { producer, consumer, peer } = sides;
         let own_peer = producer.connect(consumer.worker().address()).unwrap();
         let own_request = producer.request(&own_peer, 0, "z");
         if is_orderly {
@@ -292,19 +297,19 @@ fn what_a_pure_producer_has_sent_outlives_its_close(setup: Setup) {
 }
 
 fn other_traffic_may_come_and_go_on_the_same_connection(setup: Setup) {
-    let duo = Duo::new(setup);
-    let request = duo.request(0, "x");
-    duo.settle();
-    let own = duo.producer.worker().connect(duo.consumer.worker().address()).unwrap();
-    assert_eq!(duo.producer.worker().counters().unwrap().endpoints.len(), 1);
+    let sides = Sides::new(setup);
+    let request = sides.request(0, "x");
+    sides.settle();
+    let own = sides.producer.worker().connect(sides.consumer.worker().address()).unwrap();
+    assert_eq!(sides.producer.worker().counters().unwrap().endpoints.len(), 1);
     let mut close = own.close();
-    duo.until(|| close.test());
-    duo.finish(duo.producer.offer(0, "x", patterned(&duo.producer, 1, SIZE))).unwrap();
-    assert_pattern(duo.finish(request).unwrap().bytes(), 1);
+    sides.until(|| close.test());
+    sides.finish(sides.producer.offer(0, "x", patterned(&sides.producer, 1, SIZE))).unwrap();
+    assert_pattern(sides.finish(request).unwrap().bytes(), 1);
 
     // The connection is still watched.
-    duo.consumer.disconnect(&duo.peer).unwrap();
-    duo.until(|| duo.producer.counters().unwrap().peers == 0);
+    sides.consumer.disconnect(&sides.peer).unwrap();
+    sides.until(|| sides.producer.counters().unwrap().peers == 0);
 }
 
 fn a_forked_child_cannot_write_to_the_pool(setup: Setup) {
@@ -326,29 +331,29 @@ fn a_forked_child_cannot_write_to_the_pool(setup: Setup) {
 }
 
 /// Leaves a put under way that is larger than the sockets hold, with a request for "y" behind it.
-fn clogged(duo: &Duo) -> [Transfer<Tensor>; 2] {
-    let tensor = patterned(&duo.producer, 1, 48 << 20);
-    duo.pass("x", tensor.clone());
-    let requests = ["x", "y"].map(|name| duo.request(1, name));
-    duo.settle();
-    assert!(!duo.producer.offer(1, "x", tensor).test());
+fn clogged(sides: &Sides) -> [Transfer<Tensor>; 2] {
+    let tensor = patterned(&sides.producer, 1, 48 << 20);
+    sides.pass("x", tensor.clone());
+    let requests = ["x", "y"].map(|name| sides.request(1, name));
+    sides.settle();
+    assert!(!sides.producer.offer(1, "x", tensor).test());
     requests
 }
 
 fn an_offer_with_no_data_waits_its_turn(setup: Setup) {
-    let duo = Duo::new(setup);
-    let [_large, dead] = clogged(&duo);
-    let offer = duo.producer.offer(1, "y", Tensor::dead());
+    let sides = Sides::new(setup);
+    let [_large, dead] = clogged(&sides);
+    let offer = sides.producer.offer(1, "y", Tensor::dead());
     assert!(!offer.test());
-    duo.finish(offer).unwrap();
-    assert!(duo.finish(dead).unwrap().is_dead());
+    sides.finish(offer).unwrap();
+    assert!(sides.finish(dead).unwrap().is_dead());
 }
 
 fn a_producers_close_has_a_time_limit(setup: Setup) {
     let producer = Exchange::new(&setup.context(&[("CLOSE_TIMEOUT", "50ms")])).unwrap();
     let consumer = exchange(setup);
     let peer = consumer.connect(producer.worker().address()).unwrap();
-    let duo = Duo { producer, consumer, peer };
-    let _requests = clogged(&duo);
-    assert_eq!(duo.producer.close_blocking(far_off()), Err(ucp::Error::CloseTimedOut.into()));
+    let sides = Sides { producer, consumer, peer };
+    let _requests = clogged(&sides);
+    assert_eq!(sides.producer.close_blocking(far_off()), Err(ucp::Error::CloseTimedOut.into()));
 }

@@ -3,7 +3,7 @@
 use ucp_tensor::{ElementType, Error, Exchange, MAX_NAME, MAX_REQUESTS, Tensor};
 use ucx_tests::{Setup, assert_pattern, config, on_transports};
 
-use crate::{Duo, exchange, patterned};
+use crate::{Sides, exchange, patterned};
 
 on_transports!(
     [shm, tcp],
@@ -14,49 +14,49 @@ on_transports!(
 );
 
 fn a_duplicate_key_fails_the_later_transfer(setup: Setup) {
-    let (duo, duplicate) = (Duo::new(setup), Error::Duplicate { step: 1, name: "x".into() });
-    let offer = |seed| duo.producer.offer(1, "x", patterned(&duo.producer, seed, 100));
+    let (sides, duplicate) = (Sides::new(setup), Error::Duplicate { step: 1, name: "x".into() });
+    let offer = |seed| sides.producer.offer(1, "x", patterned(&sides.producer, seed, 100));
     let first = offer(1);
     assert_eq!(offer(2).wait(), Err(duplicate.clone()));
-    assert_pattern(duo.finish(duo.request(1, "x")).unwrap().bytes(), 1);
-    duo.finish(first).unwrap();
+    assert_pattern(sides.finish(sides.request(1, "x")).unwrap().bytes(), 1);
+    sides.finish(first).unwrap();
 
-    let first = duo.request(1, "x");
-    assert_eq!(duo.finish(duo.request(1, "x")).unwrap_err(), duplicate);
-    duo.finish(offer(3)).unwrap();
-    assert_pattern(duo.finish(first).unwrap().bytes(), 3);
+    let first = sides.request(1, "x");
+    assert_eq!(sides.finish(sides.request(1, "x")).unwrap_err(), duplicate);
+    sides.finish(offer(3)).unwrap();
+    assert_pattern(sides.finish(first).unwrap().bytes(), 3);
 }
 
 fn a_name_has_a_limit(setup: Setup) {
-    let (duo, long) = (Duo::new(setup), "n".repeat(MAX_NAME + 1));
+    let (sides, long) = (Sides::new(setup), "n".repeat(MAX_NAME + 1));
     let error = Error::NameTooLong { length: MAX_NAME + 1 };
-    assert_eq!(duo.producer.offer(0, &long, Tensor::dead()).wait(), Err(error.clone()));
-    assert_eq!(duo.request(0, &long).wait().unwrap_err(), error);
+    assert_eq!(sides.producer.offer(0, &long, Tensor::dead()).wait(), Err(error.clone()));
+    assert_eq!(sides.request(0, &long).wait().unwrap_err(), error);
     for name in [&long[1..], ""] {
-        assert_pattern(duo.pass(name, patterned(&duo.producer, 1, 10)).bytes(), 1);
+        assert_pattern(sides.pass(name, patterned(&sides.producer, 1, 10)).bytes(), 1);
     }
 }
 
 fn what_the_consumer_cannot_hold_fails_alone(setup: Setup) {
-    let duo = Duo::with(setup, |it| it.max_tensor_bytes(1 << 20).max_pool_bytes(1 << 20));
-    let offer = |name, size| duo.producer.offer(0, name, patterned(&duo.producer, 1, size));
+    let sides = Sides::with(setup, |it| it.max_tensor_bytes(1 << 20).max_pool_bytes(1 << 20));
+    let offer = |name, size| sides.producer.offer(0, name, patterned(&sides.producer, 1, size));
     let _offers = [offer("huge", (1 << 20) + 1), offer("a", 1 << 20), offer("b", 1000)];
-    let [huge, a, b] = ["huge", "a", "b"].map(|name| duo.request(0, name));
+    let [huge, a, b] = ["huge", "a", "b"].map(|name| sides.request(0, name));
     let limit = 1 << 20;
-    assert_eq!(duo.finish(huge).unwrap_err(), Error::TooLarge { length: limit + 1, limit });
+    assert_eq!(sides.finish(huge).unwrap_err(), Error::TooLarge { length: limit + 1, limit });
     let full = Error::PoolExhausted { length: 1000, used: limit, limit };
-    assert_eq!(duo.finish(b).unwrap_err(), full);
-    assert_pattern(duo.finish(a).unwrap().bytes(), 1);
+    assert_eq!(sides.finish(b).unwrap_err(), full);
+    assert_pattern(sides.finish(a).unwrap().bytes(), 1);
     // The offer has stayed, and now there is room.
-    assert_eq!(duo.finish(duo.request(0, "b")).unwrap().shape(), [1000]);
+    assert_eq!(sides.finish(sides.request(0, "b")).unwrap().shape(), [1000]);
 }
 
 fn slabs_that_take_over_a_slot_get_new_keys(setup: Setup) {
-    let duo = Duo::new(setup);
+    let sides = Sides::new(setup);
     for seed in 0..3 {
-        assert_pattern(duo.pass("x", patterned(&duo.producer, seed, 100)).bytes(), seed);
-        duo.consumer.pool().trim();
-        let usage = duo.consumer.pool().usage();
+        assert_pattern(sides.pass("x", patterned(&sides.producer, seed, 100)).bytes(), seed);
+        sides.consumer.pool().trim();
+        let usage = sides.consumer.pool().usage();
         assert_eq!((usage.registered_bytes, usage.registrations), (0, seed + 1));
     }
 }
@@ -92,19 +92,22 @@ fn more_than_the_host_has_is_an_error() {
 
 #[test]
 fn requests_to_one_peer_have_a_limit() {
-    let duo = Duo::new(Setup::shm());
-    let mut requests: Vec<_> = (0..MAX_REQUESTS as u64).map(|it| duo.request(it, "x")).collect();
-    assert_eq!(duo.request(0, "y").wait().unwrap_err(), Error::TooManyRequests);
+    let sides = Sides::new(Setup::shm());
+    let mut requests: Vec<_> = (0..MAX_REQUESTS as u64).map(|it| sides.request(it, "x")).collect();
+    assert_eq!(sides.request(0, "y").wait().unwrap_err(), Error::TooManyRequests);
     requests.pop();
-    duo.until(|| duo.consumer.counters().unwrap().open_requests < MAX_REQUESTS);
-    duo.settle();
+    sides.until(|| sides.consumer.counters().unwrap().open_requests < MAX_REQUESTS);
+    sides.settle();
     assert!(!requests.iter().any(|request| request.test()));
 }
 
 #[test]
 fn a_foreign_peer_and_a_missing_feature_are_errors() {
-    let duo = Duo::new(Setup::shm());
-    assert_eq!(duo.producer.request(&duo.peer, 0, "x").wait().unwrap_err(), Error::Disconnected);
+    let sides = Sides::new(Setup::shm());
+    assert_eq!(
+        sides.producer.request(&sides.peer, 0, "x").wait().unwrap_err(),
+        Error::Disconnected
+    );
     let context = ucp::Context::builder().config(config(&[])).features(ucp::Features::AM);
     let error = Exchange::new(&context.build().unwrap()).unwrap_err();
     assert_eq!(error, Error::Ucp(ucp::Error::FeatureMissing(ucp::Features::RMA)));

@@ -12,14 +12,14 @@ use ucp_tensor::{ElementType, Exchange, ExchangeBuilder, Peer, Result, Tensor, T
 use ucx_tests::{PATIENCE, Setup, pattern, progress_until};
 
 /// A producer and a consumer, which one thread progresses.
-struct Duo {
+struct Sides {
     producer: Exchange,
     consumer: Exchange,
     /// The producer.
     peer: Peer,
 }
 
-impl Duo {
+impl Sides {
     fn new(setup: Setup) -> Self {
         Self::with(setup, |builder| builder)
     }
@@ -29,11 +29,11 @@ impl Duo {
         let producer = exchange(setup);
         let consumer = choose(Exchange::builder(&setup.context(&[]))).build().unwrap();
         let peer = consumer.connect(producer.worker().address()).unwrap();
-        let duo = Self { producer, consumer, peer };
-        duo.settle();
-        let counters = duo.consumer.worker().counters().unwrap();
+        let sides = Self { producer, consumer, peer };
+        sides.settle();
+        let counters = sides.consumer.worker().counters().unwrap();
         assert_eq!(counters.endpoints[0].lanes[0].transport, setup.transport);
-        duo
+        sides
     }
 
     #[track_caller]

@@ -10,7 +10,7 @@ use ucx_tests::{
     PATIENCE, Setup, assert_pattern, far_off, on_every_transport, on_transports, pattern,
 };
 
-use crate::{Duo, exchange, patterned, wait};
+use crate::{Sides, exchange, patterned, wait};
 
 on_every_transport!(an_exchange_serves_itself);
 on_transports!(
@@ -38,26 +38,26 @@ fn an_exchange_serves_itself(setup: Setup) {
 }
 
 fn either_side_may_come_first(setup: Setup) {
-    let duo = Duo::new(setup);
+    let sides = Sides::new(setup);
     let sizes = [1, 63, 64, 65, 1024, 9000, 100_000, (2 << 20) + 1];
     let cases = sizes.into_iter().flat_map(|size| [true, true, false, false].map(|it| (size, it)));
     for (step, (size, is_offer_first)) in (0..).zip(cases) {
         // Each name misses once at each size, and then hits.
         let name = if is_offer_first { "early" } else { "late" };
-        let offer = || duo.producer.offer(step, name, patterned(&duo.producer, step, size));
+        let offer = || sides.producer.offer(step, name, patterned(&sides.producer, step, size));
         let early = is_offer_first.then(offer);
-        let request = duo.request(step, name);
+        let request = sides.request(step, name);
         if !is_offer_first {
-            duo.settle();
+            sides.settle();
             assert!(!request.test());
         }
         let offer = early.unwrap_or_else(offer);
-        let tensor = duo.finish(request).unwrap();
+        let tensor = sides.finish(request).unwrap();
         assert_eq!(tensor.shape(), [size]);
         assert_pattern(tensor.bytes(), step);
-        duo.finish(offer).unwrap();
+        sides.finish(offer).unwrap();
     }
-    assert_eq!(duo.consumer.counters().unwrap().misses, 2 * sizes.len() as u64);
+    assert_eq!(sides.consumer.counters().unwrap().misses, 2 * sizes.len() as u64);
 }
 
 /// The active messages and the puts that a worker has sent, as `ucp` counts them.
@@ -72,10 +72,10 @@ fn sent(exchange: &Exchange) -> [u64; 2] {
 }
 
 /// The consumer's messages and puts for one transfer, and then the producer's.
-fn cost(duo: &Duo, name: &str, tensor: Tensor) -> [u64; 4] {
-    let count = || [sent(&duo.consumer), sent(&duo.producer)].concat();
+fn cost(sides: &Sides, name: &str, tensor: Tensor) -> [u64; 4] {
+    let count = || [sent(&sides.consumer), sent(&sides.producer)].concat();
     let before = count();
-    assert_eq!(duo.pass(name, tensor.clone()).bytes(), tensor.bytes());
+    assert_eq!(sides.pass(name, tensor.clone()).bytes(), tensor.bytes());
     let after = count();
     std::array::from_fn(|index| after[index] - before[index])
 }
@@ -84,64 +84,64 @@ fn a_hit_is_one_request_and_one_put(setup: Setup) {
     const HIT: [u64; 4] = [1, 0, 0, 1];
     const MISS: [u64; 4] = [2, 0, 1, 1];
     const NO_DATA: [u64; 4] = [1, 0, 1, 0];
-    let duo = Duo::with(setup, |builder| builder.max_cached_names(2));
-    let floats = |shape: &[usize]| duo.producer.pool().tensor(shape, &[1.5f32; 6]).unwrap();
-    let integers = duo.producer.pool().tensor(&[3, 2], &[1i32; 6]).unwrap();
+    let sides = Sides::with(setup, |builder| builder.max_cached_names(2));
+    let floats = |shape: &[usize]| sides.producer.pool().tensor(shape, &[1.5f32; 6]).unwrap();
+    let integers = sides.producer.pool().tensor(&[3, 2], &[1i32; 6]).unwrap();
     for (index, (name, tensor, expected)) in [
         ("a", floats(&[2, 3]), MISS),
         ("a", floats(&[2, 3]), HIT),
         ("a", floats(&[3, 2]), MISS),
         ("a", integers.clone(), MISS),
         ("a", Tensor::dead(), NO_DATA),
-        ("a", patterned(&duo.producer, 0, 0), NO_DATA),
+        ("a", patterned(&sides.producer, 0, 0), NO_DATA),
         ("a", integers.clone(), HIT),
-        ("b", patterned(&duo.producer, 0, 300_000), MISS),
-        ("b", patterned(&duo.producer, 1, 300_000), HIT),
+        ("b", patterned(&sides.producer, 0, 300_000), MISS),
+        ("b", patterned(&sides.producer, 1, 300_000), HIT),
         ("a", integers.clone(), HIT),
         // This pushes out the name that was used least recently.
         ("c", integers.clone(), MISS),
         ("a", integers, HIT),
-        ("b", patterned(&duo.producer, 2, 300_000), MISS),
+        ("b", patterned(&sides.producer, 2, 300_000), MISS),
     ]
     .into_iter()
     .enumerate()
     {
-        assert_eq!(cost(&duo, name, tensor), expected, "case {index}");
+        assert_eq!(cost(&sides, name, tensor), expected, "case {index}");
     }
-    assert_eq!(duo.consumer.counters().unwrap().cached, 2);
+    assert_eq!(sides.consumer.counters().unwrap().cached, 2);
 
-    let checked = Duo::with(setup, |builder| builder.checksums(true));
+    let checked = Sides::with(setup, |builder| builder.checksums(true));
     let costs = [0, 1].map(|seed| cost(&checked, "a", patterned(&checked.producer, seed, 5000)));
     assert_eq!(costs, [[2, 0, 2, 1], [1, 0, 1, 1]]);
 }
 
 fn an_offer_keeps_its_value_through_a_miss(setup: Setup) {
-    let duo = Duo::new(setup);
-    let mut weights = duo.producer.pool().tensor(&[3], &[1u32, 2, 3]).unwrap();
-    let request = duo.request(0, "w");
-    duo.settle();
-    let offer = duo.producer.offer(0, "w", weights.clone());
+    let sides = Sides::new(setup);
+    let mut weights = sides.producer.pool().tensor(&[3], &[1u32, 2, 3]).unwrap();
+    let request = sides.request(0, "w");
+    sides.settle();
+    let offer = sides.producer.offer(0, "w", weights.clone());
     assert!(!offer.test());
     weights.values_mut().unwrap().fill(9u32);
     drop(weights);
-    let _reuse = [(); 3].map(|()| duo.producer.pool().tensor(&[3], &[8u32; 3]).unwrap());
-    assert_eq!(duo.finish(request).unwrap().values::<u32>().unwrap(), [1, 2, 3]);
-    duo.finish(offer).unwrap();
+    let _reuse = [(); 3].map(|()| sides.producer.pool().tensor(&[3], &[8u32; 3]).unwrap());
+    assert_eq!(sides.finish(request).unwrap().values::<u32>().unwrap(), [1, 2, 3]);
+    sides.finish(offer).unwrap();
 }
 
 fn nothing_is_registered_in_steady_state(setup: Setup) {
-    let duo = Duo::new(setup);
+    let sides = Sides::new(setup);
     let step = |step| {
         let transfers = [8, 1024, 1025, 70_000, 300_000].map(|size| {
             let name = size.to_string();
-            let offer = duo.producer.offer(step, &name, patterned(&duo.producer, step, size));
-            (offer, duo.request(step, &name))
+            let offer = sides.producer.offer(step, &name, patterned(&sides.producer, step, size));
+            (offer, sides.request(step, &name))
         });
-        duo.until(|| transfers.iter().all(|(offer, request)| offer.test() && request.test()));
+        sides.until(|| transfers.iter().all(|(offer, request)| offer.test() && request.test()));
         for (_, request) in transfers {
             assert_pattern(request.wait().unwrap().bytes(), step);
         }
-        [&duo.producer, &duo.consumer].map(|exchange| exchange.pool().usage())
+        [&sides.producer, &sides.consumer].map(|exchange| exchange.pool().usage())
     };
     let first = step(0);
     assert!(first.iter().all(|usage| usage.registrations > 0 && usage.used_bytes == 0));
@@ -150,20 +150,20 @@ fn nothing_is_registered_in_steady_state(setup: Setup) {
 
 /// More than any lane has room for, and answered in another order than they were asked in.
 fn thousands_are_in_flight_at_once(setup: Setup) {
-    let (duo, count) = (Duo::new(setup), 5000);
+    let (sides, count) = (Sides::new(setup), 5000);
     let name = |number: u64| format!("{:0300}", number % 1000);
     for _ in 0..2 {
-        let requests: Vec<_> = (0..count).map(|it| duo.request(it, &name(it))).collect();
-        duo.settle();
-        let tensor = |it| patterned(&duo.producer, it, 1 + it as usize % 1000 * 3);
+        let requests: Vec<_> = (0..count).map(|it| sides.request(it, &name(it))).collect();
+        sides.settle();
+        let tensor = |it| patterned(&sides.producer, it, 1 + it as usize % 1000 * 3);
         let offers: Vec<_> =
-            (0..count).rev().map(|it| duo.producer.offer(it, &name(it), tensor(it))).collect();
+            (0..count).rev().map(|it| sides.producer.offer(it, &name(it), tensor(it))).collect();
         for (seed, request) in (0..).zip(requests) {
-            assert_eq!(duo.finish(request).unwrap().bytes(), tensor(seed).bytes());
+            assert_eq!(sides.finish(request).unwrap().bytes(), tensor(seed).bytes());
         }
-        offers.into_iter().for_each(|offer| duo.finish(offer).unwrap());
+        offers.into_iter().for_each(|offer| sides.finish(offer).unwrap());
     }
-    assert_eq!(duo.consumer.counters().unwrap().misses, count);
+    assert_eq!(sides.consumer.counters().unwrap().misses, count);
 }
 
 /// Each closes as soon as it is done, so its last tensors must arrive without it.

@@ -6,7 +6,7 @@ use std::fmt::Debug;
 use ucp_tensor::{Complex, Element, ElementType, Error, Tensor, bf16, f16};
 use ucx_tests::{Setup, on_transports};
 
-use crate::{Duo, exchange};
+use crate::{Sides, exchange};
 
 on_transports!(
     [shm, tcp],
@@ -17,58 +17,58 @@ on_transports!(
 );
 
 fn every_element_type_travels(setup: Setup) {
-    fn check<T: Element + PartialEq + Debug>(duo: &Duo, values: [T; 2]) {
-        let tensor = duo.pass("x", duo.producer.pool().tensor(&[1, 2, 1], &values).unwrap());
+    fn check<T: Element + PartialEq + Debug>(sides: &Sides, values: [T; 2]) {
+        let tensor = sides.pass("x", sides.producer.pool().tensor(&[1, 2, 1], &values).unwrap());
         assert_eq!((tensor.element_type(), tensor.shape()), (T::TYPE, &[1, 2, 1][..]));
         assert_eq!(tensor.values(), Ok(&values[..]));
-        let scalar = duo.pass("x", duo.producer.pool().scalar(values[1]).unwrap());
+        let scalar = sides.pass("x", sides.producer.pool().scalar(values[1]).unwrap());
         assert_eq!((scalar.shape(), scalar.scalar()), (&[][..], Ok(values[1])));
     }
-    let duo = Duo::new(setup);
+    let sides = Sides::new(setup);
     macro_rules! extremes {
-        ($($type:ty),*) => { $(check(&duo, [<$type>::MIN, <$type>::MAX]);)* };
+        ($($type:ty),*) => { $(check(&sides, [<$type>::MIN, <$type>::MAX]);)* };
     }
     extremes!(u8, u16, u32, u64, i8, i16, i32, i64, f16, bf16, f32, f64);
-    check(&duo, [false, true]);
-    check(&duo, [Complex::new(1f32, 2.0), Complex::new(3.0, 4.0)]);
-    check(&duo, [Complex::new(1f64, 2.0), Complex::new(3.0, 4.0)]);
+    check(&sides, [false, true]);
+    check(&sides, [Complex::new(1f32, 2.0), Complex::new(3.0, 4.0)]);
+    check(&sides, [Complex::new(1f64, 2.0), Complex::new(3.0, 4.0)]);
 }
 
 fn dead_and_empty_tensors_differ(setup: Setup) {
-    let duo = Duo::new(setup);
-    let dead = duo.pass("x", Tensor::dead());
+    let sides = Sides::new(setup);
+    let dead = sides.pass("x", Tensor::dead());
     assert!(dead.is_dead());
     assert_eq!(dead.values::<u8>(), Err(Error::Dead));
-    let empty = duo.pass("x", duo.producer.pool().zeros(ElementType::F64, &[3, 0, 5]).unwrap());
+    let empty = sides.pass("x", sides.producer.pool().zeros(ElementType::F64, &[3, 0, 5]).unwrap());
     assert_eq!((empty.is_dead(), empty.shape()), (false, &[3, 0, 5][..]));
     assert_eq!(empty.values::<f64>(), Ok(&[][..]));
-    assert_eq!(duo.consumer.pool().usage().registrations, 0);
+    assert_eq!(sides.consumer.pool().usage().registrations, 0);
 }
 
 fn serialized_values_travel(setup: Setup) {
-    let duo = Duo::new(setup);
-    let pool = duo.producer.pool();
+    let sides = Sides::new(setup);
+    let pool = sides.producer.pool();
     for count in [0, 3, 300] {
         let words: BTreeMap<_, _> = (0..count).map(|it| (format!("word {it}"), it)).collect();
-        assert_eq!(duo.pass("x", pool.serialize(&words).unwrap()).deserialize(), Ok(words));
+        assert_eq!(sides.pass("x", pool.serialize(&words).unwrap()).deserialize(), Ok(words));
     }
-    assert_eq!(duo.pass("x", pool.serialize(&()).unwrap()).deserialize(), Ok(()));
+    assert_eq!(sides.pass("x", pool.serialize(&()).unwrap()).deserialize(), Ok(()));
     let own = pool.tensor_of_bytes(ElementType::Serialized, &[2], b"one\ntwo").unwrap();
-    let own = duo.pass("x", own);
+    let own = sides.pass("x", own);
     assert_eq!((own.shape(), own.bytes()), (&[2][..], &b"one\ntwo"[..]));
 }
 
 fn an_offered_error_reaches_the_consumer(setup: Setup) {
-    let duo = Duo::new(setup);
-    duo.pass("x", duo.producer.pool().scalar(1u8).unwrap());
+    let sides = Sides::new(setup);
+    sides.pass("x", sides.producer.pool().scalar(1u8).unwrap());
     let long = format!("x{}", "é".repeat(5000));
     for (text, arrived) in [("no such\nlayer", "no such\nlayer"), (&long, &long[..4095])] {
-        let offer = duo.producer.offer_error(1, "x", 7, text);
-        let error = duo.finish(duo.request(1, "x")).unwrap_err();
+        let offer = sides.producer.offer_error(1, "x", 7, text);
+        let error = sides.finish(sides.request(1, "x")).unwrap_err();
         assert_eq!(error, Error::Offered { code: 7, message: arrived.into() });
-        assert_eq!(duo.finish(offer), Ok(()));
+        assert_eq!(sides.finish(offer), Ok(()));
     }
-    assert_eq!(duo.consumer.pool().usage().used_bytes, 0);
+    assert_eq!(sides.consumer.pool().usage().used_bytes, 0);
 }
 
 #[test]
@@ -110,10 +110,10 @@ fn writing_copies_only_a_shared_buffer() {
 fn arrays_keep_their_shape_whatever_their_layout() {
     use ucp_tensor::ndarray::{arr0, array};
 
-    let duo = Duo::new(Setup::shm());
-    let (pool, matrix) = (duo.producer.pool(), array![[1f32, 2.0, 3.0], [4.0, 5.0, 6.0]]);
+    let sides = Sides::new(Setup::shm());
+    let (pool, matrix) = (sides.producer.pool(), array![[1f32, 2.0, 3.0], [4.0, 5.0, 6.0]]);
     for array in [matrix.view(), matrix.t(), matrix.view().split_at(ndarray::Axis(1), 0).0] {
-        let tensor = duo.pass("x", pool.tensor_of_array(&array).unwrap());
+        let tensor = sides.pass("x", pool.tensor_of_array(&array).unwrap());
         assert_eq!(tensor.view::<f32>().unwrap(), array.into_dyn());
     }
     let mut tensor = pool.tensor_of_array(&matrix.t()).unwrap();

@@ -23,7 +23,7 @@ pub(super) enum Scope {
 }
 
 /// The scope and type of UCX's setting `name`, if they are known.
-pub(super) fn namesake(name: &str) -> Option<(Scope, Grammar)> {
+pub(super) fn ucx_setting(name: &str) -> Option<(Scope, Grammar)> {
     let find = |table: &[(&str, Grammar)], name| Some(table.iter().find(|it| it.0 == name)?.1);
     if let Some(&(_, grammar, _)) = table::CONTEXT.iter().find(|it| it.0 == name) {
         return Some((Scope::Context, grammar));
@@ -78,7 +78,7 @@ impl Config {
     ) -> Result<(), E> {
         let name = table::ALIASES.iter().find(|it| it.0 == name).map_or(name, |it| it.1);
         let entry = Entry { value, origin: "the program", trusted: true };
-        match namesake(name).map(|(scope, grammar)| (scope, check(name, entry, grammar))) {
+        match ucx_setting(name).map(|(scope, grammar)| (scope, check(name, entry, grammar))) {
             Some((Scope::Transport, Err(error))) => log_warn!("ignoring {error}"),
             Some((_, Err(error))) => return Err(error.into()),
             _ if has(name) || is_ours(self)? => _ = self.set(name, value),
@@ -99,15 +99,15 @@ impl Config {
         let all: Vec<_> = known.iter().copied().chain(theirs).collect();
         let aliases = table::ALIASES.iter().filter_map(|&(alias, name)| {
             let setting = all.iter().find(|setting| setting.name == name)?;
-            Some((alias, spell(name, self.in_force(setting).value)))
+            Some((alias, format_value(name, self.in_force(setting).value)))
         });
         let others = self.assignments.keys().filter(|it| has(it)).filter_map(|name| {
             let is_listed = all.iter().any(|setting| setting.name == name)
                 || table::ALIASES.iter().any(|it| it.0 == name);
-            (!is_listed).then_some((name.as_str(), spell(name, self.lookup(name)?.value)))
+            (!is_listed).then_some((name.as_str(), format_value(name, self.lookup(name)?.value)))
         });
         let rest: Vec<_> = aliases.chain(others).collect();
-        self.print_spelt(&all, with_docs, spell, out)?;
+        self.print_formatted(&all, with_docs, format_value, out)?;
         rest.iter().try_for_each(|(name, value)| super::print::assignment(name, value, out))
     }
 }
@@ -125,8 +125,8 @@ fn check(name: &str, Entry { value, origin, .. }: Entry<'_>, grammar: Grammar) -
 }
 
 /// UCX prints a list of names or folders as it was given, unless it means `all`.
-fn spell(name: &str, value: &str) -> String {
-    match namesake(name) {
+fn format_value(name: &str, value: &str) -> String {
+    match ucx_setting(name) {
         Some((_, Grammar::Names)) => Grammar::Names.read(value).filter(|names| names == "all"),
         None | Some((_, Grammar::Paths)) => None,
         Some((_, grammar)) => grammar.read(value),

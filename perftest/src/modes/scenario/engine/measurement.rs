@@ -36,7 +36,7 @@ pub(crate) struct Measurement {
     /// Whether it stopped issuing before it had enough.
     pub is_cut_off: bool,
     /// Whether that was because too many were over the bound already.
-    pub is_hopeless: bool,
+    pub has_too_many_slow: bool,
     pub trace: Vec<Query>,
     /// Times, each with the samples that were complete by then.
     pub series: Vec<(u64, u64)>,
@@ -62,7 +62,7 @@ impl Measurement {
             elapsed: 0,
             wall_clock: None,
             is_cut_off: false,
-            is_hopeless: false,
+            has_too_many_slow: false,
             trace,
             series: Vec::with_capacity(POINTS[1] as usize),
             interval,

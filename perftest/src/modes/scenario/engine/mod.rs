@@ -17,7 +17,7 @@ use crate::options::scenario::{Mode, Scenario, Settings};
 const DRAIN: u64 = 5_000_000_000;
 
 /// What answers queries. Its samples complete in order.
-pub(super) trait Subject {
+pub(super) trait SystemUnderTest {
     /// Sets its clock and its count of samples to zero. None is under way.
     fn restart(&mut self);
 
@@ -68,7 +68,7 @@ struct Engine<'a> {
     /// Whether a full window, and not the generator, is why queries are late.
     is_blocked: bool,
     /// When it last looked, having had room before. What was due by then it was late for itself.
-    looked: u64,
+    last_checked: u64,
     measurement: Measurement,
 }
 
@@ -125,7 +125,7 @@ impl Load {
 }
 
 /// Returns what was measured, even if the subject fails.
-pub(super) fn run(subject: &mut impl Subject, load: &Load) -> (Measurement, Result<()>) {
+pub(super) fn run(system: &mut impl SystemUnderTest, load: &Load) -> (Measurement, Result<()>) {
     let schedule = match load.rule {
         Rule::Scheduled { per_second, seed } => Some(Schedule::new(per_second, seed)),
         _ => None,
@@ -138,31 +138,31 @@ pub(super) fn run(subject: &mut impl Subject, load: &Load) -> (Measurement, Resu
         issued: 0,
         started: 0,
         is_blocked: false,
-        looked: 0,
+        last_checked: 0,
         measurement,
     };
     let wall_clock = SystemTime::now();
-    subject.restart();
-    let outcome = engine.turn_until_done(subject);
+    system.restart();
+    let outcome = engine.run_until_done(system);
     let Engine { mut measurement, open, .. } = engine;
     measurement.end(&open, wall_clock.elapsed().ok());
     (measurement, outcome)
 }
 
 impl Engine<'_> {
-    fn turn_until_done(&mut self, subject: &mut impl Subject) -> Result<()> {
+    fn run_until_done(&mut self, system: &mut impl SystemUnderTest) -> Result<()> {
         let (mut now, mut stopped) = (0, None);
         loop {
             if stopped.is_none() && !self.issue(now) {
                 stopped = Some(now);
             }
             if self.started < self.issued {
-                self.started += subject.start(self.issued - self.started)?;
+                self.started += system.start(self.issued - self.started)?;
             } else if let Some(schedule) = &mut self.schedule {
                 schedule.extend();
             }
             let complete;
-            (complete, now) = subject.poll()?;
+            (complete, now) = system.poll()?;
             self.measurement.advance(now, complete);
             // The only query of all is not complete while it may take more samples.
             let is_growing = self.load.rule == Rule::Once && stopped.is_none();
@@ -182,7 +182,7 @@ impl Engine<'_> {
     fn issue(&mut self, now: u64) -> bool {
         let load = self.load;
         if now >= load.max_duration || self.measurement.over > load.max_over {
-            (self.measurement.is_cut_off, self.measurement.is_hopeless) =
+            (self.measurement.is_cut_off, self.measurement.has_too_many_slow) =
                 (true, now < load.max_duration);
             return false;
         }
@@ -192,7 +192,7 @@ impl Engine<'_> {
             self.open.push_back(Query { end: self.issued, ..Query::default() });
             return !self.has_enough(now);
         }
-        self.looked = if self.is_blocked { self.looked } else { now };
+        self.last_checked = if self.is_blocked { self.last_checked } else { now };
         loop {
             let (due, room) = match &self.schedule {
                 Some(schedule) => (schedule.peek(), load.window),
@@ -203,7 +203,7 @@ impl Engine<'_> {
                 return true;
             }
             if self.schedule.as_mut().map(Schedule::take).is_some() {
-                self.measurement.lag.record(self.looked.saturating_sub(due), 1);
+                self.measurement.lag.record(self.last_checked.saturating_sub(due), 1);
             }
             self.issued = (self.issued + load.width).min(load.max_samples);
             self.open.push_back(Query { due, issued: now, complete: 0, end: self.issued });

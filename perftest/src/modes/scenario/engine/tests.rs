@@ -25,7 +25,7 @@ struct Model {
     complete: u64,
 }
 
-impl Subject for Model {
+impl SystemUnderTest for Model {
     fn restart(&mut self) {}
 
     fn start(&mut self, count: u64) -> Result<u64> {

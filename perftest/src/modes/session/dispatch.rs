@@ -9,34 +9,34 @@ use ucs::error;
 use super::{Peer, Session};
 use crate::base::catalog::{Layer, Operation};
 use crate::modes::driver::Driver;
-use crate::ops::timed::active::{Active, Inbox};
+use crate::ops::timed::active::{Active, ReceiveState};
 use crate::ops::timed::atomic::Updates;
-use crate::ops::timed::remote::Remote;
 use crate::ops::timed::requests::Connection;
+use crate::ops::timed::rma::Rma;
 use crate::ops::timed::safe_tag::SafeTagged;
 use crate::ops::timed::stream::Stream;
 use crate::ops::timed::tag::Tagged;
 use crate::ops::timed::transport::Lane;
 use crate::ops::timed::transport_message::{GATHERED, Messages, PACKED, SHORT, choose_layout};
-use crate::ops::timed::{Link, atomic, transport};
+use crate::ops::timed::{TimedOps, atomic, transport};
 use crate::options::parameters::Layout;
 
 pub(super) fn drive<const PLAIN: bool>(
     mut driver: Driver<'_>,
     peer: &Peer<'_, impl Mode>,
     session: &Session<'_>,
-    inbox: &Rc<Inbox>,
+    receive_state: &Rc<ReceiveState>,
 ) -> Result<()> {
     let (Driver { parameters, payloads, .. }, Peer { worker, endpoint, key }) = (&driver, peer);
     let (parameters, payloads) = (*parameters, *payloads);
     let (buffers, requests) = (payloads.buffers, &session.requests);
     let connection = Connection::<_, PLAIN> { worker, endpoint, requests, buffers, payloads };
-    if parameters.test.layer == Layer::Transport && !driver.trial.route.is_emulated {
+    if parameters.test.layer == Layer::Transport && !driver.test_run.route.is_emulated {
         if parameters.loopback && key.is_none() {
             // The connection's other end comes into service only when ucp progresses.
-            let mut link = Active::new(connection, inbox)?;
-            link.confirm(0, &mut driver.waiter)?;
-            link.await_confirmation(0, &mut driver.waiter)?;
+            let mut ops = Active::new(connection, receive_state)?;
+            ops.confirm(0, &mut driver.waiter)?;
+            ops.await_confirmation(0, &mut driver.waiter)?;
         }
         let address = key.as_ref().map_or(0, RemoteKey::address);
         // SAFETY: Neither side has anything under way in ucp. A run finishes its operations and
@@ -54,9 +54,9 @@ pub(super) fn drive<const PLAIN: bool>(
             key,
             updates: Updates::new(update, payloads),
         }),
-        (Some(key), Operation::Get) => driver.run(Remote::<_, true, PLAIN> { connection, key }),
-        (Some(key), _) => driver.run(Remote::<_, false, PLAIN> { connection, key }),
-        (None, Operation::ActiveMessage) => driver.run(Active::new(connection, inbox)?),
+        (Some(key), Operation::Get) => driver.run(Rma::<_, true, PLAIN> { connection, key }),
+        (Some(key), _) => driver.run(Rma::<_, false, PLAIN> { connection, key }),
+        (None, Operation::ActiveMessage) => driver.run(Active::new(connection, receive_state)?),
         (None, Operation::Stream) => driver.run(Stream::new(connection, parameters)),
         (None, _) if parameters.safe_api => driver.run(SafeTagged::new(connection, parameters)),
         (None, _) => driver.run(Tagged::new(connection, parameters)),
@@ -71,13 +71,13 @@ fn drive_transport<const PLAIN: bool>(
     address: u64,
     session: &Session<'_>,
 ) -> Result<()> {
-    let (parameters, payloads, size) = (driver.parameters, driver.payloads, driver.trial.size);
+    let (parameters, payloads, size) = (driver.parameters, driver.payloads, driver.test_run.size);
     // A device that needs a key says so when it is given none.
     let local_keys = [&session.outgoing, &session.incoming]
         .map(|it| it.region().and_then(|it| transport.local_key(it)).unwrap_or(0));
     let raw::Transport { interface, endpoint, key, capabilities, .. } = transport;
     let lane = Lane::new(interface, endpoint, payloads.buffers, local_keys, parameters.window);
-    let route = &mut driver.trial.route;
+    let route = &mut driver.test_run.route;
     if let Some(key) = key {
         let (limit, name) = (capabilities.max_transfer, &route.transport);
         return match parameters.test.operation {
@@ -89,8 +89,8 @@ fn drive_transport<const PLAIN: bool>(
                 Err(error!(ExceedsLimit, "{name} moves up to {limit} bytes at once, not {size}")
                     .into())
             }
-            Operation::Get => driver.run(transport::Remote::<true, PLAIN> { lane, key, address }),
-            _ => driver.run(transport::Remote::<false, PLAIN> { lane, key, address }),
+            Operation::Get => driver.run(transport::Rma::<true, PLAIN> { lane, key, address }),
+            _ => driver.run(transport::Rma::<false, PLAIN> { lane, key, address }),
         };
     }
 

@@ -11,7 +11,7 @@ use crate::{Error, PoolUsage, Result};
 pub(crate) const MAX_SLABS: usize = 4096;
 
 /// Every block is a multiple of this, which aligns any element and shares no cache line.
-const GRAIN: usize = 64;
+const BLOCK_ALIGNMENT: usize = 64;
 /// A new slab is as large as the earlier ones of its class together, within these bounds.
 const SLAB_BYTES: (usize, usize) = (256 << 10, 64 << 20);
 const MAX_BLOCKS: usize = 1 << 16;
@@ -35,7 +35,7 @@ struct Record {
     /// The blocks that are out.
     taken: usize,
     /// Whether a block has been given up, so that the slab should go as soon as it can.
-    is_spoiled: bool,
+    is_quarantined: bool,
 }
 
 /// A size of block. There are four to each power of two, so at most a fifth of a large one is waste.
@@ -45,7 +45,7 @@ struct Class {
     size: usize,
 }
 
-pub(crate) struct Shelves {
+pub(crate) struct SlabAllocator {
     limit: usize,
     /// By class. The last to come back is the first to go, since that is still in the caches.
     free: Vec<Vec<Block>>,
@@ -54,7 +54,7 @@ pub(crate) struct Shelves {
     pub usage: PoolUsage,
 }
 
-impl Shelves {
+impl SlabAllocator {
     pub(crate) fn new(limit: usize) -> Self {
         Self { limit, free: Vec::new(), records: Vec::new(), usage: PoolUsage::default() }
     }
@@ -71,16 +71,16 @@ impl Shelves {
         Ok(block)
     }
 
-    /// A block that `is_spoiled` may yet be written by a peer, and is never handed out again.
-    pub(crate) fn give(&mut self, block: Block, is_spoiled: bool) {
+    /// A block that `is_quarantined` may yet be written by a peer, and is never handed out again.
+    pub(crate) fn release_block(&mut self, block: Block, is_quarantined: bool) {
         let (slot, record) = (block.slab.slot, self.record(&block));
         record.taken -= 1;
-        record.is_spoiled |= is_spoiled;
-        let (class, must_go) = (record.class, record.is_spoiled && record.taken == 0);
+        record.is_quarantined |= is_quarantined;
+        let (class, must_go) = (record.class, record.is_quarantined && record.taken == 0);
         self.usage.used_bytes -= class.size;
         if must_go {
             self.release(slot.into());
-        } else if !is_spoiled {
+        } else if !is_quarantined {
             self.free[class.index].push(block);
         }
     }
@@ -105,10 +105,10 @@ impl Shelves {
         let slot = slot.ok_or(Error::PoolExhausted { length, used, limit })?;
 
         let earlier = self.records.iter().flatten().filter(|record| record.class == class);
-        let wish = earlier.map(|record| record.bytes).sum::<usize>();
+        let wanted = earlier.map(|record| record.bytes).sum::<usize>();
         // Half of the room stays for other classes.
-        let wish = wish.clamp(SLAB_BYTES.0, SLAB_BYTES.1).min(self.room() / 2);
-        let count = (wish / class.size).clamp(1, MAX_BLOCKS);
+        let wanted = wanted.clamp(SLAB_BYTES.0, SLAB_BYTES.1).min(self.room() / 2);
+        let count = (wanted / class.size).clamp(1, MAX_BLOCKS);
         let bytes = count * class.size;
         let region = context.allocate(bytes, Access::WRITE)?;
         region.guard()?;
@@ -116,7 +116,7 @@ impl Shelves {
         self.usage.registrations += 1;
         self.usage.registered_bytes += bytes;
         self.records.resize_with(self.records.len().max(slot + 1), || None);
-        self.records[slot] = Some(Record { class, bytes, taken: 0, is_spoiled: false });
+        self.records[slot] = Some(Record { class, bytes, taken: 0, is_quarantined: false });
         self.free.resize_with(self.free.len().max(class.index + 1), Vec::new);
         let slab = Arc::new(Slab { region, slot: slot as u16, serial: self.usage.registrations });
         let block = |index| Block { slab: Arc::clone(&slab), offset: index * class.size };
@@ -146,10 +146,13 @@ impl Shelves {
 
 impl Class {
     fn of(length: usize) -> Self {
-        let last = (length - 1) / GRAIN;
+        let last = (length - 1) / BLOCK_ALIGNMENT;
         let shift = (last | 4).ilog2() - 2;
         let quarter = last >> shift;
-        Self { index: 4 * shift as usize + quarter, size: ((quarter + 1) << shift) * GRAIN }
+        Self {
+            index: 4 * shift as usize + quarter,
+            size: ((quarter + 1) << shift) * BLOCK_ALIGNMENT,
+        }
     }
 }
 
@@ -160,10 +163,13 @@ mod tests {
     #[test]
     fn each_length_has_the_smallest_class_that_holds_it() {
         let (mut class, mut floor) = (Class::of(1), 0);
-        assert_eq!(class, Class { index: 0, size: GRAIN });
+        assert_eq!(class, Class { index: 0, size: BLOCK_ALIGNMENT });
         while class.size <= isize::MAX as usize {
             assert_eq!([Class::of(floor + 1), Class::of(class.size)], [class; 2]);
-            assert!(class.size - floor <= GRAIN.max(floor / 4) && class.size % GRAIN == 0);
+            assert!(
+                class.size - floor <= BLOCK_ALIGNMENT.max(floor / 4)
+                    && class.size % BLOCK_ALIGNMENT == 0
+            );
             let next = Class::of(class.size + 1);
             assert_eq!(next.index, class.index + 1);
             (class, floor) = (next, class.size);

@@ -2,7 +2,7 @@
 
 use ucp::RemoteKey;
 
-use super::{MAX_TENSOR, Scene};
+use super::{Fixture, MAX_TENSOR};
 use crate::metadata::Metadata;
 use crate::wire::{Index, Message, Reason, Target};
 use crate::{ElementType, Error, MAX_NAME, MAX_REQUESTS, MESSAGE_ID, Tensor, Transfer};
@@ -15,16 +15,16 @@ fn request<'a>(index: Index, name: &'a str, target: Option<Target<'a>>) -> Messa
     Message::Request { index, step: 0, name, wants_checksum: false, target }
 }
 
-impl Scene {
+impl Fixture {
     /// Passes the victim's latest message to `read`, and forgets the others.
     fn last<R>(&self, read: impl FnOnce(Message<'_>) -> R) -> R {
         self.settle();
-        read(Message::decode(&self.heard.take().pop_back().unwrap()).unwrap())
+        read(Message::decode(&self.received.take().pop_back().unwrap()).unwrap())
     }
 
     #[track_caller]
     fn assert_refused(&self, message: &Message<'_>, phrase: &str) {
-        self.say(message);
+        self.send(message);
         self.last(|answer| match answer {
             Message::Failure { index: 1, reason: Reason::Refused { text } } => {
                 assert!(text.contains(phrase), "{text}")
@@ -35,12 +35,12 @@ impl Scene {
 
     /// Has the victim ask for something, and tells it `metadata`.
     fn reshape(&self, metadata: Metadata) -> (Transfer<Tensor>, Index) {
-        let transfer = self.victim.request(&self.peer, 0, "x");
+        let transfer = self.exchange.request(&self.peer, 0, "x");
         let index = self.last(|message| match message {
             Message::Request { index, .. } => index,
             other => panic!("{other:?}"),
         });
-        self.say(&Message::Reshape { index, metadata });
+        self.send(&Message::Reshape { index, metadata });
         (transfer, index)
     }
 
@@ -62,9 +62,10 @@ impl Scene {
 
 #[test]
 fn a_bad_request_is_refused_and_spends_no_offer() {
-    let scene = Scene::new();
-    let offer = scene.victim.offer(0, "x", scene.victim.pool().tensor(&[4], &[9u8; 4]).unwrap());
-    let good = scene.target(bytes(4));
+    let fixture = Fixture::new();
+    let offer =
+        fixture.exchange.offer(0, "x", fixture.exchange.pool().tensor(&[4], &[9u8; 4]).unwrap());
+    let good = fixture.target(bytes(4));
     let with = |metadata| Target { metadata, ..good.clone() };
     for (target, phrase) in [
         (Target { key: None, ..good.clone() }, "slab 0 has no key"),
@@ -74,37 +75,37 @@ fn a_bad_request_is_refused_and_spends_no_offer() {
         (with(Metadata { length: 5, ..bytes(4) }), "takes 4 bytes, but there are 5"),
         (with(Metadata { shape: [1 << 40; 2][..].into(), ..bytes(4) }), "overflows"),
     ] {
-        scene.assert_refused(&request(1, "x", Some(target)), phrase);
+        fixture.assert_refused(&request(1, "x", Some(target)), phrase);
     }
-    scene.assert_refused(&request(1, &"n".repeat(MAX_NAME + 1), None), "a name of 513 bytes");
-    scene.assert_refused(&Message::Retry { index: 1, target: good.clone() }, "1 is unknown");
-    scene.say(&request(1, "y", None));
-    scene.assert_refused(&request(1, "z", None), "1 is in use");
-    assert_eq!(scene.victim.counters().unwrap().waiting_requests, 0);
+    fixture.assert_refused(&request(1, &"n".repeat(MAX_NAME + 1), None), "a name of 513 bytes");
+    fixture.assert_refused(&Message::Retry { index: 1, target: good.clone() }, "1 is unknown");
+    fixture.send(&request(1, "y", None));
+    fixture.assert_refused(&request(1, "z", None), "1 is in use");
+    assert_eq!(fixture.exchange.counters().unwrap().waiting_requests, 0);
 
     assert!(!offer.test());
-    scene.say(&request(1, "x", Some(good)));
-    scene.until(|| offer.test());
-    scene.settle();
+    fixture.send(&request(1, "x", Some(good)));
+    fixture.until(|| offer.test());
+    fixture.settle();
     let mut landed = [0; 5];
-    scene.region.read(0, &mut landed).unwrap();
+    fixture.region.read(0, &mut landed).unwrap();
     assert_eq!((offer.wait(), landed), (Ok(()), [9, 9, 9, 9, 0]));
 }
 
 #[test]
 fn a_peer_can_leave_only_so_many_requests() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     for index in 2..2 + MAX_REQUESTS as Index {
         let bytes = super::encode(&request(index, &index.to_string(), None));
-        drop(scene.endpoint.am_send(MESSAGE_ID, &bytes, &[][..]));
+        drop(fixture.endpoint.am_send(MESSAGE_ID, &bytes, &[][..]));
     }
-    scene.assert_refused(&request(1, "x", None), "65536 requests");
-    assert_eq!(scene.victim.counters().unwrap().waiting_requests, MAX_REQUESTS);
+    fixture.assert_refused(&request(1, "x", None), "65536 requests");
+    assert_eq!(fixture.exchange.counters().unwrap().waiting_requests, MAX_REQUESTS);
 }
 
 #[test]
 fn bad_metadata_fails_its_transfer_and_allocates_nothing() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     let serialized = |length| Metadata { element: ElementType::Serialized, length, ..bytes(1) };
     for (metadata, phrase) in [
         (bytes(MAX_TENSOR + 1), "4097 bytes is above max_tensor_bytes, which is 4096"),
@@ -115,51 +116,51 @@ fn bad_metadata_fails_its_transfer_and_allocates_nothing() {
         (Metadata { is_dead: true, ..bytes(4) }, "a dead tensor of 4 bytes"),
         (bytes(0), "a buffer for no bytes"),
     ] {
-        let (transfer, index) = scene.reshape(metadata);
+        let (transfer, index) = fixture.reshape(metadata);
         assert!(transfer.test());
         let error = transfer.wait().unwrap_err().to_string();
         assert!(error.contains(phrase), "{error}");
-        scene.last(|message| assert_eq!(message, Message::Cancel { index }));
+        fixture.last(|message| assert_eq!(message, Message::Cancel { index }));
     }
-    assert_eq!(scene.victim.pool().usage().registrations, 0);
+    assert_eq!(fixture.exchange.pool().usage().registrations, 0);
 
-    let (transfer, index) = scene.reshape(bytes(4));
-    scene.put(vec![3; 4], &scene.buffer(), index);
+    let (transfer, index) = fixture.reshape(bytes(4));
+    fixture.put(vec![3; 4], &fixture.buffer(), index);
     assert!(transfer.test());
     assert_eq!(transfer.wait().unwrap().bytes(), [3; 4]);
 }
 
 #[test]
 fn an_answer_to_an_unknown_index_harms_nothing() {
-    let scene = Scene::new();
-    let (transfer, known) = scene.reshape(bytes(4));
-    let (buffer, index) = (scene.buffer(), known + 1);
-    scene.say(&Message::Reshape { index, metadata: bytes(8) });
-    scene.say(&Message::Checksum { index, value: 0 });
-    scene.say(&Message::Empty { index, metadata: bytes(0) });
-    scene.say(&Message::Failure { index, reason: Reason::Aborted });
-    scene.put(vec![1; 4], &buffer, index);
-    assert_eq!((scene.victim.counters().unwrap().strays, transfer.test()), (5, false));
-    scene.put(vec![2; 4], &buffer, known);
+    let fixture = Fixture::new();
+    let (transfer, known) = fixture.reshape(bytes(4));
+    let (buffer, index) = (fixture.buffer(), known + 1);
+    fixture.send(&Message::Reshape { index, metadata: bytes(8) });
+    fixture.send(&Message::Checksum { index, value: 0 });
+    fixture.send(&Message::Empty { index, metadata: bytes(0) });
+    fixture.send(&Message::Failure { index, reason: Reason::Aborted });
+    fixture.put(vec![1; 4], &buffer, index);
+    assert_eq!((fixture.exchange.counters().unwrap().strays, transfer.test()), (5, false));
+    fixture.put(vec![2; 4], &buffer, known);
     assert!(transfer.test());
     assert_eq!(transfer.wait().unwrap().bytes(), [2; 4]);
 }
 
 #[test]
 fn a_peer_writes_only_what_is_on_loan_to_it() {
-    let scene = Scene::new();
-    let neighbour = scene.victim.pool().tensor(&[64], &[7u8; 64]).unwrap();
-    let (transfer, index) = scene.reshape(bytes(64));
-    let (key, offset) = scene.buffer();
+    let fixture = Fixture::new();
+    let neighbour = fixture.exchange.pool().tensor(&[64], &[7u8; 64]).unwrap();
+    let (transfer, index) = fixture.reshape(bytes(64));
+    let (key, offset) = fixture.buffer();
     for start in [offset - 64, offset - 1, offset + 1] {
-        scene.put(vec![1; 64], &(key.clone(), start), index);
+        fixture.put(vec![1; 64], &(key.clone(), start), index);
     }
     assert_eq!((neighbour.bytes(), transfer.test()), (&[7; 64][..], false));
 
-    scene.put(vec![2; 64], &(key.clone(), offset), index);
+    fixture.put(vec![2; 64], &(key.clone(), offset), index);
     assert!(transfer.test());
     let tensor = transfer.wait().unwrap();
-    scene.put(vec![3; 64], &(key, offset), index);
+    fixture.put(vec![3; 64], &(key, offset), index);
     assert_eq!(tensor.bytes(), [2; 64]);
 }
 
@@ -170,13 +171,13 @@ fn a_wrong_or_missing_checksum_fails_its_transfer() {
         (Some(expected), Error::WrongChecksum { expected, found }),
         (None, Error::protocol("a tensor without its checksum")),
     ] {
-        let scene = Scene::with(|builder| builder.checksums(true));
-        let (transfer, index) = scene.reshape(bytes(4));
-        let buffer = scene.buffer();
-        value.into_iter().for_each(|value| scene.say(&Message::Checksum { index, value }));
-        scene.put(vec![2; 4], &buffer, index);
+        let fixture = Fixture::with(|builder| builder.checksums(true));
+        let (transfer, index) = fixture.reshape(bytes(4));
+        let buffer = fixture.buffer();
+        value.into_iter().for_each(|value| fixture.send(&Message::Checksum { index, value }));
+        fixture.put(vec![2; 4], &buffer, index);
         assert!(transfer.test());
-        assert_eq!((transfer.wait().unwrap_err(), scene.peer.status()), (error, Ok(())));
+        assert_eq!((transfer.wait().unwrap_err(), fixture.peer.status()), (error, Ok(())));
     }
 }
 
@@ -189,12 +190,12 @@ fn a_message_that_cannot_be_read_ends_the_connection() {
         (&[], "an empty message"),
         (&[1; 200_000], "a message of 200000 bytes"),
     ] {
-        let scene = Scene::new();
-        let transfer = scene.victim.request(&scene.peer, 0, "x");
-        scene.say_bytes(message);
-        scene.until(|| transfer.test() && scene.endpoint.status().is_err());
+        let fixture = Fixture::new();
+        let transfer = fixture.exchange.request(&fixture.peer, 0, "x");
+        fixture.send_bytes(message);
+        fixture.until(|| transfer.test() && fixture.endpoint.status().is_err());
         let error = transfer.wait().unwrap_err();
         assert!(error.to_string().contains(phrase), "{error}");
-        assert_eq!(scene.peer.status(), Err(error));
+        assert_eq!(fixture.peer.status(), Err(error));
     }
 }

@@ -4,19 +4,19 @@ use ucp::mode::Mode;
 use ucp::{RemoteKey, Result, raw};
 
 use super::requests::{Connection, flush};
-use super::{Carrier, Link};
+use super::{Completions, TimedOps};
 use crate::ops::waiter::Waiter;
 
-pub(crate) struct Remote<'a, M: Mode, const GET: bool, const PLAIN: bool> {
+pub(crate) struct Rma<'a, M: Mode, const GET: bool, const PLAIN: bool> {
     pub connection: Connection<'a, M, PLAIN>,
     pub key: &'a RemoteKey,
 }
 
-impl<M: Mode, const GET: bool, const PLAIN: bool> Link for Remote<'_, M, GET, PLAIN> {
+impl<M: Mode, const GET: bool, const PLAIN: bool> TimedOps for Rma<'_, M, GET, PLAIN> {
     const PLAIN: bool = PLAIN;
     const PUTS: bool = !GET;
 
-    fn carrier(&self) -> &impl Carrier {
+    fn completions(&self) -> &impl Completions {
         &self.connection
     }
 

@@ -10,31 +10,31 @@ use ucp::{Region, Result};
 use ucs::error;
 
 use crate::base::catalog::Operation;
-use crate::control::peer_info::Berth;
+use crate::control::peer_info::SubflowLayout;
 use crate::options::traffic::{Completion, Spec};
 
 /// Slots start on cache lines.
 const ALIGNMENT: u64 = 64;
 
 /// Its pointers are into its station's region, which outlives it.
-pub(crate) struct Track {
+pub(crate) struct Subflow {
     pub(super) spec: Spec,
     pub(super) is_initiator: bool,
     /// The index of its flow in the station.
     pub(super) flow: usize,
-    pub(super) here: Berth,
-    pub(super) there: Berth,
+    pub(super) here: SubflowLayout,
+    pub(super) there: SubflowLayout,
     base: *mut u8,
     stride: u64,
     /// The messages or notices that have begun to arrive, or that receives are posted for.
-    pub(super) begun: Cell<u64>,
+    pub(super) started: Cell<u64>,
     /// Those of them that are not whole yet, at the `ucp` layer.
     pub(super) receives: RefCell<VecDeque<(u64, Token)>>,
     /// The count in the other end's latest signal.
-    pub(super) heard: Cell<u64>,
+    pub(super) signalled_count: Cell<u64>,
 }
 
-impl Berth {
+impl SubflowLayout {
     /// Lays a track out from `*end`, and moves that past it. It stops at `u64::MAX`.
     pub(super) fn new(index: u16, spec: &Spec, is_initiator: bool, end: &mut u64) -> Self {
         let mut take = |count: u64| {
@@ -45,7 +45,7 @@ impl Berth {
     }
 }
 
-impl Track {
+impl Subflow {
     /// Writes the library, and touches the slots so that no page is faulted in on the clock.
     ///
     /// # Safety
@@ -53,7 +53,7 @@ impl Track {
     pub(super) unsafe fn new(
         spec: Spec,
         (flow, is_initiator): (usize, bool),
-        [here, there]: [Berth; 2],
+        [here, there]: [SubflowLayout; 2],
         region: &Region,
     ) -> Self {
         let (base, stride) = (region.as_ptr(), stride(&spec));
@@ -69,8 +69,19 @@ impl Track {
             }
         }
         bytes(here.slots, (spec.slots() * stride) as usize).fill(0);
-        let (begun, receives, heard) = Default::default();
-        Self { spec, is_initiator, flow, here, there, base, stride, begun, receives, heard }
+        let (started, receives, signalled_count) = Default::default();
+        Self {
+            spec,
+            is_initiator,
+            flow,
+            here,
+            there,
+            base,
+            stride,
+            started,
+            receives,
+            signalled_count,
+        }
     }
 
     pub(super) fn index(&self) -> usize {
@@ -104,7 +115,7 @@ impl Track {
     /// Notes that a message of `length` bytes has begun to arrive, and returns its number.
     #[inline(always)]
     pub(super) fn admit(&self, length: usize) -> Result<u64> {
-        self.check_length(length).map(|()| self.begun.replace(self.begun.get() + 1))
+        self.check_length(length).map(|()| self.started.replace(self.started.get() + 1))
     }
 
     #[inline(always)]

@@ -19,19 +19,19 @@ use crate::{Exchange, ExchangeBuilder, MESSAGE_ID, Peer};
 const MAX_TENSOR: usize = 4096;
 const MAX_POOL: usize = 1 << 20;
 
-struct Scene {
-    victim: Exchange,
+struct Fixture {
+    exchange: Exchange,
     /// The forger, as the victim knows it.
     peer: Peer,
-    forger: Worker,
+    fake_worker: Worker,
     endpoint: Endpoint,
     /// The forger's, for the victim to write.
     region: Region,
     /// What the victim has sent.
-    heard: Rc<RefCell<VecDeque<Vec<u8>>>>,
+    received: Rc<RefCell<VecDeque<Vec<u8>>>>,
 }
 
-impl Scene {
+impl Fixture {
     fn new() -> Self {
         Self::with(|builder| builder)
     }
@@ -42,39 +42,40 @@ impl Scene {
         config.set("NET_DEVICES", "lo");
         config.set("TLS", "tcp");
         let context = Context::builder().config(config).build().unwrap();
-        let victim = choose(Exchange::builder(&context)).max_tensor_bytes(MAX_TENSOR);
-        let victim = victim.max_pool_bytes(MAX_POOL).build().unwrap();
-        let (forger, heard) = (context.worker().unwrap(), Rc::<RefCell<VecDeque<_>>>::default());
-        let inbox = Rc::clone(&heard);
+        let exchange = choose(Exchange::builder(&context)).max_tensor_bytes(MAX_TENSOR);
+        let exchange = exchange.max_pool_bytes(MAX_POOL).build().unwrap();
+        let (fake_worker, received) =
+            (context.worker().unwrap(), Rc::<RefCell<VecDeque<_>>>::default());
+        let inbox = Rc::clone(&received);
         let listen = move |message: ucp::ActiveMessage<'_>| {
             inbox.borrow_mut().push_back([message.header(), message.data().unwrap()].concat())
         };
-        forger.on_active_message(MESSAGE_ID, listen).unwrap();
-        forger.on_notice(|_| {}).unwrap();
-        let endpoint = forger.connect(victim.worker().address()).unwrap();
+        fake_worker.on_active_message(MESSAGE_ID, listen).unwrap();
+        fake_worker.on_notice(|_| {}).unwrap();
+        let endpoint = fake_worker.connect(exchange.worker().address()).unwrap();
         endpoint.report().unwrap();
-        let peer = victim.connect(forger.address()).unwrap();
+        let peer = exchange.connect(fake_worker.address()).unwrap();
         let region = context.allocate(MAX_TENSOR, Access::WRITE).unwrap();
-        Self { victim, peer, forger, endpoint, region, heard }
+        Self { exchange, peer, fake_worker, endpoint, region, received }
     }
 
     fn target(&self, metadata: Metadata) -> Target<'_> {
         Target { metadata, slot: 0, key: Some(self.region.packed_key()), offset: 0 }
     }
 
-    fn say(&self, message: &Message<'_>) {
-        self.say_bytes(&encode(message));
+    fn send(&self, message: &Message<'_>) {
+        self.send_bytes(&encode(message));
     }
 
     /// Returns once the victim has acted on them, or has hung up.
-    fn say_bytes(&self, bytes: &[u8]) {
+    fn send_bytes(&self, bytes: &[u8]) {
         drop(self.endpoint.am_send(MESSAGE_ID, bytes, &[][..]));
         self.settle();
     }
 
     /// Waits until each side has all that the other has sent.
     fn settle(&self) {
-        let marker = self.victim.worker().tag_receive(vec![0], 0);
+        let marker = self.exchange.worker().tag_receive(vec![0], 0);
         let mut send = self.endpoint.tag_send_sync(b"!", 0);
         self.until(|| send.test());
         drop(marker);
@@ -85,7 +86,7 @@ impl Scene {
         let deadline = Instant::now() + Duration::from_secs(30);
         while !done() {
             assert!(Instant::now() < deadline, "gave up waiting");
-            if self.victim.worker().progress() + self.forger.progress() == 0 {
+            if self.exchange.worker().progress() + self.fake_worker.progress() == 0 {
                 std::thread::yield_now();
             }
         }

@@ -9,56 +9,56 @@ use fastrand::Rng;
 use ucp::{Config, Context, Result};
 use ucs::error;
 
-use super::follower::Mouth;
+use super::counters::ThreadCounters;
+use super::follower::StatusSender;
 use super::generator::Generator;
-use super::messages::{Assignment, SeatNote};
-use super::tally::Tallies;
+use super::messages::{Assignment, ThreadStatus};
 use crate::base::affinity;
 use crate::base::catalog::Layer;
-use crate::control::peer_info::Card;
+use crate::control::peer_info::PeerInfo;
 use crate::ops::traffic;
-use crate::ops::traffic::{End, Idler, Station, Stopwatch};
+use crate::ops::traffic::{Backoff, FlowEnd, Stopwatch, ThreadContext};
 use crate::options::plan::{Flow, Pattern, Plan, Timeline};
 use crate::options::traffic::Spec;
 
 /// What the follower's main thread passes on from the leader.
-pub(super) enum Cue {
-    Card(usize, Card),
+pub(super) enum Command {
+    PeerInfo(usize, PeerInfo),
     Start,
     Halt,
 }
 
-pub(super) struct Seat<'a> {
+pub(super) struct WorkerThread<'a> {
     pub plan: &'a Plan,
     pub assignment: &'a Assignment,
     pub config: Config,
-    pub mouth: Mouth,
-    pub cues: Receiver<Cue>,
-    /// Set before [`Cue::Halt`], for the timed loop to see.
+    pub status_sender: StatusSender,
+    pub commands: Receiver<Command>,
+    /// Set before [`Command::Halt`], for the timed loop to see.
     pub is_halted: &'a AtomicBool,
 }
 
-impl Seat<'_> {
+impl WorkerThread<'_> {
     pub(super) fn run(self) {
-        let mut station = None;
+        let mut thread_context = None;
         if let Err(error) =
-            self.prepare(&mut station).and_then(|it| it.map_or(Ok(()), |it| self.drive(it)))
+            self.prepare(&mut thread_context).and_then(|it| it.map_or(Ok(()), |it| self.drive(it)))
         {
             let Pattern { origin, name, .. } = self.pattern();
-            self.mouth.fail(format!("{origin}: pattern {name:?}: {error}"));
+            self.status_sender.fail(format!("{origin}: pattern {name:?}: {error}"));
         }
-        self.mouth.say(SeatNote::Halted);
+        self.status_sender.send_status(ThreadStatus::Halted);
         // The connections last until no peer is looking.
-        self.cues.iter().for_each(drop);
+        self.commands.iter().for_each(drop);
     }
 
     fn pattern(&self) -> &Pattern {
-        &self.plan.patterns[self.mouth.seat.pattern]
+        &self.plan.patterns[self.status_sender.thread_id.pattern]
     }
 
     /// The flows that end here, with their indices.
     fn flows(&self) -> impl Iterator<Item = (usize, &Flow)> {
-        let (rank, thread) = (self.assignment.rank, self.mouth.seat.thread);
+        let (rank, thread) = (self.assignment.rank, self.status_sender.thread_id.thread);
         let is_here =
             move |it: &Flow| it.thread == thread && [it.initiator, it.target].contains(&rank);
         self.pattern().flows.iter().enumerate().filter(move |(_, flow)| is_here(flow))
@@ -67,11 +67,19 @@ impl Seat<'_> {
     /// A generator for one use of the plan's seed.
     fn random(&self, uses: [usize; 3]) -> Rng {
         let seed = |seed, salt: usize| Rng::with_seed(seed).u64(..) ^ salt as u64;
-        Rng::with_seed([self.mouth.seat.pattern].into_iter().chain(uses).fold(self.plan.seed, seed))
+        Rng::with_seed(
+            [self.status_sender.thread_id.pattern]
+                .into_iter()
+                .chain(uses)
+                .fold(self.plan.seed, seed),
+        )
     }
 
     /// Makes the station in `place`, and connects it. `None` means that the run was called off.
-    fn prepare<'s>(&self, place: &'s mut Option<Station>) -> Result<Option<&'s Station>> {
+    fn prepare<'s>(
+        &self,
+        place: &'s mut Option<ThreadContext>,
+    ) -> Result<Option<&'s ThreadContext>> {
         self.pin()?;
         let (pattern, Assignment { rank, corrupt, checked, .. }) =
             (self.pattern(), self.assignment);
@@ -91,25 +99,27 @@ impl Seat<'_> {
                 seed: self.random([0, index, number]).u64(..),
                 corrupt: *corrupt,
             });
-            End { is_initiator: flow.initiator == *rank, specs: specs.collect() }
+            FlowEnd { is_initiator: flow.initiator == *rank, specs: specs.collect() }
         };
         let ends = self.flows().map(end).collect();
-        let station =
-            place.insert(Station::open(&self.context()?, ends, pattern.has_separate_queues)?);
+        let thread_context =
+            place.insert(ThreadContext::open(&self.context()?, ends, pattern.has_separate_queues)?);
 
-        let mut cards = HashMap::new();
-        for ((index, _), card) in self.flows().zip(station.cards()) {
-            self.mouth.say(SeatNote::Card(index, card));
+        let mut peer_infos = HashMap::new();
+        for ((index, _), peer_info) in self.flows().zip(thread_context.peer_infos()) {
+            self.status_sender.send_status(ThreadStatus::PeerInfo(index, peer_info));
         }
         let mut ordered = Vec::new();
         for (index, _) in self.flows() {
-            while !cards.contains_key(&index) {
-                let Ok(Cue::Card(index, card)) = self.cues.recv() else { return Ok(None) };
-                cards.insert(index, card);
+            while !peer_infos.contains_key(&index) {
+                let Ok(Command::PeerInfo(index, peer_info)) = self.commands.recv() else {
+                    return Ok(None);
+                };
+                peer_infos.insert(index, peer_info);
             }
-            ordered.extend(cards.remove(&index));
+            ordered.extend(peer_infos.remove(&index));
         }
-        station.connect(&ordered)?;
+        thread_context.connect(&ordered)?;
         if pattern.layer == Layer::Transport {
             let advice = |error| {
                 error!(
@@ -117,17 +127,18 @@ impl Seat<'_> {
                     "{error}; use layer = \"ucp\", which does it in parts or by message"
                 )
             };
-            station.check_transport().map_err(advice)?;
+            thread_context.check_transport().map_err(advice)?;
         }
-        Ok(Some(station))
+        Ok(Some(thread_context))
     }
 
     /// The pattern's threads on this host take its CPUs in turn.
     fn pin(&self) -> Result<()> {
         let (pattern, Assignment { rank, neighbours, .. }) = (self.pattern(), self.assignment);
         let earlier = pattern.ranks().into_iter().filter(|it| it < rank && neighbours.contains(it));
-        let turn = earlier.count() * pattern.threads as usize + self.mouth.seat.thread as usize;
-        let cpu = pattern.cpus.iter().cycle().nth(turn);
+        let index = earlier.count() * pattern.threads as usize
+            + self.status_sender.thread_id.thread as usize;
+        let cpu = pattern.cpus.iter().cycle().nth(index);
         Ok(affinity::pin(cpu.map_or(&[], std::slice::from_ref))?)
     }
 
@@ -139,13 +150,14 @@ impl Seat<'_> {
         builder.expected_endpoints(self.flows().count()).build()
     }
 
-    fn drive(&self, station: &Station) -> Result<()> {
+    fn drive(&self, thread_context: &ThreadContext) -> Result<()> {
         let (pattern, &Assignment { rank, traces, .. }) = (self.pattern(), self.assignment);
         let entries = pattern.mix.len();
         let started = self.flows().filter(|(_, flow)| flow.initiator == rank);
-        let tracks: Vec<_> = started.flat_map(|(it, _)| it * entries..(it + 1) * entries).collect();
-        for (&track, way) in tracks.iter().zip(station.ways(pattern.layer)) {
-            self.mouth.say(SeatNote::Way(track, way));
+        let subflows: Vec<_> =
+            started.flat_map(|(it, _)| it * entries..(it + 1) * entries).collect();
+        for (&subflow, route) in subflows.iter().zip(thread_context.routes(pattern.layer)) {
+            self.status_sender.send_status(ThreadStatus::FlowRoute(subflow, route));
         }
 
         let Timeline { warm_up, duration, cool_down, drain } = self.plan.timeline;
@@ -154,55 +166,59 @@ impl Seat<'_> {
             (nanos(warm_up)..nanos(warm_up + duration), warm_up + duration + cool_down);
         let mut generator = Generator::new(
             pattern,
-            (station.initiators(), &tracks),
-            Tallies::new(&self.mouth, &tracks, measured),
-            self.random([1, rank as usize, self.mouth.seat.thread as usize]),
+            (thread_context.initiators(), &subflows),
+            ThreadCounters::new(&self.status_sender, &subflows, measured),
+            self.random([1, rank as usize, self.status_sender.thread_id.thread as usize]),
             (nanos(stop), if traces { self.plan.trace_length } else { 0 }),
         );
         let mut watch = Stopwatch::new();
-        let outcome = self.turn_until_halted(
-            station,
+        let outcome = self.run_until_halted(
+            thread_context,
             &mut generator,
             &mut watch,
             [stop, stop + drain].map(nanos),
         );
         if outcome != Ok(false) {
-            generator.tallies.cut(watch.now());
+            generator.counters.close_slice(watch.now());
         }
-        generator.spans.iter().for_each(|&span| self.mouth.say(SeatNote::Span(span)));
+        generator
+            .spans
+            .iter()
+            .for_each(|&span| self.status_sender.send_status(ThreadStatus::TraceSpan(span)));
         outcome.map(drop)
     }
 
     /// The timed loop. `false` means that it never started.
-    fn turn_until_halted(
+    fn run_until_halted(
         &self,
-        station: &Station,
+        thread_context: &ThreadContext,
         generator: &mut Generator<'_>,
         watch: &mut Stopwatch,
         [stop, limit]: [u64; 2],
     ) -> Result<bool> {
-        let wire = &mut *station.wire(self.pattern().layer)?;
-        let mut targets: Vec<_> = station.targets().collect();
-        let (mut idler, mut now) = (Idler::new(self.assignment.is_crowded), 0);
-        self.mouth.say(SeatNote::Ready);
-        let Ok(Cue::Start) = self.cues.recv() else { return Ok(false) };
+        let backend = &mut *thread_context.backend(self.pattern().layer)?;
+        let mut targets: Vec<_> = thread_context.targets().collect();
+        let (mut backoff, mut now) = (Backoff::new(self.assignment.is_oversubscribed), 0);
+        self.status_sender.send_status(ThreadStatus::Ready);
+        let Ok(Command::Start) = self.commands.recv() else { return Ok(false) };
         watch.start();
 
         let mut has_drained = false;
         while !self.is_halted.load(Ordering::Relaxed) {
-            let has_posted = !has_drained && generator.issue(wire, watch, now)?;
-            let (time, mut was_busy) = generator.collect(wire, watch)?;
+            let has_posted = !has_drained && generator.issue(backend, watch, now)?;
+            let (time, mut was_busy) = generator.collect(backend, watch)?;
             for target in &mut targets {
-                was_busy |= target.serve(wire)?;
+                was_busy |= target.serve(backend)?;
             }
             now = time;
             if now >= stop && !has_drained && (now >= limit || generator.unfinished() == 0) {
                 has_drained = true;
-                self.mouth.say(SeatNote::Drained { unfinished: generator.unfinished() });
-                generator.give_up(now);
+                self.status_sender
+                    .send_status(ThreadStatus::Drained { unfinished: generator.unfinished() });
+                generator.record_unfinished(now);
             }
-            if idler.turn(was_busy || has_posted) {
-                station.health()?;
+            if backoff.end_iteration(was_busy || has_posted) {
+                thread_context.health()?;
                 now = watch.now();
             }
         }

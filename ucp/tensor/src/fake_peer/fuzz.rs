@@ -4,7 +4,7 @@
 
 use ucx_fuzzing::{Input, assert_printable};
 
-use super::{MAX_POOL, MAX_TENSOR, Scene, encode};
+use super::{Fixture, MAX_POOL, MAX_TENSOR, encode};
 use crate::metadata::Metadata;
 use crate::wire::{Message, Reason, Target};
 use crate::{ElementType, Tensor};
@@ -13,23 +13,23 @@ const NAMES: [&str; 2] = ["a", "b\n"];
 
 /// The body of the target `tensor_messages`.
 pub fn fuzz_messages(bytes: &[u8]) {
-    let (mut input, scene) = (Input::new(bytes), Scene::new());
-    let (victim, mut offers, mut requests) = (&scene.victim, Vec::new(), Vec::new());
+    let (mut input, fixture) = (Input::new(bytes), Fixture::new());
+    let (exchange, mut offers, mut requests) = (&fixture.exchange, Vec::new(), Vec::new());
     let mut held: Vec<(Tensor, Vec<u8>)> = Vec::new();
-    let mut lent = Vec::new();
-    while !input.is_empty() && scene.peer.status().is_ok() {
+    let mut granted = Vec::new();
+    while !input.is_empty() && fixture.peer.status().is_ok() {
         let (step, name) = (input.below(2) as u64, input.pick(&NAMES));
         match input.below(8) {
             0 => {
-                let tensor = victim.pool().tensor(&[8], &[7u8; 8]).unwrap();
+                let tensor = exchange.pool().tensor(&[8], &[7u8; 8]).unwrap();
                 held.push((tensor.clone(), vec![7; 8]));
-                offers.push(victim.offer(step, name, tensor));
+                offers.push(exchange.offer(step, name, tensor));
             }
-            1 | 2 => requests.push(victim.request(&scene.peer, step, name)),
-            3 => put_somewhere(&scene, &mut lent, &mut input),
+            1 | 2 => requests.push(exchange.request(&fixture.peer, step, name)),
+            3 => put_somewhere(&fixture, &mut granted, &mut input),
             _ => {
-                let valid = encode(&message(&scene, &mut input, (step, name)));
-                scene.say_bytes(&if input.one_in(8) { input.mutate(&valid) } else { valid });
+                let valid = encode(&message(&fixture, &mut input, (step, name)));
+                fixture.send_bytes(&if input.one_in(8) { input.mutate(&valid) } else { valid });
             }
         }
         for request in requests.extract_if(.., |request| request.test()) {
@@ -39,24 +39,24 @@ pub fn fuzz_messages(bytes: &[u8]) {
             let _ = tensor.values::<bool>().map_err(assert_printable);
             held.push((tensor.clone(), tensor.bytes().to_vec()));
         }
-        assert!(victim.pool().usage().registered_bytes <= MAX_POOL);
+        assert!(exchange.pool().usage().registered_bytes <= MAX_POOL);
         assert!(held.iter().all(|(tensor, bytes)| tensor.bytes() == bytes));
     }
-    victim.disconnect(&scene.peer).unwrap();
-    assert!((0..2).all(|step| victim.abort_step(step).test()));
+    exchange.disconnect(&fixture.peer).unwrap();
+    assert!((0..2).all(|step| exchange.abort_step(step).test()));
     assert!(requests.iter().all(|request| request.test()));
-    scene.until(|| offers.iter().all(|offer| offer.test()));
+    fixture.until(|| offers.iter().all(|offer| offer.test()));
     drop(held);
-    assert_eq!(victim.pool().usage().used_bytes, 0);
+    assert_eq!(exchange.pool().usage().used_bytes, 0);
 }
 
 fn message<'a>(
-    scene: &'a Scene,
+    fixture: &'a Fixture,
     input: &mut Input<'_>,
     (step, name): (u64, &'a str),
 ) -> Message<'a> {
     let (index, metadata) = (input.below(4) as u32, metadata(input));
-    let mut target = scene.target(metadata.clone());
+    let mut target = fixture.target(metadata.clone());
     match input.below(8) {
         0..5 => {}
         5 => target.key = None,
@@ -97,22 +97,28 @@ fn metadata(input: &mut Input<'_>) -> Metadata {
 }
 
 /// Puts in or near a buffer that the victim has lent at some time.
-fn put_somewhere(scene: &Scene, lent: &mut Vec<(ucp::RemoteKey, u64)>, input: &mut Input<'_>) {
-    for bytes in scene.heard.take() {
+fn put_somewhere(
+    fixture: &Fixture,
+    granted: &mut Vec<(ucp::RemoteKey, u64)>,
+    input: &mut Input<'_>,
+) {
+    for bytes in fixture.received.take() {
         if let Message::Request { target: Some(target), .. } | Message::Retry { target, .. } =
             Message::decode(&bytes).unwrap()
         {
             let Target { key, offset, .. } = target;
-            let key = key.and_then(|key| scene.endpoint.unpack_key(key).ok());
-            lent.extend(key.or(lent.last().map(|(key, _)| key.clone())).map(|key| (key, offset)));
+            let key = key.and_then(|key| fixture.endpoint.unpack_key(key).ok());
+            granted.extend(
+                key.or(granted.last().map(|(key, _)| key.clone())).map(|key| (key, offset)),
+            );
         }
     }
-    if !lent.is_empty() {
-        let (key, offset) = input.pick(lent);
+    if !granted.is_empty() {
+        let (key, offset) = input.pick(granted);
         let offset = offset.wrapping_add(input.pick(&[0, 0, 1, 64, 64u64.wrapping_neg()]));
         let bytes = vec![input.byte(); input.pick(&[8, 64, 0, 200])];
-        drop(scene.endpoint.put_notify(bytes, &key, offset, input.below(4) as u32));
-        scene.settle();
+        drop(fixture.endpoint.put_notify(bytes, &key, offset, input.below(4) as u32));
+        fixture.settle();
     }
 }
 

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use foldhash::HashMap;
 use ucp::{Endpoint, RemoteKey, Request};
 
-use crate::consumer::Fetch;
+use crate::consumer::OpenRequest;
 use crate::producer::Key;
 use crate::wire::{Index, Message, Reason, clip};
 use crate::{Error, MAX_REQUESTS, MESSAGE_ID, Result};
@@ -25,7 +25,7 @@ const MAX_UNSENT: usize = 8 * MAX_REQUESTS;
 pub struct Peer {
     id: u64,
     /// Why the connection has ended.
-    fate: Rc<OnceCell<Error>>,
+    failure: Rc<OnceCell<Error>>,
 }
 
 impl Peer {
@@ -37,16 +37,16 @@ impl Peer {
 
     /// Fails, with the reason, once a progress has found the peer to be gone.
     pub fn status(&self) -> Result<()> {
-        self.fate.get().cloned().map_or(Ok(()), Err)
+        self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
     /// The first reason that was given for the end.
-    pub(crate) fn seal(&self, error: Error) -> Error {
-        self.fate.get_or_init(|| error).clone()
+    pub(crate) fn set_failed(&self, error: Error) -> Error {
+        self.failure.get_or_init(|| error).clone()
     }
 
     /// The error for an exchange that has no endpoint to it.
-    pub(crate) fn absence(&self) -> Error {
+    pub(crate) fn not_connected(&self) -> Error {
         self.status().err().unwrap_or(Error::Disconnected)
     }
 }
@@ -57,7 +57,7 @@ impl fmt::Debug for Peer {
     }
 }
 
-pub(crate) struct Link {
+pub(crate) struct Connection {
     pub peer: Peer,
     /// `None` from a forced close until the worker reports the end.
     pub endpoint: Option<Endpoint>,
@@ -66,10 +66,10 @@ pub(crate) struct Link {
     scratch: Vec<u8>,
 
     /// Our requests that have no final answer.
-    pub fetches: HashMap<Index, Fetch>,
+    pub open_requests: HashMap<Index, OpenRequest>,
     pub next_index: Index,
     /// By slot: the serial number of our slab whose key the peer has.
-    pub announced: Vec<u64>,
+    pub sent_keys: Vec<u64>,
 
     /// The peer's requests that wait here.
     pub waiting: HashMap<Index, Key>,
@@ -77,16 +77,16 @@ pub(crate) struct Link {
     pub keys: HashMap<u16, Result<RemoteKey>>,
 }
 
-impl Link {
+impl Connection {
     pub(crate) fn new(endpoint: Endpoint) -> Self {
         Self {
-            peer: Peer { id: endpoint.id(), fate: Rc::default() },
+            peer: Peer { id: endpoint.id(), failure: Rc::default() },
             endpoint: Some(endpoint),
             unsent: VecDeque::new(),
             scratch: Vec::new(),
-            fetches: HashMap::default(),
+            open_requests: HashMap::default(),
             next_index: 0,
-            announced: Vec::new(),
+            sent_keys: Vec::new(),
             waiting: HashMap::default(),
             keys: HashMap::default(),
         }
@@ -94,7 +94,7 @@ impl Link {
 
     #[inline]
     pub(crate) fn endpoint(&self) -> Result<&Endpoint> {
-        self.endpoint.as_ref().ok_or_else(|| self.peer.absence())
+        self.endpoint.as_ref().ok_or_else(|| self.peer.not_connected())
     }
 
     /// The message arrives, in order, or else the connection ends, which fails its transfers.
@@ -116,8 +116,8 @@ impl Link {
     }
 
     /// Closes by force.
-    pub(crate) fn cut(&mut self, error: Error) {
-        self.peer.seal(error);
+    pub(crate) fn abort(&mut self, error: Error) {
+        self.peer.set_failed(error);
         self.endpoint.take().into_iter().for_each(Endpoint::abort);
     }
 
@@ -131,13 +131,13 @@ impl Link {
             while self.unsent.pop_front_if(Request::test).is_some() {}
             self.unsent.push_back(send);
             if self.unsent.len() > MAX_UNSENT {
-                self.cut(Error::protocol(format!("it leaves {MAX_UNSENT} messages unread")));
+                self.abort(Error::protocol(format!("it leaves {MAX_UNSENT} messages unread")));
             }
         } else if let Err(failure) = send.wait()
             // A connection that is ending may still deliver what has arrived.
             && endpoint.status().is_ok()
         {
-            self.cut(failure.error.into());
+            self.abort(failure.error.into());
         }
     }
 }

@@ -9,7 +9,7 @@ use ucp::{Timer, Trigger};
 
 use crate::Result;
 
-pub(crate) struct Ticket<T> {
+pub(crate) struct Completion<T> {
     has_ended: Cell<bool>,
     result: Cell<Option<Result<T>>>,
     /// Ends the wait of whoever has the handle.
@@ -20,9 +20,9 @@ pub(crate) struct Ticket<T> {
 }
 
 /// Completes the ticket of an abort when the last request that holds it has its answer.
-pub(crate) struct Confirmation(pub Rc<Ticket<()>>);
+pub(crate) struct Confirmation(pub Rc<Completion<()>>);
 
-impl<T> Ticket<T> {
+impl<T> Completion<T> {
     pub(crate) fn new() -> Rc<Self> {
         let (has_ended, result, trigger, timer, deadline) = Default::default();
         Rc::new(Self { has_ended, result, trigger, timer, deadline })

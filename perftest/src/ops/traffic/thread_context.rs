@@ -10,16 +10,16 @@ use ucp::{Access, Address, Context, Endpoint, Error, Region, RemoteKey, Result, 
 use ucs::error;
 
 use super::protocol::Protocol;
-use super::track::Track;
+use super::subflow::Subflow;
 use super::transport::Transport;
-use super::{Initiator, Target, Wire, transport};
+use super::{Backend, Initiator, Target, transport};
 use crate::base::catalog::{Layer, Operation};
 use crate::base::host;
-use crate::control::peer_info::{Berth, Card};
-use crate::options::traffic::{Completion, MAX_TRACKS, Spec};
+use crate::control::peer_info::{PeerInfo, SubflowLayout};
+use crate::options::traffic::{Completion, MAX_SUBFLOWS, Spec};
 
 /// A station's end of one flow.
-pub(crate) struct End {
+pub(crate) struct FlowEnd {
     pub is_initiator: bool,
     /// One for each of the flow's tracks.
     pub specs: Vec<Spec>,
@@ -27,43 +27,43 @@ pub(crate) struct End {
 
 /// How a track's operations travel. Its fields are part of the format of `--json`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Way {
+pub(crate) struct FlowRoute {
     pub transport: String,
     pub device: String,
     pub protocol: String,
 }
 
 /// Its fields are dropped in order, each before what it uses.
-pub(crate) struct Station {
-    pub(super) flows: Vec<Flow>,
+pub(crate) struct ThreadContext {
+    pub(super) flows: Vec<FlowConnection>,
     pub(super) workers: Vec<Worker>,
-    pub(super) tracks: Rc<[Track]>,
+    pub(super) subflows: Rc<[Subflow]>,
     pub(super) region: Region,
     /// The first thing that went wrong in a handler.
     pub(super) failure: Rc<OnceCell<Error>>,
-    ends: Vec<(End, Vec<Berth>)>,
+    ends: Vec<(FlowEnd, Vec<SubflowLayout>)>,
 }
 
-pub(super) struct Flow {
+pub(super) struct FlowConnection {
     pub endpoint: Endpoint,
     pub key: RemoteKey,
     pub worker: usize,
     pub report: EndpointReport,
 }
 
-impl Station {
+impl ThreadContext {
     /// Each flow has a worker, and so completion queues, of its own if it `is_separate`.
-    pub(crate) fn open(context: &Context, ends: Vec<End>, is_separate: bool) -> Result<Self> {
-        let (mut length, mut indices) = (0, 0..MAX_TRACKS as u16);
+    pub(crate) fn open(context: &Context, ends: Vec<FlowEnd>, is_separate: bool) -> Result<Self> {
+        let (mut length, mut indices) = (0, 0..MAX_SUBFLOWS as u16);
         let mut laid_out = Vec::new();
         for end in ends {
-            let berths = end.specs.iter().map(|spec| {
+            let layouts = end.specs.iter().map(|spec| {
                 spec.validate()?;
                 let index = indices.next().ok_or_else(|| error!(ExceedsLimit, "too many flows"))?;
-                Ok(Berth::new(index, spec, end.is_initiator, &mut length))
+                Ok(SubflowLayout::new(index, spec, end.is_initiator, &mut length))
             });
-            let berths = berths.collect::<Result<_>>()?;
-            laid_out.push((end, berths));
+            let layouts = layouts.collect::<Result<_>>()?;
+            laid_out.push((end, layouts));
         }
         let limit = host::memory() / 4;
         if length > limit {
@@ -77,56 +77,56 @@ impl Station {
         }
         let region = context.allocate(length as usize, Access::all())?;
         let workers = (0..if is_separate { laid_out.len() } else { 1 }).map(|_| context.worker());
-        let (workers, (flows, tracks, failure)) =
+        let (workers, (flows, subflows, failure)) =
             (workers.collect::<Result<_>>()?, Default::default());
-        Ok(Self { flows, workers, tracks, region, failure, ends: laid_out })
+        Ok(Self { flows, workers, subflows, region, failure, ends: laid_out })
     }
 
     /// One for each flow, for its other end.
-    pub(crate) fn cards(&self) -> impl Iterator<Item = Card> {
-        self.ends.iter().zip(self.workers.iter().cycle()).map(|((_, berths), worker)| Card {
+    pub(crate) fn peer_infos(&self) -> impl Iterator<Item = PeerInfo> {
+        self.ends.iter().zip(self.workers.iter().cycle()).map(|((_, layouts), worker)| PeerInfo {
             address: worker.address().as_bytes().to_vec(),
             key: self.region.packed_key().to_vec(),
-            berths: berths.clone(),
+            layouts: layouts.clone(),
         })
     }
 
     /// Connects each flow to the end that gave its card. No peer may start traffic before this
     /// returns. Two stations must list their common flows in one order, for each to have one
     /// connection.
-    pub(crate) fn connect(&mut self, cards: &[Card]) -> Result<()> {
+    pub(crate) fn connect(&mut self, peer_infos: &[PeerInfo]) -> Result<()> {
         let workers = self.workers.iter().enumerate().cycle();
-        let endpoints = cards.iter().zip(workers).map(|(card, (index, worker))| {
-            Ok((worker.connect(&Address::from_bytes(&card.address)?)?, index))
+        let endpoints = peer_infos.iter().zip(workers).map(|(peer_info, (index, worker))| {
+            Ok((worker.connect(&Address::from_bytes(&peer_info.address)?)?, index))
         });
         let endpoints = endpoints.collect::<Result<Vec<_>>>()?;
-        let mut tracks = Vec::new();
-        for ((card, (end, berths)), (endpoint, worker)) in
-            cards.iter().zip(&self.ends).zip(endpoints)
+        let mut subflows = Vec::new();
+        for ((peer_info, (end, layouts)), (endpoint, worker)) in
+            peer_infos.iter().zip(&self.ends).zip(endpoints)
         {
-            if card.berths.len() != berths.len() {
+            if peer_info.layouts.len() != layouts.len() {
                 return Err(error!(Io, "the peer has other operations on its flow").into());
             }
             let place = (self.flows.len(), end.is_initiator);
-            for ((&spec, &here), &there) in end.specs.iter().zip(berths).zip(&card.berths) {
+            for ((&spec, &here), &there) in end.specs.iter().zip(layouts).zip(&peer_info.layouts) {
                 // SAFETY: The region was sized for the berths and is dropped after the tracks.
-                tracks.push(unsafe { Track::new(spec, place, [here, there], &self.region) });
+                subflows.push(unsafe { Subflow::new(spec, place, [here, there], &self.region) });
             }
-            let (key, report) = (endpoint.unpack_key(&card.key)?, endpoint.report()?);
-            self.flows.push(Flow { endpoint, key, worker, report });
+            let (key, report) = (endpoint.unpack_key(&peer_info.key)?, endpoint.report()?);
+            self.flows.push(FlowConnection { endpoint, key, worker, report });
         }
-        self.tracks = tracks.into();
+        self.subflows = subflows.into();
         Ok(())
     }
 
     /// Fails, with the reason, if what this station starts cannot run at the `uct` layer.
     pub(crate) fn check_transport(&self) -> Result<()> {
-        let starts = |it: &&Track| it.is_initiator || it.spec.completion == Completion::Echoed;
-        self.tracks.iter().filter(starts).try_for_each(|track| transport::check(self, track))
+        let starts = |it: &&Subflow| it.is_initiator || it.spec.completion == Completion::Echoed;
+        self.subflows.iter().filter(starts).try_for_each(|subflow| transport::check(self, subflow))
     }
 
     /// Both ends of each flow must take the same layer, and must do so before either starts.
-    pub(crate) fn wire(&self, layer: Layer) -> Result<Box<dyn Wire + '_>> {
+    pub(crate) fn backend(&self, layer: Layer) -> Result<Box<dyn Backend + '_>> {
         Ok(match layer {
             Layer::Protocol => Box::new(Protocol::new(self)?),
             Layer::Transport => Box::new(Transport::new(self)?),
@@ -135,33 +135,34 @@ impl Station {
 
     /// In the order of the flows and their tracks.
     pub(crate) fn initiators(&self) -> impl Iterator<Item = Initiator<'_>> {
-        self.tracks.iter().filter(|track| track.is_initiator).map(Initiator::new)
+        self.subflows.iter().filter(|subflow| subflow.is_initiator).map(Initiator::new)
     }
 
     pub(crate) fn targets(&self) -> impl Iterator<Item = Target<'_>> {
-        self.tracks.iter().filter(|track| !track.is_initiator).filter_map(Target::new)
+        self.subflows.iter().filter(|subflow| !subflow.is_initiator).filter_map(Target::new)
     }
 
     /// One for each initiator.
-    pub(crate) fn ways(&self, layer: Layer) -> impl Iterator<Item = Way> {
-        self.tracks.iter().filter(|track| track.is_initiator).map(move |track| {
+    pub(crate) fn routes(&self, layer: Layer) -> impl Iterator<Item = FlowRoute> {
+        self.subflows.iter().filter(|subflow| subflow.is_initiator).map(move |subflow| {
             let (Path { transport, device, protocol, .. }, lanes) =
-                (self.path(track), &self.flows[track.flow].report.lanes);
+                (self.path(subflow), &self.flows[subflow.flow].report.lanes);
             match layer {
-                Layer::Protocol => Way { transport, device, protocol: protocol.to_string() },
-                Layer::Transport => Way {
+                Layer::Protocol => FlowRoute { transport, device, protocol: protocol.to_string() },
+                Layer::Transport => FlowRoute {
                     transport: lanes[0].transport.clone(),
                     device: lanes[0].device.clone(),
-                    protocol: format!("uct {}", track.spec.operation),
+                    protocol: format!("uct {}", subflow.spec.operation),
                 },
             }
         })
     }
 
     /// How `ucp` carries a track's operations.
-    pub(super) fn path(&self, track: &Track) -> Path {
-        let (Flow { key, report, .. }, size) = (&self.flows[track.flow], track.spec.size);
-        match track.spec.operation {
+    pub(super) fn path(&self, subflow: &Subflow) -> Path {
+        let (FlowConnection { key, report, .. }, size) =
+            (&self.flows[subflow.flow], subflow.spec.size);
+        match subflow.spec.operation {
             Operation::Put | Operation::PutNotify => key.put_path(size),
             Operation::Get => key.get_path(size),
             Operation::Atomic(_) => key.atomic_path(),
@@ -178,14 +179,14 @@ impl Station {
     }
 }
 
-impl Drop for Station {
+impl Drop for ThreadContext {
     fn drop(&mut self) {
         // After a run nothing is wanted, and after one at the `uct` layer `ucp` must not speak.
         self.flows.drain(..).for_each(|flow| flow.endpoint.abort());
     }
 }
 
-impl fmt::Display for Way {
+impl fmt::Display for FlowRoute {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} on {}/{}", self.protocol, self.transport, self.device)
     }
