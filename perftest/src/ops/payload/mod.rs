@@ -17,6 +17,7 @@ use ucs::{Result, error};
 pub(crate) use self::rounds::Payloads;
 
 pub(crate) use self::word::Word;
+use crate::ops::post::LocalBuffer;
 use crate::options::geometry::Geometry;
 use crate::options::parameters::Side;
 use crate::options::segments::Segments;
@@ -74,6 +75,11 @@ impl Slots {
     #[inline(always)]
     pub(crate) fn pointer(self, number: u64) -> *mut u8 {
         self.base.wrapping_add(self.offset(number))
+    }
+
+    #[inline(always)]
+    pub(super) fn buffer(self, number: u64, segments: Option<&Segments>) -> LocalBuffer<'_> {
+        LocalBuffer { segments, ..LocalBuffer::new(self.pointer(number), self.size()) }
     }
 
     /// Ends a message with its number, by which a put's target sees it arrive.

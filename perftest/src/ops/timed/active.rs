@@ -5,12 +5,14 @@ use std::ptr;
 use std::rc::Rc;
 
 use ucp::mode::Mode;
-use ucp::raw::{self, Options, Posted, Source, Summary};
+use ucp::raw::{self, Options, Posted, Summary};
 use ucp::{ActiveMessage, Error, Result};
 
-use super::requests::{Connection, sink};
+use super::requests::Connection;
 use super::{Completions, TimedOps};
 use crate::ops::payload::{Payloads, Slots};
+use crate::ops::post::LocalBuffer;
+use crate::ops::post::protocol::{Post, receive_active};
 use crate::ops::waiter::Waiter;
 use crate::options::parameters::Parameters;
 use crate::options::segments::Segments;
@@ -57,15 +59,11 @@ impl<'a, M: Mode, const PLAIN: bool> Active<'a, M, PLAIN> {
     }
 
     #[inline(always)]
-    fn send(&self, id: u16, number: u64, source: impl FnOnce() -> Source) -> Result<()> {
-        let Connection { endpoint, requests, .. } = self.connection;
-        // SAFETY: The header, the buffers and the requests outlive the worker.
-        requests.sends.track(
+    fn send(&self, id: u16, number: u64, local: LocalBuffer<'_>) -> Result<()> {
+        self.connection.post(
             number,
-            #[inline(always)]
-            |options| unsafe {
-                raw::am_send(endpoint, id, &self.receive_state.header, source(), options)
-            },
+            Post::ActiveMessage { id, header: &self.receive_state.header },
+            local,
         )
     }
 }
@@ -79,7 +77,7 @@ impl<M: Mode, const PLAIN: bool> TimedOps for Active<'_, M, PLAIN> {
 
     #[inline(always)]
     fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
-        self.send(DATA, number, || self.connection.source(number))
+        self.send(DATA, number, self.connection.outgoing(number))
     }
 
     /// Fetches may end in any order, so none counts until all have.
@@ -89,7 +87,7 @@ impl<M: Mode, const PLAIN: bool> TimedOps for Active<'_, M, PLAIN> {
     }
 
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        self.send(CONFIRMATION, end, || Source::new(ptr::null(), 0))?;
+        self.send(CONFIRMATION, end, LocalBuffer::EMPTY)?;
         waiter.until(self, |ops| ops.is_complete(end))
     }
 
@@ -136,7 +134,7 @@ impl ReceiveState {
             Some(_) if self.scattered.is_some() => self.fetch(number, message),
             // SAFETY: The slot is as long as the data, and outlives the worker.
             Some(data) if self.copies => unsafe {
-                uct::copy(data.as_ptr(), self.slots.pointer(number), data.len());
+                self.slots.buffer(number, None).write(0, data);
             },
             Some(_) => {}
             None => self.fetch(number, message),
@@ -146,10 +144,10 @@ impl ReceiveState {
     #[inline(never)]
     fn fetch(&self, number: u64, message: ActiveMessage<'_, impl Mode>) {
         let context = ptr::from_ref(self).cast_mut().cast();
-        let sink = sink(self.slots, self.scattered.as_ref(), number);
+        let local = self.slots.buffer(number, self.scattered.as_ref());
         // SAFETY: The slot and the inbox outlive the worker.
         let posted = unsafe {
-            raw::am_receive(message, sink, Options::new().callback(Self::fetched, context))
+            receive_active(message, local, Options::new().callback(Self::fetched, context))
         };
         match posted {
             Ok(Posted::Done(_)) => {}

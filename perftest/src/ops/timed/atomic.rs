@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use ucp::mode::Mode;
-use ucp::{RemoteKey, Result, raw};
+use ucp::{RemoteKey, Result};
 use uct::Atomic;
 use uct::transport::Target;
 
@@ -12,6 +12,8 @@ use super::transport::Lane;
 use super::{Completions, TimedOps, transport};
 use crate::base::catalog::Update;
 use crate::ops::payload::{Payloads, Word};
+use crate::ops::post::transport::Post;
+use crate::ops::post::{LocalBuffer, protocol};
 use crate::ops::waiter::Waiter;
 
 /// The operations of a test.
@@ -69,10 +71,13 @@ impl<M: Mode, const PLAIN: bool> TimedOps for Protocol<'_, M, PLAIN> {
     fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
         let Connection { endpoint, requests, .. } = self.connection;
         let (atomic, fetches) = (self.updates.operation::<PLAIN>(number), self.updates.fetches());
+        let operation = protocol::Post::Atomic { key: self.key, offset: 0, atomic, fetches };
         // SAFETY: The requests outlive the worker.
-        let post =
-            |options| unsafe { raw::atomic(endpoint, atomic, fetches, self.key, 0, options) };
-        requests.sends.track_word(number, post)
+        requests.sends.track_word(
+            number,
+            #[inline(always)]
+            |options| unsafe { protocol::post(endpoint, operation, LocalBuffer::EMPTY, options) },
+        )
     }
 
     fn fetched(&self, number: u64) -> Option<u64> {
@@ -109,8 +114,7 @@ impl<const PLAIN: bool> TimedOps for Transport<'_, PLAIN> {
         waiter.retry(self, |Self { lane, key, address, .. }| {
             let target = Target { key: *key, address: *address, flags: lane.flags };
             // SAFETY: The key came with the interface, and the result outlives the endpoint.
-            let outcome = unsafe { lane.interface.atomic(lane.endpoint, &atomic, target, result) };
-            Ok(lane.track(number, outcome?))
+            unsafe { lane.post(number, Post::Atomic(target, &atomic, result), LocalBuffer::EMPTY) }
         })
     }
 

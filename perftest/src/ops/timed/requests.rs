@@ -6,13 +6,14 @@ use std::ptr;
 use std::rc::Rc;
 
 use ucp::mode::Mode;
-use ucp::raw::{Options, Posted, Sink, Source, Summary};
+use ucp::raw::{Options, Posted, Summary};
 use ucp::{Endpoint, Error, Result, Worker};
 
 use super::{Completions, PING_PONG_DEPTH, TimedOps};
-use crate::ops::payload::{Buffers, Payloads, Slots};
+use crate::ops::payload::{Buffers, Payloads};
+use crate::ops::post::LocalBuffer;
+use crate::ops::post::protocol::{Post, post};
 use crate::ops::waiter::Waiter;
-use crate::options::segments::Segments;
 
 /// A connected endpoint, with the memory that its operations use.
 pub(crate) struct Connection<'a, M: Mode, const PLAIN: bool> {
@@ -47,22 +48,36 @@ struct RequestState {
 }
 
 impl<M: Mode, const PLAIN: bool> Connection<'_, M, PLAIN> {
-    /// Where an outgoing message is. Made in the very call that takes it, it stays in registers.
     #[inline(always)]
-    pub(super) fn source(&self, number: u64) -> Source {
-        let (slot, size) = (self.buffers.outgoing.pointer(number), self.buffers.outgoing.size());
-        match &self.payloads.gathered {
-            Some(segments) if !PLAIN => {
-                Source::gathered(segments.pieces(slot).map(<*mut _>::cast_const))
-            }
-            _ => Source::new(slot, size),
-        }
+    pub(super) fn outgoing(&self, number: u64) -> LocalBuffer<'_> {
+        self.buffers
+            .outgoing
+            .buffer(number, if PLAIN { None } else { self.payloads.gathered.as_ref() })
     }
 
-    /// Where an incoming one goes.
     #[inline(always)]
-    pub(super) fn sink(&self, number: u64) -> Sink {
-        sink(self.buffers.incoming, self.payloads.scattered.as_ref().filter(|_| !PLAIN), number)
+    pub(super) fn incoming(&self, number: u64) -> LocalBuffer<'_> {
+        self.buffers
+            .incoming
+            .buffer(number, if PLAIN { None } else { self.payloads.scattered.as_ref() })
+    }
+
+    /// Posts an operation on one of the session's buffers, and tracks it as `number`.
+    #[inline(always)]
+    pub(super) fn post(
+        &self,
+        number: u64,
+        operation: Post<'_>,
+        local: LocalBuffer<'_>,
+    ) -> Result<()> {
+        let Requests { sends, receives, .. } = self.requests;
+        let window = if matches!(operation, Post::StreamReceive) { receives } else { sends };
+        // SAFETY: The buffers and the requests outlive the worker.
+        window.track(
+            number,
+            #[inline(always)]
+            |options| unsafe { post(self.endpoint, operation, local, options) },
+        )
     }
 
     #[inline(always)]
@@ -84,14 +99,6 @@ impl<M: Mode, const PLAIN: bool> Completions for Connection<'_, M, PLAIN> {
 
     fn arm(&self) -> Result<Option<BorrowedFd<'_>>> {
         self.worker.arm()?.then(|| self.worker.descriptor()).transpose()
-    }
-}
-
-#[inline(always)]
-pub(super) fn sink(slots: Slots, segments: Option<&Segments>, number: u64) -> Sink {
-    match segments {
-        Some(segments) => Sink::scattered(segments.pieces(slots.pointer(number))),
-        None => Sink::new(slots.pointer(number), slots.size()),
     }
 }
 

@@ -1,10 +1,11 @@
 //! Puts and gets through `ucp`, native or emulated.
 
 use ucp::mode::Mode;
-use ucp::{RemoteKey, Result, raw};
+use ucp::{RemoteKey, Result};
 
 use super::requests::{Connection, flush};
 use super::{Completions, TimedOps};
+use crate::ops::post::protocol::Post;
 use crate::ops::waiter::Waiter;
 
 pub(crate) struct Rma<'a, M: Mode, const GET: bool, const PLAIN: bool> {
@@ -24,18 +25,13 @@ impl<M: Mode, const GET: bool, const PLAIN: bool> TimedOps for Rma<'_, M, GET, P
     fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
         let Self { connection, key } = &*self;
         let slots = if GET { connection.buffers.incoming } else { connection.buffers.outgoing };
-        // SAFETY: The buffers and the requests outlive the worker.
-        connection.requests.sends.track(
-            number,
-            #[inline(always)]
-            |options| unsafe {
-                let (endpoint, offset) = (connection.endpoint, slots.offset(number) as u64);
-                match GET {
-                    true => raw::get(endpoint, connection.sink(number), key, offset, options),
-                    false => raw::put(endpoint, connection.source(number), key, offset, options),
-                }
-            },
-        )
+        let offset = slots.offset(number) as u64;
+        match GET {
+            true => connection.post(number, Post::Get { key, offset }, connection.incoming(number)),
+            false => {
+                connection.post(number, Post::Put { key, offset }, connection.outgoing(number))
+            }
+        }
     }
 
     #[inline(always)]

@@ -4,10 +4,11 @@ use std::ptr;
 
 use ucp::Result;
 use ucp::mode::Mode;
-use ucp::raw::{self, Sink, Source};
 
 use super::requests::Connection;
 use super::{Completions, TimedOps};
+use crate::ops::post::LocalBuffer;
+use crate::ops::post::protocol::Post;
 use crate::ops::waiter::Waiter;
 use crate::options::parameters::Parameters;
 
@@ -34,28 +35,6 @@ impl<'a, M: Mode, const PLAIN: bool> Stream<'a, M, PLAIN> {
         Self { connection, reader: parameters.takes_data.then_some(reader) }
     }
 
-    #[inline(always)]
-    fn send(&self, number: u64, source: impl FnOnce() -> Source) -> Result<()> {
-        let Connection { endpoint, requests, .. } = self.connection;
-        // SAFETY: The buffers and the requests outlive the worker.
-        requests.sends.track(
-            number,
-            #[inline(always)]
-            |options| unsafe { raw::stream_send(endpoint, source(), options) },
-        )
-    }
-
-    #[inline(always)]
-    fn receive(&self, number: u64, sink: impl FnOnce() -> Sink) -> Result<()> {
-        let Connection { endpoint, requests, .. } = self.connection;
-        // SAFETY: The buffers and the requests outlive the worker.
-        requests.receives.track(
-            number,
-            #[inline(always)]
-            |options| unsafe { raw::stream_receive(endpoint, sink(), true, options) },
-        )
-    }
-
     /// Takes what has come, until the expected messages are whole.
     fn take(&mut self) -> Result<()> {
         let (Some(reader), slots) = (&mut self.reader, self.connection.buffers.incoming) else {
@@ -71,9 +50,10 @@ impl<'a, M: Mode, const PLAIN: bool> Stream<'a, M, PLAIN> {
             while !rest.is_empty() {
                 let count = rest.len().min(slots.size() - reader.filled);
                 if reader.copies {
-                    let place = slots.pointer(reader.number).wrapping_add(reader.filled);
                     // SAFETY: The slot has room for them, and is not read until it is full.
-                    unsafe { ptr::copy_nonoverlapping(rest.as_ptr(), place, count) };
+                    unsafe {
+                        slots.buffer(reader.number, None).write(reader.filled, &rest[..count])
+                    };
                 }
                 (rest, reader.filled) = (&rest[count..], reader.filled + count);
                 if reader.filled == slots.size() {
@@ -94,14 +74,20 @@ impl<M: Mode, const PLAIN: bool> TimedOps for Stream<'_, M, PLAIN> {
 
     #[inline(always)]
     fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
-        self.send(number, || self.connection.source(number))
+        self.connection.post(number, Post::Stream, self.connection.outgoing(number))
     }
 
     #[inline(always)]
     fn expect(&mut self, number: u64) -> Result<()> {
         match &mut self.reader {
             Some(reader) if !PLAIN => reader.wanted = number,
-            _ => return self.receive(number, || self.connection.sink(number)),
+            _ => {
+                return self.connection.post(
+                    number,
+                    Post::StreamReceive,
+                    self.connection.incoming(number),
+                );
+            }
         }
         self.take()
     }
@@ -116,12 +102,17 @@ impl<M: Mode, const PLAIN: bool> TimedOps for Stream<'_, M, PLAIN> {
 
     /// One byte, the only one that goes this way in a one-way test.
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        self.send(end, || Source::new(&0, 1))?;
+        self.connection.post(
+            end,
+            Post::Stream,
+            LocalBuffer::new(ptr::from_ref(&0).cast_mut(), 1),
+        )?;
         waiter.until(self, |ops| ops.is_complete(end))
     }
 
     fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        self.receive(end, || Sink::new(self.connection.buffers.incoming.pointer(end), 1))?;
+        let byte = LocalBuffer::new(self.connection.buffers.incoming.pointer(end), 1);
+        self.connection.post(end, Post::StreamReceive, byte)?;
         waiter.until(self, |ops| ops.connection.requests.receives.is_complete(end))
     }
 

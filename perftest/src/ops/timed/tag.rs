@@ -1,15 +1,15 @@
 //! Tagged messages.
 
 use std::ops::Range;
-use std::ptr;
 
 use ucp::mode::Mode;
-use ucp::raw::{self, Source};
 use ucp::{Result, TagFilter};
 
 use super::requests::Connection;
 use super::{Completions, TimedOps};
 use crate::base::catalog::Operation;
+use crate::ops::post::LocalBuffer;
+use crate::ops::post::protocol::{Post, receive_tagged};
 use crate::ops::waiter::Waiter;
 use crate::options::parameters::Parameters;
 
@@ -40,19 +40,11 @@ impl<'a, M: Mode, const PLAIN: bool> Tagged<'a, M, PLAIN> {
     }
 
     #[inline(always)]
-    fn send(&self, number: u64, source: impl FnOnce() -> Source) -> Result<()> {
-        let Connection { endpoint, requests, .. } = self.connection;
-        // SAFETY: The buffers and the requests outlive the worker.
-        requests.sends.track(
-            number,
-            #[inline(always)]
-            |options| unsafe {
-                match !PLAIN && self.is_synchronous {
-                    true => raw::tag_send_sync(endpoint, source(), TAG, options),
-                    false => raw::tag_send(endpoint, source(), TAG, options),
-                }
-            },
-        )
+    fn send(&self, number: u64, local: LocalBuffer<'_>) -> Result<()> {
+        match !PLAIN && self.is_synchronous {
+            true => self.connection.post(number, Post::SynchronousTag(TAG), local),
+            false => self.connection.post(number, Post::Tag(TAG), local),
+        }
     }
 
     #[inline(always)]
@@ -63,7 +55,7 @@ impl<'a, M: Mode, const PLAIN: bool> Tagged<'a, M, PLAIN> {
             number,
             #[inline(always)]
             |options| unsafe {
-                raw::tag_receive(connection.worker, connection.sink(number), self.filter, options)
+                receive_tagged(connection.worker, self.filter, connection.incoming(number), options)
             },
         )
     }
@@ -88,7 +80,7 @@ impl<M: Mode, const PLAIN: bool> TimedOps for Tagged<'_, M, PLAIN> {
 
     #[inline(always)]
     fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
-        self.send(number, || self.connection.source(number))
+        self.send(number, self.connection.outgoing(number))
     }
 
     #[inline(always)]
@@ -110,7 +102,7 @@ impl<M: Mode, const PLAIN: bool> TimedOps for Tagged<'_, M, PLAIN> {
 
     /// An empty message, the only one that goes this way in a one-way test.
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        self.send(end, || Source::new(ptr::null(), 0))?;
+        self.send(end, LocalBuffer::EMPTY)?;
         waiter.until(self, |ops| ops.is_complete(end))
     }
 

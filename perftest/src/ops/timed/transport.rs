@@ -4,10 +4,12 @@ use std::collections::VecDeque;
 
 use ucp::Result;
 use uct::transport::Target;
-use uct::{Buffer, EndpointId, Event, Events, Flags, Interface, Message, Outcome, RemoteKey};
+use uct::{EndpointId, Event, Events, Flags, Interface, Message, Outcome, RemoteKey};
 
 use super::{Completions, TimedOps};
 use crate::ops::payload::Buffers;
+use crate::ops::post::LocalBuffer;
+use crate::ops::post::transport::{Post, post};
 use crate::ops::waiter::Waiter;
 
 /// An endpoint that `ucp` has connected and lent, with its unfinished operations.
@@ -45,9 +47,25 @@ impl<'a> Lane<'a> {
         Self { interface, endpoint, buffers, local_keys, flags, unfinished, events }
     }
 
+    /// Posts an operation and tracks it as `number`. Says whether the transport had room for it.
+    ///
+    /// # Safety
+    /// The conditions of [`post`] must hold.
+    #[inline(always)]
+    pub(super) unsafe fn post(
+        &mut self,
+        number: u64,
+        operation: Post<'_>,
+        local: LocalBuffer<'_>,
+    ) -> Result<bool> {
+        // SAFETY: The caller vouches for the memory and the key.
+        let outcome = unsafe { post(self.interface, self.endpoint, operation, local) }?;
+        Ok(self.track(number, outcome))
+    }
+
     /// Notes what became of an operation, and says whether the transport took it.
     #[inline(always)]
-    pub(super) fn track(&mut self, number: u64, outcome: Outcome) -> bool {
+    fn track(&mut self, number: u64, outcome: Outcome) -> bool {
         if outcome == Outcome::Later {
             self.unfinished.push_back(number);
         }
@@ -112,18 +130,13 @@ impl<const GET: bool, const PLAIN: bool> TimedOps for Rma<'_, GET, PLAIN> {
     fn start(&mut self, number: u64, waiter: &mut Waiter<'_>) -> Result<()> {
         let slots = if GET { self.lane.buffers.incoming } else { self.lane.buffers.outgoing };
         let local_key = self.lane.local_keys[usize::from(GET)];
-        let local = Buffer { pointer: slots.pointer(number), length: slots.size(), local_key };
+        let local = LocalBuffer { local_key, ..slots.buffer(number, None) };
         let address = self.address.wrapping_add(slots.offset(number) as u64);
         waiter.retry(self, |Self { lane, key, .. }| {
             let target = Target { key: *key, address, flags: lane.flags };
+            let operation = if GET { Post::Get(target) } else { Post::Put(target, None) };
             // SAFETY: The key came with the interface, and the buffers outlive the endpoint.
-            let outcome = unsafe {
-                match GET {
-                    true => lane.interface.get(lane.endpoint, local, target),
-                    false => lane.interface.put(lane.endpoint, local, target, None),
-                }
-            };
-            Ok(lane.track(number, outcome?))
+            unsafe { lane.post(number, operation, local) }
         })
     }
 

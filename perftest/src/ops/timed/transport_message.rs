@@ -1,24 +1,20 @@
 //! A transport's own active messages, in each of its ways of sending.
 
-use std::mem::MaybeUninit;
-use std::{ptr, slice};
+use std::slice;
 
 use ucp::Result;
 use ucs::error;
-use uct::{Buffer, Capabilities, EndpointId, Envelope, Features, Flags, Message, Outcome};
+use uct::{Buffer, Capabilities, EndpointId, Envelope, Features, Message};
 
 use super::transport::Lane;
 use super::{Completions, TimedOps};
 use crate::base::catalog::Pattern;
 use crate::ops::payload::{Payloads, Slots};
+use crate::ops::post::LocalBuffer;
+use crate::ops::post::transport::{DATA, Post, SIGNAL, read_body, signal};
 use crate::ops::waiter::Waiter;
 use crate::options::parameters::{Layout, Parameters};
 use crate::options::segments::Segments;
-
-// Far from the ids that `ucp` used on this lane before.
-const DATA: u8 = 0xf0;
-/// Its word is the number of the last message that arrived.
-const ACK: u8 = 0xf1;
 
 pub(crate) const SHORT: u8 = Layout::Short as u8;
 pub(crate) const PACKED: u8 = Layout::Packed as u8;
@@ -111,61 +107,24 @@ impl<'a, const LAYOUT: u8, const PLAIN: bool> Messages<'a, LAYOUT, PLAIN> {
             return Ok(false);
         }
         let envelope = Envelope { word: number, id: DATA, flags: self.lane.flags };
-        if !PLAIN && let Some(segments) = self.gathered {
-            return self.send_segments(envelope, segments);
-        }
-        let Lane { ref mut interface, endpoint, buffers, local_keys, .. } = self.lane;
-        let (start, size) = (buffers.outgoing.pointer(number), buffers.outgoing.size());
-        // SAFETY: Nothing writes the slot before the send is complete.
-        let bytes = unsafe { slice::from_raw_parts(start, size) };
-        let outcome = match LAYOUT {
-            SHORT => interface.send_short(endpoint, envelope, bytes),
-            PACKED => {
-                interface.send_packed(endpoint, envelope, size, |room| room.copy_from_slice(bytes))
-            }
-            _ => {
-                let (header, rest) = bytes.split_at(self.header);
-                let parts = [outgoing(rest, local_keys)];
-                // SAFETY: The buffers outlive the endpoint.
-                unsafe { interface.send_gathered(endpoint, envelope, header, &parts) }
-            }
+        let Lane { buffers, local_keys: [local_key, _], .. } = self.lane;
+        let segments = if PLAIN { None } else { self.gathered };
+        let local = LocalBuffer { local_key, ..buffers.outgoing.buffer(number, segments) };
+        let operation = match LAYOUT {
+            SHORT => Post::Short(envelope),
+            PACKED => Post::Packed(envelope),
+            _ => Post::Gathered { envelope, header: self.header, parts: &mut self.parts },
         };
-        Ok(self.lane.track(number, outcome?))
-    }
-
-    fn send_segments(&mut self, envelope: Envelope, segments: &Segments) -> Result<bool> {
-        let Lane { ref mut interface, endpoint, buffers, local_keys, .. } = self.lane;
-        let pieces = || {
-            // SAFETY: They are in the slot, which nothing writes before the send is complete.
-            segments.pieces(buffers.outgoing.pointer(envelope.word)).map(|it| unsafe { &*it })
-        };
-        let outcome = if LAYOUT == GATHERED {
-            let mut pieces = pieces();
-            let (header, rest) = pieces.next().unwrap_or_default().split_at(self.header);
-            let parts = [rest].into_iter().chain(pieces);
-            self.parts.clear();
-            self.parts.extend(parts.map(|part| outgoing(part, local_keys)));
-            // SAFETY: The buffers outlive the endpoint.
-            unsafe { interface.send_gathered(endpoint, envelope, header, &self.parts) }
-        } else {
-            interface.send_packed(endpoint, envelope, buffers.outgoing.size(), |room| {
-                pieces().fold(0, |start, piece| {
-                    room[start..][..piece.len()].copy_from_slice(piece);
-                    start + piece.len()
-                });
-            })
-        };
-        Ok(self.lane.track(envelope.word, outcome?))
+        // SAFETY: The slot outlives the endpoint, and is not written before the send completes.
+        unsafe { self.lane.post(number, operation, local) }
     }
 
     #[inline(never)]
     fn send_ack(&mut self) -> Result<bool> {
-        let envelope =
-            Envelope { word: self.receive_state.latest, id: ACK, flags: Flags::UNTRACKED };
-        let is_sent =
-            self.lane.interface.send_short(self.lane.endpoint, envelope, &[])? != Outcome::NoRoom;
+        let latest = self.receive_state.latest;
+        let is_sent = signal(self.lane.interface, self.lane.endpoint, latest, &[])?;
         if is_sent {
-            self.reported = envelope.word;
+            self.reported = latest;
         }
         Ok(is_sent)
     }
@@ -174,19 +133,12 @@ impl<'a, const LAYOUT: u8, const PLAIN: bool> Messages<'a, LAYOUT, PLAIN> {
     #[inline(never)]
     fn read_body(&mut self) -> Result<()> {
         let ReceiveState { slots, source, latest, remaining_bytes, .. } = self.receive_state;
-        let rest = slots.pointer(latest).wrapping_add(slots.size() - remaining_bytes);
-        // SAFETY: It is the end of the slot, which nothing else uses until the message is whole.
-        let rest = unsafe {
-            &mut *ptr::slice_from_raw_parts_mut(rest.cast::<MaybeUninit<u8>>(), remaining_bytes)
-        };
-        self.receive_state.remaining_bytes -= self.lane.interface.read_body(source, rest)?;
+        let (interface, local) = (&mut *self.lane.interface, slots.buffer(latest, None));
+        // SAFETY: Nothing else uses the slot until the message is whole.
+        self.receive_state.remaining_bytes -=
+            unsafe { read_body(interface, source, local, remaining_bytes) }?;
         Ok(())
     }
-}
-
-#[inline(always)]
-fn outgoing(bytes: &[u8], [local_key, _]: [u64; 2]) -> Buffer {
-    Buffer { local_key, ..Buffer::new(bytes.as_ptr(), bytes.len()) }
 }
 
 impl ReceiveState {
@@ -205,11 +157,11 @@ impl ReceiveState {
                 }
                 if !PLAIN && self.copies {
                     // SAFETY: The payload is no longer than the slot.
-                    unsafe { uct::copy(payload.as_ptr(), self.slots.pointer(word), payload.len()) };
+                    unsafe { self.slots.buffer(word, None).write(0, payload) };
                 }
             }
             DATA => return Err(self.unexpected(message)),
-            ACK => self.acknowledged = word,
+            SIGNAL => self.acknowledged = word,
             _ => {}
         }
         Ok(())

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
-use ucp::raw::{self, Options, Posted, Sink, Source, Summary, Token};
+use ucp::raw::{self, Options, Posted, Summary, Token};
 use ucp::{ActiveMessage, Result, TagFilter, Worker};
 
-use super::thread_context::FlowConnection;
 use super::{Backend, Subflow, ThreadContext};
 use crate::base::catalog::Operation;
+use crate::ops::post::protocol::{Post, post, receive_active, receive_tagged};
 use crate::options::traffic::MAX_SUBFLOWS;
 
 /// The id of the messages whose header is a track's index and a count.
@@ -65,18 +65,20 @@ impl<'a> Protocol<'a> {
         &self.thread_context.workers[self.thread_context.flows[subflow.flow].worker]
     }
 
-    /// Each call of this is a loop of its own, with the operation compiled in.
+    /// Posts `operation` for each of `numbers`. Each call compiles to a loop for one operation.
     #[inline(always)]
-    fn each(
+    fn each<'p>(
         &mut self,
         subflow: &Subflow,
         numbers: Range<u64>,
-        post: impl Fn(u64, *mut u8, u64) -> Result<Posted>,
+        operation: impl Fn(u64, u64) -> Post<'p>,
     ) -> Result<u64> {
+        let endpoint = &self.thread_context.flows[subflow.flow].endpoint;
         let ([queue, _], end) = (&mut self.pending[subflow.index()], numbers.end);
         for number in numbers {
             let (local, offset) = subflow.transfer(number);
-            match post(number, local, offset)? {
+            // SAFETY: The region outlives the workers, and the payloads are never written again.
+            match unsafe { post(endpoint, operation(number, offset), local, Options::new()) }? {
                 Posted::Done(summary) => keep_word(subflow, number, summary),
                 Posted::Pending(token) => queue.push_back((number, token)),
             }
@@ -87,39 +89,28 @@ impl<'a> Protocol<'a> {
 
 impl Backend for Protocol<'_> {
     fn post(&mut self, subflow: &Subflow, numbers: Range<u64>) -> Result<u64> {
-        let (FlowConnection { endpoint, key, .. }, spec) =
-            (&self.thread_context.flows[subflow.flow], &subflow.spec);
-        let (id, options) = (subflow.there.index, Options::new());
-        let source = |local: *mut u8| Source::new(local, spec.size);
-        // SAFETY: The region outlives the workers, and nothing writes a library.
-        unsafe {
-            match spec.operation {
-                Operation::ActiveMessage => self.each(subflow, numbers, |_, local, _| {
-                    raw::am_send(endpoint, id, &[], source(local), options)
-                }),
-                Operation::Tag => self.each(subflow, numbers, |_, local, _| {
-                    raw::tag_send(endpoint, source(local), id.into(), options)
-                }),
-                Operation::SynchronousTag => self.each(subflow, numbers, |_, local, _| {
-                    raw::tag_send_sync(endpoint, source(local), id.into(), options)
-                }),
-                Operation::Stream => self.each(subflow, numbers, |_, local, _| {
-                    raw::stream_send(endpoint, source(local), options)
-                }),
-                Operation::Put => self.each(subflow, numbers, |_, local, offset| {
-                    raw::put(endpoint, source(local), key, offset, options)
-                }),
-                Operation::PutNotify => self.each(subflow, numbers, |_, local, offset| {
-                    raw::put_notify(endpoint, source(local), key, offset, id.into(), options)
-                }),
-                Operation::Get => self.each(subflow, numbers, |_, local, offset| {
-                    raw::get(endpoint, Sink::new(local, spec.size), key, offset, options)
-                }),
-                Operation::Atomic(update) => self.each(subflow, numbers, |number, _, offset| {
-                    let atomic = spec.atomic(update, number);
-                    raw::atomic(endpoint, atomic, spec.fetches(), key, offset, options)
-                }),
+        let (key, spec) = (&self.thread_context.flows[subflow.flow].key, &subflow.spec);
+        let id = subflow.there.index;
+        match spec.operation {
+            Operation::ActiveMessage => {
+                self.each(subflow, numbers, |_, _| Post::ActiveMessage { id, header: &[] })
             }
+            Operation::Tag => self.each(subflow, numbers, |_, _| Post::Tag(id.into())),
+            Operation::SynchronousTag => {
+                self.each(subflow, numbers, |_, _| Post::SynchronousTag(id.into()))
+            }
+            Operation::Stream => self.each(subflow, numbers, |_, _| Post::Stream),
+            Operation::Put => self.each(subflow, numbers, |_, offset| Post::Put { key, offset }),
+            Operation::PutNotify => self.each(subflow, numbers, |_, offset| Post::PutNotify {
+                key,
+                offset,
+                notice: id.into(),
+            }),
+            Operation::Get => self.each(subflow, numbers, |_, offset| Post::Get { key, offset }),
+            Operation::Atomic(update) => self.each(subflow, numbers, |number, offset| {
+                let (atomic, fetches) = (spec.atomic(update, number), spec.fetches());
+                Post::Atomic { key, offset, atomic, fetches }
+            }),
         }
     }
 
@@ -150,13 +141,13 @@ impl Backend for Protocol<'_> {
         while is_posted && subflow.started.get() < limit {
             let (number, options) =
                 (subflow.started.replace(subflow.started.get() + 1), Options::new());
-            let sink = Sink::new(subflow.slot(number), subflow.spec.size);
+            let local = subflow.buffer(number);
             let filter = TagFilter::exact(subflow.here.index.into());
             // SAFETY: The region outlives the workers, and a slot is read only once it is whole.
             let posted = unsafe {
                 match operation {
-                    Operation::Stream => raw::stream_receive(endpoint, sink, true, options),
-                    _ => raw::tag_receive(worker, sink, filter, options),
+                    Operation::Stream => post(endpoint, Post::StreamReceive, local, options),
+                    _ => receive_tagged(worker, filter, local, options),
                 }
             };
             match posted? {
@@ -190,9 +181,9 @@ fn receive(subflow: &Subflow, message: ActiveMessage<'_>) -> Result<()> {
     if message.data().is_some() && !subflow.spec.checked {
         return Ok(());
     }
-    let sink = Sink::new(subflow.slot(number), subflow.spec.size);
+    let local = subflow.buffer(number);
     // SAFETY: The region outlives the workers, and a slot is read only once it is whole.
-    if let Posted::Pending(token) = unsafe { raw::am_receive(message, sink, Options::new()) }? {
+    if let Posted::Pending(token) = unsafe { receive_active(message, local, Options::new()) }? {
         subflow.receives.borrow_mut().push_back((number, token));
     }
     Ok(())

@@ -11,6 +11,7 @@ use ucs::error;
 
 use crate::base::catalog::Operation;
 use crate::control::peer_info::SubflowLayout;
+use crate::ops::post::LocalBuffer;
 use crate::options::traffic::{Completion, Spec};
 
 /// Slots start on cache lines.
@@ -90,15 +91,20 @@ impl Subflow {
 
     /// The local buffer of an operation that this end starts, and its offset in the peer's region.
     #[inline(always)]
-    pub(super) fn transfer(&self, number: u64) -> (*mut u8, u64) {
+    pub(super) fn transfer(&self, number: u64) -> (LocalBuffer<'static>, u64) {
         let sample = self.spec.sample(number) * self.stride;
-        match self.spec.operation {
-            Operation::Get => (self.slot(number), self.there.library.wrapping_add(sample)),
-            _ => (
-                self.base.wrapping_add((self.here.library + sample) as usize),
-                self.there.slots.wrapping_add(self.slot_offset(number)),
-            ),
+        if self.spec.operation == Operation::Get {
+            return (self.buffer(number), self.there.library.wrapping_add(sample));
         }
+        let payload = self.base.wrapping_add((self.here.library + sample) as usize);
+        let offset = self.there.slots.wrapping_add(self.slot_offset(number));
+        (LocalBuffer::new(payload, self.spec.size), offset)
+    }
+
+    /// An operation's slot, as the destination of its payload.
+    #[inline(always)]
+    pub(super) fn buffer(&self, number: u64) -> LocalBuffer<'static> {
+        LocalBuffer::new(self.slot(number), self.spec.size)
     }
 
     /// Where an operation's payload or value lands at this end.

@@ -3,20 +3,17 @@
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::slice;
 
 use ucp::{RemoteKey, Result, raw};
 use ucs::error;
 use uct::transport::Target;
-use uct::{Buffer, EndpointId, Envelope, Event, Events, Features, Flags, Message, Outcome};
+use uct::{EndpointId, Envelope, Event, Events, Features, Flags, Message, Outcome};
 
 use super::thread_context::FlowConnection;
 use super::{Backend, Subflow, ThreadContext};
 use crate::base::catalog::Operation;
-
-// Far from the ids that `ucp` used on these lanes. The word of both is a track's index.
-const DATA: u8 = 0xf0;
-const SIGNAL: u8 = 0xf1;
+use crate::ops::post::LocalBuffer;
+use crate::ops::post::transport::{DATA, Post, SIGNAL, post, read_body, signal};
 
 pub(super) struct Transport<'a> {
     thread_context: &'a ThreadContext,
@@ -107,7 +104,7 @@ impl<'a> Transport<'a> {
         &mut self,
         subflow: &Subflow,
         numbers: Range<u64>,
-        mut post: impl FnMut(u64, Buffer, u64, Flags) -> ucs::Result<Outcome>,
+        mut post: impl FnMut(u64, LocalBuffer<'_>, u64, Flags) -> ucs::Result<Outcome>,
     ) -> Result<u64> {
         let (spec, local_key, end) =
             (&subflow.spec, self.lanes[subflow.flow].local_key, numbers.end);
@@ -116,8 +113,8 @@ impl<'a> Transport<'a> {
         let last = if spec.window > 1 { Flags::MAY_WAIT } else { Flags::empty() };
         for number in numbers {
             let has_more = spec.batch > 1 && (end - 1 - number) % spec.batch != 0;
-            let (pointer, offset) = subflow.transfer(number);
-            let local = Buffer { pointer, length: spec.size, local_key };
+            let (local, offset) = subflow.transfer(number);
+            let local = LocalBuffer { local_key, ..local };
             let flags = if has_more { Flags::MORE | last } else { last };
             let outcome = post(number, local, base.wrapping_add(offset), flags)?;
             if !self.note(subflow, 0, number, outcome) {
@@ -137,15 +134,16 @@ impl<'a> Transport<'a> {
         let (size, word) = (subflow.spec.size, subflow.there.index.into());
         self.each(subflow, numbers, |_, local, _, flags| {
             let envelope = Envelope { word, id: DATA, flags };
-            // SAFETY: Nothing writes a library.
-            let bytes = unsafe { slice::from_raw_parts(local.pointer, size) };
-            if size <= capabilities.max_short {
-                interface.send_short(endpoint, envelope, bytes)
-            } else if size <= capabilities.max_packed {
-                interface.send_packed(endpoint, envelope, size, |room| room.copy_from_slice(bytes))
-            } else {
-                // SAFETY: The region outlives the endpoint.
-                unsafe { interface.send_gathered(endpoint, envelope, &[], &[local]) }
+            let parts = &mut Vec::new();
+            // SAFETY: The region outlives the endpoint, and the payloads are never written again.
+            unsafe {
+                if size <= capabilities.max_short {
+                    post(interface, endpoint, Post::Short(envelope), local)
+                } else if size <= capabilities.max_packed {
+                    post(interface, endpoint, Post::Packed(envelope), local)
+                } else {
+                    post(interface, endpoint, Post::Gathered { envelope, header: 0, parts }, local)
+                }
             }
         })
     }
@@ -164,18 +162,19 @@ impl<'a> Transport<'a> {
         unsafe {
             match spec.operation {
                 Operation::Get => self.each(subflow, numbers, |_, local, address, flags| {
-                    interface.get(endpoint, local, target(address, flags))
+                    post(interface, endpoint, Post::Get(target(address, flags)), local)
                 }),
                 Operation::Atomic(update) => {
-                    self.each(subflow, numbers, |number, _, address, flags| {
+                    self.each(subflow, numbers, |number, local, address, flags| {
                         let result =
                             NonNull::new(subflow.slot(number).cast()).filter(|_| spec.fetches());
                         let atomic = spec.atomic(update, number);
-                        interface.atomic(endpoint, &atomic, target(address, flags), result)
+                        let operation = Post::Atomic(target(address, flags), &atomic, result);
+                        post(interface, endpoint, operation, local)
                     })
                 }
                 _ => self.each(subflow, numbers, |_, local, address, flags| {
-                    interface.put(endpoint, local, target(address, flags), notice)
+                    post(interface, endpoint, Post::Put(target(address, flags), notice), local)
                 }),
             }
         }
@@ -211,15 +210,13 @@ impl<'a> Transport<'a> {
                 _ => {}
             }
         }
-        for (source, subflow, lacking) in bodies.iter_mut() {
-            let rest =
-                subflow.slot(subflow.started.get()).wrapping_add(subflow.spec.size - *lacking);
-            // SAFETY: It is the end of the slot, which is read only once it is whole.
-            let rest = unsafe { slice::from_raw_parts_mut(rest.cast(), *lacking) };
-            *lacking -= interface.read_body(*source, rest)?;
-            subflow.started.update(|count| count + u64::from(*lacking == 0));
+        for (source, subflow, remaining) in bodies.iter_mut() {
+            let local = subflow.buffer(subflow.started.get());
+            // SAFETY: The slot is read only once its message is whole.
+            *remaining -= unsafe { read_body(interface, *source, local, *remaining) }?;
+            subflow.started.update(|count| count + u64::from(*remaining == 0));
         }
-        bodies.retain(|&(.., lacking)| lacking > 0);
+        bodies.retain(|&(.., remaining)| remaining > 0);
         Ok(count > 0)
     }
 }
@@ -250,12 +247,9 @@ impl Backend for Transport<'_> {
     }
 
     fn signal(&mut self, subflow: &Subflow, count: u64) -> Result<bool> {
-        let envelope =
-            Envelope { word: subflow.there.index.into(), id: SIGNAL, flags: Flags::UNTRACKED };
-        let outcome = with_transport(&self.thread_context.flows[subflow.flow], None, |it| {
-            it.interface.send_short(it.endpoint, envelope, &count.to_le_bytes())
-        });
-        Ok(outcome?? != Outcome::NoRoom)
+        let (flow, word) = (&self.thread_context.flows[subflow.flow], subflow.there.index.into());
+        let payload = count.to_le_bytes();
+        Ok(with_transport(flow, None, |it| signal(it.interface, it.endpoint, word, &payload))??)
     }
 
     fn poll(&mut self) -> Result<bool> {
@@ -275,9 +269,7 @@ fn receive(subflow: &Subflow, message: Message<'_>) -> Result<bool> {
             subflow.check_length(payload.len() + remaining)?;
             if subflow.spec.checked {
                 // SAFETY: The payload is no longer than the slot.
-                unsafe {
-                    uct::copy(payload.as_ptr(), subflow.slot(subflow.started.get()), payload.len())
-                };
+                unsafe { subflow.buffer(subflow.started.get()).write(0, payload) };
             }
             subflow.started.update(|count| count + u64::from(remaining == 0));
         }

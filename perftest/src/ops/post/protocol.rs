@@ -1,0 +1,116 @@
+//! Posting operations and receives through `ucp`.
+
+use ucp::mode::Mode;
+use ucp::raw::{self, Options, Posted, Sink, Source};
+use ucp::{ActiveMessage, Endpoint, RemoteKey, Result, TagFilter, Worker};
+use uct::Atomic;
+
+use super::LocalBuffer;
+
+/// An operation on an endpoint. Each `offset` is into the region that `key` opens.
+#[derive(Clone, Copy)]
+pub(in crate::ops) enum Post<'a> {
+    ActiveMessage {
+        id: u16,
+        header: &'a [u8],
+    },
+    Tag(u64),
+    SynchronousTag(u64),
+    Stream,
+    /// A receive that completes only when its buffer is full.
+    StreamReceive,
+    Put {
+        key: &'a RemoteKey,
+        offset: u64,
+    },
+    PutNotify {
+        key: &'a RemoteKey,
+        offset: u64,
+        notice: u32,
+    },
+    Get {
+        key: &'a RemoteKey,
+        offset: u64,
+    },
+    Atomic {
+        key: &'a RemoteKey,
+        offset: u64,
+        atomic: Atomic,
+        fetches: bool,
+    },
+}
+
+/// # Safety
+/// `local` and the callback in `options` must be valid until the operation ends.
+#[inline(always)]
+pub(in crate::ops) unsafe fn post(
+    endpoint: &Endpoint<impl Mode>,
+    operation: Post<'_>,
+    local: LocalBuffer<'_>,
+    options: Options,
+) -> Result<Posted> {
+    // SAFETY: The caller vouches for the buffer and the callback.
+    unsafe {
+        match operation {
+            Post::ActiveMessage { id, header } => {
+                raw::am_send(endpoint, id, header, source(local), options)
+            }
+            Post::Tag(tag) => raw::tag_send(endpoint, source(local), tag, options),
+            Post::SynchronousTag(tag) => raw::tag_send_sync(endpoint, source(local), tag, options),
+            Post::Stream => raw::stream_send(endpoint, source(local), options),
+            Post::StreamReceive => raw::stream_receive(endpoint, sink(local), true, options),
+            Post::Put { key, offset } => raw::put(endpoint, source(local), key, offset, options),
+            Post::PutNotify { key, offset, notice } => {
+                raw::put_notify(endpoint, source(local), key, offset, notice, options)
+            }
+            Post::Get { key, offset } => raw::get(endpoint, sink(local), key, offset, options),
+            Post::Atomic { key, offset, atomic, fetches } => {
+                raw::atomic(endpoint, atomic, fetches, key, offset, options)
+            }
+        }
+    }
+}
+
+/// # Safety
+/// `local` and the callback in `options` must be valid until the receive ends.
+#[inline(always)]
+pub(in crate::ops) unsafe fn receive_tagged(
+    worker: &Worker<impl Mode>,
+    filter: TagFilter,
+    local: LocalBuffer<'_>,
+    options: Options,
+) -> Result<Posted> {
+    // SAFETY: The caller vouches for the buffer and the callback.
+    unsafe { raw::tag_receive(worker, sink(local), filter, options) }
+}
+
+/// # Safety
+/// `local` and the callback in `options` must be valid until the receive ends.
+#[inline(always)]
+pub(in crate::ops) unsafe fn receive_active(
+    message: ActiveMessage<'_, impl Mode>,
+    local: LocalBuffer<'_>,
+    options: Options,
+) -> Result<Posted> {
+    // SAFETY: The caller vouches for the buffer and the callback.
+    unsafe { raw::am_receive(message, sink(local), options) }
+}
+
+/// A `Source` stays in registers only if it is built in the call that takes it.
+#[inline(always)]
+fn source(local: LocalBuffer<'_>) -> Source {
+    match local.segments {
+        Some(segments) => {
+            Source::gathered(segments.pieces(local.pointer).map(<*mut _>::cast_const))
+        }
+        None => Source::new(local.pointer, local.length),
+    }
+}
+
+#[inline(always)]
+fn sink(local: LocalBuffer<'_>) -> Sink {
+    match local.segments {
+        Some(segments) => Sink::scattered(segments.pieces(local.pointer)),
+        None => Sink::new(local.pointer, local.length),
+    }
+}
