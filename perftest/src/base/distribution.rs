@@ -45,14 +45,23 @@ impl Recorder {
         self.exact.merge(Exact { sum: value as f64 * count as f64, least: value, most: value });
     }
 
-    /// Empties it.
-    pub(crate) fn take(&mut self) -> Distribution {
+    pub(crate) fn count(&self) -> u64 {
+        self.histogram.len()
+    }
+
+    pub(crate) fn snapshot(&self) -> Distribution {
         let counts = self.histogram.iter_recorded().map(|bucket| {
             (self.histogram.median_equivalent(bucket.value_iterated_to()), bucket.count_at_value())
         });
-        let counts = counts.collect();
+        Distribution { counts: counts.collect(), exact: self.exact }
+    }
+
+    /// Returns what was recorded, and empties the recorder.
+    pub(crate) fn take(&mut self) -> Distribution {
+        let distribution = self.snapshot();
         self.histogram.reset();
-        Distribution { counts, exact: std::mem::take(&mut self.exact) }
+        self.exact = Exact::default();
+        distribution
     }
 }
 

@@ -5,7 +5,7 @@ pub(crate) mod arrivals;
 pub(crate) mod catalog;
 pub(crate) mod console;
 pub(crate) mod distribution;
-pub(crate) mod histogram;
+pub(crate) mod file;
 pub(crate) mod host;
 pub(crate) mod interrupt;
 pub(crate) mod meter;

@@ -1,5 +1,7 @@
 //! Early stopping: how many queries it takes to trust a percentile, with 99% confidence.
 
+use statrs::distribution::{Binomial, DiscreteCDF};
+
 const SIGNIFICANCE: f64 = 0.01;
 
 /// The fewest queries among which `over` slow ones show that the percentile is not slow.
@@ -12,24 +14,13 @@ pub(crate) fn allowed(count: u64, percentile: f64) -> Option<u64> {
     first(|over| !is_significant(count, over, percentile)).checked_sub(1)
 }
 
-/// Whether so few slow queries would be unlikely, were their share just what the percentile leaves.
+/// Whether `over` or fewer slow queries would be unlikely if the percentile were just at its bound.
 fn is_significant(count: u64, over: u64, percentile: f64) -> bool {
-    let (n, t, slow) = (count as f64, over as f64, 1.0 - percentile / 100.0);
-    if t >= n * slow {
-        return false;
-    }
-    // The binomial distribution's lower tail, from its largest term down.
-    let choices = libm::lgamma(n + 1.0) - libm::lgamma(t + 1.0) - libm::lgamma(n - t + 1.0);
-    let mut term = (choices + t * slow.ln() + (n - t) * (-slow).ln_1p()).exp();
-    let mut sum = 0.0;
-    for k in (0..=over).rev().map(|k| k as f64) {
-        sum += term;
-        term *= k * (1.0 - slow) / ((n - k + 1.0) * slow);
-        if term <= sum * 1e-12 {
-            break;
-        }
-    }
-    sum < SIGNIFICANCE
+    let slow = 1.0 - percentile / 100.0;
+    let mean = count as f64 * slow;
+    // Within a standard deviation of the mean nothing is significant, and `cdf` may not converge.
+    over as f64 + (mean * (1.0 - slow)).sqrt() < mean
+        && Binomial::new(slow, count).is_ok_and(|tail| tail.cdf(over) < SIGNIFICANCE)
 }
 
 /// The least number for which `holds`, as it does for all later ones.

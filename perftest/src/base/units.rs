@@ -3,6 +3,8 @@
 
 use std::time::Duration;
 
+use ucs::config::Size;
+
 /// Ten years, so that sums of times fit in nanoseconds.
 const LONGEST: f64 = 3.2e8;
 
@@ -35,7 +37,10 @@ pub(crate) fn time(text: &str) -> Result<Duration, String> {
 
 /// As everywhere in UCX, the multiples of a byte are powers of 1024 however they are spelt.
 pub(crate) fn size(text: &str) -> Result<usize, String> {
-    const SYNTAX: &str = "a size such as 512, 4K, 64KiB or 1.5MB";
+    const SYNTAX: &str = "a whole number of bytes, with an optional K, M, G or T, such as 64KiB";
+    if let Ok(Size(bytes @ ..usize::MAX)) = text.parse() {
+        return Ok(bytes);
+    }
     let (number, unit) = split(text, SYNTAX)?;
     match number * bytes_in(unit).ok_or_else(|| wrong_unit(unit, SYNTAX))? {
         bytes if bytes > 2f64.powi(50) => Err("that is too large".into()),
@@ -98,8 +103,8 @@ fn bytes_in(unit: &str) -> Option<f64> {
     let unit = unit.to_lowercase();
     let mut endings = ["bytes", "byte", "ib", "b", "i"].iter();
     let prefix = endings.find_map(|it| unit.strip_suffix(it)).unwrap_or(&unit);
-    let power = ["", "k", "m", "g", "t"].iter().position(|&it| it == prefix)?;
-    Some(1024f64.powi(power as i32))
+    let Size(bytes) = format!("1{prefix}").parse().ok().filter(|_| !prefix.ends_with('b'))?;
+    prefix.chars().all(char::is_alphabetic).then_some(bytes as f64)
 }
 
 /// The number that `text` starts with, which is finite and not negative, and the rest.
@@ -130,6 +135,12 @@ pub(crate) fn count(text: &str) -> Result<u64, String> {
     };
     let count = text.parse().ok().or_else(scientific);
     count.ok_or_else(|| "expected a whole number, such as 1000 or 1e6".into())
+}
+
+/// A size in the largest binary unit that divides it, such as `4 KiB`.
+pub(crate) fn bytes(count: u64) -> String {
+    let power = if count == 0 { 0 } else { (count.trailing_zeros() / 10).min(3) };
+    format!("{} {}", count >> (10 * power), ["B", "KiB", "MiB", "GiB"][power as usize])
 }
 
 #[cfg(test)]

@@ -2,8 +2,8 @@
 #![forbid(unsafe_code)]
 
 use std::collections::HashSet;
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use ucp::{Config, Context, Error, Result};
 use ucs::error;
 
@@ -19,7 +19,7 @@ use crate::options::arguments::batch::{Batch, Job};
 use crate::options::parameters::Parameters;
 use crate::options::scenario::Settings;
 use crate::options::selection::silence_warnings;
-use crate::report::{Output, Report, TestCase, lock};
+use crate::report::{Output, Report, TestCase};
 
 struct Client<'a> {
     arguments: &'a Arguments,
@@ -66,8 +66,7 @@ pub(crate) fn run(arguments: &Arguments, host: Option<&str>, batch: &Batch) -> R
         // A server that has gone needs none.
         let _ = server.control().send(&Message::Goodbye);
     }
-    let output = output.into_inner().unwrap_or_else(PoisonError::into_inner);
-    let closed = output.close(outcome.is_ok());
+    let closed = output.into_inner().close(outcome.is_ok());
     match outcome? {
         None => Ok(closed?),
         Some(error) => Err(error),
@@ -97,7 +96,7 @@ impl Client<'_> {
                 }
             };
             *count += 1;
-            let recorded = lock(output).missed(&job, status, &error.to_string());
+            let recorded = output.lock().missed(&job, status, &error.to_string());
             if !batch.has_files() {
                 return Ok(Some(error));
             }
@@ -135,7 +134,7 @@ impl Client<'_> {
                 &setup,
                 control,
                 &placement,
-                &mut lock(output).record,
+                &mut output.lock().record,
             );
             return outcome.map_err(TestError::Failed)?.map_err(TestError::Reported);
         }

@@ -2,14 +2,13 @@
 #![forbid(unsafe_code)]
 
 use std::collections::{HashMap, VecDeque};
-use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::ExitCode;
 
 use serde_json::Value;
-use ucs::{OsContext, Result, error};
+use ucs::{Result, error};
 
+use crate::base::file::read_text;
 use crate::base::{console, units};
 use crate::options::arguments::{CompareFlags, Figure};
 use crate::report::record::{FORMAT, VERSION};
@@ -29,13 +28,11 @@ pub(crate) fn main(flags: &CompareFlags) -> ExitCode {
 /// The results of a report.
 fn read(path: &Path) -> Result<Vec<Value>> {
     let name = path.display();
-    let mut file = BufReader::new(File::open(path).or_cannot(format_args!("open {name}"))?);
-    let mark = "\u{feff}".as_bytes();
-    if file.fill_buf().or_cannot(format_args!("read {name}"))?.starts_with(mark) {
-        file.consume(mark.len());
-    }
+    // A regular file may have any size. The limit is for a device or a pipe that never ends.
+    let limit = path.metadata().map_or(0, |file| file.len()).max(1 << 30);
+    let json = read_text(path, "report", limit)?;
     let wrong = |why: String| error!(InvalidParam, "{name} is not a report of --json: {why}");
-    let mut report: Value = serde_json::from_reader(file).map_err(|it| wrong(it.to_string()))?;
+    let mut report: Value = serde_json::from_str(&json).map_err(|it| wrong(it.to_string()))?;
     if report["format"] != FORMAT {
         return Err(wrong(format!("its format is not {FORMAT:?}")));
     }

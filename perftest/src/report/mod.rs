@@ -14,8 +14,8 @@ mod test_result;
 pub(crate) mod view;
 
 use std::fmt::{self, Display, Formatter};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use ucs::Result;
 
 pub(crate) use self::csv::field as csv_field;
@@ -84,37 +84,37 @@ impl<'a> Report<'a> {
     /// Starts a trial, in which each thread is to run `iterations`, or to go on for ever.
     pub(crate) fn begin(&self, test_run: TestRun, iterations: Option<u64>) -> Result<()> {
         let TestCase { job, parameters, .. } = self.case;
-        lock(self.output).heading(&self.case, &test_run)?;
+        self.output.lock().heading(&self.case, &test_run)?;
         let title = match job.position {
             (_, 1) => format!("{} {}", test_run.test.name, self.case.label(test_run.size)),
             (index, count) => format!("{}/{count} {}", index + 1, self.case.label(test_run.size)),
         };
         let progress = Progress::new(title.trim().into(), parameters.threads as usize, iterations);
         let running = Some(Running { test_run, progress, meters: Vec::new() });
-        *lock(&self.state) = State { has_begun: true, running };
+        *self.state.lock() = State { has_begun: true, running };
         Ok(())
     }
 
     pub(crate) fn has_begun(&self) -> bool {
-        lock(&self.state).has_begun
+        self.state.lock().has_begun
     }
 
     /// Shows how far a thread has come.
     pub(crate) fn interim(&self, thread: usize, meter: &mut Meter) -> Result<()> {
-        let (mut state, output) = (lock(&self.state), lock(self.output));
+        let (mut state, output) = (self.state.lock(), self.output.lock());
         let Some(Running { test_run, progress, .. }) = &mut state.running else { return Ok(()) };
         progress.advance(thread, meter.iterations());
         if !output.wants_interim_rows(&self.case) {
             return Ok(());
         }
-        let percentile = meter.percentile(self.case.job.flags.rank);
+        let percentile = meter.laps().percentile(self.case.job.flags.rank);
         let figures = self.case.iteration(test_run.size).figures(&[meter.read()], percentile);
         progress.above(|| output.row(&self.case, test_run, Some(thread), &figures))
     }
 
     /// Takes a thread's last reading. With the last thread's, the trial's result is shown.
     pub(crate) fn finish(&self, thread: usize, meter: Meter) -> Result<()> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let Some(Running { test_run, progress, mut meters }) = state.running.take_if(|running| {
             running.meters.push((thread, meter));
             running.meters.len() as u64 == self.case.parameters.threads
@@ -125,11 +125,11 @@ impl<'a> Report<'a> {
 
         meters.sort_by_key(|&(thread, _)| thread);
         let readings: Vec<_> = meters.iter_mut().map(|(_, meter)| meter.read()).collect();
-        let (_, mut merged) = meters.swap_remove(0);
-        meters.iter().for_each(|(_, other)| merged.merge(other));
+        let mut merged = meters[0].1.laps();
+        meters[1..].iter_mut().for_each(|(_, other)| merged.merge(&other.laps()));
         let percentile = merged.percentile(self.case.job.flags.rank);
         let figures = self.case.iteration(test_run.size).figures(&readings, percentile);
-        let mut output = lock(self.output);
+        let mut output = self.output.lock();
         output.record.add(test_result::completed(&self.case, &test_run, &readings, &merged))?;
         output.row(&self.case, &test_run, None, &figures)
     }
@@ -174,9 +174,4 @@ impl Display for Route {
     fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} on {}/{}", self.protocol, self.transport, self.device)
     }
-}
-
-/// A thread's panic ends the program, so what it left half done is of no account.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

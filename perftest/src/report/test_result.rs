@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::figures::{Iteration, Speed};
 use super::{TestCase, TestRun};
 use crate::base::distribution::RANKS;
-use crate::base::meter::{Meter, Reading};
+use crate::base::meter::{Laps, Reading};
 use crate::options::arguments::batch::Job;
 use crate::options::parameters::Parameters;
 
@@ -14,7 +14,7 @@ pub(super) fn completed(
     case: &TestCase<'_>,
     test_run: &TestRun,
     threads: &[Reading],
-    merged: &Meter,
+    merged: &Laps,
 ) -> Value {
     let (iteration, route) = (case.iteration(test_run.size), &test_run.route);
     let mut percentiles = serde_json::Map::new();

@@ -31,13 +31,13 @@ pub(crate) fn name(result: &Value) -> String {
 
 /// What tells a result from the others of its run, and pairs it with one of another run.
 pub(crate) fn title(result: &Value) -> String {
-    let size = result["size"].as_u64().map(|size| format!(", {}", bytes(size)));
+    let size = result["size"].as_u64().map(|size| format!(", {}", units::bytes(size)));
     name(result) + &size.unwrap_or_default()
 }
 
 /// An entry of a mix.
 pub(crate) fn operation(entry: &Value) -> String {
-    format!("{} {}", text(&entry["operation"]), bytes(entry["size"].as_u64().unwrap_or(0)))
+    format!("{} {}", text(&entry["operation"]), units::bytes(entry["size"].as_u64().unwrap_or(0)))
 }
 
 pub(super) fn flow(flow: &Value) -> String {
@@ -72,11 +72,6 @@ pub(crate) fn decimal(number: Option<f64>) -> String {
     let Some(number) = number else { return "-".into() };
     let decimals = [100.0, 10.0, 1.0].iter().position(|&it| number >= it).unwrap_or(3);
     format!("{number:.decimals$}")
-}
-
-pub(super) fn bytes(count: u64) -> String {
-    let power = if count == 0 { 0 } else { (count.trailing_zeros() / 10).min(3) };
-    format!("{} {}", count >> (10 * power), ["B", "KiB", "MiB", "GiB"][power as usize])
 }
 
 /// Lines of cells, the first flush left and the others flush right.

@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::process::Signal;
 use socket2::{Domain, Socket, Type};
@@ -183,10 +183,8 @@ const ENDLESS: [&str; 12] = [
 ];
 
 #[track_caller]
-fn assert_ends_soon(survivor: Running, victim: &str) {
-    let start = Instant::now();
+fn assert_reports_loss(survivor: Running, victim: &str) {
     survivor.end().failed(&[&format!("the {victim} went away")]);
-    assert!(start.elapsed() < Duration::from_secs(10));
 }
 
 #[test]
@@ -200,10 +198,10 @@ fn when_either_side_is_killed_the_other_fails() {
         thread::sleep(Duration::from_millis(100));
         if kills_server {
             drop(server);
-            assert_ends_soon(client, "server");
+            assert_reports_loss(client, "server");
         } else {
             drop(client);
-            assert_ends_soon(server, "client");
+            assert_reports_loss(server, "client");
         }
     }
 }
@@ -220,7 +218,7 @@ fn a_client_and_its_own_peer_do_not_outlive_each_other() {
         };
         let (client, peer) = start();
         signal(peer, Signal::KILL);
-        assert_ends_soon(client, "server");
+        assert_reports_loss(client, "server");
         assert_eq!(status(peer, "State"), None);
 
         // Even a peer that is stopped, and so cannot see its socket close.

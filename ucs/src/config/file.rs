@@ -6,6 +6,8 @@
 //!
 //! As in UCX, any other line is skipped, unless it is indented: it then replaces the value above.
 
+use encoding_rs::UTF_8;
+
 use super::machine::Property;
 use crate::system::matches_glob;
 
@@ -24,15 +26,10 @@ pub(super) struct Line<'a> {
 /// assert_eq!(ucs::config::decode(b"\xef\xbb\xbfa\r\nb\rc"), "a\nb\nc");
 /// ```
 pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    };
+    let (text, encoding, _) = UTF_8.decode(bytes);
+    // A shell that appends a newline to a UTF-16 file leaves half a code unit, which is dropped.
+    let has_odd_byte = encoding != UTF_8 && bytes.len() % 2 == 1;
+    let text = text.strip_suffix('\u{fffd}').filter(|_| has_odd_byte).unwrap_or(&text);
     text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
@@ -162,6 +159,8 @@ mod tests {
         for bytes in [text.as_bytes(), &little, &big] {
             assert_eq!(decode(bytes), "A=é");
         }
+        assert_eq!(decode(&[&little[..], b"\n"].concat()), "A=é");
+        assert_eq!(decode(b"# caf\xe9\nA=1"), "# caf\u{fffd}\nA=1");
     }
 
     #[test]

@@ -162,7 +162,7 @@ fn allocation(text: &str) -> Result<usize, String> {
     let (size, kind) = text.split_once(',').unwrap_or((text, "host"));
     match values::memory(kind)? {
         Memory(Some(name)) => Err(format!("{name} memory is not supported: {NO_GPU}")),
-        Memory(None) => values::size(size),
+        Memory(None) => units::size(size),
     }
 }
 

@@ -4,16 +4,15 @@
 //! test takes one line from every file.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::Read;
 use std::iter;
 use std::path::{Path, PathBuf};
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, Parser};
-use ucs::{OsContext, Result, error};
+use ucs::{Result, error};
 
 use super::{Arguments, TestFlags, normalize_arguments};
+use crate::base::file::read_text;
 
 const LARGEST_FILE: u64 = 1 << 20;
 
@@ -131,18 +130,11 @@ impl Batch {
 
 impl BatchFile {
     fn read(path: &Path) -> Result<Self> {
-        let (shown, mut bytes) = (path.display(), Vec::new());
-        File::open(path)
-            .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
-            .or_cannot(format_args!("read the batch file {shown}"))?;
-        if bytes.len() as u64 > LARGEST_FILE {
-            return Err(error!(InvalidParam, "{shown} is over 1 MiB, too large for a batch file"));
-        }
-        Self::parse(path, &bytes)
+        Self::parse(path, &read_text(path, "batch file", LARGEST_FILE)?)
     }
 
-    pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
-        let (shown, text) = (path.display(), ucs::config::decode(bytes));
+    pub(super) fn parse(path: &Path, text: &str) -> Result<Self> {
+        let shown = path.display();
         let lines = (1..).zip(text.lines());
         let lines = lines.filter_map(|(at, text)| Line::parse(format!("{shown}:{at}"), text));
         let lines = lines.collect::<Result<Vec<_>>>()?;

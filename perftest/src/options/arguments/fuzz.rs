@@ -50,7 +50,7 @@ const ODD: &[&str] = &[
 /// The body of the target `batch_file`.
 pub fn fuzz_batch(bytes: &[u8]) {
     let mut input = Input::new(bytes);
-    let parse = |_| BatchFile::parse(Path::new("file"), &file(&mut input));
+    let parse = |_| BatchFile::parse(Path::new("file"), &ucs::config::decode(&file(&mut input)));
     let files = (0..1 + usize::from(bytes.len() % 4 == 3)).map(parse).collect();
     let command_line = ["ucx-perftest", "-t", "tag_bw"];
     let batch = Result::and_then(files, |files| {

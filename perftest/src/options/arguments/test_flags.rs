@@ -5,10 +5,10 @@ use ucs::{Result, error};
 
 use super::values;
 use super::values::{
-    Background, DataLayout, ErrorHandling, Memory, Sizes, StreamReceive, Threads, Wait, size,
+    Background, DataLayout, ErrorHandling, Memory, Sizes, StreamReceive, Threads, Wait,
 };
 use crate::base::catalog::{Layer, Operation, Pattern, Test};
-use crate::base::units::count;
+use crate::base::units::{count, size};
 
 use crate::options::parameters::{Layout, Parameters, ThreadMode};
 

@@ -1,10 +1,9 @@
 //! The values that flags take.
 
 use clap::ValueEnum;
-use ucs::config::Size;
 
 use crate::base::console;
-use crate::base::units::count;
+use crate::base::units::{count, size};
 use crate::options::parameters::{Layout, MAX_SEGMENTS};
 
 /// What UCX calls the kinds of memory.
@@ -71,15 +70,6 @@ pub(super) enum StreamReceive {
 pub(super) enum Wait {
     Poll,
     Sleep,
-}
-
-pub(crate) fn size(text: &str) -> Result<usize, String> {
-    match text.parse() {
-        Ok(Size(usize::MAX)) | Err(_) => {
-            Err("expected a whole number of bytes, with an optional K, M, G or T".into())
-        }
-        Ok(Size(bytes)) => Ok(bytes),
-    }
 }
 
 /// Such as `16,1K:3`, which is 16 and three times 1024.

@@ -1,18 +1,17 @@
 //! A plan's text, and the sweeps in it.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
-use ucs::{Error, OsContext, Result, error};
+use ucs::{Error, Result, error};
 
 use super::table::Table;
 use super::{Plan, parse};
+use crate::base::file::read_text;
 
-const LARGEST_FILE: usize = 256 << 10;
+const LARGEST_FILE: u64 = 256 << 10;
 const MAX_POINTS: usize = 1000;
 
 pub(super) type Node<'a> = Spanned<DeValue<'a>>;
@@ -45,14 +44,7 @@ pub(super) struct SweepPoint<'a> {
 
 impl Text {
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        let (shown, mut bytes) = (path.display(), Vec::new());
-        File::open(path)
-            .and_then(|file| file.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes))
-            .or_cannot(format_args!("read the plan {shown}"))?;
-        if bytes.len() > LARGEST_FILE {
-            return Err(error!(InvalidParam, "{shown} is over 256 KiB, too large for a plan"));
-        }
-        Ok(Self { path: shown.to_string(), text: ucs::config::decode(&bytes) })
+        Ok(Self { path: path.display().to_string(), text: read_text(path, "plan", LARGEST_FILE)? })
     }
 
     /// The file and the line of the byte at `offset`.

@@ -8,7 +8,6 @@ use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
 
 use crate::base::units;
-use crate::report::view;
 
 /// Paul Tol's "muted" scheme, which colour-blind readers can tell apart.
 const COLOURS: [u32; 9] =
@@ -142,7 +141,7 @@ impl ValueFormatter<f64> for Axis {
             Scale::Percentile => {
                 ["min", "90", "99", "99.9", "99.99", "max"][(place as usize).min(5)].into()
             }
-            Scale::Bytes => view::bytes(place.exp2().round() as u64),
+            Scale::Bytes => units::bytes(place.exp2().round() as u64),
         }
     }
 }
