@@ -13,7 +13,7 @@ pub(crate) fn pin(cpus: &[usize]) -> Result<()> {
     let before = allowed()?;
     let mut set = CpuSet::new();
     cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| set.set(cpu));
-    // The kernel drops the CPUs that we cannot have in silence, unless that leaves none.
+    // The kernel silently drops CPUs that are not allowed, and fails only if none is left.
     let granted = if sched_setaffinity(None, &set).is_ok() { allowed()? } else { Vec::new() };
     match cpus.iter().find(|cpu| !granted.contains(cpu)) {
         Some(cpu) => {
@@ -23,8 +23,8 @@ pub(crate) fn pin(cpus: &[usize]) -> Result<()> {
     }
 }
 
-/// The CPUs for a client and for its own peer: halves of those `given`, or else the best that are
-/// `allowed`, one for each thread.
+/// Picks the CPUs for a client and for its own peer. Each takes half of those `given`; with none
+/// given, each thread takes one of `allowed`.
 pub(crate) fn divide(
     given: &[usize],
     allowed: &[usize],
@@ -50,7 +50,7 @@ pub(crate) fn allowed() -> Result<Vec<usize>> {
     Ok((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect())
 }
 
-/// Such as `0-3,8`.
+/// Formats sorted CPU numbers as ranges, such as `0-3,8`.
 pub(crate) fn describe(cpus: &[usize]) -> String {
     let runs = cpus.chunk_by(|&low, &high| high.checked_sub(low) == Some(1)).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
@@ -59,8 +59,8 @@ pub(crate) fn describe(cpus: &[usize]) -> String {
     runs.collect::<Vec<_>>().join(",")
 }
 
-/// Up to `count` different ones of `cpus`, on different cores as far as they go: two threads of one
-/// core share its first-level cache, which would flatter shared memory.
+/// Picks up to `count` of `cpus`, on different cores where possible. Two hardware threads of one
+/// core share an L1 cache, which would make shared memory look faster than it is.
 fn spread<C: PartialEq>(cpus: &[usize], count: usize, core: impl Fn(usize) -> C) -> Vec<usize> {
     let (mut first, mut siblings, mut cores) = (Vec::new(), Vec::new(), Vec::new());
     for &cpu in cpus {

@@ -7,12 +7,12 @@ use fastrand::Rng;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Spacing {
     Fixed,
-    /// Evenly from nothing to twice the mean.
+    /// Gaps are uniform between zero and twice the mean.
     Uniform,
     Poisson,
 }
 
-/// A schedule in nanoseconds. It depends on its seed alone, and not on how the run goes.
+/// Arrival times in nanoseconds. They depend only on the seed, never on how the run goes.
 pub(crate) struct Arrivals {
     spacing: Spacing,
     mean_gap: f64,
@@ -55,7 +55,7 @@ impl Arrivals {
         due
     }
 
-    /// How many more are expected before `end`. To count them could take as long as to run them.
+    /// Estimates the arrivals left before `end`. Counting them could take as long as the run.
     pub(crate) fn expected_before(&self, end: u64) -> u64 {
         (end.saturating_sub(self.next) as f64 / self.mean_gap).ceil() as u64
     }

@@ -8,7 +8,7 @@ use ucp::Features;
 use crate::base::console;
 use {Layer::*, Operation::*, Pattern::*, Update::*};
 
-/// One choice for `-t`. It crosses the control connection as its name.
+/// A value of `-t`. A test is serialized as its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Test(&'static TestInfo);
 
@@ -34,7 +34,7 @@ pub(crate) enum Layer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Operation {
     Put,
-    /// Only in plans.
+    /// Only plans use this operation.
     PutNotify,
     Get,
     Atomic(Update),
@@ -141,7 +141,7 @@ impl TestInfo {
 }
 
 impl Operation {
-    /// As plans and reports have them.
+    /// The name of each operation in plans and reports.
     pub(crate) const NAMES: [(&str, Self); 11] = [
         ("send", ActiveMessage),
         ("tag", Tag),

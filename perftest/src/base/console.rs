@@ -1,4 +1,4 @@
-//! What both tools do at the terminal: print, and end.
+//! Printing, and the exit codes of both tools.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -23,8 +23,7 @@ pub(crate) fn print(text: impl AsRef<[u8]>) -> Result<()> {
 /// Writes a line that is not a result to standard error.
 pub(crate) fn note(text: impl Display) {
     if !is_quiet() {
-        // One write, so that the lines of two sides on one terminal do not mix. There is nowhere
-        // to report that it failed.
+        // A single write keeps two processes' lines from mixing. A failure cannot be reported.
         let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
     }
 }
@@ -38,7 +37,7 @@ pub(crate) fn is_quiet() -> bool {
     QUIET.load(Ordering::Relaxed)
 }
 
-/// Reports how a tool ended. A reader that has seen enough, such as `head`, is no failure.
+/// Prints any error, and returns the exit code. A closed pipe, as after `head`, is a success.
 pub(crate) fn exit_code(outcome: ucp::Result<()>) -> ExitCode {
     match outcome {
         Err(error) if !is_closed_pipe(&error) => {
@@ -49,7 +48,7 @@ pub(crate) fn exit_code(outcome: ucp::Result<()>) -> ExitCode {
     }
 }
 
-/// Reports a bad command line, with the status that `clap` gives to those that it finds.
+/// Reports a bad command line, with the exit code that `clap` uses.
 pub(crate) fn usage_error(error: &Error) -> ExitCode {
     note(format_args!("error: {error}"));
     ExitCode::from(2)
@@ -59,7 +58,7 @@ pub(crate) fn is_closed_pipe(error: &ucp::Error) -> bool {
     *error == closed_pipe().into()
 }
 
-/// The end of a message about a `word` that is not among `choices`.
+/// Lists the `choices` for an error message, and suggests the one nearest to `word`.
 pub(crate) fn suggest_choices(word: &str, choices: &[&str]) -> String {
     let list = if choices.is_empty() { "none".to_owned() } else { choices.join(", ") };
     match ucs::suggest(word, choices.iter().copied()) {

@@ -1,4 +1,4 @@
-//! Latencies in nanoseconds: recorded in constant time, and merged without loss of rank.
+//! Histograms of times, which record in constant time and merge without changing any rank.
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -10,21 +10,20 @@ use serde_json::{Map, Value};
 /// The ranks in a result's `percentiles_us`.
 pub(crate) const RANKS: [f64; 12] = [0., 10., 25., 50., 75., 90., 95., 97., 99., 99.9, 99.99, 100.];
 
-/// What a timed loop records into. It never allocates.
+/// The histogram that a timed loop records into. Recording never allocates.
 pub(crate) struct Recorder {
     histogram: Histogram<u64>,
     exact: Exact,
 }
 
-/// What was recorded, as the count of each value that occurred. Its size is bounded by the
-/// recorder's precision.
+/// A recorder's contents, as a count for each value. The recorder's precision bounds its size.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Distribution {
     counts: BTreeMap<u64, u64>,
     exact: Exact,
 }
 
-/// The figures that are not rounded.
+/// The statistics that the histogram does not round.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Exact {
     sum: f64,
@@ -33,7 +32,7 @@ struct Exact {
 }
 
 impl Recorder {
-    /// It keeps this many significant `digits` of values up to 19 hours.
+    /// Makes a recorder with `digits` significant digits, for up to 19 hours of nanoseconds.
     pub(crate) fn new(digits: u8) -> Self {
         let histogram = Histogram::new_with_max(1 << 46, digits).expect("the bounds are valid");
         Self { histogram, exact: Exact::default() }
@@ -78,7 +77,7 @@ impl Distribution {
         self.counts.values().fold(0, |sum, &count| sum.saturating_add(count))
     }
 
-    /// The value at this place, from 0, in sorted order.
+    /// The value at `position` in sorted order, counting from 0.
     pub(crate) fn nth(&self, position: u64) -> Option<u64> {
         let (Exact { least, most, .. }, mut seen) = (self.exact, 0u64);
         let (&value, _) = self.counts.iter().find(|&(_, &count)| {
@@ -92,12 +91,12 @@ impl Distribution {
         })
     }
 
-    /// In microseconds.
+    /// The percentile at `rank` in microseconds, if the values are nanoseconds.
     pub(crate) fn percentile(&self, rank: f64) -> Option<f64> {
         self.nth(position_of(rank, self.count())).map(|nanos| nanos as f64 / 1e3)
     }
 
-    /// Sets the fields of a result that describe its latencies. With none they are null.
+    /// Sets the latency fields of `result`. They are null if nothing was recorded.
     pub(crate) fn describe(&self, result: &mut Value) {
         let ranks = RANKS.iter().map(|&rank| (rank.to_string(), self.percentile(rank).into()));
         result["percentiles_us"] = ranks.collect::<Map<_, _>>().into();
@@ -106,9 +105,9 @@ impl Distribution {
     }
 }
 
-/// The place of a percentile among `count` sorted values: ⌊count · rank / 100⌋, or the last.
+/// The position of a percentile among `count` sorted values: ⌊count · rank / 100⌋, or the last.
 pub(crate) fn position_of(rank: f64, count: u64) -> u64 {
-    // In whole numbers, since 99.9 is not one that a float holds.
+    // Use integers, because a float cannot hold 99.9 exactly.
     let position = u128::from(count) * (rank * 1e6).round() as u128 / 100_000_000;
     (position as u64).min(count.saturating_sub(1))
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::affinity;
 
-/// Its fields are part of the format of `--json`.
+/// A machine. These fields are part of the format of `--json`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Host {
     pub name: String,
@@ -45,7 +45,7 @@ fn processor() -> Option<String> {
     Some(line.split_once(':')?.1.trim().to_owned())
 }
 
-/// Its fields are part of the format of `--json`.
+/// Where a process runs. These fields are part of the format of `--json`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Location {
     pub host: Host,

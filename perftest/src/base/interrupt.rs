@@ -1,4 +1,4 @@
-//! Ending in good order on Ctrl-C, so that the results so far are kept.
+//! Catching Ctrl-C, so that an interrupted run keeps its results.
 #![forbid(unsafe_code)]
 
 use std::process::ExitCode;
@@ -33,7 +33,7 @@ pub(crate) fn check() -> Result<()> {
     }
 }
 
-/// Reports how a run ended. One that a signal cut short has the status that a shell would give it.
+/// Prints any error, and returns the exit code. After a signal that is 128 plus its number.
 pub(crate) fn exit_code(outcome: ucp::Result<()>) -> ExitCode {
     match (outcome.is_err(), SIGNAL.load(Ordering::Relaxed), console::exit_code(outcome)) {
         (true, signal @ 1.., _) => ExitCode::from(128 + signal as u8),

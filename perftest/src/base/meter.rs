@@ -11,11 +11,11 @@ const SHORT_LAP: usize = 4096;
 /// A stopwatch that counts laps. It starts paused.
 pub(crate) struct Meter {
     clock: Clock,
-    /// The counter at the last lap, pause or resumption.
+    /// The clock's ticks at the last lap, pause or resumption.
     last: u64,
-    /// The counter at which the next interim reading is due.
+    /// The tick at which the next interim reading is due.
     due: u64,
-    /// The counter, less the time for which the meter has run.
+    /// The tick at which the meter would have started, had it never been paused.
     origin: u64,
     /// The count of each length of short lap that has not been added to `laps` yet.
     short_laps: Box<[u64; SHORT_LAP]>,
@@ -24,17 +24,16 @@ pub(crate) struct Meter {
     seconds_per_tick: f64,
 }
 
-/// A stretch of a run.
+/// A part of a run.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Interval {
     pub iterations: u64,
     pub seconds: f64,
 }
 
-/// What the meter shows.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Reading {
-    /// Since the previous reading.
+    /// The interval since the previous reading.
     pub recent: Interval,
     pub overall: Interval,
 }
@@ -77,7 +76,7 @@ impl Meter {
         self.last = self.clock.now().0;
     }
 
-    /// The state at the last lap or pause.
+    /// Takes a reading, as of the last lap or pause.
     pub(crate) fn read(&mut self) -> Reading {
         let seconds = |ticks: u64| ticks as f64 * self.seconds_per_tick;
         let overall = Interval {
@@ -118,7 +117,7 @@ impl Meter {
         self.laps.record(ticks, 1);
     }
 
-    /// Lets the reading that is due go by.
+    /// Schedules the next interim reading for a second after the last lap.
     pub(crate) fn postpone(&mut self) {
         self.due = self.last + self.seconds_per_tick.recip() as u64;
     }

@@ -4,12 +4,12 @@ use statrs::distribution::{Binomial, DiscreteCDF};
 
 const SIGNIFICANCE: f64 = 0.01;
 
-/// The fewest queries among which `over` slow ones show that the percentile is not slow.
+/// The fewest queries that show the percentile to be within its bound, if `over` are slow.
 pub(crate) fn needed(over: u64, percentile: f64) -> u64 {
     first(|count| is_significant(count, over, percentile))
 }
 
-/// The most slow ones that `count` queries may have, if they are enough to show anything.
+/// The most slow queries that a run of `count` may have. `None` means that it is too short.
 pub(crate) fn allowed(count: u64, percentile: f64) -> Option<u64> {
     first(|over| !is_significant(count, over, percentile)).checked_sub(1)
 }
@@ -23,7 +23,7 @@ fn is_significant(count: u64, over: u64, percentile: f64) -> bool {
         && Binomial::new(slow, count).is_ok_and(|tail| tail.cdf(over) < SIGNIFICANCE)
 }
 
-/// The least number for which `holds`, as it does for all later ones.
+/// Finds the least number for which `holds` is true. It must be true for all larger numbers.
 fn first(holds: impl Fn(u64) -> bool) -> u64 {
     let mut range = 0..(0..63).map(|power| 1 << power).find(|&it| holds(it)).unwrap_or(u64::MAX);
     while range.start < range.end {

@@ -15,7 +15,7 @@ pub(crate) enum Rate {
     Bytes(f64),
 }
 
-/// A time needs its unit: a bound of `200` could mean anything.
+/// Parses a time. The unit is required, because a bare `200` could mean anything.
 pub(crate) fn time(text: &str) -> Result<Duration, String> {
     const SYNTAX: &str = "a time such as 200us, 1.5ms, 2s, 10min or 1h";
     let (number, unit) = split(text, SYNTAX)?;
@@ -35,7 +35,8 @@ pub(crate) fn time(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// As everywhere in UCX, the multiples of a byte are powers of 1024 however they are spelt.
+/// Parses a size in a flag or a plan. The units are those of the settings, which are powers of 1024
+/// however they are spelt. A fraction such as `1.5K` is accepted too.
 pub(crate) fn size(text: &str) -> Result<usize, String> {
     const SYNTAX: &str = "a whole number of bytes, with an optional K, M, G or T, such as 64KiB";
     if let Ok(Size(bytes @ ..usize::MAX)) = text.parse() {
@@ -49,14 +50,14 @@ pub(crate) fn size(text: &str) -> Result<usize, String> {
     }
 }
 
-/// The multiples of an operation or a bit are powers of 1000.
+/// Parses a rate. The prefixes of operations and of bits are powers of 1000.
 pub(crate) fn rate(text: &str) -> Result<Rate, String> {
     const SYNTAX: &str = "a rate such as 50000, 50k/s, 2Mops, 10Gbps or 100MB/s";
     let (number, whole_unit) = split(text, SYNTAX)?;
     let unit = whole_unit.replace(' ', "");
     let unit =
         ["/s", "/sec", "/second"].iter().find_map(|it| unit.strip_suffix(it)).unwrap_or(&unit);
-    // No one means millibits.
+    // Take `mbps` for megabits, not millibits.
     let unit = if unit == "mbps" { "Mbps" } else { unit };
     let prefixes =
         [("k", 1e3), ("K", 1e3), ("M", 1e6), ("G", 1e9), ("g", 1e9), ("T", 1e12), ("", 1.0)];
@@ -80,7 +81,7 @@ pub(crate) fn rate(text: &str) -> Result<Rate, String> {
     if amount > 1e13 { Err("that is too fast".into()) } else { Ok(rate) }
 }
 
-/// Such as `5` or `5%`.
+/// Parses a percentage, such as `5` or `5%`.
 pub(crate) fn percent(text: &str) -> Result<f64, String> {
     const SYNTAX: &str = "a percentage such as 5 or 99.9%";
     match split(text, SYNTAX)? {
@@ -89,7 +90,7 @@ pub(crate) fn percent(text: &str) -> Result<f64, String> {
     }
 }
 
-/// Three digits and a decimal prefix, such as `12.3M`.
+/// Formats a number with three digits and a decimal prefix, such as `12.3M`.
 pub(crate) fn brief(number: f64) -> String {
     let scales = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")];
     let (scale, prefix) = scales.into_iter().find(|it| number >= it.0).unwrap_or((1.0, ""));
@@ -107,7 +108,7 @@ fn bytes_in(unit: &str) -> Option<f64> {
     prefix.chars().all(char::is_alphabetic).then_some(bytes as f64)
 }
 
-/// The number that `text` starts with, which is finite and not negative, and the rest.
+/// Splits `text` into a finite number that is not negative, and the unit after it.
 fn split<'a>(text: &'a str, syntax: &str) -> Result<(f64, &'a str), String> {
     let text = text.trim();
     let end = text.find(|c: char| !c.is_ascii_digit() && !"._eE+-".contains(c));

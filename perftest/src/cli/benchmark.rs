@@ -1,4 +1,4 @@
-//! `ucx-perftest`: taking the role that the flags give.
+//! The entry point of `ucx-perftest`, which picks a mode from the flags.
 
 use std::env;
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! Messages on a stream: each is a 32-bit length and that much `postcard`.
+//! Framing of messages on a stream: a 32-bit length, and then that many bytes of `postcard`.
 
 use std::io::{self, ErrorKind, Read, Write};
 
@@ -8,7 +8,7 @@ use socket2::Socket;
 
 const MAX_MESSAGE: usize = 1 << 20;
 
-/// What has been read and not yet decoded.
+/// Bytes that have been read and not yet decoded.
 #[derive(Default)]
 pub(crate) struct Frames(pub(super) Vec<u8>);
 
@@ -31,7 +31,7 @@ impl Frames {
         true
     }
 
-    /// The next whole message. An error says what the peer did.
+    /// Decodes the next whole message. An error is a phrase that says what the peer did wrong.
     pub(crate) fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, String> {
         let Some((&length, rest)) = self.0.split_first_chunk() else { return Ok(None) };
         let length = u32::from_le_bytes(length) as usize;

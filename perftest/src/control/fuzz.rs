@@ -47,7 +47,7 @@ pub fn fuzz_control(bytes: &[u8]) {
     }
     let mut control = Control::new(socket_pair().unwrap().0, Side::Client);
     control.unread.0 = stream;
-    // The peer's own account of its failure may have several lines.
+    // A peer's error message may have several lines.
     let check_error = |error: ucs::Error| assert_printable(error.message().replace('\n', ""));
     while let Ok(Some(message)) = control.decode().map_err(check_error) {
         let written = postcard::to_stdvec(&message).unwrap();

@@ -1,7 +1,7 @@
-//! The connection over which the two sides agree on a test, keep in step, and learn of each
-//! other's end. It is apart from the library, so it works whatever happens to the transports.
+//! The control connection, over which the two sides agree on a test, keep in step, and learn of
+//! each other's failure. It does not use the library, so it works even if the transports fail.
 //!
-//! After the greetings of [`network`], it carries [`frames`].
+//! The connection starts with the greetings of [`network`], and then carries [`frames`].
 //!
 //! A connection carries one test after another. A test that fails leaves messages behind, so the
 //! server skips to the next `Request`, and the client to the `Begun` that answers it.
@@ -35,7 +35,7 @@ use crate::options::traffic::Spec;
 /// How long a side may take to set up, which includes touching all of its buffers.
 const SET_UP_TIME: Duration = Duration::from_secs(60);
 
-/// How long a side whose endpoint has broken waits to be told why.
+/// How long a side with a broken endpoint waits for the peer to report the cause.
 const FAILURE_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -52,38 +52,38 @@ pub(crate) enum Message {
     Ready,
     /// There are no more rounds.
     Finished,
-    /// The sender's last message of a test.
+    /// The sender has failed, and sends nothing more in this test.
     Failed(String),
     /// The server's first message of a test.
     Begun,
     /// Where each side runs.
     Location(Location),
-    /// Part of the talk between a thread and its counterpart.
+    /// Bytes from a thread for its counterpart on the other side.
     Relayed { thread: usize, bytes: Vec<u8> },
     /// There are no more tests.
     Goodbye,
     /// The client is about to make one run of a scenario, with this traffic.
     Traffic(Spec),
-    /// Each side's end of that run's flow.
+    /// Each side's information for connecting that run's flow.
     PeerInfo(PeerInfo),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Request {
     pub parameters: Parameters,
-    /// Where a client wants its own peer to run. Another server goes by its own flags.
+    /// The CPUs for the client's own peer. A server that the user started uses its own flags.
     pub cpus: Vec<usize>,
 }
 
 pub(crate) struct Control {
     socket: Socket,
-    /// Where a side that is its own peer writes, for `socket` to read.
+    /// In loopback, the other end of `socket`. What is written here is read back from there.
     echo: Option<Socket>,
     peer: Side,
     unread: Frames,
-    /// The messages that [`Self::watch`] came across.
+    /// Messages that [`Self::watch`] has read ahead.
     early: VecDeque<Message>,
-    /// The peer's failure, which is the answer to every read until the next test.
+    /// The peer's failure, which every read returns until the next test.
     failure: Option<Error>,
 }
 
@@ -93,13 +93,13 @@ impl Control {
         Self { socket, echo: None, peer, unread, early, failure: None }
     }
 
-    /// For a client with no server, which hears what it says itself.
+    /// Makes the connection of a loopback client, which receives its own messages.
     pub(crate) fn to_itself() -> Result<Self> {
         let (socket, echo) = socket_pair()?;
         Ok(Self { echo: Some(echo), ..Self::new(socket, Side::Server) })
     }
 
-    /// Asks the server for a test. After an error here, the connection is of no more use.
+    /// Asks the server for a test. After an error here, the connection cannot be used.
     pub(crate) fn begin(&mut self, request: Request) -> Result<()> {
         self.send(&Message::Request(Box::new(request)))?;
         while !matches!(self.next_test(true)?, Message::Begun) {}
@@ -117,7 +117,7 @@ impl Control {
         }
     }
 
-    /// The next message that is not the failure of an earlier test.
+    /// Waits for the next message, skipping the failures of earlier tests.
     fn next_test(&mut self, has_deadline: bool) -> Result<Message> {
         loop {
             self.failure = None;
@@ -146,13 +146,13 @@ impl Control {
         frames::send(self.echo.as_ref().unwrap_or(&self.socket), message).map_err(|_| self.gone())
     }
 
-    /// Sends a message and waits for the peer's, with no progress meanwhile.
+    /// Sends a message and waits for the peer's. No worker is progressed meanwhile.
     pub(crate) fn exchange(&mut self, message: &Message) -> Result<Message> {
         self.send(message)?;
         self.expect()
     }
 
-    /// Waits for the peer's next message, likewise.
+    /// Waits for the peer's next message. No worker is progressed meanwhile.
     pub(crate) fn expect(&mut self) -> Result<Message> {
         self.receive(SET_UP_TIME)
     }
@@ -188,10 +188,10 @@ impl Control {
         }
     }
 
-    /// Fails if the peer has. It does not wait.
+    /// Fails if the peer has failed or gone. This never waits.
     pub(crate) fn watch(&mut self) -> Result<()> {
         while let Some(message) = self.read(Duration::ZERO)? {
-            // The most that a side says without an answer: the end of a round, and what is next.
+            // A side sends at most two messages unanswered: the end of a round, and the next step.
             if self.early.len() == 2 {
                 return Err(self.unexpected_message());
             }
@@ -200,14 +200,14 @@ impl Control {
         Ok(())
     }
 
-    /// Sleeps until the peer speaks or `other` is readable, and returns whether the peer did.
+    /// Sleeps until the peer sends or `other` is readable, and returns whether the peer sent.
     pub(crate) fn sleep(&self, other: Option<BorrowedFd<'_>>) -> Result<bool> {
         let descriptors = [self.socket.as_fd()].into_iter().chain(other);
         Ok(with_input(descriptors, None)?[0])
     }
 
-    /// Tells the peer why this side is ending, and returns the reason to show the user. An endpoint
-    /// that broke because the peer failed is only the symptom.
+    /// Reports `error` to the peer, and returns the error to show the user. If an endpoint broke
+    /// because the peer failed, the peer's error is returned instead.
     pub(crate) fn fail(&mut self, error: ucp::Error) -> ucp::Error {
         if matches!(error.status(), Status::ConnectionReset | Status::NotConnected)
             && let Err(cause) = self.await_end(FAILURE_REPORT_TIMEOUT)
@@ -221,7 +221,7 @@ impl Control {
         error
     }
 
-    /// Returns the peer's end as an error, if that comes within `timeout`.
+    /// Waits up to `timeout` for the peer to fail or disconnect, and returns that as an error.
     fn await_end(&mut self, timeout: Duration) -> Result<()> {
         let deadline = Instant::now() + timeout;
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
@@ -279,7 +279,7 @@ pub(crate) fn await_input<'a>(
     Ok(with_input(sockets.into_iter().map(Socket::as_fd), deadline)?.contains(&true))
 }
 
-/// The same, and tells for each whether it has.
+/// Waits until a descriptor is readable or `deadline` comes, and says which are readable.
 pub(crate) fn with_input<'a>(
     descriptors: impl Iterator<Item = BorrowedFd<'a>>,
     deadline: Option<Instant>,

@@ -1,4 +1,4 @@
-//! How a client and a server find each other over TCP, and tell each other from strangers.
+//! Connecting a client to a server over TCP, and rejecting other programs that connect.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
@@ -13,13 +13,13 @@ use crate::base::{console, interrupt};
 use crate::options::parameters::Side;
 use crate::options::plan::MAX_PROCESSES;
 
-/// Each side's first bytes. The last is the version of all that follows.
+/// Each side's first bytes. The last byte is the version of the control protocol.
 pub(super) const GREETING: &[u8; 16] = b"ucx-rs perftest\x04";
 
 /// The time allowed for connecting, and again for the greeting.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The most connections that may be waiting to greet. The oldest makes way for a new one.
+/// The most connections that may be in their handshake. A new one evicts the oldest.
 const MAX_HANDSHAKES: usize = 64;
 
 /// Connects to the server, at the first of its addresses that answers.
@@ -62,7 +62,7 @@ fn unbracketed(host: &str) -> &str {
     host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host)
 }
 
-/// An error lists each address with its failure.
+/// Connects to the first address that answers. An error lists each address with its failure.
 fn dial(addresses: &[SocketAddr]) -> Result<Handshake, String> {
     let mut failures = Vec::new();
     for &address in addresses {
@@ -89,7 +89,7 @@ fn greet(mut server: Handshake) -> Result<Socket> {
     server.into_socket()
 }
 
-/// A server that has no client yet, or a leader that lacks some ranks.
+/// The listening socket of a server or of a plan's leader, with its unfinished handshakes.
 pub(crate) struct Listener {
     socket: Socket,
     handshakes: VecDeque<Handshake>,
@@ -118,8 +118,8 @@ impl Listener {
         Ok(Self { socket, handshakes: VecDeque::new() })
     }
 
-    /// For a host's name it listens on every address, since the name may mean another one here
-    /// than elsewhere.
+    /// Listens at the address of `--leader`. For a host name that means every address, because the
+    /// name may resolve differently here than on the other hosts.
     pub(crate) fn for_leader(address: &str) -> Result<Self> {
         let (host, port) = split(address)?;
         let ip = if host == "localhost" { "127.0.0.1" } else { unbracketed(host) }.parse().ok();
@@ -143,8 +143,8 @@ impl Listener {
         }
     }
 
-    /// Waits until someone stirs or `deadline` comes, and returns a peer that has greeted, if any.
-    /// Whoever else connects is dropped, and a silent one holds nobody up.
+    /// Waits for any input or for `deadline`, and returns a peer that has greeted, if there is one.
+    /// Other programs are dropped, and a silent connection does not delay the rest.
     pub(crate) fn accept_next(
         &mut self,
         deadline: Option<Instant>,
@@ -192,7 +192,7 @@ impl Listener {
     }
 }
 
-/// The other end of a connection, until it has greeted.
+/// A connection whose peer has not finished its greeting.
 pub(super) struct Handshake {
     socket: Socket,
     address: SocketAddr,
@@ -235,7 +235,7 @@ impl Handshake {
         self.received.strip_prefix(&GREETING[..GREETING.len() - 1])?.first().copied()
     }
 
-    /// A client of another version is told ours, so that it can name both.
+    /// Sends our greeting to a client of another version, so that its error can name both versions.
     fn reject(mut self, reason: Error) -> Error {
         if self.other_version().is_some() {
             let _ = self.socket.write_all(GREETING);
@@ -249,7 +249,7 @@ impl Handshake {
     }
 
     fn into_socket(self) -> Result<Socket> {
-        // A host that vanishes sends no FIN.
+        // Use keepalives, because a host that crashes sends no FIN.
         let second = Duration::from_secs(1);
         let keepalive = TcpKeepalive::new().with_time(2 * second).with_interval(second);
         (self.socket.set_tcp_keepalive(&keepalive))

@@ -1,4 +1,4 @@
-//! A server or a rank that is started for the user: this program again, on a socket pair.
+//! Starting this program again as a server or a rank, connected by a socket pair.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -31,22 +31,22 @@ impl OwnPeer {
 
 impl Drop for OwnPeer {
     fn drop(&mut self) {
-        // Its end of the socket closes when it has cleaned up and exited.
+        // The peer's end of the socket closes when it has cleaned up and exited.
         let _ = self.control.await_end(EXIT_TIME);
         let _ = self.process.kill();
         let _ = self.process.wait();
     }
 }
 
-/// The peer's side: waits for the request of the process that started it.
+/// In the peer, waits for the request of the process that started it.
 pub(crate) fn accept() -> Result<(Control, Request)> {
     let mut control = Control::new(inherited_socket()?, Side::Client);
     let request = control.receive_request(SET_UP_TIME)?;
     Ok((control, request))
 }
 
-/// Starts this program with `flag`. It is quiet, since its failures reach the user through us. One
-/// that `in_own_process_group` does not get the terminal's Ctrl-C, so that we can still ask it for results.
+/// Starts this program with `flag`, and with `-q`, since the parent reports the child's failures.
+/// In its own process group the child does not get Ctrl-C, and can still deliver its results.
 pub(crate) fn spawn(flag: &str, in_own_process_group: bool) -> Result<(Child, Socket)> {
     let (ours, theirs) = socket_pair()?;
     let mut command = Command::new(std::env::current_exe().or_cannot("find this program")?);
@@ -57,7 +57,7 @@ pub(crate) fn spawn(flag: &str, in_own_process_group: bool) -> Result<(Child, So
     Ok((command.spawn().or_cannot("start the peer process")?, ours))
 }
 
-/// The socket to the parent, whose death is this process's from now on.
+/// Takes the socket to the parent, and has the kernel kill this process when the parent dies.
 pub(crate) fn inherited_socket() -> Result<Socket> {
     // If the parent died before this call, the socket shows it.
     set_parent_process_death_signal(Some(Signal::KILL)).or_cannot("tie the peer to its parent")?;

@@ -10,13 +10,13 @@ pub(crate) struct PeerInfo {
     pub layouts: Vec<SubflowLayout>,
 }
 
-/// Where an end keeps a track. The offsets are into its station's region.
+/// Where one end of a subflow lies in its thread's region.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct SubflowLayout {
-    /// Its place among the station's tracks.
+    /// The subflow's index among those of its thread.
     pub index: u16,
-    /// The payloads.
+    /// The offset of the payloads that are sent.
     pub library: u64,
-    /// Where payloads and fetched values land, and the words of atomic operations.
+    /// The offset of the slots, which take payloads, fetched values and atomic operations.
     pub slots: u64,
 }

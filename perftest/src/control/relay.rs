@@ -1,7 +1,7 @@
 //! Threads that each talk to their counterpart, over the one control connection.
 //!
-//! Each thread gets a [`Control`] of its own on a socket pair, and so runs as a lone one would. The
-//! thread that started them sleeps, and passes their bytes on.
+//! Each thread gets its own [`Control`] on a socket pair, and runs as if it were the only one. The
+//! thread that started them relays their bytes over the real connection.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
@@ -47,17 +47,17 @@ pub(crate) fn run_threads(
     })
 }
 
-/// Returns when no member is left, or at the first failure.
+/// Relays bytes until every thread has ended, or one has failed.
 fn relay(control: &mut Control, members: &mut Vec<Member<'_>>) -> Result<()> {
     let mut is_listening = true;
     while !members.is_empty() {
         while is_listening && let Some(message) = control.take(Duration::ZERO)? {
             if let Message::Relayed { thread, bytes } = message {
-                // A thread that has ended has no need of them.
+                // Bytes for a thread that has ended are dropped.
                 let member = members.iter_mut().find(|member| member.index == thread);
                 let _ = member.map(|member| member.socket.write_all(&bytes));
             } else {
-                // The peer has gone on to the next test, so it has said all about this one.
+                // The peer has moved on to the next test, so nothing more comes for this one.
                 control.early.push_front(message);
                 members.iter().for_each(|member| drop(member.socket.shutdown(Shutdown::Write)));
                 is_listening = false;
@@ -83,7 +83,7 @@ impl Member<'_> {
     }
 }
 
-/// How far an error is from the cause: our own, the peer's account of its own, or a mere hang-up.
+/// Ranks errors from cause to symptom: a local error, the peer's reported error, a disconnection.
 fn distance_from_cause(error: &Error) -> u8 {
     match error.status() {
         Status::ConnectionReset | Status::NotConnected => 2,

@@ -27,9 +27,9 @@ struct Client<'a> {
     config: Config,
     /// The CPUs that this process was started with.
     allowed: Vec<usize>,
-    /// Met at the first test that needs it.
+    /// The server is connected or started when the first test needs it.
     server: Option<Server>,
-    /// Those that the user has seen.
+    /// The warnings that have been printed already.
     warnings: HashSet<String>,
 }
 
@@ -40,20 +40,20 @@ enum Server {
 
 /// Why a test gave no result.
 enum TestError {
-    /// It cannot run here.
+    /// The test cannot run here.
     Skipped(Error),
-    /// It started, and did not end well.
+    /// The test started, and then failed.
     Failed(Error),
-    /// The same, and its result says so already.
+    /// The test failed, and its recorded result says so already.
     Reported(Error),
-    /// Nor can any later one run.
+    /// Neither this test nor any later one can run.
     Fatal(Error),
 }
 
 /// Runs the tests against the server on `host`, or else against a peer of its own.
 pub(crate) fn run(arguments: &Arguments, host: Option<&str>, batch: &Batch) -> Result<()> {
     let (mut config, allowed) = (Config::from_env()?, affinity::allowed()?);
-    // What would stop every test shows once, and before any.
+    // Check the CPUs and the settings first, so that their errors are shown only once.
     affinity::pin(&arguments.cpus)?;
     Context::builder().config(config.clone()).build()?;
     let output = Mutex::new(Output::new(arguments, batch, &config)?);
@@ -63,7 +63,7 @@ pub(crate) fn run(arguments: &Arguments, host: Option<&str>, batch: &Batch) -> R
     let mut client = Client { arguments, host, config, allowed, server: None, warnings };
     let outcome = client.run_all(batch, &output);
     if let Some(server) = &mut client.server {
-        // A server that has gone needs none.
+        // Ignore an error, since a server that has gone needs no goodbye.
         let _ = server.control().send(&Message::Goodbye);
     }
     let closed = output.into_inner().close(outcome.is_ok());
@@ -74,7 +74,8 @@ pub(crate) fn run(arguments: &Arguments, host: Option<&str>, batch: &Batch) -> R
 }
 
 impl Client<'_> {
-    /// Fails if some tests had no turn. Otherwise it returns what to say of any that were missed.
+    /// Runs every test, and returns an error to show if any was skipped or failed. The outer error
+    /// means that some tests were never tried.
     fn run_all(&mut self, batch: &Batch, output: &Mutex<Output>) -> Result<Option<Error>> {
         let (mut skipped, mut failed) = (0, 0);
         for job in batch.jobs() {
@@ -110,8 +111,8 @@ impl Client<'_> {
         Ok((skipped + failed > 0).then_some(summary.into()))
     }
 
-    /// The test is set up before the server hears of it, so that a fault on this side does not use
-    /// up a server.
+    /// Runs one test. It is set up before the server is contacted, so that a local error does not
+    /// make a waiting server exit.
     fn run_one(&mut self, job: &Job, output: &Mutex<Output>) -> Result<(), TestError> {
         let (setup, [ours, theirs]) = self.set_up(job).map_err(TestError::Skipped)?;
         let parameters = &setup.parameters;
@@ -149,14 +150,14 @@ impl Client<'_> {
         outcome.map_err(if report.has_begun() { TestError::Failed } else { TestError::Skipped })
     }
 
-    /// Also returns the CPUs that were picked for this side, and for a peer of its own. It pins
-    /// itself before it makes a context, so that its memory is near its CPU.
+    /// Sets up a test, and returns the CPUs for this side and for its own peer. The thread is
+    /// pinned before the context is made, so that the memory is on the CPU's NUMA node.
     fn set_up(&mut self, job: &Job) -> Result<(Setup, [Vec<usize>; 2])> {
         let test = job.flags.test.ok_or_else(|| error!(InvalidParam, "no test is named (-t)"))?;
         let in_scenario = self.arguments.scenario.is_given();
         let parameters = job.flags.parameters(test, |flag, reason| {
             let warning = format!("warning: {} ignores {flag}; {reason}", test.name);
-            // A scenario has a window, whatever its test.
+            // A scenario uses `-O` even with a ping-pong test.
             if !(in_scenario && flag == "-O") && self.warnings.insert(warning.clone()) {
                 console::note(warning);
             }

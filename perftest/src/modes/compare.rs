@@ -25,7 +25,7 @@ pub(crate) fn main(flags: &CompareFlags) -> ExitCode {
     }
 }
 
-/// The results of a report.
+/// Reads the results of a report.
 fn read(path: &Path) -> Result<Vec<Value>> {
     let name = path.display();
     // A regular file may have any size. The limit is for a device or a pipe that never ends.
@@ -51,7 +51,7 @@ fn read(path: &Path) -> Result<Vec<Value>> {
 
 impl CompareFlags {
     fn compare_results(&self, before: &[Value], after: &[Value]) -> Result<()> {
-        // Results with one title pair up in order.
+        // Results with the same title are paired in order.
         let mut unpaired = HashMap::<_, VecDeque<_>>::new();
         after.iter().for_each(|it| unpaired.entry(view::title(it)).or_default().push_back(it));
         let mut rows = vec![["", "", "A", "B", "change", ""].map(String::from).to_vec()];
@@ -129,7 +129,7 @@ impl CompareFlags {
 }
 
 impl Figure {
-    /// Its title and its value.
+    /// The figure's title, and its value in `result`.
     fn of(self, result: &Value) -> Option<(&'static str, f64)> {
         let (name, value) = match self {
             Self::Rate => ("ops/s", &result["messages_per_second"]),

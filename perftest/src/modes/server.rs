@@ -1,4 +1,4 @@
-//! The server: one client's tests, until it has no more.
+//! The server, which runs one client's tests until that client says goodbye.
 #![forbid(unsafe_code)]
 
 use std::net::IpAddr;
@@ -19,7 +19,7 @@ use crate::options::selection::silence_warnings;
 pub(crate) fn listen(arguments: &Arguments, ip: Option<IpAddr>) -> ExitCode {
     let await_client = |config: &Config| {
         affinity::pin(&arguments.cpus)?;
-        // Bad settings show now, and not when a client has come.
+        // Report bad settings now, before a client connects.
         Context::builder().config(config.clone()).build()?;
         let listener = Listener::bind(ip, arguments.port(), arguments.ipv6_only);
         let listener = listener.map_err(|error| error.context("-p"))?;
@@ -28,7 +28,7 @@ pub(crate) fn listen(arguments: &Arguments, ip: Option<IpAddr>) -> ExitCode {
     };
     serve(await_client, |Request { parameters, cpus }| {
         cpus.clone_from(&arguments.cpus);
-        // Two hosts need not have the same name for their ends of a link.
+        // The two hosts may have different names for their devices.
         if parameters.test.layer == Layer::Transport && arguments.flags.device.is_some() {
             parameters.device.clone_from(&arguments.flags.device);
         }
@@ -51,7 +51,7 @@ fn serve(
         Ok(accepted) => accepted,
         Err(error) => return console::exit_code(Err(error)),
     };
-    // A server has warned before it listened, and an own peer has its parent's settings.
+    // The warnings were shown already: by this server before it listened, or by the parent.
     silence_warnings(&mut config);
 
     let mut status = ExitCode::SUCCESS;
@@ -65,7 +65,7 @@ fn serve(
         request = match control.next_request() {
             Ok(Some(request)) => request,
             Err(error) if !has_failed => return console::exit_code(Err(error.into())),
-            // The client's end is why the test failed, or follows from it.
+            // An error here is the cause or the result of the failure that was just reported.
             Ok(None) | Err(_) => return status,
         };
     }

@@ -1,4 +1,4 @@
-//! Spinning or sleeping until something happens, without outliving the peer or starving it.
+//! Waiting by spinning or sleeping, while checking that the peer is alive and can get a CPU.
 
 use std::thread;
 use std::time::Duration;
@@ -9,10 +9,10 @@ use crate::control::{Control, Message};
 use crate::ops::timed::{Completions, TimedOps};
 use crate::options::parameters::WaitMode;
 
-/// Spins between two pauses. A healthy wait is over long before, so it makes no system call.
+/// The polls between two yields. A normal wait ends much sooner, and so makes no system call.
 const SPINS: u32 = 4096;
 
-/// The same when threads outnumber their CPUs, and the peer may not answer until we pause.
+/// The polls between two yields when the peer may need this thread's CPU in order to answer.
 const SPINS_IF_OVERSUBSCRIBED: u32 = 4;
 
 pub(crate) struct Waiter<'a> {

@@ -11,13 +11,13 @@ const SPARE_SLOTS: usize = 1024;
 pub(crate) struct Geometry {
     pub size: usize,
     pub stride: usize,
-    /// A power of two.
+    /// The number of slots, which is a power of two.
     pub slots: usize,
 }
 
 impl Geometry {
-    /// One slot, or one for each operation in `window`, for messages of `size` bytes that may be
-    /// spread over `span`. `None` if the length would overflow.
+    /// Makes one slot, or one for each operation in `window`, for messages of `size` bytes that may
+    /// be spread over `span`. Returns `None` if the length would overflow.
     pub(crate) fn new(size: usize, span: usize, window: Option<u64>) -> Option<Self> {
         let stride = span.max(size).max(1).checked_next_multiple_of(CACHE_LINE)?;
         let spare = 1 << (SPARE_BYTES / stride).clamp(1, SPARE_SLOTS).ilog2();

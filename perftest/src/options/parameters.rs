@@ -24,13 +24,13 @@ pub(crate) struct Parameters {
     pub test: Test,
     /// The test runs once at each of these.
     pub sizes: Vec<usize>,
-    /// The lengths into which the only size is cut. With none, a message is one segment.
+    /// The lengths of a message's segments, for a test of one size. Empty means one segment.
     pub segments: Vec<usize>,
-    /// From the start of one segment to that of the next, or 0 for no gaps.
+    /// The bytes from the start of one segment to the start of the next, or 0 for no gaps.
     pub stride: usize,
     /// Whether the outgoing buffer is given to the library as a list of segments.
     pub gathers: bool,
-    /// The same for the incoming one.
+    /// Whether the incoming buffer is given to the library as a list of segments.
     pub scatters: bool,
     pub layout: Option<Layout>,
     /// The most operations that may be incomplete at once.
@@ -59,7 +59,7 @@ pub(crate) struct Parameters {
     pub takes_data: bool,
     pub copy_out: bool,
     pub checked: bool,
-    /// Whether the client runs it as a scenario.
+    /// Whether the client runs the test as a scenario.
     pub in_scenario: bool,
     /// For the client and for the server, the number of a message to send with one wrong byte.
     pub corrupt: [Option<u64>; 2],
@@ -92,8 +92,8 @@ pub(crate) enum Side {
 }
 
 impl Parameters {
-    /// Refuses what cannot run on this host, since a server's parameters came from the wire.
-    /// Returns the length of each of a thread's two buffers.
+    /// Checks that the test can run on this host, and returns the length of each of a thread's two
+    /// buffers. A server gets its parameters from the network, so nothing is assumed of them.
     pub(crate) fn validate(&self) -> Result<usize> {
         let Self { window, threads, stride, .. } = *self;
         if !(1..=MAX_WINDOW).contains(&window) {
@@ -124,7 +124,7 @@ impl Parameters {
         longest.ok_or_else(|| error!(InvalidParam, "the test has no size"))
     }
 
-    /// The shape of each buffer while the test runs at `size`, if it can.
+    /// The shape of each buffer at `size`. Fails if the test cannot run at that size.
     pub(crate) fn geometry(&self, size: usize) -> Result<Geometry> {
         let Self { test, window, threads, stride, .. } = *self;
         let objection = match (test.operation, size) {
@@ -168,7 +168,7 @@ impl Parameters {
         })
     }
 
-    /// Whether the library is given data that is really in pieces.
+    /// Whether the library is given data in more than one nonempty segment.
     pub(crate) fn has_several_segments(&self) -> bool {
         let count = self.segments.iter().filter(|&&length| length > 0).count();
         (self.gathers || self.scatters) && count > 1
@@ -186,7 +186,7 @@ impl Parameters {
         if self.test.pattern == Pattern::PingPong && !self.loopback { 2 } else { 1 }
     }
 
-    /// Whether the test can run on the loops that hold no trace of any option.
+    /// Whether the test uses no option, and so can run on the loops that are compiled without any.
     pub(crate) fn is_plain(&self) -> bool {
         let options = [
             self.checked,
@@ -205,7 +205,7 @@ impl Parameters {
 }
 
 impl Layout {
-    /// Cheapest first, for the sizes that they can carry.
+    /// The layouts that are picked by size, cheapest first.
     pub(crate) const AUTOMATIC: [Self; 3] = [Self::Short, Self::Packed, Self::Gathered];
     pub(crate) const ALL: [Self; 4] =
         [Self::Short, Self::ShortSegments, Self::Packed, Self::Gathered];
@@ -239,18 +239,18 @@ impl fmt::Display for Side {
     }
 }
 
-/// How a side passes the time while the peer acts.
+/// How a side waits for the peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum WaitMode {
     #[default]
     Polling,
     Sleeping,
-    /// It progresses only for its own operations.
+    /// The side progresses only for its own operations.
     Unattended,
 }
 
 impl WaitMode {
-    /// As the heading and `--json` have it.
+    /// The mode's name in the heading and in `--json`.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Polling => "poll",

@@ -35,11 +35,11 @@ pub(crate) struct Settings {
     pub min_queries: u64,
     pub samples_per_query: u64,
     pub warm_up: u64,
-    /// That of a performance run.
+    /// The traffic of a performance run.
     pub spec: Spec,
 }
 
-/// As the flag takes it.
+/// A value's name on the command line.
 pub(crate) fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }

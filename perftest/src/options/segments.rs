@@ -4,13 +4,13 @@
 use std::ops::Range;
 use std::ptr;
 
-/// Where the pieces are: in order, and apart from each other.
+/// The offsets of a message's pieces, which are in order and do not overlap.
 #[derive(Clone, Debug)]
 pub(crate) struct Segments(Box<[Range<usize>]>);
 
 impl Segments {
-    /// Pieces of `lengths` that start `stride` apart, or with no gaps if that is 0. `None` if they
-    /// would overlap or overflow.
+    /// Lays out pieces of `lengths` that start `stride` apart, or with no gaps if that is 0.
+    /// Returns `None` if they would overlap or overflow.
     pub(crate) fn new(lengths: &[usize], stride: usize) -> Option<Self> {
         let mut end = 0;
         let ranges = lengths.iter().enumerate().map(|(index, &length)| {

@@ -15,12 +15,12 @@ use crate::options::parameters::Parameters;
 pub(crate) struct Selection {
     /// The test must run on one of these.
     pub chosen: Vec<Resource>,
-    /// What connects the sides, if none of the chosen carries messages.
+    /// The devices that carry the wire-up, if none of the chosen ones carries messages.
     auxiliary: Vec<Resource>,
 }
 
 impl Selection {
-    /// `None` if neither flag was given.
+    /// Returns `None` if neither `-x` nor `-d` was given.
     pub(crate) fn new(context: &Context, parameters: &Parameters) -> Result<Option<Self>> {
         let Parameters { transport, device, test, .. } = parameters;
         if transport.is_none() && device.is_none() {
@@ -65,8 +65,8 @@ impl Selection {
         Ok(Some(Self { chosen, auxiliary: usable }))
     }
 
-    /// Whether the buffers must be the heap's: an escort would map memory that the library
-    /// allocated, and take the test over.
+    /// Whether the buffers must come from the heap. An auxiliary transport would map memory that
+    /// the library allocated, and so carry the test in place of the chosen one.
     pub(crate) fn needs_heap(&self) -> bool {
         !self.auxiliary.is_empty()
     }
@@ -76,15 +76,15 @@ impl Selection {
     }
 }
 
-/// Tells which transports a flag's `name` means. It is an alias only if nothing `present` has it,
-/// since as an alias `shm` takes in `cma` too.
+/// Returns a filter for the transports that `name` means. The name of a `present` transport means
+/// only that one, though as an alias `shm` would include `cma`.
 pub(crate) fn named(name: &str, present: &[&str]) -> impl Fn(&str) -> bool + use<> {
     let escape = if present.contains(&name) { "\\" } else { "" };
     let list = Transports::parse(&format!("{escape}{name}"));
     move |transport| list.as_ref().is_ok_and(|list| list.allows(transport))
 }
 
-/// Makes `config` allow just `resources`, which come from a context that it has made already.
+/// Makes `config` allow only `resources`, which come from an earlier context with that config.
 pub(crate) fn restrict<'a>(
     config: &mut Config,
     resources: impl Iterator<Item = &'a Resource> + Clone,
@@ -98,7 +98,7 @@ pub(crate) fn restrict<'a>(
     silence_warnings(config);
 }
 
-/// For settings whose warnings the user has seen once. A level that the user chose stays.
+/// Hides the warnings that an earlier context has shown, unless the user has set a log level.
 pub(crate) fn silence_warnings(config: &mut Config) {
     if config.lookup("LOG_LEVEL").is_none() {
         config.set("LOG_LEVEL", "error");

@@ -1,4 +1,4 @@
-//! What both ends of a track agree on, and the payloads that follow from it.
+//! What both ends of a subflow agree on, and the payloads that follow from that.
 #![forbid(unsafe_code)]
 
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use uct::{Atomic, AtomicOperation, Width};
 use crate::base::catalog::{Operation, Update};
 
 pub(crate) const MAX_WINDOW: u64 = 1 << 16;
-/// A track's index is the id of its active messages, and the last id is for signals.
+/// A subflow's index is the id of its active messages, and the last id is for signals.
 pub(crate) const MAX_SUBFLOWS: usize = u16::MAX as usize;
 
 /// One kind of operation on a flow.
@@ -34,16 +34,16 @@ pub(crate) struct Spec {
 /// When an operation counts as complete.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Completion {
-    /// Its buffer is free.
+    /// The operation's buffer can be reused.
     Local,
-    /// It has taken effect at the peer, and the initiator knows so.
+    /// The operation has taken effect at the peer, and the initiator knows that.
     Confirmed,
-    /// The peer's answer of the same kind is here.
+    /// The peer's reply, an operation of the same kind, has arrived.
     Echoed,
 }
 
 impl Spec {
-    /// Refuses what cannot run, since a server's came from the wire.
+    /// Refuses what cannot run. A server gets its `Spec` from the network, so nothing is assumed.
     pub(crate) fn validate(&self) -> Result<()> {
         let fits = match self.operation {
             Operation::Atomic(_) => matches!(self.size, 4 | 8),
@@ -57,7 +57,7 @@ impl Spec {
         }
     }
 
-    /// The places that operations land in. To be checked, each incomplete one needs its own.
+    /// The number of slots. With checking, each incomplete operation needs its own.
     pub(crate) fn slots(&self) -> u64 {
         if self.checked { self.window } else { 1 }
     }
@@ -68,17 +68,17 @@ impl Spec {
             && self.completion != Completion::Echoed
     }
 
-    /// Whether the target learns of it by watching its last byte.
+    /// Whether the target learns of an operation by polling its last byte.
     pub(crate) fn is_polled(&self) -> bool {
         self.operation == Operation::Put && self.completion == Completion::Echoed
     }
 
-    /// Whether it brings something back, which is confirmation enough.
+    /// Whether an operation returns data, which also confirms it.
     pub(crate) fn fetches(&self) -> bool {
         matches!(self.operation, Operation::Get | Operation::Atomic(_)) && !self.needs_signal()
     }
 
-    /// Whether the target tells how many it has taken.
+    /// Whether the target acknowledges the operations that it has consumed.
     pub(crate) fn has_acks(&self) -> bool {
         let is_needed =
             self.checked || self.completion == Completion::Confirmed && !self.needs_signal();
@@ -95,7 +95,7 @@ impl Spec {
         }
     }
 
-    /// The bytes of a payload. None is zero, as all are in a slot that nothing has reached.
+    /// The bytes of a payload. No byte is zero, so a payload differs from an untouched slot.
     pub(crate) fn payload(&self, sample: u64) -> impl Iterator<Item = u8> + use<> {
         let base = fastrand::Rng::with_seed(self.seed).u64(..);
         let mut random = fastrand::Rng::with_seed(base.wrapping_add(sample));
@@ -103,7 +103,7 @@ impl Spec {
         words.flat_map(u64::to_le_bytes).take(self.size)
     }
 
-    /// The value of an operation's word before it. Whatever the update, it leaves one more.
+    /// The value of an operation's word before the operation. Every kind of update adds one to it.
     #[inline(always)]
     pub(crate) fn word_before(&self, number: u64) -> u64 {
         let round = if self.checked { number / self.window } else { number };

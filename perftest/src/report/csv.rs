@@ -9,7 +9,7 @@ use super::{Style, TestCase, TestRun};
 
 pub(super) struct Csv {
     style: Style,
-    /// One for each batch file.
+    /// The title of each batch file's column.
     titles: Vec<String>,
     /// The percentile in the header, once that is printed.
     rank: Option<String>,
@@ -20,7 +20,7 @@ impl Csv {
         Self { style, titles, rank: None }
     }
 
-    /// The header, the first time.
+    /// Returns the header for the first test, and nothing for later ones.
     pub(super) fn heading(&mut self, case: &TestCase<'_>) -> Result<String> {
         let rank = case.rank();
         match &self.rank {
@@ -43,7 +43,7 @@ impl Csv {
 
     pub(super) fn row(&self, case: &TestCase<'_>, figures: &Figures, test_run: &TestRun) -> String {
         let (size, cells) = (test_run.size.to_string(), figures.cells().join(","));
-        // Scripts cut these rows at every comma.
+        // Drop the route's commas, since scripts split these rows at every comma.
         self.line(&case.job.names, &size, &cells, &test_run.route.to_string().replace(',', ""))
     }
 
@@ -56,7 +56,7 @@ impl Csv {
     }
 }
 
-/// `text` as one field, which a spreadsheet does not take for a formula.
+/// Quotes `text` as one field, which a spreadsheet will not take for a formula.
 pub(crate) fn field(text: &str) -> Cow<'_, str> {
     let is_formula = text.starts_with(['=', '+', '-', '@', '\t', '\r']);
     let text: Cow<'_, str> = if is_formula { format!("'{text}").into() } else { text.into() };

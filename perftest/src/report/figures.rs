@@ -2,12 +2,12 @@
 
 use crate::base::meter::{Interval, Reading};
 
-/// One row.
+/// The numbers in one row.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Figures {
-    /// Those of one thread.
+    /// The iterations of one thread.
     pub iterations: u64,
-    /// Microseconds, at the rank that was asked for.
+    /// The latency in microseconds, at the rank of `-R`.
     pub percentile: f64,
     pub recent: Speed,
     pub overall: Speed,
@@ -23,8 +23,8 @@ pub(super) struct Speed {
     pub rate: f64,
 }
 
-/// What an iteration is. A ping-pong's has two legs, so its latency is half of its round trip, and
-/// its rates count both directions.
+/// The shape of an iteration. A ping-pong has two legs, so its latency is half of its round trip,
+/// and its rates count both directions.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Iteration {
     pub legs: u32,
@@ -59,7 +59,7 @@ impl Iteration {
 }
 
 impl Figures {
-    /// In the order, and to the precision, of UCX's columns.
+    /// Formats the row with the order and the precision of UCX's columns.
     pub(super) fn cells(&self) -> [String; 8] {
         let Self { iterations, percentile, recent, overall } = self;
         [

@@ -11,7 +11,7 @@ use super::record::Head;
 use crate::base::console;
 
 pub(super) struct Json {
-    /// `None` is standard output.
+    /// The file and its path, or `None` for standard output.
     file: Option<(File, PathBuf)>,
     is_empty: bool,
 }
@@ -36,18 +36,18 @@ impl Json {
         self.append(&format!("{comma}\n    {result}"))
     }
 
-    /// Ends the document. It `is_complete` if no test is left out of it.
+    /// Ends the document. `is_complete` says that no test is missing from it.
     pub(super) fn close(mut self, is_complete: bool) -> Result<()> {
         self.write(&tail(is_complete))?;
         if let Some((file, _)) = &mut self.file {
-            // A device or a pipe has no end to cut off.
+            // A device or a pipe cannot be truncated, and has no need to be.
             let _ = file.stream_position().and_then(|end| file.set_len(end));
         }
         Ok(())
     }
 
-    /// A file is left with an end, for the next piece to overwrite, so that an interrupted run
-    /// keeps its results.
+    /// Appends `text`. A file also gets a closing tail, which the next append overwrites, so that
+    /// an interrupted run leaves valid JSON.
     fn append(&mut self, text: &str) -> Result<()> {
         let is_file = |file: &File| file.metadata().is_ok_and(|metadata| metadata.is_file());
         let can_go_back = self.file.as_ref().is_some_and(|(file, _)| is_file(file));

@@ -30,28 +30,28 @@ use crate::base::meter::Meter;
 use crate::options::arguments::batch::Job;
 use crate::options::parameters::{Parameters, WaitMode};
 
-/// A test whose sides have met.
+/// A test whose two sides are connected.
 pub(crate) struct TestCase<'a> {
     pub job: &'a Job,
     pub parameters: &'a Parameters,
-    /// The client's and the server's.
+    /// The client's location, and then the server's.
     pub locations: &'a [Location; 2],
 }
 
-/// A test at one size. It prints as the heading in one line.
+/// A test at one size. `Display` gives its heading in one line.
 pub(crate) struct TestRun {
     pub test: Test,
     pub size: usize,
     pub route: Route,
 }
 
-/// What a trial turned out to use, once the sides were connected.
+/// The transport and the protocol that a test run uses.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Route {
     pub transport: String,
     pub device: String,
     pub protocol: String,
-    /// Whether `ucp` does a one-sided operation by messages, for want of it in the transport.
+    /// Whether `ucp` emulates a one-sided operation by messages, because the transport lacks it.
     pub is_emulated: bool,
     pub wait_mode: WaitMode,
 }
@@ -72,7 +72,7 @@ struct State {
 struct Running {
     test_run: TestRun,
     progress: Progress,
-    /// Those of the threads that have finished.
+    /// The meters of the threads that have finished.
     meters: Vec<(usize, Meter)>,
 }
 
@@ -81,7 +81,7 @@ impl<'a> Report<'a> {
         Self { case, output, state: Mutex::default() }
     }
 
-    /// Starts a trial, in which each thread is to run `iterations`, or to go on for ever.
+    /// Starts a test run, in which each thread runs `iterations`. `None` means no end.
     pub(crate) fn begin(&self, test_run: TestRun, iterations: Option<u64>) -> Result<()> {
         let TestCase { job, parameters, .. } = self.case;
         self.output.lock().heading(&self.case, &test_run)?;
@@ -112,7 +112,7 @@ impl<'a> Report<'a> {
         progress.above(|| output.row(&self.case, test_run, Some(thread), &figures))
     }
 
-    /// Takes a thread's last reading. With the last thread's, the trial's result is shown.
+    /// Takes a thread's final reading. After the last thread's, the result is shown.
     pub(crate) fn finish(&self, thread: usize, meter: Meter) -> Result<()> {
         let mut state = self.state.lock();
         let Some(Running { test_run, progress, mut meters }) = state.running.take_if(|running| {
@@ -136,13 +136,13 @@ impl<'a> Report<'a> {
 }
 
 impl TestCase<'_> {
-    /// What tells a trial from the invocation's others: its batch names, and its size in a sweep.
+    /// A test run's label: its names in the batch files, and its size in a sweep.
     fn label(&self, size: usize) -> String {
         let size = self.job.flags.sweeps().then(|| size.to_string());
         self.job.names.iter().cloned().chain(size).collect::<Vec<_>>().join("/")
     }
 
-    /// One decimal, as in UCX, unless that would turn 99.99 into 100.0.
+    /// Formats the rank of `-R` with one decimal, as UCX does, or more for a rank such as 99.99.
     fn rank(&self) -> String {
         format!("{:?}", self.job.flags.rank)
     }
@@ -153,7 +153,7 @@ impl TestCase<'_> {
 }
 
 impl TestRun {
-    /// Why a transport test does not run on the transport, if so.
+    /// Explains that a `uct` test runs on ucp's emulation, if it does.
     fn emulation_note(&self) -> Option<String> {
         let Route { transport, is_emulated, .. } = &self.route;
         (*is_emulated && self.test.layer == Layer::Transport).then(|| {

@@ -26,7 +26,7 @@ pub(super) struct Style {
 
 pub(crate) struct Output {
     style: Style,
-    /// What standard output holds, unless that is the JSON.
+    /// The format of standard output, or `None` if the JSON goes there.
     rows: Option<Rows>,
     pub record: Record,
 }
@@ -56,7 +56,7 @@ impl Output {
         self.record.add(test_result::missed(job, status, reason))
     }
 
-    /// Ends the output. It `is_complete` if every test has had its turn.
+    /// Ends the output. `is_complete` says that every test was tried.
     pub(crate) fn close(self, is_complete: bool) -> Result<()> {
         self.record.close(is_complete)
     }
@@ -64,7 +64,7 @@ impl Output {
     pub(super) fn heading(&mut self, case: &TestCase<'_>, test_run: &TestRun) -> Result<()> {
         let (text, needs_note) = match &mut self.rows {
             Some(Rows::Csv(csv)) => (csv.heading(case)?, true),
-            // A batch has no description, and emulation must not pass for a transport's speed.
+            // A batch prints no description, so emulation needs a note of its own.
             Some(Rows::Table(table)) => (
                 table.heading(case, test_run),
                 !case.job.names.is_empty() && test_run.emulation_note().is_some(),
@@ -80,7 +80,7 @@ impl Output {
     pub(super) fn wants_interim_rows(&self, case: &TestCase<'_>) -> bool {
         match self.rows {
             Some(Rows::Table(_)) => !self.style.final_only,
-            // It has no column for the thread.
+            // CSV has no column for the thread.
             Some(Rows::Csv(_)) => !self.style.final_only && case.parameters.threads == 1,
             None => false,
         }

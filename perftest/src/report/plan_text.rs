@@ -6,7 +6,7 @@ use super::view::{FIGURES, RANKS, list, text};
 use super::{csv_field, view};
 use crate::base::units;
 
-/// Of more flows than this, a table has the slowest and the fastest.
+/// With more flows than this, the table shows only the slowest and the fastest.
 const MAX_FLOWS: usize = 16;
 
 const HEADER: &str = "pattern,point,initiator,target,thread,endpoint,operation,size,completed,\

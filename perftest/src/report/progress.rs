@@ -4,8 +4,8 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use crate::base::console;
 
-/// One trial's bar. It moves once a second, from the threads that measure, and clears its line when
-/// it is dropped.
+/// The bar of one test run. The measuring threads move it once a second, and dropping it clears its
+/// line.
 pub(super) struct Progress {
     bar: ProgressBar,
     /// The iterations that each thread has run.
@@ -13,7 +13,7 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    /// Each of `threads` is to run `iterations`, or to go on for ever.
+    /// Makes a bar for `threads` that each run `iterations`. `None` means no end.
     pub(super) fn new(title: String, threads: usize, iterations: Option<u64>) -> Self {
         let target = match console::is_quiet() {
             true => ProgressDrawTarget::hidden(),

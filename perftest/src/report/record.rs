@@ -1,8 +1,8 @@
 //! What `--json` and `--html` keep of every kind of run.
 //!
-//! It is a stored format, which `docs/reports.md` describes: fields may be added, but one that
-//! goes or changes its meaning needs a new [`VERSION`]. So the names in a result are spelt out, and
-//! not derived from the types that cross the control connection.
+//! The record is a stored format, which `docs/reports.md` describes. Fields may be added, but
+//! removing one or changing its meaning needs a new [`VERSION`]. So the names in a result are spelt
+//! out, and not derived from the types that cross the control connection.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -39,7 +39,7 @@ pub(super) struct Head {
 }
 
 impl Record {
-    /// It makes its files now, so that no run is wasted on a bad path.
+    /// Creates the files now, so that no run is wasted on a bad path.
     pub(crate) fn create(arguments: &Arguments, config: &Config) -> ucp::Result<Self> {
         let Arguments { json, html, .. } = arguments;
         if json.is_none() && html.is_none() {
@@ -71,7 +71,7 @@ impl Record {
         self.page.as_mut().map_or(Ok(()), |page| page.add(result)).and(written)
     }
 
-    /// It `is_complete` if no result is left out of it.
+    /// Finishes the files. `is_complete` says that no result is missing from them.
     pub(crate) fn close(self, is_complete: bool) -> Result<()> {
         let written = self.json.map_or(Ok(()), |json| json.close(is_complete));
         self.page.map_or(Ok(()), |mut page| page.write(is_complete)).and(written)

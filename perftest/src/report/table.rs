@@ -8,7 +8,7 @@ use crate::base::affinity;
 use crate::base::catalog::{Layer, Pattern};
 use crate::options::parameters::WaitMode;
 
-/// The rules, from the end of the first column.
+/// The table's horizontal lines, from the end of the first column.
 const GROUPS: &str =
     "+--------------+------------------------------+---------------------+-----------------------+";
 const COLUMNS: &str =
@@ -36,7 +36,7 @@ impl Table {
         Self { style, first_title, width: widest_label.max(FIRST_COLUMN), titles: String::new() }
     }
 
-    /// What goes before a trial's rows. The titles are repeated only when they change.
+    /// The text before a test run's rows. The titles are repeated only when they change.
     pub(super) fn heading(&mut self, case: &TestCase<'_>, test_run: &TestRun) -> String {
         let (mut text, is_batch) = (String::new(), !case.job.names.is_empty());
         if !is_batch && self.titles.is_empty() {
@@ -58,7 +58,7 @@ impl Table {
         if self.style.separators {
             cells = cells.map(|cell| separate_thousands(&cell));
         }
-        // The label and the iterations share their room.
+        // A long label takes its extra width from the column of iterations.
         let first = (self.width + 13).saturating_sub(label.chars().count());
         let widths = [first, 10, 9, 9, 11, 10, 11, 11];
         let cells = cells.iter().zip(widths).map(|(cell, width)| format!(" {cell:>width$}"));

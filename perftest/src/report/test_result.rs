@@ -9,7 +9,7 @@ use crate::base::meter::{Laps, Reading};
 use crate::options::arguments::batch::Job;
 use crate::options::parameters::Parameters;
 
-/// A trial that ran. `merged` has the laps of all `threads`.
+/// The entry for a test run that completed. `merged` has the laps of all `threads`.
 pub(super) fn completed(
     case: &TestCase<'_>,
     test_run: &TestRun,
@@ -40,7 +40,7 @@ pub(super) fn completed(
     label(case.job, "completed", result)
 }
 
-/// A test that gave no figures.
+/// The entry for a test that was skipped or failed.
 pub(super) fn missed(job: &Job, status: &str, reason: &str) -> Value {
     label(job, status, json!({ "reason": reason }))
 }

@@ -1,4 +1,4 @@
-//! Reading a recorded result for people, whatever its kind. What it lacks shows as a dash.
+//! Formatting a recorded result of any kind for people. A missing field shows as a dash.
 
 use serde_json::Value;
 
@@ -14,7 +14,7 @@ pub(crate) fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// With nothing in it that a terminal would obey.
+/// A value as text, without control characters that a terminal would obey.
 pub(crate) fn text(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
@@ -23,19 +23,19 @@ pub(crate) fn text(value: &Value) -> String {
     }
 }
 
-/// Its test and names, which the sizes of a sweep share.
+/// A result's test and names. The sizes of a sweep all have the same name.
 pub(crate) fn name(result: &Value) -> String {
     let parts = [&result["test"]].into_iter().filter(|it| !it.is_null());
     parts.chain(list(&result["names"])).map(text).collect::<Vec<_>>().join(" ")
 }
 
-/// What tells a result from the others of its run, and pairs it with one of another run.
+/// A result's name and size, which identify it in a report and pair it in a comparison.
 pub(crate) fn title(result: &Value) -> String {
     let size = result["size"].as_u64().map(|size| format!(", {}", units::bytes(size)));
     name(result) + &size.unwrap_or_default()
 }
 
-/// An entry of a mix.
+/// The label of an entry of a mix.
 pub(crate) fn operation(entry: &Value) -> String {
     format!("{} {}", text(&entry["operation"]), units::bytes(entry["size"].as_u64().unwrap_or(0)))
 }
@@ -57,7 +57,7 @@ pub(super) fn routes(entry: &Value) -> String {
     list(&entry["routes"]).iter().map(route).collect::<Vec<_>>().join("; ")
 }
 
-/// Of a result, or of one of its flows or operations.
+/// The cells for a result, or for one of its flows or operations.
 pub(super) fn figures(part: &Value) -> Vec<String> {
     let bandwidth = part["bytes_per_second"].as_f64().map(|it| it / MEBIBYTE);
     let times =
@@ -67,14 +67,14 @@ pub(super) fn figures(part: &Value) -> Vec<String> {
     [rate].into_iter().chain(numbers).collect()
 }
 
-/// At least three digits.
+/// Formats a number with at least three digits.
 pub(crate) fn decimal(number: Option<f64>) -> String {
     let Some(number) = number else { return "-".into() };
     let decimals = [100.0, 10.0, 1.0].iter().position(|&it| number >= it).unwrap_or(3);
     format!("{number:.decimals$}")
 }
 
-/// Lines of cells, the first flush left and the others flush right.
+/// Aligns rows of cells: the first column to the left, and the others to the right.
 pub(crate) fn columns(rows: &[Vec<String>]) -> String {
     let width = |at: usize| rows.iter().filter_map(|row| Some(row.get(at)?.chars().count())).max();
     let widths: Vec<_> = (0..).map_while(width).collect();

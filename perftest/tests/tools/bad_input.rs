@@ -1,4 +1,4 @@
-//! What `ucx-perftest` refuses, it refuses with one message that has the cause and the choices.
+//! `ucx-perftest` refuses bad input with one message, which gives the cause and the choices.
 
 use crate::support::{perftest, run, run_alone};
 
@@ -44,7 +44,7 @@ fn what_ucx_alone_has_is_refused_by_name_and_with_the_reason() {
         ("-m cuda", "-m cuda", "no GPU"),
         ("-m host,rocm-managed", "-m rocm-managed", "no GPU"),
     ] {
-        // A server too refuses them before it waits.
+        // A server also refuses these flags, before it waits for a client.
         for role in ["-t get", "--listen=127.0.0.1 -p 0"] {
             let ended = run(perftest(&format!("{role} {flags}")));
             assert_eq!(ended.failed(&[name, "is not supported", reason]).status.code(), Some(2));

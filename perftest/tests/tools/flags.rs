@@ -133,7 +133,7 @@ fn every_ucp_test_can_sleep() {
             assert_eq!(result["route"]["waiting"], if must_poll { "poll" } else { "sleep" });
         }
     }
-    // More than a ring or a socket holds, so that the sender sleeps for room.
+    // The messages overfill a ring or a socket, so that the sender sleeps for room.
     for transport in ["shm", "tcp"] {
         checked(&format!("UCX_TLS={transport} -t tag_bw -s 1M -E sleep -U"));
     }
@@ -196,7 +196,7 @@ fn user_memory_carries_every_payload() {
 #[test]
 fn only_the_default_memory_is_mapped_by_the_peer() {
     let _turn = run_alone();
-    // A get reads the server's buffer, so this shows where that one came from.
+    // A get reads the server's buffer, so its route shows how that buffer was allocated.
     let route = |flag| checked(&format!("UCX_TLS=shm -t ucp_get {flag}"))["route"].clone();
     assert_eq!(route("")["protocol"], "direct access to mapped memory");
     assert_ne!(route("--user-memory")["protocol"], route("")["protocol"]);

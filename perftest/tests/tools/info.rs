@@ -223,7 +223,7 @@ fn a_closed_pipe_ends_it_quietly() {
     assert_eq!(run(command).succeeded().stderr, "");
 }
 
-/// As after `cargo install`, which delivers no plugin file.
+/// `cargo install` delivers no plugin files.
 #[test]
 fn a_program_without_its_plugin_files_has_them_linked_in() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();

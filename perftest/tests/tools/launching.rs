@@ -81,7 +81,7 @@ fn a_rank_that_exits_before_the_quorum_can_join_again() {
     let folder = plan("processes = 3\n[[pattern]]\nkind = 'incast'");
     let (mut leader, address) = leader(&folder, "");
     let start = |rank| Running::start(perftest(&format!("{address} --rank {rank}")));
-    // Whichever is turned away, the other has the rank until it is dropped.
+    // One of the two is rejected, and the other keeps the rank until it is dropped.
     let twins = [start(1), start(1)];
     leader.stderr.find("rank 1 is taken");
     drop(twins);
@@ -116,7 +116,7 @@ fn ctrl_c_stops_every_process_and_keeps_the_results() {
         let (folder, leader, ranks) = endless();
         let others = ranks.iter().copied().filter(|_| to_all);
         let targets: Vec<_> = [leader.id()].into_iter().chain(others).collect();
-        // A rank may have ended before its turn.
+        // A rank may have exited before it is signalled.
         for id in targets.into_iter().filter_map(|id| rustix::process::Pid::from_raw(id as i32)) {
             let _ = rustix::process::kill_process(id, Signal::INT);
         }

@@ -1,4 +1,4 @@
-//! What the tools say of themselves, and the page of settings.
+//! The tools' help, completions and manual pages, and the page of settings.
 
 use std::fs;
 

@@ -152,9 +152,9 @@ fn on_a_terminal(line: &str) -> (Running, File) {
     (Running::start(command), screen.into())
 }
 
-/// Adds what has been drawn since the last look.
+/// Appends what has been drawn since the last call.
 fn look(mut screen: &File, drawn: &mut Vec<u8>) -> String {
-    // It ends in an error: there is no more for now, or for good.
+    // The read always ends in an error: either no data is ready, or the terminal has closed.
     let _ = std::io::Read::read_to_end(&mut screen, drawn);
     String::from_utf8_lossy(drawn).into()
 }

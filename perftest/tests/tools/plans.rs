@@ -154,7 +154,7 @@ fn the_totals_are_the_sums_of_their_parts() {
         assert_eq!(worst.fold(0.0, f64::max), number(&result["percentiles_us"]["100"]), "{key}");
     }
     let [sends, puts] = [0, 1].map(|index| count(&result["operations"][index]));
-    // Six standard deviations, and the windows that are open at each end.
+    // Allow six standard deviations, plus the windows that are open at the start and the end.
     let slack = 6.0 * (count(result) * 3.0 / 16.0).sqrt() + 200.0;
     assert!((puts - count(result) / 4.0).abs() < slack, "{sends} sends and {puts} puts");
     let bytes = number(&result["bytes_per_second"]) * 1.5;

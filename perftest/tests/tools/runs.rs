@@ -100,7 +100,7 @@ fn one_wrong_operand_fails_every_atomic_test() {
     };
     ATOMICS.into_iter().for_each(|test| wrong(test, "client", 40));
     wrong("add_lat", "server", 7);
-    // The next swap covers this one up, so only what it fetches can show it.
+    // The next swap overwrites the wrong value, so only its fetched value shows it.
     ["swap", "ucp_swap", "ucp_swap UCX_TLS=tcp"].into_iter().for_each(|it| wrong(it, "client", 7));
 }
 

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::support::{Folder, Running, all_tests, items, number, perftest, run, run_alone, signal};
 
-/// No host is so slow that it fails this.
+/// Limits that even a very slow host meets.
 const EASY: &str = "--min-duration 50ms -w 10";
 
 fn folder() -> Folder {

@@ -1,4 +1,4 @@
-//! A client and a server: meeting, strangers, and the end of either.
+//! A client and a server: connecting, rejecting other programs, and the exit of either.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -61,7 +61,7 @@ fn listen_no_test_and_ucxs_name_each_make_a_server_on_the_default_port() {
     renamed.arg0("ucx_perftest");
     for command in [perftest("-t get --listen"), perftest(""), renamed] {
         let mut server = Running::start(command);
-        // If some other program has the port, the attempt to listen is the evidence.
+        // If another program has the port, the failed attempt to listen shows the role too.
         match server.stderr.find("port 13337").starts_with("Waiting") {
             true => drop(serve(server, "127.0.0.1", 13337)),
             false => drop(server.end().failed(&["cannot listen on port 13337"])),
@@ -107,7 +107,7 @@ fn other_programs_are_dropped_and_the_server_keeps_waiting() {
 #[test]
 fn the_server_refuses_to_allocate_whatever_it_is_asked_for() {
     let (server, port) = local_server("");
-    // A request for one size with no segments; its windows and threads; and then all zeros.
+    // This encodes a request for one size with no segments, its windows and threads, and zeros.
     let start = (0u8, "tag_bw", vec![1u64 << 50], [0u8; 5], 32u64, 127u64, 1u64);
     let request = postcard::to_stdvec(&(start, [0u8; 20])).unwrap();
     let mut client = dial(port);
@@ -144,7 +144,7 @@ fn a_wrong_or_silent_server_is_an_error() {
 
 #[test]
 fn an_absent_server_and_a_taken_port_are_errors() {
-    // Bound but not listening, so that the port refuses connections and nobody else can have it.
+    // A bound socket that does not listen refuses connections, and keeps others off the port.
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
     let port = socket.local_addr().unwrap().as_socket().unwrap().port();
@@ -166,7 +166,7 @@ fn a_failure_on_one_side_reaches_both() {
     server.end().failed(&["cannot reach"]);
 }
 
-/// One for each way of waiting, or of never waiting.
+/// An endless test for each way of waiting, and for never waiting.
 const ENDLESS: [&str; 12] = [
     "-t put_lat",
     "-t put_bw",
@@ -221,7 +221,7 @@ fn a_client_and_its_own_peer_do_not_outlive_each_other() {
         assert_reports_loss(client, "server");
         assert_eq!(status(peer, "State"), None);
 
-        // Even a peer that is stopped, and so cannot see its socket close.
+        // The peer must die even if it is stopped, and so cannot see its socket close.
         let (client, peer) = start();
         signal(peer, Signal::STOP);
         drop(client);

@@ -45,17 +45,17 @@ pub(crate) fn run_alone() -> MutexGuard<'static, ()> {
     LOCK.lock()
 }
 
-/// `ucx-perftest`, with a line such as `UCX_TLS=tcp -t get`.
+/// A command for `ucx-perftest`, from a line such as `UCX_TLS=tcp -t get`.
 pub(crate) fn perftest(line: &str) -> Command {
     command(env!("CARGO_BIN_EXE_ucx-perftest"), line)
 }
 
-/// `ucx-info`, likewise.
+/// A command for `ucx-info`.
 pub(crate) fn info(line: &str) -> Command {
     command(env!("CARGO_BIN_EXE_ucx-info"), line)
 }
 
-/// Any program, likewise.
+/// A command for `program`. The words of `line` are arguments, or `UCX_*` settings.
 pub(crate) fn command(program: &str, line: &str) -> Command {
     let mut command = Command::new(program);
     for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("UCX_")) {
@@ -113,7 +113,7 @@ impl Folder {
         serde_json::from_str(&self.read(name)).unwrap()
     }
 
-    /// Runs `ucx-perftest` there.
+    /// Runs `ucx-perftest` in this folder.
     pub(crate) fn run(&self, line: &str) -> Ended {
         self.start(perftest(line)).end()
     }
@@ -234,7 +234,7 @@ impl Ended {
         self
     }
 
-    /// It exited with one error message, which holds all of `phrases`.
+    /// Asserts that the process exited with one error message, which holds all of `phrases`.
     #[track_caller]
     pub(crate) fn failed(self, phrases: &[&str]) -> Self {
         assert!(matches!(self.status.code(), Some(1 | 2)), "{self:#?}");
@@ -247,7 +247,7 @@ impl Ended {
         self
     }
 
-    /// Its standard output holds all of `phrases`, where any run of blanks counts as one.
+    /// Asserts that standard output holds all of `phrases`. Any run of blanks counts as one.
     #[track_caller]
     pub(crate) fn printed(self, phrases: &[&str]) -> Self {
         let text = self.stdout.split_whitespace().collect::<Vec<_>>().join(" ");
@@ -257,7 +257,7 @@ impl Ended {
         self
     }
 
-    /// The results in its JSON.
+    /// The results in the JSON on standard output.
     #[track_caller]
     pub(crate) fn results(&self) -> Vec<Value> {
         self.json()["results"].as_array().unwrap().clone()
@@ -268,13 +268,13 @@ impl Ended {
         serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error} in {self:#?}"))
     }
 
-    /// The first `count` fields of each line of its CSV.
+    /// The first `count` fields of each line of the CSV on standard output.
     pub(crate) fn first_fields(&self, count: usize) -> Vec<String> {
         let start = |line: &str| line.split(',').take(count).collect::<Vec<_>>().join(",");
         self.stdout.lines().map(start).collect()
     }
 
-    /// A value in the last row of its CSV.
+    /// A value in the last row of the CSV on standard output.
     #[track_caller]
     pub(crate) fn column(&self, name: &str) -> f64 {
         let rows: Vec<_> = self.stdout.lines().collect();

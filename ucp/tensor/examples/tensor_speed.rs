@@ -88,7 +88,7 @@ fn stream<T: 'static>(
     Ok(())
 }
 
-/// What must not rise in steady state.
+/// The two counters that must not rise in steady state.
 fn misses_and_registrations(exchange: &Exchange) -> Result<[u64; 2]> {
     Ok([exchange.counters()?.misses, exchange.pool().usage().registrations])
 }

@@ -1,4 +1,4 @@
-//! The pool's books: registered slabs, each cut into blocks of one size.
+//! The pool's allocator: registered slabs, each cut into blocks of one size.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use crate::{Error, PoolUsage, Result};
 /// The most slabs in a pool, and so the most keys that a producer keeps for one consumer.
 pub(crate) const MAX_SLABS: usize = 4096;
 
-/// Every block is a multiple of this, which aligns any element and shares no cache line.
+/// Every block's size is a multiple of this, so any element is aligned and no cache line is shared.
 const BLOCK_ALIGNMENT: usize = 64;
 /// A new slab is as large as the earlier ones of its class together, within these bounds.
 const SLAB_BYTES: (usize, usize) = (256 << 10, 64 << 20);
@@ -18,9 +18,9 @@ const MAX_BLOCKS: usize = 1 << 16;
 
 pub(crate) struct Slab {
     pub region: Region,
-    /// Its place among the pool's slabs, which a later one may take over.
+    /// The slab's index in the pool, which a later slab may reuse.
     pub slot: u16,
-    /// Never zero, and never used again.
+    /// A number that is never zero, and never reused.
     pub serial: u64,
 }
 
@@ -32,13 +32,13 @@ pub(crate) struct Block {
 struct Record {
     class: Class,
     bytes: usize,
-    /// The blocks that are out.
+    /// The number of blocks that are in use.
     taken: usize,
-    /// Whether a block has been given up, so that the slab should go as soon as it can.
+    /// Whether a block is quarantined, so that the slab is released as soon as none is in use.
     is_quarantined: bool,
 }
 
-/// A size of block. There are four to each power of two, so at most a fifth of a large one is waste.
+/// A size class. There are four for each power of two, so a large block wastes at most a fifth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Class {
     index: usize,
@@ -47,9 +47,9 @@ struct Class {
 
 pub(crate) struct SlabAllocator {
     limit: usize,
-    /// By class. The last to come back is the first to go, since that is still in the caches.
+    /// The free blocks of each class, as a stack, since the latest is likely still in the cache.
     free: Vec<Vec<Block>>,
-    /// By slot.
+    /// The record of the slab in each slot.
     records: Vec<Option<Record>>,
     pub usage: PoolUsage,
 }
@@ -71,7 +71,7 @@ impl SlabAllocator {
         Ok(block)
     }
 
-    /// A block that `is_quarantined` may yet be written by a peer, and is never handed out again.
+    /// Frees a block. A quarantined block may still be written by a peer, and is never reused.
     pub(crate) fn release_block(&mut self, block: Block, is_quarantined: bool) {
         let (slot, record) = (block.slab.slot, self.record(&block));
         record.taken -= 1;
@@ -85,7 +85,7 @@ impl SlabAllocator {
         }
     }
 
-    /// Releases every slab of which no block is out.
+    /// Releases every slab that has no block in use.
     pub(crate) fn trim(&mut self) {
         for slot in 0..self.records.len() {
             if self.records[slot].as_ref().is_some_and(|record| record.taken == 0) {

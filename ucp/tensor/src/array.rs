@@ -25,12 +25,13 @@ impl Pool {
 }
 
 impl Tensor {
-    /// Its [values](Self::values), in its shape.
+    /// The tensor's [values](Self::values), as an array of its shape.
     pub fn view<T: Element>(&self) -> Result<ArrayViewD<'_, T>> {
         ArrayViewD::from_shape(self.shape(), self.values()?).map_err(bad_value)
     }
 
-    /// The same, to write, as with [`Self::bytes_mut`].
+    /// The tensor's values as a mutable array. A shared buffer is copied, as in
+    /// [`Self::bytes_mut`].
     pub fn view_mut<T: Element>(&mut self) -> Result<ArrayViewMutD<'_, T>> {
         let shape = IxDyn(self.shape());
         ArrayViewMutD::from_shape(shape, self.values_mut()?).map_err(bad_value)

@@ -12,14 +12,14 @@ use crate::Result;
 pub(crate) struct Completion<T> {
     has_ended: Cell<bool>,
     result: Cell<Option<Result<T>>>,
-    /// Ends the wait of whoever has the handle.
+    /// Dropping this trigger wakes whoever waits for the transfer.
     pub trigger: Cell<Option<Trigger>>,
     pub timer: Cell<Option<Timer>>,
-    /// A timer that was already due cannot be withdrawn, and so asks whether it is still the one.
+    /// The current deadline. A timer that is already due cannot be cancelled, so it checks this.
     pub deadline: Cell<Option<Instant>>,
 }
 
-/// Completes the ticket of an abort when the last request that holds it has its answer.
+/// Completes an abort when it is dropped, which is once every aborted request has its answer.
 pub(crate) struct Confirmation(pub Rc<Completion<()>>);
 
 impl<T> Completion<T> {
@@ -33,7 +33,7 @@ impl<T> Completion<T> {
         self.has_ended.get()
     }
 
-    /// Only the first result counts.
+    /// Ends the transfer with `result`, unless it has ended already.
     pub(crate) fn end(&self, result: Result<T>) {
         if !self.has_ended.replace(true) {
             self.result.set(Some(result));

@@ -14,13 +14,13 @@ use crate::producer::Key;
 use crate::wire::{Index, Message, Reason, clip};
 use crate::{Error, MAX_REQUESTS, MESSAGE_ID, Result};
 
-/// More than a peer that keeps to [`MAX_REQUESTS`] can have us queue, in both roles together.
+/// A peer that keeps to [`MAX_REQUESTS`] never makes us queue this many messages.
 const MAX_UNSENT: usize = 8 * MAX_REQUESTS;
 
 /// Another exchange, or this one, that tensors can be [requested](crate::Exchange::request) from.
 ///
-/// Clones name the same connection. That lasts, with or without them, until the peer goes, it is
-/// [disconnected](crate::Exchange::disconnect), or the exchange ends.
+/// Clones refer to the same connection. The connection lasts, even if they are all dropped, until
+/// the peer goes, it is [disconnected](crate::Exchange::disconnect), or the exchange ends.
 #[derive(Clone)]
 pub struct Peer {
     id: u64,
@@ -29,23 +29,23 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// The [id](Endpoint::id) of its endpoint, as the worker's counters have it.
+    /// The [id](Endpoint::id) of the peer's endpoint, as the worker's counters show it.
     #[inline]
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// Fails, with the reason, once a progress has found the peer to be gone.
+    /// Fails, with the reason, once the worker has progressed and found that the peer is gone.
     pub fn status(&self) -> Result<()> {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// The first reason that was given for the end.
+    /// Records why the connection ended, unless that is known, and returns the first reason.
     pub(crate) fn set_failed(&self, error: Error) -> Error {
         self.failure.get_or_init(|| error).clone()
     }
 
-    /// The error for an exchange that has no endpoint to it.
+    /// The error for an exchange that has no endpoint to this peer.
     pub(crate) fn not_connected(&self) -> Error {
         self.status().err().unwrap_or(Error::Disconnected)
     }
@@ -59,7 +59,7 @@ impl fmt::Debug for Peer {
 
 pub(crate) struct Connection {
     pub peer: Peer,
-    /// `None` from a forced close until the worker reports the end.
+    /// This is `None` from a forced close until the worker reports that the connection has ended.
     pub endpoint: Option<Endpoint>,
     /// Messages for which the lane had no room.
     unsent: VecDeque<Request<&'static [u8]>>,
@@ -68,12 +68,12 @@ pub(crate) struct Connection {
     /// Our requests that have no final answer.
     pub open_requests: HashMap<Index, OpenRequest>,
     pub next_index: Index,
-    /// By slot: the serial number of our slab whose key the peer has.
+    /// For each slot, the serial number of our slab whose key the peer has.
     pub sent_keys: Vec<u64>,
 
     /// The peer's requests that wait here.
     pub waiting: HashMap<Index, Key>,
-    /// By slot: the keys to the peer's slabs.
+    /// For each slot, the key to the peer's slab.
     pub keys: HashMap<u16, Result<RemoteKey>>,
 }
 
@@ -97,7 +97,7 @@ impl Connection {
         self.endpoint.as_ref().ok_or_else(|| self.peer.not_connected())
     }
 
-    /// The message arrives, in order, or else the connection ends, which fails its transfers.
+    /// Sends a message in order. If that fails the connection ends, which fails its transfers.
     pub(crate) fn send(&mut self, message: &Message<'_>) {
         let Some(endpoint) = &self.endpoint else { return };
         message.encode(&mut self.scratch);
@@ -115,13 +115,13 @@ impl Connection {
         self.fail(index, Reason::Refused { text: clip(&why.to_string()) });
     }
 
-    /// Closes by force.
+    /// Closes the connection by force.
     pub(crate) fn abort(&mut self, error: Error) {
         self.peer.set_failed(error);
         self.endpoint.take().into_iter().for_each(Endpoint::abort);
     }
 
-    /// Sends what is in the scratch buffer as a header, which is copied and never a rendezvous.
+    /// Queues the scratch buffer as a header, which `ucp` copies and never sends by rendezvous.
     #[cold]
     fn enqueue(&mut self) {
         let Some(endpoint) = &self.endpoint else { return };

@@ -20,18 +20,18 @@ use crate::{Error, MAX_REQUESTS, Peer, Pool, Result, Tensor};
 /// checks, so a hash serves as its key.
 pub(crate) type Cache = LruCache<u64, Metadata, RandomState>;
 
-/// A request with no final answer. If its ticket has ended, it has been cancelled.
+/// A request with no final answer yet. If its completion has ended, it was cancelled.
 pub(crate) struct OpenRequest {
     pub completion: Rc<Completion<Tensor>>,
     step: u64,
     cache_key: u64,
     buffer: Option<(Metadata, GrantedBuffer)>,
     checksum: Option<u32>,
-    /// After the buffer, so that an abort is confirmed only once that is free.
+    /// This follows `buffer` in drop order, so that an abort completes only once that is freed.
     aborts: Vec<Rc<Confirmation>>,
 }
 
-/// What the program does.
+/// Calls from the program.
 impl State {
     pub(crate) fn request(
         &mut self,
@@ -60,7 +60,8 @@ impl State {
         Ok(index)
     }
 
-    /// The buffer stays on loan until the final answer. Says whether the peer was told.
+    /// Cancels a request, and says whether the peer was told. The buffer stays granted until the
+    /// final answer.
     pub(crate) fn cancel_request(&mut self, peer: u64, index: Index) -> bool {
         self.connections
             .get_mut(&peer)
@@ -83,7 +84,7 @@ impl State {
     }
 }
 
-/// What the producer says.
+/// Messages from the producer.
 impl State {
     pub(crate) fn on_reshape(&mut self, peer: u64, index: Index, metadata: Metadata) {
         let Some(mut request) = self.take_open_request(peer, index) else { return };
@@ -137,7 +138,7 @@ impl State {
         request.completion.end(verdict.map(|()| Tensor::new(metadata, Some(buffer))));
     }
 
-    /// The cache keeps its entry, since the next tensor may well be like the one before this.
+    /// The cache keeps its entry, since the next tensor may well have the earlier shape again.
     pub(crate) fn on_empty(&mut self, peer: u64, index: Index, metadata: Metadata) {
         let Some(mut request) = self.take_open_request(peer, index) else { return };
         request.free_buffer();
@@ -173,7 +174,7 @@ impl OpenRequest {
 }
 
 impl Connection {
-    /// An index comes again only after four billion others, so a late answer finds nothing.
+    /// Picks an index. Indices repeat only after four billion, so a late answer matches no request.
     fn new_index(&mut self) -> Result<Index> {
         if self.open_requests.len() >= MAX_REQUESTS {
             return Err(Error::TooManyRequests);
@@ -193,7 +194,8 @@ impl Connection {
         buffer.grant_to(self.endpoint()?)
     }
 
-    /// The caller must send it, since it may hold a key that is not sent again.
+    /// Describes a buffer for the peer. The result must be sent, since a slab's key is included
+    /// once.
     fn target<'a>(&mut self, (metadata, granted): &'a (Metadata, GrantedBuffer)) -> Target<'a> {
         let (slab, offset) = granted.place();
         let slot = usize::from(slab.slot);

@@ -1,38 +1,38 @@
 //! Snapshots of an exchange and of its pool.
 #![forbid(unsafe_code)]
 
-/// From [`Exchange::counters`](crate::Exchange::counters).
+/// An exchange's counters, from [`Exchange::counters`](crate::Exchange::counters).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
     /// Requests that this side has sent.
     pub requests: u64,
-    /// Further rounds that those took, because the metadata was not cached or had changed.
+    /// Extra round trips for those requests, because the metadata was not cached or had changed.
     pub misses: u64,
     /// Tensors that this side has written into a consumer's buffer, or begun to.
     pub puts: u64,
     /// Answers and notices that named no request of ours, and were ignored.
     pub strays: u64,
-    /// Own requests with no final answer yet, among them cancelled ones that are unconfirmed.
+    /// This side's requests with no final answer, including cancelled ones that are unconfirmed.
     pub open_requests: usize,
-    /// Own offers whose data has not begun to go.
+    /// This side's offers whose data has not started to be sent.
     pub waiting_offers: usize,
     /// Peers' requests that wait here.
     pub waiting_requests: usize,
     /// Entries in the cache of metadata.
     pub cached: usize,
-    /// Connected peers, whichever side called.
+    /// Connected peers, whichever side made the connection.
     pub peers: usize,
 }
 
-/// From [`Pool::usage`](crate::Pool::usage).
+/// A pool's use of memory, from [`Pool::usage`](crate::Pool::usage).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolUsage {
     /// The memory that the pool holds.
     pub registered_bytes: usize,
-    /// The part of that in tensors, or lent to producers.
+    /// The part of that memory which is in tensors, or granted to producers.
     pub used_bytes: usize,
-    /// How often it has allocated and registered memory.
+    /// How often the pool has allocated and registered memory.
     pub registrations: u64,
 }

@@ -10,7 +10,7 @@ use crate::{Complex, bf16, f16};
 
 /// A Rust type that a tensor can hold.
 pub trait Element: NoUninit + CheckedBitPattern + private::Sealed {
-    /// Its name in a tensor's metadata.
+    /// The type's name in a tensor's metadata.
     const TYPE: ElementType;
 }
 
@@ -24,7 +24,7 @@ macro_rules! elements {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[non_exhaustive]
         pub enum ElementType {
-            /// Bytes in an encoding of the program's choice, whose number the shape does not fix.
+            /// Bytes in an encoding of the program's choice. The shape does not fix their number.
             Serialized,
             $(#[doc = concat!("`", stringify!($type), "`.")] $name,)*
         }

@@ -1,4 +1,4 @@
-//! What can go wrong.
+//! The errors of calls and transfers.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
@@ -15,13 +15,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's message explains its fields")]
 pub enum Error {
-    /// The program cancelled it.
+    /// The program cancelled the transfer.
     #[error("the transfer was cancelled")]
     Cancelled,
-    /// It reached its [deadline](crate::Transfer::with_deadline).
+    /// The transfer reached its [deadline](crate::Transfer::with_deadline).
     #[error("the deadline passed before the transfer could complete")]
     DeadlinePassed,
-    /// This side or the producer has [aborted](crate::Exchange::abort_step) its step.
+    /// This side or the producer has [aborted](crate::Exchange::abort_step) the transfer's step.
     #[error("step {step} was aborted")]
     Aborted { step: u64 },
     /// The producer [offered](crate::Exchange::offer_error) this in place of a tensor.
@@ -30,7 +30,7 @@ pub enum Error {
     /// Another offer, or another request, has the same key.
     #[error("{name:?} of step {step} is pending already; give each transfer a key of its own")]
     Duplicate { step: u64, name: Arc<str> },
-    /// The producer found fault with the request.
+    /// The producer refused the request as invalid.
     #[error("the producer refused the request: {0:?}")]
     Refused(Arc<str>),
     /// A name is too long.
@@ -51,7 +51,7 @@ pub enum Error {
     /// The pool cannot grow.
     #[error("no room for {length} bytes within max_pool_bytes, which is {limit}; {used} are used")]
     PoolExhausted { length: usize, used: usize, limit: usize },
-    /// Too much is asked of one peer at once.
+    /// Too many requests to one peer are unanswered.
     #[error("{MAX_REQUESTS} requests to this producer are unanswered; wait for some")]
     TooManyRequests,
     /// The data is not what the producer sent.
@@ -63,7 +63,7 @@ pub enum Error {
     /// A view of a dead tensor was asked for.
     #[error("the tensor is dead, and has no value")]
     Dead,
-    /// The data is no value of the type that was asked for, or a value cannot be serialized.
+    /// The data is not a valid value of the requested type, or a value cannot be serialized.
     #[error("bad value: {0}")]
     BadValue(Arc<str>),
     /// The peer sent something that the protocol forbids. If that named no transfer, the peer has

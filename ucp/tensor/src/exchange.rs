@@ -17,15 +17,15 @@ use crate::transfer::TransferId;
 use crate::wire::clip;
 use crate::{Counters, Error, MESSAGE_ID, Peer, Pool, Result, Tensor, Transfer};
 
-/// One thread's way to offer tensors to any peer, and to request them from many.
+/// Offers tensors to any peer, and requests them from many, on one thread.
 ///
-/// It serves its peers whenever its [worker](Self::worker) progresses, which every wait for a
-/// [`Transfer`] makes it do. It stays on the thread that made it; tensors and the pool do not.
+/// An exchange serves its peers whenever its [worker](Self::worker) progresses, as in every wait
+/// for a [`Transfer`]. It stays on the thread that made it, but tensors and the pool may move.
 ///
-/// Dropping it ends its transfers and closes its connections by force. To be sure that what was
-/// sent arrives, [close](Self::close) it.
+/// Dropping an exchange ends its transfers and closes its connections by force. To be sure that
+/// what was sent arrives, [close](Self::close) it.
 pub struct Exchange {
-    /// The only strong reference.
+    /// The only strong reference to the state.
     _state: Rc<RefCell<State>>,
     handle: Handle,
     pool: Pool,
@@ -39,7 +39,7 @@ impl Exchange {
         Self::builder(context).build()
     }
 
-    /// The way to one with other limits, or with checksums.
+    /// A builder for an exchange with other limits, or with checksums.
     pub fn builder(context: &Context) -> ExchangeBuilder {
         ExchangeBuilder {
             context: context.clone(),
@@ -50,22 +50,23 @@ impl Exchange {
         }
     }
 
-    /// Its worker: for its address, to listen, to progress or drive it, and for other traffic.
+    /// The exchange's worker. Use it to get the address, to listen, to progress, or for other
+    /// traffic.
     ///
-    /// The exchange needs three of its handlers: that for notices, that for [`MESSAGE_ID`], and the
-    /// failure handler of each connection that carries tensors.
+    /// Do not replace the handlers that the exchange has set: the one for notices, the one for
+    /// [`MESSAGE_ID`], and the failure handler of each connection that carries tensors.
     #[inline]
     pub fn worker(&self) -> &Worker {
         &self.worker
     }
 
-    /// Where tensors come from.
+    /// The pool that tensors are allocated from.
     #[inline]
     pub fn pool(&self) -> &Pool {
         &self.pool
     }
 
-    /// What it has done, and what waits.
+    /// Counts what the exchange has done, and what is waiting in it.
     pub fn counters(&self) -> Result<Counters> {
         self.handle.with(|state| state.counters())
     }
@@ -73,23 +74,24 @@ impl Exchange {
 
 /// Peers. Only a consumer needs one: a producer serves whoever has connected.
 impl Exchange {
-    /// As [`Worker::connect`].
+    /// Connects to a worker's address, like [`Worker::connect`].
     pub fn connect(&self, address: &Address) -> Result<Peer> {
         self.add(self.worker.connect(address)?)
     }
 
-    /// As [`Worker::dial`].
+    /// Connects to a listener, like [`Worker::dial`].
     pub fn dial(&self, address: SocketAddr) -> Result<Peer> {
         self.add(self.worker.dial(address)?)
     }
 
-    /// As [`Worker::accept`].
+    /// Accepts a connection request, like [`Worker::accept`].
     pub fn accept(&self, request: ConnectionRequest) -> Result<Peer> {
         self.add(self.worker.accept(request)?)
     }
 
-    /// Closes the connection by force, which fails its transfers on both sides. Their buffers
-    /// go with their slabs. This is the way to be rid of a peer that lives but does not answer.
+    /// Closes the connection by force, which fails its transfers on both sides. Their buffers are
+    /// never reused, and are freed with their slabs. Use this for a peer that has stopped
+    /// answering.
     pub fn disconnect(&self, peer: &Peer) -> Result<()> {
         self.handle.with(|state| state.drop_connection(peer.id(), Error::Disconnected))
     }
@@ -104,8 +106,8 @@ impl Exchange {
     /// Offers `tensor` to one request for this step and name, from any peer. For several consumers,
     /// offer clones under several names.
     ///
-    /// The offer completes when its data has gone. Until a request comes it belongs to no peer, so
-    /// no death ends it.
+    /// The offer completes when its data has been sent. Until a request comes the offer belongs to
+    /// no peer, so no peer's failure ends it.
     #[inline]
     pub fn offer(&self, step: u64, name: &str, tensor: Tensor) -> Transfer<()> {
         self.offer_value(step, name, Value::Tensor(tensor))
@@ -127,11 +129,11 @@ impl Exchange {
     }
 
     /// Ends this side's offers and requests of `step`, and the peers' requests for it, with
-    /// [`Error::Aborted`]. So end those that come later, for the last 4,096 steps that were aborted.
-    /// An offer whose data has begun to go runs to its end, and the peers' offers stay.
+    /// [`Error::Aborted`]. Later ones end in the same way, for the last 4,096 aborted steps. An
+    /// offer whose data is already being sent runs to its end, and the peers' own offers stay.
     ///
-    /// The result completes when each producer has confirmed, which frees the buffers of the step's
-    /// requests, or is gone, which leaves them to go with their slabs.
+    /// The result completes when each producer has confirmed or is gone. A confirmation frees the
+    /// buffers of the step's requests; without one, they are freed only with their slabs.
     pub fn abort_step(&self, step: u64) -> Transfer<()> {
         let completion = Completion::new();
         let aborted = self.handle.with(|state| state.abort_step(step, Rc::clone(&completion)));
@@ -146,7 +148,7 @@ impl Exchange {
     }
 }
 
-/// The end.
+/// Closing.
 impl Exchange {
     /// Ends the transfers that wait with [`Error::Closed`], and waits until each peer holds what was
     /// sent to it, or is gone. After that this process may exit. A peer that takes longer than
@@ -161,7 +163,7 @@ impl Exchange {
         outcome
     }
 
-    /// The same, blocking. At the deadline it closes by force.
+    /// The blocking form of [`Self::close`]. At the deadline it closes by force.
     pub fn close_blocking(self, deadline: Option<Instant>) -> Result<()> {
         let ((closes, _granted), mut outcome) = (self.begin_close()?, Ok(()));
         for mut close in closes {
@@ -216,23 +218,23 @@ pub struct ExchangeBuilder {
 }
 
 impl ExchangeBuilder {
-    /// The largest tensor that it makes or receives. The default is 1 GiB.
+    /// The largest tensor that the exchange makes or receives. The default is 1 GiB.
     pub fn max_tensor_bytes(self, max_tensor_bytes: usize) -> Self {
         Self { max_tensor_bytes, ..self }
     }
 
-    /// The most memory that its pool holds. The default is 8 GiB.
+    /// The most memory that the exchange's pool holds. The default is 8 GiB.
     pub fn max_pool_bytes(self, max_pool_bytes: usize) -> Self {
         Self { max_pool_bytes, ..self }
     }
 
-    /// The entries in its cache of metadata, one for each name of each peer. The least recently
-    /// used goes first. The default is 4,096.
+    /// The entries in the cache of metadata, one for each name of each peer. The least recently
+    /// used is evicted first. The default is 4,096.
     pub fn max_cached_names(self, max_cached_names: usize) -> Self {
         Self { max_cached_names, ..self }
     }
 
-    /// Whether it asks producers for a CRC-32 of each tensor, and checks that. The default is no.
+    /// Whether to ask producers for a CRC-32 of each tensor, and check it. The default is no.
     pub fn checksums(self, checksums: bool) -> Self {
         Self { checksums, ..self }
     }
@@ -248,7 +250,7 @@ impl ExchangeBuilder {
         });
         let handle = state.borrow().this.clone();
 
-        // These fail only once the exchange is gone, or in a forked child.
+        // The handlers fail only once the exchange is gone, or in a forked child.
         let (for_messages, for_notices) = (handle.clone(), handle.clone());
         worker.on_active_message(MESSAGE_ID, move |message| {
             let _ = for_messages.with(|state| state.on_message(&message));

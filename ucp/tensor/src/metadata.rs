@@ -1,4 +1,4 @@
-//! All that describes a tensor but its data, and the rules that tie the parts together.
+//! A tensor's type, shape and length, and the rules between them.
 #![forbid(unsafe_code)]
 
 use serde::{Deserialize, Serialize};
@@ -6,18 +6,18 @@ use smallvec::SmallVec;
 
 use crate::{ElementType, Error, MAX_RANK, Result};
 
-/// One from the wire must pass [`Self::check`] before it is believed.
+/// Metadata that comes from a peer must pass [`Self::check`] before it is used.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Metadata {
     pub element: ElementType,
     pub shape: SmallVec<[usize; 4]>,
-    /// In bytes.
+    /// The length of the data in bytes.
     pub length: usize,
     pub is_dead: bool,
 }
 
 impl Metadata {
-    /// Without a `length` it takes the shape's.
+    /// Without a `length`, the length is computed from the shape.
     pub(crate) fn new(
         element: ElementType,
         shape: &[usize],
@@ -50,7 +50,8 @@ impl Metadata {
     }
 }
 
-/// A dimension of zero does not excuse the others, from which a view still works out its strides.
+/// The bytes of a shape. Its other dimensions must not overflow even if one is zero, because a view
+/// computes strides from them.
 fn length_of(element: ElementType, shape: &[usize]) -> Result<usize> {
     if shape.len() > MAX_RANK {
         return Err(Error::RankTooHigh { rank: shape.len() });

@@ -31,8 +31,8 @@ pub(crate) struct PoolBuffer {
     is_quarantined: bool,
 }
 
-/// A buffer that one peer may write. Unless it is [redeemed](Self::redeem), that may be so for ever:
-/// a connection can end while its peer lives. So dropping it spoils the buffer.
+/// A buffer that one peer may write. A connection can end while its peer still writes, so dropping
+/// this without [revoking](Self::revoke) it quarantines the buffer.
 pub(crate) struct GrantedBuffer {
     buffer: PoolBuffer,
     grant: Grant,
@@ -47,7 +47,7 @@ impl Pool {
         }))
     }
 
-    /// What it holds.
+    /// How much memory the pool holds and uses.
     pub fn usage(&self) -> PoolUsage {
         self.0.allocator.lock().usage
     }
@@ -57,12 +57,12 @@ impl Pool {
         self.0.allocator.lock().trim();
     }
 
-    /// A forked child may share the slabs, which are its parent's to hand out.
+    /// Fails in a forked child, which may share the slabs that its parent still allocates from.
     pub(crate) fn check_process(&self) -> Result<()> {
         Ok(self.0.context.check_process()?)
     }
 
-    /// `length` bytes that hold whatever they last did. None are needed for a length of zero.
+    /// Allocates `length` bytes, without clearing them. A length of zero needs no buffer.
     pub(crate) fn allocate(&self, length: usize) -> Result<Option<PoolBuffer>> {
         let Shared { context, max_tensor_bytes: limit, allocator } = &*self.0;
         self.check_process()?;
@@ -85,14 +85,14 @@ impl fmt::Debug for Pool {
 
 impl PoolBuffer {
     pub(crate) fn bytes(&self) -> &[u8] {
-        // SAFETY: The block is ours alone, and its slab, which began as zeros, lives as long. Puts
-        // by message are refused without a grant. Peers that write directly are trusted to keep to
-        // what is on loan to them.
+        // SAFETY: The block is ours alone, and its slab is initialised and lives as long. Emulated
+        // puts are refused without a grant. Peers that write directly are trusted to write only the
+        // buffers that are granted to them.
         unsafe { slice::from_raw_parts(self.start(), self.length) }
     }
 
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: As above.
+        // SAFETY: The block is ours alone and initialised, and no peer has a grant to write it.
         unsafe { slice::from_raw_parts_mut(self.start(), self.length) }
     }
 
@@ -113,19 +113,19 @@ impl PoolBuffer {
 
 impl Drop for PoolBuffer {
     fn drop(&mut self) {
-        // SAFETY: This is the last use.
+        // SAFETY: The block is never used again.
         let block = unsafe { ManuallyDrop::take(&mut self.block) };
         self.pool.0.allocator.lock().release_block(block, self.is_quarantined);
     }
 }
 
 impl GrantedBuffer {
-    /// Its slab, and its offset there.
+    /// The buffer's slab, and its offset in that slab.
     pub(crate) fn place(&self) -> (&Slab, usize) {
         (&self.buffer.block.slab, self.buffer.block.offset)
     }
 
-    /// The peer has said that it will write no more.
+    /// Takes the buffer back, once the peer has said that it will write no more.
     pub(crate) fn revoke(self) -> PoolBuffer {
         let Self { mut buffer, grant } = self;
         drop(grant);

@@ -1,4 +1,4 @@
-//! The producer's side of the protocol: offers and requests wait for each other, and meet.
+//! The producer's side of the protocol: matching offers with peers' requests.
 #![forbid(unsafe_code)]
 
 use std::rc::Rc;
@@ -31,7 +31,6 @@ pub(crate) enum Value {
     Error { code: u32, text: Box<str> },
 }
 
-/// A peer's request.
 pub(crate) struct PeerRequest {
     peer: u64,
     index: Index,
@@ -56,7 +55,7 @@ impl Key {
     }
 }
 
-/// What the program does.
+/// Calls from the program.
 impl State {
     pub(crate) fn offer(&mut self, step: u64, name: &str, offer: Offer) -> Result<Key> {
         self.check_key(step, name)?;
@@ -71,7 +70,7 @@ impl State {
         Ok(key)
     }
 
-    /// Says whether it was still here. The key may be that of a later offer by now.
+    /// Removes an offer, and says whether it was still waiting. A later offer may have its key.
     pub(crate) fn withdraw_offer<T>(&mut self, key: &Key, completion: &Rc<T>) -> bool {
         let is_it = |offer: &Offer| std::ptr::addr_eq(&*offer.completion, &**completion);
         self.offers.get(key).is_some_and(is_it) && self.offers.remove(key).is_some()
@@ -92,7 +91,7 @@ impl State {
     }
 }
 
-/// What the consumer says.
+/// Messages from the consumer.
 impl State {
     #[inline]
     pub(crate) fn on_request(
@@ -104,9 +103,9 @@ impl State {
     ) {
         let admitted = self.check_key(step, name);
         let Some(connection) = self.connections.get_mut(&peer) else { return };
-        // First, since the key in it is not sent again.
+        // Resolve the target before any early return, since its key is not sent again.
         let buffer = target.map_or(Ok(Buffer::None), |target| connection.resolve(target));
-        // The answer cannot say which of the two it is for, so it ends both.
+        // An answer cannot tell two requests with one index apart, so refuse both.
         if let Some(earlier) = connection.waiting.remove(&index) {
             self.peer_requests.remove(&earlier);
             return connection.refuse(index, format_args!("request index {index} is in use"));
@@ -159,7 +158,7 @@ impl State {
         }
     }
 
-    /// Neither is in a table.
+    /// Answers `request` with `offer`. The caller has removed both from their tables.
     #[inline]
     fn answer(&mut self, key: &Key, offer: Offer, request: PeerRequest) {
         let PeerRequest { peer, index, wants_checksum, .. } = request;
@@ -228,7 +227,7 @@ impl Connection {
             None => return Err(Error::protocol(format!("slab {slot} has no key"))),
         };
         metadata.check()?;
-        // A put would find these too, but only by spending the offer.
+        // Check the range and the access now, since a failed put would use up the offer.
         let (length, size) = (metadata.length, key.len() as u64);
         if size.checked_sub(offset).is_none_or(|room| room < length as u64) {
             return Err(ucp::Error::OutOfRange { offset, length, size }.into());

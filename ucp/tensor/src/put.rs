@@ -12,7 +12,7 @@ use crate::state::Handle;
 use crate::wire::{Index, Message};
 use crate::{Error, MESSAGE_ID, Result, Tensor};
 
-/// It keeps the tensor until the transport has let go, even if the offer's deadline passes.
+/// A put in flight. It keeps the tensor until the put ends, even if the offer's deadline passes.
 pub(crate) struct Put {
     pub state: Handle,
     pub peer: u64,
@@ -56,7 +56,7 @@ impl Put {
 /// # Safety
 /// `put` must come from [`Put::start`], and only once.
 unsafe fn on_ended(put: *mut (), result: ucp::Result<Summary>) {
-    // SAFETY: The caller's promise.
+    // SAFETY: The pointer comes from `Box::into_raw` in `start`, and is used only once.
     let put = unsafe { Box::from_raw(put.cast::<Put>()) };
     let result = outcome(result);
     let told =
@@ -66,7 +66,7 @@ unsafe fn on_ended(put: *mut (), result: ucp::Result<Summary>) {
     }
 }
 
-/// Sends the answer for an offer that has no data, and ends its ticket once that has gone.
+/// Sends the answer for an offer that has no data, and completes the offer once that is sent.
 #[cold]
 pub(crate) fn send_instead(
     connection: &Connection,
@@ -90,13 +90,13 @@ pub(crate) fn send_instead(
 /// # Safety
 /// `completion` must come from [`send_instead`], and only once.
 unsafe fn on_sent(completion: *mut (), result: ucp::Result<Summary>) {
-    // SAFETY: The caller's promise.
+    // SAFETY: The pointer comes from `Rc::into_raw` in `send_instead`, and is used only once.
     unsafe { Rc::<Completion<()>>::from_raw(completion.cast()) }.end(outcome(result));
 }
 
 fn outcome(result: ucp::Result<Summary>) -> Result<()> {
     result.map(drop).map_err(|error| match error {
-        // Nothing but a forced close cancels it.
+        // Only a forced close cancels an operation.
         ucp::Error::Cancelled => Error::Disconnected,
         error => error.into(),
     })

@@ -1,4 +1,4 @@
-//! The state of an exchange: its peers coming and going, and what concerns both of its roles.
+//! An exchange's state: its connections, and what its producer and consumer roles share.
 #![forbid(unsafe_code)]
 
 use std::cell::RefCell;
@@ -25,7 +25,7 @@ const ABORTED_STEPS: usize = 4096;
 pub(crate) struct State {
     pub this: Handle,
     pub pool: Pool,
-    /// By the id of the endpoint.
+    /// The connections, by the id of their endpoints.
     pub connections: HashMap<u64, Connection>,
     pub counters: Counters,
     aborted: LruCache<u64, (), RandomState>,
@@ -34,12 +34,12 @@ pub(crate) struct State {
     pub cache: Cache,
     pub wants_checksums: bool,
 
-    /// A key is in both tables only while its consumer fetches another buffer.
+    /// A key is in both of these tables only while its consumer allocates another buffer.
     pub offers: HashMap<Key, Offer>,
     pub peer_requests: HashMap<Key, PeerRequest>,
 }
 
-/// The way to an exchange for what must not keep it alive: handlers and transfers.
+/// A weak reference to an exchange, for handlers and transfers, which must not keep it alive.
 #[derive(Clone)]
 pub(crate) struct Handle {
     pub state: Weak<RefCell<State>>,
@@ -47,7 +47,7 @@ pub(crate) struct Handle {
 }
 
 impl Handle {
-    /// Only a waker that runs its task on the spot can find the state borrowed.
+    /// Runs `action` on the state. That is borrowed already only if a waker runs its task inline.
     #[inline(always)]
     pub(crate) fn with<R>(&self, action: impl FnOnce(&mut State) -> R) -> Result<R> {
         let Some(state) = self.state.upgrade() else { return Err(Error::Closed) };
@@ -63,8 +63,9 @@ impl Handle {
     }
 }
 
-/// Lives in an endpoint's failure handler, which the worker calls or drops when the connection ends.
-/// It also drops that when the program closes an endpoint of its own on the same connection.
+/// Removes a connection when the endpoint's failure handler, which owns this, is called or dropped.
+/// The handler is also dropped when the program closes its own endpoint on the same connection. The
+/// connection then lives on, and the guard installs a new handler.
 struct FailureGuard {
     state: Handle,
     peer: u64,
@@ -169,7 +170,7 @@ impl State {
             Ok(Message::Checksum { index, value }) => self.on_checksum(peer, index, value),
             Ok(Message::Empty { index, metadata }) => self.on_empty(peer, index, metadata),
             Ok(Message::Failure { index, reason }) => self.on_failure(peer, index, &reason),
-            // Nothing tells which transfer would wait for it for ever.
+            // A bad message names no transfer, so fail them all rather than leave one waiting.
             Err(error) => self.drop_connection(peer, error),
         }
         Ok(())
@@ -193,8 +194,9 @@ impl State {
         self.abort_offers(step);
     }
 
-    /// Ends every transfer but the puts that are under way, and gives up the endpoints. The requests'
-    /// buffers must outlast those: a write to one that is gone would fail its connection.
+    /// Ends every transfer but the puts in flight, and returns the endpoints and the open requests.
+    /// The requests must outlive the endpoints, since a write to a freed buffer fails its
+    /// connection.
     pub(crate) fn close(&mut self) -> (Vec<Endpoint>, Vec<OpenRequest>) {
         self.is_closed = true;
         self.offers.drain().for_each(|(_, offer)| offer.completion.end(Err(Error::Closed)));

@@ -18,7 +18,7 @@ use crate::{Element, ElementType, Error, Pool, Result};
 #[derive(Clone)]
 pub struct Tensor {
     pub(crate) metadata: Metadata,
-    /// `None` if there are no bytes.
+    /// An empty tensor has no buffer.
     buffer: Option<Arc<PoolBuffer>>,
 }
 
@@ -51,13 +51,13 @@ impl Pool {
         self.make(metadata, |room| room.copy_from_slice(bytes))
     }
 
-    /// `value` in the format of [`postcard`], for [`Tensor::deserialize`].
+    /// Serializes `value` with [`postcard`], for [`Tensor::deserialize`].
     pub fn serialize<T: Serialize + ?Sized>(&self, value: &T) -> Result<Tensor> {
         let bytes = postcard::to_stdvec(value).map_err(bad_value)?;
         self.tensor_of_bytes(ElementType::Serialized, &[], &bytes)
     }
 
-    /// `fill` must write every byte, or an earlier tensor would show through.
+    /// Allocates a tensor. `fill` must write every byte, or an earlier tensor's data would remain.
     pub(crate) fn make(&self, metadata: Metadata, fill: impl FnOnce(&mut [u8])) -> Result<Tensor> {
         let mut buffer = self.allocate(metadata.length)?;
         if let Some(buffer) = &mut buffer {
@@ -72,18 +72,18 @@ impl Tensor {
         Self { metadata, buffer: buffer.map(Arc::new) }
     }
 
-    /// What stands for the output of a branch that was not taken. It has no value, which an empty
-    /// tensor has.
+    /// A dead tensor, which stands for the output of a branch that was not taken. Unlike an empty
+    /// tensor, it has no value.
     pub fn dead() -> Self {
         Self::new(Metadata::dead(), None)
     }
 
-    /// Whether it is [dead](Self::dead).
+    /// Whether the tensor is [dead](Self::dead).
     pub fn is_dead(&self) -> bool {
         self.metadata.is_dead
     }
 
-    /// What its bytes hold.
+    /// The type of the tensor's elements.
     pub fn element_type(&self) -> ElementType {
         self.metadata.element
     }
@@ -93,12 +93,13 @@ impl Tensor {
         &self.metadata.shape
     }
 
-    /// Its data, aligned to 64 bytes if there is any.
+    /// The tensor's data, aligned to 64 bytes if there is any.
     pub fn bytes(&self) -> &[u8] {
         self.buffer.as_deref().map_or(&[], PoolBuffer::bytes)
     }
 
-    /// The same, to write. It fails if the buffer is shared and the pool has no room for a copy.
+    /// The tensor's data, to write. A shared buffer is copied first, which fails if the pool is
+    /// full.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         self.buffer.iter().try_for_each(|buffer| buffer.pool().check_process())?;
         if let Some(buffer) = &self.buffer
@@ -111,7 +112,7 @@ impl Tensor {
         Ok(self.buffer.as_mut().map(only).map_or(&mut [], PoolBuffer::bytes_mut))
     }
 
-    /// Its elements, if they are of type `T`.
+    /// The tensor's elements, if they are of type `T`.
     pub fn values<T: Element>(&self) -> Result<&[T]> {
         self.expect(T::TYPE)?;
         match self.bytes() {
@@ -120,7 +121,7 @@ impl Tensor {
         }
     }
 
-    /// The same, to write, as with [`Self::bytes_mut`].
+    /// The tensor's elements, to write. A shared buffer is copied, as in [`Self::bytes_mut`].
     pub fn values_mut<T: Element>(&mut self) -> Result<&mut [T]> {
         self.expect(T::TYPE)?;
         match self.bytes_mut()? {
@@ -129,7 +130,7 @@ impl Tensor {
         }
     }
 
-    /// Its only element.
+    /// The only element of a scalar.
     pub fn scalar<T: Element>(&self) -> Result<T> {
         match self.values()? {
             [value] => Ok(*value),

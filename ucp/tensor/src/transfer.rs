@@ -13,26 +13,26 @@ use crate::state::Handle;
 use crate::wire::Index;
 use crate::{Error, Result};
 
-/// The progresses with which a blocking wait begins. Most short waits then need no trigger.
+/// How often a blocking wait progresses before it makes a trigger, which short waits then avoid.
 const EAGER_ROUNDS: usize = 64;
 
 /// A request, which gives a [`Tensor`](crate::Tensor), or an offer or an abort, which give `()`.
 /// It was posted by the call that made it, and ends exactly once.
 ///
-/// It is also a future, on any executor, and waits as a [`ucp::Request`] does.
+/// A transfer is also a future, on any executor, and waits as a [`ucp::Request`] does.
 ///
-/// Dropping it never blocks, as a future or otherwise. A request is then cancelled. An offer stays,
-/// with any deadline that it has.
+/// Dropping a transfer never blocks, as a future or otherwise. A request is then cancelled. An
+/// offer stays, with any deadline that it has.
 #[must_use = "a transfer that is dropped reports nothing, and a request is cancelled"]
 pub struct Transfer<T: 'static> {
     completion: Rc<Completion<T>>,
     state: Handle,
     id: TransferId,
-    /// It ends when the ticket does.
+    /// A request to wait on, which ends when the transfer does.
     signal: Option<ucp::Request>,
 }
 
-/// Where the exchange keeps a transfer.
+/// Identifies a transfer in the exchange's tables.
 #[derive(Clone)]
 pub(crate) enum TransferId {
     Request {
@@ -45,7 +45,7 @@ pub(crate) enum TransferId {
 }
 
 impl<T> Transfer<T> {
-    /// One whose posting has failed has ended with that error.
+    /// If `posted` is an error, the transfer ends at once with that error.
     #[inline]
     pub(crate) fn new(
         state: Handle,
@@ -59,9 +59,9 @@ impl<T> Transfer<T> {
         Self { completion, state, id, signal: None }
     }
 
-    /// Has it cancelled at `deadline`, in a progress, and end with [`Error::DeadlinePassed`]. It
-    /// replaces any earlier deadline. An offer whose data has begun to go ends too, but that data
-    /// may still arrive.
+    /// Makes the first progress after `deadline` end the transfer with [`Error::DeadlinePassed`].
+    /// This replaces any earlier deadline. An offer whose data is already being sent ends too, but
+    /// that data may still arrive.
     pub fn with_deadline(self, deadline: Instant) -> Self {
         if self.test() {
             return self;
@@ -84,14 +84,14 @@ impl<T> Transfer<T> {
         self
     }
 
-    /// Whether it has ended, so that [`Self::wait`] returns at once. This does not progress.
+    /// Whether the transfer has ended, so that [`Self::wait`] returns at once. Does not progress.
     #[inline]
     pub fn test(&self) -> bool {
         self.completion.has_ended()
     }
 
-    /// Progresses the exchange until it ends. In a handler, which cannot progress, it fails with
-    /// [`ucp::Error::Reentered`] unless it has ended.
+    /// Progresses the exchange until the transfer ends. A handler cannot progress, so there this
+    /// fails with [`ucp::Error::Reentered`] unless the transfer has ended.
     pub fn wait(mut self) -> Result<T> {
         if !self.spin() {
             self.signal()?;
@@ -100,8 +100,8 @@ impl<T> Transfer<T> {
         self.take_result()
     }
 
-    /// Progresses the exchange until it ends or `time` passes, and says whether it has ended. If
-    /// not, it goes on.
+    /// Progresses the exchange until the transfer ends or `time` passes, and says whether it has
+    /// ended. If not, the transfer stays pending.
     pub fn wait_until(&mut self, time: Instant) -> bool {
         if !self.spin()
             && let Ok(signal) = self.signal()
@@ -111,8 +111,8 @@ impl<T> Transfer<T> {
         self.test()
     }
 
-    /// Ends it with [`Error::Cancelled`], unless it has ended or is an offer whose data has begun to
-    /// go.
+    /// Ends the transfer with [`Error::Cancelled`], unless it has ended or is an offer whose data
+    /// is already being sent.
     ///
     /// A request's buffer stays out of use until the producer has confirmed. If the tensor was on
     /// its way it is dropped; otherwise the offer stays for a later request.
@@ -155,7 +155,8 @@ impl<T> Transfer<T> {
     }
 }
 
-/// Takes a pending transfer out of the exchange, and says whether it could. Its ticket must then end.
+/// Removes a pending transfer from the exchange, and says whether it could. The caller must then
+/// end its completion.
 fn withdraw<T>(state: &Handle, id: &TransferId, completion: &Rc<Completion<T>>) -> bool {
     let outcome = match id {
         _ if completion.has_ended() => Ok(false),

@@ -12,10 +12,10 @@ use crate::{Error, Result};
 
 const VERSION: u8 = 1;
 
-/// Room for the longest key that `ucp` packs.
+/// The longest message, which has room for the longest key that `ucp` packs.
 const MAX_MESSAGE: usize = 128 << 10;
 
-/// The most bytes of an error's text that travel.
+/// The most bytes of an error's text that are sent.
 const MAX_TEXT: usize = 4096;
 
 /// The consumer's number for a request, and the value of its put's notice.
@@ -23,7 +23,7 @@ pub(crate) type Index = u32;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Message<'a> {
-    /// To the producer, with a buffer if the metadata is cached.
+    /// The consumer requests a tensor, with a buffer if the metadata is cached.
     Request {
         index: Index,
         step: u64,
@@ -31,17 +31,17 @@ pub(crate) enum Message<'a> {
         wants_checksum: bool,
         target: Option<Target<'a>>,
     },
-    /// To the producer, with a buffer for the metadata that it has sent.
+    /// The consumer answers `Reshape` with a buffer for the new metadata.
     Retry { index: Index, target: Target<'a> },
-    /// To the producer, which ignores it if the final answer is on its way.
+    /// The consumer cancels. The producer ignores this if it has sent the final answer.
     Cancel { index: Index },
-    /// To the consumer: the tensor is not as the request says.
+    /// The producer's tensor does not match the request's buffer.
     Reshape { index: Index, metadata: Metadata },
-    /// To the consumer, just before the put.
+    /// The producer sends this just before the put.
     Checksum { index: Index, value: u32 },
-    /// To the consumer: all of a tensor that has no bytes.
+    /// The producer's tensor has no bytes, so there will be no put.
     Empty { index: Index, metadata: Metadata },
-    /// To the consumer.
+    /// The producer ends the request with an error.
     Failure { index: Index, reason: Reason<'a> },
 }
 
@@ -73,14 +73,14 @@ pub(crate) enum Reason<'a> {
 }
 
 impl<'a> Message<'a> {
-    /// Replaces what `bytes` holds.
+    /// Encodes the message into `bytes`, replacing their contents.
     pub(crate) fn encode(&self, bytes: &mut Vec<u8>) {
         bytes.clear();
         bytes.push(VERSION);
         postcard::to_io(self, bytes).expect("plain data always serializes");
     }
 
-    /// This checks only the form. What is wrong with a field is an error for its transfer alone.
+    /// Checks only the encoding. A wrong field is found later, and fails only its own transfer.
     pub(crate) fn decode(bytes: &'a [u8]) -> Result<Self> {
         let problem = match bytes {
             _ if bytes.len() > MAX_MESSAGE => format!("a message of {} bytes", bytes.len()),

@@ -80,7 +80,7 @@ pub(super) fn parse<'a>(
     lines
 }
 
-/// What to write after `=` for [`parse`] to read `value`, if anything will do.
+/// Quotes `value` so that [`parse`] reads it back. Returns `None` if no quoting can do that.
 pub(super) fn quote(value: &str) -> Option<String> {
     ["", "\"", "'"]
         .into_iter()

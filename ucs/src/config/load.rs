@@ -45,7 +45,7 @@ fn load(
         loader.read_file(&folder.join(FILE_NAME), true);
     }
     if let Some(folder) = working_directory {
-        // The user's own file is no less theirs when they run from their home.
+        // The working directory's file is trusted if that is a trusted folder, such as `$HOME`.
         let is_same = |other| fs::canonicalize(other).is_ok_and(|other| other == folder);
         loader.read_file(&folder.join(FILE_NAME), trusted_folders.iter().any(is_same));
     }
@@ -59,7 +59,7 @@ fn load(
 
 #[derive(Default)]
 pub(super) struct Loader {
-    /// With their full names, weakest first.
+    /// The assignments with their full names, lowest precedence first.
     found: Vec<(String, Assignment)>,
     warnings: Vec<String>,
 }
@@ -90,7 +90,7 @@ impl Loader {
         }
     }
 
-    /// Keeps the names that start with `UCX_`, and over them those with the application's prefix.
+    /// Keeps the names that start with `UCX_`. Those with the application's prefix override them.
     pub(super) fn select(self, prefix: &str) -> Config {
         let mut config = Config { warnings: self.warnings, ..Config::default() };
         let application = format!("{prefix}_UCX_");

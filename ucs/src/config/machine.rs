@@ -40,7 +40,7 @@ impl Property {
     }
 }
 
-/// The first paragraph of `/proc/cpuinfo`. The whole is slow to produce on a large machine.
+/// The first paragraph of `/proc/cpuinfo`. Reading all of it is slow on a large machine.
 fn first_processor() -> String {
     let Ok(file) = File::open("/proc/cpuinfo") else { return String::new() };
     let lines = BufReader::new(file).lines().map_while(Result::ok);

@@ -59,10 +59,10 @@ const CONFIG_DIR: Setting<String> = Setting::new(
 /// The text of the settings that were given. The default has none.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
-    /// By name without `UCX_`, weakest first. The overridden ones are kept for settings that
-    /// ignore the working directory's file.
+    /// The assignments to each name without `UCX_`, lowest precedence first. Overridden ones are
+    /// kept for the settings that ignore the working directory's file.
     assignments: BTreeMap<String, Vec<Assignment>>,
-    /// Remarks on files, kept until the log is configured.
+    /// Warnings about files, which are kept until the log is configured.
     warnings: Vec<String>,
 }
 
@@ -106,7 +106,7 @@ impl Assignment {
     }
 }
 
-/// The warnings are limited, since each line of a file that holds no settings at all draws one.
+/// Logs a warning once. Their number is limited, since every line of a wrong file causes one.
 fn warn_once(text: &str) {
     static COUNT: AtomicUsize = AtomicUsize::new(0);
     let text = match COUNT.load(Ordering::Relaxed) {

@@ -25,7 +25,7 @@ impl Config {
         self.print_formatted(known, with_docs, |_, value| value.trim().to_owned(), out)
     }
 
-    /// The same, with each value as `format_value` writes it for the setting of that name.
+    /// Like [`Config::print`], with each value written as `format_value(name, value)`.
     pub(super) fn print_formatted(
         &self,
         known: &[Description],

@@ -37,8 +37,8 @@ pub trait Source {
     /// What was given for `name`, which has no `UCX_` in front.
     fn lookup(&self, name: &str) -> Option<Entry<'_>>;
 
-    /// The same among trusted entries. A source that knows which entry an untrusted one overrode
-    /// should return that.
+    /// Like [`Source::lookup`], but for trusted entries only. If an untrusted entry overrode a
+    /// trusted one, a source that still has the trusted one should return it.
     fn lookup_trusted(&self, name: &str) -> Option<Entry<'_>> {
         self.lookup(name).filter(|entry| entry.trusted)
     }
@@ -95,7 +95,7 @@ impl<T: Value> Setting<T> {
         let Some((text, parsed)) = self.read_as_ucx(value) else {
             return Err(error!(InvalidParam, "invalid {given}: {reason}"));
         };
-        // These two are UCX's usual ways to say "the default" and "no limit".
+        // Do not warn of `auto` and `-1`, UCX's usual ways to say "the default" and "no limit".
         if !value.split([',', ':']).any(|word| word == "-1" || word.eq_ignore_ascii_case("auto")) {
             warn_once(&format!("using {text:?} for {given}: {reason}"));
         }
@@ -116,7 +116,7 @@ impl<T: Value> Setting<T> {
         nearest
     }
 
-    /// The text that takes the place of `value`, and its meaning, unless UCX would fail.
+    /// The text to use in place of `value`, and its parsed form. `None` means that UCX would fail.
     fn read_as_ucx(&self, value: &str) -> Option<(String, T)> {
         let (scope, grammar) = ucx::ucx_setting(self.description.name)?;
         let meant = grammar.read(value);
@@ -151,7 +151,7 @@ impl Description {
             if entry.trusted || !self.trusted {
                 return Some((name, entry));
             }
-            // A file of printed defaults asks for nothing.
+            // Do not warn of a default value, as in a file that `ucx-info -c` has printed.
             if entry.value != self.default {
                 let rule = "a file in the working directory cannot set it; use the environment";
                 warn_once(&format!("ignoring UCX_{name} from {}: {rule}", entry.origin));
@@ -163,7 +163,7 @@ impl Description {
     }
 }
 
-/// Why `text` is not a `T`, and what would be.
+/// Explains why `text` is not a `T`, and gives the syntax.
 pub(super) fn explain<T: Value>(text: &str, reason: &str) -> String {
     match if text.trim().is_empty() { "it is empty" } else { reason } {
         "" => format!("expected {}", T::SYNTAX),

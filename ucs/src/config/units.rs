@@ -8,7 +8,7 @@ use super::Value;
 use super::setting::explain;
 use super::value::{is_infinite, whole_number};
 
-/// Each is 1024 times the one before.
+/// The units of a size. Each is 1024 times the one before.
 const SIZE_UNITS: [&str; 5] = ["", "K", "M", "G", "T"];
 
 /// A number of bytes. Units are powers of 1024 however they are spelt, and `inf` is `usize::MAX`.

@@ -149,9 +149,9 @@ impl<T: Value> Value for Auto<T> {
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Keyed<T> {
-    /// Within a node.
+    /// The value for peers on this node.
     pub intra: T,
-    /// Between nodes.
+    /// The value for peers on other nodes.
     pub inter: T,
 }
 

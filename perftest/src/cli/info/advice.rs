@@ -1,4 +1,4 @@
-//! What will hurt on this host, and the fix for each.
+//! Finding this host's problems, and the fix for each.
 
 use std::path::Path;
 
@@ -7,9 +7,9 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::system::{entries, read};
 
-/// Enough for a thousand peers.
+/// The descriptors that a thousand peers need.
 const DESCRIPTORS: u64 = 4096;
-/// Enough for rc_verbs' pools at their usual size, each of which takes at most a quarter of it.
+/// The locked memory for rc_verbs' default pools, each of which may take a quarter of the limit.
 const LOCKABLE: u64 = 256 << 20;
 
 pub(super) struct Finding {
@@ -17,7 +17,7 @@ pub(super) struct Finding {
     fix: String,
 }
 
-/// What this process is allowed. `None` is no limit.
+/// This process's resource limits. `None` means unlimited.
 struct Limits {
     descriptors: Option<u64>,
     lockable: Option<u64>,
@@ -40,7 +40,7 @@ pub(super) fn describe(findings: &[Finding]) -> String {
     findings.iter().map(entry).collect()
 }
 
-/// The kernel's files are under `root`.
+/// Looks for problems, in the kernel's files under `root`.
 fn find(root: &Path, limits: &Limits) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut add = |problem: String, fix: &str| findings.push(Finding { problem, fix: fix.into() });
@@ -73,7 +73,7 @@ fn find(root: &Path, limits: &Limits) -> Vec<Finding> {
     }
     for (adapter, folder) in adapters {
         for (port, folder) in sorted(&folder.join("ports")) {
-            // Such as "1: DOWN".
+            // The file holds a number and a name, such as "1: DOWN".
             let state = read(&folder.join("state"));
             let fix = match state.rsplit(' ').next().unwrap_or_default() {
                 "ACTIVE" => continue,

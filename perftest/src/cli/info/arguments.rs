@@ -149,7 +149,7 @@ fn letters(text: &str) -> Result<Features, String> {
         'r' => Ok(Features::RMA),
         'a' => Ok(Features::ATOMIC),
         'w' => Ok(Features::WAKEUP),
-        // Error handling, which is always on.
+        // UCX's letter for error handling is accepted, since that is always on.
         'e' => Ok(Features::empty()),
         'x' => refuse(letter, "ucx-rs exports no memory handle; a peer uses a region's key"),
         'd' => refuse(letter, NO_GPU),

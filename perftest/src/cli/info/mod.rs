@@ -23,7 +23,7 @@ use self::arguments::Arguments;
 
 use crate::base::console;
 
-/// That of the document of `--pid --json`. Fields may be added without changing it.
+/// The version of the output of `--pid --json`. Fields may be added without changing it.
 const JSON_VERSION: u32 = 1;
 
 /// Runs `ucx-info` with this process's arguments.
@@ -99,8 +99,8 @@ fn print_settings(arguments: &Arguments) -> Result<()> {
         }
     }
 
-    // The values are shown as they were given, which is most needed when one is wrong. Making a
-    // context is what checks them.
+    // The values were printed unchecked, so that a wrong one can be seen. Check them now, by making
+    // a context.
     match Context::builder().config(config).build() {
         Err(error) if error.status() == ucs::Status::InvalidParam => Err(error),
         _ => Ok(()),
@@ -123,7 +123,7 @@ fn print_process(pid: u32, as_json: bool) -> Result<()> {
     Ok(console::print(text)?)
 }
 
-/// A title, and under it a value for each label.
+/// Formats a title with labelled values under it.
 fn section<L: AsRef<str>, V: Display>(
     title: &str,
     lines: impl IntoIterator<Item = (L, V)>,

@@ -1,4 +1,4 @@
-//! A context, a worker, an endpoint and an allocation, made to be described.
+//! Making a context, a worker, an endpoint or an allocation, and describing it.
 
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
@@ -15,7 +15,7 @@ use super::section;
 use crate::base::console;
 use crate::options::selection;
 
-/// How long a listener may take to hear a call from its own process.
+/// How long a listener may take to see a connection request from its own process.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) fn print(objects: &Objects) -> Result<()> {
@@ -100,7 +100,7 @@ fn report_endpoint(
     let worker = context.worker()?;
     let peer = match objects.peer {
         PeerLocation::Itself if objects.address.is_none() => None,
-        // A call to a listener is between two workers.
+        // A connection through a listener needs two workers.
         PeerLocation::Itself | PeerLocation::Intra => Some(context.worker()?),
         PeerLocation::Inter => {
             narrow(&mut config, context, Reach::Network, "-P inter needs a network device")?;

@@ -1,4 +1,4 @@
-//! The machine: what it is, how its parts lie, and how fast it copies.
+//! The machine's description, its topology, and its bandwidth of copying memory.
 
 use std::fs;
 use std::hint::black_box;
@@ -30,7 +30,7 @@ pub(super) fn describe() -> Result<String> {
     Ok(section("System", lines))
 }
 
-/// From the kernel's view of the machine, which is mounted at `sys`.
+/// Describes the NUMA nodes and the network devices, from sysfs mounted at `sys`.
 pub(super) fn topology(sys: &Path) -> String {
     let mut nodes: Vec<(u32, _)> = entries(&sys.join("devices/system/node"))
         .filter_map(|(name, path)| Some((name.strip_prefix("node")?.parse().ok()?, path)))
@@ -51,7 +51,7 @@ pub(super) fn topology(sys: &Path) -> String {
 /// Where the hardware behind a network device is.
 fn locate(link: &Path) -> String {
     let Ok(hardware) = link.canonicalize() else { return "virtual".to_owned() };
-    // A function such as virtio's lies below the PCI device that has the node.
+    // A device such as virtio's has no NUMA node itself, but a PCI device above it has.
     let Some(device) = hardware.ancestors().find(|it| it.join("numa_node").exists()) else {
         return "not on a PCI bus".to_owned();
     };
@@ -77,9 +77,9 @@ pub(super) fn print_copy_bandwidth() -> Result<()> {
     console::print("#\n# Bandwidth of copying memory\n#\n")?;
     let largest = LARGEST_COPY.min((host::memory() / 16) as usize);
     for size in (12..).map(|exponent| 1 << exponent).take_while(|&size| size <= largest) {
-        // They are not zeros, so that each page is real before the clock starts.
+        // Fill the buffers with a nonzero byte, so that their pages are faulted in before timing.
         let (source, mut target) = (vec![1u8; size], vec![2u8; size]);
-        // Reading the clock takes as long as a small copy.
+        // Copy in batches, because reading the clock takes as long as a small copy.
         let batch = (1usize << 20).div_ceil(size);
         let (start, mut bytes) = (Instant::now(), 0);
         while start.elapsed() < COPYING_TIME {

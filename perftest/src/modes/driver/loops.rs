@@ -1,4 +1,4 @@
-//! The timed loops. Each is compiled for one link, and neither allocates nor calls the system.
+//! The timed loops. Each is compiled for one [`TimedOps`], and makes no allocation or system call.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::ops::waiter::Waiter;
 use crate::options::parameters::Parameters;
 use crate::report::Report;
 
-/// The loops of some link, for the code between rounds, which is compiled once for all links.
+/// The loops behind a trait object, so that the code between rounds is compiled only once.
 pub(super) trait RoundLoops {
     /// Posts the first receives of a round.
     fn expect_first(&mut self, numbers: Range<u64>) -> Result<()>;
@@ -33,7 +33,7 @@ pub(super) trait RoundLoops {
 pub(super) struct Loops<'a, L> {
     pub ops: L,
     pub waiter: Waiter<'a>,
-    /// A copy of those in `payloads`, a load closer.
+    /// A copy of `payloads.buffers`, which saves a load in the loops.
     pub buffers: Buffers,
     pub payloads: &'a Payloads,
     pub parameters: &'a Parameters,
@@ -142,7 +142,7 @@ impl<L: TimedOps> Loops<'_, L> {
             }
             Ok(())
         })?;
-        // Messages have been seen to arrive, but a transport must be left with no receipt unread.
+        // The messages have all arrived, but a transport must not be left with an unread ack.
         if test.is_one_sided() || test.layer == Layer::Transport {
             self.ops.confirm(numbers.end, &mut self.waiter)?;
             self.ops.await_confirmation(numbers.end, &mut self.waiter)?;
@@ -188,7 +188,7 @@ impl<L: TimedOps> Loops<'_, L> {
     #[inline(always)]
     fn await_arrival(&mut self, number: u64) -> Result<()> {
         self.waiter.arrival(&mut self.ops, number)?;
-        // SAFETY: It has arrived, and a checked round has a slot for each message.
+        // SAFETY: The message has arrived, and a checked round has a slot for each one.
         if self.is_checked() { Ok(unsafe { self.payloads.check(number) }?) } else { Ok(()) }
     }
 
@@ -217,12 +217,12 @@ impl<L: TimedOps> Loops<'_, L> {
         !L::PLAIN && self.parameters.checked
     }
 
-    /// Checks what a complete operation has brought back, if it is of a kind that does.
+    /// Checks the data of a completed get, or the value that an atomic operation fetched.
     fn check_answer(&self, number: u64) -> Result<()> {
         if let Some(word) = self.ops.fetched(number) {
             self.payloads.check_fetched(word, number)?;
         } else if self.parameters.test.operation == Operation::Get {
-            // SAFETY: It has arrived, and a checked round has a slot for each message.
+            // SAFETY: The data has arrived, and a checked round has a slot for each message.
             unsafe { self.payloads.check(number) }?;
         }
         Ok(())
@@ -235,7 +235,8 @@ impl Timer<'_> {
         if self.meter.lap() { self.every_second(control) } else { Ok(()) }
     }
 
-    /// A client that puts into mapped memory never waits, so it looks for the server's end here.
+    /// Prints an interim row, and checks that the server lives. A client that puts into mapped
+    /// memory never waits, and so would not notice the server's exit anywhere else.
     #[cold]
     fn every_second(&mut self, control: &mut Control) -> Result<()> {
         control.watch()?;

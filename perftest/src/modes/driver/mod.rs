@@ -1,4 +1,4 @@
-//! The course of a run: rounds of iterations, with the sides in step before and after each.
+//! Running a test as rounds of iterations, with the sides synchronised before and after each.
 //!
 //! | Client | | Server |
 //! |---|---|---|
@@ -7,7 +7,7 @@
 //! | runs, and stops the clock | the link | answers, or receives and confirms |
 //! | | `Ready` → | checks what was put |
 //!
-//! The warm-up is several rounds. So is a run with `-V`, whose slots are filled between rounds.
+//! The warm-up takes several rounds. So does a run with `-V`, which refills its slots between them.
 
 mod loops;
 
@@ -40,18 +40,18 @@ pub(crate) struct ClientShared<'a> {
     schedule: Schedule,
     report: &'a Report<'a>,
     clock: Clock,
-    /// How often, in all, a thread has come to a meeting with the others.
+    /// How many times threads have reached the barrier, in all.
     arrivals: AtomicU64,
 }
 
-/// One thread's side of a test at one size, ready to run over any link.
+/// One thread's side of a test at one size, ready to run with any [`TimedOps`].
 pub(crate) struct Driver<'a> {
     pub parameters: &'a Parameters,
     pub payloads: &'a Payloads,
     pub waiter: Waiter<'a>,
     pub test_run: TestRun,
     pub thread: usize,
-    /// `None` on the server.
+    /// The server has `None` here.
     pub shared: Option<&'a ClientShared<'a>>,
 }
 
@@ -109,7 +109,7 @@ impl Rounds<'_> {
             left -= self.client_round(left, &mut timer)?;
         }
 
-        // No result is shown until the server has had its say on the last round.
+        // Show no result until the server has checked the last round.
         if !self.parameters.loopback {
             self.send(&Message::Finished)?;
             self.await_ready()?;
@@ -135,7 +135,7 @@ impl Rounds<'_> {
         Ok(count)
     }
 
-    /// Waits until all of the client's threads are here, or the test has failed.
+    /// Waits until all of the client's threads have arrived, or the test has failed.
     fn thread_barrier(&mut self, shared: &ClientShared<'_>) -> Result<()> {
         let place = shared.arrivals.fetch_add(1, Ordering::AcqRel) + 1;
         while shared.arrivals.load(Ordering::Acquire)
@@ -154,7 +154,7 @@ impl Rounds<'_> {
         loop {
             match self.loops.message()? {
                 Message::Round(count) => self.server_round(count)?,
-                // The link must stay up until the client has stopped progressing it.
+                // The endpoint must stay connected until the client has stopped progressing.
                 Message::Finished => {
                     return Ok(self.loops.control().exchange(&Message::Ready).map(drop)?);
                 }

@@ -21,7 +21,7 @@ pub(crate) struct Logs {
     accuracy: Log,
 }
 
-/// `None` if it is not wanted.
+/// The path of a log, or `None` if that log is not wanted.
 struct Log(Option<PathBuf>);
 
 impl Logs {
@@ -44,7 +44,7 @@ impl Logs {
         })
     }
 
-    /// The trace is that of the last run to be added.
+    /// Logs a run. The trace is overwritten, so it shows the last run.
     pub(super) fn add(&self, run: &Run, result: &Value) -> Result<()> {
         if run.settings.mode == Mode::Accuracy {
             self.accuracy.write(false, |file| write_array(file, samples(run)))?;
@@ -86,7 +86,7 @@ fn write_array(file: &mut dyn Write, items: impl Iterator<Item = Value>) -> io::
     writeln!(file, "\n]")
 }
 
-/// Those that were checked and confirmed. An atomic operation has no payload.
+/// The entries of `accuracy.json`, one for each checked sample. An atomic has no payload.
 fn samples(run: &Run) -> impl Iterator<Item = Value> {
     let spec = run.settings.spec;
     (0..run.measurement.samples).map(move |number| {

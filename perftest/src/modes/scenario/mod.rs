@@ -1,7 +1,7 @@
 //! `--scenario`: one test's operation under the rules of MLPerf's load generator.
 //!
-//! The `engine` issues queries to a subject, which is the `peer` or a test's model of one. The
-//! `verdict` judges what it measured, and the `logs` keep that.
+//! The `engine` issues queries to the system under test, which is the `peer` or, in tests, a model.
+//! The `verdict` judges the measurements, and `logs` writes them to files.
 #![forbid(unsafe_code)]
 
 mod engine;
@@ -31,16 +31,17 @@ use crate::modes::session::{Placement, Setup};
 use crate::options::traffic::Spec;
 use crate::report::Record;
 
-/// The client's side.
+/// The client's side of a scenario.
 struct Client<'a> {
     settings: Settings,
     peer: Peer<'a>,
     logs: Logs,
-    /// What the latest run used.
+    /// The route of the latest run.
     run_route: Option<RunRoute>,
 }
 
-/// Runs the scenario, and reports it. The inner error is a verdict of INVALID, or what cut it short.
+/// Runs and reports the scenario. The inner error is a verdict of INVALID, or the failure that cut
+/// a reported run short.
 pub(crate) fn run_client(
     (settings, logs): (Settings, Logs),
     setup: &Setup,
@@ -55,7 +56,7 @@ pub(crate) fn run_client(
     let outcome = client
         .run_all(&mut runs)
         .and_then(|()| Ok(client.peer.control.send(&Message::Finished)?));
-    // A Ctrl-C at the terminal ends an own peer too.
+    // Ctrl-C also kills the client's own peer, so report the interrupt and not the lost peer.
     let outcome = outcome.map_err(|error| client.peer.control.fail(error));
     let outcome = outcome.map_err(|error| interrupt::check().err().map_or(error, Into::into));
 

@@ -7,7 +7,7 @@ use crate::options::scenario::Mode;
 
 /// The search ends when a load that failed is this close to one that passed.
 const PRECISION: f64 = 1.02;
-/// No clock tells queries apart beyond this.
+/// The highest load that is tried. No clock could tell faster queries apart.
 const CEILING: f64 = 1e10;
 
 /// Doubles the load until it fails, and then bisects. If `start` fails, nothing more is tried.
@@ -26,7 +26,7 @@ pub(super) fn search(start: f64, mut is_valid: impl FnMut(f64) -> Result<bool>) 
     }
 }
 
-/// Each run that is a result, with no probes. Of a search's runs that is its peak, with all of them.
+/// The runs to report, each with its probes. A search reports its peak, with every run as a probe.
 pub(super) fn reported(runs: &[Run]) -> Vec<(&Run, &[Run])> {
     match runs {
         [first, ..] if first.settings.mode == Mode::FindPeak => {

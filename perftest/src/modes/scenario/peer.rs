@@ -18,7 +18,7 @@ use crate::options::parameters::Side;
 use crate::options::selection::Selection;
 use crate::options::traffic::Spec;
 
-/// The nanoseconds between looks at the control connection, each of which is a system call.
+/// The nanoseconds between checks of the control connection, each of which is a system call.
 const WATCH_INTERVAL: u64 = 50_000_000;
 
 /// Either side's view of the other.
@@ -28,10 +28,10 @@ pub(super) struct Peer<'a> {
     pub placement: &'a Placement,
 }
 
-/// What a run turned out to use.
+/// The route that a run used.
 pub(super) struct RunRoute {
     pub route: FlowRoute,
-    /// Whether a `uct` test went through `ucp`, for want of its operation in the transport.
+    /// Whether a `uct` test went through `ucp`, because the transport lacks its operation.
     pub is_emulated: bool,
 }
 
@@ -42,7 +42,7 @@ pub(super) struct RemoteSystem<'a> {
     control: &'a mut Control,
     watch: Stopwatch,
     backoff: Backoff,
-    /// The samples before the restart.
+    /// The number of samples that were posted before the last restart.
     earlier: u64,
     next_check: u64,
 }

@@ -122,7 +122,7 @@ impl Run {
     }
 }
 
-/// Whatever its checks say, a run that did not end well is not valid.
+/// Marks a result as INVALID because its run failed or was interrupted, whatever its checks say.
 pub(super) fn mark_cut_short(result: &mut Value, failure: &Error) {
     result["status"] =
         json!(if failure.status() == Status::Cancelled { "interrupted" } else { "failed" });

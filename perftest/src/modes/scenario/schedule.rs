@@ -1,4 +1,4 @@
-//! A server's arrivals, worked out while there is nothing else to do.
+//! The arrival times of the server scenario, computed ahead while the generator is idle.
 
 use std::collections::VecDeque;
 
@@ -27,7 +27,7 @@ impl Schedule {
         self.ahead.pop_front().unwrap_or_else(|| self.rest.take())
     }
 
-    /// One step, so that a query which comes due meanwhile hardly waits.
+    /// Computes only one more time, so that a query which becomes due meanwhile hardly waits.
     #[inline]
     pub(super) fn extend(&mut self) {
         if self.ahead.len() < BLOCK {

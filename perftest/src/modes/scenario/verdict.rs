@@ -8,14 +8,14 @@ use crate::base::stopping;
 use crate::options::scenario::{Mode, Scenario, Settings};
 use crate::report::view::decimal;
 
-/// The share by which the two clocks may differ, over a run that is long enough to tell.
+/// The fraction by which the two clocks may differ, and the shortest run that is checked for it.
 const DRIFT: (f64, Duration) = (1e-3, Duration::from_millis(100));
 
 pub(super) struct Check {
     pub name: &'static str,
     pub passed: bool,
     pub numbers: String,
-    /// What to change, if it has not passed.
+    /// What the user should change if the check has failed.
     pub advice: String,
 }
 
@@ -40,7 +40,7 @@ impl Judge<'_> {
         first.into_iter().chain(all.into_iter().flatten()).collect()
     }
 
-    /// A stream's percentile as early stopping gives it: with 99% confidence, it is no higher.
+    /// The early-stopping estimate: with 99% confidence, the percentile is no higher than this.
     pub(super) fn estimate(&self) -> Option<u64> {
         let count = self.measurement.queries;
         let over = stopping::allowed(count, self.settings.percentile).filter(|&over| over > 0)?;
@@ -140,7 +140,7 @@ impl Judge<'_> {
         let lower = if scenario == Scenario::Server { "Lower --qps, or raise" } else { "Raise" };
         Some(Check {
             name: "latency bound",
-            // By the count, which the histogram's rounding does not touch.
+            // Judge by the count of slow queries, which the histogram does not round.
             passed: over < queries - position_of(percentile, queries),
             numbers: format!(
                 "p{percentile} is {found} µs, and {over} of {queries} queries are over {bound:?}"

@@ -1,4 +1,4 @@
-//! Picking the link for a test. Each arm here is one compiled copy of the timed loops.
+//! Picking the [`TimedOps`] for a test. Each match arm is one compiled copy of the timed loops.
 
 use std::rc::Rc;
 
@@ -33,7 +33,8 @@ pub(super) fn drive<const PLAIN: bool>(
     let connection = Connection::<_, PLAIN> { worker, endpoint, requests, buffers, payloads };
     if parameters.test.layer == Layer::Transport && !driver.test_run.route.is_emulated {
         if parameters.loopback && key.is_none() {
-            // The connection's other end comes into service only when ucp progresses.
+            // Exchange one message, since the connection's other end starts only when ucp
+            // progresses.
             let mut ops = Active::new(connection, receive_state)?;
             ops.confirm(0, &mut driver.waiter)?;
             ops.await_confirmation(0, &mut driver.waiter)?;
@@ -63,8 +64,8 @@ pub(super) fn drive<const PLAIN: bool>(
     }
 }
 
-/// The control messages before each round keep this side's frames from a peer that is still inside
-/// ucp. `address` is where the peer's buffer starts.
+/// Runs a test directly on the transport. The control messages before each round ensure that the
+/// peer has left ucp before any frame is sent. `address` is where the peer's buffer starts.
 fn drive_transport<const PLAIN: bool>(
     mut driver: Driver<'_>,
     transport: raw::Transport<'_>,
@@ -72,7 +73,7 @@ fn drive_transport<const PLAIN: bool>(
     session: &Session<'_>,
 ) -> Result<()> {
     let (parameters, payloads, size) = (driver.parameters, driver.payloads, driver.test_run.size);
-    // A device that needs a key says so when it is given none.
+    // Use 0 for a missing key. A device that needs one then reports an error.
     let local_keys = [&session.outgoing, &session.incoming]
         .map(|it| it.region().and_then(|it| transport.local_key(it)).unwrap_or(0));
     let raw::Transport { interface, endpoint, key, capabilities, .. } = transport;

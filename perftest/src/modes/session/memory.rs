@@ -8,7 +8,7 @@ use crate::options::selection::Selection;
 /// One of a thread's two buffers.
 pub(super) enum Memory {
     Known(Region),
-    /// Memory of which the library is told nothing, as with most programs' messages.
+    /// Memory that is not registered with the library, like most programs' messages.
     Private {
         start: *mut u8,
         _owner: Vec<u8>,
@@ -27,10 +27,10 @@ impl Memory {
             Self::Known(context.allocate(*length, access)?)
         };
         if !parameters.on_demand {
-            // Hidden from the compiler, which would drop zeros written over fresh zeroed memory.
+            // Hide the pointer, or the compiler drops a write of zeros over freshly zeroed memory.
             let start = std::hint::black_box(memory.as_ptr());
-            // SAFETY: No peer has a key yet. Writing gives each page its own memory before the
-            // clock starts, where all untouched ones would be read from one page of zeros.
+            // SAFETY: No peer has a key yet. The write faults each page in before timing starts;
+            // untouched pages would all be read from the kernel's one page of zeros.
             unsafe { start.write_bytes(0, *length) };
         }
         Ok(memory)

@@ -23,22 +23,23 @@ use crate::ops::waiter::Waiter;
 use crate::options::parameters::ThreadMode;
 use crate::report::TestRun;
 
-/// What a thread's operations use. It outlives the worker, whose end is also theirs.
+/// The memory that a thread's operations use. A session outlives its worker, and so every
+/// operation.
 struct Session<'a> {
     setup: &'a Setup,
     info: ThreadInfo<'a>,
     requests: Requests,
-    /// One for each size so far. A peer that sends too much leaves fetches that outlast their size.
+    /// The state for each size so far. All are kept, since a receive may outlast its size's run.
     receive_states: Vec<Rc<ReceiveState>>,
     outgoing: Memory,
     incoming: Memory,
 }
 
-/// The way to the peer.
+/// The connection to the peer.
 struct Peer<'a, M: Mode> {
     worker: &'a Worker<M>,
     endpoint: Endpoint<M>,
-    /// For one-sided tests.
+    /// The key to the peer's buffer, in one-sided tests.
     key: Option<RemoteKey>,
 }
 
@@ -70,7 +71,7 @@ impl<'a> Session<'a> {
         let mut sizes = self.setup.parameters.sizes.iter();
         let outcome = sizes.try_for_each(|&size| self.drive(&peer, size, control));
         let outcome = outcome.map_err(|error| control.fail(error));
-        // Nothing is on its way after the last round, and after a failure nothing is wanted.
+        // Abort the endpoint: nothing is in flight after the last round, or wanted after a failure.
         peer.endpoint.abort();
         outcome
     }
@@ -106,7 +107,7 @@ impl<'a> Session<'a> {
             (&self.setup.parameters, self.info);
         let route = route::agree(self.setup, peer, size, control)?;
         let buffers = [self.outgoing.as_ptr(), self.incoming.as_ptr()];
-        // SAFETY: The buffers have that length, come from an allocator, and outlive the worker.
+        // SAFETY: The buffers have the validated length, are aligned, and outlive the worker.
         let payloads = &unsafe { Payloads::new(buffers, parameters, size, control.side()) }?;
         let receive_state = &Rc::clone(
             self.receive_states.push_mut(Rc::new(ReceiveState::new(payloads, parameters))),

@@ -12,7 +12,7 @@ use crate::control::{Control, Message};
 use crate::options::parameters::{Parameters, WaitMode};
 use crate::report::Route;
 
-/// The route at `size`, once both sides know theirs. This waits for the wire-up.
+/// Waits for the wire-up, agrees with the peer on emulation, and returns the route at `size`.
 pub(super) fn agree(
     setup: &Setup,
     peer: &Peer<'_, impl Mode>,
@@ -35,7 +35,7 @@ pub(super) fn agree(
         )
         .into());
     }
-    // What lands in a side's memory without its doing wakes nobody.
+    // A native put or atomic operation raises no event, so its target cannot sleep.
     let is_unheard = test.is_one_sided() && test.is_awaited() && !is_emulated;
     let can_sleep = test.layer == Layer::Protocol && !is_unheard;
     let wait_mode = match (unattended, sleeps && can_sleep) {
@@ -45,7 +45,7 @@ pub(super) fn agree(
     };
     let protocol = match (test.operation, protocol) {
         (Operation::SynchronousTag, _) => "synchronous rendezvous".to_owned(),
-        // The endpoint's tables are for data in one piece.
+        // The endpoint's protocol tables describe only contiguous data.
         _ if gathers && setup.parameters.has_several_segments() => {
             "messages gathered from segments".to_owned()
         }
@@ -62,7 +62,7 @@ fn path(setup: &Setup, peer: &Peer<'_, impl Mode>, size: usize) -> Result<Path> 
     let plain_bytes = report.emulation.iter().find(|(sizes, _)| sizes.contains(&size));
     let mut plain_bytes = plain_bytes.expect("the ranges cover every size").1.clone();
     let mut path = match (&peer.key, test.operation) {
-        // A transport's own put and get take one piece.
+        // A transport's put and get take only contiguous data, so segments are emulated.
         (Some(_), _) if setup.parameters.has_several_segments() => plain_bytes,
         (Some(key), Operation::Get) => key.get_path(size),
         (Some(key), Operation::Put) => key.put_path(size),
@@ -74,7 +74,7 @@ fn path(setup: &Setup, peer: &Peer<'_, impl Mode>, size: usize) -> Result<Path> 
         }
         (None, _) => report.message_path(size),
     };
-    // A transport's own messages take the first lane, whichever ucp would give the data to.
+    // A `uct` test sends on the first lane, even if ucp would pick another for this size.
     if peer.key.is_none() && test.layer == Layer::Transport {
         path.transport.clone_from(&report.lanes[0].transport);
         path.device.clone_from(&report.lanes[0].device);

@@ -22,13 +22,13 @@ pub(crate) struct Setup {
 
 /// Where the two sides run.
 pub(crate) struct Placement {
-    /// The client's and the server's.
+    /// The client's location, and then the server's.
     pub locations: [Location; 2],
     /// Whether the threads on this host outnumber their CPUs.
     pub is_oversubscribed: bool,
 }
 
-/// One of a side's threads.
+/// What a session knows of the thread that it runs on.
 #[derive(Clone, Copy)]
 pub(super) struct ThreadInfo<'a> {
     pub thread: usize,
@@ -54,7 +54,7 @@ impl Setup {
         Ok(Self { parameters, context, selection, length })
     }
 
-    /// Tells the peer where this side runs, and learns the same.
+    /// Tells the peer where this side runs, and learns where the peer does.
     pub(crate) fn exchange_locations(&self, control: &mut Control) -> Result<Placement> {
         let ours = Location::this()?;
         let Message::Location(theirs) = control.exchange(&Message::Location(ours.clone()))? else {

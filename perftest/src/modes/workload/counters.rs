@@ -1,4 +1,4 @@
-//! What a generator counts, and how that leaves its thread once a second.
+//! A generator's counters, which its thread hands to the main thread once a second.
 
 use std::sync::mpsc::{self, Receiver, Sender};
 
@@ -8,16 +8,16 @@ use crate::base::distribution::Recorder;
 
 const SECOND: u64 = 1_000_000_000;
 
-/// Within 0.4%, in 40 KiB for each track.
+/// Two digits keep latencies within 0.4%, in 40 KiB for each subflow.
 const DIGITS: u8 = 2;
 
 /// A generator's counts for the present slice of time.
 pub(super) struct ThreadCounters<'a> {
     status_sender: &'a StatusSender,
     present: Vec<Counters>,
-    /// Emptied by the process's main thread, so that the timed one only swaps.
+    /// Empty counters from the main thread, so that the timed thread only has to swap them in.
     spares: (Sender<Vec<Counters>>, Receiver<Vec<Counters>>),
-    /// The measured time, and the start of the present slice in it.
+    /// The measured part of the run, and the start of the present slice within it.
     measured: std::ops::Range<u64>,
     start: u64,
 }
@@ -52,8 +52,8 @@ impl<'a> ThreadCounters<'a> {
         self.measured.contains(&time)
     }
 
-    /// A rate counts what completes in the measured time, and a latency what is due in it. So an
-    /// overload shows in both: the one is not the offered load, and the other omits no straggler.
+    /// Records `count` operations. The rate counts what completes in the measured time, and the
+    /// latencies cover what is due in it. An overload then shows as a lower rate and a longer tail.
     #[inline]
     pub(super) fn record(&mut self, index: usize, [due, now]: [u64; 2], count: u64, legs: u64) {
         let (is_due, is_now) = (self.measures(due), self.measures(now));

@@ -1,4 +1,4 @@
-//! A rank's main thread: between the leader's connection and the threads that make the traffic.
+//! A follower's main thread, which relays between the leader and the worker threads.
 
 use std::collections::HashMap;
 use std::net::Shutdown;
@@ -27,7 +27,7 @@ use crate::options::arguments::Arguments;
 use crate::options::plan::Document;
 use crate::options::selection::silence_warnings;
 
-/// The leader may be held up by the reader of its output.
+/// The leader's time-out is long, because a slow reader of its output can block it.
 const LEADER_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) enum Event {
@@ -37,13 +37,13 @@ pub(super) enum Event {
     Gone,
 }
 
-/// A seat's way to the main thread.
+/// A worker thread's channel to the main thread.
 pub(super) struct StatusSender {
     pub thread_id: ThreadId,
     events: Sender<Event>,
 }
 
-/// The seats of one run.
+/// The worker threads of one run.
 #[derive(Default)]
 struct ThreadGroup {
     commands: HashMap<ThreadId, Sender<Command>>,
@@ -59,14 +59,14 @@ pub(super) fn join(address: &str, launch: &Launch, arguments: &Arguments) -> Res
     follow(&socket, launch, timeout + LEADER_TIMEOUT)
 }
 
-/// The same for the leader that started this process. That knows its rank, and reports its errors.
+/// Takes part in the plan of the parent process, which knows this rank and reports its errors.
 pub(crate) fn follow_parent() -> ExitCode {
     let launch = Launch { rank: 0, processes: None };
     let socket = interrupt::catch().and_then(|()| own_peer::inherited_socket()).map_err(Into::into);
     console::exit_code(socket.and_then(|socket| follow(&socket, &launch, Duration::MAX)))
 }
 
-/// The leader may take `timeout` to say its first word.
+/// Runs the leader's commands. The first may take `timeout` to come.
 fn follow(socket: &Socket, launch: &Launch, mut timeout: Duration) -> Result<()> {
     let gone = || error!(ConnectionReset, "the leader went away before the plan was over");
     let send_status = |status: &FollowerMessage| frames::send(socket, status).map_err(|_| gone());
@@ -82,7 +82,7 @@ fn follow(socket: &Socket, launch: &Launch, mut timeout: Duration) -> Result<()>
 
     let (mut group, mut last_received, mut last_sent) =
         (ThreadGroup::default(), Instant::now(), Instant::now());
-    // A write that fails leaves it to the reader to say why, which the leader may have told it.
+    // Failed writes are mostly ignored: the reading thread gets the leader's reason, if any.
     loop {
         match events.recv_timeout(HEARTBEAT) {
             Ok(Event::LeaderMessage(LeaderMessage::End(None))) => break,
@@ -112,7 +112,7 @@ fn follow(socket: &Socket, launch: &Launch, mut timeout: Duration) -> Result<()>
         }
         if let Err(error) = interrupt::check() {
             let _ = send_status(&FollowerMessage::Failed(error.to_string()));
-            // While there is a run, the leader halts it and collects what was measured.
+            // During a run, wait for the leader to halt it and collect the measurements.
             if group.threads.is_empty() {
                 return Err(error.into());
             }
@@ -127,7 +127,7 @@ fn follow(socket: &Socket, launch: &Launch, mut timeout: Duration) -> Result<()>
     Ok(())
 }
 
-/// Reads on a thread of its own, so that neither side's writes can wait for the other's.
+/// Reads on a separate thread, so that the two sides cannot block each other by writing.
 fn listen(socket: Socket, events: Sender<Event>) -> ucs::Result<()> {
     let read = move || {
         let mut frames = Frames::default();
@@ -167,7 +167,7 @@ impl ThreadGroup {
     fn prepare(&mut self, assignment: Assignment, events: &Sender<Event>) -> Result<()> {
         self.stop();
         let mut config = Config::from_env()?;
-        // The leader has warned, and peers that end in any order are no news.
+        // The leader has shown the warnings, and peers are expected to disconnect in any order.
         silence_warnings(&mut config);
         let plan =
             Document::parse(&assignment.text)?.plan(assignment.point, assignment.launched)?;
@@ -209,7 +209,7 @@ impl ThreadGroup {
 }
 
 impl StatusSender {
-    /// If the main thread is gone, so is the process in a moment.
+    /// Ignores an error, since the process is about to exit if the main thread has gone.
     pub(super) fn send(&self, event: Event) {
         let _ = self.events.send(event);
     }

@@ -1,8 +1,8 @@
 //! One thread's load: when operations are due, which they are, and how long they take.
 //!
-//! Latency counts from the time that an operation is due: in an open loop by its schedule, however
-//! late it is posted, and in a closed loop when the window has room. The clock is read once in a
-//! turn of the loop, so what is posted together shares one ticket.
+//! Latency counts from the time that an operation is due. In an open loop that is its scheduled
+//! time, however late it is posted. In a closed loop it is when the window has room. The clock is
+//! read once in each iteration, so operations that are posted together share one due time.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -22,10 +22,10 @@ pub(super) struct Generator<'a> {
     /// The running sums of the mix's weights.
     weights: Vec<f64>,
     sources: Vec<TrafficSource>,
-    /// For each flow that this thread starts, one for each entry of the mix.
+    /// One queue for each entry of the mix, in each flow that this thread initiates.
     queues: Vec<Queue<'a>>,
     pub counters: ThreadCounters<'a>,
-    /// Its capacity is the length of the trace.
+    /// The trace, which is full when this reaches its capacity.
     pub spans: Vec<TraceSpan>,
     /// The spans that are not complete yet.
     open_spans: usize,
@@ -33,15 +33,15 @@ pub(super) struct Generator<'a> {
     stop: u64,
 }
 
-/// What has a window and a schedule.
+/// A source of load, with its own window and schedule.
 struct TrafficSource {
-    /// Among the thread's flows.
+    /// The source's flows, as indices among those of the thread.
     flows: Range<usize>,
     arrivals: Option<Arrivals>,
     random: Rng,
-    /// Counts those that are `held`.
+    /// The incomplete operations, including those in `held`.
     outstanding: u64,
-    /// What the wire has had no room for.
+    /// Operations that are due, but for which the transport had no room.
     held: Option<Burst>,
 }
 
@@ -60,7 +60,7 @@ struct Queue<'a> {
     retired: u64,
 }
 
-/// Operations that were due together, up to the number `end`.
+/// Posted operations that were due together. Their numbers are below `end`.
 struct PendingBurst {
     due: u64,
     end: u64,
@@ -68,7 +68,7 @@ struct PendingBurst {
 }
 
 impl<'a> Generator<'a> {
-    /// `subflows` are those of `initiators`.
+    /// `subflows` has the index in the pattern of each of `initiators`.
     pub(super) fn new(
         pattern: &'a Pattern,
         (initiators, subflows): (impl Iterator<Item = Initiator<'a>>, &[usize]),
@@ -173,8 +173,8 @@ impl<'a> Generator<'a> {
         })
     }
 
-    /// Gives each unfinished operation the latency that it has so far, since to leave the slowest
-    /// out would flatter the rest. Those that were never posted are spread evenly over their time.
+    /// Records each unfinished operation with its latency so far, since omitting the slowest would
+    /// understate the tail. Operations that were never posted are spread evenly over their time.
     #[cold]
     pub(super) fn record_unfinished(&mut self, now: u64) {
         const STEPS: u64 = 1000;
@@ -217,7 +217,7 @@ impl<'a> Generator<'a> {
         if source.flows.len() * entries > 1 {
             queue = source.choose(&self.weights);
         } else if is_closed && !is_tracing {
-            // With nothing to choose, the whole window goes as one.
+            // With only one queue, post everything that the window allows as one burst.
             count = if batch == 1 { room } else { room - room % batch };
         }
         source.outstanding += count;
@@ -256,7 +256,7 @@ impl<'a> Generator<'a> {
 }
 
 impl TrafficSource {
-    /// Draws one of its queues.
+    /// Picks one of the source's queues at random, by the weights of the mix.
     #[inline]
     fn choose(&mut self, weights: &[f64]) -> usize {
         let (entries, fraction) = (weights.len(), self.random.f64());

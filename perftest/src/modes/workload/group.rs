@@ -1,4 +1,4 @@
-//! The leader's connections to its followers: the quorum, heartbeats, and who is to blame.
+//! The leader's connections to its followers: joining, heartbeats, and detecting failures.
 
 use std::os::fd::AsFd;
 use std::process::Child;
@@ -15,16 +15,16 @@ use crate::control;
 use crate::control::frames::Frames;
 use crate::control::{frames, network, own_peer};
 
-/// A follower that says nothing for this long is lost.
+/// A follower that sends nothing for this long is taken to be lost.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Group {
-    /// By rank.
+    /// The followers, indexed by rank.
     members: Vec<Member>,
-    /// Those that this process started. They do not outlive it.
+    /// The followers that this process started. They are killed when the group is dropped.
     children: Vec<Child>,
     last_sent: Instant,
-    /// A lost process is the likelier cause of the others' failures than they are of its loss.
+    /// A loss is reported before a failure, since a lost process usually makes the others fail.
     loss: Option<Error>,
     failure: Option<Error>,
 }
@@ -35,12 +35,13 @@ struct Member {
     join: Join,
     last_received: Instant,
     is_lost: bool,
-    /// Whether it has said why, so that its end is no news.
+    /// Whether the follower has reported a failure, so that its exit is expected.
     has_failed: bool,
 }
 
 impl Group {
-    /// Starts rank 0 and waits at `address` for the others. With no address it starts them all.
+    /// Starts rank 0 and waits at `address` for the other ranks. With no address, starts every
+    /// rank.
     pub(super) fn gather(address: Option<&str>, size: u32, timeout: Duration) -> Result<Self> {
         let mut listener = address.map(network::Listener::for_leader).transpose()?;
         let (members, children, last_sent) = (Vec::new(), Vec::new(), Instant::now());
@@ -82,7 +83,7 @@ impl Group {
         while self.members.len() < size as usize {
             interrupt::check()?;
             let handshake = listener.accept_next(Some(Instant::now() + TICK))?;
-            // Those who wait hear that we live, and one that has ended leaves its rank free.
+            // Send heartbeats to the waiting ranks, and free the rank of any that has exited.
             self.listen(Duration::ZERO)?;
             self.members.retain(|member| !member.is_lost);
             (self.loss, self.failure) = (None, None);
@@ -137,7 +138,7 @@ impl Group {
         self.members[rank as usize].is_lost
     }
 
-    /// Fails if a follower has.
+    /// Fails if any follower has failed or been lost.
     pub(super) fn health(&self) -> Result<()> {
         self.loss.as_ref().or(self.failure.as_ref()).cloned().map_or(Ok(()), Err)
     }
@@ -149,7 +150,7 @@ impl Group {
 
     pub(super) fn send(&mut self, rank: u32, message: &LeaderMessage) {
         let member = &self.members[rank as usize];
-        // Whether it has ended or is silent shows when its last words have been read.
+        // Leave the diagnosis to `listen`, which first reads what the follower has sent.
         if !member.is_lost && frames::send(&member.socket, message).is_err() {
             let _ = member.socket.shutdown(std::net::Shutdown::Read);
         }
@@ -159,7 +160,7 @@ impl Group {
         (0..self.members.len() as u32).for_each(|rank| self.send(rank, message));
     }
 
-    /// Waits up to `timeout`, and returns what the seats have said, with their ranks.
+    /// Waits up to `timeout`, and returns the worker threads' statuses, with their ranks.
     pub(super) fn listen(
         &mut self,
         timeout: Duration,
@@ -208,12 +209,12 @@ impl Group {
         Ok(statuses)
     }
 
-    /// Sends the followers home, with the reason if the plan has failed.
+    /// Tells the followers to exit, with the reason if the plan has failed.
     pub(super) fn end(mut self, reason: Option<String>) {
         for member in &self.members {
             let _ = frames::send(&member.socket, &LeaderMessage::End(reason.clone()));
         }
-        // To close a connection with unread bytes would reset it, and could lose that order.
+        // Keep reading: closing with unread bytes resets a connection, and could lose the message.
         let deadline = Instant::now() + 2 * HEARTBEAT;
         while self.members.iter().any(|it| !it.is_lost) && Instant::now() < deadline {
             self.last_sent = Instant::now();

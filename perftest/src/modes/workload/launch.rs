@@ -6,9 +6,9 @@ use ucs::{Result, error};
 
 use crate::options::arguments::{PlanFlags, process_count};
 
-/// The variables for the rank and the size: Open MPI's, MPICH's and its kin's, and Slurm's. An
-/// `mpirun` inside an allocation leaves Slurm's as they were, so those come last. A batch script
-/// has no step, and is no rank.
+/// The variables for the rank and the size in Open MPI, MPICH, MVAPICH and Slurm. An `mpirun`
+/// inside an allocation leaves Slurm's variables set, so those come last. A Slurm batch script has
+/// no step size, and so is not taken for a rank.
 const LAUNCHERS: [[&str; 2]; 4] = [
     ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
     ["PMI_RANK", "PMI_SIZE"],
@@ -18,7 +18,7 @@ const LAUNCHERS: [[&str; 2]; 4] = [
 
 pub(super) struct Launch {
     pub rank: u32,
-    /// `None` leaves it to the plan.
+    /// The number of processes, or `None` to take it from the plan.
     pub processes: Option<u32>,
 }
 

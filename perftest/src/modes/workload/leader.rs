@@ -16,9 +16,9 @@ use crate::base::{affinity, console, interrupt};
 use crate::options::arguments::Arguments;
 use crate::options::plan::{Document, Plan, Text, Timeline};
 
-/// For touching all buffers and making all connections.
+/// How long the followers may take to touch all buffers and make all connections.
 const SET_UP_TIME: Duration = Duration::from_secs(120);
-/// For a seat to answer, beyond the time that the plan gives it.
+/// How long a worker thread may take to answer, beyond the time that the plan gives it.
 const GRACE: Duration = Duration::from_secs(10);
 
 pub(super) struct Leader<'a> {
@@ -42,7 +42,7 @@ struct PlanRun<'a, 'b> {
     output: &'b mut PlanOutput,
     plan: &'a Plan,
     stages: BTreeMap<(u32, ThreadId), Stage>,
-    /// One for each pattern.
+    /// The totals of each pattern.
     totals: Vec<Totals<'a>>,
 }
 
@@ -50,7 +50,7 @@ impl Leader<'_> {
     pub(super) fn run(&self, processes: u32, config: &Config) -> ucp::Result<()> {
         let flags = &self.arguments.plan;
         affinity::pin(&self.arguments.cpus)?;
-        // Bad settings show once, and before anything starts.
+        // Report bad settings once, before any process starts.
         Context::builder().config(config.clone()).build()?;
         self.try_settings(config)?;
         let mut output = PlanOutput::new(self.arguments, config)?;
@@ -64,7 +64,7 @@ impl Leader<'_> {
         Ok(outcome?.and(closed)?)
     }
 
-    /// Makes a context for each pattern that runs on this host, for its errors and its warnings.
+    /// Makes a context for each pattern that runs on this host, to show its errors and warnings.
     fn try_settings(&self, config: &Config) -> ucp::Result<()> {
         let (is_all_here, mut tried) = (self.arguments.plan.leader.is_none(), BTreeSet::new());
         for point in 0..self.document.points() {
@@ -80,7 +80,8 @@ impl Leader<'_> {
         Ok(())
     }
 
-    /// The outer error ends the plan. The inner one is that of a run which left work unfinished.
+    /// Runs each point of the sweeps. The outer error ends the plan, and the inner one means that a
+    /// run left operations unfinished.
     fn run_points(&self, group: &mut Group, output: &mut PlanOutput) -> Result<Result<()>> {
         let (locations, mut verdict) = (group.locations(), Ok(()));
         for point in 0..self.document.points() {
@@ -155,7 +156,7 @@ impl Leader<'_> {
     }
 }
 
-/// The threads of these ranks, and the CPUs that they have between them.
+/// Counts the threads of these ranks, and the CPUs that they share.
 fn threads_and_cpus(plan: &Plan, locations: &[Location], ranks: &[u32]) -> [usize; 2] {
     let (mut threads, mut cpus) = (0, BTreeSet::<usize>::new());
     for pattern in &plan.patterns {
@@ -179,7 +180,7 @@ impl PlanRun<'_, '_> {
         self.barrier(Stage::Drained, warm_up + duration + cool_down + drain + GRACE)
     }
 
-    /// Collects the last counts, whatever has happened, and names the process that is to blame.
+    /// Halts the run and collects the last counts, even after a failure. Names any failed process.
     fn halt(&mut self) -> Result<()> {
         self.group.broadcast(&LeaderMessage::Halt);
         let outcome = self.barrier(Stage::Halted, GRACE);

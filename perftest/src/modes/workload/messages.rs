@@ -1,8 +1,9 @@
-//! What the leader and its followers say.
+//! The messages between the leader and its followers.
 //!
-//! A run has four barriers. Each seat is `Ready` after `Prepare` and the cards, has `Drained` some
-//! time after `Start`, and has `Halted` after `Halt`. It keeps its connections until the next
-//! `Prepare` or the `End`, so that no peer takes their closing for a fault.
+//! A run has four barriers. Each worker thread is `Ready` after `Prepare` and its peers'
+//! `PeerInfo`, has `Drained` some time after `Start`, and has `Halted` after `Halt`. A thread keeps
+//! its connections until the next `Prepare` or the `End`, so that no peer takes their closing for a
+//! failure.
 
 use std::time::Duration;
 
@@ -16,14 +17,13 @@ use crate::options::plan::Text;
 
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// One thread of one pattern, in some process.
+/// Identifies a worker thread within its process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct ThreadId {
     pub pattern: usize,
     pub thread: u32,
 }
 
-/// From the leader.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum LeaderMessage {
     Heartbeat,
@@ -31,7 +31,7 @@ pub(super) enum LeaderMessage {
     PeerInfo(ThreadId, usize, PeerInfo),
     Start,
     Halt,
-    /// With the reason, if the plan has failed.
+    /// The plan is over. The text is the reason, if it has failed.
     End(Option<String>),
 }
 
@@ -43,7 +43,7 @@ pub(super) struct Assignment {
     pub rank: u32,
     /// The ranks on the same host, in order.
     pub neighbours: Vec<u32>,
-    /// Whether their threads outnumber their CPUs.
+    /// Whether the threads of those ranks outnumber their CPUs.
     pub is_oversubscribed: bool,
     pub checked: bool,
     pub traces: bool,
@@ -59,7 +59,6 @@ pub(super) struct Join {
     pub location: Location,
 }
 
-/// From a follower.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum FollowerMessage {
     Heartbeat,
@@ -67,20 +66,21 @@ pub(super) enum FollowerMessage {
     Status(ThreadId, ThreadStatus),
 }
 
-/// A track goes by the index of its flow times the length of the mix, plus that of its entry.
+/// A worker thread's report. A subflow's index is its flow's index times the length of the mix,
+/// plus its entry's index in the mix.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum ThreadStatus {
-    /// For the other end of a flow.
+    /// A flow's index, and what the leader must forward to that flow's other end.
     PeerInfo(usize, PeerInfo),
     FlowRoute(usize, FlowRoute),
     Ready,
-    /// What one track did in the slice that follows.
+    /// One subflow's counts in the slice that the next `Slice` ends.
     Counters {
         subflow: usize,
         completed: u64,
         latencies: Distribution,
     },
-    /// The end of a second of the measured time, or of less. What follows that time has none.
+    /// Ends a slice of up to a second. A slice after the measured time has a length of zero.
     Slice {
         seconds: f64,
     },
@@ -91,15 +91,15 @@ pub(super) enum ThreadStatus {
     Halted,
 }
 
-/// The life of operations that were posted together, in nanoseconds since the start.
+/// The times of operations that were posted together, in nanoseconds since the start.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct TraceSpan {
     pub subflow: usize,
     pub first: u64,
     pub count: u64,
     pub due: u64,
-    /// Before and after the post.
+    /// The times before and after the post.
     pub post: [u64; 2],
-    /// Before and after the poll that found the last of them complete.
+    /// The times before and after the poll that found the last operation complete.
     pub poll: Option<[u64; 2]>,
 }

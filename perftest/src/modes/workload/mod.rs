@@ -1,8 +1,8 @@
 //! `--plan`: concurrent patterns of traffic among many processes.
 //!
 //! The `leader` sends no traffic. It takes the `follower`s through each run in step, and merges
-//! what they measure into `totals`. A follower has a `thread_id`, which is a thread, for each of its
-//! parts in a pattern, and there a `generator` makes the load.
+//! their measurements into `totals`. A follower has a `worker_thread` for each of its parts in a
+//! pattern, on which a `generator` makes the load.
 #![forbid(unsafe_code)]
 
 mod counters;

@@ -20,14 +20,14 @@ use crate::report::{Record, csv_field, plan_text};
 const TRACE_HEADER: &str = "pattern,point,initiator,target,thread,endpoint,operation,size,number,\
     count,due_ns,post_start_ns,post_end_ns,poll_start_ns,poll_end_ns";
 
-/// Where they go.
+/// The destinations of a plan's results.
 pub(super) struct PlanOutput {
     record: Record,
     is_csv: bool,
     is_first: bool,
     has_interim_lines: bool,
     checked: bool,
-    /// With the first error in writing it.
+    /// The trace's file and path, and the first error in writing it.
     trace: Option<(BufWriter<File>, PathBuf, io::Result<()>)>,
 }
 
@@ -57,7 +57,7 @@ impl PlanOutput {
         }
     }
 
-    /// `None` means that the pattern has no such track.
+    /// Writes a row of the trace. `None` means that the pattern has no such subflow.
     pub(super) fn trace(&mut self, plan: &Plan, pattern: &Pattern, span: &TraceSpan) -> Option<()> {
         let TraceSpan { subflow, first, count, due, post: [before, after], poll } = *span;
         let Flow { initiator, target, thread, endpoint } =

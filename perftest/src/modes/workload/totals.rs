@@ -9,7 +9,7 @@ use crate::base::distribution::Distribution;
 use crate::ops::traffic::FlowRoute;
 use crate::options::plan::{Pattern, Timeline};
 
-/// The most points in a series. A run of more seconds has several in each.
+/// The most points in a series. In a longer run, each point covers several seconds.
 const MAX_POINTS: u64 = 3600;
 
 /// A rank and a thread.
@@ -21,14 +21,14 @@ pub(super) struct Totals<'a> {
     pub unfinished: u64,
     /// For each thread that starts operations, the seconds that it has measured.
     seconds: HashMap<Owner, f64>,
-    /// The length of a point, and of the measured time.
+    /// The seconds that one point covers, and the seconds of the whole measured time.
     interval: f64,
     duration: f64,
-    /// The points that some thread has yet to pass.
+    /// The points for which some thread has not reported yet.
     open: BTreeMap<u64, Sums>,
     series: Vec<SeriesPoint>,
-    /// The latencies of the latest point, and those that ended after the measured time, which the
-    /// last point takes.
+    /// `latest` has the latencies of the latest point. `late` has those that ended after the
+    /// measured time, which are added to the last point.
     latest: Distribution,
     late: Distribution,
 }
@@ -40,7 +40,7 @@ pub(super) struct Subflow {
     latencies: Distribution,
 }
 
-/// The sum of some tracks. In a point that is still open, the rates are counts.
+/// Sums over some subflows. In a point that is still open, the rates are still counts.
 #[derive(Default)]
 pub(super) struct Sums {
     completed: u64,
@@ -49,10 +49,10 @@ pub(super) struct Sums {
     latencies: Distribution,
 }
 
-/// Its fields are part of the format of `--json`.
+/// A point of the series. These fields are part of the format of `--json`.
 #[derive(Clone, Copy, Serialize)]
 pub(super) struct SeriesPoint {
-    /// The end of its interval.
+    /// The end of the point's interval.
     pub second: f64,
     pub messages_per_second: f64,
     pub bytes_per_second: f64,
@@ -77,7 +77,7 @@ impl<'a> Totals<'a> {
         }
     }
 
-    /// `None` means that there is no such track.
+    /// Adds a subflow's counts. `None` means that there is no such subflow or thread.
     pub(super) fn add(
         &mut self,
         owner: Owner,
@@ -100,7 +100,7 @@ impl<'a> Totals<'a> {
         Some(())
     }
 
-    /// Returns the point that this completes, if any.
+    /// Ends a thread's slice, and returns the point that this completes, if any.
     pub(super) fn end_slice(&mut self, owner: Owner, seconds: f64) -> Option<SeriesPoint> {
         *self.seconds.get_mut(&owner)? += seconds.clamp(0.0, 1.0);
         let slowest = self.seconds.values().copied().fold(f64::MAX, f64::min);
@@ -108,7 +108,7 @@ impl<'a> Totals<'a> {
         if slowest >= end || self.is_over(slowest) { self.close_point(slowest) } else { None }
     }
 
-    /// The series, with what a run that was cut short has left open.
+    /// Closes any points that an interrupted run has left open, and returns the series.
     pub(super) fn series(&mut self) -> &[SeriesPoint] {
         while self.close_point(self.seconds()).is_some() {}
         self.latest.merge(&std::mem::take(&mut self.late));
@@ -122,7 +122,7 @@ impl<'a> Totals<'a> {
         self.seconds.values().copied().fold(0.0, f64::max)
     }
 
-    /// Rates add up, each over the time that its own thread has measured.
+    /// Sums subflows. Each one's rate is taken over the time that its own thread has measured.
     pub(super) fn sum(&self, subflows: impl Iterator<Item = usize>) -> Sums {
         let (mut figures, entries) = (Sums::default(), self.pattern.mix.len());
         for index in subflows {
@@ -170,7 +170,7 @@ impl Sums {
         self.latencies.merge(latencies);
     }
 
-    /// `fields`, with these figures added.
+    /// Adds these sums to `fields`.
     pub(super) fn into_json(self, mut fields: Value) -> Value {
         fields["completed"] = json!(self.completed);
         fields["messages_per_second"] = json!(self.operations);

@@ -1,4 +1,4 @@
-//! One thread's part in a pattern, from its context to its last count.
+//! A thread that runs one pattern's flows: connecting, generating load, and reporting.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -48,7 +48,7 @@ impl WorkerThread<'_> {
             self.status_sender.fail(format!("{origin}: pattern {name:?}: {error}"));
         }
         self.status_sender.send_status(ThreadStatus::Halted);
-        // The connections last until no peer is looking.
+        // Keep the connections until the next run or the end, when no peer uses them any more.
         self.commands.iter().for_each(drop);
     }
 
@@ -56,7 +56,7 @@ impl WorkerThread<'_> {
         &self.plan.patterns[self.status_sender.thread_id.pattern]
     }
 
-    /// The flows that end here, with their indices.
+    /// The flows that have an end on this thread, with their indices.
     fn flows(&self) -> impl Iterator<Item = (usize, &Flow)> {
         let (rank, thread) = (self.assignment.rank, self.status_sender.thread_id.thread);
         let is_here =
@@ -64,7 +64,8 @@ impl WorkerThread<'_> {
         self.pattern().flows.iter().enumerate().filter(move |(_, flow)| is_here(flow))
     }
 
-    /// A generator for one use of the plan's seed.
+    /// A random generator derived from the plan's seed. Each value of `uses` gives another
+    /// sequence.
     fn random(&self, uses: [usize; 3]) -> Rng {
         let seed = |seed, salt: usize| Rng::with_seed(seed).u64(..) ^ salt as u64;
         Rng::with_seed(
@@ -75,7 +76,8 @@ impl WorkerThread<'_> {
         )
     }
 
-    /// Makes the station in `place`, and connects it. `None` means that the run was called off.
+    /// Makes the thread's context in `place`, and connects it. `None` means that the run was
+    /// cancelled.
     fn prepare<'s>(
         &self,
         place: &'s mut Option<ThreadContext>,
@@ -93,7 +95,8 @@ impl WorkerThread<'_> {
                 batch,
                 completion,
                 checked,
-                // So that no payload is like the last one in its slot.
+                // One more payload than slots makes each payload differ from the last one in its
+                // slot.
                 library: if checked { window + 1 } else { 1 },
                 draws: false,
                 seed: self.random([0, index, number]).u64(..),
@@ -132,7 +135,7 @@ impl WorkerThread<'_> {
         Ok(Some(thread_context))
     }
 
-    /// The pattern's threads on this host take its CPUs in turn.
+    /// Pins this thread. The pattern's threads on this host take its CPUs in turn.
     fn pin(&self) -> Result<()> {
         let (pattern, Assignment { rank, neighbours, .. }) = (self.pattern(), self.assignment);
         let earlier = pattern.ranks().into_iter().filter(|it| it < rank && neighbours.contains(it));
@@ -188,7 +191,7 @@ impl WorkerThread<'_> {
         outcome.map(drop)
     }
 
-    /// The timed loop. `false` means that it never started.
+    /// Runs the timed loop. `false` means that the run was cancelled before it started.
     fn run_until_halted(
         &self,
         thread_context: &ThreadContext,

@@ -1,8 +1,8 @@
 //! Where each message lies in a buffer, and the patterns that `-V` checks.
 //!
-//! Each side numbers its messages from 1, through the warm-up and the run. Without `-V` they all
-//! share one slot, as in UCX's benchmark: operations that overlap there only blend bytes that
-//! nobody reads. With it, a round has no more messages than there are slots.
+//! Each side numbers its messages from 1, through the warm-up and the run. Without `-V` all
+//! messages share one slot, as in UCX's benchmark, where overlapping operations only mix bytes that
+//! nobody reads. With `-V`, a round has no more messages than there are slots.
 
 mod rounds;
 
@@ -27,7 +27,7 @@ use crate::options::segments::Segments;
 pub(crate) struct Slots {
     base: *mut u8,
     geometry: Geometry,
-    /// Where in its slot a message's last byte is.
+    /// The offset of a message's last byte in its slot.
     last: usize,
 }
 
@@ -64,7 +64,7 @@ impl Slots {
     /// Where a message starts, in this buffer and in the peer's.
     #[inline(always)]
     pub(crate) fn offset(self, number: u64) -> usize {
-        // The processor guesses a branch, which keeps the arithmetic out of an unchecked ping-pong.
+        // A predicted branch keeps the arithmetic off the critical path of an unchecked ping-pong.
         if self.geometry.slots == 1 {
             return 0;
         }
@@ -82,22 +82,22 @@ impl Slots {
         LocalBuffer { segments, ..LocalBuffer::new(self.pointer(number), self.size()) }
     }
 
-    /// Ends a message with its number, by which a put's target sees it arrive.
+    /// Writes a message's number into its last byte, which the target of a put polls.
     #[inline(always)]
     pub(crate) fn mark(self, number: u64) {
         self.last_byte(number).store(number as u8, Ordering::Relaxed);
     }
 
-    /// Whether a put has replaced the mark of the message before. Any change counts, so that a
-    /// damaged mark is reported by the check, and not waited for.
+    /// Whether a put has replaced the previous message's mark. Any change counts, so that a damaged
+    /// mark fails the check instead of causing a hang.
     #[inline(always)]
     pub(crate) fn has_landed(self, number: u64) -> bool {
         self.last_byte(number).load(Ordering::Acquire) != (number - 1) as u8
     }
 
-    /// Watches for that for a moment, for a put that lands with no progress on this side.
+    /// Polls the mark briefly, for a put that arrives without any progress on this side.
     ///
-    /// A few other reads go between the polls. On an EPYC, a loop that reads nothing but the line
+    /// A few unrelated reads separate the polls. On an EPYC, a loop that reads only the cache line
     /// which the peer is trying to write nearly doubles the latency, however it is paced.
     #[inline(always)]
     pub(crate) fn lands_soon(self, number: u64) -> bool {
@@ -127,7 +127,7 @@ impl Slots {
     /// No operation may be using their slots.
     pub(crate) unsafe fn fill(self, numbers: Range<u64>, sender: Side, corrupt: Option<u64>) {
         for number in numbers {
-            // SAFETY: The caller's promise.
+            // SAFETY: The caller ensures that no operation uses the slot.
             let bytes = unsafe { self.bytes(number) };
             write_pattern(bytes, number, sender, 0);
             if corrupt == Some(number) && !bytes.is_empty() {
@@ -142,7 +142,7 @@ impl Slots {
     /// No operation may be using the slots.
     pub(crate) unsafe fn poison(self, numbers: Range<u64>, sender: Side) {
         for number in numbers {
-            // SAFETY: The caller's promise.
+            // SAFETY: The caller ensures that no operation uses the slot.
             let bytes = unsafe { self.bytes(number) };
             write_pattern(bytes, number, sender, u64::MAX);
             bytes.last_mut().into_iter().for_each(|mark| *mark = (number - 1) as u8);
@@ -154,7 +154,7 @@ impl Slots {
     /// # Safety
     /// The message must have arrived.
     pub(crate) unsafe fn check(self, number: u64, sender: Side) -> Result<()> {
-        // SAFETY: The caller's promise.
+        // SAFETY: The message has arrived, so no operation uses its slot.
         let Some((&last, body)) = unsafe { self.bytes(number) }.split_last() else { return Ok(()) };
         let compare = |offset: usize, found: u8, expected: u8| match found == expected {
             true => Ok(()),
@@ -180,14 +180,14 @@ impl Slots {
     /// # Safety
     /// Nothing else may touch the slot while the result is in use.
     pub(crate) unsafe fn slot<'a>(self, number: u64) -> &'a mut [u8] {
-        // SAFETY: `new` vouches for the memory, and the caller for its being ours alone.
+        // SAFETY: `new` vouches for the memory, and the caller for exclusive access to it.
         unsafe { slice::from_raw_parts_mut(self.pointer(number), self.geometry.stride) }
     }
 
     /// # Safety
     /// Nothing else may touch the slot while the result is in use.
     unsafe fn bytes<'a>(self, number: u64) -> &'a mut [u8] {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller ensures exclusive access to the slot.
         &mut (unsafe { self.slot(number) })[..self.size()]
     }
 }
@@ -203,7 +203,7 @@ fn write_pattern(bytes: &mut [u8], number: u64, sender: Side, invert: u64) {
     *last = number as u8;
 }
 
-/// Depends on all three, so that data from another message, side or offset is wrong.
+/// A word of the pattern. It differs for each message, side and offset.
 fn word(number: u64, sender: Side, index: usize) -> u64 {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
     let mix = |value: u64| (value ^ value >> 32).wrapping_mul(ODD).rotate_left(32);

@@ -1,4 +1,4 @@
-//! Readying a side's buffers for a round, and checking what the round brought.
+//! Preparing a side's buffers for a round, and checking what has arrived in them.
 
 use std::ops::Range;
 
@@ -13,12 +13,12 @@ pub(crate) struct Payloads {
     pub buffers: Buffers,
     /// How an outgoing message lies in its slot, if it is sent from segments.
     pub gathered: Option<Segments>,
-    /// The same for an incoming one.
+    /// How an incoming message lies in its slot, if it is received into segments.
     pub scattered: Option<Segments>,
     /// The number of the message that is to have one wrong byte.
     pub corrupt: Option<u64>,
     side: Side,
-    /// Who writes what arrives.
+    /// The side that sends the incoming messages.
     peer: Side,
     is_atomic: bool,
     is_checked: bool,
@@ -37,7 +37,7 @@ impl Payloads {
         let (geometry, segments) = (parameters.geometry(size)?, parameters.segments(size)?);
         let gathered = parameters.gathers.then(|| segments.clone());
         let scattered = parameters.scatters.then_some(segments);
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller vouches for the buffers, and the geometry is for these segments.
         let slots = |base, segments| unsafe { Slots::new(base, geometry, segments) };
         Ok(Self {
             buffers: Buffers {
@@ -54,7 +54,7 @@ impl Payloads {
         })
     }
 
-    /// Writes a round's messages, and readies the places for the peer's.
+    /// Writes a round's outgoing messages, and prepares the slots for the incoming ones.
     ///
     /// # Safety
     /// No operation may be under way, on either side.
@@ -63,7 +63,7 @@ impl Payloads {
         if self.is_atomic {
             Word::of(incoming).reset(numbers.start);
         } else if self.is_checked {
-            // SAFETY: The caller's promise.
+            // SAFETY: The caller ensures that no operation is under way.
             unsafe {
                 outgoing.fill(numbers.clone(), self.side, self.corrupt);
                 incoming.poison(numbers.clone(), self.peer);
@@ -87,21 +87,21 @@ impl Payloads {
             let word = Word::of(incoming);
             return word.check(word.load(), number, self.peer);
         }
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller ensures that the message has arrived and that its slot is idle.
         unsafe {
             self.scattered.iter().for_each(|segments| segments.compact(incoming.slot(number)));
             incoming.check(number, self.peer)
         }
     }
 
-    /// The same for the puts or atomics of a whole round.
+    /// Checks the puts or the atomic operations of a whole round.
     ///
     /// # Safety
     /// All of them must have taken effect.
     pub(crate) unsafe fn check_round(&self, numbers: Range<u64>) -> Result<()> {
-        // A word shows only the last.
+        // Only the last atomic operation's value is still in the word.
         let first = if self.is_atomic { numbers.end - 1 } else { numbers.start };
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller ensures that all of the operations have taken effect.
         (first..numbers.end).try_for_each(|number| unsafe { self.check(number) })
     }
 

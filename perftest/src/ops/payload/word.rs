@@ -1,7 +1,7 @@
 //! The word on which an atomic test works.
 //!
-//! Whatever the update, operation `n` takes the word from `n - 1` to `n`. So its target can see it
-//! arrive, and both what it fetches and what it leaves can be checked.
+//! For every kind of update, operation `n` changes the word from `n - 1` to `n`. So the target can
+//! see an operation arrive, and both the fetched and the remaining value can be checked.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
@@ -37,7 +37,7 @@ impl Word {
         Atomic { operation, width: self.width, value, compare: self.wrap(number - 1) }
     }
 
-    /// Gives it the value that operation `number` expects.
+    /// Sets the word to the value that operation `number` expects.
     pub(crate) fn reset(self, number: u64) {
         let Self { pointer, width } = self;
         let swap = AtomicOperation::Swap;
@@ -45,7 +45,7 @@ impl Word {
         unsafe { Atomic { operation: swap, width, value: number - 1, compare: 0 }.apply(pointer) };
     }
 
-    /// Whether an operation has changed it. A wrong value is for the check to report.
+    /// Whether an operation has changed the word. Any change counts; `check` reports a wrong one.
     #[inline(always)]
     pub(crate) fn has_landed(self, number: u64) -> bool {
         self.load() != self.wrap(number - 1)
@@ -53,7 +53,7 @@ impl Word {
 
     #[inline(always)]
     pub(crate) fn load(self) -> u64 {
-        // SAFETY: As in `reset`.
+        // SAFETY: A buffer is aligned, and no shorter than a cache line.
         unsafe {
             match self.width {
                 Width::U32 => {

@@ -25,17 +25,17 @@ pub(crate) struct Active<'a, M: Mode, const PLAIN: bool> {
     receive_state: &'a ReceiveState,
 }
 
-/// What the handlers and their callbacks use. It must outlive the worker.
+/// The state that the handlers and their callbacks use. It must outlive the worker.
 pub(crate) struct ReceiveState {
     slots: Slots,
     scattered: Option<Segments>,
     copies: bool,
     is_checked: bool,
-    /// The same in both directions.
+    /// The header of every message, in both directions.
     header: Box<[u8]>,
     /// The number of the last message that reached the handler.
     last_received: Cell<u64>,
-    /// The rendezvous whose data is still on its way.
+    /// The number of rendezvous receives whose data has not arrived.
     fetching: Cell<usize>,
     is_confirmed: Cell<bool>,
     failure: OnceCell<Error>,
@@ -80,7 +80,7 @@ impl<M: Mode, const PLAIN: bool> TimedOps for Active<'_, M, PLAIN> {
         self.send(DATA, number, self.connection.outgoing(number))
     }
 
-    /// Fetches may end in any order, so none counts until all have.
+    /// Rendezvous receives may end in any order, so no message counts until all of them have.
     #[inline(always)]
     fn has_arrived(&self, number: u64) -> bool {
         self.receive_state.last_received.get() >= number && self.receive_state.fetching.get() == 0
@@ -145,7 +145,7 @@ impl ReceiveState {
     fn fetch(&self, number: u64, message: ActiveMessage<'_, impl Mode>) {
         let context = ptr::from_ref(self).cast_mut().cast();
         let local = self.slots.buffer(number, self.scattered.as_ref());
-        // SAFETY: The slot and the inbox outlive the worker.
+        // SAFETY: The slot and this state outlive the worker.
         let posted = unsafe {
             receive_active(message, local, Options::new().callback(Self::fetched, context))
         };
@@ -157,9 +157,9 @@ impl ReceiveState {
     }
 
     /// # Safety
-    /// `receive_state` must point to a live inbox.
+    /// `receive_state` must point to a live `ReceiveState`.
     unsafe fn fetched(receive_state: *mut (), result: Result<Summary>) {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller vouches for the pointer.
         let receive_state = unsafe { &*receive_state.cast::<Self>() };
         receive_state.fetching.update(|count| count - 1);
         if let Err(error) = result {
@@ -176,7 +176,7 @@ impl ReceiveState {
         self.fail(ucs::error!(Io, "active message {number} has {fault}").into());
     }
 
-    /// The message stays unfetched for good, so that the wait for it finds the failure.
+    /// Records a failure. The message never counts as arrived, so the wait for it finds the error.
     fn fail(&self, error: Error) {
         self.fetching.update(|count| count + 1);
         let _ = self.failure.set(error);

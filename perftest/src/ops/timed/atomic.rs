@@ -16,10 +16,10 @@ use crate::ops::post::transport::Post;
 use crate::ops::post::{LocalBuffer, protocol};
 use crate::ops::waiter::Waiter;
 
-/// The operations of a test.
+/// The atomic operations of a test.
 pub(crate) struct Updates {
     update: Update,
-    /// This side's, which is as wide as the peer's.
+    /// This side's word, which is as wide as the peer's.
     word: Word,
     corrupt: Option<u64>,
 }
@@ -36,7 +36,7 @@ pub(crate) struct Transport<'a, const PLAIN: bool> {
     /// Where the peer's word is.
     pub address: u64,
     pub updates: Updates,
-    /// Where fetched values go. It outlives the endpoint.
+    /// The destination of fetched values, which outlives the endpoint.
     pub results: &'a Window,
 }
 

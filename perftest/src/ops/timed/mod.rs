@@ -1,4 +1,4 @@
-//! One kind of operation at one layer, in the shape that the timed loops need.
+//! The operations that the timed loops run: one type for each kind of operation at each layer.
 //!
 //! | | `uct` | `ucp` |
 //! |---|---|---|
@@ -28,13 +28,14 @@ use crate::ops::waiter::Waiter;
 /// answers, and yet not between an arrival and the reply.
 pub(crate) const PING_PONG_DEPTH: u64 = 2;
 
-/// A connection to the peer. Operations go by the numbers of their messages, which rise by one.
+/// One kind of operation on a connection. Operations are identified by consecutive numbers.
 pub(crate) trait TimedOps: Sized {
-    /// Each link is compiled twice. The [plain](crate::options::parameters::Parameters::is_plain) one, and
-    /// the loops around it, look at no option.
+    /// Each implementation is compiled twice. The
+    /// [plain](crate::options::parameters::Parameters::is_plain) copy, and the loops around it,
+    /// test no option.
     const PLAIN: bool;
 
-    /// Whether its operations are puts, whose arrival shows in their last byte.
+    /// Whether the operations are puts, whose arrival shows in their last byte.
     const PUTS: bool = false;
 
     fn completions(&self) -> &impl Completions;
@@ -42,13 +43,13 @@ pub(crate) trait TimedOps: Sized {
     /// Starts an operation, once there is room for it.
     fn start(&mut self, number: u64, waiter: &mut Waiter<'_>) -> Result<()>;
 
-    /// Whether an operation within the window has let go of its buffer.
+    /// Whether an operation within the window has released its buffer.
     #[inline(always)]
     fn is_complete(&self, number: u64) -> bool {
         self.completions().is_complete(number)
     }
 
-    /// What a complete operation found in the peer's word, if it is of a kind that fetches that.
+    /// The value that a completed atomic operation fetched, if it fetches one.
     fn fetched(&self, _number: u64) -> Option<u64> {
         None
     }
@@ -59,7 +60,7 @@ pub(crate) trait TimedOps: Sized {
         Ok(())
     }
 
-    /// Whether an expected message is here, all of it.
+    /// Whether an expected message has arrived in full.
     fn has_arrived(&self, number: u64) -> bool;
 
     /// Tells the peer that its messages before `end` have arrived. Only messages need this.
@@ -72,13 +73,13 @@ pub(crate) trait TimedOps: Sized {
 
     fn progress(&mut self) -> Result<()>;
 
-    /// Fails if an operation has. A failed one never completes, so only a long wait need ask.
+    /// Fails if any operation has failed. A failed one never completes, so only a long wait checks.
     fn health(&self) -> Result<()> {
         self.completions().health()
     }
 }
 
-/// What the links of one layer have in common.
+/// The tracking of completions, which the operations of one layer share.
 pub(crate) trait Completions {
     /// See [`TimedOps::is_complete`].
     fn is_complete(&self, number: u64) -> bool;
@@ -88,7 +89,8 @@ pub(crate) trait Completions {
         Ok(())
     }
 
-    /// What to sleep on until there is progress to make. `None` means that it must not sleep now.
+    /// Arms the worker, and returns the descriptor to sleep on. `None` means that there is work
+    /// now.
     fn arm(&self) -> Result<Option<BorrowedFd<'_>>> {
         Ok(None)
     }

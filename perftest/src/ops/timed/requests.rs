@@ -1,4 +1,4 @@
-//! What the links at the `ucp` layer share: the connection, and the state of pending requests.
+//! What the operations at the `ucp` layer share: the connection, and the state of their requests.
 
 use std::cell::{Cell, OnceCell};
 use std::os::fd::BorrowedFd;
@@ -20,12 +20,12 @@ pub(crate) struct Connection<'a, M: Mode, const PLAIN: bool> {
     pub worker: &'a Worker<M>,
     pub endpoint: &'a Endpoint<M>,
     pub requests: &'a Requests,
-    /// A copy of those in `payloads`, a load closer.
+    /// A copy of `payloads.buffers`, which saves a load in the loops.
     pub buffers: Buffers,
     pub payloads: &'a Payloads,
 }
 
-/// What the callbacks write to. It must outlive the worker, which runs the last of them.
+/// The state that the callbacks write. It must outlive the worker, which runs the last of them.
 pub(crate) struct Requests {
     pub sends: Window,
     pub receives: Window,
@@ -34,11 +34,11 @@ pub(crate) struct Requests {
 
 /// Which of the most recent operations are pending.
 pub(crate) struct Window {
-    /// As many as a power of two.
+    /// The length is a power of two.
     entries: Box<[RequestState]>,
 }
 
-/// Its size is a power of two, so that finding one takes a shift.
+/// One request's state. The size is a power of two, so that indexing takes a shift.
 #[repr(align(32))]
 struct RequestState {
     is_pending: Cell<bool>,
@@ -145,7 +145,7 @@ impl Window {
         Ok(())
     }
 
-    /// The same for an operation that fetches a [word](Self::word).
+    /// Like [`Self::track`], for an operation that fetches a [word](Self::word).
     #[inline(always)]
     pub(super) fn track_word(
         &self,
@@ -182,7 +182,7 @@ impl RequestState {
     /// # Safety
     /// `entry` must point to a live entry.
     unsafe fn complete(entry: *mut (), result: Result<Summary>) {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller vouches for the pointer.
         let entry = unsafe { &*entry.cast::<Self>() };
         match result {
             Ok(_) => entry.is_pending.set(false),
@@ -191,9 +191,9 @@ impl RequestState {
     }
 
     /// # Safety
-    /// As for [`Self::complete`].
+    /// `entry` must point to a live entry.
     unsafe fn fetched(entry: *mut (), result: Result<Summary>) {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller vouches for the pointer.
         unsafe {
             (*entry.cast::<Self>()).word.set(result.as_ref().map_or(0, |summary| summary.word));
             Self::complete(entry, result);

@@ -24,15 +24,15 @@ pub(crate) struct SafeTagged<'a, M: Mode, const PLAIN: bool> {
     failure: OnceCell<Error>,
 }
 
-/// The most recent requests, until their results are taken. They are as many as a power of two.
+/// The most recent requests, until their results are taken. The length is a power of two.
 struct Pending<T, M: Mode>(Box<[RequestState<T, M>]>);
 
 type RequestState<T, M> = RefCell<Option<Request<Slot, T, M>>>;
 
-/// One message's part of the session's buffers. It moves as a `Box<[u8]>` does.
+/// One message's part of the session's buffers. Moving a slot costs what moving a `Box<[u8]>` does.
 struct Slot(*mut [u8]);
 
-// SAFETY: It never leaves its thread, and nothing about the bytes depends on one.
+// SAFETY: A slot never leaves its thread, and its bytes are not tied to one.
 unsafe impl Send for Slot {}
 
 // SAFETY: The session's buffers outlive the worker, and so every request.
@@ -43,7 +43,7 @@ unsafe impl Buffer for Slot {
     }
 }
 
-// SAFETY: As above, and a slot is read only once its message has arrived.
+// SAFETY: The buffers outlive every request, and a slot is read only once its message has arrived.
 unsafe impl BufferMut for Slot {
     #[inline(always)]
     fn bytes_mut(&mut self) -> *mut [u8] {
@@ -101,7 +101,7 @@ impl<M: Mode, const PLAIN: bool> TimedOps for SafeTagged<'_, M, PLAIN> {
         self.receives.has_succeeded(number, &self.failure)
     }
 
-    /// An empty message, the only one that goes this way in a one-way test.
+    /// Sends an empty message, the only one in this direction in a one-way test.
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
         self.send(end, Slot(ptr::slice_from_raw_parts_mut(ptr::dangling_mut(), 0)));
         waiter.until(self, |ops| TimedOps::is_complete(ops, end))
@@ -141,7 +141,7 @@ impl<T, M: Mode> Pending<T, M> {
 
     #[inline(always)]
     fn keep(&mut self, number: u64, post: impl FnOnce() -> Request<Slot, T, M>) {
-        // With nothing left to drop, the request is written to its place and nowhere else.
+        // Empty the entry first, so that the new request is written straight into it.
         let entry = self.0[self.index(number)].get_mut();
         *entry = None;
         mem::forget(entry.replace(post()));

@@ -14,18 +14,18 @@ use crate::options::parameters::Parameters;
 
 pub(crate) struct Stream<'a, M: Mode, const PLAIN: bool> {
     connection: Connection<'a, M, PLAIN>,
-    /// With `-r recv_data`, which posts no receives.
+    /// The reader for `-r recv_data`, which posts no receives.
     reader: Option<DataReader>,
 }
 
-/// The place in a stream that is read from the library's own buffers.
+/// The position in a stream that is read from the library's own buffers.
 struct DataReader {
     /// The last message that is expected.
     wanted: u64,
     /// The message that the next byte belongs to, and how many of its bytes have come.
     number: u64,
     filled: usize,
-    /// Whether the bytes go to their slots.
+    /// Whether the bytes are copied to their slots.
     copies: bool,
 }
 
@@ -50,7 +50,7 @@ impl<'a, M: Mode, const PLAIN: bool> Stream<'a, M, PLAIN> {
             while !rest.is_empty() {
                 let count = rest.len().min(slots.size() - reader.filled);
                 if reader.copies {
-                    // SAFETY: The slot has room for them, and is not read until it is full.
+                    // SAFETY: The slot has room for these bytes, and is not read until it is full.
                     unsafe {
                         slots.buffer(reader.number, None).write(reader.filled, &rest[..count])
                     };
@@ -100,7 +100,7 @@ impl<M: Mode, const PLAIN: bool> TimedOps for Stream<'_, M, PLAIN> {
         }
     }
 
-    /// One byte, the only one that goes this way in a one-way test.
+    /// Sends one byte, the only one in this direction in a one-way test.
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
         self.connection.post(
             end,

@@ -60,7 +60,7 @@ impl<'a, M: Mode, const PLAIN: bool> Tagged<'a, M, PLAIN> {
         )
     }
 
-    /// Receives the sought messages that are waiting in the queue of unexpected ones.
+    /// Receives the expected messages that are in the unexpected queue.
     fn probe(&mut self) -> Result<()> {
         while !self.unprobed.is_empty() && self.connection.worker.tag_probe(self.filter)?.is_some()
         {
@@ -100,7 +100,7 @@ impl<M: Mode, const PLAIN: bool> TimedOps for Tagged<'_, M, PLAIN> {
             && (PLAIN || !self.unprobed.contains(&number))
     }
 
-    /// An empty message, the only one that goes this way in a one-way test.
+    /// Sends an empty message, the only one in this direction in a one-way test.
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
         self.send(end, LocalBuffer::EMPTY)?;
         waiter.until(self, |ops| ops.is_complete(end))

@@ -12,7 +12,7 @@ use crate::ops::post::LocalBuffer;
 use crate::ops::post::transport::{Post, post};
 use crate::ops::waiter::Waiter;
 
-/// An endpoint that `ucp` has connected and lent, with its unfinished operations.
+/// A transport's endpoint that `ucp` has connected, with its unfinished operations.
 pub(crate) struct Lane<'a> {
     pub(super) interface: &'a mut Interface,
     pub(super) endpoint: EndpointId,
@@ -40,7 +40,7 @@ impl<'a> Lane<'a> {
         local_keys: [u64; 2],
         window: u64,
     ) -> Self {
-        // With no other operation to follow, there is nothing to gain by waiting for one.
+        // The transport may delay an operation to batch it only if another can follow.
         let flags = if window > 1 { Flags::MAY_WAIT } else { Flags::empty() };
         let unfinished = VecDeque::with_capacity(window as usize + 1);
         let events = Events::default();
@@ -63,7 +63,7 @@ impl<'a> Lane<'a> {
         Ok(self.track(number, outcome))
     }
 
-    /// Notes what became of an operation, and says whether the transport took it.
+    /// Records an operation's outcome, and says whether the transport accepted it.
     #[inline(always)]
     fn track(&mut self, number: u64, outcome: Outcome) -> bool {
         if outcome == Outcome::Later {

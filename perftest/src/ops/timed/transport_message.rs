@@ -28,9 +28,9 @@ pub(crate) struct Messages<'a, const LAYOUT: u8, const PLAIN: bool> {
     gathered: Option<&'a Segments>,
     /// Room for the list of a message's segments.
     parts: Vec<Buffer>,
-    /// How far sends may run ahead of receipts.
+    /// How far sends may run ahead of acks.
     flow_window: u64,
-    /// The number in the last receipt that we sent.
+    /// The number in the last ack that this side sent.
     reported: u64,
 }
 
@@ -38,12 +38,12 @@ struct ReceiveState {
     slots: Slots,
     /// Whether what arrives is copied into its slot.
     copies: bool,
-    /// Where messages come in. On a connection to itself, that is not where they go out.
+    /// The endpoint on which messages arrive. In loopback that is not the one that sends them.
     source: EndpointId,
     /// The number of the last message that has started to arrive, and the bytes that it lacks.
     latest: u64,
     remaining_bytes: usize,
-    /// The number in the peer's last receipt.
+    /// The number in the peer's last ack.
     acknowledged: u64,
 }
 

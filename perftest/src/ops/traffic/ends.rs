@@ -1,9 +1,9 @@
-//! How a track's two ends agree that its operations are complete, and check them.
+//! The two ends of a subflow, and how they confirm and check its operations.
 //!
 //! | Operation | Confirmed by | Checked by |
 //! |---|---|---|
-//! | Message, put with notice | The target's receipt | The target, before its receipt |
-//! | Put, add | A flush | The target, on a signal after the flush; it sends a receipt |
+//! | Message, put with notice | The target's ack | The target, before its ack |
+//! | Put, add | A flush | The target, on a signal after the flush; it sends an ack |
 //! | Get, fetching atomic | Its own result | The initiator |
 #![forbid(unsafe_code)]
 
@@ -14,18 +14,18 @@ use ucp::Result;
 use super::{Backend, Subflow};
 use crate::options::traffic::Completion;
 
-/// The end that starts operations. Each field is a count of them.
+/// The end that starts operations. Each number here is a count of operations.
 pub(crate) struct Initiator<'a> {
     subflow: &'a Subflow,
     posted: u64,
-    /// Those that a flush has been started for.
+    /// The operations for which a flush has been started.
     flushed: u64,
-    /// Those that the target has been told to check.
+    /// The operations that the target has been told to check.
     signalled: u64,
     complete: u64,
 }
 
-/// The end that answers them.
+/// The end that receives and answers operations.
 pub(crate) struct Target<'a> {
     subflow: &'a Subflow,
     taken: u64,
@@ -41,12 +41,12 @@ impl<'a> Initiator<'a> {
         self.posted
     }
 
-    /// As of the last [`Self::update_completions`].
+    /// The operations that were complete at the last [`Self::update_completions`].
     pub(crate) fn complete(&self) -> u64 {
         self.complete
     }
 
-    /// Starts up to `count` operations, as the window and the wire allow, and returns how many.
+    /// Starts up to `count` operations, as the window and the transport allow. Returns how many.
     #[inline]
     pub(crate) fn start(&mut self, backend: &mut dyn Backend, count: u64) -> Result<u64> {
         let (first, spec) = (self.posted, &self.subflow.spec);
@@ -100,7 +100,7 @@ impl<'a> Initiator<'a> {
 }
 
 impl<'a> Target<'a> {
-    /// `None` if the track's operations need nothing of it but progress.
+    /// Returns `None` if the subflow's operations need only progress from their target.
     pub(super) fn new(subflow: &'a Subflow) -> Option<Self> {
         let spec = &subflow.spec;
         let is_passive = spec.fetches() || spec.needs_signal() && !spec.checked;
@@ -131,7 +131,7 @@ impl<'a> Target<'a> {
     }
 }
 
-/// Takes the other end's operations from `first`, but not `limit`, and returns the next number.
+/// Consumes the peer's operations that have arrived in `first..limit`, and returns the next number.
 #[inline]
 fn take(subflow: &Subflow, backend: &mut dyn Backend, first: u64, limit: u64) -> Result<u64> {
     let spec = &subflow.spec;

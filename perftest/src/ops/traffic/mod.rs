@@ -1,9 +1,9 @@
-//! Traffic that never waits: what plans and scenarios both run on.
+//! Non-blocking traffic on many connections, which plans and scenarios run on.
 //!
-//! A thread's [`ThreadContext`] holds one end of each of its flows. A flow is one connection, and has a
-//! [track](track::Track) for each kind of operation on it. A track's operations have one size and
-//! are numbered from 0, so all that its ends tell each other is a count. Its [`Initiator`] starts
-//! them and its [`Target`] answers, over the [`Backend`] of either layer.
+//! A [`ThreadContext`] holds one end of each of a thread's flows. A flow is one connection, and has
+//! a [`Subflow`] for each kind of operation on it. A subflow's operations have one size and are
+//! numbered from 0, so its two ends only ever exchange counts. An [`Initiator`] starts the
+//! operations and a [`Target`] answers them, through the [`Backend`] for `ucp` or `uct`.
 
 mod ends;
 mod protocol;
@@ -23,39 +23,39 @@ pub(crate) use self::ends::{Initiator, Target};
 use self::subflow::Subflow;
 pub(crate) use self::thread_context::{FlowEnd, FlowRoute, ThreadContext};
 
-/// What a station needs of its context, beside what its operations do.
+/// The features that this traffic needs in a context, beside those of its operations.
 pub(crate) const FEATURES: Features = Features::AM.union(Features::RMA);
 
-/// One layer's way to carry a station's tracks.
+/// Tracks a thread's operations at one layer, and posts them through [`super::post`].
 pub(crate) trait Backend {
     /// Starts as many of these operations as there is room for, and returns the next number.
     fn post(&mut self, subflow: &Subflow, numbers: Range<u64>) -> Result<u64>;
 
-    /// Starts a flush, which is an unfinished operation with this `number` until all before it have
-    /// taken effect. `false` means that there is no room.
+    /// Starts a flush, which counts as the unfinished operation `number` until all earlier ones
+    /// have taken effect. `false` means that there is no room.
     fn flush(&mut self, subflow: &Subflow, number: u64) -> Result<bool>;
 
-    /// The lowest number that is unfinished here.
+    /// The lowest number among the operations that have not completed locally.
     fn oldest(&mut self, subflow: &Subflow) -> Result<Option<u64>>;
 
-    /// The count of messages or notices that are whole. Those below `limit` may be received.
+    /// Counts the messages or notices that have arrived in full. Posts receives up to `limit`.
     fn arrived(&mut self, subflow: &Subflow, limit: u64) -> Result<u64>;
 
-    /// Tells the track's other end a count, if there is room.
+    /// Sends a count to the subflow's other end, and says whether there was room.
     fn signal(&mut self, subflow: &Subflow, count: u64) -> Result<bool>;
 
     /// Progresses, and says whether anything happened.
     fn poll(&mut self) -> Result<bool>;
 }
 
-/// Nanoseconds since it was last started.
+/// A clock of the nanoseconds since `start`.
 pub(crate) struct Stopwatch {
     clock: Clock,
     origin: u64,
     nanos_per_tick: f64,
 }
 
-/// Gives the CPU away when a loop has had nothing to do for some turns.
+/// Yields the CPU when a polling loop has been idle for some iterations.
 pub(crate) struct Backoff {
     turns: u32,
     timeout: u32,
@@ -78,12 +78,12 @@ impl Stopwatch {
 }
 
 impl Backoff {
-    /// In a crowd, the peer may be waiting for this very CPU.
+    /// An oversubscribed thread yields early, since the peer may be waiting for the same CPU.
     pub(crate) fn new(is_oversubscribed: bool) -> Self {
         Self { turns: 0, timeout: if is_oversubscribed { 2 } else { 4096 } }
     }
 
-    /// Ends a turn, and says whether it paused.
+    /// Ends an iteration of the loop, and says whether the thread yielded.
     #[inline]
     pub(crate) fn end_iteration(&mut self, was_busy: bool) -> bool {
         self.turns = if was_busy { 0 } else { self.turns + 1 };

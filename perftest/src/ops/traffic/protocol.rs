@@ -1,4 +1,4 @@
-//! The wire through `ucp`.
+//! The backend for the `ucp` layer.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -12,14 +12,14 @@ use crate::base::catalog::Operation;
 use crate::ops::post::protocol::{Post, post, receive_active, receive_tagged};
 use crate::options::traffic::MAX_SUBFLOWS;
 
-/// The id of the messages whose header is a track's index and a count.
+/// The id of the messages whose header is a subflow's index and a count.
 const SIGNAL: u16 = MAX_SUBFLOWS as u16;
 
 type Queue = VecDeque<(u64, Token)>;
 
 pub(super) struct Protocol<'a> {
     thread_context: &'a ThreadContext,
-    /// For each track, its pending operations and its pending flushes.
+    /// For each subflow, its pending operations and its pending flushes.
     pending: Vec<[Queue; 2]>,
 }
 
@@ -116,7 +116,7 @@ impl Backend for Protocol<'_> {
 
     fn flush(&mut self, subflow: &Subflow, number: u64) -> Result<bool> {
         let endpoint = &self.thread_context.flows[subflow.flow].endpoint;
-        // SAFETY: It has no callback.
+        // SAFETY: The flush has no callback.
         if let Posted::Pending(token) = unsafe { raw::flush_endpoint(endpoint, Options::new()) }? {
             self.pending[subflow.index()][1].push_back((number, token));
         }
@@ -189,7 +189,7 @@ fn receive(subflow: &Subflow, message: ActiveMessage<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Removes what has ended from the front of `queue`, and returns the first number that is left.
+/// Removes the completed requests at the front of `queue`, and returns the first number left.
 #[inline]
 fn take_completed(
     worker: &Worker,
@@ -204,11 +204,11 @@ fn take_completed(
     Ok(None)
 }
 
-/// Leaves what an atomic operation fetched where a transport would have.
+/// Stores a fetched value in the operation's slot, where a transport would have written it.
 #[inline(always)]
 fn keep_word(subflow: &Subflow, number: u64, summary: Summary) {
     if subflow.spec.checked && matches!(subflow.spec.operation, Operation::Atomic(_)) {
-        // SAFETY: A slot is aligned, as long as a cache line, and at this end no peer's to write.
+        // SAFETY: A slot is aligned and as long as a cache line. No peer writes the initiator's.
         unsafe { subflow.slot(number).cast::<u64>().write(summary.word) };
     }
 }

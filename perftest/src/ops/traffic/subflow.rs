@@ -1,4 +1,4 @@
-//! One end of a track: its memory, and what has come from the other end.
+//! One end of a subflow: its memory, and what has come from the other end.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -17,11 +17,11 @@ use crate::options::traffic::{Completion, Spec};
 /// Slots start on cache lines.
 const ALIGNMENT: u64 = 64;
 
-/// Its pointers are into its station's region, which outlives it.
+/// One end of a subflow. Its pointers are into its thread's region, which outlives it.
 pub(crate) struct Subflow {
     pub(super) spec: Spec,
     pub(super) is_initiator: bool,
-    /// The index of its flow in the station.
+    /// The index of the subflow's flow in the thread's context.
     pub(super) flow: usize,
     pub(super) here: SubflowLayout,
     pub(super) there: SubflowLayout,
@@ -29,14 +29,14 @@ pub(crate) struct Subflow {
     stride: u64,
     /// The messages or notices that have begun to arrive, or that receives are posted for.
     pub(super) started: Cell<u64>,
-    /// Those of them that are not whole yet, at the `ucp` layer.
+    /// The receives at the `ucp` layer that have not completed.
     pub(super) receives: RefCell<VecDeque<(u64, Token)>>,
     /// The count in the other end's latest signal.
     pub(super) signalled_count: Cell<u64>,
 }
 
 impl SubflowLayout {
-    /// Lays a track out from `*end`, and moves that past it. It stops at `u64::MAX`.
+    /// Places a subflow at `*end`, and advances `*end` past it, saturating at `u64::MAX`.
     pub(super) fn new(index: u16, spec: &Spec, is_initiator: bool, end: &mut u64) -> Self {
         let mut take = |count: u64| {
             std::mem::replace(end, end.saturating_add(stride(spec).saturating_mul(count)))
@@ -47,10 +47,10 @@ impl SubflowLayout {
 }
 
 impl Subflow {
-    /// Writes the library, and touches the slots so that no page is faulted in on the clock.
+    /// Writes the payloads, and touches the slots so that no page faults during the run.
     ///
     /// # Safety
-    /// `region` must hold the berth `here` and outlive the track, and no peer may be using it yet.
+    /// `region` must contain the layout `here`, outlive the subflow, and not be in use by a peer.
     pub(super) unsafe fn new(
         spec: Spec,
         (flow, is_initiator): (usize, bool),
@@ -58,7 +58,7 @@ impl Subflow {
         region: &Region,
     ) -> Self {
         let (base, stride) = (region.as_ptr(), stride(&spec));
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller ensures that the region contains the layout, and is not in use.
         let bytes = |offset: u64, length| unsafe {
             slice::from_raw_parts_mut(base.add(offset as usize), length)
         };
@@ -134,7 +134,7 @@ impl Subflow {
 
     /// The last byte of a put, which lands last.
     pub(super) fn last_byte(&self, number: u64) -> &AtomicU8 {
-        // SAFETY: It is inside the slot.
+        // SAFETY: The byte is inside the slot.
         unsafe { AtomicU8::from_ptr(self.slot(number).add(self.spec.size.saturating_sub(1))) }
     }
 
@@ -156,7 +156,7 @@ impl Subflow {
         // SAFETY: The operation has ended, and the slot's next one waits for this check.
         let (found, sample) =
             (unsafe { slice::from_raw_parts_mut(slot, spec.size) }, spec.sample(number));
-        // Cleared, so that an operation that writes nothing cannot pass on an earlier one's bytes.
+        // Clear the slot, so that an operation that writes nothing cannot pass on earlier bytes.
         let mut pairs = found.iter_mut().map(std::mem::take).zip(spec.payload(sample));
         match pairs.position(|(found, expected)| found != expected) {
             None => Ok(()),

@@ -18,14 +18,14 @@ use crate::base::host;
 use crate::control::peer_info::{PeerInfo, SubflowLayout};
 use crate::options::traffic::{Completion, MAX_SUBFLOWS, Spec};
 
-/// A station's end of one flow.
+/// This thread's end of one flow.
 pub(crate) struct FlowEnd {
     pub is_initiator: bool,
-    /// One for each of the flow's tracks.
+    /// The operations of each of the flow's subflows.
     pub specs: Vec<Spec>,
 }
 
-/// How a track's operations travel. Its fields are part of the format of `--json`.
+/// How a subflow's operations travel. These fields are part of the format of `--json`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct FlowRoute {
     pub transport: String,
@@ -33,7 +33,7 @@ pub(crate) struct FlowRoute {
     pub protocol: String,
 }
 
-/// Its fields are dropped in order, each before what it uses.
+/// A thread's resources. The fields are ordered so that each is dropped before what it uses.
 pub(crate) struct ThreadContext {
     pub(super) flows: Vec<FlowConnection>,
     pub(super) workers: Vec<Worker>,
@@ -52,7 +52,7 @@ pub(super) struct FlowConnection {
 }
 
 impl ThreadContext {
-    /// Each flow has a worker, and so completion queues, of its own if it `is_separate`.
+    /// With `is_separate`, each flow has its own worker, and so its own completion queues.
     pub(crate) fn open(context: &Context, ends: Vec<FlowEnd>, is_separate: bool) -> Result<Self> {
         let (mut length, mut indices) = (0, 0..MAX_SUBFLOWS as u16);
         let mut laid_out = Vec::new();
@@ -82,7 +82,7 @@ impl ThreadContext {
         Ok(Self { flows, workers, subflows, region, failure, ends: laid_out })
     }
 
-    /// One for each flow, for its other end.
+    /// For each flow, the information that its other end needs to connect.
     pub(crate) fn peer_infos(&self) -> impl Iterator<Item = PeerInfo> {
         self.ends.iter().zip(self.workers.iter().cycle()).map(|((_, layouts), worker)| PeerInfo {
             address: worker.address().as_bytes().to_vec(),
@@ -91,9 +91,8 @@ impl ThreadContext {
         })
     }
 
-    /// Connects each flow to the end that gave its card. No peer may start traffic before this
-    /// returns. Two stations must list their common flows in one order, for each to have one
-    /// connection.
+    /// Connects each flow to its peer. No peer may start traffic before this returns. Two threads
+    /// must list their common flows in the same order, so that each flow gets one connection.
     pub(crate) fn connect(&mut self, peer_infos: &[PeerInfo]) -> Result<()> {
         let workers = self.workers.iter().enumerate().cycle();
         let endpoints = peer_infos.iter().zip(workers).map(|(peer_info, (index, worker))| {
@@ -109,7 +108,7 @@ impl ThreadContext {
             }
             let place = (self.flows.len(), end.is_initiator);
             for ((&spec, &here), &there) in end.specs.iter().zip(layouts).zip(&peer_info.layouts) {
-                // SAFETY: The region was sized for the berths and is dropped after the tracks.
+                // SAFETY: The region was sized for the layouts, and outlives the subflows.
                 subflows.push(unsafe { Subflow::new(spec, place, [here, there], &self.region) });
             }
             let (key, report) = (endpoint.unpack_key(&peer_info.key)?, endpoint.report()?);
@@ -119,13 +118,13 @@ impl ThreadContext {
         Ok(())
     }
 
-    /// Fails, with the reason, if what this station starts cannot run at the `uct` layer.
+    /// Fails, with the reason, if this thread's operations cannot run at the `uct` layer.
     pub(crate) fn check_transport(&self) -> Result<()> {
         let starts = |it: &&Subflow| it.is_initiator || it.spec.completion == Completion::Echoed;
         self.subflows.iter().filter(starts).try_for_each(|subflow| transport::check(self, subflow))
     }
 
-    /// Both ends of each flow must take the same layer, and must do so before either starts.
+    /// Both ends of each flow must make a backend for the same layer, before either starts traffic.
     pub(crate) fn backend(&self, layer: Layer) -> Result<Box<dyn Backend + '_>> {
         Ok(match layer {
             Layer::Protocol => Box::new(Protocol::new(self)?),
@@ -133,7 +132,7 @@ impl ThreadContext {
         })
     }
 
-    /// In the order of the flows and their tracks.
+    /// The initiators, in the order of the flows and their subflows.
     pub(crate) fn initiators(&self) -> impl Iterator<Item = Initiator<'_>> {
         self.subflows.iter().filter(|subflow| subflow.is_initiator).map(Initiator::new)
     }
@@ -142,7 +141,7 @@ impl ThreadContext {
         self.subflows.iter().filter(|subflow| !subflow.is_initiator).filter_map(Target::new)
     }
 
-    /// One for each initiator.
+    /// The route of each initiator.
     pub(crate) fn routes(&self, layer: Layer) -> impl Iterator<Item = FlowRoute> {
         self.subflows.iter().filter(|subflow| subflow.is_initiator).map(move |subflow| {
             let (Path { transport, device, protocol, .. }, lanes) =
@@ -158,7 +157,7 @@ impl ThreadContext {
         })
     }
 
-    /// How `ucp` carries a track's operations.
+    /// How `ucp` carries a subflow's operations.
     pub(super) fn path(&self, subflow: &Subflow) -> Path {
         let (FlowConnection { key, report, .. }, size) =
             (&self.flows[subflow.flow], subflow.spec.size);
@@ -173,7 +172,7 @@ impl ThreadContext {
         }
     }
 
-    /// Fails if a connection has. What waits for the peer's word would never find that out.
+    /// Fails if any connection has failed. Polling for the peer's signals would never notice that.
     pub(crate) fn health(&self) -> Result<()> {
         self.flows.iter().try_for_each(|flow| flow.endpoint.status())
     }
@@ -181,7 +180,7 @@ impl ThreadContext {
 
 impl Drop for ThreadContext {
     fn drop(&mut self) {
-        // After a run nothing is wanted, and after one at the `uct` layer `ucp` must not speak.
+        // Abort: no data is wanted after a run, and `ucp` must not send on a lane that `uct` used.
         self.flows.drain(..).for_each(|flow| flow.endpoint.abort());
     }
 }

@@ -1,4 +1,4 @@
-//! The wire at the `uct` layer: the lanes that `ucp` has connected, driven directly.
+//! The backend for the `uct` layer, which drives the lanes that `ucp` has connected.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
@@ -19,14 +19,14 @@ pub(super) struct Transport<'a> {
     thread_context: &'a ThreadContext,
     interfaces: Vec<Interface<'a>>,
     lanes: Vec<Lane>,
-    /// For each track, the numbers of its unfinished operations and of its unfinished flushes.
+    /// For each subflow, the numbers of its unfinished operations and of its unfinished flushes.
     unfinished: Vec<[VecDeque<u64>; 2]>,
     events: Events,
 }
 
 /// One of the interfaces that the flows use.
 struct Interface<'a> {
-    /// Any flow on it, to borrow it by.
+    /// Any flow on this interface. `ucp` lends an interface only through an endpoint.
     flow: &'a FlowConnection,
     flows: HashMap<EndpointId, usize>,
     /// The messages whose bodies are still to be read, with the bytes that each lacks.
@@ -36,11 +36,11 @@ struct Interface<'a> {
 /// A flow's state.
 struct Lane {
     local_key: u64,
-    /// The track and the queue of each unfinished operation, in the order in which they complete.
+    /// The subflow and the queue of each unfinished operation, in the order in which they complete.
     order: VecDeque<(usize, usize)>,
 }
 
-/// Fails unless the lane that carries the flow's messages can do the track's operations itself.
+/// Fails unless the flow's first lane supports the subflow's operations natively.
 pub(super) fn check(thread_context: &ThreadContext, subflow: &Subflow) -> Result<()> {
     let (flow, operation, size) =
         (&thread_context.flows[subflow.flow], subflow.spec.operation, subflow.spec.size);
@@ -88,7 +88,7 @@ impl<'a> Transport<'a> {
         Ok(Self { thread_context, interfaces, lanes, unfinished, events: Events::default() })
     }
 
-    /// Notes what became of an operation for a track's `queue`, and says whether it was taken.
+    /// Records an operation's outcome in one of a subflow's queues. Says whether it was accepted.
     #[inline(always)]
     fn note(&mut self, subflow: &Subflow, queue: usize, number: u64, outcome: Outcome) -> bool {
         if outcome == Outcome::Later {
@@ -98,7 +98,7 @@ impl<'a> Transport<'a> {
         outcome != Outcome::NoRoom
     }
 
-    /// Each call of this is a loop of its own, with the operation compiled in.
+    /// Calls `post` for each of `numbers`. Each call compiles to a loop for one operation.
     #[inline(always)]
     fn each(
         &mut self,
@@ -109,7 +109,7 @@ impl<'a> Transport<'a> {
         let (spec, local_key, end) =
             (&subflow.spec, self.lanes[subflow.flow].local_key, numbers.end);
         let base = self.thread_context.flows[subflow.flow].key.address();
-        // With no other operation to follow, there is nothing to gain by waiting for one.
+        // The transport may delay an operation to batch it only if another can follow.
         let last = if spec.window > 1 { Flags::MAY_WAIT } else { Flags::empty() };
         for number in numbers {
             let has_more = spec.batch > 1 && (end - 1 - number) % spec.batch != 0;
@@ -285,7 +285,7 @@ fn with_transport<R>(
     key: Option<&RemoteKey>,
     action: impl FnOnce(raw::Transport<'_>) -> R,
 ) -> Result<R> {
-    // SAFETY: Both ends start nothing in `ucp`. Once either has used a lane in this way, its worker
-    // never progresses again and its endpoints are aborted, so what is unfinished misleads nobody.
+    // SAFETY: Neither end starts anything in `ucp`. Once a lane has been used directly, its worker
+    // never progresses again and its endpoints are aborted, so `ucp` sees no unfinished operation.
     unsafe { raw::with_transport(&flow.endpoint, key, action) }
 }

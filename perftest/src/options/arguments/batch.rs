@@ -16,7 +16,7 @@ use crate::base::file::read_text;
 
 const LARGEST_FILE: u64 = 1 << 20;
 
-/// The tests of one invocation. With no files, that is the command line's one.
+/// The tests of one invocation. With no batch files, the command line gives the only test.
 pub(crate) struct Batch {
     command_line: Vec<OsString>,
     files: Vec<BatchFile>,
@@ -24,12 +24,12 @@ pub(crate) struct Batch {
 
 pub(super) struct BatchFile {
     title: String,
-    /// At least one.
+    /// A file has at least one line.
     lines: Vec<Line>,
 }
 
 struct Line {
-    /// Its file and number.
+    /// The line's file and number.
     origin: String,
     name: String,
     words: Vec<OsString>,
@@ -38,9 +38,9 @@ struct Line {
 
 /// One test.
 pub(crate) struct Job {
-    /// Its index, and the number of tests.
+    /// The test's index, and the number of tests.
     pub position: (usize, usize),
-    /// One from each file.
+    /// The name of the test's line in each file.
     pub names: Vec<String>,
     /// The file and number of each line.
     pub origins: Vec<String>,
@@ -72,7 +72,7 @@ impl Batch {
             let advice = "give -t in a batch line or on the command line";
             return Err(error!(InvalidParam, "{}: no test is named; {advice}", origins.join(", ")));
         }
-        // After it, a line's flags would be taken for hosts.
+        // Drop `--`, after which a line's flags would be taken for hosts.
         if let Some(end) = command_line.iter().position(|word| word == "--") {
             command_line.truncate(end);
         }
@@ -88,7 +88,7 @@ impl Batch {
         self.files.iter().map(|file| file.title.clone()).collect()
     }
 
-    /// The most characters in a test's names, with one between each two.
+    /// The width of the longest label that a test's names make, with a separator between each two.
     pub(crate) fn widest_name(&self) -> usize {
         let widest = |file: &BatchFile| file.lines.iter().map(|it| it.name.chars().count()).max();
         self.files.iter().filter_map(widest).sum::<usize>() + self.files.len().saturating_sub(1)
@@ -99,7 +99,6 @@ impl Batch {
         self.files.iter().flat_map(|file| &file.lines).any(|line| test(&line.flags))
     }
 
-    /// The number of tests.
     pub(crate) fn len(&self) -> usize {
         self.files.iter().fold(1, |count, file| count.saturating_mul(file.lines.len()))
     }
@@ -121,7 +120,7 @@ impl Batch {
                 position: (index, self.len()),
                 names: lines.clone().map(|line| line.name.clone()).collect(),
                 origins: lines.map(|line| line.origin.clone()).collect(),
-                // Each part has been parsed alone, and no flag of a test conflicts with another.
+                // This cannot fail: each part has parsed alone, and no test flags conflict.
                 flags: Arguments::parse_from(words).flags,
             }
         })
@@ -146,9 +145,9 @@ impl BatchFile {
 }
 
 impl Line {
-    /// `None` for a blank line or a comment.
+    /// Returns `None` for a blank line or a comment.
     fn parse(origin: String, text: &str) -> Option<Result<Self>> {
-        // Files that were joined end to end have a byte-order mark at each joint.
+        // Concatenated files have a byte-order mark at the start of each part.
         let words = text.trim_start_matches('\u{feff}').split_whitespace();
         let mut words = words.take_while(|word| !word.starts_with('#'));
         let (name, words) = (words.next()?.to_owned(), normalize_arguments(words));

@@ -94,7 +94,7 @@ static CONTEXT: LazyLock<Context> = LazyLock::new(|| {
     Context::builder().config(config).build().unwrap()
 });
 
-/// What passes must fit its buffers, and cost no more than a command line can ask for.
+/// Checks that valid parameters fit their buffers, and stay within the command line's limits.
 pub(crate) fn check_parameters(parameters: &Parameters) {
     let Ok(length) = parameters.validate().map_err(assert_printable) else { return };
     assert!(parameters.sizes.len() <= 64 && parameters.segments.len() <= MAX_SEGMENTS);

@@ -35,7 +35,7 @@ impl ManualFlags {
     }
 }
 
-/// What completions are made from. They would otherwise offer hidden flags, and no tests.
+/// The command as completions should see it: without hidden flags, and with the names of the tests.
 fn offered(command: &Command) -> Command {
     let flags = command.get_arguments().filter(|flag| !flag.is_hide_set()).map(|flag| {
         let flag = flag.clone().conflicts_with(Reset).requires(Reset);
@@ -44,7 +44,7 @@ fn offered(command: &Command) -> Command {
     Command::new("").version(env!("CARGO_PKG_VERSION")).disable_version_flag(true).args(flags)
 }
 
-/// `--version` alone, since UCX's tools have taken `-v` and ours `-V`.
+/// The flag `--version`. It has no short form, since `-v` and `-V` have other meanings.
 pub(crate) fn version_flag() -> Arg {
     let flag = Arg::new("print_version").long("version").action(ArgAction::Version);
     flag.help("Print the version").help_heading("Help")

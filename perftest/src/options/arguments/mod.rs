@@ -112,7 +112,7 @@ pub(crate) enum Role<'a> {
     OwnPeer,
     /// Take part in a plan, as its leader if the rank is 0.
     Rank,
-    /// The same for the leader that started this process.
+    /// Take part in the plan of the leader that started this process.
     OwnRank,
     /// Compare two reports.
     Compare,
@@ -127,7 +127,7 @@ impl Arguments {
         let as_ucx = program.file_name().is_some_and(|name| name == "ucx_perftest");
         let serves = self.listen.is_some() || self.port.is_some() || as_ucx;
         let has_test = self.flags.test.is_some() || !self.batch_files.is_empty();
-        // A batch line may yet replace what is refused.
+        // With batch files this waits, since a line may override an unsupported flag.
         if self.batch_files.is_empty() {
             self.flags.validate()?;
         }
@@ -152,7 +152,7 @@ impl Arguments {
     }
 }
 
-/// Joins `-e` to its optional mode, in the form that `clap` tells from a host that follows it.
+/// Rewrites `-e MODE` as `-e=MODE`, so that `clap` can tell an optional mode from a host.
 pub(crate) fn normalize_arguments(
     words: impl IntoIterator<Item = impl Into<OsString>>,
 ) -> Vec<OsString> {

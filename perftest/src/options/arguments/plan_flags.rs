@@ -34,7 +34,7 @@ pub(crate) struct PlanFlags {
     pub own_rank: bool,
 }
 
-/// These shape the plain tests. A plan has its own way to say those that apply.
+/// The flags of plain tests, which conflict with `--plan`. A plan has keys for those that apply.
 #[rustfmt::skip]
 const NOT_FOR_PLANS: [&str; 32] = [
     "host", "test", "batch_files", "listen", "port", "size", "sweep", "iterations", "window",
@@ -48,7 +48,7 @@ impl PlanFlags {
         self.plan.is_some() || self.leader.is_some()
     }
 
-    /// Without a plan, the process would become a server and wait for ever.
+    /// Refuses `--processes` without a plan, which would start a server that waits for ever.
     pub(crate) fn validate(&self) -> ucs::Result<()> {
         match self.processes.is_some() && !self.is_given() {
             true => Err(ucs::error!(InvalidParam, "--processes is for --plan FILE")),

@@ -13,9 +13,9 @@ use crate::options::parameters::Parameters;
 use crate::options::scenario::{Mode, Scenario, Settings, name};
 use crate::options::traffic::{Completion, MAX_WINDOW, Spec};
 
-/// What the library, the window and the warm-up each come to at most, unless flags say otherwise.
+/// By default, the library of payloads, the window and the warm-up each take at most this much.
 const USUAL_BYTES: u64 = 64 << 20;
-/// The first load, unless `--qps` gives it.
+/// The first load of a peak search, unless `--qps` gives it.
 const FIRST_PEAK_LOAD: f64 = 1e4;
 
 #[derive(Debug, Args)]
@@ -60,7 +60,7 @@ pub(crate) struct ScenarioFlags {
     pub log_dir: Option<PathBuf>,
 }
 
-/// These shape the plain tests' loops or rows.
+/// The flags of plain tests that conflict with `--scenario`.
 #[rustfmt::skip]
 const NOT_FOR_SCENARIOS: [&str; 23] = [
     "batch_files", "sweep", "iterations", "threads", "loopback", "unattended", "layout", "stride",
@@ -109,7 +109,7 @@ impl ScenarioFlags {
         }
     }
 
-    /// `None` for a plain test.
+    /// The scenario's settings, or `None` for a plain test.
     pub(crate) fn prepare(
         &self,
         flags: &TestFlags,

@@ -195,8 +195,8 @@ impl TestFlags {
         }
     }
 
-    /// The parameters for `test`. Each flag that does not apply to it is left out, and told to
-    /// `ignore` with the reason.
+    /// The parameters for `test`. A flag that does not apply is left out, and is passed to `ignore`
+    /// with the reason.
     pub(crate) fn parameters(
         &self,
         test: Test,
@@ -303,13 +303,13 @@ impl TestFlags {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Schedule {
     pub warm_up: u64,
-    /// As `-n` gives them.
+    /// The value of `-n`.
     pub iterations: Option<u64>,
     pub sweeps: bool,
 }
 
 impl Schedule {
-    /// `None` is no end.
+    /// The iterations at `size`. `None` means that the test runs until it is interrupted.
     pub(crate) fn iterations(self, size: usize) -> Option<u64> {
         // About a gibibyte at each size, so that the largest do not take hours.
         let in_a_sweep = ((1 << 30) / size.max(1) as u64).clamp(16, 100_000);

@@ -72,7 +72,7 @@ pub(super) enum Wait {
     Sleep,
 }
 
-/// Such as `16,1K:3`, which is 16 and three times 1024.
+/// Parses lengths such as `16,1K:3`, which is 16 and three times 1024.
 pub(super) fn segments(text: &str) -> Result<Sizes, String> {
     let mut lengths = Vec::new();
     for item in text.split(',') {
@@ -111,7 +111,7 @@ pub(super) fn threads(text: &str) -> Result<Threads, String> {
     Ok(Threads { count: count(threads)?, has_blocks: blocks.map(count).transpose()?.is_some() })
 }
 
-/// One type, or the sender's and the receiver's.
+/// Parses one memory type, or the sender's and the receiver's.
 pub(crate) fn memory(text: &str) -> Result<Memory, String> {
     let known = |name| {
         MEMORY_TYPES.into_iter().find(|&known| known == name).ok_or_else(|| {

@@ -16,7 +16,7 @@ const MAX_POINTS: usize = 1000;
 
 pub(super) type Node<'a> = Spanned<DeValue<'a>>;
 
-/// A file as the leader has read it. The other processes get it from there.
+/// A plan file's contents. The leader reads the file, and sends this to the other processes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Text {
     pub path: String,
@@ -26,12 +26,12 @@ pub(crate) struct Text {
 pub(crate) struct Document<'a> {
     file: &'a Text,
     root: Node<'a>,
-    /// In the order of the file.
+    /// The sweeps, in the order of the file.
     sweeps: Vec<Sweep>,
 }
 
 struct Sweep {
-    /// Where its table starts.
+    /// The offset of the sweep's table in the text.
     offset: usize,
     labels: Vec<String>,
 }
@@ -113,7 +113,7 @@ impl<'a> SweepPoint<'a> {
     }
 }
 
-/// What stands for the dots in `{ sweep = … }`.
+/// The value in `{ sweep = VALUE }`, if `node` is such a table.
 fn swept<'a>(node: &'a Node<'a>) -> Option<&'a Node<'a>> {
     let DeValue::Table(table) = node.get_ref() else { return None };
     table.iter().find(|(key, _)| table.len() == 1 && key.get_ref() == "sweep").map(|it| it.1)

@@ -9,7 +9,7 @@ use super::{Flow, Kind, MixEntry, sorted};
 use crate::base::catalog::Operation;
 use crate::options::traffic::MAX_SUBFLOWS;
 
-/// The most tracks in a pattern. The leader keeps a histogram for each.
+/// The most subflows in a pattern. The leader keeps a histogram for each.
 const MAX_TOTAL: usize = 1 << 18;
 
 /// The keys that name the participants.
@@ -82,7 +82,7 @@ pub(super) fn read(
     Ok(flows)
 }
 
-/// Each of `from` to each of `to` but itself.
+/// Pairs each rank in `from` with each other rank in `to`.
 fn product(
     table: Table<'_>,
     [from, to]: [&str; 2],
@@ -98,7 +98,7 @@ fn product(
     Ok(pairs.filter(|(from, to)| from != to))
 }
 
-/// The data goes to the sinks, so they start the gets and the sources start all else.
+/// The flows of an incast. Data goes to the sinks, so sinks initiate gets and sources all else.
 fn incast(
     table: Table<'_>,
     mix: &[MixEntry],
@@ -143,7 +143,7 @@ fn ranks(table: Table<'_>, key: &str, default: &str, processes: u32) -> Result<V
     }
 }
 
-/// Such as `3`, `[1, 2]`, `"0-3,8"` or `"all"`, each below `end`, in order.
+/// Parses numbers below `end`, such as `3`, `[1, 2]`, `"0-3,8"` or `"all"`, and sorts them.
 pub(super) fn numbers(
     item: Item<'_>,
     end: u32,

@@ -23,7 +23,7 @@ use crate::options::traffic::Completion;
 const VERSION: u64 = 1;
 pub(crate) const MAX_PROCESSES: u64 = 4096;
 
-/// One run.
+/// One run of a plan file.
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub name: String,
@@ -39,7 +39,7 @@ pub(crate) struct Plan {
     pub patterns: Vec<Pattern>,
 }
 
-/// The stretches of a run, in order.
+/// The phases of a run, in order.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timeline {
     pub warm_up: Duration,
@@ -48,11 +48,11 @@ pub(crate) struct Timeline {
     pub drain: Duration,
 }
 
-/// Traffic with threads, contexts and results of its own.
+/// A kind of traffic, with its own threads, contexts and results.
 #[derive(Debug)]
 pub(crate) struct Pattern {
     pub name: String,
-    /// Its file and line.
+    /// The pattern's file and line.
     pub origin: String,
     pub kind: Kind,
     pub flows: Vec<Flow>,
@@ -62,7 +62,7 @@ pub(crate) struct Pattern {
     /// The most operations that a source has incomplete. A source is a flow or, in a uniform
     /// pattern, all that a thread starts.
     pub window: u64,
-    /// An open loop's operations a second from each source.
+    /// For an open loop, each source's operations a second, and their spacing.
     pub arrivals: Option<(f64, Spacing)>,
     pub batch: u64,
     pub completion: Completion,
@@ -82,7 +82,7 @@ pub(crate) enum Kind {
     Bandwidth,
 }
 
-/// One connection, between the threads with one index in two processes.
+/// One connection, between the threads that have the same index in two processes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Flow {
     pub initiator: u32,

@@ -34,7 +34,7 @@ pub(super) fn plan(
     labels: Vec<String>,
     launched: Option<u32>,
 ) -> Result<Plan> {
-    // A later format may have other keys, and its version is the better thing to report.
+    // Check the version first, since a later format may have keys that are unknown here.
     if let Some(item) = root.get("version").filter(|it| it.count(VERSION..=VERSION).is_err()) {
         return Err(item.error_at(format!("this program reads version {VERSION} of the format")));
     }
@@ -168,7 +168,7 @@ fn mix(table: Table<'_>, kind: Kind, layer: Layer) -> Result<Vec<MixEntry>> {
 
 fn entry(table: Table<'_>, kind: Kind, layer: Layer) -> Result<MixEntry> {
     use Operation::*;
-    // A stream would need a connection for each entry.
+    // Plans have no streams, which would need a connection for each entry of the mix.
     let names = Operation::NAMES.into_iter().filter(|it| it.1 != Stream).collect::<Vec<_>>();
     let operation = table.read("operation", |item| item.choice(&names))?.unwrap_or(ActiveMessage);
     match operation {

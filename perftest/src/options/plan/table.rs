@@ -9,7 +9,7 @@ use ucs::{Error, Result};
 use super::document::{Node, SweepPoint};
 use crate::base::{console, units};
 
-/// A value, or the one that its sweep has at this point.
+/// A value in a plan. For a sweep, this is the value that is chosen at the current point.
 #[derive(Clone, Copy)]
 pub(super) struct Item<'a> {
     point: &'a SweepPoint<'a>,
@@ -43,7 +43,7 @@ impl<'a> Table<'a> {
             .ok_or_else(|| self.0.error_at(format!("{key} is missing; add {key} = {example}")))
     }
 
-    /// What `read` makes of a key's value, if it has one.
+    /// Applies `read` to the value of `key`, if the table has that key.
     pub(super) fn read<T>(
         self,
         key: &str,
@@ -56,12 +56,12 @@ impl<'a> Table<'a> {
         self.read(key, |item| item.count(range))
     }
 
-    /// `false` if it is absent.
+    /// Reads a boolean, which is `false` if it is absent.
     pub(super) fn flag(self, key: &str) -> Result<bool> {
         Ok(self.read(key, |item| item.choice(&[("true", true), ("false", false)]))? == Some(true))
     }
 
-    /// Fails if it has `key`, which would have no effect.
+    /// Fails with `reason` if the table has `key`.
     pub(super) fn forbid(self, key: &str, reason: &str) -> Result<()> {
         self.get(key).map_or(Ok(()), |item| Err(item.error_at(reason)))
     }
@@ -89,7 +89,7 @@ impl<'a> Item<'a> {
         }
     }
 
-    /// The items of a list, or else this one alone.
+    /// The items of a list. Any other value counts as a list of one.
     pub(super) fn list(self) -> Result<Vec<Self>> {
         match self.node.get_ref() {
             DeValue::Array(nodes) if nodes.is_empty() => Err(self.error_at("the list is empty")),

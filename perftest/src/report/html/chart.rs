@@ -1,4 +1,4 @@
-//! Drawing lines as SVG. Their names stay out of it, in a legend of plain HTML.
+//! Drawing line charts as SVG. The lines' names go in a legend of plain HTML.
 
 use std::ops::Range;
 
@@ -24,10 +24,10 @@ pub(super) struct Chart {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Scale {
-    /// From zero.
+    /// A linear scale that starts at zero.
     Linear,
     Logarithmic,
-    /// Each nine of a percentile takes the same room, and the maximum comes one after the last.
+    /// Equal steps for 90, 99, 99.9 and 99.99, and one more step for the maximum.
     Percentile,
     /// Logarithmic, and marked at powers of two.
     Bytes,
@@ -56,7 +56,7 @@ impl Chart {
         }
     }
 
-    /// `None` means that it has no points.
+    /// Draws the chart, or returns `None` if it has no points.
     fn draw(&self, drawing: &mut String) -> Option<()> {
         let [(across, x), (up, y)] = self.axes;
         let place = |(_, points): &Line| -> Vec<_> {

@@ -1,4 +1,4 @@
-//! Which lines a run's results make.
+//! Turning results into the lines of charts.
 
 use serde_json::Value;
 
@@ -49,8 +49,9 @@ fn throughput(result: &Value) -> Vec<(f64, f64)> {
     list(&result["series"]).iter().filter_map(point).collect()
 }
 
-/// The points of a peak search, or a result's own. A closed loop offers what it achieves. A plan's
-/// runs are on one line if they differ only in their load, or in what a closed loop's is set by.
+/// The points of latency against load: those of a peak search, or the result's own. A closed loop's
+/// load is its achieved rate. A plan's runs share a line if they differ only in rate, window or
+/// processes.
 fn under_load(result: &Value) -> Vec<(String, (f64, f64))> {
     let is_load =
         |label: &String| ["rate=", "window=", "processes="].iter().any(|it| label.starts_with(it));

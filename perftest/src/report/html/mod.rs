@@ -20,7 +20,7 @@ pub(super) struct Page {
     path: PathBuf,
     head: Head,
     results: Vec<Value>,
-    /// Until then it is not written again, so that a long batch spends little of its time on it.
+    /// The page is not rewritten before this time, so that a long batch spends little time on it.
     fresh_until: Instant,
 }
 
@@ -31,7 +31,7 @@ impl Page {
         page.save(false).map(|()| page)
     }
 
-    /// The file keeps up with the results, for a run that is killed.
+    /// Adds a result, and rewrites the file now and then, in case the run is killed.
     pub(super) fn add(&mut self, result: Value) -> Result<()> {
         self.results.push(result);
         if Instant::now() < self.fresh_until { Ok(()) } else { self.write(false) }

@@ -54,7 +54,8 @@ fn serve(shift: u64) -> Result {
         let mut requests = Vec::new();
         for (number, worker) in workers.iter().enumerate() {
             for ((name, _), tensor) in LAYERS.into_iter().zip(&weights) {
-                // Nobody waits for it: the gradient shows that it has arrived.
+                // Do not wait for the offer: the worker's gradient shows that the weights have
+                // arrived.
                 drop(exchange.offer(step, &format!("{name} for {number}"), tensor.clone()));
             }
             let request = |name| exchange.request(&worker.peer, step, name).with_deadline(deadline);

@@ -12,10 +12,11 @@ use ucp_tensor::{Exchange, Peer};
 
 pub(crate) type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// No wait lasts longer.
+/// The limit of every wait.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// One with the settings of the environment. All is on this host, so the default device is loopback.
+/// An exchange with the environment's settings. All processes are local, so it defaults to
+/// loopback.
 pub(crate) fn exchange() -> Result<Exchange> {
     let mut config = Config::from_env()?;
     if std::env::var_os("UCX_NET_DEVICES").is_none() {
@@ -24,7 +25,7 @@ pub(crate) fn exchange() -> Result<Exchange> {
     Ok(Exchange::new(&Context::builder().config(config).build()?)?)
 }
 
-/// It is killed when this is dropped.
+/// A child process, which is killed when this is dropped.
 pub(crate) struct Child {
     process: Process,
     pub peer: Peer,
@@ -33,7 +34,7 @@ pub(crate) struct Child {
 struct Process(std::process::Child);
 
 impl Child {
-    /// With these arguments the program must call [`join_parent`].
+    /// Starts this program with `arguments`, which must make it call [`join_parent`].
     pub(crate) fn start(exchange: &Exchange, arguments: &[String]) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let program = std::env::current_exe()?;
@@ -41,7 +42,7 @@ impl Child {
         Ok(Self { process: Process(process), peer: connect(exchange, ours)? })
     }
 
-    /// Waits for its end, which must be a success.
+    /// Waits for the child to exit, and fails unless it succeeded.
     pub(crate) fn join(mut self) -> Result {
         let deadline = Instant::now() + TIMEOUT;
         while Instant::now() < deadline {
@@ -57,7 +58,7 @@ impl Child {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // It has usually ended already.
+        // The child has usually exited already.
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }

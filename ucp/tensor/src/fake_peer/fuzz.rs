@@ -96,7 +96,7 @@ fn metadata(input: &mut Input<'_>) -> Metadata {
     metadata
 }
 
-/// Puts in or near a buffer that the victim has lent at some time.
+/// Puts in or near a buffer that the exchange has granted at some time.
 fn put_somewhere(
     fixture: &Fixture,
     granted: &mut Vec<(ucp::RemoteKey, u64)>,

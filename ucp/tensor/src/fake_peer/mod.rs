@@ -1,4 +1,4 @@
-//! A peer that says whatever a test or a fuzzer wants, to an exchange on the same thread.
+//! A fake peer that sends whatever a test or a fuzzer wants to an exchange on the same thread.
 #![forbid(unsafe_code)]
 
 pub(crate) mod fuzz;
@@ -21,13 +21,13 @@ const MAX_POOL: usize = 1 << 20;
 
 struct Fixture {
     exchange: Exchange,
-    /// The forger, as the victim knows it.
+    /// The exchange's handle to the fake peer.
     peer: Peer,
     fake_worker: Worker,
     endpoint: Endpoint,
-    /// The forger's, for the victim to write.
+    /// The fake peer's memory, for the exchange to write.
     region: Region,
-    /// What the victim has sent.
+    /// The messages that the exchange has sent.
     received: Rc<RefCell<VecDeque<Vec<u8>>>>,
 }
 
@@ -36,7 +36,7 @@ impl Fixture {
         Self::with(|builder| builder)
     }
 
-    /// Over tcp, whose peers are not trusted.
+    /// Connects the two over tcp, whose peers are not trusted.
     fn with(choose: fn(ExchangeBuilder) -> ExchangeBuilder) -> Self {
         let mut config = Config::default();
         config.set("NET_DEVICES", "lo");
@@ -67,7 +67,7 @@ impl Fixture {
         self.send_bytes(&encode(message));
     }
 
-    /// Returns once the victim has acted on them, or has hung up.
+    /// Sends `bytes`, and returns once the exchange has handled them or has disconnected.
     fn send_bytes(&self, bytes: &[u8]) {
         drop(self.endpoint.am_send(MESSAGE_ID, bytes, &[][..]));
         self.settle();

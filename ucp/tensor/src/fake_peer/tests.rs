@@ -1,4 +1,4 @@
-//! What a peer that breaks the protocol gets, case by case.
+//! How an exchange treats a peer that breaks the protocol, case by case.
 
 use ucp::RemoteKey;
 
@@ -16,7 +16,7 @@ fn request<'a>(index: Index, name: &'a str, target: Option<Target<'a>>) -> Messa
 }
 
 impl Fixture {
-    /// Passes the victim's latest message to `read`, and forgets the others.
+    /// Passes the exchange's latest message to `read`, and drops the earlier ones.
     fn last<R>(&self, read: impl FnOnce(Message<'_>) -> R) -> R {
         self.settle();
         read(Message::decode(&self.received.take().pop_back().unwrap()).unwrap())
@@ -33,7 +33,7 @@ impl Fixture {
         });
     }
 
-    /// Has the victim ask for something, and tells it `metadata`.
+    /// Makes the exchange request a tensor, and answers with `metadata`.
     fn reshape(&self, metadata: Metadata) -> (Transfer<Tensor>, Index) {
         let transfer = self.exchange.request(&self.peer, 0, "x");
         let index = self.last(|message| match message {
@@ -44,7 +44,7 @@ impl Fixture {
         (transfer, index)
     }
 
-    /// The first buffer that the victim has lent.
+    /// The first buffer that the exchange has granted.
     fn buffer(&self) -> (RemoteKey, u64) {
         self.last(|message| match message {
             Message::Retry { target: Target { key: Some(key), offset, .. }, .. } => {

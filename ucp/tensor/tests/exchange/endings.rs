@@ -34,7 +34,7 @@ on_transports!(
 
 const SIZE: usize = 4096;
 
-/// A request whose buffer is on loan to a producer that has the offer, but has not progressed.
+/// A request whose buffer is granted to a producer that has the offer, but has not progressed.
 fn overdue_request(sides: &Sides) -> (Transfer<Tensor>, Transfer<()>, *const u8) {
     let place = sides.pass("x", patterned(&sides.producer, 0, SIZE)).bytes().as_ptr();
     (
@@ -92,7 +92,7 @@ fn a_disconnected_producer_writes_into_nothing_that_is_used(setup: Setup) {
     assert!(tensors.iter().all(|tensor| tensor.bytes().as_ptr() != place));
     tensors.iter().for_each(|tensor| assert_pattern(tensor.bytes(), 7));
 
-    // The slab goes with its last tensor.
+    // The slab is released with its last tensor.
     drop((offer, tensors));
     let before = sides.consumer.pool().usage();
     drop(neighbour);
@@ -214,7 +214,7 @@ fn a_deadline_ends_an_offer_whose_consumer_does_not_read(setup: Setup) {
 fn a_cancelled_request_leaves_the_offer(setup: Setup) {
     let sides = Sides::new(setup);
     let mut offer = sides.producer.offer(0, "x", patterned(&sides.producer, 1, SIZE));
-    // It misses, so the cancellation crosses the metadata.
+    // The request misses the cache, so the cancellation crosses the metadata.
     drop(sides.request(0, "x"));
     assert_pattern(sides.finish(sides.request(0, "x")).unwrap().bytes(), 1);
     sides.until(|| offer.test());

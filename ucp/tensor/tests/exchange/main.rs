@@ -15,7 +15,7 @@ use ucx_tests::{PATIENCE, Setup, pattern, progress_until};
 struct Sides {
     producer: Exchange,
     consumer: Exchange,
-    /// The producer.
+    /// The consumer's handle to the producer.
     peer: Peer,
 }
 
@@ -24,7 +24,7 @@ impl Sides {
         Self::with(setup, |builder| builder)
     }
 
-    /// With choices for the consumer.
+    /// `choose` configures the consumer.
     fn with(setup: Setup, choose: impl FnOnce(ExchangeBuilder) -> ExchangeBuilder) -> Self {
         let producer = exchange(setup);
         let consumer = choose(Exchange::builder(&setup.context(&[]))).build().unwrap();
@@ -51,7 +51,7 @@ impl Sides {
         self.consumer.request(&self.peer, step, name)
     }
 
-    /// Offers, and requests.
+    /// Offers a tensor, and returns what a request for it receives.
     #[track_caller]
     fn pass(&self, name: &str, tensor: Tensor) -> Tensor {
         let offer = self.producer.offer(0, name, tensor);

@@ -16,7 +16,7 @@ on_transports!([shm, tcp, named], one_at_a_time_they_follow_the_model, races_kee
 const NODES: usize = 3;
 const STEPS: u64 = 3;
 const NAMES: [&str; 2] = ["weights", "gradients"];
-/// Two have the same size, and the last takes several frames.
+/// Two shapes have the same size, and the last one takes several frames.
 const SHAPES: [&[usize]; 5] = [&[2, 8], &[8, 2], &[1000], &[0, 3], &[70_000]];
 
 /// The producer, the step and the name.
@@ -87,7 +87,7 @@ impl<T> Record<T> {
     }
 }
 
-/// The number of one of those that have not ended.
+/// Picks a transfer that has not ended, and returns its number.
 fn pick<T>(records: &mut [Record<T>], which: Index) -> Option<usize> {
     let open: Vec<_> = (0..records.len()).filter(|&it| !records[it].has_ended()).collect();
     (!open.is_empty()).then(|| *which.get(&open))
@@ -106,7 +106,7 @@ struct World {
 
 impl World {
     fn new(context: &Context, transport: &str) -> Self {
-        // One has a cache that is too small, and one checks what it gets.
+        // One exchange has a cache that is too small, and one uses checksums.
         let build = |node| {
             let builder = Exchange::builder(context).checksums(node == 0);
             builder.max_cached_names(if node == 2 { 1 } else { 100 }).build().unwrap()
@@ -180,7 +180,7 @@ impl World {
         }
     }
 
-    /// Three round trips on every link, which outlast any chain of messages.
+    /// Makes three round trips on every connection, which outlasts any chain of messages.
     fn settle(&self) {
         for _ in 0..3 {
             let mark = |(&(consumer, producer), peer): (&(usize, usize), _)| {
@@ -243,7 +243,7 @@ struct Model {
     waiting_offers: HashMap<Key, usize>,
     waiting_requests: HashMap<Key, usize>,
     offer_results: HashMap<usize, Result<()>>,
-    /// The offer that each has got.
+    /// The offer that each request has received.
     request_results: HashMap<usize, Result<usize>>,
 }
 
@@ -382,7 +382,7 @@ fn still_open<T>(records: &mut [Record<T>]) -> Vec<usize> {
     (0..records.len()).filter(|&it| !records[it].has_ended()).collect()
 }
 
-/// One that `is_late` was still open at the final abort.
+/// A transfer that `is_late` was still open at the final abort.
 fn assert_is_earned<T>(
     records: &[Record<T>],
     number: usize,
@@ -403,7 +403,7 @@ fn assert_is_earned<T>(
 }
 
 fn check(setup: Setup, cases: u32, property: fn(World, &[Action])) {
-    // A named transport is in an emulated guest, and otherwise shm once more.
+    // A named transport runs in an emulated guest, or else repeats shm.
     let cases = if setup.settings.len() == 1 { cases } else { cases / 8 };
     let (seed, context) = (RngSeed::Fixed(9), setup.context(&[]));
     let config = Config { cases, rng_seed: seed, failure_persistence: None, ..Config::default() };

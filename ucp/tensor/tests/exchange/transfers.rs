@@ -148,7 +148,7 @@ fn nothing_is_registered_in_steady_state(setup: Setup) {
     (1..20).for_each(|number| assert_eq!(step(number), first));
 }
 
-/// More than any lane has room for, and answered in another order than they were asked in.
+/// There are more requests than any lane has room for, and they are answered in another order.
 fn thousands_are_in_flight_at_once(setup: Setup) {
     let (sides, count) = (Sides::new(setup), 5000);
     let name = |number: u64| format!("{:0300}", number % 1000);
@@ -166,7 +166,7 @@ fn thousands_are_in_flight_at_once(setup: Setup) {
     assert_eq!(sides.consumer.counters().unwrap().misses, count);
 }
 
-/// Each closes as soon as it is done, so its last tensors must arrive without it.
+/// Each thread closes as soon as it is done, so its last tensors must arrive after that.
 fn threads_exchange_all_to_all_and_close(setup: Setup) {
     const NODES: usize = 4;
     let addresses = [const { std::sync::OnceLock::new() }; NODES];
@@ -220,7 +220,7 @@ fn tasks_await_with_and_without_a_driver(setup: Setup) {
             for (step, task) in (0..).zip((0..50).map(spawn).collect::<Vec<_>>()) {
                 assert_eq!(task.await.unwrap().unwrap().bytes(), pattern(step, 2000));
             }
-            // Only its deadline can wake this one.
+            // Nothing but its deadline can wake this wait.
             let soon = Instant::now() + std::time::Duration::from_millis(20);
             let unwanted = exchange.offer(0, "y", Tensor::dead()).with_deadline(soon);
             assert_eq!(unwanted.await, Err(ucp_tensor::Error::DeadlinePassed));

@@ -168,7 +168,7 @@ fn keyed(text: &str, keys: &str, grammar: &Grammar) -> Option<String> {
     values.filter(|_| pairs.iter().all(|pair| is_known(pair.0))).map(|values| values.join(","))
 }
 
-/// The whole number at the start of `text`, and what follows it. One that is too large saturates.
+/// Splits off the whole number at the start of `text`. A number that is too large saturates.
 fn integer(text: &str) -> Option<(u64, &str)> {
     let digits = text.strip_prefix(['-', '+']).unwrap_or(text);
     let rest = digits.trim_start_matches(|it: char| it.is_ascii_digit());
@@ -183,7 +183,7 @@ fn real(text: &str) -> Option<(f64, &str)> {
     splits.find_map(|(number, rest)| Some((number.parse().ok()?, rest)))
 }
 
-/// UCX looks at two characters of the unit.
+/// Parses a size as UCX does, which looks at only two characters of the unit.
 fn bytes(text: &str) -> Option<Size> {
     Size::parse(text).ok().or_else(|| {
         let (number, unit) = integer(text)?;
@@ -193,7 +193,7 @@ fn bytes(text: &str) -> Option<Size> {
     })
 }
 
-/// UCX looks at two characters of the unit.
+/// Parses a time as UCX does, which looks at only two characters of the unit.
 fn seconds(text: &str) -> Option<f64> {
     let (number, unit) = real(text)?;
     let unit: String = unit.trim_start().chars().take(2).collect();

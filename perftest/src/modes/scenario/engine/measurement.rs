@@ -6,9 +6,9 @@ use std::time::Duration;
 use super::Load;
 use crate::base::distribution::Recorder;
 
-/// The queries that are traced.
+/// How many queries are traced.
 const TRACE_LENGTH: usize = 20_000;
-/// The points of a series in the shortest valid run, and the most in any.
+/// The number of points in the series of the shortest valid run, and the most in any run.
 const POINTS: [u64; 2] = [40, 3600];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -16,29 +16,29 @@ pub(crate) struct Query {
     pub due: u64,
     pub issued: u64,
     pub complete: u64,
-    /// The count of samples, with its own.
+    /// The number of samples issued so far, including this query's.
     pub end: u64,
 }
 
 pub(crate) struct Measurement {
     pub latencies: Recorder,
-    /// How late the generator itself was for each query. A wait for room does not count.
+    /// How late the generator itself issued each query. Waiting for the window does not count.
     pub lag: Recorder,
-    /// The queries that are complete, and those, complete or not, that passed the bound.
+    /// `queries` counts completed queries. `over` counts all that exceeded the latency bound.
     pub queries: u64,
     pub over: u64,
     pub unfinished: u64,
     pub samples: u64,
     pub last_due: u64,
     pub elapsed: u64,
-    /// The same by the time of day, unless that went backwards.
+    /// The elapsed time by the wall clock, unless that clock went backwards.
     pub wall_clock: Option<Duration>,
-    /// Whether it stopped issuing before it had enough.
+    /// Whether the run stopped issuing before it reached its minimum length.
     pub is_cut_off: bool,
-    /// Whether that was because too many were over the bound already.
+    /// Whether the run was cut off because too many queries were over the bound.
     pub has_too_many_slow: bool,
     pub trace: Vec<Query>,
-    /// Times, each with the samples that were complete by then.
+    /// Pairs of a time and the number of samples that were complete by then.
     pub series: Vec<(u64, u64)>,
     interval: u64,
     next_point: u64,
@@ -48,7 +48,7 @@ pub(crate) struct Measurement {
 impl Measurement {
     pub(super) fn new(load: &Load) -> Self {
         let interval = (load.min_duration / POINTS[0]).max(load.max_duration / POINTS[1]).max(1);
-        // Written once, so that no page is faulted in on the clock.
+        // Write the whole trace once, so that no page faults during the run.
         let mut trace = vec![Query { end: 1, ..Query::default() }; TRACE_LENGTH];
         trace.clear();
         Self {

@@ -13,12 +13,12 @@ pub(super) use self::measurement::{Measurement, Query};
 use super::schedule::Schedule;
 use crate::options::scenario::{Mode, Scenario, Settings};
 
-/// How long the queries that are under way at the end of the time may take to complete.
+/// How long outstanding queries may take to complete after the maximum duration.
 const DRAIN: u64 = 5_000_000_000;
 
-/// What answers queries. Its samples complete in order.
+/// The system that answers queries, in MLPerf's term. Samples complete in order.
 pub(super) trait SystemUnderTest {
-    /// Sets its clock and its count of samples to zero. None is under way.
+    /// Resets the clock and the count of samples to zero. No sample may be outstanding.
     fn restart(&mut self);
 
     /// Starts as many of `count` more samples as it has room for, and returns how many.
@@ -34,14 +34,14 @@ pub(super) struct Load {
     rule: Rule,
     /// The samples in a query.
     width: u64,
-    /// It ends when it has lasted this long, and has issued this many samples.
+    /// The run ends once it has lasted `min_duration` and issued `min_samples`.
     min_duration: u64,
     min_samples: u64,
-    /// It never issues more samples than this, or later than this.
+    /// The run issues at most `max_samples`, and none after `max_duration`.
     max_samples: u64,
     max_duration: u64,
     bound: u64,
-    /// It gives up when more queries than this are over the bound.
+    /// The run stops early when more queries than this are over the bound.
     max_over: u64,
     /// The most queries that are under way at once.
     window: usize,
@@ -50,11 +50,11 @@ pub(super) struct Load {
 /// When a query is due.
 #[derive(Clone, Copy, PartialEq)]
 enum Rule {
-    /// When the last is complete.
+    /// Each query is due when the previous one completes.
     InTurn,
-    /// By a Poisson schedule.
+    /// Queries are due on a Poisson schedule.
     Scheduled { per_second: f64, seed: u64 },
-    /// There is one, at the start, which takes samples until the run has had enough.
+    /// A single query is due at the start, and grows until the run has enough samples.
     Once,
 }
 
@@ -62,12 +62,13 @@ struct Engine<'a> {
     load: &'a Load,
     schedule: Option<Schedule>,
     open: VecDeque<Query>,
-    /// The samples of all queries so far, and those that the subject has taken.
+    /// `issued` counts the samples of all queries so far, and `started` those that were posted.
     issued: u64,
     started: u64,
-    /// Whether a full window, and not the generator, is why queries are late.
+    /// Whether queries are late because the window is full, and not because of the generator.
     is_blocked: bool,
-    /// When it last looked, having had room before. What was due by then it was late for itself.
+    /// The last time that the schedule was checked while the window had room. Lateness up to this
+    /// time is the generator's own.
     last_checked: u64,
     measurement: Measurement,
 }
@@ -104,7 +105,8 @@ impl Load {
         match settings.mode {
             Mode::Accuracy => load.exactly(spec.library),
             Mode::FindPeak => {
-                // Twice what the percentile leaves of the queries, so that no valid run is cut.
+                // Allow twice the slow queries that the percentile does, so that no valid run is
+                // cut.
                 let share = 2.0 - settings.percentile / 50.0;
                 Self { max_over: (share * expected.max(min_queries as f64)) as u64 + 10, ..load }
             }
@@ -124,7 +126,7 @@ impl Load {
     }
 }
 
-/// Returns what was measured, even if the subject fails.
+/// Runs `load`, and returns what was measured even if the system fails.
 pub(super) fn run(system: &mut impl SystemUnderTest, load: &Load) -> (Measurement, Result<()>) {
     let schedule = match load.rule {
         Rule::Scheduled { per_second, seed } => Some(Schedule::new(per_second, seed)),
@@ -164,7 +166,7 @@ impl Engine<'_> {
             let complete;
             (complete, now) = system.poll()?;
             self.measurement.advance(now, complete);
-            // The only query of all is not complete while it may take more samples.
+            // An offline run's single query is not complete while it may still grow.
             let is_growing = self.load.rule == Rule::Once && stopped.is_none();
             while let Some(query) = self.open.pop_front_if(|it| it.end <= complete && !is_growing) {
                 self.measurement.record(Query { complete: now, ..query });

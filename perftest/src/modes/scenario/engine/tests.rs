@@ -12,13 +12,13 @@ use crate::options::arguments::Arguments;
 const MICRO: u64 = 1000;
 const MILLI: u64 = 1000 * MICRO;
 
-/// It serves one sample at a time, in 10 µs. Each poll takes a `tick`.
+/// A system that serves one sample at a time, in 10 µs. Each poll takes a `tick`.
 #[derive(Default)]
 struct Model {
     now: u64,
     tick: u64,
     stall: Range<u64>,
-    /// The generator's own: a poll that starts in it lasts to its end.
+    /// A pause of the generator: a poll that starts in this range lasts to its end.
     pause: Range<u64>,
     /// When each sample that is under way will be done.
     queue: VecDeque<u64>,
