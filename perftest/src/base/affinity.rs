@@ -44,7 +44,6 @@ pub(crate) fn divide(
     Ok([client, if peer.is_empty() { client } else { peer }].map(<[_]>::to_vec))
 }
 
-/// The CPUs that this thread may run on, in order.
 pub(crate) fn allowed() -> Result<Vec<usize>> {
     let set = sched_getaffinity(None).or_cannot("read the CPU affinity")?;
     Ok((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect())

@@ -3,7 +3,6 @@
 
 use fastrand::Rng;
 
-/// How the gaps between arrivals vary.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Spacing {
     Fixed,

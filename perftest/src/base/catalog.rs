@@ -114,7 +114,6 @@ impl Test {
         TESTS.iter().map(|test| test.name).collect()
     }
 
-    /// The list for `-h`.
     pub(crate) fn help() -> String {
         let lines = TESTS.iter().map(|it| format!("\n  {:12} {} {}", it.name, it.layer, it.title));
         format!("Tests:{}", lines.collect::<String>())

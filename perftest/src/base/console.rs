@@ -28,7 +28,6 @@ pub(crate) fn note(text: impl Display) {
     }
 }
 
-/// Turns notes and error messages off, or on again.
 pub(crate) fn set_quiet(is_quiet: bool) {
     QUIET.store(is_quiet, Ordering::Relaxed);
 }

@@ -11,7 +11,6 @@ use ucs::{OsContext, Result, error};
 
 use crate::base::console;
 
-/// How often a wait looks for an interrupt.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
 
 /// The number of the signal that came, or 0.

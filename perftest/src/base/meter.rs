@@ -24,7 +24,6 @@ pub(crate) struct Meter {
     seconds_per_tick: f64,
 }
 
-/// A part of a run.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Interval {
     pub iterations: u64,

@@ -8,7 +8,6 @@ use socket2::Socket;
 
 const MAX_MESSAGE: usize = 1 << 20;
 
-/// Bytes that have been read and not yet decoded.
 #[derive(Default)]
 pub(crate) struct Frames(pub(super) Vec<u8>);
 

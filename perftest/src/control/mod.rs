@@ -43,24 +43,29 @@ pub(crate) enum Message {
     /// The client's first message of a test.
     Request(Box<Request>),
     /// Each side's worker address, and the key to its buffer.
-    Introduction { address: Vec<u8>, key: Vec<u8> },
+    Introduction {
+        address: Vec<u8>,
+        key: Vec<u8>,
+    },
     /// Each side is connected, and says whether its transport has the test's operation.
-    Connected { is_native: bool },
+    Connected {
+        is_native: bool,
+    },
     /// The client is about to run this many iterations.
     Round(u64),
     /// The sender has reached the point at which the receiver waits for it.
     Ready,
-    /// There are no more rounds.
     Finished,
     /// The sender has failed, and sends nothing more in this test.
     Failed(String),
     /// The server's first message of a test.
     Begun,
-    /// Where each side runs.
     Location(Location),
     /// Bytes from a thread for its counterpart on the other side.
-    Relayed { thread: usize, bytes: Vec<u8> },
-    /// There are no more tests.
+    Relayed {
+        thread: usize,
+        bytes: Vec<u8>,
+    },
     Goodbye,
     /// The client is about to make one run of a scenario, with this traffic.
     Traffic(Spec),
@@ -106,7 +111,6 @@ impl Control {
         Ok(())
     }
 
-    /// Waits for the client's next test. `None` means that it has no more.
     pub(crate) fn next_request(&mut self) -> Result<Option<Request>> {
         loop {
             match self.next_test(false)? {
@@ -130,12 +134,10 @@ impl Control {
         }
     }
 
-    /// The side that this process is.
     pub(crate) fn side(&self) -> Side {
         self.peer.other()
     }
 
-    /// Whether the peer is known to be on this host.
     pub(crate) fn is_local(&self) -> bool {
         let addresses = [self.socket.local_addr(), self.socket.peer_addr()];
         let [ours, theirs] = addresses.map(|address| Some(address.ok()?.as_socket()?.ip()));
@@ -157,7 +159,6 @@ impl Control {
         self.receive(SET_UP_TIME)
     }
 
-    /// Waits for the client's first message.
     fn receive_request(&mut self, timeout: Duration) -> Result<Request> {
         match self.receive(timeout)? {
             Message::Request(request) => self.accept(*request),
@@ -180,7 +181,6 @@ impl Control {
         Err(self.silent(timeout))
     }
 
-    /// The next message, if it comes within `timeout`.
     pub(crate) fn take(&mut self, timeout: Duration) -> Result<Option<Message>> {
         match self.early.pop_front() {
             Some(message) => Ok(Some(message)),
@@ -215,7 +215,6 @@ impl Control {
             return cause.into();
         }
         if self.failure.is_none() {
-            // The peer may be gone already.
             let _ = self.send(&Message::Failed(error.to_string()));
         }
         error

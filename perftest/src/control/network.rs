@@ -131,7 +131,6 @@ impl Listener {
         Ok(address.as_socket().map_or(0, |address| address.port()))
     }
 
-    /// Waits for a client and its request.
     pub(crate) fn accept(mut self) -> Result<(Control, Request)> {
         loop {
             let Some((socket, address)) = self.accept_next(None)? else { continue };

@@ -13,7 +13,6 @@ use ucs::{OsContext, Result};
 use super::{Control, Request, SET_UP_TIME, socket_pair};
 use crate::options::parameters::Side;
 
-/// How long a peer may take to exit once the test is over.
 const EXIT_TIME: Duration = Duration::from_secs(2);
 
 /// The peer's process, which does not outlive this value.

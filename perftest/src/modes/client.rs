@@ -25,11 +25,9 @@ struct Client<'a> {
     arguments: &'a Arguments,
     host: Option<&'a str>,
     config: Config,
-    /// The CPUs that this process was started with.
     allowed: Vec<usize>,
     /// The server is connected or started when the first test needs it.
     server: Option<Server>,
-    /// The warnings that have been printed already.
     warnings: HashSet<String>,
 }
 

@@ -25,7 +25,6 @@ pub(crate) fn main(flags: &CompareFlags) -> ExitCode {
     }
 }
 
-/// Reads the results of a report.
 fn read(path: &Path) -> Result<Vec<Value>> {
     let name = path.display();
     // A regular file may have any size. The limit is for a device or a pipe that never ends.
@@ -129,7 +128,6 @@ impl CompareFlags {
 }
 
 impl Figure {
-    /// The figure's title, and its value in `result`.
     fn of(self, result: &Value) -> Option<(&'static str, f64)> {
         let (name, value) = match self {
             Self::Rate => ("ops/s", &result["messages_per_second"]),

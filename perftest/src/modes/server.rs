@@ -35,7 +35,6 @@ pub(crate) fn listen(arguments: &Arguments, ip: Option<IpAddr>) -> ExitCode {
     })
 }
 
-/// Serves the process that started this one.
 pub(crate) fn serve_parent() -> ExitCode {
     serve(|_| Ok(own_peer::accept()?), |_| {})
 }

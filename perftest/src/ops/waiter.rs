@@ -34,7 +34,6 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    /// Progresses `ops` until `condition` holds.
     #[inline(always)]
     pub(crate) fn until<L: TimedOps>(
         &mut self,
@@ -48,7 +47,6 @@ impl<'a> Waiter<'a> {
         )
     }
 
-    /// Progresses `ops` until `attempt` says that it has succeeded.
     #[inline(always)]
     pub(crate) fn retry<L: TimedOps>(
         &mut self,
@@ -71,7 +69,6 @@ impl<'a> Waiter<'a> {
         Ok(())
     }
 
-    /// Waits for one of the peer's messages.
     #[inline(always)]
     pub(crate) fn arrival<L: TimedOps>(&mut self, ops: &mut L, number: u64) -> Result<()> {
         if L::PLAIN || self.wait_mode != WaitMode::Unattended {

@@ -6,7 +6,6 @@ const CACHE_LINE: usize = 64;
 const SPARE_BYTES: usize = 8 << 20;
 const SPARE_SLOTS: usize = 1024;
 
-/// The shape of a buffer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Geometry {
     pub size: usize,

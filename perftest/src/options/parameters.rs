@@ -83,7 +83,6 @@ pub(crate) enum ThreadMode {
     Multi,
 }
 
-/// One of a benchmark's two processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Side {
     /// Starts the traffic, and times it.
@@ -174,7 +173,6 @@ impl Parameters {
         (self.gathers || self.scatters) && count > 1
     }
 
-    /// The bytes of an active message's header.
     pub(crate) fn header(&self, size: usize) -> usize {
         let has_one = self.test.layer == Layer::Transport && !self.test.is_one_sided();
         let first = self.segments.first().filter(|_| self.gathers).map_or(size, |&first| first);

@@ -21,7 +21,6 @@ impl Segments {
         ranges.collect::<Option<_>>().map(Self)
     }
 
-    /// The bytes in the message.
     pub(crate) fn size(&self) -> usize {
         self.0.iter().map(Range::len).sum()
     }
@@ -31,7 +30,6 @@ impl Segments {
         self.0.last().map_or(0, |range| range.end)
     }
 
-    /// Where the message's last byte is.
     pub(crate) fn last_byte(&self) -> usize {
         self.0.iter().rfind(|range| !range.is_empty()).map_or(0, |range| range.end - 1)
     }

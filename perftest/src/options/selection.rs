@@ -127,7 +127,6 @@ fn carries_messages(resource: &Resource) -> bool {
     resource.capabilities.features.contains(Features::MESSAGES)
 }
 
-/// The names of `features`, in words.
 pub(crate) fn feature_names(features: Features) -> String {
     let names = features.iter_names().map(|(name, _)| name.to_lowercase().replace('_', " "));
     names.collect::<Vec<_>>().join(", ")

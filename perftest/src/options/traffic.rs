@@ -31,7 +31,6 @@ pub(crate) struct Spec {
     pub corrupt: Option<u64>,
 }
 
-/// When an operation counts as complete.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Completion {
     /// The operation's buffer can be reused.
@@ -85,7 +84,6 @@ impl Spec {
         is_needed && !self.fetches() && self.completion != Completion::Echoed
     }
 
-    /// The index of the payload of an operation.
     #[inline(always)]
     pub(crate) fn sample(&self, number: u64) -> u64 {
         match self.library {

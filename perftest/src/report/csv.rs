@@ -9,7 +9,6 @@ use super::{Style, TestCase, TestRun};
 
 pub(super) struct Csv {
     style: Style,
-    /// The title of each batch file's column.
     titles: Vec<String>,
     /// The percentile in the header, once that is printed.
     rank: Option<String>,

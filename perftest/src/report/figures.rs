@@ -2,7 +2,6 @@
 
 use crate::base::meter::{Interval, Reading};
 
-/// The numbers in one row.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Figures {
     /// The iterations of one thread.

@@ -30,7 +30,6 @@ use crate::base::meter::Meter;
 use crate::options::arguments::batch::Job;
 use crate::options::parameters::{Parameters, WaitMode};
 
-/// A test whose two sides are connected.
 pub(crate) struct TestCase<'a> {
     pub job: &'a Job,
     pub parameters: &'a Parameters,
@@ -99,7 +98,6 @@ impl<'a> Report<'a> {
         self.state.lock().has_begun
     }
 
-    /// Shows how far a thread has come.
     pub(crate) fn interim(&self, thread: usize, meter: &mut Meter) -> Result<()> {
         let (mut state, output) = (self.state.lock(), self.output.lock());
         let Some(Running { test_run, progress, .. }) = &mut state.running else { return Ok(()) };

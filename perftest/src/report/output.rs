@@ -14,13 +14,11 @@ use crate::options::arguments::batch::{Batch, Job};
 /// The room for a size at the end of a label.
 const SIZE_WIDTH: usize = 11;
 
-/// The flags that shape the rows.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Style {
     pub final_only: bool,
     pub separators: bool,
     pub with_protocol: bool,
-    /// Whether any test is a sweep.
     pub sweeps: bool,
 }
 

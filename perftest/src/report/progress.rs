@@ -8,7 +8,6 @@ use crate::base::console;
 /// line.
 pub(super) struct Progress {
     bar: ProgressBar,
-    /// The iterations that each thread has run.
     done: Vec<u64>,
 }
 
@@ -35,7 +34,6 @@ impl Progress {
         self.bar.set_position(self.done.iter().sum::<u64>() / self.done.len() as u64);
     }
 
-    /// Takes the bar away while `print` runs.
     pub(super) fn above<T>(&self, print: impl FnOnce() -> T) -> T {
         self.bar.suspend(print)
     }

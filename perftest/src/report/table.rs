@@ -21,7 +21,6 @@ pub(super) struct Table {
     style: Style,
     first_title: &'static str,
     width: usize,
-    /// The titles that were printed last.
     titles: String,
 }
 

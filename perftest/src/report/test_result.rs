@@ -40,7 +40,6 @@ pub(super) fn completed(
     label(case.job, "completed", result)
 }
 
-/// The entry for a test that was skipped or failed.
 pub(super) fn missed(job: &Job, status: &str, reason: &str) -> Value {
     label(job, status, json!({ "reason": reason }))
 }

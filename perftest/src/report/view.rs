@@ -4,7 +4,6 @@ use serde_json::Value;
 
 use crate::base::units;
 
-/// The titles of [`figures`].
 pub(super) const FIGURES: [&str; 8] =
     ["ops/s", "MiB/s", "mean µs", "p50 µs", "p99 µs", "p99.9 µs", "p99.99 µs", "max µs"];
 pub(super) const RANKS: [&str; 5] = ["50", "99", "99.9", "99.99", "100"];
@@ -35,7 +34,6 @@ pub(crate) fn title(result: &Value) -> String {
     name(result) + &size.unwrap_or_default()
 }
 
-/// The label of an entry of a mix.
 pub(crate) fn operation(entry: &Value) -> String {
     format!("{} {}", text(&entry["operation"]), units::bytes(entry["size"].as_u64().unwrap_or(0)))
 }

@@ -50,7 +50,6 @@ pub(crate) fn perftest(line: &str) -> Command {
     command(env!("CARGO_BIN_EXE_ucx-perftest"), line)
 }
 
-/// A command for `ucx-info`.
 pub(crate) fn info(line: &str) -> Command {
     command(env!("CARGO_BIN_EXE_ucx-info"), line)
 }
@@ -113,7 +112,6 @@ impl Folder {
         serde_json::from_str(&self.read(name)).unwrap()
     }
 
-    /// Runs `ucx-perftest` in this folder.
     pub(crate) fn run(&self, line: &str) -> Ended {
         self.start(perftest(line)).end()
     }
@@ -165,7 +163,6 @@ impl Running {
         self.child.id()
     }
 
-    /// The processes that this one has started.
     pub(crate) fn children(&self) -> Vec<u32> {
         let names = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.file_name());
         let processes = names.filter_map(|name| name.to_str()?.parse().ok());
@@ -197,7 +194,6 @@ impl Lines {
         Self { source, seen: String::new() }
     }
 
-    /// Waits for the next line that holds `text`.
     pub(crate) fn find(&mut self, text: &str) -> String {
         let deadline = Instant::now() + TIMEOUT;
         loop {
@@ -257,7 +253,6 @@ impl Ended {
         self
     }
 
-    /// The results in the JSON on standard output.
     #[track_caller]
     pub(crate) fn results(&self) -> Vec<Value> {
         self.json()["results"].as_array().unwrap().clone()

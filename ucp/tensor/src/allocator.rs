@@ -49,7 +49,6 @@ pub(crate) struct SlabAllocator {
     limit: usize,
     /// The free blocks of each class, as a stack, since the latest is likely still in the cache.
     free: Vec<Vec<Block>>,
-    /// The record of the slab in each slot.
     records: Vec<Option<Record>>,
     pub usage: PoolUsage,
 }

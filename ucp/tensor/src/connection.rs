@@ -115,7 +115,6 @@ impl Connection {
         self.fail(index, Reason::Refused { text: clip(&why.to_string()) });
     }
 
-    /// Closes the connection by force.
     pub(crate) fn abort(&mut self, error: Error) {
         self.peer.set_failed(error);
         self.endpoint.take().into_iter().for_each(Endpoint::abort);

@@ -120,7 +120,6 @@ impl Drop for PoolBuffer {
 }
 
 impl GrantedBuffer {
-    /// The buffer's slab, and its offset in that slab.
     pub(crate) fn place(&self) -> (&Slab, usize) {
         (&self.buffer.block.slab, self.buffer.block.offset)
     }

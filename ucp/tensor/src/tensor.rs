@@ -18,7 +18,6 @@ use crate::{Element, ElementType, Error, Pool, Result};
 #[derive(Clone)]
 pub struct Tensor {
     pub(crate) metadata: Metadata,
-    /// An empty tensor has no buffer.
     buffer: Option<Arc<PoolBuffer>>,
 }
 

@@ -47,7 +47,6 @@ fn first_processor() -> String {
     lines.take_while(|line| !line.is_empty()).map(|line| line + "\n").collect()
 }
 
-/// The vendor and the model.
 fn identify(architecture: &str, cpuinfo: &str) -> (&'static str, &'static str) {
     let field = |name| {
         let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));

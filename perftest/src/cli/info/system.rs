@@ -48,7 +48,6 @@ pub(super) fn topology(sys: &Path) -> String {
     section("NUMA nodes", nodes) + &section("Network devices", devices)
 }
 
-/// Where the hardware behind a network device is.
 fn locate(link: &Path) -> String {
     let Ok(hardware) = link.canonicalize() else { return "virtual".to_owned() };
     // A device such as virtio's has no NUMA node itself, but a PCI device above it has.
@@ -72,7 +71,6 @@ pub(super) fn read(path: &Path) -> String {
     fs::read_to_string(path).map_or("unknown".to_owned(), |text| text.trim().to_owned())
 }
 
-/// Prints each size's figure as soon as it is measured.
 pub(super) fn print_copy_bandwidth() -> Result<()> {
     console::print("#\n# Bandwidth of copying memory\n#\n")?;
     let largest = LARGEST_COPY.min((host::memory() / 16) as usize);

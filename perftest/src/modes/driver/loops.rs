@@ -15,16 +15,12 @@ use crate::report::Report;
 
 /// The loops behind a trait object, so that the code between rounds is compiled only once.
 pub(super) trait RoundLoops {
-    /// Posts the first receives of a round.
     fn expect_first(&mut self, numbers: Range<u64>) -> Result<()>;
 
-    /// The client's part of a round.
     fn run_client(&mut self, numbers: Range<u64>, timer: &mut Timer<'_>) -> Result<()>;
 
-    /// The server's part of a round, if it has one.
     fn run_server(&mut self, numbers: Range<u64>) -> Result<()>;
 
-    /// See [`Waiter::message`].
     fn message(&mut self) -> Result<Message>;
 
     fn control(&mut self) -> &mut Control;
@@ -93,7 +89,6 @@ impl<L: TimedOps> Loops<'_, L> {
         Ok(())
     }
 
-    /// The server's half of a ping-pong.
     #[inline(never)]
     fn pong(&mut self, numbers: Range<u64>) -> Result<()> {
         for number in numbers.clone() {
@@ -172,7 +167,6 @@ impl<L: TimedOps> Loops<'_, L> {
         Ok(())
     }
 
-    /// The number of receives that are kept posted.
     fn receive_depth(&self) -> u64 {
         match self.parameters.test.pattern {
             Pattern::PingPong => PING_PONG_DEPTH,

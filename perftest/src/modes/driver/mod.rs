@@ -35,7 +35,6 @@ use crate::report::{Report, TestRun};
 
 const WARM_UP_TIME: Duration = Duration::from_millis(100);
 
-/// What the client's threads share.
 pub(crate) struct ClientShared<'a> {
     schedule: Schedule,
     report: &'a Report<'a>,
@@ -59,7 +58,6 @@ struct Rounds<'a> {
     loops: &'a mut dyn RoundLoops,
     parameters: &'a Parameters,
     payloads: &'a Payloads,
-    /// The number of the next round's first message.
     next: u64,
 }
 

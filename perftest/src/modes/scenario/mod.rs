@@ -31,12 +31,10 @@ use crate::modes::session::{Placement, Setup};
 use crate::options::traffic::Spec;
 use crate::report::Record;
 
-/// The client's side of a scenario.
 struct Client<'a> {
     settings: Settings,
     peer: Peer<'a>,
     logs: Logs,
-    /// The route of the latest run.
     run_route: Option<RunRoute>,
 }
 

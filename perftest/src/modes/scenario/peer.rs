@@ -21,14 +21,12 @@ use crate::options::traffic::Spec;
 /// The nanoseconds between checks of the control connection, each of which is a system call.
 const WATCH_INTERVAL: u64 = 50_000_000;
 
-/// Either side's view of the other.
 pub(super) struct Peer<'a> {
     pub setup: &'a Setup,
     pub control: &'a mut Control,
     pub placement: &'a Placement,
 }
 
-/// The route that a run used.
 pub(super) struct RunRoute {
     pub route: FlowRoute,
     /// Whether a `uct` test went through `ucp`, because the transport lacks its operation.
@@ -47,7 +45,6 @@ pub(super) struct RemoteSystem<'a> {
     next_check: u64,
 }
 
-/// The server's side: answers one run after another.
 pub(crate) fn respond(setup: &Setup, control: &mut Control, placement: &Placement) -> Result<()> {
     let mut peer = Peer { setup, control, placement };
     loop {
@@ -60,7 +57,6 @@ pub(crate) fn respond(setup: &Setup, control: &mut Control, placement: &Placemen
 }
 
 impl Peer<'_> {
-    /// The client's side of one run.
     pub(super) fn drive(
         &mut self,
         spec: Spec,

@@ -5,7 +5,6 @@ use ucp::{Access, Region, Result};
 use super::Setup;
 use crate::options::selection::Selection;
 
-/// One of a thread's two buffers.
 pub(super) enum Memory {
     Known(Region),
     /// Memory that is not registered with the library, like most programs' messages.

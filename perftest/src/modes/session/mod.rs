@@ -35,7 +35,6 @@ struct Session<'a> {
     incoming: Memory,
 }
 
-/// The connection to the peer.
 struct Peer<'a, M: Mode> {
     worker: &'a Worker<M>,
     endpoint: Endpoint<M>,

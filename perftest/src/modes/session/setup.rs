@@ -16,11 +16,9 @@ pub(crate) struct Setup {
     pub parameters: Parameters,
     pub context: Context,
     pub selection: Option<Selection>,
-    /// The length of each of a thread's two buffers.
     pub(super) length: usize,
 }
 
-/// Where the two sides run.
 pub(crate) struct Placement {
     /// The client's location, and then the server's.
     pub locations: [Location; 2],
@@ -28,7 +26,6 @@ pub(crate) struct Placement {
     pub is_oversubscribed: bool,
 }
 
-/// What a session knows of the thread that it runs on.
 #[derive(Clone, Copy)]
 pub(super) struct ThreadInfo<'a> {
     pub thread: usize,

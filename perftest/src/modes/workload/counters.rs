@@ -29,7 +29,6 @@ pub(super) struct Counters {
     latencies: Recorder,
 }
 
-/// Counts that are on their way to the leader.
 pub(super) struct Slice {
     counters: Vec<Counters>,
     seconds: f64,
@@ -65,7 +64,6 @@ impl<'a> ThreadCounters<'a> {
         entry.is_empty &= !(is_due || is_now);
     }
 
-    /// Sends off the slices that have ended.
     #[inline]
     pub(super) fn advance(&mut self, now: u64) {
         while self.start < self.measured.end && now >= self.measured.end.min(self.start + SECOND) {
@@ -73,7 +71,6 @@ impl<'a> ThreadCounters<'a> {
         }
     }
 
-    /// Ends the present slice.
     #[cold]
     pub(super) fn close_slice(&mut self, now: u64) {
         let end = now.clamp(self.start, self.measured.end);

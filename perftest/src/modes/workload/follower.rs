@@ -43,7 +43,6 @@ pub(super) struct StatusSender {
     events: Sender<Event>,
 }
 
-/// The worker threads of one run.
 #[derive(Default)]
 struct ThreadGroup {
     commands: HashMap<ThreadId, Sender<Command>>,
@@ -51,7 +50,6 @@ struct ThreadGroup {
     is_halted: Arc<AtomicBool>,
 }
 
-/// Takes part in the plan of the leader at `address`.
 pub(super) fn join(address: &str, launch: &Launch, arguments: &Arguments) -> Result<()> {
     affinity::pin(&arguments.cpus)?;
     let timeout = arguments.plan.join_timeout;

@@ -27,7 +27,6 @@ pub(super) struct Generator<'a> {
     pub counters: ThreadCounters<'a>,
     /// The trace, which is full when this reaches its capacity.
     pub spans: Vec<TraceSpan>,
-    /// The spans that are not complete yet.
     open_spans: usize,
     /// When the last operation may be due.
     stop: u64,

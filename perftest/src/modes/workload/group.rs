@@ -19,7 +19,6 @@ use crate::control::{frames, network, own_peer};
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Group {
-    /// The followers, indexed by rank.
     members: Vec<Member>,
     /// The followers that this process started. They are killed when the group is dropped.
     children: Vec<Child>,
@@ -138,7 +137,6 @@ impl Group {
         self.members[rank as usize].is_lost
     }
 
-    /// Fails if any follower has failed or been lost.
     pub(super) fn health(&self) -> Result<()> {
         self.loss.as_ref().or(self.failure.as_ref()).cloned().map_or(Ok(()), Err)
     }

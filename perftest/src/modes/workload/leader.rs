@@ -28,7 +28,6 @@ pub(super) struct Leader<'a> {
     pub launch: &'a Launch,
 }
 
-/// The barriers, in order.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Stage {
     Preparing,
@@ -42,7 +41,6 @@ struct PlanRun<'a, 'b> {
     output: &'b mut PlanOutput,
     plan: &'a Plan,
     stages: BTreeMap<(u32, ThreadId), Stage>,
-    /// The totals of each pattern.
     totals: Vec<Totals<'a>>,
 }
 

@@ -17,7 +17,6 @@ use crate::options::plan::Text;
 
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// Identifies a worker thread within its process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct ThreadId {
     pub pattern: usize,
@@ -50,7 +49,6 @@ pub(super) struct Assignment {
     pub corrupt: Option<u64>,
 }
 
-/// A follower's first message.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Join {
     pub rank: u32,

@@ -27,7 +27,6 @@ use crate::base::{console, interrupt};
 use crate::options::arguments::Arguments;
 use crate::options::plan::{Document, Text};
 
-/// Runs this process's part of a plan.
 pub(crate) fn main(arguments: &Arguments) -> ExitCode {
     let flags = &arguments.plan;
     let run = || {

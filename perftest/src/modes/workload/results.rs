@@ -20,7 +20,6 @@ use crate::report::{Record, csv_field, plan_text};
 const TRACE_HEADER: &str = "pattern,point,initiator,target,thread,endpoint,operation,size,number,\
     count,due_ns,post_start_ns,post_end_ns,poll_start_ns,poll_end_ns";
 
-/// The destinations of a plan's results.
 pub(super) struct PlanOutput {
     record: Record,
     is_csv: bool,

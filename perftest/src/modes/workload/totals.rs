@@ -170,7 +170,6 @@ impl Sums {
         self.latencies.merge(latencies);
     }
 
-    /// Adds these sums to `fields`.
     pub(super) fn into_json(self, mut fields: Value) -> Value {
         fields["completed"] = json!(self.completed);
         fields["messages_per_second"] = json!(self.operations);

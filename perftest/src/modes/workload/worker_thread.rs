@@ -21,7 +21,6 @@ use crate::ops::traffic::{Backoff, FlowEnd, Stopwatch, ThreadContext};
 use crate::options::plan::{Flow, Pattern, Plan, Timeline};
 use crate::options::traffic::Spec;
 
-/// What the follower's main thread passes on from the leader.
 pub(super) enum Command {
     PeerInfo(usize, PeerInfo),
     Start,

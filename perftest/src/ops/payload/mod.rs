@@ -22,7 +22,6 @@ use crate::options::geometry::Geometry;
 use crate::options::parameters::Side;
 use crate::options::segments::Segments;
 
-/// A buffer, cut into slots.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Slots {
     base: *mut u8,
@@ -51,7 +50,6 @@ impl Slots {
         Self { base, geometry, last }
     }
 
-    /// The bytes in a message.
     #[inline(always)]
     pub(crate) fn size(self) -> usize {
         self.geometry.size
@@ -175,7 +173,6 @@ impl Slots {
         compare(body.len(), last, number as u8)
     }
 
-    /// All of a message's slot.
     ///
     /// # Safety
     /// Nothing else may touch the slot while the result is in use.

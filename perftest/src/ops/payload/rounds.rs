@@ -8,7 +8,6 @@ use super::{Buffers, Slots, Word};
 use crate::options::parameters::{Parameters, Side};
 use crate::options::segments::Segments;
 
-/// A side's buffers, as they are laid out for one size of message.
 pub(crate) struct Payloads {
     pub buffers: Buffers,
     /// How an outgoing message lies in its slot, if it is sent from segments.

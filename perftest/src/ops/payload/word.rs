@@ -26,7 +26,6 @@ impl Word {
         Self { pointer: slots.base, width: if slots.size() == 4 { Width::U32 } else { Width::U64 } }
     }
 
-    /// The operation with this `number`, for the peer's word.
     #[inline(always)]
     pub(crate) fn operation(self, update: Update, number: u64) -> Atomic {
         let (operation, value) = match update {

@@ -16,7 +16,6 @@ use crate::ops::post::transport::Post;
 use crate::ops::post::{LocalBuffer, protocol};
 use crate::ops::waiter::Waiter;
 
-/// The atomic operations of a test.
 pub(crate) struct Updates {
     update: Update,
     /// This side's word, which is as wide as the peer's.
@@ -33,7 +32,6 @@ pub(crate) struct Protocol<'a, M: Mode, const PLAIN: bool> {
 pub(crate) struct Transport<'a, const PLAIN: bool> {
     pub lane: Lane<'a>,
     pub key: &'a uct::RemoteKey,
-    /// Where the peer's word is.
     pub address: u64,
     pub updates: Updates,
     /// The destination of fetched values, which outlives the endpoint.

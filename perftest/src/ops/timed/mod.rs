@@ -81,10 +81,8 @@ pub(crate) trait TimedOps: Sized {
 
 /// The tracking of completions, which the operations of one layer share.
 pub(crate) trait Completions {
-    /// See [`TimedOps::is_complete`].
     fn is_complete(&self, number: u64) -> bool;
 
-    /// See [`TimedOps::health`].
     fn health(&self) -> Result<()> {
         Ok(())
     }

@@ -15,7 +15,6 @@ use crate::ops::post::LocalBuffer;
 use crate::ops::post::protocol::{Post, post};
 use crate::ops::waiter::Waiter;
 
-/// A connected endpoint, with the memory that its operations use.
 pub(crate) struct Connection<'a, M: Mode, const PLAIN: bool> {
     pub worker: &'a Worker<M>,
     pub endpoint: &'a Endpoint<M>,
@@ -32,7 +31,6 @@ pub(crate) struct Requests {
     failure: Rc<OnceCell<Error>>,
 }
 
-/// Which of the most recent operations are pending.
 pub(crate) struct Window {
     /// The length is a power of two.
     entries: Box<[RequestState]>,
@@ -42,7 +40,6 @@ pub(crate) struct Window {
 #[repr(align(32))]
 struct RequestState {
     is_pending: Cell<bool>,
-    /// What an atomic operation fetched.
     word: Cell<u64>,
     failure: Rc<OnceCell<Error>>,
 }

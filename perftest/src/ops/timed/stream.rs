@@ -20,7 +20,6 @@ pub(crate) struct Stream<'a, M: Mode, const PLAIN: bool> {
 
 /// The position in a stream that is read from the library's own buffers.
 struct DataReader {
-    /// The last message that is expected.
     wanted: u64,
     /// The message that the next byte belongs to, and how many of its bytes have come.
     number: u64,

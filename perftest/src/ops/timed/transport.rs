@@ -28,7 +28,6 @@ pub(crate) struct Lane<'a> {
 pub(crate) struct Rma<'a, const GET: bool, const PLAIN: bool> {
     pub lane: Lane<'a>,
     pub key: &'a RemoteKey,
-    /// Where the peer's buffer starts.
     pub address: u64,
 }
 

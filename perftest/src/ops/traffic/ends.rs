@@ -58,7 +58,6 @@ impl<'a> Initiator<'a> {
         Ok(self.posted - first)
     }
 
-    /// Finds out which operations are complete.
     #[inline]
     pub(crate) fn update_completions(&mut self, backend: &mut dyn Backend) -> Result<()> {
         if self.complete == self.posted {

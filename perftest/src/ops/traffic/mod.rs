@@ -44,7 +44,6 @@ pub(crate) trait Backend {
     /// Sends a count to the subflow's other end, and says whether there was room.
     fn signal(&mut self, subflow: &Subflow, count: u64) -> Result<bool>;
 
-    /// Progresses, and says whether anything happened.
     fn poll(&mut self) -> Result<bool>;
 }
 

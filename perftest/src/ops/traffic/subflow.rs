@@ -14,14 +14,12 @@ use crate::control::peer_info::SubflowLayout;
 use crate::ops::post::LocalBuffer;
 use crate::options::traffic::{Completion, Spec};
 
-/// Slots start on cache lines.
 const ALIGNMENT: u64 = 64;
 
 /// One end of a subflow. Its pointers are into its thread's region, which outlives it.
 pub(crate) struct Subflow {
     pub(super) spec: Spec,
     pub(super) is_initiator: bool,
-    /// The index of the subflow's flow in the thread's context.
     pub(super) flow: usize,
     pub(super) here: SubflowLayout,
     pub(super) there: SubflowLayout,

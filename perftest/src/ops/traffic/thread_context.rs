@@ -18,10 +18,8 @@ use crate::base::host;
 use crate::control::peer_info::{PeerInfo, SubflowLayout};
 use crate::options::traffic::{Completion, MAX_SUBFLOWS, Spec};
 
-/// This thread's end of one flow.
 pub(crate) struct FlowEnd {
     pub is_initiator: bool,
-    /// The operations of each of the flow's subflows.
     pub specs: Vec<Spec>,
 }
 
@@ -39,7 +37,6 @@ pub(crate) struct ThreadContext {
     pub(super) workers: Vec<Worker>,
     pub(super) subflows: Rc<[Subflow]>,
     pub(super) region: Region,
-    /// The first thing that went wrong in a handler.
     pub(super) failure: Rc<OnceCell<Error>>,
     ends: Vec<(FlowEnd, Vec<SubflowLayout>)>,
 }
@@ -141,7 +138,6 @@ impl ThreadContext {
         self.subflows.iter().filter(|subflow| !subflow.is_initiator).filter_map(Target::new)
     }
 
-    /// The route of each initiator.
     pub(crate) fn routes(&self, layer: Layer) -> impl Iterator<Item = FlowRoute> {
         self.subflows.iter().filter(|subflow| subflow.is_initiator).map(move |subflow| {
             let (Path { transport, device, protocol, .. }, lanes) =
@@ -157,7 +153,6 @@ impl ThreadContext {
         })
     }
 
-    /// How `ucp` carries a subflow's operations.
     pub(super) fn path(&self, subflow: &Subflow) -> Path {
         let (FlowConnection { key, report, .. }, size) =
             (&self.flows[subflow.flow], subflow.spec.size);

@@ -24,7 +24,6 @@ pub(super) struct Transport<'a> {
     events: Events,
 }
 
-/// One of the interfaces that the flows use.
 struct Interface<'a> {
     /// Any flow on this interface. `ucp` lends an interface only through an endpoint.
     flow: &'a FlowConnection,
@@ -33,7 +32,6 @@ struct Interface<'a> {
     bodies: Vec<(EndpointId, &'a Subflow, usize)>,
 }
 
-/// A flow's state.
 struct Lane {
     local_key: u64,
     /// The subflow and the queue of each unfinished operation, in the order in which they complete.

@@ -24,25 +24,21 @@ pub(crate) struct Batch {
 
 pub(super) struct BatchFile {
     title: String,
-    /// A file has at least one line.
     lines: Vec<Line>,
 }
 
 struct Line {
-    /// The line's file and number.
     origin: String,
     name: String,
     words: Vec<OsString>,
     flags: TestFlags,
 }
 
-/// One test.
 pub(crate) struct Job {
     /// The test's index, and the number of tests.
     pub position: (usize, usize),
     /// The name of the test's line in each file.
     pub names: Vec<String>,
-    /// The file and number of each line.
     pub origins: Vec<String>,
     pub flags: TestFlags,
 }
@@ -83,7 +79,6 @@ impl Batch {
         !self.files.is_empty()
     }
 
-    /// The files' own names, without their folders.
     pub(crate) fn titles(&self) -> Vec<String> {
         self.files.iter().map(|file| file.title.clone()).collect()
     }
@@ -94,7 +89,6 @@ impl Batch {
         self.files.iter().filter_map(widest).sum::<usize>() + self.files.len().saturating_sub(1)
     }
 
-    /// Whether the flags of any line pass `test`.
     pub(crate) fn any_line(&self, test: impl Fn(&TestFlags) -> bool) -> bool {
         self.files.iter().flat_map(|file| &file.lines).any(|line| test(&line.flags))
     }

@@ -102,21 +102,17 @@ pub(crate) struct Arguments {
     own_peer: bool,
 }
 
-/// What this process is to do.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Role<'a> {
     /// Run tests against the server on this host, or else against a peer of its own.
     Client(Option<&'a str>),
     Server(Option<IpAddr>),
-    /// Serve the process that started this one.
     OwnPeer,
     /// Take part in a plan, as its leader if the rank is 0.
     Rank,
     /// Take part in the plan of the leader that started this process.
     OwnRank,
-    /// Compare two reports.
     Compare,
-    /// Print completions or the manual page.
     Manual,
 }
 

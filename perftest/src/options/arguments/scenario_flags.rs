@@ -73,7 +73,6 @@ impl ScenarioFlags {
         self.scenario.is_some()
     }
 
-    /// Fails on flags that do not go together.
     pub(crate) fn validate(&self) -> Result<()> {
         use Scenario::*;
         let Some(scenario) = self.scenario else { return Ok(()) };

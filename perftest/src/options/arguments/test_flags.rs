@@ -155,7 +155,6 @@ struct UnsupportedFlags {
 }
 
 impl TestFlags {
-    /// Fails on a flag that is never supported.
     pub(crate) fn validate(&self) -> Result<()> {
         let (unsupported, memory) = (&self.unsupported, self.memory.and_then(|Memory(name)| name));
         let no_daemon = "ucx-rs has no daemon to offload operations to";
@@ -299,11 +298,9 @@ impl TestFlags {
     }
 }
 
-/// How long the client runs.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Schedule {
     pub warm_up: u64,
-    /// The value of `-n`.
     pub iterations: Option<u64>,
     pub sweeps: bool,
 }

@@ -20,18 +20,15 @@ const MEMORY_TYPES: [&str; 10] = [
     "gaudi",
 ];
 
-/// A value of `-s` or `--sweep`.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Sizes(pub Vec<usize>);
 
-/// A value of `-D`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum DataLayout {
     Transport(Layout),
     Protocol { gathers: bool, scatters: bool },
 }
 
-/// A value of `-T`.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Threads {
     pub count: u64,

@@ -47,7 +47,6 @@ impl Text {
         Ok(Self { path: path.display().to_string(), text: read_text(path, "plan", LARGEST_FILE)? })
     }
 
-    /// The file and the line of the byte at `offset`.
     fn origin(&self, offset: usize) -> String {
         let line = self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
         format!("{}:{line}", self.path)

@@ -12,7 +12,6 @@ use crate::options::traffic::MAX_SUBFLOWS;
 /// The most subflows in a pattern. The leader keeps a histogram for each.
 const MAX_TOTAL: usize = 1 << 18;
 
-/// The keys that name the participants.
 pub(super) fn keys(kind: Kind) -> &'static [&'static str] {
     match kind {
         Kind::Flows => &["flows", "from", "to", "bidirectional"],

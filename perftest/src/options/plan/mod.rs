@@ -19,7 +19,6 @@ use crate::base::arrivals::Spacing;
 use crate::base::catalog::{Layer, Operation};
 use crate::options::traffic::Completion;
 
-/// The version of the format.
 const VERSION: u64 = 1;
 pub(crate) const MAX_PROCESSES: u64 = 4096;
 
@@ -39,7 +38,6 @@ pub(crate) struct Plan {
     pub patterns: Vec<Pattern>,
 }
 
-/// The phases of a run, in order.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timeline {
     pub warm_up: Duration,
@@ -52,7 +50,6 @@ pub(crate) struct Timeline {
 #[derive(Debug)]
 pub(crate) struct Pattern {
     pub name: String,
-    /// The pattern's file and line.
     pub origin: String,
     pub kind: Kind,
     pub flows: Vec<Flow>,
@@ -91,7 +88,6 @@ pub(crate) struct Flow {
     pub endpoint: u32,
 }
 
-/// One kind of operation in a mix.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct MixEntry {
     pub operation: Operation,
@@ -114,12 +110,10 @@ impl Kind {
 }
 
 impl Pattern {
-    /// The processes that take part, in order.
     pub(crate) fn ranks(&self) -> Vec<u32> {
         sorted(self.flows.iter().flat_map(|flow| [flow.initiator, flow.target]))
     }
 
-    /// `config`, with this pattern's settings.
     pub(crate) fn apply(&self, config: &Config) -> Config {
         let mut config = config.clone();
         for (name, value) in &self.settings {

@@ -26,7 +26,6 @@ impl<'a> Table<'a> {
         Self(Item { point, key: "", node, is_swept: false })
     }
 
-    /// Fails on a key that is not among `known`.
     pub(super) fn allow(self, known: &[&str]) -> Result<Self> {
         let unknown = self.entries().filter(|(key, ..)| !known.contains(key));
         let Some((key, offset, _)) = unknown.min_by_key(|it| it.1) else { return Ok(self) };

@@ -72,7 +72,6 @@ fn under_load(result: &Value) -> Vec<(String, (f64, f64))> {
     runs.iter().flat_map(|run| [point(run, "50"), point(run, "99")]).flatten().collect()
 }
 
-/// Makes a line of the points with each name, in the order that the names first come.
 fn join(points: impl Iterator<Item = (String, (f64, f64))>) -> Vec<Line> {
     let mut lines = Vec::<Line>::new();
     for (name, point) in points {

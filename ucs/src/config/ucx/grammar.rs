@@ -14,14 +14,12 @@ pub(in crate::config) enum Grammar {
     Text,
     /// `all`, or a list of names that may start with `^`.
     Names,
-    /// Folders, separated by colons.
     Paths,
     Flag,
     /// A flag, or `try`.
     Ternary,
     /// `on`, `off` or `auto`.
     Switch,
-    /// A signed 32-bit number.
     Integer,
     /// An unsigned 32-bit number, or `inf`.
     Unsigned,

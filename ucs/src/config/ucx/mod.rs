@@ -35,12 +35,10 @@ pub(super) fn ucx_setting(name: &str) -> Option<(Scope, Grammar)> {
     Some((Scope::Transport, suffixes.find_map(|suffix| find(table::TRANSPORT, suffix))?))
 }
 
-/// The older name of the setting `name`.
 pub(super) fn alias_of(name: &str) -> Option<&'static str> {
     table::ALIASES.iter().find(|it| it.1 == name).map(|it| it.0)
 }
 
-/// Whether UCX has a setting called `name`.
 pub(super) fn has(name: &str) -> bool {
     FOREIGN_FAMILIES.split(' ').any(|family| name.starts_with(family))
         || names().any(|(prefix, suffix)| name.strip_prefix(prefix) == Some(suffix))

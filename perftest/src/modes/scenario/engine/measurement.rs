@@ -6,7 +6,6 @@ use std::time::Duration;
 use super::Load;
 use crate::base::distribution::Recorder;
 
-/// How many queries are traced.
 const TRACE_LENGTH: usize = 20_000;
 /// The number of points in the series of the shortest valid run, and the most in any run.
 const POINTS: [u64; 2] = [40, 3600];

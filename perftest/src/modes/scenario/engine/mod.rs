@@ -28,7 +28,6 @@ pub(super) trait SystemUnderTest {
     fn poll(&mut self) -> Result<(u64, u64)>;
 }
 
-/// What to issue, and for how long.
 #[derive(Clone, Copy)]
 pub(super) struct Load {
     rule: Rule,
@@ -47,7 +46,6 @@ pub(super) struct Load {
     window: usize,
 }
 
-/// When a query is due.
 #[derive(Clone, Copy, PartialEq)]
 enum Rule {
     /// Each query is due when the previous one completes.
