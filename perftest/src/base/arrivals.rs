@@ -1,5 +1,4 @@
 //! The times at which an open loop's operations are due.
-#![forbid(unsafe_code)]
 
 use fastrand::Rng;
 

@@ -1,5 +1,4 @@
 //! Histograms of times, which record in constant time and merge without changing any rank.
-#![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
 

@@ -1,5 +1,4 @@
 //! Catching Ctrl-C, so that an interrupted run keeps its results.
-#![forbid(unsafe_code)]
 
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -1,5 +1,4 @@
 //! Quantities as people write them in plans and flags.
-#![forbid(unsafe_code)]
 
 use std::time::Duration;
 

@@ -8,8 +8,8 @@ use clap::{CommandFactory, Parser};
 
 use crate::base::{console, interrupt};
 use crate::modes::{client, compare, server, workload};
-use crate::options::arguments::batch::Batch;
-use crate::options::arguments::{Arguments, Role, normalize_arguments};
+use crate::options::arguments::normalize_arguments;
+use crate::options::{Arguments, Batch, Role};
 
 /// Runs `ucx-perftest` with this process's arguments.
 pub fn main() -> ExitCode {

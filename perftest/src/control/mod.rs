@@ -27,10 +27,9 @@ use socket2::{Domain, Socket, Type};
 use ucs::{Error, OsContext, Result, Status, error};
 
 use self::frames::Frames;
-use crate::base::host::Location;
+use crate::base::Location;
 use crate::control::peer_info::PeerInfo;
-use crate::options::parameters::{Parameters, Side};
-use crate::options::traffic::Spec;
+use crate::options::{Parameters, Side, Spec};
 
 /// How long a side may take to set up, which includes touching all of its buffers.
 const SET_UP_TIME: Duration = Duration::from_secs(60);

@@ -10,7 +10,7 @@ use ucs::{Error, OsContext, Result, error};
 
 use super::{Control, Request, await_input};
 use crate::base::{console, interrupt};
-use crate::options::parameters::Side;
+use crate::options::Side;
 use crate::options::plan::MAX_PROCESSES;
 
 /// Each side's first bytes. The last byte is the version of the control protocol.

@@ -11,7 +11,7 @@ use socket2::Socket;
 use ucs::{OsContext, Result};
 
 use super::{Control, Request, SET_UP_TIME, socket_pair};
-use crate::options::parameters::Side;
+use crate::options::Side;
 
 const EXIT_TIME: Duration = Duration::from_secs(2);
 

@@ -14,11 +14,8 @@ use crate::modes::driver::ClientShared;
 use crate::modes::scenario;
 use crate::modes::scenario::Logs;
 use crate::modes::session::Setup;
-use crate::options::arguments::Arguments;
-use crate::options::arguments::batch::{Batch, Job};
-use crate::options::parameters::Parameters;
-use crate::options::scenario::Settings;
 use crate::options::selection::silence_warnings;
+use crate::options::{Arguments, Batch, Job, Parameters, Settings};
 use crate::report::{Output, Report, TestCase};
 
 struct Client<'a> {

@@ -10,7 +10,7 @@ use ucs::{Result, error};
 
 use crate::base::file::read_text;
 use crate::base::{console, units};
-use crate::options::arguments::{CompareFlags, Figure};
+use crate::options::{CompareFlags, Figure};
 use crate::report::record::{FORMAT, VERSION};
 use crate::report::view;
 use crate::report::view::text;

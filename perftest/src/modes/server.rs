@@ -6,13 +6,12 @@ use std::process::ExitCode;
 
 use ucp::{Config, Context, Result};
 
-use crate::base::catalog::Layer;
-use crate::base::{affinity, console};
+use crate::base::{Layer, affinity, console};
 use crate::control::network::Listener;
 use crate::control::{Control, Request, own_peer};
 use crate::modes::scenario;
 use crate::modes::session::Setup;
-use crate::options::arguments::Arguments;
+use crate::options::Arguments;
 use crate::options::selection::silence_warnings;
 
 /// Serves the first client to come, on `ip` or on every address.

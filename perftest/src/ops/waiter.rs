@@ -7,7 +7,7 @@ use ucp::Result;
 
 use crate::control::{Control, Message};
 use crate::ops::timed::{Completions, TimedOps};
-use crate::options::parameters::WaitMode;
+use crate::options::WaitMode;
 
 /// The polls between two yields. A normal wait ends much sooner, and so makes no system call.
 const SPINS: u32 = 4096;

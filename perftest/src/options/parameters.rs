@@ -6,8 +6,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use ucs::{Result, error};
 
-use crate::base::catalog::{Layer, Operation, Pattern, Test};
-use crate::base::host;
+use crate::base::{Layer, Operation, Pattern, Test, host};
 use crate::options::geometry::Geometry;
 use crate::options::segments::Segments;
 

@@ -1,5 +1,4 @@
 //! A message that lies in several pieces of its slot.
-#![forbid(unsafe_code)]
 
 use std::ops::Range;
 use std::ptr;

@@ -7,8 +7,7 @@ use ucs::{Result, error};
 use uct::filter::{Devices, Transports};
 use uct::{Features, Reach};
 
-use crate::base::catalog::Operation;
-use crate::base::console;
+use crate::base::{Operation, console};
 use crate::options::parameters::Parameters;
 
 /// What `-x` and `-d` leave of a context's devices.

@@ -1,11 +1,10 @@
 //! What both ends of a subflow agree on, and the payloads that follow from that.
-#![forbid(unsafe_code)]
 
 use serde::{Deserialize, Serialize};
 use ucs::{Result, error};
 use uct::{Atomic, AtomicOperation, Width};
 
-use crate::base::catalog::{Operation, Update};
+use crate::base::{Operation, Update};
 
 pub(crate) const MAX_WINDOW: u64 = 1 << 16;
 /// A subflow's index is the id of its active messages, and the last id is for signals.

@@ -1,6 +1,6 @@
 //! UCX's arithmetic: from what the meters show to the columns of a row.
 
-use crate::base::meter::{Interval, Reading};
+use crate::base::{Interval, Reading};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Figures {

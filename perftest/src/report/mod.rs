@@ -24,11 +24,8 @@ pub(crate) use self::output::Output;
 use self::output::Style;
 use self::progress::Progress;
 pub(crate) use self::record::Record;
-use crate::base::catalog::{Layer, Test};
-use crate::base::host::Location;
-use crate::base::meter::Meter;
-use crate::options::arguments::batch::Job;
-use crate::options::parameters::{Parameters, WaitMode};
+use crate::base::{Layer, Location, Meter, Test};
+use crate::options::{Job, Parameters, WaitMode};
 
 pub(crate) struct TestCase<'a> {
     pub job: &'a Job,

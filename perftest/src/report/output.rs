@@ -8,8 +8,7 @@ use super::figures::Figures;
 use super::table::Table;
 use super::{Record, TestCase, TestRun, test_result};
 use crate::base::console;
-use crate::options::arguments::Arguments;
-use crate::options::arguments::batch::{Batch, Job};
+use crate::options::{Arguments, Batch, Job};
 
 /// The room for a size at the end of a label.
 const SIZE_WIDTH: usize = 11;

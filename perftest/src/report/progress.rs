@@ -4,8 +4,7 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use crate::base::console;
 
-/// The bar of one test run. The measuring threads move it once a second, and dropping it clears its
-/// line.
+/// The bar of one test run. The measuring threads move it once a second; dropping it clears it.
 pub(super) struct Progress {
     bar: ProgressBar,
     done: Vec<u64>,

@@ -14,8 +14,8 @@ use ucs::Result;
 
 use super::html::Page;
 use super::json::Json;
-use crate::base::host::Host;
-use crate::options::arguments::Arguments;
+use crate::base::Host;
+use crate::options::Arguments;
 
 pub(crate) const FORMAT: &str = "ucx-perftest";
 pub(crate) const VERSION: u32 = 1;

@@ -4,9 +4,8 @@ use ucs::config::Size;
 
 use super::figures::Figures;
 use super::{Style, TestCase, TestRun};
-use crate::base::affinity;
-use crate::base::catalog::{Layer, Pattern};
-use crate::options::parameters::WaitMode;
+use crate::base::{Layer, Pattern, affinity};
+use crate::options::WaitMode;
 
 /// The table's horizontal lines, from the end of the first column.
 const GROUPS: &str =

@@ -4,10 +4,8 @@ use serde_json::{Value, json};
 
 use super::figures::{Iteration, Speed};
 use super::{TestCase, TestRun};
-use crate::base::distribution::RANKS;
-use crate::base::meter::{Laps, Reading};
-use crate::options::arguments::batch::Job;
-use crate::options::parameters::Parameters;
+use crate::base::{Laps, RANKS, Reading};
+use crate::options::{Job, Parameters};
 
 /// The entry for a test run that completed. `merged` has the laps of all `threads`.
 pub(super) fn completed(

@@ -52,7 +52,7 @@ fn a_missing_figure_is_a_regression() {
 
 #[test]
 fn every_kind_of_run_can_be_compared() {
-    let (_turn, folder) = (run_alone(), plan("[[pattern]]\nkind = 'flows'"));
+    let (_lock, folder) = (run_alone(), plan("[[pattern]]\nkind = 'flows'"));
     let scenario = "-t get --scenario single-stream --min-duration 10ms";
     for run in ["-t get -n 100", scenario, "--plan p.toml"] {
         folder.run(&format!("{run} --json a")).succeeded();

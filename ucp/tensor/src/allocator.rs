@@ -1,5 +1,4 @@
 //! The pool's allocator: registered slabs, each cut into blocks of one size.
-#![forbid(unsafe_code)]
 
 use std::sync::Arc;
 

@@ -1,5 +1,4 @@
 //! Tensors as the arrays of [`ndarray`].
-#![forbid(unsafe_code)]
 
 use ndarray::{ArrayRef, ArrayViewD, ArrayViewMutD, Dimension, IxDyn};
 

@@ -1,5 +1,4 @@
 //! The outcome of a transfer, which its handle and the exchange share.
-#![forbid(unsafe_code)]
 
 use std::cell::Cell;
 use std::rc::Rc;

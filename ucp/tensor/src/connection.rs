@@ -1,5 +1,4 @@
 //! What an exchange keeps for one peer, and the sending of messages to it.
-#![forbid(unsafe_code)]
 
 use std::cell::OnceCell;
 use std::collections::VecDeque;
@@ -66,7 +65,7 @@ pub(crate) struct Connection {
     scratch: Vec<u8>,
 
     /// Our requests that have no final answer.
-    pub open_requests: HashMap<Index, OpenRequest>,
+    pub requests: HashMap<Index, OpenRequest>,
     pub next_index: Index,
     /// For each slot, the serial number of our slab whose key the peer has.
     pub sent_keys: Vec<u64>,
@@ -84,7 +83,7 @@ impl Connection {
             endpoint: Some(endpoint),
             unsent: VecDeque::new(),
             scratch: Vec::new(),
-            open_requests: HashMap::default(),
+            requests: HashMap::default(),
             next_index: 0,
             sent_keys: Vec::new(),
             waiting: HashMap::default(),

@@ -1,5 +1,4 @@
 //! The consumer's side of the protocol: requests, their buffers, and the cache of metadata.
-#![forbid(unsafe_code)]
 
 use std::hash::BuildHasher;
 use std::rc::Rc;
@@ -40,8 +39,7 @@ impl State {
         completion: &Rc<Completion<Tensor>>,
     ) -> Result<Index> {
         self.check_key(step, name)?;
-        let connection =
-            self.connections.get_mut(&peer.id()).ok_or_else(|| peer.not_connected())?;
+        let connection = self.peers.get_mut(&peer.id()).ok_or_else(|| peer.not_connected())?;
         let index = connection.new_index()?;
         let cache_key = FixedState::default().hash_one((peer.id(), name));
         // The guess may be too large by now, so a full pool is not yet an error.
@@ -55,7 +53,7 @@ impl State {
         let completion = Rc::clone(completion);
         let request =
             OpenRequest { completion, step, cache_key, buffer, checksum: None, aborts: Vec::new() };
-        connection.open_requests.insert(index, request);
+        connection.requests.insert(index, request);
         self.counters.requests += 1;
         Ok(index)
     }
@@ -63,17 +61,14 @@ impl State {
     /// Cancels a request, and says whether the peer was told. The buffer stays granted until the
     /// final answer.
     pub(crate) fn cancel_request(&mut self, peer: u64, index: Index) -> bool {
-        self.connections
-            .get_mut(&peer)
-            .map(|connection| connection.send(&Message::Cancel { index }))
-            .is_some()
+        self.peers.get_mut(&peer).map(|it| it.send(&Message::Cancel { index })).is_some()
     }
 
     pub(crate) fn abort_requests(&mut self, step: u64, confirmation: &Rc<Confirmation>) {
-        for connection in self.connections.values_mut() {
+        for connection in self.peers.values_mut() {
             let mut cancelled = Vec::new();
             for (&index, request) in
-                connection.open_requests.iter_mut().filter(|(_, it)| it.step == step)
+                connection.requests.iter_mut().filter(|(_, it)| it.step == step)
             {
                 cancelled.extend((!request.completion.has_ended()).then_some(index));
                 request.completion.end(Err(Error::Aborted { step }));
@@ -87,8 +82,8 @@ impl State {
 /// Messages from the producer.
 impl State {
     pub(crate) fn on_reshape(&mut self, peer: u64, index: Index, metadata: Metadata) {
-        let Some(mut request) = self.take_open_request(peer, index) else { return };
-        let Some(connection) = self.connections.get_mut(&peer) else { return };
+        let Some(mut request) = self.take_request(peer, index) else { return };
+        let Some(connection) = self.peers.get_mut(&peer) else { return };
         request.free_buffer();
         if !request.completion.has_ended() {
             self.counters.misses += 1;
@@ -104,15 +99,11 @@ impl State {
                 }
             }
         }
-        connection.open_requests.insert(index, request);
+        connection.requests.insert(index, request);
     }
 
     pub(crate) fn on_checksum(&mut self, peer: u64, index: Index, value: u32) {
-        match self
-            .connections
-            .get_mut(&peer)
-            .and_then(|connection| connection.open_requests.get_mut(&index))
-        {
+        match self.peers.get_mut(&peer).and_then(|it| it.requests.get_mut(&index)) {
             Some(request) => request.checksum = Some(value),
             None => self.counters.strays += 1,
         }
@@ -120,7 +111,7 @@ impl State {
 
     #[inline]
     pub(crate) fn on_notice(&mut self, peer: u64, index: Index) {
-        let Some(mut request) = self.take_open_request(peer, index) else { return };
+        let Some(mut request) = self.take_request(peer, index) else { return };
         let Some((metadata, granted)) = request.buffer.take() else {
             return request
                 .completion
@@ -140,7 +131,7 @@ impl State {
 
     /// The cache keeps its entry, since the next tensor may well have the earlier shape again.
     pub(crate) fn on_empty(&mut self, peer: u64, index: Index, metadata: Metadata) {
-        let Some(mut request) = self.take_open_request(peer, index) else { return };
+        let Some(mut request) = self.take_request(peer, index) else { return };
         request.free_buffer();
         request.completion.end(metadata.check().and_then(|()| match metadata.length {
             0 => Ok(Tensor::new(metadata, None)),
@@ -149,7 +140,7 @@ impl State {
     }
 
     pub(crate) fn on_failure(&mut self, peer: u64, index: Index, reason: &Reason<'_>) {
-        let Some(mut request) = self.take_open_request(peer, index) else { return };
+        let Some(mut request) = self.take_request(peer, index) else { return };
         request.free_buffer();
         if !request.completion.has_ended() {
             request.completion.end(Err(reason.to_error(request.step)));
@@ -157,11 +148,8 @@ impl State {
     }
 
     #[inline(always)]
-    fn take_open_request(&mut self, peer: u64, index: Index) -> Option<OpenRequest> {
-        let request = self
-            .connections
-            .get_mut(&peer)
-            .and_then(|connection| connection.open_requests.remove(&index));
+    fn take_request(&mut self, peer: u64, index: Index) -> Option<OpenRequest> {
+        let request = self.peers.get_mut(&peer).and_then(|it| it.requests.remove(&index));
         self.counters.strays += u64::from(request.is_none());
         request
     }
@@ -176,13 +164,13 @@ impl OpenRequest {
 impl Connection {
     /// Picks an index. Indices repeat only after four billion, so a late answer matches no request.
     fn new_index(&mut self) -> Result<Index> {
-        if self.open_requests.len() >= MAX_REQUESTS {
+        if self.requests.len() >= MAX_REQUESTS {
             return Err(Error::TooManyRequests);
         }
         loop {
             let index = self.next_index;
             self.next_index = index.wrapping_add(1);
-            if !self.open_requests.contains_key(&index) {
+            if !self.requests.contains_key(&index) {
                 return Ok(index);
             }
         }
@@ -194,8 +182,7 @@ impl Connection {
         buffer.grant_to(self.endpoint()?)
     }
 
-    /// Describes a buffer for the peer. The result must be sent, since a slab's key is included
-    /// once.
+    /// Describes a buffer for the peer. This must be sent, since a slab's key is included once.
     fn target<'a>(&mut self, (metadata, granted): &'a (Metadata, GrantedBuffer)) -> Target<'a> {
         let (slab, offset) = granted.place();
         let slot = usize::from(slab.slot);

@@ -1,5 +1,4 @@
 //! Snapshots of an exchange and of its pool.
-#![forbid(unsafe_code)]
 
 /// An exchange's counters, from [`Exchange::counters`](crate::Exchange::counters).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

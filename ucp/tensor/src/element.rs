@@ -1,5 +1,4 @@
 //! The types of a tensor's elements.
-#![forbid(unsafe_code)]
 
 use std::fmt;
 

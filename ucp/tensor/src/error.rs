@@ -1,5 +1,4 @@
 //! The errors of calls and transfers.
-#![forbid(unsafe_code)]
 
 use std::sync::Arc;
 

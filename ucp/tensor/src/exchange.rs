@@ -1,5 +1,4 @@
 //! The exchange: a worker that serves offers and makes requests.
-#![forbid(unsafe_code)]
 
 use std::cell::RefCell;
 use std::fmt;
@@ -50,8 +49,7 @@ impl Exchange {
         }
     }
 
-    /// The exchange's worker. Use it to get the address, to listen, to progress, or for other
-    /// traffic.
+    /// The exchange's worker, for its address, for listening and progress, and for other traffic.
     ///
     /// Do not replace the handlers that the exchange has set: the one for notices, the one for
     /// [`MESSAGE_ID`], and the failure handler of each connection that carries tensors.

@@ -27,6 +27,7 @@
 //! ```
 //!
 //! `docs/tensors.md` has the protocol and the limits.
+#![deny(unsafe_code)]
 
 mod allocator;
 #[cfg(feature = "ndarray")]
@@ -41,8 +42,10 @@ mod exchange;
 #[cfg(any(test, fuzzing))]
 mod fake_peer;
 mod metadata;
+#[expect(unsafe_code)]
 mod pool;
 mod producer;
+#[expect(unsafe_code)]
 mod put;
 mod state;
 mod tensor;

@@ -1,5 +1,4 @@
 //! A tensor's type, shape and length, and the rules between them.
-#![forbid(unsafe_code)]
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;

@@ -1,5 +1,4 @@
 //! The producer's side of the protocol: matching offers with peers' requests.
-#![forbid(unsafe_code)]
 
 use std::rc::Rc;
 
@@ -83,7 +82,7 @@ impl State {
         for (_, PeerRequest { peer, index, .. }) in
             self.peer_requests.extract_if(|key, _| key.step == step)
         {
-            if let Some(connection) = self.connections.get_mut(&peer) {
+            if let Some(connection) = self.peers.get_mut(&peer) {
                 connection.waiting.remove(&index);
                 connection.fail(index, Reason::Aborted);
             }
@@ -102,7 +101,7 @@ impl State {
         target: Option<Target<'_>>,
     ) {
         let admitted = self.check_key(step, name);
-        let Some(connection) = self.connections.get_mut(&peer) else { return };
+        let Some(connection) = self.peers.get_mut(&peer) else { return };
         // Resolve the target before any early return, since its key is not sent again.
         let buffer = target.map_or(Ok(Buffer::None), |target| connection.resolve(target));
         // An answer cannot tell two requests with one index apart, so refuse both.
@@ -126,7 +125,7 @@ impl State {
     }
 
     pub(crate) fn on_retry(&mut self, peer: u64, index: Index, target: Target<'_>) {
-        let Some(connection) = self.connections.get_mut(&peer) else { return };
+        let Some(connection) = self.peers.get_mut(&peer) else { return };
         let buffer = connection.resolve(target);
         let found =
             connection.waiting.remove(&index).and_then(|key| self.peer_requests.remove_entry(&key));
@@ -140,7 +139,7 @@ impl State {
     }
 
     pub(crate) fn on_cancel(&mut self, peer: u64, index: Index) {
-        if let Some(connection) = self.connections.get_mut(&peer)
+        if let Some(connection) = self.peers.get_mut(&peer)
             && let Some(key) = connection.waiting.remove(&index)
         {
             self.peer_requests.remove(&key);
@@ -154,7 +153,7 @@ impl State {
     fn look_for_offer(&mut self, key: Key, request: PeerRequest) {
         match self.offers.remove(&key) {
             Some(offer) => self.answer(&key, offer, request),
-            None => self.keep_peer_request(key, request),
+            None => self.keep_request(key, request),
         }
     }
 
@@ -163,15 +162,12 @@ impl State {
     fn answer(&mut self, key: &Key, offer: Offer, request: PeerRequest) {
         let PeerRequest { peer, index, wants_checksum, .. } = request;
         let connection =
-            self.connections.get_mut(&peer).expect("a peer's requests go with its link");
+            self.peers.get_mut(&peer).expect("a peer's requests go with its connection");
         match (offer.value, &request.buffer) {
             (Value::Error { code, text }, _) => {
-                let reason = Reason::Offered { code, text: &text };
-                put::send_instead(
-                    connection,
-                    &Message::Failure { index, reason },
-                    offer.completion,
-                );
+                let message =
+                    Message::Failure { index, reason: Reason::Offered { code, text: &text } };
+                put::send_instead(connection, &message, offer.completion);
             }
             (Value::Tensor(tensor), _) if tensor.metadata.length == 0 => {
                 let message = Message::Empty { index, metadata: tensor.metadata };
@@ -193,16 +189,13 @@ impl State {
                     connection.send(&Message::Reshape { index, metadata: tensor.metadata.clone() });
                 }
                 self.offers.insert(key.clone(), Offer { value: Value::Tensor(tensor), ..offer });
-                self.keep_peer_request(
-                    key.clone(),
-                    PeerRequest { buffer: Buffer::Awaited, ..request },
-                );
+                self.keep_request(key.clone(), PeerRequest { buffer: Buffer::Awaited, ..request });
             }
         }
     }
 
-    fn keep_peer_request(&mut self, key: Key, request: PeerRequest) {
-        if let Some(connection) = self.connections.get_mut(&request.peer) {
+    fn keep_request(&mut self, key: Key, request: PeerRequest) {
+        if let Some(connection) = self.peers.get_mut(&request.peer) {
             connection.waiting.insert(request.index, key.clone());
             self.peer_requests.insert(key, request);
         }
@@ -210,7 +203,7 @@ impl State {
 
     fn take_peer_request(&mut self, key: &Key) -> Option<PeerRequest> {
         let request = self.peer_requests.remove(key)?;
-        self.connections.get_mut(&request.peer)?.waiting.remove(&request.index);
+        self.peers.get_mut(&request.peer)?.waiting.remove(&request.index);
         Some(request)
     }
 }

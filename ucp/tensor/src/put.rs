@@ -59,8 +59,7 @@ unsafe fn on_ended(put: *mut (), result: ucp::Result<Summary>) {
     // SAFETY: The pointer comes from `Box::into_raw` in `start`, and is used only once.
     let put = unsafe { Box::from_raw(put.cast::<Put>()) };
     let result = outcome(result);
-    let told =
-        put.state.with(|state| put.end(state.connections.get_mut(&put.peer), result.clone()));
+    let told = put.state.with(|state| put.end(state.peers.get_mut(&put.peer), result.clone()));
     if told.is_err() {
         put.end(None, result.or(told));
     }

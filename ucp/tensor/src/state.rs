@@ -1,5 +1,4 @@
 //! An exchange's state: its connections, and what its producer and consumer roles share.
-#![forbid(unsafe_code)]
 
 use std::cell::RefCell;
 use std::collections::hash_map::Entry;
@@ -26,7 +25,7 @@ pub(crate) struct State {
     pub this: Handle,
     pub pool: Pool,
     /// The connections, by the id of their endpoints.
-    pub connections: HashMap<u64, Connection>,
+    pub peers: HashMap<u64, Connection>,
     pub counters: Counters,
     aborted: LruCache<u64, (), RandomState>,
     is_closed: bool,
@@ -75,10 +74,7 @@ struct FailureGuard {
 impl Drop for FailureGuard {
     fn drop(&mut self) {
         let _ = self.state.with(|state| {
-            let endpoint = state
-                .connections
-                .get(&self.peer)
-                .and_then(|connection| connection.endpoint.as_ref());
+            let endpoint = state.peers.get(&self.peer).and_then(|it| it.endpoint.as_ref());
             let live = endpoint.filter(|endpoint| endpoint.status().is_ok());
             if live.is_none_or(|endpoint| Self::set(&self.state, endpoint).is_err()) {
                 state.drop_connection(self.peer, self.reason.clone());
@@ -102,7 +98,7 @@ impl State {
         Self {
             this,
             pool,
-            connections: HashMap::default(),
+            peers: HashMap::default(),
             counters: Counters::default(),
             aborted: LruCache::with_hasher(ABORTED_STEPS, RandomState::default()),
             is_closed: false,
@@ -115,7 +111,7 @@ impl State {
 
     /// An endpoint of our own may take over a connection that the peer has made.
     pub(crate) fn add_connection(&mut self, endpoint: Endpoint) -> Result<Peer> {
-        let connection = match self.connections.entry(endpoint.id()) {
+        let connection = match self.peers.entry(endpoint.id()) {
             Entry::Occupied(known) => {
                 let connection = known.into_mut();
                 connection.endpoint = Some(endpoint);
@@ -131,20 +127,16 @@ impl State {
 
     /// Closes the connection by force, if it has not ended, and fails its transfers.
     pub(crate) fn drop_connection(&mut self, peer: u64, error: Error) {
-        let Some(mut connection) = self.connections.remove(&peer) else { return };
+        let Some(mut connection) = self.peers.remove(&peer) else { return };
         let error = connection.peer.set_failed(error);
         connection.abort(error.clone());
         for key in connection.waiting.values() {
             self.peer_requests.remove(key);
-            self.offers
-                .remove(key)
-                .into_iter()
-                .for_each(|it| it.completion.end(Err(error.clone())));
+            if let Some(offer) = self.offers.remove(key) {
+                offer.completion.end(Err(error.clone()));
+            }
         }
-        connection
-            .open_requests
-            .values()
-            .for_each(|request| request.completion.end(Err(error.clone())));
+        connection.requests.values().for_each(|it| it.completion.end(Err(error.clone())));
     }
 
     #[inline]
@@ -153,7 +145,7 @@ impl State {
         if self.is_closed {
             return Ok(());
         }
-        if !self.connections.contains_key(&peer) {
+        if !self.peers.contains_key(&peer) {
             self.add_connection(message.reply_endpoint()?)?;
         }
         let bytes = match message.header() {
@@ -201,34 +193,29 @@ impl State {
         self.is_closed = true;
         self.offers.drain().for_each(|(_, offer)| offer.completion.end(Err(Error::Closed)));
         self.peer_requests.clear();
-        let (connections, mut open_requests) =
-            (mem::take(&mut self.connections).into_values(), Vec::new());
-        let endpoints = connections.filter_map(|mut connection| {
+        let (peers, mut requests) = (mem::take(&mut self.peers).into_values(), Vec::new());
+        let endpoints = peers.filter_map(|mut connection| {
             connection.peer.set_failed(Error::Closed);
             for index in mem::take(&mut connection.waiting).into_keys() {
                 connection.refuse(index, Error::Closed);
             }
-            for (index, request) in mem::take(&mut connection.open_requests) {
+            for (index, request) in mem::take(&mut connection.requests) {
                 connection.send(&Message::Cancel { index });
                 request.completion.end(Err(Error::Closed));
-                open_requests.push(request);
+                requests.push(request);
             }
             connection.endpoint
         });
-        (endpoints.collect(), open_requests)
+        (endpoints.collect(), requests)
     }
 
     pub(crate) fn counters(&self) -> Counters {
         Counters {
-            open_requests: self
-                .connections
-                .values()
-                .map(|connection| connection.open_requests.len())
-                .sum(),
+            open_requests: self.peers.values().map(|it| it.requests.len()).sum(),
             waiting_offers: self.offers.len(),
             waiting_requests: self.peer_requests.len(),
             cached: self.cache.len(),
-            peers: self.connections.len(),
+            peers: self.peers.len(),
             ..self.counters
         }
     }

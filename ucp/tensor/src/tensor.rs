@@ -1,5 +1,4 @@
 //! A tensor: making one, and typed views of its data.
-#![forbid(unsafe_code)]
 
 use std::fmt;
 use std::sync::Arc;

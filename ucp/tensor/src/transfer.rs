@@ -1,5 +1,4 @@
 //! The handle of an offer, a request or an abort: waiting for it, and giving up.
-#![forbid(unsafe_code)]
 
 use std::fmt;
 use std::pin::Pin;

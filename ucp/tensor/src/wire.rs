@@ -3,7 +3,6 @@
 //! A request ends with its first final answer: a put's notice, [`Message::Empty`] or
 //! [`Message::Failure`]. A producer writes nothing for a request after that, nor between a
 //! [`Message::Reshape`] and its [`Message::Retry`].
-#![forbid(unsafe_code)]
 
 use serde::{Deserialize, Serialize};
 

@@ -6,9 +6,10 @@ use clap::{ArgGroup, Parser, ValueEnum};
 use ucp::Features;
 
 use crate::base::units;
+use crate::options::NO_GPU;
 use crate::options::arguments::manuals::{ManualFlags, version_flag};
+use crate::options::arguments::values;
 use crate::options::arguments::values::Memory;
-use crate::options::arguments::{NO_GPU, values};
 
 const EXAMPLES: &str = "Examples:
   ucx-info --check        What will hurt on this host, and the fix

@@ -1,6 +1,5 @@
 //! `ucx-info`: the build, the machine, the devices, the settings, the library's objects, and what
 //! another process is doing with them.
-#![forbid(unsafe_code)]
 
 mod advice;
 mod arguments;
@@ -99,8 +98,7 @@ fn print_settings(arguments: &Arguments) -> Result<()> {
         }
     }
 
-    // The values were printed unchecked, so that a wrong one can be seen. Check them now, by making
-    // a context.
+    // The values were printed unchecked, to show a wrong one too. Making a context checks them.
     match Context::builder().config(config).build() {
         Err(error) if error.status() == ucs::Status::InvalidParam => Err(error),
         _ => Ok(()),

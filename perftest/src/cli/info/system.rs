@@ -10,8 +10,7 @@ use ucs::clock::Clock;
 use ucs::config::Size;
 
 use super::{line, section};
-use crate::base::host::Host;
-use crate::base::{affinity, console, host};
+use crate::base::{Host, affinity, console, host};
 
 const LARGEST_COPY: usize = 256 << 20;
 const COPYING_TIME: Duration = Duration::from_millis(50);

@@ -4,13 +4,12 @@ use std::ops::Range;
 
 use ucp::Result;
 
-use crate::base::catalog::{Layer, Operation, Pattern};
-use crate::base::meter::Meter;
+use crate::base::{Layer, Meter, Operation, Pattern};
 use crate::control::{Control, Message};
 use crate::ops::payload::{Buffers, Payloads};
 use crate::ops::timed::{PING_PONG_DEPTH, TimedOps};
 use crate::ops::waiter::Waiter;
-use crate::options::parameters::Parameters;
+use crate::options::Parameters;
 use crate::report::Report;
 
 /// The loops behind a trait object, so that the code between rounds is compiled only once.

@@ -22,15 +22,13 @@ use ucs::error;
 
 use self::loops::{Loops, RoundLoops, Timer};
 use crate::ops::waiter::Waiter;
-use crate::options::arguments::Schedule;
+use crate::options::Schedule;
 
-use crate::base::catalog::Operation;
-use crate::base::console;
-use crate::base::meter::Meter;
+use crate::base::{Meter, Operation, console};
 use crate::control::Message;
 use crate::ops::payload::Payloads;
 use crate::ops::timed::TimedOps;
-use crate::options::parameters::Parameters;
+use crate::options::Parameters;
 use crate::report::{Report, TestRun};
 
 const WARM_UP_TIME: Duration = Duration::from_millis(100);

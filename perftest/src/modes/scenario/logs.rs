@@ -10,8 +10,8 @@ use ucs::{OsContext, Result};
 
 use super::engine::Query;
 use super::results::Run;
-use crate::base::catalog::Operation;
-use crate::options::scenario::Mode;
+use crate::base::Operation;
+use crate::options::Mode;
 use crate::report::view::list;
 
 pub(crate) struct Logs {

@@ -18,7 +18,7 @@ use ucp::Result;
 use ucs::error;
 
 use self::engine::{Load, Measurement};
-use crate::options::scenario::{Mode, Settings};
+use crate::options::{Mode, Settings};
 
 pub(crate) use self::logs::Logs;
 pub(crate) use self::peer::respond;
@@ -28,7 +28,7 @@ use self::verdict::Check;
 use crate::base::{console, interrupt, units};
 use crate::control::{Control, Message};
 use crate::modes::session::{Placement, Setup};
-use crate::options::traffic::Spec;
+use crate::options::Spec;
 use crate::report::Record;
 
 struct Client<'a> {

@@ -3,7 +3,7 @@
 use ucp::Result;
 
 use super::results::Run;
-use crate::options::scenario::Mode;
+use crate::options::Mode;
 
 /// The search ends when a load that failed is this close to one that passed.
 const PRECISION: f64 = 1.02;

@@ -7,16 +7,13 @@ use ucp::Result;
 use ucs::error;
 
 use super::engine::SystemUnderTest;
-use crate::base::catalog::Layer;
-use crate::base::interrupt;
+use crate::base::{Layer, interrupt};
 use crate::control::{Control, Message};
 use crate::modes::session::{Placement, Setup};
 use crate::ops::traffic::{
     Backend, Backoff, FlowEnd, FlowRoute, Initiator, Stopwatch, ThreadContext,
 };
-use crate::options::parameters::Side;
-use crate::options::selection::Selection;
-use crate::options::traffic::Spec;
+use crate::options::{Selection, Side, Spec};
 
 /// The nanoseconds between checks of the control connection, each of which is a system call.
 const WATCH_INTERVAL: u64 = 50_000_000;
@@ -34,7 +31,7 @@ pub(super) struct RunRoute {
 }
 
 pub(super) struct RemoteSystem<'a> {
-    thread_context: &'a ThreadContext,
+    context: &'a ThreadContext,
     backend: &'a mut dyn Backend,
     initiator: Initiator<'a>,
     control: &'a mut Control,
@@ -63,16 +60,16 @@ impl Peer<'_> {
         run: impl FnOnce(&mut RemoteSystem<'_>, RunRoute) -> Result<()>,
     ) -> Result<()> {
         self.control.send(&Message::Traffic(spec))?;
-        let (thread_context, layer) = self.connect(spec)?;
-        let mut backend = thread_context.backend(layer)?;
+        let (context, layer) = self.connect(spec)?;
+        let mut backend = context.backend(layer)?;
         self.barrier()?;
         let (Some(initiator), Some(route)) =
-            (thread_context.initiators().next(), thread_context.routes(layer).next())
+            (context.initiators().next(), context.routes(layer).next())
         else {
             unreachable!("the station has one track, which it starts")
         };
         let mut remote = RemoteSystem {
-            thread_context: &thread_context,
+            context: &context,
             backend: &mut *backend,
             initiator,
             control: self.control,
@@ -89,9 +86,8 @@ impl Peer<'_> {
     }
 
     fn serve(&mut self, spec: Spec) -> Result<()> {
-        let (thread_context, layer) = self.connect(spec)?;
-        let (backend, mut target) =
-            (&mut *thread_context.backend(layer)?, thread_context.targets().next());
+        let (context, layer) = self.connect(spec)?;
+        let (backend, mut target) = (&mut *context.backend(layer)?, context.targets().next());
         let (watch, mut backoff, mut next_check) =
             (Stopwatch::new(), Backoff::new(self.placement.is_oversubscribed), 0);
         self.barrier()?;
@@ -103,7 +99,7 @@ impl Peer<'_> {
                 match self.control.take(Duration::ZERO)? {
                     Some(Message::Ready) => return Ok(self.control.send(&Message::Ready)?),
                     Some(_) => return Err(self.control.unexpected_message().into()),
-                    None => thread_context.health()?,
+                    None => context.health()?,
                 }
             }
         }
@@ -118,19 +114,17 @@ impl Peer<'_> {
             .into());
         }
         let end = FlowEnd { is_initiator: self.control.side() == Side::Client, specs: vec![spec] };
-        let mut thread_context = ThreadContext::open(&self.setup.context, vec![end], false)?;
-        let ours = thread_context.peer_infos().next().expect("the station has one flow");
+        let mut context = ThreadContext::open(&self.setup.context, vec![end], false)?;
+        let ours = context.peer_infos().next().expect("the station has one flow");
         let Message::PeerInfo(theirs) = self.control.exchange(&Message::PeerInfo(ours))? else {
             return Err(self.control.unexpected_message().into());
         };
-        thread_context.connect(&[theirs])?;
+        context.connect(&[theirs])?;
         let is_native = self.setup.parameters.test.layer == Layer::Transport
-            && thread_context.check_transport().is_ok();
+            && context.check_transport().is_ok();
         match self.control.exchange(&Message::Connected { is_native })? {
-            Message::Connected { is_native: true } if is_native => {
-                Ok((thread_context, Layer::Transport))
-            }
-            Message::Connected { .. } => Ok((thread_context, Layer::Protocol)),
+            Message::Connected { is_native: true } if is_native => Ok((context, Layer::Transport)),
+            Message::Connected { .. } => Ok((context, Layer::Protocol)),
             _ => Err(self.control.unexpected_message().into()),
         }
     }
@@ -164,7 +158,7 @@ impl SystemUnderTest for RemoteSystem<'_> {
         if now >= self.next_check {
             self.next_check = now + WATCH_INTERVAL;
             interrupt::check().and_then(|()| self.control.watch())?;
-            self.thread_context.health()?;
+            self.context.health()?;
         }
         Ok((self.initiator.complete().saturating_sub(self.earlier), now))
     }

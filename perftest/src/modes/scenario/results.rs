@@ -7,10 +7,10 @@ use ucs::Status;
 use super::engine::Measurement;
 use super::peer::RunRoute;
 use super::verdict::{Check, Judge, word};
-use crate::base::distribution::{Distribution, RANKS};
-use crate::base::units;
+use crate::base::{Distribution, RANKS, units};
 use crate::modes::session::{Placement, Setup};
-use crate::options::scenario::{Mode, Scenario, Settings, name};
+use crate::options::scenario::name;
+use crate::options::{Mode, Scenario, Settings};
 use crate::report::view;
 use crate::report::view::{decimal, list, text};
 

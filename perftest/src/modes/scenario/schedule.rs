@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::base::arrivals::{Arrivals, Spacing};
+use crate::base::{Arrivals, Spacing};
 
 const BLOCK: usize = 4096;
 

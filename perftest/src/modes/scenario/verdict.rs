@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::engine::Measurement;
-use crate::base::distribution::{Distribution, position_of};
-use crate::base::stopping;
-use crate::options::scenario::{Mode, Scenario, Settings};
+use crate::base::distribution::position_of;
+use crate::base::{Distribution, stopping};
+use crate::options::{Mode, Scenario, Settings};
 use crate::report::view::decimal;
 
 /// The fraction by which the two clocks may differ, and the shortest run that is checked for it.

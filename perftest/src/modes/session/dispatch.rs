@@ -7,7 +7,7 @@ use ucp::{RemoteKey, Result, raw};
 use ucs::error;
 
 use super::{Peer, Session};
-use crate::base::catalog::{Layer, Operation};
+use crate::base::{Layer, Operation};
 use crate::modes::driver::Driver;
 use crate::ops::timed::active::{Active, ReceiveState};
 use crate::ops::timed::atomic::Updates;
@@ -19,7 +19,7 @@ use crate::ops::timed::tag::Tagged;
 use crate::ops::timed::transport::Lane;
 use crate::ops::timed::transport_message::{GATHERED, Messages, PACKED, SHORT, choose_layout};
 use crate::ops::timed::{TimedOps, atomic, transport};
-use crate::options::parameters::Layout;
+use crate::options::Layout;
 
 pub(super) fn drive<const PLAIN: bool>(
     mut driver: Driver<'_>,
@@ -33,8 +33,7 @@ pub(super) fn drive<const PLAIN: bool>(
     let connection = Connection::<_, PLAIN> { worker, endpoint, requests, buffers, payloads };
     if parameters.test.layer == Layer::Transport && !driver.test_run.route.is_emulated {
         if parameters.loopback && key.is_none() {
-            // Exchange one message, since the connection's other end starts only when ucp
-            // progresses.
+            // Exchange one message, since the other end starts only when ucp progresses.
             let mut ops = Active::new(connection, receive_state)?;
             ops.confirm(0, &mut driver.waiter)?;
             ops.await_confirmation(0, &mut driver.waiter)?;

@@ -3,7 +3,7 @@
 use ucp::{Access, Region, Result};
 
 use super::Setup;
-use crate::options::selection::Selection;
+use crate::options::Selection;
 
 pub(super) enum Memory {
     Known(Region),

@@ -13,18 +13,17 @@ use ucp::{Access, Address, Endpoint, RemoteKey, Result, Worker};
 use self::memory::Memory;
 use self::setup::ThreadInfo;
 pub(crate) use self::setup::{Placement, Setup};
-use crate::base::catalog::Operation;
+use crate::base::Operation;
 use crate::control::{Control, Message};
 use crate::modes::driver::Driver;
 use crate::ops::payload::Payloads;
 use crate::ops::timed::active::ReceiveState;
 use crate::ops::timed::requests::Requests;
 use crate::ops::waiter::Waiter;
-use crate::options::parameters::ThreadMode;
+use crate::options::ThreadMode;
 use crate::report::TestRun;
 
-/// The memory that a thread's operations use. A session outlives its worker, and so every
-/// operation.
+/// The memory of a thread's operations. A session outlives its worker, and so every operation.
 struct Session<'a> {
     setup: &'a Setup,
     info: ThreadInfo<'a>,

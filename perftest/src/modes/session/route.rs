@@ -7,9 +7,9 @@ use ucp::report::{Path, Protocol};
 use ucs::error;
 
 use super::{Peer, Setup};
-use crate::base::catalog::{Layer, Operation};
+use crate::base::{Layer, Operation};
 use crate::control::{Control, Message};
-use crate::options::parameters::{Parameters, WaitMode};
+use crate::options::{Parameters, WaitMode};
 use crate::report::Route;
 
 /// Waits for the wire-up, agrees with the peer on emulation, and returns the route at `size`.

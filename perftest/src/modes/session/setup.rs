@@ -3,13 +3,11 @@
 use ucp::{Config, Context, Features, Result};
 
 use super::Session;
-use crate::base::affinity;
-use crate::base::host::Location;
+use crate::base::{Location, affinity};
 use crate::control::{Control, Message, relay};
 use crate::modes::driver::ClientShared;
 use crate::ops::traffic;
-use crate::options::parameters::{Parameters, Side};
-use crate::options::selection::Selection;
+use crate::options::{Parameters, Selection, Side};
 
 /// A test that this host can run, as far as can be known without the peer.
 pub(crate) struct Setup {

@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use super::follower::{Event, StatusSender};
 use super::messages::ThreadStatus;
-use crate::base::distribution::Recorder;
+use crate::base::Recorder;
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -13,7 +13,7 @@ const DIGITS: u8 = 2;
 
 /// A generator's counts for the present slice of time.
 pub(super) struct ThreadCounters<'a> {
-    status_sender: &'a StatusSender,
+    status: &'a StatusSender,
     present: Vec<Counters>,
     /// Empty counters from the main thread, so that the timed thread only has to swap them in.
     spares: (Sender<Vec<Counters>>, Receiver<Vec<Counters>>),
@@ -37,14 +37,14 @@ pub(super) struct Slice {
 
 impl<'a> ThreadCounters<'a> {
     pub(super) fn new(
-        status_sender: &'a StatusSender,
+        status: &'a StatusSender,
         subflows: &[usize],
         measured: std::ops::Range<u64>,
     ) -> Self {
         let (fresh, spares) =
             (|| subflows.iter().copied().map(Counters::new).collect(), mpsc::channel());
         let _ = spares.0.send(fresh());
-        Self { status_sender, present: fresh(), spares, start: measured.start, measured }
+        Self { status, present: fresh(), spares, start: measured.start, measured }
     }
 
     pub(super) fn measures(&self, time: u64) -> bool {
@@ -79,7 +79,7 @@ impl<'a> ThreadCounters<'a> {
         let spare = self.spares.1.try_recv().unwrap_or_else(fresh);
         let counters = std::mem::replace(&mut self.present, spare);
         let slice = Slice { counters, seconds, owner: self.spares.0.clone() };
-        self.status_sender.send(Event::Slice(self.status_sender.thread_id, slice));
+        self.status.send(Event::Slice(self.status.thread_id, slice));
     }
 }
 

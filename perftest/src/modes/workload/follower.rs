@@ -19,11 +19,10 @@ use super::messages::{
     Assignment, FollowerMessage, HEARTBEAT, Join, LeaderMessage, ThreadId, ThreadStatus,
 };
 use super::worker_thread::{Command, WorkerThread};
-use crate::base::host::Location;
-use crate::base::{affinity, console, interrupt};
+use crate::base::{Location, affinity, console, interrupt};
 use crate::control::frames::Frames;
 use crate::control::{frames, network, own_peer};
-use crate::options::arguments::Arguments;
+use crate::options::Arguments;
 use crate::options::plan::Document;
 use crate::options::selection::silence_warnings;
 
@@ -176,7 +175,7 @@ impl ThreadGroup {
             for thread_id in (0..threads).map(|thread| ThreadId { pattern: index, thread }) {
                 let (sender, commands) = mpsc::channel();
                 let (shared, is_halted) = (Arc::clone(&shared), Arc::clone(&self.is_halted));
-                let (config, status_sender) =
+                let (config, status) =
                     (config.clone(), StatusSender { thread_id, events: events.clone() });
                 let run = move || {
                     let (plan, assignment) = &*shared;
@@ -184,7 +183,7 @@ impl ThreadGroup {
                         plan,
                         assignment,
                         config,
-                        status_sender,
+                        status,
                         commands,
                         is_halted: &is_halted,
                     }

@@ -13,7 +13,7 @@ use ucp::Result;
 
 use super::counters::ThreadCounters;
 use super::messages::TraceSpan;
-use crate::base::arrivals::Arrivals;
+use crate::base::Arrivals;
 use crate::ops::traffic::{Backend, Initiator, Stopwatch};
 use crate::options::plan::{Kind, Pattern};
 

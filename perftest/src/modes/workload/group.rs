@@ -8,9 +8,8 @@ use socket2::Socket;
 use ucs::{Error, Result, error};
 
 use super::messages::{FollowerMessage, HEARTBEAT, Join, LeaderMessage, ThreadId, ThreadStatus};
-use crate::base::host::Location;
 use crate::base::interrupt::TICK;
-use crate::base::{affinity, console, interrupt};
+use crate::base::{Location, affinity, console, interrupt};
 use crate::control;
 use crate::control::frames::Frames;
 use crate::control::{frames, network, own_peer};
@@ -39,8 +38,7 @@ struct Member {
 }
 
 impl Group {
-    /// Starts rank 0 and waits at `address` for the other ranks. With no address, starts every
-    /// rank.
+    /// Starts rank 0 and waits at `address` for the others. With no address, starts every rank.
     pub(super) fn gather(address: Option<&str>, size: u32, timeout: Duration) -> Result<Self> {
         let mut listener = address.map(network::Listener::for_leader).transpose()?;
         let (members, children, last_sent) = (Vec::new(), Vec::new(), Instant::now());

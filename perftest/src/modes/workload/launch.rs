@@ -4,7 +4,8 @@ use std::env;
 
 use ucs::{Result, error};
 
-use crate::options::arguments::{PlanFlags, process_count};
+use crate::options::PlanFlags;
+use crate::options::arguments::process_count;
 
 /// The variables for the rank and the size in Open MPI, MPICH, MVAPICH and Slurm. An `mpirun`
 /// inside an allocation leaves Slurm's variables set, so those come last. A Slurm batch script has

@@ -11,9 +11,8 @@ use super::launch::Launch;
 use super::messages::{Assignment, LeaderMessage, ThreadId, ThreadStatus};
 use super::results::PlanOutput;
 use super::totals::Totals;
-use crate::base::host::Location;
-use crate::base::{affinity, console, interrupt};
-use crate::options::arguments::Arguments;
+use crate::base::{Location, affinity, console, interrupt};
+use crate::options::Arguments;
 use crate::options::plan::{Document, Plan, Text, Timeline};
 
 /// How long the followers may take to touch all buffers and make all connections.

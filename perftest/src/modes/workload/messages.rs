@@ -9,8 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::distribution::Distribution;
-use crate::base::host::Location;
+use crate::base::{Distribution, Location};
 use crate::control::peer_info::PeerInfo;
 use crate::ops::traffic::FlowRoute;
 use crate::options::plan::Text;

@@ -24,7 +24,7 @@ use ucp::Config;
 pub(crate) use self::follower::follow_parent;
 use self::launch::Launch;
 use crate::base::{console, interrupt};
-use crate::options::arguments::Arguments;
+use crate::options::Arguments;
 use crate::options::plan::{Document, Text};
 
 pub(crate) fn main(arguments: &Arguments) -> ExitCode {

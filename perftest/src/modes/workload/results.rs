@@ -10,11 +10,9 @@ use ucs::{Error, OsContext, Result, Status};
 
 use super::messages::TraceSpan;
 use super::totals::{SeriesPoint, Totals, fairness};
-use crate::base::host::Location;
-use crate::base::{console, units};
-use crate::options::arguments::Arguments;
+use crate::base::{Location, console, units};
 use crate::options::plan::{Flow, Pattern, Plan};
-use crate::options::traffic::Completion;
+use crate::options::{Arguments, Completion};
 use crate::report::{Record, csv_field, plan_text};
 
 const TRACE_HEADER: &str = "pattern,point,initiator,target,thread,endpoint,operation,size,number,\

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::base::distribution::Distribution;
+use crate::base::Distribution;
 use crate::ops::traffic::FlowRoute;
 use crate::options::plan::{Pattern, Timeline};
 

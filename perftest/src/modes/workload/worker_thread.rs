@@ -13,13 +13,12 @@ use super::counters::ThreadCounters;
 use super::follower::StatusSender;
 use super::generator::Generator;
 use super::messages::{Assignment, ThreadStatus};
-use crate::base::affinity;
-use crate::base::catalog::Layer;
+use crate::base::{Layer, affinity};
 use crate::control::peer_info::PeerInfo;
 use crate::ops::traffic;
 use crate::ops::traffic::{Backoff, FlowEnd, Stopwatch, ThreadContext};
+use crate::options::Spec;
 use crate::options::plan::{Flow, Pattern, Plan, Timeline};
-use crate::options::traffic::Spec;
 
 pub(super) enum Command {
     PeerInfo(usize, PeerInfo),
@@ -31,7 +30,7 @@ pub(super) struct WorkerThread<'a> {
     pub plan: &'a Plan,
     pub assignment: &'a Assignment,
     pub config: Config,
-    pub status_sender: StatusSender,
+    pub status: StatusSender,
     pub commands: Receiver<Command>,
     /// Set before [`Command::Halt`], for the timed loop to see.
     pub is_halted: &'a AtomicBool,
@@ -39,44 +38,39 @@ pub(super) struct WorkerThread<'a> {
 
 impl WorkerThread<'_> {
     pub(super) fn run(self) {
-        let mut thread_context = None;
+        let mut context = None;
         if let Err(error) =
-            self.prepare(&mut thread_context).and_then(|it| it.map_or(Ok(()), |it| self.drive(it)))
+            self.prepare(&mut context).and_then(|it| it.map_or(Ok(()), |it| self.drive(it)))
         {
             let Pattern { origin, name, .. } = self.pattern();
-            self.status_sender.fail(format!("{origin}: pattern {name:?}: {error}"));
+            self.status.fail(format!("{origin}: pattern {name:?}: {error}"));
         }
-        self.status_sender.send_status(ThreadStatus::Halted);
+        self.status.send_status(ThreadStatus::Halted);
         // Keep the connections until the next run or the end, when no peer uses them any more.
         self.commands.iter().for_each(drop);
     }
 
     fn pattern(&self) -> &Pattern {
-        &self.plan.patterns[self.status_sender.thread_id.pattern]
+        &self.plan.patterns[self.status.thread_id.pattern]
     }
 
     /// The flows that have an end on this thread, with their indices.
     fn flows(&self) -> impl Iterator<Item = (usize, &Flow)> {
-        let (rank, thread) = (self.assignment.rank, self.status_sender.thread_id.thread);
+        let (rank, thread) = (self.assignment.rank, self.status.thread_id.thread);
         let is_here =
             move |it: &Flow| it.thread == thread && [it.initiator, it.target].contains(&rank);
         self.pattern().flows.iter().enumerate().filter(move |(_, flow)| is_here(flow))
     }
 
-    /// A random generator derived from the plan's seed. Each value of `uses` gives another
-    /// sequence.
+    /// A random generator from the plan's seed. Each value of `uses` gives another sequence.
     fn random(&self, uses: [usize; 3]) -> Rng {
         let seed = |seed, salt: usize| Rng::with_seed(seed).u64(..) ^ salt as u64;
         Rng::with_seed(
-            [self.status_sender.thread_id.pattern]
-                .into_iter()
-                .chain(uses)
-                .fold(self.plan.seed, seed),
+            [self.status.thread_id.pattern].into_iter().chain(uses).fold(self.plan.seed, seed),
         )
     }
 
-    /// Makes the thread's context in `place`, and connects it. `None` means that the run was
-    /// cancelled.
+    /// Makes and connects the thread's context in `place`. `None` means that the run was halted.
     fn prepare<'s>(
         &self,
         place: &'s mut Option<ThreadContext>,
@@ -94,8 +88,7 @@ impl WorkerThread<'_> {
                 batch,
                 completion,
                 checked,
-                // One more payload than slots makes each payload differ from the last one in its
-                // slot.
+                // With one more payload than slots, each differs from the last in its slot.
                 library: if checked { window + 1 } else { 1 },
                 draws: false,
                 seed: self.random([0, index, number]).u64(..),
@@ -104,12 +97,12 @@ impl WorkerThread<'_> {
             FlowEnd { is_initiator: flow.initiator == *rank, specs: specs.collect() }
         };
         let ends = self.flows().map(end).collect();
-        let thread_context =
+        let context =
             place.insert(ThreadContext::open(&self.context()?, ends, pattern.has_separate_queues)?);
 
         let mut peer_infos = HashMap::new();
-        for ((index, _), peer_info) in self.flows().zip(thread_context.peer_infos()) {
-            self.status_sender.send_status(ThreadStatus::PeerInfo(index, peer_info));
+        for ((index, _), peer_info) in self.flows().zip(context.peer_infos()) {
+            self.status.send_status(ThreadStatus::PeerInfo(index, peer_info));
         }
         let mut ordered = Vec::new();
         for (index, _) in self.flows() {
@@ -121,7 +114,7 @@ impl WorkerThread<'_> {
             }
             ordered.extend(peer_infos.remove(&index));
         }
-        thread_context.connect(&ordered)?;
+        context.connect(&ordered)?;
         if pattern.layer == Layer::Transport {
             let advice = |error| {
                 error!(
@@ -129,17 +122,17 @@ impl WorkerThread<'_> {
                     "{error}; use layer = \"ucp\", which does it in parts or by message"
                 )
             };
-            thread_context.check_transport().map_err(advice)?;
+            context.check_transport().map_err(advice)?;
         }
-        Ok(Some(thread_context))
+        Ok(Some(context))
     }
 
     /// Pins this thread. The pattern's threads on this host take its CPUs in turn.
     fn pin(&self) -> Result<()> {
         let (pattern, Assignment { rank, neighbours, .. }) = (self.pattern(), self.assignment);
         let earlier = pattern.ranks().into_iter().filter(|it| it < rank && neighbours.contains(it));
-        let index = earlier.count() * pattern.threads as usize
-            + self.status_sender.thread_id.thread as usize;
+        let index =
+            earlier.count() * pattern.threads as usize + self.status.thread_id.thread as usize;
         let cpu = pattern.cpus.iter().cycle().nth(index);
         Ok(affinity::pin(cpu.map_or(&[], std::slice::from_ref))?)
     }
@@ -152,14 +145,14 @@ impl WorkerThread<'_> {
         builder.expected_endpoints(self.flows().count()).build()
     }
 
-    fn drive(&self, thread_context: &ThreadContext) -> Result<()> {
+    fn drive(&self, context: &ThreadContext) -> Result<()> {
         let (pattern, &Assignment { rank, traces, .. }) = (self.pattern(), self.assignment);
         let entries = pattern.mix.len();
         let started = self.flows().filter(|(_, flow)| flow.initiator == rank);
         let subflows: Vec<_> =
             started.flat_map(|(it, _)| it * entries..(it + 1) * entries).collect();
-        for (&subflow, route) in subflows.iter().zip(thread_context.routes(pattern.layer)) {
-            self.status_sender.send_status(ThreadStatus::FlowRoute(subflow, route));
+        for (&subflow, route) in subflows.iter().zip(context.routes(pattern.layer)) {
+            self.status.send_status(ThreadStatus::FlowRoute(subflow, route));
         }
 
         let Timeline { warm_up, duration, cool_down, drain } = self.plan.timeline;
@@ -168,14 +161,14 @@ impl WorkerThread<'_> {
             (nanos(warm_up)..nanos(warm_up + duration), warm_up + duration + cool_down);
         let mut generator = Generator::new(
             pattern,
-            (thread_context.initiators(), &subflows),
-            ThreadCounters::new(&self.status_sender, &subflows, measured),
-            self.random([1, rank as usize, self.status_sender.thread_id.thread as usize]),
+            (context.initiators(), &subflows),
+            ThreadCounters::new(&self.status, &subflows, measured),
+            self.random([1, rank as usize, self.status.thread_id.thread as usize]),
             (nanos(stop), if traces { self.plan.trace_length } else { 0 }),
         );
         let mut watch = Stopwatch::new();
         let outcome = self.run_until_halted(
-            thread_context,
+            context,
             &mut generator,
             &mut watch,
             [stop, stop + drain].map(nanos),
@@ -186,22 +179,22 @@ impl WorkerThread<'_> {
         generator
             .spans
             .iter()
-            .for_each(|&span| self.status_sender.send_status(ThreadStatus::TraceSpan(span)));
+            .for_each(|&span| self.status.send_status(ThreadStatus::TraceSpan(span)));
         outcome.map(drop)
     }
 
     /// Runs the timed loop. `false` means that the run was cancelled before it started.
     fn run_until_halted(
         &self,
-        thread_context: &ThreadContext,
+        context: &ThreadContext,
         generator: &mut Generator<'_>,
         watch: &mut Stopwatch,
         [stop, limit]: [u64; 2],
     ) -> Result<bool> {
-        let backend = &mut *thread_context.backend(self.pattern().layer)?;
-        let mut targets: Vec<_> = thread_context.targets().collect();
+        let backend = &mut *context.backend(self.pattern().layer)?;
+        let mut targets: Vec<_> = context.targets().collect();
         let (mut backoff, mut now) = (Backoff::new(self.assignment.is_oversubscribed), 0);
-        self.status_sender.send_status(ThreadStatus::Ready);
+        self.status.send_status(ThreadStatus::Ready);
         let Ok(Command::Start) = self.commands.recv() else { return Ok(false) };
         watch.start();
 
@@ -215,12 +208,12 @@ impl WorkerThread<'_> {
             now = time;
             if now >= stop && !has_drained && (now >= limit || generator.unfinished() == 0) {
                 has_drained = true;
-                self.status_sender
+                self.status
                     .send_status(ThreadStatus::Drained { unfinished: generator.unfinished() });
                 generator.record_unfinished(now);
             }
             if backoff.end_iteration(was_busy || has_posted) {
-                thread_context.health()?;
+                context.health()?;
                 now = watch.now();
             }
         }

@@ -18,9 +18,7 @@ pub(crate) use self::rounds::Payloads;
 
 pub(crate) use self::word::Word;
 use crate::ops::post::LocalBuffer;
-use crate::options::geometry::Geometry;
-use crate::options::parameters::Side;
-use crate::options::segments::Segments;
+use crate::options::{Geometry, Segments, Side};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Slots {

@@ -5,8 +5,7 @@ use std::ops::Range;
 use ucs::Result;
 
 use super::{Buffers, Slots, Word};
-use crate::options::parameters::{Parameters, Side};
-use crate::options::segments::Segments;
+use crate::options::{Parameters, Segments, Side};
 
 pub(crate) struct Payloads {
     pub buffers: Buffers,

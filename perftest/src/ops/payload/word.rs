@@ -9,8 +9,8 @@ use ucs::{Result, error};
 use uct::{Atomic, AtomicOperation, Width};
 
 use super::Slots;
-use crate::base::catalog::Update;
-use crate::options::parameters::Side;
+use crate::base::Update;
+use crate::options::Side;
 
 /// The first bytes of a buffer.
 #[derive(Clone, Copy, Debug)]

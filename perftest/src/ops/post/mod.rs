@@ -10,11 +10,11 @@ pub(super) mod transport;
 
 use std::ptr;
 
-use crate::options::segments::Segments;
+use crate::options::Segments;
 
 /// One message's memory in this process.
 #[derive(Clone, Copy)]
-pub(super) struct LocalBuffer<'a> {
+pub(crate) struct LocalBuffer<'a> {
     pub pointer: *mut u8,
     /// The bytes in the message, without the gaps between segments.
     pub length: usize,

@@ -7,43 +7,28 @@ use uct::Atomic;
 
 use super::LocalBuffer;
 
-/// An operation on an endpoint. Each `offset` is into the region that `key` opens.
+/// An operation on an endpoint. A key and a `u64` name a place in the peer's region.
 #[derive(Clone, Copy)]
-pub(in crate::ops) enum Post<'a> {
-    ActiveMessage {
-        id: u16,
-        header: &'a [u8],
-    },
+pub(crate) enum Post<'a> {
+    /// An active message's id and header.
+    ActiveMessage(u16, &'a [u8]),
     Tag(u64),
     SynchronousTag(u64),
     Stream,
     /// A receive that completes only when its buffer is full.
     StreamReceive,
-    Put {
-        key: &'a RemoteKey,
-        offset: u64,
-    },
-    PutNotify {
-        key: &'a RemoteKey,
-        offset: u64,
-        notice: u32,
-    },
-    Get {
-        key: &'a RemoteKey,
-        offset: u64,
-    },
-    Atomic {
-        key: &'a RemoteKey,
-        offset: u64,
-        atomic: Atomic,
-        fetches: bool,
-    },
+    Put(&'a RemoteKey, u64),
+    /// The last field is the notice's value.
+    PutNotify(&'a RemoteKey, u64, u32),
+    Get(&'a RemoteKey, u64),
+    /// The last field says whether the earlier value is fetched.
+    Atomic(&'a RemoteKey, u64, Atomic, bool),
 }
 
 /// # Safety
 /// `local` and the callback in `options` must be valid until the operation ends.
 #[inline(always)]
-pub(in crate::ops) unsafe fn post(
+pub(crate) unsafe fn post(
     endpoint: &Endpoint<impl Mode>,
     operation: Post<'_>,
     local: LocalBuffer<'_>,
@@ -52,19 +37,19 @@ pub(in crate::ops) unsafe fn post(
     // SAFETY: The caller vouches for the buffer and the callback.
     unsafe {
         match operation {
-            Post::ActiveMessage { id, header } => {
+            Post::ActiveMessage(id, header) => {
                 raw::am_send(endpoint, id, header, source(local), options)
             }
             Post::Tag(tag) => raw::tag_send(endpoint, source(local), tag, options),
             Post::SynchronousTag(tag) => raw::tag_send_sync(endpoint, source(local), tag, options),
             Post::Stream => raw::stream_send(endpoint, source(local), options),
             Post::StreamReceive => raw::stream_receive(endpoint, sink(local), true, options),
-            Post::Put { key, offset } => raw::put(endpoint, source(local), key, offset, options),
-            Post::PutNotify { key, offset, notice } => {
+            Post::Put(key, offset) => raw::put(endpoint, source(local), key, offset, options),
+            Post::PutNotify(key, offset, notice) => {
                 raw::put_notify(endpoint, source(local), key, offset, notice, options)
             }
-            Post::Get { key, offset } => raw::get(endpoint, sink(local), key, offset, options),
-            Post::Atomic { key, offset, atomic, fetches } => {
+            Post::Get(key, offset) => raw::get(endpoint, sink(local), key, offset, options),
+            Post::Atomic(key, offset, atomic, fetches) => {
                 raw::atomic(endpoint, atomic, fetches, key, offset, options)
             }
         }
@@ -74,7 +59,7 @@ pub(in crate::ops) unsafe fn post(
 /// # Safety
 /// `local` and the callback in `options` must be valid until the receive ends.
 #[inline(always)]
-pub(in crate::ops) unsafe fn receive_tagged(
+pub(crate) unsafe fn receive_tagged(
     worker: &Worker<impl Mode>,
     filter: TagFilter,
     local: LocalBuffer<'_>,
@@ -87,7 +72,7 @@ pub(in crate::ops) unsafe fn receive_tagged(
 /// # Safety
 /// `local` and the callback in `options` must be valid until the receive ends.
 #[inline(always)]
-pub(in crate::ops) unsafe fn receive_active(
+pub(crate) unsafe fn receive_active(
     message: ActiveMessage<'_, impl Mode>,
     local: LocalBuffer<'_>,
     options: Options,

@@ -10,12 +10,12 @@ use uct::{Atomic, Buffer, EndpointId, Envelope, Flags, Interface, Outcome, Remot
 use super::LocalBuffer;
 
 // These message ids are far from those that `ucp` used on the same lanes.
-pub(in crate::ops) const DATA: u8 = 0xf0;
+pub(crate) const DATA: u8 = 0xf0;
 /// A message that carries only a count, such as an acknowledgement.
-pub(in crate::ops) const SIGNAL: u8 = 0xf1;
+pub(crate) const SIGNAL: u8 = 0xf1;
 
 /// An operation on a transport's endpoint.
-pub(in crate::ops) enum Post<'a> {
+pub(crate) enum Post<'a> {
     Short(Envelope),
     Packed(Envelope),
     /// A zero-copy send, whose first `header` bytes are copied. A message in segments needs
@@ -36,7 +36,7 @@ pub(in crate::ops) enum Post<'a> {
 /// `local` and an atomic's destination must be valid until the operation completes, and nothing may
 /// write a message meanwhile. A target's key must belong to `interface`.
 #[inline(always)]
-pub(in crate::ops) unsafe fn post(
+pub(crate) unsafe fn post(
     interface: &mut Interface,
     endpoint: EndpointId,
     operation: Post<'_>,
@@ -84,7 +84,7 @@ pub(in crate::ops) unsafe fn post(
 
 /// Sends a [`SIGNAL`], and says whether there was room for it.
 #[inline(always)]
-pub(in crate::ops) fn signal(
+pub(crate) fn signal(
     interface: &mut Interface,
     endpoint: EndpointId,
     word: u64,
@@ -99,7 +99,7 @@ pub(in crate::ops) fn signal(
 /// # Safety
 /// `local` must hold the whole message, and nothing else may use it until all of that is read.
 #[inline(always)]
-pub(in crate::ops) unsafe fn read_body(
+pub(crate) unsafe fn read_body(
     interface: &mut Interface,
     source: EndpointId,
     local: LocalBuffer<'_>,

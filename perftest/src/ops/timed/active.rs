@@ -14,15 +14,14 @@ use crate::ops::payload::{Payloads, Slots};
 use crate::ops::post::LocalBuffer;
 use crate::ops::post::protocol::{Post, receive_active};
 use crate::ops::waiter::Waiter;
-use crate::options::parameters::Parameters;
-use crate::options::segments::Segments;
+use crate::options::{Parameters, Segments};
 
 const DATA: u16 = 0;
 const CONFIRMATION: u16 = 1;
 
 pub(crate) struct Active<'a, M: Mode, const PLAIN: bool> {
     connection: Connection<'a, M, PLAIN>,
-    receive_state: &'a ReceiveState,
+    state: &'a ReceiveState,
 }
 
 /// The state that the handlers and their callbacks use. It must outlive the worker.
@@ -44,10 +43,9 @@ pub(crate) struct ReceiveState {
 impl<'a, M: Mode, const PLAIN: bool> Active<'a, M, PLAIN> {
     pub(crate) fn new(
         connection: Connection<'a, M, PLAIN>,
-        receive_state: &'a Rc<ReceiveState>,
+        state: &'a Rc<ReceiveState>,
     ) -> Result<Self> {
-        let (worker, data, confirmation) =
-            (connection.worker, Rc::clone(receive_state), Rc::clone(receive_state));
+        let (worker, data, confirmation) = (connection.worker, Rc::clone(state), Rc::clone(state));
         // SAFETY: In every mode, the worker stays on this thread.
         unsafe {
             raw::on_active_message(worker, DATA, move |message| data.receive::<PLAIN>(message))?;
@@ -55,16 +53,12 @@ impl<'a, M: Mode, const PLAIN: bool> Active<'a, M, PLAIN> {
                 confirmation.is_confirmed.set(true);
             })?;
         }
-        Ok(Self { connection, receive_state })
+        Ok(Self { connection, state })
     }
 
     #[inline(always)]
     fn send(&self, id: u16, number: u64, local: LocalBuffer<'_>) -> Result<()> {
-        self.connection.post(
-            number,
-            Post::ActiveMessage { id, header: &self.receive_state.header },
-            local,
-        )
+        self.connection.post(number, Post::ActiveMessage(id, &self.state.header), local)
     }
 }
 
@@ -83,7 +77,7 @@ impl<M: Mode, const PLAIN: bool> TimedOps for Active<'_, M, PLAIN> {
     /// Rendezvous receives may end in any order, so no message counts until all of them have.
     #[inline(always)]
     fn has_arrived(&self, number: u64) -> bool {
-        self.receive_state.last_received.get() >= number && self.receive_state.fetching.get() == 0
+        self.state.last_received.get() >= number && self.state.fetching.get() == 0
     }
 
     fn confirm(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
@@ -92,7 +86,7 @@ impl<M: Mode, const PLAIN: bool> TimedOps for Active<'_, M, PLAIN> {
     }
 
     fn await_confirmation(&mut self, _end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        waiter.until(self, |ops| ops.receive_state.is_confirmed.take())
+        waiter.until(self, |ops| ops.state.is_confirmed.take())
     }
 
     #[inline(always)]
@@ -101,7 +95,7 @@ impl<M: Mode, const PLAIN: bool> TimedOps for Active<'_, M, PLAIN> {
     }
 
     fn health(&self) -> Result<()> {
-        self.receive_state.failure.get().cloned().map_or_else(|| self.connection.health(), Err)
+        self.state.failure.get().cloned().map_or_else(|| self.connection.health(), Err)
     }
 }
 
@@ -157,13 +151,13 @@ impl ReceiveState {
     }
 
     /// # Safety
-    /// `receive_state` must point to a live `ReceiveState`.
-    unsafe fn fetched(receive_state: *mut (), result: Result<Summary>) {
+    /// `state` must point to a live `ReceiveState`.
+    unsafe fn fetched(state: *mut (), result: Result<Summary>) {
         // SAFETY: The caller vouches for the pointer.
-        let receive_state = unsafe { &*receive_state.cast::<Self>() };
-        receive_state.fetching.update(|count| count - 1);
+        let state = unsafe { &*state.cast::<Self>() };
+        state.fetching.update(|count| count - 1);
         if let Err(error) = result {
-            receive_state.fail(error);
+            state.fail(error);
         }
     }
 

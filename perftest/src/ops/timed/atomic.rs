@@ -10,7 +10,7 @@ use uct::transport::Target;
 use super::requests::{Connection, Window, flush};
 use super::transport::Lane;
 use super::{Completions, TimedOps, transport};
-use crate::base::catalog::Update;
+use crate::base::Update;
 use crate::ops::payload::{Payloads, Word};
 use crate::ops::post::transport::Post;
 use crate::ops::post::{LocalBuffer, protocol};
@@ -69,7 +69,7 @@ impl<M: Mode, const PLAIN: bool> TimedOps for Protocol<'_, M, PLAIN> {
     fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
         let Connection { endpoint, requests, .. } = self.connection;
         let (atomic, fetches) = (self.updates.operation::<PLAIN>(number), self.updates.fetches());
-        let operation = protocol::Post::Atomic { key: self.key, offset: 0, atomic, fetches };
+        let operation = protocol::Post::Atomic(self.key, 0, atomic, fetches);
         // SAFETY: The requests outlive the worker.
         requests.sends.track_word(
             number,

@@ -87,8 +87,7 @@ pub(crate) trait Completions {
         Ok(())
     }
 
-    /// Arms the worker, and returns the descriptor to sleep on. `None` means that there is work
-    /// now.
+    /// Arms the worker, and returns a descriptor to sleep on, or `None` if there is work now.
     fn arm(&self) -> Result<Option<BorrowedFd<'_>>> {
         Ok(None)
     }

@@ -27,10 +27,8 @@ impl<M: Mode, const GET: bool, const PLAIN: bool> TimedOps for Rma<'_, M, GET, P
         let slots = if GET { connection.buffers.incoming } else { connection.buffers.outgoing };
         let offset = slots.offset(number) as u64;
         match GET {
-            true => connection.post(number, Post::Get { key, offset }, connection.incoming(number)),
-            false => {
-                connection.post(number, Post::Put { key, offset }, connection.outgoing(number))
-            }
+            true => connection.post(number, Post::Get(key, offset), connection.incoming(number)),
+            false => connection.post(number, Post::Put(key, offset), connection.outgoing(number)),
         }
     }
 

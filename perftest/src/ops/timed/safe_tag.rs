@@ -14,7 +14,7 @@ use super::tag::{TAG, filter};
 use super::{Completions, PING_PONG_DEPTH, TimedOps};
 use crate::ops::payload::Slots;
 use crate::ops::waiter::Waiter;
-use crate::options::parameters::Parameters;
+use crate::options::Parameters;
 
 pub(crate) struct SafeTagged<'a, M: Mode, const PLAIN: bool> {
     connection: Connection<'a, M, PLAIN>,

@@ -10,7 +10,7 @@ use super::{Completions, TimedOps};
 use crate::ops::post::LocalBuffer;
 use crate::ops::post::protocol::Post;
 use crate::ops::waiter::Waiter;
-use crate::options::parameters::Parameters;
+use crate::options::Parameters;
 
 pub(crate) struct Stream<'a, M: Mode, const PLAIN: bool> {
     connection: Connection<'a, M, PLAIN>,

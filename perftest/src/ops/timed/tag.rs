@@ -7,11 +7,11 @@ use ucp::{Result, TagFilter};
 
 use super::requests::Connection;
 use super::{Completions, TimedOps};
-use crate::base::catalog::Operation;
+use crate::base::Operation;
 use crate::ops::post::LocalBuffer;
 use crate::ops::post::protocol::{Post, receive_tagged};
 use crate::ops::waiter::Waiter;
-use crate::options::parameters::Parameters;
+use crate::options::Parameters;
 
 pub(super) const TAG: u64 = 0x7e57;
 

@@ -8,13 +8,12 @@ use uct::{Buffer, Capabilities, EndpointId, Envelope, Features, Message};
 
 use super::transport::Lane;
 use super::{Completions, TimedOps};
-use crate::base::catalog::Pattern;
+use crate::base::Pattern;
 use crate::ops::payload::{Payloads, Slots};
 use crate::ops::post::LocalBuffer;
 use crate::ops::post::transport::{DATA, Post, SIGNAL, read_body, signal};
 use crate::ops::waiter::Waiter;
-use crate::options::parameters::{Layout, Parameters};
-use crate::options::segments::Segments;
+use crate::options::{Layout, Parameters, Segments};
 
 pub(crate) const SHORT: u8 = Layout::Short as u8;
 pub(crate) const PACKED: u8 = Layout::Packed as u8;
@@ -23,7 +22,7 @@ pub(crate) const GATHERED: u8 = Layout::Gathered as u8;
 /// `LAYOUT` is a [`Layout`] other than `ShortSegments`, which is `PACKED` with segments.
 pub(crate) struct Messages<'a, const LAYOUT: u8, const PLAIN: bool> {
     lane: Lane<'a>,
-    receive_state: ReceiveState,
+    state: ReceiveState,
     header: usize,
     gathered: Option<&'a Segments>,
     /// Room for the list of a message's segments.
@@ -42,7 +41,7 @@ struct ReceiveState {
     source: EndpointId,
     /// The number of the last message that has started to arrive, and the bytes that it lacks.
     latest: u64,
-    remaining_bytes: usize,
+    missing: usize,
     /// The number in the peer's last ack.
     acknowledged: u64,
 }
@@ -93,17 +92,16 @@ impl<'a, const LAYOUT: u8, const PLAIN: bool> Messages<'a, LAYOUT, PLAIN> {
     pub(crate) fn new(lane: Lane<'a>, parameters: &Parameters, payloads: &'a Payloads) -> Self {
         let (slots, source) = (lane.buffers.incoming, lane.endpoint);
         let copies = parameters.copy_out || parameters.checked;
-        let receive_state =
-            ReceiveState { slots, copies, source, latest: 0, remaining_bytes: 0, acknowledged: 0 };
+        let state = ReceiveState { slots, copies, source, latest: 0, missing: 0, acknowledged: 0 };
         let is_ping_pong = parameters.test.pattern == Pattern::PingPong;
         let flow_window = if is_ping_pong { u64::MAX } else { parameters.flow_window };
         let (header, gathered) = (parameters.header(slots.size()), payloads.gathered.as_ref());
-        Self { lane, receive_state, header, gathered, parts: Vec::new(), flow_window, reported: 0 }
+        Self { lane, state, header, gathered, parts: Vec::new(), flow_window, reported: 0 }
     }
 
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<bool> {
-        if number.saturating_sub(self.receive_state.acknowledged) > self.flow_window {
+        if number.saturating_sub(self.state.acknowledged) > self.flow_window {
             return Ok(false);
         }
         let envelope = Envelope { word: number, id: DATA, flags: self.lane.flags };
@@ -121,7 +119,7 @@ impl<'a, const LAYOUT: u8, const PLAIN: bool> Messages<'a, LAYOUT, PLAIN> {
 
     #[inline(never)]
     fn send_ack(&mut self) -> Result<bool> {
-        let latest = self.receive_state.latest;
+        let latest = self.state.latest;
         let is_sent = signal(self.lane.interface, self.lane.endpoint, latest, &[])?;
         if is_sent {
             self.reported = latest;
@@ -132,11 +130,10 @@ impl<'a, const LAYOUT: u8, const PLAIN: bool> Messages<'a, LAYOUT, PLAIN> {
     /// A large message's body goes from the transport straight to its slot.
     #[inline(never)]
     fn read_body(&mut self) -> Result<()> {
-        let ReceiveState { slots, source, latest, remaining_bytes, .. } = self.receive_state;
+        let ReceiveState { slots, source, latest, missing, .. } = self.state;
         let (interface, local) = (&mut *self.lane.interface, slots.buffer(latest, None));
         // SAFETY: Nothing else uses the slot until the message is whole.
-        self.receive_state.remaining_bytes -=
-            unsafe { read_body(interface, source, local, remaining_bytes) }?;
+        self.state.missing -= unsafe { read_body(interface, source, local, missing) }?;
         Ok(())
     }
 }
@@ -151,7 +148,7 @@ impl ReceiveState {
         let Message { id, word, payload, remaining } = message;
         match id {
             DATA if word == self.latest + 1 && payload.len() + remaining == self.slots.size() => {
-                (self.latest, self.remaining_bytes) = (word, remaining);
+                (self.latest, self.missing) = (word, remaining);
                 if !PLAIN {
                     self.source = source;
                 }
@@ -190,27 +187,25 @@ impl<const LAYOUT: u8, const PLAIN: bool> TimedOps for Messages<'_, LAYOUT, PLAI
 
     #[inline(always)]
     fn has_arrived(&self, number: u64) -> bool {
-        self.receive_state.latest - u64::from(self.receive_state.remaining_bytes > 0) >= number
+        self.state.latest - u64::from(self.state.missing > 0) >= number
     }
 
     fn confirm(&mut self, _end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        waiter.retry(self, |ops| Ok(ops.reported == ops.receive_state.latest || ops.send_ack()?))
+        waiter.retry(self, |ops| Ok(ops.reported == ops.state.latest || ops.send_ack()?))
     }
 
     fn await_confirmation(&mut self, end: u64, waiter: &mut Waiter<'_>) -> Result<()> {
-        waiter.until(self, |ops| ops.receive_state.acknowledged == end - 1)
+        waiter.until(self, |ops| ops.state.acknowledged == end - 1)
     }
 
     #[inline(always)]
     fn progress(&mut self) -> Result<()> {
-        let receive_state = &mut self.receive_state;
-        self.lane.progress(|source, message| receive_state.receive::<PLAIN>(source, message))?;
-        if self.receive_state.remaining_bytes > 0 {
+        let state = &mut self.state;
+        self.lane.progress(|source, message| state.receive::<PLAIN>(source, message))?;
+        if self.state.missing > 0 {
             self.read_body()?;
         }
-        if self.receive_state.latest - self.reported > self.flow_window / 2
-            && self.receive_state.remaining_bytes == 0
-        {
+        if self.state.latest - self.reported > self.flow_window / 2 && self.state.missing == 0 {
             self.send_ack()?;
         }
         Ok(())

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering;
 use ucp::Result;
 
 use super::{Backend, Subflow};
-use crate::options::traffic::Completion;
+use crate::options::Completion;
 
 /// The end that starts operations. Each number here is a count of operations.
 pub(crate) struct Initiator<'a> {

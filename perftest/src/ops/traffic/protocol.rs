@@ -8,9 +8,9 @@ use ucp::raw::{self, Options, Posted, Summary, Token};
 use ucp::{ActiveMessage, Result, TagFilter, Worker};
 
 use super::{Backend, Subflow, ThreadContext};
-use crate::base::catalog::Operation;
+use crate::base::Operation;
 use crate::ops::post::protocol::{Post, post, receive_active, receive_tagged};
-use crate::options::traffic::MAX_SUBFLOWS;
+use crate::options::MAX_SUBFLOWS;
 
 /// The id of the messages whose header is a subflow's index and a count.
 const SIGNAL: u16 = MAX_SUBFLOWS as u16;
@@ -18,15 +18,15 @@ const SIGNAL: u16 = MAX_SUBFLOWS as u16;
 type Queue = VecDeque<(u64, Token)>;
 
 pub(super) struct Protocol<'a> {
-    thread_context: &'a ThreadContext,
+    context: &'a ThreadContext,
     /// For each subflow, its pending operations and its pending flushes.
     pending: Vec<[Queue; 2]>,
 }
 
 impl<'a> Protocol<'a> {
-    pub(super) fn new(thread_context: &'a ThreadContext) -> Result<Self> {
-        let shared = || (Rc::clone(&thread_context.subflows), Rc::clone(&thread_context.failure));
-        for worker in &thread_context.workers {
+    pub(super) fn new(context: &'a ThreadContext) -> Result<Self> {
+        let shared = || (Rc::clone(&context.subflows), Rc::clone(&context.failure));
+        for worker in &context.workers {
             let (subflows, _) = shared();
             worker.on_notice(move |notice| {
                 if let Some(subflow) = subflows.get(notice.value() as usize) {
@@ -42,27 +42,22 @@ impl<'a> Protocol<'a> {
                 }
             })?;
         }
-        for subflow in thread_context
-            .subflows
-            .iter()
-            .filter(|it| it.spec.operation == Operation::ActiveMessage)
+        for subflow in
+            context.subflows.iter().filter(|it| it.spec.operation == Operation::ActiveMessage)
         {
             let ((subflows, failure), index) = (shared(), subflow.index());
-            let worker = &thread_context.workers[thread_context.flows[subflow.flow].worker];
+            let worker = &context.workers[context.flows[subflow.flow].worker];
             worker.on_active_message(subflow.here.index, move |message| {
                 if let Err(error) = receive(&subflows[index], message) {
                     let _ = failure.set(error);
                 }
             })?;
         }
-        Ok(Self {
-            thread_context,
-            pending: thread_context.subflows.iter().map(|_| Default::default()).collect(),
-        })
+        Ok(Self { context, pending: context.subflows.iter().map(|_| Default::default()).collect() })
     }
 
     fn worker(&self, subflow: &Subflow) -> &'a Worker {
-        &self.thread_context.workers[self.thread_context.flows[subflow.flow].worker]
+        &self.context.workers[self.context.flows[subflow.flow].worker]
     }
 
     /// Posts `operation` for each of `numbers`. Each call compiles to a loop for one operation.
@@ -73,7 +68,7 @@ impl<'a> Protocol<'a> {
         numbers: Range<u64>,
         operation: impl Fn(u64, u64) -> Post<'p>,
     ) -> Result<u64> {
-        let endpoint = &self.thread_context.flows[subflow.flow].endpoint;
+        let endpoint = &self.context.flows[subflow.flow].endpoint;
         let ([queue, _], end) = (&mut self.pending[subflow.index()], numbers.end);
         for number in numbers {
             let (local, offset) = subflow.transfer(number);
@@ -89,33 +84,31 @@ impl<'a> Protocol<'a> {
 
 impl Backend for Protocol<'_> {
     fn post(&mut self, subflow: &Subflow, numbers: Range<u64>) -> Result<u64> {
-        let (key, spec) = (&self.thread_context.flows[subflow.flow].key, &subflow.spec);
+        let (key, spec) = (&self.context.flows[subflow.flow].key, &subflow.spec);
         let id = subflow.there.index;
         match spec.operation {
             Operation::ActiveMessage => {
-                self.each(subflow, numbers, |_, _| Post::ActiveMessage { id, header: &[] })
+                self.each(subflow, numbers, |_, _| Post::ActiveMessage(id, &[]))
             }
             Operation::Tag => self.each(subflow, numbers, |_, _| Post::Tag(id.into())),
             Operation::SynchronousTag => {
                 self.each(subflow, numbers, |_, _| Post::SynchronousTag(id.into()))
             }
             Operation::Stream => self.each(subflow, numbers, |_, _| Post::Stream),
-            Operation::Put => self.each(subflow, numbers, |_, offset| Post::Put { key, offset }),
-            Operation::PutNotify => self.each(subflow, numbers, |_, offset| Post::PutNotify {
-                key,
-                offset,
-                notice: id.into(),
-            }),
-            Operation::Get => self.each(subflow, numbers, |_, offset| Post::Get { key, offset }),
+            Operation::Put => self.each(subflow, numbers, |_, offset| Post::Put(key, offset)),
+            Operation::PutNotify => {
+                self.each(subflow, numbers, |_, offset| Post::PutNotify(key, offset, id.into()))
+            }
+            Operation::Get => self.each(subflow, numbers, |_, offset| Post::Get(key, offset)),
             Operation::Atomic(update) => self.each(subflow, numbers, |number, offset| {
                 let (atomic, fetches) = (spec.atomic(update, number), spec.fetches());
-                Post::Atomic { key, offset, atomic, fetches }
+                Post::Atomic(key, offset, atomic, fetches)
             }),
         }
     }
 
     fn flush(&mut self, subflow: &Subflow, number: u64) -> Result<bool> {
-        let endpoint = &self.thread_context.flows[subflow.flow].endpoint;
+        let endpoint = &self.context.flows[subflow.flow].endpoint;
         // SAFETY: The flush has no callback.
         if let Posted::Pending(token) = unsafe { raw::flush_endpoint(endpoint, Options::new()) }? {
             self.pending[subflow.index()][1].push_back((number, token));
@@ -134,8 +127,7 @@ impl Backend for Protocol<'_> {
     }
 
     fn arrived(&mut self, subflow: &Subflow, limit: u64) -> Result<u64> {
-        let (worker, endpoint) =
-            (self.worker(subflow), &self.thread_context.flows[subflow.flow].endpoint);
+        let (worker, endpoint) = (self.worker(subflow), &self.context.flows[subflow.flow].endpoint);
         let (operation, mut queue) = (subflow.spec.operation, subflow.receives.borrow_mut());
         let is_posted = !matches!(operation, Operation::ActiveMessage | Operation::PutNotify);
         while is_posted && subflow.started.get() < limit {
@@ -162,16 +154,12 @@ impl Backend for Protocol<'_> {
 
     fn signal(&mut self, subflow: &Subflow, count: u64) -> Result<bool> {
         let header = [subflow.there.index.into(), count].map(u64::to_le_bytes);
-        self.thread_context.flows[subflow.flow].endpoint.try_am_send(
-            SIGNAL,
-            header.as_flattened(),
-            &[],
-        )
+        self.context.flows[subflow.flow].endpoint.try_am_send(SIGNAL, header.as_flattened(), &[])
     }
 
     fn poll(&mut self) -> Result<bool> {
-        let events: usize = self.thread_context.workers.iter().map(Worker::progress).sum();
-        self.thread_context.failure.get().cloned().map_or(Ok(events > 0), Err)
+        let events: usize = self.context.workers.iter().map(Worker::progress).sum();
+        self.context.failure.get().cloned().map_or(Ok(events > 0), Err)
     }
 }
 

@@ -9,10 +9,10 @@ use ucp::raw::Token;
 use ucp::{Region, Result};
 use ucs::error;
 
-use crate::base::catalog::Operation;
+use crate::base::Operation;
 use crate::control::peer_info::SubflowLayout;
 use crate::ops::post::LocalBuffer;
-use crate::options::traffic::{Completion, Spec};
+use crate::options::{Completion, Spec};
 
 const ALIGNMENT: u64 = 64;
 

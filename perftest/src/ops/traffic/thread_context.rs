@@ -13,10 +13,9 @@ use super::protocol::Protocol;
 use super::subflow::Subflow;
 use super::transport::Transport;
 use super::{Backend, Initiator, Target, transport};
-use crate::base::catalog::{Layer, Operation};
-use crate::base::host;
+use crate::base::{Layer, Operation, host};
 use crate::control::peer_info::{PeerInfo, SubflowLayout};
-use crate::options::traffic::{Completion, MAX_SUBFLOWS, Spec};
+use crate::options::{Completion, MAX_SUBFLOWS, Spec};
 
 pub(crate) struct FlowEnd {
     pub is_initiator: bool,

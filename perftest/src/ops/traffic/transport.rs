@@ -11,12 +11,12 @@ use uct::{EndpointId, Envelope, Event, Events, Features, Flags, Message, Outcome
 
 use super::thread_context::FlowConnection;
 use super::{Backend, Subflow, ThreadContext};
-use crate::base::catalog::Operation;
+use crate::base::Operation;
 use crate::ops::post::LocalBuffer;
 use crate::ops::post::transport::{DATA, Post, SIGNAL, post, read_body, signal};
 
 pub(super) struct Transport<'a> {
-    thread_context: &'a ThreadContext,
+    context: &'a ThreadContext,
     interfaces: Vec<Interface<'a>>,
     lanes: Vec<Lane>,
     /// For each subflow, the numbers of its unfinished operations and of its unfinished flushes.
@@ -39,11 +39,11 @@ struct Lane {
 }
 
 /// Fails unless the flow's first lane supports the subflow's operations natively.
-pub(super) fn check(thread_context: &ThreadContext, subflow: &Subflow) -> Result<()> {
+pub(super) fn check(context: &ThreadContext, subflow: &Subflow) -> Result<()> {
     let (flow, operation, size) =
-        (&thread_context.flows[subflow.flow], subflow.spec.operation, subflow.spec.size);
+        (&context.flows[subflow.flow], subflow.spec.operation, subflow.spec.size);
     let (it, lane) = (with_transport(flow, None, |it| it.capabilities)?, &flow.report.lanes[0]);
-    let is_native = [thread_context.path(subflow), flow.key.put_path(size)].iter().all(|path| {
+    let is_native = [context.path(subflow), flow.key.put_path(size)].iter().all(|path| {
         !path.protocol.is_emulated()
             && (&path.transport, &path.device) == (&lane.transport, &lane.device)
     });
@@ -66,24 +66,23 @@ pub(super) fn check(thread_context: &ThreadContext, subflow: &Subflow) -> Result
 }
 
 impl<'a> Transport<'a> {
-    pub(super) fn new(thread_context: &'a ThreadContext) -> Result<Self> {
+    pub(super) fn new(context: &'a ThreadContext) -> Result<Self> {
         let (mut interfaces, mut lanes) = (Vec::<Interface<'_>>::new(), Vec::new());
-        let mut locations = HashMap::new();
-        for (index, flow) in thread_context.flows.iter().enumerate() {
-            let (id, key) = with_transport(flow, None, |it| {
-                (it.endpoint, it.local_key(&thread_context.region))
-            })?;
+        let mut indices = HashMap::new();
+        for (index, flow) in context.flows.iter().enumerate() {
+            let (id, key) =
+                with_transport(flow, None, |it| (it.endpoint, it.local_key(&context.region)))?;
             lanes.push(Lane { local_key: key.unwrap_or(0), order: VecDeque::new() });
             let lane = &flow.report.lanes[0];
-            let place = locations.entry((flow.worker, &lane.transport, &lane.device));
-            let place = *place.or_insert_with(|| {
+            let position = indices.entry((flow.worker, &lane.transport, &lane.device));
+            let position = *position.or_insert_with(|| {
                 interfaces.push(Interface { flow, flows: HashMap::new(), bodies: Vec::new() });
                 interfaces.len() - 1
             });
-            interfaces[place].flows.insert(id, index);
+            interfaces[position].flows.insert(id, index);
         }
-        let unfinished = thread_context.subflows.iter().map(|_| Default::default()).collect();
-        Ok(Self { thread_context, interfaces, lanes, unfinished, events: Events::default() })
+        let unfinished = context.subflows.iter().map(|_| Default::default()).collect();
+        Ok(Self { context, interfaces, lanes, unfinished, events: Events::default() })
     }
 
     /// Records an operation's outcome in one of a subflow's queues. Says whether it was accepted.
@@ -106,7 +105,7 @@ impl<'a> Transport<'a> {
     ) -> Result<u64> {
         let (spec, local_key, end) =
             (&subflow.spec, self.lanes[subflow.flow].local_key, numbers.end);
-        let base = self.thread_context.flows[subflow.flow].key.address();
+        let base = self.context.flows[subflow.flow].key.address();
         // The transport may delay an operation to batch it only if another can follow.
         let last = if spec.window > 1 { Flags::MAY_WAIT } else { Flags::empty() };
         for number in numbers {
@@ -180,7 +179,7 @@ impl<'a> Transport<'a> {
 
     fn poll_one(&mut self, index: usize, interface: &mut uct::Interface) -> Result<bool> {
         let (Interface { flows, bodies, .. }, subflows) =
-            (&mut self.interfaces[index], &*self.thread_context.subflows);
+            (&mut self.interfaces[index], &*self.context.subflows);
         interface.progress(&mut self.events)?;
         let mut count = 0;
         // SAFETY: No payload is kept, and the interface is not called meanwhile.
@@ -221,7 +220,7 @@ impl<'a> Transport<'a> {
 
 impl Backend for Transport<'_> {
     fn post(&mut self, subflow: &Subflow, numbers: Range<u64>) -> Result<u64> {
-        let flow = &self.thread_context.flows[subflow.flow];
+        let flow = &self.context.flows[subflow.flow];
         match subflow.spec.operation {
             Operation::ActiveMessage => {
                 with_transport(flow, None, |it| self.send(it, subflow, numbers))?
@@ -231,7 +230,7 @@ impl Backend for Transport<'_> {
     }
 
     fn flush(&mut self, subflow: &Subflow, number: u64) -> Result<bool> {
-        let flow = &self.thread_context.flows[subflow.flow];
+        let flow = &self.context.flows[subflow.flow];
         let outcome = with_transport(flow, None, |it| it.interface.flush(it.endpoint))??;
         Ok(self.note(subflow, 1, number, outcome))
     }
@@ -245,7 +244,7 @@ impl Backend for Transport<'_> {
     }
 
     fn signal(&mut self, subflow: &Subflow, count: u64) -> Result<bool> {
-        let (flow, word) = (&self.thread_context.flows[subflow.flow], subflow.there.index.into());
+        let (flow, word) = (&self.context.flows[subflow.flow], subflow.there.index.into());
         let payload = count.to_le_bytes();
         Ok(with_transport(flow, None, |it| signal(it.interface, it.endpoint, word, &payload))??)
     }

@@ -1,13 +1,11 @@
 //! The shell completions and the manual page of either tool.
-#![forbid(unsafe_code)]
 
 use clap::builder::Resettable::Reset;
 use clap::{Arg, ArgAction, Args, Command};
 use clap_complete::Shell;
 use ucs::{OsContext, Result};
 
-use crate::base::catalog::Test;
-use crate::base::console;
+use crate::base::{Test, console};
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Help")]

@@ -1,5 +1,4 @@
 //! The command line of `ucx-perftest`.
-#![forbid(unsafe_code)]
 
 pub(crate) mod batch;
 mod compare_flags;
@@ -24,7 +23,7 @@ pub(crate) use self::plan_flags::{PlanFlags, process_count};
 use self::scenario_flags::ScenarioFlags;
 pub(crate) use self::test_flags::{NO_GPU, Schedule, TestFlags};
 use self::values::ErrorHandling;
-use crate::base::catalog::Test;
+use crate::base::Test;
 
 const DEFAULT_PORT: u16 = 13337;
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 use clap::Args;
 use ucs::{Result, error};
 
-use crate::base::units::{Rate, count};
-use crate::base::{stopping, units};
+use crate::base::units::count;
+use crate::base::{Rate, stopping, units};
 use crate::options::arguments::TestFlags;
 use crate::options::parameters::Parameters;
 use crate::options::scenario::{Mode, Scenario, Settings, name};

@@ -7,8 +7,8 @@ use super::values;
 use super::values::{
     Background, DataLayout, ErrorHandling, Memory, Sizes, StreamReceive, Threads, Wait,
 };
-use crate::base::catalog::{Layer, Operation, Pattern, Test};
 use crate::base::units::{count, size};
+use crate::base::{Layer, Operation, Pattern, Test};
 
 use crate::options::parameters::{Layout, Parameters, ThreadMode};
 

@@ -6,7 +6,7 @@ use ucs::Result;
 
 use super::table::{Item, Table};
 use super::{Flow, Kind, MixEntry, sorted};
-use crate::base::catalog::Operation;
+use crate::base::Operation;
 use crate::options::traffic::MAX_SUBFLOWS;
 
 /// The most subflows in a pattern. The leader keeps a histogram for each.

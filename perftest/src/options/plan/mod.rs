@@ -1,7 +1,6 @@
 //! Plan files, which `docs/workloads.md` describes.
 //!
 //! A [`Document`] is a file with its sweeps. It gives a [`Plan`] for each of their combinations.
-#![forbid(unsafe_code)]
 
 mod document;
 mod flows;
@@ -15,8 +14,7 @@ use std::time::Duration;
 use ucp::Config;
 
 pub(crate) use self::document::{Document, Text};
-use crate::base::arrivals::Spacing;
-use crate::base::catalog::{Layer, Operation};
+use crate::base::{Layer, Operation, Spacing};
 use crate::options::traffic::Completion;
 
 const VERSION: u64 = 1;

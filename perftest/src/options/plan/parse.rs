@@ -7,10 +7,7 @@ use ucs::Result;
 
 use super::table::{Item, Table};
 use super::{Kind, MAX_PROCESSES, MixEntry, Pattern, Plan, Timeline, VERSION, flows};
-use crate::base::arrivals::Spacing;
-use crate::base::catalog::{Layer, Operation};
-use crate::base::units;
-use crate::base::units::Rate;
+use crate::base::{Layer, Operation, Rate, Spacing, units};
 use crate::options::traffic::{Completion, MAX_WINDOW};
 
 const MAX_PATTERNS: usize = 64;

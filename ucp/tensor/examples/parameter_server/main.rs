@@ -54,8 +54,7 @@ fn serve(shift: u64) -> Result {
         let mut requests = Vec::new();
         for (number, worker) in workers.iter().enumerate() {
             for ((name, _), tensor) in LAYERS.into_iter().zip(&weights) {
-                // Do not wait for the offer: the worker's gradient shows that the weights have
-                // arrived.
+                // Do not wait for the offer: the gradient shows that the weights arrived.
                 drop(exchange.offer(step, &format!("{name} for {number}"), tensor.clone()));
             }
             let request = |name| exchange.request(&worker.peer, step, name).with_deadline(deadline);

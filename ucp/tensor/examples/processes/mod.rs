@@ -15,8 +15,7 @@ pub(crate) type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Erro
 /// The limit of every wait.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// An exchange with the environment's settings. All processes are local, so it defaults to
-/// loopback.
+/// An exchange with the environment's settings. The default device is loopback.
 pub(crate) fn exchange() -> Result<Exchange> {
     let mut config = Config::from_env()?;
     if std::env::var_os("UCX_NET_DEVICES").is_none() {

@@ -1,5 +1,4 @@
 //! A fake peer that sends whatever a test or a fuzzer wants to an exchange on the same thread.
-#![forbid(unsafe_code)]
 
 pub(crate) mod fuzz;
 #[cfg(test)]

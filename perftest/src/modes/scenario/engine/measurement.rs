@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Load;
-use crate::base::distribution::Recorder;
+use crate::base::Recorder;
 
 const TRACE_LENGTH: usize = 20_000;
 /// The number of points in the series of the shortest valid run, and the most in any run.

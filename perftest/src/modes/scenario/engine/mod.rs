@@ -11,7 +11,7 @@ use ucp::Result;
 
 pub(super) use self::measurement::{Measurement, Query};
 use super::schedule::Schedule;
-use crate::options::scenario::{Mode, Scenario, Settings};
+use crate::options::{Mode, Scenario, Settings};
 
 /// How long outstanding queries may take to complete after the maximum duration.
 const DRAIN: u64 = 5_000_000_000;
@@ -103,8 +103,7 @@ impl Load {
         match settings.mode {
             Mode::Accuracy => load.exactly(spec.library),
             Mode::FindPeak => {
-                // Allow twice the slow queries that the percentile does, so that no valid run is
-                // cut.
+                // Allow twice the percentile's slow queries, so that no valid run is cut.
                 let share = 2.0 - settings.percentile / 50.0;
                 Self { max_over: (share * expected.max(min_queries as f64)) as u64 + 10, ..load }
             }
