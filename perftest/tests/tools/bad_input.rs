@@ -1,6 +1,6 @@
 //! `ucx-perftest` refuses bad input with one message, which gives the cause and the choices.
 
-use crate::support::{perftest, run, run_alone};
+use crate::support::{perftest, run};
 
 #[track_caller]
 fn refuses(cases: &[(&str, &[&str])]) {
@@ -54,7 +54,6 @@ fn what_ucx_alone_has_is_refused_by_name_and_with_the_reason() {
 
 #[test]
 fn an_emulated_operation_needs_its_target_to_progress() {
-    let _lock = run_alone();
     for line in ["-t put_lat", "-t ucp_get", "-t ucp_fadd"].map(|it| format!("{it} -o UCX_TLS=tcp"))
     {
         refuses(&[(&line, &["-o is not supported", "emulated on tcp", "must progress"])]);
@@ -118,7 +117,6 @@ fn bad_settings_stop_a_server_before_it_waits() {
 
 #[test]
 fn sizes_that_a_transport_cannot_carry() {
-    let _lock = run_alone();
     refuses(&[
         ("-t am_lat -s 1M", &["shm cannot send 1048576 bytes", "carries up to", "ucp_am_lat"]),
         ("-t am_bw -D zcopy", &["-D zcopy", "it has no zcopy"]),
@@ -131,7 +129,6 @@ fn sizes_that_a_transport_cannot_carry() {
 
 #[test]
 fn each_warning_comes_once_and_the_test_runs() {
-    let _lock = run_alone();
     let line = "UCX_TLS=sm,rc UCX_RNDV_TRESH=1 -t tag_lat -n 10 -w 0 -x tcp";
     let ended = run(perftest(line)).succeeded().printed(&["Final: 10"]);
     for warning in ["'rc'", "UCX_RNDV_TRESH", "tag_lat ignores -x"] {

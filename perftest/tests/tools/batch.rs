@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Folder, Running, perftest, run_alone};
+use crate::support::{Folder, Running, perftest};
 
 const TESTS: &str = "# Latency first\nping -t tag_lat\n\nflood   -t put_bw -n 20\n";
 const SIZES: &str = "   8 -s 8\n  1k -s 1K\n";
@@ -13,7 +13,6 @@ fn nested() -> Folder {
 
 #[test]
 fn files_nest_first_outermost_and_lines_override_the_command_line() {
-    let _lock = run_alone();
     let ended = nested().run("-b ./tests -b sizes -n 10 -s 99 -w 0 -v -f").succeeded();
     assert_eq!(
         ended.first_fields(3),
@@ -30,7 +29,6 @@ fn files_nest_first_outermost_and_lines_override_the_command_line() {
 
 #[test]
 fn csv_keeps_its_columns_whatever_the_threads_and_sizes() {
-    let _lock = run_alone();
     let lines = "one -n 1e6\ntwo -T 2 -n 100\nlarge -T 3 -s 1M -n 5\n";
     let folder = Folder::with(&[("b", lines)]);
     let csv = folder.run("-t tag_bw -b b -w 0 -v").succeeded().stdout;
@@ -42,7 +40,6 @@ fn csv_keeps_its_columns_whatever_the_threads_and_sizes() {
 
 #[test]
 fn the_table_names_each_test_and_stays_aligned() {
-    let _lock = run_alone();
     let plain = nested().run("-b tests -b sizes -n 10 -w 0").succeeded();
     assert_eq!(plain.stdout.matches("Final:").count(), 4);
     plain.printed(&["+ping/8--------+", "+flood/1k------+", "latency (usec)", "overhead (usec)"]);
@@ -56,7 +53,6 @@ fn the_table_names_each_test_and_stays_aligned() {
 
 #[test]
 fn a_file_is_read_however_it_was_saved() {
-    let _lock = run_alone();
     let untidy = "\t# note\n \t\nping\t-t\ttag_lat  # why\n#skipped -t get\nflood -t put_bw -n20 ";
     let with_mark = format!("\u{feff}{}", TESTS.replace('\n', "\r\n"));
     for bytes in [
@@ -107,7 +103,6 @@ fn a_file_that_is_absent_empty_or_endless_is_refused() {
 
 #[test]
 fn a_line_that_cannot_run_is_skipped_and_the_rest_run() {
-    let _lock = run_alone();
     let text = "first -t tag_lat\n\
                 gpu -t ucp_put_bw -m cuda -T 32 -L warp\n\
                 absent -t put_lat -x rc_mlx5\n\
@@ -135,7 +130,6 @@ fn a_line_that_cannot_run_is_skipped_and_the_rest_run() {
 
 #[test]
 fn a_server_runs_a_whole_batch_without_its_files() {
-    let _lock = run_alone();
     let folder = Folder::with(&[("b", "a -t tag_lat -T 2\nb -t put_lat -x shm\nc -t get\n")]);
     for (settings, rows, status) in
         [("", &["b", "a", "b", "c"][..], 0), ("UCX_TLS=tcp", &["b", "a", "c"], 1)]
@@ -152,7 +146,6 @@ fn a_server_runs_a_whole_batch_without_its_files() {
 
 #[test]
 fn the_loss_of_the_server_ends_the_batch() {
-    let _lock = run_alone();
     let folder = Folder::with(&[("b", "endless -n 0\nsecond\nthird\n")]);
     let (server, port) = Running::server(perftest("--listen=127.0.0.1 -p 0"));
     let mut client = folder.start(perftest(&format!("127.0.0.1 -p {port} -t tag_lat -b b")));
@@ -164,7 +157,6 @@ fn the_loss_of_the_server_ends_the_batch() {
 
 #[test]
 fn names_stay_text_in_csv_and_json() {
-    let _lock = run_alone();
     let folder = Folder::with(&[("a,b", "=1+1\nsay,\"hi\"\\\ngröße\n")]);
     let csv = folder.run("-t get -b a,b -n 10 -w 0 -v -f").succeeded().stdout;
     let starts = ["\"a,b\",iterations,", "'=1+1,10,", "\"say,\"\"hi\"\"\\\",10,", "größe,10,"];
@@ -176,7 +168,6 @@ fn names_stay_text_in_csv_and_json() {
 
 #[test]
 fn a_percentile_never_stands_under_anothers_title() {
-    let _lock = run_alone();
     let folder = Folder::with(&[("b", "median\ntail -R 99\n")]);
     folder.run("-t get -b b -n 10 -f").succeeded().printed(&["50.0%ile", "99.0%ile"]);
     folder.run("-t get -b b -n 10 -f -v").failed(&["b:2: skipped tail: -R 99.0 differs"]);

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Folder, plan, run_alone};
+use crate::support::{Folder, plan};
 
 fn result(size: u32, rate: f64, p99: f64) -> Value {
     json!({
@@ -52,7 +52,7 @@ fn a_missing_figure_is_a_regression() {
 
 #[test]
 fn every_kind_of_run_can_be_compared() {
-    let (_lock, folder) = (run_alone(), plan("[[pattern]]\nkind = 'flows'"));
+    let folder = plan("[[pattern]]\nkind = 'flows'");
     let scenario = "-t get --scenario single-stream --min-duration 10ms";
     for run in ["-t get -n 100", scenario, "--plan p.toml"] {
         folder.run(&format!("{run} --json a")).succeeded();

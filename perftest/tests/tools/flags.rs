@@ -4,8 +4,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{
-    ATOMICS, MESSAGES, REMOTE, Running, checked, eventually, info, perftest, run, run_alone,
-    signal, status, status_number,
+    ATOMICS, MESSAGES, REMOTE, Running, checked, eventually, info, perftest, run, signal, status,
+    status_number,
 };
 
 /// Starts an endless test, and returns once it is measuring.
@@ -31,7 +31,6 @@ fn counters(process: u32) -> Value {
 
 #[test]
 fn segments_arrive_whole_whichever_side_has_them() {
-    let _lock = run_alone();
     for (transport, sizes, total) in [
         ("shm", "-s 16,0,48,3:5 -i 50", 79),
         ("shm", "-s 100K,1,300K -i 301K", 409_601),
@@ -61,14 +60,12 @@ fn segments_arrive_whole_whichever_side_has_them() {
 
 #[test]
 fn a_wrong_byte_in_a_segment_is_located_in_the_message() {
-    let _lock = run_alone();
     let line = "-t tag_bw -D iov,iov -s 10:5 -i 100 -n 9 -w 0 -V --corrupt-client 9";
     run(perftest(line)).failed(&["byte 25 of 50 in the client's message 9"]);
 }
 
 #[test]
 fn probing_makes_every_message_unexpected() {
-    let _lock = run_alone();
     for (flags, path, other) in [("", "expected", "unexpected"), ("-U", "unexpected", "expected")] {
         let client = endless(&format!("-t tag_lat {flags}"));
         for process in [client.id(), client.children()[0]] {
@@ -86,7 +83,6 @@ fn probing_makes_every_message_unexpected() {
 
 #[test]
 fn a_synchronous_send_is_a_rendezvous_at_any_size() {
-    let _lock = run_alone();
     let sent = |test| counters(endless(&format!("-t {test}")).id())["traffic"]["sent"].to_string();
     assert!(sent("tag_sync_bw").to_lowercase().contains("rendezvous"));
     assert!(!sent("tag_bw").to_lowercase().contains("rendezvous"));
@@ -94,7 +90,6 @@ fn a_synchronous_send_is_a_rendezvous_at_any_size() {
 
 #[test]
 fn a_stream_is_received_or_taken() {
-    let _lock = run_alone();
     for test in ["stream_lat", "stream_bw", "stream_bw -O 9"] {
         for more in ["-s 1", "-s 77K", "-s 1500K -n 9", "-s 999 UCX_TLS=tcp", "-s 5 -E sleep"] {
             for mode in ["recv", "recv_data"] {
@@ -109,7 +104,6 @@ fn a_stream_is_received_or_taken() {
 
 #[test]
 fn the_workers_have_the_mode_that_was_asked_for() {
-    let _lock = run_alone();
     for (flag, mode) in [("", "single"), ("-M serialized", "serialized"), ("-M multi", "multi")] {
         let client = endless(&format!("-t ucp_am_lat {flag}"));
         assert_eq!(counters(client.id())["mode"], mode);
@@ -124,7 +118,6 @@ fn the_workers_have_the_mode_that_was_asked_for() {
 
 #[test]
 fn every_ucp_test_can_sleep() {
-    let _lock = run_alone();
     let one_sided = REMOTE.into_iter().chain(ATOMICS).filter(|test| test.starts_with("ucp_"));
     for test in one_sided.chain(MESSAGES) {
         for transport in ["shm", "tcp"] {
@@ -142,7 +135,6 @@ fn every_ucp_test_can_sleep() {
 
 #[test]
 fn a_side_that_sleeps_does_not_run_while_its_peer_is_stopped() {
-    let _lock = run_alone();
     let client = endless("-t tag_lat -E sleep");
     let peer = client.children()[0];
     for (stopped, sleeper) in [(peer, client.id()), (client.id(), peer)] {
@@ -159,7 +151,6 @@ fn a_side_that_sleeps_does_not_run_while_its_peer_is_stopped() {
 
 #[test]
 fn an_unattended_target_does_not_progress() {
-    let _lock = run_alone();
     for test in REMOTE.into_iter().chain(ATOMICS) {
         assert_eq!(checked(&format!("-t {test} -o"))["route"]["waiting"], "unattended");
     }
@@ -169,7 +160,6 @@ fn an_unattended_target_does_not_progress() {
 
 #[test]
 fn buffers_on_demand_are_not_touched_ahead() {
-    let _lock = run_alone();
     // The target of gets never uses its incoming buffer, nor reads its outgoing one itself.
     let mebibytes = |flags| {
         let client = endless(&format!("-t ucp_get -s 32M -w 0 {flags}"));
@@ -181,7 +171,6 @@ fn buffers_on_demand_are_not_touched_ahead() {
 
 #[test]
 fn user_memory_carries_every_payload() {
-    let _lock = run_alone();
     let tests = ["tag_lat", "tag_bw", "ucp_am_bw", "stream_bw", "ucp_put_lat", "ucp_get"];
     for transports in ["sm", "shm", "tcp"] {
         let base = format!("UCX_TLS={transports} --user-memory");
@@ -195,7 +184,6 @@ fn user_memory_carries_every_payload() {
 
 #[test]
 fn only_the_default_memory_is_mapped_by_the_peer() {
-    let _lock = run_alone();
     // A get reads the server's buffer, so its route shows how that buffer was allocated.
     let route = |flag| checked(&format!("UCX_TLS=shm -t ucp_get {flag}"))["route"].clone();
     assert_eq!(route("")["protocol"], "direct access to mapped memory");
@@ -204,7 +192,6 @@ fn only_the_default_memory_is_mapped_by_the_peer() {
 
 #[test]
 fn the_safe_api_carries_every_payload() {
-    let _lock = run_alone();
     for transport in ["shm", "tcp"] {
         for test in ["tag_lat", "tag_bw"] {
             let base = format!("UCX_TLS={transport} -t {test} --safe-api");
@@ -224,7 +211,6 @@ fn the_safe_api_carries_every_payload() {
 
 #[test]
 fn flags_for_what_is_always_so_are_taken() {
-    let _lock = run_alone();
     checked("-t tag_lat -z -e -m host,host -D contig,contig -E poll -M single -T 1");
     checked("-t tag_lat -e peer");
     checked("-t tag_lat -enone");
@@ -234,7 +220,6 @@ fn flags_for_what_is_always_so_are_taken() {
 
 #[test]
 fn a_flag_that_does_not_apply_draws_a_warning_and_is_left_out() {
-    let _lock = run_alone();
     let ended =
         run(perftest("-t am_lat -n 9 -U -C -r recv_data -M multi -E sleep -o -i 64 --json"));
     for flag in ["-U", "-C", "-r", "-M", "-E", "-o", "-i"] {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::support::{Ended, Folder, Running, command, eventually, info, perftest, run, run_alone};
+use crate::support::{Ended, Folder, Running, command, eventually, info, perftest, run};
 
 #[track_caller]
 fn show(line: &str) -> Ended {
@@ -171,7 +171,6 @@ fn an_endpoint_is_made_through_a_listener() {
 
 #[test]
 fn a_live_process_shows_its_counters_if_it_has_opted_in() {
-    let _lock = run_alone();
     let start = |line: &str| {
         let mut process = Running::start(perftest(&format!("-t tag_lat -n 0 {line}")));
         process.stdout.find("[thread");

@@ -4,9 +4,7 @@ use std::path::Path;
 
 use rustix::process::Signal;
 
-use crate::support::{
-    Folder, Running, eventually, items, number, perftest, plan, run_alone, signal,
-};
+use crate::support::{Folder, Running, eventually, items, number, perftest, plan, signal};
 
 const ENDLESS: &str =
     "version = 1\nprocesses = 3\nduration = '1h'\n[[pattern]]\nkind = 'uniform'\nrate = '1k'";
@@ -46,7 +44,6 @@ fn assert_gone(ranks: &[u32]) {
 
 #[test]
 fn ranks_come_from_flags_or_from_a_launcher() {
-    let _lock = run_alone();
     let folder = plan("[[pattern]]\nkind = 'incast'");
     let (leader, address) = leader(&folder, "--processes 5 --json");
     let launched = |variables: [(&str, &str); 2]| {
@@ -66,7 +63,6 @@ fn ranks_come_from_flags_or_from_a_launcher() {
 
 #[test]
 fn a_rank_that_does_not_fit_is_turned_away_and_the_rest_go_on() {
-    let _lock = run_alone();
     let folder = plan("[[pattern]]\nkind = 'flows'");
     let (leader, address) = leader(&folder, "");
     folder.run(&format!("{address} --rank 2")).failed(&["there is no rank 2 of 2"]);
@@ -77,7 +73,6 @@ fn a_rank_that_does_not_fit_is_turned_away_and_the_rest_go_on() {
 
 #[test]
 fn a_rank_that_exits_before_the_quorum_can_join_again() {
-    let _lock = run_alone();
     let folder = plan("processes = 3\n[[pattern]]\nkind = 'incast'");
     let (mut leader, address) = leader(&folder, "");
     let start = |rank| Running::start(perftest(&format!("{address} --rank {rank}")));
@@ -99,7 +94,6 @@ fn a_quorum_that_does_not_come_is_named() {
 
 #[test]
 fn a_lost_process_ends_the_run_with_its_name() {
-    let _lock = run_alone();
     for (blow, fate) in [(Signal::KILL, "went away"), (Signal::STOP, "said nothing for 5s")] {
         let (folder, leader, ranks) = endless();
         signal(ranks[1], blow);
@@ -111,7 +105,6 @@ fn a_lost_process_ends_the_run_with_its_name() {
 
 #[test]
 fn ctrl_c_stops_every_process_and_keeps_the_results() {
-    let _lock = run_alone();
     for to_all in [false, true] {
         let (folder, leader, ranks) = endless();
         let others = ranks.iter().copied().filter(|_| to_all);
@@ -129,7 +122,6 @@ fn ctrl_c_stops_every_process_and_keeps_the_results() {
 
 #[test]
 fn no_rank_outlives_a_killed_leader() {
-    let _lock = run_alone();
     let (_folder, leader, ranks) = endless();
     signal(leader.id(), Signal::KILL);
     assert_gone(&ranks);
@@ -137,7 +129,6 @@ fn no_rank_outlives_a_killed_leader() {
 
 #[test]
 fn a_pattern_pins_its_threads() {
-    let _lock = run_alone();
     let cpu = rustix::thread::sched_getcpu().to_string();
     let folder = Folder::with(&[("p.toml", format!("{ENDLESS}\ncpus = {cpu}"))]);
     let mut leader = folder.start(perftest("--plan p.toml"));

@@ -6,11 +6,10 @@ use std::os::fd::OwnedFd;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use serde_json::{Value, json};
 
-use crate::support::{Folder, Running, all_tests, eventually, info, perftest, run, run_alone};
+use crate::support::{Folder, Running, all_tests, eventually, info, perftest, run};
 
 #[test]
 fn every_test_sweeps_with_its_payloads_intact() {
-    let _lock = run_alone();
     for flags in ["UCX_TLS=shm -V", "UCX_TLS=shm", "UCX_TLS=tcp -V", "-l -V", "-T 2"] {
         for test in all_tests() {
             let is_atomic = crate::support::ATOMICS.contains(&test);
@@ -28,7 +27,6 @@ fn every_test_sweeps_with_its_payloads_intact() {
 
 #[test]
 fn a_sweep_has_a_row_and_a_protocol_for_each_size() {
-    let _lock = run_alone();
     let line = "UCX_RNDV_THRESH=1M -t tag_bw --sweep 8:4M -n 20 -w 0";
     let csv = run(perftest(&format!("{line} -v -X"))).succeeded();
     let sizes = (3..=22).map(|exponent| format!("{},20", 1 << exponent));
@@ -40,14 +38,12 @@ fn a_sweep_has_a_row_and_a_protocol_for_each_size() {
 
 #[test]
 fn a_sweep_runs_fewer_iterations_as_messages_grow() {
-    let _lock = run_alone();
     let ended = run(perftest("-l -t put_bw --sweep 8K:32K -w 0 -v")).succeeded();
     assert_eq!(ended.first_fields(2)[1..], ["8192,100000", "16384,65536", "32768,32768"]);
 }
 
 #[test]
 fn a_sweep_keeps_its_one_connection() {
-    let _lock = run_alone();
     // The first size is soon over, and the last would take hours.
     let line = "UCX_INSPECT=y -t ucp_put_bw --sweep 1:16M -n 1e6 -w 0 -v";
     let mut client = Running::start(perftest(line));
@@ -62,14 +58,12 @@ fn a_sweep_keeps_its_one_connection() {
 
 #[test]
 fn a_sweep_keeps_the_rows_before_a_size_that_cannot_be_sent() {
-    let _lock = run_alone();
     let ended = run(perftest("-t am_lat -x shm --sweep 4K:4M -n 10 -v")).failed(&["cannot send"]);
     assert_eq!(ended.first_fields(1)[..3], ["size", "4096", "8192"]);
 }
 
 #[test]
 fn json_has_its_version_the_settings_and_the_host() {
-    let _lock = run_alone();
     let line = "UCX_RNDV_THRESH=4K -t tag_lat -s 8K -n 1e3 -R 99.99 --json";
     let json = run(perftest(line)).succeeded().json();
     assert_eq!(
@@ -94,7 +88,6 @@ fn json_has_its_version_the_settings_and_the_host() {
 /// Stored documents depend on these names, and so does the manual.
 #[test]
 fn the_fields_of_version_1_are_all_there_and_documented() {
-    let _lock = run_alone();
     let json = run(perftest("-t get -n 10 --json")).succeeded().json();
     let (result, manual) = (&json["results"][0], include_str!("../../../docs/reports.md"));
     for (object, names) in [
@@ -123,7 +116,6 @@ fn the_fields_of_version_1_are_all_there_and_documented() {
 
 #[test]
 fn a_json_file_goes_with_the_table_and_survives_an_interruption() {
-    let _lock = run_alone();
     let folder = Folder::with(&[("b", "short -n 10\nendless -n 0\n")]);
     let read = || serde_json::from_slice::<Value>(&fs::read(folder.path("out")).unwrap()).unwrap();
     let mut client = folder.start(perftest("-t tag_lat -b b --json out"));
@@ -161,7 +153,6 @@ fn look(mut screen: &File, drawn: &mut Vec<u8>) -> String {
 
 #[test]
 fn a_terminal_shows_progress_and_is_left_clean() {
-    let _lock = run_alone();
     let (client, screen) = on_a_terminal("-t put_bw -n 0 -f");
     let drawn = &mut Vec::new();
     eventually("a count", || look(&screen, drawn).split(" iterations").any(|it| it.contains(',')));

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Folder, items, number, perftest, plan, run, run_alone};
+use crate::support::{Folder, items, number, perftest, plan, run};
 
 #[track_caller]
 fn results(text: &str) -> Vec<Value> {
@@ -23,7 +23,6 @@ fn pairs(result: &Value) -> Vec<String> {
 
 #[test]
 fn the_shipped_plans_run_as_they_are() {
-    let _lock = run_alone();
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/plans");
     let mut count = 0;
     for file in std::fs::read_dir(folder).unwrap() {
@@ -37,7 +36,6 @@ fn the_shipped_plans_run_as_they_are() {
 
 #[test]
 fn each_kind_has_its_flows() {
-    let _lock = run_alone();
     for (keys, expected) in [
         ("kind = 'flows'\nflows = [{ from = 2, to = 0 }, { from = 1, to = '2-3' }]", "2>0 1>2 1>3"),
         ("kind = 'bandwidth'\nbidirectional = true", "0>1 1>0"),
@@ -58,7 +56,6 @@ fn each_kind_has_its_flows() {
 
 #[test]
 fn every_operation_is_checked_on_each_transport_and_layer() {
-    let _lock = run_alone();
     let all = "send tag sync-tag put put-notify get add fetch-add swap compare-swap";
     let direct = "send put get add fetch-add swap compare-swap";
     for (transport, layer, operations, sizes) in [
@@ -89,7 +86,6 @@ fn every_operation_is_checked_on_each_transport_and_layer() {
 
 #[test]
 fn a_ping_pong_sends_or_puts_at_both_layers() {
-    let _lock = run_alone();
     let results = results(
         "check = true\n[[pattern]]\nkind = 'ping-pong'\nsize = 100\n\
          layer = { sweep = ['ucp', 'uct'] }\noperation = { sweep = ['send', 'put'] }",
@@ -100,7 +96,6 @@ fn a_ping_pong_sends_or_puts_at_both_layers() {
 
 #[test]
 fn a_wrong_byte_fails_a_checked_run() {
-    let _lock = run_alone();
     for (operation, fault) in [
         ("send", "wrong payload: byte 0 of send 0"),
         ("put", "wrong payload: byte 0 of put 0"),
@@ -116,7 +111,6 @@ fn a_wrong_byte_fails_a_checked_run() {
 
 #[test]
 fn sweeps_multiply_and_patterns_run_together() {
-    let _lock = run_alone();
     let results = results(
         "[[pattern]]\nname = 'a'\nkind = 'flows'\nsize = { sweep = [8, '1K'] }\n\
          [[pattern]]\nname = 'b'\nkind = 'flows'\ntransport = { sweep = ['shm', 'tcp'] }",
@@ -143,7 +137,6 @@ fn sweeps_multiply_and_patterns_run_together() {
 
 #[test]
 fn the_totals_are_the_sums_of_their_parts() {
-    let _lock = run_alone();
     let text = "version = 1\nprocesses = 3\nduration = '1.5s'\n[[pattern]]\nkind = 'uniform'\n\
                 mix = [{ size = 10, weight = 3 }, { operation = 'put', size = 1000 }]";
     let results = Folder::with(&[("p.toml", text)]).run("--plan p.toml --json").results();
@@ -177,7 +170,6 @@ fn trace(keys: &str) -> Vec<Vec<u64>> {
 
 #[test]
 fn an_open_loop_keeps_to_its_seeded_schedule() {
-    let _lock = run_alone();
     let due = |rows: &[Vec<u64>]| rows.iter().map(|row| row[1]).collect::<Vec<_>>();
     let fixed = trace("arrivals = 'fixed'\nbatch = 4");
     assert_eq!(fixed.len(), 150);
@@ -191,7 +183,6 @@ fn an_open_loop_keeps_to_its_seeded_schedule() {
 
 #[test]
 fn an_overload_shows_as_latency_and_as_unfinished_work() {
-    let _lock = run_alone();
     // No host gets past what is due in the warm-up, so all that is measured is still waiting.
     let text = "version = 1\nwarm_up = '100ms'\nduration = '500ms'\ndrain = '500ms'\n\
                 [[pattern]]\nkind = 'flows'\nrate = '1e12'\nwindow = 1";
@@ -208,7 +199,6 @@ fn an_overload_shows_as_latency_and_as_unfinished_work() {
 
 #[test]
 fn a_patterns_knobs_become_its_settings() {
-    let _lock = run_alone();
     let results = results(
         "[[pattern]]\nkind = 'flows'\nendpoints = 2\ntransport = 'tcp'\ndevice = 'lo'\n\
          verbs = { inline_size = 32, traffic_class = 96, completion_queues = 'separate' }",
@@ -223,7 +213,6 @@ fn a_patterns_knobs_become_its_settings() {
 
 #[test]
 fn names_stay_text_in_csv_and_html() {
-    let _lock = run_alone();
     let folder = plan("name = '</title><b>'\n[[pattern]]\nkind = 'flows'\nname = '=1,\"<script>&'");
     let ended = folder.run("--plan p.toml -v --html p.html --trace t.csv").succeeded();
     for csv in [ended.stdout, folder.read("t.csv")] {
@@ -236,7 +225,6 @@ fn names_stay_text_in_csv_and_html() {
 
 #[test]
 fn a_file_from_windows_means_the_same() {
-    let _lock = run_alone();
     let text = "\u{feff}version = 1\r\nduration = '50 ms'\r\n[[pattern]]\r\nkind = 'Ping_Pong'\r\n\
                 size = '1.5 kB'\r\n";
     let wide: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();

@@ -1,8 +1,7 @@
 //! Every test runs, with its own peer, and reports what it did.
 
 use crate::support::{
-    ATOMICS, Running, TRANSPORT_MESSAGES, all_tests, checked, data_tests, perftest, run, run_alone,
-    status,
+    ATOMICS, Running, TRANSPORT_MESSAGES, all_tests, checked, data_tests, perftest, run, status,
 };
 
 /// Runs a checked test, and returns what its heading says.
@@ -30,7 +29,6 @@ fn sizes(settings: &str) -> Vec<usize> {
 }
 
 fn check_every_test(settings: &str, largest_message: usize) {
-    let _lock = run_alone();
     for size in sizes(settings) {
         for test in data_tests() {
             let is_too_small =
@@ -66,7 +64,6 @@ fn help_lists_all_26_tests() {
 
 #[test]
 fn each_test_has_ucxs_window_and_title() {
-    let _lock = run_alone();
     for test in all_tests() {
         let is_wide = test.ends_with("_bw") && !["am_bw", "stream_bw"].contains(&test);
         let is_overhead = test.ends_with("_bw") || ["add_mr", "ucp_add"].contains(&test);
@@ -80,7 +77,6 @@ fn each_test_has_ucxs_window_and_title() {
 
 #[test]
 fn atomics_of_both_widths_leave_and_fetch_the_right_values() {
-    let _lock = run_alone();
     for (transport, size, window) in [("shm", 4, 1), ("shm", 8, 5), ("tcp", 4, 5), ("tcp", 8, 1)] {
         for test in ATOMICS {
             let window = if test == "add_lat" { 1 } else { window };
@@ -93,7 +89,6 @@ fn atomics_of_both_widths_leave_and_fetch_the_right_values() {
 
 #[test]
 fn one_wrong_operand_fails_every_atomic_test() {
-    let _lock = run_alone();
     let wrong = |test: &str, author: &str, number: u32| {
         let line = format!("-t {test} -n 40 -w 0 -V --corrupt-{author} {number}");
         run(perftest(&line)).failed(&[&format!("after the {author}'s operation {number} it is")]);
@@ -106,7 +101,6 @@ fn one_wrong_operand_fails_every_atomic_test() {
 
 #[test]
 fn every_test_runs_unchecked_for_longer_than_its_marks_count() {
-    let _lock = run_alone();
     for transport in ["shm", "tcp"] {
         for test in data_tests() {
             let line = format!("UCX_TLS={transport} -t {test} -n 6e2 -w 10 -s 1K -f -v");
@@ -121,7 +115,6 @@ fn every_test_runs_unchecked_for_longer_than_its_marks_count() {
 
 #[test]
 fn a_checked_run_reuses_its_slots() {
-    let _lock = run_alone();
     for test in data_tests() {
         let ended = run(perftest(&format!("-t {test} -s 20K -n 600 -w 0 -V -v"))).succeeded();
         assert_eq!(ended.column("iterations"), 600.0);
@@ -130,7 +123,6 @@ fn a_checked_run_reuses_its_slots() {
 
 #[test]
 fn one_wrong_byte_fails_every_test() {
-    let _lock = run_alone();
     for (transport, size) in [("shm", 1), ("shm", 3000), ("tcp", 70_000)] {
         for test in data_tests() {
             let authors: &[_] = match test {
@@ -149,7 +141,6 @@ fn one_wrong_byte_fails_every_test() {
 
 #[test]
 fn flags_that_shape_the_traffic_keep_it_intact() {
-    let _lock = run_alone();
     for transport in ["shm", "tcp"] {
         for flags in [
             "-t tag_bw -C -O 5",
@@ -178,7 +169,6 @@ fn flags_that_shape_the_traffic_keep_it_intact() {
 
 #[test]
 fn cma_gets_from_the_heap_where_the_kernel_lets_it() {
-    let _lock = run_alone();
     let ended = run(perftest("-t get -x cma -s 100K -n 50 -V"));
     // Yama keeps a child from reading its parent.
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
@@ -191,7 +181,6 @@ fn cma_gets_from_the_heap_where_the_kernel_lets_it() {
 
 #[test]
 fn the_heading_names_the_route() {
-    let _lock = run_alone();
     let table = |line: &str| run(perftest(&format!("{line} -n 100 -w 0"))).succeeded();
     let plain = table("-t put_lat").printed(&[
         "API: transport layer",
@@ -218,7 +207,6 @@ fn the_heading_names_the_route() {
 
 #[test]
 fn the_sides_are_pinned_apart_and_report_every_second() {
-    let _lock = run_alone();
     let mut client = Running::start(perftest("-t put_lat -n 0"));
     client.stdout.find("[thread 0]");
     let cpu = |id| status(id, "Cpus_allowed_list").unwrap().parse::<usize>().unwrap();
@@ -228,7 +216,6 @@ fn the_sides_are_pinned_apart_and_report_every_second() {
 
 #[test]
 fn two_sides_get_on_with_one_cpu() {
-    let _lock = run_alone();
     let cpu = rustix::thread::sched_getcpu();
     run(perftest(&format!("-t tag_lat -n 300 -w 0 -c {cpu},{cpu}")))
         .succeeded()
@@ -237,7 +224,6 @@ fn two_sides_get_on_with_one_cpu() {
 
 #[test]
 fn a_closed_pipe_ends_the_run_quietly() {
-    let _lock = run_alone();
     let mut command = perftest("-t tag_lat -n 0");
     command.stdout(std::io::pipe().unwrap().1);
     assert_eq!(run(command).succeeded().stderr, "");

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::support::{Folder, Running, all_tests, items, number, perftest, run, run_alone, signal};
+use crate::support::{Folder, Running, all_tests, items, number, perftest, run, signal};
 
 /// Limits that even a very slow host meets.
 const EASY: &str = "--min-duration 50ms -w 10";
@@ -19,7 +19,6 @@ fn failures(result: &Value) -> Vec<&Value> {
 
 #[test]
 fn each_scenario_is_valid_on_each_transport() {
-    let _lock = run_alone();
     for transport in ["shm", "tcp"] {
         for (scenario, width) in [
             ("single-stream", Some(1.0)),
@@ -43,7 +42,7 @@ fn each_scenario_is_valid_on_each_transport() {
 
 #[test]
 fn accuracy_sends_each_sample_once_in_every_test() {
-    let (_lock, folder) = (run_alone(), folder());
+    let folder = folder();
     for (transport, test) in all_tests().flat_map(|test| [("shm", test), ("tcp", test)]) {
         let flags = "--scenario multi-stream --mode accuracy --library 21";
         let ended = folder.run(&format!("UCX_TLS={transport} -t {test} {flags}")).succeeded();
@@ -55,7 +54,7 @@ fn accuracy_sends_each_sample_once_in_every_test() {
 
 #[test]
 fn a_wrong_byte_fails_a_submission_before_it_is_timed() {
-    let (_lock, folder) = (run_alone(), folder());
+    let folder = folder();
     let line = format!("-t tag_bw -s 1K {EASY} --scenario offline --mode submission --json");
     let results = folder.run(&line).succeeded().results();
     let modes = results.iter().map(|result| &result["parameters"]["mode"]);
@@ -69,7 +68,6 @@ fn a_wrong_byte_fails_a_submission_before_it_is_timed() {
 
 #[test]
 fn an_invalid_run_fails_and_says_what_to_change() {
-    let _lock = run_alone();
     let line = format!("-t ucp_am_lat {EASY} --scenario server --qps 20k --latency-bound 1ns");
     let ended = run(perftest(&line)).failed(&["INVALID", "latency bound"]);
     ended.printed(&["Result: INVALID", "FAILED latency bound", "Lower --qps, or raise"]);
@@ -81,7 +79,6 @@ fn an_invalid_run_fails_and_says_what_to_change() {
 
 #[test]
 fn the_peak_is_the_highest_valid_load() {
-    let _lock = run_alone();
     let line = "-t ucp_get --scenario server --mode find-peak --qps 500 --percentile 90 --json \
                 --min-duration 20ms --max-duration 400ms --min-queries 30 --latency-bound 300ms";
     let ended = run(perftest(line));
@@ -103,7 +100,7 @@ fn the_peak_is_the_highest_valid_load() {
 
 #[test]
 fn the_logs_agree_with_the_result_and_repeat_with_the_seed() {
-    let (_lock, folder) = (run_alone(), folder());
+    let folder = folder();
     let schedule = |seed: u32| {
         let flags = format!("--qps 20k --latency-bound 50s --log-dir a/b --seed {seed}");
         let ended = folder.run(&format!("-t tag_lat {EASY} --scenario server {flags} --json r"));
@@ -127,7 +124,6 @@ fn the_logs_agree_with_the_result_and_repeat_with_the_seed() {
 
 #[test]
 fn a_server_answers_a_scenario() {
-    let _lock = run_alone();
     let (server, port) = Running::server(perftest("--listen=127.0.0.1 -p 0"));
     let line = format!("127.0.0.1 -p {port} -t put_lat {EASY} --scenario single-stream");
     run(perftest(&line)).succeeded().printed(&["Result: VALID"]);
@@ -136,7 +132,7 @@ fn a_server_answers_a_scenario() {
 
 #[test]
 fn a_run_that_is_cut_short_is_kept_and_is_invalid() {
-    let (_lock, folder) = (run_alone(), folder());
+    let folder = folder();
     for (kills_peer, status, code) in [(false, "interrupted", 130), (true, "failed", 1)] {
         let line = "-t tag_lat --scenario server --mode find-peak --qps 1k --min-duration 1s \
                     --latency-bound 5s --log-dir logs --json";

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use socket2::{Domain, Socket, Type};
 
-use crate::support::{Running, TIMEOUT, eventually, perftest, run, run_alone, signal, status};
+use crate::support::{Running, TIMEOUT, eventually, perftest, run, signal, status};
 
 const GREETING: &[u8] = b"ucx-rs perftest\x04";
 
@@ -49,14 +49,12 @@ fn listen() -> (TcpListener, u16) {
 
 #[test]
 fn a_port_with_no_host_makes_a_server_that_runs_the_clients_test() {
-    let _lock = run_alone();
     let (server, port) = Running::server(perftest("-t put_lat -x posix -d memory -n 5 -p 0 -f -v"));
     serve(server, "localhost", port);
 }
 
 #[test]
 fn listen_no_test_and_ucxs_name_each_make_a_server_on_the_default_port() {
-    let _lock = run_alone();
     let mut renamed = perftest("-t get");
     renamed.arg0("ucx_perftest");
     for command in [perftest("-t get --listen"), perftest(""), renamed] {
@@ -71,7 +69,6 @@ fn listen_no_test_and_ucxs_name_each_make_a_server_on_the_default_port() {
 
 #[test]
 fn the_sides_meet_over_ipv6() {
-    let _lock = run_alone();
     if TcpListener::bind("[::1]:0").is_err() {
         return eprintln!("skipped: this host has no ::1");
     }
@@ -83,15 +80,14 @@ fn the_sides_meet_over_ipv6() {
 
 #[test]
 fn other_programs_are_dropped_and_the_server_keeps_waiting() {
-    let _lock = run_alone();
     let (server, port) = local_server("");
     let absurd_length = [GREETING, &[0xff; 4]].concat();
     let nonsense = [GREETING, &[2, 0, 0, 0, 0x7f, 0x7f]].concat();
     for words in [b"GET / HTTP/1.0\r\n\r\n", &b"ucx-rs perftest\x09"[..], &absurd_length, &nonsense]
     {
-        let mut stranger = dial(port);
-        stranger.write_all(words).unwrap();
-        let end = stranger.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
+        let mut other_program = dial(port);
+        other_program.write_all(words).unwrap();
+        let end = other_program.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
         assert!(matches!(end, Ok(_) | Err(io::ErrorKind::ConnectionReset)), "{end:?}");
     }
     drop(dial(port));
@@ -156,7 +152,6 @@ fn an_absent_server_and_a_taken_port_are_errors() {
 
 #[test]
 fn a_failure_on_one_side_reaches_both() {
-    let _lock = run_alone();
     let (server, port) = local_server("UCX_TLS=tcp");
     run(client(port, "-t put_lat -x shm")).failed(&["the server failed", "no transport \"shm\""]);
     server.end().failed(&["UCX_TLS=tcp leaves it out"]);
@@ -183,13 +178,12 @@ const ENDLESS: [&str; 12] = [
 ];
 
 #[track_caller]
-fn assert_reports_loss(survivor: Running, victim: &str) {
-    survivor.end().failed(&[&format!("the {victim} went away")]);
+fn assert_reports_loss(survivor: Running, lost: &str) {
+    survivor.end().failed(&[&format!("the {lost} went away")]);
 }
 
 #[test]
 fn when_either_side_is_killed_the_other_fails() {
-    let _lock = run_alone();
     for (line, kills_server) in ENDLESS.into_iter().flat_map(|line| [(line, true), (line, false)]) {
         let (mut server, port) = local_server("");
         let mut client = Running::start(client(port, &format!("{line} -n 0 -w 0")));
@@ -208,7 +202,6 @@ fn when_either_side_is_killed_the_other_fails() {
 
 #[test]
 fn a_client_and_its_own_peer_do_not_outlive_each_other() {
-    let _lock = run_alone();
     for line in ["-t put_bw", "-t tag_lat UCX_TLS=tcp"] {
         let start = || {
             let mut client = Running::start(perftest(&format!("{line} -n 0")));
@@ -236,7 +229,6 @@ fn a_client_and_its_own_peer_do_not_outlive_each_other() {
 #[test]
 fn the_clock_runs_until_the_receiver_confirms() {
     const READY: &[u8] = &[1, 0, 0, 0, 4];
-    let _lock = run_alone();
     for test in [
         "tag_bw",
         "ucp_am_bw",

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use crate::support::{Folder, info, items, run_alone};
+use crate::support::{Folder, info, items};
 
 macro_rules! stored {
     ($($name:literal),*) => {
@@ -43,7 +43,7 @@ fn a_file_of_settings_means_what_it_did() {
 /// Runs the command that wrote a stored report, and returns the results. The new report must have
 /// each field of the old one and its parameters, and pair with it in a comparison.
 fn repeat(folder: &Folder, report: &str) -> Vec<Value> {
-    let (_lock, old) = (run_alone(), folder.json(report));
+    let old = folder.json(report);
     let words: Vec<_> = items(&old["command"])[1..].iter().flat_map(Value::as_str).collect();
     folder.run(&words.join(" ").replace(report, "new.json")).succeeded();
     let new = folder.json("new.json");

@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -37,12 +37,6 @@ pub(crate) fn data_tests() -> impl Iterator<Item = &'static str> {
 
 pub(crate) fn all_tests() -> impl Iterator<Item = &'static str> {
     data_tests().chain(ATOMICS)
-}
-
-/// Each benchmark spins on two CPUs, so the tests that run one take turns.
-pub(crate) fn run_alone() -> MutexGuard<'static, ()> {
-    static LOCK: Mutex<()> = Mutex::new(());
-    LOCK.lock()
 }
 
 /// A command for `ucx-perftest`, from a line such as `UCX_TLS=tcp -t get`.
@@ -129,6 +123,8 @@ pub(crate) struct Running {
     command: String,
     pub stdout: Lines,
     pub stderr: Lines,
+    /// A benchmark spins on two CPUs, so only one test at a time may have any running.
+    _lock: Option<ReentrantMutexGuard<'static, ()>>,
 }
 
 pub(crate) struct Lines {
@@ -147,9 +143,11 @@ pub(crate) struct Ended {
 
 impl Running {
     pub(crate) fn start(mut command: Command) -> Self {
+        static LOCK: ReentrantMutex<()> = ReentrantMutex::new(());
+        let _lock = (command.get_program() != env!("CARGO_BIN_EXE_ucx-info")).then(|| LOCK.lock());
         let mut child = command.spawn().unwrap();
         let (stdout, stderr) = (Lines::new(child.stdout.take()), Lines::new(child.stderr.take()));
-        Self { child, command: format!("{command:?}"), stdout, stderr }
+        Self { child, command: format!("{command:?}"), stdout, stderr, _lock }
     }
 
     /// Starts a server, and returns the port on which it says that it waits.

@@ -2,13 +2,10 @@
 
 use std::fs;
 
-use crate::support::{
-    Running, all_tests, checked, command, data_tests, perftest, run, run_alone, status,
-};
+use crate::support::{Running, all_tests, checked, command, data_tests, perftest, run, status};
 
 #[test]
 fn every_test_runs_on_several_threads() {
-    let _lock = run_alone();
     for test in all_tests() {
         for transport in ["shm", "tcp"] {
             let result = checked(&format!("UCX_TLS={transport} -t {test} -T 3 -n 30"));
@@ -20,7 +17,6 @@ fn every_test_runs_on_several_threads() {
 
 #[test]
 fn rates_are_summed_and_latencies_averaged() {
-    let _lock = run_alone();
     let result = checked("-t tag_lat -T 2 -s 1K");
     for (field, divisor) in
         [("messages_per_second", 1.0), ("bytes_per_second", 1.0), ("latency_us", 2.0)]
@@ -33,7 +29,6 @@ fn rates_are_summed_and_latencies_averaged() {
 
 #[test]
 fn the_final_row_of_several_threads_has_every_column() {
-    let _lock = run_alone();
     let ended = run(perftest("-t tag_bw -T 2 -n 500 -v")).succeeded();
     let fields: Vec<_> = ended.stdout.lines().map(|line| line.split(',').count()).collect();
     assert_eq!((fields, ended.column("iterations")), (vec![8, 8], 500.0));
@@ -41,7 +36,6 @@ fn the_final_row_of_several_threads_has_every_column() {
 
 #[test]
 fn each_thread_reports_and_has_a_cpu_of_its_own_if_there_are_enough() {
-    let _lock = run_alone();
     let allowed = rustix::thread::sched_getaffinity(None).unwrap();
     let cpus = (0..1024).filter(|&cpu| allowed.is_set(cpu)).map(|cpu| cpu.to_string());
     let cpus: Vec<_> = cpus.cycle().take(2).collect();
@@ -62,7 +56,6 @@ fn each_thread_reports_and_has_a_cpu_of_its_own_if_there_are_enough() {
 
 #[test]
 fn one_threads_failure_ends_them_all_with_its_reason() {
-    let _lock = run_alone();
     for (author, line) in
         [("client", "-t tag_bw"), ("server", "-t tag_lat"), ("client", "-l -t get")]
     {
@@ -74,7 +67,6 @@ fn one_threads_failure_ends_them_all_with_its_reason() {
 
 #[test]
 fn more_threads_than_there_are_descriptors_for_is_an_error() {
-    let _lock = run_alone();
     let mut shell = command("sh", "-c");
     shell.args([
         "ulimit -n 100 && exec \"$0\" -t tag_lat -T 60",
@@ -85,7 +77,6 @@ fn more_threads_than_there_are_descriptors_for_is_an_error() {
 
 #[test]
 fn every_test_runs_in_loopback() {
-    let _lock = run_alone();
     for transport in ["self", "shm", "tcp"] {
         for test in all_tests() {
             let line = format!("UCX_TLS={transport} -l -t {test}");
@@ -101,7 +92,6 @@ fn every_test_runs_in_loopback() {
 
 #[test]
 fn loopback_takes_the_other_flags() {
-    let _lock = run_alone();
     for flags in [
         "-t tag_sync_bw -U -T 2",
         "-t stream_bw -r recv_data -O 4",
@@ -116,7 +106,6 @@ fn loopback_takes_the_other_flags() {
 
 #[test]
 fn an_iteration_in_loopback_is_one_message() {
-    let _lock = run_alone();
     for (flags, legs) in [("-l", 1.0), ("", 2.0)] {
         let result = checked(&format!("-t tag_lat {flags}"));
         let number = |field: &str| result[field].as_f64().unwrap();
