@@ -61,6 +61,13 @@ fn every_kind_of_run_can_be_compared() {
 }
 
 #[test]
+fn a_report_may_have_a_byte_order_mark() {
+    let folder = reports(&[result(8, 1.0, 1.0)], &[]);
+    std::fs::write(folder.path("b"), format!("\u{feff}{}", folder.read("a"))).unwrap();
+    folder.run("--compare a b").succeeded().printed(&["+0.0%"]);
+}
+
+#[test]
 fn what_is_not_a_report_is_refused() {
     let folder = reports(&[result(8, 1.0, 1.0)], &[result(16, 1.0, 1.0)]);
     folder.run("--compare a b").failed(&["no figures in common"]);

@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | | `Round` → | prepares its buffers and posts its receives |
 //! | starts the clock | ← `Ready` | |
-//! | runs, and stops the clock | the link | answers, or receives and confirms |
+//! | runs, and stops the clock | the data | answers, or receives and confirms |
 //! | | `Ready` → | checks what was put |
 //!
 //! The warm-up takes several rounds. So does a run with `-V`, which refills its slots between them.

@@ -66,7 +66,7 @@ impl Peer<'_> {
         let (Some(initiator), Some(route)) =
             (context.initiators().next(), context.routes(layer).next())
         else {
-            unreachable!("the station has one track, which it starts")
+            unreachable!("the client initiates the only subflow")
         };
         let mut remote = RemoteSystem {
             context: &context,
@@ -115,7 +115,7 @@ impl Peer<'_> {
         }
         let end = FlowEnd { is_initiator: self.control.side() == Side::Client, specs: vec![spec] };
         let mut context = ThreadContext::open(&self.setup.context, vec![end], false)?;
-        let ours = context.peer_infos().next().expect("the station has one flow");
+        let ours = context.peer_infos().next().expect("a scenario has one flow");
         let Message::PeerInfo(theirs) = self.control.exchange(&Message::PeerInfo(ours))? else {
             return Err(self.control.unexpected_message().into());
         };

@@ -1,7 +1,6 @@
 //! One thread's memory, workers and connections.
 
 use std::cell::OnceCell;
-use std::fmt;
 use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
@@ -176,11 +175,5 @@ impl Drop for ThreadContext {
     fn drop(&mut self) {
         // Abort: no data is wanted after a run, and `ucp` must not send on a lane that `uct` used.
         self.flows.drain(..).for_each(|flow| flow.endpoint.abort());
-    }
-}
-
-impl fmt::Display for FlowRoute {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} on {}/{}", self.protocol, self.transport, self.device)
     }
 }

@@ -124,7 +124,7 @@ pub(crate) struct TestFlags {
     /// Send this message of the client's with one wrong byte, to show that -V sees it
     #[arg(long, hide = true)]
     pub corrupt_client: Option<u64>,
-    /// The same for a message of the server's
+    /// Send this message of the server's with one wrong byte
     #[arg(long, hide = true)]
     corrupt_server: Option<u64>,
 
