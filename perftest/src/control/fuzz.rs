@@ -7,15 +7,16 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use clap::Parser;
-use ucp::{Config, Context};
+
 use ucx_fuzzing::{Input, assert_printable};
 
-use super::network::{Caller, GREETING};
-use super::{Control, Message, Place, Request, socket_pair};
-use crate::affinity;
-use crate::arguments::Arguments;
-use crate::parameters::{MAX_SEGMENTS, Parameters, Side};
-use crate::selection::Selection;
+use super::network::{GREETING, Handshake};
+use super::{Control, Message, Request, socket_pair};
+use crate::base::affinity;
+use crate::base::host::Location;
+use crate::options::arguments::Arguments;
+use crate::options::arguments::fuzz::check_parameters;
+use crate::options::parameters::{MAX_SEGMENTS, Parameters, Side};
 
 static TESTS: LazyLock<[Parameters; 5]> = LazyLock::new(|| {
     [
@@ -29,12 +30,6 @@ static TESTS: LazyLock<[Parameters; 5]> = LazyLock::new(|| {
         let flags = Arguments::parse_from(["name"].into_iter().chain(line.split(' '))).flags;
         flags.parameters(flags.test.unwrap(), |_, _| {}).unwrap()
     })
-});
-
-static CONTEXT: LazyLock<Context> = LazyLock::new(|| {
-    let mut config = Config::default();
-    config.set("TLS", "self,sm,tcp").set("NET_DEVICES", "lo").set("LOG_LEVEL", "error");
-    Context::builder().config(config).build().unwrap()
 });
 
 /// The body of the target `benchmark_control`.
@@ -52,7 +47,7 @@ pub fn fuzz_control(bytes: &[u8]) {
     }
     let mut control = Control::new(socket_pair().unwrap().0, Side::Client);
     control.unread.0 = stream;
-    // The peer's own account of its failure may have several lines.
+    // A peer's error message may have several lines.
     let check_error = |error: ucs::Error| assert_printable(error.message().replace('\n', ""));
     while let Ok(Some(message)) = control.decode().map_err(check_error) {
         let written = postcard::to_stdvec(&message).unwrap();
@@ -60,7 +55,7 @@ pub fn fuzz_control(bytes: &[u8]) {
         assert_eq!(postcard::to_stdvec(&read).unwrap(), written);
         match message {
             Message::Request(request) => check_parameters(&request.parameters),
-            Message::Place(place) => assert_printable(affinity::describe(&place.cpus)),
+            Message::Location(location) => assert_printable(affinity::describe(&location.cpus)),
             _ => {}
         }
     }
@@ -70,8 +65,8 @@ fn greeting(bytes: &[u8]) {
     let (ours, mut theirs) = socket_pair().unwrap();
     theirs.write_all(bytes).and_then(|()| theirs.shutdown(Shutdown::Write)).unwrap();
     ours.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
-    let mut caller = Caller::new(ours, ([127, 0, 0, 1], 1).into());
-    let verdict = (0..2).map(|_| caller.has_greeted()).find(|verdict| *verdict != Ok(false));
+    let mut handshake = Handshake::new(ours, ([127, 0, 0, 1], 1).into());
+    let verdict = (0..2).map(|_| handshake.has_greeted()).find(|verdict| *verdict != Ok(false));
     let verdict = verdict.expect("it has hung up").map_err(assert_printable);
     assert_eq!(verdict.is_ok(), bytes.starts_with(GREETING));
 }
@@ -101,29 +96,10 @@ fn message(input: &mut Input<'_>) -> Message {
             }
             Message::Request(Box::new(Request { parameters, cpus: Vec::new() }))
         }
-        5 => Message::Place(Place { cpus: numbers(input), ..Place::default() }),
+        5 => Message::Location(Location { cpus: numbers(input), ..Location::default() }),
         6 => Message::Failed(text(input)),
         _ => Message::Relayed { thread: 1, bytes: vec![2; 3] },
     }
-}
-
-/// What passes must fit its buffers, and cost no more than a command line can ask for.
-pub(crate) fn check_parameters(parameters: &Parameters) {
-    let Ok(length) = parameters.validate().map_err(assert_printable) else { return };
-    assert!(parameters.sizes.len() <= 64 && parameters.segments.len() <= MAX_SEGMENTS);
-    for &size in &parameters.sizes {
-        let segments = parameters.segments(size).unwrap();
-        assert!(size <= segments.span() && segments.span() <= length);
-        assert!(segments.last_byte() < length);
-        if segments.span() <= 4096 {
-            let original: Vec<_> = (0..segments.span()).map(|place| place as u8).collect();
-            let mut slot = original.clone();
-            segments.spread(&mut slot);
-            segments.compact(&mut slot);
-            assert_eq!(slot[..size], original[..size]);
-        }
-    }
-    let _ = Selection::new(&CONTEXT, parameters).map_err(assert_printable);
 }
 
 #[test]

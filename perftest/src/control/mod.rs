@@ -1,7 +1,7 @@
-//! The connection over which the two sides agree on a test, keep in step, and learn of each
-//! other's end. It is apart from the library, so it works whatever happens to the transports.
+//! The control connection, over which the two sides agree on a test, keep in step, and learn of
+//! each other's failure. It does not use the library, so it works even if the transports fail.
 //!
-//! After the greetings of [`network`], it carries [`frames`].
+//! The connection starts with the greetings of [`network`], and then carries [`frames`].
 //!
 //! A connection carries one test after another. A test that fails leaves messages behind, so the
 //! server skips to the next `Request`, and the client to the `Begun` that answers it.
@@ -12,6 +12,7 @@ pub(crate) mod frames;
 pub(crate) mod fuzz;
 pub(crate) mod network;
 pub(crate) mod own_peer;
+pub(crate) mod peer_info;
 pub(crate) mod relay;
 
 use std::collections::VecDeque;
@@ -26,77 +27,68 @@ use socket2::{Domain, Socket, Type};
 use ucs::{Error, OsContext, Result, Status, error};
 
 use self::frames::Frames;
-use crate::affinity;
-use crate::host::Host;
-use crate::parameters::{Parameters, Side};
-use crate::traffic::{Card, Spec};
+use crate::base::Location;
+use crate::control::peer_info::PeerInfo;
+use crate::options::{Parameters, Side, Spec};
 
 /// How long a side may take to set up, which includes touching all of its buffers.
 const SET_UP_TIME: Duration = Duration::from_secs(60);
 
-/// How long a side whose endpoint has broken waits to be told why.
-const LAST_WORDS_TIME: Duration = Duration::from_secs(1);
+/// How long a side with a broken endpoint waits for the peer to report the cause.
+const FAILURE_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
     /// The client's first message of a test.
     Request(Box<Request>),
     /// Each side's worker address, and the key to its buffer.
-    Introduction { address: Vec<u8>, key: Vec<u8> },
+    Introduction {
+        address: Vec<u8>,
+        key: Vec<u8>,
+    },
     /// Each side is connected, and says whether its transport has the test's operation.
-    Connected { is_native: bool },
+    Connected {
+        is_native: bool,
+    },
     /// The client is about to run this many iterations.
     Round(u64),
     /// The sender has reached the point at which the receiver waits for it.
     Ready,
-    /// There are no more rounds.
     Finished,
-    /// The sender's last message of a test.
+    /// The sender has failed, and sends nothing more in this test.
     Failed(String),
     /// The server's first message of a test.
     Begun,
-    /// Where each side runs.
-    Place(Place),
-    /// Part of the talk between a thread and its counterpart.
-    Relayed { thread: usize, bytes: Vec<u8> },
-    /// There are no more tests.
+    Location(Location),
+    /// Bytes from a thread for its counterpart on the other side.
+    Relayed {
+        thread: usize,
+        bytes: Vec<u8>,
+    },
     Goodbye,
     /// The client is about to make one run of a scenario, with this traffic.
     Traffic(Spec),
-    /// Each side's end of that run's flow.
-    Card(Card),
+    /// Each side's information for connecting that run's flow.
+    PeerInfo(PeerInfo),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Request {
     pub parameters: Parameters,
-    /// Where a client wants its own peer to run. Another server goes by its own flags.
-    pub cpus: Vec<usize>,
-}
-
-/// Its fields are part of the format of `--json`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Place {
-    pub host: Host,
+    /// The CPUs for the client's own peer. A server that the user started uses its own flags.
     pub cpus: Vec<usize>,
 }
 
 pub(crate) struct Control {
     socket: Socket,
-    /// Where a side that is its own peer writes, for `socket` to read.
+    /// In loopback, the other end of `socket`. What is written here is read back from there.
     echo: Option<Socket>,
     peer: Side,
     unread: Frames,
-    /// The messages that [`Self::watch`] came across.
+    /// Messages that [`Self::watch`] has read ahead.
     early: VecDeque<Message>,
-    /// The peer's failure, which is the answer to every read until the next test.
+    /// The peer's failure, which every read returns until the next test.
     failure: Option<Error>,
-}
-
-impl Place {
-    pub(crate) fn this() -> Result<Self> {
-        Ok(Self { host: Host::this(), cpus: affinity::allowed()? })
-    }
 }
 
 impl Control {
@@ -105,20 +97,19 @@ impl Control {
         Self { socket, echo: None, peer, unread, early, failure: None }
     }
 
-    /// For a client with no server, which hears what it says itself.
+    /// Makes the connection of a loopback client, which receives its own messages.
     pub(crate) fn to_itself() -> Result<Self> {
         let (socket, echo) = socket_pair()?;
         Ok(Self { echo: Some(echo), ..Self::new(socket, Side::Server) })
     }
 
-    /// Asks the server for a test. After an error here, the connection is of no more use.
+    /// Asks the server for a test. After an error here, the connection cannot be used.
     pub(crate) fn begin(&mut self, request: Request) -> Result<()> {
         self.send(&Message::Request(Box::new(request)))?;
         while !matches!(self.next_test(true)?, Message::Begun) {}
         Ok(())
     }
 
-    /// Waits for the client's next test. `None` means that it has no more.
     pub(crate) fn next_request(&mut self) -> Result<Option<Request>> {
         loop {
             match self.next_test(false)? {
@@ -129,7 +120,7 @@ impl Control {
         }
     }
 
-    /// The next message that is not the failure of an earlier test.
+    /// Waits for the next message, skipping the failures of earlier tests.
     fn next_test(&mut self, has_deadline: bool) -> Result<Message> {
         loop {
             self.failure = None;
@@ -142,12 +133,10 @@ impl Control {
         }
     }
 
-    /// The side that this process is.
     pub(crate) fn side(&self) -> Side {
         self.peer.other()
     }
 
-    /// Whether the peer is known to be on this host.
     pub(crate) fn is_local(&self) -> bool {
         let addresses = [self.socket.local_addr(), self.socket.peer_addr()];
         let [ours, theirs] = addresses.map(|address| Some(address.ok()?.as_socket()?.ip()));
@@ -158,22 +147,21 @@ impl Control {
         frames::send(self.echo.as_ref().unwrap_or(&self.socket), message).map_err(|_| self.gone())
     }
 
-    /// Sends a message and waits for the peer's, with no progress meanwhile.
+    /// Sends a message and waits for the peer's. No worker is progressed meanwhile.
     pub(crate) fn exchange(&mut self, message: &Message) -> Result<Message> {
         self.send(message)?;
         self.expect()
     }
 
-    /// Waits for the peer's next message, likewise.
+    /// Waits for the peer's next message. No worker is progressed meanwhile.
     pub(crate) fn expect(&mut self) -> Result<Message> {
         self.receive(SET_UP_TIME)
     }
 
-    /// Waits for the client's first message.
-    fn receive_request(&mut self, patience: Duration) -> Result<Request> {
-        match self.receive(patience)? {
+    fn receive_request(&mut self, timeout: Duration) -> Result<Request> {
+        match self.receive(timeout)? {
             Message::Request(request) => self.accept(*request),
-            _ => Err(self.out_of_turn()),
+            _ => Err(self.unexpected_message()),
         }
     }
 
@@ -181,73 +169,71 @@ impl Control {
         self.send(&Message::Begun).map(|()| request)
     }
 
-    fn receive(&mut self, patience: Duration) -> Result<Message> {
-        let deadline = Instant::now() + patience;
+    fn receive(&mut self, timeout: Duration) -> Result<Message> {
+        let deadline = Instant::now() + timeout;
         while Instant::now() < deadline {
-            if let Some(message) = self.take(crate::interrupt::TICK)? {
+            if let Some(message) = self.take(crate::base::interrupt::TICK)? {
                 return Ok(message);
             }
-            crate::interrupt::check()?;
+            crate::base::interrupt::check()?;
         }
-        Err(self.silent(patience))
+        Err(self.silent(timeout))
     }
 
-    /// The next message, if it comes within `patience`.
-    pub(crate) fn take(&mut self, patience: Duration) -> Result<Option<Message>> {
+    pub(crate) fn take(&mut self, timeout: Duration) -> Result<Option<Message>> {
         match self.early.pop_front() {
             Some(message) => Ok(Some(message)),
-            None => self.read(patience),
+            None => self.read(timeout),
         }
     }
 
-    /// Fails if the peer has. It does not wait.
+    /// Fails if the peer has failed or gone. This never waits.
     pub(crate) fn watch(&mut self) -> Result<()> {
         while let Some(message) = self.read(Duration::ZERO)? {
-            // The most that a side says without an answer: the end of a round, and what is next.
+            // A side sends at most two messages unanswered: the end of a round, and the next step.
             if self.early.len() == 2 {
-                return Err(self.out_of_turn());
+                return Err(self.unexpected_message());
             }
             self.early.push_back(message);
         }
         Ok(())
     }
 
-    /// Sleeps until the peer speaks or `other` is readable, and returns whether the peer did.
+    /// Sleeps until the peer sends or `other` is readable, and returns whether the peer sent.
     pub(crate) fn sleep(&self, other: Option<BorrowedFd<'_>>) -> Result<bool> {
         let descriptors = [self.socket.as_fd()].into_iter().chain(other);
         Ok(with_input(descriptors, None)?[0])
     }
 
-    /// Tells the peer why this side is ending, and returns the reason to show the user. An endpoint
-    /// that broke because the peer failed is only the symptom.
+    /// Reports `error` to the peer, and returns the error to show the user. If an endpoint broke
+    /// because the peer failed, the peer's error is returned instead.
     pub(crate) fn fail(&mut self, error: ucp::Error) -> ucp::Error {
         if matches!(error.status(), Status::ConnectionReset | Status::NotConnected)
-            && let Err(cause) = self.await_end(LAST_WORDS_TIME)
+            && let Err(cause) = self.await_end(FAILURE_REPORT_TIMEOUT)
         {
             return cause.into();
         }
         if self.failure.is_none() {
-            // The peer may be gone already.
             let _ = self.send(&Message::Failed(error.to_string()));
         }
         error
     }
 
-    /// Returns the peer's end as an error, if that comes within `patience`.
-    fn await_end(&mut self, patience: Duration) -> Result<()> {
-        let deadline = Instant::now() + patience;
+    /// Waits up to `timeout` for the peer to fail or disconnect, and returns that as an error.
+    fn await_end(&mut self, timeout: Duration) -> Result<()> {
+        let deadline = Instant::now() + timeout;
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
             self.read(left)?;
         }
         Ok(())
     }
 
-    pub(crate) fn out_of_turn(&self) -> Error {
+    pub(crate) fn unexpected_message(&self) -> Error {
         error!(Io, "the {} sent a control message out of turn", self.peer)
     }
 
-    fn read(&mut self, patience: Duration) -> Result<Option<Message>> {
-        let deadline = Instant::now() + patience;
+    fn read(&mut self, timeout: Duration) -> Result<Option<Message>> {
+        let deadline = Instant::now() + timeout;
         loop {
             if let Some(message) = self.decode()? {
                 return Ok(Some(message));
@@ -270,8 +256,8 @@ impl Control {
         Err(self.failure.insert(error!(Rejected, "the {peer} failed: {reason}")).clone())
     }
 
-    fn silent(&self, patience: Duration) -> Error {
-        error!(TimedOut, "the {} said nothing for {} seconds", self.peer, patience.as_secs())
+    fn silent(&self, timeout: Duration) -> Error {
+        error!(TimedOut, "the {} said nothing for {} seconds", self.peer, timeout.as_secs())
     }
 
     fn gone(&self) -> Error {
@@ -291,7 +277,7 @@ pub(crate) fn await_input<'a>(
     Ok(with_input(sockets.into_iter().map(Socket::as_fd), deadline)?.contains(&true))
 }
 
-/// The same, and tells for each whether it has.
+/// Waits until a descriptor is readable or `deadline` comes, and says which are readable.
 pub(crate) fn with_input<'a>(
     descriptors: impl Iterator<Item = BorrowedFd<'a>>,
     deadline: Option<Instant>,

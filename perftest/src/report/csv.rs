@@ -5,11 +5,10 @@ use std::borrow::Cow;
 use ucs::{Result, error};
 
 use super::figures::Figures;
-use super::{Case, Style, Trial};
+use super::{Style, TestCase, TestRun};
 
 pub(super) struct Csv {
     style: Style,
-    /// One for each batch file.
     titles: Vec<String>,
     /// The percentile in the header, once that is printed.
     rank: Option<String>,
@@ -20,8 +19,8 @@ impl Csv {
         Self { style, titles, rank: None }
     }
 
-    /// The header, the first time.
-    pub(super) fn heading(&mut self, case: &Case<'_>) -> Result<String> {
+    /// Returns the header for the first test, and nothing for later ones.
+    pub(super) fn heading(&mut self, case: &TestCase<'_>) -> Result<String> {
         let rank = case.rank();
         match &self.rank {
             Some(first) if *first == rank => return Ok(String::new()),
@@ -41,10 +40,10 @@ impl Csv {
         Ok(self.line(&self.titles, "size", &columns, "protocol"))
     }
 
-    pub(super) fn row(&self, case: &Case<'_>, figures: &Figures, trial: &Trial) -> String {
-        let (size, cells) = (trial.size.to_string(), figures.cells().join(","));
-        // Scripts cut these rows at every comma.
-        self.line(&case.job.names, &size, &cells, &trial.route.to_string().replace(',', ""))
+    pub(super) fn row(&self, case: &TestCase<'_>, figures: &Figures, test_run: &TestRun) -> String {
+        let (size, cells) = (test_run.size.to_string(), figures.cells().join(","));
+        // Drop the route's commas, since scripts split these rows at every comma.
+        self.line(&case.job.names, &size, &cells, &test_run.route.to_string().replace(',', ""))
     }
 
     fn line(&self, names: &[String], size: &str, columns: &str, protocol: &str) -> String {
@@ -56,7 +55,7 @@ impl Csv {
     }
 }
 
-/// `text` as one field, which a spreadsheet does not take for a formula.
+/// Quotes `text` as one field, which a spreadsheet will not take for a formula.
 pub(crate) fn field(text: &str) -> Cow<'_, str> {
     let is_formula = text.starts_with(['=', '+', '-', '@', '\t', '\r']);
     let text: Cow<'_, str> = if is_formula { format!("'{text}").into() } else { text.into() };

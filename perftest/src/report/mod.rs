@@ -14,8 +14,8 @@ mod test_result;
 pub(crate) mod view;
 
 use std::fmt::{self, Display, Formatter};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use ucs::Result;
 
 pub(crate) use self::csv::field as csv_field;
@@ -24,42 +24,37 @@ pub(crate) use self::output::Output;
 use self::output::Style;
 use self::progress::Progress;
 pub(crate) use self::record::Record;
-use crate::arguments::batch::Job;
-use crate::catalog::{Layer, Test};
-use crate::control::Place;
-use crate::driver::Manner;
-use crate::meter::Meter;
-use crate::parameters::Parameters;
+use crate::base::{Layer, Location, Meter, Test};
+use crate::options::{Job, Parameters, WaitMode};
 
-/// A test whose sides have met.
-pub(crate) struct Case<'a> {
+pub(crate) struct TestCase<'a> {
     pub job: &'a Job,
     pub parameters: &'a Parameters,
-    /// The client's and the server's.
-    pub places: &'a [Place; 2],
+    /// The client's location, and then the server's.
+    pub locations: &'a [Location; 2],
 }
 
-/// A test at one size. It prints as the heading in one line.
-pub(crate) struct Trial {
+/// A test at one size. `Display` gives its heading in one line.
+pub(crate) struct TestRun {
     pub test: Test,
     pub size: usize,
     pub route: Route,
 }
 
-/// What a trial turned out to use, once the sides were connected.
+/// The transport and the protocol that a test run uses.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Route {
     pub transport: String,
     pub device: String,
     pub protocol: String,
-    /// Whether `ucp` does a one-sided operation by messages, for want of it in the transport.
+    /// Whether `ucp` emulates a one-sided operation by messages, because the transport lacks it.
     pub is_emulated: bool,
-    pub manner: Manner,
+    pub wait_mode: WaitMode,
 }
 
 /// The results of one test, for all of its threads to add to.
 pub(crate) struct Report<'a> {
-    case: Case<'a>,
+    case: TestCase<'a>,
     output: &'a Mutex<Output>,
     state: Mutex<State>,
 }
@@ -71,52 +66,51 @@ struct State {
 }
 
 struct Running {
-    trial: Trial,
+    test_run: TestRun,
     progress: Progress,
-    /// Those of the threads that have finished.
+    /// The meters of the threads that have finished.
     meters: Vec<(usize, Meter)>,
 }
 
 impl<'a> Report<'a> {
-    pub(crate) fn new(case: Case<'a>, output: &'a Mutex<Output>) -> Self {
+    pub(crate) fn new(case: TestCase<'a>, output: &'a Mutex<Output>) -> Self {
         Self { case, output, state: Mutex::default() }
     }
 
-    /// Starts a trial, in which each thread is to run `iterations`, or to go on for ever.
-    pub(crate) fn begin(&self, trial: Trial, iterations: Option<u64>) -> Result<()> {
-        let Case { job, parameters, .. } = self.case;
-        lock(self.output).heading(&self.case, &trial)?;
+    /// Starts a test run, in which each thread runs `iterations`. `None` means no end.
+    pub(crate) fn begin(&self, test_run: TestRun, iterations: Option<u64>) -> Result<()> {
+        let TestCase { job, parameters, .. } = self.case;
+        self.output.lock().heading(&self.case, &test_run)?;
         let title = match job.position {
-            (_, 1) => format!("{} {}", trial.test.name, self.case.label(trial.size)),
-            (index, count) => format!("{}/{count} {}", index + 1, self.case.label(trial.size)),
+            (_, 1) => format!("{} {}", test_run.test.name, self.case.label(test_run.size)),
+            (index, count) => format!("{}/{count} {}", index + 1, self.case.label(test_run.size)),
         };
         let progress = Progress::new(title.trim().into(), parameters.threads as usize, iterations);
-        let running = Some(Running { trial, progress, meters: Vec::new() });
-        *lock(&self.state) = State { has_begun: true, running };
+        let running = Some(Running { test_run, progress, meters: Vec::new() });
+        *self.state.lock() = State { has_begun: true, running };
         Ok(())
     }
 
     pub(crate) fn has_begun(&self) -> bool {
-        lock(&self.state).has_begun
+        self.state.lock().has_begun
     }
 
-    /// Shows how far a thread has come.
     pub(crate) fn interim(&self, thread: usize, meter: &mut Meter) -> Result<()> {
-        let (mut state, output) = (lock(&self.state), lock(self.output));
-        let Some(Running { trial, progress, .. }) = &mut state.running else { return Ok(()) };
+        let (mut state, output) = (self.state.lock(), self.output.lock());
+        let Some(Running { test_run, progress, .. }) = &mut state.running else { return Ok(()) };
         progress.advance(thread, meter.iterations());
         if !output.wants_interim_rows(&self.case) {
             return Ok(());
         }
-        let percentile = meter.percentile(self.case.job.flags.rank);
-        let figures = self.case.iteration(trial.size).figures(&[meter.read()], percentile);
-        progress.above(|| output.row(&self.case, trial, Some(thread), &figures))
+        let percentile = meter.laps().percentile(self.case.job.flags.rank);
+        let figures = self.case.iteration(test_run.size).figures(&[meter.read()], percentile);
+        progress.above(|| output.row(&self.case, test_run, Some(thread), &figures))
     }
 
-    /// Takes a thread's last reading. With the last thread's, the trial's result is shown.
+    /// Takes a thread's final reading. After the last thread's, the result is shown.
     pub(crate) fn finish(&self, thread: usize, meter: Meter) -> Result<()> {
-        let mut state = lock(&self.state);
-        let Some(Running { trial, progress, mut meters }) = state.running.take_if(|running| {
+        let mut state = self.state.lock();
+        let Some(Running { test_run, progress, mut meters }) = state.running.take_if(|running| {
             running.meters.push((thread, meter));
             running.meters.len() as u64 == self.case.parameters.threads
         }) else {
@@ -126,24 +120,24 @@ impl<'a> Report<'a> {
 
         meters.sort_by_key(|&(thread, _)| thread);
         let readings: Vec<_> = meters.iter_mut().map(|(_, meter)| meter.read()).collect();
-        let (_, mut merged) = meters.swap_remove(0);
-        meters.iter().for_each(|(_, other)| merged.merge(other));
+        let mut merged = meters[0].1.laps();
+        meters[1..].iter_mut().for_each(|(_, other)| merged.merge(&other.laps()));
         let percentile = merged.percentile(self.case.job.flags.rank);
-        let figures = self.case.iteration(trial.size).figures(&readings, percentile);
-        let mut output = lock(self.output);
-        output.record.add(test_result::completed(&self.case, &trial, &readings, &merged))?;
-        output.row(&self.case, &trial, None, &figures)
+        let figures = self.case.iteration(test_run.size).figures(&readings, percentile);
+        let mut output = self.output.lock();
+        output.record.add(test_result::completed(&self.case, &test_run, &readings, &merged))?;
+        output.row(&self.case, &test_run, None, &figures)
     }
 }
 
-impl Case<'_> {
-    /// What tells a trial from the invocation's others: its batch names, and its size in a sweep.
+impl TestCase<'_> {
+    /// A test run's label: its names in the batch files, and its size in a sweep.
     fn label(&self, size: usize) -> String {
         let size = self.job.flags.sweeps().then(|| size.to_string());
         self.job.names.iter().cloned().chain(size).collect::<Vec<_>>().join("/")
     }
 
-    /// One decimal, as in UCX, unless that would turn 99.99 into 100.0.
+    /// Formats the rank of `-R` with one decimal, as UCX does, or more for a rank such as 99.99.
     fn rank(&self) -> String {
         format!("{:?}", self.job.flags.rank)
     }
@@ -153,9 +147,9 @@ impl Case<'_> {
     }
 }
 
-impl Trial {
-    /// Why a transport test does not run on the transport, if so.
-    fn excuse(&self) -> Option<String> {
+impl TestRun {
+    /// Explains that a `uct` test runs on ucp's emulation, if it does.
+    fn emulation_note(&self) -> Option<String> {
         let Route { transport, is_emulated, .. } = &self.route;
         (*is_emulated && self.test.layer == Layer::Transport).then(|| {
             format!("{transport} lacks this operation, so the test runs on ucp's emulation")
@@ -163,10 +157,11 @@ impl Trial {
     }
 }
 
-impl Display for Trial {
+impl Display for TestRun {
     fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} of {} bytes: {}", self.test.name, self.size, self.route)?;
-        self.excuse().map_or(Ok(()), |excuse| write!(formatter, " ({excuse})"))
+        self.emulation_note()
+            .map_or(Ok(()), |emulation_note| write!(formatter, " ({emulation_note})"))
     }
 }
 
@@ -174,9 +169,4 @@ impl Display for Route {
     fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} on {}/{}", self.protocol, self.transport, self.device)
     }
-}
-
-/// A thread's panic ends the program, so what it left half done is of no account.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

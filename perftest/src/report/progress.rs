@@ -2,18 +2,16 @@
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-use crate::console;
+use crate::base::console;
 
-/// One trial's bar. It moves once a second, from the threads that measure, and clears its line when
-/// it is dropped.
+/// The bar of one test run. The measuring threads move it once a second; dropping it clears it.
 pub(super) struct Progress {
     bar: ProgressBar,
-    /// The iterations that each thread has run.
     done: Vec<u64>,
 }
 
 impl Progress {
-    /// Each of `threads` is to run `iterations`, or to go on for ever.
+    /// Makes a bar for `threads` that each run `iterations`. `None` means no end.
     pub(super) fn new(title: String, threads: usize, iterations: Option<u64>) -> Self {
         let target = match console::is_quiet() {
             true => ProgressDrawTarget::hidden(),
@@ -35,7 +33,6 @@ impl Progress {
         self.bar.set_position(self.done.iter().sum::<u64>() / self.done.len() as u64);
     }
 
-    /// Takes the bar away while `print` runs.
     pub(super) fn above<T>(&self, print: impl FnOnce() -> T) -> T {
         self.bar.suspend(print)
     }

@@ -3,12 +3,11 @@
 use ucs::config::Size;
 
 use super::figures::Figures;
-use super::{Case, Style, Trial};
-use crate::affinity;
-use crate::catalog::{Layer, Pattern};
-use crate::driver::Manner;
+use super::{Style, TestCase, TestRun};
+use crate::base::{Layer, Pattern, affinity};
+use crate::options::WaitMode;
 
-/// The rules, from the end of the first column.
+/// The table's horizontal lines, from the end of the first column.
 const GROUPS: &str =
     "+--------------+------------------------------+---------------------+-----------------------+";
 const COLUMNS: &str =
@@ -21,7 +20,6 @@ pub(super) struct Table {
     style: Style,
     first_title: &'static str,
     width: usize,
-    /// The titles that were printed last.
     titles: String,
 }
 
@@ -36,11 +34,11 @@ impl Table {
         Self { style, first_title, width: widest_label.max(FIRST_COLUMN), titles: String::new() }
     }
 
-    /// What goes before a trial's rows. The titles are repeated only when they change.
-    pub(super) fn heading(&mut self, case: &Case<'_>, trial: &Trial) -> String {
+    /// The text before a test run's rows. The titles are repeated only when they change.
+    pub(super) fn heading(&mut self, case: &TestCase<'_>, test_run: &TestRun) -> String {
         let (mut text, is_batch) = (String::new(), !case.job.names.is_empty());
         if !is_batch && self.titles.is_empty() {
-            text += &self.description(case, trial);
+            text += &self.description(case, test_run);
         }
         let titles = self.titles(case);
         if titles != self.titles {
@@ -48,28 +46,28 @@ impl Table {
             self.titles = titles;
         }
         if is_batch && !self.style.final_only {
-            text += &format!("+{:-<1$}{COLUMNS}\n", case.label(trial.size), self.width);
+            text += &format!("+{:-<1$}{COLUMNS}\n", case.label(test_run.size), self.width);
         }
         text
     }
 
-    pub(super) fn row(&self, label: &str, figures: &Figures, trial: &Trial) -> String {
+    pub(super) fn row(&self, label: &str, figures: &Figures, test_run: &TestRun) -> String {
         let mut cells = figures.cells();
         if self.style.separators {
             cells = cells.map(|cell| separate_thousands(&cell));
         }
-        // The label and the iterations share their room.
+        // A long label takes its extra width from the column of iterations.
         let first = (self.width + 13).saturating_sub(label.chars().count());
         let widths = [first, 10, 9, 9, 11, 10, 11, 11];
         let cells = cells.iter().zip(widths).map(|(cell, width)| format!(" {cell:>width$}"));
-        let protocol = self.style.with_protocol.then(|| format!("  {}", trial.route));
+        let protocol = self.style.with_protocol.then(|| format!("  {}", test_run.route));
         format!("{label}{}{}\n", cells.collect::<String>(), protocol.unwrap_or_default())
     }
 
-    fn description(&self, case: &Case<'_>, trial: &Trial) -> String {
-        let (parameters, route) = (case.parameters, &trial.route);
-        let api = match (trial.excuse(), trial.test.layer) {
-            (Some(excuse), _) => format!("protocol layer: {excuse}"),
+    fn description(&self, case: &TestCase<'_>, test_run: &TestRun) -> String {
+        let (parameters, route) = (case.parameters, &test_run.route);
+        let api = match (test_run.emulation_note(), test_run.test.layer) {
+            (Some(emulation_note), _) => format!("protocol layer: {emulation_note}"),
             (None, Layer::Transport) => "transport layer".to_owned(),
             (None, Layer::Protocol) => "protocol layer".to_owned(),
         };
@@ -77,15 +75,15 @@ impl Table {
             [first, .., last] => {
                 (format!("{} to {}", Size(first), Size(last)), "by size; -X shows each")
             }
-            _ => (trial.size.to_string(), &*route.protocol),
+            _ => (test_run.size.to_string(), &*route.protocol),
         };
         let layout = |is_segmented| if is_segmented { "iov" } else { "contig" };
         let (sent, received) = (layout(parameters.gathers), layout(parameters.scatters));
         let segments = parameters.segments.len().max(1);
-        let [client, server] = case.places.each_ref().map(|it| affinity::describe(&it.cpus));
+        let [client, server] = case.locations.each_ref().map(|it| affinity::describe(&it.cpus));
         let lines = [
             ("API:", Some(api)),
-            ("Test:", Some(format!("{} ({})", trial.test.title, trial.test.name))),
+            ("Test:", Some(format!("{} ({})", test_run.test.title, test_run.test.name))),
             ("Transport:", Some(route.transport.clone())),
             ("Device:", Some(route.device.clone())),
             ("Protocol:", Some(protocol.to_owned())),
@@ -99,8 +97,8 @@ impl Table {
             ("Threads:", (parameters.threads > 1).then(|| parameters.threads.to_string())),
             (
                 "Waiting:",
-                (parameters.sleeps || route.manner != Manner::Polling)
-                    .then(|| route.manner.name().to_owned()),
+                (parameters.sleeps || route.wait_mode != WaitMode::Polling)
+                    .then(|| route.wait_mode.name().to_owned()),
             ),
             ("Payloads:", Some(if parameters.checked { "checked" } else { "not checked" }.into())),
             (
@@ -118,7 +116,7 @@ impl Table {
         format!("+{}+\n{}", "-".repeat(inside), lines.collect::<String>())
     }
 
-    fn titles(&self, case: &Case<'_>) -> String {
+    fn titles(&self, case: &TestCase<'_>) -> String {
         let is_overhead = case.parameters.test.pattern == Pattern::OneWay;
         let times = if is_overhead { "overhead (usec)" } else { "latency (usec)" };
         let (first, width) = (self.first_title, self.width);
@@ -145,7 +143,7 @@ fn separate_thousands(number: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::catalog::Test;
+    use crate::base::catalog::Test;
     use crate::report::Route;
     use crate::report::figures::Iteration;
     use crate::report::figures::tests::READING;
@@ -153,9 +151,9 @@ mod tests {
     fn row(style: Style, label: &str, size: usize) -> String {
         let (transport, device, protocol) = ("shm".into(), "memory".into(), "a, b".into());
         let route = Route { transport, device, protocol, ..Route::default() };
-        let trial = Trial { test: Test::named("tag_bw").unwrap(), size, route };
+        let test_run = TestRun { test: Test::named("tag_bw").unwrap(), size, route };
         let figures = Iteration { legs: 1, size }.figures(&[READING], 3e-6);
-        Table::new(style, false, 0).row(label, &figures, &trial)
+        Table::new(style, false, 0).row(label, &figures, &test_run)
     }
 
     #[test]

@@ -1,10 +1,9 @@
-//! Reading a recorded result for people, whatever its kind. What it lacks shows as a dash.
+//! Formatting a recorded result of any kind for people. A missing field shows as a dash.
 
 use serde_json::Value;
 
-use crate::units;
+use crate::base::units;
 
-/// The titles of [`figures`].
 pub(super) const FIGURES: [&str; 8] =
     ["ops/s", "MiB/s", "mean µs", "p50 µs", "p99 µs", "p99.9 µs", "p99.99 µs", "max µs"];
 pub(super) const RANKS: [&str; 5] = ["50", "99", "99.9", "99.99", "100"];
@@ -14,7 +13,7 @@ pub(crate) fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// With nothing in it that a terminal would obey.
+/// A value as text, without control characters that a terminal would obey.
 pub(crate) fn text(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
@@ -23,21 +22,20 @@ pub(crate) fn text(value: &Value) -> String {
     }
 }
 
-/// Its test and names, which the sizes of a sweep share.
+/// A result's test and names. The sizes of a sweep all have the same name.
 pub(crate) fn name(result: &Value) -> String {
     let parts = [&result["test"]].into_iter().filter(|it| !it.is_null());
     parts.chain(list(&result["names"])).map(text).collect::<Vec<_>>().join(" ")
 }
 
-/// What tells a result from the others of its run, and pairs it with one of another run.
+/// A result's name and size, which identify it in a report and pair it in a comparison.
 pub(crate) fn title(result: &Value) -> String {
-    let size = result["size"].as_u64().map(|size| format!(", {}", bytes(size)));
+    let size = result["size"].as_u64().map(|size| format!(", {}", units::bytes(size)));
     name(result) + &size.unwrap_or_default()
 }
 
-/// An entry of a mix.
 pub(crate) fn operation(entry: &Value) -> String {
-    format!("{} {}", text(&entry["operation"]), bytes(entry["size"].as_u64().unwrap_or(0)))
+    format!("{} {}", text(&entry["operation"]), units::bytes(entry["size"].as_u64().unwrap_or(0)))
 }
 
 pub(super) fn flow(flow: &Value) -> String {
@@ -57,7 +55,7 @@ pub(super) fn routes(entry: &Value) -> String {
     list(&entry["routes"]).iter().map(route).collect::<Vec<_>>().join("; ")
 }
 
-/// Of a result, or of one of its flows or operations.
+/// The cells for a result, or for one of its flows or operations.
 pub(super) fn figures(part: &Value) -> Vec<String> {
     let bandwidth = part["bytes_per_second"].as_f64().map(|it| it / MEBIBYTE);
     let times =
@@ -67,19 +65,14 @@ pub(super) fn figures(part: &Value) -> Vec<String> {
     [rate].into_iter().chain(numbers).collect()
 }
 
-/// At least three digits.
+/// Formats a number with at least three digits.
 pub(crate) fn decimal(number: Option<f64>) -> String {
     let Some(number) = number else { return "-".into() };
     let decimals = [100.0, 10.0, 1.0].iter().position(|&it| number >= it).unwrap_or(3);
     format!("{number:.decimals$}")
 }
 
-pub(super) fn bytes(count: u64) -> String {
-    let power = if count == 0 { 0 } else { (count.trailing_zeros() / 10).min(3) };
-    format!("{} {}", count >> (10 * power), ["B", "KiB", "MiB", "GiB"][power as usize])
-}
-
-/// Lines of cells, the first flush left and the others flush right.
+/// Aligns rows of cells: the first column to the left, and the others to the right.
 pub(crate) fn columns(rows: &[Vec<String>]) -> String {
     let width = |at: usize| rows.iter().filter_map(|row| Some(row.get(at)?.chars().count())).max();
     let widths: Vec<_> = (0..).map_while(width).collect();

@@ -1,5 +1,4 @@
 //! A tensor: making one, and typed views of its data.
-#![forbid(unsafe_code)]
 
 use std::fmt;
 use std::sync::Arc;
@@ -8,7 +7,7 @@ use bytemuck::checked::{try_cast_slice, try_cast_slice_mut};
 use serde::{Deserialize, Serialize};
 
 use crate::metadata::Metadata;
-use crate::pool::Lease;
+use crate::pool::PoolBuffer;
 use crate::{Element, ElementType, Error, Pool, Result};
 
 /// An element type, a shape, and data in row-major order, in a buffer of a [`Pool`].
@@ -18,8 +17,7 @@ use crate::{Element, ElementType, Error, Pool, Result};
 #[derive(Clone)]
 pub struct Tensor {
     pub(crate) metadata: Metadata,
-    /// `None` if there are no bytes.
-    buffer: Option<Arc<Lease>>,
+    buffer: Option<Arc<PoolBuffer>>,
 }
 
 /// Making tensors.
@@ -51,39 +49,39 @@ impl Pool {
         self.make(metadata, |room| room.copy_from_slice(bytes))
     }
 
-    /// `value` in the format of [`postcard`], for [`Tensor::deserialize`].
+    /// Serializes `value` with [`postcard`], for [`Tensor::deserialize`].
     pub fn serialize<T: Serialize + ?Sized>(&self, value: &T) -> Result<Tensor> {
         let bytes = postcard::to_stdvec(value).map_err(bad_value)?;
         self.tensor_of_bytes(ElementType::Serialized, &[], &bytes)
     }
 
-    /// `fill` must write every byte, or an earlier tensor would show through.
+    /// Allocates a tensor. `fill` must write every byte, or an earlier tensor's data would remain.
     pub(crate) fn make(&self, metadata: Metadata, fill: impl FnOnce(&mut [u8])) -> Result<Tensor> {
-        let mut lease = self.lease(metadata.length)?;
-        if let Some(lease) = &mut lease {
-            fill(lease.bytes_mut());
+        let mut buffer = self.allocate(metadata.length)?;
+        if let Some(buffer) = &mut buffer {
+            fill(buffer.bytes_mut());
         }
-        Ok(Tensor::new(metadata, lease))
+        Ok(Tensor::new(metadata, buffer))
     }
 }
 
 impl Tensor {
-    pub(crate) fn new(metadata: Metadata, lease: Option<Lease>) -> Self {
-        Self { metadata, buffer: lease.map(Arc::new) }
+    pub(crate) fn new(metadata: Metadata, buffer: Option<PoolBuffer>) -> Self {
+        Self { metadata, buffer: buffer.map(Arc::new) }
     }
 
-    /// What stands for the output of a branch that was not taken. It has no value, which an empty
-    /// tensor has.
+    /// A dead tensor, which stands for the output of a branch that was not taken. Unlike an empty
+    /// tensor, it has no value.
     pub fn dead() -> Self {
         Self::new(Metadata::dead(), None)
     }
 
-    /// Whether it is [dead](Self::dead).
+    /// Whether the tensor is [dead](Self::dead).
     pub fn is_dead(&self) -> bool {
         self.metadata.is_dead
     }
 
-    /// What its bytes hold.
+    /// The type of the tensor's elements.
     pub fn element_type(&self) -> ElementType {
         self.metadata.element
     }
@@ -93,12 +91,13 @@ impl Tensor {
         &self.metadata.shape
     }
 
-    /// Its data, aligned to 64 bytes if there is any.
+    /// The tensor's data, aligned to 64 bytes if there is any.
     pub fn bytes(&self) -> &[u8] {
-        self.buffer.as_deref().map_or(&[], Lease::bytes)
+        self.buffer.as_deref().map_or(&[], PoolBuffer::bytes)
     }
 
-    /// The same, to write. It fails if the buffer is shared and the pool has no room for a copy.
+    /// The tensor's data, to write. A shared buffer is copied first, which fails if the pool is
+    /// full.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         self.buffer.iter().try_for_each(|buffer| buffer.pool().check_process())?;
         if let Some(buffer) = &self.buffer
@@ -108,10 +107,10 @@ impl Tensor {
             *self = buffer.pool().make(self.metadata.clone(), copy)?;
         }
         let only = |buffer| Arc::get_mut(buffer).expect("no other handle is left to clone");
-        Ok(self.buffer.as_mut().map(only).map_or(&mut [], Lease::bytes_mut))
+        Ok(self.buffer.as_mut().map(only).map_or(&mut [], PoolBuffer::bytes_mut))
     }
 
-    /// Its elements, if they are of type `T`.
+    /// The tensor's elements, if they are of type `T`.
     pub fn values<T: Element>(&self) -> Result<&[T]> {
         self.expect(T::TYPE)?;
         match self.bytes() {
@@ -120,7 +119,7 @@ impl Tensor {
         }
     }
 
-    /// The same, to write, as with [`Self::bytes_mut`].
+    /// The tensor's elements, to write. A shared buffer is copied, as in [`Self::bytes_mut`].
     pub fn values_mut<T: Element>(&mut self) -> Result<&mut [T]> {
         self.expect(T::TYPE)?;
         match self.bytes_mut()? {
@@ -129,7 +128,7 @@ impl Tensor {
         }
     }
 
-    /// Its only element.
+    /// The only element of a scalar.
     pub fn scalar<T: Element>(&self) -> Result<T> {
         match self.values()? {
             [value] => Ok(*value),

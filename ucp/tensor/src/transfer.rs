@@ -1,5 +1,4 @@
 //! The handle of an offer, a request or an abort: waiting for it, and giving up.
-#![forbid(unsafe_code)]
 
 use std::fmt;
 use std::pin::Pin;
@@ -7,34 +6,34 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
+use crate::completion::Completion;
 use crate::producer::Key;
 use crate::state::Handle;
-use crate::ticket::Ticket;
 use crate::wire::Index;
 use crate::{Error, Result};
 
-/// The progresses with which a blocking wait begins. Most short waits then need no trigger.
+/// How often a blocking wait progresses before it makes a trigger, which short waits then avoid.
 const EAGER_ROUNDS: usize = 64;
 
 /// A request, which gives a [`Tensor`](crate::Tensor), or an offer or an abort, which give `()`.
 /// It was posted by the call that made it, and ends exactly once.
 ///
-/// It is also a future, on any executor, and waits as a [`ucp::Request`] does.
+/// A transfer is also a future, on any executor, and waits as a [`ucp::Request`] does.
 ///
-/// Dropping it never blocks, as a future or otherwise. A request is then cancelled. An offer stays,
-/// with any deadline that it has.
+/// Dropping a transfer never blocks, as a future or otherwise. A request is then cancelled. An
+/// offer stays, with any deadline that it has.
 #[must_use = "a transfer that is dropped reports nothing, and a request is cancelled"]
 pub struct Transfer<T: 'static> {
-    ticket: Rc<Ticket<T>>,
+    completion: Rc<Completion<T>>,
     state: Handle,
-    subject: Subject,
-    /// It ends when the ticket does.
+    id: TransferId,
+    /// A request to wait on, which ends when the transfer does.
     signal: Option<ucp::Request>,
 }
 
-/// Where the exchange keeps a transfer.
+/// Identifies a transfer in the exchange's tables.
 #[derive(Clone)]
-pub(crate) enum Subject {
+pub(crate) enum TransferId {
     Request {
         peer: u64,
         index: Index,
@@ -45,48 +44,53 @@ pub(crate) enum Subject {
 }
 
 impl<T> Transfer<T> {
-    /// One whose posting has failed has ended with that error.
+    /// If `posted` is an error, the transfer ends at once with that error.
     #[inline]
-    pub(crate) fn new(state: Handle, ticket: Rc<Ticket<T>>, posted: Result<Subject>) -> Self {
-        let subject = posted.unwrap_or_else(|error| {
-            ticket.end(Err(error));
-            Subject::None
+    pub(crate) fn new(
+        state: Handle,
+        completion: Rc<Completion<T>>,
+        posted: Result<TransferId>,
+    ) -> Self {
+        let id = posted.unwrap_or_else(|error| {
+            completion.end(Err(error));
+            TransferId::None
         });
-        Self { ticket, state, subject, signal: None }
+        Self { completion, state, id, signal: None }
     }
 
-    /// Has it cancelled at `deadline`, in a progress, and end with [`Error::DeadlinePassed`]. It
-    /// replaces any earlier deadline. An offer whose data has begun to go ends too, but that data
-    /// may still arrive.
+    /// Makes the first progress after `deadline` end the transfer with [`Error::DeadlinePassed`].
+    /// This replaces any earlier deadline. An offer whose data is already being sent ends too, but
+    /// that data may still arrive.
     pub fn with_deadline(self, deadline: Instant) -> Self {
         if self.test() {
             return self;
         }
-        let (state, subject) = (self.state.clone(), self.subject.clone());
-        let ticket = Rc::downgrade(&self.ticket);
-        self.ticket.deadline.set(Some(deadline));
+        let (state, id) = (self.state.clone(), self.id.clone());
+        let completion = Rc::downgrade(&self.completion);
+        self.completion.deadline.set(Some(deadline));
         let expire = move || {
-            if let Some(ticket) = ticket.upgrade().filter(|it| it.deadline.get() == Some(deadline))
+            if let Some(completion) =
+                completion.upgrade().filter(|it| it.deadline.get() == Some(deadline))
             {
-                withdraw(&state, &subject, &ticket);
-                ticket.end(Err(Error::DeadlinePassed));
+                withdraw(&state, &id, &completion);
+                completion.end(Err(Error::DeadlinePassed));
             }
         };
         match self.state.worker().and_then(|worker| Ok(worker.call_at(deadline, expire)?)) {
-            Ok(timer) => self.ticket.timer.set(Some(timer)),
+            Ok(timer) => self.completion.timer.set(Some(timer)),
             Err(error) => self.stop(error),
         }
         self
     }
 
-    /// Whether it has ended, so that [`Self::wait`] returns at once. This does not progress.
+    /// Whether the transfer has ended, so that [`Self::wait`] returns at once. Does not progress.
     #[inline]
     pub fn test(&self) -> bool {
-        self.ticket.has_ended()
+        self.completion.has_ended()
     }
 
-    /// Progresses the exchange until it ends. In a handler, which cannot progress, it fails with
-    /// [`ucp::Error::Reentered`] unless it has ended.
+    /// Progresses the exchange until the transfer ends. A handler cannot progress, so there this
+    /// fails with [`ucp::Error::Reentered`] unless the transfer has ended.
     pub fn wait(mut self) -> Result<T> {
         if !self.spin() {
             self.signal()?;
@@ -95,8 +99,8 @@ impl<T> Transfer<T> {
         self.take_result()
     }
 
-    /// Progresses the exchange until it ends or `time` passes, and says whether it has ended. If
-    /// not, it goes on.
+    /// Progresses the exchange until the transfer ends or `time` passes, and says whether it has
+    /// ended. If not, the transfer stays pending.
     pub fn wait_until(&mut self, time: Instant) -> bool {
         if !self.spin()
             && let Ok(signal) = self.signal()
@@ -106,8 +110,8 @@ impl<T> Transfer<T> {
         self.test()
     }
 
-    /// Ends it with [`Error::Cancelled`], unless it has ended or is an offer whose data has begun to
-    /// go.
+    /// Ends the transfer with [`Error::Cancelled`], unless it has ended or is an offer whose data
+    /// is already being sent.
     ///
     /// A request's buffer stays out of use until the producer has confirmed. If the tensor was on
     /// its way it is dropped; otherwise the offer stays for a later request.
@@ -116,8 +120,8 @@ impl<T> Transfer<T> {
     }
 
     fn stop(&self, error: Error) {
-        if withdraw(&self.state, &self.subject, &self.ticket) {
-            self.ticket.end(Err(error));
+        if withdraw(&self.state, &self.id, &self.completion) {
+            self.completion.end(Err(error));
         }
     }
 
@@ -138,7 +142,7 @@ impl<T> Transfer<T> {
             Some(signal) => signal,
             None => {
                 let (trigger, signal) = self.state.worker()?.trigger()?;
-                self.ticket.trigger.set(Some(trigger));
+                self.completion.trigger.set(Some(trigger));
                 signal
             }
         };
@@ -146,17 +150,20 @@ impl<T> Transfer<T> {
     }
 
     fn take_result(&self) -> Result<T> {
-        self.ticket.take_result().unwrap_or(Err(Error::Closed))
+        self.completion.take_result().unwrap_or(Err(Error::Closed))
     }
 }
 
-/// Takes a pending transfer out of the exchange, and says whether it could. Its ticket must then end.
-fn withdraw<T>(state: &Handle, subject: &Subject, ticket: &Rc<Ticket<T>>) -> bool {
-    let outcome = match subject {
-        _ if ticket.has_ended() => Ok(false),
-        &Subject::Request { peer, index } => state.with(|state| state.cancel_request(peer, index)),
-        Subject::Offer(key) => state.with(|state| state.withdraw_offer(key, ticket)),
-        Subject::None => Ok(true),
+/// Removes a pending transfer from the exchange, and says whether it could. The caller must then
+/// end its completion.
+fn withdraw<T>(state: &Handle, id: &TransferId, completion: &Rc<Completion<T>>) -> bool {
+    let outcome = match id {
+        _ if completion.has_ended() => Ok(false),
+        &TransferId::Request { peer, index } => {
+            state.with(|state| state.cancel_request(peer, index))
+        }
+        TransferId::Offer(key) => state.with(|state| state.withdraw_offer(key, completion)),
+        TransferId::None => Ok(true),
     };
     outcome == Ok(true)
 }
@@ -164,7 +171,7 @@ fn withdraw<T>(state: &Handle, subject: &Subject, ticket: &Rc<Ticket<T>>) -> boo
 impl<T> Drop for Transfer<T> {
     #[inline]
     fn drop(&mut self) {
-        if !self.test() && matches!(self.subject, Subject::Request { .. }) {
+        if !self.test() && matches!(self.id, TransferId::Request { .. }) {
             self.cancel();
         }
     }

@@ -40,14 +40,13 @@ impl Property {
     }
 }
 
-/// The first paragraph of `/proc/cpuinfo`. The whole is slow to produce on a large machine.
+/// The first paragraph of `/proc/cpuinfo`. Reading all of it is slow on a large machine.
 fn first_processor() -> String {
     let Ok(file) = File::open("/proc/cpuinfo") else { return String::new() };
     let lines = BufReader::new(file).lines().map_while(Result::ok);
     lines.take_while(|line| !line.is_empty()).map(|line| line + "\n").collect()
 }
 
-/// The vendor and the model.
 fn identify(architecture: &str, cpuinfo: &str) -> (&'static str, &'static str) {
     let field = |name| {
         let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));

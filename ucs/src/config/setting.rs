@@ -37,8 +37,8 @@ pub trait Source {
     /// What was given for `name`, which has no `UCX_` in front.
     fn lookup(&self, name: &str) -> Option<Entry<'_>>;
 
-    /// The same among trusted entries. A source that knows which entry an untrusted one overrode
-    /// should return that.
+    /// Like [`Source::lookup`], but for trusted entries only. If an untrusted entry overrode a
+    /// trusted one, a source that still has the trusted one should return it.
     fn lookup_trusted(&self, name: &str) -> Option<Entry<'_>> {
         self.lookup(name).filter(|entry| entry.trusted)
     }
@@ -95,7 +95,7 @@ impl<T: Value> Setting<T> {
         let Some((text, parsed)) = self.read_as_ucx(value) else {
             return Err(error!(InvalidParam, "invalid {given}: {reason}"));
         };
-        // These two are UCX's usual ways to say "the default" and "no limit".
+        // Do not warn of `auto` and `-1`, UCX's usual ways to say "the default" and "no limit".
         if !value.split([',', ':']).any(|word| word == "-1" || word.eq_ignore_ascii_case("auto")) {
             warn_once(&format!("using {text:?} for {given}: {reason}"));
         }
@@ -116,9 +116,9 @@ impl<T: Value> Setting<T> {
         nearest
     }
 
-    /// The text that takes the place of `value`, and its meaning, unless UCX would fail.
+    /// The text to use in place of `value`, and its parsed form. `None` means that UCX would fail.
     fn read_as_ucx(&self, value: &str) -> Option<(String, T)> {
-        let (scope, grammar) = ucx::namesake(self.description.name)?;
+        let (scope, grammar) = ucx::ucx_setting(self.description.name)?;
         let meant = grammar.read(value);
         let default =
             (meant.is_some() || scope == Scope::Process).then_some(self.description.default);
@@ -151,7 +151,7 @@ impl Description {
             if entry.trusted || !self.trusted {
                 return Some((name, entry));
             }
-            // A file of printed defaults asks for nothing.
+            // Do not warn of a default value, as in a file that `ucx-info -c` has printed.
             if entry.value != self.default {
                 let rule = "a file in the working directory cannot set it; use the environment";
                 warn_once(&format!("ignoring UCX_{name} from {}: {rule}", entry.origin));
@@ -163,7 +163,7 @@ impl Description {
     }
 }
 
-/// Why `text` is not a `T`, and what would be.
+/// Explains why `text` is not a `T`, and gives the syntax.
 pub(super) fn explain<T: Value>(text: &str, reason: &str) -> String {
     match if text.trim().is_empty() { "it is empty" } else { reason } {
         "" => format!("expected {}", T::SYNTAX),
@@ -195,7 +195,7 @@ mod tests {
     }
 
     #[test]
-    fn a_namesake_takes_what_ucx_takes() {
+    fn a_setting_that_ucx_has_takes_what_ucx_takes() {
         let [inf, four, auto] = [Auto::Set(Size(usize::MAX)), Auto::Set(Size(4096)), Auto::Auto];
         for (value, intra, inter) in [
             ("-1", inf, inf),
@@ -216,7 +216,7 @@ mod tests {
     }
 
     #[test]
-    fn a_namesake_fails_where_ucx_does() {
+    fn a_setting_that_ucx_has_fails_where_ucx_does() {
         for value in ["", "1.5k", "4kk", "host:4k", "k"] {
             assert!(read::<Keyed<Auto<Size>>>("RNDV_THRESH", "auto", value).is_err(), "{value}");
         }

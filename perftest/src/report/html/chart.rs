@@ -1,4 +1,4 @@
-//! Drawing lines as SVG. Their names stay out of it, in a legend of plain HTML.
+//! Drawing line charts as SVG. The lines' names go in a legend of plain HTML.
 
 use std::ops::Range;
 
@@ -7,8 +7,7 @@ use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, ValueFormatte
 use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
 
-use crate::report::view;
-use crate::units;
+use crate::base::units;
 
 /// Paul Tol's "muted" scheme, which colour-blind readers can tell apart.
 const COLOURS: [u32; 9] =
@@ -25,10 +24,10 @@ pub(super) struct Chart {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Scale {
-    /// From zero.
+    /// A linear scale that starts at zero.
     Linear,
     Logarithmic,
-    /// Each nine of a percentile takes the same room, and the maximum comes one after the last.
+    /// Equal steps for 90, 99, 99.9 and 99.99, and one more step for the maximum.
     Percentile,
     /// Logarithmic, and marked at powers of two.
     Bytes,
@@ -57,7 +56,7 @@ impl Chart {
         }
     }
 
-    /// `None` means that it has no points.
+    /// Draws the chart, or returns `None` if it has no points.
     fn draw(&self, drawing: &mut String) -> Option<()> {
         let [(across, x), (up, y)] = self.axes;
         let place = |(_, points): &Line| -> Vec<_> {
@@ -97,8 +96,8 @@ impl Scale {
 }
 
 impl Axis {
-    fn around(scale: Scale, places: impl Iterator<Item = f64> + Clone) -> Option<Self> {
-        let (least, most) = (places.clone().reduce(f64::min)?, places.reduce(f64::max)?);
+    fn around(scale: Scale, locations: impl Iterator<Item = f64> + Clone) -> Option<Self> {
+        let (least, most) = (locations.clone().reduce(f64::min)?, locations.reduce(f64::max)?);
         let span = match scale {
             Scale::Linear => 0.0..if most > 0.0 { most * 1.05 } else { 1.0 },
             Scale::Percentile => 0.0..5.0,
@@ -142,7 +141,7 @@ impl ValueFormatter<f64> for Axis {
             Scale::Percentile => {
                 ["min", "90", "99", "99.9", "99.99", "max"][(place as usize).min(5)].into()
             }
-            Scale::Bytes => view::bytes(place.exp2().round() as u64),
+            Scale::Bytes => units::bytes(place.exp2().round() as u64),
         }
     }
 }

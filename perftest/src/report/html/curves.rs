@@ -1,9 +1,10 @@
-//! Which lines a run's results make.
+//! Turning results into the lines of charts.
 
 use serde_json::Value;
 
 use super::chart::{Chart, Line, MAX_LINES, Scale};
-use crate::report::view::{self, MEBIBYTE, list, text};
+use crate::report::view;
+use crate::report::view::{MEBIBYTE, list, text};
 
 const LATENCY: (&str, Scale) = ("latency, µs", Scale::Logarithmic);
 const SIZE: (&str, Scale) = ("message size", Scale::Bytes);
@@ -48,8 +49,9 @@ fn throughput(result: &Value) -> Vec<(f64, f64)> {
     list(&result["series"]).iter().filter_map(point).collect()
 }
 
-/// The points of a peak search, or a result's own. A closed loop offers what it achieves. A plan's
-/// runs are on one line if they differ only in their load, or in what a closed loop's is set by.
+/// The points of latency against load: those of a peak search, or the result's own. A closed loop's
+/// load is its achieved rate. A plan's runs share a line if they differ only in rate, window or
+/// processes.
 fn under_load(result: &Value) -> Vec<(String, (f64, f64))> {
     let is_load =
         |label: &String| ["rate=", "window=", "processes="].iter().any(|it| label.starts_with(it));
@@ -70,7 +72,6 @@ fn under_load(result: &Value) -> Vec<(String, (f64, f64))> {
     runs.iter().flat_map(|run| [point(run, "50"), point(run, "99")]).flatten().collect()
 }
 
-/// Makes a line of the points with each name, in the order that the names first come.
 fn join(points: impl Iterator<Item = (String, (f64, f64))>) -> Vec<Line> {
     let mut lines = Vec::<Line>::new();
     for (name, point) in points {

@@ -13,13 +13,14 @@ use serde_json::{Value, json};
 use ucs::{OsContext, Result};
 
 use super::record::Head;
-use super::view::{self, FIGURES, list, text};
+use super::view;
+use super::view::{FIGURES, list, text};
 
 pub(super) struct Page {
     path: PathBuf,
     head: Head,
     results: Vec<Value>,
-    /// Until then it is not written again, so that a long batch spends little of its time on it.
+    /// The page is not rewritten before this time, so that a long batch spends little time on it.
     fresh_until: Instant,
 }
 
@@ -30,7 +31,7 @@ impl Page {
         page.save(false).map(|()| page)
     }
 
-    /// The file keeps up with the results, for a run that is killed.
+    /// Adds a result, and rewrites the file now and then, in case the run is killed.
     pub(super) fn add(&mut self, result: Value) -> Result<()> {
         self.results.push(result);
         if Instant::now() < self.fresh_until { Ok(()) } else { self.write(false) }

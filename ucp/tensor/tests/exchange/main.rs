@@ -12,28 +12,28 @@ use ucp_tensor::{ElementType, Exchange, ExchangeBuilder, Peer, Result, Tensor, T
 use ucx_tests::{PATIENCE, Setup, pattern, progress_until};
 
 /// A producer and a consumer, which one thread progresses.
-struct Duo {
+struct Sides {
     producer: Exchange,
     consumer: Exchange,
-    /// The producer.
+    /// The consumer's handle to the producer.
     peer: Peer,
 }
 
-impl Duo {
+impl Sides {
     fn new(setup: Setup) -> Self {
         Self::with(setup, |builder| builder)
     }
 
-    /// With choices for the consumer.
+    /// `choose` configures the consumer.
     fn with(setup: Setup, choose: impl FnOnce(ExchangeBuilder) -> ExchangeBuilder) -> Self {
         let producer = exchange(setup);
         let consumer = choose(Exchange::builder(&setup.context(&[]))).build().unwrap();
         let peer = consumer.connect(producer.worker().address()).unwrap();
-        let duo = Self { producer, consumer, peer };
-        duo.settle();
-        let counters = duo.consumer.worker().counters().unwrap();
+        let sides = Self { producer, consumer, peer };
+        sides.settle();
+        let counters = sides.consumer.worker().counters().unwrap();
         assert_eq!(counters.endpoints[0].lanes[0].transport, setup.transport);
-        duo
+        sides
     }
 
     #[track_caller]
@@ -51,7 +51,7 @@ impl Duo {
         self.consumer.request(&self.peer, step, name)
     }
 
-    /// Offers, and requests.
+    /// Offers a tensor, and returns what a request for it receives.
     #[track_caller]
     fn pass(&self, name: &str, tensor: Tensor) -> Tensor {
         let offer = self.producer.offer(0, name, tensor);
