@@ -115,6 +115,14 @@ impl Child {
         waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
     }
 
+    /// Joins the sockets of two children, so that each talks to the other in place of its parent.
+    pub fn relay(&self, other: &Self) {
+        for (from, to) in [(self, other), (other, self)] {
+            let [mut from, mut to] = [from, to].map(|it| it.line.0.try_clone().unwrap());
+            std::thread::spawn(move || std::io::copy(&mut from, &mut to));
+        }
+    }
+
     /// Sends `SIGCONT`.
     pub fn resume(&self) {
         kill_process(Pid::from_child(&self.process), Signal::CONT).unwrap();

@@ -86,7 +86,7 @@ settings! {
     zero_copy_threshold: Auto<Size> = "ZCOPY_THRESH", "auto",
         "The size from which data is sent from the caller's memory, where the transport can.";
     rendezvous_threshold: Keyed<Auto<Size>> = "RNDV_THRESH", "auto",
-        "The size from which a message is announced first, and moved once it has been matched.";
+        "The size from which a message is a rendezvous: its data moves once it has been matched.";
     rendezvous_scheme: Scheme = "RNDV_SCHEME", "auto",
         "Who moves the data of a rendezvous. With get_zcopy, get_ppln or rkey_ptr the receiver \
          reads it, if a lane can. With am, put_zcopy or put_ppln the sender sends it.";

@@ -24,7 +24,7 @@ pub use pages::Pages;
 #[doc(hidden)]
 pub use suggest::suggest;
 #[doc(hidden)]
-pub use system::{host_name, library_folder, random_u64, user_behind};
+pub use system::{host_name, library_folder, peer_uid, random_u64};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

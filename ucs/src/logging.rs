@@ -157,7 +157,7 @@ pub fn write_unfiltered(level: Level, target: &str, message: &str) {
         (host.write)(level, target, &text);
     } else if log::max_level() != LevelFilter::Off {
         // The caller may be halfway through lending a buffer, which its owner would free.
-        crate::contain(|| log::log!(target: target, level, "{text}"));
+        crate::catch_panic(|| log::log!(target: target, level, "{text}"));
     } else {
         write_line(level, &escape(target), &text);
     }

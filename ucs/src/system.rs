@@ -23,7 +23,7 @@ pub fn random_u64() -> u64 {
 
 /// The user at the other end of a Unix socket. `rustix` has no answer for a peer in another PID
 /// namespace, whose process id is given as zero.
-pub fn user_behind(socket: impl AsFd) -> Option<u32> {
+pub fn peer_uid(socket: impl AsFd) -> Option<u32> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let (socket, mut size) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as _);
     // SAFETY: The call writes at most `size` bytes to `peer`.

@@ -47,8 +47,8 @@ enum Task {
     /// Count the instructions of a short message, and fail on a rise of more than 5%, or if
     /// ten times the load takes much more than ten times as many. Needs gcc and valgrind.
     InstructionTest(instructions::Options),
-    /// Check that no C name, flag or setting in surface/ has gone, and that each new one is recorded.
-    SurfaceTest(surface::Options),
+    /// Check that no C name, flag or setting of the release has gone. Needs a clone with its history.
+    SurfaceTest,
     /// Run the released commit's examples, doc samples and plugin on today's crates. Needs git, and a
     /// clone with its history.
     ReleaseTest,
@@ -101,7 +101,7 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::ClientTest(options) => clients::test(&options)?,
         Task::Compare(options) => compare::run(&options)?,
         Task::InstructionTest(options) => instructions::test(&options)?,
-        Task::SurfaceTest(options) => surface::test(&options)?,
+        Task::SurfaceTest => surface::test()?,
         Task::ReleaseTest => released::test()?,
         Task::Fetch => clients::fetch().and_then(|()| rdma::fetch())?,
         Task::ManualTest => manual::test()?,

@@ -15,7 +15,7 @@ use rustix::thread::sched_getcpu;
 use crate::plugin::{self, LIBRARY};
 use crate::process::{BUILD_TOOLS, artifacts, cargo, output, root, target_folder};
 
-const COMMIT: &str = "2627ff231ddceb04daf87caba2690139a81390ea";
+pub(crate) const COMMIT: &str = "2627ff231ddceb04daf87caba2690139a81390ea";
 
 /// The crates that the released sources may name.
 const CRATES: [&str; 8] =

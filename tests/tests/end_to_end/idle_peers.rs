@@ -1,6 +1,6 @@
 //! The memory and the descriptors that idle peers cost a worker.
 //!
-//! They are counted for the whole process, so this file has one test.
+//! They are counted for the whole process, so the hub and its peers each have a process of their own.
 
 use std::fs;
 
@@ -15,7 +15,18 @@ const DESCRIPTORS_NEEDED: u64 = 6000;
 
 #[test]
 fn an_idle_peer_costs_little_and_no_more_in_a_crowd() {
-    let mut child = Child::spawn(host_peers);
+    let role = Role::new(
+        |parent| if parent.receive() == b"hub" { hub(parent) } else { host_peers(parent) },
+    );
+    let (mut hub, mut peers) = (role.start(""), role.start(""));
+    hub.line.send(b"hub");
+    peers.line.send(b"peers");
+    hub.relay(&peers);
+    hub.join();
+    peers.join();
+}
+
+fn hub(peers: &mut Parent) {
     prepare_process();
     // Nothing is freed, since that would be taken off a later step's cost.
     let mut kept = Vec::new();
@@ -23,9 +34,9 @@ fn an_idle_peer_costs_little_and_no_more_in_a_crowd() {
         let hub = setup.context(&[]).worker().unwrap();
         let mut endpoints = Vec::new();
         let costs = STEPS.map(|count| {
-            let before = Usage::now(&mut child.line);
-            endpoints.extend((0..count).map(|_| greet(&hub, &mut child.line, setup)));
-            Usage::now(&mut child.line).since(before, count)
+            let before = Usage::now(peers);
+            endpoints.extend((0..count).map(|_| greet(&hub, peers, setup)));
+            Usage::now(peers).since(before, count)
         });
         kept.push((endpoints, hub));
 
@@ -37,8 +48,7 @@ fn an_idle_peer_costs_little_and_no_more_in_a_crowd() {
         }
         assert!(costs[2].memory <= 2 * costs[1].memory);
     }
-    child.line.send(&[]);
-    child.join();
+    peers.send(&[]);
 }
 
 fn host_peers(parent: &mut Parent) {

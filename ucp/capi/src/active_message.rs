@@ -210,7 +210,7 @@ fn manner(flags: u32) -> Result<Manner> {
         (true, true) => {
             Err(invalid("flags has both UCP_AM_SEND_FLAG_EAGER and UCP_AM_SEND_FLAG_RNDV"))
         }
-        (_, is_rendezvous) => Ok(manner.announced(is_rendezvous)),
+        (_, is_rendezvous) => Ok(manner.rendezvous(is_rendezvous)),
     }
 }
 

@@ -167,7 +167,7 @@ impl fmt::Display for Target {
 /// Whether `socket` can carry descriptors, and leads to a process of our own user.
 pub(super) fn is_local(socket: &Fd) -> bool {
     let user = rustix::process::geteuid().as_raw();
-    is_unix(socket) && ucs::user_behind(socket) == Some(user) && !could_be_anybody(user)
+    is_unix(socket) && ucs::peer_uid(socket) == Some(user) && !could_be_anybody(user)
 }
 
 /// In a user namespace, all users who have no id there are shown as one.

@@ -83,7 +83,7 @@ impl<M: Mode> Handlers<M> {
         if panic.is_none() {
             return caught(|| self.apply_changes());
         }
-        ucs::contain(|| self.apply_changes());
+        ucs::catch_panic(|| self.apply_changes());
         panic
     }
 

@@ -262,7 +262,7 @@ fn run_outside<M: Mode>(
         match first {
             None => *first = Some(panic),
             // Dropping a payload may panic too, and a round that never ended would purge no connection.
-            Some(_) => _ = engine.suspend(|| ucs::contain(|| drop(panic))),
+            Some(_) => _ = engine.suspend(|| ucs::catch_panic(|| drop(panic))),
         }
     }
 }

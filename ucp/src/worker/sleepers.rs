@@ -53,7 +53,7 @@ impl Sleepers {
 
     pub(super) fn wake_all(&self) {
         let wakers = mem::take(&mut self.0.lock().wakers);
-        wakers.into_values().for_each(|waker| _ = ucs::contain(|| waker.wake()));
+        wakers.into_values().for_each(|waker| _ = ucs::catch_panic(|| waker.wake()));
     }
 }
 

@@ -1,5 +1,4 @@
-//! Times transfers of one cached tensor from a second process. `cargo xtask tensor-speed` sets the
-//! figures beside those of `ucx-perftest`.
+//! Times transfers of one cached tensor from a second process.
 //!
 //! ```sh
 //! cargo run --release --example tensor_speed -- BYTES COUNT IN_FLIGHT skip|read CPU CPU

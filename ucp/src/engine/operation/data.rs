@@ -55,7 +55,7 @@ impl Callbacks<dyn Pack> {
         while ready < count && (must_fill || ready == 0) {
             buffer.resize(buffer.len().max(room), 0);
             let mut packed = 0;
-            if !ucs::contain(|| {
+            if !ucs::catch_panic(|| {
                 packed = program.pack_some(offset + ready, &mut buffer[ready..room])
             }) {
                 *staged = 0..0;
@@ -218,7 +218,7 @@ impl Data {
             }
             Self::Unpack(callbacks) if callbacks.failure.is_none() => {
                 let mut result = Err(Error::CallbackPanicked);
-                ucs::contain(|| result = callbacks.program.try_unpack(offset, bytes));
+                ucs::catch_panic(|| result = callbacks.program.try_unpack(offset, bytes));
                 callbacks.failure = result.err();
             }
             _ => {}

@@ -96,10 +96,9 @@ impl Manner {
     }
 
     /// At any size, the message is a rendezvous (`true`), or is eager (`false`).
-    #[doc(alias = "rendezvous")]
     #[inline]
-    pub const fn announced(self, is_announced: bool) -> Self {
-        Self { is_rendezvous: Some(is_announced), ..self }
+    pub const fn rendezvous(self, is_rendezvous: bool) -> Self {
+        Self { is_rendezvous: Some(is_rendezvous), ..self }
     }
 }
 
