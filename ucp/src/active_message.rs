@@ -90,8 +90,7 @@ impl<'a, M: Mode> ActiveMessage<'a, M> {
         Endpoint::non_owning(self.shared, self.connection)
     }
 
-    /// Moves the data into `buffer`, from here or from the sender. The request learns its
-    /// length, and may outlive the handler.
+    /// Receives the data into `buffer`. The request gives the length, and may outlive the handler.
     pub fn receive<B: DatatypeMut>(self, buffer: B) -> Request<B, usize, M> {
         let shared = self.shared;
         // SAFETY: The request keeps the buffer until the operation ends.

@@ -67,8 +67,8 @@ unsafe impl BufferMut for Box<[u8]> {
     }
 }
 
-/// A vector of numbers, or of other [plain data](Pod), as a buffer. It travels as its bytes, in
-/// this host's order, and what a request learns is a length in bytes.
+/// A vector of numbers, or of other [plain data](Pod), as a buffer. It is sent in this host's byte
+/// order, and a request reports its length in bytes.
 ///
 /// A bare `Vec` is a buffer only of `u8`, so that `vec![0; 64]` needs no type.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

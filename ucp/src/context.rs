@@ -68,7 +68,7 @@ impl Context {
         Self::builder().build()
     }
 
-    /// The way to a context with other features or settings.
+    /// Starts to build a context with other features or settings.
     pub fn builder() -> ContextBuilder {
         ContextBuilder::default()
     }
@@ -91,7 +91,7 @@ impl Context {
         Region::allocate(self, length, access, Some(address))
     }
 
-    /// Opens `memory` to peers.
+    /// Registers `memory` for access by peers.
     pub fn register(&self, memory: Box<[u8]>, access: Access) -> Result<Region> {
         self.check_process()?;
         Region::adopt(self, memory, access)

@@ -87,10 +87,10 @@ pub trait Pack {
     /// Fills `room` with the bytes from `offset`. A piece may be asked for twice.
     fn pack(&mut self, offset: usize, room: &mut [u8]);
 
-    /// Packs at most what fits into `room`, and returns the count. A type that cannot split its
-    /// elements implements this, and [`Unpack::unpack`] then gets only whole pieces of those that it
-    /// made, unless they are a stream's or one is longer than a transport's frame. After a count of
-    /// zero it is given more room.
+    /// Packs at most what fits into `room`, and returns the count. Implement this for a type that
+    /// cannot split its elements. [`Unpack::unpack`] then gets these pieces whole, except on a
+    /// stream or if a piece is longer than a transport's frame. After a count of zero, `room` is
+    /// larger.
     fn pack_some(&mut self, offset: usize, room: &mut [u8]) -> usize {
         self.pack(offset, room);
         room.len()

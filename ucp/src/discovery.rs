@@ -73,8 +73,8 @@ pub(crate) fn discover(config: &Config, settings: &Settings) -> Result<Inventory
     Ok(search.found)
 }
 
-/// With too few, a library such as libibverbs says that there is no device, and the program would
-/// go on over a slower one. A worker needs more than these in any case.
+/// Fails if the process is nearly out of file descriptors. libibverbs would then report no device,
+/// and the program would silently use a slower one. A worker needs more than six in any case.
 fn check_descriptors() -> ucs::Result<()> {
     let spares: ucs::Result<Vec<_>> = (0..6).map(|_| Signal::new()).collect();
     spares.map(drop).map_err(|error| error.context("cannot open the transports"))
@@ -133,8 +133,8 @@ impl Search<'_> {
         let (transport, device) = (plugin.name().to_owned(), name.to_owned());
         let resource =
             Resource { transport, device, origin: plugin.origin().clone(), capabilities };
-        // One that refuses even a first interface is not worth registering memory with. Whatever
-        // its status, that is no bad setting: those were read to list the devices.
+        // Skip an adapter that cannot open an interface, so that no memory is registered with it.
+        // The cause cannot be a bad setting, since the settings were parsed to list the devices.
         if resource.is_adapter()
             && let Err(error) = domain.open_interface(false, self.config)
         {
@@ -146,7 +146,7 @@ impl Search<'_> {
         Ok(())
     }
 
-    /// Notes why something cannot be used, unless that is a bad setting, which stops the search.
+    /// Records a rejection, unless the error is a bad setting, which stops the search.
     fn pass_over(
         &mut self,
         plugin: &Plugin,
@@ -172,7 +172,7 @@ impl Search<'_> {
         }
     }
 
-    /// A sentence for each setting that names something which is not here.
+    /// A warning for each setting that names a transport or a device which this host lacks.
     fn absences(&self, transports: &[&str]) -> Vec<String> {
         let absent = self.settings.transports.absent(transports).collect();
         let mut sentences = Vec::from_iter(absence("UCX_TLS", absent, transports));
@@ -189,7 +189,7 @@ impl Search<'_> {
         sentences
     }
 
-    /// A sentence on what `UCX_TLS` names that is among `transports`, but has no device in use.
+    /// A warning about the `transports` that `UCX_TLS` names but that have no device in use.
     fn unusable(&self, transports: &[&str]) -> Option<String> {
         let wanted = &self.settings.transports;
         let open: Vec<_> = self.found.resources.iter().map(|it| it.transport.as_str()).collect();

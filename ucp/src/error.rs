@@ -81,7 +81,7 @@ pub enum Error {
     /// A [`Pack`](crate::Pack) or [`Unpack`](crate::Unpack) panicked.
     #[error("a callback that packs or unpacks the data panicked")]
     CallbackPanicked,
-    /// A [parked](crate::mode::Parked) handle was shown to a worker other than its own.
+    /// A [parked](crate::mode::Parked) handle was used with a worker other than its own.
     #[error("the parked handle belongs to another worker")]
     WrongWorker,
     /// A worker was given a second driver.

@@ -88,8 +88,8 @@ impl ConnectionRequest {
         self.0.addresses.peer
     }
 
-    /// The [number](crate::WorkerBuilder::client_id) that the client's worker was given, if any.
-    /// It is the client's own word, and proves nothing.
+    /// The [id](crate::WorkerBuilder::client_id) of the client's worker, if it was given one. The
+    /// client reports this itself, so it is not authenticated.
     pub fn client_id(&self) -> Option<u64> {
         self.0.client_id
     }

@@ -9,8 +9,8 @@ use crate::mode::{Mode, Single};
 use crate::worker::Shared;
 use crate::{Endpoint, Result};
 
-/// Word that a peer's [`put_notify`](Endpoint::put_notify) has landed, for the handler that
-/// [`Worker::on_notice`](crate::Worker::on_notice) has set.
+/// A notification that a peer's [`put_notify`](Endpoint::put_notify) has landed. The handler of
+/// [`Worker::on_notice`](crate::Worker::on_notice) receives it.
 pub struct Notice<'a, M: Mode = Single> {
     pub(crate) shared: &'a Shared<M>,
     pub(crate) connection: ConnectionId,

@@ -26,13 +26,11 @@ thread_local! {
 pub(crate) struct Wire {
     /// The id, the word and the payload of each frame.
     pub frames: Vec<(u8, u64, Vec<u8>)>,
-    /// Whether sends find no room.
     pub is_full: bool,
-    /// Whether sends fail.
     pub is_broken: bool,
     /// The error with which gets fail. Otherwise they read this process's memory.
     pub get_error: Option<ucs::Error>,
-    /// The number of coming offers that are refused.
+    /// The number of upcoming calls of `accept` that fail.
     pub refusals: usize,
 }
 

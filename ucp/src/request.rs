@@ -15,7 +15,7 @@ use crate::raw::{Posted, Summary, Token};
 use crate::worker::Shared;
 use crate::{Error, Result};
 
-/// An operation that has been posted. It has the buffer `B` until it ends, and learns a `T`.
+/// A posted operation. It owns the buffer `B` until it ends, and its result includes a `T`.
 ///
 /// It is also a future, on any executor. Polling one progresses its worker, and it asks to be
 /// polled again until the worker has been idle for a millisecond; then it sleeps. With many at
@@ -81,7 +81,6 @@ enum State<M: Mode> {
 impl<M: Mode> State<M> {
     const TAKEN: Self = Self::Succeeded(Summary { word: 0, length: 0 });
 
-    /// Collects the result of a pending operation, if that has ended.
     #[inline(never)]
     fn collect(shared: &Shared<M>, op: OperationId) -> Option<Self> {
         match shared.peek() {
@@ -91,7 +90,6 @@ impl<M: Mode> State<M> {
         }
     }
 
-    /// Takes the error of an operation that has failed. A pending operation has none.
     #[inline(always)]
     fn take_error(&mut self) -> Option<Box<Error>> {
         cold_path();
@@ -114,7 +112,7 @@ impl<M: Mode> State<M> {
 pub struct Completed<B, T> {
     /// The buffer that it was given.
     pub buffer: B,
-    /// What it learned.
+    /// The operation's result, such as a receive's tag and length.
     pub info: T,
 }
 
@@ -128,7 +126,7 @@ pub struct Failure<B> {
 }
 
 impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
-    /// Has `post` post an operation on `buffer`, which the request keeps until the operation ends.
+    /// Posts an operation on `buffer` with `post`. The request keeps the buffer until that ends.
     #[inline(always)]
     pub(crate) fn post(
         shared: &Shared<M>,
@@ -146,7 +144,6 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
         Self { state: ManuallyDrop::new(state), buffer: Some(buffer), info }
     }
 
-    /// The request's worker, while the request is pending.
     pub(crate) fn worker(&self) -> Option<&Shared<M>> {
         let State::Pending(shared, _) = &*self.state else { return None };
         Some(shared)
@@ -244,7 +241,6 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
 }
 
 impl<M: Mode> Request<(), (), M> {
-    /// The request for an operation that has no buffer, and learns nothing.
     pub(crate) fn new(shared: &Shared<M>, posted: Result<Posted>) -> Self {
         Self::post(shared, (), drop, |()| posted)
     }
@@ -276,7 +272,7 @@ fn abandon<B: 'static, M: Mode>(shared: Shared<M>, op: OperationId, buffer: Opti
             }
             owner::collect(&mut engine, op);
         }
-        // The operation cannot be told, and may still use the buffer.
+        // The engine is borrowed, so the operation cannot be detached and may still use the buffer.
         Err(Error::Reentered) => mem::forget(buffer),
         Err(_) => {}
     }

@@ -1,7 +1,7 @@
-//! The wrapping of what programs carry between processes for us: addresses and keys.
+//! The envelope of the addresses and keys that programs carry between processes.
 //!
-//! Four bytes of magic, a version, the body's length, a checksum, and the body. The length is there
-//! because C programs pass these without one.
+//! It holds four bytes of magic, a version, the body's length, a checksum, and the body. The length
+//! is there because C programs pass addresses and keys without one.
 #![forbid(unsafe_code)]
 
 use serde::Serialize;
@@ -20,7 +20,7 @@ pub(crate) fn seal(magic: [u8; 4], value: &impl Serialize) -> ucs::Result<Vec<u8
     Ok([&magic[..], &VERSION.to_le_bytes(), &length.to_le_bytes(), &checksum, &body].concat())
 }
 
-/// The length of what starts with `header`, or only of that if it is not ours.
+/// The length of the envelope that starts with `header`, or of the header if the magic is wrong.
 pub(crate) fn whole_length(header: [u8; HEADER]) -> usize {
     match header {
         [b'U', b'C', b'R', _, _, _, l0, l1, ..] => {
@@ -30,7 +30,7 @@ pub(crate) fn whole_length(header: [u8; HEADER]) -> usize {
     }
 }
 
-/// The value, and the part of `bytes` that held it. Padding may follow that.
+/// Returns the value, and the part of `bytes` that held it. Padding may follow that part.
 pub(crate) fn unseal<T: DeserializeOwned>(
     magic: [u8; 4],
     bytes: &[u8],

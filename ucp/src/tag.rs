@@ -1,4 +1,4 @@
-//! Which tagged messages a receive accepts, and what it learns of the one that it gets.
+//! Tag filters, and the result of a tagged receive.
 #![forbid(unsafe_code)]
 
 /// The tags that a receive accepts. A plain `u64` converts to the filter for just that tag.

@@ -21,7 +21,7 @@ use crate::injected_bug::InjectedBug;
 /// The entries of each send and receive queue that are kept for acknowledgements.
 pub(crate) const RESERVED: usize = 3;
 
-/// The kind of a request, by the resources that it uses.
+/// The kind of a work request, by the resources that it uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
     /// A put, a get or an atomic uses a send queue slot.
@@ -40,7 +40,7 @@ pub(crate) struct TooManyCredits;
 #[derive(Clone, Debug)]
 pub(crate) struct Flow {
     depth: usize,
-    /// Ordinary requests, and acknowledgements, whose slots are not yet free.
+    /// The send queue slots in use by ordinary requests, and (below) by acknowledgements.
     requests: usize,
     acknowledgements: usize,
     /// The requests since the last signalled one.
@@ -75,7 +75,7 @@ impl Flow {
         Self { signal_every: self.signal_every.min(count), ..self }
     }
 
-    /// Whether a request may be posted now. An acknowledgement may only when one is due.
+    /// Whether a request may be posted now. An acknowledgement is admitted only when one is due.
     #[inline]
     pub(crate) fn admits(&self, class: Class) -> bool {
         let has_slot = self.requests < self.depth || InjectedBug::OneWindow.is_present();
@@ -92,7 +92,7 @@ impl Flow {
         }
     }
 
-    /// Counts a request that was [admitted](Self::admits), and gives the credits that it carries.
+    /// Counts an [admitted](Self::admits) request, and returns the credits to piggyback on it.
     #[inline]
     pub(crate) fn on_posted(&mut self, class: Class) -> u16 {
         match class {
@@ -113,13 +113,12 @@ impl Flow {
         class == Class::Acknowledgement || self.unsignalled >= self.signal_every
     }
 
-    /// Records that the latest request is signalled, for whatever reason.
     #[inline]
     pub(crate) fn on_signalled(&mut self) {
         self.unsignalled = 0;
     }
 
-    /// Whether a completion will come for all that is outstanding.
+    /// Whether the last request was signalled, so that its completion covers all outstanding ones.
     pub(crate) fn ends_in_signal(&self) -> bool {
         self.unsignalled == 0
     }
@@ -133,7 +132,6 @@ impl Flow {
         }
     }
 
-    /// Takes back the `credits` that a message or an acknowledgement has brought.
     #[inline]
     pub(crate) fn on_credits(&mut self, credits: u16) -> Result<(), TooManyCredits> {
         self.spent = self.spent.checked_sub(credits.into()).ok_or(TooManyCredits)?;

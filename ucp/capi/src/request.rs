@@ -1,5 +1,5 @@
-//! Requests and their pool. A request is a header of ours, followed by the program's bytes. The
-//! handle points to the program's bytes.
+//! Requests and their pool. A request is our header followed by the program's `request_size` bytes,
+//! to which the handle points.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
@@ -19,7 +19,7 @@ use crate::worker::Worker;
 
 /// The size of our header. It is rounded up to keep the program's bytes aligned as `malloc` would.
 pub(crate) const HEADER: usize = size_of::<Request>().next_multiple_of(16);
-/// The longest description of a request.
+/// The most bytes in the debug string of a request.
 pub(crate) const MAX_TEXT: usize = 64;
 
 /// How many threads are destroying a worker. While none is, `IS_DESTROYING` need not be read.
@@ -50,7 +50,6 @@ impl Request {
         this.wrapping_byte_add(HEADER).cast()
     }
 
-    /// Checks the argument `request`, and returns its header.
     #[inline(always)]
     unsafe fn from_handle(handle: *mut c_void) -> Result<*mut Self> {
         non_null(handle, "request").map(|()| Self::behind(handle))
@@ -124,8 +123,7 @@ pub(crate) fn callbacks_may_be_off() -> bool {
 
 #[inline(always)]
 pub(crate) fn callbacks_are_off() -> bool {
-    /// This is out of line because the compiler would otherwise look up the thread-local on every
-    /// call.
+    /// This is out of line, or the compiler would look up the thread-local on every call.
     #[cold]
     #[inline(never)]
     fn is_this_thread() -> bool {
@@ -195,8 +193,8 @@ impl Pool {
         (*request).callback.user_data = self.free.replace(request).cast();
     }
 
-    /// Quarantines a request before reuse. MPICH releases a request in its callback, and again
-    /// after the progress call has returned, so no other operation may have it by then.
+    /// Delays a request's reuse by 16 such releases. MPICH releases a request in its callback and
+    /// again after the progress call has returned, so no other operation may have it by then.
     unsafe fn give_later(&self, request: *mut Request) {
         (*request).is_released = true;
         let place = self

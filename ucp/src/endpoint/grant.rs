@@ -1,4 +1,4 @@
-//! Lending part of a guarded region to one peer.
+//! Granting one peer write access to part of a guarded region.
 #![forbid(unsafe_code)]
 
 use std::fmt;

@@ -14,7 +14,7 @@ use crate::{AtomicOperation, Datatype, DatatypeMut, RemoteKey, Request, Result, 
 /// progress for it to happen. Accesses may take effect in any order, unless a
 /// [fence](Self::fence) stands between them.
 impl<M: Mode> Endpoint<M> {
-    /// Takes in the [packed key](crate::Region::packed_key) of a region of the peer's.
+    /// Unpacks the [packed key](crate::Region::packed_key) of one of the peer's regions.
     ///
     /// It waits for the connection to come up, and perhaps for the peer's service thread. The peer
     /// need not progress.
@@ -38,9 +38,8 @@ impl<M: Mode> Endpoint<M> {
         )
     }
 
-    /// Puts `buffer` and, once all of it has landed, has the peer's
-    /// [handler](crate::Worker::on_notice) called with `notice`, in order with this endpoint's
-    /// messages. A put that fails or is refused brings no notice.
+    /// Puts `buffer`. Once it has landed, the peer's [handler](crate::Worker::on_notice) gets
+    /// `notice`, in order with this endpoint's messages. A failed or refused put sends none.
     pub fn put_notify<B: Datatype>(
         &self,
         buffer: B,
@@ -94,7 +93,7 @@ impl<M: Mode> Endpoint<M> {
         )
     }
 
-    /// Fills `buffer`, and waits for that.
+    /// Fills `buffer` from the peer's region, and waits for that to complete.
     #[inline]
     pub fn get_blocking(
         &self,
@@ -124,7 +123,7 @@ impl<M: Mode> Endpoint<M> {
         })
     }
 
-    /// Applies `operation` as [`Self::atomic`] does, and learns the word's earlier value.
+    /// Applies `operation` as [`Self::atomic`] does, and returns the word's earlier value.
     pub fn fetch_atomic<W: Word>(
         &self,
         operation: AtomicOperation<W>,

@@ -92,8 +92,8 @@ impl<M: Mode> Endpoint<M> {
         self.shared.block(deadline, post).map(drop)
     }
 
-    /// Tries the `fast` path, and else the `general` one. With that out of line, a request that is
-    /// complete at once stays in registers.
+    /// Tries `fast`, then `general`, which is out of line so that a done request stays in
+    /// registers.
     #[inline(always)]
     fn send<B: Datatype>(
         &self,

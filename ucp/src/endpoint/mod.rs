@@ -1,4 +1,4 @@
-//! The endpoint: the way to one other worker.
+//! The endpoint.
 
 mod grant;
 mod memory;
@@ -19,7 +19,7 @@ use crate::report::EndpointReport;
 use crate::worker::Shared;
 use crate::{Datatype, Error, Request, Result};
 
-/// The way from a worker to one peer.
+/// A connection from a worker to one peer.
 ///
 /// A send that has completed will arrive with no further progress here, as long as the endpoint is
 /// open. If the peer dies, each pending operation fails, and so does each later one once a
@@ -87,9 +87,9 @@ impl<M: Mode> Endpoint<M> {
         Request::new(&self.shared, unsafe { raw::peer_closed(self, Options::new()) })
     }
 
-    /// Has `handler` called once, in a progress, if the connection fails or has failed: after what
-    /// had arrived is delivered and the pending operations have ended. It replaces any earlier
-    /// handler, and is dropped uncalled when this side closes.
+    /// Calls `handler` once, in a progress, if the connection fails or has failed. The call comes
+    /// after the received data is delivered and the pending operations have ended. The handler
+    /// replaces any earlier one, and is dropped uncalled when this side closes.
     pub fn on_failure(&self, handler: impl FnOnce(Error) + Fits<M> + 'static) -> Result<()> {
         self.shared.engine()?.set_failure_handler(self.id, Box::new(handler));
         Ok(())
@@ -98,8 +98,8 @@ impl<M: Mode> Endpoint<M> {
 
 /// Queries.
 impl<M: Mode> Endpoint<M> {
-    /// A number for its connection, unique in the process. A reply endpoint, or one from
-    /// [`Worker::ready_streams`](crate::Worker::ready_streams), has the same as the program's own.
+    /// The id of the connection, unique in the process. It is the same for the program's endpoint,
+    /// a reply endpoint, and one from [`Worker::ready_streams`](crate::Worker::ready_streams).
     pub fn id(&self) -> u64 {
         self.serial
     }
@@ -109,8 +109,8 @@ impl<M: Mode> Endpoint<M> {
         self.shared.peek()?.status(self.id)
     }
 
-    /// This side's socket address and the peer's, if it was accepted, or was dialled and has come
-    /// up. It does not wait.
+    /// The local and the peer's socket address, if the endpoint was accepted, or was dialled and
+    /// has come up. This does not wait.
     pub fn socket_addresses(&self) -> Result<Option<(SocketAddr, SocketAddr)>> {
         Ok(self.shared.engine()?.socket_addresses(self.id))
     }
@@ -121,7 +121,7 @@ impl<M: Mode> Endpoint<M> {
         Ok(self.shared.wired_up(self.id)?.report(self.id))
     }
 
-    /// What it has done so far.
+    /// The endpoint's counters.
     pub fn counters(&self) -> Result<EndpointCounters> {
         Ok(stats::endpoint_counters(&*self.shared.peek()?, self.id))
     }
@@ -154,7 +154,7 @@ impl<M: Mode> Endpoint<M> {
         }
     }
 
-    /// Has `post` post a send of `buffer`, with options that suit the buffer.
+    /// Posts a send of `buffer` with `post`, and marks it volatile if the buffer is.
     #[inline(always)]
     fn post_send<B: Datatype>(
         &self,

@@ -16,8 +16,8 @@ use crate::{Datatype, DatatypeMut, Request, Result};
 /// a count of zero; if the connection has failed instead, they fail. Dropping the endpoint cancels
 /// its receives and discards what is unread.
 ///
-/// An endpoint finds what the peer sent before it was made. If the peer's worker has gone by then,
-/// that holds only once a progress has seen it go; otherwise the bytes are in
+/// A new endpoint receives what the peer sent before the endpoint existed. If the peer's worker has
+/// gone and no progress has noticed yet, those bytes are instead in
 /// [`Worker::ready_streams`](crate::Worker::ready_streams).
 impl<M: Mode> Endpoint<M> {
     /// Sends `buffer`. It does not wait for a receive.
@@ -47,7 +47,7 @@ impl<M: Mode> Endpoint<M> {
         self.shared.block(deadline, post).map(drop)
     }
 
-    /// Receives the bytes that are here, or else the next to come, and learns their count.
+    /// Receives the available bytes, or waits for some. The request returns their count.
     #[inline]
     pub fn stream_receive<B: DatatypeMut>(&self, buffer: B) -> Request<B, usize, M> {
         self.receive(buffer, false)
@@ -84,8 +84,8 @@ impl<M: Mode> Endpoint<M> {
         self.receive_blocking(buffer, true, deadline)
     }
 
-    /// Takes the oldest bytes in the memory that they were first stored in, with no further copy.
-    /// It gives `None` if a receive would have to wait, and no bytes at the end of the stream.
+    /// Takes the oldest chunk of the stream in its internal buffer, with no further copy. Returns
+    /// `None` if a receive would have to wait, and an empty vector at the end of the stream.
     pub fn stream_take(&self) -> Result<Option<Vec<u8>>> {
         stream::take_chunk(&mut *self.shared.engine()?, self.id)
     }

@@ -32,7 +32,7 @@ impl Source {
         Self(Data::gathered(spans.into_iter().map(|span| span.cast_mut())))
     }
 
-    /// Bytes that `data` makes.
+    /// The bytes that `data` packs.
     pub fn packed(data: impl Pack + 'static) -> Self {
         Self(Data::Pack(Callbacks::new(data.size(), data)))
     }
@@ -75,12 +75,12 @@ impl Sink {
         Self(Data::gathered(spans.into_iter()))
     }
 
-    /// Bytes that `data` takes.
+    /// A sink that passes the bytes to `data` to unpack.
     pub fn unpacked(data: impl Unpack + 'static) -> Self {
         Self(Data::Unpack(Callbacks::new(data.size(), data)))
     }
 
-    /// Receives `bytes` that the caller has, as a message would be.
+    /// Writes `bytes` into the sink, as if they were a received message.
     ///
     /// # Safety
     /// Its memory must be writable, and the [`Packed`](crate::Packed) that made it, if any, alive.

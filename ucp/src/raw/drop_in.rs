@@ -41,8 +41,8 @@ pub unsafe fn close(mut endpoint: Endpoint, options: Options) -> Result<Posted> 
     endpoint.begin_close(ClosePolicy::LeaveUnmatched, options)
 }
 
-/// Takes in a key, as [`Endpoint::unpack_key`] does, whatever the peer is doing. If the peer has yet
-/// to answer, the operations that use the key wait for that.
+/// Unpacks a key as [`Endpoint::unpack_key`] does, but waits only briefly for the peer. If the peer
+/// has yet to answer, the operations that use the key wait for it.
 pub fn unpack_key(endpoint: &Endpoint, packed: &[u8]) -> Result<RemoteKey> {
     let (packed, mut engine) = (PackedKey::from_bytes(packed)?, endpoint.shared.engine()?);
     rma::await_briefly(&mut engine, endpoint.id, Wait::Connection);
@@ -51,7 +51,7 @@ pub fn unpack_key(endpoint: &Endpoint, packed: &[u8]) -> Result<RemoteKey> {
     Ok(key)
 }
 
-/// Gives the owner of a key that is not yet ready a moment to answer.
+/// Waits briefly for the owner of an unresolved key to answer.
 pub fn resolve(endpoint: &Endpoint, key: &RemoteKey) -> Result<()> {
     let mut engine = endpoint.shared.engine()?;
     rma::await_briefly(&mut engine, endpoint.id, Wait::Key(&key.0));
@@ -63,7 +63,7 @@ pub fn is_resolved(key: &RemoteKey) -> bool {
     key.0.routes.get().is_some()
 }
 
-/// What is the same for two keys if they lead over one connection to one region.
+/// The ids of the key's connection and region, by which two keys can be compared.
 pub fn identity(key: &RemoteKey) -> (u64, u64) {
     (key.0.connection, key.0.region)
 }
@@ -76,7 +76,7 @@ pub fn report(endpoint: &Endpoint) -> Result<Option<EndpointReport>> {
     engine.expected_report(endpoint.id)
 }
 
-/// Has the callback of `options` called with `summary` in the next progress.
+/// Calls the callback of `options` with `summary` in the next progress.
 ///
 /// # Safety
 /// The callback must be safe to call.
@@ -88,7 +88,7 @@ pub unsafe fn complete_later(
     worker.shared.engine().map(|mut engine| engine.call_back_later(options, summary))
 }
 
-/// Whether the endpoint has failed with no operation of the program's lost.
+/// Whether the connection has ended without losing anything that the program sent.
 pub fn has_failed_idle(endpoint: &Endpoint) -> bool {
     endpoint.shared.peek().is_ok_and(|engine| engine.has_ended_without_loss(endpoint.id))
 }

@@ -1,4 +1,4 @@
-//! The commonest case of the commonest operations, for a layer that has costs of its own to save.
+//! The fast paths of the commonest operations, for a layer such as the C library to call directly.
 //!
 //! Each function either does what its general form would, or does nothing. None panics, and none
 //! reports an error: the caller tries the general form next, which does.
@@ -9,28 +9,28 @@ use crate::engine::proto::{eager, tag};
 use crate::mode::Mode;
 use crate::{Endpoint, TagFilter, Worker};
 
-/// Completes a [`tag_send`](super::tag_send), and says so.
+/// Tries to complete a [`tag_send`](super::tag_send) at once. Returns whether it did.
 #[inline(always)]
 pub fn tag_send<M: Mode>(endpoint: &Endpoint<M>, bytes: &[u8], tag: u64) -> bool {
     let Some(mut engine) = endpoint.shared.try_engine() else { return false };
     eager::try_send_tag_short(&mut engine, endpoint.id, tag, bytes)
 }
 
-/// Completes an [`am_send`](super::am_send) without a header, and says so.
+/// Tries to complete an [`am_send`](super::am_send) with no header. Returns whether it did.
 #[inline(always)]
 pub fn am_send<M: Mode>(endpoint: &Endpoint<M>, id: u16, bytes: &[u8]) -> bool {
     let Some(mut engine) = endpoint.shared.try_engine() else { return false };
     eager::try_send_am_short(&mut engine, endpoint.id, id, bytes)
 }
 
-/// Completes a [`stream_send`](super::stream_send), and says so.
+/// Tries to complete a [`stream_send`](super::stream_send) at once. Returns whether it did.
 #[inline(always)]
 pub fn stream_send<M: Mode>(endpoint: &Endpoint<M>, bytes: &[u8]) -> bool {
     let Some(mut engine) = endpoint.shared.try_engine() else { return false };
     stream::try_send_short(&mut engine, endpoint.id, bytes)
 }
 
-/// Posts a [`tag_receive`](super::tag_receive) that must wait.
+/// Tries to post a [`tag_receive`](super::tag_receive) for which no message is waiting.
 ///
 /// # Safety
 /// The [contract](super#safety) of raw operations. The pointer must not be null.
@@ -45,7 +45,7 @@ pub unsafe fn tag_receive<M: Mode>(
     unsafe { tag::try_post(&mut *worker.shared.try_engine()?, buffer, filter, options.callback) }
 }
 
-/// Posts a [`stream_receive`](super::stream_receive) that must wait.
+/// Tries to post a [`stream_receive`](super::stream_receive) for which no data is waiting.
 ///
 /// # Safety
 /// As for [`tag_receive`].

@@ -117,7 +117,7 @@ pub unsafe fn am_send<M: Mode>(
     unsafe { eager::send(engine, endpoint.id, header, source.0, options) }
 }
 
-/// Sends an active message in a `manner` of the caller's choice.
+/// Sends an active message with the caller's choice of protocol and reply flag.
 ///
 /// # Safety
 /// The [module's](self#safety) contract.
@@ -346,8 +346,8 @@ pub fn run_callbacks<M: Mode>(worker: &Worker<M>) {
     worker.shared.run_upcalls();
 }
 
-/// The bytes of an address or a packed key that was passed without its length. If it is neither,
-/// they are enough for the error that says so.
+/// Returns the bytes of an address or a packed key that was passed without its length. For anything
+/// else it returns only 12 bytes, which are enough to report the error.
 ///
 /// # Safety
 /// `start` must point to the whole of one of those, or to 12 bytes that do not begin with `UCR`.
@@ -388,7 +388,7 @@ pub fn forget<M: Mode>(worker: &Worker<M>, token: Token) -> Result<()> {
     worker.shared.engine().map(|mut engine| owner::detach(&mut engine, token.0, None))
 }
 
-/// Opens the caller's own memory to peers.
+/// Registers the caller's own memory for access by peers.
 ///
 /// # Safety
 /// `length` bytes at `pointer` must stay readable and writable until the region is dropped and each

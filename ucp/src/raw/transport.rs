@@ -5,8 +5,8 @@ use crate::engine::proto::rma;
 use crate::mode::Mode;
 use crate::{Endpoint, RemoteKey, Result};
 
-/// Lends `action` the endpoint's message lane or, with a key, the first lane that serves that
-/// natively. It is for measuring a transport by itself.
+/// Passes `action` the endpoint's message lane or, with a key, the first lane that can use the key
+/// natively. This is for measuring a transport by itself.
 ///
 /// # Safety
 /// The worker must have nothing under way on that interface, and the peer must be doing the same.

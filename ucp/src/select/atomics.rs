@@ -1,7 +1,7 @@
-//! Who carries out atomic operations on a context's memory.
+//! Whether the processor or a device carries out atomic operations on a context's memory.
 //!
-//! An adapter's are not atomic against the processor's, or against another adapter's, unless it
-//! says so. So the owner of the memory chooses one way, and its address tells every peer.
+//! An adapter's atomics are not atomic with respect to the processor's or another adapter's, unless
+//! it says so. So the memory's owner chooses one kind, and its address tells every peer.
 
 use serde::{Deserialize, Serialize};
 use uct::{Features, Reach};
@@ -12,7 +12,7 @@ use crate::settings::AtomicMode;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Atomics {
-    /// The processor, and whatever agrees with it.
+    /// The processor, and any device whose atomics are coherent with it.
     #[default]
     Coherent,
     /// The processor alone, directly or for a peer that asks by message.
@@ -42,7 +42,7 @@ impl Atomics {
         }
     }
 
-    /// Whether a lane that ends at the owner's `interface` may do them.
+    /// Whether a lane that ends at the owner's `interface` may carry out atomic operations.
     pub(crate) fn allows(self, interface: usize, lane: &InterfaceAttributes) -> bool {
         match self {
             Self::Coherent => lane.has(Features::COHERENT_ATOMICS),
@@ -53,7 +53,7 @@ impl Atomics {
         }
     }
 
-    /// The error for one that would have to be done by the processor of a [`Self::Device`] owner.
+    /// The error for an atomic operation that cannot go through its owner's [`Self::Device`].
     pub(crate) fn refusal() -> ucs::Error {
         ucs::error!(
             Unsupported,

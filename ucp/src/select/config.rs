@@ -14,7 +14,6 @@ use crate::address::{Identity, InterfaceAttributes};
 use crate::report::{self, Path};
 use crate::settings::Settings;
 
-/// The configurations that a context's endpoints are using.
 #[derive(Default)]
 pub(crate) struct EndpointConfigs(Mutex<Vec<Weak<EndpointConfig>>>);
 
@@ -76,10 +75,9 @@ pub(crate) struct EndpointConfig {
     pub sends: SendTables,
     /// For each lane, the size from which data with a known destination is sent in place.
     pub zero_copy_from: Vec<usize>,
-    /// Contiguous messages below this size are short, and gain nothing from being batched. On a
-    /// network lane, where a burst shares one system call, that is none.
+    /// Short messages below this size are never batched. This is zero on a network lane, where a
+    /// burst shares one system call.
     pub unbatched_below: usize,
-    /// Contiguous messages below this size are short.
     pub short_below: usize,
     /// Contiguous messages below this size are one copied frame.
     pub copied_below: usize,
@@ -133,13 +131,11 @@ impl EndpointConfig {
         }
     }
 
-    /// The lane that has `role`.
     pub(crate) fn lane(&self, role: Role) -> Option<usize> {
         self.roles[role as usize]
     }
 }
 
-/// Reports.
 impl EndpointConfig {
     pub(crate) fn describe_lane(&self, index: usize, peer_device: &str) -> report::Lane {
         let LaneConfig { transport, device, .. } = &self.lanes[index];

@@ -1,4 +1,4 @@
-//! Made-up workers and devices, for the tests of selection.
+//! Fake workers and devices, for the tests of selection.
 
 use ucs::config::Config;
 use uct::socket::DeviceAddress;

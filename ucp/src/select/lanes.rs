@@ -1,5 +1,4 @@
-//! Lane selection: a pure function from two addresses to lanes, with a reason for every device
-//! that gets none.
+//! Lane selection: a pure function from two workers' interfaces to lanes and rejection reasons.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -79,7 +78,7 @@ impl fmt::Display for Role {
     }
 }
 
-/// A interface of ours and one of the peer's, by their places in the addresses.
+/// A local interface and a remote one, as indices into each worker's list of interfaces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct InterfacePair {
     pub local: usize,
@@ -118,7 +117,6 @@ impl LanePlan {
     }
 }
 
-/// The facts that selection works from.
 pub(crate) struct Selector<'a> {
     pub local: &'a Identity,
     pub remote: &'a Identity,
@@ -126,7 +124,7 @@ pub(crate) struct Selector<'a> {
     pub is_local_socket: bool,
     pub expected_endpoints: usize,
     pub max_rails: usize,
-    /// Why a pair is out for a reason that the addresses do not show.
+    /// Rejects a pair, with a reason, on grounds that the addresses do not show.
     pub veto: &'a dyn Fn(InterfacePair) -> Option<String>,
 }
 
@@ -137,7 +135,7 @@ impl Selector<'_> {
         let features =
             crate::Features::from_bits_truncate(self.local.features | self.remote.features);
 
-        // A device's atomics have one possible lane, which no other may stand in the way of.
+        // Device atomics have one possible lane, so drop the pairs that conflict with that lane.
         let is_reserved = |pair: &&InterfacePair| {
             self.has_device_atomics() && self.can_serve(Role::Atomics, **pair)
         };
@@ -151,7 +149,7 @@ impl Selector<'_> {
                     && self.is_worth_adding(role, pair, &plan)
                     && plan.lanes.iter().all(|&lane| fit(lane, pair))
             });
-            // Of equals the earliest wins, and a lane that is already there before that.
+            // A tie goes to a lane that is already in the plan, and then to the earliest pair.
             let rank = |a: &InterfacePair, b: &InterfacePair| {
                 self.compare(role, *a, *b).then(plan.lanes.contains(a).cmp(&plan.lanes.contains(b)))
             };
@@ -177,7 +175,7 @@ impl Selector<'_> {
     fn can_serve(&self, role: Role, pair: InterfacePair) -> bool {
         let lane = self.attributes(pair);
         let suits_both = match (self.local.atomics, self.remote.atomics) {
-            // The other side then does not use the lane for its own memory.
+            // Only the device's owner decides: the other side does not use it for its own memory.
             (ours @ Atomics::Device(_), Atomics::Coherent | Atomics::Processor) => {
                 ours.allows(pair.local, &lane)
             }
@@ -189,8 +187,8 @@ impl Selector<'_> {
         role.is_served_by(&lane) && (role != Role::Atomics || suits_both)
     }
 
-    /// Beside a message lane within the host, or one that scales, a network lane that does not
-    /// would cost what the first was chosen to save. Only a device's atomics have no other way.
+    /// Rejects a network lane if the message lane is intra-host, or if that scales and the new lane
+    /// does not, since this would undo the saving. The lane for device atomics is always accepted.
     fn is_worth_adding(&self, role: Role, pair: InterfacePair, plan: &LanePlan) -> bool {
         let Some(first) = plan.lanes.first().map(|&first| self.attributes(first)) else {
             return true;
@@ -209,14 +207,13 @@ impl Selector<'_> {
         !(1..self.expected_endpoints).contains(&lane.max_endpoints)
     }
 
-    /// The pairs of interfaces that can be connected.
     pub(crate) fn usable(&self) -> impl Iterator<Item = InterfacePair> {
         let pairs = (0..self.local.interfaces.len()).flat_map(|local| self.pairs_of(local));
         pairs.filter(|&pair| self.check(pair).is_ok())
     }
 
-    /// Another rail must be a wire of its own, of the same transport, and worth the trouble. Within
-    /// one network, or through a router, two devices may well be one path.
+    /// Picks a further rail: a separate link of the same transport, with enough bandwidth. Devices
+    /// in one network namespace, or behind a router, are skipped because they may share one path.
     fn next_rail(&self, plan: &LanePlan, usable: &[InterfacePair]) -> Option<InterfacePair> {
         let first = plan.lanes[plan.rails().next()?];
         let is_rail = |&pair: &InterfacePair| {
@@ -234,7 +231,7 @@ impl Selector<'_> {
         candidates.rev().max_by(|&a, &b| self.compare(Role::BulkMessages, a, b))
     }
 
-    /// Whether a plan that the peer made holds together. Its lanes still need [`Self::check`].
+    /// Whether the peer's plan is self-consistent. Its lanes still need [`Self::check`].
     pub(crate) fn is_coherent(&self, plan: &LanePlan) -> bool {
         let exists = |lane: &InterfacePair| {
             lane.local < self.local.interfaces.len()
@@ -291,7 +288,7 @@ impl Selector<'_> {
         }
     }
 
-    /// Why each of our interfaces that has no lane in `plan` has none.
+    /// The reason for each local interface that has no lane in `plan`.
     pub(crate) fn explain(&self, plan: &LanePlan) -> Vec<Rejection> {
         let interfaces = self.local.interfaces.iter().enumerate();
         let unused =
@@ -338,8 +335,8 @@ impl Selector<'_> {
             .then(first.bandwidth.total_cmp(&second.bandwidth))
     }
 
-    /// Whether no router stands between them. The same address on two hosts is no neighbour: it is
-    /// a private bridge on each.
+    /// Whether the two interfaces reach each other without a router. Equal IP addresses on two
+    /// hosts do not count, since they belong to a private bridge on each.
     fn is_adjacent(&self, pair: InterfacePair) -> bool {
         let (ours, theirs) = self.interfaces(pair);
         let is_one_network = self.local.location.shares_network(&self.remote.location);
@@ -368,7 +365,7 @@ impl Selector<'_> {
     }
 }
 
-/// An interface has one endpoint for each connection, so two lanes never share a interface.
+/// Whether two lanes can coexist: an interface has only one endpoint for each connection.
 fn fit(a: InterfacePair, b: InterfacePair) -> bool {
     (a.local == b.local) == (a.remote == b.remote)
 }

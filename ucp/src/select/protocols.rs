@@ -16,10 +16,10 @@ const COPY: f64 = 1.0 / 10e9;
 /// The share of eager messages that are assumed to find no receive, and so to be copied once more.
 const UNEXPECTED: f64 = 0.25;
 
-/// A larger message is a rendezvous whatever the costs say, since the receiver may have to hold an eager one.
+/// The largest eager message, unless `UCX_RNDV_THRESH` is set. The receiver may have to keep one.
 const MAX_EAGER: usize = 1 << 20;
 
-// Our own processor time, in seconds.
+// The library's own CPU overheads, in seconds. `LENDING` is that of a zero-copy send.
 const PACKING: f64 = 10e-9;
 const FRAGMENT: f64 = 30e-9;
 const LENDING: f64 = 200e-9;
@@ -102,14 +102,14 @@ impl fmt::Display for Protocol {
 pub(crate) struct Table<P = Protocol>(Vec<(usize, P)>);
 
 impl<P: Copy + PartialEq> Table<P> {
-    /// Tabulates `choose`, whose answer may change only after the sizes in `lasts`.
+    /// Tabulates `choose`, whose answer may change only just above one of the sizes in `lasts`.
     pub(super) fn from_fn(mut lasts: Vec<usize>, choose: impl Fn(usize) -> P) -> Self {
         lasts.push(usize::MAX);
         lasts.sort_unstable();
         lasts.dedup();
         let (mut ranges, mut first) = (Vec::<(usize, P)>::new(), 0);
         for last in lasts {
-            // No message has the size that stands for `inf`.
+            // A threshold of `inf` is `usize::MAX`, so that size must not be sampled.
             let protocol = choose(usize::midpoint(first, last).min(usize::MAX - 1));
             ranges.pop_if(|(_, previous)| *previous == protocol);
             ranges.push((last, protocol));
@@ -130,7 +130,7 @@ impl<P: Copy + PartialEq> Table<P> {
 }
 
 impl Table {
-    /// The first size that none of `protocols` takes.
+    /// The smallest size whose protocol is not one of `protocols`.
     pub(crate) fn end_of(&self, protocols: &[Protocol]) -> usize {
         let other = self.ranges().find(|(_, protocol)| !protocols.contains(protocol));
         other.map_or(usize::MAX, |(sizes, _)| *sizes.start())
@@ -153,8 +153,8 @@ impl Table {
     }
 }
 
-/// A user's threshold rules its protocol out below that size, and those of a lower rank out from
-/// there on. If that leaves nothing, the thresholds are ignored.
+/// Picks the cheapest candidate. A user's threshold excludes its protocol below that size, and
+/// lower-ranked protocols from that size up. If no candidate is left, the thresholds are ignored.
 fn best(candidates: &[Candidate], size: usize) -> Protocol {
     let possible = || candidates.iter().filter(move |candidate| size <= candidate.limit);
     let forced =
@@ -185,7 +185,6 @@ impl Candidate {
     }
 }
 
-/// What the tables of a connection are made from.
 pub(super) struct Model<'a> {
     pub settings: &'a Settings,
     pub is_same_host: bool,
@@ -194,7 +193,7 @@ pub(super) struct Model<'a> {
 }
 
 impl Model<'_> {
-    /// The table for bytes on `lane` whose destination is known already.
+    /// The table for data that needs no matching: streams, emulated RMA, and matched rendezvous.
     pub(super) fn transfers(&self, lane: &InterfaceAttributes) -> Table {
         Table::cheapest(&self.eager(lane))
     }
@@ -252,8 +251,8 @@ impl Model<'_> {
     }
 
     fn eager(&self, lane: &InterfaceAttributes) -> Vec<Candidate> {
-        // Where a transport can only copy, the sender's copy is the transfer itself. A worker that
-        // sends to itself also makes the receiver's, which two processors would overlap.
+        // Count the extra copies. Without `GATHER`, the sender's copy is the transfer itself. A
+        // send to the same worker adds the receiver's copy, which no second CPU overlaps.
         let copies = u8::from(lane.has(Features::GATHER)) + u8::from(lane.reaches(Reach::Worker));
         let short = Candidate {
             protocol: Protocol::Short,

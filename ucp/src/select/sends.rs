@@ -1,12 +1,11 @@
 //! The protocol of a tagged or active message, by kind of memory, datatype, mode and size.
 //!
-//! The [cost model](super::protocols) says what is cheapest. The rows here add what a caller or a
-//! peer demands, so that a send makes one lookup and overrides nothing.
+//! The [cost model](super::protocols) gives the cheapest protocol. These tables add what the caller
+//! or the peer demands, so that a send needs only one lookup.
 
 use super::Protocol;
 use super::protocols::Table;
 
-/// Where the data of a message lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum MemoryKind {
     Host,
@@ -14,7 +13,6 @@ pub(crate) enum MemoryKind {
     Mappable,
 }
 
-/// The shape of a message's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum DatatypeClass {
     /// One buffer, or several that are large enough to use in place.
@@ -34,7 +32,7 @@ pub(crate) enum SendMode {
     Rendezvous,
     /// The peer has asked that the data stay here until the message is matched.
     Throttled,
-    /// Both of the last two apply.
+    /// Both `Rendezvous` and `Throttled` apply.
     ThrottledRendezvous,
 }
 
@@ -52,7 +50,6 @@ pub(crate) enum SendProtocol {
     Rendezvous(RndvVariant),
 }
 
-/// How the data of a rendezvous reaches the receiver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum RndvVariant {
     /// The sender sends the data in frames after the RTR.
@@ -115,7 +112,7 @@ impl Costs<'_> {
     }
 }
 
-/// A row of protocols by size for each [`SendKey`].
+/// A table of protocols by size for each [`SendKey`].
 #[derive(Debug)]
 pub(crate) struct SendTables(pub [[[Table<SendProtocol>; 5]; 3]; 2]);
 

@@ -1,4 +1,4 @@
-//! The choices for a new worker.
+//! Building a worker.
 
 #![forbid(unsafe_code)]
 
@@ -6,7 +6,7 @@ use super::{SerializedWorker, Worker};
 use crate::mode::Multi;
 use crate::{Context, Result};
 
-/// The choices for a new [`Worker`]. The last is its [mode](crate::mode).
+/// Options for a new [`Worker`]. The call that builds the worker chooses its [mode](crate::mode).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct WorkerBuilder {
@@ -21,19 +21,19 @@ impl Context {
         self.worker_builder().single()
     }
 
-    /// The way to a worker with a name, a client id, or another thread [mode](crate::mode).
+    /// Starts to build a worker with a name, a client id, or another thread [mode](crate::mode).
     pub fn worker_builder(&self) -> WorkerBuilder {
         WorkerBuilder { context: self.clone(), name: None, client_id: None }
     }
 }
 
 impl WorkerBuilder {
-    /// Names it in its counters, in place of `host:pid`.
+    /// Sets the name that the worker's counters show, in place of `host:pid`.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// Gives it a number to show to the listeners that it [dials](Worker::dial).
+    /// Sets the id that the worker sends to the listeners that it [dials](Worker::dial).
     pub fn client_id(self, client_id: u64) -> Self {
         Self { client_id: Some(client_id), ..self }
     }
@@ -43,7 +43,7 @@ impl WorkerBuilder {
         Worker::new(self)
     }
 
-    /// Makes a worker that threads take turns with.
+    /// Makes a worker that any thread may use, one at a time.
     pub fn serialized(self) -> Result<SerializedWorker> {
         Worker::new(self).map(SerializedWorker::new)
     }

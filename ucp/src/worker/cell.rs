@@ -1,9 +1,9 @@
 //! Exclusive access to the engine: a `RefCell` behind the mode's lock, which also knows whether
 //! anyone is asleep on the engine.
 //!
-//! A sleeper has armed the engine, and any later change may undo that or end what it waits for. So
-//! the next borrower wakes it. That costs the fast path nothing: the flag that says "asleep" is the
-//! one that says "borrowed".
+//! A sleeper has armed the engine, and any later change may disarm it or end the awaited operation.
+//! So the next borrower wakes the sleeper. The fast path pays nothing for this, since one state
+//! byte holds both "armed" and "borrowed".
 
 use std::cell::{Cell, UnsafeCell};
 use std::mem::ManuallyDrop;
@@ -45,13 +45,13 @@ impl<L: Lock> EngineCell<L> {
         }
     }
 
-    /// Takes the lock alone, which also guards the rest of what a worker's handles share.
+    /// Takes the lock without borrowing the engine. The lock also guards the worker's other state.
     #[inline(always)]
     pub(super) fn lock(&self) -> Result<L::Guard<'_>> {
         if self.process.is_current() { Ok(self.lock.acquire()) } else { Err(Error::Forked) }
     }
 
-    /// The engine, for a call that may change anything.
+    /// Borrows the engine and wakes any sleepers.
     #[inline(always)]
     pub(super) fn borrow(&self) -> Result<Guard<'_, L>> {
         let lock = self.lock()?;
@@ -62,7 +62,7 @@ impl<L: Lock> EngineCell<L> {
         Ok(Guard { cell: self, after: State::Free, _lock: lock })
     }
 
-    /// The engine, if it is free and nobody sleeps on it.
+    /// Borrows the engine if it is free and has no sleepers.
     #[inline(always)]
     pub(super) fn try_borrow(&self) -> Option<Guard<'_, L>> {
         let lock = self.process.is_current().then(|| self.lock.acquire())?;
@@ -73,8 +73,8 @@ impl<L: Lock> EngineCell<L> {
         Some(Guard { cell: self, after: State::Free, _lock: lock })
     }
 
-    /// The engine, for a call that leaves the transports alone and ends no operation, or that
-    /// wakes the sleepers by itself.
+    /// Borrows the engine and wakes nobody. The caller must wake the sleepers itself if it uses a
+    /// transport or ends an operation.
     #[inline(always)]
     pub(super) fn borrow_quietly(&self) -> Result<Guard<'_, L>> {
         let lock = self.lock()?;
@@ -106,13 +106,13 @@ impl<L> Drop for EngineCell<L> {
 
 pub(crate) struct Guard<'a, L: Lock> {
     cell: &'a EngineCell<L>,
-    /// The state to leave behind.
+    /// The state that dropping the guard restores.
     after: State,
     _lock: L::Guard<'a>,
 }
 
 impl<L: Lock> Guard<'_, L> {
-    /// Lets go of the engine, but not of the lock, to run `code`.
+    /// Releases the engine, but keeps the lock, while `code` runs.
     #[inline(always)]
     pub(super) fn suspend<R>(&mut self, code: impl FnOnce() -> R) -> R {
         struct Resume<'a>(&'a Cell<State>);
@@ -127,7 +127,7 @@ impl<L: Lock> Guard<'_, L> {
         code()
     }
 
-    /// Whether the code that ran while it was suspended has forked, and this is the child.
+    /// Whether this process is the child of a fork made during [`Self::suspend`].
     #[inline(always)]
     pub(super) fn is_forked(&self) -> bool {
         !self.cell.process.is_current()
@@ -142,7 +142,7 @@ impl<L: Lock> Guard<'_, L> {
         self.after = State::Free;
     }
 
-    /// Arms the engine and, unless it has work, has `waker` woken by the next change to it.
+    /// Arms the engine and, unless it has work, registers `waker` for the next change to it.
     pub(super) fn arm_for(&mut self, sleeper: Sleeper, waker: &Waker) -> Result<bool> {
         let is_armed = progress::arm(self);
         if is_armed == Ok(true) {

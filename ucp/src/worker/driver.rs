@@ -18,12 +18,11 @@ const ROUNDS: usize = 32;
 /// The one task that progresses a worker. Once it is dropped, futures progress the worker again.
 pub(crate) struct Driver<M: Mode>(Shared<M>);
 
-/// What a driver should do after a run.
 pub(crate) enum Next {
     Yield,
-    /// Wait for its event set. A call on the worker also wakes it.
+    /// The driver waits for its event set. A call on the worker also wakes it.
     Sleep,
-    /// The worker has been dropped.
+    /// The driver stops, because the worker has been dropped.
     Stop,
 }
 

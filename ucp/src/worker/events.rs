@@ -1,4 +1,4 @@
-//! What a protocol on top of a worker needs in order to wait: triggers and timers.
+//! Triggers and timers, for protocols that are built on top of a worker.
 
 #![forbid(unsafe_code)]
 
@@ -20,25 +20,25 @@ pub struct Trigger<M: Mode = Single> {
     op: OperationId,
 }
 
-/// A call that [`Worker::call_at`] has arranged. Dropping it withdraws the call, unless the worker
-/// has already found that to be due.
+/// A call that [`Worker::call_at`] has scheduled. Dropping this cancels the call, unless the worker
+/// has already found it due.
 #[must_use = "dropping it withdraws the call"]
 pub struct Timer<M: Mode = Single> {
     shared: Shared<M>,
     id: TimerId,
 }
 
-/// Events of the program's own.
+/// User-defined events.
 impl<M: Mode> Worker<M> {
-    /// A request that completes when its trigger is dropped, by a handler for example. So whatever
-    /// handlers bring about can be waited for, and awaited, like an operation.
+    /// Makes a request that completes when its trigger is dropped, for example by a handler. The
+    /// program can then wait for a handler's work as it waits for an operation.
     pub fn trigger(&self) -> Result<(Trigger<M>, Request<(), (), M>)> {
         let op = watch::trigger(&mut *self.shared.peek()?)?;
         let request = Request::new(&self.shared, Ok(Posted::Pending(Token(op))));
         Ok((Trigger { shared: self.shared.clone(), op }, request))
     }
 
-    /// Has `handler` called once, in a progress, when `due` has passed. That ends the worker's sleep.
+    /// Calls `handler` once, in a progress after `due`. A sleeping worker wakes at that time.
     pub fn call_at(
         &self,
         due: Instant,

@@ -25,7 +25,7 @@ pub(super) struct Handlers<M: Mode> {
     table: RefCell<Table<M>>,
     /// Changes that a handler has asked for, to be made when it returns.
     changes: RefCell<Vec<Change<M>>>,
-    /// What has been warned of for having no handler: a message id, or `None` for notices.
+    /// The unhandled message ids that have been logged. `None` stands for notices.
     unhandled: RefCell<HashSet<Option<u16>>>,
 }
 
@@ -77,7 +77,7 @@ impl<M: Mode> Handlers<M> {
         }))
     }
 
-    /// Dropping a handler that is replaced may panic too. The first panic is the one to pass on.
+    /// Dropping a replaced handler may panic too. This returns the first panic.
     #[cold]
     fn apply_changes_after(&self, panic: Panic) -> Panic {
         if panic.is_none() {

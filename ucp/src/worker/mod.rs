@@ -1,4 +1,4 @@
-//! The worker: a share of the transports that progresses as one.
+//! The worker: a set of transport interfaces that progress together.
 
 mod builder;
 mod cell;
@@ -60,7 +60,7 @@ impl<M: Mode> Worker<M> {
         Ok(Self { shared: Shared::new(engine), address, wakeup })
     }
 
-    /// What peers need to connect to it.
+    /// The address with which peers connect to this worker.
     pub fn address(&self) -> &Address {
         &self.address
     }
@@ -80,7 +80,7 @@ impl<M: Mode> Worker<M> {
         Ok(Listener { shared: self.shared.clone(), id, address })
     }
 
-    /// Makes an endpoint to whichever worker the listener at `address` has accept it.
+    /// Connects to the listener at `address`. The endpoint leads to whichever worker accepts it.
     ///
     /// It returns at once, as [`Self::connect`] does. No other IP address is dialled, but within
     /// one host the data still takes shared memory.
@@ -88,7 +88,7 @@ impl<M: Mode> Worker<M> {
         Endpoint::owner(&self.shared, |engine| engine.dial(address, Default::default()))
     }
 
-    /// Makes an endpoint to the client that sent `request`, to the listener of any worker.
+    /// Makes an endpoint to the client that sent `request`. Any worker may accept any request.
     pub fn accept(&self, request: ConnectionRequest) -> Result<Endpoint<M>> {
         Endpoint::owner(&self.shared, |engine| engine.accept(request.0, Default::default()))
     }
@@ -121,8 +121,8 @@ impl<M: Mode> Worker<M> {
         )
     }
 
-    /// Copies out such a message if an earlier progress has brought one. A rendezvous
-    /// stays, and gives [`Error::TooLargeToTry`](crate::Error::TooLargeToTry).
+    /// Copies out a matching message if an earlier progress has brought one. A rendezvous stays
+    /// queued, and gives [`Error::TooLargeToTry`](crate::Error::TooLargeToTry).
     pub fn try_tag_receive(
         &self,
         buffer: &mut [u8],
@@ -132,7 +132,7 @@ impl<M: Mode> Worker<M> {
         Ok(tag::try_receive(&mut *self.shared.engine()?, buffer, filter)?.map(TagInfo::from))
     }
 
-    /// Waits for such a message. At the deadline the receive is withdrawn, unless it has matched.
+    /// Waits for a matching message. The deadline cancels the receive, unless it has matched.
     pub fn tag_receive_blocking(
         &self,
         buffer: &mut [u8],
@@ -146,27 +146,27 @@ impl<M: Mode> Worker<M> {
             .map(TagInfo::from)
     }
 
-    /// Tells of the message that such a receive would match now, and leaves it. This does not progress.
+    /// Describes the first matching message, and leaves it queued. This does not progress.
     pub fn tag_probe(&self, filter: impl Into<TagFilter>) -> Result<Option<TagInfo>> {
         let filter = filter.into();
         Ok(tag::probe(&*self.shared.peek()?, filter)?.map(TagInfo::from))
     }
 
-    /// Takes that message out of matching, so that the caller can make a buffer of its size.
+    /// Dequeues the first matching message, so that the caller can size a buffer for it.
     pub fn tag_take(&self, filter: impl Into<TagFilter>) -> Result<Option<HeldMessage<M>>> {
         let filter = filter.into();
         let held = tag::take(&mut *self.shared.engine()?, filter)?;
         Ok(held.map(|held| HeldMessage { shared: self.shared.clone(), held }))
     }
 
-    /// Waits until there is such a message, and takes it. Dropping the future loses none.
+    /// Waits for a matching message, and takes it. Dropping the future loses no message.
     pub async fn next_tagged(&self, filter: impl Into<TagFilter>) -> Result<HeldMessage<M>> {
         let filter = filter.into();
         self.await_unexpected(|| self.tag_take(filter)).await
     }
 
-    /// Has `handler` called, in [`Self::progress`], for each active message with this `id`. It
-    /// replaces any earlier handler. A message that has none is dropped, with a warning.
+    /// Registers `handler` for active messages with this `id`, in place of any earlier one. It runs
+    /// in [`Self::progress`]. A message that has no handler is dropped, with a warning.
     ///
     /// A handler may post operations and close endpoints, but not wait.
     pub fn on_active_message(
@@ -178,23 +178,23 @@ impl<M: Mode> Worker<M> {
         unsafe { raw::on_active_message(self, id, handler) }
     }
 
-    /// Has `handler` called, like one for active messages, for each peer's
-    /// [`put_notify`](Endpoint::put_notify) that has landed.
+    /// Registers `handler` to run in a progress when a peer's [`put_notify`](Endpoint::put_notify)
+    /// has landed.
     pub fn on_notice(&self, handler: impl FnMut(Notice<'_, M>) + Fits<M> + 'static) -> Result<()> {
         self.shared.peek()?.require(Features::RMA)?;
         self.shared.change_handlers(Change::Notices(Box::new(handler)))
     }
 
-    /// An endpoint for each stream that has unread bytes, also where the program has made none or
-    /// the peer has gone. They serve to read and to answer; closing one only flushes. This does
-    /// not progress.
+    /// Returns an endpoint for each stream with unread bytes, even if the program has made none or
+    /// the peer has gone. These can read and reply; closing one only flushes. This does not
+    /// progress.
     pub fn ready_streams(&self) -> Result<Vec<Endpoint<M>>> {
         let _lock = self.shared.cell.lock()?;
         let ready = stream::ready(&mut *self.shared.peek()?)?;
         ready.into_iter().map(|id| Endpoint::non_owning(&self.shared, id)).collect()
     }
 
-    /// Waits until there is such a stream, and lists them. Dropping the future loses nothing.
+    /// Waits until [`Self::ready_streams`] is not empty. Dropping the future loses nothing.
     pub async fn next_ready_streams(&self) -> Result<Vec<Endpoint<M>>> {
         self.await_unexpected(|| Ok(Some(self.ready_streams()?).filter(|all| !all.is_empty())))
             .await
@@ -204,7 +204,7 @@ impl<M: Mode> Worker<M> {
     async fn await_unexpected<T>(&self, look: impl Fn() -> Result<Option<T>>) -> Result<T> {
         loop {
             let posted = {
-                // No other thread may progress between the look and the watch.
+                // No other thread may progress between the call of `look` and posting the watch.
                 let _lock = self.shared.cell.lock()?;
                 if let Some(found) = look()? {
                     return Ok(found);
@@ -215,13 +215,12 @@ impl<M: Mode> Worker<M> {
         }
     }
 
-    /// What it and its endpoints have done so far.
+    /// The counters of the worker and its endpoints.
     pub fn counters(&self) -> Result<WorkerCounters> {
         Ok(stats::counters(&*self.shared.peek()?))
     }
 
-    /// Its operations that have not ended, the oldest first, with what each is waiting for.
-    /// `UCX_WATCHDOG` logs the same.
+    /// Lists the pending operations, oldest first, and what each awaits. `UCX_WATCHDOG` logs them.
     pub fn pending(&self) -> Result<Vec<Pending>> {
         Ok(stats::pending(&mut *self.shared.peek()?, Duration::ZERO, usize::MAX))
     }

@@ -1,7 +1,7 @@
-//! A worker that threads take turns with, and the handles that travel with it.
+//! The serialized thread mode: a worker, and parked handles, that can move between threads.
 //!
-//! Inside it is a single-threaded worker. That can change threads because each live handle borrows
-//! it, and a parked one is touched only by a thread that shows the worker.
+//! The inner worker is single-threaded. It can change threads because each live handle borrows it,
+//! and a parked handle can be used only by a thread that passes in the worker.
 
 use std::any::Any;
 use std::marker::PhantomData;
@@ -20,8 +20,8 @@ use crate::{Endpoint, Error, HeldMessage, Listener, Request, Result};
 /// A worker that any thread may use, one at a time, with no lock. It is `Send` but not `Sync`: move
 /// it, or put it behind a lock of the program's own.
 ///
-/// Its handles borrow it, so it cannot leave a thread that still has any. Those that are to last
-/// are [parked](Parked).
+/// Its handles borrow it, so it cannot leave a thread that still has any. [Park](Parked) a handle
+/// to keep it across threads.
 ///
 /// ```
 /// # fn hand_over(context: &ucp::Context) -> ucp::Result<()> {
@@ -70,7 +70,7 @@ impl SerializedWorker {
         Self { drop_queue: worker.shared.drop_queue(), worker: ManuallyDrop::new(worker) }
     }
 
-    /// The worker, for this thread's turn.
+    /// Borrows the worker for the calling thread.
     pub fn enter(&self) -> &Worker<Serialized<'_>> {
         if self.drop_queue.has_abandoned.load(Ordering::Relaxed) {
             self.drop_queue.take_abandoned().for_each(drop);
@@ -181,7 +181,7 @@ macro_rules! parkable {
         }
 
         impl<$($parameter: $($bound +)? 'static),*> $handle<$($parameter,)* Serialized<'_>> {
-            /// Frees it from the present thread's turn with the worker.
+            /// Ends the handle's borrow of the worker, so that both can move to another thread.
             pub fn park($this) -> Parked<$handle<$($parameter),*>> {
                 let drop_queue = $shared.map(Shared::drop_queue);
                 Parked::new($this, drop_queue)
@@ -201,20 +201,18 @@ impl Shared<Serialized<'_>> {
     }
 }
 
-/// Where parked handles that were dropped wait for a thread that may touch them.
+/// Holds dropped parked handles until a thread that may use the worker destroys them.
 #[derive(Default)]
 pub(super) struct DropQueue {
     dropped: Mutex<Dropped>,
-    /// Whether the queue has anything, so that the worker's thread need not lock it. This changes
-    /// under the lock.
+    /// Whether the queue is non-empty. It is written under the lock, and read without it.
     has_abandoned: AtomicBool,
 }
 
 #[derive(Default)]
 struct Dropped {
     abandoned: Vec<Abandoned>,
-    /// Whether the worker is gone and nobody is draining the queue, so that the next thread to add to
-    /// it must.
+    /// Whether the worker is gone and no thread is draining, so the next thread to push must drain.
     is_orphaned: bool,
 }
 

@@ -1,4 +1,4 @@
-//! What a worker's handles share, and the round of progress in which the program's code is called.
+//! The state that a worker's handles share, and the progress loop that runs callbacks.
 
 use std::any::Any;
 use std::cell::{Cell, OnceCell};
@@ -22,7 +22,6 @@ use crate::mode::{Mode, Multi};
 
 pub(super) type Panic = Option<Box<dyn Any + Send>>;
 
-/// A counted reference to a worker's state.
 pub(crate) struct Shared<M: Mode>(M::Pointer<State<M>>);
 
 /// The state of a worker. The cell's lock guards every field.
@@ -32,10 +31,10 @@ pub(crate) struct State<M: Mode> {
     pub(super) wakeup_task: OnceCell<WakeupTask>,
     /// Whether a task progresses the worker, so that futures need not.
     pub(super) is_driven: Cell<bool>,
-    /// Since when the futures that progress it have found nothing to do.
+    /// When the futures that progress the worker last began to find no work.
     pub(super) idle_since: Cell<Option<Instant>>,
-    /// For a shared worker: whether anything has happened since the program last armed it, which
-    /// the thread that is about to sleep may not have seen.
+    /// Whether any thread has used a multi-threaded worker since the program last armed it. The
+    /// thread that is about to sleep may have missed that.
     pub(super) has_news: Cell<bool>,
     pub(super) drop_queue: OnceCell<Arc<DropQueue>>,
 }
@@ -68,7 +67,7 @@ impl<M: Mode> Shared<M> {
         Ok(engine)
     }
 
-    /// The engine, if it is free and no sleeper has to be woken.
+    /// Borrows the engine if it is free and no sleeper has to be woken.
     #[inline(always)]
     pub(crate) fn try_engine(&self) -> Option<Guard<'_, M::Lock>> {
         let engine = self.cell.try_borrow()?;
@@ -78,7 +77,7 @@ impl<M: Mode> Shared<M> {
         Some(engine)
     }
 
-    /// The engine, for a call that only looks, or that collects a result. It wakes no sleeper.
+    /// Borrows the engine without waking sleepers, for a call that only reads or collects a result.
     #[inline(always)]
     pub(crate) fn peek(&self) -> Result<Guard<'_, M::Lock>> {
         self.cell.borrow_quietly()
@@ -112,8 +111,8 @@ impl<M: Mode> Shared<M> {
         }
     }
 
-    /// Polling disarms the engine. Unless there is news, it is armed again and the sleepers sleep on:
-    /// otherwise two of them would keep each other awake.
+    /// Progresses a worker that has sleepers. Polling disarms the engine, so an idle poll arms it
+    /// again and wakes nobody. Otherwise two sleepers would keep waking each other.
     #[cold]
     fn progress_among_sleepers(&self) -> usize {
         let Ok(mut engine) = self.peek() else { return 0 };
@@ -135,7 +134,7 @@ impl<M: Mode> Shared<M> {
         count
     }
 
-    /// Most rounds have only short messages, and end here.
+    /// Delivers short messages, which is all that most rounds need. `finish_round` does the rest.
     #[inline(always)]
     fn run_round(&self, mut engine: Guard<'_, M::Lock>) -> usize {
         while let Some(delivery) = progress::next_short_delivery(&mut engine) {
@@ -158,8 +157,8 @@ impl<M: Mode> Shared<M> {
         count
     }
 
-    /// A round always runs to its end, so that a handler's panic loses no other message. But a
-    /// child that a handler has forked must leave the rest, and the rings, to its parent.
+    /// Runs the round to its end even after a handler's panic, so that no other message is lost. A
+    /// child that a handler has forked stops at once, since the rings belong to its parent.
     #[inline(never)]
     fn finish_round(&self, mut engine: Guard<'_, M::Lock>, mut panic: Panic) -> usize {
         let count = loop {
@@ -251,7 +250,7 @@ impl<M: Mode> Deref for Shared<M> {
     }
 }
 
-/// Lets go of the engine to run the program's code, whose first panic is kept for later.
+/// Releases the engine to run the program's code, and saves the first panic in `first`.
 #[inline(always)]
 fn run_outside<M: Mode>(
     engine: &mut Guard<'_, M::Lock>,
@@ -261,13 +260,13 @@ fn run_outside<M: Mode>(
     if let Some(panic) = engine.suspend(code) {
         match first {
             None => *first = Some(panic),
-            // Dropping a payload may panic too, and a round that never ended would purge no connection.
+            // Dropping a payload may panic too, and the round must end to purge connections.
             Some(_) => _ = engine.suspend(|| ucs::catch_panic(|| drop(panic))),
         }
     }
 }
 
-/// The compiler inlines this only around a small closure, so each holds just one call.
+/// Catches a panic. The compiler inlines this only if the closure is small, so pass it one call.
 #[inline(always)]
 pub(super) fn caught(code: impl FnOnce()) -> Panic {
     catch_unwind(AssertUnwindSafe(code)).err()

@@ -24,11 +24,10 @@ impl Alarm {
     }
 }
 
-/// All that can wake a worker, behind one descriptor.
+/// Every event source that can wake a worker, behind one descriptor.
 pub(super) struct WakeupSet {
     events: EventSet,
     alarm: Alarm,
-    /// A waker that rings the alarm.
     waker: Waker,
 }
 
@@ -66,8 +65,8 @@ impl<M: Mode> Worker<M> {
         Ok(())
     }
 
-    /// What an event loop waits on, for reading, after [`Self::arm`]. It never changes. It can join
-    /// the program's own `epoll` set, level- or edge-triggered.
+    /// The descriptor that an event loop polls for reading after [`Self::arm`]. It never changes,
+    /// and can join the program's own `epoll` set, level- or edge-triggered.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         Ok(self.wakeup_set()?.events.as_fd())
     }
@@ -86,7 +85,7 @@ impl<M: Mode> Worker<M> {
         Ok(!has_news && engine.arm_for(Sleeper::EventLoop, &wakeup.waker)?)
     }
 
-    /// A way for other threads to wake this worker.
+    /// Returns a handle with which other threads can wake this worker.
     pub fn alarm(&self) -> Result<Alarm> {
         Ok(self.wakeup_set()?.alarm.clone())
     }

@@ -1,4 +1,4 @@
-//! Tasks and threads that are asleep on a worker, and the task that watches its descriptors for them.
+//! The tasks and threads that sleep on a worker, and the task that watches its descriptors.
 
 #![forbid(unsafe_code)]
 
@@ -15,10 +15,10 @@ use ucs::event::{self, EventSet, Interest, Task, TaskHandle, Wait};
 use crate::Result;
 use crate::engine::{Engine, OperationId, progress};
 
-/// Who is asleep. Each sleeper has one waker at a time.
+/// Identifies a sleeper, which has one waker at a time.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Sleeper {
-    /// Whoever waits for this operation.
+    /// The thread or future that waits for this operation.
     Owner(OperationId),
     /// The program, on the worker's descriptor.
     EventLoop,
@@ -32,7 +32,6 @@ pub(super) struct Sleepers(Mutex<Waiting>);
 #[derive(Default)]
 struct Waiting {
     wakers: HashMap<Sleeper, Waker>,
-    /// Whether the wake-up task is watching the descriptors.
     is_watched: bool,
 }
 
@@ -75,7 +74,7 @@ impl WakeupTask {
         Ok(Self { task: event::spawn(poller)?, sleepers: Arc::clone(sleepers) })
     }
 
-    /// Has the sleepers woken when the engine, which is armed, may have work.
+    /// Starts to watch the armed engine, and wakes the sleepers when it may have work.
     pub(super) fn watch(&self) {
         if !mem::replace(&mut self.sleepers.0.lock().is_watched, true) {
             self.task.wake();

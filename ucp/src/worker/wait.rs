@@ -17,14 +17,13 @@ use crate::{Error, Result};
 
 /// The rounds of progress between two readings of the clock.
 const ROUNDS: u32 = 64;
-/// After this long with nothing to do, the peer may be waiting for our processor.
+/// After this much idle time a wait yields, since the peer may need this CPU.
 const SPIN_TIME: Duration = Duration::from_micros(20);
-/// After this long, a wake-up's few microseconds no longer matter.
+/// After this much idle time a wait sleeps, since a wake-up's few microseconds no longer matter.
 const YIELD_TIME: Duration = Duration::from_millis(1);
 
 impl<M: Mode> Shared<M> {
-    /// Progresses until the operation has ended or the deadline has passed. From a handler it
-    /// returns at once.
+    /// Progresses until the operation ends or the deadline passes. In a handler it returns at once.
     pub(crate) fn wait(&self, op: OperationId, deadline: Option<Instant>) {
         let must_wait = || {
             self.peek().is_ok_and(|engine| {
@@ -64,7 +63,7 @@ impl<M: Mode> Shared<M> {
                 .into_iter()
                 .for_each(|mut engine| progress::sleep(&mut engine, limit));
         }
-        // A thread must not sleep with the lock, and another thread may be the one to end its operation.
+        // Park without the lock, since another thread's progress may complete the operation.
         let waker = Waker::from(Arc::new(Unpark(thread::current())));
         if self.peek().is_ok_and(|mut engine| self.register_sleeper(&mut engine, op, &waker)) {
             thread::park_timeout(limit);
@@ -72,8 +71,7 @@ impl<M: Mode> Shared<M> {
         }
     }
 
-    /// One poll of the future for an operation. If that is still pending afterwards, `waker` will
-    /// be woken.
+    /// Polls an operation's future. If the operation stays pending, `waker` will be woken.
     pub(crate) fn poll(&self, op: OperationId, waker: &Waker) {
         let Ok(_lock) = self.cell.lock() else { return };
         if !self.is_driven.get() && self.progress() > 0 {
@@ -96,7 +94,7 @@ impl<M: Mode> Shared<M> {
         }
     }
 
-    /// Has `waker` woken when a pending operation may have moved on, or says that it cannot.
+    /// Registers `waker` to be woken when `op` may have advanced. `false` forbids sleeping.
     fn register_sleeper(
         &self,
         engine: &mut Guard<'_, M::Lock>,
@@ -117,8 +115,8 @@ impl<M: Mode> Shared<M> {
         is_armed
     }
 
-    /// The engine, once the connection has come up or failed. That needs no progress here, and the
-    /// service thread ends it one way or the other within the time-out.
+    /// Waits until the connection is up or has failed, and borrows the engine. This needs no
+    /// progress, since the service thread finishes wire-up or times it out.
     pub(crate) fn wired_up(&self, id: ConnectionId) -> Result<Guard<'_, M::Lock>> {
         loop {
             let mut engine = self.engine()?;

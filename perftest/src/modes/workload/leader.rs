@@ -1,4 +1,4 @@
-//! Taking the followers through each run of a plan.
+//! The leader, which assigns each run of a plan to the follower processes and gathers the results.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -77,8 +77,8 @@ impl Leader<'_> {
         Ok(())
     }
 
-    /// Runs each point of the sweeps. The outer error ends the plan, and the inner one means that a
-    /// run left operations unfinished.
+    /// Runs each point of the plan's parameter sweeps. The outer error aborts the plan. The inner
+    /// one means that a run left operations unfinished, and later points still ran.
     fn run_points(&self, group: &mut Group, output: &mut PlanOutput) -> Result<Result<()>> {
         let (locations, mut verdict) = (group.locations(), Ok(()));
         for point in 0..self.document.points() {
@@ -94,7 +94,7 @@ impl Leader<'_> {
             let totals = plan.patterns.iter().map(|it| Totals::new(it, plan.timeline)).collect();
             let mut run = PlanRun { group, output, plan, stages: stages.collect(), totals };
             let outcome = run.measure();
-            // A signal that reaches every process makes the followers fail too.
+            // Ctrl-C makes the followers fail too, so report the interrupt and not their errors.
             let outcome =
                 run.halt().and(outcome).map_err(|it| interrupt::check().err().unwrap_or(it));
             let PlanRun { totals, .. } = run;
@@ -177,7 +177,7 @@ impl PlanRun<'_, '_> {
         self.barrier(Stage::Drained, warm_up + duration + cool_down + drain + GRACE)
     }
 
-    /// Halts the run and collects the last counts, even after a failure. Names any failed process.
+    /// Halts the run and collects the last counts, even after a failure. Fails if any process has.
     fn halt(&mut self) -> Result<()> {
         self.group.broadcast(&LeaderMessage::Halt);
         let outcome = self.barrier(Stage::Halted, GRACE);

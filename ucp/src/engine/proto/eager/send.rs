@@ -11,18 +11,17 @@ use crate::engine::{ConnectionId, Engine, OperationId, frame};
 use crate::select::{Protocol, SendKey, SendMode, SendProtocol};
 use crate::{Error, Features, Result};
 
-/// A message that could not go at once.
+/// A message that waits in the connection's queue.
 pub(crate) struct EagerSend {
-    /// The id and the word of the first frame.
+    /// The id and the header word (the tag, for a tagged message) of the first frame.
     id: u8,
     word: u64,
-    /// The bytes that go before the data. For a rendezvous they end with the RTS, and are all that goes.
+    /// The bytes that precede the data. A rendezvous sends only these, with the RTS appended.
     header: Vec<u8>,
     mode: SendMode,
-    /// The protocol is chosen when the message's turn comes, since it may be posted before there
-    /// are any lanes.
+    /// This is chosen at the head of the queue, since a send may be posted before any lane exists.
     protocol: Option<SendProtocol>,
-    /// For a rendezvous: whether the receiver cannot get the data without this side's help.
+    /// Whether only the sender can move the data of a rendezvous.
     needs_sender: bool,
 }
 
@@ -40,7 +39,7 @@ impl EagerSend {
     }
 }
 
-/// Sends a short tagged message and says so, or does nothing.
+/// Sends a short tagged message, or returns `false` and does nothing.
 #[inline(always)]
 pub(crate) fn try_send_tag_short(
     engine: &mut Engine,
@@ -51,7 +50,7 @@ pub(crate) fn try_send_tag_short(
     engine.features.contains(Features::TAG) && engine.try_send_short(id, frame::TAG, tag, bytes)
 }
 
-/// Sends a short active message that has no header and says so, or does nothing.
+/// Sends a short active message that has no header, or returns `false` and does nothing.
 #[inline(always)]
 pub(crate) fn try_send_am_short(
     engine: &mut Engine,
@@ -109,7 +108,7 @@ pub(crate) unsafe fn send(
     unsafe { send_in_mode(engine, id, header, data, SendMode::Auto, options) }
 }
 
-/// Sends an active message in the `manner` that the caller has chosen.
+/// Sends an active message with the caller's choice of protocol and reply flag.
 ///
 /// # Safety
 /// The data must stay readable until the send ends.
@@ -160,7 +159,7 @@ pub(crate) unsafe fn send_in_mode(
     engine.post(id, Operation::new(Work::EagerSend(send), data), options)
 }
 
-/// Sends a copy of `payload` now and says so, or does nothing.
+/// Sends a copy of `payload` now, or returns `false` and does nothing.
 #[inline(always)]
 pub(crate) fn try_send(
     engine: &mut Engine,
@@ -235,7 +234,7 @@ pub(crate) fn advance(engine: &mut Engine, id: ConnectionId, op: OperationId) ->
         ..Fragment::new(engine.connections[id].message_lane, kind, word)
     };
     let operation = &engine.operations[op];
-    // Sent in place, each of several buffers takes a frame of its own.
+    // A zero-copy send of several buffers takes a frame for each buffer.
     let fits_one_frame = operation.end <= engine.room(id, &first)
         && (!first.in_place || operation.data.contiguous().is_some());
     let total = [operation.end as u64];
@@ -257,8 +256,7 @@ pub(crate) fn advance(engine: &mut Engine, id: ConnectionId, op: OperationId) ->
     Ok(step)
 }
 
-/// Looks a message's protocol up, the first time that it is asked. For a rendezvous it also adds the
-/// RTS to the header.
+/// Selects a message's protocol once. For a rendezvous it also appends the RTS to the header.
 fn select_protocol(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Result<SendProtocol> {
     let Operation { work, data, .. } = &mut engine.operations[op];
     let send = work.eager_send();

@@ -1,4 +1,4 @@
-//! Flow control: what a worker asks of a peer whose messages or stream it holds too much of.
+//! Flow control: throttling peers whose unexpected messages or unread streams use too much memory.
 //!
 //! Each connection's share is an equal part of `UCX_MAX_UNEXPECTED`. Once the worker is past that
 //! limit, it throttles each peer that is past its share. Such a peer sends only the RTS of a tagged
@@ -45,12 +45,10 @@ pub(crate) struct WorkerState {
     limit: usize,
     overrun_limit: usize,
     memory_guard: MemoryGuard,
-    /// The connections whose peers are throttled.
     throttled: Vec<ConnectionId>,
     has_warned: bool,
-    /// Whether the host is short of memory.
     is_short: bool,
-    /// Whether the host has ever been short of memory.
+    /// Whether the warning about a shortage of memory has been logged.
     was_short: bool,
 }
 
@@ -64,7 +62,7 @@ pub(crate) struct ConnectionState {
     messages: usize,
     /// The memory for the connection's unread stream.
     stream: usize,
-    /// The sum of the two when the peer was first throttled.
+    /// The sum of `messages` and `stream` when the peer was first throttled.
     baseline: usize,
 }
 
@@ -84,7 +82,7 @@ impl WorkerState {
         }
     }
 
-    /// Fails if there may be no memory for what comes before a pause has taken effect.
+    /// Fails if there may be too little memory for the messages that arrive before a pause works.
     fn check_memory(&mut self) -> ucs::Result<()> {
         const STEP: usize = 4 << 20;
         self.memory_guard.check(self.load, STEP, 16 * STEP + self.load)
@@ -95,7 +93,6 @@ impl WorkerState {
     }
 }
 
-/// The memory that the worker holds for unexpected messages and unread streams.
 pub(crate) fn load(engine: &Engine) -> usize {
     engine.protocols.flow.load
 }
@@ -105,13 +102,12 @@ pub(super) fn longest_message(engine: &Engine) -> usize {
     engine.protocols.flow.limit.saturating_add(engine.protocols.flow.overrun_limit)
 }
 
-/// Counts memory that is now held for an unexpected message from `id`.
 pub(super) fn charge_message(engine: &mut Engine, id: ConnectionId, bytes: usize) {
     engine.connections[id].protocols.flow.messages += bytes;
     charge(engine, id, bytes, Throttle::TAGGED_DATA);
 }
 
-/// Counts the memory of an unexpected message as free. `sender` is `None` if that has been freed.
+/// `sender` is `None` if the message has outlived its connection.
 pub(super) fn discharge_message(engine: &mut Engine, sender: Option<ConnectionId>, bytes: usize) {
     if let Some(id) = sender {
         let messages = &mut engine.connections[id].protocols.flow.messages;
@@ -120,7 +116,7 @@ pub(super) fn discharge_message(engine: &mut Engine, sender: Option<ConnectionId
     discharge(engine, sender, bytes);
 }
 
-/// Counts memory that is now held for bytes that came on `carrier`, and that `reader` will read.
+/// The bytes arrived on `carrier` and are read from `reader`. These differ on a connection to self.
 pub(super) fn charge_stream(
     engine: &mut Engine,
     carrier: ConnectionId,
@@ -173,8 +169,7 @@ fn review_all(engine: &mut Engine) {
     }
 }
 
-/// Tells the peer if what it should hold back has changed. `remedy` is empty unless the
-/// connection's load has just grown.
+/// Recomputes the peer's throttle and sends any change. `remedy` is empty unless the load grew.
 #[cold]
 fn review(engine: &mut Engine, id: ConnectionId, remedy: Throttle) {
     let reader = engine.near_end(id);
@@ -227,7 +222,7 @@ fn send_throttle(engine: &mut Engine, id: ConnectionId, wanted: Throttle) {
         worker.throttled.retain(|&other| other != id);
     }
     engine.send_control(id, ControlFrame::new(frame::THROTTLE, wanted.bits().into(), [0; 2]));
-    // The program may go on receiving from what it has, with no progress in between.
+    // Send the frame now: the program may keep receiving queued messages without a progress.
     if !engine.is_progressing {
         engine.dispatch(id);
     }
@@ -242,7 +237,6 @@ fn on_shortage(engine: &mut Engine, error: &ucs::Error) {
     engine.start_timer(WorkerTimer::Memory, SHORTAGE_PERIOD);
 }
 
-/// Ends the shortage if memory has been freed, or enough messages have been received.
 pub(super) fn on_memory_timer(engine: &mut Engine) {
     match engine.protocols.flow.check_memory() {
         Err(error) => on_shortage(engine, &error),
@@ -269,7 +263,6 @@ pub(super) fn on_throttle(engine: &mut Engine, id: ConnectionId, word: u64) {
     engine.schedule(id);
 }
 
-/// What the peer has asked this side to hold back.
 pub(crate) fn throttle(connection: &Connection) -> Throttle {
     connection.protocols.flow.asked
 }
@@ -283,7 +276,7 @@ pub(super) fn forbids(connection: &Connection, frame: u8) -> bool {
     })
 }
 
-/// The step to report if nothing that the peer might have to keep can start now.
+/// Returns a step if no new message may start: the peer has paused us, or the send budget is spent.
 pub(super) fn hold_back(engine: &Engine, id: ConnectionId) -> Option<Step> {
     match throttle(&engine.connections[id]).contains(Throttle::ALL) {
         true => Some(Step::Blocked),

@@ -1,4 +1,4 @@
-//! Posting a put, a get or an atomic operation. One on mapped memory is done during the call.
+//! Posting puts, gets and atomic operations. Those on mapped memory complete during the call.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -65,7 +65,7 @@ pub(crate) unsafe fn put_and_notify(
     )
 }
 
-/// Puts a copy of `bytes` now and says so, or does nothing.
+/// Puts a copy of `bytes` now, or returns `false` and does nothing.
 pub(crate) fn try_put(
     engine: &mut Engine,
     id: ConnectionId,
@@ -139,7 +139,7 @@ pub(crate) unsafe fn get(
     post(engine, id, access, data, options)
 }
 
-/// If the operation `fetches`, the word's earlier value is the word of its summary.
+/// If the operation `fetches`, `Summary::word` gets the earlier value of the remote word.
 pub(crate) fn atomic(
     engine: &mut Engine,
     id: ConnectionId,

@@ -18,7 +18,7 @@ use crate::engine::{ConnectionId, Engine, OperationId};
 use crate::memory::{Entry, Storage};
 use crate::select::Atomics;
 
-/// The next byte of a peer's access, in a region of ours.
+/// The current position of a peer's access in a local region.
 pub(crate) struct Location {
     entry: Arc<Entry>,
     address: u64,
@@ -26,7 +26,6 @@ pub(crate) struct Location {
     grant: Option<GrantId>,
 }
 
-/// An answer that has yet to be sent.
 pub(crate) struct Reply(Contents);
 
 enum Contents {
@@ -72,7 +71,7 @@ pub(super) fn locate(
     }
 }
 
-/// The region in which a range starts, if that and the regions which adjoin it permit all of the range.
+/// Checks a range that spans adjacent regions, as the C library allows. Returns the first region.
 #[cold]
 fn locate_across_regions(
     engine: &Engine,
@@ -119,7 +118,7 @@ pub(crate) fn on_put<'a>(
     Ok((location.map_or(Destination::Nowhere, Destination::Put), bytes))
 }
 
-/// Stores some `bytes` of a put and moves `location` past them. Says whether that was allowed.
+/// Stores some `bytes` of a put and advances `location`. Returns `false` if the put is refused.
 pub(crate) fn store_put(
     engine: &mut Engine,
     id: ConnectionId,
@@ -237,7 +236,6 @@ fn reply(
     Ok(())
 }
 
-/// Sends the next frame of a reply.
 pub(crate) fn advance_reply(engine: &mut Engine, id: ConnectionId, op: OperationId) -> StepResult {
     let connection = &engine.connections[id];
     let fragment = Fragment::new(connection.message_lane, frame::REPLY, 0);
@@ -265,8 +263,7 @@ pub(crate) fn advance_reply(engine: &mut Engine, id: ConnectionId, op: Operation
     Ok(step)
 }
 
-/// Sends the bytes of a reply from `next` on, as far as `storage` has them. The caller must keep the
-/// region's entry locked.
+/// Sends a reply's bytes from `next` up to the end of `storage`, whose entry must stay locked.
 fn send_bytes(
     engine: &mut Engine,
     id: ConnectionId,

@@ -13,7 +13,6 @@ use crate::engine::connection::Step;
 use crate::engine::{ConnectionId, Engine, OperationId};
 use crate::select::Role;
 
-/// The state of a receive that reads the sender's memory.
 pub(super) struct Read {
     send: u64,
     address: u64,
@@ -38,8 +37,8 @@ pub(super) fn offer<'a>(
 }
 
 impl Read {
-    /// Prepares to read from `address` with a key for the sender's `interface`, if a lane leads there
-    /// and the receive's buffer suits.
+    /// Returns `None` unless the bulk get lane leads to the sender's `interface`, the key can be
+    /// unpacked, and the receive's buffer can be written in place.
     pub(super) fn new(
         engine: &Engine,
         id: ConnectionId,
@@ -84,7 +83,7 @@ pub(super) fn advance(engine: &mut Engine, id: ConnectionId, op: OperationId) ->
     }
 }
 
-/// The last get of a receive has ended, and the receive has no references left.
+/// Sends the ATS after a receive's last get has completed, or an RTR if a get has failed.
 #[inline(never)]
 pub(super) fn on_read(engine: &mut Engine, id: ConnectionId, op: OperationId) {
     let Stage::Get(read) = mem::replace(receive::stage(engine, op), Stage::Acknowledging) else {
@@ -93,7 +92,7 @@ pub(super) fn on_read(engine: &mut Engine, id: ConnectionId, op: OperationId) {
     let operation = &mut engine.operations[op];
     match read.failure {
         None => receive::send_ats(engine, id, op, read.send),
-        // An RTR would make the sender crash on the bytes that could not be read.
+        // The sender's buffer is invalid, so the sender would crash if an RTR made it read that.
         Some(error) if error.status() == Status::OutOfRange => {
             operation.set_error(error.into());
             let refusal = receive::ats(engine, id, read.send, Some(Status::InvalidAddress));

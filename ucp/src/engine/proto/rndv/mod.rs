@@ -65,7 +65,7 @@ pub(crate) struct ConnectionState {
     matched_sends: usize,
     /// Where each of the peer's unanswered RTSs is, by the peer's id for its send.
     waiting: foldhash::HashMap<u64, Waiting>,
-    /// What has begun to arrive for each receive, if several lanes bring data.
+    /// The stripes that each receive has begun to get, if its data comes over several rails.
     stripes: foldhash::HashMap<OperationId, Stripes>,
 }
 
@@ -78,12 +78,10 @@ pub(super) fn unmatched_sends(connection: &Connection) -> usize {
     connection.protocols.rndv.unmatched_sends
 }
 
-/// Whether the data of a matched send has yet to go.
 pub(super) fn has_data_to_send(connection: &Connection) -> bool {
     connection.protocols.rndv.matched_sends > 0
 }
 
-/// Whether any of the peer's sends waits for this side.
 pub(super) fn has_waiting_rts(connection: &Connection) -> bool {
     !connection.protocols.rndv.waiting.is_empty()
 }
@@ -105,8 +103,7 @@ pub(super) fn abort(engine: &mut Engine, op: OperationId, disconnect: &Disconnec
     }
 }
 
-/// Resets the state of a connection that has ended. Returns the indices that its RTSs have in the
-/// unexpected queue.
+/// Resets an ended connection's state, and returns its RTSs' indices in the unexpected queue.
 pub(super) fn clear(engine: &mut Engine, id: ConnectionId) -> impl Iterator<Item = u32> + use<> {
     mapped::clear(engine, id);
     mem::take(state(engine, id)).waiting.into_values().filter_map(|waiting| match waiting {

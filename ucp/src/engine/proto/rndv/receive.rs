@@ -16,7 +16,7 @@ use crate::{Awaited, Result};
 
 /// A receive that has matched an RTS.
 pub(crate) struct RndvReceive {
-    /// How the receive waits again if the sender cancels. Without this it fails then.
+    /// What is needed to repost the receive if the sender cancels. With `None` the receive fails.
     posting: Option<Posting>,
     pub(super) stage: Stage,
 }
@@ -37,7 +37,6 @@ pub(super) enum Stage {
     Acknowledging,
 }
 
-/// Where an unanswered RTS is.
 #[derive(Clone, Copy)]
 pub(super) enum Waiting {
     /// The RTS is in the unexpected queue, at this index.
@@ -45,17 +44,17 @@ pub(super) enum Waiting {
     Matched(OperationId),
 }
 
-/// What a sender's cancellation has undone.
+/// The effect of a sender's cancellation on the receiver.
 pub(crate) enum Cancelled {
     Nothing,
-    /// The RTS at this index of the unexpected queue is void.
+    /// The RTS at this index of the unexpected queue must be discarded.
     Unexpected(u32),
-    /// This receive has lost its message. If it has a posting, it should wait for another.
+    /// This receive has lost its message, and must be reposted if it has a [`Posting`].
     Receive(OperationId, Option<Posting>),
 }
 
 impl RndvReceive {
-    /// Makes the receive fail, and not wait again, if the sender cancels.
+    /// Makes the receive fail, instead of being reposted, if the sender cancels.
     pub(crate) fn forbid_repost(&mut self) {
         self.posting = None;
     }
@@ -73,7 +72,6 @@ pub(super) fn stage(engine: &mut Engine, op: OperationId) -> &mut Stage {
     &mut engine.operations[op].work.rndv_receive().stage
 }
 
-/// Parses an RTS that has just arrived.
 pub(crate) fn check_rts<'a>(
     engine: &Engine,
     id: ConnectionId,
@@ -86,7 +84,6 @@ pub(crate) fn check_rts<'a>(
     Ok(rts)
 }
 
-/// Records that an RTS waits at `index` of the unexpected queue.
 pub(crate) fn mark_unexpected(engine: &mut Engine, id: ConnectionId, rts: &Rts<'_>, index: u32) {
     state(engine, id).waiting.insert(rts.send, Waiting::Unexpected(index));
 }
@@ -97,7 +94,7 @@ pub(crate) fn find_unexpected(engine: &mut Engine, id: ConnectionId, send: u64) 
     Some(index)
 }
 
-/// Makes a receive with no buffer for an RTS that the program holds.
+/// Makes a receive with no buffer, for an RTS that the program has taken (a `HeldMessage`).
 pub(crate) fn hold(engine: &mut Engine, id: ConnectionId, rts: &Rts<'_>) -> OperationId {
     let op = engine.operations.insert(Operation::new(Work::Join, Data::NONE));
     attach(engine, id, op, rts.send);
@@ -164,7 +161,7 @@ pub(crate) fn advance_receive(engine: &mut Engine, id: ConnectionId, op: Operati
     }
 }
 
-/// Says whether a receive that has lost its last reference should finish now.
+/// Returns whether a receive with no references left may finish. A get must first answer the RTS.
 #[inline]
 pub(crate) fn on_last_release(engine: &mut Engine, id: ConnectionId, op: OperationId) -> bool {
     let is_read = matches!(stage(engine, op), Stage::Get(_));
@@ -183,7 +180,7 @@ pub(super) fn send_ats(engine: &mut Engine, id: ConnectionId, op: OperationId, s
     engine.send_control(id, ats.delaying(op));
 }
 
-/// Forgets the RTS of the peer's `send`, and makes the ATS for it.
+/// Removes the peer's `send` from the unanswered RTSs, and builds its ATS.
 pub(super) fn ats(
     engine: &mut Engine,
     id: ConnectionId,
@@ -215,7 +212,7 @@ pub(crate) fn decline(
     acknowledge(engine, id, Rts::checked(bytes).send, failure);
 }
 
-/// The peer has cancelled its `send` or, unless that `is_final`, asks whether it still can.
+/// Handles `RTS_CANCEL`. If it `is_final` the send has ended; otherwise the sender awaits an ATS.
 pub(crate) fn on_rts_cancel(
     engine: &mut Engine,
     id: ConnectionId,
@@ -241,8 +238,8 @@ pub(crate) fn on_rts_cancel(
     }
 }
 
-/// Whether a receive only waits for the data of `send`. One whose stripes have begun cannot start
-/// again, since a lane may be in the middle of a stripe.
+/// Whether the receive only waits for the data of `send`, and so can be reposted. It cannot once
+/// stripes have begun to arrive, since a lane may be in the middle of one.
 fn can_restart(engine: &Engine, id: ConnectionId, op: OperationId, send: u64) -> bool {
     let Some(Operation { work: Work::RndvReceive(receive), connection, .. }) =
         engine.operations.get(op)

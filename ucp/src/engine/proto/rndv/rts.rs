@@ -1,8 +1,8 @@
 //! The request to send (RTS), which takes the place of a message's data.
 //!
-//! Its payload is four numbers and then some bytes. The numbers are the sender's id for the send,
-//! the data's length, the data's address, and the index of the sender's interface for which the
-//! bytes are a key. A few large values of the index stand for the other kinds of [`Source`].
+//! The payload is four 64-bit numbers and a tail. The numbers are the sender's id for the send, the
+//! data's length, its address, and the index of the sender's interface. The tail is a remote key
+//! for that interface. Three reserved values of the index select the other kinds of [`Source`].
 #![forbid(unsafe_code)]
 
 use crate::engine::frame;
@@ -21,11 +21,11 @@ pub(crate) struct Rts<'a> {
 /// How the receiver can get the data, besides sending an RTR.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Source<'a> {
-    /// There is no other way.
+    /// Only the sender can move the data.
     Sender,
     /// The data can be [recalled](super::recall).
     Recallable,
-    /// The data is here.
+    /// The RTS holds the data.
     Inline(&'a [u8]),
     /// The data can be read through the sender's `interface`.
     Readable {
@@ -41,7 +41,7 @@ pub(super) enum Source<'a> {
 pub(super) struct MappedSource {
     pub address: u64,
     pub region: u64,
-    /// The region that holds the message's control word, and the address of that.
+    /// The region and the address of the message's control word.
     pub control_region: u64,
     pub control_address: u64,
 }

@@ -12,7 +12,7 @@ use crate::engine::{ConnectionId, Engine, OperationId, frame};
 use crate::select::RndvVariant;
 use crate::{Awaited, Error, Result};
 
-/// A send whose RTS has gone.
+/// A send whose RTS has been sent.
 #[derive(Clone, Copy)]
 pub(crate) struct RndvSend(pub(super) Stage);
 
@@ -20,9 +20,9 @@ pub(crate) struct RndvSend(pub(super) Stage);
 pub(super) enum Stage {
     /// The send waits for an RTR or an ATS.
     Unmatched {
-        /// Whether the receiver cannot get the data without this side's help.
+        /// Whether only the sender can move the data.
         needs_sender: bool,
-        /// The id and the word of the RTS's frame, for a stall report.
+        /// The id and the header word of the RTS's frame, for a stall report.
         frame: (u8, u64),
     },
     /// The data is being sent to the peer's `receive`.
@@ -43,8 +43,7 @@ impl RndvSend {
     }
 }
 
-/// Returns `header` followed by the RTS for the data of `op`, and whether the receiver will need
-/// this side's help to get that data.
+/// Returns `header` followed by the RTS of `op`, and whether only the sender can move the data.
 pub(crate) fn append_rts(
     engine: &mut Engine,
     id: ConnectionId,
@@ -75,7 +74,7 @@ pub(crate) fn append_rts(
     Ok((bytes, matches!(source, Source::Sender | Source::Recallable)))
 }
 
-/// Takes over a message whose RTS has gone, in a frame with this id and word.
+/// Turns an eager send into a [`RndvSend`] once its RTS has been sent in `frame`.
 pub(crate) fn on_rts_sent(
     engine: &mut Engine,
     id: ConnectionId,
@@ -89,8 +88,7 @@ pub(crate) fn on_rts_sent(
     state(engine, id).unmatched_sends += 1;
 }
 
-/// The send that the peer names, if it is this connection's and is unmatched. It may have been
-/// cancelled since the peer last heard of it.
+/// Finds an unmatched send of this connection. The peer may name one that has been cancelled.
 pub(super) fn find_unmatched(engine: &Engine, id: ConnectionId, send: u64) -> Option<OperationId> {
     OperationId::from_bits(send).filter(|&op| {
         engine.operations.get(op).is_some_and(|operation| {
@@ -100,7 +98,7 @@ pub(super) fn find_unmatched(engine: &Engine, id: ConnectionId, send: u64) -> Op
     })
 }
 
-/// The receiver has the data or does not want it. A `code` other than zero is a refusal.
+/// Ends a send whose receiver has the data or does not want it. A non-zero `code` fails the send.
 pub(crate) fn on_ats(engine: &mut Engine, id: ConnectionId, send: u64, [code]: [u64; 1]) {
     let Some(op) = find_unmatched(engine, id, send) else { return };
     let failure = (code != 0).then(|| match Status::from_code(code as i32) {
@@ -121,8 +119,8 @@ fn end_unmatched(engine: &mut Engine, id: ConnectionId, op: OperationId, failure
     }
 }
 
-/// Cancels a send that is unmatched. If the receiver can get the data by itself, only the receiver
-/// knows whether it is too late, so the send then waits for an ATS.
+/// Cancels an unmatched send. If the receiver can read the data by itself, it may have started to,
+/// so the send then stays pending until the ATS tells the outcome.
 pub(crate) fn cancel_send(engine: &mut Engine, op: OperationId) {
     let Operation {
         work: Work::RndvSend(RndvSend(Stage::Unmatched { needs_sender: is_final, .. })),

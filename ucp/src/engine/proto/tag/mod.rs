@@ -1,4 +1,4 @@
-//! Tag matching: tagged receives, and the messages that meet them.
+//! Tag matching.
 //!
 //! A receive waits in the [`ring`] or in the expected queue, and a message that finds no receive
 //! waits in the [`unexpected`] queue. An RTS is matched like any other message, and is then handed
@@ -106,7 +106,7 @@ fn receive_slowly(
         let received = unexpected::take(engine, index, |_, tag, bytes| data.receive(tag, bytes));
         return received.map(Posted::Done);
     };
-    // The receive needs a number, since it waits again if the sender cancels the RTS.
+    // The receive needs its place in the posting order, to be reposted if the sender cancels.
     let posting = ring::next_posting(engine, filter);
     let op = engine.operations.insert(Operation::new(Work::TagReceive(posting), data));
     match_unexpected(engine, op, index);
@@ -114,7 +114,7 @@ fn receive_slowly(
     rndv::posted(engine, op, options)
 }
 
-/// Copies out a message whose data is here already.
+/// Copies out an unexpected eager message. If the match is an RTS, this tries to recall its data.
 pub(crate) fn try_receive(
     engine: &mut Engine,
     buffer: &mut [u8],
@@ -129,7 +129,6 @@ pub(crate) fn try_receive(
     unexpected::take(engine, index, |_, tag, bytes| data.receive(tag, bytes)).map(Some)
 }
 
-/// Cancels a receive that has matched nothing.
 pub(super) fn cancel(engine: &mut Engine, op: OperationId, posting: Posting) {
     engine.protocols.tag.expected.remove(posting.filter, posting.order.get());
     engine.fail(op, Error::Cancelled);
@@ -137,8 +136,8 @@ pub(super) fn cancel(engine: &mut Engine, op: OperationId, posting: Posting) {
 
 // The peer's side.
 
-/// Matches a whole eager message. If the message simply fits a receive that has a callback, the
-/// receive ends here, and the callback is returned.
+/// Matches a whole eager message. If it fits a contiguous receive that has a callback, the receive
+/// ends here, and the caller must run the returned callback.
 #[inline(always)]
 pub(crate) fn on_message(
     engine: &mut Engine,
@@ -225,7 +224,7 @@ pub(super) fn on_rts(
     Ok(())
 }
 
-/// The peer has cancelled the send of an RTS, or asks to.
+/// Discards a cancelled RTS, or reposts or fails the receive that had matched it.
 pub(super) fn on_rts_cancel(
     engine: &mut Engine,
     id: ConnectionId,
@@ -252,7 +251,7 @@ pub(super) fn take_receive(engine: &mut Engine, tag: u64) -> Option<OperationId>
     engine.protocols.tag.expected.take(tag).or_else(|| take_from_ring(engine, tag))
 }
 
-/// Takes the earliest receive in the ring that accepts `tag`. None in the expected queue may.
+/// Takes the ring's earliest receive that accepts `tag`. The expected queue must have no match.
 fn take_from_ring(engine: &mut Engine, tag: u64) -> Option<OperationId> {
     while let Some(filter) = engine.protocols.tag.ring.oldest_filter() {
         ring::materialize_oldest(engine);
@@ -271,7 +270,7 @@ fn match_unexpected(engine: &mut Engine, op: OperationId, index: MessageIndex) {
     });
 }
 
-/// Ends a receive with a whole message.
+/// Copies a whole message into a receive, and completes the receive.
 #[inline(never)]
 fn fill(engine: &mut Engine, op: OperationId, tag: u64, bytes: &[u8]) {
     let operation = &mut engine.operations[op];
@@ -284,23 +283,22 @@ fn fill(engine: &mut Engine, op: OperationId, tag: u64, bytes: &[u8]) {
 
 // What progress and the statistics need.
 
-/// Counts a progress, so that the receives in the ring get a time of posting now and then.
 #[inline(always)]
 pub(crate) fn tick(engine: &mut Engine) {
     engine.protocols.tag.ring.tick();
 }
 
-/// Gives the receives in the ring a time of posting now.
+/// Timestamps the receives in the ring, for stall reports.
 pub(crate) fn stamp(engine: &mut Engine) {
     engine.protocols.tag.ring.stamp();
 }
 
-/// The filter, the size and the time of each receive in the ring, as of the last [`stamp`].
+/// The filter, size and timestamp of each receive in the ring, as of the last [`stamp`].
 pub(crate) fn waiting_in_ring(engine: &Engine) -> impl Iterator<Item = (TagFilter, usize, Moment)> {
     engine.protocols.tag.ring.waiting()
 }
 
-/// How many receives in the ring wait for a message, and how many wait to be collected.
+/// How many receives in the ring wait for a message, and how many hold an uncollected result.
 pub(crate) fn ring_counts(engine: &Engine) -> (usize, usize) {
     engine.protocols.tag.ring.count()
 }
@@ -309,7 +307,6 @@ pub(crate) fn unexpected_count(engine: &Engine) -> usize {
     engine.protocols.tag.unexpected.len()
 }
 
-/// Describes a receive that has matched nothing, for a stall report.
 pub(crate) fn describe(filter: TagFilter, length: usize) -> String {
     let tags = match filter.mask() {
         0 => "any tag".to_owned(),

@@ -1,4 +1,4 @@
-//! The latest tagged receives, for as long as messages arrive in the order of posting.
+//! The fast path for posted receives, which serves while messages arrive in the order of posting.
 //!
 //! Each receive is a few words in a ring, and not an [`Operation`]. Anything that needs more of a
 //! receive (a message out of order or in fragments, a cancellation, a waker) first *materializes* it
@@ -17,11 +17,10 @@ use crate::engine::{Engine, OperationId};
 
 const CAPACITY: usize = 128;
 
-/// Posting a receive reads no clock, so the waiting ones are stamped once in this many progresses.
+/// Posting reads no clock. Waiting receives are timestamped once in this many progress calls.
 const STAMP_PERIOD: usize = 64;
 
-/// A receive's number in the order of posting is also its id. This bit, which the id of no
-/// operation has, tells the two kinds of id apart.
+/// A receive's sequence number is also its id. This bit is set in such ids and in no operation's.
 const IN_RING: u64 = 1 << 31;
 const FIRST: u64 = 1 << 32 | IN_RING;
 
@@ -30,7 +29,7 @@ pub(super) struct PostedRing {
     entries: [Entry; CAPACITY],
     head: u64,
     tail: u64,
-    /// The operations that receives have become, in the order of posting. Some have ended.
+    /// Maps ring ids to materialized operations, sorted by ring id. Some of those have ended.
     materialized: Vec<(u64, OperationId)>,
     /// When each of the receives before `stamped` was first seen waiting.
     stamps: [Moment; CAPACITY],
@@ -48,7 +47,6 @@ struct Entry {
     callback: Option<Callback>,
 }
 
-/// What became of a message that was offered to the ring.
 pub(super) enum Offered {
     Unmatched,
     /// The message is in the receive's buffer, and the result waits to be collected.
@@ -57,7 +55,6 @@ pub(super) enum Offered {
     Due(Callback),
 }
 
-/// What the ring alone can tell of an operation.
 pub(crate) enum RingStatus {
     Waiting,
     /// The receive has ended, and this result has been taken out of the ring.
@@ -74,7 +71,6 @@ impl PostedRing {
         Self { entries, head: FIRST, tail: FIRST, materialized, stamps, stamped: FIRST, ticks: 0 }
     }
 
-    /// Counts a progress.
     #[inline(always)]
     pub(super) fn tick(&mut self) {
         let is_due;
@@ -84,7 +80,7 @@ impl PostedRing {
         }
     }
 
-    /// Gives the present time to the waiting receives that have none.
+    /// Timestamps the waiting receives that have no timestamp yet.
     #[cold]
     #[inline(never)]
     pub(super) fn stamp(&mut self) {
@@ -98,7 +94,6 @@ impl PostedRing {
         }
     }
 
-    /// The filter, the size and the time of each receive that waits and has been stamped.
     pub(super) fn waiting(&self) -> impl Iterator<Item = (TagFilter, usize, Moment)> {
         let orders = iter::successors(Some(self.head), |&order| Some(after(order)));
         orders.take_while(|&order| order < self.stamped).map(|order| {
@@ -126,7 +121,7 @@ impl PostedRing {
         Some(op)
     }
 
-    /// Gives a message to the oldest receive, if that accepts it and has room.
+    /// Copies a message into the oldest receive, if the tag matches and the message fits.
     #[inline(always)]
     pub(super) fn offer(&mut self, tag: u64, bytes: &[u8]) -> Offered {
         let entry = &mut self.entries[self.head as usize % CAPACITY];
@@ -145,7 +140,6 @@ impl PostedRing {
         Offered::Stored
     }
 
-    /// The filter of the oldest receive that waits.
     pub(super) fn oldest_filter(&self) -> Option<TagFilter> {
         (self.head != self.tail).then(|| self.entries[self.head as usize % CAPACITY].filter)
     }
@@ -166,7 +160,6 @@ impl PostedRing {
         })
     }
 
-    /// How many receives wait for a message, and how many wait to be collected.
     pub(super) fn count(&self) -> (usize, usize) {
         let ended = self.entries.iter().filter(|it| (1..self.head).contains(&it.uncollected));
         (self.tail.wrapping_sub(self.head) as usize % CAPACITY, ended.count())
@@ -178,7 +171,7 @@ fn after(order: u64) -> u64 {
     (order + 1) | IN_RING
 }
 
-/// Whether `op` is the id of a receive that began in the ring.
+/// Whether `op` is a ring id, even if its receive has been materialized since.
 #[inline(always)]
 fn is_in_ring(op: OperationId) -> bool {
     op.to_bits() & IN_RING != 0
@@ -213,7 +206,7 @@ pub(crate) fn has_ended_in_ring(engine: &Engine, op: OperationId) -> Option<bool
     }
 }
 
-/// The operation that the program's `op` has become. An id that became none is returned as it is.
+/// Translates the ring id of a materialized receive to its operation's. Other ids are unchanged.
 #[inline(always)]
 pub(crate) fn resolve(engine: &Engine, op: OperationId) -> OperationId {
     #[inline(never)]
@@ -223,7 +216,7 @@ pub(crate) fn resolve(engine: &Engine, op: OperationId) -> OperationId {
     if is_in_ring(op) { search(&engine.protocols.tag.ring.materialized, op) } else { op }
 }
 
-/// The operation that the program's `op` names, which is made now if it is still in the ring.
+/// Materializes the receive `op` if it is still in the ring, and returns its operation's id.
 pub(crate) fn materialize(engine: &mut Engine, op: OperationId) -> OperationId {
     if is_in_ring(op) {
         while engine.protocols.tag.ring.is_waiting(op) && materialize_oldest(engine) {}
@@ -237,7 +230,7 @@ pub(crate) fn materialize_all(engine: &mut Engine) {
     while materialize_oldest(engine) {}
 }
 
-/// Numbers a receive that is an operation from the start.
+/// Takes a sequence number for a receive that bypasses the ring, after materializing older ones.
 pub(super) fn next_posting(engine: &mut Engine, filter: TagFilter) -> Posting {
     materialize_all(engine);
     let ring = &mut engine.protocols.tag.ring;
@@ -252,7 +245,7 @@ pub(super) fn next_posting(engine: &mut Engine, filter: TagFilter) -> Posting {
     posting(filter, order)
 }
 
-/// Moves the oldest waiting receive to the expected queue, and says whether there was one.
+/// Moves the oldest waiting receive to the expected queue. Returns `false` if there is none.
 pub(super) fn materialize_oldest(engine: &mut Engine) -> bool {
     let ring = &mut engine.protocols.tag.ring;
     let (order, slot) = (ring.head, ring.head as usize % CAPACITY);

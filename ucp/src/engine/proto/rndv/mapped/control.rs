@@ -1,5 +1,5 @@
-//! The word of shared memory through which the two sides of a [mapped](super) message
-//! divide the copying, and through which the sender takes the message back.
+//! The atomic word in shared memory with which the two sides of a [mapped](super) message divide
+//! the copying, and with which the sender revokes the message.
 //!
 //! The receiver claims chunks from the front and the sender from the back, until they meet. So
 //! either side can finish alone, and when a buffer is reused each side keeps its half in its cache.
@@ -12,7 +12,7 @@ use crate::engine::OperationId;
 
 /// Sharing the copy of a smaller message is not worth two more frames.
 pub(super) const MIN_SHARED: usize = 128 << 10;
-/// A claim costs a cache miss, and the side that runs out first idles for half a chunk.
+/// Small chunks cost more claims, each a cache miss. Large ones idle the side that finishes first.
 const MIN_CHUNK: usize = 32 << 10;
 const MAX_CHUNKS: usize = 32;
 
@@ -34,19 +34,17 @@ impl<'a> CopyControl<'a> {
         Self { word, generation: send & GENERATION }
     }
 
-    /// The sender's next chunk of a message of `length` bytes. [`Self::end_copying`] must follow
-    /// the last chunk.
+    /// Claims the sender's next chunk. [`Self::end_copying`] must follow the last one.
     pub(super) fn claim_back(self, length: usize) -> Option<Range<usize>> {
         let (_, back) = self.claim(length, |word| (word + BACK) | SENDER_IS_COPYING)?;
         Some(chunk(length, chunks(length) - 1 - back))
     }
 
-    /// The receiver's next chunk.
     pub(super) fn claim_front(self, length: usize) -> Option<Range<usize>> {
         self.claim(length, |word| word + FRONT).map(|(front, _)| chunk(length, front))
     }
 
-    /// Claims a chunk with `change`, and returns the two counts from before that.
+    /// Applies `change` if a chunk is left, and returns the earlier front and back counts.
     fn claim(self, length: usize, change: impl Fn(u64) -> u64) -> Option<(usize, usize)> {
         let counts = |word: u64| (usize::from(word as u8), usize::from((word >> 8) as u8));
         let update = |word| {
@@ -67,12 +65,11 @@ impl<'a> CopyControl<'a> {
         word.store(send.to_bits() & GENERATION, Ordering::Release);
     }
 
-    /// Records that the sender's chunks have landed.
     pub(super) fn end_copying(self) {
         self.word.fetch_and(!SENDER_IS_COPYING, Ordering::Release);
     }
 
-    /// Takes the message back, because its buffer is about to return to the program.
+    /// Invalidates the message, because its buffer is about to return to the program.
     pub(super) fn revoke(self) {
         self.word.store(0, Ordering::Relaxed);
         fence(Ordering::SeqCst);
@@ -81,7 +78,7 @@ impl<'a> CopyControl<'a> {
 
 /// The receiver's side.
 impl CopyControl<'_> {
-    /// Whether all that was read before this call was still the message.
+    /// Whether the send was still unrevoked during every read that came before this call.
     pub(super) fn is_valid(self) -> bool {
         fence(Ordering::Acquire);
         self.is_current(self.word.load(Ordering::Relaxed))
@@ -92,7 +89,7 @@ impl CopyControl<'_> {
         self.is_current(word) && word & SENDER_IS_COPYING != 0
     }
 
-    /// Leaves nothing for the sender to claim.
+    /// Stops the sender's claims, by setting the front count to its maximum.
     pub(super) fn close(self) {
         let update = |word| self.is_current(word).then_some(word | (BACK - FRONT));
         let _ = self.word.fetch_update(Ordering::AcqRel, Ordering::Acquire, update);

@@ -38,7 +38,7 @@ use crate::engine::proto::Work;
 use crate::engine::{ConnectionId, Engine, OperationId, frame};
 use crate::select::MemoryKind;
 
-/// The number of control words. A send whose id has a higher index takes another variant.
+/// The number of control words. A send whose slot in the operation pool is past them is not mapped.
 const CONTROL_WORDS: usize = 8192;
 
 #[derive(Default)]
@@ -81,8 +81,7 @@ impl CopyControlTable {
 
 // The sender's side.
 
-/// The kind of memory that the data of a send lies in. Data that is too short to be worth mapping
-/// is not looked up.
+/// Classifies the memory of a send. Data that is too short to be mapped counts as `Host`.
 pub(crate) fn memory_kind(engine: &mut Engine, id: ConnectionId, op: OperationId) -> MemoryKind {
     let is_long = engine.operations[op].data.len() >= engine.connections[id].config().mapped_from;
     if is_long && locate(engine, id, op).is_some() {
@@ -107,7 +106,7 @@ fn locate(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Option<Mapp
     Some(MappedSource { address, region, control_region, control_address })
 }
 
-/// Gives a send a fresh control word, and returns what its RTS should say.
+/// Resets the control word of a send, and returns the source to put in its RTS.
 pub(super) fn offer(
     engine: &mut Engine,
     id: ConnectionId,
@@ -123,7 +122,7 @@ pub(super) fn revoke(engine: &mut Engine, op: OperationId) {
     state(engine).controls.control(op).into_iter().for_each(CopyControl::revoke);
 }
 
-/// The id of the region around `memory`, if the peer can map that with `access`.
+/// The id of the region that contains `memory`, if the peer can map it with `access`.
 fn mappable_region(
     engine: &mut Engine,
     id: ConnectionId,
@@ -137,7 +136,7 @@ fn mappable_region(
     (is_allowed && storage.shared_by == Some(interface)).then_some(storage.id)
 }
 
-/// The receiver asks this side to copy a share of `send` to `address`, in the receiver's `region`.
+/// Copies the sender's share of `send` to `address` in the receiver's `region`, if that is mapped.
 pub(crate) fn on_copy_request(
     engine: &mut Engine,
     id: ConnectionId,
@@ -155,12 +154,12 @@ pub(crate) fn on_copy_request(
         && unsafe { copy_from_back(control, source, region.mapping(), address) }
     {
         engine.send_control(id, ControlFrame::new(frame::COPY_DONE, send, [0; 2]));
-        // The next event may be another long copy, which the receiver should not have to wait for.
+        // Send `COPY_DONE` now, since the next event of this progress may be another long copy.
         engine.dispatch(id);
     }
 }
 
-/// Copies chunks of `source` to `address` while there are any, and says whether there were.
+/// Claims and copies chunks of `source` until none is left. Returns whether it copied any.
 ///
 /// # Safety
 /// `source` must be readable.
@@ -185,7 +184,6 @@ unsafe fn copy_from_back(
 
 // The receiver's side.
 
-/// The state of a receive that copies from the sender's memory.
 pub(super) struct MappedCopy {
     send: u64,
     source: MappedRegion,
@@ -212,7 +210,7 @@ impl MappedCopy {
         CopyControl::new(unsafe { AtomicU64::from_ptr(self.word) }, self.send)
     }
 
-    /// Copies a part of the message, unless the sender has released its region.
+    /// Copies `range` of the message, unless the sender has released its region.
     fn copy(&self, range: Range<usize>, data: &Data) {
         let mut offset = range.start;
         while let Some(part @ Buffer { length: 1.., .. }) = data.segment(offset, range.end - offset)
@@ -224,7 +222,7 @@ impl MappedCopy {
         }
     }
 
-    /// Whether all that has been copied was the message.
+    /// Whether the copy is valid: the sender has neither revoked the send nor released a region.
     fn is_intact(&self) -> bool {
         self.control().is_valid()
             && [&self.source, &self.control_region].iter().all(|it| it.mapping().is_live())
@@ -267,7 +265,7 @@ pub(super) fn start(
     request.into_iter().for_each(|request| engine.send_control(id, request));
 }
 
-/// Copies all of the message that the sender does not.
+/// Copies every chunk that the sender has not claimed.
 pub(super) fn advance(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Step {
     let Operation { work, data, end, references, .. } = &mut engine.operations[op];
     let Stage::Mapped(copy) = &mut work.rndv_receive().stage else { return Step::Last };
@@ -295,8 +293,7 @@ pub(crate) fn on_copy_done(engine: &mut Engine, id: ConnectionId, send: u64) {
     }
 }
 
-/// Sends the ATS. But if the sender has taken its memory back, what was copied may not be the
-/// message, so an RTR then leaves the outcome to the sender.
+/// Sends the ATS if the copy is intact, and otherwise an RTR, so that the sender decides.
 fn conclude(engine: &mut Engine, id: ConnectionId, op: OperationId) {
     let Stage::Mapped(copy) = mem::replace(receive::stage(engine, op), Stage::Acknowledging) else {
         return;
@@ -309,12 +306,11 @@ fn conclude(engine: &mut Engine, id: ConnectionId, op: OperationId) {
     }
 }
 
-/// Unmaps the regions of a peer whose connection has ended.
 pub(super) fn clear(engine: &mut Engine, id: ConnectionId) {
     state(engine).cache.clear(id);
 }
 
-/// Whether the peer's `region` is mapped here. If it is not, it is asked for.
+/// Whether the peer's `region` is mapped here. A miss requests the region from the peer.
 #[cfg(any(test, fuzzing))]
 pub(crate) fn is_mapped(engine: &mut Engine, id: ConnectionId, region: u64) -> bool {
     cache::find(engine, id, region).is_some()
