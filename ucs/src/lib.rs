@@ -39,7 +39,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Runs the program's `code` where a panic must not unwind, and says whether it returned.
 #[doc(hidden)]
-pub fn contain(code: impl FnOnce()) -> bool {
+pub fn catch_panic(code: impl FnOnce()) -> bool {
     // Dropping the payload could panic again.
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(code)).map_err(std::mem::forget).is_ok()
 }

@@ -254,7 +254,7 @@ impl InterfaceAttributes {
     }
 
     /// What a lane between the two can do: the lesser of each limit, and the mean of each time.
-    pub(crate) fn meet(&self, other: &Self) -> Self {
+    pub(crate) fn intersect(&self, other: &Self) -> Self {
         let limited =
             [self.max_endpoints, other.max_endpoints].into_iter().filter(|&most| most > 0);
         Self {

@@ -109,8 +109,8 @@ impl<M: Mode> Endpoint<M> {
             .map(drop)
     }
 
-    /// Applies `operation` to the aligned word at `offset`, atomically for all peers and for the
-    /// owner's processor. Like a put, it is known to have happened after a flush.
+    /// Applies `operation` to the aligned word at `offset`, atomically for all peers and, unless the
+    /// owner has `UCX_ATOMIC_MODE=device`, for its processor. It is known to have happened after a flush.
     pub fn atomic<W: Word>(
         &self,
         operation: AtomicOperation<W>,

@@ -75,7 +75,7 @@ pub(crate) fn selector<'a>(
 /// Selects, and checks the plan or the refusal.
 pub(crate) fn check_selection(selector: &Selector<'_>, settings: Option<&Settings>) {
     let Ok(plan) = selector.select().map_err(assert_printable) else { return };
-    assert!(selector.is_coherent(&plan), "{plan:?}");
+    assert!(selector.is_consistent(&plan), "{plan:?}");
     assert!(plan.lanes.iter().all(|&lane| selector.check(lane).is_ok()));
     check_plan(selector, &plan, settings);
 }

@@ -32,7 +32,9 @@ impl EndpointConfigs {
                 interface: pair.local,
                 transport: interface.transport.clone(),
                 device: interface.device.clone(),
-                attributes: interface.attributes.meet(&remote.interfaces[pair.remote].attributes),
+                attributes: interface
+                    .attributes
+                    .intersect(&remote.interfaces[pair.remote].attributes),
             }
         });
         let (lanes, roles) = (lanes.collect::<Vec<_>>(), plan.roles);

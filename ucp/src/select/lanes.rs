@@ -140,14 +140,16 @@ impl Selector<'_> {
             self.has_device_atomics() && self.can_serve(Role::Atomics, **pair)
         };
         let reserved = usable.iter().find(is_reserved).copied();
-        let usable: Vec<_> =
-            usable.into_iter().filter(|&pair| reserved.is_none_or(|it| fit(it, pair))).collect();
+        let usable: Vec<_> = usable
+            .into_iter()
+            .filter(|&pair| reserved.is_none_or(|it| can_coexist(it, pair)))
+            .collect();
         let mut plan = LanePlan::default();
         for role in Role::ALL.into_iter().filter(|role| role.is_wanted(features)) {
             let candidates = usable.iter().copied().filter(|&pair| {
                 self.can_serve(role, pair)
                     && self.is_worth_adding(role, pair, &plan)
-                    && plan.lanes.iter().all(|&lane| fit(lane, pair))
+                    && plan.lanes.iter().all(|&lane| can_coexist(lane, pair))
             });
             // A tie goes to a lane that is already in the plan, and then to the earliest pair.
             let rank = |a: &InterfacePair, b: &InterfacePair| {
@@ -225,20 +227,20 @@ impl Selector<'_> {
                 && Role::BulkMessages.is_served_by(&attributes)
                 && attributes.bandwidth * SLOWEST_RAIL >= self.attributes(first).bandwidth
                 && plan.rails().all(|rail| plan.lanes[rail] != pair)
-                && plan.lanes.iter().all(|&lane| fit(lane, pair))
+                && plan.lanes.iter().all(|&lane| can_coexist(lane, pair))
         };
         let candidates = usable.iter().copied().filter(is_rail);
         candidates.rev().max_by(|&a, &b| self.compare(Role::BulkMessages, a, b))
     }
 
     /// Whether the peer's plan is self-consistent. Its lanes still need [`Self::check`].
-    pub(crate) fn is_coherent(&self, plan: &LanePlan) -> bool {
+    pub(crate) fn is_consistent(&self, plan: &LanePlan) -> bool {
         let exists = |lane: &InterfacePair| {
             lane.local < self.local.interfaces.len()
                 && self.pairs_of(lane.local).any(|pair| pair == *lane)
         };
         let is_alone = |(index, &lane): (usize, &InterfacePair)| {
-            plan.lanes[..index].iter().all(|&earlier| earlier != lane && fit(earlier, lane))
+            plan.lanes[..index].iter().all(|&earlier| earlier != lane && can_coexist(earlier, lane))
         };
         let serves = |role: Role, lane: usize| {
             plan.lanes.get(lane).is_some_and(|&pair| self.can_serve(role, pair))
@@ -361,12 +363,12 @@ impl Selector<'_> {
 
     fn attributes(&self, pair: InterfacePair) -> InterfaceAttributes {
         let (ours, theirs) = self.interfaces(pair);
-        ours.attributes.meet(&theirs.attributes)
+        ours.attributes.intersect(&theirs.attributes)
     }
 }
 
 /// Whether two lanes can coexist: an interface has only one endpoint for each connection.
-fn fit(a: InterfacePair, b: InterfacePair) -> bool {
+fn can_coexist(a: InterfacePair, b: InterfacePair) -> bool {
     (a.local == b.local) == (a.remote == b.remote)
 }
 

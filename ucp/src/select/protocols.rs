@@ -19,10 +19,10 @@ const UNEXPECTED: f64 = 0.25;
 /// The largest eager message, unless `UCX_RNDV_THRESH` is set. The receiver may have to keep one.
 const MAX_EAGER: usize = 1 << 20;
 
-// The library's own CPU overheads, in seconds. `LENDING` is that of a zero-copy send.
+// The library's own CPU overheads, in seconds. `ZCOPY_OVERHEAD` is that of a zero-copy send.
 const PACKING: f64 = 10e-9;
 const FRAGMENT: f64 = 30e-9;
-const LENDING: f64 = 200e-9;
+const ZCOPY_OVERHEAD: f64 = 200e-9;
 const HANDSHAKE: f64 = 700e-9;
 
 /// A way to move data.
@@ -102,13 +102,13 @@ impl fmt::Display for Protocol {
 pub(crate) struct Table<P = Protocol>(Vec<(usize, P)>);
 
 impl<P: Copy + PartialEq> Table<P> {
-    /// Tabulates `choose`, whose answer may change only just above one of the sizes in `lasts`.
-    pub(super) fn from_fn(mut lasts: Vec<usize>, choose: impl Fn(usize) -> P) -> Self {
-        lasts.push(usize::MAX);
-        lasts.sort_unstable();
-        lasts.dedup();
+    /// Tabulates `choose`, whose answer may change only just above one of the sizes in `breakpoints`.
+    pub(super) fn from_fn(mut breakpoints: Vec<usize>, choose: impl Fn(usize) -> P) -> Self {
+        breakpoints.push(usize::MAX);
+        breakpoints.sort_unstable();
+        breakpoints.dedup();
         let (mut ranges, mut first) = (Vec::<(usize, P)>::new(), 0);
-        for last in lasts {
+        for last in breakpoints {
             // A threshold of `inf` is `usize::MAX`, so that size must not be sampled.
             let protocol = choose(usize::midpoint(first, last).min(usize::MAX - 1));
             ranges.pop_if(|(_, previous)| *previous == protocol);
@@ -139,17 +139,17 @@ impl Table {
     /// The lower envelope of the candidates' costs. It changes only where two lines cross, or where
     /// one starts or ends.
     fn cheapest(candidates: &[Candidate]) -> Self {
-        let mut lasts = Vec::new();
+        let mut breakpoints = Vec::new();
         for a in candidates {
-            lasts.push(a.limit);
-            lasts.extend(a.threshold.and_then(|first| first.checked_sub(1)));
+            breakpoints.push(a.limit);
+            breakpoints.extend(a.threshold.and_then(|first| first.checked_sub(1)));
             let crossings =
                 candidates.iter().map(|b| (b.fixed - a.fixed) / (a.per_byte - b.per_byte));
-            lasts.extend(
+            breakpoints.extend(
                 crossings.filter(|size| (0.0..1e15).contains(size)).map(|size| size as usize),
             );
         }
-        Self::from_fn(lasts, |size| best(candidates, size))
+        Self::from_fn(breakpoints, |size| best(candidates, size))
     }
 }
 
@@ -279,7 +279,7 @@ impl Model<'_> {
         };
         let zero_copy = Candidate {
             protocol: Protocol::ZeroCopy,
-            fixed: short.fixed + LENDING,
+            fixed: short.fixed + ZCOPY_OVERHEAD,
             per_byte: 1.0 / lane.bandwidth,
             limit: usize::MAX,
             threshold: bytes(self.settings.zero_copy_threshold),

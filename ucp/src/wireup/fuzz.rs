@@ -32,7 +32,7 @@ pub fn fuzz_wireup(bytes: &[u8]) {
     assert_eq!(Frame::decode(body, Vec::new()).unwrap().message, message);
 
     match &message {
-        Message::Offer { plan } if selector.is_coherent(plan) => {
+        Message::Offer { plan } if selector.is_consistent(plan) => {
             assert_eq!(&plan.mirrored().mirrored(), plan);
             assert!(plan.lanes.len() <= local.interfaces.len());
             plan.lanes.iter().for_each(|&lane| _ = selector.check(lane).map_err(assert_printable));

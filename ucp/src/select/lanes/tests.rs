@@ -22,7 +22,7 @@ fn selector<'a>(local: &'a Identity, remote: &'a Identity) -> Selector<'a> {
 /// The local and the remote device for `role`.
 fn chosen(selector: &Selector<'_>, role: Role) -> Option<String> {
     let plan = selector.select().unwrap();
-    assert!(selector.is_coherent(&plan));
+    assert!(selector.is_consistent(&plan));
     let (ours, theirs) = selector.interfaces(plan.lanes[plan.roles[role as usize]?]);
     Some(format!("{}>{}", ours.device, theirs.device))
 }
@@ -154,7 +154,7 @@ fn a_peers_nonsense_is_no_plan() {
     for damage in damages {
         let mut plan = good.clone();
         damage(&mut plan);
-        assert!(!selector(&a, &b).is_coherent(&plan), "{plan:?}");
+        assert!(!selector(&a, &b).is_consistent(&plan), "{plan:?}");
     }
 }
 
@@ -182,7 +182,7 @@ fn rails(bandwidths: &[f64], max_rails: usize, other_host: u64, their_network: u
     let (a, b) = (host(1, 1, 0), host(2, other_host, their_network));
     let selector = Selector { max_rails, ..selector(&a, &b) };
     let plan = selector.select().unwrap();
-    assert!(selector.is_coherent(&plan));
+    assert!(selector.is_consistent(&plan));
     plan.rails().map(|rail| selector.interfaces(plan.lanes[rail]).0.device.clone()).collect()
 }
 
@@ -206,7 +206,7 @@ fn a_peers_rails_must_exist() {
     let (a, b) = (usual(1, 1, "10.0.0.1"), usual(2, 1, "10.0.0.1"));
     let plan = selector(&a, &b).select().unwrap();
     for more_rails in [vec![plan.lanes.len()], vec![0; 100]] {
-        assert!(!selector(&a, &b).is_coherent(&LanePlan { more_rails, ..plan.clone() }));
+        assert!(!selector(&a, &b).is_consistent(&LanePlan { more_rails, ..plan.clone() }));
     }
 }
 

@@ -173,7 +173,7 @@ impl Negotiation {
         match (message, mem::replace(&mut self.state, State::Listening)) {
             (Message::Offer { plan }, State::Listening | State::Answered(..))
                 if parcels.len() == plan.lanes.len()
-                    && self.with_selector(local, |s| s.is_coherent(&plan)) =>
+                    && self.with_selector(local, |s| s.is_consistent(&plan)) =>
             {
                 Ok(Step::Send(self.answer(local, plan, parcels)))
             }

@@ -47,17 +47,17 @@ pub(crate) struct WorkerState {
     memory_guard: MemoryGuard,
     throttled: Vec<ConnectionId>,
     has_warned: bool,
-    is_short: bool,
+    is_low_on_memory: bool,
     /// Whether the warning about a shortage of memory has been logged.
-    was_short: bool,
+    has_warned_of_memory: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct ConnectionState {
     /// What the peer has asked this side to hold back.
-    asked: Throttle,
+    received_throttle: Throttle,
     /// What this side has asked the peer to hold back.
-    told: Throttle,
+    sent_throttle: Throttle,
     /// The memory for the connection's unexpected messages.
     messages: usize,
     /// The memory for the connection's unread stream.
@@ -77,14 +77,15 @@ impl WorkerState {
             memory_guard: MemoryGuard::default(),
             throttled: Vec::new(),
             has_warned: false,
-            is_short: false,
-            was_short: false,
+            is_low_on_memory: false,
+            has_warned_of_memory: false,
         }
     }
 
     /// Fails if there may be too little memory for the messages that arrive before a pause works.
     fn check_memory(&mut self) -> ucs::Result<()> {
         const STEP: usize = 4 << 20;
+        // The room covers 16 send budgets that are under way, and the doubling of every queue.
         self.memory_guard.check(self.load, STEP, 16 * STEP + self.load)
     }
 
@@ -137,17 +138,17 @@ pub(super) fn discharge_stream(engine: &mut Engine, reader: ConnectionId, bytes:
     }
 }
 
-/// `remedy` is the throttle that would stop more of this kind of load from `id`.
-fn charge(engine: &mut Engine, id: ConnectionId, bytes: usize, remedy: Throttle) {
+/// `throttle_for_load` is the throttle that would stop more of this kind of load from `id`.
+fn charge(engine: &mut Engine, id: ConnectionId, bytes: usize, throttle_for_load: Throttle) {
     let state = &mut engine.protocols.flow;
     state.load += bytes;
-    if !state.is_short
+    if !state.is_low_on_memory
         && let Err(error) = state.check_memory()
     {
         on_shortage(engine, &error);
     }
-    if !engine.protocols.flow.has_room() || engine.protocols.flow.is_short {
-        review(engine, id, remedy);
+    if !engine.protocols.flow.has_room() || engine.protocols.flow.is_low_on_memory {
+        review(engine, id, throttle_for_load);
     }
 }
 
@@ -169,16 +170,16 @@ fn review_all(engine: &mut Engine) {
     }
 }
 
-/// Recomputes the peer's throttle and sends any change. `remedy` is empty unless the load grew.
+/// Recomputes the peer's throttle and sends any change. `throttle_for_load` is empty unless the load grew.
 #[cold]
-fn review(engine: &mut Engine, id: ConnectionId, remedy: Throttle) {
+fn review(engine: &mut Engine, id: ConnectionId, throttle_for_load: Throttle) {
     let reader = engine.near_end(id);
     let stream = reader.map_or(0, |reader| engine.connections[reader].protocols.flow.stream);
     let worker = &engine.protocols.flow;
     let share = worker.limit / engine.connections.len();
     let state = &mut engine.connections[id].protocols.flow;
-    let (held, was_paused) = (state.messages + stream, state.told.contains(Throttle::ALL));
-    if state.told.is_empty() {
+    let (held, was_paused) = (state.messages + stream, state.sent_throttle.contains(Throttle::ALL));
+    if state.sent_throttle.is_empty() {
         state.baseline = held;
     }
     let overrun = held.saturating_sub(state.baseline);
@@ -187,9 +188,9 @@ fn review(engine: &mut Engine, id: ConnectionId, remedy: Throttle) {
         return engine.on_violation(id, violation);
     }
 
-    let mut wanted = state.told - Throttle::ALL;
+    let mut wanted = state.sent_throttle - Throttle::ALL;
     if worker.load > worker.limit && held > share {
-        wanted |= remedy;
+        wanted |= throttle_for_load;
     } else if worker.has_room() || held <= share / 2 {
         wanted = Throttle::empty();
     }
@@ -198,19 +199,20 @@ fn review(engine: &mut Engine, id: ConnectionId, remedy: Throttle) {
     }
     let is_flooding =
         !wanted.is_empty() && overrun > worker.overrun_limit / if was_paused { 4 } else { 2 };
-    let adds_to_shortage = worker.is_short && held > 0 && (was_paused || !remedy.is_empty());
+    let adds_to_shortage =
+        worker.is_low_on_memory && held > 0 && (was_paused || !throttle_for_load.is_empty());
     wanted.set(Throttle::ALL, is_flooding || adds_to_shortage);
     send_throttle(engine, id, wanted);
 }
 
 fn send_throttle(engine: &mut Engine, id: ConnectionId, wanted: Throttle) {
     let (worker, connection) = (&mut engine.protocols.flow, &mut engine.connections[id]);
-    if connection.protocols.flow.told == wanted || !connection.is_open() {
+    if connection.protocols.flow.sent_throttle == wanted || !connection.is_open() {
         return;
     }
-    if mem::replace(&mut connection.protocols.flow.told, wanted).is_empty() {
+    if mem::replace(&mut connection.protocols.flow.sent_throttle, wanted).is_empty() {
         worker.throttled.push(id);
-        if !worker.is_short && !mem::replace(&mut worker.has_warned, true) {
+        if !worker.is_low_on_memory && !mem::replace(&mut worker.has_warned, true) {
             log_warn!(
                 "messages with no posted receive have reached UCX_MAX_UNEXPECTED={}; {} and \
                  others will keep their data until it is received",
@@ -230,8 +232,8 @@ fn send_throttle(engine: &mut Engine, id: ConnectionId, wanted: Throttle) {
 
 #[cold]
 fn on_shortage(engine: &mut Engine, error: &ucs::Error) {
-    engine.protocols.flow.is_short = true;
-    if !mem::replace(&mut engine.protocols.flow.was_short, true) {
+    engine.protocols.flow.is_low_on_memory = true;
+    if !mem::replace(&mut engine.protocols.flow.has_warned_of_memory, true) {
         log_warn!("senders of messages with no posted receive will pause: {error}");
     }
     engine.start_timer(WorkerTimer::Memory, SHORTAGE_PERIOD);
@@ -241,7 +243,7 @@ pub(super) fn on_memory_timer(engine: &mut Engine) {
     match engine.protocols.flow.check_memory() {
         Err(error) => on_shortage(engine, &error),
         Ok(()) => {
-            engine.protocols.flow.is_short = false;
+            engine.protocols.flow.is_low_on_memory = false;
             review_all(engine);
         }
     }
@@ -256,7 +258,8 @@ pub(super) fn clear(engine: &mut Engine, id: ConnectionId) {
 pub(super) fn on_throttle(engine: &mut Engine, id: ConnectionId, word: u64) {
     let (connection, asked) =
         (&mut engine.connections[id], Throttle::from_bits_truncate(word as u8));
-    (connection.protocols.flow.asked, connection.is_throttled) = (asked, !asked.is_empty());
+    (connection.protocols.flow.received_throttle, connection.is_throttled) =
+        (asked, !asked.is_empty());
     if !asked.contains(Throttle::STREAM) {
         engine.unpark(id);
     }
@@ -264,7 +267,7 @@ pub(super) fn on_throttle(engine: &mut Engine, id: ConnectionId, word: u64) {
 }
 
 pub(crate) fn throttle(connection: &Connection) -> Throttle {
-    connection.protocols.flow.asked
+    connection.protocols.flow.received_throttle
 }
 
 /// Whether the peer's throttle forbids an eager frame with this id.

@@ -94,7 +94,8 @@ pub(crate) fn try_put(
 
     let connection = &engine.connections[id];
     let lanes = &connection.config().lanes;
-    if 8 + bytes.len() > lanes[connection.message_lane].attributes.max_packed {
+    if size_of_val(&key.region) + bytes.len() > lanes[connection.message_lane].attributes.max_packed
+    {
         return Err(Error::TooLargeToTry { length: bytes.len() });
     }
     if !connection.is_caught_up() {

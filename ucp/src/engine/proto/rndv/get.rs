@@ -100,6 +100,7 @@ pub(super) fn on_read(engine: &mut Engine, id: ConnectionId, op: OperationId) {
         }
         Some(error) => {
             log_debug!("asking for data that could not be read: {error}");
+            // The gets have released every reference. The new one is for the data that is asked for.
             (operation.done, operation.references) = (0, 1);
             am::send_rtr(engine, id, op, read.send);
         }

@@ -54,6 +54,7 @@ impl<'a> Rts<'a> {
             (MAPPED, Ok(([region, control_region, control_address], _))) => {
                 Source::Mapped(MappedSource { address, region, control_region, control_address })
             }
+            (INLINE | MAPPED, _) => return None,
             (RECALLABLE, _) => Source::Recallable,
             _ if rest.is_empty() => Source::Sender,
             _ => Source::Readable { address, interface: kind as usize, key: rest },

@@ -279,7 +279,7 @@ pub(super) fn advance(engine: &mut Engine, id: ConnectionId, op: OperationId) ->
     }
     match copy.awaits_sender {
         true => *references += 1,
-        false => conclude(engine, id, op),
+        false => finish_copy(engine, id, op),
     }
     Step::Last
 }
@@ -288,13 +288,13 @@ pub(crate) fn on_copy_done(engine: &mut Engine, id: ConnectionId, send: u64) {
     if let Some(&Waiting::Matched(op)) = super::state(engine, id).waiting.get(&send)
         && engine.operations.get(op).and_then(MappedCopy::of).is_some_and(|it| it.awaits_sender)
     {
-        conclude(engine, id, op);
+        finish_copy(engine, id, op);
         engine.release(op);
     }
 }
 
 /// Sends the ATS if the copy is intact, and otherwise an RTR, so that the sender decides.
-fn conclude(engine: &mut Engine, id: ConnectionId, op: OperationId) {
+fn finish_copy(engine: &mut Engine, id: ConnectionId, op: OperationId) {
     let Stage::Mapped(copy) = mem::replace(receive::stage(engine, op), Stage::Acknowledging) else {
         return;
     };
