@@ -4,8 +4,9 @@ use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use ucs::config::Config;
-use ucs::fork::Process;
+use ucs::fork::{PerProcess, Process};
 
 use crate::discovery::{Inventory, discover};
 use crate::memory::Regions;
@@ -43,7 +44,8 @@ impl Default for Features {
 
 /// The library's state for one program, or one part of a program.
 ///
-/// Clones are handles to the same context, and may go to any thread.
+/// Clones are handles to the same context, and may go to any thread. A forked child can make workers
+/// and regions of its own with it, but cannot use its parent's.
 #[derive(Clone)]
 pub struct Context(pub(crate) Arc<ContextState>);
 
@@ -60,6 +62,8 @@ pub(crate) struct ContextState {
     pub regions: Regions,
     pub endpoint_configs: EndpointConfigs,
     process: Process,
+    /// In a forked child, the context that takes this one's place.
+    successor: PerProcess<Mutex<Option<Context>>>,
 }
 
 impl Context {
@@ -76,8 +80,7 @@ impl Context {
     /// Allocates zeroed memory that peers can reach. Those on this host map it, which makes their
     /// puts, gets and atomics plain loads and stores.
     pub fn allocate(&self, length: usize, access: Access) -> Result<Region> {
-        self.check_process()?;
-        Region::allocate(self, length, access, None)
+        Region::allocate(&self.in_this_process()?, length, access, None)
     }
 
     /// Allocates as [`Self::allocate`] does, at a page-aligned `address` where nothing is mapped yet.
@@ -87,14 +90,12 @@ impl Context {
         length: usize,
         access: Access,
     ) -> Result<Region> {
-        self.check_process()?;
-        Region::allocate(self, length, access, Some(address))
+        Region::allocate(&self.in_this_process()?, length, access, Some(address))
     }
 
     /// Registers `memory` for access by peers.
     pub fn register(&self, memory: Box<[u8]>, access: Access) -> Result<Region> {
-        self.check_process()?;
-        Region::adopt(self, memory, access)
+        Region::adopt(&self.in_this_process()?, memory, access)
     }
 
     /// The devices in use.
@@ -107,10 +108,28 @@ impl Context {
         &self.0.inventory.rejections
     }
 
-    /// Fails with [`Error::Forked`] in a forked child, where nothing of this context works.
+    /// Fails with [`Error::Forked`] in a forked child, where the parent's workers and regions do not work.
     #[inline]
     pub fn check_process(&self) -> Result<()> {
         if self.0.process.is_current() { Ok(()) } else { Err(Error::Forked) }
+    }
+
+    /// This context or, in a forked child, one like it with devices of its own.
+    pub(crate) fn in_this_process(&self) -> Result<Self> {
+        let ContextState { features, expected_endpoints, is_drop_in, .. } = *self.0;
+        if self.0.process.is_current() {
+            return Ok(self.clone());
+        }
+        let builder = ContextBuilder {
+            config: Some(self.0.config.clone()),
+            features,
+            expected_endpoints,
+            is_drop_in,
+        };
+        match &mut *self.0.successor.get().lock() {
+            Some(context) => Ok(context.clone()),
+            none => Ok(none.insert(builder.build()?).clone()),
+        }
     }
 }
 
@@ -184,6 +203,7 @@ impl ContextBuilder {
             regions: Regions::default(),
             endpoint_configs: EndpointConfigs::default(),
             process: Process::current(),
+            successor: PerProcess::new(),
         })))
     }
 }

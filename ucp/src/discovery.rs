@@ -1,6 +1,8 @@
 //! Finds the transports and devices that the settings allow, and opens them.
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeMap;
+
 use ucs::config::{Config, Description};
 use ucs::event::Signal;
 use ucs::{Status, log_warn};
@@ -43,7 +45,13 @@ pub(crate) struct Inventory {
 
 pub(crate) fn discover(config: &Config, settings: &Settings) -> Result<Inventory> {
     let catalog = Catalog::scan(config, &builtin::plugins()?)?;
-    let mut search = Search { config, settings, found: Inventory::default(), devices: Vec::new() };
+    let mut search = Search {
+        config,
+        settings,
+        found: Inventory::default(),
+        devices: Vec::new(),
+        candidates: Vec::new(),
+    };
     let (mut plugins, mut unopened) = (Vec::new(), Vec::new());
     for name in catalog.names() {
         if !settings.transports.allows(name) {
@@ -60,6 +68,7 @@ pub(crate) fn discover(config: &Config, settings: &Settings) -> Result<Inventory
             Err(error) => search.reject(name, None, error.to_string()),
         }
     }
+    search.open_candidates()?;
     config.report_unused(&descriptions(&plugins), &unopened);
 
     let absences = search.absences(&catalog.names().collect::<Vec<_>>());
@@ -86,6 +95,8 @@ struct Search<'a> {
     found: Inventory,
     /// Every usable device of the allowed transports, whether or not it is allowed itself.
     devices: Vec<(Reach, String)>,
+    /// The allowed devices, which have yet to be opened.
+    candidates: Vec<(Plugin, Resource)>,
 }
 
 impl Search<'_> {
@@ -123,27 +134,71 @@ impl Search<'_> {
                 "its capabilities make no sense: {capabilities:?}"
             ));
         }
-        if self.found.resources.len() == MAX_INTERFACES {
-            return Err(ucs::error!(
-                ExceedsLimit,
-                "{MAX_INTERFACES} devices are open already; choose with {variable}"
-            ));
-        }
-        let domain = plugin.open(name, self.config)?;
         let (transport, device) = (plugin.name().to_owned(), name.to_owned());
         let resource =
             Resource { transport, device, origin: plugin.origin().clone(), capabilities };
-        // Skip an adapter that cannot open an interface, so that no memory is registered with it.
-        // The cause cannot be a bad setting, since the settings were parsed to list the devices.
+        self.candidates.push((plugin.clone(), resource));
+        Ok(())
+    }
+
+    /// Opens as many devices as an address can list. Those within the host come first, and then each
+    /// transport's best device, its second best, and so on.
+    fn open_candidates(&mut self) -> Result<()> {
+        let candidates = std::mem::take(&mut self.candidates);
+        let rank = |index: usize| {
+            let Resource { transport, capabilities, .. } = &candidates[index].1;
+            let is_better = |&(other, (_, it)): &(usize, &(Plugin, Resource))| {
+                it.transport == *transport
+                    && (it.capabilities.priority, index) > (capabilities.priority, other)
+            };
+            (
+                capabilities.reach == Reach::Network,
+                candidates.iter().enumerate().filter(is_better).count(),
+            )
+        };
+        let (mut order, mut domains) = (Vec::from_iter(0..candidates.len()), BTreeMap::new());
+        order.sort_by_cached_key(|&index| rank(index));
+        let mut missed = Vec::new();
+        for index in order {
+            let (plugin, resource) = &candidates[index];
+            let opened = if domains.len() < MAX_INTERFACES {
+                self.open(plugin, resource)
+            } else {
+                missed.extend((resource.capabilities.priority > 0).then(|| resource.to_string()));
+                let variable = self.device_setting(resource.capabilities.reach).0;
+                Err(ucs::error!(
+                    ExceedsLimit,
+                    "{MAX_INTERFACES} devices rank higher; choose with {variable}"
+                ))
+            };
+            match opened {
+                Ok(domain) => _ = domains.insert(index, domain),
+                Err(error) => self.pass_over(plugin, Some(resource.device.clone()), error)?,
+            }
+        }
+        if !missed.is_empty() {
+            log_warn!(
+                "not using {}: {MAX_INTERFACES} devices rank higher; choose with UCX_NET_DEVICES",
+                missed.join(", ")
+            );
+        }
+        let opened =
+            domains.into_iter().map(|(index, domain)| (candidates[index].1.clone(), domain));
+        (self.found.resources, self.found.domains) = opened.unzip();
+        Ok(())
+    }
+
+    fn open(&self, plugin: &Plugin, resource: &Resource) -> ucs::Result<Domain> {
+        let domain = plugin.open(&resource.device, self.config)?;
+        // An adapter that refuses even a first interface is not worth registering memory with. Whatever
+        // its status, that is no bad setting: those were read to list the devices.
         if resource.is_adapter()
             && let Err(error) = domain.open_interface(false, self.config)
         {
             log_warn!("not using {resource}: {error}");
             return Err(ucs::error!(NoDevice, "{error}"));
         }
-        self.found.domains.push(domain);
-        self.found.resources.push(resource);
-        Ok(())
+        Ok(domain)
     }
 
     /// Records a rejection, unless the error is a bad setting, which stops the search.

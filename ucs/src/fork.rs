@@ -119,19 +119,22 @@ impl Drop for Fd {
     }
 }
 
-/// A static that starts afresh in a forked child, where the thread that held the old one's lock
+/// A value that starts afresh in a forked child, where the thread that held the old one's lock
 /// may not exist. The old value is never touched again.
-pub(crate) struct PerProcess<T>(AtomicPtr<(Process, T)>, PhantomData<T>);
+#[derive(Debug, Default)]
+pub struct PerProcess<T>(AtomicPtr<(Process, T)>, PhantomData<T>);
 
 impl<T: Default + Sync> PerProcess<T> {
-    pub(crate) const fn new() -> Self {
+    /// A value that is made at its first use.
+    pub const fn new() -> Self {
         Self(AtomicPtr::new(ptr::null_mut()), PhantomData)
     }
 
-    pub(crate) fn get(&'static self) -> &'static T {
+    /// The calling process's value.
+    pub fn get(&self) -> &T {
         loop {
             let seen = self.0.load(Ordering::Acquire);
-            // SAFETY: a published pointer comes from a box that is never freed.
+            // SAFETY: a published pointer comes from a box that only `drop` frees.
             if let Some((process, value)) = unsafe { seen.as_ref() }
                 && process.is_current()
             {
@@ -141,6 +144,18 @@ impl<T: Default + Sync> PerProcess<T> {
             if self.0.compare_exchange(seen, fresh, Ordering::Release, Ordering::Relaxed).is_err() {
                 // SAFETY: another thread won, so this box was never published.
                 drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+}
+
+impl<T> Drop for PerProcess<T> {
+    fn drop(&mut self) {
+        let pointer = *self.0.get_mut();
+        // SAFETY: a published pointer comes from a box, and no reference to that is left.
+        unsafe {
+            if pointer.as_ref().is_some_and(|(process, _)| process.is_current()) {
+                drop(Box::from_raw(pointer));
             }
         }
     }

@@ -101,9 +101,12 @@ bitflags::bitflags! {
         /// Only the peer's adapter knows that a key is revoked. An operation with such a key is
         /// accepted and changes nothing, and then both ends of the connection fail.
         const KEY_FAULTS_ARE_FATAL = 1 << 12;
-/// A put may wait in a queue at the target, whose service thread applies it. It lands sooner if the
-/// target's interface is polled. A put is done with its source when the call returns, and one that
-/// fails leaves the endpoint intact, so the host may send it by message.
-const QUEUED_PUT = 1 << 13;
+/// A put may wait in a queue at the target, whose service thread applies it. It lands
+        /// sooner if the target's interface is polled. A put is done with its source when the call
+        /// returns, and one that fails leaves the endpoint intact, so the host may send it by message.
+        const QUEUED_PUT = 1 << 13;
+        /// An endpoint fails by itself once the peer has dropped its own, so the host need not
+        /// pass that on. [`Self::SOCKET`] implies this.
+        const REPORTS_CLOSE = 1 << 14;
     }
 }

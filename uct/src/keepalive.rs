@@ -62,13 +62,23 @@ pub struct Watch {
     /// The count of segments, and when it was first seen.
     heard: Option<(u32, Instant)>,
     is_probing_often: bool,
+    /// Whether the peer's kernel probes at least as often as ours, unless it has bytes to send.
+    peer_probes: bool,
+    /// Whether bytes have lain unread during this silence, so that the peer may be waiting for room.
+    may_block_peer: bool,
 }
 
 impl Watch {
+    /// A watch of a socket whose peer, if `peer_probes`, has a keepalive time no longer than ours.
+    pub fn new(peer_probes: bool) -> Self {
+        Self { peer_probes, ..Self::default() }
+    }
+
     /// Whether the peer has been probed repeatedly, and has been silent for the whole time-out.
     pub fn is_silent(&mut self, socket: impl AsFd, keepalive: Keepalive, now: Instant) -> bool {
         let State { retransmits, probes, unsent_bytes, segments_in, .. } = State::of(&socket);
-        self.heard.take_if(|(count, _)| *count != segments_in);
+        self.may_block_peer &= self.heard.take_if(|(count, _)| *count != segments_in).is_none();
+        self.may_block_peer |= unsent_bytes > 0 && rustix::io::ioctl_fionread(&socket) != Ok(0);
         let silence = now - self.heard.get_or_insert((segments_in, now)).1;
         // The kernel probes a full window as rarely as every two minutes. A lower limit also makes
         // it drop the data of a process that has exited, so that limit lasts only while in doubt.
@@ -80,7 +90,10 @@ impl Watch {
             );
         }
         let enough_probes = (keepalive.patience().as_secs() / 2).min(8) as u8;
-        silence >= keepalive.patience() && (retransmits >= 2 || probes >= enough_probes)
+        // Behind a full window our next probe may be minutes away, but the peer's should still come.
+        let misses_probes = unsent_bytes > 0 && self.peer_probes && !self.may_block_peer;
+        silence >= keepalive.patience()
+            && (retransmits >= 2 || probes >= enough_probes || misses_probes)
     }
 }
 

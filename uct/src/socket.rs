@@ -4,9 +4,9 @@
 //! The host listens on them, dials the peer's, checks who answers, and hands each side the
 //! connected, non-blocking socket as the last descriptor of the parcel that it gives to `accept`
 //! or `complete`.
-#![forbid(unsafe_code)]
-
 use std::net::{IpAddr, Ipv6Addr};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
 use if_addrs::IfAddr;
@@ -111,9 +111,12 @@ pub struct NetworkDevice {
     pub addresses: Vec<DeviceAddress>,
     /// Whether the link is up.
     pub is_up: bool,
+    /// Whether the interface probably leads only to this host's containers: it is a bridge or has
+    /// only link-local addresses, and does not have the default route.
+    pub is_internal: bool,
 }
 
-/// The interfaces that have an IP address.
+/// The interfaces that have an IP address, with the likeliest ways to other hosts first.
 pub fn network_devices() -> Result<Vec<NetworkDevice>> {
     let mut devices: Vec<NetworkDevice> = Vec::new();
     for interface in if_addrs::get_if_addrs().or_cannot("list the network interfaces")? {
@@ -127,16 +130,51 @@ pub fn network_devices() -> Result<Vec<NetworkDevice>> {
             Some(device) => device.addresses.push(address),
             None => devices.push(NetworkDevice {
                 is_up: interface.is_oper_up(),
+                is_internal: false,
                 name: interface.name,
                 addresses: vec![address],
             }),
         }
     }
-    for device in &mut devices {
+    let routes = std::fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
+    let rank = |mut device: NetworkDevice| {
         device.addresses.sort_by_key(|address| (address.is_link_local(), address.ip.is_ipv6()));
         device.addresses.truncate(MAX_ADDRESSES);
+        let (first, (is_bridge, is_virtual)) = (device.addresses[0], kind_of(&device.name));
+        let is_default = routes.contains(&format!("\n{}\t00000000\t", device.name));
+        device.is_internal = !is_default && (is_bridge || first.is_link_local());
+        ((!first.ip.is_loopback(), device.is_internal, is_virtual && !is_default), device)
+    };
+    let mut ranked: Vec<_> = devices.into_iter().map(rank).collect();
+    ranked.sort_by_key(|(rank, _)| *rank);
+    Ok(ranked.into_iter().map(|(_, device)| device).collect())
+}
+
+/// Whether the interface is a bridge, and whether it is on no bus. This asks the driver, since `/sys`
+/// may show another network namespace.
+fn kind_of(name: &str) -> (bool, bool) {
+    /// The kernel's `ethtool_drvinfo`, whose names are the driver, two versions and the bus.
+    #[repr(C)]
+    struct DriverInfo {
+        command: u32,
+        names: [[u8; 32]; 4],
+        _rest: [u8; 64],
     }
-    Ok(devices)
+    const ETHTOOL_GDRVINFO: u32 = 3;
+
+    let mut info = DriverInfo { command: ETHTOOL_GDRVINFO, names: [[0; 32]; 4], _rest: [0; 64] };
+    if let Ok(socket) = UnixDatagram::unbound() {
+        // SAFETY: Zeros are a valid `ifreq`, and the call writes one `ethtool_drvinfo`.
+        unsafe {
+            let mut request: libc::ifreq = std::mem::zeroed();
+            let name = request.ifr_name.iter_mut().zip(name.bytes().take(libc::IFNAMSIZ - 1));
+            name.for_each(|(to, byte)| *to = byte as _);
+            request.ifr_ifru.ifru_data = (&raw mut info).cast();
+            libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request);
+        }
+    }
+    let [driver, .., bus] = info.names;
+    (driver.starts_with(b"bridge\0"), bus[0] == 0 || bus.starts_with(b"N/A"))
 }
 
 fn widen(ip: IpAddr) -> Ipv6Addr {

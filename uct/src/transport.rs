@@ -176,6 +176,13 @@ pub trait Interface: Send + 'static {
     #[doc(alias = "disconnect")]
     fn hang_up(&mut self, id: EndpointId);
 
+    /// Whether the peer has not closed its endpoint, as far as can be told without a progress. The
+    /// host asks before it gives a connection that the peer has made to a new endpoint.
+    fn is_connected(&mut self, id: EndpointId) -> bool {
+        let _ = id;
+        true
+    }
+
     /// Destroys the endpoint. On return, no buffer that it was given is in use.
     fn close(&mut self, id: EndpointId);
 

@@ -116,7 +116,9 @@ fn a_line_that_cannot_run_is_skipped_and_the_rest_run() {
         "b:2: skipped gpu: -m cuda is not supported",
         "b:3: skipped absent: no transport \"rc_mlx5\"",
         "b:4: skipped wide: ucp_fadd works on one word",
-        "b:5: skipped large: shm cannot send 1048576 bytes",
+        // Both sides find this, and either may be first.
+        "b:5: skipped large: ",
+        "shm cannot send 1048576 bytes",
         "b:6: failed damaged: the server failed: wrong payload",
         "of 8 tests, 4 skipped and 1 failed",
     ]);

@@ -1,5 +1,6 @@
 //! A worker's endpoints, and the handshake that makes them.
 
+use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -88,7 +89,7 @@ pub(crate) struct CmaInterface {
     /// The endpoints that have hung up, and whose failure is not yet reported.
     hung_up: Vec<EndpointId>,
     /// The endpoints that have refused an operation, or have one that is not complete.
-    waiting: Vec<EndpointId>,
+    waiting: BTreeSet<u32>,
     ticker: Ticker,
 }
 
@@ -105,8 +106,8 @@ impl CmaInterface {
     ) -> Result<Outcome> {
         let endpoint = self.endpoints.get(id)?.as_mut().ok_or_else(hung_up)?;
         let outcome = operation(&mut endpoint.writer, &self.service)?;
-        if outcome != Outcome::Done && !self.waiting.contains(&id) {
-            self.waiting.push(id);
+        if outcome != Outcome::Done {
+            self.waiting.insert(id.0);
         }
         Ok(outcome)
     }
@@ -138,7 +139,7 @@ impl Interface for CmaInterface {
     fn close(&mut self, id: EndpointId) {
         self.endpoints.remove(id);
         self.hung_up.retain(|&other| other != id);
-        self.waiting.retain(|&other| other != id);
+        self.waiting.remove(&id.0);
     }
 
     unsafe fn put(
@@ -181,6 +182,7 @@ impl Interface for CmaInterface {
             events.failed(id, &hung_up());
         }
         self.waiting.retain(|&id| {
+            let id = EndpointId(id);
             let Some(Some(Endpoint { writer, .. })) = self.endpoints.find(id) else { return false };
             if !events.is_full()
                 && let count @ 1.. = writer.progress(&self.service)
@@ -196,7 +198,7 @@ impl Interface for CmaInterface {
     }
 
     fn arm(&mut self) -> Result<bool> {
-        let is_due = |&id: &EndpointId| !matches!(self.endpoints.find(id), Some(Some(endpoint)) if !endpoint.writer.is_drained());
+        let is_due = |&id: &u32| !matches!(self.endpoints.find(EndpointId(id)), Some(Some(endpoint)) if !endpoint.writer.is_drained());
         let has_work = !self.hung_up.is_empty() || self.waiting.iter().any(is_due);
         self.ticker.set((!has_work && !self.waiting.is_empty()).then_some(TICK)).map(|()| !has_work)
     }

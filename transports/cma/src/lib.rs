@@ -24,7 +24,6 @@ use crate::target::{Inboxes, Service};
 
 uct::export_plugin!(uct_plugin_cma, Cma);
 
-#[derive(Default)]
 struct Cma {
     inboxes: Arc<Inboxes>,
     service: Mutex<Weak<Service>>,
@@ -50,7 +49,8 @@ impl Transport for Cma {
     }
 
     fn open(_device: &str, _settings: &dyn Source) -> Result<Self> {
-        pid_namespace().map(|_| Self::default())
+        pid_namespace()?;
+        Ok(Self { inboxes: Arc::new(Inboxes::new()?), service: Mutex::default() })
     }
 }
 

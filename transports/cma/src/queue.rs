@@ -33,6 +33,8 @@ pub(crate) struct Control {
     pub epoch: AtomicU64,
     /// Whether the target is polling the queue, and so needs no wake-up.
     pub is_watched: AtomicBool,
+    /// The writer sets this before its first put.
+    pub has_writer: AtomicBool,
     /// The region that the writer is writing to, or zero.
     busy: Padded<AtomicU64>,
     /// These two count the bytes that were ever pushed, and ever applied.

@@ -4,10 +4,11 @@
 //! while puts keep coming and a worker keeps progressing. The worker then applies them, and the
 //! service thread looks only every [`PERIOD`], in case the worker has stopped.
 
+use std::collections::HashMap;
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -27,9 +28,12 @@ use crate::queue::{self, Queue};
 
 const PERIOD: Duration = Duration::from_millis(1);
 
+/// The offset in the guard page of the byte that a writer sets before its first put.
+pub(crate) const NEW_WRITER: u64 = 8;
+
 /// The queues of all peers that put to one context.
-#[derive(Default)]
 pub(crate) struct Inboxes {
+    guard: Pages,
     lists: Mutex<Lists>,
     has_watched: AtomicBool,
     has_progressed: AtomicBool,
@@ -37,8 +41,12 @@ pub(crate) struct Inboxes {
 
 #[derive(Default)]
 struct Lists {
-    /// A closed inbox stays in this list for as long as its writer is busy.
-    all: Vec<Arc<Inbox>>,
+    /// The open inboxes, by session.
+    open: HashMap<u64, Arc<Inbox>>,
+    /// Those of them whose writers have ever put. Revoking a region concerns no others.
+    written: HashMap<u64, Arc<Inbox>>,
+    /// The closed inboxes whose writers were still busy.
+    closing: Vec<Arc<Inbox>>,
     /// The polled inboxes, each with its count of pushed bytes at the service thread's last run.
     watched: Vec<(Arc<Inbox>, u64)>,
 }
@@ -47,12 +55,18 @@ struct Inbox {
     queue: Queue,
     file: Arc<Fd>,
     offset: u64,
+    session: u64,
     /// The writer and its cookie, once the handshake has brought them.
     writer: std::sync::OnceLock<(Peer, [u64; 2])>,
     process: Process,
 }
 
 impl Inboxes {
+    pub(crate) fn new() -> Result<Self> {
+        let (lists, has_watched, has_progressed) = Default::default();
+        Ok(Self { guard: guard_page()?, lists, has_watched, has_progressed })
+    }
+
     /// Applies the puts of the watched queues, on a worker's thread.
     #[inline]
     pub(crate) fn progress(&self) {
@@ -68,8 +82,7 @@ impl Inboxes {
 
     /// Returns once no put can reach `region`, whose cookie has been cleared.
     pub(crate) fn revoke(&self, region: u64) {
-        let all = self.lists.lock().all.clone();
-        for inbox in all {
+        for inbox in self.written() {
             inbox.queue.control().epoch.fetch_add(1, Ordering::SeqCst);
             while inbox.queue.busy().load(Ordering::SeqCst) == region && inbox.has_live_writer() {
                 std::thread::sleep(PERIOD / 10);
@@ -78,17 +91,27 @@ impl Inboxes {
         }
     }
 
-    /// Applies queued puts on the service thread, and says whether any queue stays watched.
-    fn serve(&self, was_woken: bool) -> bool {
+    /// The inboxes that a put may be using. A writer that is missed here has yet to check its region.
+    fn written(&self) -> Vec<Arc<Inbox>> {
+        // SAFETY: The byte is inside the guard page.
+        let has_new = unsafe { AtomicU8::from_ptr(self.guard.start().add(NEW_WRITER as usize)) };
+        let Lists { open, written, closing, .. } = &mut *self.lists.lock();
+        if has_new.swap(0, Ordering::SeqCst) != 0 {
+            let new =
+                open.iter().filter(|(_, it)| it.queue.control().has_writer.load(Ordering::SeqCst));
+            written.extend(new.map(|(&session, inbox)| (session, Arc::clone(inbox))));
+        }
+        written.values().chain(&*closing).cloned().collect()
+    }
+
+    /// Applies queued puts on the service thread, and says whether any queue stays watched. The writers
+    /// of the `woken` sessions have asked for that.
+    fn serve(&self, woken: impl Iterator<Item = u64>) -> bool {
         let mut lists = self.lists.lock();
-        if was_woken {
-            let is_new = |inbox: &&Arc<Inbox>| {
-                inbox.queue.control().is_watched.load(Ordering::SeqCst)
-                    && !lists.watched.iter().any(|(other, _)| Arc::ptr_eq(other, inbox))
-            };
-            let new: Vec<_> =
-                lists.all.iter().filter(is_new).map(|inbox| (Arc::clone(inbox), 0)).collect();
-            lists.watched.extend(new);
+        for session in woken {
+            let is_new = lists.watched.iter().all(|(other, _)| other.session != session);
+            let inbox = lists.open.get(&session).filter(|_| is_new).cloned();
+            lists.watched.extend(inbox.map(|inbox| (inbox, 0)));
         }
         let has_progressed = self.has_progressed.swap(false, Ordering::Relaxed);
         for (inbox, seen) in std::mem::take(&mut lists.watched) {
@@ -149,11 +172,13 @@ impl Drop for OpenInbox {
         }
         self.inbox.queue.control().session.store(0, Ordering::SeqCst);
         let mut lists = self.inboxes.lists.lock();
+        lists.open.remove(&self.inbox.session);
+        lists.written.remove(&self.inbox.session);
+        lists.closing.push(Arc::clone(&self.inbox));
         let is_over = |inbox: &mut Arc<Inbox>| {
-            inbox.queue.control().session.load(Ordering::SeqCst) == 0
-                && (inbox.queue.busy().load(Ordering::SeqCst) == 0 || !inbox.has_live_writer())
+            inbox.queue.busy().load(Ordering::SeqCst) == 0 || !inbox.has_live_writer()
         };
-        let over: Vec<_> = lists.all.extract_if(.., is_over).collect();
+        let over: Vec<_> = lists.closing.extract_if(.., is_over).collect();
         over.iter().for_each(|inbox| lists.apply(inbox));
     }
 }
@@ -179,7 +204,6 @@ pub(crate) struct Service {
     length: Mutex<u64>,
     socket: Arc<Fd>,
     doorbell: u64,
-    guard: Pages,
     _task: Background,
 }
 
@@ -192,9 +216,9 @@ impl Service {
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None);
         let socket = Arc::new(Fd::from(socket.or_cannot("make a Unix socket")?));
         net::bind(&*socket, &socket_address(doorbell)).or_cannot("bind a Unix socket")?;
-        let (inboxes, guard) = (Arc::clone(inboxes), guard_page()?);
+        let inboxes = Arc::clone(inboxes);
         let task = spawn(ApplyTask { inboxes: Arc::clone(&inboxes), socket: Arc::clone(&socket) })?;
-        Ok(Self { inboxes, file, length: Mutex::new(0), socket, doorbell, guard, _task: task })
+        Ok(Self { inboxes, file, length: Mutex::new(0), socket, doorbell, _task: task })
     }
 
     pub(crate) fn open_inbox(&self) -> Result<(OpenInbox, InboxInfo)> {
@@ -206,7 +230,7 @@ impl Service {
         queue.control().session.store(session, Ordering::SeqCst);
         queue.control().epoch.store(session, Ordering::SeqCst);
         let guard_words = [
-            self.guard.start().expose_provenance() as u64,
+            self.inboxes.guard.start().expose_provenance() as u64,
             queue.busy().as_ptr().expose_provenance() as u64,
         ];
         let (file, process) = (Arc::clone(&self.file), Process::current());
@@ -217,15 +241,22 @@ impl Service {
             doorbell: self.doorbell,
             guard_words,
         };
-        let inbox = Arc::new(Inbox { queue, file, offset, writer: Default::default(), process });
-        self.inboxes.lists.lock().all.push(Arc::clone(&inbox));
+        let inbox =
+            Arc::new(Inbox { queue, file, offset, session, writer: Default::default(), process });
+        self.inboxes.lists.lock().open.insert(session, Arc::clone(&inbox));
         Ok((OpenInbox { inbox, inboxes: Arc::clone(&self.inboxes) }, info))
     }
 
-    /// Wakes the service thread of the target that has this `doorbell`.
-    pub(crate) fn ring(&self, doorbell: u64) -> rustix::io::Result<()> {
+    /// Wakes the target's service thread to look at `inbox`.
+    pub(crate) fn ring(&self, inbox: &InboxInfo) -> rustix::io::Result<()> {
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        net::sendto(&*self.socket, &[0], flags, &socket_address(doorbell)).map(drop)
+        net::sendto(
+            &*self.socket,
+            &inbox.session.to_ne_bytes(),
+            flags,
+            &socket_address(inbox.doorbell),
+        )
+        .map(drop)
     }
 }
 
@@ -262,9 +293,12 @@ struct ApplyTask {
 
 impl Task for ApplyTask {
     fn run(&mut self, now: Instant) -> Option<Wait> {
-        let receive = |_: &u32| net::recv(&*self.socket, &mut [0], RecvFlags::DONTWAIT).is_ok();
-        let was_woken = (0..64).take_while(receive).count() > 0;
-        let deadline = self.inboxes.serve(was_woken).then(|| now + PERIOD);
+        let receive = |_| {
+            let mut session = [0; 8];
+            net::recv(&*self.socket, &mut session, RecvFlags::DONTWAIT).ok()?;
+            Some(u64::from_ne_bytes(session))
+        };
+        let deadline = self.inboxes.serve((0..64).map_while(receive)).then(|| now + PERIOD);
         Some(Wait { descriptor: Some((self.socket.as_raw_fd(), Interest::READ)), deadline })
     }
 }

@@ -14,7 +14,7 @@ use uct::{Buffer, Outcome, Result};
 use crate::CmaKey;
 use crate::peer::Peer;
 use crate::queue::{self, MAX_QUEUED, Queue};
-use crate::target::{InboxInfo, Service};
+use crate::target::{InboxInfo, NEW_WRITER, Service};
 
 pub(crate) struct Writer {
     pub peer: Peer,
@@ -93,7 +93,7 @@ impl Writer {
     }
 
     fn ring(&mut self, service: &Service) {
-        self.must_ring = self.must_ring && service.ring(self.target.doorbell) == Err(Errno::AGAIN);
+        self.must_ring = self.must_ring && service.ring(&self.target) == Err(Errno::AGAIN);
     }
 
     fn queue(&self) -> Option<&Queue> {
@@ -120,7 +120,7 @@ fn open(peer: Peer, target: &InboxInfo, service: &Service) -> Result<Queue> {
     let unsupported = |why: &dyn std::fmt::Display| {
         ucs::error!(Unsupported, "cannot put to process {}: {why}", peer.0)
     };
-    if let Err(error @ Errno::CONNREFUSED) = service.ring(target.doorbell) {
+    if let Err(error @ Errno::CONNREFUSED) = service.ring(target) {
         return Err(unsupported(&error));
     }
     let path = format!("/proc/{}/fd/{}", peer.0, target.file);
@@ -142,5 +142,9 @@ fn open(peer: Peer, target: &InboxInfo, service: &Service) -> Result<Queue> {
     if read.is_err() || u64::from_ne_bytes(session) != target.session {
         return Err(hung_up());
     }
-    Queue::map(file, target.offset).map_err(|error| unsupported(&error))
+    let queue = Queue::map(file, target.offset).map_err(|error| unsupported(&error))?;
+    queue.control().has_writer.store(true, Ordering::SeqCst);
+    let flag = target.guard_words[0].wrapping_add(NEW_WRITER);
+    // SAFETY: The source is a constant.
+    unsafe { peer.write(Buffer::new(&1, 1), flag, target.guard_words) }.map(|()| queue)
 }

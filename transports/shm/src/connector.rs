@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use ucs::OsContext;
-use ucs::event::Signal;
+
 use ucs::fork::Fd;
 use uct::transport::Connector;
 use uct::{Parcel, Result};
 
 use crate::doorbell::{self, Doorbell};
 use crate::endpoint::{Endpoint, Peer, Rings};
+use crate::wakeup::WakeupSocket;
 use crate::{ring, segment};
 
 /// The version of the handshake and of everything in shared memory.
-pub(crate) const FORMAT: u64 = 2;
+pub(crate) const FORMAT: u64 = 3;
 
 pub(crate) struct Shared {
     pub doorbell: Doorbell,
@@ -28,18 +29,43 @@ pub(crate) struct Shared {
 impl Shared {
     pub(crate) fn new(wakeup: bool, ring_capacity: usize) -> Result<Self> {
         let doorbell_file = segment::create("ucx-doorbell", doorbell::SIZE)?;
-        let doorbell = Doorbell::new(&doorbell_file, Signal::new()?)?;
+        let name = ucs::random_u64();
+        let doorbell = Doorbell::new(&doorbell_file, name, Arc::new(WakeupSocket::bind(name)?))?;
         Ok(Self { doorbell, doorbell_file, next_bell: AtomicU32::new(0), wakeup, ring_capacity })
     }
 
-    /// Picks a bell for a new endpoint, and makes the parcel that tells the peer.
-    fn local_parcel(&self) -> Result<(u32, Parcel)> {
+    /// Picks a bell for a new endpoint, and makes the parcel that tells the peer at `address`.
+    fn local_parcel(&self, address: &[u8]) -> Result<(u32, Parcel)> {
         let bell = self.next_bell.fetch_add(1, Ordering::Relaxed) % doorbell::BELLS;
-        let words = [FORMAT, bell.into(), self.wakeup.into(), self.ring_capacity as u64];
-        let signal =
-            self.doorbell.signal.as_fd().try_clone_to_owned().or_cannot("share an eventfd")?;
-        let descriptors = vec![self.doorbell_file.try_clone()?, signal.into()];
+        let words = [
+            FORMAT,
+            bell.into(),
+            self.wakeup.into(),
+            self.ring_capacity as u64,
+            self.doorbell.name,
+        ];
+        let mut descriptors = vec![self.doorbell_file.try_clone()?];
+        // A peer in another network namespace can reach our socket only through the socket itself.
+        if let Ok(name) = address.try_into().map(u64::from_le_bytes)
+            && !WakeupSocket::is_within_reach(name)?
+        {
+            let socket = self.doorbell.socket.as_fd().try_clone_to_owned();
+            descriptors.push(socket.or_cannot("share a socket")?.into());
+        }
         Ok((bell, Parcel { descriptors, ..Parcel::from_words(&words) }))
+    }
+
+    /// Returns the peer that `parcel` describes, and the capacity of the rings that it offers.
+    fn parse_parcel(&self, parcel: Parcel) -> Result<(Peer, usize)> {
+        let [format, bell, wakeup, capacity, name] = parcel.words("shm handshake")?;
+        check_format(format)?;
+        let mut descriptors = parcel.descriptors.into_iter();
+        let page = descriptors.next().filter(|_| ring::is_valid_capacity(capacity as usize));
+        let socket = descriptors
+            .next()
+            .map_or_else(|| Arc::clone(&self.doorbell.socket), |it| Arc::new(it.into()));
+        let doorbell = Doorbell::new(&page.ok_or_else(damaged)?, name, socket)?;
+        Ok((Peer { doorbell, bell: bell as u32, sleeps: wakeup != 0 }, capacity as usize))
     }
 }
 
@@ -49,38 +75,30 @@ impl Connector for ShmConnector {
     type Offer = (Rings, u32);
     type Endpoint = Endpoint;
 
-    fn offer(&self, _address: &[u8]) -> Result<(Self::Offer, Parcel)> {
+    fn address(&self) -> Vec<u8> {
+        self.0.doorbell.name.to_le_bytes().to_vec()
+    }
+
+    fn offer(&self, address: &[u8]) -> Result<(Self::Offer, Parcel)> {
         let capacity = self.0.ring_capacity;
         let file = segment::create("ucx-rings", Rings::file_size(capacity))?;
         let rings = Rings::map(&file, capacity)?;
-        let (bell, mut parcel) = self.0.local_parcel()?;
+        let (bell, mut parcel) = self.0.local_parcel(address)?;
         parcel.descriptors.push(file);
         Ok(((rings, bell), parcel))
     }
 
-    fn accept(&self, _address: &[u8], mut offer: Parcel) -> Result<(Endpoint, Parcel)> {
+    fn accept(&self, address: &[u8], mut offer: Parcel) -> Result<(Endpoint, Parcel)> {
         let file = offer.descriptors.pop().ok_or_else(damaged)?;
-        let (peer, capacity) = parse_parcel(offer)?;
+        let (peer, capacity) = self.0.parse_parcel(offer)?;
         let rings = Rings::map(&file, capacity)?.reversed();
-        let (bell, answer) = self.0.local_parcel()?;
+        let (bell, answer) = self.0.local_parcel(address)?;
         Ok((Endpoint::new(rings, bell, peer), answer))
     }
 
     fn complete(&self, (rings, bell): Self::Offer, answer: Parcel) -> Result<Endpoint> {
-        Ok(Endpoint::new(rings, bell, parse_parcel(answer)?.0))
+        Ok(Endpoint::new(rings, bell, self.0.parse_parcel(answer)?.0))
     }
-}
-
-/// Returns the peer that `parcel` describes, and the capacity of the rings that it offers.
-fn parse_parcel(parcel: Parcel) -> Result<(Peer, usize)> {
-    let [format, bell, wakeup, capacity] = parcel.words("shm handshake")?;
-    check_format(format)?;
-    let [page, signal] = <[Fd; 2]>::try_from(parcel.descriptors).map_err(|_| damaged())?;
-    if !ring::is_valid_capacity(capacity as usize) {
-        return Err(damaged());
-    }
-    let doorbell = Doorbell::new(&page, signal.into())?;
-    Ok((Peer { doorbell, bell: bell as u32, sleeps: wakeup != 0 }, capacity as usize))
 }
 
 pub(crate) fn check_format(format: u64) -> Result<()> {

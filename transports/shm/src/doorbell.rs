@@ -1,13 +1,14 @@
 //! The doorbell: a shared page for each interface, with a bit (a *bell*) for each endpoint. A peer
 //! sets its bell when it writes to a ring that is not polled, and wakes the owner if that sleeps.
 
-use ucs::event::Signal;
+use std::sync::Arc;
 use ucs::fork::Fd;
 use uct::Result;
 
 use crate::ring::Padded;
 use crate::segment::Segment;
 use crate::sync::{AtomicU32, AtomicU64, Ordering};
+use crate::wakeup::WakeupSocket;
 
 /// Endpoints beyond this many share bells.
 pub(crate) const BELLS: u32 = 64 * 64;
@@ -25,12 +26,15 @@ struct Page {
 #[derive(Debug)]
 pub(crate) struct Doorbell {
     page: Segment,
-    pub signal: Signal,
+    /// The name of the owner's socket.
+    pub name: u64,
+    /// The owner's socket, or one from which that is within reach.
+    pub socket: Arc<WakeupSocket>,
 }
 
 impl Doorbell {
-    pub(crate) fn new(page: &Fd, signal: Signal) -> Result<Self> {
-        Ok(Self { page: Segment::map(page, SIZE)?, signal })
+    pub(crate) fn new(page: &Fd, name: u64, socket: Arc<WakeupSocket>) -> Result<Self> {
+        Ok(Self { page: Segment::map(page, SIZE)?, name, socket })
     }
 
     /// Sets a bell and wakes the owner. A peer calls this.
@@ -45,7 +49,7 @@ impl Doorbell {
     pub(crate) fn wake(&self) {
         let asleep = &self.page().asleep.0;
         if asleep.load(Ordering::SeqCst) != 0 && asleep.swap(0, Ordering::SeqCst) != 0 {
-            self.signal.raise();
+            self.socket.wake(self.name);
         }
     }
 
@@ -63,9 +67,9 @@ impl Doorbell {
         })
     }
 
-    /// Asks peers to raise the signal at their next ring or wake-up. The owner calls this.
+    /// Asks peers to make the socket readable at their next ring or wake-up. The owner calls this.
     pub(crate) fn arm(&self) {
-        self.signal.clear();
+        self.socket.clear();
         self.page().asleep.0.store(1, Ordering::SeqCst);
     }
 

@@ -5,7 +5,7 @@
 //! would stall every send, so it is used only towards a peer that may sleep without a time-out. Any
 //! other peer polls on for a while after clearing the flag, and then sweeps its idle rings slowly.
 
-use ucs::fork::Fd;
+use ucs::fork::{Fd, Process};
 use uct::{Buffer, EndpointId, Error, Events, Message, Result};
 
 use crate::doorbell::Doorbell;
@@ -65,6 +65,8 @@ pub(crate) enum PollState {
     Stopping,
     /// The ring is not polled.
     Idle,
+    /// The ring is not polled, but its bell has rung, so it is read until it is empty.
+    Rung,
 }
 
 pub(crate) enum State {
@@ -84,7 +86,10 @@ pub(crate) struct Endpoint {
     pub state: State,
     /// The peer's bell on our doorbell.
     pub bell: u32,
+    /// Whether the endpoint is in the interface's list of those that were refused room.
+    pub is_refused: bool,
     peer: Peer,
+    process: Process,
     _memory: Segment,
 }
 
@@ -99,7 +104,9 @@ impl Endpoint {
             poll_state: PollState::Idle,
             state: State::Connected,
             bell,
+            is_refused: false,
             peer,
+            process: Process::current(),
             _memory: rings.memory,
         }
     }
@@ -193,7 +200,7 @@ impl Endpoint {
         if events.len() == earlier {
             self.receive_records(id, events, enough);
         }
-        if self.poll_state != PollState::Busy && events.len() > earlier {
+        if !matches!(self.poll_state, PollState::Busy | PollState::Rung) && events.len() > earlier {
             self.watch();
         }
     }
@@ -249,9 +256,21 @@ impl Endpoint {
         }
     }
 
+    pub(crate) fn has_peer_closed(&self) -> bool {
+        self.reader.ring.control().closed.0.load(Ordering::Acquire) != 0
+    }
+
+    /// Stops sending. The endpoint fails once all that the peer wrote has been delivered.
+    pub(crate) fn hang_up(&mut self) {
+        if let State::Connected = self.state {
+            self.state = State::Draining;
+            self.writer.forget_room();
+        }
+    }
+
     /// Tells the peer that it need not use the doorbell.
     pub(crate) fn watch(&mut self) {
-        if matches!(self.poll_state, PollState::Stopping | PollState::Idle) {
+        if !matches!(self.poll_state, PollState::Busy | PollState::Quiet) {
             self.reader.ring.control().polled.0.store(1, Ordering::Relaxed);
         }
         self.poll_state = PollState::Busy;
@@ -274,6 +293,16 @@ impl Endpoint {
         events.failed(id, &error);
         self.writer.forget_room();
         self.state = State::Failed(error);
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        // A forked child shares the rings with its parent.
+        if self.process.is_current() {
+            self.writer.ring.control().closed.0.store(1, Ordering::Release);
+            self.ring_doorbell();
+        }
     }
 }
 

@@ -3,16 +3,16 @@
 mod polling;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::iter;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::{iter, mem};
 
 use uct::transport::{Endpoints, Interface, Target, gathered_length, hung_up, too_long};
 use uct::{Atomic, Buffer, EndpointId, Envelope, Events, Outcome, Result};
 
 use crate::connector::{Shared, ShmConnector};
-use crate::endpoint::{Endpoint, State};
+use crate::endpoint::{Endpoint, PollState, State};
 use crate::region::MappedKey;
 use crate::ring::{Kind, LINE_PAYLOAD, MAX_PAYLOAD, PollSlot};
 use crate::sync::{Ordering, fence};
@@ -23,12 +23,14 @@ pub(crate) struct ShmInterface {
     /// The next header of each polled ring while records come singly or not at all; else empty.
     poll_slots: Vec<(PollSlot, EndpointId)>,
     was_idle: bool,
-    /// The endpoints that are not polled, in the order in which they are swept.
-    idle: VecDeque<EndpointId>,
+    /// The endpoints that are [`PollState::Rung`].
+    rung: VecDeque<EndpointId>,
+    /// The entry of `bells` from which the sweep of idle rings goes on.
+    next_swept: (u32, u32),
     /// Pairs of a bell and the number of an endpoint that has it.
     bells: BTreeSet<(u32, u32)>,
     /// Endpoints that were refused room, and have not been told of any since.
-    refused: Vec<EndpointId>,
+    refused: BTreeSet<u32>,
     calls: u32,
     shared: Arc<Shared>,
 }
@@ -40,9 +42,10 @@ impl ShmInterface {
             polled: Vec::new(),
             poll_slots: Vec::new(),
             was_idle: true,
-            idle: VecDeque::new(),
+            rung: VecDeque::new(),
+            next_swept: (0, 0),
             bells: BTreeSet::new(),
-            refused: Vec::new(),
+            refused: BTreeSet::new(),
             calls: 0,
             shared: Arc::new(Shared::new(wakeup, ring_capacity)?),
         })
@@ -101,7 +104,7 @@ fn make_room(
     endpoint: &mut Endpoint,
     id: EndpointId,
     length: usize,
-    refused: &mut Vec<EndpointId>,
+    refused: &mut BTreeSet<u32>,
 ) -> Result<bool> {
     match &endpoint.state {
         State::Failed(error) => return Err(error.clone()),
@@ -110,8 +113,11 @@ fn make_room(
         State::Connected => {}
     }
     let room = endpoint.writer.make_room(length);
-    if !room && !refused.contains(&id) {
-        refused.push(id);
+    if !room && endpoint.has_peer_closed() {
+        return Err(hung_up());
+    }
+    if !room && !mem::replace(&mut endpoint.is_refused, true) {
+        refused.insert(id.0);
     }
     Ok(room)
 }
@@ -128,16 +134,17 @@ impl Interface for ShmInterface {
         self.bells.insert((endpoint.bell, id.0));
         self.endpoints.insert(id, endpoint);
         // The endpoint's bell may have been rung and cleared before it was attached.
-        self.watch(id);
+        self.answer_bell(id);
         Ok(())
     }
 
     fn hang_up(&mut self, id: EndpointId) {
-        if let Some(endpoint @ Endpoint { state: State::Connected, .. }) = self.endpoints.find(id) {
-            endpoint.state = State::Draining;
-            endpoint.writer.forget_room();
-            self.watch(id);
-        }
+        self.endpoints.find(id).into_iter().for_each(Endpoint::hang_up);
+        self.answer_bell(id);
+    }
+
+    fn is_connected(&mut self, id: EndpointId) -> bool {
+        self.endpoints.find(id).is_some_and(|endpoint| !endpoint.has_peer_closed())
     }
 
     fn close(&mut self, id: EndpointId) {
@@ -145,8 +152,10 @@ impl Interface for ShmInterface {
             self.poll_slots.clear();
             self.bells.remove(&(endpoint.bell, id.0));
             self.polled.retain(|&other| other != id);
-            self.idle.retain(|&other| other != id);
-            self.refused.retain(|&other| other != id);
+            self.refused.remove(&id.0);
+            if endpoint.poll_state == PollState::Rung {
+                self.rung.retain(|&other| other != id);
+            }
         }
     }
 
@@ -255,7 +264,7 @@ impl Interface for ShmInterface {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.shared.doorbell.signal.as_fd())
+        Some(self.shared.doorbell.socket.as_fd())
     }
 
     fn arm(&mut self) -> Result<bool> {
@@ -264,7 +273,7 @@ impl Interface for ShmInterface {
             return Ok(false);
         }
         self.shared.doorbell.arm();
-        let mut busy = false;
+        let mut busy = !self.rung.is_empty();
         for &id in &self.polled {
             let endpoint = self.endpoints.get(id)?;
             endpoint.return_space();
@@ -276,11 +285,14 @@ impl Interface for ShmInterface {
             };
         }
         self.refused.retain(|&id| {
-            let Some(Endpoint { writer, .. }) = self.endpoints.find(id) else { return false };
+            let Some(Endpoint { writer, is_refused, .. }) = self.endpoints.find(EndpointId(id))
+            else {
+                return false;
+            };
             writer.ring.control().wants_room.0.store(1, Ordering::SeqCst);
             fence(Ordering::SeqCst);
             let grown = writer.room_has_grown();
-            busy |= grown;
+            (busy, *is_refused) = (busy || grown, !grown);
             !grown
         });
         fence(Ordering::SeqCst);

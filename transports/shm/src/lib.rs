@@ -1,9 +1,11 @@
 //! The shared-memory transport, `shm`.
 //!
-//! Two endpoints share one sealed `memfd` with a ring for each direction. Busy rings are polled,
-//! and the writers of idle ones use the interface's doorbell, so progress does not grow with the
-//! number of peers. Memory that the domain allocates is mapped by the peer, which then puts, gets
-//! and does atomics with its own processor.
+//! Two endpoints share one sealed `memfd` with a ring for each direction. A few busy rings are
+//! polled, and the writers of the others use the interface's doorbell, so progress does not grow
+//! with the number of peers. An endpoint holds no descriptor.
+//!
+//! Memory that the domain allocates is mapped by the peer, which then puts, gets and does
+//! atomics with its own processor.
 
 mod autotuner;
 mod connector;
@@ -15,12 +17,16 @@ mod reply_prefetch;
 mod ring;
 mod segment;
 mod send_prefetch;
+mod slab;
 mod stores;
 #[cfg_attr(ucx_loom, path = "sync/loom.rs")]
 mod sync;
+#[cfg_attr(ucx_loom, path = "wakeup/loom.rs")]
+mod wakeup;
 
 use std::ptr::NonNull;
 
+use parking_lot::Mutex;
 use ucs::config::{Description, Setting, Size, Source};
 use uct::transport::{MemoryDomain, Registration, Transport};
 use uct::{Access, Capabilities, Device, Features, Parcel, Reach, Result};
@@ -28,6 +34,7 @@ use uct::{Access, Capabilities, Device, Features, Parcel, Reach, Result};
 use crate::interface::ShmInterface;
 use crate::region::{Allocation, MappedKey};
 use crate::segment::Placement;
+use crate::slab::{Arena, MappedSlabs};
 
 #[cfg(fuzzing)]
 pub use crate::ring::fuzz::fuzz_ring;
@@ -41,7 +48,24 @@ const RING_SIZE: Setting<Size> = Setting::new(
      only the first 32K while the peer keeps up.",
 );
 
-struct Shm;
+#[derive(Default)]
+struct Shm {
+    /// Each kind of access has files of its own, since a peer gets a descriptor for a whole file.
+    arenas: [Mutex<Arena>; 4],
+    mapped: Mutex<MappedSlabs>,
+}
+
+impl Shm {
+    fn place(
+        &self,
+        length: usize,
+        access: Access,
+        placement: Placement,
+    ) -> Result<Box<dyn Registration>> {
+        let arena = &mut self.arenas[(access & Access::all()).bits() as usize].lock();
+        Ok(Box::new(Allocation::new(arena, length, access, placement)?))
+    }
+}
 
 impl Transport for Shm {
     const NAME: &'static str = "shm";
@@ -59,7 +83,8 @@ impl Transport for Shm {
                 | Features::ATOMIC32
                 | Features::ATOMIC64
                 | Features::COHERENT_ATOMICS
-                | Features::ALLOCATE,
+                | Features::ALLOCATE
+                | Features::REPORTS_CLOSE,
             reach: Reach::Host,
             max_short: ring::MAX_PAYLOAD,
             max_packed: ring::MAX_PAYLOAD,
@@ -73,7 +98,7 @@ impl Transport for Shm {
     }
 
     fn open(_device: &str, _settings: &dyn Source) -> Result<Self> {
-        Ok(Self)
+        Ok(Self::default())
     }
 }
 
@@ -90,11 +115,7 @@ impl MemoryDomain for Shm {
         access: Access,
         fixed: Option<NonNull<u8>>,
     ) -> Result<Box<dyn Registration>> {
-        Ok(Box::new(Allocation::new(
-            length,
-            access,
-            fixed.map_or(Placement::Anywhere, Placement::At),
-        )?))
+        self.place(length, access, fixed.map_or(Placement::Anywhere, Placement::At))
     }
 
     unsafe fn allocate_over(
@@ -103,11 +124,11 @@ impl MemoryDomain for Shm {
         access: Access,
         address: NonNull<u8>,
     ) -> Result<Box<dyn Registration>> {
-        Ok(Box::new(Allocation::new(length, access, Placement::Over(address))?))
+        self.place(length, access, Placement::Over(address))
     }
 
     fn unpack_key(&self, key: Parcel) -> Result<MappedKey> {
-        MappedKey::new(&key)
+        MappedKey::new(&mut self.mapped.lock(), &key)
     }
 }
 

@@ -1,86 +1,79 @@
-//! Memory that peers map: a file with a first page that says whether it is live, then the data.
+//! Memory that peers map, and their keys to it.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::Arc;
 
-use rustix::fs::{FallocateFlags, fallocate};
 use rustix::param::page_size;
-use ucs::fork::{Fd, Process};
 use uct::transport::{Registration, RemoteKey};
 use uct::{Access, Buffer, Extent, Mapping, Parcel, Result};
 
 use crate::connector::{FORMAT, check_format};
-use crate::segment::{self, Placement, Segment};
+use crate::segment::Placement;
+use crate::slab::{Arena, MappedSlab, MappedSlabs, SHARED_PAGES, Slab, SlabId};
 
 pub(crate) struct Allocation {
-    file: Fd,
-    first_page: Segment,
-    data: Segment,
+    slab: Arc<Slab>,
+    /// The index of the first page in the slab.
+    page: usize,
     extent: Extent,
-    owner: Process,
 }
 
 impl Allocation {
-    pub(crate) fn new(length: usize, access: Access, placement: Placement) -> Result<Self> {
-        let size = file_size(length as u64)?;
+    pub(crate) fn new(
+        arena: &mut Arena,
+        length: usize,
+        access: Access,
+        placement: Placement,
+    ) -> Result<Self> {
         check_plausible(length)?;
-        let file = segment::create("ucx-region", size)?;
-        let data = Segment::map_at(&file, page_size(), size - page_size(), placement)?;
-        let first_page = Segment::map(&file, page_size())?;
-        let extent = Extent { address: data.base().addr() as u64, length: length as u64, access };
-        let allocation = Self { file, first_page, data, extent, owner: Process::current() };
-        allocation.live().store(1, Ordering::Release);
-        Ok(allocation)
-    }
-
-    fn live(&self) -> &AtomicU32 {
-        // SAFETY: The page is mapped and aligned.
-        unsafe { AtomicU32::from_ptr(self.first_page.base().cast()) }
+        let (slab, page) = arena.carve(pages_for(length as u64), placement)?;
+        let extent =
+            Extent { address: slab.address_of(page).addr() as u64, length: length as u64, access };
+        slab.publish(page);
+        Ok(Self { slab, page, extent })
     }
 }
 
 impl Registration for Allocation {
     fn memory(&self) -> Buffer {
-        Buffer::new(self.data.base(), self.extent.length as usize)
+        Buffer::new(self.slab.address_of(self.page), self.extent.length as usize)
     }
 
     fn pack_key(&self) -> Result<Parcel> {
-        let [address, length, access] = self.extent.to_words();
-        let descriptors = vec![self.file.try_clone()?];
-        Ok(Parcel { descriptors, ..Parcel::from_words(&[FORMAT, address, length, access]) })
+        let (SlabId { file, offset, pages }, [address, length, access]) =
+            (self.slab.id, self.extent.to_words());
+        let words = [FORMAT, file, offset, pages as u64, self.page as u64, address, length, access];
+        Ok(Parcel { descriptors: vec![self.slab.share()?], ..Parcel::from_words(&words) })
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if !self.owner.is_current() {
-            return;
-        }
-        self.live().store(0, Ordering::SeqCst);
-        // Frees the pages now. If it fails, they go when the last peer drops its key.
-        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        let length = self.extent.length.next_multiple_of(page_size() as u64);
-        let _ = fallocate(&self.file, flags, page_size() as u64, length);
+        self.slab.release(self.page, pages_for(self.extent.length));
     }
 }
 
 pub(crate) struct MappedKey {
     pub mapping: Mapping,
-    _memory: Segment,
+    _slab: Arc<MappedSlab>,
 }
 
 impl MappedKey {
-    pub(crate) fn new(key: &Parcel) -> Result<Self> {
-        let [format, extent @ ..] = key.words::<4>("shm key")?;
+    pub(crate) fn new(slabs: &mut MappedSlabs, key: &Parcel) -> Result<Self> {
+        let [format, file, offset, pages, page, extent @ ..] = key.words::<8>("shm key")?;
         check_format(format)?;
-        let extent = Extent::from_words(extent);
-        let [file] = key.descriptors.as_slice() else {
-            return Err(ucs::error!(InvalidParam, "damaged shm key: it lacks its descriptor"));
+        let (extent, pages, page) = (Extent::from_words(extent), pages as usize, page as usize);
+        let is_inside =
+            (1..SHARED_PAGES).contains(&page) && page + pages_for(extent.length) <= pages;
+        let ([descriptor], true) = (key.descriptors.as_slice(), is_inside) else {
+            return Err(ucs::error!(
+                InvalidParam,
+                "damaged shm key: it lacks its descriptor, or leaves its slab"
+            ));
         };
-        let memory = Segment::map(file, file_size(extent.length)?)?;
-        let base = memory.base();
-        // SAFETY: Both lie inside `memory`, which stays beside the mapping.
-        let mapping = unsafe { Mapping::new(extent, base.add(page_size()), base.cast()) };
-        Ok(Self { mapping, _memory: memory })
+        let slab = slabs.map(SlabId { file, offset, pages }, descriptor)?;
+        let (base, live) = slab.locate(page);
+        // SAFETY: Both lie inside the slab, which stays beside the mapping.
+        Ok(Self { mapping: unsafe { Mapping::new(extent, base, live) }, _slab: slab })
     }
 }
 
@@ -90,11 +83,8 @@ impl RemoteKey for MappedKey {
     }
 }
 
-fn file_size(length: u64) -> Result<usize> {
-    let data =
-        usize::try_from(length.max(1)).ok().filter(|&length| length <= isize::MAX as usize / 2);
-    data.map(|length| length.next_multiple_of(page_size()) + page_size())
-        .ok_or_else(|| ucs::error!(NoMemory, "no region can have {length} bytes"))
+fn pages_for(length: u64) -> usize {
+    (length as usize).div_ceil(page_size()).max(1)
 }
 
 /// The kernel makes a `memfd` of any size, and kills the process that then fills it.

@@ -63,6 +63,8 @@ pub(crate) struct Control {
     pub polled: Padded<AtomicU32>,
     /// A writer sets this flag before it sleeps until space is returned.
     pub wants_room: Padded<AtomicU32>,
+    /// The writer sets this flag after its last record, and then uses the doorbell.
+    pub closed: Padded<AtomicU32>,
 }
 
 /// Puts a value alone in a pair of cache lines, since processors fetch lines in pairs.

@@ -85,6 +85,12 @@ impl Segment {
         Ok(segment)
     }
 
+    /// Frees the segment's pages in its file, for every process. They then read as zeros.
+    pub(crate) fn free_pages(&self) {
+        // SAFETY: The range is this mapping, whose bytes are only reached through raw pointers.
+        let _ = unsafe { mm::madvise(self.base().cast(), self.length, mm::Advice::LinuxRemove) };
+    }
+
     /// The first byte, which is aligned to a page.
     #[inline]
     pub(crate) fn base(&self) -> *mut u8 {

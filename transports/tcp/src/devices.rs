@@ -1,8 +1,6 @@
 //! What each of the host's network interfaces can be expected to do.
 #![forbid(unsafe_code)]
 
-use std::path::PathBuf;
-
 use uct::socket::NetworkDevice;
 use uct::{Capabilities, Device, Features};
 
@@ -30,8 +28,7 @@ fn capabilities(device: &NetworkDevice) -> Capabilities {
     };
     Capabilities {
         features: Features::MESSAGES | Features::GATHER | Features::SOCKET,
-        // A bridge usually leads to this host's containers and nowhere else.
-        priority: u32::from(!attribute(device, "bridge").exists()),
+        priority: u32::from(!device.is_internal),
         max_short: frame::MAX_COPIED,
         max_packed: frame::MAX_COPIED,
         max_gathered: frame::MAX_PAYLOAD,
@@ -43,11 +40,7 @@ fn capabilities(device: &NetworkDevice) -> Capabilities {
 }
 
 fn megabits(device: &NetworkDevice) -> f64 {
-    let speed = std::fs::read_to_string(attribute(device, "speed")).ok();
+    let speed = std::fs::read_to_string(format!("/sys/class/net/{}/speed", device.name)).ok();
     let speed = speed.and_then(|text| text.trim().parse::<u32>().ok()).filter(|&speed| speed > 0);
     speed.map_or(DEFAULT_MEGABITS, f64::from)
-}
-
-fn attribute(device: &NetworkDevice, name: &str) -> PathBuf {
-    ["/sys/class/net", &device.name, name].iter().collect()
 }

@@ -58,6 +58,8 @@ pub(crate) struct Endpoint {
     pub is_active: bool,
     /// What the interface's event set watches the socket for.
     pub watched: Interest,
+    /// Whether the peer's keepalive time is no longer than ours.
+    pub peer_probes: bool,
 }
 
 struct Unfinished {
@@ -86,6 +88,7 @@ impl Endpoint {
             readable: true,
             is_active: false,
             watched: Interest::empty(),
+            peer_probes: false,
         }
     }
 
@@ -338,6 +341,11 @@ impl Endpoint {
         let timer =
             flushing || self.drain_deadline.is_some() || self.refused && self.deferred.is_some();
         Some(Sleep { interest, timer })
+    }
+
+    pub(crate) fn is_connected(&self) -> bool {
+        poll(&mut [PollFd::new(&*self.socket, PollFlags::RDHUP)], Some(&Timespec::default()))
+            != Ok(1)
     }
 
     fn has_room(&self) -> bool {

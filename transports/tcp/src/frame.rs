@@ -3,7 +3,7 @@
 
 use uct::Result;
 
-pub(crate) const FORMAT: u64 = 2;
+pub(crate) const FORMAT: u64 = 3;
 
 /// This stands in place of a header, and asks the receiver for an immediate TCP acknowledgement. It
 /// starts with a length that no frame has.

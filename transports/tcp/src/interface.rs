@@ -134,13 +134,15 @@ impl Interface for TcpInterface {
         if let Some(keepalive) = self.connector.keepalive.filter(|_| is_watched()) {
             let task =
                 self.keepalive.take().map_or_else(|| KeepaliveHandle::start(keepalive), Ok)?;
-            self.keepalive.insert(task).watch(&endpoint.socket);
+            self.keepalive.insert(task).watch(&endpoint.socket, endpoint.peer_probes);
         }
-        if self.count >= FEW_SOCKETS {
+        if self.count == FEW_SOCKETS {
             for &id in &self.active {
                 let other = self.endpoints.get(id)?;
                 watch(&self.sockets, id, other, other.watched | Interest::READ)?;
             }
+        }
+        if self.count >= FEW_SOCKETS {
             watch(&self.sockets, id, &mut endpoint, Interest::READ)?;
         }
         self.endpoints.insert(id, endpoint);
@@ -154,12 +156,20 @@ impl Interface for TcpInterface {
         }
     }
 
+    fn is_connected(&mut self, id: EndpointId) -> bool {
+        self.endpoints.find(id).is_some_and(|endpoint| endpoint.is_connected())
+    }
+
     fn close(&mut self, id: EndpointId) {
         let Some(endpoint) = self.endpoints.remove(id) else { return };
         if !endpoint.watched.is_empty() {
             self.sockets.remove(&*endpoint.socket);
         }
-        self.active.retain(|&other| other != id);
+        if endpoint.is_active
+            && let Some(index) = self.active.iter().rposition(|&other| other == id)
+        {
+            self.active.remove(index);
+        }
         self.last_active.1 = 0;
         self.count -= 1;
         if self.count == FEW_SOCKETS {

@@ -102,9 +102,17 @@ struct TcpConnector {
 }
 
 impl TcpConnector {
+    fn parcel(&self) -> Parcel {
+        Parcel::from_words(&[frame::FORMAT, self.keepalive_step()])
+    }
+
+    fn keepalive_step(&self) -> u64 {
+        self.keepalive.map_or(u64::MAX, |keepalive| keepalive.step.as_secs())
+    }
+
     /// Takes the socket that the host has put into the peer's parcel.
     fn adopt(&self, mut parcel: Parcel) -> Result<Endpoint> {
-        let ([theirs], ours) = (parcel.words("tcp handshake")?, frame::FORMAT);
+        let ([theirs, keepalive_step], ours) = (parcel.words("tcp handshake")?, frame::FORMAT);
         if theirs != ours {
             return Err(ucs::error!(
                 Unsupported,
@@ -127,7 +135,9 @@ impl TcpConnector {
             sockopt::set_socket_recv_buffer_size(&socket, size)
                 .or_cannot("apply UCX_TCP_RCVBUF")?;
         }
-        Ok(Endpoint::new(socket))
+        let mut endpoint = Endpoint::new(socket);
+        endpoint.peer_probes = keepalive_step <= self.keepalive_step();
+        Ok(endpoint)
     }
 }
 
@@ -146,11 +156,11 @@ impl Connector for TcpConnector {
     }
 
     fn offer(&self, _address: &[u8]) -> Result<((), Parcel)> {
-        Ok(((), Parcel::from_words(&[frame::FORMAT])))
+        Ok(((), self.parcel()))
     }
 
     fn accept(&self, _address: &[u8], offer: Parcel) -> Result<(Endpoint, Parcel)> {
-        Ok((self.adopt(offer)?, Parcel::from_words(&[frame::FORMAT])))
+        Ok((self.adopt(offer)?, self.parcel()))
     }
 
     fn complete(&self, (): (), answer: Parcel) -> Result<Endpoint> {

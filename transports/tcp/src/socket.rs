@@ -61,7 +61,7 @@ impl AsFd for Socket {
 
 /// Hands sockets to the keepalive task, which watches each for as long as it lives.
 pub(crate) struct KeepaliveHandle {
-    new_sockets: Sender<Weak<Socket>>,
+    new_sockets: Sender<(Weak<Socket>, Watch)>,
     _task: Background,
 }
 
@@ -72,21 +72,21 @@ impl KeepaliveHandle {
         Ok(Self { new_sockets: sender, _task: task })
     }
 
-    pub(crate) fn watch(&self, socket: &Arc<Socket>) {
+    pub(crate) fn watch(&self, socket: &Arc<Socket>, peer_probes: bool) {
         // The send cannot fail, since the task lives as long as this handle.
-        let _ = self.new_sockets.send(Arc::downgrade(socket));
+        let _ = self.new_sockets.send((Arc::downgrade(socket), Watch::new(peer_probes)));
     }
 }
 
 struct KeepaliveTask {
     keepalive: Keepalive,
-    new_sockets: Receiver<Weak<Socket>>,
+    new_sockets: Receiver<(Weak<Socket>, Watch)>,
     sockets: Vec<(Weak<Socket>, Watch)>,
 }
 
 impl Task for KeepaliveTask {
     fn run(&mut self, now: Instant) -> Option<Wait> {
-        self.sockets.extend(self.new_sockets.try_iter().map(|socket| (socket, Watch::default())));
+        self.sockets.extend(self.new_sockets.try_iter());
         self.sockets.retain_mut(|(socket, watch)| {
             let Some(socket) = socket.upgrade() else { return false };
             let timed_out = watch.is_silent(&*socket, self.keepalive, now);

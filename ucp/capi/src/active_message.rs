@@ -101,7 +101,7 @@ fn deliver(
     let mut param = ucp_am_recv_param { recv_attr: 0, reply_ep: ptr::null_mut() };
     if message.wants_reply() {
         param.recv_attr = UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
-        param.reply_ep = Endpoint::on_connection_of(worker, message.reply_endpoint()?);
+        param.reply_ep = Endpoint::on_connection_of(worker, message.reply_endpoint()?)?;
     }
     if let Some(bytes) = message.data()
         && !must_copy

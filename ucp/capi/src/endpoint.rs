@@ -3,7 +3,7 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeSet;
 use std::ffi::{CString, c_uint, c_void};
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::rc::{Rc, Weak};
 
 use libc::FILE;
@@ -13,7 +13,7 @@ use ucp::{Error, Result};
 
 use crate::api::*;
 use crate::convert::{entity_name, print, socket_address, socket_storage, text};
-use crate::entry::{Bits, borrow, borrow_mut, checked, entry, invalid, non_null, status_of, take};
+use crate::entry::{Bits, borrow_mut, checked, entry, invalid, non_null, status_of, take};
 use crate::masked::{Masked, field, fill, masked, required};
 use crate::post::{Kind, post};
 use crate::request;
@@ -48,53 +48,79 @@ impl Endpoint {
     /// Checks the argument `ep`, and locks its worker if that is multi-threaded.
     #[inline(always)]
     pub(crate) unsafe fn enter<'a>(ep: ucp_ep_h) -> Result<(&'a Self, WorkerGuard<'a>)> {
-        let endpoint = borrow(ep, "ep")?;
-        Ok((endpoint, Worker::enter(endpoint.worker)?))
+        let worker = Worker::enter(Self::worker_of(ep)?)?;
+        // Another thread may have freed a reply endpoint while this one waited for the lock.
+        Self::worker_of(ep).map(|_| (&*ep, worker))
     }
 
     /// Returns the endpoint and its worker, unless `ep` is null or the worker needs a lock.
     #[inline(always)]
     pub(crate) unsafe fn unlocked<'a>(ep: ucp_ep_h) -> Option<(&'a Self, &'a Worker)> {
-        let endpoint = ep.as_ref()?;
-        Some((endpoint, Worker::unlocked(endpoint.worker)?))
+        let worker = Worker::unlocked((*NonNull::new(ep)?.as_ptr()).worker)?;
+        Some((&*ep, worker))
     }
 
+    /// The endpoint's worker. A [reply endpoint](crate::reply) that has been freed has none.
+    #[inline(always)]
     pub(crate) unsafe fn worker_of(ep: ucp_ep_h) -> Result<*const Worker> {
-        Ok(borrow(ep, "ep")?.worker)
-    }
-
-    /// Returns the program's endpoint on the connection of `inner`. If there is none, this adds one
-    /// that lasts as long as the worker, since nothing says when the program has finished with it.
-    pub(crate) fn on_connection_of(worker: &Worker, inner: ucp::Endpoint) -> ucp_ep_h {
-        let known = worker.endpoints.borrow().get(&inner.id()).and_then(|all| all.last().cloned());
-        Rc::as_ptr(&known.unwrap_or_else(|| Self::add(worker, inner))).cast_mut()
-    }
-
-    fn add(worker: &Worker, inner: ucp::Endpoint) -> Rc<Self> {
-        let (id, user_data) = (inner.id(), Cell::new(ptr::null_mut()));
-        let (handler, chunks, lane_names, name) = Default::default();
-        let endpoint =
-            Rc::new(Self { inner, worker, user_data, handler, chunks, lane_names, name });
-        worker.endpoints.borrow_mut().entry(id).or_default().push(Rc::clone(&endpoint));
-        endpoint
-    }
-
-    /// Removes the endpoint from its worker's table.
-    unsafe fn remove(worker: &Worker, ep: ucp_ep_h) -> Option<Self> {
-        let (id, mut endpoints) = ((*ep).inner.id(), worker.endpoints.borrow_mut());
-        let all = endpoints.get_mut(&id)?;
-        let endpoint = all.remove(all.iter().position(|other| ptr::eq(&**other, ep))?);
-        if all.is_empty() {
-            endpoints.remove(&id);
+        #[cold]
+        fn departed() -> Error {
+            Error::ConnectionLost("the peer of this reply endpoint has gone".into())
         }
-        Rc::into_inner(endpoint)
+        non_null(ep, "ep")?;
+        Some((*ep).worker).filter(|worker| !worker.is_null()).ok_or_else(departed)
+    }
+
+    /// The program's endpoint on the connection `id`, or else the reply endpoint, if there is either.
+    pub(crate) fn find(worker: &Worker, id: u64) -> Option<ucp_ep_h> {
+        let own = worker.endpoints.borrow().get(&id).map(|own| Rc::as_ptr(own).cast_mut());
+        own.or_else(|| worker.replies.borrow().find(id))
+    }
+
+    /// The endpoint on the connection of `inner`. If there is none, this adds a reply endpoint.
+    pub(crate) fn on_connection_of(worker: &Worker, inner: ucp::Endpoint) -> Result<ucp_ep_h> {
+        match Self::find(worker, inner.id()) {
+            Some(ep) => Ok(ep),
+            None => worker.replies.borrow_mut().add(Self::new(worker, inner)),
+        }
+    }
+
+    /// Whether the connection has ended, and the program has nothing left to read or to give back.
+    pub(crate) fn has_departed(&self) -> bool {
+        self.inner.status().is_err()
+            && self.chunks.borrow().is_empty()
+            && self
+                .inner
+                .counters()
+                .is_ok_and(|counters| counters.unread_stream_bytes + counters.pending == 0)
+    }
+
+    fn new(worker: &Worker, inner: ucp::Endpoint) -> Self {
+        let (handler, chunks, lane_names, name) = Default::default();
+        Self {
+            inner,
+            worker,
+            user_data: Cell::new(ptr::null_mut()),
+            handler,
+            chunks,
+            lane_names,
+            name,
+        }
+    }
+
+    /// Removes the endpoint from its worker's tables.
+    unsafe fn remove(worker: &Worker, ep: ucp_ep_h) -> Option<Self> {
+        let reply = worker.replies.borrow_mut().remove(ep);
+        reply.or_else(|| Rc::into_inner(worker.endpoints.borrow_mut().remove(&(*ep).inner.id())?))
     }
 
     pub(crate) unsafe fn adopt(worker: &Worker, inner: ucp::Endpoint) -> Result<ucp_ep_h> {
-        let endpoint = Self::add(worker, inner);
+        let endpoint = Rc::new(Self::new(worker, inner));
         let weak = Rc::downgrade(&endpoint);
-        endpoint.inner.on_failure(move |error| report_failure(&weak, &error))?;
-        Ok(Rc::as_ptr(&endpoint).cast_mut())
+        drop_in::on_failure_once_used(&endpoint.inner, move |error| report_failure(&weak, &error))?;
+        let ep = Rc::as_ptr(&endpoint).cast_mut();
+        worker.endpoints.borrow_mut().insert(endpoint.inner.id(), endpoint);
+        Ok(ep)
     }
 
     pub(crate) unsafe fn configure(&self, params: Masked<ucp_ep_params_t>) {
@@ -128,7 +154,8 @@ unsafe fn report_failure(endpoint: &Weak<Endpoint>, error: &Error) {
 }
 
 /// Creates an endpoint to a worker's address, to a listener, or to the client of a connection
-/// request. A client's or a server's endpoint fails when the peer closes its own.
+/// request. A client's or a server's endpoint fails when the peer closes its own. One to an address
+/// connects at its first use, unless it has an error mode or an error handler.
 ///
 /// Difference: A peer's death is reported in every mode. `UCP_ERR_HANDLING_MODE_FAILOVER` is taken
 /// for `UCP_ERR_HANDLING_MODE_PEER`.
@@ -146,6 +173,12 @@ pub unsafe extern "C" fn ucp_ep_create(
             .transpose()?;
         *result = Endpoint::adopt(&worker, open(&worker.inner, params)?)?;
         (**result).configure(params);
+        let mode = field!(params.err_mode, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE);
+        if (**result).handler.get().is_some()
+            || mode.is_some_and(|it| it != UCP_ERR_HANDLING_MODE_NONE)
+        {
+            drop_in::connect_now(&(**result).inner)?;
+        }
         name.into_iter().for_each(|name| _ = (**result).name.set(name));
         Ok(())
     })

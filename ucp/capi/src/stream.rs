@@ -168,14 +168,13 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
 ) -> ssize_t {
     entry("ucp_stream_worker_poll", || {
         let worker = Worker::enter(worker)?;
-        let (ready, endpoints) = (worker.inner.ready_streams()?, worker.endpoints.borrow());
         let mut count = 0;
-        let own = ready.iter().filter_map(|it| endpoints.get(&it.id())?.last());
-        for endpoint in
-            own.filter(|it| raw::drop_in::take_stream_news(&it.inner) == Ok(true)).take(max_eps)
+        while (count as usize) < max_eps
+            && let Some(id) = raw::drop_in::next_stream_arrival(&worker.inner)?
         {
+            let Some(ep) = Endpoint::find(&worker, id) else { continue };
             non_null(poll_eps, "poll_eps")?;
-            let (ep, user_data) = (ptr::from_ref(&**endpoint).cast_mut(), endpoint.user_data.get());
+            let user_data = (*ep).user_data.get();
             poll_eps.offset(count).write(ucp_stream_poll_ep {
                 ep,
                 user_data,

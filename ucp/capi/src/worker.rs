@@ -20,6 +20,7 @@ use crate::endpoint::Endpoint;
 use crate::entry::{borrow, borrow_mut, checked, entry, give, invalid, non_null, take};
 use crate::masked::{field, fill, masked};
 use crate::post::{Kind, post};
+use crate::reply::ReplyEndpoints;
 use crate::request::{self, Pool};
 use crate::request_param::request_param;
 use crate::wakeup::Wakeup;
@@ -34,9 +35,9 @@ pub struct Worker {
     pub(crate) requests: Pool,
     /// Whether a handler or a callback may be running.
     pub(crate) is_progressing: Cell<bool>,
-    /// The endpoints of each connection, by its id. The last is the one that the program created,
-    /// if any.
-    pub(crate) endpoints: RefCell<foldhash::HashMap<u64, Vec<Rc<Endpoint>>>>,
+    /// The endpoints that the program has created, by the id of their connection.
+    pub(crate) endpoints: RefCell<foldhash::HashMap<u64, Rc<Endpoint>>>,
+    pub(crate) replies: RefCell<ReplyEndpoints>,
     /// The active messages that the program holds, keyed by the pointer that it was given.
     pub(crate) messages: RefCell<foldhash::HashMap<*mut c_void, HeldData>>,
     pub(crate) am_alignment: usize,
@@ -131,6 +132,7 @@ pub unsafe extern "C" fn ucp_worker_create(
             requests: Pool::new(context.requests),
             is_progressing: Cell::new(false),
             endpoints: RefCell::default(),
+            replies: RefCell::default(),
             messages: RefCell::default(),
             am_alignment,
             context: context.inner.clone(),
@@ -205,10 +207,9 @@ pub(crate) unsafe fn read_address(address: *const ucp_address_t) -> Result<ucp::
 pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mut FILE) {
     entry("ucp_worker_print_info", || {
         let worker = Worker::enter(worker)?;
-        let (address, mut counters) =
-            (worker.inner.address(), worker.inner.counters()?.to_string());
+        let mut counters = worker.inner.counters()?.to_string();
         counters.extend(worker.inner.pending()?.iter().map(|it| format!("  Pending: {it}\n")));
-        let (length, counters) = (address.as_bytes().len(), counters.trim_end());
+        let (length, counters) = (raw::drop_in::address_length(&worker.inner), counters.trim_end());
         let text = format!("UCP worker '{}'\n\naddress: {length} bytes\n{counters}\n", worker.name);
         print(stream, format!("#\n# {}\n", text.replace('\n', "\n# ")))
     });

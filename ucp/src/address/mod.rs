@@ -83,6 +83,11 @@ impl Address {
         Ok(Self(Arc::new((identity, bytes.into()))))
     }
 
+    /// The same address, with more known of its worker.
+    pub(crate) fn with_identity(&self, identity: Identity) -> Self {
+        Self(Arc::new((identity, self.0.1.clone())))
+    }
+
     /// Stands for the worker behind a listener, until that says who it is.
     pub(crate) fn placeholder(listener: SocketAddr) -> Self {
         let identity = Identity { name: listener.to_string(), ..Identity::default() };
@@ -140,17 +145,27 @@ impl Identity {
 pub(crate) struct Location {
     /// Half of the kernel's boot id.
     pub host: u64,
-    /// The inode of the network namespace.
+    /// The inode of the network namespace, or zero without `/proc`.
     pub network: u64,
     /// The device and inode of `UCX_POSIX_DIR`.
     pub folder: Option<[u64; 2]>,
+    pub proc_socket: Option<ProcSocket>,
     /// The inode of the user namespace, outside of which `user` means nothing.
     pub users: u64,
     pub user: u32,
 }
 
+/// A Unix socket at `/proc/PID/fd/DESCRIPTOR`.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ProcSocket {
+    /// The inode of the PID namespace.
+    pub namespace: u32,
+    pub pid: u32,
+    pub descriptor: u32,
+}
+
 impl Location {
-    /// Without `/proc`, the host name stands in. The handshake catches a wrong guess.
+    /// Without `/proc`, the host name stands in, and wire-up has to try whether a peer is near.
     pub(crate) fn here() -> ucs::Result<Self> {
         let boot_id = match fs::read_to_string("/proc/sys/kernel/random/boot_id") {
             Ok(id) => {
@@ -165,14 +180,28 @@ impl Location {
             host: boot_id.unwrap_or_else(|| crc32fast::hash(ucs::host_name().as_bytes()).into()),
             network: namespace("net"),
             folder: None,
+            proc_socket: None,
             users: namespace("user"),
             user: rustix::process::geteuid().as_raw(),
         })
     }
 
+    pub(crate) fn is_known(&self) -> bool {
+        self.network != 0
+    }
+
     pub(crate) fn shares_unix_sockets(&self, other: &Self) -> bool {
-        self.shares_network(other)
-            || self.host == other.host && self.folder.is_some() && self.folder == other.folder
+        self.shares_network(other) || self.shares_folder(other) || self.shares_pids(other)
+    }
+
+    pub(crate) fn shares_folder(&self, other: &Self) -> bool {
+        self.host == other.host && self.folder.is_some() && self.folder == other.folder
+    }
+
+    /// Whether each can follow the other's socket under `/proc`.
+    pub(crate) fn shares_pids(&self, other: &Self) -> bool {
+        let sockets = self.proc_socket.zip(other.proc_socket);
+        self.host == other.host && sockets.is_some_and(|(a, b)| a.namespace == b.namespace)
     }
 
     /// Across user namespaces only a Unix socket can tell.
@@ -204,6 +233,10 @@ impl InterfaceInfo {
         } else {
             &[]
         })
+    }
+
+    pub(crate) fn has_ip(&self, of: SocketAddr) -> bool {
+        self.socket_addresses().any(|address| address.ip == of.ip())
     }
 
     pub(crate) fn is_loopback(&self) -> bool {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use uct::socket::DeviceAddress;
 use uct::{Capabilities, Features};
 
-use super::{Identity, InterfaceInfo, Location};
+use super::{Identity, InterfaceInfo, Location, ProcSocket};
 use crate::sealed::seal;
 
 pub(super) const MAGIC: [u8; 4] = *b"UCRA";
@@ -25,12 +25,13 @@ pub(super) struct PackedAddress {
     host: [u8; 8],
     network: u64,
     folder: Option<[u64; 2]>,
+    proc_socket: Option<ProcSocket>,
     tcp_port: u16,
     control_addresses: Vec<Ip>,
     interfaces: Vec<(String, Way)>,
 }
 
-/// How a interface is reached.
+/// How an interface is reached.
 #[derive(Serialize, Deserialize)]
 enum Way {
     Unusable,
@@ -65,6 +66,7 @@ impl PackedAddress {
             host: identity.location.host.to_le_bytes(),
             network: identity.location.network,
             folder: identity.location.folder,
+            proc_socket: identity.location.proc_socket,
             tcp_port: identity.tcp_port,
             control_addresses: Ip::all(&identity.control_addresses),
             interfaces: identity
@@ -83,7 +85,7 @@ impl PackedAddress {
         seal(MAGIC, &packed)
     }
 
-    /// What the packed lacks is left blank, for [`Identity::completed_like`] to guess.
+    /// What the packed form lacks is left blank, for [`Identity::completed_like`] to guess.
     pub(super) fn into_identity(self) -> Identity {
         let interface = |(transport, way)| {
             let (features, address) = match way {
@@ -100,7 +102,13 @@ impl PackedAddress {
             worker: u64::from_le_bytes(self.worker),
             token: self.token.map(u64::from_le_bytes),
             name: self.name,
-            location: Location { host, network, folder, ..Location::default() },
+            location: Location {
+                host,
+                network,
+                folder,
+                proc_socket: self.proc_socket,
+                ..Location::default()
+            },
             tcp_port: self.tcp_port,
             control_addresses: Ip::pack(self.control_addresses),
             interfaces: self.interfaces.into_iter().map(interface).collect(),

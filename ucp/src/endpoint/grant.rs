@@ -22,7 +22,8 @@ impl<M: Mode> Endpoint<M> {
     /// overlap, and two cannot start at the same byte.
     pub fn grant(&self, region: &Region, offset: usize, length: usize) -> Result<Grant<M>> {
         check_range(offset as u64, length, region.len() as u64)?;
-        let id = rma::grant(&mut *self.shared.peek()?, self.id, region, offset..offset + length)?;
+        let id =
+            rma::grant(&mut *self.peek()?, self.connection(), region, offset..offset + length)?;
         Ok(Grant { shared: self.shared.clone(), id })
     }
 }

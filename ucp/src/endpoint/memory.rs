@@ -20,9 +20,9 @@ impl<M: Mode> Endpoint<M> {
     /// need not progress.
     pub fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {
         let packed = PackedKey::from_bytes(packed)?;
-        let engine = self.shared.wired_up(self.id)?;
-        let key = rma::unpack_key(&engine, self.id, packed)?;
-        rma::await_key(&engine, self.id, &key.0).map(|()| key)
+        let mut engine = self.wired_up()?;
+        let key = rma::unpack_key(&mut engine, self.connection(), packed)?;
+        rma::await_key(&engine, self.connection(), &key.0).map(|()| key)
     }
 
     /// Writes `buffer` into the peer's region, from `offset`. It completes when the buffer is free;
@@ -55,7 +55,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Puts a copy of `bytes` now and returns `true`, or does nothing.
     pub fn try_put(&self, bytes: &[u8], key: &RemoteKey, offset: u64) -> Result<bool> {
-        rma::try_put(&mut *self.shared.engine()?, self.id, bytes, &key.0, offset)
+        rma::try_put(&mut *self.engine()?, self.connection(), bytes, &key.0, offset)
     }
 
     /// Puts `bytes`, and waits for that to complete.

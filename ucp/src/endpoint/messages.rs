@@ -36,9 +36,9 @@ impl<M: Mode> Endpoint<M> {
     /// connection is not up yet, or a progress is overdue. Progress, and try again.
     #[inline]
     pub fn try_tag_send(&self, bytes: &[u8], tag: u64) -> Result<bool> {
-        let engine = &mut *self.shared.engine()?;
+        let engine = &mut *self.engine()?;
         let header = eager::tag_header(engine, tag)?;
-        eager::try_send(engine, self.id, header, bytes)
+        eager::try_send(engine, self.connection(), header, bytes)
     }
 
     /// Sends `bytes`, and waits for that to complete.
@@ -73,9 +73,9 @@ impl<M: Mode> Endpoint<M> {
     /// Sends an active message as [`Self::try_tag_send`] sends a tagged one.
     #[inline]
     pub fn try_am_send(&self, id: u16, header: &[u8], bytes: &[u8]) -> Result<bool> {
-        let engine = &mut *self.shared.engine()?;
+        let engine = &mut *self.engine()?;
         let header = eager::am_header(engine, id, header)?;
-        eager::try_send(engine, self.id, header, bytes)
+        eager::try_send(engine, self.connection(), header, bytes)
     }
 
     /// Sends an active message, and waits for that to complete.

@@ -6,17 +6,19 @@ mod messages;
 mod stream;
 
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fmt, mem, ptr};
 
 pub use self::grant::Grant;
 use crate::counters::EndpointCounters;
+use crate::engine::connection::UNUSED;
 use crate::engine::proto::close::{self, ClosePolicy};
-use crate::engine::proto::rma;
+use crate::engine::proto::rma::{self, Wait};
 use crate::engine::{ConnectionId, Engine, owner, stats};
 use crate::mode::{Fits, Mode, Single};
 use crate::raw::{self, Options, Posted, Source};
 use crate::report::EndpointReport;
-use crate::worker::Shared;
+use crate::worker::{Guard, Shared};
 use crate::{Datatype, Error, Request, Result};
 
 /// A connection from a worker to one peer.
@@ -31,7 +33,10 @@ use crate::{Datatype, Error, Request, Result};
 /// Dropping an endpoint never blocks: it closes in the background, once its operations have ended.
 pub struct Endpoint<M: Mode = Single> {
     pub(crate) shared: Shared<M>,
-    pub(crate) id: ConnectionId,
+    /// The id of its connection, or of its place among the unused endpoints. It changes under the engine's lock.
+    id: AtomicU32,
+    /// Whether it was closed before its first use. It then has no place in the engine.
+    is_discarded: bool,
     serial: u64,
     /// Whether the program made the connection with this endpoint, which then keeps it open.
     is_owner: bool,
@@ -41,7 +46,7 @@ pub struct Endpoint<M: Mode = Single> {
 impl<M: Mode> Endpoint<M> {
     /// Makes the accesses that were posted so far take effect before any later operation.
     pub fn fence(&self) -> Result<()> {
-        rma::fence(&mut *self.shared.engine()?, self.id)
+        rma::fence(&mut *self.engine()?, self.connection())
     }
 
     /// Completes when the earlier accesses have taken effect, and the peer's kernel, ring or adapter
@@ -59,6 +64,9 @@ impl<M: Mode> Endpoint<M> {
     /// The peer reads the end of the stream. Its own endpoint to this worker stays usable, but
     /// its stream sends fail once it has heard that nobody reads them.
     pub fn close(mut self) -> Request<(), (), M> {
+        if self.discard_if_unused(false) {
+            return Request::new(&self.shared, Ok(Posted::Done(Default::default())));
+        }
         self.shutdown()
     }
 
@@ -71,14 +79,17 @@ impl<M: Mode> Endpoint<M> {
     /// Closes as [`Self::close`] does, even if this is a reply endpoint, whose own close only
     /// flushes. It still only flushes if the program has an endpoint of its own on the connection.
     pub fn close_connection(mut self) -> Request<(), (), M> {
-        self.is_owner |= self.shared.engine().is_ok_and(|mut engine| engine.adopt(self.id));
+        self.is_owner =
+            self.is_owner || self.engine().is_ok_and(|mut engine| engine.adopt(self.connection()));
         self.close()
     }
 
     /// Closes by force: its operations are cancelled, and what was sent may not arrive. The peer's
     /// endpoint, if it shares the connection, fails.
-    pub fn abort(self) {
-        self.shared.engine().into_iter().for_each(|mut engine| engine.abort(self.id));
+    pub fn abort(mut self) {
+        if !self.discard_if_unused(true) {
+            self.shared.engine().into_iter().for_each(|mut engine| engine.abort(self.connection()));
+        }
     }
 
     /// Completes when the peer has closed its endpoint, and fails if the connection does first.
@@ -91,7 +102,7 @@ impl<M: Mode> Endpoint<M> {
     /// after the received data is delivered and the pending operations have ended. The handler
     /// replaces any earlier one, and is dropped uncalled when this side closes.
     pub fn on_failure(&self, handler: impl FnOnce(Error) + Fits<M> + 'static) -> Result<()> {
-        self.shared.engine()?.set_failure_handler(self.id, Box::new(handler));
+        self.engine()?.set_failure_handler(self.connection(), Box::new(handler));
         Ok(())
     }
 }
@@ -106,24 +117,26 @@ impl<M: Mode> Endpoint<M> {
 
     /// Fails, with the reason, once a progress has found the peer to be gone.
     pub fn status(&self) -> Result<()> {
-        self.shared.peek()?.status(self.id)
+        self.peek()?.status(self.connection())
     }
 
     /// The local and the peer's socket address, if the endpoint was accepted, or was dialled and
     /// has come up. This does not wait.
     pub fn socket_addresses(&self) -> Result<Option<(SocketAddr, SocketAddr)>> {
-        Ok(self.shared.engine()?.socket_addresses(self.id))
+        let mut engine = self.shared.engine()?;
+        let id = self.update_id(&mut engine);
+        Ok(if id < UNUSED { engine.socket_addresses(id) } else { None })
     }
 
     /// The peer, the lanes and thresholds, and why other transports are not used. It waits for the
     /// connection to come up.
     pub fn report(&self) -> Result<EndpointReport> {
-        Ok(self.shared.wired_up(self.id)?.report(self.id))
+        Ok(self.wired_up()?.report(self.connection()))
     }
 
     /// The endpoint's counters.
     pub fn counters(&self) -> Result<EndpointCounters> {
-        Ok(stats::endpoint_counters(&*self.shared.peek()?, self.id))
+        Ok(stats::endpoint_counters(&*self.peek()?, self.connection()))
     }
 }
 
@@ -135,22 +148,85 @@ impl<M: Mode> Endpoint<M> {
     ) -> Result<Self> {
         let mut engine = shared.engine()?;
         let id = open(&mut engine)?;
-        engine.take_ownership(id);
-        Ok(Self { shared: shared.clone(), id, serial: engine.add_handle(id), is_owner: true })
+        crate::engine::proto::stream::list_if_unread(&mut engine, id);
+        Ok(Self::new(shared, id, engine.add_owner(id), true))
     }
 
     /// An endpoint that shares a connection without keeping that open.
     pub(crate) fn non_owning(shared: &Shared<M>, id: ConnectionId) -> Result<Self> {
         let serial = shared.peek()?.add_handle(id);
-        Ok(Self { shared: shared.clone(), id, serial, is_owner: false })
+        Ok(Self::new(shared, id, serial, false))
+    }
+
+    fn new(shared: &Shared<M>, id: ConnectionId, serial: u64, is_owner: bool) -> Self {
+        Self { shared: shared.clone(), id: id.into(), is_discarded: false, serial, is_owner }
+    }
+
+    /// The id of the connection. Unless [`Self::engine`] has been called, no connection may have that id.
+    #[inline(always)]
+    pub(crate) fn connection(&self) -> ConnectionId {
+        self.id.load(Ordering::Relaxed)
+    }
+
+    /// The engine, in which this endpoint then has a connection.
+    #[inline(always)]
+    pub(crate) fn engine(&self) -> Result<Guard<'_, M::Lock>> {
+        let mut engine = self.shared.engine()?;
+        if self.connection() >= UNUSED {
+            self.connect(&mut engine);
+        }
+        Ok(engine)
+    }
+
+    /// As [`Self::engine`], but this wakes no sleeper once there is a connection.
+    fn peek(&self) -> Result<Guard<'_, M::Lock>> {
+        if self.connection() >= UNUSED { self.engine() } else { self.shared.peek() }
+    }
+
+    /// The engine, once the connection is up.
+    pub(crate) fn wired_up(&self) -> Result<Guard<'_, M::Lock>> {
+        drop(self.engine()?);
+        self.shared.wired_up(self.connection())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn connect(&self, engine: &mut Engine) {
+        self.start_connecting(engine);
+        if engine.expects_instant_connection(self.connection()) {
+            rma::await_briefly(engine, self.connection(), Wait::Connection);
+        }
+    }
+
+    pub(crate) fn start_connecting(&self, engine: &mut Engine) {
+        self.id.store(engine.connect_unused(self.connection()), Ordering::Relaxed);
+    }
+
+    /// Takes up the connection that the peer has made for this endpoint, if any, and returns the id.
+    pub(crate) fn update_id(&self, engine: &mut Engine) -> ConnectionId {
+        self.id.store(engine.update_id(self.connection()), Ordering::Relaxed);
+        self.connection()
+    }
+
+    /// Closes the endpoint if it has never been used, and says whether it did. Only dropping it may follow.
+    pub(crate) fn discard_if_unused(&mut self, is_forced: bool) -> bool {
+        if !self.is_discarded
+            && self.connection() >= UNUSED
+            && let Ok(mut engine) = self.shared.engine()
+        {
+            let id = self.update_id(&mut engine);
+            self.is_discarded = engine.close_unused(id, is_forced);
+        }
+        self.is_discarded
     }
 
     pub(crate) fn begin_close(&mut self, policy: ClosePolicy, options: Options) -> Result<Posted> {
-        let mut engine = self.shared.engine()?;
-        if mem::take(&mut self.is_owner) {
-            close::close(&mut engine, self.id, policy, true, options)
+        let is_owner = mem::take(&mut self.is_owner);
+        let mut engine = self.engine()?;
+        if is_owner {
+            close::close(&mut engine, self.connection(), policy, true, options)
         } else {
-            close::close_handle(&mut engine, self.id, options)
+            close::close_handle(&mut engine, self.connection(), options)
         }
     }
 
@@ -178,20 +254,31 @@ impl<M: Mode> Endpoint<M> {
 
 impl<M: Mode> Drop for Endpoint<M> {
     fn drop(&mut self) {
+        if self.discard_if_unused(false) {
+            return;
+        }
         let Ok(mut engine) = self.shared.engine() else { return };
         if self.is_owner
-            && let Ok(Posted::Pending(token)) =
-                close::close(&mut engine, self.id, ClosePolicy::AwaitAll, false, Options::new())
+            && let Ok(Posted::Pending(token)) = close::close(
+                &mut engine,
+                self.connection(),
+                ClosePolicy::AwaitAll,
+                false,
+                Options::new(),
+            )
         {
             owner::detach(&mut engine, token.0, None);
         }
-        close::drop_handle(&mut engine, self.id);
+        close::drop_handle(&mut engine, self.connection());
     }
 }
 
 impl<M: Mode> fmt::Debug for Endpoint<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Endpoint").field("status", &self.status()).finish_non_exhaustive()
+        let status = (self.connection() < UNUSED).then(|| self.status());
+        f.debug_struct("Endpoint")
+            .field("status", &status.unwrap_or(Ok(())))
+            .finish_non_exhaustive()
     }
 }
 

@@ -34,9 +34,9 @@ impl<M: Mode> Endpoint<M> {
     /// Sends all of `bytes` or nothing, as [`Self::try_tag_send`] does.
     #[inline]
     pub fn try_stream_send(&self, bytes: &[u8]) -> Result<bool> {
-        let engine = &mut *self.shared.engine()?;
-        let header = stream::header(engine, self.id)?;
-        eager::try_send(engine, self.id, header, bytes)
+        let engine = &mut *self.engine()?;
+        let header = stream::header(engine, self.connection())?;
+        eager::try_send(engine, self.connection(), header, bytes)
     }
 
     /// Sends `bytes`, and waits for that to complete.
@@ -62,7 +62,7 @@ impl<M: Mode> Endpoint<M> {
     /// Copies out bytes that an earlier progress has brought, and gives their count, or `None` if
     /// a receive would have to wait.
     pub fn try_stream_receive(&self, buffer: &mut [u8]) -> Result<Option<usize>> {
-        stream::try_receive(&mut *self.shared.engine()?, self.id, buffer)
+        stream::try_receive(&mut *self.engine()?, self.connection(), buffer)
     }
 
     /// Waits for some bytes, and gives their count.
@@ -87,7 +87,7 @@ impl<M: Mode> Endpoint<M> {
     /// Takes the oldest chunk of the stream in its internal buffer, with no further copy. Returns
     /// `None` if a receive would have to wait, and an empty vector at the end of the stream.
     pub fn stream_take(&self) -> Result<Option<Vec<u8>>> {
-        stream::take_chunk(&mut *self.shared.engine()?, self.id)
+        stream::take_chunk(&mut *self.engine()?, self.connection())
     }
 
     /// Completes when a receive would not have to wait. It takes no bytes, so dropping it loses

@@ -42,11 +42,13 @@ use ucs::mpool::BufferPool;
 use ucs::ptr_map::PtrMap;
 use uct::Events;
 
-use self::connection::{Connections, Interfaces, Registrations, SEND_BUDGET, WorkerStats};
+use self::connection::{
+    Connections, Interfaces, Registrations, SEND_BUDGET, UnusedEndpoints, WorkerStats,
+};
 use self::operation::{MemoryGuard, Operation, Timers, Upcall};
 use self::progress::Round;
 use crate::memory::RegionCache;
-use crate::wireup::Wireup;
+use crate::wireup::{PortOpener, Wireup};
 use crate::{Address, Context, Features, Result};
 
 /// A connection's index in the engine's pool, and its id on the interface of each of its lanes.
@@ -57,6 +59,7 @@ pub(crate) type OperationId = ucs::ptr_map::Key;
 
 pub(crate) struct Engine {
     connections: Connections,
+    unused: UnusedEndpoints,
     operations: PtrMap<Operation>,
     interfaces: Interfaces,
     protocols: proto::WorkerState,
@@ -89,13 +92,13 @@ impl Engine {
         name: Option<String>,
         client_id: Option<u64>,
         mode: &'static str,
-    ) -> Result<(Self, Address)> {
+    ) -> Result<(Self, Address, PortOpener)> {
         let (interfaces, connectors) = Interfaces::open(&context)?;
         let wireup = Wireup::start(&context, connectors, client_id)?;
-        let address = wireup.address().clone();
+        let (address, port) = (wireup.address().clone(), wireup.port_opener());
         let name = name.unwrap_or_else(|| address.to_string());
         let stats = WorkerStats::new(address.worker_id(), name, mode);
-        Ok((Self::new(context, interfaces, Some(wireup), stats), address))
+        Ok((Self::new(context, interfaces, Some(wireup), stats), address, port))
     }
 
     fn new(
@@ -106,6 +109,7 @@ impl Engine {
     ) -> Self {
         Self {
             connections: Connections::default(),
+            unused: UnusedEndpoints::default(),
             operations: PtrMap::new(),
             interfaces,
             protocols: proto::WorkerState::new(&context),

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use super::{Options, Posted, Summary};
+use crate::engine::connection::UNUSED;
 use crate::engine::proto::close::ClosePolicy;
 use crate::engine::proto::rma::{self, Wait};
 use crate::engine::proto::stream;
@@ -10,12 +11,33 @@ use crate::memory::PackedKey;
 use crate::report::EndpointReport;
 pub use crate::wireup::EndpointOptions;
 use crate::{
-    Access, Address, ConnectionRequest, Context, Endpoint, Region, RemoteKey, Result, Worker,
+    Access, Address, ConnectionRequest, Context, Endpoint, Error, Region, RemoteKey, Result, Worker,
 };
+
+/// The length of the worker's address. Unlike taking the address, this opens no port.
+pub fn address_length(worker: &Worker) -> usize {
+    worker.address.as_bytes().len()
+}
 
 /// See [`Worker::connect`].
 pub fn connect(worker: &Worker, peer: &Address, options: EndpointOptions) -> Result<Endpoint> {
     Endpoint::owner(&worker.shared, |engine| engine.connect(peer, options))
+}
+
+/// Sets a handler as [`Endpoint::on_failure`] does, but leaves an unused endpoint without a connection.
+pub fn on_failure_once_used(
+    endpoint: &Endpoint,
+    handler: impl FnOnce(Error) + 'static,
+) -> Result<()> {
+    let mut engine = endpoint.shared.engine()?;
+    let id = endpoint.update_id(&mut engine);
+    engine.set_failure_handler(id, Box::new(handler));
+    Ok(())
+}
+
+/// Has an unused endpoint start to connect, and does not wait.
+pub fn connect_now(endpoint: &Endpoint) -> Result<()> {
+    endpoint.shared.engine().map(|mut engine| endpoint.start_connecting(&mut engine))
 }
 
 /// See [`Worker::dial`].
@@ -38,6 +60,9 @@ pub fn accept(
 /// # Safety
 /// A callback must be safe to call.
 pub unsafe fn close(mut endpoint: Endpoint, options: Options) -> Result<Posted> {
+    if endpoint.discard_if_unused(false) {
+        return Ok(Posted::Done(Summary::default()));
+    }
     endpoint.begin_close(ClosePolicy::LeaveUnmatched, options)
 }
 
@@ -45,16 +70,25 @@ pub unsafe fn close(mut endpoint: Endpoint, options: Options) -> Result<Posted> 
 /// has yet to answer, the operations that use the key wait for it.
 pub fn unpack_key(endpoint: &Endpoint, packed: &[u8]) -> Result<RemoteKey> {
     let (packed, mut engine) = (PackedKey::from_bytes(packed)?, endpoint.shared.engine()?);
-    rma::await_briefly(&mut engine, endpoint.id, Wait::Connection);
-    let key = rma::unpack_key(&engine, endpoint.id, packed)?;
-    rma::await_briefly(&mut engine, endpoint.id, Wait::Key(&key.0));
+    // OpenSHMEM unpacks a key of every rank at its start.
+    let id = endpoint.update_id(&mut engine);
+    if engine.is_unused_and_remote(id) {
+        return rma::unpack_key(&mut engine, id, packed);
+    }
+    endpoint.start_connecting(&mut engine);
+    rma::await_briefly(&mut engine, endpoint.connection(), Wait::Connection);
+    let key = rma::unpack_key(&mut engine, endpoint.connection(), packed)?;
+    rma::await_briefly(&mut engine, endpoint.connection(), Wait::Key(&key.0));
     Ok(key)
 }
 
 /// Waits briefly for the owner of an unresolved key to answer.
 pub fn resolve(endpoint: &Endpoint, key: &RemoteKey) -> Result<()> {
     let mut engine = endpoint.shared.engine()?;
-    rma::await_briefly(&mut engine, endpoint.id, Wait::Key(&key.0));
+    // Nothing of another host can be mapped.
+    if endpoint.update_id(&mut engine) < UNUSED {
+        rma::await_briefly(&mut engine, endpoint.connection(), Wait::Key(&key.0));
+    }
     Ok(())
 }
 
@@ -71,9 +105,9 @@ pub fn identity(key: &RemoteKey) -> (u64, u64) {
 /// The [report](Endpoint::report) of an endpoint or, until that has connected, of the lanes that it
 /// will ask for. A client has none until it is accepted.
 pub fn report(endpoint: &Endpoint) -> Result<Option<EndpointReport>> {
-    let mut engine = endpoint.shared.engine()?;
-    rma::await_briefly(&mut engine, endpoint.id, Wait::Connection);
-    engine.expected_report(endpoint.id)
+    let mut engine = endpoint.engine()?;
+    rma::await_briefly(&mut engine, endpoint.connection(), Wait::Connection);
+    engine.expected_report(endpoint.connection())
 }
 
 /// Calls the callback of `options` with `summary` in the next progress.
@@ -90,12 +124,16 @@ pub unsafe fn complete_later(
 
 /// Whether the connection has ended without losing anything that the program sent.
 pub fn has_failed_idle(endpoint: &Endpoint) -> bool {
-    endpoint.shared.peek().is_ok_and(|engine| engine.has_ended_without_loss(endpoint.id))
+    endpoint.shared.peek().is_ok_and(|mut engine| {
+        let id = endpoint.update_id(&mut engine);
+        engine.has_ended_without_loss(id)
+    })
 }
 
-/// Whether bytes have arrived on the endpoint's stream since the last call.
-pub fn take_stream_news(endpoint: &Endpoint) -> Result<bool> {
-    Ok(stream::take_news(&mut *endpoint.shared.peek()?, endpoint.id))
+/// The [id](Endpoint::id) of the next endpoint whose stream has unread bytes, some of which have
+/// arrived since it was last returned.
+pub fn next_stream_arrival(worker: &Worker) -> Result<Option<u64>> {
+    stream::next_arrival(&mut *worker.shared.peek()?)
 }
 
 /// Allocates as [`Context::allocate_at`] does, in place of whatever is mapped there.
@@ -108,7 +146,7 @@ pub unsafe fn allocate_over(
     length: usize,
     access: Access,
 ) -> Result<Region> {
-    context.check_process()?;
+    let context = &context.in_this_process()?;
     // SAFETY: The caller keeps this function's contract.
     unsafe { Region::allocate_over(context, length, access, address) }
 }

@@ -13,21 +13,21 @@ use crate::{Endpoint, TagFilter, Worker};
 #[inline(always)]
 pub fn tag_send<M: Mode>(endpoint: &Endpoint<M>, bytes: &[u8], tag: u64) -> bool {
     let Some(mut engine) = endpoint.shared.try_engine() else { return false };
-    eager::try_send_tag_short(&mut engine, endpoint.id, tag, bytes)
+    eager::try_send_tag_short(&mut engine, endpoint.connection(), tag, bytes)
 }
 
 /// Tries to complete an [`am_send`](super::am_send) with no header. Returns whether it did.
 #[inline(always)]
 pub fn am_send<M: Mode>(endpoint: &Endpoint<M>, id: u16, bytes: &[u8]) -> bool {
     let Some(mut engine) = endpoint.shared.try_engine() else { return false };
-    eager::try_send_am_short(&mut engine, endpoint.id, id, bytes)
+    eager::try_send_am_short(&mut engine, endpoint.connection(), id, bytes)
 }
 
 /// Tries to complete a [`stream_send`](super::stream_send) at once. Returns whether it did.
 #[inline(always)]
 pub fn stream_send<M: Mode>(endpoint: &Endpoint<M>, bytes: &[u8]) -> bool {
     let Some(mut engine) = endpoint.shared.try_engine() else { return false };
-    stream::try_send_short(&mut engine, endpoint.id, bytes)
+    stream::try_send_short(&mut engine, endpoint.connection(), bytes)
 }
 
 /// Tries to post a [`tag_receive`](super::tag_receive) for which no message is waiting.
@@ -61,7 +61,7 @@ pub unsafe fn stream_receive<M: Mode>(
     unsafe {
         stream::try_post(
             &mut engine,
-            endpoint.id,
+            endpoint.connection(),
             buffer,
             StreamReceive::new(wait_all),
             options.callback,

@@ -47,10 +47,10 @@ pub unsafe fn tag_send<M: Mode>(
     tag: u64,
     options: Options,
 ) -> Result<Posted> {
-    let engine = &mut *endpoint.shared.engine()?;
+    let engine = &mut *endpoint.engine()?;
     let header = eager::tag_header(engine, tag)?;
     // SAFETY: The caller keeps this function's contract.
-    unsafe { eager::send(engine, endpoint.id, header, source.0, options) }
+    unsafe { eager::send(engine, endpoint.connection(), header, source.0, options) }
 }
 
 /// See [`Endpoint::tag_send_sync`].
@@ -63,11 +63,18 @@ pub unsafe fn tag_send_sync<M: Mode>(
     tag: u64,
     options: Options,
 ) -> Result<Posted> {
-    let engine = &mut *endpoint.shared.engine()?;
+    let engine = &mut *endpoint.engine()?;
     let header = eager::tag_header(engine, tag)?;
     // SAFETY: The caller keeps this function's contract.
     unsafe {
-        eager::send_in_mode(engine, endpoint.id, header, source.0, SendMode::Rendezvous, options)
+        eager::send_in_mode(
+            engine,
+            endpoint.connection(),
+            header,
+            source.0,
+            SendMode::Rendezvous,
+            options,
+        )
     }
 }
 
@@ -111,10 +118,10 @@ pub unsafe fn am_send<M: Mode>(
     source: Source,
     options: Options,
 ) -> Result<Posted> {
-    let engine = &mut *endpoint.shared.engine()?;
+    let engine = &mut *endpoint.engine()?;
     let header = eager::am_header(engine, id, header)?;
     // SAFETY: The caller keeps this function's contract.
-    unsafe { eager::send(engine, endpoint.id, header, source.0, options) }
+    unsafe { eager::send(engine, endpoint.connection(), header, source.0, options) }
 }
 
 /// Sends an active message with the caller's choice of protocol and reply flag.
@@ -130,10 +137,12 @@ pub unsafe fn am_send_as<M: Mode>(
     manner: Manner,
     options: Options,
 ) -> Result<Posted> {
-    let engine = &mut *endpoint.shared.engine()?;
+    let engine = &mut *endpoint.engine()?;
     let header = eager::am_header(engine, id, header)?;
     // SAFETY: The caller keeps this function's contract.
-    unsafe { eager::send_with_manner(engine, endpoint.id, header, source.0, manner, options) }
+    unsafe {
+        eager::send_with_manner(engine, endpoint.connection(), header, source.0, manner, options)
+    }
 }
 
 /// See [`Worker::on_active_message`].
@@ -174,10 +183,10 @@ pub unsafe fn stream_send<M: Mode>(
     source: Source,
     options: Options,
 ) -> Result<Posted> {
-    let engine = &mut *endpoint.shared.engine()?;
-    let header = stream::header(engine, endpoint.id)?;
+    let engine = &mut *endpoint.engine()?;
+    let header = stream::header(engine, endpoint.connection())?;
     // SAFETY: The caller keeps this function's contract.
-    unsafe { eager::send(engine, endpoint.id, header, source.0, options) }
+    unsafe { eager::send(engine, endpoint.connection(), header, source.0, options) }
 }
 
 /// See [`Endpoint::stream_receive`] and, with `wait_all`, [`Endpoint::stream_receive_all`].
@@ -191,9 +200,17 @@ pub unsafe fn stream_receive<M: Mode>(
     wait_all: bool,
     options: Options,
 ) -> Result<Posted> {
-    let engine = &mut *endpoint.shared.engine()?;
+    let engine = &mut *endpoint.engine()?;
     // SAFETY: The caller keeps this function's contract.
-    unsafe { stream::receive(engine, endpoint.id, sink.0, StreamReceive::new(wait_all), options) }
+    unsafe {
+        stream::receive(
+            engine,
+            endpoint.connection(),
+            sink.0,
+            StreamReceive::new(wait_all),
+            options,
+        )
+    }
 }
 
 /// Receives some of a stream, but no part of an element of `size` bytes unless the stream ends there.
@@ -209,8 +226,8 @@ pub unsafe fn stream_receive_elements<M: Mode>(
     // SAFETY: The caller keeps this function's contract.
     unsafe {
         stream::receive(
-            &mut *endpoint.shared.engine()?,
-            endpoint.id,
+            &mut *endpoint.engine()?,
+            endpoint.connection(),
             sink.0,
             StreamReceive::elements(size),
             options,
@@ -232,7 +249,7 @@ pub unsafe fn put<M: Mode>(
 ) -> Result<Posted> {
     // SAFETY: The caller keeps this function's contract.
     unsafe {
-        rma::put(&mut *endpoint.shared.engine()?, endpoint.id, source.0, &key.0, offset, options)
+        rma::put(&mut *endpoint.engine()?, endpoint.connection(), source.0, &key.0, offset, options)
     }
 }
 
@@ -248,9 +265,18 @@ pub unsafe fn put_notify<M: Mode>(
     notice: u32,
     options: Options,
 ) -> Result<Posted> {
-    let engine = &mut *endpoint.shared.engine()?;
+    let engine = &mut *endpoint.engine()?;
     // SAFETY: The caller keeps this function's contract.
-    unsafe { rma::put_and_notify(engine, endpoint.id, source.0, (&key.0, offset), notice, options) }
+    unsafe {
+        rma::put_and_notify(
+            engine,
+            endpoint.connection(),
+            source.0,
+            (&key.0, offset),
+            notice,
+            options,
+        )
+    }
 }
 
 /// See [`Endpoint::get`].
@@ -267,7 +293,7 @@ pub unsafe fn get<M: Mode>(
 ) -> Result<Posted> {
     // SAFETY: The caller keeps this function's contract.
     unsafe {
-        rma::get(&mut *endpoint.shared.engine()?, endpoint.id, sink.0, &key.0, offset, options)
+        rma::get(&mut *endpoint.engine()?, endpoint.connection(), sink.0, &key.0, offset, options)
     }
 }
 
@@ -285,8 +311,8 @@ pub unsafe fn atomic<M: Mode>(
     options: Options,
 ) -> Result<Posted> {
     rma::atomic(
-        &mut *endpoint.shared.engine()?,
-        endpoint.id,
+        &mut *endpoint.engine()?,
+        endpoint.connection(),
         (atomic, fetches),
         &key.0,
         offset,
@@ -299,7 +325,7 @@ pub unsafe fn atomic<M: Mode>(
 /// # Safety
 /// A callback must be safe to call.
 pub unsafe fn flush_endpoint<M: Mode>(endpoint: &Endpoint<M>, options: Options) -> Result<Posted> {
-    rma::flush(&mut *endpoint.shared.engine()?, endpoint.id, options)
+    rma::flush(&mut *endpoint.engine()?, endpoint.connection(), options)
 }
 
 /// See [`Worker::flush`].
@@ -323,7 +349,7 @@ pub unsafe fn close<M: Mode>(mut endpoint: Endpoint<M>, options: Options) -> Res
 /// # Safety
 /// A callback must be safe to call.
 pub unsafe fn peer_closed<M: Mode>(endpoint: &Endpoint<M>, options: Options) -> Result<Posted> {
-    watch::peer_close(&mut *endpoint.shared.engine()?, endpoint.id, options)
+    watch::peer_close(&mut *endpoint.engine()?, endpoint.connection(), options)
 }
 
 /// Completes when [`Listener::try_next`] has a request.
@@ -400,7 +426,7 @@ pub unsafe fn register(
     length: usize,
     access: Access,
 ) -> Result<Region> {
-    context.check_process()?;
+    let context = &context.in_this_process()?;
     // SAFETY: The caller keeps this function's contract.
     unsafe { Region::borrow(context, uct::Buffer::new(pointer, length), access) }
 }

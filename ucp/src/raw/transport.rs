@@ -16,5 +16,5 @@ pub unsafe fn with_transport<M: Mode, R>(
     key: Option<&RemoteKey>,
     action: impl FnOnce(Transport<'_>) -> R,
 ) -> Result<R> {
-    Ok(action(rma::lend_transport(&mut *endpoint.shared.wired_up(endpoint.id)?, endpoint.id, key)?))
+    Ok(action(rma::lend_transport(&mut *endpoint.wired_up()?, endpoint.connection(), key)?))
 }

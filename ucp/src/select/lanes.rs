@@ -275,7 +275,7 @@ impl Selector<'_> {
             ),
             (
                 is_for_host && !here.shares_unix_sockets(there),
-                "the peer is in another network namespace, with no UCX_POSIX_DIR in common",
+                "the peer is in other network and PID namespaces, with no UCX_POSIX_DIR in common",
             ),
             (is_for_host && here.has_another_user(there), "the peer runs as another user"),
             (is_for_host && !self.is_local_socket, "no Unix socket of our user leads to the peer"),

@@ -29,6 +29,9 @@ pub(super) struct Channel {
     /// Whether the kernel has dropped some of those, for want of room in our table.
     lacks_descriptors: bool,
     output: VecDeque<(Vec<u8>, Vec<Fd>)>,
+    /// Whether the output waits because this user has too many descriptors in flight. The limit is
+    /// `RLIMIT_NOFILE` for all of the user's processes together, and no event says when there is room.
+    pub is_congested: bool,
 }
 
 impl Channel {
@@ -39,6 +42,7 @@ impl Channel {
             descriptors: Vec::new(),
             lacks_descriptors: false,
             output: VecDeque::new(),
+            is_congested: false,
         }
     }
 
@@ -57,6 +61,7 @@ impl Channel {
     }
 
     pub(super) fn flush(&mut self) -> Result<()> {
+        self.is_congested = false;
         while let Some((bytes, descriptors)) = self.output.front_mut() {
             let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
             let mut space =
@@ -73,6 +78,10 @@ impl Channel {
                     descriptors.clear();
                 }
                 Err(Errno::AGAIN | Errno::INTR) => break,
+                Err(Errno::TOOMANYREFS) => {
+                    self.is_congested = true;
+                    break;
+                }
                 Err(error) => return Err(broken(error)),
             }
         }
@@ -94,8 +103,8 @@ impl Channel {
                 return match (mem::take(&mut self.lacks_descriptors), &frame.message) {
                     (false, _) => Ok(Some(frame)),
                     // The connection outlives a key whose descriptor was dropped.
-                    (true, Message::KeyReply { .. }) => {
-                        Ok(Some(Message::KeyReply { status: too_many().status().code() }.into()))
+                    (true, Message::Reply { .. }) => {
+                        Ok(Some(Message::Reply { status: too_many().status().code() }.into()))
                     }
                     (true, _) => Err(too_many()),
                 };

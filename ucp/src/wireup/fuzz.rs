@@ -32,7 +32,7 @@ pub fn fuzz_wireup(bytes: &[u8]) {
     assert_eq!(Frame::decode(body, Vec::new()).unwrap().message, message);
 
     match &message {
-        Message::Offer { plan } if selector.is_consistent(plan) => {
+        Message::Offer { plan, .. } if selector.is_consistent(plan) => {
             assert_eq!(&plan.mirrored().mirrored(), plan);
             assert!(plan.lanes.len() <= local.interfaces.len());
             plan.lanes.iter().for_each(|&lane| _ = selector.check(lane).map_err(assert_printable));
@@ -52,10 +52,10 @@ fn message(selector: &Selector<'_>, input: &mut Input<'_>) -> Message {
     let to = Credentials { worker: 1, token: [2, 3] };
     let text = |input: &mut Input<'_>| input.string(&["no", "\n", "\u{1b}[2J", "\u{9b}"], 3);
     match input.below(8) {
-        0..4 => Message::Offer { plan: plan(selector, input) },
+        0..4 => Message::Offer { plan: plan(selector, input), heir: input.below(3).checked_sub(1) },
         4 => {
             let from = Address::new(selector.remote.clone()).unwrap().identity_bytes();
-            Message::Hello { to, from, control: 1, is_watched: true }
+            Message::Hello { to, from, control: 1, is_watched: true, age: Default::default() }
         }
         5 => Message::Answer { refusals: vec![None, Some(text(input))] },
         6 => Message::Refusal { reason: text(input) },

@@ -1,7 +1,11 @@
-//! A worker's listening sockets: one Unix socket, and one TCP port on each address that it may use.
+//! Where a worker listens: on Unix sockets, and on one TCP port at each address that it may use.
 
+use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 
+use rustix::fs::{Mode, OFlags};
 use socket2::SockRef;
 use ucs::config::PortRange;
 use ucs::fork::Fd;
@@ -11,7 +15,7 @@ use uct::socket::{DeviceAddress, network_devices};
 use uct::{Features, Reach};
 
 use super::target::Target;
-use crate::address::{Identity, InterfaceInfo};
+use crate::address::{Identity, InterfaceInfo, ProcSocket};
 
 /// The kernel picks a port that is free on the first address, and that may be taken on another.
 /// This many ports are tried.
@@ -41,32 +45,43 @@ pub(super) fn control_addresses(
     Ok(DeviceAddress::pack(&addresses.take(MAX_CONTROL_ADDRESSES).collect::<Vec<_>>()))
 }
 
-pub(super) struct WorkerSockets {
+/// Listens where a process can reach us that shares our PID namespace, but not our network or our
+/// files. The socket's file has no name: a descriptor keeps it, which the peer follows under `/proc`.
+/// Returns the socket and that descriptor.
+pub(super) fn listen_under_proc(worker: u64) -> io::Result<(ProcSocket, Fd, Fd)> {
+    let namespace = fs::metadata("/proc/self/ns/pid")?.ino() as u32;
+    let pid = fs::read_link("/proc/self")?.to_string_lossy().parse().map_err(io::Error::other)?;
+    let path = format!("/dev/shm/ucx-rs-{worker:016x}");
+    let socket = Target::File(path.as_str().into()).listen();
+    let file = rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map(Fd::from);
+    fs::remove_file(&path)?;
+    let file = file?;
+    Ok((ProcSocket { namespace, pid, descriptor: file.as_raw_fd() as u32 }, socket?, file))
+}
+
+/// A TCP port that is reserved at each of a worker's IP addresses. Nothing listens there yet.
+pub(super) struct Ports {
     pub sockets: Vec<Fd>,
     /// Zero if no interface needs sockets.
     pub tcp_port: u16,
 }
 
-impl WorkerSockets {
-    pub(super) fn open(identity: &Identity, range: PortRange) -> Result<Self> {
+impl Ports {
+    pub(super) fn reserve(identity: &Identity, range: PortRange) -> Result<Self> {
         let mut addresses = Vec::<DeviceAddress>::new();
         for address in identity.ip_addresses() {
             if addresses.iter().all(|&other| Target::tcp(other, 0) != Target::tcp(address, 0)) {
                 addresses.push(address);
             }
         }
-        let mut opened = Self::open_tcp(&addresses, range)?;
-        opened
-            .sockets
-            .push(Target::Unix(identity.worker).listen().or_cannot("listen on a Unix socket")?);
-        Ok(opened)
+        Self::search(&addresses, range)
     }
 
-    fn open_tcp(addresses: &[DeviceAddress], PortRange { first, last }: PortRange) -> Result<Self> {
+    fn search(addresses: &[DeviceAddress], PortRange { first, last }: PortRange) -> Result<Self> {
         let candidates: Vec<_> =
             if last == 0 { vec![0; ATTEMPTS] } else { (first..=last).collect() };
         for port in candidates {
-            match Self::listen_on_all(addresses, port) {
+            match Self::reserve_at_all(addresses, port) {
                 Err(error) if error.kind() == ErrorKind::AddrInUse => {}
                 result => return result.or_cannot(format_args!("listen on TCP port {port}")),
             }
@@ -78,11 +93,11 @@ impl WorkerSockets {
         Err(Error::os(format_args!("find a free port in {range}"), ErrorKind::AddrInUse))
     }
 
-    fn listen_on_all(addresses: &[DeviceAddress], port: u16) -> io::Result<Self> {
+    fn reserve_at_all(addresses: &[DeviceAddress], port: u16) -> io::Result<Self> {
         let mut opened = Self { sockets: Vec::new(), tcp_port: 0 };
         for &address in addresses {
             let target = Target::tcp(address, opened.tcp_port.max(port));
-            match target.listen() {
+            match target.reserve(port != 0) {
                 Ok(socket) => {
                     let bound = SockRef::from(&socket).local_addr()?.as_socket();
                     opened.tcp_port = bound.map_or(port, |address| address.port());

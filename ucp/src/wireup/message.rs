@@ -1,5 +1,7 @@
 //! The messages of a control connection, and their framing.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use ucs::Result;
 use ucs::fork::Fd;
@@ -18,12 +20,13 @@ pub(super) const HEADER: usize = 8;
 pub(super) enum Message {
     /// Opens a control connection. `from` is the caller's identity. In every message, `control` is an
     /// id for the connection, and `is_watched` asks that it end within `UCX_KEEPALIVE_INTERVAL` if a
-    /// host falls silent.
+    /// host falls silent. `age` is the time since the caller's program made its endpoint.
     Hello {
         to: Credentials,
         from: Vec<u8>,
         control: u64,
         is_watched: bool,
+        age: Duration,
     },
     /// Answers a `Hello`, with the callee's identity and its id for the connection.
     Welcome {
@@ -38,37 +41,48 @@ pub(super) enum Message {
         interface: usize,
     },
     LaneWelcome,
-    /// Proposes lanes, with a parcel for each. The plan is as the callee sees it.
+    /// Proposes lanes, with a parcel for each. The plan is as the callee sees it. `heir` is the lane
+    /// that takes over the handshake's TCP socket. An offer and its answer end with one more parcel,
+    /// which on a Unix socket has the sender's liveness page.
     Offer {
         plan: LanePlan,
+        heir: Option<usize>,
     },
     /// Answers an `Offer`, with a parcel for each lane and the reason if that could not be connected.
     Answer {
         refusals: Vec<Option<String>>,
     },
-    /// Says that the caller has connected every lane.
-    Ready,
+    /// Says that the caller has connected every lane, and whether it is closing the socket.
+    Ready {
+        detaches: bool,
+    },
+    /// Says that the callee can dial the caller, so that neither needs the socket any longer.
+    Detach,
+    /// Says that the socket's first message was not awaited any longer, or came too early. The peer
+    /// should dial again.
+    Busy,
     /// Says why a connection will not be used. The socket is closed next.
     Refusal {
         reason: String,
     },
-    KeyRequest {
-        region: u64,
-        resource: usize,
+    /// Concerns the established connection that the receiver calls `control`, to the worker `from`.
+    Request {
+        to: Credentials,
+        from: u64,
+        control: u64,
+        request: Request,
     },
-    /// Brings the key as a parcel, or the status code that says why there is none.
-    KeyReply {
+    /// Answers a `Request` with a status code, and brings any key as a parcel.
+    Reply {
         status: i32,
     },
-    /// Leaves a socket at a listener, for the lane of the `Connect` that has the same cookie.
-    LaneSocket {
-        cookie: u64,
-    },
+    /// Answers a `Request` for a connection, or a worker, that is not there.
+    Gone,
     /// Asks a listener's program for a connection. `from` is the client's identity.
     Connect {
         from: Vec<u8>,
         client_id: Option<u64>,
-        cookie: Option<u64>,
+        control: u64,
         is_watched: bool,
     },
     /// Answers a `Connect`, with the identity of the worker that accepts, and its id for the connection.
@@ -89,9 +103,16 @@ pub(super) enum Message {
     Inspect,
     /// Answers an `Inspect`, with a file that holds the counters.
     Inspected,
-    /// Asks whether the process runs.
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Request {
+    /// Asks for the key of one of the receiver's resources to a region.
+    Key { region: u64, resource: usize },
+    /// Asks whether the process runs, and still has the connection.
     Ping,
-    Pong,
+    /// Says that the sender has ended the connection.
+    Hangup,
 }
 
 /// Shows that the caller holds the callee's address.

@@ -1,8 +1,8 @@
 //! Wire-up: from a peer's address to connected lanes.
 //!
 //! All of it runs on the service thread, so neither worker need progress. Each pair of endpoints has
-//! one *control connection*. That carries the handshake and the requests for descriptors, and its
-//! loss tells of the peer's death for every lane. The worker hears of results through a mailbox.
+//! one *control connection*. Its socket carries the handshake, and is then closed or becomes a
+//! lane's: see [`proto::established`]. The worker hears of results through a mailbox.
 //!
 //! | Layer | Job |
 //! |---|---|
@@ -26,23 +26,26 @@ mod proto;
 mod target;
 
 use std::net::SocketAddr;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use ucs::OsContext;
 use ucs::event::{self, Mailbox, Task, TaskHandle, Wait};
-use ucs::fork::Fd;
-use uct::{Capabilities, Connector, Features, Parcel};
+use ucs::fork::Process;
+use uct::{Capabilities, Connector, Features, Parcel, Reach};
 
 use self::folder::Folder;
-use self::listen::{WorkerSockets, control_addresses};
+use self::listen::{Ports, control_addresses, listen_under_proc};
+pub(crate) use self::manager::PeerProcess;
 use self::manager::{ConnectionManager, Timer};
 pub(crate) use self::negotiation::Lanes;
 use self::negotiation::LocalWorker;
 pub use self::proto::inspection::inspect;
 pub(crate) use self::proto::server::WaitingClient;
 use self::proto::{client, established, inspection, peer, server};
-pub(crate) use self::target::{SocketAddresses, has_hung_up};
+pub(crate) use self::target::SocketAddresses;
+use self::target::Target;
 use crate::address::{Identity, InterfaceInfo, Location};
 use crate::counters::WorkerCounters;
 use crate::select::LanePlan;
@@ -80,6 +83,8 @@ pub(crate) enum WireupEvent {
         peer: Address,
         origin: Origin,
         lanes: Lanes,
+        /// The peer's process, if it is on this host and of our user.
+        process: Option<Arc<PeerProcess>>,
     },
     Control(ControlId, ControlEvent),
     /// The time given to [`Wireup::start_timer`] is over.
@@ -122,6 +127,8 @@ pub(crate) struct Origin {
     pub addresses: Option<SocketAddresses>,
     /// The connecting end, if this is the accepting end of a worker's connection to itself.
     pub near_end: Option<ControlId>,
+    /// When the caller's program made its endpoint, if it did that from a worker's address.
+    pub created: Option<Instant>,
 }
 
 /// A worker's handle to its connection manager.
@@ -142,17 +149,29 @@ impl Wireup {
         client_id: Option<u64>,
     ) -> Result<Self> {
         let mut identity = identify(context, &connectors)?;
-        let mut listening = WorkerSockets::open(&identity, context.0.settings.port_range)?;
-        identity.tcp_port = listening.tcp_port;
-        let mut folder = None;
+        let ports = Ports::reserve(&identity, context.0.settings.port_range)?;
+        identity.tcp_port = ports.tcp_port;
+        let mut sockets =
+            vec![Target::Unix(identity.worker).listen().or_cannot("listen on a Unix socket")?];
+        let (mut folder, mut _proc_socket) = (None, None);
         if let Some(path) = Some(&context.0.settings.socket_folder).filter(|it| !it.is_empty()) {
             let (joined, socket) = Folder::join(path, identity.location.host, identity.worker)?;
             identity.location.folder = Some(folder.insert(joined).id);
-            listening.sockets.push(socket);
+            sockets.push(socket);
+        }
+        if identity.interfaces.iter().any(|it| it.attributes.reaches(Reach::Host)) {
+            match listen_under_proc(identity.worker) {
+                Ok((name, socket, file)) => {
+                    (identity.location.proc_socket, _proc_socket) = (Some(name), Some(file));
+                    sockets.push(socket);
+                }
+                Err(error) => ucs::log_debug!("not listening under /proc: {error}"),
+            }
         }
         let (context, address) = (context.clone(), Address::new(identity)?);
-        let local = Arc::new(LocalWorker { context, address, connectors, client_id, folder });
-        let manager = ConnectionManager::new(Arc::clone(&local), listening.sockets)?;
+        let local =
+            Arc::new(LocalWorker { context, address, connectors, client_id, folder, _proc_socket });
+        let manager = ConnectionManager::new(Arc::clone(&local), sockets, ports.sockets)?;
         let (mailbox, manager) = (Arc::clone(&manager.mailbox), Arc::new(Mutex::new(manager)));
         let task = event::spawn(ManagerTask(Arc::clone(&manager)))?;
         Ok(Self { task, manager, local, mailbox })
@@ -162,11 +181,30 @@ impl Wireup {
         &self.local.address
     }
 
-    /// The control connection for a new endpoint to `peer`: one that the peer has made, or else a new
-    /// one. This fails at once if the addresses show that no transport leads there.
-    pub(crate) fn connect(&self, peer: &Address, options: EndpointOptions) -> Result<ControlId> {
-        self.expected_plan(peer)?;
-        Ok(self.with(|manager| peer::connect(manager, peer, options)))
+    pub(crate) fn port_opener(&self) -> PortOpener {
+        PortOpener { manager: Arc::downgrade(&self.manager), process: Process::current() }
+    }
+
+    /// Takes the oldest connection that `peer` has made, and that no endpoint has taken.
+    pub(crate) fn claim(&self, peer: &Address, options: EndpointOptions) -> Option<ControlId> {
+        let control = peer::take_unclaimed(&mut self.manager.lock(), peer, options)?;
+        self.adopt(control, options);
+        Some(control)
+    }
+
+    /// Takes a connection that the peer has made, for an endpoint with these `options`.
+    pub(crate) fn adopt(&self, control: ControlId, options: EndpointOptions) {
+        self.with(|manager| peer::claim(manager, control, !options.rides_out_outages));
+    }
+
+    /// Makes a control connection to `peer`, for an endpoint that was `created` then.
+    pub(crate) fn connect(
+        &self,
+        peer: &Address,
+        options: EndpointOptions,
+        created: Instant,
+    ) -> ControlId {
+        self.with(|manager| peer::connect(manager, peer, options, created))
     }
 
     /// The lanes that a connection to `peer` will ask for first.
@@ -222,7 +260,14 @@ impl Wireup {
         self.with(|manager| established::ping(manager, control));
     }
 
-    /// Asks the peer's service thread for a transport's key to a region. Under the C library,
+    /// Has the peer looked for more often, since it may exit at any moment now.
+    pub(crate) fn expect_end(&self, control: ControlId) {
+        if established::expect_end(&mut self.manager.lock(), control) {
+            self.task.wake();
+        }
+    }
+
+    /// Asks the peer's service thread for a transport's key to a region.
     /// [`ControlEvent::KeyArrived`] follows the answer.
     pub(crate) fn request_key(
         &self,
@@ -245,10 +290,12 @@ impl Wireup {
             .for_each(|it| it.is_claimed = true);
     }
 
-    /// Ends a control connection. If that has a Unix socket which the peer has not closed, the socket
-    /// is returned, and the peer learns of the end only when it is dropped.
-    pub(crate) fn release(&self, control: ControlId) -> Option<Fd> {
-        self.with(|manager| manager.release(control))
+    /// Ends a control connection whose lanes are closed, and has the peer told.
+    pub(crate) fn release(&self, control: ControlId) {
+        self.with(|manager| {
+            established::hang_up(manager, control);
+            manager.release(control);
+        });
     }
 
     /// Asks for [`WireupEvent::Timer`] after `time`, in place of any earlier setting of `timer`.
@@ -258,9 +305,26 @@ impl Wireup {
 
     /// Acts on the manager, and wakes the service thread to see any new deadline.
     fn with<R>(&self, action: impl FnOnce(&mut ConnectionManager) -> R) -> R {
-        let result = action(&mut self.manager.lock());
+        let mut manager = self.manager.lock();
+        let result = action(&mut manager);
+        manager.start_queued_dials();
+        drop(manager);
         self.task.wake();
         result
+    }
+}
+
+/// Opens a worker's TCP port, which is only reserved until the program has taken its address.
+pub(crate) struct PortOpener {
+    manager: Weak<Mutex<ConnectionManager>>,
+    process: Process,
+}
+
+impl PortOpener {
+    pub(crate) fn open(&self) {
+        if let Some(manager) = self.manager.upgrade().filter(|_| self.process.is_current()) {
+            manager.lock().sockets.open_ports();
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The places where a worker listens, and questions about a connected socket.
 
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, Shutdown, SocketAddr, SocketAddrV6};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::{fmt, io};
@@ -41,7 +41,7 @@ impl SocketAddresses {
 pub(super) enum Target {
     /// The Unix socket of this worker. Its name is abstract, so no file is ever left behind.
     Unix(u64),
-    /// A Unix socket in `UCX_POSIX_DIR`.
+    /// A Unix socket in `UCX_POSIX_DIR`, or under `/proc`.
     File(PathBuf),
     Tcp(SocketAddr),
 }
@@ -69,18 +69,21 @@ impl Target {
         (ours, theirs): (Vec<DeviceAddress>, Vec<DeviceAddress>),
     ) -> impl Iterator<Item = Self> {
         let is_one_network = local.location.shares_network(&remote.location);
+        // Hosts give their container bridges the same subnets, so those show no neighbour.
+        let internal = local.interfaces.iter().filter(|it| it.attributes.priority == 0);
+        let internal: Vec<_> = internal.flat_map(InterfaceInfo::socket_addresses).collect();
         let own: Vec<_> = local.ip_addresses().map(|address| address.ip).collect();
         let mut ranked = Vec::new();
-        for from in ours {
-            for &to in &theirs {
+        for to in theirs {
+            for &from in &ours {
                 // From another network, loopback and our own addresses lead back to this one.
                 let leads_back =
                     from.ip.is_loopback() || to.ip.is_loopback() || own.contains(&to.ip);
                 let is_alike = from.ip.is_ipv4() == to.ip.is_ipv4()
                     && (from.is_link_local() || !to.is_link_local());
                 if is_alike && (is_one_network || !leads_back) {
-                    let rank =
-                        (!to.ip.is_loopback(), to.is_link_local(), !from.shares_subnet(to.ip));
+                    let is_neighbour = from.shares_subnet(to.ip) && !internal.contains(&from);
+                    let rank = (!to.ip.is_loopback(), to.is_link_local(), !is_neighbour);
                     let address = DeviceAddress { scope: from.scope, ..to };
                     ranked.push((rank, Self::tcp(address, remote.tcp_port)));
                 }
@@ -139,9 +142,29 @@ impl Target {
             socket.set_reuse_address(true)?;
         }
         socket.bind(&address)?;
-        // The kernel lowers this to its own limit.
-        socket.listen(i32::MAX)?;
-        Ok(OwnedFd::from(socket).into())
+        let socket = Fd::from(OwnedFd::from(socket));
+        start_listening(&socket).map(|()| socket)
+    }
+
+    /// Takes a TCP port, at which nothing listens until [`start_listening`]. With `is_reused`, the
+    /// closed connections of earlier runs do not stand in the way.
+    pub(super) fn reserve(&self, is_reused: bool) -> io::Result<Fd> {
+        if is_reused {
+            // Only listening shows that no other socket which allows reuse has the port.
+            let socket = self.listen()?;
+            SockRef::from(&socket).shutdown(Shutdown::Read)?;
+            return SockRef::from(&socket).set_reuse_address(false).map(|()| socket);
+        }
+        let (socket, address) = self.socket()?;
+        socket.bind(&address).map(|()| OwnedFd::from(socket).into())
+    }
+
+    /// Whether a worker listens at this Unix socket. In doubt, it does.
+    pub(super) fn is_listening(&self) -> bool {
+        use io::ErrorKind::{ConnectionRefused, NotFound, PermissionDenied};
+        !self
+            .dial()
+            .is_err_and(|it| matches!(it.kind(), ConnectionRefused | NotFound | PermissionDenied))
     }
 
     fn socket(&self) -> io::Result<(Socket, SockAddr)> {
@@ -164,6 +187,19 @@ impl fmt::Display for Target {
     }
 }
 
+pub(super) fn start_listening(socket: &Fd) -> io::Result<()> {
+    let socket = SockRef::from(socket);
+    socket.set_reuse_address(true)?;
+    // The kernel lowers this to its own limit.
+    socket.listen(i32::MAX)
+}
+
+/// Makes the close of a TCP socket a reset. That leaves no port in `TIME_WAIT`, and it reaches a
+/// peer that can still hear us even behind unacknowledged bytes.
+pub(super) fn reset_on_close(socket: &Fd) {
+    let _ = SockRef::from(socket).set_linger(Some(std::time::Duration::ZERO));
+}
+
 /// Whether `socket` can carry descriptors, and leads to a process of our own user.
 pub(super) fn is_local(socket: &Fd) -> bool {
     let user = rustix::process::geteuid().as_raw();
@@ -178,7 +214,7 @@ fn could_be_anybody(user: u32) -> bool {
 }
 
 /// Whether the peer has closed `socket`, even if what it sent first is unread.
-pub(crate) fn has_hung_up(socket: &Fd) -> bool {
+pub(super) fn has_hung_up(socket: &Fd) -> bool {
     poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
 }
 

@@ -14,9 +14,11 @@ mod wait;
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 pub use self::builder::WorkerBuilder;
+pub(crate) use self::cell::Guard;
 #[cfg(feature = "tokio")]
 pub(crate) use self::driver::{Driver, Next};
 pub use self::events::{Timer, Trigger};
@@ -31,6 +33,7 @@ use crate::engine::proto::{listener, rma, stream, tag};
 use crate::engine::{Engine, stats};
 use crate::mode::{Fits, Mode, Single};
 use crate::raw::{self, Options};
+use crate::wireup::PortOpener;
 use crate::{
     ActiveMessage, Address, ConnectionRequest, DatatypeMut, Endpoint, Features, HeldMessage,
     Listener, Notice, Pending, Request, Result, TagFilter, TagInfo,
@@ -46,29 +49,35 @@ use crate::{
 /// buffer of a receive, dropping waits until that peer goes on or dies.
 pub struct Worker<M: Mode = Single> {
     pub(crate) shared: Shared<M>,
-    address: Address,
+    pub(crate) address: Address,
+    /// The TCP port opens when the address is first taken.
+    port: (Once, PortOpener),
     wakeup: Option<WakeupSet>,
 }
 
 impl<M: Mode> Worker<M> {
     fn new(choices: WorkerBuilder) -> Result<Self> {
-        choices.context.check_process()?;
-        let may_sleep = choices.context.0.features.contains(Features::WAKEUP);
-        let (engine, address) =
-            Engine::start(choices.context, choices.name, choices.client_id, M::NAME)?;
+        let context = choices.context.in_this_process()?;
+        let may_sleep = context.0.features.contains(Features::WAKEUP);
+        let (engine, address, port) =
+            Engine::start(context, choices.name, choices.client_id, M::NAME)?;
         let wakeup = may_sleep.then(|| WakeupSet::new(&engine)).transpose()?;
-        Ok(Self { shared: Shared::new(engine), address, wakeup })
+        Ok(Self { shared: Shared::new(engine), address, port: (Once::new(), port), wakeup })
     }
 
-    /// The address with which peers connect to this worker.
+    /// The address with which peers connect to this worker. Until the first call, the worker listens on
+    /// no TCP port.
     pub fn address(&self) -> &Address {
+        self.port.0.call_once(|| self.port.1.open());
         &self.address
     }
 
     /// Makes an endpoint to the worker at `address`, which may be this one.
     ///
-    /// It returns at once. Operations wait, in order, until the connection is up, and fail if it
-    /// cannot be made. If the peer connects to this worker too, the two share one connection.
+    /// It returns at once. The endpoint connects at its first use, which includes asking for its
+    /// [status](Endpoint::status) or for [news of its failure](Endpoint::on_failure). Operations wait,
+    /// in order, until the connection is up, and fail if it cannot be made. If the peer connects to
+    /// this worker too, the two share one connection.
     pub fn connect(&self, address: &Address) -> Result<Endpoint<M>> {
         Endpoint::owner(&self.shared, |engine| engine.connect(address, Default::default()))
     }

@@ -31,6 +31,7 @@
 //! # Ok::<(), ucs::Error>(())
 //! ```
 
+mod liveness;
 mod mailbox;
 mod service;
 mod set;
@@ -39,6 +40,7 @@ mod signal;
 mod ticker;
 mod timers;
 
+pub use liveness::Liveness;
 pub use mailbox::Mailbox;
 pub use service::{Task, TaskHandle, Wait, spawn};
 pub use set::{Event, EventSet, Interest, Ready};

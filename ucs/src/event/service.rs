@@ -188,7 +188,7 @@ impl Service {
     }
 
     fn run(&self, key: Key) {
-        let Some(mut task) = self.check_out(&mut lock(&self.state), key) else { return };
+        let Some(mut task) = lock(&self.state).check_out(key) else { return };
         let wait = contain_panic(|| task.run(Instant::now())).flatten();
         let mut state = lock(&self.state);
         if let Some(wait) = wait
@@ -199,6 +199,7 @@ impl Service {
             drop(state);
             return watched.unwrap_or_else(|error| warn_of_polling(&error));
         }
+        self.unwatch(&mut state.slots[key]);
         // The slot outlasts the task, since its removal is what a cancelling thread waits for.
         drop(state);
         contain_panic(|| drop(task));
@@ -206,28 +207,23 @@ impl Service {
         self.slot_removed.notify_all();
     }
 
-    /// Ends the wait of a task that is not running, and takes it from its slot. The descriptor
-    /// leaves the set first, because from now on the task may close it.
-    fn check_out(&self, state: &mut State, key: Key) -> Option<Box<dyn Task>> {
-        let slot = state.slots.get_mut(key)?;
-        let task = slot.task.take()?;
-        slot.due = false;
-        if let Some(raw) = slot.watched.take() {
-            // SAFETY: the task keeps the descriptor open until it is run or dropped.
-            self.events.remove(unsafe { BorrowedFd::borrow_raw(raw) });
-        }
-        state.timers.cancel(key);
-        Some(task)
+    /// The task may have closed its descriptor in its last run. No other task's can have that
+    /// number in the set, since only the service thread adds any.
+    fn unwatch(&self, slot: &mut Slot) {
+        slot.watched.take().into_iter().for_each(|raw| self.events.forget(raw));
     }
 
     fn watch(&self, state: &mut State, key: Key, wait: Wait) -> Result<()> {
         if let Some(deadline) = wait.deadline {
             state.timers.set(key, deadline);
         }
+        if state.slots[key].watched != wait.descriptor.map(|(raw, _)| raw) {
+            self.unwatch(&mut state.slots[key]);
+        }
         let Some((raw @ 0.., interest)) = wait.descriptor else { return Ok(()) };
         // SAFETY: the number is not -1, and the task keeps it open until it is run or dropped.
         let added =
-            self.events.add(unsafe { BorrowedFd::borrow_raw(raw) }, key.to_bits(), interest);
+            self.events.watch_once(unsafe { BorrowedFd::borrow_raw(raw) }, key.to_bits(), interest);
         if added.is_ok() {
             state.slots[key].watched = Some(raw);
         } else {
@@ -240,8 +236,9 @@ impl Service {
     fn cancel(&self, key: Key) {
         let mut state = lock(&self.state);
         let on_service_thread = state.thread.as_ref().is_some_and(Thread::is_current);
-        let task = self.check_out(&mut state, key);
+        let task = state.check_out(key);
         if task.is_some() {
+            self.unwatch(&mut state.slots[key]);
             state.slots.remove(key);
         } else if let Some(slot) = state.slots.get_mut(key) {
             slot.cancelled = true;
@@ -262,6 +259,15 @@ impl Service {
 }
 
 impl State {
+    /// Ends the wait of a task that is not running, and takes it from its slot.
+    fn check_out(&mut self, key: Key) -> Option<Box<dyn Task>> {
+        let slot = self.slots.get_mut(key)?;
+        let task = slot.task.take()?;
+        slot.due = false;
+        self.timers.cancel(key);
+        Some(task)
+    }
+
     /// Lists a task for the next batch. False if it is gone or already listed.
     fn make_due(&mut self, key: Key) -> bool {
         let Some(slot) = self.slots.get_mut(key).filter(|slot| !slot.due) else { return false };

@@ -3,7 +3,7 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -71,6 +71,29 @@ impl EventSet {
     pub fn modify(&self, fd: impl AsFd, token: u64, interest: Interest) -> Result<()> {
         epoll::modify(&self.0, fd, EventData::new_u64(token), flags(interest))
             .or_cannot("change the watch on a descriptor")
+    }
+
+    /// Watches a descriptor for one event. Renewing a watch takes constant time, whereas adding a
+    /// nested set makes the kernel visit every descriptor in that.
+    pub(super) fn watch_once(
+        &self,
+        fd: BorrowedFd<'_>,
+        token: u64,
+        interest: Interest,
+    ) -> Result<()> {
+        let flags = flags(interest) | EventFlags::ONESHOT;
+        let renew = || epoll::modify(&self.0, fd, EventData::new_u64(token), flags);
+        renew().or_else(|_| {
+            self.add(fd, token, interest).and_then(|()| renew().or_cannot("watch a descriptor"))
+        })
+    }
+
+    /// Stops watching the descriptor with this number, which may have been closed.
+    pub(super) fn forget(&self, fd: RawFd) {
+        // SAFETY: The call takes only numbers, and fails on one that is not in the set.
+        unsafe {
+            libc::epoll_ctl(self.0.as_raw_fd(), libc::EPOLL_CTL_DEL, fd, std::ptr::null_mut())
+        };
     }
 
     /// Stops watching a descriptor, if it is in the set. Do this before closing it: closing is

@@ -1,4 +1,4 @@
-//! Waking a sleeper in another thread or process.
+//! Waking a sleeper in another thread.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -36,13 +36,6 @@ impl Signal {
     /// Lowers the signal, and says whether it was raised.
     pub fn clear(&self) -> bool {
         rustix::io::read(&self.0, &mut [0; 8]) == Ok(8)
-    }
-}
-
-/// Adopts the descriptor of another signal, such as one that a peer sent.
-impl From<Fd> for Signal {
-    fn from(fd: Fd) -> Self {
-        Self(fd)
     }
 }
 

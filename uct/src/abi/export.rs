@@ -43,6 +43,7 @@ impl Table {
             complete: complete::<ConnectorOf<T>>,
             attach: attach::<InterfaceOf<T>>,
             hang_up: hang_up::<InterfaceOf<T>>,
+            is_connected: Some(is_connected::<InterfaceOf<T>>),
             close: close::<InterfaceOf<T>>,
             send_short: send_short::<InterfaceOf<T>>,
             send_packed: send_packed::<InterfaceOf<T>>,
@@ -295,6 +296,14 @@ unsafe extern "C" fn attach<I: Interface>(this: Handle, id: EndpointId, endpoint
 
 unsafe extern "C" fn hang_up<I: Interface>(this: Handle, id: EndpointId) -> i32 {
     infallible(|| unique::<I>(this).hang_up(id))
+}
+
+unsafe extern "C" fn is_connected<I: Interface>(
+    this: Handle,
+    id: EndpointId,
+    out: &mut bool,
+) -> i32 {
+    infallible(|| *out = unique::<I>(this).is_connected(id))
 }
 
 unsafe extern "C" fn close<I: Interface>(this: Handle, id: EndpointId) -> i32 {

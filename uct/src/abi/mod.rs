@@ -94,6 +94,7 @@ pub struct Table {
     pub(crate) allocate_over: Option<unsafe extern "C" fn(Handle, usize, Access, NonNull<u8>, &mut Object, &mut Buffer) -> i32>,
     pub(crate) read_body_in_place:
         Option<unsafe extern "C" fn(Handle, EndpointId, *mut u8, &mut usize) -> i32>,
+    pub(crate) is_connected: Option<unsafe extern "C" fn(Handle, EndpointId, &mut bool) -> i32>,
 }
 
 // SAFETY: A table holds only functions and a pointer to a static name.

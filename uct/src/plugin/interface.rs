@@ -44,6 +44,16 @@ impl Interface {
         self.table.check(call!(self.hang_up(id)))
     }
 
+    /// Whether the peer is not known to have closed its endpoint.
+    pub fn is_connected(&mut self, id: EndpointId) -> bool {
+        let mut is_connected = true;
+        if let Some(ask) = self.table.is_connected {
+            // SAFETY: The object is this table's interface.
+            unsafe { ask(self.object.handle, id, &mut is_connected) };
+        }
+        is_connected
+    }
+
     /// Destroys the endpoint, which frees every buffer that it was given.
     pub fn close(&mut self, id: EndpointId) -> Result<()> {
         self.table.check(call!(self.close(id)))

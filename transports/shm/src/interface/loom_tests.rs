@@ -131,7 +131,7 @@ impl Side {
     fn sleep_until(&mut self, mut is_done: impl FnMut(&mut Self) -> bool) {
         while !is_done(self) {
             if self.interface.arm().unwrap() {
-                self.interface.shared.doorbell.signal.wait();
+                self.interface.shared.doorbell.socket.0.wait();
             }
         }
     }

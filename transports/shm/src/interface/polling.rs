@@ -7,10 +7,13 @@ use uct::{EndpointId, Events};
 
 use super::ShmInterface;
 use crate::endpoint::{Endpoint, PollState, State};
-use crate::ring::KIB;
+use crate::ring::{KIB, PollSlot};
 
 /// Calls of `progress` between two reviews of which rings to poll.
 pub(super) const REVIEW_PERIOD: u32 = 1024;
+
+/// The most rings that are polled. The writers of the others use the doorbell for each record.
+const MAX_POLLED: usize = 16;
 
 /// A batch stops taking from a ring at this many bytes, so that space goes back to the writer while
 /// there is still more to read, and both sides copy at once.
@@ -23,7 +26,9 @@ impl ShmInterface {
     #[inline(always)]
     pub(super) fn poll(&mut self, events: &mut Events) {
         self.calls = self.calls.wrapping_add(1);
-        let is_due = self.calls.is_multiple_of(REVIEW_PERIOD) || self.shared.doorbell.is_rung();
+        let is_due = self.calls.is_multiple_of(REVIEW_PERIOD)
+            || self.shared.doorbell.is_rung()
+            || !self.rung.is_empty();
         if is_due {
             return self.poll_slow(events);
         }
@@ -45,7 +50,45 @@ impl ShmInterface {
             self.review();
         }
         self.poll_doorbell();
-        self.receive(events);
+        // The two kinds take turns to go first, so that neither can keep the other out of the batch.
+        if self.calls.is_multiple_of(2) {
+            self.receive_polled(events);
+            self.receive_rung(events);
+        } else {
+            self.receive_rung(events);
+            self.receive_polled(events);
+        }
+    }
+
+    fn receive_polled(&mut self, events: &mut Events) {
+        // SAFETY: Closing an endpoint clears the poll slots, so their rings are still mapped.
+        let has_record = |(poll_slot, _): &(PollSlot, _)| unsafe { poll_slot.has_record() };
+        if !events.is_full()
+            && (self.poll_slots.is_empty() || self.poll_slots.iter().any(has_record))
+        {
+            self.receive(events);
+        }
+    }
+
+    /// Visits the rings that are not polled, but whose bells have rung. One that has lent records is
+    /// visited again in the next progress, which returns their space.
+    fn receive_rung(&mut self, events: &mut Events) {
+        for _ in 0..self.rung.len() {
+            let Some(id) = self.rung.pop_front_if(|_| !events.is_full()) else { return };
+            let Some(endpoint) = self.endpoints.find(id) else { continue };
+            let earlier = events.len();
+            endpoint.return_space();
+            endpoint.receive(id, events, BATCH_BYTES);
+            if events.len() > earlier && !matches!(endpoint.state, State::Failed(_)) {
+                self.rung.push_back(id);
+                continue;
+            }
+            // The reader may have followed the writer into a new lap.
+            if events.len() == earlier {
+                endpoint.return_space();
+            }
+            endpoint.poll_state = PollState::Idle;
+        }
     }
 
     /// Visits every polled ring. If all are empty, later polls check only the poll slots.
@@ -134,15 +177,24 @@ impl ShmInterface {
         has_record
     }
 
-    /// Polls the endpoint from now on.
-    pub(super) fn watch(&mut self, id: EndpointId) {
-        self.poll_slots.clear();
+    /// Has the next progress visit the endpoint, and polls it from now on if there is room for that.
+    pub(super) fn answer_bell(&mut self, id: EndpointId) {
         let Some(endpoint) = self.endpoints.find(id) else { return };
-        if endpoint.poll_state == PollState::Idle {
-            self.idle.retain(|&other| other != id);
-            self.polled.push(id);
+        if endpoint.has_peer_closed() {
+            endpoint.hang_up();
+        }
+        match endpoint.poll_state {
+            _ if matches!(endpoint.state, State::Failed(_)) => return,
+            PollState::Rung => return,
+            PollState::Idle if self.polled.len() == MAX_POLLED => {
+                endpoint.poll_state = PollState::Rung;
+                return self.rung.push_back(id);
+            }
+            PollState::Idle => self.polled.push(id),
+            PollState::Busy | PollState::Quiet | PollState::Stopping => {}
         }
         endpoint.watch();
+        self.poll_slots.clear();
     }
 
     fn poll_doorbell(&mut self) {
@@ -153,7 +205,7 @@ impl ShmInterface {
         for bell in shared.doorbell.take_rung() {
             let mut from = 0;
             while let Some(&(_, id)) = self.bells.range((bell, from)..(bell + 1, 0)).next() {
-                self.watch(EndpointId(id));
+                self.answer_bell(EndpointId(id));
                 from = id + 1;
             }
         }
@@ -163,25 +215,28 @@ impl ShmInterface {
     fn review(&mut self) {
         // A lone ring costs no more to poll than the doorbell, and has lower latency.
         let has_several = self.polled.len() > 1;
+        self.poll_slots.clear();
         self.polled.retain(|&id| {
             let Some(endpoint) = self.endpoints.find(id) else { return false };
             match endpoint.poll_state {
                 _ if !has_several || matches!(endpoint.state, State::Draining) => {}
                 PollState::Busy => endpoint.poll_state = PollState::Quiet,
                 PollState::Quiet => endpoint.request_doorbell(),
-                PollState::Stopping | PollState::Idle if endpoint.reader.is_empty() => {
-                    endpoint.poll_state = PollState::Idle;
-                    self.idle.push_back(id);
+                PollState::Stopping if endpoint.reader.is_empty() => {
+                    endpoint.poll_state = PollState::Idle
                 }
-                PollState::Stopping | PollState::Idle => {}
+                PollState::Stopping | PollState::Idle | PollState::Rung => {}
             }
             endpoint.poll_state != PollState::Idle
         });
 
-        let Some(id) = self.idle.pop_front() else { return };
-        self.idle.push_back(id);
-        if self.endpoints.find(id).is_some_and(|endpoint| !endpoint.reader.is_empty()) {
-            self.watch(id);
+        let next = self.bells.range(self.next_swept..).next().or(self.bells.first());
+        let Some(&(bell, id)) = next else { return };
+        self.next_swept = (bell, id + 1);
+        let is_missed =
+            |it: &mut Endpoint| it.poll_state == PollState::Idle && !it.reader.is_empty();
+        if self.endpoints.find(EndpointId(id)).is_some_and(is_missed) {
+            self.answer_bell(EndpointId(id));
         }
     }
 }

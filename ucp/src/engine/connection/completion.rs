@@ -47,6 +47,18 @@ impl Engine {
         operation.connection = Some(id);
         connection.operations += 1;
         connection.user_operations += usize::from(operation.is_user);
+        if connection.bound.len() == connection.bound.capacity() {
+            self.forget_unbound(id);
+        }
+        self.connections[id].bound.push(op);
+    }
+
+    /// Drops the operations that have ended from the connection's list, and makes room for as many as are left.
+    #[cold]
+    fn forget_unbound(&mut self, id: ConnectionId) {
+        let bound = &mut self.connections[id].bound;
+        bound.retain(|&op| self.operations.get(op).is_some_and(|it| it.connection == Some(id)));
+        bound.reserve(bound.len().max(16));
     }
 
     pub(crate) fn unbind(&mut self, op: OperationId) {

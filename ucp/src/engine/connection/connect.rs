@@ -4,8 +4,9 @@
 use std::io::Write;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
-use uct::EndpointId;
+use uct::{EndpointId, Reach};
 
 use super::{Connection, Lane, State};
 use crate::engine::{ConnectionId, Engine, proto};
@@ -15,19 +16,44 @@ use crate::wireup::{ControlId, EndpointOptions, Lanes, Origin, WaitingClient};
 use crate::{Address, Result};
 
 impl Engine {
-    /// Finds or makes a connection to the worker at `peer`.
+    /// Finds a connection that the worker at `peer` has made, and else adds an [unused](super::unused)
+    /// endpoint. This fails at once if the addresses show that no transport leads there.
     pub(crate) fn connect(
         &mut self,
         peer: &Address,
         options: EndpointOptions,
     ) -> Result<ConnectionId> {
         self.poll_wireup();
-        let wireup = self.live_wireup()?;
+        self.live_wireup()?.expected_plan(peer)?;
+        self.unused.forget_close(peer.worker_id());
         if let Some(id) = proto::find_unclaimed(self, peer) {
             return Ok(id);
         }
-        let control = wireup.connect(peer, options)?;
-        Ok(self.connection_of(control, peer))
+        while let Some(control) = self.live_wireup()?.claim(peer, options) {
+            let id = self.connection_of(control, peer);
+            // The program may know of a close that no progress has come to yet.
+            let mut lanes = self.connections[id].lanes.iter();
+            if lanes.all(|lane| self.interfaces[lane.interface].is_connected(EndpointId(id))) {
+                return Ok(id);
+            }
+        }
+        let wireup = self.live_wireup()?;
+        if options.is_paired && peer.worker_id() == wireup.address().worker_id() {
+            let control = wireup.connect(peer, options, Instant::now());
+            return Ok(self.connection_of(control, peer));
+        }
+        let is_on_this_host =
+            peer.identity().location.host == wireup.address().identity().location.host;
+        Ok(self.unused.add(peer, options, is_on_this_host))
+    }
+
+    /// Records the program's new endpoint `id`, and returns its serial number.
+    pub(crate) fn add_owner(&mut self, id: ConnectionId) -> u64 {
+        if let Some(serial) = self.unused_serial(id) {
+            return serial;
+        }
+        self.take_ownership(id);
+        self.add_handle(id)
     }
 
     /// Makes a connection to the listener at `address`.
@@ -74,9 +100,24 @@ impl Engine {
         is_free
     }
 
+    /// Whether UCX would have this connection at once, over shared memory. C programs count on a first
+    /// message there leaving with no progress.
+    pub(crate) fn expects_instant_connection(&self, id: ConnectionId) -> bool {
+        let theirs = &self.connections[id].peer.identity().interfaces;
+        let mut shared =
+            self.context.resources().iter().filter(|it| it.capabilities.reach == Reach::Host);
+        self.context.0.is_drop_in
+            && shared.any(|ours| theirs.iter().any(|it| it.transport == ours.transport))
+    }
+
     /// Keeps new endpoints from taking the connection over.
     pub(crate) fn retire(&self, id: ConnectionId) {
         self.wireup.iter().for_each(|wireup| wireup.retire(self.connections[id].control));
+    }
+
+    /// Has the service thread look out for the peer's exit, which may come at any moment now.
+    pub(crate) fn expect_end(&self, id: ConnectionId) {
+        self.wireup.iter().for_each(|wireup| wireup.expect_end(self.connections[id].control));
     }
 
     /// Counts a new handle, and returns its [id](Self::endpoint_id).

@@ -3,6 +3,7 @@
 //! | File | Service |
 //! |---|---|
 //! | [`connect`], [`teardown`] | The start and the end of a connection |
+//! | [`unused`] | Endpoints that have no connection yet |
 //! | [`queues`] | What is sent next, and what waits for room |
 //! | [`fragments`], [`fast_path`] | Handing bytes to a transport |
 //! | [`completion`] | Reference counts, and the end of an operation |
@@ -15,12 +16,14 @@ mod connect;
 mod counters;
 mod fast_path;
 mod fragments;
+mod id_list;
 mod interfaces;
 mod keepalive;
 mod queues;
 mod registrations;
 mod report;
 mod teardown;
+mod unused;
 mod waitlist;
 mod wireup_events;
 
@@ -35,18 +38,20 @@ pub(crate) use self::counters::{EagerStats, EndpointStats, WorkerStats};
 use self::fast_path::FastPathLimits;
 pub(crate) use self::fast_path::{MessageHeader, SEND_BUDGET};
 pub(crate) use self::fragments::Fragment;
+pub(crate) use self::id_list::IdList;
 pub(crate) use self::interfaces::Interfaces;
 use self::keepalive::Keepalive;
 pub(crate) use self::queues::{ControlFrame, LaneError, Step, StepResult, remove_from};
 pub(crate) use self::registrations::Registrations;
 pub(crate) use self::teardown::Disconnect;
+pub(crate) use self::unused::{UNUSED, UnusedEndpoints};
 pub(crate) use self::waitlist::Waitlist;
 use crate::counters::Tally;
 use crate::engine::operation::FailureHandler;
 use crate::engine::{ConnectionId, OperationId, proto};
 use crate::report::Rejection;
 use crate::select::EndpointConfig;
-use crate::wireup::{ControlId, Origin};
+use crate::wireup::{ControlId, Origin, PeerProcess};
 use crate::{Address, Error, Result};
 
 /// A worker's connections, with lists of those that need attention.
@@ -54,12 +59,13 @@ use crate::{Address, Error, Result};
 pub(crate) struct Connections {
     pool: Pool<Connection>,
     by_control: HashMap<ControlId, ConnectionId>,
-    /// The connections that have something to send, or to try again.
+    /// The connections that have something to send, or to try again. Some may have been freed.
     scheduled: Vec<ConnectionId>,
     /// The connections that have failed, and whose lanes close once no payload is on loan.
     failed: Vec<ConnectionId>,
-    /// The connections that a flush of the worker must visit.
-    pub unflushed: Vec<ConnectionId>,
+    /// The connections that the next flush of the worker, and its next fence, must visit.
+    pub unflushed: IdList,
+    pub unfenced: IdList,
 }
 
 pub(crate) struct Connection {
@@ -92,13 +98,15 @@ pub(crate) struct Connection {
     pub awaits_barrier: bool,
     /// Whether a message or a part of the stream has gone since the last flush.
     pub has_sent: bool,
-    /// Whether the connection is in [`Connections::unflushed`].
+    /// Whether the connection is known to be in both [`Connections::unflushed`] and [`Connections::unfenced`].
     pub is_unflushed: bool,
 
     /// The unfinished operations that the program has posted here.
     pub user_operations: usize,
     /// All unfinished operations, including those that serve the peer.
     pub operations: usize,
+    /// Those operations but the stream's receives, among others that have ended.
+    bound: Vec<OperationId>,
     /// The number of [`Endpoint`](crate::Endpoint)s that refer to the connection.
     pub handles: usize,
     /// Whether one of those is the program's own, which keeps the connection open.
@@ -122,6 +130,7 @@ pub(crate) struct Connection {
     pub control: ControlId,
     pub peer: Address,
     pub origin: Origin,
+    process: Option<Arc<PeerProcess>>,
     rejections: Vec<Rejection>,
 }
 
@@ -164,9 +173,13 @@ pub(crate) struct Lane {
     pub received: Tally,
 }
 
+fn next_serial() -> u64 {
+    static SERIAL: AtomicU64 = AtomicU64::new(0);
+    SERIAL.fetch_add(1, Ordering::Relaxed)
+}
+
 impl Connection {
     fn new(control: ControlId, peer: Address) -> Self {
-        static SERIAL: AtomicU64 = AtomicU64::new(0);
         Self {
             limits: FastPathLimits::default(),
             stats: EndpointStats::default(),
@@ -187,6 +200,7 @@ impl Connection {
             is_unflushed: false,
             user_operations: 0,
             operations: 0,
+            bound: Vec::new(),
             handles: 0,
             is_owned: false,
             was_owned: false,
@@ -196,10 +210,11 @@ impl Connection {
             peer_has_closed: false,
             is_slow: false,
             is_pinged: false,
-            serial: SERIAL.fetch_add(1, Ordering::Relaxed),
+            serial: next_serial(),
             control,
             peer,
             origin: Origin::default(),
+            process: None,
             rejections: Vec::new(),
         }
     }

@@ -112,10 +112,12 @@ impl Engine {
         self.schedule(id);
     }
 
-    /// Makes the next flush of the worker visit the connection.
+    /// Makes the next flush of the worker, and its next fence, visit the connection.
+    #[inline]
     pub(crate) fn mark_unflushed(&mut self, id: ConnectionId) {
         if !mem::replace(&mut self.connections[id].is_unflushed, true) {
-            self.connections.unflushed.push(id);
+            self.connections.unflushed.insert(id);
+            self.connections.unfenced.insert(id);
         }
     }
 
@@ -166,7 +168,8 @@ impl Engine {
         if count > 0 {
             for index in 0..count {
                 let id = self.connections.scheduled[index];
-                self.connections[id].is_scheduled = false;
+                let Some(connection) = self.connections.get_mut(id) else { continue };
+                connection.is_scheduled = false;
                 steps += self.dispatch(id);
             }
             self.connections.scheduled.drain(..count);

@@ -8,7 +8,6 @@
 use std::mem;
 use std::sync::Arc;
 
-use ucs::fork::Fd;
 use ucs::{Status, log_debug, log_info, log_warn};
 use uct::{EndpointId, Outcome};
 
@@ -17,6 +16,7 @@ use crate::Error;
 use crate::engine::frame::Violation;
 use crate::engine::operation::{FailureHandler, Upcall};
 use crate::engine::{ConnectionId, Engine, proto};
+use crate::wireup::PeerProcess;
 
 /// How a connection has ended, for the protocols whose operations end with it.
 pub(crate) struct Disconnect {
@@ -24,8 +24,8 @@ pub(crate) struct Disconnect {
     pub error: Error,
     /// Whether the peer's side is known to hold all that was sent.
     pub lost_nothing: bool,
-    /// The Unix socket of the control connection, unless the peer has closed that.
-    pub socket: Option<Arc<Fd>>,
+    /// The peer's process, if it is on this host.
+    pub process: Option<Arc<PeerProcess>>,
 }
 
 impl Engine {
@@ -36,6 +36,10 @@ impl Engine {
     }
 
     pub(crate) fn set_failure_handler(&mut self, id: ConnectionId, handler: FailureHandler) {
+        if let Some(place) = self.unused_handler(id) {
+            let earlier = place.replace(handler);
+            return self.upcalls.extend(earlier.map(Upcall::discard));
+        }
         let connection = &mut self.connections[id];
         self.upcalls.extend(connection.on_failure.replace(handler).map(Upcall::discard));
         if let State::Ended { error, .. } = &connection.state {
@@ -53,7 +57,9 @@ impl Engine {
 
     /// Whether the connection has ended with nothing that the program sent lost.
     pub(crate) fn has_ended_without_loss(&self, id: ConnectionId) -> bool {
-        matches!(self.connections[id].state, State::Ended { lost_nothing: true, .. })
+        self.connections
+            .get(id)
+            .is_some_and(|it| matches!(it.state, State::Ended { lost_nothing: true, .. }))
     }
 
     /// Every failure of a lane comes here, with the lane's number. No other lane can take its work
@@ -158,7 +164,7 @@ impl Engine {
                     error => matches!(error, Error::ConnectionLost(_) | Error::Unreachable(_)),
                 };
             let connection = &mut self.connections[id];
-            let socket = self.wireup.as_ref().and_then(|it| it.release(connection.control));
+            self.wireup.iter().for_each(|wireup| wireup.release(connection.control));
             if connection.is_owned && !connection.peer_has_closed && error != Error::Closed {
                 log_info!("{error}");
             }
@@ -170,7 +176,7 @@ impl Engine {
             let disconnect = Disconnect {
                 error: if error == Error::Closed { Error::Cancelled } else { error.clone() },
                 lost_nothing,
-                socket: socket.map(Arc::new),
+                process: connection.process.take(),
             };
             proto::on_disconnect(self, id, &disconnect);
             self.abort_operations(id, &disconnect);
@@ -205,9 +211,8 @@ impl Engine {
     }
 
     fn abort_operations(&mut self, id: ConnectionId, disconnect: &Disconnect) {
-        if self.connections[id].operations > 0 {
-            let bound = self.operations.iter().filter(|(_, it)| it.connection == Some(id));
-            for op in bound.map(|(op, _)| op).collect::<Vec<_>>() {
+        for op in mem::take(&mut self.connections[id].bound) {
+            if self.operations.get(op).is_some_and(|it| it.connection == Some(id)) {
                 proto::abort(self, op, disconnect);
             }
         }
@@ -229,8 +234,7 @@ impl Engine {
         let has_ended = matches!(connection.state, State::Ended { .. });
         if has_ended && connection.handles == 0 && proto::try_free(self, id) {
             self.retire_stats(id);
-            self.connections.scheduled.retain(|&other| other != id);
-            self.connections.unflushed.retain(|&other| other != id);
+
             self.connections.remove(id);
         }
     }

@@ -41,10 +41,15 @@ impl Engine {
         {
             count += 1;
             match event {
-                WireupEvent::Connected { control, peer, origin, lanes } => {
+                WireupEvent::Connected { control, peer, origin, lanes, process } => {
+                    let is_incoming = self.connections.find(control).is_none();
                     let local = wireup.address().clone();
                     let id = self.connection_of(control, &peer);
+                    self.connections[id].process = process;
                     self.on_connected(id, (&local, &peer), origin, lanes);
+                    if is_incoming {
+                        self.on_incoming(id);
+                    }
                 }
                 WireupEvent::Control(control, event) => {
                     if let Some(id) = self.connections.find(control) {
@@ -67,6 +72,7 @@ impl Engine {
 
             ControlEvent::KeyArrived => {
                 self.connections[id].is_slow = false;
+                proto::on_key_arrived(self, id);
                 self.schedule(id);
             }
         }

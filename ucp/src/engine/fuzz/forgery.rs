@@ -60,7 +60,7 @@ fn shape(id: u8) -> (Field, &'static [Field], bool) {
 pub(super) fn send(peers: &Peers, side: usize, regions: &[Region], input: &mut Input<'_>) {
     let mut engine = peers.workers[side].shared.engine().unwrap();
     let peer = peers.workers[1 - side].shared.engine().unwrap();
-    let (engine, connection) = (&mut *engine, peers.endpoints[side].id);
+    let (engine, connection) = (&mut *engine, peers.endpoints[side].connection());
     if !engine.connections[connection].is_open() {
         return;
     }

@@ -180,7 +180,10 @@ fn on_control_frame(
         frame::FLUSH => rma::on_flush(engine, id)?,
         frame::POLL => rma::on_poll(engine, id, word),
         frame::THROTTLE => flow::on_throttle(engine, id, word),
-        frame::STOP_SENDING => stream::stop_sending(&mut engine.connections[id]),
+        frame::STOP_SENDING => {
+            stream::stop_sending(&mut engine.connections[id]);
+            engine.schedule(id);
+        }
         frame::BYE => close::on_bye(engine, id),
         _ => return Err(Violation("an unknown kind of frame")),
     }
@@ -290,8 +293,18 @@ pub(crate) fn describe(operation: &Operation) -> (String, Awaited) {
 }
 
 /// A connection that `peer` has made, and that a new endpoint should take over although it has ended.
-pub(crate) fn find_unclaimed(engine: &Engine, peer: &Address) -> Option<ConnectionId> {
+pub(crate) fn find_unclaimed(engine: &mut Engine, peer: &Address) -> Option<ConnectionId> {
     stream::find_unread(engine, peer)
+}
+
+/// Closes a connection for an endpoint that the program closed before it had one.
+pub(crate) fn close_unowned(engine: &mut Engine, id: ConnectionId) {
+    close::close_unowned(engine, id);
+}
+
+/// The peer's service thread has answered a request for a key.
+pub(crate) fn on_key_arrived(engine: &mut Engine, id: ConnectionId) {
+    rndv::map_arrivals(engine, id);
 }
 
 /// The error with which a connection ends because of `error`.

@@ -89,11 +89,7 @@ fn a_vetoed_lane_gives_way_and_keeps_its_reason() {
 fn roles_take_different_devices_by_their_scores() {
     let host = |id: u64| {
         let quick = socket("quick", &format!("10.0.1.{id}"), stream(2e-6, 1e8));
-        worker(
-            id,
-            id.into(),
-            vec![quick, socket("wide", &format!("10.0.2.{id}"), stream(9e-6, 4e9))],
-        )
+        worker(id, id, vec![quick, socket("wide", &format!("10.0.2.{id}"), stream(9e-6, 4e9))])
     };
     let (a, b) = (host(1), host(2));
     assert_eq!(chosen(&selector(&a, &b), Role::Messages).unwrap(), "quick>quick");
@@ -104,11 +100,7 @@ fn roles_take_different_devices_by_their_scores() {
 fn a_private_bridge_loses_to_a_shared_subnet() {
     let host = |id: u64| {
         let bridge = socket("bridge", "172.17.0.1", stream(1e-6, 4e9));
-        worker(
-            id,
-            id.into(),
-            vec![bridge, socket("eth0", &format!("10.0.0.{id}"), stream(9e-6, 1e8))],
-        )
+        worker(id, id, vec![bridge, socket("eth0", &format!("10.0.0.{id}"), stream(9e-6, 1e8))])
     };
     let (a, b) = (host(1), host(2));
     assert_eq!(selector(&a, &b).select().unwrap().lanes, [InterfacePair { local: 1, remote: 1 }]);

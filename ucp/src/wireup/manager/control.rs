@@ -1,18 +1,27 @@
 //! The life of a control connection, whichever handshake makes it.
 
+use std::sync::Arc;
+
 use ucs::fork::Fd;
 use ucs::{Result, Status};
 
-use super::{ConnectionManager, Dial, Role, Timer};
+use super::{ConnectionManager, Dial, PeerProcess, Role, Timer};
 use crate::wireup::message::Frame;
 use crate::wireup::negotiation::Lanes;
 use crate::wireup::proto::{self, Stage};
-use crate::wireup::{ControlEvent, ControlId, Origin, SocketId, WireupEvent, WorkerTimer, target};
+use crate::wireup::target::{self, Target};
+use crate::wireup::{ControlEvent, ControlId, Origin, SocketId, WireupEvent, WorkerTimer};
 use crate::{Address, Error};
 
 pub(crate) struct ControlConnection {
     pub peer: Address,
     pub origin: Origin,
+    /// The peer's id for the connection, once the handshake has brought that.
+    pub their_id: u64,
+    /// A number that grows from each connection of this worker to the next.
+    pub sequence: u64,
+    /// The address at which a dial of ours has reached the peer's worker.
+    pub route: Option<Target>,
     /// The handshake that is under way, with its state.
     pub stage: Stage,
     /// Whether no new endpoint may take the connection over.
@@ -20,19 +29,18 @@ pub(crate) struct ControlConnection {
     /// Whether the connection ends within `UCX_KEEPALIVE_INTERVAL` if the peer's host falls silent.
     /// Either side may ask for that.
     pub is_watched: bool,
+    /// An established connection usually has none.
     pub socket: Option<SocketId>,
     /// An earlier socket. The peer would take its closing for the end of the connection until it has
     /// heard of the change, so it stays open until the handshake is over.
     former_socket: Option<Fd>,
-    pub(super) dial: Option<Dial>,
-    /// How often a dial has been repeated because the peer gave up waiting for our first message.
-    pub(super) redials: u32,
+    pub(super) dial: Option<Box<Dial>>,
 }
 
 impl ControlConnection {
     /// Whether the connection's dial has sent its first message, and waits for the answer.
     pub(crate) fn has_greeted(&self) -> bool {
-        self.dial.as_ref().is_some_and(Dial::has_greeted)
+        self.dial.as_ref().is_some_and(|dial| dial.has_greeted())
     }
 }
 
@@ -44,16 +52,19 @@ impl ConnectionManager {
         stage: Stage,
         is_watched: bool,
     ) -> ControlId {
+        self.next_sequence += 1;
         let id = self.controls.insert(ControlConnection {
             peer: peer.clone(),
             origin: Origin::default(),
+            their_id: 0,
+            sequence: self.next_sequence,
+            route: None,
             stage,
             is_claimed: true,
             is_watched,
             socket: None,
             former_socket: None,
             dial: None,
-            redials: 0,
         });
         if let Some(time) = self.settings().connect_timeout.get() {
             self.set_timer(Timer::Connect(id), time);
@@ -75,12 +86,17 @@ impl ConnectionManager {
     }
 
     /// Ends the handshake, and hands the lanes to the worker.
-    pub(crate) fn establish(&mut self, id: ControlId, lanes: Lanes) {
+    pub(crate) fn report_connected(
+        &mut self,
+        id: ControlId,
+        lanes: Lanes,
+        process: Option<Arc<PeerProcess>>,
+    ) {
         let control = &mut self.controls[id];
-        (control.stage, control.former_socket) = (Stage::Established(Default::default()), None);
+        control.former_socket = None;
         self.timers.cancel(Timer::Connect(id));
         let (peer, origin) = (control.peer.clone(), control.origin);
-        self.mailbox.post(WireupEvent::Connected { control: id, peer, origin, lanes });
+        self.mailbox.post(WireupEvent::Connected { control: id, peer, origin, lanes, process });
     }
 
     /// Ends a connection that never came up, and tells both the peer and the worker why.
@@ -88,7 +104,8 @@ impl ConnectionManager {
         let Some(control) = self.controls.get_mut(id) else { return };
         let mut error = unreachable(&control.peer, reason);
         // UCX has a status of its own for a port at which nothing listens.
-        if self.local.context.0.is_drop_in && reason.status() == Status::NotConnected {
+        let is_client = matches!(control.stage, Stage::Client);
+        if self.local.context.0.is_drop_in && is_client && reason.status() == Status::NotConnected {
             error = ucs::error!(NotConnected, "{error}").into();
         }
         if let Some(socket) = control.socket.take() {
@@ -101,22 +118,20 @@ impl ConnectionManager {
     pub(crate) fn end_control(&mut self, id: ControlId, error: Error) {
         self.end_dial(id);
         let Some(control) = self.controls.remove(id) else { return };
-        let socket = control.socket.and_then(|socket| self.remove_socket(socket));
-        let socket = socket.filter(|it| target::is_unix(it) && !target::has_hung_up(it));
+        control.socket.and_then(|socket| self.remove_socket(socket));
         self.timers.cancel(Timer::Connect(id));
+        self.timers.cancel(Timer::Request(id));
         let is_established = matches!(control.stage, Stage::Established(_));
         if control.is_claimed || is_established {
             self.mailbox.post(WireupEvent::Control(id, ControlEvent::Lost(error.clone())));
         }
-        self.unreleased.extend(socket.filter(|_| is_established).map(|socket| (id, socket)));
-        proto::on_control_ended(self, id, &control.peer, error);
+        proto::on_control_ended(self, id, &control, error);
     }
 
-    /// Ends a connection for the worker, and returns its Unix socket if that is still open.
-    pub(crate) fn release(&mut self, id: ControlId) -> Option<Fd> {
+    /// Ends a connection for the worker.
+    pub(crate) fn release(&mut self, id: ControlId) {
         self.end_control(id, Error::Closed);
         self.timers.cancel(Timer::Worker(WorkerTimer::Close(id)));
-        self.unreleased.remove(&id)
     }
 }
 

@@ -1,62 +1,69 @@
-//! Dialling a peer: its addresses are tried in turn, until one answers our first message.
+//! Dialling a peer. Its addresses are tried side by side, each a moment after the one before, and
+//! our first message goes to the first that answers.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
 use std::mem;
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use rustix::io::Errno;
 use socket2::SockRef;
 use ucs::event::Interest;
 use ucs::{Error, Result, Status};
 use uct::keepalive::LONG_SILENCE;
 
-use super::{ConnectionManager, GREETING_TIME, Role, Timer};
+use super::sockets::HANDSHAKE_TIME;
+use super::{ConnectionManager, Role, Timer};
 use crate::select::InterfacePair;
 use crate::wireup::message::Message;
-use crate::wireup::target::{SocketAddresses, Target};
+use crate::wireup::target::Target;
 use crate::wireup::{ControlId, SocketId, proto};
 
-/// How long an address may stay silent while there are others to try. This covers one lost SYN.
-const ATTEMPT_TIME: Duration = Duration::from_millis(2500);
+/// How long an address has to itself before the next is tried too.
+const HEAD_START: Duration = Duration::from_millis(25);
+
 /// How long a host has to answer for a watched connection, unless a setting says otherwise.
 const ANSWER_TIME: Duration = Duration::from_secs(30);
-/// How often a dial is repeated after the peer has given up waiting for our first message.
-const MAX_REDIALS: u32 = 3;
-/// How long to wait when a Unix socket's queue is full. TCP would wait by itself.
+
+/// How long to wait for a peer that has no room for us, or for a descriptor of our own.
 const BUSY_PAUSE: Duration = Duration::from_millis(20);
+
+/// Dials wait in a queue while this many handshakes are under way.
+const MAX_HANDSHAKES: usize = 64;
 
 /// What the socket of a dial is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum DialPurpose {
-    /// The control connection to a worker's address.
+    /// The handshake with a worker's address.
     Peer,
     /// The lane between these interfaces.
     Lane(InterfacePair),
-    /// A client's first socket, for its lane.
-    ClientLane,
-    /// A client's second socket, for its control connection.
+    /// The handshake with a listener.
     Client,
-    /// The Unix socket to which a client moves its control connection.
+    /// The Unix socket to which a client moves its handshake.
     ClientUnix,
+    /// One request of an established connection.
+    Request,
 }
 
 pub(crate) struct Dial {
     purpose: DialPurpose,
     greeting: Message,
-    /// The addresses that are left. The first is being tried.
+    /// The addresses that have not been tried yet.
     targets: VecDeque<Target>,
-    /// The addresses that did not answer in this round, and that the next round tries again.
+    /// The sockets that are connecting, or else the one that has been greeted.
+    attempts: Vec<(SocketId, Target)>,
+    /// The addresses that the kernel has given up on, which are tried again after the others.
     silent: Vec<Target>,
-    local_address: Option<SocketAddr>,
-    /// When the peer may have begun to wait for our greeting.
-    started: Instant,
-    socket: Option<SocketId>,
-    /// Whether the greeting has been sent on that socket.
+    pub local_address: Option<SocketAddr>,
+    /// How long the last address may stay silent, if the dial has a limit of its own.
+    pub timeout: Option<Duration>,
+    is_queued: bool,
     has_greeted: bool,
     failures: Vec<String>,
-    /// Whether the last attempt found nothing listening.
-    was_refused: bool,
+    /// The status of the last failure.
+    status: Status,
 }
 
 impl Dial {
@@ -65,62 +72,84 @@ impl Dial {
             purpose,
             greeting,
             targets: targets.into(),
+            attempts: Vec::new(),
             silent: Vec::new(),
             local_address: None,
-            started: Instant::now(),
-            socket: None,
+            timeout: None,
+            is_queued: false,
             has_greeted: false,
             failures: Vec::new(),
-            was_refused: false,
+            status: Status::Unreachable,
         }
-    }
-
-    /// Dials from `local_address`, for a client whose first socket was dialled at `started`.
-    pub(crate) fn of_client(self, local_address: Option<SocketAddr>, started: Instant) -> Self {
-        Self { local_address, started, ..self }
     }
 
     pub(super) fn has_greeted(&self) -> bool {
         self.has_greeted
     }
 
-    /// Says what has been tried, and how each attempt went.
-    fn describe_attempts(&self) -> String {
-        let waiting = self.targets.front().map(|target| format!("{target}: no answer"));
-        let waiting = waiting.filter(|attempt| !self.failures.contains(attempt));
-        let attempts: Vec<_> = self.failures.iter().cloned().chain(waiting).collect();
-        if attempts.is_empty() {
-            return "it has no IP address that can be reached from ours".to_owned();
-        }
-        attempts.join("; ")
+    fn is_first_contact(&self) -> bool {
+        matches!(self.purpose, DialPurpose::Peer | DialPurpose::Client)
     }
 
-    /// Records the failure of the first target, and moves on. A worker's address that was only
-    /// silent is tried again after the others.
-    fn skip_target(&mut self, error: &Error, had_greeted: bool) {
-        let Some(target) = self.targets.pop_front() else { return };
+    /// Says what has been tried, and how each attempt went.
+    fn describe_attempts(&self) -> String {
+        let waiting = self.attempts.iter().map(|(_, target)| format!("{target}: no answer"));
+        let attempts: Vec<_> = self.failures.iter().cloned().chain(waiting).collect();
+        match (attempts.is_empty(), self.targets.front()) {
+            (true, None) => "it has no IP address that can be reached from ours".to_owned(),
+            (true, Some(target)) => format!("{target}: no answer"),
+            (false, _) => attempts.join("; "),
+        }
+    }
+
+    fn record_failure(&mut self, target: Target, error: &Error) {
         let failure = format!("{target}: {error}");
         self.failures.extend(Some(failure).filter(|failure| !self.failures.contains(failure)));
-        if self.purpose == DialPurpose::Peer && !had_greeted && error.status() == Status::TimedOut {
+        self.status = error.status();
+        if self.purpose == DialPurpose::Peer && !self.has_greeted && self.status == Status::TimedOut
+        {
             self.silent.push(target);
-            if self.targets.is_empty() {
-                self.targets.extend(self.silent.drain(..));
-            }
         }
+    }
+
+    fn take_attempt(&mut self, socket: SocketId) -> Option<Target> {
+        self.attempts.extract_if(.., |(other, _)| *other == socket).next().map(|(_, target)| target)
     }
 }
 
 impl ConnectionManager {
+    /// Starts a dial, or queues it for [`Self::start_queued_dials`]. A dial within a handshake does
+    /// not wait, and a request goes before the handshakes that have not begun.
     pub(crate) fn start_dial(&mut self, id: ControlId, dial: Dial) {
-        let is_first_contact = matches!(
-            dial.purpose,
-            DialPurpose::Peer | DialPurpose::ClientLane | DialPurpose::Client
-        );
-        if is_first_contact && self.settings().connect_timeout.get().is_none() {
-            self.set_timer(Timer::Connect(id), self.connect_timeout(id));
+        let dial = self.controls[id].dial.insert(Box::new(Dial { is_queued: true, ..dial }));
+        match dial.purpose {
+            DialPurpose::Peer | DialPurpose::Client => self.queued_dials.push_back(id),
+            DialPurpose::Request => self.queued_dials.push_front(id),
+            DialPurpose::Lane(_) | DialPurpose::ClientUnix => self.begin_dial(id),
         }
-        self.controls[id].dial = Some(dial);
-        self.attempt(id);
+    }
+
+    /// Starts as many of the queued dials as there is room for.
+    pub(crate) fn start_queued_dials(&mut self) {
+        while let Some(id) =
+            self.queued_dials.pop_front_if(|_| self.sockets.temporary_count() < MAX_HANDSHAKES)
+        {
+            self.begin_dial(id);
+        }
+        if !self.queued_dials.is_empty() {
+            self.set_timer(Timer::QueuedDials, HANDSHAKE_TIME / 8);
+        }
+    }
+
+    fn begin_dial(&mut self, id: ControlId) {
+        if self.dial_mut(id).is_some_and(|dial| mem::take(&mut dial.is_queued)) {
+            self.await_host(id);
+            self.attempt(id);
+        }
+    }
+
+    fn dial_mut(&mut self, id: ControlId) -> Option<&mut Dial> {
+        self.controls.get_mut(id)?.dial.as_deref_mut()
     }
 
     /// The purpose of the connection's dial, if it has one.
@@ -128,17 +157,18 @@ impl ConnectionManager {
         self.controls[id].dial.as_ref().map(|dial| dial.purpose)
     }
 
-    /// Ends a dial that has been answered. Its socket stays open.
-    pub(crate) fn complete_dial(&mut self, id: ControlId) {
-        self.controls[id].dial = None;
+    /// Ends a dial that has been answered, and returns the address that did. Its socket stays open.
+    pub(crate) fn complete_dial(&mut self, id: ControlId) -> Option<Target> {
+        self.controls[id].dial.take()?.attempts.pop().map(|(_, target)| target)
     }
 
-    /// Ends the connection's dial, if it has one, and closes the socket that it was trying.
-    pub(crate) fn end_dial(&mut self, id: ControlId) -> Option<Dial> {
-        let mut dial = self.controls.get_mut(id)?.dial.take()?;
+    /// Ends the connection's dial, if it has one, and closes its sockets.
+    pub(crate) fn end_dial(&mut self, id: ControlId) {
         self.timers.cancel(Timer::Dial(id));
-        dial.socket.take().and_then(|socket| self.remove_socket(socket));
-        Some(dial)
+        let dial = self.controls.get_mut(id).and_then(|control| control.dial.take());
+        for (socket, _) in dial.into_iter().flat_map(|dial| dial.attempts) {
+            self.remove_socket(socket);
+        }
     }
 
     /// The time for the whole handshake if a setting gives one, and else for the peer's host to answer.
@@ -146,6 +176,13 @@ impl ConnectionManager {
         let is_watched = self.controls.get(id).is_some_and(|control| control.is_watched);
         let default = if is_watched { ANSWER_TIME } else { LONG_SILENCE };
         self.settings().connect_timeout.get().unwrap_or(default)
+    }
+
+    fn await_host(&mut self, id: ControlId) {
+        let is_first_contact = self.dial_mut(id).is_some_and(|dial| dial.is_first_contact());
+        if is_first_contact && self.settings().connect_timeout.get().is_none() {
+            self.set_timer(Timer::Connect(id), self.connect_timeout(id));
+        }
     }
 
     /// The peer's kernel has answered. From here on only its silence, or a setting, ends the wait.
@@ -157,111 +194,144 @@ impl ConnectionManager {
 
     pub(super) fn on_connect_timer(&mut self, id: ControlId) {
         let time = self.connect_timeout(id);
-        let dial = self.controls.get(id).and_then(|control| control.dial.as_ref());
-        let attempts =
-            dial.map_or_else(|| "the handshake stalled".to_owned(), Dial::describe_attempts);
+        let attempts = self
+            .dial_mut(id)
+            .map_or_else(|| "the handshake stalled".to_owned(), |it| it.describe_attempts());
         self.give_up(id, &ucs::error!(TimedOut, "{attempts} (UCX_CONNECT_TIMEOUT is {time:?})"));
     }
 
-    /// Sends the greeting if the socket has just connected, and says whether it has.
-    pub(super) fn send_greeting(&mut self, id: ControlId, socket: SocketId) -> Result<bool> {
-        let Some(dial @ Dial { has_greeted: false, .. }) = &mut self.controls[id].dial else {
-            return Ok(false);
+    /// Sends the greeting if `socket` has just connected. The other attempts then wait for its answer.
+    pub(super) fn greet(&mut self, id: ControlId, socket: SocketId) -> Result<()> {
+        let Some(dial @ Dial { has_greeted: false, .. }) = self.controls[id].dial.as_deref_mut()
+        else {
+            return Ok(());
         };
+        // A peer that has closed the socket already may have left its reason there.
         let error = SockRef::from(self.sockets.fd(socket)).take_error();
-        error.and_then(|error| error.map_or(Ok(()), Err)).map_err(connect_error)?;
+        let is_closed = |error: &std::io::Error| {
+            matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
+        };
+        error
+            .and_then(|error| error.filter(|it| !is_closed(it)).map_or(Ok(()), Err))
+            .map_err(connect_error)?;
         dial.has_greeted = true;
-        let greeting = dial.greeting.clone();
-        self.watch(id, socket, false)?;
+        let others: Vec<_> = dial.attempts.extract_if(.., |(other, _)| *other != socket).collect();
+        others.iter().rev().for_each(|(_, target)| dial.targets.push_front(target.clone()));
+        let (greeting, is_first_contact) = (dial.greeting.clone(), dial.is_first_contact());
+        others.into_iter().for_each(|(other, _)| drop(self.remove_socket(other)));
         self.timers.cancel(Timer::Dial(id));
-        self.on_host_answered(id);
-        self.sockets.send(socket, greeting).map(|()| true)
+        if is_first_contact {
+            self.on_host_answered(id);
+        }
+        self.watch(id, socket, false)?;
+        self.sockets.send(socket, greeting).or_else(|_| self.sockets.update_interest(socket))
     }
 
     pub(super) fn on_dial_timer(&mut self, id: ControlId) {
-        match self.controls.get(id).and_then(|control| control.dial.as_ref()) {
-            Some(Dial { socket: None, .. }) => self.attempt(id),
-            Some(_) => self.on_attempt_failed(id, &ucs::error!(TimedOut, "no answer")),
-            None => {}
+        let Some(dial) = self.dial_mut(id) else { return };
+        if !dial.targets.is_empty() {
+            return self.attempt(id);
         }
+        dial.status = Status::TimedOut;
+        self.fail_dial(id);
     }
 
-    pub(super) fn on_attempt_failed(&mut self, id: ControlId, error: &Error) {
-        let Some(mut dial) = self.end_dial(id) else { return };
-        dial.was_refused = error.status() == Status::NotConnected;
-        let had_greeted = mem::take(&mut dial.has_greeted);
-        // A peer drops a socket that sends nothing, as ours does while this process is stopped.
-        let was_dropped = had_greeted
-            && dial.started.elapsed() >= GREETING_TIME
-            && matches!(error.status(), Status::ConnectionReset | Status::Rejected);
-        if was_dropped && self.controls[id].redials < MAX_REDIALS {
-            self.controls[id].redials += 1;
-            if proto::restart(self, id, dial.purpose) {
-                return;
-            }
-        } else {
-            dial.skip_target(error, had_greeted);
+    /// The peer has asked us to dial again.
+    pub(crate) fn on_busy(&mut self, id: ControlId, socket: SocketId) {
+        self.remove_socket(socket);
+        let Some(dial) = self.dial_mut(id) else { return };
+        dial.has_greeted = false;
+        dial.take_attempt(socket).into_iter().for_each(|target| dial.targets.push_front(target));
+        self.await_host(id);
+        self.set_timer(Timer::Dial(id), BUSY_PAUSE);
+    }
+
+    pub(super) fn on_attempt_failed(&mut self, id: ControlId, socket: SocketId, error: &Error) {
+        self.remove_socket(socket);
+        let Some(dial) = self.dial_mut(id) else { return };
+        dial.take_attempt(socket).into_iter().for_each(|target| dial.record_failure(target, error));
+        if mem::take(&mut dial.has_greeted) {
+            self.await_host(id);
         }
-        dial.started = Instant::now();
-        if had_greeted {
-            return self.start_dial(id, dial);
-        }
-        self.controls[id].dial = Some(dial);
         self.attempt(id);
     }
 
-    /// Whether the control connection has reached the address of `target`, which is thus known to work.
-    fn has_reached(&self, id: ControlId, target: &Target) -> bool {
-        let ends =
-            self.controls[id].socket.map(|socket| SocketAddresses::of(self.sockets.fd(socket)));
-        matches!((ends, target), (Some(Ok(ends)), Target::Tcp(address)) if ends.peer.ip() == address.ip())
+    fn fail_dial(&mut self, id: ControlId) {
+        let Some(dial) = self.dial_mut(id) else { return };
+        let (purpose, error) = (dial.purpose, Error::new(dial.status, dial.describe_attempts()));
+        self.end_dial(id);
+        proto::on_dial_failed(self, id, purpose, error);
     }
 
-    /// Starts to connect to the dial's first target, or fails the dial if none is left.
+    /// Starts to connect to the dial's next address, or fails the dial if nothing is left to wait for.
     fn attempt(&mut self, id: ControlId) {
-        let Some(dial) = &self.controls[id].dial else { return };
-        let purpose = dial.purpose;
-        let Some(target) = dial.targets.front() else {
-            let is_refused = dial.was_refused
-                && matches!(purpose, DialPurpose::ClientLane | DialPurpose::Client);
-            let status = if is_refused { Status::NotConnected } else { Status::Unreachable };
-            let error = Error::new(status, dial.describe_attempts());
-            self.end_dial(id);
-            return proto::on_dial_failed(self, id, purpose, error);
+        let Some(dial) = self.controls[id].dial.as_deref_mut() else { return };
+        if dial.targets.is_empty() && dial.attempts.is_empty() {
+            dial.targets.extend(dial.silent.drain(..));
+        }
+        let Some(target) = dial.targets.pop_front() else {
+            return match (dial.attempts.is_empty(), dial.timeout) {
+                (true, _) => self.fail_dial(id),
+                (false, Some(time)) => self.set_timer(Timer::Dial(id), time),
+                (false, None) => self.timers.cancel(Timer::Dial(id)),
+            };
         };
-        let has_alternative =
-            dial.targets.len() + dial.silent.len() > 1 || matches!(purpose, DialPurpose::Lane(_));
-        let may_move_on =
-            has_alternative && matches!(target, Target::Tcp(_)) && !self.has_reached(id, target);
         let socket = match target.dial_from(dial.local_address) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                self.on_host_answered(id);
+                // The queue of a Unix socket is full. TCP would wait by itself.
+                dial.targets.push_front(target);
+                if dial.is_first_contact() {
+                    self.on_host_answered(id);
+                }
                 return self.set_timer(Timer::Dial(id), BUSY_PAUSE);
             }
-            Err(error) if error.kind() == ErrorKind::AddrNotAvailable => Err(ucs::error!(
-                ExceedsLimit,
-                "cannot connect: no address of ours suits it, or every port of \
-                 net.ipv4.ip_local_port_range is in use"
-            )),
+            // A handshake that has no socket yet can wait for one that is ending to free its descriptors.
+            Err(error)
+                if Errno::from_io_error(&error) == Some(Errno::MFILE)
+                    && !matches!(dial.purpose, DialPurpose::Lane(_) | DialPurpose::ClientUnix)
+                    && self.sockets.temporary_count() > 0 =>
+            {
+                dial.targets.push_front(target);
+                return self.set_timer(Timer::Dial(id), BUSY_PAUSE);
+            }
             socket => socket.map_err(connect_error),
         };
         match socket
             .and_then(|socket| self.sockets.add(socket, Role::Dialling(id), Interest::WRITE))
         {
             Ok(socket) => {
-                self.controls[id].dial.iter_mut().for_each(|dial| dial.socket = Some(socket));
-                if may_move_on {
-                    self.set_timer(Timer::Dial(id), ATTEMPT_TIME);
+                dial.attempts.push((socket, target));
+                let wait = if dial.targets.is_empty() { dial.timeout } else { Some(HEAD_START) };
+                match wait {
+                    Some(time) => self.set_timer(Timer::Dial(id), time),
+                    None => self.timers.cancel(Timer::Dial(id)),
+                }
+                // Within a host the connection is there at once.
+                if SockRef::from(self.sockets.fd(socket)).peer_addr().is_ok()
+                    && let Err(error) = self.greet(id, socket)
+                {
+                    self.on_attempt_failed(id, socket, &error);
                 }
             }
-            Err(error) => self.on_attempt_failed(id, &error),
+            Err(error) => {
+                dial.record_failure(target, &error);
+                self.attempt(id);
+            }
         }
     }
 }
 
-/// Converts the error of a `connect`. A port at which nothing listens has a status of its own.
+/// Converts the error of a `connect`. An address at which nothing listens has a status of its own.
 fn connect_error(error: std::io::Error) -> Error {
-    let is_refused = error.kind() == ErrorKind::ConnectionRefused;
-    let error = Error::os("connect", error);
-    if is_refused { Error::new(Status::NotConnected, error.message()) } else { error }
+    match error.kind() {
+        ErrorKind::ConnectionRefused | ErrorKind::NotFound => {
+            Error::new(Status::NotConnected, Error::os("connect", error).message())
+        }
+        ErrorKind::AddrNotAvailable => ucs::error!(
+            ExceedsLimit,
+            "cannot connect: no address of ours suits it, or every port of \
+             net.ipv4.ip_local_port_range is in use"
+        ),
+        _ => Error::os("connect", error),
+    }
 }

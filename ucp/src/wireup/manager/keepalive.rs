@@ -9,7 +9,7 @@ use uct::keepalive::{self, Watch};
 
 use super::{ConnectionManager, Timer};
 use crate::wireup::channel::silent_host;
-use crate::wireup::target::{SocketAddresses, is_unix};
+use crate::wireup::target::{SocketAddresses, is_unix, reset_on_close};
 use crate::wireup::{ControlId, SocketId};
 
 impl ConnectionManager {
@@ -47,8 +47,7 @@ impl ConnectionManager {
         let silent: Vec<_> = self.watches.extract_if(is_silent).map(|(socket, _)| socket).collect();
         for socket in silent {
             if self.sockets.role(socket).is_some() {
-                // A reset reaches a peer that can still hear us, even behind unacknowledged bytes.
-                let _ = SockRef::from(self.sockets.fd(socket)).set_linger(Some(Duration::ZERO));
+                reset_on_close(self.sockets.fd(socket));
                 self.on_socket_failed(socket, &silent_host());
             }
         }

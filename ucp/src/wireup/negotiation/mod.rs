@@ -4,7 +4,6 @@
 //! selects again, so the lanes are final before the first byte of data.
 
 use std::mem;
-use std::net::SocketAddr;
 
 use ucs::fork::Fd;
 use ucs::{Result, log_info};
@@ -12,8 +11,8 @@ use uct::{Connector, Features, Parcel};
 
 use super::folder::Folder;
 use super::message::{Frame, Message, printable};
-use super::target::{SocketAddresses, Target};
-use crate::address::InterfaceInfo;
+use super::target::{SocketAddresses, Target, is_unix};
+use crate::address::{Identity, InterfaceInfo, ProcSocket};
 use crate::report::Rejection;
 use crate::select::{InterfacePair, LanePlan, Selector};
 use crate::{Address, Context};
@@ -25,6 +24,8 @@ pub(super) struct LocalWorker {
     pub connectors: Vec<Result<Connector>>,
     pub client_id: Option<u64>,
     pub folder: Option<Folder>,
+    /// The descriptor that keeps the file of the socket under `/proc`.
+    pub _proc_socket: Option<Fd>,
 }
 
 impl LocalWorker {
@@ -34,8 +35,35 @@ impl LocalWorker {
         if here.shares_network(there) {
             return Some(Target::Unix(peer.worker_id()));
         }
-        let folder = self.folder.as_ref().filter(|_| here.shares_unix_sockets(there))?;
-        Some(Target::File(folder.socket_of(peer.worker_id())))
+        match (&self.folder, there.proc_socket) {
+            (Some(folder), _) if here.shares_folder(there) => {
+                Some(Target::File(folder.socket_of(peer.worker_id())))
+            }
+            (_, Some(ProcSocket { pid, descriptor, .. })) if here.shares_pids(there) => {
+                Some(Target::File(format!("/proc/{pid}/fd/{descriptor}").into()))
+            }
+            _ => None,
+        }
+    }
+
+    /// Settles where `peer` is, if either side could not read its own location from `/proc`. A peer
+    /// whose abstract socket is within reach shares our host and our network.
+    pub(super) fn locate(&self, peer: Address) -> Address {
+        let (here, mut there) = (self.address.identity().location, peer.identity().location);
+        if here.is_known() && there.is_known() {
+            return peer;
+        }
+        if Target::Unix(peer.worker_id()).is_listening() {
+            (there.host, there.network) = (here.host, here.network);
+        } else if here.shares_network(&there) {
+            there.network = !here.network;
+        }
+        peer.with_identity(Identity { location: there, ..peer.identity().clone() })
+    }
+
+    /// Reads the identity that a handshake has brought.
+    pub(super) fn read_peer(&self, identity: &[u8]) -> Result<Address> {
+        Address::from_identity_bytes(identity).map(|peer| self.locate(peer))
     }
 
     fn connector(&self, pair: InterfacePair) -> Result<&Connector> {
@@ -44,9 +72,8 @@ impl LocalWorker {
 
     /// The best lanes to `peer`. Fails if no negotiation with it could succeed.
     pub(super) fn expected_plan(&self, peer: &Address) -> Result<LanePlan> {
-        let guess = Address::new(peer.identity().completed_like(self.address.identity()));
-        Negotiation::new(guess.map_err(|error| ucs::error!(Rejected, "{error}"))?, true)
-            .select(self)
+        let guess = peer.with_identity(peer.identity().completed_like(self.address.identity()));
+        Negotiation::new(self.locate(guess), true).select(self)
     }
 }
 
@@ -71,8 +98,12 @@ pub(super) enum Step {
 pub(super) struct Negotiation {
     peer: Address,
     pub is_local_socket: bool,
-    /// The only socket that a lane can have, if the connection was dialled or accepted.
-    lane_socket: Option<Fd>,
+    /// The handshake's TCP socket with its addresses, if a lane could take that over.
+    tcp_socket: Option<(Fd, SocketAddresses)>,
+    /// Whether no other socket may be dialled, since this side is a client.
+    is_client: bool,
+    /// The lane of the present offer that takes the socket over.
+    heir: Option<usize>,
     /// The lanes that have failed, and why.
     excluded: Vec<(InterfacePair, String)>,
     /// The sockets for the coming offer, by our interface.
@@ -98,47 +129,52 @@ impl Negotiation {
         Self {
             peer,
             is_local_socket,
-            lane_socket: None,
+            tcp_socket: None,
+            is_client: false,
+            heir: None,
             excluded,
             sockets,
             state: State::Listening,
         }
     }
 
-    /// Tells the callee that no socket will be dialled, and that `lane_socket` serves a lane that needs one.
-    pub(super) fn set_lane_socket(&mut self, lane_socket: Option<Fd>) {
-        self.lane_socket = lane_socket;
+    /// Lets a lane take over the handshake's `socket`, if that is a TCP one.
+    pub(super) fn set_socket(&mut self, local: &LocalWorker, socket: &Fd) -> Result<()> {
+        let mut interfaces = local.address.identity().interfaces.iter();
+        if interfaces.any(|it| it.attributes.has(Features::SOCKET)) && !is_unix(socket) {
+            self.tcp_socket = Some((socket.try_clone()?, SocketAddresses::of(socket)?));
+        }
+        Ok(())
     }
 
-    /// Tells the caller that no socket will be dialled, and that `lane_socket` runs between `ends`. Of
-    /// the lanes that need a socket, one is kept: on the devices that have those addresses if they are allowed.
-    pub(super) fn restrict_to(
-        &mut self,
-        local: &LocalWorker,
-        lane_socket: Option<Fd>,
-        ends: SocketAddresses,
-    ) {
-        let has = |interface: &InterfaceInfo, end: SocketAddr| {
-            interface.socket_addresses().any(|a| a.ip == end.ip())
-        };
+    /// Tells a client's side that no socket will be dialled. Of the lanes that need one, one is kept:
+    /// on the devices that have the addresses of the handshake's socket, if they are allowed.
+    pub(super) fn restrict_to_socket(&mut self, local: &LocalWorker) {
+        self.is_client = true;
+        let Some((_, ends)) = self.tcp_socket else { return };
         let (ours, theirs) =
             (&local.address.identity().interfaces, &self.peer.identity().interfaces);
         let mut pairs: Vec<_> = self.with_selector(local, |selector| {
             selector.usable().filter(|&pair| needs_socket(local, pair)).collect()
         });
         pairs.sort_by_key(|pair| {
-            (!has(&ours[pair.local], ends.local), !has(&theirs[pair.remote], ends.peer))
+            (!ours[pair.local].has_ip(ends.local), !theirs[pair.remote].has_ip(ends.peer))
         });
-        let others = pairs.into_iter().skip(usize::from(lane_socket.is_some()));
         let reason = format!("only {} is dialled", ends.peer);
-        self.excluded.extend(others.map(|pair| (pair, reason.clone())));
-        self.lane_socket = lane_socket;
+        self.excluded.extend(pairs.into_iter().skip(1).map(|pair| (pair, reason.clone())));
     }
 
     /// Makes this side the caller, which selects lanes and offers them.
     pub(super) fn start(&mut self, local: &LocalWorker) -> Result<Step> {
         self.sockets.clear();
         let plan = self.select(local)?;
+        let can_inherit = |&pair: &InterfacePair| {
+            let theirs = &self.peer.identity().interfaces[pair.remote];
+            let leads_there =
+                |(_, ends): &(_, SocketAddresses)| self.is_client || theirs.has_ip(ends.peer);
+            needs_socket(local, pair) && self.tcp_socket.as_ref().is_some_and(leads_there)
+        };
+        self.heir = plan.lanes.iter().position(can_inherit);
         self.offer(local, plan)
     }
 
@@ -171,10 +207,11 @@ impl Negotiation {
         Frame { message, parcels }: Frame,
     ) -> Result<Step> {
         match (message, mem::replace(&mut self.state, State::Listening)) {
-            (Message::Offer { plan }, State::Listening | State::Answered(..))
+            (Message::Offer { plan, heir }, State::Listening | State::Answered(..))
                 if parcels.len() == plan.lanes.len()
                     && self.with_selector(local, |s| s.is_consistent(&plan)) =>
             {
+                self.heir = heir;
                 Ok(Step::Send(self.answer(local, plan, parcels)))
             }
             (Message::Answer { refusals }, State::Offered(plan, offers))
@@ -183,7 +220,7 @@ impl Negotiation {
                 let answers = refusals.into_iter().zip(parcels);
                 self.complete(local, plan, offers.into_iter().zip(answers))
             }
-            (Message::Ready, State::Answered(plan, endpoints)) => {
+            (Message::Ready { .. }, State::Answered(plan, endpoints)) => {
                 Ok(self.done(local, plan, endpoints, false))
             }
             (other, _) => Err(other.into_error()),
@@ -193,7 +230,7 @@ impl Negotiation {
     fn offer(&mut self, local: &LocalWorker, plan: LanePlan) -> Result<Step> {
         let lacks_socket = |pair: &&InterfacePair| {
             needs_socket(local, **pair)
-                && self.lane_socket.is_none()
+                && !self.is_heir(&plan, **pair)
                 && self.sockets.iter().all(|(interface, _)| *interface != pair.local)
         };
         if let Some(&pair) = plan.lanes.iter().find(lacks_socket) {
@@ -210,7 +247,7 @@ impl Negotiation {
                 Err(error) => return self.retry(local, pair, error.to_string()),
             }
         }
-        let message = Message::Offer { plan: plan.mirrored() };
+        let message = Message::Offer { plan: plan.mirrored(), heir: self.heir };
         self.state = State::Offered(plan, offers);
         Ok(Step::Send(Frame { message, parcels }))
     }
@@ -220,7 +257,7 @@ impl Negotiation {
         for (&pair, offer) in plan.lanes.iter().zip(offers) {
             let accepted =
                 self.with_selector(local, |selector| selector.check(pair)).and_then(|()| {
-                    self.with_socket(local, pair, offer)
+                    self.with_socket(local, &plan, pair, offer)
                         .and_then(|offer| {
                             local.connector(pair)?.accept(self.remote_address(pair), offer)
                         })
@@ -256,7 +293,7 @@ impl Negotiation {
             if let Some(reason) = refusal {
                 return self.retry(local, pair, format!("the peer says: {}", printable(&reason)));
             }
-            let answer = self.with_socket(local, pair, answer);
+            let answer = self.with_socket(local, &plan, pair, answer);
             match answer.and_then(|answer| local.connector(pair)?.complete(offer, answer)) {
                 Ok(endpoint) => endpoints.push(endpoint),
                 Err(error) => return self.retry(local, pair, error.to_string()),
@@ -298,6 +335,9 @@ impl Negotiation {
         let veto =
             |pair: InterfacePair| match self.excluded.iter().find(|(other, _)| *other == pair) {
                 Some((_, reason)) => Some(reason.clone()),
+                None if self.is_passed_over(local, pair) => Some(
+                    "it leads to containers, and another device has reached the peer".to_owned(),
+                ),
                 None => {
                     let connector = local.connector(pair);
                     connector
@@ -316,16 +356,40 @@ impl Negotiation {
         })
     }
 
-    /// Adds the lane's socket to `parcel`. A client's one socket is passed as a copy, since the offer
-    /// may have to be made again.
+    /// Whether `pair` is of lower priority, on both hosts, than the devices which carry the handshake.
+    /// Two hosts' container bridges look like neighbours, and dialling each in turn would take long.
+    fn is_passed_over(&self, local: &LocalWorker, pair: InterfacePair) -> bool {
+        let is_lower = |all: &[InterfaceInfo], index: usize, end| {
+            all.iter()
+                .any(|it| it.has_ip(end) && it.attributes.priority > all[index].attributes.priority)
+        };
+        self.tcp_socket.as_ref().is_some_and(|(_, ends)| {
+            needs_socket(local, pair)
+                && is_lower(&local.address.identity().interfaces, pair.local, ends.local)
+                && is_lower(&self.peer.identity().interfaces, pair.remote, ends.peer)
+                && !ends.peer.ip().is_loopback()
+        })
+    }
+
+    fn is_heir(&self, plan: &LanePlan, pair: InterfacePair) -> bool {
+        self.heir.and_then(|lane| plan.lanes.get(lane)) == Some(&pair)
+    }
+
+    /// Adds the lane's socket to `parcel`. The handshake's is passed as a copy, since the offer may
+    /// have to be made again.
     fn with_socket(
         &mut self,
         local: &LocalWorker,
+        plan: &LanePlan,
         pair: InterfacePair,
         mut parcel: Parcel,
     ) -> Result<Parcel> {
-        if let Some(lane_socket) = self.lane_socket.as_ref().filter(|_| needs_socket(local, pair)) {
-            parcel.descriptors.push(lane_socket.try_clone()?);
+        if let Some((socket, _)) = &self.tcp_socket
+            && self.is_heir(plan, pair)
+            && needs_socket(local, pair)
+        {
+            parcel.descriptors.push(socket.try_clone()?);
+            return Ok(parcel);
         }
         let ours = self.sockets.extract_if(.., |(interface, _)| *interface == pair.local);
         parcel.descriptors.extend(ours.map(|(_, socket)| socket));

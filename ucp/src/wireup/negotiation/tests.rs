@@ -11,7 +11,7 @@ impl LocalWorker {
         let connectors: Vec<_> = context.0.inventory.domains.iter().map(open).collect();
         let address =
             Address::new(crate::wireup::identify(&context, &connectors).unwrap()).unwrap();
-        Self { context, address, connectors, client_id: None, folder: None }
+        Self { context, address, connectors, client_id: None, folder: None, _proc_socket: None }
     }
 }
 
@@ -25,7 +25,7 @@ fn negotiate(devices: usize) -> Result<([Lanes; 2], usize)> {
         let Step::Send(answer) = callee.on_frame(&workers[1], offer)? else { panic!("no answer") };
         (step, offers) = (caller.on_frame(&workers[0], answer)?, offers + 1);
     }
-    match (step, callee.on_frame(&workers[1], Message::Ready.into())?) {
+    match (step, callee.on_frame(&workers[1], Message::Ready { detaches: true }.into())?) {
         (
             Step::Done { lanes: ours, is_caller: true },
             Step::Done { lanes: theirs, is_caller: false },
@@ -54,7 +54,7 @@ fn with_no_lane_left_the_error_quotes_the_callee() {
 #[test]
 fn ready_before_an_offer_is_refused() {
     let worker = LocalWorker::for_test(1);
-    let step =
-        Negotiation::new(worker.address.clone(), true).on_frame(&worker, Message::Ready.into());
+    let step = Negotiation::new(worker.address.clone(), true)
+        .on_frame(&worker, Message::Ready { detaches: true }.into());
     assert_eq!(step.err().unwrap().to_string(), "it broke the order of the handshake");
 }

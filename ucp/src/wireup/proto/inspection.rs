@@ -113,7 +113,7 @@ pub(crate) fn answer(
     socket: SocketId,
     answer: Option<(WorkerCounters, Vec<Pending>)>,
 ) {
-    if manager.sockets.role(socket).is_none() {
+    if !matches!(manager.sockets.role(socket), Some(Role::Inspector)) {
         return;
     }
     let (counters, pending) = answer.unzip();
@@ -123,11 +123,9 @@ pub(crate) fn answer(
         counters,
         pending: pending.unwrap_or_default(),
     };
-    let sent = write_to_file(&inspection).and_then(|parcel| {
-        manager.sockets.send(socket, Frame { message: Message::Inspected, parcels: vec![parcel] })
-    });
-    match sent {
-        Ok(()) => drop(manager.remove_socket(socket)),
+    match write_to_file(&inspection) {
+        Ok(parcel) => manager
+            .answer_and_close(socket, Frame { message: Message::Inspected, parcels: vec![parcel] }),
         Err(error) => manager.refuse(socket, &error),
     }
 }

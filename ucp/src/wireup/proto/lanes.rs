@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! caller                           callee
-//!   LaneHello                ->                  on a new socket, for each lane that needs one
+//!   LaneHello                ->                  on a new socket, for each lane that needs one and
+//!                                                cannot take over the handshake's
 //!                            <-    LaneWelcome
 //!   Offer(plan, parcels)     ->
 //!                            <-    Answer(parcels, or why not)
@@ -10,21 +11,35 @@
 //!   Ready                    ->
 //! ```
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::SockRef;
 use ucs::Result;
+use ucs::event::Liveness;
 use ucs::fork::Fd;
-use uct::Features;
+use uct::{Features, Parcel};
 
 use crate::select::InterfacePair;
-use crate::wireup::manager::{ConnectionManager, Dial, DialPurpose};
+use crate::wireup::manager::{ConnectionManager, Dial, DialPurpose, PeerProcess};
 use crate::wireup::message::{Credentials, Frame, Message};
-use crate::wireup::negotiation::{LocalWorker, Negotiation, Step};
+use crate::wireup::negotiation::{Lanes, LocalWorker, Negotiation, Step};
+use crate::wireup::proto::established::{self, Outcome};
 use crate::wireup::target::Target;
 use crate::wireup::{ControlId, SocketId, proto};
 
+/// How long the addresses of a lane may stay silent. This covers one lost SYN.
+const LANE_DIAL_TIME: Duration = Duration::from_millis(2500);
+
 pub(crate) struct Stage {
     negotiation: Negotiation,
-    /// The callee's id for the connection, if this side is the caller.
-    callee_id: Option<u64>,
+    is_caller: bool,
+    /// Whether the connection was watched before any lane had its socket.
+    was_watched: bool,
+    /// The peer's liveness page, and whether the peer has been sent ours.
+    liveness: (Option<Liveness>, bool),
+    /// What the caller's `Ready` has said.
+    detaches: bool,
 }
 
 fn stage(manager: &ConnectionManager, id: ControlId) -> Option<&Stage> {
@@ -32,9 +47,16 @@ fn stage(manager: &ConnectionManager, id: ControlId) -> Option<&Stage> {
     Some(stage)
 }
 
+fn stage_mut(manager: &mut ConnectionManager, id: ControlId) -> Option<&mut Stage> {
+    let proto::Stage::Negotiating(stage) = &mut manager.controls.get_mut(id)?.stage else {
+        return None;
+    };
+    Some(stage)
+}
+
 /// Whether the connection is negotiating, and the peer has dialled it.
 pub(super) fn is_callee(manager: &ConnectionManager, id: ControlId) -> bool {
-    stage(manager, id).is_some_and(|stage| stage.callee_id.is_none())
+    stage(manager, id).is_some_and(|stage| !stage.is_caller)
 }
 
 /// Acts on the connection's negotiation, if it has one.
@@ -47,17 +69,21 @@ pub(super) fn with_negotiation<R>(
     Some(action(&mut stage.negotiation, &manager.local))
 }
 
-/// Starts to negotiate over `socket`. The caller has a `callee_id`, and must then [`offer`].
+/// Starts to negotiate over `socket`. The caller must then [`offer`].
 pub(super) fn begin(
     manager: &mut ConnectionManager,
     id: ControlId,
     socket: SocketId,
-    callee_id: Option<u64>,
-) {
+    is_caller: bool,
+) -> Result<()> {
     let is_local_socket = manager.set_socket(id, socket);
     let control = &mut manager.controls[id];
-    let negotiation = Negotiation::new(control.peer.clone(), is_local_socket);
-    control.stage = proto::Stage::Negotiating(Box::new(Stage { negotiation, callee_id }));
+    let mut negotiation = Negotiation::new(control.peer.clone(), is_local_socket);
+    let result = negotiation.set_socket(&manager.local, manager.sockets.fd(socket));
+    let (was_watched, liveness) = (control.is_watched, (None, false));
+    let stage = Stage { negotiation, is_caller, was_watched, liveness, detaches: false };
+    control.stage = proto::Stage::Negotiating(Box::new(stage));
+    result
 }
 
 /// Moves the negotiation to another socket, before the first offer.
@@ -79,9 +105,18 @@ pub(super) fn on_dialled(
     advance(manager, id, |negotiation, local| negotiation.on_dialled(local, pair, socket));
 }
 
-pub(super) fn on_frame(manager: &mut ConnectionManager, id: ControlId, frame: Frame) -> Result<()> {
-    if stage(manager, id).is_none() {
-        return Err(frame.message.into_error());
+pub(super) fn on_frame(
+    manager: &mut ConnectionManager,
+    id: ControlId,
+    mut frame: Frame,
+) -> Result<()> {
+    let Some(stage) = stage_mut(manager, id) else { return Err(frame.message.into_error()) };
+    if let Message::Ready { detaches } = frame.message {
+        stage.detaches = detaches;
+    } else if let Some(page) = frame.parcels.pop().and_then(|mut parcel| parcel.descriptors.pop())
+        && stage.negotiation.is_local_socket
+    {
+        stage.liveness.0 = Some(Liveness::map(&page)?);
     }
     advance(manager, id, |negotiation, local| negotiation.on_frame(local, frame));
     Ok(())
@@ -116,24 +151,73 @@ fn advance(
         None => return,
         Some(Err(error)) => return manager.give_up(id, &error),
         Some(Ok(Step::Dial(pair))) => return dial_lane(manager, id, pair),
-        Some(Ok(Step::Send(frame))) => manager.send(id, frame),
-        Some(Ok(Step::Done { lanes, is_caller })) => {
-            // The callee has its lanes only after `Ready`, so that goes before our worker can send.
-            let sent = if is_caller { manager.send(id, Message::Ready) } else { Ok(()) };
-            sent.map(|()| manager.establish(id, lanes))
-        }
+        Some(Ok(Step::Send(frame))) => send(manager, id, frame),
+        Some(Ok(Step::Done { lanes, is_caller })) => finish(manager, id, lanes, is_caller),
     };
     if let Err(error) = sent {
         proto::on_control_failed(manager, id, &error);
     }
 }
 
+/// Sends an offer or an answer, with our liveness page if the socket can carry that.
+fn send(manager: &mut ConnectionManager, id: ControlId, mut frame: Frame) -> Result<()> {
+    let Some(stage) = stage_mut(manager, id) else { return Ok(()) };
+    let page = stage.negotiation.is_local_socket.then(Liveness::share).and_then(Result::ok);
+    stage.liveness.1 = page.is_some();
+    frame.parcels.push(Parcel { bytes: Vec::new(), descriptors: page.into_iter().collect() });
+    manager.send(id, frame)
+}
+
+/// Ends the handshake, and settles what becomes of its socket.
+fn finish(
+    manager: &mut ConnectionManager,
+    id: ControlId,
+    lanes: Lanes,
+    is_caller: bool,
+) -> Result<()> {
+    let has_socket = established::any_lane(manager, &lanes, Features::SOCKET);
+    let route = route(manager, id);
+    let (here, there) =
+        (manager.local.address.identity().location, manager.controls[id].peer.identity().location);
+    let Some(stage) = stage_mut(manager, id) else { return Ok(()) };
+    let (liveness, has_shared) = (stage.liveness.0.take(), stage.liveness.1);
+    let sees_death = liveness.is_some() && has_shared;
+    // Within one network each side can dial the other. Elsewhere the callee has to try that first.
+    let detaches = has_socket
+        || if is_caller { sees_death && here.shares_network(&there) } else { stage.detaches };
+    let may_detach = !is_caller && route.is_some() && (sees_death || here.host != there.host);
+    let (was_watched, is_local) = (stage.was_watched, stage.negotiation.is_local_socket);
+    let process =
+        route.clone().filter(|_| is_local).map(|socket| Arc::new(PeerProcess { liveness, socket }));
+    // The callee has its lanes only after `Ready`, so that goes before our worker can send.
+    if is_caller {
+        manager.send(id, Message::Ready { detaches })?;
+    }
+    manager.controls[id].route = route;
+    established::begin(manager, id, Outcome { lanes, process, detaches, may_detach, was_watched });
+    Ok(())
+}
+
+/// Where the peer's worker can be dialled, as far as is known. A client's or a server's TCP address
+/// may belong to a NAT or a load balancer.
+fn route(manager: &ConnectionManager, id: ControlId) -> Option<Target> {
+    let control = &manager.controls[id];
+    let source = SockRef::from(manager.sockets.fd(control.socket?)).peer_addr().ok()?.as_socket();
+    control.route.clone().or_else(|| match source {
+        None => manager.local.unix_socket_of(&control.peer),
+        Some(mut address) => {
+            address.set_port(control.peer.identity().tcp_port);
+            control.origin.addresses.is_none().then_some(Target::Tcp(address))
+        }
+    })
+}
+
 fn dial_lane(manager: &mut ConnectionManager, id: ControlId, pair: InterfacePair) {
-    let Some(control) = stage(manager, id).and_then(|stage| stage.callee_id) else { return };
-    let peer = &manager.controls[id].peer;
+    let (peer, control) = (&manager.controls[id].peer, manager.controls[id].their_id);
     let (local, remote) = (manager.local.address.identity(), peer.identity());
     let ends = (&local.interfaces[pair.local], &remote.interfaces[pair.remote]);
     let hello = Message::LaneHello { to: Credentials::of(peer), control, interface: pair.remote };
-    let dial = Dial::new(DialPurpose::Lane(pair), hello, Target::for_lane(local, remote, ends));
+    let mut dial = Dial::new(DialPurpose::Lane(pair), hello, Target::for_lane(local, remote, ends));
+    dial.timeout = Some(LANE_DIAL_TIME);
     manager.start_dial(id, dial);
 }

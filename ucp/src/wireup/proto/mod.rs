@@ -5,7 +5,7 @@
 //! | [`peer`] | Connecting two workers that have each other's addresses |
 //! | [`client`], [`server`] | Connecting by socket address |
 //! | [`lanes`] | The negotiation that follows either of those, and the sockets of lanes |
-//! | [`established`] | Requests for keys, and pings, on a connection that is up |
+//! | [`established`] | A connection that is up: its requests, and noticing its peer's end |
 //! | [`inspection`], [`watchdog`] | Showing a worker's counters, and noticing that it has stalled |
 //!
 //! A handshake may call those below it in this list. Its state is private to it, and is kept in
@@ -24,27 +24,32 @@ mod watchdog;
 
 use ucs::Result;
 
-use crate::wireup::manager::{ConnectionManager, DialPurpose, Role};
+use crate::Error;
+use crate::wireup::manager::{ConnectionManager, ControlConnection, DialPurpose, Role};
 use crate::wireup::message::{Credentials, Frame, Message};
 use crate::wireup::{ControlId, SocketId};
-use crate::{Address, Error};
 
 /// What each handshake keeps for a worker.
 #[derive(Default)]
 pub(crate) struct State {
     peer: peer::State,
     server: server::State,
+    established: established::State,
     watchdog: watchdog::State,
 }
 
 /// Which handshake a control connection is in, with the state that it keeps for that.
 pub(crate) enum Stage {
-    Peer(peer::Stage),
-    Client(client::Stage),
+    /// The connection waits to dial a worker's address, or for that to answer.
+    Peer,
+    /// The server has not accepted yet.
+    Client,
     /// A client has been accepted, and its socket is being taken over.
     Accepting,
     Negotiating(Box<lanes::Stage>),
     Established(established::Stage),
+    /// The entry only carries the dial that tells a peer of an earlier connection's end.
+    HangingUp,
 }
 
 pub(super) fn on_start(manager: &mut ConnectionManager) {
@@ -63,12 +68,13 @@ pub(super) fn on_frame(
         Role::PendingAccept(Some(listener)) => {
             server::on_greeting(manager, socket, listener, frame.message)
         }
-        Role::Dialling(id) => on_answer(manager, id, socket, frame.message),
+        Role::Dialling(id) => on_answer(manager, id, socket, frame),
         Role::Control(id) => match manager.controls[id].stage {
             Stage::Established(_) => established::on_frame(manager, id, frame),
             _ => lanes::on_frame(manager, id, frame),
         },
-        Role::Crossed | Role::LaneSocket(_) | Role::Inspector => Err(frame.message.into_error()),
+        Role::Closing => Ok(()),
+        Role::Crossed | Role::Inspector => Err(frame.message.into_error()),
     }
 }
 
@@ -82,15 +88,22 @@ fn on_greeting(manager: &mut ConnectionManager, socket: SocketId, message: Messa
         {
             Err(ucs::error!(Rejected, "this is not the worker that the address names"))
         }
-        Message::Hello { from, control, is_watched, .. } => {
-            peer::on_hello(manager, socket, &from, control, is_watched)
+        Message::Hello { from, control, is_watched, age, .. } => {
+            peer::on_hello(manager, socket, &from, control, is_watched, age)
+        }
+        Message::Request { to, from, control, request } => {
+            match to == Credentials::of(&manager.local.address) {
+                true => established::on_request(manager, socket, from, control, request),
+                false => manager.answer_and_close(socket, Message::Gone),
+            }
+            Ok(())
         }
         Message::LaneHello { control, interface, .. } => {
             lanes::on_lane_hello(manager, socket, control, interface)
         }
         Message::MoveToUnix { control, .. } => server::on_move_to_unix(manager, socket, control),
         Message::Inspect => inspection::on_inspect(manager, socket),
-        Message::LaneSocket { .. } | Message::Connect { .. } => {
+        Message::Connect { .. } => {
             Err(ucs::error!(Rejected, "this is a worker's own port, not a listener"))
         }
         _ => Err(message.into_error()),
@@ -102,10 +115,15 @@ fn on_answer(
     manager: &mut ConnectionManager,
     id: ControlId,
     socket: SocketId,
-    answer: Message,
+    answer: Frame,
 ) -> Result<()> {
     let Some(purpose) = manager.dial_purpose(id) else { return Ok(()) };
-    match (purpose, answer) {
+    if purpose == DialPurpose::Request && answer.message != Message::Busy {
+        established::on_answer(manager, id, socket, answer);
+        return Ok(());
+    }
+    match (purpose, answer.message) {
+        (_, Message::Busy) => manager.on_busy(id, socket),
         (DialPurpose::Peer, Message::Welcome { address, control, is_watched }) => {
             manager.watch(id, socket, is_watched)?;
             peer::on_welcome(manager, id, socket, &address, control)?;
@@ -115,9 +133,7 @@ fn on_answer(
             let socket = manager.remove_socket(socket).ok_or_else(uct::transport::hung_up);
             lanes::on_dialled(manager, id, pair, socket);
         }
-        (DialPurpose::ClientLane, Message::LaneWelcome) => {
-            client::on_lane_welcome(manager, id, socket)
-        }
+
         (DialPurpose::Client, Message::Accepted { address, control, is_watched }) => {
             manager.watch(id, socket, is_watched)?;
             client::on_accepted(manager, id, socket, &address, control)?;
@@ -144,64 +160,57 @@ pub(super) fn on_dial_failed(
         DialPurpose::Lane(pair) => lanes::on_dialled(manager, id, pair, Err(error)),
         // The client goes on over TCP.
         DialPurpose::ClientUnix => lanes::offer(manager, id),
-        DialPurpose::Peer | DialPurpose::ClientLane | DialPurpose::Client => {
-            manager.give_up(id, &error)
-        }
+        DialPurpose::Peer | DialPurpose::Client => manager.give_up(id, &error),
+        DialPurpose::Request => established::on_dial_failed(manager, id, &error),
     }
 }
 
-/// The peer has dropped a dial's socket for being late. Says whether the handshake has started
-/// again, in place of repeating only that dial.
-pub(super) fn restart(
-    manager: &mut ConnectionManager,
-    id: ControlId,
-    purpose: DialPurpose,
-) -> bool {
-    // The server has dropped the client's lane socket too.
-    if purpose == DialPurpose::Client {
-        client::start(manager, id);
-    }
-    purpose == DialPurpose::Client
-}
-
-/// The socket of a control connection has failed.
+/// The socket of a control connection has failed, or its peer has been found to be gone.
 pub(super) fn on_control_failed(
     manager: &mut ConnectionManager,
     id: ControlId,
     error: &ucs::Error,
 ) {
-    let control = &manager.controls[id];
+    let Some(control) = manager.controls.get(id) else { return };
     if let Stage::Established(_) = control.stage {
         manager.end_control(id, Error::ConnectionLost(format!("{}: {error}", control.peer).into()));
-    } else if !peer::dial_back(manager, id) {
+    } else if !peer::dial_back(manager, id, error) {
         manager.give_up(id, error);
     }
 }
 
-/// The connection `id` to `peer` has been removed.
+/// The connection `id` has been removed.
 pub(super) fn on_control_ended(
     manager: &mut ConnectionManager,
     id: ControlId,
-    peer: &Address,
+    control: &ControlConnection,
     error: Error,
 ) {
-    peer::on_ended(manager, id, peer.worker_id(), error);
+    established::on_ended(manager, id);
+    peer::on_ended(manager, id, control, error);
 }
 
 /// A socket has been given another role, or has been removed.
 pub(super) fn on_role_ended(manager: &mut ConnectionManager, socket: SocketId, role: Role) {
-    match role {
-        Role::LaneSocket(cookie) => server::forget_lane_socket(manager, cookie),
-        Role::Crossed => peer::forget_crossed(manager, socket),
-        _ => {}
+    if let Role::Crossed = role {
+        peer::forget_crossed(manager, socket);
     }
 }
 
 pub(super) fn on_socket_timer(manager: &mut ConnectionManager, socket: SocketId) {
     match manager.sockets.role(socket) {
         Some(Role::Inspector) => inspection::answer(manager, socket, None),
-        _ => drop(manager.remove_socket(socket)),
+        Some(_) => manager.evict(socket),
+        None => {}
     }
+}
+
+pub(super) fn on_request_timer(manager: &mut ConnectionManager, id: ControlId) {
+    established::on_timer(manager, id);
+}
+
+pub(super) fn on_liveness_timer(manager: &mut ConnectionManager) {
+    established::on_liveness_timer(manager);
 }
 
 pub(super) fn on_watchdog_timer(manager: &mut ConnectionManager) {

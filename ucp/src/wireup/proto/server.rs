@@ -2,17 +2,15 @@
 //!
 //! ```text
 //! client                            listener
-//!   LaneSocket(cookie)        ->                  on a first socket, if it could use one as a lane
-//!                             <-    LaneWelcome
-//!   Connect(identity, cookie) ->                  on a second socket
-//!                             <-    Accepted(identity), or Rejection, when the program has decided
-//!   MoveToUnix                ->                  on one host: on a Unix socket, which replaces the second
-//!                             <-    LaneWelcome
+//!   Connect(identity)   ->
+//!                       <-    Accepted(identity), or Rejection, when the program has decided
+//!   MoveToUnix          ->                  on one host: on a Unix socket
+//!                       <-    LaneWelcome
 //!   (then the negotiation of lanes)
 //! ```
 //!
-//! Both sockets exist before the program is asked. So any worker can take them over, the listener
-//! can close meanwhile, and no other address is ever dialled.
+//! The one TCP socket becomes the tcp lane, and no other address is dialled. So any worker can accept
+//! the client, the listener can close meanwhile, and a load balancer may stand between the two.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -25,13 +23,13 @@ use ucs::{OsContext, Result};
 
 use crate::Address;
 use crate::wireup::channel::Channel;
-use crate::wireup::manager::{ConnectionManager, GREETING_TIME, Role, Timer};
+use crate::wireup::manager::{ConnectionManager, Role};
 use crate::wireup::message::{Message, printable};
 use crate::wireup::proto::{self, lanes};
 use crate::wireup::target::{SocketAddresses, Target};
 use crate::wireup::{ControlId, ListenerId, SocketId, WireupEvent};
 
-/// The most clients that wait at one listener, and the most that are between their two sockets.
+/// The most clients that wait at one listener.
 const MAX_WAITING: usize = 4096;
 
 #[derive(Default)]
@@ -39,8 +37,6 @@ pub(crate) struct State {
     /// For each of the program's listeners, a reference that its waiting clients share. Its count
     /// tells how many of them there are.
     backlogs: HashMap<ListenerId, Arc<()>>,
-    /// The sockets that clients have left for their lanes, by cookie.
-    lane_sockets: HashMap<u64, SocketId>,
 }
 
 /// A client that waits for the program's answer.
@@ -49,9 +45,10 @@ pub(crate) struct WaitingClient {
     pub client_id: Option<u64>,
     pub peer: Address,
     pub process: Process,
-    /// The socket for the control connection, until the client has been answered.
+    /// The client's socket, until it has been answered.
     socket: Option<Fd>,
-    lane_socket: Option<Fd>,
+    /// The client's id for the connection.
+    control: u64,
     is_watched: bool,
     _backlog: Arc<()>,
 }
@@ -95,48 +92,27 @@ pub(super) fn on_greeting(
     listener: ListenerId,
     message: Message,
 ) -> Result<()> {
-    let State { backlogs, lane_sockets } = &manager.protocols.server;
-    let backlog =
-        backlogs.get(&listener).ok_or_else(|| ucs::error!(Rejected, "the listener has closed"))?;
-    if Arc::strong_count(backlog) > MAX_WAITING || lane_sockets.len() >= MAX_WAITING {
+    let Message::Connect { from, client_id, control, is_watched } = message else {
+        return Err(message.into_error());
+    };
+    let backlog = manager.protocols.server.backlogs.get(&listener);
+    let backlog = backlog.ok_or_else(|| ucs::error!(Rejected, "the listener has closed"))?;
+    if Arc::strong_count(backlog) > MAX_WAITING {
         return Err(ucs::error!(ExceedsLimit, "{MAX_WAITING} clients are waiting already"));
     }
-    let fd = manager.sockets.fd(socket);
-    manager.set_options(fd, matches!(message, Message::Connect { is_watched: true, .. }))?;
-    match message {
-        Message::LaneSocket { cookie } if !lane_sockets.contains_key(&cookie) => {
-            manager.change_role(socket, Role::LaneSocket(cookie));
-            manager.protocols.server.lane_sockets.insert(cookie, socket);
-            manager.set_timer(Timer::Socket(socket), GREETING_TIME);
-            manager.sockets.send(socket, Message::LaneWelcome)
-        }
-        Message::Connect { from, client_id, cookie, is_watched } => {
-            let client = WaitingClient {
-                addresses: SocketAddresses::of(fd)?,
-                client_id,
-                peer: Address::from_identity_bytes(&from)?,
-                process: Process::current(),
-                is_watched,
-                _backlog: Arc::clone(backlog),
-                lane_socket: cookie.map(|cookie| take_lane_socket(manager, cookie)).transpose()?,
-                socket: manager.remove_socket(socket),
-            };
-            manager.mailbox.post(WireupEvent::Client(listener, client));
-            Ok(())
-        }
-        other => Err(other.into_error()),
-    }
-}
-
-fn take_lane_socket(manager: &mut ConnectionManager, cookie: u64) -> Result<Fd> {
-    let socket = manager.protocols.server.lane_sockets.get(&cookie).copied();
-    socket.and_then(|socket| manager.remove_socket(socket)).ok_or_else(|| {
-        ucs::error!(Rejected, "the first of the client's two sockets is not at this listener")
-    })
-}
-
-pub(super) fn forget_lane_socket(manager: &mut ConnectionManager, cookie: u64) {
-    manager.protocols.server.lane_sockets.remove(&cookie);
+    manager.set_options(manager.sockets.fd(socket), is_watched)?;
+    let client = WaitingClient {
+        addresses: SocketAddresses::of(manager.sockets.fd(socket))?,
+        client_id,
+        peer: manager.local.read_peer(&from)?,
+        process: Process::current(),
+        control,
+        is_watched,
+        _backlog: Arc::clone(backlog),
+        socket: manager.remove_socket(socket),
+    };
+    manager.mailbox.post(WireupEvent::Client(listener, client));
+    Ok(())
 }
 
 /// Accepts a client, which may have come to another worker's listener.
@@ -149,13 +125,10 @@ pub(crate) fn accept(
     let socket = client.socket.take().ok_or_else(uct::transport::hung_up)?;
     let id = manager.add_control(&client.peer, proto::Stage::Accepting, is_watched);
     manager.controls[id].origin.addresses = Some(client.addresses);
+    manager.controls[id].their_id = client.control;
     let answered =
         manager.sockets.add(socket, Role::Control(id), Interest::READ).and_then(|socket| {
-            lanes::begin(manager, id, socket, None);
-            client.lane_socket.iter().try_for_each(|it| manager.set_options(it, is_watched))?;
-            lanes::with_negotiation(manager, id, |it, _| {
-                it.set_lane_socket(client.lane_socket.take())
-            });
+            lanes::begin(manager, id, socket, false)?;
             manager.watch(id, socket, is_watched)?;
             let address = manager.local.address.identity_bytes();
             manager.send(id, Message::Accepted { address, control: id.to_bits(), is_watched })
@@ -166,7 +139,7 @@ pub(crate) fn accept(
     Ok(id)
 }
 
-/// Moves an accepted client's control connection to a Unix socket, which can carry descriptors.
+/// Moves an accepted client's handshake to a Unix socket, which can carry descriptors.
 pub(super) fn on_move_to_unix(
     manager: &mut ConnectionManager,
     socket: SocketId,

@@ -7,9 +7,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ucs::fork::Fd;
+use uct::Parcel;
 
 use super::*;
+use crate::Address;
 use crate::wireup::channel::Channel;
+use crate::wireup::message::Request;
 use crate::wireup::negotiation::{LocalWorker, Negotiation, Step};
 use crate::wireup::target::Target;
 use crate::wireup::{ControlEvent, EndpointOptions, WireupEvent};
@@ -17,7 +20,7 @@ use crate::wireup::{ControlEvent, EndpointOptions, WireupEvent};
 fn manager() -> ConnectionManager {
     let local = LocalWorker::for_test(1);
     let socket = Target::Unix(local.address.worker_id()).listen().unwrap();
-    ConnectionManager::new(Arc::new(local), vec![socket]).unwrap()
+    ConnectionManager::new(Arc::new(local), vec![socket], Vec::new()).unwrap()
 }
 
 /// Runs `managers` until `find` gives something.
@@ -52,36 +55,95 @@ fn greet(
     to: Credentials,
 ) -> (Channel, Message) {
     let mut channel = Channel::new(Target::Unix(to.worker).dial().unwrap());
-    let hello =
-        Message::Hello { to, from: peer.address.identity_bytes(), control: 1, is_watched: true };
+    let hello = Message::Hello {
+        to,
+        from: peer.address.identity_bytes(),
+        control: 1,
+        is_watched: true,
+        age: Duration::ZERO,
+    };
     let answer = ask(manager, &mut channel, hello).message;
     (channel, answer)
 }
 
-#[test]
-fn a_callee_connects_answers_requests_and_reports_the_loss() {
-    let (manager, peer) = (&mut manager(), LocalWorker::for_test(1));
+/// Makes a connection as `peer`, and returns its socket and its id.
+fn connect(
+    manager: &mut ConnectionManager,
+    peer: &LocalWorker,
+    detaches: bool,
+) -> (Channel, ControlId) {
     let address = manager.local.address.clone();
-    let (mut channel, welcome) = greet(manager, &peer, Credentials::of(&address));
+    let (mut channel, welcome) = greet(manager, peer, Credentials::of(&address));
     assert!(matches!(welcome, Message::Welcome { .. }), "{welcome:?}");
-    let Ok(Step::Send(offer)) = Negotiation::new(address, true).start(&peer) else {
+    let Ok(Step::Send(mut offer)) = Negotiation::new(address, true).start(peer) else {
         panic!("no offer")
     };
+    offer.parcels.push(Parcel::default());
     assert_eq!(ask(manager, &mut channel, offer).message, Message::Answer { refusals: vec![None] });
     assert!(!manager.mailbox.has_mail());
-    channel.send(Message::Ready).unwrap();
+    channel.send(Message::Ready { detaches }).unwrap();
     let WireupEvent::Connected { control, .. } = next_event(manager) else {
         panic!("not connected")
     };
+    (channel, control)
+}
 
-    assert_eq!(peer::connect(manager, &peer.address, EndpointOptions::default()), control);
-    assert_eq!(ask(manager, &mut channel, Message::Ping).message, Message::Pong);
-    let reply = ask(manager, &mut channel, Message::KeyRequest { region: 1, resource: 0 }).message;
-    assert_eq!(reply, Message::KeyReply { status: ucs::Status::InvalidAddress.code() });
-    drop(channel);
-    assert!(
-        matches!(next_event(manager), WireupEvent::Control(id, ControlEvent::Lost(_)) if id == control)
+fn request(
+    manager: &ConnectionManager,
+    peer: &LocalWorker,
+    id: ControlId,
+    request: Request,
+) -> Message {
+    let (to, from) = (Credentials::of(&manager.local.address), peer.address.worker_id());
+    Message::Request { to, from, control: id.to_bits(), request }
+}
+
+fn expect_loss(manager: &mut ConnectionManager, control: ControlId) {
+    let event = next_event(manager);
+    assert!(matches!(event, WireupEvent::Control(id, ControlEvent::Lost(_)) if id == control));
+}
+
+#[test]
+fn a_kept_socket_carries_requests_and_its_loss_ends_the_connection() {
+    let (manager, peer) = (&mut manager(), LocalWorker::for_test(1));
+    let (mut channel, control) = connect(manager, &peer, false);
+    assert_eq!(
+        peer::take_unclaimed(manager, &peer.address, EndpointOptions::default()),
+        Some(control)
     );
+    let key = Request::Key { region: 1, resource: 0 };
+    for (asked, status) in [(Request::Ping, 0), (key, ucs::Status::InvalidAddress.code())] {
+        let message = request(manager, &peer, control, asked);
+        assert_eq!(ask(manager, &mut channel, message).message, Message::Reply { status });
+    }
+    drop(channel);
+    expect_loss(manager, control);
+}
+
+#[test]
+fn a_detached_connection_answers_dials_until_a_hangup() {
+    let (manager, peer) = (&mut manager(), LocalWorker::for_test(1));
+    let (_, control) = connect(manager, &peer, true);
+    assert!(manager.controls[control].socket.is_none());
+    let dial = |manager: &mut ConnectionManager, from: &LocalWorker, asked| {
+        let socket = Target::Unix(manager.local.address.worker_id()).dial().unwrap();
+        let message = request(manager, from, control, asked);
+        ask(manager, &mut Channel::new(socket), message).message
+    };
+    assert_eq!(dial(manager, &LocalWorker::for_test(1), Request::Hangup), Message::Gone);
+    assert_eq!(dial(manager, &peer, Request::Ping), Message::Reply { status: 0 });
+    assert!(!manager.mailbox.has_mail());
+    dial(manager, &peer, Request::Hangup);
+    expect_loss(manager, control);
+    assert_eq!(dial(manager, &peer, Request::Ping), Message::Gone);
+}
+
+#[test]
+fn a_ping_that_finds_nobody_listening_ends_the_connection() {
+    let (manager, peer) = (&mut manager(), LocalWorker::for_test(1));
+    let (_, control) = connect(manager, &peer, true);
+    established::ping(manager, control);
+    expect_loss(manager, control);
 }
 
 #[test]
@@ -99,8 +161,10 @@ fn a_hello_with_the_wrong_token_is_refused() {
 #[test]
 fn dials_that_cross_make_one_connection() {
     let (mut a, mut b) = (manager(), manager());
-    let dial = |from: &mut _, to: &ConnectionManager| {
-        peer::connect(from, &to.local.address, EndpointOptions::default())
+    let dial = |from: &mut ConnectionManager, to: &ConnectionManager| {
+        let id = peer::connect(from, &to.local.address, EndpointOptions::default(), Instant::now());
+        from.start_queued_dials();
+        id
     };
     let ids = [dial(&mut a, &b), dial(&mut b, &a)];
     run_until(&mut [&mut a, &mut b], |managers| {
@@ -115,24 +179,14 @@ fn dials_that_cross_make_one_connection() {
 }
 
 #[test]
-fn a_listener_pairs_a_clients_sockets_and_waits_for_the_program() {
+fn a_listener_waits_for_the_program() {
     let (manager, peer) = (&mut manager(), LocalWorker::for_test(1));
     let (_, address) = server::open(manager, ([127, 0, 0, 1], 0).into()).unwrap();
     let dial = || Channel::new(Fd::from(OwnedFd::from(TcpStream::connect(address).unwrap())));
-    let connect = |cookie| Message::Connect {
-        from: peer.address.identity_bytes(),
-        client_id: Some(9),
-        cookie,
-        is_watched: true,
-    };
-    let (mut lane, mut control) = (dial(), dial());
-    assert_eq!(
-        ask(manager, &mut lane, Message::LaneSocket { cookie: 5 }).message,
-        Message::LaneWelcome
-    );
-    assert!(matches!(ask(manager, &mut dial(), connect(Some(6))).message, Message::Refusal { .. }));
-
-    control.send(connect(Some(5))).unwrap();
+    let (from, mut control) = (peer.address.identity_bytes(), dial());
+    control
+        .send(Message::Connect { from, client_id: Some(9), control: 1, is_watched: true })
+        .unwrap();
     let WireupEvent::Client(_, client) = next_event(manager) else { panic!("no client") };
     assert_eq!(client.client_id, Some(9));
     assert!(control.receive().unwrap().is_none());

@@ -1,24 +1,16 @@
 //! Stands in for the kernel's `eventfd` under loom, which must see a thread sleep and wake.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Weak};
 
 use loom::sync::{Condvar, Mutex};
-use rustix::fs::{MemfdFlags, fstat, memfd_create};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::fork::Fd;
 use crate::{OsContext, Result};
 
-thread_local! {
-    /// The flags by descriptor inode. Loom runs all of a test's threads on one real thread.
-    static FLAGS: RefCell<BTreeMap<u64, Weak<Flag>>> = RefCell::default();
-}
-
-/// A flag that can be waited for. Its descriptor only names it, and cannot be polled.
+/// A flag that can be waited for. Its descriptor cannot be polled.
 #[derive(Debug)]
-pub struct Signal(Fd, Arc<Flag>);
+pub struct Signal(Fd, Flag);
 
 #[derive(Debug, Default)]
 struct Flag {
@@ -30,7 +22,7 @@ impl Signal {
     /// A signal that is not raised.
     pub fn new() -> Result<Self> {
         let name = memfd_create("signal", MemfdFlags::CLOEXEC).or_cannot("name a signal")?;
-        Ok(Fd::from(name).into())
+        Ok(Self(name.into(), Flag::default()))
     }
 
     /// Raises the signal.
@@ -50,18 +42,6 @@ impl Signal {
         while !*is_raised {
             is_raised = self.1.sleepers.wait(is_raised).unwrap();
         }
-    }
-}
-
-impl From<Fd> for Signal {
-    fn from(fd: Fd) -> Self {
-        let inode = fstat(&fd).unwrap().st_ino;
-        FLAGS.with_borrow_mut(|flags| {
-            flags.retain(|_, flag| flag.strong_count() > 0);
-            let flag = flags.get(&inode).and_then(Weak::upgrade).unwrap_or_default();
-            flags.insert(inode, Arc::downgrade(&flag));
-            Self(fd, flag)
-        })
     }
 }
 

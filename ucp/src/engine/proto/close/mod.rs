@@ -4,7 +4,8 @@
 //! that closes waits for its operations, flushes, sends `BYE`, and flushes again. The program may
 //! exit after the close, and without the `BYE` its peer could not tell that from a crash.
 //!
-//! A side that has no endpoint closes by itself when the peer has, once its stream has been read.
+//! A side that has no endpoint closes by itself when the peer has, unless the program may still answer
+//! on the stream. Unread bytes outlive the connection.
 #![forbid(unsafe_code)]
 
 #[cfg(test)]
@@ -102,6 +103,12 @@ pub(crate) fn close(
     engine.posted(op, options)
 }
 
+pub(super) fn close_unowned(engine: &mut Engine, id: ConnectionId) {
+    engine.connections[id].was_owned = true;
+    engine.retire(id);
+    begin(engine, id, Operation::internal(Work::Close(Close::default())));
+}
+
 /// Closes a handle that does not own the connection, or no longer does. That only flushes.
 pub(crate) fn close_handle(
     engine: &mut Engine,
@@ -130,6 +137,7 @@ fn begin(engine: &mut Engine, id: ConnectionId, close: Operation) -> OperationId
     (connection.is_closing, connection.protocols.close.phase) =
         (true, Phase::AwaitingOperations(op));
     stream::stop_sending(connection);
+    engine.expect_end(id);
     op
 }
 
@@ -216,12 +224,13 @@ pub(super) fn on_timer(engine: &mut Engine, id: ConnectionId) {
 pub(super) fn on_bye(engine: &mut Engine, id: ConnectionId) {
     let connection = &mut engine.connections[id];
     connection.peer_has_closed = true;
-    // The end of the control connection takes another way, and may have overtaken the `BYE`.
+    // The news of the peer's exit takes another way, and may have overtaken the `BYE`.
     if let State::Draining(error) = &connection.state {
         connection.state = State::Draining(final_error(connection, error.clone()));
     }
     engine.retire(id);
     stream::end_receives_if_over(engine, id);
+    engine.expect_end(id);
     watch::notify(engine, Subject::PeerClose(id), &Ok(()));
     if let Connection { ends_with_peer: true, is_closing: false, peer, .. } =
         &engine.connections[id]

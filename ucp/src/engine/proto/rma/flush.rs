@@ -88,8 +88,12 @@ pub(crate) fn flush_worker(engine: &mut Engine, options: Options) -> Result<Post
     atomic::fence(Ordering::SeqCst);
     engine.poll_wireup();
     let join = engine.operations.insert(Operation::new(Work::Join, Data::NONE));
-    for id in mem::take(&mut engine.connections.unflushed) {
-        let connection = &mut engine.connections[id];
+    for _ in 0..engine.connections.unflushed.len() {
+        let id = engine.connections.unflushed.pop();
+        let Some((id, connection)) = id.and_then(|id| Some((id, engine.connections.get_mut(id)?)))
+        else {
+            continue;
+        };
         connection.is_unflushed = false;
         let (has_work, has_sent) = (has_work(connection), connection.has_sent);
         match connection.status() {
@@ -112,18 +116,42 @@ pub(crate) fn flush_worker(engine: &mut Engine, options: Options) -> Result<Post
 
 pub(crate) fn fence(engine: &mut Engine, id: ConnectionId) -> Result<()> {
     atomic::fence(Ordering::SeqCst);
+    order(engine, id)
+}
+
+fn order(engine: &mut Engine, id: ConnectionId) -> Result<()> {
     engine.status(id)?;
-    if has_work(&engine.connections[id]) {
+    let connection = &mut engine.connections[id];
+    if has_work(connection) && !(connection.is_caught_up() && fence_without_barrier(connection)) {
         engine.enqueue(id, Operation::internal(Work::Flush(Flush::FENCE)));
     }
     Ok(())
 }
 
+/// Takes a fence whose turn it is, unless that needs a barrier, and says whether it did.
+fn fence_without_barrier(connection: &mut Connection) -> bool {
+    let state = &connection.protocols.rma;
+    let has_native = connection.lanes.iter().any(|lane| lane.needs_flush);
+    if has_native || state.flushes > 0 || !state.awaiting_reply.is_empty() {
+        return false;
+    }
+    if state.has_unconfirmed && !mem::replace(&mut connection.is_fenced, true) {
+        connection.update_limits();
+    }
+    true
+}
+
+/// Fences the connections that have been used since the last time.
 pub(crate) fn fence_worker(engine: &mut Engine) {
     atomic::fence(Ordering::SeqCst);
-    for index in 0..engine.connections.unflushed.len() {
+    for _ in 0..engine.connections.unfenced.len() {
+        let Some(id) = engine.connections.unfenced.pop() else { break };
+        // The flag keeps the fence's own operation from listing the connection again.
+        let Some(connection) = engine.connections.get_mut(id) else { continue };
+        connection.is_unflushed = true;
         // A connection that has failed has nothing left to order.
-        let _ = fence(engine, engine.connections.unflushed[index]);
+        let _ = order(engine, id);
+        engine.connections[id].is_unflushed = false;
     }
 }
 
@@ -147,13 +175,11 @@ pub(crate) fn advance_flush(engine: &mut Engine, id: ConnectionId, op: Operation
     let state = &connection.protocols.rma;
     match *flush {
         Flush::FENCE => {
-            let has_native = connection.lanes.iter().any(|lane| lane.needs_flush);
-            if has_native || state.flushes > 0 || !state.awaiting_reply.is_empty() {
-                *flush = Flush::BARRIER;
-                return Ok(Step::Partial);
+            if fence_without_barrier(connection) {
+                return Ok(Step::Last);
             }
-            connection.is_fenced |= state.has_unconfirmed;
-            return Ok(Step::Last);
+            *flush = Flush::BARRIER;
+            return Ok(Step::Partial);
         }
         Flush::REQUEST if !connection.parked.is_empty() => return Ok(engine.park(id)),
         Flush::REQUEST if rndv::has_data_to_send(connection) => return Ok(Step::Blocked),

@@ -34,16 +34,17 @@ pub(crate) enum Wait<'a> {
 
 /// Makes a key that is not resolved yet.
 pub(crate) fn unpack_key(
-    engine: &Engine,
+    engine: &mut Engine,
     id: ConnectionId,
     packed: PackedKey,
 ) -> Result<RemoteKey> {
-    let connection = &engine.connections[id];
-    if connection.peer.identity().is_complete() {
+    if let Some(connection) =
+        engine.connections.get(id).filter(|it| it.peer.identity().is_complete())
+    {
         check_owner(connection, &packed)?;
     }
     Ok(RemoteKey(Arc::new(UnpackedKey {
-        connection: connection.serial,
+        connection: engine.unused_serial(id).unwrap_or_else(|| engine.connections[id].serial),
         region: packed.region,
         extent: Extent::from_words(packed.extent),
         may_run_on: packed.may_run_on,

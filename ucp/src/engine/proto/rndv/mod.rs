@@ -36,7 +36,9 @@ pub(super) use self::am::{advance_send, on_data, on_filled, on_rtr};
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::mapped::is_mapped;
 pub(crate) use self::mapped::{abort_shared_copies, await_draining};
-pub(super) use self::mapped::{memory_kind, on_copy_done, on_copy_request, on_draining_timer};
+pub(super) use self::mapped::{
+    map_arrivals, memory_kind, on_copy_done, on_copy_request, on_draining_timer,
+};
 use self::rails::Stripes;
 pub(super) use self::recall::{on_recall, recall};
 pub(super) use self::receive::{

@@ -75,10 +75,7 @@ pub(crate) fn on_frame(
 /// Gives `bytes` to the receives that wait, and keeps the rest. `coming` more are known to follow.
 pub(crate) fn store(engine: &mut Engine, carrier: ConnectionId, mut bytes: &[u8], coming: usize) {
     let Some(id) = reader(engine, carrier) else {
-        if !mem::replace(&mut state(engine, carrier).has_refused, true) {
-            engine.send_control(carrier, ControlFrame::new(frame::STOP_SENDING, 0, [0; 2]));
-        }
-        return;
+        return refuse(engine, carrier);
     };
     state(engine, id).is_used = true;
     while !bytes.is_empty()
@@ -94,6 +91,13 @@ pub(crate) fn store(engine: &mut Engine, carrier: ConnectionId, mut bytes: &[u8]
         && let Err(error) = keep(engine, carrier, id, bytes, coming)
     {
         engine.set_failed(carrier, error.into());
+    }
+}
+
+/// Tells the peer that nobody reads its stream, unless it has been told.
+pub(super) fn refuse(engine: &mut Engine, carrier: ConnectionId) {
+    if !mem::replace(&mut state(engine, carrier).has_refused, true) {
+        engine.send_control(carrier, ControlFrame::new(frame::STOP_SENDING, 0, [0; 2]));
     }
 }
 
@@ -118,9 +122,10 @@ pub(crate) fn read(
     (room.length > 0).then(|| {
         // SAFETY: The room is the unused part of a chunk.
         let count = unsafe { engine.read_body(carrier, lane, room) }?;
-        let state = state(engine, id);
-        state.has_news |= count > 0;
-        let chunk = state.chunks.back_mut().expect("the chunk has just been read into");
+        if count > 0 {
+            engine.protocols.stream.arrivals.insert(id);
+        }
+        let chunk = state(engine, id).chunks.back_mut().expect("the chunk has just been read into");
         // SAFETY: The transport has written that many bytes.
         unsafe { chunk.set_len(chunk.len() + count) };
         Ok(count)
@@ -155,8 +160,8 @@ fn keep(
     bytes: &[u8],
     coming: usize,
 ) -> ucs::Result<()> {
+    engine.protocols.stream.arrivals.insert(id);
     let state = &mut engine.connections[id].protocols.stream;
-    state.has_news = true;
     let last_size = match state.chunks.back_mut() {
         Some(last) if bytes.len() <= last.capacity() - last.len() => {
             last.extend_from_slice(bytes);
@@ -169,9 +174,7 @@ fn keep(
     chunk.extend_from_slice(bytes);
     let load = chunk.capacity();
     state.chunks.push_back(chunk);
-    if !mem::replace(&mut state.is_listed, true) {
-        engine.protocols.stream.readable.push(id);
-    }
+    engine.protocols.stream.readable.insert(id);
     flow::charge_stream(engine, carrier, id, load);
     watch::notify(engine, Subject::Unexpected, &Ok(()));
     Ok(())

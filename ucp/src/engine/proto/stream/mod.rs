@@ -13,12 +13,12 @@ mod send;
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 pub(crate) use self::incoming::on_whole_frame;
 pub(super) use self::incoming::{end_partial_receive, on_frame, read, store};
 pub(crate) use self::receive::{
-    StreamReceive, ready, receive, take_chunk, take_news, try_post, try_receive,
+    StreamReceive, list_if_unread, next_arrival, ready, receive, take_chunk, try_post, try_receive,
 };
 pub(super) use self::receive::{
     cancel_receive, discard_if_abandoned, end_receives_if_over, find_unread,
@@ -26,7 +26,7 @@ pub(super) use self::receive::{
 pub(super) use self::send::{advance, stop_sending};
 pub(crate) use self::send::{header, try_send_short};
 use crate::Result;
-use crate::engine::connection::{Connection, State};
+use crate::engine::connection::{Connection, IdList, State};
 use crate::engine::{ConnectionId, Engine, OperationId};
 
 /// The most bytes in one frame, which bounds what still arrives after a throttle.
@@ -35,7 +35,12 @@ const MAX_FRAME: usize = 1 << 20;
 #[derive(Default)]
 pub(crate) struct WorkerState {
     /// The connections whose streams may have unread bytes.
-    readable: Vec<ConnectionId>,
+    readable: IdList,
+    /// The connections that have had an arrival since the program last asked, oldest first.
+    arrivals: IdList,
+    /// The streams that have ended unread, with no endpoint of the program's, by their peer's worker
+    /// and their serial number.
+    orphans: BTreeSet<(u64, u64, ConnectionId)>,
 }
 
 #[derive(Default)]
@@ -47,12 +52,10 @@ pub(crate) struct ConnectionState {
     /// The number of bytes of the first chunk that have been read.
     start: usize,
     receives: VecDeque<OperationId>,
-    /// Whether bytes have been kept since the program last asked.
-    has_news: bool,
+
     /// Whether the peer has been told that nobody reads.
     has_refused: bool,
-    /// Whether the connection is in [`WorkerState::readable`].
-    is_listed: bool,
+
     /// Whether any byte has ever come.
     is_used: bool,
 }
@@ -79,9 +82,14 @@ fn is_abandoned(connection: &Connection) -> bool {
     connection.was_owned && connection.handles == 0
 }
 
-/// Whether the program has yet to read the stream, or may still answer it.
+/// Whether the program may still answer on the stream, and the peer may read that.
 pub(super) fn is_in_use(connection: &Connection) -> bool {
-    has_data(connection) || connection.protocols.stream.is_used && connection.handles > 0
+    let state = &connection.protocols.stream;
+    !state.is_send_closed && (has_data(connection) || state.is_used && connection.handles > 0)
+}
+
+fn orphan_key(engine: &Engine, id: ConnectionId) -> (u64, u64, ConnectionId) {
+    (engine.connections[id].peer.worker_id(), engine.connections[id].serial, id)
 }
 
 pub(crate) fn unread_bytes(connection: &Connection) -> usize {
@@ -93,7 +101,8 @@ pub(crate) fn unread_bytes(connection: &Connection) -> usize {
 pub(super) fn try_free(engine: &mut Engine, id: ConnectionId) -> bool {
     let is_read = !has_data(&engine.connections[id]);
     if is_read {
-        engine.protocols.stream.readable.retain(|&other| other != id);
+        let key = orphan_key(engine, id);
+        engine.protocols.stream.orphans.remove(&key);
     }
     is_read
 }

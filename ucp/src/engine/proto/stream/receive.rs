@@ -129,28 +129,36 @@ pub(crate) fn take_chunk(engine: &mut Engine, id: ConnectionId) -> Result<Option
 /// The connections whose streams have unread bytes.
 pub(crate) fn ready(engine: &mut Engine) -> Result<Vec<ConnectionId>> {
     engine.require(Features::STREAM)?;
-    engine.protocols.stream.readable.retain(|&id| {
-        let state = &mut engine.connections[id].protocols.stream;
-        state.is_listed = !state.chunks.is_empty();
-        state.is_listed
-    });
-    Ok(engine.protocols.stream.readable.clone())
+    let (readable, mut ready) = (&mut engine.protocols.stream.readable, Vec::new());
+    while let Some(id) = readable.pop() {
+        ready.extend(engine.connections.get(id).is_some_and(has_data).then_some(id));
+    }
+    ready.iter().for_each(|&id| readable.insert(id));
+    Ok(ready)
 }
 
-/// Whether bytes have been kept since the last call.
-pub(crate) fn take_news(engine: &mut Engine, id: ConnectionId) -> bool {
-    mem::take(&mut state(engine, id).has_news)
+/// The serial number of the next connection that has unread bytes, of which some are new since it was last returned.
+pub(crate) fn next_arrival(engine: &mut Engine) -> Result<Option<u64>> {
+    engine.require(Features::STREAM)?;
+    let mut arrivals = std::iter::from_fn(|| engine.protocols.stream.arrivals.pop());
+    Ok(arrivals
+        .find_map(|id| engine.connections.get(id).filter(|it| has_data(it)))
+        .map(|it| it.serial))
+}
+
+/// Has [`next_arrival`] return the connection of a new endpoint, if that has unread bytes.
+pub(crate) fn list_if_unread(engine: &mut Engine, id: ConnectionId) {
+    if engine.connections.get(id).is_some_and(has_data) {
+        engine.protocols.stream.arrivals.insert(id);
+    }
 }
 
 /// A connection that `peer` made, wrote to and closed before the program made its endpoint.
-pub(crate) fn find_unread(engine: &Engine, peer: &Address) -> Option<ConnectionId> {
-    engine.protocols.stream.readable.iter().copied().find(|&id| {
-        let connection = &engine.connections[id];
-        connection.peer.worker_id() == peer.worker_id()
-            && !connection.was_owned
-            && has_data(connection)
-            && end_of_stream(connection).is_some()
-    })
+pub(crate) fn find_unread(engine: &mut Engine, peer: &Address) -> Option<ConnectionId> {
+    let of_peer = (peer.worker_id(), 0, 0)..=(peer.worker_id(), u64::MAX, 0);
+    let mut orphans =
+        engine.protocols.stream.orphans.extract_if(of_peer, |_| true).map(|(.., id)| id);
+    orphans.find(|&id| !engine.connections[id].was_owned && has_data(&engine.connections[id]))
 }
 
 /// Cancels a receive. If that has bytes already, it succeeds with those, so that none is lost.
@@ -166,11 +174,21 @@ pub(crate) fn discard_if_abandoned(engine: &mut Engine, id: ConnectionId) {
     if is_abandoned(&engine.connections[id]) {
         end_all(engine, id, &Err(Error::Cancelled));
         while pop_chunk(engine, id).is_some() {}
+        // A peer that has no endpoint keeps the connection for as long as we might read an answer.
+        if engine.features.contains(Features::STREAM) && engine.connections[id].status().is_ok() {
+            super::incoming::refuse(engine, id);
+            engine.dispatch(id);
+        }
     }
 }
 
 /// Ends the receives that wait, if nothing more can come.
 pub(crate) fn end_receives_if_over(engine: &mut Engine, id: ConnectionId) {
+    let connection = &engine.connections[id];
+    if !connection.was_owned && has_data(connection) && end_of_stream(connection).is_some() {
+        let key = super::orphan_key(engine, id);
+        engine.protocols.stream.orphans.insert(key);
+    }
     match end_of_stream(&engine.connections[id]) {
         Some(Err(Error::Closed)) => end_all(engine, id, &Err(Error::Cancelled)),
         Some(result) => end_all(engine, id, &result),

@@ -4,6 +4,8 @@
 //! it has come, messages take another variant.
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 
@@ -13,20 +15,26 @@ use uct::{Mapping, Parcel, RemoteKey};
 use crate::engine::{ConnectionId, Engine};
 
 /// The most regions that one worker maps. The kernel allows a process about 65,000 mappings.
-const CAPACITY: usize = 4096;
+const CAPACITY: usize = 16_384;
 
-/// The most requests for descriptors that one connection has under way. Its control connection
-/// fails if too many frames wait in it.
+/// The most requests for descriptors that one connection has under way. Each answer holds a
+/// descriptor until the worker progresses.
 const MAX_REQUESTED: usize = 16;
 
 /// A connection, and the id of one of its peer's regions.
 type RegionName = (ConnectionId, u64);
 
+fn regions_of(id: ConnectionId) -> RangeInclusive<RegionName> {
+    (id, 0)..=(id, u64::MAX)
+}
+
 #[derive(Default)]
 pub(super) struct MappedRegionCache {
     /// The value is `None` for a region that has been requested, or cannot be mapped.
-    known: foldhash::HashMap<RegionName, Option<MappedRegion>>,
-    requested: Vec<(RegionName, Receiver<ucs::Result<Parcel>>)>,
+    known: BTreeMap<RegionName, Option<MappedRegion>>,
+    requested: BTreeMap<RegionName, Receiver<ucs::Result<Parcel>>>,
+    /// The number of misses since released regions were last unmapped.
+    misses: usize,
 }
 
 #[derive(Clone)]
@@ -40,17 +48,22 @@ impl MappedRegion {
 
 impl MappedRegionCache {
     pub(super) fn clear(&mut self, id: ConnectionId) {
-        self.known.retain(|name, _| name.0 != id);
-        self.requested.retain(|(name, _)| name.0 != id);
+        self.known.extract_if(regions_of(id), |_, _| true).for_each(drop);
+        self.requested.extract_if(regions_of(id), |_, _| true).for_each(drop);
     }
 
-    /// Unmaps the regions that their owners have released, and says whether there is room for one more.
+    /// Says whether there is room for one more. The regions that their owners have released are unmapped
+    /// here, so rarely that each miss pays for a few.
     fn make_room(&mut self) -> bool {
-        let is_full = self.known.len() >= CAPACITY;
-        self.known.retain(|name, region| match region {
-            Some(region) => region.mapping().is_live(),
-            None => !is_full || self.requested.iter().any(|(other, _)| other == name),
-        });
+        self.misses += 1;
+        if 4 * self.misses >= self.known.len() {
+            let is_full = self.known.len() >= CAPACITY;
+            self.known.retain(|name, region| match region {
+                Some(region) => region.mapping().is_live(),
+                None => !is_full || self.requested.contains_key(name),
+            });
+            self.misses = 0;
+        }
         self.known.len() < CAPACITY
     }
 }
@@ -58,30 +71,30 @@ impl MappedRegionCache {
 /// The peer's `region`, if it is mapped already. Otherwise its descriptor is requested.
 pub(super) fn find(engine: &mut Engine, id: ConnectionId, region: u64) -> Option<MappedRegion> {
     if !super::state(engine).cache.requested.is_empty() {
-        map_arrivals(engine);
+        map_arrivals(engine, id);
     }
     let (cache, connection) = (&mut engine.protocols.rndv.mapped.cache, &engine.connections[id]);
     if let Some(known) = cache.known.get(&(id, region)) {
         return known.clone();
     }
     let lane = connection.lanes.get(connection.message_lane)?;
-    let requested = cache.requested.iter().filter(|(name, _)| name.0 == id).count();
+    let requested = cache.requested.range(regions_of(id)).count();
     if requested < MAX_REQUESTED && cache.make_room() {
         let answer = engine.wireup.as_ref()?.request_key(connection.control, region, lane.remote);
         cache.known.insert((id, region), None);
-        cache.requested.push(((id, region), answer));
+        cache.requested.insert((id, region), answer);
     }
     None
 }
 
 /// Maps the regions whose descriptors have arrived.
 #[cold]
-fn map_arrivals(engine: &mut Engine) {
-    let MappedRegionCache { known, requested } = &mut engine.protocols.rndv.mapped.cache;
-    requested.retain(|(name, answer)| {
+pub(crate) fn map_arrivals(engine: &mut Engine, id: ConnectionId) {
+    let MappedRegionCache { known, requested, .. } = &mut engine.protocols.rndv.mapped.cache;
+    let is_answered = |name: &RegionName, answer: &mut Receiver<ucs::Result<Parcel>>| {
         let parcel = match answer.try_recv() {
             Ok(parcel) => parcel,
-            Err(error) => return error == TryRecvError::Empty,
+            Err(error) => return error != TryRecvError::Empty,
         };
         let domain =
             &engine.context.0.inventory.domains[engine.connections[name.0].message_interface()];
@@ -92,6 +105,7 @@ fn map_arrivals(engine: &mut Engine) {
             Ok(_) => {}
             Err(error) => log_debug!("a peer's messages will not be mapped: {error}"),
         }
-        false
-    });
+        true
+    };
+    requested.extract_if(regions_of(id), is_answered).for_each(drop);
 }

@@ -2,37 +2,35 @@
 //! into their buffer and cannot be interrupted.
 //!
 //! A chunk takes microseconds, unless the sender's process is stopped. The receive then keeps its
-//! buffer until the chunk has landed or the sender has closed the control connection. A sender
-//! closes that only between chunks, or by dying.
+//! buffer until the chunk has landed or the sender's process has exited.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use ucs::fork::Fd;
 use ucs::log_warn;
 
 use super::{MappedCopy, state};
 use crate::engine::connection::Disconnect;
 use crate::engine::{Engine, OperationId};
-use crate::wireup::{WorkerTimer, has_hung_up};
+use crate::wireup::{PeerProcess, WorkerTimer};
 
 /// How long a forced close blocks for the sender, and how often the receive is checked after that.
 const CHECK_PERIOD: Duration = Duration::from_millis(20);
 /// A call that cannot return without the buffer says after this long what it waits for.
 const WARNING_TIME: Duration = Duration::from_secs(1);
 
-/// A receive whose connection has ended, with the socket of its control connection.
+/// A receive whose connection has ended, with the process that may still write to it.
 pub(super) struct Draining {
     op: OperationId,
-    socket: Arc<Fd>,
+    sender: Arc<PeerProcess>,
 }
 
 impl Draining {
     fn is_written(&self, engine: &Engine) -> bool {
         let copy = MappedCopy::of(&engine.operations[self.op]);
-        copy.is_some_and(|copy| copy.control().is_sender_copying()) && !has_hung_up(&self.socket)
+        copy.is_some_and(|copy| copy.control().is_sender_copying()) && !self.sender.has_exited()
     }
 
     /// Blocks for up to `time`, and says whether the sender has stopped writing.
@@ -55,13 +53,13 @@ pub(crate) fn drain_if_written(
     op: OperationId,
     disconnect: &Disconnect,
 ) -> bool {
-    let Some((copy, socket)) =
-        MappedCopy::of(&engine.operations[op]).zip(disconnect.socket.clone())
+    let Some((copy, sender)) =
+        MappedCopy::of(&engine.operations[op]).zip(disconnect.process.clone())
     else {
         return false;
     };
     copy.control().close();
-    let draining = Draining { op, socket };
+    let draining = Draining { op, sender };
     if draining.wait(engine, CHECK_PERIOD) {
         return false;
     }

@@ -23,6 +23,7 @@ use std::sync::atomic::AtomicU64;
 use ucs::log_debug;
 use uct::{Access, Buffer, Mapping};
 
+pub(crate) use self::cache::map_arrivals;
 use self::cache::{MappedRegion, MappedRegionCache};
 use self::control::{CopyControl, MIN_SHARED};
 use self::draining::Draining;
