@@ -87,5 +87,6 @@ int main(int arguments, char **words)
     else
         CHECK(!"the kind is known");
     CALLGRIND_TOGGLE_COLLECT;
-    printf("%zu are done over %s\n", count, transport);
+    CHECK(!strcmp(transport, "shm"));
+    printf("%zu are done\n", count);
 }

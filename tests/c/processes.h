@@ -16,7 +16,6 @@ struct child {
     int socket;
 };
 
-/* Call it before UCP is used, since a context does not survive a fork. */
 static inline struct child spawn(void (*role)(int socket, int argument), int argument)
 {
     int sockets[2];

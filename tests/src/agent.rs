@@ -33,7 +33,7 @@ impl Agent {
     }
 
     /// Starts an agent whose only settings are `settings`, as `NAME=VALUE` words. `USER=` sets its
-    /// user id.
+    /// user id, and `HIDE=` covers a folder with an empty, read-only one.
     pub fn start(role: &Role, wrapper: &str, settings: &str) -> Self {
         let mut child = role.start(wrapper);
         child.line.send(settings.as_bytes());
@@ -95,6 +95,7 @@ fn serve(parent: &mut Parent) {
         match setting.split_once('=').unwrap() {
             // SAFETY: `setuid` has no preconditions.
             ("USER", user) => assert_eq!(unsafe { libc::setuid(user.parse().unwrap()) }, 0),
+            ("HIDE", folder) => hide(folder),
             (name, value) => _ = config.set(name, value),
         }
     }
@@ -108,6 +109,26 @@ fn serve(parent: &mut Parent) {
         let answer = state.obey(&command, parent).unwrap_or_else(|error| error.to_string());
         parent.send(answer.as_bytes());
     }
+}
+
+/// The mount is this thread's own, and that of the threads which it starts.
+fn hide(folder: &str) {
+    let (folder, none) = (std::ffi::CString::new(folder).unwrap(), std::ptr::null());
+    // SAFETY: The strings outlive the calls, and `CLONE_NEWNS` does not affect the descriptors.
+    let codes = unsafe {
+        [
+            libc::unshare(libc::CLONE_NEWNS),
+            libc::mount(none, c"/".as_ptr(), none, libc::MS_REC | libc::MS_PRIVATE, none.cast()),
+            libc::mount(
+                c"none".as_ptr(),
+                folder.as_ptr(),
+                c"tmpfs".as_ptr(),
+                libc::MS_RDONLY,
+                none.cast(),
+            ),
+        ]
+    };
+    assert_eq!(codes, [0; 3]);
 }
 
 impl State {
@@ -163,7 +184,7 @@ impl State {
             "drain" => loop {
                 receive()?;
             },
-            "write" => drop(wait(endpoint.stream_send(pattern(2, size)))?),
+            "write" => drop(endpoint.stream_send(pattern(2, size)).wait()?),
             "read" => assert_pattern(&wait(endpoint.stream_receive_all(vec![0; size]))?.buffer, 2),
             "post" => {
                 (0..size as u64).for_each(|seed| drop(endpoint.tag_send(pattern(seed, 2000), 2)))

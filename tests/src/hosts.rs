@@ -5,27 +5,43 @@ use std::os::fd::AsRawFd;
 use std::process::Command;
 
 use rustix::thread::{UnshareFlags, unshare_unsafe};
+use tempfile::NamedTempFile;
 
 /// A network namespace. It exists until this value is dropped and its processes have exited.
-pub struct Host(File);
+pub struct Host {
+    network: File,
+    /// The script that gives a process the boot id of another machine, if this is on one.
+    machine: Option<NamedTempFile>,
+}
 
 impl Host {
-    /// Makes a host that has only loopback.
+    /// Makes a host that has only loopback. Its processes see that they are on this machine.
     pub fn new() -> Self {
         let make = || {
             // SAFETY: `NEWNET` does not affect the table of file descriptors.
             unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("this test needs root");
             File::open("/proc/thread-self/ns/net").unwrap()
         };
-        let host = Self(std::thread::spawn(make).join().unwrap());
+        let host = Self { network: std::thread::spawn(make).join().unwrap(), machine: None };
         host.run("ip link set lo up");
         host
     }
 
-    /// Makes two hosts, with a link `linkN` in the subnet `10.77.N.0/24` for each `N` below
+    /// Makes the host's processes believe that they are on the machine with this `number`.
+    pub fn on_machine(self, number: usize) -> Self {
+        let script = NamedTempFile::new().unwrap();
+        let text = format!(
+            "id=$(mktemp)\necho {number:032x} >$id\nchmod a+r $id\n\
+         mount --bind $id /proc/sys/kernel/random/boot_id\nrm $id\nexec \"$@\"\n"
+        );
+        std::fs::write(&script, text).unwrap();
+        Self { machine: Some(script), ..self }
+    }
+
+    /// Makes two machines, with a link `linkN` in the subnet `10.77.N.0/24` for each `N` below
     /// `links`.
     pub fn pair(links: usize) -> [Self; 2] {
-        let hosts = [Self::new(), Self::new()];
+        let hosts = [1, 2].map(|number| Self::new().on_machine(number));
         for link in 0..links {
             hosts[0].link(&format!("link{link}"), &hosts[1], &format!("link{link}"));
             for (number, host) in (1..).zip(&hosts) {
@@ -67,7 +83,7 @@ impl Host {
 
     /// Runs a command on this host, checks that it succeeds, and returns its output.
     pub fn run(&self, command: &str) -> String {
-        let line = format!("{} {command}", self.wrapper());
+        let line = format!("{} {command}", self.container());
         let mut words = line.split_whitespace();
         let output = Command::new(words.next().unwrap()).args(words).output().unwrap();
         assert!(output.status.success(), "{command}: {}", String::from_utf8_lossy(&output.stderr));
@@ -76,11 +92,18 @@ impl Host {
 
     /// The wrapper with which [`Role::start`](crate::Role::start) runs a child on this host.
     pub fn wrapper(&self) -> String {
+        let machine =
+            self.machine.iter().map(|it| format!(" unshare --mount sh -e {}", it.path().display()));
+        self.container() + &machine.collect::<String>()
+    }
+
+    /// A wrapper that changes only the network namespace.
+    pub fn container(&self) -> String {
         format!("nsenter --net={}", self.path())
     }
 
     fn path(&self) -> String {
-        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+        format!("/proc/{}/fd/{}", std::process::id(), self.network.as_raw_fd())
     }
 }
 

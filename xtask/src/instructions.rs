@@ -19,6 +19,7 @@ const KINDS: [&str; 2] = ["tag", "am"];
 /// Enough messages to average in occasional work, such as returning a ring's space.
 const MESSAGES: u64 = 16_384;
 const TOLERANCE: f64 = 0.05;
+const OWN_THREAD: &str = "--collect-atstart=no";
 
 const LOADS: [&str; 6] = [
     "expected",
@@ -32,6 +33,20 @@ const BATCHES: [u64; 2] = [10_000, 100_000];
 /// The limit is above ten because much of the smaller batch fits in the ring, and so is never
 /// queued.
 const MOST_GROWTH: f64 = 14.0;
+
+/// Work that is done once for each peer or region, and the numbers of those.
+const PEER_LOADS: [&str; 9] = [
+    "unused",
+    "connects",
+    "accepts",
+    "turns",
+    "fences",
+    "stream-polls",
+    "unmaps",
+    "forced-closes",
+    "regions",
+];
+const PEERS: [u64; 2] = [100, 1000];
 
 /// For each architecture, the instructions of each kind of message.
 type Baseline = BTreeMap<String, BTreeMap<String, u64>>;
@@ -91,15 +106,22 @@ pub(crate) fn test(options: &Options) -> Result<()> {
 }
 
 fn check_growth(testbed: &Testbed, tree: &Path) -> Result<()> {
-    let program = testbed.compile("gcc", &Testbed::source("load.c"), tree)?;
-    for kind in LOADS {
-        let profile = testbed.path(&format!("callgrind.{kind}"));
-        let [small, large] = BATCHES.map(|batch| {
-            total(&program, (kind, batch), &format!("{batch} are done over shm"), &profile)
-        });
-        let growth = large? as f64 / small? as f64;
-        println!("{kind}: ten times the operations take {growth:.1} times the instructions");
-        ensure!(growth < MOST_GROWTH, "that is too much; the profile is {}", profile.display());
+    // The first counts its own thread between two toggles, and the second every thread.
+    let programs = [
+        ("load.c", &LOADS[..], BATCHES, OWN_THREAD),
+        ("peers.c", &PEER_LOADS, PEERS, "--instr-atstart=no"),
+    ];
+    for (source, kinds, sizes, scope) in programs {
+        let program = testbed.compile("gcc", &Testbed::source(source), tree)?;
+        for kind in kinds {
+            let profile = testbed.path(&format!("callgrind.{kind}"));
+            let [small, large] = sizes.map(|size| {
+                total(&program, (kind, size), scope, &format!("{size} are done"), &profile)
+            });
+            let growth = large? as f64 / small? as f64;
+            println!("{kind}: ten times the operations take {growth:.1} times the instructions");
+            ensure!(growth < MOST_GROWTH, "that is too much; the profile is {}", profile.display());
+        }
     }
     Ok(())
 }
@@ -107,7 +129,7 @@ fn check_growth(testbed: &Testbed, tree: &Path) -> Result<()> {
 /// The instructions for one message, sent and received.
 fn count(program: &Path, kind: &str, profile: &Path) -> Result<u64> {
     let proof = format!("{MESSAGES} messages arrived over shm and shm");
-    let total = total(program, (kind, MESSAGES), &proof, profile)?;
+    let total = total(program, (kind, MESSAGES), OWN_THREAD, &proof, profile)?;
     let has_sends = fs::read_to_string(profile)?.contains(&format!("ucp_{kind}_send_nbx"));
     ensure!(has_sends, "callgrind has not seen the sends");
     Ok((total + MESSAGES / 2) / MESSAGES)
@@ -115,12 +137,18 @@ fn count(program: &Path, kind: &str, profile: &Path) -> Result<u64> {
 
 /// Runs `program` under callgrind, checks that it prints `proof`, and returns the instruction
 /// count.
-fn total(program: &Path, (kind, count): (&str, u64), proof: &str, profile: &Path) -> Result<u64> {
+fn total(
+    program: &Path,
+    (kind, count): (&str, u64),
+    scope: &str,
+    proof: &str,
+    profile: &Path,
+) -> Result<u64> {
     let mut command = Command::new("valgrind");
     // The caller's settings or libraries would change what is counted.
     command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     command.env("UCX_TLS", "shm").env("UCX_NET_DEVICES", "lo");
-    command.args(["--tool=callgrind", "--collect-atstart=no", "--dump-instr=yes"]);
+    command.args(["--tool=callgrind", scope, "--dump-instr=yes"]);
     command.args(["--fair-sched=yes", &format!("--callgrind-out-file={}", profile.display())]);
     command.arg(program).args([kind, &count.to_string()]);
     Running::start(command)?.expect(true, &[proof])?;

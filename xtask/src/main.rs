@@ -85,8 +85,8 @@ enum Task {
     LoomTest,
     /// Fuzz the parsers. Needs the nightly toolchain, cargo-fuzz and g++.
     Fuzz(fuzz::Options),
-    /// Measure what idle peers cost, and an all-to-all on too few processors, beside UCX. Needs
-    /// gcc, iproute2 and unshare.
+    /// Measure what idle peers cost, an all-to-all on too few processors, and the start of a job,
+    /// beside UCX. Needs gcc, iproute2 and unshare.
     Scale(scale::Options),
 }
 

@@ -11,7 +11,7 @@ use ucx_tests::*;
 /// The peers that are added in each step.
 const STEPS: [usize; 3] = [10, 40, 200];
 /// For all of the child's workers, with room to spare.
-const DESCRIPTORS_NEEDED: u64 = 6000;
+const DESCRIPTORS_NEEDED: u64 = 8000;
 
 #[test]
 fn an_idle_peer_costs_little_and_no_more_in_a_crowd() {
@@ -43,8 +43,7 @@ fn hub(peers: &mut Parent) {
         println!("{}: {costs:?}", setup.transport);
         for cost in costs {
             assert!(setup.transport != "shm" || cost.memory <= 64 << 10);
-            // The control connection, and the peer's eventfd or a data socket.
-            assert!(cost.descriptors <= 2);
+            assert_eq!(cost.descriptors, usize::from(setup.transport == "tcp"));
         }
         assert!(costs[2].memory <= 2 * costs[1].memory);
     }
@@ -108,11 +107,11 @@ impl Usage {
         Self { memory, descriptors }
     }
 
-    /// For each of `peers`. It rounds down, since a handshake may still hold a descriptor or two.
+    /// For each of `peers`. The descriptors are rounded, since the process needs a few of its own.
     fn since(self, before: Self, peers: usize) -> Self {
         Self {
             memory: (self.memory - before.memory) / peers,
-            descriptors: (self.descriptors - before.descriptors) / peers,
+            descriptors: (self.descriptors + 3 - before.descriptors) / peers,
         }
     }
 }

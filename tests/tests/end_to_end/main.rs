@@ -22,6 +22,7 @@ mod random_use;
 mod reliability;
 mod remote_memory;
 mod requests;
+mod scale;
 mod settings;
 mod sleeping;
 mod streams;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::testbed::{TRANSPORTS, Testbed, proof};
 use crate::header::Header;
-use crate::process::{Running, output, root};
+use crate::process::{Running, on_loopback, output, root};
 
 /// Uses of the macros that take arguments.
 const EXPRESSIONS: &str = "ucp_dt_make_contig(12); ucp_dt_make_iov(); ucp_dt_make_sgl(); \
@@ -190,6 +190,28 @@ pub(super) fn faults_are_survived(testbed: &Testbed) -> Result<()> {
     TRANSPORTS.into_iter().try_for_each(|transport| {
         let phrases = [&proof(transport), "ulimit -n", "every fault was survived"];
         testbed.start(&program, "", transport)?.expect(true, &phrases)
+    })
+}
+
+pub(super) fn a_big_job_runs(testbed: &Testbed) -> Result<()> {
+    let program = testbed.compile("gcc", &Testbed::source("job.c"), &testbed.path("ours"))?;
+    // The job has a `/dev/shm`, sockets and System V segments of its own, which must end up empty.
+    let script = " mount -t tmpfs none /dev/shm; \"$0\" 256 all; \
+                  echo left: $(ls -A /dev/shm; tail -n +2 /proc/sysvipc/shm; ss -Hax | grep ucx || true) .";
+    let mut command = on_loopback(&["--ipc", "--mount"]);
+    command
+        .args(["sh", "-ec", script])
+        .arg(program)
+        .env("UCX_TLS", "shm")
+        .env("UCX_NET_DEVICES", "lo");
+    Running::start(command)?.expect(true, &["transport: shm", "left: ."])
+}
+
+pub(super) fn nothing_is_kept(testbed: &Testbed) -> Result<()> {
+    let program =
+        testbed.compile("gcc", &Testbed::source("long_lived.c"), &testbed.path("ours"))?;
+    TRANSPORTS.into_iter().try_for_each(|transport| {
+        testbed.start(&program, "", transport)?.expect(true, &["nothing is kept"])
     })
 }
 

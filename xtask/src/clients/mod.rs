@@ -39,6 +39,8 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("bad input is refused", interface::bad_input_is_refused),
     ("short structures are not overrun", interface::short_structures_are_not_overrun),
     ("a C program survives faults", interface::faults_are_survived),
+    ("256 ranks of an ordinary user", interface::a_big_job_runs),
+    ("unused endpoints and departed clients", interface::nothing_is_kept),
     ("the functions that the header lacks", interface::extra_symbols_work),
     ("settings and statuses read back as in UCX", settings::read_back_as_in_ucx),
     ("settings that UCX starts with", settings::start_where_ucx_does),

@@ -77,7 +77,7 @@ fn works_with_lesser_addresses(hosts: &Hosts) -> Result<()> {
 fn explains_no_route(hosts: &Hosts) -> Result<()> {
     hosts.add_addresses("10.77.0.", "/24")?;
     let (server, client) = hosts.benchmark("10.77.0.1 -t tag_lat", &[("UCX_NET_DEVICES", "lo")])?;
-    client.expect(false, &["tcp/lo: the peer is in another network namespace"])?;
+    client.expect(false, &["tcp/lo: the peer is on another host"])?;
     server.expect(false, &[])
 }
 

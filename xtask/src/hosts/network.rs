@@ -20,7 +20,10 @@ pub(super) struct Hosts {
 impl Hosts {
     pub(super) fn new(tools: &Path, examples: &Path) -> Result<Self> {
         let holder = |mut unshare: Command| {
-            unshare.args(["--net", "sh", "-c", "echo ready; exec sleep 600"]);
+            // Each host gets a boot id of its own.
+            let script = "id=$(mktemp); cd /proc/sys/kernel/random; cat uuid >$id; mount --bind $id boot_id; \
+              rm $id; echo ready; exec sleep 600";
+            unshare.args(["--net", "--mount", "sh", "-ec", script]);
             let mut holder = Running::start(unshare)?;
             holder.await_phrase("ready").map(|()| holder)
         };
@@ -111,6 +114,8 @@ fn enter(holder: &Running, program: impl AsRef<Path>) -> Command {
         "--user",
         "--preserve-credentials",
         "--net",
+        "--mount",
+        "--wd=.",
         "--target",
         &holder.id().to_string(),
     ]);

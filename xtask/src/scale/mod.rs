@@ -5,6 +5,7 @@
 
 mod all_to_all;
 mod idle_peers;
+mod jobs;
 
 use std::path::{Path, PathBuf};
 
@@ -26,6 +27,9 @@ pub(crate) struct Options {
     #[arg(long, value_delimiter = ',', default_value = "0,10,100,1000",
           value_parser = clap::value_parser!(u32).range(..=10_000))]
     peers: Vec<u32>,
+    /// The sizes of the jobs.
+    #[arg(long, value_delimiter = ',', default_value = "16,64,256", value_parser = clap::value_parser!(u32).range(3..=1000))]
+    ranks: Vec<u32>,
     /// How often the crowded and the lone pair of workers take turns.
     #[arg(long, default_value_t = 500, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -51,6 +55,7 @@ pub(crate) fn measure(options: &Options) -> Result<()> {
     let build = |name| testbed.compile("gcc", &Testbed::source(name), &ucx);
     let mut problems = idle_peers::table(&build("idle_peers.c")?, subjects, options);
     problems.extend(all_to_all::table(&build("all_to_all.c")?, subjects, options));
+    problems.extend(jobs::table(&build("job.c")?, subjects, options));
     ensure!(problems.is_empty(), "not all is well:\n{}", problems.join("\n"));
     Ok(())
 }

@@ -98,7 +98,7 @@ impl Cluster {
         let switch = Host::new();
         switch.run("ip link add name switch up type bridge");
         let plug_in = |node: usize| {
-            let host = Host::new();
+            let host = Host::new().on_machine(GROUPS[node]);
             switch.link(&format!("port{node}"), &host, "link0");
             switch.run(&format!("ip link set port{node} master switch"));
             host.run(&format!("ip address add 10.77.0.{}/24 dev link0", node + 1));

@@ -222,6 +222,8 @@ impl Session {
                     digest.into_iter().for_each(|digest| outcome.sum.add(digest));
                 }
                 Err(ucp::Error::Cancelled) => {}
+                // The peer's own endpoint on this connection has been closed.
+                Err(error) if error.to_string().ends_with("no longer reads the stream") => {}
                 Err(error) => {
                     expect_fault(&error);
                     outcome.has_failed = true;

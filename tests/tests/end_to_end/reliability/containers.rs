@@ -38,12 +38,78 @@ fn each_namespace_leaves_the_best_lanes_that_work() {
 
 #[test]
 #[ignore = "needs root"]
+fn containers_that_share_their_pids_but_no_network_share_memory() {
+    let (role, hosts) = (Agent::role(), [Host::new(), Host::new()]);
+    let [mut a, mut b] = hosts.each_ref().map(|host| Agent::start(&role, &host.wrapper(), READING));
+    assert_eq!(a.join(&mut b), "shm/memory cma/memory");
+    a.tell("watch");
+    b.child.kill();
+    assert!(a.answer().starts_with("lost the connection"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_side_without_proc_is_seen_to_be_on_this_host() {
+    let (role, host) = (Agent::role(), Host::new());
+    let start = |more| Agent::start(&role, &host.wrapper(), &format!("{more} TLS=posix,tcp"));
+    for (ours, theirs) in [("HIDE=/proc", ""), ("", "HIDE=/proc"), ("HIDE=/proc", "HIDE=/proc")] {
+        assert_eq!(start(ours).join(&mut start(theirs)), "shm/memory");
+        let [mut client, mut server] = [ours, theirs].map(start);
+        server.ask("listen 127.0.0.1:13337");
+        server.tell("accept");
+        assert_eq!([client.ask("dial 127.0.0.1:13337"), server.answer()], ["shm/memory"; 2]);
+    }
+}
+
+/// Each bridge looks like a neighbour of the other host's, and leads nowhere. Tried one after
+/// another, they would take longer than the time-out.
+#[test]
+#[ignore = "needs root"]
+fn thirty_bridges_hide_neither_the_real_device_nor_shared_memory() {
+    let (role, hosts) = (Agent::role(), Host::pair(0));
+    for (end, host) in (1..).zip(&hosts) {
+        let script = tempfile::NamedTempFile::new().unwrap();
+        let bridge = |n| {
+            format!(
+                "link add br{n} up type bridge\naddress add 172.16.{n}.{end}/24 dev br{n}\n\
+             link add veth{n} up master br{n} type veth peer name inner{n}\nlink set inner{n} up\n"
+            )
+        };
+        fs::write(&script, (0..30).map(bridge).collect::<String>()).unwrap();
+        host.run(&format!("ip -batch {}", script.path().display()));
+    }
+    hosts[0].link("eth0", &hosts[1], "eth0");
+    for (ours, theirs) in [(0, 1), (1, 0)] {
+        hosts[ours].run(&format!("ip address add 10.77.{ours}.1/24 dev eth0"));
+        hosts[ours].run(&format!("ip route add 10.77.{theirs}.0/24 dev eth0"));
+        ["br29", "eth0"].into_iter().for_each(|link| hosts[ours].await_link(link));
+    }
+    let [mut a, mut b, mut near] =
+        [0, 1, 0].map(|it| Agent::start(&role, &hosts[it].wrapper(), "CONNECT_TIMEOUT=10s"));
+    assert_eq!(a.join(&mut b), "tcp/eth0");
+    assert!(near.join(&mut a).starts_with("shm/memory"));
+}
+
+/// The time-out is too short for the dead links to be tried one after another.
+#[test]
+#[ignore = "needs root"]
+fn addresses_are_tried_side_by_side() {
+    let (role, hosts) = (Agent::role(), Host::pair(8));
+    hosts[1].drop_incoming("iifname != link7");
+    let [mut a, mut b] = hosts
+        .each_ref()
+        .map(|it| Agent::start(&role, &it.wrapper(), "TLS=tcp CONNECT_TIMEOUT=10s"));
+    assert_eq!(a.join(&mut b), "tcp/link7");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_common_folder_brings_shared_memory_across_network_namespaces() {
     let (role, hosts) = (Agent::role(), Host::pair(1));
     let [common, other] = [0, 1].map(|_| tempfile::tempdir().unwrap());
     let start = |host: usize, folder: &Path, more: &str| {
-        let settings = format!("POSIX_DIR={} {more}", folder.display());
-        Agent::start(&role, &hosts[host].wrapper(), &settings)
+        let settings = format!("POSIX_DIR={} HIDE=/dev/shm {more}", folder.display());
+        Agent::start(&role, &hosts[host].container(), &settings)
     };
     let [mut a, mut b] = [0, 1].map(|host| start(host, common.path(), "TLS=posix"));
     assert_eq!(a.join(&mut b), "shm/memory");
@@ -189,8 +255,10 @@ fn running_out_of_ports_names_the_range_and_passes() {
         let (from, to) = (script.path().display(), "/proc/sys/net/ipv4/ip_local_port_range");
         hosts[0].run(&format!("dd status=none if={from} of={to}"));
     };
-    // The control connection takes the one port, and the lane finds none.
+    // The first connection takes the one port, and the second finds none.
     set_range(40000);
+    let mut first = Agent::start(&role, &hosts[0].wrapper(), "TCP_PORT_RANGE=13337");
+    assert_eq!(first.connect(&b.address), "tcp/link0");
     let error = a.connect(&b.address);
     assert!(error.contains("net.ipv4.ip_local_port_range"), "{error}");
     set_range(40100);

@@ -77,20 +77,17 @@ fn a_rail_that_loses_its_route_is_reported() {
     lose_the_second_rail(|host, link| _ = host.run(&format!("ip link set {link} down")));
 }
 
-/// Cuts the rail that does not carry the control connection. The receiver's own kernel would notice
+/// Cuts the rail that does not carry the headers. The receiver's own kernel would notice
 /// too, so only the sender has a keepalive time.
 fn lose_the_second_rail(cut: fn(&Host, &str)) {
     let (role, hosts) = (Agent::role(), Host::pair(2));
     let mut a = Agent::start(&role, &hosts[0].wrapper(), "");
     let mut b = Agent::start(&role, &hosts[1].wrapper(), "KEEPALIVE_INTERVAL=inf");
     assert_eq!(a.join(&mut b), "tcp/link0 tcp/link1");
-    let has_one_socket = |link: &usize| {
-        hosts[0].run(&format!("ss -Htn state established src 10.77.{link}.1")).lines().count() == 1
-    };
-    let rail = (0..2).find(has_one_socket).unwrap();
+
     a.tell("flood");
     b.tell("drain");
-    let cut = || hosts.iter().for_each(|host| cut(host, &format!("link{rail}")));
+    let cut = || hosts.iter().for_each(|host| cut(host, "link1"));
     expect_failures(&mut [a, b], cut, 20 * SECOND, "its tcp lane was silent");
 }
 
@@ -105,17 +102,50 @@ fn a_lane_that_is_cut_behind_a_full_window_is_reported() {
     expect_failures(&mut [a], cut, 10 * SECOND, "its tcp lane was silent");
 }
 
-/// A control connection that times out with bytes under way sends no reset, so only the lane can.
+/// By then our kernel's own probes of the window are too rare to show anything.
 #[test]
 #[ignore = "needs root"]
-fn a_peer_that_hears_only_the_lane_learns_that_we_have_given_up() {
+fn a_host_that_falls_silent_behind_a_window_that_has_long_been_full_is_reported() {
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let [mut a, mut b] = agents(&role, &hosts, SHORT);
+    a.join(&mut b);
+    a.tell("write 67108864");
+    sleep(28 * SECOND);
+    expect_failures(
+        &mut [a],
+        || hosts[0].drop_incoming("iifname link0"),
+        10 * SECOND,
+        "silent for",
+    );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_endpoint_that_takes_over_an_unwatched_connection_hears_of_a_cut() {
+    let (role, hosts) = (Agent::role(), Host::pair(1));
+    let [mut a, mut b] = agents(&role, &hosts, SHORT);
+    a.ask("tolerate");
+    a.join(&mut b);
+    b.tell("watch");
+    sleep(SECOND);
+    expect_failures(
+        &mut [b],
+        || hosts[0].drop_incoming("iifname link0"),
+        10 * SECOND,
+        "silent for",
+    );
+}
+
+/// A close would wait behind the bytes that are under way, so it has to be a reset.
+#[test]
+#[ignore = "needs root"]
+fn a_peer_that_can_still_hear_us_learns_that_we_have_given_up() {
     let (role, hosts) = (Agent::role(), Host::pair(1));
     let mut a = Agent::start(&role, &hosts[0].wrapper(), SHORT);
     let mut b = Agent::start(&role, &hosts[1].wrapper(), "KEEPALIVE_INTERVAL=inf");
     a.join(&mut b);
-    let [ours, theirs] = fill_the_window(&mut a, &hosts[0]);
+    fill_the_window(&mut a, &hosts[0]);
     hosts[0].drop_incoming("iifname link0 meta l4proto tcp");
-    hosts[1].drop_incoming(&format!("tcp sport . tcp dport != {{ {ours} . {theirs} }}"));
     b.tell("watch");
     expect_failures(&mut [a, b], || {}, 10 * SECOND, "silent for UCX_KEEPALIVE_INTERVAL");
 }

@@ -58,8 +58,13 @@ fn region(peers: &Peers, access: Access, is_mapped: bool) -> Region {
     let region = peers.context.allocate(SIZE, access).unwrap();
     for (worker, endpoint) in peers.workers.iter().zip(&peers.endpoints) {
         let key = endpoint.unpack_key(region.packed_key()).unwrap();
-        let is_mapped =
-            || rndv::is_mapped(&mut worker.shared.engine().unwrap(), endpoint.id, region.id());
+        let is_mapped = || {
+            rndv::is_mapped(
+                &mut worker.shared.engine().unwrap(),
+                endpoint.connection(),
+                region.id(),
+            )
+        };
         if key.pointer().unwrap().is_some() {
             progress_until(&peers.workers, is_mapped);
         }
