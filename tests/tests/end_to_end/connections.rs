@@ -190,6 +190,7 @@ fn worker_with_port() -> (Worker, u16) {
 #[test]
 fn an_unknown_client_is_dropped_and_harms_nobody() {
     let (worker, port) = worker_with_port();
+    worker.address();
     let _silent = TcpStream::connect(("127.0.0.1", port)).unwrap();
     for bytes in [
         &b"GET / HTTP/1.1\r\n\r\n"[..],
@@ -219,7 +220,9 @@ fn another_worker_at_the_port_is_not_taken_for_the_peer() {
     drop(first);
     let mut second = None;
     progress_until(&[], || context.worker().map(|worker| second = Some(worker)).is_ok());
-    let error = second.unwrap().connect(&address).unwrap().report().unwrap_err().to_string();
+    let second = second.unwrap();
+    second.address();
+    let error = second.connect(&address).unwrap().report().unwrap_err().to_string();
     assert!(error.contains("this is not the worker that the address names"), "{error}");
 }
 

@@ -128,10 +128,10 @@ fn a_buffer_that_the_sender_has_taken_back_is_not_delivered() {
 }
 
 #[test]
-fn views_of_released_regions_do_not_pile_up() {
+fn mappings_of_released_regions_do_not_pile_up() {
     let mut child = Child::spawn(|parent| {
         let ends = Ends::new(&[]);
-        (0..20).for_each(|seed| ends.acquaint(&filled(&ends.contexts[0], seed, 64 << 10)));
+        (0..20).for_each(|seed| ends.acquaint(&filled(&ends.contexts[0], seed, 1 << 20)));
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         parent.send(&[maps.matches("ucx-region").count() as u8]);
     });

@@ -230,6 +230,14 @@ fn closed_connections_leave_no_descriptor_or_mapping(setup: Setup) {
         let at_rest = open();
         let [a, b] = [0, 1].map(|_| setup.context(&[]).worker().unwrap());
         let listener = b.listen("127.0.0.1:0".parse().unwrap()).unwrap();
+        // The service thread makes its liveness page for its first connection.
+        let first = joined(&a, &b);
+        let have_endpoints =
+            |count| [&a, &b].iter().all(|it| it.counters().unwrap().endpoints.len() == count);
+        progress_until(&[&a, &b], || have_endpoints(1));
+        drop(first);
+        progress_until(&[&a, &b], || have_endpoints(0));
+        idle(&[]);
         let unconnected = open().len();
         for round in 0..30 {
             let (endpoint, reverse) = if round % 5 < 2 {

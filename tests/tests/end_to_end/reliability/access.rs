@@ -108,8 +108,8 @@ fn a_peers_text_cannot_forge_a_line_or_drive_a_terminal() {
 
 #[test]
 fn an_address_with_too_many_devices_or_ip_addresses_is_refused() {
-    // What follows the start: the host, the network, the folder and the port.
-    type Middle = ([u8; 8], u64, Option<[u64; 2]>, u16);
+    // What follows the start: the host, the network, the folder, the socket under /proc and the port.
+    type Middle = ([u8; 8], u64, Option<[u64; 2]>, Option<[u32; 3]>, u16);
     let worker = Setup::tcp().context(&[]).worker().unwrap();
     let bytes = worker.address().as_bytes();
     let (_, list) = postcard::take_from_bytes::<(Start, Middle)>(&bytes[HEADER..]).unwrap();

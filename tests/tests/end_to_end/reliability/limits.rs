@@ -134,9 +134,9 @@ fn unknown_clients_are_bounded_and_harm_no_connection() {
         let (descriptors, heap) = (usage::descriptors(), usage::heap());
         parent.send(listener.local_address().to_string().as_bytes());
         parent.receive();
-        pair.until(|| usage::descriptors() == descriptors + 256);
+        pair.until(|| usage::descriptors() >= descriptors + 128);
         idle(&[&pair.a]);
-        assert!(usage::descriptors() <= descriptors + 256 && usage::heap() < heap + (1 << 20));
+        assert!(usage::descriptors() <= descriptors + 129 && usage::heap() < heap + (1 << 20));
         pair.settle();
         parent.send(b"bounded");
         parent.receive();
@@ -148,16 +148,17 @@ fn unknown_clients_are_bounded_and_harm_no_connection() {
     let mut unknown_clients: Vec<_> =
         (0..600).map(|_| TcpStream::connect(&address).unwrap()).collect();
     for (unknown_client, opening) in unknown_clients.iter_mut().zip(openings.iter().cycle()) {
-        unknown_client.write_all(opening).unwrap();
+        // The oldest have made way already.
+        let _ = unknown_client.write_all(opening);
     }
     child.line.send(b"they are here");
     child.line.receive();
 
-    // The first are sent away once their time to say who they are is over.
-    for unknown_client in &mut unknown_clients[..3] {
+    // The last are sent away once their time to say who they are is over.
+    for unknown_client in &mut unknown_clients[597..] {
         unknown_client.set_read_timeout(Some(PATIENCE)).unwrap();
-        let end = unknown_client.read(&mut [0]).map_err(|error| error.kind());
-        assert!(matches!(end, Ok(0) | Err(ErrorKind::ConnectionReset)), "{end:?}");
+        let end = unknown_client.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
+        assert!(matches!(end, Ok(_) | Err(ErrorKind::ConnectionReset)), "{end:?}");
     }
     drop(unknown_clients);
     child.line.send(b"they are gone");

@@ -51,10 +51,16 @@ impl ConnectionManager {
             for _ in 0..BATCH {
                 self.sockets.oldest_pending(0).into_iter().for_each(|socket| self.evict(socket));
             }
-        } else if self.sockets.temporary_count() > 0 || !self.sockets.turn_away(listener, error) {
+            return;
+        }
+        if self.sockets.temporary_count() > 0 {
+            return self.pause_accepting();
+        }
+        if !mem::replace(&mut self.is_out_of_descriptors, true) {
+            log_warn!("{error}");
+        }
+        if !self.sockets.turn_away(listener, error) {
             self.pause_accepting();
-        } else if !mem::replace(&mut self.is_out_of_descriptors, true) {
-            log_warn!("{error}; peers are being refused");
         }
     }
 

@@ -117,7 +117,7 @@ pub(super) fn begin(manager: &mut ConnectionManager, id: ControlId, outcome: Out
         hurry: None,
         silence: Duration::ZERO,
     });
-    if let Some(process) = process.as_ref().filter(|it| it.liveness.is_some() && !has_socket) {
+    if let Some(process) = process.as_ref().filter(|it| it.liveness.is_some()) {
         if manager.protocols.established.processes.is_empty() {
             manager.set_timer(Timer::Liveness, LIVENESS_PERIOD);
         }

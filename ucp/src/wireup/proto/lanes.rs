@@ -187,8 +187,10 @@ fn finish(
         || if is_caller { sees_death && here.shares_network(&there) } else { stage.detaches };
     let may_detach = !is_caller && route.is_some() && (sees_death || here.host != there.host);
     let (was_watched, is_local) = (stage.was_watched, stage.negotiation.is_local_socket);
-    let process =
-        route.clone().filter(|_| is_local).map(|socket| Arc::new(PeerProcess { liveness, socket }));
+    let process = route
+        .clone()
+        .filter(|_| is_local && !has_socket)
+        .map(|socket| Arc::new(PeerProcess { liveness, socket }));
     // The callee has its lanes only after `Ready`, so that goes before our worker can send.
     if is_caller {
         manager.send(id, Message::Ready { detaches })?;
