@@ -13,6 +13,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "chosen for many endpoints", transports: UD, run: is_chosen_for_a_crowd },
     Scenario { name: "gives way to tcp, and says why", transports: RC, run: gives_way },
     Scenario { name: "5% loss with reordering", transports: UD, run: survives_loss },
+    Scenario { name: "a connection keeps no socket", transports: BOTH, run: keeps_no_socket },
     Scenario { name: "a stopped peer", transports: BOTH, run: waits_for_a_stopped_peer },
     Scenario { name: "RoCE alone is cut", transports: BOTH, run: notices_a_broken_path },
     Scenario { name: "RoCE alone is cut, with a time-out", transports: UD, run: times_out },
@@ -21,8 +22,8 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "a cut link", transports: BOTH, run: notices_a_cut_link },
 ];
 
-/// The shortest keepalive allowed, so that a scenario does not wait long for a control connection
-/// to fail.
+/// The shortest keepalive allowed, so that a scenario does not wait long for a silent host
+/// to be reported.
 const KEEPALIVE: &str = "UCX_KEEPALIVE_INTERVAL=5s";
 
 /// A `u32` filter for RoCE v2, which is UDP to this port.
@@ -58,6 +59,14 @@ fn survives_loss(bench: &Bench<'_>) -> Result<()> {
         bench.verify(&settings, &format!("-t {test}"))?;
     }
     Ok(())
+}
+
+/// The one socket that stays is the benchmark's own.
+fn keeps_no_socket(bench: &Bench<'_>) -> Result<()> {
+    let _running = bench.endless(&bench.only_ours())?;
+    let wait = "for _ in $(seq 100); do [ $(grep -c ' 01 ' /proc/net/tcp) -le 1 ] && exit; sleep 0.1; done; \
+                cat /proc/net/tcp; false";
+    bench.machines.iter().try_for_each(|machine| machine.shell(wait).map(drop))
 }
 
 fn waits_for_a_stopped_peer(bench: &Bench<'_>) -> Result<()> {

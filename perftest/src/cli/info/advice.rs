@@ -7,8 +7,8 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::system::{entries, read};
 
-/// The descriptors that a thousand peers need.
-const DESCRIPTORS: u64 = 4096;
+/// The descriptors that a worker with several hundred tcp peers needs.
+const DESCRIPTORS: u64 = 1024;
 /// The locked memory for rc_verbs' default pools, each of which may take a quarter of the limit.
 const LOCKABLE: u64 = 256 << 20;
 
@@ -47,7 +47,7 @@ fn find(root: &Path, limits: &Limits) -> Vec<Finding> {
     let sorted = |folder: &Path| std::collections::BTreeMap::from_iter(entries(folder));
 
     if let Some(limit) = limits.descriptors.filter(|&limit| limit < DESCRIPTORS) {
-        let problem = format!("only {limit} files may be open, and each peer takes two or more");
+        let problem = format!("only {limit} files may be open, and each tcp peer in use takes one");
         add(problem, "ulimit -n 65536, or nofile in /etc/security/limits.conf");
     }
 

@@ -67,7 +67,7 @@ pub(super) fn advance(
     };
     access.by_message = match (access.kind, error.status()) {
         // Reading another process can be forbidden at any time, by a seccomp filter say. And a process
-        // whose first thread has ended looks dead, which only the control connection can tell.
+        // whose first thread has ended looks dead, which only its liveness page can tell.
         (Kind::Get, Status::Unsupported | Status::ConnectionReset) => *done == 0,
         // The region's owner decides on a put that could not be queued, as for a guarded region.
         (_, status) => is_queued && status != Status::OutOfRange,
