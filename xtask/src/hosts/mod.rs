@@ -1,5 +1,5 @@
-//! Two hosts, which are network namespaces joined by veth pairs. Here the control connection is
-//! TCP, and the right address has to be found among several.
+//! Two hosts, which are network namespaces joined by veth pairs. Here the handshake goes over TCP,
+//! and the right address has to be found among several.
 
 mod network;
 mod plans;

@@ -117,7 +117,7 @@ mod tests {
         let port = |state| ("sys/class/infiniband/mlx5_0/ports/2/state", state);
         let link = [("sys/class/net/eth1/carrier", "0\n"), ("sys/class/net/eth1/device", "")];
         for (text, phrases) in [
-            (advice(&[], Limits { descriptors: Some(1024), ..AMPLE }), ["1024", "ulimit -n"]),
+            (advice(&[], Limits { descriptors: Some(256), ..AMPLE }), ["256", "ulimit -n"]),
             (
                 advice(&[ADAPTER, NODE], Limits { lockable: Some(65536), ..AMPLE }),
                 ["64 KiB", "ulimit -l"],

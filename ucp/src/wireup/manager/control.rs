@@ -22,6 +22,8 @@ pub(crate) struct ControlConnection {
     pub sequence: u64,
     /// The address at which a dial of ours has reached the peer's worker.
     pub route: Option<Target>,
+    /// The addresses that were still silent when another one answered, until the handshake is over.
+    pub overtaken: Vec<Target>,
     /// The handshake that is under way, with its state.
     pub stage: Stage,
     /// Whether no new endpoint may take the connection over.
@@ -59,6 +61,7 @@ impl ConnectionManager {
             their_id: 0,
             sequence: self.next_sequence,
             route: None,
+            overtaken: Vec::new(),
             stage,
             is_claimed: true,
             is_watched,
@@ -93,7 +96,7 @@ impl ConnectionManager {
         process: Option<Arc<PeerProcess>>,
     ) {
         let control = &mut self.controls[id];
-        control.former_socket = None;
+        (control.former_socket, control.overtaken) = (None, Vec::new());
         self.timers.cancel(Timer::Connect(id));
         let (peer, origin) = (control.peer.clone(), control.origin);
         self.mailbox.post(WireupEvent::Connected { control: id, peer, origin, lanes, process });

@@ -218,6 +218,7 @@ impl ConnectionManager {
         let others: Vec<_> = dial.attempts.extract_if(.., |(other, _)| *other != socket).collect();
         others.iter().rev().for_each(|(_, target)| dial.targets.push_front(target.clone()));
         let (greeting, is_first_contact) = (dial.greeting.clone(), dial.is_first_contact());
+        self.controls[id].overtaken.extend(others.iter().map(|(_, target)| target.clone()));
         others.into_iter().for_each(|(other, _)| drop(self.remove_socket(other)));
         self.timers.cancel(Timer::Dial(id));
         if is_first_contact {

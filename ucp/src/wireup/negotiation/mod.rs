@@ -170,8 +170,13 @@ impl Negotiation {
         let plan = self.select(local)?;
         let can_inherit = |&pair: &InterfacePair| {
             let theirs = &self.peer.identity().interfaces[pair.remote];
-            let leads_there =
-                |(_, ends): &(_, SocketAddresses)| self.is_client || theirs.has_ip(ends.peer);
+            let ours = &local.address.identity().interfaces;
+            // The kernel may have chosen the address of a device that is not allowed.
+            let starts_here =
+                |end| ours[pair.local].has_ip(end) || !ours.iter().any(|it| it.has_ip(end));
+            let leads_there = |(_, ends): &(_, SocketAddresses)| {
+                self.is_client || theirs.has_ip(ends.peer) && starts_here(ends.local)
+            };
             needs_socket(local, pair) && self.tcp_socket.as_ref().is_some_and(leads_there)
         };
         self.heir = plan.lanes.iter().position(can_inherit);

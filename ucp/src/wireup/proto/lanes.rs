@@ -31,6 +31,9 @@ use crate::wireup::{ControlId, SocketId, proto};
 /// How long the addresses of a lane may stay silent. This covers one lost SYN.
 const LANE_DIAL_TIME: Duration = Duration::from_millis(2500);
 
+/// How long they may stay silent if the first of them has been silent once already.
+const SECOND_CHANCE: Duration = Duration::from_millis(250);
+
 pub(crate) struct Stage {
     negotiation: Negotiation,
     is_caller: bool,
@@ -219,7 +222,10 @@ fn dial_lane(manager: &mut ConnectionManager, id: ControlId, pair: InterfacePair
     let (local, remote) = (manager.local.address.identity(), peer.identity());
     let ends = (&local.interfaces[pair.local], &remote.interfaces[pair.remote]);
     let hello = Message::LaneHello { to: Credentials::of(peer), control, interface: pair.remote };
-    let mut dial = Dial::new(DialPurpose::Lane(pair), hello, Target::for_lane(local, remote, ends));
-    dial.timeout = Some(LANE_DIAL_TIME);
+    let targets = Target::for_lane(local, remote, ends);
+    let was_silent =
+        targets.first().is_some_and(|first| manager.controls[id].overtaken.contains(first));
+    let mut dial = Dial::new(DialPurpose::Lane(pair), hello, targets);
+    dial.timeout = Some(if was_silent { SECOND_CHANCE } else { LANE_DIAL_TIME });
     manager.start_dial(id, dial);
 }
