@@ -72,6 +72,8 @@ int main(void)
         connect_to(client, address);
     finish(NULL, progress_both, ucp_worker_flush_nbx(client, &plain));
     printf("an unused endpoint takes %ld bytes\n", (heap() - before) / 100000);
-    CHECK(heap() - before <= 100000 * 1024 && descriptors() <= open && progress_both(NULL) == 0);
+    CHECK(heap() - before <= 100000 * 1024);
+    CHECK(descriptors() <= open);
+    CHECK(progress_both(NULL) == 0);
     puts("nothing is kept");
 }
