@@ -57,17 +57,9 @@ int main(void)
     struct parcel address = address_of(server);
     on_active_message(server, 1, on_request);
 
-    visit(address, 50);
-    long before = heap();
-    visit(address, 500);
-    printf("a departed client leaves %ld bytes\n", (heap() - before) / 500);
-    CHECK(heap() - before < 500 * 100);
-    /* The program may still have the endpoint of a client that has long gone. */
-    CHECK(UCS_PTR_STATUS(ucp_am_send_nbx(first_reply, 1, NULL, 0, NULL, 0, &plain)) == UCS_ERR_CONNECTION_RESET);
-
     client = make_worker(context);
     int open = descriptors();
-    before = heap();
+    long before = heap();
     for (int count = 0; count < 100000; count++)
         connect_to(client, address);
     finish(NULL, progress_both, ucp_worker_flush_nbx(client, &plain));
@@ -75,5 +67,14 @@ int main(void)
     CHECK(heap() - before <= 100000 * 1024);
     CHECK(descriptors() <= open);
     CHECK(progress_both(NULL) == 0);
+    ucp_worker_destroy(client);
+
+    visit(address, 50);
+    before = heap();
+    visit(address, 500);
+    printf("a departed client leaves %ld bytes\n", (heap() - before) / 500);
+    CHECK(heap() - before < 500 * 100);
+    /* The program may still have the endpoint of a client that has long gone. */
+    CHECK(UCS_PTR_STATUS(ucp_am_send_nbx(first_reply, 1, NULL, 0, NULL, 0, &plain)) == UCS_ERR_CONNECTION_RESET);
     puts("nothing is kept");
 }

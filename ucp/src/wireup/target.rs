@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Shutdown, SocketAddr, SocketAddrV6};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::{fmt, io};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -208,9 +209,12 @@ pub(super) fn is_local(socket: &Fd) -> bool {
 
 /// In a user namespace, all users who have no id there are shown as one.
 fn could_be_anybody(user: u32) -> bool {
-    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-    let unmapped = read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534);
-    user == unmapped && !read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
+    static UNMAPPED: LazyLock<u32> =
+        LazyLock::new(|| read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534));
+    fn read(path: &str) -> String {
+        std::fs::read_to_string(path).unwrap_or_default()
+    }
+    user == *UNMAPPED && !read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
 }
 
 /// Whether the peer has closed `socket`, even if what it sent first is unread.
