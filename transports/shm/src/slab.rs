@@ -9,9 +9,10 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, fallocate, fstat};
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
+use ucs::OsContext;
 use ucs::fork::{Fd, Process};
 use uct::Result;
 
@@ -133,15 +134,17 @@ impl Drop for Slab {
     }
 }
 
-/// The slabs of peers that are mapped here, each once for all the keys into it.
+/// The slabs of peers that are mapped here, each once for all the keys into it. The file's inode is
+/// part of the map's key, so that a name without its file reaches nothing.
 #[derive(Default)]
-pub(crate) struct MappedSlabs(HashMap<SlabId, Weak<MappedSlab>>);
+pub(crate) struct MappedSlabs(HashMap<(SlabId, u64), Weak<MappedSlab>>);
 
 pub(crate) struct MappedSlab(Segment);
 
 impl MappedSlabs {
     pub(crate) fn map(&mut self, id: SlabId, file: &Fd) -> Result<Arc<MappedSlab>> {
-        if let Some(slab) = self.0.get(&id).and_then(Weak::upgrade) {
+        let key = (id, fstat(file).or_cannot("examine shared memory")?.st_ino);
+        if let Some(slab) = self.0.get(&key).and_then(Weak::upgrade) {
             return Ok(slab);
         }
         let bytes = id.pages.saturating_mul(page_size());
@@ -151,7 +154,7 @@ impl MappedSlabs {
             self.0.retain(|_, slab| slab.strong_count() > 0);
             self.0.reserve(self.0.len());
         }
-        self.0.insert(id, Arc::downgrade(&slab));
+        self.0.insert(key, Arc::downgrade(&slab));
         Ok(slab)
     }
 }
