@@ -20,9 +20,9 @@ pub(super) struct Hosts {
 impl Hosts {
     pub(super) fn new(tools: &Path, examples: &Path) -> Result<Self> {
         let holder = |mut unshare: Command| {
-            // Each host gets a boot id of its own.
-            let script = "id=$(mktemp); cd /proc/sys/kernel/random; cat uuid >$id; mount --bind $id boot_id; \
-              rm $id; echo ready; exec sleep 600";
+            // Each host gets a boot id of its own. The second starts with the first one's mounts.
+            let script = "id=$(mktemp); cd /proc/sys/kernel/random; cat uuid >$id; \
+              umount boot_id 2>/dev/null || true; mount --bind $id boot_id; rm $id; echo ready; exec sleep 600";
             unshare.args(["--net", "--mount", "sh", "-ec", script]);
             let mut holder = Running::start(unshare)?;
             holder.await_phrase("ready").map(|()| holder)

@@ -54,9 +54,8 @@ fn chaos() {
         let now = cluster.rest();
         println!("after {killed} kills: {now:?}");
         for (node, now) in now.iter().enumerate() {
-            // A node keeps the liveness page of its first connection, and the region of its first
-            // mapped message.
-            assert_eq!(now.handles, untouched[node].handles.map(|it| it + 2), "node {node}");
+            // With its first mapped message, a worker makes one region that it keeps.
+            assert_eq!(now.handles, untouched[node].handles.map(|it| it + 1), "node {node}");
             assert!(now.heap < warm[node].heap + HEAP_SLACK, "node {node} had {:?}", warm[node]);
             assert!(now.resident < warm[node].resident + RESIDENT_SLACK, "{:?}", warm[node]);
             assert!(now.received > earlier[node].received + 100, "node {node} has stalled");
