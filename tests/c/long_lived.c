@@ -71,9 +71,9 @@ int main(void)
 
     visit(address, 50);
     before = heap();
-    visit(address, 500);
-    printf("a departed client leaves %ld bytes\n", (heap() - before) / 500);
-    CHECK(heap() - before < 500 * 100);
+    visit(address, 3000);
+    printf("a departed client leaves %ld bytes\n", (heap() - before) / 3000);
+    CHECK(heap() - before < 3000 * 100);
     /* The program may still have the endpoint of a client that has long gone. */
     CHECK(UCS_PTR_STATUS(ucp_am_send_nbx(first_reply, 1, NULL, 0, NULL, 0, &plain)) == UCS_ERR_CONNECTION_RESET);
     puts("nothing is kept");
