@@ -27,7 +27,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Writes `buffer` into the peer's region, from `offset`. It completes when the buffer is free;
     /// a [flush](Self::flush) tells that it has landed. Its last byte lands last, and an aligned
-    /// word of 2, 4 or 8 bytes lands whole.
+    /// word of 2, 4 or 8 bytes lands whole, unless an RDMA adapter stores it in pieces.
     #[inline]
     pub fn put<B: Datatype>(&self, buffer: B, key: &RemoteKey, offset: u64) -> Request<B, (), M> {
         // SAFETY: The request keeps the buffer until the operation ends.

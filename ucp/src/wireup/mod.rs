@@ -187,6 +187,7 @@ impl Wireup {
 
     /// Takes the oldest connection that `peer` has made, and that no endpoint has taken.
     pub(crate) fn claim(&self, peer: &Address, options: EndpointOptions) -> Option<ControlId> {
+        self.await_hangups(peer);
         let control = peer::take_unclaimed(&mut self.manager.lock(), peer, options)?;
         self.adopt(control, options);
         Some(control)
@@ -204,7 +205,17 @@ impl Wireup {
         options: EndpointOptions,
         created: Instant,
     ) -> ControlId {
+        self.await_hangups(peer);
         self.with(|manager| peer::connect(manager, peer, options, created))
+    }
+
+    /// Lets the service thread read what has arrived, if a `Hangup` among that could end a connection
+    /// that a new endpoint to `peer` would take over. The program may know of that end already.
+    fn await_hangups(&self, peer: &Address) {
+        let deadline = Instant::now() + Duration::from_millis(100);
+        while peer::may_have_hangup(&mut self.manager.lock(), peer) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_micros(20));
+        }
     }
 
     /// The lanes that a connection to `peer` will ask for first.

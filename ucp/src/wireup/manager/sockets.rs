@@ -101,6 +101,10 @@ impl Sockets {
         })
     }
 
+    pub(crate) fn has_ready(&self) -> bool {
+        self.poll().next().is_some()
+    }
+
     pub(crate) fn open_ports(&mut self) {
         for socket in mem::take(&mut self.reserved) {
             let listening = start_listening(&socket).or_cannot("listen on the worker's TCP port");

@@ -187,12 +187,16 @@ pub(crate) fn expect_end(manager: &mut ConnectionManager, id: ControlId) -> bool
     true
 }
 
+/// Whether neither a lane nor a socket would tell one side of the other's close.
+pub(super) fn ends_by_hangup(manager: &mut ConnectionManager, id: ControlId) -> bool {
+    stage(manager, id).is_some_and(|stage| !stage.reports_close)
+        && manager.controls[id].socket.is_none()
+}
+
 /// Tells the peer that the connection is ending, unless the lanes or the socket do. The request
 /// outlives the connection, so it gets an entry of its own.
 pub(crate) fn hang_up(manager: &mut ConnectionManager, id: ControlId) {
-    if stage(manager, id).is_none_or(|stage| stage.reports_close)
-        || manager.controls[id].socket.is_some()
-    {
+    if !ends_by_hangup(manager, id) {
         return;
     }
     let (mut dial, peer) =

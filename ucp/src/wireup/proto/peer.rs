@@ -80,6 +80,13 @@ pub(crate) fn take_unclaimed(
     }
 }
 
+/// Whether a socket has unread input, while an unclaimed connection from `peer` would end by a `Hangup`.
+pub(crate) fn may_have_hangup(manager: &mut ConnectionManager, peer: &Address) -> bool {
+    let all = (peer.worker_id(), 0)..=(peer.worker_id(), u64::MAX);
+    let oldest = manager.protocols.peer.unclaimed.range(all).next().map(|(_, &id)| id);
+    oldest.is_some_and(|id| established::ends_by_hangup(manager, id)) && manager.sockets.has_ready()
+}
+
 /// Gives a connection that the peer has made to an endpoint of ours.
 pub(crate) fn claim(manager: &mut ConnectionManager, id: ControlId, is_watched: bool) {
     let Some(control) = manager.controls.get_mut(id) else { return };
