@@ -54,7 +54,7 @@ fn chaos() {
         let now = cluster.rest();
         println!("after {killed} kills: {now:?}");
         for (node, now) in now.iter().enumerate() {
-            // With its first mapped message, a worker makes one region that it keeps.
+            // With its first connection, a process makes a liveness page that it keeps.
             assert_eq!(now.handles, untouched[node].handles.map(|it| it + 1), "node {node}");
             assert!(now.heap < warm[node].heap + HEAP_SLACK, "node {node} had {:?}", warm[node]);
             assert!(now.resident < warm[node].resident + RESIDENT_SLACK, "{:?}", warm[node]);

@@ -141,12 +141,7 @@ impl Node {
 
         // SAFETY: It has no preconditions.
         unsafe { libc::malloc_trim(0) };
-        // A process keeps its own liveness page from its first connection on, which may come before
-        // the first measurement or after it.
-        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-        let own_page = usize::from(maps.contains("ucx-liveness"));
-        let [descriptors, mappings] =
-            [usage::descriptors(), usage::shared_mappings()].map(|count| count - own_page);
+        let (descriptors, mappings) = (usage::descriptors(), usage::shared_mappings());
         let [heap, resident] =
             [usage::heap(), usage::memory("VmRSS")].map(|it| it.saturating_sub(pools.spare_bytes));
         format!("{descriptors} {mappings} {heap} {resident} {}", self.receiver.count)
