@@ -17,6 +17,7 @@ const LAYERS: &[&str] = &[
     "engine::proto::tag",
     "engine::proto::rma",
     "engine::proto::rndv",
+    "engine::proto::help",
     "engine::proto::flow",
     "engine::proto::listener",
     "engine::proto::watch",

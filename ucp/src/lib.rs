@@ -85,7 +85,7 @@ pub use crate::buffer::{Buffer, BufferMut, Elements};
 pub use crate::context::{Context, ContextBuilder, Features};
 pub use crate::datatype::{Datatype, DatatypeMut, Gathered, Pack, Packed, Unpack};
 pub use crate::discovery::settings;
-pub use crate::endpoint::{Endpoint, Grant};
+pub use crate::endpoint::{Block, Endpoint, Grant};
 pub use crate::error::{Error, Result};
 pub use crate::held::HeldMessage;
 pub use crate::listener::{ConnectionRequest, Listener};

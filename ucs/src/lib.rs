@@ -5,6 +5,7 @@
 //! host's log through [`logging::forward_to`] and the host's settings through a
 //! [`config::Source`].
 
+pub mod autotuner;
 pub mod clock;
 pub mod config;
 mod error;

@@ -33,6 +33,8 @@ bitflags::bitflags! {
         const MORE = 1 << 1;
         /// No completion is wanted: a short or packed send must not answer [`Outcome::Later`].
         const UNTRACKED = 1 << 2;
+        /// The peer's host has been asked to [help](crate::transport::Interface::help) with this list.
+        const SHARED = 1 << 3;
     }
 }
 
@@ -75,6 +77,22 @@ impl Buffer {
 
 // SAFETY: A buffer is only an address; whoever follows it does so in unsafe code.
 unsafe impl Send for Buffer {}
+
+/// One element of a list of puts or gets.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+#[doc(alias = "sgl")]
+pub struct Block {
+    /// The bytes on this side.
+    pub local: Buffer,
+    /// The address of as many bytes in the owner's address space.
+    pub address: u64,
+}
+
+impl Block {
+    /// The most blocks in one list.
+    pub const MAX_LIST: usize = 1000;
+}
 
 /// What one side of a transport tells the other through the host: half of a handshake, or a key.
 ///

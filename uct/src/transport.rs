@@ -20,8 +20,8 @@ use ucs::config::{Description, Source};
 pub use crate::abi::host::{Background, spawn};
 pub use crate::endpoints::Endpoints;
 use crate::{
-    Access, Atomic, Buffer, Device, EndpointId, Envelope, Error, Events, Flags, Mapping, Message,
-    Outcome, Parcel, Result,
+    Access, Atomic, Block, Buffer, Device, EndpointId, Envelope, Error, Events, Flags, Mapping,
+    Message, Outcome, Parcel, Result,
 };
 
 /// A kind of transport: the root of a plugin.
@@ -272,6 +272,43 @@ pub trait Interface: Send + 'static {
         Err(unsupported("get"))
     }
 
+    /// Puts `blocks` as one operation, with one completion. Their bytes land in any order. After an
+    /// error some may have landed, and no buffer is in use. [`check_list`] has the limits.
+    ///
+    /// # Safety
+    /// The buffers must stay readable until the put completes or the endpoint is closed.
+    unsafe fn put_list(
+        &mut self,
+        id: EndpointId,
+        blocks: &[Block],
+        key: &Self::RemoteKey,
+        flags: Flags,
+    ) -> Result<Outcome> {
+        let _ = (id, blocks, key, flags);
+        Err(unsupported("put lists"))
+    }
+
+    /// Gets `blocks`, as [`Self::put_list`] puts them.
+    ///
+    /// # Safety
+    /// The buffers must stay writable until the get completes or the endpoint is closed.
+    unsafe fn get_list(
+        &mut self,
+        id: EndpointId,
+        blocks: &[Block],
+        key: &Self::RemoteKey,
+        flags: Flags,
+    ) -> Result<Outcome> {
+        let _ = (id, blocks, key, flags);
+        Err(unsupported("get lists"))
+    }
+
+    /// Copies a part of the [shared](Flags::SHARED) list that the peer is putting or getting now, if
+    /// there is one. The list completes without this call too.
+    fn help(&mut self, id: EndpointId) {
+        let _ = id;
+    }
+
     /// Applies `atomic` to the peer's memory, and stores the word's earlier value in `fetched`.
     ///
     /// # Safety
@@ -362,6 +399,19 @@ pub fn gathered_length(header: &[u8], parts: &[Buffer]) -> Result<usize> {
         return Err(too_long(header.len(), Message::MIN_START).context("the header"));
     }
     Ok(parts.iter().fold(header.len(), |sum, part| sum.saturating_add(part.length)))
+}
+
+/// Fails if a list has more than [`Block::MAX_LIST`] blocks, or more than `max_transfer` bytes.
+pub fn check_list(blocks: &[Block], max_transfer: usize) -> Result<()> {
+    let (count, lengths) = (blocks.len(), blocks.iter().map(|block| block.local.length));
+    let length = lengths.fold(0, usize::saturating_add);
+    if count > Block::MAX_LIST || length > max_transfer {
+        return Err(ucs::error!(
+            ExceedsLimit,
+            "a list of {length} bytes in {count} blocks is too long"
+        ));
+    }
+    Ok(())
 }
 
 /// The error for an operation that a transport lacks: "this transport cannot `what`".

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ucs::event::Ticker;
-use uct::transport::{Connector, Endpoints, Interface, Target, hung_up, unsupported};
-use uct::{Access, Buffer, EndpointId, Events, Outcome, Parcel, Result};
+use uct::transport::{Connector, Endpoints, Interface, Target, check_list, hung_up, unsupported};
+use uct::{Access, Block, Buffer, EndpointId, Events, Flags, Outcome, Parcel, Result};
 
-use crate::CmaKey;
+use crate::initiator::Initiator;
 use crate::peer::{Cookie, Peer};
+use crate::regions::Regions;
 use crate::target::{InboxInfo, OpenInbox, Service};
-use crate::writer::Writer;
+use crate::{CmaKey, MAX_TRANSFER};
 
 /// How often a sleeping worker checks whether the target has applied its puts.
 const TICK: Duration = Duration::from_millis(1);
@@ -26,8 +27,8 @@ pub(crate) struct CmaConnector {
 }
 
 pub(crate) struct Endpoint {
-    writer: Writer,
-    _inbox: OpenInbox,
+    initiator: Initiator,
+    inbox: OpenInbox,
 }
 
 impl CmaConnector {
@@ -47,7 +48,7 @@ impl CmaConnector {
         let peer = Peer::probe(pid, [place, value])?;
         inbox.set_writer(peer, [place, value]);
         let target = InboxInfo { file, offset, session, doorbell, guard_words };
-        Ok(Endpoint { writer: Writer::new(peer, target), _inbox: inbox })
+        Ok(Endpoint { initiator: Initiator::new(peer, [place, value], target), inbox })
     }
 }
 
@@ -84,6 +85,7 @@ impl Connector for CmaConnector {
 pub(crate) struct CmaInterface {
     namespace: u64,
     service: Arc<Service>,
+    regions: Arc<Regions>,
     /// An entry is `None` once its peer has hung up.
     endpoints: Endpoints<Option<Endpoint>>,
     /// The endpoints that have hung up, and whose failure is not yet reported.
@@ -94,22 +96,53 @@ pub(crate) struct CmaInterface {
 }
 
 impl CmaInterface {
-    pub(crate) fn new(namespace: u64, service: Arc<Service>) -> Result<Self> {
+    pub(crate) fn new(
+        namespace: u64,
+        service: Arc<Service>,
+        regions: Arc<Regions>,
+    ) -> Result<Self> {
         let (endpoints, hung_up, waiting) = Default::default();
-        Ok(Self { namespace, service, endpoints, hung_up, waiting, ticker: Ticker::new()? })
+        Ok(Self {
+            namespace,
+            service,
+            regions,
+            endpoints,
+            hung_up,
+            waiting,
+            ticker: Ticker::new()?,
+        })
     }
 
     fn operate(
         &mut self,
         id: EndpointId,
-        operation: impl FnOnce(&mut Writer, &Service) -> Result<Outcome>,
+        operation: impl FnOnce(&mut Initiator, &Service) -> Result<Outcome>,
     ) -> Result<Outcome> {
         let endpoint = self.endpoints.get(id)?.as_mut().ok_or_else(hung_up)?;
-        let outcome = operation(&mut endpoint.writer, &self.service)?;
+        let outcome = operation(&mut endpoint.initiator, &self.service)?;
         if outcome != Outcome::Done {
             self.waiting.insert(id.0);
         }
         Ok(outcome)
+    }
+
+    /// # Safety
+    /// The local buffers must stay valid until the list completes or the endpoint is closed.
+    unsafe fn transfer(
+        &mut self,
+        id: EndpointId,
+        (blocks, key, flags): (&[Block], &CmaKey, Flags),
+        need: Access,
+    ) -> Result<Outcome> {
+        check_list(blocks, MAX_TRANSFER)?;
+        for block in blocks {
+            key.extent.locate(block.address, block.local.length, need)?;
+        }
+        let (is_put, is_shared) = (need == Access::WRITE, flags.contains(Flags::SHARED));
+        // SAFETY: The caller keeps the buffers valid, and the ranges have been checked.
+        self.operate(id, |it, service| unsafe {
+            it.transfer(service, blocks, key, is_put, is_shared)
+        })
     }
 }
 
@@ -154,7 +187,7 @@ impl Interface for CmaInterface {
         }
         key.extent.locate(address, source.length, Access::WRITE)?;
         // SAFETY: The caller keeps the source readable, and the range has been checked.
-        self.operate(id, |writer, service| unsafe { writer.put(service, source, key, address) })
+        self.operate(id, |it, service| unsafe { it.put(service, source, key, address) })
     }
 
     unsafe fn get(
@@ -163,17 +196,41 @@ impl Interface for CmaInterface {
         destination: Buffer,
         Target { key, address, .. }: Target<'_, CmaKey>,
     ) -> Result<Outcome> {
-        key.extent.locate(address, destination.length, Access::READ)?;
-        self.operate(id, |writer, _| match writer.is_drained() {
-            // SAFETY: The caller keeps the destination writable.
-            true => unsafe { writer.peer.read(destination, address, key.cookie) }
-                .map(|()| Outcome::Done),
-            false => Ok(Outcome::NoRoom),
-        })
+        let blocks = [Block { local: destination, address }];
+        // SAFETY: The caller keeps the destination writable.
+        unsafe { self.get_list(id, &blocks, key, Flags::empty()) }
+    }
+
+    unsafe fn put_list(
+        &mut self,
+        id: EndpointId,
+        blocks: &[Block],
+        key: &CmaKey,
+        flags: Flags,
+    ) -> Result<Outcome> {
+        // SAFETY: The caller keeps the buffers readable.
+        unsafe { self.transfer(id, (blocks, key, flags), Access::WRITE) }
+    }
+
+    unsafe fn get_list(
+        &mut self,
+        id: EndpointId,
+        blocks: &[Block],
+        key: &CmaKey,
+        flags: Flags,
+    ) -> Result<Outcome> {
+        // SAFETY: The caller keeps the buffers writable.
+        unsafe { self.transfer(id, (blocks, key, flags), Access::READ) }
+    }
+
+    fn help(&mut self, id: EndpointId) {
+        if let Some(Some(Endpoint { initiator, inbox })) = self.endpoints.find(id) {
+            inbox.job().help(initiator.peer, initiator.target.guard_words[0], &self.regions);
+        }
     }
 
     fn flush(&mut self, id: EndpointId) -> Result<Outcome> {
-        self.operate(id, |writer, _| Ok(writer.flush()))
+        self.operate(id, |initiator, _| Ok(initiator.flush()))
     }
 
     fn progress(&mut self, events: &mut Events) {
@@ -183,13 +240,18 @@ impl Interface for CmaInterface {
         }
         self.waiting.retain(|&id| {
             let id = EndpointId(id);
-            let Some(Some(Endpoint { writer, .. })) = self.endpoints.find(id) else { return false };
-            if !events.is_full()
-                && let count @ 1.. = writer.progress(&self.service)
-            {
-                events.completed(id, count);
+            let Some(Some(Endpoint { initiator, .. })) = self.endpoints.find(id) else {
+                return false;
+            };
+            match if events.is_full() { Ok(0) } else { initiator.progress(&self.service) } {
+                Ok(0) => {}
+                Ok(count) => events.completed(id, count),
+                Err(error) => {
+                    events.failed(id, &error);
+                    return false;
+                }
             }
-            writer.has_unfinished() || !writer.is_drained()
+            initiator.has_unfinished() || !initiator.is_drained()
         });
     }
 
@@ -198,7 +260,7 @@ impl Interface for CmaInterface {
     }
 
     fn arm(&mut self) -> Result<bool> {
-        let is_due = |&id: &u32| !matches!(self.endpoints.find(EndpointId(id)), Some(Some(endpoint)) if !endpoint.writer.is_drained());
+        let is_due = |&id: &u32| !matches!(self.endpoints.find(EndpointId(id)), Some(Some(endpoint)) if !endpoint.initiator.is_drained());
         let has_work = !self.hung_up.is_empty() || self.waiting.iter().any(is_due);
         self.ticker.set((!has_work && !self.waiting.is_empty()).then_some(TICK)).map(|()| !has_work)
     }

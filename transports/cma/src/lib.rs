@@ -1,11 +1,13 @@
 //! Cross-memory attach, `cma`: puts to and gets from any memory of a process on this host, while
-//! that process does not progress.
+//! that process does not progress. If it does progress, it copies a share of a large transfer.
 
+mod initiator;
 mod interface;
 mod peer;
 mod queue;
+mod regions;
+mod share;
 mod target;
-mod writer;
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::AtomicU64;
@@ -20,12 +22,17 @@ use uct::{Access, Buffer, Capabilities, Device, Extent, Features, Parcel, Reach,
 
 use crate::interface::CmaInterface;
 use crate::peer::Cookie;
+use crate::regions::{OpenRegion, Regions};
 use crate::target::{Inboxes, Service};
 
 uct::export_plugin!(uct_plugin_cma, Cma);
 
+/// One system call copies a little less than 2 GiB at most.
+const MAX_TRANSFER: usize = 1 << 30;
+
 struct Cma {
     inboxes: Arc<Inboxes>,
+    regions: Arc<Regions>,
     service: Mutex<Weak<Service>>,
 }
 
@@ -36,9 +43,14 @@ impl Transport for Cma {
 
     fn devices(_settings: &dyn Source) -> Result<Vec<Device>> {
         let capabilities = Capabilities {
-            features: Features::PUT | Features::QUEUED_PUT | Features::GET | Features::REGISTER,
+            features: Features::PUT
+                | Features::QUEUED_PUT
+                | Features::GET
+                | Features::REGISTER
+                | Features::LISTS
+                | Features::SHARED_COPY,
             reach: Reach::Host,
-            max_transfer: 1 << 30,
+            max_transfer: MAX_TRANSFER,
             latency: 100e-9,
             overhead: 1e-6,
             bandwidth: 9e9,
@@ -50,7 +62,8 @@ impl Transport for Cma {
 
     fn open(_device: &str, _settings: &dyn Source) -> Result<Self> {
         pid_namespace()?;
-        Ok(Self { inboxes: Arc::new(Inboxes::new()?), service: Mutex::default() })
+        let (regions, service) = Default::default();
+        Ok(Self { inboxes: Arc::new(Inboxes::new()?), regions, service })
     }
 }
 
@@ -62,7 +75,7 @@ impl MemoryDomain for Cma {
         let service =
             current.upgrade().map_or_else(|| Service::start(&self.inboxes).map(Arc::new), Ok)?;
         *current = Arc::downgrade(&service);
-        CmaInterface::new(pid_namespace()?, service)
+        CmaInterface::new(pid_namespace()?, service, Arc::clone(&self.regions))
     }
 
     unsafe fn register(&self, memory: Buffer, access: Access) -> Result<Box<dyn Registration>> {
@@ -74,7 +87,8 @@ impl MemoryDomain for Cma {
             region: cookie.words()[1],
             process: Process::current(),
         });
-        Ok(Box::new(CmaRegistration { extent, cookie, _revoker: revoker }))
+        let open = self.regions.open(cookie.words()[1], extent);
+        Ok(Box::new(CmaRegistration { extent, _open: open, cookie, _revoker: revoker }))
     }
 
     fn unpack_key(&self, key: Parcel) -> Result<CmaKey> {
@@ -88,9 +102,10 @@ fn pid_namespace() -> Result<u64> {
     Ok(std::fs::metadata("/proc/self/ns/pid").or_cannot("read /proc/self/ns/pid")?.ino())
 }
 
-/// The fields are dropped in order: first the cookie, which revokes the keys.
+/// The fields are dropped in order, which ends our own help, revokes the keys, and awaits writers.
 struct CmaRegistration {
     extent: Extent,
+    _open: OpenRegion,
     cookie: Cookie,
     _revoker: Option<Revoker>,
 }
@@ -128,6 +143,12 @@ struct CmaKey {
     cookie: [u64; 2],
     /// The target's epoch at which the region was last seen to be live.
     checked_at: AtomicU64,
+}
+
+impl CmaKey {
+    fn duplicate(&self) -> Self {
+        Self { checked_at: AtomicU64::new(0), ..*self }
+    }
 }
 
 impl RemoteKey for CmaKey {}

@@ -4,7 +4,10 @@ use std::io;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use uct::{Buffer, Error, Mapping, Result, Status};
+use libc::{c_ulong, iovec};
+use smallvec::SmallVec;
+use uct::transport::hung_up;
+use uct::{Block, Buffer, Error, Mapping, Result};
 
 /// A heap word with a unique value, which is cleared when the cookie is dropped.
 ///
@@ -40,76 +43,79 @@ impl Peer {
     /// Checks that the process `pid` holds `cookie`.
     pub(crate) fn probe(pid: u64, cookie: [u64; 2]) -> Result<Self> {
         let peer = Self(pid as libc::pid_t);
-        // SAFETY: The buffer is empty.
-        unsafe { peer.read(Buffer::new(std::ptr::null(), 0), 0, cookie) }?;
-        Ok(peer)
+        // SAFETY: There is no block.
+        unsafe { peer.read([], cookie) }.map(|()| peer)
     }
 
-    /// Fills `destination` from the peer's `address`, or fails: a short copy is never success.
+    /// Fills `blocks` from the peer, or fails: a short copy is never success.
     ///
     /// # Safety
-    /// `destination` must be writable.
+    /// The blocks' local buffers must be writable.
     pub(crate) unsafe fn read(
         &self,
-        destination: Buffer,
-        address: u64,
-        [place, value]: [u64; 2],
+        blocks: impl IntoIterator<Item = Block>,
+        cookie @ [place, value]: [u64; 2],
     ) -> Result<()> {
-        let (mut done, mut seen) = (0, 0u64);
-        loop {
-            let rest = destination.length - done;
-            let to = destination.pointer.wrapping_add(done).expose_provenance();
-            let local = [span(to, rest), span((&raw mut seen).expose_provenance(), 8)];
-            let remote =
-                [span((address as usize).wrapping_add(done), rest), span(place as usize, 8)];
-            // SAFETY: The local spans are the rest of `destination`, and `seen`.
-            let count = unsafe { libc::process_vm_readv(self.0, &local[0], 2, &remote[0], 2, 0) };
-            match usize::try_from(count) {
-                Err(_) => {
-                    let error = self.access_error(io::Error::last_os_error());
-                    // Revoked memory may already be unmapped.
-                    let is_revoked = error.status() == Status::OutOfRange
-                        && (rest == 0 || Self::probe(self.0 as u64, [place, value]).is_err());
-                    return Err(if is_revoked { Mapping::revoked() } else { error });
-                }
-                Ok(count) if count == rest + 8 && seen == value => return Ok(()),
-                Ok(count) if count >= rest || count == 0 => return Err(Mapping::revoked()),
-                Ok(count) => done += count,
+        let mut seen = 0;
+        let call = Call::new(blocks.into_iter().chain([word(&raw mut seen, place)]));
+        // SAFETY: The local spans are the caller's blocks, and `seen`.
+        match unsafe { call.make(libc::process_vm_readv, *self) } {
+            Ok(true) if seen == value => Ok(()),
+            Ok(true) => Err(Mapping::revoked()),
+            Err(error) if error.raw_os_error() != Some(libc::EFAULT) => {
+                Err(self.access_error(error))
             }
+            // Revoked memory may already be unmapped.
+            _ if call.local.len() == 1 || Self::probe(self.0 as u64, cookie).is_err() => {
+                Err(Mapping::revoked())
+            }
+            _ => Err(self.access_error(io::Error::from_raw_os_error(libc::EFAULT))),
         }
     }
 
-    /// Writes `source`, which is not empty, to the peer's `address`, with its last byte last.
+    /// Writes `blocks` to the peer, in order.
     ///
     /// One system call writes the word at `guard`, the data, and a zero to `busy`. Only the peer
     /// has `guard` mapped, so nothing is written to a process that has taken over its PID. Because
-    /// the kernel clears `busy`, a writer that is stopped as the call returns blocks no revocation.
+    /// the kernel clears `busy`, a writer that is stopped as the call returns keeps nobody waiting.
     ///
     /// # Safety
-    /// `source` must be readable.
+    /// The blocks' local buffers must be readable.
     pub(crate) unsafe fn write(
         &self,
-        source: Buffer,
-        address: u64,
+        blocks: impl IntoIterator<Item = Block>,
         [guard, busy]: [u64; 2],
     ) -> Result<()> {
-        let zero = 0u64;
-        let (word, last) = (span((&raw const zero).expose_provenance(), 8), source.length - 1);
-        let local = [word, span(source.pointer.expose_provenance(), source.length), word];
-        let remote = [(guard, 8), (address, last), (address + last as u64, 1), (busy, 8)];
-        let remote = remote.map(|(place, length)| span(place as usize, length));
-        // SAFETY: The call only reads the local spans, which are `zero` and `source`.
-        let count =
-            unsafe { libc::process_vm_writev(self.0, local.as_ptr(), 3, remote.as_ptr(), 4, 0) };
-        match usize::try_from(count) {
-            Ok(count) if count == source.length + 16 => Ok(()),
-            Ok(_) => Err(self.access_error(io::Error::from_raw_os_error(libc::EFAULT))),
-            Err(_) => match io::Error::last_os_error() {
-                error if error.raw_os_error() == Some(libc::EFAULT) => {
-                    Err(uct::transport::hung_up())
-                }
-                error => Err(self.access_error(error)),
-            },
+        let mut zero = 0;
+        let [first, last] = [guard, busy].map(|place| word(&raw mut zero, place));
+        let call = Call::new([first].into_iter().chain(blocks).chain([last]));
+        // SAFETY: The call only reads the local spans, which are `zero` and the caller's blocks.
+        self.check_guarded(unsafe { call.make(libc::process_vm_writev, *self) })
+    }
+
+    /// Does for reading what [`Self::write`] does. Here `busy` is in our own memory.
+    ///
+    /// # Safety
+    /// The blocks' local buffers must be writable.
+    pub(crate) unsafe fn read_guarded(
+        &self,
+        blocks: impl IntoIterator<Item = Block>,
+        guard: u64,
+        busy: &AtomicU64,
+    ) -> Result<()> {
+        let mut zero = 0;
+        let [first, last] = [&raw mut zero, busy.as_ptr()].map(|local| word(local, guard));
+        let call = Call::new([first].into_iter().chain(blocks).chain([last]));
+        // SAFETY: The local spans are `zero`, the caller's blocks, and an atomic word.
+        self.check_guarded(unsafe { call.make(libc::process_vm_readv, *self) })
+    }
+
+    fn check_guarded(&self, is_whole: io::Result<bool>) -> Result<()> {
+        match is_whole {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(self.access_error(io::Error::from_raw_os_error(libc::EFAULT))),
+            Err(error) if error.raw_os_error() == Some(libc::EFAULT) => Err(hung_up()),
+            Err(error) => Err(self.access_error(error)),
         }
     }
 
@@ -130,6 +136,47 @@ impl Peer {
     }
 }
 
-fn span(base: usize, iov_len: usize) -> libc::iovec {
-    libc::iovec { iov_base: base as *mut _, iov_len }
+fn word(local: *mut u64, address: u64) -> Block {
+    Block { local: Buffer::new(local.cast(), 8), address }
+}
+
+/// The arguments of one system call.
+#[derive(Default)]
+struct Call {
+    local: SmallVec<[iovec; 4]>,
+    remote: SmallVec<[iovec; 4]>,
+    length: usize,
+}
+
+type SystemCall = unsafe extern "C" fn(
+    libc::pid_t,
+    *const iovec,
+    c_ulong,
+    *const iovec,
+    c_ulong,
+    c_ulong,
+) -> isize;
+
+impl Call {
+    fn new(blocks: impl Iterator<Item = Block>) -> Self {
+        let mut call = Self::default();
+        for Block { local: Buffer { pointer, length, .. }, address } in blocks {
+            call.local.push(iovec { iov_base: pointer.cast(), iov_len: length });
+            call.remote.push(iovec { iov_base: address as *mut _, iov_len: length });
+            call.length += length;
+        }
+        call
+    }
+
+    /// Makes the call, and says whether it copied every byte.
+    ///
+    /// # Safety
+    /// The local spans must be valid for what `function` does to them.
+    unsafe fn make(&self, function: SystemCall, Peer(pid): Peer) -> io::Result<bool> {
+        let count = self.local.len() as c_ulong;
+        // SAFETY: Both arrays have `count` spans, and the caller keeps the local ones valid.
+        let copied =
+            unsafe { function(pid, self.local.as_ptr(), count, self.remote.as_ptr(), count, 0) };
+        usize::try_from(copied).map(|it| it == self.length).map_err(|_| io::Error::last_os_error())
+    }
 }

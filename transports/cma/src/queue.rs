@@ -1,5 +1,6 @@
-//! The shared memory between one writer and its target: a queue of small puts, and the words with
-//! which the target keeps the writer out of a region that it revokes.
+//! The shared memory between one writer and its target: a queue of small puts, a list that
+//! both may [copy](crate::share), and the words with which the target keeps the writer out of a
+//! region that it revokes.
 //!
 //! The writer stores the region's id in `busy`, and then checks that the region is live. The target
 //! revokes a region, changes `epoch`, and then waits while `busy` names the region. So either the
@@ -12,6 +13,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use ucs::OsContext;
 use uct::{Buffer, Result};
+
+use crate::share::Job;
 
 /// The size of a queue in its file, which is a multiple of every page size.
 pub(crate) const SIZE: usize = 64 << 10;
@@ -40,6 +43,7 @@ pub(crate) struct Control {
     /// These two count the bytes that were ever pushed, and ever applied.
     pushed: Padded<AtomicU64>,
     applied: Padded<AtomicU64>,
+    job: Padded<Job>,
 }
 
 /// A mapping of one queue. One thread at a time pushes, and one at a time applies.
@@ -68,6 +72,10 @@ impl Queue {
 
     pub(crate) fn busy(&self) -> &AtomicU64 {
         &self.control().busy.0
+    }
+
+    pub(crate) fn job(&self) -> &Job {
+        &self.control().job.0
     }
 
     pub(crate) fn pushed(&self) -> u64 {

@@ -25,6 +25,7 @@ use uct::transport::{Background, spawn};
 
 use crate::peer::Peer;
 use crate::queue::{self, Queue};
+use crate::share::Job;
 
 const PERIOD: Duration = Duration::from_millis(1);
 
@@ -160,6 +161,10 @@ pub(crate) struct OpenInbox {
 }
 
 impl OpenInbox {
+    pub(crate) fn job(&self) -> &Job {
+        self.inbox.queue.job()
+    }
+
     pub(crate) fn set_writer(&self, peer: Peer, cookie: [u64; 2]) {
         self.inbox.writer.get_or_init(|| (peer, cookie));
     }

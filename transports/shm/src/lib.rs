@@ -7,7 +7,6 @@
 //! Memory that the domain allocates is mapped by the peer, which then puts, gets and does
 //! atomics with its own processor.
 
-mod autotuner;
 mod connector;
 mod doorbell;
 mod endpoint;

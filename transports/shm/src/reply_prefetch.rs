@@ -2,41 +2,52 @@
 //!
 //! The peer polls that line, and so takes it back soon after we acquire it. The line should arrive
 //! just as the reply is written. From a distant processor that means acquiring it as soon as the
-//! request is seen; from a near one, only once the host has handled the request.
+//! request is seen; from a near one, only once the host has handled the request. An EPYC needs a
+//! store for this, where a Xeon does better with a prefetch. And when both sides send at once, no
+//! reply follows, so that it is best to do nothing.
 
 use std::time::Instant;
 
 use ucs::prefetch;
 use uct::Events;
 
-use crate::autotuner::Autotuner;
 use crate::ring::Writer;
+use ucs::autotuner::Autotuner;
 
 /// The fewest requests in one timing sample.
 const SAMPLE: u32 = 32;
 
+// The autotuner's methods, besides doing nothing.
+const PREFETCH: u8 = 0;
+const EARLY_STORE: u8 = 1;
+const LATE_STORE: u8 = 2;
+
 pub(crate) struct ReplyPrefetch {
-    is_early: Autotuner,
+    method: Autotuner<4>,
     requests: u32,
     since: Instant,
 }
 
 impl ReplyPrefetch {
     pub(crate) fn new() -> Self {
-        Self { is_early: Autotuner::new(), requests: 0, since: Instant::now() }
+        Self { method: Autotuner::default(), requests: 0, since: Instant::now() }
     }
 
     /// Prepares for a reply through `writer`, after a single record of one cache line has arrived.
     #[inline(always)]
     pub(crate) fn expect(&mut self, writer: &Writer, events: &mut Events) {
-        let word = writer.next_word();
+        let (word, method) = (writer.next_word(), self.method.choice());
         // SAFETY: Only this end stores to the word, whatever record comes to lie there. The peer has
         // its own mapping, and ours lives as long as the endpoint.
         unsafe {
-            if self.is_early.choice() {
-                prefetch::claim(word);
+            if method == PREFETCH {
+                prefetch::to_write(word.cast());
+            } else if method <= LATE_STORE {
+                if method == EARLY_STORE {
+                    prefetch::claim(word);
+                }
+                events.expect_answer(word);
             }
-            events.expect_answer(word);
         }
         self.requests = self.requests.wrapping_add(1);
     }
@@ -46,7 +57,7 @@ impl ReplyPrefetch {
     pub(crate) fn review(&mut self) {
         if self.requests >= SAMPLE {
             let now = Instant::now();
-            self.is_early.record((now - self.since).as_secs_f32() / self.requests as f32);
+            self.method.record((now - self.since).as_secs_f32() / self.requests as f32);
             (self.requests, self.since) = (0, now);
         }
     }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use uct::Buffer;
 
-use crate::autotuner::Autotuner;
 use crate::sync::{Ordering, fence};
+use ucs::autotuner::Autotuner;
 
 /// A shorter payload cannot make up for the fence after streaming stores.
 const LONG: usize = 2048;
@@ -21,7 +21,7 @@ const TIMED: usize = 32 << 10;
 const STREAMING_PENALTY: f32 = 1.5;
 
 pub(crate) struct StoreTuner {
-    tuner: Autotuner,
+    tuner: Autotuner<2>,
     /// The bytes written in the current sample.
     written: usize,
     timed: (Duration, usize),
@@ -29,7 +29,7 @@ pub(crate) struct StoreTuner {
 
 impl StoreTuner {
     pub(crate) fn new() -> Self {
-        Self { tuner: Autotuner::new(), written: 0, timed: (Duration::ZERO, 0) }
+        Self { tuner: Autotuner::default(), written: 0, timed: (Duration::ZERO, 0) }
     }
 
     /// Says whether to stream a payload of `length` bytes. If a start time is returned too, the
@@ -62,7 +62,7 @@ impl StoreTuner {
 
     #[inline(always)]
     fn streams(&self) -> bool {
-        self.tuner.choice() && can_stream()
+        self.tuner.choice() == 1 && can_stream()
     }
 }
 

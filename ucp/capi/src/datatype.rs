@@ -118,7 +118,7 @@ impl Data {
         match self.datatype & UCP_DATATYPE_CLASS_MASK {
             UCP_DATATYPE_IOV => {}
             UCP_DATATYPE_SGL | UCP_DATATYPE_STRIDED => {
-                return Err(unsupported("a strided or SGL datatype"));
+                return Err(unsupported("a strided datatype, or an SGL outside a put or a get,"));
             }
             _ => return Err(invalid(format!("{:#x} is not a datatype", self.datatype))),
         }

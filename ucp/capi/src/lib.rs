@@ -25,6 +25,7 @@ pub mod memory;
 mod reply;
 pub mod request;
 pub mod rma;
+mod sgl;
 pub mod stream;
 pub mod tag;
 pub mod wakeup;

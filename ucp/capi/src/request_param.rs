@@ -56,6 +56,9 @@ readers! {
     reply_buffer: *mut c_void = UCP_OP_ATTR_FIELD_REPLY_BUFFER;
     memory_type: ucs_memory_type_t = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
     recv_info: ucp_request_param_recv_info = UCP_OP_ATTR_FIELD_RECV_INFO;
+    remote_datatype: ucp_datatype_t = UCP_OP_ATTR_FIELD_REMOTE_DATATYPE;
+    remote: *const c_void = UCP_OP_ATTR_FIELD_REMOTE;
+    remote_count: usize = UCP_OP_ATTR_FIELD_REMOTE_COUNT;
 }
 
 impl RequestParam {

@@ -2,20 +2,23 @@
 
 use std::ffi::c_void;
 
-use ucp::raw::{self, Atomic, Posted, Summary};
+use ucp::raw::{self, Atomic, Options, Posted, Summary};
 use ucp::{AtomicOperation, Result, Word};
 
 use crate::api::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::entry::{borrow, entry, invalid, null};
+use crate::entry::{Bits, borrow, entry, invalid, null};
 use crate::post::{Kind, must_complete_now, post, status_of_try};
-use crate::request_param::request_param;
+use crate::request_param::{RequestParam, request_param};
+use crate::sgl;
+use crate::worker::Worker;
 
 /// Writes to a peer's memory. The put completes when the buffer can be reused, and a later flush
-/// completes when the data has arrived.
+/// completes when the data has arrived. With an SGL datatype it writes a list of blocks. Puts with
+/// UCP_OP_ATTR_FLAG_MULTI_SEND may wait for the next progress, flush or fence, to go as one list.
 ///
-/// Difference: SGL datatypes are not supported. An access outside the key is an error.
+/// Difference: An access outside the key is an error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_put_nbx(
     ep: ucp_ep_h,
@@ -31,6 +34,9 @@ pub unsafe extern "C" fn ucp_put_nbx(
         if count == 0 {
             return post(&worker, param, Kind::Send, |_| Ok(Posted::Done(Summary::default())));
         }
+        if sgl::is_sgl(param) {
+            return post_list(&endpoint.inner, &worker, (buffer, count), param, true);
+        }
         let key = borrow(rkey, "rkey")?;
         if must_complete_now(param)
             && let Some(span) = data.span()?
@@ -38,7 +44,7 @@ pub unsafe extern "C" fn ucp_put_nbx(
             return status_of_try(endpoint.inner.try_put(&*span, &key.0, key.offset(remote_addr)));
         }
         post(&worker, param, Kind::Send, |options| {
-            let offset = key.offset(remote_addr);
+            let (offset, options) = (key.offset(remote_addr), batch(options, param));
             data.send(
                 #[inline(always)]
                 move |source| raw::put(&endpoint.inner, source, &key.0, offset, options),
@@ -47,7 +53,7 @@ pub unsafe extern "C" fn ucp_put_nbx(
     })
 }
 
-/// Reads from a peer's memory.
+/// Reads from a peer's memory. It takes SGLs and UCP_OP_ATTR_FLAG_MULTI_SEND as a put does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_get_nbx(
     ep: ucp_ep_h,
@@ -59,17 +65,48 @@ pub unsafe extern "C" fn ucp_get_nbx(
 ) -> ucs_status_ptr_t {
     entry("ucp_get_nbx", || {
         let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
+        if sgl::is_sgl(param) && count > 0 {
+            return post_list(&endpoint.inner, &worker, (buffer, count), param, false);
+        }
         post(&worker, param, Kind::Send, |options| {
             if count == 0 {
                 return Ok(Posted::Done(Summary::default()));
             }
             let (key, data) = (borrow(rkey, "rkey")?, Data::new(buffer, count, param));
-            let offset = key.offset(remote_addr);
+            let (offset, options) = (key.offset(remote_addr), batch(options, param));
             data.fill(
                 #[inline(always)]
                 move |sink| raw::get(&endpoint.inner, sink, &key.0, offset, options),
             )
         })
+    })
+}
+
+#[inline(always)]
+fn batch(options: Options, param: RequestParam) -> Options {
+    if param.mask().has(UCP_OP_ATTR_FLAG_MULTI_SEND) { options.batched() } else { options }
+}
+
+#[cold]
+#[inline(never)]
+unsafe fn post_list(
+    endpoint: &ucp::Endpoint,
+    worker: &Worker,
+    (buffer, count): (*const c_void, usize),
+    param: RequestParam,
+    is_put: bool,
+) -> Result<ucs_status_ptr_t> {
+    post(worker, param, Kind::Send, |options| {
+        let blocks = sgl::blocks(buffer, count, param)?;
+        if !is_put {
+            return raw::get_list(endpoint, blocks, None, options);
+        }
+        raw::put_list(
+            endpoint,
+            blocks.map(|(span, key, at)| (span.cast_const(), key, at)),
+            None,
+            options,
+        )
     })
 }
 

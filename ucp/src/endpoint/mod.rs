@@ -1,6 +1,7 @@
 //! The endpoint.
 
 mod grant;
+mod list;
 mod memory;
 mod messages;
 mod stream;
@@ -10,6 +11,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fmt, mem, ptr};
 
 pub use self::grant::Grant;
+pub use self::list::Block;
 use crate::counters::EndpointCounters;
 use crate::engine::connection::UNUSED;
 use crate::engine::proto::close::{self, ClosePolicy};

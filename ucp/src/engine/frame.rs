@@ -21,7 +21,10 @@
 //! | | [`FLUSH`] | | |
 //! | | [`REPLY`] | 0 or a status | bytes for the oldest get, fetch or flush |
 //! | | [`NOTICE`] | the put's address | its region, its length, the notice |
+//! | | [`LIST_NOTICE`] | the notice | |
 //! | | [`POLL`] | a lane on which puts are being queued | |
+//! | help | [`HELP`] | the lane on which a list is being copied | |
+//! | | [`HELPED`] | how many of those it answers | |
 //! | stream | [`STREAM`] | | bytes |
 //! | | [`STOP_SENDING`], since nobody reads | | |
 //! | flow | [`THROTTLE`] | what to hold back from now on | |
@@ -56,6 +59,9 @@ pub(crate) const COPY_DONE: u8 = 24;
 pub(crate) const STOP_SENDING: u8 = 25;
 pub(crate) const RECALL: u8 = 26;
 pub(crate) const RECALL_DATA: u8 = 27;
+pub(crate) const HELP: u8 = 28;
+pub(crate) const HELPED: u8 = 29;
+pub(crate) const LIST_NOTICE: u8 = 30;
 
 /// This bit of an active message's word says that the sender expects a reply.
 pub(crate) const WANTS_REPLY: u64 = 1 << 63;

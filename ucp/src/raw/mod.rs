@@ -297,6 +297,38 @@ pub unsafe fn get<M: Mode>(
     }
 }
 
+/// See [`Endpoint::put_list`]. A block is its bytes, a key, and an offset in the key's region.
+///
+/// # Safety
+/// The [module's](self#safety) contract, for each block. A clone of `blocks` must give the same.
+pub unsafe fn put_list<'a, M: Mode>(
+    endpoint: &Endpoint<M>,
+    blocks: impl Iterator<Item = (*const [u8], &'a RemoteKey, u64)> + Clone,
+    notice: Option<u32>,
+    options: Options,
+) -> Result<Posted> {
+    let blocks = blocks.map(|(span, key, offset)| (span.cast_mut(), &key.0, offset));
+    let engine = &mut *endpoint.engine()?;
+    // SAFETY: The caller keeps this function's contract.
+    unsafe { rma::post_list(engine, endpoint.connection(), blocks, Access::WRITE, notice, options) }
+}
+
+/// See [`Endpoint::get_list`]. A block is its bytes, a key, and an offset in the key's region.
+///
+/// # Safety
+/// The [module's](self#safety) contract, for each block. A clone of `blocks` must give the same.
+pub unsafe fn get_list<'a, M: Mode>(
+    endpoint: &Endpoint<M>,
+    blocks: impl Iterator<Item = (*mut [u8], &'a RemoteKey, u64)> + Clone,
+    notice: Option<u32>,
+    options: Options,
+) -> Result<Posted> {
+    let blocks = blocks.map(|(span, key, offset)| (span, &key.0, offset));
+    let engine = &mut *endpoint.engine()?;
+    // SAFETY: The caller keeps this function's contract.
+    unsafe { rma::post_list(engine, endpoint.connection(), blocks, Access::READ, notice, options) }
+}
+
 /// See [`Endpoint::atomic`] and, if it `fetches`, [`Endpoint::fetch_atomic`].
 ///
 /// # Safety

@@ -5,14 +5,14 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use uct::Reach;
+use uct::{Features, Reach};
 
 use super::protocols::{Model, Table};
 use super::sends::{Costs, SendTables};
 use super::{LanePlan, Protocol, Role};
 use crate::address::{Identity, InterfaceAttributes};
 use crate::report::{self, Path};
-use crate::settings::Settings;
+use crate::settings::{Scheme, Settings};
 
 #[derive(Default)]
 pub(crate) struct EndpointConfigs(Mutex<Vec<Weak<EndpointConfig>>>);
@@ -85,6 +85,8 @@ pub(crate) struct EndpointConfig {
     pub copied_below: usize,
     /// From this size, messages in memory that the library allocated are mapped by the receiver.
     pub mapped_from: usize,
+    /// Whether a rendezvous that the table has as a get is sent in frames if those prove faster.
+    pub tunes_rendezvous: bool,
 }
 
 impl EndpointConfig {
@@ -114,6 +116,7 @@ impl EndpointConfig {
                 in_place: &contiguous,
                 copied: &packed,
                 zero_copy_from: zero_copy_from[0],
+                buffered_below: model(true).buffered_below(),
                 mapped_from,
             }),
             zero_copy_from,
@@ -125,6 +128,8 @@ impl EndpointConfig {
             short_below,
             copied_below: contiguous.end_of(&[Short, Copied]),
             mapped_from,
+            tunes_rendezvous: settings.rendezvous_scheme == Scheme::Auto
+                && attributes(Role::BulkRma).is_some_and(|get| get.has(Features::SHARED_COPY)),
             lanes,
             roles,
             rails,

@@ -19,6 +19,9 @@ const UNEXPECTED: f64 = 0.25;
 /// The largest eager message, unless `UCX_RNDV_THRESH` is set. The receiver may have to keep one.
 const MAX_EAGER: usize = 1 << 20;
 
+/// UCX buffers a blocking MPI send below this size, so two ranks may both send before they receive.
+const BUFFERED_BELOW: usize = 256 << 10;
+
 // The library's own CPU overheads, in seconds. `ZCOPY_OVERHEAD` is that of a zero-copy send.
 const PACKING: f64 = 10e-9;
 const FRAGMENT: f64 = 30e-9;
@@ -205,8 +208,7 @@ impl Model<'_> {
         bulk: &InterfaceAttributes,
         get: Option<&InterfaceAttributes>,
     ) -> Table {
-        let thresholds = &self.settings.rendezvous_threshold;
-        let threshold = bytes(if self.is_same_host { thresholds.intra } else { thresholds.inter });
+        let threshold = self.rendezvous_threshold();
         let mut candidates = self.eager(lane);
         for eager in &mut candidates {
             eager.per_byte += UNEXPECTED * COPY;
@@ -230,14 +232,27 @@ impl Model<'_> {
             per_byte: 1.0 / get.bandwidth,
             ..sent
         });
+        // Nominal figures cannot tell whether a shared copy beats two pipelined ones, so the sender
+        // times both.
+        let is_shared = get.is_some_and(|get| get.has(Features::SHARED_COPY));
         match (self.settings.rendezvous_scheme, read) {
-            (Scheme::Auto, Some(read)) => candidates.extend([sent, read]),
-            (Scheme::Get, Some(read)) => {
+            (Scheme::Auto, Some(read)) if !is_shared => candidates.extend([sent, read]),
+            (Scheme::Auto | Scheme::Get, Some(read)) => {
                 candidates.push(Candidate { protocol: read.protocol, ..sent })
             }
             (Scheme::Send, _) | (_, None) => candidates.push(sent),
         }
         Table::cheapest(&candidates)
+    }
+
+    fn rendezvous_threshold(&self) -> Option<usize> {
+        let thresholds = &self.settings.rendezvous_threshold;
+        bytes(if self.is_same_host { thresholds.intra } else { thresholds.inter })
+    }
+
+    /// The size below which a [buffered](super::SendMode::Buffered) send is always eager.
+    pub(super) fn buffered_below(&self) -> usize {
+        self.rendezvous_threshold().map_or(BUFFERED_BELOW, |_| 0)
     }
 
     /// The size from which a message in allocated memory is mapped through `lane`. A message that

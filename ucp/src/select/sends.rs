@@ -27,6 +27,8 @@ pub(crate) enum DatatypeClass {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum SendMode {
     Auto,
+    /// The caller is blocked, and may count on the receiver to keep a message of moderate size.
+    Buffered,
     Eager,
     /// The send completes only once it has been matched.
     Rendezvous,
@@ -84,6 +86,7 @@ pub(super) struct Costs<'a> {
     pub copied: &'a Table,
     pub zero_copy_from: usize,
     pub mapped_from: usize,
+    pub buffered_below: usize,
 }
 
 impl Costs<'_> {
@@ -93,6 +96,11 @@ impl Costs<'_> {
         let cheapest = if is_in_place { self.in_place } else { self.copied }.lookup(size);
         let is_mapped = memory == MemoryKind::Mappable && size >= self.mapped_from;
         let is_one_frame = matches!(cheapest, Protocol::Short | Protocol::Copied);
+        let mode = match mode {
+            SendMode::Buffered if size < self.buffered_below => SendMode::Eager,
+            SendMode::Buffered => SendMode::Auto,
+            mode => mode,
+        };
         match (mode, cheapest) {
             (SendMode::Eager, Protocol::Rendezvous | Protocol::RendezvousGet) => {
                 let is_large = is_in_place && size >= self.zero_copy_from;
@@ -114,20 +122,21 @@ impl Costs<'_> {
 
 /// A table of protocols by size for each [`SendKey`].
 #[derive(Debug)]
-pub(crate) struct SendTables(pub [[[Table<SendProtocol>; 5]; 3]; 2]);
+pub(crate) struct SendTables(pub [[[Table<SendProtocol>; 6]; 3]; 2]);
 
 impl SendTables {
     pub(super) fn new(costs: &Costs<'_>) -> Self {
         use DatatypeClass::{Contiguous, Generic, Iov};
-        use SendMode::{Auto, Eager, Rendezvous, Throttled, ThrottledRendezvous};
+        use SendMode::{Auto, Buffered, Eager, Rendezvous, Throttled, ThrottledRendezvous};
         let ranges = costs.in_place.ranges().chain(costs.copied.ranges());
-        let thresholds = [costs.zero_copy_from, costs.mapped_from].map(|it| it.checked_sub(1));
+        let thresholds = [costs.zero_copy_from, costs.mapped_from, costs.buffered_below]
+            .map(|it| it.checked_sub(1));
         let lasts = ranges.map(|(sizes, _)| *sizes.end()).chain(thresholds.into_iter().flatten());
         let lasts: Vec<_> = lasts.collect();
         let row = |key| Table::from_fn(lasts.clone(), |size| costs.choose(key, size));
         Self([MemoryKind::Host, MemoryKind::Mappable].map(|memory| {
             [Contiguous, Iov, Generic].map(|datatype| {
-                [Auto, Eager, Rendezvous, Throttled, ThrottledRendezvous]
+                [Auto, Buffered, Eager, Rendezvous, Throttled, ThrottledRendezvous]
                     .map(|mode| row(SendKey { memory, datatype, mode }))
             })
         }))
@@ -157,11 +166,18 @@ mod tests {
             })
         };
         let (in_place, copied) = (&table(Protocol::RendezvousGet), &table(Protocol::Rendezvous));
-        let tables =
-            SendTables::new(&Costs { in_place, copied, zero_copy_from: 2000, mapped_from: 500 });
+        let tables = SendTables::new(&Costs {
+            in_place,
+            copied,
+            zero_copy_from: 2000,
+            mapped_from: 500,
+            buffered_below: 1500,
+        });
         for (memory, datatype, mode, size, expected) in [
             (Host, Contiguous, SendMode::Auto, 1000, Eager(Protocol::Fragmented)),
             (Host, Contiguous, SendMode::Auto, 1001, Rendezvous(RndvVariant::Get)),
+            (Host, Contiguous, SendMode::Buffered, 1499, Eager(Protocol::Fragmented)),
+            (Host, Contiguous, SendMode::Buffered, 1500, Rendezvous(RndvVariant::Get)),
             (Host, Iov, SendMode::Auto, 1001, Rendezvous(RndvVariant::Am)),
             (Mappable, Contiguous, SendMode::Auto, 499, Eager(Protocol::Fragmented)),
             (Mappable, Contiguous, SendMode::Auto, 500, Rendezvous(RndvVariant::Mapped)),

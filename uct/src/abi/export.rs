@@ -51,6 +51,9 @@ impl Table {
             read_body: read_body::<InterfaceOf<T>>,
             put: put::<InterfaceOf<T>>,
             get: get::<InterfaceOf<T>>,
+            put_list: Some(put_list::<InterfaceOf<T>>),
+            get_list: Some(get_list::<InterfaceOf<T>>),
+            help: Some(help::<InterfaceOf<T>>),
             atomic: atomic::<InterfaceOf<T>>,
             fence: fence::<InterfaceOf<T>>,
             flush: flush::<InterfaceOf<T>>,
@@ -383,6 +386,30 @@ unsafe extern "C" fn get<I: Interface>(
     target: &RawTarget,
 ) -> i32 {
     operation(|| unique::<I>(this).get(id, *destination, target.typed()))
+}
+
+unsafe extern "C" fn put_list<I: Interface>(
+    this: Handle,
+    id: EndpointId,
+    blocks: Slice<Block>,
+    key: Handle,
+    flags: Flags,
+) -> i32 {
+    operation(|| unique::<I>(this).put_list(id, blocks.get(), shared(key), flags))
+}
+
+unsafe extern "C" fn get_list<I: Interface>(
+    this: Handle,
+    id: EndpointId,
+    blocks: Slice<Block>,
+    key: Handle,
+    flags: Flags,
+) -> i32 {
+    operation(|| unique::<I>(this).get_list(id, blocks.get(), shared(key), flags))
+}
+
+unsafe extern "C" fn help<I: Interface>(this: Handle, id: EndpointId) -> i32 {
+    infallible(|| unique::<I>(this).help(id))
 }
 
 unsafe extern "C" fn atomic<I: Interface>(

@@ -21,7 +21,7 @@ use std::ptr::NonNull;
 pub(crate) use types::*;
 
 use crate::transport::Target;
-use crate::{Access, Atomic, Buffer, EndpointId, Envelope, Events, Mapping};
+use crate::{Access, Atomic, Block, Buffer, EndpointId, Envelope, Events, Flags, Mapping};
 
 /// The first eight bytes of every table.
 pub const MAGIC: u64 = u64::from_be_bytes(*b"ucx-rs\0T");
@@ -95,7 +95,14 @@ pub struct Table {
     pub(crate) read_body_in_place:
         Option<unsafe extern "C" fn(Handle, EndpointId, *mut u8, &mut usize) -> i32>,
     pub(crate) is_connected: Option<unsafe extern "C" fn(Handle, EndpointId, &mut bool) -> i32>,
+    pub(crate) put_list: Option<ListFunction>,
+    pub(crate) get_list: Option<ListFunction>,
+    pub(crate) help: Option<unsafe extern "C" fn(Handle, EndpointId) -> i32>,
 }
+
+/// The second handle is the remote key.
+pub(crate) type ListFunction =
+    unsafe extern "C" fn(Handle, EndpointId, Slice<Block>, Handle, Flags) -> i32;
 
 // SAFETY: A table holds only functions and a pointer to a static name.
 unsafe impl Sync for Table {}

@@ -6,9 +6,9 @@ use std::ptr::{self, NonNull};
 use std::slice;
 
 use super::{Endpoint, RemoteKey};
-use crate::abi::{Bytes, Callback, Object, RawTarget, Slice, Table};
-use crate::transport::Target;
-use crate::{Atomic, Buffer, EndpointId, Envelope, Events, Outcome, Result};
+use crate::abi::{Bytes, Callback, ListFunction, Object, RawTarget, Slice, Table};
+use crate::transport::{Target, unsupported};
+use crate::{Atomic, Block, Buffer, EndpointId, Envelope, Events, Flags, Outcome, Result};
 
 /// One worker's use of a device. [`transport::Interface`](crate::transport::Interface) has the
 /// full contract of each operation.
@@ -185,6 +185,59 @@ impl Interface {
         target: Target<'_, RemoteKey>,
     ) -> Result<Outcome> {
         self.table.outcome(call!(self.get(id, &destination, &raw(target))))
+    }
+
+    /// Writes `blocks` to the peer's memory, as one operation.
+    ///
+    /// # Safety
+    /// As for [`Self::put`], for each block.
+    pub unsafe fn put_list(
+        &mut self,
+        id: EndpointId,
+        blocks: &[Block],
+        key: &RemoteKey,
+        flags: Flags,
+    ) -> Result<Outcome> {
+        // SAFETY: The caller keeps this function's contract.
+        unsafe { self.list(self.table.put_list, id, blocks, key, flags) }
+    }
+
+    /// Fills `blocks` from the peer's memory, as one operation.
+    ///
+    /// # Safety
+    /// As for [`Self::get`], for each block.
+    pub unsafe fn get_list(
+        &mut self,
+        id: EndpointId,
+        blocks: &[Block],
+        key: &RemoteKey,
+        flags: Flags,
+    ) -> Result<Outcome> {
+        // SAFETY: The caller keeps this function's contract.
+        unsafe { self.list(self.table.get_list, id, blocks, key, flags) }
+    }
+
+    unsafe fn list(
+        &mut self,
+        function: Option<ListFunction>,
+        id: EndpointId,
+        blocks: &[Block],
+        key: &RemoteKey,
+        flags: Flags,
+    ) -> Result<Outcome> {
+        let function = function.ok_or_else(|| unsupported("transfer lists"))?;
+        // SAFETY: The object is this table's interface, and the caller answers for the rest.
+        self.table.outcome(unsafe {
+            function(self.object.handle, id, Slice::new(blocks), key.object.handle, flags)
+        })
+    }
+
+    /// Copies a part of the list that the peer is putting or getting now, if the transport can.
+    pub fn help(&mut self, id: EndpointId) -> Result<()> {
+        // SAFETY: The object is this table's interface.
+        self.table
+            .help
+            .map_or(Ok(()), |help| self.table.check(unsafe { help(self.object.handle, id) }))
     }
 
     /// Applies `atomic` to the peer's memory, and stores the word's earlier value in `fetched`.

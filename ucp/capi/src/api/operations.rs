@@ -104,7 +104,7 @@ pub struct ucp_dt_iov {
 }
 pub type ucp_dt_iov_t = ucp_dt_iov;
 
-/// Local buffers, as parallel arrays. No operation supports this datatype.
+/// Local buffers, as parallel arrays.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_dt_local_sgl {
@@ -117,7 +117,7 @@ pub struct ucp_dt_local_sgl {
 }
 pub type ucp_dt_local_sgl_t = ucp_dt_local_sgl;
 
-/// Remote buffers, as parallel arrays. No operation supports this datatype.
+/// Remote buffers, as parallel arrays.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_dt_remote_sgl {

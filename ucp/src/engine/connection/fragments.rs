@@ -124,6 +124,7 @@ impl Engine {
             Ok(staged) => header.len() + staged,
             Err(error) => return Ok(self.on_pack_failed(id, op, fragment.is_awaited, error)),
         };
+        let part = part.or_else(|| data.staged(count - header.len()).filter(|_| copies));
         let flags = match *done + count == *end {
             true => *flags,
             // The next fragment may take another lane, or be held back.

@@ -89,6 +89,8 @@ pub(crate) struct Connection {
     /// Work that the peer waits for: replies, and the data of a rendezvous. No throttle holds it back.
     pub transfers: VecDeque<OperationId>,
     is_scheduled: bool,
+    /// Whether `posted` has operations that were gathered, and have not been dispatched since.
+    has_gathered: bool,
 
     /// Whether the peer's flow control holds back any kind of message.
     pub is_throttled: bool,
@@ -193,6 +195,7 @@ impl Connection {
             parked: VecDeque::new(),
             transfers: VecDeque::new(),
             is_scheduled: false,
+            has_gathered: false,
             is_throttled: false,
             is_fenced: false,
             awaits_barrier: false,

@@ -65,9 +65,22 @@ impl Engine {
     pub(crate) fn post(
         &mut self,
         id: ConnectionId,
-        mut operation: Operation,
+        operation: Operation,
         options: Options,
     ) -> Result<Posted> {
+        let operation = self.check_post(id, operation, options)?;
+        let op = self.enqueue(id, operation);
+        self.posted(op, options)
+    }
+
+    /// Fails if the program may not post `operation`, and otherwise gives that its flags.
+    #[inline(always)]
+    pub(crate) fn check_post(
+        &mut self,
+        id: ConnectionId,
+        mut operation: Operation,
+        options: Options,
+    ) -> Result<Operation> {
         self.poll_wireup();
         self.connections[id].status()?;
         if isize::try_from(operation.end).is_err() {
@@ -75,21 +88,35 @@ impl Engine {
         }
         self.admit()?;
         operation.flags = options.flags;
-        let op = self.enqueue(id, operation);
-        self.posted(op, options)
+        Ok(operation)
     }
 
     /// Queues an operation on the program's behalf, without the checks of [`Self::post`].
-    pub(crate) fn enqueue(&mut self, id: ConnectionId, mut operation: Operation) -> OperationId {
+    pub(crate) fn enqueue(&mut self, id: ConnectionId, operation: Operation) -> OperationId {
+        let op = self.push_posted(id, operation);
+        let connection = &self.connections[id];
+        if connection.posted.len() == 1 || connection.has_gathered {
+            self.dispatch(id);
+        }
+        op
+    }
+
+    /// Queues an operation that waits for the next progress, or the next that is not gathered.
+    pub(crate) fn gather(&mut self, id: ConnectionId, operation: Operation) -> OperationId {
+        let op = self.push_posted(id, operation);
+        if !mem::replace(&mut self.connections[id].has_gathered, true) {
+            self.schedule(id);
+        }
+        op
+    }
+
+    #[inline(always)]
+    fn push_posted(&mut self, id: ConnectionId, mut operation: Operation) -> OperationId {
         operation.is_user = true;
         let op = self.add_operation(id, operation);
         proto::on_posted(self, id, op);
         self.mark_unflushed(id);
-        let posted = &mut self.connections[id].posted;
-        posted.push_back(op);
-        if posted.len() == 1 {
-            self.dispatch(id);
-        }
+        self.connections[id].posted.push_back(op);
         op
     }
 
@@ -180,6 +207,7 @@ impl Engine {
     /// Sends what the connection's lanes will take, and returns the number of steps.
     pub(crate) fn dispatch(&mut self, id: ConnectionId) -> usize {
         let mut steps = 0;
+        self.connections[id].has_gathered = false;
         while self.connections[id].is_open() {
             match self.step(id) {
                 Ok(Step::Partial | Step::Last) => steps += 1,
@@ -234,7 +262,7 @@ impl Engine {
         };
         if self.is_progressing && connection.posted.len() == 1 {
             // This is the last operation of a burst, and the progress that it could wait for is here.
-            self.operations[op].flags -= Flags::MAY_WAIT;
+            self.operations[op].flags -= Flags::MAY_WAIT | Flags::MORE;
         }
         let step = proto::advance(self, id, op)?;
         if step == Step::Last {

@@ -161,6 +161,12 @@ impl Data {
         }
     }
 
+    /// The `count` bytes that a pack callback has [staged](Self::stage).
+    pub(crate) fn staged(&self, count: usize) -> Option<Buffer> {
+        let Self::Pack(callbacks) = self else { return None };
+        callbacks.buffer.get(..count).map(|bytes| Buffer::new(bytes.as_ptr(), count))
+    }
+
     /// Fills `room` with the bytes from `offset`, which have been [staged](Self::stage).
     #[inline]
     pub(crate) fn read(&self, offset: usize, mut room: &mut [u8]) {

@@ -44,13 +44,15 @@ pub struct Options {
     pub(crate) flags: Flags,
     /// Whether a peer may write the source meanwhile, so that no reference may be made to it.
     pub(crate) is_volatile: bool,
+    /// Whether the caller has a deadline, at which it must get its buffer back from a frozen peer.
+    pub(crate) has_deadline: bool,
 }
 
 impl Options {
     /// No callback, and a send may wait until the next progress to share a system call.
     #[inline]
     pub const fn new() -> Self {
-        Self { callback: None, flags: Flags::MAY_WAIT, is_volatile: false }
+        Self { callback: None, flags: Flags::MAY_WAIT, is_volatile: false, has_deadline: false }
     }
 
     /// Has `function` called with `context` when a pending operation ends. It may use the worker,
@@ -62,6 +64,14 @@ impl Options {
         context: *mut (),
     ) -> Self {
         Self { callback: Some(Callback { function, context }), ..self }
+    }
+
+    /// Lets a put or a get wait, to go as one list with those that follow it. It goes at the next
+    /// progress, flush or fence, or with the endpoint's next operation that is not batched. The bytes
+    /// of a list land in any order.
+    #[inline]
+    pub const fn batched(self) -> Self {
+        Self { flags: Flags::MAY_WAIT.union(Flags::MORE), ..self }
     }
 
     /// Has a send go at once, for a caller that is about to wait for it.

@@ -9,6 +9,7 @@
 //! | [`tag`] | Tag matching: posted receives, and the unexpected queue |
 //! | [`rma`] | Put, get, atomics, flush and fence |
 //! | [`rndv`] | Rendezvous: the RTS, and the ways to move the data after a match |
+//! | [`help`] | Having the peer copy a share of a large put or get |
 //! | [`flow`] | Flow control |
 //! | [`listener`], [`watch`] | Waiting clients, and operations that only wait for an event |
 //!
@@ -23,6 +24,7 @@ mod body;
 pub(crate) mod close;
 pub(crate) mod eager;
 pub(crate) mod flow;
+mod help;
 pub(crate) mod listener;
 pub(crate) mod rma;
 pub(crate) mod rndv;
@@ -72,6 +74,7 @@ pub(crate) struct ConnectionState {
     eager: eager::ConnectionState,
     rndv: rndv::ConnectionState,
     rma: rma::ConnectionState,
+    help: help::ConnectionState,
     close: close::ConnectionState,
 }
 
@@ -89,6 +92,10 @@ pub(crate) enum Work {
     StreamReceive(stream::StreamReceive),
     /// A put, a get or an atomic operation of ours.
     RemoteAccess(rma::RemoteAccess),
+    /// A list of blocks, each of which holds a reference to it.
+    List,
+    /// The notice at the end of a list, with its value.
+    ListNotice(u32),
     /// The answer to a peer's get, fetch or flush.
     Reply(rma::Reply),
     Flush(rma::Flush),
@@ -157,6 +164,7 @@ pub(crate) fn on_frame(
         frame::STREAM => (stream::on_frame(engine, id, message), payload),
         _ if remaining > 0 => return Err(Violation("an oversized frame")),
         frame::NOTICE => return rma::on_notice(engine, id, word, frame::split(payload)?.0),
+        frame::LIST_NOTICE => return rma::on_list_notice(engine, id, word),
         _ => return on_control_frame(engine, id, message).map(|()| None),
     };
     body::begin(engine, id, lane, destination, bytes, remaining)
@@ -179,6 +187,8 @@ fn on_control_frame(
         frame::ATOMIC => rma::on_atomic(engine, id, word, frame::split(payload)?.0)?,
         frame::FLUSH => rma::on_flush(engine, id)?,
         frame::POLL => rma::on_poll(engine, id, word),
+        frame::HELP => help::on_help(engine, id, word),
+        frame::HELPED => help::on_helped(engine, id, word),
         frame::THROTTLE => flow::on_throttle(engine, id, word),
         frame::STOP_SENDING => {
             stream::stop_sending(&mut engine.connections[id]);
@@ -198,18 +208,19 @@ pub(crate) fn advance(engine: &mut Engine, id: ConnectionId, op: OperationId) ->
         Work::RndvReceive(_) => Ok(rndv::advance_receive(engine, id, op)),
         Work::StreamSend => stream::advance(engine, id, op),
         Work::RemoteAccess(_) => rma::advance_access(engine, id, op),
+        Work::ListNotice(value) => rma::advance_list_notice(engine, id, op, value),
         Work::Reply(_) => rma::advance_reply(engine, id, op),
         Work::Flush(_) => rma::advance_flush(engine, id, op),
         Work::Close(_) => close::advance(engine, id, op),
         // These never enter a queue, since they have nothing to send.
         Work::TagReceive(_) | Work::EagerReceive | Work::StreamReceive(_) => Ok(Step::Last),
-        Work::Watch(_) | Work::Join | Work::Finished => Ok(Step::Last),
+        Work::List | Work::Watch(_) | Work::Join | Work::Finished => Ok(Step::Last),
     }
 }
 
 /// Says whether a protocol has found more to do for a connection whose queues cannot move.
 pub(crate) fn on_idle(engine: &mut Engine, id: ConnectionId) -> bool {
-    close::on_idle(engine, id)
+    help::on_idle(engine, id) || close::on_idle(engine, id)
 }
 
 /// The program has posted an operation on a connection.
@@ -283,6 +294,8 @@ pub(crate) fn describe(operation: &Operation) -> (String, Awaited) {
         Work::StreamSend => queued(&format!("stream send of {length} bytes")),
         Work::StreamReceive(_) => (format!("stream receive of {length} bytes"), Awaited::Data),
         Work::RemoteAccess(access) => queued(&access.describe(length)),
+        Work::List => queued("list of blocks"),
+        Work::ListNotice(_) => queued("notice of a list"),
         Work::Reply(_) => queued(&format!("reply of {} bytes", operation.end)),
         Work::Flush(flush) => queued(flush.describe()),
         Work::Close(_) => queued("close"),

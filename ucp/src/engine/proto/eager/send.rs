@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use uct::Outcome;
+use uct::{Flags, Outcome};
 
 use crate::engine::connection::{Fragment, MessageHeader, Step, StepResult};
 use crate::engine::operation::{Data, Manner, Operation, Options, Posted, Summary};
@@ -23,6 +23,7 @@ pub(crate) struct EagerSend {
     protocol: Option<SendProtocol>,
     /// Whether only the sender can move the data of a rendezvous.
     needs_sender: bool,
+    has_deadline: bool,
 }
 
 impl EagerSend {
@@ -155,7 +156,10 @@ pub(crate) unsafe fn send_in_mode(
         header = engine.buffers.take(bytes.len())?;
         header.extend_from_slice(bytes);
     }
-    let send = EagerSend { id: kind, word, header, mode, protocol: None, needs_sender: false };
+    let is_buffered = options.flags.contains(Flags::UNTRACKED) && engine.context.0.is_drop_in;
+    let mode = if mode == SendMode::Auto && is_buffered { SendMode::Buffered } else { mode };
+    let (protocol, needs_sender, has_deadline) = (None, false, options.has_deadline);
+    let send = EagerSend { id: kind, word, header, mode, protocol, needs_sender, has_deadline };
     engine.post(id, Operation::new(Work::EagerSend(send), data), options)
 }
 
@@ -264,13 +268,16 @@ fn select_protocol(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Re
         return Ok(protocol);
     }
     let mode = match (send.mode, flow::forbids(&engine.connections[id], send.id)) {
-        (SendMode::Auto, true) => SendMode::Throttled,
+        (SendMode::Auto | SendMode::Buffered, true) => SendMode::Throttled,
         (SendMode::Rendezvous, true) => SendMode::ThrottledRendezvous,
         (mode, _) => mode,
     };
-    let (datatype, length) = (data.class(), data.len());
+    let (datatype, length, has_deadline) = (data.class(), data.len(), send.has_deadline);
     let key = SendKey { memory: rndv::memory_kind(engine, id, op), datatype, mode };
-    let protocol = engine.connections[id].config().sends.lookup(key, length);
+    let mut protocol = engine.connections[id].config().sends.lookup(key, length);
+    if let SendProtocol::Rendezvous(variant) = &mut protocol {
+        *variant = rndv::choose_variant(engine, id, *variant, length, has_deadline);
+    }
 
     let operation = &mut engine.operations[op];
     let send = operation.work.eager_send();

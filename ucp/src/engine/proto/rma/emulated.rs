@@ -27,7 +27,7 @@ pub(super) fn advance(
         Kind::Put { notice } => {
             // The data waits for its notice, so that the two share a system call.
             let is_followed = notice.is_some() && !operation.flags.contains(Flags::UNTRACKED);
-            operation.flags.set(Flags::MORE, is_followed);
+            operation.flags |= if is_followed { Flags::MORE } else { Flags::empty() };
             let word = address.wrapping_add(operation.done as u64);
             let put = Fragment::new(engine.connections[id].message_lane, frame::PUT, word);
             state(engine, id).has_unconfirmed = true;
@@ -88,8 +88,12 @@ pub(super) fn send_request(
     if super::is_at_reply_limit(&engine.connections[id]) {
         return Ok(Step::Blocked);
     }
-    if engine.send_numbers(id, untracked(frame, word), numbers)? == Outcome::NoRoom {
-        return Ok(Step::NoRoom);
+    // The gets of a burst share a system call, as sends do.
+    let flags = if frame == frame::GET { engine.operations[op].flags } else { Flags::UNTRACKED };
+    match engine.send_numbers(id, Envelope { id: frame, word, flags }, numbers)? {
+        Outcome::NoRoom => return Ok(Step::NoRoom),
+        Outcome::Later => engine.await_completion(id, engine.connections[id].message_lane, op),
+        Outcome::Done => {}
     }
     state(engine, id).awaiting_reply.push(op);
     engine.operations[op].references += 1;

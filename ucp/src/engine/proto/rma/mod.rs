@@ -14,7 +14,8 @@
 //! | [`keys`] | Which way each kind of access takes to a region |
 //! | [`post`] | The program's calls, and direct access |
 //! | [`native`], [`emulated`] | The other two ways |
-//! | [`notice`] | The notice that follows a put |
+//! | [`list`] | Lists of blocks |
+//! | [`notice`] | The notice that follows a put or a list |
 //! | [`responder`], [`grants`] | Serving a peer's emulated accesses |
 //! | [`flush`], [`failures`] | Flush and fence, and which flush reports a failure |
 //! | [`transport`] | Lending a lane to a benchmark |
@@ -24,6 +25,7 @@ mod failures;
 mod flush;
 mod grants;
 mod keys;
+mod list;
 mod native;
 mod notice;
 mod post;
@@ -45,8 +47,9 @@ pub(super) use self::flush::{advance_flush, begin_flush, drain_lanes, end_flush,
 use self::grants::Grants;
 pub(crate) use self::grants::{GrantId, grant, withdraw_grant};
 pub(crate) use self::keys::{Wait, await_briefly, await_key, unpack_key};
+pub(crate) use self::list::post_list;
 pub(super) use self::native::on_poll;
-pub(super) use self::notice::on_notice;
+pub(super) use self::notice::{advance_list_notice, on_list_notice, on_notice};
 pub(crate) use self::post::{atomic, get, put, put_and_notify, try_put};
 pub(crate) use self::responder::{Location, Reply};
 pub(super) use self::responder::{

@@ -7,7 +7,7 @@ use ucs::Status;
 use uct::transport::Target;
 use uct::{Buffer, EndpointId, Features, Flags, Outcome};
 
-use super::{Kind, flush};
+use super::{Kind, flush, list};
 use crate::Error;
 use crate::engine::connection::{ControlFrame, Step};
 use crate::engine::operation::Operation;
@@ -25,6 +25,12 @@ pub(super) fn advance(
     let connection = &mut engine.connections[id];
     connection.lanes[route.lane].needs_flush = true;
     let LaneConfig { interface, attributes, .. } = connection.config().lanes[route.lane];
+    if attributes.has(Features::LISTS)
+        && let Some(step) = list::advance(engine, id, op, route)
+    {
+        return step;
+    }
+    let connection = &engine.connections[id];
     // Only on the message lane would a transport's own notice keep its place among the messages.
     let can_notify = route.lane == connection.message_lane && attributes.has(Features::PUT_NOTIFY);
     let is_put = matches!(engine.operations[op].work.remote_access().kind, Kind::Put { .. });

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use uct::{Access, Atomic, Buffer, Mapping};
+use uct::{Access, Atomic, Buffer, Flags, Mapping};
 
-use super::{Kind, RemoteAccess, emulated, flush, keys, native};
+use super::{Kind, RemoteAccess, emulated, flush, keys, list, native};
 use crate::engine::operation::{Data, Operation, Options, Posted, Summary};
 use crate::engine::proto::Work;
 use crate::engine::{ConnectionId, Engine};
@@ -194,5 +194,19 @@ fn post(
     data: Data,
     options: Options,
 ) -> Result<Posted> {
-    engine.post(id, Operation::new(Work::RemoteAccess(access), data), options)
+    let route = match access.kind {
+        _ if !options.flags.contains(Flags::MORE) => None,
+        Kind::Put { .. } if data.len() < list::MIN_LISTED_PUT => None,
+        Kind::Put { .. } => access.key.put(),
+        _ => access.key.get(),
+    };
+    let lanes = |route: &Arc<Route>| engine.connections[id].config().lanes[route.lane].attributes;
+    let is_gathered = route.is_some_and(|route| lanes(route).has(uct::Features::LISTS));
+    let operation = Operation::new(Work::RemoteAccess(access), data);
+    if !is_gathered {
+        return engine.post(id, operation, options);
+    }
+    let operation = engine.check_post(id, operation, options)?;
+    let op = engine.gather(id, operation);
+    engine.posted(op, options)
 }

@@ -4,14 +4,16 @@ use std::mem;
 
 use ucs::{Status, log_debug};
 use uct::transport::Target;
-use uct::{EndpointId, Flags, Parcel};
+use uct::{Block, EndpointId, Features, Flags, Parcel};
 
-use super::am;
 use super::receive::{self, Stage};
 use super::rts::Source;
+use super::{am, unmatched_sends};
 use crate::engine::connection::Step;
+use crate::engine::proto::help;
 use crate::engine::{ConnectionId, Engine, OperationId};
 use crate::select::Role;
+use crate::settings::Scheme;
 
 pub(super) struct Read {
     send: u64,
@@ -65,22 +67,43 @@ impl Read {
 pub(super) fn advance(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Step {
     let Stage::Get(read) = receive::stage(engine, op) else { return Step::Last };
     let lane = read.lane;
-    let keyless = engine.connections[id].config().lanes[lane].attributes.max_packed;
-    let part = engine.next_transfer(id, lane, op, keyless);
+    let attributes = engine.connections[id].config().lanes[lane].attributes;
+    let part = engine.next_transfer(id, lane, op, attributes.max_packed);
     let operation = &mut engine.operations[op];
-    let Stage::Get(read) = &mut operation.work.rndv_receive().stage else { return Step::Last };
+    let Stage::Get(mut read) =
+        mem::replace(&mut operation.work.rndv_receive().stage, Stage::Acknowledging)
+    else {
+        return Step::Last;
+    };
     let address = read.address.wrapping_add(operation.done as u64);
-    let target = Target { key: &read.key, address, flags: Flags::empty() };
-    let interface = &mut engine.interfaces[engine.connections[id].lanes[lane].interface];
+    let connection = &engine.connections[id];
+    let (interface, is_busy) = (connection.lanes[lane].interface, unmatched_sends(connection) > 0);
     // SAFETY: The key is from this lane's domain, and the operation keeps its buffer until the get
     // has completed.
-    match unsafe { interface.get(EndpointId(id), part, target) } {
+    let result = unsafe {
+        if attributes.has(Features::SHARED_COPY) {
+            help::transfer(
+                engine,
+                id,
+                (lane, &read.key),
+                &[Block { local: part, address }],
+                false,
+                is_busy,
+            )
+        } else {
+            let target = Target { key: &read.key, address, flags: Flags::empty() };
+            engine.interfaces[interface].get(EndpointId(id), part, target)
+        }
+    };
+    let step = match result {
         Ok(outcome) => engine.record_sent(id, lane, op, outcome, part.length),
         Err(error) => {
             read.failure = Some(error);
             Step::Last
         }
-    }
+    };
+    *receive::stage(engine, op) = Stage::Get(read);
+    step
 }
 
 /// Sends the ATS after a receive's last get has completed, or an RTR if a get has failed.
@@ -92,8 +115,12 @@ pub(super) fn on_read(engine: &mut Engine, id: ConnectionId, op: OperationId) {
     let operation = &mut engine.operations[op];
     match read.failure {
         None => receive::send_ats(engine, id, op, read.send),
-        // The sender's buffer is invalid, so the sender would crash if an RTR made it read that.
-        Some(error) if error.status() == Status::OutOfRange => {
+        // The sender's buffer may be invalid, and an RTR would then crash the sender. But a device's
+        // memory fails in the same way, and that can be sent, so only this scheme gives up.
+        Some(error)
+            if error.status() == Status::OutOfRange
+                && engine.context.0.settings.rendezvous_scheme == Scheme::Get =>
+        {
             operation.set_error(error.into());
             let refusal = receive::ats(engine, id, read.send, Some(Status::InvalidAddress));
             engine.send_control(id, refusal.delaying(op));

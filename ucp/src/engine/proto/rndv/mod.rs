@@ -14,6 +14,7 @@
 //! | [`am`], [`rails`] | The sender sends the data in frames, striped if there are several rails |
 //! | [`get`] | The receiver reads the data with a key |
 //! | [`mapped`] | The receiver maps the sender's memory, and both sides may copy |
+//! | [`tuner`] | Whether a get or frames are faster to a peer on this host |
 //! | [`recall`] | The receiver asks for a small message's data before it has a buffer |
 //!
 //! A receiver that cannot read or map the data, or fails to, sends an RTR instead. A receiver that
@@ -29,6 +30,7 @@ mod rts;
 mod send;
 #[cfg(test)]
 mod tests;
+mod tuner;
 
 use std::mem;
 
@@ -49,7 +51,7 @@ pub(crate) use self::receive::{RndvReceive, decline};
 use self::receive::{Stage, Waiting};
 pub(crate) use self::rts::Rts;
 pub(crate) use self::send::RndvSend;
-pub(super) use self::send::{append_rts, cancel_send, on_ats, on_rts_sent};
+pub(super) use self::send::{append_rts, cancel_send, choose_variant, on_ats, on_rts_sent};
 use crate::engine::connection::{Connection, Disconnect};
 use crate::engine::proto::Work;
 use crate::engine::{ConnectionId, Engine, OperationId};
@@ -69,6 +71,7 @@ pub(crate) struct ConnectionState {
     waiting: foldhash::HashMap<u64, Waiting>,
     /// The stripes that each receive has begun to get, if its data comes over several rails.
     stripes: foldhash::HashMap<OperationId, Stripes>,
+    tuner: tuner::VariantTuner,
 }
 
 fn state(engine: &mut Engine, id: ConnectionId) -> &mut ConnectionState {

@@ -1,6 +1,8 @@
 //! The sender's side of every variant: making the RTS, and ending at the ATS or a cancellation.
 #![forbid(unsafe_code)]
 
+use std::time::Instant;
+
 use ucs::Status;
 
 use super::rts::{Rts, Source};
@@ -40,6 +42,29 @@ impl RndvSend {
                 (format!("matched send, at {done} of {length} bytes"), Awaited::Turn)
             }
         }
+    }
+}
+
+/// The variant for a message of `length` bytes, for which the table has `variant`. A caller that
+/// `has_deadline` lends its buffer to no peer, since a frozen one would never give it back.
+pub(crate) fn choose_variant(
+    engine: &mut Engine,
+    id: ConnectionId,
+    variant: RndvVariant,
+    length: usize,
+    has_deadline: bool,
+) -> RndvVariant {
+    let connection = &mut engine.connections[id];
+    let is_tuned = variant == RndvVariant::Get && connection.config().tunes_rendezvous;
+    let state = &mut connection.protocols.rndv;
+    let starts_burst = state.unmatched_sends + state.matched_sends == 0;
+
+    if is_tuned
+        && (has_deadline || state.tuner.prefers_frames(length, starts_burst, Instant::now()))
+    {
+        RndvVariant::Am
+    } else {
+        variant
     }
 }
 
