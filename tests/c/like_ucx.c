@@ -266,6 +266,64 @@ static void small_sends_are_buffered_without_limit(void)
         CHECK(outcome(ucp_tag_recv_nbx(b, large, 1024, 7, -1, &plain)) == UCS_OK);
 }
 
+/* This is how Open MPI posts MPI_Send. Two ranks may then both send before they receive. */
+static void a_blocking_send_below_256_kib_needs_no_receive(void)
+{
+    const size_t size = (256 << 10) - 1;
+    unsigned char *sent = pattern(5, size);
+    ucp_request_param_t blocking = {.op_attr_mask = UCP_OP_ATTR_FLAG_FAST_CMPL};
+    CHECK(outcome(ucp_tag_send_nbx(ep, sent, size, 77, &blocking)) == UCS_OK);
+    free(sent);
+    CHECK(outcome(ucp_tag_recv_nbx(b, large, size, 77, -1, &plain)) == UCS_OK && has_pattern(large, 5, size));
+}
+
+enum { BLOCKS = 300, BLOCK = 3000 };
+
+/* This is how NIXL posts a transfer. The blocks lie in the opposite order at the peer. */
+static void batched_accesses_have_all_landed_after_a_flush(void)
+{
+    unsigned char *sent = pattern(6, BLOCKS * BLOCK), *read = calloc(BLOCKS, BLOCK);
+    ucp_mem_h memory = map(large, LARGE, 0);
+    ucp_request_param_t batched = {.op_attr_mask = UCP_OP_ATTR_FLAG_MULTI_SEND};
+    void *packed;
+    size_t length;
+    ucp_rkey_h key;
+    CHECK(ucp_rkey_pack(context, memory, &packed, &length) == UCS_OK && ucp_ep_rkey_unpack(ep, packed, &key) == UCS_OK);
+    for (int is_get = 0; is_get < 2; is_get++) {
+        for (int index = 0; index < BLOCKS; index++) {
+            uintptr_t remote = (uintptr_t)large + (BLOCKS - 1 - index) * BLOCK;
+            void *request = is_get ? ucp_get_nbx(ep, read + index * BLOCK, BLOCK, remote, key, &batched)
+                                   : ucp_put_nbx(ep, sent + index * BLOCK, BLOCK, remote, key, &batched);
+            CHECK(!UCS_PTR_IS_ERR(request));
+            if (request)
+                ucp_request_free(request);
+        }
+        CHECK(outcome(ucp_ep_flush_nbx(ep, &plain)) == UCS_OK);
+    }
+    CHECK(memcmp(large, sent + (BLOCKS - 1) * BLOCK, BLOCK) == 0 && has_pattern(read, 6, BLOCKS * BLOCK));
+
+    /* UCX takes an SGL only on some transports. */
+    if (getenv("LD_PRELOAD")) {
+        void *buffers[] = {sent, sent + 7};
+        size_t lengths[] = {50000, 10}, counts[] = {1, 3}, strides[] = {0, 20}, totals[] = {50000, 30};
+        uint64_t addresses[] = {(uintptr_t)large + 100, (uintptr_t)large};
+        ucp_rkey_h keys[] = {key, key};
+        ucp_dt_local_sgl_t local = {.field_mask = 31 & ~UCP_DT_LOCAL_SGL_FIELD_MEMHS, buffers, lengths, NULL, counts, strides};
+        ucp_dt_remote_sgl_t remote = {.field_mask = 7, addresses, totals, keys};
+        ucp_request_param_t list = {
+            .op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE |
+                            UCP_OP_ATTR_FIELD_REMOTE_COUNT,
+            .datatype = ucp_dt_make_sgl(), .remote_datatype = ucp_dt_make_sgl(), .remote = &remote, .remote_count = 2};
+        CHECK(outcome(ucp_put_nbx(ep, &local, 2, 0, NULL, &list)) == UCS_OK && outcome(ucp_ep_flush_nbx(ep, &plain)) == UCS_OK);
+        CHECK(has_pattern(large + 100, 6, 50000) && memcmp(large + 20, sent + 47, 10) == 0);
+        buffers[0] = memset(read, 0, 50000), list.remote_count = 1;
+        CHECK(outcome(ucp_get_nbx(ep, &local, 1, 0, NULL, &list)) == UCS_OK && has_pattern(read, 6, 50000));
+        CHECK(outcome(ucp_put_nbx(ep, &local, 2, 0, NULL, &list)) == UCS_ERR_INVALID_PARAM);
+    }
+    ucp_rkey_destroy(key), ucp_rkey_buffer_release(packed), free(sent), free(read);
+    ucp_mem_unmap(context, memory);
+}
+
 static size_t arrived;
 
 static ucs_status_t note_length(void *unused, const void *header, size_t header_length, void *data, size_t length, const ucp_am_recv_param_t *param)
@@ -437,6 +495,8 @@ int main(void)
     a_close_leaves_an_unmatched_send_to_be_received();
     a_close_cancels_its_own_streams_receive();
     small_sends_are_buffered_without_limit();
+    a_blocking_send_below_256_kib_needs_no_receive();
+    batched_accesses_have_all_landed_after_a_flush();
     an_eager_message_may_be_above_a_gigabyte();
     two_endpoints_without_loopback_lead_to_each_other();
     if (is_on_tcp) {

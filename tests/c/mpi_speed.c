@@ -1,109 +1,135 @@
-/* Latency, message rate and bandwidth between two MPI ranks, for `cargo xtask compare`.
+/* The traffic of real programs between two MPI ranks, for `cargo xtask compare`.
  *
- *   mpi_speed ROUND_TRIPS SMALL_WINDOWS LARGE_WINDOWS
+ *   mpi_speed PATTERN BYTES STEPS [PATTERN BYTES STEPS ...]
  *
- * Rank 0 prints microseconds for half a round trip of 8 bytes, millions of 8-byte messages a second,
- * and units of 2^20 bytes a second in messages of that size. The buffers are the heap's, as most
- * programs' are. */
+ * Rank 0 prints the microseconds of a step for each triple. The buffers are the heap's. Each step
+ * stamps every cache line that it sends, and checks every line that it receives. */
 
 #include <mpi.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { SMALL = 8, LARGE = 1 << 20, WINDOW = 64, DATA = 1, RECEIPT = 2 };
+enum { BUFFER = 16 << 20, WINDOW = 64, FACES = 6, WORDS_IN_LINE = 8 };
 
-typedef void traffic(int size, long count);
-
-static int rank;
-static unsigned char *outgoing, *incoming;
+static int peer;
+static uint64_t step, *outgoing, *incoming;
+static MPI_Win window;
 
 static void fail(const char *why)
 {
     fprintf(stderr, "mpi_speed: %s\n", why);
     MPI_Abort(MPI_COMM_WORLD, 1);
-    exit(1);
 }
 
-static void ping_pong(int size, long count)
+static uint64_t *stamped(uint64_t *words, int size)
 {
-    for (long trip = 0; trip < count; trip++) {
-        if (rank == 0)
-            MPI_Send(outgoing, size, MPI_BYTE, 1, DATA, MPI_COMM_WORLD);
-        MPI_Recv(incoming, size, MPI_BYTE, 1 - rank, DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        if (rank == 1)
-            MPI_Send(outgoing, size, MPI_BYTE, 0, DATA, MPI_COMM_WORLD);
-    }
+    for (int index = 0; index < size / 8; index += WORDS_IN_LINE)
+        words[index] = step;
+    return words;
 }
 
-/* Each window ends with a receipt, so the time covers delivery. As in the perftest drivers, a
- * window's messages share one buffer on each side, which keeps the data in the caches. */
-static void windows(int size, long count)
+static void check(const uint64_t *words, int size, uint64_t expected)
+{
+    for (int index = 0; index < size / 8; index += WORDS_IN_LINE)
+        if (words[index] != expected)
+            fail("a message arrived with wrong bytes");
+}
+
+static void ping_pong(int size)
+{
+    if (peer == 1)
+        MPI_Send(stamped(outgoing, size), size, MPI_BYTE, peer, 0, MPI_COMM_WORLD);
+    MPI_Recv(incoming, size, MPI_BYTE, peer, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    check(incoming, size, step);
+    if (peer == 0)
+        MPI_Send(stamped(outgoing, size), size, MPI_BYTE, peer, 0, MPI_COMM_WORLD);
+}
+
+/* Posts `receives` and then `sends`, each with a buffer of its own, and waits for them all. */
+static void post_all(int size, int receives, int sends)
 {
     MPI_Request requests[WINDOW];
-    for (long window = 0; window < count; window++) {
-        for (int index = 0; index < WINDOW; index++) {
-            if (rank == 0)
-                MPI_Isend(outgoing, size, MPI_BYTE, 1, DATA, MPI_COMM_WORLD, &requests[index]);
-            else
-                MPI_Irecv(incoming, size, MPI_BYTE, 0, DATA, MPI_COMM_WORLD, &requests[index]);
-        }
-        MPI_Waitall(WINDOW, requests, MPI_STATUSES_IGNORE);
-        if (rank == 0)
-            MPI_Recv(NULL, 0, MPI_BYTE, 1, RECEIPT, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        else
-            MPI_Send(NULL, 0, MPI_BYTE, 0, RECEIPT, MPI_COMM_WORLD);
-    }
+    for (int index = 0; index < receives; index++)
+        MPI_Irecv(incoming + index * (size / 8), size, MPI_BYTE, peer, index, MPI_COMM_WORLD, &requests[index]);
+    for (int index = 0; index < sends; index++)
+        MPI_Isend(stamped(outgoing + index * (size / 8), size), size, MPI_BYTE, peer, index, MPI_COMM_WORLD,
+                  &requests[receives + index]);
+    MPI_Waitall(receives + sends, requests, MPI_STATUSES_IGNORE);
+    for (int index = 0; index < receives; index++)
+        check(incoming + index * (size / 8), size, step);
 }
 
-/* The seconds for each of `count` iterations. The bytes change after the warm-up, so that only the
- * timed messages can have brought those that are checked. */
-static double measure(traffic *run, int size, long count)
+/* An empty message in reply makes the time cover delivery. */
+static void burst(int size)
 {
-    run(size, count / 10 + 1);
-    for (int index = 0; index < size; index++)
-        outgoing[index] += 1 + index % 251;
+    post_all(size, peer ? 0 : WINDOW, peer ? WINDOW : 0);
+    post_all(0, peer, !peer);
+}
 
+static void halo(int size) { post_all(size, FACES, FACES); }
+
+static void all_reduce(int size)
+{
+    MPI_Allreduce(stamped(outgoing, size), incoming, size / 8, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
+    check(incoming, size, 2 * step);
+}
+
+static void put_and_fence(int size)
+{
+    MPI_Win_fence(0, window);
+    MPI_Put(stamped(outgoing, size), size, MPI_BYTE, peer, 0, size, MPI_BYTE, window);
+    MPI_Win_fence(0, window);
+    check(incoming, size, step);
+}
+
+static const struct pattern {
+    const char *name;
+    void (*run)(int size);
+    int buffers;
+} patterns[] = {
+    {"ping-pong", ping_pong, 1}, {"burst", burst, WINDOW},  {"halo", halo, FACES},
+    {"all-reduce", all_reduce, 1}, {"put", put_and_fence, 1}, {NULL},
+};
+
+static double microseconds(const struct pattern *pattern, int size, long steps)
+{
     MPI_Barrier(MPI_COMM_WORLD);
     double start = MPI_Wtime();
-    run(size, count);
-    double seconds = MPI_Wtime() - start;
-
-    if (rank == 1 && memcmp(incoming, outgoing, size) != 0)
-        fail("a message arrived with wrong bytes");
-    return seconds / count;
+    for (long done = 0; done < steps; done++)
+        step++, pattern->run(size);
+    return (MPI_Wtime() - start) / steps * 1e6;
 }
 
 int main(int count, char **arguments)
 {
-    int ranks;
+    int rank, ranks, length = 0;
+    char results[4096];
     MPI_Init(&count, &arguments);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    if (ranks != 2 || count != 4)
-        fail("run it on two ranks, with three counts");
+    peer = 1 - rank, outgoing = malloc(BUFFER), incoming = malloc(BUFFER);
+    if (ranks != 2 || count % 3 != 1 || count > 600 || !outgoing || !incoming)
+        fail("it needs two ranks, 32 MiB, and up to 199 triples of arguments");
+    memset(outgoing, 1, BUFFER), memset(incoming, 1, BUFFER);
+    MPI_Win_create(incoming, BUFFER, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
 
-    long counts[3];
-    for (int index = 0; index < 3; index++) {
-        counts[index] = strtol(arguments[index + 1], NULL, 10);
-        if (counts[index] < 1)
-            fail("each count must be 1 or more");
+    for (char **triple = arguments + 1; *triple; triple += 3) {
+        const struct pattern *pattern = patterns;
+        while (pattern->name && strcmp(pattern->name, triple[0]) != 0)
+            pattern++;
+        long size = atol(triple[1]), steps = atol(triple[2]);
+        if (!pattern->name || size < 8 || size % 8 || size > BUFFER / pattern->buffers || steps < 1)
+            fail("a triple is not a pattern, a size that fits, and a count");
+        microseconds(pattern, size, steps / 4 + 2);
+        length += sprintf(results + length, " %g", microseconds(pattern, size, steps));
     }
-    outgoing = aligned_alloc(4096, LARGE);
-    incoming = aligned_alloc(4096, LARGE);
-    if (!outgoing || !incoming)
-        fail("there is no memory for the buffers");
-    memset(outgoing, 1, LARGE);
-    memset(incoming, 0, LARGE);
-
-    double latency = measure(ping_pong, SMALL, counts[0]) / 2 * 1e6;
-    double rate = WINDOW / measure(windows, SMALL, counts[1]) / 1e6;
-    double bandwidth = WINDOW / measure(windows, LARGE, counts[2]);
     if (rank == 0)
-        printf("results: %g %g %g\n", latency, rate, bandwidth);
+        printf("results:%.*s\n", length, results);
 
+    MPI_Win_free(&window);
     MPI_Finalize();
-    free(outgoing);
-    free(incoming);
+    free(outgoing), free(incoming);
     return 0;
 }

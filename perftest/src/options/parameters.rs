@@ -31,6 +31,8 @@ pub(crate) struct Parameters {
     pub gathers: bool,
     /// Whether the incoming buffer is given to the library as a list of segments.
     pub scatters: bool,
+    /// Whether a put or a get is a list, with a block for each segment.
+    pub lists: bool,
     pub layout: Option<Layout>,
     /// The most operations that may be incomplete at once.
     pub window: u64,
@@ -166,10 +168,10 @@ impl Parameters {
         })
     }
 
-    /// Whether the library is given data in more than one nonempty segment.
+    /// Whether the library is given data in more than one nonempty segment, other than as a list.
     pub(crate) fn has_several_segments(&self) -> bool {
         let count = self.segments.iter().filter(|&&length| length > 0).count();
-        (self.gathers || self.scatters) && count > 1
+        (self.gathers || self.scatters) && !self.lists && count > 1
     }
 
     pub(crate) fn header(&self, size: usize) -> usize {

@@ -35,7 +35,7 @@ impl Segments {
 
     /// The pieces of the slot that starts at `slot`.
     #[inline]
-    pub(crate) fn pieces(&self, slot: *mut u8) -> impl Iterator<Item = *mut [u8]> {
+    pub(crate) fn pieces(&self, slot: *mut u8) -> impl Iterator<Item = *mut [u8]> + Clone {
         let ranges = self.0.iter();
         ranges.map(move |it| ptr::slice_from_raw_parts_mut(slot.wrapping_add(it.start), it.len()))
     }

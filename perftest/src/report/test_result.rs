@@ -79,6 +79,7 @@ fn parameters(case: &TestCase<'_>, size: usize) -> Value {
         "header": it.header(size),
         "loopback": it.loopback,
         "on_demand": it.on_demand,
+        "list": it.lists,
         "user_memory": it.user_memory,
         "safe_api": it.safe_api,
         "wake_up": it.wake_up,

@@ -49,6 +49,16 @@ fn segments_arrive_whole_whichever_side_has_them() {
             assert_eq!(checked(&line)["route"]["emulated"], true);
             run(perftest(&format!("{line} -n 300 -w 0"))).succeeded().printed(&["Final: 300"]);
         }
+        for (test, memory) in
+            [("ucp_put_bw", ""), ("ucp_put_bw", "--user-memory"), ("ucp_get", "--user-memory")]
+        {
+            let result =
+                checked(&format!("UCX_TLS={transport},cma -t {test} -D list {sizes} {memory}"));
+            assert_eq!(
+                (&result["size"], &result["parameters"]["list"]),
+                (&total.into(), &true.into())
+            );
+        }
     }
     for flags in ["-x shm -D shortiov", "-x tcp -D shortiov", "-x tcp -D zcopy -H 3"] {
         for test in ["am_lat", "am_bw"] {

@@ -14,6 +14,7 @@ mod futures;
 mod hostile_peer;
 mod idle_peers;
 mod listeners;
+mod lists;
 mod mapped;
 mod model;
 mod pinned_memory;

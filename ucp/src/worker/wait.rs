@@ -140,8 +140,7 @@ impl<M: Mode> Shared<M> {
         if progress::is_running(&*self.peek()?) {
             return Err(Error::Reentered);
         }
-        match post(Options { has_deadline: deadline.is_some(), ..Options::new().write_through() })?
-        {
+        match post(Options::new().write_through())? {
             Posted::Done(summary) => Ok(summary),
             Posted::Pending(Token(op)) => self.block_on(op, deadline),
         }

@@ -8,7 +8,7 @@ use std::thread;
 use super::Subject;
 use super::host::{Damage, Item, Region, Rig, RmaRig, SendKind, assert_fails, pattern, sizes};
 use crate::{
-    Access, Atomic, AtomicOperation, Buffer, Capabilities, Features, Flags, Status, Width,
+    Access, Atomic, AtomicOperation, Block, Buffer, Capabilities, Features, Flags, Status, Width,
 };
 
 const END: i64 = Region::LENGTH as i64;
@@ -45,6 +45,24 @@ pub fn gets_fetch(subject: &Subject) {
             let bytes = rma.get(offset as i64, length).expect("get");
             assert!(bytes == contents[offset..][..length], "{length} bytes at offset {offset}");
         }
+    }
+}
+
+/// A list moves each of its blocks with no help from the peer, and one that is too long is refused.
+pub fn lists_move_each_block(subject: &Subject) {
+    for mut rma in RmaRig::each(subject, Features::LISTS, Access::all()) {
+        let mut expected = Region::first_contents();
+        for (count, flags) in [(1, Flags::empty()), (Block::MAX_LIST, Flags::SHARED)] {
+            let bytes = pattern(count as u64, 7 * count);
+            for (index, block) in bytes.chunks(7).enumerate() {
+                expected[8 * index..][..7].copy_from_slice(block);
+            }
+            rma.list(true, bytes.clone(), flags).expect("put");
+            rma.expect(0, &expected);
+            assert!(rma.list(false, vec![0; bytes.len()], flags).expect("get") == bytes);
+        }
+        let too_long = rma.list(true, vec![0; 7 * (Block::MAX_LIST + 1)], Flags::empty());
+        assert_eq!(too_long.unwrap_err().status(), Status::ExceedsLimit);
     }
 }
 

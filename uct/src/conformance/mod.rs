@@ -101,6 +101,7 @@ macro_rules! conformance_suite {
             memory {
                 puts_land
                 gets_fetch
+                lists_move_each_block
                 small_transfers_need_no_local_key
                 a_notice_follows_its_data
                 a_fence_orders_puts

@@ -54,8 +54,12 @@ pub(super) fn drive<const PLAIN: bool>(
             key,
             updates: Updates::new(update, payloads),
         }),
-        (Some(key), Operation::Get) => driver.run(Rma::<_, true, PLAIN> { connection, key }),
-        (Some(key), _) => driver.run(Rma::<_, false, PLAIN> { connection, key }),
+        (Some(key), Operation::Get) => {
+            driver.run(Rma::<_, true, PLAIN> { connection, key, lists: parameters.lists })
+        }
+        (Some(key), _) => {
+            driver.run(Rma::<_, false, PLAIN> { connection, key, lists: parameters.lists })
+        }
         (None, Operation::ActiveMessage) => driver.run(Active::new(connection, receive_state)?),
         (None, Operation::Stream) => driver.run(Stream::new(connection, parameters)),
         (None, _) if parameters.safe_api => driver.run(SafeTagged::new(connection, parameters)),

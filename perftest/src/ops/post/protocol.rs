@@ -21,6 +21,9 @@ pub(crate) enum Post<'a> {
     /// The last field is the notice's value.
     PutNotify(&'a RemoteKey, u64, u32),
     Get(&'a RemoteKey, u64),
+    /// The local segments are the blocks, which lie end to end in the peer's region.
+    PutList(&'a RemoteKey, u64),
+    GetList(&'a RemoteKey, u64),
     /// The last field says whether the earlier value is fetched.
     Atomic(&'a RemoteKey, u64, Atomic, bool),
 }
@@ -49,6 +52,14 @@ pub(crate) unsafe fn post(
                 raw::put_notify(endpoint, source(local), key, offset, notice, options)
             }
             Post::Get(key, offset) => raw::get(endpoint, sink(local), key, offset, options),
+            Post::PutList(key, offset) => {
+                let blocks =
+                    blocks(local, key, offset).map(|(span, key, at)| (span.cast_const(), key, at));
+                raw::put_list(endpoint, blocks, None, options)
+            }
+            Post::GetList(key, offset) => {
+                raw::get_list(endpoint, blocks(local, key, offset), None, options)
+            }
             Post::Atomic(key, offset, atomic, fetches) => {
                 raw::atomic(endpoint, atomic, fetches, key, offset, options)
             }
@@ -79,6 +90,17 @@ pub(crate) unsafe fn receive_active(
 ) -> Result<Posted> {
     // SAFETY: The caller vouches for the buffer and the callback.
     unsafe { raw::am_receive(message, sink(local), options) }
+}
+
+fn blocks<'a>(
+    local: LocalBuffer<'a>,
+    key: &'a RemoteKey,
+    offset: u64,
+) -> impl Iterator<Item = (*mut [u8], &'a RemoteKey, u64)> + Clone {
+    let pieces = local.segments.into_iter().flat_map(move |it| it.pieces(local.pointer));
+    pieces.scan(offset, move |next, piece| {
+        Some((piece, key, std::mem::replace(next, *next + piece.len() as u64)))
+    })
 }
 
 /// A `Source` stays in registers only if it is built in the call that takes it.

@@ -11,6 +11,7 @@ use crate::ops::waiter::Waiter;
 pub(crate) struct Rma<'a, M: Mode, const GET: bool, const PLAIN: bool> {
     pub connection: Connection<'a, M, PLAIN>,
     pub key: &'a RemoteKey,
+    pub lists: bool,
 }
 
 impl<M: Mode, const GET: bool, const PLAIN: bool> TimedOps for Rma<'_, M, GET, PLAIN> {
@@ -23,12 +24,15 @@ impl<M: Mode, const GET: bool, const PLAIN: bool> TimedOps for Rma<'_, M, GET, P
 
     #[inline(always)]
     fn start(&mut self, number: u64, _: &mut Waiter<'_>) -> Result<()> {
-        let Self { connection, key } = &*self;
+        let Self { connection, key, lists } = &*self;
         let slots = if GET { connection.buffers.incoming } else { connection.buffers.outgoing };
         let offset = slots.offset(number) as u64;
-        match GET {
-            true => connection.post(number, Post::Get(key, offset), connection.incoming(number)),
-            false => connection.post(number, Post::Put(key, offset), connection.outgoing(number)),
+        let local = if GET { connection.incoming(number) } else { connection.outgoing(number) };
+        match (GET, !PLAIN && *lists) {
+            (true, false) => connection.post(number, Post::Get(key, offset), local),
+            (true, true) => connection.post(number, Post::GetList(key, offset), local),
+            (false, false) => connection.post(number, Post::Put(key, offset), local),
+            (false, true) => connection.post(number, Post::PutList(key, offset), local),
         }
     }
 

@@ -55,7 +55,8 @@ pub(crate) struct TestFlags {
     pub quiet: bool,
 
     /// uct: short, shortiov, bcopy or zcopy [default: the first that carries the size].
-    /// ucp: SENDER[,RECEIVER] of contig and iov [default: contig]
+    /// ucp: SENDER[,RECEIVER] of contig and iov, or list to put or get the segments as a list of
+    /// blocks [default: contig]
     #[arg(short = 'D', value_parser = values::data_layout, help_heading = "Memory")]
     layout: Option<DataLayout>,
     /// Bytes from the start of one segment to the next; 0 for no gaps
@@ -223,7 +224,13 @@ impl TestFlags {
         let takes_data = self.stream_receive == StreamReceive::RecvData;
         let takes_data = honour(takes_data, is_stream, "-r", "it is for streams");
         let (mut layout, mut gathers, mut scatters) = (None, false, false);
+        let is_get = test.operation == Operation::Get;
+        let has_list = is_ucp
+            && (is_get || test.operation == Operation::Put && test.pattern != Pattern::PingPong);
+        let is_list = matches!(self.layout, Some(DataLayout::List));
+        let lists = honour(is_list, has_list, "-D list", "it is for ucp_put_bw and ucp_get");
         match self.layout {
+            Some(DataLayout::List) => (gathers, scatters) = (lists && !is_get, lists && is_get),
             Some(DataLayout::Transport(choice)) => {
                 layout = honour(true, is_uct, "-D", "ucp picks the protocol").then_some(choice);
                 gathers = is_active && layout.is_some_and(Layout::takes_segments);
@@ -231,7 +238,7 @@ impl TestFlags {
             Some(DataLayout::Protocol { gathers: sender, scatters: receiver }) => {
                 let applies = is_ucp && !test.is_atomic();
                 if !honour(sender || receiver, applies, "-D iov", "its data is in one piece") {
-                } else if test.operation == Operation::Get {
+                } else if is_get {
                     scatters = true;
                 } else {
                     let has_sink = test.operation != Operation::Put && !takes_data;
@@ -260,6 +267,7 @@ impl TestFlags {
             stride: if is_strided { self.stride } else { 0 },
             gathers,
             scatters,
+            lists,
             layout,
             // As in UCX, 0 stands for the default.
             window: self.window.filter(|&count| count > 0 && is_windowed).unwrap_or(test.window),

@@ -26,6 +26,7 @@ pub(super) struct Sizes(pub Vec<usize>);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum DataLayout {
     Transport(Layout),
+    List,
     Protocol { gathers: bool, scatters: bool },
 }
 
@@ -123,6 +124,9 @@ pub(crate) fn memory(text: &str) -> Result<Memory, String> {
 }
 
 pub(super) fn data_layout(text: &str) -> Result<DataLayout, String> {
+    if text == "list" {
+        return Ok(DataLayout::List);
+    }
     if let Some(layout) = Layout::ALL.into_iter().find(|layout| layout.to_string() == text) {
         return Ok(DataLayout::Transport(layout));
     }
@@ -131,7 +135,7 @@ pub(super) fn data_layout(text: &str) -> Result<DataLayout, String> {
             Ok(DataLayout::Protocol { gathers: sender == "iov", scatters: receiver == "iov" })
         }
         _ => {
-            Err("expected short, shortiov, bcopy or zcopy; or SENDER[,RECEIVER] of contig and iov"
+            Err("expected short, shortiov, bcopy or zcopy; list; or SENDER[,RECEIVER] of contig and iov"
                 .into())
         }
     }

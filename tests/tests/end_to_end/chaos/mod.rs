@@ -54,8 +54,10 @@ fn chaos() {
         let now = cluster.rest();
         println!("after {killed} kills: {now:?}");
         for (node, now) in now.iter().enumerate() {
-            // With its first connection, a process makes a liveness page that it keeps.
-            assert_eq!(now.handles, untouched[node].handles.map(|it| it + 1), "node {node}");
+            // A node keeps its liveness page, and the control words of its large sends. Those share a
+            // file with the region of an even node, which has allocated that.
+            let kept = untouched[node].handles.map(|it| it + 1 + node % 2);
+            assert_eq!(now.handles, kept, "node {node}");
             assert!(now.heap < warm[node].heap + HEAP_SLACK, "node {node} had {:?}", warm[node]);
             assert!(now.resident < warm[node].resident + RESIDENT_SLACK, "{:?}", warm[node]);
             assert!(now.received > earlier[node].received + 100, "node {node} has stalled");

@@ -36,9 +36,10 @@ fn shape(id: u8) -> (Field, &'static [Field], bool) {
     match id {
         frame::TAG | frame::AM => (word, &[], true),
         frame::RTS..frame::FIRST => {
-            (word, &[Ours, Size, Address, SourceKind, Region, Region, Address], true)
+            (word, &[Ours, Size, Address, SourceKind, Region, Address, Region], true)
         }
         frame::FIRST..frame::MIDDLE => (word, &[Size], true),
+        frame::HELP | frame::HELPED | frame::LIST_NOTICE => (Small, &[], false),
         frame::MIDDLE | frame::STREAM | frame::THROTTLE | frame::POLL => (Small, &[], true),
         frame::RTR => (Theirs, &[Ours, Size], false),
         frame::RNDV_DATA => (Theirs, &[Size], true),
@@ -87,7 +88,8 @@ pub(super) fn send(peers: &Peers, side: usize, regions: &[Region], input: &mut I
             region.as_ptr().addr().wrapping_add(offset) as u64
         }
         Field::SourceKind => {
-            input.pick(&[0, 1, u32::MAX, u32::MAX - 1, u32::MAX - 1, u32::MAX - 2]).into()
+            const TOP: u64 = u32::MAX as u64;
+            input.pick(&[0, 1, TOP, TOP - 1, TOP - 1, TOP - 2, TOP + 2])
         }
         Field::AtomicKind => input.below(6) as u64 | input.pick(&[0x400, 0x800, 0x10400, 0x10800]),
         Field::Status => input.pick(&[0, 0, 0, -16, -7, -23, -19, -25]) as i64 as u64,
@@ -98,7 +100,7 @@ pub(super) fn send(peers: &Peers, side: usize, regions: &[Region], input: &mut I
     let id = if input.one_in(64) {
         input.byte()
     } else {
-        input.below(usize::from(frame::RECALL_DATA) + 1) as u8
+        input.below(usize::from(frame::LIST_NOTICE) + 1) as u8
     };
     let (word, fields, has_bytes) = shape(id);
     let envelope = Envelope { id, word: number(word, input), flags: Flags::UNTRACKED };

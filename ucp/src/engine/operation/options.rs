@@ -44,15 +44,13 @@ pub struct Options {
     pub(crate) flags: Flags,
     /// Whether a peer may write the source meanwhile, so that no reference may be made to it.
     pub(crate) is_volatile: bool,
-    /// Whether the caller has a deadline, at which it must get its buffer back from a frozen peer.
-    pub(crate) has_deadline: bool,
 }
 
 impl Options {
     /// No callback, and a send may wait until the next progress to share a system call.
     #[inline]
     pub const fn new() -> Self {
-        Self { callback: None, flags: Flags::MAY_WAIT, is_volatile: false, has_deadline: false }
+        Self { callback: None, flags: Flags::MAY_WAIT, is_volatile: false }
     }
 
     /// Has `function` called with `context` when a pending operation ends. It may use the worker,

@@ -148,6 +148,25 @@ impl<'a> RmaRig<'a> {
         Ok(bytes.to_vec())
     }
 
+    /// Puts or gets `bytes` as blocks of 7, which start 8 apart in the region, and gives them back.
+    pub(crate) fn list(&mut self, is_put: bool, bytes: Vec<u8>, flags: Flags) -> Result<Vec<u8>> {
+        let (count, id, mut local) = (bytes.len() / 7, self.initiator.id, self.local(bytes));
+        let buffers: Vec<_> = (0..count).map(|index| local.buffer(7 * index, 7)).collect();
+        let outcome = self.start(0, |interface, target| {
+            let blocks = buffers.iter().zip((target.address..).step_by(8));
+            let blocks: Vec<_> =
+                blocks.map(|(&local, address)| crate::Block { local, address }).collect();
+            // SAFETY: The local bytes outlive `finish`.
+            unsafe {
+                match is_put {
+                    true => interface.put_list(id, &blocks, target.key, flags),
+                    false => interface.get_list(id, &blocks, target.key, flags),
+                }
+            }
+        })?;
+        self.finish(outcome).map(|()| local.bytes.to_vec())
+    }
+
     /// Applies `atomic`, and gives the word's earlier value if `fetch` is set.
     pub(crate) fn atomic(&mut self, offset: i64, atomic: Atomic, fetch: bool) -> Result<u64> {
         let mut earlier = u64::MAX;

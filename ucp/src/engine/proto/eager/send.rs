@@ -8,7 +8,7 @@ use crate::engine::connection::{Fragment, MessageHeader, Step, StepResult};
 use crate::engine::operation::{Data, Manner, Operation, Options, Posted, Summary};
 use crate::engine::proto::{Work, flow, rndv};
 use crate::engine::{ConnectionId, Engine, OperationId, frame};
-use crate::select::{Protocol, SendKey, SendMode, SendProtocol};
+use crate::select::{Protocol, RndvVariant, SendKey, SendMode, SendProtocol};
 use crate::{Error, Features, Result};
 
 /// A message that waits in the connection's queue.
@@ -23,7 +23,6 @@ pub(crate) struct EagerSend {
     protocol: Option<SendProtocol>,
     /// Whether only the sender can move the data of a rendezvous.
     needs_sender: bool,
-    has_deadline: bool,
 }
 
 impl EagerSend {
@@ -158,8 +157,7 @@ pub(crate) unsafe fn send_in_mode(
     }
     let is_buffered = options.flags.contains(Flags::UNTRACKED) && engine.context.0.is_drop_in;
     let mode = if mode == SendMode::Auto && is_buffered { SendMode::Buffered } else { mode };
-    let (protocol, needs_sender, has_deadline) = (None, false, options.has_deadline);
-    let send = EagerSend { id: kind, word, header, mode, protocol, needs_sender, has_deadline };
+    let send = EagerSend { id: kind, word, header, mode, protocol: None, needs_sender: false };
     engine.post(id, Operation::new(Work::EagerSend(send), data), options)
 }
 
@@ -272,11 +270,13 @@ fn select_protocol(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Re
         (SendMode::Rendezvous, true) => SendMode::ThrottledRendezvous,
         (mode, _) => mode,
     };
-    let (datatype, length, has_deadline) = (data.class(), data.len(), send.has_deadline);
+    let (datatype, length) = (data.class(), data.len());
     let key = SendKey { memory: rndv::memory_kind(engine, id, op), datatype, mode };
     let mut protocol = engine.connections[id].config().sends.lookup(key, length);
-    if let SendProtocol::Rendezvous(variant) = &mut protocol {
-        *variant = rndv::choose_variant(engine, id, *variant, length, has_deadline);
+    if protocol == SendProtocol::Rendezvous(RndvVariant::Get)
+        && rndv::prefers_frames(engine, id, length)
+    {
+        protocol = SendProtocol::Rendezvous(RndvVariant::Am);
     }
 
     let operation = &mut engine.operations[op];

@@ -8,7 +8,7 @@ use uct::{Block, EndpointId, Features, Flags, Parcel};
 
 use super::receive::{self, Stage};
 use super::rts::Source;
-use super::{am, unmatched_sends};
+use super::{am, mapped, unmatched_sends};
 use crate::engine::connection::Step;
 use crate::engine::proto::help;
 use crate::engine::{ConnectionId, Engine, OperationId};
@@ -32,10 +32,16 @@ pub(super) fn offer<'a>(
 ) -> Option<Source<'a>> {
     let lane = engine.connections[id].config().lane(Role::BulkRma)?;
     let memory = engine.operations[op].data.contiguous()?;
+    // On one host a send can be cancelled without the receiver. The C library cancels no send.
+    let control =
+        match engine.connections[id].config().tunes_rendezvous && !engine.context.0.is_drop_in {
+            true => Some(mapped::offer_control(engine, op)?),
+            false => None,
+        };
     *key = engine.register_for_peer(id, lane, op, memory)?;
     let (address, interface) =
         (memory.pointer.addr() as u64, engine.connections[id].lanes[lane].interface);
-    (!key.is_empty()).then_some(Source::Readable { address, interface, key })
+    (!key.is_empty()).then_some(Source::Readable { address, interface, key, control })
 }
 
 impl Read {

@@ -51,7 +51,7 @@ pub(crate) use self::receive::{RndvReceive, decline};
 use self::receive::{Stage, Waiting};
 pub(crate) use self::rts::Rts;
 pub(crate) use self::send::RndvSend;
-pub(super) use self::send::{append_rts, cancel_send, choose_variant, on_ats, on_rts_sent};
+pub(super) use self::send::{append_rts, cancel_send, on_ats, on_rts_sent, prefers_frames};
 use crate::engine::connection::{Connection, Disconnect};
 use crate::engine::proto::Work;
 use crate::engine::{ConnectionId, Engine, OperationId};

@@ -131,8 +131,10 @@ pub(crate) fn start_receive(
             engine.release(op);
         }
         Source::Mapped(source) => mapped::start(engine, id, op, send, source),
-        Source::Readable { address, interface, key }
-            if let Some(read) = Read::new(engine, id, op, send, (interface, key), address) =>
+        Source::Readable { address, interface, key, control }
+            if let Some(read) = Read::new(engine, id, op, send, (interface, key), address)
+                && control
+                    .is_none_or(|control| mapped::claim(engine, id, send, control).is_some()) =>
         {
             *stage(engine, op) = Stage::Get(read);
             engine.enqueue_transfer(id, op);

@@ -2,7 +2,8 @@
 //!
 //! The payload is four 64-bit numbers and a tail. The numbers are the sender's id for the send, the
 //! data's length, its address, and the index of the sender's interface. The tail is a remote key
-//! for that interface. Three reserved values of the index select the other kinds of [`Source`].
+//! for that interface. Three reserved values of the index select the other kinds of [`Source`],
+//! and a bit says that a [`ControlWord`] comes before the key.
 #![forbid(unsafe_code)]
 
 use crate::engine::frame;
@@ -10,6 +11,7 @@ use crate::engine::frame;
 const INLINE: u64 = u32::MAX as u64;
 const MAPPED: u64 = INLINE - 1;
 const RECALLABLE: u64 = INLINE - 2;
+const HAS_CONTROL: u64 = 1 << 32;
 
 pub(crate) struct Rts<'a> {
     /// The sender's id for the send.
@@ -32,6 +34,7 @@ pub(super) enum Source<'a> {
         address: u64,
         interface: usize,
         key: &'a [u8],
+        control: Option<ControlWord>,
     },
     Mapped(MappedSource),
 }
@@ -41,23 +44,36 @@ pub(super) enum Source<'a> {
 pub(super) struct MappedSource {
     pub address: u64,
     pub region: u64,
-    /// The region and the address of the message's control word.
-    pub control_region: u64,
-    pub control_address: u64,
+    pub control: ControlWord,
+}
+
+/// The place of the word with which the receiver claims a message, unless the sender has cancelled it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct ControlWord {
+    pub region: u64,
+    pub address: u64,
 }
 
 impl<'a> Rts<'a> {
     pub(super) fn parse(bytes: &'a [u8]) -> Option<Self> {
         let ([send, length, address, kind], rest) = frame::split(bytes).ok()?;
-        let source = match (kind, frame::split(rest)) {
+        let control = frame::split(rest).ok();
+        let control =
+            control.map(|([region, address], rest)| (ControlWord { region, address }, rest));
+        let interface = kind as u32 as usize;
+        let source = match (kind, control) {
             (INLINE, _) if rest.len() as u64 == length => Source::Inline(rest),
-            (MAPPED, Ok(([region, control_region, control_address], _))) => {
-                Source::Mapped(MappedSource { address, region, control_region, control_address })
+            (MAPPED, Some((control, rest))) => {
+                let [region] = frame::split(rest).ok()?.0;
+                Source::Mapped(MappedSource { address, region, control })
             }
-            (INLINE | MAPPED, _) => return None,
+            (HAS_CONTROL.., Some((control, key))) => {
+                Source::Readable { address, interface, key, control: Some(control) }
+            }
+            (INLINE | MAPPED | HAS_CONTROL.., _) => return None,
             (RECALLABLE, _) => Source::Recallable,
             _ if rest.is_empty() => Source::Sender,
-            _ => Source::Readable { address, interface: kind as usize, key: rest },
+            _ => Source::Readable { address, interface, key: rest, control: None },
         };
         Some(Self { send, length: length.try_into().ok()?, source })
     }
@@ -76,7 +92,8 @@ impl<'a> Rts<'a> {
     pub(super) fn size(&self) -> usize {
         32 + match self.source {
             Source::Sender | Source::Recallable => 0,
-            Source::Inline(bytes) | Source::Readable { key: bytes, .. } => bytes.len(),
+            Source::Inline(bytes) => bytes.len(),
+            Source::Readable { key, .. } => 16 + key.len(),
             Source::Mapped(_) => 24,
         }
     }
@@ -92,11 +109,17 @@ impl<'a> Rts<'a> {
             Source::Sender => write(0, 0, &[], &[]),
             Source::Recallable => write(0, RECALLABLE, &[], &[]),
             Source::Inline(data) => write(0, INLINE, &[], data),
-            Source::Readable { address, interface, key } => {
+            Source::Readable { address, interface, key, control: None } => {
                 write(address, interface as u64, &[], key)
             }
-            Source::Mapped(MappedSource { address, region, control_region, control_address }) => {
-                write(address, MAPPED, &[region, control_region, control_address], &[]);
+            Source::Readable { address, interface, key, control: Some(control) } => write(
+                address,
+                interface as u64 | HAS_CONTROL,
+                &[control.region, control.address],
+                key,
+            ),
+            Source::Mapped(MappedSource { address, region, control }) => {
+                write(address, MAPPED, &[control.region, control.address, region], &[]);
             }
         }
     }

@@ -45,27 +45,12 @@ impl RndvSend {
     }
 }
 
-/// The variant for a message of `length` bytes, for which the table has `variant`. A caller that
-/// `has_deadline` lends its buffer to no peer, since a frozen one would never give it back.
-pub(crate) fn choose_variant(
-    engine: &mut Engine,
-    id: ConnectionId,
-    variant: RndvVariant,
-    length: usize,
-    has_deadline: bool,
-) -> RndvVariant {
+/// Whether a message of `length` bytes, which the table has as a get, should go in frames.
+pub(crate) fn prefers_frames(engine: &mut Engine, id: ConnectionId, length: usize) -> bool {
     let connection = &mut engine.connections[id];
-    let is_tuned = variant == RndvVariant::Get && connection.config().tunes_rendezvous;
-    let state = &mut connection.protocols.rndv;
+    let (is_tuned, state) = (connection.config().tunes_rendezvous, &mut connection.protocols.rndv);
     let starts_burst = state.unmatched_sends + state.matched_sends == 0;
-
-    if is_tuned
-        && (has_deadline || state.tuner.prefers_frames(length, starts_burst, Instant::now()))
-    {
-        RndvVariant::Am
-    } else {
-        variant
-    }
+    is_tuned && state.tuner.prefers_frames(length, starts_burst, Instant::now())
 }
 
 /// Returns `header` followed by the RTS of `op`, and whether only the sender can move the data.
@@ -144,17 +129,18 @@ fn end_unmatched(engine: &mut Engine, id: ConnectionId, op: OperationId, failure
     }
 }
 
-/// Cancels an unmatched send. If the receiver can read the data by itself, it may have started to,
-/// so the send then stays pending until the ATS tells the outcome.
+/// Cancels an unmatched send. If the receiver may have started to read the data by itself, the send
+/// stays pending until the ATS tells the outcome.
 pub(crate) fn cancel_send(engine: &mut Engine, op: OperationId) {
     let Operation {
-        work: Work::RndvSend(RndvSend(Stage::Unmatched { needs_sender: is_final, .. })),
+        work: Work::RndvSend(RndvSend(Stage::Unmatched { needs_sender, .. })),
         connection: Some(id),
         ..
     } = engine.operations[op]
     else {
         return;
     };
+    let is_final = needs_sender || mapped::withdraw(engine, op);
     engine
         .send_control(id, ControlFrame::new(frame::RTS_CANCEL, op.to_bits(), [is_final.into(), 0]));
     if is_final {

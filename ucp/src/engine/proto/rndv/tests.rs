@@ -2,7 +2,7 @@
 
 use ucs::Status;
 
-use super::rts::{MappedSource, Source};
+use super::rts::{ControlWord, MappedSource, Source};
 use super::*;
 use crate::Error;
 use crate::engine::frame::{
@@ -30,6 +30,7 @@ fn readable(bytes: &[u8]) -> Source<'static> {
         address: bytes.as_ptr().expose_provenance() as u64,
         interface: 0,
         key: &[1, 0, 0, 0, 0, 0, 0, 0],
+        control: None,
     }
 }
 
@@ -99,8 +100,11 @@ fn a_receiver_reads_the_data_and_ends_only_once_its_ats_has_gone() {
 
 #[test]
 fn a_receiver_that_cannot_read_or_map_sends_an_rtr() {
-    let mapped =
-        MappedSource { address: 4096, region: 1, control_region: 2, control_address: 8192 };
+    let mapped = MappedSource {
+        address: 4096,
+        region: 1,
+        control: ControlWord { region: 2, address: 8192 },
+    };
     for source in [readable(b"abc"), Source::Mapped(mapped)] {
         let (engine, mut buffer) = (&mut connected(GET), [0; 3]);
         WIRE.with_borrow_mut(|wire| wire.get_error = Some(ucs::error!(Unsupported, "forbidden")));

@@ -38,7 +38,7 @@ pub(super) struct MappedRegionCache {
 }
 
 #[derive(Clone)]
-pub(super) struct MappedRegion(Arc<RemoteKey>);
+pub(crate) struct MappedRegion(Arc<RemoteKey>);
 
 impl MappedRegion {
     pub(super) fn mapping(&self) -> &Mapping {

@@ -16,10 +16,11 @@ pub(super) const MIN_SHARED: usize = 128 << 10;
 const MIN_CHUNK: usize = 32 << 10;
 const MAX_CHUNKS: usize = 32;
 
-// The high half is the send's generation. The low half has two counts of claims, and a flag.
+// The high half is the send's generation. The low half has two counts of claims, and two flags.
 const FRONT: u64 = 1;
 const BACK: u64 = 1 << 8;
 const SENDER_IS_COPYING: u64 = 1 << 16;
+const IS_MATCHED: u64 = 1 << 17;
 const GENERATION: u64 = !0 << 32;
 
 #[derive(Clone, Copy)]
@@ -69,6 +70,11 @@ impl<'a> CopyControl<'a> {
         self.word.fetch_and(!SENDER_IS_COPYING, Ordering::Release);
     }
 
+    /// Invalidates the message unless a receive has matched it, and says whether it did.
+    pub(super) fn withdraw(self) -> bool {
+        self.word.compare_exchange(self.generation, 0, Ordering::SeqCst, Ordering::Relaxed).is_ok()
+    }
+
     /// Invalidates the message, because its buffer is about to return to the program.
     pub(super) fn revoke(self) {
         self.word.store(0, Ordering::Relaxed);
@@ -78,6 +84,12 @@ impl<'a> CopyControl<'a> {
 
 /// The receiver's side.
 impl CopyControl<'_> {
+    /// Keeps the sender from withdrawing the message, unless it has already, and says whether it did.
+    pub(super) fn mark_matched(self) -> bool {
+        let (unmatched, matched) = (self.generation, self.generation | IS_MATCHED);
+        self.word.compare_exchange(unmatched, matched, Ordering::SeqCst, Ordering::Relaxed).is_ok()
+    }
+
     /// Whether the send was still unrevoked during every read that came before this call.
     pub(super) fn is_valid(self) -> bool {
         fence(Ordering::Acquire);
@@ -140,6 +152,15 @@ mod tests {
             prop_assert_eq!((control.claim_front(length), control.claim_back(length)), (None, None));
             prop_assert_eq!(control.is_sender_copying(), back < length);
         }
+    }
+
+    #[test]
+    fn a_message_is_withdrawn_or_matched_but_never_both() {
+        let word = AtomicU64::new(0);
+        let control = issued(&word, 1 << 32);
+        assert!(control.withdraw() && !control.mark_matched());
+        let control = issued(&word, 2 << 32);
+        assert!(control.mark_matched() && !control.withdraw() && control.is_valid());
     }
 
     #[test]

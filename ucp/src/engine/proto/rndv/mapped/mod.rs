@@ -30,7 +30,7 @@ use self::draining::Draining;
 pub(super) use self::draining::drain_if_written;
 pub(crate) use self::draining::{abort_shared_copies, await_draining, on_draining_timer};
 use super::receive::{self, RndvReceive, Stage, Waiting};
-use super::rts::MappedSource;
+use super::rts::{ControlWord, MappedSource};
 use super::{am, send};
 use crate::Region;
 use crate::engine::connection::{ControlFrame, Step};
@@ -96,15 +96,22 @@ pub(crate) fn memory_kind(engine: &mut Engine, id: ConnectionId, op: OperationId
 fn locate(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Option<MappedSource> {
     let memory = engine.operations[op].data.contiguous()?;
     let region = mappable_region(engine, id, memory, Access::READ)?;
+    Some(MappedSource {
+        address: memory.pointer.addr() as u64,
+        region,
+        control: locate_control(engine, op)?,
+    })
+}
+
+fn locate_control(engine: &mut Engine, op: OperationId) -> Option<ControlWord> {
     if let CopyControlTable::Unused = state(engine).controls {
         let table = Region::allocate(&engine.context, 8 * CONTROL_WORDS, Access::all(), None);
         let table = table.inspect_err(|error| log_debug!("no message will be mapped: {error}"));
         state(engine).controls =
             table.map_or(CopyControlTable::Unavailable, CopyControlTable::Allocated);
     }
-    let (control_region, word) = state(engine).controls.word(op)?;
-    let (address, control_address) = (memory.pointer.addr() as u64, word.as_ptr().addr() as u64);
-    Some(MappedSource { address, region, control_region, control_address })
+    let (region, word) = state(engine).controls.word(op)?;
+    Some(ControlWord { region, address: word.as_ptr().addr() as u64 })
 }
 
 /// Resets the control word of a send, and returns the source to put in its RTS.
@@ -113,9 +120,19 @@ pub(super) fn offer(
     id: ConnectionId,
     op: OperationId,
 ) -> Option<MappedSource> {
-    let source = locate(engine, id, op)?;
+    offer_control(engine, op).and_then(|_| locate(engine, id, op))
+}
+
+/// Resets the control word of a send, and returns its place.
+pub(super) fn offer_control(engine: &mut Engine, op: OperationId) -> Option<ControlWord> {
+    let control = locate_control(engine, op)?;
     CopyControl::reset(state(engine).controls.word(op)?.1, op);
-    Some(source)
+    Some(control)
+}
+
+/// Takes back a send that has a control word and that no receive has claimed, and says whether it did.
+pub(super) fn withdraw(engine: &mut Engine, op: OperationId) -> bool {
+    state(engine).controls.control(op).is_some_and(CopyControl::withdraw)
 }
 
 /// Tells the receiver, if it is copying, that the send's buffer no longer holds the message.
@@ -230,6 +247,22 @@ impl MappedCopy {
     }
 }
 
+/// Claims the peer's `send`, unless that has been withdrawn or its control word is not mapped yet.
+/// Returns the word, with the region that keeps it mapped.
+pub(super) fn claim(
+    engine: &mut Engine,
+    id: ConnectionId,
+    send: u64,
+    control: ControlWord,
+) -> Option<(MappedRegion, *mut u64)> {
+    let region = cache::find(engine, id, control.region)?;
+    let word = region.mapping().locate(control.address, 8, Access::all()).ok()?.cast::<u64>();
+    // SAFETY: The word is aligned, and inside a region that is mapped.
+    let is_claimed = word.is_aligned()
+        && CopyControl::new(unsafe { AtomicU64::from_ptr(word) }, send).mark_matched();
+    is_claimed.then_some((region, word))
+}
+
 /// Starts to copy the data of the peer's `send` if its regions are mapped, and else sends an RTR.
 pub(super) fn start(
     engine: &mut Engine,
@@ -242,17 +275,15 @@ pub(super) fn start(
     let (length, address) = (summary.length, source.address);
     let buffer = data.contiguous().filter(|buffer| (MIN_SHARED..=buffer.length).contains(&length));
     let regions = (data.is_addressable())
-        .then(|| [source.region, source.control_region].map(|it| cache::find(engine, id, it)));
+        .then(|| [source.region, source.control.region].map(|it| cache::find(engine, id, it)));
     let request = buffer.and_then(|buffer| {
         let region = mappable_region(engine, id, Buffer { length, ..buffer }, Access::WRITE)?;
         Some(ControlFrame::new(frame::COPY_REQUEST, send, [region, buffer.pointer.addr() as u64]))
     });
 
-    if let Some([Some(region), Some(control_region)]) = regions
+    if let Some([Some(region), Some(_)]) = regions
         && region.mapping().locate(address, length, Access::READ).is_ok()
-        && let Ok(word) = control_region.mapping().locate(source.control_address, 8, Access::all())
-        && let word = word.cast::<u64>()
-        && word.is_aligned()
+        && let Some((control_region, word)) = claim(engine, id, send, source.control)
     {
         let (source, is_shared, awaits_sender) = (region, request.is_some(), false);
         let copy =
