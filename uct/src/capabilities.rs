@@ -108,7 +108,7 @@ bitflags::bitflags! {
         /// An endpoint fails by itself once the peer has dropped its own, so the host need not
         /// pass that on. [`Self::SOCKET`] implies this.
         const REPORTS_CLOSE = 1 << 14;
-        /// Puts and gets of lists of blocks.
+        /// Puts and gets of lists of blocks. A device with [`Self::NEEDS_LOCAL_KEY`] is given none.
         const LISTS = 1 << 15;
         /// The processor copies a list, and the region's owner can [help](crate::transport::Interface::help).
         const SHARED_COPY = 1 << 16;

@@ -14,7 +14,7 @@ use crate::options::Side;
 use crate::options::plan::MAX_PROCESSES;
 
 /// Each side's first bytes. The last byte is the version of the control protocol.
-pub(super) const GREETING: &[u8; 16] = b"ucx-rs perftest\x04";
+pub(super) const GREETING: &[u8; 16] = b"ucx-rs perftest\x05";
 
 /// The time allowed for connecting, and again for the greeting.
 const TIMEOUT: Duration = Duration::from_secs(5);

@@ -11,7 +11,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::support::{Running, TIMEOUT, eventually, perftest, run, signal, status};
 
-const GREETING: &[u8] = b"ucx-rs perftest\x04";
+const GREETING: &[u8] = b"ucx-rs perftest\x05";
 
 fn local_server(settings: &str) -> (Running, u16) {
     Running::server(perftest(&format!("{settings} --listen=127.0.0.1 -p 0")))
@@ -104,7 +104,7 @@ fn other_programs_are_dropped_and_the_server_keeps_waiting() {
 fn the_server_refuses_to_allocate_whatever_it_is_asked_for() {
     let (server, port) = local_server("");
     // This encodes a request for one size with no segments, its windows and threads, and zeros.
-    let start = (0u8, "tag_bw", vec![1u64 << 50], [0u8; 5], 32u64, 127u64, 1u64);
+    let start = (0u8, "tag_bw", vec![1u64 << 50], [0u8; 6], 32u64, 127u64, 1u64);
     let request = postcard::to_stdvec(&(start, [0u8; 20])).unwrap();
     let mut client = dial(port);
     client
@@ -121,7 +121,7 @@ fn the_server_refuses_to_allocate_whatever_it_is_asked_for() {
 fn a_wrong_or_silent_server_is_an_error() {
     for (answer, reason) in [
         (&b"SSH-2.0-OpenSSH_9.2p1\r\n"[..], "it said \"SSH-2.0"),
-        (b"ucx-rs perftest\x09", "version 9 of the protocol, not 4"),
+        (b"ucx-rs perftest\x09", "version 9 of the protocol, not 5"),
         (b"", "silent for 5 seconds"),
     ] {
         let (listener, port) = listen();

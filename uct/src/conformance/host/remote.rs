@@ -116,6 +116,7 @@ impl<'a> RmaRig<'a> {
             Features::GET => self.get(offset, 8).map(drop),
             Features::ATOMIC32 => self.atomic(offset, add(Width::U32), true).map(drop),
             Features::ATOMIC64 => self.atomic(offset, add(Width::U64), true).map(drop),
+            Features::LISTS => self.list(true, vec![0; 7], Flags::empty()).map(drop),
             _ => unreachable!("{feature:?} is not an operation on remote memory"),
         }
     }

@@ -110,7 +110,11 @@ pub(super) fn advance(
     route: &Route,
 ) -> Option<Step> {
     let (connection, head) = (&engine.connections[id], &engine.operations[op]);
-    let Work::RemoteAccess(first) = &head.work else { return None };
+    let Work::RemoteAccess(first @ RemoteAccess { kind: Kind::Put { .. } | Kind::Get, .. }) =
+        &head.work
+    else {
+        return None;
+    };
     let is_put = matches!(first.kind, Kind::Put { .. });
     let mut room = connection.config().lanes[route.lane].attributes.max_transfer;
     let run = connection.posted.iter().take(Block::MAX_LIST).map_while(|&op| {

@@ -26,6 +26,7 @@ pub(super) fn advance(
     connection.lanes[route.lane].needs_flush = true;
     let LaneConfig { interface, attributes, .. } = connection.config().lanes[route.lane];
     if attributes.has(Features::LISTS)
+        && !attributes.has(Features::NEEDS_LOCAL_KEY)
         && let Some(step) = list::advance(engine, id, op, route)
     {
         return step;
