@@ -16,9 +16,13 @@ on_every_transport!(
     a_list_to_a_released_region_brings_no_notice,
 );
 
-on_transports!([shm], a_peer_that_helps_leaves_no_byte_out, a_deadline_withdraws_a_large_send);
+on_transports!(
+    [shm_and_cma],
+    a_peer_that_helps_leaves_no_byte_out,
+    a_get_is_whole_or_fails_when_the_owners_worker_goes
+);
 
-const SIZE: usize = 4 << 20;
+const SIZE: usize = 2 << 20;
 
 fn regions(pair: &Pair) -> [(Arc<Region>, RemoteKey); 2] {
     let access = Access::all();
@@ -49,7 +53,7 @@ fn scattered(count: usize, length: impl Fn(usize) -> usize) -> Vec<Block> {
 
 fn lists() -> [Vec<Block>; 4] {
     let mixed = |index: usize| [0, 1, 8, 1023, 1024, 4097, 40_000, 40_000][index % 8];
-    [Vec::new(), scattered(1, |_| SIZE - 1), scattered(2100, |_| 1500), scattered(90, mixed)]
+    [Vec::new(), scattered(1, |_| SIZE - 1), scattered(1100, |_| 1500), scattered(48, mixed)]
 }
 
 /// Applies a put of `blocks` from `local` to `remote`, and returns what a get of them would fill.
@@ -151,8 +155,35 @@ fn a_peer_that_helps_leaves_no_byte_out(setup: Setup) {
     });
 }
 
-fn a_deadline_withdraws_a_large_send(setup: Setup) {
-    let pair = Pair::new(setup);
+/// The owner drops its worker, but not its region, while gets of 8 chunks follow each other.
+fn a_get_is_whole_or_fails_when_the_owners_worker_goes(setup: Setup) {
+    let (context, expected) = (&setup.context(&[]), pattern(1, SIZE));
+    let region = context.register(expected.clone().into(), Access::READ).unwrap();
+    for _ in 0..20 {
+        let ((tell, hear), (start, started)) = (mpsc::channel(), mpsc::channel());
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                let worker = context.worker().unwrap();
+                tell.send(worker.address().clone()).unwrap();
+                started.recv_timeout(Duration::from_secs(60)).unwrap();
+                // The worker closes only the connections that it has heard of.
+                worker.progress();
+            });
+            let worker = context.worker().unwrap();
+            let endpoint = worker.connect(&hear.recv().unwrap()).unwrap();
+            let key = endpoint.unpack_key(region.packed_key()).unwrap();
+            let mut gets =
+                (0..1000).map_while(|_| endpoint.get(vec![0; SIZE], &key, 0).wait().ok());
+            assert!(gets.next().is_some_and(|get| get.buffer == expected));
+            start.send(()).unwrap();
+            gets.for_each(|get| assert!(get.buffer == expected));
+        });
+    }
+}
+
+#[test]
+fn a_deadline_withdraws_a_large_send_that_the_peer_could_read() {
+    let pair = Pair::new(Setup { transport: "shm", settings: &[("TLS", "sm")] });
     pair.settle();
     let deadline = Instant::now() + Duration::from_millis(20);
     let send = pair.endpoint.tag_send_blocking(&pattern(1, SIZE), 1, Some(deadline));

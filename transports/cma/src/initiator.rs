@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use uct::transport::hung_up;
@@ -53,8 +53,10 @@ impl Initiator {
         if source.length > MAX_QUEUED {
             // As a block of its own, the last byte lands last.
             let (start, last) = (source.pointer.expose_provenance() as u64, source.length - 1);
-            let blocks =
-                [block(start, address, last), block(start + last as u64, address + last as u64, 1)];
+            let blocks = [
+                block(start, address, last),
+                block(start + last as u64, address.wrapping_add(last as u64), 1),
+            ];
             // SAFETY: The blocks make up the source.
             return unsafe { self.transfer(service, &blocks, key, true, false) };
         }
@@ -93,7 +95,8 @@ impl Initiator {
         if is_put {
             self.announce(service)?;
         }
-        let is_shared = is_shared && self.open().is_ok_and(|queue| !queue.job().has_failed());
+        let is_shared = is_shared
+            && self.open().is_ok_and(|queue| !queue.job().has_failed() && !queue.is_closed());
         let Some(job) = self.queue().map(Queue::job).filter(|_| is_shared) else {
             // SAFETY: The caller keeps the blocks valid.
             return unsafe { self.copy(blocks.iter().copied(), key, is_put) }
@@ -131,19 +134,30 @@ impl Initiator {
         }
     }
 
-    /// Copies the last list again if the target has failed at its part.
+    /// Ends the last shared list, and copies it again if the target has failed at its part.
     fn mend(&self, key: &CmaKey, is_put: bool) -> Result<()> {
-        let Some(job) = self.queue().map(Queue::job).filter(|it| it.has_failed()) else {
+        let queue = self.queue().ok_or_else(hung_up)?;
+        let (job, has_failed) = (queue.job(), queue.job().has_failed());
+        // A target that closes the queue frees its pages, and the zeros look like a finished list.
+        if queue.is_closed() {
+            return Err(hung_up());
+        }
+        if !has_failed {
             return Ok(());
-        };
+        }
         // SAFETY: The list has not completed, so its buffers are valid.
-        unsafe { self.copy(job.blocks(0..job.length()), key, is_put) }
+        unsafe { self.copy(job.blocks(0..job.length()), key, is_put) }?;
+        if queue.is_closed() { Err(hung_up()) } else { Ok(()) }
     }
 
     /// Returns once the target no longer uses the last list, of which nothing may be unclaimed.
     fn await_helper(&self) {
         let Some(job) = self.queue().map(Queue::job) else { return };
-        while job.is_in_use() && Peer::probe(self.peer.0 as u64, self.cookie).is_ok() {
+        let mut warning = Some(Instant::now() + Duration::from_secs(1));
+        while job.is_in_use() && !self.peer.has_exited(self.cookie) {
+            if warning.take_if(|time| *time <= Instant::now()).is_some() {
+                ucs::log_warn!("waiting for a stopped peer, which is copying a part of a transfer");
+            }
             std::thread::sleep(Duration::from_micros(100));
         }
     }
@@ -231,7 +245,7 @@ impl Drop for Initiator {
 /// Fails if the target has closed the queue or revoked the region. The key is checked anew only if
 /// the target has revoked some region since its last use.
 fn check_live(queue: &Queue, peer: Peer, key: &CmaKey) -> Result<()> {
-    if queue.control().session.load(Ordering::SeqCst) == 0 {
+    if queue.is_closed() {
         return Err(hung_up());
     }
     let epoch = queue.control().epoch.load(Ordering::SeqCst);

@@ -5,9 +5,12 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use libc::{c_ulong, iovec};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use smallvec::SmallVec;
 use uct::transport::hung_up;
-use uct::{Block, Buffer, Error, Mapping, Result};
+use uct::{Block, Buffer, Error, Mapping, Result, Status};
 
 /// A heap word with a unique value, which is cleared when the cookie is dropped.
 ///
@@ -45,6 +48,23 @@ impl Peer {
         let peer = Self(pid as libc::pid_t);
         // SAFETY: There is no block.
         unsafe { peer.read([], cookie) }.map(|()| peer)
+    }
+
+    /// Whether every thread of the process that held `cookie` has ended, or it has dropped that.
+    pub(crate) fn has_exited(&self, cookie: [u64; 2]) -> bool {
+        let status = Self::probe(self.0 as u64, cookie).err().map(|error| error.status());
+        if matches!(status, None | Some(Status::InvalidAddress)) {
+            return status.is_some();
+        }
+        // A probe also fails under a seccomp filter, and once the first thread has ended.
+        match Pid::from_raw(self.0).map(|pid| pidfd_open(pid, PidfdFlags::empty())) {
+            Some(Ok(process)) => {
+                poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec::default()))
+                    == Ok(1)
+            }
+            Some(Err(Errno::SRCH)) => true,
+            _ => status == Some(Status::ConnectionReset),
+        }
     }
 
     /// Fills `blocks` from the peer, or fails: a short copy is never success.

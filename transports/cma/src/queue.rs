@@ -74,6 +74,10 @@ impl Queue {
         &self.control().busy.0
     }
 
+    pub(crate) fn is_closed(&self) -> bool {
+        self.control().session.load(Ordering::SeqCst) == 0
+    }
+
     pub(crate) fn job(&self) -> &Job {
         &self.control().job.0
     }

@@ -99,7 +99,7 @@ impl Job {
             end += length;
             entry.end.store(end, Relaxed);
             entry.local_end.store(local.pointer.expose_provenance() as u64 + length, Relaxed);
-            entry.remote_end.store(address + length, Relaxed);
+            entry.remote_end.store(address.wrapping_add(length), Relaxed);
         }
         self.count.store(blocks.len() as u64, Relaxed);
         self.region.store(region, Relaxed);

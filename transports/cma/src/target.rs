@@ -140,7 +140,7 @@ impl Lists {
 
 impl Inbox {
     fn has_live_writer(&self) -> bool {
-        self.writer.get().is_some_and(|&(peer, cookie)| Peer::probe(peer.0 as u64, cookie).is_ok())
+        self.writer.get().is_some_and(|&(peer, cookie)| !peer.has_exited(cookie))
     }
 }
 

@@ -73,7 +73,7 @@ impl Engine {
         self.posted(op, options)
     }
 
-    /// Fails if the program may not post `operation`, and otherwise gives that its flags.
+    /// Fails if the program may not post `operation`, and otherwise sets the operation's flags.
     #[inline(always)]
     pub(crate) fn check_post(
         &mut self,
@@ -101,7 +101,7 @@ impl Engine {
         op
     }
 
-    /// Queues an operation that waits for the next progress, or the next that is not gathered.
+    /// Queues an operation without sending it. The next progress, or the next [`Self::enqueue`], does that.
     pub(crate) fn gather(&mut self, id: ConnectionId, operation: Operation) -> OperationId {
         let op = self.push_posted(id, operation);
         if !mem::replace(&mut self.connections[id].has_gathered, true) {

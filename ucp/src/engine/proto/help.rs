@@ -18,13 +18,16 @@ use crate::engine::{ConnectionId, Engine, frame};
 
 /// Less than this is copied in about the time that a second system call and the request take.
 pub(super) const MIN_SHARED: usize = 32 << 10;
-/// A peer that has our own messages to read is asked only from this size, where asking is free.
+/// A peer that has messages of ours to read is unlikely to help. It is asked from this size, at which
+/// the request and the further system calls add under 1% to the copy.
 const MIN_SHARED_IF_BUSY: usize = 512 << 10;
 const MAX_UNANSWERED: u32 = 256;
 
 #[derive(Default)]
 pub(crate) struct ConnectionState {
     unanswered: u32,
+    /// Whether the transport has refused the list for which the last request was sent.
+    is_retrying: bool,
     /// The number of the peer's requests that wait for an idle moment, and the lane that they name.
     wanted: u32,
     lane: usize,
@@ -54,18 +57,21 @@ pub(super) unsafe fn transfer(
         return Ok(Outcome::NoRoom);
     }
     let request = Envelope { id: frame::HELP, word: lane as u64, flags: Flags::UNTRACKED };
-    let has_asked = is_shared && matches!(engine.send_numbers(id, request, &[]), Ok(Outcome::Done));
+    let must_ask = is_shared && !connection.protocols.help.is_retrying;
+    let has_asked = must_ask && matches!(engine.send_numbers(id, request, &[]), Ok(Outcome::Done));
     let connection = &mut engine.connections[id];
     connection.protocols.help.unanswered += u32::from(has_asked);
     let flags = if has_asked { Flags::SHARED } else { Flags::empty() };
     let interface = &mut engine.interfaces[connection.lanes[lane].interface];
     // SAFETY: The caller keeps this function's contract.
-    unsafe {
+    let result = unsafe {
         match is_put {
             true => interface.put_list(EndpointId(id), blocks, key, flags),
             false => interface.get_list(EndpointId(id), blocks, key, flags),
         }
-    }
+    };
+    connection.protocols.help.is_retrying = result == Ok(Outcome::NoRoom);
+    result
 }
 
 pub(super) fn on_help(engine: &mut Engine, id: ConnectionId, lane: u64) {

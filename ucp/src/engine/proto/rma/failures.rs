@@ -24,6 +24,11 @@ pub(super) struct Failures {
 }
 
 impl Failures {
+    /// Leaves the failure of what no operation stands for to the next flush.
+    pub(super) fn add_uncovered(&mut self, error: Error) {
+        self.uncovered.get_or_insert(error);
+    }
+
     pub(super) fn has_uncovered(&self) -> bool {
         self.uncovered.is_some()
     }
@@ -66,7 +71,7 @@ pub(crate) fn report_to_flushes(engine: &mut Engine, id: ConnectionId, op: Opera
         }
     }
     if !is_covered {
-        failures.uncovered.get_or_insert(error);
+        failures.add_uncovered(error);
         engine.mark_unflushed(id);
     }
 }

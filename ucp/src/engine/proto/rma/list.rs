@@ -9,7 +9,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use uct::{Access, Block, Buffer, Flags, Outcome};
 
-use super::{Kind, RemoteAccess, flush, keys};
+use super::{Kind, RemoteAccess, flush, keys, state};
 use crate::engine::connection::Step;
 use crate::engine::operation::{Completion, Data, Operation, Options, Posted};
 use crate::engine::proto::{Work, help, rndv};
@@ -20,7 +20,8 @@ use crate::{Error, Features, Result};
 
 /// A shorter put is not worth listing: the transport queues it, which also keeps its words whole.
 pub(super) const MIN_LISTED_PUT: usize = 1 << 10;
-/// The end of a put on its own, which is left out of its list so that the last byte lands last.
+/// A put that is not in a list promises that its last byte lands last. So this much of its end is not
+/// shared with the peer, and follows the rest.
 const TAIL: usize = 8 << 10;
 
 /// The local bytes of a block, and its key and its offset in the key's region.
@@ -50,7 +51,13 @@ pub(crate) unsafe fn post_list<'a>(
     // SAFETY: The caller keeps the blocks valid.
     let result = blocks.try_for_each(|block| unsafe { post_block(engine, id, list, block, need) });
     match (result.and_then(|()| notice.map_or(Ok(()), |_| flush::fence(engine, id))), notice) {
-        (Err(error), _) => engine.operations[list].set_error(error),
+        (Err(error), _) => {
+            // The program may free a pending list's request unread, and look only at a flush.
+            if engine.operations[list].references > 1 {
+                state(engine, id).failures.add_uncovered(error.clone());
+            }
+            engine.operations[list].set_error(error);
+        }
         (Ok(()), Some(value)) => {
             add(engine, id, list, Operation::new(Work::ListNotice(value), Data::NONE))
         }

@@ -121,8 +121,8 @@ pub(super) fn on_read(engine: &mut Engine, id: ConnectionId, op: OperationId) {
     let operation = &mut engine.operations[op];
     match read.failure {
         None => receive::send_ats(engine, id, op, read.send),
-        // The sender's buffer may be invalid, and an RTR would then crash the sender. But a device's
-        // memory fails in the same way, and that can be sent, so only this scheme gives up.
+        // The sender's buffer may be invalid, and an RTR would then crash the sender. But the kernel
+        // also refuses to read a device's memory, which the sender can send, so the default asks.
         Some(error)
             if error.status() == Status::OutOfRange
                 && engine.context.0.settings.rendezvous_scheme == Scheme::Get =>
