@@ -96,7 +96,8 @@ fn every_rung_bell_is_seen() {
         (0..3).for_each(|_| reader.review());
         assert!(reader.interface.polled.is_empty());
         let send = |writer: &mut Side| writer.send(SHORT);
-        let [mut reader, ..] = race([(reader, Side::progress), (first, send), (second, send)]);
+        let [mut reader, _first, _second] =
+            race([(reader, Side::progress), (first, send), (second, send)]);
         reader.progress();
         assert_eq!(reader.received, [1, 1]);
     });
@@ -108,7 +109,7 @@ fn the_sweep_finds_a_record_that_came_as_its_ring_went_idle() {
         let (mut reader, writer) = Side::pair(false);
         let _other = reader.add_peer(false);
         reader.review();
-        let [mut reader, _] = race([
+        let [mut reader, _writer] = race([
             (reader, |reader| (0..2).for_each(|_| reader.review())),
             (writer, |writer| writer.send(SHORT)),
         ]);
