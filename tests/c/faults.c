@@ -98,6 +98,8 @@ static void send_close_and_exit(int socket, int unused)
 /* It offers memory, starts a large send, and never progresses again. */
 static void stall(int socket, int unused)
 {
+    /* By default the receiver would read the data, and need no progress here. */
+    setenv("UCX_RNDV_SCHEME", "am", 1);
     start();
     ucp_ep_h ep = connect_over(socket);
     ucp_mem_map_params_t map = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH, .address = large, .length = 64};

@@ -241,7 +241,8 @@ fn a_connection_waits_for_a_stopped_peer_and_a_busy_server() {
 fn a_close_waits_for_a_peer_that_computes() {
     let (role, hosts) = (Agent::role(), Host::pair(1));
     let near = [0, 1].map(|_| Agent::start(&role, &hosts[0].wrapper(), ""));
-    let mut pairs = [near, agents(&role, &hosts, "")];
+    // Left to itself, the kernel may grow the buffer of the peer until that holds every message.
+    let mut pairs = [near, agents(&role, &hosts, "TCP_RCVBUF=1M")];
     for [a, b] in &mut pairs {
         a.join(b);
         a.ask("post 5000");
