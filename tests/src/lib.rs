@@ -270,11 +270,15 @@ pub fn far_off() -> Option<Instant> {
 
 /// Returns bytes that depend on the seed and on their position.
 pub fn pattern(seed: u64, length: usize) -> Vec<u8> {
-    let word =
-        |index: u64| (index ^ seed << 40).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+    let (salt, mask) = (seed << 40, u64::from_ne_bytes([seed as u8; 8]));
     let mut bytes = vec![0; length.next_multiple_of(8)];
-    for (index, chunk) in (0..).zip(bytes.as_chunks_mut().0) {
-        *chunk = word(index).to_be_bytes().map(|byte| byte ^ seed as u8);
+    // The tests are barely optimized, so a plain loop is several times faster than iterators.
+    let (words, mut index) = (bytes.as_chunks_mut().0, 0);
+    while index < words.len() {
+        words[index] =
+            ((index as u64 ^ salt).wrapping_add(1).wrapping_mul(STEP) ^ mask).to_be_bytes();
+        index += 1;
     }
     bytes.truncate(length);
     bytes

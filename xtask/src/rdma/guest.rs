@@ -149,10 +149,9 @@ impl Image {
             qemu.arg("-L").arg(packages.join(firmware));
         }
         qemu.arg("-kernel").arg(packages.join(format!("boot/vmlinuz-{}", self.release)));
-        qemu.args([
-            "-append",
-            &format!("console=ttyS0 quiet panic=-1 no_timer_check mitigations=off GUEST={number}"),
-        ]);
+        // Emulating a clock device, and zeroing every allocation, would take much of the guest's time.
+        let kernel = "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off tsc=reliable init_on_alloc=0";
+        qemu.args(["-append", &format!("{kernel} GUEST={number}")]);
         let options = format!(
             "-nodefaults -no-user-config -display none -no-reboot -initrd initramfs.cpio \
              -accel tcg,thread=multi -cpu max -smp {processors} -m 3G -serial file:console{number} \
