@@ -290,15 +290,17 @@ static void batched_accesses_have_all_landed_after_a_flush(void)
     ucp_rkey_h key;
     CHECK(ucp_rkey_pack(context, memory, &packed, &length) == UCS_OK && ucp_ep_rkey_unpack(ep, packed, &key) == UCS_OK);
     for (int is_get = 0; is_get < 2; is_get++) {
+        void *requests[BLOCKS];
         for (int index = 0; index < BLOCKS; index++) {
             uintptr_t remote = (uintptr_t)large + (BLOCKS - 1 - index) * BLOCK;
             void *request = is_get ? ucp_get_nbx(ep, read + index * BLOCK, BLOCK, remote, key, &batched)
                                    : ucp_put_nbx(ep, sent + index * BLOCK, BLOCK, remote, key, &batched);
             CHECK(!UCS_PTR_IS_ERR(request));
-            if (request)
-                ucp_request_free(request);
+            requests[index] = request;
         }
         CHECK(outcome(ucp_ep_flush_nbx(ep, &plain)) == UCS_OK);
+        for (int index = 0; index < BLOCKS; index++)
+            CHECK(!requests[index] || (ucp_request_check_status(requests[index]) == UCS_OK && outcome(requests[index]) == UCS_OK));
     }
     CHECK(memcmp(large, sent + (BLOCKS - 1) * BLOCK, BLOCK) == 0 && has_pattern(read, 6, BLOCKS * BLOCK));
 
@@ -319,6 +321,8 @@ static void batched_accesses_have_all_landed_after_a_flush(void)
         buffers[0] = memset(read, 0, 50000), list.remote_count = 1;
         CHECK(outcome(ucp_get_nbx(ep, &local, 1, 0, NULL, &list)) == UCS_OK && has_pattern(read, 6, 50000));
         CHECK(outcome(ucp_put_nbx(ep, &local, 2, 0, NULL, &list)) == UCS_ERR_INVALID_PARAM);
+        lengths[0] = totals[0] = SIZE_MAX;
+        CHECK(outcome(ucp_put_nbx(ep, &local, 1, 0, NULL, &list)) == UCS_ERR_EXCEEDS_LIMIT);
     }
     ucp_rkey_destroy(key), ucp_rkey_buffer_release(packed), free(sent), free(read);
     ucp_mem_unmap(context, memory);

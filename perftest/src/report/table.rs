@@ -77,7 +77,8 @@ impl Table {
             }
             _ => (test_run.size.to_string(), &*route.protocol),
         };
-        let layout = |is_segmented| if is_segmented { "iov" } else { "contig" };
+        let segmented = if parameters.lists { "list" } else { "iov" };
+        let layout = |is_segmented| if is_segmented { segmented } else { "contig" };
         let (sent, received) = (layout(parameters.gathers), layout(parameters.scatters));
         let segments = parameters.segments.len().max(1);
         let [client, server] = case.locations.each_ref().map(|it| affinity::describe(&it.cpus));

@@ -7,7 +7,7 @@ use ucp::Result;
 
 use crate::api::*;
 use crate::convert::items;
-use crate::entry::{borrow, invalid, null};
+use crate::entry::{invalid, null};
 use crate::masked::{field, masked, required};
 use crate::request_param::RequestParam;
 
@@ -27,7 +27,9 @@ pub(crate) unsafe fn blocks<'a>(
     param: RequestParam,
 ) -> Result<impl Iterator<Item = Block<'a>> + Clone> {
     if param.remote_datatype() != Some(UCP_DATATYPE_SGL) || param.remote_count() != Some(count) {
-        return Err(invalid("an SGL needs a remote SGL with as many elements"));
+        return Err(invalid(
+            "an SGL needs remote_datatype to be an SGL, and remote_count to be count",
+        ));
     }
     let local = masked(buffer.cast::<ucp_dt_local_sgl_t>(), "buffer")?;
     let remote =
@@ -44,7 +46,7 @@ pub(crate) unsafe fn blocks<'a>(
     let counts = optional(field!(local.counts, UCP_DT_LOCAL_SGL_FIELD_COUNTS), "counts")?;
     let strides = optional(field!(local.strides, UCP_DT_LOCAL_SGL_FIELD_STRIDES), "strides")?;
     let remote_lengths =
-        optional(field!(remote.lengths, UCP_DT_REMOTE_SGL_FIELD_LENGTHS), "lengths")?;
+        optional(field!(remote.lengths, UCP_DT_REMOTE_SGL_FIELD_LENGTHS), "remote lengths")?;
 
     let repeats = move |index: usize| counts.map_or(1, |counts| counts[index]);
     let elements = (0..count).filter(move |&index| lengths[index] > 0);
@@ -55,9 +57,8 @@ pub(crate) unsafe fn blocks<'a>(
         }
     }
     for index in elements.clone() {
-        borrow(keys[index], "a key of the SGL")?;
-        if buffers[index].is_null() {
-            return Err(null("a buffer of the SGL"));
+        if keys[index].is_null() || buffers[index].is_null() {
+            return Err(null(&format!("the buffer or the key of element {index}")));
         }
     }
     Ok(elements.flat_map(move |index| {

@@ -104,7 +104,9 @@ pub struct ucp_dt_iov {
 }
 pub type ucp_dt_iov_t = ucp_dt_iov;
 
-/// Local buffers, as parallel arrays.
+/// Local buffers, as parallel arrays. A put or a get with the datatype ucp_dt_make_sgl() takes this as
+/// its buffer, and the number of elements as its count. Only buffers and lengths are required. With
+/// counts, an element is that many blocks of its length, which start its stride apart.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_dt_local_sgl {
@@ -117,7 +119,9 @@ pub struct ucp_dt_local_sgl {
 }
 pub type ucp_dt_local_sgl_t = ucp_dt_local_sgl;
 
-/// Remote buffers, as parallel arrays.
+/// Remote buffers, as parallel arrays. An operation takes this as param.remote, with remote_datatype
+/// ucp_dt_make_sgl() and a remote_count equal to its count. An element's blocks lie end to end, and
+/// the optional lengths give their total. After a failure, other blocks may have moved.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ucp_dt_remote_sgl {

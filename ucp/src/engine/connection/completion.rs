@@ -82,6 +82,21 @@ impl Engine {
         Ok(Posted::Pending(Token(op)))
     }
 
+    /// As [`Self::posted`], but a callback comes from a progress even if the operation has finished.
+    pub(crate) fn posted_for_progress(
+        &mut self,
+        op: OperationId,
+        options: Options,
+    ) -> Result<Posted> {
+        if options.callback.is_some()
+            && let Some(result) = self.take_result(op)
+        {
+            self.call_back_later(options, result);
+            return Ok(Posted::Pending(Token(op)));
+        }
+        self.posted(op, options)
+    }
+
     /// Has the callback of `options` called with `result` in the next progress.
     pub(crate) fn call_back_later(&mut self, options: Options, result: Result<Summary>) {
         self.upcalls.extend(options.callback.map(|callback| Upcall::Callback(callback, result)));

@@ -79,7 +79,19 @@ pub(crate) fn flush(engine: &mut Engine, id: ConnectionId, options: Options) -> 
     if connection.is_open() && !has_work(connection) && !connection.has_sent {
         return Ok(Posted::Done(Summary::default()));
     }
-    engine.post(id, Operation::new(Work::Flush(Flush::REQUEST), Data::NONE), options)
+    let flush =
+        engine.check_post(id, Operation::new(Work::Flush(Flush::REQUEST), Data::NONE), options)?;
+    let op = engine.enqueue(id, flush);
+    posted(engine, op, options)
+}
+
+/// The result of the call that made a flush. The flush may have completed batched accesses, and its
+/// callback then comes after theirs.
+fn posted(engine: &mut Engine, op: OperationId, options: Options) -> Result<Posted> {
+    match engine.upcalls.is_empty() {
+        true => engine.posted(op, options),
+        false => engine.posted_for_progress(op, options),
+    }
 }
 
 /// Flushes the connections that have been used since the last time, so idle ones cost nothing.
@@ -111,7 +123,7 @@ pub(crate) fn flush_worker(engine: &mut Engine, options: Options) -> Result<Post
         }
     }
     engine.release(join);
-    engine.posted(join, options)
+    posted(engine, join, options)
 }
 
 pub(crate) fn fence(engine: &mut Engine, id: ConnectionId) -> Result<()> {

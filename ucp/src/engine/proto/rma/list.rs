@@ -44,6 +44,9 @@ pub(crate) unsafe fn post_list<'a>(
     for (span, key, offset) in blocks.clone() {
         keys::check(engine, id, key)?;
         key.reach(offset, span.len(), need)?;
+        if isize::try_from(span.len()).is_err() {
+            return Err(ucs::error!(ExceedsLimit, "{} bytes are too many", span.len()).into());
+        }
     }
     engine.status(id)?;
     let list = engine.operations.insert(Operation::new(Work::List, Data::NONE));
