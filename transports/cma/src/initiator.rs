@@ -25,8 +25,8 @@ pub(crate) struct Initiator {
     pub target: InboxInfo,
     /// The queue is mapped at the first put or shared list.
     queue: Option<Result<Queue>>,
-    /// Whether the target knows that this side puts.
-    is_announced: bool,
+    /// The outcome of telling the target that this side puts.
+    announcement: Option<Result<()>>,
     /// Whether a wake-up is due, for which the socket had no room.
     must_ring: bool,
     /// For each operation that answered `Later`, the count of applied bytes that completes it.
@@ -37,8 +37,8 @@ pub(crate) struct Initiator {
 
 impl Initiator {
     pub(crate) fn new(peer: Peer, cookie: [u64; 2], target: InboxInfo) -> Self {
-        let (queue, is_announced, must_ring, unfinished, awaited) = Default::default();
-        Self { peer, cookie, target, queue, is_announced, must_ring, unfinished, awaited }
+        let (queue, announcement, must_ring, unfinished, awaited) = Default::default();
+        Self { peer, cookie, target, queue, announcement, must_ring, unfinished, awaited }
     }
 
     /// # Safety
@@ -211,9 +211,11 @@ impl Initiator {
 
     /// Tells the target, once, that its revocations must look at this queue.
     fn announce(&mut self, service: &Service) -> Result<()> {
-        if self.is_announced {
-            return Ok(());
-        }
+        let outcome = self.announcement.take().unwrap_or_else(|| self.try_announce(service));
+        self.announcement.insert(outcome).clone()
+    }
+
+    fn try_announce(&mut self, service: &Service) -> Result<()> {
         if let Err(error @ Errno::CONNREFUSED) = service.ring(&self.target) {
             return Err(unsupported(self.peer, &error));
         }
@@ -221,7 +223,7 @@ impl Initiator {
         let words @ [guard, _] = self.target.guard_words;
         let flag = Block { local: Buffer::new(&1, 1), address: guard.wrapping_add(NEW_WRITER) };
         // SAFETY: The source is a constant.
-        unsafe { self.peer.write([flag], words) }.map(|()| self.is_announced = true)
+        unsafe { self.peer.write([flag], words) }
     }
 
     fn open(&mut self) -> Result<&Queue> {

@@ -92,7 +92,8 @@ pub(crate) struct CmaInterface {
     hung_up: Vec<EndpointId>,
     /// The endpoints that have refused an operation, or have one that is not complete.
     waiting: BTreeSet<u32>,
-    ticker: Ticker,
+    /// Only a worker that may sleep without a time-out needs a ticker.
+    ticker: Option<Ticker>,
 }
 
 impl CmaInterface {
@@ -100,17 +101,11 @@ impl CmaInterface {
         namespace: u64,
         service: Arc<Service>,
         regions: Arc<Regions>,
+        wakeup: bool,
     ) -> Result<Self> {
         let (endpoints, hung_up, waiting) = Default::default();
-        Ok(Self {
-            namespace,
-            service,
-            regions,
-            endpoints,
-            hung_up,
-            waiting,
-            ticker: Ticker::new()?,
-        })
+        let ticker = wakeup.then(Ticker::new).transpose()?;
+        Ok(Self { namespace, service, regions, endpoints, hung_up, waiting, ticker })
     }
 
     fn operate(
@@ -256,12 +251,13 @@ impl Interface for CmaInterface {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.ticker.as_fd())
+        self.ticker.as_ref().map(Ticker::as_fd)
     }
 
     fn arm(&mut self) -> Result<bool> {
         let is_due = |&id: &u32| !matches!(self.endpoints.find(EndpointId(id)), Some(Some(endpoint)) if !endpoint.initiator.is_drained());
         let has_work = !self.hung_up.is_empty() || self.waiting.iter().any(is_due);
-        self.ticker.set((!has_work && !self.waiting.is_empty()).then_some(TICK)).map(|()| !has_work)
+        let time = (!has_work && !self.waiting.is_empty()).then_some(TICK);
+        self.ticker.iter_mut().try_for_each(|ticker| ticker.set(time)).map(|()| !has_work)
     }
 }

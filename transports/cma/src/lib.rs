@@ -70,12 +70,12 @@ impl Transport for Cma {
 impl MemoryDomain for Cma {
     type Interface = CmaInterface;
 
-    fn open_interface(&self, _wakeup: bool, _settings: &dyn Source) -> Result<CmaInterface> {
+    fn open_interface(&self, wakeup: bool, _settings: &dyn Source) -> Result<CmaInterface> {
         let mut current = self.service.lock();
         let service =
             current.upgrade().map_or_else(|| Service::start(&self.inboxes).map(Arc::new), Ok)?;
         *current = Arc::downgrade(&service);
-        CmaInterface::new(pid_namespace()?, service, Arc::clone(&self.regions))
+        CmaInterface::new(pid_namespace()?, service, Arc::clone(&self.regions), wakeup)
     }
 
     unsafe fn register(&self, memory: Buffer, access: Access) -> Result<Box<dyn Registration>> {

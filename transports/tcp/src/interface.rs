@@ -38,7 +38,8 @@ pub(crate) struct TcpInterface {
     /// The endpoint that had the last arrival, and how many in a row.
     last_active: (EndpointId, u32),
     calls: u32,
-    timer: Ticker,
+    /// The first sleep that needs a timer makes it.
+    timer: Option<Ticker>,
     /// The keepalive task starts with the first socket to another host.
     keepalive: Option<KeepaliveHandle>,
     connector: TcpConnector,
@@ -46,17 +47,15 @@ pub(crate) struct TcpInterface {
 
 impl TcpInterface {
     pub(crate) fn new(connector: TcpConnector) -> Result<Self> {
-        let (sockets, timer) = (EventSet::new()?, Ticker::new()?);
-        sockets.add(&timer, TIMER_TOKEN, Interest::READ)?;
         let (endpoints, active) = (Endpoints::default(), VecDeque::new());
         Ok(Self {
             endpoints,
             count: 0,
             active,
-            sockets,
+            sockets: EventSet::new()?,
             last_active: (EndpointId(0), 0),
             calls: 0,
-            timer,
+            timer: None,
             keepalive: None,
             connector,
         })
@@ -277,6 +276,12 @@ impl Interface for TcpInterface {
             watch(&self.sockets, id, endpoint, sleep.interest)?;
             timer |= sleep.timer;
         }
-        self.timer.set(timer.then_some(TICK)).map(|()| true)
+        if timer && self.timer.is_none() {
+            // A process that is out of descriptors polls instead.
+            let Ok(ticker) = Ticker::new() else { return Ok(false) };
+            self.sockets.add(&ticker, TIMER_TOKEN, Interest::READ)?;
+            self.timer = Some(ticker);
+        }
+        self.timer.iter_mut().try_for_each(|it| it.set(timer.then_some(TICK))).map(|()| true)
     }
 }

@@ -19,7 +19,7 @@ use crate::engine::{ConnectionId, Engine, frame};
 /// Less than this is copied in about the time that a second system call and the request take.
 pub(super) const MIN_SHARED: usize = 32 << 10;
 /// A peer that has messages of ours to read is unlikely to help. It is asked from this size, at which
-/// the request and the further system calls add under 1% to the copy.
+/// the request and the further system calls are small beside the copy.
 const MIN_SHARED_IF_BUSY: usize = 512 << 10;
 const MAX_UNANSWERED: u32 = 256;
 

@@ -206,6 +206,14 @@ impl Negotiation {
         self.sockets.push((interface, socket));
     }
 
+    /// Whether a lane that has been offered, or agreed to, has a socket.
+    pub(super) fn has_socket_lane(&self, local: &LocalWorker) -> bool {
+        let (State::Offered(plan, _) | State::Answered(plan, _)) = &self.state else {
+            return false;
+        };
+        plan.lanes.iter().any(|&pair| needs_socket(local, pair))
+    }
+
     pub(super) fn on_frame(
         &mut self,
         local: &LocalWorker,

@@ -162,10 +162,14 @@ fn advance(
     }
 }
 
-/// Sends an offer or an answer, with our liveness page if the socket can carry that.
+/// Sends an offer or an answer, with our liveness page if the socket can carry that and no lane's own
+/// socket will report our death.
 fn send(manager: &mut ConnectionManager, id: ControlId, mut frame: Frame) -> Result<()> {
+    let is_needed = with_negotiation(manager, id, |negotiation, local| {
+        negotiation.is_local_socket && !negotiation.has_socket_lane(local)
+    });
     let Some(stage) = stage_mut(manager, id) else { return Ok(()) };
-    let page = stage.negotiation.is_local_socket.then(Liveness::share).and_then(Result::ok);
+    let page = (is_needed == Some(true)).then(Liveness::share).and_then(Result::ok);
     stage.liveness.1 = page.is_some();
     frame.parcels.push(Parcel { bytes: Vec::new(), descriptors: page.into_iter().collect() });
     manager.send(id, frame)

@@ -61,7 +61,7 @@ pub(crate) unsafe fn receive(
     // If the connection is ending, its remaining frames or its end will finish the receive.
     let op = engine.operations.insert(Operation::new(Work::Join, data));
     rndv::start_receive(engine, id, op, 0, &Rts::checked(body));
-    rndv::posted(engine, op, options)
+    engine.posted_for_progress(op, options)
 }
 
 /// Keeps the body of an active message beyond its handler. `sender` is given if the body is an RTS.

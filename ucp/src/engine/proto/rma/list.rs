@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use uct::{Access, Block, Buffer, Flags, Outcome};
 
 use super::{Kind, RemoteAccess, flush, keys, state};
-use crate::engine::connection::Step;
+use crate::engine::connection::{Connection, Step};
 use crate::engine::operation::{Completion, Data, Operation, Options, Posted};
 use crate::engine::proto::{Work, help, rndv};
 use crate::engine::{ConnectionId, Engine, OperationId};
@@ -109,6 +109,12 @@ fn add(engine: &mut Engine, id: ConnectionId, list: OperationId, mut operation: 
     engine.operations[list].references += 1;
     operation.completion = Completion::Parent(list);
     engine.gather(id, operation);
+}
+
+/// Whether the transport of `route` takes lists. A list has no room for local keys.
+pub(super) fn takes_lists(connection: &Connection, route: &Route) -> bool {
+    let attributes = connection.config().lanes[route.lane].attributes;
+    attributes.has(uct::Features::LISTS) && !attributes.has(uct::Features::NEEDS_LOCAL_KEY)
 }
 
 /// Hands the access at the head of the queue to a transport that takes lists, with as many of those

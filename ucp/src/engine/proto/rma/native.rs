@@ -25,8 +25,7 @@ pub(super) fn advance(
     let connection = &mut engine.connections[id];
     connection.lanes[route.lane].needs_flush = true;
     let LaneConfig { interface, attributes, .. } = connection.config().lanes[route.lane];
-    if attributes.has(Features::LISTS)
-        && !attributes.has(Features::NEEDS_LOCAL_KEY)
+    if list::takes_lists(connection, route)
         && let Some(step) = list::advance(engine, id, op, route)
     {
         return step;

@@ -200,8 +200,7 @@ fn post(
         Kind::Put { .. } => access.key.put(),
         _ => access.key.get(),
     };
-    let lanes = |route: &Arc<Route>| engine.connections[id].config().lanes[route.lane].attributes;
-    let is_gathered = route.is_some_and(|route| lanes(route).has(uct::Features::LISTS));
+    let is_gathered = route.is_some_and(|route| list::takes_lists(&engine.connections[id], route));
     let operation = Operation::new(Work::RemoteAccess(access), data);
     if !is_gathered {
         return engine.post(id, operation, options);

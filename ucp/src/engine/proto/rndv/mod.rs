@@ -45,7 +45,7 @@ use self::rails::Stripes;
 pub(super) use self::recall::{on_recall, recall};
 pub(super) use self::receive::{
     Cancelled, acknowledge, advance_receive, check_rts, find_unexpected, hold, mark_unexpected,
-    on_last_release, on_rts_cancel, posted, start_receive,
+    on_last_release, on_rts_cancel, start_receive,
 };
 pub(crate) use self::receive::{RndvReceive, decline};
 use self::receive::{Stage, Waiting};

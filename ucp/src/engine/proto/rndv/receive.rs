@@ -9,7 +9,7 @@ use super::rts::{Rts, Source};
 use super::{am, state};
 use crate::engine::connection::{ControlFrame, Step};
 use crate::engine::frame::{self, Violation};
-use crate::engine::operation::{Data, Operation, Options, Posted, Posting, Summary};
+use crate::engine::operation::{Data, Operation, Posting, Summary};
 use crate::engine::proto::Work;
 use crate::engine::{ConnectionId, Engine, OperationId};
 use crate::{Awaited, Result};
@@ -141,12 +141,6 @@ pub(crate) fn start_receive(
         }
         _ => am::send_rtr(engine, id, op, send),
     }
-}
-
-/// The result of the call that started a receive. As in UCX, a callback always comes from a
-/// progress, even if the data could be copied during the call.
-pub(crate) fn posted(engine: &mut Engine, op: OperationId, options: Options) -> Result<Posted> {
-    engine.posted_for_progress(op, options)
 }
 
 /// Takes the next step of a receive that reads or copies the data by itself.

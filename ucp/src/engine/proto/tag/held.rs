@@ -73,7 +73,7 @@ pub(crate) unsafe fn receive_held(
         rndv::start_receive(engine, id, op, held.summary.word, &Rts::checked(&held.bytes));
         engine.dispatch(id);
     }
-    rndv::posted(engine, op, options)
+    engine.posted_for_progress(op, options)
 }
 
 /// Frees a held message. If its sender still waits, that send ends, and fails if there is a `failure`.

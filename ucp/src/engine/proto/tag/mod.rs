@@ -111,7 +111,7 @@ fn receive_slowly(
     let op = engine.operations.insert(Operation::new(Work::TagReceive(posting), data));
     match_unexpected(engine, op, index);
     engine.dispatch(id);
-    rndv::posted(engine, op, options)
+    engine.posted_for_progress(op, options)
 }
 
 /// Copies out an unexpected eager message. If the match is an RTS, this tries to recall its data.
