@@ -6,9 +6,9 @@
 use std::collections::VecDeque;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
+use ucs::Pages;
 use uct::transport::hung_up;
 use uct::{Block, Buffer, Outcome, Result};
 
@@ -16,13 +16,13 @@ use crate::CmaKey;
 use crate::peer::Peer;
 use crate::queue::{self, MAX_QUEUED, Queue};
 use crate::share::block;
-use crate::target::{InboxInfo, NEW_WRITER, Service};
+use crate::target::{InboxInfo, NEW_WRITER, Service, guard_page};
 
 pub(crate) struct Initiator {
     pub peer: Peer,
     /// The cookie of the peer's interface, which is intact for as long as that can help.
     cookie: [u64; 2],
-    pub target: InboxInfo,
+    target: InboxInfo,
     /// The queue is mapped at the first put or shared list.
     queue: Option<Result<Queue>>,
     /// The outcome of telling the target that this side puts.
@@ -33,12 +33,14 @@ pub(crate) struct Initiator {
     unfinished: VecDeque<u64>,
     /// The list of which the target is still copying a chunk, with whether it is a put.
     awaited: Option<(CmaKey, bool)>,
+    /// The page with which the target's share of a list begins. The first shared list maps it.
+    guard: Option<Pages>,
 }
 
 impl Initiator {
     pub(crate) fn new(peer: Peer, cookie: [u64; 2], target: InboxInfo) -> Self {
-        let (queue, announcement, must_ring, unfinished, awaited) = Default::default();
-        Self { peer, cookie, target, queue, announcement, must_ring, unfinished, awaited }
+        let (queue, announcement, must_ring, unfinished, awaited, guard) = Default::default();
+        Self { peer, cookie, target, queue, announcement, must_ring, unfinished, awaited, guard }
     }
 
     /// # Safety
@@ -97,18 +99,22 @@ impl Initiator {
         }
         let is_shared = is_shared
             && self.open().is_ok_and(|queue| !queue.job().has_failed() && !queue.is_closed());
-        let Some(job) = self.queue().map(Queue::job).filter(|_| is_shared) else {
+        if is_shared && self.guard.is_none() {
+            self.guard = guard_page().ok();
+        }
+        let (true, Some(job), Some(guard)) = (is_shared, self.queue().map(Queue::job), &self.guard)
+        else {
             // SAFETY: The caller keeps the blocks valid.
             return unsafe { self.copy(blocks.iter().copied(), key, is_put) }
                 .map(|()| Outcome::Done);
         };
-        job.post(blocks, key.cookie[1], is_put);
+        job.post(blocks, key.cookie[1], is_put, guard);
         while let Some(chunk) = job.claim_front() {
             // SAFETY: The chunk is a part of the caller's blocks.
-            unsafe { self.copy(job.blocks(chunk), key, is_put) }.inspect_err(|_| {
-                job.close();
-                self.await_helper();
-            })?;
+            if let Err(error) = unsafe { self.copy(job.blocks(chunk), key, is_put) } {
+                self.abandon_list();
+                return Err(error);
+            }
         }
         if !job.is_in_use() {
             return self.mend(key, is_put).map(|()| Outcome::Done);
@@ -150,15 +156,10 @@ impl Initiator {
         if queue.is_closed() { Err(hung_up()) } else { Ok(()) }
     }
 
-    /// Returns once the target no longer uses the last list, of which nothing may be unclaimed.
-    fn await_helper(&self) {
-        let Some(job) = self.queue().map(Queue::job) else { return };
-        let mut warning = Some(Instant::now() + Duration::from_secs(1));
-        while job.is_in_use() && !self.peer.has_exited(self.cookie) {
-            if warning.take_if(|time| *time <= Instant::now()).is_some() {
-                ucs::log_warn!("waiting for a stopped peer, which is copying a part of a transfer");
-            }
-            std::thread::sleep(Duration::from_micros(100));
+    /// Returns once the target can no longer touch the buffers of the last list.
+    fn abandon_list(&mut self) {
+        if let Some(Ok(queue)) = &self.queue {
+            queue.job().abandon(self.peer, self.cookie, &mut self.guard);
         }
     }
 
@@ -239,7 +240,7 @@ impl Initiator {
 impl Drop for Initiator {
     fn drop(&mut self) {
         if self.awaited.is_some() {
-            self.await_helper();
+            self.abandon_list();
         }
     }
 }

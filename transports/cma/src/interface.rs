@@ -220,7 +220,7 @@ impl Interface for CmaInterface {
 
     fn help(&mut self, id: EndpointId) {
         if let Some(Some(Endpoint { initiator, inbox })) = self.endpoints.find(id) {
-            inbox.job().help(initiator.peer, initiator.target.guard_words[0], &self.regions);
+            inbox.job().help(initiator.peer, &self.regions);
         }
     }
 

@@ -67,6 +67,14 @@ impl Peer {
         }
     }
 
+    /// Whether a signal or a debugger has stopped the peer's `thread`. Neither stops it inside a copy.
+    pub(crate) fn is_stopped(&self, thread: u64) -> bool {
+        let status =
+            std::fs::read(format!("/proc/{}/task/{thread}/stat", self.0)).unwrap_or_default();
+        // The state follows the thread's name, which is in brackets and may hold any byte.
+        matches!(status.rsplit(|&byte| byte == b')').next(), Some([b' ', b'T' | b't', ..]))
+    }
+
     /// Fills `blocks` from the peer, or fails: a short copy is never success.
     ///
     /// # Safety

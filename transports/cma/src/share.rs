@@ -6,13 +6,18 @@
 //!
 //! The helper sets `is_helping` before it looks at the claims, and the initiator reads that flag
 //! after the last claim. So the list and its buffers stay as they are while the helper uses them.
+//!
+//! Each of the helper's calls begins with the job's guard word. So an initiator that must give up a
+//! list while the helper is stopped unmaps that word, and the call then fails before it copies.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use uct::{Access, Block, Buffer};
+use ucs::Pages;
+use uct::{Access, Block, Buffer, Extent};
 
 use crate::peer::Peer;
 use crate::regions::Regions;
@@ -29,6 +34,7 @@ const POSTING_TIME: Duration = Duration::from_micros(20);
 pub(crate) struct Job {
     /// The range of the list's bytes that nobody has claimed, with its end in the high half.
     unclaimed: AtomicU64,
+    /// The id of the helper's thread while that may use the list, and otherwise zero.
     is_helping: AtomicU64,
     /// The number of lists that have been posted, and that number when the helper last came.
     posted: AtomicU64,
@@ -37,8 +43,8 @@ pub(crate) struct Job {
     has_failed: AtomicBool,
     is_put: AtomicBool,
     region: AtomicU64,
-    /// The address of `is_helping` in the initiator.
-    flag_address: AtomicU64,
+    /// The addresses in the initiator of the guard word and of `is_helping`.
+    guard_words: [AtomicU64; 2],
     count: AtomicU64,
     entries: [Entry; Block::MAX_LIST],
 }
@@ -92,7 +98,7 @@ impl Job {
 /// The initiator's side.
 impl Job {
     /// Offers a list of less than 4 GiB. The last job must be over.
-    pub(crate) fn post(&self, blocks: &[Block], region: u64, is_put: bool) {
+    pub(crate) fn post(&self, blocks: &[Block], region: u64, is_put: bool, guard: &Pages) {
         let mut end = 0;
         for (entry, &Block { local, address }) in self.entries.iter().zip(blocks) {
             let length = local.length as u64;
@@ -104,7 +110,8 @@ impl Job {
         self.count.store(blocks.len() as u64, Relaxed);
         self.region.store(region, Relaxed);
         self.is_put.store(is_put, Relaxed);
-        self.flag_address.store(self.is_helping.as_ptr().expose_provenance() as u64, Relaxed);
+        self.guard_words[0].store(guard.start().expose_provenance() as u64, Relaxed);
+        self.guard_words[1].store(self.is_helping.as_ptr().expose_provenance() as u64, Relaxed);
         self.unclaimed.store(end << 32, SeqCst);
         self.posted.fetch_add(1, SeqCst);
     }
@@ -113,9 +120,20 @@ impl Job {
         self.claim(|Range { start, end }, size| [start..start + size, start + size..end])
     }
 
-    /// Lets nobody claim any more.
-    pub(crate) fn close(&self) {
+    /// Gives up the list, and returns once the `helper` can no longer touch its buffers. If the helper
+    /// is stopped, this drops the `guard`, and the job takes no further list.
+    pub(crate) fn abandon(&self, helper: Peer, cookie: [u64; 2], guard: &mut Option<Pages>) {
         self.unclaimed.store(0, SeqCst);
+        while let thread @ 1.. = self.is_helping.load(SeqCst)
+            && !helper.has_exited(cookie)
+        {
+            if !helper.is_stopped(thread) {
+                std::thread::sleep(Duration::from_micros(100));
+            } else if guard.take().is_none() {
+                // The thread was outside its call after the guard had gone.
+                return self.has_failed.store(true, Relaxed);
+            }
+        }
     }
 
     /// Whether the helper may be using the list. Ask this after the last claim.
@@ -131,48 +149,59 @@ impl Job {
 
 /// The helper's side.
 impl Job {
-    /// Copies chunks until none is left. `guard` is the address of the initiator's guard word.
-    pub(crate) fn help(&self, initiator: Peer, guard: u64, regions: &Regions) {
+    /// Copies chunks until none is left.
+    pub(crate) fn help(&self, initiator: Peer, regions: &Regions) {
         let (start, seen) = (Instant::now(), self.seen.load(Relaxed));
         while self.posted.load(SeqCst) == seen && start.elapsed() < POSTING_TIME {
             std::hint::spin_loop();
         }
         self.seen.store(self.posted.load(SeqCst), Relaxed);
-        while self.has_unclaimed() {
-            self.is_helping.store(1, SeqCst);
-            // The region is held until the flag is clear, so an initiator that finds the region
-            // revoked has nobody to wait for.
-            let region = self.has_unclaimed().then(|| regions.hold(self.region.load(Relaxed)));
-            let Some(Some(extent)) = region else { return self.is_helping.store(0, SeqCst) };
-            let from_back = |Range { start, end }, size| [end - size..end, start..end - size];
-            let Some(chunk) = self.claim(from_back) else {
-                return self.is_helping.store(0, SeqCst);
-            };
+        while let Some((chunk, region)) = self.claim_back(regions)
+            && self.copy(chunk, &region, initiator)
+        {}
+    }
 
-            let mut blocks = self.blocks(chunk).map(|Block { local, address }| {
-                block(address, local.pointer.addr() as u64, local.length)
-            });
-            let is_put = self.is_put.load(Relaxed);
-            let need = if is_put { Access::WRITE } else { Access::READ };
-            let is_inside = |Block { local, .. }| {
-                extent.locate(local.pointer.addr() as u64, local.length, need).is_ok()
-            };
-            // SAFETY: The blocks are inside a region that allows the access, and that is held.
-            let has_copied = blocks.clone().all(is_inside)
-                && unsafe {
-                    match is_put {
-                        true => initiator.read_guarded(&mut blocks, guard, &self.is_helping),
-                        false => {
-                            initiator.write(&mut blocks, [guard, self.flag_address.load(Relaxed)])
-                        }
-                    }
-                    .is_ok()
-                };
-            if !has_copied {
-                self.has_failed.store(true, Relaxed);
-                return self.is_helping.store(0, SeqCst);
-            }
+    /// Claims a chunk. Its region is held until the flag is clear, so an initiator that finds the
+    /// region revoked has nobody to wait for.
+    fn claim_back(&self, regions: &Regions) -> Option<(Range<u64>, Arc<Extent>)> {
+        if !self.has_unclaimed() {
+            return None;
         }
+        self.is_helping.store(rustix::thread::gettid().as_raw_pid() as u64, SeqCst);
+        let region =
+            self.has_unclaimed().then(|| regions.hold(self.region.load(Relaxed))).flatten();
+        let from_back = |Range { start, end }, size| [end - size..end, start..end - size];
+        let chunk = region.as_ref().and_then(|_| self.claim(from_back));
+        if chunk.is_none() {
+            self.is_helping.store(0, SeqCst);
+        }
+        chunk.zip(region)
+    }
+
+    /// Copies a claimed chunk, which clears the flag, and says whether that succeeded.
+    fn copy(&self, chunk: Range<u64>, region: &Extent, initiator: Peer) -> bool {
+        let blocks = self.blocks(chunk).map(|Block { local, address }| {
+            block(address, local.pointer.addr() as u64, local.length)
+        });
+        let is_put = self.is_put.load(Relaxed);
+        let need = if is_put { Access::WRITE } else { Access::READ };
+        let is_inside = |Block { local, .. }| {
+            region.locate(local.pointer.addr() as u64, local.length, need).is_ok()
+        };
+        let words @ [guard, _] = self.guard_words.each_ref().map(|word| word.load(Relaxed));
+        // SAFETY: The blocks are inside a region that allows the access, and that is held.
+        let has_copied = blocks.clone().all(is_inside)
+            && unsafe {
+                match is_put {
+                    true => initiator.read_guarded(blocks, guard, &self.is_helping).is_ok(),
+                    false => initiator.write(blocks, words).is_ok(),
+                }
+            };
+        if !has_copied {
+            self.has_failed.store(true, Relaxed);
+            self.is_helping.store(0, SeqCst);
+        }
+        has_copied
     }
 
     fn has_unclaimed(&self) -> bool {
@@ -186,57 +215,4 @@ pub(crate) fn block(local: u64, address: u64, length: usize) -> Block {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-
-    use uct::Extent;
-
-    use super::*;
-
-    /// Posts a get of three blocks from `source` into `destination`, and claims the first half.
-    fn half_claimed(source: &[u8; 30], destination: &mut [u8; 30]) -> Box<Job> {
-        // SAFETY: A job starts as zeros.
-        let job = unsafe { Box::<Job>::new_zeroed().assume_init() };
-        let [local, remote] = [destination.as_mut_ptr().cast_const(), source.as_ptr()]
-            .map(|it| it.expose_provenance() as u64);
-        let blocks = [(0, 25, 5), (5, 0, 15), (20, 15, 10)];
-        job.post(
-            &blocks.map(|(to, from, length)| block(local + to, remote + from, length)),
-            7,
-            false,
-        );
-        assert_eq!(job.claim_front(), Some(0..15));
-        job
-    }
-
-    fn help(job: &Job, source: &[u8], region: u64) {
-        let (regions, guard) = (Arc::new(Regions::default()), AtomicU64::new(0));
-        let (address, length) = (source.as_ptr().addr() as u64, source.len() as u64);
-        let _open = regions.open(region, Extent { address, length, access: Access::READ });
-        job.help(
-            Peer(std::process::id() as _),
-            guard.as_ptr().expose_provenance() as u64,
-            &regions,
-        );
-    }
-
-    #[test]
-    fn the_helper_copies_just_what_is_unclaimed() {
-        let (source, mut destination) = (std::array::from_fn(|it| it as u8), [99; 30]);
-        let job = half_claimed(&source, &mut destination);
-        help(&job, &source, 7);
-        assert!(job.claim_front().is_none() && !job.is_in_use() && !job.has_failed());
-        assert_eq!(destination[..], [&[99; 15], &source[10..25]].concat());
-    }
-
-    #[test]
-    fn the_helper_touches_nothing_outside_a_live_region() {
-        let (source, mut destination) = ([1; 30], [99; 30]);
-        let job = half_claimed(&source, &mut destination);
-        help(&job, &source, 8);
-        assert!(job.has_unclaimed() && !job.is_in_use() && !job.has_failed());
-        help(&job, &source[..24], 7);
-        assert!(!job.is_in_use() && job.has_failed());
-        assert_eq!(destination, [99; 30]);
-    }
-}
+mod tests;

@@ -271,7 +271,7 @@ fn socket_address(doorbell: u64) -> SocketAddrUnix {
 }
 
 /// Maps a page that no other process has: its address is random, and no forked child inherits it.
-fn guard_page() -> Result<Pages> {
+pub(crate) fn guard_page() -> Result<Pages> {
     // The stack is at the top of the address space, whose size differs between kernels.
     let top = 1usize << std::ptr::from_ref(&ucs::random_u64()).addr().ilog2();
     let attempt = |_| {
