@@ -123,6 +123,10 @@ impl TcpConnector {
             return Err(ucs::error!(InvalidParam, "the tcp handshake came without a socket"));
         };
         sockopt::set_tcp_nodelay(&socket, true).or_cannot("set TCP_NODELAY")?;
+        if is_local(&socket) {
+            // Within a host nothing is congested, and the pacing of an algorithm such as BBR only delays.
+            let _ = sockopt::set_tcp_congestion(&socket, "reno");
+        }
         // The kernel has a lower limit of its own, which it applies silently.
         let capped = |Size(bytes)| bytes.min(i32::MAX as usize);
         if let Some(size) =
