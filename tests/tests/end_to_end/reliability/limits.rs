@@ -131,6 +131,8 @@ fn unknown_clients_are_bounded_and_harm_no_connection() {
     let mut child = Child::spawn(|parent| {
         let pair = Pair::new(Setup::tcp());
         let listener = pair.b().listen("127.0.0.1:0".parse().unwrap()).unwrap();
+        // The accepting side may still hold the handshake's socket.
+        pair.settle();
         let (descriptors, heap) = (usage::descriptors(), usage::heap());
         parent.send(listener.local_address().to_string().as_bytes());
         parent.receive();
