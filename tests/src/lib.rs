@@ -263,6 +263,12 @@ pub fn wait<B: Send, T, M: Mode>(
     request.wait()
 }
 
+/// How often a long test repeats its steps: `count` times, or a fifth of that in the guests of
+/// `cargo xtask rdma-test`, whose emulated processor is tens of times slower.
+pub fn repeats(count: u32) -> u32 {
+    if std::env::var_os("TEST_EMULATED").is_some() { count / 5 } else { count }
+}
+
 /// A deadline that a passing test never reaches.
 pub fn far_off() -> Option<Instant> {
     Some(Instant::now() + PATIENCE)

@@ -30,7 +30,7 @@ fn two_workers(setup: Setup, more: &[(&str, &str)]) -> [Worker; 2] {
 fn both_sides_connect_at_once(setup: Setup) {
     let context = setup.context(&[]);
     let side = |aborts: bool, tell: Sender<Address>, hear: Receiver<Address>| {
-        for _ in 0..200 {
+        for _ in 0..repeats(200) {
             let worker = context.worker().unwrap();
             let meet = || {
                 tell.send(worker.address().clone()).unwrap();
@@ -238,7 +238,7 @@ fn a_close_is_not_blamed_on_the_peer_if_we_were_late(setup: Setup) {
 }
 
 fn a_new_endpoint_avoids_a_connection_that_is_over(setup: Setup) {
-    for _ in 0..50 {
+    for _ in 0..repeats(50) {
         let [a, b] = two_workers(setup, &[]);
         let endpoint = a.connect(b.address()).unwrap();
         drop(endpoint.tag_send(b"", 1));

@@ -56,7 +56,8 @@ fn action() -> impl Strategy<Value = Action> {
 fn the_library_agrees_with_the_model(setup: Setup) {
     let steps = vec((action(), any::<Index>(), select(&Shape::ALL[..])), 1..60);
     let threshold = || select(&["auto", "auto", "0", "64", "3000", "100K", "inf"][..]);
-    let mut config = ProptestConfig { cases: 40, max_shrink_iters: 50, ..Default::default() };
+    let mut config =
+        ProptestConfig { cases: repeats(40), max_shrink_iters: 50, ..Default::default() };
     if config.rng_seed == RngSeed::Random {
         config.rng_seed =
             RngSeed::Fixed(std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0));

@@ -40,8 +40,11 @@ struct Side {
 fn every_operation_ends(setup: Setup) {
     let steps = vec((0..2usize, 0..21u8, 0..60usize, 0..60usize), 0..STEPS);
     let limits = (prop_oneof!["64K", "256M"], prop_oneof!["auto", "0", "2000", "inf"]);
-    let mut runner =
-        TestRunner::new(ProptestConfig { cases: 100, max_shrink_iters: 0, ..Default::default() });
+    let mut runner = TestRunner::new(ProptestConfig {
+        cases: repeats(100),
+        max_shrink_iters: 0,
+        ..Default::default()
+    });
     let result =
         runner.run(&(steps, limits, any::<bool>()), |(steps, (unexpected, threshold), aborts)| {
             let settings = [

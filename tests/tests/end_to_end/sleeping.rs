@@ -45,12 +45,12 @@ fn no_wake_up_is_lost(setup: Setup) {
         scope.spawn(|| {
             let client = context.worker().unwrap();
             let endpoint = client.connect(&address).unwrap();
-            for round in 0..5000 {
+            for round in 0..repeats(5000).into() {
                 sleep_for(&client, endpoint.tag_send_sync(pattern(round, size(round)), 1));
             }
             sleep_for(&client, endpoint.close());
         });
-        for round in 0..5000 {
+        for round in 0..repeats(5000).into() {
             assert_pattern(
                 &sleep_for(&server, server.tag_receive(vec![0; size(round)], 1)).buffer,
                 round,

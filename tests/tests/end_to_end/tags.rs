@@ -118,24 +118,24 @@ fn a_flood_queues_and_loses_nothing(setup: Setup) {
 }
 
 fn senders_pause_at_the_limit_and_resume(setup: Setup) {
-    const COUNT: u64 = 60_000;
+    let count = u64::from(repeats(60_000));
     let pair = Pair::with(setup, &[("MAX_UNEXPECTED", "1M"), ("LOG_LEVEL", "error")]);
     let large = pair.endpoint.tag_send(pattern(7, 2 << 20), 2);
     let mut sends: Vec<_> =
-        (0..COUNT).map(|seed| pair.endpoint.tag_send(pattern(seed, 1000), 1)).collect();
+        (0..count).map(|seed| pair.endpoint.tag_send(pattern(seed, 1000), 1)).collect();
 
     // Unchecked, these rounds would carry every message several times over.
     let mut rounds = 0..20_000;
     pair.until(|| rounds.next().is_none());
     let sent = sends.iter_mut().map(|send| send.test()).filter(|&done| done).count();
-    assert!((900..30_000).contains(&sent), "{sent} messages of 1000 bytes were sent");
+    assert!((900..count as usize / 2).contains(&sent), "{sent} messages of 1000 bytes were sent");
 
     // Data that has been matched passes the pause.
     assert_pattern(&pair.finish(pair.b().tag_receive(vec![0; 2 << 20], 2)).unwrap().buffer, 7);
     pair.finish(large).unwrap();
     assert!(!sends.last_mut().unwrap().test());
 
-    for seed in 0..COUNT {
+    for seed in 0..count {
         assert_pattern(&pair.finish(pair.b().tag_receive(vec![0; 1000], 1)).unwrap().buffer, seed);
     }
 }
@@ -219,15 +219,15 @@ fn a_taken_message_fails_with_its_sender(setup: Setup) {
 }
 
 fn many_tags_match_in_any_order(setup: Setup) {
-    const COUNT: u64 = 100_000;
+    let count = u64::from(repeats(100_000));
     let pair = Pair::new(setup);
     let receive = |tag| pair.b().tag_receive(vec![0; 8], tag);
-    let early: Vec<_> = (0..COUNT).map(receive).collect();
-    let sends = (0..2 * COUNT).rev().map(|tag| pair.endpoint.tag_send(pattern(tag, 8), tag));
+    let early: Vec<_> = (0..count).map(receive).collect();
+    let sends = (0..2 * count).rev().map(|tag| pair.endpoint.tag_send(pattern(tag, 8), tag));
     // A wait for each, so that the time limit finds a stall and does not measure speed.
     sends.collect::<Vec<_>>().into_iter().for_each(|send| drop(pair.finish(send).unwrap()));
     pair.settle();
-    for (tag, request) in (0..).zip(early.into_iter().chain((COUNT..2 * COUNT).map(receive))) {
+    for (tag, request) in (0..).zip(early.into_iter().chain((count..2 * count).map(receive))) {
         assert_pattern(&pair.finish(request).unwrap().buffer, tag);
     }
 }

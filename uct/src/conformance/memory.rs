@@ -4,6 +4,7 @@ use std::ptr::{self, NonNull};
 use std::slice;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use super::Subject;
 use super::host::{Damage, Item, Region, Rig, RmaRig, SendKind, assert_fails, pattern, sizes};
@@ -347,7 +348,7 @@ fn race_with_the_processor(rma: &mut RmaRig<'_>, width: Width) {
     // SAFETY: The word is aligned, outlives the threads, and is used at only one of these widths.
     let (narrow, wide) =
         unsafe { (AtomicU32::from_ptr(word.cast()), AtomicU64::from_ptr(word.cast())) };
-    let mut local = 0;
+    let mut local = 0u64;
     thread::scope(|scope| {
         let remote = scope.spawn(|| {
             for _ in 0..COUNT {
@@ -360,6 +361,10 @@ fn race_with_the_processor(rma: &mut RmaRig<'_>, width: Width) {
                 Width::U64 => _ = wide.fetch_add(1, Ordering::Relaxed),
             }
             local += 1;
+            // An addition that is a loop of compare-and-swap succeeds only in such a pause.
+            if local.is_multiple_of(10_000) {
+                thread::sleep(Duration::from_micros(50));
+            }
         }
     });
     let total = rma.atomic(0, atomic(AtomicOperation::Or, 0), true).expect("an atomic or");

@@ -16,8 +16,10 @@ pub(super) struct Scenario {
     pub name: &'static str,
     /// The scenario runs once for each of these transports.
     pub transports: &'static [&'static str],
-    pub run: fn(&Bench<'_>) -> Result<()>,
+    pub run: Check,
 }
+
+pub(super) type Check = fn(&Bench<'_>) -> Result<()>;
 
 pub(super) struct Programs {
     tools: PathBuf,
@@ -96,9 +98,10 @@ impl<'a> Bench<'a> {
         server.expect(true, &[]).map(|_| output)
     }
 
-    /// Starts a ping-pong without end, and waits until it is under way.
+    /// Starts a ping-pong without end, and waits until it is under way. Both sides sleep while they wait,
+    /// so that a scenario which lasts until a time-out leaves the processors to others.
     pub(super) fn endless(&self, settings: &str) -> Result<(Job<'a>, Job<'a>)> {
-        let (server, mut client) = self.benchmark(settings, "-t tag_lat -V -w 0 -n 0")?;
+        let (server, mut client) = self.benchmark(settings, "-t tag_lat -V -w 0 -n 0 -E sleep")?;
         client.await_phrase(&self.heading()[0])?;
         client.await_phrase(ROW)?;
         Ok((server, client))

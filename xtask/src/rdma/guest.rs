@@ -35,6 +35,10 @@ const PROGRAMS: &[&str] = &[
 const MODULES: &str = "virtio_pci virtio_net virtio_console 9pnet_virtio 9p sch_netem sch_prio \
                        cls_u32 crc32_generic ib_uverbs rdma_ucm rdma_rxe";
 
+/// QEMU emulates `rep movsb` byte by byte, so the guest's processor must not advertise that as fast.
+/// With every feature, large transfers take twice as long.
+const PROCESSOR: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16";
+
 /// The address of the first guest. The second's ends in 2.
 pub(super) const FIRST_ADDRESS: &str = "10.77.0.1";
 
@@ -149,12 +153,11 @@ impl Image {
             qemu.arg("-L").arg(packages.join(firmware));
         }
         qemu.arg("-kernel").arg(packages.join(format!("boot/vmlinuz-{}", self.release)));
-        // Emulating a clock device, and zeroing every allocation, would take much of the guest's time.
-        let kernel = "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off tsc=reliable init_on_alloc=0";
+        let kernel = "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off";
         qemu.args(["-append", &format!("{kernel} GUEST={number}")]);
         let options = format!(
             "-nodefaults -no-user-config -display none -no-reboot -initrd initramfs.cpio \
-             -accel tcg,thread=multi -cpu max -smp {processors} -m 3G -serial file:console{number} \
+             -accel tcg,thread=multi -cpu {PROCESSOR} -smp {processors} -m 3G -serial file:console{number} \
              -chardev stdio,id=shell,signal=off \
              -device virtio-serial-pci -device virtserialport,chardev=shell \
              -netdev dgram,id=cable,local.type=unix,local.path=plug{number},\

@@ -37,6 +37,7 @@ $box ip address add "10.77.0.$GUEST/24" dev eth0
 $box ip link set eth0 mtu 4200 up
 "$packages/usr/bin/rdma" link add rxe0 type rxe netdev eth0
 ulimit -l unlimited
+export TEST_EMULATED=y
 cd "$workspace"
 /usr/bin/bash <>"$(echo /dev/vport*)" >&0 || true
 $box poweroff -f

@@ -9,11 +9,12 @@ mod packages;
 mod two_hosts;
 
 use std::process::ExitCode;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use self::bench::{Bench, Programs, Scenario};
+use self::bench::{Bench, Check, Programs, Scenario};
 use self::guest::Site;
 
 /// Downloads the packages of the guests, unless an earlier run has.
@@ -48,26 +49,47 @@ pub(crate) fn test(Test { guest, device, filters }: &Test) -> Result<()> {
     let plans = [(1, choose(one_host::SCENARIOS)), (2, choose(two_hosts::SCENARIOS))];
     ensure!(plans.iter().any(|(_, plan)| !plan.is_empty()), "no scenario has such a name");
 
-    let (programs, mut failures) = (Programs::build()?, Vec::new());
+    let programs = &Programs::build()?;
     let device = device.clone().or_else(host_device).filter(|_| !guest);
-    for (count, plan) in plans.into_iter().filter(|(_, plan)| !plan.is_empty()) {
-        let device = device.as_deref().filter(|_| count == 1);
-        let site = if device.is_some() { Site::here() } else { Site::guests(count) }?;
-        let device = device.unwrap_or(guest::DEVICE);
-        for (name, transport, run) in plan {
-            let start = Instant::now();
-            match run(&Bench { machines: &site.machines, programs: &programs, device, transport }) {
-                Ok(()) => println!("ok: {name} ({} s)", start.elapsed().as_secs()),
-                Err(error) => {
-                    println!("FAILED: {name}: {error:#}");
-                    failures.push(name);
-                    site.check()?;
-                }
+    // The scenarios between two hosts mostly wait, so they run beside the others.
+    let failures = thread::scope(|scope| {
+        let sites = plans.map(|(count, plan)| {
+            let device = device.as_deref().filter(|_| count == 1);
+            scope.spawn(move || run_on_site(count, device, programs, plan))
+        });
+        let outcomes = sites.into_iter().map(|site| site.join().expect("no scenario panics"));
+        outcomes.collect::<Result<Vec<_>>>().map(|failures| failures.concat())
+    })?;
+    ensure!(failures.is_empty(), "these failed:\n{}", failures.join("\n"));
+    Ok(())
+}
+
+/// Runs the scenarios of `plan` on this host's `device`, or else in `count` guests. Returns the names
+/// of those that fail.
+fn run_on_site(
+    count: usize,
+    device: Option<&str>,
+    programs: &Programs,
+    plan: Vec<(String, &str, Check)>,
+) -> Result<Vec<String>> {
+    let mut failures = Vec::new();
+    if plan.is_empty() {
+        return Ok(failures);
+    }
+    let site = if device.is_some() { Site::here() } else { Site::guests(count) }?;
+    let device = device.unwrap_or(guest::DEVICE);
+    for (name, transport, run) in plan {
+        let start = Instant::now();
+        match run(&Bench { machines: &site.machines, programs, device, transport }) {
+            Ok(()) => println!("ok: {name} ({} s)", start.elapsed().as_secs()),
+            Err(error) => {
+                println!("FAILED: {name}: {error:#}");
+                failures.push(name);
+                site.check()?;
             }
         }
     }
-    ensure!(failures.is_empty(), "these failed:\n{}", failures.join("\n"));
-    Ok(())
+    Ok(failures)
 }
 
 /// The arguments of `rdma-run`.

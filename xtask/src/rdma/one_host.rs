@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use serde_json::Value;
 
 use super::bench::{BOTH, Bench, RC, Scenario, count_of, with_lockable};
 
@@ -85,12 +86,28 @@ fn carries_every_benchmark(bench: &Bench<'_>) -> Result<()> {
     let list = help.lines().skip_while(|&line| line != "Tests:").skip(1);
     let tests: Vec<_> = list.map_while(|line| line.strip_prefix("  ")?.split(' ').next()).collect();
     ensure!(tests.contains(&"tag_lat"), "the list of tests is not understood:\n{help}");
-    for test in tests {
-        bench.verify(&bench.only_ours(), &format!("-t {test} -n 100"))?;
-    }
-    // Sizes that take several packets, or another protocol.
-    for test in ["tag_lat -s 5000", "tag_bw -s 100K", "ucp_put_bw -s 100K", "ucp_get -s 100K"] {
-        bench.verify(&bench.only_ours(), &format!("-t {test} -n 10"))?;
+    // These sizes take several packets, or another protocol.
+    let large = ["tag_lat -s 5000", "tag_bw -s 100K", "ucp_put_bw -s 100K", "ucp_get -s 100K"];
+    let lines: Vec<_> = (tests.iter().map(|test| format!("'small -t {test} -n 100'")))
+        .chain(large.map(|test| format!("'large -t {test} -n 10'")))
+        .collect();
+
+    // One batch runs them all, since a program takes seconds to start in a guest.
+    let write = format!(r"cd $(mktemp -d); printf '%s\n' {} >batch; pwd", lines.join(" "));
+    let folder = bench.machines[0].shell(&write)?.trim().to_owned();
+    let flags = format!("-V -w 0 -b {folder}/batch --json {folder}/report");
+    let (server, client) = bench.benchmark(&bench.only_ours(), &flags)?;
+    client.expect(true, &[]).and_then(|_| server.expect(true, &[]))?;
+    let report = bench.machines[0].shell(&format!("cat {folder}/report; rm -r {folder}"))?;
+    let report: Value = serde_json::from_str(&report)?;
+    let results = report["results"].as_array().map_or(&[][..], Vec::as_slice);
+    ensure!(results.len() == lines.len(), "not every test has a result:\n{report:#}");
+    for result in results {
+        let is_right = result["status"] == "completed"
+            && result["parameters"]["checked"] == true
+            && result["route"]["transport"] == bench.transport
+            && result["route"]["device"] == bench.device;
+        ensure!(is_right, "a test was not checked on the device:\n{result:#}");
     }
     Ok(())
 }
