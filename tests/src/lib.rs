@@ -1,5 +1,6 @@
 //! Shared test support: two workers on a chosen transport, and peers in other processes.
 
+pub mod cuda;
 pub mod usage;
 
 mod agent;
@@ -78,6 +79,11 @@ impl Setup {
     pub fn tcp_copying() -> Self {
         let settings = &[("TLS", "tcp"), ("ZCOPY_THRESH", "inf"), ("TCP_SNDBUF", "128K")];
         Self { transport: "tcp", settings }
+    }
+
+    /// Shared memory, with GPU memory mapped between the two sides.
+    pub fn cuda_ipc() -> Self {
+        Self { transport: "shm", settings: &[("TLS", "sm,cuda")] }
     }
 
     /// The transport that `TEST_TRANSPORT` names, on any device, with the mode in

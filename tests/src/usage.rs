@@ -14,6 +14,12 @@ pub fn descriptors() -> usize {
     fs::read_dir("/proc/self/fd").unwrap().count() - 1
 }
 
+/// Counts the open file descriptors whose target under `/proc` holds `kind`.
+pub fn descriptors_of(kind: &str) -> usize {
+    let targets = fs::read_dir("/proc/self/fd").unwrap().flat_map(|it| fs::read_link(it?.path()));
+    targets.filter(|target| target.to_string_lossy().contains(kind)).count()
+}
+
 /// Counts the shared-memory files that are mapped.
 pub fn shared_mappings() -> usize {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();

@@ -7,7 +7,8 @@ use std::ptr::NonNull;
 use crate::raw::{Sink, Source};
 use crate::{Buffer, BufferMut};
 
-/// What a request can own and send: a [`Buffer`], [`Gathered`] buffers, or [`Packed`] data.
+/// What a request can own and send: a [`Buffer`], a [`GpuBuffer`](crate::GpuBuffer), [`Gathered`] buffers,
+/// or [`Packed`] data.
 ///
 /// # Safety
 /// What the source refers to must stay valid for as long as the value lives, also when it is moved.
@@ -22,7 +23,8 @@ pub unsafe trait Datatype: Send + 'static {
     }
 }
 
-/// What a request can own and fill: a [`BufferMut`], [`Gathered`] buffers, or [`Packed`] data.
+/// What a request can own and fill: a [`BufferMut`], a [`GpuBuffer`](crate::GpuBuffer), [`Gathered`]
+/// buffers, or [`Packed`] data.
 ///
 /// # Safety
 /// As for [`Datatype`].

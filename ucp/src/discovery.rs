@@ -229,7 +229,10 @@ impl Search<'_> {
 
     /// A warning for each setting that names a transport or a device which this host lacks.
     fn absences(&self, transports: &[&str]) -> Vec<String> {
-        let absent = self.settings.transports.absent(transports).collect();
+        let mut absent: Vec<_> = self.settings.transports.absent(transports).collect();
+        let is_cuda =
+            |name: &&str| self.settings.transports.absent(&Settings::CUDA).all(|it| it != *name);
+        absent.retain(|name| !is_cuda(name) || !uct_cuda::has_driver());
         let mut sentences = Vec::from_iter(absence("UCX_TLS", absent, transports));
         sentences.extend(self.unusable(transports));
         for reach in [Reach::Network, Reach::Host, Reach::Worker] {

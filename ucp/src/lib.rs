@@ -57,6 +57,7 @@ mod engine;
 mod error;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
+mod gpu;
 mod held;
 #[cfg(test)]
 mod layers;
@@ -87,6 +88,7 @@ pub use crate::datatype::{Datatype, DatatypeMut, Gathered, Pack, Packed, Unpack}
 pub use crate::discovery::settings;
 pub use crate::endpoint::{Block, Endpoint, Grant};
 pub use crate::error::{Error, Result};
+pub use crate::gpu::{GpuBuffer, GpuRegion};
 pub use crate::held::HeldMessage;
 pub use crate::listener::{ConnectionRequest, Listener};
 pub use crate::memory::{Region, RemoteKey};

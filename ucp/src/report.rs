@@ -85,6 +85,12 @@ pub struct Path {
     pub protocol: Protocol,
 }
 
+impl Path {
+    pub(crate) fn cuda_ipc() -> Self {
+        Self { transport: "cuda_ipc".into(), device: "cuda".into(), protocol: Protocol::CudaIpc }
+    }
+}
+
 impl Display for Path {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "{} on {}/{}", self.protocol, self.transport, self.device)
@@ -109,6 +115,8 @@ pub struct EndpointReport {
     pub messages: Vec<(RangeInclusive<usize>, Path)>,
     /// Where that differs for data in memory that the library allocated.
     pub allocated_messages: Vec<(RangeInclusive<usize>, Path)>,
+    /// The same for data on a GPU. This is empty on a host with no CUDA driver.
+    pub gpu_messages: Vec<(RangeInclusive<usize>, Path)>,
     /// The path of the data of puts and gets that no lane can do natively.
     pub emulation: Vec<(RangeInclusive<usize>, Path)>,
     /// What is not used for this peer.
@@ -137,6 +145,7 @@ impl Display for EndpointReport {
         let tables = [
             ("Tagged and active messages", &self.messages),
             ("The same, from memory that the library allocated", &self.allocated_messages),
+            ("The same, from a GPU", &self.gpu_messages),
             ("Emulated put and get", &self.emulation),
         ];
         for (title, table) in tables.into_iter().filter(|(_, table)| !table.is_empty()) {

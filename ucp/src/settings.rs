@@ -69,10 +69,27 @@ macro_rules! settings {
     };
 }
 
+impl Settings {
+    /// The names in `UCX_TLS` of staging, and of copies between the GPU memory of one host.
+    pub(crate) const CUDA: [&str; 2] = ["cuda_copy", "cuda_ipc"];
+
+    /// Staging is the only way for some data, so it is off only if it has been left out by name.
+    pub(crate) fn allows_cuda(&self) -> bool {
+        !self.transports.excludes(Self::CUDA[0])
+    }
+
+    pub(crate) fn check_cuda_ipc(&self) -> ucs::Result<()> {
+        if self.transports.allows(Self::CUDA[1]) {
+            return Ok(());
+        }
+        Err(ucs::error!(NoDevice, "UCX_TLS={} leaves {} out", self.transports, Self::CUDA[1]))
+    }
+}
+
 settings! {
     transports: Transports = "TLS", "all",
-        "The transports to use. Aliases: sm and shm mean shm and cma; posix, sysv and mm mean shm. \
-         A backslash before a name bypasses the aliases.";
+        "The transports to use. Aliases: sm and shm mean shm and cma; posix, sysv and mm mean shm; \
+         cuda means cuda_copy and cuda_ipc. A backslash before a name bypasses the aliases.";
     network_devices: Devices = "NET_DEVICES", "all", "The network devices to use.";
     shared_memory_devices: Devices = "SHM_DEVICES", "all", "The shared-memory devices to use.";
     self_devices: Devices = "SELF_DEVICES", "all", "The devices for a worker's traffic to itself.";

@@ -38,6 +38,12 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Runs `work` on a new thread that takes no signals, and that nobody joins.
+#[doc(hidden)]
+pub fn spawn_thread(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    thread::Thread::spawn(work).map(drop)
+}
+
 /// Runs the program's `code` where a panic must not unwind, and says whether it returned.
 #[doc(hidden)]
 pub fn catch_panic(code: impl FnOnce()) -> bool {

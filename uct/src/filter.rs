@@ -54,6 +54,11 @@ impl Transports {
         self.0.allows(|item| !item.ends_with(":aux") && self.covers(item, name))
     }
 
+    /// Whether the list has a `^`, and names the transport called `name`.
+    pub fn excludes(&self, name: &str) -> bool {
+        self.0.negated && !self.allows(name)
+    }
+
     /// The items that ask for something which is not among `present`.
     pub fn absent<'a>(&'a self, present: &'a [&str]) -> impl Iterator<Item = &'a str> {
         self.0.absent(|item| {

@@ -31,7 +31,7 @@ pub use capabilities::{Capabilities, Device, Features, Reach};
 pub use copy::{copy, copy_in_order, copy_out};
 pub use event::{Event, Events, Message};
 pub use memory::{Access, Atomic, AtomicOperation, Extent, Mapping, Width};
-pub use operation::{Block, Buffer, EndpointId, Envelope, Flags, Outcome, Parcel};
+pub use operation::{Block, Buffer, DmaBuffer, EndpointId, Envelope, Flags, Outcome, Parcel};
 pub use plugin::{
     Connector, Domain, Endpoint, Interface, Offer, Origin, Plugin, Registration, RemoteKey,
 };

@@ -1,5 +1,7 @@
 //! The arguments and results of operations on an interface.
 
+use std::os::fd::BorrowedFd;
+
 use ucs::fork::Fd;
 
 /// Names an endpoint within its interface. The host picks it, and keeps the numbers small.
@@ -77,6 +79,16 @@ impl Buffer {
 
 // SAFETY: A buffer is only an address; whoever follows it does so in unsafe code.
 unsafe impl Send for Buffer {}
+
+/// A GPU's memory as a file, which an adapter can register.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct DmaBuffer<'a> {
+    /// The dmabuf.
+    pub descriptor: BorrowedFd<'a>,
+    /// The offset in it of the memory's first byte.
+    pub offset: u64,
+}
 
 /// One element of a list of puts or gets.
 #[repr(C)]

@@ -20,8 +20,8 @@ use ucs::config::{Description, Source};
 pub use crate::abi::host::{Background, spawn};
 pub use crate::endpoints::Endpoints;
 use crate::{
-    Access, Atomic, Block, Buffer, Device, EndpointId, Envelope, Error, Events, Flags, Mapping,
-    Message, Outcome, Parcel, Result,
+    Access, Atomic, Block, Buffer, Device, DmaBuffer, EndpointId, Envelope, Error, Events, Flags,
+    Mapping, Message, Outcome, Parcel, Result,
 };
 
 /// A kind of transport: the root of a plugin.
@@ -86,6 +86,21 @@ pub trait MemoryDomain: Send + Sync + 'static {
     unsafe fn register(&self, memory: Buffer, access: Access) -> Result<Box<dyn Registration>> {
         let _ = (memory, access);
         Err(unsupported("register memory"))
+    }
+
+    /// Registers a GPU's `memory`, through `dmabuf` if that is given. The processor cannot reach such
+    /// memory, so only the device may touch a buffer that has the registration's local key.
+    ///
+    /// # Safety
+    /// As for [`Self::register`].
+    unsafe fn register_device(
+        &self,
+        memory: Buffer,
+        dmabuf: Option<DmaBuffer<'_>>,
+        access: Access,
+    ) -> Result<Box<dyn Registration>> {
+        let _ = (memory, dmabuf, access);
+        Err(unsupported("register GPU memory"))
     }
 
     /// Unpacks a remote key from [`Registration::pack_key`].

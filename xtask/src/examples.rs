@@ -13,7 +13,18 @@ pub(crate) fn build() -> Result<PathBuf> {
 }
 
 pub(crate) fn test() -> Result<()> {
-    run_all(&build()?)
+    let folder = build()?;
+    run_all(&folder).and_then(|()| run_paged_cache(&folder))
+}
+
+pub(crate) fn run_paged_cache(folder: &Path) -> Result<()> {
+    for (transports, protocol) in [("all", "copied by the GPU"), ("tcp", "emulated")] {
+        let mut example = Command::new(folder.join("paged_cache"));
+        example.env("UCX_TLS", transports).env("UCX_NET_DEVICES", "lo").envs(crate::gpu::driver()?);
+        Running::start(example)?.expect(true, &["256 pages arrived intact", protocol])?;
+        println!("ok: paged_cache with UCX_TLS={transports}");
+    }
+    Ok(())
 }
 
 /// Runs the examples that were built into `folder`.

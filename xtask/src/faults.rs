@@ -72,7 +72,7 @@ fn tests(flags: &[&str], arguments: &str) -> Command {
 }
 
 /// Runs a test command, and fails unless some tests ran and all of them passed.
-fn run(mut command: Command) -> Result<()> {
+pub(crate) fn run(mut command: Command) -> Result<()> {
     let ended = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output()?;
     let text = String::from_utf8_lossy(&ended.stdout);
     print!("{text}");

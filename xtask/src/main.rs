@@ -6,6 +6,7 @@ mod compare;
 mod examples;
 mod faults;
 mod fuzz;
+mod gpu;
 mod header;
 mod hosts;
 mod install;
@@ -79,6 +80,9 @@ enum Task {
     RdmaTest(rdma::Test),
     /// Run a command where there is an RDMA device: on this host, or else in a Soft-RoCE guest.
     RdmaRun(rdma::Run),
+    /// Run the tests of GPU memory, and its clients, on this host's GPU. The other tasks run them on a
+    /// simulated driver. Needs an NVIDIA driver, and what client-test needs.
+    GpuTest,
     /// Check every size, offset and constant of the libibverbs binding against rdma-sys.
     VerbsLayoutTest,
     /// Check the shared-memory transport and the mailbox under loom.
@@ -117,6 +121,7 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::Scale(options) => scale::measure(&options)?,
         Task::RdmaTest(arguments) => rdma::test(&arguments)?,
         Task::RdmaRun(arguments) => return rdma::run(arguments),
+        Task::GpuTest => gpu::test()?,
         Task::VerbsLayoutTest => rdma::layout::test()?,
     }
     Ok(ExitCode::SUCCESS)

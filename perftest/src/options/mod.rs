@@ -12,10 +12,10 @@ pub(crate) mod traffic;
 
 pub(crate) use self::arguments::batch::{Batch, Job};
 pub(crate) use self::arguments::{
-    Arguments, CompareFlags, Figure, NO_GPU, PlanFlags, Role, Schedule,
+    Arguments, CompareFlags, Figure, NO_GPU_KERNELS, ONLY_CUDA, PlanFlags, Role, Schedule,
 };
 pub(crate) use self::geometry::Geometry;
-pub(crate) use self::parameters::{Layout, Parameters, Side, ThreadMode, WaitMode};
+pub(crate) use self::parameters::{Layout, MemoryType, Parameters, Side, ThreadMode, WaitMode};
 pub(crate) use self::scenario::{Mode, Scenario, Settings};
 pub(crate) use self::segments::Segments;
 pub(crate) use self::selection::Selection;

@@ -50,6 +50,8 @@ pub(crate) struct Parameters {
     pub on_demand: bool,
     /// Whether the buffers are from the program's heap, and not allocated by the library.
     pub user_memory: bool,
+    /// Where the outgoing and the incoming buffer are.
+    pub memory: [MemoryType; 2],
     /// Whether tagged messages go through requests that own their buffers, and not `ucp::raw`.
     pub safe_api: bool,
     pub wake_up: bool,
@@ -64,6 +66,14 @@ pub(crate) struct Parameters {
     pub in_scenario: bool,
     /// For the client and for the server, the number of a message to send with one wrong byte.
     pub corrupt: [Option<u64>; 2],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum MemoryType {
+    Host,
+    Cuda,
+    CudaManaged,
 }
 
 /// How a transport is given the bytes of a message.
@@ -107,6 +117,18 @@ impl Parameters {
         }
         if let Some(header) = self.header.filter(|&header| header > MAX_HEADER) {
             return Err(error!(InvalidParam, "-H {header} is above the limit of {MAX_HEADER}"));
+        }
+        if self.uses_gpu() {
+            let refusals = [
+                (self.test.layer == Layer::Transport, "a uct test: use a ucp one"),
+                (self.test.is_atomic(), "an atomic operation"),
+                (self.safe_api, "--safe-api"),
+                (self.takes_data, "-r recv_data"),
+                (self.in_scenario, "a scenario"),
+            ];
+            if let Some((_, what)) = refusals.into_iter().find(|(applies, _)| *applies) {
+                return Err(error!(Unsupported, "-m with GPU memory is not supported in {what}"));
+            }
         }
         let (sizes, segments) = (self.sizes.len(), self.segments.len());
         if sizes > MAX_SIZES || segments > MAX_SEGMENTS {
@@ -180,6 +202,10 @@ impl Parameters {
         self.header.unwrap_or(if has_one { first.min(8) } else { 0 })
     }
 
+    pub(crate) fn uses_gpu(&self) -> bool {
+        self.memory != [MemoryType::Host; 2]
+    }
+
     /// The messages in one iteration.
     pub(crate) fn legs(&self) -> u32 {
         if self.test.pattern == Pattern::PingPong && !self.loopback { 2 } else { 1 }
@@ -197,9 +223,21 @@ impl Parameters {
             self.probes,
             self.takes_data,
             self.copy_out,
+            self.uses_gpu(),
             self.test.operation == Operation::SynchronousTag,
         ];
         !options.contains(&true)
+    }
+}
+
+impl MemoryType {
+    /// Allocates `length` bytes on the first GPU, unless this is the host's memory.
+    pub(crate) fn allocate(self, length: usize) -> ucp::Result<Option<ucp::GpuBuffer>> {
+        match self {
+            Self::Host => Ok(None),
+            Self::Cuda => ucp::GpuBuffer::new(0, length).map(Some),
+            Self::CudaManaged => ucp::GpuBuffer::managed(0, length).map(Some),
+        }
     }
 }
 

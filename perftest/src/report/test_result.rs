@@ -81,6 +81,7 @@ fn parameters(case: &TestCase<'_>, size: usize) -> Value {
         "on_demand": it.on_demand,
         "list": it.lists,
         "user_memory": it.user_memory,
+        "memory": it.memory,
         "safe_api": it.safe_api,
         "wake_up": it.wake_up,
         "wildcard": it.wildcard,

@@ -41,8 +41,7 @@ fn what_ucx_alone_has_is_refused_by_name_and_with_the_reason() {
         ("-F 4", "-F", "no GPU"),
         ("-Y random:7", "-Y", "no GPU"),
         ("-T 2:4", "-T with GPU blocks", "no GPU"),
-        ("-m cuda", "-m cuda", "no GPU"),
-        ("-m host,rocm-managed", "-m rocm-managed", "no GPU"),
+        ("-m host,rocm-managed", "-m rocm-managed", "cuda-managed"),
     ] {
         // A server also refuses these flags, before it waits for a client.
         for role in ["-t get", "--listen=127.0.0.1 -p 0"] {

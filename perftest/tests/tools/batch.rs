@@ -104,7 +104,7 @@ fn a_file_that_is_absent_empty_or_endless_is_refused() {
 #[test]
 fn a_line_that_cannot_run_is_skipped_and_the_rest_run() {
     let text = "first -t tag_lat\n\
-                gpu -t ucp_put_bw -m cuda -T 32 -L warp\n\
+                gpu -t ucp_put_bw -m rocm -T 32 -L warp\n\
                 absent -t put_lat -x rc_mlx5\n\
                 wide -t ucp_fadd -s 1K\n\
                 large -t am_lat -D short -s 1M -T 2\n\
@@ -113,7 +113,7 @@ fn a_line_that_cannot_run_is_skipped_and_the_rest_run() {
                 last -t get\n";
     let folder = Folder::with(&[("b", text)]);
     let ended = folder.run("-b b -n 10 -w 0 -v -f").failed(&[
-        "b:2: skipped gpu: -m cuda is not supported",
+        "b:2: skipped gpu: -m rocm is not supported",
         "b:3: skipped absent: no transport \"rc_mlx5\"",
         "b:4: skipped wide: ucp_fadd works on one word",
         // Both sides find this, and either may be first.

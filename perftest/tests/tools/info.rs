@@ -199,7 +199,7 @@ fn bad_flags_are_refused() {
         ("-e -u tz", &["no feature 'z'", "t, m, s, r, a"][..]),
         ("-e -u tx", &["'x' is not supported", "exports no memory handle"]),
         ("-e -u d", &["'d' is not supported", "no GPU"]),
-        ("-m 1M,cuda", &["cuda memory is not supported", "no GPU"]),
+        ("-m 1M,rocm", &["rocm memory is not supported", "cuda-managed"]),
         ("-m lots", &["lots", "whole number"]),
         ("-e -N 8", &["-N above 1 is not supported", "bandwidth"]),
         ("-e -P moon", &["moon", "self, intra, inter"]),

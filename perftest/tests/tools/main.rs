@@ -5,6 +5,7 @@ mod bad_plans;
 mod batch;
 mod comparing;
 mod flags;
+mod gpu;
 mod imports;
 mod info;
 mod launching;

@@ -12,7 +12,8 @@ use uct::{
 };
 use uct_verbs::sys::{ibv_send_wr_atomic, ibv_send_wr_rdma, ibv_wc};
 use uct_verbs::{
-    CompletionChannel, CompletionQueue, Port, RemoteKey, SharedReceiveQueue, Subscription, lkey,
+    CompletionChannel, CompletionQueue, Port, RemoteKey, SharedReceiveQueue, Subscription,
+    is_on_gpu, lkey,
 };
 
 use crate::atomic::Emulation;
@@ -261,7 +262,8 @@ impl Interface for RcInterface {
         let (target, flags) = self.transfer(&source, &target, Access::WRITE)?;
         let class = if notice.is_some() { Class::Notice } else { Class::OneSided };
         let mut builder = or_no_room!(self.begin(id, class)?);
-        match lkey(&source).filter(|_| source.length > builder.connection.max_inline) {
+        let is_inline = source.length <= builder.connection.max_inline && !is_on_gpu(&source);
+        match lkey(&source).filter(|_| !is_inline) {
             Some(lkey) => builder.add_zero_copy(source, lkey),
             None => {
                 let room = or_no_room!(builder.room(source.length));

@@ -29,7 +29,7 @@ use std::sync::Arc;
 
 use ucs::config::{Description, Source};
 use uct::transport::{MemoryDomain, Registration, Transport};
-use uct::{Access, Buffer, Capabilities, Device, Features, Parcel, Result};
+use uct::{Access, Buffer, Capabilities, Device, DmaBuffer, Features, Parcel, Result};
 use uct_verbs::{Kind, Memory, Port, QueuePair, RemoteKey, sys};
 
 use crate::interface::RcInterface;
@@ -110,6 +110,16 @@ impl MemoryDomain for RcDomain {
     unsafe fn register(&self, memory: Buffer, access: Access) -> Result<Box<dyn Registration>> {
         // SAFETY: The caller keeps the memory valid until the registration is dropped.
         Ok(Box::new(unsafe { self.memory.register(memory, access) }?))
+    }
+
+    unsafe fn register_device(
+        &self,
+        memory: Buffer,
+        dmabuf: Option<DmaBuffer<'_>>,
+        access: Access,
+    ) -> Result<Box<dyn Registration>> {
+        // SAFETY: The caller keeps the memory valid until the registration is dropped.
+        Ok(Box::new(unsafe { self.memory.register_device(memory, dmabuf, access) }?))
     }
 
     fn unpack_key(&self, key: Parcel) -> Result<RemoteKey> {

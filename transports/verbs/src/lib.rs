@@ -27,7 +27,7 @@ pub use address::{Path, PortAddress};
 pub use completion::{CompletionChannel, CompletionQueue, completion_error};
 pub use device::{Device, ProtectionDomain};
 pub use events::{DeviceEvent, Subscription};
-pub use memory::{Memory, Registration, RemoteKey, lkey};
+pub use memory::{Memory, Registration, RemoteKey, is_on_gpu, lkey};
 pub use pool::BufferPool;
 pub use port::{Port, list};
 pub use queue_pair::{AddressHandle, ConnectParams, Kind, QpInitAttr, QueuePair, Receives};

@@ -10,13 +10,21 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use ucs::{Pages, Result, Status};
-use uct::{Access, Buffer, Extent, Parcel, transport};
+use uct::{Access, Buffer, DmaBuffer, Extent, Parcel, transport};
 
 use crate::region::MemoryRegion;
 use crate::{Port, sys};
 
 /// This bit is set in each local key, so that 0 can mean "none".
 const HAS_KEY: u64 = 1 << 32;
+/// This bit is set in the local key of a GPU's memory.
+const IS_ON_GPU: u64 = 1 << 33;
+
+/// Whether only the adapter can reach `buffer`, so that it cannot be sent inline.
+#[inline]
+pub fn is_on_gpu(buffer: &Buffer) -> bool {
+    buffer.local_key & IS_ON_GPU != 0
+}
 
 /// The device's key for `buffer`, if that is registered.
 #[inline]
@@ -77,6 +85,27 @@ impl Memory {
         unsafe { self.pin(memory, access, None) }
     }
 
+    /// Implements [`MemoryDomain::register_device`](transport::MemoryDomain::register_device).
+    ///
+    /// # Safety
+    /// The memory must stay valid until the registration is dropped.
+    pub unsafe fn register_device(
+        &self,
+        memory: Buffer,
+        dmabuf: Option<DmaBuffer<'_>>,
+        access: Access,
+    ) -> Result<Registration> {
+        let flags = remote_flags(access) | sys::IBV_ACCESS_LOCAL_WRITE;
+        // SAFETY: The caller keeps the memory valid until the registration is dropped.
+        let region = unsafe {
+            MemoryRegion::through(&self.port, dmabuf, memory.pointer, memory.length, flags)
+        }?;
+        let pinned = Arc::new(Pinned { region, _pages: None });
+        let mut registration = Registration::new(memory, access, Some(pinned));
+        registration.local_key |= IS_ON_GPU;
+        Ok(registration)
+    }
+
     /// # Safety
     /// The memory must stay valid until the registration is dropped.
     unsafe fn pin(
@@ -91,13 +120,7 @@ impl Memory {
             return Ok(registration);
         }
         let (mut start, mut length) = (memory.pointer, memory.length);
-        let mut flags = 0;
-        if access.contains(Access::READ) {
-            flags |= sys::IBV_ACCESS_REMOTE_READ;
-        }
-        if access.contains(Access::WRITE) {
-            flags |= sys::IBV_ACCESS_REMOTE_WRITE;
-        }
+        let mut flags = remote_flags(access);
         if access.is_all() && self.port.device().attributes().atomic_cap != sys::IBV_ATOMIC_NONE {
             // A 32-bit atomic works on the 64-bit word around it, which is in the same page.
             let before = start.addr() % 8;
@@ -128,9 +151,16 @@ impl Memory {
     }
 }
 
+fn remote_flags(access: Access) -> u32 {
+    let flag = |wanted, flag| if access.contains(wanted) { flag } else { 0 };
+    flag(Access::READ, sys::IBV_ACCESS_REMOTE_READ)
+        | flag(Access::WRITE, sys::IBV_ACCESS_REMOTE_WRITE)
+}
+
 /// Memory that the host has registered or allocated.
 pub struct Registration {
     extent: Extent,
+    local_key: u64,
     /// This is `None` for an empty range, which a device cannot register.
     pinned: Option<Arc<Pinned>>,
     /// What an empty allocation points to.
@@ -142,7 +172,14 @@ pub struct Registration {
 impl Registration {
     fn new(memory: Buffer, access: Access, pinned: Option<Arc<Pinned>>) -> Self {
         let (address, length) = (memory.pointer.expose_provenance() as u64, memory.length as u64);
-        Self { extent: Extent { address, length, access }, pinned, pages: None, cache: None }
+        let local_key = pinned.as_ref().map_or(0, |it| HAS_KEY | u64::from(it.region.lkey()));
+        Self {
+            extent: Extent { address, length, access },
+            local_key,
+            pinned,
+            pages: None,
+            cache: None,
+        }
     }
 }
 
@@ -151,7 +188,7 @@ impl transport::Registration for Registration {
         Buffer {
             pointer: std::ptr::with_exposed_provenance_mut(self.extent.address as usize),
             length: self.extent.length as usize,
-            local_key: self.pinned.as_ref().map_or(0, |it| HAS_KEY | u64::from(it.region.lkey())),
+            local_key: self.local_key,
         }
     }
 

@@ -1,9 +1,11 @@
 //! Registered ranges of memory.
 
 use std::ffi::c_int;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use ucs::Result;
+use uct::DmaBuffer;
 
 use crate::Port;
 use crate::device::ProtectionDomain;
@@ -22,15 +24,46 @@ impl MemoryRegion {
     /// # Safety
     /// The memory must stay valid for that access until the region is dropped.
     pub unsafe fn new(port: &Port, start: *mut u8, length: usize, access: u32) -> Result<Self> {
+        // SAFETY: The caller keeps the memory valid.
+        unsafe { Self::through(port, None, start, length, access) }
+    }
+
+    /// Registers as [`Self::new`] does, but takes the pages from `dmabuf` if that is given.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    pub(crate) unsafe fn through(
+        port: &Port,
+        dmabuf: Option<DmaBuffer<'_>>,
+        start: *mut u8,
+        length: usize,
+        access: u32,
+    ) -> Result<Self> {
         let domain = port.domain.clone();
-        let &Functions { ibv_reg_mr, ibv_dereg_mr, .. } = domain.device.functions;
+        let &Functions { ibv_reg_mr, ibv_reg_dmabuf_mr, ibv_dereg_mr, .. } =
+            domain.device.functions;
+        let (pd, access) = (domain.object.as_ptr(), access as c_int);
         // SAFETY: The caller keeps the memory valid, and the domain outlives the region.
         let object = unsafe {
-            let raw = ibv_reg_mr(domain.object.as_ptr(), start.cast(), length, access as c_int);
+            let raw = match (dmabuf, ibv_reg_dmabuf_mr) {
+                (None, _) => ibv_reg_mr(pd, start.cast(), length, access),
+                (Some(DmaBuffer { descriptor, offset }), Some(register)) => register(
+                    pd,
+                    offset,
+                    length,
+                    start.addr() as u64,
+                    descriptor.as_raw_fd(),
+                    access,
+                ),
+                (Some(_), None) => {
+                    return Err(ucs::error!(Unsupported, "a dmabuf needs rdma-core 34 or later"));
+                }
+            };
             Object::new(raw, ibv_dereg_mr)
         };
         let object = object.map_err(|error| {
-            cannot_pin(format_args!("register {length} bytes with {}", port.name()), error)
+            let kind = if dmabuf.is_some() { " of a dmabuf" } else { "" };
+            cannot_pin(format_args!("register {length} bytes{kind} with {}", port.name()), error)
         })?;
         Ok(Self { object, _domain: domain })
     }

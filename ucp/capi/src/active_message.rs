@@ -189,7 +189,7 @@ unsafe extern "C" fn am_send(
         let (manner, data) = (manner(flags)?, Data::new(buffer, count, param));
         if must_complete_now(param)
             && !flags.has(UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_RNDV)
-            && let Some(span) = data.span()?
+            && let Some(span) = data.host_span()?
         {
             return status_of_try(endpoint.inner.try_am_send(id, header, &*span));
         }

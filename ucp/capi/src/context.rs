@@ -10,6 +10,7 @@ use crate::api::*;
 use crate::config::Config;
 use crate::convert::{entity_name, print, text};
 use crate::entry::{Bits, borrow, borrow_mut, checked, entry, give, invalid, take};
+use crate::gpu;
 use crate::masked::{field, fill, masked, required};
 use crate::request::{self, RequestLayout};
 
@@ -75,6 +76,7 @@ pub unsafe extern "C" fn ucp_init_version(
             None => Config::read("")?.0,
         };
         let inner = builder.config(config).build()?;
+        ucp::raw::gpu::watch(&inner);
         // Python packages are built for the UCX that they bundle, which is often newer.
         if (api_major_version, api_minor_version) > (UCP_API_MAJOR, UCP_API_MINOR) {
             ucs::log_info!(
@@ -121,7 +123,7 @@ pub unsafe extern "C" fn ucp_context_query(
         let (context, attr) = (borrow(context_p, "context_p")?, masked(attr, "attr")?);
         fill!(attr.request_size, UCP_ATTR_FIELD_REQUEST_SIZE, request::HEADER);
         fill!(attr.thread_mode, UCP_ATTR_FIELD_THREAD_MODE, UCS_THREAD_MODE_MULTI);
-        fill!(attr.memory_types, UCP_ATTR_FIELD_MEMORY_TYPES, 1 << UCS_MEMORY_TYPE_HOST);
+        fill!(attr.memory_types, UCP_ATTR_FIELD_MEMORY_TYPES, gpu::types(&context.inner));
         fill!(attr.name, UCP_ATTR_FIELD_NAME, entity_name(&context.name));
         fill!(attr.device_counter_size, UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, 0);
         Ok(())
@@ -135,7 +137,14 @@ pub unsafe extern "C" fn ucp_context_print_info(context: ucp_context_h, stream: 
     entry("ucp_context_print_info", || {
         let context = &borrow(context, "context")?.inner;
         let mut text = format!("#\n# UCP context of ucx-rs {}\n#\n", env!("CARGO_PKG_VERSION"));
-        for (index, resource) in context.resources().iter().enumerate() {
+        let mut resources: Vec<_> = context.resources().iter().map(ToString::to_string).collect();
+        if ucp::raw::gpu::is_available(context) {
+            resources.push("cuda_copy/cuda".to_owned());
+            resources.extend(
+                ucp::raw::gpu::check_cuda_ipc(context).map(|()| "cuda_ipc/cuda".to_owned()),
+            );
+        }
+        for (index, resource) in resources.iter().enumerate() {
             let _ = writeln!(
                 text,
                 "#      resource {index:<2} :  md {index:<2} dev {index:<2} flags -- {resource}"

@@ -4,14 +4,16 @@ use std::ffi::c_void;
 use std::num::NonZeroUsize;
 use std::ptr;
 
+use ucp::raw::gpu::{Place, may_be_loaded, sink_at, source_at};
 use ucp::raw::{Posted, Sink, Source};
 use ucp::{Pack, Result, Unpack};
 
 use crate::api::*;
 use crate::convert::items;
 use crate::entry::{borrow, borrow_mut, checked, entry, give, invalid, null, take, unsupported};
+use crate::gpu;
 use crate::masked::{field, fill, masked, required};
-use crate::request_param::RequestParam;
+use crate::request_param::{RequestParam, no_options, request_param};
 
 const BYTES: ucp_datatype_t = 1 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG;
 
@@ -21,13 +23,14 @@ pub(crate) struct Data {
     buffer: *mut c_void,
     count: usize,
     datatype: ucp_datatype_t,
+    param: RequestParam,
 }
 
 impl Data {
     #[inline(always)]
     pub(crate) fn new(buffer: *const c_void, count: usize, param: RequestParam) -> Self {
         let datatype = param.datatype().unwrap_or(BYTES);
-        Self { buffer: buffer.cast_mut(), count, datatype }
+        Self { buffer: buffer.cast_mut(), count, datatype, param }
     }
 
     /// The size of a contiguous element, or one for any other datatype.
@@ -51,14 +54,34 @@ impl Data {
         }
     }
 
+    /// Returns the data as one slice, if it is contiguous and in the host's memory.
+    #[inline(always)]
+    pub(crate) unsafe fn host_span(self) -> Result<Option<*mut [u8]>> {
+        Ok(self.span()?.filter(|_| !may_be_loaded() || matches!(self.place(), Ok(None))))
+    }
+
+    /// Returns the data as one slice, if it is contiguous and this process has no CUDA.
+    #[inline(always)]
+    fn plain_span(self) -> Result<Option<*mut [u8]>> {
+        if may_be_loaded() { Ok(None) } else { self.span() }
+    }
+
+    #[inline(never)]
+    unsafe fn place(self) -> Result<Option<Place>> {
+        Ok(match self.span()? {
+            Some(span) => gpu::locate(self.param, [span].into_iter()),
+            None => gpu::locate(self.param, self.spans()?),
+        })
+    }
+
     #[inline(always)]
     pub(crate) unsafe fn source(self) -> Result<Source> {
-        self.span()?.map_or_else(|| self.other_source(), |span| Ok(span.cast_const().into()))
+        self.plain_span()?.map_or_else(|| self.other_source(), |span| Ok(span.cast_const().into()))
     }
 
     #[inline(always)]
     pub(crate) unsafe fn sink(self) -> Result<Sink> {
-        self.span()?.map_or_else(|| self.other_sink(), |span| Ok(span.into()))
+        self.plain_span()?.map_or_else(|| self.other_sink(), |span| Ok(span.into()))
     }
 
     /// Calls `operation` with the data's source. The contiguous case is inlined separately, so that
@@ -68,7 +91,7 @@ impl Data {
         self,
         operation: impl FnOnce(Source) -> Result<Posted>,
     ) -> Result<Posted> {
-        match self.span()? {
+        match self.plain_span()? {
             Some(span) => operation(span.cast_const().into()),
             None => out_of_line(move || operation(self.other_source()?)),
         }
@@ -80,7 +103,7 @@ impl Data {
         self,
         operation: impl FnOnce(Sink) -> Result<Posted>,
     ) -> Result<Posted> {
-        match self.span()? {
+        match self.plain_span()? {
             Some(span) => operation(span.into()),
             None => out_of_line(move || operation(self.other_sink()?)),
         }
@@ -94,7 +117,13 @@ impl Data {
                 self.buffer,
                 self.count,
             )))),
-            None => Ok(Source::gathered(self.spans()?.map(|span| span.cast_const()))),
+            None => {
+                let source = match self.span()? {
+                    Some(span) => span.cast_const().into(),
+                    None => Source::gathered(self.spans()?.map(|span| span.cast_const())),
+                };
+                Ok(source_at(source, self.place()?))
+            }
         }
     }
 
@@ -106,7 +135,13 @@ impl Data {
                 self.buffer,
                 self.count,
             )))),
-            None => Ok(Sink::scattered(self.spans()?)),
+            None => {
+                let sink = match self.span()? {
+                    Some(span) => span.into(),
+                    None => Sink::scattered(self.spans()?),
+                };
+                Ok(sink_at(sink, self.place()?))
+            }
         }
     }
 
@@ -272,7 +307,9 @@ pub unsafe extern "C" fn ucp_dt_query(
             _ => required!(attr.buffer, UCP_DATATYPE_ATTR_FIELD_BUFFER)?,
         };
         let count = field!(attr.count, UCP_DATATYPE_ATTR_FIELD_COUNT).unwrap_or(1);
-        let size = Data { buffer: buffer.cast_mut(), count, datatype }.source()?.len();
+        let options = no_options();
+        let size =
+            Data { datatype, ..Data::new(buffer, count, request_param(&options)?) }.source()?.len();
         fill!(attr.packed_size, UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE, size);
         Ok(())
     })

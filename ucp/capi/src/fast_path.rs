@@ -1,12 +1,12 @@
-//! The fast path of sends and receives: contiguous data, plain options and a worker without a lock.
-//! Nothing here fails or panics. An unusual or invalid call returns `None`, and takes the general
+//! The fast path of sends and receives: contiguous data, plain options, a worker without a lock,
+//! and a process without CUDA. Nothing here fails or panics. An unusual or invalid call returns `None`, and takes the general
 //! path.
 
 use std::ffi::c_void;
 use std::hint::cold_path;
 use std::ptr;
 
-use ucp::raw::{Options, Token};
+use ucp::raw::{Options, Token, gpu};
 
 use crate::api::*;
 use crate::endpoint::Endpoint;
@@ -70,7 +70,7 @@ pub(crate) unsafe fn receive(
 
 #[inline(always)]
 fn span(buffer: *const c_void, count: usize, param: RequestParam, also: u32) -> Option<*mut [u8]> {
-    if param.mask().has(!(PLAIN | also)) {
+    if param.mask().has(!(PLAIN | also)) || gpu::may_be_loaded() {
         cold_path();
         return None;
     }

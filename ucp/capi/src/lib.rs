@@ -35,6 +35,7 @@ mod convert;
 /// cbindgen:ignore
 mod device;
 mod entry;
+mod gpu;
 /// cbindgen:ignore
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod log_dispatch;

@@ -14,10 +14,11 @@ use crate::endpoint::Endpoint;
 use crate::entry::{
     Bits, borrow, borrow_mut, checked, entry, give, invalid, non_null, take, unsupported,
 };
+use crate::gpu;
 use crate::masked::{Masked, field, fill, masked, required};
 
 /// Mapped memory. Any thread may use it.
-pub struct Region(ucp::Region);
+pub struct Region(pub(crate) ucp::Region);
 
 /// A key to a peer's memory, for the endpoint that unpacked it.
 pub struct RemoteKey(pub(crate) ucp::RemoteKey, ucp_ep_h);
@@ -33,9 +34,9 @@ impl RemoteKey {
 
 /// Allocates memory that peers can access, or registers the program's own. Peers on this host map
 /// allocated memory directly. They can also put to and get from registered memory while its owner
-/// does not progress.
+/// does not progress. CUDA memory is detected, and is allocated on the GPU that the program uses.
 ///
-/// Difference: Only the host's memory, and no exported handles. `UCP_MEM_MAP_NONBLOCK`,
+/// Difference: Only the host's memory and CUDA's, and no exported handles. `UCP_MEM_MAP_NONBLOCK`,
 /// `UCP_MEM_MAP_SYMMETRIC_RKEY` and `UCP_MEM_MAP_LOCK` are hints that are not used.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_map(
@@ -51,10 +52,8 @@ pub unsafe extern "C" fn ucp_mem_map(
 }
 
 unsafe fn map(context: &ucp::Context, params: Masked<ucp_mem_map_params_t>) -> Result<ucp::Region> {
-    let memory = field!(params.memory_type, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
-    if !matches!(memory, None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN)) {
-        return Err(unsupported("memory other than the host's"));
-    }
+    let memory_type = field!(params.memory_type, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
+    let memory_type = memory_type.unwrap_or(UCS_MEMORY_TYPE_UNKNOWN);
     if params.mask().has(UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) {
         return Err(unsupported("exported_memh_buffer"));
     }
@@ -68,6 +67,11 @@ unsafe fn map(context: &ucp::Context, params: Masked<ucp_mem_map_params_t>) -> R
     }
     match (flags.has(UCP_MEM_MAP_ALLOCATE), flags.has(UCP_MEM_MAP_FIXED), address) {
         _ if length == 0 => context.register(Box::default(), access),
+        (true, true, _)
+            if !matches!(memory_type, UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN) =>
+        {
+            Err(unsupported("UCP_MEM_MAP_FIXED for memory other than the host's"))
+        }
         (true, true, Some(address))
             if address.addr().get().is_multiple_of(rustix::param::page_size()) =>
         {
@@ -77,13 +81,31 @@ unsafe fn map(context: &ucp::Context, params: Masked<ucp_mem_map_params_t>) -> R
         (_, true, _) => {
             Err(invalid("UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and a page-aligned address"))
         }
-        (true, false, _) => context.allocate(length, access),
+        (true, false, _) => allocate(context, memory_type, length, access),
         (false, false, Some(address)) => {
-            raw::register(context, address.as_ptr().cast(), length, access)
+            gpu::check_type(memory_type)?;
+            let memory = ptr::slice_from_raw_parts_mut(address.as_ptr().cast::<u8>(), length);
+            let may_be_on_gpu = memory_type != UCS_MEMORY_TYPE_HOST && raw::gpu::may_be_loaded();
+            match may_be_on_gpu.then(|| raw::gpu::detect(memory.cast())).flatten() {
+                Some(place) => raw::gpu::register(context, (memory, place), access),
+                None => raw::register(context, memory.cast(), length, access),
+            }
         }
         (false, false, None) => {
             Err(invalid("without UCP_MEM_MAP_ALLOCATE, the field address is required"))
         }
+    }
+}
+
+unsafe fn allocate(
+    context: &ucp::Context,
+    memory_type: ucs_memory_type_t,
+    length: usize,
+    access: Access,
+) -> Result<ucp::Region> {
+    match gpu::place_for(context, memory_type)? {
+        Some(place) => raw::gpu::allocate(context, place, length, access),
+        None => context.allocate(length, access),
     }
 }
 
@@ -102,7 +124,7 @@ pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_
         let address = if region.is_empty() { ptr::null_mut() } else { region.as_ptr().cast() };
         fill!(attr.address, UCP_MEM_ATTR_FIELD_ADDRESS, address);
         fill!(attr.length, UCP_MEM_ATTR_FIELD_LENGTH, region.len());
-        fill!(attr.mem_type, UCP_MEM_ATTR_FIELD_MEM_TYPE, UCS_MEMORY_TYPE_HOST);
+        fill!(attr.mem_type, UCP_MEM_ATTR_FIELD_MEM_TYPE, gpu::type_of(raw::gpu::place_of(region)));
         Ok(())
     })
 }
@@ -140,13 +162,16 @@ pub unsafe extern "C" fn ucp_mem_print_info(
 ) {
     entry("ucp_mem_print_info", || {
         let specification = text(mem_spec, "mem_spec")?;
-        let size = match specification.split_once(',') {
-            None => &specification[..],
-            Some((size, "host")) => size,
-            Some(_) => return Err(unsupported("memory other than the host's")),
+        let (size, memory_type) = match specification.split_once(',') {
+            None => (&specification[..], UCS_MEMORY_TYPE_HOST),
+            Some((size, "host")) => (size, UCS_MEMORY_TYPE_HOST),
+            Some((size, "cuda")) => (size, UCS_MEMORY_TYPE_CUDA),
+            Some((size, "cuda-managed")) => (size, UCS_MEMORY_TYPE_CUDA_MANAGED),
+            Some(_) => return Err(unsupported("memory other than the host's and CUDA's")),
         };
         let size = Size::parse(size).map_err(|why| invalid(format!("mem_spec: {why}")))?;
-        let region = borrow(context, "context")?.inner.allocate(size.0, Access::all())?;
+        let region =
+            allocate(&borrow(context, "context")?.inner, memory_type, size.0, Access::all())?;
         let (start, key) = (region.as_ptr(), region.packed_key().len());
         print(
             stream,

@@ -8,7 +8,8 @@ use ucp::raw::{Options, Posted, Summary, Token, drop_in};
 use ucp::{Error, Result};
 
 use crate::api::*;
-use crate::entry::{Bits, as_pointer, null, status_of, unsupported};
+use crate::entry::{Bits, as_pointer, null, status_of};
+use crate::gpu;
 use crate::request::{self, Request};
 use crate::request_param::RequestParam;
 use crate::worker::Worker;
@@ -135,14 +136,15 @@ impl Request {
     }
 }
 
-/// Returns whether an operation on host memory must either complete at once or not start.
+/// Returns whether an operation must either complete at once or not start. One on a type of memory
+/// that we cannot have is refused instead.
 #[inline(always)]
 pub(crate) fn must_complete_now(param: RequestParam) -> bool {
-    param.mask().has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && is_on_host(param)
+    param.mask().has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && check_memory_type(param).is_ok()
 }
 
-fn is_on_host(param: RequestParam) -> bool {
-    matches!(param.memory_type(), None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN))
+fn check_memory_type(param: RequestParam) -> Result<()> {
+    param.memory_type().map_or(Ok(()), gpu::check_type)
 }
 
 /// Converts the result of a `try_*` call into the return value for
@@ -192,13 +194,11 @@ pub(crate) unsafe fn post(
     }
 }
 
-/// Refuses an operation on other memory than the host's, or one that must complete at once. An
+/// Refuses an operation on a type of memory that we cannot have, or one that must complete at once. An
 /// operation that can complete at once has already tried to.
 #[cold]
 fn refuse(param: RequestParam) -> Result<Option<ucs_status_ptr_t>> {
-    if !is_on_host(param) {
-        return Err(unsupported("memory other than the host's"));
-    }
+    check_memory_type(param)?;
     Ok(must_complete_now(param).then(|| as_pointer(UCS_ERR_NO_RESOURCE)))
 }
 

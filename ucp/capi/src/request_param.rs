@@ -41,7 +41,6 @@ macro_rules! readers {
                     op_attr_mask: self.mask(),
                     flags: self.flags(),
                     $($field: self.$field().unwrap_or(empty.$field),)*
-                    ..empty
                 }
             }
         }
@@ -55,6 +54,7 @@ readers! {
     user_data: *mut c_void = UCP_OP_ATTR_FIELD_USER_DATA;
     reply_buffer: *mut c_void = UCP_OP_ATTR_FIELD_REPLY_BUFFER;
     memory_type: ucs_memory_type_t = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+    memh: ucp_mem_h = UCP_OP_ATTR_FIELD_MEMH;
     recv_info: ucp_request_param_recv_info = UCP_OP_ATTR_FIELD_RECV_INFO;
     remote_datatype: ucp_datatype_t = UCP_OP_ATTR_FIELD_REMOTE_DATATYPE;
     remote: *const c_void = UCP_OP_ATTR_FIELD_REMOTE;

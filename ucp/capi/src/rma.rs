@@ -3,16 +3,16 @@
 use std::ffi::c_void;
 
 use ucp::raw::{self, Atomic, Options, Posted, Summary};
-use ucp::{AtomicOperation, Result, Word};
+use ucp::{Access, AtomicOperation, Result, Word};
 
 use crate::api::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::entry::{Bits, borrow, entry, invalid, null};
+use crate::entry::{Bits, borrow, entry, invalid, null, unsupported};
 use crate::post::{Kind, must_complete_now, post, status_of_try};
 use crate::request_param::{RequestParam, request_param};
-use crate::sgl;
 use crate::worker::Worker;
+use crate::{gpu, sgl};
 
 /// Writes to a peer's memory. The put completes when the buffer can be reused, and a later flush
 /// completes when the data has arrived. With an SGL datatype it writes a list of blocks. Puts with
@@ -35,11 +35,11 @@ pub unsafe extern "C" fn ucp_put_nbx(
             return post(&worker, param, Kind::Send, |_| Ok(Posted::Done(Summary::default())));
         }
         if sgl::is_sgl(param) {
-            return post_list(&endpoint.inner, &worker, (buffer, count), param, true);
+            return post_list(&endpoint.inner, &worker, (buffer, count), param, Access::WRITE);
         }
         let key = borrow(rkey, "rkey")?;
         if must_complete_now(param)
-            && let Some(span) = data.span()?
+            && let Some(span) = data.host_span()?
         {
             return status_of_try(endpoint.inner.try_put(&*span, &key.0, key.offset(remote_addr)));
         }
@@ -66,7 +66,7 @@ pub unsafe extern "C" fn ucp_get_nbx(
     entry("ucp_get_nbx", || {
         let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         if sgl::is_sgl(param) && count > 0 {
-            return post_list(&endpoint.inner, &worker, (buffer, count), param, false);
+            return post_list(&endpoint.inner, &worker, (buffer, count), param, Access::READ);
         }
         post(&worker, param, Kind::Send, |options| {
             if count == 0 {
@@ -94,19 +94,12 @@ unsafe fn post_list(
     worker: &Worker,
     (buffer, count): (*const c_void, usize),
     param: RequestParam,
-    is_put: bool,
+    need: Access,
 ) -> Result<ucs_status_ptr_t> {
     post(worker, param, Kind::Send, |options| {
         let blocks = sgl::blocks(buffer, count, param)?;
-        if !is_put {
-            return raw::get_list(endpoint, blocks, None, options);
-        }
-        raw::put_list(
-            endpoint,
-            blocks.map(|(span, key, at)| (span.cast_const(), key, at)),
-            None,
-            options,
-        )
+        let place = gpu::locate(param, blocks.clone().map(|(span, ..)| span));
+        raw::gpu::transfer_list(endpoint, blocks, place, (need, None), options)
     })
 }
 
@@ -128,6 +121,9 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
         let reply = param.reply_buffer();
         if reply.is_some_and(<*mut c_void>::is_null) {
             return Err(null("reply_buffer"));
+        }
+        if gpu::is_on_gpu(buffer) || reply.is_some_and(|reply| gpu::is_on_gpu(reply)) {
+            return Err(unsupported("an atomic operation with its operand or its reply on a GPU"));
         }
         let atomic = match Data::new(buffer, count, param).span()?.map(|span| (count, span.len())) {
             Some((1, 4)) => read_operation::<u32>(opcode, buffer, reply)?,

@@ -44,7 +44,7 @@ unsafe extern "C" fn stream_send(
         let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let data = Data::new(buffer, count, param);
         if must_complete_now(param)
-            && let Some(span) = data.span()?
+            && let Some(span) = data.host_span()?
         {
             return status_of_try(endpoint.inner.try_stream_send(&*span));
         }

@@ -51,7 +51,7 @@ unsafe extern "C" fn tag_send(
         let ((endpoint, worker), param) = (Endpoint::enter(ep)?, request_param(param)?);
         let data = Data::new(buffer, count, param);
         if must_complete_now(param)
-            && let Some(span) = data.span()?
+            && let Some(span) = data.host_span()?
         {
             return status_of_try(endpoint.inner.try_tag_send(&*span, tag));
         }
@@ -126,7 +126,7 @@ unsafe extern "C" fn tag_recv(
         let (worker, param) = (Worker::enter(worker)?, request_param(param)?);
         let (data, filter) = (Data::new(buffer, count, param), TagFilter::masked(tag, tag_mask));
         if must_complete_now(param)
-            && let Some(span) = data.span()?
+            && let Some(span) = data.host_span()?
         {
             let place = param.recv_info();
             let place = place.map_or(ptr::null_mut(), |place| place.tag_info);

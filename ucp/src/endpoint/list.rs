@@ -3,10 +3,11 @@
 use std::ptr;
 
 use super::Endpoint;
+use crate::engine::operation::Data;
 use crate::memory::check_range;
 use crate::mode::Mode;
-use crate::raw::{self, Options};
-use crate::{Buffer, BufferMut, RemoteKey, Request, Result};
+use crate::raw::{Options, Posted, gpu};
+use crate::{Access, Datatype, DatatypeMut, RemoteKey, Request, Result};
 
 /// One element of a list: some bytes of a local buffer, and their place in a peer's region.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,56 +30,54 @@ pub struct Block {
 /// failed, or if the next [flush](Self::flush) will report that the peer has refused an access.
 impl<M: Mode> Endpoint<M> {
     /// Writes `blocks` of `buffer` into the peer's region. It completes when the buffer is free.
-    pub fn put_list<B: Buffer>(
+    /// The buffer must be in one piece, on the host or on a GPU.
+    pub fn put_list<B: Datatype>(
         &self,
         buffer: B,
         key: &RemoteKey,
         blocks: &[Block],
         notice: Option<u32>,
     ) -> Request<B, (), M> {
-        Request::post(&self.shared, buffer, drop, |buffer| {
-            let blocks = locate(buffer.bytes().cast_mut(), key, blocks)?;
-            let blocks = blocks.map(|(span, key, offset)| (span.cast_const(), key, offset));
-            // SAFETY: The request keeps the buffer until the operation ends.
-            unsafe { raw::put_list(self, blocks, notice, Options::new()) }
+        // SAFETY: The request keeps the buffer until the operation ends.
+        Request::post(&self.shared, buffer, drop, |buffer| unsafe {
+            self.post_list(&buffer.source().0, key, blocks, (Access::WRITE, notice))
         })
     }
 
     /// Fills `blocks` of `buffer` from the peer's region.
-    pub fn get_list<B: BufferMut>(
+    pub fn get_list<B: DatatypeMut>(
         &self,
         buffer: B,
         key: &RemoteKey,
         blocks: &[Block],
         notice: Option<u32>,
     ) -> Request<B, (), M> {
-        Request::post(&self.shared, buffer, drop, |buffer| {
-            // SAFETY: The request keeps the buffer until the operation ends.
-            unsafe {
-                raw::get_list(
-                    self,
-                    locate(buffer.bytes_mut(), key, blocks)?,
-                    notice,
-                    Options::new(),
-                )
-            }
+        // SAFETY: The request keeps the buffer until the operation ends.
+        Request::post(&self.shared, buffer, drop, |buffer| unsafe {
+            self.post_list(&buffer.sink().0, key, blocks, (Access::READ, notice))
         })
     }
-}
 
-fn locate<'a>(
-    buffer: *mut [u8],
-    key: &'a RemoteKey,
-    blocks: &[Block],
-) -> Result<impl Iterator<Item = (*mut [u8], &'a RemoteKey, u64)> + Clone> {
-    for block in blocks {
-        check_range(block.local as u64, block.length, buffer.len() as u64)?;
+    /// # Safety
+    /// The buffer must stay valid until the list ends.
+    unsafe fn post_list(
+        &self,
+        data: &Data,
+        key: &RemoteKey,
+        blocks: &[Block],
+        manner: (Access, Option<u32>),
+    ) -> Result<Posted> {
+        let buffer = data.spans().contiguous();
+        let buffer = buffer.ok_or_else(|| {
+            ucs::error!(InvalidParam, "the buffer of a list must be in one piece")
+        })?;
+        for block in blocks {
+            check_range(block.local as u64, block.length, buffer.length as u64)?;
+        }
+        let blocks = blocks.iter().map(|&Block { local, remote, length }| {
+            (ptr::slice_from_raw_parts_mut(buffer.pointer.wrapping_add(local), length), key, remote)
+        });
+        // SAFETY: The blocks lie in the buffer, which the caller keeps valid.
+        unsafe { gpu::transfer_list(self, blocks, data.place(), manner, Options::new()) }
     }
-    Ok(blocks.iter().map(move |&Block { local, remote, length }| {
-        (
-            ptr::slice_from_raw_parts_mut(buffer.cast::<u8>().wrapping_add(local), length),
-            key,
-            remote,
-        )
-    }))
 }

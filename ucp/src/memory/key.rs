@@ -25,6 +25,14 @@ pub(crate) struct PackedKey {
     /// Whether an access may run on into the regions that follow, as UCX lets it. That holds for a C
     /// program's own memory: Open MPI uses one key for adjacent parts of a dynamic window.
     pub may_run_on: bool,
+    pub gpu: Option<GpuKey>,
+}
+
+/// The part of a key that says that its region is on a GPU.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct GpuKey {
+    /// How a peer on the owner's host maps the region, if it can.
+    pub ticket: Option<uct_cuda::Ticket>,
 }
 
 /// A transport's own key.
@@ -56,6 +64,7 @@ pub(crate) struct UnpackedKey {
     pub region: u64,
     pub extent: Extent,
     pub may_run_on: bool,
+    pub gpu: Option<GpuKey>,
     /// The routes, once the key is resolved. The Rust API gives out only resolved keys.
     pub routes: OnceLock<Routes>,
     pub unresolved: Mutex<Unresolved>,
@@ -112,6 +121,11 @@ impl RemoteKey {
         self.0.extent.access
     }
 
+    /// Whether the region is in a GPU's memory.
+    pub fn is_on_gpu(&self) -> bool {
+        self.0.gpu.is_some()
+    }
+
     /// The region's first byte in this process, if the region is mapped here.
     ///
     /// The pointer is valid for [`Self::len`] bytes while this key lives, and for writing only with
@@ -125,17 +139,22 @@ impl RemoteKey {
 
     /// How a put of `size` bytes travels.
     pub fn put_path(&self, size: usize) -> Path {
-        self.path(self.0.put(), size)
+        self.path_by_gpu().unwrap_or_else(|| self.path(self.0.put(), size))
     }
 
     /// How a get of `size` bytes travels.
     pub fn get_path(&self, size: usize) -> Path {
-        self.path(self.0.get(), size)
+        self.path_by_gpu().unwrap_or_else(|| self.path(self.0.get(), size))
     }
 
     /// How an atomic operation travels.
     pub fn atomic_path(&self) -> Path {
         self.path(self.0.atomic(), 0)
+    }
+
+    fn path_by_gpu(&self) -> Option<Path> {
+        self.0.ticket().filter(|_| self.0.routes.get().is_some_and(|it| it.config.has_cuda_ipc))?;
+        Some(Path::cuda_ipc())
     }
 
     fn path(&self, route: Option<&Arc<Route>>, size: usize) -> Path {
@@ -170,6 +189,11 @@ impl UnpackedKey {
     #[inline(always)]
     pub(crate) fn atomic(&self) -> Option<&Arc<Route>> {
         self.routes.get()?.atomic.as_ref()
+    }
+
+    /// How to map a region of GPU memory, if the key is resolved and the region's owner is on this host.
+    pub(crate) fn ticket(&self) -> Option<uct_cuda::Ticket> {
+        self.gpu?.ticket.filter(|_| self.routes.get().is_some_and(|it| it.config.is_same_host))
     }
 
     /// Locates a put or a get, and says whether it runs on beyond the region, so that only the owner

@@ -7,10 +7,11 @@ use std::sync::atomic::{Ordering, fence};
 
 use ucs::log_info;
 use uct::{Atomic, Capabilities, Extent, Features, Reach, Registration};
+use uct_cuda::{Export, Place};
 
-use super::Storage;
 use super::atomic_copy::{load, store};
-use super::key::{PackedKey, Part, check_range};
+use super::key::{GpuKey, PackedKey, Part, check_range};
+use super::{SlowPath, Storage, warn_once};
 use crate::select::Atomics;
 use crate::{Access, AtomicOperation, Context, Error, Result, Word};
 
@@ -24,6 +25,9 @@ pub struct Region {
     base: *mut u8,
     length: usize,
     packed_key: Vec<u8>,
+    /// Safe code never gets a region that has a place. It gets a `GpuRegion`.
+    place: Option<Place>,
+    export: Option<Box<Export>>,
 }
 
 // SAFETY: The memory belongs to the context's table, and is only ever copied from and to.
@@ -204,6 +208,32 @@ impl Region {
         unsafe { Self::new(context, memory, access, Owner::Caller) }
     }
 
+    /// Registers a GPU's `memory`. Without an `owner`, the caller keeps that valid.
+    ///
+    /// # Safety
+    /// The memory must be at `place`, and the processor must never be made to reach it through the region.
+    pub(crate) unsafe fn on_gpu(
+        context: &Context,
+        (memory, place): (uct::Buffer, Place),
+        access: Access,
+        owner: Option<Box<dyn Send + Sync>>,
+    ) -> Result<Self> {
+        // SAFETY: The caller's promise.
+        unsafe {
+            Self::at(
+                context,
+                memory,
+                Some(place),
+                access,
+                owner.map_or(Owner::Caller, Owner::Value),
+            )
+        }
+    }
+
+    pub(crate) fn place(&self) -> Option<Place> {
+        self.place
+    }
+
     /// # Safety
     /// `owner` must keep the memory valid.
     unsafe fn new(
@@ -212,18 +242,48 @@ impl Region {
         access: Access,
         owner: Owner,
     ) -> Result<Self> {
+        // SAFETY: The caller's promise.
+        unsafe { Self::at(context, memory, None, access, owner) }
+    }
+
+    /// # Safety
+    /// `owner` must keep the memory valid, and `place` must say where it is.
+    unsafe fn at(
+        context: &Context,
+        memory: uct::Buffer,
+        place: Option<Place>,
+        access: Access,
+        owner: Owner,
+    ) -> Result<Self> {
         let inventory = &context.0.inventory;
         let mut registrations = Vec::new();
         for (index, resource) in inventory.resources.iter().enumerate() {
             let is_owner = matches!(owner, Owner::Domain(domain, _) if domain == index);
-            if resource.capabilities.features.contains(Features::REGISTER) && !is_owner {
-                // SAFETY: The storage drops its registrations before their memory.
-                match unsafe { inventory.domains[index].register(memory, access) } {
-                    Ok(registration) => registrations.push((index, registration)),
-                    Err(error) => log_info!("{resource} will emulate access to a region: {error}"),
+            if !resource.capabilities.features.contains(Features::REGISTER) || is_owner {
+                continue;
+            }
+            let domain = &inventory.domains[index];
+            // SAFETY: The storage drops its registrations before their memory.
+            let registration = unsafe {
+                match place {
+                    None => domain.register(memory, access),
+                    Some(place) if resource.is_adapter() => place.register(domain, memory, access),
+                    Some(_) => continue,
                 }
+            };
+            match (registration, place) {
+                (Ok(registration), _) => registrations.push((index, registration)),
+                (Err(error), None) => {
+                    log_info!("{resource} will emulate access to a region: {error}")
+                }
+                (Err(error), Some(_)) => warn_once(SlowPath::Adapter, &error.context(resource)),
             }
         }
+        let export = place.and_then(|place| {
+            let allowed = context.0.settings.check_cuda_ipc();
+            let export = allowed.and_then(|()| Export::new(place, memory, access));
+            export.map_err(|error| warn_once(SlowPath::Export, &error)).ok().map(Box::new)
+        });
         let is_owned = !matches!(owner, Owner::Caller);
         let shared_by = if let Owner::Domain(index, _) = owner { Some(index) } else { None };
         let owner = match owner {
@@ -247,22 +307,23 @@ impl Region {
             region: id,
             extent: extent.to_words(),
             parts,
-            may_run_on: context.0.is_drop_in && !is_owned,
+            may_run_on: context.0.is_drop_in && !is_owned && place.is_none(),
+            gpu: place.map(|_| GpuKey { ticket: export.as_ref().map(|it| it.ticket()) }),
         };
         let packed_key = key.to_bytes()?;
         // SAFETY: The caller's promise; dropping the region revokes the entry.
         let storage = unsafe {
-            Storage::new((id, extent), base, (registrations, shared_by), is_owned, owner)
+            Storage::new((id, extent), (base, place), (registrations, shared_by), is_owned, owner)
         };
         context.0.regions.insert(storage);
-        Ok(Self { context: context.clone(), id, base, length, packed_key })
+        Ok(Self { context: context.clone(), id, base, length, packed_key, place, export })
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
         if self.context.check_process().is_ok() {
-            drop(self.stop_queued_puts());
+            drop((self.export.take(), self.stop_queued_puts()));
             self.context.0.regions.revoke(self.id, self.base);
         }
     }

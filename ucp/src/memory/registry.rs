@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use parking_lot::{Mutex, RwLock};
 use uct::{Buffer, Extent, Mapping, Parcel, Registration};
+use uct_cuda::Place;
 
 /// Memory, with its registrations and whatever keeps it allocated.
 pub(crate) struct Storage {
@@ -15,6 +16,8 @@ pub(crate) struct Storage {
     pub id: u64,
     /// The resource that allocated the memory, and through which peers can map it.
     pub shared_by: Option<usize>,
+    /// Where the memory is, if it is on a GPU. The mapping may then only check.
+    pub place: Option<Place>,
     /// Checks, and carries out, the accesses that peers ask for in messages.
     pub mapping: Mapping,
     span: Range<usize>,
@@ -34,7 +37,7 @@ impl Storage {
     /// with `is_owned`, as long as `owner` and `registrations`.
     pub(super) unsafe fn new(
         (id, extent): (u64, Extent),
-        base: *mut u8,
+        (base, place): (*mut u8, Option<Place>),
         (registrations, shared_by): (Vec<(usize, Registration)>, Option<usize>),
         is_owned: bool,
         owner: Box<dyn Send + Sync>,
@@ -46,6 +49,7 @@ impl Storage {
         Self {
             id,
             shared_by,
+            place,
             mapping,
             span: base.addr()..base.addr() + extent.length as usize,
             registrations: registrations.into(),
@@ -53,6 +57,11 @@ impl Storage {
             is_guarded: AtomicBool::new(false),
             _owner: owner,
         }
+    }
+
+    /// Whether an access may run on from this memory into a neighbour, or the other way.
+    pub(crate) fn has_open_ends(&self) -> bool {
+        !self.is_owned && self.place.is_none()
     }
 
     /// The bytes from `address` to the end of the memory.
@@ -153,13 +162,14 @@ impl Regions {
         self.table.lock().by_id.get(&id).cloned().ok_or_else(Mapping::revoked)
     }
 
-    /// The region that has the byte after the end of `entry`, if both are the program's own memory.
+    /// The region that has the byte after the end of `entry`, if both have open ends.
     pub(crate) fn after(&self, entry: &Entry) -> Option<Arc<Entry>> {
-        let end =
-            entry.with(|storage| Ok((!storage.is_owned).then_some(storage.span.end))).ok()??;
+        let end = entry
+            .with(|storage| Ok(storage.has_open_ends().then_some(storage.span.end)))
+            .ok()??;
         let table = self.table.lock();
         let (_, next, storage) = table.around(Buffer::new(std::ptr::without_provenance(end), 1))?;
-        (!storage.is_owned).then(|| Arc::clone(next))
+        storage.has_open_ends().then(|| Arc::clone(next))
     }
 
     pub(super) fn insert(&self, storage: Storage) {

@@ -14,6 +14,8 @@ mod arguments;
 pub mod drop_in;
 #[doc(hidden)]
 pub mod fast_path;
+#[doc(hidden)]
+pub mod gpu;
 mod transport;
 
 use std::num::NonZeroUsize;
@@ -307,10 +309,9 @@ pub unsafe fn put_list<'a, M: Mode>(
     notice: Option<u32>,
     options: Options,
 ) -> Result<Posted> {
-    let blocks = blocks.map(|(span, key, offset)| (span.cast_mut(), &key.0, offset));
-    let engine = &mut *endpoint.engine()?;
+    let blocks = blocks.map(|(span, key, offset)| (span.cast_mut(), key, offset));
     // SAFETY: The caller keeps this function's contract.
-    unsafe { rma::post_list(engine, endpoint.connection(), blocks, Access::WRITE, notice, options) }
+    unsafe { gpu::transfer_list(endpoint, blocks, None, (Access::WRITE, notice), options) }
 }
 
 /// See [`Endpoint::get_list`]. A block is its bytes, a key, and an offset in the key's region.
@@ -323,10 +324,8 @@ pub unsafe fn get_list<'a, M: Mode>(
     notice: Option<u32>,
     options: Options,
 ) -> Result<Posted> {
-    let blocks = blocks.map(|(span, key, offset)| (span, &key.0, offset));
-    let engine = &mut *endpoint.engine()?;
     // SAFETY: The caller keeps this function's contract.
-    unsafe { rma::post_list(engine, endpoint.connection(), blocks, Access::READ, notice, options) }
+    unsafe { gpu::transfer_list(endpoint, blocks, None, (Access::READ, notice), options) }
 }
 
 /// See [`Endpoint::atomic`] and, if it `fetches`, [`Endpoint::fetch_atomic`].

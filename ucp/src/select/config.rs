@@ -9,7 +9,7 @@ use uct::{Features, Reach};
 
 use super::protocols::{Model, Table};
 use super::sends::{Costs, SendTables};
-use super::{LanePlan, Protocol, Role};
+use super::{DatatypeClass, LanePlan, MemoryKind, Protocol, Role, SendKey, SendMode};
 use crate::address::{Identity, InterfaceAttributes};
 use crate::report::{self, Path};
 use crate::settings::{Scheme, Settings};
@@ -71,7 +71,11 @@ pub(crate) struct EndpointConfig {
     roles: [Option<usize>; Role::ALL.len()],
     /// The lanes on which the data of a rendezvous is sent, the best first.
     pub rails: Vec<usize>,
-    is_same_host: bool,
+    pub is_same_host: bool,
+    /// Whether the peer is on this host, and we may map its GPU memory.
+    pub has_cuda_ipc: bool,
+    /// Whether the bulk get lane is an adapter, which may be able to reach GPU memory.
+    pub has_gpu_direct: bool,
     /// The cheapest protocols for contiguous messages, which reports show.
     contiguous: Table,
     pub sends: SendTables,
@@ -111,13 +115,19 @@ impl EndpointConfig {
         let zero_copy_from: Vec<_> =
             transfers.map(|table| table.end_of(&[Short, Copied, Fragmented])).collect();
         let mapped_from = model(true).mapped_from(&lanes[0].attributes);
+        let has_gpu_direct =
+            attributes(Role::BulkRma).is_some_and(|get| get.has(Features::NEEDS_LOCAL_KEY));
         Self {
+            has_cuda_ipc: is_same_host && settings.check_cuda_ipc().is_ok(),
+            has_gpu_direct,
             sends: SendTables::new(&Costs {
                 in_place: &contiguous,
                 copied: &packed,
                 zero_copy_from: zero_copy_from[0],
                 buffered_below: model(true).buffered_below(),
                 mapped_from,
+                cuda_ipc_from: model(true).cuda_ipc_from(),
+                has_gpu_direct,
             }),
             zero_copy_from,
             unbatched_below: if lanes[0].attributes.reaches(Reach::Network) {
@@ -159,13 +169,30 @@ impl EndpointConfig {
     }
 
     pub(crate) fn message_paths(&self) -> Vec<(RangeInclusive<usize>, Path)> {
-        let lane_of = |protocol| match protocol {
+        self.contiguous
+            .ranges()
+            .map(|(sizes, protocol)| (sizes, self.message_path(protocol)))
+            .collect()
+    }
+
+    pub(crate) fn gpu_paths(&self) -> Vec<(RangeInclusive<usize>, Path)> {
+        let key = SendKey {
+            memory: MemoryKind::Gpu,
+            datatype: DatatypeClass::Contiguous,
+            mode: SendMode::Auto,
+        };
+        let ranges = self.sends.table(key).ranges();
+        ranges.map(|(sizes, protocol)| (sizes, self.message_path(protocol.reported()))).collect()
+    }
+
+    fn message_path(&self, protocol: Protocol) -> Path {
+        let lane = match protocol {
+            Protocol::CudaIpc => return Path::cuda_ipc(),
             Protocol::Rendezvous => self.rails[0],
             Protocol::RendezvousGet => self.lane(Role::BulkRma).unwrap_or(0),
             _ => 0,
         };
-        let ranges = self.contiguous.ranges();
-        ranges.map(|(sizes, protocol)| (sizes, self.path(lane_of(protocol), protocol))).collect()
+        self.path(lane, protocol)
     }
 
     pub(crate) fn mapped_paths(&self) -> Vec<(RangeInclusive<usize>, Path)> {

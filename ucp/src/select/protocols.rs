@@ -22,6 +22,10 @@ const MAX_EAGER: usize = 1 << 20;
 /// UCX buffers a blocking MPI send below this size, so two ranks may both send before they receive.
 const BUFFERED_BELOW: usize = 256 << 10;
 
+/// Eager data on a GPU takes two copies, and a mapped rendezvous one. But programs count on a small
+/// send completing before its match.
+const CUDA_IPC_FROM: usize = (8 << 10) + 1;
+
 // The library's own CPU overheads, in seconds. `ZCOPY_OVERHEAD` is that of a zero-copy send.
 const PACKING: f64 = 10e-9;
 const FRAGMENT: f64 = 30e-9;
@@ -55,11 +59,13 @@ pub enum Protocol {
     EmulatedCopy,
     /// A put or get that the peer's worker carries out, from messages that are sent in place.
     EmulatedZeroCopy,
+    /// A rendezvous, put or get that a GPU carries out, on the mapped GPU memory of a peer.
+    CudaIpc,
 }
 
 impl Protocol {
     /// In the order of their discriminants.
-    pub(crate) const ALL: [Self; 11] = {
+    pub(crate) const ALL: [Self; 12] = {
         use Protocol::*;
         [
             Short,
@@ -73,6 +79,7 @@ impl Protocol {
             Native,
             EmulatedCopy,
             EmulatedZeroCopy,
+            CudaIpc,
         ]
     };
 
@@ -96,6 +103,7 @@ impl fmt::Display for Protocol {
             Self::Native => "native",
             Self::EmulatedCopy => "emulated with copied messages",
             Self::EmulatedZeroCopy => "emulated with zero-copy messages",
+            Self::CudaIpc => "copied by the GPU",
         })
     }
 }
@@ -263,6 +271,15 @@ impl Model<'_> {
             return usize::MAX;
         }
         bytes(self.settings.rendezvous_threshold.intra).unwrap_or(lane.max_packed + 1)
+    }
+
+    /// The size from which the receiver of a message on a GPU maps the sender's memory.
+    pub(super) fn cuda_ipc_from(&self) -> usize {
+        let is_possible = self.is_same_host && self.settings.check_cuda_ipc().is_ok();
+        if !is_possible || self.settings.rendezvous_scheme == Scheme::Send {
+            return usize::MAX;
+        }
+        self.rendezvous_threshold().unwrap_or(CUDA_IPC_FROM)
     }
 
     fn eager(&self, lane: &InterfaceAttributes) -> Vec<Candidate> {

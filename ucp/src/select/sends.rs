@@ -11,6 +11,7 @@ pub(crate) enum MemoryKind {
     Host,
     /// Memory that the library allocated, and that the peer can map.
     Mappable,
+    Gpu,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +65,8 @@ pub(crate) enum RndvVariant {
     Get,
     /// The receiver maps the sender's memory.
     Mapped,
+    /// The receiver's GPU copies from the sender's.
+    CudaIpc,
 }
 
 impl SendProtocol {
@@ -73,6 +76,7 @@ impl SendProtocol {
             Self::Eager(protocol) => protocol,
             Self::Rendezvous(RndvVariant::Get) => Protocol::RendezvousGet,
             Self::Rendezvous(RndvVariant::Mapped) => Protocol::RendezvousMapped,
+            Self::Rendezvous(RndvVariant::CudaIpc) => Protocol::CudaIpc,
             Self::Rendezvous(_) => Protocol::Rendezvous,
         }
     }
@@ -87,12 +91,18 @@ pub(super) struct Costs<'a> {
     pub zero_copy_from: usize,
     pub mapped_from: usize,
     pub buffered_below: usize,
+    pub cuda_ipc_from: usize,
+    /// Whether the bulk get lane is an adapter, which may be able to read GPU memory.
+    pub has_gpu_direct: bool,
 }
 
 impl Costs<'_> {
     fn choose(&self, SendKey { memory, datatype, mode }: SendKey, size: usize) -> SendProtocol {
         use SendProtocol::{Eager, Rendezvous};
         let is_in_place = datatype == DatatypeClass::Contiguous;
+        if memory == MemoryKind::Gpu {
+            return self.choose_for_gpu(is_in_place, mode, size);
+        }
         let cheapest = if is_in_place { self.in_place } else { self.copied }.lookup(size);
         let is_mapped = memory == MemoryKind::Mappable && size >= self.mapped_from;
         let is_one_frame = matches!(cheapest, Protocol::Short | Protocol::Copied);
@@ -118,23 +128,39 @@ impl Costs<'_> {
             _ => Rendezvous(RndvVariant::Am),
         }
     }
+
+    /// Eager data is staged on both sides. As on UCX, a blocked caller gets no more buffering.
+    fn choose_for_gpu(&self, is_contiguous: bool, mode: SendMode, size: usize) -> SendProtocol {
+        use SendMode::{Auto, Buffered};
+        use SendProtocol::{Eager, Rendezvous};
+        let is_read = self.has_gpu_direct && self.in_place.lookup(size) == Protocol::RendezvousGet;
+        match (mode, self.copied.lookup(size)) {
+            (SendMode::Eager, Protocol::Rendezvous) => Eager(Protocol::Fragmented),
+            (SendMode::Eager, staged) => Eager(staged),
+            _ if is_contiguous && size >= self.cuda_ipc_from => Rendezvous(RndvVariant::CudaIpc),
+            _ if is_contiguous && is_read => Rendezvous(RndvVariant::Get),
+            (Auto | Buffered, staged @ (Protocol::Copied | Protocol::Fragmented)) => Eager(staged),
+            _ => Rendezvous(RndvVariant::Am),
+        }
+    }
 }
 
 /// A table of protocols by size for each [`SendKey`].
 #[derive(Debug)]
-pub(crate) struct SendTables(pub [[[Table<SendProtocol>; 6]; 3]; 2]);
+pub(crate) struct SendTables(pub [[[Table<SendProtocol>; 6]; 3]; 3]);
 
 impl SendTables {
     pub(super) fn new(costs: &Costs<'_>) -> Self {
         use DatatypeClass::{Contiguous, Generic, Iov};
         use SendMode::{Auto, Buffered, Eager, Rendezvous, Throttled, ThrottledRendezvous};
         let ranges = costs.in_place.ranges().chain(costs.copied.ranges());
-        let thresholds = [costs.zero_copy_from, costs.mapped_from, costs.buffered_below]
-            .map(|it| it.checked_sub(1));
+        let thresholds =
+            [costs.zero_copy_from, costs.mapped_from, costs.buffered_below, costs.cuda_ipc_from]
+                .map(|it| it.checked_sub(1));
         let lasts = ranges.map(|(sizes, _)| *sizes.end()).chain(thresholds.into_iter().flatten());
         let lasts: Vec<_> = lasts.collect();
         let row = |key| Table::from_fn(lasts.clone(), |size| costs.choose(key, size));
-        Self([MemoryKind::Host, MemoryKind::Mappable].map(|memory| {
+        Self([MemoryKind::Host, MemoryKind::Mappable, MemoryKind::Gpu].map(|memory| {
             [Contiguous, Iov, Generic].map(|datatype| {
                 [Auto, Buffered, Eager, Rendezvous, Throttled, ThrottledRendezvous]
                     .map(|mode| row(SendKey { memory, datatype, mode }))
@@ -144,14 +170,19 @@ impl SendTables {
 
     #[inline]
     pub(crate) fn lookup(&self, key: SendKey, size: usize) -> SendProtocol {
-        self.0[key.memory as usize][key.datatype as usize][key.mode as usize].lookup(size)
+        self.table(key).lookup(size)
+    }
+
+    #[inline]
+    pub(super) fn table(&self, key: SendKey) -> &Table<SendProtocol> {
+        &self.0[key.memory as usize][key.datatype as usize][key.mode as usize]
     }
 }
 
 #[cfg(test)]
 mod tests {
     use DatatypeClass::{Contiguous, Generic, Iov};
-    use MemoryKind::{Host, Mappable};
+    use MemoryKind::{Gpu, Host, Mappable};
     use SendProtocol::{Eager, Rendezvous};
 
     use super::*;
@@ -172,6 +203,8 @@ mod tests {
             zero_copy_from: 2000,
             mapped_from: 500,
             buffered_below: 1500,
+            cuda_ipc_from: 1200,
+            has_gpu_direct: true,
         });
         for (memory, datatype, mode, size, expected) in [
             (Host, Contiguous, SendMode::Auto, 1000, Eager(Protocol::Fragmented)),
@@ -188,6 +221,12 @@ mod tests {
             (Host, Generic, SendMode::Rendezvous, 101, Rendezvous(RndvVariant::Am)),
             (Host, Iov, SendMode::Throttled, 100, Rendezvous(RndvVariant::Recallable)),
             (Host, Generic, SendMode::Throttled, 100, Rendezvous(RndvVariant::Am)),
+            (Gpu, Contiguous, SendMode::Auto, 1000, Eager(Protocol::Fragmented)),
+            (Gpu, Contiguous, SendMode::Buffered, 1199, Rendezvous(RndvVariant::Get)),
+            (Gpu, Contiguous, SendMode::Auto, 1200, Rendezvous(RndvVariant::CudaIpc)),
+            (Gpu, Contiguous, SendMode::Eager, 2000, Eager(Protocol::Fragmented)),
+            (Gpu, Contiguous, SendMode::Rendezvous, 100, Rendezvous(RndvVariant::Am)),
+            (Gpu, Iov, SendMode::Auto, 1200, Rendezvous(RndvVariant::Am)),
             (Host, Iov, SendMode::ThrottledRendezvous, 100, Rendezvous(RndvVariant::Am)),
         ] {
             let key = SendKey { memory, datatype, mode };

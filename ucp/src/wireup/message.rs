@@ -109,6 +109,8 @@ pub(super) enum Message {
 pub(super) enum Request {
     /// Asks for the key of one of the receiver's resources to a region.
     Key { region: u64, resource: usize },
+    /// Asks for the handles of GPU memory that the receiver's process has exported.
+    Export(uct_cuda::Request),
     /// Asks whether the process runs, and still has the connection.
     Ping,
     /// Says that the sender has ended the connection.

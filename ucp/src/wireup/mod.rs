@@ -39,6 +39,7 @@ use self::folder::Folder;
 use self::listen::{Ports, control_addresses, listen_under_proc};
 pub(crate) use self::manager::PeerProcess;
 use self::manager::{ConnectionManager, Timer};
+use self::message::Request;
 pub(crate) use self::negotiation::Lanes;
 use self::negotiation::LocalWorker;
 pub use self::proto::inspection::inspect;
@@ -101,8 +102,10 @@ pub(crate) enum WireupEvent {
 pub(crate) enum ControlEvent {
     /// The connection is gone, or could not be made.
     Lost(Error),
-    /// The answer to [`Wireup::request_key`] has come.
+    /// The answer to [`Wireup::request_key`] or [`Wireup::request_export`] has come.
     KeyArrived,
+    /// The GPU's driver, and not the service thread, says that a copy for the connection has ended.
+    GpuCopyEnded,
     /// The answer to [`Wireup::ping`] has come.
     Pong,
 }
@@ -286,8 +289,21 @@ impl Wireup {
         region: u64,
         resource: usize,
     ) -> mpsc::Receiver<ucs::Result<Parcel>> {
+        self.request(control, Request::Key { region, resource })
+    }
+
+    /// Asks as [`Self::request_key`] does, for the handles of some GPU memory.
+    pub(crate) fn request_export(
+        &self,
+        control: ControlId,
+        request: uct_cuda::Request,
+    ) -> mpsc::Receiver<ucs::Result<Parcel>> {
+        self.request(control, Request::Export(request))
+    }
+
+    fn request(&self, control: ControlId, request: Request) -> mpsc::Receiver<ucs::Result<Parcel>> {
         let (sender, answer) = mpsc::channel();
-        self.with(|manager| established::request_key(manager, control, region, resource, sender));
+        self.with(|manager| established::enqueue(manager, control, request, Some(sender)));
         answer
     }
 

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use ucp::{Access, Context, Region};
+use ucp::{Access, Context, GpuBuffer};
 
+use crate::pool::Memory;
 use crate::{Error, PoolUsage, Result};
 
 /// The most slabs in a pool, and so the most keys that a producer keeps for one consumer.
@@ -14,9 +15,11 @@ const BLOCK_ALIGNMENT: usize = 64;
 /// A new slab is as large as the earlier ones of its class together, within these bounds.
 const SLAB_BYTES: (usize, usize) = (256 << 10, 64 << 20);
 const MAX_BLOCKS: usize = 1 << 16;
+/// There are fewer sizes of class than this.
+const SIZES: usize = 256;
 
 pub(crate) struct Slab {
-    pub region: Region,
+    pub memory: Memory,
     /// The slab's index in the pool, which a later slab may reuse.
     pub slot: u16,
     /// A number that is never zero, and never reused.
@@ -38,6 +41,7 @@ struct Record {
 }
 
 /// A size class. There are four for each power of two, so a large block wastes at most a fifth.
+/// The classes of each GPU follow those of the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Class {
     index: usize,
@@ -58,11 +62,17 @@ impl SlabAllocator {
     }
 
     /// `length` must be from 1 to `isize::MAX`.
-    pub(crate) fn take(&mut self, context: &Context, length: usize) -> Result<Block> {
-        let class = Class::of(length);
+    pub(crate) fn take(
+        &mut self,
+        context: &Context,
+        length: usize,
+        gpu: Option<u32>,
+    ) -> Result<Block> {
+        let mut class = Class::of(length);
+        class.index += gpu.map_or(0, |device| SIZES * (device as usize + 1));
         let block = match self.free.get_mut(class.index).and_then(Vec::pop) {
             Some(block) => block,
-            None => self.grow(context, class, length)?,
+            None => self.grow(context, class, length, gpu)?,
         };
         self.record(&block).taken += 1;
         self.usage.used_bytes += class.size;
@@ -94,7 +104,13 @@ impl SlabAllocator {
 
     /// Adds a slab, and returns its first block.
     #[cold]
-    fn grow(&mut self, context: &Context, class: Class, length: usize) -> Result<Block> {
+    fn grow(
+        &mut self,
+        context: &Context,
+        class: Class,
+        length: usize,
+        gpu: Option<u32>,
+    ) -> Result<Block> {
         if self.room() < class.size || self.vacant_slot().is_none() {
             self.trim();
         }
@@ -108,15 +124,20 @@ impl SlabAllocator {
         let wanted = wanted.clamp(SLAB_BYTES.0, SLAB_BYTES.1).min(self.room() / 2);
         let count = (wanted / class.size).clamp(1, MAX_BLOCKS);
         let bytes = count * class.size;
-        let region = context.allocate(bytes, Access::WRITE)?;
-        region.guard()?;
+        let memory = match gpu {
+            None => Memory::Host(context.allocate(bytes, Access::WRITE)?),
+            Some(it) => {
+                Memory::Gpu(context.register_gpu(&GpuBuffer::new(it, bytes)?, Access::WRITE)?)
+            }
+        };
+        memory.region().guard()?;
 
         self.usage.registrations += 1;
         self.usage.registered_bytes += bytes;
         self.records.resize_with(self.records.len().max(slot + 1), || None);
         self.records[slot] = Some(Record { class, bytes, taken: 0, is_quarantined: false });
         self.free.resize_with(self.free.len().max(class.index + 1), Vec::new);
-        let slab = Arc::new(Slab { region, slot: slot as u16, serial: self.usage.registrations });
+        let slab = Arc::new(Slab { memory, slot: slot as u16, serial: self.usage.registrations });
         let block = |index| Block { slab: Arc::clone(&slab), offset: index * class.size };
         self.free[class.index].extend((1..count).rev().map(block));
         Ok(block(0))
@@ -169,7 +190,7 @@ mod tests {
                     && class.size % BLOCK_ALIGNMENT == 0
             );
             let next = Class::of(class.size + 1);
-            assert_eq!(next.index, class.index + 1);
+            assert!(next.index == class.index + 1 && next.index < SIZES);
             (class, floor) = (next, class.size);
         }
     }

@@ -12,6 +12,7 @@ use crate::connection::Connection;
 use crate::metadata::Metadata;
 use crate::pool::GrantedBuffer;
 use crate::state::State;
+use crate::tensor::Storage;
 use crate::wire::{Index, Message, Reason, Target};
 use crate::{Error, MAX_REQUESTS, Peer, Pool, Result, Tensor};
 
@@ -24,6 +25,8 @@ pub(crate) struct OpenRequest {
     pub completion: Rc<Completion<Tensor>>,
     step: u64,
     cache_key: u64,
+    /// The GPU on which the result is to be.
+    gpu: Option<u32>,
     buffer: Option<(Metadata, GrantedBuffer)>,
     checksum: Option<u32>,
     /// This follows `buffer` in drop order, so that an abort completes only once that is freed.
@@ -36,6 +39,7 @@ impl State {
         &mut self,
         peer: &Peer,
         (step, name): (u64, &str),
+        gpu: Option<u32>,
         completion: &Rc<Completion<Tensor>>,
     ) -> Result<Index> {
         self.check_key(step, name)?;
@@ -44,15 +48,22 @@ impl State {
         let cache_key = FixedState::default().hash_one((peer.id(), name));
         // The guess may be too large by now, so a full pool is not yet an error.
         let guess = self.cache.get(&cache_key);
-        let buffer =
-            guess.and_then(|it| Some((it.clone(), connection.grant_buffer(&self.pool, it).ok()?)));
+        let buffer = guess
+            .and_then(|it| Some((it.clone(), connection.grant_buffer(&self.pool, it, gpu).ok()?)));
         let target = buffer.as_ref().map(|buffer| connection.target(buffer));
         let wants_checksum = self.wants_checksums;
         connection.send(&Message::Request { index, step, name, wants_checksum, target });
 
         let completion = Rc::clone(completion);
-        let request =
-            OpenRequest { completion, step, cache_key, buffer, checksum: None, aborts: Vec::new() };
+        let request = OpenRequest {
+            completion,
+            step,
+            cache_key,
+            gpu,
+            buffer,
+            checksum: None,
+            aborts: Vec::new(),
+        };
         connection.requests.insert(index, request);
         self.counters.requests += 1;
         Ok(index)
@@ -87,7 +98,10 @@ impl State {
         request.free_buffer();
         if !request.completion.has_ended() {
             self.counters.misses += 1;
-            match metadata.check().and_then(|()| connection.grant_buffer(&self.pool, &metadata)) {
+            match metadata
+                .check()
+                .and_then(|()| connection.grant_buffer(&self.pool, &metadata, request.gpu))
+            {
                 Ok(granted) => {
                     self.cache.insert(request.cache_key, metadata.clone());
                     let target = connection.target(request.buffer.insert((metadata, granted)));
@@ -117,16 +131,15 @@ impl State {
                 .completion
                 .end(Err(Error::protocol("a notice, though it had no buffer")));
         };
-        let buffer = granted.revoke();
-        let verdict = match request.checksum {
-            _ if !self.wants_checksums || request.completion.has_ended() => Ok(()),
-            Some(expected) => match crc32fast::hash(buffer.bytes()) {
-                found if found == expected => Ok(()),
+        let tensor = granted.revoke().into_storage().map(|storage| Tensor::new(metadata, storage));
+        request.completion.end(tensor.and_then(|tensor| match request.checksum {
+            _ if !self.wants_checksums || request.completion.has_ended() => Ok(tensor),
+            Some(expected) => match tensor.checksum()? {
+                found if found == expected => Ok(tensor),
                 found => Err(Error::WrongChecksum { expected, found }),
             },
             None => Err(Error::protocol("a tensor without its checksum")),
-        };
-        request.completion.end(verdict.map(|()| Tensor::new(metadata, Some(buffer))));
+        }));
     }
 
     /// The cache keeps its entry, since the next tensor may well have the earlier shape again.
@@ -134,7 +147,7 @@ impl State {
         let Some(mut request) = self.take_request(peer, index) else { return };
         request.free_buffer();
         request.completion.end(metadata.check().and_then(|()| match metadata.length {
-            0 => Ok(Tensor::new(metadata, None)),
+            0 => Ok(Tensor::new(metadata, Storage::Empty)),
             length => Err(Error::protocol(format!("a tensor of {length} bytes without its data"))),
         }));
     }
@@ -176,8 +189,13 @@ impl Connection {
         }
     }
 
-    fn grant_buffer(&self, pool: &Pool, metadata: &Metadata) -> Result<GrantedBuffer> {
-        let buffer = pool.allocate(metadata.length)?;
+    fn grant_buffer(
+        &self,
+        pool: &Pool,
+        metadata: &Metadata,
+        gpu: Option<u32>,
+    ) -> Result<GrantedBuffer> {
+        let buffer = pool.allocate(metadata.length, gpu)?;
         let buffer = buffer.ok_or_else(|| Error::protocol("it wants a buffer for no bytes"))?;
         buffer.grant_to(self.endpoint()?)
     }
@@ -189,7 +207,7 @@ impl Connection {
         let key = (self.sent_keys.get(slot) != Some(&slab.serial)).then(|| {
             self.sent_keys.resize(self.sent_keys.len().max(slot + 1), 0);
             self.sent_keys[slot] = slab.serial;
-            slab.region.packed_key()
+            slab.memory.region().packed_key()
         });
         Target { metadata: metadata.clone(), slot: slab.slot, key, offset: offset as u64 }
     }

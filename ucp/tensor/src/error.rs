@@ -62,6 +62,9 @@ pub enum Error {
     /// A view of a dead tensor was asked for.
     #[error("the tensor is dead, and has no value")]
     Dead,
+    /// A view of a tensor on a GPU was asked for.
+    #[error("the tensor is on a GPU; use its gpu_buffer")]
+    OnGpu,
     /// The data is not a valid value of the requested type, or a value cannot be serialized.
     #[error("bad value: {0}")]
     BadValue(Arc<str>),

@@ -119,9 +119,25 @@ impl Exchange {
     /// Asks `peer` for the tensor that it offers, or will offer, under this step and name.
     #[inline]
     pub fn request(&self, peer: &Peer, step: u64, name: &str) -> Transfer<Tensor> {
+        self.request_into(peer, (step, name), None)
+    }
+
+    /// Asks as [`Self::request`] does, for a tensor [on the GPU](Tensor::gpu_buffer) with the ordinal
+    /// `device`. The offered one may be anywhere.
+    pub fn request_on_gpu(
+        &self,
+        peer: &Peer,
+        step: u64,
+        name: &str,
+        device: u32,
+    ) -> Transfer<Tensor> {
+        self.request_into(peer, (step, name), Some(device))
+    }
+
+    #[inline]
+    fn request_into(&self, peer: &Peer, key: (u64, &str), gpu: Option<u32>) -> Transfer<Tensor> {
         let completion = Completion::new();
-        let index =
-            self.handle.with(|state| state.request(peer, (step, name), &completion)).flatten();
+        let index = self.handle.with(|state| state.request(peer, key, gpu, &completion)).flatten();
         let id = index.map(|index| TransferId::Request { peer: peer.id(), index });
         Transfer::new(self.handle.clone(), completion, id)
     }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::{fmt, slice};
 
 use parking_lot::Mutex;
-use ucp::{Context, Endpoint, Grant};
+use ucp::{Context, Endpoint, GpuBuffer, GpuRegion, Grant, Region};
 
 use crate::allocator::{Block, Slab, SlabAllocator};
+use crate::tensor::Storage;
 use crate::{Error, PoolUsage, Result};
 
 /// The memory of an exchange's tensors. It is registered in slabs as the need grows, and then
@@ -21,6 +22,23 @@ struct Shared {
     context: Context,
     max_tensor_bytes: usize,
     allocator: Mutex<SlabAllocator>,
+}
+
+/// The memory of a slab.
+pub(crate) enum Memory {
+    Host(Region),
+    Gpu(GpuRegion),
+}
+
+impl Memory {
+    /// The region, for its key, its guard and its grants only.
+    pub(crate) fn region(&self) -> &Region {
+        match self {
+            Self::Host(region) => region,
+            // SAFETY: This crate never reads or writes through a region, or sends one.
+            Self::Gpu(region) => unsafe { ucp::raw::gpu::region_of(region) },
+        }
+    }
 }
 
 /// A buffer that no peer may write.
@@ -62,8 +80,8 @@ impl Pool {
         Ok(self.0.context.check_process()?)
     }
 
-    /// Allocates `length` bytes, without clearing them. A length of zero needs no buffer.
-    pub(crate) fn allocate(&self, length: usize) -> Result<Option<PoolBuffer>> {
+    /// Allocates `length` bytes, on any `gpu`, without clearing them. A length of zero needs no buffer.
+    pub(crate) fn allocate(&self, length: usize, gpu: Option<u32>) -> Result<Option<PoolBuffer>> {
         let Shared { context, max_tensor_bytes: limit, allocator } = &*self.0;
         self.check_process()?;
         if length > *limit {
@@ -72,7 +90,7 @@ impl Pool {
         if length == 0 {
             return Ok(None);
         }
-        let block = ManuallyDrop::new(allocator.lock().take(context, length)?);
+        let block = ManuallyDrop::new(allocator.lock().take(context, length, gpu)?);
         Ok(Some(PoolBuffer { pool: self.clone(), block, length, is_quarantined: false }))
     }
 }
@@ -84,7 +102,22 @@ impl fmt::Debug for Pool {
 }
 
 impl PoolBuffer {
+    /// A tensor's storage, which returns the block to the pool once its last handle is dropped.
+    #[inline]
+    pub(crate) fn into_storage(self) -> Result<Storage> {
+        if !self.is_on_gpu() {
+            return Ok(Storage::Host(Arc::new(self)));
+        }
+        // SAFETY: The buffer keeps its slab, and makes no reference to a GPU's bytes.
+        Ok(Storage::Gpu(unsafe { GpuBuffer::from_raw(self.start(), self.length, self) }?))
+    }
+
+    fn is_on_gpu(&self) -> bool {
+        matches!(self.block.slab.memory, Memory::Gpu(_))
+    }
+
     pub(crate) fn bytes(&self) -> &[u8] {
+        assert!(!self.is_on_gpu());
         // SAFETY: The block is ours alone, and its slab is initialised and lives as long. Emulated
         // puts are refused without a grant. Peers that write directly are trusted to write only the
         // buffers that are granted to them.
@@ -92,6 +125,7 @@ impl PoolBuffer {
     }
 
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        assert!(!self.is_on_gpu());
         // SAFETY: The block is ours alone and initialised, and no peer has a grant to write it.
         unsafe { slice::from_raw_parts_mut(self.start(), self.length) }
     }
@@ -101,13 +135,14 @@ impl PoolBuffer {
     }
 
     pub(crate) fn grant_to(mut self, endpoint: &Endpoint) -> Result<GrantedBuffer> {
-        let grant = endpoint.grant(&self.block.slab.region, self.block.offset, self.length)?;
+        let grant =
+            endpoint.grant(self.block.slab.memory.region(), self.block.offset, self.length)?;
         self.is_quarantined = true;
         Ok(GrantedBuffer { buffer: self, grant })
     }
 
     fn start(&self) -> *mut u8 {
-        self.block.slab.region.as_ptr().wrapping_add(self.block.offset)
+        self.block.slab.memory.region().as_ptr().wrapping_add(self.block.offset)
     }
 }
 

@@ -177,8 +177,13 @@ impl State {
                 if *metadata == tensor.metadata =>
             {
                 if wants_checksum {
-                    connection
-                        .send(&Message::Checksum { index, value: crc32fast::hash(tensor.bytes()) });
+                    match tensor.checksum() {
+                        Ok(value) => connection.send(&Message::Checksum { index, value }),
+                        Err(error) => {
+                            connection.refuse(index, &error);
+                            return offer.completion.end(Err(error));
+                        }
+                    }
                 }
                 self.counters.puts += 1;
                 let (state, completion) = (self.this.clone(), offer.completion);

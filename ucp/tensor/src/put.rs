@@ -28,7 +28,7 @@ impl Put {
             Ok(endpoint) => endpoint,
             Err(error) => return self.completion.end(Err(error)),
         };
-        let (source, index) = (ptr::from_ref(self.tensor.bytes()).into(), self.index);
+        let (source, index) = (self.tensor.source(), self.index);
         let put = Box::into_raw(Box::new(self));
         let options = Options::new().callback(on_ended, put.cast());
         // SAFETY: The box keeps the bytes, and keeps them shared and so unchanged, until the put

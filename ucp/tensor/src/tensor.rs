@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use bytemuck::checked::{try_cast_slice, try_cast_slice_mut};
 use serde::{Deserialize, Serialize};
+use ucp::raw::Source;
+use ucp::{Datatype, GpuBuffer};
 
 use crate::metadata::Metadata;
 use crate::pool::PoolBuffer;
@@ -14,10 +16,19 @@ use crate::{Element, ElementType, Error, Pool, Result};
 ///
 /// Clones share the buffer, and may go to any thread. Writing to one first gives it a copy of its
 /// own if the buffer is shared, so a tensor that has been offered never changes.
+///
+/// The data may instead be [on a GPU](Self::gpu_buffer), where it has no slices and is never copied.
 #[derive(Clone)]
 pub struct Tensor {
     pub(crate) metadata: Metadata,
-    buffer: Option<Arc<PoolBuffer>>,
+    storage: Storage,
+}
+
+#[derive(Clone)]
+pub(crate) enum Storage {
+    Empty,
+    Host(Arc<PoolBuffer>),
+    Gpu(GpuBuffer),
 }
 
 /// Making tensors.
@@ -57,23 +68,53 @@ impl Pool {
 
     /// Allocates a tensor. `fill` must write every byte, or an earlier tensor's data would remain.
     pub(crate) fn make(&self, metadata: Metadata, fill: impl FnOnce(&mut [u8])) -> Result<Tensor> {
-        let mut buffer = self.allocate(metadata.length)?;
-        if let Some(buffer) = &mut buffer {
-            fill(buffer.bytes_mut());
-        }
-        Ok(Tensor::new(metadata, buffer))
+        let Some(mut buffer) = self.allocate(metadata.length, None)? else {
+            return Ok(Tensor::new(metadata, Storage::Empty));
+        };
+        fill(buffer.bytes_mut());
+        Ok(Tensor::new(metadata, buffer.into_storage()?))
     }
 }
 
 impl Tensor {
-    pub(crate) fn new(metadata: Metadata, buffer: Option<PoolBuffer>) -> Self {
-        Self { metadata, buffer: buffer.map(Arc::new) }
+    pub(crate) fn new(metadata: Metadata, storage: Storage) -> Self {
+        Self { metadata, storage }
+    }
+
+    /// A tensor whose data is `buffer`, with no copy. That must not change while an offer has it.
+    pub fn on_gpu(element: ElementType, shape: &[usize], buffer: GpuBuffer) -> Result<Self> {
+        Ok(Self::new(Metadata::new(element, shape, Some(buffer.len()))?, Storage::Gpu(buffer)))
+    }
+
+    /// The tensor's data, if that is on a GPU. A received tensor with no bytes never is.
+    pub fn gpu_buffer(&self) -> Option<&GpuBuffer> {
+        if let Storage::Gpu(buffer) = &self.storage { Some(buffer) } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn source(&self) -> Source {
+        match self.gpu_buffer() {
+            Some(buffer) => buffer.clone().source(),
+            None => std::ptr::from_ref(self.bytes()).into(),
+        }
+    }
+
+    pub(crate) fn checksum(&self) -> Result<u32> {
+        const PIECE: usize = 4 << 20;
+        let Some(buffer) = self.gpu_buffer() else { return Ok(crc32fast::hash(self.bytes())) };
+        let (mut hasher, mut room) = (crc32fast::Hasher::new(), vec![0; buffer.len().min(PIECE)]);
+        for offset in (0..buffer.len()).step_by(PIECE) {
+            let piece = &mut room[..PIECE.min(buffer.len() - offset)];
+            buffer.read(offset, piece)?;
+            hasher.update(piece);
+        }
+        Ok(hasher.finalize())
     }
 
     /// A dead tensor, which stands for the output of a branch that was not taken. Unlike an empty
     /// tensor, it has no value.
     pub fn dead() -> Self {
-        Self::new(Metadata::dead(), None)
+        Self::new(Metadata::dead(), Storage::Empty)
     }
 
     /// Whether the tensor is [dead](Self::dead).
@@ -91,23 +132,28 @@ impl Tensor {
         &self.metadata.shape
     }
 
-    /// The tensor's data, aligned to 64 bytes if there is any.
+    /// The tensor's data, aligned to 64 bytes if there is any. This is empty for a tensor on a GPU.
     pub fn bytes(&self) -> &[u8] {
-        self.buffer.as_deref().map_or(&[], PoolBuffer::bytes)
+        if let Storage::Host(buffer) = &self.storage { buffer.bytes() } else { &[] }
     }
 
     /// The tensor's data, to write. A shared buffer is copied first, which fails if the pool is
     /// full.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
-        self.buffer.iter().try_for_each(|buffer| buffer.pool().check_process())?;
-        if let Some(buffer) = &self.buffer
-            && Arc::strong_count(buffer) > 1
-        {
-            let copy = |room: &mut [u8]| room.copy_from_slice(buffer.bytes());
-            *self = buffer.pool().make(self.metadata.clone(), copy)?;
+        if let Storage::Host(buffer) = &self.storage {
+            buffer.pool().check_process()?;
+            if Arc::strong_count(buffer) > 1 {
+                let copy = |room: &mut [u8]| room.copy_from_slice(buffer.bytes());
+                *self = buffer.pool().make(self.metadata.clone(), copy)?;
+            }
         }
-        let only = |buffer| Arc::get_mut(buffer).expect("no other handle is left to clone");
-        Ok(self.buffer.as_mut().map(only).map_or(&mut [], PoolBuffer::bytes_mut))
+        match &mut self.storage {
+            Storage::Empty => Ok(&mut []),
+            Storage::Host(it) => {
+                Ok(Arc::get_mut(it).expect("no other handle is left to clone").bytes_mut())
+            }
+            Storage::Gpu(_) => Err(Error::OnGpu),
+        }
     }
 
     /// The tensor's elements, if they are of type `T`.
@@ -148,6 +194,7 @@ impl Tensor {
     fn expect(&self, expected: ElementType) -> Result<()> {
         match self.element_type() {
             _ if self.is_dead() => Err(Error::Dead),
+            _ if self.gpu_buffer().is_some() => Err(Error::OnGpu),
             found if found != expected => Err(Error::WrongType { expected, found }),
             _ => Ok(()),
         }

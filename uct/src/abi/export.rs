@@ -34,6 +34,7 @@ impl Table {
             allocate: allocate::<T::Domain>,
             allocate_over: Some(allocate_over::<T::Domain>),
             register: register::<T::Domain>,
+            register_device: Some(register_device::<T::Domain>),
             pack_key,
             unpack_key: unpack_key::<T::Domain>,
             address: address::<ConnectorOf<T>>,
@@ -221,6 +222,20 @@ unsafe extern "C" fn register<D: MemoryDomain>(
 ) -> i32 {
     step(|| {
         let registration = shared::<D>(domain).register(*memory, access)?;
+        (*memory, *out) = (registration.memory(), Object::new(registration));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn register_device<D: MemoryDomain>(
+    domain: Handle,
+    dmabuf: Option<&DmaBuffer<'_>>,
+    access: Access,
+    out: &mut Object,
+    memory: &mut Buffer,
+) -> i32 {
+    step(|| {
+        let registration = shared::<D>(domain).register_device(*memory, dmabuf.copied(), access)?;
         (*memory, *out) = (registration.memory(), Object::new(registration));
         Ok(())
     })

@@ -21,7 +21,9 @@ use std::ptr::NonNull;
 pub(crate) use types::*;
 
 use crate::transport::Target;
-use crate::{Access, Atomic, Block, Buffer, EndpointId, Envelope, Events, Flags, Mapping};
+use crate::{
+    Access, Atomic, Block, Buffer, DmaBuffer, EndpointId, Envelope, Events, Flags, Mapping,
+};
 
 /// The first eight bytes of every table.
 pub const MAGIC: u64 = u64::from_be_bytes(*b"ucx-rs\0T");
@@ -98,6 +100,7 @@ pub struct Table {
     pub(crate) put_list: Option<ListFunction>,
     pub(crate) get_list: Option<ListFunction>,
     pub(crate) help: Option<unsafe extern "C" fn(Handle, EndpointId) -> i32>,
+    pub(crate) register_device: Option<unsafe extern "C" fn(Handle, Option<&DmaBuffer<'_>>, Access, &mut Object, &mut Buffer) -> i32>,
 }
 
 /// The second handle is the remote key.

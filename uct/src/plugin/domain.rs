@@ -7,7 +7,7 @@ use ucs::config::Source;
 use super::{Connector, Interface};
 use crate::abi::{Object, Opened, RawParcel, RawSource, Table};
 use crate::transport::unsupported;
-use crate::{Access, Buffer, Mapping, Parcel, Result};
+use crate::{Access, Buffer, DmaBuffer, Mapping, Parcel, Result};
 
 /// An open device. See [`MemoryDomain`](crate::transport::MemoryDomain).
 #[derive(Debug)]
@@ -74,11 +74,37 @@ impl Domain {
     /// # Safety
     /// The memory must stay valid for `access` until the registration is dropped.
     pub unsafe fn register(&self, memory: Buffer, access: Access) -> Result<Registration> {
-        let (mut object, mut reported) = (Object::default(), memory);
         // SAFETY: The object is this table's domain, and the caller keeps the memory valid.
-        self.table.check(unsafe {
-            (self.table.register)(self.object.handle, access, &mut object, &mut reported)
-        })?;
+        self.registered(memory, |object, reported| unsafe {
+            (self.table.register)(self.object.handle, access, object, reported)
+        })
+    }
+
+    /// Registers a GPU's `memory`, through `dmabuf` if that is given.
+    ///
+    /// # Safety
+    /// As for [`Self::register`].
+    pub unsafe fn register_device(
+        &self,
+        memory: Buffer,
+        dmabuf: Option<DmaBuffer<'_>>,
+        access: Access,
+    ) -> Result<Registration> {
+        let register =
+            self.table.register_device.ok_or_else(|| unsupported("register GPU memory"))?;
+        // SAFETY: The object is this table's domain, and the caller keeps the memory valid.
+        self.registered(memory, |object, reported| unsafe {
+            register(self.object.handle, dmabuf.as_ref(), access, object, reported)
+        })
+    }
+
+    fn registered(
+        &self,
+        memory: Buffer,
+        register: impl FnOnce(&mut Object, &mut Buffer) -> i32,
+    ) -> Result<Registration> {
+        let (mut object, mut reported) = (Object::default(), memory);
+        self.table.check(register(&mut object, &mut reported))?;
         // Only the key is taken from the transport: the range stays the one that the caller gave.
         let memory = Buffer { local_key: reported.local_key, ..memory };
         Ok(Registration { table: self.table, object, memory })

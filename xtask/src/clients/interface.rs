@@ -193,6 +193,17 @@ pub(super) fn faults_are_survived(testbed: &Testbed) -> Result<()> {
     })
 }
 
+pub(super) fn gpu_memory_is_detected(testbed: &Testbed) -> Result<()> {
+    let program = testbed.compile("gcc", &Testbed::source("gpu.c"), &testbed.ucx(""))?;
+    for transports in ["shm", "shm,cuda", "tcp"] {
+        let mut command = Command::new(&program);
+        command.envs(testbed.settings(transports)).envs(crate::gpu::driver()?);
+        let phrases = [&proof(&transports[..3]), "GPU memory has passed"];
+        Running::start(command)?.expect(true, &phrases).context(transports)?;
+    }
+    Ok(())
+}
+
 pub(super) fn a_big_job_runs(testbed: &Testbed) -> Result<()> {
     let program = testbed.compile("gcc", &Testbed::source("job.c"), &testbed.path("ours"))?;
     // The job has a `/dev/shm`, sockets and System V segments of its own, which must end up empty.

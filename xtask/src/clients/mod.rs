@@ -60,6 +60,9 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("NIXL", python::nixl),
     ("ucxx", python::ucxx),
     ("Dask", python::dask),
+    ("GPU memory in C", interface::gpu_memory_is_detected),
+    ("GPU memory through MPI", mpi::gpu_memory),
+    ("GPU memory through NIXL", python::nixl_on_gpu),
 ];
 
 /// Downloads the clients, unless an earlier run has.

@@ -89,6 +89,21 @@ pub(super) fn spawn(testbed: &Testbed) -> Result<()> {
         .try_for_each(|mpi| Job::build(testbed, mpi, "spawn.c")?.check(&[2]))
 }
 
+pub(super) fn gpu_memory(testbed: &Testbed) -> Result<()> {
+    for mpi in [OPEN_MPI, MPICH] {
+        let job = Job::build(testbed, mpi, "mpi_gpu.c")?;
+        for (transports, path) in [("shm,cuda", "cuda_ipc/cuda"), ("tcp", "from a GPU")] {
+            let mut launch = Command::new("env");
+            launch
+                .args(job.words(&testbed.settings(transports), 2, ""))
+                .envs(crate::gpu::driver()?);
+            let checked = Running::start(launch)?.expect(true, &[path, "2 ranks passed"]);
+            checked.with_context(|| format!("{} over {transports}", mpi.tree))?;
+        }
+    }
+    Ok(())
+}
+
 pub(super) fn ucc(testbed: &Testbed) -> Result<()> {
     Job::build(testbed, UCC, "collectives.c")?.check(&[3])
 }
@@ -116,7 +131,7 @@ impl<'a> Job<'a> {
         let program = testbed.path(&format!("{}-{}", mpi.tree, source.trim_end_matches(".c")));
         let mut build = Command::new(tree.join("bin").join(mpi.compiler));
         build.args(["-O1", "-Wall", "-Werror", "-pthread", "-o"]).arg(&program);
-        build.arg(Testbed::source(source)).envs(ENVIRONMENT);
+        build.args(testbed.cuda_headers()).arg(Testbed::source(source)).envs(ENVIRONMENT);
         build.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(tree.join("lib"));
         Running::start(build)?.expect(true, &[])?;
         Ok(Self { testbed, mpi, program: vec![program] })

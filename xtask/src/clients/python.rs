@@ -54,6 +54,14 @@ pub(super) fn nixl(testbed: &Testbed) -> Result<()> {
     check_both_ways(testbed, "nixl_check.py", IN_NIXL)
 }
 
+pub(super) fn nixl_on_gpu(testbed: &Testbed) -> Result<()> {
+    ["shm,cuda", "tcp"].into_iter().try_for_each(|transports| {
+        let mut command = script_command(testbed, "nixl_check.py", transports, Way::Preloaded);
+        command.arg("VRAM").envs(crate::gpu::driver()?);
+        Running::start(command)?.expect(true, &[&proof(&transports[..3]), "all checks passed"])
+    })
+}
+
 pub(super) fn ucxx(testbed: &Testbed) -> Result<()> {
     check_both_ways(testbed, "ucxx_check.py", IN_UCXX)
 }
@@ -71,6 +79,12 @@ fn check_both_ways(testbed: &Testbed, script: &str, replacing: Way) -> Result<()
 }
 
 fn check(testbed: &Testbed, script: &str, transport: &str, way: Way) -> Result<()> {
+    let command = script_command(testbed, script, transport, way);
+    let run = || Running::start(command)?.output(true, &[&proof(transport), "all checks passed"]);
+    check_traffic(transport, run).with_context(|| format!("{way:?}, over {transport}"))
+}
+
+fn script_command(testbed: &Testbed, script: &str, transport: &str, way: Way) -> Command {
     let [(preload, ours), settings @ ..] = testbed.settings(transport);
     let mut command = Command::new("unshare");
     // In a PID namespace of its own, a failed script leaves no process behind.
@@ -83,6 +97,5 @@ fn check(testbed: &Testbed, script: &str, transport: &str, way: Way) -> Result<(
             .env("TREE", testbed.path("python")),
     };
     command.args([testbed.path(PYTHON), source(script)]);
-    let run = || Running::start(command)?.output(true, &[&proof(transport), "all checks passed"]);
-    check_traffic(transport, run).with_context(|| format!("{way:?}, over {transport}"))
+    command
 }

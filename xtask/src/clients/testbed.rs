@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::process::{Running, root, target_folder};
+use crate::process::{Running, build_tools, root, target_folder};
 
 pub(super) const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
 
@@ -58,6 +58,7 @@ impl Testbed {
     /// Fetches the MPI libraries and installs our tree, which is then moved to show that it can be.
     pub(super) fn prepare(&self) -> Result<()> {
         self.fetch_mpis()?;
+        build_tools()?;
         let _ = fs::remove_dir_all(self.path("ours"));
         crate::install::install(&self.path("before-the-move"))?;
         Ok(fs::rename(self.path("before-the-move"), self.path("ours"))?)
@@ -94,13 +95,24 @@ impl Testbed {
         let program = self.path(&format!("{}-{compiler}-{}", stem.display(), origin.display()));
         let mut build = Command::new(compiler);
         build.args(["-O1", "-g", "-Wall", "-Werror", "-o"]).args([&program, source]);
-        build.arg("-I").arg(tree.join("include")).arg("-L").arg(tree.join("lib"));
+        build
+            .args(self.cuda_headers())
+            .arg("-I")
+            .arg(tree.join("include"))
+            .arg("-L")
+            .arg(tree.join("lib"));
         build
             .args(["-Xlinker", "-rpath", "-Xlinker"])
             .arg(tree.join("lib"))
             .args(["-pthread", "-lucp"]);
         build.args(tree.join("lib/libucs.so").exists().then_some("-lucs"));
         Running::start(build)?.expect(true, &[]).map(|()| program)
+    }
+
+    /// The flag that finds NVIDIA's `cuda.h`, if the Python packages have been installed.
+    pub(super) fn cuda_headers(&self) -> Option<String> {
+        let python = fs::read_dir(self.path("python/lib")).ok()?.next()?.ok()?.path();
+        Some(format!("-I{}/site-packages/nvidia/cuda_runtime/include", python.display()))
     }
 
     /// The settings that preload our library, select `transport`, and make the library print its

@@ -14,6 +14,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "the conformance suite", transports: BOTH, run: conforms },
     Scenario { name: "the tests of ucp", transports: BOTH, run: passes_the_protocol_tests },
     Scenario { name: "the tests of tensors", transports: BOTH, run: exchanges_tensors },
+    Scenario { name: "GPU memory", transports: BOTH, run: carries_gpu_memory },
     Scenario { name: "every benchmark", transports: BOTH, run: carries_every_benchmark },
     Scenario { name: "a plan and a scenario", transports: BOTH, run: carries_workloads },
     Scenario { name: "a message of 16 MiB", transports: BOTH, run: carries_a_long_message },
@@ -45,6 +46,12 @@ fn passes_the_protocol_tests(bench: &Bench<'_>) -> Result<()> {
 
 fn exchanges_tensors(bench: &Bench<'_>) -> Result<()> {
     run_tests(bench, "ucp/tensor/tests", &format!("TEST_TRANSPORT={}", bench.transport), "::named")
+}
+
+/// The simulated driver's memory cannot be registered with a real device, so it is staged.
+fn carries_gpu_memory(bench: &Bench<'_>) -> Result<()> {
+    let tests = "tagged_messages_arrive::named a_list_lands_before_its_notice::named";
+    run_tests(bench, "tests/tests/gpu", &format!("TEST_TRANSPORT={}", bench.transport), tests)
 }
 
 fn does_atomics_itself(bench: &Bench<'_>) -> Result<()> {

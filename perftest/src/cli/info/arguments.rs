@@ -6,10 +6,10 @@ use clap::{ArgGroup, Parser, ValueEnum};
 use ucp::Features;
 
 use crate::base::units;
-use crate::options::NO_GPU;
 use crate::options::arguments::manuals::{ManualFlags, version_flag};
 use crate::options::arguments::values;
 use crate::options::arguments::values::Memory;
+use crate::options::{MemoryType, NO_GPU_KERNELS, ONLY_CUDA};
 
 const EXAMPLES: &str = "Examples:
   ucx-info --check        What will hurt on this host, and the fix
@@ -98,7 +98,7 @@ pub(super) struct Objects {
     pub endpoint: bool,
     /// Show an allocation of this size
     #[arg(short = 'm', value_name = "SIZE[,TYPE]", group = "topic", value_parser = allocation)]
-    pub memory: Option<usize>,
+    pub memory: Option<(usize, MemoryType)>,
     /// The features: t tags, m active messages, s streams, r put and get, a atomics, w wake-up
     #[arg(short = 'u', value_name = "LETTERS", default_value = "tmsra", value_parser = letters)]
     pub features: Features,
@@ -153,17 +153,17 @@ fn letters(text: &str) -> Result<Features, String> {
         // UCX's letter for error handling is accepted, since that is always on.
         'e' => Ok(Features::empty()),
         'x' => refuse(letter, "ucx-rs exports no memory handle; a peer uses a region's key"),
-        'd' => refuse(letter, NO_GPU),
+        'd' => refuse(letter, NO_GPU_KERNELS),
         _ => Err(format!("there is no feature '{letter}'; the choices: t, m, s, r, a, w, e")),
     };
     text.chars().map(feature).collect()
 }
 
-fn allocation(text: &str) -> Result<usize, String> {
+fn allocation(text: &str) -> Result<(usize, MemoryType), String> {
     let (size, kind) = text.split_once(',').unwrap_or((text, "host"));
     match values::memory(kind)? {
-        Memory(Some(name)) => Err(format!("{name} memory is not supported: {NO_GPU}")),
-        Memory(None) => units::size(size),
+        Memory(Err(name)) => Err(format!("{name} memory is not supported: {ONLY_CUDA}")),
+        Memory(Ok([kind, _])) => Ok((units::size(size)?, kind)),
     }
 }
 

@@ -5,6 +5,7 @@ use ucp::{Config, Context, Result};
 use ucs::error;
 use uct::{Capabilities, Features, Origin, Reach};
 
+use super::gpus;
 use crate::base::console;
 use crate::options::selection;
 
@@ -14,6 +15,7 @@ pub(super) fn describe(config: Config, only: Option<&str>) -> Result<String> {
     let (resources, rejections) = (context.resources(), context.rejections());
     let used = resources.iter().map(|resource| resource.transport.as_str());
     let mut names: Vec<_> = used.chain(rejections.iter().map(|it| it.transport.as_str())).collect();
+    names.extend(gpus::NAMES);
     names.sort_unstable();
     names.dedup();
 
@@ -27,7 +29,13 @@ pub(super) fn describe(config: Config, only: Option<&str>) -> Result<String> {
     let mut text: String =
         resources.iter().filter(|it| is_shown(&it.transport)).map(device).collect();
     let rejections = rejections.iter().filter(|rejection| is_shown(&rejection.transport));
-    let rejections: String = rejections.map(|rejection| format!("#   {rejection}\n")).collect();
+    let mut rejections: String = rejections.map(|rejection| format!("#   {rejection}\n")).collect();
+    if gpus::NAMES.into_iter().any(&is_shown) {
+        match gpus::describe(&context) {
+            Ok(gpus) => text += &gpus,
+            Err(reason) => rejections += &format!("#   cuda: {reason}\n"),
+        }
+    }
     if !rejections.is_empty() {
         text += &format!("#\n# Not used\n{rejections}");
     }

@@ -5,6 +5,7 @@ mod advice;
 mod arguments;
 mod build;
 mod devices;
+mod gpus;
 mod objects;
 mod system;
 

@@ -13,6 +13,7 @@ use uct::{Features, Reach};
 use super::arguments::{Kind, Objects, PeerLocation};
 use super::section;
 use crate::base::console;
+use crate::options::MemoryType;
 use crate::options::selection;
 
 /// How long a listener may take to see a connection request from its own process.
@@ -124,7 +125,17 @@ fn report_call(client: &Worker, server: &Worker, ip: IpAddr) -> Result<EndpointR
     endpoint.report()
 }
 
-fn describe_allocation(context: &Context, size: usize) -> Result<String> {
+fn describe_allocation(context: &Context, (size, kind): (usize, MemoryType)) -> Result<String> {
+    if let Some(buffer) = kind.allocate(size)? {
+        let region = context.register_gpu(&buffer, Access::all())?;
+        let lines = [
+            ("size", Size(buffer.len()).to_string()),
+            ("address", format!("{:p}", buffer.as_ptr())),
+            ("allocated by", format!("CUDA, on GPU {}", buffer.device())),
+            ("key", format!("{} bytes", region.packed_key().len())),
+        ];
+        return Ok(section("Allocation", lines));
+    }
     let region = context.allocate(size, Access::all())?;
     let offering = |feature| {
         let resources = context.resources().iter();

@@ -199,8 +199,10 @@ impl<L: TimedOps> Loops<'_, L> {
     #[inline(always)]
     fn reuse_buffer(&mut self, number: u64) -> Result<()> {
         self.await_completion(number)?;
-        if L::PUTS && !self.is_checked() {
+        if L::PUTS && L::PLAIN {
             self.buffers.outgoing.mark(number + 1);
+        } else if L::PUTS && !self.is_checked() {
+            self.payloads.mark(number + 1)?;
         }
         Ok(())
     }

@@ -184,7 +184,7 @@ impl Rounds<'_> {
         self.next = numbers.end;
         // SAFETY: The last round's operations are over on both sides, and the next round's start
         // only after our `Ready`, or on this thread.
-        unsafe { self.payloads.prepare(numbers.clone()) };
+        unsafe { self.payloads.prepare(numbers.clone()) }?;
         if receives {
             self.loops.expect_first(numbers.clone())?;
         }

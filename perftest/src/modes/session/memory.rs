@@ -1,9 +1,9 @@
 //! Where a thread's buffers come from.
 
-use ucp::{Access, Region, Result};
+use ucp::{Access, GpuBuffer, GpuRegion, Region, Result};
 
 use super::Setup;
-use crate::options::Selection;
+use crate::options::{MemoryType, Selection};
 
 pub(super) enum Memory {
     Known(Region),
@@ -12,12 +12,23 @@ pub(super) enum Memory {
         start: *mut u8,
         _owner: Vec<u8>,
     },
+    /// Memory on a GPU, with a mirror on the host in which payloads are made and checked.
+    Gpu {
+        buffer: GpuBuffer,
+        region: Option<GpuRegion>,
+        mirror: Region,
+    },
 }
 
 impl Memory {
-    pub(super) fn new(setup: &Setup, access: Access) -> Result<Self> {
+    pub(super) fn new(setup: &Setup, kind: MemoryType, access: Access) -> Result<Self> {
         let Setup { parameters, context, selection, length } = setup;
-        let memory = if parameters.user_memory && !parameters.test.is_one_sided() {
+        let is_private = parameters.user_memory && !parameters.test.is_one_sided();
+        let memory = if let Some(buffer) = kind.allocate(*length)? {
+            let region =
+                (!is_private).then(|| context.register_gpu(&buffer, access)).transpose()?;
+            Self::Gpu { buffer, region, mirror: context.allocate(*length, Access::empty())? }
+        } else if is_private {
             let mut owner = vec![0; *length];
             Self::Private { start: owner.as_mut_ptr(), _owner: owner }
         } else if parameters.user_memory || selection.as_ref().is_some_and(Selection::needs_heap) {
@@ -35,10 +46,22 @@ impl Memory {
         Ok(memory)
     }
 
+    /// The first byte, in the host's memory.
     pub(super) fn as_ptr(&self) -> *mut u8 {
         match self {
-            Self::Known(region) => region.as_ptr(),
+            Self::Known(region) | Self::Gpu { mirror: region, .. } => region.as_ptr(),
             Self::Private { start, .. } => *start,
+        }
+    }
+
+    pub(super) fn gpu_buffer(&self) -> Option<&GpuBuffer> {
+        if let Self::Gpu { buffer, .. } = self { Some(buffer) } else { None }
+    }
+
+    pub(super) fn packed_key(&self) -> Option<&[u8]> {
+        match self {
+            Self::Gpu { region, .. } => region.as_ref().map(GpuRegion::packed_key),
+            _ => self.region().map(Region::packed_key),
         }
     }
 

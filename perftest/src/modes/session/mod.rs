@@ -16,7 +16,7 @@ pub(crate) use self::setup::{Placement, Setup};
 use crate::base::Operation;
 use crate::control::{Control, Message};
 use crate::modes::driver::Driver;
-use crate::ops::payload::Payloads;
+use crate::ops::payload::{Mirrored, Payloads};
 use crate::ops::timed::active::ReceiveState;
 use crate::ops::timed::requests::Requests;
 use crate::ops::waiter::Waiter;
@@ -59,7 +59,8 @@ impl<'a> Session<'a> {
     fn open(setup: &'a Setup, info: ThreadInfo<'a>) -> Result<Self> {
         let parameters = &setup.parameters;
         let inward = if parameters.test.is_atomic() { Access::all() } else { Access::WRITE };
-        let (outgoing, incoming) = (Memory::new(setup, Access::READ)?, Memory::new(setup, inward)?);
+        let outgoing = Memory::new(setup, parameters.memory[0], Access::READ)?;
+        let incoming = Memory::new(setup, parameters.memory[1], inward)?;
         let requests = Requests::new(parameters.window);
         Ok(Self { setup, info, requests, receive_states: Vec::new(), outgoing, incoming })
     }
@@ -82,10 +83,10 @@ impl<'a> Session<'a> {
         let test = self.setup.parameters.test;
         let exposed =
             if test.operation == Operation::Get { &self.outgoing } else { &self.incoming };
-        let exposed = exposed.region().filter(|_| test.is_one_sided());
+        let exposed = exposed.packed_key().filter(|_| test.is_one_sided());
         let introduction = Message::Introduction {
             address: worker.address().as_bytes().to_vec(),
-            key: exposed.map(|region| region.packed_key().to_vec()).unwrap_or_default(),
+            key: exposed.unwrap_or_default().to_vec(),
         };
         let Message::Introduction { address, key } = control.exchange(&introduction)? else {
             return Err(control.unexpected_message().into());
@@ -106,7 +107,10 @@ impl<'a> Session<'a> {
         let route = route::agree(self.setup, peer, size, control)?;
         let buffers = [self.outgoing.as_ptr(), self.incoming.as_ptr()];
         // SAFETY: The buffers have the validated length, are aligned, and outlive the worker.
-        let payloads = &unsafe { Payloads::new(buffers, parameters, size, control.side()) }?;
+        let mut payloads = unsafe { Payloads::new(buffers, parameters, size, control.side()) }?;
+        payloads.gpu =
+            [&self.outgoing, &self.incoming].map(|it| it.gpu_buffer().map(Mirrored::new));
+        let payloads = &payloads;
         let receive_state = &Rc::clone(
             self.receive_states.push_mut(Rc::new(ReceiveState::new(payloads, parameters))),
         );

@@ -9,7 +9,7 @@ use ucs::error;
 use super::{Peer, Setup};
 use crate::base::{Layer, Operation};
 use crate::control::{Control, Message};
-use crate::options::{Parameters, WaitMode};
+use crate::options::{MemoryType, Parameters, WaitMode};
 use crate::report::Route;
 
 /// Waits for the wire-up, agrees with the peer on emulation, and returns the route at `size`.
@@ -63,7 +63,9 @@ fn path(setup: &Setup, peer: &Peer<'_, impl Mode>, size: usize) -> Result<Path> 
     let mut plain_bytes = plain_bytes.expect("the ranges cover every size").1.clone();
     let mut path = match (&peer.key, test.operation) {
         // A transport's put and get take only contiguous data, so segments are emulated.
-        (Some(_), _) if setup.parameters.has_several_segments() => plain_bytes,
+        (Some(key), _) if setup.parameters.has_several_segments() && !key.is_on_gpu() => {
+            plain_bytes
+        }
         (Some(key), Operation::Get) => key.get_path(size),
         (Some(key), Operation::Put) => key.put_path(size),
         (Some(key), _) => key.atomic_path(),
@@ -72,7 +74,12 @@ fn path(setup: &Setup, peer: &Peer<'_, impl Mode>, size: usize) -> Result<Path> 
             plain_bytes.protocol = if is_copied { Protocol::Copied } else { Protocol::ZeroCopy };
             plain_bytes
         }
-        (None, _) => report.message_path(size),
+        (None, _) => {
+            let is_on_gpu = setup.parameters.memory[0] != MemoryType::Host;
+            let on_gpu =
+                report.gpu_messages.iter().find(|(sizes, _)| is_on_gpu && sizes.contains(&size));
+            on_gpu.map_or_else(|| report.message_path(size), |(_, path)| path.clone())
+        }
     };
     // A `uct` test sends on the first lane, even if ucp would pick another for this size.
     if peer.key.is_none() && test.layer == Layer::Transport {

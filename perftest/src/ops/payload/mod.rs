@@ -4,8 +4,8 @@
 //! messages share one slot, as in UCX's benchmark, where overlapping operations only mix bytes that
 //! nobody reads. With `-V`, a round has no more messages than there are slots.
 
+mod gpu;
 mod rounds;
-
 mod word;
 
 use std::ops::Range;
@@ -14,8 +14,8 @@ use std::{ptr, slice};
 
 use ucs::{Result, error};
 
+pub(crate) use self::gpu::Mirrored;
 pub(crate) use self::rounds::Payloads;
-
 pub(crate) use self::word::Word;
 use crate::ops::post::LocalBuffer;
 use crate::options::{Geometry, Segments, Side};
@@ -171,7 +171,6 @@ impl Slots {
         compare(body.len(), last, number as u8)
     }
 
-    ///
     /// # Safety
     /// Nothing else may touch the slot while the result is in use.
     pub(crate) unsafe fn slot<'a>(self, number: u64) -> &'a mut [u8] {

@@ -1,14 +1,18 @@
 //! Preparing a side's buffers for a round, and checking what has arrived in them.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use ucs::Result;
 
-use super::{Buffers, Slots, Word};
+use super::{Buffers, Mirrored, Slots, Word};
+use crate::base::{Operation, Pattern};
 use crate::options::{Parameters, Segments, Side};
 
 pub(crate) struct Payloads {
     pub buffers: Buffers,
+    /// The outgoing and the incoming buffer, if it is on a GPU. `buffers` then has its mirror.
+    pub gpu: [Option<Mirrored>; 2],
     /// How an outgoing message lies in its slot, if it is sent from segments.
     pub gathered: Option<Segments>,
     /// How an incoming message lies in its slot, if it is received into segments.
@@ -20,6 +24,8 @@ pub(crate) struct Payloads {
     peer: Side,
     is_atomic: bool,
     is_checked: bool,
+    /// Whether a message counts as arrived once its last byte has.
+    is_polled: bool,
 }
 
 impl Payloads {
@@ -42,6 +48,7 @@ impl Payloads {
                 outgoing: slots(outgoing, gathered.as_ref()),
                 incoming: slots(incoming, scattered.as_ref()),
             },
+            gpu: [None, None],
             gathered,
             scattered,
             corrupt: parameters.corrupt[side as usize],
@@ -49,6 +56,8 @@ impl Payloads {
             peer: if parameters.loopback { side } else { side.other() },
             is_atomic: parameters.test.is_atomic(),
             is_checked: parameters.checked,
+            is_polled: parameters.test.operation == Operation::Put
+                && parameters.test.pattern == Pattern::PingPong,
         })
     }
 
@@ -56,7 +65,7 @@ impl Payloads {
     ///
     /// # Safety
     /// No operation may be under way, on either side.
-    pub(crate) unsafe fn prepare(&self, numbers: Range<u64>) {
+    pub(crate) unsafe fn prepare(&self, numbers: Range<u64>) -> Result<()> {
         let Buffers { outgoing, incoming } = self.buffers;
         if self.is_atomic {
             Word::of(incoming).reset(numbers.start);
@@ -65,14 +74,37 @@ impl Payloads {
             unsafe {
                 outgoing.fill(numbers.clone(), self.side, self.corrupt);
                 incoming.poison(numbers.clone(), self.peer);
-                for (slots, segments) in [(outgoing, &self.gathered), (incoming, &self.scattered)] {
-                    let Some(segments) = segments else { continue };
-                    numbers.clone().for_each(|number| segments.spread(slots.slot(number)));
+                let sides = [(outgoing, &self.gathered), (incoming, &self.scattered)];
+                for ((slots, segments), gpu) in sides.into_iter().zip(&self.gpu) {
+                    for number in numbers.clone() {
+                        segments.iter().for_each(|segments| segments.spread(slots.slot(number)));
+                        let whole = 0..slots.geometry.stride;
+                        gpu.as_ref().map_or(Ok(()), |gpu| gpu.upload(slots, number, whole))?;
+                    }
                 }
             }
         } else {
-            outgoing.mark(numbers.start);
+            self.mark(numbers.start)?;
         }
+        Ok(())
+    }
+
+    /// Does what [`Slots::mark`] does to an outgoing message, wherever that is.
+    pub(crate) fn mark(&self, number: u64) -> Result<()> {
+        let slots = self.buffers.outgoing;
+        slots.mark(number);
+        // SAFETY: Operations use the GPU's slot, and not its mirror.
+        let upload =
+            |gpu: &Mirrored| unsafe { gpu.upload(slots, number, slots.last..slots.last + 1) };
+        self.gpu[0].as_ref().map_or(Ok(()), upload)
+    }
+
+    /// Does what [`Slots::has_landed`] does for an incoming put, wherever that is. A GPU that has
+    /// failed counts as an arrival, and the next operation then reports it.
+    pub(crate) fn has_landed(&self, number: u64) -> bool {
+        let slots = self.buffers.incoming;
+        let download = |gpu: &Mirrored| gpu.download(slots, number, slots.last..slots.last + 1);
+        self.gpu[1].as_ref().map_or(Ok(()), download).is_err() || slots.has_landed(number)
     }
 
     /// Compares what has come in with what the peer should have sent.
@@ -86,9 +118,19 @@ impl Payloads {
             return word.check(word.load(), number, self.peer);
         }
         // SAFETY: The caller ensures that the message has arrived and that its slot is idle.
-        unsafe {
+        let compare = || unsafe {
             self.scattered.iter().for_each(|segments| segments.compact(incoming.slot(number)));
             incoming.check(number, self.peer)
+        };
+        let Some(gpu) = &self.gpu[1] else { return compare() };
+        // A GPU writes a put's bytes in any order, so the others may follow the last by a moment.
+        let end = Instant::now() + Duration::from_secs(self.is_polled.into());
+        loop {
+            gpu.download(incoming, number, 0..incoming.geometry.stride)?;
+            match compare() {
+                Err(_) if Instant::now() < end => {}
+                result => return result,
+            }
         }
     }
 

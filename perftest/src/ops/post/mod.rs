@@ -10,6 +10,8 @@ pub(super) mod transport;
 
 use std::ptr;
 
+use ucp::raw::gpu::Place;
+
 use crate::options::Segments;
 
 /// One message's memory in this process.
@@ -22,6 +24,8 @@ pub(crate) struct LocalBuffer<'a> {
     pub segments: Option<&'a Segments>,
     /// The device's key to the memory. Only the `uct` layer needs it.
     pub local_key: u64,
+    /// Where the memory is, if it is on a GPU.
+    pub place: Option<Place>,
 }
 
 impl LocalBuffer<'_> {
@@ -29,7 +33,7 @@ impl LocalBuffer<'_> {
 
     #[inline(always)]
     pub(super) const fn new(pointer: *mut u8, length: usize) -> Self {
-        Self { pointer, length, segments: None, local_key: 0 }
+        Self { pointer, length, segments: None, local_key: 0, place: None }
     }
 
     /// Copies bytes that the library has received to this buffer, at `offset`.

@@ -1,8 +1,8 @@
 //! Posting operations and receives through `ucp`.
 
 use ucp::mode::Mode;
-use ucp::raw::{self, Options, Posted, Sink, Source};
-use ucp::{ActiveMessage, Endpoint, RemoteKey, Result, TagFilter, Worker};
+use ucp::raw::{self, Options, Posted, Sink, Source, gpu};
+use ucp::{Access, ActiveMessage, Endpoint, RemoteKey, Result, TagFilter, Worker};
 use uct::Atomic;
 
 use super::LocalBuffer;
@@ -52,13 +52,11 @@ pub(crate) unsafe fn post(
                 raw::put_notify(endpoint, source(local), key, offset, notice, options)
             }
             Post::Get(key, offset) => raw::get(endpoint, sink(local), key, offset, options),
-            Post::PutList(key, offset) => {
-                let blocks =
-                    blocks(local, key, offset).map(|(span, key, at)| (span.cast_const(), key, at));
-                raw::put_list(endpoint, blocks, None, options)
-            }
-            Post::GetList(key, offset) => {
-                raw::get_list(endpoint, blocks(local, key, offset), None, options)
+            Post::PutList(key, offset) | Post::GetList(key, offset) => {
+                let need =
+                    if let Post::PutList(..) = operation { Access::WRITE } else { Access::READ };
+                let blocks = blocks(local, key, offset);
+                gpu::transfer_list(endpoint, blocks, local.place, (need, None), options)
             }
             Post::Atomic(key, offset, atomic, fetches) => {
                 raw::atomic(endpoint, atomic, fetches, key, offset, options)
@@ -106,18 +104,20 @@ fn blocks<'a>(
 /// A `Source` stays in registers only if it is built in the call that takes it.
 #[inline(always)]
 fn source(local: LocalBuffer<'_>) -> Source {
-    match local.segments {
+    let source = match local.segments {
         Some(segments) => {
             Source::gathered(segments.pieces(local.pointer).map(<*mut _>::cast_const))
         }
         None => Source::new(local.pointer, local.length),
-    }
+    };
+    gpu::source_at(source, local.place)
 }
 
 #[inline(always)]
 fn sink(local: LocalBuffer<'_>) -> Sink {
-    match local.segments {
+    let sink = match local.segments {
         Some(segments) => Sink::scattered(segments.pieces(local.pointer)),
         None => Sink::new(local.pointer, local.length),
-    }
+    };
+    gpu::sink_at(sink, local.place)
 }

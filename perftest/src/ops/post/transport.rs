@@ -42,7 +42,7 @@ pub(crate) unsafe fn post(
     operation: Post<'_>,
     local: LocalBuffer<'_>,
 ) -> Result<Outcome> {
-    let LocalBuffer { pointer, length, segments, local_key } = local;
+    let LocalBuffer { pointer, length, segments, local_key, .. } = local;
     let part = |bytes: &[u8]| Buffer { local_key, ..Buffer::new(bytes.as_ptr(), bytes.len()) };
     let whole = Buffer { pointer, length, local_key };
     // SAFETY: The caller vouches for the memory and the key.

@@ -10,7 +10,7 @@ use ucp::{ActiveMessage, Error, Result};
 
 use super::requests::Connection;
 use super::{Completions, TimedOps};
-use crate::ops::payload::{Payloads, Slots};
+use crate::ops::payload::{Mirrored, Payloads, Slots};
 use crate::ops::post::LocalBuffer;
 use crate::ops::post::protocol::{Post, receive_active};
 use crate::ops::waiter::Waiter;
@@ -28,6 +28,7 @@ pub(crate) struct Active<'a, M: Mode, const PLAIN: bool> {
 pub(crate) struct ReceiveState {
     slots: Slots,
     scattered: Option<Segments>,
+    gpu: Option<Mirrored>,
     copies: bool,
     is_checked: bool,
     /// The header of every message, in both directions.
@@ -105,6 +106,7 @@ impl ReceiveState {
         Self {
             slots,
             scattered: payloads.scattered.clone(),
+            gpu: payloads.gpu[1].clone(),
             copies: parameters.copy_out || parameters.checked,
             is_checked: parameters.checked,
             header: (1..=251).cycle().take(parameters.header(slots.size())).collect(),
@@ -125,7 +127,9 @@ impl ReceiveState {
         }
         match message.data() {
             Some(_) if PLAIN => {}
-            Some(_) if self.scattered.is_some() => self.fetch(number, message),
+            Some(_) if self.scattered.is_some() || self.gpu.is_some() => {
+                self.fetch(number, message)
+            }
             // SAFETY: The slot is as long as the data, and outlives the worker.
             Some(data) if self.copies => unsafe {
                 self.slots.buffer(number, None).write(0, data);
@@ -139,6 +143,7 @@ impl ReceiveState {
     fn fetch(&self, number: u64, message: ActiveMessage<'_, impl Mode>) {
         let context = ptr::from_ref(self).cast_mut().cast();
         let local = self.slots.buffer(number, self.scattered.as_ref());
+        let local = Mirrored::locate(self.gpu.as_ref(), self.slots, local);
         // SAFETY: The slot and this state outlive the worker.
         let posted = unsafe {
             receive_active(message, local, Options::new().callback(Self::fetched, context))

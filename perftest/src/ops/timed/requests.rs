@@ -10,10 +10,11 @@ use ucp::raw::{Options, Posted, Summary};
 use ucp::{Endpoint, Error, Result, Worker};
 
 use super::{Completions, PING_PONG_DEPTH, TimedOps};
-use crate::ops::payload::{Buffers, Payloads};
+use crate::ops::payload::{Buffers, Mirrored, Payloads, Slots};
 use crate::ops::post::LocalBuffer;
 use crate::ops::post::protocol::{Post, post};
 use crate::ops::waiter::Waiter;
+use crate::options::Segments;
 
 pub(crate) struct Connection<'a, M: Mode, const PLAIN: bool> {
     pub worker: &'a Worker<M>,
@@ -47,16 +48,25 @@ struct RequestState {
 impl<M: Mode, const PLAIN: bool> Connection<'_, M, PLAIN> {
     #[inline(always)]
     pub(super) fn outgoing(&self, number: u64) -> LocalBuffer<'_> {
-        self.buffers
-            .outgoing
-            .buffer(number, if PLAIN { None } else { self.payloads.gathered.as_ref() })
+        Self::buffer(self.buffers.outgoing, number, &self.payloads.gathered, &self.payloads.gpu[0])
     }
 
     #[inline(always)]
     pub(super) fn incoming(&self, number: u64) -> LocalBuffer<'_> {
-        self.buffers
-            .incoming
-            .buffer(number, if PLAIN { None } else { self.payloads.scattered.as_ref() })
+        Self::buffer(self.buffers.incoming, number, &self.payloads.scattered, &self.payloads.gpu[1])
+    }
+
+    #[inline(always)]
+    fn buffer<'b>(
+        slots: Slots,
+        number: u64,
+        segments: &'b Option<Segments>,
+        gpu: &Option<Mirrored>,
+    ) -> LocalBuffer<'b> {
+        match PLAIN {
+            true => slots.buffer(number, None),
+            false => Mirrored::locate(gpu.as_ref(), slots, slots.buffer(number, segments.as_ref())),
+        }
     }
 
     /// Posts an operation on one of the session's buffers, and tracks it as `number`.

@@ -38,7 +38,8 @@ impl<M: Mode, const GET: bool, const PLAIN: bool> TimedOps for Rma<'_, M, GET, P
 
     #[inline(always)]
     fn has_arrived(&self, number: u64) -> bool {
-        self.connection.buffers.incoming.has_landed(number)
+        let Connection { buffers, payloads, .. } = &self.connection;
+        if PLAIN { buffers.incoming.has_landed(number) } else { payloads.has_landed(number) }
     }
 
     /// A get has nothing to confirm: its data is here once it is complete.

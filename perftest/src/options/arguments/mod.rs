@@ -21,7 +21,7 @@ pub(crate) use self::compare_flags::{CompareFlags, Figure};
 use self::manuals::ManualFlags;
 pub(crate) use self::plan_flags::{PlanFlags, process_count};
 use self::scenario_flags::ScenarioFlags;
-pub(crate) use self::test_flags::{NO_GPU, Schedule, TestFlags};
+pub(crate) use self::test_flags::{NO_GPU_KERNELS, ONLY_CUDA, Schedule, TestFlags};
 use self::values::ErrorHandling;
 use crate::base::Test;
 

@@ -10,9 +10,10 @@ use super::values::{
 use crate::base::units::{count, size};
 use crate::base::{Layer, Operation, Pattern, Test};
 
-use crate::options::parameters::{Layout, Parameters, ThreadMode};
+use crate::options::parameters::{Layout, MemoryType, Parameters, ThreadMode};
 
-pub(crate) const NO_GPU: &str = "ucx-rs moves host memory only, and has no GPU support";
+pub(crate) const NO_GPU_KERNELS: &str = "no GPU kernel can call ucx-rs; -m cuda sends GPU memory";
+pub(crate) const ONLY_CUDA: &str = "ucx-rs moves host, cuda and cuda-managed memory";
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct TestFlags {
@@ -62,7 +63,8 @@ pub(crate) struct TestFlags {
     /// Bytes from the start of one segment to the next; 0 for no gaps
     #[arg(short = 'i', default_value = "0", value_parser = size, help_heading = "Memory")]
     stride: usize,
-    /// Memory type, for both sides or for each: host
+    /// Memory type, for both buffers or as SEND,RECEIVE: host, cuda or cuda-managed. GPU memory is on
+    /// the first device of CUDA_VISIBLE_DEVICES
     #[arg(short = 'm', value_name = "TYPE", value_parser = values::memory, help_heading = "Memory")]
     memory: Option<Memory>,
     /// Leave the buffers' pages to be faulted in on demand
@@ -157,15 +159,16 @@ struct UnsupportedFlags {
 
 impl TestFlags {
     pub(crate) fn validate(&self) -> Result<()> {
-        let (unsupported, memory) = (&self.unsupported, self.memory.and_then(|Memory(name)| name));
+        let (unsupported, memory) =
+            (&self.unsupported, self.memory.and_then(|Memory(types)| types.err()));
         let no_daemon = "ucx-rs has no daemon to offload operations to";
         let refusals = [
-            (memory.is_some(), &*format!("-m {}", memory.unwrap_or_default()), NO_GPU),
-            (unsupported.accelerator.is_some(), "-a (GPU devices)", NO_GPU),
-            (unsupported.cooperation.is_some(), "-L (GPU cooperation level)", NO_GPU),
-            (unsupported.accelerator_window.is_some(), "-F (GPU flow window)", NO_GPU),
-            (unsupported.channel.is_some(), "-Y (GPU channel mode)", NO_GPU),
-            (self.threads.has_blocks, "-T with GPU blocks", NO_GPU),
+            (memory.is_some(), &*format!("-m {}", memory.unwrap_or_default()), ONLY_CUDA),
+            (unsupported.accelerator.is_some(), "-a (GPU devices)", NO_GPU_KERNELS),
+            (unsupported.cooperation.is_some(), "-L (GPU cooperation level)", NO_GPU_KERNELS),
+            (unsupported.accelerator_window.is_some(), "-F (GPU flow window)", NO_GPU_KERNELS),
+            (unsupported.channel.is_some(), "-Y (GPU channel mode)", NO_GPU_KERNELS),
+            (self.threads.has_blocks, "-T with GPU blocks", NO_GPU_KERNELS),
             (unsupported.daemon_local.is_some(), "-g (--daemon-local)", no_daemon),
             (unsupported.daemon_remote.is_some(), "-G (--daemon-remote)", no_daemon),
             (
@@ -260,7 +263,14 @@ impl TestFlags {
         let has_safe_form =
             test.operation == Operation::Tag && !(gathers || scatters || self.probes);
         let for_plain_tags = "it is for tag_lat and tag_bw, without -U or -D iov";
+        let mut memory =
+            self.memory.and_then(|Memory(it)| it.ok()).unwrap_or([MemoryType::Host; 2]);
+        if is_get {
+            // As in UCX, the first type is that of the side which posts.
+            memory.reverse();
+        }
         Ok(Parameters {
+            memory,
             test,
             sizes: self.sweep.clone().map_or(vec![total], |Sizes(sizes)| sizes),
             segments: if lengths.len() > 1 { lengths.clone() } else { Vec::new() },

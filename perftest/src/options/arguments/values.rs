@@ -4,7 +4,7 @@ use clap::ValueEnum;
 
 use crate::base::console;
 use crate::base::units::{count, size};
-use crate::options::parameters::{Layout, MAX_SEGMENTS};
+use crate::options::parameters::{Layout, MAX_SEGMENTS, MemoryType};
 
 /// What UCX calls the kinds of memory.
 const MEMORY_TYPES: [&str; 10] = [
@@ -36,9 +36,9 @@ pub(super) struct Threads {
     pub has_blocks: bool,
 }
 
-/// A value of `-m`: the first type that is not the host's.
+/// A value of `-m`: the sender's and the receiver's type, or the name of one that only UCX has.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Memory(pub Option<&'static str>);
+pub(crate) struct Memory(pub Result<[MemoryType; 2], &'static str>);
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -115,12 +115,18 @@ pub(crate) fn memory(text: &str) -> Result<Memory, String> {
         MEMORY_TYPES.into_iter().find(|&known| known == name).ok_or_else(|| {
             format!(
                 "there is no memory type {name:?}; {}",
-                console::suggest_choices(name, &["host"])
+                console::suggest_choices(name, &MEMORY_TYPES[..3])
             )
         })
     };
     let (sender, receiver) = text.split_once(',').unwrap_or((text, text));
-    Ok(Memory([known(sender)?, known(receiver)?].into_iter().find(|&name| name != "host")))
+    let [sender, receiver] = [known(sender)?, known(receiver)?].map(|name| match name {
+        "host" => Ok(MemoryType::Host),
+        "cuda" => Ok(MemoryType::Cuda),
+        "cuda-managed" => Ok(MemoryType::CudaManaged),
+        other => Err(other),
+    });
+    Ok(Memory(sender.and_then(|sender| Ok([sender, receiver?]))))
 }
 
 pub(super) fn data_layout(text: &str) -> Result<DataLayout, String> {

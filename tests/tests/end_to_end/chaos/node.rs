@@ -141,7 +141,10 @@ impl Node {
 
         // SAFETY: It has no preconditions.
         unsafe { libc::malloc_trim(0) };
-        let (descriptors, mappings) = (usage::descriptors(), usage::shared_mappings());
+        // cma may have a timer, and tcp makes one at a first use that depends on the faults.
+        let timers = usage::descriptors_of("timerfd");
+        assert!(timers <= 2, "{timers} timers are left");
+        let (descriptors, mappings) = (usage::descriptors() - timers, usage::shared_mappings());
         let [heap, resident] =
             [usage::heap(), usage::memory("VmRSS")].map(|it| it.saturating_sub(pools.spare_bytes));
         format!("{descriptors} {mappings} {heap} {resident} {}", self.receiver.count)

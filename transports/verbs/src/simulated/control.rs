@@ -13,7 +13,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::fabric::{Completions, Pair, Receives, Region, Signalled};
 use super::objects::{Call, Wrapped, destroy, device, fail, handle_of};
-use super::{FABRIC, Verb, data, lock};
+use super::{FABRIC, Verb, data, dmabuf, lock};
 use crate::sys::*;
 
 const MAX_DEPTH: u32 = 16384;
@@ -33,6 +33,7 @@ pub(super) static FUNCTIONS: Functions = Functions {
     ibv_alloc_pd: alloc_pd,
     ibv_dealloc_pd: dealloc_pd,
     ibv_reg_mr: reg_mr,
+    ibv_reg_dmabuf_mr: Some(reg_dmabuf_mr),
     ibv_dereg_mr: dereg_mr,
     ibv_create_comp_channel: create_comp_channel,
     ibv_destroy_comp_channel: destroy_comp_channel,
@@ -171,15 +172,47 @@ unsafe extern "C" fn reg_mr(
     length: usize,
     access: c_int,
 ) -> *mut ibv_mr {
+    let is_written = access as u32 & IBV_ACCESS_LOCAL_WRITE != 0;
+    let advice = if is_written { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+    if length > 0 && forbids(addr, advice) {
+        return fail(libc::EFAULT);
+    }
+    register(pd, addr, length, access)
+}
+
+unsafe extern "C" fn reg_dmabuf_mr(
+    pd: *mut ibv_pd,
+    offset: u64,
+    length: usize,
+    iova: u64,
+    descriptor: c_int,
+    access: c_int,
+) -> *mut ibv_mr {
+    if !Call::on(pd).hardware().model.has_dmabuf {
+        return fail(libc::EOPNOTSUPP);
+    }
+    let Some(window) = dmabuf::Window::map(descriptor, offset, length, iova) else {
+        return fail(libc::EINVAL);
+    };
+    let region = register(pd, ptr::without_provenance_mut(iova as usize), length, access);
+    if !region.is_null() {
+        window.keep_for(region.addr());
+    }
+    region
+}
+
+unsafe fn register(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    access: c_int,
+) -> *mut ibv_mr {
     let (mut call, access) = (Call::on(pd), access as u32);
     let is_refused = call.refuses(Verb::Register);
     let hardware = call.hardware();
     let peers_write = access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) != 0;
     if length == 0 || (peers_write && access & IBV_ACCESS_LOCAL_WRITE == 0) {
         return fail(libc::EINVAL);
-    }
-    if access & IBV_ACCESS_LOCAL_WRITE != 0 && is_read_only(addr) {
-        return fail(libc::EFAULT);
     }
     if is_refused || length > hardware.model.locked_memory - hardware.counters.registered_bytes {
         return fail(libc::ENOMEM);
@@ -202,14 +235,14 @@ unsafe extern "C" fn reg_mr(
     region
 }
 
-/// Whether the first page is read-only. Kernels before 5.14 cannot tell.
-unsafe fn is_read_only(start: *mut c_void) -> bool {
+/// Whether the first page lacks the access that `advice` needs. Kernels before 5.14 cannot tell.
+unsafe fn forbids(start: *mut c_void, advice: c_int) -> bool {
     let page = start.map_addr(|address| address & !(rustix::param::page_size() - 1));
-    let allows = |advice| libc::madvise(page, 1, advice) == 0;
-    !allows(libc::MADV_POPULATE_WRITE) && allows(libc::MADV_POPULATE_READ)
+    libc::madvise(page, 0, advice) == 0 && libc::madvise(page, 1, advice) != 0
 }
 
 unsafe extern "C" fn dereg_mr(region: *mut ibv_mr) -> c_int {
+    dmabuf::close(region.addr());
     destroy(region, |call, handle| {
         call.fabric.regions.remove(&handle);
         call.hardware().counters.registered_bytes -= (*region).length;

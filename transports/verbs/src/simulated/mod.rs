@@ -20,6 +20,7 @@
 
 mod control;
 mod data;
+mod dmabuf;
 mod fabric;
 mod model;
 mod objects;

@@ -21,6 +21,8 @@ pub struct Model {
     pub has_ud: bool,
     /// Whether the adapter has shared receive queues.
     pub has_srq: bool,
+    /// Whether the adapter registers dmabufs.
+    pub has_dmabuf: bool,
     /// The atomic capability, as an `IBV_ATOMIC_*`.
     pub atomics: u32,
     /// The most inline bytes in a send, up to 256.
@@ -43,6 +45,7 @@ impl Default for Model {
             has_rc: true,
             has_ud: true,
             has_srq: true,
+            has_dmabuf: true,
             atomics: sys::IBV_ATOMIC_HCA,
             max_inline: 220,
             max_parts: 8,

@@ -41,7 +41,7 @@ pub(super) struct Datagram {
 struct Stalled;
 
 fn pointer(address: u64) -> *mut u8 {
-    ptr::with_exposed_provenance_mut(address as usize)
+    super::dmabuf::translate(address).unwrap_or(ptr::with_exposed_provenance_mut(address as usize))
 }
 
 impl Payload {

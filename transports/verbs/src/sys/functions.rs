@@ -11,11 +11,17 @@ use super::*;
 
 const LIBRARY: &str = "libibverbs.so.1";
 
+/// The arguments are a domain, an offset, a length, the first byte's address, a descriptor and flags.
+type RegisterDmaBuffer =
+    unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+
 macro_rules! functions {
     ($($version:literal fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         /// The control path. The data path is in each context's [`ibv_context_ops`].
         pub struct Functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            /// This is `None` before rdma-core 34.
+            pub ibv_reg_dmabuf_mr: Option<RegisterDmaBuffer>,
         }
 
         impl Functions {
@@ -33,6 +39,11 @@ macro_rules! functions {
                             mem::transmute::<*mut c_void, Function>(address)
                         }
                     },)*
+                    // SAFETY: The handle stays open, and the version fixes the signature.
+                    ibv_reg_dmabuf_mr: unsafe {
+                        let address = symbol(library, c"ibv_reg_dmabuf_mr", c"IBVERBS_1.12").ok();
+                        address.map(|it| mem::transmute::<*mut c_void, RegisterDmaBuffer>(it))
+                    },
                 })
             }
         }

@@ -138,7 +138,7 @@ impl Engine {
     #[inline]
     pub(crate) fn finish(&mut self, op: OperationId) {
         let operation = &mut self.operations[op];
-        if let Err(error) = operation.data.check_unpacked() {
+        if let Err(error) = operation.data.settle() {
             operation.set_error(error);
         }
         if operation.error().is_some_and(|error| *error != Error::Cancelled) {

@@ -88,7 +88,7 @@ impl Engine {
     /// Whether data whose destination is known should be sent in place on `lane`.
     pub(crate) fn suits_zero_copy(&self, id: ConnectionId, lane: usize, op: OperationId) -> bool {
         let operation = &self.operations[op];
-        operation.data.suits_in_place()
+        (operation.data.suits_in_place() || operation.data.place().is_some())
             && operation.end >= self.connections[id].config().zero_copy_from[lane]
     }
 
@@ -107,7 +107,9 @@ impl Engine {
         let copies =
             !self.context.resources()[index].capabilities.features.contains(Features::GATHER);
         let interface = &mut self.interfaces[index];
-        let Operation { work, data, done, end, flags, .. } = &mut self.operations[op];
+        let operation = &mut self.operations[op];
+        let (on_loan, Operation { work, data, done, end, flags, .. }) =
+            (operation.is_on_loan(), operation);
 
         // Whole cache lines keep the copies of the later fragments aligned.
         let count =
@@ -120,11 +122,13 @@ impl Engine {
         let part = data.segment(offset, count - header.len());
         let part = part.filter(|part| fragment.in_place || copies && is_all(part));
         let count = part.map_or(count, |part| header.len() + part.length);
-        let count = match data.stage(offset, count - header.len(), fragment.is_whole) {
+        let count = match data.stage(offset, count - header.len(), fragment.is_whole, on_loan) {
+            Ok(0) if count > header.len() => return Ok(Step::NoRoom),
             Ok(staged) => header.len() + staged,
             Err(error) => return Ok(self.on_pack_failed(id, op, fragment.is_awaited, error)),
         };
-        let part = part.or_else(|| data.staged(count - header.len()).filter(|_| copies));
+        let staged = || data.staged(offset, count - header.len());
+        let part = part.or_else(|| staged().filter(|_| copies || fragment.in_place));
         let flags = match *done + count == *end {
             true => *flags,
             // The next fragment may take another lane, or be held back.

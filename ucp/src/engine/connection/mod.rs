@@ -6,6 +6,7 @@
 //! | [`unused`] | Endpoints that have no connection yet |
 //! | [`queues`] | What is sent next, and what waits for room |
 //! | [`fragments`], [`fast_path`] | Handing bytes to a transport |
+//! | [`gpu_copies`] | Copies to and from the GPU memory of a peer on this host |
 //! | [`completion`] | Reference counts, and the end of an operation |
 //! | [`interfaces`], [`registrations`] | The worker's transports, and memory that they have registered |
 //! | [`wireup_events`], [`keepalive`] | News from the service thread, and silent lanes |
@@ -16,6 +17,7 @@ mod connect;
 mod counters;
 mod fast_path;
 mod fragments;
+mod gpu_copies;
 mod id_list;
 mod interfaces;
 mod keepalive;
@@ -38,6 +40,8 @@ pub(crate) use self::counters::{EagerStats, EndpointStats, WorkerStats};
 use self::fast_path::FastPathLimits;
 pub(crate) use self::fast_path::{MessageHeader, SEND_BUDGET};
 pub(crate) use self::fragments::Fragment;
+use self::gpu_copies::GpuCopies;
+pub(crate) use self::gpu_copies::Reached;
 pub(crate) use self::id_list::IdList;
 pub(crate) use self::interfaces::Interfaces;
 use self::keepalive::Keepalive;
@@ -78,6 +82,8 @@ pub(crate) struct Connection {
     pub message_lane: usize,
     config: Option<Arc<EndpointConfig>>,
     pub protocols: proto::ConnectionState,
+    /// This is `None` until the peer's GPU memory is first used.
+    pub gpu: Option<Box<GpuCopies>>,
 
     /// Small frames that steer the protocols. They go before anything else.
     pub control_frames: VecDeque<ControlFrame>,
@@ -190,6 +196,7 @@ impl Connection {
             message_lane: 0,
             config: None,
             protocols: proto::ConnectionState::default(),
+            gpu: None,
             control_frames: VecDeque::new(),
             posted: VecDeque::new(),
             parked: VecDeque::new(),

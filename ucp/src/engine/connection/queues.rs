@@ -206,8 +206,9 @@ impl Engine {
 
     /// Sends what the connection's lanes will take, and returns the number of steps.
     pub(crate) fn dispatch(&mut self, id: ConnectionId) -> usize {
-        let mut steps = 0;
-        self.connections[id].has_gathered = false;
+        let connection = &mut self.connections[id];
+        connection.has_gathered = false;
+        let mut steps = if connection.gpu.is_some() { self.poll_gpu_copies(id) } else { 0 };
         while self.connections[id].is_open() {
             match self.step(id) {
                 Ok(Step::Partial | Step::Last) => steps += 1,

@@ -3,7 +3,7 @@
 //!
 //! A buffer inside one of the context's regions has its key already. Any other is registered for
 //! one operation, since nothing tells us when the program unmaps it. What is small, or cannot be
-//! registered, goes in fragments that the transport copies.
+//! registered, goes in fragments that the transport copies, after staging if it is on a GPU.
 
 use std::mem;
 use std::sync::Arc;
@@ -11,9 +11,11 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use ucs::log_warn;
 use uct::{Access, Buffer, Features, Parcel, Registration};
+use uct_cuda::{Export, Ticket};
 
+use crate::engine::operation::Data;
 use crate::engine::{ConnectionId, Engine, OperationId};
-use crate::memory::Storage;
+use crate::memory::{SlowPath, Storage, warn_once};
 use crate::select::LaneConfig;
 
 /// What keeps the keys of pending operations valid.
@@ -28,6 +30,8 @@ enum Registered {
     Region(Arc<Storage>),
     /// The buffer was registered for the operation.
     Own(Registration),
+    /// The buffer is on a GPU, and a peer on this host may read it.
+    Exported(#[expect(dead_code, reason = "dropping it revokes it")] Export),
     /// Registering failed, and is not tried again for the later fragments.
     Refused,
 }
@@ -64,6 +68,69 @@ impl Engine {
         Buffer { local_key, length: segment.length.min(most), ..segment }
     }
 
+    /// Does what [`Self::next_transfer`] does for data on a GPU, which is staged unless an adapter can
+    /// reach it. With `None` the operation must wait for the lane, or has failed.
+    #[cold]
+    pub(crate) fn next_gpu_transfer(
+        &mut self,
+        id: ConnectionId,
+        lane: usize,
+        op: OperationId,
+        (keyless, is_put): (usize, bool),
+    ) -> ucs::Result<Option<Buffer>> {
+        let attributes = self.connections[id].config().lanes[lane].attributes;
+        let mut most = attributes.max_transfer;
+        if attributes.has(Features::NEEDS_LOCAL_KEY) {
+            if let Some(whole) = self.gpu_transfer_in_place(id, lane, op, keyless) {
+                return Ok(Some(Buffer { length: whole.length.min(most), ..whole }));
+            }
+            most = keyless.max(1);
+        }
+        let operation = &mut self.operations[op];
+        let (on_loan, done) = (operation.is_on_loan(), operation.done);
+        let (most, Data::Gpu(data)) = (most.min(operation.end - done), &mut operation.data) else {
+            unreachable!("the data is on a GPU");
+        };
+        if is_put {
+            return data.stage(done, most, on_loan).map(|count| data.staged(done, count));
+        }
+        match data.room(done, most, on_loan) {
+            None if !on_loan => data.settle().map(|()| None),
+            room => Ok(room),
+        }
+    }
+
+    /// The rest of an operation's GPU buffer with a key for the adapter of `lane`, if it can have
+    /// one. A buffer of at most `keyless` bytes is worth no registration of its own.
+    pub(crate) fn gpu_transfer_in_place(
+        &mut self,
+        id: ConnectionId,
+        lane: usize,
+        op: OperationId,
+        keyless: usize,
+    ) -> Option<Buffer> {
+        let (interface, operation) =
+            (self.connections[id].lanes[lane].interface, &self.operations[op]);
+        let (spans, left) = (operation.data.spans(), operation.end - operation.done);
+        let (whole, rest) = (spans.contiguous()?, spans.segment(operation.done, left)?);
+        let is_small = whole.length <= keyless;
+        if is_small && self.regions.containing(&self.context.0.regions, whole).is_none() {
+            return None;
+        }
+        Some(Buffer { local_key: self.local_key(op, interface, whole)?, ..rest })
+    }
+
+    /// Lets a peer on this host read an operation's GPU buffer until the operation ends.
+    pub(crate) fn export_for_peer(&mut self, op: OperationId) -> Option<(u64, Ticket)> {
+        let data = &self.operations[op].data;
+        let (place, memory) = data.place().zip(data.spans().contiguous())?;
+        let export = Export::new(place, memory, Access::READ);
+        let export = export.map_err(|error| warn_once(SlowPath::Export, &error)).ok()?;
+        let ticket = export.ticket();
+        self.registrations.by_operation.entry(op).or_default().push(Registered::Exported(export));
+        Some((memory.pointer.addr() as u64, ticket))
+    }
+
     /// The packed key with which the peer can read `memory` through `lane` until the operation ends.
     pub(crate) fn register_for_peer(
         &mut self,
@@ -79,13 +146,10 @@ impl Engine {
         let (registered, packed) = match region {
             Some((storage, packed)) => (Registered::Region(storage), packed),
             None => {
-                let domain = &self.context.0.inventory.domains[interface];
-                // SAFETY: The buffer is valid until the operation ends, which drops the registration.
-                let own = unsafe { domain.register(memory, Access::READ) };
-                let both = own.and_then(|own| Ok((own.pack_key()?, own)));
-                let (packed, own) =
-                    both.map_err(|error| self.warn_unregistered(interface, &error)).ok()?;
-                (Registered::Own(own), packed)
+                let own = self.register(op, interface, memory, Access::READ)?;
+                let packed =
+                    own.pack_key().map_err(|error| self.warn_unregistered(interface, &error));
+                (Registered::Own(own), packed.ok()?)
             }
         };
         self.registrations.by_operation.entry(op).or_default().push(registered);
@@ -121,20 +185,33 @@ impl Engine {
             }
             return Some(local_key);
         }
+        let own = self.register(op, interface, memory, Access::empty());
+        let local_key = own.as_ref().map(Registration::local_key);
+        let kept = self.registrations.by_operation.entry(op).or_default();
+        kept.push(own.map_or(Registered::Refused, Registered::Own));
+        local_key
+    }
+
+    /// Registers `memory`, which is part of the operation's buffer, or says once why that failed.
+    fn register(
+        &mut self,
+        op: OperationId,
+        interface: usize,
+        memory: Buffer,
+        access: Access,
+    ) -> Option<Registration> {
         let domain = &self.context.0.inventory.domains[interface];
-        // SAFETY: The buffer is valid until the operation ends, which drops the registration.
-        match unsafe { domain.register(memory, Access::empty()) } {
-            Ok(registration) => {
-                let local_key = registration.local_key();
-                kept.push(Registered::Own(registration));
-                Some(local_key)
-            }
-            Err(error) => {
-                kept.push(Registered::Refused);
-                self.warn_unregistered(interface, &error);
-                None
-            }
-        }
+        let Some(place) = self.operations[op].data.place() else {
+            // SAFETY: The buffer is valid until the operation ends, which drops the registration.
+            let own = unsafe { domain.register(memory, access) };
+            return own.map_err(|error| self.warn_unregistered(interface, &error)).ok();
+        };
+        // SAFETY: The buffer is at that place until the operation ends, which drops the registration.
+        let (own, resource) = (
+            unsafe { place.register(domain, memory, access) },
+            &self.context.resources()[interface],
+        );
+        own.map_err(|error| warn_once(SlowPath::Adapter, &error.context(resource))).ok()
     }
 
     #[cold]

@@ -61,6 +61,7 @@ impl Engine {
             lanes: remotes.enumerate().map(lane).collect(),
             messages: config.message_paths(),
             allocated_messages: config.mapped_paths(),
+            gpu_messages: if uct_cuda::has_driver() { config.gpu_paths() } else { Vec::new() },
             emulation: config.emulation_paths(),
             rejections: [rejections, self.context.rejections()].concat(),
         }

@@ -192,10 +192,12 @@ impl Engine {
         lanes.all(|it| self.interfaces[it.interface].flush(EndpointId(id)) == Ok(Outcome::Done))
     }
 
-    /// Makes the transports release every buffer, and says whether all that was sent had arrived.
+    /// Makes the transports and the GPU release every buffer, and says whether all that was sent had arrived.
     fn close_lanes(&mut self, id: ConnectionId) -> bool {
         self.events.forget_answer();
-        let all_arrived = proto::is_settled(&self.connections[id]) && self.has_all_arrived(id);
+        let had_copies = self.connections[id].gpu.take().is_some_and(|it| !it.in_flight.is_empty());
+        let all_arrived =
+            !had_copies && proto::is_settled(&self.connections[id]) && self.has_all_arrived(id);
         for lane in mem::take(&mut self.connections[id].lanes) {
             if let Err(error) = self.interfaces[lane.interface].close(EndpointId(id)) {
                 ucs::log_error!("closing a lane: {error}");

@@ -69,7 +69,7 @@ impl Engine {
         match event {
             ControlEvent::Lost(error) => self.hang_up(id, error),
             ControlEvent::Pong => self.on_pong(id),
-
+            ControlEvent::GpuCopyEnded => self.schedule(id),
             ControlEvent::KeyArrived => {
                 self.connections[id].is_slow = false;
                 proto::on_key_arrived(self, id);

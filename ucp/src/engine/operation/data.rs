@@ -5,8 +5,9 @@ use std::{mem, ptr};
 
 use smallvec::SmallVec;
 use uct::Buffer;
+use uct_cuda::{Fragment, Place};
 
-use super::Summary;
+use super::{GpuData, Summary};
 use crate::select::DatatypeClass;
 use crate::{Error, Pack, Result, Unpack};
 
@@ -19,6 +20,7 @@ pub(crate) enum Data {
     Gathered(Box<Segments>),
     Pack(Box<Callbacks<dyn Pack>>),
     Unpack(Box<Callbacks<dyn Unpack>>),
+    Gpu(Box<GpuData>),
 }
 
 /// At least two spans, none empty, each with the offset of its end.
@@ -90,13 +92,42 @@ impl Data {
         }
     }
 
+    /// Marks buffers as being at `place` on a GPU, if that is given.
+    #[inline]
+    pub(crate) fn at(self, place: Option<Place>) -> Self {
+        match place {
+            Some(place) if self.is_addressable() && self.len() > 0 => {
+                Self::Gpu(Box::new(GpuData::new(place, self)))
+            }
+            _ => self,
+        }
+    }
+
+    /// Where the data is, if it is on a GPU.
+    #[inline]
+    pub(crate) fn place(&self) -> Option<Place> {
+        if let Self::Gpu(data) = self { Some(data.place) } else { None }
+    }
+
+    /// The buffers as a GPU or an adapter is given them. The processor may not be able to reach them.
+    #[inline]
+    pub(crate) fn spans(&self) -> &Self {
+        if let Self::Gpu(data) = self { &data.spans } else { self }
+    }
+
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
+        if let Self::Contiguous { length, .. } = self { *length } else { self.other_len() }
+    }
+
+    #[inline(never)]
+    fn other_len(&self) -> usize {
         match self {
             Self::Contiguous { length, .. } => *length,
             Self::Gathered(segments) => segments.len(),
             Self::Pack(callbacks) => callbacks.length,
             Self::Unpack(callbacks) => callbacks.length,
+            Self::Gpu(data) => data.spans.len(),
         }
     }
 
@@ -116,7 +147,7 @@ impl Data {
         Some(Buffer::new(pointer, length))
     }
 
-    /// Whether the bytes lie in memory, so that [`Self::segment`] finds them.
+    /// Whether the bytes lie in the host's memory, so that [`Self::segment`] finds them.
     pub(crate) fn is_addressable(&self) -> bool {
         matches!(self, Self::Contiguous { .. } | Self::Gathered(_))
     }
@@ -126,13 +157,14 @@ impl Data {
         match self {
             Self::Contiguous { .. } => true,
             Self::Gathered(segments) => segments.len() / segments.0.len() >= IN_PLACE_SEGMENT,
-            Self::Pack(_) | Self::Unpack(_) => false,
+            Self::Pack(_) | Self::Unpack(_) | Self::Gpu(_) => false,
         }
     }
 
     pub(crate) fn class(&self) -> DatatypeClass {
         match self {
             _ if self.suits_in_place() => DatatypeClass::Contiguous,
+            Self::Gpu(data) if data.spans.contiguous().is_some() => DatatypeClass::Contiguous,
             Self::Pack(_) | Self::Unpack(_) => DatatypeClass::Generic,
             _ => DatatypeClass::Iov,
         }
@@ -146,25 +178,56 @@ impl Data {
                 tail(ptr::slice_from_raw_parts_mut(pointer, length), length - offset.min(length))
             }
             Self::Gathered(segments) => segments.from(offset).next().unwrap_or(&mut []),
-            Self::Pack(_) | Self::Unpack(_) => return None,
+            Self::Pack(_) | Self::Unpack(_) | Self::Gpu(_) => return None,
         };
         Some(Buffer::new(span.cast(), span.len().min(most)))
     }
 
+    /// The [segments](Self::segment) that hold `range`, each with its offset.
+    pub(crate) fn segments(
+        &self,
+        mut range: Range<usize>,
+    ) -> impl Iterator<Item = (usize, Buffer)> {
+        std::iter::from_fn(move || {
+            let segment = self.segment(range.start, range.len()).filter(|it| it.length > 0)?;
+            range.start += segment.length;
+            Some((range.start - segment.length, segment))
+        })
+    }
+
+    /// Whether [`Self::stage`] can make all of the data ready at once.
+    pub(crate) fn stages_whole(&self) -> bool {
+        self.place().is_none() || self.len() <= Fragment::SIZE
+    }
+
     /// Makes up to `count` bytes from `offset` ready for [`Self::read`], and says how many. Unless it
-    /// `must_fill` the count, they are what one call of a pack callback gives.
+    /// `must_fill` the count, they are what one call of a pack callback gives. A GPU may give none
+    /// while earlier bytes are `on_loan` to a transport.
     #[inline]
-    pub(crate) fn stage(&mut self, offset: usize, count: usize, must_fill: bool) -> Result<usize> {
+    pub(crate) fn stage(
+        &mut self,
+        offset: usize,
+        count: usize,
+        must_fill: bool,
+        on_loan: bool,
+    ) -> Result<usize> {
         match self {
             Self::Pack(callbacks) if count > 0 => callbacks.stage(offset, count, must_fill),
+            Self::Gpu(data) if count > 0 => Ok(data.stage(offset, count, on_loan)?),
             _ => Ok(count),
         }
     }
 
-    /// The `count` bytes that a pack callback has [staged](Self::stage).
-    pub(crate) fn staged(&self, count: usize) -> Option<Buffer> {
-        let Self::Pack(callbacks) = self else { return None };
-        callbacks.buffer.get(..count).map(|bytes| Buffer::new(bytes.as_ptr(), count))
+    /// The `count` bytes from `offset` that a pack callback or a GPU has [staged](Self::stage).
+    #[inline]
+    pub(crate) fn staged(&self, offset: usize, count: usize) -> Option<Buffer> {
+        match self {
+            Self::Pack(it) => {
+                it.buffer.get(..count).map(|bytes| Buffer::new(bytes.as_ptr(), count))
+            }
+            Self::Gpu(data) => data.staged(offset, count),
+            _ => None,
+        }
     }
 
     /// Fills `room` with the bytes from `offset`, which have been [staged](Self::stage).
@@ -188,7 +251,11 @@ impl Data {
                     }
                 }
             }
-            Self::Pack(callbacks) => room.copy_from_slice(&callbacks.buffer[..room.len()]),
+            Self::Pack(_) | Self::Gpu(_) => {
+                let staged = self.staged(offset, room.len()).expect("the bytes have been staged");
+                // SAFETY: The staged bytes are as many as the room takes.
+                unsafe { uct::copy(staged.pointer, room.as_mut_ptr(), room.len()) }
+            }
             Self::Unpack(_) => unreachable!("a sink is never sent"),
         }
     }
@@ -227,6 +294,7 @@ impl Data {
                 ucs::catch_panic(|| result = callbacks.program.try_unpack(offset, bytes));
                 callbacks.failure = result.err();
             }
+            Self::Gpu(data) => data.write(offset, bytes),
             _ => {}
         }
     }
@@ -238,21 +306,28 @@ impl Data {
         self.check_received(Summary { word, length: bytes.len() })
     }
 
-    /// Fails if the message of `summary` was truncated, or could not be unpacked.
+    /// [Settles](Self::settle) the message of `summary`, and fails if that was truncated.
     #[inline(always)]
-    pub(crate) fn check_received(&self, summary: Summary) -> Result<Summary> {
+    pub(crate) fn check_received(&mut self, summary: Summary) -> Result<Summary> {
         let (Summary { word: tag, length }, capacity) = (summary, self.len());
+        self.settle()?;
         if length > capacity {
             return Err(Error::Truncated { tag, length, capacity });
         }
-        self.check_unpacked().map(|()| summary)
+        Ok(summary)
     }
 
-    /// Fails if an unpack callback has failed.
+    /// Waits until a GPU has what was written. Fails if that, or an unpack callback, has failed.
     #[inline(always)]
-    pub(crate) fn check_unpacked(&self) -> Result<()> {
+    pub(crate) fn settle(&mut self) -> Result<()> {
+        if let Self::Contiguous { .. } = self { Ok(()) } else { self.settle_other() }
+    }
+
+    #[inline(never)]
+    fn settle_other(&mut self) -> Result<()> {
         match self {
             Self::Unpack(callbacks) => callbacks.failure.clone().map_or(Ok(()), Err),
+            Self::Gpu(data) => Ok(data.settle()?),
             _ => Ok(()),
         }
     }

@@ -3,6 +3,7 @@
 mod data;
 mod memory_guard;
 mod options;
+mod staging;
 mod timers;
 mod upcall;
 
@@ -18,6 +19,7 @@ pub(crate) use self::data::{Callbacks, Data};
 pub(crate) use self::memory_guard::MemoryGuard;
 pub(crate) use self::options::Callback;
 pub use self::options::{Manner, Options, Posted, Summary, Token};
+pub(crate) use self::staging::GpuData;
 pub(crate) use self::timers::{TimerId, Timers};
 pub(crate) use self::upcall::{Arrival, Delivery, FailureHandler, Upcall};
 use crate::engine::proto::Work;
@@ -115,6 +117,11 @@ impl Operation {
         if let Err(error) = self.data.check_received(self.summary) {
             self.set_error(error);
         }
+    }
+
+    /// Whether a transport may still use bytes that an operation at the head of its queue has given it.
+    pub(crate) fn is_on_loan(&self) -> bool {
+        self.references > 1
     }
 
     #[inline(always)]

@@ -39,6 +39,7 @@ pub(crate) fn arm(engine: &mut Engine) -> Result<bool> {
         return Ok(false);
     }
     tag::stamp(engine);
+    engine.arm_gpu_copies()?;
     let is_idle = engine.upcalls.is_empty() && engine.connections.failed_count() == 0;
     Ok(is_idle && engine.send_budget >= 0 && engine.interfaces.arm()?)
 }

@@ -8,7 +8,7 @@ use uct::Buffer;
 use super::{Work, eager, rma, rndv, stream};
 use crate::engine::connection::State;
 use crate::engine::frame::Violation;
-use crate::engine::operation::{Delivery, Operation};
+use crate::engine::operation::{Data, Delivery, Operation};
 use crate::engine::{ConnectionId, Engine, OperationId};
 
 /// The size of the stack buffer for bytes that cannot be read into place.
@@ -67,7 +67,7 @@ pub(super) fn begin(
 ) -> Result<Option<Delivery>, Violation> {
     if remaining > 0
         && let Destination::Operation { op, offset } = destination
-        && engine.operations.get(op).is_some_and(|it| !it.data.is_addressable())
+        && engine.operations.get(op).is_some_and(|it| matches!(it.data, Data::Unpack(_)))
     {
         destination = Destination::Unpack { op, offset, bytes: Vec::new() };
     }
@@ -121,14 +121,18 @@ fn read_some(engine: &mut Engine, body: &mut Body) -> ucs::Result<usize> {
     let Body { id, lane, remaining, .. } = *body;
     let in_place = match &mut body.destination {
         Destination::Operation { op, offset } => {
-            let data = bound(engine, *op, id).map(|it| &it.data).filter(|it| it.suits_in_place());
-            let room =
-                data.and_then(|it| it.segment(*offset, remaining)).filter(|it| it.length > 0);
-            room.map(|room| {
+            let room = bound(engine, *op, id).and_then(|it| match &mut it.data {
+                Data::Gpu(data) => data.room(*offset, remaining, false),
+                data => data.segment(*offset, remaining).filter(|_| data.suits_in_place()),
+            });
+            room.filter(|room| room.length > 0).map(|room| {
                 // SAFETY: The operation's buffer is writable until the operation ends.
                 let count = unsafe { engine.read_body(id, lane, room) }?;
-                engine.operations[*op].done += count;
-                *offset += count;
+                let operation = &mut engine.operations[*op];
+                if let Data::Gpu(data) = &mut operation.data {
+                    data.commit(count);
+                }
+                (operation.done, *offset) = (operation.done + count, *offset + count);
                 Ok(count)
             })
         }

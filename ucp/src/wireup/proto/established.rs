@@ -28,13 +28,14 @@ use uct::socket::Keepalive;
 use uct::transport::hung_up;
 use uct::{Features, Parcel};
 
+use crate::memory::{SlowPath, warn_once};
 use crate::wireup::channel::silent_host;
 use crate::wireup::manager::{
     ConnectionManager, ControlConnection, Dial, DialPurpose, PeerProcess, Role, Timer,
 };
 use crate::wireup::message::{Credentials, Frame, Message, Request};
 use crate::wireup::negotiation::Lanes;
-use crate::wireup::target::{Target, reset_on_close};
+use crate::wireup::target::{Target, is_local, reset_on_close};
 use crate::wireup::{ControlEvent, ControlId, SocketId, WireupEvent, proto};
 
 /// How often the liveness pages of this host's peers are read.
@@ -160,17 +161,6 @@ fn try_route(manager: &mut ConnectionManager, id: ControlId) {
     enqueue(manager, id, Request::Ping, None);
 }
 
-/// Asks for the key of the peer's `resource` to `region`. If the connection ends, `answer` is dropped.
-pub(crate) fn request_key(
-    manager: &mut ConnectionManager,
-    id: ControlId,
-    region: u64,
-    resource: usize,
-    answer: Sender<Result<Parcel>>,
-) {
-    enqueue(manager, id, Request::Key { region, resource }, Some(answer));
-}
-
 pub(crate) fn ping(manager: &mut ConnectionManager, id: ControlId) {
     if stage(manager, id).is_some_and(|stage| !mem::replace(&mut stage.is_pinged, true)) {
         enqueue(manager, id, Request::Ping, None);
@@ -208,7 +198,8 @@ pub(crate) fn hang_up(manager: &mut ConnectionManager, id: ControlId) {
     manager.start_dial(entry, dial);
 }
 
-fn enqueue(
+/// Sends `request` after the earlier ones. If the connection ends, `answer` is dropped.
+pub(in crate::wireup) fn enqueue(
     manager: &mut ConnectionManager,
     id: ControlId,
     request: Request,
@@ -402,7 +393,10 @@ fn on_reply(manager: &mut ConnectionManager, id: ControlId, mut frame: Frame) {
 pub(super) fn on_frame(manager: &mut ConnectionManager, id: ControlId, frame: Frame) -> Result<()> {
     let is_awaited = manager.dial_purpose(id).is_none();
     match frame.message {
-        Message::Request { request, .. } => manager.send(id, reply(manager, request))?,
+        Message::Request { request, .. } => {
+            let socket = manager.controls[id].socket.ok_or_else(hung_up)?;
+            manager.send(id, reply(manager, socket, request))?;
+        }
         Message::Reply { .. } if is_awaited => on_reply(manager, id, frame),
         Message::Detach if is_awaited && manager.controls[id].route.is_some() => {
             detach(manager, id).and_then(|socket| manager.remove_socket(socket));
@@ -429,7 +423,7 @@ pub(super) fn on_request(
     // The request may have overtaken the end of the handshake.
     let Some(stage) = stage(manager, id) else { return manager.evict(socket) };
     let is_hurried = stage.hurry.is_some();
-    manager.answer_and_close(socket, reply(manager, request));
+    manager.answer_and_close(socket, reply(manager, socket, request));
     match request {
         Request::Hangup => proto::on_control_failed(manager, id, &hung_up()),
         // The peer has shown that it is alive, which saves a ping of ours.
@@ -438,12 +432,30 @@ pub(super) fn on_request(
     }
 }
 
-fn reply(manager: &ConnectionManager, request: Request) -> Frame {
-    let Request::Key { region, resource } = request else {
-        return Message::Reply { status: 0 }.into();
+fn reply(manager: &ConnectionManager, socket: SocketId, request: Request) -> Frame {
+    let key = match request {
+        Request::Key { region, resource } => {
+            let entry = manager.local.context.0.regions.find(region);
+            entry.and_then(|entry| entry.with(|storage| storage.pack_key(resource)))
+        }
+        Request::Export(request) => serve_export(manager, socket, request),
+        Request::Ping | Request::Hangup => return Message::Reply { status: 0 }.into(),
     };
-    let entry = manager.local.context.0.regions.find(region);
-    let key = entry.and_then(|entry| entry.with(|storage| storage.pack_key(resource)));
     let status = key.as_ref().map_or_else(|error| error.status().code(), |_| 0);
     Frame { message: Message::Reply { status }, parcels: key.into_iter().collect() }
+}
+
+fn serve_export(
+    manager: &ConnectionManager,
+    socket: SocketId,
+    request: uct_cuda::Request,
+) -> Result<Parcel> {
+    let parcel = match is_local(manager.sockets.fd(socket)) {
+        true => uct_cuda::serve(request),
+        false => Err(ucs::error!(Unreachable, "no Unix socket of our user leads to the peer")),
+    };
+    if let Some(error) = parcel.as_ref().err().filter(|it| it.status() != Status::InvalidAddress) {
+        warn_once(SlowPath::Export, error);
+    }
+    parcel
 }

@@ -1,6 +1,7 @@
 //! Exchanges on every transport, through the public API.
 
 mod endings;
+mod gpu;
 mod limits;
 mod orders;
 mod transfers;

@@ -8,7 +8,7 @@ use crate::engine::connection::{Fragment, MessageHeader, Step, StepResult};
 use crate::engine::operation::{Data, Manner, Operation, Options, Posted, Summary};
 use crate::engine::proto::{Work, flow, rndv};
 use crate::engine::{ConnectionId, Engine, OperationId, frame};
-use crate::select::{Protocol, RndvVariant, SendKey, SendMode, SendProtocol};
+use crate::select::{MemoryKind, Protocol, RndvVariant, SendKey, SendMode, SendProtocol};
 use crate::{Error, Features, Result};
 
 /// A message that waits in the connection's queue.
@@ -238,7 +238,8 @@ pub(crate) fn advance(engine: &mut Engine, id: ConnectionId, op: OperationId) ->
     let operation = &engine.operations[op];
     // A zero-copy send of several buffers takes a frame for each buffer.
     let fits_one_frame = operation.end <= engine.room(id, &first)
-        && (!first.in_place || operation.data.contiguous().is_some());
+        && (!first.in_place || operation.data.contiguous().is_some())
+        && operation.data.stages_whole();
     let total = [operation.end as u64];
     let fragment = match done {
         0 if fits_one_frame => Fragment { is_whole: true, ..first },
@@ -274,6 +275,7 @@ fn select_protocol(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Re
     let key = SendKey { memory: rndv::memory_kind(engine, id, op), datatype, mode };
     let mut protocol = engine.connections[id].config().sends.lookup(key, length);
     if protocol == SendProtocol::Rendezvous(RndvVariant::Get)
+        && key.memory != MemoryKind::Gpu
         && rndv::prefers_frames(engine, id, length)
     {
         protocol = SendProtocol::Rendezvous(RndvVariant::Am);

@@ -143,7 +143,8 @@ fn order(engine: &mut Engine, id: ConnectionId) -> Result<()> {
 /// Takes a fence whose turn it is, unless that needs a barrier, and says whether it did.
 fn fence_without_barrier(connection: &mut Connection) -> bool {
     let state = &connection.protocols.rma;
-    let has_native = connection.lanes.iter().any(|lane| lane.needs_flush);
+    let has_native =
+        connection.lanes.iter().any(|lane| lane.needs_flush) || connection.has_gpu_copies();
     if has_native || state.flushes > 0 || !state.awaiting_reply.is_empty() {
         return false;
     }
@@ -242,7 +243,8 @@ pub(crate) fn drain_lanes(engine: &mut Engine, id: ConnectionId, op: OperationId
     }
     let connection = &mut engine.connections[id];
     let in_flight = connection.lanes.iter_mut().map(|lane| &mut lane.in_flight);
-    let waitlists = in_flight.chain([&mut connection.protocols.rma.awaiting_reply]);
+    let copies = connection.gpu.as_mut().map(|gpu| &mut gpu.in_flight);
+    let waitlists = in_flight.chain(copies).chain([&mut connection.protocols.rma.awaiting_reply]);
     engine.operations[op].references += waitlists.map(|it| u32::from(it.follow(op))).sum::<u32>();
     Ok(Step::Last)
 }

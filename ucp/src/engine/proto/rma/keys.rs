@@ -48,6 +48,7 @@ pub(crate) fn unpack_key(
         region: packed.region,
         extent: Extent::from_words(packed.extent),
         may_run_on: packed.may_run_on,
+        gpu: packed.gpu,
         routes: OnceLock::new(),
         unresolved: Mutex::new(Unresolved { packed, routes: Vec::new(), answer: None }),
     })))

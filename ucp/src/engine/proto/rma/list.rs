@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 use uct::{Access, Block, Buffer, Flags, Outcome};
+use uct_cuda::Place;
 
 use super::{Kind, RemoteAccess, flush, keys, state};
 use crate::engine::connection::{Connection, Step};
@@ -28,14 +29,15 @@ const TAIL: usize = 8 << 10;
 pub(crate) type ListEntry<'a> = (*mut [u8], &'a Arc<UnpackedKey>, u64);
 
 /// Posts a put of each block if `need` is to write, and otherwise a get. If a block is outside its
-/// key, nothing is posted. A `notice` follows once all have taken effect.
+/// key, nothing is posted. A `notice` follows once all have taken effect. With a `place`, that GPU
+/// copies the blocks.
 ///
 /// # Safety
 /// The blocks must stay valid until the list ends.
 pub(crate) unsafe fn post_list<'a>(
     engine: &mut Engine,
     id: ConnectionId,
-    blocks: impl Iterator<Item = ListEntry<'a>> + Clone,
+    (blocks, place): (impl Iterator<Item = ListEntry<'a>> + Clone, Option<Place>),
     need: Access,
     notice: Option<u32>,
     options: Options,
@@ -52,7 +54,8 @@ pub(crate) unsafe fn post_list<'a>(
     let list = engine.operations.insert(Operation::new(Work::List, Data::NONE));
     let mut blocks = blocks.filter(|(span, ..)| !span.is_empty());
     // SAFETY: The caller keeps the blocks valid.
-    let result = blocks.try_for_each(|block| unsafe { post_block(engine, id, list, block, need) });
+    let result =
+        blocks.try_for_each(|block| unsafe { post_block(engine, id, list, block, place, need) });
     match (result.and_then(|()| notice.map_or(Ok(()), |_| flush::fence(engine, id))), notice) {
         (Err(error), _) => {
             // The program may free a pending list's request unread, and look only at a flush.
@@ -78,6 +81,7 @@ unsafe fn post_block(
     id: ConnectionId,
     list: OperationId,
     (span, key, offset): ListEntry<'_>,
+    place: Option<Place>,
     need: Access,
 ) -> Result<()> {
     let (is_put, (address, by_message)) =
@@ -86,6 +90,7 @@ unsafe fn post_block(
     if let Some(mapping) = Route::mapping(if is_put { key.put() } else { key.get() })
         && connection.allows_direct_access()
         && !by_message
+        && place.is_none()
     {
         let local = Buffer::new(span.cast(), span.len());
         // SAFETY: The caller keeps the block valid.
@@ -99,7 +104,7 @@ unsafe fn post_block(
     engine.status(id).and_then(|()| engine.admit())?;
     let kind = if is_put { Kind::Put { notice: None } } else { Kind::Get };
     let access = RemoteAccess { key: Arc::clone(key), address, kind, fetches: !is_put, by_message };
-    let mut operation = Operation::new(Work::RemoteAccess(access), span.into());
+    let mut operation = Operation::new(Work::RemoteAccess(access), Data::from(span).at(place));
     operation.flags = Options::new().batched().flags;
     add(engine, id, list, operation);
     Ok(())

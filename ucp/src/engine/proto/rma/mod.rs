@@ -14,12 +14,14 @@
 //! | [`keys`] | Which way each kind of access takes to a region |
 //! | [`post`] | The program's calls, and direct access |
 //! | [`native`], [`emulated`] | The other two ways |
+//! | [`cuda_ipc`] | Direct access by our GPU, to the GPU memory of a peer on this host |
 //! | [`list`] | Lists of blocks |
 //! | [`notice`] | The notice that follows a put or a list |
 //! | [`responder`], [`grants`] | Serving a peer's emulated accesses |
 //! | [`flush`], [`failures`] | Flush and fence, and which flush reports a failure |
 //! | [`transport`] | Lending a lane to a benchmark |
 
+mod cuda_ipc;
 mod emulated;
 mod failures;
 mod flush;
@@ -144,8 +146,11 @@ pub(super) fn advance_access(engine: &mut Engine, id: ConnectionId, op: Operatio
         }
         Kind::Atomic(_) => key.atomic(),
     };
-    let route = route.filter(|_| !by_message && engine.operations[op].data.is_addressable());
-    let (step, protocol) = match route {
+    let is_in_memory = engine.operations[op].data.spans().is_addressable();
+    let (step, protocol) = match route.filter(|_| !by_message && is_in_memory) {
+        _ if let Some(step) = key.ticket().and_then(|it| cuda_ipc::advance(engine, id, op, it)) => {
+            (step, Protocol::CudaIpc)
+        }
         Some(_) if flush::honour_fence(engine, id) => return Ok(Step::Partial),
         Some(route) => {
             let protocol =
@@ -163,7 +168,7 @@ pub(super) fn advance_access(engine: &mut Engine, id: ConnectionId, op: Operatio
         return Ok(step);
     }
     engine.count_sent(id, op, protocol);
-    Ok(notice::after_put(engine, id, op, protocol == Protocol::Native))
+    Ok(notice::after_put(engine, id, op, matches!(protocol, Protocol::Native | Protocol::CudaIpc)))
 }
 
 /// Whether the peer has answered every request, and confirmed every emulated access.

@@ -10,7 +10,7 @@ use uct::{Buffer, EndpointId, Features, Flags, Outcome};
 use super::{Kind, flush, list};
 use crate::Error;
 use crate::engine::connection::{ControlFrame, Step};
-use crate::engine::operation::Operation;
+use crate::engine::operation::{Data, Operation};
 use crate::engine::{ConnectionId, Engine, OperationId, frame};
 use crate::memory::Route;
 use crate::select::{LaneConfig, Protocol};
@@ -39,9 +39,16 @@ pub(super) fn advance(
         ask_to_poll(engine, id, route.lane);
     }
     let keyless = if is_put { attributes.max_short } else { attributes.max_packed };
-    let part = engine.next_transfer(id, route.lane, op, keyless);
+    let part = match engine.operations[op].data.place() {
+        None => engine.next_transfer(id, route.lane, op, keyless),
+        Some(_) => match engine.next_gpu_transfer(id, route.lane, op, (keyless, is_put)) {
+            Ok(Some(part)) => part,
+            Ok(None) => return Step::NoRoom,
+            Err(error) => return engine.fail_step(op, error.into()),
+        },
+    };
     let (interface, endpoint) = (&mut engine.interfaces[interface], EndpointId(id));
-    let Operation { work, done, end, flags, summary, .. } = &mut engine.operations[op];
+    let Operation { work, data, done, end, flags, summary, .. } = &mut engine.operations[op];
     let access = work.remote_access();
     let notifies = can_notify && *done + part.length == *end;
     let address = access.address.wrapping_add(*done as u64);
@@ -66,6 +73,11 @@ pub(super) fn advance(
         Ok(outcome) => {
             if is_put && notifies && outcome != Outcome::NoRoom {
                 access.kind = Kind::Put { notice: None };
+            }
+            if let (Data::Gpu(data), false, Outcome::Done | Outcome::Later) =
+                (data, is_put, outcome)
+            {
+                data.commit(part.length);
             }
             return engine.record_sent(id, route.lane, op, outcome, part.length);
         }

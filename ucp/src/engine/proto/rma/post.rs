@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use uct::{Access, Atomic, Buffer, Flags, Mapping};
 
-use super::{Kind, RemoteAccess, emulated, flush, keys, list, native};
+use super::{Kind, RemoteAccess, emulated, flush, keys, list, native, responder};
 use crate::engine::operation::{Data, Operation, Options, Posted, Summary};
 use crate::engine::proto::Work;
 use crate::engine::{ConnectionId, Engine};
@@ -150,6 +150,9 @@ pub(crate) fn atomic(
     options: Options,
 ) -> Result<Posted> {
     engine.require(Features::ATOMIC)?;
+    if key.gpu.is_some() {
+        return Err(responder::no_atomics_on_gpu().into());
+    }
     let width = atomic.width as usize;
     let address = key.locate(offset, width, Access::all())?;
     if !address.is_multiple_of(width as u64) {
@@ -200,7 +203,8 @@ fn post(
         Kind::Put { .. } => access.key.put(),
         _ => access.key.get(),
     };
-    let is_gathered = route.is_some_and(|route| list::takes_lists(&engine.connections[id], route));
+    let is_gathered = route.is_some_and(|route| list::takes_lists(&engine.connections[id], route))
+        || options.flags.contains(Flags::MORE) && access.key.ticket().is_some();
     let operation = Operation::new(Work::RemoteAccess(access), data);
     if !is_gathered {
         return engine.post(id, operation, options);

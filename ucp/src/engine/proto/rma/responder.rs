@@ -3,16 +3,17 @@
 //! The peer has checked each access against its key, but nothing from the wire is trusted. The
 //! region, the range and the permission are all checked again here.
 
-use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::{mem, ptr};
 
 use uct::{Access, Buffer, Flags, Mapping, Message};
+use uct_cuda::Place;
 
 use super::{GrantId, state};
 use crate::engine::connection::{Fragment, LaneError, Step, StepResult};
 use crate::engine::frame::{self, Violation};
-use crate::engine::operation::{Data, Operation};
+use crate::engine::operation::{Data, GpuData, Operation};
 use crate::engine::proto::{Destination, Work};
 use crate::engine::{ConnectionId, Engine, OperationId};
 use crate::memory::{Entry, Storage};
@@ -133,6 +134,12 @@ pub(crate) fn store_put(
             let count = entry.with(|storage| {
                 let source =
                     Buffer::new(bytes.as_ptr(), storage.room_from(*address).min(bytes.len()));
+                if let Some(place) = storage.place {
+                    let mut data =
+                        gpu_data(storage, place, *address, source.length, Access::WRITE)?;
+                    data.write(0, &bytes[..source.length]);
+                    return data.settle().map(|()| source.length);
+                }
                 // SAFETY: The source is part of a slice.
                 unsafe { storage.mapping.put(source, *address) }.map(|()| source.length)
             })?;
@@ -155,11 +162,53 @@ pub(crate) fn read_put(
     let most = remaining.checked_sub(8).filter(|&most| most > 0)?;
     check_grant(engine, location).ok()?;
     let read = location.entry.with(|storage| {
+        if let Some(place) = storage.place {
+            let data = gpu_data(storage, place, location.address, remaining, Access::WRITE)?;
+            return Ok(read_to_gpu(engine, id, lane, data));
+        }
         let pointer = storage.mapping.locate(location.address, remaining, Access::WRITE)?;
         // SAFETY: The region is valid while its entry is locked.
         Ok(unsafe { engine.read_body(id, lane, Buffer::new(pointer, most)) })
     });
     Some(read.ok()?.inspect(|&count| location.address += count as u64))
+}
+
+/// A part of a region that is on a GPU. It must have settled before the region's entry is unlocked.
+fn gpu_data(
+    storage: &Storage,
+    place: Place,
+    address: u64,
+    length: usize,
+    need: Access,
+) -> ucs::Result<GpuData> {
+    let span =
+        ptr::slice_from_raw_parts_mut(storage.mapping.locate(address, length, need)?, length);
+    let mut data = GpuData::new(place, span.into());
+    data.reads_ahead = false;
+    Ok(data)
+}
+
+/// Fills `data` with what has arrived on `lane`, and returns the count.
+fn read_to_gpu(
+    engine: &mut Engine,
+    id: ConnectionId,
+    lane: usize,
+    mut data: GpuData,
+) -> ucs::Result<usize> {
+    let mut done = 0;
+    while let Some(room @ Buffer { length: 1.., .. }) = data.room(done, usize::MAX, false)
+        // SAFETY: The room is part of a fragment.
+        && let count @ 1.. = unsafe { engine.read_body(id, lane, room) }?
+    {
+        data.commit(count);
+        done += count;
+    }
+    data.settle().map(|()| done)
+}
+
+#[cold]
+pub(super) fn no_atomics_on_gpu() -> ucs::Error {
+    ucs::error!(Unsupported, "an atomic operation cannot be done on GPU memory")
 }
 
 fn check_grant(engine: &Engine, location: &Location) -> ucs::Result<()> {
@@ -202,8 +251,11 @@ pub(crate) fn on_atomic(
         return Err(Violation("an atomic operation that bypassed the device"));
     }
     let location = locate(engine, id, region, address, atomic.width as usize, Access::all());
-    let word =
-        location.and_then(|it| it.entry.with(|storage| storage.mapping.atomic(&atomic, address)));
+    let apply = |storage: &Arc<Storage>| match storage.place {
+        None => storage.mapping.atomic(&atomic, address),
+        Some(_) => Err(no_atomics_on_gpu()),
+    };
+    let word = location.and_then(|it| it.entry.with(apply));
     match (word, fetches) {
         (Ok(word), true) => return reply(engine, id, Contents::Word(word), 0),
         (Err(error), true) => return reply(engine, id, Contents::Status(error.status().code()), 0),
@@ -274,6 +326,13 @@ fn send_bytes(
 ) -> ucs::Result<Result<Step, LaneError>> {
     let operation = &mut engine.operations[op];
     let left = operation.end - operation.done;
+    if let Some(place) = storage.place {
+        if operation.data.place().is_none() {
+            operation.data = Data::Gpu(gpu_data(storage, place, next, left, Access::READ)?.into());
+        }
+        let in_place = engine.suits_zero_copy(id, fragment.lane, op);
+        return Ok(engine.send_fragment(id, op, Fragment { in_place, ..fragment }));
+    }
     let here = storage.room_from(next).min(left);
     let pointer = storage.mapping.locate(next, here, Access::READ)?.wrapping_sub(operation.done);
     operation.data = Data::Contiguous { pointer, length: operation.end };
@@ -293,6 +352,7 @@ fn send_status(
     fragment: Fragment<'_>,
 ) -> StepResult {
     let operation = &mut engine.operations[op];
-    (operation.data, operation.done, operation.end) = (Data::NONE, 0, 0);
+    // The data stays, since a transport may still be reading its fragments.
+    (operation.done, operation.end) = (0, 0);
     engine.send_fragment(id, op, Fragment { word: code as u64, ..fragment })
 }

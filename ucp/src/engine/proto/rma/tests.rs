@@ -18,8 +18,14 @@ const ADDRESS: u64 = 4096;
 /// A key to 100 bytes of the peer's, which no transport serves natively.
 fn key(engine: &mut Engine) -> Arc<UnpackedKey> {
     let (context, extent) = (engine.context.0.id, [ADDRESS, 100, Access::all().bits().into()]);
-    let packed =
-        PackedKey { context, region: REGION, extent, parts: Vec::new(), may_run_on: false };
+    let packed = PackedKey {
+        context,
+        region: REGION,
+        extent,
+        parts: Vec::new(),
+        may_run_on: false,
+        gpu: None,
+    };
     unpack_key(engine, PEER, packed).unwrap().0
 }
 

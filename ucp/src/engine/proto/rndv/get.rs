@@ -4,7 +4,7 @@ use std::mem;
 
 use ucs::{Status, log_debug};
 use uct::transport::Target;
-use uct::{Block, EndpointId, Features, Flags, Parcel};
+use uct::{Block, Buffer, EndpointId, Features, Flags, Parcel};
 
 use super::receive::{self, Stage};
 use super::rts::Source;
@@ -31,7 +31,7 @@ pub(super) fn offer<'a>(
     key: &'a mut Vec<u8>,
 ) -> Option<Source<'a>> {
     let lane = engine.connections[id].config().lane(Role::BulkRma)?;
-    let memory = engine.operations[op].data.contiguous()?;
+    let memory = engine.operations[op].data.spans().contiguous()?;
     // On one host a send can be cancelled without the receiver. The C library cancels no send.
     let control =
         match engine.connections[id].config().tunes_rendezvous && !engine.context.0.is_drop_in {
@@ -48,7 +48,7 @@ impl Read {
     /// Returns `None` unless the bulk get lane leads to the sender's `interface`, the key can be
     /// unpacked, and the receive's buffer can be written in place.
     pub(super) fn new(
-        engine: &Engine,
+        engine: &mut Engine,
         id: ConnectionId,
         op: OperationId,
         send: u64,
@@ -57,12 +57,16 @@ impl Read {
     ) -> Option<Box<Self>> {
         let connection = &engine.connections[id];
         let lane = connection.config().lane(Role::BulkRma)?;
-        if connection.lanes[lane].remote != interface
-            || !engine.operations[op].data.suits_in_place()
-        {
-            return None;
-        }
-        let domain = &engine.context.0.inventory.domains[connection.lanes[lane].interface];
+        let (local, data) = (connection.lanes[lane].interface, &engine.operations[op].data);
+        let is_reached = match data.place() {
+            _ if connection.lanes[lane].remote != interface => false,
+            None => data.suits_in_place(),
+            Some(_) => {
+                connection.config().has_gpu_direct
+                    && engine.gpu_transfer_in_place(id, lane, op, 0).is_some()
+            }
+        };
+        let domain = is_reached.then(|| &engine.context.0.inventory.domains[local])?;
         let key =
             domain.unpack_key(Parcel { bytes: key.to_vec(), descriptors: Vec::new() }).ok()?;
         Some(Box::new(Self { send, address, lane, key, failure: None }))
@@ -74,7 +78,13 @@ pub(super) fn advance(engine: &mut Engine, id: ConnectionId, op: OperationId) ->
     let Stage::Get(read) = receive::stage(engine, op) else { return Step::Last };
     let lane = read.lane;
     let attributes = engine.connections[id].config().lanes[lane].attributes;
-    let part = engine.next_transfer(id, lane, op, attributes.max_packed);
+    let part = match engine.operations[op].data.place() {
+        None => engine.next_transfer(id, lane, op, attributes.max_packed),
+        Some(_) => {
+            let rest = engine.gpu_transfer_in_place(id, lane, op, 0).expect("the read has its key");
+            Buffer { length: rest.length.min(attributes.max_transfer), ..rest }
+        }
+    };
     let operation = &mut engine.operations[op];
     let Stage::Get(mut read) =
         mem::replace(&mut operation.work.rndv_receive().stage, Stage::Acknowledging)

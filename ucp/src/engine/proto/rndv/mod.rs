@@ -14,6 +14,7 @@
 //! | [`am`], [`rails`] | The sender sends the data in frames, striped if there are several rails |
 //! | [`get`] | The receiver reads the data with a key |
 //! | [`mapped`] | The receiver maps the sender's memory, and both sides may copy |
+//! | [`cuda_ipc`] | The receiver's GPU copies from the sender's, on one host |
 //! | [`tuner`] | Whether a get or frames are faster to a peer on this host |
 //! | [`recall`] | The receiver asks for a small message's data before it has a buffer |
 //!
@@ -21,6 +22,7 @@
 //! wants no data sends the ATS at once, and so does one that finds the data inside the RTS.
 
 mod am;
+mod cuda_ipc;
 mod get;
 mod mapped;
 mod rails;

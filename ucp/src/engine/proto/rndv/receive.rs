@@ -3,6 +3,7 @@
 
 use ucs::Status;
 
+use super::cuda_ipc::{self, GpuRead};
 use super::get::{self, Read};
 use super::mapped::{self, MappedCopy};
 use super::rts::{Rts, Source};
@@ -33,6 +34,7 @@ pub(super) enum Stage {
     },
     Get(Box<Read>),
     Mapped(Box<MappedCopy>),
+    CudaIpc(Box<GpuRead>),
     /// The data is here, and the ATS is about to go.
     Acknowledging,
 }
@@ -131,6 +133,10 @@ pub(crate) fn start_receive(
             engine.release(op);
         }
         Source::Mapped(source) => mapped::start(engine, id, op, send, source),
+        Source::Exported { address, ticket } if operation.data.spans().is_addressable() => {
+            *stage(engine, op) = Stage::CudaIpc(Box::new(GpuRead { send, address, ticket }));
+            engine.enqueue_transfer(id, op);
+        }
         Source::Readable { address, interface, key, control }
             if let Some(read) = Read::new(engine, id, op, send, (interface, key), address)
                 && control
@@ -147,18 +153,20 @@ pub(crate) fn start_receive(
 pub(crate) fn advance_receive(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Step {
     match stage(engine, op) {
         Stage::Get(_) => get::advance(engine, id, op),
+        Stage::CudaIpc(_) => cuda_ipc::advance(engine, id, op),
         _ => mapped::advance(engine, id, op),
     }
 }
 
-/// Returns whether a receive with no references left may finish. A get must first answer the RTS.
+/// Returns whether a receive with no references left may finish. A read must first answer the RTS.
 #[inline]
 pub(crate) fn on_last_release(engine: &mut Engine, id: ConnectionId, op: OperationId) -> bool {
-    let is_read = matches!(stage(engine, op), Stage::Get(_));
-    if is_read {
-        get::on_read(engine, id, op);
+    match stage(engine, op) {
+        Stage::Get(_) => get::on_read(engine, id, op),
+        Stage::CudaIpc(_) => cuda_ipc::on_copied(engine, id, op),
+        _ => return true,
     }
-    !is_read
+    false
 }
 
 /// Tells the sender that the receive has its data. The receive completes only once the ATS has

@@ -2,15 +2,18 @@
 //!
 //! The payload is four 64-bit numbers and a tail. The numbers are the sender's id for the send, the
 //! data's length, its address, and the index of the sender's interface. The tail is a remote key
-//! for that interface. Three reserved values of the index select the other kinds of [`Source`],
+//! for that interface. Four reserved values of the index select the other kinds of [`Source`],
 //! and a bit says that a [`ControlWord`] comes before the key.
 #![forbid(unsafe_code)]
+
+use uct_cuda::Ticket;
 
 use crate::engine::frame;
 
 const INLINE: u64 = u32::MAX as u64;
 const MAPPED: u64 = INLINE - 1;
 const RECALLABLE: u64 = INLINE - 2;
+const EXPORTED: u64 = INLINE - 3;
 const HAS_CONTROL: u64 = 1 << 32;
 
 pub(crate) struct Rts<'a> {
@@ -37,6 +40,11 @@ pub(super) enum Source<'a> {
         control: Option<ControlWord>,
     },
     Mapped(MappedSource),
+    /// The data is on a GPU, and a receiver on the sender's host can map it.
+    Exported {
+        address: u64,
+        ticket: Ticket,
+    },
 }
 
 /// Data in one of the sender's regions, which the receiver can map.
@@ -71,6 +79,10 @@ impl<'a> Rts<'a> {
                 Source::Readable { address, interface, key, control: Some(control) }
             }
             (INLINE | MAPPED | HAS_CONTROL.., _) => return None,
+            (EXPORTED, _) => {
+                let [process, export, layout] = frame::split(rest).ok()?.0;
+                Source::Exported { address, ticket: Ticket { process, export, layout } }
+            }
             (RECALLABLE, _) => Source::Recallable,
             _ if rest.is_empty() => Source::Sender,
             _ => Source::Readable { address, interface, key: rest, control: None },
@@ -94,7 +106,7 @@ impl<'a> Rts<'a> {
             Source::Sender | Source::Recallable => 0,
             Source::Inline(bytes) => bytes.len(),
             Source::Readable { key, .. } => 16 + key.len(),
-            Source::Mapped(_) => 24,
+            Source::Mapped(_) | Source::Exported { .. } => 24,
         }
     }
 
@@ -118,6 +130,9 @@ impl<'a> Rts<'a> {
                 &[control.region, control.address],
                 key,
             ),
+            Source::Exported { address, ticket: Ticket { process, export, layout } } => {
+                write(address, EXPORTED, &[process, export, layout], &[]);
+            }
             Source::Mapped(MappedSource { address, region, control }) => {
                 write(address, MAPPED, &[control.region, control.address, region], &[]);
             }

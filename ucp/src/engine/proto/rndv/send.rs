@@ -69,10 +69,13 @@ pub(crate) fn append_rts(
         RndvVariant::Inline => Source::Inline(&[]),
         RndvVariant::Get => get::offer(engine, id, op, &mut key).unwrap_or(Source::Sender),
         RndvVariant::Mapped => mapped::offer(engine, id, op).map_or(Source::Sender, Source::Mapped),
+        RndvVariant::CudaIpc => engine
+            .export_for_peer(op)
+            .map_or(Source::Sender, |(address, ticket)| Source::Exported { address, ticket }),
     };
     let (rts, data) = (Rts { send: op.to_bits(), length, source }, &mut engine.operations[op].data);
     let inline = if variant == RndvVariant::Inline { length } else { 0 };
-    data.stage(0, inline, true)?;
+    data.stage(0, inline, true, false)?;
     let mut bytes = engine.buffers.take(header.len() + rts.size() + inline)?;
     bytes.extend_from_slice(header);
     rts.write(&mut bytes);

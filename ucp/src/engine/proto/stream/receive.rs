@@ -98,7 +98,7 @@ pub(crate) unsafe fn receive(
             state(engine, id).receives.push_back(op);
             Ok(Posted::Pending(Token(op)))
         }
-        _ => data.check_unpacked().map(|()| Posted::Done(Summary { word: 0, length })),
+        _ => data.settle().map(|()| Posted::Done(Summary { word: 0, length })),
     }
 }
 

@@ -37,6 +37,7 @@ use crate::engine::connection::{ControlFrame, Step};
 use crate::engine::operation::{Data, Operation};
 use crate::engine::proto::Work;
 use crate::engine::{ConnectionId, Engine, OperationId, frame};
+use crate::memory::{SlowPath, warn_once};
 use crate::select::MemoryKind;
 
 /// The number of control words. A send whose slot in the operation pool is past them is not mapped.
@@ -84,8 +85,16 @@ impl CopyControlTable {
 
 /// Classifies the memory of a send. Data that is too short to be mapped counts as `Host`.
 pub(crate) fn memory_kind(engine: &mut Engine, id: ConnectionId, op: OperationId) -> MemoryKind {
-    let is_long = engine.operations[op].data.len() >= engine.connections[id].config().mapped_from;
-    if is_long && locate(engine, id, op).is_some() {
+    let (data, config) = (&engine.operations[op].data, engine.connections[id].config());
+    let is_long = data.len() >= config.mapped_from;
+    if data.place().is_some() {
+        if config.is_same_host
+            && let Err(reason) = engine.context.0.settings.check_cuda_ipc()
+        {
+            warn_once(SlowPath::Export, &reason);
+        }
+        MemoryKind::Gpu
+    } else if is_long && locate(engine, id, op).is_some() {
         MemoryKind::Mappable
     } else {
         MemoryKind::Host
