@@ -88,6 +88,11 @@ static void each_type_is_allocated_and_detected(void)
 
         ucp_request_param_t told = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = types[index]};
         ucp_request_param_t handle = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMH, .memh = detected};
+        ucp_request_attr_t pending = {.field_mask = UCP_REQUEST_ATTR_FIELD_MEM_TYPE};
+        void *request = ucp_tag_recv_nbx(worker, made.address, SIZE, 2, -1, &plain);
+        CHECK(ucp_request_query(request, &pending) == UCS_OK && pending.mem_type == types[index]);
+        ucp_request_cancel(worker, request), ucp_request_free(request);
+
         char *second = (char *)made.address + SIZE / 2;
         write_pattern(made.address, side, SIZE / 2);
         trade(made.address, second, SIZE / 2, &told);

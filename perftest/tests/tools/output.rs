@@ -102,7 +102,7 @@ fn the_fields_of_version_1_are_all_there_and_documented() {
         (&result["client"], "cpus host"),
         (
             &result["parameters"],
-            "checked copy_out flow_window gathered header layout list loopback on_demand probe \
+            "checked copy_out flow_window gathered header layout list loopback memory on_demand probe \
              recv_data safe_api scattered segments stride thread_mode threads user_memory wake_up \
              warm_up wildcard window",
         ),

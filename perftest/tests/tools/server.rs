@@ -105,7 +105,7 @@ fn the_server_refuses_to_allocate_whatever_it_is_asked_for() {
     let (server, port) = local_server("");
     // This encodes a request for one size with no segments, its windows and threads, and zeros.
     let start = (0u8, "tag_bw", vec![1u64 << 50], [0u8; 6], 32u64, 127u64, 1u64);
-    let request = postcard::to_stdvec(&(start, [0u8; 20])).unwrap();
+    let request = postcard::to_stdvec(&(start, [0u8; 22])).unwrap();
     let mut client = dial(port);
     client
         .write_all(&[GREETING, &(request.len() as u32).to_le_bytes(), &request].concat())

@@ -13,6 +13,7 @@ use ucp::{Error, Result};
 use crate::api::*;
 use crate::convert::write_text;
 use crate::entry::{checked, entry, invalid, non_null};
+use crate::gpu;
 use crate::masked::{Masked, field, fill, masked, required};
 use crate::post::{Callback, Kind, on_end};
 use crate::worker::Worker;
@@ -281,6 +282,8 @@ pub unsafe extern "C" fn ucp_request_is_completed(request: *mut c_void) -> c_int
 }
 
 /// Describes a request.
+///
+/// Difference: The memory type of a request that has ended is the host's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_query(
     request: *mut c_void,
@@ -289,7 +292,12 @@ pub unsafe extern "C" fn ucp_request_query(
     checked("ucp_request_query", || {
         let ((status, _), attr) = (Request::test(request)?, masked(attr, "attr")?);
         fill!(attr.status, UCP_REQUEST_ATTR_FIELD_STATUS, status);
-        fill!(attr.mem_type, UCP_REQUEST_ATTR_FIELD_MEM_TYPE, UCS_MEMORY_TYPE_HOST);
+        let Request { worker, token, .. } = *Request::behind(request);
+        let place = match token.filter(|_| status == UCS_INPROGRESS) {
+            Some(token) => raw::gpu::place_of_pending(&Worker::enter(worker)?.inner, token)?,
+            None => None,
+        };
+        fill!(attr.mem_type, UCP_REQUEST_ATTR_FIELD_MEM_TYPE, gpu::type_of(place));
         if let Some(string) = field!(attr.debug_string, UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
             let size = required!(attr.debug_string_size, UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE)?;
             non_null(string, "debug_string")?;

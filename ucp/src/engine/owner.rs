@@ -73,6 +73,12 @@ pub(crate) fn cancel(engine: &mut Engine, op: OperationId) {
     }
 }
 
+/// Where an operation's buffer is, if that is on a GPU.
+pub(crate) fn place(engine: &mut Engine, op: OperationId) -> Option<uct_cuda::Place> {
+    let op = tag::materialize(engine, op);
+    engine.operations.get(op)?.data.place()
+}
+
 /// Cancels an operation that only waits for what a peer may do. Any other operation goes on.
 pub(crate) fn stop_waiting(engine: &mut Engine, op: OperationId) {
     let op = tag::materialize(engine, op);

@@ -2,10 +2,11 @@
 
 pub use uct_cuda::{Device, Gpu, Place, detect, devices, has_driver, may_be_loaded};
 
-use super::{Options, Posted, Sink, Source};
+use super::{Options, Posted, Sink, Source, Token};
+use crate::engine::owner;
 use crate::engine::proto::rma;
 use crate::mode::Mode;
-use crate::{Access, Context, Endpoint, GpuBuffer, GpuRegion, Region, RemoteKey, Result};
+use crate::{Access, Context, Endpoint, GpuBuffer, GpuRegion, Region, RemoteKey, Result, Worker};
 
 /// Whether this host has a CUDA driver, and the context's settings do not leave it out.
 pub fn is_available(context: &Context) -> bool {
@@ -101,4 +102,9 @@ pub unsafe fn region_of(region: &GpuRegion) -> &Region {
 #[inline]
 pub fn place_of(region: &Region) -> Option<Place> {
     region.place()
+}
+
+/// Where the buffer of a pending operation is, if it is on a GPU.
+pub fn place_of_pending<M: Mode>(worker: &Worker<M>, token: Token) -> Result<Option<Place>> {
+    worker.shared.engine().map(|mut engine| owner::place(&mut engine, token.0))
 }

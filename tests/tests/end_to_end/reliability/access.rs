@@ -44,7 +44,7 @@ fn a_connection_without_the_token_gets_nothing(setup: Setup) {
 
 /// The context, the region, its address, length and access, the transports' own keys, and whether
 /// an access may run on into the next region.
-type Key = (u64, u64, [u64; 3], Vec<(usize, Option<Vec<u8>>)>, bool);
+type Key = (u64, u64, [u64; 3], Vec<(usize, Option<Vec<u8>>)>, bool, Option<()>);
 
 fn a_forged_key_changes_no_memory(setup: Setup) {
     let guessed: fn(&mut Key) = |key| (key.1, key.3) = (key.1 ^ 1, Vec::new());
