@@ -102,14 +102,14 @@ static void each_type_is_allocated_and_detected(void)
     }
 }
 
-static void blocks_are_put_and_got_and_an_atomic_is_refused(void)
+static void puts_gets_and_atomics_reach_a_region(void)
 {
     char *region = upload(99, SIZE), *local = upload(side, SIZE);
     ucp_mem_attr_t attr;
     ucp_mem_h handle = map(region, UCS_MEMORY_TYPE_UNKNOWN, &attr);
     void *packed;
     size_t length;
-    uint64_t remote, one = 1;
+    uint64_t remote;
     ucp_rkey_h key;
     CHECK(ucp_rkey_pack(context, handle, &packed, &length) == UCS_OK);
     CHECK(ucp_ep_rkey_unpack(endpoint, swap(line, parcel_of(packed, length)).bytes, &key) == UCS_OK);
@@ -128,9 +128,17 @@ static void blocks_are_put_and_got_and_an_atomic_is_refused(void)
     await(ucp_get_nbx(endpoint, local, SIZE, remote, key, &plain));
     CHECK(holds_pattern(local, side, SIZE));
 
-    ucp_request_param_t word = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = ucp_dt_make_contig(8)};
+    /* The operand, the new value and the target are all on the GPU. */
+    ucp_request_param_t swapping = {
+        .op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER,
+        .datatype = ucp_dt_make_contig(8),
+        .reply_buffer = local + 8,
+    };
     void *pointer;
-    CHECK(UCS_PTR_STATUS(ucp_atomic_op_nbx(endpoint, UCP_ATOMIC_OP_ADD, &one, 1, remote, key, &word)) == UCS_ERR_UNSUPPORTED);
+    write_pattern(local + 8, 42, 8);
+    await(ucp_atomic_op_nbx(endpoint, UCP_ATOMIC_OP_CSWAP, local, 1, remote, key, &swapping));
+    meet(line, worker);
+    CHECK(holds_pattern(local + 8, side, 8) && holds_pattern(region, 42, 8));
     CHECK(ucp_rkey_ptr(key, remote, &pointer) != UCS_OK);
     meet(line, worker);
     ucp_rkey_destroy(key), ucp_rkey_buffer_release(packed), ucp_mem_unmap(context, handle);
@@ -148,7 +156,7 @@ static void run(int socket, int argument)
     messages_of_each_size_arrive();
     an_address_can_change_its_kind();
     each_type_is_allocated_and_detected();
-    blocks_are_put_and_got_and_an_atomic_is_refused();
+    puts_gets_and_atomics_reach_a_region();
     meet(line, worker);
 }
 

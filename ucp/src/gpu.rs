@@ -92,7 +92,9 @@ impl GpuBuffer {
 
     /// A buffer that shares the bytes in `range`.
     pub fn slice(&self, range: Range<usize>) -> Result<Self> {
-        Ok(Self { span: self.part(range.start, range.len())?, ..self.clone() })
+        let length = range.end.checked_sub(range.start);
+        let length = length.ok_or_else(|| ucs::error!(InvalidParam, "{range:?} runs backwards"))?;
+        Ok(Self { span: self.part(range.start, length)?, ..self.clone() })
     }
 
     /// Copies out the bytes from `offset`, and waits for that.

@@ -206,9 +206,9 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
     /// Asks for the operation to end with [`Error::Cancelled`].
     ///
     /// That is prompt for a send that is still queued, a receive that has matched nothing, and a
-    /// rendezvous whose data has not been asked for. (If the receiver can read the data over RDMA or
-    /// with `UCX_RNDV_SCHEME=get_zcopy`, its worker must first confirm that.) A stream's receive that has some bytes succeeds with
-    /// those. Anything else runs to its end.
+    /// rendezvous whose data has not been asked for. (If the receiver can read the data over RDMA,
+    /// with `cuda_ipc` or with `UCX_RNDV_SCHEME=get_zcopy`, its worker must first confirm that.) A
+    /// stream's receive that has some bytes succeeds with those. Anything else runs to its end.
     pub fn cancel(&mut self) {
         if let State::Pending(shared, op) = &*self.state
             && let Ok(mut engine) = shared.engine()

@@ -18,7 +18,8 @@ on_transports!(
     puts_and_gets_reach_a_gpus_region,
     puts_and_gets_reach_the_hosts_regions,
     a_list_lands_before_its_notice,
-    an_atomic_and_a_released_region_are_refused,
+    atomics_change_only_their_word,
+    a_released_region_is_refused,
 );
 
 /// The sizes lie around the thresholds, a fragment, and the fragments that a send may have on loan.
@@ -160,12 +161,23 @@ fn a_list_lands_before_its_notice(setup: Setup) {
     }
 }
 
-fn an_atomic_and_a_released_region_are_refused(setup: Setup) {
+fn atomics_change_only_their_word(setup: Setup) {
+    let (pair, buffer) = (pair(setup), cuda::upload(0, &[0xff; 16]));
+    let region = pair.context.register_gpu(&buffer, Access::all()).unwrap();
+    let key = pair.endpoint.unpack_key(region.packed_key()).unwrap();
+    pair.finish(pair.endpoint.atomic(AtomicOperation::Add(3u32), &key, 0)).unwrap();
+    pair.endpoint.fence().unwrap();
+    let swap = AtomicOperation::CompareSwap { expected: u64::MAX, new: 0 };
+    let swaps =
+        [(); 2].map(|()| pair.finish(pair.endpoint.fetch_atomic(swap, &key, 8)).unwrap().info);
+    assert_eq!(swaps, [u64::MAX, 0]);
+    assert_eq!(cuda::download(&buffer), [2u32.to_ne_bytes(), [0xff; 4], [0; 4], [0; 4]].concat());
+}
+
+fn a_released_region_is_refused(setup: Setup) {
     let (pair, buffer) = (pair(setup), cuda::upload(0, &[7; 64]));
     let region = pair.context.register_gpu(&buffer, Access::all()).unwrap();
     let key = pair.endpoint.unpack_key(region.packed_key()).unwrap();
-    let atomic = pair.finish(pair.endpoint.atomic(AtomicOperation::Add(1u64), &key, 0));
-    assert!(atomic.unwrap_err().error.to_string().contains("GPU memory"));
     pair.finish(pair.endpoint.get(vec![0; 64], &key, 0)).unwrap();
     drop(region);
     let put = pair.finish(pair.endpoint.put(vec![1; 64], &key, 0));
@@ -234,6 +246,39 @@ mod simulated {
             assert_pattern(&cuda::download(&received.unwrap().buffer), 1);
             pair.finish(send).unwrap();
             assert!((2..=16).contains(&cuda::count(c"cuMemHostRegister_v2")));
+        })
+        .join();
+    }
+
+    #[test]
+    fn many_pending_sends_share_their_fragments_and_streams() {
+        Child::spawn(|_| {
+            let (pair, buffer) = (pair(Setup::tcp()), cuda::upload(0, &[1; 64]));
+            let send = |index| match index % 2 {
+                0 => pair.endpoint.tag_send(buffer.clone(), 1),
+                _ => pair.endpoint.tag_send_sync(buffer.clone(), 1),
+            };
+            let _sends: Vec<_> = (0..2000).map(send).collect();
+            pair.settle();
+            assert_eq!([c"cuStreamCreate", c"cuMemHostRegister_v2"].map(cuda::count), [1, 1]);
+        })
+        .join();
+    }
+
+    #[test]
+    fn a_put_whose_copy_fails_sends_no_notice() {
+        Child::spawn(|_| {
+            let (pair, buffer) = (pair(Setup::cuda_ipc()), cuda::upload(0, &[1; 64]));
+            let region = pair.context.register_gpu(&buffer, Access::all()).unwrap();
+            let key = pair.endpoint.unpack_key(region.packed_key()).unwrap();
+            pair.b().on_notice(|notice| panic!("{notice:?}")).unwrap();
+            cuda::set(c"held", true);
+            let put = pair.endpoint.put_notify(vec![2; 64], &key, 0, 7);
+            pair.until(|| cuda::count(c"cuEventRecord") == 1);
+            cuda::set(c"faulted", true);
+            cuda::set(c"held", false);
+            assert!(pair.finish(put).is_err());
+            pair.settle();
         })
         .join();
     }

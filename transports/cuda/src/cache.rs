@@ -1,9 +1,9 @@
 //! The peers' memory that this process has mapped.
 //!
 //! Mapping takes far longer than a copy, so mappings are kept. But a mapping also keeps memory that
-//! its owner has freed. So one is closed when it has been idle for a second, unless the export that
+//! its owner has freed. So one is closed when it has been idle for a second, unless the region that
 //! last used it is still live, and at once when its owner exports other memory at its address.
-//! Closing can wait for the program's kernels, so it has a thread of its own.
+//! Closing can wait for the program's kernels, so an idle mapping is closed by a thread of its own.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -24,6 +24,11 @@ const IDLE_TIME: Duration = Duration::from_secs(1);
 const SWEEP_PERIOD: Duration = Duration::from_millis(250);
 
 static CACHE: PerProcess<Mutex<Cache>> = PerProcess::new();
+/// The driver refuses to open a handle while an earlier one for its address is still being closed.
+static CLOSING: PerProcess<Mutex<()>> = PerProcess::new();
+
+/// Each has a thread while the cache has entries, so that a slow close delays no lease's end.
+const SWEEPS: [fn(); 2] = [end_leases, close_idle];
 
 #[derive(Default)]
 struct Cache {
@@ -32,7 +37,7 @@ struct Cache {
     lessees: HashMap<u64, Weak<Lessee>>,
     /// The copies of every connection that has made some.
     flights: Vec<Weak<Flights>>,
-    has_sweeper: bool,
+    is_sweeping: [bool; SWEEPS.len()],
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -45,7 +50,8 @@ struct Key {
 struct Entry {
     /// A failure is kept for a second, so that not every message asks the owner again.
     mapping: Result<Arc<Mapping>>,
-    export: u64,
+    /// The export of the last region that has been accessed through the mapping, or zero.
+    region: u64,
     used: Instant,
 }
 
@@ -56,11 +62,12 @@ pub struct View {
 }
 
 /// The export of `ticket` as `gpu` reaches it, or why it cannot. `None` calls for an
-/// [`Import`](crate::Import).
-pub fn find(ticket: Ticket, gpu: &'static Gpu) -> Option<Result<View>> {
+/// [`Import`](crate::Import). The mapping of an export that `is_region` is kept while that lives.
+pub fn find(ticket: Ticket, gpu: &'static Gpu, is_region: bool) -> Option<Result<View>> {
     if let Some(entry) = CACHE.get().lock().entries.get_mut(&key(ticket, gpu)) {
         if entry.mapping.is_ok() {
-            (entry.export, entry.used) = (ticket.export, Instant::now());
+            entry.used = Instant::now();
+            entry.region = if is_region { ticket.export } else { entry.region };
         }
         return Some(entry.mapping.clone().map(|mapping| View { mapping, export: ticket.export }));
     }
@@ -69,7 +76,8 @@ pub fn find(ticket: Ticket, gpu: &'static Gpu) -> Option<Result<View>> {
         let lessee = lessee(ticket, leases);
         Mapping { gpu, lessee, remote: 0..u64::MAX, local: 0, method: Method::Unmapped }
     });
-    insert(ticket, gpu, own).map_or_else(|error| Some(Err(error)), |()| find(ticket, gpu))
+    insert(ticket, gpu, own)
+        .map_or_else(|error| Some(Err(error)), |()| find(ticket, gpu, is_region))
 }
 
 fn key(Ticket { process, layout, .. }: Ticket, gpu: &Gpu) -> Key {
@@ -77,12 +85,11 @@ fn key(Ticket { process, layout, .. }: Ticket, gpu: &Gpu) -> Key {
 }
 
 pub(crate) fn insert(ticket: Ticket, gpu: &Gpu, mapping: Result<Mapping>) -> Result<()> {
-    let entry =
-        Entry { mapping: mapping.map(Arc::new), export: ticket.export, used: Instant::now() };
+    let entry = Entry { mapping: mapping.map(Arc::new), region: 0, used: Instant::now() };
     let mut cache = CACHE.get().lock();
-    if !cache.has_sweeper {
-        ucs::spawn_thread(sweep_until_empty).or_cannot("start a thread")?;
-        cache.has_sweeper = true;
+    for (index, is_sweeping) in cache.is_sweeping.iter_mut().enumerate().filter(|(_, it)| !**it) {
+        ucs::spawn_thread(move || sweep_until_empty(index)).or_cannot("start a thread")?;
+        *is_sweeping = true;
     }
     let _replaced = cache.entries.insert(key(ticket, gpu), entry);
     drop(cache);
@@ -112,7 +119,7 @@ pub(crate) fn evict_stale(ticket: Ticket, range: &Range<u64>, is_legacy: bool) {
 }
 
 fn evict(is_chosen: impl Fn(&Key, &Entry) -> bool) {
-    let mut cache = CACHE.get().lock();
+    let (_closing, mut cache) = (CLOSING.get().lock(), CACHE.get().lock());
     let _evicted: Vec<_> = cache.entries.extract_if(|key, entry| is_chosen(key, entry)).collect();
     drop(cache);
 }
@@ -122,21 +129,28 @@ pub(crate) fn watch(flights: &Arc<Flights>) {
     CACHE.get().lock().flights.push(Arc::downgrade(flights));
 }
 
-fn sweep_until_empty() {
+fn sweep_until_empty(index: usize) {
     loop {
         thread::sleep(SWEEP_PERIOD);
-        let flights: Vec<_> = CACHE.get().lock().flights.iter().filter_map(Weak::upgrade).collect();
-        flights.into_iter().for_each(|flights| flights.end_leases());
-        evict(|_, Entry { mapping, export, used }| {
-            let is_needed =
-                |it: &Arc<Mapping>| Arc::strong_count(it) > 1 || it.lessee.check(*export).is_ok();
-            used.elapsed() >= IDLE_TIME && !mapping.as_ref().is_ok_and(is_needed)
-        });
+        SWEEPS[index]();
         let mut cache = CACHE.get().lock();
         cache.flights.retain(|flights| flights.strong_count() > 0);
         cache.lessees.retain(|_, lessee| lessee.strong_count() > 0);
         if cache.entries.is_empty() {
-            return cache.has_sweeper = false;
+            return cache.is_sweeping[index] = false;
         }
     }
+}
+
+fn end_leases() {
+    let flights: Vec<_> = CACHE.get().lock().flights.iter().filter_map(Weak::upgrade).collect();
+    flights.into_iter().for_each(|flights| flights.end_leases());
+}
+
+fn close_idle() {
+    evict(|_, Entry { mapping, region, used }| {
+        let is_needed =
+            |it: &Arc<Mapping>| Arc::strong_count(it) > 1 || it.lessee.check(*region).is_ok();
+        used.elapsed() >= IDLE_TIME && !mapping.as_ref().is_ok_and(is_needed)
+    });
 }

@@ -12,14 +12,13 @@ use crate::gpu::Pooled;
 /// The most fragments that are pinned in one context. Further ones are pageable, and slower.
 const MAX_PINNED: usize = 128;
 
-/// A buffer in the host's memory with a stream of its own. Dropping it waits for its copies.
+/// A buffer in the host's memory with a stream of its own while it is being copied. Dropping it waits for its copies.
 pub struct Fragment {
     gpu: &'static Gpu,
     /// This is `None` only while the fragment is being dropped.
     pages: Option<Pages>,
     is_pinned: bool,
-    stream: Pooled,
-    is_busy: bool,
+    stream: Option<Pooled>,
 }
 
 impl Fragment {
@@ -29,12 +28,12 @@ impl Fragment {
 
     /// Takes a free fragment of `gpu`, or makes one.
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
-        let (stream, free) = (gpu.stream()?, gpu.fragments.lock().pop());
+        let free = gpu.fragments.lock().pop();
         let (is_pinned, pages) = match free {
             Some(pages) => (true, pages),
             None => Pages::new(Self::SIZE, None).map(|pages| (pin(gpu, &pages), pages))?,
         };
-        Ok(Self { gpu, pages: Some(pages), is_pinned, stream, is_busy: false })
+        Ok(Self { gpu, pages: Some(pages), is_pinned, stream: None })
     }
 
     /// The `length` bytes from `offset`, which must lie inside.
@@ -64,15 +63,15 @@ impl Fragment {
 
     unsafe fn copy(&mut self, to: *mut u8, from: Buffer) -> Result<()> {
         let [to, start] = [to, from.pointer].map(|pointer| pointer.expose_provenance() as u64);
-        self.is_busy = true;
+        let stream = self.stream.take().map_or_else(|| self.gpu.stream(), Ok)?;
+        let stream = self.stream.insert(stream).handle;
         // SAFETY: The caller keeps both ranges valid, and the stream belongs to the context.
-        self.gpu
-            .enter(|| unsafe { call!(cuMemcpyAsync(to, start, from.length, self.stream.handle)) })
+        self.gpu.enter(|| unsafe { call!(cuMemcpyAsync(to, start, from.length, stream)) })
     }
 
     /// Blocks until the fragment's copies have finished.
     pub fn wait(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.is_busy) { self.gpu.wait(&self.stream) } else { Ok(()) }
+        self.stream.take().map_or(Ok(()), |stream| self.gpu.wait(&stream))
     }
 }
 

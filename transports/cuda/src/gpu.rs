@@ -93,14 +93,15 @@ impl Gpu {
         if let Some(gpu) = KNOWN.get().read().iter().copied().find(is_it) {
             return gpu;
         }
+        let (streams, events, fragments, pinned) = Default::default();
+        let gpu = Self { context, id, ordinal, streams, events, fragments, pinned };
+        // This may wait for other threads' calls, so no lock is held.
+        gpu.synchronize_memory_operations().unwrap_or_else(|error| log_debug!("{error}"));
         let mut known = KNOWN.get().write();
         for destroyed in known.extract_if(.., |gpu| gpu.context == context && gpu.id != id) {
             destroyed.fragments.lock().clear();
         }
         known.iter().copied().find(is_it).unwrap_or_else(|| {
-            let (streams, events, fragments, pinned) = Default::default();
-            let gpu = Self { context, id, ordinal, streams, events, fragments, pinned };
-            gpu.synchronize_memory_operations().unwrap_or_else(|error| log_debug!("{error}"));
             known.push(Box::leak(Box::new(gpu)));
             known[known.len() - 1]
         })
@@ -113,7 +114,11 @@ impl Gpu {
         // SAFETY: The context is current, and the first call stores one value.
         self.enter(|| unsafe {
             call!(cuCtxGetFlags(&mut flags))?;
-            call!(cuCtxSetFlags(flags | SYNC_MEMOPS))
+            if flags & SYNC_MEMOPS == 0 {
+                call!(cuCtxSetFlags(flags | SYNC_MEMOPS))
+            } else {
+                Ok(())
+            }
         })
     }
 
@@ -125,6 +130,12 @@ impl Gpu {
     /// Runs `calls` with the context current, and leaves the thread as it was. In the relaxed mode,
     /// a wait does not spoil a graph that another thread is capturing.
     pub(crate) fn enter<R>(&self, calls: impl FnOnce() -> Result<R>) -> Result<R> {
+        if Driver::get().is_some_and(|driver| driver.cuCtxSetFlags.is_none()) {
+            return Err(ucs::error!(
+                Unsupported,
+                "GPU memory needs a driver for CUDA 12.1 or later"
+            ));
+        }
         let mut mode = CAPTURE_MODE_RELAXED;
         // SAFETY: The driver checks the context. The first exchange stores the mode for the second.
         unsafe {

@@ -67,13 +67,16 @@ impl Import {
 
     /// Takes the answer to the [request](Self::request), and returns the import if it needs another.
     /// If not, [`find`](crate::find) now has the mapping, or the reason why there can be none.
-    /// This fails only if the export has been revoked.
+    /// This fails only if the export has been revoked, or its owner has died.
     pub fn advance(mut self, answer: Result<Parcel>) -> Result<Option<Self>> {
         let result = match answer.and_then(|answer| self.map(answer)) {
             Ok(false) => return Ok(Some(self)),
             Ok(true) => Ok(self.mapping.take().expect("an answer has been mapped")),
             Err(error) if error.status() == Status::InvalidAddress => return Err(error),
-            Err(error) => Err(error),
+            Err(error) => {
+                self.mapping.iter().try_for_each(|it| it.lessee.check(self.ticket.export))?;
+                Err(error)
+            }
         };
         cache::insert(self.ticket, self.gpu, result).map(|()| None)
     }

@@ -31,8 +31,9 @@ pub fn has_driver() -> bool {
 
 /// Makes [`may_be_loaded`] true from the moment at which the program loads the driver.
 pub fn watch() {
-    if has_driver() {
-        look();
+    if has_driver() && look() {
+        // UCX has found that setting a context's flags can deadlock later, amid the program's calls.
+        crate::Gpu::running();
     }
 }
 

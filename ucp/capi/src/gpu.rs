@@ -2,11 +2,11 @@
 
 use std::ffi::c_void;
 
-use ucp::Result;
 use ucp::raw::gpu::{self, Gpu, Place};
+use ucp::{GpuBuffer, Result, Word};
 
 use crate::api::*;
-use crate::entry::unsupported;
+use crate::entry::{status_of, unsupported};
 use crate::request_param::RequestParam;
 
 /// Where an operation's `buffers` are, if any is on a GPU. A handle, or the word that they are the
@@ -25,10 +25,37 @@ pub(crate) unsafe fn locate(
     }
 }
 
-/// Whether `pointer` is on a GPU.
+/// Reads an atomic operation's operand, which may be on a GPU.
 #[inline(always)]
-pub(crate) fn is_on_gpu(pointer: *const c_void) -> bool {
-    gpu::may_be_loaded() && gpu::detect(pointer.cast()).is_some()
+pub(crate) unsafe fn load<W: Word>(pointer: *const c_void) -> Result<W> {
+    let mut bytes = [0; 8];
+    if gpu::may_be_loaded()
+        && let Some(buffer) = buffer_at(pointer.cast_mut(), size_of::<W>())
+    {
+        buffer.read(0, &mut bytes[..size_of::<W>()])?;
+        return Ok(bytes.as_ptr().cast::<W>().read_unaligned());
+    }
+    Ok(pointer.cast::<W>().read_unaligned())
+}
+
+/// Writes an atomic operation's result, which may be on a GPU.
+#[inline(never)]
+pub(crate) unsafe fn store(pointer: *mut c_void, width: u8, word: u64) -> ucs_status_t {
+    let (narrow, wide) = ((word as u32).to_ne_bytes(), word.to_ne_bytes());
+    match gpu::may_be_loaded().then(|| buffer_at(pointer, width.into())).flatten() {
+        Some(buffer) => {
+            let written = buffer.write(0, if width == 4 { &narrow } else { &wide });
+            return written.map_or_else(|error| status_of(&error), |()| UCS_OK);
+        }
+        None if width == 4 => pointer.cast::<[u8; 4]>().write(narrow),
+        None => pointer.cast::<[u8; 8]>().write(wide),
+    }
+    UCS_OK
+}
+
+#[cold]
+unsafe fn buffer_at(pointer: *mut c_void, length: usize) -> Option<GpuBuffer> {
+    gpu::detect(pointer.cast()).and_then(|_| GpuBuffer::from_raw(pointer.cast(), length, ()).ok())
 }
 
 /// Fails unless this process can have memory of the type that the program has named.

@@ -59,14 +59,10 @@ impl Kind {
             Err(error) => return (status_of(error), info(0, 0)),
         };
         match self {
-            Self::Stream { least } if length < least => {
-                return (UCS_ERR_CONNECTION_RESET, info(0, length));
-            }
-            Self::Fetch { reply, width: 4 } => reply.cast::<u32>().write_unaligned(word as u32),
-            Self::Fetch { reply, .. } => reply.cast::<u64>().write_unaligned(word),
-            _ => {}
+            Self::Stream { least } if length < least => (UCS_ERR_CONNECTION_RESET, info(0, length)),
+            Self::Fetch { reply, width } => (gpu::store(reply, width, word), info(word, length)),
+            _ => (UCS_OK, info(word, length)),
         }
-        (UCS_OK, info(word, length))
     }
 }
 

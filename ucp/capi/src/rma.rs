@@ -8,7 +8,7 @@ use ucp::{Access, AtomicOperation, Result, Word};
 use crate::api::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::entry::{Bits, borrow, entry, invalid, null, unsupported};
+use crate::entry::{Bits, borrow, entry, invalid, null};
 use crate::post::{Kind, must_complete_now, post, status_of_try};
 use crate::request_param::{RequestParam, request_param};
 use crate::worker::Worker;
@@ -122,9 +122,6 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
         if reply.is_some_and(<*mut c_void>::is_null) {
             return Err(null("reply_buffer"));
         }
-        if gpu::is_on_gpu(buffer) || reply.is_some_and(|reply| gpu::is_on_gpu(reply)) {
-            return Err(unsupported("an atomic operation with its operand or its reply on a GPU"));
-        }
         let atomic = match Data::new(buffer, count, param).span()?.map(|span| (count, span.len())) {
             Some((1, 4)) => read_operation::<u32>(opcode, buffer, reply)?,
             Some((1, 8)) => read_operation::<u64>(opcode, buffer, reply)?,
@@ -154,7 +151,7 @@ unsafe fn read_operation<W: Word>(
     buffer: *const c_void,
     reply: Option<*mut c_void>,
 ) -> Result<Atomic> {
-    let value = buffer.cast::<W>().read_unaligned();
+    let value = gpu::load::<W>(buffer)?;
     let operation = match (opcode, reply) {
         (UCP_ATOMIC_OP_ADD, _) => AtomicOperation::Add(value),
         (UCP_ATOMIC_OP_AND, _) => AtomicOperation::And(value),
@@ -162,7 +159,7 @@ unsafe fn read_operation<W: Word>(
         (UCP_ATOMIC_OP_XOR, _) => AtomicOperation::Xor(value),
         (UCP_ATOMIC_OP_SWAP, Some(_)) => AtomicOperation::Swap(value),
         (UCP_ATOMIC_OP_CSWAP, Some(new)) => {
-            AtomicOperation::CompareSwap { expected: value, new: new.cast::<W>().read_unaligned() }
+            AtomicOperation::CompareSwap { expected: value, new: gpu::load(new)? }
         }
         (UCP_ATOMIC_OP_SWAP | UCP_ATOMIC_OP_CSWAP, None) => {
             return Err(invalid("a swap needs reply_buffer"));

@@ -5,7 +5,7 @@ use uct::{Buffer, EndpointId, Envelope, Features, Flags, Outcome};
 
 use super::{LaneError, Step, StepResult};
 use crate::Error;
-use crate::engine::operation::Operation;
+use crate::engine::operation::{Data, Operation};
 use crate::engine::proto::Work;
 use crate::engine::{ConnectionId, Engine, OperationId, frame};
 
@@ -156,6 +156,12 @@ impl Engine {
             }
         };
         let outcome = outcome.map_err(|error| LaneError { lane, error })?;
+        if let (Data::Gpu(data), None, false) = (data, part, on_loan)
+            && *done + count == *end
+            && outcome != Outcome::NoRoom
+        {
+            data.unstage();
+        }
         let step = self.record_sent(id, lane, op, outcome, count);
         if step != Step::NoRoom {
             self.connections[id].lanes[lane].sent.bytes += 8 * numbers.len() as u64;

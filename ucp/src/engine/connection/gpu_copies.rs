@@ -13,6 +13,7 @@ use uct_cuda::{Copies, Gpu, Import, Ticket, View};
 
 use super::{Connection, Waitlist};
 use crate::Error;
+use crate::engine::proto::Work;
 use crate::engine::{ConnectionId, Engine, OperationId};
 use crate::memory::{SlowPath, warn_once};
 use crate::wireup::{ControlEvent, WireupEvent};
@@ -75,11 +76,12 @@ impl Engine {
         let (operation, connection) = (&self.operations[op], &mut self.connections[id]);
         let gpu = operation.data.place().map(|place| place.gpu).or_else(Gpu::running);
         let gpu = gpu.ok_or_else(|| ucs::error!(NoDevice, "this process has not started CUDA"))?;
+        let is_region = matches!(operation.work, Work::RemoteAccess(_));
         let slot =
             &mut connection.gpu.get_or_insert_default().imports[usize::from(operation.is_user)];
         loop {
             let begun = slot.take().filter(|(import, _)| import.is_for(ticket, gpu));
-            if let Some(view) = uct_cuda::find(ticket, gpu) {
+            if let Some(view) = uct_cuda::find(ticket, gpu, is_region) {
                 return view.map(Some);
             }
             let import = match begun.map(|(import, answer)| (answer.try_recv(), import, answer)) {

@@ -83,6 +83,11 @@ impl GpuData {
         Some(fragment.part(offset - range.start, count))
     }
 
+    /// Frees the fragment whose last bytes have been copied out of it, since the send may stay pending.
+    pub(crate) fn unstage(&mut self) {
+        self.loaded.clear();
+    }
+
     /// Room on the host for up to `most` bytes from `offset`, which [`Self::commit`] passes on. There
     /// is none after a failure, or if a fragment that is `on_loan` to a transport must go first.
     pub(crate) fn room(&mut self, offset: usize, most: usize, on_loan: bool) -> Option<Buffer> {

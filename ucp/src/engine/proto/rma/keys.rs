@@ -145,7 +145,9 @@ fn find_routes(
     let atomics = connection.peer.identity().atomics;
     let get = route(Role::Rma).or_else(|| route(Role::BulkRma));
     let put = get.clone().filter(|route| attributes(route).has(uct::Features::PUT));
+    // All atomic operations on GPU memory go through its owner, since not every peer has an adapter.
     let atomic = route(Role::Atomics)
+        .filter(|_| key.gpu.is_none())
         .filter(|route| atomics.allows(connection.lanes[route.lane].remote, attributes(route)));
     key.routes.get_or_init(|| Routes { put, get, atomic, config });
     (unresolved.routes, unresolved.packed.parts) = Default::default();

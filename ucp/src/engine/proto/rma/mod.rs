@@ -135,8 +135,8 @@ pub(super) fn advance_access(engine: &mut Engine, id: ConnectionId, op: Operatio
         Ok(false) => return Ok(Step::Blocked),
         Err(error) => return Ok(engine.fail_step(op, error)),
     }
-    let is_device_only =
-        matches!(engine.connections[id].peer.identity().atomics, Atomics::Device(_));
+    let is_device_only = key.gpu.is_none()
+        && matches!(engine.connections[id].peer.identity().atomics, Atomics::Device(_));
     let route = match kind {
         Kind::Notice(value) => return notice::advance(engine, id, op, value),
         Kind::Put { .. } => key.put(),
@@ -146,9 +146,10 @@ pub(super) fn advance_access(engine: &mut Engine, id: ConnectionId, op: Operatio
         }
         Kind::Atomic(_) => key.atomic(),
     };
+    let ticket = key.ticket().filter(|_| !matches!(kind, Kind::Atomic(_)));
     let is_in_memory = engine.operations[op].data.spans().is_addressable();
     let (step, protocol) = match route.filter(|_| !by_message && is_in_memory) {
-        _ if let Some(step) = key.ticket().and_then(|it| cuda_ipc::advance(engine, id, op, it)) => {
+        _ if let Some(step) = ticket.and_then(|it| cuda_ipc::advance(engine, id, op, it)) => {
             (step, Protocol::CudaIpc)
         }
         Some(_) if flush::honour_fence(engine, id) => return Ok(Step::Partial),

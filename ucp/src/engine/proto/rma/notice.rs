@@ -40,6 +40,10 @@ pub(super) fn advance(
     value: u32,
 ) -> StepResult {
     let operation = &mut engine.operations[op];
+    // The put may have failed during the flush, or on its way to the GPU.
+    if operation.error().is_some() {
+        return Ok(Step::Last);
+    }
     let access = operation.work.remote_access();
     let numbers = [access.key.region, operation.end as u64, value.into()];
     // An untracked frame could not join the put's data, which the transport may be holding.

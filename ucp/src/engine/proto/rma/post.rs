@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use uct::{Access, Atomic, Buffer, Flags, Mapping};
 
-use super::{Kind, RemoteAccess, emulated, flush, keys, list, native, responder};
+use super::{Kind, RemoteAccess, emulated, flush, keys, list, native};
 use crate::engine::operation::{Data, Operation, Options, Posted, Summary};
 use crate::engine::proto::Work;
 use crate::engine::{ConnectionId, Engine};
@@ -150,9 +150,6 @@ pub(crate) fn atomic(
     options: Options,
 ) -> Result<Posted> {
     engine.require(Features::ATOMIC)?;
-    if key.gpu.is_some() {
-        return Err(responder::no_atomics_on_gpu().into());
-    }
     let width = atomic.width as usize;
     let address = key.locate(offset, width, Access::all())?;
     if !address.is_multiple_of(width as u64) {

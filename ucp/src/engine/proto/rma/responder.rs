@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::{mem, ptr};
 
-use uct::{Access, Buffer, Flags, Mapping, Message};
+use parking_lot::Mutex;
+use ucs::fork::PerProcess;
+use uct::{Access, Atomic, Buffer, Flags, Mapping, Message};
 use uct_cuda::Place;
 
 use super::{GrantId, state};
@@ -206,9 +208,27 @@ fn read_to_gpu(
     data.settle().map(|()| done)
 }
 
+/// Applies `atomic` to a copy of the GPU's word, under a lock that all of this process's workers share.
 #[cold]
-pub(super) fn no_atomics_on_gpu() -> ucs::Error {
-    ucs::error!(Unsupported, "an atomic operation cannot be done on GPU memory")
+fn apply_on_gpu(
+    storage: &Storage,
+    place: Place,
+    atomic: &Atomic,
+    address: u64,
+) -> ucs::Result<u64> {
+    static LOCK: PerProcess<Mutex<()>> = PerProcess::new();
+    let (width, _guard) = (atomic.width as usize, LOCK.get().lock());
+    let mut data = gpu_data(storage, place, address, width, Access::all())?;
+    let word = data.stage(0, width, false).map(|_| data.staged(0, width))?.expect("it is staged");
+    let mut bytes = [0; 8];
+    // SAFETY: The word is at the start of a fragment, which is aligned and not on loan.
+    let earlier = unsafe {
+        let earlier = atomic.apply(word.pointer);
+        uct::copy(word.pointer, bytes.as_mut_ptr(), width);
+        earlier
+    };
+    data.write(0, &bytes[..width]);
+    data.settle().map(|()| earlier)
 }
 
 fn check_grant(engine: &Engine, location: &Location) -> ucs::Result<()> {
@@ -247,15 +267,14 @@ pub(crate) fn on_atomic(
     [region, rest @ ..]: [u64; 4],
 ) -> Result<(), Violation> {
     let (atomic, fetches) = frame::decode_atomic(rest)?;
-    if let Atomics::Device(_) = engine.context.0.atomics {
-        return Err(Violation("an atomic operation that bypassed the device"));
-    }
     let location = locate(engine, id, region, address, atomic.width as usize, Access::all());
-    let apply = |storage: &Arc<Storage>| match storage.place {
-        None => storage.mapping.atomic(&atomic, address),
-        Some(_) => Err(no_atomics_on_gpu()),
+    let apply = |storage: &Arc<Storage>| match (storage.place, engine.context.0.atomics) {
+        (Some(place), _) => apply_on_gpu(storage, place, &atomic, address).map(Some),
+        (None, Atomics::Device(_)) => Ok(None),
+        (None, _) => storage.mapping.atomic(&atomic, address).map(Some),
     };
-    let word = location.and_then(|it| it.entry.with(apply));
+    let word = location.and_then(|it| it.entry.with(apply)).transpose();
+    let word = word.ok_or(Violation("an atomic operation that bypassed the device"))?;
     match (word, fetches) {
         (Ok(word), true) => return reply(engine, id, Contents::Word(word), 0),
         (Err(error), true) => return reply(engine, id, Contents::Status(error.status().code()), 0),

@@ -8,7 +8,7 @@ use ucs::Status;
 use super::rts::{Rts, Source};
 use super::{get, mapped, state};
 use crate::engine::connection::ControlFrame;
-use crate::engine::operation::Operation;
+use crate::engine::operation::{Data, Operation};
 use crate::engine::proto::Work;
 use crate::engine::{ConnectionId, Engine, OperationId, frame};
 use crate::select::RndvVariant;
@@ -83,6 +83,9 @@ pub(crate) fn append_rts(
         let start = bytes.len();
         bytes.resize(start + inline, 0);
         data.read(0, &mut bytes[start..]);
+        if let Data::Gpu(data) = data {
+            data.unstage();
+        }
     }
     Ok((bytes, matches!(source, Source::Sender | Source::Recallable)))
 }
