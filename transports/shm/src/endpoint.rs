@@ -80,7 +80,7 @@ pub(crate) struct Endpoint {
     pub writer: Writer,
     pub reader: Reader,
     pub reply_prefetch: ReplyPrefetch,
-    send_prefetch: SendPrefetch,
+    pub send_prefetch: SendPrefetch,
     stores: StoreTuner,
     pub poll_state: PollState,
     pub state: State,

@@ -14,7 +14,7 @@ use uct::{Atomic, Buffer, EndpointId, Envelope, Events, Outcome, Result};
 use crate::connector::{Shared, ShmConnector};
 use crate::endpoint::{Endpoint, PollState, State};
 use crate::region::MappedKey;
-use crate::ring::{Kind, LINE_PAYLOAD, MAX_PAYLOAD, PollSlot};
+use crate::ring::{Kind, LINE_PAYLOAD, MAX_PAYLOAD, PAIR_PAYLOAD, PollSlot};
 use crate::sync::{Ordering, fence};
 
 pub(crate) struct ShmInterface {
@@ -22,7 +22,8 @@ pub(crate) struct ShmInterface {
     polled: Vec<EndpointId>,
     /// The next header of each polled ring while records come singly or not at all; else empty.
     poll_slots: Vec<(PollSlot, EndpointId)>,
-    was_idle: bool,
+    /// Whether there has been an idle poll or a send since the last record was read.
+    expects_one: bool,
     /// The endpoints that are [`PollState::Rung`].
     rung: VecDeque<EndpointId>,
     /// The entry of `bells` from which the sweep of idle rings goes on.
@@ -41,7 +42,7 @@ impl ShmInterface {
             endpoints: Endpoints::default(),
             polled: Vec::new(),
             poll_slots: Vec::new(),
-            was_idle: true,
+            expects_one: true,
             rung: VecDeque::new(),
             next_swept: (0, 0),
             bells: BTreeSet::new(),
@@ -54,7 +55,8 @@ impl ShmInterface {
     /// The endpoint, if its ring has room for `length` bytes.
     #[inline(always)]
     fn with_room(&mut self, id: EndpointId, length: usize) -> Result<Option<&mut Endpoint>> {
-        if length > LINE_PAYLOAD {
+        self.expects_one = true;
+        if length > PAIR_PAYLOAD {
             // Rebuilding the poll slots calls `on_idle`, which prefetches for the next such send.
             self.poll_slots.clear();
         }
@@ -173,6 +175,7 @@ impl Interface for ShmInterface {
         {
             let kind = Kind::Message(envelope.id);
             endpoint.send(kind, envelope.word, payload.len(), |room| fill(room, payload));
+            self.expects_one = true;
             return Ok(Outcome::Done);
         }
         self.send_any(id, (envelope.id, envelope.word), payload)

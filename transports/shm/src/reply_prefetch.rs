@@ -33,9 +33,10 @@ impl ReplyPrefetch {
         Self { method: Autotuner::default(), requests: 0, since: Instant::now() }
     }
 
-    /// Prepares for a reply through `writer`, after a single record of one cache line has arrived.
+    /// Prepares for a reply through `writer`, after a single record of one cache line has arrived, or
+    /// of two if it `is_pair`.
     #[inline(always)]
-    pub(crate) fn expect(&mut self, writer: &Writer, events: &mut Events) {
+    pub(crate) fn expect(&mut self, writer: &Writer, events: &mut Events, is_pair: bool) {
         let (word, method) = (writer.next_word(), self.method.choice());
         // SAFETY: Only this end stores to the word, whatever record comes to lie there. The peer has
         // its own mapping, and ours lives as long as the endpoint.
@@ -48,6 +49,9 @@ impl ReplyPrefetch {
                 }
                 events.expect_answer(word);
             }
+        }
+        if is_pair && method <= LATE_STORE {
+            prefetch::to_write(word.wrapping_add(8).cast());
         }
         self.requests = self.requests.wrapping_add(1);
     }

@@ -28,6 +28,10 @@ pub(crate) const MAX_PAYLOAD: usize = (32 * KIB + LINE) as usize - PREFIX;
 /// The most that a record of one line holds.
 pub(crate) const LINE_PAYLOAD: usize = LINE as usize - PREFIX;
 
+/// The most that a record of two lines holds. The reader polls both lines after such a record, so
+/// that they cross together. For longer ones that costs more than it gains between near processors.
+pub(crate) const PAIR_PAYLOAD: usize = LINE_PAYLOAD + LINE as usize;
+
 /// The reader returns space once it has this much.
 const RETURN_STEP: u64 = 4 * KIB;
 
@@ -345,6 +349,8 @@ pub(crate) struct Corrupt(pub u64);
 pub(crate) struct PollSlot {
     header: *const AtomicU64,
     sequence: u32,
+    /// How far from the header the other line to poll is, or zero.
+    second_line: u32,
 }
 
 // SAFETY: A poll slot only points to an atomic in shared memory.
@@ -357,6 +363,7 @@ impl PollSlot {
     /// The ring must still be mapped.
     #[inline(always)]
     pub(crate) unsafe fn has_record(self) -> bool {
+        prefetch::to_read(self.header.cast::<u8>().wrapping_add(self.second_line as usize));
         // SAFETY: The caller keeps the ring mapped.
         (unsafe { &*self.header }.load(Ordering::Relaxed) >> 32) as u32 == self.sequence
     }
@@ -367,11 +374,13 @@ pub(crate) struct Reader {
     pub ring: Ring,
     position: u64,
     returned: u64,
+    /// Whether the last record had two lines.
+    pub read_pair: bool,
 }
 
 impl Reader {
     pub(crate) fn new(ring: Ring) -> Self {
-        Self { ring, position: 0, returned: 0 }
+        Self { ring, position: 0, returned: 0, read_pair: false }
     }
 
     #[inline(always)]
@@ -382,7 +391,8 @@ impl Reader {
     /// Returns what to poll for the next record. The slot must not outlive the ring's memory.
     #[inline(always)]
     pub(crate) fn poll_slot(&self) -> PollSlot {
-        PollSlot { header: &self.ring.prefix(self.position)[0], sequence: sequence(self.position) }
+        let (header, sequence) = (&self.ring.prefix(self.position)[0], sequence(self.position));
+        PollSlot { header, sequence, second_line: if self.read_pair { LINE as u32 } else { 0 } }
     }
 
     #[inline(always)]
@@ -404,7 +414,7 @@ impl Reader {
             if length > MAX_PAYLOAD || end > self.ring.end_of_lap(start) {
                 return Err(Corrupt(header));
             }
-            self.position = end;
+            (self.position, self.read_pair) = (end, end == start + 2 * LINE);
             let word = self.ring.prefix(start)[1].load(Ordering::Relaxed);
             // SAFETY: The record ends inside the lap, and the writer has published it.
             let payload = unsafe { slice::from_raw_parts(self.ring.at(start).add(PREFIX), length) };
@@ -426,14 +436,14 @@ impl Reader {
         // SAFETY: The payload is inside the line, and the writer has published it.
         let payload = unsafe { slice::from_raw_parts(start.add(PREFIX), length) };
         let word = word.load(Ordering::Relaxed);
-        self.position = position + LINE;
+        (self.position, self.read_pair) = (position + LINE, false);
         Some(Message { id: description as u8, word, payload, remaining: 0 })
     }
 
     /// Advances to the position of a `copy` that has read further.
     #[inline(always)]
     pub(crate) fn catch_up(&mut self, copy: &Self) {
-        self.position = copy.position;
+        (self.position, self.read_pair) = (copy.position, copy.read_pair);
     }
 
     /// Lets the writer reuse what has been read, if that is enough to be worth a cache miss for the

@@ -5,11 +5,11 @@
 
 use std::mem;
 
-use crate::ring::{LINE_PAYLOAD, MOST_FETCHED_PAYLOAD, Writer};
+use crate::ring::{LINE_PAYLOAD, MOST_FETCHED_PAYLOAD, PAIR_PAYLOAD, Writer};
 
 #[derive(Default)]
 pub(crate) struct SendPrefetch {
-    /// The length of the last payload of several lines since the last idle poll, or zero.
+    /// The length of the last payload of more than two lines since the last idle poll, or zero.
     sent: usize,
     /// The length of the payload whose lines have been acquired, or zero.
     acquired: usize,
@@ -22,8 +22,14 @@ impl SendPrefetch {
         if length <= LINE_PAYLOAD {
             return false;
         }
-        self.sent = length;
+        // The reader polls both lines of a short record, and would take them back.
+        self.sent = if length > PAIR_PAYLOAD { length } else { 0 };
         length <= mem::take(&mut self.acquired)
+    }
+
+    /// Records that the lines for a reply of two have been seen to.
+    pub(crate) fn on_pair_prefetched(&mut self) {
+        self.acquired = PAIR_PAYLOAD;
     }
 
     /// Acquires the lines for another payload like the last one.

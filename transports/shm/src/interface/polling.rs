@@ -37,8 +37,8 @@ impl ShmInterface {
         }
         // SAFETY: Closing an endpoint clears the poll slots, so their rings are still mapped.
         match self.poll_slots.iter().position(|(poll_slot, _)| unsafe { poll_slot.has_record() }) {
-            None => self.was_idle = true,
-            Some(index) if self.was_idle => self.receive_first(index, events),
+            None => self.expects_one = true,
+            Some(index) if self.expects_one => self.receive_first(index, events),
             Some(_) => self.receive(events),
         }
     }
@@ -112,30 +112,34 @@ impl ShmInterface {
         }
     }
 
-    /// Takes the first record after an idle poll, and looks for no more. The program is probably
-    /// waiting for just that record, and will probably reply to it.
+    /// Takes the first record after an idle poll or a send, and looks for no more, which would be a
+    /// cache miss. The program is probably waiting for just that record, and will probably reply to it.
     #[inline(always)]
     fn receive_first(&mut self, index: usize, events: &mut Events) {
         let (poll_slot, id) = &mut self.poll_slots[index];
         let Some(endpoint) = self.endpoints.find(*id) else { return };
-        self.was_idle = false;
+        self.expects_one = false;
         if !endpoint.receive_line(*id, events) {
             return self.receive_first_record(index, events);
         }
-        endpoint.reply_prefetch.expect(&endpoint.writer, events);
+        endpoint.reply_prefetch.expect(&endpoint.writer, events, false);
         *poll_slot = endpoint.reader.poll_slot();
         if endpoint.reader.owes_space() {
             self.poll_slots.clear();
         }
     }
 
-    /// Takes a first record of any size. No reply is prefetched: a long one would lose its first
-    /// cache line to the poller again while the others are written.
+    /// Takes a first record of any size. No reply to a long one is prefetched: that would lose its
+    /// first cache line to the poller again while the others are written.
     #[inline(never)]
     fn receive_first_record(&mut self, index: usize, events: &mut Events) {
         let (poll_slot, id) = &mut self.poll_slots[index];
         let Some(endpoint) = self.endpoints.find(*id) else { return };
         endpoint.receive(*id, events, 0);
+        if endpoint.reader.read_pair {
+            endpoint.reply_prefetch.expect(&endpoint.writer, events, true);
+            endpoint.send_prefetch.on_pair_prefetched();
+        }
         *poll_slot = endpoint.reader.poll_slot();
         if endpoint.reader.owes_space() || !matches!(endpoint.state, State::Connected) {
             self.poll_slots.clear();
@@ -144,7 +148,7 @@ impl ShmInterface {
 
     #[inline(never)]
     fn build_poll_slots(&mut self) {
-        self.was_idle = true;
+        self.expects_one = true;
         for &id in &self.polled {
             if let Some(endpoint @ Endpoint { state: State::Connected, .. }) =
                 self.endpoints.find(id)
