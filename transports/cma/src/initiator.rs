@@ -13,6 +13,7 @@ use uct::transport::hung_up;
 use uct::{Block, Buffer, Outcome, Result};
 
 use crate::CmaKey;
+use crate::backoff::Backoff;
 use crate::peer::Peer;
 use crate::queue::{self, MAX_QUEUED, Queue};
 use crate::share::block;
@@ -35,12 +36,25 @@ pub(crate) struct Initiator {
     awaited: Option<(CmaKey, bool)>,
     /// The page with which the target's share of a list begins. The first shared list maps it.
     guard: Option<Pages>,
+    backoff: Backoff,
 }
 
 impl Initiator {
     pub(crate) fn new(peer: Peer, cookie: [u64; 2], target: InboxInfo) -> Self {
-        let (queue, announcement, must_ring, unfinished, awaited, guard) = Default::default();
-        Self { peer, cookie, target, queue, announcement, must_ring, unfinished, awaited, guard }
+        let (queue, announcement, must_ring, unfinished, awaited, guard, backoff) =
+            Default::default();
+        Self {
+            peer,
+            cookie,
+            target,
+            queue,
+            announcement,
+            must_ring,
+            unfinished,
+            awaited,
+            guard,
+            backoff,
+        }
     }
 
     /// # Safety
@@ -99,6 +113,11 @@ impl Initiator {
         }
         let is_shared = is_shared
             && self.open().is_ok_and(|queue| !queue.job().has_failed() && !queue.is_closed());
+        let is_declined = is_shared && !self.backoff.shares();
+        if is_declined {
+            self.open()?.job().decline();
+        }
+        let is_shared = is_shared && !is_declined;
         if is_shared && self.guard.is_none() {
             self.guard = guard_page().ok();
         }
@@ -109,14 +128,18 @@ impl Initiator {
                 .map(|()| Outcome::Done);
         };
         job.post(blocks, key.cookie[1], is_put, guard);
+        let mut copied = 0;
         while let Some(chunk) = job.claim_front() {
+            copied = chunk.end;
             // SAFETY: The chunk is a part of the caller's blocks.
             if let Err(error) = unsafe { self.copy(job.blocks(chunk), key, is_put) } {
                 self.abandon_list();
                 return Err(error);
             }
         }
-        if !job.is_in_use() {
+        let (length, is_in_use) = (job.length(), job.is_in_use());
+        self.backoff.record(length.saturating_sub(copied), length);
+        if !is_in_use {
             return self.mend(key, is_put).map(|()| Outcome::Done);
         }
         self.awaited = Some((key.duplicate(), is_put));

@@ -1,6 +1,7 @@
 //! Cross-memory attach, `cma`: puts to and gets from any memory of a process on this host, while
 //! that process does not progress. If it does progress, it copies a share of a large transfer.
 
+mod backoff;
 mod initiator;
 mod interface;
 mod peer;

@@ -116,6 +116,11 @@ impl Job {
         self.posted.fetch_add(1, SeqCst);
     }
 
+    /// Tells a helper that has been asked that there is nothing to wait for.
+    pub(crate) fn decline(&self) {
+        self.posted.fetch_add(1, SeqCst);
+    }
+
     pub(crate) fn claim_front(&self) -> Option<Range<u64>> {
         self.claim(|Range { start, end }, size| [start..start + size, start + size..end])
     }
