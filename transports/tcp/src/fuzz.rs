@@ -24,8 +24,9 @@ fn frames(input: &mut Input<'_>) -> Vec<u8> {
     for _ in 0..input.below(12) {
         let near = input.pick(&[0, 0, 0, 1000, MAX_COPIED - 8, (64 << 10) - 24]);
         let length = near + input.below(32);
-        stream.extend(Header { length, id: input.byte(), word: input.number() }.encode());
-        stream.extend((0..length).map(|place| (place % 251) as u8));
+        let padding = input.pick(&[0, 0, 8, 63]);
+        stream.extend(Header { length, id: input.byte(), padding, word: input.number() }.encode());
+        stream.extend((0..padding + length).map(|place| (place % 251) as u8));
     }
     stream
 }
@@ -36,11 +37,12 @@ fn read_at_once(mut stream: &[u8]) -> (Frames, bool) {
     while let Some((&bytes, rest)) = stream.split_first_chunk() {
         let Ok(header) = Header::decode(bytes) else { return (frames, false) };
         assert!(header.encode() == bytes && header.length <= MAX_PAYLOAD);
+        let Some(rest) = rest.get(header.padding..) else { break };
         let payload;
         (payload, stream) = rest.split_at(header.length.min(rest.len()));
         let has_begun = header.length > MAX_COPIED && payload.len() >= Message::MIN_START;
         if payload.len() == header.length || has_begun {
-            frames.push((header, payload.to_vec()));
+            frames.push((Header { padding: 0, ..header }, payload.to_vec()));
         }
     }
     (frames, true)
@@ -49,7 +51,7 @@ fn read_at_once(mut stream: &[u8]) -> (Frames, bool) {
 fn read_in_pieces(mut stream: &[u8], input: &mut Input<'_>) -> (Frames, bool) {
     let (mut inbox, mut frames) = (Inbox::default(), Frames::new());
     while !stream.is_empty() {
-        let most = input.pick(&[usize::MAX, 1, 5, 12, 100, 1000, 9000]).min(stream.len());
+        let most = input.pick(&[usize::MAX, 1, 5, 16, 100, 1000, 9000]).min(stream.len());
         if inbox.body() > 0 && input.one_in(2) {
             let direct = stream.split_off(..most.min(inbox.body())).unwrap();
             inbox.skip_body(direct.len());
@@ -74,7 +76,7 @@ fn read_in_pieces(mut stream: &[u8], input: &mut Input<'_>) -> (Frames, bool) {
                 Ok(Some(Message { id, word, payload, remaining })) => {
                     let length = payload.len() + remaining;
                     assert!(remaining == 0 || length > MAX_COPIED);
-                    frames.push((Header { length, id, word }, payload.to_vec()));
+                    frames.push((Header { length, id, padding: 0, word }, payload.to_vec()));
                 }
                 Ok(None) => break,
                 Err(error) => {

@@ -46,9 +46,11 @@ impl Inbox {
     /// Takes the next message, or the start of a large one.
     #[inline]
     pub(crate) fn next(&mut self) -> Result<Option<Message<'_>>> {
-        let Some((Header { length, id, word }, present)) = self.peek()? else { return Ok(None) };
-        let payload = &self.buffer[self.start + Header::SIZE..][..present];
-        self.start += Header::SIZE + present;
+        let Some((Header { length, id, padding, word }, present)) = self.peek()? else {
+            return Ok(None);
+        };
+        self.start += Header::SIZE + padding + present;
+        let payload = &self.buffer[self.start - present..self.start];
         self.body = length - present;
         Ok(Some(Message { id, word, payload, remaining: self.body }))
     }
@@ -93,6 +95,7 @@ impl Inbox {
             return Ok(None);
         };
         let header = Header::decode(header)?;
+        let Some(rest) = rest.get(header.padding..) else { return Ok(None) };
         let needed = if header.length > MAX_COPIED { Message::MIN_START } else { header.length };
         Ok((rest.len() >= needed).then_some((header, rest.len().min(header.length))))
     }

@@ -11,7 +11,7 @@ use uct::transport::{Endpoints, InPlaceRead, Interface, gathered_length, too_lon
 use uct::{Buffer, EndpointId, Envelope, Events, Flags, Outcome, Result, keepalive};
 
 use crate::endpoint::Endpoint;
-use crate::frame::{Header, MAX_COPIED, MAX_PAYLOAD};
+use crate::frame::{ALIGNMENT, Header, MAX_COPIED, MAX_PAYLOAD};
 use crate::socket::KeepaliveHandle;
 use crate::{TcpConnector, is_local};
 
@@ -190,7 +190,7 @@ impl Interface for TcpInterface {
         if length > MAX_COPIED {
             return Err(too_long(length, MAX_COPIED));
         }
-        let header = Header { length, id: envelope.id, word: envelope.word };
+        let header = Header { length, id: envelope.id, padding: 0, word: envelope.word };
         self.activate(id)?.send(envelope.flags, |outbox| {
             outbox.copy(Header::SIZE + length, |room| {
                 room[..Header::SIZE].copy_from_slice(&header.encode());
@@ -210,11 +210,13 @@ impl Interface for TcpInterface {
         if length > MAX_PAYLOAD {
             return Err(too_long(length, MAX_PAYLOAD));
         }
-        let header = Header { length, id: envelope.id, word: envelope.word };
+        let padding = if length > MAX_COPIED { prefix.len().wrapping_neg() % ALIGNMENT } else { 0 };
+        let header = Header { length, id: envelope.id, padding, word: envelope.word };
         self.activate(id)?.send(envelope.flags - Flags::UNTRACKED, |outbox| {
-            outbox.copy(Header::SIZE + prefix.len(), |room| {
+            outbox.copy(Header::SIZE + padding + prefix.len(), |room| {
                 room[..Header::SIZE].copy_from_slice(&header.encode());
-                room[Header::SIZE..].copy_from_slice(prefix);
+                room[Header::SIZE..][..padding].fill(0);
+                room[Header::SIZE + padding..].copy_from_slice(prefix);
             });
             // SAFETY: The caller keeps the parts until they are written or the endpoint is gone.
             parts.iter().for_each(|&part| unsafe { outbox.lend(part) });
