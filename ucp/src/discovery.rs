@@ -3,10 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use ucs::config::{Config, Description};
+use ucs::config::{Config, Description, Value};
 use ucs::event::Signal;
 use ucs::{Status, log_warn};
-use uct::filter::Devices;
+use uct::filter::{Devices, Transports};
 use uct::loader::{Catalog, PLUGIN_PATH};
 use uct::{Capabilities, Domain, Features, Plugin, Reach};
 
@@ -41,6 +41,8 @@ pub(crate) struct Inventory {
     pub resources: Vec<Resource>,
     pub domains: Vec<Domain>,
     pub rejections: Vec<Rejection>,
+    /// An RDMA device that is allowed and has a link, but cannot be used.
+    pub unusable_adapter: Option<Rejection>,
 }
 
 pub(crate) fn discover(config: &Config, settings: &Settings) -> Result<Inventory> {
@@ -211,7 +213,17 @@ impl Search<'_> {
         if error.status() == Status::InvalidParam {
             return Err(error.into());
         }
+        let is_rdma = Transports::parse("ib").is_ok_and(|group| group.allows(plugin.name()));
+        if let Some(name) =
+            device.as_ref().filter(|it| is_rdma && !self.settings.network_devices.allows(it))
+        {
+            self.devices.push((Reach::Network, name.clone()));
+        }
+        let is_unusable = is_rdma && device.is_some() && error.status() != Status::NoDevice;
         self.reject(plugin.name(), device, error.to_string());
+        if is_unusable && self.found.unusable_adapter.is_none() {
+            self.found.unusable_adapter = self.found.rejections.last().cloned();
+        }
         Ok(())
     }
 

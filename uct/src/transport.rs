@@ -88,6 +88,20 @@ pub trait MemoryDomain: Send + Sync + 'static {
         Err(unsupported("register memory"))
     }
 
+    /// Registers one operation's `memory`, for local use or for a peer to read. Unlike with
+    /// [`Self::register`], the key may outlive the registration, so that a transport can cache it.
+    ///
+    /// # Safety
+    /// As for [`Self::register`].
+    unsafe fn register_cached(
+        &self,
+        memory: Buffer,
+        access: Access,
+    ) -> Result<Box<dyn Registration>> {
+        // SAFETY: The caller keeps the memory valid.
+        unsafe { self.register(memory, access) }
+    }
+
     /// Registers a GPU's `memory`, through `dmabuf` if that is given. The processor cannot reach such
     /// memory, so only the device may touch a buffer that has the registration's local key.
     ///

@@ -155,7 +155,7 @@ fn atomics_act_on_both_widths(setup: Setup) {
     }
     let sent = pair.endpoint.counters().unwrap().traffic.sent;
     if setup.settings.contains(&("ATOMIC_MODE", "device")) {
-        assert!(sent.keys().eq(&[Protocol::Native]), "{sent:?}");
+        assert!(sent.keys().eq(&[Protocol::Native, Protocol::EmulatedCopy]), "{sent:?}");
         println!("{} atomic operations went through the device", sent[&Protocol::Native].messages);
     } else if setup.transport.ends_with("verbs") && !has(&pair, uct::Features::COHERENT_ATOMICS) {
         assert!(sent.keys().eq(&[Protocol::EmulatedCopy]), "{sent:?}");

@@ -55,7 +55,8 @@ macro_rules! or_no_room {
 
 impl RcInterface {
     pub(crate) fn new(port: &Arc<Port>, settings: Settings, limits: Capabilities) -> Result<Self> {
-        let (channel, device_events) = (CompletionChannel::new(port)?, port.subscribe()?);
+        let (channel, device_events) =
+            (CompletionChannel::new(port)?, port.subscribe(settings.retry_time())?);
         let descriptors = EventSet::new()?;
         descriptors.add(&channel, 0, Interest::READ)?;
         descriptors.add(&device_events, 1, Interest::READ)?;
@@ -301,7 +302,10 @@ impl Interface for RcInterface {
         Target { key, address, flags }: Target<'_, RemoteKey>,
         fetched: Option<NonNull<u64>>,
     ) -> Result<Outcome> {
-        self.require(Features::ATOMIC64, "atomic operations")?;
+        match atomic.width {
+            Width::U32 => self.require(Features::ATOMIC32, "32-bit atomic operations")?,
+            Width::U64 => self.require(Features::ATOMIC64, "atomic operations")?,
+        }
         let size = atomic.width as usize;
         let rkey = key.rkey(address, size, Access::all())?;
         if !address.is_multiple_of(size as u64) {
@@ -314,14 +318,12 @@ impl Interface for RcInterface {
             swap,
             rkey,
         };
-        let verb = match (atomic.width, atomic.operation) {
-            (Width::U64, AtomicOperation::Add) => Verb::Add(word(atomic.value, 0)),
-            (Width::U64, AtomicOperation::CompareSwap) => {
-                Verb::CompareSwap(word(atomic.compare, atomic.value))
-            }
+        let verb = match atomic.operation {
+            AtomicOperation::Add => Verb::Add(word(atomic.value, 0)),
+            AtomicOperation::CompareSwap => Verb::CompareSwap(word(atomic.compare, atomic.value)),
             _ => {
                 let (last_address, last_value) = builder.connection.last_word;
-                let guess = if last_address == address & !7 { last_value } else { 0 };
+                let guess = if last_address == address { last_value } else { 0 };
                 return builder.emulate(Emulation::new(*atomic, address, rkey, guess), fetched);
             }
         };

@@ -49,7 +49,7 @@ impl Transport for RcVerbs {
     type Domain = RcDomain;
 
     fn devices(source: &dyn Source) -> Result<Vec<Device>> {
-        uct_verbs::list(source, |port| {
+        uct_verbs::list(source, &uct_verbs::RC, |port| {
             let settings = Settings::read(source)?;
             QueuePair::probe(port, Kind::Connected)?;
             Ok(capabilities(port, &settings))
@@ -57,7 +57,7 @@ impl Transport for RcVerbs {
     }
 
     fn open(device: &str, source: &dyn Source) -> Result<RcDomain> {
-        let port = Port::open(device, source)?;
+        let port = Port::open(device, source, &uct_verbs::RC)?;
         Ok(RcDomain { memory: Memory::new(&port), port })
     }
 }
@@ -68,9 +68,9 @@ fn capabilities(port: &Port, settings: &Settings) -> Capabilities {
     features |= Features::ALLOCATE | Features::REGISTER;
     features |= Features::NEEDS_LOCAL_KEY | Features::KEY_FAULTS_ARE_FATAL;
     if device.max_qp_rd_atom.min(device.max_qp_init_rd_atom) > 0 {
-        let atomics = Features::ATOMIC32 | Features::ATOMIC64;
         features |= Features::GET;
-        features.set(atomics, device.atomic_cap != sys::IBV_ATOMIC_NONE);
+        // Verbs has no 32-bit atomics, and one of 64 bits would rewrite the operand's neighbour.
+        features.set(Features::ATOMIC64, device.atomic_cap != sys::IBV_ATOMIC_NONE);
         features.set(Features::COHERENT_ATOMICS, device.atomic_cap == sys::IBV_ATOMIC_GLOB);
     }
     let payload = settings.segment - wire::WORD;
@@ -110,6 +110,15 @@ impl MemoryDomain for RcDomain {
     unsafe fn register(&self, memory: Buffer, access: Access) -> Result<Box<dyn Registration>> {
         // SAFETY: The caller keeps the memory valid until the registration is dropped.
         Ok(Box::new(unsafe { self.memory.register(memory, access) }?))
+    }
+
+    unsafe fn register_cached(
+        &self,
+        memory: Buffer,
+        access: Access,
+    ) -> Result<Box<dyn Registration>> {
+        // SAFETY: The caller keeps the memory valid until the registration is dropped.
+        Ok(Box::new(unsafe { self.memory.register_cached(memory, access) }?))
     }
 
     unsafe fn register_device(

@@ -138,7 +138,7 @@ impl RcInterface {
     #[cold]
     fn on_device_event(&mut self, event: DeviceEvent) {
         match event {
-            DeviceEvent::PortActive => {}
+            DeviceEvent::PortDown | DeviceEvent::PortActive => {}
             DeviceEvent::PortLost(error) => self.fail_all(&error),
             DeviceEvent::Fatal(error) => self.set_fatal(error),
             DeviceEvent::QueuePairFailed(number, error) => {

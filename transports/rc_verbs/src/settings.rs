@@ -58,8 +58,8 @@ settings! {
         "When more endpoints than this are expected, transports that scale better are preferred.";
 }
 
-pub(crate) const ALL: [Description; OWN.len() + uct_verbs::SETTINGS.len()] =
-    uct_verbs::with_settings(OWN);
+pub(crate) const ALL: [Description; OWN.len() + uct_verbs::SETTINGS_COUNT] =
+    uct_verbs::with_settings(OWN, &uct_verbs::RC);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
@@ -112,6 +112,14 @@ impl Settings {
             retries: count(&RETRIES, 0..=7)? as u8,
             max_endpoints: count(&MAX_ENDPOINTS, 1..=usize::MAX)?,
         })
+    }
+
+    /// How long the adapter tries to send a packet.
+    pub(crate) fn retry_time(&self) -> Duration {
+        match self.timeout {
+            0 => Duration::MAX,
+            code => Duration::from_nanos(4096 << code) * (u32::from(self.retries) + 1),
+        }
     }
 
     pub(crate) fn within(self, device: &ibv_device_attr) -> Self {

@@ -17,6 +17,9 @@ use crate::route::Routes;
 use crate::service::Service;
 use crate::settings::Settings;
 
+/// How long the port may be down. This is about as long as a reliable connection tries by default.
+const MAX_FLAP: std::time::Duration = std::time::Duration::from_secs(8);
+
 pub(crate) struct UdInterface {
     _service: Background,
     endpoints: Endpoints<Endpoint>,
@@ -29,7 +32,8 @@ pub(crate) struct UdInterface {
 impl UdInterface {
     pub(crate) fn new(routes: &Arc<Routes>, settings: &Settings) -> Result<Self> {
         let port = &routes.port;
-        let (device, completions) = (port.subscribe()?, CompletionChannel::new(port)?);
+        let (device, completions) =
+            (port.subscribe(settings.timeout.min(MAX_FLAP))?, CompletionChannel::new(port)?);
         let queue = Queue::new(port, settings, &completions)?;
         let queue_pair = queue.number();
         let shared = Arc::new(Shared::new(Mux::new(queue, settings))?);

@@ -50,11 +50,13 @@ impl Transport for Ud {
     type Domain = UdDomain;
 
     fn devices(settings: &dyn Source) -> Result<Vec<Device>> {
-        uct_verbs::list(settings, |port| Settings::read(settings).and_then(|_| capabilities(port)))
+        uct_verbs::list(settings, &uct_verbs::UD, |port| {
+            Settings::read(settings).and_then(|_| capabilities(port))
+        })
     }
 
     fn open(name: &str, settings: &dyn Source) -> Result<UdDomain> {
-        Ok(UdDomain { routes: Arc::new(Routes::new(Port::open(name, settings)?)) })
+        Ok(UdDomain { routes: Arc::new(Routes::new(Port::open(name, settings, &uct_verbs::UD)?)) })
     }
 }
 

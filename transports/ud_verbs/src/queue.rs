@@ -67,6 +67,8 @@ pub(crate) struct Queue {
     signalled: u64,
     completed: u64,
     port: Arc<Port>,
+    /// While this is set, datagrams are dropped. Soft-RoCE would fail their sends, and so their endpoints.
+    pub is_port_down: bool,
 }
 
 struct Outgoing {
@@ -100,6 +102,7 @@ impl Queue {
             signalled: 0,
             completed: 0,
             port: port.clone(),
+            is_port_down: false,
         };
         queue.refill().map(|()| queue)
     }
@@ -121,6 +124,9 @@ impl Queue {
     pub(crate) fn stage(&mut self, peer: Key, to: &Destination, header: &[u8], payload: &[u8]) {
         let (slot, length) = (self.slot(self.staged), header.len() + payload.len());
         assert!(self.has_room() && length <= self.port.mtu_bytes());
+        if self.is_port_down {
+            return;
+        }
         // SAFETY: The buffer is that long, and its last send is complete.
         let buffer =
             unsafe { slice::from_raw_parts_mut(self.send_buffers.pointer(slot as u32), length) };

@@ -39,12 +39,11 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    pub(crate) const DESCRIPTIONS: [Description; 3 + uct_verbs::SETTINGS.len()] =
-        uct_verbs::with_settings(&[
-            TIMEOUT.description(),
-            RECEIVES.description(),
-            SENDS.description(),
-        ]);
+    pub(crate) const DESCRIPTIONS: [Description; 3 + uct_verbs::SETTINGS_COUNT] =
+        uct_verbs::with_settings(
+            &[TIMEOUT.description(), RECEIVES.description(), SENDS.description()],
+            &uct_verbs::UD,
+        );
 
     pub(crate) fn read(source: &dyn Source) -> Result<Self> {
         Ok(Self {

@@ -31,7 +31,7 @@ impl log::Log for Log {
 /// Sends each datagram from a queue pair of the test's own.
 fn send_by_hand(to: &Host, datagrams: &[Vec<u8>]) {
     let adapter = Adapter::plug_in(Model::default());
-    let port: Arc<Port> = Port::open(&adapter.port(), &Config::default()).unwrap();
+    let port: Arc<Port> = Port::open(&adapter.port(), &Config::default(), &uct_verbs::UD).unwrap();
     let completions = &CompletionQueue::new(&port, 64, None).unwrap();
     let init = QpInitAttr::simple(Kind::Datagram { qkey: QKEY }, 64, 1, completions);
     let pair = QueuePair::new(&port, init).unwrap();

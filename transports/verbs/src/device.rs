@@ -60,7 +60,10 @@ impl DeviceList {
         let (functions, entry) = (self.functions, self.entries()[index]);
         // SAFETY: The entry is alive.
         if unsafe { (*entry).transport_type } != sys::IBV_TRANSPORT_IB {
-            return Err(ucs::error!(Unsupported, "it speaks neither InfiniBand nor RoCE"));
+            return Err(ucs::error!(
+                Unsupported,
+                "it speaks neither InfiniBand nor RoCE, but iWARP or a protocol of its own, as EFA does"
+            ));
         }
         // SAFETY: The entry is alive, and `ibv_close_device` destroys what the other verb opens.
         let context =

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use ucs::event::{Interest, Mailbox, Task, Wait};
@@ -10,14 +10,18 @@ use ucs::{Error, Result};
 use uct::transport::{Background, spawn};
 
 use crate::device::Device;
+use crate::port::Identity;
 use crate::sys;
 
 /// Something that happened apart from any work request.
 #[derive(Clone, Debug)]
 pub enum DeviceEvent {
-    /// The link went down, or the port's LID changed. What was connected through it is cut off.
+    /// The port carries nothing for now. Its connections may yet go on.
+    PortDown,
+    /// The link has stayed down, or the port has kept another address, for the subscriber's patience.
+    /// What was connected through it is cut off.
     PortLost(Error),
-    /// The link is up again.
+    /// The port is usable again.
     PortActive,
     /// The device, or one of its completion or shared receive queues, is unusable.
     Fatal(Error),
@@ -44,7 +48,19 @@ impl AsFd for Subscription {
     }
 }
 
-type Subscribers = Arc<Mutex<Vec<Weak<Mailbox<DeviceEvent>>>>>;
+struct Subscriber {
+    mailbox: Weak<Mailbox<DeviceEvent>>,
+    patience: Duration,
+    knows_of_loss: bool,
+}
+
+impl Subscriber {
+    fn post(&self, event: DeviceEvent) {
+        self.mailbox.upgrade().into_iter().for_each(|mailbox| mailbox.post(event.clone()));
+    }
+}
+
+type Subscribers = Arc<Mutex<Vec<Subscriber>>>;
 
 /// The task starts with the first subscriber, so that listing devices starts no thread.
 #[derive(Default)]
@@ -54,16 +70,25 @@ pub(crate) struct AsyncEvents {
 }
 
 impl AsyncEvents {
-    pub(crate) fn subscribe(&self, device: &Arc<Device>, port: u8) -> Result<Subscription> {
+    pub(crate) fn subscribe(
+        &self,
+        device: &Arc<Device>,
+        port: Identity,
+        patience: Duration,
+    ) -> Result<Subscription> {
         let mailbox = Arc::new(Mailbox::new()?);
         let mut subscribers = self.subscribers.lock();
-        subscribers.retain(|subscriber| subscriber.strong_count() > 0);
-        subscribers.push(Arc::downgrade(&mailbox));
+        subscribers.retain(|subscriber| subscriber.mailbox.strong_count() > 0);
+        subscribers.push(Subscriber {
+            mailbox: Arc::downgrade(&mailbox),
+            patience,
+            knows_of_loss: false,
+        });
         drop(subscribers);
         let mut task = self.task.lock();
         if task.is_none() {
             let (device, subscribers) = (device.clone(), self.subscribers.clone());
-            *task = Some(spawn(Reader { device, port, subscribers })?);
+            *task = Some(spawn(Reader { device, port, subscribers, outage: None })?);
         }
         Ok(Subscription(mailbox))
     }
@@ -71,12 +96,22 @@ impl AsyncEvents {
 
 struct Reader {
     device: Arc<Device>,
-    port: u8,
+    port: Identity,
     subscribers: Subscribers,
+    /// Since when the port has been unusable, and why.
+    outage: Option<(Instant, &'static str)>,
 }
 
+const PORT_EVENTS: [u32; 5] = [
+    sys::IBV_EVENT_PORT_ERR,
+    sys::IBV_EVENT_PORT_ACTIVE,
+    sys::IBV_EVENT_LID_CHANGE,
+    sys::IBV_EVENT_GID_CHANGE,
+    sys::IBV_EVENT_PKEY_CHANGE,
+];
+
 impl Task for Reader {
-    fn run(&mut self, _now: Instant) -> Option<Wait> {
+    fn run(&mut self, now: Instant) -> Option<Wait> {
         let (functions, mut raw) = (self.device.functions, sys::ibv_async_event::default());
         // SAFETY: The context is open, and its descriptor does not block.
         while unsafe { (functions.ibv_get_async_event)(self.device.context.as_ptr(), &mut raw) }
@@ -86,42 +121,73 @@ impl Task for Reader {
             let event = unsafe { self.interpret(&raw) };
             // SAFETY: The event is acknowledged once.
             unsafe { (functions.ibv_ack_async_event)(&mut raw) };
-            let Some(event) = event else { continue };
-            for subscriber in self.subscribers.lock().iter().filter_map(Weak::upgrade) {
-                subscriber.post(event.clone());
+            if PORT_EVENTS.contains(&raw.event_type) {
+                self.examine_port(now);
             }
+            let Some(event) = event else { continue };
+            self.subscribers.lock().iter().for_each(|subscriber| subscriber.post(event.clone()));
             // The descriptor of a device that has gone stays readable for ever.
             if raw.event_type == sys::IBV_EVENT_DEVICE_FATAL {
                 return None;
             }
         }
         let descriptor = self.device.events.as_fd().as_raw_fd();
-        Some(Wait { descriptor: Some((descriptor, Interest::READ)), deadline: None })
+        Some(Wait {
+            descriptor: Some((descriptor, Interest::READ)),
+            deadline: self.report_port(now),
+        })
     }
 }
 
 impl Reader {
+    fn name(&self) -> String {
+        format!("{}:{}", self.device.name(), self.port.number)
+    }
+
+    fn examine_port(&mut self, now: Instant) {
+        let (since, what) = (self.outage.map(|(since, _)| since), self.port.outage(&self.device));
+        match (since, what) {
+            (None, Some(what)) => ucs::log_warn!("{}: {what}", self.name()),
+            (Some(since), None) => {
+                ucs::log_info!("{} is back after {:?}", self.name(), now - since)
+            }
+            _ => return self.outage = since.zip(what),
+        }
+        self.outage = what.map(|what| (now, what));
+        for subscriber in self.subscribers.lock().iter_mut() {
+            subscriber.knows_of_loss = false;
+            subscriber.post(what.map_or(DeviceEvent::PortActive, |_| DeviceEvent::PortDown));
+        }
+    }
+
+    /// Tells each subscriber of an outage that has outlasted its patience, and returns when the next is due.
+    fn report_port(&self, now: Instant) -> Option<Instant> {
+        let ((since, what), mut subscribers) = (self.outage?, self.subscribers.lock());
+        let report = |subscriber: &mut Subscriber| {
+            let due = since.checked_add(subscriber.patience)?;
+            if due <= now && !std::mem::replace(&mut subscriber.knows_of_loss, true) {
+                subscriber.post(DeviceEvent::PortLost(ucs::error!(
+                    Unreachable,
+                    "{}: {what}",
+                    self.name()
+                )));
+            }
+            (due > now).then_some(due)
+        };
+        subscribers.iter_mut().filter_map(report).min()
+    }
+
     /// # Safety
     /// The event must come from the library, and not be acknowledged yet.
     unsafe fn interpret(&self, event: &sys::ibv_async_event) -> Option<DeviceEvent> {
-        // SAFETY: Each closure is called only for the kinds of event that have that member.
-        let (number, is_our_port) = unsafe {
-            (|| (*event.element.qp).qp_num, || event.element.port_num == self.port.into())
-        };
-        let name = format!("{}:{}", self.device.name(), self.port);
-        let lost = |what| {
-            ucs::log_warn!("{name}: {what}");
-            DeviceEvent::PortLost(ucs::error!(Unreachable, "{name}: {what}"))
-        };
+        // SAFETY: The closure is called only for the kinds of event that have that member.
+        let (number, name) = (|| unsafe { (*event.element.qp).qp_num }, self.name());
         let fatal = |what| DeviceEvent::Fatal(ucs::error!(Io, "{name}: {what}; see dmesg"));
         let failed = |what| {
             let error = ucs::error!(Io, "{name}, queue pair {:#x}: {what}", number());
             DeviceEvent::QueuePairFailed(number(), error)
         };
         Some(match event.event_type {
-            sys::IBV_EVENT_PORT_ERR if is_our_port() => lost("the link went down"),
-            sys::IBV_EVENT_LID_CHANGE if is_our_port() => lost("the port was given another LID"),
-            sys::IBV_EVENT_PORT_ACTIVE if is_our_port() => DeviceEvent::PortActive,
             sys::IBV_EVENT_DEVICE_FATAL => fatal("the device failed or was removed"),
             sys::IBV_EVENT_CQ_ERR => fatal("a completion queue failed"),
             sys::IBV_EVENT_SRQ_ERR => fatal("a shared receive queue failed"),
@@ -129,6 +195,7 @@ impl Reader {
             sys::IBV_EVENT_QP_REQ_ERR => failed("the peer sent an invalid request"),
             sys::IBV_EVENT_QP_ACCESS_ERR => failed("the peer used a key that is not valid here"),
             sys::IBV_EVENT_QP_LAST_WQE_REACHED => DeviceEvent::LastWqeReached(number()),
+            other if PORT_EVENTS.contains(&other) => return None,
             other => {
                 ucs::log_debug!("{name}: ignoring an event of type {other}");
                 return None;

@@ -8,7 +8,7 @@ use ucx_fuzzing::{Input, assert_printable};
 
 use crate::address::Gid;
 use crate::settings::Settings;
-use crate::{PortAddress, RemoteKey, SETTINGS};
+use crate::{PortAddress, RC, RemoteKey, SETTINGS_COUNT, with_settings};
 
 /// The body of the target `verbs`.
 pub fn fuzz_verbs(bytes: &[u8]) {
@@ -55,9 +55,9 @@ fn key(input: &mut Input<'_>) {
 }
 
 fn setting(input: &mut Input<'_>) {
-    let name = input.pick(SETTINGS).name;
+    let name = input.pick(&with_settings::<SETTINGS_COUNT>(&[], &RC)).name;
     let value = input.string(&["auto", "default", "0x", "7fff", "1024", "inf", "-", " "], 3);
-    let _ = Settings::read(Config::default().set(name, value)).map_err(assert_printable);
+    let _ = Settings::read(Config::default().set(name, value), &RC).map_err(assert_printable);
 }
 
 #[test]

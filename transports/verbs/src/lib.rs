@@ -9,6 +9,7 @@ pub mod simulated;
 pub mod sys;
 
 mod address;
+mod cache;
 mod completion;
 mod device;
 mod events;
@@ -21,7 +22,9 @@ mod port;
 mod queue_pair;
 mod receive;
 mod region;
+mod routing;
 mod settings;
+mod unmaps;
 
 pub use address::{Path, PortAddress};
 pub use completion::{CompletionChannel, CompletionQueue, completion_error};
@@ -33,7 +36,15 @@ pub use port::{Port, list};
 pub use queue_pair::{AddressHandle, ConnectParams, Kind, QpInitAttr, QueuePair, Receives};
 pub use receive::{ReceiveQueue, SharedReceiveQueue};
 pub use region::MemoryRegion;
-pub use settings::{SETTINGS, with_settings};
+pub use settings::{Overrides, RC, SETTINGS_COUNT, UD, with_settings};
 
 #[cfg(fuzzing)]
 pub use crate::fuzz::fuzz_verbs;
+
+/// The first two numbers of the running kernel's release.
+fn kernel_version() -> (u32, u32) {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let mut numbers = release.split(['.', '-']).map(|number| number.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}

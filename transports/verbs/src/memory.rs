@@ -1,17 +1,16 @@
 //! The memory that a transport's host allocates and registers, and the keys to it.
 //!
-//! Nothing tells us when the program unmaps memory, so no registration is kept past its owner's
-//! use. The cache is the set of those that are alive: a buffer for local use that lies inside one
-//! shares it, with no call to the kernel.
+//! A region's registration ends with it, since that revokes its key. An operation's own buffer is
+//! registered through the [cache](crate::cache).
 
-use std::collections::BTreeMap;
+use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
-use ucs::{Pages, Result, Status};
+use ucs::{Pages, Result, Status, log_info};
 use uct::{Access, Buffer, DmaBuffer, Extent, Parcel, transport};
 
+use crate::cache::{Cache, Lookup};
 use crate::region::MemoryRegion;
 use crate::{Port, sys};
 
@@ -35,21 +34,34 @@ pub fn lkey(buffer: &Buffer) -> Option<u32> {
 /// A port's registrations.
 pub struct Memory {
     port: Arc<Port>,
-    cache: Cache,
+    /// The cache is started at its first use, and is `None` if it cannot be.
+    cache: OnceLock<Option<Arc<Cache>>>,
 }
 
-/// The writable registrations that are alive, by their first address, each with its end.
-type Cache = Arc<Mutex<BTreeMap<usize, (usize, Arc<Pinned>)>>>;
-
-struct Pinned {
+pub(crate) struct Pinned {
     region: MemoryRegion,
     _pages: Option<Arc<Pages>>,
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.started_cache().into_iter().for_each(|cache| cache.forget_port(self.id()));
+    }
 }
 
 impl Memory {
     /// Makes an empty set of registrations.
     pub fn new(port: &Arc<Port>) -> Self {
-        Self { port: port.clone(), cache: Cache::default() }
+        Self { port: port.clone(), cache: OnceLock::new() }
+    }
+
+    fn id(&self) -> usize {
+        Arc::as_ptr(&self.port).addr()
+    }
+
+    /// A forked child has no monitor, and its copy of the cache may be locked.
+    fn started_cache(&self) -> Option<&Cache> {
+        self.port.domain.object.in_this_process().ok().and(self.cache.get()?.as_deref())
     }
 
     /// Implements [`MemoryDomain::allocate`](transport::MemoryDomain::allocate).
@@ -64,22 +76,46 @@ impl Memory {
         unsafe { self.pin(Buffer::new(pages.start(), length), access, Some(pages)) }
     }
 
-    /// Implements [`MemoryDomain::register`](transport::MemoryDomain::register). With no `access`,
-    /// the memory is for local use, and may share a registration, whose keys then last as long.
+    /// Implements [`MemoryDomain::register`](transport::MemoryDomain::register).
     ///
     /// # Safety
     /// The memory must stay valid until the registration is dropped.
     pub unsafe fn register(&self, memory: Buffer, access: Access) -> Result<Registration> {
-        let start = memory.pointer.addr();
-        let Some(end) = start.checked_add(memory.length).filter(|&end| end < usize::MAX - 8) else {
-            let length = memory.length;
-            return Err(ucs::error!(InvalidAddress, "there are no {length} bytes at {start:#x}"));
-        };
-        if access.is_empty()
-            && let Some((_, (cached_end, pinned))) = self.cache.lock().range(..=start).next_back()
-            && end <= *cached_end
-        {
-            return Ok(Registration::new(memory, access, Some(pinned.clone())));
+        // SAFETY: The caller keeps the memory valid until the registration is dropped.
+        range_of(memory).and_then(|_| unsafe { self.pin(memory, access, None) })
+    }
+
+    /// Implements [`MemoryDomain::register_cached`](transport::MemoryDomain::register_cached).
+    ///
+    /// # Safety
+    /// The memory must stay valid until the registration is dropped.
+    pub unsafe fn register_cached(&self, memory: Buffer, access: Access) -> Result<Registration> {
+        let (range, settings) = (range_of(memory)?, &self.port.settings);
+        let start =
+            || Cache::get().inspect_err(|error| log_info!("no registration is kept: {error}")).ok();
+        let cache = ((1..=settings.max_cached).contains(&memory.length)
+            && Access::READ.contains(access))
+        .then(|| self.cache.get_or_init(start))
+        .and_then(|_| self.started_cache());
+        match cache.map(|cache| (cache, cache.find(self.id(), &range))) {
+            Some((_, Lookup::Hit(pinned))) => {
+                return Ok(Registration::new(memory, access, Some(pinned)));
+            }
+            Some((cache, Lookup::Miss)) => {
+                // Pinning for writing gives the program pages of its own, which no later store replaces.
+                let relaxed =
+                    if settings.is_relaxed { sys::IBV_ACCESS_RELAXED_ORDERING } else { 0 };
+                let flags = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_READ | relaxed;
+                // SAFETY: The adapter is given the memory only while a caller keeps it valid.
+                let region =
+                    unsafe { MemoryRegion::new(&self.port, memory.pointer, memory.length, flags) };
+                if let Ok(region) = region {
+                    let pinned = Arc::new(Pinned { region, _pages: None });
+                    cache.insert(self.id(), range, Arc::clone(&pinned), settings.max_cached);
+                    return Ok(Registration::new(memory, access, Some(pinned)));
+                }
+            }
+            Some((_, Lookup::Uncacheable)) | None => {}
         }
         // SAFETY: The caller keeps the memory valid until the registration is dropped.
         unsafe { self.pin(memory, access, None) }
@@ -119,36 +155,30 @@ impl Memory {
             registration.pages = pages;
             return Ok(registration);
         }
-        let (mut start, mut length) = (memory.pointer, memory.length);
         let mut flags = remote_flags(access);
         if access.is_all() && self.port.device().attributes().atomic_cap != sys::IBV_ATOMIC_NONE {
-            // A 32-bit atomic works on the 64-bit word around it, which is in the same page.
-            let before = start.addr() % 8;
-            (start, length) = (start.wrapping_sub(before), (before + length).next_multiple_of(8));
             flags |= sys::IBV_ACCESS_REMOTE_ATOMIC;
         }
         // SAFETY: The caller keeps the memory valid until the registration is dropped.
-        let register = |flags| unsafe { MemoryRegion::new(&self.port, start, length, flags) };
-        let (region, is_writable) = match register(flags | sys::IBV_ACCESS_LOCAL_WRITE) {
+        let register =
+            |flags| unsafe { MemoryRegion::new(&self.port, memory.pointer, memory.length, flags) };
+        let region = match register(flags | sys::IBV_ACCESS_LOCAL_WRITE) {
             // A source may be in read-only pages.
             Err(error)
                 if error.status() == Status::InvalidAddress && !access.contains(Access::WRITE) =>
             {
-                (register(flags)?, false)
+                register(flags)?
             }
-            result => (result?, true),
+            result => result?,
         };
-        let pinned = Arc::new(Pinned { region, _pages: pages });
-        let mut registration = Registration::new(memory, access, Some(pinned.clone()));
-        if is_writable && !access.is_empty() {
-            let start = memory.pointer.addr();
-            self.cache.lock().entry(start).or_insert_with(|| {
-                registration.cache = Some(self.cache.clone());
-                (start + memory.length, pinned)
-            });
-        }
-        Ok(registration)
+        Ok(Registration::new(memory, access, Some(Arc::new(Pinned { region, _pages: pages }))))
     }
+}
+
+fn range_of(Buffer { pointer, length, .. }: Buffer) -> Result<Range<usize>> {
+    let end = pointer.addr().checked_add(length);
+    end.map(|end| pointer.addr()..end)
+        .ok_or_else(|| ucs::error!(InvalidAddress, "there are no {length} bytes at {pointer:p}"))
 }
 
 fn remote_flags(access: Access) -> u32 {
@@ -165,21 +195,13 @@ pub struct Registration {
     pinned: Option<Arc<Pinned>>,
     /// What an empty allocation points to.
     pages: Option<Arc<Pages>>,
-    /// The cache, if this registration has an entry there.
-    cache: Option<Cache>,
 }
 
 impl Registration {
     fn new(memory: Buffer, access: Access, pinned: Option<Arc<Pinned>>) -> Self {
         let (address, length) = (memory.pointer.expose_provenance() as u64, memory.length as u64);
         let local_key = pinned.as_ref().map_or(0, |it| HAS_KEY | u64::from(it.region.lkey()));
-        Self {
-            extent: Extent { address, length, access },
-            local_key,
-            pinned,
-            pages: None,
-            cache: None,
-        }
+        Self { extent: Extent { address, length, access }, local_key, pinned, pages: None }
     }
 }
 
@@ -198,14 +220,6 @@ impl transport::Registration for Registration {
         let rkey = pinned.map_or(0, |pinned| pinned.region.rkey());
         let [address, length, access] = self.extent.to_words();
         Ok(Parcel::from_words(&[address, length, access << 32 | u64::from(rkey)]))
-    }
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        if let Some(cache) = &self.cache {
-            cache.lock().remove(&(self.extent.address as usize));
-        }
     }
 }
 

@@ -1,38 +1,64 @@
 //! A port of a device: what the transports list, open and connect through.
 #![forbid(unsafe_code)]
 
+use std::fs;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ucs::Result;
-use ucs::config::Source;
+use ucs::config::{Setting, Source};
+use uct::filter::Devices;
 use uct::{Capabilities, Reach};
 
 use crate::address::{Gid, Path, PortAddress};
 use crate::device::{Device, DeviceList, ProtectionDomain};
 use crate::events::{AsyncEvents, Subscription};
-use crate::settings::Settings;
-use crate::sys;
+use crate::settings::{Overrides, Settings};
+use crate::unmaps::Monitor;
+use crate::{routing, sys};
 
 /// The bit of a partition key that marks full membership.
 const FULL_MEMBER: u16 = 0x8000;
 
+/// UCX's traffic class for RoCE v2, which many fabrics keep lossless: DSCP 26, with ECN.
+const ROCE_TRAFFIC_CLASS: u8 = 106;
+
+/// The host declares this setting. Opening a device that it leaves out would take time and memory.
+const ALLOWED: Setting<Devices> = Setting::new("NET_DEVICES", "all", "");
+
 /// Every port on this host, named like `mlx5_0:1`, with what `describe` makes of it or the reason
 /// why it is unusable. Fails, with the reason, if there is no library or no device.
 pub fn list(
-    settings: &dyn Source,
+    source: &dyn Source,
+    overrides: &Overrides,
     describe: impl Fn(&Port) -> Result<Capabilities>,
 ) -> Result<Vec<uct::Device>> {
     let (devices, mut ports) = (DeviceList::new()?, Vec::new());
     for name in devices.names() {
         // As in UCX, a bad value does no harm on a host without an adapter.
-        let settings = Settings::read(settings)?;
+        let (settings, allowed) = (Settings::read(source, overrides)?, ALLOWED.read(source)?);
+        let left_out = || ucs::error!(NoDevice, "UCX_NET_DEVICES={allowed} leaves it out");
+        let count =
+            fs::read_dir(format!("/sys/class/infiniband/{name}/ports")).map_or(1, Iterator::count);
+        let names: Vec<_> = (1..=count).map(|port| format!("{name}:{port}")).collect();
+        if !names.iter().any(|name| allowed.allows(name)) {
+            ports.extend(
+                names.into_iter().map(|name| uct::Device { name, capabilities: Err(left_out()) }),
+            );
+            continue;
+        }
         match devices.open(&name).and_then(ProtectionDomain::new) {
             Err(error) => ports.push(uct::Device { name, capabilities: Err(error) }),
             Ok(domain) => {
                 ports.extend((1..=domain.device.attributes().phys_port_cnt).map(|port| {
-                    let opened = Port::new(domain.clone(), port, settings);
-                    let capabilities = opened.and_then(|port| describe(&port));
-                    uct::Device { name: format!("{name}:{port}"), capabilities }
+                    let name = format!("{name}:{port}");
+                    let capabilities = match allowed.allows(&name) {
+                        true => {
+                            Port::new(domain.clone(), port, settings).and_then(|it| describe(&it))
+                        }
+                        false => Err(left_out()),
+                    };
+                    uct::Device { name, capabilities }
                 }))
             }
         }
@@ -49,13 +75,13 @@ pub struct Port {
     name: String,
     attributes: sys::ibv_port_attr,
     address: PortAddress,
-    settings: Settings,
+    pub(crate) settings: Settings,
 }
 
 impl Port {
     /// Opens a port that [`list`] named.
-    pub fn open(name: &str, settings: &dyn Source) -> Result<Arc<Self>> {
-        let settings = Settings::read(settings)?;
+    pub fn open(name: &str, source: &dyn Source, overrides: &Overrides) -> Result<Arc<Self>> {
+        let settings = Settings::read(source, overrides)?;
         let parts = name.rsplit_once(':').and_then(|(name, port)| Some((name, port.parse().ok()?)));
         let (device, number) = parts
             .ok_or_else(|| ucs::error!(NoDevice, "{name:?} is not a port's name, like mlx5_0:1"))?;
@@ -65,7 +91,7 @@ impl Port {
         Ok(Arc::new(port))
     }
 
-    fn new(domain: Arc<ProtectionDomain>, number: u8, settings: Settings) -> Result<Self> {
+    fn new(domain: Arc<ProtectionDomain>, number: u8, mut settings: Settings) -> Result<Self> {
         let device = &*domain.device;
         let attributes = device.query_port(number)?;
         match attributes.state {
@@ -84,6 +110,9 @@ impl Port {
             true => (0, !FULL_MEMBER),
             false => partition(device, number, &attributes, settings.partition)?,
         };
+        if u32::from(gids[0].version) == sys::IBV_GID_TYPE_ROCE_V2 {
+            settings.traffic_class.get_or_insert_with(|| roce_traffic_class(device.name(), number));
+        }
         let address = PortAddress {
             lid: attributes.lid,
             mtu: attributes.active_mtu.min(settings.mtu) as u8,
@@ -123,29 +152,56 @@ impl Port {
     /// Returns the path to the port at `peer`, or why there is none.
     pub fn path_to(&self, peer: &PortAddress) -> Result<Path> {
         let (ours, theirs) = self.address.pair_with(peer)?;
+        self.check_route(ours, theirs)?;
         let mut attributes = sys::ibv_ah_attr {
             dlid: peer.lid,
             sl: self.settings.service_level,
             port_num: self.number,
             ..Default::default()
         };
-        if self.address.is_global || peer.is_global || ours.subnet() != theirs.subnet() {
+        if self.address.is_global || peer.is_global {
             attributes.is_global = 1;
             attributes.grh = sys::ibv_global_route {
                 dgid: sys::ibv_gid { raw: theirs.bits.octets() },
                 flow_label: 0,
                 sgid_index: ours.index,
                 hop_limit: self.settings.hop_limit,
-                traffic_class: self.settings.traffic_class,
+                traffic_class: self.settings.traffic_class.unwrap_or(0),
             };
         }
         ucs::log_debug!("{}: the path leads from {ours} to {theirs}", self.name);
         Ok(Path { attributes, mtu: self.address.mtu.min(peer.mtu).into() })
     }
 
-    /// Starts to collect the events of the port, its device and their queue pairs.
-    pub fn subscribe(&self) -> Result<Subscription> {
-        self.events.subscribe(&self.domain.device, self.number)
+    /// Fails if packets from `ours` would be lost on their way to `theirs`.
+    fn check_route(&self, ours: Gid, theirs: Gid) -> Result<()> {
+        let entry =
+            self.device().query_gid(self.number, ours.index).filter(|it| Gid::from(*it) == ours);
+        let entry = entry.ok_or_else(|| ucs::error!(Unreachable, "our GID ({ours}) has gone"))?;
+        let is_cut_off = match entry.gid_type {
+            sys::IBV_GID_TYPE_IB => ours.subnet() != theirs.subnet(),
+            sys::IBV_GID_TYPE_ROCE_V2 => {
+                routing::has_no_route(entry.ndev_ifindex, theirs.bits.to_canonical())
+            }
+            _ => false,
+        };
+        if is_cut_off {
+            return Err(ucs::error!(
+                Unreachable,
+                "no route leads from {ours} to the peer's {theirs}"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Starts to collect the events of the port, its device and their queue pairs. The port counts as
+    /// lost only once it has been unusable for `patience`.
+    pub fn subscribe(&self, patience: Duration) -> Result<Subscription> {
+        let PortAddress { lid, partition, ref gids, .. } = self.address;
+        let partition = (self.attributes.link_layer != sys::IBV_LINK_LAYER_ETHERNET)
+            .then_some((self.partition_index, partition));
+        let identity = Identity { number: self.number, lid, gid: gids[0], partition };
+        self.events.subscribe(&self.domain.device, identity, patience)
     }
 
     /// The reach and the costs of the link, for a transport to complete. The figures are those that
@@ -175,10 +231,58 @@ impl Port {
             latency,
             overhead: 75e-9,
             bandwidth: lanes * gigabits * 1e9 / 8.0,
-            registration: 16e-6,
+            // With the cache, most buffers cost only a lookup.
+            registration: if self.settings.max_cached > 0 && Monitor::probe().is_ok() {
+                1e-6
+            } else {
+                16e-6
+            },
             ..Capabilities::default()
         }
     }
+}
+
+/// What the peers know of a port, and what must therefore stay the same.
+#[derive(Clone, Copy)]
+pub(crate) struct Identity {
+    pub number: u8,
+    lid: u16,
+    /// The GID that most peers use.
+    gid: Gid,
+    /// On InfiniBand, the index and the key of the partition.
+    partition: Option<(u16, u16)>,
+}
+
+impl Identity {
+    /// Why the port's connections carry nothing now, if that is so.
+    pub(crate) fn outage(&self, device: &Device) -> Option<&'static str> {
+        let &Self { number, lid, gid, partition } = self;
+        let Some(now) =
+            device.query_port(number).ok().filter(|it| it.state == sys::IBV_PORT_ACTIVE)
+        else {
+            return Some("the link went down");
+        };
+        let has_left = |(index, key)| {
+            device.query_pkey(number, index).map(|it| it & !FULL_MEMBER) != Some(key)
+        };
+        let changes = [
+            (now.lid != lid, "the port was given another LID"),
+            (
+                device.query_gid(number, gid.index).map(Gid::from) != Some(gid),
+                "the port has lost its GID",
+            ),
+            (partition.is_some_and(has_left), "the port has left its partition"),
+        ];
+        changes.into_iter().find_map(|(has_changed, what)| has_changed.then_some(what))
+    }
+}
+
+fn roce_traffic_class(device: &str, port: u8) -> u8 {
+    let text =
+        fs::read_to_string(format!("/sys/class/infiniband/{device}/tc/{port}/traffic_class"));
+    let global =
+        |text: String| text.strip_prefix("Global tclass=")?.split_whitespace().next()?.parse().ok();
+    text.ok().and_then(global).unwrap_or(ROCE_TRAFFIC_CLASS)
 }
 
 fn gids(

@@ -6,6 +6,7 @@ use std::{io, ptr};
 
 use ucs::{Error, OsContext, Result};
 
+use crate::cache::make_room_for;
 use crate::object::{Object, cannot_pin, check};
 use crate::receive::{ReceiveQueue, SharedReceiveQueue};
 use crate::sys::{self, Functions};
@@ -110,7 +111,7 @@ impl QueuePair {
     /// Makes a queue pair that accepts receive buffers. A UD queue pair is also ready to send.
     pub fn new(port: &Port, init: QpInitAttr<'_>) -> Result<Self> {
         let device = port.device();
-        let (object, inline) = create(port, &init)?;
+        let (object, inline) = make_room_for(|| create(port, &init))?;
         let pair = Self {
             // SAFETY: The object is alive.
             number: unsafe { (*object.as_ptr()).qp_num },
@@ -282,9 +283,8 @@ fn create(port: &Port, init: &QpInitAttr<'_>) -> Result<(Object<sys::ibv_qp>, us
         // SAFETY: The caller keeps the domain and the queues for as long as the queue pair.
         match unsafe { Object::new(ibv_create_qp(domain, &mut init_attr), ibv_destroy_qp) } {
             Ok(object) => return Ok((object, init_attr.cap.max_inline_data as usize)),
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) && max_inline_data > 0 => {
-                max_inline_data /= 2;
-            }
+            // Providers differ in the error with which they refuse the size.
+            Err(_) if max_inline_data > 0 => max_inline_data /= 2,
             Err(error) => {
                 let what = format_args!("create a queue pair for {service} on {}", port.name());
                 return Err(cannot_pin(what, error));

@@ -8,6 +8,7 @@ use ucs::Result;
 use uct::DmaBuffer;
 
 use crate::Port;
+use crate::cache::make_room_for;
 use crate::device::ProtectionDomain;
 use crate::object::{Object, cannot_pin};
 use crate::sys::{self, Functions};
@@ -44,7 +45,7 @@ impl MemoryRegion {
             domain.device.functions;
         let (pd, access) = (domain.object.as_ptr(), access as c_int);
         // SAFETY: The caller keeps the memory valid, and the domain outlives the region.
-        let object = unsafe {
+        let register = || unsafe {
             let raw = match (dmabuf, ibv_reg_dmabuf_mr) {
                 (None, _) => ibv_reg_mr(pd, start.cast(), length, access),
                 (Some(DmaBuffer { descriptor, offset }), Some(register)) => register(
@@ -59,13 +60,15 @@ impl MemoryRegion {
                     return Err(ucs::error!(Unsupported, "a dmabuf needs rdma-core 34 or later"));
                 }
             };
-            Object::new(raw, ibv_dereg_mr)
+            Object::new(raw, ibv_dereg_mr).map_err(|error| {
+                let kind = if dmabuf.is_some() { " of a dmabuf" } else { "" };
+                cannot_pin(
+                    format_args!("register {length} bytes{kind} with {}", port.name()),
+                    error,
+                )
+            })
         };
-        let object = object.map_err(|error| {
-            let kind = if dmabuf.is_some() { " of a dmabuf" } else { "" };
-            cannot_pin(format_args!("register {length} bytes{kind} with {}", port.name()), error)
-        })?;
-        Ok(Self { object, _domain: domain })
+        Ok(Self { object: make_room_for(register)?, _domain: domain })
     }
 
     /// The key for our own work requests.

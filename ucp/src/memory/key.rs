@@ -91,6 +91,8 @@ pub(crate) struct Routes {
     pub put: Option<Arc<Route>>,
     pub get: Option<Arc<Route>>,
     pub atomic: Option<Arc<Route>>,
+    /// Whether that route also takes words of 32 bits.
+    pub has_narrow_atomics: bool,
     pub config: Arc<EndpointConfig>,
 }
 
@@ -147,7 +149,7 @@ impl RemoteKey {
         self.path_by_gpu().unwrap_or_else(|| self.path(self.0.get(), size))
     }
 
-    /// How an atomic operation travels.
+    /// How an atomic operation on 64 bits travels.
     pub fn atomic_path(&self) -> Path {
         self.path(self.0.atomic(), 0)
     }
@@ -189,6 +191,15 @@ impl UnpackedKey {
     #[inline(always)]
     pub(crate) fn atomic(&self) -> Option<&Arc<Route>> {
         self.routes.get()?.atomic.as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn atomic_of(&self, width: uct::Width) -> Option<&Arc<Route>> {
+        self.routes
+            .get()
+            .filter(|it| it.has_narrow_atomics || width == uct::Width::U64)?
+            .atomic
+            .as_ref()
     }
 
     /// How to map a region of GPU memory, if the key is resolved and the region's owner is on this host.

@@ -99,10 +99,10 @@ impl Region {
 
     /// Applies `operation` to the aligned word at `offset`, atomically for this process and for all
     /// peers, and returns the word's earlier value. With `UCX_ATOMIC_MODE=device` that cannot be
-    /// had, and it fails: use an endpoint to one's own worker.
+    /// had for 64 bits, and it fails: use an endpoint to one's own worker.
     pub fn atomic<W: Word>(&self, operation: AtomicOperation<W>, offset: usize) -> Result<W> {
         self.context.check_process()?;
-        if let Atomics::Device(_) = self.context.0.atomics {
+        if self.context.0.atomics.needs_device(Atomic::from(operation).width) {
             return Err(Atomics::refusal().into());
         }
         let width = size_of::<W>();

@@ -129,23 +129,52 @@ type AddressKey = (usize, u64);
 #[derive(Default)]
 struct Table {
     by_id: foldhash::HashMap<u64, Arc<Entry>>,
-    /// Of regions that overlap, only the one that starts nearest below a buffer is tried for it.
     by_address: BTreeMap<AddressKey, Arc<Entry>>,
+    /// The regions that lie inside no other, each with its end. A worker's cache has none.
+    outermost: BTreeMap<AddressKey, usize>,
 }
 
 impl Table {
+    /// The region that starts nearest below `memory` if that holds it, and else an outermost one that does.
     fn around(&self, memory: Buffer) -> Option<(AddressKey, &Arc<Entry>, Arc<Storage>)> {
+        let holding =
+            |(&key, entry): (_, &'_ Arc<Entry>)| Some((key, entry.storage_around(memory)?));
         let below = ..=(memory.pointer.addr(), u64::MAX);
-        let (&key, entry) = self.by_address.range(below).next_back()?;
-        Some((key, entry, entry.storage_around(memory)?))
+        let (key, storage) = holding(self.by_address.range(below).next_back()?).or_else(|| {
+            holding(self.by_address.get_key_value(self.outermost.range(below).next_back()?.0)?)
+        })?;
+        Some((key, &self.by_address[&key], storage))
+    }
+
+    /// Counts a region as outermost, in place of those inside it, unless it lies inside one.
+    fn cover(&mut self, key @ (start, _): AddressKey, end: usize) {
+        if self
+            .outermost
+            .range(..=(start, u64::MAX))
+            .next_back()
+            .is_none_or(|(_, &other)| other < end)
+        {
+            self.outermost
+                .extract_if((start, 0)..=(end, u64::MAX), |_, other| *other <= end)
+                .for_each(drop);
+            self.outermost.insert(key, end);
+        }
+    }
+
+    fn uncover(&mut self, key: AddressKey) {
+        let Some(end) = self.outermost.remove(&key) else { return };
+        let inside = self.by_address.range((key.0, 0)..=(end, u64::MAX));
+        let inside =
+            inside.flat_map(|(&key, entry)| entry.with(|storage| Ok((key, storage.span.end))));
+        Vec::from_iter(inside).into_iter().for_each(|(key, end)| self.cover(key, end));
     }
 
     /// The range from the end of the region below `address` to the start of the next, if `address` is in it.
     fn gap_around(&self, address: usize) -> Option<Range<usize>> {
-        let below = self.by_address.range(..=(address, u64::MAX)).next_back();
-        let start = below.map_or(Ok(0), |(_, entry)| entry.with(|storage| Ok(storage.span.end)));
+        let start =
+            self.outermost.range(..=(address, u64::MAX)).next_back().map_or(0, |(_, &end)| end);
         let above = self.by_address.range((address.saturating_add(1), 0)..).next();
-        let gap = start.ok()?..above.map_or(usize::MAX, |(key, _)| key.0);
+        let gap = start..above.map_or(usize::MAX, |(key, _)| key.0);
         gap.contains(&address).then_some(gap)
     }
 }
@@ -176,6 +205,7 @@ impl Regions {
         let (id, mut table) = (storage.id, self.table.lock());
         let key = (storage.span.start, id);
         self.insertions.fetch_add(1, Ordering::Relaxed);
+        table.cover(key, storage.span.end);
         let entry = Arc::new(Entry(RwLock::new(Some(Arc::new(storage)))));
         table.by_address.insert(key, Arc::clone(&entry));
         table.by_id.insert(id, entry);
@@ -184,6 +214,7 @@ impl Regions {
     pub(super) fn revoke(&self, id: u64, base: *mut u8) {
         let mut table = self.table.lock();
         table.by_address.remove(&(base.addr(), id));
+        table.uncover((base.addr(), id));
         let entry = table.by_id.remove(&id);
         drop(table);
         if let Some(entry) = entry {
@@ -243,4 +274,29 @@ impl RegionCache {
         known.insert(key, Arc::clone(entry));
         Some(storage)
     }
+}
+
+#[test]
+fn a_buffer_finds_a_region_that_holds_it_among_nested_ones() {
+    let (regions, mut cache) = (Regions::default(), RegionCache::default());
+    let at = std::ptr::without_provenance_mut::<u8>;
+    for (id, span) in (0..).zip([20..30, 10..60, 1..101]) {
+        let (address, length) = (span.start as u64, span.len() as u64);
+        let extent = Extent { address, length, access: uct::Access::empty() };
+        // SAFETY: The regions allow no access.
+        regions.insert(unsafe {
+            Storage::new(
+                (id, extent),
+                (at(span.start), None),
+                Default::default(),
+                false,
+                Box::new(()),
+            )
+        });
+    }
+    let mut length_around =
+        |start| cache.containing(&regions, Buffer::new(at(start), 5)).map(|it| it.span.len());
+    assert_eq!([20, 40, 70].map(&mut length_around), [10, 100, 100].map(Some));
+    regions.revoke(2, at(1));
+    assert_eq!([20, 40, 70].map(&mut length_around), [Some(10), Some(50), None]);
 }

@@ -4,7 +4,7 @@
 //! it says so. So the memory's owner chooses one kind, and its address tells every peer.
 
 use serde::{Deserialize, Serialize};
-use uct::{Features, Reach};
+use uct::{Features, Reach, Width};
 
 use crate::address::InterfaceAttributes;
 use crate::report::Resource;
@@ -17,7 +17,7 @@ pub(crate) enum Atomics {
     Coherent,
     /// The processor alone, directly or for a peer that asks by message.
     Processor,
-    /// The device of this interface alone.
+    /// The device of this interface alone, for words of 64 bits. The processor has those of 32.
     Device(usize),
 }
 
@@ -25,8 +25,7 @@ impl Atomics {
     pub(crate) fn choose(mode: AtomicMode, resources: &[Resource]) -> Self {
         let is_adapter = |resource: &Resource| {
             let attributes = InterfaceAttributes::from(&resource.capabilities);
-            attributes.reaches(Reach::Network)
-                && attributes.has(Features::ATOMIC32 | Features::ATOMIC64)
+            attributes.reaches(Reach::Network) && attributes.has(Features::ATOMIC64)
         };
         match (mode, resources.iter().position(is_adapter)) {
             (AtomicMode::Guess, _) => Self::Coherent,
@@ -51,6 +50,11 @@ impl Atomics {
             }
             Self::Device(device) => interface == device,
         }
+    }
+
+    /// Whether operations of this `width` must go through the owner's device.
+    pub(crate) fn needs_device(self, width: Width) -> bool {
+        matches!((self, width), (Self::Device(_), Width::U64))
     }
 
     /// The error for an atomic operation that cannot go through its owner's [`Self::Device`].

@@ -48,7 +48,7 @@ impl Role {
         match self {
             Self::Messages | Self::BulkMessages => lane.has(Features::MESSAGES),
             Self::Rma => one_sided(Features::PUT | Features::GET),
-            Self::Atomics => one_sided(Features::ATOMIC32 | Features::ATOMIC64),
+            Self::Atomics => one_sided(Features::ATOMIC64),
             Self::BulkRma => one_sided(Features::GET | Features::REGISTER),
         }
     }

@@ -35,6 +35,7 @@ impl Table {
             allocate_over: Some(allocate_over::<T::Domain>),
             register: register::<T::Domain>,
             register_device: Some(register_device::<T::Domain>),
+            register_cached: Some(register_cached::<T::Domain>),
             pack_key,
             unpack_key: unpack_key::<T::Domain>,
             address: address::<ConnectorOf<T>>,
@@ -222,6 +223,19 @@ unsafe extern "C" fn register<D: MemoryDomain>(
 ) -> i32 {
     step(|| {
         let registration = shared::<D>(domain).register(*memory, access)?;
+        (*memory, *out) = (registration.memory(), Object::new(registration));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn register_cached<D: MemoryDomain>(
+    domain: Handle,
+    access: Access,
+    out: &mut Object,
+    memory: &mut Buffer,
+) -> i32 {
+    step(|| {
+        let registration = shared::<D>(domain).register_cached(*memory, access)?;
         (*memory, *out) = (registration.memory(), Object::new(registration));
         Ok(())
     })

@@ -101,6 +101,7 @@ pub struct Table {
     pub(crate) get_list: Option<ListFunction>,
     pub(crate) help: Option<unsafe extern "C" fn(Handle, EndpointId) -> i32>,
     pub(crate) register_device: Option<unsafe extern "C" fn(Handle, Option<&DmaBuffer<'_>>, Access, &mut Object, &mut Buffer) -> i32>,
+    pub(crate) register_cached: Option<unsafe extern "C" fn(Handle, Access, &mut Object, &mut Buffer) -> i32>,
 }
 
 /// The second handle is the remote key.

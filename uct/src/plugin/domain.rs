@@ -80,6 +80,18 @@ impl Domain {
         })
     }
 
+    /// Registers one operation's `memory`, with a key that may outlive the registration.
+    ///
+    /// # Safety
+    /// As for [`Self::register`].
+    pub unsafe fn register_cached(&self, memory: Buffer, access: Access) -> Result<Registration> {
+        let register = self.table.register_cached.unwrap_or(self.table.register);
+        // SAFETY: The object is this table's domain, and the caller keeps the memory valid.
+        self.registered(memory, |object, reported| unsafe {
+            register(self.object.handle, access, object, reported)
+        })
+    }
+
     /// Registers a GPU's `memory`, through `dmabuf` if that is given.
     ///
     /// # Safety

@@ -80,12 +80,22 @@ impl<'a> Bench<'a> {
 
     /// Starts a server, and then a client with `arguments`.
     pub(super) fn benchmark(&self, settings: &str, arguments: &str) -> Result<(Job<'a>, Job<'a>)> {
+        self.benchmark_with([settings; 2], arguments)
+    }
+
+    /// Does the same, with the server's settings and then the client's.
+    pub(super) fn benchmark_with(
+        &self,
+        settings: [&str; 2],
+        arguments: &str,
+    ) -> Result<(Job<'a>, Job<'a>)> {
         let address = if self.machines.len() == 1 { "127.0.0.1" } else { FIRST_ADDRESS };
         let (perftest, listen) = (self.tool("ucx-perftest"), format!("--listen={address} -p 0"));
-        let mut server = start(&self.machines[0], settings, &perftest, &listen)?;
+        let mut server = start(&self.machines[0], settings[0], &perftest, &listen)?;
         let invitation = server.await_phrase("Waiting for a client on port")?;
         let port = invitation.rsplit(' ').next().context("a line has a last word")?;
-        let client = self.run(settings, &perftest, &format!("{address} -p {port} {arguments}"))?;
+        let client =
+            self.run(settings[1], &perftest, &format!("{address} -p {port} {arguments}"))?;
         Ok((server, client))
     }
 

@@ -59,7 +59,7 @@ fn does_atomics_itself(bench: &Bench<'_>) -> Result<()> {
     let program = bench.programs.test(END_TO_END)?;
     let tests =
         "--nocapture atomics_act_on_both_widths::named atomics_of_several_peers_add_up::named";
-    let phrases = ["26 atomic operations went through the device", "2 passed"];
+    let phrases = ["14 atomic operations went through the device", "2 passed"];
     bench.run(&settings, program, tests)?.expect(true, &phrases)?;
     run_tests(bench, END_TO_END, &settings, "the_library_agrees_with_the_model::named")
 }
@@ -68,7 +68,7 @@ fn copies_what_it_cannot_pin(bench: &Bench<'_>) -> Result<()> {
     let settings = format!("TEST_TRANSPORT={} {}", bench.transport, with_lockable(8 << 20));
     let program = bench.programs.test(END_TO_END)?;
     let phrases = ["will copy what it cannot register", "ulimit -l", "1 passed"];
-    bench.run(&settings, program, "pinned_memory::")?.expect(true, &phrases)?;
+    bench.run(&settings, program, "pinned_memory::large")?.expect(true, &phrases)?;
     let settings = format!("{} {}", bench.only_ours(), with_lockable(8 << 20));
     bench.verify(&settings, "-t tag_bw -s 64M -n 1 -O 1 --user-memory").map(drop)
 }

@@ -12,6 +12,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "chosen with no settings", transports: RC, run: is_chosen },
     Scenario { name: "chosen for many endpoints", transports: UD, run: is_chosen_for_a_crowd },
     Scenario { name: "gives way to tcp, and says why", transports: RC, run: gives_way },
+    Scenario { name: "a peer with only tcp draws a warning", transports: RC, run: warns_of_tcp },
     Scenario { name: "5% loss with reordering", transports: UD, run: survives_loss },
     Scenario { name: "a connection keeps no socket", transports: BOTH, run: keeps_no_socket },
     Scenario { name: "a stopped peer", transports: BOTH, run: waits_for_a_stopped_peer },
@@ -46,6 +47,13 @@ fn gives_way(bench: &Bench<'_>) -> Result<()> {
     let reason = format!("{}/{}: ", bench.transport, bench.device);
     let info = bench.run(&settings, &bench.tool("ucx-info"), "-e -u t")?;
     info.expect(true, &[&reason, "ulimit -l"]).map(drop)
+}
+
+fn warns_of_tcp(bench: &Bench<'_>) -> Result<()> {
+    let (server, client) =
+        bench.benchmark_with(["UCX_TLS=tcp", "UCX_LOG_LEVEL=warn"], "-t tag_lat -w 0 -n 100")?;
+    client.expect(true, &["does not use RDMA", "the peer has only tcp", "Final:"])?;
+    server.expect(true, &[]).map(drop)
 }
 
 fn survives_loss(bench: &Bench<'_>) -> Result<()> {

@@ -24,11 +24,11 @@ fn the_features_follow_the_device_and_a_skipped_one_has_a_reason() {
     }
     Adapter::plug_in(Model { has_rc: false, ..Model::default() });
     let devices = plugin().devices(&Config::default()).unwrap();
-    let both = Features::ATOMIC32 | Features::ATOMIC64;
-    let all = both | Features::COHERENT_ATOMICS;
+    let coherent = Features::ATOMIC64 | Features::COHERENT_ATOMICS;
+    let all = coherent | Features::ATOMIC32;
     let features =
         [0, 1, 2].map(|index| devices[index].capabilities.clone().unwrap().features & all);
-    assert_eq!(features, [Features::empty(), both, all]);
+    assert_eq!(features, [Features::empty(), Features::ATOMIC64, coherent]);
     let reason = devices[3].capabilities.clone().unwrap_err();
     assert_says(&reason, Status::Unsupported, &["a queue pair for RC on sim3:1"]);
 }
@@ -114,8 +114,26 @@ fn a_refused_post_fails_the_endpoint_and_completes_nothing() {
 }
 
 #[test]
+fn a_flap_within_the_retry_time_harms_nothing() {
+    let [mut a, mut b] = Peer::pair(&[("RC_TIMEOUT", "100s")]);
+    b.adapter.set_link(false);
+    assert_eq!(a.flood(FIRST, 8), WINDOW);
+    assert!(b.interface.arm().unwrap() && !b.is_woken(Duration::from_millis(200)));
+    b.adapter.set_link(true);
+    b.wait(|peer| peer.stats(FIRST).received == WINDOW);
+    assert!(b.send(FIRST, 8, Flags::empty()));
+}
+
+#[test]
+fn a_port_that_keeps_another_gid_fails_its_endpoints() {
+    let [mut a, _b] = Peer::pair(&[("RC_TIMEOUT", "1ms")]);
+    a.adapter.renumber();
+    assert_says(&a.failure(FIRST), Status::Unreachable, &["sim0:1: the port has lost its GID"]);
+}
+
+#[test]
 fn a_lost_link_wakes_the_host_and_fails_its_endpoints_after_what_arrived() {
-    let [mut a, mut b] = Peer::pair(&[]);
+    let [mut a, mut b] = Peer::pair(&[("RC_TIMEOUT", "1ms")]);
     a.flood(FIRST, 8);
     b.adapter.set_link(false);
     assert!(b.is_woken(Duration::from_secs(20)));
@@ -168,7 +186,7 @@ fn a_malformed_message_fails_its_endpoint_and_ends_delivery() {
         (sys::IBV_WR_SEND_WITH_IMM, 8257, 0, "IBV_WC_LOC_LEN_ERR"),
     ] {
         let [mut a, mut b] = Peer::pair(&[]);
-        let port = Port::open(&a.adapter.port(), &Config::default()).unwrap();
+        let port = Port::open(&a.adapter.port(), &Config::default(), &uct_verbs::RC).unwrap();
         let pool = BufferPool::new(&port, 9000, 1).unwrap();
         let (pair, id) = connect_by_hand(&port, &mut b);
         let good = (sys::IBV_WR_SEND_WITH_IMM, 8, 0);

@@ -37,26 +37,27 @@ fn emulated_atomics_lose_nothing_when_peers_collide() {
     let mut users = [(); 3].map(|()| Peer::new(Model::default(), &[]));
     let region = Region::new(&owner, &users[0]);
     users.iter_mut().for_each(|user| _ = user.connect(&mut owner));
-    let add = Atomic { operation: AtomicOperation::Add, width: Width::U32, value: 1, compare: 0 };
     let mut fetched = [[0u64; ROUNDS as usize]; 3];
     let results = fetched.each_mut().map(|all| NonNull::from(all).cast::<u64>());
-    // Two users share one half of a word, and the third has the other half.
+    // Each swap puts a new number in, so every number must come out once, or be left in the word.
     for _ in 0..10 * ROUNDS {
-        for ((user, offset), results) in users.iter_mut().zip([0, 0, 4]).zip(results) {
-            let (next, target) = (user.stats(FIRST).later, region.at(offset, Flags::empty()));
+        for ((user, first), results) in users.iter_mut().zip([1, 2, 3]).zip(results) {
+            let (next, target) = (user.stats(FIRST).later, region.at(0, Flags::empty()));
+            let (operation, value) = (AtomicOperation::Swap, first + 3 * next);
             if next < ROUNDS {
+                let swap = Atomic { operation, width: Width::U64, value, compare: 0 };
                 // SAFETY: The result is inside its array, which outlives the operation.
                 let outcome = unsafe {
-                    user.interface.atomic(FIRST, &add, target, Some(results.add(next as usize)))
+                    user.interface.atomic(FIRST, &swap, target, Some(results.add(next as usize)))
                 };
                 user.count(FIRST, outcome);
             }
             user.progress();
         }
     }
-    let mut shared = fetched[..2].concat();
-    shared.sort_unstable();
-    assert!(shared.into_iter().eq(0..2 * ROUNDS) && fetched[2].into_iter().eq(0..ROUNDS));
+    let mut numbers = [fetched.concat(), vec![region.first_word()]].concat();
+    numbers.sort_unstable();
+    assert!(numbers.into_iter().eq(0..=3 * ROUNDS));
     let attempts: u64 = users.iter().map(|user| user.counters().atomics).sum();
     assert!(attempts > 4 * ROUNDS, "only {attempts} attempts, so there was little collision");
 }

@@ -63,7 +63,8 @@ impl Mux {
         match event {
             _ if self.is_broken => {}
             DeviceEvent::PortLost(error) => self.fail_all(error),
-            DeviceEvent::PortActive => self.outage = None,
+            DeviceEvent::PortDown => self.queue.is_port_down = true,
+            DeviceEvent::PortActive => (self.outage, self.queue.is_port_down) = (None, false),
             DeviceEvent::Fatal(error) => self.set_fatal(error),
             DeviceEvent::QueuePairFailed(number, error) if number == self.queue.number() => {
                 self.recover(error.into());

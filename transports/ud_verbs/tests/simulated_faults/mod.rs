@@ -129,6 +129,16 @@ fn a_queue_pair_that_keeps_failing_is_given_up() {
 }
 
 #[test]
+fn a_brief_flap_harms_nothing() {
+    let (mut a, mut b) = pair();
+    a.adapter.set_link(false);
+    a.ping(0);
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    a.adapter.set_link(true);
+    a.stream(&mut b, 0, 100, 8);
+}
+
+#[test]
 fn a_port_that_goes_down_fails_its_endpoints_until_it_is_back() {
     let (mut a, mut b) = pair();
     b.ping(0);

@@ -336,11 +336,11 @@ unsafe extern "C" fn create_qp(pd: *mut ibv_pd, init_attr: *mut ibv_qp_init_attr
     if !(qp_type == IBV_QPT_RC && model.has_rc || qp_type == IBV_QPT_UD && model.has_ud) {
         return fail(libc::EOPNOTSUPP);
     }
-    if cap.max_send_wr.max(cap.max_recv_wr) > MAX_DEPTH
-        || cap.max_send_sge > model.max_parts
-        || cap.max_inline_data > model.max_inline
-    {
+    if cap.max_send_wr.max(cap.max_recv_wr) > MAX_DEPTH || cap.max_send_sge > model.max_parts {
         return fail(libc::EINVAL);
+    }
+    if cap.max_inline_data > model.max_inline {
+        return fail(model.inline_refusal);
     }
     let context = (*pd).context;
     let (object, number) = call.make(|qp_num| ibv_qp { context, qp_num, ..Default::default() });

@@ -12,7 +12,7 @@
 //! use uct_verbs::simulated::{Adapter, Model};
 //!
 //! let adapter = Adapter::plug_in(Model::default());
-//! let port = uct_verbs::Port::open(&adapter.port(), &ucs::config::Config::default())?;
+//! let port = uct_verbs::Port::open(&adapter.port(), &ucs::config::Config::default(), &uct_verbs::RC)?;
 //! let _pool = uct_verbs::BufferPool::new(&port, 4096, 8)?;
 //! assert_eq!(adapter.counters().registrations, 1);
 //! # Ok::<(), ucs::Error>(())
@@ -98,6 +98,16 @@ impl Adapter {
         let kind = if is_up { sys::IBV_EVENT_PORT_ACTIVE } else { sys::IBV_EVENT_PORT_ERR };
         fabric.announce(self.index, kind);
         fabric.settle();
+    }
+
+    /// Changes every GID of the port, and raises the port's event.
+    pub fn renumber(&self) {
+        let mut fabric = lock(&self.fabric);
+        fabric.adapters[self.index]
+            .gids
+            .iter_mut()
+            .for_each(|(gid, _)| *gid = (gid.to_bits() ^ 0x80).into());
+        fabric.announce(self.index, sys::IBV_EVENT_GID_CHANGE);
     }
 
     /// Raises an `IBV_EVENT_*` of the port or the device.

@@ -27,6 +27,8 @@ pub struct Model {
     pub atomics: u32,
     /// The most inline bytes in a send, up to 256.
     pub max_inline: u32,
+    /// The error number with which a queue pair that asks for more is refused.
+    pub inline_refusal: i32,
     /// The most parts in a send, up to 8.
     pub max_parts: u32,
     /// The most entries in a completion queue.
@@ -48,6 +50,7 @@ impl Default for Model {
             has_dmabuf: true,
             atomics: sys::IBV_ATOMIC_HCA,
             max_inline: 220,
+            inline_refusal: libc::EINVAL,
             max_parts: 8,
             max_completions: 1 << 22,
             locked_memory: usize::MAX,

@@ -176,7 +176,9 @@ impl Fabric {
         let (ours, to) = (pair.values, pair.values.dest_qp_num);
         let Some(peer) = self.pairs.get(&to) else { return Ok(IBV_WC_RETRY_EXC_ERR) };
         let (adapter, theirs) = (pair.adapter, peer.values);
-        if theirs.qp_state == IBV_QPS_INIT {
+        let is_down = !(self.adapters[adapter].is_up && self.adapters[peer.adapter].is_up);
+        // The adapter tries again for as long as a link is down.
+        if theirs.qp_state == IBV_QPS_INIT || is_down && theirs.qp_state != IBV_QPS_ERR {
             return Err(Stalled);
         }
         if theirs.qp_state == IBV_QPS_ERR

@@ -40,8 +40,10 @@ pub const IBV_EVENT_DEVICE_FATAL: u32 = 8;
 pub const IBV_EVENT_PORT_ACTIVE: u32 = 9;
 pub const IBV_EVENT_PORT_ERR: u32 = 10;
 pub const IBV_EVENT_LID_CHANGE: u32 = 11;
+pub const IBV_EVENT_PKEY_CHANGE: u32 = 12;
 pub const IBV_EVENT_SRQ_ERR: u32 = 14;
 pub const IBV_EVENT_QP_LAST_WQE_REACHED: u32 = 16;
+pub const IBV_EVENT_GID_CHANGE: u32 = 18;
 
 // ibv_wc_status
 pub const IBV_WC_SUCCESS: u32 = 0;
@@ -79,6 +81,7 @@ pub const IBV_ACCESS_LOCAL_WRITE: u32 = 1 << 0;
 pub const IBV_ACCESS_REMOTE_WRITE: u32 = 1 << 1;
 pub const IBV_ACCESS_REMOTE_READ: u32 = 1 << 2;
 pub const IBV_ACCESS_REMOTE_ATOMIC: u32 = 1 << 3;
+pub const IBV_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
 
 // ibv_qp_type
 pub const IBV_QPT_RC: u32 = 2;

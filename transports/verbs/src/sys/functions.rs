@@ -100,8 +100,27 @@ impl Functions {
             let cause = std::error::Error::source(&error).unwrap_or(&error);
             ucs::error!(NoDevice, "{cause}; install rdma-core (libibverbs1 and ibverbs-providers)")
         })?;
+        let library = library.into_raw();
         // SAFETY: The handle is not closed.
-        unsafe { Self::resolve(library.into_raw()) }
+        unsafe { Self::resolve(library).inspect(|_| make_forks_safe(library)) }
+    }
+}
+
+/// Before Linux 5.12, a `fork` can leave the adapter with the child's copy of a registered page.
+///
+/// # Safety
+/// `library` must be an open handle to libibverbs.
+unsafe fn make_forks_safe(library: *mut c_void) {
+    if crate::kernel_version() >= (5, 12) {
+        return;
+    }
+    // SAFETY: The handle is open, and the version fixes the signature.
+    let code = unsafe {
+        let address = symbol(library, c"ibv_fork_init", c"IBVERBS_1.1");
+        address.map(|it| mem::transmute::<*mut c_void, unsafe extern "C" fn() -> c_int>(it)())
+    };
+    if code != Ok(0) {
+        ucs::log_warn!("on this kernel a fork can damage RDMA transfers; set RDMAV_FORK_SAFE=1");
     }
 }
 

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use ucs::config::Config;
 use ucs::{Result, Status};
 use uct_verbs::simulated::{Adapter, Model};
-use uct_verbs::{Path, Port, PortAddress, sys};
+use uct_verbs::{
+    CompletionQueue, Kind, Path, Port, PortAddress, QpInitAttr, QueuePair, RC, UD, sys,
+};
 
 fn open(model: Model, settings: &[(&str, &str)]) -> Result<Arc<Port>> {
     let mut config = Config::default();
     settings.iter().for_each(|(name, value)| _ = config.set(name, value));
-    Port::open(&Adapter::plug_in(model).port(), &config)
+    Port::open(&Adapter::plug_in(model).port(), &config, &RC)
 }
 
 /// A RoCE adapter with both versions of each address, as the kernel lists them.
@@ -81,6 +83,42 @@ fn the_settings_shape_the_path() {
 }
 
 #[test]
+fn the_traffic_class_is_ucxs_and_each_transport_may_have_its_own_settings() {
+    let (port, mut config) = (Adapter::plug_in(Model::default()).port(), Config::default());
+    let shape = |config: &Config| {
+        [RC, UD].map(|overrides| {
+            let port = Port::open(&port, config, &overrides).unwrap();
+            let sys::ibv_ah_attr { sl, grh, .. } = path(&port, &port).unwrap().attributes;
+            (sl, grh.traffic_class)
+        })
+    };
+    assert_eq!(shape(&config), [(0, 106), (0, 106)]);
+    config.set("IB_SL", 1).set("RC_SL", 2).set("RC_VERBS_SL", 3).set("RC_TRAFFIC_CLASS", 0);
+    assert_eq!(shape(&config), [(3, 0), (1, 106)]);
+}
+
+#[test]
+fn infiniband_ports_in_two_subnets_are_not_paired() {
+    let [a, b] = ["fe80::1", "fec0:0:0:1::2"].map(|gid| {
+        let gids = Some(vec![(gid.parse().unwrap(), sys::IBV_GID_TYPE_IB)]);
+        open(Model { is_infiniband: true, gids, ..Model::default() }, &[]).unwrap()
+    });
+    assert!(
+        path(&a, &b).unwrap_err().message().starts_with("no route leads from InfiniBand fe80::1")
+    );
+}
+
+#[test]
+fn an_inline_size_is_found_whatever_error_refuses_it() {
+    for inline_refusal in [libc::EINVAL, libc::ENOMEM, libc::EOPNOTSUPP] {
+        let port = open(Model { max_inline: 48, inline_refusal, ..Model::default() }, &[]).unwrap();
+        let queue = CompletionQueue::new(&port, 2, None).unwrap();
+        let pair = QueuePair::new(&port, QpInitAttr::simple(Kind::Connected, 1, 1, &queue));
+        assert_eq!(pair.unwrap().max_inline(), 32);
+    }
+}
+
+#[test]
 fn a_bad_setting_is_named() {
     for (name, value, status) in [
         ("IB_SL", "16", Status::InvalidParam),
@@ -113,7 +151,11 @@ fn an_unusable_port_is_listed_with_the_reason() {
     Adapter::plug_in(Model::default());
     Adapter::plug_in(Model::default()).set_link(false);
     Adapter::plug_in(Model { gids: Some(vec![]), ..Model::default() });
-    let ports = uct_verbs::list(&Config::default(), |port| Ok(port.capabilities())).unwrap();
+    Adapter::plug_in(Model::default());
+    let mut config = Config::default();
+    let ports =
+        uct_verbs::list(config.set("NET_DEVICES", "^sim3"), &RC, |port| Ok(port.capabilities()))
+            .unwrap();
     let lines = ports.into_iter().map(|port| match port.capabilities {
         Ok(capabilities) => format!("{} {}", port.name, capabilities.bandwidth),
         Err(reason) => format!("{} {reason}", port.name),
@@ -121,7 +163,8 @@ fn an_unusable_port_is_listed_with_the_reason() {
     assert!(lines.eq([
         "sim0:1 12500000000",
         "sim1:1 its link is down",
-        "sim2:1 it has no GID; give its interface an IP address"
+        "sim2:1 it has no GID; give its interface an IP address",
+        "sim3:1 UCX_NET_DEVICES=^sim3 leaves it out",
     ]));
 }
 

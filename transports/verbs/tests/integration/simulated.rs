@@ -21,7 +21,7 @@ struct Side {
 impl Side {
     fn new(kind: Kind) -> Self {
         let adapter = Adapter::plug_in(Model::default());
-        let port = Port::open(&adapter.port(), &Config::default()).unwrap();
+        let port = Port::open(&adapter.port(), &Config::default(), &uct_verbs::RC).unwrap();
         let queue = CompletionQueue::new(&port, 4096, None).unwrap();
         let init = QpInitAttr { inline: 1000, ..QpInitAttr::simple(kind, DEPTH, 2000, &queue) };
         let pair = QueuePair::new(&port, init).unwrap();
@@ -123,7 +123,7 @@ fn datagrams_are_dropped_duplicated_and_reordered_on_request() {
 #[test]
 fn owners_destroy_their_objects_in_any_order() {
     let [Side { pair, queue, pool, port, adapter }, _] = Side::connected();
-    let events = port.subscribe().unwrap();
+    let events = port.subscribe(std::time::Duration::ZERO).unwrap();
     drop((port, queue, events, pool));
     assert_eq!(adapter.counters().queue_pairs, 1);
     drop(pair);

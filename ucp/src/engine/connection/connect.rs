@@ -4,6 +4,7 @@
 use std::io::Write;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use uct::{EndpointId, Reach};
@@ -185,10 +186,28 @@ impl Engine {
                 self.interfaces.add_user(pair.local);
             }
         }
+        if !config.is_same_host && config.lanes[0].attributes.has(uct::Features::SOCKET) {
+            self.warn_of_lost_rdma(id);
+        }
         if is_new && self.context.0.settings.protocol_info == ProtocolInfo::Yes {
             // One write keeps the reports of several processes apart. A closed stream is no failure.
             let _ = std::io::stderr().write_all(self.report(id).to_string().as_bytes());
         }
         self.schedule(id);
+    }
+
+    /// Says once why a connection to another host has sockets, if this host has an RDMA adapter.
+    fn warn_of_lost_rdma(&self, id: ConnectionId) {
+        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+        let (inventory, Connection { peer, rejections, .. }) =
+            (&self.context.0.inventory, &self.connections[id]);
+        let mut adapters = inventory.resources.iter().filter(|resource| resource.is_adapter());
+        let refused = adapters
+            .find_map(|adapter| rejections.iter().find(|it| it.transport == adapter.transport));
+        if let Some(reason) = refused.or(inventory.unusable_adapter.as_ref())
+            && !HAS_WARNED.swap(true, Ordering::Relaxed)
+        {
+            ucs::log_warn!("the connection to {peer} does not use RDMA: {reason}");
+        }
     }
 }

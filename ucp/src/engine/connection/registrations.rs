@@ -2,7 +2,7 @@
 //! registered memory.
 //!
 //! A buffer inside one of the context's regions has its key already. Any other is registered for
-//! one operation, since nothing tells us when the program unmaps it. What is small, or cannot be
+//! one operation, and the transport may cache that. What is small, or cannot be
 //! registered, goes in fragments that the transport copies, after staging if it is on a GPU.
 
 use std::mem;
@@ -203,7 +203,7 @@ impl Engine {
         let domain = &self.context.0.inventory.domains[interface];
         let Some(place) = self.operations[op].data.place() else {
             // SAFETY: The buffer is valid until the operation ends, which drops the registration.
-            let own = unsafe { domain.register(memory, access) };
+            let own = unsafe { domain.register_cached(memory, access) };
             return own.map_err(|error| self.warn_unregistered(interface, &error)).ok();
         };
         // SAFETY: The buffer is at that place until the operation ends, which drops the registration.

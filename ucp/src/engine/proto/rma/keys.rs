@@ -149,7 +149,9 @@ fn find_routes(
     let atomic = route(Role::Atomics)
         .filter(|_| key.gpu.is_none())
         .filter(|route| atomics.allows(connection.lanes[route.lane].remote, attributes(route)));
-    key.routes.get_or_init(|| Routes { put, get, atomic, config });
+    let has_narrow_atomics = !atomics.needs_device(uct::Width::U64)
+        && atomic.as_ref().is_some_and(|route| attributes(route).has(uct::Features::ATOMIC32));
+    key.routes.get_or_init(|| Routes { put, get, atomic, has_narrow_atomics, config });
     (unresolved.routes, unresolved.packed.parts) = Default::default();
     Ok(true)
 }

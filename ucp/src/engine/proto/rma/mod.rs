@@ -135,16 +135,17 @@ pub(super) fn advance_access(engine: &mut Engine, id: ConnectionId, op: Operatio
         Ok(false) => return Ok(Step::Blocked),
         Err(error) => return Ok(engine.fail_step(op, error)),
     }
-    let is_device_only = key.gpu.is_none()
-        && matches!(engine.connections[id].peer.identity().atomics, Atomics::Device(_));
+    let atomics = engine.connections[id].peer.identity().atomics;
     let route = match kind {
         Kind::Notice(value) => return notice::advance(engine, id, op, value),
         Kind::Put { .. } => key.put(),
         Kind::Get => key.get(),
-        Kind::Atomic(_) if is_device_only && key.atomic().is_none() => {
+        Kind::Atomic(it)
+            if atomics.needs_device(it.width) && key.gpu.is_none() && key.atomic().is_none() =>
+        {
             return Ok(engine.fail_step(op, Atomics::refusal().into()));
         }
-        Kind::Atomic(_) => key.atomic(),
+        Kind::Atomic(atomic) => key.atomic_of(atomic.width),
     };
     let ticket = key.ticket().filter(|_| !matches!(kind, Kind::Atomic(_)));
     let is_in_memory = engine.operations[op].data.spans().is_addressable();

@@ -155,7 +155,7 @@ pub(crate) fn atomic(
     if !address.is_multiple_of(width as u64) {
         return Err(Error::Misaligned { offset, width });
     }
-    if let Some(mapping) = direct(engine, id, key, key.atomic())? {
+    if let Some(mapping) = direct(engine, id, key, key.atomic_of(atomic.width))? {
         let word = mapping.atomic(&atomic, address).map_err(Error::from_access)?;
         return Ok(done_directly(engine, id, width, word));
     }

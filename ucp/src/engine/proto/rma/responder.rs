@@ -19,7 +19,6 @@ use crate::engine::operation::{Data, GpuData, Operation};
 use crate::engine::proto::{Destination, Work};
 use crate::engine::{ConnectionId, Engine, OperationId};
 use crate::memory::{Entry, Storage};
-use crate::select::Atomics;
 
 /// The current position of a peer's access in a local region.
 pub(crate) struct Location {
@@ -268,10 +267,13 @@ pub(crate) fn on_atomic(
 ) -> Result<(), Violation> {
     let (atomic, fetches) = frame::decode_atomic(rest)?;
     let location = locate(engine, id, region, address, atomic.width as usize, Access::all());
-    let apply = |storage: &Arc<Storage>| match (storage.place, engine.context.0.atomics) {
+    let apply = |storage: &Arc<Storage>| match (
+        storage.place,
+        engine.context.0.atomics.needs_device(atomic.width),
+    ) {
         (Some(place), _) => apply_on_gpu(storage, place, &atomic, address).map(Some),
-        (None, Atomics::Device(_)) => Ok(None),
-        (None, _) => storage.mapping.atomic(&atomic, address).map(Some),
+        (None, true) => Ok(None),
+        (None, false) => storage.mapping.atomic(&atomic, address).map(Some),
     };
     let word = location.and_then(|it| it.entry.with(apply)).transpose();
     let word = word.ok_or(Violation("an atomic operation that bypassed the device"))?;
