@@ -13,7 +13,7 @@ static void refuse_operations(ucp_context_h context, ucp_worker_h worker, ucp_ep
     ucp_mem_h memory;
     INVALID(ucp_mem_map(context, &map, &memory));
     map.field_mask |= UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
-    map.memory_type = UCS_MEMORY_TYPE_CUDA;
+    map.memory_type = UCS_MEMORY_TYPE_ROCM;
     CHECK(ucp_mem_map(context, &map, &memory) == UCS_ERR_UNSUPPORTED);
     map.memory_type = UCS_MEMORY_TYPE_HOST;
     CHECK(ucp_mem_map(context, &map, &memory) == UCS_OK);

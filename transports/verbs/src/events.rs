@@ -151,9 +151,10 @@ impl Reader {
             (Some(since), None) => {
                 ucs::log_info!("{} is back after {:?}", self.name(), now - since)
             }
-            _ => return self.outage = since.zip(what),
+            _ => {}
         }
-        self.outage = what.map(|what| (now, what));
+        self.outage = what.map(|what| (since.unwrap_or(now), what));
+        // The port may have been up unseen, and have new endpoints, so a loss is reported again.
         for subscriber in self.subscribers.lock().iter_mut() {
             subscriber.knows_of_loss = false;
             subscriber.post(what.map_or(DeviceEvent::PortActive, |_| DeviceEvent::PortDown));

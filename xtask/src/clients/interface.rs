@@ -169,7 +169,7 @@ pub(super) fn bad_input_is_refused(testbed: &Testbed) -> Result<()> {
         "ucp_worker_create: thread_mode is 77",
         "ucp_ep_create: err_mode is 77",
         "was not made by the same library",
-        "ucp_mem_map: memory other than the host's is not supported",
+        "ucp_mem_map: memory other than the host's and CUDA's is not supported",
         "ucp_tag_send_nbx: buffer is NULL",
         "ucp_put_nbx: 2 bytes at offset 64 leave a region of 64 bytes",
         "all were refused",

@@ -33,7 +33,7 @@ const PROGRAMS: &[&str] = &[
 
 /// Soft-RoCE asks for its checksum by name, so that module is not among its dependencies.
 const MODULES: &str = "virtio_pci virtio_net virtio_console 9pnet_virtio 9p sch_netem sch_prio \
-                       cls_u32 crc32_generic ib_uverbs rdma_ucm rdma_rxe";
+                       cls_u32 xfrm_user crc32_generic ib_uverbs rdma_ucm rdma_rxe";
 
 /// QEMU emulates `rep movsb` byte by byte, so the guest's processor must not advertise that as fast.
 /// With every feature, large transfers take twice as long.

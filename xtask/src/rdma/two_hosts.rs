@@ -20,6 +20,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "RoCE alone is cut, with a time-out", transports: UD, run: times_out },
     Scenario { name: "a path that drops long packets", transports: UD, run: notices_a_small_mtu },
     Scenario { name: "a failed completion", transports: UD, run: explains_a_failed_send },
+    Scenario { name: "a lost address", transports: UD, run: names_a_lost_address },
     Scenario { name: "a cut link", transports: BOTH, run: notices_a_cut_link },
 ];
 
@@ -123,20 +124,33 @@ fn notices_a_small_mtu(bench: &Bench<'_>) -> Result<()> {
     server.expect(false, &[]).map(drop)
 }
 
-/// Soft-RoCE fails a send whose source address has gone.
+/// Soft-RoCE fails a send that an IPsec policy refuses to route.
 fn explains_a_failed_send(bench: &Bench<'_>) -> Result<()> {
+    let (server, client) =
+        bench.endless(&format!("{} {KEEPALIVE} UCX_LOG_LEVEL=info", bench.only_ours()))?;
+    bench.machines[1].shell("ip xfrm policy add src 10.77.0.2 proto udp dir out action block")?;
+    let end = client.expect(false, &["restarted after a fault", "rxe0:1, queue pair", "IBV_WC_"]);
+    bench.machines[1].shell("ip xfrm policy flush")?;
+    end.and_then(|_| server.expect(false, &[])).map(drop)
+}
+
+/// A RoCE port loses its GID with the address of its interface.
+fn names_a_lost_address(bench: &Bench<'_>) -> Result<()> {
     let (server, client) =
         bench.endless(&format!("{} {KEEPALIVE} UCX_LOG_LEVEL=info", bench.only_ours()))?;
     let address =
         |verb| bench.machines[1].shell(&format!("ip address {verb} 10.77.0.2/24 dev eth0"));
     address("delete")?;
-    let end = client.expect(false, &["restarted after a fault", "rxe0:1, queue pair", "IBV_WC_"]);
+    let end = client.expect(false, &["rxe0:1: the port has lost its GID", "lost the connection"]);
     address("add")?;
     end.and_then(|_| server.expect(false, &[])).map(drop)
 }
 
 fn notices_a_cut_link(bench: &Bench<'_>) -> Result<()> {
     let (server, client) = bench.endless(&format!("{} {KEEPALIVE}", bench.only_ours()))?;
+    // The interface must hold no packet when it goes down. Soft-RoCE in Linux 6.1 crashes if a
+    // packet is freed after its queue pair, and virtio frees such packets when it comes up.
+    let _netem = Netem::on(bench, "match u32 0 0", "loss 100%")?;
     bench.machines[0].shell("ip link set eth0 down")?;
     let ends = [client, server].map(|job| job.expect(false, &["lost the connection"]));
     bench.machines[0].shell("ip link set eth0 up")?;

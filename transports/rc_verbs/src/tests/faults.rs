@@ -118,7 +118,9 @@ fn a_flap_within_the_retry_time_harms_nothing() {
     let [mut a, mut b] = Peer::pair(&[("RC_TIMEOUT", "100s")]);
     b.adapter.set_link(false);
     assert_eq!(a.flood(FIRST, 8), WINDOW);
-    assert!(b.interface.arm().unwrap() && !b.is_woken(Duration::from_millis(200)));
+    assert!(b.is_woken(Duration::from_secs(20)));
+    b.progress();
+    assert!(b.stats(FIRST).failure.is_none() && b.stats(FIRST).received == 0);
     b.adapter.set_link(true);
     b.wait(|peer| peer.stats(FIRST).received == WINDOW);
     assert!(b.send(FIRST, 8, Flags::empty()));
