@@ -124,11 +124,11 @@ fn notices_a_small_mtu(bench: &Bench<'_>) -> Result<()> {
     server.expect(false, &[]).map(drop)
 }
 
-/// Soft-RoCE fails a send that an IPsec policy refuses to route.
+/// Soft-RoCE fails a send that an IPsec policy refuses to route. Protocol 17 is UDP.
 fn explains_a_failed_send(bench: &Bench<'_>) -> Result<()> {
     let (server, client) =
         bench.endless(&format!("{} {KEEPALIVE} UCX_LOG_LEVEL=info", bench.only_ours()))?;
-    bench.machines[1].shell("ip xfrm policy add src 10.77.0.2 proto udp dir out action block")?;
+    bench.machines[1].shell("ip xfrm policy add src 10.77.0.2 proto 17 dir out action block")?;
     let end = client.expect(false, &["restarted after a fault", "rxe0:1, queue pair", "IBV_WC_"]);
     bench.machines[1].shell("ip xfrm policy flush")?;
     end.and_then(|_| server.expect(false, &[])).map(drop)

@@ -32,7 +32,7 @@ fn connect() -> (Interface, TcpStream) {
 }
 
 fn header(length: u32) -> Vec<u8> {
-    [&length.to_le_bytes()[..], &[0; 8]].concat()
+    u128::from(length).to_le_bytes().to_vec()
 }
 
 fn with_next_event(interface: &mut Interface, check: impl FnOnce(Event<'_>)) {
