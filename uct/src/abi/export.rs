@@ -194,9 +194,9 @@ unsafe extern "C" fn allocate<D: MemoryDomain>(
     memory: &mut Buffer,
 ) -> i32 {
     step(|| {
-        let registration = shared::<D>(domain).allocate(length, access, NonNull::new(fixed))?;
-        (*memory, *out) = (registration.memory(), Object::new(registration));
-        Ok(())
+        shared::<D>(domain)
+            .allocate(length, access, NonNull::new(fixed))
+            .map(|it| hand_over(it, out, memory))
     })
 }
 
@@ -209,9 +209,9 @@ unsafe extern "C" fn allocate_over<D: MemoryDomain>(
     memory: &mut Buffer,
 ) -> i32 {
     step(|| {
-        let registration = shared::<D>(domain).allocate_over(length, access, address)?;
-        (*memory, *out) = (registration.memory(), Object::new(registration));
-        Ok(())
+        shared::<D>(domain)
+            .allocate_over(length, access, address)
+            .map(|it| hand_over(it, out, memory))
     })
 }
 
@@ -221,11 +221,7 @@ unsafe extern "C" fn register<D: MemoryDomain>(
     out: &mut Object,
     memory: &mut Buffer,
 ) -> i32 {
-    step(|| {
-        let registration = shared::<D>(domain).register(*memory, access)?;
-        (*memory, *out) = (registration.memory(), Object::new(registration));
-        Ok(())
-    })
+    step(|| shared::<D>(domain).register(*memory, access).map(|it| hand_over(it, out, memory)))
 }
 
 unsafe extern "C" fn register_cached<D: MemoryDomain>(
@@ -235,9 +231,7 @@ unsafe extern "C" fn register_cached<D: MemoryDomain>(
     memory: &mut Buffer,
 ) -> i32 {
     step(|| {
-        let registration = shared::<D>(domain).register_cached(*memory, access)?;
-        (*memory, *out) = (registration.memory(), Object::new(registration));
-        Ok(())
+        shared::<D>(domain).register_cached(*memory, access).map(|it| hand_over(it, out, memory))
     })
 }
 
@@ -249,10 +243,15 @@ unsafe extern "C" fn register_device<D: MemoryDomain>(
     memory: &mut Buffer,
 ) -> i32 {
     step(|| {
-        let registration = shared::<D>(domain).register_device(*memory, dmabuf.copied(), access)?;
-        (*memory, *out) = (registration.memory(), Object::new(registration));
-        Ok(())
+        shared::<D>(domain)
+            .register_device(*memory, dmabuf.copied(), access)
+            .map(|it| hand_over(it, out, memory))
     })
+}
+
+/// Gives the host a registration, and the memory that it covers.
+fn hand_over(registration: Box<dyn Registration>, out: &mut Object, memory: &mut Buffer) {
+    (*memory, *out) = (registration.memory(), Object::new(registration));
 }
 
 unsafe extern "C" fn pack_key(registration: Handle, to: Callback<RawParcel>) -> i32 {

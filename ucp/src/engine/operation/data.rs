@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::{mem, ptr};
 
 use smallvec::SmallVec;
-use uct::Buffer;
+use uct::{Block, Buffer};
 use uct_cuda::{Fragment, Place};
 
 use super::{GpuData, Summary};
@@ -192,6 +192,14 @@ impl Data {
             let segment = self.segment(range.start, range.len()).filter(|it| it.length > 0)?;
             range.start += segment.length;
             Some((range.start - segment.length, segment))
+        })
+    }
+
+    /// The [spans](Self::spans) up to `end`, each paired with its place in a peer's memory from `address`.
+    pub(crate) fn blocks(&self, end: usize, address: u64) -> impl Iterator<Item = Block> {
+        self.spans().segments(0..end).map(move |(offset, local)| Block {
+            local,
+            address: address.wrapping_add(offset as u64),
         })
     }
 

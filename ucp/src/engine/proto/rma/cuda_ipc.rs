@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use uct::{Block, Flags};
+use uct::Flags;
 use uct_cuda::Ticket;
 
 use super::{Kind, RemoteAccess, flush};
@@ -41,10 +41,7 @@ pub(super) fn advance(
     let count = behind.take_while(|&&other| can_join(head, &engine.operations[other])).count();
     let run: Vec<_> = [op].into_iter().chain(posted.drain(1..=count)).collect();
     let blocks = run.iter().map(|&op| &engine.operations[op]).flat_map(|operation| {
-        let start = access(operation).map_or(0, |access| access.address);
-        let segments = operation.data.spans().segments(0..operation.end);
-        segments
-            .map(move |(offset, local)| Block { local, address: start.wrapping_add(offset as u64) })
+        operation.data.blocks(operation.end, access(operation).map_or(0, |access| access.address))
     });
     let (blocks, is_put) = (Vec::from_iter(blocks), access(head).is_some_and(|it| !it.fetches));
     // SAFETY: The blocks are the buffers of the run.

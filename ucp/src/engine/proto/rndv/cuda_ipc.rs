@@ -3,7 +3,6 @@
 use std::mem;
 
 use ucs::log_debug;
-use uct::Block;
 use uct_cuda::Ticket;
 
 use super::am;
@@ -25,10 +24,7 @@ pub(super) fn advance(engine: &mut Engine, id: ConnectionId, op: OperationId) ->
         Reached::Later => return Step::Blocked,
         Reached::Mapped(view) => {
             let operation = &engine.operations[op];
-            let block =
-                |(offset, local)| Block { local, address: address.wrapping_add(offset as u64) };
-            let blocks: Vec<_> =
-                operation.data.spans().segments(0..operation.end).map(block).collect();
+            let blocks: Vec<_> = operation.data.blocks(operation.end, address).collect();
             // SAFETY: The blocks are the receive's buffer.
             unsafe { engine.start_gpu_copy(id, &[op], (view, &blocks), false) };
         }
