@@ -18,6 +18,7 @@ use crate::{Child, Parent, Role, assert_pattern, far_off, pattern, progress_unti
 /// | `flush`, `close` | as the API does | `intact` |
 /// | `tolerate` | makes its next endpoint like a C one without error handling | |
 /// | `watch` | progresses until the endpoint fails | |
+/// | `lanes` | | the present lanes |
 /// | `id` | | its process id in its own namespace |
 pub struct Agent {
     /// The agent's process.
@@ -149,6 +150,7 @@ impl State {
                 return Ok("intact".to_owned());
             }
             "connect" => drop_in::connect(&self.worker, &parent.receive_address(), self.options)?,
+            "lanes" => self.endpoint.take().unwrap(),
             "dial" => self.worker.dial(argument.parse().unwrap())?,
             "accept" => {
                 self.worker.accept(self.listener.as_ref().unwrap().next_blocking(far_off())?)?

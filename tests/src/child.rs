@@ -4,7 +4,8 @@
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{self, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -95,6 +96,34 @@ impl Role {
             .unwrap();
         Child { process, line: Parent(ours) }
     }
+}
+
+/// Runs `test` in a process that finds no plugin file. Only the transports that are linked in see a
+/// simulated adapter.
+pub fn with_linked_transports(test: impl FnOnce()) {
+    let program = std::env::current_exe().unwrap();
+    let role = Role::new(|parent| {
+        let folder = parent.receive_text();
+        if !program.starts_with(&folder) {
+            let link = |name: &Path| {
+                std::fs::hard_link(program.with_file_name(name), Path::new(&folder).join(name))
+            };
+            let name = Path::new(program.file_name().unwrap());
+            link(name).and(link(Path::new("libsimulated_cuda.so"))).unwrap();
+            panic!(
+                "{}",
+                Command::new(Path::new(&folder).join(name)).args(std::env::args().skip(1)).exec()
+            );
+        }
+        test();
+        parent.send(b"passed");
+    });
+    // The program is in `target/debug/deps`, and no plugin is near a folder in `target`.
+    let folder = tempfile::tempdir_in(program.ancestors().nth(3).unwrap()).unwrap();
+    let mut child = role.start("");
+    (0..2).for_each(|_| child.line.send(folder.path().as_os_str().as_encoded_bytes()));
+    child.line.receive_within(10 * PATIENCE);
+    child.join();
 }
 
 impl Child {

@@ -6,6 +6,7 @@ pub mod usage;
 mod agent;
 mod child;
 mod hosts;
+mod log;
 mod shapes;
 
 use std::cell::OnceCell;
@@ -15,8 +16,9 @@ use ucp::mode::Mode;
 use ucp::{Completed, Config, Context, Endpoint, Failure, Features, Request, Result, Worker};
 
 pub use crate::agent::Agent;
-pub use crate::child::{Child, Parent, Role};
+pub use crate::child::{Child, Parent, Role, with_linked_transports};
 pub use crate::hosts::Host;
+pub use crate::log::Log;
 pub use crate::shapes::{Shape, Shaped};
 
 /// The time-out of a wait in a test. It is far above the expected times, so that a busy machine

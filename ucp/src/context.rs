@@ -13,6 +13,7 @@ use crate::memory::Regions;
 use crate::report::{Rejection, Resource};
 use crate::select::{Atomics, EndpointConfigs};
 use crate::settings::Settings;
+use crate::topology::GpuDistances;
 use crate::{Access, Error, Region, Result};
 
 bitflags::bitflags! {
@@ -61,6 +62,7 @@ pub(crate) struct ContextState {
     pub atomics: Atomics,
     pub regions: Regions,
     pub endpoint_configs: EndpointConfigs,
+    pub gpu_distances: GpuDistances,
     process: Process,
     /// In a forked child, the context that takes this one's place.
     successor: PerProcess<Mutex<Option<Context>>>,
@@ -188,20 +190,22 @@ impl ContextBuilder {
         ucs::logging::configure(&config)?;
         let settings = Settings::read(&config)?;
         let inventory = discover(&config, &settings)?;
+        let expected_endpoints =
+            settings.expected_endpoints.get().unwrap_or(self.expected_endpoints);
+        // A Rust program may also use `Region::atomic`, which needs the processor.
+        let sole_peers = self.is_drop_in.then_some(expected_endpoints);
         Ok(Context(Arc::new(ContextState {
             id: ucs::random_u64().max(1),
             features: self.features,
             is_drop_in: self.is_drop_in,
-            expected_endpoints: settings
-                .expected_endpoints
-                .get()
-                .unwrap_or(self.expected_endpoints),
-            atomics: Atomics::choose(settings.atomic_mode, &inventory.resources),
+            expected_endpoints,
+            atomics: Atomics::choose(settings.atomic_mode, &inventory.resources, sole_peers),
             inventory,
             config,
             settings,
             regions: Regions::default(),
             endpoint_configs: EndpointConfigs::default(),
+            gpu_distances: GpuDistances::default(),
             process: Process::current(),
             successor: PerProcess::new(),
         })))

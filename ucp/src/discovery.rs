@@ -13,7 +13,7 @@ use uct::{Capabilities, Domain, Features, Plugin, Reach};
 use crate::address::MAX_INTERFACES;
 use crate::report::{Rejection, Resource};
 use crate::settings::Settings;
-use crate::{Result, builtin};
+use crate::{Result, builtin, topology};
 
 /// Every `UCX_*` setting, those of all plugins included, for [`Config::print`].
 pub fn settings(config: &Config) -> Result<Vec<Description>> {
@@ -70,6 +70,7 @@ pub(crate) fn discover(config: &Config, settings: &Settings) -> Result<Inventory
             Err(error) => search.reject(name, None, error.to_string()),
         }
     }
+    topology::rank_adapters(search.candidates.iter_mut().map(|(_, resource)| resource));
     search.open_candidates()?;
     config.report_unused(&descriptions(&plugins), &unopened);
 

@@ -10,6 +10,7 @@ const LAYERS: &[&str] = &[
     "engine::progress engine::owner",
     "engine::proto",
     "engine::stats",
+    "engine::proto::failover",
     "engine::proto::close",
     "engine::proto::stream",
     "engine::proto::eager",
@@ -29,6 +30,8 @@ const LAYERS: &[&str] = &[
     "wireup::proto::peer",
     "wireup::proto::client",
     "wireup::proto::server",
+    "wireup::proto::failover",
+    "wireup::proto::trial",
     "wireup::proto::lanes",
     "wireup::proto::established",
     "wireup::proto::inspection",
@@ -40,7 +43,7 @@ const LAYERS: &[&str] = &[
     "wireup::target",
     "wireup",
     "context memory discovery builtin",
-    "select address report counters settings sealed",
+    "select address report counters settings sealed journal topology",
     "error tag atomic pending",
 ];
 

@@ -59,6 +59,7 @@ mod error;
 mod fuzz;
 mod gpu;
 mod held;
+mod journal;
 #[cfg(test)]
 mod layers;
 mod listener;
@@ -72,6 +73,7 @@ mod sealed;
 mod select;
 mod settings;
 mod tag;
+mod topology;
 mod wireup;
 mod worker;
 

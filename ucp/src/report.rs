@@ -8,6 +8,7 @@ use std::ops::RangeInclusive;
 use ucs::config::Size;
 
 pub use crate::select::{Protocol, Role};
+pub use crate::topology::{Distance, PciPlace};
 
 /// A device that a context has opened.
 #[derive(Clone, Debug)]

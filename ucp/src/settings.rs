@@ -12,7 +12,15 @@ choices! {
     pub enum Scheme {
         Auto = "auto",
         Get = "get_zcopy" | "get_ppln" | "rkey_ptr",
-        Send = "am" | "put_zcopy" | "put_ppln"
+        Send = "am",
+        Put = "put_zcopy" | "put_ppln"
+    }
+}
+
+impl Scheme {
+    /// Whether the sender moves all data.
+    pub(crate) fn is_pushed(self) -> bool {
+        matches!(self, Self::Send | Self::Put)
     }
 }
 
@@ -106,12 +114,18 @@ settings! {
         "The size from which a message is a rendezvous: its data moves once it has been matched.";
     rendezvous_scheme: Scheme = "RNDV_SCHEME", "auto",
         "Who moves the data of a rendezvous. With get_zcopy, get_ppln or rkey_ptr the receiver \
-         reads it, if a lane can. With am, put_zcopy or put_ppln the sender sends it.";
+         reads it, if a lane can. With am the sender sends it. With put_zcopy or put_ppln the \
+         sender's RDMA adapter writes it, and otherwise the sender sends it.";
     max_rails: usize = "MAX_RNDV_RAILS", "2",
-        "The most network devices over which the data of one large message is striped.";
+        "The most network devices over which the data of one large message, put or get, \
+         or of a list of blocks, is striped.";
+    fails_over: bool = "FAILOVER", "y",
+        "Whether a connection with more than one network path keeps what it sends until that has \
+         arrived, and goes on over another path when one breaks. RC on demand needs this too.";
     atomic_mode: AtomicMode = "ATOMIC_MODE", "guess",
         "Who carries out atomic operations on this process's memory. With cpu, the processor. \
-         With guess, also an adapter whose atomics agree with the processor's. With device, the \
+         With guess, also an adapter whose atomics agree with the processor's; in C, the adapter \
+         alone if it is the only way to other hosts. With device, the \
          first adapter that has atomics, for every peer, and the processor only if there is none.";
     unexpected_limit: Auto<Size> = "MAX_UNEXPECTED", "auto",
         "The memory that a worker spends on messages and stream data for which no receive is \

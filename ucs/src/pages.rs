@@ -2,7 +2,7 @@
 
 use std::ptr::{self, NonNull};
 
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::{OsContext, Result};
 
@@ -32,6 +32,24 @@ impl Pages {
             }
             false => Ok(pages),
         }
+    }
+
+    /// Maps `length` bytes, and asks for transparent huge pages for as many of them as fill some.
+    pub fn huge(length: usize) -> Result<Self> {
+        const HUGE_PAGE: usize = 2 << 20;
+        if length < HUGE_PAGE {
+            return Self::new(length, None);
+        }
+        let mut pages = Self::new(length.saturating_add(HUGE_PAGE), None)?;
+        let gap = pages.start.align_offset(HUGE_PAGE);
+        // Dropping this unmaps the pages before the aligned start.
+        drop((gap > 0).then(|| Self { start: pages.start, length: gap }));
+        (pages.start, pages.length) = (pages.start.wrapping_add(gap), pages.length - gap);
+        // SAFETY: The advice changes no contents. A kernel without huge pages refuses it.
+        let _ = unsafe {
+            mm::madvise(pages.start.cast(), length & !(HUGE_PAGE - 1), Advice::LinuxHugepage)
+        };
+        Ok(pages)
     }
 
     /// Maps `length` bytes in place of whatever is mapped at `address`.

@@ -101,7 +101,7 @@ bitflags::bitflags! {
         /// Only the peer's adapter knows that a key is revoked. An operation with such a key is
         /// accepted and changes nothing, and then both ends of the connection fail.
         const KEY_FAULTS_ARE_FATAL = 1 << 12;
-/// A put may wait in a queue at the target, whose service thread applies it. It lands
+        /// A put may wait in a queue at the target, whose service thread applies it. It lands
         /// sooner if the target's interface is polled. A put is done with its source when the call
         /// returns, and one that fails leaves the endpoint intact, so the host may send it by message.
         const QUEUED_PUT = 1 << 13;
@@ -112,5 +112,9 @@ bitflags::bitflags! {
         const LISTS = 1 << 15;
         /// The processor copies a list, and the region's owner can [help](crate::transport::Interface::help).
         const SHARED_COPY = 1 << 16;
+        /// The path can be [probed](crate::transport::Interface::probe), and the completion of a get or
+        /// an atomic operation shows that all before it has arrived. The host fails over only between
+        /// devices that have this or [`Self::SOCKET`].
+        const PROBE = 1 << 17;
     }
 }

@@ -267,6 +267,12 @@ impl Events {
         Some((slot.endpoint, event))
     }
 
+    /// The first event, unless that is a message.
+    pub fn first_without_payload(&self) -> Option<Event<'static>> {
+        // SAFETY: Only a message has a payload.
+        (self.slots[0].kind != MESSAGE).then(|| unsafe { self.get(0) })?.map(|(_, event)| event)
+    }
+
     #[cold]
     fn failure(&self, slot: &Slot) -> Error {
         let text = String::from_utf8_lossy(&self.failure[..slot.length as usize]);

@@ -368,6 +368,14 @@ pub trait Interface: Send + 'static {
         Ok(Outcome::Done)
     }
 
+    /// Tests the path with no help from the peer's program: if that is broken, the endpoint fails or
+    /// reports its silence. Unless it is [untracked](Flags::UNTRACKED), the probe is an operation that
+    /// completes once the peer's side has answered.
+    fn probe(&mut self, id: EndpointId, flags: Flags) -> Result<Outcome> {
+        let _ = (id, flags);
+        Err(unsupported("probe"))
+    }
+
     /// Takes back the payloads that the last call lent, does the work that is due without
     /// blocking, and adds what has happened to `events`.
     fn progress(&mut self, events: &mut Events);

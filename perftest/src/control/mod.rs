@@ -206,12 +206,14 @@ impl Control {
     }
 
     /// Reports `error` to the peer, and returns the error to show the user. If an endpoint broke
-    /// because the peer failed, the peer's error is returned instead.
+    /// because the peer failed, the peer's error is returned instead. If both sides have only lost the
+    /// connection, either may know why, so both errors are shown.
     pub(crate) fn fail(&mut self, error: ucp::Error) -> ucp::Error {
         if matches!(error.status(), Status::ConnectionReset | Status::NotConnected)
             && let Err(cause) = self.await_end(FAILURE_REPORT_TIMEOUT)
         {
-            return cause.into();
+            let is_mutual = cause.message().contains("failed: lost the connection");
+            return if is_mutual { error!(Rejected, "{error}; {cause}") } else { cause }.into();
         }
         if self.failure.is_none() {
             let _ = self.send(&Message::Failed(error.to_string()));

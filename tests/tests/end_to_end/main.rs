@@ -3,6 +3,7 @@
 //! A test that changes or measures its whole process does so in a [`ucx_tests::Child`].
 
 mod active_messages;
+mod adapters;
 mod building_blocks;
 mod callbacks;
 mod chaos;

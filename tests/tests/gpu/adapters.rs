@@ -1,46 +1,13 @@
 //! GPUDirect RDMA, between a simulated adapter and the simulated driver.
 
 mod simulated {
-    use std::os::unix::process::CommandExt;
-    use std::path::Path;
-    use std::process::Command;
-    use std::{env, fs};
-
     use ucp::{Access, GpuBuffer};
     use uct_verbs::simulated::{Adapter, Model};
     use ucx_tests::*;
 
-    use crate::Log;
-
     const SIZE: usize = 4 << 20;
     /// The two sides are on one host, where only the settings keep them from mapping each other.
     const NO_IPC: &[&str] = &["UCX_TLS=rc_verbs leaves cuda_ipc out"];
-
-    /// Runs `test` in a process that finds no plugin file. Only the transports that are linked in
-    /// see a simulated adapter.
-    fn without_plugins(test: impl FnOnce()) {
-        let role = Role::new(|parent| {
-            let (ours, folder) = (env::current_exe().unwrap(), parent.receive_text());
-            if !ours.starts_with(&folder) {
-                let link = |name: &Path| {
-                    fs::hard_link(ours.with_file_name(name), Path::new(&folder).join(name))
-                };
-                let name = Path::new(ours.file_name().unwrap());
-                link(name).and(link(Path::new("libsimulated_cuda.so"))).unwrap();
-                panic!(
-                    "{}",
-                    Command::new(Path::new(&folder).join(name)).args(env::args().skip(1)).exec()
-                );
-            }
-            test();
-        });
-        let (folder, mut child) =
-            (tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(), role.start(""));
-        (0..2).for_each(|_| {
-            child.line.send(folder.path().canonicalize().unwrap().to_str().unwrap().as_bytes())
-        });
-        child.join();
-    }
 
     /// Sends, puts and gets between buffers on `device`, and returns how many copies the GPU made.
     fn transfer(has_dmabuf: bool, device: u32, log: &Log) -> u64 {
@@ -70,7 +37,7 @@ mod simulated {
 
     #[test]
     fn an_adapter_that_takes_a_dmabuf_needs_no_copy() {
-        without_plugins(|| {
+        with_linked_transports(|| {
             let log = Log::new();
             assert_eq!(transfer(true, 0, &log), 0);
             log.expect(&[NO_IPC]);
@@ -79,7 +46,7 @@ mod simulated {
 
     #[test]
     fn an_adapter_that_refuses_gets_staged_data() {
-        without_plugins(|| {
+        with_linked_transports(|| {
             let log = Log::new();
             assert!(transfer(false, 0, &log) > 0);
             log.expect(&[NO_IPC, &["an adapter cannot reach", "staged", "dmabuf"]]);
@@ -88,7 +55,7 @@ mod simulated {
 
     #[test]
     fn a_gpu_with_no_dmabuf_is_staged() {
-        without_plugins(|| {
+        with_linked_transports(|| {
             let log = Log::new();
             assert!(transfer(true, 2, &log) > 0);
             log.expect(&[NO_IPC, &["an adapter cannot reach", "no dmabuf support"]]);

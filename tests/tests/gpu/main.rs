@@ -5,7 +5,6 @@ mod adapters;
 mod processes;
 mod transfers;
 
-use tempfile::NamedTempFile;
 use ucp::raw::{Sink, Source};
 use ucp::report::Protocol;
 use ucp::{Block, Datatype, DatatypeMut, GpuBuffer, Worker};
@@ -88,28 +87,4 @@ fn reversed(bytes: &[u8], length: usize) -> Vec<u8> {
 /// How many of a worker's sends, puts and gets have taken `protocol`.
 fn sent_by(worker: &Worker, protocol: Protocol) -> u64 {
     worker.counters().unwrap().traffic.sent.get(&protocol).map_or(0, |tally| tally.messages)
-}
-
-/// A file for `UCX_LOG_FILE`. The setting holds for the whole process.
-struct Log(NamedTempFile);
-
-impl Log {
-    fn new() -> Self {
-        Self(NamedTempFile::new().unwrap())
-    }
-
-    fn setting(&self) -> (&str, &str) {
-        ("LOG_FILE", self.0.path().to_str().unwrap())
-    }
-
-    /// Checks that there is one line for each of `warnings`, and that it holds those phrases.
-    #[track_caller]
-    fn expect(&self, warnings: &[&[&str]]) {
-        let text = std::fs::read_to_string(self.0.path()).unwrap();
-        let has = |(line, phrases): (&str, &&[&str])| phrases.iter().all(|it| line.contains(it));
-        assert!(
-            text.lines().count() == warnings.len() && text.lines().zip(warnings).all(has),
-            "{text}"
-        );
-    }
 }

@@ -8,7 +8,7 @@ use ucp::{Access, Context, Endpoint, Error, Features, GpuBuffer, GpuRegion, Remo
 use ucx_tests::cuda::CHUNK;
 use ucx_tests::*;
 
-use crate::{Log, Memory, reversed, reversing, sent_by};
+use crate::{Memory, reversed, reversing, sent_by};
 
 const SIZE: usize = 1 << 20;
 const SHARED_BY_DESCRIPTOR: i32 = 1;

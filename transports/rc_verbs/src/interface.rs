@@ -191,7 +191,7 @@ impl Interface for RcInterface {
                 connection.drain_wr_id =
                     Some(connection.oldest.wrapping_add(connection.records.len() as u64));
                 let _ = WorkRequestBuilder::new(&mut self.sender, connection, Class::OneSided)
-                    .post_marker();
+                    .post_marker(Flags::empty());
             }
         }
     }
@@ -359,7 +359,11 @@ impl Interface for RcInterface {
                 Some(_) => {}
             }
         }
-        or_no_room!(self.begin(id, Class::OneSided)?).post_marker()
+        or_no_room!(self.begin(id, Class::OneSided)?).post_marker(Flags::empty())
+    }
+
+    fn probe(&mut self, id: EndpointId, flags: Flags) -> Result<Outcome> {
+        or_no_room!(self.begin(id, Class::OneSided)?).post_marker(flags & Flags::UNTRACKED)
     }
 
     #[inline]

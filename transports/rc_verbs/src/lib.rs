@@ -65,7 +65,7 @@ impl Transport for RcVerbs {
 fn capabilities(port: &Port, settings: &Settings) -> Capabilities {
     let device = port.device().attributes();
     let mut features = Features::MESSAGES | Features::GATHER | Features::PUT | Features::PUT_NOTIFY;
-    features |= Features::ALLOCATE | Features::REGISTER;
+    features |= Features::ALLOCATE | Features::REGISTER | Features::PROBE;
     features |= Features::NEEDS_LOCAL_KEY | Features::KEY_FAULTS_ARE_FATAL;
     if device.max_qp_rd_atom.min(device.max_qp_init_rd_atom) > 0 {
         features |= Features::GET;

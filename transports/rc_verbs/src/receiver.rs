@@ -99,7 +99,9 @@ impl Receiver {
     fn grow(&mut self) {
         let Some(Ring { pool, .. }) = &mut self.ring else { return };
         let Settings { window, receive_buffers, .. } = self.shared.settings;
-        self.depth = (window * self.shared.connections()).clamp(self.depth, receive_buffers);
+        // Doubling makes the later chunks large enough for huge pages.
+        let windows = self.shared.connections().next_power_of_two();
+        self.depth = (window * windows).clamp(self.depth, receive_buffers);
         let missing = (self.depth + self.parked.len()).saturating_sub(pool.capacity());
         if missing > 0
             && self.may_grow

@@ -106,12 +106,9 @@ impl<'a> WorkRequestBuilder<'a> {
 
     /// Posts a write of no bytes, whose completion covers the unsignalled requests before it. Such
     /// a write needs no key and no receive buffer.
-    pub(crate) fn post_marker(mut self) -> Result<Outcome> {
-        self.is_awaited = true;
-        self.submit(
-            Verb::Write { target: ibv_send_wr_rdma::default(), notice: None },
-            Flags::empty(),
-        )
+    pub(crate) fn post_marker(mut self, flags: Flags) -> Result<Outcome> {
+        self.is_awaited = !flags.contains(Flags::UNTRACKED);
+        self.submit(Verb::Write { target: ibv_send_wr_rdma::default(), notice: None }, flags)
     }
 
     /// Adds the request to the chain, and posts that unless more is likely to follow.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ucs::fork::Process;
 use uct::transport::{Background, Endpoints, Interface, spawn};
-use uct::{EndpointId, Envelope, Events, Outcome, Result};
+use uct::{EndpointId, Envelope, Events, Flags, Outcome, Result};
 use uct_verbs::CompletionChannel;
 
 use crate::connector::{Endpoint, UdConnector};
@@ -104,6 +104,11 @@ impl Interface for UdInterface {
     fn flush(&mut self, id: EndpointId) -> Result<Outcome> {
         let key = self.endpoints.get(id)?.key;
         self.shared().with(|mux| mux.flush(key))
+    }
+
+    fn probe(&mut self, id: EndpointId, flags: Flags) -> Result<Outcome> {
+        let key = self.endpoints.get(id)?.key;
+        self.shared().with(|mux| mux.probe(key, !flags.contains(Flags::UNTRACKED)))
     }
 
     fn progress(&mut self, events: &mut Events) {

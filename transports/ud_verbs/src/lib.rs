@@ -68,7 +68,7 @@ fn capabilities(port: &Port) -> Result<Capabilities> {
     }
     QueuePair::probe(port, queue::KIND)?;
     Ok(Capabilities {
-        features: Features::MESSAGES,
+        features: Features::MESSAGES | Features::PROBE,
         max_short: payload,
         max_packed: payload,
         overhead: link.overhead + RELIABILITY_OVERHEAD,

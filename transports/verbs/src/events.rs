@@ -70,6 +70,11 @@ pub(crate) struct AsyncEvents {
 }
 
 impl AsyncEvents {
+    /// Whether the port has been unusable for longer than a subscriber's patience.
+    pub(crate) fn is_lost(&self) -> bool {
+        self.subscribers.lock().iter().any(|subscriber| subscriber.knows_of_loss)
+    }
+
     pub(crate) fn subscribe(
         &self,
         device: &Arc<Device>,

@@ -71,7 +71,11 @@ impl Memory {
         access: Access,
         fixed: Option<NonNull<u8>>,
     ) -> Result<Registration> {
-        let pages = Arc::new(Pages::new(length, fixed)?);
+        let pages = Arc::new(if fixed.is_some() {
+            Pages::new(length, fixed)
+        } else {
+            Pages::huge(length)
+        }?);
         // SAFETY: The region keeps the pages.
         unsafe { self.pin(Buffer::new(pages.start(), length), access, Some(pages)) }
     }

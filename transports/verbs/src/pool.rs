@@ -34,7 +34,7 @@ impl BufferPool {
     pub fn grow(&mut self, count: usize) -> Result<()> {
         let stride = self.size.next_multiple_of(CACHE_LINE);
         let length = stride.saturating_mul(count);
-        let (pages, access) = (Pages::new(length, None)?, sys::IBV_ACCESS_LOCAL_WRITE);
+        let (pages, access) = (Pages::huge(length)?, sys::IBV_ACCESS_LOCAL_WRITE);
         // SAFETY: The pages outlive the region.
         let region = unsafe { MemoryRegion::new(&self.port, pages.start(), length, access) }?;
         let (start, first) = (pages.start().expose_provenance(), self.buffers.len());

@@ -175,6 +175,9 @@ impl Port {
 
     /// Fails if packets from `ours` would be lost on their way to `theirs`.
     fn check_route(&self, ours: Gid, theirs: Gid) -> Result<()> {
+        if self.events.is_lost() {
+            return Err(ucs::error!(Unreachable, "the port is down"));
+        }
         let entry =
             self.device().query_gid(self.number, ours.index).filter(|it| Gid::from(*it) == ours);
         let entry = entry.ok_or_else(|| ucs::error!(Unreachable, "our GID ({ours}) has gone"))?;

@@ -125,6 +125,8 @@ pub(crate) struct Identity {
     /// The bits of the context's [`crate::Features`].
     pub features: u64,
     pub atomics: Atomics,
+    /// The value of `UCX_FAILOVER`.
+    pub fails_over: bool,
     /// Where it listens on each of its [IP addresses](Self::ip_addresses), if it has any.
     pub tcp_port: u16,
     /// Packed IP addresses for control connections alone, if it has network interfaces without sockets.

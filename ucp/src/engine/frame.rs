@@ -7,7 +7,8 @@
 //! | | either, with [`RTS`] | as without | a request to send, in place of the data |
 //! | | any of these, with [`FIRST`] | as without | the whole length, the first bytes |
 //! | | [`MIDDLE`] | | the next bytes |
-//! | rndv | [`RTR`], ready to receive | the send | the receive, how many bytes it wants |
+//! | rndv | [`RTR`], ready to receive | the send | the receive, how many bytes it wants; for a put, its address, interface and key |
+//! | | [`WRITTEN`], after a put | the receive | |
 //! | | [`RNDV_DATA`] | the receive | an offset, bytes |
 //! | | [`ATS`], acknowledgement to sender | the send | 0, or the status with which it fails |
 //! | | [`RTS_CANCEL`] | the send | 1 if the sender has decided, 0 if it asks |
@@ -62,6 +63,7 @@ pub(crate) const RECALL_DATA: u8 = 27;
 pub(crate) const HELP: u8 = 28;
 pub(crate) const HELPED: u8 = 29;
 pub(crate) const LIST_NOTICE: u8 = 30;
+pub(crate) const WRITTEN: u8 = 31;
 
 /// This bit of an active message's word says that the sender expects a reply.
 pub(crate) const WANTS_REPLY: u64 = 1 << 63;

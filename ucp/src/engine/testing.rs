@@ -69,7 +69,7 @@ pub(crate) fn connected(settings: &[(&str, &str)]) -> Engine {
     let mut engine =
         Engine::new(context, interfaces, None, WorkerStats::new(1, String::new(), "single"));
     assert_eq!(engine.connection_of(Key::from_bits(1 << 32).unwrap(), &peer), PEER);
-    engine.on_connected(PEER, (&local, &peer), Origin::default(), lanes);
+    engine.on_connected(PEER, (&local, &peer), Origin::default(), (lanes, None));
     engine.take_ownership(PEER);
     engine.add_handle(PEER);
     engine

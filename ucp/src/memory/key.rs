@@ -77,6 +77,8 @@ pub(crate) struct Unresolved {
     pub routes: Vec<(usize, Option<Arc<Route>>)>,
     /// The lane whose key the owner's service thread has been asked for, and where that will come.
     pub answer: Option<(usize, Receiver<ucs::Result<Parcel>>)>,
+    /// The routes that were last found for lanes which have replaced those of the first ones.
+    pub later: Option<Arc<Routes>>,
 }
 
 impl Unresolved {
@@ -93,7 +95,18 @@ pub(crate) struct Routes {
     pub atomic: Option<Arc<Route>>,
     /// Whether that route also takes words of 32 bits.
     pub has_narrow_atomics: bool,
+    /// The routes over which puts and gets are striped, if there are several.
+    pub rails: Vec<Arc<Route>>,
     pub config: Arc<EndpointConfig>,
+    /// The number of times that the connection's lanes had been replaced.
+    pub generation: u32,
+}
+
+impl Routes {
+    #[inline]
+    pub(crate) fn atomic_of(&self, width: uct::Width) -> Option<&Arc<Route>> {
+        self.atomic.as_ref().filter(|_| self.has_narrow_atomics || width == uct::Width::U64)
+    }
 }
 
 /// A lane that serves a region natively, with its transport's key.
@@ -195,11 +208,7 @@ impl UnpackedKey {
 
     #[inline]
     pub(crate) fn atomic_of(&self, width: uct::Width) -> Option<&Arc<Route>> {
-        self.routes
-            .get()
-            .filter(|it| it.has_narrow_atomics || width == uct::Width::U64)?
-            .atomic
-            .as_ref()
+        self.routes.get()?.atomic_of(width)
     }
 
     /// How to map a region of GPU memory, if the key is resolved and the region's owner is on this host.

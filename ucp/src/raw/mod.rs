@@ -23,7 +23,7 @@ use std::num::NonZeroUsize;
 pub use uct::{Atomic, Width};
 
 pub use self::arguments::{Sink, Source};
-pub use self::transport::with_transport;
+pub use self::transport::{break_lane, with_transport};
 pub use crate::engine::operation::{Manner, Options, Posted, Summary, Token};
 use crate::engine::owner;
 use crate::engine::proto::close::ClosePolicy;

@@ -18,3 +18,10 @@ pub unsafe fn with_transport<M: Mode, R>(
 ) -> Result<R> {
     Ok(action(rma::lend_transport(&mut *endpoint.wired_up()?, endpoint.connection(), key)?))
 }
+
+/// Has the endpoint act as if the path of its message lane had broken. This is for testing fail-over.
+#[doc(hidden)]
+pub fn break_lane<M: Mode>(endpoint: &Endpoint<M>) -> Result<()> {
+    let error = ucs::error!(EndpointTimeout, "the program has asked to test fail-over");
+    endpoint.wired_up().map(|mut engine| engine.on_lane_error(endpoint.connection(), 0, &error))
+}

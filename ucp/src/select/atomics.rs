@@ -22,12 +22,27 @@ pub(crate) enum Atomics {
 }
 
 impl Atomics {
-    pub(crate) fn choose(mode: AtomicMode, resources: &[Resource]) -> Self {
+    /// `sole_peers` is the number of peers, if only they and not the program itself apply atomics.
+    pub(crate) fn choose(
+        mode: AtomicMode,
+        resources: &[Resource],
+        sole_peers: Option<usize>,
+    ) -> Self {
         let is_adapter = |resource: &Resource| {
             let attributes = InterfaceAttributes::from(&resource.capabilities);
             attributes.reaches(Reach::Network) && attributes.has(Features::ATOMIC64)
         };
+        // Every peer can go through an adapter that scales, if no other device leads to other hosts.
+        let serves_all = |Resource { device, capabilities, .. }: &Resource| {
+            let mut network = resources.iter().filter(|it| it.capabilities.reach == Reach::Network);
+            !capabilities.features.contains(Features::COHERENT_ATOMICS)
+                && sole_peers.is_some_and(|count| !(1..count).contains(&capabilities.max_endpoints))
+                && network.all(|other| other.device == *device)
+        };
         match (mode, resources.iter().position(is_adapter)) {
+            (AtomicMode::Guess, Some(interface)) if serves_all(&resources[interface]) => {
+                Self::Device(interface)
+            }
             (AtomicMode::Guess, _) => Self::Coherent,
             (AtomicMode::Cpu, _) => Self::Processor,
             (AtomicMode::Device, Some(interface)) => Self::Device(interface),
@@ -61,8 +76,8 @@ impl Atomics {
     pub(crate) fn refusal() -> ucs::Error {
         ucs::error!(
             Unsupported,
-            "the region's owner has UCX_ATOMIC_MODE=device, and this atomic operation cannot go \
-             through that device"
+            "the region's owner has its adapter do all atomic operations, and this one cannot go \
+             through that; see UCX_ATOMIC_MODE"
         )
     }
 }

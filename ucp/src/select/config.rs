@@ -117,8 +117,9 @@ impl EndpointConfig {
         let mapped_from = model(true).mapped_from(&lanes[0].attributes);
         let has_gpu_direct =
             attributes(Role::BulkRma).is_some_and(|get| get.has(Features::NEEDS_LOCAL_KEY));
+        let has_cuda_ipc = is_same_host && settings.check_cuda_ipc().is_ok();
         Self {
-            has_cuda_ipc: is_same_host && settings.check_cuda_ipc().is_ok(),
+            has_cuda_ipc,
             has_gpu_direct,
             sends: SendTables::new(&Costs {
                 in_place: &contiguous,
@@ -126,7 +127,7 @@ impl EndpointConfig {
                 zero_copy_from: zero_copy_from[0],
                 buffered_below: model(true).buffered_below(),
                 mapped_from,
-                cuda_ipc_from: model(true).cuda_ipc_from(),
+                cuda_ipc_from: model(true).cuda_ipc_from(has_cuda_ipc),
                 has_gpu_direct,
             }),
             zero_copy_from,
@@ -150,6 +151,16 @@ impl EndpointConfig {
 
     pub(crate) fn lane(&self, role: Role) -> Option<usize> {
         self.roles[role as usize]
+    }
+
+    /// The rails whose adapters can put and get, if the bulk get lane is one of them.
+    pub(crate) fn one_sided_rails(&self) -> impl Iterator<Item = usize> {
+        let has_reader = self.lane(Role::BulkRma).is_some_and(|lane| self.rails.contains(&lane));
+        let features = Features::PUT | Features::GET | Features::PROBE;
+        self.rails
+            .iter()
+            .copied()
+            .filter(move |&lane| has_reader && self.lanes[lane].attributes.has(features))
     }
 }
 

@@ -94,12 +94,17 @@ pub(crate) struct LanePlan {
     pub more_rails: Vec<usize>,
 }
 
+impl InterfacePair {
+    /// The same pair, as the peer sees it.
+    pub(crate) fn mirrored(self) -> Self {
+        Self { local: self.remote, remote: self.local }
+    }
+}
+
 impl LanePlan {
     /// The same plan, as the peer sees it.
     pub(crate) fn mirrored(&self) -> Self {
-        let lanes =
-            self.lanes.iter().map(|pair| InterfacePair { local: pair.remote, remote: pair.local });
-        Self { lanes: lanes.collect(), ..self.clone() }
+        Self { lanes: self.lanes.iter().map(|pair| pair.mirrored()).collect(), ..self.clone() }
     }
 
     /// The lanes that carry the data of a rendezvous, the best first.
@@ -214,7 +219,7 @@ impl Selector<'_> {
         pairs.filter(|&pair| self.check(pair).is_ok())
     }
 
-    /// Picks a further rail: a separate link of the same transport, with enough bandwidth. Devices
+    /// Picks a further rail: a separate link of the same transport, with enough bandwidth. Sockets
     /// in one network namespace, or behind a router, are skipped because they may share one path.
     fn next_rail(&self, plan: &LanePlan, usable: &[InterfacePair]) -> Option<InterfacePair> {
         let first = plan.lanes[plan.rails().next()?];
@@ -222,7 +227,8 @@ impl Selector<'_> {
             let attributes = self.attributes(pair);
             self.interfaces(pair).0.transport == self.interfaces(first).0.transport
                 && attributes.reaches(Reach::Network)
-                && !self.local.location.shares_network(&self.remote.location)
+                && !(attributes.has(Features::SOCKET)
+                    && self.local.location.shares_network(&self.remote.location))
                 && self.is_adjacent(pair)
                 && Role::BulkMessages.is_served_by(&attributes)
                 && attributes.bandwidth * SLOWEST_RAIL >= self.attributes(first).bandwidth
@@ -339,7 +345,7 @@ impl Selector<'_> {
 
     /// Whether the two interfaces reach each other without a router. Equal IP addresses on two
     /// hosts do not count, since they belong to a private bridge on each.
-    fn is_adjacent(&self, pair: InterfacePair) -> bool {
+    pub(super) fn is_adjacent(&self, pair: InterfacePair) -> bool {
         let (ours, theirs) = self.interfaces(pair);
         let is_one_network = self.local.location.shares_network(&self.remote.location);
         !ours.attributes.has(Features::SOCKET)
@@ -357,11 +363,11 @@ impl Selector<'_> {
         alike.map(move |(remote, _)| InterfacePair { local, remote })
     }
 
-    fn interfaces(&self, pair: InterfacePair) -> (&InterfaceInfo, &InterfaceInfo) {
+    pub(super) fn interfaces(&self, pair: InterfacePair) -> (&InterfaceInfo, &InterfaceInfo) {
         (&self.local.interfaces[pair.local], &self.remote.interfaces[pair.remote])
     }
 
-    fn attributes(&self, pair: InterfacePair) -> InterfaceAttributes {
+    pub(super) fn attributes(&self, pair: InterfacePair) -> InterfaceAttributes {
         let (ours, theirs) = self.interfaces(pair);
         ours.attributes.intersect(&theirs.attributes)
     }

@@ -5,6 +5,7 @@
 mod atomics;
 mod config;
 mod lanes;
+mod paths;
 mod protocols;
 mod sends;
 
@@ -12,6 +13,7 @@ pub(crate) use self::atomics::Atomics;
 pub(crate) use self::config::{EndpointConfig, EndpointConfigs, LaneConfig};
 pub use self::lanes::Role;
 pub(crate) use self::lanes::{InterfacePair, LanePlan, Selector};
+pub(crate) use self::paths::Paths;
 pub use self::protocols::Protocol;
 pub(crate) use self::sends::{
     DatatypeClass, MemoryKind, RndvVariant, SendKey, SendMode, SendProtocol,

@@ -248,7 +248,7 @@ impl Model<'_> {
             (Scheme::Auto | Scheme::Get, Some(read)) => {
                 candidates.push(Candidate { protocol: read.protocol, ..sent })
             }
-            (Scheme::Send, _) | (_, None) => candidates.push(sent),
+            (Scheme::Send | Scheme::Put, _) | (_, None) => candidates.push(sent),
         }
         Table::cheapest(&candidates)
     }
@@ -267,16 +267,15 @@ impl Model<'_> {
     /// fits one frame gains too little to be worth the wait for a match.
     pub(super) fn mapped_from(&self, lane: &InterfaceAttributes) -> usize {
         let maps = lane.has(Features::ALLOCATE) && lane.reaches(Reach::Host);
-        if !maps || self.settings.rendezvous_scheme == Scheme::Send {
+        if !maps || self.settings.rendezvous_scheme.is_pushed() {
             return usize::MAX;
         }
         bytes(self.settings.rendezvous_threshold.intra).unwrap_or(lane.max_packed + 1)
     }
 
     /// The size from which the receiver of a message on a GPU maps the sender's memory.
-    pub(super) fn cuda_ipc_from(&self) -> usize {
-        let is_possible = self.is_same_host && self.settings.check_cuda_ipc().is_ok();
-        if !is_possible || self.settings.rendezvous_scheme == Scheme::Send {
+    pub(super) fn cuda_ipc_from(&self, has_cuda_ipc: bool) -> usize {
+        if !has_cuda_ipc || self.settings.rendezvous_scheme.is_pushed() {
             return usize::MAX;
         }
         self.rendezvous_threshold().unwrap_or(CUDA_IPC_FROM)

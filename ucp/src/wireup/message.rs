@@ -9,7 +9,7 @@ use uct::Parcel;
 
 use crate::Address;
 use crate::sealed::{VERSION, check_version};
-use crate::select::LanePlan;
+use crate::select::{InterfacePair, LanePlan};
 
 const MAGIC: [u8; 4] = *b"UCRC";
 
@@ -103,7 +103,38 @@ pub(super) enum Message {
     Inspect,
     /// Answers an `Inspect`, with a file that holds the counters.
     Inspected,
+    /// Concerns the lanes of the established connection that the receiver calls `control`. It is answered
+    /// by `LaneWelcome`, or for an adapter's trial by `Tried`.
+    Rewire {
+        to: Credentials,
+        from: u64,
+        control: u64,
+        errand: Errand,
+    },
+    /// Has the answer of the receiver's adapter to a trial's offer.
+    Tried {
+        answer: Vec<u8>,
+    },
+    /// The next part of the sender's [replay](crate::journal).
+    Replay {
+        bytes: Vec<u8>,
+        is_last: bool,
+    },
+    /// Answers a `Replay`. After the last, the receiver may send on the new lanes.
+    ReplayTaken,
 }
+
+/// What a [`Message::Rewire`] is for. Its pairs are as the receiver sees them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Errand {
+    /// New lanes are to be negotiated on this socket. They need not scale if the connection `is_bulk`.
+    Replace { broken: Vec<InterfacePair>, is_bulk: bool },
+    /// Tries whether a path carries packets.
+    Try { pair: InterfacePair, offer: Option<TrialOffer> },
+}
+
+/// The address of an interface that was opened for a trial, and its offer.
+pub(super) type TrialOffer = (Vec<u8>, Vec<u8>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Request {

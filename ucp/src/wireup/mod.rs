@@ -44,11 +44,12 @@ pub(crate) use self::negotiation::Lanes;
 use self::negotiation::LocalWorker;
 pub use self::proto::inspection::inspect;
 pub(crate) use self::proto::server::WaitingClient;
-use self::proto::{client, established, inspection, peer, server};
+use self::proto::{client, established, failover, inspection, peer, server};
 pub(crate) use self::target::SocketAddresses;
 use self::target::Target;
 use crate::address::{Identity, InterfaceInfo, Location};
 use crate::counters::WorkerCounters;
+use crate::journal::SharedJournal;
 use crate::select::LanePlan;
 use crate::{Address, Context, Error, Pending, Result};
 
@@ -86,6 +87,8 @@ pub(crate) enum WireupEvent {
         lanes: Lanes,
         /// The peer's process, if it is on this host and of our user.
         process: Option<Arc<PeerProcess>>,
+        /// Where the worker must keep what it sends, if the lanes may be replaced.
+        journal: Option<SharedJournal>,
     },
     Control(ControlId, ControlEvent),
     /// The time given to [`Wireup::start_timer`] is over.
@@ -108,6 +111,18 @@ pub(crate) enum ControlEvent {
     GpuCopyEnded,
     /// The answer to [`Wireup::ping`] has come.
     Pong,
+    /// The peer's host does not answer over IP. The connection is lost too, unless a probe of its lane succeeds.
+    Silent(ucs::Error),
+    Switch(Box<Switch>),
+}
+
+/// Lanes that replace a connection's present ones.
+pub(crate) struct Switch {
+    pub lanes: Lanes,
+    /// The peer's [replay](crate::journal), which comes between the frames of the old lanes and the new.
+    pub replay: Vec<u8>,
+    /// Whether the peer has our replay. If not, the lanes only receive, and another switch follows.
+    pub may_send: bool,
 }
 
 /// The timers that the service thread runs for a worker.
@@ -119,6 +134,10 @@ pub(crate) enum WorkerTimer {
     Memory,
     /// The next check of the receives that a stopped sender may still write to.
     Draining,
+    /// The next probe of the idle lanes that could be replaced.
+    Probe,
+    /// The end of the wait for the probe that follows this connection's [`ControlEvent::Silent`].
+    Silence(ControlId),
     /// The earliest of the program's timers.
     Program,
 }
@@ -274,6 +293,23 @@ impl Wireup {
         self.with(|manager| established::ping(manager, control));
     }
 
+    /// Asks for a [`Switch`], since a `lane` has failed after as many switches as `generation` says.
+    /// If no path is left, the connection is lost.
+    pub(crate) fn replace_lanes(
+        &self,
+        control: ControlId,
+        generation: u32,
+        lane: usize,
+        error: ucs::Error,
+    ) {
+        self.with(|manager| failover::on_lane_failed(manager, control, (generation, lane), error));
+    }
+
+    /// Asks for a [`Switch`] to lanes that suit bulk data better, if there are such and the budget allows.
+    pub(crate) fn upgrade_lanes(&self, control: ControlId) {
+        self.with(|manager| failover::on_bulk(manager, control));
+    }
+
     /// Has the peer looked for more often, since it may exit at any moment now.
     pub(crate) fn expect_end(&self, control: ControlId) {
         if established::expect_end(&mut self.manager.lock(), control) {
@@ -382,6 +418,7 @@ fn identify(context: &Context, connectors: &[ucs::Result<Connector>]) -> Result<
         location: Location::here()?,
         features: context.0.features.bits(),
         atomics: context.0.atomics,
+        fails_over: context.0.settings.fails_over,
         tcp_port: 0,
         control_addresses: control_addresses(&interfaces, &context.0.settings.network_devices)?,
         interfaces,

@@ -56,6 +56,7 @@ impl Table {
             put_list: Some(put_list::<InterfaceOf<T>>),
             get_list: Some(get_list::<InterfaceOf<T>>),
             help: Some(help::<InterfaceOf<T>>),
+            probe: Some(probe::<InterfaceOf<T>>),
             atomic: atomic::<InterfaceOf<T>>,
             fence: fence::<InterfaceOf<T>>,
             flush: flush::<InterfaceOf<T>>,
@@ -438,6 +439,10 @@ unsafe extern "C" fn get_list<I: Interface>(
 
 unsafe extern "C" fn help<I: Interface>(this: Handle, id: EndpointId) -> i32 {
     infallible(|| unique::<I>(this).help(id))
+}
+
+unsafe extern "C" fn probe<I: Interface>(this: Handle, id: EndpointId, flags: Flags) -> i32 {
+    operation(|| unique::<I>(this).probe(id, flags))
 }
 
 unsafe extern "C" fn atomic<I: Interface>(

@@ -102,6 +102,7 @@ pub struct Table {
     pub(crate) help: Option<unsafe extern "C" fn(Handle, EndpointId) -> i32>,
     pub(crate) register_device: Option<unsafe extern "C" fn(Handle, Option<&DmaBuffer<'_>>, Access, &mut Object, &mut Buffer) -> i32>,
     pub(crate) register_cached: Option<unsafe extern "C" fn(Handle, Access, &mut Object, &mut Buffer) -> i32>,
+    pub(crate) probe: Option<unsafe extern "C" fn(Handle, EndpointId, Flags) -> i32>,
 }
 
 /// The second handle is the remote key.

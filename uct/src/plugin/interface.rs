@@ -267,6 +267,13 @@ impl Interface {
         self.table.outcome(call!(self.flush(id)))
     }
 
+    /// Tests the path, with no help from the peer's program.
+    pub fn probe(&mut self, id: EndpointId, flags: Flags) -> Result<Outcome> {
+        let probe = self.table.probe.ok_or_else(|| unsupported("probe"))?;
+        // SAFETY: The object is this table's interface.
+        self.table.outcome(unsafe { probe(self.object.handle, id, flags) })
+    }
+
     /// Replaces `events` with what has happened since the last call. It fails only if the
     /// transport panicked.
     #[inline(always)]

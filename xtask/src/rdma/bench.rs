@@ -117,6 +117,17 @@ impl<'a> Bench<'a> {
         Ok((server, client))
     }
 
+    /// Gives each guest the port `rxe1:1`, on a link of its own. That stays for the later scenarios.
+    pub(super) fn add_second_port(&self) -> Result<()> {
+        (1..).zip(self.machines).try_for_each(|(number, machine)| {
+            let line = format!(
+                "[ -e /sys/class/infiniband/rxe1 ] && exit; ip address add 10.77.1.{number}/24 dev eth1; \
+                 ip link set eth1 mtu 4200 up; rdma link add rxe1 type rxe netdev eth1"
+            );
+            machine.shell(&line).map(drop)
+        })
+    }
+
     fn heading(&self) -> [String; 2] {
         [format!("Transport:    {} ", self.transport), format!("Device:       {} ", self.device)]
     }

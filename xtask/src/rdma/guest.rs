@@ -1,7 +1,8 @@
 //! Emulated guests with Soft-RoCE: Debian's kernel under QEMU.
 //!
 //! A guest sees the host's `/usr` and `/etc`, the workspace and the target folder, all read-only.
-//! The guest's device `rxe0` is on `eth0`, which is linked to the other guest if there is one.
+//! The guest's device `rxe0` is on `eth0`, which is linked to the other guest if there is one. So is
+//! `eth1`, which is down.
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -159,13 +160,17 @@ impl Image {
             "-nodefaults -no-user-config -display none -no-reboot -initrd initramfs.cpio \
              -accel tcg,thread=multi -cpu {PROCESSOR} -smp {processors} -m 3G -serial file:console{number} \
              -chardev stdio,id=shell,signal=off \
-             -device virtio-serial-pci -device virtserialport,chardev=shell \
-             -netdev dgram,id=cable,local.type=unix,local.path=plug{number},\
-             remote.type=unix,remote.path=plug{other} \
-             -device virtio-net-pci,netdev=cable,romfile=,mac=52:54:00:77:00:0{number}",
-            other = 3 - number
+             -device virtio-serial-pci -device virtserialport,chardev=shell"
         );
-        qemu.args(options.split_whitespace());
+        let cable = |link| {
+            format!(
+                " -netdev dgram,id=cable{link},local.type=unix,local.path=plug{link}{number},\
+                 remote.type=unix,remote.path=plug{link}{other} \
+                 -device virtio-net-pci,netdev=cable{link},romfile=,mac=52:54:00:77:0{link}:0{number}",
+                other = 3 - number
+            )
+        };
+        qemu.args((options + &cable(0) + &cable(1)).split_whitespace());
         for (index, share) in self.shares.iter().enumerate() {
             qemu.arg("-virtfs").arg(share_option(index, share.as_os_str()));
         }

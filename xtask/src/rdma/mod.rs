@@ -65,7 +65,7 @@ pub(crate) fn test(Test { guest, device, filters }: &Test) -> Result<()> {
 }
 
 /// Runs the scenarios of `plan` on this host's `device`, or else in `count` guests. Returns the names
-/// of those that fail.
+/// of those that fail, each with the end of its error.
 fn run_on_site(
     count: usize,
     device: Option<&str>,
@@ -83,8 +83,12 @@ fn run_on_site(
         match run(&Bench { machines: &site.machines, programs, device, transport }) {
             Ok(()) => println!("ok: {name} ({} s)", start.elapsed().as_secs()),
             Err(error) => {
-                println!("FAILED: {name}: {error:#}");
-                failures.push(name);
+                let text = format!("{error:#}");
+                println!("FAILED: {name}: {text}");
+                let (first, end) =
+                    (text.lines().next(), text.lines().rev().take(12).collect::<Vec<_>>());
+                let end: Vec<_> = first.into_iter().chain(end.into_iter().rev()).collect();
+                failures.push(format!("{name}: {}", end.join("\n    ")));
                 site.check()?;
             }
         }

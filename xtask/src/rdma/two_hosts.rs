@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::bench::{BOTH, Bench, RC, ROW, Scenario, UD, count_of, with_lockable};
-use super::machine::Job;
+use super::machine::{Job, Machine};
 
 pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "chosen with no settings", transports: RC, run: is_chosen },
@@ -21,7 +21,10 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "a path that drops long packets", transports: UD, run: notices_a_small_mtu },
     Scenario { name: "a failed completion", transports: UD, run: explains_a_failed_send },
     Scenario { name: "a lost address", transports: UD, run: names_a_lost_address },
+    Scenario { name: "IP alone is cut", transports: BOTH, run: survives_an_ip_outage },
     Scenario { name: "a cut link", transports: BOTH, run: notices_a_cut_link },
+    Scenario { name: "fail-over between two ports", transports: BOTH, run: fails_over },
+    Scenario { name: "ucx-info --check-rdma", transports: RC, run: passes_the_check },
 ];
 
 /// The shortest keepalive allowed, so that a scenario does not wait long for a silent host
@@ -85,12 +88,62 @@ fn waits_for_a_stopped_peer(bench: &Bench<'_>) -> Result<()> {
     thread::sleep(Duration::from_secs(25));
     client.skip_output()?;
     server.signal("CONT")?;
+    await_iterations(&mut client)
+}
+
+/// Waits until a benchmark's count of iterations has grown.
+fn await_iterations(client: &mut Job<'_>) -> Result<()> {
     let mut iterations = || -> Result<u64> {
         let row = client.await_phrase(ROW)?;
         Ok(row[ROW.len()..].split_whitespace().next().unwrap_or_default().parse()?)
     };
     let first = iterations()?;
     while iterations()? == first {}
+    Ok(())
+}
+
+/// The benchmark's own connection is spared, and the workers' ports are not.
+fn survives_an_ip_outage(bench: &Bench<'_>) -> Result<()> {
+    let settings = format!("{} {KEEPALIVE} UCX_TCP_PORT_RANGE=7000-7007", bench.only_ours());
+    let (_server, mut client) = bench.endless(&settings)?;
+    let _netem =
+        Netem::on(bench, "match ip protocol 6 0xff match ip dport 7000 0xfff8", "loss 100%")?;
+    thread::sleep(Duration::from_secs(8));
+    let statistics = |machine: &Machine| machine.shell("tc -s qdisc show dev eth0");
+    let has_dropped =
+        |text: String| text.contains("netem") && text.matches("dropped 0,").count() < 2;
+    ensure!(bench.machines.iter().flat_map(statistics).any(has_dropped), "no ping was dropped");
+    client.skip_output()?;
+    await_iterations(&mut client)
+}
+
+fn fails_over(bench: &Bench<'_>) -> Result<()> {
+    bench.add_second_port()?;
+    let transport = bench.transport;
+    let settings =
+        format!("UCX_TLS={transport} {KEEPALIVE} UCX_RC_VERBS_TIMEOUT=500ms UCX_LOG_LEVEL=info");
+    let (_server, mut client) =
+        bench.benchmark(&settings, "-t tag_lat -s 200K -V -w 0 -n 0 -E sleep")?;
+    await_iterations(&mut client)?;
+    let netem = Netem::on(bench, ROCE, "loss 100%")?;
+    client.await_phrase(&format!("going on over {transport}/rxe1:1"))?;
+    await_iterations(&mut client)?;
+    drop(netem);
+    client.await_phrase(&format!("goes on over {transport}/rxe0:1 and {transport}/rxe1:1"))?;
+    await_iterations(&mut client)
+}
+
+fn passes_the_check(bench: &Bench<'_>) -> Result<()> {
+    bench.add_second_port()?;
+    let settings = format!("{KEEPALIVE} UCX_NET_DEVICES=all");
+    bench
+        .run(&settings, &bench.tool("ucx-info"), "--check-rdma /tmp/report")?
+        .expect(true, &["Every check passed"])?;
+    let report = bench.machines[1].shell("cat /tmp/report")?;
+    ensure!(
+        report.matches(": passed").count() == 16 && report.contains("Device: rxe1:1"),
+        "{report}"
+    );
     Ok(())
 }
 

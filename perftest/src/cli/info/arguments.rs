@@ -1,6 +1,7 @@
 //! The command line of `ucx-info`.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use clap::{ArgGroup, Parser, ValueEnum};
 use ucp::Features;
@@ -27,6 +28,9 @@ pub(super) struct Arguments {
     /// Point out what will hurt on this host, with the fix, and fail if there is anything
     #[arg(long, group = "topic")]
     pub check: bool,
+    /// Run checked traffic on each RDMA port, with rails and fail-over, and write a report to send us
+    #[arg(long, group = "topic", value_name = "FILE")]
+    pub check_rdma: Option<PathBuf>,
     /// Show the version
     #[arg(short = 'v', group = "topic")]
     pub version: bool,
@@ -77,7 +81,7 @@ pub(super) struct Arguments {
     /// With --pid alone, print JSON
     #[arg(long, requires = "pid", help_heading = "A live process")]
     #[arg(conflicts_with_all = ["version", "build", "types", "system", "topology", "copying"])]
-    #[arg(conflicts_with_all = ["check", "devices", "config", "context", "worker", "endpoint", "memory"])]
+    #[arg(conflicts_with_all = ["check", "check_rdma", "devices", "config", "context", "worker", "endpoint", "memory"])]
     pub json: bool,
 
     #[command(flatten)]

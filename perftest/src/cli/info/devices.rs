@@ -1,6 +1,6 @@
 //! The text of `ucx-info -d`.
 
-use ucp::report::Resource;
+use ucp::report::{PciPlace, Resource};
 use ucp::{Config, Context, Result};
 use ucs::error;
 use uct::{Capabilities, Features, Origin, Reach};
@@ -67,6 +67,11 @@ fn device(resource: &Resource) -> String {
         ("Transport", Some(resource.transport.clone())),
         ("Device", Some(resource.device.clone())),
         ("Plugin", Some(plugin)),
+        (
+            "PCI",
+            PciPlace::of_port(&resource.device)
+                .map(|it| format!("{it}; from this process: {}", it.distance_to_this_thread())),
+        ),
         ("reach", Some(reach.to_owned())),
         ("features", Some(selection::feature_names(offered))),
         ("bandwidth", Some(format!("{:.0} MB/s", bandwidth / f64::from(1 << 20)))),

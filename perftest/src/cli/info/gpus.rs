@@ -2,6 +2,7 @@
 
 use ucp::Context;
 use ucp::raw::gpu;
+use ucp::report::PciPlace;
 use uct::Features;
 
 /// The names that `-t` takes for this part.
@@ -26,6 +27,7 @@ pub(super) fn describe(context: &Context) -> Result<String, String> {
         let lines = [
             ("GPU", format!("{ordinal}, {}", device.name)),
             ("PCI", device.bus_id.clone()),
+            ("adapters", adapters_by_distance(context, &device.bus_id)),
             ("to this host", nearby.clone()),
             ("to other hosts", far.to_owned()),
             ("managed", "staged by cuda_copy, as is memory from cudaMallocAsync".to_owned()),
@@ -33,4 +35,15 @@ pub(super) fn describe(context: &Context) -> Result<String, String> {
         format!("#\n{}", lines.map(|(label, value)| super::line(label, value, 14)).concat())
     };
     Ok(devices.iter().enumerate().map(describe).collect())
+}
+
+fn adapters_by_distance(context: &Context, bus_id: &str) -> String {
+    let gpu = PciPlace::of_bus_id(bus_id);
+    let ports = context.resources().iter().map(|it| &it.device);
+    let measure = |port| Some((PciPlace::of_port(port)?.distance_to(gpu.as_ref()?), port));
+    let ports: std::collections::BTreeSet<_> =
+        ports.map(String::as_str).filter_map(measure).collect();
+    let names: Vec<_> =
+        ports.iter().map(|(distance, port)| format!("{port} ({distance})")).collect();
+    if names.is_empty() { "none on the PCI bus".to_owned() } else { names.join(", ") }
 }

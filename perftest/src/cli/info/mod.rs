@@ -7,6 +7,7 @@ mod build;
 mod devices;
 mod gpus;
 mod objects;
+mod rdma;
 mod system;
 
 use std::collections::HashSet;
@@ -63,6 +64,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     }
     objects::print(&arguments.objects)?;
     arguments.pid.map_or(Ok(()), |pid| print_process(pid, arguments.json))?;
+    arguments.check_rdma.as_deref().map_or(Ok(()), rdma::run)?;
     if arguments.check { check() } else { Ok(()) }
 }
 

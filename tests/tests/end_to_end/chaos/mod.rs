@@ -1,8 +1,10 @@
 //! Five processes on five hosts run mixed, checked traffic while they are killed, stopped and cut off.
+//! Each host has two links, and the loss of one must fail nothing.
 //!
 //! This file is the parent process, which injects the faults. `cargo xtask chaos-test` runs it. The
 //! seed decides the faults and each node's operations, but not how the kernel interleaves them.
 
+mod adapters;
 mod books;
 mod node;
 mod payload;
@@ -20,6 +22,7 @@ use ucx_tests::*;
 const GROUPS: [usize; 5] = [0, 1, 0, 0, 1];
 /// This many nodes, counted from the first, are never killed and close nothing by force.
 const SURVIVORS: usize = 2;
+const LINKS: [&str; 2] = ["link0", "link1"];
 const WARM_UP: Duration = Duration::from_secs(2);
 const KEEPALIVE: Duration = Duration::from_secs(5);
 
@@ -41,6 +44,8 @@ fn chaos() {
     let untouched = cluster.rest();
     cluster.play(|_| sleep(WARM_UP));
     let warm = cluster.rest();
+    cluster.play(Cluster::cut_each_rail);
+    cluster.rest();
 
     let (mut killed, mut earlier) = (0, warm.clone());
     while killed < kills || Instant::now() < end {
@@ -98,16 +103,20 @@ struct Cluster {
 impl Cluster {
     fn new(role: Role, seed: u64) -> Self {
         let switch = Host::new();
-        switch.run("ip link add name switch up type bridge");
+        LINKS
+            .iter()
+            .for_each(|link| _ = switch.run(&format!("ip link add name {link} up type bridge")));
         let plug_in = |node: usize| {
             let host = Host::new().on_machine(GROUPS[node]);
-            switch.link(&format!("port{node}"), &host, "link0");
-            switch.run(&format!("ip link set port{node} master switch"));
-            host.run(&format!("ip address add 10.77.0.{}/24 dev link0", node + 1));
+            for (subnet, link) in LINKS.iter().enumerate() {
+                switch.link(&format!("port{subnet}{node}"), &host, link);
+                switch.run(&format!("ip link set port{subnet}{node} master {link}"));
+                host.run(&format!("ip address add 10.77.{subnet}.{}/24 dev {link}", node + 1));
+            }
             host
         };
         let hosts: Vec<_> = (0..GROUPS.len()).map(plug_in).collect();
-        hosts.iter().for_each(|host| host.await_link("link0"));
+        hosts.iter().for_each(|host| LINKS.iter().for_each(|link| host.await_link(link)));
         let (folder, random) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
         let (nodes, faults) = Default::default();
         let mut cluster = Self { nodes, faults, hosts, _switch: switch, folder, role, random };
@@ -145,6 +154,25 @@ impl Cluster {
         meanwhile(self);
     }
 
+    /// Cuts each link of a node in turn, until its connections have left that, and heals it until they are back.
+    fn cut_each_rail(&mut self) {
+        self.ask_all(b"steady");
+        for link in LINKS {
+            let node = self.random.usize(..GROUPS.len());
+            let mut await_lanes = |count: &str| {
+                progress_until(&[], || {
+                    sleep(Duration::from_millis(50));
+                    self.nodes[node].0.line.send(b"lanes");
+                    self.nodes[node].0.line.receive_text() == count
+                });
+            };
+            self.hosts[node].drop_incoming(&format!("iifname {link}"));
+            await_lanes("1");
+            self.hosts[node].heal();
+            await_lanes("2");
+        }
+    }
+
     fn inject_faults(&mut self, mut kills: u64) {
         self.ask_all(b"trouble");
         while kills > 0 || self.faults.iter().any(Option::is_some) {
@@ -169,7 +197,9 @@ impl Cluster {
                     self.faults[node] = Some((Fault::Stopped, end));
                 }
                 1 => {
-                    self.hosts[node].drop_incoming("iifname link0");
+                    let links = ["link0", "link1", "{ link0, link1 }", "{ link0, link1 }"];
+                    self.hosts[node]
+                        .drop_incoming(&format!("iifname {}", links[self.random.usize(..4)]));
                     self.faults[node] = Some((Fault::Cut, end));
                 }
                 _ if node < SURVIVORS => {}

@@ -77,6 +77,10 @@ impl Session {
         self.endpoint.is_some()
     }
 
+    pub(crate) fn is_up(&self) -> bool {
+        self.is_open() && self.key.is_some()
+    }
+
     /// Looks at its requests, and says whether it is over.
     pub(crate) fn collect(&mut self, tools: &mut NodeContext) -> bool {
         self.requests.retain_mut(|request| !request(tools.random.u8(..4) == 0));
@@ -98,7 +102,7 @@ impl Session {
     }
 
     pub(crate) fn act(&mut self, tools: &mut NodeContext) {
-        match tools.random.u16(..1000) {
+        match tools.random.u16(if tools.is_steady { 5 } else { 0 }..1000) {
             0..3 => self.close(),
             3 => (self.endpoint, self.is_followed) = (None, false),
             4 if !tools.is_survivor && FAULTS_ARE_EXPECTED.get() => {

@@ -67,13 +67,13 @@ fn a_link_that_is_cut_one_way_under_load_is_reported() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_rail_that_drops_its_packets_is_reported() {
+fn a_rail_that_drops_its_packets_is_reported_without_fail_over() {
     lose_the_second_rail(|host, link| host.drop_incoming(&format!("iifname {link}")));
 }
 
 #[test]
 #[ignore = "needs root"]
-fn a_rail_that_loses_its_route_is_reported() {
+fn a_rail_that_loses_its_route_is_reported_without_fail_over() {
     lose_the_second_rail(|host, link| _ = host.run(&format!("ip link set {link} down")));
 }
 
@@ -81,7 +81,7 @@ fn a_rail_that_loses_its_route_is_reported() {
 /// too, so only the sender has a keepalive time.
 fn lose_the_second_rail(cut: fn(&Host, &str)) {
     let (role, hosts) = (Agent::role(), Host::pair(2));
-    let mut a = Agent::start(&role, &hosts[0].wrapper(), "");
+    let mut a = Agent::start(&role, &hosts[0].wrapper(), "FAILOVER=n");
     let mut b = Agent::start(&role, &hosts[1].wrapper(), "KEEPALIVE_INTERVAL=inf");
     assert_eq!(a.join(&mut b), "tcp/link0 tcp/link1");
 
@@ -89,6 +89,51 @@ fn lose_the_second_rail(cut: fn(&Host, &str)) {
     b.tell("drain");
     let cut = || hosts.iter().for_each(|host| cut(host, "link1"));
     expect_failures(&mut [a, b], cut, 20 * SECOND, "its tcp lane was silent");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_stream_goes_on_over_the_other_rail_while_its_link_is_down() {
+    let (role, hosts) = (Agent::role(), Host::pair(2));
+    let [mut a, mut b] = agents(&role, &hosts, "KEEPALIVE_INTERVAL=5s");
+    assert_eq!([a.ask("tolerate"), b.ask("tolerate")], ["", ""]);
+    assert_eq!(a.join(&mut b), "tcp/link0 tcp/link1");
+    fill_the_window(&mut a, &hosts[0]);
+    hosts[1].run("ip link set link0 down");
+    assert_eq!(
+        [b.ask("read 67108864"), a.answer(), a.ask("lanes")],
+        ["intact", "intact", "tcp/link1"]
+    );
+
+    hosts[1].run("ip link set link0 up");
+    progress_until(&[], || {
+        a.converse(&mut b);
+        a.ask("lanes") == "tcp/link0 tcp/link1"
+    });
+    a.converse(&mut b);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn completed_sends_pass_a_cut_link_with_no_progress_by_their_sender() {
+    let (role, hosts) = (Agent::role(), Host::pair(2));
+    let [mut a, mut b] = agents(&role, &hosts, "KEEPALIVE_INTERVAL=5s");
+    a.join(&mut b);
+    hosts[1].drop_incoming("iifname link0");
+    assert_eq!([a.ask("complete 10"), b.ask("collect 10")], ["intact", "intact"]);
+    a.converse(&mut b);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_loss_of_every_rail_is_reported_in_time() {
+    let (role, hosts) = (Agent::role(), Host::pair(2));
+    let [mut a, mut b] = agents(&role, &hosts, "");
+    a.join(&mut b);
+    a.tell("flood");
+    b.tell("drain");
+    let cut = || hosts.iter().for_each(|host| host.drop_incoming("iifname != lo"));
+    expect_failures(&mut [a, b], cut, 20 * SECOND, "silent for UCX_KEEPALIVE_INTERVAL");
 }
 
 #[test]

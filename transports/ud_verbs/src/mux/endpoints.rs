@@ -85,6 +85,15 @@ impl Mux {
         Ok(Outcome::Later)
     }
 
+    pub(crate) fn probe(&mut self, key: Key, is_tracked: bool) -> Result<Outcome> {
+        let (peer, now) = (&mut self.peers.all[key], Instant::now());
+        peer.check()?;
+        peer.channel.probe(now, is_tracked, &self.common);
+        self.stage(key, now);
+        self.post(false);
+        Ok(if is_tracked { Outcome::Later } else { Outcome::Done })
+    }
+
     /// Fills `events`, each peer in turn. `lend` adds a message, and keeps it for as long as the
     /// loan lasts.
     pub(super) fn deliver(

@@ -105,6 +105,8 @@ pub(crate) struct Channel {
     must_request_ack: bool,
     /// Whether to request an ACK at once.
     must_probe: bool,
+    /// While the channel only waits to hear from the peer: the flushes that are complete once it has.
+    probes: Option<u32>,
     flushed: u64,
 }
 
@@ -128,6 +130,17 @@ impl Channel {
         self.must_request_ack |= self.sender.push_flush();
     }
 
+    /// Asks the peer for an ACK until it is heard. If this `is_tracked`, that counts as a flush.
+    pub(crate) fn probe(&mut self, now: Instant, is_tracked: bool, common: &Common) {
+        if self.is_flushed() {
+            *self.probes.get_or_insert(0) += u32::from(is_tracked);
+            self.must_probe = true;
+            self.deadline = self.deadline.or(Some(now + self.interval(common)));
+        } else if is_tracked {
+            self.flush();
+        }
+    }
+
     /// Handles a datagram. A malformed one changes nothing.
     pub(crate) fn handle_datagram(
         &mut self,
@@ -143,6 +156,10 @@ impl Channel {
         self.sender.check(header.expected, sack, header.credit)?;
         (self.has_heard, self.silence) = (true, Duration::ZERO);
         (self.silence_events, self.silence_is_due) = (0, false);
+        if let Some(flushes) = self.probes.take() {
+            self.flushed += u64::from(flushes);
+            self.deadline = self.deadline.filter(|_| self.sender.awaits_ack());
+        }
 
         if let Body::Message { sequence, id, word } = header.body {
             let is_new = self.receiver.insert(sequence, &mut common.free_lists, |free_lists| {

@@ -7,6 +7,8 @@ use crate::sys;
 /// The features and limits of an adapter. The default is a RoCE adapter that has everything.
 #[derive(Clone, Debug)]
 pub struct Model {
+    /// The protocol that the adapter speaks, as an `IBV_TRANSPORT_*`.
+    pub transport: i32,
     /// Whether the port is InfiniBand, and not Ethernet.
     pub is_infiniband: bool,
     /// The GID table, each entry with its `IBV_GID_TYPE_*`. `None` gives a typical one.
@@ -40,6 +42,7 @@ pub struct Model {
 impl Default for Model {
     fn default() -> Self {
         Self {
+            transport: sys::IBV_TRANSPORT_IB,
             is_infiniband: false,
             gids: None,
             partitions: vec![0xffff],
@@ -54,6 +57,37 @@ impl Default for Model {
             max_parts: 8,
             max_completions: 1 << 22,
             locked_memory: usize::MAX,
+        }
+    }
+}
+
+/// The limits that rdma-core's providers enforce, as far as the model can show them.
+impl Model {
+    /// NVIDIA's ConnectX, on InfiniBand.
+    pub fn mlx5() -> Self {
+        Self { is_infiniband: true, max_inline: 256, ..Self::default() }
+    }
+
+    /// Broadcom's NetXtreme-E, whose requests have a fixed size.
+    pub fn bnxt_re() -> Self {
+        Self { max_inline: 96, max_parts: 6, atomics: sys::IBV_ATOMIC_NONE, ..Self::default() }
+    }
+
+    /// Intel's E810 in its RoCE mode, on an Ethernet of 1,500 bytes.
+    pub fn irdma() -> Self {
+        let (mtu, atomics) = (sys::IBV_MTU_1024, sys::IBV_ATOMIC_NONE);
+        Self { max_inline: 101, has_srq: false, mtu, atomics, ..Self::default() }
+    }
+
+    /// Amazon's EFA, which has a protocol of its own and no reliable connections.
+    pub fn efa() -> Self {
+        const UNSPECIFIED: i32 = 4;
+        Self {
+            transport: UNSPECIFIED,
+            has_rc: false,
+            has_srq: false,
+            max_inline: 32,
+            ..Self::default()
         }
     }
 }

@@ -89,7 +89,8 @@ pub(super) fn fail<T>(errno: c_int) -> *mut T {
 
 /// The entries of the device list, which are not counted as objects.
 pub(super) fn device(fabric: &SharedFabric, adapter: usize) -> *mut sys::ibv_device {
-    let mut public = sys::ibv_device::default();
+    let transport_type = lock(fabric).adapters[adapter].model.transport;
+    let mut public = sys::ibv_device { transport_type, ..Default::default() };
     let name = format!("sim{adapter}");
     public.name.iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from as _);
     let entry = Wrapped { public, fabric: fabric.clone(), adapter, handle: 0, descriptor: None };

@@ -9,9 +9,10 @@ use std::time::Instant;
 
 use uct::{EndpointId, Reach};
 
-use super::{Connection, Lane, State};
+use super::{Connection, Lane, Redundancy, Repeatable, State};
 use crate::engine::{ConnectionId, Engine, proto};
-use crate::select::Role;
+use crate::journal::SharedJournal;
+use crate::select::{Paths, Role};
 use crate::settings::ProtocolInfo;
 use crate::wireup::{ControlId, EndpointOptions, Lanes, Origin, WaitingClient};
 use crate::{Address, Result};
@@ -152,28 +153,48 @@ impl Engine {
         })
     }
 
-    /// Puts the lanes of a finished handshake into service. `local` is this worker's address.
+    /// Opens a connection whose handshake has finished. `local` is this worker's address.
     pub(crate) fn on_connected(
         &mut self,
         id: ConnectionId,
         (local, peer): (&Address, &Address),
         origin: Origin,
-        Lanes { plan, endpoints, rejections }: Lanes,
+        (lanes, journal): (Lanes, Option<SharedJournal>),
     ) {
-        let (shared, connection) = (&self.context.0, &mut self.connections[id]);
-        if !matches!(connection.state, State::Connecting) {
-            return;
+        let connection = &mut self.connections[id];
+        if matches!(connection.state, State::Connecting) {
+            let paths = Paths { local: local.identity(), remote: peer.identity() };
+            connection.redundancy =
+                journal.map(|journal| Box::new(Redundancy::new(journal, &paths)));
+            (connection.state, connection.is_slow) = (State::Open, false);
+            (connection.peer, connection.origin) = (peer.clone(), origin);
+            self.attach_lanes(id, local, lanes);
         }
-        let (config, is_new) =
-            shared.endpoint_configs.get(&plan, local.identity(), peer.identity(), &shared.settings);
-        (connection.state, connection.config) = (State::Open, Some(Arc::clone(&config)));
+    }
+
+    /// Puts lanes into service on a connection that has none. Returns what earlier ones have left
+    /// unconfirmed.
+    pub(crate) fn attach_lanes(
+        &mut self,
+        id: ConnectionId,
+        local: &Address,
+        Lanes { plan, endpoints, rejections }: Lanes,
+    ) -> Vec<Repeatable> {
+        let (shared, connection) = (&self.context.0, &mut self.connections[id]);
+        let (config, is_new) = shared.endpoint_configs.get(
+            &plan,
+            local.identity(),
+            connection.peer.identity(),
+            &shared.settings,
+        );
+        (connection.config, connection.rejections) = (Some(Arc::clone(&config)), rejections);
         connection.message_lane = config.lane(Role::Messages).expect("every plan has that role");
-        (connection.peer, connection.origin) = (peer.clone(), origin);
-        (connection.rejections, connection.is_slow) = (rejections, false);
+        let unconfirmed = connection.redundancy.as_mut().map(|it| it.restart(plan.lanes.len()));
 
         for ((pair, endpoint), lane) in plan.lanes.iter().zip(endpoints).zip(&config.lanes) {
             if let Err(error) = self.interfaces[pair.local].attach(EndpointId(id), endpoint) {
-                return self.set_failed(id, error.into());
+                self.set_failed(id, error.into());
+                return Vec::new();
             }
             let carries_messages = lane.attributes.has(uct::Features::MESSAGES);
             self.connections[id].lanes.push(Lane {
@@ -186,14 +207,18 @@ impl Engine {
                 self.interfaces.add_user(pair.local);
             }
         }
-        if !config.is_same_host && config.lanes[0].attributes.has(uct::Features::SOCKET) {
+        let is_first = self.connections[id].generation() == 0;
+        if is_first && !config.is_same_host && config.lanes[0].attributes.has(uct::Features::SOCKET)
+        {
             self.warn_of_lost_rdma(id);
         }
         if is_new && self.context.0.settings.protocol_info == ProtocolInfo::Yes {
             // One write keeps the reports of several processes apart. A closed stream is no failure.
             let _ = std::io::stderr().write_all(self.report(id).to_string().as_bytes());
         }
+        self.start_probes(id);
         self.schedule(id);
+        unconfirmed.unwrap_or_default()
     }
 
     /// Says once why a connection to another host has sockets, if this host has an RDMA adapter.

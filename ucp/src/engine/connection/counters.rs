@@ -116,6 +116,9 @@ impl Engine {
         if operation.error().is_none() {
             self.connections[id].stats.sent[protocol as usize].count(operation.data.len());
         }
+        if protocol >= Protocol::Rendezvous && self.connections[id].redundancy.is_some() {
+            self.count_bulk(id, operation.data.len());
+        }
     }
 
     pub(crate) fn eager_stats(&self, id: ConnectionId) -> EagerStats {

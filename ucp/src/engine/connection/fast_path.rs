@@ -5,11 +5,11 @@
 
 use uct::{EndpointId, Envelope, Flags, Outcome};
 
-use super::Connection;
+use super::{Connection, LaneError};
 use crate::engine::operation::{Callback, Data, Operation, Options, Posted, Token};
 use crate::engine::proto::Work;
 use crate::engine::{ConnectionId, Engine};
-use crate::select::EndpointConfig;
+use crate::select::{EndpointConfig, Protocol};
 
 /// The bytes of new messages that may go between two progresses. This is far more than a ring
 /// holds, so a sender that keeps up with its receiver rarely waits.
@@ -24,6 +24,8 @@ pub(super) struct FastPathLimits {
     short_below: usize,
     /// A message below this size may go at once, as one packed frame.
     copied_below: usize,
+    /// On a connection that keeps a journal, this takes the place of the other limits.
+    kept_below: usize,
     /// The interface of the message lane.
     interface: usize,
     /// Whether mapped memory may be accessed at once.
@@ -48,6 +50,9 @@ impl Connection {
         self.limits.allows_direct_access = !self.is_fenced;
         if self.control_frames.is_empty() && !self.is_throttled {
             let EndpointConfig { unbatched_below, short_below, copied_below, .. } = **self.config();
+            if self.redundancy.is_some() {
+                return self.limits.kept_below = copied_below;
+            }
             self.limits = FastPathLimits {
                 // The shortest path does not record that there is something to flush.
                 unbatched_below: if self.has_sent { unbatched_below } else { 0 },
@@ -67,13 +72,23 @@ impl Connection {
     /// Whether a message of `length` bytes could go at once.
     #[inline(always)]
     pub(crate) fn fits_fast_path(&self, length: usize) -> bool {
-        length < self.limits.copied_below
+        length < self.limits.copied_below | self.limits.kept_below
     }
 
     /// Whether a message of `length` bytes is known to need more than one copied frame.
     pub(crate) fn exceeds_one_frame(&self, length: usize) -> bool {
         self.config.as_ref().is_some_and(|config| length >= config.copied_below)
     }
+}
+
+/// # Safety
+/// `payload` must be readable, and `room` as long as both parts.
+#[inline(always)]
+unsafe fn pack(header: &[u8], payload: *const [u8], room: &mut [u8]) {
+    let (start, rest) = room.split_at_mut(header.len());
+    start.copy_from_slice(header);
+    // SAFETY: The rest of the room is as long as the payload, which is readable.
+    unsafe { rest.as_mut_ptr().copy_from_nonoverlapping(payload.cast(), rest.len()) };
 }
 
 impl Engine {
@@ -125,14 +140,13 @@ impl Engine {
             // SAFETY: The caller promises that the payload is readable and does not change.
             (interface.send_short(EndpointId(id), envelope, unsafe { &*payload }), &mut stats.short)
         } else if length < limits.copied_below {
-            let pack = |room: &mut [u8]| {
-                let (start, rest) = room.split_at_mut(header.len());
-                start.copy_from_slice(header);
-                // SAFETY: The rest of the room is as long as the payload, which is readable.
-                unsafe { rest.as_mut_ptr().copy_from_nonoverlapping(payload.cast(), rest.len()) };
-            };
+            // SAFETY: The caller promises that the payload is readable.
+            let pack = |room: &mut [u8]| unsafe { pack(header, payload, room) };
             let interface = &mut self.interfaces[limits.interface];
             (interface.send_packed(EndpointId(id), envelope, length, pack), &mut stats.copied)
+        } else if length < limits.kept_below {
+            // SAFETY: The caller promises that the payload is readable.
+            return unsafe { self.send_kept(id, envelope, header, payload) };
         } else {
             return Outcome::NoRoom;
         };
@@ -152,6 +166,38 @@ impl Engine {
                 Outcome::NoRoom
             }
         }
+    }
+
+    /// Does what [`Self::send_at_once`] does, on a connection that keeps a journal.
+    ///
+    /// # Safety
+    /// `payload` must be readable.
+    #[inline(never)]
+    unsafe fn send_kept(
+        &mut self,
+        id: ConnectionId,
+        envelope: Envelope,
+        header: &[u8],
+        payload: *const [u8],
+    ) -> Outcome {
+        let length = header.len() + payload.len();
+        // SAFETY: The caller promises that the payload is readable.
+        match self
+            .send_packed(id, envelope, length, |_, room| unsafe { pack(header, payload, room) })
+        {
+            Ok(Outcome::NoRoom) => return Outcome::NoRoom,
+            Ok(outcome) => {
+                let connection = &mut self.connections[id];
+                let is_short = header.is_empty() && length < connection.config().short_below;
+                let protocol = if is_short { Protocol::Short } else { Protocol::Copied };
+                connection.stats.sent[protocol as usize].count(payload.len());
+                self.spend_send_budget(length);
+                self.mark_sent(id);
+                return outcome;
+            }
+            Err(LaneError { lane, error }) => self.on_lane_error(id, lane, &error),
+        }
+        Outcome::NoRoom
     }
 
     /// Makes the operation for a message that the transport has copied into a batch. The send is

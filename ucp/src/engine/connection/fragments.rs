@@ -3,7 +3,7 @@
 use ucs::ptr_map::PtrMap;
 use uct::{Buffer, EndpointId, Envelope, Features, Flags, Outcome};
 
-use super::{LaneError, Step, StepResult};
+use super::{LaneError, MIN_STRIPE, Step, StepResult};
 use crate::Error;
 use crate::engine::operation::{Data, Operation};
 use crate::engine::proto::Work;
@@ -47,11 +47,16 @@ impl Engine {
         let connection = &mut self.connections[id];
         let index = connection.message_lane;
         let lane = &mut connection.lanes[index];
-        let outcome = self.interfaces[lane.interface]
-            .send_packed(EndpointId(id), envelope, length, |room| pack(&self.operations, room))
-            .map_err(|error| LaneError { lane: index, error })?;
+        let (interface, pack) =
+            (&mut self.interfaces[lane.interface], |room: &mut _| pack(&self.operations, room));
+        let outcome = match &mut connection.redundancy {
+            None => interface.send_packed(EndpointId(id), envelope, length, pack),
+            Some(it) => it.send_packed((interface, EndpointId(id), index), envelope, length, pack),
+        };
+        let outcome = outcome.map_err(|error| LaneError { lane: index, error })?;
         if outcome != Outcome::NoRoom {
             lane.sent.count(length);
+            self.on_kept(id, index);
         }
         Ok(outcome)
     }
@@ -81,7 +86,9 @@ impl Engine {
     /// How many of an operation's bytes fit into `fragment`.
     pub(crate) fn room(&self, id: ConnectionId, fragment: &Fragment<'_>) -> usize {
         let lane = &self.connections[id].config().lanes[fragment.lane].attributes;
-        let limit = if fragment.in_place { lane.max_gathered } else { lane.max_packed };
+        // The protocol may have been chosen for an earlier lane.
+        let is_gathered = fragment.in_place && lane.has(Features::GATHER);
+        let limit = if is_gathered { lane.max_gathered } else { lane.max_packed };
         (limit - 8 * fragment.numbers.len()).min(fragment.most)
     }
 
@@ -104,8 +111,11 @@ impl Engine {
         let index = self.connections[id].lanes[lane].interface;
         // A transport that cannot gather is still given the buffer, since it knows best how to copy
         // into its own memory. The lane's attributes would lack a feature that only the peer lacks.
-        let copies =
-            !self.context.resources()[index].capabilities.features.contains(Features::GATHER);
+        let features = self.context.resources()[index].capabilities.features;
+        let copies = !features.contains(Features::GATHER);
+        let needs_key = features.contains(Features::GATHER | Features::NEEDS_LOCAL_KEY);
+        let local_key = if needs_key { self.key_of_region(op, index) } else { None };
+        let redundancy = self.connections[id].redundancy.as_deref_mut();
         let interface = &mut self.interfaces[index];
         let operation = &mut self.operations[op];
         let (on_loan, Operation { work, data, done, end, flags, .. }) =
@@ -120,7 +130,10 @@ impl Engine {
         let header = &header[..header.len().min(count)];
         let is_all = |part: &Buffer| part.length > 0 && header.len() + part.length == count;
         let part = data.segment(offset, count - header.len());
-        let part = part.filter(|part| fragment.in_place || copies && is_all(part));
+        let part = match local_key {
+            Some(local_key) => part.filter(is_all).map(|part| Buffer { local_key, ..part }),
+            None => part.filter(|part| fragment.in_place || copies && is_all(part)),
+        };
         let count = part.map_or(count, |part| header.len() + part.length);
         let count = match data.stage(offset, count - header.len(), fragment.is_whole, on_loan) {
             Ok(0) if count > header.len() => return Ok(Step::NoRoom),
@@ -136,6 +149,11 @@ impl Engine {
             false => Flags::MORE,
         };
         let envelope = Envelope { id: fragment.id, word: fragment.word, flags };
+        // A journal copies what the transport copies, and a part that is not worth waiting for.
+        let is_worth_lending =
+            |part: Buffer| !copies && (local_key.is_some() || part.length >= MIN_STRIPE);
+        let is_lent = redundancy.is_some() && part.is_some_and(is_worth_lending);
+        let endpoint = EndpointId(id);
         let outcome = match part {
             Some(part) => {
                 let mut prefix = [0; 32];
@@ -144,15 +162,30 @@ impl Engine {
                 let parts = [Buffer::new(header.as_ptr(), header.len()), part];
                 let parts = &parts[usize::from(header.is_empty())..];
                 // SAFETY: The operation keeps both parts until it ends, and that waits for the
-                // transport's completion.
-                unsafe { interface.send_gathered(EndpointId(id), envelope, prefix, parts) }
+                // transport's completion, and for a mark if it lends them.
+                unsafe {
+                    match redundancy {
+                        None => interface.send_gathered(endpoint, envelope, prefix, parts),
+                        Some(it) => it.send_gathered(
+                            (interface, endpoint, lane),
+                            envelope,
+                            (prefix, parts),
+                            is_lent.then_some(op),
+                        ),
+                    }
+                }
             }
             None => {
-                interface.send_packed(EndpointId(id), envelope, 8 * numbers.len() + count, |room| {
+                let length = 8 * numbers.len() + count;
+                let pack = |room: &mut [u8]| {
                     let (start, rest) = frame::write(numbers, room).split_at_mut(header.len());
                     start.copy_from_slice(header);
                     data.read(offset, rest);
-                })
+                };
+                match redundancy {
+                    None => interface.send_packed(endpoint, envelope, length, pack),
+                    Some(it) => it.send_packed((interface, endpoint, lane), envelope, length, pack),
+                }
             }
         };
         let outcome = outcome.map_err(|error| LaneError { lane, error })?;
@@ -164,6 +197,7 @@ impl Engine {
         }
         let step = self.record_sent(id, lane, op, outcome, count);
         if step != Step::NoRoom {
+            self.operations[op].references += u32::from(is_lent);
             self.connections[id].lanes[lane].sent.bytes += 8 * numbers.len() as u64;
         }
         Ok(step)
@@ -236,11 +270,14 @@ impl Engine {
         self.release(op);
     }
 
-    pub(crate) fn on_completed(&mut self, id: ConnectionId, lane: usize, mut count: u64) {
-        while let Some(op) = self.connections[id].lanes[lane].in_flight.pop(&mut count) {
-            let lane = &self.connections[id].lanes[lane];
+    pub(crate) fn on_completed(&mut self, id: ConnectionId, index: usize, mut count: u64) {
+        while let Some(op) = self.connections[id].lanes[index].in_flight.pop(&mut count) {
+            let lane = &self.connections[id].lanes[index];
             if lane.in_flight.is_empty() && !lane.carries_messages {
                 self.interfaces.remove_user(lane.interface);
+            }
+            if self.connections[id].redundancy.is_some() {
+                self.reach_marks(id, index);
             }
             self.release(op);
         }

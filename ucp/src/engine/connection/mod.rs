@@ -6,6 +6,8 @@
 //! | [`unused`] | Endpoints that have no connection yet |
 //! | [`queues`] | What is sent next, and what waits for room |
 //! | [`fragments`], [`fast_path`] | Handing bytes to a transport |
+//! | [`rails`] | Which lane takes the next part of a large transfer |
+//! | [`redundancy`] | Keeping what has been sent until it has arrived, so that other lanes can take over |
 //! | [`gpu_copies`] | Copies to and from the GPU memory of a peer on this host |
 //! | [`completion`] | Reference counts, and the end of an operation |
 //! | [`interfaces`], [`registrations`] | The worker's transports, and memory that they have registered |
@@ -22,6 +24,8 @@ mod id_list;
 mod interfaces;
 mod keepalive;
 mod queues;
+mod rails;
+mod redundancy;
 mod registrations;
 mod report;
 mod teardown;
@@ -46,6 +50,8 @@ pub(crate) use self::id_list::IdList;
 pub(crate) use self::interfaces::Interfaces;
 use self::keepalive::Keepalive;
 pub(crate) use self::queues::{ControlFrame, LaneError, Step, StepResult, remove_from};
+pub(crate) use self::rails::{MIN_STRIPE, stripe_size};
+pub(crate) use self::redundancy::{Redundancy, Repeatable, Transfer, is_path_fault};
 pub(crate) use self::registrations::Registrations;
 pub(crate) use self::teardown::Disconnect;
 pub(crate) use self::unused::{UNUSED, UnusedEndpoints};
@@ -70,6 +76,8 @@ pub(crate) struct Connections {
     /// The connections that the next flush of the worker, and its next fence, must visit.
     pub unflushed: IdList,
     pub unfenced: IdList,
+    /// Whether the timer for the probes of idle lanes is running.
+    is_probing: bool,
 }
 
 pub(crate) struct Connection {
@@ -84,6 +92,10 @@ pub(crate) struct Connection {
     pub protocols: proto::ConnectionState,
     /// This is `None` until the peer's GPU memory is first used.
     pub gpu: Option<Box<GpuCopies>>,
+    /// This is `None` unless the lanes may be replaced.
+    pub redundancy: Option<Box<Redundancy>>,
+    /// Whether nothing may be sent until other lanes have taken over.
+    pub awaits_lanes: bool,
 
     /// Small frames that steer the protocols. They go before anything else.
     pub control_frames: VecDeque<ControlFrame>,
@@ -132,7 +144,7 @@ pub(crate) struct Connection {
     /// Whether the peer's service thread has let a brief wait run out, and has not answered since.
     pub is_slow: bool,
     /// Whether the peer's service thread has yet to answer a ping.
-    is_pinged: bool,
+    pub is_pinged: bool,
     /// A number that, unlike the id, is unique in the process.
     pub serial: u64,
     pub control: ControlId,
@@ -172,7 +184,7 @@ pub(crate) struct Lane {
     /// Whether the peer has asked us to poll this lane.
     pub is_polled: bool,
     /// Whether the transport has delivered all that it ever will.
-    has_ended: bool,
+    pub has_ended: bool,
     keepalive: Keepalive,
     /// As a rail: the seconds of work that the lane has been given, beyond the least loaded one.
     pub load: f64,
@@ -197,6 +209,8 @@ impl Connection {
             config: None,
             protocols: proto::ConnectionState::default(),
             gpu: None,
+            redundancy: None,
+            awaits_lanes: false,
             control_frames: VecDeque::new(),
             posted: VecDeque::new(),
             parked: VecDeque::new(),
@@ -243,6 +257,21 @@ impl Connection {
         matches!(self.state, State::Open)
     }
 
+    pub(crate) fn can_send(&self) -> bool {
+        self.is_open() && !self.awaits_lanes
+    }
+
+    /// The number of times that the lanes have been replaced.
+    #[inline]
+    pub(crate) fn generation(&self) -> u32 {
+        self.redundancy.as_ref().map_or(0, |it| it.generation)
+    }
+
+    /// Whether every lane has delivered all that it ever will.
+    pub(crate) fn has_drained(&self) -> bool {
+        self.lanes.iter().all(|lane| lane.has_ended || !lane.carries_messages)
+    }
+
     /// The lanes and protocol tables. The connection must have come up.
     pub(crate) fn config(&self) -> &Arc<EndpointConfig> {
         self.config.as_ref().expect("only a connection that has come up has work to do")
@@ -255,7 +284,7 @@ impl Connection {
 
     /// Whether everything that was posted earlier has been sent.
     pub(crate) fn is_caught_up(&self) -> bool {
-        self.is_open() && self.posted.is_empty() && !self.awaits_barrier
+        self.can_send() && self.posted.is_empty() && !self.awaits_barrier
     }
 }
 

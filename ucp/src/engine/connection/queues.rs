@@ -209,7 +209,7 @@ impl Engine {
         let connection = &mut self.connections[id];
         connection.has_gathered = false;
         let mut steps = if connection.gpu.is_some() { self.poll_gpu_copies(id) } else { 0 };
-        while self.connections[id].is_open() {
+        while self.connections[id].can_send() {
             match self.step(id) {
                 Ok(Step::Partial | Step::Last) => steps += 1,
                 Ok(Step::NoRoom) => {
@@ -220,6 +220,9 @@ impl Engine {
                 Ok(Step::Blocked) => break,
                 Err(LaneError { lane, error }) => self.on_lane_error(id, lane, &error),
             }
+        }
+        if self.connections[id].redundancy.is_some() {
+            self.set_due_marks(id);
         }
         self.connections[id].update_limits();
         steps
@@ -232,7 +235,7 @@ impl Engine {
             return self.step_control(id, frame);
         }
         let posted = self.step_posted(id)?;
-        if !self.connections[id].is_open() {
+        if !self.connections[id].can_send() {
             return Ok(posted);
         }
         Ok(match (posted, self.step_transfers(id)?) {

@@ -13,10 +13,14 @@ use ucs::log_warn;
 use uct::{Access, Buffer, Features, Parcel, Registration};
 use uct_cuda::{Export, Ticket};
 
+use crate::address::MAX_INTERFACES;
 use crate::engine::operation::Data;
 use crate::engine::{ConnectionId, Engine, OperationId};
 use crate::memory::{SlowPath, Storage, warn_once};
 use crate::select::LaneConfig;
+
+/// From this size, a send from a region is not copied.
+const MIN_IN_PLACE: usize = 4 << 10;
 
 /// What keeps the keys of pending operations valid.
 #[derive(Default)]
@@ -28,12 +32,12 @@ pub(crate) struct Registrations {
 enum Registered {
     /// The buffer lies in this region.
     Region(Arc<Storage>),
-    /// The buffer was registered for the operation.
-    Own(Registration),
+    /// The buffer was registered with this interface's device, for the operation.
+    Own(usize, Registration),
     /// The buffer is on a GPU, and a peer on this host may read it.
     Exported(#[expect(dead_code, reason = "dropping it revokes it")] Export),
-    /// Registering failed, and is not tried again for the later fragments.
-    Refused,
+    /// Registering with this interface's device failed, and is not tried again for the later fragments.
+    Refused(usize),
 }
 
 impl Registrations {
@@ -60,7 +64,9 @@ impl Engine {
         let segment = operation.data.segment(operation.done, operation.end - operation.done);
         let segment = segment.expect("only a buffer in memory goes natively");
         let needs_key = attributes.has(Features::NEEDS_LOCAL_KEY) && segment.length > keyless;
-        let (local_key, most) = match needs_key.then(|| self.local_key(op, interface, segment)) {
+        // Each rail registers the whole buffer, so that a cache finds it whichever stripe comes first.
+        let whole = operation.data.contiguous().unwrap_or(segment);
+        let (local_key, most) = match needs_key.then(|| self.local_key(op, interface, whole)) {
             None => (0, attributes.max_transfer),
             Some(Some(local_key)) => (local_key, attributes.max_transfer),
             Some(None) => (0, keyless.max(1)),
@@ -131,65 +137,84 @@ impl Engine {
         Some((memory.pointer.addr() as u64, ticket))
     }
 
-    /// The packed key with which the peer can read `memory` through `lane` until the operation ends.
+    /// The packed key with which the peer has `access` to `memory` through `lane`, until the operation ends.
     pub(crate) fn register_for_peer(
         &mut self,
         id: ConnectionId,
         lane: usize,
         op: OperationId,
         memory: Buffer,
+        access: Access,
     ) -> Option<Vec<u8>> {
         let LaneConfig { interface, attributes, .. } = self.connections[id].config().lanes[lane];
         // Where registering is cheap, a new key is safer than a region's: it ends with the operation.
         let is_costly = attributes.has(Features::NEEDS_LOCAL_KEY);
-        let region = is_costly.then(|| self.readable_region(interface, memory)).flatten();
+        let region = is_costly.then(|| self.open_region(interface, memory, access)).flatten();
         let (registered, packed) = match region {
             Some((storage, packed)) => (Registered::Region(storage), packed),
             None => {
-                let own = self.register(op, interface, memory, Access::READ)?;
+                let own = self.register(op, interface, memory, access)?;
                 let packed =
                     own.pack_key().map_err(|error| self.warn_unregistered(interface, &error));
-                (Registered::Own(own), packed.ok()?)
+                (Registered::Own(interface, own), packed.ok()?)
             }
         };
         self.registrations.by_operation.entry(op).or_default().push(registered);
         Some(packed.bytes)
     }
 
-    fn readable_region(
+    fn open_region(
         &mut self,
         interface: usize,
         memory: Buffer,
+        access: Access,
     ) -> Option<(Arc<Storage>, Parcel)> {
         let storage = self.regions.containing(&self.context.0.regions, memory)?;
-        storage.mapping.locate(memory.pointer.addr() as u64, memory.length, Access::READ).ok()?;
+        storage.mapping.locate(memory.pointer.addr() as u64, memory.length, access).ok()?;
         let packed = storage.pack_key(interface).ok()?;
         Some((storage, packed))
     }
 
+    /// The key with which the device of `interface` can send the program's buffer, if that is in a
+    /// region and large enough.
+    #[inline(never)]
+    pub(super) fn key_of_region(&mut self, op: OperationId, interface: usize) -> Option<u64> {
+        let operation =
+            Some(&self.operations[op]).filter(|it| it.is_user && it.end >= MIN_IN_PLACE)?;
+        self.regions_key(op, interface, operation.data.contiguous()?)
+    }
+
+    fn regions_key(&mut self, op: OperationId, interface: usize, memory: Buffer) -> Option<u64> {
+        let storage = self.regions.containing(&self.context.0.regions, memory)?;
+        let local_key = storage.local_key(interface)?;
+        let kept = self.registrations.by_operation.entry(op).or_default();
+        if !matches!(kept.last(), Some(Registered::Region(it)) if Arc::ptr_eq(it, &storage)) {
+            kept.push(Registered::Region(storage));
+        }
+        Some(local_key)
+    }
+
     /// The key with which the device of `interface` can use `memory` until the operation ends.
     fn local_key(&mut self, op: OperationId, interface: usize, memory: Buffer) -> Option<u64> {
-        let kept = self.registrations.by_operation.entry(op).or_default();
-        match kept.last() {
-            Some(Registered::Refused) => return None,
-            Some(Registered::Own(own)) if covers(own.memory(), memory) => {
-                return Some(own.local_key());
+        let kept = self.registrations.by_operation.get(&op).into_iter().flatten();
+        for registered in kept.rev().take(MAX_INTERFACES) {
+            match registered {
+                Registered::Refused(it) if *it == interface => return None,
+                Registered::Own(it, own) if *it == interface && covers(own.memory(), memory) => {
+                    return Some(own.local_key());
+                }
+                _ => {}
             }
-            _ => {}
         }
-        if let Some(storage) = self.regions.containing(&self.context.0.regions, memory)
-            && let Some(local_key) = storage.local_key(interface)
-        {
-            if !matches!(kept.last(), Some(Registered::Region(it)) if Arc::ptr_eq(it, &storage)) {
-                kept.push(Registered::Region(storage));
-            }
-            return Some(local_key);
-        }
-        let own = self.register(op, interface, memory, Access::empty());
-        let local_key = own.as_ref().map(Registration::local_key);
-        let kept = self.registrations.by_operation.entry(op).or_default();
-        kept.push(own.map_or(Registered::Refused, Registered::Own));
-        local_key
+        self.regions_key(op, interface, memory).or_else(|| {
+            let own = self.register(op, interface, memory, Access::empty());
+            let local_key = own.as_ref().map(Registration::local_key);
+            let kept = self.registrations.by_operation.entry(op).or_default();
+            kept.push(
+                own.map_or(Registered::Refused(interface), |own| Registered::Own(interface, own)),
+            );
+            local_key
+        })
     }
 
     /// Registers `memory`, which is part of the operation's buffer, or says once why that failed.

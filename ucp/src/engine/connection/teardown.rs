@@ -11,7 +11,7 @@ use std::sync::Arc;
 use ucs::{Status, log_debug, log_info, log_warn};
 use uct::{EndpointId, Outcome};
 
-use super::State;
+use super::{Lane, State, is_path_fault};
 use crate::Error;
 use crate::engine::frame::Violation;
 use crate::engine::operation::{FailureHandler, Upcall};
@@ -62,14 +62,32 @@ impl Engine {
             .is_some_and(|it| matches!(it.state, State::Ended { lost_nothing: true, .. }))
     }
 
-    /// Every failure of a lane comes here, with the lane's number. No other lane can take its work
-    /// over, so the connection ends.
+    /// Every failure of a lane comes here, with the lane's number. Unless other lanes can take over, the
+    /// connection ends.
     #[cold]
     pub(crate) fn on_lane_error(&mut self, id: ConnectionId, lane: usize, error: &ucs::Error) {
-        let peer = &self.connections[id].peer;
-        log_debug!("lane {lane} to {peer} has failed: {error}");
-        let error = Error::ConnectionLost(format!("{peer}: {error}").into());
-        self.hang_up(id, error);
+        let connection = &mut self.connections[id];
+        log_debug!("lane {lane} to {} has failed: {error}", connection.peer);
+        let loss = Error::ConnectionLost(format!("{}: {error}", connection.peer).into());
+        let is_orderly = error.status() == Status::ConnectionReset
+            && connection.peer_has_closed
+            && connection.user_operations == 0
+            && proto::final_error(connection, loss.clone()) == Error::Closed;
+        match (&connection.redundancy, &self.wireup) {
+            (Some(redundancy), Some(wireup))
+                if connection.is_open() && is_path_fault(error) && !is_orderly =>
+            {
+                wireup.replace_lanes(
+                    connection.control,
+                    redundancy.generation,
+                    lane,
+                    error.clone(),
+                );
+                connection.awaits_lanes = true;
+                connection.update_limits();
+            }
+            _ => self.hang_up(id, loss),
+        }
     }
 
     /// A lane has failed, and has delivered all that it ever will.
@@ -78,10 +96,10 @@ impl Engine {
         self.on_lane_error(id, lane, error);
         let connection = &mut self.connections[id];
         connection.lanes[lane].has_ended = true;
-        if connection.lanes.iter().all(|lane| lane.has_ended || !lane.carries_messages)
-            && let Err(error) = connection.status()
-        {
-            self.set_failed(id, error);
+        match connection.status() {
+            _ if !connection.has_drained() => {}
+            Ok(()) => proto::on_drained(self, id),
+            Err(error) => self.set_failed(id, error),
         }
     }
 
@@ -110,18 +128,29 @@ impl Engine {
         let connection = &mut self.connections[id];
         match connection.state {
             State::Connecting => self.set_failed(id, error),
+            State::Open
+                if let Some(it) =
+                    connection.redundancy.as_mut().filter(|it| !it.switches.is_empty()) =>
+            {
+                it.loss.get_or_insert(error);
+            }
             State::Open => {
                 let error = proto::final_error(connection, error);
                 connection.state = State::Draining(error.clone());
                 connection.update_limits();
-                let mut lanes = connection.lanes.iter().filter(|lane| lane.carries_messages);
-                if lanes.any(|it| self.interfaces[it.interface].hang_up(EndpointId(id)).is_err()) {
+                if connection.has_drained() || self.hang_up_lanes(id).is_err() {
                     self.set_failed(id, error);
                 }
                 self.retire(id);
             }
             State::Draining(_) | State::Failed(_) | State::Ended { .. } => {}
         }
+    }
+
+    /// Has the lanes deliver what has arrived, and then end.
+    pub(crate) fn hang_up_lanes(&mut self, id: ConnectionId) -> ucs::Result<()> {
+        let mut lanes = self.connections[id].lanes.iter().filter(|lane| lane.carries_messages);
+        lanes.try_for_each(|lane| self.interfaces[lane.interface].hang_up(EndpointId(id)))
     }
 
     /// Has the connection purged as soon as no payload is on loan.
@@ -158,7 +187,7 @@ impl Engine {
             let Err(error) = self.status(id) else { continue };
             // The peer's `BYE` may have been among the last frames.
             let error = proto::final_error(&self.connections[id], error);
-            let lost_nothing = self.close_lanes(id)
+            let lost_nothing = self.release_buffers(id)
                 && match &error {
                     Error::System(refusal) => refusal.status() == Status::NotConnected,
                     error => matches!(error, Error::ConnectionLost(_) | Error::Unreachable(_)),
@@ -189,16 +218,26 @@ impl Engine {
     /// that is ending, since a transport may count the question as an operation.
     pub(crate) fn has_all_arrived(&mut self, id: ConnectionId) -> bool {
         let mut lanes = self.connections[id].lanes.iter();
-        lanes.all(|it| self.interfaces[it.interface].flush(EndpointId(id)) == Ok(Outcome::Done))
+        !proto::awaits_replay(&self.connections[id])
+            && lanes
+                .all(|it| self.interfaces[it.interface].flush(EndpointId(id)) == Ok(Outcome::Done))
     }
 
     /// Makes the transports and the GPU release every buffer, and says whether all that was sent had arrived.
-    fn close_lanes(&mut self, id: ConnectionId) -> bool {
-        self.events.forget_answer();
+    fn release_buffers(&mut self, id: ConnectionId) -> bool {
         let had_copies = self.connections[id].gpu.take().is_some_and(|it| !it.in_flight.is_empty());
         let all_arrived =
             !had_copies && proto::is_settled(&self.connections[id]) && self.has_all_arrived(id);
-        for lane in mem::take(&mut self.connections[id].lanes) {
+        self.close_lanes(id);
+        self.connections[id].redundancy = None;
+        all_arrived
+    }
+
+    /// Closes the lanes, and returns what was known of them. No payload may be on loan.
+    pub(crate) fn close_lanes(&mut self, id: ConnectionId) -> Vec<Lane> {
+        self.events.forget_answer();
+        let lanes = mem::take(&mut self.connections[id].lanes);
+        for lane in &lanes {
             if let Err(error) = self.interfaces[lane.interface].close(EndpointId(id)) {
                 ucs::log_error!("closing a lane: {error}");
             }
@@ -209,7 +248,7 @@ impl Engine {
                 self.interfaces.remove_user(lane.interface);
             }
         }
-        all_arrived
+        lanes
     }
 
     fn abort_operations(&mut self, id: ConnectionId, disconnect: &Disconnect) {

@@ -9,6 +9,8 @@ use crate::engine::OperationId;
 pub(crate) struct Waitlist {
     /// Each operation, with whether it has an event of its own or ends with the one before it.
     entries: VecDeque<(OperationId, bool)>,
+    awaited: u64,
+    ended: u64,
 }
 
 impl Waitlist {
@@ -18,6 +20,16 @@ impl Waitlist {
 
     pub(crate) fn is_empty(&self) -> bool {
         self.entries.is_empty()
+    }
+
+    /// The number of events that have ever been waited for.
+    pub(crate) fn awaited(&self) -> u64 {
+        self.awaited
+    }
+
+    /// The number of those that have come.
+    pub(crate) fn ended(&self) -> u64 {
+        self.ended
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = OperationId> {
@@ -32,6 +44,7 @@ impl Waitlist {
     /// Adds an operation that waits for one more event.
     pub(crate) fn push(&mut self, op: OperationId) {
         self.entries.push_back((op, true));
+        self.awaited += 1;
     }
 
     /// Adds an operation that waits for those before it, if there are any, and says whether it did.
@@ -46,6 +59,7 @@ impl Waitlist {
         let (op, has_event) =
             self.entries.pop_front_if(|(_, has_event)| !*has_event || *events > 0)?;
         *events -= u64::from(has_event);
+        self.ended += u64::from(has_event);
         Some(op)
     }
 }

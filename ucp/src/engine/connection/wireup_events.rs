@@ -41,12 +41,12 @@ impl Engine {
         {
             count += 1;
             match event {
-                WireupEvent::Connected { control, peer, origin, lanes, process } => {
+                WireupEvent::Connected { control, peer, origin, lanes, process, journal } => {
                     let is_incoming = self.connections.find(control).is_none();
                     let local = wireup.address().clone();
                     let id = self.connection_of(control, &peer);
                     self.connections[id].process = process;
-                    self.on_connected(id, (&local, &peer), origin, lanes);
+                    self.on_connected(id, (&local, &peer), origin, (lanes, journal));
                     if is_incoming {
                         self.on_incoming(id);
                     }
@@ -69,6 +69,8 @@ impl Engine {
         match event {
             ControlEvent::Lost(error) => self.hang_up(id, error),
             ControlEvent::Pong => self.on_pong(id),
+            ControlEvent::Silent(error) => self.on_host_silent(id, error),
+            ControlEvent::Switch(switch) => proto::on_switch(self, id, switch),
             ControlEvent::GpuCopyEnded => self.schedule(id),
             ControlEvent::KeyArrived => {
                 self.connections[id].is_slow = false;

@@ -161,6 +161,7 @@ pub(crate) fn advance(engine: &mut Engine) -> ControlFlow<(), Option<Delivery>> 
     let Round { mut next_body, mut count, .. } = engine.round;
     let delivery = proto::read_bodies(engine, &mut next_body, &mut count);
     (engine.round.next_body, engine.round.count) = (next_body, count);
+    let delivery = delivery.or_else(|| proto::next_replayed(engine));
     delivery.map_or(Break(()), |delivery| Continue(Some(delivery)))
 }
 

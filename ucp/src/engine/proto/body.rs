@@ -51,6 +51,10 @@ impl Bodies {
         self.0.len()
     }
 
+    pub(super) fn has_one_of(&self, id: ConnectionId) -> bool {
+        self.0.iter().any(|body| body.id == id)
+    }
+
     pub(super) fn clear(&mut self, id: ConnectionId) {
         self.0.retain(|body| body.id != id);
     }
@@ -77,6 +81,22 @@ pub(super) fn begin(
     }
     engine.protocols.bodies.0.push(Body { id, lane, destination, remaining });
     Ok(None)
+}
+
+/// Ends the body that a lane has cut short, if there is one, with the rest of its frame's `payload`.
+pub(super) fn complete(
+    engine: &mut Engine,
+    id: ConnectionId,
+    lane: usize,
+    payload: &[u8],
+) -> Result<Option<Delivery>, Violation> {
+    let mut found = engine.protocols.bodies.0.extract_if(.., |it| (it.id, it.lane) == (id, lane));
+    let Some(Body { mut destination, remaining, .. }) = found.next() else { return Ok(None) };
+    drop(found);
+    let start =
+        payload.len().checked_sub(remaining).ok_or(Violation("a replay of another frame"))?;
+    store(engine, id, &mut destination, &payload[start..], 0);
+    end(engine, id, destination)
 }
 
 /// Reads the bodies from the one at `next` on, until one has something for the program. Each read

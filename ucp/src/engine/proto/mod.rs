@@ -2,6 +2,7 @@
 //!
 //! | Protocol | Job |
 //! |---|---|
+//! | [`failover`] | Changing to other lanes, with nothing lost or doubled |
 //! | [`close`] | The orderly end of a connection |
 //! | [`stream`] | Ordered bytes with no boundaries |
 //! | [`eager`] | Sending tagged and active messages, and reassembling their fragments |
@@ -23,6 +24,7 @@ pub(crate) mod am;
 mod body;
 pub(crate) mod close;
 pub(crate) mod eager;
+mod failover;
 pub(crate) mod flow;
 mod help;
 pub(crate) mod listener;
@@ -37,12 +39,13 @@ use std::time::Duration;
 use uct::Message;
 
 pub(crate) use self::body::{Bodies, Destination, read_bodies};
+pub(crate) use self::failover::next_replayed;
 use self::watch::Subject;
 use crate::engine::connection::{Connection, Disconnect, Step, StepResult};
 use crate::engine::frame::{self, Violation};
 use crate::engine::operation::{Delivery, Operation, Posting};
 use crate::engine::{ConnectionId, Engine, OperationId, stats};
-use crate::wireup::{ListenerId, SocketId, WaitingClient, WorkerTimer};
+use crate::wireup::{ListenerId, SocketId, Switch, WaitingClient, WorkerTimer};
 use crate::{Address, Awaited, Context, Error};
 
 /// What each protocol keeps for a worker.
@@ -55,14 +58,15 @@ pub(crate) struct WorkerState {
     stream: stream::WorkerState,
     listener: listener::WorkerState,
     watch: watch::WorkerState,
+    failover: failover::WorkerState,
     pub bodies: Bodies,
 }
 
 impl WorkerState {
     pub(crate) fn new(context: &Context) -> Self {
-        let (eager, rndv, rma, stream, listener, watch, bodies) = Default::default();
+        let (eager, rndv, rma, stream, listener, watch, failover, bodies) = Default::default();
         let (tag, flow) = (tag::WorkerState::new(), flow::WorkerState::new(context));
-        Self { tag, flow, eager, rndv, rma, stream, listener, watch, bodies }
+        Self { tag, flow, eager, rndv, rma, stream, listener, watch, failover, bodies }
     }
 }
 
@@ -76,6 +80,7 @@ pub(crate) struct ConnectionState {
     rma: rma::ConnectionState,
     help: help::ConnectionState,
     close: close::ConnectionState,
+    failover: failover::ConnectionState,
 }
 
 /// What an operation is doing, with the state that its protocol keeps for that.
@@ -101,6 +106,8 @@ pub(crate) enum Work {
     Flush(rma::Flush),
     Close(close::Close),
     Watch(Subject),
+    /// The accesses that a change of this connection's lanes has to repeat, and who waits for them.
+    Recovery(ConnectionId, Box<[OperationId]>),
     /// Nothing is left to do but to wait for the operation's references to be released.
     Join,
     /// The operation waits for its result to be collected.
@@ -176,7 +183,8 @@ fn on_control_frame(
     Message { id: kind, word, payload, .. }: Message<'_>,
 ) -> Result<(), Violation> {
     match kind {
-        frame::RTR => rndv::on_rtr(engine, id, word, frame::split(payload)?.0)?,
+        frame::RTR => rndv::on_rtr(engine, id, word, frame::split(payload)?)?,
+        frame::WRITTEN => rndv::on_written(engine, id, word)?,
         frame::ATS => rndv::on_ats(engine, id, word, frame::split(payload)?.0),
         frame::RTS_CANCEL => tag::on_rts_cancel(engine, id, word, frame::split(payload)?.0),
         frame::RECALL => rndv::on_recall(engine, id, word)?,
@@ -214,7 +222,9 @@ pub(crate) fn advance(engine: &mut Engine, id: ConnectionId, op: OperationId) ->
         Work::Close(_) => close::advance(engine, id, op),
         // These never enter a queue, since they have nothing to send.
         Work::TagReceive(_) | Work::EagerReceive | Work::StreamReceive(_) => Ok(Step::Last),
-        Work::List | Work::Watch(_) | Work::Join | Work::Finished => Ok(Step::Last),
+        Work::List | Work::Watch(_) | Work::Recovery(..) | Work::Join | Work::Finished => {
+            Ok(Step::Last)
+        }
     }
 }
 
@@ -241,6 +251,13 @@ pub(crate) fn on_last_release(engine: &mut Engine, op: OperationId) -> bool {
         }
         Operation { work: Work::Close(_), connection: Some(id), .. } => {
             close::on_flushed(engine, id, op)
+        }
+        Operation { work: Work::RndvSend(_), connection: Some(id), .. } => {
+            rndv::on_sent(engine, id, op)
+        }
+        Operation { work: Work::Recovery(..), .. } => {
+            failover::on_recovered(engine, op);
+            true
         }
         _ => true,
     }
@@ -299,6 +316,7 @@ pub(crate) fn describe(operation: &Operation) -> (String, Awaited) {
         Work::Reply(_) => queued(&format!("reply of {} bytes", operation.end)),
         Work::Flush(flush) => queued(flush.describe()),
         Work::Close(_) => queued("close"),
+        Work::Recovery(..) => queued("change of lanes"),
         Work::Watch(subject) => (subject.describe().to_owned(), Awaited::Event),
         Work::Join | Work::Finished if operation.connection.is_some() => queued("send"),
         Work::Join | Work::Finished => queued("flush of the worker"),
@@ -318,6 +336,21 @@ pub(crate) fn close_unowned(engine: &mut Engine, id: ConnectionId) {
 /// The peer's service thread has answered a request for a key.
 pub(crate) fn on_key_arrived(engine: &mut Engine, id: ConnectionId) {
     rndv::map_arrivals(engine, id);
+}
+
+/// The service thread has new lanes for a connection.
+pub(crate) fn on_switch(engine: &mut Engine, id: ConnectionId, switch: Box<Switch>) {
+    failover::on_switch(engine, id, switch);
+}
+
+/// The lanes of a connection that is still open have delivered all that they ever will.
+pub(crate) fn on_drained(engine: &mut Engine, id: ConnectionId) {
+    failover::on_drained(engine, id);
+}
+
+/// Whether earlier lanes have taken frames that may not have reached the peer.
+pub(crate) fn awaits_replay(connection: &Connection) -> bool {
+    failover::awaits_replay(connection)
 }
 
 /// The error with which a connection ends because of `error`.
@@ -373,6 +406,10 @@ pub(crate) fn on_timer(engine: &mut Engine, timer: WorkerTimer) {
         WorkerTimer::Program => engine.expire_program_timers(),
         WorkerTimer::Memory => flow::on_memory_timer(engine),
         WorkerTimer::Draining => rndv::on_draining_timer(engine),
+        WorkerTimer::Probe => engine.on_probe_timer(),
+        WorkerTimer::Silence(control) => {
+            engine.connections.find(control).into_iter().for_each(|id| engine.on_silence_timer(id));
+        }
         WorkerTimer::Close(control) => {
             engine.connections.find(control).into_iter().for_each(|id| close::on_timer(engine, id));
         }

@@ -6,6 +6,7 @@ use ucs::fork::Fd;
 use ucs::{Result, Status};
 
 use super::{ConnectionManager, Dial, PeerProcess, Role, Timer};
+use crate::journal::SharedJournal;
 use crate::wireup::message::Frame;
 use crate::wireup::negotiation::Lanes;
 use crate::wireup::proto::{self, Stage};
@@ -31,6 +32,10 @@ pub(crate) struct ControlConnection {
     /// Whether the connection ends within `UCX_KEEPALIVE_INTERVAL` if the peer's host falls silent.
     /// Either side may ask for that.
     pub is_watched: bool,
+    /// Whether the connection has a spare path. Its sockets are then watched in any case.
+    pub has_spare_path: bool,
+    /// Whether the worker has been given lanes.
+    pub is_up: bool,
     /// An established connection usually has none.
     pub socket: Option<SocketId>,
     /// An earlier socket. The peer would take its closing for the end of the connection until it has
@@ -40,6 +45,11 @@ pub(crate) struct ControlConnection {
 }
 
 impl ControlConnection {
+    /// Whether a silent host, or a cut link, should be noticed within `UCX_KEEPALIVE_INTERVAL`.
+    pub(crate) fn watches_sockets(&self) -> bool {
+        self.is_watched || self.has_spare_path
+    }
+
     /// Whether the connection's dial has sent its first message, and waits for the answer.
     pub(crate) fn has_greeted(&self) -> bool {
         self.dial.as_ref().is_some_and(|dial| dial.has_greeted())
@@ -65,6 +75,8 @@ impl ConnectionManager {
             stage,
             is_claimed: true,
             is_watched,
+            has_spare_path: false,
+            is_up: false,
             socket: None,
             former_socket: None,
             dial: None,
@@ -72,6 +84,16 @@ impl ConnectionManager {
         if let Some(time) = self.settings().connect_timeout.get() {
             self.set_timer(Timer::Connect(id), time);
         }
+        id
+    }
+
+    /// Adds an entry of which the worker never hears, for a dial or a socket on behalf of the
+    /// connection `of`.
+    pub(crate) fn add_errand(&mut self, of: ControlId, stage: Stage) -> ControlId {
+        let peer = self.controls[of].peer.clone();
+        let id = self.add_control(&peer, stage, true);
+        self.controls[id].is_claimed = false;
+        self.timers.cancel(Timer::Connect(id));
         id
     }
 
@@ -88,18 +110,30 @@ impl ConnectionManager {
         self.sockets.send(self.controls[id].socket.ok_or_else(uct::transport::hung_up)?, frame)
     }
 
-    /// Ends the handshake, and hands the lanes to the worker.
+    /// Frees what only the handshake needs.
+    pub(crate) fn end_handshake(&mut self, id: ControlId) {
+        let control = &mut self.controls[id];
+        (control.former_socket, control.overtaken, control.is_up) = (None, Vec::new(), true);
+        self.timers.cancel(Timer::Connect(id));
+    }
+
+    /// Hands the first lanes to the worker.
     pub(crate) fn report_connected(
         &mut self,
         id: ControlId,
         lanes: Lanes,
         process: Option<Arc<PeerProcess>>,
+        journal: Option<SharedJournal>,
     ) {
-        let control = &mut self.controls[id];
-        (control.former_socket, control.overtaken) = (None, Vec::new());
-        self.timers.cancel(Timer::Connect(id));
-        let (peer, origin) = (control.peer.clone(), control.origin);
-        self.mailbox.post(WireupEvent::Connected { control: id, peer, origin, lanes, process });
+        let (peer, origin) = (self.controls[id].peer.clone(), self.controls[id].origin);
+        self.mailbox.post(WireupEvent::Connected {
+            control: id,
+            peer,
+            origin,
+            lanes,
+            process,
+            journal,
+        });
     }
 
     /// Ends a connection that never came up, and tells both the peer and the worker why.
@@ -124,8 +158,8 @@ impl ConnectionManager {
         control.socket.and_then(|socket| self.remove_socket(socket));
         self.timers.cancel(Timer::Connect(id));
         self.timers.cancel(Timer::Request(id));
-        let is_established = matches!(control.stage, Stage::Established(_));
-        if control.is_claimed || is_established {
+        self.timers.cancel(Timer::Rewire(id));
+        if control.is_claimed || control.is_up {
             self.mailbox.post(WireupEvent::Control(id, ControlEvent::Lost(error.clone())));
         }
         proto::on_control_ended(self, id, &control, error);

@@ -45,6 +45,8 @@ pub(crate) enum DialPurpose {
     ClientUnix,
     /// One request of an established connection.
     Request,
+    /// The trial of a path, or the handshake for new lanes.
+    Rewire,
 }
 
 pub(crate) struct Dial {
@@ -62,7 +64,7 @@ pub(crate) struct Dial {
     is_queued: bool,
     has_greeted: bool,
     failures: Vec<String>,
-    /// The status of the last failure.
+    /// The status of the last failure. For [`DialPurpose::Rewire`] a refusal outweighs later ones.
     status: Status,
 }
 
@@ -105,7 +107,9 @@ impl Dial {
     fn record_failure(&mut self, target: Target, error: &Error) {
         let failure = format!("{target}: {error}");
         self.failures.extend(Some(failure).filter(|failure| !self.failures.contains(failure)));
-        self.status = error.status();
+        if (self.purpose, self.status) != (DialPurpose::Rewire, Status::NotConnected) {
+            self.status = error.status();
+        }
         if self.purpose == DialPurpose::Peer && !self.has_greeted && self.status == Status::TimedOut
         {
             self.silent.push(target);
@@ -124,7 +128,7 @@ impl ConnectionManager {
         let dial = self.controls[id].dial.insert(Box::new(Dial { is_queued: true, ..dial }));
         match dial.purpose {
             DialPurpose::Peer | DialPurpose::Client => self.queued_dials.push_back(id),
-            DialPurpose::Request => self.queued_dials.push_front(id),
+            DialPurpose::Request | DialPurpose::Rewire => self.queued_dials.push_front(id),
             DialPurpose::Lane(_) | DialPurpose::ClientUnix => self.begin_dial(id),
         }
     }
@@ -233,7 +237,9 @@ impl ConnectionManager {
         if !dial.targets.is_empty() {
             return self.attempt(id);
         }
-        dial.status = Status::TimedOut;
+        if (dial.purpose, dial.status) != (DialPurpose::Rewire, Status::NotConnected) {
+            dial.status = Status::TimedOut;
+        }
         self.fail_dial(id);
     }
 

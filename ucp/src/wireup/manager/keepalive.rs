@@ -27,7 +27,7 @@ impl ConnectionManager {
     /// now, and the socket leaves the host, this also starts to watch it.
     pub(crate) fn watch(&mut self, id: ControlId, socket: SocketId, is_asked: bool) -> Result<()> {
         self.controls[id].is_watched |= is_asked;
-        let (fd, is_watched) = (self.sockets.fd(socket), self.controls[id].is_watched);
+        let (fd, is_watched) = (self.sockets.fd(socket), self.controls[id].watches_sockets());
         self.set_options(fd, is_watched)?;
         if is_watched && SocketAddresses::of(fd).is_ok_and(|ends| ends.local.ip() != ends.peer.ip())
         {

@@ -45,6 +45,8 @@ pub(super) enum Timer {
     Connect(ControlId),
     /// The established connection should ask its peer something again.
     Request(ControlId),
+    /// The connection should take the next step towards other lanes, or a trial should look for its answer.
+    Rewire(ControlId),
     Keepalive,
     Liveness,
     Watchdog,
@@ -108,6 +110,7 @@ impl ConnectionManager {
                 // The end of this run sees to these two.
                 Timer::QueuedDials | Timer::Resend => {}
                 Timer::Request(control) => proto::on_request_timer(self, control),
+                Timer::Rewire(control) => proto::on_rewire_timer(self, control),
                 Timer::Liveness => proto::on_liveness_timer(self),
                 Timer::Socket(socket) => proto::on_socket_timer(self, socket),
                 Timer::Dial(control) => self.on_dial_timer(control),

@@ -14,7 +14,7 @@ use super::message::{Frame, Message, printable};
 use super::target::{SocketAddresses, Target, is_unix};
 use crate::address::{Identity, InterfaceInfo, ProcSocket};
 use crate::report::Rejection;
-use crate::select::{InterfacePair, LanePlan, Selector};
+use crate::select::{InterfacePair, LanePlan, Paths, Selector};
 use crate::{Address, Context};
 
 /// What wire-up knows of its own worker.
@@ -46,6 +46,12 @@ impl LocalWorker {
         }
     }
 
+    /// Everywhere that the peer's worker listens, the likeliest first.
+    pub(super) fn targets_of(&self, peer: &Address) -> Vec<Target> {
+        let over_ip = Target::for_control(self.address.identity(), peer.identity());
+        self.unix_socket_of(peer).into_iter().chain(over_ip).collect()
+    }
+
     /// Settles where `peer` is, if either side could not read its own location from `/proc`. A peer
     /// whose abstract socket is within reach shares our host and our network.
     pub(super) fn locate(&self, peer: Address) -> Address {
@@ -66,7 +72,11 @@ impl LocalWorker {
         Address::from_identity_bytes(identity).map(|peer| self.locate(peer))
     }
 
-    fn connector(&self, pair: InterfacePair) -> Result<&Connector> {
+    pub(super) fn paths<'a>(&'a self, peer: &'a Address) -> Paths<'a> {
+        Paths { local: self.address.identity(), remote: peer.identity() }
+    }
+
+    pub(super) fn connector(&self, pair: InterfacePair) -> Result<&Connector> {
         self.connectors[pair.local].as_ref().map_err(Clone::clone)
     }
 
@@ -108,7 +118,17 @@ pub(super) struct Negotiation {
     excluded: Vec<(InterfacePair, String)>,
     /// The sockets for the coming offer, by our interface.
     sockets: Vec<(usize, Fd)>,
+    pub replacement: Option<Replacement>,
     state: State,
+}
+
+/// The terms for lanes that replace those of an established connection.
+#[derive(Clone, Default)]
+pub(super) struct Replacement {
+    /// The paths that have failed. The caller avoids their devices.
+    pub broken: Vec<InterfacePair>,
+    /// Whether the connection moves so much that its lanes need not scale.
+    pub is_bulk: bool,
 }
 
 enum State {
@@ -134,6 +154,7 @@ impl Negotiation {
             heir: None,
             excluded,
             sockets,
+            replacement: None,
             state: State::Listening,
         }
     }
@@ -204,6 +225,11 @@ impl Negotiation {
     pub(super) fn add_socket(&mut self, interface: usize, socket: Fd) {
         self.sockets.retain(|(other, _)| *other != interface);
         self.sockets.push((interface, socket));
+    }
+
+    /// Whether `pair` has failed in this negotiation.
+    pub(super) fn has_excluded(&self, pair: InterfacePair) -> bool {
+        self.excluded.iter().any(|(other, _)| *other == pair)
     }
 
     /// Whether a lane that has been offered, or agreed to, has a socket.
@@ -332,14 +358,14 @@ impl Negotiation {
     }
 
     fn exclude(&mut self, local: &LocalWorker, pair: InterfacePair, reason: String) {
-        if self.excluded.iter().all(|(other, _)| *other != pair) {
+        if !self.has_excluded(pair) {
             let interface = &local.address.identity().interfaces[pair.local];
             log_info!("not using {interface} for {}: {reason}", self.peer);
             self.excluded.push((pair, reason));
         }
     }
 
-    fn select(&self, local: &LocalWorker) -> Result<LanePlan> {
+    pub(super) fn select(&self, local: &LocalWorker) -> Result<LanePlan> {
         let plan = self.with_selector(local, |selector| selector.select());
         plan.map_err(|reasons| ucs::error!(Unreachable, "no transport leads there ({reasons})"))
     }
@@ -348,6 +374,9 @@ impl Negotiation {
         let veto =
             |pair: InterfacePair| match self.excluded.iter().find(|(other, _)| *other == pair) {
                 Some((_, reason)) => Some(reason.clone()),
+                None if let Some(reason) = self.obstacle_to_replacement(local, pair) => {
+                    Some(reason.to_owned())
+                }
                 None if self.is_passed_over(local, pair) => Some(
                     "it leads to containers, and another device has reached the peer".to_owned(),
                 ),
@@ -363,10 +392,21 @@ impl Negotiation {
             local: local.address.identity(),
             remote: self.peer.identity(),
             is_local_socket: self.is_local_socket,
-            expected_endpoints: local.context.0.expected_endpoints,
+            expected_endpoints: match self.replacement {
+                Some(Replacement { is_bulk: true, .. }) => 1,
+                _ => local.context.0.expected_endpoints,
+            },
             max_rails: local.context.0.settings.max_rails,
             veto: &veto,
         })
+    }
+
+    fn obstacle_to_replacement(&self, local: &LocalWorker, pair: InterfacePair) -> Option<&str> {
+        let (broken, paths) = (&self.replacement.as_ref()?.broken, local.paths(&self.peer));
+        if !paths.contains(pair) {
+            return Some("it cannot take over from another lane");
+        }
+        broken.iter().any(|&other| paths.overlap(pair, other)).then_some("its path is broken")
     }
 
     /// Whether `pair` is of lower priority, on both hosts, than the devices which carry the handshake.

@@ -14,7 +14,8 @@
 //!                               <-  Reply, or Gone
 //! ```
 //!
-//! The kernel of a stopped peer still accepts, and the request then waits on that socket.
+//! The kernel of a stopped peer still accepts, and the request then waits on that socket. If the peer's
+//! host is silent and the lanes can be probed, the worker decides: RDMA may work while IP does not.
 
 use std::collections::{HashMap, VecDeque};
 use std::mem;
@@ -28,13 +29,14 @@ use uct::socket::Keepalive;
 use uct::transport::hung_up;
 use uct::{Features, Parcel};
 
+use crate::Error;
 use crate::memory::{SlowPath, warn_once};
+use crate::select::LanePlan;
 use crate::wireup::channel::silent_host;
 use crate::wireup::manager::{
     ConnectionManager, ControlConnection, Dial, DialPurpose, PeerProcess, Role, Timer,
 };
 use crate::wireup::message::{Credentials, Frame, Message, Request};
-use crate::wireup::negotiation::Lanes;
 use crate::wireup::target::{Target, is_local, reset_on_close};
 use crate::wireup::{ControlEvent, ControlId, SocketId, WireupEvent, proto};
 
@@ -65,6 +67,8 @@ pub(crate) struct Stage {
     reports_close: bool,
     /// Whether a lane has a socket that is not watched for a silent host.
     has_unwatched_socket: bool,
+    /// Whether the worker can probe the message lane.
+    can_probe: bool,
     pings: Pings,
     /// The time to the next ping, while that is less than the usual period.
     hurry: Option<Duration>,
@@ -81,8 +85,7 @@ enum Pings {
 }
 
 /// How a handshake has ended.
-pub(super) struct Outcome {
-    pub lanes: Lanes,
+pub(crate) struct Outcome {
     pub process: Option<Arc<PeerProcess>>,
     /// Whether both sides close the socket now.
     pub detaches: bool,
@@ -99,21 +102,31 @@ fn stage(manager: &mut ConnectionManager, id: ControlId) -> Option<&mut Stage> {
     Some(stage)
 }
 
-/// Whether any of the `lanes` has `feature`.
-pub(super) fn any_lane(manager: &ConnectionManager, lanes: &Lanes, feature: Features) -> bool {
+/// Whether any lane of `plan` has `feature`.
+pub(super) fn any_lane(manager: &ConnectionManager, plan: &LanePlan, feature: Features) -> bool {
     let interfaces = &manager.local.address.identity().interfaces;
-    lanes.plan.lanes.iter().any(|lane| interfaces[lane.local].attributes.has(feature))
+    plan.lanes.iter().any(|lane| interfaces[lane.local].attributes.has(feature))
 }
 
-pub(super) fn begin(manager: &mut ConnectionManager, id: ControlId, outcome: Outcome) {
-    let Outcome { lanes, process, detaches, may_detach, was_watched } = outcome;
-    let has_socket = any_lane(manager, &lanes, Features::SOCKET);
-    let reports_close = has_socket || any_lane(manager, &lanes, Features::REPORTS_CLOSE);
+/// Ends a handshake that has led to `plan`. `report` gives the worker its lanes.
+pub(super) fn begin(
+    manager: &mut ConnectionManager,
+    id: ControlId,
+    plan: &LanePlan,
+    outcome: Outcome,
+    report: impl FnOnce(&mut ConnectionManager),
+) {
+    let Outcome { process, detaches, may_detach, was_watched } = outcome;
+    let has_socket = any_lane(manager, plan, Features::SOCKET);
+    let reports_close = has_socket || any_lane(manager, plan, Features::REPORTS_CLOSE);
+    let first = &manager.local.address.identity().interfaces[plan.lanes[0].local];
+    let can_probe = first.attributes.has(Features::PROBE);
     manager.controls[id].stage = proto::Stage::Established(Stage {
         requests: VecDeque::new(),
         is_pinged: false,
         reports_close,
         has_unwatched_socket: has_socket && !was_watched,
+        can_probe,
         pings: Pings::Off,
         hurry: None,
         silence: Duration::ZERO,
@@ -129,7 +142,8 @@ pub(super) fn begin(manager: &mut ConnectionManager, id: ControlId, outcome: Out
     } else {
         manager.controls[id].socket.into_iter().for_each(|socket| manager.sockets.keep(socket));
     }
-    manager.report_connected(id, lanes, process);
+    manager.end_handshake(id);
+    report(manager);
     if !detaches && may_detach {
         try_route(manager, id);
     }
@@ -189,11 +203,9 @@ pub(crate) fn hang_up(manager: &mut ConnectionManager, id: ControlId) {
     if !ends_by_hangup(manager, id) {
         return;
     }
-    let (mut dial, peer) =
-        (dial_for(manager, id, Request::Hangup), manager.controls[id].peer.clone());
+    let mut dial = dial_for(manager, id, Request::Hangup);
     dial.timeout = Some(SINGLE_DIAL_TIME);
-    let entry = manager.add_control(&peer, proto::Stage::HangingUp, false);
-    manager.controls[entry].is_claimed = false;
+    let entry = manager.add_errand(id, proto::Stage::HangingUp);
     manager.set_timer(Timer::Connect(entry), 4 * SINGLE_DIAL_TIME);
     manager.start_dial(entry, dial);
 }
@@ -243,7 +255,7 @@ fn dial_for(manager: &ConnectionManager, id: ControlId, request: Request) -> Dia
     Dial::new(DialPurpose::Request, message_for(manager, id, request), route)
 }
 
-fn keepalive_step(manager: &ConnectionManager) -> Duration {
+pub(super) fn keepalive_step(manager: &ConnectionManager) -> Duration {
     manager.settings().keepalive.map_or(Duration::from_secs(4), |keepalive| keepalive.step)
 }
 
@@ -338,11 +350,11 @@ pub(super) fn on_dial_failed(manager: &mut ConnectionManager, id: ControlId, err
             on_reply(manager, id, Message::Reply { status: error.status().code() }.into());
         }
         Status::ExceedsLimit | Status::NoMemory => manager.set_timer(Timer::Request(id), dial_time),
-        Status::EndpointTimeout => proto::on_control_failed(manager, id, error),
+        Status::EndpointTimeout => on_failed(manager, id, error),
         status => {
             stage.silence += dial_time;
             if stage.silence >= limit {
-                return proto::on_control_failed(manager, id, &silent_host());
+                return on_failed(manager, id, &silent_host());
             }
             let pause = match status {
                 Status::TimedOut => Duration::ZERO,
@@ -353,6 +365,19 @@ pub(super) fn on_dial_failed(manager: &mut ConnectionManager, id: ControlId, err
             manager.set_timer(Timer::Request(id), pause);
         }
     }
+}
+
+/// The connection's socket has failed, or its peer has been found to be gone or silent.
+pub(super) fn on_failed(manager: &mut ConnectionManager, id: ControlId, error: &ucs::Error) {
+    let is_silent = error.status() == Status::EndpointTimeout;
+    let Some(stage) = stage(manager, id).filter(|it| it.can_probe && is_silent) else {
+        let peer = &manager.controls[id].peer;
+        return manager.end_control(id, Error::ConnectionLost(format!("{peer}: {error}").into()));
+    };
+    stage.silence = Duration::ZERO;
+    detach(manager, id).and_then(|socket| manager.remove_socket(socket));
+    manager.mailbox.post(WireupEvent::Control(id, ControlEvent::Silent(error.clone())));
+    manager.set_timer(Timer::Request(id), Keepalive::STEPS / 2 * keepalive_step(manager));
 }
 
 fn on_reply(manager: &mut ConnectionManager, id: ControlId, mut frame: Frame) {
@@ -407,19 +432,13 @@ pub(super) fn on_frame(manager: &mut ConnectionManager, id: ControlId, frame: Fr
     Ok(())
 }
 
-/// Answers a `request` that the worker `from` has dialled `socket` for.
+/// Answers a `request` that the peer has dialled `socket` for.
 pub(super) fn on_request(
     manager: &mut ConnectionManager,
     socket: SocketId,
-    from: u64,
-    id: u64,
+    id: ControlId,
     request: Request,
 ) {
-    let is_its =
-        |&id: &ControlId| manager.controls.get(id).is_some_and(|it| it.peer.worker_id() == from);
-    let Some(id) = ControlId::from_bits(id).filter(is_its) else {
-        return manager.answer_and_close(socket, Message::Gone);
-    };
     // The request may have overtaken the end of the handshake.
     let Some(stage) = stage(manager, id) else { return manager.evict(socket) };
     let is_hurried = stage.hurry.is_some();

@@ -21,9 +21,11 @@ use ucs::fork::Fd;
 use uct::{Features, Parcel};
 
 use crate::select::InterfacePair;
-use crate::wireup::manager::{ConnectionManager, Dial, DialPurpose, PeerProcess};
+use crate::wireup::manager::{
+    ConnectionManager, ControlConnection, Dial, DialPurpose, PeerProcess,
+};
 use crate::wireup::message::{Credentials, Frame, Message};
-use crate::wireup::negotiation::{Lanes, LocalWorker, Negotiation, Step};
+use crate::wireup::negotiation::{Lanes, LocalWorker, Negotiation, Replacement, Step};
 use crate::wireup::proto::established::{self, Outcome};
 use crate::wireup::target::Target;
 use crate::wireup::{ControlId, SocketId, proto};
@@ -83,10 +85,33 @@ pub(super) fn begin(
     let control = &mut manager.controls[id];
     let mut negotiation = Negotiation::new(control.peer.clone(), is_local_socket);
     let result = negotiation.set_socket(&manager.local, manager.sockets.fd(socket));
-    let (was_watched, liveness) = (control.is_watched, (None, false));
+    control.has_spare_path =
+        control.origin.addresses.is_none() && manager.local.paths(&control.peer).has_spare();
+    set_stage(control, negotiation, is_caller);
+    if control.has_spare_path { result.and(manager.watch(id, socket, false)) } else { result }
+}
+
+/// Starts to negotiate the lanes that replace those of an established connection. The socket then
+/// carries the replays, so no lane takes it over.
+pub(super) fn begin_again(
+    manager: &mut ConnectionManager,
+    id: ControlId,
+    socket: SocketId,
+    is_caller: bool,
+    terms: Replacement,
+) -> Result<()> {
+    let is_local_socket = manager.set_socket(id, socket);
+    let control = &mut manager.controls[id];
+    let mut negotiation = Negotiation::new(control.peer.clone(), is_local_socket);
+    negotiation.replacement = Some(terms);
+    set_stage(control, negotiation, is_caller);
+    manager.watch(id, socket, false)
+}
+
+fn set_stage(control: &mut ControlConnection, negotiation: Negotiation, is_caller: bool) {
+    let (was_watched, liveness) = (control.watches_sockets(), (None, false));
     let stage = Stage { negotiation, is_caller, was_watched, liveness, detaches: false };
     control.stage = proto::Stage::Negotiating(Box::new(stage));
-    result
 }
 
 /// Moves the negotiation to another socket, before the first offer.
@@ -136,7 +161,7 @@ pub(super) fn on_lane_hello(
     let has_sockets = info.is_some_and(|info| info.attributes.has(Features::SOCKET));
     let id = ControlId::from_bits(id).filter(|&id| has_sockets && is_callee(manager, id));
     let id = id.ok_or_else(|| ucs::error!(Rejected, "no handshake expects this lane"))?;
-    manager.set_options(manager.sockets.fd(socket), manager.controls[id].is_watched)?;
+    manager.set_options(manager.sockets.fd(socket), manager.controls[id].watches_sockets())?;
     manager.sockets.send(socket, Message::LaneWelcome)?;
     if let Some(socket) = manager.remove_socket(socket) {
         with_negotiation(manager, id, |negotiation, _| negotiation.add_socket(interface, socket));
@@ -152,6 +177,7 @@ fn advance(
 ) {
     let sent = match with_negotiation(manager, id, event) {
         None => return,
+        Some(Err(error)) if manager.controls[id].is_up => Err(error),
         Some(Err(error)) => return manager.give_up(id, &error),
         Some(Ok(Step::Dial(pair))) => return dial_lane(manager, id, pair),
         Some(Ok(Step::Send(frame))) => send(manager, id, frame),
@@ -175,14 +201,14 @@ fn send(manager: &mut ConnectionManager, id: ControlId, mut frame: Frame) -> Res
     manager.send(id, frame)
 }
 
-/// Ends the handshake, and settles what becomes of its socket.
+/// Ends the negotiation, and settles what becomes of its socket.
 fn finish(
     manager: &mut ConnectionManager,
     id: ControlId,
     lanes: Lanes,
     is_caller: bool,
 ) -> Result<()> {
-    let has_socket = established::any_lane(manager, &lanes, Features::SOCKET);
+    let has_socket = established::any_lane(manager, &lanes.plan, Features::SOCKET);
     let route = route(manager, id);
     let (here, there) =
         (manager.local.address.identity().location, manager.controls[id].peer.identity().location);
@@ -203,7 +229,12 @@ fn finish(
         manager.send(id, Message::Ready { detaches })?;
     }
     manager.controls[id].route = route;
-    established::begin(manager, id, Outcome { lanes, process, detaches, may_detach, was_watched });
+    proto::on_negotiated(
+        manager,
+        id,
+        lanes,
+        Outcome { process, detaches, may_detach, was_watched },
+    );
     Ok(())
 }
 

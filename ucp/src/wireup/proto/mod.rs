@@ -4,7 +4,8 @@
 //! |---|---|
 //! | [`peer`] | Connecting two workers that have each other's addresses |
 //! | [`client`], [`server`] | Connecting by socket address |
-//! | [`lanes`] | The negotiation that follows either of those, and the sockets of lanes |
+//! | [`failover`], [`trial`] | Replacing the lanes of a connection; trying whether a path has come back |
+//! | [`lanes`] | The negotiation that follows any of those, and the sockets of lanes |
 //! | [`established`] | A connection that is up: its requests, and noticing its peer's end |
 //! | [`inspection`], [`watchdog`] | Showing a worker's counters, and noticing that it has stalled |
 //!
@@ -14,12 +15,14 @@
 
 pub(super) mod client;
 pub(super) mod established;
+pub(super) mod failover;
 pub(super) mod inspection;
 mod lanes;
 pub(super) mod peer;
 pub(super) mod server;
 #[cfg(test)]
 mod tests;
+mod trial;
 mod watchdog;
 
 use ucs::Result;
@@ -27,6 +30,7 @@ use ucs::Result;
 use crate::Error;
 use crate::wireup::manager::{ConnectionManager, ControlConnection, DialPurpose, Role};
 use crate::wireup::message::{Credentials, Frame, Message};
+use crate::wireup::negotiation::Lanes;
 use crate::wireup::{ControlId, SocketId};
 
 /// What each handshake keeps for a worker.
@@ -35,6 +39,7 @@ pub(crate) struct State {
     peer: peer::State,
     server: server::State,
     established: established::State,
+    failover: failover::State,
     watchdog: watchdog::State,
 }
 
@@ -50,6 +55,14 @@ pub(crate) enum Stage {
     Established(established::Stage),
     /// The entry only carries the dial that tells a peer of an earlier connection's end.
     HangingUp,
+    /// The entry only carries the dial for new lanes of this other connection.
+    Calling(ControlId),
+    /// The entry only carries the trial of a path.
+    Trying(Box<trial::Stage>),
+    /// New lanes have been negotiated, and the two sides are exchanging their replays.
+    Replaying(Box<failover::Stage>),
+    /// A handshake for new lanes has failed, and another is needed.
+    Interrupted,
 }
 
 pub(super) fn on_start(manager: &mut ConnectionManager) {
@@ -71,6 +84,7 @@ pub(super) fn on_frame(
         Role::Dialling(id) => on_answer(manager, id, socket, frame),
         Role::Control(id) => match manager.controls[id].stage {
             Stage::Established(_) => established::on_frame(manager, id, frame),
+            Stage::Replaying(_) => failover::on_frame(manager, id, frame.message),
             _ => lanes::on_frame(manager, id, frame),
         },
         Role::Closing => Ok(()),
@@ -92,11 +106,13 @@ fn on_greeting(manager: &mut ConnectionManager, socket: SocketId, message: Messa
             peer::on_hello(manager, socket, &from, control, is_watched, age)
         }
         Message::Request { to, from, control, request } => {
-            match to == Credentials::of(&manager.local.address) {
-                true => established::on_request(manager, socket, from, control, request),
-                false => manager.answer_and_close(socket, Message::Gone),
-            }
+            let id = find_connection(manager, socket, (to, from, control));
+            id.into_iter().for_each(|id| established::on_request(manager, socket, id, request));
             Ok(())
+        }
+        Message::Rewire { to, from, control, errand } => {
+            let id = find_connection(manager, socket, (to, from, control));
+            id.map_or(Ok(()), |id| failover::on_greeting(manager, socket, id, errand))
         }
         Message::LaneHello { control, interface, .. } => {
             lanes::on_lane_hello(manager, socket, control, interface)
@@ -108,6 +124,23 @@ fn on_greeting(manager: &mut ConnectionManager, socket: SocketId, message: Messa
         }
         _ => Err(message.into_error()),
     }
+}
+
+/// The connection that a greeting from the worker `from` names. If there is none, the caller is told.
+fn find_connection(
+    manager: &mut ConnectionManager,
+    socket: SocketId,
+    (to, from, control): (Credentials, u64, u64),
+) -> Option<ControlId> {
+    let is_its = |&id: &ControlId| {
+        to == Credentials::of(&manager.local.address)
+            && manager.controls.get(id).is_some_and(|it| it.peer.worker_id() == from)
+    };
+    let id = ControlId::from_bits(control).filter(is_its);
+    if id.is_none() {
+        manager.answer_and_close(socket, Message::Gone);
+    }
+    id
 }
 
 /// Handles the answer to the greeting of a connection's dial.
@@ -124,6 +157,7 @@ fn on_answer(
     }
     match (purpose, answer.message) {
         (_, Message::Busy) => manager.on_busy(id, socket),
+        (DialPurpose::Rewire, answer) => failover::on_answer(manager, id, socket, answer),
         (DialPurpose::Peer, Message::Welcome { address, control, is_watched }) => {
             manager.watch(id, socket, is_watched)?;
             peer::on_welcome(manager, id, socket, &address, control)?;
@@ -162,7 +196,30 @@ pub(super) fn on_dial_failed(
         DialPurpose::ClientUnix => lanes::offer(manager, id),
         DialPurpose::Peer | DialPurpose::Client => manager.give_up(id, &error),
         DialPurpose::Request => established::on_dial_failed(manager, id, &error),
+        DialPurpose::Rewire => failover::on_errand_failed(manager, id, &error),
     }
+}
+
+/// Both sides have their lanes.
+pub(super) fn on_negotiated(
+    manager: &mut ConnectionManager,
+    id: ControlId,
+    lanes: Lanes,
+    outcome: established::Outcome,
+) {
+    if manager.controls[id].is_up {
+        return failover::begin_replay(manager, id, lanes, outcome);
+    }
+    let (plan, journal) = (lanes.plan.clone(), failover::protect(manager, id, &lanes.plan));
+    let process = outcome.process.clone();
+    established::begin(manager, id, &plan, outcome, |manager| {
+        manager.report_connected(id, lanes, process, journal);
+    });
+}
+
+/// The trial of the entry `id` has found that its path works, or has not.
+pub(super) fn on_tried(manager: &mut ConnectionManager, id: ControlId, result: Result<()>) {
+    failover::on_tried(manager, id, result);
 }
 
 /// The socket of a control connection has failed, or its peer has been found to be gone.
@@ -172,10 +229,15 @@ pub(super) fn on_control_failed(
     error: &ucs::Error,
 ) {
     let Some(control) = manager.controls.get(id) else { return };
-    if let Stage::Established(_) = control.stage {
-        manager.end_control(id, Error::ConnectionLost(format!("{}: {error}", control.peer).into()));
-    } else if !peer::dial_back(manager, id, error) {
-        manager.give_up(id, error);
+    match control.stage {
+        Stage::Established(_) => established::on_failed(manager, id, error),
+        Stage::Trying(_) => failover::on_errand_failed(manager, id, error),
+        _ if control.is_up => failover::on_handshake_failed(manager, id, error),
+        _ => {
+            if !peer::dial_back(manager, id, error) {
+                manager.give_up(id, error);
+            }
+        }
     }
 }
 
@@ -187,6 +249,7 @@ pub(super) fn on_control_ended(
     error: Error,
 ) {
     established::on_ended(manager, id);
+    failover::on_ended(manager, id);
     peer::on_ended(manager, id, control, error);
 }
 
@@ -207,6 +270,13 @@ pub(super) fn on_socket_timer(manager: &mut ConnectionManager, socket: SocketId)
 
 pub(super) fn on_request_timer(manager: &mut ConnectionManager, id: ControlId) {
     established::on_timer(manager, id);
+}
+
+pub(super) fn on_rewire_timer(manager: &mut ConnectionManager, id: ControlId) {
+    match manager.controls.get(id).map(|control| &control.stage) {
+        Some(Stage::Trying(_)) => trial::on_timer(manager, id),
+        _ => failover::on_timer(manager, id),
+    }
 }
 
 pub(super) fn on_liveness_timer(manager: &mut ConnectionManager) {

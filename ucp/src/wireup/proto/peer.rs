@@ -20,7 +20,7 @@ use ucs::Result;
 use crate::wireup::manager::{ConnectionManager, ControlConnection, Dial, DialPurpose, Role};
 use crate::wireup::message::{Credentials, Message};
 use crate::wireup::proto::{self, established, lanes};
-use crate::wireup::target::{Target, has_hung_up};
+use crate::wireup::target::has_hung_up;
 use crate::wireup::{ControlId, EndpointOptions, SocketId};
 use crate::{Address, Error};
 
@@ -145,8 +145,7 @@ fn dial_next(manager: &mut ConnectionManager, worker: u64) {
     let Some(id) = pop_oldest(&mut state.queued, worker) else { return };
     state.dialling.insert(worker, id);
     let (local, control) = (&manager.local, &manager.controls[id]);
-    let mut targets = Vec::from_iter(local.unix_socket_of(&control.peer));
-    targets.extend(Target::for_control(local.address.identity(), control.peer.identity()));
+    let targets = local.targets_of(&control.peer);
     let hello = Message::Hello {
         to: Credentials::of(&control.peer),
         from: local.address.identity_bytes(),
@@ -240,19 +239,22 @@ pub(super) fn on_welcome(
 }
 
 /// The socket of a connection that is not up has failed. If the peer had dialled, perhaps in a
-/// crossing, and an endpoint of ours wants the connection, this side dials instead and says so.
+/// crossing, or if there is another path, and an endpoint of ours wants the connection, this side dials
+/// and says so.
 pub(super) fn dial_back(
     manager: &mut ConnectionManager,
     id: ControlId,
     error: &ucs::Error,
 ) -> bool {
     let control = &manager.controls[id];
-    let is_wanted = lanes::is_callee(manager, id)
+    let has_lost_path = control.has_spare_path && error.status() == ucs::Status::EndpointTimeout;
+    let is_wanted = (lanes::is_callee(manager, id) || has_lost_path)
         && control.is_claimed
         && control.origin.addresses.is_none()
         && control.peer.worker_id() != manager.local.address.worker_id()
         && error.status() != ucs::Status::ExceedsLimit;
     if is_wanted {
+        manager.end_dial(id);
         manager.controls[id].stage = proto::Stage::Peer;
         manager.controls[id].socket.take().and_then(|socket| manager.remove_socket(socket));
         enqueue(manager, id);

@@ -281,6 +281,13 @@ fn select_protocol(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Re
         protocol = SendProtocol::Rendezvous(RndvVariant::Am);
     }
 
+    // The data must still fit one frame when it is recalled.
+    if protocol == SendProtocol::Rendezvous(RndvVariant::Recallable)
+        && engine.connections[id].redundancy.as_ref().is_some_and(|it| length > it.longest_frame)
+    {
+        protocol = SendProtocol::Rendezvous(RndvVariant::Am);
+    }
+
     let operation = &mut engine.operations[op];
     let send = operation.work.eager_send();
     send.protocol = Some(protocol);

@@ -12,10 +12,10 @@
 use std::mem;
 use std::sync::atomic::{self, Ordering};
 
-use uct::{EndpointId, Outcome};
+use uct::Outcome;
 
 use super::{emulated, state};
-use crate::engine::connection::{Connection, LaneError, State, Step, StepResult};
+use crate::engine::connection::{Connection, State, Step, StepResult};
 use crate::engine::operation::{Completion, Data, Operation, Options, Posted, Summary};
 use crate::engine::proto::{Work, rndv};
 use crate::engine::{ConnectionId, Engine, OperationId, frame};
@@ -174,12 +174,17 @@ pub(super) fn honour_fence(engine: &mut Engine, id: ConnectionId) -> bool {
     if !mem::take(&mut engine.connections[id].is_fenced) {
         return false;
     }
-    let mut barrier = Operation::internal(Work::Flush(Flush::BARRIER));
-    barrier.is_user = true;
-    let op = engine.add_operation(id, barrier);
+    let op = engine.add_operation(id, barrier());
     engine.connections[id].posted.push_front(op);
     engine.schedule(id);
     true
+}
+
+/// A flush for which the operations behind it wait.
+pub(super) fn barrier() -> Operation {
+    let mut barrier = Operation::internal(Work::Flush(Flush::BARRIER));
+    barrier.is_user = true;
+    barrier
 }
 
 /// Takes the next step of the flush or the fence at the head of the queue.
@@ -229,16 +234,12 @@ pub(crate) fn drain_lanes(engine: &mut Engine, id: ConnectionId, op: OperationId
         }
     }
     for index in 0..engine.connections[id].lanes.len() {
-        let lane = &mut engine.connections[id].lanes[index];
-        if lane.needs_flush {
-            let outcome = engine.interfaces[lane.interface].flush(EndpointId(id));
-            let outcome = outcome.map_err(|error| LaneError { lane: index, error })?;
-            lane.needs_flush = outcome == Outcome::NoRoom;
-            match outcome {
-                Outcome::NoRoom => return Ok(Step::NoRoom),
-                Outcome::Later => engine.await_completion(id, index, op),
-                Outcome::Done => {}
+        let Connection { lanes, redundancy, .. } = &engine.connections[id];
+        if lanes[index].needs_flush || redundancy.as_ref().is_some_and(|it| it.has_loans(index)) {
+            if engine.flush_lane(id, index, op)? == Outcome::NoRoom {
+                return Ok(Step::NoRoom);
             }
+            engine.connections[id].lanes[index].needs_flush = false;
         }
     }
     let connection = &mut engine.connections[id];

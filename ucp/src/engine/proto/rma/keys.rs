@@ -50,7 +50,12 @@ pub(crate) fn unpack_key(
         may_run_on: packed.may_run_on,
         gpu: packed.gpu,
         routes: OnceLock::new(),
-        unresolved: Mutex::new(Unresolved { packed, routes: Vec::new(), answer: None }),
+        unresolved: Mutex::new(Unresolved {
+            packed,
+            routes: Vec::new(),
+            answer: None,
+            later: None,
+        }),
     })))
 }
 
@@ -114,11 +119,11 @@ pub(super) fn resolve(
     key: &UnpackedKey,
     limit: Duration,
 ) -> Result<bool> {
-    if key.routes.get().is_some() { Ok(true) } else { find_routes(engine, id, key, limit) }
+    if key.routes.get().is_some() { Ok(true) } else { resolve_now(engine, id, key, limit) }
 }
 
 #[cold]
-fn find_routes(
+fn resolve_now(
     engine: &Engine,
     id: ConnectionId,
     key: &UnpackedKey,
@@ -128,19 +133,54 @@ fn find_routes(
     if !connection.is_open() {
         return connection.status().map(|()| false);
     }
-    let (config, mut unresolved) = (Arc::clone(connection.config()), key.unresolved.lock());
+    let routes = find_routes(engine, connection, key, &mut key.unresolved.lock(), limit)?;
+    Ok(routes.map(|routes| key.routes.get_or_init(|| routes)).is_some())
+}
+
+/// The routes of a resolved key, if the connection's lanes have been replaced since.
+#[inline]
+pub(super) fn later_routes(
+    engine: &Engine,
+    id: ConnectionId,
+    key: &UnpackedKey,
+) -> Option<Arc<Routes>> {
+    let connection = &engine.connections[id];
+    key.routes.get().filter(|it| it.generation != connection.generation())?;
+    let mut unresolved = key.unresolved.lock();
+    if unresolved.later.as_ref().is_none_or(|it| it.generation != connection.generation()) {
+        let found = find_routes(engine, connection, key, &mut unresolved, Duration::ZERO);
+        unresolved.later =
+            Some(Arc::new(found.ok().flatten().unwrap_or_else(|| by_message(connection))));
+    }
+    unresolved.later.clone()
+}
+
+fn by_message(connection: &Connection) -> Routes {
+    let (put, get, atomic, has_narrow_atomics, rails) = Default::default();
+    let (config, generation) = (Arc::clone(connection.config()), connection.generation());
+    Routes { put, get, atomic, has_narrow_atomics, rails, config, generation }
+}
+
+/// Returns `None` if the peer has yet to send a descriptor.
+fn find_routes(
+    engine: &Engine,
+    connection: &Connection,
+    key: &UnpackedKey,
+    unresolved: &mut Unresolved,
+    limit: Duration,
+) -> Result<Option<Routes>> {
+    let config = connection.config();
     check_owner(connection, &unresolved.packed)?;
-    for lane in
-        [Role::Rma, Role::Atomics, Role::BulkRma].into_iter().filter_map(|role| config.lane(role))
-    {
+    let roles =
+        [Role::Rma, Role::Atomics, Role::BulkRma].into_iter().filter_map(|role| config.lane(role));
+    for lane in roles.chain(config.one_sided_rails()) {
         let is_new = unresolved.routes.iter().all(|(other, _)| *other != lane);
-        if is_new && !unpack_for_lane(engine, connection, lane, &mut unresolved, limit)? {
-            return Ok(false);
+        if is_new && !unpack_for_lane(engine, connection, lane, unresolved, limit)? {
+            return Ok(None);
         }
     }
-    let route = |role| {
-        unresolved.routes.iter().find(|(lane, _)| Some(*lane) == config.lane(role))?.1.clone()
-    };
+    let on_lane = |lane| unresolved.routes.iter().find(|(other, _)| *other == lane)?.1.clone();
+    let route = |role| on_lane(config.lane(role)?);
     let attributes = |route: &Route| &config.lanes[route.lane].attributes;
     let atomics = connection.peer.identity().atomics;
     let get = route(Role::Rma).or_else(|| route(Role::BulkRma));
@@ -151,9 +191,15 @@ fn find_routes(
         .filter(|route| atomics.allows(connection.lanes[route.lane].remote, attributes(route)));
     let has_narrow_atomics = !atomics.needs_device(uct::Width::U64)
         && atomic.as_ref().is_some_and(|route| attributes(route).has(uct::Features::ATOMIC32));
-    key.routes.get_or_init(|| Routes { put, get, atomic, has_narrow_atomics, config });
-    (unresolved.routes, unresolved.packed.parts) = Default::default();
-    Ok(true)
+    let mut rails: Vec<_> = config.one_sided_rails().filter_map(on_lane).collect();
+    if rails.len() < 2 {
+        rails = Vec::new();
+    }
+    unresolved.routes = Vec::new();
+    if connection.redundancy.is_none() {
+        unresolved.packed.parts = Vec::new();
+    }
+    Ok(Some(Routes { put, get, atomic, has_narrow_atomics, rails, ..by_message(connection) }))
 }
 
 fn check_owner(Connection { peer, .. }: &Connection, packed: &PackedKey) -> Result<()> {
@@ -169,7 +215,7 @@ fn unpack_for_lane(
     engine: &Engine,
     connection: &Connection,
     lane: usize,
-    Unresolved { packed, routes, answer }: &mut Unresolved,
+    Unresolved { packed, routes, answer, .. }: &mut Unresolved,
     limit: Duration,
 ) -> Result<bool> {
     let remote = connection.lanes[lane].remote;

@@ -22,8 +22,8 @@ use crate::{Error, Features, Result};
 /// A shorter put is not worth listing: the transport queues it, which also keeps its words whole.
 pub(super) const MIN_LISTED_PUT: usize = 1 << 10;
 /// A put that is not in a list promises that its last byte lands last. So this much of its end is not
-/// shared with the peer, and follows the rest.
-const TAIL: usize = 8 << 10;
+/// shared with the peer or striped, and follows the rest.
+pub(super) const TAIL: usize = 8 << 10;
 
 /// The local bytes of a block, and its key and its offset in the key's region.
 pub(crate) type ListEntry<'a> = (*mut [u8], &'a Arc<UnpackedKey>, u64);
@@ -116,10 +116,13 @@ fn add(engine: &mut Engine, id: ConnectionId, list: OperationId, mut operation: 
     engine.gather(id, operation);
 }
 
-/// Whether the transport of `route` takes lists. A list has no room for local keys.
+/// Whether the transport of `route` takes lists. A list has no room for local keys, and could not be
+/// repeated on other lanes.
 pub(super) fn takes_lists(connection: &Connection, route: &Route) -> bool {
-    let attributes = connection.config().lanes[route.lane].attributes;
-    attributes.has(uct::Features::LISTS) && !attributes.has(uct::Features::NEEDS_LOCAL_KEY)
+    connection.redundancy.is_none() && {
+        let attributes = connection.config().lanes[route.lane].attributes;
+        attributes.has(uct::Features::LISTS) && !attributes.has(uct::Features::NEEDS_LOCAL_KEY)
+    }
 }
 
 /// Hands the access at the head of the queue to a transport that takes lists, with as many of those

@@ -17,6 +17,7 @@
 //! | [`cuda_ipc`] | Direct access by our GPU, to the GPU memory of a peer on this host |
 //! | [`list`] | Lists of blocks |
 //! | [`notice`] | The notice that follows a put or a list |
+//! | [`repeat`] | Doing accesses again after a change of lanes |
 //! | [`responder`], [`grants`] | Serving a peer's emulated accesses |
 //! | [`flush`], [`failures`] | Flush and fence, and which flush reports a failure |
 //! | [`transport`] | Lending a lane to a benchmark |
@@ -31,6 +32,7 @@ mod list;
 mod native;
 mod notice;
 mod post;
+mod repeat;
 mod responder;
 #[cfg(test)]
 mod tests;
@@ -53,6 +55,7 @@ pub(crate) use self::list::post_list;
 pub(super) use self::native::on_poll;
 pub(super) use self::notice::{advance_list_notice, on_list_notice, on_notice};
 pub(crate) use self::post::{atomic, get, put, put_and_notify, try_put};
+pub(super) use self::repeat::repeat;
 pub(crate) use self::responder::{Location, Reply};
 pub(super) use self::responder::{
     advance_reply, on_atomic, on_flush, on_get, on_put, read_put, store_put,
@@ -136,16 +139,18 @@ pub(super) fn advance_access(engine: &mut Engine, id: ConnectionId, op: Operatio
         Err(error) => return Ok(engine.fail_step(op, error)),
     }
     let atomics = engine.connections[id].peer.identity().atomics;
+    let later = keys::later_routes(engine, id, &key);
+    let routes = later.as_deref().or(key.routes.get()).expect("the key is resolved");
     let route = match kind {
         Kind::Notice(value) => return notice::advance(engine, id, op, value),
-        Kind::Put { .. } => key.put(),
-        Kind::Get => key.get(),
+        Kind::Put { .. } => routes.put.as_ref(),
+        Kind::Get => routes.get.as_ref(),
         Kind::Atomic(it)
-            if atomics.needs_device(it.width) && key.gpu.is_none() && key.atomic().is_none() =>
+            if atomics.needs_device(it.width) && key.gpu.is_none() && routes.atomic.is_none() =>
         {
             return Ok(engine.fail_step(op, Atomics::refusal().into()));
         }
-        Kind::Atomic(atomic) => key.atomic_of(atomic.width),
+        Kind::Atomic(atomic) => routes.atomic_of(atomic.width),
     };
     let ticket = key.ticket().filter(|_| !matches!(kind, Kind::Atomic(_)));
     let is_in_memory = engine.operations[op].data.spans().is_addressable();
@@ -157,7 +162,7 @@ pub(super) fn advance_access(engine: &mut Engine, id: ConnectionId, op: Operatio
         Some(route) => {
             let protocol =
                 if route.key.mapping().is_some() { Protocol::Direct } else { Protocol::Native };
-            (native::advance(engine, id, op, route), protocol)
+            (native::advance(engine, id, op, route, &routes.rails), protocol)
         }
         None => {
             let in_place = engine.suits_zero_copy(id, engine.connections[id].message_lane, op);

@@ -2,27 +2,110 @@
 
 use std::mem;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
+use smallvec::SmallVec;
 use ucs::Status;
 use uct::transport::Target;
-use uct::{Buffer, EndpointId, Features, Flags, Outcome};
+use uct::{Block, Buffer, EndpointId, Features, Flags, Outcome};
 
 use super::{Kind, flush, list};
 use crate::Error;
-use crate::engine::connection::{ControlFrame, Step};
+use crate::engine::connection::{
+    ControlFrame, LaneError, MIN_STRIPE, Repeatable, Step, Transfer, is_path_fault, stripe_size,
+};
 use crate::engine::operation::{Data, Operation};
+use crate::engine::proto::Work;
 use crate::engine::{ConnectionId, Engine, OperationId, frame};
 use crate::memory::Route;
 use crate::select::{LaneConfig, Protocol};
 
-/// Hands the next part of an access to the transport of `route`.
+/// A put that is not in a list is striped from this size, since its tail then waits for a round trip.
+const MIN_STRIPED_PUT: usize = 512 << 10;
+/// The blocks of a list take turns on the rails from this size.
+const MIN_SPREAD: usize = 4 << 10;
+
+/// Hands the next part of an access to the transport of `route`, or of one of its key's `rails`.
 pub(super) fn advance(
     engine: &mut Engine,
     id: ConnectionId,
     op: OperationId,
     route: &Route,
+    rails: &[Arc<Route>],
+) -> Step {
+    let Operation { work: Work::RemoteAccess(access), done, end, flags, .. } =
+        &engine.operations[op]
+    else {
+        return Step::Last;
+    };
+    let is_listed =
+        flags.contains(Flags::MORE) && !matches!(access.kind, Kind::Put { notice: Some(_) });
+    let tail = match access.kind {
+        _ if rails.is_empty() || *end < MIN_SPREAD => {
+            return advance_on(engine, id, op, route, usize::MAX);
+        }
+        Kind::Put { .. } | Kind::Get if is_listed => 0,
+        Kind::Get if *end >= 2 * MIN_STRIPE => 0,
+        Kind::Put { .. } if *end >= MIN_STRIPED_PUT => list::TAIL,
+        _ => return advance_on(engine, id, op, route, usize::MAX),
+    };
+    let (done, left) = (*done, end - done);
+    if left <= tail {
+        let step = await_stripes(engine, id, op, route, rails);
+        return step.unwrap_or_else(|| advance_on(engine, id, op, route, usize::MAX));
+    }
+    let lanes = engine.rails_for(id, op, rails.iter().map(|rail| rail.lane));
+    let most = stripe_size(end - tail, lanes.len()).min(left - tail);
+    let rail =
+        rails.iter().find(|rail| rail.lane == lanes[0]).expect("the lane is one of the rails'");
+    let step = advance_on(engine, id, op, rail, most);
+    if let count @ 1.. = engine.operations[op].done - done {
+        engine.connections[id].add_load(rail.lane, count);
+    }
+    step
+}
+
+/// Returns the step to take in place of a put's tail, until its stripes on the other rails have landed.
+fn await_stripes(
+    engine: &mut Engine,
+    id: ConnectionId,
+    op: OperationId,
+    route: &Route,
+    rails: &[Arc<Route>],
+) -> Option<Step> {
+    for lane in rails.iter().map(|rail| rail.lane).filter(|&lane| lane != route.lane) {
+        if engine.connections[id].lanes[lane].needs_flush {
+            match engine.flush_lane(id, lane, op) {
+                Ok(Outcome::NoRoom) => return Some(Step::NoRoom),
+                Ok(_) => engine.connections[id].lanes[lane].needs_flush = false,
+                Err(LaneError { lane, error }) => {
+                    engine.on_lane_error(id, lane, &error);
+                    return Some(Step::Blocked);
+                }
+            }
+        }
+    }
+    engine.operations[op].is_on_loan().then_some(Step::NoRoom)
+}
+
+/// Hands up to `most` bytes of an access to the transport of `route`.
+fn advance_on(
+    engine: &mut Engine,
+    id: ConnectionId,
+    op: OperationId,
+    route: &Route,
+    most: usize,
 ) -> Step {
     let connection = &mut engine.connections[id];
+    let kind = engine.operations[op].work.remote_access().kind;
+    let is_kept = connection.redundancy.is_some();
+    if connection
+        .redundancy
+        .as_mut()
+        .is_some_and(|it| !it.admits_access(route.lane, matches!(kind, Kind::Atomic(_))))
+    {
+        return Step::NoRoom;
+    }
     connection.lanes[route.lane].needs_flush = true;
     let LaneConfig { interface, attributes, .. } = connection.config().lanes[route.lane];
     if list::takes_lists(connection, route)
@@ -31,9 +114,11 @@ pub(super) fn advance(
         return step;
     }
     let connection = &engine.connections[id];
-    // Only on the message lane would a transport's own notice keep its place among the messages.
-    let can_notify = route.lane == connection.message_lane && attributes.has(Features::PUT_NOTIFY);
-    let is_put = matches!(engine.operations[op].work.remote_access().kind, Kind::Put { .. });
+    // Only on the message lane would a transport's own notice keep its place among the messages. It
+    // could not be replayed.
+    let can_notify =
+        route.lane == connection.message_lane && attributes.has(Features::PUT_NOTIFY) && !is_kept;
+    let is_put = matches!(kind, Kind::Put { .. });
     let is_queued = is_put && attributes.has(Features::QUEUED_PUT);
     if is_queued {
         ask_to_poll(engine, id, route.lane);
@@ -47,6 +132,7 @@ pub(super) fn advance(
             Err(error) => return engine.fail_step(op, error.into()),
         },
     };
+    let part = Buffer { length: part.length.min(most), ..part };
     let (interface, endpoint) = (&mut engine.interfaces[interface], EndpointId(id));
     let Operation { work, data, done, end, flags, summary, .. } = &mut engine.operations[op];
     let access = work.remote_access();
@@ -79,7 +165,18 @@ pub(super) fn advance(
             {
                 data.commit(part.length);
             }
-            return engine.record_sent(id, route.lane, op, outcome, part.length);
+            let step = engine.record_sent(id, route.lane, op, outcome, part.length);
+            if is_kept && step != Step::NoRoom {
+                // SAFETY: The part is the operation's, or its staging's.
+                unsafe {
+                    keep(engine, id, op, route.lane, Block { local: part, address }, keyless)
+                };
+            }
+            return step;
+        }
+        Err(error) if is_kept && is_path_fault(&error) => {
+            engine.on_lane_error(id, route.lane, &error);
+            return Step::Blocked;
         }
         Err(error) => error,
     };
@@ -99,6 +196,39 @@ pub(super) fn advance(
         }
         _ => engine.fail_step(op, Error::from_access(error)),
     }
+}
+
+/// Keeps what is needed to repeat `block` of an access. A put that the transport has copied, which is
+/// one of up to `keyless` bytes with no key, is copied here too so that it can complete at once.
+///
+/// # Safety
+/// Unless it has a key, the block's local bytes must be readable.
+#[inline(never)]
+unsafe fn keep(
+    engine: &mut Engine,
+    id: ConnectionId,
+    op: OperationId,
+    lane: usize,
+    block: Block,
+    keyless: usize,
+) {
+    let (Block { local, address }, operation) = (block, &mut engine.operations[op]);
+    // A part with no key is in the host's memory, even if it is being staged for a GPU.
+    let place = operation.data.place().filter(|_| local.local_key != 0);
+    let access = operation.work.remote_access();
+    let (op, transfer) = match access.kind {
+        Kind::Put { .. } if local.local_key == 0 && local.length <= keyless => {
+            let mut bytes = SmallVec::from_elem(0, local.length);
+            // SAFETY: The caller keeps the source readable, and the vector has its length.
+            unsafe { uct::copy_out(local.pointer, bytes.as_mut_ptr(), local.length) };
+            (None, Transfer::CopiedPut(bytes))
+        }
+        Kind::Put { .. } => (Some(op), Transfer::Put(local, place)),
+        Kind::Get => (Some(op), Transfer::Get(local, place)),
+        Kind::Atomic(_) | Kind::Notice(_) => (Some(op), Transfer::Atomic),
+    };
+    let access = Some((Arc::clone(&access.key), address, transfer));
+    engine.keep_access(id, lane, Repeatable { op, access });
 }
 
 /// Says whether a transport that queues puts has taken this one. `None` means that the put must go

@@ -102,7 +102,9 @@ pub(crate) fn try_put(
         return Ok(false);
     }
     // Only a queued put copies its source. Any other native put may keep the caller's buffer.
-    let queued = key.put().filter(|it| lanes[it.lane].attributes.has(uct::Features::QUEUED_PUT));
+    let queued = key.put().filter(|it| {
+        connection.redundancy.is_none() && lanes[it.lane].attributes.has(uct::Features::QUEUED_PUT)
+    });
     match queued.and_then(|route| native::try_queued_put(engine, id, bytes, route, address)) {
         Some(has_gone) => Ok(has_gone),
         None => emulated::try_put(engine, id, bytes, key.region, address),

@@ -36,6 +36,9 @@ pub(crate) fn lend_transport<'a>(
 ) -> Result<Transport<'a>> {
     let route = key.map(|RemoteKey(key)| {
         keys::check(engine, id, key)?;
+        if keys::later_routes(engine, id, key).is_some() {
+            return Err(Error::BadKey("the lanes have changed since it was unpacked".into()));
+        }
         let route =
             [key.put(), key.atomic(), key.get()].into_iter().flatten().min_by_key(|it| it.lane);
         route.ok_or(Error::BadKey("no transport serves it natively".into()))

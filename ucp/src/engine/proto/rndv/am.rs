@@ -5,7 +5,7 @@ use uct::{Flags, Message};
 
 use super::receive::{self, RndvReceive, Stage};
 use super::send::{self, RndvSend};
-use super::{rails, state};
+use super::{put, rails, state};
 use crate::engine::connection::{ControlFrame, Step, StepResult};
 use crate::engine::frame::{self, Violation};
 use crate::engine::operation::Operation;
@@ -14,7 +14,7 @@ use crate::engine::{ConnectionId, Engine, OperationId};
 
 /// Asks the sender for as much of the data as the receive has room for.
 pub(super) fn send_rtr(engine: &mut Engine, id: ConnectionId, op: OperationId, send: u64) {
-    *receive::stage(engine, op) = Stage::Am { send };
+    *receive::stage(engine, op) = Stage::Am { send, is_writable: false };
     let length = engine.operations[op].end as u64;
     engine.send_control(id, ControlFrame::new(frame::RTR, send, [op.to_bits(), length]));
 }
@@ -23,7 +23,7 @@ pub(crate) fn on_rtr(
     engine: &mut Engine,
     id: ConnectionId,
     send: u64,
-    [receive, length]: [u64; 2],
+    ([receive, length], offer): ([u64; 2], &[u8]),
 ) -> Result<(), Violation> {
     let Some(op) = send::find_unmatched(engine, id, send) else { return Ok(()) };
     let operation = &mut engine.operations[op];
@@ -35,6 +35,7 @@ pub(crate) fn on_rtr(
     let state = state(engine, id);
     (state.unmatched_sends, state.matched_sends) =
         (state.unmatched_sends - 1, state.matched_sends + 1);
+    put::accept(engine, id, op, offer);
     engine.mark_unflushed(id);
     engine.enqueue_transfer(id, op);
     Ok(())
@@ -48,6 +49,9 @@ pub(crate) fn advance_send(
     send: RndvSend,
 ) -> StepResult {
     let send::Stage::Sending { receive } = send.0 else { return Ok(Step::Blocked) };
+    if let Some(step) = put::advance(engine, id, op) {
+        return step;
+    }
     let step = rails::send_stripe(engine, id, op, receive)?;
     state(engine, id).matched_sends -= usize::from(step == Step::Last);
     engine.mark_sent(id);
@@ -71,9 +75,9 @@ pub(crate) fn on_data<'a>(
         .filter(|&op| engine.operations.get(op).is_some_and(is_awaited))
         .ok_or(Violation("data that was not asked for"))?;
     // A receive ends by its count of bytes, so any byte that came twice would leave a hole.
-    let is_new = match engine.connections[id].lanes.iter().filter(|it| it.carries_messages).count()
-    {
-        1 => offset == engine.operations[op].done,
+    let connection = &engine.connections[id];
+    let is_new = match connection.lanes.iter().filter(|it| it.carries_messages).count() {
+        1 if connection.redundancy.is_none() => offset == engine.operations[op].done,
         _ => state(engine, id).stripes.entry(op).or_default().add(offset..offset + count),
     };
     is_new
@@ -83,7 +87,7 @@ pub(crate) fn on_data<'a>(
 
 /// Ends a receive whose last byte has arrived. The sender needs no ATS, since it has sent them all.
 pub(crate) fn on_filled(engine: &mut Engine, id: ConnectionId, op: OperationId) {
-    let &mut Stage::Am { send } = receive::stage(engine, op) else { return };
+    let &mut Stage::Am { send, .. } = receive::stage(engine, op) else { return };
     *receive::stage(engine, op) = Stage::Acknowledging;
     state(engine, id).waiting.remove(&send);
     state(engine, id).stripes.remove(&op);

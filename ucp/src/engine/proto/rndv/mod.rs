@@ -13,6 +13,7 @@
 //! | [`send`], [`receive`] | What each side does in every variant: the RTS, the ATS, and cancelling |
 //! | [`am`], [`rails`] | The sender sends the data in frames, striped if there are several rails |
 //! | [`get`] | The receiver reads the data with a key |
+//! | [`put`] | The sender writes the data with a key |
 //! | [`mapped`] | The receiver maps the sender's memory, and both sides may copy |
 //! | [`cuda_ipc`] | The receiver's GPU copies from the sender's, on one host |
 //! | [`tuner`] | Whether a get or frames are faster to a peer on this host |
@@ -25,6 +26,7 @@ mod am;
 mod cuda_ipc;
 mod get;
 mod mapped;
+mod put;
 mod rails;
 mod recall;
 mod receive;
@@ -43,6 +45,7 @@ pub(crate) use self::mapped::{abort_shared_copies, await_draining};
 pub(super) use self::mapped::{
     map_arrivals, memory_kind, on_copy_done, on_copy_request, on_draining_timer,
 };
+pub(super) use self::put::{on_sent, on_written};
 use self::rails::Stripes;
 pub(super) use self::recall::{on_recall, recall};
 pub(super) use self::receive::{
@@ -73,6 +76,8 @@ pub(crate) struct ConnectionState {
     waiting: foldhash::HashMap<u64, Waiting>,
     /// The stripes that each receive has begun to get, if its data comes over several rails.
     stripes: foldhash::HashMap<OperationId, Stripes>,
+    /// Our matched sends whose data the adapter writes.
+    writes: foldhash::HashMap<OperationId, put::Write>,
     tuner: tuner::VariantTuner,
 }
 

@@ -1,21 +1,15 @@
-//! Striping the data of a rendezvous over a connection's rails.
+//! Striping the frames of a rendezvous over a connection's rails.
 //!
-//! Each stripe goes to the rail that, at its nominal bandwidth, has been given the least to do. A
-//! rail that is slower than it claims falls behind and is passed over, so it gets the share that it
+//! A rail that is slower than it claims falls behind and is passed over, so it gets the share that it
 //! can take.
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use smallvec::SmallVec;
-
-use crate::engine::connection::{Connection, Fragment, Step, StepResult};
+use crate::engine::connection::{Fragment, Step, StepResult, stripe_size};
 use crate::engine::{ConnectionId, Engine, OperationId, frame};
 
-/// A stripe is large enough to be worth a system call, and small enough to be sent soon.
-const MIN_STRIPE: usize = 64 << 10;
-const MAX_STRIPE: usize = 512 << 10;
 /// A rail with this many unfinished sends is passed over.
 const WINDOW: usize = 2;
 
@@ -50,30 +44,22 @@ pub(super) fn send_stripe(
         engine.send_fragment(id, op, Fragment { numbers, in_place, most, ..data })
     };
     let connection = &engine.connections[id];
-    let mut rails: SmallVec<[usize; 4]> = connection.config().rails[..].into();
-    if let [lane] = rails[..] {
+    if let [lane] = connection.config().rails[..] {
         return send(engine, lane, usize::MAX);
     }
-    let most = (engine.operations[op].end / rails.len()).clamp(MIN_STRIPE, MAX_STRIPE);
-    rails.retain(|lane| connection.lanes[*lane].in_flight.len() < WINDOW);
-    rails.sort_by(|&a, &b| connection.lanes[a].load.total_cmp(&connection.lanes[b].load));
+    let mut rails = engine.rails_for(id, op, connection.config().rails.iter().copied());
+    let most = stripe_size(engine.operations[op].end, rails.len());
+    // A lane that may be replaced also waits for a mark.
+    let window = WINDOW + usize::from(connection.redundancy.is_some());
+    rails.retain(|lane| connection.lanes[*lane].in_flight.len() < window);
     for lane in rails {
         let step = send(engine, lane, most)?;
         if step != Step::NoRoom {
-            add_load(&mut engine.connections[id], lane, engine.operations[op].done - done);
+            engine.connections[id].add_load(lane, engine.operations[op].done - done);
             return Ok(step);
         }
     }
     Ok(Step::NoRoom)
-}
-
-fn add_load(connection: &mut Connection, rail: usize, bytes: usize) {
-    let time = bytes as f64 / connection.config().lanes[rail].attributes.bandwidth;
-    // Loads are counted from this rail's and never fall below zero, so a rail that was passed over
-    // is not given a burst later.
-    let now = connection.lanes[rail].load;
-    connection.lanes.iter_mut().for_each(|lane| lane.load = (lane.load - now).max(0.0));
-    connection.lanes[rail].load = time;
 }
 
 #[cfg(test)]

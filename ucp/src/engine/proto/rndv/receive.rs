@@ -7,7 +7,7 @@ use super::cuda_ipc::{self, GpuRead};
 use super::get::{self, Read};
 use super::mapped::{self, MappedCopy};
 use super::rts::{Rts, Source};
-use super::{am, state};
+use super::{am, put, state};
 use crate::engine::connection::{ControlFrame, Step};
 use crate::engine::frame::{self, Violation};
 use crate::engine::operation::{Data, Operation, Posting, Summary};
@@ -31,6 +31,8 @@ pub(super) enum Stage {
     /// An RTR has asked for the data.
     Am {
         send: u64,
+        /// Whether the RTR had a key, so that the sender may put the data instead.
+        is_writable: bool,
     },
     Get(Box<Read>),
     Mapped(Box<MappedCopy>),
@@ -137,14 +139,16 @@ pub(crate) fn start_receive(
             *stage(engine, op) = Stage::CudaIpc(Box::new(GpuRead { send, address, ticket }));
             engine.enqueue_transfer(id, op);
         }
-        Source::Readable { address, interface, key, control }
-            if let Some(read) = Read::new(engine, id, op, send, (interface, key), address)
+        Source::Readable { address, interfaces, key, control }
+            if let Some(read) =
+                Read::new(engine, id, op, send, interfaces.with_keys(key), address)
                 && control
                     .is_none_or(|control| mapped::claim(engine, id, send, control).is_some()) =>
         {
             *stage(engine, op) = Stage::Get(read);
             engine.enqueue_transfer(id, op);
         }
+        _ if put::offer(engine, id, op, send) => {}
         _ => am::send_rtr(engine, id, op, send),
     }
 }
@@ -246,5 +250,5 @@ fn can_restart(engine: &Engine, id: ConnectionId, op: OperationId, send: u64) ->
     };
     *connection == Some(id)
         && !engine.connections[id].protocols.rndv.stripes.contains_key(&op)
-        && matches!(receive.stage, Stage::Am { send: it } | Stage::Held { send: it } if it == send)
+        && matches!(receive.stage, Stage::Am { send: it, .. } | Stage::Held { send: it } if it == send)
 }

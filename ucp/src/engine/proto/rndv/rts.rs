@@ -3,7 +3,8 @@
 //! The payload is four 64-bit numbers and a tail. The numbers are the sender's id for the send, the
 //! data's length, its address, and the index of the sender's interface. The tail is a remote key
 //! for that interface. Four reserved values of the index select the other kinds of [`Source`],
-//! and a bit says that a [`ControlWord`] comes before the key.
+//! and a bit says that a [`ControlWord`] comes before the key. Above its low byte, the index has a bit
+//! for each further interface whose key follows.
 #![forbid(unsafe_code)]
 
 use uct_cuda::Ticket;
@@ -32,10 +33,10 @@ pub(super) enum Source<'a> {
     Recallable,
     /// The RTS holds the data.
     Inline(&'a [u8]),
-    /// The data can be read through the sender's `interface`.
+    /// The data can be read through the sender's interfaces.
     Readable {
         address: u64,
-        interface: usize,
+        interfaces: Interfaces,
         key: &'a [u8],
         control: Option<ControlWord>,
     },
@@ -45,6 +46,24 @@ pub(super) enum Source<'a> {
         address: u64,
         ticket: Ticket,
     },
+}
+
+/// Some of the sender's interfaces, whose keys are equally long.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Interfaces(u32);
+
+impl Interfaces {
+    /// The further interfaces must ascend.
+    pub(super) fn new(first: usize, further: impl Iterator<Item = usize>) -> Self {
+        Self(further.fold(first as u32, |bits, interface| bits | 0x100 << interface))
+    }
+
+    /// Each interface, with its part of `keys`.
+    pub(super) fn with_keys(self, keys: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
+        let further = (0..24).filter(move |interface| self.0 & 0x100 << interface != 0);
+        let length = keys.len() / (1 + (self.0 >> 8).count_ones() as usize);
+        [self.0 as u8 as usize].into_iter().chain(further).zip(keys.chunks_exact(length.max(1)))
+    }
 }
 
 /// Data in one of the sender's regions, which the receiver can map.
@@ -68,7 +87,7 @@ impl<'a> Rts<'a> {
         let control = frame::split(rest).ok();
         let control =
             control.map(|([region, address], rest)| (ControlWord { region, address }, rest));
-        let interface = kind as u32 as usize;
+        let interfaces = Interfaces(kind as u32);
         let source = match (kind, control) {
             (INLINE, _) if rest.len() as u64 == length => Source::Inline(rest),
             (MAPPED, Some((control, rest))) => {
@@ -76,7 +95,7 @@ impl<'a> Rts<'a> {
                 Source::Mapped(MappedSource { address, region, control })
             }
             (HAS_CONTROL.., Some((control, key))) => {
-                Source::Readable { address, interface, key, control: Some(control) }
+                Source::Readable { address, interfaces, key, control: Some(control) }
             }
             (INLINE | MAPPED | HAS_CONTROL.., _) => return None,
             (EXPORTED, _) => {
@@ -85,7 +104,7 @@ impl<'a> Rts<'a> {
             }
             (RECALLABLE, _) => Source::Recallable,
             _ if rest.is_empty() => Source::Sender,
-            _ => Source::Readable { address, interface, key: rest, control: None },
+            _ => Source::Readable { address, interfaces, key: rest, control: None },
         };
         Some(Self { send, length: length.try_into().ok()?, source })
     }
@@ -121,12 +140,12 @@ impl<'a> Rts<'a> {
             Source::Sender => write(0, 0, &[], &[]),
             Source::Recallable => write(0, RECALLABLE, &[], &[]),
             Source::Inline(data) => write(0, INLINE, &[], data),
-            Source::Readable { address, interface, key, control: None } => {
-                write(address, interface as u64, &[], key)
+            Source::Readable { address, interfaces, key, control: None } => {
+                write(address, interfaces.0.into(), &[], key)
             }
-            Source::Readable { address, interface, key, control: Some(control) } => write(
+            Source::Readable { address, interfaces, key, control: Some(control) } => write(
                 address,
-                interface as u64 | HAS_CONTROL,
+                u64::from(interfaces.0) | HAS_CONTROL,
                 &[control.region, control.address],
                 key,
             ),

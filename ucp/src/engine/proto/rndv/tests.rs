@@ -28,7 +28,7 @@ fn rts(send: u64, length: usize, source: Source<'_>) -> Frame {
 fn readable(bytes: &[u8]) -> Source<'static> {
     Source::Readable {
         address: bytes.as_ptr().expose_provenance() as u64,
-        interface: 0,
+        interfaces: super::rts::Interfaces::new(0, [].into_iter()),
         key: &[1, 0, 0, 0, 0, 0, 0, 0],
         control: None,
     }
