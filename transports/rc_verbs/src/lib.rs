@@ -2,7 +2,7 @@
 //!
 //! The adapter orders, acknowledges and retransmits. What is left to us is never to overrun a
 //! queue, our own or the peer's (`flow`), and to spend few doorbells and completions (`sender`).
-//! `docs/rdma.md` describes both.
+//! `docs/verbs.md` describes both.
 
 mod arbiter;
 mod atomic;

@@ -175,7 +175,8 @@ impl Port {
 
     /// Fails if packets from `ours` would be lost on their way to `theirs`.
     fn check_route(&self, ours: Gid, theirs: Gid) -> Result<()> {
-        if self.events.is_lost() {
+        // The event of a port's return may be yet to come.
+        if self.events.is_lost() && self.identity().outage(self.device()).is_some() {
             return Err(ucs::error!(Unreachable, "the port is down"));
         }
         let entry =
@@ -200,11 +201,14 @@ impl Port {
     /// Starts to collect the events of the port, its device and their queue pairs. The port counts as
     /// lost only once it has been unusable for `patience`.
     pub fn subscribe(&self, patience: Duration) -> Result<Subscription> {
+        self.events.subscribe(&self.domain.device, self.identity(), patience)
+    }
+
+    fn identity(&self) -> Identity {
         let PortAddress { lid, partition, ref gids, .. } = self.address;
         let partition = (self.attributes.link_layer != sys::IBV_LINK_LAYER_ETHERNET)
             .then_some((self.partition_index, partition));
-        let identity = Identity { number: self.number, lid, gid: gids[0], partition };
-        self.events.subscribe(&self.domain.device, identity, patience)
+        Identity { number: self.number, lid, gid: gids[0], partition }
     }
 
     /// The reach and the costs of the link, for a transport to complete. The figures are those that
