@@ -19,6 +19,7 @@ pub mod ptr_map;
 mod suggest;
 mod system;
 mod thread;
+mod trust;
 
 pub use error::{Error, OsContext, Result, Status};
 pub use pages::Pages;
@@ -26,6 +27,8 @@ pub use pages::Pages;
 pub use suggest::suggest;
 #[doc(hidden)]
 pub use system::{host_name, library_folder, peer_uid, random_u64};
+#[doc(hidden)]
+pub use trust::trusted_path;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -46,18 +46,21 @@ pub fn peer_uid(socket: impl AsFd) -> Option<u32> {
 /// # Ok::<(), std::io::Error>(())
 /// ```
 pub fn library_folder() -> Option<PathBuf> {
+    library_file()?.parent().map(Path::to_owned)
+}
+
+pub(crate) fn library_file() -> Option<PathBuf> {
     // A private function cannot be interposed by another object.
     let ours = object_at(object_at as *const c_void);
     // SAFETY: `getauxval` has no preconditions.
     let program = object_at(unsafe { libc::getauxval(libc::AT_PHDR) } as *const c_void);
-    let file = match (ours, program) {
+    Some(match (ours, program) {
         (Some((base, name)), Some((program_base, _))) if base != program_base => {
             // A relative name was relative to a working directory that may have changed since.
             if name.is_absolute() { fs::canonicalize(name).ok()? } else { file_mapped_at(base)? }
         }
         _ => env::current_exe().ok()?,
-    };
-    file.parent().map(Path::to_owned)
+    })
 }
 
 /// The base address and the name of the loaded object that holds `address`.

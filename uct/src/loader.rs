@@ -2,7 +2,8 @@
 //!
 //! A plugin named `NAME` is the file `libuct_NAME.so`. The first good one wins, from the folders in
 //! `UCX_PLUGIN_PATH` and then from those around the program or library. A transport that is linked
-//! in is used if no file has its name. Nothing is ever unloaded.
+//! in is used if no file has its name. A file around the program is passed over if another user
+//! could have put it there. Nothing is ever unloaded.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -51,7 +52,9 @@ pub struct Catalog(BTreeMap<String, Vec<Candidate>>);
 
 #[derive(Clone, Debug)]
 enum Candidate {
-    File(PathBuf),
+    /// A file in a folder that the user has named.
+    Named(PathBuf),
+    Nearby(PathBuf),
     Linked(Plugin),
 }
 
@@ -60,14 +63,14 @@ impl Catalog {
     pub fn scan(settings: &dyn Source, linked: &[Plugin]) -> Result<Self> {
         let mut catalog = Self(BTreeMap::new());
         for folder in PLUGIN_PATH.read(settings)?.0 {
-            if let Err(error) = catalog.add_folder(&folder) {
+            if let Err(error) = catalog.add_folder(&folder, Candidate::Named) {
                 log_warn!("UCX_PLUGIN_PATH: cannot read {}: {error}", folder.display());
             }
         }
         if let Some(home) = ucs::library_folder() {
             for folder in NEARBY_FOLDERS {
                 // Most of these do not exist.
-                let _ = catalog.add_folder(&home.join(folder));
+                let _ = catalog.add_folder(&home.join(folder), Candidate::Nearby);
             }
         }
         for plugin in linked {
@@ -87,7 +90,8 @@ impl Catalog {
         let mut last = Err(ucs::error!(NoDevice, "there is no plugin called '{name}'"));
         for candidate in self.0.get(name).into_iter().flatten() {
             last = match candidate {
-                Candidate::File(path) => load_once(path, name),
+                Candidate::Named(path) => load_once((path, true), name),
+                Candidate::Nearby(path) => load_once((path, false), name),
                 Candidate::Linked(plugin) => Ok(plugin.clone()),
             };
             if last.is_ok() {
@@ -97,15 +101,16 @@ impl Catalog {
         last
     }
 
-    fn add_folder(&mut self, folder: &Path) -> std::io::Result<()> {
+    fn add_folder(
+        &mut self,
+        folder: &Path,
+        candidate: fn(PathBuf) -> Candidate,
+    ) -> std::io::Result<()> {
         let folder = folder.canonicalize()?;
         for entry in fs::read_dir(&folder)? {
             let file = entry?.file_name();
             if let Some(name) = file.to_str().and_then(plugin_name) {
-                self.0
-                    .entry(name.to_owned())
-                    .or_default()
-                    .push(Candidate::File(folder.join(&file)));
+                self.0.entry(name.to_owned()).or_default().push(candidate(folder.join(&file)));
             }
         }
         Ok(())
@@ -119,11 +124,13 @@ fn plugin_name(file: &str) -> Option<&str> {
 }
 
 /// Remembers each file's result, so that a process with several contexts hears of a bad one once.
-fn load_once(path: &Path, name: &str) -> Result<Plugin> {
-    static LOADED: Mutex<BTreeMap<PathBuf, Result<Plugin>>> = Mutex::new(BTreeMap::new());
+fn load_once((path, is_named): (&Path, bool), name: &str) -> Result<Plugin> {
+    static LOADED: Mutex<BTreeMap<(PathBuf, bool), Result<Plugin>>> = Mutex::new(BTreeMap::new());
     let mut loaded = LOADED.lock();
-    let result = loaded.entry(path.to_owned()).or_insert_with(|| {
-        load_file(path, name)
+    let result = loaded.entry((path.to_owned(), is_named)).or_insert_with(|| {
+        let checked = if is_named { Ok(path.to_owned()) } else { ucs::trusted_path(path) };
+        checked
+            .and_then(|path| load_file(&path, name))
             .map_err(|error| error.context(format_args!("skipped plugin {}", path.display())))
             .inspect_err(|error| log_warn!("{error}"))
     });

@@ -16,6 +16,9 @@ const LARGEST_FILE: u64 = 1 << 20;
 impl Config {
     /// Reads `ucx.conf` in `/etc/ucx`, in `../etc/ucx` beside the library, in `$HOME`, in
     /// `$UCX_CONFIG_DIR` and in the working directory, and then the environment. Later ones win.
+    ///
+    /// The files beside the library and in the working directory are ignored, with a warning, if another
+    /// user could have written them.
     pub fn from_env() -> Result<Self> {
         Self::with_prefix("")
     }
@@ -25,13 +28,17 @@ impl Config {
         let named = |variable| env::var_os(variable).filter(|path| !path.is_empty());
         let folders = [
             Some("/etc/ucx".into()),
-            library_folder().and_then(|folder| Some(folder.parent()?.join("etc/ucx"))),
+            installed_folder(),
             named("HOME").map(PathBuf::from),
             named("UCX_CONFIG_DIR").map(PathBuf::from),
         ];
         let folders: Vec<_> = folders.into_iter().flatten().collect();
         Ok(load(prefix, &folders, env::current_dir().ok().as_deref(), env::vars_os()))
     }
+}
+
+fn installed_folder() -> Option<PathBuf> {
+    Some(library_folder()?.parent()?.join("etc/ucx"))
 }
 
 fn load(
@@ -41,13 +48,20 @@ fn load(
     environment: impl IntoIterator<Item = (OsString, OsString)>,
 ) -> Config {
     let mut loader = Loader::default();
+    let installed = installed_folder();
     for folder in trusted_folders {
-        loader.read_file(&folder.join(FILE_NAME), true);
+        match installed.as_ref() == Some(folder) {
+            true => loader.read_found_file(&folder.join(FILE_NAME), true),
+            false => loader.read_file(&folder.join(FILE_NAME), true),
+        }
     }
     if let Some(folder) = working_directory {
         // The working directory's file is trusted if that is a trusted folder, such as `$HOME`.
         let is_same = |other| fs::canonicalize(other).is_ok_and(|other| other == folder);
-        loader.read_file(&folder.join(FILE_NAME), trusted_folders.iter().any(is_same));
+        match trusted_folders.iter().filter(|&it| Some(it) != installed.as_ref()).any(is_same) {
+            true => loader.read_file(&folder.join(FILE_NAME), true),
+            false => loader.read_found_file(&folder.join(FILE_NAME), false),
+        }
     }
     for (name, value) in environment {
         let value = value.to_string_lossy().into_owned();
@@ -65,6 +79,15 @@ pub(super) struct Loader {
 }
 
 impl Loader {
+    /// Reads a file in a folder that the user has not named, unless it may be a stranger's.
+    fn read_found_file(&mut self, path: &Path, trusted: bool) {
+        match path.is_file().then(|| crate::trusted_path(path)) {
+            Some(Ok(path)) => self.read_file(&path, trusted),
+            Some(Err(error)) => self.warnings.push(format!("ignoring {}: {error}", path.display())),
+            None => {}
+        }
+    }
+
     fn read_file(&mut self, path: &Path, trusted: bool) {
         // Opening a pipe of that name would block.
         if !path.is_file() {
@@ -114,6 +137,7 @@ impl Loader {
 #[cfg(test)]
 mod tests {
     use std::os::unix::ffi::OsStringExt;
+    use std::os::unix::fs::PermissionsExt;
 
     use tempfile::TempDir;
 
@@ -177,6 +201,14 @@ mod tests {
         let (_keep, here) = folder_with("TLS=tcp\nAPP_UCX_TLS=tcp");
         let config = load("", &[], Some(&here), []);
         assert!(matches!(&config.warnings[..], [only] if only.ends_with("[a section]: TLS=tcp")));
+    }
+
+    #[test]
+    fn a_file_in_a_shared_working_directory_is_ignored() {
+        let (_keep, here) = folder_with("UCX_A=1");
+        fs::set_permissions(&here, fs::Permissions::from_mode(0o777)).unwrap();
+        let config = load("", &[], Some(&here), []);
+        assert!(config.warnings[0].ends_with("written by anyone") && config.lookup("A").is_none());
     }
 
     #[test]
