@@ -14,9 +14,9 @@ use crate::{DatatypeMut, Endpoint, HeldMessage, Request, Result};
 /// A message for the handler that [`Worker::on_active_message`](crate::Worker::on_active_message)
 /// has set.
 ///
-/// The data of a small message is here already. A large one is a rendezvous: its data moves if
-/// the handler [receives](Self::receive) or [keeps](Self::keep) it, and is declined if the handler
-/// just returns.
+/// Up to 8 KiB of data is here already, whatever the transport and the settings, unless the sender has
+/// asked otherwise or is a C program. More may be a rendezvous, whose data moves if the handler
+/// [receives](Self::receive) or [keeps](Self::keep) it. If the handler just returns, that send fails.
 ///
 /// Its bytes are the transport's, so they cannot outlive the handler:
 ///
@@ -99,11 +99,32 @@ impl<'a, M: Mode> ActiveMessage<'a, M> {
     }
 
     /// Keeps the data, or the right to receive it, beyond the handler. The header is not kept.
+    ///
+    /// What is kept counts towards `UCX_MAX_UNEXPECTED`, past which its sender pauses.
     pub fn keep(mut self) -> Result<HeldMessage<M>> {
-        let rts_sender = self.is_rendezvous.then_some(self.connection);
-        let held = am::keep(&mut *self.shared.engine()?, self.body, rts_sender)?;
+        let held = am::keep(
+            &mut *self.shared.engine()?,
+            self.connection,
+            (self.body, self.is_rendezvous),
+        )?;
         self.is_rendezvous = false;
         Ok(HeldMessage { shared: self.shared.clone(), held })
+    }
+
+    /// Does without the data, and lets its send succeed.
+    pub fn discard(mut self) {
+        if let ((rts, true), Ok(mut engine)) = (self.take_body(), self.shared.engine()) {
+            rndv::decline(&mut engine, self.connection, rts, None);
+        }
+    }
+
+    /// Counts the message as one that nobody has taken.
+    #[inline(never)]
+    pub(crate) fn drop_untaken(shared: &Shared<M>, connection: ConnectionId, rts: Option<&[u8]>) {
+        shared
+            .engine()
+            .into_iter()
+            .for_each(|mut engine| am::drop_untaken(&mut engine, connection, rts));
     }
 
     /// The body and whether it is an RTS, which the caller must then answer.
@@ -115,15 +136,8 @@ impl<'a, M: Mode> ActiveMessage<'a, M> {
 impl<M: Mode> Drop for ActiveMessage<'_, M> {
     #[inline(always)]
     fn drop(&mut self) {
-        #[inline(never)]
-        fn decline<M: Mode>(shared: &Shared<M>, connection: ConnectionId, body: &[u8]) {
-            shared
-                .engine()
-                .into_iter()
-                .for_each(|mut engine| rndv::decline(&mut engine, connection, body, None));
-        }
         if self.is_rendezvous {
-            decline(self.shared, self.connection, self.body);
+            Self::drop_untaken(self.shared, self.connection, Some(self.body));
         }
     }
 }

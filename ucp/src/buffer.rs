@@ -4,8 +4,9 @@ use std::ptr;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use bytes::{Bytes, BytesMut};
 
-use crate::Region;
+use crate::{Region, RegionSlice};
 
 /// Bytes that a request can own and send.
 ///
@@ -44,7 +45,35 @@ macro_rules! buffers {
     )*};
 }
 
-buffers!(Vec<u8>, Box<[u8]>, Arc<[u8]>, String, &'static [u8], &'static str);
+buffers!(Vec<u8>, Box<[u8]>, Arc<[u8]>, String, &'static [u8], &'static str, Bytes, BytesMut);
+
+// SAFETY: The bytes are on the heap, and nothing changes a vector that is shared.
+unsafe impl Buffer for Arc<Vec<u8>> {
+    fn bytes(&self) -> *const [u8] {
+        self.as_slice()
+    }
+}
+
+// SAFETY: The bytes are on the heap, and the box is their only owner.
+unsafe impl<const N: usize> Buffer for Box<[u8; N]> {
+    fn bytes(&self) -> *const [u8] {
+        self.as_slice()
+    }
+}
+
+// SAFETY: The bytes are on the heap, and the box is their only owner.
+unsafe impl<const N: usize> BufferMut for Box<[u8; N]> {
+    fn bytes_mut(&mut self) -> *mut [u8] {
+        &raw mut **self
+    }
+}
+
+// SAFETY: The bytes are on the heap, and no other handle has this part of them.
+unsafe impl BufferMut for BytesMut {
+    fn bytes_mut(&mut self) -> *mut [u8] {
+        &raw mut **self
+    }
+}
 
 // SAFETY: The bytes are static.
 unsafe impl<const N: usize> Buffer for &'static [u8; N] {
@@ -111,4 +140,4 @@ macro_rules! regions {
     )*};
 }
 
-regions!(Region, Arc<Region>);
+regions!(Region, Arc<Region>, RegionSlice);

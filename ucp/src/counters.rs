@@ -58,6 +58,9 @@ pub struct WorkerCounters {
     pub endpoints_closed: u64,
     /// Those that failed.
     pub endpoints_failed: u64,
+    /// The active messages that had no handler, or whose handler left the data of a rendezvous.
+    #[serde(default)]
+    pub dropped_messages: u64,
     /// The traffic of them all, past and present.
     pub traffic: Traffic,
     /// The operations that have not ended, posted receives among them.
@@ -78,7 +81,7 @@ pub struct Pools {
     pub spare_bytes: usize,
     /// Tagged messages that wait for a receive.
     pub unexpected_messages: usize,
-    /// The memory of those and of unread streams, which `UCX_MAX_UNEXPECTED` limits.
+    /// The memory of those, of unread streams and of kept active messages, which `UCX_MAX_UNEXPECTED` limits.
     pub unexpected_bytes: usize,
 }
 

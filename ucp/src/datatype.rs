@@ -54,6 +54,25 @@ unsafe impl<B: BufferMut> DatatypeMut for B {
     }
 }
 
+/// An array moves with its request, so a copy of it is sent. To fill one, put it in a `Box`.
+// SAFETY: The source owns its bytes.
+unsafe impl<const N: usize> Datatype for [u8; N] {
+    fn source(&mut self) -> Source {
+        struct Copied<const N: usize>([u8; N]);
+
+        impl<const N: usize> Pack for Copied<N> {
+            fn size(&self) -> usize {
+                N
+            }
+
+            fn pack(&mut self, offset: usize, room: &mut [u8]) {
+                room.copy_from_slice(&self.0[offset..][..room.len()]);
+            }
+        }
+        Source::packed(Copied(*self))
+    }
+}
+
 /// Buffers that are sent, or filled, as if they were one. Where they are large, transports use them
 /// in place.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

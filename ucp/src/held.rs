@@ -1,6 +1,6 @@
 //! A message that the program holds, to receive when it has a buffer.
 
-use std::fmt;
+use std::{fmt, ptr};
 
 use ucs::Status;
 
@@ -8,7 +8,7 @@ use crate::engine::proto::tag::{self, Held};
 use crate::mode::{Mode, Single};
 use crate::raw::{self, Options};
 use crate::worker::Shared;
-use crate::{DatatypeMut, Request, TagInfo};
+use crate::{BufferMut, DatatypeMut, Request, Result, TagInfo};
 
 /// A message from [`Worker::tag_take`](crate::Worker::tag_take) or
 /// [`ActiveMessage::keep`](crate::ActiveMessage::keep). No other receive can match it.
@@ -40,11 +40,37 @@ impl<M: Mode> HeldMessage<M> {
         Request::post(&shared, buffer, TagInfo::from, post)
     }
 
+    /// The data as a vector, whatever its size and its transport. Dropping the future discards it.
+    pub async fn into_vec(mut self) -> Result<Vec<u8>> {
+        if let Some(bytes) = self.held.take_data() {
+            return Ok(bytes);
+        }
+        let (length, mut bytes) = (self.info().length, Vec::new());
+        if bytes.try_reserve_exact(length).is_err() {
+            self.refuse(Status::NoMemory);
+            return Err(ucs::Error::out_of_memory(length).into());
+        }
+        let Spare(mut bytes, _) = self.receive(Spare(bytes, length)).await?.buffer;
+        // SAFETY: The receive has succeeded, so it has written the whole message.
+        unsafe { bytes.set_len(length) };
+        Ok(bytes)
+    }
+
     /// Discards the data. A send that was waiting for it fails with `status`.
     pub fn refuse(mut self, status: Status) {
         if let Ok(mut engine) = self.shared.engine() {
             tag::drop_held(&mut engine, &mut self.held, Some(status));
         }
+    }
+}
+
+/// The first bytes of an empty vector's capacity.
+struct Spare(Vec<u8>, usize);
+
+// SAFETY: The bytes are on the heap, and the vector is their only owner.
+unsafe impl BufferMut for Spare {
+    fn bytes_mut(&mut self) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(self.0.as_mut_ptr(), self.1)
     }
 }
 

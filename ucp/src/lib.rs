@@ -37,6 +37,8 @@
 //! | `tag_send_blocking` | borrowed | Returns once the transport has let go of the buffer. |
 //! | [`raw::tag_send`] | pointer | Unsafe, with callbacks. The base of the others. |
 
+#[cfg(feature = "tokio")]
+pub mod call;
 pub mod counters;
 pub mod mode;
 pub mod raw;
@@ -77,6 +79,7 @@ mod topology;
 mod wireup;
 mod worker;
 
+pub use bytes::{Bytes, BytesMut};
 pub use ucs::Status;
 pub use ucs::config::Config;
 pub use uct::{self, Access};
@@ -93,7 +96,7 @@ pub use crate::error::{Error, Result};
 pub use crate::gpu::{GpuBuffer, GpuRegion};
 pub use crate::held::HeldMessage;
 pub use crate::listener::{ConnectionRequest, Listener};
-pub use crate::memory::{Region, RemoteKey};
+pub use crate::memory::{Region, RegionSlice, RemoteKey};
 pub use crate::notice::Notice;
 pub use crate::pending::{Awaited, Pending};
 pub use crate::request::{Completed, Failure, Request};

@@ -6,6 +6,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::time::Instant;
 
+use crate::engine::connection::next_serial;
 use crate::engine::proto::listener;
 use crate::mode::{Mode, Single};
 use crate::raw::Options;
@@ -33,7 +34,8 @@ impl<M: Mode> Listener<M> {
 
     /// The oldest request, if one is waiting.
     pub fn try_next(&self) -> Result<Option<ConnectionRequest>> {
-        Ok(listener::next_client(&mut *self.shared.engine()?, self.id)?.map(ConnectionRequest))
+        Ok(listener::next_client(&mut *self.shared.engine()?, self.id)?
+            .map(|client| ConnectionRequest(client, next_serial())))
     }
 
     /// Waits for a request. Dropping the future loses none.
@@ -80,7 +82,7 @@ impl<M: Mode> fmt::Debug for Listener<M> {
 ///
 /// It can go to any thread, and any worker can [accept](crate::Worker::accept) it. Dropping it
 /// rejects it.
-pub struct ConnectionRequest(pub(crate) WaitingClient);
+pub struct ConnectionRequest(pub(crate) WaitingClient, pub(crate) u64);
 
 impl ConnectionRequest {
     /// Where the client connects from.
@@ -92,6 +94,12 @@ impl ConnectionRequest {
     /// client reports this itself, so it is not authenticated.
     pub fn client_id(&self) -> Option<u64> {
         self.0.client_id
+    }
+
+    /// The [id](crate::Endpoint::id) that the client's endpoint will have. If another thread progresses
+    /// the worker, enter this in your tables first: a handler may run before `accept` returns.
+    pub fn endpoint_id(&self) -> u64 {
+        self.1
     }
 
     /// Fails the client's endpoint with [`Error::Rejected`](crate::Error::Rejected), which quotes

@@ -15,12 +15,18 @@ pub struct Notice<'a, M: Mode = Single> {
     pub(crate) shared: &'a Shared<M>,
     pub(crate) connection: ConnectionId,
     pub(crate) value: u32,
+    pub(crate) length: Option<usize>,
 }
 
 impl<M: Mode> Notice<'_, M> {
     /// The number that the peer gave.
     pub fn value(&self) -> u32 {
         self.value
+    }
+
+    /// The length of the put. It is not known for a list, or if an RDMA adapter has brought the notice.
+    pub fn put_length(&self) -> Option<usize> {
+        self.length
     }
 
     /// The [id](Endpoint::id) of the endpoints to the peer.

@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 use std::{fmt, io};
 
+use crate::engine::owner::OnDrop;
 use crate::engine::proto::tag::RingStatus;
 use crate::engine::{OperationId, owner};
 use crate::mode::{Mode, Single};
@@ -21,9 +22,10 @@ use crate::{Error, Result};
 /// polled again until the worker has been idle for a millisecond; then it sleeps. With many at
 /// once, give the worker a driver (the `tokio` feature), and they only wait.
 ///
-/// Dropping a request never blocks. A send goes on, and a receive that has matched nothing is
-/// withdrawn. The buffer is dropped once no transport or peer can touch it, and with it whatever
-/// had been received. The same goes for dropping it as a future; to keep it, poll `&mut request`.
+/// Dropping a request never blocks, as a future or otherwise. A send goes on, unless it is
+/// [`cancel_on_drop`](Self::cancel_on_drop). A receive of a tag or a stream leaves what it has got to
+/// the next one, in order, unless the program has seen it end. The buffer is dropped once no transport or
+/// peer can touch it.
 ///
 /// Its buffer cannot be borrowed, since a request may be forgotten:
 ///
@@ -73,7 +75,7 @@ impl<B> Drop for InUse<B> {
 /// The state is a few words, and no call takes its address. That keeps a request in registers when
 /// it moves: copying it from memory would have to wait for the stores of its send.
 enum State<M: Mode> {
-    Pending(Shared<M>, OperationId),
+    Pending(Shared<M>, OperationId, OnDrop),
     Succeeded(Summary),
     Failed(Box<Error>),
 }
@@ -137,22 +139,30 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
         let mut buffer = InUse(MaybeUninit::new(buffer));
         // SAFETY: The value has just been initialized.
         let state = match post(unsafe { buffer.0.assume_init_mut() }) {
-            Ok(Posted::Pending(Token(op))) => State::Pending(shared.clone(), op),
+            Ok(Posted::Pending(Token(op))) => State::Pending(shared.clone(), op, OnDrop::Detach),
             Ok(Posted::Done(summary)) => State::Succeeded(summary),
             Err(error) => State::ended(Err(error)),
         };
         Self { state: ManuallyDrop::new(state), buffer: Some(buffer), info }
     }
 
+    #[inline(always)]
+    pub(crate) fn on_drop(mut self, action: OnDrop) -> Self {
+        if let State::Pending(.., earlier @ OnDrop::Detach) = &mut *self.state {
+            *earlier = action;
+        }
+        self
+    }
+
     pub(crate) fn worker(&self) -> Option<&Shared<M>> {
-        let State::Pending(shared, _) = &*self.state else { return None };
+        let State::Pending(shared, ..) = &*self.state else { return None };
         Some(shared)
     }
 
     /// Whether it has ended, so that [`Self::wait`] returns at once. This does not progress.
     #[inline(always)]
     pub fn test(&mut self) -> bool {
-        let State::Pending(shared, op) = &*self.state else { return true };
+        let State::Pending(shared, op, _) = &*self.state else { return true };
         let ended = match shared.try_complete(*op) {
             RingStatus::Waiting => return false,
             RingStatus::Collected(summary) => State::Succeeded(summary),
@@ -161,7 +171,7 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
                 None => return false,
             },
         };
-        if let State::Pending(shared, _) = mem::replace(&mut *self.state, ended) {
+        if let State::Pending(shared, ..) = mem::replace(&mut *self.state, ended) {
             drop(shared);
         }
         true
@@ -210,16 +220,22 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
     /// with `cuda_ipc` or with `UCX_RNDV_SCHEME=get_zcopy`, its worker must first confirm that.) A
     /// stream's receive that has some bytes succeeds with those. Anything else runs to its end.
     pub fn cancel(&mut self) {
-        if let State::Pending(shared, op) = &*self.state
+        if let State::Pending(shared, op, _) = &*self.state
             && let Ok(mut engine) = shared.engine()
         {
             owner::cancel(&mut engine, *op);
         }
     }
 
+    /// Makes dropping the request [cancel](Self::cancel) it, so that a time-out withdraws a send whose
+    /// data has not begun to go.
+    pub fn cancel_on_drop(self) -> Self {
+        self.on_drop(OnDrop::Cancel)
+    }
+
     #[inline(always)]
     fn wait_for(&mut self, deadline: Option<Instant>) -> bool {
-        let State::Pending(shared, op) = &*self.state else { return true };
+        let State::Pending(shared, op, _) = &*self.state else { return true };
         shared.clone().wait(*op, deadline);
         self.test()
     }
@@ -253,7 +269,7 @@ impl<B: Send + 'static, T, M: Mode> Drop for Request<B, T, M> {
             return;
         }
         match mem::replace(&mut *self.state, State::TAKEN) {
-            State::Pending(shared, op) => abandon(shared, op, self.buffer.take()),
+            State::Pending(shared, op, action) => abandon(shared, op, self.buffer.take(), action),
             State::Succeeded(_) => {}
             State::Failed(error) => drop(error),
         }
@@ -262,20 +278,20 @@ impl<B: Send + 'static, T, M: Mode> Drop for Request<B, T, M> {
 
 #[cold]
 #[inline(never)]
-fn abandon<B: 'static, M: Mode>(shared: Shared<M>, op: OperationId, buffer: Option<B>) {
-    let buffer = buffer.map(|buffer| Box::new(buffer) as Box<dyn Any>);
-    match shared.engine() {
-        Ok(mut engine) => {
-            owner::stop_waiting(&mut engine, op);
-            if !owner::has_ended(&engine, op) {
-                return owner::detach(&mut engine, op, buffer);
-            }
-            owner::collect(&mut engine, op);
-        }
+fn abandon<B: 'static, M: Mode>(
+    shared: Shared<M>,
+    op: OperationId,
+    buffer: Option<B>,
+    action: OnDrop,
+) {
+    let buffer: Box<dyn Any> = Box::new(buffer);
+    // A buffer that is free is dropped after the engine is released.
+    let _free = match shared.engine() {
+        Ok(mut engine) => owner::abandon(&mut engine, op, buffer, action),
         // The engine is borrowed, so the operation cannot be detached and may still use the buffer.
-        Err(Error::Reentered) => mem::forget(buffer),
-        Err(_) => {}
-    }
+        Err(Error::Reentered) => return mem::forget(buffer),
+        Err(_) => None,
+    };
 }
 
 /// The bytes that an operation uses are never inside the request.
@@ -285,7 +301,7 @@ impl<B: Send + 'static, T, M: Mode> Future for Request<B, T, M> {
     type Output = Result<Completed<B, T>, Failure<B>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if let State::Pending(shared, op) = &*self.state {
+        if let State::Pending(shared, op, _) = &*self.state {
             shared.poll(*op, context.waker());
         }
         self.take_result().map_or(Poll::Pending, Poll::Ready)

@@ -129,9 +129,9 @@ settings! {
          first adapter that has atomics, for every peer, and the processor only if there is none.";
     unexpected_limit: Auto<Size> = "MAX_UNEXPECTED", "auto",
         "The memory that a worker spends on messages and stream data for which no receive is \
-         posted. Past it, the peers that hold more than their share send only headers until \
-         their messages are matched, and their streams pause. 'auto' is 256M, or inf under the \
-         C library.";
+         posted, and on active messages that handlers keep. Past it, the peers that hold more than their share send only headers until \
+         their messages are matched, and their streams pause. 'auto' is 256M, of which one \
+         unread stream may take 4M, or inf under the C library.";
     overrun_limit: Size = "MAX_OVERRUN", "1G",
         "The memory that one connection may make a worker spend beyond UCX_MAX_UNEXPECTED: on \
          headers, on what was under way, or on one eager message. At half of it the sender \

@@ -38,6 +38,7 @@ use std::{fmt, io, mem};
 
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+use tokio::net::{ToSocketAddrs, lookup_host};
 use ucs::OsContext;
 use ucs::event::EventSet;
 
@@ -52,7 +53,7 @@ const MAX_WRITE: usize = 1 << 20;
 /// until the worker is dropped. Spawn it: with `tokio::spawn` for a [`Multi`] worker, or on a
 /// `LocalSet` for a single-threaded one. The context needs [`Features::WAKEUP`].
 ///
-/// Handlers run in this future. If it is dropped, requests go back to progressing by themselves.
+/// Handlers run in this future, which outlives their panics. If it is dropped, requests go back to progressing by themselves.
 ///
 /// [`Features::WAKEUP`]: crate::Features::WAKEUP
 pub fn drive<M: Mode>(worker: &Worker<M>) -> Result<impl Future<Output = Result<()>> + use<M>> {
@@ -63,6 +64,44 @@ pub fn drive<M: Mode>(worker: &Worker<M>) -> Result<impl Future<Output = Result<
         let events = events.or_cannot("register a worker with tokio")?;
         poll_fn(|context| poll_driver(&driver, &events, context)).await
     })
+}
+
+/// Looks up `address`, such as `"node7:4000"`, and [dials](Worker::dial) each result in turn until one
+/// has accepted. Dropping the future gives up.
+pub async fn dial<M: Mode>(
+    worker: &Worker<M>,
+    address: impl ToSocketAddrs + fmt::Display,
+) -> Result<Endpoint<M>> {
+    let name = address.to_string();
+    let mut failure = Error::Unreachable(format!("{name}: it has no address").into());
+    let found = lookup_host(address)
+        .await
+        .map_err(|error| Error::Unreachable(format!("{name}: {error}").into()))?;
+    for address in found {
+        let mut attempt = Attempt(Some(worker.dial(address)?));
+        match attempt
+            .0
+            .as_ref()
+            .expect("it has just been made")
+            .connected()
+            .await
+            .map_err(Error::from)
+        {
+            Ok(_) => return Ok(attempt.0.take().expect("it is taken once")),
+            Err(error @ Error::Rejected(_)) => return Err(error),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}
+
+/// An endpoint that is aborted if it is given up, since a close would wait for it to connect.
+struct Attempt<M: Mode>(Option<Endpoint<M>>);
+
+impl<M: Mode> Drop for Attempt<M> {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Endpoint::abort);
+    }
 }
 
 fn poll_driver<M: Mode>(

@@ -14,6 +14,12 @@ pub(crate) fn build() -> Result<PathBuf> {
 
 pub(crate) fn test() -> Result<()> {
     let folder = build()?;
+    for transport in ["shm", "tcp"] {
+        let mut example = Command::new(folder.join("cache"));
+        example.env("UCX_TLS", transport).env("UCX_NET_DEVICES", "lo");
+        Running::start(example)?.expect(true, &["16 clients read their values back"])?;
+        println!("ok: cache over {transport}");
+    }
     run_all(&folder).and_then(|()| run_paged_cache(&folder))
 }
 

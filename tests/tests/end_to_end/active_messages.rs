@@ -10,6 +10,8 @@ use ucx_tests::*;
 on_every_transport!(
     every_size_arrives_in_order,
     rendezvous_data_can_be_declined,
+    data_that_nobody_takes_is_counted_and_fails_its_send,
+    small_data_comes_with_its_message_whatever_the_threshold,
     an_oversized_header_is_refused,
     a_handler_can_reply,
     a_handler_can_abort_its_own_connection,
@@ -59,13 +61,35 @@ fn rendezvous_data_can_be_declined(setup: Setup) {
     let seen = Rc::new(RefCell::new(Vec::new()));
     let shared = Rc::clone(&seen);
     let handler = move |message: ucp::ActiveMessage<'_>| {
-        shared.borrow_mut().push((message.len(), message.data().is_some()))
+        shared.borrow_mut().push((message.len(), message.data().is_some()));
+        message.discard();
     };
     pair.b().on_active_message(1, handler).unwrap();
     for size in [10, 4 << 20] {
         pair.finish(pair.endpoint.am_send(1, b"h", vec![0; size])).unwrap();
     }
     assert_eq!(*seen.borrow(), [(10, true), (4 << 20, false)]);
+}
+
+fn data_that_nobody_takes_is_counted_and_fails_its_send(setup: Setup) {
+    let pair = Pair::new(setup);
+    pair.b().on_active_message(1, |_| {}).unwrap();
+    drop(pair.endpoint.am_send(2, &[], b"small"));
+    for id in [1, 2] {
+        let failure = pair.finish(pair.endpoint.am_send(id, &[], vec![0; 4 << 20])).unwrap_err();
+        assert_eq!(failure.error.status(), ucp::Status::Rejected);
+    }
+    assert_eq!(pair.b().counters().unwrap().dropped_messages, 3);
+}
+
+fn small_data_comes_with_its_message_whatever_the_threshold(setup: Setup) {
+    let (pair, length) = (Pair::with(setup, &[("RNDV_THRESH", "0")]), Rc::new(Cell::new(None)));
+    let shared = Rc::clone(&length);
+    pair.b()
+        .on_active_message(1, move |message| shared.set(message.data().map(<[u8]>::len)))
+        .unwrap();
+    drop(pair.endpoint.am_send(1, b"header", vec![0; 8192]));
+    pair.until(|| length.get() == Some(8192));
 }
 
 fn an_oversized_header_is_refused(setup: Setup) {

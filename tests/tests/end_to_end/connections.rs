@@ -262,7 +262,7 @@ fn an_orderly_end_is_no_lost_connection(setup: Setup) {
     finish(&[&a, &b], ours.close()).unwrap();
 
     theirs.report().unwrap();
-    theirs.am_send(1, &[], b"x").cancel();
+    theirs.am_send(1, &[], vec![0; 9000]).cancel();
     wait(theirs.close()).unwrap();
     drop(b);
     let mut fetch = None;

@@ -27,7 +27,7 @@ fn tally(sizes: &[usize]) -> Tally {
 fn messages_are_counted_by_protocol_and_fate(setup: Setup) {
     let pair = Pair::new(setup);
     let (sizes, report) = (pair.sizes(), pair.endpoint.report().unwrap());
-    pair.b().on_active_message(0, |_| {}).unwrap();
+    pair.b().on_active_message(0, |message| message.discard()).unwrap();
     for &size in &sizes {
         let receive = pair.b().tag_receive(vec![0; size], 1);
         pair.finish(pair.endpoint.tag_send(vec![0; size], 1)).unwrap();
@@ -91,7 +91,7 @@ fn both_ends_of_a_connection_to_oneself_have_the_id_of_its_endpoint(setup: Setup
     let counted = worker.counters().unwrap().endpoints.into_iter().map(|it| it.id);
     let pending = worker.pending().unwrap().into_iter().map(|it| it.endpoint.unwrap());
     assert_eq!(counted.chain(pending).collect::<Vec<_>>(), [endpoint.id(); 4]);
-    worker.on_active_message(0, |_| {}).unwrap();
+    worker.on_active_message(0, |message| message.discard()).unwrap();
 }
 
 fn closed_connections_leave_their_counts_and_nothing_else(setup: Setup) {
@@ -195,7 +195,7 @@ fn the_tables_are_printed_once_for_each_kind_of_endpoint() {
 
 fn both_ends_of_a_lane_count_alike(setup: Setup) {
     let pair = Pair::new(setup);
-    pair.b().on_active_message(0, |_| {}).unwrap();
+    pair.b().on_active_message(0, |message| message.discard()).unwrap();
     pair.settle();
     pair.finish(pair.endpoint.am_send(0, &[0; 100], "!")).unwrap();
     pair.settle();

@@ -4,8 +4,12 @@
 
 mod active_messages;
 mod adapters;
+mod back_pressure;
+mod buffers;
 mod building_blocks;
 mod callbacks;
+mod calls;
+mod cancel_safety;
 mod chaos;
 mod connections;
 mod counters;

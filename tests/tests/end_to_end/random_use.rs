@@ -114,7 +114,7 @@ impl Side {
             fetches.borrow_mut().push(message.receive(buffer));
         };
         worker.on_active_message(0, receive).unwrap();
-        worker.on_active_message(1, |_| {}).unwrap();
+        worker.on_active_message(1, |message| message.discard()).unwrap();
         let regions = [
             context.allocate(1 << 20, Access::all()),
             context.register(vec![0; 1 << 20].into(), Access::all()),
@@ -165,7 +165,12 @@ impl Pending {
             }
             14 => drop(self.receives.pop()),
             15 => {
-                let taken = worker.tag_take(TagFilter::ANY).unwrap().filter(|_| tag == 0);
+                // A receive that was too small may have been dropped.
+                let taken = worker.tag_take(TagFilter::ANY).unwrap_or_else(|error| {
+                    assert_eq!(error.status(), ucp::Status::Truncated);
+                    None
+                });
+                let taken = taken.filter(|_| tag == 0);
                 self.receives.extend(taken.map(|message| message.receive(buffer)));
             }
             _ => (0..second % 4).for_each(|_| _ = worker.progress()),

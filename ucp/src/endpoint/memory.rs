@@ -1,10 +1,9 @@
 //! Put, get and atomic operations.
 
-use std::ptr;
 use std::time::Instant;
 
 use super::{Endpoint, borrowed};
-use crate::engine::proto::rma;
+use crate::engine::proto::rma::{self, Wait};
 use crate::memory::PackedKey;
 use crate::mode::Mode;
 use crate::raw::{self, Options};
@@ -17,12 +16,26 @@ impl<M: Mode> Endpoint<M> {
     /// Unpacks the [packed key](crate::Region::packed_key) of one of the peer's regions.
     ///
     /// It waits for the connection to come up, and perhaps for the peer's service thread. The peer
-    /// need not progress.
+    /// need not progress. In a handler, or if the worker has a driver, each wait is at most 100 ms, and
+    /// the operations that use the key wait instead.
     pub fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {
         let packed = PackedKey::from_bytes(packed)?;
+        if self.shared.must_not_block()? {
+            self.status()?;
+            return self.unpack_key_briefly(packed);
+        }
         let mut engine = self.wired_up()?;
         let key = rma::unpack_key(&mut engine, self.connection(), packed)?;
         rma::await_key(&engine, self.connection(), &key.0).map(|()| key)
+    }
+
+    pub(crate) fn unpack_key_briefly(&self, packed: PackedKey) -> Result<RemoteKey> {
+        let mut engine = self.shared.engine()?;
+        self.start_connecting(&mut engine);
+        rma::await_briefly(&mut engine, self.connection(), Wait::Connection);
+        let key = rma::unpack_key(&mut engine, self.connection(), packed)?;
+        rma::await_briefly(&mut engine, self.connection(), Wait::Key(&key.0));
+        Ok(key)
     }
 
     /// Writes `buffer` into the peer's region, from `offset`. It completes when the buffer is free;
@@ -102,10 +115,11 @@ impl<M: Mode> Endpoint<M> {
         offset: u64,
         deadline: Option<Instant>,
     ) -> Result<()> {
-        let sink = ptr::from_mut(buffer).into();
-        // SAFETY: `block` returns only when the operation has ended.
+        // SAFETY: `block_filling` returns only when the operation has let go of the buffer.
         self.shared
-            .block(deadline, |options| unsafe { raw::get(self, sink, key, offset, options) })
+            .block_filling(buffer, deadline, |sink, options| unsafe {
+                raw::get(self, sink, key, offset, options)
+            })
             .map(drop)
     }
 

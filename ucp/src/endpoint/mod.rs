@@ -16,8 +16,9 @@ use crate::counters::EndpointCounters;
 use crate::engine::connection::UNUSED;
 use crate::engine::proto::close::{self, ClosePolicy};
 use crate::engine::proto::rma::{self, Wait};
+use crate::engine::proto::watch;
 use crate::engine::{ConnectionId, Engine, owner, stats};
-use crate::mode::{Fits, Mode, Single};
+use crate::mode::{Fits, Mode, Multi, Single};
 use crate::raw::{self, Options, Posted, Source};
 use crate::report::EndpointReport;
 use crate::worker::{Guard, Shared};
@@ -29,10 +30,11 @@ use crate::{Datatype, Error, Request, Result};
 /// open. If the peer dies, each pending operation fails, and so does each later one once a
 /// progress has noticed.
 ///
-/// A blocking call gives up at its deadline if the operation can still be
-/// [cancelled](Request::cancel). Otherwise it goes on waiting, since the buffer is in use.
+/// A blocking receive or get returns at its deadline, whatever the peer does. So does a send or a put
+/// that can still be [cancelled](Request::cancel); one whose data has begun to go runs to its end.
 ///
-/// Dropping an endpoint never blocks: it closes in the background, once its operations have ended.
+/// Dropping an endpoint never blocks: it closes in the background, once its operations have ended. In the
+/// multi-threaded mode it can be cloned. Dropping the last clone then closes, and so does closing any.
 pub struct Endpoint<M: Mode = Single> {
     pub(crate) shared: Shared<M>,
     /// The id of its connection, or of its place among the unused endpoints. It changes under the engine's lock.
@@ -94,6 +96,13 @@ impl<M: Mode> Endpoint<M> {
         }
     }
 
+    /// Starts to connect, and completes once the connection is up.
+    pub fn connected(&self) -> Request<(), (), M> {
+        let posted =
+            self.engine().and_then(|mut engine| watch::connected(&mut engine, self.connection()));
+        Request::new(&self.shared, posted)
+    }
+
     /// Completes when the peer has closed its endpoint, and fails if the connection does first.
     pub fn peer_closed(&self) -> Request<(), (), M> {
         // SAFETY: There is no callback.
@@ -126,12 +135,13 @@ impl<M: Mode> Endpoint<M> {
     /// has come up. This does not wait.
     pub fn socket_addresses(&self) -> Result<Option<(SocketAddr, SocketAddr)>> {
         let mut engine = self.shared.engine()?;
-        let id = self.update_id(&mut engine);
+        let id = if self.is_discarded { UNUSED } else { self.update_id(&mut engine) };
         Ok(if id < UNUSED { engine.socket_addresses(id) } else { None })
     }
 
     /// The peer, the lanes and thresholds, and why other transports are not used. It waits for the
-    /// connection to come up.
+    /// connection to come up. In a handler, or if the worker has a driver, it fails after at most 100 ms
+    /// instead: await [`Self::connected`] first.
     pub fn report(&self) -> Result<EndpointReport> {
         Ok(self.wired_up()?.report(self.connection()))
     }
@@ -175,7 +185,7 @@ impl<M: Mode> Endpoint<M> {
     pub(crate) fn engine(&self) -> Result<Guard<'_, M::Lock>> {
         let mut engine = self.shared.engine()?;
         if self.connection() >= UNUSED {
-            self.connect(&mut engine);
+            self.connect(&mut engine)?;
         }
         Ok(engine)
     }
@@ -193,11 +203,15 @@ impl<M: Mode> Endpoint<M> {
 
     #[cold]
     #[inline(never)]
-    fn connect(&self, engine: &mut Engine) {
+    fn connect(&self, engine: &mut Engine) -> Result<()> {
+        if self.is_discarded {
+            return Err(Error::Closed);
+        }
         self.start_connecting(engine);
         if engine.expects_instant_connection(self.connection()) {
             rma::await_briefly(engine, self.connection(), Wait::Connection);
         }
+        Ok(())
     }
 
     pub(crate) fn start_connecting(&self, engine: &mut Engine) {
@@ -225,7 +239,7 @@ impl<M: Mode> Endpoint<M> {
     pub(crate) fn begin_close(&mut self, policy: ClosePolicy, options: Options) -> Result<Posted> {
         let is_owner = mem::take(&mut self.is_owner);
         let mut engine = self.engine()?;
-        if is_owner {
+        if is_owner && engine.gives_up_ownership(self.connection(), false) {
             close::close(&mut engine, self.connection(), policy, true, options)
         } else {
             close::close_handle(&mut engine, self.connection(), options)
@@ -254,6 +268,18 @@ impl<M: Mode> Endpoint<M> {
     }
 }
 
+/// Cloning an endpoint is a use of it, and so connects it. A clone that a pack callback makes is closed.
+impl Clone for Endpoint<Multi> {
+    fn clone(&self) -> Self {
+        let added =
+            self.engine().map(|mut engine| engine.add_clone(self.connection(), self.is_owner));
+        let id = if added.is_ok() { self.connection() } else { ConnectionId::MAX };
+        let mut clone = Self::new(&self.shared, id, self.serial, self.is_owner);
+        clone.is_discarded = added.is_err();
+        clone
+    }
+}
+
 impl<M: Mode> Drop for Endpoint<M> {
     fn drop(&mut self) {
         if self.discard_if_unused(false) {
@@ -261,6 +287,7 @@ impl<M: Mode> Drop for Endpoint<M> {
         }
         let Ok(mut engine) = self.shared.engine() else { return };
         if self.is_owner
+            && engine.gives_up_ownership(self.connection(), true)
             && let Ok(Posted::Pending(token)) = close::close(
                 &mut engine,
                 self.connection(),

@@ -4,6 +4,7 @@ use std::time::Instant;
 use std::{io, ptr};
 
 use super::{Endpoint, borrowed};
+use crate::engine::owner::OnDrop;
 use crate::engine::proto::{eager, stream};
 use crate::mode::Mode;
 use crate::raw::{self, Options, Sink};
@@ -14,13 +15,14 @@ use crate::{Datatype, DatatypeMut, Request, Result};
 ///
 /// Receives are served in the order of posting. Once the peer has closed and all is read, they give
 /// a count of zero; if the connection has failed instead, they fail. Dropping the endpoint cancels
-/// its receives and discards what is unread.
+/// its receives and discards what is unread. A receive that is dropped leaves its bytes to the next,
+/// unless it has [unpacked](crate::Packed) them.
 ///
 /// A new endpoint receives what the peer sent before the endpoint existed. If the peer's worker has
 /// gone and no progress has noticed yet, those bytes are instead in
 /// [`Worker::ready_streams`](crate::Worker::ready_streams).
 impl<M: Mode> Endpoint<M> {
-    /// Sends `buffer`. It does not wait for a receive.
+    /// Sends `buffer`. It waits for the peer to read only once some megabytes are unread there.
     #[inline]
     pub fn stream_send<B: Datatype>(&self, buffer: B) -> Request<B, (), M> {
         // SAFETY: The request keeps the buffer until the operation ends.
@@ -102,11 +104,12 @@ impl<M: Mode> Endpoint<M> {
 
     #[inline]
     fn receive<B: DatatypeMut>(&self, buffer: B, wait_all: bool) -> Request<B, usize, M> {
+        let options = Options { is_returnable: true, ..Options::new() };
         // SAFETY: The request keeps the buffer until the operation ends.
-        let post = |buffer: &mut B| unsafe {
-            raw::stream_receive(self, buffer.sink(), wait_all, Options::new())
-        };
+        let post =
+            |buffer: &mut B| unsafe { raw::stream_receive(self, buffer.sink(), wait_all, options) };
         Request::post(&self.shared, buffer, |summary| summary.length, post)
+            .on_drop(OnDrop::ReturnBytes)
     }
 
     fn receive_blocking(

@@ -37,6 +37,7 @@ pub(crate) mod stats;
 mod testing;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use ucs::mpool::BufferPool;
 use ucs::ptr_map::PtrMap;
@@ -74,6 +75,8 @@ pub(crate) struct Engine {
     send_budget: isize,
     upcalls: VecDeque<Upcall>,
     timers: Timers,
+    /// The addresses of the buffers that blocking calls with a deadline are filling.
+    withdrawable: Vec<Range<usize>>,
     memory_guard: MemoryGuard,
     buffers: BufferPool,
     regions: RegionCache,
@@ -120,6 +123,7 @@ impl Engine {
             send_budget: SEND_BUDGET,
             upcalls: VecDeque::new(),
             timers: Timers::default(),
+            withdrawable: Vec::new(),
             memory_guard: MemoryGuard::default(),
             buffers: BufferPool::default(),
             regions: RegionCache::default(),

@@ -9,7 +9,7 @@ use std::task::Waker;
 
 use crate::engine::operation::{Completion, Summary, Upcall};
 use crate::engine::proto::tag::{self, RingStatus};
-use crate::engine::proto::{self, Work, listener, rndv};
+use crate::engine::proto::{self, Work, listener, rndv, stream};
 use crate::engine::{Engine, OperationId};
 use crate::{Error, Features, Result};
 
@@ -63,6 +63,56 @@ pub(crate) fn detach(engine: &mut Engine, op: OperationId, buffer: Option<Box<dy
     } else {
         engine.upcalls.extend(buffer.map(Upcall::Drop));
     }
+}
+
+/// What dropping a request does to an operation that has not been collected.
+#[derive(Clone, Copy)]
+pub(crate) enum OnDrop {
+    Detach,
+    Cancel,
+    ReturnMessage,
+    ReturnBytes,
+}
+
+/// Takes over an operation whose request has been dropped. `buffer` is dropped once it is not in use.
+pub(crate) fn abandon(
+    engine: &mut Engine,
+    op: OperationId,
+    buffer: Box<dyn Any>,
+    action: OnDrop,
+) -> Option<Box<dyn Any>> {
+    let op = tag::materialize(engine, op);
+    if !engine.operations.contains(op) {
+        return Some(buffer);
+    }
+    engine.operations[op]
+        .take_waker()
+        .into_iter()
+        .for_each(|waker| engine.upcalls.push_back(Upcall::Drop(Box::new(waker))));
+    match action {
+        OnDrop::Detach => proto::stop_waiting(engine, op),
+        OnDrop::Cancel => proto::cancel(engine, op),
+        OnDrop::ReturnMessage => return tag::give_back(engine, op, buffer),
+        OnDrop::ReturnBytes => stream::give_back(engine, op),
+    }
+    if engine.take_result(op).is_some() {
+        return Some(buffer);
+    }
+    detach(engine, op, Some(buffer));
+    None
+}
+
+/// Sets whether `buffer` is that of a blocking call with a deadline.
+pub(crate) fn set_withdrawable(engine: &mut Engine, buffer: *const [u8], is_withdrawable: bool) {
+    let range = buffer.addr()..buffer.addr() + buffer.len();
+    engine.withdrawable.retain(|other| *other != range);
+    engine.withdrawable.extend(is_withdrawable.then_some(range));
+}
+
+/// Detaches a pending receive or get from its buffer, if that is possible now, and says whether it did.
+pub(crate) fn withdraw_buffer(engine: &mut Engine, op: OperationId) -> bool {
+    let op = tag::materialize(engine, op);
+    engine.operations.contains(op) && proto::withdraw_buffer(engine, op)
 }
 
 /// Ends an operation as cancelled, if it has had no effect yet. Any other operation goes on.

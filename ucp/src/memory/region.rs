@@ -42,7 +42,7 @@ impl Region {
         &self.packed_key
     }
 
-    /// From now on, refuses the accesses that come by message, but for a put inside a
+    /// From now on, refuses the accesses that come by message, but for one inside a
     /// [grant](crate::Endpoint::grant) to its sender. Peers that map the region, or reach it through
     /// an adapter, are not held to that.
     pub fn guard(&self) -> Result<()> {

@@ -51,7 +51,7 @@ pub fn accept(
     request: ConnectionRequest,
     options: EndpointOptions,
 ) -> Result<Endpoint> {
-    Endpoint::owner(&worker.shared, |engine| engine.accept(request.0, options))
+    Endpoint::owner(&worker.shared, |engine| engine.accept((request.0, request.1), options))
 }
 
 /// Closes as [`Endpoint::close`] does, but does not wait for a send to be matched. The peer can
@@ -75,11 +75,8 @@ pub fn unpack_key(endpoint: &Endpoint, packed: &[u8]) -> Result<RemoteKey> {
     if engine.is_unused_and_remote(id) {
         return rma::unpack_key(&mut engine, id, packed);
     }
-    endpoint.start_connecting(&mut engine);
-    rma::await_briefly(&mut engine, endpoint.connection(), Wait::Connection);
-    let key = rma::unpack_key(&mut engine, endpoint.connection(), packed)?;
-    rma::await_briefly(&mut engine, endpoint.connection(), Wait::Key(&key.0));
-    Ok(key)
+    drop(engine);
+    endpoint.unpack_key_briefly(packed)
 }
 
 /// Waits briefly for the owner of an unresolved key to answer.

@@ -40,7 +40,11 @@ impl<M: Mode> Driver<M> {
 
     pub(crate) fn run(&self, waker: &Waker) -> Result<Next> {
         self.0.cell.sleepers.remove(Sleeper::Driver);
-        if (0..ROUNDS).all(|_| self.0.progress() > 0) {
+        let mut is_busy = true;
+        if !ucs::catch_panic(|| is_busy = (0..ROUNDS).all(|_| self.0.progress() > 0)) {
+            ucs::log_error!("a handler has panicked; its worker goes on");
+        }
+        if is_busy {
             return Ok(Next::Yield);
         }
         let mut engine = self.0.peek()?;

@@ -70,9 +70,10 @@ impl<M: Mode> Handlers<M> {
         shared: &Shared<M>,
         connection: ConnectionId,
         value: u32,
+        length: Option<usize>,
     ) -> Panic {
         self.apply_changes_after(caught(|| match &mut self.table.borrow_mut().notices {
-            Some(handler) => handler(Notice { shared, connection, value }),
+            Some(handler) => handler(Notice { shared, connection, value, length }),
             None => self.warn_unhandled(None),
         }))
     }
@@ -89,7 +90,9 @@ impl<M: Mode> Handlers<M> {
 
     #[cold]
     #[inline(never)]
-    fn drop_unhandled(&self, id: u16, _message: ActiveMessage<'_, M>) {
+    fn drop_unhandled(&self, id: u16, mut message: ActiveMessage<'_, M>) {
+        let (body, is_rts) = message.take_body();
+        ActiveMessage::drop_untaken(message.shared, message.connection, is_rts.then_some(body));
         self.warn_unhandled(Some(id));
     }
 

@@ -28,6 +28,7 @@ pub(crate) use self::shared::Shared;
 pub use self::sleep::Alarm;
 use self::sleep::WakeupSet;
 use crate::counters::WorkerCounters;
+use crate::engine::owner::OnDrop;
 use crate::engine::proto::watch::{self, Subject};
 use crate::engine::proto::{listener, rma, stream, tag};
 use crate::engine::{Engine, stats};
@@ -99,7 +100,9 @@ impl<M: Mode> Worker<M> {
 
     /// Makes an endpoint to the client that sent `request`. Any worker may accept any request.
     pub fn accept(&self, request: ConnectionRequest) -> Result<Endpoint<M>> {
-        Endpoint::owner(&self.shared, |engine| engine.accept(request.0, Default::default()))
+        Endpoint::owner(&self.shared, |engine| {
+            engine.accept((request.0, request.1), Default::default())
+        })
     }
 
     /// Does what can be done without blocking, runs handlers and callbacks, and returns zero if
@@ -113,21 +116,25 @@ impl<M: Mode> Worker<M> {
 
     /// Receives the first message, from any peer, whose tag `filter` accepts. Messages from one
     /// endpoint match in the order in which they were sent, and receives in the order of posting.
+    ///
+    /// Dropping the request loses no message: the next receive gets it. If this one had cut it short, or
+    /// was [`Packed`](crate::Packed), the next fails in its place.
     #[inline(always)]
     pub fn tag_receive<B: DatatypeMut>(
         &self,
         buffer: B,
         filter: impl Into<TagFilter>,
     ) -> Request<B, TagInfo, M> {
-        let filter = filter.into();
+        let (filter, options) = (filter.into(), Options { is_returnable: true, ..Options::new() });
         // SAFETY: The request keeps the buffer until the operation ends.
         Request::post(
             &self.shared,
             buffer,
             TagInfo::from,
             #[inline(always)]
-            |buffer| unsafe { raw::tag_receive(self, buffer.sink(), filter, Options::new()) },
+            |buffer| unsafe { raw::tag_receive(self, buffer.sink(), filter, options) },
         )
+        .on_drop(OnDrop::ReturnMessage)
     }
 
     /// Copies out a matching message if an earlier progress has brought one. A rendezvous stays
@@ -141,17 +148,19 @@ impl<M: Mode> Worker<M> {
         Ok(tag::try_receive(&mut *self.shared.engine()?, buffer, filter)?.map(TagInfo::from))
     }
 
-    /// Waits for a matching message. The deadline cancels the receive, unless it has matched.
+    /// Waits for a matching message. At the deadline, one that is under way is left for the next receive.
     pub fn tag_receive_blocking(
         &self,
         buffer: &mut [u8],
         filter: impl Into<TagFilter>,
         deadline: Option<Instant>,
     ) -> Result<TagInfo> {
-        let (sink, filter) = ((&raw mut *buffer).into(), filter.into());
-        // SAFETY: `block` returns only when the operation has ended.
+        let filter = filter.into();
+        // SAFETY: `block_filling` returns only when the operation has let go of the buffer.
         self.shared
-            .block(deadline, |options| unsafe { raw::tag_receive(self, sink, filter, options) })
+            .block_filling(buffer, deadline, |sink, options| unsafe {
+                raw::tag_receive(self, sink, filter, options)
+            })
             .map(TagInfo::from)
     }
 
@@ -175,7 +184,8 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Registers `handler` for active messages with this `id`, in place of any earlier one. It runs
-    /// in [`Self::progress`]. A message that has no handler is dropped, with a warning.
+    /// in [`Self::progress`]. A message that has no handler is dropped, with a warning and a count, and
+    /// its send fails if that still waits.
     ///
     /// A handler may post operations and close endpoints, but not wait.
     pub fn on_active_message(

@@ -212,7 +212,9 @@ impl<M: Mode> Shared<M> {
     fn deliver(&self, delivery: Delivery) -> Panic {
         match delivery {
             Delivery::Message(arrival) => self.handlers.on_message(self, &arrival),
-            Delivery::Notice(from, value) => self.handlers.on_notice(self, from, value),
+            Delivery::Notice(from, value, length) => {
+                self.handlers.on_notice(self, from, value, length)
+            }
             Delivery::Received(callback, summary) => {
                 caught(|| run(Upcall::Callback(callback, Ok(summary))))
             }

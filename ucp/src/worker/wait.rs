@@ -10,9 +10,10 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::Shared;
 use super::cell::Guard;
 use super::sleepers::{Sleeper, WakeupTask};
+use crate::engine::proto::rma::{self, Wait};
 use crate::engine::{ConnectionId, OperationId, owner, progress};
 use crate::mode::Mode;
-use crate::raw::{Options, Posted, Summary, Token};
+use crate::raw::{Options, Posted, Sink, Summary, Token};
 use crate::{Error, Result};
 
 /// The rounds of progress between two readings of the clock.
@@ -21,6 +22,9 @@ const ROUNDS: u32 = 64;
 const SPIN_TIME: Duration = Duration::from_micros(20);
 /// After this much idle time a wait sleeps, since a wake-up's few microseconds no longer matter.
 const YIELD_TIME: Duration = Duration::from_millis(1);
+
+/// How often a call that is past its deadline tries to take its buffer back.
+const WITHDRAWAL_PERIOD: Duration = Duration::from_millis(20);
 
 impl<M: Mode> Shared<M> {
     /// Progresses until the operation ends or the deadline passes. In a handler it returns at once.
@@ -115,9 +119,26 @@ impl<M: Mode> Shared<M> {
         is_armed
     }
 
+    /// Whether other work may be waiting for this thread: the caller is a handler, or a task beside a driver.
+    pub(crate) fn must_not_block(&self) -> Result<bool> {
+        self.peek().map(|engine| self.is_driven.get() || progress::is_running(&engine))
+    }
+
     /// Waits until the connection is up or has failed, and borrows the engine. This needs no
     /// progress, since the service thread finishes wire-up or times it out.
     pub(crate) fn wired_up(&self, id: ConnectionId) -> Result<Guard<'_, M::Lock>> {
+        if self.must_not_block()? {
+            let mut engine = self.engine()?;
+            rma::await_briefly(&mut engine, id, Wait::Connection);
+            return match engine.awaited_mailbox(id) {
+                Some(_) => Err(ucs::error!(
+                    Busy,
+                    "the endpoint is still connecting; await `connected` first"
+                )
+                .into()),
+                None => engine.status(id).map(|()| engine),
+            };
+        }
         loop {
             let mut engine = self.engine()?;
             let Some(mailbox) = engine.awaited_mailbox(id) else {
@@ -146,6 +167,19 @@ impl<M: Mode> Shared<M> {
         }
     }
 
+    /// Blocks on an operation that fills `buffer`. With a deadline, no peer is given that to write.
+    #[inline]
+    pub(crate) fn block_filling(
+        &self,
+        buffer: &mut [u8],
+        deadline: Option<Instant>,
+        post: impl FnOnce(Sink, Options) -> Result<Posted>,
+    ) -> Result<Summary> {
+        let buffer = &raw mut *buffer;
+        let _guard = deadline.map(|_| Withdrawable::new(self, buffer));
+        self.block(deadline, |options| post(buffer.into(), options))
+    }
+
     fn block_on(&self, op: OperationId, deadline: Option<Instant>) -> Result<Summary> {
         let _guard = ForceOnUnwind(self, op);
         self.wait(op, deadline);
@@ -153,7 +187,12 @@ impl<M: Mode> Shared<M> {
             return result;
         }
         owner::cancel(&mut *self.engine()?, op);
-        self.wait(op, None);
+        while !owner::has_ended(&*self.peek()?, op) {
+            if owner::withdraw_buffer(&mut *self.engine()?, op) {
+                return Err(Error::DeadlinePassed);
+            }
+            self.wait(op, Some(Instant::now() + WITHDRAWAL_PERIOD));
+        }
         match owner::collect(&mut *self.peek()?, op) {
             Some(Err(Error::Cancelled)) | None => Err(Error::DeadlinePassed),
             Some(result) => result,
@@ -169,6 +208,28 @@ impl<M: Mode> Drop for ForceOnUnwind<'_, M> {
         if thread::panicking() {
             self.0.engine().into_iter().for_each(|mut engine| owner::force(&mut engine, self.1));
         }
+    }
+}
+
+/// Marks a buffer as one that no peer may be given, for as long as this lives.
+struct Withdrawable<'a, M: Mode>(&'a Shared<M>, *const [u8]);
+
+impl<'a, M: Mode> Withdrawable<'a, M> {
+    fn new(shared: &'a Shared<M>, buffer: *const [u8]) -> Self {
+        shared
+            .peek()
+            .into_iter()
+            .for_each(|mut engine| owner::set_withdrawable(&mut engine, buffer, true));
+        Self(shared, buffer)
+    }
+}
+
+impl<M: Mode> Drop for Withdrawable<'_, M> {
+    fn drop(&mut self) {
+        self.0
+            .peek()
+            .into_iter()
+            .for_each(|mut engine| owner::set_withdrawable(&mut engine, self.1, false));
     }
 }
 

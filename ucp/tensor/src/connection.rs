@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use ucp::{Endpoint, RemoteKey, Request};
 
 use crate::consumer::OpenRequest;
+use crate::late::Wish;
 use crate::producer::Key;
 use crate::wire::{Index, Message, Reason, clip};
 use crate::{Error, MAX_REQUESTS, MESSAGE_ID, Result};
@@ -67,6 +68,9 @@ pub(crate) struct Connection {
     /// Our requests that have no final answer.
     pub requests: HashMap<Index, OpenRequest>,
     pub next_index: Index,
+    /// Whether any of those may have been cancelled, and the ones that were made since.
+    pub has_cancelled: bool,
+    pub retries: HashMap<Wish, Index>,
     /// For each slot, the serial number of our slab whose key the peer has.
     pub sent_keys: Vec<u64>,
 
@@ -85,6 +89,8 @@ impl Connection {
             scratch: Vec::new(),
             requests: HashMap::default(),
             next_index: 0,
+            has_cancelled: false,
+            retries: HashMap::default(),
             sent_keys: Vec::new(),
             waiting: HashMap::default(),
             keys: HashMap::default(),

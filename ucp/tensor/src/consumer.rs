@@ -9,8 +9,10 @@ use hashlink::LruCache;
 
 use crate::completion::{Completion, Confirmation};
 use crate::connection::Connection;
+use crate::late::Wish;
 use crate::metadata::Metadata;
 use crate::pool::GrantedBuffer;
+use crate::producer::Key;
 use crate::state::State;
 use crate::tensor::Storage;
 use crate::wire::{Index, Message, Reason, Target};
@@ -23,10 +25,8 @@ pub(crate) type Cache = LruCache<u64, Metadata, RandomState>;
 /// A request with no final answer yet. If its completion has ended, it was cancelled.
 pub(crate) struct OpenRequest {
     pub completion: Rc<Completion<Tensor>>,
-    step: u64,
+    wish: Wish,
     cache_key: u64,
-    /// The GPU on which the result is to be.
-    gpu: Option<u32>,
     buffer: Option<(Metadata, GrantedBuffer)>,
     checksum: Option<u32>,
     /// This follows `buffer` in drop order, so that an abort completes only once that is freed.
@@ -35,14 +35,20 @@ pub(crate) struct OpenRequest {
 
 /// Calls from the program.
 impl State {
+    /// Returns no index if an answer was here already.
     pub(crate) fn request(
         &mut self,
         peer: &Peer,
         (step, name): (u64, &str),
         gpu: Option<u32>,
         completion: &Rc<Completion<Tensor>>,
-    ) -> Result<Index> {
+    ) -> Result<Option<Index>> {
         self.check_key(step, name)?;
+        let wish = (peer.id(), Key::new(step, name), gpu);
+        if let Some(answer) = self.late.take(&wish) {
+            completion.end(answer);
+            return Ok(None);
+        }
         let connection = self.peers.get_mut(&peer.id()).ok_or_else(|| peer.not_connected())?;
         let index = connection.new_index()?;
         let cache_key = FixedState::default().hash_one((peer.id(), name));
@@ -54,32 +60,32 @@ impl State {
         let wants_checksum = self.wants_checksums;
         connection.send(&Message::Request { index, step, name, wants_checksum, target });
 
+        connection.has_cancelled &= !connection.requests.is_empty();
+        if connection.has_cancelled {
+            connection.retries.insert(wish.clone(), index);
+        }
         let completion = Rc::clone(completion);
-        let request = OpenRequest {
-            completion,
-            step,
-            cache_key,
-            gpu,
-            buffer,
-            checksum: None,
-            aborts: Vec::new(),
-        };
+        let request =
+            OpenRequest { completion, wish, cache_key, buffer, checksum: None, aborts: Vec::new() };
         connection.requests.insert(index, request);
         self.counters.requests += 1;
-        Ok(index)
+        Ok(Some(index))
     }
 
     /// Cancels a request, and says whether the peer was told. The buffer stays granted until the
     /// final answer.
     pub(crate) fn cancel_request(&mut self, peer: u64, index: Index) -> bool {
-        self.peers.get_mut(&peer).map(|it| it.send(&Message::Cancel { index })).is_some()
+        let Some(connection) = self.peers.get_mut(&peer) else { return false };
+        connection.has_cancelled = true;
+        connection.send(&Message::Cancel { index });
+        true
     }
 
     pub(crate) fn abort_requests(&mut self, step: u64, confirmation: &Rc<Confirmation>) {
         for connection in self.peers.values_mut() {
             let mut cancelled = Vec::new();
             for (&index, request) in
-                connection.requests.iter_mut().filter(|(_, it)| it.step == step)
+                connection.requests.iter_mut().filter(|(_, it)| it.wish.1.step == step)
             {
                 cancelled.extend((!request.completion.has_ended()).then_some(index));
                 request.completion.end(Err(Error::Aborted { step }));
@@ -98,10 +104,12 @@ impl State {
         request.free_buffer();
         if !request.completion.has_ended() {
             self.counters.misses += 1;
-            match metadata
-                .check()
-                .and_then(|()| connection.grant_buffer(&self.pool, &metadata, request.gpu))
-            {
+            let grant = || connection.grant_buffer(&self.pool, &metadata, request.wish.2);
+            let grant_after_clearing = |_| {
+                self.late.clear();
+                grant()
+            };
+            match metadata.check().and_then(|()| grant().or_else(grant_after_clearing)) {
                 Ok(granted) => {
                     self.cache.insert(request.cache_key, metadata.clone());
                     let target = connection.target(request.buffer.insert((metadata, granted)));
@@ -124,45 +132,84 @@ impl State {
     }
 
     #[inline]
-    pub(crate) fn on_notice(&mut self, peer: u64, index: Index) {
+    pub(crate) fn on_notice(&mut self, peer: u64, index: Index, length: Option<usize>) {
         let Some(mut request) = self.take_request(peer, index) else { return };
         let Some((metadata, granted)) = request.buffer.take() else {
             return request
                 .completion
                 .end(Err(Error::protocol("a notice, though it had no buffer")));
         };
-        let tensor = granted.revoke().into_storage().map(|storage| Tensor::new(metadata, storage));
-        request.completion.end(tensor.and_then(|tensor| match request.checksum {
-            _ if !self.wants_checksums || request.completion.has_ended() => Ok(tensor),
+        let (buffer, whole) = (granted.revoke(), metadata.length);
+        if let Some(length) = length.filter(|&length| length != whole) {
+            let error =
+                Error::protocol(format!("a put of {length} bytes, for a tensor of {whole}"));
+            return request.completion.end(Err(error));
+        }
+        let tensor = buffer.into_storage().map(|storage| Tensor::new(metadata, storage));
+        let answer = tensor.and_then(|tensor| match request.checksum {
+            _ if !self.wants_checksums => Ok(tensor),
             Some(expected) => match tensor.checksum()? {
                 found if found == expected => Ok(tensor),
                 found => Err(Error::WrongChecksum { expected, found }),
             },
             None => Err(Error::protocol("a tensor without its checksum")),
-        }));
+        });
+        self.deliver(request, answer);
     }
 
     /// The cache keeps its entry, since the next tensor may well have the earlier shape again.
     pub(crate) fn on_empty(&mut self, peer: u64, index: Index, metadata: Metadata) {
         let Some(mut request) = self.take_request(peer, index) else { return };
         request.free_buffer();
-        request.completion.end(metadata.check().and_then(|()| match metadata.length {
+        let answer = metadata.check().and_then(|()| match metadata.length {
             0 => Ok(Tensor::new(metadata, Storage::Empty)),
             length => Err(Error::protocol(format!("a tensor of {length} bytes without its data"))),
-        }));
+        });
+        self.deliver(request, answer);
     }
 
     pub(crate) fn on_failure(&mut self, peer: u64, index: Index, reason: &Reason<'_>) {
         let Some(mut request) = self.take_request(peer, index) else { return };
         request.free_buffer();
+        let error = reason.to_error(request.wish.1.step);
+        match reason {
+            Reason::Offered { .. } => self.deliver(request, Err(error)),
+            _ => request.completion.end(Err(error)),
+        }
+    }
+
+    /// Gives an offer's answer to its request or, if that has ended, to a retry, now or later.
+    #[inline]
+    fn deliver(&mut self, request: OpenRequest, answer: Result<Tensor>) {
         if !request.completion.has_ended() {
-            request.completion.end(Err(reason.to_error(request.step)));
+            return request.completion.end(answer);
+        }
+        let retry = self.peers.get(&request.wish.0).and_then(|connection| {
+            let index = *connection.retries.get(&request.wish)?;
+            let completion = &connection.requests.get(&index)?.completion;
+            (!completion.has_ended()).then(|| (index, Rc::clone(completion)))
+        });
+        match retry {
+            Some((index, completion)) => {
+                self.cancel_request(request.wish.0, index);
+                completion.end(answer);
+            }
+            None if self.is_aborted(request.wish.1.step) => {}
+            None => self.late.keep(request.wish, answer),
         }
     }
 
     #[inline(always)]
     fn take_request(&mut self, peer: u64, index: Index) -> Option<OpenRequest> {
-        let request = self.peers.get_mut(&peer).and_then(|it| it.requests.remove(&index));
+        let request = self.peers.get_mut(&peer).and_then(|connection| {
+            let request = connection.requests.remove(&index)?;
+            if !connection.retries.is_empty()
+                && connection.retries.get(&request.wish) == Some(&index)
+            {
+                connection.retries.remove(&request.wish);
+            }
+            Some(request)
+        });
         self.counters.strays += u64::from(request.is_none());
         request
     }

@@ -10,8 +10,9 @@ use ucp::{Address, ConnectionRequest, Context, Endpoint, Worker};
 
 use crate::completion::Completion;
 use crate::consumer::{Cache, OpenRequest};
+use crate::late::LateAnswers;
 use crate::producer::{Offer, Value};
-use crate::state::{Handle, State};
+use crate::state::{Handle, Shared, State};
 use crate::transfer::TransferId;
 use crate::wire::clip;
 use crate::{Counters, Error, MESSAGE_ID, Peer, Pool, Result, Tensor, Transfer};
@@ -25,8 +26,8 @@ use crate::{Counters, Error, MESSAGE_ID, Peer, Pool, Result, Tensor, Transfer};
 /// what was sent arrives, [close](Self::close) it.
 pub struct Exchange {
     /// The only strong reference to the state.
-    _state: Rc<RefCell<State>>,
-    handle: Handle,
+    _state: Rc<Shared>,
+    pub(crate) handle: Handle,
     pool: Pool,
     worker: Rc<Worker>,
 }
@@ -138,7 +139,9 @@ impl Exchange {
     fn request_into(&self, peer: &Peer, key: (u64, &str), gpu: Option<u32>) -> Transfer<Tensor> {
         let completion = Completion::new();
         let index = self.handle.with(|state| state.request(peer, key, gpu, &completion)).flatten();
-        let id = index.map(|index| TransferId::Request { peer: peer.id(), index });
+        let id = index.map(|index| {
+            index.map_or(TransferId::None, |index| TransferId::Request { peer: peer.id(), index })
+        });
         Transfer::new(self.handle.clone(), completion, id)
     }
 
@@ -260,18 +263,21 @@ impl ExchangeBuilder {
         let cache = Cache::with_hasher(self.max_cached_names, Default::default());
         let state = Rc::new_cyclic(|state| {
             let handle = Handle { state: Weak::clone(state), worker: Rc::downgrade(&worker) };
-            RefCell::new(State::new(handle, pool.clone(), cache, self.checksums))
+            let late = LateAnswers::new(self.max_pool_bytes / 8);
+            let state = State::new(handle, pool.clone(), (cache, late), self.checksums);
+            Shared { state: RefCell::new(state), deferred: RefCell::default() }
         });
-        let handle = state.borrow().this.clone();
+        let handle = state.state.borrow().this.clone();
 
         // The handlers fail only once the exchange is gone, or in a forked child.
         let (for_messages, for_notices) = (handle.clone(), handle.clone());
         worker.on_active_message(MESSAGE_ID, move |message| {
-            let _ = for_messages.with(|state| state.on_message(&message));
+            let _ = for_messages.on_message(&message);
         })?;
         worker.on_notice(move |notice| {
             if let Ok(peer) = notice.endpoint_id() {
-                let _ = for_notices.with(|state| state.on_notice(peer, notice.value()));
+                let (index, length) = (notice.value(), notice.put_length());
+                let _ = for_notices.post(move |state| state.on_notice(peer, index, length));
             }
         })?;
         Ok(Exchange { _state: state, handle, pool, worker })

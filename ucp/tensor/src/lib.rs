@@ -41,6 +41,7 @@ mod error;
 mod exchange;
 #[cfg(any(test, fuzzing))]
 mod fake_peer;
+mod late;
 mod metadata;
 #[expect(unsafe_code)]
 mod pool;

@@ -16,7 +16,7 @@ use crate::{Error, MAX_REQUESTS, Result, Tensor};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Key {
-    step: u64,
+    pub step: u64,
     name: SmallVec<[u8; 32]>,
 }
 
@@ -49,7 +49,7 @@ enum Buffer {
 }
 
 impl Key {
-    fn new(step: u64, name: &str) -> Self {
+    pub(crate) fn new(step: u64, name: &str) -> Self {
         Self { step, name: SmallVec::from_slice(name.as_bytes()) }
     }
 }

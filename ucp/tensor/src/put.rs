@@ -58,10 +58,11 @@ impl Put {
 unsafe fn on_ended(put: *mut (), result: ucp::Result<Summary>) {
     // SAFETY: The pointer comes from `Box::into_raw` in `start`, and is used only once.
     let put = unsafe { Box::from_raw(put.cast::<Put>()) };
-    let result = outcome(result);
-    let told = put.state.with(|state| put.end(state.peers.get_mut(&put.peer), result.clone()));
-    if told.is_err() {
-        put.end(None, result.or(told));
+    let (result, completion, state) =
+        (outcome(result), Rc::clone(&put.completion), put.state.clone());
+    let otherwise = result.clone();
+    if let Err(error) = state.post(move |state| put.end(state.peers.get_mut(&put.peer), result)) {
+        completion.end(otherwise.and(Err(error)));
     }
 }
 

@@ -1,6 +1,7 @@
 //! An exchange's state: its connections, and what its producer and consumer roles share.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 use std::mem;
 use std::rc::{Rc, Weak};
@@ -13,6 +14,7 @@ use ucp::{ActiveMessage, Endpoint, Worker};
 use crate::completion::{Completion, Confirmation};
 use crate::connection::Connection;
 use crate::consumer::{Cache, OpenRequest};
+use crate::late::LateAnswers;
 use crate::producer::{Key, Offer, PeerRequest};
 use crate::wire::Message;
 use crate::{Counters, Error, Peer, Pool, Result};
@@ -20,7 +22,15 @@ use crate::{Counters, Error, Peer, Pool, Result};
 /// The aborted steps that are remembered, for offers and requests that come late.
 const ABORTED_STEPS: usize = 4096;
 
-/// The worker never progresses while this is borrowed, so its handlers always find it free.
+/// The state is borrowed when a handler runs only if a waker has run its task inline. What the handler
+/// has to do is then deferred to the end of that borrow.
+pub(crate) struct Shared {
+    pub state: RefCell<State>,
+    pub deferred: RefCell<VecDeque<Deferred>>,
+}
+
+type Deferred = Box<dyn FnOnce(&mut State)>;
+
 pub(crate) struct State {
     pub this: Handle,
     pub pool: Pool,
@@ -32,6 +42,7 @@ pub(crate) struct State {
 
     pub cache: Cache,
     pub wants_checksums: bool,
+    pub late: LateAnswers,
 
     /// A key is in both of these tables only while its consumer allocates another buffer.
     pub offers: HashMap<Key, Offer>,
@@ -41,7 +52,7 @@ pub(crate) struct State {
 /// A weak reference to an exchange, for handlers and transfers, which must not keep it alive.
 #[derive(Clone)]
 pub(crate) struct Handle {
-    pub state: Weak<RefCell<State>>,
+    pub state: Weak<Shared>,
     pub worker: Weak<Worker>,
 }
 
@@ -49,11 +60,38 @@ impl Handle {
     /// Runs `action` on the state. That is borrowed already only if a waker runs its task inline.
     #[inline(always)]
     pub(crate) fn with<R>(&self, action: impl FnOnce(&mut State) -> R) -> Result<R> {
-        let Some(state) = self.state.upgrade() else { return Err(Error::Closed) };
-        let Ok(mut state) = state.try_borrow_mut() else {
+        let Some(shared) = self.state.upgrade() else { return Err(Error::Closed) };
+        let Ok(mut state) = shared.state.try_borrow_mut() else {
             return Err(ucp::Error::Reentered.into());
         };
-        Ok(action(&mut state))
+        let (result, next) = (action(&mut state), || shared.deferred.borrow_mut().pop_front());
+        std::iter::from_fn(next).for_each(|deferred| deferred(&mut state));
+        Ok(result)
+    }
+
+    /// Runs `action` now or, if the state is borrowed, at the end of that. It fails if the exchange has gone.
+    #[inline(always)]
+    pub(crate) fn post(&self, action: impl FnOnce(&mut State) + 'static) -> Result<()> {
+        match self.state.upgrade().filter(|shared| shared.state.try_borrow_mut().is_err()) {
+            Some(shared) => shared.deferred.borrow_mut().push_back(Box::new(action)),
+            None => self.with(action)?,
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn on_message(&self, message: &ActiveMessage<'_>) -> Result<()> {
+        let peer = message.endpoint_id()?;
+        let bytes = match message.header() {
+            [] => message.data().unwrap_or_default(),
+            header => header,
+        };
+        self.with(|state| state.on_message(peer, || message.reply_endpoint(), bytes)).or_else(
+            |_| {
+                let (endpoint, bytes) = (message.reply_endpoint(), bytes.to_vec());
+                self.post(move |state| drop(state.on_message(peer, || endpoint, &bytes))).map(Ok)
+            },
+        )?
     }
 
     #[inline]
@@ -73,11 +111,12 @@ struct FailureGuard {
 
 impl Drop for FailureGuard {
     fn drop(&mut self) {
-        let _ = self.state.with(|state| {
-            let endpoint = state.peers.get(&self.peer).and_then(|it| it.endpoint.as_ref());
+        let (peer, reason) = (self.peer, self.reason.clone());
+        let _ = self.state.post(move |state| {
+            let endpoint = state.peers.get(&peer).and_then(|it| it.endpoint.as_ref());
             let live = endpoint.filter(|endpoint| endpoint.status().is_ok());
-            if live.is_none_or(|endpoint| Self::set(&self.state, endpoint).is_err()) {
-                state.drop_connection(self.peer, self.reason.clone());
+            if live.is_none_or(|endpoint| Self::set(&state.this, endpoint).is_err()) {
+                state.drop_connection(peer, reason);
             }
         });
     }
@@ -94,7 +133,12 @@ impl FailureGuard {
 }
 
 impl State {
-    pub(crate) fn new(this: Handle, pool: Pool, cache: Cache, wants_checksums: bool) -> Self {
+    pub(crate) fn new(
+        this: Handle,
+        pool: Pool,
+        (cache, late): (Cache, LateAnswers),
+        wants_checksums: bool,
+    ) -> Self {
         Self {
             this,
             pool,
@@ -104,6 +148,7 @@ impl State {
             is_closed: false,
             cache,
             wants_checksums,
+            late,
             offers: HashMap::default(),
             peer_requests: HashMap::default(),
         }
@@ -140,18 +185,18 @@ impl State {
     }
 
     #[inline]
-    pub(crate) fn on_message(&mut self, message: &ActiveMessage<'_>) -> Result<()> {
-        let peer = message.endpoint_id()?;
+    fn on_message(
+        &mut self,
+        peer: u64,
+        endpoint: impl FnOnce() -> ucp::Result<Endpoint>,
+        bytes: &[u8],
+    ) -> Result<()> {
         if self.is_closed {
             return Ok(());
         }
         if !self.peers.contains_key(&peer) {
-            self.add_connection(message.reply_endpoint()?)?;
+            self.add_connection(endpoint()?)?;
         }
-        let bytes = match message.header() {
-            [] => message.data().unwrap_or_default(),
-            header => header,
-        };
         match Message::decode(bytes) {
             Ok(Message::Request { index, step, name, wants_checksum, target }) => {
                 self.on_request((peer, index), (step, name), wants_checksum, target)
@@ -168,14 +213,16 @@ impl State {
         Ok(())
     }
 
+    pub(crate) fn is_aborted(&self, step: u64) -> bool {
+        !self.aborted.is_empty() && self.aborted.contains_key(&step)
+    }
+
     /// Fails if no transfer may have this key.
     #[inline]
     pub(crate) fn check_key(&self, step: u64, name: &str) -> Result<()> {
         match name.len() {
             length if length > crate::MAX_NAME => Err(Error::NameTooLong { length }),
-            _ if !self.aborted.is_empty() && self.aborted.contains_key(&step) => {
-                Err(Error::Aborted { step })
-            }
+            _ if self.is_aborted(step) => Err(Error::Aborted { step }),
             _ => Ok(()),
         }
     }
@@ -184,6 +231,7 @@ impl State {
         self.aborted.insert(step, ());
         self.abort_requests(step, &Rc::new(Confirmation(completion)));
         self.abort_offers(step);
+        self.late.remove_step(step);
     }
 
     /// Ends every transfer but the puts in flight, and returns the endpoints and the open requests.

@@ -114,7 +114,7 @@ impl<T> Transfer<T> {
     /// is already being sent.
     ///
     /// A request's buffer stays out of use until the producer has confirmed. If the tensor was on
-    /// its way it is dropped; otherwise the offer stays for a later request.
+    /// its way it is kept here for a retry; otherwise the offer stays for a later request.
     pub fn cancel(&mut self) {
         self.stop(Error::Cancelled);
     }

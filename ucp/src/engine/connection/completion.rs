@@ -34,6 +34,12 @@ impl Engine {
             .map_err(|error| error.context(format_args!("with {count} operations pending")))?)
     }
 
+    /// Whether `byte` is in the buffer of a blocking call that has a deadline. No peer may be given
+    /// that to write, since a peer that stops could keep it for ever.
+    pub(crate) fn is_withdrawable(&self, byte: *const u8) -> bool {
+        self.withdrawable.iter().any(|range| range.contains(&byte.addr()))
+    }
+
     /// Adds an operation that ends, at the latest, with the connection `id`.
     #[inline(always)]
     pub(crate) fn add_operation(&mut self, id: ConnectionId, operation: Operation) -> OperationId {
@@ -150,8 +156,11 @@ impl Engine {
             self.buffers.give(header);
         }
         self.registrations.release(op);
+        // A receive that is dropped before it is collected gives back what its buffer holds.
+        if !operation.work.is_receive() || !operation.data.spans().is_addressable() {
+            operation.data = Data::NONE;
+        }
         operation.work = Work::Finished;
-        operation.data = Data::NONE;
         match &mut operation.completion {
             Completion::Owner => return,
             Completion::Waker(_) => {
@@ -162,6 +171,7 @@ impl Engine {
             }
             Completion::Detached(buffer) => self.upcalls.extend(buffer.take().map(Upcall::Drop)),
             &mut Completion::Parent(parent) => self.report_to_parent(parent, op),
+            Completion::Returned => proto::on_returned(self, op),
         }
         self.operations.delete(op);
     }

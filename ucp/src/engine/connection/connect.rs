@@ -71,14 +71,16 @@ impl Engine {
         Ok(id)
     }
 
+    /// The connection gets the `serial` number that has been reserved for the client.
     pub(crate) fn accept(
         &mut self,
-        client: WaitingClient,
+        (client, serial): (WaitingClient, u64),
         options: EndpointOptions,
     ) -> Result<ConnectionId> {
         let (peer, addresses) = (client.peer.clone(), client.addresses);
         let control = self.live_wireup()?.accept(client, options)?;
         let id = self.connection_of(control, &peer);
+        self.connections[id].serial = serial;
         self.connections[id].origin.addresses = Some(addresses);
         self.connections[id].ends_with_peer = options.ends_with_peer;
         Ok(id)
@@ -89,6 +91,20 @@ impl Engine {
         let connection = &mut self.connections[id];
         (connection.is_owned, connection.was_owned) = (true, true);
         self.mark_unflushed(id);
+    }
+
+    /// Counts a clone of a handle, and of the program's own endpoint if that `is_owner`.
+    pub(crate) fn add_clone(&mut self, id: ConnectionId, is_owner: bool) {
+        self.add_handle(id);
+        self.connections[id].clones += usize::from(is_owner);
+    }
+
+    /// Whether the program's endpoint must close the connection now. If it is only dropped, clones keep that open.
+    pub(crate) fn gives_up_ownership(&mut self, id: ConnectionId, is_dropped: bool) -> bool {
+        let connection = &mut self.connections[id];
+        let has_clones = connection.clones > 0;
+        connection.clones -= usize::from(has_clones);
+        connection.is_owned && !(is_dropped && has_clones)
     }
 
     /// Takes ownership in order to close, unless there is an owner or a close already.
@@ -169,6 +185,7 @@ impl Engine {
             (connection.state, connection.is_slow) = (State::Open, false);
             (connection.peer, connection.origin) = (peer.clone(), origin);
             self.attach_lanes(id, local, lanes);
+            proto::on_connected(self, id);
         }
     }
 

@@ -66,6 +66,7 @@ pub(crate) struct WorkerStats {
     pub opened: u64,
     pub closed: u64,
     pub failed: u64,
+    pub dropped_messages: u64,
     pub past: Traffic,
     /// When the watchdog last looked for stalls.
     pub last_stall_check: Moment,
@@ -83,6 +84,7 @@ impl WorkerStats {
             opened: 0,
             closed: 0,
             failed: 0,
+            dropped_messages: 0,
             past: Traffic::default(),
             last_stall_check: Moment::now(),
             last_sender: (NO_CONNECTION, EagerStats::default()),

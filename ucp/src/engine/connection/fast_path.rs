@@ -182,9 +182,8 @@ impl Engine {
     ) -> Outcome {
         let length = header.len() + payload.len();
         // SAFETY: The caller promises that the payload is readable.
-        match self
-            .send_packed(id, envelope, length, |_, room| unsafe { pack(header, payload, room) })
-        {
+        let fill = |room: &mut [u8]| unsafe { pack(header, payload, room) };
+        match self.send_packed(id, envelope, length, |_, room| fill(room)) {
             Ok(Outcome::NoRoom) => return Outcome::NoRoom,
             Ok(outcome) => {
                 let connection = &mut self.connections[id];

@@ -131,6 +131,8 @@ pub(crate) struct Connection {
     pub handles: usize,
     /// Whether one of those is the program's own, which keeps the connection open.
     pub is_owned: bool,
+    /// The number of further handles that are clones of that one. The last to be dropped closes.
+    pub clones: usize,
     /// Whether the program has ever had an endpoint of its own here.
     pub was_owned: bool,
     pub on_failure: Option<FailureHandler>,
@@ -193,7 +195,7 @@ pub(crate) struct Lane {
     pub received: Tally,
 }
 
-fn next_serial() -> u64 {
+pub(crate) fn next_serial() -> u64 {
     static SERIAL: AtomicU64 = AtomicU64::new(0);
     SERIAL.fetch_add(1, Ordering::Relaxed)
 }
@@ -227,6 +229,7 @@ impl Connection {
             bound: Vec::new(),
             handles: 0,
             is_owned: false,
+            clones: 0,
             was_owned: false,
             on_failure: None,
             ends_with_peer: false,

@@ -73,7 +73,9 @@ fn region(peers: &Peers, access: Access, is_mapped: bool) -> Region {
 }
 
 fn assert_empty(worker: &Worker) {
-    while worker.tag_take(TagFilter::ANY).unwrap().is_some() {}
+    while let Some(taken) = worker.tag_take(TagFilter::ANY).transpose() {
+        assert!(taken.err().is_none_or(|error| error.status() == ucs::Status::Truncated));
+    }
     worker.progress();
     let engine = worker.shared.engine().unwrap();
     let left = (engine.operations.len(), flow::load(&engine), engine.connections.len());

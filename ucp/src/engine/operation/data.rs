@@ -268,6 +268,23 @@ impl Data {
         }
     }
 
+    /// Copies out the first `length` bytes that a receive has stored, if they are all there to be read.
+    pub(crate) fn read_back(&mut self, length: usize) -> Option<Vec<u8>> {
+        let mut bytes = Vec::new();
+        (self.spans().is_addressable() && length <= self.len()).then_some(())?;
+        self.settle().ok().and(bytes.try_reserve_exact(length).ok())?;
+        while let start = bytes.len()
+            && start < length
+        {
+            bytes.resize(start + self.stage(start, length - start, true, false).ok()?, 0);
+            self.read(start, &mut bytes[start..]);
+        }
+        if let Self::Gpu(data) = self {
+            data.unstage();
+        }
+        Some(bytes)
+    }
+
     /// Stores as many of `bytes` from `offset` as fit.
     #[inline(always)]
     pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) {

@@ -3,6 +3,7 @@
 mod data;
 mod memory_guard;
 mod options;
+mod slots;
 mod staging;
 mod timers;
 mod upcall;
@@ -19,6 +20,7 @@ pub(crate) use self::data::{Callbacks, Data};
 pub(crate) use self::memory_guard::MemoryGuard;
 pub(crate) use self::options::Callback;
 pub use self::options::{Manner, Options, Posted, Summary, Token};
+pub(crate) use self::slots::Slots;
 pub(crate) use self::staging::GpuData;
 pub(crate) use self::timers::{TimerId, Timers};
 pub(crate) use self::upcall::{Arrival, Delivery, FailureHandler, Upcall};
@@ -60,6 +62,8 @@ pub(crate) enum Completion {
     Detached(Option<Box<dyn Any>>),
     /// The operation is a part of this one, which takes over its error.
     Parent(OperationId),
+    /// The program has dropped this tagged receive, whose message goes to the next one.
+    Returned,
 }
 
 /// What a tagged receive accepts, and its place in the order in which receives were posted.

@@ -44,13 +44,15 @@ pub struct Options {
     pub(crate) flags: Flags,
     /// Whether a peer may write the source meanwhile, so that no reference may be made to it.
     pub(crate) is_volatile: bool,
+    /// Whether a receive stays pending until it is collected, so that its owner can give the data back.
+    pub(crate) is_returnable: bool,
 }
 
 impl Options {
     /// No callback, and a send may wait until the next progress to share a system call.
     #[inline]
     pub const fn new() -> Self {
-        Self { callback: None, flags: Flags::MAY_WAIT, is_volatile: false }
+        Self { callback: None, flags: Flags::MAY_WAIT, is_volatile: false, is_returnable: false }
     }
 
     /// Has `function` called with `context` when a pending operation ends. It may use the worker,

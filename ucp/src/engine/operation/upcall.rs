@@ -28,8 +28,8 @@ impl Upcall {
 /// Code that runs in the middle of a round, while the transport's payloads are still valid.
 pub(crate) enum Delivery {
     Message(Arrival),
-    /// A put with this notice has landed.
-    Notice(ConnectionId, u32),
+    /// A put with this notice has landed. Its length is known if the notice came as a frame.
+    Notice(ConnectionId, u32, Option<usize>),
     /// A receive has succeeded.
     Received(Callback, Summary),
 }

@@ -187,7 +187,7 @@ fn on_event(engine: &mut Engine, id: ConnectionId, event: Event<'_>) -> Option<D
                 Err(violation) => engine.on_violation(id, violation),
             }
         }
-        Event::Notified(value) => return Some(Delivery::Notice(id, value)),
+        Event::Notified(value) => return Some(Delivery::Notice(id, value, None)),
         Event::Completed(count) => engine.on_completed(id, lane, count),
         Event::Silent(second) => engine.on_lane_silent(id, lane, second),
         Event::Failed(error) => engine.on_lane_ended(id, lane, &error),

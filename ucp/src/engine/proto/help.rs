@@ -50,7 +50,8 @@ pub(super) unsafe fn transfer(
     let is_shared = connection.config().lanes[lane].attributes.has(Features::SHARED_COPY)
         && connection.protocols.help.unanswered < MAX_UNANSWERED
         && blocks.iter().map(|block| block.local.length).sum::<usize>()
-            >= if is_busy { MIN_SHARED_IF_BUSY } else { MIN_SHARED };
+            >= if is_busy { MIN_SHARED_IF_BUSY } else { MIN_SHARED }
+        && !engine.is_withdrawable(blocks[0].local.pointer);
 
     if is_shared && !connection.lanes[lane].in_flight.is_empty() {
         // The request would come before the transport has begun this list.

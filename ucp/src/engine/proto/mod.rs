@@ -91,6 +91,8 @@ pub(crate) enum Work {
     TagReceive(Posting),
     /// A tagged receive has matched an eager message, whose fragments are arriving.
     EagerReceive,
+    /// A tagged receive has matched the message that is still arriving for this dropped one.
+    Heir(Posting, OperationId),
     RndvSend(rndv::RndvSend),
     RndvReceive(rndv::RndvReceive),
     StreamSend,
@@ -139,6 +141,12 @@ states! {
 }
 
 impl Work {
+    #[inline]
+    pub(crate) fn is_receive(&self) -> bool {
+        use Work::{EagerReceive, Heir, RndvReceive, StreamReceive, TagReceive};
+        matches!(self, TagReceive(_) | EagerReceive | Heir(..) | RndvReceive(_) | StreamReceive(_))
+    }
+
     /// The bytes that are sent before the operation's data.
     #[inline]
     pub(crate) fn header(&self) -> &[u8] {
@@ -221,7 +229,9 @@ pub(crate) fn advance(engine: &mut Engine, id: ConnectionId, op: OperationId) ->
         Work::Flush(_) => rma::advance_flush(engine, id, op),
         Work::Close(_) => close::advance(engine, id, op),
         // These never enter a queue, since they have nothing to send.
-        Work::TagReceive(_) | Work::EagerReceive | Work::StreamReceive(_) => Ok(Step::Last),
+        Work::TagReceive(_) | Work::EagerReceive | Work::Heir(..) | Work::StreamReceive(_) => {
+            Ok(Step::Last)
+        }
         Work::List | Work::Watch(_) | Work::Recovery(..) | Work::Join | Work::Finished => {
             Ok(Step::Last)
         }
@@ -263,6 +273,21 @@ pub(crate) fn on_last_release(engine: &mut Engine, op: OperationId) -> bool {
     }
 }
 
+/// A tagged receive that the program has dropped is finishing.
+pub(crate) fn on_returned(engine: &mut Engine, op: OperationId) {
+    tag::on_returned(engine, op);
+}
+
+/// Lets a receive or a get go on without its buffer, if it waits for frames. Says whether it did.
+pub(crate) fn withdraw_buffer(engine: &mut Engine, op: OperationId) -> bool {
+    match &engine.operations[op].work {
+        Work::EagerReceive => tag::withdraw_buffer(engine, op),
+        Work::RndvReceive(receive) => receive.is_by_frames() && tag::withdraw_buffer(engine, op),
+        Work::RemoteAccess(_) => rma::withdraw_buffer(engine, op),
+        _ => false,
+    }
+}
+
 /// An operation of a connection is finishing with an error.
 pub(crate) fn on_failed(engine: &mut Engine, id: ConnectionId, op: OperationId) {
     // A flush reports neither another flush nor a rendezvous that its receiver has refused.
@@ -287,6 +312,7 @@ pub(crate) fn cancel(engine: &mut Engine, op: OperationId) {
 pub(crate) fn stop_waiting(engine: &mut Engine, op: OperationId) {
     match &mut engine.operations[op].work {
         &mut Work::TagReceive(posting) => tag::cancel(engine, op, posting),
+        &mut Work::Heir(_, dropped) => tag::cancel_heir(engine, op, dropped),
         Work::RndvReceive(receive) => receive.forbid_repost(),
         Work::StreamReceive(_) => stream::cancel_receive(engine, op),
         &mut Work::Watch(subject) => watch::cancel(engine, op, subject),
@@ -305,7 +331,7 @@ pub(crate) fn describe(operation: &Operation) -> (String, Awaited) {
     match &operation.work {
         Work::EagerSend(send) => queued(&send.describe(length)),
         Work::TagReceive(posting) => (tag::describe(posting.filter, length), Awaited::Message),
-        Work::EagerReceive => (matched(), Awaited::Data),
+        Work::EagerReceive | Work::Heir(..) => (matched(), Awaited::Data),
         Work::RndvSend(send) => send.describe(operation),
         Work::RndvReceive(receive) => (matched(), receive.awaits(operation)),
         Work::StreamSend => queued(&format!("stream send of {length} bytes")),
@@ -331,6 +357,10 @@ pub(crate) fn find_unclaimed(engine: &mut Engine, peer: &Address) -> Option<Conn
 /// Closes a connection for an endpoint that the program closed before it had one.
 pub(crate) fn close_unowned(engine: &mut Engine, id: ConnectionId) {
     close::close_unowned(engine, id);
+}
+
+pub(crate) fn on_connected(engine: &mut Engine, id: ConnectionId) {
+    watch::notify(engine, Subject::Connected(id), &engine.status(id));
 }
 
 /// The peer's service thread has answered a request for a key.
@@ -366,7 +396,9 @@ pub(crate) fn is_settled(connection: &Connection) -> bool {
 /// A connection has ended, and its lanes are closed. Its operations are [aborted](abort) next.
 pub(crate) fn on_disconnect(engine: &mut Engine, id: ConnectionId, disconnect: &Disconnect) {
     stream::end_receives_if_over(engine, id);
-    watch::notify(engine, Subject::PeerClose(id), &Err(disconnect.error.clone()));
+    for subject in [Subject::Connected(id), Subject::PeerClose(id)] {
+        watch::notify(engine, subject, &Err(disconnect.error.clone()));
+    }
 }
 
 /// Ends an operation because its connection has ended.

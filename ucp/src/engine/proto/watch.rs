@@ -18,6 +18,8 @@ pub(crate) struct WorkerState {
 /// What an operation waits for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Subject {
+    /// The connection comes up, or ends.
+    Connected(ConnectionId),
     /// The peer closes its endpoint, or the connection ends.
     PeerClose(ConnectionId),
     /// A client arrives at a listener.
@@ -31,6 +33,7 @@ pub(crate) enum Subject {
 impl Subject {
     pub(super) fn describe(self) -> &'static str {
         match self {
+            Self::Connected(_) => "wait for the connection",
             Self::PeerClose(_) => "wait for the peer's close",
             Self::Client(_) => "wait for a client",
             Self::Unexpected => "wait for any message",
@@ -45,6 +48,14 @@ pub(crate) fn post(engine: &mut Engine, subject: Subject, options: Options) -> P
     let op = engine.operations.insert(operation);
     engine.protocols.watch.watchers.entry(subject).or_default().push(op);
     Posted::Pending(Token(op))
+}
+
+pub(crate) fn connected(engine: &mut Engine, id: ConnectionId) -> Result<Posted> {
+    engine.poll_wireup();
+    match engine.connections[id].state {
+        State::Connecting => Ok(post(engine, Subject::Connected(id), Options::new())),
+        _ => engine.status(id).map(|()| Posted::Done(Summary::default())),
+    }
 }
 
 pub(crate) fn peer_close(

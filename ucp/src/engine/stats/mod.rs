@@ -24,6 +24,7 @@ pub(crate) fn counters(engine: &Engine) -> WorkerCounters {
         endpoints_opened: engine.stats.opened,
         endpoints_closed: engine.stats.closed,
         endpoints_failed: engine.stats.failed,
+        dropped_messages: engine.stats.dropped_messages,
         traffic,
         pending: unfinished + waiting,
         pools: Pools {

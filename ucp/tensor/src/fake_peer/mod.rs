@@ -74,10 +74,11 @@ impl Fixture {
 
     /// Waits until each side has all that the other has sent.
     fn settle(&self) {
-        let marker = self.exchange.worker().tag_receive(vec![0], 0);
+        let mut marker = self.exchange.worker().tag_receive(vec![0], 0);
         let mut send = self.endpoint.tag_send_sync(b"!", 0);
         self.until(|| send.test());
-        drop(marker);
+        marker.cancel();
+        self.until(|| marker.test());
     }
 
     #[track_caller]

@@ -61,6 +61,23 @@ impl Fixture {
 }
 
 #[test]
+fn a_short_put_fails_its_request() {
+    let fixture = Fixture::new();
+    let (transfer, index) = fixture.reshape(bytes(8));
+    fixture.put(vec![1; 7], &fixture.buffer(), index);
+    assert!(transfer.wait().unwrap_err().to_string().contains("a put of 7 bytes"));
+}
+
+/// A waker that runs its task inline may progress the worker while the state is borrowed.
+#[test]
+fn a_message_that_comes_while_the_state_is_borrowed_is_handled_after_that() {
+    let fixture = Fixture::new();
+    let waiting = || fixture.exchange.counters().unwrap().waiting_requests;
+    fixture.exchange.handle.with(|_| fixture.send(&request(1, "x", None))).unwrap();
+    assert_eq!(waiting(), 1);
+}
+
+#[test]
 fn a_bad_request_is_refused_and_spends_no_offer() {
     let fixture = Fixture::new();
     let offer =

@@ -19,6 +19,7 @@ on_transports!(
     [shm, tcp],
     deadlines_end_transfers_in_their_order,
     a_cancelled_request_leaves_the_offer,
+    a_retry_gets_the_tensor_that_was_on_its_way,
     a_dead_consumer_fails_the_offer_that_it_had_matched,
     the_end_of_an_exchange_ends_both_sides_transfers,
     an_unreachable_peer_fails_its_requests,
@@ -76,6 +77,10 @@ fn a_late_put_never_lands_in_a_reused_buffer(setup: Setup) {
         sides.until(|| sides.consumer.counters().unwrap().open_requests == 0);
         assert_eq!(sides.producer.counters().unwrap().puts, 2);
         tensors.iter().for_each(|tensor| assert_pattern(tensor.bytes(), 7));
+        match sides.finish(sides.request(1, "x")) {
+            Ok(late) => assert_pattern(late.bytes(), 1),
+            Err(error) => assert_eq!(error, Error::Aborted { step: 1 }),
+        }
         assert_eq!(patterned(&sides.consumer, 0, SIZE).bytes().as_ptr(), place);
     }
 }
@@ -209,6 +214,16 @@ fn a_deadline_ends_an_offer_whose_consumer_does_not_read(setup: Setup) {
     assert_eq!(offer.with_deadline(Instant::now()).wait(), Err(Error::DeadlinePassed));
     tensor.bytes_mut().unwrap().fill(0);
     assert_pattern(sides.finish(request).unwrap().bytes(), 1);
+}
+
+fn a_retry_gets_the_tensor_that_was_on_its_way(setup: Setup) {
+    let sides = Sides::new(setup);
+    let (request, offer, _) = overdue_request(&sides);
+    drop(request);
+    assert_pattern(sides.finish(sides.request(1, "x")).unwrap().bytes(), 1);
+    sides.finish(offer).unwrap();
+    sides.until(|| sides.consumer.counters().unwrap().open_requests == 0);
+    assert_eq!(sides.consumer.pool().usage().used_bytes, 0);
 }
 
 fn a_cancelled_request_leaves_the_offer(setup: Setup) {

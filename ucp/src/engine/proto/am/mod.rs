@@ -1,16 +1,18 @@
 //! Active messages that have arrived: what their handlers are given, and what those can do.
 //!
 //! A handler sees the header, and either the data or an RTS. It may receive the data, keep the
-//! message for later, or return. An RTS that it leaves is declined.
+//! message for later, or return. An RTS that it leaves is refused, which fails the send.
 
 #[cfg(test)]
 mod tests;
+
+use ucs::Status;
 
 use crate::Result;
 use crate::engine::frame::{self, Violation};
 use crate::engine::operation::{Arrival, Data, Delivery, Operation, Options, Posted};
 use crate::engine::proto::rndv::{self, Rts};
-use crate::engine::proto::{Work, tag};
+use crate::engine::proto::{Work, flow, tag};
 use crate::engine::{ConnectionId, Engine};
 
 /// Splits the `bytes` of a whole message into its header and its body.
@@ -64,12 +66,23 @@ pub(crate) unsafe fn receive(
     engine.posted_for_progress(op, options)
 }
 
-/// Keeps the body of an active message beyond its handler. `sender` is given if the body is an RTS.
+/// Keeps the body of an active message beyond its handler.
 pub(crate) fn keep(
     engine: &mut Engine,
-    body: &[u8],
-    sender: Option<ConnectionId>,
+    id: ConnectionId,
+    (body, is_rts): (&[u8], bool),
 ) -> Result<tag::Held> {
     let room = engine.buffers.take(body.len())?;
-    Ok(tag::Held::new(engine, 0, body, sender, room))
+    let charge = flow::charge_kept(engine, id, room.capacity());
+    let mut held = tag::Held::new(engine, 0, body, is_rts.then_some(id), room);
+    held.charge = Some(charge);
+    Ok(held)
+}
+
+/// Counts a message whose data nobody has taken. If it has an `rts`, its send fails, except in C.
+#[cold]
+pub(crate) fn drop_untaken(engine: &mut Engine, id: ConnectionId, rts: Option<&[u8]>) {
+    engine.stats.dropped_messages += 1;
+    let failure = (!engine.context.0.is_drop_in).then_some(Status::Rejected);
+    rts.into_iter().for_each(|rts| rndv::decline(engine, id, rts, failure));
 }

@@ -4,7 +4,9 @@
 //! limit, it throttles each peer that is past its share. Such a peer sends only the RTS of a tagged
 //! message and keeps the data, so order and matching go on. Its stream pauses, and nothing else
 //! waits behind that. The peer pauses altogether only if its RTSs fill half of `UCX_MAX_OVERRUN`, or
-//! if the host runs short of memory.
+//! if the host runs short of memory, or if the program keeps more than its share of its active messages.
+//!
+//! By default a stream also pauses once a few megabytes of it are unread, whatever the worker's load.
 #![forbid(unsafe_code)]
 
 #[cfg(test)]
@@ -26,6 +28,9 @@ use crate::wireup::WorkerTimer;
 /// How often a worker that is short of memory checks again.
 const SHORTAGE_PERIOD: Duration = Duration::from_millis(20);
 const DEFAULT_LIMIT: usize = 256 << 20;
+const STREAM_WINDOW: usize = 4 << 20;
+/// What a kept active message takes beside its bytes, roughly.
+const KEPT_OVERHEAD: usize = 256;
 
 bitflags::bitflags! {
     /// What a peer is asked to hold back. This is the word of a [`frame::THROTTLE`].
@@ -44,6 +49,8 @@ pub(crate) struct WorkerState {
     load: usize,
     limit: usize,
     overrun_limit: usize,
+    /// The memory for one unread stream, past which its sender pauses.
+    stream_window: usize,
     memory_guard: MemoryGuard,
     throttled: Vec<ConnectionId>,
     has_warned: bool,
@@ -62,15 +69,26 @@ pub(crate) struct ConnectionState {
     messages: usize,
     /// The memory for the connection's unread stream.
     stream: usize,
-    /// The sum of `messages` and `stream` when the peer was first throttled.
+    /// The memory for the connection's active messages that handlers have kept.
+    kept: usize,
+    /// The sum of those three when the peer was first throttled.
     baseline: usize,
+}
+
+/// The memory that is counted for a kept active message.
+pub(crate) struct Kept {
+    sender: ConnectionId,
+    serial: u64,
+    bytes: usize,
 }
 
 impl WorkerState {
     /// C programs count on UCX to buffer small sends without limit, so the C library has none.
     pub(super) fn new(Context(context): &Context) -> Self {
         let default = if context.is_drop_in { usize::MAX } else { DEFAULT_LIMIT };
+        let has_window = !context.is_drop_in && context.settings.unexpected_limit.get().is_none();
         Self {
+            stream_window: if has_window { STREAM_WINDOW } else { usize::MAX },
             load: 0,
             limit: context.settings.unexpected_limit.get().map_or(default, |Size(bytes)| bytes),
             overrun_limit: context.settings.overrun_limit.0,
@@ -108,6 +126,30 @@ pub(super) fn charge_message(engine: &mut Engine, id: ConnectionId, bytes: usize
     charge(engine, id, bytes, Throttle::TAGGED_DATA);
 }
 
+/// A message that a dropped receive has given back counts towards no peer's share.
+pub(super) fn charge_returned(engine: &mut Engine, bytes: usize) {
+    engine.protocols.flow.load += bytes;
+}
+
+pub(super) fn charge_returned_stream(engine: &mut Engine, reader: ConnectionId, bytes: usize) {
+    engine.connections[reader].protocols.flow.stream += bytes;
+    charge_returned(engine, bytes);
+}
+
+pub(super) fn charge_kept(engine: &mut Engine, sender: ConnectionId, bytes: usize) -> Kept {
+    let (connection, bytes) = (&mut engine.connections[sender], bytes + KEPT_OVERHEAD);
+    connection.protocols.flow.kept += bytes;
+    let kept = Kept { sender, serial: connection.serial, bytes };
+    charge(engine, sender, bytes, Throttle::TAGGED_DATA);
+    kept
+}
+
+pub(super) fn discharge_kept(engine: &mut Engine, &Kept { sender, serial, bytes }: &Kept) {
+    let connection = engine.connections.get_mut(sender).filter(|it| it.serial == serial);
+    let sender = connection.map(|it| it.protocols.flow.kept -= bytes).map(|()| sender);
+    discharge(engine, sender, bytes);
+}
+
 /// `sender` is `None` if the message has outlived its connection.
 pub(super) fn discharge_message(engine: &mut Engine, sender: Option<ConnectionId>, bytes: usize) {
     if let Some(id) = sender {
@@ -126,6 +168,9 @@ pub(super) fn charge_stream(
 ) {
     engine.connections[reader].protocols.flow.stream += bytes;
     charge(engine, carrier, bytes, Throttle::STREAM);
+    if engine.connections[reader].protocols.flow.stream > engine.protocols.flow.stream_window {
+        review(engine, carrier, Throttle::STREAM);
+    }
 }
 
 pub(super) fn discharge_stream(engine: &mut Engine, reader: ConnectionId, bytes: usize) {
@@ -178,7 +223,8 @@ fn review(engine: &mut Engine, id: ConnectionId, throttle_for_load: Throttle) {
     let worker = &engine.protocols.flow;
     let share = worker.limit / engine.connections.len();
     let state = &mut engine.connections[id].protocols.flow;
-    let (held, was_paused) = (state.messages + stream, state.sent_throttle.contains(Throttle::ALL));
+    let (held, was_paused) =
+        (state.messages + state.kept + stream, state.sent_throttle.contains(Throttle::ALL));
     if state.sent_throttle.is_empty() {
         state.baseline = held;
     }
@@ -196,12 +242,21 @@ fn review(engine: &mut Engine, id: ConnectionId, throttle_for_load: Throttle) {
     }
     if stream == 0 {
         wanted -= Throttle::STREAM;
+    } else if stream > worker.stream_window / 2 && state.sent_throttle.contains(Throttle::STREAM)
+        || stream > worker.stream_window && throttle_for_load.contains(Throttle::STREAM)
+    {
+        wanted |= Throttle::STREAM;
     }
+    // An active message's data cannot be held back, since its handler may count on that.
+    let keeps_too_much = match was_paused {
+        true => !worker.has_room() && state.kept > share / 2,
+        false => worker.load > worker.limit && state.kept > share,
+    };
     let is_flooding =
         !wanted.is_empty() && overrun > worker.overrun_limit / if was_paused { 4 } else { 2 };
     let adds_to_shortage =
         worker.is_low_on_memory && held > 0 && (was_paused || !throttle_for_load.is_empty());
-    wanted.set(Throttle::ALL, is_flooding || adds_to_shortage);
+    wanted.set(Throttle::ALL, is_flooding || adds_to_shortage || keeps_too_much);
     send_throttle(engine, id, wanted);
 }
 
@@ -210,16 +265,16 @@ fn send_throttle(engine: &mut Engine, id: ConnectionId, wanted: Throttle) {
     if connection.protocols.flow.sent_throttle == wanted || !connection.is_open() {
         return;
     }
+    if worker.load > worker.limit && !mem::replace(&mut worker.has_warned, true) {
+        log_warn!(
+            "messages with no posted receive have reached UCX_MAX_UNEXPECTED={}; {} and others \
+             will keep their data until it is received",
+            Size(worker.limit),
+            connection.peer
+        );
+    }
     if mem::replace(&mut connection.protocols.flow.sent_throttle, wanted).is_empty() {
         worker.throttled.push(id);
-        if !worker.is_low_on_memory && !mem::replace(&mut worker.has_warned, true) {
-            log_warn!(
-                "messages with no posted receive have reached UCX_MAX_UNEXPECTED={}; {} and \
-                 others will keep their data until it is received",
-                Size(worker.limit),
-                connection.peer
-            );
-        }
     } else if wanted.is_empty() {
         worker.throttled.retain(|&other| other != id);
     }

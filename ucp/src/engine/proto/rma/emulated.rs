@@ -8,6 +8,7 @@ use uct::{Envelope, Flags, Message, Outcome};
 use super::{Kind, RemoteAccess, state};
 use crate::engine::connection::{Fragment, LaneError, Step, StepResult};
 use crate::engine::frame::{self, Violation};
+use crate::engine::operation::{Completion, Data};
 use crate::engine::proto::{Destination, Work};
 use crate::engine::{ConnectionId, Engine, OperationId};
 use crate::select::Protocol;
@@ -98,6 +99,18 @@ pub(super) fn send_request(
     state(engine, id).awaiting_reply.push(op);
     engine.operations[op].references += 1;
     Ok(Step::Last)
+}
+
+/// Has the reply to a get that only waits for that dropped, and says whether `op` is such a get.
+pub(crate) fn withdraw_buffer(engine: &mut Engine, op: OperationId) -> bool {
+    let operation = &engine.operations[op];
+    let Some(id) = operation.connection.filter(|_| !operation.is_on_loan()) else { return false };
+    let is_requested = state(engine, id).awaiting_reply.iter().any(|other| other == op);
+    if is_requested {
+        let operation = &mut engine.operations[op];
+        (operation.data, operation.completion) = (Data::NONE, Completion::Detached(None));
+    }
+    is_requested
 }
 
 fn untracked(id: u8, word: u64) -> Envelope {

@@ -1,4 +1,4 @@
-//! The parts of guarded regions that each peer may write by message.
+//! The parts of guarded regions that each peer may write or read by message.
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -6,7 +6,7 @@ use std::collections::btree_map::Entry;
 use std::ops::Range;
 
 use crate::engine::{ConnectionId, Engine};
-use crate::{Region, Result};
+use crate::{Access, Region, Result};
 
 #[derive(Clone, Copy)]
 pub(crate) struct GrantId {
@@ -20,18 +20,24 @@ pub(crate) struct GrantId {
 
 #[derive(Default)]
 pub(super) struct Grants {
-    /// The end and the serial number of each grant, by its endpoint and its start.
-    by_start: BTreeMap<(u64, u64), (u64, u64)>,
+    /// The end, the serial number and the access of each grant, by its endpoint and its start.
+    by_start: BTreeMap<(u64, u64), (u64, u64, Access)>,
     count: u64,
 }
 
 impl Grants {
     /// The grant that covers a range. Of grants that overlap, only the one that starts nearest below
     /// `address` is tried.
-    pub(super) fn find(&self, endpoint: u64, address: u64, length: usize) -> Option<GrantId> {
-        let (&(_, start), &(end, serial)) =
+    pub(super) fn find(
+        &self,
+        endpoint: u64,
+        address: u64,
+        length: usize,
+        need: Access,
+    ) -> Option<GrantId> {
+        let (&(_, start), &(end, serial, access)) =
             self.by_start.range((endpoint, 0)..=(endpoint, address)).next_back()?;
-        (address.saturating_add(length as u64) <= end).then_some(GrantId {
+        (address.saturating_add(length as u64) <= end && access == need).then_some(GrantId {
             endpoint,
             start,
             serial,
@@ -43,12 +49,13 @@ impl Grants {
     }
 }
 
-/// Lets the peer write `range`, which the caller has checked to be inside `region`.
+/// Lets the peer write or read `range`, which the caller has checked to be inside `region`.
 pub(crate) fn grant(
     engine: &mut Engine,
     id: ConnectionId,
     region: &Region,
     range: Range<usize>,
+    access: Access,
 ) -> Result<GrantId> {
     if !region.belongs_to(&engine.context) {
         return Err(ucs::error!(InvalidParam, "the region belongs to another context").into());
@@ -60,11 +67,11 @@ pub(crate) fn grant(
         return Err(ucs::error!(InvalidParam, "the peer has a grant at offset {offset}").into());
     };
     grants.count += 1;
-    entry.insert((base + range.end as u64, grants.count));
+    entry.insert((base + range.end as u64, grants.count, access));
     Ok(GrantId { endpoint, start, serial: grants.count })
 }
 
-/// Ends a grant. The rest of a put that has begun to arrive under it is refused too.
+/// Ends a grant. The rest of an access that has begun under it is refused too.
 pub(crate) fn withdraw_grant(engine: &mut Engine, grant: GrantId) {
     engine.protocols.rma.grants.by_start.remove(&(grant.endpoint, grant.start));
 }

@@ -43,7 +43,7 @@ use std::time::Duration;
 
 use uct::Atomic;
 
-pub(super) use self::emulated::{on_filled, on_reply};
+pub(super) use self::emulated::{on_filled, on_reply, withdraw_buffer};
 use self::failures::Failures;
 pub(super) use self::failures::{on_posted, report_to_flushes};
 pub(crate) use self::flush::{Flush, fence, fence_worker, flush, flush_worker};

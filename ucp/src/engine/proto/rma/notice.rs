@@ -83,7 +83,7 @@ pub(crate) fn on_list_notice(
     value: u64,
 ) -> Result<Option<Delivery>, Violation> {
     let value = value.try_into().map_err(|_| Violation("an oversized notice"))?;
-    Ok((state(engine, id).refusal == 0).then_some(Delivery::Notice(id, value)))
+    Ok((state(engine, id).refusal == 0).then_some(Delivery::Notice(id, value, None)))
 }
 
 /// Delivers a notice, unless the region would refuse its put now: it may then have refused a part.
@@ -99,5 +99,5 @@ pub(crate) fn on_notice(
         responder::refuse_put(engine, id, &error);
         return Ok(None);
     }
-    Ok(Some(Delivery::Notice(id, value)))
+    Ok(Some(Delivery::Notice(id, value, Some(length))))
 }

@@ -37,6 +37,7 @@ enum Contents {
         address: u64,
         /// Keeps the memory allocated while a transport reads it in place.
         in_use: Option<Arc<Storage>>,
+        grant: Option<Box<GrantId>>,
     },
     Word(u64),
     /// Zero, or the status code with which the request was refused.
@@ -60,8 +61,9 @@ pub(super) fn locate(
     match is_guarded {
         Ok(false) => Ok(Location { entry, address, grant: None }),
         Ok(true) => {
-            let grant = engine.protocols.rma.grants.find(engine.endpoint_id(id), address, length);
-            let grant = grant.filter(|_| need == Access::WRITE).ok_or_else(no_grant)?;
+            let grant =
+                engine.protocols.rma.grants.find(engine.endpoint_id(id), address, length, need);
+            let grant = grant.ok_or_else(no_grant)?;
             Ok(Location { entry, address, grant: Some(grant) })
         }
         Err(error) if engine.context.0.is_drop_in => {
@@ -252,8 +254,9 @@ pub(crate) fn on_get(
 ) -> Result<(), Violation> {
     let length = usize::try_from(length).unwrap_or(usize::MAX);
     match locate(engine, id, region, address, length, Access::READ) {
-        Ok(Location { entry, .. }) => {
-            reply(engine, id, Contents::Bytes { entry, address, in_use: None }, length)
+        Ok(Location { entry, grant, .. }) => {
+            let grant = grant.map(Box::new);
+            reply(engine, id, Contents::Bytes { entry, address, in_use: None, grant }, length)
         }
         Err(error) => reply(engine, id, Contents::Status(error.status().code()), 0),
     }
@@ -318,6 +321,11 @@ pub(crate) fn advance_reply(engine: &mut Engine, id: ConnectionId, op: Operation
     operation.flags.set(Flags::MORE, is_followed);
 
     let step = match operation.work.reply().0 {
+        Contents::Bytes { grant: Some(ref grant), .. }
+            if !engine.protocols.rma.grants.is_live(**grant) =>
+        {
+            send_status(engine, id, op, no_grant().status().code(), fragment)?
+        }
         Contents::Bytes { ref entry, address, .. } => {
             let (entry, next) = (Arc::clone(entry), address + operation.done as u64);
             let entry = if operation.end > 0 { region_at(engine, entry, next) } else { Ok(entry) };
@@ -358,7 +366,10 @@ fn send_bytes(
     let pointer = storage.mapping.locate(next, here, Access::READ)?.wrapping_sub(operation.done);
     operation.data = Data::Contiguous { pointer, length: operation.end };
     let most = if here < left { here } else { fragment.most };
-    let in_place = storage.is_owned && engine.suits_zero_copy(id, fragment.lane, op);
+    // A transport that read in place could do so after a grant has ended.
+    let in_place = storage.is_owned
+        && !storage.is_guarded.load(Ordering::Relaxed)
+        && engine.suits_zero_copy(id, fragment.lane, op);
     if in_place && let Contents::Bytes { in_use, .. } = &mut engine.operations[op].work.reply().0 {
         in_use.get_or_insert_with(|| Arc::clone(storage));
     }

@@ -82,7 +82,7 @@ fn the_responder_acts_on_each_kind_of_access() {
     let (_region, id, address) = region(engine, Access::all());
     assert_eq!(deliver(engine, frame(PUT, address, &[id], &5u64.to_ne_bytes())), []);
     let notice = try_deliver(engine, &frame(NOTICE, address, &[id, 8, 9], &[]));
-    assert!(matches!(notice, Ok(Some(Delivery::Notice(PEER, 9)))));
+    assert!(matches!(notice, Ok(Some(Delivery::Notice(PEER, 9, Some(_))))));
     let [kind, value, compare] = encode_atomic(&AtomicOperation::Add(2u64).into(), true);
     assert_eq!(
         deliver(engine, frame(ATOMIC, address, &[id, kind, value, compare], &[])),
@@ -99,7 +99,7 @@ fn the_responder_reports_a_refused_put_at_the_next_flush_only() {
     let engine = &mut connected(&[]);
     let (region, id, address) = region(engine, Access::all());
     region.guard().unwrap();
-    let granted = grant(engine, PEER, &region, 0..4).unwrap();
+    let granted = grant(engine, PEER, &region, 0..4, Access::WRITE).unwrap();
     let flush_after = |engine: &mut Engine, offset| {
         deliver(engine, frame(PUT, address + offset, &[id], b"abcd"));
         deliver(engine, frame(FLUSH, 0, &[], &[]))[0].1 as i32

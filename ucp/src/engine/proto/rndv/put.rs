@@ -45,6 +45,7 @@ pub(super) fn offer(engine: &mut Engine, id: ConnectionId, op: OperationId, send
     let (memory, length) = (operation.data.contiguous(), operation.end);
     if engine.context.0.settings.rendezvous_scheme == Scheme::Put
         && let Some((lane, memory)) = lane(engine, id).zip(memory)
+        && !engine.is_withdrawable(memory.pointer)
         && let memory = (uct::Buffer { length, ..memory })
         && let Some(key) = engine.register_for_peer(id, lane, op, memory, Access::WRITE)
     {

@@ -63,6 +63,11 @@ impl RndvReceive {
         self.posting = None;
     }
 
+    /// Whether nothing but this worker writes the receive's buffer from now on, as frames arrive.
+    pub(crate) fn is_by_frames(&self) -> bool {
+        matches!(self.stage, Stage::Am { is_writable: false, .. } | Stage::Acknowledging)
+    }
+
     pub(crate) fn awaits(&self, operation: &Operation) -> Awaited {
         match self.stage {
             Stage::Held { .. } => Awaited::Program,

@@ -5,10 +5,11 @@
 //! there are no chunks. The peer's `BYE` is the end of the stream.
 //!
 //! [`send`] is the sending side. [`receive`] has the program's receives, and [`incoming`] stores
-//! what arrives.
+//! what arrives. A receive that is dropped has its bytes [`returned`].
 
 mod incoming;
 mod receive;
+mod returned;
 mod send;
 #[cfg(test)]
 mod tests;
@@ -23,10 +24,12 @@ pub(crate) use self::receive::{
 pub(super) use self::receive::{
     cancel_receive, discard_if_abandoned, end_receives_if_over, find_unread,
 };
+pub(crate) use self::returned::give_back;
 pub(super) use self::send::{advance, stop_sending};
 pub(crate) use self::send::{header, try_send_short};
 use crate::Result;
 use crate::engine::connection::{Connection, IdList, State};
+use crate::engine::operation::Slots;
 use crate::engine::{ConnectionId, Engine, OperationId};
 
 /// The most bytes in one frame, which bounds what still arrives after a throttle.
@@ -41,6 +44,9 @@ pub(crate) struct WorkerState {
     /// The streams that have ended unread, with no endpoint of the program's, by their peer's worker
     /// and their serial number.
     orphans: BTreeSet<(u64, u64, ConnectionId)>,
+    /// The place of each receive's bytes, and the next offset for bytes that have not been returned.
+    places: Slots<returned::Place>,
+    next_offset: u64,
 }
 
 #[derive(Default)]
@@ -51,6 +57,8 @@ pub(crate) struct ConnectionState {
     chunks: VecDeque<Vec<u8>>,
     /// The number of bytes of the first chunk that have been read.
     start: usize,
+    /// The offset of each of the first chunks, which dropped receives have given back.
+    returned: VecDeque<u64>,
     receives: VecDeque<OperationId>,
 
     /// Whether the peer has been told that nobody reads.

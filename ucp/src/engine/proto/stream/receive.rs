@@ -3,7 +3,7 @@
 use std::mem;
 use std::num::NonZeroUsize;
 
-use super::{end_of_stream, has_data, is_abandoned, state};
+use super::{end_of_stream, has_data, is_abandoned, returned, state};
 use crate::engine::connection::remove_from;
 use crate::engine::operation::{Callback, Data, Operation, Options, Posted, Summary, Token};
 use crate::engine::proto::{Work, flow};
@@ -79,7 +79,8 @@ pub(crate) unsafe fn receive(
     options: Options,
 ) -> Result<Posted> {
     engine.require(Features::STREAM)?;
-    let had_data = has_data(&engine.connections[id]);
+    let (had_data, place) =
+        (has_data(&engine.connections[id]), returned::next_place(engine, id, data.len()));
     let length = if had_data { copy_out(engine, id, &mut data) } else { 0 };
     let is_satisfied = match receive {
         StreamReceive::ALL => length == data.len(),
@@ -95,7 +96,16 @@ pub(crate) unsafe fn receive(
                 Operation::with_callback(Work::StreamReceive(receive), data, options.callback);
             let op = engine.add_operation(id, operation);
             engine.operations[op].done = length;
+            engine.protocols.stream.places.set(op, place);
             state(engine, id).receives.push_back(op);
+            Ok(Posted::Pending(Token(op)))
+        }
+        _ if options.is_returnable && length > 0 => {
+            let operation = Operation::new(Work::StreamReceive(receive), data);
+            let op = engine.operations.insert(operation);
+            engine.operations[op].done = length;
+            engine.protocols.stream.places.set(op, place);
+            end(engine, op, Ok(()));
             Ok(Posted::Pending(Token(op)))
         }
         _ => data.settle().map(|()| Posted::Done(Summary { word: 0, length })),
@@ -213,7 +223,7 @@ pub(super) fn end(engine: &mut Engine, op: OperationId, otherwise: Result<()>) {
 }
 
 /// Copies as many unread bytes as `data` takes, and returns the count.
-fn copy_out(engine: &mut Engine, id: ConnectionId, data: &mut Data) -> usize {
+pub(super) fn copy_out(engine: &mut Engine, id: ConnectionId, data: &mut Data) -> usize {
     let mut done = 0;
     while done < data.len()
         && let state = state(engine, id)
@@ -232,6 +242,7 @@ fn copy_out(engine: &mut Engine, id: ConnectionId, data: &mut Data) -> usize {
 fn pop_chunk(engine: &mut Engine, id: ConnectionId) -> Option<Vec<u8>> {
     let chunk = state(engine, id).chunks.pop_front()?;
     state(engine, id).start = 0;
+    state(engine, id).returned.pop_front();
     flow::discharge_stream(engine, id, chunk.capacity());
     Some(chunk)
 }

@@ -8,6 +8,9 @@ use crate::engine::{ConnectionId, Engine, OperationId, frame};
 use crate::select::Protocol;
 use crate::{Error, Features, Result};
 
+/// The long frames that may wait for room in a socket. A throttle cannot hold those back.
+const MAX_QUEUED: usize = 4;
+
 /// Sends a few bytes and says so, or does nothing.
 #[inline(always)]
 pub(crate) fn try_send_short(engine: &mut Engine, id: ConnectionId, bytes: &[u8]) -> bool {
@@ -49,6 +52,13 @@ pub(crate) fn advance(engine: &mut Engine, id: ConnectionId, op: OperationId) ->
     }
     let (lane, done) = (engine.connections[id].message_lane, engine.operations[op].done);
     let in_place = engine.suits_zero_copy(id, lane, op);
+    let (connection, left) = (&engine.connections[id], engine.operations[op].end - done);
+    if connection.lanes[lane].in_flight.len() >= MAX_QUEUED
+        && left >= MAX_FRAME / 4
+        && connection.config().lanes[lane].attributes.has(uct::Features::SOCKET)
+    {
+        return Ok(Step::NoRoom);
+    }
     let fragment = Fragment::new(lane, frame::STREAM, 0);
     let step = engine.send_fragment(
         id,

@@ -2,8 +2,9 @@
 
 use ucs::Status;
 
-use super::unexpected;
+use super::unexpected::{self, Contents};
 use crate::engine::operation::{Data, Options, Posted, Summary};
+use crate::engine::proto::flow;
 use crate::engine::proto::rndv::{self, Rts};
 use crate::engine::{ConnectionId, Engine, OperationId};
 use crate::{Error, Features, Result, TagFilter};
@@ -15,6 +16,8 @@ pub(crate) struct Held {
     /// For an RTS, a receive that has no buffer yet. It fails as any other would, if the send is
     /// cancelled or the connection ends.
     receive: Option<OperationId>,
+    /// What flow control counts for an active message that a handler has kept.
+    pub charge: Option<flow::Kept>,
 }
 
 impl Held {
@@ -29,12 +32,16 @@ impl Held {
         bytes.extend_from_slice(body);
         let receive = rts_sender.map(|id| rndv::hold(engine, id, &Rts::checked(body)));
         let length = rts_sender.map_or(body.len(), |_| Rts::checked(body).length);
-        Self { summary: Summary { word, length }, bytes, receive }
+        Self { summary: Summary { word, length }, bytes, receive, charge: None }
     }
 
     /// The data, unless the message is a rendezvous.
     pub(crate) fn data(&self) -> Option<&[u8]> {
         self.receive.is_none().then_some(&self.bytes)
+    }
+
+    pub(crate) fn take_data(&mut self) -> Option<Vec<u8>> {
+        self.receive.is_none().then(|| std::mem::take(&mut self.bytes))
     }
 }
 
@@ -42,13 +49,14 @@ pub(crate) fn probe(engine: &Engine, filter: TagFilter) -> Result<Option<Summary
     engine.require(Features::TAG)?;
     let queue = &engine.protocols.tag.unexpected;
     let summarize = |index| Summary { word: queue.tag(index), length: queue.get(index).length() };
-    Ok(queue.find(filter).map(summarize))
+    let found = queue.find(filter).filter(|&index| queue.get(index).contents != Contents::Arriving);
+    Ok(found.map(summarize))
 }
 
 /// Takes the message that a receive with `filter` would match.
 pub(crate) fn take(engine: &mut Engine, filter: TagFilter) -> Result<Option<Held>> {
     engine.require(Features::TAG)?;
-    let Some(index) = engine.protocols.tag.unexpected.find(filter) else { return Ok(None) };
+    let Some(index) = unexpected::find_present(engine, filter)? else { return Ok(None) };
     let message = engine.protocols.tag.unexpected.get(index);
     let (rts_sender, room) = (message.rts_sender(), engine.buffers.take(message.bytes.len())?);
     let hold =
@@ -86,5 +94,6 @@ pub(crate) fn drop_held(engine: &mut Engine, held: &mut Held, failure: Option<St
         }
         engine.take_result(op);
     }
+    held.charge.take().into_iter().for_each(|kept| flow::discharge_kept(engine, &kept));
     engine.buffers.give(std::mem::take(&mut held.bytes));
 }

@@ -2,10 +2,11 @@
 //!
 //! A receive waits in the [`ring`] or in the expected queue, and a message that finds no receive
 //! waits in the [`unexpected`] queue. An RTS is matched like any other message, and is then handed
-//! to [`rndv`] with its receive.
+//! to [`rndv`] with its receive. A receive that is dropped has its message [`returned`].
 
 mod held;
 mod queues;
+mod returned;
 mod ring;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,9 @@ use ucs::clock::Moment;
 
 pub(crate) use self::held::{Held, drop_held, probe, receive_held, take};
 use self::queues::{ExpectedQueue, MessageIndex, UnexpectedQueue};
+use self::returned::Returned;
+pub(crate) use self::returned::give_back;
+pub(super) use self::returned::{cancel_heir, on_returned, withdraw_buffer};
 use self::ring::{Offered, PostedRing};
 pub(crate) use self::ring::{
     RingStatus, has_ended_in_ring, materialize, materialize_all, resolve, try_complete,
@@ -26,7 +30,8 @@ use self::unexpected::{Bytes, Contents, UnexpectedMessage};
 pub(super) use self::unexpected::{discard, on_recall_data};
 use crate::engine::frame::Violation;
 use crate::engine::operation::{
-    Callback, Completion, Data, Delivery, Operation, Options, Posted, Posting, Summary, Token,
+    Callback, Completion, Data, Delivery, Operation, Options, Posted, Posting, Slots, Summary,
+    Token,
 };
 use crate::engine::proto::Work;
 use crate::engine::proto::rndv::{self, Cancelled, Rts};
@@ -37,12 +42,16 @@ pub(crate) struct WorkerState {
     expected: ExpectedQueue<OperationId>,
     ring: PostedRing,
     unexpected: UnexpectedQueue<UnexpectedMessage>,
+    /// The number in the order of arrival of each matched receive's message.
+    arrivals: Slots<u64>,
+    returned: foldhash::HashMap<OperationId, Returned>,
 }
 
 impl WorkerState {
     pub(super) fn new() -> Self {
         let (expected, unexpected) = (ExpectedQueue::new(), UnexpectedQueue::new());
-        Self { expected, ring: PostedRing::new(), unexpected }
+        let (arrivals, returned) = Default::default();
+        Self { expected, ring: PostedRing::new(), unexpected, arrivals, returned }
     }
 }
 
@@ -102,16 +111,22 @@ fn receive_slowly(
         engine.protocols.tag.expected.push(filter, posting.order.get(), op);
         return Ok(Posted::Pending(Token(op)));
     };
-    let Some(id) = engine.protocols.tag.unexpected.get(index).rts_sender() else {
+    let message = engine.protocols.tag.unexpected.get(index);
+    let rts_sender = message.rts_sender();
+    if message.contents == Contents::Data && !options.is_returnable {
         let received = unexpected::take(engine, index, |_, tag, bytes| data.receive(tag, bytes));
         return received.map(Posted::Done);
-    };
+    }
     // The receive needs its place in the posting order, to be reposted if the sender cancels.
     let posting = ring::next_posting(engine, filter);
     let op = engine.operations.insert(Operation::new(Work::TagReceive(posting), data));
     match_unexpected(engine, op, index);
-    engine.dispatch(id);
-    engine.posted_for_progress(op, options)
+    rts_sender.into_iter().for_each(|id| _ = engine.dispatch(id));
+    if options.is_returnable {
+        Ok(Posted::Pending(Token(op)))
+    } else {
+        engine.posted_for_progress(op, options)
+    }
 }
 
 /// Copies out an unexpected eager message. If the match is an RTS, this tries to recall its data.
@@ -121,7 +136,7 @@ pub(crate) fn try_receive(
     filter: TagFilter,
 ) -> Result<Option<Summary>> {
     engine.require(Features::TAG)?;
-    let Some(index) = engine.protocols.tag.unexpected.find(filter) else { return Ok(None) };
+    let Some(index) = unexpected::find_present(engine, filter)? else { return Ok(None) };
     if let Some(id) = engine.protocols.tag.unexpected.get(index).rts_sender() {
         return unexpected::recall(engine, id, index).map(|()| None);
     }
@@ -176,6 +191,7 @@ fn match_slowly(engine: &mut Engine, id: ConnectionId, tag: u64, bytes: &[u8]) -
         unexpected::keep_copy(engine, id, tag, bytes, Contents::Data);
         return None;
     };
+    number_arrival(engine, op);
     let operation = &mut engine.operations[op];
     match (&operation.data, &operation.completion) {
         (&Data::Contiguous { length, .. }, &Completion::Callback(callback))
@@ -234,21 +250,34 @@ pub(super) fn on_rts_cancel(
     match rndv::on_rts_cancel(engine, id, send, is_final == 1) {
         Cancelled::Nothing => {}
         Cancelled::Unexpected(index) => discard(engine, index),
-        Cancelled::Receive(op, None) => engine.fail(op, Error::Cancelled),
-        Cancelled::Receive(op, Some(posting @ Posting { filter, order })) => {
-            let operation = &mut engine.operations[op];
-            (operation.work, operation.done) = (Work::TagReceive(posting), 0);
-            match engine.protocols.tag.unexpected.find(filter) {
-                Some(index) => match_unexpected(engine, op, index),
-                None => engine.protocols.tag.expected.restore(filter, order.get(), op),
-            }
+        Cancelled::Receive(op, None) => {
+            returned::on_cancelled(engine, op);
+            engine.fail(op, Error::Cancelled);
         }
+        Cancelled::Receive(op, Some(posting)) => repost(engine, op, posting),
     }
 }
 
-/// Takes the earliest receive that accepts `tag`.
+/// Has a receive that has lost its message match another.
+fn repost(engine: &mut Engine, op: OperationId, posting @ Posting { filter, order }: Posting) {
+    let operation = &mut engine.operations[op];
+    (operation.work, operation.done) = (Work::TagReceive(posting), 0);
+    match engine.protocols.tag.unexpected.find(filter) {
+        Some(index) => match_unexpected(engine, op, index),
+        None => engine.protocols.tag.expected.restore(filter, order.get(), op),
+    }
+}
+
+/// Takes the earliest receive that accepts `tag`, for a message that arrives now.
 pub(super) fn take_receive(engine: &mut Engine, tag: u64) -> Option<OperationId> {
-    engine.protocols.tag.expected.take(tag).or_else(|| take_from_ring(engine, tag))
+    let op = engine.protocols.tag.expected.take(tag).or_else(|| take_from_ring(engine, tag));
+    op.inspect(|&op| number_arrival(engine, op))
+}
+
+#[inline]
+fn number_arrival(engine: &mut Engine, op: OperationId) {
+    let state = &mut engine.protocols.tag;
+    state.arrivals.set(op, state.ring.next_arrival());
 }
 
 /// Takes the ring's earliest receive that accepts `tag`. The expected queue must have no match.
@@ -263,10 +292,20 @@ fn take_from_ring(engine: &mut Engine, tag: u64) -> Option<OperationId> {
 }
 
 fn match_unexpected(engine: &mut Engine, op: OperationId, index: MessageIndex) {
-    let rts_sender = engine.protocols.tag.unexpected.get(index).rts_sender();
-    unexpected::take(engine, index, |engine, tag, bytes| match rts_sender {
-        Some(id) => rndv::start_receive(engine, id, op, tag, &Rts::checked(bytes)),
-        None => fill(engine, op, tag, bytes),
+    let message = engine.protocols.tag.unexpected.get(index);
+    let (rts_sender, contents) = (message.rts_sender(), message.contents);
+    engine.protocols.tag.arrivals.set(op, message.arrival);
+    unexpected::take(engine, index, |engine, tag, bytes| match (rts_sender, contents) {
+        (Some(id), _) => rndv::start_receive(engine, id, op, tag, &Rts::checked(bytes)),
+        (_, Contents::Arriving) => {
+            returned::inherit(engine, op, unexpected::parse_placeholder(bytes).0)
+        }
+        (_, Contents::Spoilt) => {
+            let length = unexpected::parse_placeholder(bytes).1;
+            engine.operations[op].summary = Summary { word: tag, length };
+            engine.fail(op, returned::spoilt());
+        }
+        (None, _) => fill(engine, op, tag, bytes),
     });
 }
 
@@ -274,9 +313,9 @@ fn match_unexpected(engine: &mut Engine, op: OperationId, index: MessageIndex) {
 #[inline(never)]
 fn fill(engine: &mut Engine, op: OperationId, tag: u64, bytes: &[u8]) {
     let operation = &mut engine.operations[op];
-    match operation.data.receive(tag, bytes) {
-        Ok(summary) => operation.summary = summary,
-        Err(error) => operation.set_error(error),
+    operation.summary = Summary { word: tag, length: bytes.len() };
+    if let Err(error) = operation.data.receive(tag, bytes) {
+        operation.set_error(error);
     }
     engine.finish(op);
 }

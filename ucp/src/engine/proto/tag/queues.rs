@@ -125,6 +125,25 @@ impl<T> UnexpectedQueue<T> {
         index
     }
 
+    /// Adds a message at the place that `order` gives it. The search starts from both ends.
+    pub(super) fn restore(&mut self, tag: u64, message: T, order: fn(&T) -> u64) -> MessageIndex {
+        let (ours, mut front, mut back) = (order(&message), self.oldest, self.newest);
+        let (older, newer) = loop {
+            match (self.nodes.get(front), self.nodes.get(back)) {
+                (Some(node), _) if order(&node.message) > ours => break (node.older, front),
+                (_, Some(node)) if order(&node.message) <= ours => break (back, node.newer),
+                (Some(first), Some(last)) => (front, back) = (first.newer, last.older),
+                _ => break (NO_MESSAGE, NO_MESSAGE),
+            }
+        };
+        let index = self.nodes.insert(Node { tag, older, newer, message });
+        *self.nodes.get_mut(older).map_or(&mut self.oldest, |node| &mut node.newer) = index;
+        *self.nodes.get_mut(newer).map_or(&mut self.newest, |node| &mut node.older) = index;
+        let queue = self.by_tag.queue(tag);
+        queue.insert(queue.partition_point(|&it| order(&self.nodes[it].message) <= ours), index);
+        index
+    }
+
     /// The earliest message that `filter` accepts.
     #[inline(always)]
     pub(super) fn find(&self, filter: TagFilter) -> Option<MessageIndex> {

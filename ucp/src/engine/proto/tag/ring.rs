@@ -11,7 +11,7 @@ use std::{iter, mem, ptr};
 use ucs::clock::Moment;
 
 use crate::TagFilter;
-use crate::engine::operation::{Callback, Data, Operation, Posting, Summary};
+use crate::engine::operation::{Callback, Operation, Posting, Summary};
 use crate::engine::proto::Work;
 use crate::engine::{Engine, OperationId};
 
@@ -35,6 +35,9 @@ pub(super) struct PostedRing {
     stamps: [Moment; CAPACITY],
     stamped: u64,
     ticks: u8,
+    /// The number of messages that have been numbered, and the number of each uncollected result's.
+    arrival_count: u64,
+    arrivals: [u64; CAPACITY],
 }
 
 #[derive(Clone, Copy)]
@@ -68,7 +71,24 @@ impl PostedRing {
         let buffer = ptr::slice_from_raw_parts_mut(ptr::null_mut(), 0);
         let entry = Entry { uncollected: 0, filter: TagFilter::ANY, buffer, callback: None };
         let (entries, materialized, stamps) = ([entry; _], Vec::new(), [Moment::default(); _]);
-        Self { entries, head: FIRST, tail: FIRST, materialized, stamps, stamped: FIRST, ticks: 0 }
+        Self {
+            entries,
+            head: FIRST,
+            tail: FIRST,
+            materialized,
+            stamps,
+            stamped: FIRST,
+            ticks: 0,
+            arrival_count: 0,
+            arrivals: [0; _],
+        }
+    }
+
+    /// Numbers a message in the order of arrival, by which a dropped receive's message finds its place again.
+    #[inline(always)]
+    pub(super) fn next_arrival(&mut self) -> u64 {
+        self.arrival_count += 1;
+        self.arrival_count
     }
 
     #[inline(always)]
@@ -124,7 +144,8 @@ impl PostedRing {
     /// Copies a message into the oldest receive, if the tag matches and the message fits.
     #[inline(always)]
     pub(super) fn offer(&mut self, tag: u64, bytes: &[u8]) -> Offered {
-        let entry = &mut self.entries[self.head as usize % CAPACITY];
+        let slot = self.head as usize % CAPACITY;
+        let entry = &mut self.entries[slot];
         if self.head == self.tail || !entry.filter.matches(tag) || bytes.len() > entry.buffer.len()
         {
             return Offered::Unmatched;
@@ -137,6 +158,7 @@ impl PostedRing {
         }
         entry.filter = TagFilter::exact(tag);
         entry.buffer = ptr::slice_from_raw_parts_mut(entry.buffer.cast(), bytes.len());
+        self.arrivals[slot] = self.next_arrival();
         Offered::Stored
     }
 
@@ -267,10 +289,13 @@ pub(super) fn materialize_oldest(engine: &mut Engine) -> bool {
 }
 
 fn materialize_result(engine: &mut Engine, op: OperationId) {
-    if let Some(summary) = engine.protocols.tag.ring.take_result(op) {
-        let mut operation = Operation::new(Work::Finished, Data::NONE);
+    let (ring, slot) = (&mut engine.protocols.tag.ring, op.to_bits() as usize % CAPACITY);
+    if let Some(summary) = ring.take_result(op) {
+        let mut operation = Operation::new(Work::Finished, ring.entries[slot].buffer.into());
         operation.summary = summary;
-        add_materialized(engine, op.to_bits(), operation);
+        let (arrival, op) =
+            (ring.arrivals[slot], add_materialized(engine, op.to_bits(), operation));
+        engine.protocols.tag.arrivals.set(op, arrival);
     }
 }
 

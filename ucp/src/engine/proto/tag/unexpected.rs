@@ -8,16 +8,21 @@ use super::queues::{MessageIndex, UnexpectedQueue};
 use crate::engine::proto::flow;
 use crate::engine::proto::rndv::{self, Rts};
 use crate::engine::proto::watch::{self, Subject};
-use crate::engine::{ConnectionId, Engine};
-use crate::{Error, Result};
+use crate::engine::{ConnectionId, Engine, OperationId, frame};
+use crate::{Error, Result, TagFilter};
 
 pub(super) struct UnexpectedMessage {
     pub bytes: Bytes,
     sender: ConnectionId,
     /// The low bits of the sender's serial number, which tell it from a later connection with its id.
     serial: u16,
-    contents: Contents,
+    pub contents: Contents,
+    /// The message's number in the order of arrival.
+    pub arrival: u64,
 }
+
+/// The sender of a message that has been [returned](super::returned), which counts towards no share.
+const NO_SENDER: ConnectionId = ConnectionId::MAX;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Contents {
@@ -25,17 +30,25 @@ pub(super) enum Contents {
     Rts,
     /// An RTS whose data has been recalled, and has yet to come.
     RecalledRts,
+    /// A placeholder for a message that is arriving in the buffer of a dropped receive.
+    Arriving,
+    /// A placeholder for a message that a dropped receive could not give back.
+    Spoilt,
 }
 
 impl UnexpectedMessage {
     /// The sender, if the bytes are an RTS and not the data.
     pub(super) fn rts_sender(&self) -> Option<ConnectionId> {
-        (self.contents != Contents::Data).then_some(self.sender)
+        matches!(self.contents, Contents::Rts | Contents::RecalledRts).then_some(self.sender)
     }
 
     /// The length of the message's data.
     pub(super) fn length(&self) -> usize {
-        self.rts_sender().map_or(self.bytes.len(), |_| Rts::checked(&self.bytes).length)
+        match self.contents {
+            Contents::Data => self.bytes.len(),
+            Contents::Rts | Contents::RecalledRts => Rts::checked(&self.bytes).length,
+            Contents::Arriving | Contents::Spoilt => parse_placeholder(&self.bytes).1,
+        }
     }
 }
 
@@ -62,11 +75,23 @@ impl Bytes {
         })
     }
 
+    pub(super) fn placeholder(dropped: OperationId, length: usize) -> Self {
+        let mut bytes = [0; Self::INLINE];
+        frame::write(&[dropped.to_bits(), length as u64], &mut bytes);
+        Self::Inline(16, bytes)
+    }
+
     /// The memory that a message with these bytes takes.
     fn load(&self) -> usize {
         UnexpectedQueue::<UnexpectedMessage>::OVERHEAD
             + if let Self::Pooled(bytes) = self { bytes.capacity() } else { 0 }
     }
+}
+
+/// The dropped receive, and the length of its message.
+pub(super) fn parse_placeholder(bytes: &[u8]) -> (OperationId, usize) {
+    let [dropped, length] = frame::split(bytes).expect("a placeholder has two numbers").0;
+    (OperationId::from_bits(dropped).expect("they begin with an id"), length as usize)
 }
 
 impl Deref for Bytes {
@@ -100,12 +125,36 @@ pub(super) fn keep(
     contents: Contents,
 ) -> MessageIndex {
     let (connection, load) = (&mut engine.connections[id], bytes.load());
-    let message =
-        UnexpectedMessage { bytes, sender: id, serial: connection.serial as u16, contents };
+    let (serial, arrival) = (connection.serial as u16, engine.protocols.tag.ring.next_arrival());
+    let message = UnexpectedMessage { bytes, sender: id, serial, contents, arrival };
     connection.stats.unexpected.count(message.length());
     flow::charge_message(engine, id, load);
     watch::notify(engine, Subject::Unexpected, &Ok(()));
     engine.protocols.tag.unexpected.push(tag, message)
+}
+
+/// Puts a message back among those that arrived around it.
+pub(super) fn restore(
+    engine: &mut Engine,
+    tag: u64,
+    bytes: Bytes,
+    contents: Contents,
+    arrival: u64,
+) -> MessageIndex {
+    flow::charge_returned(engine, bytes.load());
+    let message = UnexpectedMessage { bytes, sender: NO_SENDER, serial: 0, contents, arrival };
+    engine.protocols.tag.unexpected.restore(tag, message, |message| message.arrival)
+}
+
+/// The first message that `filter` accepts, for a caller that cannot wait for a placeholder.
+pub(super) fn find_present(engine: &mut Engine, filter: TagFilter) -> Result<Option<MessageIndex>> {
+    let queue = &engine.protocols.tag.unexpected;
+    let Some(index) = queue.find(filter) else { return Ok(None) };
+    match queue.get(index).contents {
+        Contents::Arriving => Ok(None),
+        Contents::Spoilt => take(engine, index, |_, _, _| Err(super::returned::spoilt())),
+        _ => Ok(Some(index)),
+    }
 }
 
 /// Removes an unexpected message, and lets `consume` see its tag and its bytes.

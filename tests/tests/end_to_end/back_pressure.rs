@@ -1,0 +1,47 @@
+//! What a program leaves unread, or keeps, takes bounded memory and holds its sender back.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use ucx_tests::*;
+
+on_transports!(
+    [loopback, shm, tcp],
+    an_unread_stream_takes_a_few_megabytes,
+    kept_messages_pause_their_sender
+);
+
+fn load(pair: &Pair) -> usize {
+    pair.b().counters().unwrap().pools.unexpected_bytes
+}
+
+fn an_unread_stream_takes_a_few_megabytes(setup: Setup) {
+    let (pair, size) = (Pair::new(setup), 64 << 20);
+    let (back, mut send) = (pair.back(), pair.endpoint.stream_send(pattern(1, size)));
+    pair.until(|| load(&pair) > 4 << 20);
+    idle(&[&pair.a, pair.b()]);
+    assert!(!send.test() && load(&pair) < 24 << 20, "{} bytes are held", load(&pair));
+    assert_pattern(&pair.finish(back.stream_receive_all(vec![0; size])).unwrap().buffer, 1);
+    pair.finish(send).unwrap();
+}
+
+fn kept_messages_pause_their_sender(setup: Setup) {
+    const COUNT: u64 = 16_000;
+    let (pair, kept) =
+        (Pair::with(setup, &[("MAX_UNEXPECTED", "1M")]), Rc::new(RefCell::new(Vec::new())));
+    let shelf = Rc::clone(&kept);
+    pair.b()
+        .on_active_message(1, move |message| shelf.borrow_mut().push(message.keep().unwrap()))
+        .unwrap();
+    (0..COUNT).for_each(|seed| drop(pair.endpoint.am_send(1, &[], pattern(seed, 4000))));
+    pair.until(|| load(&pair) > 1 << 20);
+    idle(&[&pair.a, pair.b()]);
+    assert!(kept.borrow().len() < COUNT as usize / 2, "{} are kept", kept.borrow().len());
+
+    let mut seeds = 0..COUNT;
+    pair.until(|| {
+        kept.take().iter().for_each(|it| assert_pattern(it.data().unwrap(), seeds.next().unwrap()));
+        seeds.is_empty()
+    });
+    assert_eq!(load(&pair), 0);
+}
