@@ -282,3 +282,19 @@ fn a_close_succeeds_after_the_peer_has_closed_and_left(setup: Setup) {
     progress_until(&[&a], || ours.counters().unwrap().lanes.is_empty());
     wait(ours.close()).unwrap();
 }
+
+/// After an exchange of messages the receiver's kernel delays its acknowledgement, and its close is a reset.
+#[test]
+fn a_close_succeeds_if_the_peer_takes_the_last_message_and_leaves_at_once() {
+    for _ in 0..20 {
+        let [a, b] = two_workers(Setup::tcp(), &[]);
+        let (ours, theirs) = joined(&a, &b);
+        for (endpoint, receiver) in [(&theirs, &a), (&ours, &b)].repeat(20) {
+            endpoint.tag_send_blocking(b"!", 1, far_off()).unwrap();
+            receiver.tag_receive_blocking(&mut [0], 1, far_off()).unwrap();
+        }
+        let close = ours.close();
+        drop(b);
+        wait(close).unwrap();
+    }
+}
