@@ -28,8 +28,6 @@ fn unknown_and_unsupported_names() {
 fn what_ucx_alone_has_is_refused_by_name_and_with_the_reason() {
     for (flags, name, reason) in [
         ("-A signal", "-A signal", "no signal handler"),
-        ("-e failover", "-e failover", "lanes are final"),
-        ("-efailover", "-e failover", "lanes are final"),
         ("-g 127.0.0.1", "-g", "no daemon"),
         ("--daemon-local 127.0.0.1:1338", "--daemon-local", "no daemon"),
         ("-G 127.0.0.1", "-G", "no daemon"),

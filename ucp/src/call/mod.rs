@@ -21,7 +21,7 @@
 //!         let body = call.body().await?;
 //!         call.reply(body.to_ascii_uppercase());
 //!     }
-//!     ucp::Result::Ok(())
+//!     Ok::<_, ucp::Error>(())
 //! });
 //!
 //! let client = Client::connect(&context, address).await?;

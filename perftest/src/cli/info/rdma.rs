@@ -70,8 +70,14 @@ pub(super) fn run(report: &Path) -> Result<()> {
         let names: Vec<_> = plan.iter().map(|(name, ..)| name.as_str()).collect();
         plan.push((names.join(","), Features::all(), ON_ALL_PORTS));
     }
+    let mut rejections = context.rejections().iter().filter(|it| it.transport == "rc_verbs");
+    let reason =
+        rejections.next().map_or_else(|| "the settings allow none".into(), ToString::to_string);
     drop(context);
     text += "#\n# Checks\n#\n";
+    if plan.is_empty() {
+        text += &format!("# None could run: {reason}\n");
+    }
     save(&text)?;
     for (ports, features, checks) in &plan {
         for Check { name, needs, settings, run } in *checks {
@@ -92,9 +98,7 @@ pub(super) fn run(report: &Path) -> Result<()> {
         }
     }
     match (plan.is_empty(), failures) {
-        (true, _) => {
-            Err(error!(NoDevice, "no RDMA port can be used; {} says why", report.display()).into())
-        }
+        (true, _) => Err(error!(NoDevice, "no RDMA port can be used: {reason}").into()),
         (false, 0) => Ok(console::print(format!(
             "# Every check passed. The report is {}\n",
             report.display()

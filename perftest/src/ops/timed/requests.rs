@@ -78,9 +78,13 @@ impl<M: Mode, const PLAIN: bool> Connection<'_, M, PLAIN> {
         local: LocalBuffer<'_>,
     ) -> Result<()> {
         let Requests { sends, receives, .. } = self.requests;
-        let window = if matches!(operation, Post::StreamReceive) { receives } else { sends };
+        if matches!(operation, Post::StreamReceive) {
+            // SAFETY: The buffers and the requests outlive the worker.
+            let post = |options| unsafe { post(self.endpoint, operation, local, options) };
+            return receives.track_filling(number, local.length, post);
+        }
         // SAFETY: The buffers and the requests outlive the worker.
-        window.track(
+        sends.track(
             number,
             #[inline(always)]
             |options| unsafe { post(self.endpoint, operation, local, options) },
@@ -169,6 +173,26 @@ impl Window {
         Ok(())
     }
 
+    /// Like [`Self::track`], for a stream's receive, which succeeds with fewer than `length` bytes if
+    /// the stream ends.
+    #[inline(always)]
+    fn track_filling(
+        &self,
+        number: u64,
+        length: usize,
+        post: impl FnOnce(Options) -> Result<Posted>,
+    ) -> Result<()> {
+        let entry = self.entry(number);
+        entry.word.set(length as u64);
+        match post(
+            Options::new().callback(RequestState::filled, ptr::from_ref(entry).cast_mut().cast()),
+        )? {
+            Posted::Done(summary) => _ = entry.check_length(summary)?,
+            Posted::Pending(_) => entry.is_pending.set(true),
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     pub(super) fn word(&self, number: u64) -> &Cell<u64> {
         &self.entry(number).word
@@ -186,6 +210,25 @@ impl Window {
 }
 
 impl RequestState {
+    #[inline(always)]
+    fn check_length(&self, summary: Summary) -> Result<Summary> {
+        match summary.length as u64 == self.word.get() {
+            true => Ok(summary),
+            false => Err(Error::ConnectionLost(
+                "the peer: its stream ended before a message was whole".into(),
+            )),
+        }
+    }
+
+    /// # Safety
+    /// `entry` must point to a live entry.
+    unsafe fn filled(entry: *mut (), result: Result<Summary>) {
+        // SAFETY: The caller vouches for the pointer.
+        unsafe {
+            Self::complete(entry, result.and_then(|it| (*entry.cast::<Self>()).check_length(it)))
+        }
+    }
+
     /// # Safety
     /// `entry` must point to a live entry.
     unsafe fn complete(entry: *mut (), result: Result<Summary>) {

@@ -186,11 +186,6 @@ impl TestFlags {
                 "-A signal",
                 "the library installs no signal handler, and does its background work on a thread",
             ),
-            (
-                self.error_handling == Some(Some(ErrorHandling::Failover)),
-                "-e failover",
-                "an endpoint's lanes are final once it is connected, and it fails if one breaks",
-            ),
         ];
         match refusals.into_iter().find(|&(is_given, ..)| is_given) {
             Some((_, flag, why)) => Err(error!(Unsupported, "{flag} is not supported: {why}")),

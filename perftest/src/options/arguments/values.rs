@@ -53,7 +53,6 @@ pub(super) enum Background {
 pub(super) enum ErrorHandling {
     None,
     Peer,
-    #[value(hide = true)]
     Failover,
 }
 

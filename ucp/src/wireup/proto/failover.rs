@@ -578,15 +578,17 @@ fn report_change(manager: &mut ConnectionManager, id: ControlId, plan: &LanePlan
     plan.lanes.iter().for_each(|lane| _ = warned.remove(&lane.local));
     let names = |pairs: &[InterfacePair]| {
         let names = pairs.iter().map(|pair| paths.local.interfaces[pair.local].to_string());
-        names.collect::<Vec<_>>().join(" and ")
+        let mut names: Vec<_> = names.collect();
+        names.dedup();
+        names.join(" and ")
     };
     if terms.broken.iter().filter(|pair| warned.insert(pair.local)).count() == 0 {
         return log_info!("the connection to {peer} goes on over {}", names(&plan.lanes));
     }
-    let reason = if let Need::Repair(error, _) = need {
-        error.to_string()
-    } else {
-        "the peer says so".into()
+    // A reset comes from a peer that has found the fault first, and has left the lane.
+    let reason = match need {
+        Need::Repair(error, _) if error.status() != Status::ConnectionReset => error.to_string(),
+        _ => "the peer says so".into(),
     };
     let (broken, lanes) = (names(&terms.broken), names(&plan.lanes));
     log_warn!("the path to {peer} over {broken} is broken ({reason}); going on over {lanes}");
