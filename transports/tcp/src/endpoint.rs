@@ -300,6 +300,14 @@ impl Endpoint {
         self.socket.finish();
     }
 
+    /// Closing a socket that has unread bytes sends a reset, which acknowledges nothing. So a FIN goes
+    /// first, or the peer would take for lost what has arrived since the last acknowledgement.
+    pub(crate) fn close(self) {
+        if self.deferred.as_ref().is_none_or(DeferredWrite::is_done) {
+            let _ = net::shutdown(&*self.socket, net::Shutdown::Write);
+        }
+    }
+
     /// Whether progress must visit this endpoint even if its socket stays silent.
     pub(crate) fn needs_visit(&self) -> bool {
         let sending = self.in_burst || self.refused || !self.unfinished.is_empty();
@@ -336,6 +344,10 @@ impl Endpoint {
         let mut interest = Interest::READ;
         let wants_room = self.refused || !self.outbox.is_empty();
         interest.set(Interest::WRITE, wants_room && matches!(may_write, Ok(true)));
+        // A write may have stopped before the socket was full. That raises no edge for an event loop.
+        if interest.contains(Interest::WRITE) && self.is_writable() {
+            return None;
+        }
         // No descriptor signals a TCP acknowledgement, or the end of a deferred write.
         let flushing = self.unfinished.front().is_some_and(|oldest| oldest.is_flush);
         let timer =
@@ -349,8 +361,11 @@ impl Endpoint {
     }
 
     fn has_room(&self) -> bool {
-        let mut socket = [PollFd::new(&*self.socket, PollFlags::OUT)];
-        self.outbox.is_empty() && poll(&mut socket, Some(&Timespec::default())) == Ok(1)
+        self.outbox.is_empty() && self.is_writable()
+    }
+
+    fn is_writable(&self) -> bool {
+        poll(&mut [PollFd::new(&*self.socket, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1)
     }
 
     fn count_read(&mut self, result: rustix::io::Result<usize>) -> usize {

@@ -169,6 +169,7 @@ impl Interface for TcpInterface {
         {
             self.active.remove(index);
         }
+        endpoint.close();
         self.last_active.1 = 0;
         self.count -= 1;
         if self.count == FEW_SOCKETS {

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use rustix::net::sockopt::{set_socket_linger, set_tcp_quickack};
+use rustix::net::sockopt::set_socket_linger;
 use rustix::net::{Shutdown, shutdown};
 use ucs::event::{Task, Wait};
 use ucs::fork::Fd;
@@ -49,14 +49,6 @@ impl Socket {
             let _ = set_socket_linger(self, Some(Duration::ZERO));
         }
         let _ = shutdown(self, Shutdown::Write);
-    }
-}
-
-/// Closing with unread bytes sends a reset, which acknowledges nothing. So a delayed acknowledgement
-/// goes first, or the peer would take bytes that have arrived for lost.
-impl Drop for Socket {
-    fn drop(&mut self) {
-        let _ = set_tcp_quickack(&*self, true);
     }
 }
 
