@@ -132,13 +132,12 @@ fn each_side_hears_of_the_others_end(setup: Setup) {
         }
 
         let (server, mut calls, client) = connect(setup).await;
-        let mut callers = spawn_calls(&client, vec![8], PATIENCE);
+        let callers = spawn_calls(&client, vec![8], PATIENCE);
         let mut call = calls.next().await.unwrap();
         client.endpoint().clone().abort();
         call.cancelled().await;
-        assert!(
-            calls.next().await.is_none() && callers.join_next().await.unwrap().unwrap() != Ok(())
-        );
+        assert!(calls.next().await.is_none());
+        assert_eq!(callers.join_all().await, [Err(ucp::Error::Closed.into())]);
         drop((call, calls));
         until(|| server.worker().counters().unwrap().endpoints.is_empty()).await;
     });

@@ -42,14 +42,12 @@ impl Client {
         address: impl ToSocketAddrs + fmt::Display,
     ) -> crate::Result<Self> {
         let (table, slots) = (Arc::<Mutex<Table>>::default(), Arc::new(Semaphore::new(MAX_OPEN)));
-        let (for_answers, for_failure) = (Arc::clone(&table), Arc::clone(&table));
+        let for_answers = Arc::clone(&table);
         let worker = start_worker(context, move |message, _| on_answer(&for_answers, message))?;
         let endpoint = crate::tokio::dial(&worker, address).await?;
-        endpoint.on_failure(move |error| {
-            let open = mem::take(&mut for_failure.lock().open);
-            open.into_values()
-                .for_each(|(waiter, slot)| drop(waiter.send((Err(error.clone().into()), slot))));
-        })?;
+        // The handler is dropped uncalled if the program aborts the endpoint.
+        let mut ending = FailOnDrop(Arc::clone(&table), crate::Error::Closed);
+        endpoint.on_failure(move |error| ending.set_error(error))?;
         Ok(Self(Arc::new(Connection { endpoint, table, slots, _worker: worker })))
     }
 
@@ -95,6 +93,24 @@ impl Connection {
         let (reply, _slot) = answer.await.map_err(|_| crate::Error::Closed)?;
         mem::forget(unanswered);
         Ok(receive(reply?).await?)
+    }
+}
+
+/// Fails the open calls when the connection ends.
+struct FailOnDrop(Arc<Mutex<Table>>, crate::Error);
+
+impl FailOnDrop {
+    fn set_error(&mut self, error: crate::Error) {
+        self.1 = error;
+    }
+}
+
+impl Drop for FailOnDrop {
+    fn drop(&mut self) {
+        let open = mem::take(&mut self.0.lock().open);
+        for (waiter, slot) in open.into_values() {
+            drop(waiter.send((Err(self.1.clone().into()), slot)));
+        }
     }
 }
 
