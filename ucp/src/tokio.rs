@@ -36,6 +36,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::{fmt, io, mem};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::{ToSocketAddrs, lookup_host};
@@ -115,6 +116,8 @@ fn poll_driver<M: Mode>(
     }
     match driver.run(context.waker())? {
         Next::Yield => context.waker().wake_by_ref(),
+        // Tokio sees only edges, and a descriptor that was ready before the run makes none.
+        Next::Sleep if events.get_ref().is_ready() => context.waker().wake_by_ref(),
         Next::Sleep => {}
         Next::Stop => return Poll::Ready(Ok(())),
     }
@@ -122,6 +125,12 @@ fn poll_driver<M: Mode>(
 }
 
 struct Events(EventSet);
+
+impl Events {
+    fn is_ready(&self) -> bool {
+        poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+}
 
 impl AsRawFd for Events {
     fn as_raw_fd(&self) -> RawFd {
