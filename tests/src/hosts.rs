@@ -9,7 +9,7 @@ use tempfile::NamedTempFile;
 
 /// A network namespace. It exists until this value is dropped and its processes have exited.
 pub struct Host {
-    network: File,
+    pub(crate) network: File,
     /// The script that gives a process the boot id of another machine, if this is on one.
     machine: Option<NamedTempFile>,
 }

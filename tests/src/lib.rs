@@ -4,8 +4,10 @@ pub mod cuda;
 pub mod usage;
 
 mod agent;
+mod capture;
 mod child;
 mod hosts;
+mod keys;
 mod log;
 mod shapes;
 
@@ -16,8 +18,10 @@ use ucp::mode::Mode;
 use ucp::{Completed, Config, Context, Endpoint, Failure, Features, Request, Result, Worker};
 
 pub use crate::agent::Agent;
+pub use crate::capture::Capture;
 pub use crate::child::{Child, Parent, Role, with_linked_transports};
 pub use crate::hosts::Host;
+pub use crate::keys::Authority;
 pub use crate::log::Log;
 pub use crate::shapes::{Shape, Shaped};
 
@@ -38,7 +42,7 @@ pub struct Setup {
 #[macro_export]
 macro_rules! on_every_transport {
     ($($test:ident),* $(,)?) => {
-        $crate::on_transports!([loopback, shm, shm_and_cma, tcp, tcp_copying, named], $($test),*);
+        $crate::on_transports!([loopback, shm, shm_and_cma, tcp, tcp_copying, encrypted, named], $($test),*);
     };
 }
 
@@ -81,6 +85,13 @@ impl Setup {
     pub fn tcp_copying() -> Self {
         let settings = &[("TLS", "tcp"), ("ZCOPY_THRESH", "inf"), ("TCP_SNDBUF", "128K")];
         Self { transport: "tcp", settings }
+    }
+
+    /// TCP with TLS, and sockets that fill quickly.
+    pub fn encrypted() -> Self {
+        let settings =
+            vec![("TLS", "tcp"), ("ENCRYPT_KEY", keys::shared()), ("TCP_SNDBUF", "128K")];
+        Self { transport: "tcp", settings: settings.leak() }
     }
 
     /// Shared memory, with GPU memory mapped between the two sides.

@@ -207,7 +207,7 @@ unsafe impl<T: Pack + Send + 'static> Datatype for Packed<T> {
 // SAFETY: The value is on the heap, and nothing else uses it while an operation has this.
 unsafe impl<T: Unpack + Send + 'static> DatatypeMut for Packed<T> {
     fn sink(&mut self) -> Sink {
-        Sink::unpacked(PackedRef(self.0))
+        Sink::unpacked(PackedRef(self.0)).keeping_copy()
     }
 }
 

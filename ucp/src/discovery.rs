@@ -13,7 +13,7 @@ use uct::{Capabilities, Domain, Features, Plugin, Reach};
 use crate::address::MAX_INTERFACES;
 use crate::report::{Rejection, Resource};
 use crate::settings::Settings;
-use crate::{Result, builtin, topology};
+use crate::{Result, builtin, tls, topology};
 
 /// Every `UCX_*` setting, those of all plugins included, for [`Config::print`].
 pub fn settings(config: &Config) -> Result<Vec<Description>> {
@@ -23,7 +23,8 @@ pub fn settings(config: &Config) -> Result<Vec<Description>> {
 }
 
 fn descriptions(plugins: &[Plugin]) -> Vec<Description> {
-    let own = [ucs::logging::SETTINGS, ucs::config::SETTINGS, Settings::DESCRIPTIONS];
+    let own =
+        [ucs::logging::SETTINGS, ucs::config::SETTINGS, Settings::DESCRIPTIONS, tls::SETTINGS];
     let mut all = own.concat();
     all.push(PLUGIN_PATH.description());
     // Transports may share a setting.
@@ -137,6 +138,10 @@ impl Search<'_> {
                 "its capabilities make no sense: {capabilities:?}"
             ));
         }
+        let capabilities = match &self.settings.encryption {
+            Some(encryption) => encryption.admit(plugin.name(), capabilities)?,
+            None => capabilities,
+        };
         let (transport, device) = (plugin.name().to_owned(), name.to_owned());
         let resource =
             Resource { transport, device, origin: plugin.origin().clone(), capabilities };

@@ -26,6 +26,10 @@ pub enum Error {
     /// A blocking call reached its deadline.
     #[error("the deadline passed before the operation could complete")]
     DeadlinePassed,
+    /// A blocking send or put had begun when its deadline passed. It goes on from a copy, so it must not
+    /// be repeated, and a flush tells how it ends.
+    #[error("the deadline passed after the send had begun, so it goes on")]
+    StillSending,
     /// A close took longer than `UCX_CLOSE_TIMEOUT`, and was forced.
     #[error("the peer did not take the remaining data within UCX_CLOSE_TIMEOUT")]
     CloseTimedOut,
@@ -100,7 +104,7 @@ impl Error {
     pub fn status(&self) -> Status {
         match self {
             Self::Cancelled => Status::Cancelled,
-            Self::DeadlinePassed | Self::CloseTimedOut => Status::TimedOut,
+            Self::DeadlinePassed | Self::StillSending | Self::CloseTimedOut => Status::TimedOut,
             Self::Truncated { .. } => Status::Truncated,
             Self::TooLargeToTry { .. } | Self::HeaderTooLong { .. } => Status::ExceedsLimit,
             Self::OutOfRange { .. } => Status::OutOfRange,

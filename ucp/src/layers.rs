@@ -44,7 +44,7 @@ const LAYERS: &[&str] = &[
     "wireup",
     "context memory discovery builtin",
     "select address report counters settings sealed journal topology",
-    "error tag atomic pending",
+    "error tag atomic pending tls",
 ];
 
 /// These files assemble the layers under them, so they may import any of those.

@@ -43,6 +43,8 @@ pub mod counters;
 pub mod mode;
 pub mod raw;
 pub mod report;
+#[doc(hidden)]
+pub mod tls;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 

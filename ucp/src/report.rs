@@ -72,6 +72,8 @@ pub struct Lane {
     pub peer_device: String,
     /// What it is used for.
     pub roles: Vec<Role>,
+    /// Whether it passes through TLS.
+    pub is_encrypted: bool,
 }
 
 /// How some data travels.
@@ -138,10 +140,11 @@ impl Display for EndpointReport {
         if let Some((local, peer)) = self.local_address.zip(self.peer_address) {
             writeln!(f, "#   sockets: {local} -> {peer}")?;
         }
-        for (index, Lane { transport, device, peer_device, roles }) in self.lanes.iter().enumerate()
-        {
+        for (index, lane) in self.lanes.iter().enumerate() {
+            let Lane { transport, device, peer_device, roles, is_encrypted } = lane;
+            let tls = if *is_encrypted { ", encrypted with TLS" } else { "" };
             let roles = roles.iter().map(Role::to_string).collect::<Vec<_>>().join(", ");
-            writeln!(f, "#   lane[{index}]: {transport}/{device} -> {peer_device}: {roles}")?;
+            writeln!(f, "#   lane[{index}]: {transport}/{device} -> {peer_device}{tls}: {roles}")?;
         }
         let tables = [
             ("Tagged and active messages", &self.messages),

@@ -7,6 +7,8 @@ use ucs::config::{Auto, Config, Description, Keyed, PortRange, Setting, Size, Va
 use uct::filter::{Devices, Transports};
 use uct::socket::Keepalive;
 
+use crate::tls::Encryption;
+
 choices! {
     /// How the data of a rendezvous moves.
     pub enum Scheme {
@@ -61,6 +63,7 @@ macro_rules! settings {
         pub(crate) struct Settings {
             $(pub $field: $type,)*
             pub keepalive: Option<Keepalive>,
+            pub encryption: Option<Encryption>,
         }
 
         impl Settings {
@@ -71,6 +74,7 @@ macro_rules! settings {
                 Ok(Self {
                     $($field: Setting::new($name, $default, $doc).read(config)?,)*
                     keepalive: Keepalive::read(config)?,
+                    encryption: Encryption::read(config)?,
                 })
             }
         }

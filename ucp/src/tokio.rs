@@ -37,6 +37,7 @@ use std::task::{Context, Poll, ready};
 use std::{fmt, io, mem};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use scopeguard::ScopeGuard;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::{ToSocketAddrs, lookup_host};
@@ -79,30 +80,19 @@ pub async fn dial<M: Mode>(
         .await
         .map_err(|error| Error::Unreachable(format!("{name}: {error}").into()))?;
     for address in found {
-        let mut attempt = Attempt(Some(worker.dial(address)?));
-        match attempt
-            .0
-            .as_ref()
-            .expect("it has just been made")
-            .connected()
-            .await
-            .map_err(Error::from)
-        {
-            Ok(_) => return Ok(attempt.0.take().expect("it is taken once")),
+        let endpoint = Endpoint::owner(&worker.shared, |engine| {
+            engine.dial(address, Some(&name), Default::default())
+        })?;
+        let connected = endpoint.connected();
+        // The endpoint is aborted if it is given up, since a close would wait for it to connect.
+        let attempt = scopeguard::guard(endpoint, Endpoint::abort);
+        match connected.await.map_err(Error::from) {
+            Ok(_) => return Ok(ScopeGuard::into_inner(attempt)),
             Err(error @ Error::Rejected(_)) => return Err(error),
             Err(error) => failure = error,
         }
     }
     Err(failure)
-}
-
-/// An endpoint that is aborted if it is given up, since a close would wait for it to connect.
-struct Attempt<M: Mode>(Option<Endpoint<M>>);
-
-impl<M: Mode> Drop for Attempt<M> {
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Endpoint::abort);
-    }
 }
 
 fn poll_driver<M: Mode>(

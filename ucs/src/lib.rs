@@ -18,6 +18,7 @@ pub mod prefetch;
 pub mod ptr_map;
 mod suggest;
 mod system;
+mod text;
 mod thread;
 mod trust;
 
@@ -27,6 +28,8 @@ pub use pages::Pages;
 pub use suggest::suggest;
 #[doc(hidden)]
 pub use system::{host_name, library_folder, peer_uid, random_u64};
+#[doc(hidden)]
+pub use text::read_text;
 #[doc(hidden)]
 pub use trust::trusted_path;
 

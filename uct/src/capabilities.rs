@@ -116,5 +116,7 @@ bitflags::bitflags! {
         /// an atomic operation shows that all before it has arrived. The host fails over only between
         /// devices that have this or [`Self::SOCKET`].
         const PROBE = 1 << 17;
+        /// With [`Self::SOCKET`], endpoints can be [encrypted](crate::transport::Connector::encrypt).
+        const ENCRYPT = 1 << 18;
     }
 }

@@ -1,4 +1,4 @@
-//! The traits that a transport implements. `docs/plugins.md` walks through them.
+//! The traits that a transport implements. `examples/plugin` has a whole one.
 //!
 //! | Trait | One for each | Called from |
 //! |---|---|---|
@@ -9,6 +9,42 @@
 //!
 //! A transport offers what it does well, and answers [`Outcome::NoRoom`] instead of blocking.
 //! `ucp` queues, retries, and emulates the rest over messages.
+//!
+//! Settings are read from the `Source` that the host passes, never from the environment. An `InvalidParam`
+//! error from `devices` stops the program, and any other only rules the transport out. A parcel comes from
+//! the wire, so check all of it. The log and the service thread are the host's: use `ucs::log_warn!` and
+//! [`spawn`].
+//!
+//! # The contract
+//!
+//! | Subject | Rule |
+//! |---|---|
+//! | Blocking | Nothing blocks. Without room, answer `NoRoom` and do nothing. |
+//! | Order | An endpoint's messages and notices arrive once each, in order, with their id and word. |
+//! | `Done` | The buffers are free, and the message arrives with no further call by the sender. |
+//! | `Later` | Such operations complete in order, and `Event::Completed` counts them. A short or packed send with `UNTRACKED` never answers this. |
+//! | Holding back | A send with `MAY_WAIT` or `MORE` may wait until the next `progress`, `arm` or `flush`. |
+//! | Caching | Optional. The host registers an operation's own buffer with `register_cached`, whose key may outlive the registration. It defaults to `register`. |
+//! | GPU memory | Optional. `register_device` registers memory that the processor cannot reach, by a dmabuf or by its address. The host stages what a domain refuses, and gives no other transport such an address. |
+//! | Lists | Optional, with `LISTS`. `put_list` and `get_list` move up to 1,000 blocks in any order, with one completion. After an error no buffer is in use, and the host tries the blocks one by one. With `SHARED_COPY`, the owner's host calls `help` when it is idle; a list must complete without that. |
+//! | Fail-over | Optional, with `PROBE`. `probe` tests the path with no help from the peer's program, and the completion of a get or an atomic operation shows that all before it has arrived. |
+//! | Encryption | Optional, with `SOCKET` and `ENCRYPT`. After `encrypt`, every byte on the socket passes through the host's cipher. Without it, a transport with sockets is left out when the host encrypts. |
+//! | `flush` | Once it is complete, the peer's side holds everything, and this process may exit. |
+//! | Limits | A send over a limit is `ExceedsLimit`, and the endpoint stays usable. |
+//! | Gathered sends | Without `GATHER`, copy the parts and answer as for a packed send. The trait's own method does that. |
+//! | `pack` | It may panic. Commit nothing until it has returned. |
+//! | Loans | A delivered payload stays unchanged until the next `progress` or `arm`, or its endpoint's `close`. The host sends in the meantime. |
+//! | Large messages | Show at least 64 bytes, and let the host fetch the rest with `read_body`. No later message is reported until it has. The host copies what `read_body` gives, unless `READ_BODY_IN_PLACE` is set. |
+//! | Events | Check `Events::is_full` before adding one, and give every endpoint its turn. |
+//! | Answers | Optional. The word given to `Events::expect_answer` stays writable until the next `close`, and only this end stores to it. The host stores its value back, to take the line. |
+//! | Silence | A transport that cannot tell a broken path from a stopped peer reports `Silent` each second, and the host finds out. One with sockets reads `uct::socket::Keepalive`, and watches those that have bytes under way; the host has the kernel probe the idle ones. |
+//! | `hang_up` | Deliver what has arrived, then report `Failed` once, with `hung_up()`, even if the peer's end stays open. |
+//! | The peer's end | A transport with `SOCKET` or `REPORTS_CLOSE` reports `Failed` by itself once the peer has dropped its endpoint, and may tell it sooner through `is_connected`. For others the host finds that out, and calls `hang_up`. |
+//! | `close` | On return no buffer is in use, and the endpoint has no further event. |
+//! | `arm` | After `true`, the descriptor turns readable for an event or for room, and is quiet otherwise. |
+//! | Remote memory | A bad range is `OutOfRange`, a missing permission `Rejected`, a revoked key `InvalidAddress`. Each fails that operation alone, except that with `KEY_FAULTS_ARE_FATAL` a revoked key fails the endpoint. `Extent` and `Mapping` make these checks. |
+//! | Allocations | `Registration::memory` stays mapped, and is the host's to write, until the registration is dropped. The host refuses a range that is unmapped, unaligned, misplaced or of another length. |
+//! | Descriptors | Make them close-on-exec, and hold them as `ucs::fork::Fd`, so that a forked child does not keep a connection alive. |
 
 use std::convert::Infallible;
 use std::mem::MaybeUninit;
@@ -17,6 +53,7 @@ use std::ptr::NonNull;
 
 use ucs::config::{Description, Source};
 
+pub use crate::abi::cipher::{Cipher, Records};
 pub use crate::abi::host::{Background, spawn};
 pub use crate::endpoints::Endpoints;
 use crate::{
@@ -175,6 +212,13 @@ pub trait Connector: Send + Sync + 'static {
 
     /// Finishes what [`Self::offer`] started.
     fn complete(&self, offer: Self::Offer, answer: Parcel) -> Result<Self::Endpoint>;
+
+    /// Makes every byte on the socket of a new `endpoint` pass through `cipher`. Only a transport with
+    /// [`Features::ENCRYPT`](crate::Features::ENCRYPT) is asked, and before [`Interface::attach`].
+    fn encrypt(&self, endpoint: &mut Self::Endpoint, cipher: Cipher) -> Result<()> {
+        let _ = (endpoint, cipher);
+        Err(unsupported("encrypt"))
+    }
 }
 
 /// One worker's use of a device: its endpoints, and the operations on them.

@@ -1,4 +1,4 @@
-//! The echo as a unary call of tonic, in clear, with raw bytes in place of protobuf.
+//! The echo as a unary call of tonic, with raw bytes in place of protobuf.
 
 use std::convert::Infallible;
 
@@ -9,10 +9,10 @@ use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::codegen::{BoxFuture, Context, Poll, Service, http};
 use tonic::server::UnaryService;
 use tonic::transport::server::TcpIncoming;
-use tonic::transport::{Channel, Server};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity, Server, ServerTlsConfig};
 use tonic::{Request, Response, Status};
 
-use crate::{Echo, LOOPBACK, spawn_server};
+use crate::{Echo, Key, LOOPBACK, spawn_server};
 
 /// The windows and the frames are as large as they need to be never to hold a call back.
 const WINDOW: u32 = 32 << 20;
@@ -22,16 +22,26 @@ const FRAME: u32 = 1 << 20;
 pub struct Client(tonic::client::Grpc<Channel>);
 
 impl Echo for Client {
-    async fn start() -> Result<Self> {
+    async fn start(key: Option<&Key>) -> Result<Self> {
+        let (mut server, mut scheme) = (Server::builder(), "http");
+        if let Some(Key { cert, signing_key }) = key {
+            let identity = Identity::from_pem(cert.pem(), signing_key.serialize_pem());
+            (server, scheme) =
+                (server.tls_config(ServerTlsConfig::new().identity(identity))?, "https");
+        }
         let address = spawn_server(async |announce| {
             let incoming = TcpIncoming::bind(LOOPBACK)?.with_nodelay(Some(true));
             announce.send(incoming.local_addr()?)?;
-            let server = Server::builder()
-                .initial_stream_window_size(WINDOW)
-                .initial_connection_window_size(WINDOW);
+            let server =
+                server.initial_stream_window_size(WINDOW).initial_connection_window_size(WINDOW);
             Ok(server.max_frame_size(FRAME).serve_with_incoming(Raw, incoming).await?)
         })?;
-        let endpoint = Channel::from_shared(format!("http://{address}"))?.max_frame_size(FRAME);
+        let mut endpoint =
+            Channel::from_shared(format!("{scheme}://{address}"))?.max_frame_size(FRAME);
+        if let Some(key) = key {
+            let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(key.cert.pem()));
+            endpoint = endpoint.tls_config(tls.domain_name("localhost"))?;
+        }
         let endpoint =
             endpoint.initial_stream_window_size(WINDOW).initial_connection_window_size(WINDOW);
         Ok(Self(tonic::client::Grpc::new(endpoint.connect().await?)))

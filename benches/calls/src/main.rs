@@ -22,18 +22,32 @@ const ROUNDS: usize = 5;
 /// The size of a body, and the number of calls at once.
 const CASES: [(usize, usize); 4] = [(64, 1), (64, 64), (1 << 20, 1), (1 << 20, 8)];
 
+type Key = rcgen::CertifiedKey<rcgen::KeyPair>;
+
 /// A client of a server that it has started.
 trait Echo: Clone + Send + 'static {
-    async fn start() -> Result<Self>;
+    /// Both ends encrypt if there is a `key`.
+    async fn start(key: Option<&Key>) -> Result<Self>;
     fn echo(&mut self, body: Bytes) -> impl Future<Output = Result<Bytes>> + Send;
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let clients =
-        (Client::start().await?, grpc::Client::start().await?, quic::Client::start().await?);
-    println!(
-        "| Body | At once | ucx-rs | tonic | quinn | Over the faster |\n|--:|--:|--:|--:|--:|--:|"
+    println!("| TLS | Body | At once | ucx-rs | tonic | quinn | Over the faster |");
+    println!("|---|--:|--:|--:|--:|--:|--:|");
+    compare(None).await?;
+    compare(Some(&make_key()?)).await
+}
+
+fn make_key() -> Result<Key> {
+    Ok(rcgen::generate_simple_self_signed(["localhost".to_owned()])?)
+}
+
+async fn compare(key: Option<&Key>) -> Result<()> {
+    let clients = (
+        Client::start(key).await?,
+        grpc::Client::start(key).await?,
+        quic::Client::start(key).await?,
     );
     for case @ (size, width) in CASES {
         let mut rounds = Vec::new();
@@ -49,7 +63,8 @@ async fn main() -> Result<()> {
             rounds[ROUNDS / 2][column]
         });
         println!(
-            "| {size} B | {width} | {ours:.0} | {tonic:.0} | {quinn:.0} | {:.2} |",
+            "| {} | {size} B | {width} | {ours:.0} | {tonic:.0} | {quinn:.0} | {:.2} |",
+            if key.is_some() { "yes" } else { "no" },
             ours / tonic.max(quinn)
         );
     }
@@ -87,16 +102,21 @@ fn spawn_server<F: Future<Output = Result<()>>>(
     Ok(announced.recv_timeout(PATIENCE)?)
 }
 
-fn context() -> ucp::Result<ucp::Context> {
-    let mut config = ucp::Config::default();
+fn context(key: Option<&Key>) -> Result<ucp::Context> {
+    let (mut config, file) = (ucp::Config::default(), tempfile::NamedTempFile::new()?);
     config.set("TLS", "tcp").set("NET_DEVICES", "lo");
-    ucp::Context::builder().config(config).features(ucp::Features::all()).build()
+    if let Some(key) = key {
+        std::fs::write(&file, key.signing_key.serialize_pem() + &key.cert.pem())?;
+        config.set("ENCRYPT_KEY", file.path().display());
+    }
+    Ok(ucp::Context::builder().config(config).features(ucp::Features::all()).build()?)
 }
 
 impl Echo for Client {
-    async fn start() -> Result<Self> {
-        let address = spawn_server(async |announce| {
-            let server = Server::bind(&context()?, LOOPBACK)?;
+    async fn start(key: Option<&Key>) -> Result<Self> {
+        let servers = context(key)?;
+        let address = spawn_server(async move |announce| {
+            let server = Server::bind(&servers, LOOPBACK)?;
             announce.send(server.local_address())?;
             let mut calls = server.accept().await?;
             while let Some(mut call) = calls.next().await {
@@ -104,7 +124,7 @@ impl Echo for Client {
             }
             Ok(())
         })?;
-        Ok(Self::connect(&context()?, address).await?)
+        Ok(Self::connect(&context(key)?, address).await?)
     }
 
     async fn echo(&mut self, body: Bytes) -> Result<Bytes> {

@@ -8,7 +8,7 @@ use quinn::rustls::RootCertStore;
 use quinn::rustls::pki_types::PrivatePkcs8KeyDer;
 use quinn::{ClientConfig, Connection, Endpoint, ServerConfig};
 
-use crate::{Echo, LOOPBACK, spawn_server};
+use crate::{Echo, Key, LOOPBACK, make_key, spawn_server};
 
 const LONGEST: usize = 1 << 20;
 
@@ -16,8 +16,8 @@ const LONGEST: usize = 1 << 20;
 pub struct Client(Connection);
 
 impl Echo for Client {
-    async fn start() -> Result<Self> {
-        let identity = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;
+    async fn start(_: Option<&Key>) -> Result<Self> {
+        let identity = make_key()?;
         let (certificate, key) =
             (identity.cert.der(), PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der()));
         let config = ServerConfig::with_single_cert(vec![certificate.clone()], key.into())?;

@@ -1,33 +1,26 @@
 //! Framing of messages on a stream: a 32-bit length, and then that many bytes of `postcard`.
 
-use std::io::{self, ErrorKind, Read, Write};
-
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use socket2::Socket;
+
+use super::link::{Link, READ_SIZE};
 
 const MAX_MESSAGE: usize = 1 << 20;
 
 #[derive(Default)]
 pub(crate) struct Frames(pub(super) Vec<u8>);
 
-pub(crate) fn send(mut socket: &Socket, message: &impl Serialize) -> io::Result<()> {
+pub(crate) fn send(link: &Link, message: &impl Serialize) -> ucs::Result<()> {
     let mut frame = postcard::to_extend(message, vec![0; 4]).expect("a vector has room");
     let length = frame.len() as u32 - 4;
     frame[..4].copy_from_slice(&length.to_le_bytes());
-    socket.write_all(&frame)
+    link.write(&frame)
 }
 
 impl Frames {
     /// Reads once, and says whether the connection is still there.
-    pub(crate) fn fill(&mut self, mut socket: &Socket) -> bool {
-        let mut bytes = [0; 8192];
-        match socket.read(&mut bytes) {
-            Ok(0) => return false,
-            Ok(count) => self.0.extend(&bytes[..count]),
-            Err(error) => return error.kind() == ErrorKind::Interrupted,
-        }
-        true
+    pub(crate) fn fill(&mut self, link: &Link) -> bool {
+        link.read(&mut self.0, READ_SIZE).is_ok()
     }
 
     /// Decodes the next whole message. An error is a phrase that says what the peer did wrong.

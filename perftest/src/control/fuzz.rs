@@ -65,7 +65,7 @@ fn greeting(bytes: &[u8]) {
     let (ours, mut theirs) = socket_pair().unwrap();
     theirs.write_all(bytes).and_then(|()| theirs.shutdown(Shutdown::Write)).unwrap();
     ours.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
-    let mut handshake = Handshake::new(ours, ([127, 0, 0, 1], 1).into());
+    let mut handshake = Handshake::new(ours.into(), ([127, 0, 0, 1], 1).into());
     let verdict = (0..2).map(|_| handshake.has_greeted()).find(|verdict| *verdict != Ok(false));
     let verdict = verdict.expect("it has hung up").map_err(assert_printable);
     assert_eq!(verdict.is_ok(), bytes.starts_with(GREETING));

@@ -1,5 +1,5 @@
 //! The control connection, over which the two sides agree on a test, keep in step, and learn of
-//! each other's failure. It does not use the library, so it works even if the transports fail.
+//! each other's failure. It uses no transport, so it works even if they fail. `UCX_ENCRYPT` covers it.
 //!
 //! The connection starts with the greetings of [`network`], and then carries [`frames`].
 //!
@@ -10,6 +10,7 @@
 pub(crate) mod frames;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod link;
 pub(crate) mod network;
 pub(crate) mod own_peer;
 pub(crate) mod peer_info;
@@ -27,6 +28,7 @@ use socket2::{Domain, Socket, Type};
 use ucs::{Error, OsContext, Result, Status, error};
 
 use self::frames::Frames;
+pub(crate) use self::link::Link;
 use crate::base::Location;
 use crate::control::peer_info::PeerInfo;
 use crate::options::{Parameters, Side, Spec};
@@ -80,9 +82,9 @@ pub(crate) struct Request {
 }
 
 pub(crate) struct Control {
-    socket: Socket,
+    socket: Link,
     /// In loopback, the other end of `socket`. What is written here is read back from there.
-    echo: Option<Socket>,
+    echo: Option<Link>,
     peer: Side,
     unread: Frames,
     /// Messages that [`Self::watch`] has read ahead.
@@ -92,15 +94,15 @@ pub(crate) struct Control {
 }
 
 impl Control {
-    fn new(socket: Socket, peer: Side) -> Self {
+    fn new(socket: impl Into<Link>, peer: Side) -> Self {
         let (unread, early) = Default::default();
-        Self { socket, echo: None, peer, unread, early, failure: None }
+        Self { socket: socket.into(), echo: None, peer, unread, early, failure: None }
     }
 
     /// Makes the connection of a loopback client, which receives its own messages.
     pub(crate) fn to_itself() -> Result<Self> {
         let (socket, echo) = socket_pair()?;
-        Ok(Self { echo: Some(echo), ..Self::new(socket, Side::Server) })
+        Ok(Self { echo: Some(echo.into()), ..Self::new(socket, Side::Server) })
     }
 
     /// Asks the server for a test. After an error here, the connection cannot be used.
@@ -138,7 +140,7 @@ impl Control {
     }
 
     pub(crate) fn is_local(&self) -> bool {
-        let addresses = [self.socket.local_addr(), self.socket.peer_addr()];
+        let addresses = [self.socket.socket.local_addr(), self.socket.socket.peer_addr()];
         let [ours, theirs] = addresses.map(|address| Some(address.ok()?.as_socket()?.ip()));
         ours == theirs
     }
@@ -272,11 +274,11 @@ fn socket_pair() -> Result<(Socket, Socket)> {
 }
 
 /// Waits until one of `sockets` has input or has ended. `false` means that `deadline` came first.
-pub(crate) fn await_input<'a>(
-    sockets: impl IntoIterator<Item = &'a Socket>,
+pub(crate) fn await_input<'a, S: AsFd + 'a>(
+    sockets: impl IntoIterator<Item = &'a S>,
     deadline: Option<Instant>,
 ) -> Result<bool> {
-    Ok(with_input(sockets.into_iter().map(Socket::as_fd), deadline)?.contains(&true))
+    Ok(with_input(sockets.into_iter().map(S::as_fd), deadline)?.contains(&true))
 }
 
 /// Waits until a descriptor is readable or `deadline` comes, and says which are readable.

@@ -1,14 +1,16 @@
 //! Connecting a client to a server over TCP, and rejecting other programs that connect.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, TcpKeepalive, Type};
+use ucp::tls::{Encryption, MISMATCH, Session};
+use ucs::config::Config;
 use ucs::{Error, OsContext, Result, error};
 
-use super::{Control, Request, await_input};
+use super::{Control, Link, Request, await_input};
 use crate::base::{console, interrupt};
 use crate::options::Side;
 use crate::options::plan::MAX_PROCESSES;
@@ -31,21 +33,27 @@ pub(crate) fn connect(host: &str, port: u16, ipv6_only: bool) -> Result<Control>
     }
     let advice = format!("start it there with `ucx-perftest -p {port}`");
     let unreachable = |why| error!(Unreachable, "cannot reach the server at {why}; {advice}");
-    Ok(Control::new(greet(dial(&addresses).map_err(unreachable)?)?, Side::Server))
+    let session = session_to(host)?;
+    Ok(Control::new(greet(dial(&addresses).map_err(unreachable)?, session)?, Side::Server))
 }
 
 /// Connects to the leader of a plan at `HOST:PORT`, which may take `timeout` to begin listening.
-pub(crate) fn await_leader(address: &str, timeout: Duration) -> Result<Socket> {
+pub(crate) fn await_leader(address: &str, timeout: Duration) -> Result<Link> {
     let (host, port) = split(address)?;
     let (addresses, deadline) = (resolve(host, port)?, Instant::now() + timeout);
+    let session = session_to(host)?;
     loop {
         match dial(&addresses) {
-            Ok(leader) => return greet(leader),
+            Ok(leader) => return greet(leader, session),
             Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(100)),
             Err(why) => return Err(error!(Unreachable, "no leader after {timeout:?} at {why}")),
         }
         interrupt::check()?;
     }
+}
+
+fn session_to(host: &str) -> Result<Option<Session>> {
+    Encryption::read(&Config::from_env()?)?.map(|it| it.to_listener(host)).transpose()
 }
 
 fn split(address: &str) -> Result<(&str, u16)> {
@@ -63,36 +71,41 @@ fn unbracketed(host: &str) -> &str {
 }
 
 /// Connects to the first address that answers. An error lists each address with its failure.
-fn dial(addresses: &[SocketAddr]) -> Result<Handshake, String> {
+fn dial(addresses: &[SocketAddr]) -> Result<(Socket, SocketAddr), String> {
     let mut failures = Vec::new();
     for &address in addresses {
         let dial =
             |socket: Socket| socket.connect_timeout(&address.into(), TIMEOUT).map(|()| socket);
         match Socket::new(Domain::for_address(address), Type::STREAM, None).and_then(dial) {
-            Ok(socket) => return Ok(Handshake::new(socket, address)),
+            Ok(socket) => return Ok((socket, address)),
             Err(error) => failures.push(format!("{address}: {error}")),
         }
     }
     Err(failures.join("; "))
 }
 
-fn greet(mut server: Handshake) -> Result<Socket> {
+fn greet((socket, address): (Socket, SocketAddr), session: Option<Session>) -> Result<Link> {
+    let mut server = Handshake::new(Link::new(socket, session), address);
     let address = server.address;
     let wrong = |error: Error| {
+        if error.message() == MISMATCH || error.message().starts_with("TLS") {
+            return error.context(format_args!("cannot use the server at {address}"));
+        }
         let advice = "both sides must be the same ucx-perftest, and neither can be UCX's";
         error!(Rejected, "{address} is not a server for this program: {error}; {advice}")
     };
-    server.socket.write_all(GREETING).or_cannot("greet it").map_err(wrong)?;
+    server.link.write(GREETING).map_err(wrong)?;
     while !server.has_greeted().map_err(wrong)? {
-        await_input([&server.socket], Some(server.deadline))?;
+        await_input([&server.link], Some(server.deadline))?;
     }
-    server.into_socket()
+    server.into_link()
 }
 
 /// The listening socket of a server or of a plan's leader, with its unfinished handshakes.
 pub(crate) struct Listener {
     socket: Socket,
     handshakes: VecDeque<Handshake>,
+    encryption: Option<Encryption>,
 }
 
 impl Listener {
@@ -115,7 +128,9 @@ impl Listener {
         };
         let place = ip.map(|ip| format!(" of {ip}")).unwrap_or_default();
         let socket = socket.or_cannot(format!("listen on port {port}{place}"))?;
-        Ok(Self { socket, handshakes: VecDeque::new() })
+        let encryption = Encryption::read(&Config::from_env()?)?;
+        encryption.as_ref().map(Encryption::as_listener).transpose()?;
+        Ok(Self { socket, handshakes: VecDeque::new(), encryption })
     }
 
     /// Listens at the address of `--leader`. For a host name that means every address, because the
@@ -147,9 +162,9 @@ impl Listener {
     pub(crate) fn accept_next(
         &mut self,
         deadline: Option<Instant>,
-    ) -> Result<Option<(Socket, SocketAddr)>> {
+    ) -> Result<Option<(Link, SocketAddr)>> {
         let sockets =
-            self.handshakes.iter().map(|handshake| &handshake.socket).chain([&self.socket]);
+            self.handshakes.iter().map(|handshake| &handshake.link.socket).chain([&self.socket]);
         await_input(
             sockets,
             self.handshakes.front().map(|it| it.deadline).into_iter().chain(deadline).min(),
@@ -181,7 +196,8 @@ impl Listener {
     fn next_handshake(&self) -> Result<Option<Handshake>> {
         match self.socket.accept() {
             Ok((socket, address)) => {
-                Ok(address.as_socket().map(|from| Handshake::new(socket, from)))
+                let session = self.encryption.as_ref().map(Encryption::as_listener).transpose()?;
+                Ok(address.as_socket().map(|from| Handshake::new(Link::new(socket, session), from)))
             }
             Err(error) => match error.kind() {
                 ErrorKind::WouldBlock | ErrorKind::ConnectionAborted => Ok(None),
@@ -193,26 +209,23 @@ impl Listener {
 
 /// A connection whose peer has not finished its greeting.
 pub(super) struct Handshake {
-    socket: Socket,
+    link: Link,
     address: SocketAddr,
     deadline: Instant,
     received: Vec<u8>,
 }
 
 impl Handshake {
-    pub(super) fn new(socket: Socket, mut address: SocketAddr) -> Self {
+    pub(super) fn new(link: Link, mut address: SocketAddr) -> Self {
         address.set_ip(address.ip().to_canonical());
-        Self { socket, address, deadline: Instant::now() + TIMEOUT, received: Vec::new() }
+        Self { link, address, deadline: Instant::now() + TIMEOUT, received: Vec::new() }
     }
 
     /// Reads what has come of the greeting, without waiting.
     pub(super) fn has_greeted(&mut self) -> Result<bool> {
-        if await_input([&self.socket], Some(Instant::now()))? {
-            let bytes = &mut [0; GREETING.len()][self.received.len()..];
-            match self.socket.read(bytes) {
-                Ok(0) | Err(_) => return Err(error!(Rejected, "it hung up")),
-                Ok(count) => self.received.extend(&bytes[..count]),
-            }
+        if await_input([&self.link], Some(Instant::now()))? {
+            let rest = GREETING.len() - self.received.len();
+            self.link.read(&mut self.received, rest)?;
         }
         match self.other_version() {
             _ if self.received == GREETING => Ok(true),
@@ -220,6 +233,7 @@ impl Handshake {
                 let ours = GREETING[GREETING.len() - 1];
                 Err(error!(Rejected, "it speaks version {theirs} of the protocol, not {ours}"))
             }
+            None if Session::is_start(&self.received) => Err(error!(Rejected, "{MISMATCH}")),
             None if !GREETING.starts_with(&self.received) => {
                 Err(error!(Rejected, "it said \"{}\"", self.received.escape_ascii()))
             }
@@ -234,27 +248,29 @@ impl Handshake {
         self.received.strip_prefix(&GREETING[..GREETING.len() - 1])?.first().copied()
     }
 
-    /// Sends our greeting to a client of another version, so that its error can name both versions.
-    fn reject(mut self, reason: Error) -> Error {
-        if self.other_version().is_some() {
-            let _ = self.socket.write_all(GREETING);
+    /// Sends our greeting to a client of another version, or with TLS, so that its error can name the cause.
+    fn reject(self, reason: Error) -> Error {
+        if self.other_version().is_some() || Session::is_start(&self.received) {
+            let _ = self.link.write(GREETING);
         }
         reason
     }
 
-    fn answer(mut self) -> Result<Socket> {
-        self.socket.write_all(GREETING).or_cannot("greet it")?;
-        self.into_socket()
+    fn answer(self) -> Result<Link> {
+        self.link.write(GREETING)?;
+        self.into_link()
     }
 
-    fn into_socket(self) -> Result<Socket> {
+    fn into_link(self) -> Result<Link> {
+        let socket = &self.link.socket;
         // Use keepalives, because a host that crashes sends no FIN.
         let second = Duration::from_secs(1);
         let keepalive = TcpKeepalive::new().with_time(2 * second).with_interval(second);
-        (self.socket.set_tcp_keepalive(&keepalive))
-            .and_then(|()| self.socket.set_tcp_user_timeout(Some(2 * TIMEOUT)))
-            .and_then(|()| self.socket.set_tcp_nodelay(true))
+        socket
+            .set_tcp_keepalive(&keepalive)
+            .and_then(|()| socket.set_tcp_user_timeout(Some(2 * TIMEOUT)))
+            .and_then(|()| socket.set_tcp_nodelay(true))
             .or_cannot("set up the control connection")?;
-        Ok(self.socket)
+        Ok(self.link)
     }
 }

@@ -10,7 +10,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use socket2::Socket;
 use ucs::{OsContext, Result};
 
-use super::{Control, Request, SET_UP_TIME, socket_pair};
+use super::{Control, Link, Request, SET_UP_TIME, socket_pair};
 use crate::options::Side;
 
 const EXIT_TIME: Duration = Duration::from_secs(2);
@@ -46,19 +46,19 @@ pub(crate) fn accept() -> Result<(Control, Request)> {
 
 /// Starts this program with `flag`, and with `-q`, since the parent reports the child's failures.
 /// In its own process group the child does not get Ctrl-C, and can still deliver its results.
-pub(crate) fn spawn(flag: &str, in_own_process_group: bool) -> Result<(Child, Socket)> {
+pub(crate) fn spawn(flag: &str, in_own_process_group: bool) -> Result<(Child, Link)> {
     let (ours, theirs) = socket_pair()?;
     let mut command = Command::new(std::env::current_exe().or_cannot("find this program")?);
     command.args([flag, "-q"]).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
     if in_own_process_group {
         command.process_group(0);
     }
-    Ok((command.spawn().or_cannot("start the peer process")?, ours))
+    Ok((command.spawn().or_cannot("start the peer process")?, ours.into()))
 }
 
 /// Takes the socket to the parent, and has the kernel kill this process when the parent dies.
-pub(crate) fn inherited_socket() -> Result<Socket> {
+pub(crate) fn inherited_socket() -> Result<Link> {
     // If the parent died before this call, the socket shows it.
     set_parent_process_death_signal(Some(Signal::KILL)).or_cannot("tie the peer to its parent")?;
-    Ok(io::stdin().as_fd().try_clone_to_owned().or_cannot("take the socket")?.into())
+    Ok(Socket::from(io::stdin().as_fd().try_clone_to_owned().or_cannot("take the socket")?).into())
 }

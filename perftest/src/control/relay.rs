@@ -64,7 +64,7 @@ fn relay(control: &mut Control, members: &mut Vec<Member<'_>>) -> Result<()> {
             }
         }
         let sockets = members.iter().map(|member| &member.socket);
-        let sockets = sockets.chain(is_listening.then_some(&control.socket));
+        let sockets = sockets.chain(is_listening.then_some(&control.socket.socket));
         let position = with_input(sockets.map(Socket::as_fd), None)?.iter().position(|&has| has);
         let Some(position) = position.filter(|&it| it < members.len()) else { continue };
         let (member, mut bytes) = (&mut members[position], [0; 4096]);

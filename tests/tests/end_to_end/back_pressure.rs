@@ -11,6 +11,36 @@ on_transports!(
     kept_messages_pause_their_sender
 );
 
+on_transports!([shm, tcp], a_new_client_is_heard_past_what_departed_ones_have_left);
+
+fn a_new_client_is_heard_past_what_departed_ones_have_left(setup: Setup) {
+    let pair = Pair::with(setup, &[("MAX_UNEXPECTED", "1M")]);
+    let (server, context) = (pair.b(), setup.context(&[]));
+    for _ in 0..17 {
+        let client = context.worker().unwrap();
+        let endpoint = client.connect(server.address()).unwrap();
+        (0..200).for_each(|_| drop(endpoint.tag_send(vec![0; 1000], 1)));
+        finish(&[&client, server], endpoint.flush()).unwrap();
+    }
+    assert!(load(&pair) > 1 << 20, "only {} bytes were left", load(&pair));
+
+    let client = context.worker().unwrap();
+    let (endpoint, back) = joined(&client, server);
+    for (seed, size) in (0..300).zip([8, 4000, 300_000].into_iter().cycle()) {
+        let _sends =
+            (endpoint.tag_send(pattern(seed, size), 2), endpoint.stream_send(pattern(seed, size)));
+        progress_until(&[&client, server], || server.tag_probe(2).unwrap().is_some());
+        assert_pattern(
+            &finish(&[&client, server], server.tag_receive(vec![0; size], 2)).unwrap().buffer,
+            seed,
+        );
+        assert_pattern(
+            &finish(&[&client, server], back.stream_receive_all(vec![0; size])).unwrap().buffer,
+            seed,
+        );
+    }
+}
+
 fn load(pair: &Pair) -> usize {
     pair.b().counters().unwrap().pools.unexpected_bytes
 }

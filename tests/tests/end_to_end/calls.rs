@@ -9,7 +9,7 @@ use ucp::{Access, Status};
 use ucx_tests::*;
 
 on_transports!(
-    [shm, shm_and_cma, tcp],
+    [shm, shm_and_cma, tcp, encrypted],
     calls_of_every_size_get_their_own_replies,
     a_deadline_reaches_the_server_and_its_late_reply_leaves_nothing,
     a_slow_server_holds_its_client_back,

@@ -11,7 +11,12 @@ on_every_transport!(
     a_message_that_was_cut_short_fails_the_next_receive,
     stream_receives_that_are_dropped_at_any_moment_lose_no_byte,
     stream_receives_may_be_dropped_in_any_order,
+    a_receive_of_any_shape_gives_its_data_back,
     a_send_can_be_withdrawn_by_dropping_it,
+);
+on_transports!(
+    [shm, shm_and_cma, tcp, encrypted],
+    a_send_keeps_its_deadline_while_its_receiver_stands_still,
 );
 on_transports!(
     [shm, tcp],
@@ -84,6 +89,28 @@ fn a_message_that_was_cut_short_fails_the_next_receive(setup: Setup) {
     assert_eq!(receive().unwrap().buffer, b"next");
 }
 
+fn a_receive_of_any_shape_gives_its_data_back(setup: Setup) {
+    let pair = Pair::new(setup);
+    for (shape, size) in Shape::ALL.into_iter().flat_map(|shape| [(shape, 100), (shape, 300_000)]) {
+        let sends = (
+            pair.endpoint.tag_send(pattern(1, size), 1),
+            pair.endpoint.stream_send(pattern(2, size)),
+        );
+        let receives = (
+            pair.b().tag_receive(shape.room(size), 1),
+            pair.back().stream_receive_all(shape.room(size)),
+        );
+        pair.finish(sends.0).and(pair.finish(sends.1)).unwrap();
+        pair.settle();
+        drop(receives);
+        assert_pattern(&pair.finish(pair.b().tag_receive(vec![0; size], 1)).unwrap().buffer, 1);
+        assert_pattern(
+            &pair.finish(pair.back().stream_receive_all(vec![0; size])).unwrap().buffer,
+            2,
+        );
+    }
+}
+
 fn stream_receives_that_are_dropped_at_any_moment_lose_no_byte(setup: Setup) {
     let (pair, bytes) = (Pair::new(setup), pattern(1, 300_000));
     let back = pair.back();
@@ -148,6 +175,44 @@ fn a_receive_keeps_its_deadline_while_its_sender_stands_still(setup: Setup) {
         assert_eq!(pair.finish(pair.b().tag_receive(vec![0; 4], 1)).unwrap().buffer, b"next");
         pair.finish(send).unwrap();
     }
+}
+
+fn a_send_keeps_its_deadline_while_its_receiver_stands_still(setup: Setup) {
+    let size = 32 << 20;
+    let overdue = |seed, send: &dyn Fn(&[u8]) -> ucp::Result<()>| {
+        let mut bytes = pattern(seed, size);
+        let result = send(&bytes);
+        bytes.fill(0);
+        std::hint::black_box(bytes);
+        result
+    };
+    let pair = Pair::new(setup);
+    let result = overdue(1, &|bytes| pair.endpoint.tag_send_blocking(bytes, 1, soon()));
+    assert_eq!(result, Err(Error::DeadlinePassed));
+
+    let result = overdue(2, &|bytes| pair.endpoint.stream_send_blocking(bytes, soon()));
+    assert_eq!(result, Err(Error::StillSending));
+    assert_pattern(&pair.finish(pair.back().stream_receive_all(vec![0; size])).unwrap().buffer, 2);
+    assert_eq!(pair.b().tag_probe(1), Ok(None));
+
+    // The receiver asks for the data, and then stops.
+    let receiver = pair.context.worker().map(std::rc::Rc::new).unwrap();
+    let (endpoint, back) = joined(&pair.a, &receiver);
+    let receive = receiver.tag_receive(vec![0; size], 1);
+    let stopping = std::rc::Rc::clone(&receiver);
+    pair.a.on_active_message(0, move |_| progress_until(&[], || stopping.progress() > 0)).unwrap();
+    idle(&[&pair.a, &receiver]);
+    back.am_send_blocking(0, &[], &[], far_off()).unwrap();
+    let result = overdue(3, &|bytes| endpoint.tag_send_blocking(bytes, 1, soon()));
+    assert_eq!(result, Err(Error::StillSending));
+    assert_pattern(&finish(&[&pair.a, &receiver], receive).unwrap().buffer, 3);
+
+    let region = pair.context.register(vec![0; size].into(), Access::all()).unwrap();
+    let key = pair.endpoint.unpack_key(region.packed_key()).unwrap();
+    let result = overdue(4, &|bytes| pair.endpoint.put_blocking(bytes, &key, 0, soon()));
+    assert!(matches!(result, Ok(()) | Err(Error::StillSending)), "{result:?}");
+    pair.finish(pair.endpoint.flush()).unwrap();
+    assert_pattern(&pair.finish(pair.endpoint.get(vec![0; size], &key, 0)).unwrap().buffer, 4);
 }
 
 fn a_receive_outlives_the_withdrawn_message_of_a_dropped_one(setup: Setup) {

@@ -8,7 +8,7 @@ use ucp::{Address, Error, Worker};
 use ucx_tests::*;
 
 on_transports!(
-    [shm, tcp, named],
+    [shm, tcp, encrypted, named],
     both_sides_connect_at_once,
     a_peer_need_not_progress_to_be_reached,
     the_peers_endpoint_outlives_ours,

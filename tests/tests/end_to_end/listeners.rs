@@ -10,7 +10,7 @@ use ucp::{ConnectionRequest, Endpoint, Error, Listener, Worker};
 use ucx_tests::*;
 
 on_transports!(
-    [shm, shm_and_cma, tcp, named],
+    [shm, shm_and_cma, tcp, encrypted, named],
     a_client_is_served_over_both_ip_versions,
     any_worker_can_accept_after_the_listener_has_gone,
     each_client_of_many_gets_its_own_stream,

@@ -9,7 +9,7 @@ use ucx_tests::*;
 const LARGE: usize = 64 << 20;
 
 on_transports!(
-    [shm, shm_and_cma, tcp],
+    [shm, shm_and_cma, tcp, encrypted],
     what_was_closed_arrives_after_the_sender_has_exited,
     what_completed_is_delivered_before_the_death,
     a_killed_peer_fails_every_operation_and_no_other_endpoint,

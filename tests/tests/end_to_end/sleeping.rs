@@ -7,7 +7,7 @@ use ucp::{Completed, Error, Features, Request, Worker};
 use ucx_tests::*;
 
 on_transports!(
-    [shm, shm_and_cma, tcp, tcp_copying, named],
+    [shm, shm_and_cma, tcp, encrypted, tcp_copying, named],
     no_wake_up_is_lost,
     an_idle_worker_is_left_asleep,
     a_peers_end_wakes_it,

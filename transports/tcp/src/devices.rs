@@ -27,7 +27,7 @@ fn capabilities(device: &NetworkDevice) -> Capabilities {
         false => (10e-6, (megabits(device) * 1e6 / 8.0).min(STREAM_BANDWIDTH)),
     };
     Capabilities {
-        features: Features::MESSAGES | Features::GATHER | Features::SOCKET,
+        features: Features::MESSAGES | Features::GATHER | Features::SOCKET | Features::ENCRYPT,
         priority: u32::from(!device.is_internal),
         max_short: frame::MAX_COPIED,
         max_packed: frame::MAX_COPIED,

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,10 +13,11 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 use ucs::event::Interest;
 use ucs::fork::Fd;
-use uct::transport::hung_up;
+use uct::transport::{Cipher, hung_up};
 use uct::{Buffer, EndpointId, Error, Events, Flags, Outcome, Result};
 
 use crate::deferred_write::DeferredWrite;
+use crate::encrypted::Encrypted;
 use crate::frame::ACK_REQUEST;
 use crate::inbox::Inbox;
 use crate::outbox::{Outbox, byte_count};
@@ -35,6 +37,7 @@ pub(crate) struct Endpoint {
     pub socket: Arc<Socket>,
     inbox: Inbox,
     outbox: Outbox,
+    encrypted: Option<Box<Encrypted>>,
     deferred: Option<DeferredWrite>,
     /// The operations that answered `Later`, oldest first.
     unfinished: VecDeque<Unfinished>,
@@ -52,7 +55,8 @@ pub(crate) struct Endpoint {
     /// When to stop draining the socket. A hang-up sets this, and each read extends it.
     drain_deadline: Option<Instant>,
     has_failed: bool,
-    /// Whether the next progress should try a read. The interface sets this.
+    /// Whether bytes may be waiting that no event will announce. Only a read that finds their end
+    /// clears this, and until then the worker does not sleep.
     pub readable: bool,
     /// Whether the endpoint is in the interface's `active` list.
     pub is_active: bool,
@@ -75,6 +79,7 @@ impl Endpoint {
             socket: Socket::new(socket),
             inbox: Inbox::default(),
             outbox: Outbox::default(),
+            encrypted: None,
             deferred: None,
             unfinished: VecDeque::new(),
             ack_request: 0..0,
@@ -92,6 +97,10 @@ impl Endpoint {
         }
     }
 
+    pub(crate) fn encrypt(&mut self, cipher: Cipher) {
+        self.encrypted = Some(Box::new(Encrypted::new(cipher)));
+    }
+
     /// Sends the one frame that `add` puts into the outbox.
     #[inline]
     pub(crate) fn send(&mut self, flags: Flags, add: impl FnOnce(&mut Outbox)) -> Result<Outcome> {
@@ -106,7 +115,7 @@ impl Endpoint {
         }
 
         let start = self.outbox.added;
-        add(&mut self.outbox);
+        self.add_frame(add)?;
         let may_batch =
             flags.contains(Flags::MORE) || flags.contains(Flags::MAY_WAIT) && self.in_burst;
         let hold = self.stalled || may_batch && self.outbox.len() < BATCH_BYTES;
@@ -141,7 +150,7 @@ impl Endpoint {
         }
         self.may_write()?;
         if !has_asked {
-            self.request_ack();
+            self.request_ack()?;
         }
         self.unfinished.push_back(Unfinished { end, is_flush: true });
         Ok(Outcome::Later)
@@ -150,11 +159,22 @@ impl Endpoint {
     /// The peer's kernel delays an acknowledgement for 40 ms. A peer that progresses ends that delay
     /// when it reads the request. For one that does not, the request is a second unacknowledged segment,
     /// so our kernel sends a tail loss probe after two round trips, which is answered at once.
-    fn request_ack(&mut self) {
+    fn request_ack(&mut self) -> Result<()> {
         let start = self.outbox.added;
-        self.outbox.copy(ACK_REQUEST.len(), |room| room.copy_from_slice(&ACK_REQUEST));
+        self.add_frame(|outbox| outbox.append(&ACK_REQUEST))?;
         self.ack_request = start..self.outbox.added;
         self.write();
+        Ok(())
+    }
+
+    #[inline]
+    fn add_frame(&mut self, add: impl FnOnce(&mut Outbox)) -> Result<()> {
+        let Some(encrypted) = &mut self.encrypted else {
+            add(&mut self.outbox);
+            return Ok(());
+        };
+        let sealed = encrypted.seal(add, &mut self.outbox);
+        sealed.inspect_err(|error| self.write_error = Some(error.clone()))
     }
 
     #[inline]
@@ -180,9 +200,10 @@ impl Endpoint {
     }
 
     /// Withdraws an untracked frame at `start` if none of it was written, or else defers the rest.
+    /// Records are numbered, so an encrypted frame is never withdrawn.
     #[cold]
     fn take_back_or_defer(&mut self, start: u64) -> Result<Outcome> {
-        let untouched = self.outbox.written == start;
+        let untouched = self.outbox.written == start && self.encrypted.is_none();
         let rest = self.outbox.take_copies();
         self.stalled = false;
         if untouched {
@@ -241,13 +262,16 @@ impl Endpoint {
             count => events.completed(id, count),
         }
 
-        while self.inbox.body() == 0 && !self.inbox.has_message() && self.readable {
+        while self.readable
+            && self.inbox.body() == 0
+            && !self.inbox.has_message()
+            && self.read_error.is_none()
+        {
             self.inbox.compact();
-            let result = net::recv(&*self.socket, self.inbox.space(), RecvFlags::DONTWAIT);
-            let count = self.count_read(result.map(|(count, _)| count));
+            // SAFETY: An empty buffer is writable.
+            let count =
+                unsafe { self.read(Buffer::new(NonNull::dangling().as_ptr(), 0), usize::MAX) };
             self.inbox.filled(count);
-            // Read on if the buffer filled: bytes left in the socket would raise no new edge.
-            self.readable = count > 0 && self.inbox.space().is_empty();
         }
         while !events.is_full() {
             if self.inbox.take_ack_request() {
@@ -276,21 +300,46 @@ impl Endpoint {
             return done;
         }
 
-        let space = self.inbox.space();
-        let spans = [
-            libc::iovec { iov_base: rest.cast(), iov_len: wanted },
-            libc::iovec {
-                iov_base: space.as_mut_ptr().cast(),
-                iov_len: space.len().min(LOOKAHEAD),
-            },
-        ];
-        // SAFETY: The spans lie in `into` and in the inbox, which are both writable.
-        let count = unsafe { libc::readv(self.socket.as_fd().as_raw_fd(), spans.as_ptr(), 2) };
-        let count = self.count_read(byte_count(count));
+        // SAFETY: The buffer is a part of `into`.
+        let count = unsafe { self.read(Buffer::new(rest, wanted), LOOKAHEAD) };
         let direct = count.min(wanted);
         self.inbox.skip_body(direct);
         self.inbox.filled(count - direct);
         done + direct
+    }
+
+    /// Reads into `first`, and then up to `more` bytes into the inbox's space.
+    ///
+    /// # Safety
+    /// `first` must be writable.
+    #[inline(always)]
+    unsafe fn read(&mut self, first: Buffer, more: usize) -> usize {
+        let space = self.inbox.space();
+        let more = more.min(space.len());
+        let spans = [first, Buffer::new(space.as_mut_ptr(), more)];
+        if let Some(encrypted) = &mut self.encrypted {
+            // SAFETY: Both spans are writable.
+            let result = unsafe { encrypted.read(&*self.socket, spans) };
+            self.readable = result.is_ok() && encrypted.has_more();
+            let result = result.inspect_err(|error| self.read_error = Some(error.clone()));
+            return result.map_or(0, |result| self.count_read(result));
+        }
+        let result = if first.length == 0 {
+            net::recv(&*self.socket, space, RecvFlags::DONTWAIT).map(|(count, _)| count)
+        } else {
+            let spans =
+                spans.map(|it| libc::iovec { iov_base: it.pointer.cast(), iov_len: it.length });
+            // SAFETY: Both spans are writable.
+            byte_count(unsafe { libc::readv(self.socket.as_fd().as_raw_fd(), spans.as_ptr(), 2) })
+        };
+        self.readable = result == Ok(first.length + more);
+        self.count_read(result)
+    }
+
+    /// Has the next progress try a read. Within a body, the host's own calls do that.
+    #[inline]
+    pub(crate) fn expect_input(&mut self) {
+        self.readable |= self.inbox.body() == 0;
     }
 
     pub(crate) fn hang_up(&mut self) {
@@ -311,7 +360,7 @@ impl Endpoint {
     /// Whether progress must visit this endpoint even if its socket stays silent.
     pub(crate) fn needs_visit(&self) -> bool {
         let sending = self.in_burst || self.refused || !self.unfinished.is_empty();
-        let receiving = self.inbox.body() > 0 || self.inbox.has_message();
+        let receiving = self.readable || self.inbox.body() > 0 || self.inbox.has_message();
         let ending = self.drain_deadline.is_some() || self.read_error.is_some();
         !self.has_failed && (sending || receiving || ending)
     }
@@ -336,7 +385,7 @@ impl Endpoint {
             self.refused = false;
             return None;
         }
-        let arrived = self.inbox.has_message() || self.inbox.has_body_bytes();
+        let arrived = self.readable || self.inbox.has_message() || self.inbox.has_body_bytes();
         if arrived || self.read_error.is_some() || self.oldest_is_finished() {
             return None;
         }

@@ -245,9 +245,10 @@ impl Interface for TcpInterface {
             let Some(endpoint) = self.endpoints.find(id) else { continue };
             // A socket that is not in the event set is read at each progress.
             let is_unwatched = few || !endpoint.watched.contains(Interest::READ);
-            endpoint.readable |= is_unwatched || is_hot || endpoint.is_draining();
+            if is_unwatched || is_hot || endpoint.is_draining() {
+                endpoint.expect_input();
+            }
             endpoint.progress(id, events);
-            endpoint.readable = false;
             if !few {
                 let interest = if is_hot { Interest::empty() } else { endpoint.interest_at_rest() };
                 let _ = watch(&self.sockets, id, endpoint, interest);

@@ -6,6 +6,7 @@
 
 mod deferred_write;
 mod devices;
+mod encrypted;
 mod endpoint;
 mod frame;
 #[cfg(any(test, fuzzing))]
@@ -22,7 +23,7 @@ use rustix::net::{getpeername, getsockname, sockopt};
 use ucs::OsContext;
 use ucs::config::{Auto, Description, Setting, Size, Source};
 use uct::socket::{DeviceAddress, Keepalive, network_devices};
-use uct::transport::{Connector, MemoryDomain, Transport};
+use uct::transport::{Cipher, Connector, MemoryDomain, Transport};
 use uct::{Device, Parcel, Result};
 
 use crate::endpoint::Endpoint;
@@ -169,5 +170,10 @@ impl Connector for TcpConnector {
 
     fn complete(&self, (): (), answer: Parcel) -> Result<Endpoint> {
         self.adopt(answer)
+    }
+
+    fn encrypt(&self, endpoint: &mut Endpoint, cipher: Cipher) -> Result<()> {
+        endpoint.encrypt(cipher);
+        Ok(())
     }
 }

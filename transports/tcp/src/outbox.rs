@@ -62,6 +62,10 @@ impl Outbox {
         }
     }
 
+    pub(crate) fn append(&mut self, bytes: &[u8]) {
+        self.copy(bytes.len(), |room| room.copy_from_slice(bytes));
+    }
+
     /// Adds `buffer` without copying it.
     ///
     /// # Safety
@@ -82,6 +86,22 @@ impl Outbox {
         &self.copies[range]
     }
 
+    /// Fills `room` with the first unwritten bytes, and counts those as written.
+    pub(crate) fn move_to(&mut self, room: &mut [u8]) {
+        let mut filled = 0;
+        for (pointer, length) in self.spans() {
+            let part = &mut room[filled..];
+            let count = length.min(part.len());
+            // SAFETY: The span lies in `copies`, or in a buffer that a caller of `lend` keeps readable.
+            unsafe { part.as_mut_ptr().copy_from_nonoverlapping(pointer, count) };
+            filled += count;
+            if filled == room.len() {
+                break;
+            }
+        }
+        self.advance(filled);
+    }
+
     /// Writes as much as the socket takes in one call.
     pub(crate) fn write(&mut self, socket: impl AsFd) -> Result<()> {
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
@@ -100,16 +120,20 @@ impl Outbox {
         Ok(())
     }
 
-    /// Gives the kernel raw pointers, not slices: a peer may be writing to a caller's buffer.
-    fn send_fragments(&self, socket: impl AsFd, flags: SendFlags) -> Result<usize> {
+    /// The fragments as raw pointers, not slices: a peer may be writing to a caller's buffer.
+    fn spans(&self) -> impl Iterator<Item = (*mut u8, usize)> {
         let mut next = self.start;
-        let spans = self.fragments.iter().take(MAX_FRAGMENTS).map(|fragment| match *fragment {
+        self.fragments.iter().map(move |fragment| match *fragment {
             Fragment::Copied(length) => {
                 next += length;
                 (self.copies[next - length..next].as_ptr().cast_mut(), length)
             }
             Fragment::Lent(buffer) => (buffer.pointer, buffer.length),
-        });
+        })
+    }
+
+    fn send_fragments(&self, socket: impl AsFd, flags: SendFlags) -> Result<usize> {
+        let spans = self.spans().take(MAX_FRAGMENTS);
         let mut spans: SmallVec<[_; MAX_FRAGMENTS]> =
             spans.map(|(base, iov_len)| libc::iovec { iov_base: base.cast(), iov_len }).collect();
         // SAFETY: Zeros are a valid `msghdr`. The kernel only reads the spans, which lie in

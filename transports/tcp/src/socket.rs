@@ -2,6 +2,8 @@
 //!
 //! The service thread reads the state of each socket that the host wants [watched](uct::keepalive),
 //! and shuts down one that has been silent for too long.
+//!
+//! `TCP_USER_TIMEOUT` is not used, since it would end the connection of a live peer that is not reading.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};

@@ -16,6 +16,7 @@ use uct::{Capabilities, Features, Reach};
 use self::packed::PackedAddress;
 use crate::sealed::{seal, unseal};
 use crate::select::Atomics;
+use crate::tls::Pin;
 use crate::{Error, Result};
 
 /// Starts a whole identity, as a handshake carries it.
@@ -88,9 +89,9 @@ impl Address {
         Self(Arc::new((identity, self.0.1.clone())))
     }
 
-    /// Stands for the worker behind a listener, until that says who it is.
-    pub(crate) fn placeholder(listener: SocketAddr) -> Self {
-        let identity = Identity { name: listener.to_string(), ..Identity::default() };
+    /// Stands for the worker behind the listener at `HOST:PORT`, until that says who it is.
+    pub(crate) fn placeholder(listener: String) -> Self {
+        let identity = Identity { name: listener, ..Identity::default() };
         Self(Arc::new((identity, Box::default())))
     }
 
@@ -120,6 +121,8 @@ pub(crate) struct Identity {
     pub context: u64,
     /// A connection must present this.
     pub token: [u64; 2],
+    /// The hash of its public key, if it encrypts.
+    pub pin: Option<Pin>,
     pub name: String,
     pub location: Location,
     /// The bits of the context's [`crate::Features`].

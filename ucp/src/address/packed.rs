@@ -11,6 +11,7 @@ use uct::{Capabilities, Features};
 
 use super::{Identity, InterfaceInfo, Location, ProcSocket};
 use crate::sealed::seal;
+use crate::tls::Pin;
 
 pub(super) const MAGIC: [u8; 4] = *b"UCRA";
 const MPI_LIMIT: usize = 118;
@@ -21,6 +22,7 @@ const LINK_LOCAL: u128 = 0xfe80 << 112;
 pub(super) struct PackedAddress {
     worker: [u8; 8],
     token: [[u8; 8]; 2],
+    pin: Option<Pin>,
     name: String,
     host: [u8; 8],
     network: u64,
@@ -62,6 +64,7 @@ impl PackedAddress {
         let mut packed = Self {
             worker: identity.worker.to_le_bytes(),
             token: identity.token.map(u64::to_le_bytes),
+            pin: identity.pin,
             name: identity.name.clone(),
             host: identity.location.host.to_le_bytes(),
             network: identity.location.network,
@@ -101,6 +104,7 @@ impl PackedAddress {
         Identity {
             worker: u64::from_le_bytes(self.worker),
             token: self.token.map(u64::from_le_bytes),
+            pin: self.pin,
             name: self.name,
             location: Location {
                 host,

@@ -80,12 +80,9 @@ impl<M: Mode> Endpoint<M> {
         offset: u64,
         deadline: Option<Instant>,
     ) -> Result<()> {
-        // SAFETY: `block` returns only when the operation has ended.
-        self.shared
-            .block(deadline, |options| unsafe {
-                raw::put(self, borrowed(bytes), key, offset, options)
-            })
-            .map(drop)
+        // SAFETY: `block_sending` returns only when the operation no longer uses the bytes.
+        let post = |options| unsafe { raw::put(self, borrowed(bytes), key, offset, options) };
+        self.shared.block_sending(bytes, deadline, post)
     }
 
     /// Fills `buffer` from the peer's region, from `offset`.

@@ -49,12 +49,9 @@ impl<M: Mode> Endpoint<M> {
         tag: u64,
         deadline: Option<Instant>,
     ) -> Result<()> {
-        // SAFETY: `block` returns only when the operation has ended.
-        self.shared
-            .block(deadline, |options| unsafe {
-                raw::tag_send(self, borrowed(bytes), tag, options)
-            })
-            .map(drop)
+        // SAFETY: `block_sending` returns only when the operation no longer uses the bytes.
+        let post = |options| unsafe { raw::tag_send(self, borrowed(bytes), tag, options) };
+        self.shared.block_sending(bytes, deadline, post)
     }
 
     /// Sends a copy of `header`, of at most 1 MiB, and `buffer` to the peer's handler for `id`.
@@ -87,9 +84,9 @@ impl<M: Mode> Endpoint<M> {
         bytes: &[u8],
         deadline: Option<Instant>,
     ) -> Result<()> {
-        // SAFETY: `block` returns only when the operation has ended.
+        // SAFETY: `block_sending` returns only when the operation no longer uses the bytes.
         let post = |options| unsafe { raw::am_send(self, id, header, borrowed(bytes), options) };
-        self.shared.block(deadline, post).map(drop)
+        self.shared.block_sending(bytes, deadline, post)
     }
 
     /// Tries `fast`, then `general`, which is out of line so that a done request stays in

@@ -15,8 +15,7 @@ use crate::{Datatype, DatatypeMut, Request, Result};
 ///
 /// Receives are served in the order of posting. Once the peer has closed and all is read, they give
 /// a count of zero; if the connection has failed instead, they fail. Dropping the endpoint cancels
-/// its receives and discards what is unread. A receive that is dropped leaves its bytes to the next,
-/// unless it has [unpacked](crate::Packed) them.
+/// its receives and discards what is unread. A receive that is dropped leaves its bytes to the next.
 ///
 /// A new endpoint receives what the peer sent before the endpoint existed. If the peer's worker has
 /// gone and no progress has noticed yet, those bytes are instead in
@@ -44,9 +43,9 @@ impl<M: Mode> Endpoint<M> {
     /// Sends `bytes`, and waits for that to complete.
     #[inline]
     pub fn stream_send_blocking(&self, bytes: &[u8], deadline: Option<Instant>) -> Result<()> {
-        // SAFETY: `block` returns only when the operation has ended.
+        // SAFETY: `block_sending` returns only when the operation no longer uses the bytes.
         let post = |options| unsafe { raw::stream_send(self, borrowed(bytes), options) };
-        self.shared.block(deadline, post).map(drop)
+        self.shared.block_sending(bytes, deadline, post)
     }
 
     /// Receives the available bytes, or waits for some. The request returns their count.

@@ -23,6 +23,28 @@
 //! for the operation's place in a queue, and rises by one for each thing that it then waits for,
 //! such as a transport's completion or a peer's reply. Only the end of a connection finishes an
 //! operation sooner, and that closes the lanes first.
+//!
+//! **One send**, of 8 tagged bytes over shm:
+//!
+//! 1. `raw::fast_path` calls `eager::try_send_tag_short`, which checks two limits and makes one indirect call, into the ring.
+//!    That takes no allocation, system call or clock reading.
+//! 2. Whatever must hold sends back (wire-up, a queue, a throttle, a fence) sets the connection's limit to zero. The send then
+//!    becomes an `Operation` in the connection's queue, and `eager::advance` sends it later.
+//! 3. The receiver's `progress` takes a batch of events from each interface that has endpoints. `tag` matches the message with the
+//!    oldest receive in its `PostedRing`, and copies the payload. A message that matches nothing joins the `UnexpectedQueue`.
+//! 4. The worker releases the engine before it runs the callback, which may therefore send and close.
+//!
+//! **One rendezvous**, of 1 MiB over tcp:
+//!
+//! 1. `eager::select_protocol` looks up the kind of memory, datatype, flags and size in `select::sends`. `rndv::append_rts` puts a
+//!    request to send (RTS) in place of the data, and the operation leaves the queue.
+//! 2. `tag` matches the RTS like any message, and calls `rndv::start_receive`. With no key to read by, that answers with an RTR.
+//! 3. The sender's `rndv::on_rtr` queues the data, which `rndv::am` stripes over the rails. The send ends when they have taken it.
+//! 4. `rndv::on_data` has the transport read each frame into the receive's buffer.
+//!
+//! With a key or a region in the RTS, the receiver reads the data itself and answers with an ATS.
+//!
+//! A worker's state is behind one flag, and in the multi-threaded mode a re-entrant lock. Transports never call up.
 
 pub(crate) mod connection;
 mod frame;

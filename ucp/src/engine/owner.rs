@@ -105,14 +105,41 @@ pub(crate) fn abandon(
 /// Sets whether `buffer` is that of a blocking call with a deadline.
 pub(crate) fn set_withdrawable(engine: &mut Engine, buffer: *const [u8], is_withdrawable: bool) {
     let range = buffer.addr()..buffer.addr() + buffer.len();
-    engine.withdrawable.retain(|other| *other != range);
-    engine.withdrawable.extend(is_withdrawable.then_some(range));
+    if is_withdrawable {
+        engine.withdrawable.push(range);
+    } else if let Some(index) = engine.withdrawable.iter().position(|other| *other == range) {
+        // Other threads may be sending the same bytes.
+        engine.withdrawable.swap_remove(index);
+    }
 }
 
 /// Detaches a pending receive or get from its buffer, if that is possible now, and says whether it did.
 pub(crate) fn withdraw_buffer(engine: &mut Engine, op: OperationId) -> bool {
     let op = tag::materialize(engine, op);
     engine.operations.contains(op) && proto::withdraw_buffer(engine, op)
+}
+
+/// Detaches a send or a put that has begun, and has it go on from a copy of its withdrawable data. Says
+/// whether it did. An adapter's put is left to end, for which it needs nothing of the peer's process.
+pub(crate) fn withdraw_source(engine: &mut Engine, op: OperationId) -> bool {
+    let operation = &mut engine.operations[op];
+    let Some(connection) = operation.connection.map(|id| &engine.connections[id]) else {
+        return false;
+    };
+    let is_put = matches!(operation.work, Work::RemoteAccess(_));
+    let may_hold_data = |lane: usize| {
+        let attributes = &connection.config().lanes[lane].attributes;
+        attributes.has(uct::Features::PUT)
+            && (!connection.lanes[lane].in_flight.is_empty()
+                || is_put && attributes.has(uct::Features::NEEDS_LOCAL_KEY))
+    };
+    if (0..connection.lanes.len()).any(may_hold_data) {
+        return false;
+    }
+    let Some(mut copy) = operation.data.read_back(operation.data.len()) else { return false };
+    operation.data = (&raw mut copy[..]).into();
+    operation.completion = Completion::Detached(Some(Box::new(copy)));
+    true
 }
 
 /// Ends an operation as cancelled, if it has had no effect yet. Any other operation goes on.

@@ -80,6 +80,14 @@ impl Sink {
         Self(Data::Unpack(Callbacks::new(data.size(), data)))
     }
 
+    /// Has a sink that unpacks keep the packed bytes too, so that its receive can be given back.
+    pub(crate) fn keeping_copy(mut self) -> Self {
+        if let Data::Unpack(callbacks) = &mut self.0 {
+            callbacks.keeps_copy = true;
+        }
+        self
+    }
+
     /// Writes `bytes` into the sink, as if they were a received message.
     ///
     /// # Safety

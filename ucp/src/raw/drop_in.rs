@@ -42,7 +42,7 @@ pub fn connect_now(endpoint: &Endpoint) -> Result<()> {
 
 /// See [`Worker::dial`].
 pub fn dial(worker: &Worker, server: SocketAddr, options: EndpointOptions) -> Result<Endpoint> {
-    Endpoint::owner(&worker.shared, |engine| engine.dial(server, options))
+    Endpoint::owner(&worker.shared, |engine| engine.dial(server, None, options))
 }
 
 /// See [`Worker::accept`].

@@ -165,8 +165,13 @@ impl EndpointConfig {
 }
 
 impl EndpointConfig {
-    pub(crate) fn describe_lane(&self, index: usize, peer_device: &str) -> report::Lane {
-        let LaneConfig { transport, device, .. } = &self.lanes[index];
+    pub(crate) fn describe_lane(
+        &self,
+        index: usize,
+        peer_device: &str,
+        encrypts: bool,
+    ) -> report::Lane {
+        let LaneConfig { transport, device, attributes, .. } = &self.lanes[index];
         let has_role = |&role: &Role| match role {
             Role::BulkMessages => self.rails.contains(&index),
             _ => self.lane(role) == Some(index),
@@ -176,6 +181,7 @@ impl EndpointConfig {
             device: device.clone(),
             peer_device: peer_device.to_owned(),
             roles: Role::ALL.into_iter().filter(has_role).collect(),
+            is_encrypted: encrypts && attributes.has(Features::SOCKET),
         }
     }
 

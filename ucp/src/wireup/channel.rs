@@ -1,4 +1,7 @@
 //! Frames, with their descriptors, over a non-blocking socket.
+//!
+//! On a socket with TLS, each frame is in records of its own. A callee that turns a caller away before
+//! their handshake is over has no keys to do that with, so only then `Busy` and `Refusal` go in clear.
 
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
@@ -12,8 +15,13 @@ use rustix::net::{
 };
 use ucs::fork::Fd;
 use ucs::{Error, Result};
+use uct::transport::Records;
 
-use super::message::{Frame, HEADER, Message};
+use super::message::{Frame, HEADER, MAGIC, Message, encryption_differs, foreign};
+use crate::tls::{MISMATCH, Session};
+
+/// A TLS record starts with its type, its version and its length.
+const RECORD_HEADER: usize = 5;
 
 /// The most descriptors that go with one frame.
 const MAX_DESCRIPTORS: usize = 32;
@@ -21,10 +29,15 @@ const MAX_DESCRIPTORS: usize = 32;
 /// A peer that lets this many frames pile up is sending requests without reading the answers.
 const MAX_BACKLOG: usize = 64;
 
-pub(super) struct Channel {
+pub(crate) struct Channel {
     pub socket: Fd,
-    /// The frame that is arriving.
+    pub session: Option<Session>,
+    /// The frame, or the TLS record, that is arriving.
     input: Vec<u8>,
+    /// The part of a frame that records have brought so far.
+    decrypted: Vec<u8>,
+    /// Whether records have brought a frame, or have failed. No frame goes in clear after that.
+    is_past_clear: bool,
     descriptors: Vec<Fd>,
     /// Whether the kernel has dropped some of those, for want of room in our table.
     lacks_descriptors: bool,
@@ -38,7 +51,10 @@ impl Channel {
     pub(super) fn new(socket: Fd) -> Self {
         Self {
             socket,
+            session: None,
             input: Vec::new(),
+            decrypted: Vec::new(),
+            is_past_clear: false,
             descriptors: Vec::new(),
             lacks_descriptors: false,
             output: VecDeque::new(),
@@ -52,7 +68,26 @@ impl Channel {
     }
 
     pub(super) fn send(&mut self, frame: impl Into<Frame>) -> Result<()> {
-        let (bytes, descriptors) = frame.into().encode()?;
+        let frame = frame.into();
+        let may_be_clear =
+            !self.is_past_clear && matches!(frame.message, Message::Busy | Message::Refusal { .. });
+        let (bytes, descriptors) = frame.encode()?;
+        if self.session.as_ref().is_some_and(|it| !(may_be_clear && it.is_handshaking())) {
+            return self.seal(&bytes);
+        }
+        self.enqueue(bytes, descriptors)
+    }
+
+    /// Sends the records of `plain`, after those that the handshake has ready.
+    fn seal(&mut self, plain: &[u8]) -> Result<()> {
+        let mut records = Vec::new();
+        if let Some(session) = &mut self.session {
+            session.seal(plain, &mut |bytes| records.extend_from_slice(bytes))?;
+        }
+        if records.is_empty() { Ok(()) } else { self.enqueue(records, Vec::new()) }
+    }
+
+    fn enqueue(&mut self, bytes: Vec<u8>, descriptors: Vec<Fd>) -> Result<()> {
         if self.output.len() == MAX_BACKLOG || descriptors.len() > MAX_DESCRIPTORS {
             return Err(ucs::error!(ExceedsLimit, "too much is waiting on the control connection"));
         }
@@ -92,26 +127,63 @@ impl Channel {
     /// handed to its transport after the first frame.
     pub(super) fn receive(&mut self) -> Result<Option<Frame>> {
         loop {
-            let wanted = match self.input.first_chunk() {
-                Some(&header) => HEADER + Frame::body_length(header)?,
-                None => HEADER,
+            let is_record = self.session.is_some() && self.input.first() != Some(&MAGIC[0]);
+            let wanted = match self.input[..] {
+                _ if !is_record => frame_length(&self.input)?,
+                [..=19 | 24.., ..] => return Err(foreign()),
+                [_, _, _, high, low, ..] => {
+                    RECORD_HEADER + usize::from(u16::from_be_bytes([high, low]))
+                }
+                _ => RECORD_HEADER,
             };
-            if self.input.len() == wanted {
-                let (input, descriptors) =
-                    (mem::take(&mut self.input), mem::take(&mut self.descriptors));
-                let frame = Frame::decode(&input[HEADER..], descriptors)?;
-                return match (mem::take(&mut self.lacks_descriptors), &frame.message) {
-                    (false, _) => Ok(Some(frame)),
-                    // The connection outlives a key whose descriptor was dropped.
-                    (true, Message::Reply { .. }) => {
-                        Ok(Some(Message::Reply { status: too_many().status().code() }.into()))
-                    }
-                    (true, _) => Err(too_many()),
-                };
+            if self.input.len() < wanted {
+                if !self.read(wanted - self.input.len())? {
+                    return Ok(None);
+                }
+            } else if !is_record {
+                return self.take_frame().map(Some);
+            } else if let Some(frame) = self.take_record()? {
+                return Ok(Some(frame));
             }
-            if !self.read(wanted - self.input.len())? {
-                return Ok(None);
+        }
+    }
+
+    /// Decodes the whole frame that has come in clear.
+    fn take_frame(&mut self) -> Result<Frame> {
+        let (input, descriptors) = (mem::take(&mut self.input), mem::take(&mut self.descriptors));
+        let frame = Frame::decode(&input[HEADER..], descriptors)?;
+        let turns_away = match &frame.message {
+            Message::Refusal { reason } => reason != MISMATCH,
+            other => *other == Message::Busy,
+        };
+        if self.session.is_some() && (self.is_past_clear || !turns_away) {
+            return Err(encryption_differs());
+        }
+        match (mem::take(&mut self.lacks_descriptors), &frame.message) {
+            (false, _) => Ok(frame),
+            // The connection outlives a key whose descriptor was dropped.
+            (true, Message::Reply { .. }) => {
+                Ok(Message::Reply { status: too_many().status().code() }.into())
             }
+            (true, _) => Err(too_many()),
+        }
+    }
+
+    /// Opens the whole record that has come, and returns the frame if it ends one.
+    fn take_record(&mut self) -> Result<Option<Frame>> {
+        let Some(session) = &mut self.session else { return Ok(None) };
+        let opened = session.open(&mem::take(&mut self.input), &mut |it| self.decrypted.extend(it));
+        // A peer that has closed may have said why, so a failed write does not end the reading.
+        let _ = self.seal(&[]);
+        opened.inspect_err(|_| self.is_past_clear = true)?;
+        let wanted = frame_length(&self.decrypted)?;
+        if self.decrypted.len() < wanted {
+            return Ok(None);
+        }
+        self.is_past_clear = true;
+        match mem::take(&mut self.decrypted) {
+            bytes if bytes.len() == wanted => Frame::decode(&bytes[HEADER..], Vec::new()).map(Some),
+            _ => Err(foreign()),
         }
     }
 
@@ -145,6 +217,11 @@ impl Channel {
         }
         Ok(true)
     }
+}
+
+/// The length of the frame that starts with `bytes`, or of its header if that is not whole.
+fn frame_length(bytes: &[u8]) -> Result<usize> {
+    bytes.first_chunk().map_or(Ok(HEADER), |&header| Ok(HEADER + Frame::body_length(header)?))
 }
 
 pub(super) fn silent_host() -> Error {

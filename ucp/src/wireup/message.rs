@@ -10,8 +10,9 @@ use uct::Parcel;
 use crate::Address;
 use crate::sealed::{VERSION, check_version};
 use crate::select::{InterfacePair, LanePlan};
+use crate::tls::{MISMATCH, Session};
 
-const MAGIC: [u8; 4] = *b"UCRC";
+pub(super) const MAGIC: [u8; 4] = *b"UCRC";
 
 /// The magic, the version, and the body's length.
 pub(super) const HEADER: usize = 8;
@@ -188,8 +189,11 @@ impl Frame {
 
     /// The length of the body that follows `header`.
     pub(super) fn body_length([magic @ .., v0, v1, l0, l1]: [u8; HEADER]) -> Result<usize> {
+        if Session::is_start(&magic) {
+            return Err(encryption_differs());
+        }
         if magic != MAGIC {
-            return Err(ucs::error!(Rejected, "what is there does not speak the ucx-rs protocol"));
+            return Err(foreign());
         }
         check_version(u16::from_le_bytes([v0, v1]))
             .map_err(|text| ucs::error!(Rejected, "{text}"))?;
@@ -216,6 +220,14 @@ impl Message {
             _ => ucs::error!(Rejected, "it broke the order of the handshake"),
         }
     }
+}
+
+pub(super) fn foreign() -> ucs::Error {
+    ucs::error!(Rejected, "what is there does not speak the ucx-rs protocol")
+}
+
+pub(super) fn encryption_differs() -> ucs::Error {
+    ucs::error!(Rejected, "{MISMATCH}")
 }
 
 /// A peer's text, made safe for an error message.

@@ -414,6 +414,7 @@ fn identify(context: &Context, connectors: &[ucs::Result<Connector>]) -> Result<
         worker: ucs::random_u64(),
         context: context.0.id,
         token: [ucs::random_u64(), ucs::random_u64()],
+        pin: context.0.settings.encryption.as_ref().map(|it| it.pin),
         name: format!("{}:{}", ucs::host_name(), std::process::id()),
         location: Location::here()?,
         features: context.0.features.bits(),

@@ -1,5 +1,6 @@
 //! The worker: a set of transport interfaces that progress together.
 
+mod background;
 mod builder;
 mod cell;
 #[cfg(feature = "tokio")]
@@ -95,7 +96,7 @@ impl<M: Mode> Worker<M> {
     /// It returns at once, as [`Self::connect`] does. No other IP address is dialled, but within
     /// one host the data still takes shared memory.
     pub fn dial(&self, address: SocketAddr) -> Result<Endpoint<M>> {
-        Endpoint::owner(&self.shared, |engine| engine.dial(address, Default::default()))
+        Endpoint::owner(&self.shared, |engine| engine.dial(address, None, Default::default()))
     }
 
     /// Makes an endpoint to the client that sent `request`. Any worker may accept any request.
@@ -117,8 +118,8 @@ impl<M: Mode> Worker<M> {
     /// Receives the first message, from any peer, whose tag `filter` accepts. Messages from one
     /// endpoint match in the order in which they were sent, and receives in the order of posting.
     ///
-    /// Dropping the request loses no message: the next receive gets it. If this one had cut it short, or
-    /// was [`Packed`](crate::Packed), the next fails in its place.
+    /// Dropping the request loses no message: the next receive gets it. If this one had cut it short, the
+    /// next fails in its place.
     #[inline(always)]
     pub fn tag_receive<B: DatatypeMut>(
         &self,

@@ -6,7 +6,8 @@ use std::hint::cold_path;
 use std::ops::ControlFlow::{Break, Continue};
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use super::cell::{EngineCell, Guard};
@@ -24,7 +25,7 @@ pub(super) type Panic = Option<Box<dyn Any + Send>>;
 
 pub(crate) struct Shared<M: Mode>(M::Pointer<State<M>>);
 
-/// The state of a worker. The cell's lock guards every field.
+/// The state of a worker. The cell's lock guards every field that is not atomic.
 pub(crate) struct State<M: Mode> {
     pub(super) cell: EngineCell<M::Lock>,
     pub(super) handlers: Handlers<M>,
@@ -36,6 +37,8 @@ pub(crate) struct State<M: Mode> {
     /// Whether any thread has used a multi-threaded worker since the program last armed it. The
     /// thread that is about to sleep may have missed that.
     pub(super) has_news: Cell<bool>,
+    /// Whether a multi-threaded worker has progressed since its background thread last looked.
+    pub(super) has_progressed: AtomicBool,
     pub(super) drop_queue: OnceCell<Arc<DropQueue>>,
 }
 
@@ -44,6 +47,23 @@ pub(crate) struct State<M: Mode> {
 unsafe impl Send for Shared<Multi> {}
 // SAFETY: Every use of the state takes the lock.
 unsafe impl Sync for Shared<Multi> {}
+
+pub(super) struct WeakShared(Weak<State<Multi>>);
+
+// SAFETY: All that this can give is a `Shared<Multi>`, which may go to any thread.
+unsafe impl Send for WeakShared {}
+
+impl WeakShared {
+    pub(super) fn upgrade(&self) -> Option<Shared<Multi>> {
+        self.0.upgrade().map(Shared)
+    }
+}
+
+impl Shared<Multi> {
+    pub(super) fn downgrade(&self) -> WeakShared {
+        WeakShared(Arc::downgrade(&self.0))
+    }
+}
 
 impl<M: Mode> Shared<M> {
     pub(super) fn new(engine: Engine) -> Self {
@@ -54,6 +74,7 @@ impl<M: Mode> Shared<M> {
             is_driven: Cell::new(false),
             idle_since: Cell::new(None),
             has_news: Cell::new(false),
+            has_progressed: AtomicBool::new(false),
             drop_queue: OnceCell::new(),
         }))
     }
@@ -93,6 +114,9 @@ impl<M: Mode> Shared<M> {
 
     #[inline(always)]
     pub(crate) fn progress(&self) -> usize {
+        if M::IS_SHARED {
+            self.has_progressed.store(true, Ordering::Relaxed);
+        }
         let Some(mut engine) = self.cell.try_borrow() else {
             return self.progress_among_sleepers();
         };

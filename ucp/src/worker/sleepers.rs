@@ -22,6 +22,8 @@ pub(crate) enum Sleeper {
     Owner(OperationId),
     /// The program, on the worker's descriptor.
     EventLoop,
+    /// The thread that progresses while the program does not.
+    Background,
     #[cfg(feature = "tokio")]
     Driver,
 }

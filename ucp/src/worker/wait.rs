@@ -11,7 +11,7 @@ use super::Shared;
 use super::cell::Guard;
 use super::sleepers::{Sleeper, WakeupTask};
 use crate::engine::proto::rma::{self, Wait};
-use crate::engine::{ConnectionId, OperationId, owner, progress};
+use crate::engine::{ConnectionId, Engine, OperationId, owner, progress};
 use crate::mode::Mode;
 use crate::raw::{Options, Posted, Sink, Summary, Token};
 use crate::{Error, Result};
@@ -25,6 +25,10 @@ const YIELD_TIME: Duration = Duration::from_millis(1);
 
 /// How often a call that is past its deadline tries to take its buffer back.
 const WITHDRAWAL_PERIOD: Duration = Duration::from_millis(20);
+
+/// Tries to take the buffer back from an operation that is past its deadline, and gives the call's error if
+/// it has.
+type Withdraw = fn(&mut Engine, OperationId) -> Option<Error>;
 
 impl<M: Mode> Shared<M> {
     /// Progresses until the operation ends or the deadline passes. In a handler it returns at once.
@@ -68,8 +72,11 @@ impl<M: Mode> Shared<M> {
                 .for_each(|mut engine| progress::sleep(&mut engine, limit));
         }
         // Park without the lock, since another thread's progress may complete the operation.
-        let waker = Waker::from(Arc::new(Unpark(thread::current())));
-        if self.peek().is_ok_and(|mut engine| self.register_sleeper(&mut engine, op, &waker)) {
+        let waker = unparker();
+        if self
+            .peek()
+            .is_ok_and(|mut engine| self.register_sleeper(&mut engine, Sleeper::Owner(op), &waker))
+        {
             thread::park_timeout(limit);
             self.cell.sleepers.remove(Sleeper::Owner(op));
         }
@@ -91,18 +98,19 @@ impl<M: Mode> Shared<M> {
             }
             let idle_since = self.idle_since.get().unwrap_or_else(Instant::now);
             self.idle_since.set(Some(idle_since));
-            idle_since.elapsed() >= YIELD_TIME && self.register_sleeper(&mut engine, op, waker)
+            idle_since.elapsed() >= YIELD_TIME
+                && self.register_sleeper(&mut engine, Sleeper::Owner(op), waker)
         });
         if !will_wake {
             waker.wake_by_ref();
         }
     }
 
-    /// Registers `waker` to be woken when `op` may have advanced. `false` forbids sleeping.
-    fn register_sleeper(
+    /// Registers `waker` to be woken when the engine may have work. `false` forbids sleeping.
+    pub(super) fn register_sleeper(
         &self,
         engine: &mut Guard<'_, M::Lock>,
-        op: OperationId,
+        sleeper: Sleeper,
         waker: &Waker,
     ) -> bool {
         if self.wakeup_task.get().is_none()
@@ -111,8 +119,8 @@ impl<M: Mode> Shared<M> {
             self.wakeup_task.get_or_init(|| wakeup_task);
         }
         let Some(wakeup_task) = self.wakeup_task.get() else { return false };
-        let is_armed =
-            !owner::has_ended(engine, op) && engine.arm_for(Sleeper::Owner(op), waker) == Ok(true);
+        let has_ended = matches!(sleeper, Sleeper::Owner(op) if owner::has_ended(engine, op));
+        let is_armed = !has_ended && engine.arm_for(sleeper, waker) == Ok(true);
         if is_armed {
             wakeup_task.watch();
         }
@@ -158,12 +166,38 @@ impl<M: Mode> Shared<M> {
         deadline: Option<Instant>,
         post: impl FnOnce(Options) -> Result<Posted>,
     ) -> Result<Summary> {
+        self.block_with(deadline, post, |engine, op| {
+            owner::withdraw_buffer(engine, op).then_some(Error::DeadlinePassed)
+        })
+    }
+
+    /// Blocks on a send or a put of `bytes`. With a deadline those are only ever copied, and never lent.
+    #[inline]
+    pub(crate) fn block_sending(
+        &self,
+        bytes: &[u8],
+        deadline: Option<Instant>,
+        post: impl FnOnce(Options) -> Result<Posted>,
+    ) -> Result<()> {
+        let _guard = deadline.map(|_| Withdrawable::new(self, bytes));
+        let withdraw: Withdraw =
+            |engine, op| owner::withdraw_source(engine, op).then_some(Error::StillSending);
+        self.block_with(deadline, post, withdraw).map(drop)
+    }
+
+    #[inline]
+    fn block_with(
+        &self,
+        deadline: Option<Instant>,
+        post: impl FnOnce(Options) -> Result<Posted>,
+        withdraw: Withdraw,
+    ) -> Result<Summary> {
         if progress::is_running(&*self.peek()?) {
             return Err(Error::Reentered);
         }
         match post(Options::new().write_through())? {
             Posted::Done(summary) => Ok(summary),
-            Posted::Pending(Token(op)) => self.block_on(op, deadline),
+            Posted::Pending(Token(op)) => self.block_on(op, deadline, withdraw),
         }
     }
 
@@ -180,17 +214,23 @@ impl<M: Mode> Shared<M> {
         self.block(deadline, |options| post(buffer.into(), options))
     }
 
-    fn block_on(&self, op: OperationId, deadline: Option<Instant>) -> Result<Summary> {
+    fn block_on(
+        &self,
+        op: OperationId,
+        deadline: Option<Instant>,
+        withdraw: Withdraw,
+    ) -> Result<Summary> {
         let _guard = ForceOnUnwind(self, op);
         self.wait(op, deadline);
         if let Some(result) = owner::collect(&mut *self.peek()?, op) {
             return result;
         }
         owner::cancel(&mut *self.engine()?, op);
-        while !owner::has_ended(&*self.peek()?, op) {
-            if owner::withdraw_buffer(&mut *self.engine()?, op) {
-                return Err(Error::DeadlinePassed);
-            }
+        while let mut engine = self.engine()?
+            && !owner::has_ended(&engine, op)
+        {
+            withdraw(&mut engine, op).map_or(Ok(()), Err)?;
+            drop(engine);
             self.wait(op, Some(Instant::now() + WITHDRAWAL_PERIOD));
         }
         match owner::collect(&mut *self.peek()?, op) {
@@ -231,6 +271,11 @@ impl<M: Mode> Drop for Withdrawable<'_, M> {
             .into_iter()
             .for_each(|mut engine| owner::set_withdrawable(&mut engine, self.1, false));
     }
+}
+
+/// A waker that unparks this thread.
+pub(super) fn unparker() -> Waker {
+    Arc::new(Unpark(thread::current())).into()
 }
 
 struct Unpark(Thread);

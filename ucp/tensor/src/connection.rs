@@ -1,11 +1,11 @@
 //! What an exchange keeps for one peer, and the sending of messages to it.
 
-use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::fmt;
-use std::rc::Rc;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
+use ucp::mode::Multi;
 use ucp::{Endpoint, RemoteKey, Request};
 
 use crate::consumer::OpenRequest;
@@ -25,7 +25,7 @@ const MAX_UNSENT: usize = 8 * MAX_REQUESTS;
 pub struct Peer {
     id: u64,
     /// Why the connection has ended.
-    failure: Rc<OnceCell<Error>>,
+    failure: Arc<OnceLock<Error>>,
 }
 
 impl Peer {
@@ -60,9 +60,9 @@ impl fmt::Debug for Peer {
 pub(crate) struct Connection {
     pub peer: Peer,
     /// This is `None` from a forced close until the worker reports that the connection has ended.
-    pub endpoint: Option<Endpoint>,
+    pub endpoint: Option<Endpoint<Multi>>,
     /// Messages for which the lane had no room.
-    unsent: VecDeque<Request<&'static [u8]>>,
+    unsent: VecDeque<Request<&'static [u8], (), Multi>>,
     scratch: Vec<u8>,
 
     /// Our requests that have no final answer.
@@ -81,9 +81,9 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(crate) fn new(endpoint: Endpoint) -> Self {
+    pub(crate) fn new(endpoint: Endpoint<Multi>) -> Self {
         Self {
-            peer: Peer { id: endpoint.id(), failure: Rc::default() },
+            peer: Peer { id: endpoint.id(), failure: Arc::default() },
             endpoint: Some(endpoint),
             unsent: VecDeque::new(),
             scratch: Vec::new(),
@@ -98,7 +98,7 @@ impl Connection {
     }
 
     #[inline]
-    pub(crate) fn endpoint(&self) -> Result<&Endpoint> {
+    pub(crate) fn endpoint(&self) -> Result<&Endpoint<Multi>> {
         self.endpoint.as_ref().ok_or_else(|| self.peer.not_connected())
     }
 

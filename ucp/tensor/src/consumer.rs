@@ -1,7 +1,7 @@
 //! The consumer's side of the protocol: requests, their buffers, and the cache of metadata.
 
 use std::hash::BuildHasher;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use foldhash::fast::RandomState;
 use foldhash::quality::FixedState;
@@ -12,7 +12,6 @@ use crate::connection::Connection;
 use crate::late::Wish;
 use crate::metadata::Metadata;
 use crate::pool::GrantedBuffer;
-use crate::producer::Key;
 use crate::state::State;
 use crate::tensor::Storage;
 use crate::wire::{Index, Message, Reason, Target};
@@ -24,13 +23,13 @@ pub(crate) type Cache = LruCache<u64, Metadata, RandomState>;
 
 /// A request with no final answer yet. If its completion has ended, it was cancelled.
 pub(crate) struct OpenRequest {
-    pub completion: Rc<Completion<Tensor>>,
+    pub completion: Arc<Completion>,
     wish: Wish,
     cache_key: u64,
     buffer: Option<(Metadata, GrantedBuffer)>,
     checksum: Option<u32>,
     /// This follows `buffer` in drop order, so that an abort completes only once that is freed.
-    aborts: Vec<Rc<Confirmation>>,
+    aborts: Vec<Arc<Confirmation>>,
 }
 
 /// Calls from the program.
@@ -39,14 +38,14 @@ impl State {
     pub(crate) fn request(
         &mut self,
         peer: &Peer,
-        (step, name): (u64, &str),
-        gpu: Option<u32>,
-        completion: &Rc<Completion<Tensor>>,
+        name: &str,
+        wish: Wish,
+        completion: &Arc<Completion>,
     ) -> Result<Option<Index>> {
+        let (step, gpu) = (wish.1.step, wish.2);
         self.check_key(step, name)?;
-        let wish = (peer.id(), Key::new(step, name), gpu);
         if let Some(answer) = self.late.take(&wish) {
-            completion.end(answer);
+            completion.answer(answer);
             return Ok(None);
         }
         let connection = self.peers.get_mut(&peer.id()).ok_or_else(|| peer.not_connected())?;
@@ -64,7 +63,7 @@ impl State {
         if connection.has_cancelled {
             connection.retries.insert(wish.clone(), index);
         }
-        let completion = Rc::clone(completion);
+        let completion = Arc::clone(completion);
         let request =
             OpenRequest { completion, wish, cache_key, buffer, checksum: None, aborts: Vec::new() };
         connection.requests.insert(index, request);
@@ -81,7 +80,7 @@ impl State {
         true
     }
 
-    pub(crate) fn abort_requests(&mut self, step: u64, confirmation: &Rc<Confirmation>) {
+    pub(crate) fn abort_requests(&mut self, step: u64, confirmation: &Arc<Confirmation>) {
         for connection in self.peers.values_mut() {
             let mut cancelled = Vec::new();
             for (&index, request) in
@@ -89,7 +88,7 @@ impl State {
             {
                 cancelled.extend((!request.completion.has_ended()).then_some(index));
                 request.completion.end(Err(Error::Aborted { step }));
-                request.aborts.push(Rc::clone(confirmation));
+                request.aborts.push(Arc::clone(confirmation));
             }
             cancelled.into_iter().for_each(|index| connection.send(&Message::Cancel { index }));
         }
@@ -182,20 +181,25 @@ impl State {
     #[inline]
     fn deliver(&mut self, request: OpenRequest, answer: Result<Tensor>) {
         if !request.completion.has_ended() {
-            return request.completion.end(answer);
+            return request.completion.answer(answer);
         }
-        let retry = self.peers.get(&request.wish.0).and_then(|connection| {
-            let index = *connection.retries.get(&request.wish)?;
+        self.take_back(request.wish, answer);
+    }
+
+    /// Passes an answer that its request's owner will not see to a retry, now or later.
+    pub(crate) fn take_back(&mut self, wish: Wish, answer: Result<Tensor>) {
+        let retry = self.peers.get(&wish.0).and_then(|connection| {
+            let index = *connection.retries.get(&wish)?;
             let completion = &connection.requests.get(&index)?.completion;
-            (!completion.has_ended()).then(|| (index, Rc::clone(completion)))
+            (!completion.has_ended()).then(|| (index, Arc::clone(completion)))
         });
         match retry {
             Some((index, completion)) => {
-                self.cancel_request(request.wish.0, index);
-                completion.end(answer);
+                self.cancel_request(wish.0, index);
+                completion.answer(answer);
             }
-            None if self.is_aborted(request.wish.1.step) => {}
-            None => self.late.keep(request.wish, answer),
+            None if self.is_aborted(wish.1.step) => {}
+            None => self.late.keep(wish, answer),
         }
     }
 

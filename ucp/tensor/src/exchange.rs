@@ -1,35 +1,34 @@
 //! The exchange: a worker that serves offers and makes requests.
 
-use std::cell::RefCell;
 use std::fmt;
 use std::net::SocketAddr;
-use std::rc::{Rc, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use parking_lot::Mutex;
+use ucp::mode::Multi;
 use ucp::{Address, ConnectionRequest, Context, Endpoint, Worker};
 
 use crate::completion::Completion;
 use crate::consumer::{Cache, OpenRequest};
 use crate::late::LateAnswers;
-use crate::producer::{Offer, Value};
+use crate::producer::{Key, Offer, Value};
 use crate::state::{Handle, Shared, State};
 use crate::transfer::TransferId;
 use crate::wire::clip;
 use crate::{Counters, Error, MESSAGE_ID, Peer, Pool, Result, Tensor, Transfer};
 
-/// Offers tensors to any peer, and requests them from many, on one thread.
+/// Offers tensors to any peer, and requests them from many.
 ///
-/// An exchange serves its peers whenever its [worker](Self::worker) progresses, as in every wait
-/// for a [`Transfer`]. It stays on the thread that made it, but tensors and the pool may move.
+/// Any thread may use it. Every wait for a [`Transfer`] progresses its [worker](Self::worker), and while
+/// the program computes, a [thread](Worker::progress_in_background) of the exchange's does.
 ///
 /// Dropping an exchange ends its transfers and closes its connections by force. To be sure that
 /// what was sent arrives, [close](Self::close) it.
 pub struct Exchange {
-    /// The only strong reference to the state.
-    _state: Rc<Shared>,
-    pub(crate) handle: Handle,
+    /// The only lasting reference to the state.
+    pub(crate) shared: Arc<Shared>,
     pool: Pool,
-    worker: Rc<Worker>,
 }
 
 impl Exchange {
@@ -47,6 +46,7 @@ impl Exchange {
             max_pool_bytes: usize::try_from(8u64 << 30).unwrap_or(usize::MAX),
             max_cached_names: 4096,
             checksums: false,
+            background_thread: true,
         }
     }
 
@@ -55,8 +55,8 @@ impl Exchange {
     /// Do not replace the handlers that the exchange has set: the one for notices, the one for
     /// [`MESSAGE_ID`], and the failure handler of each connection that carries tensors.
     #[inline]
-    pub fn worker(&self) -> &Worker {
-        &self.worker
+    pub fn worker(&self) -> &Worker<Multi> {
+        &self.shared.worker
     }
 
     /// The pool that tensors are allocated from.
@@ -67,7 +67,12 @@ impl Exchange {
 
     /// Counts what the exchange has done, and what is waiting in it.
     pub fn counters(&self) -> Result<Counters> {
-        self.handle.with(|state| state.counters())
+        self.shared.with(|state| state.counters())
+    }
+
+    #[inline]
+    fn handle(&self) -> Handle {
+        Handle(Arc::downgrade(&self.shared))
     }
 }
 
@@ -75,28 +80,28 @@ impl Exchange {
 impl Exchange {
     /// Connects to a worker's address, like [`Worker::connect`].
     pub fn connect(&self, address: &Address) -> Result<Peer> {
-        self.add(self.worker.connect(address)?)
+        self.add(self.worker().connect(address)?)
     }
 
     /// Connects to a listener, like [`Worker::dial`].
     pub fn dial(&self, address: SocketAddr) -> Result<Peer> {
-        self.add(self.worker.dial(address)?)
+        self.add(self.worker().dial(address)?)
     }
 
     /// Accepts a connection request, like [`Worker::accept`].
     pub fn accept(&self, request: ConnectionRequest) -> Result<Peer> {
-        self.add(self.worker.accept(request)?)
+        self.add(self.worker().accept(request)?)
     }
 
     /// Closes the connection by force, which fails its transfers on both sides. Their buffers are
     /// never reused, and are freed with their slabs. Use this for a peer that has stopped
     /// answering.
     pub fn disconnect(&self, peer: &Peer) -> Result<()> {
-        self.handle.with(|state| state.drop_connection(peer.id(), Error::Disconnected))
+        self.shared.with(|state| state.drop_connection(peer.id(), Error::Disconnected))
     }
 
-    fn add(&self, endpoint: Endpoint) -> Result<Peer> {
-        self.handle.with(|state| state.add_connection(endpoint))?
+    fn add(&self, endpoint: Endpoint<Multi>) -> Result<Peer> {
+        self.shared.with(|state| state.add_connection(endpoint))?
     }
 }
 
@@ -138,11 +143,13 @@ impl Exchange {
     #[inline]
     fn request_into(&self, peer: &Peer, key: (u64, &str), gpu: Option<u32>) -> Transfer<Tensor> {
         let completion = Completion::new();
-        let index = self.handle.with(|state| state.request(peer, key, gpu, &completion)).flatten();
-        let id = index.map(|index| {
-            index.map_or(TransferId::None, |index| TransferId::Request { peer: peer.id(), index })
-        });
-        Transfer::new(self.handle.clone(), completion, id)
+        let wish = (peer.id(), Key::new(key.0, key.1), gpu);
+        let index = self
+            .shared
+            .with(|state| state.request(peer, key.1, wish.clone(), &completion))
+            .flatten();
+        let id = index.map(|index| TransferId::Request { wish, index });
+        Transfer::new(self.handle(), completion, id, |tensor| tensor)
     }
 
     /// Ends this side's offers and requests of `step`, and the peers' requests for it, with
@@ -153,15 +160,15 @@ impl Exchange {
     /// buffers of the step's requests; without one, they are freed only with their slabs.
     pub fn abort_step(&self, step: u64) -> Transfer<()> {
         let completion = Completion::new();
-        let aborted = self.handle.with(|state| state.abort_step(step, Rc::clone(&completion)));
-        Transfer::new(self.handle.clone(), completion, aborted.map(|()| TransferId::None))
+        let aborted = self.shared.with(|state| state.abort_step(step, Arc::clone(&completion)));
+        Transfer::new(self.handle(), completion, aborted.map(|()| TransferId::None), |_| Some(()))
     }
 
     fn offer_value(&self, step: u64, name: &str, value: Value) -> Transfer<()> {
         let completion = Completion::new();
-        let offer = Offer { completion: Rc::clone(&completion), value };
-        let key = self.handle.with(|state| state.offer(step, name, offer)).flatten();
-        Transfer::new(self.handle.clone(), completion, key.map(TransferId::Offer))
+        let offer = Offer { completion: Arc::clone(&completion), value };
+        let key = self.shared.with(|state| state.offer(step, name, offer)).flatten();
+        Transfer::new(self.handle(), completion, key.map(TransferId::Offer), |_| Some(()))
     }
 }
 
@@ -192,11 +199,13 @@ impl Exchange {
         outcome
     }
 
-    fn begin_close(&self) -> Result<(Vec<ucp::Request>, Vec<OpenRequest>)> {
-        let (endpoints, granted) = self.handle.with(State::close)?;
+    fn begin_close(&self) -> Result<(Vec<Close>, Vec<OpenRequest>)> {
+        let (endpoints, granted) = self.shared.with(State::close)?;
         Ok((endpoints.into_iter().map(Endpoint::close_connection).collect(), granted))
     }
 }
+
+type Close = ucp::Request<(), (), Multi>;
 
 /// A peer that has what it wanted may leave before it has answered our flush.
 fn ignore_peer_exit<T>(closed: Result<T, ucp::Failure<()>>) -> Result<()> {
@@ -211,7 +220,7 @@ fn ignore_peer_exit<T>(closed: Result<T, ucp::Failure<()>>) -> Result<()> {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        if let Ok((endpoints, _granted)) = self.handle.with(State::close) {
+        if let Ok((endpoints, _granted)) = self.shared.with(State::close) {
             endpoints.into_iter().for_each(Endpoint::abort);
         }
     }
@@ -219,7 +228,7 @@ impl Drop for Exchange {
 
 impl fmt::Debug for Exchange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Exchange({})", self.worker.address())
+        write!(f, "Exchange({})", self.worker().address())
     }
 }
 
@@ -232,6 +241,7 @@ pub struct ExchangeBuilder {
     max_pool_bytes: usize,
     max_cached_names: usize,
     checksums: bool,
+    background_thread: bool,
 }
 
 impl ExchangeBuilder {
@@ -256,21 +266,27 @@ impl ExchangeBuilder {
         Self { checksums, ..self }
     }
 
+    /// Whether a thread serves the peers while the program does not progress. The default is yes.
+    pub fn background_thread(self, background_thread: bool) -> Self {
+        Self { background_thread, ..self }
+    }
+
     /// Makes the exchange, with a worker and a pool of its own.
     pub fn build(self) -> Result<Exchange> {
-        let worker = Rc::new(self.context.worker()?);
+        let worker = self.context.worker_builder().multi()?;
         let pool = Pool::new(&self.context, self.max_tensor_bytes, self.max_pool_bytes);
         let cache = Cache::with_hasher(self.max_cached_names, Default::default());
-        let state = Rc::new_cyclic(|state| {
-            let handle = Handle { state: Weak::clone(state), worker: Rc::downgrade(&worker) };
+        let shared = Arc::new_cyclic(|shared| {
+            let handle = Handle(Weak::clone(shared));
             let late = LateAnswers::new(self.max_pool_bytes / 8);
             let state = State::new(handle, pool.clone(), (cache, late), self.checksums);
-            Shared { state: RefCell::new(state), deferred: RefCell::default() }
+            Shared { state: Mutex::new(state), deferred: Mutex::default(), worker }
         });
-        let handle = state.state.borrow().this.clone();
+        let exchange = Exchange { shared, pool };
+        let worker = exchange.worker();
 
         // The handlers fail only once the exchange is gone, or in a forked child.
-        let (for_messages, for_notices) = (handle.clone(), handle.clone());
+        let (for_messages, for_notices) = (exchange.handle(), exchange.handle());
         worker.on_active_message(MESSAGE_ID, move |message| {
             let _ = for_messages.on_message(&message);
         })?;
@@ -280,6 +296,9 @@ impl ExchangeBuilder {
                 let _ = for_notices.post(move |state| state.on_notice(peer, index, length));
             }
         })?;
-        Ok(Exchange { _state: state, handle, pool, worker })
+        if self.background_thread {
+            worker.progress_in_background()?;
+        }
+        Ok(exchange)
     }
 }

@@ -26,7 +26,61 @@
 //! # }
 //! ```
 //!
-//! `docs/tensors.md` has the protocol and the limits.
+//! `docs/tensors.md` has the limits.
+//!
+//! # Values
+//!
+//! | Value | Made by | Read with |
+//! |---|---|---|
+//! | `bool`, integers of 8 to 64 bits, `f16`, `bf16`, `f32`, `f64`, complex numbers | The pool's `tensor`, `zeros`, `tensor_of_bytes` | `values`, `values_mut`, `bytes` |
+//! | A scalar | `scalar` | `scalar` |
+//! | An array, with the feature `ndarray` | `tensor_of_array` | `view`, `view_mut` |
+//! | Anything that `serde` serializes | `serialize` | `deserialize` |
+//! | Data on a GPU | `Tensor::on_gpu`, or the exchange's `request_on_gpu` for whatever was offered | `gpu_buffer` |
+//! | A dead tensor, for a branch that was not taken | `Tensor::dead` | `is_dead` |
+//! | An error in place of a tensor | The exchange's `offer_error` | `Error::Offered` |
+//!
+//! Data is in row-major order and the host's byte order, aligned to 64 bytes. Clones share a buffer and may go to any
+//! thread. Writing to a shared one copies it first, so an offered tensor never changes.
+//!
+//! The pool registers memory in slabs as the need grows, and then reuses it, so a steady state registers nothing. `trim`
+//! gives back the slabs that hold no tensor. On shared memory, a producer keeps such a slab mapped until it is sent the one
+//! that replaces it, or the connection ends.
+//!
+//! On shared memory, a producer maps each new slab of a consumer's by asking that one's service thread. If the consumer is
+//! stopped just then, the producer's progress waits for it once, for 100 ms.
+//!
+//! # The protocol
+//!
+//! It uses only `ucp`'s public API. Control messages are active messages with id 255: a version byte, and then the fields
+//! as `postcard` writes them. The consumer numbers its requests, and that index is the value of the put's notice.
+//!
+//! ```text
+//!    a hit                              a miss, or a changed type or shape
+//! consumer          producer         consumer          producer
+//!    |--- Request --->|                 |--- Request --->|
+//!    |<== put, notice |                 |<-- Reshape ----|
+//!                                       |--- Retry ----->|
+//!                                       |<== put, notice |
+//! ```
+//!
+//! | Message | To the | Holds |
+//! |---|---|---|
+//! | `Request` | Producer | The index, step and name. If metadata is cached, that and a buffer for it |
+//! | `Reshape` | Consumer | The tensor's real type, shape and byte count. The offer keeps its tensor meanwhile |
+//! | `Retry` | Producer | A buffer for that metadata |
+//! | `Cancel` | Producer | The index. It is ignored if the final answer is on its way |
+//! | `Checksum` | Consumer | A CRC-32, just before the put, if the consumer was built with `checksums(true)` |
+//! | Put with a notice | Consumer | Final: the data |
+//! | `Empty` | Consumer | Final: the metadata of a dead tensor, or of one with no bytes |
+//! | `Failure` | Consumer | Final: an offered error, a duplicate, an aborted step, a refusal, or the confirmation of a `Cancel` |
+//!
+//! A buffer is named by a slab's slot and an offset. A slab's remote key goes to each producer once.
+//!
+//! A request ends with its first final answer, after which its producer writes nothing for it. So a buffer stays granted
+//! until then, even if the request was cancelled, and a late put never lands in a reused buffer. If the connection ends
+//! first, the peer may be alive and still writing: the buffer is never handed out again, and its memory goes back with its
+//! slab, when that holds no tensor.
 #![deny(unsafe_code)]
 
 mod allocator;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::{fmt, slice};
 
 use parking_lot::Mutex;
+use ucp::mode::Multi;
 use ucp::{Context, Endpoint, GpuBuffer, GpuRegion, Grant, Region};
 
 use crate::allocator::{Block, Slab, SlabAllocator};
@@ -53,7 +54,7 @@ pub(crate) struct PoolBuffer {
 /// this without [revoking](Self::revoke) it quarantines the buffer.
 pub(crate) struct GrantedBuffer {
     buffer: PoolBuffer,
-    grant: Grant,
+    grant: Grant<Multi>,
 }
 
 impl Pool {
@@ -134,7 +135,7 @@ impl PoolBuffer {
         &self.pool
     }
 
-    pub(crate) fn grant_to(mut self, endpoint: &Endpoint) -> Result<GrantedBuffer> {
+    pub(crate) fn grant_to(mut self, endpoint: &Endpoint<Multi>) -> Result<GrantedBuffer> {
         let grant =
             endpoint.grant(self.block.slab.memory.region(), self.block.offset, self.length)?;
         self.is_quarantined = true;
@@ -148,6 +149,10 @@ impl PoolBuffer {
 
 impl Drop for PoolBuffer {
     fn drop(&mut self) {
+        // In a forked child, the lock may be held by a thread that is not there.
+        if self.pool.check_process().is_err() {
+            return;
+        }
         // SAFETY: The block is never used again.
         let block = unsafe { ManuallyDrop::take(&mut self.block) };
         self.pool.0.allocator.lock().release_block(block, self.is_quarantined);

@@ -1,6 +1,6 @@
 //! The producer's side of the protocol: matching offers with peers' requests.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 use ucp::{Access, RemoteKey};
@@ -21,7 +21,7 @@ pub(crate) struct Key {
 }
 
 pub(crate) struct Offer {
-    pub completion: Rc<Completion<()>>,
+    pub completion: Arc<Completion>,
     pub value: Value,
 }
 
@@ -70,8 +70,8 @@ impl State {
     }
 
     /// Removes an offer, and says whether it was still waiting. A later offer may have its key.
-    pub(crate) fn withdraw_offer<T>(&mut self, key: &Key, completion: &Rc<T>) -> bool {
-        let is_it = |offer: &Offer| std::ptr::addr_eq(&*offer.completion, &**completion);
+    pub(crate) fn withdraw_offer(&mut self, key: &Key, completion: &Arc<Completion>) -> bool {
+        let is_it = |offer: &Offer| Arc::ptr_eq(&offer.completion, completion);
         self.offers.get(key).is_some_and(is_it) && self.offers.remove(key).is_some()
     }
 

@@ -1,7 +1,7 @@
 //! The write of a tensor into its consumer's buffer, or the message that stands in for it.
 
 use std::ptr;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use ucp::RemoteKey;
 use ucp::raw::{self, Options, Posted, Summary};
@@ -18,7 +18,7 @@ pub(crate) struct Put {
     pub peer: u64,
     pub index: Index,
     pub tensor: Tensor,
-    pub completion: Rc<Completion<()>>,
+    pub completion: Arc<Completion>,
 }
 
 impl Put {
@@ -32,7 +32,7 @@ impl Put {
         let put = Box::into_raw(Box::new(self));
         let options = Options::new().callback(on_ended, put.cast());
         // SAFETY: The box keeps the bytes, and keeps them shared and so unchanged, until the put
-        // has ended. The worker stays on this thread.
+        // has ended, and may go to any thread.
         let result = match unsafe { raw::put_notify(endpoint, source, key, offset, index, options) }
         {
             Ok(Posted::Pending(_)) => return,
@@ -59,7 +59,7 @@ unsafe fn on_ended(put: *mut (), result: ucp::Result<Summary>) {
     // SAFETY: The pointer comes from `Box::into_raw` in `start`, and is used only once.
     let put = unsafe { Box::from_raw(put.cast::<Put>()) };
     let (result, completion, state) =
-        (outcome(result), Rc::clone(&put.completion), put.state.clone());
+        (outcome(result), Arc::clone(&put.completion), put.state.clone());
     let otherwise = result.clone();
     if let Err(error) = state.post(move |state| put.end(state.peers.get_mut(&put.peer), result)) {
         completion.end(otherwise.and(Err(error)));
@@ -71,27 +71,27 @@ unsafe fn on_ended(put: *mut (), result: ucp::Result<Summary>) {
 pub(crate) fn send_instead(
     connection: &Connection,
     message: &Message<'_>,
-    completion: Rc<Completion<()>>,
+    completion: Arc<Completion>,
 ) {
-    let (mut header, pointer) = (Vec::new(), Rc::into_raw(completion).cast_mut().cast());
+    let (mut header, pointer) = (Vec::new(), Arc::into_raw(completion).cast_mut().cast());
     message.encode(&mut header);
     let (source, options) =
         (ptr::from_ref(&[][..]).into(), Options::new().callback(on_sent, pointer));
-    // SAFETY: A header is copied, and there is no data. The worker stays on this thread.
+    // SAFETY: A header is copied, and there is no data.
     let send =
         |endpoint| Ok(unsafe { raw::am_send(endpoint, MESSAGE_ID, &header, source, options) }?);
     match connection.endpoint().and_then(send) {
         Ok(Posted::Pending(_)) => {}
         // SAFETY: There will be no callback.
-        ended => unsafe { Rc::<Completion<()>>::from_raw(pointer.cast()) }.end(ended.map(drop)),
+        ended => unsafe { Arc::<Completion>::from_raw(pointer.cast()) }.end(ended.map(drop)),
     }
 }
 
 /// # Safety
 /// `completion` must come from [`send_instead`], and only once.
 unsafe fn on_sent(completion: *mut (), result: ucp::Result<Summary>) {
-    // SAFETY: The pointer comes from `Rc::into_raw` in `send_instead`, and is used only once.
-    unsafe { Rc::<Completion<()>>::from_raw(completion.cast()) }.end(outcome(result));
+    // SAFETY: The pointer comes from `Arc::into_raw` in `send_instead`, and is used only once.
+    unsafe { Arc::<Completion>::from_raw(completion.cast()) }.end(outcome(result));
 }
 
 fn outcome(result: ucp::Result<Summary>) -> Result<()> {

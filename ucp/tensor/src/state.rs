@@ -1,14 +1,15 @@
 //! An exchange's state: its connections, and what its producer and consumer roles share.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 use std::mem;
-use std::rc::{Rc, Weak};
+use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use hashlink::LruCache;
+use parking_lot::Mutex;
+use ucp::mode::Multi;
 use ucp::{ActiveMessage, Endpoint, Worker};
 
 use crate::completion::{Completion, Confirmation};
@@ -22,14 +23,28 @@ use crate::{Counters, Error, Peer, Pool, Result};
 /// The aborted steps that are remembered, for offers and requests that come late.
 const ABORTED_STEPS: usize = 4096;
 
-/// The state is borrowed when a handler runs only if a waker has run its task inline. What the handler
-/// has to do is then deferred to the end of that borrow.
+/// Both locks are taken only under the worker's, so no thread ever waits for them. The state is in use when
+/// a handler runs only if a waker has run its task inline. What the handler has to do is then deferred.
 pub(crate) struct Shared {
-    pub state: RefCell<State>,
-    pub deferred: RefCell<VecDeque<Deferred>>,
+    pub state: Mutex<State>,
+    pub deferred: Mutex<VecDeque<Deferred>>,
+    pub worker: Worker<Multi>,
 }
 
-type Deferred = Box<dyn FnOnce(&mut State)>;
+type Deferred = Box<dyn FnOnce(&mut State) + Send>;
+
+impl Shared {
+    /// Runs `action` on the state, unless a waker that runs its task inline finds that in use.
+    #[inline(always)]
+    pub(crate) fn with<R>(&self, action: impl FnOnce(&mut State) -> R) -> Result<R> {
+        self.worker.exclusively(|| {
+            let mut state = self.state.try_lock().ok_or(ucp::Error::Reentered)?;
+            let (result, next) = (action(&mut state), || self.deferred.lock().pop_front());
+            std::iter::from_fn(next).for_each(|deferred| deferred(&mut state));
+            Ok(result)
+        })?
+    }
+}
 
 pub(crate) struct State {
     pub this: Handle,
@@ -51,52 +66,40 @@ pub(crate) struct State {
 
 /// A weak reference to an exchange, for handlers and transfers, which must not keep it alive.
 #[derive(Clone)]
-pub(crate) struct Handle {
-    pub state: Weak<Shared>,
-    pub worker: Weak<Worker>,
-}
+pub(crate) struct Handle(pub Weak<Shared>);
 
 impl Handle {
-    /// Runs `action` on the state. That is borrowed already only if a waker runs its task inline.
     #[inline(always)]
-    pub(crate) fn with<R>(&self, action: impl FnOnce(&mut State) -> R) -> Result<R> {
-        let Some(shared) = self.state.upgrade() else { return Err(Error::Closed) };
-        let Ok(mut state) = shared.state.try_borrow_mut() else {
-            return Err(ucp::Error::Reentered.into());
-        };
-        let (result, next) = (action(&mut state), || shared.deferred.borrow_mut().pop_front());
-        std::iter::from_fn(next).for_each(|deferred| deferred(&mut state));
-        Ok(result)
+    pub(crate) fn get(&self) -> Result<Arc<Shared>> {
+        self.0.upgrade().ok_or(Error::Closed)
     }
 
-    /// Runs `action` now or, if the state is borrowed, at the end of that. It fails if the exchange has gone.
+    /// Runs `action` now or, if the state is in use, at the end of that. It fails if the exchange has gone.
     #[inline(always)]
-    pub(crate) fn post(&self, action: impl FnOnce(&mut State) + 'static) -> Result<()> {
-        match self.state.upgrade().filter(|shared| shared.state.try_borrow_mut().is_err()) {
-            Some(shared) => shared.deferred.borrow_mut().push_back(Box::new(action)),
-            None => self.with(action)?,
-        }
-        Ok(())
+    pub(crate) fn post(&self, action: impl FnOnce(&mut State) + Send + 'static) -> Result<()> {
+        let shared = self.get()?;
+        shared.worker.exclusively(|| {
+            if !shared.state.is_locked() {
+                return shared.with(action);
+            }
+            shared.deferred.lock().push_back(Box::new(action));
+            Ok(())
+        })?
     }
 
     #[inline]
-    pub(crate) fn on_message(&self, message: &ActiveMessage<'_>) -> Result<()> {
+    pub(crate) fn on_message(&self, message: &ActiveMessage<'_, Multi>) -> Result<()> {
         let peer = message.endpoint_id()?;
         let bytes = match message.header() {
             [] => message.data().unwrap_or_default(),
             header => header,
         };
-        self.with(|state| state.on_message(peer, || message.reply_endpoint(), bytes)).or_else(
-            |_| {
+        self.get()?
+            .with(|state| state.on_message(peer, || message.reply_endpoint(), bytes))
+            .or_else(|_| {
                 let (endpoint, bytes) = (message.reply_endpoint(), bytes.to_vec());
                 self.post(move |state| drop(state.on_message(peer, || endpoint, &bytes))).map(Ok)
-            },
-        )?
-    }
-
-    #[inline]
-    pub(crate) fn worker(&self) -> Result<Rc<Worker>> {
-        self.worker.upgrade().ok_or(Error::Closed)
+            })?
     }
 }
 
@@ -123,7 +126,7 @@ impl Drop for FailureGuard {
 }
 
 impl FailureGuard {
-    fn set(state: &Handle, endpoint: &Endpoint) -> ucp::Result<()> {
+    fn set(state: &Handle, endpoint: &Endpoint<Multi>) -> ucp::Result<()> {
         let guard = Self { state: state.clone(), peer: endpoint.id(), reason: Error::Disconnected };
         endpoint.on_failure(move |error| {
             let mut guard = guard;
@@ -155,7 +158,7 @@ impl State {
     }
 
     /// An endpoint of our own may take over a connection that the peer has made.
-    pub(crate) fn add_connection(&mut self, endpoint: Endpoint) -> Result<Peer> {
+    pub(crate) fn add_connection(&mut self, endpoint: Endpoint<Multi>) -> Result<Peer> {
         let connection = match self.peers.entry(endpoint.id()) {
             Entry::Occupied(known) => {
                 let connection = known.into_mut();
@@ -188,7 +191,7 @@ impl State {
     fn on_message(
         &mut self,
         peer: u64,
-        endpoint: impl FnOnce() -> ucp::Result<Endpoint>,
+        endpoint: impl FnOnce() -> ucp::Result<Endpoint<Multi>>,
         bytes: &[u8],
     ) -> Result<()> {
         if self.is_closed {
@@ -227,9 +230,9 @@ impl State {
         }
     }
 
-    pub(crate) fn abort_step(&mut self, step: u64, completion: Rc<Completion<()>>) {
+    pub(crate) fn abort_step(&mut self, step: u64, completion: Arc<Completion>) {
         self.aborted.insert(step, ());
-        self.abort_requests(step, &Rc::new(Confirmation(completion)));
+        self.abort_requests(step, &Arc::new(Confirmation(completion)));
         self.abort_offers(step);
         self.late.remove_step(step);
     }
@@ -237,7 +240,7 @@ impl State {
     /// Ends every transfer but the puts in flight, and returns the endpoints and the open requests.
     /// The requests must outlive the endpoints, since a write to a freed buffer fails its
     /// connection.
-    pub(crate) fn close(&mut self) -> (Vec<Endpoint>, Vec<OpenRequest>) {
+    pub(crate) fn close(&mut self) -> (Vec<Endpoint<Multi>>, Vec<OpenRequest>) {
         self.is_closed = true;
         self.offers.drain().for_each(|(_, offer)| offer.completion.end(Err(Error::Closed)));
         self.peer_requests.clear();

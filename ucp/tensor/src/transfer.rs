@@ -2,41 +2,46 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
+use ucp::mode::Multi;
+
 use crate::completion::Completion;
+use crate::late::Wish;
 use crate::producer::Key;
-use crate::state::Handle;
+use crate::state::{Handle, Shared, State};
 use crate::wire::Index;
-use crate::{Error, Result};
+use crate::{Error, Result, Tensor};
 
 /// How often a blocking wait progresses before it makes a trigger, which short waits then avoid.
 const EAGER_ROUNDS: usize = 64;
 
-/// A request, which gives a [`Tensor`](crate::Tensor), or an offer or an abort, which give `()`.
+/// A request, which gives a [`Tensor`], or an offer or an abort, which give `()`.
 /// It was posted by the call that made it, and ends exactly once.
 ///
 /// A transfer is also a future, on any executor, and waits as a [`ucp::Request`] does.
 ///
-/// Dropping a transfer never blocks, as a future or otherwise. A request is then cancelled. An
-/// offer stays, with any deadline that it has.
+/// Dropping a transfer never blocks, as a future or otherwise. A request is then cancelled, and
+/// a tensor that it has got is kept for a retry. An offer stays, with any deadline that it has.
 #[must_use = "a transfer that is dropped reports nothing, and a request is cancelled"]
 pub struct Transfer<T: 'static> {
-    completion: Rc<Completion<T>>,
+    completion: Arc<Completion>,
     state: Handle,
     id: TransferId,
     /// A request to wait on, which ends when the transfer does.
-    signal: Option<ucp::Request>,
+    signal: Option<ucp::Request<(), (), Multi>>,
+    output: fn(Option<Tensor>) -> Option<T>,
 }
 
 /// Identifies a transfer in the exchange's tables.
 #[derive(Clone)]
 pub(crate) enum TransferId {
+    /// There is no index if an answer was here already.
     Request {
-        peer: u64,
-        index: Index,
+        wish: Wish,
+        index: Option<Index>,
     },
     Offer(Key),
     /// There is nothing to withdraw.
@@ -48,14 +53,15 @@ impl<T> Transfer<T> {
     #[inline]
     pub(crate) fn new(
         state: Handle,
-        completion: Rc<Completion<T>>,
+        completion: Arc<Completion>,
         posted: Result<TransferId>,
+        output: fn(Option<Tensor>) -> Option<T>,
     ) -> Self {
         let id = posted.unwrap_or_else(|error| {
             completion.end(Err(error));
             TransferId::None
         });
-        Self { completion, state, id, signal: None }
+        Self { completion, state, id, signal: None, output }
     }
 
     /// Makes the first progress after `deadline` end the transfer with [`Error::DeadlinePassed`].
@@ -66,19 +72,26 @@ impl<T> Transfer<T> {
             return self;
         }
         let (state, id) = (self.state.clone(), self.id.clone());
-        let completion = Rc::downgrade(&self.completion);
-        self.completion.deadline.set(Some(deadline));
+        let completion = Arc::downgrade(&self.completion);
         let expire = move || {
             if let Some(completion) =
-                completion.upgrade().filter(|it| it.deadline.get() == Some(deadline))
+                completion.upgrade().filter(|it| it.deadline() == Some(deadline))
             {
-                withdraw(&state, &id, &completion);
+                stop(&state, &id, &completion, Error::DeadlinePassed);
                 completion.end(Err(Error::DeadlinePassed));
             }
         };
-        match self.state.worker().and_then(|worker| Ok(worker.call_at(deadline, expire)?)) {
-            Ok(timer) => self.completion.timer.set(Some(timer)),
-            Err(error) => self.stop(error),
+        let set = |shared: Arc<Shared>| {
+            let start = || {
+                shared
+                    .worker
+                    .call_at(deadline, expire)
+                    .map(|it| self.completion.set_timer(it, deadline))
+            };
+            Ok(shared.worker.exclusively(start)??)
+        };
+        if let Err(error) = self.state.get().and_then(set) {
+            stop(&self.state, &self.id, &self.completion, error);
         }
         self
     }
@@ -116,64 +129,68 @@ impl<T> Transfer<T> {
     /// A request's buffer stays out of use until the producer has confirmed. If the tensor was on
     /// its way it is kept here for a retry; otherwise the offer stays for a later request.
     pub fn cancel(&mut self) {
-        self.stop(Error::Cancelled);
-    }
-
-    fn stop(&self, error: Error) {
-        if withdraw(&self.state, &self.id, &self.completion) {
-            self.completion.end(Err(error));
-        }
+        stop(&self.state, &self.id, &self.completion, Error::Cancelled);
     }
 
     #[inline]
     fn spin(&self) -> bool {
         if !self.test()
-            && let Ok(worker) = self.state.worker()
+            && let Ok(shared) = self.state.get()
         {
             for _ in (0..EAGER_ROUNDS).take_while(|_| !self.test()) {
-                worker.progress();
+                shared.worker.progress();
             }
         }
         self.test()
     }
 
-    fn signal(&mut self) -> Result<&mut ucp::Request> {
+    fn signal(&mut self) -> Result<&mut ucp::Request<(), (), Multi>> {
         let signal = match self.signal.take() {
             Some(signal) => signal,
             None => {
-                let (trigger, signal) = self.state.worker()?.trigger()?;
-                self.completion.trigger.set(Some(trigger));
+                let (trigger, signal) = self.state.get()?.worker.trigger()?;
+                self.completion.set_trigger(trigger);
                 signal
             }
         };
         Ok(self.signal.insert(signal))
     }
 
-    fn take_result(&self) -> Result<T> {
-        self.completion.take_result().unwrap_or(Err(Error::Closed))
+    fn take_result(&mut self) -> Result<T> {
+        self.id = TransferId::None;
+        self.completion.take_result().transpose()?.and_then(self.output).ok_or(Error::Closed)
     }
 }
 
-/// Removes a pending transfer from the exchange, and says whether it could. The caller must then
-/// end its completion.
-fn withdraw<T>(state: &Handle, id: &TransferId, completion: &Rc<Completion<T>>) -> bool {
-    let outcome = match id {
-        _ if completion.has_ended() => Ok(false),
-        &TransferId::Request { peer, index } => {
-            state.with(|state| state.cancel_request(peer, index))
+/// Ends a pending transfer with `error`, if it can be taken out of the exchange.
+fn stop(state: &Handle, id: &TransferId, completion: &Arc<Completion>, error: Error) {
+    let stop = |state: &mut State| {
+        let is_withdrawn = !completion.has_ended()
+            && match id {
+                &TransferId::Request { wish: (peer, ..), index } => {
+                    index.is_some_and(|index| state.cancel_request(peer, index))
+                }
+                TransferId::Offer(key) => state.withdraw_offer(key, completion),
+                TransferId::None => true,
+            };
+        if is_withdrawn {
+            completion.end(Err(error));
         }
-        TransferId::Offer(key) => state.with(|state| state.withdraw_offer(key, completion)),
-        TransferId::None => Ok(true),
     };
-    outcome == Ok(true)
+    let _ = state.get().and_then(|shared| shared.with(stop));
 }
 
 impl<T> Drop for Transfer<T> {
     #[inline]
     fn drop(&mut self) {
-        if !self.test() && matches!(self.id, TransferId::Request { .. }) {
-            self.cancel();
-        }
+        let TransferId::Request { wish, .. } = &self.id else { return };
+        stop(&self.state, &self.id, &self.completion, Error::Cancelled);
+        let (wish, completion) = (wish.clone(), Arc::clone(&self.completion));
+        let _ = self.state.post(move |state| match completion.take_result() {
+            Some(Ok(Some(tensor))) => state.take_back(wish, Ok(tensor)),
+            Some(Err(error @ Error::Offered { .. })) => state.take_back(wish, Err(error)),
+            _ => {}
+        });
     }
 }
 

@@ -43,6 +43,7 @@ impl Table {
             offer: offer::<ConnectorOf<T>>,
             accept: accept::<ConnectorOf<T>>,
             complete: complete::<ConnectorOf<T>>,
+            encrypt: Some(encrypt::<ConnectorOf<T>>),
             attach: attach::<InterfaceOf<T>>,
             hang_up: hang_up::<InterfaceOf<T>>,
             is_connected: Some(is_connected::<InterfaceOf<T>>),
@@ -320,6 +321,14 @@ unsafe extern "C" fn complete<C: Connector>(
         *out = Object::new(shared::<C>(connector).complete(owned(offer), answer.take())?);
         Ok(())
     })
+}
+
+unsafe extern "C" fn encrypt<C: Connector>(
+    connector: Handle,
+    endpoint: Handle,
+    cipher: Cipher,
+) -> i32 {
+    step(|| shared::<C>(connector).encrypt(unique(endpoint), cipher))
 }
 
 unsafe extern "C" fn attach<I: Interface>(this: Handle, id: EndpointId, endpoint: Handle) -> i32 {

@@ -5,12 +5,14 @@
 //! fills the table from the traits, and [`Plugin`](crate::Plugin) calls it.
 //!
 //! The table starts with a magic number, a version and its size. Later releases only append to it;
-//! [`VERSION`] changes if they ever cannot.
+//! [`VERSION`] changes if they ever cannot, or if a `repr(C)` type changes. A function that a shorter
+//! table lacks counts as unsupported. A plugin has its own statics, and frees the objects that it makes.
 //!
 //! A function that returns an `i32` gives an [`Outcome`](crate::Outcome) or a negative
 //! [`Status`](crate::Status), whose text `last_error` then has. Descriptors in a parcel pass to
 //! whoever receives it; everything else is lent for the length of the call.
 
+pub(crate) mod cipher;
 mod export;
 pub(crate) mod host;
 mod types;
@@ -20,7 +22,7 @@ use std::ptr::NonNull;
 
 pub(crate) use types::*;
 
-use crate::transport::Target;
+use crate::transport::{Cipher, Target};
 use crate::{
     Access, Atomic, Block, Buffer, DmaBuffer, EndpointId, Envelope, Events, Flags, Mapping,
 };
@@ -103,6 +105,8 @@ pub struct Table {
     pub(crate) register_device: Option<unsafe extern "C" fn(Handle, Option<&DmaBuffer<'_>>, Access, &mut Object, &mut Buffer) -> i32>,
     pub(crate) register_cached: Option<unsafe extern "C" fn(Handle, Access, &mut Object, &mut Buffer) -> i32>,
     pub(crate) probe: Option<unsafe extern "C" fn(Handle, EndpointId, Flags) -> i32>,
+    /// The second handle is an endpoint that has not been attached.
+    pub(crate) encrypt: Option<unsafe extern "C" fn(Handle, Handle, Cipher) -> i32>,
 }
 
 /// The second handle is the remote key.

@@ -1,6 +1,7 @@
 //! The making of endpoints.
 
 use crate::abi::{Bytes, Callback, Object, RawParcel, Table};
+use crate::transport::{Cipher, unsupported};
 use crate::{Parcel, Result};
 
 /// Makes an interface's endpoints, from any thread. See
@@ -74,5 +75,13 @@ impl Connector {
             (table.complete)(self.object.handle, offer.object.into_handle(), answer, &mut object)
         }))?;
         Ok(Endpoint { table, object })
+    }
+
+    /// Has an `endpoint` that this connector has made use `cipher` on its socket.
+    pub fn encrypt(&self, endpoint: &mut Endpoint, cipher: Cipher) -> Result<()> {
+        let encrypt = self.table.encrypt.ok_or_else(|| unsupported("encrypt"))?;
+        self.table.owns(endpoint.table)?;
+        // SAFETY: Connector and endpoint are this table's, and nothing else uses the endpoint.
+        self.table.check(unsafe { encrypt(self.object.handle, endpoint.object.handle, cipher) })
     }
 }

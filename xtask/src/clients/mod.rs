@@ -33,7 +33,7 @@ type Scenario = fn(&Testbed) -> Result<()>;
 const SCENARIOS: &[(&str, Scenario)] = &[
     ("layouts, constants and prototypes are UCX's", interface::matches_ucx),
     ("the exports are the interface and no more", interface::exports_the_interface),
-    ("docs/compatibility.md lists each function", interface::is_documented),
+    ("docs/compatibility.md lists each difference", interface::is_documented),
     ("the request rules hold on both libraries", interface::request_rules_hold),
     ("what UCX's header does not promise holds too", interface::behaves_like_ucx),
     ("bad input is refused", interface::bad_input_is_refused),
@@ -55,6 +55,7 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("MPICH", mpi::mpich),
     ("OpenSHMEM", mpi::open_shmem),
     ("MPI_Comm_spawn", mpi::spawn),
+    ("MPI with encryption", mpi::encrypted),
     ("UCC", mpi::ucc),
     ("mpi4py", mpi::mpi4py),
     ("NIXL", python::nixl),

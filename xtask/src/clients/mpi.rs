@@ -89,6 +89,16 @@ pub(super) fn spawn(testbed: &Testbed) -> Result<()> {
         .try_for_each(|mpi| Job::build(testbed, mpi, "spawn.c")?.check(&[2]))
 }
 
+pub(super) fn encrypted(testbed: &Testbed) -> Result<()> {
+    let settings = [&testbed.settings("tcp")[..], &[("UCX_ENCRYPT", "y".to_owned())]].concat();
+    for (mpi, source) in [(OPEN_MPI, "mpi.c"), (MPICH, "spawn.c")] {
+        let mut launch = Command::new("env");
+        launch.args(Job::build(testbed, mpi, source)?.words(&settings, 2, "check"));
+        Running::start(launch)?.expect(true, &["encrypted with TLS", "2 ranks passed"])?;
+    }
+    Ok(())
+}
+
 pub(super) fn gpu_memory(testbed: &Testbed) -> Result<()> {
     for mpi in [OPEN_MPI, MPICH] {
         let job = Job::build(testbed, mpi, "mpi_gpu.c")?;

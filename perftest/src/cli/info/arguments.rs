@@ -31,6 +31,9 @@ pub(super) struct Arguments {
     /// Run checked traffic on each RDMA port, with rails and fail-over, and write a report to send us
     #[arg(long, group = "topic", value_name = "FILE")]
     pub check_rdma: Option<PathBuf>,
+    /// Write a new key for UCX_ENCRYPT_KEY, which a listener and its clients then share
+    #[arg(long, group = "topic", value_name = "FILE")]
+    pub make_key: Option<PathBuf>,
     /// Show the version
     #[arg(short = 'v', group = "topic")]
     pub version: bool,

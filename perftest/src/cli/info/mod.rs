@@ -6,6 +6,7 @@ mod arguments;
 mod build;
 mod devices;
 mod gpus;
+mod key;
 mod objects;
 mod rdma;
 mod system;
@@ -35,6 +36,9 @@ pub fn main() -> ExitCode {
 fn run(arguments: &Arguments) -> Result<()> {
     if arguments.manuals.is_given() {
         return Ok(arguments.manuals.print(Arguments::command())?);
+    }
+    if let Some(path) = &arguments.make_key {
+        console::print(key::make(path)?)?;
     }
     if arguments.version {
         console::print(build::version())?;

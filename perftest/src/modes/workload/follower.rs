@@ -9,7 +9,6 @@ use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use socket2::Socket;
 use ucp::{Config, Result};
 use ucs::{Error, OsContext, error};
 
@@ -20,6 +19,7 @@ use super::messages::{
 };
 use super::worker_thread::{Command, WorkerThread};
 use crate::base::{Location, affinity, console, interrupt};
+use crate::control::Link;
 use crate::control::frames::Frames;
 use crate::control::{frames, network, own_peer};
 use crate::options::Arguments;
@@ -64,7 +64,7 @@ pub(crate) fn follow_parent() -> ExitCode {
 }
 
 /// Runs the leader's commands. The first may take `timeout` to come.
-fn follow(socket: &Socket, launch: &Launch, mut timeout: Duration) -> Result<()> {
+fn follow(socket: &Link, launch: &Launch, mut timeout: Duration) -> Result<()> {
     let gone = || error!(ConnectionReset, "the leader went away before the plan was over");
     let send_status = |status: &FollowerMessage| frames::send(socket, status).map_err(|_| gone());
     let join = Join {
@@ -125,7 +125,7 @@ fn follow(socket: &Socket, launch: &Launch, mut timeout: Duration) -> Result<()>
 }
 
 /// Reads on a separate thread, so that the two sides cannot block each other by writing.
-fn listen(socket: Socket, events: Sender<Event>) -> ucs::Result<()> {
+fn listen(socket: Link, events: Sender<Event>) -> ucs::Result<()> {
     let read = move || {
         let mut frames = Frames::default();
         loop {

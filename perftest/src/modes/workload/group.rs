@@ -4,13 +4,13 @@ use std::os::fd::AsFd;
 use std::process::Child;
 use std::time::{Duration, Instant};
 
-use socket2::Socket;
 use ucs::{Error, Result, error};
 
 use super::messages::{FollowerMessage, HEARTBEAT, Join, LeaderMessage, ThreadId, ThreadStatus};
 use crate::base::interrupt::TICK;
 use crate::base::{Location, affinity, console, interrupt};
 use crate::control;
+use crate::control::Link;
 use crate::control::frames::Frames;
 use crate::control::{frames, network, own_peer};
 
@@ -28,7 +28,7 @@ pub(super) struct Group {
 }
 
 struct Member {
-    socket: Socket,
+    socket: Link,
     frames: Frames,
     join: Join,
     last_received: Instant,
@@ -227,7 +227,7 @@ impl Drop for Group {
 }
 
 impl Member {
-    fn await_join(socket: Socket, timeout: Duration) -> Result<Self> {
+    fn await_join(socket: Link, timeout: Duration) -> Result<Self> {
         let (mut frames, deadline) = (Frames::default(), Instant::now() + timeout);
         let _ = socket.set_write_timeout(Some(HEARTBEAT_TIMEOUT));
         loop {

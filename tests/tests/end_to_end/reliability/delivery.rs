@@ -12,7 +12,7 @@ on_every_transport!(
     a_message_passes_a_paused_stream,
 );
 on_transports!(
-    [shm, shm_and_cma, tcp],
+    [shm, shm_and_cma, tcp, encrypted],
     a_flush_reports_a_get_that_nobody_looked_at,
     a_peer_within_its_share_is_not_throttled,
     a_receiver_that_only_tries_gets_what_was_kept_back,

@@ -7,7 +7,7 @@ use ucp::{Access, Address, AtomicOperation, Endpoint, Error, RemoteKey, Result};
 use ucx_tests::*;
 
 on_transports!(
-    [shm, shm_and_cma, tcp, named],
+    [shm, shm_and_cma, tcp, encrypted, named],
     every_call_on_a_dead_endpoint_is_an_error,
     a_close_ends_whatever_the_peer_does,
     what_was_closed_by_force_arrives_or_fails,

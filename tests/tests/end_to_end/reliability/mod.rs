@@ -4,6 +4,7 @@
 mod access;
 mod containers;
 mod delivery;
+mod encryption;
 mod endings;
 mod guest;
 mod limits;

@@ -94,8 +94,18 @@ fn lose_the_second_rail(cut: fn(&Host, &str)) {
 #[test]
 #[ignore = "needs root"]
 fn a_stream_goes_on_over_the_other_rail_while_its_link_is_down() {
+    take_a_link_down_and_up("KEEPALIVE_INTERVAL=5s");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_encrypted_stream_goes_on_too() {
+    take_a_link_down_and_up("KEEPALIVE_INTERVAL=5s ENCRYPT=y");
+}
+
+fn take_a_link_down_and_up(settings: &str) {
     let (role, hosts) = (Agent::role(), Host::pair(2));
-    let [mut a, mut b] = agents(&role, &hosts, "KEEPALIVE_INTERVAL=5s");
+    let [mut a, mut b] = agents(&role, &hosts, settings);
     assert_eq!([a.ask("tolerate"), b.ask("tolerate")], ["", ""]);
     assert_eq!(a.join(&mut b), "tcp/link0 tcp/link1");
     fill_the_window(&mut a, &hosts[0]);

@@ -35,9 +35,19 @@ impl Engine {
     }
 
     /// Whether `byte` is in the buffer of a blocking call that has a deadline. No peer may be given
-    /// that to write, since a peer that stops could keep it for ever.
+    /// that, nor a transport that waits for one, since a peer that stops could keep it for ever.
     pub(crate) fn is_withdrawable(&self, byte: *const u8) -> bool {
         self.withdrawable.iter().any(|range| range.contains(&byte.addr()))
+    }
+
+    /// Whether the data of `op` is in such a buffer.
+    #[inline]
+    pub(crate) fn has_withdrawable_data(&self, op: OperationId) -> bool {
+        !self.withdrawable.is_empty()
+            && self.operations[op]
+                .data
+                .contiguous()
+                .is_some_and(|it| self.is_withdrawable(it.pointer))
     }
 
     /// Adds an operation that ends, at the latest, with the connection `id`.

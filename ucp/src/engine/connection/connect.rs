@@ -58,13 +58,15 @@ impl Engine {
         self.add_handle(id)
     }
 
-    /// Makes a connection to the listener at `address`.
+    /// Makes a connection to the listener at `address`, which the program may have given by `name`.
     pub(crate) fn dial(
         &mut self,
         address: SocketAddr,
+        name: Option<&str>,
         options: EndpointOptions,
     ) -> Result<ConnectionId> {
-        let placeholder = Address::placeholder(address);
+        let placeholder =
+            Address::placeholder(name.map_or_else(|| address.to_string(), str::to_owned));
         let control = self.live_wireup()?.dial(address, &placeholder, options);
         let id = self.connection_of(control, &placeholder);
         self.connections[id].ends_with_peer = options.ends_with_peer;

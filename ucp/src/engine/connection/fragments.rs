@@ -97,6 +97,7 @@ impl Engine {
         let operation = &self.operations[op];
         (operation.data.suits_in_place() || operation.data.place().is_some())
             && operation.end >= self.connections[id].config().zero_copy_from[lane]
+            && !self.has_withdrawable_data(op)
     }
 
     /// Sends as many of an operation's remaining bytes as fit: a message's header, then its data.
@@ -113,7 +114,8 @@ impl Engine {
         // into its own memory. The lane's attributes would lack a feature that only the peer lacks.
         let features = self.context.resources()[index].capabilities.features;
         let copies = !features.contains(Features::GATHER);
-        let needs_key = features.contains(Features::GATHER | Features::NEEDS_LOCAL_KEY);
+        let needs_key = features.contains(Features::GATHER | Features::NEEDS_LOCAL_KEY)
+            && !self.has_withdrawable_data(op);
         let local_key = if needs_key { self.key_of_region(op, index) } else { None };
         let redundancy = self.connections[id].redundancy.as_deref_mut();
         let interface = &mut self.interfaces[index];

@@ -18,9 +18,9 @@ use crate::wireup::WorkerTimer;
 /// Regular probes take turns no faster than this, however many connections there are.
 const PROBE_GAP: Duration = Duration::from_millis(2);
 
-/// The time that a probe is given after its time-out. It counts from our next progress, since the
+/// The time that a probe or a close is given after its time-out. It counts from our next progress, since the
 /// delay may have been ours.
-const GRACE_PERIOD: Duration = Duration::from_millis(200);
+pub(crate) const GRACE_PERIOD: Duration = Duration::from_millis(200);
 
 /// What is known of a lane's present silence.
 #[derive(Default)]

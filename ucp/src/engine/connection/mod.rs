@@ -48,6 +48,7 @@ use self::gpu_copies::GpuCopies;
 pub(crate) use self::gpu_copies::Reached;
 pub(crate) use self::id_list::IdList;
 pub(crate) use self::interfaces::Interfaces;
+pub(crate) use self::keepalive::GRACE_PERIOD;
 use self::keepalive::Keepalive;
 pub(crate) use self::queues::{ControlFrame, LaneError, Step, StepResult, remove_from};
 pub(crate) use self::rails::{MIN_STRIPE, stripe_size};

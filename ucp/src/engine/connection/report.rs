@@ -51,7 +51,11 @@ impl Engine {
     ) -> EndpointReport {
         let Connection { peer, origin, .. } = &self.connections[id];
         let lane = |(index, remote): (usize, usize)| {
-            config.describe_lane(index, &peer.identity().interfaces[remote].device)
+            config.describe_lane(
+                index,
+                &peer.identity().interfaces[remote].device,
+                peer.identity().pin.is_some(),
+            )
         };
         EndpointReport {
             peer: peer.to_string(),

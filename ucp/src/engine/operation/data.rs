@@ -34,12 +34,33 @@ pub(crate) struct Callbacks<T: ?Sized> {
     /// room, since a frame that it has begun cannot be taken back after a panic.
     staged: Range<usize>,
     buffer: Vec<u8>,
+    /// Whether `buffer` has a copy of what has been unpacked, for the next receive if this one is dropped.
+    pub keeps_copy: bool,
     program: T,
 }
 
 impl<T> Callbacks<T> {
     pub(crate) fn new(length: usize, program: T) -> Box<Self> {
-        Box::new(Self { length, failure: None, staged: 0..0, buffer: Vec::new(), program })
+        Box::new(Self {
+            length,
+            failure: None,
+            staged: 0..0,
+            buffer: Vec::new(),
+            keeps_copy: false,
+            program,
+        })
+    }
+}
+
+impl Callbacks<dyn Unpack> {
+    /// Adds `bytes` to the copy. Without memory for that, the receive can no longer be given back.
+    fn keep(&mut self, offset: usize, bytes: &[u8]) {
+        let (buffer, end) = (&mut self.buffer, offset + bytes.len());
+        self.keeps_copy &= buffer.try_reserve(end.saturating_sub(buffer.len())).is_ok();
+        if self.keeps_copy {
+            buffer.resize(buffer.len().max(end), 0);
+            buffer[offset..end].copy_from_slice(bytes);
+        }
     }
 }
 
@@ -270,6 +291,10 @@ impl Data {
 
     /// Copies out the first `length` bytes that a receive has stored, if they are all there to be read.
     pub(crate) fn read_back(&mut self, length: usize) -> Option<Vec<u8>> {
+        if let Self::Unpack(callbacks) = self {
+            let is_whole = callbacks.keeps_copy && callbacks.buffer.len() == length;
+            return is_whole.then(|| mem::take(&mut callbacks.buffer));
+        }
         let mut bytes = Vec::new();
         (self.spans().is_addressable() && length <= self.len()).then_some(())?;
         self.settle().ok().and(bytes.try_reserve_exact(length).ok())?;
@@ -315,6 +340,9 @@ impl Data {
                 }
             }
             Self::Unpack(callbacks) if callbacks.failure.is_none() => {
+                if callbacks.keeps_copy {
+                    callbacks.keep(offset, bytes);
+                }
                 let mut result = Err(Error::CallbackPanicked);
                 ucs::catch_panic(|| result = callbacks.program.try_unpack(offset, bytes));
                 callbacks.failure = result.err();

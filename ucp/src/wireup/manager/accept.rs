@@ -3,10 +3,11 @@
 use std::mem;
 use std::time::Duration;
 
-use ucs::{Error, log_warn};
+use ucs::{Error, Result, log_warn};
 
-use super::{ConnectionManager, Timer};
+use super::{ConnectionManager, Role, Timer};
 use crate::wireup::message::Message;
+use crate::wireup::target::is_unix;
 use crate::wireup::{ListenerId, SocketId};
 
 /// How long an accepted socket has to send its first message.
@@ -33,7 +34,10 @@ impl ConnectionManager {
                 Ok(Some(socket)) => {
                     self.is_out_of_descriptors = false;
                     self.set_timer(Timer::Socket(socket), GREETING_TIME);
-                    self.serve(socket);
+                    match self.answer_with_tls(socket) {
+                        Ok(()) => self.serve(socket),
+                        Err(error) => self.refuse(socket, &error),
+                    }
                     self.sockets
                         .oldest_pending(MAX_PENDING)
                         .into_iter()
@@ -44,6 +48,19 @@ impl ConnectionManager {
                 Ok(None) | Err(_) => return,
             }
         }
+    }
+
+    /// Gives an accepted TCP socket its session, if the context encrypts.
+    fn answer_with_tls(&mut self, socket: SocketId) -> Result<()> {
+        let encryption = self.local.context.0.settings.encryption.as_ref();
+        let Some(encryption) = encryption.filter(|_| !is_unix(self.sockets.fd(socket))) else {
+            return Ok(());
+        };
+        let session = match self.sockets.role(socket) {
+            Some(Role::PendingAccept(Some(_))) => encryption.as_listener(),
+            _ => encryption.as_worker(),
+        };
+        session.map(|session| *self.sockets.session(socket) = Some(session))
     }
 
     fn on_accept_failed(&mut self, listener: ListenerId, error: &Error) {

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use ucs::fork::Fd;
 use ucs::{Result, Status};
 
 use super::{ConnectionManager, Dial, PeerProcess, Role, Timer};
 use crate::journal::SharedJournal;
+use crate::tls::Session;
+use crate::wireup::channel::Channel;
 use crate::wireup::message::Frame;
 use crate::wireup::negotiation::Lanes;
 use crate::wireup::proto::{self, Stage};
@@ -40,7 +41,7 @@ pub(crate) struct ControlConnection {
     pub socket: Option<SocketId>,
     /// An earlier socket. The peer would take its closing for the end of the connection until it has
     /// heard of the change, so it stays open until the handshake is over.
-    former_socket: Option<Fd>,
+    former_socket: Option<Channel>,
     pub(super) dial: Option<Box<Dial>>,
 }
 
@@ -108,6 +109,14 @@ impl ConnectionManager {
 
     pub(crate) fn send(&mut self, id: ControlId, frame: impl Into<Frame>) -> Result<()> {
         self.sockets.send(self.controls[id].socket.ok_or_else(uct::transport::hung_up)?, frame)
+    }
+
+    /// Takes the session of the handshake's TCP socket, for the lane that inherits that. A client on
+    /// this host has left the socket for a Unix one.
+    pub(crate) fn take_session(&mut self, id: ControlId) -> Option<Session> {
+        let control = &mut self.controls[id];
+        let former = control.former_socket.as_mut().and_then(|it| it.session.take());
+        control.socket.and_then(|socket| self.sockets.session(socket).take()).or(former)
     }
 
     /// Frees what only the handshake needs.

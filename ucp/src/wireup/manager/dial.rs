@@ -16,8 +16,10 @@ use uct::keepalive::LONG_SILENCE;
 use super::sockets::HANDSHAKE_TIME;
 use super::{ConnectionManager, Role, Timer};
 use crate::select::InterfacePair;
+use crate::tls::{Encryption, Session};
+use crate::wireup::channel::Channel;
 use crate::wireup::message::Message;
-use crate::wireup::target::Target;
+use crate::wireup::target::{Target, is_unix};
 use crate::wireup::{ControlId, SocketId, proto};
 
 /// How long an address has to itself before the next is tried too.
@@ -229,7 +231,21 @@ impl ConnectionManager {
             self.on_host_answered(id);
         }
         self.watch(id, socket, false)?;
+        *self.sockets.session(socket) = self.session_for(id, socket)?;
         self.sockets.send(socket, greeting).or_else(|_| self.sockets.update_interest(socket))
+    }
+
+    /// The session for a `socket` of the connection's dial, if that needs one.
+    fn session_for(&self, id: ControlId, socket: SocketId) -> Result<Option<Session>> {
+        let peer = &self.controls[id].peer;
+        if self.dial_purpose(id) == Some(DialPurpose::Client) {
+            let name = &peer.identity().name;
+            let host = name.rsplit_once(':').map_or(&**name, |(host, _)| host);
+            return self.settings().encryption.as_ref().map(|it| it.to_listener(host)).transpose();
+        }
+        self.local.check_encryption(peer)?;
+        let pin = peer.identity().pin.filter(|_| !is_unix(self.sockets.fd(socket)));
+        pin.map(Encryption::to_worker).transpose()
     }
 
     pub(super) fn on_dial_timer(&mut self, id: ControlId) {
@@ -303,9 +319,9 @@ impl ConnectionManager {
             }
             socket => socket.map_err(connect_error),
         };
-        match socket
-            .and_then(|socket| self.sockets.add(socket, Role::Dialling(id), Interest::WRITE))
-        {
+        match socket.and_then(|socket| {
+            self.sockets.add(Channel::new(socket), Role::Dialling(id), Interest::WRITE)
+        }) {
             Ok(socket) => {
                 dial.attempts.push((socket, target));
                 let wait = if dial.targets.is_empty() { dial.timeout } else { Some(HEAD_START) };

@@ -25,6 +25,7 @@ pub(crate) use self::process::PeerProcess;
 pub(super) use self::sockets::Role;
 use self::sockets::{Ready, Sockets};
 use crate::settings::Settings;
+use crate::wireup::channel::Channel;
 use crate::wireup::message::{Frame, Message};
 use crate::wireup::negotiation::LocalWorker;
 use crate::wireup::{ControlId, SocketId, WireupEvent, WorkerTimer, proto};
@@ -176,12 +177,12 @@ impl ConnectionManager {
     }
 
     /// Takes a socket out of the event loop. Dropping the result closes it.
-    pub(super) fn remove_socket(&mut self, socket: SocketId) -> Option<Fd> {
-        let (fd, role) = self.sockets.remove(socket)?;
+    pub(super) fn remove_socket(&mut self, socket: SocketId) -> Option<Channel> {
+        let (channel, role) = self.sockets.remove(socket)?;
         self.timers.cancel(Timer::Socket(socket));
         self.watches.remove(&socket);
         proto::on_role_ended(self, socket, role);
-        Some(fd)
+        Some(channel)
     }
 
     /// Sends a socket's last frame. The socket is closed once the kernel has taken that, or refused it.

@@ -12,6 +12,7 @@ use ucs::fork::Fd;
 use ucs::ptr_map::PtrMap;
 use ucs::{Error, OsContext, Result, log_error};
 
+use crate::tls::Session;
 use crate::wireup::channel::Channel;
 use crate::wireup::message::{Frame, Message};
 use crate::wireup::target::start_listening;
@@ -136,7 +137,7 @@ impl Sockets {
         }
         let role = Role::PendingAccept(is_programs.then_some(listener));
         match accept_with(socket, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
-            Ok(socket) => self.add(socket.into(), role, Interest::READ).map(Some),
+            Ok(socket) => self.add(Channel::new(socket.into()), role, Interest::READ).map(Some),
             Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => Ok(None),
             Err(error) => Err(Error::os("accept a connection", error)),
         }
@@ -184,8 +185,13 @@ impl Sockets {
         self.temporary.remove(&(self.connected[id].opened, id));
     }
 
-    pub(crate) fn add(&mut self, socket: Fd, role: Role, interest: Interest) -> Result<SocketId> {
-        let (channel, opened) = (Channel::new(socket), Instant::now());
+    pub(crate) fn add(
+        &mut self,
+        channel: Channel,
+        role: Role,
+        interest: Interest,
+    ) -> Result<SocketId> {
+        let opened = Instant::now();
         let id =
             self.connected.insert(Socket { channel, role, interest, opened, is_listed: false });
         if let Err(error) = self.events.add(self.fd(id), id.to_bits(), interest) {
@@ -197,12 +203,12 @@ impl Sockets {
         Ok(id)
     }
 
-    pub(super) fn remove(&mut self, id: SocketId) -> Option<(Fd, Role)> {
+    pub(super) fn remove(&mut self, id: SocketId) -> Option<(Channel, Role)> {
         let Socket { channel, role, opened, .. } = self.connected.remove(id)?;
         self.pending.remove(&(opened, id));
         self.temporary.remove(&(opened, id));
         self.events.remove(&channel.socket);
-        Some((channel.socket, role))
+        Some((channel, role))
     }
 
     /// The socket's role, unless it has been removed.
@@ -219,6 +225,10 @@ impl Sockets {
 
     pub(crate) fn fd(&self, id: SocketId) -> &Fd {
         &self.connected[id].channel.socket
+    }
+
+    pub(crate) fn session(&mut self, id: SocketId) -> &mut Option<Session> {
+        &mut self.connected[id].channel.session
     }
 
     pub(crate) fn send(&mut self, id: SocketId, frame: impl Into<Frame>) -> Result<()> {

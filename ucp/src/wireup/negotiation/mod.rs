@@ -10,7 +10,7 @@ use ucs::{Result, log_info};
 use uct::{Connector, Features, Parcel};
 
 use super::folder::Folder;
-use super::message::{Frame, Message, printable};
+use super::message::{Frame, Message, encryption_differs, printable};
 use super::target::{SocketAddresses, Target, is_unix};
 use crate::address::{Identity, InterfaceInfo, ProcSocket};
 use crate::report::Rejection;
@@ -69,7 +69,14 @@ impl LocalWorker {
 
     /// Reads the identity that a handshake has brought.
     pub(super) fn read_peer(&self, identity: &[u8]) -> Result<Address> {
-        Address::from_identity_bytes(identity).map(|peer| self.locate(peer))
+        let peer = Address::from_identity_bytes(identity)?;
+        self.check_encryption(&peer).map(|()| self.locate(peer))
+    }
+
+    /// Fails unless both sides encrypt, or neither does.
+    pub(super) fn check_encryption(&self, peer: &Address) -> Result<()> {
+        let is_alike = self.address.identity().pin.is_some() == peer.identity().pin.is_some();
+        is_alike.then_some(()).ok_or_else(encryption_differs)
     }
 
     pub(super) fn paths<'a>(&'a self, peer: &'a Address) -> Paths<'a> {
@@ -82,6 +89,7 @@ impl LocalWorker {
 
     /// The best lanes to `peer`. Fails if no negotiation with it could succeed.
     pub(super) fn expected_plan(&self, peer: &Address) -> Result<LanePlan> {
+        self.check_encryption(peer)?;
         let guess = peer.with_identity(peer.identity().completed_like(self.address.identity()));
         Negotiation::new(self.locate(guess), true).select(self)
     }
@@ -424,8 +432,9 @@ impl Negotiation {
         })
     }
 
-    fn is_heir(&self, plan: &LanePlan, pair: InterfacePair) -> bool {
-        self.heir.and_then(|lane| plan.lanes.get(lane)) == Some(&pair)
+    /// Whether the lane of `plan` between `pair` takes over the handshake's socket.
+    pub(super) fn is_heir(&self, plan: &LanePlan, pair: InterfacePair) -> bool {
+        self.tcp_socket.is_some() && self.heir.and_then(|lane| plan.lanes.get(lane)) == Some(&pair)
     }
 
     /// Adds the lane's socket to `parcel`. The handshake's is passed as a copy, since the offer may
@@ -454,7 +463,7 @@ impl Negotiation {
     }
 }
 
-fn needs_socket(local: &LocalWorker, pair: InterfacePair) -> bool {
+pub(super) fn needs_socket(local: &LocalWorker, pair: InterfacePair) -> bool {
     local.address.identity().interfaces[pair.local].attributes.has(Features::SOCKET)
 }
 

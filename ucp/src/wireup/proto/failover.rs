@@ -11,6 +11,9 @@
 //! A side that has the peer's whole replay gives its worker the new lanes. It sends on them only once
 //! the peer has taken its own. So wherever a handshake breaks off, nothing is lost, and the next one
 //! starts from the journals as they are. Of two crossing calls, that of the lower worker id survives.
+//!
+//! A journal is confirmed every 16 KiB, and a lane takes nothing more while 32 MiB are unconfirmed. Each
+//! worker delivers the frames that it has not had, repeats its unconfirmed puts and gets, and goes on.
 
 use std::collections::{HashMap, HashSet};
 use std::mem;

@@ -11,6 +11,7 @@
 //!   Ready                    ->
 //! ```
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,14 +19,19 @@ use socket2::SockRef;
 use ucs::Result;
 use ucs::event::Liveness;
 use ucs::fork::Fd;
+use uct::transport::Cipher;
 use uct::{Features, Parcel};
 
 use crate::select::InterfacePair;
+use crate::tls::Session;
+use crate::wireup::channel::Channel;
 use crate::wireup::manager::{
     ConnectionManager, ControlConnection, Dial, DialPurpose, PeerProcess,
 };
 use crate::wireup::message::{Credentials, Frame, Message};
-use crate::wireup::negotiation::{Lanes, LocalWorker, Negotiation, Replacement, Step};
+use crate::wireup::negotiation::{
+    Lanes, LocalWorker, Negotiation, Replacement, Step, needs_socket,
+};
 use crate::wireup::proto::established::{self, Outcome};
 use crate::wireup::target::Target;
 use crate::wireup::{ControlId, SocketId, proto};
@@ -45,6 +51,8 @@ pub(crate) struct Stage {
     liveness: (Option<Liveness>, bool),
     /// What the caller's `Ready` has said.
     detaches: bool,
+    /// The sessions of the sockets that were dialled for lanes, by our interface.
+    sessions: HashMap<usize, Session>,
 }
 
 fn stage(manager: &ConnectionManager, id: ControlId) -> Option<&Stage> {
@@ -110,7 +118,14 @@ pub(super) fn begin_again(
 
 fn set_stage(control: &mut ControlConnection, negotiation: Negotiation, is_caller: bool) {
     let (was_watched, liveness) = (control.watches_sockets(), (None, false));
-    let stage = Stage { negotiation, is_caller, was_watched, liveness, detaches: false };
+    let stage = Stage {
+        negotiation,
+        is_caller,
+        was_watched,
+        liveness,
+        detaches: false,
+        sessions: HashMap::new(),
+    };
     control.stage = proto::Stage::Negotiating(Box::new(stage));
 }
 
@@ -128,8 +143,9 @@ pub(super) fn on_dialled(
     manager: &mut ConnectionManager,
     id: ControlId,
     pair: InterfacePair,
-    socket: Result<Fd>,
+    channel: Result<Channel>,
 ) {
+    let socket = channel.map(|channel| keep_session(manager, id, pair.local, channel));
     advance(manager, id, |negotiation, local| negotiation.on_dialled(local, pair, socket));
 }
 
@@ -163,8 +179,41 @@ pub(super) fn on_lane_hello(
     let id = id.ok_or_else(|| ucs::error!(Rejected, "no handshake expects this lane"))?;
     manager.set_options(manager.sockets.fd(socket), manager.controls[id].watches_sockets())?;
     manager.sockets.send(socket, Message::LaneWelcome)?;
-    if let Some(socket) = manager.remove_socket(socket) {
+    if let Some(channel) = manager.remove_socket(socket) {
+        let socket = keep_session(manager, id, interface, channel);
         with_negotiation(manager, id, |negotiation, _| negotiation.add_socket(interface, socket));
+    }
+    Ok(())
+}
+
+/// Returns the socket of the lane at our `interface`. Its session waits for [`encrypt`].
+fn keep_session(
+    manager: &mut ConnectionManager,
+    id: ControlId,
+    interface: usize,
+    channel: Channel,
+) -> Fd {
+    if let Some((stage, session)) = stage_mut(manager, id).zip(channel.session) {
+        stage.sessions.insert(interface, session);
+    }
+    channel.socket
+}
+
+/// Gives each lane that has a socket the session of that socket, if the context encrypts.
+fn encrypt(manager: &mut ConnectionManager, id: ControlId, lanes: &mut Lanes) -> Result<()> {
+    let local = Arc::clone(&manager.local);
+    for (&pair, endpoint) in lanes.plan.lanes.iter().zip(&mut lanes.endpoints) {
+        if manager.settings().encryption.is_none() || !needs_socket(&local, pair) {
+            continue;
+        }
+        let session = match stage_mut(manager, id) {
+            Some(stage) if !stage.negotiation.is_heir(&lanes.plan, pair) => {
+                stage.sessions.remove(&pair.local)
+            }
+            _ => manager.take_session(id),
+        };
+        let session = session.ok_or_else(|| ucs::error!(Rejected, "a lane has no TLS session"))?;
+        local.connector(pair)?.encrypt(endpoint, Cipher::new(session))?;
     }
     Ok(())
 }
@@ -205,7 +254,7 @@ fn send(manager: &mut ConnectionManager, id: ControlId, mut frame: Frame) -> Res
 fn finish(
     manager: &mut ConnectionManager,
     id: ControlId,
-    lanes: Lanes,
+    mut lanes: Lanes,
     is_caller: bool,
 ) -> Result<()> {
     let has_socket = established::any_lane(manager, &lanes.plan, Features::SOCKET);
@@ -227,6 +276,11 @@ fn finish(
     // The callee has its lanes only after `Ready`, so that goes before our worker can send.
     if is_caller {
         manager.send(id, Message::Ready { detaches })?;
+    }
+    if let Err(error) = encrypt(manager, id, &mut lanes) {
+        // The socket may have lost its session, so nothing more is sent on it.
+        manager.controls[id].socket.take().and_then(|socket| manager.remove_socket(socket));
+        return Err(error);
     }
     manager.controls[id].route = route;
     proto::on_negotiated(

@@ -18,10 +18,11 @@ use std::sync::Arc;
 
 use socket2::SockRef;
 use ucs::event::Interest;
-use ucs::fork::{Fd, Process};
+use ucs::fork::Process;
 use ucs::{OsContext, Result};
 
 use crate::Address;
+use crate::tls::Encryption;
 use crate::wireup::channel::Channel;
 use crate::wireup::manager::{ConnectionManager, Role};
 use crate::wireup::message::{Message, printable};
@@ -46,7 +47,7 @@ pub(crate) struct WaitingClient {
     pub peer: Address,
     pub process: Process,
     /// The client's socket, until it has been answered.
-    socket: Option<Fd>,
+    socket: Option<Channel>,
     /// The client's id for the connection.
     control: u64,
     is_watched: bool,
@@ -55,9 +56,9 @@ pub(crate) struct WaitingClient {
 
 impl WaitingClient {
     pub(crate) fn reject(&mut self, reason: &str) {
-        if let Some(socket) = self.socket.take().filter(|_| self.process.is_current()) {
+        if let Some(mut socket) = self.socket.take().filter(|_| self.process.is_current()) {
             // A client that cannot be told sees its socket close.
-            let _ = Channel::new(socket).send(Message::Rejection { reason: printable(reason) });
+            let _ = socket.send(Message::Rejection { reason: printable(reason) });
         }
     }
 }
@@ -73,6 +74,7 @@ pub(crate) fn open(
     manager: &mut ConnectionManager,
     address: SocketAddr,
 ) -> Result<(ListenerId, SocketAddr)> {
+    manager.settings().encryption.as_ref().map(Encryption::as_listener).transpose()?;
     let socket = Target::Tcp(address).listen().or_cannot(format_args!("listen on {address}"))?;
     let bound = SockRef::from(&socket).local_addr().or_cannot("read a listener's address")?;
     let listener = manager.sockets.add_listener(socket, true)?;

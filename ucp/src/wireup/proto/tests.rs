@@ -202,7 +202,7 @@ fn a_client_hears_the_reason_for_its_rejection() {
     client::connect(
         &mut client,
         address,
-        &Address::placeholder(address),
+        &Address::placeholder(address.to_string()),
         EndpointOptions::default(),
     );
     let event = run_until(&mut [&mut server, &mut client], |managers| managers[0].mailbox.take());

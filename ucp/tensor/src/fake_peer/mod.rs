@@ -41,7 +41,8 @@ impl Fixture {
         config.set("NET_DEVICES", "lo");
         config.set("TLS", "tcp");
         let context = Context::builder().config(config).build().unwrap();
-        let exchange = choose(Exchange::builder(&context)).max_tensor_bytes(MAX_TENSOR);
+        let exchange = choose(Exchange::builder(&context).background_thread(false))
+            .max_tensor_bytes(MAX_TENSOR);
         let exchange = exchange.max_pool_bytes(MAX_POOL).build().unwrap();
         let (fake_worker, received) =
             (context.worker().unwrap(), Rc::<RefCell<VecDeque<_>>>::default());

@@ -73,7 +73,7 @@ fn a_short_put_fails_its_request() {
 fn a_message_that_comes_while_the_state_is_borrowed_is_handled_after_that() {
     let fixture = Fixture::new();
     let waiting = || fixture.exchange.counters().unwrap().waiting_requests;
-    fixture.exchange.handle.with(|_| fixture.send(&request(1, "x", None))).unwrap();
+    fixture.exchange.shared.with(|_| fixture.send(&request(1, "x", None))).unwrap();
     assert_eq!(waiting(), 1);
 }
 

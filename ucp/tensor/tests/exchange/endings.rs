@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use ucp_tensor::{Error, Exchange, Peer, Tensor, Transfer};
-use ucx_tests::{Child, Parent, Setup, assert_pattern, far_off, on_transports, progress_until};
+use ucx_tests::{Child, Parent, Setup, assert_pattern, far_off, on_transports};
 
-use crate::{Sides, exchange, patterned, wait};
+use crate::{Sides, builder, exchange, patterned, progress_until, wait};
 
 on_transports!(
     [shm, tcp, named],
@@ -365,7 +365,7 @@ fn an_offer_with_no_data_waits_its_turn(setup: Setup) {
 }
 
 fn a_producers_close_has_a_time_limit(setup: Setup) {
-    let producer = Exchange::new(&setup.context(&[("CLOSE_TIMEOUT", "50ms")])).unwrap();
+    let producer = builder(&setup.context(&[("CLOSE_TIMEOUT", "50ms")])).build().unwrap();
     let consumer = exchange(setup);
     let peer = consumer.connect(producer.worker().address()).unwrap();
     let sides = Sides { producer, consumer, peer };

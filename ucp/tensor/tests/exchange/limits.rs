@@ -3,7 +3,7 @@
 use ucp_tensor::{ElementType, Error, Exchange, MAX_NAME, MAX_REQUESTS, Tensor};
 use ucx_tests::{Setup, assert_pattern, config, on_transports};
 
-use crate::{Sides, exchange, patterned};
+use crate::{Sides, builder, exchange, patterned};
 
 on_transports!(
     [shm, tcp],
@@ -83,7 +83,7 @@ fn a_bad_shape_makes_no_tensor() {
 #[test]
 fn more_than_the_host_has_is_an_error() {
     for setup in [Setup::shm(), Setup::tcp()] {
-        let builder = Exchange::builder(&setup.context(&[])).max_tensor_bytes(usize::MAX);
+        let builder = builder(&setup.context(&[])).max_tensor_bytes(usize::MAX);
         let exchange = builder.max_pool_bytes(usize::MAX).build().unwrap();
         let made = exchange.pool().zeros(ElementType::U8, &[isize::MAX as usize]);
         assert!(matches!(made, Err(Error::Ucp(_))), "{made:?}");
@@ -115,7 +115,7 @@ fn a_foreign_peer_and_a_missing_feature_are_errors() {
 
 #[test]
 fn a_handler_may_post_but_not_wait() {
-    let exchange = std::rc::Rc::new(exchange(Setup::loopback()));
+    let exchange = std::sync::Arc::new(exchange(Setup::loopback()));
     let (inner, peer) = (exchange.clone(), exchange.connect(exchange.worker().address()).unwrap());
     let handler = move || {
         let error = inner.offer(0, "y", Tensor::dead()).wait().unwrap_err();

@@ -1,5 +1,6 @@
 //! Exchanges on every transport, through the public API.
 
+mod background;
 mod endings;
 mod gpu;
 mod limits;
@@ -9,8 +10,10 @@ mod values;
 
 use std::time::Instant;
 
+use ucp::mode::Multi;
+use ucp::{Context, Worker};
 use ucp_tensor::{ElementType, Exchange, ExchangeBuilder, Peer, Result, Tensor, Transfer};
-use ucx_tests::{PATIENCE, Setup, pattern, progress_until};
+use ucx_tests::{PATIENCE, Setup, pattern};
 
 /// A producer and a consumer, which one thread progresses.
 struct Sides {
@@ -28,7 +31,7 @@ impl Sides {
     /// `choose` configures the consumer.
     fn with(setup: Setup, choose: impl FnOnce(ExchangeBuilder) -> ExchangeBuilder) -> Self {
         let producer = exchange(setup);
-        let consumer = choose(Exchange::builder(&setup.context(&[]))).build().unwrap();
+        let consumer = choose(builder(&setup.context(&[]))).build().unwrap();
         let peer = consumer.connect(producer.worker().address()).unwrap();
         let sides = Self { producer, consumer, peer };
         sides.settle();
@@ -68,7 +71,21 @@ impl Sides {
 }
 
 fn exchange(setup: Setup) -> Exchange {
-    Exchange::new(&setup.context(&[])).unwrap()
+    builder(&setup.context(&[])).build().unwrap()
+}
+
+/// With no background thread, a test decides when each side runs.
+fn builder(context: &Context) -> ExchangeBuilder {
+    Exchange::builder(context).background_thread(false)
+}
+
+#[track_caller]
+fn progress_until(workers: &[&Worker<Multi>], mut done: impl FnMut() -> bool) {
+    ucx_tests::progress_until(&[], || {
+        let is_done = done();
+        workers.iter().filter(|_| !is_done).for_each(|worker| _ = worker.progress());
+        is_done
+    });
 }
 
 /// A vector of bytes with that [`pattern`].

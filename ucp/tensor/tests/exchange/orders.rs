@@ -9,7 +9,9 @@ use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use ucp::Context;
 use ucp_tensor::{ElementType, Error, Exchange, Peer, Result, Tensor, Transfer};
-use ucx_tests::{Setup, on_transports, pattern, progress_until};
+use ucx_tests::{Setup, on_transports, pattern};
+
+use crate::{builder, progress_until};
 
 on_transports!([shm, tcp, named], one_at_a_time_they_follow_the_model, races_keep_the_promises);
 
@@ -108,7 +110,7 @@ impl World {
     fn new(context: &Context, transport: &str) -> Self {
         // One exchange has a cache that is too small, and one uses checksums.
         let build = |node| {
-            let builder = Exchange::builder(context).checksums(node == 0);
+            let builder = builder(context).checksums(node == 0);
             builder.max_cached_names(if node == 2 { 1 } else { 100 }).build().unwrap()
         };
         let nodes: Vec<_> = (0..NODES).map(build).collect();

@@ -11,20 +11,19 @@
 #[cfg(test)]
 mod tests;
 
-use std::mem;
 use std::time::Duration;
 
-use crate::engine::connection::{Connection, ControlFrame, Disconnect, State, StepResult};
+use std::mem;
+
+use crate::engine::connection::{
+    Connection, ControlFrame, Disconnect, GRACE_PERIOD, State, StepResult,
+};
 use crate::engine::operation::{Data, Operation, Options, Posted, Summary, Upcall};
 use crate::engine::proto::watch::{self, Subject};
 use crate::engine::proto::{Work, eager, rma, rndv, stream};
 use crate::engine::{ConnectionId, Engine, OperationId, frame};
 use crate::wireup::WorkerTimer;
 use crate::{Error, Result};
-
-/// The time that a close is given after its time-out. It counts from our next progress, since the
-/// delay may have been ours.
-const GRACE_PERIOD: Duration = Duration::from_millis(200);
 
 /// Whether a close waits for the program's sends to be matched.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

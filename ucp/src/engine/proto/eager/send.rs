@@ -277,6 +277,15 @@ fn select_protocol(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Re
     let (datatype, length) = (data.class(), data.len());
     let key = SendKey { memory: rndv::memory_kind(engine, id, op), datatype, mode };
     let mut protocol = engine.connections[id].config().sends.lookup(key, length);
+    if engine.has_withdrawable_data(op) {
+        protocol = match protocol {
+            SendProtocol::Eager(Protocol::ZeroCopy) => SendProtocol::Eager(Protocol::Fragmented),
+            SendProtocol::Rendezvous(RndvVariant::Get | RndvVariant::Mapped) => {
+                SendProtocol::Rendezvous(RndvVariant::Am)
+            }
+            other => other,
+        };
+    }
     if protocol == SendProtocol::Rendezvous(RndvVariant::Get)
         && key.memory != MemoryKind::Gpu
         && rndv::prefers_frames(engine, id, length)

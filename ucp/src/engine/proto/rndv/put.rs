@@ -70,6 +70,7 @@ pub(super) fn accept(engine: &mut Engine, id: ConnectionId, op: OperationId, off
         && let Some(lane) =
             lane(engine, id).filter(|&lane| connection.lanes[lane].remote as u64 == interface)
         && engine.operations[op].data.suits_in_place()
+        && !engine.has_withdrawable_data(op)
         && let domain = &engine.context.0.inventory.domains[connection.lanes[lane].interface]
         && let Ok(key) = domain.unpack_key(Parcel { bytes: key.to_vec(), descriptors: Vec::new() })
     {

@@ -2,6 +2,9 @@
 //!
 //! A rail that is slower than it claims falls behind and is passed over, so it gets the share that it
 //! can take.
+//!
+//! A further rail is of the same transport, leads to another host or namespace without a router, and has at
+//! least a quarter of the best bandwidth.
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;

@@ -39,8 +39,9 @@ pub(crate) fn give_back(engine: &mut Engine, op: OperationId) {
         return;
     }
     for op in mem::take(&mut state(engine, id).receives) {
-        let done = engine.operations[op].done;
-        if done > 0 && !restore(engine, id, op, done) {
+        // A value that has been unpacked into cannot start again.
+        let Operation { done, ref data, .. } = engine.operations[op];
+        if done > 0 && (matches!(data, Data::Unpack(_)) || !restore(engine, id, op, done)) {
             receive::end(engine, op, Ok(()));
             continue;
         }

@@ -151,8 +151,7 @@ fn pass_on(engine: &mut Engine, op: OperationId, claim: Claim) {
 
 /// The error in place of a message that cannot be given back.
 pub(super) fn spoilt() -> Error {
-    ucs::error!(Truncated, "a receive that was dropped has cut this message short, or unpacked it")
-        .into()
+    ucs::error!(Truncated, "a receive that was dropped has cut this message short").into()
 }
 
 fn arrival(engine: &Engine, op: OperationId) -> u64 {
