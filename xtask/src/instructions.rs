@@ -2,6 +2,13 @@
 //! recorded count. Also checks that a batch of operations costs in proportion to its size.
 //!
 //! Unlike a time, the count does not depend on what else the machine is doing.
+//!
+//! Two workers take turns on one thread. A message is the posting of the
+//! receive, one progress that finds nothing, the send, and the progress that delivers it, with the callback and the payload
+//! check. The count is the mean of 16,384 messages after a warm-up.
+//!
+//! CI fails on a rise of more than 5% over `tests/instructions.json`. `--record` rewrites that file, which a new compiler
+//! may also call for. To see where the instructions go, run `callgrind_annotate target/instructions/callgrind.tag`.
 
 use std::collections::BTreeMap;
 use std::env::consts::ARCH;

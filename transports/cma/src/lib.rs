@@ -1,5 +1,14 @@
 //! Cross-memory attach, `cma`: puts to and gets from any memory of a process on this host, while
 //! that process does not progress. If it does progress, it copies a share of a large transfer.
+//!
+//! Before a `cma` transfer of 32 KiB or more, its initiator asks the peer for help. An idle peer copies chunks from the
+//! back, and a busy one is not waited for. A peer that has messages of ours to read is asked only from 512 KiB, and after
+//! transfers with little help, up to seven are not shared.
+//!
+//! - The kernel may copy a word byte by byte, so a put of up to 4 KiB goes through a queue in shared memory. The target's
+//!   worker stores it or, within a millisecond, its service thread.
+//! - A longer put is a `process_vm_writev`, whose first word goes to a page that only the target has, so it cannot reach a
+//!   process that has taken over the PID. Dropping a region waits for a writer that is inside it.
 
 mod backoff;
 mod initiator;

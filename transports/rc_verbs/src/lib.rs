@@ -2,7 +2,48 @@
 //!
 //! The adapter orders, acknowledges and retransmits. What is left to us is never to overrun a
 //! queue, our own or the peer's (`flow`), and to spend few doorbells and completions (`sender`).
-//! `docs/verbs.md` describes both.
+//!
+//! | Operation | Verb | Local memory |
+//! |---|---|---|
+//! | Message | send with immediate | Copied, inline if it fits. A gathered send reads up to three registered parts in place. |
+//! | Put, and put with a notice | write, and write with immediate | Copied if it fits inline, or is unregistered and fits a buffer. Otherwise read in place. |
+//! | Get | read | Written in place, or through a buffer if it is unregistered and fits one |
+//! | 64-bit add and compare-swap | the adapter's own | |
+//! | Every other 64-bit atomic | a loop of compare-swaps | |
+//! | Flush, and probe | a write of no bytes, unless a completion is coming anyway | |
+//! | Fence | the fence flag on the next request, if a read may be outstanding | |
+//!
+//! While a compare-swap loop runs, its endpoint takes no other operation. Unless the adapter reports `IBV_ATOMIC_GLOB`, its
+//! atomics are not atomic with the processor's, so the owner must not write to that word meanwhile.
+//!
+//! # Credits with a shared receive queue
+//!
+//! Each peer has its own window of credits, and the queue doubles whenever its endpoints' windows outgrow it, up to `RX_QUEUE_LEN`.
+//!
+//! - **Up to that limit** (32 endpoints by default), every credit stands for a posted buffer.
+//! - **Beyond it**, the credits are overdrawn. They still keep any one peer from taking more than a window. If many send at
+//!   once and the queue runs empty, their adapters try again every 0.64 ms, without end, and nothing is lost. Raise
+//!   `RX_QUEUE_LEN` or lower `FC_WND_SIZE` if that is frequent.
+//!
+//! Messages for an endpoint that is still being set up keep their buffers, and the queue gets others in their place.
+//!
+//! # The cost of a message
+//!
+//! The first operation of a burst is posted at once, and the rest in chains of up to 16. These counts are checked by
+//! `cargo test -p uct-rc-verbs counts`. In steady state nothing is allocated or registered.
+//!
+//! | Traffic | Posts | Signalled | Acknowledgements |
+//! |---|---|---|---|
+//! | A stream of messages, one at a time | 1 each | 1 in 31 | 1 for 63 |
+//! | Bursts of 31 messages | 3 for each burst | 1 in 31 | |
+//! | Ping-pong | 1 each | 1 in 31 | none |
+//! | Chains of 16 puts, gets or gathered sends in place | 1 for each chain | 1 for each chain | |
+//!
+//! Endpoints share the send buffers and the completion queue. Once half of either is in use every request is signalled, so
+//! that idle endpoints cannot hold it all. When either runs out, the endpoints take turns.
+//!
+//! Closing puts the queue pair into the error state, and waits until the adapter has let go of the caller's memory. The queue
+//! pair is destroyed later, once the receive buffers that it took are back.
 
 mod arbiter;
 mod atomic;

@@ -6,6 +6,12 @@
 //!
 //! Memory that the domain allocates is mapped by the peer, which then puts, gets and does
 //! atomics with its own processor.
+//!
+//! - The mark that a record is ready is in the cache line of its payload, and space is returned in steps of 4 KiB.
+//! - An idle writer acquires the cache lines of its next send. How to acquire a reply's line, and whether to use streaming stores,
+//!   depend on the processors and their distance, so each way is timed for each peer.
+//! - Up to 16 busy rings are polled; the writers of the others use a shared doorbell, and wake a sleeper with a datagram. A send pays for a memory fence only
+//!   towards a context with `Features::WAKEUP`. Other blocking waits sleep for at most 5 ms at a time.
 
 mod connector;
 mod doorbell;

@@ -10,6 +10,39 @@
 //! | `queue` | The queue pair and its buffers |
 //! | `mux` | Joins the two for all peers, under the interface's lock |
 //! | `interface`, `connector`, `service` | The three that take that lock |
+//!
+//! # Reliability
+//!
+//! Every datagram acknowledges what has come the other way, so a ping-pong needs few others. A separate acknowledgement
+//! goes at once for a gap, a duplicate or a flush, four times in each window, and otherwise after 4 ms. It also lists what
+//! has arrived out of order, so only what is missing is sent again.
+//!
+//! | Limit for each endpoint | Messages | Lifted when |
+//! |---|--:|---|
+//! | Credit | 256 | the peer's worker takes messages |
+//! | Kept for retransmission | 64 | the oldest is acknowledged |
+//! | Window | 16 at first, up to 64 | any is acknowledged. A loss halves it, to no less than 8, and a time-out makes it 1. |
+//!
+//! A message counts as lost when one that left three or more after it has arrived, or after a time-out. That follows the
+//! measured round trip, is at least 12 ms, and doubles up to 1 s.
+//!
+//! The service thread acknowledges and retransmits while the worker does not progress, so this is the one transport with a
+//! lock. A send is complete once it is copied, but it is safe against the sender's exit only after a flush or a close.
+//!
+//! # Costs
+//!
+//! `cargo test -p uct-ud-verbs --test costs -- --show-output` measures these, on the simulated adapter with an MTU of 4096.
+//!
+//! | What | Cost |
+//! |---|---|
+//! | A worker's locked buffers | 2.5 MiB, whatever the number of peers |
+//! | An idle endpoint, without `ucp`'s part | 268 bytes of heap, averaged over 10,000 that have carried traffic. Peers behind one port share an address handle. |
+//! | A stream of 8-byte messages | One inline request each, a completion for 1 in 16, and an acknowledgement for about 1 in 16 |
+//! | Steady traffic | No allocation and no registration |
+//!
+//! A busy endpoint also holds its messages on the heap, up to the limits above. They are copied into and out of the locked
+//! buffers, which is one more copy at each end than `rc_verbs` makes. In return a slow peer can never hold the buffers that
+//! the others need. A sleeping worker is woken by way of the service thread.
 
 mod connector;
 mod interface;

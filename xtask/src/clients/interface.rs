@@ -98,22 +98,18 @@ pub(super) fn exports_the_interface(testbed: &Testbed) -> Result<()> {
     Ok(())
 }
 
-/// Regenerates the table of functions in `docs/compatibility.md`, and fails if it has changed.
+/// Regenerates the table of differences in `docs/compatibility.md`, and fails if it has changed.
 pub(super) fn is_documented(_: &Testbed) -> Result<()> {
     const HEADING: &str = "## Functions\n";
     let (header, path) = (Header::generate()?, root().join("docs/compatibility.md"));
     let mut functions: Vec<_> = header.functions().collect();
     functions.sort_by_key(|function| function.name);
     let mut section =
-        "\nThis table is generated from the library's source.\n\n| Function | State |\n|---|---|\n"
-            .to_owned();
+        "\nEvery other function is as in UCX.\n\n| Function | Difference |\n|---|---|\n".to_owned();
     for function in functions {
-        writeln!(
-            section,
-            "| `{}` | {} |",
-            function.name,
-            function.difference.as_deref().unwrap_or("Supported")
-        )?;
+        if let Some(difference) = &function.difference {
+            writeln!(section, "| `{}` | {difference} |", function.name)?;
+        }
     }
     let page = fs::read_to_string(&path)?;
     let fresh = [page.split(HEADING).next().unwrap_or_default(), HEADING, &section].concat();

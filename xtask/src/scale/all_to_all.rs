@@ -1,4 +1,9 @@
 //! The table of an all-to-all among more processes than processors.
+//!
+//! Eight processes share two processors. In each round every one sends 1 KiB to
+//! every other and checks the seven messages that it gets. The table has the rounds of each second, for processes that call
+//! `sched_yield` when a progress finds nothing, and for ones that spin. Spinning ones wait for the scheduler's time slices
+//! on either library.
 
 use std::path::Path;
 

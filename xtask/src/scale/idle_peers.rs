@@ -1,4 +1,20 @@
 //! The table of what an idle peer costs, and its bounds.
+//!
+//! One worker connects to 10, 100 or 1,000 others, one after another. They live in
+//! other processes, 125 in each, and exist before the count starts. Each exchanges one message in each direction and then
+//! stops progressing.
+//!
+//! | Column | Meaning |
+//! |---|---|
+//! | KiB per peer | The growth of the worker's process's private memory, and of all shared memory, whichever side has touched it. From `smaps_rollup`, with huge pages off. Socket buffers and other kernel memory are not counted |
+//! | Private KiB at the far end | The growth of the idle workers' private memory. Each has just this one peer, so most of it is what a worker sets up once |
+//! | Descriptors per peer | In the worker's process |
+//! | Connect | The mean time to swap addresses, make both endpoints and pass a message each way |
+//! | Latency ratio | 8-byte tagged ping-pong on the crowded worker, over that on a worker with no other peer |
+//!
+//! A shared host's latency changes from second to second. So the crowded and the lone pair of workers are in the same two
+//! pinned processes, and take turns of about a millisecond, 500 times by default. The table has the median and quartiles of
+//! those ratios. The rows with no idle peers show the method's own error.
 
 use std::path::Path;
 

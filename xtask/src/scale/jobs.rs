@@ -1,4 +1,7 @@
 //! The table of what a job on one host takes to start, and what each of its ranks then holds.
+//!
+//! Start-up is the time until the last rank has exchanged its messages. The memory is the proportional set
+//! size, with the page tables.
 
 use std::path::Path;
 

@@ -2,6 +2,11 @@
 //!
 //! The programs are built against UCX, and get our library by `LD_PRELOAD`. They run in namespaces
 //! that hold only loopback, and that take their System V segments with them.
+//!
+//! The task needs two quiet processors and a hard limit of 3,300 descriptors.
+//! It fails if, on this library, the ratio is above 1.1, an shm peer costs more than 64 KiB, a peer costs more than
+//! twice the memory, descriptors or connect time that it did in the next smaller crowd, a second passes without a round, or a
+//! job costs more than on UCX.
 
 mod all_to_all;
 mod idle_peers;
