@@ -55,16 +55,18 @@ const MAX_WRITE: usize = 1 << 20;
 /// until the worker is dropped. Spawn it: with `tokio::spawn` for a [`Multi`] worker, or on a
 /// `LocalSet` for a single-threaded one. The context needs [`Features::WAKEUP`].
 ///
-/// Handlers run in this future, which outlives their panics. If it is dropped, requests go back to progressing by themselves.
+/// While messages come less than 100 µs apart it polls between them, and lets other tasks run meanwhile.
+/// Handlers run in this future, which outlives their panics. If it is dropped, requests go back to
+/// progressing by themselves.
 ///
 /// [`Features::WAKEUP`]: crate::Features::WAKEUP
 pub fn drive<M: Mode>(worker: &Worker<M>) -> Result<impl Future<Output = Result<()>> + use<M>> {
-    let (driver, events) = Driver::new(worker)?;
+    let (mut driver, events) = Driver::new(worker)?;
     Ok(async move {
         // SAFETY: The set owns its descriptor, and never changes it.
         let events = unsafe { AsyncFd::register_with_interest(Events(events), Interest::READABLE) };
         let events = events.or_cannot("register a worker with tokio")?;
-        poll_fn(|context| poll_driver(&driver, &events, context)).await
+        poll_fn(|context| poll_driver(&mut driver, &events, context)).await
     })
 }
 
@@ -96,7 +98,7 @@ pub async fn dial<M: Mode>(
 }
 
 fn poll_driver<M: Mode>(
-    driver: &Driver<M>,
+    driver: &mut Driver<M>,
     events: &AsyncFd<Events>,
     context: &mut Context<'_>,
 ) -> Poll<Result<()>> {

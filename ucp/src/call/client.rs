@@ -1,11 +1,11 @@
 //! The side that makes calls.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, mem};
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::net::ToSocketAddrs;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};

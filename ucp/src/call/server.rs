@@ -1,11 +1,11 @@
 //! The side that serves calls.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
@@ -106,7 +106,7 @@ impl Server {
         let (sender, queue) = mpsc::unbounded_channel();
         self.clients
             .lock()
-            .insert(id, Entry { queue: sender, open: HashMap::new(), message_count: 0 });
+            .insert(id, Entry { queue: sender, open: HashMap::default(), message_count: 0 });
         let departure = RemoveOnDrop(Arc::clone(&self.clients), id);
         let endpoint = self.worker.accept(request)?;
         // The handler is called or dropped when the connection ends.

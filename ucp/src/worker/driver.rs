@@ -3,10 +3,12 @@
 #![forbid(unsafe_code)]
 
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use ucs::event::EventSet;
 
 use super::sleepers::Sleeper;
+use super::wait::SPIN_TIME;
 use super::{Shared, Worker};
 use crate::engine::{owner, progress};
 use crate::mode::Mode;
@@ -15,8 +17,17 @@ use crate::{Error, Features, Result};
 /// The most rounds of progress before the driver yields to other tasks.
 const ROUNDS: usize = 32;
 
+/// While work comes at shorter gaps than this, the driver polls through them. Sleeping and waking take
+/// longer than a round trip does.
+const POLL_TIME: Duration = Duration::from_micros(100);
+
 /// The one task that progresses a worker. Once it is dropped, futures progress the worker again.
-pub(crate) struct Driver<M: Mode>(Shared<M>);
+pub(crate) struct Driver<M: Mode> {
+    shared: Shared<M>,
+    last_work: Instant,
+    /// Whether the gap before that work was shorter than [`POLL_TIME`].
+    polls: bool,
+}
 
 pub(crate) enum Next {
     Yield,
@@ -35,19 +46,30 @@ impl<M: Mode> Driver<M> {
         if worker.shared.is_driven.replace(true) {
             return Err(Error::AlreadyDriven);
         }
-        Ok((Self(worker.shared.clone()), events))
+        Ok((
+            Self { shared: worker.shared.clone(), last_work: Instant::now(), polls: false },
+            events,
+        ))
     }
 
-    pub(crate) fn run(&self, waker: &Waker) -> Result<Next> {
-        self.0.cell.sleepers.remove(Sleeper::Driver);
-        let mut is_busy = true;
-        if !ucs::catch_panic(|| is_busy = (0..ROUNDS).all(|_| self.0.progress() > 0)) {
+    pub(crate) fn run(&mut self, waker: &Waker) -> Result<Next> {
+        self.shared.cell.sleepers.remove(Sleeper::Driver);
+        let (mut rounds, gap) = (ROUNDS, self.last_work.elapsed());
+        if !ucs::catch_panic(|| {
+            rounds = (0..ROUNDS).take_while(|_| self.shared.progress() > 0).count()
+        }) {
             ucs::log_error!("a handler has panicked; its worker goes on");
         }
-        if is_busy {
+        if rounds > 0 {
+            (self.last_work, self.polls) = (Instant::now(), gap < POLL_TIME);
+        } else if self.polls && (SPIN_TIME..POLL_TIME).contains(&gap) {
+            // The peer may need this processor.
+            std::thread::yield_now();
+        }
+        if rounds == ROUNDS || self.polls && gap < POLL_TIME {
             return Ok(Next::Yield);
         }
-        let mut engine = self.0.peek()?;
+        let mut engine = self.shared.peek()?;
         if engine.live_wireup().is_err() {
             return Ok(Next::Stop);
         }
@@ -57,9 +79,9 @@ impl<M: Mode> Driver<M> {
 
 impl<M: Mode> Drop for Driver<M> {
     fn drop(&mut self) {
-        let Ok(_lock) = self.0.cell.lock() else { return };
-        self.0.is_driven.set(false);
-        let wakers = self.0.engine().map(|mut engine| owner::take_wakers(&mut engine));
+        let Ok(_lock) = self.shared.cell.lock() else { return };
+        self.shared.is_driven.set(false);
+        let wakers = self.shared.engine().map(|mut engine| owner::take_wakers(&mut engine));
         wakers.into_iter().flatten().for_each(Waker::wake);
     }
 }

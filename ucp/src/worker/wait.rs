@@ -19,7 +19,7 @@ use crate::{Error, Result};
 /// The rounds of progress between two readings of the clock.
 const ROUNDS: u32 = 64;
 /// After this much idle time a wait yields, since the peer may need this CPU.
-const SPIN_TIME: Duration = Duration::from_micros(20);
+pub(super) const SPIN_TIME: Duration = Duration::from_micros(20);
 /// After this much idle time a wait sleeps, since a wake-up's few microseconds no longer matter.
 const YIELD_TIME: Duration = Duration::from_millis(1);
 
