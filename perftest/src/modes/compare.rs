@@ -2,49 +2,28 @@
 #![forbid(unsafe_code)]
 
 use std::collections::{HashMap, VecDeque};
-use std::path::Path;
 use std::process::ExitCode;
 
 use serde_json::Value;
 use ucs::{Result, error};
 
-use crate::base::file::read_text;
 use crate::base::{console, units};
 use crate::options::{CompareFlags, Figure};
-use crate::report::record::{FORMAT, VERSION};
-use crate::report::view;
 use crate::report::view::text;
+use crate::report::{record, view};
 
 pub(crate) fn main(flags: &CompareFlags) -> ExitCode {
-    let reports = flags.compare.iter().map(|path| read(path)).collect::<Result<Vec<_>>>();
+    let reports = flags.compare.iter().map(|path| record::read(path)).collect::<Result<Vec<_>>>();
     match reports {
-        Ok(reports) => {
-            console::exit_code(flags.compare_results(&reports[0], &reports[1]).map_err(Into::into))
-        }
+        Ok(reports) => console::exit_code(
+            flags
+                .compare_results(
+                    view::list(&reports[0]["results"]),
+                    view::list(&reports[1]["results"]),
+                )
+                .map_err(Into::into),
+        ),
         Err(error) => console::usage_error(&error),
-    }
-}
-
-fn read(path: &Path) -> Result<Vec<Value>> {
-    let name = path.display();
-    // A regular file may have any size. The limit is for a device or a pipe that never ends.
-    let limit = path.metadata().map_or(0, |file| file.len()).max(1 << 30);
-    let json = read_text(path, "report", limit)?;
-    let wrong = |why: String| error!(InvalidParam, "{name} is not a report of --json: {why}");
-    let mut report: Value = serde_json::from_str(&json).map_err(|it| wrong(it.to_string()))?;
-    if report["format"] != FORMAT {
-        return Err(wrong(format!("its format is not {FORMAT:?}")));
-    }
-    if report["version"] != VERSION {
-        let version = text(&report["version"]);
-        return Err(error!(
-            Unsupported,
-            "{name} has version {version}, and this program reads {VERSION}"
-        ));
-    }
-    match report["results"].take() {
-        Value::Array(results) => Ok(results),
-        _ => Err(wrong("it has no results".into())),
     }
 }
 

@@ -1,4 +1,5 @@
-//! What `ucx-perftest` can run: a client, a server, a scenario, a plan or a comparison.
+//! What `ucx-perftest` can run: a client, a server, a scenario, a plan, a fabric check or a
+//! comparison.
 
 pub(crate) mod client;
 pub(crate) mod compare;

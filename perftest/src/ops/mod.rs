@@ -2,6 +2,7 @@
 
 pub(crate) mod payload;
 mod post;
+pub(crate) mod sockets;
 pub(crate) mod timed;
 pub(crate) mod traffic;
 pub(crate) mod waiter;

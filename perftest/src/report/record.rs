@@ -5,20 +5,23 @@
 //! out, and not derived from the types that cross the control connection.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::SystemTime;
 
 use serde::Serialize;
 use serde_json::Value;
 use ucp::Config;
-use ucs::Result;
+use ucs::{Result, error};
 
 use super::html::Page;
 use super::json::Json;
+use super::view::text;
 use crate::base::Host;
+use crate::base::file::read_text;
 use crate::options::Arguments;
 
-pub(crate) const FORMAT: &str = "ucx-perftest";
-pub(crate) const VERSION: u32 = 1;
+const FORMAT: &str = "ucx-perftest";
+const VERSION: u32 = 1;
 
 #[derive(Default)]
 pub(crate) struct Record {
@@ -75,5 +78,29 @@ impl Record {
     pub(crate) fn close(self, is_complete: bool) -> Result<()> {
         let written = self.json.map_or(Ok(()), |json| json.close(is_complete));
         self.page.map_or(Ok(()), |mut page| page.write(is_complete)).and(written)
+    }
+}
+
+/// Reads a file of `--json`.
+pub(crate) fn read(path: &Path) -> Result<Value> {
+    let name = path.display();
+    // A regular file may have any size. The limit is for a device or a pipe that never ends.
+    let limit = path.metadata().map_or(0, |file| file.len()).max(1 << 30);
+    let json = read_text(path, "report", limit)?;
+    let wrong = |why: String| error!(InvalidParam, "{name} is not a report of --json: {why}");
+    let report: Value = serde_json::from_str(&json).map_err(|it| wrong(it.to_string()))?;
+    if report["format"] != FORMAT {
+        return Err(wrong(format!("its format is not {FORMAT:?}")));
+    }
+    if report["version"] != VERSION {
+        let version = text(&report["version"]);
+        return Err(error!(
+            Unsupported,
+            "{name} has version {version}, and this program reads {VERSION}"
+        ));
+    }
+    match report["results"] {
+        Value::Array(_) => Ok(report),
+        _ => Err(wrong("it has no results".into())),
     }
 }

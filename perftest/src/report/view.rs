@@ -7,7 +7,7 @@ use crate::base::units;
 pub(super) const FIGURES: [&str; 8] =
     ["ops/s", "MiB/s", "mean µs", "p50 µs", "p99 µs", "p99.9 µs", "p99.99 µs", "max µs"];
 pub(super) const RANKS: [&str; 5] = ["50", "99", "99.9", "99.99", "100"];
-pub(super) const MEBIBYTE: f64 = (1 << 20) as f64;
+pub(crate) const MEBIBYTE: f64 = (1 << 20) as f64;
 
 pub(crate) fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)

@@ -4,6 +4,7 @@ mod bad_input;
 mod bad_plans;
 mod batch;
 mod comparing;
+mod fabric;
 mod flags;
 mod gpu;
 mod imports;

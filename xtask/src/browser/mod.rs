@@ -1,5 +1,7 @@
 //! The pages of `ucx-perftest --html`, as headless Chromium lays them out.
 
+mod fabric;
+
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -44,7 +46,7 @@ pub(crate) fn test() -> Result<()> {
         ensure!(lacking.is_none(), "{flags}: no {lacking:?} in {text}");
         println!("ok: the page of {flags}");
     }
-    Ok(())
+    fabric::test(&perftest, folder)
 }
 
 /// Returns what `probe.html` finds in `page.html`. The browser has no network, and is root in its

@@ -1,6 +1,7 @@
-//! Two hosts, which are network namespaces joined by veth pairs. Here the handshake goes over TCP,
+//! Hosts, which are network namespaces joined by veth pairs. Here the handshake goes over TCP,
 //! and the right address has to be found among several.
 
+mod fabric;
 mod network;
 mod plans;
 
@@ -13,7 +14,8 @@ type Scenario = fn(&Hosts) -> Result<()>;
 
 pub(crate) fn test() -> Result<()> {
     let (tools, examples) = (build_tools()?, crate::examples::build()?);
-    let scenarios: [(&str, Scenario); 12] = [
+    fabric::test(&tools)?;
+    let scenarios: [(&str, Scenario); 13] = [
         ("the shared link is found with no settings", finds_the_shared_link),
         ("IPv6 alone is enough", works_over_ipv6),
         ("so is a link-local address, or ::1", works_with_lesser_addresses),
@@ -26,6 +28,7 @@ pub(crate) fn test() -> Result<()> {
         ("a plan runs on both hosts", plans::runs_on_both_hosts),
         ("a cut link ends a plan, which keeps its results", plans::notices_a_cut_link),
         ("mpirun launches a plan", plans::runs_under_mpirun),
+        ("and a fabric check, with no flag for the leader", fabric::runs_under_mpirun),
     ];
     for (name, scenario) in scenarios {
         scenario(&Hosts::new(&tools, &examples)?).context(name)?;

@@ -32,6 +32,8 @@ use crate::options::Parameters;
 use crate::report::{Report, TestRun};
 
 const WARM_UP_TIME: Duration = Duration::from_millis(100);
+/// A change of rate can make a run of `--duration` overshoot by a part of this.
+const LONGEST_TIMED_ROUND: Duration = Duration::from_millis(500);
 
 pub(crate) struct ClientShared<'a> {
     schedule: Schedule,
@@ -62,6 +64,19 @@ struct Rounds<'a> {
 impl<'a> ClientShared<'a> {
     pub(crate) fn new(schedule: Schedule, report: &'a Report<'a>) -> Self {
         Self { schedule, report, clock: Clock::new(), arrivals: AtomicU64::new(0) }
+    }
+}
+
+/// The iterations of the next round in a run of `duration`, or 0 at its end. The server must know a
+/// round's length beforehand, so that is estimated from the rate so far.
+fn timed_round(done: u64, elapsed: Duration, duration: Duration) -> u64 {
+    match duration.checked_sub(elapsed) {
+        _ if done == 0 => 1,
+        None => 0,
+        Some(left) => {
+            let time = left.min(LONGEST_TIMED_ROUND).min(elapsed);
+            ((done as f64 * time.div_duration_f64(elapsed)) as u64).max(1)
+        }
     }
 }
 
@@ -100,9 +115,13 @@ impl Rounds<'_> {
 
         self.thread_barrier(shared)?;
         let mut timer = Timer { meter: Meter::new(clock.clone()), interim: Some((report, thread)) };
-        let mut left = iterations.unwrap_or(u64::MAX);
-        while left > 0 {
-            left -= self.client_round(left, &mut timer)?;
+        let (start, wanted, mut done) = (Instant::now(), iterations.unwrap_or(u64::MAX), 0);
+        while done < wanted {
+            let timed = schedule.duration.map(|it| timed_round(done, start.elapsed(), it));
+            match timed.unwrap_or(u64::MAX).min(wanted - done) {
+                0 => break,
+                count => done += self.client_round(count, &mut timer)?,
+            }
         }
 
         // Show no result until the server has checked the last round.

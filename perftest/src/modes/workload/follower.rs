@@ -14,6 +14,7 @@ use ucp::{Config, Result};
 use ucs::{Error, OsContext, error};
 
 use super::counters::Slice;
+use super::fabric::{meeting, probe};
 use super::launch::Launch;
 use super::messages::{
     Assignment, FollowerMessage, HEARTBEAT, Join, LeaderMessage, ThreadId, ThreadStatus,
@@ -47,18 +48,22 @@ struct ThreadGroup {
     commands: HashMap<ThreadId, Sender<Command>>,
     threads: Vec<JoinHandle<()>>,
     is_halted: Arc<AtomicBool>,
+    prober: Option<Sender<(u64, probe::Order)>>,
 }
 
-pub(super) fn join(address: &str, launch: &Launch, arguments: &Arguments) -> Result<()> {
+pub(super) fn join(launch: &Launch, arguments: &Arguments) -> Result<()> {
     affinity::pin(&arguments.cpus)?;
     let timeout = arguments.plan.join_timeout;
-    let socket = network::await_leader(address, timeout)?;
+    let socket = match &arguments.plan.leader {
+        Some(address) => network::await_leader(address, timeout)?,
+        None => meeting::find_leader(timeout, |it| network::await_leader(it, Duration::ZERO))?,
+    };
     follow(&socket, launch, timeout + LEADER_TIMEOUT)
 }
 
 /// Takes part in the plan of the parent process, which knows this rank and reports its errors.
 pub(crate) fn follow_parent() -> ExitCode {
-    let launch = Launch { rank: 0, processes: None };
+    let launch = Launch { rank: 0, processes: None, has_launcher: false };
     let socket = interrupt::catch().and_then(|()| own_peer::inherited_socket()).map_err(Into::into);
     console::exit_code(socket.and_then(|socket| follow(&socket, &launch, Duration::MAX)))
 }
@@ -156,6 +161,17 @@ impl ThreadGroup {
                 self.is_halted.store(true, Ordering::Relaxed);
                 self.commands.values().for_each(|commands| drop(commands.send(Command::Halt)));
             }
+            LeaderMessage::Fabric(number, order) => {
+                let events = events.clone();
+                let reply = move |number, answer| {
+                    drop(
+                        events
+                            .send(Event::FollowerMessage(FollowerMessage::Fabric(number, answer))),
+                    )
+                };
+                let prober = self.prober.take().map_or_else(|| probe::start(reply), Ok)?;
+                let _ = self.prober.insert(prober).send((number, order));
+            }
             LeaderMessage::Heartbeat | LeaderMessage::End(_) => {}
         }
         Ok(())
@@ -198,7 +214,7 @@ impl ThreadGroup {
     }
 
     fn stop(&mut self) {
-        let Self { commands, threads, is_halted } = std::mem::take(self);
+        let Self { commands, threads, is_halted, .. } = std::mem::take(self);
         is_halted.store(true, Ordering::Relaxed);
         drop(commands);
         threads.into_iter().for_each(|thread| drop(thread.join()));

@@ -5,9 +5,9 @@ use std::process::Child;
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
-use ucs::{Error, Result, error};
+use ucs::{Error, Result, Status, error};
 
-use super::messages::{FollowerMessage, HEARTBEAT, Join, LeaderMessage, ThreadId, ThreadStatus};
+use super::messages::{FollowerMessage, HEARTBEAT, Join, LeaderMessage};
 use crate::base::interrupt::TICK;
 use crate::base::{Location, affinity, console, interrupt};
 use crate::control;
@@ -16,6 +16,14 @@ use crate::control::{frames, network, own_peer};
 
 /// A follower that sends nothing for this long is taken to be lost.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What becomes of ranks that have not joined in time.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Absence {
+    Fatal,
+    /// The group goes on without them. Its methods then take an index into [`Group::ranks`].
+    Allowed,
+}
 
 pub(super) struct Group {
     members: Vec<Member>,
@@ -32,15 +40,20 @@ struct Member {
     frames: Frames,
     join: Join,
     last_received: Instant,
-    is_lost: bool,
+    /// How the follower was lost, if it was.
+    loss: Option<String>,
     /// Whether the follower has reported a failure, so that its exit is expected.
     has_failed: bool,
 }
 
 impl Group {
-    /// Starts rank 0 and waits at `address` for the others. With no address, starts every rank.
-    pub(super) fn gather(address: Option<&str>, size: u32, timeout: Duration) -> Result<Self> {
-        let mut listener = address.map(network::Listener::for_leader).transpose()?;
+    /// Starts rank 0 and waits at `listener` for the others. With no listener, starts every rank.
+    pub(super) fn gather(
+        mut listener: Option<network::Listener>,
+        size: u32,
+        timeout: Duration,
+        absence: Absence,
+    ) -> Result<Self> {
         let (members, children, last_sent) = (Vec::new(), Vec::new(), Instant::now());
         let mut group = Self { members, children, last_sent, loss: None, failure: None };
         let mut sockets = Vec::new();
@@ -61,9 +74,15 @@ impl Group {
                 size - 1,
                 listener.port()?
             ));
-            if let Err(error) = group.accept_next(listener, size, timeout) {
-                group.end(Some(error.to_string()));
-                return Err(error);
+            match group.accept_next(listener, size, timeout) {
+                Err(error) if absence == Absence::Allowed && error.status() == Status::TimedOut => {
+                    console::note(format_args!("warning: {error}"));
+                }
+                Err(error) => {
+                    group.end(Some(error.to_string()));
+                    return Err(error);
+                }
+                Ok(()) => {}
             }
         }
         group.members.sort_by_key(|member| member.join.rank);
@@ -82,7 +101,7 @@ impl Group {
             let handshake = listener.accept_next(Some(Instant::now() + TICK))?;
             // Send heartbeats to the waiting ranks, and free the rank of any that has exited.
             self.listen(Duration::ZERO)?;
-            self.members.retain(|member| !member.is_lost);
+            self.members.retain(|member| member.loss.is_none());
             (self.loss, self.failure) = (None, None);
             let is_absent = |rank: &u32| self.members.iter().all(|it| it.join.rank != *rank);
             if Instant::now() > deadline {
@@ -123,8 +142,12 @@ impl Group {
         self.members.iter().map(|member| member.join.location.clone()).collect()
     }
 
+    pub(super) fn ranks(&self) -> Vec<u32> {
+        self.members.iter().map(|member| member.join.rank).collect()
+    }
+
     pub(super) fn name(&self, rank: u32) -> String {
-        let Join { pid, location, .. } = &self.members[rank as usize].join;
+        let Join { rank, pid, location, .. } = &self.members[rank as usize].join;
         format!(
             "rank {rank} (process {pid} on {})",
             location.host.name.replace(char::is_control, "?")
@@ -132,7 +155,11 @@ impl Group {
     }
 
     pub(super) fn is_lost(&self, rank: u32) -> bool {
-        self.members[rank as usize].is_lost
+        self.members[rank as usize].loss.is_some()
+    }
+
+    pub(super) fn loss_of(&self, rank: u32) -> Option<String> {
+        self.members[rank as usize].loss.clone()
     }
 
     pub(super) fn health(&self) -> Result<()> {
@@ -147,7 +174,7 @@ impl Group {
     pub(super) fn send(&mut self, rank: u32, message: &LeaderMessage) {
         let member = &self.members[rank as usize];
         // Leave the diagnosis to `listen`, which first reads what the follower has sent.
-        if !member.is_lost && frames::send(&member.socket, message).is_err() {
+        if member.loss.is_none() && frames::send(&member.socket, message).is_err() {
             let _ = member.socket.shutdown(std::net::Shutdown::Read);
         }
     }
@@ -156,11 +183,8 @@ impl Group {
         (0..self.members.len() as u32).for_each(|rank| self.send(rank, message));
     }
 
-    /// Waits up to `timeout`, and returns the worker threads' statuses, with their ranks.
-    pub(super) fn listen(
-        &mut self,
-        timeout: Duration,
-    ) -> Result<Vec<(u32, ThreadId, ThreadStatus)>> {
+    /// Waits up to `timeout`, and returns the followers' reports, with their ranks.
+    pub(super) fn listen(&mut self, timeout: Duration) -> Result<Vec<(u32, FollowerMessage)>> {
         if self.last_sent.elapsed() >= HEARTBEAT {
             self.last_sent = Instant::now();
             self.broadcast(&LeaderMessage::Heartbeat);
@@ -182,14 +206,12 @@ impl Group {
             let mut has_failed = false;
             while loss_reason.is_none() {
                 match self.members[rank as usize].frames.next() {
-                    Ok(Some(FollowerMessage::Status(thread_id, status))) => {
-                        statuses.push((rank, thread_id, status))
-                    }
                     Ok(Some(FollowerMessage::Failed(reason))) => {
                         has_failed = true;
                         self.fail(rank, &reason);
                     }
                     Ok(Some(FollowerMessage::Heartbeat)) => {}
+                    Ok(Some(report)) => statuses.push((rank, report)),
                     Ok(None) => break,
                     Err(flaw) => loss_reason = Some(flaw),
                 }
@@ -198,7 +220,7 @@ impl Group {
             if let Some(loss_reason) = loss_reason {
                 let loss = error!(ConnectionReset, "{} {loss_reason}", self.name(rank));
                 let member = &mut self.members[rank as usize];
-                member.is_lost = true;
+                member.loss = Some(loss.to_string());
                 self.loss = self.loss.take().or((!member.has_failed).then_some(loss));
             }
         }
@@ -212,7 +234,7 @@ impl Group {
         }
         // Keep reading: closing with unread bytes resets a connection, and could lose the message.
         let deadline = Instant::now() + 2 * HEARTBEAT;
-        while self.members.iter().any(|it| !it.is_lost) && Instant::now() < deadline {
+        while self.members.iter().any(|it| it.loss.is_none()) && Instant::now() < deadline {
             self.last_sent = Instant::now();
             let _ = self.listen(TICK);
         }
@@ -238,7 +260,7 @@ impl Member {
                     frames,
                     join,
                     last_received,
-                    is_lost: false,
+                    loss: None,
                     has_failed: false,
                 });
             }

@@ -21,20 +21,22 @@ pub(super) struct Launch {
     pub rank: u32,
     /// The number of processes, or `None` to take it from the plan.
     pub processes: Option<u32>,
+    pub has_launcher: bool,
 }
 
 impl Launch {
-    pub(super) fn find(flags: &PlanFlags) -> Result<Self> {
+    /// With `finds_leader`, the ranks of a launcher need no `--leader`.
+    pub(super) fn find(flags: &PlanFlags, finds_leader: bool) -> Result<Self> {
         let launcher = LAUNCHERS.iter().find_map(|names @ [rank, size]| {
             Some((names, env::var(rank).ok()?, env::var(size).ok()?))
         });
         let launch = match (flags.rank, launcher.filter(|(.., size)| size != "1")) {
-            (Some(rank), _) => Self { rank, processes: flags.processes },
+            (Some(rank), _) => Self { rank, processes: flags.processes, has_launcher: false },
             (None, Some(([rank_name, size_name], rank, size))) => {
                 let wrong = |name, text| error!(InvalidParam, "{name} is {text:?}");
                 let size =
                     process_count(&size).map_err(|why| wrong(size_name, &size).context(why))?;
-                if flags.leader.is_none() {
+                if flags.leader.is_none() && !finds_leader {
                     let advice = "give --leader HOST:PORT, with the host of rank 0";
                     return Err(error!(InvalidParam, "{size} processes were launched; {advice}"));
                 }
@@ -47,12 +49,13 @@ impl Launch {
                 Self {
                     rank: rank.parse().map_err(|_| wrong(rank_name, &rank))?,
                     processes: Some(size),
+                    has_launcher: true,
                 }
             }
             (None, None) if flags.leader.is_some() => {
                 return Err(error!(InvalidParam, "--leader needs --rank, or mpirun or srun"));
             }
-            (None, None) => Self { rank: 0, processes: flags.processes },
+            (None, None) => Self { rank: 0, processes: flags.processes, has_launcher: false },
         };
         match launch.processes.filter(|&count| launch.rank >= count) {
             Some(count) => Err(error!(InvalidParam, "there is no rank {} of {count}", launch.rank)),

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 use ucp::{Config, Context};
 use ucs::{Result, error};
 
-use super::group::Group;
+use super::group::{Absence, Group};
 use super::launch::Launch;
-use super::messages::{Assignment, LeaderMessage, ThreadId, ThreadStatus};
+use super::messages::{Assignment, FollowerMessage, LeaderMessage, ThreadId, ThreadStatus};
 use super::results::PlanOutput;
 use super::totals::Totals;
 use crate::base::{Location, affinity, console, interrupt};
+use crate::control::network::Listener;
 use crate::options::Arguments;
 use crate::options::plan::{Document, Plan, Text, Timeline};
 
@@ -51,7 +52,9 @@ impl Leader<'_> {
         Context::builder().config(config.clone()).build()?;
         self.try_settings(config)?;
         let mut output = PlanOutput::new(self.arguments, config)?;
-        let outcome = Group::gather(flags.leader.as_deref(), processes, flags.join_timeout);
+        let listener = flags.leader.as_deref().map(Listener::for_leader).transpose();
+        let outcome = listener
+            .and_then(|it| Group::gather(it, processes, flags.join_timeout, Absence::Fatal));
         let outcome = outcome.and_then(|mut group| {
             let outcome = self.run_points(&mut group, &mut output);
             group.end(outcome.clone().and_then(|it| it).err().map(|error| error.to_string()));
@@ -203,15 +206,16 @@ impl PlanRun<'_, '_> {
                     "{name} is still busy with pattern {pattern:?} after {timeout:?}"
                 ));
             }
-            for (rank, thread_id, status) in self.group.listen(interrupt::TICK)? {
-                if self.take(rank, thread_id, status).is_none() {
+            for (rank, report) in self.group.listen(interrupt::TICK)? {
+                if self.take(rank, report).is_none() {
                     self.group.fail(rank, "it spoke of traffic that is not in the plan");
                 }
             }
         }
     }
 
-    fn take(&mut self, rank: u32, thread_id: ThreadId, status: ThreadStatus) -> Option<()> {
+    fn take(&mut self, rank: u32, report: FollowerMessage) -> Option<()> {
+        let FollowerMessage::Status(thread_id, status) = report else { return None };
         let (stage, totals) =
             (self.stages.get_mut(&(rank, thread_id))?, &mut self.totals[thread_id.pattern]);
         match status {

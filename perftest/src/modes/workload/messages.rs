@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::fabric::probe::{Answer, Order};
 use crate::base::{Distribution, Location};
 use crate::control::peer_info::PeerInfo;
 use crate::ops::traffic::FlowRoute;
@@ -31,6 +32,8 @@ pub(super) enum LeaderMessage {
     Halt,
     /// The plan is over. The text is the reason, if it has failed.
     End(Option<String>),
+    /// An order of the fabric check, with a number that the answer repeats.
+    Fabric(u64, Order),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -61,6 +64,7 @@ pub(super) enum FollowerMessage {
     Heartbeat,
     Failed(String),
     Status(ThreadId, ThreadStatus),
+    Fabric(u64, Answer),
 }
 
 /// A worker thread's report. A subflow's index is its flow's index times the length of the mix,

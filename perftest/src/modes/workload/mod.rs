@@ -1,4 +1,4 @@
-//! `--plan`: concurrent patterns of traffic among many processes.
+//! Traffic among many processes: the concurrent patterns of `--plan`, and the `fabric` check.
 //!
 //! The `leader` sends no traffic. It takes the `follower`s through each run in step, and merges
 //! their measurements into `totals`. A follower has a `worker_thread` for each of its parts in a
@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod counters;
+mod fabric;
 mod follower;
 mod generator;
 mod group;
@@ -30,12 +31,18 @@ use crate::options::plan::{Document, Text};
 pub(crate) fn main(arguments: &Arguments) -> ExitCode {
     let flags = &arguments.plan;
     let run = || {
-        let launch = Launch::find(flags)?;
+        let launch = Launch::find(flags, arguments.fabric.is_given)?;
         interrupt::catch()?;
-        if let (Some(leader), 1..) = (&flags.leader, launch.rank) {
-            return Ok(follower::join(leader, &launch, arguments));
+        if launch.rank > 0 {
+            return Ok(follower::join(&launch, arguments));
         }
-        let no_plan = || ucs::error!(InvalidParam, "rank 0 needs --plan FILE");
+        if arguments.fabric.is_given {
+            if flags.leader.is_some() && launch.processes.is_none() {
+                return Err(ucs::error!(InvalidParam, "rank 0 of --fabric needs --processes"));
+            }
+            return Ok(fabric::lead(arguments, &launch));
+        }
+        let no_plan = || ucs::error!(InvalidParam, "rank 0 needs --plan FILE or --fabric");
         let text = Text::read(flags.plan.as_deref().map(Path::new).ok_or_else(no_plan)?)?;
         let document = Document::parse(&text)?;
         // Every point is checked before the first one runs.

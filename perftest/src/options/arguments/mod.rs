@@ -2,6 +2,7 @@
 
 pub(crate) mod batch;
 mod compare_flags;
+mod fabric_flags;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 pub(crate) mod manuals;
@@ -18,6 +19,7 @@ use clap::{ArgAction, Parser, ValueEnum};
 use ucs::{Result, error};
 
 pub(crate) use self::compare_flags::{CompareFlags, Figure};
+use self::fabric_flags::FabricFlags;
 use self::manuals::ManualFlags;
 pub(crate) use self::plan_flags::{PlanFlags, process_count};
 use self::scenario_flags::ScenarioFlags;
@@ -32,6 +34,7 @@ const EXAMPLES: &str = "Examples:
   UCX_TLS=tcp ucx-perftest -t tag_bw --sweep 8:1M Bandwidth at each size, over TCP
   ucx-perftest --listen                           The server, on node1
   ucx-perftest node1 -t tag_lat --json a.json     Its client, on another host
+  srun -N 64 ucx-perftest --fabric --html f.html  What is dead or slow in a cluster
   ucx-perftest --plan incast.toml --html a.html   A workload among many processes
   ucx-perftest -t tag_lat --scenario server --mode find-peak --latency-bound 1ms";
 
@@ -39,7 +42,7 @@ const EXAMPLES: &str = "Examples:
 ///
 /// With a test alone, it starts its own peer. With a host it is the client, and sends the test to
 /// the server there. With --listen, with -p and no host, or with no test, it is the server. With
-/// --plan it runs a workload among many processes.
+/// --plan it runs a workload among many processes, and with --fabric it checks a cluster.
 #[derive(Debug, Parser)]
 #[command(name = "ucx-perftest", version, disable_version_flag = true, args_override_self = true)]
 #[command(arg = manuals::version_flag())]
@@ -90,6 +93,8 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     pub plan: PlanFlags,
     #[command(flatten)]
+    pub fabric: FabricFlags,
+    #[command(flatten)]
     pub scenario: ScenarioFlags,
     #[command(flatten)]
     pub comparison: CompareFlags,
@@ -107,7 +112,7 @@ pub(crate) enum Role<'a> {
     Client(Option<&'a str>),
     Server(Option<IpAddr>),
     OwnPeer,
-    /// Take part in a plan, as its leader if the rank is 0.
+    /// Take part in a plan or a fabric check, as its leader if the rank is 0.
     Rank,
     /// Take part in the plan of the leader that started this process.
     OwnRank,
@@ -126,12 +131,12 @@ impl Arguments {
         if self.batch_files.is_empty() {
             self.flags.validate()?;
         }
-        self.plan.validate().and(self.scenario.validate())?;
+        self.plan.validate(self.fabric.is_given).and(self.scenario.validate())?;
         match (self.host.as_deref(), self.flags.loopback) {
             _ if self.manuals.is_given() => Ok(Role::Manual),
             _ if self.own_peer => Ok(Role::OwnPeer),
             _ if self.plan.own_rank => Ok(Role::OwnRank),
-            _ if self.plan.is_given() => Ok(Role::Rank),
+            _ if self.plan.is_given() || self.fabric.is_given => Ok(Role::Rank),
             _ if !self.comparison.compare.is_empty() => Ok(Role::Compare),
             (host, true) if host.is_some() || self.listen.is_some() => {
                 Err(error!(InvalidParam, "-l runs in one process; give no host and no --listen"))

@@ -9,10 +9,10 @@ use crate::base::units;
 use crate::options::plan::MAX_PROCESSES;
 
 #[derive(Debug, Args)]
-#[command(next_help_heading = "Plans")]
+#[command(next_help_heading = "Many processes")]
 pub(crate) struct PlanFlags {
     /// Run the concurrent traffic patterns of a TOML file, among many processes
-    #[arg(long, value_name = "FILE", conflicts_with_all = NOT_FOR_PLANS)]
+    #[arg(long, value_name = "FILE", conflicts_with_all = NOT_FOR_PLANS, conflicts_with = "duration")]
     pub plan: Option<PathBuf>,
     /// Where rank 0 listens and the others meet it [default: start all processes on this host]
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = NOT_FOR_PLANS)]
@@ -20,7 +20,7 @@ pub(crate) struct PlanFlags {
     /// This process's rank [default: from mpirun or srun]
     #[arg(id = "process_rank", long = "rank", value_name = "RANK", requires = "leader")]
     pub rank: Option<u32>,
-    /// The number of processes [default: from mpirun or srun, or else the plan]
+    /// The number of processes [default: from mpirun or srun, or else the plan, or 2]
     #[arg(long, value_name = "COUNT", value_parser = process_count)]
     pub processes: Option<u32>,
     /// How long to wait for all ranks to meet
@@ -36,7 +36,7 @@ pub(crate) struct PlanFlags {
 
 /// The flags of plain tests, which conflict with `--plan`. A plan has keys for those that apply.
 #[rustfmt::skip]
-const NOT_FOR_PLANS: [&str; 32] = [
+pub(super) const NOT_FOR_PLANS: [&str; 32] = [
     "host", "test", "batch_files", "listen", "port", "size", "sweep", "iterations", "window",
     "threads", "loopback", "transport", "device", "scenario", "compare", "warm_up", "rank",
     "unattended", "layout", "stride", "on_demand", "user_memory", "flow_window", "thread_mode",
@@ -49,9 +49,9 @@ impl PlanFlags {
     }
 
     /// Refuses `--processes` without a plan, which would start a server that waits for ever.
-    pub(crate) fn validate(&self) -> ucs::Result<()> {
-        match self.processes.is_some() && !self.is_given() {
-            true => Err(ucs::error!(InvalidParam, "--processes is for --plan FILE")),
+    pub(crate) fn validate(&self, is_fabric: bool) -> ucs::Result<()> {
+        match self.processes.is_some() && !self.is_given() && !is_fabric {
+            true => Err(ucs::error!(InvalidParam, "--processes is for --plan FILE or --fabric")),
             false => Ok(()),
         }
     }

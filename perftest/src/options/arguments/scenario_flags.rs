@@ -62,10 +62,11 @@ pub(crate) struct ScenarioFlags {
 
 /// The flags of plain tests that conflict with `--scenario`.
 #[rustfmt::skip]
-const NOT_FOR_SCENARIOS: [&str; 23] = [
+const NOT_FOR_SCENARIOS: [&str; 24] = [
     "batch_files", "sweep", "iterations", "threads", "loopback", "unattended", "layout", "stride",
     "on_demand", "user_memory", "flow_window", "thread_mode", "wait", "header", "copy_out",
     "wildcard", "probes", "safe_api", "stream_receive", "csv", "compare", "corrupt_server", "wake_up",
+    "duration",
 ];
 
 impl ScenarioFlags {

@@ -1,5 +1,7 @@
 //! The flags that describe one test. A line of a batch file may hold these, and no others.
 
+use std::time::Duration;
+
 use clap::Args;
 use ucs::{Result, error};
 
@@ -30,6 +32,10 @@ pub(crate) struct TestFlags {
     /// Iterations, such as 1000 or 1e6; 0 for no end [default: 1000000; in a sweep, by size]
     #[arg(short = 'n', value_name = "COUNT", value_parser = count, allow_negative_numbers = true)]
     iterations: Option<u64>,
+    /// Run each size for this long, such as 10s, or until -n is reached. With --fabric, the time
+    /// for each direction of a pair [default there: 100ms]
+    #[arg(long, value_name = "TIME", value_parser = values::positive_time)]
+    pub duration: Option<Duration>,
     /// Warm-up iterations, cut short after 100 ms
     #[arg(short = 'w', value_name = "COUNT", default_value = "10000", value_parser = count)]
     pub warm_up: u64,
@@ -201,7 +207,7 @@ impl TestFlags {
         mut ignore: impl FnMut(&str, &str),
     ) -> Result<Parameters> {
         self.validate()?;
-        if self.sweep.is_some() && self.iterations == Some(0) {
+        if self.sweep.is_some() && self.iterations == Some(0) && self.duration.is_none() {
             return Err(error!(
                 InvalidParam,
                 "with -n 0, --sweep would never leave its first size"
@@ -303,7 +309,9 @@ impl TestFlags {
     }
 
     pub(crate) fn schedule(&self) -> Schedule {
-        Schedule { warm_up: self.warm_up, iterations: self.iterations, sweeps: self.sweeps() }
+        let Self { warm_up, duration, .. } = *self;
+        let iterations = self.iterations.or(duration.map(|_| 0));
+        Schedule { warm_up, iterations, duration, sweeps: self.sweeps() }
     }
 
     pub(crate) fn sweeps(&self) -> bool {
@@ -315,11 +323,13 @@ impl TestFlags {
 pub(crate) struct Schedule {
     pub warm_up: u64,
     pub iterations: Option<u64>,
+    pub duration: Option<Duration>,
     pub sweeps: bool,
 }
 
 impl Schedule {
-    /// The iterations at `size`. `None` means that the test runs until it is interrupted.
+    /// The iterations at `size`. `None` means that the test runs for its duration, or until it is
+    /// interrupted.
     pub(crate) fn iterations(self, size: usize) -> Option<u64> {
         // About a gibibyte at each size, so that the largest do not take hours.
         let in_a_sweep = ((1 << 30) / size.max(1) as u64).clamp(16, 100_000);

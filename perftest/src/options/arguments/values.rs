@@ -1,9 +1,11 @@
 //! The values that flags take.
 
+use std::time::Duration;
+
 use clap::ValueEnum;
 
 use crate::base::console;
-use crate::base::units::{count, size};
+use crate::base::units::{count, size, time};
 use crate::options::parameters::{Layout, MAX_SEGMENTS, MemoryType};
 
 /// What UCX calls the kinds of memory.
@@ -96,6 +98,10 @@ pub(super) fn sweep(text: &str) -> Result<Sizes, String> {
         none if none.is_empty() => Err(format!("no power of two lies from {first} up to {last}")),
         sizes => Ok(Sizes(sizes)),
     }
+}
+
+pub(super) fn positive_time(text: &str) -> Result<Duration, String> {
+    Some(time(text)?).filter(|it| !it.is_zero()).ok_or_else(|| "expected a time above zero".into())
 }
 
 pub(super) fn rank(text: &str) -> Result<f64, String> {

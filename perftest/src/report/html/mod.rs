@@ -2,6 +2,7 @@
 
 mod chart;
 mod curves;
+mod fabric;
 mod matrix;
 
 use std::fs;
@@ -67,9 +68,13 @@ impl Page {
                     p { code { (head.command.join(" ")) } }
                     p.quiet { "ucx-rs " (head.library_version) " on " (head.host.name) }
                     @if !is_complete { p.bad { "The run did not reach its end. These are its results so far." } }
-                    (figures("", results.iter().map(|it| (view::title(it), it, outcome(it)))))
-                    .charts { @for chart in curves::charts(results) { (chart.render()) } }
-                    @for result in results { (details(result, results.len() <= 4)) }
+                    @if let Some(result) = results.first().filter(|it| it["kind"] == "fabric") {
+                        (fabric::render(result))
+                    } @else {
+                        (figures("", results.iter().map(|it| (view::title(it), it, outcome(it)))))
+                        .charts { @for chart in curves::charts(results) { (chart.render()) } }
+                        @for result in results { (details(result, results.len() <= 4)) }
+                    }
                     h2 { "Settings" }
                     (pairs(&json!(head.host)))
                     details { summary { "UCX_* settings" } (pairs(&json!(head.settings))) }
