@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ucs::config::Size;
+use ucs::config::{Size, time_unit};
 
 /// Ten years, so that sums of times fit in nanoseconds.
 const LONGEST: f64 = 3.2e8;
@@ -18,16 +18,8 @@ pub(crate) enum Rate {
 pub(crate) fn time(text: &str) -> Result<Duration, String> {
     const SYNTAX: &str = "a time such as 200us, 1.5ms, 2s, 10min or 1h";
     let (number, unit) = split(text, SYNTAX)?;
-    let seconds = match unit.to_lowercase().as_str() {
-        "" if number == 0.0 => 0.0,
-        "ns" | "nsec" | "nanosecond" | "nanoseconds" => 1e-9,
-        "us" | "µs" | "μs" | "usec" | "microsecond" | "microseconds" => 1e-6,
-        "ms" | "msec" | "millisecond" | "milliseconds" => 1e-3,
-        "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
-        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
-        "h" | "hr" | "hour" | "hours" => 3600.0,
-        _ => return Err(wrong_unit(unit, SYNTAX)),
-    };
+    let length = time_unit(unit).or((unit.is_empty() && number == 0.0).then_some(Duration::ZERO));
+    let seconds = length.ok_or_else(|| wrong_unit(unit, SYNTAX))?.as_secs_f64();
     match number * seconds {
         seconds if seconds > LONGEST => Err("that is over ten years".into()),
         seconds => Ok(Duration::from_secs_f64(seconds)),
@@ -35,7 +27,7 @@ pub(crate) fn time(text: &str) -> Result<Duration, String> {
 }
 
 /// Parses a size in a flag or a plan. The units are those of the settings, which are powers of 1024
-/// however they are spelt. A fraction such as `1.5K` is accepted too.
+/// however they are spelt.
 pub(crate) fn size(text: &str) -> Result<usize, String> {
     const SYNTAX: &str = "a whole number of bytes, with an optional K, M, G or T, such as 64KiB";
     if let Ok(Size(bytes @ ..usize::MAX)) = text.parse() {

@@ -2,7 +2,8 @@
 //!
 //! A line is blank, a comment, `[a section]`, `NAME=value` or `NAME: value`. A line that names a
 //! property of the machine is a condition: unless the property matches the pattern, the rest of the
-//! section is skipped. There are no escapes, since a backslash has a meaning in `UCX_TLS`.
+//! section is skipped. An unknown property never matches. There are no escapes, since a backslash has
+//! a meaning in `UCX_TLS`.
 //!
 //! As in UCX, any other line is skipped, unless it is indented: it then replaces the value above.
 
@@ -33,6 +34,24 @@ pub fn decode(bytes: &[u8]) -> String {
     text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
+/// Names the first character of `text` that looks like a blank, or like nothing, but is neither.
+/// Text that was copied from a web page often has one.
+///
+/// ```
+/// assert!(ucs::config::odd_space("-t\u{a0}get").unwrap().contains("no-break space"));
+/// ```
+pub fn odd_space(text: &str) -> Option<String> {
+    text.chars().find_map(|character| {
+        let name = match character {
+            '\u{a0}' | '\u{2007}' | '\u{202f}' => "a no-break space",
+            '\u{200b}' | '\u{2060}' | '\u{feff}' => "a zero-width space",
+            _ if character.is_whitespace() && !character.is_ascii() => "an unusual space",
+            _ => return None,
+        };
+        Some(format!("it holds {name} (U+{:04X}), which has to be retyped", character as u32))
+    })
+}
+
 /// The assignments of the file at `path` that apply to the machine that `machine` describes. Each
 /// line that makes no sense adds to `warnings`.
 pub(super) fn parse<'a>(
@@ -42,22 +61,38 @@ pub(super) fn parse<'a>(
     warnings: &mut Vec<String>,
 ) -> Vec<Line<'a>> {
     let (mut lines, mut applies, mut above) = (Vec::new(), true, None);
+    let mut is_in_section = false;
     for (number, whole) in (1..).zip(text.lines()) {
         let line = whole.trim();
-        let mut warn =
-            |remark: &str| warnings.push(format!("{path}:{number}: {remark}: {line:.80}"));
+        let mut warn = |remark: &str| {
+            let cause = odd_space(whole).map(|it| format!(" ({it})")).unwrap_or_default();
+            warnings.push(format!("{path}:{number}: {remark}: {line:.80}{cause}"));
+        };
         if is_blank_or_comment(line) {
             continue;
         }
         if line.starts_with('[') && line.contains(']') {
-            (applies, above) = (true, None);
+            (applies, above, is_in_section) = (true, None, true);
             continue;
         }
         let assignment = split_assignment(line);
         let is_known = |name| is_setting(name) || Property::named(name).is_some();
+        let continues = above.is_some() && whole.starts_with(char::is_whitespace);
         let (name, value) = match (assignment, above) {
             (Some((name, value)), _) if is_known(name) => (name, value),
-            (_, Some(name)) if whole.starts_with(char::is_whitespace) => {
+            (Some((name, _)), _)
+                if is_in_section && is_condition(name) && (!continues || line.contains('=')) =>
+            {
+                if applies {
+                    let known = Property::names();
+                    warn(&format!(
+                        "skipping the rest of the section, since this condition is none of {known}"
+                    ));
+                }
+                (applies, above) = (false, None);
+                continue;
+            }
+            (_, Some(name)) if continues => {
                 warn(&format!("this indented line replaces the value of {name}"));
                 (name, line)
             }
@@ -97,6 +132,12 @@ fn split_assignment(line: &str) -> Option<(&str, &str)> {
 /// An application's prefix may stand before `UCX_`.
 fn is_setting(name: &str) -> bool {
     name.starts_with("UCX_") || name.contains("_UCX_")
+}
+
+/// Whether an unknown name is meant as a property, and is not a setting with a faulty prefix.
+fn is_condition(name: &str) -> bool {
+    let upper = name.to_uppercase();
+    name.starts_with(char::is_alphabetic) && !upper.contains("UCX") && !super::ucx::has(&upper)
 }
 
 fn unquote(text: &str) -> Option<&str> {
@@ -169,6 +210,27 @@ mod tests {
                     [b] # note\nCPU model=m*\nProduct name=Box [0-9]?\nUCX_B=2\n\
                     [c]\nCPU model=Rome\nUCX_C=3\n[d]\nUCX_D=4";
         assert_eq!(read(text), [("B", "2"), ("D", "4")]);
+    }
+
+    #[test]
+    fn a_condition_is_read_in_any_case_and_with_any_space() {
+        assert_eq!(read("[a]\ncpu\u{a0}VENDOR\u{a0}=\u{a0}amd\nUCX_A=1"), [("A", "1")]);
+    }
+
+    #[test]
+    fn an_unknown_condition_never_holds() {
+        for condition in ["Architecture=aarch64", "ARCH: arm", "CPU vendor=AMD\n  Kernel=6.*"] {
+            let text = format!("[a]\n{condition}\nUCX_A=1\n[b]\nTLS=tcp\nUCX_B=2");
+            let (pairs, warnings) = read_with_warnings(&text);
+            assert_eq!(pairs, [("B", "2")]);
+            assert!(warnings[0].contains("skipping the rest") && warnings[0].contains("CPU model"));
+        }
+    }
+
+    #[test]
+    fn a_warning_names_a_space_that_cannot_be_seen() {
+        let (_, warnings) = read_with_warnings("\u{200b}UCX_A=1");
+        assert!(warnings[0].contains("zero-width space (U+200B)"), "{warnings:?}");
     }
 
     #[test]

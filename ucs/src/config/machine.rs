@@ -26,8 +26,13 @@ pub(super) enum Property {
 
 impl Property {
     pub(super) fn named(name: &str) -> Option<Self> {
+        let name = &name.split_whitespace().collect::<Vec<_>>().join(" ");
         let known = PROPERTIES.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
         known.map(|(_, property)| property)
+    }
+
+    pub(super) fn names() -> String {
+        PROPERTIES.map(|(name, _)| name).join(", ")
     }
 
     pub(super) fn of_this_machine(self) -> String {

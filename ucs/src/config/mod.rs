@@ -33,10 +33,10 @@ mod value;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-pub use file::decode;
+pub use file::{decode, odd_space};
 pub use machine::machine;
 pub use setting::{Description, Entry, Setting, Source};
-pub use units::Size;
+pub use units::{Size, time_unit};
 pub use value::{Auto, Keyed, PortRange, Value};
 
 #[doc(inline)]

@@ -165,7 +165,12 @@ impl Description {
 
 /// Explains why `text` is not a `T`, and gives the syntax.
 pub(super) fn explain<T: Value>(text: &str, reason: &str) -> String {
-    match if text.trim().is_empty() { "it is empty" } else { reason } {
+    let odd_space = super::odd_space(text.trim());
+    match if text.trim().is_empty() {
+        "it is empty"
+    } else {
+        odd_space.as_deref().unwrap_or(reason)
+    } {
         "" => format!("expected {}", T::SYNTAX),
         reason => format!("{reason}; expected {}", T::SYNTAX),
     }
@@ -217,10 +222,10 @@ mod tests {
 
     #[test]
     fn a_setting_that_ucx_has_fails_where_ucx_does() {
-        for value in ["", "1.5k", "4kk", "host:4k", "k"] {
+        for value in ["", "1.3k", "4kk", "host:4k", "k"] {
             assert!(read::<Keyed<Auto<Size>>>("RNDV_THRESH", "auto", value).is_err(), "{value}");
         }
-        for value in ["5sec", "1h", "soon"] {
+        for value in ["5days", "soon"] {
             assert!(read::<Duration>("KEEPALIVE_INTERVAL", "20s", value).is_err(), "{value}");
         }
     }
@@ -238,6 +243,7 @@ mod tests {
             ("-1", "it is negative"),
             ("99999999999T", "it is too large"),
             ("", "it is empty"),
+            ("1\u{a0}000", "it holds a no-break space (U+00A0), which has to be retyped"),
         ] {
             let error = SEGMENT.read(Config::default().set("MM_X", value)).unwrap_err();
             let syntax = Size::SYNTAX;

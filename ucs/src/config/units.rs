@@ -17,6 +17,7 @@ const SIZE_UNITS: [&str; 5] = ["", "K", "M", "G", "T"];
 /// use ucs::config::Size;
 ///
 /// assert_eq!("8kb".parse(), Ok(Size(8192)));
+/// assert_eq!("1.5K".parse(), Ok(Size(1536)));
 /// assert_eq!(Size(8192).to_string(), "8K");
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -30,14 +31,27 @@ impl Value for Size {
             return Ok(Self(usize::MAX));
         }
         let (number, unit) = split_unit(text);
-        let number: usize = whole_number(number)?;
         let upper = unit.to_ascii_uppercase();
         let letter = upper.strip_suffix("IB").filter(|letter| !letter.is_empty());
         let letter = letter.or(upper.strip_suffix('B')).unwrap_or(&upper);
         let power = SIZE_UNITS.iter().position(|&known| known == letter);
-        let power = power.ok_or_else(|| format!("{unit:?} is not a unit"))?;
-        let bytes = usize::try_from((number as u128) << (10 * power));
-        bytes.map(Self).map_err(|_| "it is too large".into())
+        let no_unit =
+            || if number.is_empty() { String::new() } else { format!("{unit:?} is not a unit") };
+        let power = power.ok_or_else(no_unit)?;
+        // A fraction is read as its digits, which are then divided by a power of ten.
+        let (whole, decimals) = number.split_once('.').unwrap_or((number, ""));
+        let is_fraction = power > 0 && !whole.is_empty() && (1..=18).contains(&decimals.len());
+        let (digits, places) = if is_fraction {
+            (&*format!("{whole}{decimals}"), decimals.len())
+        } else {
+            (number, 0)
+        };
+        let scaled = u128::from(whole_number::<u64>(digits)?) << (10 * power);
+        let divisor = 10u128.pow(places as u32);
+        if !scaled.is_multiple_of(divisor) {
+            return Err("it is not a whole number of bytes".into());
+        }
+        usize::try_from(scaled / divisor).map(Self).map_err(|_| "it is too large".into())
     }
 }
 
@@ -64,7 +78,7 @@ impl fmt::Display for Size {
 
 /// `inf` is [`Duration::MAX`], which overflows when added to an instant: use `checked_add`.
 impl Value for Duration {
-    const SYNTAX: &'static str = "a time in m (minutes), s (the default), ms, us or ns, or inf";
+    const SYNTAX: &'static str = "a time in h, min, s (the default), ms, us or ns, or inf";
 
     fn parse(text: &str) -> Result<Self, String> {
         if is_infinite(text) {
@@ -72,17 +86,25 @@ impl Value for Duration {
         }
         let (number, unit) = split_unit(text);
         let number = f64::parse(number)?;
-        let seconds = match unit.to_ascii_lowercase().as_str() {
-            "m" => number * 60.0,
-            "s" | "" => number,
-            "ms" => number / 1e3,
-            "us" => number / 1e6,
-            "ns" => number / 1e9,
-            _ => return Err(format!("{unit:?} is not a unit")),
-        };
+        let length = if unit.is_empty() { Some(Self::from_secs(1)) } else { time_unit(unit) };
+        let length = length.ok_or_else(|| format!("{unit:?} is not a unit"))?;
+        let seconds = number * length.as_nanos() as f64 / 1e9;
         Self::try_from_secs_f64(seconds)
             .map_err(|_| if seconds < 0.0 { "it is negative" } else { "it is too large" }.into())
     }
+}
+
+/// The length of a unit of time, such as `ms` or `minutes`, in any case.
+pub fn time_unit(name: &str) -> Option<Duration> {
+    Some(match name.to_lowercase().as_str() {
+        "ns" | "nsec" | "nanosecond" | "nanoseconds" => Duration::from_nanos(1),
+        "us" | "µs" | "μs" | "usec" | "microsecond" | "microseconds" => Duration::from_micros(1),
+        "ms" | "msec" | "millisecond" | "milliseconds" => Duration::from_millis(1),
+        "s" | "sec" | "secs" | "second" | "seconds" => Duration::from_secs(1),
+        "m" | "min" | "mins" | "minute" | "minutes" => Duration::from_secs(60),
+        "h" | "hr" | "hour" | "hours" => Duration::from_secs(3600),
+        _ => return None,
+    })
 }
 
 /// The unit is the letters at the end, so the `e` of an exponent stays with the number.
@@ -105,13 +127,27 @@ mod tests {
             ("8k", 8 << 10),
             ("8 KiB", 8 << 10),
             ("3MB", 3 << 20),
+            ("1.5M", 3 << 19),
+            ("0.25 KiB", 256),
             ("4294967297", (1 << 32) + 1),
             ("2t", 2 << 40),
             ("INF", usize::MAX),
         ] {
             assert_eq!(Size::parse(text), Ok(Size(bytes)), "{text}");
         }
-        for text in ["", "k", "1.5k", "1ib", "1kk", "-0", "16777216T", "18446744073709551616"] {
+        for text in [
+            "",
+            "k",
+            "1.5",
+            "1.3k",
+            "1.k",
+            "1.-5k",
+            "1ib",
+            "1kk",
+            "-0",
+            "16777216T",
+            "18446744073709551616",
+        ] {
             assert!(Size::parse(text).is_err(), "{text}");
         }
     }
@@ -121,6 +157,8 @@ mod tests {
         for (text, nanos) in [
             ("2", 2_000_000_000),
             ("0.5m", 30_000_000_000),
+            ("2min", 120_000_000_000),
+            ("1 Hour", 3_600_000_000_000),
             ("20 ms", 20_000_000),
             ("2.5us", 2500),
             ("30ns", 30),
@@ -129,7 +167,7 @@ mod tests {
             assert_eq!(Duration::parse(text), Ok(Duration::from_nanos(nanos)), "{text}");
         }
         assert_eq!(Duration::parse("inf"), Ok(Duration::MAX));
-        for text in ["", "s", "-1s", "1h", "nan", "1e30"] {
+        for text in ["", "s", "-1s", "1day", "nan", "1e30"] {
             assert!(Duration::parse(text).is_err(), "{text}");
         }
     }

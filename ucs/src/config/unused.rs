@@ -19,7 +19,14 @@ impl Config {
     /// A setting that UCX 1.22 has is logged at info level, as is a name that starts with one of
     /// `unopened_prefixes` (such as `FOO_`, for a plugin that was found and not opened). Any other
     /// gets a warning with a suggestion, unless `UCX_WARN_UNUSED_ENV_VARS` is off.
-    pub fn report_unused(&self, known: &[Description], unopened_prefixes: &[String]) {
+    ///
+    /// Returns the warnings, whether or not they have been logged before.
+    pub fn report_unused(
+        &self,
+        known: &[Description],
+        unopened_prefixes: &[String],
+    ) -> Vec<String> {
+        let mut warnings = self.warnings.clone();
         self.warnings.iter().for_each(|warning| warn_once(warning));
         let warn = WARN_UNUSED.read(self).unwrap_or(true);
         let settings = known.iter().chain(super::SETTINGS).chain(logging::SETTINGS);
@@ -38,9 +45,14 @@ impl Config {
                 }
             };
             let origin = self.lookup(name).map_or("", |entry| entry.origin);
-            let text = format!("ignoring UCX_{name} from {origin}: {reason}");
+            let text = format!(
+                "ignoring UCX_{name} from {origin}: {}",
+                super::odd_space(name).unwrap_or(reason)
+            );
             logging::write_once(level, "ucs::config", name, &text);
+            warnings.extend((level == Level::Warn).then_some(text));
         }
+        warnings
     }
 }
 

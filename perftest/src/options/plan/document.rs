@@ -48,12 +48,17 @@ impl Text {
     }
 
     fn origin(&self, offset: usize) -> String {
-        let line = self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
-        format!("{}:{line}", self.path)
+        format!("{}:{}", self.path, self.lines_before(offset) + 1)
+    }
+
+    fn lines_before(&self, offset: usize) -> usize {
+        self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
     }
 
     fn error_at(&self, offset: usize, reason: &str) -> Error {
-        let message = format!("{}: {reason}", self.origin(offset));
+        let line = self.text.lines().nth(self.lines_before(offset)).unwrap_or_default();
+        let cause = ucs::config::odd_space(line).map(|it| format!(" ({it})")).unwrap_or_default();
+        let message = format!("{}: {reason}{cause}", self.origin(offset));
         error!(InvalidParam, "{}", message.replace(char::is_control, "?"))
     }
 }

@@ -4,9 +4,10 @@ mod grammar;
 mod table;
 
 use std::io;
+use std::time::Duration;
 
 use self::grammar::Grammar;
-use super::{Config, Description, Entry, Source};
+use super::{Config, Description, Entry, Source, Value};
 use crate::{Error, Result, error, log_info, log_warn};
 
 /// Families of UCX's settings for hardware and builds that have no counterpart here. Any name in
@@ -62,6 +63,11 @@ impl Config {
     pub fn check_as_ucx(&self) -> Result<()> {
         table::CONTEXT.iter().try_for_each(|&(name, grammar, default)| {
             let (name, entry) = without_effect(name, default).resolve(self);
+            // The settings of a file must mean the same to both interfaces, and UCX lacks `2min`.
+            let is_time = matches!(grammar, Grammar::Time | Grammar::Delay);
+            if is_time && Duration::parse(entry.value.trim()).is_ok() {
+                return Ok(());
+            }
             check(name, entry, grammar)
         })
     }
@@ -118,7 +124,8 @@ fn without_effect(name: &'static str, default: &'static str) -> Description {
 fn check(name: &str, Entry { value, origin, .. }: Entry<'_>, grammar: Grammar) -> Result<()> {
     grammar.read(value).map(drop).ok_or_else(|| {
         let syntax = grammar.syntax();
-        error!(InvalidParam, "invalid UCX_{name}={value:?} from {origin}: expected {syntax}")
+        let cause = super::odd_space(value.trim()).map(|it| it + "; ").unwrap_or_default();
+        error!(InvalidParam, "invalid UCX_{name}={value:?} from {origin}: {cause}expected {syntax}")
     })
 }
 
