@@ -4,12 +4,15 @@
 
 #![forbid(unsafe_code)]
 
+mod prometheus;
+
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 use std::ops::{Add, AddAssign, Sub};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::prometheus::prometheus;
 use crate::Pending;
 use crate::report::Protocol;
 pub use crate::wireup::inspect;

@@ -11,6 +11,7 @@ use uct::loader::{Catalog, PLUGIN_PATH};
 use uct::{Capabilities, Domain, Features, Plugin, Reach};
 
 use crate::address::MAX_INTERFACES;
+use crate::context::Context;
 use crate::report::{Rejection, Resource};
 use crate::settings::Settings;
 use crate::{Result, builtin, topology};
@@ -43,6 +44,15 @@ pub(crate) struct Inventory {
     pub rejections: Vec<Rejection>,
     /// An RDMA device that is allowed and has a link, but cannot be used.
     pub unusable_adapter: Option<Rejection>,
+    warnings: Vec<String>,
+}
+
+impl Context {
+    /// What is wrong with the names in the settings: unknown settings, stray lines of `ucx.conf`, and
+    /// transports or devices that this host lacks. Building the context has logged these.
+    pub fn warnings(&self) -> &[String] {
+        &self.0.inventory.warnings
+    }
 }
 
 pub(crate) fn discover(config: &Config, settings: &Settings) -> Result<Inventory> {
@@ -72,7 +82,7 @@ pub(crate) fn discover(config: &Config, settings: &Settings) -> Result<Inventory
     }
     topology::rank_adapters(search.candidates.iter_mut().map(|(_, resource)| resource));
     search.open_candidates()?;
-    config.report_unused(&descriptions(&plugins), &unopened);
+    search.found.warnings = config.report_unused(&descriptions(&plugins), &unopened);
 
     let absences = search.absences(&catalog.names().collect::<Vec<_>>());
     let mut features = search.found.resources.iter().map(|resource| resource.capabilities.features);
@@ -81,6 +91,7 @@ pub(crate) fn discover(config: &Config, settings: &Settings) -> Result<Inventory
     }
     if settings.warn_of_absences {
         absences.iter().for_each(|absence| log_warn!("{absence}"));
+        search.found.warnings.extend(absences);
     }
     Ok(search.found)
 }
@@ -248,6 +259,7 @@ impl Search<'_> {
         absent.retain(|name| !is_cuda(name) || !uct_cuda::has_driver());
         let mut sentences = Vec::from_iter(absence("UCX_TLS", absent, transports));
         sentences.extend(self.unusable(transports));
+        sentences.extend(misspellings("UCX_TLS", self.settings.transports.misspelt(transports)));
         for reach in [Reach::Network, Reach::Host, Reach::Worker] {
             let here = self.devices.iter().filter(|(other, _)| *other == reach);
             let mut here: Vec<_> = here.map(|(_, name)| name.as_str()).collect();
@@ -255,6 +267,7 @@ impl Search<'_> {
             let (variable, wanted) = self.device_setting(reach);
             if !here.is_empty() {
                 sentences.extend(absence(variable, wanted.absent(&here).collect(), &here));
+                sentences.extend(misspellings(variable, wanted.misspelt(&here)));
             }
         }
         sentences
@@ -287,6 +300,14 @@ impl Search<'_> {
         }
         ucs::error!(NoDevice, "no usable transport: {}", reasons.join("; "))
     }
+}
+
+fn misspellings(variable: &str, items: Vec<(&str, Option<&str>)>) -> Vec<String> {
+    let sentence = |(item, meant): (&str, Option<&str>)| {
+        let advice = meant.map(|name| format!("; did you mean {name}?")).unwrap_or_default();
+        format!("{variable} leaves out '{item}', which names nothing here{advice}")
+    };
+    items.into_iter().map(sentence).collect()
 }
 
 fn absence(variable: &str, absent: Vec<&str>, present: &[&str]) -> Option<String> {

@@ -30,6 +30,9 @@ const ALIASES: &[(&[&str], &[&str])] = &[
     (&["gaudi"], &["gaudi_gdr"]),
 ];
 
+/// The transports of UCX and of its older releases that are in no group.
+const OTHERS: &[&str] = &["self", "tcp", "cm", "rdmacm", "sockcm", "ugni_udt"];
+
 /// Transports that only UCX has, each with the one of ours that serves the same hardware. Asking
 /// for theirs allows ours, so that a cluster's setting keeps its network. Leaving theirs out does not
 /// touch ours.
@@ -65,6 +68,17 @@ impl Transports {
             let item = item.strip_suffix(":aux").unwrap_or(item);
             present.iter().any(|name| self.covers(item, name))
         })
+    }
+
+    /// The items after a `^` that name no transport of ours, of UCX's or among `present`, each with
+    /// the name that was probably meant.
+    pub fn misspelt<'a>(&'a self, present: &[&'a str]) -> Vec<(&'a str, Option<&'a str>)> {
+        let of_ucx = ALIASES.iter().flat_map(|(aliases, members)| aliases.iter().chain(*members));
+        let known: Vec<_> = present.iter().chain(of_ucx).chain(OTHERS).copied().collect();
+        let names =
+            self.0.excluded().map(|it| it.trim_start_matches('\\').trim_end_matches(":aux"));
+        let unknown = names.filter(|name| !known.contains(name));
+        unknown.map(|name| (name, ucs::suggest(name, known.iter().copied()))).collect()
     }
 
     fn covers(&self, item: &str, name: &str) -> bool {
@@ -112,6 +126,18 @@ impl Devices {
     /// The items that ask for something which is not among `present`.
     pub fn absent<'a>(&'a self, present: &'a [&str]) -> impl Iterator<Item = &'a str> {
         self.0.absent(|item| present.iter().any(|name| names_device(item, name)))
+    }
+
+    /// The items after a `^` that look like a misspelt device among `present`, each with that device.
+    /// One setting serves hosts with different devices, so another number or name is no mistake.
+    pub fn misspelt<'a>(&'a self, present: &[&'a str]) -> Vec<(&'a str, Option<&'a str>)> {
+        let letters = |name: &str| name.replace(|it: char| !it.is_alphabetic(), "");
+        let names = present.iter().flat_map(|name| [name, name.split(':').next().unwrap_or(name)]);
+        let near = |item: &'a str| {
+            let is_known = names.clone().any(|name| letters(name) == letters(item));
+            Some((item, Some(ucs::suggest(item, names.clone()).filter(|_| !is_known)?)))
+        };
+        self.0.excluded().filter_map(near).collect()
     }
 }
 
@@ -180,6 +206,10 @@ impl List {
         self.items.iter().any(|item| names_it(item)) != self.negated
     }
 
+    fn excluded(&self) -> impl Iterator<Item = &str> {
+        self.items.iter().map(String::as_str).filter(|_| self.negated)
+    }
+
     /// Leaving out what is not there is no mistake, so nothing in a negated list counts as absent.
     fn absent(&self, is_present: impl Fn(&str) -> bool) -> impl Iterator<Item = &str> {
         self.items.iter().map(String::as_str).filter(move |item| !self.negated && !is_present(item))
@@ -241,6 +271,15 @@ mod tests {
         let list = Transports::parse("rc,dc_x,cuda,sm,tcp:aux,tpc").unwrap();
         assert_eq!(list.absent(&HERE).collect::<Vec<_>>(), ["cuda", "tpc"]);
         assert_eq!(Transports::parse("^cuda").unwrap().absent(&HERE).count(), 0);
+    }
+
+    #[test]
+    fn a_misspelt_exclusion_is_told_from_one_that_is_absent() {
+        let list = Transports::parse("^tpc,cuda,\\posix,ud:aux,rdmacm,nothing").unwrap();
+        assert_eq!(list.misspelt(&HERE), [("tpc", Some("tcp")), ("nothing", None)]);
+        let list = Devices::parse("^eht0,eth1,docker0,lo,mxl5_0,mlx5_[1-3]").unwrap();
+        let expected = [("eht0", Some("eth0")), ("mxl5_0", Some("mlx5_0"))];
+        assert_eq!(list.misspelt(&["lo", "eth0", "mlx5_0:1"]), expected);
     }
 
     #[test]

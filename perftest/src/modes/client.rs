@@ -157,6 +157,11 @@ impl Client<'_> {
                 console::note(warning);
             }
         })?;
+        if let Some(warning) =
+            job.flags.size_warning().filter(|it| self.warnings.insert(it.clone()))
+        {
+            console::note(warning);
+        }
         let parameters = Parameters { in_scenario, ..parameters };
         parameters.validate()?;
         let given = &self.arguments.cpus;

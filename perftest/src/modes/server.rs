@@ -1,4 +1,4 @@
-//! The server, which runs one client's tests until that client says goodbye.
+//! The server, which runs a client's tests until that client says goodbye.
 #![forbid(unsafe_code)]
 
 use std::net::IpAddr;
@@ -14,24 +14,33 @@ use crate::modes::session::Setup;
 use crate::options::Arguments;
 use crate::options::selection::silence_warnings;
 
-/// Serves the first client to come, on `ip` or on every address.
+/// Serves the first client to come, on `ip` or on every address, or else one client after another.
 pub(crate) fn listen(arguments: &Arguments, ip: Option<IpAddr>) -> ExitCode {
-    let await_client = |config: &Config| {
-        affinity::pin(&arguments.cpus)?;
-        // Report bad settings now, before a client connects.
-        Context::builder().config(config.clone()).build()?;
-        let listener = Listener::bind(ip, arguments.port(), arguments.ipv6_only);
-        let listener = listener.map_err(|error| error.context("-p"))?;
-        console::note(format_args!("Waiting for a client on port {}", listener.port()?));
-        Ok(listener.accept()?)
-    };
-    serve(await_client, |Request { parameters, cpus }| {
-        cpus.clone_from(&arguments.cpus);
-        // The two hosts may have different names for their devices.
-        if parameters.test.layer == Layer::Transport && arguments.flags.device.is_some() {
-            parameters.device.clone_from(&arguments.flags.device);
+    let mut port = arguments.port();
+    loop {
+        let mut has_client = false;
+        let await_client = |config: &Config| {
+            affinity::pin(&arguments.cpus)?;
+            // Report bad settings now, before a client connects.
+            Context::builder().config(config.clone()).build()?;
+            // The port is closed while a client is served, since a second would disturb its figures.
+            let listener = Listener::bind(ip, port, arguments.ipv6_only);
+            let listener = listener.map_err(|error| error.context("-p"))?;
+            port = listener.port()?;
+            console::note(format_args!("Waiting for a client on port {port}"));
+            Ok(listener.accept().inspect(|_| has_client = true)?)
+        };
+        let status = serve(await_client, |Request { parameters, cpus }| {
+            cpus.clone_from(&arguments.cpus);
+            // The two hosts may have different names for their devices.
+            if parameters.test.layer == Layer::Transport && arguments.flags.device.is_some() {
+                parameters.device.clone_from(&arguments.flags.device);
+            }
+        });
+        if !(arguments.keep_listening && has_client) {
+            return status;
         }
-    })
+    }
 }
 
 pub(crate) fn serve_parent() -> ExitCode {

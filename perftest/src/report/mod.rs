@@ -20,6 +20,7 @@ use ucs::Result;
 
 pub(crate) use self::csv::field as csv_field;
 use self::figures::Iteration;
+pub(crate) use self::html::comparison;
 pub(crate) use self::output::Output;
 use self::output::Style;
 use self::progress::Progress;

@@ -5,19 +5,20 @@
 //! out, and not derived from the types that cross the control connection.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::fs::OpenOptions;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use serde::Serialize;
 use serde_json::Value;
 use ucp::Config;
-use ucs::{Result, error};
+use ucs::{OsContext, Result, error};
 
 use super::html::Page;
 use super::json::Json;
 use super::view::text;
-use crate::base::Host;
 use crate::base::file::read_text;
+use crate::base::{Host, console};
 use crate::options::Arguments;
 
 const FORMAT: &str = "ucx-perftest";
@@ -27,22 +28,31 @@ const VERSION: u32 = 1;
 pub(crate) struct Record {
     json: Option<Json>,
     page: Option<Page>,
+    earlier: Option<Earlier>,
+}
+
+/// The reports of an earlier run, which stay until a test of this run has started.
+struct Earlier {
+    json: Option<PathBuf>,
+    html: Option<PathBuf>,
+    head: Head,
+    skipped: Vec<Value>,
 }
 
 /// What all of an invocation's results have in common.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub(super) struct Head {
     format: &'static str,
     version: u32,
     pub library_version: &'static str,
-    started: u64,
+    pub started: u64,
     pub command: Vec<String>,
     pub host: Host,
     pub settings: BTreeMap<String, String>,
 }
 
 impl Record {
-    /// Creates the files now, so that no run is wasted on a bad path.
+    /// Tries the files now, so that no run is wasted on a bad path.
     pub(crate) fn create(arguments: &Arguments, config: &Config) -> ucp::Result<Self> {
         let Arguments { json, html, .. } = arguments;
         if json.is_none() && html.is_none() {
@@ -59,10 +69,24 @@ impl Record {
             host: Host::this(),
             settings: settings.iter().map(|it| (format!("UCX_{}", it.name), value(it))).collect(),
         };
-        Ok(Self {
-            json: json.as_deref().map(|path| Json::create(path, &head)).transpose()?,
-            page: html.as_deref().map(|path| Page::create(path, head)).transpose()?,
-        })
+        let (old_json, old_html) = (earlier_report(json)?, earlier_report(html)?);
+        let [json, html] = [(json, &old_json), (html, &old_html)]
+            .map(|(path, old)| path.as_deref().filter(|_| old.is_none()));
+        let mut record = Self::default();
+        record.open(json, html, &head)?;
+        record.earlier =
+            Some(Earlier { json: old_json, html: old_html, head, skipped: Vec::new() });
+        Ok(record)
+    }
+
+    fn open(&mut self, json: Option<&Path>, html: Option<&Path>, head: &Head) -> Result<()> {
+        if let Some(path) = json {
+            self.json = Some(Json::create(path, head)?);
+        }
+        if let Some(path) = html {
+            self.page = Some(Page::create(path, head.clone())?);
+        }
+        Ok(())
     }
 
     pub(crate) fn is_on_standard_output(&self) -> bool {
@@ -70,15 +94,37 @@ impl Record {
     }
 
     pub(crate) fn add(&mut self, result: Value) -> Result<()> {
+        if let Some(earlier) = self.earlier.as_mut().filter(|_| result["status"] == "skipped") {
+            earlier.skipped.push(result.clone());
+        } else if let Some(Earlier { json, html, head, skipped }) = self.earlier.take() {
+            let mut late = Self::default();
+            late.open(json.as_deref(), html.as_deref(), &head)?;
+            skipped.into_iter().try_for_each(|result| late.add(result))?;
+            (self.json, self.page) =
+                (late.json.or(self.json.take()), late.page.or(self.page.take()));
+        }
         let written = self.json.as_mut().map_or(Ok(()), |json| json.add(&result));
         self.page.as_mut().map_or(Ok(()), |page| page.add(result)).and(written)
     }
 
     /// Finishes the files. `is_complete` says that no result is missing from them.
     pub(crate) fn close(self, is_complete: bool) -> Result<()> {
+        for path in self.earlier.into_iter().flat_map(|it| [it.json, it.html]).flatten() {
+            console::note(format_args!("Nothing was measured, so {} is unchanged", path.display()));
+        }
         let written = self.json.map_or(Ok(()), |json| json.close(is_complete));
         self.page.map_or(Ok(()), |mut page| page.write(is_complete)).and(written)
     }
+}
+
+/// Returns `path` if it names a file with contents, and fails if that could not be replaced.
+fn earlier_report(path: &Option<PathBuf>) -> Result<Option<PathBuf>> {
+    let has_contents = |it: &&PathBuf| it.metadata().is_ok_and(|it| it.is_file() && it.len() > 0);
+    let Some(path) = path.as_ref().filter(|&it| it != "-").filter(has_contents) else {
+        return Ok(None);
+    };
+    let opened = OpenOptions::new().append(true).open(path);
+    opened.or_cannot(format_args!("write to {}", path.display())).map(|_| Some(path.clone()))
 }
 
 /// Reads a file of `--json`.

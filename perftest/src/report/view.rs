@@ -1,8 +1,10 @@
 //! Formatting a recorded result of any kind for people. A missing field shows as a dash.
 
+use std::time::{Duration, SystemTime};
+
 use serde_json::Value;
 
-use crate::base::units;
+use crate::base::{Pattern, Test, units};
 
 pub(super) const FIGURES: [&str; 8] =
     ["ops/s", "MiB/s", "mean µs", "p50 µs", "p99 µs", "p99.9 µs", "p99.99 µs", "max µs"];
@@ -32,6 +34,19 @@ pub(crate) fn name(result: &Value) -> String {
 pub(crate) fn title(result: &Value) -> String {
     let size = result["size"].as_u64().map(|size| format!(", {}", units::bytes(size)));
     name(result) + &size.unwrap_or_default()
+}
+
+/// Whether a result's times are the gaps between sends, as in a one-way test, and not latencies.
+pub(crate) fn times_gaps(result: &Value) -> bool {
+    let test = result["test"].as_str().and_then(|name| Test::named(name).ok());
+    result["kind"] == "test" && test.is_some_and(|test| test.pattern == Pattern::OneWay)
+}
+
+/// Formats the seconds since 1970 as a date and a time.
+pub(crate) fn date(seconds: u64) -> String {
+    // The formatter fails after the year 9999.
+    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(253_402_300_799));
+    humantime::format_rfc3339_seconds(time).to_string().replace('T', " ").replace('Z', " UTC")
 }
 
 pub(crate) fn operation(entry: &Value) -> String {

@@ -55,7 +55,7 @@ fn every_kind_of_run_can_be_compared() {
     let folder = plan("[[pattern]]\nkind = 'flows'");
     let scenario = "-t get --scenario single-stream --min-duration 10ms";
     for run in ["-t get -n 100", scenario, "--plan p.toml"] {
-        folder.run(&format!("{run} --json a")).succeeded();
+        folder.run(&format!("{run} --json ./a")).succeeded();
         folder.run("--compare a a --max-regression 0").succeeded().printed(&["p99 µs", "+0.0%"]);
     }
 }
@@ -80,4 +80,32 @@ fn what_is_not_a_report_is_refused() {
         std::fs::write(folder.path("b"), text).unwrap();
         folder.run("--compare a b").failed(&["b ", phrase]);
     }
+}
+
+#[test]
+fn runs_that_are_not_alike_say_so_in_the_table_and_on_the_page() {
+    let folder = Folder::with(&[("b.json", "")]);
+    folder.run("UCX_TLS=shm -t tag_lat --sweep 8:16 -n 20 -w 0 --json a.json").succeeded();
+    folder.run("UCX_TLS=tcp -t tag_lat --sweep 8:16 -n 20 -w 0 -T 2 --json b.json").succeeded();
+    let differences = [
+        "transport is shm in A and tcp in B, for tag_lat, 8 B and 1 more",
+        "threads is 1 in A and 2 in B",
+        "UCX_TLS is shm in A and tcp in B",
+    ];
+    folder.run("--compare a.json b.json --html c.html").succeeded().printed(&differences);
+    let page = folder.read("c.html");
+    let parts = ["A: a.json", "Latency by size", "tag_lat (B)", "<td>p99 µs</td>"];
+    assert!(differences.iter().chain(&parts).all(|it| page.contains(it)), "{page}");
+    assert!(!folder.run("--compare a.json a.json").succeeded().stdout.contains("Not alike"));
+}
+
+#[test]
+fn the_page_marks_a_regression_and_has_the_date() {
+    let folder = reports(&[result(8, 1000.0, 2.0)], &[result(8, 900.0, 2.0)]);
+    let dated = folder.read("a").replacen('{', r#"{"started": 1709210096,"#, 1);
+    std::fs::write(folder.path("a"), dated).unwrap();
+    folder.run("--compare a b --max-regression 5 --html c.html").failed(&["past 5%: 1"]);
+    let page = folder.read("c.html");
+    assert_eq!(page.matches(r#"<tr class="bad">"#).count(), 1, "{page}");
+    assert!(page.contains("-10.0%") && page.contains("2024-02-29 12:34:56 UTC"), "{page}");
 }

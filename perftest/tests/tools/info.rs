@@ -187,6 +187,12 @@ fn a_live_process_shows_its_counters_if_it_has_opted_in() {
         assert!(json["version"] == 1 && json["pid"] == open.id(), "{json}");
         json["workers"][1]["counters"]["traffic"]["expected"]["messages"].as_u64() > Some(0)
     });
+    eventually("the same for Prometheus", || {
+        let text = show(&format!("--pid {} --prometheus", open.id())).stdout;
+        let sample = text.lines().find(|line| line.contains(r#""perftest-1",kind="expected"}"#));
+        sample
+            .is_some_and(|it| it.starts_with("ucx_received_messages_total{") && !it.ends_with(" 0"))
+    });
     drop(open);
 
     let closed = start("");
@@ -231,4 +237,35 @@ fn a_program_without_its_plugin_files_has_them_linked_in() {
     let shown = run(command(program.to_str().unwrap(), "-d -e -P intra")).succeeded();
     assert!(!shown.stdout.contains("libuct_"), "{shown:#?}");
     shown.printed(&["Plugin: linked into this program", "lane[0]: shm/memory"]);
+}
+
+#[test]
+fn the_check_fails_on_a_setting_that_names_nothing() {
+    for (setting, problem) in [
+        ("UCX_NET_DEVICES=eht0", "Problem: UCX_NET_DEVICES names 'eht0'"),
+        ("UCX_TLS=^tpc", "leaves out 'tpc', which names nothing here; did you mean tcp?"),
+        ("UCX_NET_DEVICES=^ol", "did you mean lo?"),
+        ("UCX_TSL=tcp", "did you mean UCX_TLS?"),
+        ("UCX_RNDV_THRESH=lots", "Problem: invalid UCX_RNDV_THRESH"),
+    ] {
+        run(info(&format!("--check {setting}")))
+            .failed(&["problems on this host"])
+            .printed(&[problem]);
+    }
+    assert!(show("-p UCX_TLS=^tpc").stderr.contains("did you mean tcp?"));
+    assert_eq!(show("-p UCX_TLS=^cuda,rc").stderr, "");
+}
+
+#[test]
+fn the_devices_and_the_check_come_as_json() {
+    let json = show("-d -t tcp --json").json();
+    let [device] = crate::support::items(&json["devices"]) else { panic!("{json}") };
+    let fields = ["transport", "device", "reach", "latency_us", "max_put"].map(|it| &device[it]);
+    assert_eq!(serde_json::json!(fields), serde_json::json!(["tcp", "lo", "network", 2.0, null]));
+    let json = show("-d -t tcp --json UCX_TLS=sm").json();
+    assert_eq!(json["not_used"][0]["reason"], "UCX_TLS=sm leaves it out");
+
+    let json = run(info("--check --json UCX_NET_DEVICES=eht0")).failed(&["problems"]).json();
+    assert!(json["format"] == "ucx-info" && json["problems"][0]["fix"].is_string(), "{json}");
+    assert!(json["problems"][0]["problem"].to_string().contains("'eht0'"), "{json}");
 }

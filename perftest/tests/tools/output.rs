@@ -117,14 +117,15 @@ fn the_fields_of_version_1_are_all_there_and_documented() {
 #[test]
 fn a_json_file_goes_with_the_table_and_survives_an_interruption() {
     let folder = Folder::with(&[("b", "short -n 10\nendless -n 0\n")]);
-    let read = || serde_json::from_slice::<Value>(&fs::read(folder.path("out")).unwrap()).unwrap();
-    let mut client = folder.start(perftest("-t tag_lat -b b --json out"));
+    let read =
+        || serde_json::from_slice::<Value>(&fs::read(folder.path("out.json")).unwrap()).unwrap();
+    let mut client = folder.start(perftest("-t tag_lat -b b --json out.json"));
     client.stdout.find("+endless");
     drop(client);
     let json = read();
     assert!(json["complete"] == false && json["results"][0]["iterations"] == 10, "{json}");
 
-    folder.run("-t get -n 20 --json out").succeeded().printed(&["Final: 20"]);
+    folder.run("-t get -n 20 --json out.json").succeeded().printed(&["Final: 20"]);
     let json = read();
     assert!(json["complete"] == true && json["results"][0]["iterations"] == 20, "{json}");
 
@@ -167,4 +168,75 @@ fn a_terminal_shows_progress_and_is_left_clean() {
     let (client, screen) = on_a_terminal("-t put_bw -n 100 -q");
     client.end().succeeded();
     assert_eq!(look(&screen, &mut Vec::new()), "");
+}
+
+#[test]
+fn a_host_after_json_is_not_taken_for_a_file() {
+    let folder = Folder::with(&[("unused", "")]);
+    for host in ["localhost", "127.0.0.1", "::1"] {
+        folder.run(&format!("-t get -n 5 --json {host}")).failed(&["put the host before --json"]);
+        assert!(!folder.path(host).exists());
+    }
+    folder.run("-t get -n 5 --json ./localhost").succeeded();
+    assert_eq!(folder.json("localhost")["results"][0]["iterations"], 5);
+}
+
+#[test]
+fn a_run_that_measures_nothing_leaves_the_earlier_reports() {
+    let batch = "first -x none\nsecond\n";
+    let folder = Folder::with(&[("a.json", "earlier"), ("a.html", "earlier"), ("b", batch)]);
+    // The first server cannot be found, and the second test is skipped.
+    for flags in ["127.0.0.1 -6", "-x none"] {
+        let line = format!("{flags} -t get --json a.json --html a.html");
+        folder.run(&line).failed(&["a.json is unchanged", "a.html is unchanged"]);
+        assert_eq!([folder.read("a.json"), folder.read("a.html")], ["earlier"; 2]);
+    }
+    folder.run("-t get -n 5 -b b -v --json a.json").failed(&["1 skipped"]);
+    let results = &folder.json("a.json")["results"];
+    assert_eq!([&results[0]["status"], &results[1]["status"]], ["skipped", "completed"]);
+}
+
+#[test]
+fn a_size_with_commas_is_explained() {
+    let ended = run(perftest("-t tag_lat -n 5 -w 0 -s 1,000,000 --json")).succeeded();
+    assert!(ended.stderr.contains("1 + 0 + 0 = 1 bytes; for one number, write -s 1000000"));
+    assert_eq!(ended.results()[0]["size"], 1);
+    for list in ["16,48", "1K,512", "100,200 -D iov"] {
+        assert_eq!(
+            run(perftest(&format!("-t tag_lat -n 5 -w 0 -s {list}"))).succeeded().stderr,
+            ""
+        );
+    }
+}
+
+#[test]
+fn a_run_lasts_for_its_duration_or_its_iterations() {
+    for flags in ["-t tag_lat -V", "-t put_bw --sweep 8:16", "-t tag_bw -T 2", "-t get -l -n 0"] {
+        let start = std::time::Instant::now();
+        let results =
+            run(perftest(&format!("{flags} -w 0 --duration 200ms --json"))).succeeded().results();
+        assert!(start.elapsed().as_millis() >= 200 * results.len() as u128, "{flags}");
+        assert!(results.iter().all(|it| it["status"] == "completed"), "{flags}");
+    }
+    let results = run(perftest("-t tag_lat --duration 1h -n 77 --json")).succeeded().results();
+    assert_eq!(results[0]["iterations"], 77);
+    run(perftest("-t get --duration 5")).failed(&["it has no unit"]);
+}
+
+#[test]
+fn a_page_has_its_date_and_does_not_call_gaps_latencies() {
+    let folder = Folder::with(&[("unused", "")]);
+    folder.run("-t tag_bw --sweep 8:16 -n 20 -w 0 --html a.html").succeeded();
+    let page = folder.read("a.html");
+    assert!(page.contains("Time between sends by size") && !page.contains("Latency"), "{page}");
+    assert!(page.contains(" UTC</p>"), "{page}");
+}
+
+#[test]
+fn a_no_break_space_is_named_in_a_plan_and_in_a_flag() {
+    let folder = Folder::with(&[("p.toml", "version\u{a0}= 1\n")]);
+    folder.run("--plan p.toml").failed(&["p.toml:1", "no-break space (U+00A0)"]);
+    let mut command = perftest("");
+    command.arg("-t\u{a0}get");
+    run(command).failed(&["no-break space (U+00A0)"]);
 }

@@ -103,7 +103,7 @@ fn the_logs_agree_with_the_result_and_repeat_with_the_seed() {
     let folder = folder();
     let schedule = |seed: u32| {
         let flags = format!("--qps 20k --latency-bound 50s --log-dir a/b --seed {seed}");
-        let ended = folder.run(&format!("-t tag_lat {EASY} --scenario server {flags} --json r"));
+        let ended = folder.run(&format!("-t tag_lat {EASY} --scenario server {flags} --json ./r"));
         assert_eq!(ended.succeeded().stdout, folder.read("a/b/summary.txt"));
         let queries = number(&folder.json("r")["results"][0]["queries"]);
         let detail = folder.read("a/b/detail.txt");

@@ -267,3 +267,19 @@ fn the_clock_runs_until_the_receiver_confirms() {
         server.end().succeeded();
     }
 }
+
+#[test]
+fn with_keep_listening_a_server_outlives_its_clients() {
+    let (mut server, port) = local_server("--keep-listening");
+    let mut killed = Running::start(client(port, "-t tag_lat -n 0"));
+    killed.stdout.find("[thread 0]");
+    drop(killed);
+    for count in [20, 30] {
+        server.stderr.find(&format!("Waiting for a client on port {port}"));
+        let ended = run(client(port, &format!("-t tag_lat -w 0 -n {count} --json"))).succeeded();
+        assert_eq!(ended.results()[0]["iterations"], count);
+    }
+    server.stderr.find("Waiting");
+    run(perftest(&format!("--keep-listening --listen=127.0.0.1 -p {port}")))
+        .failed(&["cannot listen"]);
+}

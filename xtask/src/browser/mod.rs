@@ -27,8 +27,9 @@ pub(crate) fn test() -> Result<()> {
     let by_size = &["Latency by size", "Bandwidth by size", "Latency distribution"][..];
     for (flags, charts, cells, phrases) in [
         ("--plan plan.toml", OVER_LOAD, 12, &[NAME, "Flow matrix", "UCX_TLS", "poisson"][..]),
-        (scenario, OVER_LOAD, 0, &["VALID", "early stopping"]),
-        ("-t tag_lat --sweep 8:64 -n 100", by_size, 0, &["tag_lat", "UCX_TLS"]),
+        (scenario, OVER_LOAD, 0, &["VALID", "early stopping", "latency bound, 20M µs", " UTC"]),
+        ("-t tag_lat --sweep 8:64 -n 100 --json a.json", by_size, 0, &["tag_lat", "UCX_TLS"]),
+        ("--compare a.json a.json", by_size, 0, &["tag_lat (B)", "+0.0%"]),
     ] {
         let mut run = Command::new(&perftest);
         run.args(flags.split(' ')).args(["--html", "page.html"]).current_dir(folder);

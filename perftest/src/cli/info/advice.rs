@@ -4,6 +4,8 @@ use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
+use serde::Serialize;
+use ucp::Context;
 
 use super::system::{entries, read};
 
@@ -12,6 +14,7 @@ const DESCRIPTORS: u64 = 1024;
 /// The locked memory for rc_verbs' default pools, each of which may take a quarter of the limit.
 const LOCKABLE: u64 = 256 << 20;
 
+#[derive(Serialize)]
 pub(super) struct Finding {
     problem: String,
     fix: String,
@@ -24,14 +27,18 @@ struct Limits {
     may_trace: bool,
 }
 
-pub(super) fn for_this_host() -> Vec<Finding> {
+/// `context` is the outcome of making one with the settings in force.
+pub(super) fn for_this_host(context: Result<&Context, &ucp::Error>) -> Vec<Finding> {
     let may = |capability| capabilities(None).is_ok_and(|it| it.effective.contains(capability));
     let limits = Limits {
         descriptors: getrlimit(Resource::Nofile).current,
         lockable: getrlimit(Resource::Memlock).current.filter(|_| !may(CapabilitySet::IPC_LOCK)),
         may_trace: may(CapabilitySet::SYS_PTRACE),
     };
-    find(Path::new("/"), &limits)
+    let problems = context.map_or_else(|it| vec![it.to_string()], |it| it.warnings().to_vec());
+    let fix = "correct the setting; ucx-info -f shows where each comes from, and -d the devices";
+    let settings = problems.into_iter().map(|problem| Finding { problem, fix: fix.into() });
+    settings.chain(find(Path::new("/"), &limits)).collect()
 }
 
 pub(super) fn describe(findings: &[Finding]) -> String {

@@ -18,11 +18,18 @@ const EXAMPLES: &str = "Examples:
   ucx-info -e -P inter    What an endpoint to another host would use, and why
   ucx-info -f -F TCP      The settings of tcp, with their documentation";
 
+#[rustfmt::skip]
+const ONLY_AS_TEXT: [&str; 12] = [
+    "version", "build", "types", "system", "topology", "copying", "check_rdma", "config", "context",
+    "worker", "endpoint", "memory",
+];
+
 /// Show the transports, the settings, what an endpoint would use, and what a process is doing
 #[derive(Debug, Parser)]
 #[command(name = "ucx-info", arg_required_else_help = true, args_override_self = true)]
 #[command(version, disable_version_flag = true, arg = version_flag(), after_help = EXAMPLES)]
 #[command(group = ArgGroup::new("topic").required(true).multiple(true).args(["manual", "completions"]))]
+#[command(group = ArgGroup::new("has_json").multiple(true).args(["pid", "devices", "check"]))]
 #[command(group = ArgGroup::new("config").multiple(true))]
 pub(super) struct Arguments {
     /// Point out what will hurt on this host, with the fix, and fail if there is anything
@@ -78,10 +85,12 @@ pub(super) struct Arguments {
     /// Show the workers, endpoints and counters of a process that runs with UCX_INSPECT=y
     #[arg(long, group = "topic", help_heading = "A live process")]
     pub pid: Option<u32>,
-    /// With --pid alone, print JSON
+    /// With --pid alone, print the counters as Prometheus text
     #[arg(long, requires = "pid", help_heading = "A live process")]
-    #[arg(conflicts_with_all = ["version", "build", "types", "system", "topology", "copying"])]
-    #[arg(conflicts_with_all = ["check", "check_rdma", "devices", "config", "context", "worker", "endpoint", "memory"])]
+    #[arg(conflicts_with_all = ONLY_AS_TEXT, conflicts_with_all = ["check", "devices", "json"])]
+    pub prometheus: bool,
+    /// With --pid, -d or --check, print JSON
+    #[arg(long, requires = "has_json", conflicts_with_all = ONLY_AS_TEXT)]
     pub json: bool,
 
     #[command(flatten)]

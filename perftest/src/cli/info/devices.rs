@@ -1,17 +1,24 @@
-//! The text of `ucx-info -d`.
+//! What `ucx-info -d` shows, as text and as JSON.
 
-use ucp::report::{PciPlace, Resource};
-use ucp::{Config, Context, Result};
+use serde_json::{Value, json};
+use ucp::report::{PciPlace, Rejection, Resource};
+use ucp::{Context, Result};
 use ucs::error;
 use uct::{Capabilities, Features, Origin, Reach};
 
-use super::gpus;
+use super::gpus::{self, Gpu};
 use crate::base::console;
 use crate::options::selection;
 
-/// Describes the devices of the transport called `only`, or of all.
-pub(super) fn describe(config: Config, only: Option<&str>) -> Result<String> {
-    let context = Context::builder().config(config).build()?;
+pub(super) struct Listing<'a> {
+    resources: Vec<&'a Resource>,
+    rejections: Vec<&'a Rejection>,
+    /// The GPUs, or why there is none.
+    gpus: Result<Vec<Gpu>, String>,
+}
+
+/// Lists the devices of the transport called `only`, or of all.
+pub(super) fn list<'a>(context: &'a Context, only: Option<&str>) -> Result<Listing<'a>> {
     let (resources, rejections) = (context.resources(), context.rejections());
     let used = resources.iter().map(|resource| resource.transport.as_str());
     let mut names: Vec<_> = used.chain(rejections.iter().map(|it| it.transport.as_str())).collect();
@@ -26,20 +33,76 @@ pub(super) fn describe(config: Config, only: Option<&str>) -> Result<String> {
         return Err(error!(NoDevice, "there is no transport {only:?}; {choices}").into());
     }
 
-    let mut text: String =
-        resources.iter().filter(|it| is_shown(&it.transport)).map(device).collect();
-    let rejections = rejections.iter().filter(|rejection| is_shown(&rejection.transport));
-    let mut rejections: String = rejections.map(|rejection| format!("#   {rejection}\n")).collect();
-    if gpus::NAMES.into_iter().any(&is_shown) {
-        match gpus::describe(&context) {
-            Ok(gpus) => text += &gpus,
-            Err(reason) => rejections += &format!("#   cuda: {reason}\n"),
+    let has_gpus = gpus::NAMES.into_iter().any(&is_shown);
+    Ok(Listing {
+        resources: resources.iter().filter(|it| is_shown(&it.transport)).collect(),
+        rejections: rejections.iter().filter(|it| is_shown(&it.transport)).collect(),
+        gpus: if has_gpus { gpus::describe(context) } else { Ok(Vec::new()) },
+    })
+}
+
+impl Listing<'_> {
+    pub(super) fn text(&self) -> String {
+        let mut text: String = self.resources.iter().copied().map(device).collect();
+        for gpu in self.gpus.iter().flatten() {
+            text += "#\n";
+            text.extend(gpu.iter().map(|(label, value)| super::line(label, value, 14)));
         }
+        let mut rejections: String =
+            self.rejections.iter().map(|it| format!("#   {it}\n")).collect();
+        rejections.extend(self.gpus.as_ref().err().map(|reason| format!("#   cuda: {reason}\n")));
+        if !rejections.is_empty() {
+            text += &format!("#\n# Not used\n{rejections}");
+        }
+        text
     }
-    if !rejections.is_empty() {
-        text += &format!("#\n# Not used\n{rejections}");
+
+    pub(super) fn add_to(&self, document: &mut Value) {
+        let unused = |transport: &str, device: Option<&str>, reason: &str| json!({ "transport": transport, "device": device, "reason": reason });
+        let rejections = self
+            .rejections
+            .iter()
+            .map(|it| unused(&it.transport, it.device.as_deref(), &it.reason));
+        let no_gpu = self.gpus.as_ref().err().map(|reason| unused("cuda", None, reason));
+        let field = |(label, value): &(&str, String)| {
+            (label.to_lowercase().replace(' ', "_"), value.clone())
+        };
+        document["devices"] = self.resources.iter().copied().map(device_as_json).collect();
+        document["gpus"] =
+            self.gpus.iter().flatten().map(|it| it.iter().map(field).collect::<Value>()).collect();
+        document["not_used"] = rejections.chain(no_gpu).collect();
     }
-    Ok(text)
+}
+
+fn device_as_json(resource: &Resource) -> Value {
+    let it = &resource.capabilities;
+    let limit = |feature, bytes: usize| it.features.intersects(feature).then_some(bytes);
+    json!({
+        "transport": resource.transport,
+        "device": resource.device,
+        "plugin": match &resource.origin {
+            Origin::File(path) => Some(path.to_string_lossy()),
+            Origin::Linked => None,
+        },
+        "pci": PciPlace::of_port(&resource.device).map(|place| place.to_string()),
+        "reach": match it.reach {
+            Reach::Network => "network",
+            Reach::Host => "host",
+            Reach::Worker => "worker",
+        },
+        "features": it.features.iter_names().map(|(name, _)| name.to_lowercase()).collect::<Value>(),
+        "bytes_per_second": it.bandwidth,
+        "latency_us": it.latency * 1e6,
+        "overhead_us": it.overhead * 1e6,
+        "registration_us": it.features.contains(Features::REGISTER).then_some(it.registration * 1e6),
+        "max_short": limit(Features::MESSAGES, it.max_short),
+        "max_bcopy": limit(Features::MESSAGES, it.max_packed),
+        "max_zcopy": limit(Features::GATHER, it.max_gathered),
+        "max_put": limit(Features::PUT, it.max_transfer),
+        "max_get": limit(Features::GET, it.max_transfer),
+        "max_endpoints": (it.max_endpoints > 0).then_some(it.max_endpoints),
+        "priority": it.priority,
+    })
 }
 
 fn device(resource: &Resource) -> String {

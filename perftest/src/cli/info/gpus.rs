@@ -8,8 +8,11 @@ use uct::Features;
 /// The names that `-t` takes for this part.
 pub(super) const NAMES: [&str; 2] = ["cuda_copy", "cuda_ipc"];
 
+/// The labelled values that describe one GPU.
+pub(super) type Gpu = [(&'static str, String); 6];
+
 /// Describes each GPU and the paths of its memory, or says why there is none.
-pub(super) fn describe(context: &Context) -> Result<String, String> {
+pub(super) fn describe(context: &Context) -> Result<Vec<Gpu>, String> {
     let devices = gpu::devices().map_err(|error| error.to_string())?;
     let is_adapter =
         |features: Features| features.contains(Features::NEEDS_LOCAL_KEY | Features::GET);
@@ -24,15 +27,14 @@ pub(super) fn describe(context: &Context) -> Result<String, String> {
             (true, true) => "GPUDirect RDMA by dmabuf; staged if the adapter refuses",
             (true, false) => "GPUDirect RDMA if nvidia-peermem is loaded; staged otherwise",
         };
-        let lines = [
+        [
             ("GPU", format!("{ordinal}, {}", device.name)),
             ("PCI", device.bus_id.clone()),
             ("adapters", adapters_by_distance(context, &device.bus_id)),
             ("to this host", nearby.clone()),
             ("to other hosts", far.to_owned()),
             ("managed", "staged by cuda_copy, as is memory from cudaMallocAsync".to_owned()),
-        ];
-        format!("#\n{}", lines.map(|(label, value)| super::line(label, value, 14)).concat())
+        ]
     };
     Ok(devices.iter().enumerate().map(describe).collect())
 }

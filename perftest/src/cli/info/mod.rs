@@ -22,9 +22,9 @@ use ucs::{OsContext, error};
 
 use self::arguments::Arguments;
 
-use crate::base::console;
+use crate::base::{Host, console};
 
-/// The version of the output of `--pid --json`. Fields may be added without changing it.
+/// The version of the output of `--json`. Fields may be added without changing it.
 const JSON_VERSION: u32 = 1;
 
 /// Runs `ucx-info` with this process's arguments.
@@ -35,6 +35,9 @@ pub fn main() -> ExitCode {
 fn run(arguments: &Arguments) -> Result<()> {
     if arguments.manuals.is_given() {
         return Ok(arguments.manuals.print(Arguments::command())?);
+    }
+    if arguments.json {
+        return print_json(arguments);
     }
     if arguments.version {
         console::print(build::version())?;
@@ -55,28 +58,54 @@ fn run(arguments: &Arguments) -> Result<()> {
         system::print_copy_bandwidth()?;
     }
     if arguments.devices {
-        console::print(devices::describe(Config::from_env()?, arguments.transport.as_deref())?)?;
-        console::print(advice::describe(&advice::for_this_host()))?;
+        let context = Context::new()?;
+        console::print(devices::list(&context, arguments.transport.as_deref())?.text())?;
+        console::print(advice::describe(&advice::for_this_host(Ok(&context))))?;
     }
     let Arguments { settings, documented, comments_defaults, all_settings, .. } = *arguments;
     if settings || documented || comments_defaults || all_settings {
         print_settings(arguments)?;
     }
     objects::print(&arguments.objects)?;
-    arguments.pid.map_or(Ok(()), |pid| print_process(pid, arguments.json))?;
+    arguments.pid.map_or(Ok(()), |pid| print_process(pid, arguments.prometheus))?;
     arguments.check_rdma.as_deref().map_or(Ok(()), rdma::run)?;
     if arguments.check { check() } else { Ok(()) }
 }
 
 fn check() -> Result<()> {
-    Context::new()?;
-    match &advice::for_this_host()[..] {
-        [] => Ok(console::print("# Nothing was found that will hurt on this host\n")?),
-        findings => {
-            console::print(advice::describe(findings))?;
-            Err(error!(Rejected, "problems on this host: {}", findings.len()).into())
+    let findings = advice::for_this_host(Context::new().as_ref());
+    match &findings[..] {
+        [] => console::print("# Nothing was found that will hurt on this host\n")?,
+        findings => console::print(advice::describe(findings))?,
+    }
+    refuse_any(&findings)
+}
+
+fn refuse_any(findings: &[advice::Finding]) -> Result<()> {
+    match findings.len() {
+        0 => Ok(()),
+        count => Err(error!(Rejected, "problems on this host: {count}").into()),
+    }
+}
+
+fn print_json(arguments: &Arguments) -> Result<()> {
+    let mut document = json!({ "format": "ucx-info", "version": JSON_VERSION });
+    let mut findings = Vec::new();
+    if let Some(pid) = arguments.pid {
+        document["pid"] = pid.into();
+        document["workers"] = json!(ucp::counters::inspect(pid)?);
+    }
+    if arguments.devices || arguments.check {
+        let context = Context::new();
+        findings = advice::for_this_host(context.as_ref());
+        document["host"] = json!(Host::this());
+        document["problems"] = json!(findings);
+        if arguments.devices {
+            devices::list(&context?, arguments.transport.as_deref())?.add_to(&mut document);
         }
     }
+    console::print(format!("{document:#}\n"))?;
+    if arguments.check { refuse_any(&findings) } else { Ok(()) }
 }
 
 fn print_settings(arguments: &Arguments) -> Result<()> {
@@ -108,16 +137,14 @@ fn print_settings(arguments: &Arguments) -> Result<()> {
     }
 }
 
-fn print_process(pid: u32, as_json: bool) -> Result<()> {
+fn print_process(pid: u32, as_metrics: bool) -> Result<()> {
     let workers = ucp::counters::inspect(pid)?;
-    let text = if as_json {
-        let document = json!({
-            "format": "ucx-info",
-            "version": JSON_VERSION,
-            "pid": pid,
-            "workers": workers,
-        });
-        format!("{document:#}\n")
+    let text = if as_metrics {
+        let counters: Vec<_> = workers.iter().filter_map(|it| it.counters.clone()).collect();
+        if counters.len() < workers.len() {
+            console::note("warning: a worker that is not progressing has been left out");
+        }
+        ucp::counters::prometheus(&counters)
     } else {
         workers.iter().map(ToString::to_string).collect()
     };

@@ -56,8 +56,9 @@ pub(super) fn run(report: &Path) -> Result<()> {
     let (config, mut failures) = (Config::from_env()?, 0);
     let mut text =
         [build::version(), system::describe()?, system::topology(Path::new("/sys"))].concat();
-    text += &devices::describe(config.clone(), None)?;
-    text += &advice::describe(&advice::for_this_host());
+    let all = Context::builder().config(config.clone()).build()?;
+    text += &devices::list(&all, None)?.text();
+    text += &advice::describe(&advice::for_this_host(Ok(&all)));
     let save = |text: &str| {
         std::fs::write(report, text).or_cannot(format_args!("write {}", report.display()))
     };

@@ -11,7 +11,7 @@ use crate::base::units;
 pub(crate) struct CompareFlags {
     /// Show the changes from one report of --json to another
     #[arg(long, num_args = 2, value_names = ["A.json", "B.json"], action = ArgAction::Set)]
-    #[arg(conflicts_with_all = ["host", "test", "batch_files", "listen", "port", "json", "html", "csv"])]
+    #[arg(conflicts_with_all = ["host", "test", "batch_files", "listen", "port", "json", "csv"])]
     pub compare: Vec<PathBuf>,
     /// Fail if a figure is worse by more than this, or a result is no longer good
     #[arg(long, value_name = "PERCENT", requires = "compare", value_parser = units::percent)]

@@ -12,7 +12,7 @@ mod test_flags;
 pub(crate) mod values;
 
 use std::ffi::OsString;
-use std::net::IpAddr;
+use std::net::{IpAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 
 use clap::{ArgAction, Parser, ValueEnum};
@@ -63,6 +63,10 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "IP", require_equals = true, conflicts_with = "host")]
     #[arg(help_heading = "Connection")]
     listen: Option<Option<IpAddr>>,
+    /// As the server, wait for the next client after each one, until interrupted
+    #[arg(long, conflicts_with_all = ["host", "loopback", "plan", "leader", "fabric", "compare"])]
+    #[arg(help_heading = "Connection")]
+    pub keep_listening: bool,
     /// The server's TCP port; 0 lets the server pick one [default: 13337]
     #[arg(short = 'p', help_heading = "Connection")]
     port: Option<u16>,
@@ -125,7 +129,7 @@ impl Arguments {
     pub(crate) fn role(&self, program: &Path) -> Result<Role<'_>> {
         // Scripts written for UCX start the server with the same flags as the client.
         let as_ucx = program.file_name().is_some_and(|name| name == "ucx_perftest");
-        let serves = self.listen.is_some() || self.port.is_some() || as_ucx;
+        let serves = self.listen.is_some() || self.keep_listening || self.port.is_some() || as_ucx;
         let has_test = self.flags.test.is_some() || !self.batch_files.is_empty();
         // With batch files this waits, since a line may override an unsupported flag.
         if self.batch_files.is_empty() {
@@ -144,6 +148,24 @@ impl Arguments {
             (None, false) if serves || !has_test => Ok(Role::Server(self.listen.flatten())),
             (host, _) if has_test => Ok(Role::Client(host)),
             _ => Err(error!(InvalidParam, "a client needs -t TEST or -b FILE.\n{}", Test::help())),
+        }
+    }
+
+    /// Refuses `--json HOST`, which would measure this host and write a file with the other's name.
+    pub(crate) fn check_json(&self, role: &Role<'_>) -> Result<()> {
+        let lacks_host =
+            matches!(role, Role::Client(None) | Role::Server(None)) && !self.flags.loopback;
+        let word = self.json.as_deref().and_then(Path::to_str).filter(|_| lacks_host);
+        // The resolver takes a bare number for an address.
+        let is_file = |it: &str| {
+            it == "-" || it.contains('/') || it.ends_with(".json") || it.parse::<u64>().is_ok()
+        };
+        match word.filter(|&it| !is_file(it) && (it, 0).to_socket_addrs().is_ok()) {
+            Some(host) => Err(error!(
+                InvalidParam,
+                "--json takes a file, and {host} is a host; put the host before --json, or write ./{host} for a file"
+            )),
+            None => Ok(()),
         }
     }
 

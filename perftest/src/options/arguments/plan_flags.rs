@@ -26,7 +26,8 @@ pub(crate) struct PlanFlags {
     /// How long to wait for all ranks to meet
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = units::time)]
     pub join_timeout: Duration,
-    /// Write the post and poll times of the first measured operations, as CSV
+    /// Write the due, post and poll times of the first measured operations as CSV, in nanoseconds since
+    /// the start
     #[arg(long, value_name = "FILE", requires = "plan")]
     pub trace: Option<PathBuf>,
     /// Be a rank that a leader started, connected through standard input

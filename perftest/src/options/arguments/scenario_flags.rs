@@ -24,10 +24,12 @@ pub(crate) struct ScenarioFlags {
     /// Run the test's operation as queries, and judge the result VALID or INVALID
     #[arg(long, requires = "test", conflicts_with_all = NOT_FOR_SCENARIOS)]
     scenario: Option<Scenario>,
-    /// Accuracy checks each sample once; submission is that and then performance
+    /// Accuracy checks each sample once; submission is that and then performance; find-peak doubles
+    /// the load of server until a run is INVALID, and bisects to 2%
     #[arg(long, requires = "scenario", default_value = "performance")]
     mode: Mode,
-    /// server: the rate of queries, or a peak search's first [10k]. offline: the expected rate
+    /// server: the rate of queries, or a peak search's first [10k]. offline: the expected rate, of
+    /// which it issues 1.1 times as much for the minimum duration
     #[arg(long, requires = "scenario", value_name = "RATE", value_parser = qps)]
     qps: Option<f64>,
     /// The most that the percentile may be, such as 200us [default: 100ms for server, else none]
@@ -40,7 +42,8 @@ pub(crate) struct ScenarioFlags {
     #[arg(long, requires = "scenario", value_name = "TIME", value_parser = units::time)]
     #[arg(default_value = "10s")]
     min_duration: Duration,
-    /// Issue nothing after this time [default: twice the minimum, and at least 60s]
+    /// Issue nothing after this time, and give what is under way 5s more
+    /// [default: twice the minimum, and at least 60s]
     #[arg(long, requires = "scenario", value_name = "TIME", value_parser = units::time)]
     max_duration: Option<Duration>,
     /// The fewest queries that are valid; offline, samples [default: what the percentile needs]
@@ -55,7 +58,8 @@ pub(crate) struct ScenarioFlags {
     /// For the payloads, their choice and the schedule
     #[arg(long, requires = "scenario", default_value = "0")]
     seed: u64,
-    /// Where to write the summary, the detail log, the trace and accuracy.json
+    /// Where to write the summary, the detail log, the trace and accuracy.json [default: only the last,
+    /// in the working folder]
     #[arg(long, requires = "scenario", value_name = "FOLDER")]
     pub log_dir: Option<PathBuf>,
 }

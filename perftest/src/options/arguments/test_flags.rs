@@ -7,7 +7,7 @@ use ucs::{Result, error};
 
 use super::values;
 use super::values::{
-    Background, DataLayout, ErrorHandling, Memory, Sizes, StreamReceive, Threads, Wait,
+    Background, DataLayout, ErrorHandling, Memory, MessageSize, Sizes, StreamReceive, Threads, Wait,
 };
 use crate::base::units::{count, size};
 use crate::base::{Layer, Operation, Pattern, Test};
@@ -22,14 +22,16 @@ pub(crate) struct TestFlags {
     /// The test to run, from the list below
     #[arg(short = 't', value_parser = Test::named)]
     pub test: Option<Test>,
-    /// Bytes in a message, such as 8 or 1M; or in each of its segments, such as 16,48,1K:4
-    #[arg(short = 's', default_value = "8", value_parser = values::segments)]
+    /// Bytes in a message, such as 8, 1.5K or 1M, and 4 or 8 for an atomic; or in each of its segments,
+    /// such as 16,48,1K:4, where :4 repeats
+    #[arg(short = 's', default_value = "8", value_parser = values::message_size)]
     #[arg(allow_negative_numbers = true)]
-    size: Sizes,
-    /// Run at each power of two in a range of sizes, such as 8:4M, over one connection
+    size: MessageSize,
+    /// Run at each power of two in a range of sizes, such as 8:4M, over one connection. Implies -f
     #[arg(long, value_name = "FROM:TO", value_parser = values::sweep, overrides_with = "size")]
     sweep: Option<Sizes>,
-    /// Iterations, such as 1000 or 1e6; 0 for no end [default: 1000000; in a sweep, by size]
+    /// Iterations, such as 1000 or 1e6; 0 for no end [default: 1000000; in a sweep, 1 GiB's
+    /// worth, from 16 to 100000]
     #[arg(short = 'n', value_name = "COUNT", value_parser = count, allow_negative_numbers = true)]
     iterations: Option<u64>,
     /// Run each size for this long, such as 10s, or until -n is reached. With --fabric, the time
@@ -39,13 +41,14 @@ pub(crate) struct TestFlags {
     /// Warm-up iterations, cut short after 100 ms
     #[arg(short = 'w', value_name = "COUNT", default_value = "10000", value_parser = count)]
     pub warm_up: u64,
-    /// Operations that may be incomplete at once [default: 32 in most *_bw, else 1]
+    /// Operations that may be incomplete at once, and receives that are kept posted [default: 32 in *_bw
+    /// but am_bw and stream_bw, else 1; in a scenario 256, or what 64 MiB holds]
     #[arg(short = 'O', value_name = "COUNT", value_parser = count)]
     pub window: Option<u64>,
     /// Threads on each side, each with its own worker
     #[arg(short = 'T', value_name = "COUNT", default_value = "1", value_parser = values::threads)]
     threads: Threads,
-    /// Have one worker talk to itself
+    /// Have one worker talk to itself. An iteration is then one operation, in a ping-pong too
     #[arg(short = 'l')]
     pub loopback: bool,
     /// Check every payload
@@ -54,7 +57,7 @@ pub(crate) struct TestFlags {
     /// The percentile in the first column of times
     #[arg(short = 'R', default_value = "50", value_parser = values::rank)]
     pub rank: f64,
-    /// Do not progress the target of puts, gets and atomics
+    /// Do not progress the target of puts, gets and atomics. Emulated ones need that, and refuse it
     #[arg(short = 'o')]
     unattended: bool,
     /// Print no errors, notes or progress
@@ -70,7 +73,8 @@ pub(crate) struct TestFlags {
     #[arg(short = 'i', default_value = "0", value_parser = size, help_heading = "Memory")]
     stride: usize,
     /// Memory type, for both buffers or as SEND,RECEIVE: host, cuda or cuda-managed. GPU memory is on
-    /// the first device of CUDA_VISIBLE_DEVICES
+    /// the first device of CUDA_VISIBLE_DEVICES, and is not for atomics, scenarios, --safe-api or
+    /// -r recv_data
     #[arg(short = 'm', value_name = "TYPE", value_parser = values::memory, help_heading = "Memory")]
     memory: Option<Memory>,
     /// Leave the buffers' pages to be faulted in on demand
@@ -83,7 +87,8 @@ pub(crate) struct TestFlags {
     #[arg(short = 'z', help_heading = "Memory")]
     _registered: bool,
 
-    /// The transport [default: the best that UCX_TLS allows]
+    /// The transport. posix means shm; cma runs only puts and gets, from the heap, and needs a second
+    /// transport to connect the sides [default: the best that UCX_TLS allows]
     #[arg(short = 'x', help_heading = "uct tests")]
     transport: Option<String>,
     /// The device [default: the best that the settings allow]
@@ -97,16 +102,16 @@ pub(crate) struct TestFlags {
     #[arg(short = 'A', value_name = "MODE", help_heading = "uct tests")]
     background: Option<Background>,
 
-    /// The workers' thread mode
+    /// The workers' thread mode. UCX's default is serialized
     #[arg(short = 'M', value_name = "MODE", default_value = "single", help_heading = "ucp tests")]
     thread_mode: ThreadMode,
     /// Enable wake-up in the context
     #[arg(short = 'I', help_heading = "ucp tests")]
     wake_up: bool,
-    /// How to wait; sleep implies -I
+    /// How to wait; sleep implies -I. A direct put wakes nobody, so ucp_put_lat sleeps only if emulated
     #[arg(short = 'E', value_name = "MODE", default_value = "poll", help_heading = "ucp tests")]
     wait: Wait,
-    /// Handle a peer's failure, as every endpoint does
+    /// Handle a peer's failure, as every endpoint does. The benchmark's own socket does not fail over
     #[arg(short = 'e', value_name = "MODE", require_equals = true, help_heading = "ucp tests")]
     error_handling: Option<Option<ErrorHandling>>,
 
@@ -254,7 +259,7 @@ impl TestFlags {
         }
         let is_strided = honour(self.stride > 0, gathers || scatters, "-i", "-D names no segments");
 
-        let Sizes(lengths) = &self.size;
+        let Sizes(lengths) = &self.size.segments;
         let total = lengths.iter().try_fold(0usize, |sum, &length| sum.checked_add(length));
         let total = total.ok_or_else(|| error!(ExceedsLimit, "the sum of -s is too large"))?;
         let is_windowed = test.pattern != Pattern::PingPong;
@@ -306,6 +311,19 @@ impl TestFlags {
             in_scenario: false,
             corrupt: [self.corrupt_client, self.corrupt_server],
         })
+    }
+
+    /// Says how `-s` was read, if it looks like a number with commas and `-D` asks for no segments.
+    pub(crate) fn size_warning(&self) -> Option<String> {
+        let MessageSize { segments: Sizes(lengths), ambiguous } = &self.size;
+        let text = ambiguous.as_ref().filter(|_| self.layout.is_none())?;
+        let sum = lengths.iter().fold(0usize, |sum, &length| sum.saturating_add(length));
+        let parts: Vec<_> = lengths.iter().map(usize::to_string).collect();
+        let (parts, whole) = (parts.join(" + "), text.replace(',', ""));
+        Some(format!(
+            "warning: -s {text} is a list of segments, as in UCX, so a message has {parts} = {sum} \
+             bytes; for one number, write -s {whole}"
+        ))
     }
 
     pub(crate) fn schedule(&self) -> Schedule {

@@ -25,6 +25,14 @@ const MEMORY_TYPES: [&str; 10] = [
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Sizes(pub Vec<usize>);
 
+/// A value of `-s`.
+#[derive(Clone, Debug)]
+pub(super) struct MessageSize {
+    pub segments: Sizes,
+    /// The text, if it could also be one number with commas between its thousands.
+    pub ambiguous: Option<String>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum DataLayout {
     Transport(Layout),
@@ -71,8 +79,17 @@ pub(super) enum Wait {
     Sleep,
 }
 
+pub(super) fn message_size(text: &str) -> Result<MessageSize, String> {
+    let is_thousands = |it: &str| it.len() == 3 && it.bytes().all(|byte| byte.is_ascii_digit());
+    let digits = text.trim_end_matches(char::is_alphabetic).split_once(',');
+    let is_ambiguous = digits.is_some_and(|(first, rest)| {
+        first.len() <= 3 && first.parse::<u16>().is_ok() && rest.split(',').all(is_thousands)
+    });
+    Ok(MessageSize { segments: segments(text)?, ambiguous: is_ambiguous.then(|| text.into()) })
+}
+
 /// Parses lengths such as `16,1K:3`, which is 16 and three times 1024.
-pub(super) fn segments(text: &str) -> Result<Sizes, String> {
+fn segments(text: &str) -> Result<Sizes, String> {
     let mut lengths = Vec::new();
     for item in text.split(',') {
         let (length, repeats) = item.split_once(':').unwrap_or((item, "1"));

@@ -20,6 +20,8 @@ pub(super) struct Chart {
     pub title: &'static str,
     pub axes: [(&'static str, Scale); 2],
     pub lines: Vec<Line>,
+    /// The latency bounds in microseconds, each of which is a dashed line.
+    pub bounds: Vec<f64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,6 +53,9 @@ impl Chart {
                     @for ((name, _), colour) in self.lines.iter().zip(COLOURS) {
                         li { i style=(format!("background: #{colour:06x}")) {} (name) }
                     }
+                    @for &bound in &self.bounds {
+                        li { i.bound {} "latency bound, " (units::brief(bound)) " µs" }
+                    }
                 }
             }
         }
@@ -65,7 +70,9 @@ impl Chart {
         };
         let lines: Vec<_> = self.lines.iter().map(place).collect();
         let x = Axis::around(x, lines.iter().flatten().map(|point| point.0))?;
-        let y = Axis::around(y, lines.iter().flatten().map(|point| point.1))?;
+        let bounds = self.bounds.iter().map(|&it| y.place(it)).filter(|it| it.is_finite());
+        let heights = lines.iter().flatten().map(|point| point.1).chain(bounds.clone());
+        let (y, Range { start, end }) = (Axis::around(y, heights)?, x.range());
 
         let area = SVGBackend::with_string(drawing, (600, 340)).into_drawing_area();
         let mut chart = ChartBuilder::on(&area);
@@ -79,6 +86,10 @@ impl Chart {
             let style = RGBColor(red, green, blue).filled().stroke_width(2);
             let dot = if points.len() <= 32 { 3 } else { 0 };
             chart.draw_series(LineSeries::new(points, style).point_size(dot)).ok()?;
+        }
+        for height in bounds {
+            let ends = [(start, height), (end, height)];
+            chart.draw_series(DashedLineSeries::new(ends, 8, 6, BLACK.stroke_width(2))).ok()?;
         }
         area.present().ok()
     }

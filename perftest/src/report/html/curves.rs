@@ -7,34 +7,47 @@ use crate::report::view;
 use crate::report::view::{MEBIBYTE, list, text};
 
 const LATENCY: (&str, Scale) = ("latency, µs", Scale::Logarithmic);
+const GAP: (&str, Scale) = ("time between sends, µs", Scale::Logarithmic);
+const PERCENTILE: (&str, Scale) = ("percentile", Scale::Percentile);
 const SIZE: (&str, Scale) = ("message size", Scale::Bytes);
 
 /// A chart with too many lines becomes several, and one with none is left out.
 pub(super) fn charts(results: &[Value]) -> Vec<Chart> {
-    let each = |points: fn(&Value) -> Vec<(f64, f64)>| {
+    let every: Vec<_> = results.iter().collect();
+    let (gaps, latencies): (Vec<_>, Vec<_>) = results.iter().partition(|it| view::times_gaps(it));
+    let each = |results: &[&Value], points: fn(&Value) -> Vec<(f64, f64)>| {
         results.iter().map(|it| (view::title(it), points(it))).collect::<Vec<Line>>()
     };
-    let by_size = |figure: fn(&Value) -> Option<f64>| {
-        let point = |it: &Value| Some((view::name(it), (it["size"].as_f64()?, figure(it)?)));
+    let by_size = |results: &[&Value], figure: fn(&Value) -> Option<f64>| {
+        let point = |it: &&Value| Some((view::name(it), (it["size"].as_f64()?, figure(it)?)));
         let mut lines = join(results.iter().filter_map(point));
         lines.retain(|(_, points)| points.len() > 1);
         lines
     };
+    let mean = |it: &Value| it["latency_us"].as_f64();
     let time = [("seconds", Scale::Linear), ("operations a second", Scale::Linear)];
     let load = ("offered load, operations a second", Scale::Logarithmic);
-    let bandwidth = by_size(|it| Some(it["bytes_per_second"].as_f64()? / MEBIBYTE));
+    let bandwidth = by_size(&every, |it| Some(it["bytes_per_second"].as_f64()? / MEBIBYTE));
     let all = [
-        ("Latency by size", [SIZE, LATENCY], by_size(|it| it["latency_us"].as_f64())),
+        ("Latency by size", [SIZE, LATENCY], by_size(&latencies, mean)),
+        ("Time between sends by size", [SIZE, GAP], by_size(&gaps, mean)),
         ("Bandwidth by size", [SIZE, ("MiB/s", Scale::Linear)], bandwidth),
-        ("Latency distribution", [("percentile", Scale::Percentile), LATENCY], each(distribution)),
-        ("Throughput over time", time, each(throughput)),
+        ("Latency distribution", [PERCENTILE, LATENCY], each(&latencies, distribution)),
+        ("Distribution of the time between sends", [PERCENTILE, GAP], each(&gaps, distribution)),
+        ("Throughput over time", time, each(&every, throughput)),
         ("Latency against load", [load, LATENCY], join(results.iter().flat_map(under_load))),
     ];
+    let mut bounds: Vec<_> =
+        results.iter().filter_map(|it| it["parameters"]["latency_bound_us"].as_f64()).collect();
+    bounds.dedup();
     let mut charts = Vec::new();
     for (title, axes, mut lines) in all {
         lines.retain(|(_, points)| !points.is_empty());
         lines.iter_mut().for_each(|(_, points)| points.sort_by(|a, b| a.0.total_cmp(&b.0)));
-        charts.extend(lines.chunks(MAX_LINES).map(|it| Chart { title, axes, lines: it.to_vec() }));
+        let bounds = if axes[1] == LATENCY { &bounds[..] } else { &[] };
+        let chart =
+            |it: &[Line]| Chart { title, axes, lines: it.to_vec(), bounds: bounds.to_vec() };
+        charts.extend(lines.chunks(MAX_LINES).map(chart));
     }
     charts
 }

@@ -1,6 +1,7 @@
 //! The page of `--html`. It has no script and loads nothing, and `maud` escapes all of its text.
 
 mod chart;
+pub(crate) mod comparison;
 mod curves;
 mod fabric;
 mod matrix;
@@ -53,40 +54,44 @@ impl Page {
     fn render(&self, is_complete: bool) -> Markup {
         let Self { head, results, .. } = self;
         let title = results.first().and_then(|it| it["plan"].as_str()).unwrap_or("ucx-perftest");
-        html! {
-            (DOCTYPE)
-            html lang="en" {
-                head {
-                    meta charset="utf-8";
-                    meta name="viewport" content="width=device-width, initial-scale=1";
-                    meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                    title { (title) }
-                    style { (PreEscaped(include_str!("page.css"))) }
-                }
-                body {
-                    h1 { (title) }
-                    p { code { (head.command.join(" ")) } }
-                    p.quiet { "ucx-rs " (head.library_version) " on " (head.host.name) }
-                    @if !is_complete { p.bad { "The run did not reach its end. These are its results so far." } }
-                    @if let Some(result) = results.first().filter(|it| it["kind"] == "fabric") {
-                        (fabric::render(result))
-                    } @else {
-                        (figures("", results.iter().map(|it| (view::title(it), it, outcome(it)))))
-                        .charts { @for chart in curves::charts(results) { (chart.render()) } }
-                        @for result in results { (details(result, results.len() <= 4)) }
-                    }
-                    h2 { "Settings" }
-                    (pairs(&json!(head.host)))
-                    details { summary { "UCX_* settings" } (pairs(&json!(head.settings))) }
-                }
+        let body = html! {
+            p { code { (head.command.join(" ")) } }
+            p.quiet { "ucx-rs " (head.library_version) " on " (head.host.name) ", " (view::date(head.started)) }
+            @if !is_complete { p.bad { "The run did not reach its end. These are its results so far." } }
+            @if let Some(result) = results.first().filter(|it| it["kind"] == "fabric") {
+                (fabric::render(result))
+            } @else {
+                (figures("", results.iter().map(|it| (view::title(it), it, outcome(it)))))
+                .charts { @for chart in curves::charts(results) { (chart.render()) } }
+                @for result in results { (details(result, results.len() <= 4)) }
             }
+            h2 { "Settings" }
+            (pairs(&json!(head.host)))
+            details { summary { "UCX_* settings" } (pairs(&json!(head.settings))) }
+        };
+        document(title, body)
+    }
+}
+
+fn document(title: &str, body: Markup) -> Markup {
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                title { (title) }
+                style { (PreEscaped(include_str!("page.css"))) }
+            }
+            body { h1 { (title) } (body) }
         }
     }
 }
 
 fn outcome(result: &Value) -> Markup {
     let word = text(result.get("verdict").unwrap_or(&result["status"]));
-    html! { span.bad[!matches!(&*word, "completed" | "VALID")] { (word) } }
+    html! { span.bad[!matches!(&*word, "completed" | "VALID")] { (word) } @if view::times_gaps(result) { "; times are gaps between sends" } }
 }
 
 /// Each row has a label, the figures of a part of a result, and a remark.
