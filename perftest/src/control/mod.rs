@@ -70,6 +70,8 @@ pub(crate) enum Message {
     Traffic(Spec),
     /// Each side's information for connecting that run's flow.
     PeerInfo(PeerInfo),
+    /// As `Failed`, where the failure is the loss of the library's connection.
+    Disconnected(String),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -89,12 +91,14 @@ pub(crate) struct Control {
     early: VecDeque<Message>,
     /// The peer's failure, which every read returns until the next test.
     failure: Option<Error>,
+    /// Whether that failure came as [`Message::Disconnected`].
+    is_peer_disconnected: bool,
 }
 
 impl Control {
     fn new(socket: Socket, peer: Side) -> Self {
         let (unread, early) = Default::default();
-        Self { socket, echo: None, peer, unread, early, failure: None }
+        Self { socket, echo: None, peer, unread, early, failure: None, is_peer_disconnected: false }
     }
 
     /// Makes the connection of a loopback client, which receives its own messages.
@@ -212,11 +216,13 @@ impl Control {
         if matches!(error.status(), Status::ConnectionReset | Status::NotConnected)
             && let Err(cause) = self.await_end(FAILURE_REPORT_TIMEOUT)
         {
-            let is_mutual = cause.message().contains("failed: lost the connection");
+            let is_mutual = self.failure.is_some() && self.is_peer_disconnected;
             return if is_mutual { error!(Rejected, "{error}; {cause}") } else { cause }.into();
         }
         if self.failure.is_none() {
-            let _ = self.send(&Message::Failed(error.to_string()));
+            let is_lost = matches!(error, ucp::Error::ConnectionLost(_));
+            let report = if is_lost { Message::Disconnected } else { Message::Failed };
+            let _ = self.send(&report(error.to_string()));
         }
         error
     }
@@ -253,7 +259,10 @@ impl Control {
         let peer = self.peer;
         self.failure.clone().map_or(Ok(()), Err)?;
         let message = self.unread.next().map_err(|flaw| error!(Io, "the {peer} {flaw}"))?;
-        let Some(Message::Failed(reason)) = message else { return Ok(message) };
+        self.is_peer_disconnected = matches!(message, Some(Message::Disconnected(_)));
+        let Some(Message::Failed(reason) | Message::Disconnected(reason)) = message else {
+            return Ok(message);
+        };
         let reason = reason.replace(|c: char| c.is_control() && c != '\n', "?");
         Err(self.failure.insert(error!(Rejected, "the {peer} failed: {reason}")).clone())
     }
@@ -296,5 +305,25 @@ pub(crate) fn with_input<'a>(
                 return Ok(watched.iter().map(|it| !it.revents().is_empty()).collect());
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What a client that has lost its connection shows, after the server has failed with `theirs`.
+    fn shown(theirs: ucp::Error) -> String {
+        let (ours, other) = socket_pair().unwrap();
+        Control::new(other, Side::Client).fail(theirs);
+        Control::new(ours, Side::Server).fail(ucp::Error::ConnectionLost("b".into())).to_string()
+    }
+
+    #[test]
+    fn both_errors_are_shown_only_if_both_sides_lost_the_connection() {
+        let both = "lost the connection to b; the server failed: lost the connection to a";
+        assert_eq!(shown(ucp::Error::ConnectionLost("a".into())), both);
+        let alike = error!(Io, "lost the connection to a disk").into();
+        assert_eq!(shown(alike), "the server failed: lost the connection to a disk");
     }
 }
