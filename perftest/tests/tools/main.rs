@@ -5,6 +5,7 @@ mod bad_plans;
 mod batch;
 mod comparing;
 mod encryption;
+mod fabric;
 mod flags;
 mod gpu;
 mod imports;

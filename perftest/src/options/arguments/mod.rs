@@ -2,6 +2,7 @@
 
 pub(crate) mod batch;
 mod compare_flags;
+mod fabric_flags;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 pub(crate) mod manuals;
@@ -11,13 +12,14 @@ mod test_flags;
 pub(crate) mod values;
 
 use std::ffi::OsString;
-use std::net::IpAddr;
+use std::net::{IpAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 
 use clap::{ArgAction, Parser, ValueEnum};
 use ucs::{Result, error};
 
 pub(crate) use self::compare_flags::{CompareFlags, Figure};
+use self::fabric_flags::FabricFlags;
 use self::manuals::ManualFlags;
 pub(crate) use self::plan_flags::{PlanFlags, process_count};
 use self::scenario_flags::ScenarioFlags;
@@ -32,6 +34,7 @@ const EXAMPLES: &str = "Examples:
   UCX_TLS=tcp ucx-perftest -t tag_bw --sweep 8:1M Bandwidth at each size, over TCP
   ucx-perftest --listen                           The server, on node1
   ucx-perftest node1 -t tag_lat --json a.json     Its client, on another host
+  srun -N 64 ucx-perftest --fabric --html f.html  What is dead or slow in a cluster
   ucx-perftest --plan incast.toml --html a.html   A workload among many processes
   ucx-perftest -t tag_lat --scenario server --mode find-peak --latency-bound 1ms";
 
@@ -39,7 +42,7 @@ const EXAMPLES: &str = "Examples:
 ///
 /// With a test alone, it starts its own peer. With a host it is the client, and sends the test to
 /// the server there. With --listen, with -p and no host, or with no test, it is the server. With
-/// --plan it runs a workload among many processes.
+/// --plan it runs a workload among many processes, and with --fabric it checks a cluster.
 #[derive(Debug, Parser)]
 #[command(name = "ucx-perftest", version, disable_version_flag = true, args_override_self = true)]
 #[command(arg = manuals::version_flag())]
@@ -60,6 +63,10 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "IP", require_equals = true, conflicts_with = "host")]
     #[arg(help_heading = "Connection")]
     listen: Option<Option<IpAddr>>,
+    /// As the server, wait for the next client after each one, until interrupted
+    #[arg(long, conflicts_with_all = ["host", "loopback", "plan", "leader", "fabric", "compare"])]
+    #[arg(help_heading = "Connection")]
+    pub keep_listening: bool,
     /// The server's TCP port; 0 lets the server pick one [default: 13337]
     #[arg(short = 'p', help_heading = "Connection")]
     port: Option<u16>,
@@ -90,6 +97,8 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     pub plan: PlanFlags,
     #[command(flatten)]
+    pub fabric: FabricFlags,
+    #[command(flatten)]
     pub scenario: ScenarioFlags,
     #[command(flatten)]
     pub comparison: CompareFlags,
@@ -107,7 +116,7 @@ pub(crate) enum Role<'a> {
     Client(Option<&'a str>),
     Server(Option<IpAddr>),
     OwnPeer,
-    /// Take part in a plan, as its leader if the rank is 0.
+    /// Take part in a plan or a fabric check, as its leader if the rank is 0.
     Rank,
     /// Take part in the plan of the leader that started this process.
     OwnRank,
@@ -120,18 +129,18 @@ impl Arguments {
     pub(crate) fn role(&self, program: &Path) -> Result<Role<'_>> {
         // Scripts written for UCX start the server with the same flags as the client.
         let as_ucx = program.file_name().is_some_and(|name| name == "ucx_perftest");
-        let serves = self.listen.is_some() || self.port.is_some() || as_ucx;
+        let serves = self.listen.is_some() || self.keep_listening || self.port.is_some() || as_ucx;
         let has_test = self.flags.test.is_some() || !self.batch_files.is_empty();
         // With batch files this waits, since a line may override an unsupported flag.
         if self.batch_files.is_empty() {
             self.flags.validate()?;
         }
-        self.plan.validate().and(self.scenario.validate())?;
+        self.plan.validate(self.fabric.is_given).and(self.scenario.validate())?;
         match (self.host.as_deref(), self.flags.loopback) {
             _ if self.manuals.is_given() => Ok(Role::Manual),
             _ if self.own_peer => Ok(Role::OwnPeer),
             _ if self.plan.own_rank => Ok(Role::OwnRank),
-            _ if self.plan.is_given() => Ok(Role::Rank),
+            _ if self.plan.is_given() || self.fabric.is_given => Ok(Role::Rank),
             _ if !self.comparison.compare.is_empty() => Ok(Role::Compare),
             (host, true) if host.is_some() || self.listen.is_some() => {
                 Err(error!(InvalidParam, "-l runs in one process; give no host and no --listen"))
@@ -139,6 +148,24 @@ impl Arguments {
             (None, false) if serves || !has_test => Ok(Role::Server(self.listen.flatten())),
             (host, _) if has_test => Ok(Role::Client(host)),
             _ => Err(error!(InvalidParam, "a client needs -t TEST or -b FILE.\n{}", Test::help())),
+        }
+    }
+
+    /// Refuses `--json HOST`, which would measure this host and write a file with the other's name.
+    pub(crate) fn check_json(&self, role: &Role<'_>) -> Result<()> {
+        let lacks_host =
+            matches!(role, Role::Client(None) | Role::Server(None)) && !self.flags.loopback;
+        let word = self.json.as_deref().and_then(Path::to_str).filter(|_| lacks_host);
+        // The resolver takes a bare number for an address.
+        let is_file = |it: &str| {
+            it == "-" || it.contains('/') || it.ends_with(".json") || it.parse::<u64>().is_ok()
+        };
+        match word.filter(|&it| !is_file(it) && (it, 0).to_socket_addrs().is_ok()) {
+            Some(host) => Err(error!(
+                InvalidParam,
+                "--json takes a file, and {host} is a host; put the host before --json, or write ./{host} for a file"
+            )),
+            None => Ok(()),
         }
     }
 
