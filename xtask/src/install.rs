@@ -13,6 +13,12 @@ use crate::process::{cargo, output, root, target_folder};
 pub(crate) fn install(prefix: &Path) -> Result<()> {
     cargo(&["build", "--locked", "--release"])?;
     let built = target_folder()?.join("release");
+    write_tree(&built, &built, prefix)
+}
+
+/// Installs what is in `built`. The manual pages come from the tools in `runnable`, since the others
+/// may be for another processor.
+fn write_tree(built: &Path, runnable: &Path, prefix: &Path) -> Result<()> {
     let write =
         |name: &str, text: &str| replace_file(&prefix.join(name), |path| fs::write(path, text));
     for tool in ["ucx-perftest", "ucx-info"] {
@@ -26,11 +32,12 @@ pub(crate) fn install(prefix: &Path) -> Result<()> {
             ("--completions=zsh", format!("zsh/site-functions/_{tool}")),
             ("--completions=fish", format!("fish/vendor_completions.d/{tool}.fish")),
         ] {
-            let mut command = Command::new(built.join(tool));
+            let mut command = Command::new(runnable.join(tool));
             command.arg(flag);
             write(&format!("share/{place}"), &output(command)?)?;
         }
     }
+    copy(&root().join("python/ucx-run"), &prefix.join("bin/ucx-run"))?;
     for name in ["LICENSE-APACHE", "LICENSE-MIT"] {
         copy(&root().join(name), &prefix.join("share/ucx-rs").join(name))?;
     }
@@ -59,10 +66,17 @@ pub(crate) fn install(prefix: &Path) -> Result<()> {
 
 /// Writes the tree as a tarball with one folder at its top, and returns its path.
 pub(crate) fn distribute() -> Result<PathBuf> {
-    let name = format!("ucx-rs-{}-{}", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
+    cargo(&["build", "--locked", "--release"])?;
+    let built = target_folder()?.join("release");
+    pack(&built, &built, std::env::consts::ARCH)
+}
+
+/// Packs what is in `built` as [`write_tree`] lays it out, under a name that ends in `platform`.
+pub(crate) fn pack(built: &Path, runnable: &Path, platform: &str) -> Result<PathBuf> {
+    let name = format!("ucx-rs-{}-{platform}", env!("CARGO_PKG_VERSION"));
     let (staging, tarball) =
         (tempfile::tempdir()?, target_folder()?.join(format!("dist/{name}.tar.gz")));
-    install(&staging.path().join(&name))?;
+    write_tree(built, runnable, &staging.path().join(&name))?;
     fs::create_dir_all(target_folder()?.join("dist"))?;
     let mut tar = Command::new("tar");
     tar.args(["--owner=0", "--group=0", "--mode=u=rwX,go=rX", "--sort=name", "-czf"]).arg(&tarball);
