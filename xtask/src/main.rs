@@ -15,7 +15,9 @@ mod instructions;
 mod loom;
 mod manual;
 mod plugin;
+mod portable;
 mod process;
+mod python;
 mod rdma;
 mod released;
 mod scale;
@@ -36,6 +38,16 @@ enum Task {
     },
     /// Pack what install writes as a tarball in target/dist.
     Dist,
+    /// Build the wheels and the tarballs for glibc 2.28, on x86-64 and aarch64, in target/dist, and
+    /// check their symbol versions. Needs Python with venv, binutils, and either rustup's target for
+    /// the other processor or micromamba.
+    Portable,
+    /// Run the tests of the rings, the protocols and the transports for aarch64, under qemu. Needs
+    /// what portable needs, and Debian's qemu-user and libc6-arm64-cross.
+    Aarch64Test,
+    /// Build a wheel, install it outside the checkout, and run its tests, its examples, ruff and
+    /// mypy. Needs Python 3.11 or later with venv, gcc, binutils, iproute2 and unshare.
+    PythonTest(python::Options),
     /// Install in each way that the manual gives, and run the result as another user with the
     /// checkout hidden. Needs root, git, gcc, pkg-config, iproute2 and util-linux.
     InstallTest,
@@ -101,6 +113,9 @@ fn main() -> anyhow::Result<ExitCode> {
             println!("installed in {}", prefix.display());
         }
         Task::Dist => println!("{}", install::distribute()?.display()),
+        Task::Portable => portable::distribute()?,
+        Task::Aarch64Test => portable::test_aarch64()?,
+        Task::PythonTest(options) => python::test(&options)?,
         Task::InstallTest => install_test::test()?,
         Task::ClientTest(options) => clients::test(&options)?,
         Task::Compare(options) => compare::run(&options)?,
