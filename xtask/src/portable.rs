@@ -50,6 +50,8 @@ pub(crate) fn test_aarch64() -> Result<()> {
     let mut tests = cargo(&Tools::install()?, "test", "aarch64")?;
     tests.args(["--no-fail-fast", "--lib", "--tests"]);
     tests.args(["ucp", "uct-self", "uct-shm", "uct-tcp"].map(|it| format!("--package={it}")));
+    // The seeded runs of the parsers' fuzz targets take minutes under emulation.
+    tests.args(["--", "--skip=fuzz::"]);
     tests.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER", "qemu-aarch64");
     run(tests.env("QEMU_LD_PREFIX", "/usr/aarch64-linux-gnu").env("UCX_NET_DEVICES", "lo"))
 }
