@@ -8,7 +8,8 @@ use std::net::{IpAddr, SocketAddr};
 use pyo3::prelude::*;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
-use ucp::{Address, Context};
+use ucp::mode::Multi;
+use ucp::{Address, Context, Listener};
 use ucp_tensor::ElementType::{self, *};
 use ucp_tensor::{Peer, Pool, Tensor, Transfer};
 
@@ -211,8 +212,8 @@ fn start(
     context: &Context,
     listen: Option<SocketAddr>,
     (tensor_bytes, pool_bytes): (usize, usize),
-) -> Result<(ucp_tensor::Exchange, Option<ucp::Listener>)> {
-    let builder = ucp_tensor::Exchange::builder(context);
+) -> Result<(ucp_tensor::Exchange, Option<Listener<Multi>>)> {
+    let builder = ucp_tensor::Exchange::builder(context).background_thread(false);
     let exchange = builder.max_tensor_bytes(tensor_bytes).max_pool_bytes(pool_bytes).build()?;
     spawn_local(ucp::tokio::drive(exchange.worker())?);
     let listener = listen.map(|address| exchange.worker().listen(address)).transpose()?;
@@ -221,7 +222,7 @@ fn start(
 
 async fn serve(
     exchange: ucp_tensor::Exchange,
-    listener: Option<ucp::Listener>,
+    listener: Option<Listener<Multi>>,
     mut commands: mpsc::UnboundedReceiver<Command>,
 ) {
     let mut peers = Peers::new();

@@ -6,7 +6,6 @@ pub(crate) mod arrivals;
 pub(crate) mod catalog;
 pub(crate) mod console;
 pub(crate) mod distribution;
-pub(crate) mod file;
 pub(crate) mod host;
 pub(crate) mod interrupt;
 pub(crate) mod meter;

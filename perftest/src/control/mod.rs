@@ -100,7 +100,15 @@ pub(crate) struct Control {
 impl Control {
     fn new(socket: impl Into<Link>, peer: Side) -> Self {
         let (unread, early) = Default::default();
-        Self { socket: socket.into(), echo: None, peer, unread, early, failure: None, is_peer_disconnected: false }
+        Self {
+            socket: socket.into(),
+            echo: None,
+            peer,
+            unread,
+            early,
+            failure: None,
+            is_peer_disconnected: false,
+        }
     }
 
     /// Makes the connection of a loopback client, which receives its own messages.

@@ -24,30 +24,50 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// The most connections that may be in their handshake. A new one evicts the oldest.
 const MAX_HANDSHAKES: usize = 64;
 
-/// Connects to the server, at the first of its addresses that answers.
-pub(crate) fn connect(host: &str, port: u16, ipv6_only: bool) -> Result<Control> {
+/// Connects to the server, which may take `timeout` to begin listening.
+pub(crate) fn connect(
+    host: &str,
+    port: u16,
+    ipv6_only: bool,
+    timeout: Duration,
+) -> Result<Control> {
     let mut addresses = resolve(host, port)?;
     addresses.retain(|address| address.is_ipv6() || !ipv6_only);
     if addresses.is_empty() {
         return Err(error!(Unreachable, "{host:?} has no IPv6 address (-6)"));
     }
     let advice = format!("start it there with `ucx-perftest -p {port}`");
-    let unreachable = |why| error!(Unreachable, "cannot reach the server at {why}; {advice}");
-    let session = session_to(host)?;
-    Ok(Control::new(greet(dial(&addresses).map_err(unreachable)?, session)?, Side::Server))
+    let announce = |why: &str| {
+        console::note(format_args!("Waiting up to {timeout:?} for the server at {why}; {advice}"));
+    };
+    let give_up = |why| error!(Unreachable, "cannot reach the server at {why}; {advice}");
+    Ok(Control::new(reach(host, &addresses, timeout, announce, give_up)?, Side::Server))
 }
 
 /// Connects to the leader of a plan at `HOST:PORT`, which may take `timeout` to begin listening.
 pub(crate) fn await_leader(address: &str, timeout: Duration) -> Result<Link> {
     let (host, port) = split(address)?;
-    let (addresses, deadline) = (resolve(host, port)?, Instant::now() + timeout);
-    let session = session_to(host)?;
+    let give_up = |why| error!(Unreachable, "no leader after {timeout:?} at {why}");
+    reach(host, &resolve(host, port)?, timeout, |_| {}, give_up)
+}
+
+/// Dials until one of the `addresses` of `host` answers, and greets it. `announce` is told of the first failure
+/// if there is time for another try, and `give_up` of the last.
+fn reach(
+    host: &str,
+    addresses: &[SocketAddr],
+    timeout: Duration,
+    announce: impl FnOnce(&str),
+    give_up: impl FnOnce(String) -> Error,
+) -> Result<Link> {
+    let (session, start, mut announce) = (session_to(host)?, Instant::now(), Some(announce));
     loop {
-        match dial(&addresses) {
-            Ok(leader) => return greet(leader, session),
-            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(100)),
-            Err(why) => return Err(error!(Unreachable, "no leader after {timeout:?} at {why}")),
+        match dial(addresses) {
+            Ok(answered) => return greet(answered, session),
+            Err(why) if start.elapsed() >= timeout => return Err(give_up(why)),
+            Err(why) => announce.take().into_iter().for_each(|announce| announce(&why)),
         }
+        std::thread::sleep(Duration::from_millis(100));
         interrupt::check()?;
     }
 }

@@ -191,6 +191,7 @@ impl Client<'_> {
                 host,
                 self.arguments.port(),
                 self.arguments.ipv6_only,
+                self.arguments.plan.join_timeout,
             )?),
             (None, None) => Server::Own(OwnPeer::start()?),
         };

@@ -17,7 +17,6 @@ use ucs::{OsContext, Result, error};
 use super::html::Page;
 use super::json::Json;
 use super::view::text;
-use crate::base::file::read_text;
 use crate::base::{Host, console};
 use crate::options::Arguments;
 
@@ -132,7 +131,7 @@ pub(crate) fn read(path: &Path) -> Result<Value> {
     let name = path.display();
     // A regular file may have any size. The limit is for a device or a pipe that never ends.
     let limit = path.metadata().map_or(0, |file| file.len()).max(1 << 30);
-    let json = read_text(path, "report", limit)?;
+    let json = ucs::read_text(path, "report", limit)?;
     let wrong = |why: String| error!(InvalidParam, "{name} is not a report of --json: {why}");
     let report: Value = serde_json::from_str(&json).map_err(|it| wrong(it.to_string()))?;
     if report["format"] != FORMAT {

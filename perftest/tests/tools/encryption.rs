@@ -52,3 +52,22 @@ fn a_leader_takes_only_the_ranks_that_have_its_key() {
     folder.run(&format!("{key} {rank}")).succeeded();
     leader.end().succeeded();
 }
+
+#[test]
+fn the_working_directory_can_turn_encryption_on_but_never_off() {
+    let encrypts = |file: &str, has_key: bool| {
+        let folder = Folder::with(&[("ucx.conf", file)]);
+        let key = if has_key { make_key(&folder, "key") } else { String::new() };
+        let ended = folder.start(info(&format!("{key} UCX_TLS=tcp -e -P intra"))).end().succeeded();
+        ended.stdout.contains("encrypted with TLS")
+    };
+    assert!(!encrypts("", false));
+    for (file, has_key) in [
+        ("UCX_ENCRYPT=y", false),
+        ("UCX_ENCRYPT_KEY=/no/such/file", false),
+        ("UCX_ENCRYPT=n", true),
+        ("UCX_ENCRYPT_CA=/no/such/file", true),
+    ] {
+        assert!(encrypts(file, has_key), "{file}");
+    }
+}

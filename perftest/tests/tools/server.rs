@@ -139,13 +139,26 @@ fn a_wrong_or_silent_server_is_an_error() {
 }
 
 #[test]
+fn a_client_waits_for_its_server() {
+    // Two sockets that allow reuse may have one port, while only one of them listens.
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.set_reuse_address(true).unwrap();
+    socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
+    let port = socket.local_addr().unwrap().as_socket().unwrap().port();
+    let mut early = Running::start(client(port, "-t tag_lat -n 10 -w 1"));
+    early.stderr.find("for the server at");
+    run(perftest(&format!("--listen=127.0.0.1 -p {port}"))).succeeded();
+    early.end().succeeded().printed(&["Final:"]);
+}
+
+#[test]
 fn an_absent_server_and_a_taken_port_are_errors() {
     // A bound socket that does not listen refuses connections, and keeps others off the port.
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
     let port = socket.local_addr().unwrap().as_socket().unwrap().port();
     let place = format!("cannot reach the server at 127.0.0.1:{port}");
-    run(client(port, "-t tag_lat")).failed(&[&place, "refused"]);
+    run(client(port, "-t tag_lat --join-timeout 200ms")).failed(&[&place, "refused"]);
     run(client(port, "-t tag_lat -6")).failed(&["no IPv6 address"]);
     run(perftest(&format!("--listen=127.0.0.1 -p {port}"))).failed(&["cannot listen", "in use"]);
 }

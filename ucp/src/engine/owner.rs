@@ -120,20 +120,10 @@ pub(crate) fn withdraw_buffer(engine: &mut Engine, op: OperationId) -> bool {
 }
 
 /// Detaches a send or a put that has begun, and has it go on from a copy of its withdrawable data. Says
-/// whether it did. An adapter's put is left to end, for which it needs nothing of the peer's process.
+/// whether it did. A transport's own put is left to end, for which it needs nothing of the peer's process.
 pub(crate) fn withdraw_source(engine: &mut Engine, op: OperationId) -> bool {
     let operation = &mut engine.operations[op];
-    let Some(connection) = operation.connection.map(|id| &engine.connections[id]) else {
-        return false;
-    };
-    let is_put = matches!(operation.work, Work::RemoteAccess(_));
-    let may_hold_data = |lane: usize| {
-        let attributes = &connection.config().lanes[lane].attributes;
-        attributes.has(uct::Features::PUT)
-            && (!connection.lanes[lane].in_flight.is_empty()
-                || is_put && attributes.has(uct::Features::NEEDS_LOCAL_KEY))
-    };
-    if (0..connection.lanes.len()).any(may_hold_data) {
+    if operation.is_native {
         return false;
     }
     let Some(mut copy) = operation.data.read_back(operation.data.len()) else { return false };

@@ -11,7 +11,7 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoClientAuth, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
-use ucs::config::{Config, Setting};
+use ucs::config::{Config, Setting, Source};
 use ucs::{Error, Result, error};
 
 use super::pin::Pinned;
@@ -22,20 +22,23 @@ pub(super) const KEY: Setting<String> = Setting::new(
     "",
     "A PEM file with a private key and its certificates, for listeners and their clients. Without \
      UCX_ENCRYPT_CA the other end must have the same file, which 'ucx-info --make-key FILE' makes.",
-);
+)
+.trusted();
 
 pub(super) const AUTHORITIES: Setting<String> = Setting::new(
     "ENCRYPT_CA",
     "",
     "A PEM file with the authorities, one of which must have signed the other end's certificate.",
-);
+)
+.trusted();
 
 pub(super) const NAME: Setting<String> = Setting::new(
     "ENCRYPT_NAME",
     "",
     "With UCX_ENCRYPT_CA, the name that a listener's certificate must have, in place of the host \
      name or IP address that is dialled.",
-);
+)
+.trusted();
 
 pub(super) const ANY_CLIENT: Setting<bool> = Setting::new(
     "ENCRYPT_ANY_CLIENT",
@@ -55,8 +58,11 @@ pub(super) struct Certificates {
 type Verifiers = (Arc<dyn ServerCertVerifier>, Arc<dyn ClientCertVerifier>);
 
 impl Certificates {
-    pub(super) fn are_named(config: &Config) -> Result<bool> {
-        Ok(!KEY.read(config)?.is_empty() || !AUTHORITIES.read(config)?.is_empty())
+    pub(super) fn are_named(config: &Config) -> bool {
+        let names = [KEY, AUTHORITIES].map(|setting| setting.description().name);
+        let entries =
+            names.into_iter().flat_map(|name| [config.lookup(name), config.lookup_trusted(name)]);
+        entries.flatten().any(|entry| !entry.value.is_empty())
     }
 
     pub(super) fn read(config: &Config) -> Result<Self> {
@@ -93,8 +99,8 @@ impl Certificates {
 fn lacks_key(who: &str) -> Error {
     error!(
         InvalidParam,
-        "with UCX_ENCRYPT on, {who} needs a key: make one with `ucx-info --make-key FILE`, and set \
-         UCX_ENCRYPT_KEY=FILE at both ends"
+        "with UCX_ENCRYPT on, {who} needs a key in UCX_ENCRYPT_KEY: one that UCX_ENCRYPT_CA has signed, \
+         or else one from `ucx-info --make-key FILE` that both ends share"
     )
 }
 
@@ -120,6 +126,8 @@ fn read_key(path: &str) -> Result<CertifiedKey, String> {
         .map_err(|error| format!("it has no private key in PEM without a password ({error})"))?;
     CertifiedKey::from_der(certificates(&text)?, key, &PROVIDER).map_err(|error| match error {
         rustls::Error::InconsistentKeys(_) => "its first certificate is not that of its key".into(),
+        rustls::Error::InvalidCertificate(_) => format!("its certificate must be X.509 version 3, which `openssl x509` makes only with -extfile ({error})"),
+        rustls::Error::General(_) => "its key must be RSA of 2048 bits or more, P-256, P-384 or Ed25519".into(),
         other => describe(other),
     })
 }
@@ -135,7 +143,7 @@ fn read_authorities(path: &str) -> Result<Verifiers, String> {
 }
 
 fn read_pem(path: &str) -> Result<String, String> {
-    ucs::read_text(path.as_ref(), "PEM file", 16).map_err(describe)
+    ucs::read_text(path.as_ref(), "PEM file", 16 << 20).map_err(describe)
 }
 
 fn certificates(text: &str) -> Result<Vec<CertificateDer<'static>>, String> {

@@ -88,8 +88,14 @@ pub struct Encryption {
 impl Encryption {
     /// Reads the settings and the files that they name. The result is `None` if encryption is off.
     pub fn read(config: &Config) -> Result<Option<Self>> {
-        let is_asked = ENCRYPT.read(config)?.get();
-        if !is_asked.map_or_else(|| Certificates::are_named(config), Ok)? {
+        // The working directory's `ucx.conf` can turn encryption on, but never off.
+        let is_on = ENCRYPT.read(config)?.get() == Some(true)
+            || ENCRYPT
+                .trusted()
+                .read(config)?
+                .get()
+                .unwrap_or_else(|| Certificates::are_named(config));
+        if !is_on {
             return Ok(None);
         }
         let exceptions = EXCEPT.read(config)?;

@@ -102,6 +102,10 @@ fn explain(error: rustls::Error) -> Error {
         InvalidCertificate(
             CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
         ) => "its certificate is for another name; UCX_ENCRYPT_NAME says which to expect",
+        InvalidCertificate(CertificateError::Other(_)) => {
+            "its certificate does not pass with UCX_ENCRYPT_CA, which must be unset if it is self-signed"
+        }
+        AlertReceived(Alert::UnsupportedCertificate) => "our certificate must allow clientAuth",
         InvalidCertificate(_) => "its certificate does not pass with UCX_ENCRYPT_CA",
         NoCertificatesPresented => "it has no UCX_ENCRYPT_KEY",
         AlertReceived(Alert::CertificateRequired) => "it asks for a certificate in UCX_ENCRYPT_KEY",
@@ -111,8 +115,7 @@ fn explain(error: rustls::Error) -> Error {
             | Alert::CertificateExpired
             | Alert::CertificateUnknown
             | Alert::DecryptError
-            | Alert::UnknownCA
-            | Alert::UnsupportedCertificate,
+            | Alert::UnknownCA,
         ) => "it does not trust our key",
         DecryptError => return error!(Io, "TLS: the data was changed on its way"),
         _ => return error!(Rejected, "TLS: {error}"),

@@ -68,6 +68,10 @@ fn step(shared: &Shared<Multi>) -> Result<Step> {
     shared.has_progressed.store(false, Relaxed);
     let mut engine = shared.peek()?;
     engine.live_wireup()?;
-    let sleeps = !is_busy && shared.register_sleeper(&mut engine, Sleeper::Background, &unparker());
-    Ok(if sleeps { Step::Sleep } else { Step::Again })
+    Ok(match !is_busy && shared.register_sleeper(&mut engine, Sleeper::Background, &unparker()) {
+        true => Step::Sleep,
+        // A process that is out of descriptors has nothing to sleep on.
+        false if !is_busy && shared.wakeup_task.get().is_none() => Step::Pause,
+        false => Step::Again,
+    })
 }

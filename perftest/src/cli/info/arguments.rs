@@ -19,8 +19,8 @@ const EXAMPLES: &str = "Examples:
   ucx-info -f -F TCP      The settings of tcp, with their documentation";
 
 #[rustfmt::skip]
-const ONLY_AS_TEXT: [&str; 12] = [
-    "version", "build", "types", "system", "topology", "copying", "check_rdma", "config", "context",
+const ONLY_AS_TEXT: [&str; 13] = [
+    "version", "build", "types", "system", "topology", "copying", "check_rdma", "make_key", "config", "context",
     "worker", "endpoint", "memory",
 ];
 

@@ -12,7 +12,6 @@ use clap::{CommandFactory, Parser};
 use ucs::{Result, error};
 
 use super::{Arguments, TestFlags, normalize_arguments};
-use crate::base::file::read_text;
 
 const LARGEST_FILE: u64 = 1 << 20;
 
@@ -123,7 +122,7 @@ impl Batch {
 
 impl BatchFile {
     fn read(path: &Path) -> Result<Self> {
-        Self::parse(path, &read_text(path, "batch file", LARGEST_FILE)?)
+        Self::parse(path, &ucs::read_text(path, "batch file", LARGEST_FILE)?)
     }
 
     pub(super) fn parse(path: &Path, text: &str) -> Result<Self> {

@@ -23,7 +23,7 @@ pub(crate) struct PlanFlags {
     /// The number of processes [default: from mpirun or srun, or else the plan, or 2]
     #[arg(long, value_name = "COUNT", value_parser = process_count)]
     pub processes: Option<u32>,
-    /// How long to wait for all ranks to meet
+    /// How long to wait for all ranks to meet, or for a server to start
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = units::time)]
     pub join_timeout: Duration,
     /// Write the due, post and poll times of the first measured operations as CSV, in nanoseconds since

@@ -9,7 +9,6 @@ use ucs::{Error, Result, error};
 
 use super::table::Table;
 use super::{Plan, parse};
-use crate::base::file::read_text;
 
 const LARGEST_FILE: u64 = 256 << 10;
 const MAX_POINTS: usize = 1000;
@@ -44,7 +43,10 @@ pub(super) struct SweepPoint<'a> {
 
 impl Text {
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        Ok(Self { path: path.display().to_string(), text: read_text(path, "plan", LARGEST_FILE)? })
+        Ok(Self {
+            path: path.display().to_string(),
+            text: ucs::read_text(path, "plan", LARGEST_FILE)?,
+        })
     }
 
     fn origin(&self, offset: usize) -> String {

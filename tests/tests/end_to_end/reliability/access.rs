@@ -19,7 +19,7 @@ fn reseal(original: &[u8], body: &[u8]) -> Vec<u8> {
 }
 
 /// The worker, the token and the name with which an address begins.
-type Start = ([u8; 8], [[u8; 8]; 2], String);
+type Start = ([u8; 8], [[u8; 8]; 2], Option<[u8; 16]>, String);
 
 fn forge_address(address: &Address, change: impl FnOnce(&mut Start)) -> ucp::Result<Address> {
     let (mut start, rest) = postcard::take_from_bytes(&address.as_bytes()[HEADER..]).unwrap();

@@ -167,7 +167,7 @@ impl Engine {
         }
         self.registrations.release(op);
         // A receive that is dropped before it is collected gives back what its buffer holds.
-        if !operation.work.is_receive() || !operation.data.spans().is_addressable() {
+        if !operation.work.is_receive() || !operation.data.can_be_read_back() {
             operation.data = Data::NONE;
         }
         operation.work = Work::Finished;

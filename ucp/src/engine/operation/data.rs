@@ -289,6 +289,16 @@ impl Data {
         }
     }
 
+    /// Whether [`Self::read_back`] finds what a receive stores.
+    #[inline]
+    pub(crate) fn can_be_read_back(&self) -> bool {
+        if let Self::Unpack(callbacks) = self {
+            callbacks.keeps_copy
+        } else {
+            self.spans().is_addressable()
+        }
+    }
+
     /// Copies out the first `length` bytes that a receive has stored, if they are all there to be read.
     pub(crate) fn read_back(&mut self, length: usize) -> Option<Vec<u8>> {
         if let Self::Unpack(callbacks) = self {

@@ -41,6 +41,9 @@ pub(crate) struct Operation {
     pub flags: Flags,
     /// Whether the program posted the operation on `connection`.
     pub is_user: bool,
+    /// Whether a transport has been given the data for a put or get of its own. That transport, and a
+    /// repeat after a fail-over, may use the data until the operation ends.
+    pub is_native: bool,
     /// The number of flushes that had been posted on `connection` before this operation.
     pub epoch: u16,
     /// The connection whose end also ends the operation.
@@ -89,6 +92,7 @@ impl Operation {
             references: 1,
             flags: Flags::empty(),
             is_user: false,
+            is_native: false,
             epoch: 0,
             connection: None,
             summary: Summary::default(),

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use ucs::event::{Mailbox, Timers, Wait};
 use ucs::fork::Fd;
 use ucs::ptr_map::PtrMap;
-use ucs::{Error, Result, log_debug};
+use ucs::{Error, Result, log_info};
 use uct::keepalive::Watch;
 
 pub(super) use self::control::ControlConnection;
@@ -162,7 +162,7 @@ impl ConnectionManager {
             Some(Role::Closing) => drop(self.remove_socket(socket)),
             Some(Role::Control(control)) => proto::on_control_failed(self, control, error),
             Some(_) => {
-                log_debug!("dropped a connection: {error}");
+                log_info!("dropped a connection: {error}");
                 self.refuse(socket, error);
             }
             None => {}

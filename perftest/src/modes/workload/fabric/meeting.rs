@@ -9,7 +9,6 @@ use std::{env, fs, thread};
 use ucs::{OsContext, Result, error};
 use uct::socket::network_devices;
 
-use crate::base::file::read_text;
 use crate::base::interrupt;
 use crate::control::network::Listener;
 
@@ -52,7 +51,7 @@ pub(crate) fn find_leader<T>(timeout: Duration, dial: impl Fn(&str) -> Result<T>
         let _ = path.parent().map(fs::read_dir);
         let mut failure = error!(Unreachable, "{} has not appeared on this host", path.display());
         if path.is_file() {
-            let text = ucs::trusted_path(&path).and_then(|it| read_text(&it, "file", 1 << 16));
+            let text = ucs::trusted_path(&path).and_then(|it| ucs::read_text(&it, "file", 1 << 16));
             for address in text.map_err(|error| failure = error).unwrap_or_default().lines() {
                 match dial(address) {
                     Ok(connection) => return Ok(connection),

@@ -160,6 +160,7 @@ pub(super) fn advance_access(engine: &mut Engine, id: ConnectionId, op: Operatio
         }
         Some(_) if flush::honour_fence(engine, id) => return Ok(Step::Partial),
         Some(route) => {
+            engine.operations[op].is_native = true;
             let protocol =
                 if route.key.mapping().is_some() { Protocol::Direct } else { Protocol::Native };
             (native::advance(engine, id, op, route, &routes.rails), protocol)
