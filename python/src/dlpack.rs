@@ -94,13 +94,11 @@ struct Export<T> {
 pub fn export_dlpack(
     py: Python<'_>,
     memory: Memory,
-    code: u8,
-    bits: u8,
-    shape: Vec<i64>,
-    strides: Vec<i64>,
+    layout: (u8, u8, Vec<i64>, Vec<i64>),
     device: [i32; 2],
     is_versioned: bool,
 ) -> PyResult<Bound<'_, PyCapsule>> {
+    let (code, bits, shape, strides) = layout;
     let tensor = Tensor {
         data: memory.start(),
         device,

@@ -45,7 +45,7 @@ class Tensor:
         if copy or (dl_device is not None and tuple(dl_device) != device):
             raise BufferError("a tensor is exported only in place; copy it afterwards")
         layout = (_CODES[self._kind], self._bits, self.shape, row_major_strides(self.shape))
-        return _native.export_dlpack(self._memory, *layout, device, (max_version or (0, 0))[0] >= 1)
+        return _native.export_dlpack(self._memory, layout, device, (max_version or (0, 0))[0] >= 1)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
