@@ -1,6 +1,6 @@
 """The build backend. It puts the tools and the C library into the package, and then calls maturin.
 
-`UCX_RS_BUILT` names a folder in which cargo has built them already.
+`PREBUILT_TOOLS` names a folder in which cargo has built them already.
 """
 
 import json
@@ -30,7 +30,7 @@ def build_wheel(
     config_settings: dict[str, Any] | None = None,
     metadata_directory: str | None = None,
 ) -> str:
-    built = Path(os.environ.get("UCX_RS_BUILT") or _build_tools())
+    built = Path(os.environ.get("PREBUILT_TOOLS") or _build_tools())
     try:
         for folder in ("bin", "lib"):
             (TREE / folder).mkdir(parents=True, exist_ok=True)

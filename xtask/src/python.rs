@@ -55,7 +55,7 @@ impl Tools {
     pub(crate) fn build_wheel(&self, built: &Path, flags: &str, folder: &Path) -> Result<Command> {
         let mut build = self.command("python")?;
         build.args(["-c", BUILD]).arg(folder).env("PYTHONPATH", root().join("python"));
-        build.env("UCX_RS_BUILT", built).env("MATURIN_PEP517_ARGS", flags);
+        build.env("PREBUILT_TOOLS", built).env("MATURIN_PEP517_ARGS", flags);
         build.env("CARGO_TARGET_DIR", target_folder()?.join("python"));
         Ok(build)
     }
