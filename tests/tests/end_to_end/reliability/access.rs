@@ -18,7 +18,7 @@ fn reseal(original: &[u8], body: &[u8]) -> Vec<u8> {
     [&original[..6], &length.to_le_bytes(), &checksum.to_le_bytes(), body].concat()
 }
 
-/// The worker, the token and the name with which an address begins.
+/// The worker, the token, the pin and the name with which an address begins.
 type Start = ([u8; 8], [[u8; 8]; 2], Option<[u8; 16]>, String);
 
 fn forge_address(address: &Address, change: impl FnOnce(&mut Start)) -> ucp::Result<Address> {
@@ -31,7 +31,7 @@ fn forge_address(address: &Address, change: impl FnOnce(&mut Start)) -> ucp::Res
 fn a_connection_without_the_token_gets_nothing(setup: Setup) {
     let [a, b] = [0, 1].map(|_| setup.context(&[]).worker().unwrap());
     for half in 0..2 {
-        let address = forge_address(b.address(), |(_, token, _)| token[half][0] ^= 1).unwrap();
+        let address = forge_address(b.address(), |(_, token, ..)| token[half][0] ^= 1).unwrap();
         let send = a.connect(&address).unwrap().tag_send(b"let me in", 1);
         let error = finish(&[&a, &b], send).unwrap_err().to_string();
         assert!(error.contains("this is not the worker that the address names"), "{error}");
