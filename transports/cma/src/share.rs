@@ -8,7 +8,9 @@
 //! after the last claim. So the list and its buffers stay as they are while the helper uses them.
 //!
 //! Each of the helper's calls begins with the job's guard word. So an initiator that must give up a
-//! list while the helper is stopped unmaps that word, and the call then fails before it copies.
+//! list while the helper is stopped unmaps that word, and the call then fails before it copies. The call's
+//! last remote range clears the flag. The kernel releases each range's pages with a fully ordered atomic
+//! operation, so on a weakly ordered processor too the data is there before the flag is clear.
 
 use std::ops::Range;
 use std::sync::Arc;
