@@ -45,7 +45,7 @@ def test_the_check_fails_if_the_library_was_not_used(client: Path) -> None:
 
 def test_open_mpi_is_told_to_pass_the_library_on(tmp_path: Path) -> None:
     launcher = tmp_path / "mpirun"
-    for name, flags in [("Open MPI", "-x LD_PRELOAD "), ("HYDRA", "")]:
+    for name, flags in [("Open MPI", "-x LD_PRELOAD -x UCX_NET_DEVICES "), ("HYDRA", "")]:
         launcher.write_text(f'#!/bin/sh\necho "({name})" "$@" $OMPI_MCA_pml')
         launcher.chmod(0o755)
         assert output(RUN, launcher, "-n", 2) == f"({name}) {flags}-n 2 ucx\n"
