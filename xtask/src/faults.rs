@@ -48,8 +48,9 @@ pub(crate) fn valgrind() -> Result<()> {
         root().join("tests/valgrind.supp").display(),
         logs.display()
     );
+    // Under valgrind, encryption takes half a minute for one of these tests' large messages.
     for module in ["processes::", "reliability::endings::", "reliability::access::"] {
-        run(tests(&["--config", &runner], &format!("{module} --skip ::named")))?;
+        run(tests(&["--config", &runner], &format!("{module} --skip ::named --skip ::encrypted")))?;
     }
     let mut count = 0;
     for log in std::fs::read_dir(&logs)? {

@@ -61,7 +61,7 @@ pub(crate) fn test() -> Result<()> {
         ("tree/bin/ucx-perftest --plan tree/share/ucx-rs/plans/incast.toml", "Fairness"),
         ("/bin/cat tree/share/man/man1/ucx-info.1", ".SH NAME"),
         ("UCX_TLS=tcp ./requests", "all rules hold"),
-        ("PATH=/usr/bin tree/bin/ucx-run --check ./requests", "ucx-rs was in use"),
+        ("PATH=/usr/bin UCX_TLS=shm tree/bin/ucx-run --check ./requests", "ucx-rs was in use"),
     ] {
         start(home, line)?.expect(true, &[phrase]).context(line)?;
         println!("ok: {line}");
