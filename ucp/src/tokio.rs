@@ -32,7 +32,7 @@
 
 use std::future::poll_fn;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::{fmt, io, mem};
 
@@ -107,7 +107,8 @@ fn poll_driver<M: Mode>(
         ready.or_cannot("wait for a worker")?.clear_ready();
     }
     match driver.run(context.waker())? {
-        Next::Yield => context.waker().wake_by_ref(),
+        // A task that only woke itself would keep the future of `block_on` waiting for dozens of turns.
+        Next::Yield => _ = pin!(tokio::task::yield_now()).poll(context),
         // Tokio sees only edges, and a descriptor that was ready before the run makes none.
         Next::Sleep if events.get_ref().is_ready() => context.waker().wake_by_ref(),
         Next::Sleep => {}
