@@ -1,7 +1,7 @@
 //! The step between an encrypted endpoint's frames and its socket.
 //!
-//! A frame is encrypted as it is sent, so the outbox holds only records, and its offsets are those of
-//! the socket.
+//! The outbox holds only records, so its offsets are those of the socket. The frames of a burst wait here
+//! to share a record, but only behind bytes in the outbox, whose next write takes them along.
 
 use std::os::fd::AsFd;
 
@@ -21,9 +21,9 @@ const FULL_READ: usize = 128 << 10;
 
 pub(crate) struct Encrypted {
     cipher: Cipher,
-    /// The frame that is being encrypted.
-    frame: Outbox,
-    /// Holds a part of that frame, or what has just been read.
+    /// The frames that have yet to be encrypted.
+    pub frames: Outbox,
+    /// Holds a part of those, or what has just been read.
     scratch: Vec<u8>,
     /// What was decrypted beyond a reader's room is `surplus[taken..]`.
     surplus: Vec<u8>,
@@ -34,23 +34,23 @@ pub(crate) struct Encrypted {
 
 impl Encrypted {
     pub(crate) fn new(cipher: Cipher) -> Self {
-        let (frame, scratch, surplus) = (Outbox::default(), vec![0; FIRST_READ], Vec::new());
-        Self { cipher, frame, scratch, surplus, taken: 0, is_drained: false }
+        let (frames, scratch, surplus) = (Outbox::default(), vec![0; FIRST_READ], Vec::new());
+        Self { cipher, frames, scratch, surplus, taken: 0, is_drained: false }
     }
 
-    /// Adds to `outbox` the records of the frame that `add` makes.
-    pub(crate) fn seal(
-        &mut self,
-        add: impl FnOnce(&mut Outbox),
-        outbox: &mut Outbox,
-    ) -> Result<()> {
-        add(&mut self.frame);
-        while !self.frame.is_empty() {
-            let length = self.frame.len().min(RECORD);
+    /// Whether the waiting frames would fill a record.
+    pub(crate) fn is_full(&self) -> bool {
+        self.frames.len() >= RECORD
+    }
+
+    /// Adds the records of the waiting frames to `outbox`.
+    pub(crate) fn seal(&mut self, outbox: &mut Outbox) -> Result<()> {
+        while !self.frames.is_empty() {
+            let length = self.frames.len().min(RECORD);
             if self.scratch.len() < length {
                 self.scratch.resize(RECORD, 0);
             }
-            self.frame.move_to(&mut self.scratch[..length]);
+            self.frames.move_to(&mut self.scratch[..length]);
             self.cipher.seal(&self.scratch[..length], &mut |records| outbox.append(records))?;
         }
         Ok(())

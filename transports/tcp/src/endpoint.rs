@@ -33,6 +33,9 @@ const LOOKAHEAD: usize = 256;
 /// After a hang-up, how long a silent socket is given to deliver its last bytes and its FIN.
 const DRAIN_TIME: Duration = Duration::from_millis(500);
 
+/// The end of a send whose frame has not been encrypted yet, and so has no place in the stream.
+const UNSEALED: u64 = u64::MAX;
+
 pub(crate) struct Endpoint {
     pub socket: Arc<Socket>,
     inbox: Inbox,
@@ -115,12 +118,15 @@ impl Endpoint {
         }
 
         let start = self.outbox.added;
-        self.add_frame(add)?;
+        add(self.frames());
         let may_batch =
             flags.contains(Flags::MORE) || flags.contains(Flags::MAY_WAIT) && self.in_burst;
         let hold = self.stalled || may_batch && self.outbox.len() < BATCH_BYTES;
         if untracked || !hold {
             self.write();
+            self.may_write()?;
+        } else if self.encrypted.as_ref().is_some_and(|it| it.is_full() || self.outbox.is_empty()) {
+            self.seal();
             self.may_write()?;
         }
         self.in_burst = true;
@@ -132,7 +138,9 @@ impl Endpoint {
         if untracked {
             return self.take_back_or_defer(start);
         }
-        self.unfinished.push_back(Unfinished { end: self.outbox.added, is_flush: false });
+        let is_sealed = self.encrypted.as_ref().is_none_or(|it| it.frames.is_empty());
+        let end = if is_sealed { self.outbox.added } else { UNSEALED };
+        self.unfinished.push_back(Unfinished { end, is_flush: false });
         Ok(Outcome::Later)
     }
 
@@ -150,7 +158,7 @@ impl Endpoint {
         }
         self.may_write()?;
         if !has_asked {
-            self.request_ack()?;
+            self.request_ack();
         }
         self.unfinished.push_back(Unfinished { end, is_flush: true });
         Ok(Outcome::Later)
@@ -159,22 +167,28 @@ impl Endpoint {
     /// The peer's kernel delays an acknowledgement for 40 ms. A peer that progresses ends that delay
     /// when it reads the request. For one that does not, the request is a second unacknowledged segment,
     /// so our kernel sends a tail loss probe after two round trips, which is answered at once.
-    fn request_ack(&mut self) -> Result<()> {
+    fn request_ack(&mut self) {
         let start = self.outbox.added;
-        self.add_frame(|outbox| outbox.append(&ACK_REQUEST))?;
-        self.ack_request = start..self.outbox.added;
+        self.frames().append(&ACK_REQUEST);
         self.write();
-        Ok(())
+        self.ack_request = start..self.outbox.added;
     }
 
+    /// Where a new frame goes.
     #[inline]
-    fn add_frame(&mut self, add: impl FnOnce(&mut Outbox)) -> Result<()> {
-        let Some(encrypted) = &mut self.encrypted else {
-            add(&mut self.outbox);
-            return Ok(());
-        };
-        let sealed = encrypted.seal(add, &mut self.outbox);
-        sealed.inspect_err(|error| self.write_error = Some(error.clone()))
+    fn frames(&mut self) -> &mut Outbox {
+        self.encrypted.as_mut().map_or(&mut self.outbox, |it| &mut it.frames)
+    }
+
+    /// Encrypts the frames that wait. After an error their buffers may be gone, and none is read.
+    #[inline]
+    fn seal(&mut self) {
+        let (Some(encrypted), None) = (&mut self.encrypted, &self.write_error) else { return };
+        self.write_error = encrypted.seal(&mut self.outbox).err();
+        if self.write_error.is_none() {
+            let waiting = self.unfinished.iter_mut().rev().take_while(|it| it.end == UNSEALED);
+            waiting.for_each(|it| it.end = self.outbox.added);
+        }
     }
 
     #[inline]
@@ -187,6 +201,7 @@ impl Endpoint {
     }
 
     fn write(&mut self) {
+        self.seal();
         if self.write_error.is_none() {
             let written = self.outbox.write(&*self.socket);
             self.write_error = written.err().map(|error| self.socket.to_error(error.into()));
