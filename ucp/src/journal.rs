@@ -143,7 +143,7 @@ pub(crate) unsafe fn append(bytes: &mut Vec<u8>, source: Buffer) {
     bytes.reserve(source.length);
     // SAFETY: The vector has that much room, which the copy initialises.
     unsafe {
-        uct::copy_out(source.pointer, bytes.as_mut_ptr().add(bytes.len()), source.length);
+        uct::copy(source.pointer, bytes.as_mut_ptr().add(bytes.len()), source.length);
         bytes.set_len(bytes.len() + source.length);
     }
 }

@@ -1,7 +1,6 @@
 //! Copying bytes, for the sizes and the places at which `memmove` is slow.
 
 use std::ptr;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 /// [`ptr::copy`], without the call to `memmove` for the sizes of the smallest messages.
@@ -72,39 +71,6 @@ unsafe fn copy_with_last_word(from: *const u8, to: *mut u8, length: usize) {
     }
 }
 
-/// [`copy`] into memory that another processor has just read, such as a ring.
-///
-/// # Safety
-/// `from` must be readable and `to` writable for `length` bytes, and they must not overlap.
-#[inline(always)]
-pub unsafe fn copy_out(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: The caller keeps both ranges valid for `length` bytes.
-    unsafe {
-        if length <= VECTOR_COPY { copy(from, to, length) } else { copy_out_long(from, to, length) }
-    }
-}
-
-/// Up to this size libc copies with vector stores, and above it with `rep movsb`.
-const VECTOR_COPY: usize = 2048;
-
-/// # Safety
-/// `from` must be readable and `to` writable for `length` bytes, and they must not overlap.
-#[inline(never)]
-unsafe fn copy_out_long(from: *const u8, to: *mut u8, length: usize) {
-    // On AMD's processors `rep movsb` takes lines from another core at half the speed.
-    static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
-        #[cfg(target_arch = "x86_64")]
-        return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
-        #[cfg(not(target_arch = "x86_64"))]
-        false
-    });
-    let piece = if *IS_AMD { VECTOR_COPY } else { length };
-    for offset in (0..length).step_by(piece) {
-        // SAFETY: The caller keeps both ranges valid for `length` bytes.
-        unsafe { ptr::copy(from.add(offset), to.add(offset), piece.min(length - offset)) }
-    }
-}
-
 /// # Safety
 /// Both ranges must be valid for `length` bytes, which is one to two times the size of a `T`.
 #[inline(always)]
@@ -126,7 +92,7 @@ mod tests {
         for length in 0..source.len() {
             let mut room = [0; 5002];
             // SAFETY: Both have that many bytes.
-            unsafe { super::copy_out(source.as_ptr(), room[1..].as_mut_ptr(), length) };
+            unsafe { super::copy(source.as_ptr(), room[1..].as_mut_ptr(), length) };
             assert_eq!(room[..], [&[0], &source[..length], &[0; 5001][length..]].concat());
         }
     }

@@ -28,7 +28,7 @@ mod operation;
 mod plugin;
 
 pub use capabilities::{Capabilities, Device, Features, Reach};
-pub use copy::{copy, copy_in_order, copy_out};
+pub use copy::{copy, copy_in_order};
 pub use event::{Event, Events, Message};
 pub use memory::{Access, Atomic, AtomicOperation, Extent, Mapping, Width};
 pub use operation::{Block, Buffer, DmaBuffer, EndpointId, Envelope, Flags, Outcome, Parcel};

@@ -302,7 +302,7 @@ pub trait Interface: Send + 'static {
                 let place;
                 (place, room) = room.split_at_mut(part.length);
                 // SAFETY: The caller keeps the parts readable.
-                unsafe { crate::copy_out(part.pointer, place.as_mut_ptr(), part.length) };
+                unsafe { crate::copy(part.pointer, place.as_mut_ptr(), part.length) };
             }
         })
     }

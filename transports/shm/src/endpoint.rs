@@ -9,6 +9,7 @@ use ucs::fork::{Fd, Process};
 use uct::{Buffer, EndpointId, Error, Events, Message, Result};
 
 use crate::doorbell::Doorbell;
+use crate::laps;
 use crate::reply_prefetch::ReplyPrefetch;
 use crate::ring::{Control, Corrupt, Kind, Reader, Ring, Writer};
 use crate::segment::Segment;
@@ -19,25 +20,27 @@ use crate::sync::{Ordering, compiler_fence, fence};
 pub(crate) struct Rings {
     outgoing: Ring,
     incoming: Ring,
+    shortest_lap: usize,
     memory: Segment,
 }
 
 impl Rings {
     const CONTROLS: usize = 4096;
 
-    pub(crate) fn file_size(capacity: usize) -> usize {
-        Self::CONTROLS + 2 * capacity
+    pub(crate) fn file_size(shortest_lap: usize) -> usize {
+        Self::CONTROLS + 2 * laps::capacity(shortest_lap)
     }
 
     /// Maps the rings as the offering side sees them.
-    pub(crate) fn map(file: &Fd, capacity: usize) -> Result<Self> {
-        let memory = Segment::map(file, Self::file_size(capacity))?;
+    pub(crate) fn map(file: &Fd, shortest_lap: usize) -> Result<Self> {
+        let memory = Segment::map(file, Self::file_size(shortest_lap))?;
+        let capacity = laps::capacity(shortest_lap);
         // SAFETY: Both parts are aligned and inside `memory`, which stays beside the rings.
         let [outgoing, incoming] = [0, 1].map(|index| unsafe {
             let control = memory.base().cast::<Control>().add(index);
             Ring::new(control, memory.base().add(Self::CONTROLS + index * capacity), capacity)
         });
-        Ok(Self { outgoing, incoming, memory })
+        Ok(Self { outgoing, incoming, shortest_lap, memory })
     }
 
     /// Swaps the rings, for the accepting side.
@@ -81,7 +84,7 @@ pub(crate) struct Endpoint {
     pub reader: Reader,
     pub reply_prefetch: ReplyPrefetch,
     pub send_prefetch: SendPrefetch,
-    stores: StoreTuner,
+    pub stores: StoreTuner,
     pub poll_state: PollState,
     pub state: State,
     /// The peer's bell on our doorbell.
@@ -96,7 +99,7 @@ pub(crate) struct Endpoint {
 impl Endpoint {
     pub(crate) fn new(rings: Rings, bell: u32, peer: Peer) -> Self {
         Self {
-            writer: Writer::new(rings.outgoing),
+            writer: Writer::new(rings.outgoing, rings.shortest_lap),
             reader: Reader::new(rings.incoming),
             reply_prefetch: ReplyPrefetch::new(),
             send_prefetch: SendPrefetch::default(),
@@ -140,16 +143,20 @@ impl Endpoint {
         parts: impl Iterator<Item = Buffer>,
     ) {
         let is_acquired = self.send_prefetch.on_send(length);
-        let (streams, timer) = if is_acquired { (false, None) } else { self.stores.begin(length) };
+        let (streams, timer) = if is_acquired {
+            (false, None)
+        } else {
+            self.stores.begin(length, self.writer.offset())
+        };
         // SAFETY: The caller keeps the parts readable, and `streams` is from `begin` or false.
         let fill = |room: &mut [u8]| unsafe { stores::fill(room, parts, streams) };
         self.writer.write(Kind::Message(id), word, length, fill);
-        if !is_acquired && !streams {
+        if !is_acquired && !streams && timer.is_none() {
             self.writer.prefetch_ahead(length);
         }
         self.notify_peer();
         if let Some(start) = timer {
-            self.stores.end(length, start);
+            self.stores.end(length, streams, start);
         }
     }
 

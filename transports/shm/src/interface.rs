@@ -13,6 +13,7 @@ use uct::{Atomic, Buffer, EndpointId, Envelope, Events, Outcome, Result};
 
 use crate::connector::{Shared, ShmConnector};
 use crate::endpoint::{Endpoint, PollState, State};
+use crate::laps::Totals;
 use crate::region::MappedKey;
 use crate::ring::{Kind, LINE_PAYLOAD, MAX_PAYLOAD, PAIR_PAYLOAD, PollSlot};
 use crate::sync::{Ordering, fence};
@@ -22,7 +23,7 @@ pub(crate) struct ShmInterface {
     polled: Vec<EndpointId>,
     /// The next header of each polled ring while records come singly or not at all; else empty.
     poll_slots: Vec<(PollSlot, EndpointId)>,
-    /// Whether there has been an idle poll or a send since the last record was read.
+    /// Whether there has been an idle poll or a short send since the last record was read.
     expects_one: bool,
     /// The endpoints that are [`PollState::Rung`].
     rung: VecDeque<EndpointId>,
@@ -32,12 +33,13 @@ pub(crate) struct ShmInterface {
     bells: BTreeSet<(u32, u32)>,
     /// Endpoints that were refused room, and have not been told of any since.
     refused: BTreeSet<u32>,
+    totals: Totals,
     calls: u32,
     shared: Arc<Shared>,
 }
 
 impl ShmInterface {
-    pub(crate) fn new(wakeup: bool, ring_capacity: usize) -> Result<Self> {
+    pub(crate) fn new(wakeup: bool, ring_size: usize) -> Result<Self> {
         Ok(Self {
             endpoints: Endpoints::default(),
             polled: Vec::new(),
@@ -47,22 +49,23 @@ impl ShmInterface {
             next_swept: (0, 0),
             bells: BTreeSet::new(),
             refused: BTreeSet::new(),
+            totals: Totals::default(),
             calls: 0,
-            shared: Arc::new(Shared::new(wakeup, ring_capacity)?),
+            shared: Arc::new(Shared::new(wakeup, ring_size)?),
         })
     }
 
     /// The endpoint, if its ring has room for `length` bytes.
     #[inline(always)]
     fn with_room(&mut self, id: EndpointId, length: usize) -> Result<Option<&mut Endpoint>> {
-        self.expects_one = true;
-        if length > PAIR_PAYLOAD {
-            // Rebuilding the poll slots calls `on_idle`, which prefetches for the next such send.
+        self.expects_one = length <= PAIR_PAYLOAD;
+        let endpoint = self.endpoints.get(id)?;
+        if length > PAIR_PAYLOAD || endpoint.send_prefetch.has_begun_burst() {
+            // Rebuilding the poll slots calls `on_idle`, which prefetches for the next such sends.
             self.poll_slots.clear();
         }
-        let endpoint = self.endpoints.get(id)?;
-        let room =
-            endpoint.writer.has_room(length) || make_room(endpoint, id, length, &mut self.refused)?;
+        let room = endpoint.writer.has_room(length)
+            || make_room(endpoint, id, length, &mut self.refused, &mut self.totals)?;
         Ok(room.then_some(endpoint))
     }
 
@@ -107,6 +110,7 @@ fn make_room(
     id: EndpointId,
     length: usize,
     refused: &mut BTreeSet<u32>,
+    totals: &mut Totals,
 ) -> Result<bool> {
     match &endpoint.state {
         State::Failed(error) => return Err(error.clone()),
@@ -114,7 +118,8 @@ fn make_room(
         State::Connected if length > MAX_PAYLOAD => return Err(too_long(length, MAX_PAYLOAD)),
         State::Connected => {}
     }
-    let room = endpoint.writer.make_room(length);
+    endpoint.writer.laps.may_be_long = endpoint.stores.wants_long_laps();
+    let room = endpoint.writer.make_room(length, totals);
     if !room && endpoint.has_peer_closed() {
         return Err(hung_up());
     }
@@ -155,6 +160,7 @@ impl Interface for ShmInterface {
             self.bells.remove(&(endpoint.bell, id.0));
             self.polled.retain(|&other| other != id);
             self.refused.remove(&id.0);
+            endpoint.writer.laps.close(&mut self.totals);
             if endpoint.poll_state == PollState::Rung {
                 self.rung.retain(|&other| other != id);
             }
@@ -175,6 +181,9 @@ impl Interface for ShmInterface {
         {
             let kind = Kind::Message(envelope.id);
             endpoint.send(kind, envelope.word, payload.len(), |room| fill(room, payload));
+            if endpoint.send_prefetch.has_begun_burst() {
+                self.poll_slots.clear();
+            }
             self.expects_one = true;
             return Ok(Outcome::Done);
         }

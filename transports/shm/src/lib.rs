@@ -8,8 +8,9 @@
 //! atomics with its own processor.
 //!
 //! - The mark that a record is ready is in the cache line of its payload, and space is returned in steps of 4 KiB.
-//! - An idle writer acquires the cache lines of its next send. How to acquire a reply's line, and whether to use streaming stores,
+//! - An idle writer acquires the cache lines of its next sends. How to acquire a reply's line, and whether to use streaming stores,
 //!   depend on the processors and their distance, so each way is timed for each peer.
+//! - The rings that carry most of a worker's traffic grow beyond the reader's own cache, which doubles their rate.
 //! - Up to 16 busy rings are polled; the writers of the others use a shared doorbell, and wake a sleeper with a datagram. A send pays for a memory fence only
 //!   towards a context with `Features::WAKEUP`. Other blocking waits sleep for at most 5 ms at a time.
 
@@ -17,6 +18,7 @@ mod connector;
 mod doorbell;
 mod endpoint;
 mod interface;
+mod laps;
 mod region;
 mod reply_prefetch;
 mod ring;
@@ -49,8 +51,9 @@ uct::export_plugin!(uct_plugin_shm, Shm);
 const RING_SIZE: Setting<Size> = Setting::new(
     "SHM_RING_SIZE",
     "256K",
-    "The most bytes in flight to one peer: a power of two from 128K to 64M. Short messages use \
-     only the first 32K while the peer keeps up.",
+    "The bytes that may be in flight to each peer: a power of two from 128K to 64M. Short messages \
+     use only 32K while the peer keeps up. Rings that carry much of a worker's traffic grow to 2M, \
+     and by 8M in all.",
 );
 
 #[derive(Default)]

@@ -5,8 +5,8 @@
 //! reader polls the line that brings a short message, and nothing else crosses cores until it
 //! returns space, which it does in steps.
 //!
-//! Positions count bytes and never wrap; a *lap* is one pass over the ring. The peer may overwrite
-//! all of the shared memory: that can garble messages, but causes no access outside the ring.
+//! Positions count bytes and never wrap; a *lap* is one pass over the ring, which the writer may
+//! [end early](crate::laps). The peer may overwrite all of the shared memory: that can garble messages, but causes no access outside the ring.
 
 use std::ops::RangeInclusive;
 use std::slice;
@@ -14,6 +14,7 @@ use std::slice;
 use ucs::prefetch;
 use uct::Message;
 
+use crate::laps::{Laps, Totals};
 use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
 const LINE: u64 = 64;
@@ -35,8 +36,8 @@ pub(crate) const PAIR_PAYLOAD: usize = LINE_PAYLOAD + LINE as usize;
 /// The reader returns space once it has this much.
 const RETURN_STEP: u64 = 4 * KIB;
 
-/// While the reader keeps up, records up to [`SMALL_RECORD`] wrap within this first part of the
-/// ring. That part stays in the cache, and the rest is never touched.
+/// While the reader keeps up, records up to [`SMALL_RECORD`] wrap once they have taken this much
+/// in a row. That part stays in the cache, and the rest is never touched.
 const WINDOW: u64 = 32 * KIB;
 const SMALL_RECORD: u64 = 2 * KIB;
 
@@ -44,6 +45,9 @@ const SMALL_RECORD: u64 = 2 * KIB;
 const AHEAD: u64 = 16 * LINE;
 const MOST_PREFETCHED: u64 = 8 * KIB + LINE;
 pub(crate) const MOST_FETCHED_PAYLOAD: usize = MOST_PREFETCHED as usize - PREFIX;
+
+/// The most that an idle writer acquires. A message that comes meanwhile waits for that.
+const MOST_ACQUIRED: u64 = 16 * KIB;
 
 /// Records of these sizes leave a gap behind them. A reader's prefetcher runs about that far ahead,
 /// and would share the next record's lines while they are written: on an EPYC that halves the rate.
@@ -157,7 +161,10 @@ pub(crate) struct Writer {
     /// A record that ends by this position needs no other check. It is never past the lap's end.
     limit: u64,
     returned: u64,
+    /// The end of the last record above [`SMALL_RECORD`].
+    last_long: u64,
     history: StrideHistory,
+    pub laps: Laps,
 }
 
 /// While records keep one stride, each starts where one did a lap ago, and so not on old payload.
@@ -174,8 +181,21 @@ struct StrideHistory {
 }
 
 impl Writer {
-    pub(crate) fn new(ring: Ring) -> Self {
-        Self { ring, position: 0, limit: 0, returned: 0, history: StrideHistory::default() }
+    /// The writer's laps have at least `shortest_lap` bytes.
+    pub(crate) fn new(ring: Ring, shortest_lap: usize) -> Self {
+        let (history, laps) = (StrideHistory::default(), Laps::new(shortest_lap));
+        Self { ring, position: 0, limit: 0, returned: 0, last_long: 0, history, laps }
+    }
+
+    /// Where in its lap the next record starts, if there is room for it.
+    #[inline(always)]
+    pub(crate) fn offset(&self) -> usize {
+        (self.position & self.ring.mask) as usize
+    }
+
+    /// How far the lap of `position` may be filled.
+    fn end_of_use(&self, position: u64) -> u64 {
+        (position & !self.ring.mask) + self.laps.length()
     }
 
     /// Whether a payload of `length` bytes is known to fit.
@@ -185,12 +205,13 @@ impl Writer {
     }
 
     /// Reads how much space the reader has returned, and says whether the payload fits now.
-    pub(crate) fn make_room(&mut self, length: usize) -> bool {
+    pub(crate) fn make_room(&mut self, length: usize, totals: &mut Totals) -> bool {
         let ring = self.ring;
         self.returned = ring.control().returned.0.load(Ordering::Acquire);
         let free_until = self.returned.saturating_add(ring.mask + 1);
         let (start, written) =
-            (self.start_of(length, free_until), self.position - self.history.lap);
+            (self.start_of(self.position, length, free_until), self.position - self.history.lap);
+        self.laps.count(written, totals);
         if start != self.position {
             self.clear_stale_header(start);
             self.publish(WRAP, start);
@@ -199,42 +220,57 @@ impl Writer {
             let known = if self.history.is_broken { 0 } else { self.position + written };
             self.history =
                 StrideHistory { known, lap: self.position, is_broken: false, ..self.history };
+            self.laps.begin(totals);
         }
-        let next_check = (self.position + stride(length)).next_multiple_of(WINDOW);
-        self.limit = free_until.min(ring.end_of_lap(self.position)).min(next_check);
+        self.limit = self.limit_from(self.position, length, free_until);
         self.has_room(length)
     }
 
-    /// Where the record of `length` bytes should start: here, or in the next lap if that has room.
-    fn start_of(&self, length: usize, free_until: u64) -> u64 {
-        let (next_lap, size) = (self.ring.end_of_lap(self.position), stride(length));
-        let must_wrap = self.position + size > next_lap;
+    /// Where a record of `length` bytes should start: at `position`, or in the next lap if that has room.
+    fn start_of(&self, position: u64, length: usize, free_until: u64) -> u64 {
+        let (next_lap, size) = (self.ring.end_of_lap(position), stride(length));
+        let must_wrap = position + size > self.end_of_use(position);
         let may_wrap = size <= SMALL_RECORD
-            && (self.position & self.ring.mask) + size > WINDOW
+            && position + size > self.last_long.max(position & !self.ring.mask) + WINDOW
             && free_until >= next_lap + WINDOW / 2;
         let wraps = (must_wrap || may_wrap) && free_until >= next_lap + size;
-        if wraps { next_lap } else { self.position }
+        if wraps { next_lap } else { position }
     }
 
-    /// Acquires the cache lines that a payload of `length` bytes would fill, if they are free, and
-    /// says so. This stores to them, since on an EPYC a prefetch gains almost nothing.
+    /// Acquires the cache lines that up to `count` payloads of `length` bytes would fill, and says for how
+    /// many those were free. This stores to them, since on an EPYC a prefetch gains almost nothing.
     #[inline(never)]
-    pub(crate) fn acquire_lines(&mut self, length: usize) -> bool {
-        let (ring, size, mut start) = (self.ring, record_size(length), self.position);
-        if !self.has_room(length) {
-            // Calling `make_room` here would hide the returned space from `room_has_grown`.
-            let returned = ring.control().returned.0.load(Ordering::Acquire);
-            let free_until = returned.saturating_add(ring.mask + 1);
-            start = self.start_of(length, free_until);
-            if start + size > free_until.min(ring.end_of_lap(start)) {
-                return false;
+    pub(crate) fn acquire_lines(&mut self, length: usize, count: u32) -> u32 {
+        let (ring, size) = (self.ring, record_size(length));
+        let count = count.min((MOST_ACQUIRED / size) as u32);
+        let (mut start, mut limit) = (self.position, self.limit);
+        for done in 0..count {
+            if start + stride(length) > limit {
+                // Calling `make_room` here would hide the returned space from `room_has_grown`.
+                let returned = ring.control().returned.0.load(Ordering::Acquire);
+                let free_until = returned.saturating_add(ring.mask + 1);
+                start = self.start_of(start, length, free_until);
+                limit = self.limit_from(start, length, free_until);
+                if start + size > limit {
+                    return done;
+                }
             }
+            // The reader polls all of a short record, and would take its lines back.
+            if start != self.position || length > PAIR_PAYLOAD {
+                for line in (start..start + size).step_by(LINE as usize) {
+                    // SAFETY: The reader has returned the line, and looks at no more than its header.
+                    unsafe { ring.at(line).add(LINE as usize - 1).write_volatile(0) };
+                }
+            }
+            start += stride(length);
         }
-        for line in (start..start + size).step_by(LINE as usize) {
-            // SAFETY: The reader has returned the line, and looks at no more than its header.
-            unsafe { ring.at(line).add(LINE as usize - 1).write_volatile(0) };
-        }
-        true
+        count
+    }
+
+    /// How far records may go from `position` before the question of wrapping is asked again.
+    fn limit_from(&self, position: u64, length: usize, free_until: u64) -> u64 {
+        let next_check = (position + stride(length)).next_multiple_of(WINDOW);
+        free_until.min(self.end_of_use(position)).min(next_check)
     }
 
     /// The word of the next record, whose line the reader holds because it polls it.
@@ -294,6 +330,9 @@ impl Writer {
         if next > history.known {
             self.clear_stale_header(next);
         }
+        if size > SMALL_RECORD {
+            self.last_long = next;
+        }
         // SAFETY: The record ends inside the lap, and the reader has returned its space.
         fill(unsafe { slice::from_raw_parts_mut(self.ring.at(self.position).add(PREFIX), length) });
         self.ring.prefix(self.position)[1].store(word, Ordering::Relaxed);
@@ -333,10 +372,14 @@ pub(crate) struct Record<'a> {
 }
 
 impl Record<'_> {
-    /// Starts to fetch the rest of the record's cache lines.
+    /// Starts to fetch the rest of the record's cache lines. The hardware does better for a long one.
     #[inline(always)]
     pub(crate) fn prefetch(&self) {
-        let rest = LINE_PAYLOAD..self.payload.len().min(MOST_PREFETCHED as usize);
+        let rest = LINE_PAYLOAD..if self.payload.len() > MOST_FETCHED_PAYLOAD {
+            0
+        } else {
+            self.payload.len()
+        };
         rest.step_by(LINE as usize).for_each(|at| prefetch::to_read(&raw const self.payload[at]));
     }
 }

@@ -1,43 +1,57 @@
-//! While idle, acquire the cache lines that the next send will write.
+//! While idle, acquire the cache lines that the next sends will write.
 //!
-//! A send of several lines spends most of its time taking them from the reader's cache, where they
-//! have been since the last lap of the ring. So an idle writer acquires them in advance.
+//! A send spends most of its time taking lines from the reader's cache, where they have been since the
+//! last lap of the ring. In a burst the reader then catches up, and takes each line back as it is
+//! being written. So an idle writer acquires the lines for another burst like the last one.
 
 use std::mem;
 
 use crate::ring::{LINE_PAYLOAD, MOST_FETCHED_PAYLOAD, PAIR_PAYLOAD, Writer};
+use crate::stores;
+
+/// Records of up to two lines are a burst from this many.
+const SHORT_BURST: u32 = 4;
 
 #[derive(Default)]
 pub(crate) struct SendPrefetch {
-    /// The length of the last payload of more than two lines since the last idle poll, or zero.
-    sent: usize,
-    /// The length of the payload whose lines have been acquired, or zero.
-    acquired: usize,
+    /// The number of sends since the last idle poll, and the length of the last one's payload.
+    sent: (u32, usize),
+    /// The number of payloads of more than one line whose lines have been acquired, and their length.
+    acquired: (u32, usize),
 }
 
 impl SendPrefetch {
     /// Records a send of `length` bytes, and says whether its lines have been acquired.
     #[inline(always)]
     pub(crate) fn on_send(&mut self, length: usize) -> bool {
+        self.sent = (self.sent.0.wrapping_add(1), length);
         if length <= LINE_PAYLOAD {
             return false;
         }
-        // The reader polls both lines of a short record, and would take them back.
-        self.sent = if length > PAIR_PAYLOAD { length } else { 0 };
-        length <= mem::take(&mut self.acquired)
+        let (count, acquired) = self.acquired;
+        self.acquired.0 = count.saturating_sub(1);
+        count > 0 && length <= acquired
+    }
+
+    /// Whether the last send has made a burst of short ones, so that [`Self::on_idle`] has work.
+    #[inline(always)]
+    pub(crate) fn has_begun_burst(&self) -> bool {
+        self.sent.0 == SHORT_BURST
     }
 
     /// Records that the lines for a reply of two have been seen to.
     pub(crate) fn on_pair_prefetched(&mut self) {
-        self.acquired = PAIR_PAYLOAD;
+        self.acquired = (1, PAIR_PAYLOAD);
     }
 
-    /// Acquires the lines for another payload like the last one.
+    /// Acquires the lines for as many payloads like the last one as have just been sent.
     #[inline(always)]
     pub(crate) fn on_idle(&mut self, writer: &mut Writer) {
-        let length = mem::take(&mut self.sent);
-        if (1..=MOST_FETCHED_PAYLOAD).contains(&length) && writer.acquire_lines(length) {
-            self.acquired = length;
+        let (count, length) = mem::take(&mut self.sent);
+        if (length > PAIR_PAYLOAD || count >= SHORT_BURST) && length <= MOST_FETCHED_PAYLOAD {
+            // Streaming may serve a burst of long payloads better.
+            let count = if length < stores::LONG { count } else { 1 };
+            self.acquired = (writer.acquire_lines(length, count), length);
         }
     }
 }

@@ -2,67 +2,104 @@
 //!
 //! An ordinary store must first take its cache line from the reader. Between processors that share
 //! no cache, that is slower than going through main memory: three times, on an EPYC.
+//!
+//! What a store costs depends on which kind last wrote its line. So a trial takes two short laps, in
+//! each of which one zone of the ring gets ordinary stores and the next streaming ones, and only the
+//! second lap is timed.
 
+use std::mem;
 use std::time::{Duration, Instant};
 
 use uct::Buffer;
 
 use crate::sync::{Ordering, fence};
-use ucs::autotuner::Autotuner;
 
 /// A shorter payload cannot make up for the fence after streaming stores.
-const LONG: usize = 2048;
+pub(crate) const LONG: usize = 2048;
 
-/// A sample spans `STRIDE` bytes. If the autotuner uses it, its last `TIMED` bytes are timed.
-const STRIDE: usize = 128 << 10;
-const TIMED: usize = 32 << 10;
+/// The size of a zone. The first of a lap is not used, since short records may fill it.
+const ZONE: usize = 32 << 10;
 
-/// Only the writer is timed, but streaming also makes the reader wait for main memory.
-const STREAMING_PENALTY: f32 = 1.5;
+/// The bytes between two trials quadruple from the first of these, until the choice changes.
+const MIN_PAUSE: usize = 1 << 20;
+const MAX_PAUSE: usize = 128 << 20;
+
+/// The seconds for each byte that streaming must save the writer. It makes the reader wait for main
+/// memory, and ordinary stores get faster once the trial is over and [laps](crate::laps) are long.
+const STREAMING_PENALTY: f32 = 150e-12;
 
 pub(crate) struct StoreTuner {
-    tuner: Autotuner<2>,
-    /// The bytes written in the current sample.
-    written: usize,
-    timed: (Duration, usize),
+    streams: bool,
+    stage: Stage,
+    pause: usize,
+    last_offset: usize,
+}
+
+enum Stage {
+    /// No trial begins before this many more bytes have been written.
+    Pausing(usize),
+    Priming,
+    /// The time and the bytes of ordinary stores, and those of streaming ones.
+    Timing([(Duration, usize); 2]),
 }
 
 impl StoreTuner {
     pub(crate) fn new() -> Self {
-        Self { tuner: Autotuner::default(), written: 0, timed: (Duration::ZERO, 0) }
+        Self { streams: false, stage: Stage::Priming, pause: MIN_PAUSE, last_offset: 0 }
     }
 
-    /// Says whether to stream a payload of `length` bytes. If a start time is returned too, the
-    /// caller must pass it to [`Self::end`] after the send.
+    /// Whether the ring should have long laps.
+    pub(crate) fn wants_long_laps(&self) -> bool {
+        !self.streams && matches!(self.stage, Stage::Pausing(1..))
+    }
+
+    /// Says whether to stream a payload of `length` bytes to `offset` in the ring. If a start time is
+    /// returned too, the caller must pass it to [`Self::end`] after the send.
     #[inline(always)]
-    pub(crate) fn begin(&mut self, length: usize) -> (bool, Option<Instant>) {
-        if length < LONG {
+    pub(crate) fn begin(&mut self, length: usize, offset: usize) -> (bool, Option<Instant>) {
+        if length < LONG || !can_stream() {
             return (false, None);
         }
-        self.written += length;
-        if self.written > STRIDE - TIMED && self.tuner.is_deciding() {
-            return (self.streams(), Some(settled_time()));
+        if mem::replace(&mut self.last_offset, offset) > offset {
+            self.on_lap();
         }
-        if self.written >= STRIDE {
-            self.tuner.record(f32::INFINITY);
-            self.written = 0;
+        match (&mut self.stage, offset / ZONE) {
+            (Stage::Pausing(left), _) => *left = left.saturating_sub(length),
+            (Stage::Priming, zone @ 1..=2) => return (zone == 2, None),
+            (Stage::Timing(_), zone @ 1..=2) => return (zone == 2, Some(settled_time())),
+            _ => {}
         }
-        (self.streams(), None)
+        (self.streams, None)
     }
 
     #[cold]
-    pub(crate) fn end(&mut self, length: usize, start: Instant) {
-        self.timed = (self.timed.0 + (settled_time() - start), self.timed.1 + length);
-        if self.written >= STRIDE {
-            let cost = self.timed.0.as_secs_f32() / self.timed.1 as f32;
-            self.tuner.record(if self.streams() { STREAMING_PENALTY * cost } else { cost });
-            (self.written, self.timed) = (0, (Duration::ZERO, 0));
+    pub(crate) fn end(&mut self, length: usize, streamed: bool, start: Instant) {
+        self.record(length, streamed, settled_time() - start);
+    }
+
+    fn record(&mut self, length: usize, streamed: bool, time: Duration) {
+        if let Stage::Timing(sums) = &mut self.stage {
+            let sum = &mut sums[usize::from(streamed)];
+            *sum = (sum.0 + time, sum.1 + length);
         }
     }
 
-    #[inline(always)]
-    fn streams(&self) -> bool {
-        self.tuner.choice() == 1 && can_stream()
+    #[cold]
+    fn on_lap(&mut self) {
+        self.stage = match self.stage {
+            Stage::Pausing(1..) => return,
+            Stage::Pausing(0) => Stage::Priming,
+            Stage::Priming => Stage::Timing(Default::default()),
+            Stage::Timing(sums @ [(_, 1..), (_, 1..)]) => {
+                let [ordinary, streaming] =
+                    sums.map(|(time, bytes)| time.as_secs_f32() / bytes as f32);
+                let streams = streaming + STREAMING_PENALTY < ordinary;
+                let has_changed = mem::replace(&mut self.streams, streams) != streams;
+                self.pause = if has_changed { MIN_PAUSE } else { MAX_PAUSE.min(4 * self.pause) };
+                Stage::Pausing(self.pause)
+            }
+            Stage::Timing(_) => Stage::Pausing(self.pause),
+        };
     }
 }
 
@@ -85,7 +122,7 @@ pub(crate) unsafe fn fill(mut room: &mut [u8], parts: impl Iterator<Item = Buffe
         unsafe {
             match streams {
                 true => stream(part.pointer, place),
-                false => uct::copy_out(part.pointer, place.as_mut_ptr(), part.length),
+                false => uct::copy(part.pointer, place.as_mut_ptr(), part.length),
             }
         }
     }
@@ -149,14 +186,29 @@ mod tests {
         }
     }
 
+    /// An ordinary store is slow after a streaming one, so a trial of one lap would never go back.
     #[test]
-    fn both_kinds_are_tried() {
-        let (mut stores, mut streamed) = (StoreTuner::new(), 0);
-        for _ in 0..3 * STRIDE / LONG {
-            let (streams, timer) = stores.begin(LONG);
-            streamed += usize::from(streams);
-            timer.into_iter().for_each(|start| stores.end(LONG, start));
+    fn the_choice_follows_the_distance_of_the_reader_in_both_directions() {
+        const RECORD: usize = 8 << 10;
+        let (mut stores, mut was_streamed) = (StoreTuner::new(), [false; 128]);
+        for (ordinary, should_stream) in [(800, false), (3500, true), (800, false)] {
+            let mut streamed = 0;
+            for slot in (0..was_streamed.len()).cycle().take(300_000) {
+                let (streams, timer) = stores.begin(RECORD, slot * RECORD);
+                let cost = match (streams, mem::replace(&mut was_streamed[slot], streams)) {
+                    (true, _) => 400,
+                    (false, true) => 2000,
+                    (false, false) => ordinary,
+                };
+                if timer.is_some() {
+                    stores.record(RECORD, streams, Duration::from_nanos(cost));
+                }
+                streamed += usize::from(streams);
+            }
+            match should_stream && can_stream() {
+                true => assert!(streamed > 280_000, "{streamed}"),
+                false => assert!(streamed < 20_000, "{streamed}"),
+            }
         }
-        assert_eq!(streamed, if can_stream() { STRIDE / LONG } else { 0 });
     }
 }

@@ -32,7 +32,7 @@ impl ShmInterface {
         if is_due {
             return self.poll_slow(events);
         }
-        if self.poll_slots.is_empty() {
+        if self.poll_slots.is_empty() && !(self.expects_one && self.renew_poll_slots()) {
             return self.receive(events);
         }
         // SAFETY: Closing an endpoint clears the poll slots, so their rings are still mapped.
@@ -144,6 +144,26 @@ impl ShmInterface {
         if endpoint.reader.owes_space() || !matches!(endpoint.state, State::Connected) {
             self.poll_slots.clear();
         }
+    }
+
+    /// Builds the poll slots without waiting for an idle poll, which the slower side of an exchange never
+    /// has. Returns `false` if a ring needs a visit.
+    #[inline(never)]
+    fn renew_poll_slots(&mut self) -> bool {
+        for &id in &self.polled {
+            match self.endpoints.find(id) {
+                Some(endpoint @ Endpoint { state: State::Connected, .. }) => {
+                    endpoint.return_space()
+                }
+                _ => return false,
+            }
+        }
+        // The first slot with a record is served, so the rings take turns in that place.
+        if self.polled.len() > 1 {
+            self.polled.rotate_left(1);
+        }
+        self.build_poll_slots();
+        true
     }
 
     #[inline(never)]

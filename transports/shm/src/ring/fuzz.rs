@@ -7,7 +7,8 @@ use ucx_fuzzing::Input;
 
 use super::*;
 
-const CAPACITY: usize = 128 << 10;
+const CAPACITY: usize = crate::laps::capacity(SHORTEST_LAP);
+const SHORTEST_LAP: usize = 128 << 10;
 
 /// The records are on the heap, where AddressSanitizer sees any access outside them.
 type Records = Vec<Padded<[u8; 128]>>;
@@ -15,6 +16,7 @@ type Records = Vec<Padded<[u8; 128]>>;
 struct Ends {
     writer: Writer,
     reader: Reader,
+    totals: Totals,
     /// The kind, word and length of each record under way, until the first corruption.
     unread: Option<VecDeque<(Kind, u64, usize)>>,
 }
@@ -26,13 +28,16 @@ pub fn fuzz_ring(bytes: &[u8]) {
     let mut records: Records = (0..CAPACITY / 128).map(|_| Padded([0; 128])).collect();
     // SAFETY: Both are aligned, and outlive the ends.
     let ring = unsafe { Ring::new(&*control, records.as_mut_ptr().cast(), CAPACITY) };
-    let (mut writer, mut reader) = (Writer::new(ring), Reader::new(ring));
+    let (mut writer, mut reader) =
+        (Writer::new(ring, input.pick(&[SHORTEST_LAP, CAPACITY])), Reader::new(ring));
     // The sequence numbers wrap after 2^32 lines.
     let start = input.pick(&[0, (LINE << 32) - CAPACITY as u64]);
     (writer.position, reader.position, reader.returned) = (start, start, start);
+    writer.history.lap = start;
     control.returned.0.store(start, Ordering::Relaxed);
 
-    let mut ends = Ends { writer, reader, unread: Some(VecDeque::new()) };
+    let mut ends =
+        Ends { writer, reader, totals: Totals::default(), unread: Some(VecDeque::new()) };
     while !input.is_empty() {
         let times = input.pick(&[1, 1, 3, 40]);
         match input.below(8) {
@@ -44,7 +49,7 @@ pub fn fuzz_ring(bytes: &[u8]) {
             }
             3..6 => (0..times).for_each(|_| ends.read()),
             6 if input.one_in(2) => ends.writer.forget_room(),
-            6 => drop(ends.writer.acquire_lines(input.below(MOST_FETCHED_PAYLOAD + 1))),
+            6 => drop(ends.writer.acquire_lines(input.below(MOST_FETCHED_PAYLOAD + 1), times)),
             _ => ends.scribble(&mut input),
         }
     }
@@ -53,7 +58,7 @@ pub fn fuzz_ring(bytes: &[u8]) {
 impl Ends {
     fn write(&mut self, kind: Kind, word: u64, length: usize) {
         let ring = self.writer.ring;
-        if self.writer.has_room(length) || self.writer.make_room(length) {
+        if self.writer.has_room(length) || self.writer.make_room(length, &mut self.totals) {
             self.writer.write(kind, word, length, |room| {
                 assert_inside(ring, room);
                 room.fill(word as u8);

@@ -9,6 +9,9 @@ use crate::engine::operation::{Data, Operation};
 use crate::engine::proto::Work;
 use crate::engine::{ConnectionId, Engine, OperationId, frame};
 
+/// A message of several copied frames is cut into at least four, down to this size.
+const MIN_PIPELINED: usize = 16 << 10;
+
 /// The frame in which the next of an operation's bytes are to go.
 #[derive(Clone, Copy)]
 pub(crate) struct Fragment<'a> {
@@ -123,9 +126,11 @@ impl Engine {
         let (on_loan, Operation { work, data, done, end, flags, .. }) =
             (operation.is_on_loan(), operation);
 
+        // The receiver's copies overlap the sender's once the first fragment is there.
+        let most = if copies && *end > room { room.min(MIN_PIPELINED.max(*end / 4)) } else { room };
         // Whole cache lines keep the copies of the later fragments aligned.
         let count =
-            if *end - *done <= room { *end - *done } else { (room & !63).max(room.min(64)) };
+            if *end - *done <= most { *end - *done } else { (most & !63).max(most.min(64)) };
         let header = work.header();
         let (offset, header) =
             (done.saturating_sub(header.len()), &header[header.len().min(*done)..]);

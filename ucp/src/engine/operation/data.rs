@@ -267,13 +267,13 @@ impl Data {
             &Self::Contiguous { pointer, length } => {
                 assert!(offset <= length && room.len() <= length - offset);
                 // SAFETY: The range is inside the buffer, which its owner keeps valid.
-                unsafe { uct::copy_out(pointer.add(offset), room.as_mut_ptr(), room.len()) }
+                unsafe { uct::copy(pointer.add(offset), room.as_mut_ptr(), room.len()) }
             }
             Self::Gathered(segments) => {
                 for span in segments.from(offset) {
                     let count = span.len().min(room.len());
                     // SAFETY: The count is inside the span, which its owner keeps valid.
-                    unsafe { uct::copy_out(span.cast(), room.as_mut_ptr(), count) };
+                    unsafe { uct::copy(span.cast(), room.as_mut_ptr(), count) };
                     room = &mut room[count..];
                     if room.is_empty() {
                         break;

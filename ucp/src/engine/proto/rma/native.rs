@@ -220,7 +220,7 @@ unsafe fn keep(
         Kind::Put { .. } if local.local_key == 0 && local.length <= keyless => {
             let mut bytes = SmallVec::from_elem(0, local.length);
             // SAFETY: The caller keeps the source readable, and the vector has its length.
-            unsafe { uct::copy_out(local.pointer, bytes.as_mut_ptr(), local.length) };
+            unsafe { uct::copy(local.pointer, bytes.as_mut_ptr(), local.length) };
             (None, Transfer::CopiedPut(bytes))
         }
         Kind::Put { .. } => (Some(op), Transfer::Put(local, place)),
