@@ -128,6 +128,9 @@ pub(crate) fn start_receive(
 ) {
     let &Rts { send, length, source } = rts;
     attach(engine, id, op, send);
+    if engine.connections[id].peer.worker_id() < engine.stats.id {
+        state(engine, id).tuner.follow(length, matches!(source, Source::Sender));
+    }
     let operation = &mut engine.operations[op];
     (operation.summary, operation.end) =
         (Summary { word: tag, length }, length.min(operation.data.len()));
