@@ -120,6 +120,9 @@ settings! {
         "Who moves the data of a rendezvous. With get_zcopy, get_ppln or rkey_ptr the receiver \
          reads it, if a lane can. With am the sender sends it. With put_zcopy or put_ppln the \
          sender's RDMA adapter writes it, and otherwise the sender sends it.";
+    collapses_pages: bool = "COLLAPSE_PAGES", "y",
+        "Whether memory that has been in many large transfers is moved to transparent huge pages, \
+         where the system gives those only on request. The kernel then copies it twice as fast.";
     max_rails: usize = "MAX_RNDV_RAILS", "2",
         "The most network devices over which the data of one large message, put or get, \
          or of a list of blocks, is striped.";

@@ -11,6 +11,7 @@ pub mod config;
 mod error;
 pub mod event;
 pub mod fork;
+mod huge_pages;
 pub mod logging;
 pub mod mpool;
 mod pages;
@@ -23,6 +24,8 @@ mod thread;
 mod trust;
 
 pub use error::{Error, OsContext, Result, Status};
+#[doc(hidden)]
+pub use huge_pages::HugePages;
 pub use pages::Pages;
 #[doc(hidden)]
 pub use suggest::suggest;

@@ -6,6 +6,8 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::{OsContext, Result};
 
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
 /// Zeroed pages of our own, which are unmapped when this is dropped.
 #[derive(Debug)]
 pub struct Pages {
@@ -36,7 +38,6 @@ impl Pages {
 
     /// Maps `length` bytes, and asks for transparent huge pages for as many of them as fill some.
     pub fn huge(length: usize) -> Result<Self> {
-        const HUGE_PAGE: usize = 2 << 20;
         if length < HUGE_PAGE {
             return Self::new(length, None);
         }

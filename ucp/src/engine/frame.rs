@@ -24,7 +24,7 @@
 //! | | [`NOTICE`] | the put's address | its region, its length, the notice |
 //! | | [`LIST_NOTICE`] | the notice | |
 //! | | [`POLL`] | a lane on which puts are being queued | |
-//! | help | [`HELP`] | the lane on which a list is being copied | |
+//! | help | [`HELP`] | the lane on which a list is being copied | the address and length of its first block |
 //! | | [`HELPED`] | how many of those it answers | |
 //! | stream | [`STREAM`] | | bytes |
 //! | | [`STOP_SENDING`], since nobody reads | | |

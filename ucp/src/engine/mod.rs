@@ -61,6 +61,7 @@ mod testing;
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use ucs::HugePages;
 use ucs::mpool::BufferPool;
 use ucs::ptr_map::PtrMap;
 use uct::Events;
@@ -102,6 +103,7 @@ pub(crate) struct Engine {
     memory_guard: MemoryGuard,
     buffers: BufferPool,
     regions: RegionCache,
+    huge_pages: Option<HugePages>,
     registrations: Registrations,
     /// `None` once the worker has been dropped and its connections have ended.
     wireup: Option<Wireup>,
@@ -149,6 +151,7 @@ impl Engine {
             memory_guard: MemoryGuard::default(),
             buffers: BufferPool::default(),
             regions: RegionCache::default(),
+            huge_pages: context.0.settings.collapses_pages.then(HugePages::new).flatten(),
             registrations: Registrations::default(),
             wireup,
             is_shut_down: false,

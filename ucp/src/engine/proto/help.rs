@@ -20,7 +20,7 @@ use crate::engine::{ConnectionId, Engine, frame};
 pub(super) const MIN_SHARED: usize = 32 << 10;
 /// A peer that has messages of ours to read is unlikely to help. It is asked from this size, at which
 /// the request and the further system calls are small beside the copy.
-const MIN_SHARED_IF_BUSY: usize = 512 << 10;
+const MIN_SHARED_IF_BUSY: usize = 2 << 20;
 const MAX_UNANSWERED: u32 = 256;
 
 #[derive(Default)]
@@ -57,9 +57,17 @@ pub(super) unsafe fn transfer(
         // The request would come before the transport has begun this list.
         return Ok(Outcome::NoRoom);
     }
+    if is_shared && let Some(pages) = &mut engine.huge_pages {
+        blocks
+            .iter()
+            .for_each(|block| pages.record(block.local.pointer.addr(), block.local.length));
+    }
+    let connection = &engine.connections[id];
     let request = Envelope { id: frame::HELP, word: lane as u64, flags: Flags::UNTRACKED };
+    let first = [blocks[0].address, blocks[0].local.length as u64];
     let must_ask = is_shared && !connection.protocols.help.is_retrying;
-    let has_asked = must_ask && matches!(engine.send_numbers(id, request, &[]), Ok(Outcome::Done));
+    let has_asked =
+        must_ask && matches!(engine.send_numbers(id, request, &first), Ok(Outcome::Done));
     let connection = &mut engine.connections[id];
     connection.protocols.help.unanswered += u32::from(has_asked);
     let flags = if has_asked { Flags::SHARED } else { Flags::empty() };
@@ -75,7 +83,18 @@ pub(super) unsafe fn transfer(
     result
 }
 
-pub(super) fn on_help(engine: &mut Engine, id: ConnectionId, lane: u64) {
+pub(super) fn on_help(
+    engine: &mut Engine,
+    id: ConnectionId,
+    lane: u64,
+    [address, length]: [u64; 2],
+) {
+    let lanes = &engine.connections[id].config().lanes;
+    if let Some(pages) = &mut engine.huge_pages
+        && lanes.get(lane as usize).is_some_and(|it| it.attributes.has(Features::SHARED_COPY))
+    {
+        pages.record(address as usize, length as usize);
+    }
     let state = &mut engine.connections[id].protocols.help;
     (state.wanted, state.lane) = (state.wanted.saturating_add(1), lane as usize);
     engine.schedule(id);

@@ -203,7 +203,7 @@ fn on_control_frame(
         frame::ATOMIC => rma::on_atomic(engine, id, word, frame::split(payload)?.0)?,
         frame::FLUSH => rma::on_flush(engine, id)?,
         frame::POLL => rma::on_poll(engine, id, word),
-        frame::HELP => help::on_help(engine, id, word),
+        frame::HELP => help::on_help(engine, id, word, frame::split(payload)?.0),
         frame::HELPED => help::on_helped(engine, id, word),
         frame::THROTTLE => flow::on_throttle(engine, id, word),
         frame::STOP_SENDING => {

@@ -62,6 +62,12 @@ pub(crate) fn append_rts(
     header: &[u8],
 ) -> Result<(Vec<u8>, bool)> {
     let (length, mut key) = (engine.operations[op].data.len(), Vec::new());
+    if let (Some(pages), Some(data)) =
+        (&mut engine.huge_pages, engine.operations[op].data.contiguous())
+        && matches!(variant, RndvVariant::Am | RndvVariant::Get)
+    {
+        pages.record(data.pointer.addr(), data.length);
+    }
     let source = match variant {
         RndvVariant::Am => Source::Sender,
         RndvVariant::Recallable => Source::Recallable,

@@ -1,0 +1,145 @@
+//! Moving the program's most used buffers to transparent huge pages.
+//!
+//! `process_vm_readv` and `process_vm_writev` pin the other process's memory page by page, and are twice
+//! as fast on huge pages. Where the system gives those only on request, a range that has been in many
+//! transfers is collapsed into one. Its contents, its address and the memory in use stay the same.
+
+use std::collections::HashMap;
+use std::ffi::{c_int, c_ulong, c_void};
+use std::sync::LazyLock;
+use std::time::Instant;
+use std::{fs, ptr};
+
+use crate::pages::HUGE_PAGE;
+
+const PAGE: usize = 4096;
+
+/// Pinning this much has taken about as long as a collapse does.
+const FIRST_TRY: usize = 4 * HUGE_PAGE;
+
+/// The counts start again once this many ranges have one.
+const MAX_RANGES: usize = 1 << 16;
+
+/// After a failure, which may have compacted memory in vain, nothing is tried for this many times as long.
+const PAUSE: u32 = 32;
+
+/// Counts the bytes that are transferred to or from each aligned range of a huge page's size.
+#[derive(Debug, Default)]
+pub struct HugePages {
+    ranges: HashMap<usize, Usage>,
+    paused_until: Option<Instant>,
+}
+
+#[derive(Debug)]
+struct Usage {
+    bytes: usize,
+    /// The count at which to try. It grows after each try, since the range may have been mapped anew.
+    next_try: usize,
+}
+
+impl HugePages {
+    /// Returns `None` unless the system gives huge pages on request, and only then.
+    pub fn new() -> Option<Self> {
+        static IS_ON_REQUEST: LazyLock<bool> = LazyLock::new(|| {
+            let mode = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
+            rustix::param::page_size() == PAGE && mode.is_ok_and(|it| it.contains("[madvise]"))
+        });
+        IS_ON_REQUEST.then(Self::default)
+    }
+
+    /// Records a transfer of `length` bytes at `address`, and collapses the ranges that are due.
+    pub fn record(&mut self, address: usize, length: usize) {
+        self.record_with(address, length, collapse);
+    }
+
+    fn record_with(
+        &mut self,
+        address: usize,
+        length: usize,
+        mut collapse: impl FnMut(usize) -> bool,
+    ) {
+        if self.ranges.len() >= MAX_RANGES {
+            self.ranges.clear();
+        }
+        let end = address.saturating_add(length);
+        for start in (address & !(HUGE_PAGE - 1)..end).step_by(HUGE_PAGE).take(MAX_RANGES) {
+            let usage = self.ranges.entry(start).or_insert(Usage { bytes: 0, next_try: FIRST_TRY });
+            usage.bytes += end.min(start.saturating_add(HUGE_PAGE)) - address.max(start);
+            if usage.bytes < usage.next_try {
+                continue;
+            }
+            let now = Instant::now();
+            if self.paused_until.is_some_and(|until| now < until) {
+                continue;
+            }
+            if collapse(start) {
+                usage.next_try = usage.bytes.saturating_mul(64);
+            } else {
+                usage.next_try = usage.bytes.saturating_mul(2);
+                self.paused_until = Some(now + PAUSE * now.elapsed());
+            }
+        }
+    }
+}
+
+/// Collapses the range at `start`, unless that would take more memory or change its NUMA nodes.
+#[cold]
+fn collapse(start: usize) -> bool {
+    const MADV_COLLAPSE: c_int = 25;
+    let (start, mut pages) = (ptr::without_provenance_mut(start), [0; HUGE_PAGE / PAGE]);
+    // SAFETY: `mincore` writes a byte for each page, and the advice changes no contents.
+    unsafe {
+        libc::mincore(start, HUGE_PAGE, pages.as_mut_ptr()) == 0
+            && pages.iter().all(|page| page & 1 == 1)
+            && !is_interleaved(start)
+            && libc::madvise(start, HUGE_PAGE, MADV_COLLAPSE) == 0
+    }
+}
+
+/// Whether the policy of this thread, or that of the mapping at `address`, spreads pages over nodes.
+fn is_interleaved(address: *mut c_void) -> bool {
+    const MPOL_F_ADDR: c_ulong = 2;
+    const MPOL_WEIGHTED_INTERLEAVE: c_int = 6;
+    [(ptr::null_mut(), 0), (address, MPOL_F_ADDR)].into_iter().any(|(address, flags)| {
+        let (mut mode, nodes): (c_int, *mut c_ulong) = (0, ptr::null_mut());
+        // SAFETY: With no mask of nodes, the call writes only the mode.
+        unsafe {
+            libc::syscall(libc::SYS_get_mempolicy, &raw mut mode, nodes, 0usize, address, flags)
+        };
+        matches!(mode & 0xff, libc::MPOL_INTERLEAVE | MPOL_WEIGHTED_INTERLEAVE)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Pages;
+
+    #[test]
+    fn only_ranges_in_many_transfers_are_tried_and_seldom_again() {
+        let (mut pages, mut tried) = (HugePages::default(), Vec::new());
+        for transfer in 1..=200 {
+            pages.record_with(HUGE_PAGE - 8, HUGE_PAGE + HUGE_PAGE / 2 + 8, |start| {
+                tried.push((transfer, start / HUGE_PAGE));
+                true
+            });
+        }
+        assert_eq!(tried, [(4, 1), (8, 2)]);
+    }
+
+    #[test]
+    fn a_range_with_an_untouched_page_is_left_as_it_is() {
+        let pages = Pages::new(2 * HUGE_PAGE, None).unwrap();
+        let start = pages.start().wrapping_add(pages.start().align_offset(HUGE_PAGE));
+        let mut last = 0;
+        // SAFETY: The range is inside the pages, and `mincore` writes one byte for its last page.
+        unsafe {
+            libc::madvise(start.cast(), HUGE_PAGE, libc::MADV_NOHUGEPAGE);
+            start.write_bytes(1, HUGE_PAGE - PAGE);
+            libc::madvise(start.cast(), HUGE_PAGE, libc::MADV_HUGEPAGE);
+            assert!(!collapse(start.addr()));
+            libc::mincore(start.add(HUGE_PAGE - PAGE).cast(), PAGE, &raw mut last);
+        }
+        assert_eq!(last & 1, 0);
+    }
+}
