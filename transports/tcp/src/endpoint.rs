@@ -27,6 +27,11 @@ use crate::socket::Socket;
 /// costs almost as much as a full one of 64 KiB.
 const BATCH_BYTES: usize = 256 << 10;
 
+/// A burst that is slow to make is written after this long, so that the peer works on one part while the
+/// next is made. That is a few times what a write takes. The clock is read once in so many frames.
+const BATCH_TIME: Duration = Duration::from_micros(15);
+const CLOCK_PERIOD: u32 = 4;
+
 /// A read of a body takes this much more, so that the next header costs no call of its own.
 const LOOKAHEAD: usize = 256;
 
@@ -48,6 +53,8 @@ pub(crate) struct Endpoint {
     ack_request: Range<u64>,
     /// Whether a send has happened since the last progress that found nothing to write.
     in_burst: bool,
+    /// The frames that have been held since the last write, and when the clock was first read for them.
+    batch: (u32, Option<Instant>),
     /// Whether the last write left bytes behind. Sends then only queue.
     stalled: bool,
     /// Whether a send was refused, and its sender has not been told of room since.
@@ -87,6 +94,7 @@ impl Endpoint {
             unfinished: VecDeque::new(),
             ack_request: 0..0,
             in_burst: false,
+            batch: (0, None),
             stalled: false,
             refused: false,
             write_error: None,
@@ -121,7 +129,7 @@ impl Endpoint {
         add(self.frames());
         let may_batch =
             flags.contains(Flags::MORE) || flags.contains(Flags::MAY_WAIT) && self.in_burst;
-        let hold = self.stalled || may_batch && self.outbox.len() < BATCH_BYTES;
+        let hold = self.stalled || may_batch && self.batch_has_room();
         if untracked || !hold {
             self.write();
             self.may_write()?;
@@ -142,6 +150,16 @@ impl Endpoint {
         let end = if is_sealed { self.outbox.added } else { UNSEALED };
         self.unfinished.push_back(Unfinished { end, is_flush: false });
         Ok(Outcome::Later)
+    }
+
+    fn batch_has_room(&mut self) -> bool {
+        let (count, since) = &mut self.batch;
+        *count += 1;
+        let is_late = count.is_multiple_of(CLOCK_PERIOD) && {
+            let now = Instant::now();
+            now - *since.get_or_insert(now) >= BATCH_TIME
+        };
+        !is_late && self.outbox.len() < BATCH_BYTES
     }
 
     pub(crate) fn flush(&mut self) -> Result<Outcome> {
@@ -201,6 +219,7 @@ impl Endpoint {
     }
 
     fn write(&mut self) {
+        self.batch = (0, None);
         self.seal();
         if self.write_error.is_none() {
             let written = self.outbox.write(&*self.socket);
