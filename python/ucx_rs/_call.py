@@ -5,7 +5,7 @@ from typing import Self
 
 from . import _native
 from ._addresses import resolve
-from ._closing import Closing, close_once, flush_and_close
+from ._closing import Closing, Scoped, close_once, flush_and_close
 from ._memory import Buffer, borrow
 from ._request import Native, Request
 from .errors import ClosedError
@@ -56,7 +56,7 @@ class Server(Closing):
             raise StopAsyncIteration from None
 
 
-class Client:
+class Client(Scoped):
     """A connection to a `Server`. With 256 calls unanswered, further ones wait."""
 
     def __init__(self, native: Native) -> None:
@@ -77,9 +77,3 @@ class Client:
     def close(self) -> None:
         """Ends the connection, and the calls that are open."""
         close_once(self._native.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -1,5 +1,6 @@
 """Closing an object at the end of a `with`, when it is collected, or when the interpreter exits."""
 
+import abc
 import contextlib
 import weakref
 from collections.abc import Callable
@@ -12,7 +13,20 @@ from .errors import ClosedError, Error, ForkedError, TimedOutError
 PATIENCE = 5.0
 
 
-class Closing:
+class Scoped(abc.ABC):
+    """An object that is closed at the end of a `with`."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Closing(Scoped):
     """An object that delivers what it has sent before it goes."""
 
     def __init__(self, native: Native, close: Callable[[Native, float | None], None]) -> None:
@@ -27,12 +41,6 @@ class Closing:
         """
         if self._finalizer.detach():
             close_once(lambda: self._close(self._native, timeout))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def flush_and_close(native: Native, timeout: float | None) -> None:

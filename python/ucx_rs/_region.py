@@ -1,18 +1,18 @@
 """Memory that peers read and write, whole or as lists of blocks."""
 
 from collections.abc import Iterable
-from typing import Self, SupportsIndex
+from typing import SupportsIndex
 
 from . import _native
 from ._addresses import Key
-from ._closing import close_once
+from ._closing import Scoped, close_once
 from ._cuda import Stream
 from ._memory import Buffer, borrow
 from ._request import Native, Request
 from .errors import InvalidArgumentError
 
 
-class Region:
+class Region(Scoped):
     """Memory that the peers who have its `key` can reach, until it is closed or collected."""
 
     def __init__(self, native: Native, worker: object, buffer: Buffer) -> None:
@@ -26,12 +26,6 @@ class Region:
         """Revokes the key. That of allocated memory works until its last view has gone too."""
         close_once(self._native.close)
         self.buffer = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class Blocks:

@@ -1,11 +1,11 @@
 """The worker, which owns connections, receives messages and registers memory."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from . import _native
 from ._addresses import Address, resolve
-from ._closing import Closing, close_once, flush_and_close
+from ._closing import Closing, Scoped, close_once, flush_and_close
 from ._cuda import Stream
 from ._endpoint import Endpoint
 from ._memory import Buffer, borrow
@@ -95,7 +95,7 @@ class Worker(Closing):
         return Request(self._native.notice(), self, Notice._make)
 
 
-class Listener:
+class Listener(Scoped):
     """A port that clients can connect to."""
 
     def __init__(self, native: Native, worker: Worker) -> None:
@@ -111,9 +111,3 @@ class Listener:
     def close(self) -> None:
         """Rejects the clients that wait. Accepted ones stay."""
         close_once(self._native.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

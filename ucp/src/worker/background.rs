@@ -61,10 +61,7 @@ fn step(shared: &Shared<Multi>) -> Result<Step> {
     }
     let _lock = shared.cell.lock()?;
     shared.cell.sleepers.remove(Sleeper::Background);
-    let mut is_busy = true;
-    if !ucs::catch_panic(|| is_busy = shared.progress() > 0) {
-        ucs::log_error!("a handler has panicked; its worker goes on");
-    }
+    let is_busy = shared.progress_past_panics();
     shared.has_progressed.store(false, Relaxed);
     let mut engine = shared.peek()?;
     engine.live_wireup()?;

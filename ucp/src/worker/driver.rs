@@ -54,12 +54,8 @@ impl<M: Mode> Driver<M> {
 
     pub(crate) fn run(&mut self, waker: &Waker) -> Result<Next> {
         self.shared.cell.sleepers.remove(Sleeper::Driver);
-        let (mut rounds, gap) = (ROUNDS, self.last_work.elapsed());
-        if !ucs::catch_panic(|| {
-            rounds = (0..ROUNDS).take_while(|_| self.shared.progress() > 0).count()
-        }) {
-            ucs::log_error!("a handler has panicked; its worker goes on");
-        }
+        let gap = self.last_work.elapsed();
+        let rounds = (0..ROUNDS).take_while(|_| self.shared.progress_past_panics()).count();
         if rounds > 0 {
             (self.last_work, self.polls) = (Instant::now(), gap < POLL_TIME);
         } else if self.polls && (SPIN_TIME..POLL_TIME).contains(&gap) {

@@ -123,6 +123,15 @@ impl<M: Mode> Shared<M> {
         if progress::begin(&mut engine) { self.run_round(engine) } else { 0 }
     }
 
+    /// Progresses where no caller could take a handler's panic, and says whether anything happened.
+    pub(super) fn progress_past_panics(&self) -> bool {
+        let mut is_busy = true;
+        if !ucs::catch_panic(|| is_busy = self.progress() > 0) {
+            ucs::log_error!("a handler has panicked; its worker goes on");
+        }
+        is_busy
+    }
+
     pub(crate) fn run_upcalls(&self) {
         let Ok(mut engine) = self.engine() else { return };
         if progress::begin_without_polling(&mut engine) {

@@ -171,7 +171,8 @@ impl<M: Mode> Shared<M> {
         })
     }
 
-    /// Blocks on a send or a put of `bytes`. With a deadline those are only ever copied, and never lent.
+    /// Blocks on a send or a put of `bytes`. With a deadline those are lent only to a transport's own put,
+    /// which needs nothing of the peer's process.
     #[inline]
     pub(crate) fn block_sending(
         &self,
