@@ -86,14 +86,19 @@ impl HugePages {
 #[cold]
 fn collapse(start: usize) -> bool {
     const MADV_COLLAPSE: c_int = 25;
-    let (start, mut pages) = (ptr::without_provenance_mut(start), [0; HUGE_PAGE / PAGE]);
-    // SAFETY: `mincore` writes a byte for each page, and the advice changes no contents.
-    unsafe {
-        libc::mincore(start, HUGE_PAGE, pages.as_mut_ptr()) == 0
-            && pages.iter().all(|page| page & 1 == 1)
-            && !is_interleaved(start)
-            && libc::madvise(start, HUGE_PAGE, MADV_COLLAPSE) == 0
-    }
+    let start = ptr::without_provenance_mut(start);
+    // SAFETY: The advice changes no contents.
+    is_resident(start)
+        && !is_interleaved(start)
+        && unsafe { libc::madvise(start, HUGE_PAGE, MADV_COLLAPSE) } == 0
+}
+
+/// Whether every page of the range at `start` is mapped and in memory.
+fn is_resident(start: *mut c_void) -> bool {
+    let mut pages = [0; HUGE_PAGE / PAGE];
+    // SAFETY: The call writes a byte for each page.
+    let is_mapped = unsafe { libc::mincore(start, HUGE_PAGE, pages.as_mut_ptr()) } == 0;
+    is_mapped && pages.iter().all(|page| page & 1 == 1)
 }
 
 /// Whether the policy of this thread, or that of the mapping at `address`, spreads pages over nodes.
@@ -128,18 +133,16 @@ mod tests {
     }
 
     #[test]
-    fn a_range_with_an_untouched_page_is_left_as_it_is() {
-        let pages = Pages::new(2 * HUGE_PAGE, None).unwrap();
-        let start = pages.start().wrapping_add(pages.start().align_offset(HUGE_PAGE));
-        let mut last = 0;
-        // SAFETY: The range is inside the pages, and `mincore` writes one byte for its last page.
+    fn a_range_with_an_untouched_page_is_not_resident() {
+        let pages = Pages::new(HUGE_PAGE, None).unwrap();
+        let start = pages.start();
+        // SAFETY: The advice changes no contents, and the writes are inside the pages.
         unsafe {
             libc::madvise(start.cast(), HUGE_PAGE, libc::MADV_NOHUGEPAGE);
             start.write_bytes(1, HUGE_PAGE - PAGE);
-            libc::madvise(start.cast(), HUGE_PAGE, libc::MADV_HUGEPAGE);
-            assert!(!collapse(start.addr()));
-            libc::mincore(start.add(HUGE_PAGE - PAGE).cast(), PAGE, &raw mut last);
+            assert!(!is_resident(start.cast()));
+            start.add(HUGE_PAGE - 1).write_volatile(1);
         }
-        assert_eq!(last & 1, 0);
+        assert!(is_resident(start.cast()) && !is_resident(ptr::null_mut()));
     }
 }

@@ -17,6 +17,7 @@ mod datatypes;
 mod fallback;
 mod futures;
 mod hostile_peer;
+mod huge_pages;
 mod idle_peers;
 mod listeners;
 mod lists;

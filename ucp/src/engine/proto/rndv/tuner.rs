@@ -17,6 +17,8 @@ use ucs::autotuner::Autotuner;
 
 /// A sample takes whole bursts, for at least this long.
 const SAMPLE_TIME: Duration = Duration::from_micros(500);
+/// After a change of variant, the bursts of at least this long are not counted.
+const SETTLING_TIME: Duration = Duration::from_micros(200);
 /// A get also lets the receiver finish while the sender computes, so it wins a near tie.
 const FRAMES_PENALTY: f32 = 1.03;
 /// The peer's choice is followed for this many bursts.
@@ -83,7 +85,7 @@ impl SizeClass {
         if let (in_frames, left @ 1..) = self.peer {
             (self.prefers_frames, self.peer.1) = (in_frames, left - 1);
             (self.since, self.bytes, self.is_settled) = (now, 0, false);
-        } else if now - self.since >= SAMPLE_TIME {
+        } else if now - self.since >= if self.is_settled { SAMPLE_TIME } else { SETTLING_TIME } {
             let time = (now - mem::replace(&mut self.since, now)).as_secs_f32();
             let cost = time / mem::take(&mut self.bytes) as f32;
             if self.is_settled {
