@@ -14,9 +14,10 @@ use crate::{DatatypeMut, Endpoint, HeldMessage, Request, Result};
 /// A message for the handler that [`Worker::on_active_message`](crate::Worker::on_active_message)
 /// has set.
 ///
-/// Up to 8 KiB of data is here already, whatever the transport and the settings, unless the sender has
-/// asked otherwise or is a C program. More may be a rendezvous, whose data moves if the handler
-/// [receives](Self::receive) or [keeps](Self::keep) it. If the handler just returns, that send fails.
+/// On every transport, up to 64 KiB of data is here already. More is a rendezvous, whose data moves if the
+/// handler [receives](Self::receive) or [keeps](Self::keep) it. If the handler just returns, that send
+/// fails. A sender can [choose](raw::Manner::rendezvous) otherwise, and `UCX_RNDV_THRESH` moves the limit,
+/// though not below 8 KiB. What a C program sends follows the thresholds of tagged messages.
 ///
 /// Its bytes are the transport's, so they cannot outlive the handler:
 ///

@@ -61,7 +61,8 @@ pub struct WorkerCounters {
     pub endpoints_closed: u64,
     /// Those that failed.
     pub endpoints_failed: u64,
-    /// The active messages that had no handler, or whose handler left the data of a rendezvous.
+    /// The active messages that had no handler, or whose handler left the data of a rendezvous; and
+    /// the tagged messages of ended connections that were discarded past `UCX_MAX_UNEXPECTED`.
     #[serde(default)]
     pub dropped_messages: u64,
     /// The traffic of them all, past and present.

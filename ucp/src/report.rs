@@ -114,12 +114,14 @@ pub struct EndpointReport {
     pub peer_address: Option<SocketAddr>,
     /// The lanes. The first carries the messages.
     pub lanes: Vec<Lane>,
-    /// The path of a tagged or active message, for each range of sizes from zero up.
+    /// The path of a tagged message, for each range of sizes from zero up.
     pub messages: Vec<(RangeInclusive<usize>, Path)>,
     /// Where that differs for data in memory that the library allocated.
     pub allocated_messages: Vec<(RangeInclusive<usize>, Path)>,
     /// The same for data on a GPU. This is empty on a host with no CUDA driver.
     pub gpu_messages: Vec<(RangeInclusive<usize>, Path)>,
+    /// The path of an active message from host memory. The C library sends those as it does tagged ones.
+    pub active_messages: Vec<(RangeInclusive<usize>, Path)>,
     /// The path of the data of puts and gets that no lane can do natively.
     pub emulation: Vec<(RangeInclusive<usize>, Path)>,
     /// What is not used for this peer.
@@ -127,7 +129,7 @@ pub struct EndpointReport {
 }
 
 impl EndpointReport {
-    /// The path of a tagged or active message of `size` bytes.
+    /// The path of a tagged message of `size` bytes.
     pub fn message_path(&self, size: usize) -> Path {
         let range = self.messages.iter().find(|(sizes, _)| sizes.contains(&size));
         range.expect("the ranges cover every size").1.clone()
@@ -147,9 +149,10 @@ impl Display for EndpointReport {
             writeln!(f, "#   lane[{index}]: {transport}/{device} -> {peer_device}{tls}: {roles}")?;
         }
         let tables = [
-            ("Tagged and active messages", &self.messages),
+            ("Tagged messages, and active ones in C", &self.messages),
             ("The same, from memory that the library allocated", &self.allocated_messages),
             ("The same, from a GPU", &self.gpu_messages),
+            ("Active messages in Rust", &self.active_messages),
             ("Emulated put and get", &self.emulation),
         ];
         for (title, table) in tables.into_iter().filter(|(_, table)| !table.is_empty()) {

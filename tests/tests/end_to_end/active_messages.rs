@@ -11,7 +11,7 @@ on_every_transport!(
     every_size_arrives_in_order,
     rendezvous_data_can_be_declined,
     data_that_nobody_takes_is_counted_and_fails_its_send,
-    small_data_comes_with_its_message_whatever_the_threshold,
+    only_the_size_and_the_threshold_decide_whether_data_comes_with_its_message,
     an_oversized_header_is_refused,
     a_handler_can_reply,
     a_handler_can_abort_its_own_connection,
@@ -82,14 +82,22 @@ fn data_that_nobody_takes_is_counted_and_fails_its_send(setup: Setup) {
     assert_eq!(pair.b().counters().unwrap().dropped_messages, 3);
 }
 
-fn small_data_comes_with_its_message_whatever_the_threshold(setup: Setup) {
-    let (pair, length) = (Pair::with(setup, &[("RNDV_THRESH", "0")]), Rc::new(Cell::new(None)));
-    let shared = Rc::clone(&length);
-    pair.b()
-        .on_active_message(1, move |message| shared.set(message.data().map(<[u8]>::len)))
-        .unwrap();
-    drop(pair.endpoint.am_send(1, b"header", vec![0; 8192]));
-    pair.until(|| length.get() == Some(8192));
+fn only_the_size_and_the_threshold_decide_whether_data_comes_with_its_message(setup: Setup) {
+    for (threshold, most) in [("auto", 64 << 10), ("0", 8 << 10), ("100K", (100 << 10) - 1)] {
+        let pair = Pair::with(setup, &[("RNDV_THRESH", threshold)]);
+        let has_data = Rc::new(Cell::new(None));
+        let shared = Rc::clone(&has_data);
+        let handler = move |message: ucp::ActiveMessage<'_>| {
+            shared.set(Some(message.data().is_some()));
+            message.discard();
+        };
+        pair.b().on_active_message(1, handler).unwrap();
+        for size in [most / 2, most, most + 1, 4 * most + (64 << 10)] {
+            pair.finish(pair.endpoint.am_send(1, b"header", vec![0; size])).unwrap();
+            pair.until(|| has_data.get().is_some());
+            assert_eq!(has_data.take(), Some(size <= most), "{size} bytes with {threshold}");
+        }
+    }
 }
 
 fn an_oversized_header_is_refused(setup: Setup) {

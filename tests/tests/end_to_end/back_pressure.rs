@@ -11,7 +11,42 @@ on_transports!(
     kept_messages_pause_their_sender
 );
 
-on_transports!([shm, tcp], a_new_client_is_heard_past_what_departed_ones_have_left);
+on_transports!(
+    [shm, tcp],
+    a_new_client_is_heard_past_what_departed_ones_have_left,
+    what_departed_clients_leave_is_bounded_once_their_endpoints_are_dropped
+);
+
+fn what_departed_clients_leave_is_bounded_once_their_endpoints_are_dropped(setup: Setup) {
+    const CLIENTS: u64 = 40;
+    const COUNT: u64 = 100;
+    let (server, context) =
+        (setup.context(&[("MAX_UNEXPECTED", "1M")]).worker().unwrap(), setup.context(&[]));
+    let (listener, mut kept) = (server.listen("127.0.0.1:0".parse().unwrap()).unwrap(), None);
+    for tag in 0..CLIENTS {
+        let client = context.worker().unwrap();
+        let endpoint = client.dial(listener.local_address()).unwrap();
+        let accepted = server.accept(listener.next_blocking(far_off()).unwrap()).unwrap();
+        (0..COUNT).for_each(|seed| drop(endpoint.tag_send(pattern(seed, 1000), tag)));
+        finish(&[&client, &server], endpoint.flush()).unwrap();
+        drop((endpoint, client));
+        progress_until(&[&server], || accepted.status().is_err());
+        kept.get_or_insert(accepted);
+        let load = server.counters().unwrap().pools.unexpected_bytes;
+        assert!(load < 5 << 18, "{load} bytes are held after client {tag}");
+    }
+
+    let mut received = 0;
+    for tag in 0..CLIENTS {
+        let messages: Vec<_> = std::iter::from_fn(|| server.tag_take(tag).unwrap()).collect();
+        received += messages.len() as u64;
+        if [0, CLIENTS - 1].contains(&tag) {
+            assert_eq!(messages.len() as u64, COUNT, "of client {tag}");
+            (0..).zip(&messages).for_each(|(seed, it)| assert_pattern(it.data().unwrap(), seed));
+        }
+    }
+    assert_eq!(received + server.counters().unwrap().dropped_messages, CLIENTS * COUNT);
+}
 
 fn a_new_client_is_heard_past_what_departed_ones_have_left(setup: Setup) {
     let pair = Pair::with(setup, &[("MAX_UNEXPECTED", "1M")]);

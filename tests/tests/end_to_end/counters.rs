@@ -189,7 +189,8 @@ fn the_tables_are_printed_once_for_each_kind_of_endpoint() {
         let output = again.output().unwrap();
         let text = String::from_utf8(output.stderr).unwrap();
         assert!(output.status.success(), "{text}");
-        assert_eq!(text.matches("eager short on tcp/lo").count(), count, "{text}");
+        assert_eq!(text.matches("# Tagged messages").count(), count, "{text}");
+        assert_eq!(text.contains("eager short on tcp/lo"), count == 1, "{text}");
     }
 }
 

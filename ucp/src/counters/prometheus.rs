@@ -17,7 +17,7 @@ const METRICS: [Metric; 15] = [
     ("received_messages_total", "Messages that have come.", |it| received(it, |it| it.messages)),
     ("received_bytes_total", "The bytes of what has come.", |it| received(it, |it| it.bytes)),
     ("failed_operations_total", "Operations that failed.", |it| one(it.traffic.failures)),
-    ("dropped_messages_total", "Active messages that no handler took.", |it| one(it.dropped_messages)),
+    ("dropped_messages_total", "Messages that no handler or receive took.", |it| one(it.dropped_messages)),
     ("endpoints_opened_total", "Connections that were made.", |it| one(it.endpoints_opened)),
     ("endpoints_closed_total", "Connections that were closed.", |it| one(it.endpoints_closed)),
     ("endpoints_failed_total", "Connections that failed.", |it| one(it.endpoints_failed)),

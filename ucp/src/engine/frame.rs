@@ -71,9 +71,6 @@ pub(crate) const WANTS_REPLY: u64 = 1 << 63;
 /// The longest header of an active message.
 pub(crate) const MAX_AM_HEADER: usize = 1 << 20;
 
-/// Up to this length the data of a Rust program's active message comes with it, on every transport.
-pub(crate) const EAGER_AM: usize = 8 << 10;
-
 /// The most gets, fetches and flushes that may wait for a reply. It bounds the peer's memory.
 pub(crate) const MAX_AWAITING_REPLY: usize = 4096;
 

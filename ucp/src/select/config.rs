@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use uct::{Features, Reach};
 
-use super::protocols::{Model, Table};
+use super::protocols::Model;
 use super::sends::{Costs, SendTables};
 use super::{DatatypeClass, LanePlan, MemoryKind, Protocol, Role, SendKey, SendMode};
 use crate::address::{Identity, InterfaceAttributes};
@@ -76,8 +76,6 @@ pub(crate) struct EndpointConfig {
     pub has_cuda_ipc: bool,
     /// Whether the bulk get lane is an adapter, which may be able to reach GPU memory.
     pub has_gpu_direct: bool,
-    /// The cheapest protocols for contiguous messages, which reports show.
-    contiguous: Table,
     pub sends: SendTables,
     /// For each lane, the size from which data with a known destination is sent in place.
     pub zero_copy_from: Vec<usize>,
@@ -127,6 +125,7 @@ impl EndpointConfig {
                 zero_copy_from: zero_copy_from[0],
                 buffered_below: model(true).buffered_below(),
                 mapped_from,
+                has_threshold: model(true).rendezvous_threshold().is_some(),
                 cuda_ipc_from: model(true).cuda_ipc_from(has_cuda_ipc),
                 has_gpu_direct,
             }),
@@ -145,7 +144,6 @@ impl EndpointConfig {
             roles,
             rails,
             is_same_host,
-            contiguous,
         }
     }
 
@@ -186,18 +184,19 @@ impl EndpointConfig {
     }
 
     pub(crate) fn message_paths(&self) -> Vec<(RangeInclusive<usize>, Path)> {
-        self.contiguous
-            .ranges()
-            .map(|(sizes, protocol)| (sizes, self.message_path(protocol)))
-            .collect()
+        self.paths(MemoryKind::Host, SendMode::Auto)
     }
 
     pub(crate) fn gpu_paths(&self) -> Vec<(RangeInclusive<usize>, Path)> {
-        let key = SendKey {
-            memory: MemoryKind::Gpu,
-            datatype: DatatypeClass::Contiguous,
-            mode: SendMode::Auto,
-        };
+        self.paths(MemoryKind::Gpu, SendMode::Auto)
+    }
+
+    pub(crate) fn active_paths(&self) -> Vec<(RangeInclusive<usize>, Path)> {
+        self.paths(MemoryKind::Host, SendMode::Active)
+    }
+
+    fn paths(&self, memory: MemoryKind, mode: SendMode) -> Vec<(RangeInclusive<usize>, Path)> {
+        let key = SendKey { memory, datatype: DatatypeClass::Contiguous, mode };
         let ranges = self.sends.table(key).ranges();
         ranges.map(|(sizes, protocol)| (sizes, self.message_path(protocol.reported()))).collect()
     }

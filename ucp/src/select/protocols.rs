@@ -253,7 +253,7 @@ impl Model<'_> {
         Table::cheapest(&candidates)
     }
 
-    fn rendezvous_threshold(&self) -> Option<usize> {
+    pub(super) fn rendezvous_threshold(&self) -> Option<usize> {
         let thresholds = &self.settings.rendezvous_threshold;
         bytes(if self.is_same_host { thresholds.intra } else { thresholds.inter })
     }

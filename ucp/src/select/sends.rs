@@ -6,6 +6,11 @@
 use super::Protocol;
 use super::protocols::Table;
 
+/// An active message's data is eager up to the first size whatever the settings. Unless a threshold is
+/// set, the second size alone decides.
+const ALWAYS_EAGER: usize = 8 << 10;
+const MAX_EAGER_ACTIVE: usize = 64 << 10;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum MemoryKind {
     Host,
@@ -28,6 +33,8 @@ pub(crate) enum DatatypeClass {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum SendMode {
     Auto,
+    /// A handler sees whether the data is there, so that must not depend on the transport.
+    Active,
     /// The caller is blocked, and may count on the receiver to keep a message of moderate size.
     Buffered,
     Eager,
@@ -92,6 +99,8 @@ pub(super) struct Costs<'a> {
     pub mapped_from: usize,
     pub buffered_below: usize,
     pub cuda_ipc_from: usize,
+    /// Whether the user has set the size from which a message is a rendezvous.
+    pub has_threshold: bool,
     /// Whether the bulk get lane is an adapter, which may be able to read GPU memory.
     pub has_gpu_direct: bool,
 }
@@ -100,6 +109,12 @@ impl Costs<'_> {
     fn choose(&self, SendKey { memory, datatype, mode }: SendKey, size: usize) -> SendProtocol {
         use SendProtocol::{Eager, Rendezvous};
         let is_in_place = datatype == DatatypeClass::Contiguous;
+        let mode = match mode {
+            SendMode::Active if self.has_threshold && size > ALWAYS_EAGER => SendMode::Auto,
+            SendMode::Active if size > MAX_EAGER_ACTIVE => SendMode::Rendezvous,
+            SendMode::Active => SendMode::Eager,
+            mode => mode,
+        };
         if memory == MemoryKind::Gpu {
             return self.choose_for_gpu(is_in_place, mode, size);
         }
@@ -147,22 +162,22 @@ impl Costs<'_> {
 
 /// A table of protocols by size for each [`SendKey`].
 #[derive(Debug)]
-pub(crate) struct SendTables(pub [[[Table<SendProtocol>; 6]; 3]; 3]);
+pub(crate) struct SendTables(pub [[[Table<SendProtocol>; 7]; 3]; 3]);
 
 impl SendTables {
     pub(super) fn new(costs: &Costs<'_>) -> Self {
         use DatatypeClass::{Contiguous, Generic, Iov};
-        use SendMode::{Auto, Buffered, Eager, Rendezvous, Throttled, ThrottledRendezvous};
+        use SendMode::{Active, Auto, Buffered, Eager, Rendezvous, Throttled, ThrottledRendezvous};
         let ranges = costs.in_place.ranges().chain(costs.copied.ranges());
         let thresholds =
             [costs.zero_copy_from, costs.mapped_from, costs.buffered_below, costs.cuda_ipc_from]
                 .map(|it| it.checked_sub(1));
         let lasts = ranges.map(|(sizes, _)| *sizes.end()).chain(thresholds.into_iter().flatten());
-        let lasts: Vec<_> = lasts.collect();
+        let lasts: Vec<_> = lasts.chain([ALWAYS_EAGER, MAX_EAGER_ACTIVE]).collect();
         let row = |key| Table::from_fn(lasts.clone(), |size| costs.choose(key, size));
         Self([MemoryKind::Host, MemoryKind::Mappable, MemoryKind::Gpu].map(|memory| {
             [Contiguous, Iov, Generic].map(|datatype| {
-                [Auto, Buffered, Eager, Rendezvous, Throttled, ThrottledRendezvous]
+                [Auto, Active, Buffered, Eager, Rendezvous, Throttled, ThrottledRendezvous]
                     .map(|mode| row(SendKey { memory, datatype, mode }))
             })
         }))
@@ -204,6 +219,7 @@ mod tests {
             mapped_from: 500,
             buffered_below: 1500,
             cuda_ipc_from: 1200,
+            has_threshold: false,
             has_gpu_direct: true,
         });
         for (memory, datatype, mode, size, expected) in [

@@ -75,10 +75,15 @@ fn path(setup: &Setup, peer: &Peer<'_, impl Mode>, size: usize) -> Result<Path> 
             plain_bytes
         }
         (None, _) => {
-            let is_on_gpu = setup.parameters.memory[0] != MemoryType::Host;
-            let on_gpu =
-                report.gpu_messages.iter().find(|(sizes, _)| is_on_gpu && sizes.contains(&size));
-            on_gpu.map_or_else(|| report.message_path(size), |(_, path)| path.clone())
+            let table = match (setup.parameters.memory[0], test.operation, test.layer) {
+                (MemoryType::Host, Operation::ActiveMessage, Layer::Protocol) => {
+                    &report.active_messages
+                }
+                (MemoryType::Host, ..) => &report.messages,
+                _ => &report.gpu_messages,
+            };
+            let found = table.iter().find(|(sizes, _)| sizes.contains(&size));
+            found.map_or_else(|| report.message_path(size), |(_, path)| path.clone())
         }
     };
     // A `uct` test sends on the first lane, even if ucp would pick another for this size.

@@ -64,6 +64,7 @@ impl Engine {
             peer_address: origin.addresses.map(|ends| ends.peer),
             lanes: remotes.enumerate().map(lane).collect(),
             messages: config.message_paths(),
+            active_messages: config.active_paths(),
             allocated_messages: config.mapped_paths(),
             gpu_messages: if uct_cuda::has_driver() { config.gpu_paths() } else { Vec::new() },
             emulation: config.emulation_paths(),

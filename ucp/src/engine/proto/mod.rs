@@ -425,7 +425,11 @@ pub(crate) fn clear(engine: &mut Engine, id: ConnectionId) {
 
 /// Says whether a connection that has ended, and has no handles, may be freed.
 pub(crate) fn try_free(engine: &mut Engine, id: ConnectionId) -> bool {
-    stream::try_free(engine, id)
+    let is_free = stream::try_free(engine, id);
+    if is_free {
+        flow::on_freed(engine, id);
+    }
+    is_free
 }
 
 /// The worker has been dropped and its connections have ended. No buffer may be in use on return.

@@ -266,10 +266,10 @@ fn select_protocol(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Re
     if let Some(protocol) = send.protocol {
         return Ok(protocol);
     }
-    let context = &engine.context.0;
-    let is_promised = send.id == frame::AM && data.len() <= frame::EAGER_AM && !context.is_drop_in;
     let mode = match (send.mode, flow::forbids(&engine.connections[id], send.id)) {
-        (SendMode::Auto, _) if is_promised => SendMode::Eager,
+        (SendMode::Auto, _) if send.id == frame::AM && !engine.context.0.is_drop_in => {
+            SendMode::Active
+        }
         (SendMode::Auto | SendMode::Buffered, true) => SendMode::Throttled,
         (SendMode::Rendezvous, true) => SendMode::ThrottledRendezvous,
         (mode, _) => mode,

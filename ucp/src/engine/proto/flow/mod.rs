@@ -7,6 +7,9 @@
 //! if the host runs short of memory, or if the program keeps more than its share of its active messages.
 //!
 //! By default a stream also pauses once a few megabytes of it are unread, whatever the worker's load.
+//!
+//! No throttle holds back a peer that has gone. The messages of a dialled or accepted connection that has ended,
+//! and whose endpoint the program has dropped, are *abandoned*. They are the one thing that a worker past its limit discards.
 #![forbid(unsafe_code)]
 
 #[cfg(test)]
@@ -47,6 +50,8 @@ bitflags::bitflags! {
 pub(crate) struct WorkerState {
     /// The memory that the worker holds for unexpected messages and unread streams.
     load: usize,
+    /// The part of that which abandoned messages take.
+    abandoned: usize,
     limit: usize,
     overrun_limit: usize,
     /// The memory for one unread stream, past which its sender pauses.
@@ -90,6 +95,7 @@ impl WorkerState {
         Self {
             stream_window: if has_window { STREAM_WINDOW } else { usize::MAX },
             load: 0,
+            abandoned: 0,
             limit: context.settings.unexpected_limit.get().map_or(default, |Size(bytes)| bytes),
             overrun_limit: context.settings.overrun_limit.0,
             memory_guard: MemoryGuard::default(),
@@ -157,6 +163,29 @@ pub(super) fn discharge_message(engine: &mut Engine, sender: Option<ConnectionId
         *messages = messages.saturating_sub(bytes);
     }
     discharge(engine, sender, bytes);
+}
+
+/// Whether the connection's unexpected messages are abandoned once it has been freed.
+pub(super) fn can_abandon(engine: &Engine, id: ConnectionId) -> bool {
+    engine.connections[id].origin.addresses.is_some() && !engine.context.0.is_drop_in
+}
+
+pub(super) fn on_freed(engine: &mut Engine, id: ConnectionId) {
+    if can_abandon(engine, id) {
+        engine.protocols.flow.abandoned += engine.connections[id].protocols.flow.messages;
+    }
+}
+
+pub(super) fn discharge_abandoned(engine: &mut Engine, bytes: usize) {
+    let abandoned = &mut engine.protocols.flow.abandoned;
+    *abandoned = abandoned.saturating_sub(bytes);
+}
+
+/// The bytes of abandoned messages to discard now. The newest stay, since the program may yet want those.
+#[inline]
+pub(super) fn excess_abandoned(engine: &Engine) -> Option<usize> {
+    let WorkerState { load, abandoned, limit, .. } = engine.protocols.flow;
+    (load > limit && abandoned > limit / 4).then(|| (abandoned - limit / 8).min(load - limit / 2))
 }
 
 /// The bytes arrived on `carrier` and are read from `reader`. These differ on a connection to self.

@@ -153,11 +153,13 @@ impl<T> UnexpectedQueue<T> {
         if let Some(tag) = filter.as_exact() {
             return self.by_tag.front(tag).copied();
         }
-        let next = |&index: &MessageIndex| {
-            Some(self.nodes[index].newer).filter(|&newer| newer != NO_MESSAGE)
-        };
-        std::iter::successors(Some(self.oldest), next)
+        std::iter::successors(Some(self.oldest), |&index| self.next(index))
             .find(|&index| filter.matches(self.nodes[index].tag))
+    }
+
+    /// The message that arrived after the one at `index`.
+    pub(super) fn next(&self, index: MessageIndex) -> Option<MessageIndex> {
+        Some(self.nodes[index].newer).filter(|&newer| newer != NO_MESSAGE)
     }
 
     pub(super) fn get(&self, index: MessageIndex) -> &T {

@@ -4,6 +4,8 @@
 use std::mem;
 use std::ops::Deref;
 
+use ucs::log_warn;
+
 use super::queues::{MessageIndex, UnexpectedQueue};
 use crate::engine::proto::flow;
 use crate::engine::proto::rndv::{self, Rts};
@@ -16,6 +18,8 @@ pub(super) struct UnexpectedMessage {
     sender: ConnectionId,
     /// The low bits of the sender's serial number, which tell it from a later connection with its id.
     serial: u16,
+    /// Whether the message is [abandoned](flow) once its connection has been freed.
+    can_be_abandoned: bool,
     pub contents: Contents,
     /// The message's number in the order of arrival.
     pub arrival: u64,
@@ -40,6 +44,11 @@ impl UnexpectedMessage {
     /// The sender, if the bytes are an RTS and not the data.
     pub(super) fn rts_sender(&self) -> Option<ConnectionId> {
         matches!(self.contents, Contents::Rts | Contents::RecalledRts).then_some(self.sender)
+    }
+
+    fn live_sender(&self, engine: &Engine) -> Option<ConnectionId> {
+        let connection = engine.connections.get(self.sender)?;
+        (connection.serial as u16 == self.serial).then_some(self.sender)
     }
 
     /// The length of the message's data.
@@ -124,13 +133,40 @@ pub(super) fn keep(
     bytes: Bytes,
     contents: Contents,
 ) -> MessageIndex {
+    if let Some(excess) = flow::excess_abandoned(engine) {
+        discard_abandoned(engine, excess);
+    }
+    let can_be_abandoned = flow::can_abandon(engine, id);
     let (connection, load) = (&mut engine.connections[id], bytes.load());
     let (serial, arrival) = (connection.serial as u16, engine.protocols.tag.ring.next_arrival());
-    let message = UnexpectedMessage { bytes, sender: id, serial, contents, arrival };
+    let message =
+        UnexpectedMessage { bytes, sender: id, serial, can_be_abandoned, contents, arrival };
     connection.stats.unexpected.count(message.length());
     flow::charge_message(engine, id, load);
     watch::notify(engine, Subject::Unexpected, &Ok(()));
     engine.protocols.tag.unexpected.push(tag, message)
+}
+
+/// Discards the oldest abandoned messages, up to `excess` bytes.
+#[cold]
+fn discard_abandoned(engine: &mut Engine, mut excess: usize) {
+    let (mut next, mut count) = (engine.protocols.tag.unexpected.find(TagFilter::ANY), 0);
+    while let Some(index) = next.filter(|_| excess > 0) {
+        let queue = &engine.protocols.tag.unexpected;
+        let message = queue.get(index);
+        next = queue.next(index);
+        if message.can_be_abandoned && message.live_sender(engine).is_none() {
+            (excess, count) = (excess.saturating_sub(message.bytes.load()), count + 1);
+            discard(engine, index);
+        }
+    }
+    // A later connection may have a message's id and serial bits. Those bytes are not looked for again.
+    flow::discharge_abandoned(engine, excess);
+    engine.stats.dropped_messages += count;
+    log_warn!(
+        "past UCX_MAX_UNEXPECTED, discarding {count} tagged messages that no receive has matched, from \
+         connections that have ended and whose endpoints the program has dropped"
+    );
 }
 
 /// Puts a message back among those that arrived around it.
@@ -142,7 +178,14 @@ pub(super) fn restore(
     arrival: u64,
 ) -> MessageIndex {
     flow::charge_returned(engine, bytes.load());
-    let message = UnexpectedMessage { bytes, sender: NO_SENDER, serial: 0, contents, arrival };
+    let message = UnexpectedMessage {
+        bytes,
+        sender: NO_SENDER,
+        serial: 0,
+        can_be_abandoned: false,
+        contents,
+        arrival,
+    };
     engine.protocols.tag.unexpected.restore(tag, message, |message| message.arrival)
 }
 
@@ -163,14 +206,16 @@ pub(super) fn take<R>(
     index: MessageIndex,
     consume: impl FnOnce(&mut Engine, u64, &[u8]) -> R,
 ) -> R {
-    let (tag, UnexpectedMessage { bytes, sender, serial, .. }) =
-        engine.protocols.tag.unexpected.remove(index);
-    let (result, load) = (consume(engine, tag, &bytes), bytes.load());
-    if let Bytes::Pooled(bytes) = bytes {
+    let (tag, message) = engine.protocols.tag.unexpected.remove(index);
+    let (result, load) = (consume(engine, tag, &message.bytes), message.bytes.load());
+    let sender = message.live_sender(engine);
+    if sender.is_none() && message.can_be_abandoned {
+        flow::discharge_abandoned(engine, load);
+    }
+    if let Bytes::Pooled(bytes) = message.bytes {
         engine.buffers.give(bytes);
     }
-    let is_alive = engine.connections.get(sender).is_some_and(|it| it.serial as u16 == serial);
-    flow::discharge_message(engine, is_alive.then_some(sender), load);
+    flow::discharge_message(engine, sender, load);
     result
 }
 
