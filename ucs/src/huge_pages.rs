@@ -2,7 +2,7 @@
 //!
 //! `process_vm_readv` and `process_vm_writev` pin the other process's memory page by page, and are twice
 //! as fast on huge pages. Where the system gives those only on request, a range that has been in many
-//! transfers is collapsed into one. Its contents, its address and the memory in use stay the same.
+//! transfers is collapsed into one. Its contents and its address stay the same.
 
 use std::collections::HashMap;
 use std::ffi::{c_int, c_ulong, c_void};
@@ -19,6 +19,9 @@ const FIRST_TRY: usize = 4 * HUGE_PAGE;
 
 /// The counts start again once this many ranges have one.
 const MAX_RANGES: usize = 1 << 16;
+
+/// The most ranges that one transfer waits for. Later transfers take the rest of a large buffer.
+const MAX_TRIES: usize = 8;
 
 /// After a failure, which may have compacted memory in vain, nothing is tried for this many times as long.
 const PAUSE: u32 = 32;
@@ -61,17 +64,18 @@ impl HugePages {
         if self.ranges.len() >= MAX_RANGES {
             self.ranges.clear();
         }
-        let end = address.saturating_add(length);
+        let (end, mut tries) = (address.saturating_add(length), 0);
         for start in (address & !(HUGE_PAGE - 1)..end).step_by(HUGE_PAGE).take(MAX_RANGES) {
             let usage = self.ranges.entry(start).or_insert(Usage { bytes: 0, next_try: FIRST_TRY });
             usage.bytes += end.min(start.saturating_add(HUGE_PAGE)) - address.max(start);
-            if usage.bytes < usage.next_try {
+            if usage.bytes < usage.next_try || tries == MAX_TRIES {
                 continue;
             }
             let now = Instant::now();
             if self.paused_until.is_some_and(|until| now < until) {
                 continue;
             }
+            tries += 1;
             if collapse(start) {
                 usage.next_try = usage.bytes.saturating_mul(64);
             } else {
@@ -82,7 +86,8 @@ impl HugePages {
     }
 }
 
-/// Collapses the range at `start`, unless that would take more memory or change its NUMA nodes.
+/// Collapses the range at `start`, unless it has untouched pages or is spread over NUMA nodes by a policy.
+/// The huge page goes to the node that has most of the range.
 #[cold]
 fn collapse(start: usize) -> bool {
     const MADV_COLLAPSE: c_int = 25;
@@ -130,6 +135,19 @@ mod tests {
             });
         }
         assert_eq!(tried, [(4, 1), (8, 2)]);
+    }
+
+    #[test]
+    fn a_large_buffer_is_collapsed_a_few_ranges_at_a_time() {
+        let mut pages = HugePages::default();
+        let tries = [0; 7].map(|mut count| {
+            pages.record_with(0, 20 * HUGE_PAGE, |_| {
+                count += 1;
+                true
+            });
+            count
+        });
+        assert_eq!(tries, [0, 0, 0, 8, 8, 4, 0]);
     }
 
     #[test]

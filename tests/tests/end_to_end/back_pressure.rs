@@ -40,7 +40,7 @@ fn what_departed_clients_leave_is_bounded_once_their_endpoints_are_dropped(setup
     for tag in 0..CLIENTS {
         let messages: Vec<_> = std::iter::from_fn(|| server.tag_take(tag).unwrap()).collect();
         received += messages.len() as u64;
-        if [0, CLIENTS - 1].contains(&tag) {
+        if [0, CLIENTS - 1].contains(&tag) || !messages.is_empty() {
             assert_eq!(messages.len() as u64, COUNT, "of client {tag}");
             (0..).zip(&messages).for_each(|(seed, it)| assert_pattern(it.data().unwrap(), seed));
         }

@@ -34,6 +34,7 @@ impl Rings {
     /// Maps the rings as the offering side sees them.
     pub(crate) fn map(file: &Fd, shortest_lap: usize) -> Result<Self> {
         let memory = Segment::map(file, Self::file_size(shortest_lap))?;
+        memory.keep_sparse();
         let capacity = laps::capacity(shortest_lap);
         // SAFETY: Both parts are aligned and inside `memory`, which stays beside the rings.
         let [outgoing, incoming] = [0, 1].map(|index| unsafe {

@@ -52,7 +52,7 @@ const RING_SIZE: Setting<Size> = Setting::new(
     "SHM_RING_SIZE",
     "256K",
     "The bytes that may be in flight to each peer: a power of two from 128K to 64M. Short messages \
-     use only 32K while the peer keeps up. Rings that carry much of a worker's traffic grow to 2M, \
+     use only 32K while the peer keeps up. Rings that carry most of a worker's long messages may grow to 2M, \
      and by 8M in all.",
 );
 

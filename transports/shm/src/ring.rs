@@ -6,7 +6,8 @@
 //! returns space, which it does in steps.
 //!
 //! Positions count bytes and never wrap; a *lap* is one pass over the ring, which the writer may
-//! [end early](crate::laps). The peer may overwrite all of the shared memory: that can garble messages, but causes no access outside the ring.
+//! [end early](crate::laps). The peer may overwrite all of the shared memory: that can garble
+//! messages, but causes no access outside the ring.
 
 use std::ops::RangeInclusive;
 use std::slice;

@@ -91,6 +91,13 @@ impl Segment {
         let _ = unsafe { mm::madvise(self.base().cast(), self.length, mm::Advice::LinuxRemove) };
     }
 
+    /// Has a sparse segment take memory page by page, on a host that gives shared memory huge pages.
+    pub(crate) fn keep_sparse(&self) {
+        // SAFETY: The advice changes no contents. A kernel without huge pages refuses it.
+        let _ =
+            unsafe { mm::madvise(self.base().cast(), self.length, mm::Advice::LinuxNoHugepage) };
+    }
+
     /// The first byte, which is aligned to a page.
     #[inline]
     pub(crate) fn base(&self) -> *mut u8 {

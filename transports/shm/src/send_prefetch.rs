@@ -14,7 +14,7 @@ const SHORT_BURST: u32 = 4;
 
 #[derive(Default)]
 pub(crate) struct SendPrefetch {
-    /// The number of sends since the last idle poll, and the length of the last one's payload.
+    /// The number of sends since the last [`Self::on_idle`], and the length of the last one's payload.
     sent: (u32, usize),
     /// The number of payloads of more than one line whose lines have been acquired, and their length.
     acquired: (u32, usize),
@@ -39,7 +39,7 @@ impl SendPrefetch {
         self.sent.0 == SHORT_BURST
     }
 
-    /// Records that the lines for a reply of two have been seen to.
+    /// Records that both lines of a two-line reply have been prefetched.
     pub(crate) fn on_pair_prefetched(&mut self) {
         self.acquired = (1, PAIR_PAYLOAD);
     }

@@ -50,7 +50,7 @@ impl StoreTuner {
 
     /// Whether the ring should have long laps.
     pub(crate) fn wants_long_laps(&self) -> bool {
-        !self.streams && matches!(self.stage, Stage::Pausing(1..))
+        !can_stream() || !self.streams && matches!(self.stage, Stage::Pausing(1..))
     }
 
     /// Says whether to stream a payload of `length` bytes to `offset` in the ring. If a start time is

@@ -209,7 +209,7 @@ impl Model<'_> {
         Table::cheapest(&self.eager(lane))
     }
 
-    /// The table for tagged and active messages.
+    /// The cheapest protocols for a message that may find no receive.
     pub(super) fn messages(
         &self,
         lane: &InterfaceAttributes,

@@ -1,6 +1,8 @@
 //! Finding out how a test's operations travel, and whether that suits its flags.
 #![forbid(unsafe_code)]
 
+use std::ops::RangeInclusive;
+
 use ucp::Result;
 use ucp::mode::Mode;
 use ucp::report::{Path, Protocol};
@@ -75,15 +77,19 @@ fn path(setup: &Setup, peer: &Peer<'_, impl Mode>, size: usize) -> Result<Path> 
             plain_bytes
         }
         (None, _) => {
-            let table = match (setup.parameters.memory[0], test.operation, test.layer) {
-                (MemoryType::Host, Operation::ActiveMessage, Layer::Protocol) => {
-                    &report.active_messages
-                }
-                (MemoryType::Host, ..) => &report.messages,
-                _ => &report.gpu_messages,
+            let lookup = |table: &[(RangeInclusive<usize>, Path)]| {
+                table.iter().find(|(sizes, _)| sizes.contains(&size)).map(|(_, path)| path.clone())
             };
-            let found = table.iter().find(|(sizes, _)| sizes.contains(&size));
-            found.map_or_else(|| report.message_path(size), |(_, path)| path.clone())
+            let is_active =
+                (test.operation, test.layer) == (Operation::ActiveMessage, Layer::Protocol);
+            let active = lookup(&report.active_messages).filter(|_| is_active);
+            let on_gpu = lookup(&report.gpu_messages).filter(|_| {
+                // An eager active message is staged, and then goes as one from the host does.
+                let is_eager = |it: &Path| it.protocol < Protocol::Rendezvous;
+                setup.parameters.memory[0] != MemoryType::Host
+                    && !active.as_ref().is_some_and(is_eager)
+            });
+            on_gpu.or(active).unwrap_or_else(|| report.message_path(size))
         }
     };
     // A `uct` test sends on the first lane, even if ucp would pick another for this size.

@@ -39,7 +39,8 @@ fn shape(id: u8) -> (Field, &'static [Field], bool) {
             (word, &[Ours, Size, Address, SourceKind, Region, Address, Region], true)
         }
         frame::FIRST..frame::MIDDLE => (word, &[Size], true),
-        frame::HELP | frame::HELPED | frame::LIST_NOTICE => (Small, &[], false),
+        frame::HELP => (Small, &[Address, Size], false),
+        frame::HELPED | frame::LIST_NOTICE => (Small, &[], false),
         frame::MIDDLE | frame::STREAM | frame::THROTTLE | frame::POLL => (Small, &[], true),
         frame::RTR => (Theirs, &[Ours, Size], false),
         frame::RNDV_DATA => (Theirs, &[Size], true),

@@ -22,6 +22,8 @@ pub(super) const MIN_SHARED: usize = 32 << 10;
 /// the request and the further system calls are small beside the copy.
 const MIN_SHARED_IF_BUSY: usize = 2 << 20;
 const MAX_UNANSWERED: u32 = 256;
+/// The most of a block that a peer's request counts towards huge pages.
+const MAX_RECORDED: u64 = 1 << 30;
 
 #[derive(Default)]
 pub(crate) struct ConnectionState {
@@ -93,7 +95,7 @@ pub(super) fn on_help(
     if let Some(pages) = &mut engine.huge_pages
         && lanes.get(lane as usize).is_some_and(|it| it.attributes.has(Features::SHARED_COPY))
     {
-        pages.record(address as usize, length as usize);
+        pages.record(address as usize, length.min(MAX_RECORDED) as usize);
     }
     let state = &mut engine.connections[id].protocols.help;
     (state.wanted, state.lane) = (state.wanted.saturating_add(1), lane as usize);

@@ -8,8 +8,9 @@
 //!
 //! By default a stream also pauses once a few megabytes of it are unread, whatever the worker's load.
 //!
-//! No throttle holds back a peer that has gone. The messages of a dialled or accepted connection that has ended,
-//! and whose endpoint the program has dropped, are *abandoned*. They are the one thing that a worker past its limit discards.
+//! No throttle holds back a peer that has gone. The messages of a dialled or accepted connection that
+//! has ended, and whose endpoint the program has dropped, are *abandoned*. They are the one thing that
+//! a worker past its limit discards.
 #![forbid(unsafe_code)]
 
 #[cfg(test)]

@@ -153,13 +153,13 @@ impl<T> UnexpectedQueue<T> {
         if let Some(tag) = filter.as_exact() {
             return self.by_tag.front(tag).copied();
         }
-        std::iter::successors(Some(self.oldest), |&index| self.next(index))
-            .find(|&index| filter.matches(self.nodes[index].tag))
+        self.indices().find(|&index| filter.matches(self.nodes[index].tag))
     }
 
-    /// The message that arrived after the one at `index`.
-    pub(super) fn next(&self, index: MessageIndex) -> Option<MessageIndex> {
-        Some(self.nodes[index].newer).filter(|&newer| newer != NO_MESSAGE)
+    /// The messages in the order of their arrival.
+    pub(super) fn indices(&self) -> impl Iterator<Item = MessageIndex> {
+        let link = |index| Some(index).filter(|&index| index != NO_MESSAGE);
+        std::iter::successors(link(self.oldest), move |&index| link(self.nodes[index].newer))
     }
 
     pub(super) fn get(&self, index: MessageIndex) -> &T {
@@ -176,12 +176,31 @@ impl<T> UnexpectedQueue<T> {
 
     /// Takes out a message, with its tag.
     pub(super) fn remove(&mut self, index: MessageIndex) -> (u64, T) {
+        let (tag, message) = self.unlink(index);
+        self.by_tag
+            .edit(tag, |queue| queue.remove(queue.iter().position(|&other| other == index)?));
+        (tag, message)
+    }
+
+    /// Takes out many messages, with one pass over the queue of each of their tags.
+    pub(super) fn remove_all(&mut self, indices: Vec<MessageIndex>) -> Vec<T> {
+        let (tags, messages): (foldhash::HashSet<_>, _) =
+            indices.into_iter().map(|index| self.unlink(index)).unzip();
+        for tag in tags {
+            self.by_tag.edit(tag, |queue| {
+                queue.retain(|&index| self.nodes.get(index).is_some());
+                None
+            });
+        }
+        messages
+    }
+
+    #[inline(always)]
+    fn unlink(&mut self, index: MessageIndex) -> (u64, T) {
         let Node { tag, older, newer, message } =
             self.nodes.remove(index).expect("a message is there");
         *self.nodes.get_mut(older).map_or(&mut self.oldest, |node| &mut node.newer) = newer;
         *self.nodes.get_mut(newer).map_or(&mut self.newest, |node| &mut node.older) = older;
-        self.by_tag
-            .edit(tag, |queue| queue.remove(queue.iter().position(|&other| other == index)?));
         (tag, message)
     }
 }

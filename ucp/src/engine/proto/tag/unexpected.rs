@@ -147,18 +147,26 @@ pub(super) fn keep(
     engine.protocols.tag.unexpected.push(tag, message)
 }
 
-/// Discards the oldest abandoned messages, up to `excess` bytes.
+/// Discards about `excess` bytes of abandoned messages, the oldest first. A connection loses all of its
+/// messages or none, so that no receive gets one past a gap.
 #[cold]
 fn discard_abandoned(engine: &mut Engine, mut excess: usize) {
-    let (mut next, mut count) = (engine.protocols.tag.unexpected.find(TagFilter::ANY), 0);
-    while let Some(index) = next.filter(|_| excess > 0) {
-        let queue = &engine.protocols.tag.unexpected;
+    let (queue, mut senders) = (&engine.protocols.tag.unexpected, foldhash::HashSet::default());
+    let is_discarded = |&index: &MessageIndex| {
         let message = queue.get(index);
-        next = queue.next(index);
-        if message.can_be_abandoned && message.live_sender(engine).is_none() {
-            (excess, count) = (excess.saturating_sub(message.bytes.load()), count + 1);
-            discard(engine, index);
+        let sender = (message.sender, message.serial);
+        let is_discarded = senders.contains(&sender)
+            || excess > 0 && message.can_be_abandoned && message.live_sender(engine).is_none();
+        if is_discarded {
+            senders.insert(sender);
+            excess = excess.saturating_sub(message.bytes.load());
         }
+        is_discarded
+    };
+    let indices: Vec<_> = queue.indices().filter(is_discarded).collect();
+    let count = indices.len() as u64;
+    for message in engine.protocols.tag.unexpected.remove_all(indices) {
+        free(engine, message);
     }
     // A later connection may have a message's id and serial bits. Those bytes are not looked for again.
     flow::discharge_abandoned(engine, excess);
@@ -207,8 +215,14 @@ pub(super) fn take<R>(
     consume: impl FnOnce(&mut Engine, u64, &[u8]) -> R,
 ) -> R {
     let (tag, message) = engine.protocols.tag.unexpected.remove(index);
-    let (result, load) = (consume(engine, tag, &message.bytes), message.bytes.load());
-    let sender = message.live_sender(engine);
+    let result = consume(engine, tag, &message.bytes);
+    free(engine, message);
+    result
+}
+
+#[inline(always)]
+fn free(engine: &mut Engine, message: UnexpectedMessage) {
+    let (sender, load) = (message.live_sender(engine), message.bytes.load());
     if sender.is_none() && message.can_be_abandoned {
         flow::discharge_abandoned(engine, load);
     }
@@ -216,7 +230,6 @@ pub(super) fn take<R>(
         engine.buffers.give(bytes);
     }
     flow::discharge_message(engine, sender, load);
-    result
 }
 
 pub(crate) fn discard(engine: &mut Engine, index: MessageIndex) {
