@@ -25,6 +25,8 @@ pub(crate) struct ShmInterface {
     poll_slots: Vec<(PollSlot, EndpointId)>,
     /// Whether there has been an idle poll or a short send since the last record was read.
     expects_one: bool,
+    /// Whether the last visit has found a record waiting, with no idle poll since.
+    is_behind: bool,
     /// The endpoints that are [`PollState::Rung`].
     rung: VecDeque<EndpointId>,
     /// The entry of `bells` from which the sweep of idle rings goes on.
@@ -45,6 +47,7 @@ impl ShmInterface {
             polled: Vec::new(),
             poll_slots: Vec::new(),
             expects_one: true,
+            is_behind: false,
             rung: VecDeque::new(),
             next_swept: (0, 0),
             bells: BTreeSet::new(),

@@ -32,12 +32,14 @@ impl ShmInterface {
         if is_due {
             return self.poll_slow(events);
         }
-        if self.poll_slots.is_empty() && !(self.expects_one && self.renew_poll_slots()) {
+        if self.poll_slots.is_empty()
+            && !(self.expects_one && self.is_behind && self.renew_poll_slots())
+        {
             return self.receive(events);
         }
         // SAFETY: Closing an endpoint clears the poll slots, so their rings are still mapped.
         match self.poll_slots.iter().position(|(poll_slot, _)| unsafe { poll_slot.has_record() }) {
-            None => self.expects_one = true,
+            None => (self.expects_one, self.is_behind) = (true, false),
             Some(index) if self.expects_one => self.receive_first(index, events),
             Some(_) => self.receive(events),
         }
@@ -107,6 +109,7 @@ impl ShmInterface {
                 return self.polled.rotate_left(index + 1);
             }
         }
+        self.is_behind = !events.is_empty();
         if events.is_empty() {
             self.build_poll_slots();
         }
