@@ -1,12 +1,12 @@
 //! One socket: when to write, what counts as complete, and how it ends.
 
 use std::collections::VecDeque;
-use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -32,6 +32,9 @@ const BATCH_BYTES: usize = 256 << 10;
 const BATCH_TIME: Duration = Duration::from_micros(15);
 const CLOCK_PERIOD: u32 = 4;
 
+/// The first send of a burst goes at once, unless the last write took this many frames.
+const LONG_BURST: u32 = 8;
+
 /// A read of a body takes this much more, so that the next header costs no call of its own.
 const LOOKAHEAD: usize = 256;
 
@@ -55,6 +58,8 @@ pub(crate) struct Endpoint {
     in_burst: bool,
     /// The frames that have been held since the last write, and when the clock was first read for them.
     batch: (u32, Option<Instant>),
+    /// Whether the last write took a [`LONG_BURST`].
+    was_long_burst: bool,
     /// Whether the last write left bytes behind. Sends then only queue.
     stalled: bool,
     /// Whether a send was refused, and its sender has not been told of room since.
@@ -95,6 +100,7 @@ impl Endpoint {
             ack_request: 0..0,
             in_burst: false,
             batch: (0, None),
+            was_long_burst: false,
             stalled: false,
             refused: false,
             write_error: None,
@@ -127,8 +133,8 @@ impl Endpoint {
 
         let start = self.outbox.added;
         add(self.frames());
-        let may_batch =
-            flags.contains(Flags::MORE) || flags.contains(Flags::MAY_WAIT) && self.in_burst;
+        let may_batch = flags.contains(Flags::MORE)
+            || flags.contains(Flags::MAY_WAIT) && (self.in_burst || self.was_long_burst);
         let hold = self.stalled || may_batch && self.batch_has_room();
         if untracked || !hold {
             self.write();
@@ -219,7 +225,7 @@ impl Endpoint {
     }
 
     fn write(&mut self) {
-        self.batch = (0, None);
+        self.was_long_burst = mem::take(&mut self.batch).0 >= LONG_BURST;
         self.seal();
         if self.write_error.is_none() {
             let written = self.outbox.write(&*self.socket);

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::net::ToSocketAddrs;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::{Error, Header, MAX_OPEN, check_length, receive, start_worker};
+use super::{Error, Header, MAX_OPEN, check_length, expel, receive, start_worker};
 use crate::mode::Multi;
 use crate::{ActiveMessage, Context, Endpoint, HeldMessage, Worker};
 
@@ -43,7 +43,7 @@ impl Client {
     ) -> crate::Result<Self> {
         let (table, slots) = (Arc::<Mutex<Table>>::default(), Arc::new(Semaphore::new(MAX_OPEN)));
         let for_answers = Arc::clone(&table);
-        let worker = start_worker(context, move |message, _| on_answer(&for_answers, message))?;
+        let worker = start_worker(context, move |message| on_answer(&for_answers, message))?;
         let endpoint = crate::tokio::dial(&worker, address).await?;
         // The handler is dropped uncalled if the program aborts the endpoint.
         let mut ending = FailOnDrop(Arc::clone(&table), crate::Error::Closed);
@@ -92,6 +92,8 @@ impl Connection {
         }
         let (reply, _slot) = answer.await.map_err(|_| crate::Error::Closed)?;
         mem::forget(unanswered);
+        // The send has ended, and collecting it is cheaper than dropping it.
+        send.test();
         Ok(receive(reply?).await?)
     }
 }
@@ -122,11 +124,13 @@ impl Drop for CancelOnDrop<'_> {
     }
 }
 
-fn on_answer(table: &Mutex<Table>, message: ActiveMessage<'_, Multi>) -> Option<()> {
-    let (number, failure) = match Header::of(&message)? {
-        Header::Reply { number } => (number, None),
-        Header::Failure { number } => (number, Some(String::from_utf8_lossy(message.data()?))),
-        Header::Call { .. } | Header::Cancel { .. } => return None,
+fn on_answer(table: &Mutex<Table>, message: ActiveMessage<'_, Multi>) {
+    let (number, failure) = match (Header::of(&message), message.data()) {
+        (Some(Header::Reply { number }), _) => (number, None),
+        (Some(Header::Failure { number }), Some(text)) => {
+            (number, Some(String::from_utf8_lossy(text)))
+        }
+        _ => return message.reply_endpoint().into_iter().for_each(expel),
     };
     let open = table.lock().open.remove(&number);
     match (open.filter(|(waiter, _)| !waiter.is_closed()), failure) {
@@ -138,7 +142,6 @@ fn on_answer(table: &Mutex<Table>, message: ActiveMessage<'_, Multi>) -> Option<
             drop(waiter.send((message.keep().map_err(Error::from), slot)))
         }
     }
-    Some(())
 }
 
 impl fmt::Debug for Client {

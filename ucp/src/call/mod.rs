@@ -100,28 +100,23 @@ impl Header {
     }
 }
 
-/// A worker whose driver runs on the present runtime, and gives each message to `handler`. A peer
-/// for which that returns `None` has broken the protocol, and loses its connection.
+/// A worker whose driver runs on the present runtime, and gives each message to `handler`.
 fn start_worker(
     context: &Context,
-    mut handler: impl FnMut(ActiveMessage<'_, Multi>, &Endpoint<Multi>) -> Option<()> + Send + 'static,
+    handler: impl FnMut(ActiveMessage<'_, Multi>) + Send + 'static,
 ) -> crate::Result<Worker<Multi>> {
     let runtime = tokio::runtime::Handle::try_current()
         .map_err(|_| ucs::error!(Unsupported, "calls need a tokio runtime, and none is running"))?;
     let worker = context.worker_builder().multi()?;
-    worker.on_active_message(MESSAGE_ID, move |message| {
-        if let Ok(endpoint) = message.reply_endpoint()
-            && handler(message, &endpoint).is_none()
-        {
-            ucs::log_warn!(
-                "closing endpoint {}, which breaks the protocol of calls",
-                endpoint.id()
-            );
-            endpoint.abort();
-        }
-    })?;
+    worker.on_active_message(MESSAGE_ID, handler)?;
     runtime.spawn(crate::tokio::drive(&worker)?);
     Ok(worker)
+}
+
+/// Ends the connection of a peer that has broken the protocol.
+fn expel(peer: Endpoint<Multi>) {
+    ucs::log_warn!("closing endpoint {}, which breaks the protocol of calls", peer.id());
+    peer.abort();
 }
 
 fn check_length(length: usize) -> crate::Result<()> {

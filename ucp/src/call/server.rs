@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Header, MAX_OPEN, check_length, receive, start_worker};
+use super::{Header, MAX_OPEN, check_length, expel, receive, start_worker};
 use crate::mode::Multi;
 use crate::{
     ActiveMessage, ConnectionRequest, Context, Endpoint, Error, HeldMessage, Listener, Result,
@@ -76,8 +76,13 @@ impl Server {
     pub fn bind(context: &Context, address: SocketAddr) -> Result<Self> {
         let clients = Clients::default();
         let shared = Arc::clone(&clients);
-        let worker =
-            start_worker(context, move |message, sender| on_message(&shared, message, sender))?;
+        let worker = start_worker(context, move |message| {
+            if let Ok(sender) = message.reply_endpoint()
+                && on_message(&shared, message, &sender).is_none()
+            {
+                expel(sender);
+            }
+        })?;
         Ok(Self { listener: worker.listen(address)?, clients, worker: Arc::new(worker) })
     }
 
@@ -128,6 +133,7 @@ impl Drop for RemoveOnDrop {
     }
 }
 
+/// Returns `None` if the sender has broken the protocol.
 fn on_message(
     clients: &Clients,
     message: ActiveMessage<'_, Multi>,
