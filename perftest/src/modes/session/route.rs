@@ -83,13 +83,18 @@ fn path(setup: &Setup, peer: &Peer<'_, impl Mode>, size: usize) -> Result<Path> 
             let is_active =
                 (test.operation, test.layer) == (Operation::ActiveMessage, Layer::Protocol);
             let active = lookup(&report.active_messages).filter(|_| is_active);
-            let on_gpu = lookup(&report.gpu_messages).filter(|_| {
-                // An eager active message is staged, and then goes as one from the host does.
-                let is_eager = |it: &Path| it.protocol < Protocol::Rendezvous;
-                setup.parameters.memory[0] != MemoryType::Host
-                    && !active.as_ref().is_some_and(is_eager)
-            });
-            on_gpu.or(active).unwrap_or_else(|| report.message_path(size))
+            let special = match setup.parameters.memory[0] {
+                // An eager active message takes the same path from any memory.
+                _ if active.as_ref().is_some_and(|it| it.protocol < Protocol::Rendezvous) => None,
+                MemoryType::Host
+                    if setup.parameters.user_memory || test.layer == Layer::Transport =>
+                {
+                    None
+                }
+                MemoryType::Host => lookup(&report.allocated_messages),
+                _ => lookup(&report.gpu_messages),
+            };
+            special.or(active).unwrap_or_else(|| report.message_path(size))
         }
     };
     // A `uct` test sends on the first lane, even if ucp would pick another for this size.
