@@ -63,7 +63,7 @@ impl ShmInterface {
     fn with_room(&mut self, id: EndpointId, length: usize) -> Result<Option<&mut Endpoint>> {
         self.expects_one = length <= PAIR_PAYLOAD;
         let endpoint = self.endpoints.get(id)?;
-        if length > PAIR_PAYLOAD || endpoint.send_prefetch.has_begun_burst() {
+        if length > PAIR_PAYLOAD || endpoint.send_prefetch.has_completed_run() {
             // Rebuilding the poll slots calls `on_idle`, which prefetches for the next such sends.
             self.poll_slots.clear();
         }
@@ -184,7 +184,7 @@ impl Interface for ShmInterface {
         {
             let kind = Kind::Message(envelope.id);
             endpoint.send(kind, envelope.word, payload.len(), |room| fill(room, payload));
-            if endpoint.send_prefetch.has_begun_burst() {
+            if endpoint.send_prefetch.has_completed_run() {
                 self.poll_slots.clear();
             }
             self.expects_one = true;

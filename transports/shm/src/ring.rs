@@ -242,30 +242,32 @@ impl Writer {
     /// many those were free. This stores to them, since on an EPYC a prefetch gains almost nothing.
     #[inline(never)]
     pub(crate) fn acquire_lines(&mut self, length: usize, count: u32) -> u32 {
-        let (ring, size) = (self.ring, record_size(length));
-        let count = count.min((MOST_ACQUIRED / size) as u32);
-        let (mut start, mut limit) = (self.position, self.limit);
-        for done in 0..count {
-            if start + stride(length) > limit {
+        let (ring, size, step) = (self.ring, record_size(length), stride(length));
+        let count = u64::from(count).min(MOST_ACQUIRED / size);
+        let (mut start, mut limit, mut done) = (self.position, self.limit, 0);
+        while done < count {
+            if start + step > limit {
                 // Calling `make_room` here would hide the returned space from `room_has_grown`.
                 let returned = ring.control().returned.0.load(Ordering::Acquire);
                 let free_until = returned.saturating_add(ring.mask + 1);
                 start = self.start_of(start, length, free_until);
                 limit = self.limit_from(start, length, free_until);
                 if start + size > limit {
-                    return done;
+                    break;
                 }
             }
+            // Records that leave no gaps are one run of lines.
+            let run = if step == size { (count - done).min((limit - start) / size) } else { 1 };
             // The reader polls all of a short record, and would take its lines back.
-            if start != self.position || length > PAIR_PAYLOAD {
-                for line in (start..start + size).step_by(LINE as usize) {
-                    // SAFETY: The reader has returned the line, and looks at no more than its header.
-                    unsafe { ring.at(line).add(LINE as usize - 1).write_volatile(0) };
-                }
+            let polled = if start == self.position && length <= PAIR_PAYLOAD { size } else { 0 };
+            let last_bytes = ring.at(start).wrapping_add(LINE as usize - 1);
+            for line in polled / LINE..run * size / LINE {
+                // SAFETY: The reader has returned the line, and looks at no more than its header.
+                unsafe { last_bytes.add((line * LINE) as usize).write_volatile(0) };
             }
-            start += stride(length);
+            (start, done) = (start + run * step, done + run);
         }
-        count
+        done as u32
     }
 
     /// How far records may go from `position` before the question of wrapping is asked again.

@@ -4,17 +4,16 @@
 //! last lap of the ring. In a burst the reader then catches up, and takes each line back as it is
 //! being written. So an idle writer acquires the lines for another burst like the last one.
 
-use std::mem;
-
 use crate::ring::{LINE_PAYLOAD, MOST_FETCHED_PAYLOAD, PAIR_PAYLOAD, Writer};
 use crate::stores;
 
-/// Records of up to two lines are a burst from this many.
-const SHORT_BURST: u32 = 4;
+/// Short records have their lines acquired once this many have been sent, in one burst or in several.
+/// They then fill a page, which makes the set-up small beside the stores.
+const SHORT_RUN: u32 = 64;
 
 #[derive(Default)]
 pub(crate) struct SendPrefetch {
-    /// The number of sends since the last [`Self::on_idle`], and the length of the last one's payload.
+    /// The number of sends since lines were last acquired, and the length of the last one's payload.
     sent: (u32, usize),
     /// The number of payloads of more than one line whose lines have been acquired, and their length.
     acquired: (u32, usize),
@@ -33,10 +32,10 @@ impl SendPrefetch {
         count > 0 && length <= acquired
     }
 
-    /// Whether the last send has made a burst of short ones, so that [`Self::on_idle`] has work.
+    /// Whether the last send has completed a run of short ones, so that [`Self::on_idle`] has work.
     #[inline(always)]
-    pub(crate) fn has_begun_burst(&self) -> bool {
-        self.sent.0 == SHORT_BURST
+    pub(crate) fn has_completed_run(&self) -> bool {
+        self.sent.0 == SHORT_RUN
     }
 
     /// Records that both lines of a two-line reply have been prefetched.
@@ -47,8 +46,12 @@ impl SendPrefetch {
     /// Acquires the lines for as many payloads like the last one as have just been sent.
     #[inline(always)]
     pub(crate) fn on_idle(&mut self, writer: &mut Writer) {
-        let (count, length) = mem::take(&mut self.sent);
-        if (length > PAIR_PAYLOAD || count >= SHORT_BURST) && length <= MOST_FETCHED_PAYLOAD {
+        let (count, length) = self.sent;
+        if length <= PAIR_PAYLOAD && count < SHORT_RUN {
+            return;
+        }
+        self.sent = (0, 0);
+        if length <= MOST_FETCHED_PAYLOAD {
             // Streaming may serve a burst of long payloads better.
             let count = if length < stores::LONG { count } else { 1 };
             self.acquired = (writer.acquire_lines(length, count), length);
