@@ -7,15 +7,17 @@
 use std::collections::HashMap;
 use std::ffi::{c_int, c_ulong, c_void};
 use std::sync::LazyLock;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fs, ptr};
 
 use crate::pages::HUGE_PAGE;
 
 const PAGE: usize = 4096;
 
-/// Pinning this much has taken about as long as a collapse does.
+/// A range is collapsed once it has been in transfers of this many bytes, and huge pages would have saved
+/// those as much time as recent collapses took. A program that then stops has lost at most that again.
 const FIRST_TRY: usize = 4 * HUGE_PAGE;
+const BYTES_TO_SAVE_A_SECOND: f64 = 20e9;
 
 /// The counts start again once this many ranges have one.
 const MAX_RANGES: usize = 1 << 16;
@@ -30,6 +32,8 @@ const PAUSE: u32 = 32;
 #[derive(Debug, Default)]
 pub struct HugePages {
     ranges: HashMap<usize, Usage>,
+    /// A running mean of the time that a collapse takes. That is ten times longer in some guests.
+    cost: Duration,
     paused_until: Option<Instant>,
 }
 
@@ -52,14 +56,17 @@ impl HugePages {
 
     /// Records a transfer of `length` bytes at `address`, and collapses the ranges that are due.
     pub fn record(&mut self, address: usize, length: usize) {
-        self.record_with(address, length, collapse);
+        self.record_with(address, length, |start| {
+            let now = Instant::now();
+            (collapse(start), now.elapsed())
+        });
     }
 
     fn record_with(
         &mut self,
         address: usize,
         length: usize,
-        mut collapse: impl FnMut(usize) -> bool,
+        mut collapse: impl FnMut(usize) -> (bool, Duration),
     ) {
         if self.ranges.len() >= MAX_RANGES {
             self.ranges.clear();
@@ -68,7 +75,8 @@ impl HugePages {
         for start in (address & !(HUGE_PAGE - 1)..end).step_by(HUGE_PAGE).take(MAX_RANGES) {
             let usage = self.ranges.entry(start).or_insert(Usage { bytes: 0, next_try: FIRST_TRY });
             usage.bytes += end.min(start.saturating_add(HUGE_PAGE)) - address.max(start);
-            if usage.bytes < usage.next_try || tries == MAX_TRIES {
+            let repaid_at = (self.cost.as_secs_f64() * BYTES_TO_SAVE_A_SECOND) as usize;
+            if usage.bytes < usage.next_try.max(repaid_at) || tries == MAX_TRIES {
                 continue;
             }
             let now = Instant::now();
@@ -76,11 +84,13 @@ impl HugePages {
                 continue;
             }
             tries += 1;
-            if collapse(start) {
+            let (has_collapsed, time) = collapse(start);
+            if has_collapsed {
+                self.cost = (self.cost + time) / 2;
                 usage.next_try = usage.bytes.saturating_mul(64);
             } else {
                 usage.next_try = usage.bytes.saturating_mul(2);
-                self.paused_until = Some(now + PAUSE * now.elapsed());
+                self.paused_until = Some(now + PAUSE * time);
             }
         }
     }
@@ -131,7 +141,7 @@ mod tests {
         for transfer in 1..=200 {
             pages.record_with(HUGE_PAGE - 8, HUGE_PAGE + HUGE_PAGE / 2 + 8, |start| {
                 tried.push((transfer, start / HUGE_PAGE));
-                true
+                (true, Duration::ZERO)
             });
         }
         assert_eq!(tried, [(4, 1), (8, 2)]);
@@ -143,11 +153,23 @@ mod tests {
         let tries = [0; 7].map(|mut count| {
             pages.record_with(0, 20 * HUGE_PAGE, |_| {
                 count += 1;
-                true
+                (true, Duration::ZERO)
             });
             count
         });
         assert_eq!(tries, [0, 0, 0, 8, 8, 4, 0]);
+    }
+
+    #[test]
+    fn slow_collapses_are_left_for_ranges_whose_transfers_have_taken_as_long() {
+        let (mut pages, mut tried) = (HugePages::default(), Vec::new());
+        for transfer in 1..=50 {
+            pages.record_with(0, 3 * HUGE_PAGE, |_| {
+                tried.push(transfer);
+                (true, Duration::from_millis(4))
+            });
+        }
+        assert_eq!(tried, [4, 20, 29]);
     }
 
     #[test]
