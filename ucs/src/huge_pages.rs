@@ -19,6 +19,9 @@ const PAGE: usize = 4096;
 const FIRST_TRY: usize = 4 * HUGE_PAGE;
 const BYTES_TO_SAVE_A_SECOND: f64 = 20e9;
 
+/// A collapse that takes longer than this has probably been preempted, and counts as this.
+const MAX_COST: Duration = Duration::from_millis(5);
+
 /// The counts start again once this many ranges have one.
 const MAX_RANGES: usize = 1 << 16;
 
@@ -86,7 +89,7 @@ impl HugePages {
             tries += 1;
             let (has_collapsed, time) = collapse(start);
             if has_collapsed {
-                self.cost = (self.cost + time) / 2;
+                self.cost = (self.cost + time.min(MAX_COST)) / 2;
                 usage.next_try = usage.bytes.saturating_mul(64);
             } else {
                 usage.next_try = usage.bytes.saturating_mul(2);
