@@ -1,11 +1,14 @@
 //! What `ucp` makes of RDMA adapters, shown by counts on simulated ones.
 
+use std::time::{Duration, Instant};
+
 use ucp::raw::drop_in;
-use ucp::{Access, AtomicOperation, Block, Context, Endpoint, Region, RemoteKey};
+use ucp::{Access, AtomicOperation, Block, Context, Endpoint, Error, Region, RemoteKey};
 use uct_verbs::simulated::{Adapter, Faults, Model};
 use ucx_tests::*;
 
 const MIB: usize = 1 << 20;
+const SOON: Duration = Duration::from_millis(200);
 
 fn plug_in<const N: usize>() -> [Adapter; N] {
     [(); N].map(|()| Adapter::plug_in(Model::default()))
@@ -203,6 +206,28 @@ fn completed_sends_are_replayed_once_with_no_progress_by_their_sender() {
         (0..40).for_each(|seed| assert_pattern(&receive(), seed));
         transfer(&pair, 40, 100);
         assert_eq!(lanes(&pair.endpoint), "tcp/lo");
+    });
+}
+
+#[test]
+fn a_deadline_holds_and_frees_the_buffer_while_a_fail_over_waits_for_the_peer() {
+    with_linked_transports(|| {
+        let ([adapter], pair) = (plug_in(), pair(&[("TLS", "rc_verbs,tcp")]));
+        let (region, key) = region(&pair, 32 * MIB);
+        let (mut buffer, soon) = (pattern(1, 32 * MIB), || Some(Instant::now() + SOON));
+        adapter.set_link(false);
+        assert_eq!(pair.endpoint.put_blocking(&buffer, &key, 0, soon()), Err(Error::StillSending));
+        buffer.fill(0);
+        pair.finish(pair.endpoint.flush()).unwrap();
+        assert_pattern(&contents(&region), 1);
+
+        adapter.set_link(true);
+        pair.until(|| lanes(&pair.endpoint).contains("rc_verbs"));
+        adapter.set_link(false);
+        let result = pair.endpoint.get_blocking(&mut buffer, &key, 0, soon());
+        assert_eq!(result, Err(Error::DeadlinePassed));
+        pair.finish(pair.endpoint.flush()).unwrap();
+        assert!(buffer.iter().all(|&byte| byte == 0));
     });
 }
 

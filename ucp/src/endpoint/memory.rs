@@ -7,7 +7,7 @@ use crate::engine::proto::rma::{self, Wait};
 use crate::memory::PackedKey;
 use crate::mode::Mode;
 use crate::raw::{self, Options};
-use crate::{AtomicOperation, Datatype, DatatypeMut, RemoteKey, Request, Result, Word};
+use crate::{AtomicOperation, Datatype, DatatypeMut, Error, RemoteKey, Request, Result, Word};
 
 /// Remote memory. Where no lane can do an access natively it goes by message, and the peer must
 /// progress for it to happen. Accesses may take effect in any order, unless a
@@ -80,6 +80,16 @@ impl<M: Mode> Endpoint<M> {
         offset: u64,
         deadline: Option<Instant>,
     ) -> Result<()> {
+        if deadline.is_some() && self.shared.peek()?.may_repeat_accesses(self.connection()) {
+            // SAFETY: `block_on_copy` keeps the copy until the operation ends.
+            let post = |copy: *mut [u8], options| unsafe {
+                raw::put(self, copy.cast_const().into(), key, offset, options)
+            };
+            return self
+                .shared
+                .block_on_copy(bytes, (deadline, Error::StillSending), post)
+                .map(drop);
+        }
         // SAFETY: `block_sending` returns only when the operation no longer uses the bytes.
         let post = |options| unsafe { raw::put(self, borrowed(bytes), key, offset, options) };
         self.shared.block_sending(bytes, deadline, post)
@@ -112,6 +122,14 @@ impl<M: Mode> Endpoint<M> {
         offset: u64,
         deadline: Option<Instant>,
     ) -> Result<()> {
+        if deadline.is_some() && self.shared.peek()?.may_repeat_accesses(self.connection()) {
+            // SAFETY: `block_on_copy` keeps the copy until the operation ends.
+            let post = |copy: *mut [u8], options| unsafe {
+                raw::get(self, copy.into(), key, offset, options)
+            };
+            let copy = self.shared.block_on_copy(buffer, (deadline, Error::DeadlinePassed), post);
+            return copy.map(|copy| buffer.copy_from_slice(&copy));
+        }
         // SAFETY: `block_filling` returns only when the operation has let go of the buffer.
         self.shared
             .block_filling(buffer, deadline, |sink, options| unsafe {

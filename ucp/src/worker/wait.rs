@@ -1,5 +1,6 @@
 //! Waiting for an operation, in a blocking call or a future: spin, then yield, then sleep.
 
+use std::mem;
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
@@ -25,10 +26,6 @@ const YIELD_TIME: Duration = Duration::from_millis(1);
 
 /// How often a call that is past its deadline tries to take its buffer back.
 const WITHDRAWAL_PERIOD: Duration = Duration::from_millis(20);
-
-/// Tries to take the buffer back from an operation that is past its deadline, and gives the call's error if
-/// it has.
-type Withdraw = fn(&mut Engine, OperationId) -> Option<Error>;
 
 impl<M: Mode> Shared<M> {
     /// Progresses until the operation ends or the deadline passes. In a handler it returns at once.
@@ -181,24 +178,47 @@ impl<M: Mode> Shared<M> {
         post: impl FnOnce(Options) -> Result<Posted>,
     ) -> Result<()> {
         let _guard = deadline.map(|_| Withdrawable::new(self, bytes));
-        let withdraw: Withdraw =
-            |engine, op| owner::withdraw_source(engine, op).then_some(Error::StillSending);
-        self.block_with(deadline, post, withdraw).map(drop)
+        self.block_with(deadline, post, |engine, op| {
+            owner::withdraw_source(engine, op).then_some(Error::StillSending)
+        })
+        .map(drop)
     }
 
+    /// Blocks on an operation on a copy of `bytes`, and returns the copy. Past the deadline the operation
+    /// keeps it, and the call fails with `late`.
+    #[inline(never)]
+    pub(crate) fn block_on_copy(
+        &self,
+        bytes: &[u8],
+        (deadline, late): (Option<Instant>, Error),
+        post: impl FnOnce(*mut [u8], Options) -> Result<Posted>,
+    ) -> Result<Vec<u8>> {
+        let mut copy = Vec::new();
+        copy.try_reserve_exact(bytes.len()).map_err(|_| ucs::Error::out_of_memory(bytes.len()))?;
+        copy.extend_from_slice(bytes);
+        let span = &raw mut copy[..];
+        let withdraw = |engine: &mut Engine, op| {
+            owner::detach(engine, op, Some(Box::new(mem::take(&mut copy))));
+            Some(late.clone())
+        };
+        self.block_with(deadline, |options| post(span, options), withdraw)?;
+        Ok(copy)
+    }
+
+    /// Past the deadline, `withdraw` tries to take the buffer back, and gives the call's error if it has.
     #[inline]
     fn block_with(
         &self,
         deadline: Option<Instant>,
         post: impl FnOnce(Options) -> Result<Posted>,
-        withdraw: Withdraw,
+        mut withdraw: impl FnMut(&mut Engine, OperationId) -> Option<Error>,
     ) -> Result<Summary> {
         if progress::is_running(&*self.peek()?) {
             return Err(Error::Reentered);
         }
         match post(Options::new().write_through())? {
             Posted::Done(summary) => Ok(summary),
-            Posted::Pending(Token(op)) => self.block_on(op, deadline, withdraw),
+            Posted::Pending(Token(op)) => self.block_on(op, deadline, &mut withdraw),
         }
     }
 
@@ -219,7 +239,7 @@ impl<M: Mode> Shared<M> {
         &self,
         op: OperationId,
         deadline: Option<Instant>,
-        withdraw: Withdraw,
+        withdraw: &mut dyn FnMut(&mut Engine, OperationId) -> Option<Error>,
     ) -> Result<Summary> {
         let _guard = ForceOnUnwind(self, op);
         self.wait(op, deadline);

@@ -50,6 +50,15 @@ impl Engine {
                 .is_some_and(|it| self.is_withdrawable(it.pointer))
     }
 
+    /// Whether a fail-over may repeat an adapter's access from its buffer. The repeat can wait for the
+    /// peer, so a call with a deadline cannot lend its own.
+    pub(crate) fn may_repeat_accesses(&self, id: ConnectionId) -> bool {
+        let connection = &self.connections[id];
+        let mut features = self.context.resources().iter().map(|it| it.capabilities.features);
+        (connection.redundancy.is_some() || !connection.is_open())
+            && features.any(|it| it.contains(uct::Features::NEEDS_LOCAL_KEY))
+    }
+
     /// Adds an operation that ends, at the latest, with the connection `id`.
     #[inline(always)]
     pub(crate) fn add_operation(&mut self, id: ConnectionId, operation: Operation) -> OperationId {
