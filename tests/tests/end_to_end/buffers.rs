@@ -10,6 +10,7 @@ on_every_transport!(
     slices_of_a_region_are_blocks_of_their_own
 );
 on_transports!([shm, tcp], the_last_clone_of_an_endpoint_closes_it);
+on_transports!([shm, shm_and_cma, tcp], a_read_only_grant_lets_a_peer_get_its_part_and_no_more);
 
 fn every_kind_of_buffer_carries_its_bytes(setup: Setup) {
     fn pass(pair: &Pair, buffer: impl Datatype) {
@@ -68,9 +69,8 @@ fn the_last_clone_of_an_endpoint_closes_it(setup: Setup) {
     closed.wait().unwrap();
 }
 
-#[test]
-fn a_read_only_grant_lets_a_peer_get_its_part_and_no_more() {
-    let pair = Pair::new(Setup::tcp());
+fn a_read_only_grant_lets_a_peer_get_its_part_and_no_more(setup: Setup) {
+    let pair = Pair::new(setup);
     let region = pair.context.register(b"abcdef".to_vec().into(), Access::all()).unwrap();
     region.guard().unwrap();
     let (key, grant) = (

@@ -184,6 +184,8 @@ fn advance_on(
         // Reading another process can be forbidden at any time, by a seccomp filter say. And a process
         // whose first thread has ended looks dead, which only its liveness page can tell.
         (Kind::Get, Status::Unsupported | Status::ConnectionReset) => *done == 0,
+        // A key to a region that has been guarded looks revoked to a transport that queues puts.
+        (Kind::Get, Status::InvalidAddress) => *done == 0 && attributes.has(Features::QUEUED_PUT),
         // The region's owner decides on a put that could not be queued, as for a guarded region.
         (_, status) => is_queued && status != Status::OutOfRange,
     };
