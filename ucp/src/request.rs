@@ -218,7 +218,8 @@ impl<B: Send + 'static, T, M: Mode> Request<B, T, M> {
     /// That is prompt for a send that is still queued, a receive that has matched nothing, and a
     /// rendezvous whose data has not been asked for. (If the receiver can read the data over RDMA,
     /// with `cuda_ipc` or with `UCX_RNDV_SCHEME=get_zcopy`, its worker must first confirm that.) A
-    /// stream's receive that has some bytes succeeds with those. Anything else runs to its end.
+    /// stream's receive that has some bytes succeeds with those. Anything else runs to its end. The handler
+    /// of a cancelled active message may have had its header, and then fails to receive the data.
     pub fn cancel(&mut self) {
         if let State::Pending(shared, op, _) = &*self.state
             && let Ok(mut engine) = shared.engine()

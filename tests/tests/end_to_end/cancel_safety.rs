@@ -195,6 +195,17 @@ fn a_send_keeps_its_deadline_while_its_receiver_stands_still(setup: Setup) {
     assert_pattern(&pair.finish(pair.back().stream_receive_all(vec![0; size])).unwrap().buffer, 2);
     assert_eq!(pair.b().tag_probe(1), Ok(None));
 
+    // A handler acts on the header, so that message must not be sent again.
+    let result = overdue(5, &|bytes| pair.endpoint.am_send_blocking(1, b"header", bytes, soon()));
+    assert_eq!(result, Err(Error::StillSending));
+    let (sender, kept) = std::sync::mpsc::channel();
+    pair.b().on_active_message(1, move |it| sender.send(it.keep().unwrap()).unwrap()).unwrap();
+    pair.settle();
+    assert_pattern(
+        &pair.finish(kept.try_recv().unwrap().receive(vec![0; size])).unwrap().buffer,
+        5,
+    );
+
     // The receiver asks for the data, and then stops.
     let receiver = pair.context.worker().map(std::rc::Rc::new).unwrap();
     let (endpoint, back) = joined(&pair.a, &receiver);

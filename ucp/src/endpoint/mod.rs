@@ -30,8 +30,8 @@ use crate::{Datatype, Error, Request, Result};
 /// open. If the peer dies, each pending operation fails, and so does each later one once a
 /// progress has noticed.
 ///
-/// A blocking receive or get returns at its deadline, whatever the peer does. So does a send or a put
-/// that can still be [cancelled](Request::cancel); one whose data has begun to go runs to its end.
+/// A blocking call returns at its deadline, whatever the peer does. A send or a put that the peer has
+/// begun to see then gives [`Error::StillSending`], and goes on from a copy.
 ///
 /// Dropping an endpoint never blocks: it closes in the background, once its operations have ended. In the
 /// multi-threaded mode it can be cloned. Dropping the last clone then closes, and so does closing any.

@@ -140,6 +140,14 @@ pub(crate) fn cancel(engine: &mut Engine, op: OperationId) {
     }
 }
 
+/// Cancels an operation, unless the peer's program would then have seen a part of it.
+pub(crate) fn cancel_unseen(engine: &mut Engine, op: OperationId) {
+    let work = engine.operations.get(tag::resolve(engine, op)).map(|it| &it.work);
+    if !matches!(work, Some(Work::RndvSend(send)) if send.has_run_handler()) {
+        cancel(engine, op);
+    }
+}
+
 /// Where an operation's buffer is, if that is on a GPU.
 pub(crate) fn place(engine: &mut Engine, op: OperationId) -> Option<uct_cuda::Place> {
     let op = tag::materialize(engine, op);

@@ -246,7 +246,7 @@ impl<M: Mode> Shared<M> {
         if let Some(result) = owner::collect(&mut *self.peek()?, op) {
             return result;
         }
-        owner::cancel(&mut *self.engine()?, op);
+        owner::cancel_unseen(&mut *self.engine()?, op);
         while let mut engine = self.engine()?
             && !owner::has_ended(&engine, op)
         {

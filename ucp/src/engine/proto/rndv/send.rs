@@ -32,6 +32,11 @@ pub(super) enum Stage {
 }
 
 impl RndvSend {
+    /// Whether the RTS was an active message's, so that a handler acts on it even if the data never moves.
+    pub(crate) fn has_run_handler(&self) -> bool {
+        matches!(self.0, Stage::Unmatched { frame: (id, _), .. } if id == frame::AM | frame::RTS)
+    }
+
     pub(crate) fn describe(&self, operation: &Operation) -> (String, Awaited) {
         let (done, length) = (operation.done, operation.data.len());
         match self.0 {
