@@ -182,12 +182,17 @@ impl Endpoint {
         self.peer.doorbell.ring(self.peer.bell);
     }
 
-    /// Lends the next record to `events` if it is a message of one line and the ring is busy.
+    /// Lends the next record to `events` if the ring is busy, and it is a message of one line or, if
+    /// `IS_PAIR`, of two.
     #[inline(always)]
-    pub(crate) fn receive_line(&mut self, id: EndpointId, events: &mut Events) -> bool {
+    pub(crate) fn receive_short<const IS_PAIR: bool>(
+        &mut self,
+        id: EndpointId,
+        events: &mut Events,
+    ) -> bool {
         if self.poll_state == PollState::Busy
             && !events.is_full()
-            && let Some(message) = self.reader.read_line()
+            && let Some(message) = self.reader.read_short::<IS_PAIR>()
         {
             // SAFETY: The space is returned only in the next `progress` or `arm`, and the memory
             // lives as long as the endpoint.
@@ -218,7 +223,7 @@ impl Endpoint {
         // A local copy of the reader stays in registers.
         let mut reader = self.reader.clone();
         // SAFETY: The space is returned only in the next `progress` or `arm`.
-        unsafe { events.messages(id, || reader.read_line()) };
+        unsafe { events.messages(id, || reader.read_short::<false>()) };
         self.reader.catch_up(&reader);
     }
 

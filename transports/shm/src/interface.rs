@@ -36,7 +36,9 @@ pub(crate) struct ShmInterface {
     /// Endpoints that were refused room, and have not been told of any since.
     refused: BTreeSet<u32>,
     totals: Totals,
-    calls: u32,
+    /// The calls of `progress` up to the next slow poll, and the count of all calls at that one.
+    countdown: u32,
+    due_at: u32,
     shared: Arc<Shared>,
 }
 
@@ -53,7 +55,8 @@ impl ShmInterface {
             bells: BTreeSet::new(),
             refused: BTreeSet::new(),
             totals: Totals::default(),
-            calls: 0,
+            countdown: polling::REVIEW_PERIOD,
+            due_at: polling::REVIEW_PERIOD,
             shared: Arc::new(Shared::new(wakeup, ring_size)?),
         })
     }
@@ -63,13 +66,26 @@ impl ShmInterface {
     fn with_room(&mut self, id: EndpointId, length: usize) -> Result<Option<&mut Endpoint>> {
         self.expects_one = length <= PAIR_PAYLOAD;
         let endpoint = self.endpoints.get(id)?;
-        if length > PAIR_PAYLOAD || endpoint.send_prefetch.has_completed_run() {
+        if length > PAIR_PAYLOAD || endpoint.send_prefetch.has_completed_run(length) {
             // Rebuilding the poll slots calls `on_idle`, which prefetches for the next such sends.
             self.poll_slots.clear();
         }
         let room = endpoint.writer.has_room(length)
             || make_room(endpoint, id, length, &mut self.refused, &mut self.totals)?;
         Ok(room.then_some(endpoint))
+    }
+
+    /// Sends a payload of one or two lines if there is room. Inlining lets the compiler see which it is.
+    #[inline(always)]
+    fn try_send_short(&mut self, id: EndpointId, (kind, word): (u8, u64), payload: &[u8]) -> bool {
+        let endpoint = self.endpoints.find(id).filter(|it| it.writer.has_room(payload.len()));
+        let Some(endpoint) = endpoint else { return false };
+        endpoint.send(Kind::Message(kind), word, payload.len(), |room| fill(room, payload));
+        if endpoint.send_prefetch.has_completed_run(payload.len()) {
+            self.poll_slots.clear();
+        }
+        self.expects_one = true;
+        true
     }
 
     #[inline(never)]
@@ -79,6 +95,11 @@ impl ShmInterface {
         (kind, word): (u8, u64),
         payload: &[u8],
     ) -> Result<Outcome> {
+        if (LINE_PAYLOAD + 1..=PAIR_PAYLOAD).contains(&payload.len())
+            && self.try_send_short(id, (kind, word), payload)
+        {
+            return Ok(Outcome::Done);
+        }
         let Some(endpoint) = self.with_room(id, payload.len())? else { return Ok(Outcome::NoRoom) };
         let parts = iter::once(Buffer::new(payload.as_ptr(), payload.len()));
         // SAFETY: The part is a slice.
@@ -179,15 +200,8 @@ impl Interface for ShmInterface {
     ) -> Result<Outcome> {
         // The smallest messages are sent without a further function call.
         if payload.len() <= LINE_PAYLOAD
-            && let Some(endpoint) = self.endpoints.find(id)
-            && endpoint.writer.has_room(payload.len())
+            && self.try_send_short(id, (envelope.id, envelope.word), payload)
         {
-            let kind = Kind::Message(envelope.id);
-            endpoint.send(kind, envelope.word, payload.len(), |room| fill(room, payload));
-            if endpoint.send_prefetch.has_completed_run() {
-                self.poll_slots.clear();
-            }
-            self.expects_one = true;
             return Ok(Outcome::Done);
         }
         self.send_any(id, (envelope.id, envelope.word), payload)

@@ -101,8 +101,12 @@ fn sequence(position: u64) -> u32 {
 
 #[inline(always)]
 fn record_size(length: usize) -> u64 {
-    // The first case lets the compiler see a constant.
-    if length <= LINE_PAYLOAD { LINE } else { ((PREFIX + length) as u64 + LINE - 1) & !(LINE - 1) }
+    // The first cases let the compiler see a constant.
+    match length {
+        ..=LINE_PAYLOAD => LINE,
+        _ if length <= PAIR_PAYLOAD => 2 * LINE,
+        _ => ((PREFIX + length) as u64 + LINE - 1) & !(LINE - 1),
+    }
 }
 
 /// Returns the distance from the start of a record to the start of the next.
@@ -468,21 +472,28 @@ impl Reader {
         }
     }
 
-    /// Takes the next record if it is a message of one line. The payload lives as long as the ring.
+    /// Takes the next record if it is a message of one line, or of two if `IS_PAIR`. The payload lives as
+    /// long as the ring.
     #[inline(always)]
-    pub(crate) fn read_line<'a>(&mut self) -> Option<Message<'a>> {
-        const MOST: u64 = (LINE_PAYLOAD as u64) << KIND_BITS | u8::MAX as u64;
+    pub(crate) fn read_short<'a, const IS_PAIR: bool>(&mut self) -> Option<Message<'a>> {
+        let (least, most) =
+            if IS_PAIR { (LINE_PAYLOAD + 1, PAIR_PAYLOAD) } else { (0, LINE_PAYLOAD) };
+        let valid = (least as u64) << KIND_BITS..=(most as u64) << KIND_BITS | u64::from(u8::MAX);
         let Self { ring, position, .. } = *self;
         let [header, word] = ring.prefix(position);
         let description = header.load(Ordering::Acquire) ^ u64::from(sequence(position)) << 32;
-        if description > MOST || description & (NOTICE | WRAP) != 0 {
+        let end = position + record_size(most);
+        if !valid.contains(&description)
+            || description & (NOTICE | WRAP) != 0
+            || IS_PAIR && end > ring.end_of_lap(position)
+        {
             return None;
         }
         let (start, length) = (ring.at(position), (description >> KIND_BITS) as usize);
-        // SAFETY: The payload is inside the line, and the writer has published it.
+        // SAFETY: The payload is inside the lap, and the writer has published it.
         let payload = unsafe { slice::from_raw_parts(start.add(PREFIX), length) };
         let word = word.load(Ordering::Relaxed);
-        (self.position, self.read_pair) = (position + LINE, false);
+        (self.position, self.read_pair) = (end, IS_PAIR);
         Some(Message { id: description as u8, word, payload, remaining: 0 })
     }
 

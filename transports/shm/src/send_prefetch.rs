@@ -13,7 +13,9 @@ const SHORT_RUN: u32 = 64;
 
 #[derive(Default)]
 pub(crate) struct SendPrefetch {
-    /// The number of sends since lines were last acquired, and the length of the last one's payload.
+    /// The number of records of one line since lines were last acquired.
+    lines_sent: u32,
+    /// The number of longer ones, and the length of the last one's payload.
     sent: (u32, usize),
     /// The number of payloads of more than one line whose lines have been acquired, and their length.
     acquired: (u32, usize),
@@ -23,19 +25,20 @@ impl SendPrefetch {
     /// Records a send of `length` bytes, and says whether its lines have been acquired.
     #[inline(always)]
     pub(crate) fn on_send(&mut self, length: usize) -> bool {
-        self.sent = (self.sent.0.wrapping_add(1), length);
         if length <= LINE_PAYLOAD {
+            self.lines_sent = self.lines_sent.wrapping_add(1);
             return false;
         }
+        self.sent = (self.sent.0.wrapping_add(1), length);
         let (count, acquired) = self.acquired;
         self.acquired.0 = count.saturating_sub(1);
         count > 0 && length <= acquired
     }
 
-    /// Whether the last send has completed a run of short ones, so that [`Self::on_idle`] has work.
+    /// Whether short payloads like one of `length` bytes make a run, so that [`Self::on_idle`] has work.
     #[inline(always)]
-    pub(crate) fn has_completed_run(&self) -> bool {
-        self.sent.0 == SHORT_RUN
+    pub(crate) fn has_completed_run(&self, length: usize) -> bool {
+        SHORT_RUN == if length <= LINE_PAYLOAD { self.lines_sent } else { self.sent.0 }
     }
 
     /// Records that both lines of a two-line reply have been prefetched.
@@ -43,14 +46,16 @@ impl SendPrefetch {
         self.acquired = (1, PAIR_PAYLOAD);
     }
 
-    /// Acquires the lines for as many payloads like the last one as have just been sent.
+    /// Acquires the lines for as many payloads as have just been sent. A few short records beside longer
+    /// ones, such as those of a barrier, are left out.
     #[inline(always)]
     pub(crate) fn on_idle(&mut self, writer: &mut Writer) {
-        let (count, length) = self.sent;
+        let (count, length) =
+            if self.lines_sent >= SHORT_RUN { (self.lines_sent, LINE_PAYLOAD) } else { self.sent };
         if length <= PAIR_PAYLOAD && count < SHORT_RUN {
             return;
         }
-        self.sent = (0, 0);
+        (self.lines_sent, self.sent) = (0, (0, 0));
         if length <= MOST_FETCHED_PAYLOAD {
             // Streaming may serve a burst of long payloads better.
             let count = if length < stores::LONG { count } else { 1 };

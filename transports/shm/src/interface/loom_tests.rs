@@ -117,7 +117,7 @@ impl Side {
 
     /// Makes the call of `progress` that reviews which rings to poll.
     fn review(&mut self) {
-        self.interface.calls = REVIEW_PERIOD - 1;
+        (self.interface.countdown, self.interface.due_at) = (1, REVIEW_PERIOD);
         self.progress();
     }
 

@@ -25,11 +25,8 @@ const SPIN_TIME: Duration = Duration::from_micros(3);
 impl ShmInterface {
     #[inline(always)]
     pub(super) fn poll(&mut self, events: &mut Events) {
-        self.calls = self.calls.wrapping_add(1);
-        let is_due = self.calls.is_multiple_of(REVIEW_PERIOD)
-            || self.shared.doorbell.is_rung()
-            || !self.rung.is_empty();
-        if is_due {
+        self.countdown -= 1;
+        if self.countdown == 0 || self.shared.doorbell.is_rung() {
             return self.poll_slow(events);
         }
         if self.poll_slots.is_empty()
@@ -48,18 +45,33 @@ impl ShmInterface {
     #[cold]
     #[inline(never)]
     fn poll_slow(&mut self, events: &mut Events) {
-        if self.calls.is_multiple_of(REVIEW_PERIOD) {
+        let calls = self.calls();
+        if calls.is_multiple_of(REVIEW_PERIOD) {
             self.review();
         }
         self.poll_doorbell();
         // The two kinds take turns to go first, so that neither can keep the other out of the batch.
-        if self.calls.is_multiple_of(2) {
+        if calls.is_multiple_of(2) {
             self.receive_polled(events);
             self.receive_rung(events);
         } else {
             self.receive_rung(events);
             self.receive_polled(events);
         }
+        self.restart_countdown();
+    }
+
+    /// The calls of `progress` so far.
+    fn calls(&self) -> u32 {
+        self.due_at.wrapping_sub(self.countdown)
+    }
+
+    /// Has the slow poll run at the next review, or at once if a bell has rung.
+    fn restart_countdown(&mut self) {
+        let calls = self.calls();
+        self.countdown =
+            if self.rung.is_empty() { REVIEW_PERIOD - calls % REVIEW_PERIOD } else { 1 };
+        self.due_at = calls.wrapping_add(self.countdown);
     }
 
     fn receive_polled(&mut self, events: &mut Events) {
@@ -122,7 +134,7 @@ impl ShmInterface {
         let (poll_slot, id) = &mut self.poll_slots[index];
         let Some(endpoint) = self.endpoints.find(*id) else { return };
         self.expects_one = false;
-        if !endpoint.receive_line(*id, events) {
+        if !endpoint.receive_short::<false>(*id, events) {
             return self.receive_first_record(index, events);
         }
         endpoint.reply_prefetch.expect(&endpoint.writer, events, false);
@@ -138,7 +150,9 @@ impl ShmInterface {
     fn receive_first_record(&mut self, index: usize, events: &mut Events) {
         let (poll_slot, id) = &mut self.poll_slots[index];
         let Some(endpoint) = self.endpoints.find(*id) else { return };
-        endpoint.receive(*id, events, 0);
+        if !endpoint.receive_short::<true>(*id, events) {
+            endpoint.receive(*id, events, 0);
+        }
         if endpoint.reader.read_pair {
             endpoint.reply_prefetch.expect(&endpoint.writer, events, true);
             endpoint.send_prefetch.on_pair_prefetched();
@@ -215,7 +229,8 @@ impl ShmInterface {
             PollState::Rung => return,
             PollState::Idle if self.polled.len() == MAX_POLLED => {
                 endpoint.poll_state = PollState::Rung;
-                return self.rung.push_back(id);
+                self.rung.push_back(id);
+                return self.restart_countdown();
             }
             PollState::Idle => self.polled.push(id),
             PollState::Busy | PollState::Quiet | PollState::Stopping => {}

@@ -73,9 +73,9 @@ impl Ends {
             (self.reader.ring, self.reader.position, self.reader.clone());
         // SAFETY: The memory outlives the ends.
         assert_eq!(unsafe { self.reader.poll_slot().has_record() }, !self.reader.is_empty());
-        let line = quick.read_line();
+        let short = quick.read_short::<false>().or_else(|| quick.read_short::<true>());
         let record = self.reader.read();
-        if let Some(Message { id, word, payload, .. }) = line {
+        if let Some(Message { id, word, payload, .. }) = short {
             assert_eq!(record, Ok(Some(Record { kind: Kind::Message(id), word, payload })));
         }
         if let Ok(Some(record)) = &record {

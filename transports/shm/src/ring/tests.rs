@@ -47,12 +47,15 @@ impl Fixture {
 
     fn read(&mut self) -> Option<(u64, Vec<u8>)> {
         let mut quick = self.reader.clone();
-        let line = quick.read_line().map(|line| (line.id, line.word, line.payload.to_vec()));
+        let short = quick
+            .read_short::<false>()
+            .or_else(|| quick.read_short::<true>())
+            .map(|it| (it.id, it.word, it.payload.to_vec()));
         let record = self.reader.read().unwrap().map(|record| {
             assert_eq!(record.kind, Kind::Message(record.word as u8));
             (record.word, record.payload.to_vec())
         });
-        if let Some((id, word, payload)) = line {
+        if let Some((id, word, payload)) = short {
             assert_eq!((id, quick.position), (word as u8, self.reader.position));
             assert_eq!(record, Some((word, payload)));
         }
