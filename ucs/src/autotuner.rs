@@ -4,6 +4,9 @@
 /// The most samples between two tries of a loser.
 const MAX_PERIOD: u8 = 64;
 
+/// A loser that costs this many times as much as the winner doubles the period by itself.
+const CLEAR_LOSS: f32 = 1.25;
+
 /// Decides which of `METHODS` methods to use, starting with method 0.
 #[derive(Debug)]
 pub struct Autotuner<const METHODS: u8> {
@@ -40,14 +43,16 @@ impl<const METHODS: u8> Autotuner<METHODS> {
 
     /// Records what the current choice has cost, and may change the choice.
     pub fn record(&mut self, cost: f32) {
+        let best = self.costs[0].min(self.costs[1]);
         if self.left > 0 {
             (self.costs, self.left) = ([self.costs[1], cost], self.left - 1);
             self.choice = (self.winner + if self.left == 0 { self.step } else { 0 }) % METHODS;
-        } else if cost < self.costs[0].min(self.costs[1]) {
+        } else if cost < best {
             *self = Self { choice: self.choice, winner: self.choice, ..Self::default() };
         } else {
             self.step = self.step % (METHODS - 1) + 1;
-            self.period = MAX_PERIOD.min(self.period << u8::from(self.step == 1));
+            let doublings = u8::from(self.step == 1) + u8::from(cost > CLEAR_LOSS * best);
+            self.period = MAX_PERIOD.min(self.period.saturating_mul(1 << doublings));
             (self.choice, self.left) = (self.winner, self.period);
         }
     }
@@ -89,6 +94,12 @@ mod tests {
             costs.rotate_right(cheapest);
             assert!(run(&mut Autotuner::<4>::default(), &costs, 1000, usize::MAX)[cheapest] > 950);
         }
+    }
+
+    #[test]
+    fn a_clear_loser_takes_less_of_a_short_run_than_a_close_one() {
+        let tries = |cost| run(&mut Autotuner::<2>::default(), &[1.0, cost], 40, usize::MAX)[1];
+        assert_eq!([tries(1.1), tries(2.0)], [4, 2]);
     }
 
     #[test]
