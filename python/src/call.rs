@@ -142,7 +142,7 @@ pub struct Call(Handle<RefCell<call::Call>>);
 #[pymethods]
 impl Call {
     fn is_cancelled(&self, py: Python<'_>) -> Result<bool> {
-        self.0.with(py, |call| Ok(call.borrow_mut().is_cancelled()))
+        self.0.with(py, |call| Ok(call.borrow().is_cancelled()))
     }
 
     /// The request ends when the library has let go of `body`.

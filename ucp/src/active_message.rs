@@ -101,7 +101,8 @@ impl<'a, M: Mode> ActiveMessage<'a, M> {
 
     /// Keeps the data, or the right to receive it, beyond the handler. The header is not kept.
     ///
-    /// What is kept counts towards `UCX_MAX_UNEXPECTED`, past which its sender pauses.
+    /// What is kept counts towards `UCX_MAX_UNEXPECTED`. Past that, a sender pauses while much of its
+    /// data is kept, which an [offer](Endpoint::am_offer) avoids.
     pub fn keep(mut self) -> Result<HeldMessage<M>> {
         let held = am::keep(
             &mut *self.shared.engine()?,

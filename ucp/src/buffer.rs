@@ -25,7 +25,8 @@ pub unsafe trait Buffer: Send + 'static {
     }
 }
 
-/// Bytes that a request can own and fill. A vector is filled up to its length, not its capacity.
+/// Bytes that a request can own and fill. A vector or a `BytesMut` is filled up to its length, not its
+/// capacity, and an array needs a `Box`.
 ///
 /// # Safety
 /// As for [`Buffer`], and the bytes must be writable, with no reference to them elsewhere.

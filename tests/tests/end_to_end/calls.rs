@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use ucp::call::{Calls, Client, Error, MAX_OPEN, Server};
-use ucp::{Access, Status};
+use ucp::{Access, Context, Features, Status};
 use ucx_tests::*;
 
 on_transports!(
@@ -13,6 +13,7 @@ on_transports!(
     calls_of_every_size_get_their_own_replies,
     a_deadline_reaches_the_server_and_its_late_reply_leaves_nothing,
     a_slow_server_holds_its_client_back,
+    cancellations_reach_a_server_that_is_past_its_memory_limit,
     each_side_hears_of_the_others_end,
     a_client_that_ignores_the_limit_loses_its_connection,
     a_driver_outlives_a_handlers_panic,
@@ -31,10 +32,13 @@ async fn until(mut done: impl FnMut() -> bool) {
 }
 
 async fn connect(setup: Setup) -> (Server, Calls, Client) {
-    let context = setup.wakeful_context();
-    let server = Server::bind(&context, "127.0.0.1:0".parse().unwrap()).unwrap();
+    connect_in(&setup.wakeful_context()).await
+}
+
+async fn connect_in(context: &Context) -> (Server, Calls, Client) {
+    let server = Server::bind(context, "127.0.0.1:0".parse().unwrap()).unwrap();
     let (calls, client) =
-        tokio::join!(server.accept(), Client::connect(&context, server.local_address()));
+        tokio::join!(server.accept(), Client::connect(context, server.local_address()));
     (server, calls.unwrap(), client.unwrap())
 }
 
@@ -114,6 +118,29 @@ fn a_slow_server_holds_its_client_back(setup: Setup) {
     });
 }
 
+fn cancellations_reach_a_server_that_is_past_its_memory_limit(setup: Setup) {
+    run(async {
+        let config = config(&[setup.settings, &[("MAX_UNEXPECTED", "16K")]].concat());
+        let context = Context::builder().config(config).features(Features::all()).build().unwrap();
+        let (server, mut calls, client) = connect_in(&context).await;
+        let callers = spawn_calls(&client, [6000, 60_000].repeat(MAX_OPEN / 2), PATIENCE);
+        let mut parked = Vec::new();
+        while parked.len() < MAX_OPEN {
+            parked.push(calls.next().await.unwrap());
+        }
+        let counters = server.worker().counters().unwrap();
+        let received: u64 = counters.endpoints[0].lanes.iter().map(|it| it.received.bytes).sum();
+        assert!(counters.pools.unexpected_bytes > 16 << 10 && received < 600 << 10, "{counters}");
+        drop(callers);
+        for mut call in parked {
+            call.cancelled().await;
+        }
+        tokio::spawn(echo(calls));
+        let results = spawn_calls(&client, vec![60_000; MAX_OPEN], PATIENCE).join_all().await;
+        results.into_iter().for_each(Result::unwrap);
+    });
+}
+
 fn each_side_hears_of_the_others_end(setup: Setup) {
     run(async {
         let (server, mut calls, client) = connect(setup).await;
@@ -145,13 +172,15 @@ fn each_side_hears_of_the_others_end(setup: Setup) {
 
 fn a_client_that_ignores_the_limit_loses_its_connection(setup: Setup) {
     run(async {
-        let (_server, _calls, client) = connect(setup).await;
-        for number in 0..=MAX_OPEN as u64 {
-            let header = postcard::to_stdvec(&(0u8, number, 1u32)).unwrap();
-            assert_eq!(client.endpoint().status(), Ok(()));
-            drop(client.endpoint().am_send(254, &header, b""));
+        for (most, size) in [(MAX_OPEN as u64, 0), (64, 8 << 10)] {
+            let (_server, _calls, client) = connect(setup).await;
+            for number in 0..=most {
+                let header = postcard::to_stdvec(&(0u8, number, 1u32)).unwrap();
+                assert_eq!(client.endpoint().status(), Ok(()));
+                drop(client.endpoint().am_send(254, &header, vec![0; size]));
+            }
+            until(|| client.endpoint().status().is_err()).await;
         }
-        until(|| client.endpoint().status().is_err()).await;
     });
 }
 

@@ -29,7 +29,7 @@ const BATCH_BYTES: usize = 256 << 10;
 
 /// A burst that is slow to make is written after this long, so that the peer works on one part while the
 /// next is made. That is a few times what a write takes. The clock is read once in so many frames.
-const BATCH_TIME: Duration = Duration::from_micros(15);
+const BATCH_TIME: Duration = Duration::from_micros(25);
 const CLOCK_PERIOD: u32 = 4;
 
 /// The first send of a burst goes at once, unless the last write took this many frames.

@@ -10,9 +10,11 @@ use parking_lot::Mutex;
 use tokio::net::ToSocketAddrs;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::{Error, Header, MAX_OPEN, check_length, expel, receive, start_worker};
+use super::{
+    Body, EAGER_WINDOW, Error, Header, MAX_EAGER, MAX_OPEN, check_length, expel, start_worker,
+};
 use crate::mode::Multi;
-use crate::{ActiveMessage, Context, Endpoint, HeldMessage, Worker};
+use crate::{ActiveMessage, Context, Endpoint, Worker};
 
 /// A connection to a [`Server`](super::Server). Clones share it, and dropping the last one ends it.
 #[derive(Clone)]
@@ -28,12 +30,41 @@ struct Connection {
 /// The handler takes this lock under the worker's, so nothing may call the worker while it is held.
 #[derive(Default)]
 struct Table {
-    open: HashMap<u64, (oneshot::Sender<Answer>, OwnedSemaphorePermit)>,
+    open: HashMap<u64, Open>,
     count: u64,
+    /// The sum over the open calls.
+    eager_bytes: usize,
+}
+
+struct Open {
+    waiter: oneshot::Sender<Answer>,
+    slot: OwnedSemaphorePermit,
+    /// The length of the body, if that went with the header.
+    eager_bytes: usize,
+}
+
+impl Table {
+    /// Returns the call's number, and whether its body of `length` bytes may go with the header.
+    fn open(
+        &mut self,
+        waiter: oneshot::Sender<Answer>,
+        slot: OwnedSemaphorePermit,
+        length: usize,
+    ) -> (u64, bool) {
+        let is_eager = length <= MAX_EAGER.min(EAGER_WINDOW - self.eager_bytes);
+        let eager_bytes = if is_eager { length } else { 0 };
+        (self.count, self.eager_bytes) = (self.count + 1, self.eager_bytes + eager_bytes);
+        self.open.insert(self.count, Open { waiter, slot, eager_bytes });
+        (self.count, is_eager)
+    }
+
+    fn close(&mut self, number: u64) -> Option<Open> {
+        self.open.remove(&number).inspect(|call| self.eager_bytes -= call.eager_bytes)
+    }
 }
 
 /// A call keeps its slot until its reply's body has come.
-type Answer = (Result<HeldMessage<Multi>, Error>, OwnedSemaphorePermit);
+type Answer = (Result<Body, Error>, OwnedSemaphorePermit);
 
 impl Client {
     /// Connects to the server at `address`, such as `"node7:4000"`. Dropping the future gives up.
@@ -77,24 +108,20 @@ impl Connection {
         let slot =
             Arc::clone(&self.slots).acquire_owned().await.expect("nothing closes the semaphore");
         let (waiter, answer) = oneshot::channel();
-        let number = {
-            let Table { open, count } = &mut *self.table.lock();
-            *count += 1;
-            open.insert(*count, (waiter, slot));
-            *count
-        };
+        let (number, is_eager) = self.table.lock().open(waiter, slot, body.len());
         // The send is dropped first, so that the cancellation follows whatever is left of it.
         let unanswered = CancelOnDrop(self, number);
-        let mut send = Header::Call { number, method }.send(&self.endpoint, body).cancel_on_drop();
+        let post = if is_eager { Header::send } else { Header::offer };
+        let mut send = post(Header::Call { number, method }, &self.endpoint, body).cancel_on_drop();
         if let Some(Err(failure)) = send.take_result() {
-            self.table.lock().open.remove(&number);
+            self.table.lock().close(number);
             return Err(failure.error.into());
         }
         let (reply, _slot) = answer.await.map_err(|_| crate::Error::Closed)?;
         mem::forget(unanswered);
         // The send has ended, and collecting it is cheaper than dropping it.
         send.test();
-        Ok(receive(reply?).await?)
+        Ok(reply?.receive().await?)
     }
 }
 
@@ -110,7 +137,7 @@ impl FailOnDrop {
 impl Drop for FailOnDrop {
     fn drop(&mut self) {
         let open = mem::take(&mut self.0.lock().open);
-        for (waiter, slot) in open.into_values() {
+        for Open { waiter, slot, .. } in open.into_values() {
             drop(waiter.send((Err(self.1.clone().into()), slot)));
         }
     }
@@ -132,16 +159,15 @@ fn on_answer(table: &Mutex<Table>, message: ActiveMessage<'_, Multi>) {
         }
         _ => return message.reply_endpoint().into_iter().for_each(expel),
     };
-    let open = table.lock().open.remove(&number);
-    match (open.filter(|(waiter, _)| !waiter.is_closed()), failure) {
-        (None, _) => message.discard(),
-        (Some((waiter, slot)), Some(text)) => {
-            drop(waiter.send((Err(Error::Failed(text.into())), slot)))
-        }
-        (Some((waiter, slot)), None) => {
-            drop(waiter.send((message.keep().map_err(Error::from), slot)))
-        }
-    }
+    let call = table.lock().close(number);
+    let Some(Open { waiter, slot, .. }) = call.filter(|call| !call.waiter.is_closed()) else {
+        return message.discard();
+    };
+    let reply = match failure {
+        Some(text) => Err(Error::Failed(text.into())),
+        None => Body::of(message).map_err(Error::from),
+    };
+    drop(waiter.send((reply, slot)));
 }
 
 impl fmt::Debug for Client {

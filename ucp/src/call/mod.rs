@@ -38,17 +38,23 @@
 //! It uses only the public API. Each message is an active message whose header has its kind, the call's
 //! number and the method. A call is open until the server has answered it, which it does for a cancelled
 //! one too. A client has at most [`MAX_OPEN`] calls open, and further ones wait.
+//!
+//! The small bodies of open calls go with their headers, up to 512 KiB in all. Any other body is
+//! [offered](Endpoint::am_offer). So the server never has to pause a client, which would hold back the
+//! cancellations too.
 #![forbid(unsafe_code)]
 
+mod body;
 mod client;
 mod server;
 
 use bytes::Bytes;
 
+use self::body::Body;
 pub use self::client::Client;
 pub use self::server::{Call, Calls, Server};
 use crate::mode::Multi;
-use crate::{ActiveMessage, Context, Endpoint, HeldMessage, Request, Status, Worker};
+use crate::{ActiveMessage, Context, Endpoint, Request, Worker};
 
 /// The calls that one connection may have open.
 pub const MAX_OPEN: usize = 256;
@@ -57,6 +63,10 @@ pub const MAX_OPEN: usize = 256;
 pub const MAX_BODY: usize = 1 << 30;
 
 const MESSAGE_ID: u16 = 254;
+
+/// The longest body that goes with its header, and the most that a client's open calls send that way.
+const MAX_EAGER: usize = 64 << 10;
+const EAGER_WINDOW: usize = 512 << 10;
 
 /// Why a call has no reply.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -90,9 +100,15 @@ enum Header {
 
 impl Header {
     fn send(self, endpoint: &Endpoint<Multi>, body: Bytes) -> Request<Bytes, (), Multi> {
-        let mut room = [0; 16];
-        let header = postcard::to_slice(&self, &mut room).expect("the longest header has 16 bytes");
-        endpoint.am_send(MESSAGE_ID, header, body)
+        endpoint.am_send(MESSAGE_ID, self.encode(&mut [0; 16]), body)
+    }
+
+    fn offer(self, endpoint: &Endpoint<Multi>, body: Bytes) -> Request<Bytes, (), Multi> {
+        endpoint.am_offer(MESSAGE_ID, self.encode(&mut [0; 16]), body)
+    }
+
+    fn encode(self, room: &mut [u8; 16]) -> &[u8] {
+        postcard::to_slice(&self, room).expect("the longest header has 16 bytes")
     }
 
     fn of(message: &ActiveMessage<'_, Multi>) -> Option<Self> {
@@ -128,12 +144,4 @@ fn check_length(length: usize) -> crate::Result<()> {
         )
         .into()),
     }
-}
-
-async fn receive(body: HeldMessage<Multi>) -> crate::Result<Bytes> {
-    if let Err(error) = check_length(body.info().length) {
-        body.refuse(Status::ExceedsLimit);
-        return Err(error);
-    }
-    body.into_vec().await.map(Bytes::from)
 }

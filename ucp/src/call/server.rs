@@ -1,20 +1,19 @@
 //! The side that serves calls.
 
-use std::fmt;
+use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::{fmt, mem};
 
 use bytes::Bytes;
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
 
-use super::{Header, MAX_OPEN, check_length, expel, receive, start_worker};
+use super::{Body, EAGER_WINDOW, Header, MAX_OPEN, check_length, expel, start_worker};
 use crate::mode::Multi;
-use crate::{
-    ActiveMessage, ConnectionRequest, Context, Endpoint, Error, HeldMessage, Listener, Result,
-    Worker,
-};
+use crate::{ActiveMessage, ConnectionRequest, Context, Endpoint, Error, Listener, Result, Worker};
 
 /// A client that keeps to [`MAX_OPEN`] never leaves this many answers unread.
 const MAX_UNREAD: usize = 8 * MAX_OPEN;
@@ -31,28 +30,50 @@ pub struct Server {
 }
 
 /// The clients, by the ids of their endpoints. The handler takes this lock under the worker's, so nothing
-/// may call the worker while it is held.
+/// else may call the worker while it is held.
 type Clients = Arc<Mutex<HashMap<u64, Entry>>>;
 
+#[derive(Default)]
 struct Entry {
-    queue: mpsc::UnboundedSender<Arrived>,
-    /// The open calls. Dropping a sender cancels its call.
-    open: HashMap<u64, Option<oneshot::Sender<()>>>,
+    /// The calls that [`Calls::next`] has yet to take, and its task.
+    queue: VecDeque<Arrived>,
+    reader: WakeOnDrop,
+    /// Whether the [`Calls`] has been dropped.
+    is_refusing: bool,
+    open: HashMap<u64, Open>,
+    /// The sum over the open calls.
+    eager_bytes: usize,
     message_count: usize,
+}
+
+#[derive(Default)]
+struct Open {
+    is_cancelled: bool,
+    /// The task that waits in [`Call::cancelled`].
+    watcher: WakeOnDrop,
+    /// The length of the body, if that came with the header.
+    eager_bytes: usize,
+}
+
+/// A waiting task. It is taken out under the lock, and dropped after that.
+#[derive(Default)]
+struct WakeOnDrop(Option<Waker>);
+
+impl Drop for WakeOnDrop {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Waker::wake);
+    }
 }
 
 struct Arrived {
     number: u64,
     method: u32,
-    body: Option<HeldMessage<Multi>>,
-    /// This is `None` once the call is known to be cancelled.
-    cancellation: Option<oneshot::Receiver<()>>,
+    body: Result<Body>,
 }
 
 /// One client's calls. A client that has [`MAX_OPEN`] calls open waits for an answer, so a slow server
 /// holds its clients back. Dropping this fails the calls that have not been taken, and all later ones.
 pub struct Calls {
-    queue: mpsc::UnboundedReceiver<Arrived>,
     connection: Arc<Connection>,
     address: SocketAddr,
 }
@@ -76,13 +97,7 @@ impl Server {
     pub fn bind(context: &Context, address: SocketAddr) -> Result<Self> {
         let clients = Clients::default();
         let shared = Arc::clone(&clients);
-        let worker = start_worker(context, move |message| {
-            if let Ok(sender) = message.reply_endpoint()
-                && on_message(&shared, message, &sender).is_none()
-            {
-                expel(sender);
-            }
-        })?;
+        let worker = start_worker(context, move |message| on_message(&shared, message))?;
         Ok(Self { listener: worker.listen(address)?, clients, worker: Arc::new(worker) })
     }
 
@@ -108,20 +123,13 @@ impl Server {
 
     fn admit(&self, request: ConnectionRequest) -> Result<Calls> {
         let (id, address) = (request.endpoint_id(), request.client_address());
-        let (sender, queue) = mpsc::unbounded_channel();
-        self.clients
-            .lock()
-            .insert(id, Entry { queue: sender, open: HashMap::default(), message_count: 0 });
+        self.clients.lock().insert(id, Entry::default());
         let departure = RemoveOnDrop(Arc::clone(&self.clients), id);
         let endpoint = self.worker.accept(request)?;
         // The handler is called or dropped when the connection ends.
         endpoint.on_failure(move |_| drop(departure))?;
         let (clients, _worker) = (Arc::clone(&self.clients), Arc::clone(&self.worker));
-        Ok(Calls {
-            queue,
-            connection: Arc::new(Connection { endpoint, clients, _worker }),
-            address,
-        })
+        Ok(Calls { connection: Arc::new(Connection { endpoint, clients, _worker }), address })
     }
 }
 
@@ -133,58 +141,72 @@ impl Drop for RemoveOnDrop {
     }
 }
 
-/// Returns `None` if the sender has broken the protocol.
-fn on_message(
-    clients: &Clients,
-    message: ActiveMessage<'_, Multi>,
-    sender: &Endpoint<Multi>,
-) -> Option<()> {
-    let (number, method) = match Header::of(&message)? {
-        Header::Call { number, method } => (number, Some(method)),
-        Header::Cancel { number } => (number, None),
-        Header::Reply { .. } | Header::Failure { .. } => return None,
-    };
+fn on_message(clients: &Clients, message: ActiveMessage<'_, Multi>) {
+    let Ok(id) = message.endpoint_id() else { return };
     let mut all = clients.lock();
-    let Some(entry) = all.get_mut(&sender.id()) else {
-        drop(all);
-        message.discard();
-        return refuse(sender, number, "the server takes no more calls");
+    let refusal = match (Header::of(&message), all.get_mut(&id)) {
+        (Some(Header::Call { number, method }), Some(entry)) if !entry.is_refusing => {
+            if entry.open(number, message.data().map_or(0, <[u8]>::len)) {
+                let is_check_due = entry.message_count.is_multiple_of(MAX_OPEN);
+                let sender = is_check_due.then(|| message.reply_endpoint().ok()).flatten();
+                entry.queue.push_back(Arrived { number, method, body: Body::of(message) });
+                let _reader = mem::take(&mut entry.reader);
+                drop(all);
+                return sender.into_iter().for_each(check_unread);
+            }
+            None
+        }
+        (Some(Header::Call { number, .. }), _) => Some((number, "the server takes no more calls")),
+        (Some(Header::Cancel { number }), entry) => {
+            if let Some(call) = entry.and_then(|entry| entry.open.get_mut(&number)) {
+                call.is_cancelled = true;
+                let _watcher = mem::take(&mut call.watcher);
+                return drop(all);
+            }
+            // The client may have withdrawn the call before it went, and still waits for an answer.
+            Some((number, ""))
+        }
+        _ => None,
     };
-    let Some(method) = method else {
-        let is_open = entry.open.get_mut(&number).map(Option::take);
-        drop(all);
-        // The client may have withdrawn the call before it went, and still waits for an answer.
-        return if is_open.is_some() { Some(()) } else { refuse(sender, number, "") };
-    };
-    let (cancel, cancellation) = oneshot::channel();
-    if entry.open.insert(number, Some(cancel)).is_some() || entry.open.len() > MAX_OPEN {
-        return None;
-    }
-    entry.message_count += 1;
-    let (queue, is_check_due) = (entry.queue.clone(), entry.message_count % MAX_OPEN == 0);
     drop(all);
-    let arrived =
-        |body| Arrived { number, method, body: Some(body), cancellation: Some(cancellation) };
-    let reason = match message.keep().map(|body| queue.send(arrived(body))) {
-        Ok(Ok(())) => return if is_check_due { check_unread(sender) } else { Some(()) },
-        Ok(Err(_)) => "the server takes no more calls".to_owned(),
-        Err(error) => error.to_string(),
-    };
-    end_call(clients, sender, number);
-    refuse(sender, number, &reason)
+    let Ok(sender) = message.reply_endpoint() else { return };
+    let Some((number, reason)) = refusal else { return expel(sender) };
+    message.discard();
+    drop(Header::Failure { number }.send(&sender, reason.into()));
+    check_unread(sender);
 }
 
-fn refuse(endpoint: &Endpoint<Multi>, number: u64, reason: &str) -> Option<()> {
-    drop(Header::Failure { number }.send(endpoint, Bytes::copy_from_slice(reason.as_bytes())));
-    check_unread(endpoint)
+fn check_unread(client: Endpoint<Multi>) {
+    if client.counters().is_ok_and(|counters| counters.pending > MAX_UNREAD) {
+        expel(client);
+    }
 }
 
-fn check_unread(endpoint: &Endpoint<Multi>) -> Option<()> {
-    (endpoint.counters().ok()?.pending <= MAX_UNREAD).then_some(())
+impl Entry {
+    /// Records a call, and says whether the client has kept to the limits.
+    fn open(&mut self, number: u64, eager_bytes: usize) -> bool {
+        self.message_count += 1;
+        self.eager_bytes += eager_bytes;
+        self.open.insert(number, Open { eager_bytes, ..Open::default() }).is_none()
+            && self.open.len() <= MAX_OPEN
+            && self.eager_bytes <= EAGER_WINDOW
+    }
+
+    fn close(&mut self, number: u64) -> Option<Open> {
+        self.open.remove(&number).inspect(|call| self.eager_bytes -= call.eager_bytes)
+    }
+
+    /// The call, if its client still waits for it.
+    fn wanted(&mut self, number: u64) -> Option<&mut Open> {
+        self.open.get_mut(&number).filter(|call| !call.is_cancelled)
+    }
 }
 
-fn end_call(clients: &Clients, endpoint: &Endpoint<Multi>, number: u64) {
-    let _cancel = clients.lock().get_mut(&endpoint.id()).map(|entry| entry.open.remove(&number));
+impl Connection {
+    /// Runs `action` under the lock, unless the client has gone.
+    fn with_entry<T>(&self, action: impl FnOnce(&mut Entry) -> Option<T>) -> Option<T> {
+        self.clients.lock().get_mut(&self.endpoint.id()).and_then(action)
+    }
 }
 
 impl Calls {
@@ -192,9 +214,20 @@ impl Calls {
     /// loses none.
     pub async fn next(&mut self) -> Option<Call> {
         loop {
-            let arrived = self.queue.recv().await?;
-            let mut call = self.open(arrived);
-            if !call.is_cancelled() {
+            tokio::task::coop::consume_budget().await;
+            let next = poll_fn(|context| {
+                let found = self.connection.with_entry(|entry| {
+                    let Some(arrived) = entry.queue.pop_front() else {
+                        entry.reader.0 = Some(context.waker().clone());
+                        return Some(Poll::Pending);
+                    };
+                    Some(Poll::Ready(Some((entry.wanted(arrived.number).is_some(), arrived))))
+                });
+                found.unwrap_or(Poll::Ready(None))
+            });
+            let (is_wanted, arrived) = next.await?;
+            let call = self.open(arrived);
+            if is_wanted {
                 return Some(call);
             }
         }
@@ -206,17 +239,18 @@ impl Calls {
     }
 
     fn open(&self, arrived: Arrived) -> Call {
-        let length = arrived.body.as_ref().map_or(0, |body| body.info().length);
+        let length = arrived.body.as_ref().map_or(0, Body::len);
         Call { arrived, length, connection: Some(Arc::clone(&self.connection)) }
     }
 }
 
 impl Drop for Calls {
     fn drop(&mut self) {
-        self.queue.close();
-        while let Ok(arrived) = self.queue.try_recv() {
-            drop(self.open(arrived));
-        }
+        let queue = self.connection.with_entry(|entry| {
+            entry.is_refusing = true;
+            Some(mem::take(&mut entry.queue))
+        });
+        queue.into_iter().flatten().for_each(|arrived| drop(self.open(arrived)));
     }
 }
 
@@ -231,34 +265,35 @@ impl Call {
         self.length
     }
 
-    /// Takes the body. A large one stays with the client until now, and then moves with no further copy.
-    /// Dropping the future discards it.
+    /// Takes the body. A large one, or one of many, stays with the client until now, and then moves with
+    /// no further copy. Dropping the future discards it.
     pub async fn body(&mut self) -> Result<Bytes> {
-        receive(self.arrived.body.take().ok_or(Error::Closed)?).await
+        mem::replace(&mut self.arrived.body, Err(Error::Closed))?.receive().await
     }
 
     /// Whether the client has given up, or has gone.
-    pub fn is_cancelled(&mut self) -> bool {
-        let is_over = |it: &mut oneshot::Receiver<()>| {
-            it.try_recv() != Err(oneshot::error::TryRecvError::Empty)
-        };
-        self.arrived.cancellation.take_if(is_over);
-        self.arrived.cancellation.is_none()
+    pub fn is_cancelled(&self) -> bool {
+        self.with_open(|_| {}).is_none()
     }
 
     /// Waits until the client has given up, or has gone. Dropping the future changes nothing.
     pub async fn cancelled(&mut self) {
-        if let Some(cancellation) = &mut self.arrived.cancellation {
-            let _ = cancellation.await;
-            self.arrived.cancellation = None;
-        }
+        poll_fn(|context| {
+            let is_open = self.with_open(|call| call.watcher.0 = Some(context.waker().clone()));
+            is_open.map_or(Poll::Ready(()), |()| Poll::Pending)
+        })
+        .await;
+    }
+
+    /// Runs `action` under the lock, unless the call is cancelled.
+    fn with_open(&self, action: impl FnOnce(&mut Open)) -> Option<()> {
+        self.connection.as_ref()?.with_entry(|entry| entry.wanted(self.arrived.number).map(action))
     }
 
     /// Answers with `body`, which goes in the background.
     pub fn reply(mut self, body: impl Into<Bytes>) {
         let (body, number) = (body.into(), self.arrived.number);
         match check_length(body.len()) {
-            Ok(()) if self.is_cancelled() => {}
             Ok(()) => self.answer(Header::Reply { number }, body),
             Err(error) => self.fail(error),
         }
@@ -272,9 +307,15 @@ impl Call {
 
     fn answer(&mut self, header: Header, body: Bytes) {
         let Some(connection) = self.connection.take() else { return };
-        self.arrived.body = None;
+        self.arrived.body = Err(Error::Closed);
         // The client may make its next call as soon as it has the answer.
-        end_call(&connection.clients, &connection.endpoint, self.arrived.number);
+        let number = self.arrived.number;
+        let Some(mut call) = connection.with_entry(|entry| entry.close(number)) else { return };
+        call.watcher.0 = None;
+        let (header, body) = match call.is_cancelled {
+            true => (Header::Failure { number }, Bytes::new()),
+            false => (header, body),
+        };
         drop(header.send(&connection.endpoint, body));
     }
 }

@@ -6,6 +6,7 @@ use super::{Endpoint, borrowed};
 use crate::engine::proto::eager;
 use crate::mode::Mode;
 use crate::raw::{self, Options, Posted, Source, Summary, fast_path};
+use crate::select::SendMode;
 use crate::{Datatype, Request, Result};
 
 /// Messages.
@@ -65,6 +66,19 @@ impl<M: Mode> Endpoint<M> {
             #[inline(never)]
             move |source, options| unsafe { raw::am_send(self, id, header, source, options) },
         )
+    }
+
+    /// Sends as [`Self::am_send`] does, but at any size the data stays here until the handler
+    /// [receives](crate::ActiveMessage::receive) it. A handler can keep many such messages at little cost.
+    pub fn am_offer<B: Datatype>(&self, id: u16, header: &[u8], buffer: B) -> Request<B, (), M> {
+        self.post_send(buffer, |source, options| {
+            let engine = &mut *self.engine()?;
+            let (header, mode) = (eager::am_header(engine, id, header)?, SendMode::Deferred);
+            // SAFETY: The request keeps the buffer until the operation ends.
+            unsafe {
+                eager::send_in_mode(engine, self.connection(), header, source.0, mode, options)
+            }
+        })
     }
 
     /// Sends an active message as [`Self::try_tag_send`] sends a tagged one.

@@ -42,8 +42,8 @@ pub(crate) enum SendMode {
     Rendezvous,
     /// The peer has asked that the data stay here until the message is matched.
     Throttled,
-    /// Both `Rendezvous` and `Throttled` apply.
-    ThrottledRendezvous,
+    /// The send is a rendezvous whose RTS holds none of the data, and the peer cannot recall that.
+    Deferred,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -167,7 +167,7 @@ pub(crate) struct SendTables(pub [[[Table<SendProtocol>; 7]; 3]; 3]);
 impl SendTables {
     pub(super) fn new(costs: &Costs<'_>) -> Self {
         use DatatypeClass::{Contiguous, Generic, Iov};
-        use SendMode::{Active, Auto, Buffered, Eager, Rendezvous, Throttled, ThrottledRendezvous};
+        use SendMode::{Active, Auto, Buffered, Deferred, Eager, Rendezvous, Throttled};
         let ranges = costs.in_place.ranges().chain(costs.copied.ranges());
         let thresholds =
             [costs.zero_copy_from, costs.mapped_from, costs.buffered_below, costs.cuda_ipc_from]
@@ -177,7 +177,7 @@ impl SendTables {
         let row = |key| Table::from_fn(lasts.clone(), |size| costs.choose(key, size));
         Self([MemoryKind::Host, MemoryKind::Mappable, MemoryKind::Gpu].map(|memory| {
             [Contiguous, Iov, Generic].map(|datatype| {
-                [Auto, Active, Buffered, Eager, Rendezvous, Throttled, ThrottledRendezvous]
+                [Auto, Active, Buffered, Eager, Rendezvous, Throttled, Deferred]
                     .map(|mode| row(SendKey { memory, datatype, mode }))
             })
         }))
@@ -243,7 +243,7 @@ mod tests {
             (Gpu, Contiguous, SendMode::Eager, 2000, Eager(Protocol::Fragmented)),
             (Gpu, Contiguous, SendMode::Rendezvous, 100, Rendezvous(RndvVariant::Am)),
             (Gpu, Iov, SendMode::Auto, 1200, Rendezvous(RndvVariant::Am)),
-            (Host, Iov, SendMode::ThrottledRendezvous, 100, Rendezvous(RndvVariant::Am)),
+            (Host, Iov, SendMode::Deferred, 100, Rendezvous(RndvVariant::Am)),
         ] {
             let key = SendKey { memory, datatype, mode };
             assert_eq!(tables.lookup(key, size), expected, "{key:?}, {size} bytes");

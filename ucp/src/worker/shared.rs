@@ -106,7 +106,8 @@ impl<M: Mode> Shared<M> {
 
     #[inline(always)]
     pub(crate) fn try_complete(&self, op: OperationId) -> RingStatus {
-        match self.cell.try_borrow() {
+        // Only a receive in the ring is worth taking the lock for.
+        match (!M::IS_SHARED || tag::is_in_ring(op)).then(|| self.cell.try_borrow()).flatten() {
             Some(mut engine) => tag::try_complete(&mut engine, op),
             None => RingStatus::Unknown,
         }

@@ -73,7 +73,8 @@ pub(crate) fn keep(
     (body, is_rts): (&[u8], bool),
 ) -> Result<tag::Held> {
     let room = engine.buffers.take(body.len())?;
-    let charge = flow::charge_kept(engine, id, room.capacity());
+    let has_data = !is_rts || Rts::checked(body).has_data();
+    let charge = flow::charge_kept(engine, id, room.capacity(), has_data);
     let mut held = tag::Held::new(engine, 0, body, is_rts.then_some(id), room);
     held.charge = Some(charge);
     Ok(held)

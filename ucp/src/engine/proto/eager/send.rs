@@ -271,7 +271,7 @@ fn select_protocol(engine: &mut Engine, id: ConnectionId, op: OperationId) -> Re
             SendMode::Active
         }
         (SendMode::Auto | SendMode::Buffered, true) => SendMode::Throttled,
-        (SendMode::Rendezvous, true) => SendMode::ThrottledRendezvous,
+        (SendMode::Rendezvous, true) => SendMode::Deferred,
         (mode, _) => mode,
     };
     let (datatype, length) = (data.class(), data.len());

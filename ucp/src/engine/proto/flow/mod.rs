@@ -4,7 +4,8 @@
 //! limit, it throttles each peer that is past its share. Such a peer sends only the RTS of a tagged
 //! message and keeps the data, so order and matching go on. Its stream pauses, and nothing else
 //! waits behind that. The peer pauses altogether only if its RTSs fill half of `UCX_MAX_OVERRUN`, or
-//! if the host runs short of memory, or if the program keeps more than its share of its active messages.
+//! if the host runs short of memory, or if the program keeps more than its share of the data of its
+//! active messages.
 //!
 //! By default a stream also pauses once a few megabytes of it are unread, whatever the worker's load.
 //!
@@ -77,7 +78,9 @@ pub(crate) struct ConnectionState {
     stream: usize,
     /// The memory for the connection's active messages that handlers have kept.
     kept: usize,
-    /// The sum of those three when the peer was first throttled.
+    /// The part of that for messages that have their data.
+    kept_data: usize,
+    /// The sum of the first three when the peer was first throttled.
     baseline: usize,
 }
 
@@ -86,6 +89,7 @@ pub(crate) struct Kept {
     sender: ConnectionId,
     serial: u64,
     bytes: usize,
+    has_data: bool,
 }
 
 impl WorkerState {
@@ -143,17 +147,28 @@ pub(super) fn charge_returned_stream(engine: &mut Engine, reader: ConnectionId, 
     charge_returned(engine, bytes);
 }
 
-pub(super) fn charge_kept(engine: &mut Engine, sender: ConnectionId, bytes: usize) -> Kept {
+pub(super) fn charge_kept(
+    engine: &mut Engine,
+    sender: ConnectionId,
+    bytes: usize,
+    has_data: bool,
+) -> Kept {
     let (connection, bytes) = (&mut engine.connections[sender], bytes + KEPT_OVERHEAD);
     connection.protocols.flow.kept += bytes;
-    let kept = Kept { sender, serial: connection.serial, bytes };
+    connection.protocols.flow.kept_data += if has_data { bytes } else { 0 };
+    let kept = Kept { sender, serial: connection.serial, bytes, has_data };
     charge(engine, sender, bytes, Throttle::TAGGED_DATA);
     kept
 }
 
-pub(super) fn discharge_kept(engine: &mut Engine, &Kept { sender, serial, bytes }: &Kept) {
+pub(super) fn discharge_kept(engine: &mut Engine, kept: &Kept) {
+    let &Kept { sender, serial, bytes, has_data } = kept;
     let connection = engine.connections.get_mut(sender).filter(|it| it.serial == serial);
-    let sender = connection.map(|it| it.protocols.flow.kept -= bytes).map(|()| sender);
+    let sender = connection.map(|it| {
+        it.protocols.flow.kept -= bytes;
+        it.protocols.flow.kept_data -= if has_data { bytes } else { 0 };
+        sender
+    });
     discharge(engine, sender, bytes);
 }
 
@@ -279,8 +294,8 @@ fn review(engine: &mut Engine, id: ConnectionId, throttle_for_load: Throttle) {
     }
     // An active message's data cannot be held back, since its handler may count on that.
     let keeps_too_much = match was_paused {
-        true => !worker.has_room() && state.kept > share / 2,
-        false => worker.load > worker.limit && state.kept > share,
+        true => !worker.has_room() && state.kept_data > share / 2,
+        false => worker.load > worker.limit && state.kept_data > share,
     };
     let is_flooding =
         !wanted.is_empty() && overrun > worker.overrun_limit / if was_paused { 4 } else { 2 };

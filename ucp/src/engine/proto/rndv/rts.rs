@@ -82,6 +82,10 @@ pub(super) struct ControlWord {
 }
 
 impl<'a> Rts<'a> {
+    pub(crate) fn has_data(&self) -> bool {
+        matches!(self.source, Source::Inline(_))
+    }
+
     pub(super) fn parse(bytes: &'a [u8]) -> Option<Self> {
         let ([send, length, address, kind], rest) = frame::split(bytes).ok()?;
         let control = frame::split(rest).ok();

@@ -24,7 +24,7 @@ pub(crate) use self::returned::give_back;
 pub(super) use self::returned::{cancel_heir, on_returned, withdraw_buffer};
 use self::ring::{Offered, PostedRing};
 pub(crate) use self::ring::{
-    RingStatus, has_ended_in_ring, materialize, materialize_all, resolve, try_complete,
+    RingStatus, has_ended_in_ring, is_in_ring, materialize, materialize_all, resolve, try_complete,
 };
 use self::unexpected::{Bytes, Contents, UnexpectedMessage};
 pub(super) use self::unexpected::{discard, on_recall_data};

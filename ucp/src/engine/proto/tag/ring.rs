@@ -195,7 +195,7 @@ fn after(order: u64) -> u64 {
 
 /// Whether `op` is a ring id, even if its receive has been materialized since.
 #[inline(always)]
-fn is_in_ring(op: OperationId) -> bool {
+pub(crate) fn is_in_ring(op: OperationId) -> bool {
     op.to_bits() & IN_RING != 0
 }
 
