@@ -2,7 +2,7 @@
 //! that process does not progress. If it does progress, it copies a share of a large transfer.
 //!
 //! Before a `cma` transfer of 32 KiB or more, its initiator asks the peer for help. An idle peer copies chunks from the
-//! back, and a busy one is not waited for. A peer that has messages of ours to read is asked only from 512 KiB, and after
+//! back, and a busy one is not waited for. A peer that has messages of ours to read is asked only from 2 MiB, and after
 //! transfers with little help, up to seven are not shared.
 //!
 //! - The kernel may copy a word byte by byte, so a put of up to 4 KiB goes through a queue in shared memory. The target's

@@ -63,6 +63,7 @@ impl Fixture {
         Target { metadata, slot: 0, key: Some(self.region.packed_key()), offset: 0 }
     }
 
+    #[cfg(test)]
     fn send(&self, message: &Message<'_>) {
         self.send_bytes(&encode(message));
     }
