@@ -84,13 +84,26 @@ static void put_and_fence(int size)
     check(incoming, size, step);
 }
 
+/* Each step swaps its number into the peer's window, and gets that of the step before. */
+static void lock_and_swap(int size)
+{
+    static uint64_t last;
+    uint64_t number = step, earlier;
+    MPI_Win_lock(MPI_LOCK_SHARED, peer, 0, window);
+    MPI_Fetch_and_op(&number, &earlier, MPI_UINT64_T, peer, 0, MPI_REPLACE, window);
+    MPI_Win_unlock(peer, window);
+    if (last && last == number - 1 && earlier != last)
+        fail("a swap has fetched the wrong word");
+    last = number;
+}
+
 static const struct pattern {
     const char *name;
     void (*run)(int size);
     int buffers;
 } patterns[] = {
     {"ping-pong", ping_pong, 1}, {"burst", burst, WINDOW},  {"halo", halo, FACES},
-    {"all-reduce", all_reduce, 1}, {"put", put_and_fence, 1}, {NULL},
+    {"all-reduce", all_reduce, 1}, {"put", put_and_fence, 1}, {"lock", lock_and_swap, 1}, {NULL},
 };
 
 static double microseconds(const struct pattern *pattern, int size, long steps)

@@ -14,7 +14,7 @@ use crate::process::{output, root};
 pub(super) const NAME: &str = "mpi";
 
 /// The patterns of `mpi_speed.c`, with their sizes, and their steps on shared memory.
-const TESTS: [(&str, u64, u64); 20] = [
+const TESTS: [(&str, u64, u64); 21] = [
     ("ping-pong", 8, 40_000),
     ("ping-pong", 8 << 10, 5000),
     ("ping-pong", 16 << 10, 4000),
@@ -35,6 +35,7 @@ const TESTS: [(&str, u64, u64); 20] = [
     ("all-reduce", 8, 40_000),
     ("all-reduce", 1 << 20, 100),
     ("put", 1 << 20, 150),
+    ("lock", 8, 8000),
 ];
 
 /// Each transport's title, its name in both UCX and Open MPI, and how many times fewer steps it takes.

@@ -116,6 +116,29 @@ impl Engine {
         false
     }
 
+    /// Sends a frame of `numbers` on the message lane and says so, or does nothing if a queue comes first.
+    #[inline(always)]
+    pub(crate) fn try_send_numbers<const N: usize>(
+        &mut self,
+        id: ConnectionId,
+        (frame, word): (u8, u64),
+        numbers: [u64; N],
+    ) -> bool {
+        let Connection { limits, lanes, message_lane, .. } = &mut self.connections[id];
+        let (envelope, bytes) =
+            (Envelope { id: frame, word, flags: Flags::UNTRACKED }, numbers.map(u64::to_le_bytes));
+        let has_gone = 8 * N < limits.short_below
+            && self.interfaces[limits.interface].try_send_short(
+                EndpointId(id),
+                envelope,
+                bytes.as_flattened(),
+            );
+        if has_gone {
+            lanes[*message_lane].sent.count(8 * N);
+        }
+        has_gone
+    }
+
     /// Sends a message as one frame, if the limits allow that. A broken lane is reported as
     /// [`Outcome::NoRoom`], and the slow path then finds the connection's error.
     ///

@@ -50,7 +50,9 @@ impl Waitlist {
     /// Adds an operation that waits for those before it, if there are any, and says whether it did.
     pub(crate) fn follow(&mut self, op: OperationId) -> bool {
         let must_wait = !self.is_empty();
-        self.entries.extend(must_wait.then_some((op, false)));
+        if must_wait {
+            self.entries.push_back((op, false));
+        }
         must_wait
     }
 

@@ -14,13 +14,13 @@ use std::hint::cold_path;
 use std::mem;
 use std::ops::ControlFlow::{self, Break, Continue};
 
-use uct::{EndpointId, Event};
+use uct::{EndpointId, Event, Message};
 
 pub(crate) use self::sleep::{arm, event_set, longest_sleep, sleep};
 use crate::engine::connection::{EagerStats, SEND_BUDGET, State};
 use crate::engine::frame::{self, Violation};
 use crate::engine::operation::{Delivery, Upcall};
-use crate::engine::proto::{self, am, stream, tag};
+use crate::engine::proto::{self, am, rma, stream, tag};
 use crate::engine::{ConnectionId, Engine};
 
 /// Where a round has got to.
@@ -148,8 +148,45 @@ pub(crate) fn try_leave(engine: &mut Engine) -> Option<usize> {
 }
 
 /// Takes one step that [`next_short_delivery`] does not, or says that everything has been received.
-#[inline(never)]
+#[inline(always)]
 pub(crate) fn advance(engine: &mut Engine) -> ControlFlow<(), Option<Delivery>> {
+    // SAFETY: Until the round ends no lane closes, and the interface is not polled again.
+    let next = unsafe { engine.events.get_message(engine.round.next_event) };
+    if let Some((EndpointId(id), message)) = next
+        && matches!(message.id, frame::ATOMIC | frame::REPLY)
+        && let Some(delivery) = try_atomic_frame(engine, id, message)
+    {
+        return Continue(delivery);
+    }
+    advance_slowly(engine)
+}
+
+/// The fast path of an atomic operation, and of the reply to one. With `None` it has done nothing.
+#[inline(always)]
+fn try_atomic_frame(
+    engine: &mut Engine,
+    id: ConnectionId,
+    message: Message<'_>,
+) -> Option<Option<Delivery>> {
+    let connection = &engine.connections[id];
+    let lane = connection.message_lane;
+    if message.remaining > 0
+        || !connection.is_open()
+        || connection.lanes[lane].interface != engine.round.interface
+    {
+        return None;
+    }
+    let delivery = match message.id {
+        frame::ATOMIC => rma::try_atomic(engine, id, message).then_some(None)?,
+        _ => Some(rma::try_end_fetch(engine, id, message)?),
+    };
+    engine.connections[id].lanes[lane].received.count(message.payload.len());
+    engine.round.next_event += 1;
+    Some(delivery)
+}
+
+#[inline(never)]
+fn advance_slowly(engine: &mut Engine) -> ControlFlow<(), Option<Delivery>> {
     // SAFETY: Until the round ends no lane closes, and the interface is not polled again.
     if let Some((EndpointId(id), event)) = unsafe { engine.events.get(engine.round.next_event) } {
         engine.round.next_event += 1;

@@ -2,15 +2,20 @@
 //! [`responder`](super::responder) carries them out.
 #![forbid(unsafe_code)]
 
+use std::sync::Arc;
+
 use ucs::Status;
-use uct::{Envelope, Flags, Message, Outcome};
+use uct::{Atomic, Envelope, Flags, Message, Outcome};
 
 use super::{Kind, RemoteAccess, state};
 use crate::engine::connection::{Fragment, LaneError, Step, StepResult};
 use crate::engine::frame::{self, Violation};
-use crate::engine::operation::{Completion, Data};
+use crate::engine::operation::{
+    Completion, Data, Delivery, Operation, Options, Posted, Summary, Token,
+};
 use crate::engine::proto::{Destination, Work};
 use crate::engine::{ConnectionId, Engine, OperationId};
+use crate::memory::UnpackedKey;
 use crate::select::Protocol;
 use crate::{Error, Result};
 
@@ -31,7 +36,7 @@ pub(super) fn advance(
             operation.flags |= if is_followed { Flags::MORE } else { Flags::empty() };
             let word = address.wrapping_add(operation.done as u64);
             let put = Fragment::new(engine.connections[id].message_lane, frame::PUT, word);
-            state(engine, id).has_unconfirmed = true;
+            state(engine, id).add_unconfirmed();
             return engine.send_fragment(
                 id,
                 op,
@@ -48,9 +53,46 @@ pub(super) fn advance(
     if fetches {
         return send_request(engine, id, op, frame, address, &numbers);
     }
-    state(engine, id).has_unconfirmed = true;
+    state(engine, id).add_unconfirmed();
     let outcome = engine.send_numbers(id, untracked(frame, address), &numbers)?;
     Ok(if outcome == Outcome::NoRoom { Step::NoRoom } else { Step::Last })
+}
+
+/// Sends an atomic operation at once, or returns `None` and does nothing. Only a fetch becomes an
+/// [`Operation`].
+#[inline(always)]
+pub(super) fn try_send_atomic(
+    engine: &mut Engine,
+    id: ConnectionId,
+    (atomic, fetches): (Atomic, bool),
+    (key, address): (&Arc<UnpackedKey>, u64),
+    options: Options,
+) -> Option<Posted> {
+    let [kind, value, compare] = frame::encode_atomic(&atomic, fetches);
+    if super::is_at_reply_limit(&engine.connections[id])
+        || !engine.try_send_numbers(
+            id,
+            (frame::ATOMIC, address),
+            [key.region, kind, value, compare],
+        )
+    {
+        return None;
+    }
+    engine.connections[id].stats.sent[Protocol::EmulatedCopy as usize].count(0);
+    engine.mark_unflushed(id);
+    if !fetches {
+        state(engine, id).add_unconfirmed();
+        return Some(Posted::Done(Summary::default()));
+    }
+    let (key, kind) = (Arc::clone(key), Kind::Atomic(atomic));
+    let work = Work::RemoteAccess(RemoteAccess { key, address, kind, fetches, by_message: false });
+    let mut operation = Operation::with_callback(work, Data::NONE, options.callback);
+    (operation.is_user, operation.epoch) = (true, state(engine, id).failures.epoch());
+    let op = engine.add_operation(id, operation);
+    let state = state(engine, id);
+    state.awaiting_reply.push(op);
+    state.confirming = Some(op);
+    Some(Posted::Pending(Token(op)))
 }
 
 /// Sends a put of `bytes` as one frame and says so, or does nothing.
@@ -68,7 +110,7 @@ pub(super) fn try_put(
     match sent {
         Ok(Outcome::NoRoom) => return Ok(false),
         Ok(_) => {
-            state(engine, id).has_unconfirmed = true;
+            state(engine, id).add_unconfirmed();
             engine.connections[id].stats.sent[Protocol::EmulatedCopy as usize].count(bytes.len());
         }
         Err(LaneError { lane, error }) => engine.on_lane_error(id, lane, &error),
@@ -96,7 +138,12 @@ pub(super) fn send_request(
         Outcome::Later => engine.await_completion(id, engine.connections[id].message_lane, op),
         Outcome::Done => {}
     }
-    state(engine, id).awaiting_reply.push(op);
+    let state = state(engine, id);
+    state.awaiting_reply.push(op);
+    match frame {
+        frame::ATOMIC => state.confirming = Some(op),
+        _ => state.last_unordered = state.awaiting_reply.awaited(),
+    }
     engine.operations[op].references += 1;
     Ok(Step::Last)
 }
@@ -135,7 +182,12 @@ pub(crate) fn on_reply(
             }
             return Ok(Destination::Operation { op, offset: operation.done });
         }
-        (0, Some(Kind::Atomic(_))) => [operation.summary.word] = frame::split(reply.payload)?.0,
+        (0, Some(Kind::Atomic(_))) => {
+            let ([word], refusal) = frame::split(reply.payload)?;
+            operation.summary.word = word;
+            state(engine, id).has_unconfirmed &=
+                !refusal.is_empty() || state(engine, id).confirming != Some(op);
+        }
         (0, _) => {}
         (code, _) => {
             let status = Status::from_code(code as i32);
@@ -147,16 +199,57 @@ pub(crate) fn on_reply(
     Ok(Destination::Nowhere)
 }
 
-/// Ends the oldest request, which has all of its reply, and the flushes that only waited for that.
-pub(crate) fn on_filled(engine: &mut Engine, id: ConnectionId, op: OperationId) {
-    if state(engine, id).awaiting_reply.front() != Some(op) {
-        return;
+/// The fast path of a reply: ends a fetch whose callback can run now, and returns that with the word.
+#[inline(always)]
+pub(crate) fn try_end_fetch(
+    engine: &mut Engine,
+    id: ConnectionId,
+    reply: Message<'_>,
+) -> Option<Delivery> {
+    let state = &mut engine.connections[id].protocols.rma;
+    let (op, word) = (state.awaiting_reply.front()?, reply.payload.try_into().ok()?);
+    let Operation {
+        work: Work::RemoteAccess(RemoteAccess { kind: Kind::Atomic(_), .. }),
+        completion: Completion::Callback(callback),
+        references: 1,
+        ..
+    } = engine.operations[op]
+    else {
+        return None;
+    };
+    if reply.word != 0 || !engine.upcalls.is_empty() {
+        return None;
     }
+    state.has_unconfirmed &= state.confirming != Some(op);
+    end_oldest(engine, id, |engine| {
+        engine.unbind(op);
+        engine.operations.delete(op);
+    });
+    Some(Delivery::Received(callback, Summary { word: u64::from_le_bytes(word), length: 0 }))
+}
+
+/// Ends the oldest request, which has all of its reply.
+pub(crate) fn on_filled(engine: &mut Engine, id: ConnectionId, op: OperationId) {
+    if state(engine, id).awaiting_reply.front() == Some(op) {
+        end_oldest(engine, id, |engine| engine.release(op));
+    }
+}
+
+/// Has `end` finish the oldest request, and then releases the flushes that only waited for that.
+#[inline(always)]
+fn end_oldest(engine: &mut Engine, id: ConnectionId, end: impl FnOnce(&mut Engine)) {
     if super::is_at_reply_limit(&engine.connections[id]) {
         engine.schedule(id);
     }
-    let mut replies = 1;
-    while let Some(op) = state(engine, id).awaiting_reply.pop(&mut replies) {
-        engine.release(op);
+    state(engine, id).awaiting_reply.pop(&mut 1);
+    end(engine);
+    while let Some(flush) = state(engine, id).awaiting_reply.pop(&mut 0) {
+        engine.release(flush);
+    }
+    // A fence has nothing left to order once the peer has confirmed everything.
+    let connection = &mut engine.connections[id];
+    if connection.is_fenced && super::is_settled(connection) {
+        connection.is_fenced = false;
+        connection.update_limits();
     }
 }

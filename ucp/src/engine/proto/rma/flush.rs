@@ -2,8 +2,8 @@
 //!
 //! A flush takes its turn in the queue, and then waits for whatever went before it: the transports'
 //! completions, and the peer's reply that it has acted on the puts that went by message. Puts are
-//! acknowledged only then, never one by one. Eager messages, and the data of a matched rendezvous,
-//! must have reached the peer's kernel, ring or adapter. A flush never waits for a match.
+//! acknowledged only then or by a fetch's reply, never one by one. Eager messages, and the data of a
+//! matched rendezvous, must have reached the peer's kernel, ring or adapter. A flush never waits for a match.
 //!
 //! Frames on one lane keep their order. So a fence between accesses that go by message costs
 //! nothing, and it becomes a flush, a *barrier*, only where the accesses take different ways.
@@ -75,6 +75,10 @@ pub(crate) fn flush(engine: &mut Engine, id: ConnectionId, options: Options) -> 
     // Direct accesses need no more than this.
     atomic::fence(Ordering::SeqCst);
     engine.poll_wireup();
+    flush_without_fence(engine, id, options)
+}
+
+fn flush_without_fence(engine: &mut Engine, id: ConnectionId, options: Options) -> Result<Posted> {
     let connection = &engine.connections[id];
     if connection.is_open() && !has_work(connection) && !connection.has_sent {
         return Ok(Posted::Done(Summary::default()));
@@ -99,6 +103,18 @@ pub(crate) fn flush_worker(engine: &mut Engine, options: Options) -> Result<Post
     engine.live_wireup()?;
     atomic::fence(Ordering::SeqCst);
     engine.poll_wireup();
+    // A lone connection needs no operation to join its flush with others.
+    if engine.connections.unflushed.len() <= 1 && engine.upcalls.is_empty() {
+        let Some(id) = engine.connections.unflushed.pop() else {
+            return Ok(Posted::Done(Summary::default()));
+        };
+        if let Some(connection) = engine.connections.get_mut(id).filter(|it| it.is_open()) {
+            connection.is_unflushed = false;
+            return flush_without_fence(engine, id, options)
+                .inspect_err(|_| engine.mark_unflushed(id));
+        }
+        engine.connections.unflushed.insert(id);
+    }
     let join = engine.operations.insert(Operation::new(Work::Join, Data::NONE));
     for _ in 0..engine.connections.unflushed.len() {
         let id = engine.connections.unflushed.pop();
@@ -145,10 +161,10 @@ fn fence_without_barrier(connection: &mut Connection) -> bool {
     let state = &connection.protocols.rma;
     let has_native =
         connection.lanes.iter().any(|lane| lane.needs_flush) || connection.has_gpu_copies();
-    if has_native || state.flushes > 0 || !state.awaiting_reply.is_empty() {
+    if has_native || state.flushes > 0 || state.awaiting_reply.ended() < state.last_unordered {
         return false;
     }
-    if state.has_unconfirmed && !mem::replace(&mut connection.is_fenced, true) {
+    if !super::is_settled(connection) && !mem::replace(&mut connection.is_fenced, true) {
         connection.update_limits();
     }
     true

@@ -6,7 +6,7 @@
 //!
 //! ```text
 //! PUT, or ATOMIC           ->          GET, a fetching ATOMIC, or FLUSH  ->
-//! (confirmed by a later FLUSH)                                           <-  REPLY, in order
+//! (confirmed by a later FLUSH or fetch)                                  <-  REPLY, in order
 //! ```
 //!
 //! | File | Job |
@@ -43,6 +43,7 @@ use std::time::Duration;
 
 use uct::Atomic;
 
+pub(crate) use self::emulated::try_end_fetch;
 pub(super) use self::emulated::{on_filled, on_reply, withdraw_buffer};
 use self::failures::Failures;
 pub(super) use self::failures::{on_posted, report_to_flushes};
@@ -56,7 +57,7 @@ pub(super) use self::native::on_poll;
 pub(super) use self::notice::{advance_list_notice, on_list_notice, on_notice};
 pub(crate) use self::post::{atomic, get, put, put_and_notify, try_put};
 pub(super) use self::repeat::repeat;
-pub(crate) use self::responder::{Location, Reply};
+pub(crate) use self::responder::{Location, Reply, try_atomic};
 pub(super) use self::responder::{
     advance_reply, on_atomic, on_flush, on_get, on_put, read_put, store_put,
 };
@@ -79,6 +80,11 @@ pub(crate) struct ConnectionState {
     awaiting_reply: Waitlist,
     /// Whether a put or an atomic operation has gone by message since the last flush.
     has_unconfirmed: bool,
+    /// The latest fetch, if it has gone after all of those. Its reply confirms them too.
+    confirming: Option<OperationId>,
+    /// The number in `awaiting_reply` of the last request that was no fetch. The peer applies a fetch as
+    /// it arrives, but may read for a get after later frames.
+    last_unordered: u64,
     /// The number of flushes that have started and not completed.
     flushes: usize,
     failures: Failures,
@@ -88,6 +94,13 @@ pub(crate) struct ConnectionState {
     replies: usize,
     /// The status code of our first refusal of the peer's puts since its last flush, or zero.
     refusal: i32,
+}
+
+impl ConnectionState {
+    /// Records that a frame goes which has no reply of its own.
+    fn add_unconfirmed(&mut self) {
+        (self.has_unconfirmed, self.confirming) = (true, None);
+    }
 }
 
 fn state(engine: &mut Engine, id: ConnectionId) -> &mut ConnectionState {

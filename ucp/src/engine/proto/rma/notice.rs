@@ -49,7 +49,7 @@ pub(super) fn advance(
     // An untracked frame could not join the put's data, which the transport may be holding.
     let flags = operation.flags & Flags::UNTRACKED;
     let envelope = Envelope { id: frame::NOTICE, word: access.address, flags };
-    state(engine, id).has_unconfirmed = true;
+    state(engine, id).add_unconfirmed();
     match engine.send_numbers(id, envelope, &numbers)? {
         Outcome::NoRoom => return Ok(Step::NoRoom),
         Outcome::Done => {}

@@ -161,6 +161,15 @@ pub(crate) fn atomic(
         let word = mapping.atomic(&atomic, address).map_err(Error::from_access)?;
         return Ok(done_directly(engine, id, width, word));
     }
+    let has_no_route = key.routes.get().is_some_and(|it| it.atomic.is_none());
+    if has_no_route && !engine.connections[id].peer.identity().atomics.needs_device(atomic.width) {
+        engine.admit()?;
+        let posted =
+            emulated::try_send_atomic(engine, id, (atomic, fetches), (key, address), options);
+        if let Some(posted) = posted {
+            return Ok(posted);
+        }
+    }
     let (key, kind) = (Arc::clone(key), Kind::Atomic(atomic));
     post(
         engine,

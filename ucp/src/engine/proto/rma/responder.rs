@@ -262,6 +262,30 @@ pub(crate) fn on_get(
     }
 }
 
+/// The fast path of [`on_atomic`], for a word in an unguarded region of the host's memory. It says whether
+/// it has acted on the frame.
+#[inline(always)]
+pub(crate) fn try_atomic(engine: &mut Engine, id: ConnectionId, message: Message<'_>) -> bool {
+    let Ok(([region, rest @ ..], _)) = frame::split::<4>(message.payload) else { return false };
+    let Ok((atomic, fetches)) = frame::decode_atomic(rest) else { return false };
+    let context = &engine.context.0;
+    let apply = |storage: &Arc<Storage>| {
+        let is_plain = storage.place.is_none()
+            && !storage.is_guarded.load(Ordering::Relaxed)
+            && !context.atomics.needs_device(atomic.width);
+        is_plain.then(|| storage.mapping.atomic(&atomic, message.word)).transpose()
+    };
+    let Ok(Some(word)) =
+        engine.regions.find(&context.regions, region).and_then(|it| it.with(apply))
+    else {
+        return false;
+    };
+    if fetches && let Err(violation) = reply(engine, id, Contents::Word(word), 0) {
+        engine.on_violation(id, violation);
+    }
+    true
+}
+
 pub(crate) fn on_atomic(
     engine: &mut Engine,
     id: ConnectionId,
@@ -295,7 +319,29 @@ pub(crate) fn on_flush(engine: &mut Engine, id: ConnectionId) -> Result<(), Viol
     reply(engine, id, Contents::Status(refusal), 0)
 }
 
+/// Sends a short reply at once, unless it is behind others or may share a system call with later ones.
+#[inline(always)]
 fn reply(
+    engine: &mut Engine,
+    id: ConnectionId,
+    contents: Contents,
+    length: usize,
+) -> Result<(), Violation> {
+    let connection = &engine.connections[id];
+    let state = &connection.protocols.rma;
+    let has_gone = state.replies == 0
+        && connection.config().unbatched_below > 0
+        && match contents {
+            Contents::Word(word) if state.refusal == 0 => {
+                engine.try_send_numbers(id, (frame::REPLY, 0), [word])
+            }
+            Contents::Status(code) => engine.try_send_numbers(id, (frame::REPLY, code as u64), []),
+            _ => false,
+        };
+    if has_gone { Ok(()) } else { queue_reply(engine, id, contents, length) }
+}
+
+fn queue_reply(
     engine: &mut Engine,
     id: ConnectionId,
     contents: Contents,
@@ -336,7 +382,9 @@ pub(crate) fn advance_reply(engine: &mut Engine, id: ConnectionId, op: Operation
             }
         }
         Contents::Word(word) => {
-            engine.send_fragment(id, op, Fragment { numbers: &[word], ..fragment })?
+            // A second number tells the peer that only a flush can confirm its puts.
+            let numbers = &[word, 0][..1 + usize::from(state(engine, id).refusal != 0)];
+            engine.send_fragment(id, op, Fragment { numbers, ..fragment })?
         }
         Contents::Status(code) => send_status(engine, id, op, code, fragment)?,
     };

@@ -58,6 +58,67 @@ fn puts_are_confirmed_by_one_flush_and_a_fence_between_them_sends_nothing() {
 }
 
 #[test]
+fn a_fetch_confirms_the_puts_before_it_unless_one_was_refused() {
+    let engine = &mut connected(&[]);
+    let key = key(engine);
+    for (reply, puts_again, asks) in
+        [(&[5][..], false, false), (&[5], true, true), (&[5, 0], false, true)]
+    {
+        put_at(engine, 0);
+        let add = (AtomicOperation::Add(1u64).into(), true);
+        let fetch = pending(atomic(engine, PEER, add, &key, 8, Options::new()));
+        puts_again.then(|| put_at(engine, 0));
+        deliver(engine, frame(REPLY, 0, reply, &[]));
+        assert_eq!(outcome(engine, fetch), Some(Ok(0)));
+        flush(engine, PEER, Options::new()).map(drop).unwrap();
+        assert_eq!(sent(engine) == [frame(FLUSH, 0, &[], &[])], asks, "{reply:?}");
+        asks.then(|| deliver(engine, frame(REPLY, 0, &[], &[])));
+    }
+}
+
+#[test]
+fn the_reply_to_a_fetch_tells_of_a_refusal_until_a_flush_has_reported_that() {
+    let engine = &mut connected(&[]);
+    let (_region, id, address) = region(engine, Access::all());
+    let [kind, value, compare] = encode_atomic(&AtomicOperation::Add(2u64).into(), true);
+    let fetch = || frame(ATOMIC, address, &[id, kind, value, compare], &[]);
+    deliver(engine, frame(PUT, address + 8, &[id], b"beyond"));
+    assert_eq!(deliver(engine, fetch()), [frame(REPLY, 0, &[0, 0], &[])]);
+    assert_ne!(deliver(engine, frame(FLUSH, 0, &[], &[]))[0].1, 0);
+    assert_eq!(deliver(engine, fetch()), [frame(REPLY, 0, &[2], &[])]);
+}
+
+#[test]
+fn a_fence_holds_a_put_back_behind_a_get_but_not_behind_a_fetch() {
+    let (engine, mut buffer) = (&mut connected(&[]), [0; 3]);
+    let key = key(engine);
+    let fenced_put = |engine: &mut Engine| {
+        fence(engine, PEER).unwrap();
+        put_at(engine, 0);
+        sent(engine).iter().map(|frame| frame.0).collect::<Vec<_>>()
+    };
+    pending(atomic(
+        engine,
+        PEER,
+        (AtomicOperation::Add(1u64).into(), true),
+        &key,
+        8,
+        Options::new(),
+    ));
+    assert_eq!(fenced_put(engine), [ATOMIC, PUT]);
+    assert!(!engine.connections[PEER].allows_direct_access());
+    // SAFETY: The buffer outlives the get.
+    pending(unsafe { get(engine, PEER, (&raw mut buffer[..]).into(), &key, 0, Options::new()) });
+    assert_eq!(fenced_put(engine), [GET, FLUSH]);
+    deliver(engine, frame(REPLY, 0, &[5], &[]));
+    assert_eq!(deliver(engine, frame(REPLY, 0, &[], b"abc")), []);
+    assert_eq!(
+        deliver(engine, frame(REPLY, 0, &[], &[])),
+        [frame(PUT, ADDRESS, &[REGION], b"abc")]
+    );
+}
+
+#[test]
 fn replies_fill_gets_in_order_and_a_flush_reports_a_refused_one() {
     let (engine, mut buffers) = (&mut connected(&[]), [[0; 3]; 2]);
     let key = key(engine);
