@@ -1,11 +1,14 @@
 //! Choosing the cheapest of a few methods, where that depends on the processors and their distance.
 //! The scheduler or hypervisor may change that at any time, so the losers are retried periodically.
 
+use std::ops::Range;
+
 /// The most samples between two tries of a loser.
 const MAX_PERIOD: u8 = 64;
 
-/// A loser that costs this many times as much as the winner doubles the period by itself.
-const CLEAR_LOSS: f32 = 1.25;
+/// A loser that costs this many times as much as the winner doubles the period by itself. A sample that
+/// costs more has probably been interrupted.
+const CLEAR_LOSS: Range<f32> = 1.25..4.0;
 
 /// Decides which of `METHODS` methods to use, starting with method 0.
 #[derive(Debug)]
@@ -51,7 +54,8 @@ impl<const METHODS: u8> Autotuner<METHODS> {
             *self = Self { choice: self.choice, winner: self.choice, ..Self::default() };
         } else {
             self.step = self.step % (METHODS - 1) + 1;
-            let doublings = u8::from(self.step == 1) + u8::from(cost > CLEAR_LOSS * best);
+            let doublings =
+                u8::from(self.step == 1) + u8::from(CLEAR_LOSS.contains(&(cost / best)));
             self.period = MAX_PERIOD.min(self.period.saturating_mul(1 << doublings));
             (self.choice, self.left) = (self.winner, self.period);
         }
