@@ -271,7 +271,8 @@ impl BufferPool {
     }
 }
 
-fn allocate(capacity: usize) -> Result<Vec<u8>> {
+/// An empty buffer with room for `capacity` bytes, or an error if there is no memory for that.
+pub fn allocate(capacity: usize) -> Result<Vec<u8>> {
     let mut buffer = Vec::new();
     match buffer.try_reserve_exact(capacity) {
         Ok(()) => Ok(buffer),

@@ -34,7 +34,7 @@ impl Body {
     pub(super) fn of(message: ActiveMessage<'_, Multi>) -> Result<Self> {
         Ok(match message.data().filter(|data| data.len() <= MAX_EAGER) {
             Some(data) if REUSED.contains(&data.len()) => {
-                let mut buffer = take_buffer(data.len());
+                let mut buffer = take_buffer(data.len())?;
                 buffer[..data.len()].copy_from_slice(data);
                 Self::Here(Bytes::from_owner(Reused(buffer, data.len())))
             }
@@ -68,14 +68,23 @@ async fn fetch(message: HeldMessage<Multi>) -> Result<Bytes> {
     if !REUSED.contains(&length) {
         return message.into_vec().await.map(Bytes::from);
     }
-    let received = message.receive(take_buffer(length)).await?;
+    let received = match take_buffer(length) {
+        Ok(buffer) => message.receive(buffer).await?,
+        Err(error) => {
+            message.refuse(Status::NoMemory);
+            return Err(error);
+        }
+    };
     Ok(Bytes::from_owner(Reused(received.buffer, length)))
 }
 
 /// A buffer of at least `length` bytes, and at most an eighth more.
-fn take_buffer(length: usize) -> Vec<u8> {
+fn take_buffer(length: usize) -> Result<Vec<u8>> {
     let size = length.next_multiple_of(1 << (length.ilog2() - 3));
-    SPARES.try_lock().and_then(|mut spares| spares.take(size)).unwrap_or_else(|| vec![0; size])
+    let spare = SPARES.try_lock().and_then(|mut spares| spares.take(size));
+    let mut buffer = spare.map_or_else(|| ucs::mpool::allocate(size), Ok)?;
+    buffer.resize(size, 0);
+    Ok(buffer)
 }
 
 /// A buffer, and the length of the body in it.

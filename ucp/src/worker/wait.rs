@@ -193,8 +193,7 @@ impl<M: Mode> Shared<M> {
         (deadline, late): (Option<Instant>, Error),
         post: impl FnOnce(*mut [u8], Options) -> Result<Posted>,
     ) -> Result<Vec<u8>> {
-        let mut copy = Vec::new();
-        copy.try_reserve_exact(bytes.len()).map_err(|_| ucs::Error::out_of_memory(bytes.len()))?;
+        let mut copy = ucs::mpool::allocate(bytes.len())?;
         copy.extend_from_slice(bytes);
         let span = &raw mut copy[..];
         let withdraw = |engine: &mut Engine, op| {

@@ -87,8 +87,9 @@ pub(super) fn try_send_atomic(
     let (key, kind) = (Arc::clone(key), Kind::Atomic(atomic));
     let work = Work::RemoteAccess(RemoteAccess { key, address, kind, fetches, by_message: false });
     let mut operation = Operation::with_callback(work, Data::NONE, options.callback);
-    (operation.is_user, operation.epoch) = (true, state(engine, id).failures.epoch());
+    operation.is_user = true;
     let op = engine.add_operation(id, operation);
+    super::on_posted(engine, id, op);
     let state = state(engine, id);
     state.awaiting_reply.push(op);
     state.confirming = Some(op);

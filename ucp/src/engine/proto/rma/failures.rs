@@ -24,10 +24,6 @@ pub(super) struct Failures {
 }
 
 impl Failures {
-    pub(super) fn epoch(&self) -> u16 {
-        self.epoch
-    }
-
     /// Leaves the failure of what no operation stands for to the next flush.
     pub(super) fn add_uncovered(&mut self, error: Error) {
         self.uncovered.get_or_insert(error);
